@@ -1,0 +1,55 @@
+"""The dispatcher. A command is a module of this package with `add_arguments(parser)` and `execute(args)`."""
+
+import importlib
+import importlib.metadata
+import logging
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from optimum_gen_hpu.cli.errors import OneLineParser, exit_status
+
+PROGRAM = "optimum-gen-hpu"
+
+COMMANDS = {
+    "run": "Generate text from prompts and time it, with the flags of optimum-habana's run_generation.py.",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    argv = sys.argv[1:] if argv is None else argv
+    parser = OneLineParser(prog=PROGRAM, description="Text generation on Intel Gaudi, or on its emulator.")
+    parser.add_argument("--version", action="version", version=importlib.metadata.version(PROGRAM))
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, summary in COMMANDS.items():
+        commands.add_parser(name, help=summary)
+    # Only the first word is parsed here, so that one command never imports another's dependencies.
+    name = parser.parse_args(argv[:1]).command
+    return run_command(name, argv[1:], prog=f"{PROGRAM} {name}")
+
+
+def run_command(name: str, argv: Sequence[str], prog: str) -> int:
+    """Run one command and return its exit status."""
+    command = importlib.import_module(f"optimum_gen_hpu.cli.{name}")
+    parser = OneLineParser(prog=prog, description=COMMANDS[name], usage="%(prog)s [options]")
+    command.add_arguments(parser)
+    args = parser.parse_args(argv)
+    with _log_to_stderr():
+        return exit_status(lambda: command.execute(args), prog, token=getattr(args, "token", None))
+
+
+@contextmanager
+def _log_to_stderr() -> Iterator[None]:
+    logger = logging.getLogger("optimum_gen_hpu")
+    handler = logging.StreamHandler()
+    level, propagate = logger.level, logger.propagate
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    # A dependency may give the root logger a handler, which would print each line again.
+    logger.propagate = False
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level)
+        logger.propagate = propagate

@@ -1,0 +1,126 @@
+"""The flags of `run`. Names, and the abbreviations that argparse derives from them, are optimum-habana's."""
+
+import argparse
+
+from optimum_gen_hpu.cli import values
+from optimum_gen_hpu.cli.loading import add_model_arguments
+from optimum_gen_hpu.cli.run.unsupported import add_unsupported_arguments
+
+_PAIR = argparse.BooleanOptionalAction
+_bucket_size = values.ranged(int, "a positive integer or -1", lambda value: value >= 1 or value == -1)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_model_arguments(parser)
+    _add_prompts(parser)
+    _add_search(parser)
+    _add_token_controls(parser)
+    _add_stopping(parser)
+    _add_speed(parser)
+    _add_attention(parser)
+    _add_measurement(parser)
+    _add_without_effect(parser)
+    add_unsupported_arguments(parser)
+
+
+def fill_defaults(args: argparse.Namespace) -> None:
+    """Whoever streams wants to read the text now, not after seven silent calls."""
+    if args.warmup is None:
+        args.warmup = 0 if args.stream else 3
+    if args.n_iterations is None:
+        args.n_iterations = 1 if args.stream else 5
+
+
+def _add_prompts(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("prompts").add_argument
+    add("--prompt", nargs="*", type=values.non_empty, help="prompts to use in place of the eight built in")
+    add(
+        "--batch_size",
+        type=values.positive_int,
+        default=1,
+        help="rows per call; prompts are repeated or dropped to fit (default: 1)",
+    )
+    add("--max_input_tokens", type=int, default=0, help="if positive, pad or cut prompts to this length")
+    add("--use_chat_template", action="store_true", help="make each prompt a user's message of its own")
+
+
+def _add_search(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("sampling and search").add_argument
+    add("--do_sample", action="store_true", help="draw each token, rather than take the most likely")
+    add("--temperature", type=values.non_negative_number, help="divides the logits (default: the model's)")
+    add("--top_k", type=values.count, help="keep this many candidates (default: all)")
+    add("--top_p", type=values.fraction, help="keep this much probability (default: the model's)")
+    add("--min_p", type=values.fraction, help="drop tokens less likely than this share of the best")
+    add("--seed", type=values.seed, default=27, help="set once, before the first call (default: 27)")
+    add("--num_beams", type=values.positive_int, default=1, help="beam width (default: 1)")
+    add("--num_return_sequences", type=values.positive_int, default=1, help="outputs per prompt (default: 1)")
+    add("--penalty_alpha", type=values.fraction, help="contrastive search, with --top_k (transformers 4)")
+    add("--force_words", nargs="+", type=values.non_empty, help="words that beams must hold (transformers 4)")
+
+
+def _add_token_controls(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("penalties and bans").add_argument
+    add("--repetition_penalty", type=values.positive_number, help="above 1 discourages tokens already seen")
+    add("--frequency_penalty", type=values.number, help="taken from a logit each time its token is produced")
+    add("--presence_penalty", type=values.number, help="taken from a logit once its token is produced")
+    add("--no_repeat_ngram_size", type=values.count, help="never repeat a run of this many tokens")
+    add("--logit_bias", nargs="+", type=values.token_bias, metavar="ID=BIAS", help="added to these logits")
+    add("--suppress_tokens", nargs="+", type=values.count, metavar="ID", help="token ids never to produce")
+    add("--bad_words", nargs="+", type=values.non_empty, help="words never to produce")
+
+
+def _add_stopping(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("stopping").add_argument
+    add("--max_new_tokens", type=values.positive_int, default=100, help="tokens per row (default: 100)")
+    add("--min_new_tokens", type=values.count, help="hold EOS back for this many tokens")
+    add("--stop_strings", nargs="+", type=values.non_empty, help="end a row once its text holds one of these")
+    add("--ignore_eos", action=_PAIR, default=True, help="run on past EOS, as a benchmark does (default: on)")
+    # In optimum-habana these abbreviate --no-ignore_eos, its only flag that starts that way.
+    add("--no", "--no-", dest="ignore_eos", action="store_false", help=argparse.SUPPRESS)
+
+
+def _add_speed(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("speed", "Each switch with a --no- form is on by default.").add_argument
+    add("--use_hpu_graphs", action=_PAIR, help="capture the decode step and replay it (off in eager mode)")
+    add("--limit_hpu_graphs", action=_PAIR, default=True, help="keep prefill out of the graphs")
+    add("--sample_in_graph", action=_PAIR, default=True, help="capture sampling and stopping too")
+    add("--trim_logits", action=_PAIR, default=True, help="run the LM head on one position per row")
+    add("--use_kv_cache", action=_PAIR, default=True, help="keep keys and values between steps")
+    add("--reuse_cache", action=_PAIR, default=True, help="keep the cache's memory between calls")
+    add("--bucket_internal", action=_PAIR, default=True, help="attend only to the buckets filled so far")
+    add("--bucket_size", type=_bucket_size, default=-1, help="bucket width; -1 (default) is geometric")
+    add("--clear_hpu_graphs_cache", action="store_true", help="drop the graphs after each call")
+
+
+def _add_attention(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("attention").add_argument
+    add("--attn_softmax_bf16", action="store_true", help="compute the attention softmax in bfloat16")
+    add("--sdp_on_bf16", action="store_true", help="let PyTorch's math attention reduce in bfloat16")
+    add("--use_flash_attention", action="store_true", help="use Gaudi's fused attention kernel")
+    add("--flash_attention_recompute", action="store_true", help="that kernel's low-memory prefill")
+    add("--flash_attention_causal_mask", action="store_true", help="that kernel's own causal mask")
+    add(
+        "--flash_attention_fast_softmax",
+        nargs="?",
+        type=values.boolean,
+        const=True,
+        default=False,
+        metavar="true|false",
+        help="that kernel's approximate softmax",
+    )
+
+
+def _add_measurement(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("measurement and output").add_argument
+    add("--warmup", type=values.count, help="untimed calls (default: 3, or 0 with --stream)")
+    add("--n_iterations", type=values.positive_int, help="timed calls (default: 5, or 1 with --stream)")
+    add("--stream", action="store_true", help="print the last call's text as it is produced (one row only)")
+    add("--show_graphs_count", action="store_true", help="report how many graphs the model holds")
+    add("--output_dir", type=values.non_empty, help="write results.json into this folder")
+
+
+def _add_without_effect(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("accepted, with nothing to change").add_argument
+    add("--reduce_recompile", action="store_true", help="prompts are always padded on the host")
+    add("--local_rank", type=int, default=0, help="set by launchers; there is one process")
+    add("--verbose_workers", action="store_true", help="there is one process, and it prints")

@@ -1,0 +1,116 @@
+"""What a run prints and writes.
+
+Other people's scripts parse this. So optimum-habana's lines come first, under its labels, and a
+measurement always has digits on both sides of a decimal point and no exponent.
+"""
+
+import json
+import os
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from optimum_gen_hpu.cli.errors import UsageError
+from optimum_gen_hpu.cli.loading import Loaded
+from optimum_gen_hpu.cli.run.benchmark import Result
+
+_MEMORY = {"Memory allocated": "InUse", "Max memory allocated": "MaxInUse", "Total memory available": "Limit"}
+
+
+def prepare_folder(folder: str) -> None:
+    """Fail before the run, not after it."""
+    try:
+        os.makedirs(folder, exist_ok=True)
+    except OSError as error:
+        raise UsageError(f"--output_dir: cannot create {folder}: {error.strerror}") from error
+    if not os.access(folder, os.W_OK):
+        raise UsageError(f"--output_dir: cannot write to {folder}")
+
+
+def write_results(folder: str, result: Result, loaded: Loaded) -> None:
+    last = result.timed_calls[-1]
+    results = {
+        **_figures(result),
+        # One-element lists, because optimum-habana's CI reads output[0][0].
+        "input": [[prompt] for prompt in result.prompts],
+        "output": [[text] for text in last.texts],
+        "new_tokens": last.stats.new_tokens,
+        "finish_reasons": last.stats.finish_reasons,
+        "delegated": last.stats.delegated,
+        "model_classes": loaded.classes,
+        "device": loaded.runtime.device_name,
+        "emulated": loaded.runtime.emulated,
+    }
+    text = json.dumps(results, ensure_ascii=False, indent=4)
+    Path(folder, "results.json").write_text(text + "\n", encoding="utf-8")
+
+
+def print_outputs(result: Result) -> None:
+    texts = result.timed_calls[-1].texts
+    per_prompt = len(texts) // len(result.prompts)
+    print("\nInput/outputs:")
+    for row, prompt in enumerate(result.prompts):
+        print(f"input {row + 1}: {(prompt,)}")
+        for index, text in enumerate(texts[row * per_prompt : (row + 1) * per_prompt]):
+            print(f"output {row + 1}.{index + 1}: {(text,)}")
+        print()
+
+
+def print_stats(result: Result, loaded: Loaded, show_graphs_count: bool) -> None:
+    rows = _original_rows(result, loaded, show_graphs_count) | _added_rows(result, loaded)
+    lines = [f"{label:35} = {value}" for label, value in rows.items()]
+    rule = "-" * max(map(len, lines))
+    print("Stats:", rule, "Input tokens", *lines, rule, sep="\n")
+
+
+def _figures(result: Result) -> dict[str, Any]:
+    calls = result.timed_calls
+    generated = sum(sum(call.stats.new_tokens) for call in calls)
+    return {
+        "throughput": result.requested_tokens / result.timed_s,
+        "avg_first_token_latency": fmean(call.first_token_s for call in calls),
+        "avg_rest_token_latency": fmean(call.rest_token_s for call in calls),
+        "avg_e2e_latency": fmean(call.end_to_end_s for call in calls),
+        "generated_tokens": generated,
+        "generated_throughput": generated / result.timed_s,
+        "warmup_graph_captures": sum(call.stats.graph_captures for call in result.warmup_calls),
+        "graph_captures": sum(call.stats.graph_captures for call in calls),
+        "graph_replays": sum(call.stats.graph_replays for call in calls),
+        "blocking_syncs": sum(call.stats.blocking_syncs for call in calls),
+    }
+
+
+def _original_rows(result: Result, loaded: Loaded, show_graphs_count: bool) -> dict[str, object]:
+    figures = _figures(result)
+    rows: dict[str, object] = {
+        "Throughput (including tokenization)": f"{figures['throughput']:.3f} tokens/second",
+        "Average first token latency": f"{figures['avg_first_token_latency'] * 1000:.3f} ms",
+        "Average rest token latency": f"{figures['avg_rest_token_latency'] * 1000:.3f} ms",
+        "Average end to end latency": f"{figures['avg_e2e_latency'] * 1000:.3f} ms",
+    }
+    if show_graphs_count:
+        rows["Number of HPU graphs"] = result.timed_calls[-1].stats.graphs_held
+    memory = loaded.runtime.memory_stats()
+    rows |= {label: f"{memory[key] / 2**30:.2f} GB" for label, key in _MEMORY.items()}
+    rows["Graph compilation duration"] = f"{result.warmup_s:.3f} seconds"
+    return rows
+
+
+def _added_rows(result: Result, loaded: Loaded) -> dict[str, object]:
+    figures = _figures(result)
+    rows: dict[str, object] = {
+        "Tokens generated": figures["generated_tokens"],
+        "Generated tokens per second": f"{figures['generated_throughput']:.3f}",
+        "Graph captures in warm-up": figures["warmup_graph_captures"],
+        "Graph captures in timed calls": figures["graph_captures"],
+        "Graph replays in timed calls": figures["graph_replays"],
+        "Blocking syncs in timed calls": figures["blocking_syncs"],
+    }
+    if reason := result.timed_calls[-1].stats.delegated:
+        rows["Run by the parent class's loop"] = reason
+    emulated = "yes: times and memory are this CPU's, not a Gaudi's" if loaded.runtime.emulated else "no"
+    return rows | {
+        "Model classes": loaded.classes,
+        "Device": loaded.runtime.device_name,
+        "Emulated": emulated,
+    }

@@ -1,0 +1,160 @@
+"""Parsing and refusals. Nothing here loads a model."""
+
+import argparse
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from optimum_gen_hpu.cli import loading
+from optimum_gen_hpu.cli.errors import OneLineParser
+from optimum_gen_hpu.cli.run import add_arguments, checks, setup_parser
+from optimum_gen_hpu.cli.run.unsupported import UNSUPPORTED
+
+ROOT = Path(__file__).parents[2]
+MODEL = ["--model_name_or_path", "never-loaded"]
+LINES = [
+    line.split() for line in Path(__file__).with_name("optimum_habana_flags.txt").read_text().splitlines()
+]
+ORIGINAL = {spelling: value for names, *value in LINES[1:] for spelling in names.split(",")}
+REFUSED = [flag for flags in UNSUPPORTED.values() for flag in flags]
+
+
+@pytest.fixture(scope="module")
+def parse():
+    parser = OneLineParser()
+    add_arguments(parser)
+    return lambda *words: parser.parse_args([*MODEL, *words])
+
+
+def test_all_81_flags_parse(parse):
+    assert len(LINES[1:]) == 81
+    on_by_default = {name for name, value in vars(parse()).items() if value is True}
+    for spelling, value in ORIGINAL.items():
+        assert parse(spelling, *value) != parse() or spelling[2:] in on_by_default, spelling
+
+
+def test_every_abbreviation_keeps_its_meaning(parse):
+    prefixes = {flag[:end] for flag in ORIGINAL for end in range(3, len(flag))} - set(ORIGINAL)
+    checked = set()
+    for prefix in prefixes:
+        matches = [flag for flag in ORIGINAL if flag.startswith(prefix)]
+        if len(matches) == 1:
+            value = ORIGINAL[matches[0]]
+            assert parse(prefix, *value) == parse(matches[0], *value), prefix
+            checked.add(prefix)
+    assert checked >= {"--limit_hpu_graph", "--use_hpu_graph", "--num_return_sequence", "--no", "--no-"}
+
+
+@pytest.mark.parametrize(("words", "expected"), [([], True), (["true"], True), (["False"], False)])
+def test_fast_softmax_honours_its_value(parse, words, expected):
+    args = parse("--use_flash_attention", "--flash_attention_fast_softmax", *words)
+    assert args.flash_attention_fast_softmax is expected
+
+
+@pytest.mark.parametrize("flag", REFUSED)
+def test_unsupported_flag_is_refused_by_name(command, flag):
+    outcome = command("run", *MODEL, flag, *ORIGINAL[flag])
+    assert outcome.status == 2
+    assert f"not supported: {flag} (" in outcome.only_line()
+
+
+@pytest.mark.parametrize(("name", "value"), [("QUANT_CONFIG", "fp8.json"), ("WORLD_SIZE", "8")])
+def test_unsupported_variable_is_refused_by_name(command, monkeypatch, name, value):
+    monkeypatch.setenv(name, value)
+    assert name in command("run", *MODEL).only_line()
+
+
+def test_the_manual_lists_the_refused_flags():
+    section = (ROOT / "docs/run-generation.md").read_text().split("## Refused flags")[1].split("\n## ")[0]
+    rows = re.findall(r"^\| (.+?) \| (`--.+) \|$", section, re.MULTILINE)
+    listed = {feature: re.findall(r"`(.+?)`", flags) for feature, flags in rows}
+    assert listed == {feature: list(flags) for feature, flags in UNSUPPORTED.items()}
+
+
+def test_the_manual_lists_the_added_flags(command):
+    manual = (ROOT / "docs/run-generation.md").read_text()
+    added = set(re.findall(r"--[a-z][\w-]*\w", command("run", "--help").out)) - {*ORIGINAL, "--help", "--no"}
+    assert "--stream" in added
+    assert [flag for flag in added if f"`{flag}" not in manual] == []
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        (["--max_new_tokens", "0"], "--max_new_tokens"),
+        (["--batch_size", "many"], "--batch_size"),
+        (["--n_iterations", "0"], "--n_iterations"),
+        (["--bucket_size", "0"], "--bucket_size"),
+        (["--top_p", "1.5"], "--top_p"),
+        (["--temperature", "nan"], "--temperature"),
+        (["--do_sample", "--temperature", "0"], "--temperature"),
+        (["--logit_bias", "13"], "ID=BIAS"),
+        (["--prompt", ""], "--prompt"),
+        (["--min_new_tokens", "101"], "--min_new_tokens"),
+        (["--stream", "--batch_size", "2"], "--stream"),
+        (["--num_return_sequences", "2"], "--num_return_sequences"),
+        (["--penalty_alpha", "0.5"], "--penalty_alpha"),
+        (["--force_words", "sea"], "--force_words"),
+        (["--use_hpu_graphs", "--execution_mode", "eager"], "lazy mode"),
+        (["--attn_implementation", "flash_attention_2"], "flash_attention_2"),
+        (["--model_name_or_path", "./no/such/folder"], "no folder ./no/such/folder"),
+        (["--output_dir", f"{__file__}/below"], "--output_dir"),
+        (["--no_such_flag"], "--no_such_flag"),
+    ],
+)
+def test_a_mistake_gives_one_line_that_names_it(command, words, cause):
+    outcome = command("run", *MODEL, *words)
+    assert outcome.status == 2
+    assert cause in outcome.only_line()
+
+
+def test_gaudi_classes_need_the_extra(command, monkeypatch):
+    monkeypatch.setattr(loading, "installed_version", lambda distribution: None)
+    assert "`optimum` extra" in command("run", *MODEL, "--model_classes", "gaudi").only_line()
+
+
+def test_searches_that_left_transformers_5_are_refused_there(command, monkeypatch):
+    monkeypatch.setattr(checks, "has_transformers_4", lambda: False)
+    outcome = command("run", *MODEL, "--penalty_alpha", "0.5", "--top_k", "4")
+    assert "--penalty_alpha needs transformers 4" in outcome.only_line()
+
+
+@pytest.mark.parametrize("words", [["--tokne", "s3cret"], ["--tokne=s3cret"], ["--to=s3cret"]])
+def test_a_misspelt_token_flag_does_not_show_the_token(command, words):
+    line = command("run", *MODEL, *words).only_line()
+    assert "--to" in line
+    assert "s3cret" not in line
+
+
+def test_an_unknown_command_is_named(command):
+    assert "'walk'" in command("walk").only_line()
+
+
+def test_setup_parser_serves_another_scripts_flags(monkeypatch):
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--limit", type=int)
+    monkeypatch.setattr(sys, "argv", ["evaluate.py", *MODEL, "--limit", "7", "--parallel_strategy", "none"])
+    args = setup_parser(parser)
+    assert (args.limit, args.warmup, args.n_iterations, args.ignore_eos) == (7, 3, 5, True)
+
+
+@pytest.mark.parametrize(
+    ("words", "status"),
+    [
+        (["scripts/run_generation.py", "--help"], 0),
+        (["scripts/run_generation.py", *MODEL, "--torch_compile"], 2),
+        (["-m", "optimum_gen_hpu.cli", "--help"], 0),
+        (["-m", "optimum_gen_hpu.cli", "run", *MODEL, "--top_p", "2"], 2),
+    ],
+)
+def test_help_and_flag_errors_do_not_import_torch(words, status):
+    done = subprocess.run(
+        [sys.executable, "-X", "importtime", *words], cwd=ROOT, capture_output=True, text=True
+    )
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert done.returncode == status
+    assert "optimum_gen_hpu.cli.errors" in imported
+    assert not imported & {"torch", "transformers"}
