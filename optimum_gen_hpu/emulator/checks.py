@@ -1,0 +1,107 @@
+"""The rules that one device op has to obey."""
+
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+
+from . import op_table
+from .context import thread
+from .device import device
+from .errors import refusal, user_frame
+from .op_info import OpInfo
+from .storage import is_partial
+
+_INT32 = torch.iinfo(torch.int32)
+_LONGEST_STABLE_SORT = 37
+_FALLBACK = "falls back to the CPU on a Gaudi, which is slow, and an error inside a graph"
+_READS = {"_local_scalar_dense", "equal", "allclose"}
+_DYNAMIC_SHAPES = {"nonzero", "masked_select", "_unique", "_unique2", "unique_dim", "bincount"}
+
+BEYOND_INT32 = "an int64 value does not fit in 32 bits, and lazy mode computes int64 as int32"
+
+
+def check_supported(op: OpOverload, info: OpInfo, arguments: dict[str, Any]) -> None:
+    if info.name not in op_table.SUPPORTED:
+        raise refusal(op, f"this op has no known HPU kernel. Such an op {_FALLBACK}")
+    if info.name == "sort" and arguments.get("stable"):
+        _check_stable_sort(op, arguments["self"], arguments.get("dim", -1))
+    if info.name == "unique_dim" and arguments.get("sorted", True):
+        raise refusal(op, f"sorted=True {_FALLBACK}")
+    if info.name == "index_put" and any(map(_has_negative, arguments["indices"])):
+        raise refusal(op, "the bridge does not wrap negative values in index tensors")
+
+
+def _check_stable_sort(op: OpOverload, values: torch.Tensor, dim: int) -> None:
+    if values.dim() and (dim % values.dim() == 0 or values.shape[dim] > _LONGEST_STABLE_SORT):
+        raise refusal(op, f"a stable sort of dim 0, or of over {_LONGEST_STABLE_SORT} values, {_FALLBACK}")
+
+
+def _has_negative(index: torch.Tensor | None) -> bool:
+    return index is not None and bool((index < 0).any())
+
+
+def check_storable(what: object, tensors: list[torch.Tensor]) -> None:
+    for tensor in tensors:
+        if tensor.dtype == torch.float64:
+            raise refusal(what, "a Gaudi has no float64 and silently computes it as float32")
+        if tensor.dtype not in op_table.DEVICE_DTYPES:
+            raise refusal(what, f"{tensor.dtype} {_FALLBACK}")
+        if device.lazy and not fits_int32(tensor):
+            raise refusal(what, BEYOND_INT32)
+
+
+def check_dtype(
+    op: OpOverload, info: OpInfo, inputs: list[torch.Tensor], outputs: list[torch.Tensor]
+) -> None:
+    allowed = op_table.DTYPES.get(info.name)
+    if allowed is None:
+        return
+    dtype = (outputs if info.name in op_table.PROMOTING else inputs)[0].dtype
+    if dtype not in allowed:
+        raise refusal(op, f"in {dtype} this op {_FALLBACK}")
+
+
+def check_scalars(op: OpOverload, args: tuple[Any, ...], inputs: list[torch.Tensor]) -> None:
+    """Catch a wide constant whose result is narrow, as in `x % 2**32`."""
+    wide = any(type(arg) is int and not _INT32.min <= arg <= _INT32.max for arg in args)
+    if wide and device.lazy and inputs and inputs[0].dtype == torch.int64:
+        raise refusal(op, BEYOND_INT32)
+
+
+def fits_int32(tensor: torch.Tensor) -> bool:
+    if tensor.dtype != torch.int64 or not tensor.numel():
+        return True
+    low, high = torch.aminmax(tensor)
+    return _INT32.min <= int(low) and int(high) <= _INT32.max
+
+
+def reads_value(info: OpInfo) -> bool:
+    return info.name in _READS
+
+
+def has_dynamic_shape(info: OpInfo, arguments: dict[str, Any]) -> bool:
+    """Whether the host has to read device data to learn a size."""
+    if info.name == "repeat_interleave":
+        return arguments.get("output_size") is None
+    if info.name == "index" or (info.name == "index_put" and arguments["values"].numel() != 1):
+        return any(i is not None and i.dtype in (torch.bool, torch.uint8) for i in arguments["indices"])
+    return info.name in _DYNAMIC_SHAPES
+
+
+def check_capturable(op: OpOverload, info: OpInfo, arguments: dict[str, Any]) -> None:
+    if info.name == "resize" or has_dynamic_shape(info, arguments):
+        raise refusal(op, "a data-dependent shape cannot be captured; a graph's shapes are fixed")
+
+
+def check_view_writes(op: OpOverload, targets: list[torch.Tensor]) -> None:
+    recorder = thread.recorder
+    if recorder is None or not any(is_partial(t) and not recorder.is_temporary(t) for t in targets):
+        return
+    # optimum-habana's models do this in places, and its CI runs them on cards.
+    if not user_frame().f_globals.get("__name__", "").startswith("optimum.habana."):
+        raise refusal(
+            op,
+            "HPU graphs do not support an in-place write through a view of a tensor that outlives the "
+            "graph. Write to the whole tensor, with index_copy_ for example",
+        )

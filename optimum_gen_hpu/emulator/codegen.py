@@ -1,0 +1,129 @@
+"""Compiles a `Program` into one straight-line Python function."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from .checks import BEYOND_INT32, fits_int32
+from .errors import EmulationError
+from .ir import Buffer, Layout, Op, Program, Ref
+from .op_info import describe
+
+aten = torch.ops.aten
+
+# These bindings take the same arguments as the ATen op and cost a fraction of a `torch.ops` call.
+_BINDINGS: dict[Any, Callable[..., Any]] = {
+    aten._softmax.default: torch._softmax,
+    aten.add.Tensor: torch.add,
+    aten.addmm.default: torch.addmm,
+    aten.bmm.default: torch.bmm,
+    aten.cat.default: torch.cat,
+    aten.clone.default: torch.clone,
+    aten.copy_.default: torch.Tensor.copy_,
+    aten.div.Tensor: torch.div,
+    aten.index_copy_.default: torch.Tensor.index_copy_,
+    aten.mean.dim: torch.mean,
+    aten.mm.default: torch.mm,
+    aten.mul.Tensor: torch.mul,
+    aten.native_layer_norm.default: torch.native_layer_norm,
+    aten.neg.default: torch.neg,
+    aten.pow.Tensor_Scalar: torch.pow,
+    aten.rsqrt.default: torch.rsqrt,
+    aten.silu.default: torch._C._nn.silu,
+    aten.sub.Tensor: torch.sub,
+    aten.tanh.default: torch.tanh,
+}
+
+
+def compile_program(program: Program, check_int64: bool) -> Callable[..., None]:
+    """Return a function that takes the program's inputs and fills its outputs."""
+    writer = _Writer()
+    parameters = ", ".join(writer.define(buffer) for buffer in program.inputs)
+    for op, dead in zip(program.ops, _deaths(program), strict=True):
+        writer.write_op(op, check_int64)
+        writer.release(dead)
+    for buffer, tensor in program.outputs.items():
+        writer.lines.append(f"{writer.operand(tensor)}.copy_({writer.operand(Ref(buffer, buffer.layout))})")
+    source = "\n    ".join([f"def replay({parameters}):", *writer.lines, "return"])
+    exec(compile(source, "<HPU graph>", "exec"), writer.constants)
+    # Popped, or the function and its globals would form a cycle that keeps the tensors alive.
+    return writer.constants.pop("replay")
+
+
+def _deaths(program: Program) -> list[list[Buffer]]:
+    """For each op, the buffers that nothing needs after it."""
+    last_use = {}
+    for index, op in enumerate(program.ops):
+        for buffer in [ref.buffer for ref in op.operands() if isinstance(ref, Ref)] + op.results:
+            if buffer is not None and buffer not in program.outputs:
+                last_use[buffer] = index
+    deaths: list[list[Buffer]] = [[] for _ in program.ops]
+    for buffer, index in last_use.items():
+        deaths[index].append(buffer)
+    return deaths
+
+
+class _Writer:
+    def __init__(self) -> None:
+        self.lines: list[str] = []
+        self.constants: dict[str, Any] = {"__name__": __name__}
+        self._variables: dict[Buffer, dict[Layout, str]] = defaultdict(dict)
+        self._count = 0
+
+    def define(self, buffer: Buffer, layout: Layout | None = None) -> str:
+        self._count += 1
+        name = self._variables[buffer][layout or buffer.layout] = f"v{self._count}"
+        return name
+
+    def release(self, buffers: list[Buffer]) -> None:
+        names = [name for buffer in buffers for name in self._variables.pop(buffer).values()]
+        if names:
+            self.lines.append(f"del {', '.join(names)}")
+
+    def write_op(self, op: Op, check_int64: bool) -> None:
+        arguments = [self.operand(arg) for arg in op.args]
+        arguments += [f"{name}={self.operand(value)}" for name, value in op.kwargs.items()]
+        call = f"{self.operand(_BINDINGS.get(op.target, op.target))}({', '.join(arguments)})"
+        if check_int64 and _may_produce_int64(op):
+            call = f"{self.operand(_checked)}({call}, {f'{op.target} at {op.source}'!r})"
+        if any(op.results):
+            call = f"{', '.join(self.define(b) if b else '_' for b in op.results)} = {call}"
+        self.lines.append(call)
+
+    def operand(self, value: Any) -> str:
+        if isinstance(value, Ref):
+            return self._variables[value.buffer].get(value.layout) or self._view(value)
+        if isinstance(value, list):
+            return f"[{', '.join(map(self.operand, value))}]"
+        if value is None or type(value) in (int, bool):
+            return repr(value)
+        name = f"c{id(value)}"
+        self.constants[name] = value
+        return name
+
+    def _view(self, ref: Ref) -> str:
+        base, layout = self._variables[ref.buffer][ref.buffer.layout], ref.layout
+        if layout.dtype == ref.buffer.layout.dtype:
+            view = f"{base}.as_strided({layout.size}, {layout.stride}, {layout.offset})"
+        else:
+            view = f"{self.operand(layout)}.over({base}.untyped_storage())"
+        name = self.define(ref.buffer, layout)
+        self.lines.append(f"{name} = {view}")
+        return name
+
+
+def _may_produce_int64(op: Op) -> bool:
+    if "empty" in describe(op.target).name:
+        return False
+    values = [buffer for buffer in op.results if buffer] or op.operands()
+    layouts = [value.layout if isinstance(value, (Buffer, Ref)) else value for value in values]
+    return any(getattr(layout, "dtype", None) == torch.int64 for layout in layouts)
+
+
+def _checked(result: Any, what: str) -> Any:
+    values = result if isinstance(result, (tuple, list)) else [result]
+    if not all(fits_int32(value) for value in values if isinstance(value, torch.Tensor)):
+        raise EmulationError(f"{what}, on replay: {BEYOND_INT32}")
+    return result

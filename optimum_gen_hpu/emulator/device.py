@@ -1,0 +1,93 @@
+"""The emulated device: its mode, its queue of launched work and its counters.
+
+The CPU has finished each op by the time it returns. The queue only tracks what a host that drives a
+real card could know to be finished.
+"""
+
+import dataclasses
+import threading
+
+from .context import thread
+from .errors import refusal
+
+
+@dataclasses.dataclass(frozen=True)
+class Counters:
+    """Totals for the process. Subtract two snapshots to measure the code between them."""
+
+    captures: int = 0
+    replays: int = 0
+    syncs: int = 0
+    blocking_syncs: int = 0
+    compilations: int = 0
+
+    def __sub__(self, earlier: "Counters") -> "Counters":
+        pairs = zip(dataclasses.astuple(self), dataclasses.astuple(earlier), strict=True)
+        return Counters(*(now - then for now, then in pairs))
+
+
+class Device:
+    def __init__(self) -> None:
+        self.lazy = False
+        self.launched = 0
+        self.finished = 0
+        self.totals = dataclasses.asdict(Counters())
+        self._recipes: set[int] = set()
+        self._lock = threading.RLock()
+
+    def count(self, name: str) -> None:
+        with self._lock:
+            self.totals[name] += 1
+
+    def launch(self) -> None:
+        with self._lock:
+            self.launched += 1
+
+    def flush(self) -> None:
+        """Launch this thread's accumulated ops as one recipe, which is compiled if it is new."""
+        if not thread.pending_ops:
+            return
+        recipe = hash(tuple(thread.pending_ops))
+        thread.pending_ops.clear()
+        with self._lock:
+            if recipe not in self._recipes:
+                self._recipes.add(recipe)
+                self.count("compilations")
+            self.launch()
+
+    def finish(self, position: int) -> None:
+        with self._lock:
+            self.finished = max(self.finished, position)
+
+    def wait(self, what: object, position: int | None = None) -> None:
+        """The host waits for the first `position` launches, or by default for everything."""
+        if thread.recorder is not None:
+            raise refusal(
+                what,
+                "the host reads from or waits for the device during graph capture. Replay runs no "
+                "Python, so what it learns now would be frozen into the graph",
+            )
+        with self._lock:
+            if position is None:
+                self.flush()
+                position = self.launched
+            self.count("syncs")
+            if self.finished < position == self.launched:
+                self.count("blocking_syncs")
+            self.finish(position)
+
+
+device = Device()
+
+
+def counters() -> Counters:
+    return Counters(**device.totals)
+
+
+def is_lazy() -> bool:
+    return device.lazy
+
+
+def mark_step(device_str: str = "", sync: bool = False) -> None:
+    # `sync` waits for the bridge's host threads only, never for the device.
+    device.flush()

@@ -1,0 +1,33 @@
+"""The emulator's one error, and the line of the caller's code that it blames."""
+
+import sys
+from types import FrameType
+
+from .context import thread
+
+_PLUMBING = (f"{__package__}.", "torch.", "numpy.", "contextlib.")
+
+
+class EmulationError(RuntimeError):
+    """The code would fail on a Gaudi, or be silently wrong or slow there."""
+
+
+def user_frame() -> FrameType:
+    """The innermost frame that belongs neither to the emulator nor to torch."""
+    frame = sys._getframe(1)
+    while frame.f_back and f"{frame.f_globals.get('__name__')}.".startswith(_PLUMBING):
+        frame = frame.f_back
+    return frame
+
+
+def refusal(what: object, why: str) -> EmulationError:
+    """Build the error for `what`, and end the capture in progress, if any.
+
+    The capture keeps the error, so a body that swallows it cannot leave half a graph behind.
+    """
+    frame = user_frame()
+    error = EmulationError(f"{what} at {frame.f_code.co_filename}:{frame.f_lineno}: {why}")
+    if thread.recorder is not None:
+        thread.recorder.error = error
+        thread.recorder = None
+    return error

@@ -1,0 +1,151 @@
+"""Runs one observed ATen op: on the host, on the device, or as a copy between the two."""
+
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+
+from . import checks, op_table
+from .context import thread
+from .device import device
+from .errors import refusal
+from .op_info import OpInfo
+from .storage import check_readable, mark_host, on_host, tensors_in
+from .streams import start_download
+
+aten = torch.ops.aten
+_UNINITIALISED = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
+# One kernel on a Gaudi, or never run there, but on a CPU they multiply booleans.
+_UNCHECKED_CALLS = (torch.isfinite, torch.Tensor.isfinite, torch.isclose, torch.Tensor.isclose)
+
+
+class Execution:
+    def __init__(self, op: OpOverload, info: OpInfo, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.op, self.info, self.args, self.kwargs = op, info, args, kwargs
+        self.inputs = tensors_in((*args, *kwargs.values()))
+        self.device_inputs = [tensor for tensor in self.inputs if not on_host(tensor)]
+
+    def run(self) -> Any:
+        if self._is_meta():
+            return self.op(*self.args, **self.kwargs)
+        if not self.info.like:
+            for tensor in self.inputs:
+                check_readable(self.op, tensor)
+        to_host = self._result_on_host()
+        if self._is_transfer(to_host):
+            return self._download() if to_host else self._upload()
+        return self._run_on_host() if to_host else self._run_on_device()
+
+    def _is_meta(self) -> bool:
+        target = self.kwargs.get("device")
+        return (target is not None and target.type != "cpu") or not all(t.is_cpu for t in self.inputs)
+
+    def _result_on_host(self) -> bool:
+        call = thread.call
+        if self.op is aten.copy_.default:
+            return on_host(self.args[0])
+        if not self.inputs or self.op is aten.lift_fresh.default:
+            # `torch.from_numpy` reaches the dispatcher without a Python-level call.
+            return call is None or call.creates_on_host()
+        if call and call.to_host is not None and (self.info.like or self.op is aten._to_copy.default):
+            return call.to_host
+        return not self.device_inputs
+
+    def _is_transfer(self, to_host: bool) -> bool:
+        if self.op is aten.lift_fresh.default:
+            return not to_host
+        is_copy = self.op is aten.copy_.default or self.op is aten._to_copy.default
+        return is_copy and on_host(self.inputs[-1]) != to_host
+
+    def _run_on_host(self) -> Any:
+        result = self.op(*self.args, **self.kwargs)
+        for tensor in tensors_in([result]):
+            mark_host(tensor)
+        return result
+
+    def _download(self) -> torch.Tensor:
+        # Lazy mode widens int64 on the host, after waiting for the data.
+        widened = device.lazy and self.inputs[-1].dtype == torch.int64
+        asynchronous = thread.call is not None and thread.call.non_blocking() and not widened
+        if thread.recorder is not None or not asynchronous:
+            device.wait(f"a copy to the host ({self.op})")
+        device.flush()
+        result = self.op(*self.args, **self.kwargs)
+        mark_host(result, start_download() if asynchronous else None)
+        return result
+
+    def _upload(self) -> torch.Tensor:
+        if self.op is aten.lift_fresh.default:
+            result = self.args[0]
+            if thread.recorder is not None:
+                thread.recorder.add_literal(result)
+        else:
+            result = self._run_recorded()
+        checks.check_storable(f"a copy to the device ({self.op})", [result])
+        return result
+
+    def _run_on_device(self) -> Any:
+        arguments = self.info.bind(self.args, self.kwargs)
+        self._check_operands(arguments)
+        if checks.reads_value(self.info):
+            device.wait(self.op)
+            return self.op(*self.args, **self.kwargs)
+        result = self._run_recorded()
+        self._check_results(tensors_in([result]))
+        if self.info.name not in _UNINITIALISED:
+            self._enqueue()
+        if checks.has_dynamic_shape(self.info, arguments):
+            device.wait(self.op)
+        return result
+
+    def _check_operands(self, arguments: dict[str, Any]) -> None:
+        checks.check_supported(self.op, self.info, arguments)
+        if thread.recorder is not None:
+            checks.check_capturable(self.op, self.info, arguments)
+        if self.info.like:
+            return
+        if len(self.device_inputs) < len(self.inputs):
+            self._check_host_operands()
+        checks.check_storable(self.op, self.device_inputs)
+        checks.check_scalars(self.op, self.args, self.inputs)
+
+    def _check_host_operands(self) -> None:
+        not_scalars = [t for t in self.inputs if t.dim()] + self.info.targets(self.args, self.kwargs)
+        if any(map(on_host, not_scalars)):
+            raise refusal(self.op, "host and device tensors are mixed. Upload with .to(device) first")
+
+    def _check_results(self, outputs: list[torch.Tensor]) -> None:
+        if self.info.name in _UNINITIALISED and outputs[0].dtype == torch.int64:
+            # Leftover bytes would be mistaken for values beyond 32 bits.
+            outputs[0].zero_()
+        checks.check_storable(self.op, outputs)
+        if thread.call is None or thread.call.func not in _UNCHECKED_CALLS:
+            checks.check_dtype(self.op, self.info, self.inputs, outputs)
+
+    def _run_recorded(self) -> Any:
+        if thread.recorder is None:
+            return self.op(*self.args, **self.kwargs)
+        targets = self.info.targets(self.args, self.kwargs)
+        checks.check_view_writes(self.op, targets)
+        return thread.recorder.run(self.op, self.args, self.kwargs, targets)
+
+    def _enqueue(self) -> None:
+        if not device.lazy:
+            device.launch()
+            return
+        by_type = self.info.name in op_table.SCALARS_AS_TENSORS
+        operands = [_signature(value, by_type) for value in (*self.args, *self.kwargs.values())]
+        thread.pending_ops.append(hash((self.op, *self.kwargs, *operands)))
+
+
+def _signature(value: Any, scalars_by_type: bool) -> Any:
+    """What an operand adds to the identity of a recipe."""
+    if isinstance(value, torch.Tensor):
+        # The offset stands for slice bounds, which are constants in a recipe.
+        strides = None if value.is_contiguous() else value.stride()
+        return value.dtype, value.shape, strides, value.storage_offset()
+    if isinstance(value, (list, tuple)):
+        return tuple(_signature(item, scalars_by_type) for item in value)
+    if isinstance(value, torch.Generator) or (scalars_by_type and isinstance(value, (int, float))):
+        return type(value)
+    return repr(value)

@@ -1,0 +1,119 @@
+"""Assembles the `habana_frameworks` package from the emulator's parts."""
+
+import enum
+import os
+import sys
+import threading
+from importlib.machinery import ModuleSpec
+from importlib.util import module_from_spec
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from . import graphs, kernels, memory, metrics, optimum_habana, streams, wrappers
+from .device import device, is_lazy, mark_step
+from .errors import EmulationError
+
+_ROOT = "habana_frameworks"
+_lock = threading.Lock()
+
+
+class synDeviceType(enum.IntEnum):
+    synDeviceGaudi = 2
+    synDeviceGaudi2 = 4
+    synDeviceGaudi3 = 5
+
+
+def _pick(module: ModuleType, names: str) -> dict[str, Any]:
+    return {name: getattr(module, name) for name in names.split()}
+
+
+_GRAPHS = _pick(graphs, "HPUGraph graph") | _pick(wrappers, "wrap_in_hpu_graph wrap_in_hpu_graph_func")
+_STREAMS = _pick(streams, "Stream stream set_stream current_stream default_stream")
+_MEMORY = _pick(
+    memory,
+    "memory_stats mem_get_info memory_allocated max_memory_allocated memory_reserved reset_peak_memory_stats",
+)
+# The bridge also draws its seeds from a CPU generator. Here it is torch's default one.
+_RANDOM = {
+    "default_generators": [torch.default_generator],
+    "manual_seed": torch.default_generator.manual_seed,
+    "manual_seed_all": torch.default_generator.manual_seed,
+    **_pick(torch, "initial_seed get_rng_state set_rng_state"),
+}
+_HPU = {
+    **_GRAPHS,
+    **_STREAMS,
+    **_MEMORY,
+    **_RANDOM,
+    **_pick(streams, "Event synchronize"),
+    "sdp_kernel": kernels.sdp_kernel,
+    "is_available": lambda: True,
+    "is_initialized": lambda: True,
+    "is_bf16_supported": lambda: True,
+    "device_count": lambda: 1,
+    "current_device": lambda: 0,
+    "get_device_name": lambda device=None: "GAUDI2 (emulated on the CPU)",
+    "is_autocast_hpu_enabled": lambda: torch.is_autocast_enabled("cpu"),
+    "get_autocast_hpu_dtype": lambda: torch.get_autocast_dtype("cpu"),
+}
+# Parents come before their children.
+_MODULES: dict[str, dict[str, Any]] = {
+    "": {"EMULATED": True},
+    ".torch": {},
+    ".torch.core": {"mark_step": mark_step},
+    ".torch.hpu": _HPU,
+    ".torch.hpu.graphs": _GRAPHS,
+    ".torch.hpu.streams": _STREAMS,
+    ".torch.hpu.events": _pick(streams, "Event"),
+    ".torch.hpu.memory": _MEMORY,
+    ".torch.hpu.random": _RANDOM,
+    ".torch.hpu.metrics": _pick(metrics, "metric_global metric_localcontext MetricNotFound"),
+    ".torch.hpex": {},
+    ".torch.hpex.kernels": _pick(
+        kernels,
+        "CTCLoss FusedSDPA RotaryPosEmbeddingHelperV1 RotaryPosEmbeddingHelperV2 RotaryPosEmbeddingHelperV3 "
+        "RotaryPosEmbeddingMode apply_rotary_pos_emb",
+    ),
+    ".torch.hpex.normalization": _pick(kernels, "FusedRMSNorm"),
+    ".torch.utils": {},
+    ".torch.utils.internal": {"is_lazy": is_lazy},
+    ".torch.utils.experimental": {
+        "synDeviceType": synDeviceType,
+        "_get_device_type": lambda: synDeviceType.synDeviceGaudi2,
+    },
+}
+
+
+def install() -> None:
+    """Make `habana_frameworks` importable, in the mode that PT_HPU_LAZY_MODE gives at the first call."""
+    with _lock:
+        present = sys.modules.get(_ROOT)
+        if getattr(present, "EMULATED", False):
+            return
+        if present is not None:
+            raise EmulationError("the emulator cannot be installed once habana_frameworks has been imported")
+        device.lazy = os.environ.get("PT_HPU_LAZY_MODE") == "1"
+        for suffix, members in _MODULES.items():
+            _add_module(_ROOT + suffix, members)
+        _link_hpu_module()
+        kernels.register_ops()
+        optimum_habana.fix_on_import()
+
+
+def _add_module(name: str, members: dict[str, Any]) -> None:
+    module = sys.modules[name] = module_from_spec(ModuleSpec(name, None, origin="emulated", is_package=True))
+    vars(module).update(members)
+    parent, _, child = name.rpartition(".")
+    if parent:
+        setattr(sys.modules[parent], child, module)
+
+
+def _link_hpu_module() -> None:
+    hpu = sys.modules[f"{_ROOT}.torch.hpu"]
+    vars(sys.modules[f"{_ROOT}.torch.utils.experimental"])["hpu"] = hpu
+    # transformers, accelerate and torch itself ask `torch.hpu` whether to move tensors to "hpu" and to
+    # patch torch for it. No such device exists here, so this one alias says no.
+    members = {name: value for name, value in vars(hpu).items() if not name.startswith("__")}
+    _add_module("torch.hpu", members | {"is_available": lambda: False, "device_count": lambda: 0})

@@ -1,0 +1,164 @@
+"""The two torch modes through which strict mode and graph capture see tensor work."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, overrides
+from torch._ops import OpOverload
+from torch.utils import _python_dispatch
+
+from .context import thread, unobserved
+from .device import device
+from .execution import Execution
+from .op_info import COMPOSITE, describe
+from .placement import HOST, Call, names_host
+from .storage import check_readable, mark_host, on_host, tensors_in
+
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
+
+
+class _OpObserver(_python_dispatch.TorchDispatchMode):
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        # Otherwise torch imports dynamo and enters a guard around every op.
+        return False
+
+    def __torch_dispatch__(self, op: OpOverload, types: Any, args: Args = (), kwargs: Any = None) -> Any:
+        kwargs, info = kwargs or {}, describe(op)
+        with torch._C.DisableTorchFunction():
+            if not thread.observed:
+                return op(*args, **kwargs)
+            if info.composite:
+                return self._decompose(op, args, kwargs)
+            if info.free and op is not torch.ops.aten.lift_fresh.default:
+                return op(*args, **kwargs)
+            return Execution(op, info, args, kwargs).run()
+
+    def _decompose(self, op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
+        """Autograd normally splits these ops up before they get here, but inference mode skips it."""
+        _python_dispatch._push_mode(self)
+        try:
+            return op._op_dk(COMPOSITE, *args, **kwargs)
+        finally:
+            _python_dispatch._pop_mode()
+
+
+class _CallObserver(overrides.TorchFunctionMode):
+    """Sees what never reaches the dispatcher: some host reads, and how a device was spelled."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Args = (), kwargs: Any = None) -> Any:
+        if not thread.observed:
+            return func(*args, **(kwargs or {}))
+        return _HANDLERS.get(func, _run)(func, args, kwargs or {})
+
+
+def _run(func: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
+    outer, call = thread.call, Call.of(func, args, kwargs)
+    thread.call = call
+    try:
+        result = func(*args, **kwargs)
+        if call.to_host is not None and isinstance(result, Tensor) and on_host(result) != call.to_host:
+            # torch skipped the copy, since to it both sides are the CPU.
+            result = result.to(result.dtype, copy=True)
+        return result
+    finally:
+        thread.call = outer
+
+
+def _note_read(what: str, tensors: list[Tensor]) -> None:
+    for tensor in tensors:
+        check_readable(what, tensor)
+        if tensor.is_cpu and not on_host(tensor):
+            device.wait(what)
+
+
+def _read(func: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
+    _note_read(f"Tensor.{func.__name__}", [args[0]])
+    with unobserved():
+        return func(*args, **kwargs)
+
+
+def _build(func: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
+    """`torch.tensor([a, b])` reads each tensor in the list."""
+    _note_read(f"torch.{func.__name__}", tensors_in(arg for arg in args if isinstance(arg, (list, tuple))))
+    return _run(func, args, kwargs)
+
+
+def _device_of(func: Callable[..., Any], args: Args, kwargs: Kwargs) -> torch.device:
+    return HOST if on_host(args[0]) else func(*args)
+
+
+def _parse_to(func: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
+    """`Module.to` turns "cpu" into a device object, which must still mean the host."""
+    target, *rest = func(*args, **kwargs)
+    return (HOST if names_host(args[0] if args else kwargs.get("device")) else target, *rest)
+
+
+def _deepcopy(func: Callable[..., Any], args: Args, kwargs: Kwargs) -> Tensor:
+    if not on_host(args[0]):
+        return _run(func, args, kwargs)
+    copy = _read(func, args, kwargs)
+    mark_host(copy)
+    return copy
+
+
+def _one_hot(func: Callable[..., Any], args: Args, kwargs: Kwargs) -> Tensor:
+    """The CPU's version reads the labels to validate them. A Gaudi's kernel does not."""
+    classes = args[1] if len(args) > 1 else kwargs.get("num_classes", -1)
+    if classes < 0 or not args or on_host(args[0]):
+        return _run(func, args, kwargs)
+    return _run(lambda labels: (labels[..., None] == torch.arange(classes)).long(), args[:1], {})
+
+
+_READERS = (
+    Tensor.tolist,
+    Tensor.numpy,
+    Tensor.__array__,
+    Tensor.__repr__,
+    Tensor.__format__,
+    Tensor.__dlpack__,
+    Tensor.__reduce_ex__,
+)
+_HANDLERS: dict[Any, Callable[[Any, Args, Kwargs], Any]] = {
+    **dict.fromkeys(_READERS, _read),
+    **dict.fromkeys((torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor), _build),
+    vars(torch._C.TensorBase)["device"].__get__: _device_of,
+    torch._C._nn._parse_to: _parse_to,
+    Tensor.__deepcopy__: _deepcopy,
+    torch.nn.functional.one_hot: _one_hot,
+}
+
+
+def start_observing() -> None:
+    if not thread.observed:
+        # Uploads that happened unobserved went unseen, so older host tags cannot be trusted.
+        thread.scope = object()
+    if not thread.observers:
+        # Pushed directly: entering a dispatch mode also sets flags that all threads share.
+        overrides._push_mode(_CallObserver())
+        _python_dispatch._push_mode(_OpObserver())
+    thread.observers += 1
+
+
+def stop_observing() -> None:
+    thread.observers -= 1
+    if not thread.observers:
+        _python_dispatch._pop_mode()
+        overrides._pop_mode()
+
+
+@contextmanager
+def strict() -> Iterator[None]:
+    """Check and count all of this thread's tensor work, and not only what graphs capture."""
+    start_observing()
+    previous, thread.strict = thread.strict, True
+    try:
+        yield
+    finally:
+        thread.strict = previous
+        if not thread.observed:
+            device.flush()
+        stop_observing()

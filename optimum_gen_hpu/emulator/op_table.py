@@ -1,0 +1,90 @@
+"""Which ATen ops run on a Gaudi, and in which dtypes.
+
+Names come from the op list, the hand-written registrations and the decompositions of the bridge's 1.19
+source. Dtypes come from that list and from Intel's operator tables. One name covers all overloads and
+the in-place form.
+"""
+
+import torch
+
+_KERNELS = """
+    __ilshift__ __irshift__ __lshift__ __rshift__ _adaptive_avg_pool2d _adaptive_avg_pool3d _add_relu
+    _addmm_activation _aminmax _assert_async _cdist_forward _ctc_loss _efficientzerotensor _fused_dropout
+    _index_put_impl _local_scalar_dense _log_softmax _logcumsumexp _masked_scale _native_batch_norm_legit
+    _native_batch_norm_legit_functional _native_batch_norm_legit_no_training _pdist_forward _prelu_kernel
+    _scaled_mm _softmax _to_copy _unique _unique2 _upsample_nearest_exact1d _weight_norm_interface abs acos
+    acosh add addbmm addcdiv addcmul addmm addmv addr all amax amin aminmax any arange argmax argmin asin
+    asinh atan atan2 atanh avg_pool2d avg_pool3d baddbmm bernoulli binary_cross_entropy
+    binary_cross_entropy_with_logits bincount bitwise_and bitwise_left_shift bitwise_not bitwise_or
+    bitwise_right_shift bitwise_xor bmm bucketize cat ceil channel_shuffle cholesky clamp clamp_max clamp_min
+    clone constant_pad_nd convolution copy copysign cos cosh count_nonzero cumprod cumsum div dot elu
+    embedding embedding_renorm empty empty_strided eq equal erf erfc erfinv exp exp2 expm1 exponential eye
+    fill flip floor floor_divide fmax fmin fmod frac frexp gather ge gelu geometric glu grid_sampler_2d
+    grid_sampler_3d gt hardshrink hardsigmoid hardswish hardtanh heaviside huber_loss hypot index index_add
+    index_copy index_fill index_put index_reduce index_select is_pinned isin isinf isnan isneginf isposinf
+    kthvalue le leaky_relu lerp lgamma lift_fresh_copy linalg_cholesky_ex linalg_cross linalg_vector_norm
+    linspace log log10 log1p log2 log_normal log_sigmoid_forward logaddexp logaddexp2 logcumsumexp
+    logical_and logical_not logical_or logical_xor logit logspace lt masked_fill masked_scatter masked_select
+    max max_pool2d_with_indices max_pool3d_with_indices maximum mean median min minimum mish mm mse_loss mul
+    multi_margin_loss multilabel_margin_loss_forward multinomial mv nan_to_num nansum native_batch_norm
+    native_dropout native_group_norm native_layer_norm ne neg new_zeros nextafter nll_loss2d_forward
+    nll_loss_forward nonzero norm normal pixel_shuffle poisson pow prod put random randperm reciprocal
+    reflection_pad1d reflection_pad2d reflection_pad3d relu remainder repeat repeat_interleave
+    replication_pad1d replication_pad2d replication_pad3d resize roll round rrelu_with_noise rsqrt rsub
+    scalar_tensor scatter scatter_add scatter_reduce searchsorted sgn sigmoid sign signbit silu sin sinc sinh
+    smooth_l1_loss softplus softshrink sort special_entr special_erfcx special_xlog1py sqrt std std_mean sub
+    sum take tan tanh threshold topk trace tril tril_indices triu triu_indices trunc uniform unique_dim
+    upsample_bicubic2d upsample_bilinear2d upsample_linear1d upsample_nearest1d upsample_nearest2d
+    upsample_nearest3d upsample_trilinear3d var var_mean vdot where xlogy zero
+"""
+
+# The bridge, or torch's device-independent code, rewrites these into the kernels above.
+_DECOMPOSED = """
+    _euclidean_dist _safe_softmax _unsafe_index affine_grid_generator block_diag celu col2im diag_embed
+    empty_like empty_permuted full full_like im2col logsumexp mvlgamma new_empty new_empty_strided new_full
+    new_ones ones ones_like rand rand_like randint randint_like randn randn_like rot90 select_scatter
+    slice_scatter soft_margin_loss special_log_ndtr stack zeros zeros_like allclose
+"""
+
+# What a supported op turns into on a CPU only.
+_CPU_LOWERINGS = "_scaled_dot_product_flash_attention_for_cpu _fused_rms_norm"
+
+SUPPORTED = frozenset(f"{_KERNELS} {_DECOMPOSED} {_CPU_LOWERINGS}".split())
+
+_WIDE_FLOATS = {torch.float32, torch.bfloat16}
+_FLOATS = _WIDE_FLOATS | {torch.float16}
+_FP8 = {torch.float8_e4m3fn, torch.float8_e5m2}
+# Lazy mode stores int64 as int32, so the two go together.
+_INT = {torch.int32, torch.int64}
+_BYTE = {torch.int8, torch.bool}
+
+DEVICE_DTYPES = frozenset(_FLOATS | _FP8 | _INT | _BYTE | {torch.int16, torch.uint8})
+
+_LIMITS = {
+    "addmm mm": _FLOATS | _FP8,
+    "_addmm_activation _prelu_kernel _softmax _weight_norm_interface addmv bernoulli convolution mean "
+    "multinomial native_batch_norm native_layer_norm scatter_add scatter_reduce uniform": _FLOATS,
+    "exponential native_group_norm std_mean": _WIDE_FLOATS,
+    "cholesky linalg_cholesky_ex": {torch.float32},
+    "sort topk": _FLOATS | _INT | {torch.int16},
+    "argmax cumsum index_put masked_fill where": _FLOATS | _INT | _BYTE,
+    "add": DEVICE_DTYPES - {torch.uint8},
+    "repeat sum": _FLOATS | _FP8 | _INT | _BYTE,
+    "logical_or logical_xor": _FLOATS | _BYTE,
+    "mul": DEVICE_DTYPES - {torch.bool},
+    "index_add searchsorted": _FLOATS | _INT,
+    "masked_select nan_to_num unique_dim": _WIDE_FLOATS | _INT,
+    "nonzero": _WIDE_FLOATS | _INT | {torch.bool},
+    "_unique _unique2": _INT | {torch.float32},
+    "floor_divide": _WIDE_FLOATS | _INT | _BYTE | {torch.uint8},
+    "roll": DEVICE_DTYPES - {torch.float16},
+}
+DTYPES = {name: frozenset(dtypes) for names, dtypes in _LIMITS.items() for name in names.split()}
+
+# For these the limit applies to the promoted type. For the others it applies to the first operand.
+PROMOTING = frozenset({"add", "mul", "floor_divide", "where", "mean", "sum"})
+
+# The bridge passes these ops' scalars as device tensors, so a new value compiles nothing.
+SCALARS_AS_TENSORS = frozenset(
+    {"add", "mul", "div", "eq", "ne", "lt", "le", "gt", "ge", "bitwise_and", "bitwise_or", "bitwise_xor"}
+)

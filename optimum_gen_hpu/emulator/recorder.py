@@ -1,0 +1,110 @@
+"""Turns the device ops of one capture into a `Program`."""
+
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch._ops import OpOverload
+
+from .errors import EmulationError, user_frame
+from .ir import Buffer, Layout, Op, Program, Ref
+from .storage import is_view, on_host, poison, tensors_in
+
+
+class Recorder:
+    def __init__(self, dry_run: bool) -> None:
+        self.program = Program()
+        self.error: EmulationError | None = None
+        # Memory from before the capture that the body updates in place.
+        self.written: set[torch.UntypedStorage] = set()
+        # Weak, so that what is left at the end is exactly what the body kept.
+        self._temporaries: WeakKeyDictionary[torch.UntypedStorage, Buffer] = WeakKeyDictionary()
+        self._inputs: dict[torch.UntypedStorage, Buffer] = {}
+        self._undo = _Undo() if dry_run else None
+
+    def is_temporary(self, tensor: torch.Tensor) -> bool:
+        return tensor.untyped_storage() in self._temporaries
+
+    def add_input(self, tensor: torch.Tensor) -> Buffer | None:
+        """Let later replays bind another tensor in this one's place. Views cannot be rebound."""
+        if is_view(tensor) or tensor.untyped_storage() in self._inputs:
+            return None
+        buffer = self._inputs[tensor.untyped_storage()] = Buffer(Layout.of(tensor))
+        self.program.inputs.append(buffer)
+        return buffer
+
+    def add_literal(self, tensor: torch.Tensor) -> None:
+        """Freeze the result of `torch.tensor(...)`. Each replay gets a copy, which it may modify."""
+        self._append(torch.ops.aten.clone.default, [tensor.clone()], {}, [self._new_buffer(tensor)])
+
+    def run(
+        self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any], targets: list[torch.Tensor]
+    ) -> Any:
+        operands = self._operand(args)
+        options = {name: self._operand(value) for name, value in kwargs.items()}
+        self._note_effects(targets, (*args, *kwargs.values()))
+        result = op(*args, **kwargs)
+        existing = {tensor.untyped_storage() for tensor in tensors_in((args, kwargs))}
+        results = [
+            self._new_buffer(v)
+            if isinstance(v, torch.Tensor) and v.untyped_storage() not in existing
+            else None
+            for v in (result if isinstance(result, (tuple, list)) else [result])
+        ]
+        self._append(op, operands, options, results)
+        return result
+
+    def finish(self) -> Program:
+        for storage, buffer in list(self._temporaries.items()):
+            self.program.outputs[buffer] = buffer.layout.over(storage)
+            if self._undo:
+                poison(storage)
+        return self.program
+
+    def undo_dry_run(self) -> None:
+        if self._undo:
+            self._undo.restore()
+
+    def _append(self, op: OpOverload, args: list[Any], kwargs: dict[str, Any], results: list[Any]) -> None:
+        frame = user_frame()
+        self.program.ops.append(Op(op, args, kwargs, results, f"{frame.f_code.co_filename}:{frame.f_lineno}"))
+
+    def _new_buffer(self, tensor: torch.Tensor) -> Buffer:
+        buffer = self._temporaries[tensor.untyped_storage()] = Buffer(Layout.of(tensor))
+        return buffer
+
+    def _operand(self, value: Any) -> Any:
+        if isinstance(value, (list, tuple)):
+            return [self._operand(item) for item in value]
+        if not isinstance(value, torch.Tensor):
+            return value
+        if on_host(value):
+            return value.detach().clone()
+        storage, layout = value.untyped_storage(), Layout.of(value)
+        buffer = self._temporaries.get(storage) or self._inputs.get(storage)
+        # An alias of its own sees writes to this memory, but not `weight.data = other`.
+        return Ref(buffer, layout) if buffer else layout.over(storage)
+
+    def _note_effects(self, targets: list[torch.Tensor], operands: tuple[Any, ...]) -> None:
+        storages = [t.untyped_storage() for t in targets if not self.is_temporary(t)]
+        self.written.update(storages)
+        if self._undo:
+            self._undo.save(storages, [g for g in operands if isinstance(g, torch.Generator)])
+
+
+class _Undo:
+    """A dry run needs real results to go on with, so it runs the ops and then takes their effects back."""
+
+    def __init__(self) -> None:
+        self._storages: dict[torch.UntypedStorage, torch.UntypedStorage] = {}
+        self._generators = [(torch.default_generator, torch.default_generator.get_state())]
+
+    def save(self, storages: list[torch.UntypedStorage], generators: list[torch.Generator]) -> None:
+        self._storages.update({s: s.clone() for s in storages if s not in self._storages})
+        self._generators += [(generator, generator.get_state()) for generator in generators]
+
+    def restore(self) -> None:
+        for storage, saved in self._storages.items():
+            storage.copy_(saved)
+        for generator, state in reversed(self._generators):
+            generator.set_state(state)

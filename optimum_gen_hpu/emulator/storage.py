@@ -1,0 +1,94 @@
+"""Facts about tensors' memory. They are kept on the storage, so that every view shares them."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from .context import thread, unobserved
+from .errors import refusal
+
+
+@dataclass(eq=False)
+class Download:
+    """A non-blocking copy to the host."""
+
+    landed: bool = False
+
+
+@dataclass
+class Tag:
+    host_in: object = None
+    download: Download | None = None
+    freed_by: str | None = None
+
+
+_UNTAGGED = Tag()
+# Lets a graph skip looking through its weights when nothing was freed since it last looked.
+free_count = 0
+
+
+def _read_tag(storage: torch.UntypedStorage) -> Tag:
+    return getattr(storage, "_emulator_tag", _UNTAGGED)
+
+
+def _own_tag(storage: torch.UntypedStorage) -> Tag:
+    return vars(storage).setdefault("_emulator_tag", Tag())
+
+
+def on_host(tensor: torch.Tensor) -> bool:
+    return _read_tag(tensor.untyped_storage()).host_in is thread.scope
+
+
+def mark_host(tensor: torch.Tensor, download: Download | None = None) -> None:
+    tag = _own_tag(tensor.untyped_storage())
+    tag.host_in, tag.download = thread.scope, download
+
+
+def poison(storage: torch.UntypedStorage) -> None:
+    """Set every bit, which reads as NaN in each float type and as -1 in signed integers."""
+    with unobserved():
+        storage.fill_(0xFF)
+
+
+def free(storage: torch.UntypedStorage, cause: str) -> None:
+    global free_count
+    poison(storage)
+    _own_tag(storage).freed_by = cause
+    free_count += 1
+
+
+def check_readable(what: object, tensor: torch.Tensor) -> None:
+    tag = _read_tag(tensor.untyped_storage())
+    if tag.freed_by:
+        raise refusal(what, f"this tensor's data was freed by {tag.freed_by}")
+    if tag.download and not tag.download.landed:
+        raise refusal(
+            what,
+            "this tensor is the target of a non-blocking copy that may not have landed. Synchronize "
+            "an event recorded after the copy, on the same stream, before using it",
+        )
+
+
+def is_partial(tensor: torch.Tensor) -> bool:
+    """Whether the tensor leaves out some of its storage, as a slice does."""
+    return tensor.numel() * tensor.element_size() < tensor.untyped_storage().nbytes()
+
+
+def is_view(tensor: torch.Tensor) -> bool:
+    # Inference mode does not track views, so the geometry has to tell as well.
+    return tensor._is_view() or tensor.numel() * tensor.element_size() != tensor.untyped_storage().nbytes()
+
+
+def tensors_in(values: Iterable[Any]) -> list[torch.Tensor]:
+    """The tensors among `values`, looking into lists, tuples and dicts."""
+    found = []
+    for value in values:
+        if isinstance(value, torch.Tensor):
+            found.append(value)
+        elif isinstance(value, (list, tuple)):
+            found += tensors_in(value)
+        elif isinstance(value, dict):
+            found += tensors_in(value.values())
+    return found

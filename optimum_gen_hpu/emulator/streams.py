@@ -1,0 +1,116 @@
+"""Streams and events. They decide when the host may read a non-blocking copy."""
+
+import time
+import weakref
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from .context import thread
+from .device import device
+from .storage import Download
+
+_in_flight: "weakref.WeakSet[Download]" = weakref.WeakSet()
+
+
+def _land(downloads: Iterable[Download]) -> None:
+    for download in list(downloads):
+        download.landed = True
+
+
+class Stream:
+    def __init__(self, device: Any = None, priority: int = 0) -> None:
+        # The copies that are complete once this stream has drained.
+        self._downloads: list[Download] = []
+
+    def _follow(self, downloads: Iterable[Download]) -> None:
+        self._downloads = [d for d in dict.fromkeys([*self._downloads, *downloads]) if not d.landed]
+
+    def wait_event(self, event: "Event") -> None:
+        self._follow(event._downloads)
+
+    def wait_stream(self, stream: "Stream") -> None:
+        self.wait_event(stream.record_event())
+
+    def record_event(self, event: "Event | None" = None) -> "Event":
+        event = event or Event()
+        event.record(self)
+        return event
+
+    def query(self) -> bool:
+        return self.record_event().query()
+
+    def synchronize(self) -> None:
+        device.wait("Stream.synchronize")
+        _land(self._downloads)
+
+
+class Event:
+    def __init__(self, enable_timing: bool = False) -> None:
+        self._timed = enable_timing
+        self._recorded_at: float | None = None
+        self._position = 0
+        self._downloads: list[Download] = []
+
+    def record(self, stream: Stream | None = None) -> None:
+        device.flush()
+        self._position = device.launched
+        self._downloads = list((stream or current_stream())._downloads)
+        self._recorded_at = time.perf_counter()
+
+    def wait(self, stream: Stream | None = None) -> None:
+        (stream or current_stream()).wait_event(self)
+
+    def query(self) -> bool:
+        """Always done, since the CPU is. Having asked entitles the host to read what the event covers."""
+        device.finish(self._position)
+        _land(self._downloads)
+        return True
+
+    def synchronize(self) -> None:
+        device.wait("Event.synchronize", self._position)
+        _land(self._downloads)
+
+    def elapsed_time(self, end_event: "Event") -> float:
+        """Milliseconds on this machine's clock."""
+        start, end = self._recorded_at, end_event._recorded_at
+        if not (self._timed and end_event._timed) or start is None or end is None:
+            raise RuntimeError("elapsed_time needs two recorded events made with enable_timing=True")
+        return (end - start) * 1000
+
+
+_default_stream = Stream()
+
+
+def default_stream(device: Any = None) -> Stream:
+    return _default_stream
+
+
+def current_stream(device: Any = None) -> Stream:
+    return thread.stream or _default_stream
+
+
+def set_stream(stream: Stream) -> None:
+    thread.stream = stream
+
+
+@contextmanager
+def stream(stream: Stream | None) -> Iterator[None]:
+    previous = thread.stream
+    thread.stream = stream or previous
+    try:
+        yield
+    finally:
+        thread.stream = previous
+
+
+def synchronize() -> None:
+    device.wait("synchronize")
+    _land(_in_flight)
+
+
+def start_download() -> Download:
+    download = Download()
+    _in_flight.add(download)
+    current_stream()._follow([download])
+    return download
