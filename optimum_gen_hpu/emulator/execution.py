@@ -34,7 +34,9 @@ class Execution:
         to_host = self._result_on_host()
         if self._is_transfer(to_host):
             return self._download() if to_host else self._upload()
-        return self._run_on_host() if to_host else self._run_on_device()
+        if to_host:
+            return self._run_on_host()
+        return self._cast_through_int32() if self._casts_infinity() else self._run_on_device()
 
     def _is_meta(self) -> bool:
         target = self.kwargs.get("device")
@@ -83,6 +85,15 @@ class Execution:
             result = self._run_recorded()
         checks.check_storable(f"a copy to the device ({self.op})", [result])
         return result
+
+    def _casts_infinity(self) -> bool:
+        to_int64 = self.op is aten._to_copy.default and self.kwargs.get("dtype") == torch.int64
+        return to_int64 and device.lazy and not self.args[0].isfinite().all()
+
+    def _cast_through_int32(self) -> torch.Tensor:
+        """The result is undefined anywhere, and T5 discards it. It must not count as a 64-bit value."""
+        narrow = Execution(self.op, self.info, self.args, self.kwargs | {"dtype": torch.int32}).run()
+        return Execution(self.op, self.info, (narrow,), self.kwargs).run()
 
     def _run_on_device(self) -> Any:
         arguments = self.info.bind(self.args, self.kwargs)

@@ -192,10 +192,11 @@ def _mixture_of_fused_experts(
 
 def register_ops() -> None:
     """Define `torch.ops.hpu.*`."""
-    for name, weights, function in [
+    overloads: list[tuple[str, str, Any]] = [
         ("hpu::mixture_of_experts", "Tensor[] w1, Tensor[] w2", _mixture_of_experts),
         ("hpu::mixture_of_experts.fused_weights", "Tensor[] w12", _mixture_of_fused_experts),
-    ]:
+    ]
+    for name, weights, function in overloads:
         schema = (
             f"(Tensor hidden_states, Tensor expert_routing_table, Tensor router_weights, {weights}, "
             "Tensor[] w3, bool permuted_weights, str activation, int experts_min, int experts_max) -> Tensor"

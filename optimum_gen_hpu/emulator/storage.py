@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch._C._functorch import get_unwrapped, is_functorch_wrapped_tensor
 
 from .context import thread, unobserved
 from .errors import refusal
@@ -29,8 +30,11 @@ _UNTAGGED = Tag()
 free_count = 0
 
 
-def _read_tag(storage: torch.UntypedStorage) -> Tag:
-    return getattr(storage, "_emulator_tag", _UNTAGGED)
+def _read_tag(tensor: torch.Tensor) -> Tag:
+    # transformers builds masks with vmap, whose wrappers have no storage of their own.
+    while is_functorch_wrapped_tensor(tensor):
+        tensor = get_unwrapped(tensor)
+    return getattr(tensor.untyped_storage(), "_emulator_tag", _UNTAGGED)
 
 
 def _own_tag(storage: torch.UntypedStorage) -> Tag:
@@ -38,7 +42,7 @@ def _own_tag(storage: torch.UntypedStorage) -> Tag:
 
 
 def on_host(tensor: torch.Tensor) -> bool:
-    return _read_tag(tensor.untyped_storage()).host_in is thread.scope
+    return _read_tag(tensor).host_in is thread.scope
 
 
 def mark_host(tensor: torch.Tensor, download: Download | None = None) -> None:
@@ -49,7 +53,7 @@ def mark_host(tensor: torch.Tensor, download: Download | None = None) -> None:
 def poison(storage: torch.UntypedStorage) -> None:
     """Set every bit, which reads as NaN in each float type and as -1 in signed integers."""
     with unobserved():
-        storage.fill_(0xFF)
+        torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage).fill_(0xFF)
 
 
 def free(storage: torch.UntypedStorage, cause: str) -> None:
@@ -60,7 +64,7 @@ def free(storage: torch.UntypedStorage, cause: str) -> None:
 
 
 def check_readable(what: object, tensor: torch.Tensor) -> None:
-    tag = _read_tag(tensor.untyped_storage())
+    tag = _read_tag(tensor)
     if tag.freed_by:
         raise refusal(what, f"this tensor's data was freed by {tag.freed_by}")
     if tag.download and not tag.download.landed:
