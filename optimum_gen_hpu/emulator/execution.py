@@ -15,8 +15,6 @@ from .streams import start_download
 
 aten = torch.ops.aten
 _UNINITIALISED = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
-# One kernel on a Gaudi, or never run there, but on a CPU they multiply booleans.
-_UNCHECKED_CALLS = (torch.isfinite, torch.Tensor.isfinite, torch.isclose, torch.Tensor.isclose)
 
 
 class Execution:
@@ -130,8 +128,7 @@ class Execution:
             # Leftover bytes would be mistaken for values beyond 32 bits.
             outputs[0].zero_()
         checks.check_storable(self.op, outputs)
-        if thread.call is None or thread.call.func not in _UNCHECKED_CALLS:
-            checks.check_dtype(self.op, self.info, self.inputs, outputs)
+        checks.check_dtype(self.op, self.info, self.inputs, outputs)
 
     def _run_recorded(self) -> Any:
         if thread.recorder is None:

@@ -56,6 +56,7 @@ _FLOATS = _WIDE_FLOATS | {torch.float16}
 _FP8 = {torch.float8_e4m3fn, torch.float8_e5m2}
 # Lazy mode stores int64 as int32, so the two go together.
 _INT = {torch.int32, torch.int64}
+# The bridge treats bool as int8.
 _BYTE = {torch.int8, torch.bool}
 
 DEVICE_DTYPES = frozenset(_FLOATS | _FP8 | _INT | _BYTE | {torch.int16, torch.uint8})
@@ -71,7 +72,6 @@ _LIMITS = {
     "add": DEVICE_DTYPES - {torch.uint8},
     "repeat sum": _FLOATS | _FP8 | _INT | _BYTE,
     "logical_or logical_xor": _FLOATS | _BYTE,
-    "mul": DEVICE_DTYPES - {torch.bool},
     "index_add searchsorted": _FLOATS | _INT,
     "masked_select nan_to_num unique_dim": _WIDE_FLOATS | _INT,
     "nonzero": _WIDE_FLOATS | _INT | {torch.bool},
@@ -82,7 +82,7 @@ _LIMITS = {
 DTYPES = {name: frozenset(dtypes) for names, dtypes in _LIMITS.items() for name in names.split()}
 
 # For these the limit applies to the promoted type. For the others it applies to the first operand.
-PROMOTING = frozenset({"add", "mul", "floor_divide", "where", "mean", "sum"})
+PROMOTING = frozenset({"add", "floor_divide", "where", "mean", "sum"})
 
 # The bridge passes these ops' scalars as device tensors, so a new value compiles nothing.
 SCALARS_AS_TENSORS = frozenset(

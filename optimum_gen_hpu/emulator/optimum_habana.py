@@ -44,6 +44,16 @@ def _redirect_device(module: ModuleType) -> None:
     vars(module)["torch"] = _TorchWithoutHpu()
 
 
+def _use_fused_rope(module: ModuleType) -> None:
+    """The branch that Mistral and Mixtral take on other devices ignores the positions and crashes."""
+    fused = module.apply_customized_rope_module
+
+    def apply_rope(q: Any, k: Any, cos: Any, sin: Any, position_ids: Any, training: bool = True) -> Any:
+        return fused(q, k, cos, sin, position_ids, training)
+
+    vars(module)["apply_customized_rope"] = apply_rope
+
+
 class _TransformsOnDemand:
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
@@ -74,6 +84,8 @@ _AFTER: dict[str, Fix] = {
     "optimum.habana.transformers.generation.utils": _redirect_device,
     "optimum.habana.transformers.models.modeling_all_models": _redirect_device,
     "optimum.habana.transformers.models.gpt2.modeling_gpt2": _redirect_device,
+    "optimum.habana.transformers.models.mistral.modeling_mistral": _use_fused_rope,
+    "optimum.habana.transformers.models.mixtral.modeling_mixtral": _use_fused_rope,
 }
 
 
