@@ -1,0 +1,30 @@
+"""Text generation for Hugging Face models on Intel Gaudi.
+
+Names are imported on first use, because `init` must be able to run before torch loads the Gaudi bridge.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from .generation.enable import disable, enable
+    from .generation.hpu_mixin import HpuGenerationMixin  # noqa: F401
+    from .generation.mixin import StaticGenerationMixin
+    from .runtime import init
+
+_HOMES = {
+    "init": ".runtime",
+    "enable": ".generation.enable",
+    "disable": ".generation.enable",
+    "StaticGenerationMixin": ".generation.mixin",
+    "HpuGenerationMixin": ".generation.hpu_mixin",
+}
+
+# HpuGenerationMixin needs optimum-habana, so `import *` leaves it out.
+__all__ = ["StaticGenerationMixin", "disable", "enable", "init"]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(_HOMES[name], __name__), name)

@@ -1,0 +1,66 @@
+"""Checks of single option values. Each error names the option."""
+
+import math
+from collections.abc import Iterable
+from numbers import Integral, Real
+from typing import Any
+
+
+def integer(name: str, value: Any, low: int, high: float = math.inf) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or not low <= int(value) <= high:
+        bounds = f"of at least {low}" if high == math.inf else f"from {low} to {high}"
+        raise ValueError(f"`{name}` must be an integer {bounds}, but is {_shown(value)}.")
+    return int(value)
+
+
+def number(name: str, value: Any, low: float, high: float = math.inf, *, above: bool = False) -> float:
+    """A finite number in [low, high], or in (low, high] with `above`."""
+    is_real = isinstance(value, Real) and not isinstance(value, bool)
+    if not (is_real and low <= value <= high and abs(value) < math.inf and not (above and value == low)):
+        bounds = f"above {low:g}" if above else f"of at least {low:g}"
+        bounds += "" if high == math.inf else f" and at most {high:g}"
+        raise ValueError(f"`{name}` must be a finite number {bounds}, but is {_shown(value)}.")
+    return float(value)
+
+
+def bias(name: str, value: Any) -> float:
+    """A finite number, or -inf to ban a token."""
+    if isinstance(value, float) and value == -math.inf:
+        return value
+    return number(name, value, -1e30, 1e30)
+
+
+def flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool):
+        raise ValueError(f"`{name}` must be True or False, but is {_shown(value)}.")
+    return value
+
+
+def token_ids(name: str, values: Any, vocab_size: float = math.inf) -> tuple[int, ...]:
+    """One id, several or None, as a tuple."""
+    if values is None:
+        return ()
+    if hasattr(values, "tolist"):
+        values = values.tolist()
+    if not isinstance(values, Iterable) or isinstance(values, str):
+        values = [values]
+    ids = tuple(integer(name, value, 0) for value in values)
+    if ids and max(ids) >= vocab_size:
+        raise ValueError(f"`{name}` holds the id {max(ids)}, outside the vocabulary of {vocab_size} tokens.")
+    return ids
+
+
+def strings(name: str, values: Any) -> tuple[str, ...]:
+    """One string, several or None, as a tuple."""
+    if values is None:
+        return ()
+    if isinstance(values, str):
+        values = [values]
+    if not isinstance(values, list | tuple) or not all(isinstance(text, str) and text for text in values):
+        raise ValueError(f"`{name}` must be a non-empty string or a list of them.")
+    return tuple(values)
+
+
+def _shown(value: Any) -> str:
+    text = repr(value)
+    return text if len(text) <= 40 else f"{text[:37]}..."

@@ -1,0 +1,68 @@
+"""Everything that differs between transformers 4.55 and 5."""
+
+import inspect
+from typing import Any
+
+import transformers
+from transformers.generation import StopStringCriteria
+
+IS_V5 = int(transformers.__version__.split(".")[0]) >= 5
+
+# Positional parameters of `generate`, in order.
+GENERATE_PARAMETERS = (
+    "inputs",
+    "generation_config",
+    "logits_processor",
+    "stopping_criteria",
+    "prefix_allowed_tokens_fn",
+    "synced_gpus",
+    "assistant_model",
+    "streamer",
+    "negative_prompt_ids",
+    "negative_prompt_attention_mask",
+    *(() if IS_V5 else ("use_model_defaults",)),
+    "custom_generate",
+)
+
+# Version 4.55 applies a multi-token bias only once the history is longer than the bias's prefix.
+BIAS_EXTRA_CONTEXT = 0 if IS_V5 else 1
+
+# Whether an encoder's padding is found from the pad id when no mask is given.
+INFERS_ENCODER_MASK = not IS_V5
+
+
+def cache_keyword(model: Any) -> str:
+    """The name under which `forward` takes a cache."""
+    return "cache" if "cache" in inspect.signature(type(model).forward).parameters else "past_key_values"
+
+
+def has_default_max_length(model: Any, given: Any, merged: Any, kwargs: dict[str, Any]) -> bool:
+    """Whether `max_length` is the library's default, which counts new tokens and not the total."""
+    if kwargs.get("max_length") is not None:
+        return False
+    if IS_V5:
+        return getattr(given, "max_length", None) is None and model.generation_config.max_length is None
+    return merged.max_length in (None, 20)
+
+
+def rope_parameters(config: Any) -> dict[str, Any]:
+    """The rotary scaling settings, with `rope_type` always present."""
+    found = getattr(config, "rope_parameters" if IS_V5 else "rope_scaling", None) or {}
+    found = dict(found.get("full_attention") or found)
+    found.setdefault("rope_type", found.get("type", "default"))
+    if getattr(config, "original_max_position_embeddings", None):
+        found["original_max_position_embeddings"] = config.original_max_position_embeddings
+    return found
+
+
+def t5_scales_output(config: Any) -> bool:
+    return bool(getattr(config, "scale_decoder_outputs", config.tie_word_embeddings))
+
+
+def token_bytes(tokenizer: Any) -> dict[int, bytes]:
+    """Each token's text as transformers' stop-string matcher sees it."""
+    options = {}
+    if hasattr(StopStringCriteria, "_get_stop_string_matching_mode"):
+        options["stop_string_matching_mode"] = StopStringCriteria._get_stop_string_matching_mode(tokenizer)
+    texts, ids = StopStringCriteria.clean_tokenizer_vocab(tokenizer, **options)
+    return {i: text if isinstance(text, bytes) else text.encode() for i, text in zip(ids, texts, strict=True)}

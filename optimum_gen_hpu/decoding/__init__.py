@@ -1,0 +1,1 @@
+"""The one decode step, and the device state that it works on."""

@@ -1,0 +1,1 @@
+"""`generate()`: transformers' arguments in, transformers' results out, the static step in between."""

@@ -1,0 +1,69 @@
+"""One call of `generate()`, with its arguments sorted and merged."""
+
+import copy
+from dataclasses import dataclass
+from typing import Any
+
+from transformers.generation import GenerationMode
+
+from .. import compat
+from .options import take_options
+
+# The model's arguments that the static step handles. With any other, the parent class runs the call.
+_DECODER_INPUTS = {"input_ids", "attention_mask", "inputs_embeds"}
+_SEQ2SEQ_INPUTS = {"input_features", "encoder_outputs", "decoder_input_ids", "decoder_attention_mask"}
+_PLAIN_CACHES = (None, "dynamic", "static", "hybrid", "sliding_window", "dynamic_full")
+_PARENT_ONLY = ("output_attentions", "output_hidden_states", "token_healing", "prefill_chunk_size")
+_NAMED = (*compat.GENERATE_PARAMETERS, "tokenizer", "assistant_tokenizer", "trust_remote_code")
+
+
+@dataclass
+class Call:
+    named: dict[str, Any]  # generate()'s own parameters, such as `streamer`; only those given
+    keywords: dict[str, Any]  # the rest as given, without `options`
+    options: dict[str, Any]  # optimum-habana's and ours
+    config: Any  # the generation config with the keywords merged in
+    model_inputs: dict[str, Any]  # keywords that are left for the model
+    default_max_length: bool
+
+    def why_not_static(self, model: Any) -> str | None:
+        """The reason that the parent class must run this call, or None."""
+        config = self.config
+        mode = config.get_generation_mode(self.named.get("assistant_model"))
+        if mode not in (GenerationMode.GREEDY_SEARCH, GenerationMode.SAMPLE):
+            return f"the call asks for {mode.value.replace('_', ' ')}"
+        handled = _DECODER_INPUTS | (_SEQ2SEQ_INPUTS if model.config.is_encoder_decoder else set())
+        asked = [name for name in self.model_inputs if name not in handled]
+        asked += [name for name in ("custom_generate", "synced_gpus") if self.named.get(name)]
+        asked += [name for name in _PARENT_ONLY if getattr(config, name, None)]
+        asked += ["num_virtual_tokens"] if self.options.get("num_virtual_tokens") else []
+        asked += ["use_cache=False"] if config.use_cache is False else []
+        if config.cache_implementation not in _PLAIN_CACHES:
+            asked.append(f"cache_implementation={config.cache_implementation!r}")
+        return f"the call passes `{asked[0]}`" if asked else None
+
+
+def parse_call(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
+    if len(args) > len(compat.GENERATE_PARAMETERS):
+        raise TypeError(f"generate() takes at most {len(compat.GENERATE_PARAMETERS)} positional arguments.")
+    named = dict(zip(compat.GENERATE_PARAMETERS, args, strict=False))
+    for name in named.keys() & kwargs.keys():
+        raise TypeError(f"generate() got multiple values for argument {name!r}.")
+    named.update({name: kwargs.pop(name) for name in _NAMED if name in kwargs})
+    named = {name: value for name, value in named.items() if value is not None}
+    given = named.get("generation_config")
+    options = take_options(kwargs, [given, model.generation_config])
+    merging = {name: named[name] for name in ("use_model_defaults",) if name in named}
+    config, rest = scratch_copy(model)._prepare_generation_config(given, **merging, **kwargs)
+    inputs = {name: value for name, value in rest.items() if value is not None}
+    if "custom_generate" not in named:
+        model._validate_model_kwargs({k: v for k, v in inputs.items() if k != "past_key_values"})
+    default_max_length = compat.has_default_max_length(model, given, config, kwargs)
+    return Call(named, kwargs, options, config, inputs, default_max_length)
+
+
+def scratch_copy(model: Any) -> Any:
+    """The same model with attributes of its own. optimum-habana writes a call's options onto the model."""
+    twin = object.__new__(type(model))
+    vars(twin).update(vars(model), generation_config=copy.deepcopy(model.generation_config))
+    return twin

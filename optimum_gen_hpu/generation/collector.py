@@ -1,0 +1,135 @@
+"""Gathers a call's tokens on the host, and builds what transformers would return."""
+
+import time
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers.generation import GenerateDecoderOnlyOutput, GenerateEncoderDecoderOutput
+
+from ..decoding.decoder import Result, Token
+from ..decoding.step import Finish
+from ..runtime.device import Runtime
+from .job import Job
+from .prompts import pad_id
+from .stats import GenerationStats
+
+
+@dataclass
+class DecoderOnlyOutputWithLogprobs(GenerateDecoderOnlyOutput):
+    """Log-probabilities are the model's own, before any processor. Past a row's end they are 0."""
+
+    token_logprobs: Tensor | None = None  # [rows, new tokens]
+    top_logprobs: Tensor | None = None  # [rows, new tokens, logprobs], best first
+    top_token_ids: Tensor | None = None
+
+
+@dataclass
+class EncoderDecoderOutputWithLogprobs(GenerateEncoderDecoderOutput):
+    """As `DecoderOnlyOutputWithLogprobs`."""
+
+    token_logprobs: Tensor | None = None
+    top_logprobs: Tensor | None = None
+    top_token_ids: Tensor | None = None
+
+
+class InvalidScores(RuntimeError):
+    pass
+
+
+class Collector:
+    def __init__(self, job: Job, runtime: Runtime, stats: GenerationStats, started: float) -> None:
+        self._job, self._runtime, self._stats, self._started = job, runtime, stats, started
+        self._pad = pad_id(job.config)
+        self._tokens: list[list[Token]] = [[] for _ in job.rows]
+        self._reasons: dict[int, str] = {}
+        self._times: list[float] = []
+        self._kept: dict[str, list[Tensor]] = {name: [] for name in ("scores", "logits") if job.returns(name)}
+
+    @property
+    def done(self) -> bool:
+        return len(self._reasons) == len(self._tokens)
+
+    def take(self, result: Result) -> list[int]:
+        """Wait for one pass. Returns the rows that the host has stopped and the device has not."""
+        job, column = self._job, np.full(len(self._tokens), self._pad, np.int64)
+        for row, token in result.wait().items():
+            column[row] = token.id
+            self._append(row, token)
+        self._keep(result)
+        self._tick()
+        if job.streamer is not None:
+            job.streamer.put(torch.from_numpy(column))
+        stopped = self._ask_criteria(column) if job.outside.names() else []
+        if job.config.max_time is not None and self._times[-1] > job.config.max_time:
+            self._reasons = {row: self._reasons.get(row, "time") for row in range(len(self._tokens))}
+        return stopped
+
+    def output(self) -> Any:
+        job = self._job
+        self._fill_stats()
+        new = self._table(lambda token: token.id, self._pad, np.int64)
+        sequences = self._hand_over(np.concatenate([job.prompts.ids.values.numpy(), new], axis=1))
+        if not job.config.return_dict_in_generate:
+            return sequences
+        fields = {"sequences": sequences, **{name: tuple(steps) for name, steps in self._kept.items()}}
+        seq2seq = job.prompts.source is not None
+        if job.options.logprobs is None:
+            return (GenerateEncoderDecoderOutput if seq2seq else GenerateDecoderOnlyOutput)(**fields)
+        kind = EncoderDecoderOutputWithLogprobs if seq2seq else DecoderOnlyOutputWithLogprobs
+        return kind(**fields, **self._logprobs(job.options.logprobs))
+
+    def _append(self, row: int, token: Token) -> None:
+        if token.finish == Finish.INVALID:
+            raise InvalidScores(
+                f"Row {row} has no valid next token after {len(self._tokens[row])} new ones: its scores hold "
+                "NaN or infinity, or every token is banned."
+            )
+        self._tokens[row].append(token)
+        if token.finish:
+            self._reasons[row] = token.finish.name.lower()
+
+    def _keep(self, result: Result) -> None:
+        for name, steps in self._kept.items():
+            steps.append(result.kept[name][: len(self._tokens)].to(self._job.prompts.device))
+
+    def _tick(self) -> None:
+        options, now = self._job.options, time.perf_counter() - self._started
+        if options.iteration_times is not None:
+            options.iteration_times.append(now - (self._times[-1] if self._times else 0))
+        if options.profiler is not None:
+            options.profiler.step()
+        self._times.append(now)
+
+    def _ask_criteria(self, column: np.ndarray) -> list[int]:
+        self._job.outside.append(column)
+        scores = tuple(self._kept["scores"]) if "scores" in self._kept else None
+        stopped = [r for r in self._job.outside.stopped_rows(scores, self._stats) if r not in self._reasons]
+        self._reasons.update(dict.fromkeys(stopped, "stop"))
+        return stopped
+
+    def _table(self, value: Any, filler: Any, dtype: type) -> np.ndarray:
+        """[rows, steps, ...] of `value(token)`."""
+        steps = len(self._times)
+        return np.array([[*map(value, row), *[filler] * (steps - len(row))] for row in self._tokens], dtype)
+
+    def _logprobs(self, top: int) -> dict[str, Tensor]:
+        width = len(self._tokens[0][0].top_logprobs or ())
+        chosen = self._table(lambda token: token.logprob, 0.0, np.float32)
+        values = self._table(lambda token: list(token.top_logprobs.values()), [0.0] * width, np.float32)
+        ids = self._table(lambda token: list(token.top_logprobs), [self._pad] * width, np.int64)
+        arrays = {"token_logprobs": chosen, "top_logprobs": values[..., :top], "top_token_ids": ids[..., :top]}
+        return {name: self._hand_over(array) for name, array in arrays.items()}
+
+    def _hand_over(self, array: np.ndarray) -> Tensor:
+        return self._runtime.upload(array, self._job.prompts.device)
+
+    def _fill_stats(self) -> None:
+        stats, times = self._stats, self._times
+        stats.new_tokens = [len(row) for row in self._tokens]
+        stats.finish_reasons = [self._reasons[row] for row in range(len(self._tokens))]
+        stats.time_to_first_token_s = times[0]
+        if len(times) > 1:
+            stats.time_per_output_token_s = (times[-1] - times[0]) / (len(times) - 1)

@@ -1,0 +1,67 @@
+"""Gives one model the mixin, and takes it away again."""
+
+import functools
+from typing import Any, TypeVar
+
+from transformers import PreTrainedModel
+from transformers.generation import GenerationMixin
+
+from .. import runtime
+from ..models.families import is_gaudi_class
+from .mixin import SESSION, StaticGenerationMixin
+
+Model = TypeVar("Model")
+
+
+def enable(model: Model) -> Model:
+    """Make this model's `generate()` use the static step. Changes it in place and returns it."""
+    target = _generating_model(model)
+    runtime.current()
+    if not isinstance(target, StaticGenerationMixin):
+        target.__class__ = _with_mixin(type(target), is_gaudi_class(target))
+    return model
+
+
+def disable(model: Model) -> Model:
+    """Undo `enable`, and free the model's KV caches and graphs."""
+    target = _generating_model(model)
+    original = vars(type(target)).get("_original_class")
+    if original is not None:
+        target.free_generation_cache()
+        del vars(target)[SESSION]
+        target.__class__ = original
+    return model
+
+
+def _generating_model(model: Any) -> Any:
+    """PEFT's and torch.compile's wrappers forward `generate()` to the model inside them."""
+    inner = getattr(model, "_orig_mod", model)
+    inner = inner.get_base_model() if hasattr(inner, "get_base_model") else inner
+    if not isinstance(inner, PreTrainedModel) or not isinstance(inner, GenerationMixin):
+        raise TypeError(f"Expected a transformers model that can generate, but got a {type(model).__name__}.")
+    return inner
+
+
+@functools.cache
+def _with_mixin(original: type, gaudi: bool) -> type:
+    """The mixin comes last, so that a model's own `generate`, such as Whisper's, calls ours as its parent.
+
+    The class keeps the original's name, which `save_pretrained` writes and pipelines check.
+    """
+    mixin = StaticGenerationMixin
+    if gaudi:
+        from .hpu_mixin import HpuGenerationMixin
+
+        mixin = HpuGenerationMixin
+    namespace = {
+        "__module__": original.__module__,
+        "__qualname__": original.__qualname__,
+        "__reduce_ex__": lambda self, protocol: (_new_model, (original, gaudi), self.__getstate__()),
+        "_original_class": original,
+    }
+    return type(original.__name__, (original, mixin), namespace)
+
+
+def _new_model(original: type, gaudi: bool) -> Any:
+    """For pickle, which cannot find the class by its name."""
+    return object.__new__(_with_mixin(original, gaudi))

@@ -1,0 +1,18 @@
+"""The mixin for optimum-habana's model classes. Importing it needs that package and a started runtime."""
+
+from .. import runtime
+
+runtime.current()
+
+try:
+    from optimum.habana.transformers.generation import GaudiGenerationMixin
+except ModuleNotFoundError as error:
+    if not (error.name or "").startswith("optimum"):
+        raise
+    raise ImportError("HpuGenerationMixin needs optimum-habana: install the `optimum` extra.") from error
+
+from .mixin import StaticGenerationMixin  # noqa: E402
+
+
+class HpuGenerationMixin(StaticGenerationMixin, GaudiGenerationMixin):
+    """The static step for greedy search and sampling; optimum-habana's own loops for the other modes."""

@@ -1,0 +1,74 @@
+"""A call, checked and translated. Building one does no device work but to read the inputs."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any
+
+from transformers.generation import EosTokenCriteria
+
+from .. import checks
+from ..decoding.row import Row
+from ..decoding.stop_strings import StopAutomaton
+from ..runtime import Counters
+from ..runtime.device import Runtime
+from . import outside
+from .call import Call
+from .lengths import max_new_tokens
+from .options import Options
+from .prompts import Prompts, read_prompts
+from .rows import RowBuilder
+from .session import Session
+
+
+@dataclass
+class Job:
+    config: Any
+    options: Options
+    prompts: Prompts
+    rows: list[Row]
+    automaton: StopAutomaton | None
+    outside: outside.Outside
+    streamer: Any
+
+    @property
+    def max_new_tokens(self) -> int:
+        return self.rows[0].max_new_tokens
+
+    @property
+    def longest_prompt(self) -> int:
+        return max(row.prompt_positions for row in self.rows)
+
+    def returns(self, name: str) -> bool:
+        """Whether the output holds "scores" or "logits"."""
+        return bool(self.config.return_dict_in_generate and getattr(self.config, f"output_{name}"))
+
+
+def make_job(
+    model: Any, call: Call, options: Options, session: Session, runtime: Runtime, counters: Counters
+) -> Job:
+    config, vocab_size = call.config, model.config.vocab_size
+    if config.max_time is not None:
+        checks.number("max_time", config.max_time, 0)
+    if options.logprobs is not None and not config.return_dict_in_generate:
+        raise ValueError("`logprobs` needs `return_dict_in_generate=True`.")
+    prompts, suppressed = read_prompts(model, call, outside.suppressor_tensors(call), runtime, counters)
+    inside_config, outside_config = outside.split_config(call)
+    builder = RowBuilder(inside_config, options, vocab_size, max_new_tokens(model, call, prompts))
+    own_eos = any(type(c) is EosTokenCriteria for c in call.named.get("stopping_criteria", ()))
+    rows = builder.build(prompts, stop_at_eos=not (options.ignore_eos or own_eos))
+    rows = outside.with_suppressors(rows, call, suppressed, prompts.ids.real.shape[1], vocab_size)
+    automaton = _automaton(call, session, vocab_size)
+    if automaton is not None:
+        rows = [dataclasses.replace(row, stop_state=automaton.state_after(row.history)) for row in rows]
+    with runtime.launch():
+        python_side = outside.Outside(model, call, outside_config, prompts, runtime)
+    return Job(config, options, prompts, rows, automaton, python_side, call.named.get("streamer"))
+
+
+def _automaton(call: Call, session: Session, vocab_size: int) -> StopAutomaton | None:
+    strings = checks.strings("stop_strings", call.config.stop_strings)
+    if not strings:
+        return None
+    if "tokenizer" not in call.named:
+        raise ValueError("`stop_strings` needs the model's tokenizer: pass `tokenizer=` to generate().")
+    return session.automaton(call.named["tokenizer"], strings, vocab_size)

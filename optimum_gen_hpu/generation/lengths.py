@@ -1,0 +1,46 @@
+"""How many tokens a call may produce."""
+
+from typing import Any
+
+from transformers.generation import MaxLengthCriteria
+
+from .. import checks
+from ..models.positions import position_limit
+from .call import Call
+from .prompts import Prompts
+
+
+def max_new_tokens(model: Any, call: Call, prompts: Prompts) -> int:
+    """`max_length` bounds the output's width, so it counts padding, as in transformers."""
+    config, width, longest = call.config, prompts.fed.real.shape[1], max(prompts.fed.lengths)
+    limit = position_limit(model.config)
+    own = [c.max_length for c in call.named.get("stopping_criteria", ()) if type(c) is MaxLengthCriteria]
+    if own:  # it takes the place of the one that transformers would build
+        new = max(own[0] - prompts.ids.real.shape[1], 1)
+    elif config.max_new_tokens is not None:
+        new = checks.integer("max_new_tokens", config.max_new_tokens, 1)
+    elif call.default_max_length:
+        new = 20 if limit is None else max(min(20, limit - width), 1)
+    else:
+        new = checks.integer("max_length", config.max_length, 1) - width
+        if new < 1:
+            raise ValueError(
+                f"The prompt has {width} tokens, which leaves no room within `max_length={config.max_length}`. "
+                "Set `max_new_tokens`."
+            )
+    _check_positions(model, prompts, longest, new)
+    return new
+
+
+def _check_positions(model: Any, prompts: Prompts, longest: int, new: int) -> None:
+    limit = position_limit(model.config)
+    if limit is None:
+        return
+    if longest + new > limit:
+        raise ValueError(
+            f"The prompt's {longest} tokens plus {new} new tokens exceed the model's {limit} positions."
+        )
+    if prompts.source and model.main_input_name == "input_ids" and max(prompts.source.lengths) > limit:
+        raise ValueError(
+            f"The encoder's input of {max(prompts.source.lengths)} tokens exceeds the model's {limit} positions."
+        )

@@ -1,0 +1,106 @@
+"""The host's side of a call: prefill, then launch each step before reading the one before it."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ..decoding.buckets import Buckets
+from ..decoding.decoder import Chunk, Decoder, Plan, Result, Shape
+from ..decoding.row import Variant
+from ..models.adapter import Adapter
+from ..runtime.device import Runtime
+from .collector import Collector
+from .job import Job
+from .session import Session
+from .stats import GenerationStats
+
+
+class Loop:
+    def __init__(
+        self,
+        job: Job,
+        adapter: Adapter,
+        session: Session,
+        runtime: Runtime,
+        stats: GenerationStats,
+        wrapper_kwargs: Callable[[], dict[str, Any]],
+    ) -> None:
+        self._job, self._adapter, self._stats, self._wrapper_kwargs = job, adapter, stats, wrapper_kwargs
+        self._buckets = Buckets(job.options.bucket_size, adapter.max_length)
+        self._rows = self._buckets.rows(len(job.rows))
+        self._columns = self._buckets.length(job.longest_prompt + job.max_new_tokens)
+        self._decoder: Decoder = session.decoder(runtime, adapter, self._rows, self._columns, self._source())
+        stop_table = job.automaton.size if job.automaton else 0
+        variant = Variant.of(job.rows, stop_table, job.returns("scores") or job.returns("logits"))
+        self._plan = Plan(variant, job.options.model, job.options.sample_in_graph, job.outside.hooks(), stats)
+
+    def run(self, collector: Collector) -> None:
+        job = self._job
+        with contextlib.ExitStack() as cleanup:
+            if job.options.profiler is not None:
+                job.options.profiler.start()
+                cleanup.callback(job.options.profiler.stop)
+            if job.streamer is not None:
+                job.streamer.put(job.prompts.ids.values)
+                cleanup.callback(job.streamer.end)  # after an error too, or its reader would wait for ever
+            self._take(collector, self._prefill())  # the first token does not wait for a second step
+            self._decode(collector)
+
+    def _decode(self, collector: Collector) -> None:
+        # Python processors and criteria must see each token before the next one is chosen.
+        lagging = not self._job.outside.names()
+        pending: Result | None = None
+        while not collector.done:
+            more = self._stats.decode_steps < self._job.max_new_tokens - 1
+            launched = self._step() if more else None
+            due, pending = (pending, launched) if lagging else (launched, None)
+            if due is not None:
+                self._take(collector, due)
+
+    def _take(self, collector: Collector, result: Result) -> None:
+        for row in collector.take(result):
+            self._decoder.release(row)
+
+    def _prefill(self) -> Result:
+        job, decoder = self._job, self._decoder
+        idle = [None] * (self._rows - len(job.rows))
+        decoder.insert(range(self._rows), [*job.rows, *idle], self._plan.variant)
+        if job.automaton is not None:
+            decoder.use_stop_strings(job.automaton)
+        if job.prompts.source is not None:
+            self._encode()
+        width = self._buckets.prompt(job.longest_prompt)
+        embeds = job.prompts.embeds and job.prompts.embeds.padded(self._rows, width)
+        chunks = [Chunk(i, row.history or [0] * row.prompt_positions) for i, row in enumerate(job.rows)]
+        shape = Shape(self._rows, length=width, width=width)
+        return decoder.prefill(chunks, shape, self._plan, self._wrapper_kwargs(), embeds)
+
+    def _step(self) -> Result:
+        self._stats.decode_steps += 1
+        filled = self._buckets.length(self._job.longest_prompt + self._stats.decode_steps)
+        shape = Shape(self._rows, filled if self._job.options.bucket_internal else self._columns)
+        return self._decoder.step(shape, self._plan, self._wrapper_kwargs())
+
+    def _source(self) -> int:
+        """The bucketed length of the encoder's output; 0 without an encoder."""
+        source = self._job.prompts.source
+        if source is None:
+            return 0
+        if self._job.prompts.encoded and self._is_audio():
+            return source.real.shape[1]
+        audio_length = self._is_audio() and self._adapter.model.config.max_source_positions
+        return audio_length or self._buckets.prompt(max(source.lengths))
+
+    def _is_audio(self) -> bool:
+        return self._adapter.model.main_input_name == "input_features"
+
+    def _encode(self) -> None:
+        source, length = self._job.prompts.source, self._decoder.source_length
+        assert source is not None
+        lengths = [length] * len(source.lengths) if self._is_audio() else source.lengths
+        lengths += [1] * (self._rows - len(lengths))
+        visible = torch.arange(length, device="cpu") < torch.tensor(lengths, device="cpu")[:, None]
+        inputs = source.padded(self._rows, source.real.shape[1] if self._is_audio() else length)
+        self._decoder.encode(inputs, visible, self._job.prompts.encoded)

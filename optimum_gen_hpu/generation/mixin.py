@@ -1,0 +1,104 @@
+"""`generate()` on the static step, for any transformers model class."""
+
+import time
+from typing import Any
+
+from transformers.generation import GenerationMixin
+
+from .. import runtime as runtimes
+from ..models.select import why_not_static
+from ..runtime.device import Runtime
+from . import delegation
+from .call import Call, parse_call, scratch_copy
+from .collector import Collector, InvalidScores
+from .job import Job, make_job
+from .loop import Loop
+from .options import Options, parse_options
+from .session import Session
+from .stats import GenerationStats
+
+SESSION = "_static_generation_session"
+
+
+class StaticGenerationMixin(GenerationMixin):
+    """Greedy search and sampling through one captured step. Other modes go to the parent class."""
+
+    @property
+    def generation_stats(self) -> GenerationStats | None:
+        """Of the last call that finished; None before the first."""
+        return self._session.stats
+
+    def free_generation_cache(self) -> None:
+        """Free the KV caches and their graphs. The next call allocates and captures again."""
+        with self._session.exclusive(), runtimes.current().launch():
+            self._session.free()
+
+    def generate(self, *args: Any, **kwargs: Any) -> Any:
+        """Takes transformers' arguments and optimum-habana's, and returns what transformers returns."""
+        started, runtime = time.perf_counter(), runtimes.current()
+        call = parse_call(self, args, kwargs)
+        options = parse_options(call.options, runtime.mode == "lazy", self._session.notices)
+        if self.device.type != runtime.device.type:
+            raise ValueError(f"The model is on {self.device}. Move it first: model.to(runtime.device).")
+        reason = why_not_static(self) or call.why_not_static(self)
+        if reason is None:
+            with self._session.exclusive():
+                stats = GenerationStats(emulated=runtime.emulated)
+                job = make_job(self, call, options, self._session, runtime, stats)
+                reason = delegation.why_too_long(self, job)
+                if reason is None:
+                    return self._generate_static(job, runtime, stats, started)
+        return self._generate_in_parent(call, options, reason, runtime)
+
+    def _get_hpu_graphs_kwargs(self, model_kwargs: dict[str, Any]) -> dict[str, Any]:
+        """The keywords for the graph wrapper on a call's next forward pass.
+
+        As in optimum-habana, `model_kwargs` lives as long as the call and is marked by its first pass.
+        """
+        is_prefill = "first_token" not in model_kwargs
+        model_kwargs["first_token"] = True
+        if model_kwargs.get("hpu_graphs") is False:
+            return {"bypass_hpu_graphs": True}
+        return {"bypass_hpu_graphs": is_prefill} if model_kwargs.get("limit_hpu_graphs", True) else {}
+
+    @property
+    def _session(self) -> Session:
+        return vars(self).get(SESSION) or vars(self).setdefault(SESSION, Session())
+
+    def _generate_static(self, job: Job, runtime: Runtime, stats: GenerationStats, started: float) -> Any:
+        session, options = self._session, job.options
+        adapter = session.adapter(self, runtime)
+        for name in adapter.refused_options(options.model):
+            raise ValueError(f"`{name}` is not supported for {type(self).__name__}.")
+        for name in job.outside.names():
+            session.notices.say(f"{name} runs outside the graph, which makes the host wait for every token.")
+        policy = {"hpu_graphs": options.hpu_graphs, "limit_hpu_graphs": options.limit_hpu_graphs}
+        collector = Collector(job, runtime, stats, started)
+        # A NaN in the cache would outlast any mask, and `remove_invalid_values` hides that one is there.
+        keep_cache = options.reuse_cache and not job.config.remove_invalid_values
+        try:
+            Loop(job, adapter, session, runtime, stats, lambda: self._get_hpu_graphs_kwargs(policy)).run(collector)
+        except InvalidScores:
+            keep_cache = False
+            raise
+        finally:
+            self._tidy(runtime, keep_cache, keep_graphs=not options.clear_hpu_graphs_cache)
+        output = collector.output()
+        stats.graphs_held, stats.cache_bytes = session.held()
+        session.stats = stats
+        return output
+
+    def _tidy(self, runtime: Runtime, keep_cache: bool, keep_graphs: bool) -> None:
+        with runtime.launch():
+            if not keep_cache:
+                self._session.free()
+            elif not keep_graphs:
+                self._session.drop_graphs()
+
+    def _generate_in_parent(self, call: Call, options: Options, reason: str, runtime: Runtime) -> Any:
+        arguments = delegation.parent_arguments(self, call, options, reason, runtime)
+        self._session.notices.say(f"generate() runs in the parent class's loop, because {reason}.")
+        with delegation.parent_context(self, runtime):
+            output = super(StaticGenerationMixin, scratch_copy(self)).generate(**arguments)
+        self._session.stats = delegation.stats_of(self, call, output, reason, runtime)
+        return output

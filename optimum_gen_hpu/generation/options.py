@@ -1,0 +1,98 @@
+"""The arguments of `generate()` that transformers does not know: optimum-habana's and ours."""
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from .. import checks
+from ..models.adapter import ModelOptions
+from ..notices import Notices
+from ..sampling.logprobs import MAX_LOGPROBS
+
+
+@dataclass(frozen=True)
+class Options:
+    hpu_graphs: bool = True
+    limit_hpu_graphs: bool = True
+    sample_in_graph: bool = True
+    reuse_cache: bool = True
+    clear_hpu_graphs_cache: bool = False
+    bucket_size: int = -1
+    bucket_internal: bool = True
+    ignore_eos: bool = False
+    seed: Any = None
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    logit_bias: Mapping[int, float] | None = None
+    logprobs: int | None = None
+    iteration_times: list[float] | None = None
+    profiler: Any = None
+    model: ModelOptions = field(default_factory=ModelOptions)
+
+
+_MODEL_NAMES = [entry.name for entry in dataclasses.fields(ModelOptions)]
+_OWN_NAMES = [entry.name for entry in dataclasses.fields(Options) if entry.name != "model"]
+_FLAGS = [entry.name for entry in dataclasses.fields(Options) if entry.type is bool] + _MODEL_NAMES
+
+# What these ask for always holds here: inputs are padded on the host, and lengths come from the mask.
+_IMPLIED = ("reduce_recompile", "valid_sequence_lengths")
+# Any value but the one given is refused.
+_FIXED = {"use_flex_attention": False, "logits_bf16": False, "attn_batch_split": 1, "decode_attn_batch_split": 1}
+_OTHERS = ("lazy_mode", "static_shapes", "use_fused_rope", "num_virtual_tokens")
+
+NAMES = (*_OWN_NAMES, *_MODEL_NAMES, *_IMPLIED, *_FIXED, *_OTHERS)
+
+
+def take_options(kwargs: dict[str, Any], configs: list[Any]) -> dict[str, Any]:
+    """Remove our arguments from `kwargs`. One that is not there comes from the first config that sets it."""
+    found = {}
+    for name in NAMES:
+        stored = (getattr(config, name, None) for config in configs)
+        unset = -1 if name == "bucket_size" else None
+        value = kwargs.pop(name, None)
+        if value is None:
+            value = next((v for v in stored if v is not None and (unset is None or v != unset)), None)
+        if value is not None:
+            found[name] = value
+    return found
+
+
+def parse_options(given: dict[str, Any], lazy: bool, notices: Notices) -> Options:
+    for name, only in _FIXED.items():
+        if given.get(name, only) != only:
+            raise ValueError(f"`{name}={given[name]!r}` is not supported by optimum-gen-hpu.")
+    for name in given.keys() & _FLAGS:
+        checks.flag(name, given[name])
+    own = {name: given[name] for name in _OWN_NAMES if name in given}
+    own["hpu_graphs"] = _graphs_on(given, lazy, notices)
+    options = Options(**own, model=ModelOptions(**{name: given[name] for name in _MODEL_NAMES if name in given}))
+    _check_values(options)
+    if given.get("static_shapes") is False:
+        notices.say("`static_shapes=False` has no effect: shapes are always static, and results are trimmed.")
+    if not options.reuse_cache:
+        notices.say("`reuse_cache=False` frees the KV cache and its graphs, so every call captures again.")
+    return options
+
+
+def _graphs_on(given: dict[str, Any], lazy: bool, notices: Notices) -> bool:
+    for name in ("hpu_graphs", "lazy_mode"):
+        if given.get(name) and not lazy:
+            raise ValueError(f"`{name}=True` needs lazy mode, but the runtime is in eager mode.")
+    if given.get("hpu_graphs") and given.get("lazy_mode") is False:
+        raise ValueError("`hpu_graphs=True` needs lazy mode, but `lazy_mode` is False.")
+    if not lazy and "hpu_graphs" not in given:
+        notices.say("HPU graphs do not exist in eager mode, so the decode step is not captured.")
+    return bool(given.get("hpu_graphs", lazy and given.get("lazy_mode", True)))
+
+
+def _check_values(options: Options) -> None:
+    checks.integer("bucket_size", options.bucket_size, -1)
+    checks.number("frequency_penalty", options.frequency_penalty, -2, 2)
+    checks.number("presence_penalty", options.presence_penalty, -2, 2)
+    if options.logprobs is not None:
+        checks.integer("logprobs", options.logprobs, 0, MAX_LOGPROBS)
+    if not isinstance(options.logit_bias, Mapping | None):
+        raise ValueError("`logit_bias` must map token ids to numbers.")
+    if not isinstance(options.iteration_times, list | None):
+        raise ValueError("`iteration_times` must be a list.")

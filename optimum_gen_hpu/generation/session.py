@@ -1,0 +1,105 @@
+"""What an enabled model keeps from call to call: KV caches, their graphs, stop-string tables."""
+
+import contextlib
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+from .. import compat
+from ..decoding.decoder import Decoder, cache_bytes
+from ..decoding.stop_strings import StopAutomaton, Vocabulary
+from ..models.adapter import Adapter
+from ..models.fingerprint import fingerprint
+from ..models.select import make_adapter
+from ..notices import Notices
+from ..runtime.device import Runtime
+from .stats import GenerationStats
+
+GRAPHS_PER_CACHE = 64
+IDLE_MEMORY_SHARE = 0.1  # of the device's memory, for caches that the running call does not use
+_SMALL_CACHE = (8, 256)  # rows and columns that all calls within that size share
+_AUTOMATA_KEPT = 8
+
+
+class Session:
+    def __init__(self) -> None:
+        self.notices = Notices()
+        self.stats: GenerationStats | None = None
+        self._lock = threading.Lock()
+        self._owner: int | None = None
+        self._fingerprint: Any = None
+        self._adapter: Adapter | None = None
+        self._decoders: dict[Decoder, int] = {}  # oldest first, each with the call that last used it
+        self._calls = 0
+        self._vocabulary: tuple[Any, int, Vocabulary] | None = None
+        self._automata: dict[tuple[str, ...], StopAutomaton] = {}
+
+    def __reduce__(self) -> Any:
+        """A copied or unpickled model starts afresh."""
+        return Session, ()
+
+    @property
+    def in_call(self) -> bool:
+        """Whether this thread is inside a call, as a streamer or a processor is."""
+        return self._owner == threading.get_ident()
+
+    @contextlib.contextmanager
+    def exclusive(self) -> Iterator[None]:
+        """Calls share caches and state, so they take turns."""
+        if self.in_call:
+            raise RuntimeError("This model is in the middle of a generate() call in the same thread.")
+        with self._lock:
+            try:
+                self._owner = threading.get_ident()
+                yield
+            finally:
+                self._owner = None
+
+    def adapter(self, model: Any, runtime: Runtime) -> Adapter:
+        with runtime.launch():  # no other thread's forward pass has the model overridden meanwhile
+            current = fingerprint(model)
+            if self._adapter is None or current != self._fingerprint:
+                self.free()
+                self._adapter, self._fingerprint = make_adapter(model), current
+        return self._adapter
+
+    def decoder(self, runtime: Runtime, adapter: Adapter, rows: int, columns: int, source: int) -> Decoder:
+        """The oldest cache that is large enough, so that a bucket keeps finding its graphs."""
+        self._calls += 1
+        fitting = (d for d in self._decoders if d.slots >= rows and d.capacity >= columns)
+        decoder = next((d for d in fitting if d.source_length == source), None)
+        if decoder is None:
+            if rows <= _SMALL_CACHE[0] and columns <= _SMALL_CACHE[1] and not source:
+                rows, columns = _SMALL_CACHE
+            self._make_room(runtime, cache_bytes(runtime, adapter, rows, columns + source))
+            decoder = Decoder(runtime, adapter, rows, columns, source, GRAPHS_PER_CACHE)
+        self._decoders[decoder] = self._calls
+        return decoder
+
+    def automaton(self, tokenizer: Any, strings: tuple[str, ...], vocab_size: int) -> StopAutomaton:
+        sizes = len(tokenizer) + vocab_size
+        if self._vocabulary is None or self._vocabulary[0] is not tokenizer or self._vocabulary[1] != sizes:
+            self._vocabulary = tokenizer, sizes, Vocabulary(compat.token_bytes(tokenizer), vocab_size)
+            self._automata.clear()
+        automaton = self._automata.pop(strings, None) or StopAutomaton(self._vocabulary[2], strings)
+        self._automata = dict([*self._automata.items(), (strings, automaton)][-_AUTOMATA_KEPT:])
+        return automaton
+
+    def held(self) -> tuple[int, int]:
+        """Graphs, and bytes of KV cache."""
+        return sum(len(d.graphs) for d in self._decoders), sum(d.bytes for d in self._decoders)
+
+    def drop_graphs(self) -> None:
+        for decoder in self._decoders:
+            decoder.graphs.clear()
+
+    def free(self) -> None:
+        self.drop_graphs()
+        self._decoders.clear()
+        self._adapter = None
+
+    def _make_room(self, runtime: Runtime, needed: int) -> None:
+        allowance = IDLE_MEMORY_SHARE * runtime.memory_stats()["Limit"]
+        while self._decoders and (self.held()[1] > allowance or runtime.free_memory() < 2 * needed):
+            with runtime.launch():  # destroying a graph would end another thread's capture
+                del self._decoders[min(self._decoders, key=self._decoders.__getitem__)]

@@ -1,0 +1,20 @@
+"""What a call did."""
+
+from dataclasses import dataclass, field
+
+from ..runtime import Counters
+
+
+@dataclass
+class GenerationStats(Counters):
+    """`model.generation_stats`. Counts hold for a card too; times hold only for the device that ran."""
+
+    new_tokens: list[int] = field(default_factory=list)  # per row, its EOS included
+    finish_reasons: list[str] = field(default_factory=list)  # per row: "stop", "length" or "time"
+    decode_steps: int = 0  # launched after prefill, a surplus one included
+    time_to_first_token_s: float | None = None
+    time_per_output_token_s: float | None = None
+    graphs_held: int = 0
+    cache_bytes: int = 0
+    emulated: bool = False
+    delegated: str | None = None  # why the parent class ran the call; it keeps no counts or times

@@ -1,0 +1,52 @@
+"""The model families that are known to run correctly from a captured graph.
+
+On a card, a host read during capture raises nothing: the value is frozen and later steps are silently
+wrong. So a family is captured only if it is listed here, and each one listed is tested.
+"""
+
+from typing import Any
+
+from torch import nn
+
+STOCK_DECODERS = frozenset(
+    "bloom falcon gemma gemma2 gemma3_text gpt2 gpt_bigcode gpt_neox llama mistral mixtral opt phi phi3 "
+    "qwen2 qwen3 starcoder2 cohere cohere2 glm glm4 gptj granite olmo olmo2 smollm3 stablelm".split()
+)
+GAUDI_DECODERS = frozenset(
+    "bloom falcon gemma gemma2 gemma3_text gpt2 gpt_bigcode gpt_neox llama mistral mixtral opt phi "
+    "qwen2 qwen3 starcoder2 gptj".split()
+)
+ENCODER_DECODERS = frozenset({"bart", "t5", "whisper"})
+
+# Without `layer_types`, these apply `sliding_window` to every layer. Other families ignore a stray one.
+_ALL_LAYERS_SLIDE = frozenset({"mistral", "mixtral", "phi3", "starcoder2"})
+
+
+def is_gaudi_class(model: nn.Module) -> bool:
+    """Whether optimum-habana supplies the class or has replaced its forward pass."""
+    homes = [cls.__module__ for cls in type(model).__mro__ if issubclass(cls, nn.Module)]
+    return any(home.startswith("optimum.habana.") for home in (*homes, type(model).forward.__module__))
+
+
+def is_library_class(model: nn.Module) -> bool:
+    """False for Hub code, which may reuse a known `model_type` for another architecture."""
+    homes = ("transformers.models.", "optimum.habana.transformers.models.")
+    concrete = (cls for cls in type(model).__mro__ if "forward" in vars(cls))
+    return any(cls.__module__.startswith(homes) for cls in concrete)
+
+
+def uses_alibi(config: Any) -> bool:
+    return config.model_type == "bloom" or bool(getattr(config, "alibi", False))
+
+
+def layer_windows(config: Any) -> list[int | None]:
+    """Each layer's sliding window, or None for full attention."""
+    window = getattr(config, "sliding_window", None)
+    if config.model_type in _ALL_LAYERS_SLIDE:
+        return [window] * config.num_hidden_layers
+    kinds = getattr(config, "layer_types", None) or [None] * config.num_hidden_layers
+    return [window if kind == "sliding_attention" else None for kind in kinds[: config.num_hidden_layers]]
+
+
+def decoder_layers(model: Any) -> nn.ModuleList:
+    return next(module for module in model.modules() if isinstance(module, nn.ModuleList))

@@ -1,0 +1,53 @@
+"""Changes to a model's modules that last for one forward pass and that only this thread sees."""
+
+import contextlib
+import inspect
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+class Overrides(contextlib.ExitStack):
+    def __init__(self) -> None:
+        super().__init__()
+        self._thread = threading.get_ident()
+
+    def arguments(self, module: nn.Module, change: Callable[..., Arguments]) -> None:
+        """`change(args, kwargs)` runs before the module and before users' hooks on it."""
+
+        def hook(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments | None:
+            return change(args, kwargs) if threading.get_ident() == self._thread else None
+
+        self.callback(module.register_forward_pre_hook(hook, prepend=True, with_kwargs=True).remove)
+
+    def argument(self, module: nn.Module, name: str, change: Callable[[Any], Any]) -> None:
+        """Replace one argument, whether it comes by position or by keyword."""
+
+        def replace(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
+            names = list(inspect.signature(type(module).forward).parameters)[1 : len(args) + 1]
+            if name not in names:
+                return args, {**kwargs, name: change(kwargs.get(name))}
+            at = names.index(name)
+            return (*args[:at], change(args[at]), *args[at + 1 :]), kwargs
+
+        self.arguments(module, replace)
+
+    def forward(self, module: nn.Module, replacement: Callable[..., Any]) -> None:
+        original = module.forward
+
+        def forward(*args: Any, **kwargs: Any) -> Any:
+            return (replacement if threading.get_ident() == self._thread else original)(*args, **kwargs)
+
+        self.attribute(module, "forward", forward)
+
+    def attribute(self, module: nn.Module, name: str, value: Any) -> None:
+        """Every thread sees `value`, so it must behave as the original does for the others."""
+        if name in vars(module):
+            self.callback(vars(module).__setitem__, name, vars(module)[name])
+        else:
+            self.callback(vars(module).pop, name, None)
+        vars(module)[name] = value

@@ -1,0 +1,37 @@
+"""Picks a model's adapter, or says why there is none."""
+
+from typing import Any
+
+from . import families
+from .adapter import Adapter
+from .gaudi import ConcatenatingAdapter, GaudiAdapter
+from .seq2seq import BartAdapter, T5Adapter, WhisperAdapter
+from .stock import StockAdapter
+
+_SEQ2SEQ = {"bart": BartAdapter, "t5": T5Adapter, "whisper": WhisperAdapter}
+
+
+def why_not_static(model: Any) -> str | None:
+    """The reason that this model cannot run through the static step, or None if it can."""
+    config, gaudi = model.config, families.is_gaudi_class(model)
+    known = families.GAUDI_DECODERS if gaudi else families.STOCK_DECODERS
+    if config.model_type not in (families.ENCODER_DECODERS if config.is_encoder_decoder else known):
+        return f"{type(model).__name__} is not among the classes known to be safe to capture"
+    if not families.is_library_class(model):
+        return f"{type(model).__name__} is custom code, which is not known to be safe to capture"
+    if config._attn_implementation not in (None, "eager", "sdpa") and not (gaudi or config.is_encoder_decoder):
+        return f"the attention implementation {config._attn_implementation!r} takes no ready mask"
+    if model.training and (gaudi or config.is_encoder_decoder or model.is_gradient_checkpointing):
+        return "the model is in training mode (call model.eval())"
+    if getattr(vars(model).get("prepare_inputs_for_generation"), "__self__", model) is not model:
+        return "a wrapper, such as PEFT's prompt tuning, prepares the model's inputs"
+    return None
+
+
+def make_adapter(model: Any) -> Adapter:
+    kind = model.config.model_type
+    if model.config.is_encoder_decoder:
+        return _SEQ2SEQ[kind](model)
+    if not families.is_gaudi_class(model):
+        return StockAdapter(model)
+    return ConcatenatingAdapter(model) if kind in ("bloom", "gpt_bigcode") else GaudiAdapter(model)

@@ -1,0 +1,223 @@
+"""The adapter for encoder-decoder models.
+
+Their decoders take one position for the whole batch from a cache's length, and each release and
+optimum-habana do so differently. Their layers' weights are laid out alike everywhere, so we run those.
+"""
+
+import abc
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+
+from .. import compat
+from .adapter import Adapter, ModelOptions
+from .batch import Batch, additive
+from .kv_cache import LayerShape, Store
+
+KeysValues = tuple[Tensor, Tensor]
+
+
+class Source:
+    """What the encoder leaves for the decoder, in buffers that stay put from call to call."""
+
+    def __init__(self, shapes: list[LayerShape], slots: int, length: int, device: torch.device) -> None:
+        def zeros(shape: LayerShape) -> Tensor:
+            return torch.zeros(slots, shape.heads, length, shape.key_size, dtype=shape.dtype, device=device)
+
+        self.layers = [(zeros(shape), zeros(shape)) for shape in shapes]
+        self.mask = torch.zeros(slots, 1, 1, length, dtype=shapes[0].dtype, device=device)
+
+
+@dataclasses.dataclass
+class _Attention:
+    """One attention module's projections."""
+
+    query: Any
+    key: Any
+    value: Any
+    output: Any
+    head_size: int
+    scale: float
+
+    def keys_values(self, states: Tensor) -> KeysValues:
+        return self._split(self.key(states)), self._split(self.value(states))
+
+    def attend(self, states: Tensor, keys_values: KeysValues, mask: Tensor) -> Tensor:
+        query = self._split(self.query(states))
+        mixed = scaled_dot_product_attention(query, *keys_values, mask.to(query.dtype), scale=self.scale)
+        return self.output(mixed.transpose(1, 2).flatten(2))
+
+    def _split(self, states: Tensor) -> Tensor:
+        return states.unflatten(2, (-1, self.head_size)).transpose(1, 2)
+
+
+@dataclasses.dataclass
+class _Pass:
+    """One pass over a stack. An encoder has no store and no source."""
+
+    mask: Tensor
+    store: Store | None = None
+    source: Source | None = None
+
+    def self_attention(self, layer: int, attention: _Attention) -> Callable[[Tensor], Tensor]:
+        def run(states: Tensor) -> Tensor:
+            keys_values = attention.keys_values(states)
+            if self.store is not None:
+                keys_values = self.store.update(layer, *keys_values)
+            return attention.attend(states, keys_values, self.mask)
+
+        return run
+
+    def cross_attention(self, layer: int, attention: _Attention) -> Callable[[Tensor], Tensor]:
+        def run(states: Tensor) -> Tensor:
+            assert self.source is not None
+            rows, (keys, values) = states.shape[0], self.source.layers[layer]
+            return attention.attend(states, (keys[:rows], values[:rows]), self.source.mask[:rows])
+
+        return run
+
+
+class Seq2SeqAdapter(Adapter):
+    def forward(self, batch: Batch, store: Store, options: ModelOptions, source: Any = None) -> Tensor:
+        states = self.decode(batch, _Pass(batch.mask(self.model.dtype), store, source))
+        logits = self.head(batch.pick_last(states) if options.trim_logits else states)
+        return batch.pick_last(logits)[:, 0].float()
+
+    def fill_source(self, source: Source, inputs: Tensor, visible: Tensor, encoded: bool) -> None:
+        """Run the encoder, unless `inputs` is its output, and project that for every decoder layer."""
+        mask = additive(visible[:, None, None, :], self.model.dtype)
+        states = inputs if encoded else self.encode(inputs, _Pass(mask))
+        slots = torch.arange(states.shape[0], device=states.device)
+        source.mask.index_copy_(0, slots, mask.to(source.mask.dtype))
+        for buffers, attention in zip(source.layers, self.cross_attentions(), strict=True):
+            for buffer, projected in zip(buffers, attention.keys_values(states), strict=True):
+                buffer.index_copy_(0, slots, projected)
+
+    @abc.abstractmethod
+    def encode(self, inputs: Tensor, run: _Pass) -> Tensor: ...
+
+    @abc.abstractmethod
+    def decode(self, batch: Batch, run: _Pass) -> Tensor: ...
+
+    @abc.abstractmethod
+    def cross_attentions(self) -> list[_Attention]: ...
+
+    def head(self, states: Tensor) -> Tensor:
+        return self.model.get_output_embeddings()(states)
+
+
+class T5Adapter(Seq2SeqAdapter):
+    def encode(self, inputs: Tensor, run: _Pass) -> Tensor:
+        stack = self.model.encoder
+        states = inputs if inputs.is_floating_point() else stack.embed_tokens(inputs)
+        positions = torch.arange(states.shape[1], device=states.device)[None]
+        return self._run_stack(stack, states, positions, run)
+
+    def decode(self, batch: Batch, run: _Pass) -> Tensor:
+        stack = self.model.decoder
+        return self._run_stack(stack, stack.embed_tokens(batch.tokens), batch.positions, run)
+
+    def cross_attentions(self) -> list[_Attention]:
+        return [self._attention(block.layer[1].EncDecAttention) for block in self.model.decoder.block]
+
+    def head(self, states: Tensor) -> Tensor:
+        config = self.model.config
+        return super().head(states * config.d_model**-0.5 if compat.t5_scales_output(config) else states)
+
+    def _run_stack(self, stack: Any, states: Tensor, positions: Tensor, run: _Pass) -> Tensor:
+        bias = self._position_bias(stack, positions, run.mask.shape[3])
+        run = dataclasses.replace(run, mask=run.mask + bias)
+        for i, block in enumerate(stack.block):
+            own, cross, feed_forward = block.layer[0], block.layer[1], block.layer[-1]
+            attend = run.self_attention(i, self._attention(own.SelfAttention))
+            states = _clamp_half(states + attend(own.layer_norm(states)))
+            if run.source is not None:
+                attend = run.cross_attention(i, self._attention(cross.EncDecAttention))
+                states = _clamp_half(states + attend(cross.layer_norm(states)))
+            states = _clamp_half(feed_forward(states))
+        return stack.final_layer_norm(states)
+
+    @staticmethod
+    def _position_bias(stack: Any, positions: Tensor, length: int) -> Tensor:
+        """[B, heads, Q, length]"""
+        owner = stack.block[0].layer[0].SelfAttention
+        buckets = owner._relative_position_bucket(
+            torch.arange(length, device=positions.device) - positions[:, :, None],
+            bidirectional=not owner.is_decoder,
+            num_buckets=owner.relative_attention_num_buckets,
+            max_distance=owner.relative_attention_max_distance,
+        )
+        return owner.relative_attention_bias(buckets).permute(0, 3, 1, 2)
+
+    @staticmethod
+    def _attention(module: Any) -> _Attention:
+        return _Attention(module.q, module.k, module.v, module.o, module.key_value_proj_dim, scale=1.0)
+
+
+class BartAdapter(Seq2SeqAdapter):
+    def encode(self, inputs: Tensor, run: _Pass) -> Tensor:
+        stack = self.model.model.encoder
+        states = inputs if inputs.is_floating_point() else stack.embed_tokens(inputs)
+        positions = torch.arange(states.shape[1], device=states.device)
+        return self._run_stack(stack, states, positions, run)
+
+    def decode(self, batch: Batch, run: _Pass) -> Tensor:
+        stack = self.model.model.decoder
+        return self._run_stack(stack, stack.embed_tokens(batch.tokens), batch.positions, run)
+
+    def cross_attentions(self) -> list[_Attention]:
+        return [self._attention(layer.encoder_attn) for layer in self.model.model.decoder.layers]
+
+    def head(self, states: Tensor) -> Tensor:
+        return super().head(states) + self.model.final_logits_bias
+
+    def _run_stack(self, stack: Any, states: Tensor, positions: Tensor, run: _Pass) -> Tensor:
+        table = stack.embed_positions
+        states = stack.layernorm_embedding(states + torch.embedding(table.weight, positions + table.offset))
+        for norm, sublayer in self._sublayers(stack, run):
+            states = norm(states + sublayer(states))
+        return states
+
+    def _sublayers(self, stack: Any, run: _Pass) -> list[tuple[Any, Callable[[Tensor], Tensor]]]:
+        found = []
+        for i, layer in enumerate(stack.layers):
+            found.append((layer.self_attn_layer_norm, run.self_attention(i, self._attention(layer.self_attn))))
+            if run.source is not None:
+                attend = run.cross_attention(i, self._attention(layer.encoder_attn))
+                found.append((layer.encoder_attn_layer_norm, attend))
+            found.append((layer.final_layer_norm, _feed_forward(layer)))
+        return found
+
+    @staticmethod
+    def _attention(module: Any) -> _Attention:
+        projections = module.q_proj, module.k_proj, module.v_proj, module.out_proj
+        return _Attention(*projections, module.head_dim, module.scaling)
+
+
+class WhisperAdapter(BartAdapter):
+    """BART's layers with the norms first, behind an audio encoder whose input has a fixed length."""
+
+    head = Seq2SeqAdapter.head
+
+    def encode(self, inputs: Tensor, run: _Pass) -> Tensor:
+        return self.model.model.encoder(inputs)[0]
+
+    def _run_stack(self, stack: Any, states: Tensor, positions: Tensor, run: _Pass) -> Tensor:
+        states = states + torch.embedding(stack.embed_positions.weight, positions)
+        for norm, sublayer in self._sublayers(stack, run):
+            states = states + sublayer(norm(states))
+        return stack.layer_norm(states)
+
+
+def _feed_forward(layer: Any) -> Callable[[Tensor], Tensor]:
+    return lambda states: layer.fc2(layer.activation_fn(layer.fc1(states)))
+
+
+def _clamp_half(states: Tensor) -> Tensor:
+    """T5's activations overflow float16."""
+    limit = torch.finfo(torch.float16).max - 1000
+    return states.clamp(-limit, limit) if states.dtype == torch.float16 else states

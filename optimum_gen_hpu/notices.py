@@ -1,0 +1,17 @@
+"""One-line notices about what the library does in place of what was asked."""
+
+import logging
+
+logger = logging.getLogger("optimum_gen_hpu")
+
+
+class Notices:
+    """Says each message once."""
+
+    def __init__(self) -> None:
+        self._said: set[str] = set()
+
+    def say(self, message: str) -> None:
+        if message not in self._said:
+            self._said.add(message)
+            logger.warning("optimum-gen-hpu: %s", message)

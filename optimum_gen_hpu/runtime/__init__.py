@@ -1,0 +1,6 @@
+"""The device: the only code that talks to `habana_frameworks`, real or emulated."""
+
+from .counters import Counters
+from .start import current, init
+
+__all__ = ["Counters", "current", "init"]

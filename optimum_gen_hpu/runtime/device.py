@@ -1,0 +1,84 @@
+"""The started runtime: transfers, flushes and memory figures."""
+
+import contextlib
+import threading
+from collections.abc import Iterator, Sequence
+
+import habana_frameworks.torch.core as htcore
+import habana_frameworks.torch.hpu as hpu
+import numpy as np
+import torch
+from habana_frameworks.torch.utils.internal import is_lazy
+
+from .counters import Counters
+
+
+class Readback:
+    """Device tensors on their way to the host."""
+
+    def __init__(self, tensors: Sequence[torch.Tensor], side_stream: "hpu.Stream") -> None:
+        # The next replay overwrites a graph's outputs, perhaps while they are still being copied.
+        self._snapshots = [tensor.clone() for tensor in tensors]
+        if is_lazy():
+            htcore.mark_step()
+        self._copied = hpu.Event()
+        side_stream.wait_stream(hpu.current_stream())
+        with hpu.stream(side_stream):
+            self._copies = [tensor.to("cpu", non_blocking=True) for tensor in self._snapshots]
+            self._copied.record()
+
+    def wait(self) -> list[np.ndarray]:
+        self._copied.synchronize()
+        return [copy.numpy() for copy in self._copies]
+
+
+class Runtime:
+    """What `init` returns. `device`, `emulated`, `mode` and `device_name` describe it."""
+
+    def __init__(self, emulated: bool) -> None:
+        if not emulated and not hpu.is_available():
+            raise RuntimeError("it finds no Gaudi card")
+        self.emulated = emulated
+        self.device = torch.device("cpu" if emulated else "hpu")
+        self.mode = "lazy" if is_lazy() else "eager"
+        self.device_name: str = hpu.get_device_name()
+        self._side_stream = hpu.Stream()
+        # The bridge has one capture flag per process, so a capture would record other threads' ops too.
+        self._lock = threading.RLock()
+
+    def __repr__(self) -> str:
+        return f"Runtime(device={self.device.type!r}, mode={self.mode!r}, emulated={self.emulated})"
+
+    @contextlib.contextmanager
+    def launch(self) -> Iterator[None]:
+        """Frame one piece of device work. Flushing at its end keeps recipes the same from call to call."""
+        # Buffers made under a caller's inference_mode could not be written by a later call outside it.
+        with self._lock, torch.inference_mode(False), torch.no_grad():
+            yield
+            if self.mode == "lazy":
+                htcore.mark_step()
+
+    def upload(self, values: np.ndarray | torch.Tensor, device: torch.device | None = None) -> torch.Tensor:
+        host = torch.from_numpy(np.ascontiguousarray(values)) if isinstance(values, np.ndarray) else values
+        with self._lock:
+            return host.to(device or self.device)
+
+    def read(self, tensors: Sequence[torch.Tensor], counters: Counters) -> list[torch.Tensor]:
+        """Copy tensors to the host now, in one wait. No op runs on them, so new shapes compile nothing."""
+        counters.blocking_syncs += any(tensor.device.type == self.device.type for tensor in tensors)
+        with self._lock:
+            return [tensor.cpu().detach() for tensor in tensors]
+
+    def start_read(self, tensors: Sequence[torch.Tensor]) -> Readback:
+        """Begin a copy that does not wait. int64 and float64 would block, so pass neither."""
+        return Readback(tensors, self._side_stream)
+
+    def synchronize(self) -> None:
+        hpu.synchronize()
+
+    def memory_stats(self) -> dict[str, int]:
+        """The bridge's figures in bytes, among them `InUse`, `MaxInUse` and `Limit`."""
+        return dict(hpu.memory_stats())
+
+    def free_memory(self) -> int:
+        return int(hpu.mem_get_info()[0])

@@ -1,0 +1,99 @@
+"""Chooses the device and the execution mode, once per process."""
+
+from __future__ import annotations
+
+import importlib
+import importlib.metadata
+import importlib.util
+import os
+import sys
+import threading
+from typing import TYPE_CHECKING
+
+from ..notices import Notices
+
+if TYPE_CHECKING:
+    from .device import Runtime
+
+_MODE_VARIABLE = "PT_HPU_LAZY_MODE"
+_lock = threading.Lock()
+_runtime: Runtime | None = None
+
+
+def init(device: str = "auto", mode: str = "auto") -> Runtime:
+    """Start the Gaudi runtime, or its emulator, and return it. Call this before importing `optimum.habana`.
+
+    `device` is "hpu", "cpu" (the emulator) or "auto", which emulates only where `habana_frameworks` is
+    not installed. `mode` is "lazy", "eager" or "auto", which follows PT_HPU_LAZY_MODE and else prefers lazy.
+    """
+    global _runtime
+    if device not in ("auto", "hpu", "cpu"):
+        raise ValueError(f"`device` must be 'auto', 'hpu' or 'cpu', but is {device!r}.")
+    if mode not in ("auto", "lazy", "eager"):
+        raise ValueError(f"`mode` must be 'auto', 'lazy' or 'eager', but is {mode!r}.")
+    with _lock:
+        if _runtime is None:
+            _runtime = _start(device, mode)
+    if device == "hpu" and _runtime.emulated:
+        raise RuntimeError("Device 'hpu' was asked for, but this process already runs on the emulator.")
+    if device == "cpu" and not _runtime.emulated:
+        raise RuntimeError("The emulator was asked for, but this process already uses the Gaudi bridge.")
+    if mode not in ("auto", _runtime.mode):
+        raise RuntimeError(
+            f"Mode {mode!r} was asked for, but the bridge is already loaded in {_runtime.mode} mode. "
+            f"Call init() before importing torch, or set {_MODE_VARIABLE}."
+        )
+    return _runtime
+
+
+def current() -> Runtime:
+    """The process's runtime, started with the defaults if `init` has not been called."""
+    return _runtime or init()
+
+
+def _start(device: str, mode: str) -> Runtime:
+    loaded = "habana_frameworks.torch" in sys.modules
+    installed = loaded or importlib.util.find_spec("habana_frameworks") is not None
+    if device == "hpu" and not installed:
+        raise RuntimeError(
+            "Device 'hpu' needs a Gaudi and Intel's habana_frameworks, which is not installed. "
+            "Use 'auto' or 'cpu' for the emulator."
+        )
+    if not loaded:
+        emulate = device == "cpu" or not installed
+        _select_mode(mode, lazy_possible=emulate or _is_intel_torch())
+        if emulate:
+            os.environ.setdefault("PT_HPU_AUTOLOAD", "0")  # or importing torch may load a real bridge
+            from .. import emulator
+
+            emulator.install()
+        if emulate and device == "auto":
+            Notices().say("habana_frameworks is not installed, so the Gaudi runtime is emulated on the CPU.")
+    return _connect()
+
+
+def _select_mode(mode: str, lazy_possible: bool) -> None:
+    """The bridge reads the variable once, when it is imported."""
+    if mode == "auto":
+        os.environ.setdefault(_MODE_VARIABLE, "1" if lazy_possible else "0")
+        return
+    wanted = "1" if mode == "lazy" else "0"
+    if os.environ.get(_MODE_VARIABLE, wanted) != wanted:
+        raise ValueError(f"Mode {mode!r} contradicts {_MODE_VARIABLE}={os.environ[_MODE_VARIABLE]}.")
+    os.environ[_MODE_VARIABLE] = wanted
+
+
+def _is_intel_torch() -> bool:
+    """Lazy mode exists only on Intel's fork of torch, whose local version is `git…` or `hpu…`."""
+    local = importlib.metadata.version("torch").partition("+")[2]
+    return local.startswith(("git", "hpu")) and "upstream" not in local
+
+
+def _connect() -> Runtime:
+    try:
+        bridge = importlib.import_module("habana_frameworks.torch")
+        from .device import Runtime
+
+        return Runtime(emulated=getattr(bridge, "EMULATED", False))
+    except Exception as error:
+        raise RuntimeError(f"habana_frameworks is installed but does not work: {error}") from error

@@ -1,0 +1,44 @@
+"""Drawing tokens from uniform numbers that the host supplies.
+
+A request's numbers depend on its seed alone, so its slot, its batch and the graph settings cannot
+change them, and a card gets the same numbers as the emulator.
+"""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+_BLOCK = 256
+
+
+def uniforms(seed: tuple[int, ...], count: int) -> np.ndarray:
+    """[count, 2] numbers in [0, 1). A larger count extends the same sequence."""
+    return np.random.default_rng(seed).random((count, 2), dtype=np.float32)
+
+
+def fresh_seed() -> int:
+    """Taken from torch's host generator, so that `torch.manual_seed` makes it repeatable."""
+    return int(torch.randint(2**62, (), device="cpu"))
+
+
+def draw(scores: Tensor, uniform: Tensor) -> Tensor:
+    """[B] tokens distributed as softmax(scores), given [B, 2] uniform numbers.
+
+    One number picks a block of tokens and the other a token in it. A single float32 running sum over
+    the vocabulary would lose the rare tokens.
+    """
+    rows, vocab_size = scores.shape
+    weights = (scores - scores.amax(1, keepdim=True)).exp()
+    blocks = torch.nn.functional.pad(weights, (0, -vocab_size % _BLOCK)).view(rows, -1, _BLOCK)
+    block = _invert(blocks.sum(2), uniform[:, :1])
+    inside = blocks.gather(1, block[:, None, None].expand(rows, 1, _BLOCK)).squeeze(1)
+    return block * _BLOCK + _invert(inside, uniform[:, 1:])
+
+
+def _invert(weights: Tensor, uniform: Tensor) -> Tensor:
+    """The last entry with weight whose interval starts at or below the target, so never an empty one."""
+    ends = weights.cumsum(1)
+    starts = torch.nn.functional.pad(ends[:, :-1], (1, 0))
+    reached = (starts <= uniform * ends[:, -1:]) & (weights > 0)
+    columns = torch.arange(weights.shape[1], device=weights.device, dtype=torch.float32)
+    return (reached.float() * columns).amax(1).long()

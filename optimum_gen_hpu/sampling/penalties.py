@@ -1,0 +1,20 @@
+"""Penalties on tokens that a row's history already holds."""
+
+import torch
+from torch import Tensor
+
+
+def count_tokens(history: Tensor, start: Tensor | int, end: Tensor, like: Tensor) -> Tensor:
+    """[B, V] counts over the columns start <= column < end, in float32: Gaudi scatter-adds only floats."""
+    columns = torch.arange(history.shape[1], device=history.device)
+    counted = (columns >= start) & (columns < end)
+    return torch.zeros_like(like).scatter_add(1, history, counted.float())
+
+
+def penalize_repetition(scores: Tensor, counts: Tensor, penalty: Tensor) -> Tensor:
+    penalized = torch.where(scores < 0, scores * penalty, scores / penalty)
+    return torch.where(counts > 0, penalized, scores)
+
+
+def penalize_counts(scores: Tensor, counts: Tensor, frequency: Tensor, presence: Tensor) -> Tensor:
+    return scores - frequency * counts - presence * counts.clamp(max=1.0)

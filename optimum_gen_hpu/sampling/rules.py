@@ -1,0 +1,71 @@
+"""Rules on single tokens: one mechanism for biases, bans, minimum lengths and forced tokens."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .ngrams import recent_tokens
+
+NEVER = 2**30  # a length that no history reaches, and that fits 32 bits
+BIAS, BAN, FORCE = range(3)
+HEADER = 4  # packed columns before the prefix: token, kind, start, end
+
+
+class Rule(NamedTuple):
+    """Applies to `token` while start <= history length < end and the history ends with `prefix`.
+
+    A FORCE rule with a bias of -inf stands for a forced token that is also suppressed.
+    """
+
+    token: int
+    kind: int = BAN
+    bias: float = 0.0
+    prefix: tuple[int, ...] = ()
+    start: int = 0
+    end: int = NEVER
+
+
+def pack_rules(rules: Sequence[Rule], count: int, width: int) -> tuple[np.ndarray, np.ndarray]:
+    """One row's tables: [count, HEADER + width] integers and [count] biases. Spare entries never apply."""
+    table = np.zeros((count, HEADER + width), np.int64)
+    table[:, HEADER:] = -1
+    biases = np.zeros(count, np.float32)
+    for i, rule in enumerate(rules):
+        fields = (rule.token, rule.kind, rule.start, min(rule.end, NEVER), *reversed(rule.prefix))
+        table[i, : len(fields)] = fields
+        biases[i] = rule.bias
+    return table, biases
+
+
+class MatchedRules:
+    """The rules that hold at this step. `table` is [B, count, HEADER + width]."""
+
+    def __init__(self, table: Tensor, biases: Tensor, history: Tensor, length: Tensor) -> None:
+        self._token, self._kind, start, end = table[:, :, :HEADER].unbind(2)
+        self._biases = biases
+        prefix = table[:, :, HEADER:]
+        recent = recent_tokens(history, length, prefix.shape[2])[:, None, :]
+        follows_prefix = ((prefix == recent) | (prefix < 0)).all(2)
+        self._holds = follows_prefix & (start <= length) & (length < end)
+
+    def add_biases(self, scores: Tensor) -> Tensor:
+        biases = torch.where(self._of_kind(BIAS), self._biases, 0.0)
+        return scores + torch.zeros_like(scores).scatter_add(1, self._token, biases)
+
+    def ban_and_force(self, scores: Tensor) -> Tensor:
+        """Forcing overrides everything before it, as in transformers."""
+        forces = self._of_kind(FORCE)
+        allowed = self._marks(forces & (self._biases == 0), scores)
+        scores = scores.masked_fill(self._marks(self._of_kind(BAN), scores), -math.inf)
+        forced = torch.zeros_like(scores).masked_fill(~allowed, -math.inf)
+        return torch.where(forces.any(1, keepdim=True), forced, scores)
+
+    def _of_kind(self, kind: int) -> Tensor:
+        return self._holds & (self._kind == kind)
+
+    def _marks(self, chosen: Tensor, like: Tensor) -> Tensor:
+        return torch.zeros_like(like).scatter_add(1, self._token, chosen.float()) > 0

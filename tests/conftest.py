@@ -1,0 +1,95 @@
+"""One pytest process tests one setting: a device, and stock or optimum-habana's classes."""
+
+import contextlib
+import functools
+
+import pytest
+
+import optimum_gen_hpu
+
+
+def pytest_addoption(parser):
+    parser.addoption("--device", choices=["auto", "cpu", "hpu"], default="auto")
+    parser.addoption("--classes", choices=["transformers", "gaudi"], default="transformers")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "emulator: needs the emulator, and is skipped on a card")
+    config.addinivalue_line("markers", "classes(name): runs only with these model classes")
+    optimum_gen_hpu.init(config.getoption("--device"))
+    if config.getoption("--classes") == "gaudi":
+        from optimum.habana.transformers.modeling_utils import adapt_transformers_to_gaudi
+
+        adapt_transformers_to_gaudi()
+
+
+def pytest_collection_modifyitems(config, items):
+    def applies(item):
+        return all(mark.args[0] == config.getoption("--classes") for mark in item.iter_markers("classes"))
+
+    config.hook.pytest_deselected(items=[item for item in items if not applies(item)])
+    items[:] = filter(applies, items)
+    for item in items:
+        if item.get_closest_marker("emulator") and not optimum_gen_hpu.init().emulated:
+            item.add_marker(pytest.mark.skip(reason="needs the emulator"))
+
+
+@pytest.fixture(scope="session")
+def runtime():
+    return optimum_gen_hpu.init()
+
+
+@pytest.fixture(scope="session")
+def device(runtime):
+    return runtime.device
+
+
+@pytest.fixture(scope="session")
+def classes(request):
+    return request.config.getoption("--classes")
+
+
+@pytest.fixture
+def strict(runtime):
+    """The emulator's checks outside capture. A card has none to turn on."""
+    from optimum_gen_hpu import emulator
+
+    with emulator.strict() if runtime.emulated else contextlib.nullcontext():
+        yield
+
+
+@pytest.fixture(scope="session")
+def stock(tmp_path_factory):
+    from tests.support.oracle import Stock
+
+    with Stock(tmp_path_factory.mktemp("models")) as oracle:
+        yield oracle
+
+
+@pytest.fixture(scope="session")
+def tiny(stock, device):
+    """tiny(family, **config) is a new enabled model with random weights, the same on each call."""
+    from tests.support.models import load
+
+    return lambda family="llama", **config: optimum_gen_hpu.enable(load(stock.tiny(family, **config)).to(device))
+
+
+@pytest.fixture(scope="session")
+def _real_models(device):
+    from tests.support.models import load
+
+    return functools.cache(lambda name: load(name).to(device))
+
+
+@pytest.fixture
+def real(_real_models):
+    """real(name) is a pretrained model with no graphs or caches yet."""
+    used = []
+
+    def get(name):
+        used.append(_real_models(name))
+        return optimum_gen_hpu.enable(used[-1])
+
+    yield get
+    for model in used:
+        optimum_gen_hpu.disable(model)

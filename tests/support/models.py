@@ -1,0 +1,110 @@
+"""Loading real models, and making tiny ones whose output depends on context and position."""
+
+import functools
+
+import torch
+import transformers
+
+GPT2 = "openai-community/gpt2"
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+FLAN = "google/flan-t5-small"
+WHISPER = "openai/whisper-tiny"
+
+VOCAB, EOS, PAD = 96, 2, 0
+
+_IDS = {"vocab_size": VOCAB, "bos_token_id": 1, "eos_token_id": EOS, "pad_token_id": PAD}
+_SMALL = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "tie_word_embeddings": False}
+_PLAIN = {**_SMALL, "max_position_embeddings": 400}
+_LLAMA = {**_PLAIN, "num_key_value_heads": 2, "intermediate_size": 48}
+_MIXED = {"sliding_window": 6, "layer_types": ["sliding_attention", "full_attention"]}
+_GEMMA = {**_LLAMA, "head_dim": 8, "query_pre_attn_scalar": 8}
+_QWEN = {**_LLAMA, **_MIXED, "use_sliding_window": True}
+_BART = {
+    "d_model": 32,
+    **dict.fromkeys(["encoder_layers", "decoder_layers"], 2),
+    **dict.fromkeys(["encoder_attention_heads", "decoder_attention_heads"], 4),
+    **dict.fromkeys(["encoder_ffn_dim", "decoder_ffn_dim"], 48),
+    "decoder_start_token_id": 1,
+}
+
+CONFIGS = {
+    "bloom": _SMALL,
+    "cohere": {**_LLAMA, "logit_scale": 0.5},
+    "cohere2": {**_LLAMA, **_MIXED, "logit_scale": 0.5},
+    "falcon": _PLAIN,
+    "gemma": {**_LLAMA, "head_dim": 8},
+    "gemma2": {**_GEMMA, **_MIXED, "final_logit_softcapping": 3.0, "attn_logit_softcapping": 2.0},
+    "gemma3_text": {**_GEMMA, **_MIXED},
+    "glm": {**_LLAMA, "head_dim": 8},
+    "glm4": {**_LLAMA, "head_dim": 8},
+    "gpt2": _PLAIN,
+    "gpt_bigcode": _PLAIN,
+    "gpt_neox": {**_PLAIN, "intermediate_size": 48},
+    "gptj": {**_PLAIN, "rotary_dim": 4},
+    "granite": {**_LLAMA, "logits_scaling": 0.5, "attention_multiplier": 0.4},
+    "llama": _LLAMA,
+    "mistral": {**_LLAMA, "sliding_window": 6},
+    "mixtral": {**_LLAMA, "sliding_window": 6, "num_local_experts": 4},
+    "olmo": _LLAMA,
+    "olmo2": _LLAMA,
+    "opt": {**_PLAIN, "ffn_dim": 48, "word_embed_proj_dim": 32},
+    "phi": _LLAMA,
+    "phi3": {**_LLAMA, "sliding_window": 6},
+    "qwen2": _QWEN,
+    "qwen3": {**_QWEN, "head_dim": 8},
+    "smollm3": {**_LLAMA, "no_rope_layer_interval": 2},
+    "stablelm": _LLAMA,
+    "starcoder2": {**_LLAMA, "sliding_window": 6},
+    "bart": {**_BART, "max_position_embeddings": 400, "scale_embedding": True, "forced_eos_token_id": None},
+    "t5": {"d_model": 32, "d_kv": 8, "d_ff": 48, "num_layers": 2, "num_heads": 4, "decoder_start_token_id": 1},
+    "whisper": {
+        **_BART,
+        "num_mel_bins": 8,
+        "max_source_positions": 20,
+        "max_target_positions": 64,
+        "begin_suppress_tokens": None,
+    },
+    # Not among the captured families.
+    "gpt_neo": {**_PLAIN, "attention_types": [[["global", "local"], 1]], "window_size": 6},
+    "qwen3_moe": {**_LLAMA, "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
+}
+
+
+def auto_class(config):
+    if config.model_type == "whisper":
+        return transformers.AutoModelForSpeechSeq2Seq
+    return transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
+
+
+def load(path, **options):
+    config = transformers.AutoConfig.from_pretrained(path)
+    if getattr(config, "attn_logit_softcapping", None):
+        options.setdefault("attn_implementation", "eager")  # SDPA cannot soft-cap
+    dtype_keyword = "torch_dtype" if transformers.__version__.startswith("4.") else "dtype"
+    return auto_class(config).from_pretrained(path, **{dtype_keyword: torch.float32}, **options).eval()
+
+
+@functools.cache
+def tokenizer(name):
+    loaded = transformers.AutoTokenizer.from_pretrained(name, padding_side="right" if name == FLAN else "left")
+    loaded.pad_token = loaded.pad_token or loaded.eos_token
+    return loaded
+
+
+def chat(text):
+    messages = [{"role": "user", "content": text}]
+    return tokenizer(SMOL).apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
+
+
+def save_tiny(path, family, changes):
+    """transformers' own initialisation is so small that a model just repeats its last token."""
+    config = transformers.AutoConfig.for_model(family, **{**_IDS, **CONFIGS[family], **changes})
+    torch.manual_seed(0)
+    model = auto_class(config).from_config(config)
+    with torch.no_grad():
+        for name, weight in model.named_parameters():
+            if weight.dim() > 1:
+                weight.normal_(std=(0.7 if family == "t5" and ".q." in name else 1.5) * 32**-0.5)
+            else:
+                weight.add_(torch.randn_like(weight) * 0.1)
+    model.save_pretrained(path)
