@@ -91,9 +91,9 @@ def _is_intel_torch() -> bool:
 
 def _connect() -> Runtime:
     try:
-        bridge = importlib.import_module("habana_frameworks.torch")
+        importlib.import_module("habana_frameworks.torch")
         from .device import Runtime
 
-        return Runtime(emulated=getattr(bridge, "EMULATED", False))
+        return Runtime(emulated=getattr(sys.modules["habana_frameworks"], "EMULATED", False))
     except Exception as error:
         raise RuntimeError(f"habana_frameworks is installed but does not work: {error}") from error
