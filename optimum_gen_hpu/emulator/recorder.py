@@ -43,8 +43,10 @@ class Recorder:
         operands = self._operand(args)
         options = {name: self._operand(value) for name, value in kwargs.items()}
         self._note_effects(targets, (*args, *kwargs.values()))
-        result = op(*args, **kwargs)
         existing = {tensor.untyped_storage() for tensor in tensors_in((args, kwargs))}
+        # An empty `out=` tensor is about to be resized, which makes it a new buffer.
+        existing -= {t.untyped_storage() for t in targets if not t.untyped_storage().nbytes()}
+        result = op(*args, **kwargs)
         results = [
             self._new_buffer(v)
             if isinstance(v, torch.Tensor) and v.untyped_storage() not in existing
