@@ -5,7 +5,7 @@ import os
 import re
 import sys
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any, NoReturn
 
 TRACEBACK_VARIABLE = "OPTIMUM_GEN_HPU_TRACEBACK"
@@ -20,7 +20,7 @@ class UsageError(ValueError):
 class OneLineParser(argparse.ArgumentParser):
     """A parser that reports a mistake without the usage text, and without the value of an unknown flag."""
 
-    def parse_args(self, args: Sequence[str] | None = None, namespace: Any = None) -> Any:
+    def parse_args(self, args: Iterable[str] | None = None, namespace: Any = None) -> Any:
         parsed, unknown = self.parse_known_args(args, namespace)
         if unknown:
             # What follows a misspelt --token is a secret.

@@ -1,13 +1,13 @@
 """The dispatcher. A command is a module of this package with `add_arguments(parser)` and `execute(args)`."""
 
 import importlib
-import importlib.metadata
 import logging
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from optimum_gen_hpu.cli.errors import OneLineParser, exit_status
+from optimum_gen_hpu.cli.loading import installed_version
 
 PROGRAM = "optimum-gen-hpu"
 
@@ -19,7 +19,7 @@ COMMANDS = {
 def main(argv: Sequence[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else argv
     parser = OneLineParser(prog=PROGRAM, description="Text generation on Intel Gaudi, or on its emulator.")
-    parser.add_argument("--version", action="version", version=importlib.metadata.version(PROGRAM))
+    parser.add_argument("--version", action="version", version=installed_version(PROGRAM) or "not installed")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, summary in COMMANDS.items():
         commands.add_parser(name, help=summary)

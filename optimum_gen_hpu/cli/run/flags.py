@@ -7,6 +7,7 @@ from optimum_gen_hpu.cli.loading import add_model_arguments
 from optimum_gen_hpu.cli.run.unsupported import add_unsupported_arguments
 
 _PAIR = argparse.BooleanOptionalAction
+_penalty = values.ranged(float, "a number from -2 to 2", lambda value: -2 <= value <= 2)
 _bucket_size = values.ranged(int, "a positive integer or -1", lambda value: value >= 1 or value == -1)
 
 
@@ -61,8 +62,8 @@ def _add_search(parser: argparse.ArgumentParser) -> None:
 def _add_token_controls(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("penalties and bans").add_argument
     add("--repetition_penalty", type=values.positive_number, help="above 1 discourages tokens already seen")
-    add("--frequency_penalty", type=values.number, help="taken from a logit each time its token is produced")
-    add("--presence_penalty", type=values.number, help="taken from a logit once its token is produced")
+    add("--frequency_penalty", type=_penalty, help="taken from a logit each time its token is produced")
+    add("--presence_penalty", type=_penalty, help="taken from a logit once its token is produced")
     add("--no_repeat_ngram_size", type=values.count, help="never repeat a run of this many tokens")
     add("--logit_bias", nargs="+", type=values.token_bias, metavar="ID=BIAS", help="added to these logits")
     add("--suppress_tokens", nargs="+", type=values.count, metavar="ID", help="token ids never to produce")
