@@ -16,8 +16,9 @@ install-latest: .venv-latest/installed
 .venv/constraints.txt .venv-latest/constraints.txt:
 	$(PYTHON) scripts/create_venv.py $(@D) --torch '$(TORCH)' --torch_index_url '$(TORCH_INDEX_URL)'
 
+# peft 0.22 warns about transformers 4 on import, and 1.0 drops it.
 .venv/installed: setup.cfg .venv/constraints.txt
-	.venv/bin/python -m pip install --quiet -c .venv/constraints.txt -e '.[optimum,test]'
+	.venv/bin/python -m pip install --quiet -c .venv/constraints.txt -e '.[optimum,test]' 'peft<0.22'
 	touch $@
 
 .venv-latest/installed: setup.cfg .venv-latest/constraints.txt
