@@ -1,0 +1,318 @@
+"""Whole runs of `optimum-gen-hpu run`, in this process."""
+
+import json
+import logging
+import re
+import runpy
+import sys
+from argparse import ArgumentParser
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SCRIPT = Path(__file__).parents[2] / "scripts" / "run_generation.py"
+WORDS = ["<pad>", "<eos>", "<unk>", "user", "assistant", "a", *(f"w{number}" for number in range(58))]
+TEMPLATE = (
+    "{% for m in messages %}{{ m.role }} {{ m.content }} {% endfor %}"
+    "{% if add_generation_prompt %}assistant{% endif %}"
+)
+only_transformers_4 = pytest.mark.skipif(
+    not transformers.__version__.startswith("4."), reason="transformers 5 does not include this search"
+)
+
+
+def save_with_tokenizer(model, folder, chat_template=None):
+    """One token per word, so that a test can read the ids off the text."""
+    from tokenizers import Tokenizer, models, pre_tokenizers
+
+    words = Tokenizer(models.WordLevel({word: index for index, word in enumerate(WORDS)}, "<unk>"))
+    words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=words, pad_token="<pad>", eos_token="<eos>"
+    )
+    tokenizer.chat_template = chat_template
+    tokenizer.save_pretrained(folder)
+    model.save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def tiny_llama(classes, tmp_path_factory):
+    torch.manual_seed(0)
+    config = transformers.LlamaConfig(
+        vocab_size=len(WORDS),
+        hidden_size=32,
+        intermediate_size=32,
+        num_hidden_layers=1,
+        num_attention_heads=2,
+        max_position_embeddings=128,
+        initializer_range=0.3,
+        pad_token_id=0,
+        bos_token_id=1,
+        eos_token_id=1,
+    )
+    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
+    # A checkpoint that asks for sampling: the script must stay greedy without --do_sample.
+    model.generation_config.do_sample = True
+    return save_with_tokenizer(model, tmp_path_factory.mktemp("llama"), TEMPLATE)
+
+
+@pytest.fixture(scope="module")
+def tiny_t5(classes, tmp_path_factory):
+    torch.manual_seed(0)
+    config = transformers.T5Config(
+        vocab_size=len(WORDS),
+        d_model=16,
+        d_kv=8,
+        d_ff=16,
+        num_layers=1,
+        num_heads=2,
+        decoder_start_token_id=0,
+    )
+    return save_with_tokenizer(
+        transformers.AutoModelForSeq2SeqLM.from_config(config), tmp_path_factory.mktemp("t5")
+    )
+
+
+@pytest.fixture
+def base_flags(request, classes, tiny_llama):
+    device = request.config.getoption("--device")
+    return [
+        *("--model_name_or_path", str(tiny_llama), "--device", device, "--model_classes", classes),
+        *("--prompt", "w1 w2 w3", "--max_new_tokens", "8", "--warmup", "0", "--n_iterations", "1"),
+    ]
+
+
+@pytest.fixture
+def run(command, base_flags, tmp_path):
+    """Run to success. Later flags override the base ones. Adds `results` and `texts` to the outcome."""
+
+    def run(*flags):
+        outcome = command("run", *base_flags, "--output_dir", tmp_path / "out", *flags)
+        assert outcome.status == 0, outcome.err
+        outcome.results = json.loads((tmp_path / "out" / "results.json").read_text(encoding="utf-8"))
+        outcome.texts = [text for [text] in outcome.results["output"]]
+        return outcome
+
+    return run
+
+
+def new_words(outcome):
+    return outcome.texts[0].split()[3:]
+
+
+def test_an_optimum_habana_command_line_prints_its_labels(run):
+    outcome = run(
+        *("--use_hpu_graph", "--use_kv_cache", "--limit_hpu_graph", "--trim_logits", "--reduce_recompile"),
+        *(
+            "--batch_size",
+            3,
+            "--prompt",
+            "w1 w2",
+            "w3",
+            "--warmup",
+            2,
+            "--n_iterations",
+            2,
+            "--show_graphs_count",
+        ),
+    )
+    stats = [
+        ("Throughput (including tokenization)", r"\d+\.\d+ tokens/second"),
+        ("Average first token latency", r"\d+\.\d+ ms"),
+        ("Average rest token latency", r"\d+\.\d+ ms"),
+        ("Average end to end latency", r"\d+\.\d+ ms"),
+        ("Number of HPU graphs", r"[1-9]\d*"),
+        ("Memory allocated", r"\d+\.\d\d GB"),
+        ("Max memory allocated", r"\d+\.\d\d GB"),
+        ("Total memory available", r"\d+\.\d\d GB"),
+        ("Graph compilation duration", r"\d+\.\d+ seconds"),
+    ]
+    block = "\n".join(f"{re.escape(label.ljust(35))} = {value}" for label, value in stats)
+    assert re.search(f"\nStats:\n-+\nInput tokens\n{block}\n", outcome.out)
+    assert outcome.out.startswith("Warming up iteration 1/2\nWarming up iteration 2/2\n\nInput/outputs:\n")
+    assert f"input 2: ('w3',)\noutput 2.1: ({outcome.texts[1]!r},)\n" in outcome.out
+    assert len(re.findall(r"Time to first token = \d+\.\d+ms", outcome.err)) == 4
+    assert outcome.results["input"] == [["w1 w2"], ["w3"], ["w1 w2"]]
+    assert outcome.texts[0] == outcome.texts[2]
+
+
+def test_the_report_counts_tokens_captures_and_syncs(run):
+    outcome = run("--batch_size", 2, "--warmup", 1, "--n_iterations", 2)
+    results = outcome.results
+    assert results["generated_tokens"] == 2 * 2 * 8
+    assert results["generated_throughput"] == pytest.approx(results["throughput"])
+    assert results["warmup_graph_captures"] > 0 == results["graph_captures"]
+    assert 0 < results["blocking_syncs"] <= 2 * 3
+    milliseconds = re.search(r"Average end to end latency += (\S+) ms", outcome.out)[1]
+    assert float(milliseconds) == pytest.approx(results["avg_e2e_latency"] * 1000, abs=0.001)
+
+
+@pytest.mark.emulator
+def test_an_emulated_run_says_so(run):
+    outcome = run()
+    assert outcome.results["emulated"] is True
+    assert re.search(r"^Emulated += yes", outcome.out, re.MULTILINE)
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--no-use_hpu_graphs",
+        "--no-limit_hpu_graphs --no-trim_logits",
+        "--no-sample_in_graph",
+        "--no-use_kv_cache",
+        "--no-reuse_cache --no-bucket_internal --clear_hpu_graphs_cache",
+        "--bucket_size 4 --max_input_tokens 10",
+        pytest.param(
+            "--use_flash_attention --flash_attention_recompute --flash_attention_causal_mask",
+            marks=pytest.mark.classes("gaudi"),
+        ),
+        "--do_sample --top_k 1",
+        "--do_sample --top_p 0.001",
+        "--do_sample --min_p 1",
+        "--do_sample --temperature 0.001",
+    ],
+)
+def test_flags_that_must_give_the_greedy_text(run, flags):
+    assert run(*flags.split()).texts == run().texts
+
+
+def test_graphs_can_be_turned_off(run):
+    assert run("--no-use_hpu_graphs").results["graph_replays"] == 0 < run().results["graph_replays"]
+
+
+def test_the_seed_decides_a_sampled_run(run):
+    flags = ("--do_sample", "--temperature", 3, "--num_return_sequences", 2)
+    first = run(*flags, "--seed", 1)
+    assert first.texts == run(*flags, "--seed", 1).texts != run(*flags, "--seed", 2).texts
+    assert f"output 1.2: ({first.texts[1]!r},)" in first.out
+
+
+def test_unused_flags_and_prompts_draw_a_warning(run):
+    err = run("--temperature", 0.5, "--prompt", "w1 w2 w3", "w4", "--max_input_tokens", 2).err
+    assert "Unused without --do_sample: --temperature" in err
+    assert "first 1 of 2 prompts" in err
+    assert "cut to their first 2" in err
+
+
+def test_the_chat_template_is_per_prompt(run):
+    texts = run("--use_chat_template", "--prompt", "w1 w2", "w3", "--batch_size", 2).texts
+    assert texts[0].startswith("user w1 w2 assistant ")
+    assert texts[1].startswith("user w3 assistant ")
+
+
+@pytest.mark.parametrize(
+    ("flags", "count"),
+    [("", 8), ("--no_repeat_ngram_size 1", 1), ("--suppress_tokens 16", 0), ("--bad_words w10", 0)],
+)
+def test_token_controls_hold_back_a_favoured_word(run, flags, count):
+    assert new_words(run("--logit_bias", "16=30", *flags.split())).count("w10") == count
+
+
+@pytest.mark.parametrize(
+    "flags", [("--repetition_penalty", 50), ("--presence_penalty", 2), ("--frequency_penalty", 2)]
+)
+def test_penalties_change_a_repetitive_text(run, flags):
+    longer = ("--max_new_tokens", 40)
+    assert len(set(new_words(run(*longer, *flags)))) > len(set(new_words(run(*longer))))
+
+
+def test_eos_is_ignored_until_asked_for(run):
+    eos_first = ("--logit_bias", "1=50")
+    assert run(*eos_first).results["new_tokens"] == [8]
+    assert run(*eos_first, "--no-ignore_eos").results["new_tokens"] == [1]
+    assert run(*eos_first, "--no-ignore_eos", "--min_new_tokens", 3).results["new_tokens"] == [4]
+
+
+def test_streamed_text_is_the_reported_text(run):
+    outcome = run("--stream")
+    assert outcome.out.partition("Input/outputs:")[0].split() == new_words(outcome)
+
+
+def test_beam_search_is_counted_and_timed(run):
+    results = run("--num_beams", 3, "--num_return_sequences", 2, "--suppress_tokens", 0, 1).results
+    assert results["delegated"]
+    assert results["new_tokens"] == [8, 8]
+    assert 0 < results["avg_first_token_latency"] < results["avg_e2e_latency"]
+
+
+@only_transformers_4
+def test_forced_words_appear(run):
+    assert "w50" in new_words(run("--num_beams", 3, "--force_words", "w50"))
+
+
+@only_transformers_4
+def test_contrastive_search_departs_from_greedy(run):
+    assert run("--penalty_alpha", 0.95, "--top_k", 8).texts != run().texts
+
+
+def test_an_encoder_decoder_model_runs(run, tiny_t5):
+    assert run("--model_name_or_path", tiny_t5, "--logit_bias", "16=90").texts == [" ".join(["w10"] * 8)]
+
+
+def test_the_token_is_never_shown(run):
+    outcome = run("--token", "s3cret")
+    assert "s3cret" not in outcome.out + outcome.err + json.dumps(outcome.results)
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("--max_new_tokens 500", "128"),
+        ("--logit_bias 9999=1", "logit_bias"),
+        ("--use_chat_template --max_input_tokens 4", "--max_input_tokens 4 is too small"),
+        ("--model_name_or_path {t5} --use_chat_template", "no chat template"),
+        ("--model_name_or_path {empty}", "cannot load"),
+    ],
+)
+def test_a_mistake_found_after_loading_is_one_line(command, base_flags, tiny_t5, tmp_path, flags, cause):
+    words = [word.format(t5=tiny_t5, empty=tmp_path) for word in flags.split()]
+    outcome = command("run", *base_flags, *words)
+    assert outcome.status != 0
+    assert cause in outcome.err.splitlines()[-1]
+    assert "Traceback" not in outcome.err
+
+
+@pytest.mark.parametrize(("flags", "dtype"), [([], torch.float32), (["--bf16"], torch.bfloat16)])
+def test_other_scripts_can_import_the_set_up(base_flags, monkeypatch, flags, dtype):
+    script = runpy.run_path(str(SCRIPT))
+    monkeypatch.setattr(sys, "argv", ["evaluate.py", *base_flags, "--logit_bias", "16=50", *flags])
+    args = script["setup_parser"](ArgumentParser())
+    model, assistant, tokenizer, config = script["initialize_model"](args, logging.getLogger(__name__))
+    inputs = tokenizer(["w1 w2"], return_tensors="pt", return_token_type_ids=False)
+    assert model.generate(**inputs, generation_config=config)[0, 2:].tolist() == [16] * 8
+    assert (assistant, model.dtype) == (None, dtype)
+
+
+def test_padding_leaves_no_filler_and_the_same_continuation(run):
+    flags = (
+        "--model_name_or_path",
+        SMOL,
+        "--use_chat_template",
+        "--prompt",
+        "What is the capital of France?",
+    )
+    [padded] = run(*flags, "--max_input_tokens", 64).texts
+    assert [padded] == run(*flags).texts
+    assert padded.startswith("system\n")
+    assert "assistant\nThe capital of France is Paris." in padded
+
+
+def test_tokens_never_produced_are_not_counted(run):
+    flags = ("--model_name_or_path", SMOL, "--use_chat_template", "--prompt", "Say hi.")
+    outcome = run(*flags, "--no-ignore_eos", "--max_new_tokens", 200)
+    results = outcome.results
+    reply = outcome.texts[0].partition("\nassistant\n")[2]
+    with_eos = len(transformers.AutoTokenizer.from_pretrained(SMOL).encode(reply)) + 1
+    assert results["generated_tokens"] == with_eos < 200
+    assert results["generated_throughput"] == pytest.approx(results["throughput"] * with_eos / 200)
+    assert 0 < results["avg_first_token_latency"] < results["avg_e2e_latency"]
+
+
+def test_a_stop_string_ends_the_text(run):
+    flags = ("--model_name_or_path", SMOL, "--prompt", "The capital of France is", "--stop_strings", "Pari")
+    assert run(*flags).texts == ["The capital of France is Paris"]
