@@ -71,7 +71,9 @@ def tiny(stock, device):
     """tiny(family, **config) is a new enabled model with random weights, the same on each call."""
     from tests.support.models import load
 
-    return lambda family="llama", **config: optimum_gen_hpu.enable(load(stock.tiny(family, **config)).to(device))
+    return lambda family="llama", **config: optimum_gen_hpu.enable(
+        load(stock.tiny(family, **config)).to(device)
+    )
 
 
 @pytest.fixture(scope="session")

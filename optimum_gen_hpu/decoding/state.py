@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from ..runtime.device import Runtime
@@ -136,4 +135,6 @@ def _fill(row: Row, tables: dict[str, np.ndarray], variant: Variant) -> None:
     if row.temperature:
         tables["uniforms"][: row.max_new_tokens] = uniforms(row.seed, row.max_new_tokens)
     if row.rules:
-        tables["rules"][:], tables["biases"][:] = pack_rules(row.rules, variant.rule_count, variant.rule_width)
+        tables["rules"][:], tables["biases"][:] = pack_rules(
+            row.rules, variant.rule_count, variant.rule_width
+        )

@@ -13,7 +13,13 @@ from .options import take_options
 _DECODER_INPUTS = {"input_ids", "attention_mask", "inputs_embeds"}
 _SEQ2SEQ_INPUTS = {"input_features", "encoder_outputs", "decoder_input_ids", "decoder_attention_mask"}
 _PLAIN_CACHES = (None, "dynamic", "static", "hybrid", "sliding_window", "dynamic_full")
-_PARENT_ONLY = ("output_attentions", "output_hidden_states", "token_healing", "prefill_chunk_size")
+_PARENT_ONLY = (
+    "output_attentions",
+    "output_hidden_states",
+    "token_healing",
+    "prefill_chunk_size",
+    "is_assistant",
+)
 _NAMED = (*compat.GENERATE_PARAMETERS, "tokenizer", "assistant_tokenizer", "trust_remote_code")
 
 

@@ -120,7 +120,11 @@ class Collector:
         chosen = self._table(lambda token: token.logprob, 0.0, np.float32)
         values = self._table(lambda token: list(token.top_logprobs.values()), [0.0] * width, np.float32)
         ids = self._table(lambda token: list(token.top_logprobs), [self._pad] * width, np.int64)
-        arrays = {"token_logprobs": chosen, "top_logprobs": values[..., :top], "top_token_ids": ids[..., :top]}
+        arrays = {
+            "token_logprobs": chosen,
+            "top_logprobs": values[..., :top],
+            "top_token_ids": ids[..., :top],
+        }
         return {name: self._hand_over(array) for name, array in arrays.items()}
 
     def _hand_over(self, array: np.ndarray) -> Tensor:

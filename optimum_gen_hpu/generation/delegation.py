@@ -1,23 +1,36 @@
-"""Calls that the parent class runs."""
+"""Calls that a parent class runs.
 
-import contextlib
-from collections.abc import Iterator
+There are two parents: transformers' loops and optimum-habana's. The latter get history-based options, beam
+search with EOS, assisted decoding and some local attention wrong. So they run only plain calls, and only
+for a class that transformers lacks or with `static_shapes=True`.
+"""
+
 from typing import Any
 
-from transformers.generation import GenerationMixin
+from torch import Tensor
+from transformers.generation import GenerationMode
 
-from ..models.adapter import is_graph_wrapped
+from ..models import families, unpatched
+from ..models.adapter import bypass_graph_wrappers, is_graph_wrapped
 from ..models.overrides import Overrides
 from ..models.positions import static_limit
 from ..runtime.device import Runtime
-from .call import Call
+from .call import Call, scratch_copy
 from .job import Job
 from .options import Options
+from .outside import with_extras
 from .prompts import id_list
+from .rows import IN_GRAPH
 from .stats import GenerationStats
 
 _STATIC_ONLY = ("seed", "frequency_penalty", "presence_penalty", "logit_bias", "logprobs")
 _GAUDI_ONLY = ("iteration_times", "profiler")
+_NOT_PLAIN = (
+    *(name for name, processor in IN_GRAPH.items() if processor),
+    *("stop_strings", "exponential_decay_length_penalty", "watermarking_config", "guidance_scale"),
+    *("logits_processor", "stopping_criteria", "prefix_allowed_tokens_fn", "streamer"),
+)
+_NEUTRAL = [("repetition_penalty", 1.0), ("guidance_scale", 1.0)]
 
 
 def why_too_long(model: Any, job: Job) -> str | None:
@@ -27,50 +40,97 @@ def why_too_long(model: Any, job: Job) -> str | None:
     return f"the model's rotary frequencies change past {limit} positions"
 
 
-def parent_arguments(model: Any, call: Call, options: Options, reason: str, runtime: Runtime) -> dict[str, Any]:
-    """What to pass to the parent. An option that it would drop is refused."""
-    gaudi_loop = _parent_is_gaudi(model)
-    refused = [name for name in _STATIC_ONLY if getattr(options, name) != getattr(Options, name)]
-    if not gaudi_loop:
-        refused += [name for name in _GAUDI_ONLY if name in call.options] + options.model.kernel_options()
-    for name in refused:
-        raise ValueError(f"`{name}` is not supported when {reason}.")
-    arguments = {**call.named, **call.keywords}
-    if gaudi_loop:
-        arguments.update(_gaudi_arguments(call, options, runtime))
-    elif options.ignore_eos:
-        arguments.update(eos_token_id=None)
-    return arguments
+class Delegation:
+    def __init__(self, model: Any, call: Call, options: Options, reason: str, runtime: Runtime) -> None:
+        self._model, self._call, self._options, self._runtime = model, call, options, runtime
+        self.stats = GenerationStats(emulated=runtime.emulated, delegated=reason)
+        self.in_gaudi_loop = self._choose_gaudi_loop()
+        refused = [name for name in _STATIC_ONLY if getattr(options, name) != getattr(Options, name)]
+        if not self.in_gaudi_loop:
+            refused += [name for name in _GAUDI_ONLY if name in call.options] + options.model.kernel_options()
+        for name in refused:
+            raise ValueError(f"`{name}` is not supported when {reason}.")
+
+    def run(self, parent_generate: Any) -> Any:
+        """`parent_generate(model, **arguments)` is the next `generate` in the model's method order."""
+        arguments = {
+            name: self._on_device(v) for name, v in {**self._call.named, **self._call.keywords}.items()
+        }
+        with self._runtime.launch(), Overrides() as overrides:
+            if self.in_gaudi_loop:
+                output = parent_generate(scratch_copy(self._model), **arguments, **self._gaudi_arguments())
+            else:
+                output = self._run_stock_loop(parent_generate, arguments, overrides)
+        return self._count_and_trim(output)
+
+    def _choose_gaudi_loop(self) -> bool:
+        model, call = self._model, self._call
+        if not families.is_gaudi_class(model):
+            return False
+        values = {name: call.named.get(name, getattr(call.config, name, None)) for name in _NOT_PLAIN}
+        asked = [name for name, value in values.items() if value and (name, value) not in _NEUTRAL]
+        mode = call.config.get_generation_mode(call.named.get("assistant_model"))
+        asked += [] if mode in (GenerationMode.GREEDY_SEARCH, GenerationMode.SAMPLE) else [mode.value]
+        if unpatched.stock_class(model) is not None:
+            return not asked and call.options.get("static_shapes") is True
+        for name in asked:
+            raise ValueError(f"`{name}` is not supported for {type(model).__name__}.")
+        return True
+
+    def _run_stock_loop(self, parent_generate: Any, arguments: dict[str, Any], overrides: Overrides) -> Any:
+        if self._options.ignore_eos:
+            arguments["eos_token_id"] = None
+        if "stopping_criteria" in arguments:
+            arguments["stopping_criteria"] = [with_extras(c) for c in arguments["stopping_criteria"]]
+        for model in filter(None, (self._model, arguments.get("assistant_model"))):
+            bypass_graph_wrappers(model, overrides)  # a graph would freeze transformers' growing cache
+        if not unpatched.is_patched() and not families.is_gaudi_class(self._model):
+            return parent_generate(self._model, **arguments)
+        if "assistant_model" in arguments:
+            arguments["assistant_model"] = _on_stock_loops(arguments["assistant_model"])
+        return unpatched.generation_mixin().generate(_on_stock_loops(self._model), **arguments)
+
+    def _gaudi_arguments(self) -> dict[str, Any]:
+        options, wrapped = self._options, is_graph_wrapped(self._model)
+        given = {k: v for k, v in self._call.options.items() if k not in (*_STATIC_ONLY, "sample_in_graph")}
+        return {
+            **given,
+            "lazy_mode": self._runtime.mode == "lazy",
+            "ignore_eos": options.ignore_eos,
+            "trim_logits": options.model.trim_logits,
+            "hpu_graphs": wrapped,
+            "limit_hpu_graphs": wrapped and options.limit_hpu_graphs,
+        }
+
+    def _on_device(self, value: Any) -> Any:
+        return value.to(self._runtime.device) if isinstance(value, Tensor) else value
+
+    def _count_and_trim(self, output: Any) -> Any:
+        sequences = getattr(output, "sequences", output)
+        if getattr(sequences, "ndim", 0) != 2:  # a custom loop may return anything
+            return output
+        start = self._prompt_width()
+        eos = [] if self._options.ignore_eos else id_list(self._call.config.eos_token_id)
+        for row in self._runtime.read([sequences], self.stats)[0][:, start:].tolist():
+            end = next((i + 1 for i, token in enumerate(row) if token in eos), None)
+            self.stats.new_tokens.append(end or len(row))
+            self.stats.finish_reasons.append("stop" if end else "length")
+        if not self.in_gaudi_loop:
+            return output
+        trimmed = sequences[:, : start + max(self.stats.new_tokens)]  # its loop pads to the longest possible
+        return trimmed if output is sequences else type(output)(**{**output, "sequences": trimmed})
+
+    def _prompt_width(self) -> int:
+        inputs = self._call.model_inputs
+        if self._model.config.is_encoder_decoder:
+            return int(inputs["decoder_input_ids"].shape[1]) if "decoder_input_ids" in inputs else 1
+        prompt = self._call.named.get("inputs", inputs.get("input_ids"))
+        return 0 if prompt is None else int(prompt.shape[-1])
 
 
-@contextlib.contextmanager
-def parent_context(model: Any, runtime: Runtime) -> Iterator[None]:
-    with runtime.launch(), Overrides():
-        yield
-
-
-def stats_of(model: Any, call: Call, output: Any, reason: str, runtime: Runtime) -> GenerationStats:
-    stats = GenerationStats(emulated=runtime.emulated, delegated=reason)
-    sequences = getattr(output, "sequences", output)
-    if getattr(sequences, "ndim", 0) != 2:  # a custom loop may return anything
-        return stats
-    if model.config.is_encoder_decoder:
-        prompt, width = call.model_inputs.get("decoder_input_ids"), 1
-    else:
-        prompt, width = call.named.get("inputs", call.model_inputs.get("input_ids")), 0
-    eos = [] if call.options.get("ignore_eos") else id_list(call.config.eos_token_id)
-    for row in runtime.read([sequences], stats)[0][:, width if prompt is None else prompt.shape[-1] :].tolist():
-        end = next((i + 1 for i, token in enumerate(row) if token in eos), None)
-        stats.new_tokens.append(end or len(row))
-        stats.finish_reasons.append("stop" if end else "length")
-    return stats
-
-
-def _parent_is_gaudi(model: Any) -> bool:
-    """optimum-habana replaces transformers' `generate` for the whole process, stock classes included."""
-    inherited = any(cls.__name__ == "GaudiGenerationMixin" for cls in type(model).__mro__)
-    return inherited or GenerationMixin.generate.__module__.startswith("optimum.habana")
-
-
-def _gaudi_arguments(call: Call, options: Options, runtime: Runtime) -> dict[str, Any]:
-    return {"lazy_mode": runtime.mode == "lazy", "ignore_eos": options.ignore_eos}
+def _on_stock_loops(model: Any) -> Any:
+    if families.is_gaudi_class(model):
+        return unpatched.stock_twin(model)
+    twin = scratch_copy(model)
+    twin.__class__ = unpatched.with_stock_loops(getattr(model, "_original_class", type(model)))
+    return twin

@@ -9,7 +9,7 @@ from .. import runtime as runtimes
 from ..models.select import why_not_static
 from ..runtime.device import Runtime
 from . import delegation
-from .call import Call, parse_call, scratch_copy
+from .call import Call, parse_call
 from .collector import Collector, InvalidScores
 from .job import Job, make_job
 from .loop import Loop
@@ -77,7 +77,9 @@ class StaticGenerationMixin(GenerationMixin):
         # A NaN in the cache would outlast any mask, and `remove_invalid_values` hides that one is there.
         keep_cache = options.reuse_cache and not job.config.remove_invalid_values
         try:
-            Loop(job, adapter, session, runtime, stats, lambda: self._get_hpu_graphs_kwargs(policy)).run(collector)
+            Loop(job, adapter, session, runtime, stats, lambda: self._get_hpu_graphs_kwargs(policy)).run(
+                collector
+            )
         except InvalidScores:
             keep_cache = False
             raise
@@ -96,9 +98,9 @@ class StaticGenerationMixin(GenerationMixin):
                 self._session.drop_graphs()
 
     def _generate_in_parent(self, call: Call, options: Options, reason: str, runtime: Runtime) -> Any:
-        arguments = delegation.parent_arguments(self, call, options, reason, runtime)
-        self._session.notices.say(f"generate() runs in the parent class's loop, because {reason}.")
-        with delegation.parent_context(self, runtime):
-            output = super(StaticGenerationMixin, scratch_copy(self)).generate(**arguments)
-        self._session.stats = delegation.stats_of(self, call, output, reason, runtime)
+        delegated = delegation.Delegation(self, call, options, reason, runtime)
+        parent = "optimum-habana's" if delegated.in_gaudi_loop else "transformers'"
+        self._session.notices.say(f"generate() runs in {parent} own loop, because {reason}.")
+        output = delegated.run(lambda model, **kw: super().generate(**kw))
+        self._session.stats = delegated.stats
         return output

@@ -38,7 +38,12 @@ _FLAGS = [entry.name for entry in dataclasses.fields(Options) if entry.type is b
 # What these ask for always holds here: inputs are padded on the host, and lengths come from the mask.
 _IMPLIED = ("reduce_recompile", "valid_sequence_lengths")
 # Any value but the one given is refused.
-_FIXED = {"use_flex_attention": False, "logits_bf16": False, "attn_batch_split": 1, "decode_attn_batch_split": 1}
+_FIXED = {
+    "use_flex_attention": False,
+    "logits_bf16": False,
+    "attn_batch_split": 1,
+    "decode_attn_batch_split": 1,
+}
 _OTHERS = ("lazy_mode", "static_shapes", "use_fused_rope", "num_virtual_tokens")
 
 NAMES = (*_OWN_NAMES, *_MODEL_NAMES, *_IMPLIED, *_FIXED, *_OTHERS)
@@ -66,7 +71,9 @@ def parse_options(given: dict[str, Any], lazy: bool, notices: Notices) -> Option
         checks.flag(name, given[name])
     own = {name: given[name] for name in _OWN_NAMES if name in given}
     own["hpu_graphs"] = _graphs_on(given, lazy, notices)
-    options = Options(**own, model=ModelOptions(**{name: given[name] for name in _MODEL_NAMES if name in given}))
+    options = Options(
+        **own, model=ModelOptions(**{name: given[name] for name in _MODEL_NAMES if name in given})
+    )
     _check_values(options)
     if given.get("static_shapes") is False:
         notices.say("`static_shapes=False` has no effect: shapes are always static, and results are trimmed.")

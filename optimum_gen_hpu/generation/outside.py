@@ -99,7 +99,7 @@ class Outside:
         if not self.criteria:
             return []
         with self._runtime.launch():
-            verdicts = [criterion(self._ids(), scores, **_extras(criterion)) for criterion in self.criteria]
+            verdicts = [with_extras(criterion)(self._ids(), scores) for criterion in self.criteria]
             tensors = self._runtime.read([v for v in verdicts if isinstance(v, Tensor)], counters)
         stopped = np.zeros(len(self._history), bool)
         for verdict in [v for v in verdicts if not isinstance(v, Tensor)] + [t.tolist() for t in tensors]:
@@ -152,7 +152,7 @@ def _padding_left(ids: Ragged) -> np.ndarray:
     return np.take_along_axis(ids.values.numpy(), np.argsort(ids.real, axis=1, kind="stable"), axis=1)
 
 
-def _extras(criterion: Any) -> dict[str, Any]:
-    """optimum-habana replaces the call of transformers' criteria with one that needs this keyword."""
-    patched = type(criterion).__call__.__module__ or ""
-    return {"needs_tensor_output": True} if patched.startswith("optimum.habana") else {}
+def with_extras(criterion: Any) -> Any:
+    """optimum-habana replaces the call of transformers' criteria with one that needs another keyword."""
+    home = getattr(type(criterion).__call__, "__module__", "")
+    return functools.partial(criterion, needs_tensor_output=True) if "optimum.habana" in home else criterion

@@ -104,7 +104,9 @@ class RowBuilder:
     def _biases(self) -> Iterator[Rule]:
         entries = self._config.sequence_bias or {}
         try:
-            biases = {tuple(ids): bias for ids, bias in (entries.items() if isinstance(entries, dict) else entries)}
+            biases = {
+                tuple(ids): bias for ids, bias in (entries.items() if isinstance(entries, dict) else entries)
+            }
         except (TypeError, ValueError):
             raise ValueError("`sequence_bias` must pair lists of token ids with numbers.") from None
         for ids, bias in biases.items():

@@ -58,13 +58,16 @@ class Adapter(abc.ABC):
         if options.trim_logits:
             head = self.model.get_output_embeddings()
             overrides.arguments(head, lambda args, kw: ((batch.pick_last(args[0]), *args[1:]), kw))
-        for module in self.model.modules():
-            if is_graph_wrapped(module):
-                overrides.arguments(module, lambda args, kw: (args, {**kw, "bypass_hpu_graphs": True}))
+        bypass_graph_wrappers(self.model, overrides)  # captures cannot nest
         inputs = {"input_ids": batch.tokens} if batch.embeds is None else {"inputs_embeds": batch.embeds}
         return self.model(**inputs, use_cache=True, return_dict=True, **kwargs)
 
 
 def is_graph_wrapped(module: torch.nn.Module) -> bool:
-    """Whether `wrap_in_hpu_graph` was applied. Captures cannot nest, so ours bypass that one."""
+    """Whether `wrap_in_hpu_graph` was applied to it."""
     return {"forward", "clear_cache", "clear_inputs"} <= vars(module).keys()
+
+
+def bypass_graph_wrappers(model: torch.nn.Module, overrides: Overrides) -> None:
+    for module in filter(is_graph_wrapped, model.modules()):
+        overrides.arguments(module, lambda args, kwargs: (args, {**kwargs, "bypass_hpu_graphs": True}))

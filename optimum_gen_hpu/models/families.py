@@ -6,15 +6,58 @@ wrong. So a family is captured only if it is listed here, and each one listed is
 
 from typing import Any
 
+import torch
 from torch import nn
 
+from .. import compat
+
 STOCK_DECODERS = frozenset(
-    "bloom falcon gemma gemma2 gemma3_text gpt2 gpt_bigcode gpt_neox llama mistral mixtral opt phi phi3 "
-    "qwen2 qwen3 starcoder2 cohere cohere2 glm glm4 gptj granite olmo olmo2 smollm3 stablelm".split()
+    [
+        "bloom",
+        "falcon",
+        "gemma",
+        "gemma2",
+        "gemma3_text",
+        "gpt2",
+        "gpt_bigcode",
+        "gpt_neox",
+        "llama",
+        "mistral",
+        "mixtral",
+        "opt",
+        "phi",
+        "phi3",
+        "qwen2",
+        "qwen3",
+        "starcoder2",
+        "cohere",
+        "cohere2",
+        "glm",
+        "glm4",
+        "granite",
+        "olmo",
+        "olmo2",
+        "smollm3",
+        "stablelm",
+    ]
 )
+# Of optimum-habana's other classes for those families, Gemma's misplaces a norm, StarCoder2's attention
+# raises, and BLOOM's and GPTBigCode's copy the cache on every step. Their weights run in transformers' code.
 GAUDI_DECODERS = frozenset(
-    "bloom falcon gemma gemma2 gemma3_text gpt2 gpt_bigcode gpt_neox llama mistral mixtral opt phi "
-    "qwen2 qwen3 starcoder2 gptj".split()
+    [
+        "falcon",
+        "gemma2",
+        "gemma3_text",
+        "gpt2",
+        "gpt_neox",
+        "llama",
+        "mistral",
+        "mixtral",
+        "opt",
+        "phi",
+        "qwen2",
+        "qwen3",
+    ]
 )
 ENCODER_DECODERS = frozenset({"bart", "t5", "whisper"})
 
@@ -26,6 +69,24 @@ def is_gaudi_class(model: nn.Module) -> bool:
     """Whether optimum-habana supplies the class or has replaced its forward pass."""
     homes = [cls.__module__ for cls in type(model).__mro__ if issubclass(cls, nn.Module)]
     return any(home.startswith("optimum.habana.") for home in (*homes, type(model).forward.__module__))
+
+
+def gaudi_forward_is_right(model: Any) -> bool:
+    """Whether optimum-habana's forward pass for this model computes what transformers' does."""
+    config = model.config
+    kind, heads = config.model_type, config.num_attention_heads
+    if kind == "gpt_neox" and model.device.type != "hpu" and model.dtype != torch.float32:
+        return False  # without the card's fused rotary kernel it mixes dtypes
+    if kind == "phi" and config.num_key_value_heads != heads:
+        return False
+    if kind == "falcon" and config.new_decoder_architecture and config.num_kv_heads != 8:
+        return False
+    # Its Llama applies a linear factor twice, and the dynamic kinds keep state from earlier calls.
+    return kind in GAUDI_DECODERS and compat.rope_parameters(config)["rope_type"] in (
+        "default",
+        "llama3",
+        "yarn",
+    )
 
 
 def is_library_class(model: nn.Module) -> bool:

@@ -4,9 +4,10 @@ from typing import Any
 
 from . import families
 from .adapter import Adapter
-from .gaudi import ConcatenatingAdapter, GaudiAdapter
+from .gaudi import GaudiAdapter
 from .seq2seq import BartAdapter, T5Adapter, WhisperAdapter
 from .stock import StockAdapter
+from .unpatched import stock_twin
 
 _SEQ2SEQ = {"bart": BartAdapter, "t5": T5Adapter, "whisper": WhisperAdapter}
 
@@ -14,12 +15,14 @@ _SEQ2SEQ = {"bart": BartAdapter, "t5": T5Adapter, "whisper": WhisperAdapter}
 def why_not_static(model: Any) -> str | None:
     """The reason that this model cannot run through the static step, or None if it can."""
     config, gaudi = model.config, families.is_gaudi_class(model)
-    known = families.GAUDI_DECODERS if gaudi else families.STOCK_DECODERS
-    if config.model_type not in (families.ENCODER_DECODERS if config.is_encoder_decoder else known):
+    known = families.ENCODER_DECODERS if config.is_encoder_decoder else families.STOCK_DECODERS
+    if config.model_type not in known:
         return f"{type(model).__name__} is not among the classes known to be safe to capture"
     if not families.is_library_class(model):
         return f"{type(model).__name__} is custom code, which is not known to be safe to capture"
-    if config._attn_implementation not in (None, "eager", "sdpa") and not (gaudi or config.is_encoder_decoder):
+    if config._attn_implementation not in (None, "eager", "sdpa") and not (
+        gaudi or config.is_encoder_decoder
+    ):
         return f"the attention implementation {config._attn_implementation!r} takes no ready mask"
     if model.training and (gaudi or config.is_encoder_decoder or model.is_gradient_checkpointing):
         return "the model is in training mode (call model.eval())"
@@ -34,4 +37,4 @@ def make_adapter(model: Any) -> Adapter:
         return _SEQ2SEQ[kind](model)
     if not families.is_gaudi_class(model):
         return StockAdapter(model)
-    return ConcatenatingAdapter(model) if kind in ("bloom", "gpt_bigcode") else GaudiAdapter(model)
+    return GaudiAdapter(model) if families.gaudi_forward_is_right(model) else StockAdapter(stock_twin(model))

@@ -185,7 +185,9 @@ class BartAdapter(Seq2SeqAdapter):
     def _sublayers(self, stack: Any, run: _Pass) -> list[tuple[Any, Callable[[Tensor], Tensor]]]:
         found = []
         for i, layer in enumerate(stack.layers):
-            found.append((layer.self_attn_layer_norm, run.self_attention(i, self._attention(layer.self_attn))))
+            found.append(
+                (layer.self_attn_layer_norm, run.self_attention(i, self._attention(layer.self_attn)))
+            )
             if run.source is not None:
                 attend = run.cross_attention(i, self._attention(layer.encoder_attn))
                 found.append((layer.encoder_attn_layer_norm, attend))

@@ -40,7 +40,6 @@ CONFIGS = {
     "gpt2": _PLAIN,
     "gpt_bigcode": _PLAIN,
     "gpt_neox": {**_PLAIN, "intermediate_size": 48},
-    "gptj": {**_PLAIN, "rotary_dim": 4},
     "granite": {**_LLAMA, "logits_scaling": 0.5, "attention_multiplier": 0.4},
     "llama": _LLAMA,
     "mistral": {**_LLAMA, "sliding_window": 6},
@@ -48,7 +47,7 @@ CONFIGS = {
     "olmo": _LLAMA,
     "olmo2": _LLAMA,
     "opt": {**_PLAIN, "ffn_dim": 48, "word_embed_proj_dim": 32},
-    "phi": _LLAMA,
+    "phi": {**_LLAMA, "num_key_value_heads": 4},
     "phi3": {**_LLAMA, "sliding_window": 6},
     "qwen2": _QWEN,
     "qwen3": {**_QWEN, "head_dim": 8},
@@ -56,7 +55,14 @@ CONFIGS = {
     "stablelm": _LLAMA,
     "starcoder2": {**_LLAMA, "sliding_window": 6},
     "bart": {**_BART, "max_position_embeddings": 400, "scale_embedding": True, "forced_eos_token_id": None},
-    "t5": {"d_model": 32, "d_kv": 8, "d_ff": 48, "num_layers": 2, "num_heads": 4, "decoder_start_token_id": 1},
+    "t5": {
+        "d_model": 32,
+        "d_kv": 8,
+        "d_ff": 48,
+        "num_layers": 2,
+        "num_heads": 4,
+        "decoder_start_token_id": 1,
+    },
     "whisper": {
         **_BART,
         "num_mel_bins": 8,
@@ -65,7 +71,7 @@ CONFIGS = {
         "begin_suppress_tokens": None,
     },
     # Not among the captured families.
-    "gpt_neo": {**_PLAIN, "attention_types": [[["global", "local"], 1]], "window_size": 6},
+    "gpt_neo": {**_PLAIN, "num_layers": 2, "attention_types": [[["global", "local"], 1]], "window_size": 6},
     "qwen3_moe": {**_LLAMA, "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
 }
 
@@ -73,7 +79,9 @@ CONFIGS = {
 def auto_class(config):
     if config.model_type == "whisper":
         return transformers.AutoModelForSpeechSeq2Seq
-    return transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
+    return (
+        transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
+    )
 
 
 def load(path, **options):
@@ -86,7 +94,9 @@ def load(path, **options):
 
 @functools.cache
 def tokenizer(name):
-    loaded = transformers.AutoTokenizer.from_pretrained(name, padding_side="right" if name == FLAN else "left")
+    loaded = transformers.AutoTokenizer.from_pretrained(
+        name, padding_side="right" if name == FLAN else "left"
+    )
     loaded.pad_token = loaded.pad_token or loaded.eos_token
     return loaded
 

@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import functools
+import io
 import multiprocessing
 import os
 import pickle
@@ -50,7 +51,19 @@ def _serve(request):
     function, args, kwargs = pickle.loads(request)
     result = function(*args, **kwargs)
     assert not {"optimum.habana", "optimum_gen_hpu"} & sys.modules.keys()
-    return pickle.dumps(result)
+    buffer = io.BytesIO()
+    _HostPickler(buffer).dump(result)
+    return buffer.getvalue()
+
+
+class _HostPickler(pickle.Pickler):
+    def reducer_override(self, value):
+        """The emulator's strict mode takes a plainly unpickled tensor to be on the device."""
+        return (_on_host, (value.numpy(),)) if isinstance(value, torch.Tensor) else NotImplemented
+
+
+def _on_host(array):
+    return torch.from_numpy(array)
 
 
 load = functools.lru_cache(8)(models.load)
