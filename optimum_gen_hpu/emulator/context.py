@@ -28,6 +28,8 @@ class ThreadState(threading.local):
         self.call: Call | None = None
         self.stream: Stream | None = None
         self.pending_ops: list[int] = []
+        # The line that a compiled graph's current op was traced from. The stack no longer shows it.
+        self.traced_line: str | None = None
 
     @property
     def observed(self) -> bool:

@@ -20,13 +20,17 @@ def user_frame() -> FrameType:
     return frame
 
 
+def user_line() -> str:
+    frame = user_frame()
+    return thread.traced_line or f"{frame.f_code.co_filename}:{frame.f_lineno}"
+
+
 def refusal(what: object, why: str) -> EmulationError:
     """Build the error for `what`, and end the capture in progress, if any.
 
     The capture keeps the error, so a body that swallows it cannot leave half a graph behind.
     """
-    frame = user_frame()
-    error = EmulationError(f"{what} at {frame.f_code.co_filename}:{frame.f_lineno}: {why}")
+    error = EmulationError(f"{what} at {user_line()}: {why}")
     if thread.recorder is not None:
         thread.recorder.error = error
         thread.recorder = None

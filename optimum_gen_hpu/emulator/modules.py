@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from . import graphs, kernels, memory, metrics, optimum_habana, streams, wrappers
+from . import compiler, graphs, kernels, memory, metrics, optimum_habana, streams, wrappers
 from .device import device, is_lazy, mark_step
 from .errors import EmulationError
 
@@ -99,6 +99,7 @@ def install() -> None:
             _add_module(_ROOT + suffix, members)
         _link_hpu_module()
         kernels.register_ops()
+        compiler.register_on_first_use()
         optimum_habana.fix_on_import()
 
 

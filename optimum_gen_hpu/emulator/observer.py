@@ -132,22 +132,53 @@ _HANDLERS: dict[Any, Callable[[Any, Args, Kwargs], Any]] = {
 }
 
 
+def _push_modes() -> None:
+    # Pushed directly: entering a dispatch mode also sets flags that all threads share.
+    overrides._push_mode(_CallObserver())
+    _python_dispatch._push_mode(_OpObserver())
+
+
+def _pop_modes() -> None:
+    _remove(_OpObserver, _python_dispatch._pop_mode, _python_dispatch._push_mode)
+    _remove(_CallObserver, overrides._pop_mode, overrides._push_mode)
+
+
+def _remove(kind: type, pop: Callable[[], Any], push: Callable[[Any], None]) -> None:
+    """The caller may have entered modes of its own since ours was pushed."""
+    above = []
+    while not isinstance(mode := pop(), kind):
+        above.append(mode)
+    for mode in reversed(above):
+        push(mode)
+
+
 def start_observing() -> None:
     if not thread.observed:
         # Uploads that happened unobserved went unseen, so older host tags cannot be trusted.
         thread.scope = object()
     if not thread.observers:
-        # Pushed directly: entering a dispatch mode also sets flags that all threads share.
-        overrides._push_mode(_CallObserver())
-        _python_dispatch._push_mode(_OpObserver())
+        _push_modes()
     thread.observers += 1
 
 
 def stop_observing() -> None:
     thread.observers -= 1
     if not thread.observers:
-        _python_dispatch._pop_mode()
-        overrides._pop_mode()
+        _pop_modes()
+
+
+@contextmanager
+def hidden() -> Iterator[None]:
+    """Take the modes off torch's stacks, without ending strict mode."""
+    observers, thread.observers = thread.observers, 0
+    if observers:
+        _pop_modes()
+    try:
+        yield
+    finally:
+        if observers:
+            _push_modes()
+        thread.observers = observers
 
 
 @contextmanager
