@@ -85,7 +85,8 @@ class _Writer:
     def write_op(self, op: Op, check_int64: bool) -> None:
         arguments = [self.operand(arg) for arg in op.args]
         arguments += [f"{name}={self.operand(value)}" for name, value in op.kwargs.items()]
-        call = f"{self.operand(_BINDINGS.get(op.target, op.target))}({', '.join(arguments)})"
+        function = op.kernel or _BINDINGS.get(op.target, op.target)
+        call = f"{self.operand(function)}({', '.join(arguments)})"
         if check_int64 and _may_produce_int64(op):
             call = f"{self.operand(_checked)}({call}, {f'{op.target} at {op.source}'!r})"
         if any(op.results):

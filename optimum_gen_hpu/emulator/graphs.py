@@ -14,6 +14,7 @@ from .errors import refusal
 from .ir import Buffer, Layout, Program, Ref
 from .observer import start_observing, stop_observing
 from .recorder import Recorder
+from .tuning import tune
 
 
 def require_lazy_mode(what: str) -> None:
@@ -161,12 +162,12 @@ class HPUGraph:
     def _run(self, inputs: list[torch.Tensor]) -> None:
         refuse_nesting("HPUGraph.replay")
         program, checked = self._captured(), thread.strict
-        if checked not in self._compiled:
-            self._compiled[checked] = compile_program(program, check_int64=checked)
         device.flush()
         # Autocast's casts were recorded as ops, so it must not act a second time.
         with torch.inference_mode(), unobserved(), torch._C._DisableAutocast():
             self._check_not_freed(program, inputs)
+            if checked not in self._compiled:
+                self._compiled[checked] = compile_program(tune(program), check_int64=checked)
             self._compiled[checked](*inputs)
         device.launch()
         device.count("replays")

@@ -7,7 +7,7 @@ There are no view ops. An operand is one of:
 - a list of operands, or a frozen Python value.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -29,6 +29,20 @@ class Layout(NamedTuple):
     def over(self, storage: torch.UntypedStorage) -> torch.Tensor:
         window = torch.empty(0, dtype=self.dtype, device="cpu")
         return window.set_(storage, self.offset, self.size, self.stride)
+
+    def select_axes(self, axes: tuple[int, ...]) -> "Layout":
+        """Reorder the axes, and take index 0 of those left out."""
+        size, stride = (tuple(values[axis] for axis in axes) for values in (self.size, self.stride))
+        return self._replace(size=size, stride=stride)
+
+    def is_whole(self, size: tuple[int, ...]) -> bool:
+        """Whether this has the given size and reads its storage in order from the start."""
+        step = 1
+        for length, stride in zip(self.size[::-1], self.stride[::-1], strict=True):
+            if length != 1 and stride != step:
+                return False
+            step *= length
+        return self.size == size and self.offset == 0
 
 
 @dataclass(eq=False)
@@ -52,9 +66,14 @@ class Op:
     results: list[Buffer | None]
     # The caller's file and line, for errors that only show on replay.
     source: str
+    # Set by tuning: what to call with the operands in place of `target`. Its results have the same layouts.
+    kernel: Callable[..., Any] | None = None
+
+    def has_contiguous_result(self) -> bool:
+        return all(buffer and buffer.layout.is_whole(buffer.layout.size) for buffer in self.results)
 
     def operands(self) -> Iterator[Any]:
-        return _flatten([*self.args, *self.kwargs.values()])
+        return flatten([*self.args, *self.kwargs.values()])
 
 
 @dataclass
@@ -65,9 +84,15 @@ class Program:
     outputs: dict[Buffer, torch.Tensor] = field(default_factory=dict)
 
 
-def _flatten(operands: Iterable[Any]) -> Iterator[Any]:
+def layout_of(operand: Any) -> Layout | None:
+    if isinstance(operand, Ref):
+        return operand.layout
+    return Layout.of(operand) if isinstance(operand, torch.Tensor) else None
+
+
+def flatten(operands: Iterable[Any]) -> Iterator[Any]:
     for operand in operands:
         if isinstance(operand, list):
-            yield from _flatten(operand)
+            yield from flatten(operand)
         else:
             yield operand

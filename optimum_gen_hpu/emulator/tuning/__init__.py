@@ -1,0 +1,21 @@
+"""Rewrites a captured program to replay faster on a CPU. It runs after all the checks of a capture."""
+
+import os
+
+from ..ir import Program
+from .attention import share_heads
+from .products import choose_kernels
+from .redundancy import drop_dead_ops, merge_duplicates
+from .scalars import prebuild_scalars
+
+SWITCH = "OPTIMUM_GEN_HPU_REPLAY_TUNING"
+_PASSES = (merge_duplicates, share_heads, drop_dead_ops, prebuild_scalars, choose_kernels)
+
+
+def tune(program: Program) -> Program:
+    """Return an equivalent program. The one given is not modified."""
+    if os.environ.get(SWITCH) == "0":
+        return program
+    for rewrite in _PASSES:
+        program = rewrite(program)
+    return program
