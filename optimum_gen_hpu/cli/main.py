@@ -13,6 +13,7 @@ PROGRAM = "optimum-gen-hpu"
 
 COMMANDS = {
     "run": "Generate text from prompts and time it, with the flags of optimum-habana's run_generation.py.",
+    "doctor": "Show versions, device and mode, and test each assumption that we make of the runtime.",
 }
 
 

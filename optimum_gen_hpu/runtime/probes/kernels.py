@@ -1,0 +1,81 @@
+"""Intel's fused kernels against their formulas, in float32 and bfloat16."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..device import Runtime
+from .probe import expect, probe, upload
+
+_NO_FLASH = "generate(use_flash_attention=False), which is the default"
+_NO_FUSION = "none: models that use this kernel have no setting to avoid it"
+_TOLERANCES = {torch.float32: 5e-3, torch.bfloat16: 5e-2}
+_ROWS, _HEADS, _KEY_HEADS, _LENGTH, _SIZE = 2, 4, 2, 8, 64
+
+
+def _random(seed: int, *shape: int) -> np.ndarray:
+    """Multiples of 1/32 in [-1, 1], which bfloat16 holds exactly."""
+    return np.random.default_rng(seed).integers(-32, 33, shape) / 32
+
+
+def _upload_as(runtime: Runtime, dtype: torch.dtype, *arrays: np.ndarray) -> list[Tensor]:
+    return [upload(runtime, array).to(dtype) for array in arrays]
+
+
+def _attention(q: np.ndarray, k: np.ndarray, v: np.ndarray, visible: np.ndarray, scale: float) -> np.ndarray:
+    k, v = (np.repeat(states, _HEADS // _KEY_HEADS, axis=1) for states in (k, v))
+    weights = np.exp(q @ k.swapaxes(2, 3) * scale) * visible
+    return weights / weights.sum(3, keepdims=True) @ v
+
+
+def _states(queries: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    keys, values = (_random(seed, _ROWS, _KEY_HEADS, _LENGTH, _SIZE) for seed in (1, 2))
+    return _random(0, _ROWS, _HEADS, queries, _SIZE), keys, values
+
+
+@probe("FusedSDPA takes grouped-query heads, a scale and an additive mask.", _NO_FLASH)
+def fused_attention_masked(runtime: Runtime) -> None:
+    from habana_frameworks.torch.hpex.kernels import FusedSDPA
+
+    q, k, v = _states(queries=1)
+    visible = np.arange(_LENGTH) < np.array([3, _LENGTH]).reshape(_ROWS, 1, 1, 1)
+    for dtype, tolerance in _TOLERANCES.items():
+        mask = np.where(visible, 0, torch.finfo(dtype).min)
+        result = FusedSDPA.apply(*_upload_as(runtime, dtype, q, k, v, mask), 0.0, False, 0.25)
+        expect(str(dtype), result, _attention(q, k, v, visible, 0.25), tolerance)
+
+
+@probe("FusedSDPA with is_causal hides later keys.", _NO_FLASH)
+def fused_attention_causal(runtime: Runtime) -> None:
+    from habana_frameworks.torch.hpex.kernels import FusedSDPA
+
+    q, k, v = _states(queries=_LENGTH)
+    for dtype, tolerance in _TOLERANCES.items():
+        result = FusedSDPA.apply(*_upload_as(runtime, dtype, q, k, v), None, 0.0, True, None)
+        expect(str(dtype), result, _attention(q, k, v, np.tri(_LENGTH), _SIZE**-0.5), tolerance)
+
+
+@probe("FusedRMSNorm divides by the root mean square and multiplies by the weight.", _NO_FUSION)
+def fused_rms_norm(runtime: Runtime) -> None:
+    from habana_frameworks.torch.hpex.normalization import FusedRMSNorm
+
+    states, weight, epsilon = _random(0, _ROWS, _LENGTH, _SIZE), _random(1, _SIZE), 0.125
+    expected = weight * states / np.sqrt((states**2).mean(2, keepdims=True) + epsilon)
+    for dtype, tolerance in _TOLERANCES.items():
+        result = FusedRMSNorm.apply(*_upload_as(runtime, dtype, states, weight), epsilon)
+        expect(str(dtype), result, expected, tolerance)
+
+
+@probe("The fused rotary embedding rotates halves, at each row's own positions.", _NO_FUSION)
+def fused_rotary(runtime: Runtime) -> None:
+    from habana_frameworks.torch.hpex.kernels import RotaryPosEmbeddingHelperV2
+
+    states, positions = _random(0, _ROWS, _HEADS, 2, _SIZE), np.array([[0, 1], [5, 6]])
+    cos, sin = (np.tile(_random(seed, 1, 1, _LENGTH, _SIZE // 2), 2) for seed in (1, 2))
+    first, second = np.split(states, 2, axis=3)
+    turned = np.concatenate([-second, first], axis=3)
+    expected = states * cos[0, 0, positions][:, None] + turned * sin[0, 0, positions][:, None]
+    for dtype, tolerance in _TOLERANCES.items():
+        tensors = _upload_as(runtime, dtype, states, cos, sin)
+        result = RotaryPosEmbeddingHelperV2.apply(*tensors, upload(runtime, positions, np.int64))
+        expect(str(dtype), result, expected, tolerance)

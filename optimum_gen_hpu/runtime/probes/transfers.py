@@ -1,0 +1,85 @@
+"""Copies between host and device, and the figures that the bridge reports."""
+
+import habana_frameworks.torch.core as htcore
+import numpy as np
+import torch
+
+from ..device import Runtime
+from .probe import NO_SETTING, as_graph, expect, metric, probe, require, upload
+
+_MEBIBYTE = 2**20
+
+
+@probe("Integers, floats and flags come back from the device unchanged.", NO_SETTING)
+def round_trip(runtime: Runtime) -> None:
+    samples = {
+        np.int64: [0, -1, 2**24 + 1, 2**31 - 1],
+        np.int32: [0, -1, 2**24 + 1, -(2**31)],
+        np.float32: [0.0, -1.5, 2.0**-100, -np.inf],
+        np.bool_: [True, False],
+    }
+    for dtype, values in samples.items():
+        expect(dtype.__name__, upload(runtime, values, dtype), values)
+
+
+@probe("A non-blocking copy has landed once its event has, even with later steps queued.", NO_SETTING)
+def readback_order(runtime: Runtime) -> None:
+    # Large, so that a copy which the event does not cover is still under way when it is read.
+    size, steps = _MEBIBYTE // 4, 8
+    counter = upload(runtime, np.zeros(size), np.int32)
+    step = as_graph(runtime, lambda: counter.add_(1) * 2)
+    pending = []
+    for _ in range(steps):
+        pending.append(runtime.start_read([step()]))
+    for number, readback in enumerate(pending, 1):
+        expect(f"the copy of step {number}", readback.wait()[0].copy(), np.full(size, 2 * number))
+
+
+@probe(
+    "A weight's data_ptr() stays the same while it is only read, and changes when its data is replaced.",
+    "generate(hpu_graphs=False). If the address merely stays the same, call disable(model) and "
+    "enable(model) after replacing a weight",
+)
+def weight_addresses(runtime: Runtime) -> None:
+    layer = torch.nn.Linear(4, 4, bias=False).to(runtime.device)
+    before = layer.weight.data_ptr()
+    step = as_graph(runtime, lambda x: layer(x))
+    for _ in range(2):
+        step(upload(runtime, np.ones((1, 4)))).cpu()
+    require(layer.weight.data_ptr() == before, "the address moved, so each call would capture again")
+    layer.weight.data = upload(runtime, np.eye(4))
+    require(layer.weight.data_ptr() != before, "new data has the old address, so old graphs would be kept")
+
+
+@probe(
+    "The graph_compilation metric counts new work, and not repeated work.",
+    "none needed for generate(), but the no_recompilation probe then proves nothing",
+)
+def compilation_metric(runtime: Runtime) -> None:
+    # A constant that no cache of recipes, in memory or on disk, is likely to have seen.
+    limit = float(np.random.default_rng().uniform(1, 2))
+    step = as_graph(runtime, lambda x: (x * x).clamp(max=limit).sum(0))
+    values = upload(runtime, np.ones((3, 7)))
+    totals = [metric(runtime, "graph_compilation")["TotalNumber"]]
+    for _ in range(4):
+        step(values)
+        if runtime.mode == "lazy":
+            htcore.mark_step()
+        totals.append(metric(runtime, "graph_compilation")["TotalNumber"])
+    require(totals[1] > totals[0], "new work was not counted")
+    require(totals[-1] == totals[-2], "repeated work was compiled again")
+
+
+@probe(
+    "The memory functions report a limit, and use within it.",
+    "none: the memory figures that are printed, and sizes derived from them, will be wrong",
+)
+def memory_figures(runtime: Runtime) -> None:
+    held = upload(runtime, np.ones(_MEBIBYTE // 4))
+    runtime.synchronize()
+    stats = runtime.memory_stats()
+    used, peak, limit = stats["InUse"], stats["MaxInUse"], stats["Limit"]
+    require(held.nbytes <= used <= peak <= limit, f"InUse is {used}, MaxInUse {peak} and Limit {limit}")
+    require(
+        0 < runtime.free_memory() < limit, f"{runtime.free_memory()} of {limit} bytes are said to be free"
+    )
