@@ -5,8 +5,10 @@ import gc
 import pytest
 import torch
 
+import optimum_gen_hpu
 from optimum_gen_hpu.emulator import tuning
-from optimum_gen_hpu.emulator.tuning import budget, onednn, watch, weights
+from optimum_gen_hpu.emulator.tuning import budget, half, onednn, watch, weights
+from tests.support.models import load, save_tiny
 
 pytestmark = [pytest.mark.emulator, pytest.mark.skipif(not onednn.available(), reason="needs oneDNN")]
 WIDTH = 256
@@ -63,6 +65,46 @@ def test_every_graph_sees_a_changed_weight(graphed, layer, packed, change):
     CHANGES[change](layer)
     for check in checks:
         check()
+
+
+@pytest.fixture
+def narrow(layer):
+    """A layer as it is when loaded from a bfloat16 checkpoint."""
+    if not half._works():
+        pytest.skip("needs FBGEMM")
+    layer.weight[0, :2] = torch.tensor([3e-9, 0.0])
+    return layer.bfloat16().float()
+
+
+@pytest.mark.parametrize("rows", [1, 4])
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_change_to_a_16_bit_weight_is_seen(graphed, narrow, packed, change, rows):
+    check = graphed(narrow, rows)
+    assert packed() == 0.5
+    CHANGES[change](narrow)
+    check()
+
+
+def test_a_16_bit_copy_is_exact(narrow):
+    rows = torch.eye(WIDTH) * 1.2345678
+    assert half.pack(narrow.weight)(rows).equal(rows @ narrow.weight.t())
+
+
+@pytest.mark.parametrize("value", [0.1, 2.0**-60, 2.0**20, float("inf"), float("nan")])
+def test_one_element_that_does_not_fit_rules_out_16_bits(narrow, value):
+    narrow.weight[-1, -1] = value
+    assert half.pack(narrow.weight) is None
+
+
+def test_one_row_does_not_copy_a_float32_weight(graphed, layer, packed):
+    check = graphed(layer, 1)
+    check()
+    assert packed() == 0
+
+
+def test_a_weight_can_be_resized_once_its_graphs_are_gone(graphed, layer):
+    graphed(layer)
+    assert layer.weight.data.resize_(2 * WIDTH, WIDTH).fill_(1).all()
 
 
 def test_a_peft_merge_is_seen(hpu, layer, packed):
@@ -137,13 +179,14 @@ def test_copies_take_at_most_half_of_free_memory(graphed, packed, monkeypatch):
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
-def test_greedy_tokens_do_not_change(tiny, device, packed, monkeypatch, family):
+def test_greedy_tokens_do_not_change(tmp_path, device, packed, monkeypatch, family):
     ids = torch.arange(3, 19).view(2, 8).to(device)
     options = {"attention_mask": torch.ones_like(ids), "min_new_tokens": 8, "max_new_tokens": 8}
-    model = tiny(family, hidden_size=WIDTH)
+    save_tiny(tmp_path, family, {"hidden_size": WIDTH})
+    model, plain = (optimum_gen_hpu.enable(load(tmp_path)) for _ in range(2))
     for parameter in model.parameters():
         parameter.data = parameter.data.clone()  # off the mapped checkpoint
     tuned = model.generate(ids, **options)
     assert packed() > 0
     monkeypatch.setenv(tuning.SWITCH, "0")
-    assert tuned.equal(tiny(family, hidden_size=WIDTH).generate(ids, **options))
+    assert tuned.equal(plain.generate(ids, **options))

@@ -4,17 +4,20 @@ from functools import cache
 
 import torch
 
+from .kernel import Kernel
+
 # Only a hint for the choice of layout. A packed weight serves any number of rows.
 _TYPICAL_ROWS = 8
 
 
-def pack(weight: torch.Tensor) -> torch.Tensor:
-    return torch.ops.mkldnn._reorder_linear_weight.default(weight, _TYPICAL_ROWS)
+def pack(weight: torch.Tensor) -> Kernel:
+    return in_place(torch.ops.mkldnn._reorder_linear_weight.default(weight, _TYPICAL_ROWS))
 
 
-def linear(rows: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-    """The weight is (outputs, inputs), packed or not."""
-    return torch.ops.mkldnn._linear_pointwise.default(rows, weight, bias, "none", [], "")
+def in_place(weight: torch.Tensor) -> Kernel:
+    """The weight is (outputs, inputs)."""
+    linear = torch.ops.mkldnn._linear_pointwise.default
+    return lambda rows, bias=None: linear(rows, weight, bias, "none", [], "")
 
 
 def available() -> bool:
@@ -28,7 +31,7 @@ def _works() -> bool:
     weight = torch.arange(64, dtype=torch.float32, device="cpu").view(8, 8)
     rows, bias = weight[:2].clone(), weight[0].clone()
     try:
-        forms = (weight, weight.t().contiguous().t(), pack(weight))
-        return all(linear(rows, form, bias).equal(rows @ weight.t() + bias) for form in forms)
+        kernels = (in_place(weight), in_place(weight.t().contiguous().t()), pack(weight))
+        return all(kernel(rows, bias).equal(rows @ weight.t() + bias) for kernel in kernels)
     except (AttributeError, RuntimeError, TypeError):
         return False

@@ -1,19 +1,18 @@
 """Faster kernels for products with a large float32 weight."""
 
-from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import torch
 
 from ..ir import Op, Program, layout_of
-from . import onednn
+from . import onednn, split
 from .effects import FOREIGN, memory_of, written_by
 from .weights import Weight
 
 aten = torch.ops.aten
-# Below this, the fixed cost of either kernel is more than it saves.
+# Below this, the fixed cost of these kernels is more than it saves.
 MIN_ELEMENTS = 2**16
-Kernel = Callable[..., torch.Tensor]
 
 
 def choose_kernels(program: Program) -> Program:
@@ -46,36 +45,10 @@ def _count_rows(operand: object) -> int:
 
 def _choose(op: Op) -> Op:
     *bias, rows, matrix = op.args
-    kernel = _split_kernel(matrix) if _count_rows(rows) == 1 else None
-    if kernel is None and onednn.available():
-        kernel = Weight.shared(matrix.t()).multiply
-    return replace(op, args=[rows, *bias], kernel=kernel) if kernel else op
-
-
-def _split_kernel(matrix: torch.Tensor) -> Kernel | None:
-    """One row is bound by memory bandwidth, and MKL may give it one thread. A batch of slices gets all."""
-    parts = torch.get_num_threads()
-    by_inputs = matrix.is_contiguous()
-    if parts == 1 or matrix.shape[0 if by_inputs else 1] % parts:
-        return None
-    return _split_inputs(matrix, parts) if by_inputs else _split_outputs(matrix, parts)
-
-
-def _split_inputs(matrix: torch.Tensor, parts: int) -> Kernel:
-    slices = matrix.view(parts, -1, matrix.shape[1])
-
-    def multiply(row: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
-        product = torch.bmm(row.view(parts, 1, -1), slices).sum(0)
-        return product if bias is None else product.add_(bias)
-
-    return multiply
-
-
-def _split_outputs(matrix: torch.Tensor, parts: int) -> Kernel:
-    slices = matrix.t().view(parts, -1, matrix.shape[0]).mT
-
-    def multiply(row: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
-        product = torch.bmm(row.expand(parts, 1, -1), slices).view(1, -1)
-        return product if bias is None else product.add_(bias)
-
-    return multiply
+    many_rows = _count_rows(rows) > 1
+    in_place = None if many_rows else split.in_place(matrix)
+    if not onednn.available():
+        return replace(op, args=[rows, *bias], kernel=in_place) if in_place else op
+    weight = Weight.shared(matrix.t(), many_rows)
+    kernel = partial(weight.multiply, in_place or onednn.in_place(matrix.t()))
+    return replace(op, args=[rows, *bias], kernel=kernel)

@@ -33,6 +33,11 @@ class Watch:
             return False
         return True
 
+    def disarm(self, tensor: torch.Tensor) -> None:
+        """torch fails an internal assertion if a marked storage is resized and then written."""
+        if _is_marked(tensor):
+            tensor.untyped_storage().data_ptr()
+
 
 def can_watch(tensor: torch.Tensor) -> bool:
     """Not memory that others can write behind torch's back: mapped files, shared memory, NumPy arrays."""
