@@ -7,13 +7,17 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from .engine.engine import Engine
     from .generation.enable import disable, enable
     from .generation.hpu_mixin import HpuGenerationMixin  # noqa: F401
     from .generation.mixin import StaticGenerationMixin
+    from .params import SamplingParams
     from .runtime import init
 
 _HOMES = {
     "init": ".runtime",
+    "Engine": ".engine.engine",
+    "SamplingParams": ".params",
     "enable": ".generation.enable",
     "disable": ".generation.enable",
     "StaticGenerationMixin": ".generation.mixin",
@@ -21,7 +25,7 @@ _HOMES = {
 }
 
 # HpuGenerationMixin needs optimum-habana, so `import *` leaves it out.
-__all__ = ["StaticGenerationMixin", "disable", "enable", "init"]
+__all__ = ["Engine", "SamplingParams", "StaticGenerationMixin", "disable", "enable", "init"]
 
 
 def __getattr__(name: str) -> Any:

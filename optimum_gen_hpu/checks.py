@@ -1,9 +1,12 @@
 """Checks of single option values. Each error names the option."""
 
 import math
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Mapping
 from numbers import Integral, Real
 from typing import Any
+
+import numpy as np
 
 
 def integer(name: str, value: Any, low: int, high: float = math.inf) -> int:
@@ -50,6 +53,20 @@ def token_ids(name: str, values: Any, vocab_size: float = math.inf) -> tuple[int
     return ids
 
 
+def id_list(ids: Any) -> list[int]:
+    """A config's id, list of ids or None as a list, unchecked."""
+    return [] if ids is None else np.ravel(ids.tolist() if hasattr(ids, "tolist") else ids).tolist()
+
+
+def logit_bias(biases: Any, vocab_size: float = math.inf) -> dict[int, float]:
+    if not isinstance(biases, Mapping | None):
+        raise ValueError("`logit_bias` must map token ids to numbers.")
+    ids = token_ids("logit_bias", list(biases or ()), vocab_size)
+    return {
+        token: bias("logit_bias", value) for token, value in zip(ids, (biases or {}).values(), strict=True)
+    }
+
+
 def strings(name: str, values: Any) -> tuple[str, ...]:
     """One string, several or None, as a tuple."""
     if values is None:
@@ -58,6 +75,8 @@ def strings(name: str, values: Any) -> tuple[str, ...]:
         values = [values]
     if not isinstance(values, list | tuple) or not all(isinstance(text, str) and text for text in values):
         raise ValueError(f"`{name}` must be a non-empty string or a list of them.")
+    if any(re.search("[\ud800-\udfff]", text) for text in values):
+        raise ValueError(f"`{name}` is not valid Unicode: it holds half of a surrogate pair.")
     return tuple(values)
 
 

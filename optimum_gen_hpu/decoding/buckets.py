@@ -18,10 +18,11 @@ class Buckets:
     step: int = -1  # positive: lengths are its multiples
     max_length: int | None = None
     max_rows: int | None = None
+    powers_of_two: bool = False  # fewer buckets, for when all of them are warmed up
 
     def rows(self, count: int) -> int:
         """1, 2, 4, 8, 12, 16, 24, 32, 48, ..."""
-        return min(doubling(count, 1, halves_after=8), self.max_rows or 2 * count)
+        return min(self._double(count, first=1, halves_after=8), self.max_rows or 2 * count)
 
     def prompt(self, tokens: int) -> int:
         """32, 64, 128, 192, 256, 384, 512, 768, ..."""
@@ -32,8 +33,15 @@ class Buckets:
         return self._round(tokens, first=128, halves_after=256)
 
     def _round(self, tokens: int, first: int, halves_after: int) -> int:
-        size = -(-tokens // self.step) * self.step if self.step > 0 else doubling(tokens, first, halves_after)
+        size = (
+            -(-tokens // self.step) * self.step
+            if self.step > 0
+            else self._double(tokens, first, halves_after)
+        )
         return min(size, self.max_length or size)
+
+    def _double(self, size: int, first: int, halves_after: int) -> int:
+        return doubling(size, first) if self.powers_of_two else doubling(size, first, halves_after)
 
 
 def all_buckets(bucket: Callable[[int], int], largest: int) -> list[int]:

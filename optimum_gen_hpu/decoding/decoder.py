@@ -19,6 +19,7 @@ from ..runtime import Counters
 from ..runtime.device import Readback, Runtime
 from ..runtime.graphs import GraphCache
 from .row import Row, Variant
+from .shapes import Chunk, Shape
 from .state import State
 from .step import Chooser, Finish, Hooks
 from .stop_strings import StopAutomaton
@@ -33,23 +34,6 @@ class Plan:
     sample_in_graph: bool = True
     hooks: Hooks | None = None
     counters: Counters = field(default_factory=Counters)
-
-
-class Chunk(NamedTuple):
-    """Part of a prompt. The last part yields the row's first token, so insert the row before it."""
-
-    slot: int
-    tokens: Sequence[int]
-    start: int = 0
-    is_last: bool = True
-
-
-class Shape(NamedTuple):
-    """Bucketed sizes of a pass."""
-
-    rows: int
-    length: int  # cache columns attended over
-    width: int = 1  # tokens fed per row
 
 
 class Token(NamedTuple):
@@ -101,8 +85,8 @@ class Decoder:
         self.bytes = cache_bytes(runtime, adapter, slots, capacity + source_length)
         if self.bytes > runtime.free_memory():
             raise MemoryError(
-                f"A KV cache of {slots} rows x {capacity} tokens needs {self.bytes / 2**30:.2f} GiB, but only "
-                f"{runtime.free_memory() / 2**30:.2f} GiB is free. Use fewer rows or fewer tokens."
+                f"A KV cache of {slots} rows x {capacity} tokens needs {self.bytes / 2**30:.2f} GiB, "
+                f"but only {runtime.free_memory() / 2**30:.2f} GiB is free. Use fewer rows or fewer tokens."
             )
         self.graphs = GraphCache(graph_limit)
         self._passes = _Passes(runtime, adapter, slots, capacity, source_length)
@@ -118,9 +102,15 @@ class Decoder:
         with self._runtime.launch():
             self._state.release(slot)
 
-    def erase(self, slot: int) -> None:
+    def copy_prefix(self, source: int, target: int, count: int, length: int) -> None:
+        """Copy the keys and values of `count` tokens to another slot. `length` is that count's bucket."""
         with self._runtime.launch():
-            self._passes.cache.erase(self._runtime.upload(np.array([slot], np.int64)))
+            numbers = (self._runtime.upload(np.array([n], np.int64)) for n in (source, target, count))
+            self._passes.cache.copy(*numbers, length=length)
+
+    def erase(self, slot: int) -> None:
+        """A mask hides stale keys and values, but not a stale NaN."""
+        self.copy_prefix(slot, slot, 0, self.capacity)
 
     def use_stop_strings(self, automaton: StopAutomaton) -> None:
         with self._runtime.launch():

@@ -20,6 +20,7 @@ _PARENT_ONLY = (
     "prefill_chunk_size",
     "is_assistant",
 )
+_NUMBERS = ("max_new_tokens", "num_beams", "num_return_sequences", "top_k", "penalty_alpha")
 _NAMED = (*compat.GENERATE_PARAMETERS, "tokenizer", "assistant_tokenizer", "trust_remote_code")
 
 
@@ -59,6 +60,9 @@ def parse_call(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Cal
     named = {name: value for name, value in named.items() if value is not None}
     given = named.get("generation_config")
     options = take_options(kwargs, [given, model.generation_config])
+    for name in _NUMBERS:  # transformers compares these while merging, and its TypeError would not name them
+        if isinstance(kwargs.get(name), str):
+            raise ValueError(f"`{name}` must be a number, but is the string {kwargs[name]!r}.")
     merging = {name: named[name] for name in ("use_model_defaults",) if name in named}
     config, rest = scratch_copy(model)._prepare_generation_config(given, **merging, **kwargs)
     inputs = {name: value for name, value in rest.items() if value is not None}

@@ -10,6 +10,7 @@ from typing import Any
 from torch import Tensor
 from transformers.generation import GenerationMode
 
+from ..checks import id_list
 from ..models import families, unpatched
 from ..models.adapter import bypass_graph_wrappers, is_graph_wrapped
 from ..models.overrides import Overrides
@@ -19,7 +20,6 @@ from .call import Call, scratch_copy
 from .job import Job
 from .options import Options
 from .outside import with_extras
-from .prompts import id_list
 from .rows import IN_GRAPH
 from .stats import GenerationStats
 

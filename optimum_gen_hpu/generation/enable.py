@@ -3,11 +3,9 @@
 import functools
 from typing import Any, TypeVar
 
-from transformers import PreTrainedModel
-from transformers.generation import GenerationMixin
-
 from .. import runtime
 from ..models.families import is_gaudi_class
+from ..models.select import generating_model
 from .mixin import SESSION, StaticGenerationMixin
 
 Model = TypeVar("Model")
@@ -15,7 +13,7 @@ Model = TypeVar("Model")
 
 def enable(model: Model) -> Model:
     """Make this model's `generate()` use the static step. Changes it in place and returns it."""
-    target = _generating_model(model)
+    target = generating_model(model)
     runtime.current()
     if not isinstance(target, StaticGenerationMixin):
         target.__class__ = _with_mixin(type(target), is_gaudi_class(target))
@@ -24,22 +22,13 @@ def enable(model: Model) -> Model:
 
 def disable(model: Model) -> Model:
     """Undo `enable`, and free the model's KV caches and graphs."""
-    target = _generating_model(model)
+    target = generating_model(model)
     original = vars(type(target)).get("_original_class")
     if original is not None:
         target.free_generation_cache()
         del vars(target)[SESSION]
         target.__class__ = original
     return model
-
-
-def _generating_model(model: Any) -> Any:
-    """PEFT's and torch.compile's wrappers forward `generate()` to the model inside them."""
-    inner = getattr(model, "_orig_mod", model)
-    inner = inner.get_base_model() if hasattr(inner, "get_base_model") else inner
-    if not isinstance(inner, PreTrainedModel) or not isinstance(inner, GenerationMixin):
-        raise TypeError(f"Expected a transformers model that can generate, but got a {type(model).__name__}.")
-    return inner
 
 
 @functools.cache

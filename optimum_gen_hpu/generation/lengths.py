@@ -25,8 +25,8 @@ def max_new_tokens(model: Any, call: Call, prompts: Prompts) -> int:
         new = checks.integer("max_length", config.max_length, 1) - width
         if new < 1:
             raise ValueError(
-                f"The prompt has {width} tokens, which leaves no room within `max_length={config.max_length}`. "
-                "Set `max_new_tokens`."
+                f"The prompt has {width} tokens, which leaves no room within "
+                f"`max_length={config.max_length}`. Set `max_new_tokens`."
             )
     _check_positions(model, prompts, longest, new)
     return new
@@ -42,5 +42,6 @@ def _check_positions(model: Any, prompts: Prompts, longest: int, new: int) -> No
         )
     if prompts.source and model.main_input_name == "input_ids" and max(prompts.source.lengths) > limit:
         raise ValueError(
-            f"The encoder's input of {max(prompts.source.lengths)} tokens exceeds the model's {limit} positions."
+            f"The encoder's input of {max(prompts.source.lengths)} tokens exceeds "
+            f"the model's {limit} positions."
         )

@@ -7,8 +7,9 @@ from typing import Any
 import torch
 
 from ..decoding.buckets import Buckets
-from ..decoding.decoder import Chunk, Decoder, Plan, Result, Shape
+from ..decoding.decoder import Decoder, Plan, Result
 from ..decoding.row import Variant
+from ..decoding.shapes import Chunk, Shape
 from ..models.adapter import Adapter
 from ..runtime.device import Runtime
 from .collector import Collector

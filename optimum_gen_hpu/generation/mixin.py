@@ -38,8 +38,7 @@ class StaticGenerationMixin(GenerationMixin):
         started, runtime = time.perf_counter(), runtimes.current()
         call = parse_call(self, args, kwargs)
         options = parse_options(call.options, runtime.mode == "lazy", self._session.notices)
-        if self.device.type != runtime.device.type:
-            raise ValueError(f"The model is on {self.device}. Move it first: model.to(runtime.device).")
+        runtime.check_holds(self)
         reason = why_not_static(self) or call.why_not_static(self)
         if reason is None:
             with self._session.exclusive():
@@ -68,8 +67,7 @@ class StaticGenerationMixin(GenerationMixin):
     def _generate_static(self, job: Job, runtime: Runtime, stats: GenerationStats, started: float) -> Any:
         session, options = self._session, job.options
         adapter = session.adapter(self, runtime)
-        for name in adapter.refused_options(options.model):
-            raise ValueError(f"`{name}` is not supported for {type(self).__name__}.")
+        adapter.check_options(options.model)
         for name in job.outside.names():
             session.notices.say(f"{name} runs outside the graph, which makes the host wait for every token.")
         policy = {"hpu_graphs": options.hpu_graphs, "limit_hpu_graphs": options.limit_hpu_graphs}

@@ -8,7 +8,7 @@ from typing import Any
 from .. import checks
 from ..models.adapter import ModelOptions
 from ..notices import Notices
-from ..sampling.logprobs import MAX_LOGPROBS
+from ..params import MAX_LOGPROBS
 
 
 @dataclass(frozen=True)
@@ -99,7 +99,5 @@ def _check_values(options: Options) -> None:
     checks.number("presence_penalty", options.presence_penalty, -2, 2)
     if options.logprobs is not None:
         checks.integer("logprobs", options.logprobs, 0, MAX_LOGPROBS)
-    if not isinstance(options.logit_bias, Mapping | None):
-        raise ValueError("`logit_bias` must map token ids to numbers.")
     if not isinstance(options.iteration_times, list | None):
         raise ValueError("`iteration_times` must be a list.")

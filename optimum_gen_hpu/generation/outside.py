@@ -11,13 +11,14 @@ import torch
 from torch import Tensor
 from transformers import generation as hf
 
+from ..checks import id_list
 from ..decoding.row import Row
 from ..decoding.step import Hooks
 from ..runtime import Counters
 from ..runtime.device import Runtime
 from ..sampling.rules import Rule
 from .call import Call
-from .prompts import Prompts, Ragged, id_list
+from .prompts import Prompts, Ragged
 from .rows import IN_GRAPH
 
 # Where transformers' rarer processors stand in relation to the step's own. The rest stand in the middle.

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from .. import checks, compat
+from ..checks import id_list
 from ..runtime import Counters
 from ..runtime.device import Runtime
 from .call import Call
@@ -80,10 +81,6 @@ def pad_id(config: Any) -> int:
         if ids := id_list(candidate):
             return ids[0]
     return 0
-
-
-def id_list(ids: Any) -> list[int]:
-    return [] if ids is None else np.ravel(ids.tolist() if isinstance(ids, Tensor) else ids).tolist()
 
 
 def _named_tensors(model: Any, call: Call) -> dict[str, Tensor]:

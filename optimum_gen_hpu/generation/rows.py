@@ -4,12 +4,12 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from .. import checks, compat
+from .. import checks
 from ..decoding.row import Row
 from ..sampling.draw import fresh_seed
-from ..sampling.rules import BAN, BIAS, FORCE, Rule
+from ..sampling.rules import BAN, BIAS, FORCE, Rule, sequence_rule
 from .options import Options
-from .prompts import Prompts, id_list
+from .prompts import Prompts
 
 # The config's options that the step computes, each with the processor that transformers builds for it.
 IN_GRAPH = {
@@ -66,7 +66,7 @@ class RowBuilder:
 
     def _known(self, name: str) -> list[int]:
         """Here an id outside the vocabulary is no mistake: -1 is a common way to say "none"."""
-        ids = [checks.integer(name, token, -(2**31)) for token in id_list(getattr(self._config, name))]
+        ids = [checks.integer(name, token, -(2**31)) for token in checks.id_list(getattr(self._config, name))]
         return [token for token in ids if 0 <= token < self._vocab_size]
 
     def _sampling(self) -> dict[str, Any]:
@@ -111,8 +111,8 @@ class RowBuilder:
             raise ValueError("`sequence_bias` must pair lists of token ids with numbers.") from None
         for ids, bias in biases.items():
             yield self._sequence_rule("sequence_bias", ids, BIAS, checks.bias("sequence_bias", bias))
-        for token, bias in (self._options.logit_bias or {}).items():
-            yield self._sequence_rule("logit_bias", [token], BIAS, checks.bias("logit_bias", bias))
+        for token, bias in checks.logit_bias(self._options.logit_bias, self._vocab_size).items():
+            yield Rule(token, BIAS, bias)
 
     def _bad_words(self) -> Iterator[Rule]:
         words = self._config.bad_words_ids or []
@@ -125,9 +125,7 @@ class RowBuilder:
     def _sequence_rule(self, name: str, ids: Sequence[int], kind: int, bias: float = 0.0) -> Rule:
         if not ids:
             raise ValueError(f"`{name}` holds an empty sequence.")
-        *prefix, token = checks.token_ids(name, ids, self._vocab_size)
-        start = len(prefix) + compat.BIAS_EXTRA_CONTEXT if prefix else 0
-        return Rule(token, kind, bias, tuple(prefix), start)
+        return sequence_rule(checks.token_ids(name, ids, self._vocab_size), kind, bias)
 
     def _timed_rules(self, length: int, fed: int) -> Iterator[Rule]:
         """The rules that depend on where the row's prompt ends."""

@@ -45,6 +45,10 @@ class Adapter(abc.ABC):
         """The names of those that are on but that this model cannot honour."""
         return options.kernel_options()
 
+    def check_options(self, options: ModelOptions) -> None:
+        for name in self.refused_options(options):
+            raise ValueError(f"`{name}` is not supported for {type(self.model).__name__}.")
+
     @functools.cached_property
     def cache_shapes(self) -> list[LayerShape]:
         """Found by running one token."""

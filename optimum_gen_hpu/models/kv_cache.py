@@ -59,15 +59,15 @@ class KVCache:
         """One of `layers` as [slots, heads, capacity, size]."""
         return flat[:-1].view(self.slots, -1, self.capacity, flat.shape[1])
 
-    def erase(self, slot: Tensor) -> None:
-        """Zero one slot, given as a [1] tensor. A mask hides stale values, but not a stale NaN."""
-        for layer in self.layers:
+    def copy(self, source: Tensor, target: Tensor, count: Tensor, length: int) -> None:
+        """Copy a slot's first `count` columns, and zero the rest up to `length`. The tensors are [1]."""
+        columns = torch.arange(length, device=source.device)
+        for layer, shape in zip(self.layers, self.shapes, strict=True):
+            lanes = target * shape.heads + torch.arange(shape.heads, device=source.device)
+            cells = (lanes[:, None] * self.capacity + columns).flatten()
             for flat in layer:
-                flat.index_fill_(0, self._cells_of(slot, flat), 0)
-
-    def _cells_of(self, slot: Tensor, flat: Tensor) -> Tensor:
-        cells = (flat.shape[0] - 1) // self.slots
-        return slot * cells + torch.arange(cells, device=flat.device)
+                kept = self.rows(flat)[:, :, :length].index_select(0, source)
+                flat.index_copy_(0, cells, kept.masked_fill(columns[:, None] >= count, 0).flatten(0, 2))
 
 
 class CacheAccess:

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from transformers import GenerationMixin, PreTrainedModel
+
 from . import families
 from .adapter import Adapter
 from .gaudi import GaudiAdapter
@@ -38,3 +40,12 @@ def make_adapter(model: Any) -> Adapter:
     if not families.is_gaudi_class(model):
         return StockAdapter(model)
     return GaudiAdapter(model) if families.gaudi_forward_is_right(model) else StockAdapter(stock_twin(model))
+
+
+def generating_model(model: Any) -> Any:
+    """PEFT's and torch.compile's wrappers forward `generate()` to the model inside them."""
+    inner = getattr(model, "_orig_mod", model)
+    inner = inner.get_base_model() if hasattr(inner, "get_base_model") else inner
+    if not isinstance(inner, PreTrainedModel) or not isinstance(inner, GenerationMixin):
+        raise TypeError(f"Expected a transformers model that can generate, but got a {type(model).__name__}.")
+    return inner

@@ -3,6 +3,7 @@
 import contextlib
 import threading
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import habana_frameworks.torch.core as htcore
 import habana_frameworks.torch.hpu as hpu
@@ -57,6 +58,10 @@ class Runtime:
             yield
             if self.mode == "lazy":
                 htcore.mark_step()
+
+    def check_holds(self, model: Any) -> None:
+        if model.device.type != self.device.type:
+            raise ValueError(f"The model is on {model.device}. Move it first: model.to(runtime.device).")
 
     def upload(self, values: np.ndarray | torch.Tensor, device: torch.device | None = None) -> torch.Tensor:
         host = torch.from_numpy(np.ascontiguousarray(values)) if isinstance(values, np.ndarray) else values

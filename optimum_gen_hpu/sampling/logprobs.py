@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-MAX_LOGPROBS = 20
+from ..params import MAX_LOGPROBS
 
 
 def top_logprobs(logits: Tensor, chosen: Tensor) -> tuple[Tensor, Tensor]:

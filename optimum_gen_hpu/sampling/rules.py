@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .. import compat
 from .ngrams import recent_tokens
 
 NEVER = 2**30  # a length that no history reaches, and that fits 32 bits
@@ -27,6 +28,12 @@ class Rule(NamedTuple):
     prefix: tuple[int, ...] = ()
     start: int = 0
     end: int = NEVER
+
+
+def sequence_rule(ids: Sequence[int], kind: int, bias: float = 0.0) -> Rule:
+    """A rule on the last of `ids`, for when the history ends with the others."""
+    *prefix, token = ids
+    return Rule(token, kind, bias, tuple(prefix), len(prefix) + compat.BIAS_EXTRA_CONTEXT if prefix else 0)
 
 
 def pack_rules(rules: Sequence[Rule], count: int, width: int) -> tuple[np.ndarray, np.ndarray]:

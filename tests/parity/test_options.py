@@ -8,7 +8,7 @@ import scipy.stats
 import torch
 
 from tests.support import processors
-from tests.support.models import EOS, GPT2, PAD, VOCAB, tokenizer
+from tests.support.models import EOS, GPT2, PAD, tokenizer
 from tests.support.prompts import batch, generate, random_prompts
 
 SCORES = {"return_dict_in_generate": True, "output_scores": True}
@@ -26,10 +26,10 @@ def random_options(rng, likely):
         "no_repeat_ngram_size": rng.choice([1, 2, 3]),
         "bad_words_ids": [phrase(rng.randint(1, 3)) for _ in range(3)],
         "sequence_bias": [[phrase(rng.randint(1, 3)), rng.uniform(-4, 4)] for _ in range(3)],
-        "suppress_tokens": phrase(2),
+        "suppress_tokens": [max(token, 8) for token in phrase(2)],  # version 5 refuses to ban a forced one
         "begin_suppress_tokens": likely[:1] + phrase(2),
         rng.choice(["min_new_tokens", "min_length"]): rng.randint(1, 14),
-        "forced_bos_token_id": rng.randrange(VOCAB),
+        "forced_bos_token_id": rng.choice([6, 7]),
         "forced_eos_token_id": rng.choice([EOS, [5, 4]]),
     }
     options = {name: value for name, value in choices.items() if rng.random() < 0.35}

@@ -1,0 +1,291 @@
+"""The engine's public face."""
+
+import contextlib
+import dataclasses
+import functools
+import itertools
+import threading
+from collections import deque
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tqdm.auto import tqdm
+
+from .. import checks
+from .. import runtime as runtimes
+from ..models.adapter import ModelOptions
+from ..models.families import is_gaudi_class
+from ..models.fingerprint import fingerprint
+from ..models.positions import static_limit
+from ..models.select import generating_model, make_adapter, why_not_static
+from ..notices import Notices, logger
+from ..params import SamplingParams
+from ..runtime import Counters
+from .core import Core
+from .outputs import Delta, RequestOutput
+from .prompts import Prompt, PromptEncoder, is_one_prompt
+from .rows import RowBuilder
+from .runner import Runner
+from .sample import Request, Sample
+from .scheduler import Scheduler
+
+_DEFAULT_LENGTH = 2048
+
+
+@dataclass
+class EngineStats(Counters):
+    """Counts since the engine was made, then its state now."""
+
+    waiting: int = 0
+    running: int = 0
+    graphs_held: int = 0
+    cache_bytes: int = 0
+
+
+class Engine:
+    """Continuous batching on a stock decoder-only model. Its methods may be called from any thread."""
+
+    def __init__(
+        self,
+        model: Any,
+        tokenizer: Any = None,
+        *,
+        max_batch_size: int = 8,
+        max_model_len: int | None = None,
+        prefill_chunk_size: int = 256,
+        hpu_graphs: bool = True,
+        sample_in_graph: bool = True,
+        use_flash_attention: bool = False,
+    ) -> None:
+        self._runtime = runtimes.current()
+        self._model, self._tokenizer = _checked_model(model), tokenizer
+        self.max_batch_size = checks.integer("max_batch_size", max_batch_size, 1)
+        self.max_model_len = _checked_length(max_model_len, static_limit(self._model.config))
+        self._chunk_size = checks.integer("prefill_chunk_size", prefill_chunk_size, 2)
+        self._counters, self._notices = Counters(), Notices()
+        self._runner_options: dict[str, Any] = {
+            "options": ModelOptions(
+                use_flash_attention=checks.flag("use_flash_attention", use_flash_attention)
+            ),
+            "hpu_graphs": checks.flag("hpu_graphs", hpu_graphs),
+            "sample_in_graph": checks.flag("sample_in_graph", sample_in_graph),
+        }
+        self._lock, self._stepping = threading.RLock(), False
+        self._ids = (f"request-{number}" for number in itertools.count())
+        self._requests: dict[str, Request] = {}
+        self._inboxes: dict[str, deque[Delta]] = {}  # of the requests that `generate` and `stream` wait for
+        self._unclaimed: list[Delta] = []
+        self._build()
+
+    def add_request(
+        self, prompt: Prompt, params: SamplingParams | None = None, request_id: str | None = None
+    ) -> str:
+        """Queue a request and return its id. An invalid one raises ValueError and changes nothing."""
+        with self._lock:
+            self._notice_model_changes()
+            return self._add(self._prepare(prompt, params, request_id))
+
+    def step(self) -> list[Delta]:
+        """Run at most one prefill chunk and one decode step. Returns what `add_request`'s requests gained."""
+        with self._lock:
+            self._advance()
+            deltas, self._unclaimed = self._unclaimed, []
+            return deltas
+
+    def has_unfinished_requests(self) -> bool:
+        """Whether `step` still has something to do or to return."""
+        with self._lock:
+            return self._core.busy or bool(self._unclaimed)
+
+    def abort(self, request_id: str) -> bool:
+        """End a request; its last delta says "abort". False if it is unknown or has finished."""
+        with self._exclusive():
+            request = self._requests.get(request_id)
+            for sample in list(request.samples) if request else ():
+                self._core.abort(sample)
+            return request is not None
+
+    def generate(
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        params: SamplingParams | Sequence[SamplingParams] | None = None,
+    ) -> list[RequestOutput]:
+        """One output per prompt, in order. If any request is invalid, none runs."""
+        listed: Any = [prompts] if is_one_prompt(prompts) else prompts
+        settings = list(params) if isinstance(params, list | tuple) else [params] * len(listed)
+        if len(settings) != len(listed):
+            raise ValueError(f"There are {len(listed)} prompts but {len(settings)} SamplingParams.")
+        with self._lock:
+            self._notice_model_changes()
+            requests = [
+                self._prepare_numbered(i, *pair) for i, pair in enumerate(zip(listed, settings, strict=True))
+            ]
+        outputs = {delta.request_id: delta.output for delta in self._follow(requests) if delta.output}
+        return [outputs[request.id] for request in requests]
+
+    def stream(self, prompt: Prompt, params: SamplingParams | None = None) -> Iterator[Delta]:
+        """A request's deltas as they come. Closing the iterator aborts the request."""
+        with self._lock:
+            self._notice_model_changes()
+            return self._follow([self._prepare(prompt, params, None)])
+
+    def warmup(self, progress: bool = True) -> None:
+        """Run every shape once, so that no request causes a capture or a compilation."""
+        with self._exclusive():
+            if self._core.busy:
+                raise RuntimeError("warmup() needs an idle engine, but requests are running.")
+            self._notice_model_changes()
+            self._core.scheduler.slots.forget()
+            for launch in tqdm(list(self._core.runner.warmup_passes()), "Warming up", disable=not progress):
+                launch()
+            self._runtime.synchronize()
+
+    def reset_prefix_cache(self) -> None:
+        """Forget reusable prefixes. Needed after writing to the model's weights in place."""
+        with self._exclusive():
+            if self._core.busy:
+                raise RuntimeError("reset_prefix_cache() needs an idle engine, but requests are running.")
+            self._core.scheduler.slots.forget()
+
+    @property
+    def stats(self) -> EngineStats:
+        with self._lock:
+            scheduler, decoder = self._core.scheduler, self._core.runner.decoder
+            return EngineStats(
+                **dataclasses.asdict(self._counters),
+                waiting=len(scheduler.waiting),
+                running=len(scheduler.running),
+                graphs_held=len(decoder.graphs),
+                cache_bytes=decoder.bytes,
+            )
+
+    def _build(self) -> None:
+        model, runtime = self._model, self._runtime
+        runtime.check_holds(model)
+        with runtime.launch():
+            vars(self).pop("_core", None)  # the old cache goes before the new one comes
+            adapter = make_adapter(model)
+            adapter.check_options(self._runner_options["options"])
+            scheduler = Scheduler[Sample](self.max_batch_size, self.max_model_len, self._chunk_size)
+            self._core = Core(
+                scheduler, Runner(runtime, adapter, scheduler, self._counters, **self._runner_options)
+            )
+            self._fingerprint = fingerprint(model)
+        vocab_size = model.config.vocab_size
+        self._encoder = PromptEncoder(self._tokenizer, vocab_size)
+        eos = checks.id_list(model.generation_config.eos_token_id)
+        eos = eos or checks.id_list(getattr(self._tokenizer, "eos_token_id", None))
+        eos = [token for token in eos if 0 <= token < vocab_size]
+        self._rows = RowBuilder(self._encoder, eos, vocab_size, self.max_model_len)
+        size = f"{self.max_batch_size} slots x {self.max_model_len} tokens"
+        logger.warning(
+            "optimum-gen-hpu: the KV cache of %s takes %.1f MiB.", size, self.stats.cache_bytes / 2**20
+        )
+
+    def _notice_model_changes(self) -> None:
+        """Graphs and cached prefixes would go on with the old weights, adapter or hooks."""
+        if "_core" in vars(self) and self._core.busy:
+            return
+        with self._runtime.launch():
+            changed = fingerprint(self._model) != self._fingerprint
+        if changed:
+            self._build()
+
+    def _prepare(self, prompt: Any, params: Any, request_id: str | None) -> Request:
+        params = SamplingParams() if params is None else params
+        if not isinstance(params, SamplingParams):
+            raise ValueError(f"`params` must be a SamplingParams, but is a {type(params).__name__}.")
+        if request_id is None:
+            request_id = next(name for name in self._ids if name not in self._requests)
+        if request_id in self._requests:
+            raise ValueError(f"The request id {request_id!r} is in use.")
+        if params.stop and self._tokenizer is None:
+            raise ValueError("`stop` needs an engine with a tokenizer.")
+        if params.logits_processors:
+            self._notices.say("logits processors run outside the graph, so the host waits for every token.")
+        request = Request(request_id, self._encoder.encode(prompt), params)
+        decode = functools.partial(_decode, self._tokenizer)
+        hidden = self._encoder.special_ids if params.skip_special_tokens else set()
+        rows = self._rows.build(request.prompt, params)
+        request.samples = [Sample(request, index, row, decode, hidden) for index, row in enumerate(rows)]
+        return request
+
+    def _prepare_numbered(self, number: int, prompt: Any, params: Any) -> Request:
+        try:
+            return self._prepare(prompt, params, None)
+        except ValueError as error:
+            raise ValueError(f"Prompt {number}: {error}") from None
+
+    def _add(self, request: Request) -> str:
+        self._requests[request.id] = request
+        for sample in request.samples:
+            self._core.scheduler.add(sample)
+        return request.id
+
+    def _follow(self, requests: list[Request]) -> Iterator[Delta]:
+        """Run these requests to their end. Other requests advance too, and their deltas are kept."""
+        inbox: deque[Delta] = deque()
+        unfinished = len(requests)
+        try:
+            with self._lock:
+                self._inboxes.update({self._add(request): inbox for request in requests})
+            while unfinished:
+                with self._lock:
+                    if not inbox:
+                        self._advance()
+                while inbox:
+                    unfinished -= inbox[0].output is not None
+                    yield inbox.popleft()
+        finally:
+            for request in requests if unfinished else ():
+                self.abort(request.id)
+
+    def _advance(self) -> None:
+        with self._exclusive():
+            if self._core.busy:
+                self._core.step()
+
+    @contextlib.contextmanager
+    def _exclusive(self) -> Iterator[None]:
+        """Afterwards, new deltas go to whoever waits for them."""
+        with self._lock:
+            if self._stepping:
+                raise RuntimeError("A logits processor cannot call back into the engine.")
+            try:
+                self._stepping = True
+                yield
+            finally:
+                self._stepping = False
+                self._route()
+
+    def _route(self) -> None:
+        deltas, self._core.deltas = self._core.deltas, []
+        for delta in deltas:
+            self._inboxes.get(delta.request_id, self._unclaimed).append(delta)
+            if delta.output is not None:
+                del self._requests[delta.request_id]
+                self._inboxes.pop(delta.request_id, None)
+
+
+def _checked_model(model: Any) -> Any:
+    model = generating_model(model)
+    if is_gaudi_class(model):
+        raise ValueError(
+            f"Engine needs transformers' own model classes, but {type(model).__name__} is optimum-habana's. "
+            "Load the model without calling adapt_transformers_to_gaudi() (--model_classes transformers)."
+        )
+    reason = "it is an encoder-decoder model" if model.config.is_encoder_decoder else why_not_static(model)
+    if reason is not None:
+        raise ValueError(f"Engine cannot run this model, because {reason}. Use model.generate().")
+    return model
+
+
+def _checked_length(wanted: int | None, limit: int | None) -> int:
+    if wanted is None:
+        return min(limit or _DEFAULT_LENGTH, _DEFAULT_LENGTH)
+    return checks.integer("max_model_len", wanted, 2, limit or 2**24)
+
+
+def _decode(tokenizer: Any, ids: list[int]) -> str:
+    return "" if tokenizer is None else tokenizer.decode(ids, clean_up_tokenization_spaces=False)

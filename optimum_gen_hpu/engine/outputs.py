@@ -1,0 +1,58 @@
+"""What the engine returns."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+
+class Logprob(NamedTuple):
+    """One token's log-probability under the model, before any penalty or filter."""
+
+    token_id: int
+    logprob: float
+    top: dict[int, float]  # the most likely tokens, best first
+
+
+@dataclass
+class Completion:
+    """One of a request's `n` samples. A time is None if the sample ended before it was known."""
+
+    index: int
+    text: str
+    token_ids: list[int]
+    finish_reason: str  # "stop", "length", "abort" or "error"
+    stop_reason: str | int | None  # the stop string or token id that ended it
+    error: str | None
+    logprobs: list[Logprob] | None
+    prompt_tokens: int
+    cached_tokens: int  # of the prompt, reused and not computed
+    completion_tokens: int
+    queue_time_s: float | None
+    time_to_first_token_s: float | None  # from arrival, so it includes the queue
+    time_per_output_token_s: float | None
+
+
+@dataclass
+class RequestOutput:
+    """A finished request. The first sample's fields, such as `text`, can be read from it directly."""
+
+    request_id: str
+    prompt_token_ids: list[int]
+    outputs: list[Completion]
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in Completion.__dataclass_fields__:
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+        return getattr(self.outputs[0], name)
+
+
+@dataclass
+class Delta:
+    """What one sample gained. Its deltas add up to its `Completion`."""
+
+    request_id: str
+    index: int
+    text: str
+    token_ids: list[int]
+    logprobs: list[Logprob] | None
+    finish_reason: str | None = None
+    output: RequestOutput | None = None  # on the last delta of the whole request

@@ -1,0 +1,107 @@
+"""One sample of one request, on the host: its tokens, its text and its times."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from ..decoding.decoder import Token
+from ..decoding.row import Row
+from ..decoding.step import Finish
+from ..params import SamplingParams
+from .detokenizer import Detokenizer, StopScanner
+from .outputs import Completion, Delta, Logprob, RequestOutput
+from .rows import variant_rank
+from .scheduler import Task
+
+
+@dataclass
+class Request:
+    id: str
+    prompt: list[int]
+    params: SamplingParams
+    arrived: float = field(default_factory=time.perf_counter)
+    samples: list["Sample"] = field(default_factory=list)
+    completions: dict[int, Completion] = field(default_factory=dict)
+
+
+class Sample(Task):
+    def __init__(
+        self, request: Request, index: int, row: Row, decode: Callable[[list[int]], str], hidden: set[int]
+    ) -> None:
+        """`hidden` holds the ids that add no text."""
+        super().__init__(request.prompt, row.max_new_tokens)
+        self.request, self.index, self.row, self.rank = request, index, row, variant_rank(row)
+        self.token_ids: list[int] = []
+        self.error: str | None = None
+        self.admitted: float | None = None
+        params = self._params = request.params
+        self._hidden, self._detokenizer = hidden, Detokenizer(decode, request.prompt)
+        self._scanner = StopScanner(params.stop or (), params.include_stop_str_in_output)
+        self._pieces: list[str] = []
+        self._logprobs: list[Logprob] | None = None if params.logprobs is None else []
+        self._first = self._latest = 0.0
+
+    def push(self, token: Token) -> Delta:
+        if self.error is not None or token.finish == Finish.INVALID:
+            return self.close("error", error=self.error or "The scores hold NaN, or every token is banned.")
+        self._latest = time.perf_counter()
+        self._first = self._first or self._latest
+        self.token_ids.append(token.id)
+        is_stop_token = token.finish == Finish.STOP
+        silent = token.id in self._hidden or (is_stop_token and not self._params.include_stop_str_in_output)
+        text = "" if silent else self._scan(self._detokenizer.push(token.id))
+        if token.finish and self._scanner.found is None:
+            text += self._scan(self._detokenizer.flush())
+        delta = self._delta(text, [token.id], self._note_logprob(token))
+        if self._scanner.found is not None or is_stop_token:
+            return self._finish(delta, "stop", self._scanner.found or token.id)
+        return self._finish(delta, "length") if token.finish else delta
+
+    def close(self, reason: str, error: str | None = None) -> Delta:
+        """End without another token."""
+        self.error = error
+        text = self._scan(self._detokenizer.flush())
+        return self._finish(self._delta(text, [], None if self._logprobs is None else []), reason)
+
+    def _scan(self, text: str) -> str:
+        return self._scanner.push(text, may_stop=len(self.token_ids) > self._params.min_tokens)
+
+    def _note_logprob(self, token: Token) -> list[Logprob] | None:
+        if self._logprobs is None:
+            return None
+        assert token.logprob is not None and token.top_logprobs is not None
+        top = dict(list(token.top_logprobs.items())[: self._params.logprobs])
+        self._logprobs.append(Logprob(token.id, token.logprob, top))
+        return self._logprobs[-1:]
+
+    def _delta(self, text: str, ids: list[int], logprobs: list[Logprob] | None) -> Delta:
+        self._pieces.append(text)
+        return Delta(self.request.id, self.index, text, ids, logprobs)
+
+    def _finish(self, delta: Delta, reason: str, stop_reason: str | int | None = None) -> Delta:
+        request, held = self.request, self._scanner.flush()
+        delta.text, delta.finish_reason = delta.text + held, reason
+        request.completions[self.index] = self._completion("".join(self._pieces) + held, reason, stop_reason)
+        if len(request.completions) == self._params.n:
+            outputs = [request.completions[index] for index in range(self._params.n)]
+            delta.output = RequestOutput(request.id, list(request.prompt), outputs)
+            request.samples = []  # they refer back to the request
+        return delta
+
+    def _completion(self, text: str, reason: str, stop_reason: str | int | None) -> Completion:
+        count, arrived = len(self.token_ids), self.request.arrived
+        return Completion(
+            self.index,
+            text,
+            self.token_ids,
+            reason,
+            stop_reason,
+            self.error,
+            self._logprobs,
+            prompt_tokens=len(self.prompt),
+            cached_tokens=self.cached,
+            completion_tokens=count,
+            queue_time_s=None if self.admitted is None else self.admitted - arrived,
+            time_to_first_token_s=self._first - arrived if count else None,
+            time_per_output_token_s=(self._latest - self._first) / (count - 1) if count > 1 else None,
+        )

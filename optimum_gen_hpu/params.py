@@ -1,0 +1,84 @@
+"""One request's settings, and their limits."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from . import checks
+
+# The engine's device tables have these fixed sizes, so that no request causes a capture.
+MAX_STOP_IDS = 32
+MAX_RULES = 1024  # bias entries, bad words and the bans of `min_tokens` together
+MAX_BAD_WORD_TOKENS = 17
+MAX_NGRAM_SIZE = 16
+
+MAX_LOGPROBS = 20
+MAX_SAMPLES = 128
+MAX_STOP_STRINGS = 64
+MAX_STOP_LENGTH = 1024
+
+
+@dataclass(frozen=True, kw_only=True)
+class SamplingParams:
+    """vLLM's field names and defaults, plus `no_repeat_ngram_size`. A bad value raises ValueError."""
+
+    n: int = 1
+    temperature: float = 1.0  # 0 is greedy
+    top_k: int = 0  # 0 and -1 are off
+    top_p: float = 1.0
+    min_p: float = 0.0
+    seed: int | None = None
+    repetition_penalty: float = 1.0
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    no_repeat_ngram_size: int = 0
+    logit_bias: Mapping[int, float] | None = None
+    bad_words: Sequence[str] | None = None
+    min_tokens: int = 0
+    max_tokens: int | None = 16  # None: until the engine's `max_model_len`
+    stop: str | Sequence[str] | None = None
+    stop_token_ids: Sequence[int] | None = None
+    include_stop_str_in_output: bool = False
+    ignore_eos: bool = False
+    logprobs: int | None = None
+    skip_special_tokens: bool = True
+    logits_processors: Sequence[Callable[..., Any]] | None = None
+
+    def __post_init__(self) -> None:
+        self._check_numbers()
+        for name in ("include_stop_str_in_output", "ignore_eos", "skip_special_tokens"):
+            checks.flag(name, getattr(self, name))
+        # Copies, so that a caller who reuses a list cannot change a running request.
+        for name, value in self._collections().items():
+            object.__setattr__(self, name, value or None)
+
+    def _check_numbers(self) -> None:
+        checks.integer("n", self.n, 1, MAX_SAMPLES)
+        checks.number("temperature", self.temperature, 0, 1e30)
+        checks.integer("top_k", self.top_k, -1)
+        checks.number("top_p", self.top_p, 0, 1, above=True)
+        checks.number("min_p", self.min_p, 0, 1)
+        checks.number("repetition_penalty", self.repetition_penalty, 0, 1e30, above=True)
+        checks.number("frequency_penalty", self.frequency_penalty, -2, 2)
+        checks.number("presence_penalty", self.presence_penalty, -2, 2)
+        checks.integer("no_repeat_ngram_size", self.no_repeat_ngram_size, 0, MAX_NGRAM_SIZE)
+        longest = 2**30 if self.max_tokens is None else checks.integer("max_tokens", self.max_tokens, 1)
+        checks.integer("min_tokens", self.min_tokens, 0, longest)
+        if self.seed is not None:
+            checks.integer("seed", self.seed, -(2**63), 2**64 - 1)
+        if self.logprobs is not None:
+            checks.integer("logprobs", self.logprobs, 0, MAX_LOGPROBS)
+
+    def _collections(self) -> dict[str, Any]:
+        stop, processors = checks.strings("stop", self.stop), self.logits_processors or ()
+        if len(stop) > MAX_STOP_STRINGS or any(len(text) > MAX_STOP_LENGTH for text in stop):
+            raise ValueError(f"`stop` may hold {MAX_STOP_STRINGS} strings of {MAX_STOP_LENGTH} characters.")
+        if not isinstance(processors, Sequence) or not all(map(callable, processors)):
+            raise ValueError("`logits_processors` must be a list of callables.")
+        return {
+            "stop": stop,
+            "bad_words": checks.strings("bad_words", self.bad_words),
+            "stop_token_ids": checks.token_ids("stop_token_ids", self.stop_token_ids),
+            "logit_bias": checks.logit_bias(self.logit_bias),
+            "logits_processors": tuple(processors),
+        }

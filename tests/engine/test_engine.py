@@ -1,0 +1,266 @@
+"""The engine against unpatched transformers, and against itself running one request alone."""
+
+import concurrent.futures
+import dataclasses
+import gc
+import math
+import random
+import sys
+
+import pytest
+import torch
+import transformers
+
+from optimum_gen_hpu import Engine, SamplingParams, emulator
+from optimum_gen_hpu.decoding import step
+from optimum_gen_hpu.models import families
+from tests.support.models import EOS, SMOL, chat, tokenizer
+from tests.support.prompts import generate, random_prompts
+
+pytestmark = pytest.mark.classes("transformers")
+
+
+def greedy(max_tokens=8, **settings):
+    return SamplingParams(temperature=0, max_tokens=max_tokens, **settings)
+
+
+def drain(engine):
+    outputs = {}
+    while engine.has_unfinished_requests():
+        outputs.update({delta.request_id: delta.output for delta in engine.step() if delta.output})
+    return outputs
+
+
+def random_params(rng):
+    choices = {
+        "repetition_penalty": 1.4,
+        "no_repeat_ngram_size": rng.randint(1, 3),
+        "logit_bias": {rng.randrange(3, 90): 2.0, EOS: 1.0},
+        "stop_token_ids": rng.sample(range(3, 90), 5),
+        "min_tokens": 3,
+    }
+    if rng.random() < 0.4:
+        choices.update(top_k=rng.choice([5, 80]), top_p=0.8, min_p=0.05, frequency_penalty=0.5, logprobs=2)
+        fixed = {"seed": rng.randrange(99), "n": rng.randint(1, 2), "temperature": 1.3}
+    else:
+        fixed = {"temperature": 0}
+    chosen = {name: value for name, value in choices.items() if rng.random() < 0.3}
+    return SamplingParams(max_tokens=rng.randint(3, 20), **fixed, **chosen)
+
+
+def as_stock_options(params):
+    return {
+        "max_new_tokens": params.max_tokens,
+        "min_new_tokens": params.min_tokens,
+        "repetition_penalty": params.repetition_penalty,
+        "no_repeat_ngram_size": params.no_repeat_ngram_size,
+        "sequence_bias": [[[token], bias] for token, bias in (params.logit_bias or {}).items()] or None,
+        "eos_token_id": [EOS, *(params.stop_token_ids or ())],
+    }
+
+
+def random_traffic(engine, rng, ticks):
+    """Returns each request's prompt, settings and output."""
+    requests, outputs, stems = {}, {}, random_prompts(25, 70, 130)
+    for _ in range(ticks):
+        if rng.random() < 0.35:
+            prompt = rng.choice([[], [], *stems]) + random_prompts(rng.randint(1, 30), seed=rng.random())[0]
+            params = random_params(rng)
+            requests[engine.add_request(prompt, params)] = prompt, params
+        if requests and rng.random() < 0.08:
+            engine.abort(rng.choice(list(requests)[-4:]))
+        outputs.update({delta.request_id: delta.output for delta in engine.step() if delta.output})
+    outputs.update(drain(engine))
+    assert outputs.keys() == requests.keys()
+    return [(*requests[name], outputs[name]) for name in requests]
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2", "gemma2"])
+def test_under_random_traffic_each_request_equals_its_solo_run(family, tiny, stock):
+    model = tiny(family)
+    engine = Engine(model, max_batch_size=3, max_model_len=180, prefill_chunk_size=64)
+    alone = Engine(model, max_batch_size=1)
+    served = random_traffic(engine, random.Random(family), ticks=120)
+    for prompt, params, output in served:
+        if params.temperature:
+            alone.reset_prefix_cache()
+            expected = [sample.token_ids for sample in alone.generate([prompt], params)[0].outputs]
+        else:
+            expected = stock.solo(model, [prompt], **as_stock_options(params))
+        for sample, tokens in zip(output.outputs, expected, strict=True):
+            assert sample.token_ids == (
+                tokens[: len(sample.token_ids)] if sample.finish_reason == "abort" else tokens
+            )
+    assert {output.finish_reason for *_, output in served} == {"stop", "length", "abort"}
+    assert any(output.cached_tokens for *_, output in served)
+
+
+@pytest.mark.parametrize("family", sorted(families.STOCK_DECODERS))
+def test_every_family_takes_chunks_and_reused_prefixes(family, tiny, stock):
+    model, (stem, *endings) = tiny(family), random_prompts(21, 3, 30)
+    prompts = [stem + ending for ending in endings]
+    outputs = Engine(model, max_model_len=56, prefill_chunk_size=16).generate(prompts, greedy(5))
+    assert [output.token_ids for output in outputs] == stock.solo(model, prompts, max_new_tokens=5)
+    assert [output.cached_tokens for output in outputs] == [0, 21]
+
+
+@pytest.mark.emulator
+def test_after_warm_up_nothing_is_captured_or_compiled_and_the_host_runs_ahead(tiny, strict):
+    model = tiny(num_hidden_layers=1)
+    engine = Engine(model, max_batch_size=3, max_model_len=180, prefill_chunk_size=64)
+    engine.warmup(progress=False)
+    before = emulator.counters()
+    random_traffic(engine, random.Random(0), ticks=40)
+    used = emulator.counters() - before
+    assert (used.captures, used.compilations) == (0, 0)
+    engine.generate(random_prompts(5, 6), greedy(30, ignore_eos=True))
+    assert (emulator.counters() - before - used).blocking_syncs == 2
+
+
+def test_five_thousand_requests_leave_memory_and_graphs_flat(tiny):
+    engine = Engine(tiny(num_hidden_layers=1), max_batch_size=16, max_model_len=64, prefill_chunk_size=512)
+    engine.warmup(progress=False)
+    held = []
+    for seed in range(5):
+        outputs = engine.generate(random_prompts(*[3, 20] * 500, seed=seed), [greedy(2), greedy(1)] * 500)
+        assert sum(output.completion_tokens for output in outputs) > 1400
+        del outputs
+        gc.collect()
+        held.append((engine.stats.graph_captures, engine.stats.cache_bytes, sys.getallocatedblocks()))
+    assert held[-1][:2] == held[0][:2]
+    assert held[-1][2] - held[1][2] < 1500  # a leak of one object per request would make 3,000
+
+
+def test_generate_and_the_engine_share_one_step(tiny, monkeypatch):
+    model, prompts = tiny(), random_prompts(5, 9)
+    params = SamplingParams(seed=4, top_k=20, repetition_penalty=1.2, max_tokens=9)
+    options = {"do_sample": True, "seed": 4, "top_k": 20, "repetition_penalty": 1.2, "max_new_tokens": 9}
+
+    def both():
+        model.free_generation_cache()
+        engine_rows = [output.token_ids for output in Engine(model).generate(prompts, params)]
+        assert engine_rows == generate(model, prompts, **options)
+        return engine_rows
+
+    assert both() != [[7] * 9] * 2
+    monkeypatch.setattr(step, "draw", lambda scores, _: torch.full_like(scores[:, 0], 7).long())
+    assert both() == [[7] * 9] * 2
+
+
+def test_a_lone_short_request_runs_in_the_smallest_buckets(tiny):
+    model, fed = tiny(), []
+    model.model.layers[0].register_forward_pre_hook(
+        lambda _, args, kwargs: fed.append(tuple(kwargs["attention_mask"].shape)), with_kwargs=True
+    )
+    Engine(model, max_batch_size=16).generate(random_prompts(5), greedy())
+    assert fed[1:] == [(1, 1, 32, 32), (1, 1, 1, 128)]
+
+
+def test_a_processor_sees_only_its_own_request_and_the_forward_pass_stays_captured(tiny, stock):
+    model, prompts, seen = tiny(), random_prompts(4, 6, 9), []
+
+    def record(prompt, output, scores):
+        seen.append((prompt, output, tuple(scores.shape)))
+        return scores
+
+    own = [[record, lambda output, scores: scores], [transformers.NoRepeatNGramLogitsProcessor(1)], None]
+    engine = Engine(model)
+    outputs = engine.generate(prompts, [greedy(20, logits_processors=processors) for processors in own])
+    expected = stock.solo(model, prompts, max_new_tokens=20)
+    expected[1] = stock.solo(model, prompts[1:2], max_new_tokens=20, no_repeat_ngram_size=1)[0]
+    assert [output.token_ids for output in outputs] == expected
+    assert seen == [(prompts[0], expected[0][:i], (96,)) for i in range(len(expected[0]))]
+    assert engine.stats.bypassed_calls == 1 and engine.stats.graph_replays > 10
+
+
+@pytest.mark.parametrize(
+    ("misbehave", "message"),
+    [(lambda s: 1 / 0, "ZeroDivisionError"), (lambda s: s[:3], "shape"), (lambda s: s * math.nan, "NaN")],
+)
+@pytest.mark.parametrize("after", [0, 3])
+def test_a_failing_processor_fails_its_request_alone(after, misbehave, message, tiny, stock):
+    model, prompts = tiny(), random_prompts(4, 6, 9)
+    bad = greedy(
+        logits_processors=[lambda output, scores: misbehave(scores) if len(output) == after else scores]
+    )
+    failed, *others = Engine(model, max_batch_size=2).generate(prompts, [bad, greedy(), greedy()])
+    assert (failed.finish_reason, failed.completion_tokens) == ("error", after) and message in failed.error
+    assert [output.token_ids for output in others] == stock.solo(model, prompts[1:], max_new_tokens=8)
+
+
+@pytest.mark.parametrize("abort_after", [None, 1, 3])
+def test_nan_in_the_cache_fails_one_request_and_leaves_its_slot_clean(abort_after, tiny, stock):
+    model, (poisoned, *prompts) = tiny(), random_prompts(40, 4, 6)
+    expected = stock.solo(model, prompts, max_new_tokens=8)
+    model.get_input_embeddings().weight.data[1] = math.nan
+    engine = Engine(model, max_batch_size=1, prefill_chunk_size=16)
+    name = engine.add_request([*poisoned[:10], 1, *poisoned[10:]], greedy())
+    outputs = [delta.output for _ in range(abort_after or 0) for delta in engine.step()]
+    if abort_after:
+        engine.abort(name)
+    assert [output.token_ids for output in engine.generate(prompts, greedy())] == expected
+    (output,) = outputs + list(drain(engine).values())
+    assert output.finish_reason == ("abort" if abort_after == 1 else "error")
+
+
+def test_an_interrupt_fails_what_ran_and_keeps_what_waited(tiny, stock):
+    def interrupt(output, scores):
+        if len(output) == 2:
+            raise KeyboardInterrupt
+        return scores
+
+    model, prompts = tiny(), random_prompts(4, 6)
+    engine = Engine(model, max_batch_size=1)
+    engine.add_request(prompts[0], greedy(logits_processors=[interrupt]), "ran")
+    engine.add_request(prompts[1], greedy(), "waited")
+    with pytest.raises(KeyboardInterrupt):
+        drain(engine)
+    outputs = drain(engine)
+    assert outputs["ran"].finish_reason == "error"
+    assert [outputs["waited"].token_ids] == stock.solo(model, prompts[1:], max_new_tokens=8)
+
+
+def test_threads_share_one_engine(tiny, stock):
+    model, prompts = tiny(), random_prompts(*range(2, 14))
+    engine = Engine(model, max_batch_size=4)
+    with concurrent.futures.ThreadPoolExecutor(4) as pool:
+        rows = list(pool.map(lambda prompt: engine.generate(prompt, greedy())[0].token_ids, prompts))
+    assert rows == stock.solo(model, prompts, max_new_tokens=8)
+
+
+def test_closing_a_stream_frees_its_slot(tiny):
+    engine = Engine(tiny())
+    stream = engine.stream([5, 6], greedy(300, ignore_eos=True))
+    assert len([next(stream) for _ in range(3)]) == 3 and engine.stats.running == 1
+    stream.close()
+    assert engine.step() == [] and not engine.has_unfinished_requests()
+
+
+def test_new_weights_are_noticed(tiny):
+    model, prompts = tiny(), random_prompts(30)
+    engine = Engine(model)
+    first = engine.generate(prompts, greedy())[0].token_ids
+    embeddings = model.get_input_embeddings()
+    embeddings.weight = torch.nn.Parameter(embeddings.weight.roll(1, 0))
+    assert (
+        [engine.generate(prompts, greedy())[0].token_ids]
+        == generate(model, prompts, max_new_tokens=8)
+        != [first]
+    )
+
+
+def test_text_chat_stops_and_streaming_on_a_real_model(real, stock):
+    words, question = tokenizer(SMOL), "What is the capital of France?"
+    engine, messages = Engine(real(SMOL), words, max_model_len=128), [{"role": "user", "content": question}]
+    (expected,) = stock.solo(SMOL, [words(chat(question))["input_ids"]], max_new_tokens=12)
+    settings = [greedy(12, logprobs=1), greedy(12, stop="of Fr"), greedy(12, bad_words=["Paris"])]
+    plain, stopped, banned = engine.generate([messages, chat(question), messages], settings)
+    assert (plain.token_ids, plain.text) == (expected, words.decode(expected, skip_special_tokens=True))
+    assert [list(entry.top) for entry in plain.logprobs] == [[token] for token in expected]
+    assert (stopped.text, stopped.stop_reason) == (plain.text.partition("of Fr")[0], "of Fr")
+    assert "Paris" in plain.text and words(" Paris")["input_ids"][0] not in banned.token_ids
+    assert 0 <= plain.queue_time_s < plain.time_to_first_token_s and plain.time_per_output_token_s > 0
+    deltas = list(engine.stream(messages, dataclasses.replace(settings[1], include_stop_str_in_output=True)))
+    assert "".join(delta.text for delta in deltas) == deltas[-1].output.text == stopped.text + "of Fr"
+    follow_up = [*messages, {"role": "assistant", "content": plain.text}, {"role": "user", "content": "Why?"}]
+    assert engine.generate(follow_up, greedy(1))[0].cached_tokens > plain.prompt_tokens
