@@ -3,7 +3,7 @@
 import argparse
 import importlib.metadata
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -23,9 +23,11 @@ class Loaded:
     classes: str
 
 
-def add_model_arguments(parser: argparse.ArgumentParser) -> None:
+def add_model_arguments(parser: argparse.ArgumentParser, *, for_engine: bool = False) -> None:
+    """The engine runs stock classes only, so its commands have no --model_classes."""
     add = parser.add_argument_group("model and device").add_argument
-    add("--model_name_or_path", required=True, type=values.non_empty, help="Hub id or folder (required)")
+    names = ["--model_name_or_path", "--model"] if for_engine else ["--model_name_or_path"]
+    add(*names, required=True, type=values.non_empty, metavar="MODEL", help="Hub id or folder (required)")
     add("--model_revision", default="main", help="Hub branch, tag or commit (default: main)")
     add("--token", help="Hub access token; HF_TOKEN keeps it out of the process list")
     add("--trust_remote_code", action="store_true", help="run the checkpoint's model and tokenizer code")
@@ -45,6 +47,9 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
         default="auto",
         help="the Gaudi bridge's mode; HPU graphs need lazy (default: auto)",
     )
+    if for_engine:
+        parser.set_defaults(model_classes="transformers")
+        return
     add(
         "--model_classes",
         choices=["auto", "gaudi", "transformers"],
@@ -53,9 +58,12 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def load(args: argparse.Namespace) -> Loaded:
-    """Start the runtime, then load the tokenizer and the model, enabled and on the device."""
-    _check(args)
+def load(args: argparse.Namespace, check: Callable[[Any, Any], None] | None = None) -> Loaded:
+    """Start the runtime, then load the tokenizer and the model, enabled and on the device.
+
+    `check(config, tokenizer)` may refuse the checkpoint before its weights are fetched.
+    """
+    check_model_arguments(args)
     classes = _choose_classes(args.model_classes)
     runtime = optimum_gen_hpu.init(args.device, mode=args.execution_mode)
     if classes == "gaudi":
@@ -63,8 +71,14 @@ def load(args: argparse.Namespace) -> Loaded:
 
         adapt_transformers_to_gaudi()
     with _naming(args.model_name_or_path):
-        model = _load_model(args, classes)
-        tokenizer = _load_tokenizer(args, model)
+        config = _load_config(args)
+        tokenizer = _load_tokenizer(args, config)
+    if check is not None:
+        check(config, tokenizer)
+    with _naming(args.model_name_or_path):
+        model = _load_model(args, config, classes)
+    if model.generation_config.pad_token_id is None:
+        model.generation_config.pad_token_id = tokenizer.pad_token_id
     return Loaded(runtime, optimum_gen_hpu.enable(model.to(runtime.device)), tokenizer, classes)
 
 
@@ -79,7 +93,7 @@ def has_transformers_4() -> bool:
     return importlib.metadata.version("transformers").startswith("4.")
 
 
-def _check(args: argparse.Namespace) -> None:
+def check_model_arguments(args: argparse.Namespace) -> None:
     name = args.model_name_or_path
     if name.startswith(("/", ".", "~")) and not os.path.isdir(name):
         raise UsageError(f"--model_name_or_path: there is no folder {name}")
@@ -108,26 +122,30 @@ def _naming(name: str) -> Iterator[None]:
         raise OSError(f"cannot load {name}: {first_line(error)}") from error
 
 
-def _load_model(args: argparse.Namespace, classes: str) -> Any:
-    import torch
-    from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
+def _source(args: argparse.Namespace) -> dict[str, Any]:
+    return {"revision": args.model_revision, "token": args.token, "trust_remote_code": args.trust_remote_code}
 
-    source = {
-        "revision": args.model_revision,
-        "token": args.token,
-        "trust_remote_code": args.trust_remote_code,
-    }
-    config = AutoConfig.from_pretrained(args.model_name_or_path, **source)
+
+def _load_config(args: argparse.Namespace) -> Any:
+    from transformers import AutoConfig
+
+    return AutoConfig.from_pretrained(args.model_name_or_path, **_source(args))
+
+
+def _load_model(args: argparse.Namespace, config: Any, classes: str) -> Any:
+    import torch
+    from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM
+
     auto_class = AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
     options: dict[str, Any] = {
         "torch_dtype" if has_transformers_4() else "dtype": torch.bfloat16 if args.bf16 else torch.float32,
         # optimum-habana's classes are written for eager, which is also its script's default.
         "attn_implementation": args.attn_implementation or ("eager" if classes == "gaudi" else None),
     }
-    return auto_class.from_pretrained(args.model_name_or_path, **source, **options)
+    return auto_class.from_pretrained(args.model_name_or_path, **_source(args), **options)
 
 
-def _load_tokenizer(args: argparse.Namespace, model: Any) -> Any:
+def _load_tokenizer(args: argparse.Namespace, config: Any) -> Any:
     from transformers import AutoTokenizer
 
     tokenizer = AutoTokenizer.from_pretrained(
@@ -136,10 +154,8 @@ def _load_tokenizer(args: argparse.Namespace, model: Any) -> Any:
         token=args.token,
         trust_remote_code=args.trust_remote_code or args.trust_remote_code_tokenizer,
     )
-    if not model.config.is_encoder_decoder:
+    if not config.is_encoder_decoder:
         tokenizer.padding_side = "left"
     if tokenizer.pad_token is None:
         tokenizer.pad_token = tokenizer.eos_token
-    if model.generation_config.pad_token_id is None:
-        model.generation_config.pad_token_id = tokenizer.pad_token_id
     return tokenizer

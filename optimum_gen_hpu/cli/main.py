@@ -13,6 +13,7 @@ PROGRAM = "optimum-gen-hpu"
 
 COMMANDS = {
     "run": "Generate text from prompts and time it, with the flags of optimum-habana's run_generation.py.",
+    "batch": "Run a file of prompts through the engine, and write the results as JSON Lines.",
     "doctor": "Show versions, device and mode, and test each assumption that we make of the runtime.",
 }
 

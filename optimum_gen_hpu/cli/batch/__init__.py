@@ -1,0 +1,77 @@
+"""`optimum-gen-hpu batch`: run a file of prompts through the engine."""
+
+import argparse
+import logging
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import closing
+from typing import Any
+
+from tqdm import tqdm
+
+from optimum_gen_hpu.cli.batch import records
+from optimum_gen_hpu.cli.batch.feed import feed
+from optimum_gen_hpu.cli.batch.flags import add_arguments, check_arguments, run_settings, sampling_defaults
+from optimum_gen_hpu.cli.batch.jobs import BadLine, JobParser
+from optimum_gen_hpu.cli.batch.output import Output
+from optimum_gen_hpu.cli.batch.plan import Plan
+from optimum_gen_hpu.cli.batch.source import open_source
+from optimum_gen_hpu.cli.batch.start import start_engine
+from optimum_gen_hpu.cli.batch.tally import Tally
+from optimum_gen_hpu.cli.errors import UsageError
+
+__all__ = ["add_arguments", "execute"]
+
+SOME_LINES_FAILED = 3
+logger = logging.getLogger(__name__)
+
+
+def execute(args: argparse.Namespace) -> None:
+    check_arguments(args)
+    settings = run_settings(args)
+    with (
+        open_source(args.input, args.input_format, args.encoding) as source,
+        Output(args.output, may_exist=args.resume or args.overwrite) as output,
+        closing(
+            Plan(source, JobParser(source.format, sampling_defaults(args), args.use_chat_template))
+        ) as plan,
+    ):
+        if args.resume:
+            plan.take_over(output, None if args.allow_changed_settings else settings)
+        plan.survey()
+        if args.overwrite and not plan.runnable and (bad := plan.first_bad):
+            raise UsageError(f"no line is valid, so nothing is overwritten. Line {bad.line}: {bad.error}")
+        plan.report()
+        # The output changes only once nothing else can refuse the run.
+        results = _results(args, plan)
+        plan.prune(output)
+        tally = _write(results, output, plan, settings, args.progress)
+    logger.info("%s", tally.summary(args.output))
+    if tally.failed:
+        raise SystemExit(SOME_LINES_FAILED)
+
+
+def _results(args: argparse.Namespace, plan: Plan) -> Iterator[dict[str, Any]]:
+    if not plan.runnable:
+        return (records.failure(job, job.error) for job in plan.jobs() if isinstance(job, BadLine))
+    return feed(start_engine(args), plan.jobs())
+
+
+def _write(
+    results: Iterable[dict[str, Any]], output: Output, plan: Plan, settings: dict[str, Any], progress: bool
+) -> Tally:
+    tally = Tally(kept=plan.done)
+    interval = 0.1 if sys.stderr.isatty() else 30  # a log file keeps every redraw
+    try:
+        with tqdm(
+            total=plan.total, initial=plan.done, unit="line", mininterval=interval, disable=not progress
+        ) as bar:
+            for record in results:
+                output.append(records.encode(record, settings))
+                tally.add(record)
+                bar.set_postfix(failed=tally.failed, refresh=False)
+                bar.update()
+    except KeyboardInterrupt:
+        logger.info("Finished lines are saved in %s. Pass --resume to run the rest.", output.path)
+        raise
+    return tally

@@ -1,0 +1,134 @@
+"""The command's flags, and what can be checked from them alone."""
+
+import argparse
+import io
+import os
+from typing import Any
+
+from optimum_gen_hpu.cli import values
+from optimum_gen_hpu.cli.batch.jobs import SETTINGS
+from optimum_gen_hpu.cli.errors import UsageError
+from optimum_gen_hpu.cli.loading import add_model_arguments, check_model_arguments
+from optimum_gen_hpu.params import SamplingParams
+
+_two_or_more = values.ranged(int, "an integer of 2 or more", lambda value: value >= 2)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s INPUT -o OUTPUT.jsonl --model MODEL [options]"
+    _add_files(parser)
+    add_model_arguments(parser, for_engine=True)
+    _add_engine(parser)
+    _add_sampling(parser)
+
+
+def check_arguments(args: argparse.Namespace) -> None:
+    check_model_arguments(args)
+    try:
+        SamplingParams(**sampling_defaults(args))
+    except ValueError as error:
+        raise UsageError(str(error)) from None
+    if args.max_model_len and getattr(args, "max_tokens", None) and args.max_tokens >= args.max_model_len:
+        raise UsageError(f"--max_tokens leaves no room for a prompt in --max_model_len {args.max_model_len}")
+    if args.allow_changed_settings and not args.resume:
+        raise UsageError("--allow_changed_settings needs --resume")
+    if args.output == "-" or (os.path.exists(args.output) and not os.path.isfile(args.output)):
+        raise UsageError(f"the output must be a regular file, and {args.output} is not")
+    if _is_input(args.output, args.input):
+        raise UsageError(f"the output {args.output} is the input file: choose another name")
+
+
+def sampling_defaults(args: argparse.Namespace) -> dict[str, Any]:
+    """The SamplingParams fields that flags set."""
+    given = {name: getattr(args, name) for name in SETTINGS if name in args}
+    if "logit_bias" in given:
+        given["logit_bias"] = dict(given["logit_bias"])
+    return given
+
+
+def run_settings(args: argparse.Namespace) -> dict[str, Any]:
+    """The flags that decide what is generated, less those at their defaults. Records store them."""
+    name, plain = args.model_name_or_path, SamplingParams()
+    settings = {"model": os.path.realpath(name) if os.path.isdir(name) else name}
+    if args.model_revision != "main":
+        settings["model_revision"] = args.model_revision
+    settings |= {flag: True for flag in ("bf16", "use_chat_template") if getattr(args, flag)}
+    return settings | {
+        key: value for key, value in sampling_defaults(args).items() if value != getattr(plain, key)
+    }
+
+
+def _is_input(output: str, source: str) -> bool:
+    try:
+        return os.path.samestat(os.stat(output), os.stat(0 if source == "-" else source))
+    except OSError:
+        return False
+
+
+def _add_files(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("files")
+    add = group.add_argument
+    add("input", metavar="INPUT", type=values.non_empty, help="JSON Lines or a prompt a line; - is stdin")
+    add("--output", "-o", required=True, type=values.non_empty, help="JSON Lines file to write (required)")
+    add("--input_format", choices=["jsonl", "text"], help="default: from the name and the first line")
+    add("--encoding", type=_encoding, help="the input's, such as cp1252 (default: detect UTF-8, -16 or -32)")
+    add("--use_chat_template", action="store_true", help="send each text prompt as a user's chat message")
+    existing = group.add_mutually_exclusive_group().add_argument
+    existing("--resume", action="store_true", help="keep the output's results; run missing and failed lines")
+    existing("--overwrite", action="store_true", help="replace an existing output")
+    add("--allow_changed_settings", action="store_true", help="resume with another model or other settings")
+    add("--progress", action=argparse.BooleanOptionalAction, default=True, help="show the progress bar")
+
+
+def _add_engine(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("engine").add_argument
+    add("--max_batch_size", type=values.positive_int, default=8, help="samples run at once (default: 8)")
+    add(
+        "--max_model_len",
+        type=_two_or_more,
+        help="prompt plus new tokens (default: the model's, at most 2048)",
+    )
+    add("--prefill_chunk_size", type=_two_or_more, default=256, help="prompt tokens a pass (default: 256)")
+    add("--use_hpu_graphs", action=argparse.BooleanOptionalAction, help="default: on in lazy mode")
+    add("--use_flash_attention", action="store_true", help="use Gaudi's fused attention kernel")
+
+
+def _add_sampling(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group(
+        "sampling",
+        "Defaults, which a JSON line overrides by the same names.",
+        argument_default=argparse.SUPPRESS,
+    ).add_argument
+    add("--max_tokens", type=_max_tokens, help="new tokens, or none to fill --max_model_len (default: 16)")
+    add("--min_tokens", type=values.count, help="new tokens before anything may stop a sample")
+    add("--n", type=values.positive_int, help="samples a prompt (default: 1)")
+    add("--temperature", type=values.non_negative_number, help="0 is greedy (default: 1)")
+    add("--top_k", type=int, help="sample from this many tokens (default: all)")
+    add("--top_p", type=values.fraction, help="sample from this much probability (default: 1)")
+    add("--min_p", type=values.fraction, help="drop tokens below this share of the best one's probability")
+    add("--seed", type=int, help="every line's seed (default: a fresh one each)")
+    add("--repetition_penalty", type=values.positive_number, help="1 is off")
+    add("--frequency_penalty", type=values.number, help="from -2 to 2")
+    add("--presence_penalty", type=values.number, help="from -2 to 2")
+    add("--no_repeat_ngram_size", type=values.count, help="0 is off")
+    several: dict[str, Any] = {"nargs": "+", "action": "extend"}
+    add("--logit_bias", type=values.token_bias, metavar="ID=BIAS", help="added to those logits", **several)
+    add("--bad_words", metavar="WORD", help="never generate these", **several)
+    add("--stop", metavar="TEXT", help="end a sample at any of these", **several)
+    add("--stop_token_ids", type=values.count, metavar="ID", help="end a sample at any of these", **several)
+    add("--include_stop_str_in_output", action="store_true", help="keep the stop string in the text")
+    add("--ignore_eos", action="store_true", help="go on past the end-of-sequence token")
+    add("--logprobs", type=values.count, help="record log-probabilities, with this many alternatives")
+    add("--skip_special_tokens", action=argparse.BooleanOptionalAction, help="default: on")
+
+
+def _max_tokens(text: str) -> int | None:
+    return None if text.lower() == "none" else values.positive_int(text)
+
+
+def _encoding(name: str) -> str:
+    try:
+        io.TextIOWrapper(io.BytesIO(), name)
+    except LookupError:
+        raise argparse.ArgumentTypeError(f"expected a text encoding, such as cp1252, got {name!r}") from None
+    return name
