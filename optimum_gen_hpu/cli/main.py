@@ -4,7 +4,7 @@ import importlib
 import logging
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 from optimum_gen_hpu.cli.errors import OneLineParser, exit_status
 from optimum_gen_hpu.cli.loading import installed_version
@@ -15,6 +15,7 @@ COMMANDS = {
     "run": "Generate text from prompts and time it, with the flags of optimum-habana's run_generation.py.",
     "batch": "Run a file of prompts through the engine, and write the results as JSON Lines.",
     "doctor": "Show versions, device and mode, and test each assumption that we make of the runtime.",
+    "emulate": "Run an unchanged Gaudi script on the CPU, and count its captures, compilations and syncs.",
 }
 
 
@@ -36,7 +37,8 @@ def run_command(name: str, argv: Sequence[str], prog: str) -> int:
     parser = OneLineParser(prog=prog, description=COMMANDS[name], usage="%(prog)s [options]")
     command.add_arguments(parser)
     args = parser.parse_args(argv)
-    with _log_to_stderr():
+    # An emulated script sets up its own logging.
+    with nullcontext() if name == "emulate" else _log_to_stderr():
         return exit_status(lambda: command.execute(args), prog, token=getattr(args, "token", None))
 
 

@@ -1,5 +1,6 @@
 """The rules that one device op has to obey."""
 
+import os
 from typing import Any
 
 import torch
@@ -8,7 +9,8 @@ from torch._ops import OpOverload
 from . import op_table
 from .context import thread
 from .device import device
-from .errors import refusal, user_frame
+from .errors import refusal, user_frame, user_line
+from .ledger import Ledger
 from .op_info import OpInfo
 from .storage import is_partial
 
@@ -21,20 +23,40 @@ _DYNAMIC_SHAPES = {"nonzero", "masked_select", "_unique", "_unique2", "unique_di
 BEYOND_INT32 = "an int64 value does not fit in 32 bits, and lazy mode computes int64 as int32"
 
 
+def _tolerating() -> Ledger | None:
+    """Where to note what a card would get through. Only an unchanged script, outside capture, may go on."""
+    return device.ledger if thread.recorder is None else None
+
+
+def _fall_back(what: object, why: str) -> None:
+    ledger = _tolerating()
+    if ledger is None or os.environ.get("PT_HPU_PLACE_ON_CPU") == "none":
+        raise refusal(what, f"{why} {_FALLBACK}")
+    device.fallbacks[str(what)] += 1
+    ledger.note("fallbacks", f"{user_line()} ({what})")
+
+
+def _narrow_float64(what: object) -> None:
+    ledger = _tolerating()
+    if ledger is None:
+        raise refusal(what, "a Gaudi has no float64 and silently computes it as float32")
+    ledger.note("float64", user_line())
+
+
 def check_supported(op: OpOverload, info: OpInfo, arguments: dict[str, Any]) -> None:
     if info.name not in op_table.SUPPORTED:
-        raise refusal(op, f"this op has no known HPU kernel. Such an op {_FALLBACK}")
+        _fall_back(op, "this op has no known HPU kernel. Such an op")
     if info.name == "sort" and arguments.get("stable"):
         _check_stable_sort(op, arguments["self"], arguments.get("dim", -1))
     if info.name == "unique_dim" and arguments.get("sorted", True):
-        raise refusal(op, f"sorted=True {_FALLBACK}")
+        _fall_back(op, "sorted=True")
     if info.name == "index_put" and any(map(_has_negative, arguments["indices"])):
         raise refusal(op, "the bridge does not wrap negative values in index tensors")
 
 
 def _check_stable_sort(op: OpOverload, values: torch.Tensor, dim: int) -> None:
     if values.dim() and (dim % values.dim() == 0 or values.shape[dim] > _LONGEST_STABLE_SORT):
-        raise refusal(op, f"a stable sort of dim 0, or of over {_LONGEST_STABLE_SORT} values, {_FALLBACK}")
+        _fall_back(op, f"a stable sort of dim 0, or of over {_LONGEST_STABLE_SORT} values,")
 
 
 def _has_negative(index: torch.Tensor | None) -> bool:
@@ -44,9 +66,9 @@ def _has_negative(index: torch.Tensor | None) -> bool:
 def check_storable(what: object, tensors: list[torch.Tensor]) -> None:
     for tensor in tensors:
         if tensor.dtype == torch.float64:
-            raise refusal(what, "a Gaudi has no float64 and silently computes it as float32")
-        if tensor.dtype not in op_table.DEVICE_DTYPES:
-            raise refusal(what, f"{tensor.dtype} {_FALLBACK}")
+            _narrow_float64(what)
+        elif tensor.dtype not in op_table.DEVICE_DTYPES:
+            _fall_back(what, str(tensor.dtype))
         if device.lazy and not fits_int32(tensor):
             raise refusal(what, BEYOND_INT32)
 
@@ -58,8 +80,8 @@ def check_dtype(
     if allowed is None:
         return
     dtype = (outputs if info.name in op_table.PROMOTING else inputs)[0].dtype
-    if dtype not in allowed:
-        raise refusal(op, f"in {dtype} this op {_FALLBACK}")
+    if dtype in op_table.DEVICE_DTYPES and dtype not in allowed:
+        _fall_back(op, f"in {dtype} this op")
 
 
 def check_scalars(op: OpOverload, args: tuple[Any, ...], inputs: list[torch.Tensor]) -> None:

@@ -5,10 +5,14 @@ real card could know to be finished.
 """
 
 import dataclasses
+import functools
+import os
 import threading
+from collections import Counter
 
 from .context import thread
-from .errors import refusal
+from .errors import refusal, user_line
+from .ledger import Ledger
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,16 +32,25 @@ class Counters:
 
 class Device:
     def __init__(self) -> None:
-        self.lazy = False
         self.launched = 0
         self.finished = 0
         self.totals = dataclasses.asdict(Counters())
+        # Set while the emulator poses as a card.
+        self.ledger: Ledger | None = None
+        self.fallbacks: Counter[str] = Counter()
         self._recipes: set[int] = set()
         self._lock = threading.RLock()
+
+    @functools.cached_property
+    def lazy(self) -> bool:
+        """Fixed at first use. As in the bridge, any value but "0" means lazy."""
+        return os.environ.get("PT_HPU_LAZY_MODE", "0") != "0"
 
     def count(self, name: str) -> None:
         with self._lock:
             self.totals[name] += 1
+            if self.ledger is not None:
+                self.ledger.note(name, user_line())
 
     def launch(self) -> None:
         with self._lock:

@@ -37,6 +37,9 @@ def memory_reserved(device: Any = None) -> int:
         return total
 
 
+max_memory_reserved = memory_reserved
+
+
 def memory_allocated(device: Any = None) -> int:
     try:
         resident = int(Path("/proc/self/statm").read_text().split()[1]) * _PAGE
@@ -63,3 +66,8 @@ def mem_get_info(device: Any = None) -> tuple[int, int]:
 def memory_stats(device: Any = None) -> dict[str, int]:
     tracked = {"Limit": memory_reserved(), "InUse": memory_allocated(), "MaxInUse": max_memory_allocated()}
     return tracked | dict.fromkeys(_UNTRACKED, 0)
+
+
+def memory_summary(device: Any = None) -> str:
+    rows = (f"{name}: {value}" for name, value in memory_stats().items())
+    return "\n".join(["Memory of the emulating process, in bytes", *rows])

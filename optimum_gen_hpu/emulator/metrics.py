@@ -1,12 +1,13 @@
 """The bridge's metrics API."""
 
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from .device import counters
+from .device import counters, device
 
-# Nothing is really compiled or defragmented, and a fallback raises, so only one figure ever moves.
+# Nothing is really compiled or defragmented, so no time passes.
 _AT_REST: dict[str, dict[str, Any]] = {
     "graph_compilation": {"TotalNumber": 0, "TotalTime": 0, "AvgTime": 0},
     "cpu_fallback": {"TotalNumber": 0, "FallbackOps": {}},
@@ -21,27 +22,36 @@ class MetricNotFound(Exception):
 class Metric:
     def __init__(self, name: str) -> None:
         self._name = name
-        self._total = 0
-        self._started_at: int | None = counters().compilations
+        self._total: Counter[str] = Counter()
+        self._started_at: Counter[str] | None = self._events()
 
     def name(self) -> str:
         return self._name
 
-    def _count(self) -> int:
-        return self._total + (0 if self._started_at is None else counters().compilations - self._started_at)
+    def _events(self) -> Counter[str]:
+        """The process's totals so far."""
+        if self._name == "graph_compilation":
+            return Counter(recipes=counters().compilations)
+        return device.fallbacks.copy() if self._name == "cpu_fallback" else Counter()
+
+    def _counts(self) -> Counter[str]:
+        return self._total if self._started_at is None else self._total + (self._events() - self._started_at)
 
     def start(self) -> None:
-        self._total, self._started_at = self._count(), counters().compilations
+        self._total, self._started_at = self._counts(), self._events()
 
     def stop(self) -> None:
-        self._total, self._started_at = self._count(), None
+        self._total, self._started_at = self._counts(), None
 
     def reset(self) -> None:
-        self._total -= self._count()
+        self._total = Counter()
+        if self._started_at is not None:
+            self._started_at = self._events()
 
     def stats(self) -> list[tuple[str, Any]]:
-        moving = {"TotalNumber": self._count()} if self._name == "graph_compilation" else {}
-        return list((_AT_REST[self._name] | moving).items())
+        counts = self._counts()
+        moving = {"TotalNumber": counts.total(), "FallbackOps": dict(counts)}
+        return [(key, moving.get(key, value)) for key, value in _AT_REST[self._name].items()]
 
 
 _GLOBAL = {name: Metric(name) for name in _AT_REST}

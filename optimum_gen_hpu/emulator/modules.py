@@ -1,7 +1,6 @@
 """Assembles the `habana_frameworks` package from the emulator's parts."""
 
 import enum
-import os
 import sys
 import threading
 from importlib.machinery import ModuleSpec
@@ -12,7 +11,7 @@ from typing import Any
 import torch
 
 from . import compiler, graphs, kernels, memory, metrics, optimum_habana, streams, wrappers
-from .device import device, is_lazy, mark_step
+from .device import is_lazy, mark_step
 from .errors import EmulationError
 
 _ROOT = "habana_frameworks"
@@ -29,17 +28,29 @@ def _pick(module: ModuleType, names: str) -> dict[str, Any]:
     return {name: getattr(module, name) for name in names.split()}
 
 
+def _no_effect(names: str) -> dict[str, Any]:
+    """Switches for the card and its graph compiler, which have nothing to act on here."""
+    return dict.fromkeys(names.split(), lambda *args, **kwargs: None)
+
+
 _GRAPHS = _pick(graphs, "HPUGraph graph") | _pick(wrappers, "wrap_in_hpu_graph wrap_in_hpu_graph_func")
 _STREAMS = _pick(streams, "Stream stream set_stream current_stream default_stream")
 _MEMORY = _pick(
     memory,
-    "memory_stats mem_get_info memory_allocated max_memory_allocated memory_reserved reset_peak_memory_stats",
+    "memory_stats mem_get_info memory_allocated max_memory_allocated memory_reserved max_memory_reserved "
+    "memory_summary reset_peak_memory_stats",
+) | _no_effect("reset_accumulated_memory_stats")
+_METRICS = _pick(metrics, "metric_global metric_localcontext MetricNotFound")
+_CORE = {"mark_step": mark_step, "iter_mark_step": mark_step} | _no_effect(
+    "hpu_set_env hpu_set_inference_env hpu_initialize hpu_inference_initialize hpu_reset_env "
+    "hpu_teardown_inference_env"
 )
 # The bridge also draws its seeds from a CPU generator. Here it is torch's default one.
 _RANDOM = {
     "default_generators": [torch.default_generator],
     "manual_seed": torch.default_generator.manual_seed,
     "manual_seed_all": torch.default_generator.manual_seed,
+    **dict.fromkeys(("seed", "seed_all"), torch.default_generator.seed),
     **_pick(torch, "initial_seed get_rng_state set_rng_state"),
 }
 _HPU = {
@@ -47,6 +58,11 @@ _HPU = {
     **_STREAMS,
     **_MEMORY,
     **_RANDOM,
+    **_METRICS,
+    **_no_effect(
+        "init set_device enable_dynamic_shape disable_dynamic_shape enable_inference_mode "
+        "disable_inference_mode enable_recompute_sdp"
+    ),
     **_pick(streams, "Event synchronize"),
     "sdp_kernel": kernels.sdp_kernel,
     "is_available": lambda: True,
@@ -62,14 +78,14 @@ _HPU = {
 _MODULES: dict[str, dict[str, Any]] = {
     "": {"EMULATED": True},
     ".torch": {},
-    ".torch.core": {"mark_step": mark_step},
+    ".torch.core": _CORE,
     ".torch.hpu": _HPU,
     ".torch.hpu.graphs": _GRAPHS,
     ".torch.hpu.streams": _STREAMS,
     ".torch.hpu.events": _pick(streams, "Event"),
     ".torch.hpu.memory": _MEMORY,
     ".torch.hpu.random": _RANDOM,
-    ".torch.hpu.metrics": _pick(metrics, "metric_global metric_localcontext MetricNotFound"),
+    ".torch.hpu.metrics": _METRICS,
     ".torch.hpex": {},
     ".torch.hpex.kernels": _pick(
         kernels,
@@ -86,15 +102,19 @@ _MODULES: dict[str, dict[str, Any]] = {
 }
 
 
-def install() -> None:
-    """Make `habana_frameworks` importable, in the mode that PT_HPU_LAZY_MODE gives at the first call."""
+def install(defer_mode: bool = False) -> None:
+    """Make `habana_frameworks` importable, in the mode that PT_HPU_LAZY_MODE gives at the first call.
+
+    `defer_mode` reads the variable at the first use of the device, for scripts that set it themselves.
+    """
     with _lock:
         present = sys.modules.get(_ROOT)
         if getattr(present, "EMULATED", False):
             return
         if present is not None:
             raise EmulationError("the emulator cannot be installed once habana_frameworks has been imported")
-        device.lazy = os.environ.get("PT_HPU_LAZY_MODE") == "1"
+        if not defer_mode:
+            is_lazy()
         for suffix, members in _MODULES.items():
             _add_module(_ROOT + suffix, members)
         _link_hpu_module()
@@ -113,7 +133,8 @@ def _add_module(name: str, members: dict[str, Any]) -> None:
 
 def _link_hpu_module() -> None:
     hpu = sys.modules[f"{_ROOT}.torch.hpu"]
-    vars(sys.modules[f"{_ROOT}.torch.utils.experimental"])["hpu"] = hpu
+    for importer in ("core", "utils.experimental"):
+        vars(sys.modules[f"{_ROOT}.torch.{importer}"])["hpu"] = hpu
     # transformers, accelerate and torch itself ask `torch.hpu` whether to move tensors to "hpu" and to
     # patch torch for it. No such device exists here, so this one alias says no.
     members = {name: value for name, value in vars(hpu).items() if not name.startswith("__")}

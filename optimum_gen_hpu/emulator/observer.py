@@ -171,14 +171,33 @@ def stop_observing() -> None:
 def hidden() -> Iterator[None]:
     """Take the modes off torch's stacks, without ending strict mode."""
     observers, thread.observers = thread.observers, 0
+    stack = overrides._get_current_function_mode_stack()
     if observers:
         _pop_modes()
     try:
         yield
     finally:
         if observers:
-            _push_modes()
+            _python_dispatch._push_mode(_OpObserver())
+            _set_function_modes(stack)
         thread.observers = observers
+
+
+def _set_function_modes(stack: list[overrides.TorchFunctionMode]) -> None:
+    """Their order matters, so ours cannot just be pushed back on top."""
+    for _ in overrides._get_current_function_mode_stack():
+        overrides._pop_mode()
+    for mode in stack:
+        overrides._push_mode(mode)
+
+
+@contextmanager
+def with_mode(mode: overrides.TorchFunctionMode) -> Iterator[None]:
+    overrides._push_mode(mode)
+    try:
+        yield
+    finally:
+        _remove(type(mode), overrides._pop_mode, overrides._push_mode)
 
 
 @contextmanager

@@ -50,6 +50,11 @@ def mark_host(tensor: torch.Tensor, download: Download | None = None) -> None:
     tag.host_in, tag.download = thread.scope, download
 
 
+def mark_host_memory(storage: torch.UntypedStorage) -> torch.UntypedStorage:
+    _own_tag(storage).host_in = thread.scope
+    return storage
+
+
 def poison(storage: torch.UntypedStorage) -> None:
     """Set every bit, which reads as NaN in each float type and as -1 in signed integers."""
     with unobserved():

@@ -38,6 +38,7 @@ class Stream:
         return event
 
     def query(self) -> bool:
+        device.flush()
         return self.record_event().query()
 
     def synchronize(self) -> None:
@@ -53,7 +54,9 @@ class Event:
         self._downloads: list[Download] = []
 
     def record(self, stream: Stream | None = None) -> None:
-        device.flush()
+        # The bridge flushes only for the current stream.
+        if stream in (None, current_stream()):
+            device.flush()
         self._position = device.launched
         self._downloads = list((stream or current_stream())._downloads)
         self._recorded_at = time.perf_counter()
@@ -90,8 +93,8 @@ def current_stream(device: Any = None) -> Stream:
     return thread.stream or _default_stream
 
 
-def set_stream(stream: Stream) -> None:
-    thread.stream = stream
+def set_stream(stream: Stream | None) -> None:
+    thread.stream = stream or thread.stream
 
 
 @contextmanager

@@ -1,0 +1,52 @@
+"""A stretch of code in which the emulator poses as a card, so that Gaudi code runs unchanged."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from .context import thread
+from .device import device
+from .errors import EmulationError
+from .hpu_device import HpuSpelling
+from .ledger import Ledger
+from .modules import install
+from .observer import strict, with_mode
+from .patches import patched_torch, replaced
+
+
+@contextmanager
+def emulated_card() -> Iterator[Ledger]:
+    """Accept "hpu" devices, observe all tensor work, and note where each counted event happens."""
+    if device.ledger is not None:
+        raise EmulationError("the emulator already poses as a card")
+    install(defer_mode=True)
+    ledger = Ledger()
+    with replaced(device, "ledger", ledger), patched_torch(), _posing(), _posing_in_new_threads():
+        yield ledger
+
+
+@contextmanager
+def _posing() -> Iterator[None]:
+    with strict(), with_mode(HpuSpelling()):
+        yield
+
+
+@contextmanager
+def _posing_in_new_threads() -> Iterator[None]:
+    """torch's modes belong to one thread."""
+    scope, start = thread.scope, threading.Thread.start
+
+    def start_posing(new: threading.Thread) -> None:
+        run = new.run
+
+        def run_posing() -> None:
+            with _posing():
+                # With one scope, the threads agree on which tensors are on the host.
+                thread.scope = scope
+                run()
+
+        vars(new)["run"] = run_posing
+        start(new)
+
+    with replaced(threading.Thread, "start", start_posing):
+        yield

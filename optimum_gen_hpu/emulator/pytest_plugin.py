@@ -1,0 +1,20 @@
+"""An opt-in fixture for other projects. Name this module in `pytest_plugins`, or pass it to `pytest -p`."""
+
+from collections.abc import Iterator
+
+import pytest
+
+from .card import emulated_card
+from .ledger import Ledger
+from .modules import install
+
+# Test modules import habana_frameworks while they are collected, before any fixture runs.
+install(defer_mode=True)
+
+
+@pytest.fixture
+def emulated_hpu(request: pytest.FixtureRequest) -> Iterator[Ledger]:
+    """Run the test as `optimum-gen-hpu emulate` runs a script. The value counts events by source line."""
+    with emulated_card() as ledger:
+        yield ledger
+    request.node.add_report_section("teardown", "emulator", ledger.summary())
