@@ -44,7 +44,7 @@ class FusedSDPA:
         if valid_seq_len is not None and not is_causal:
             raise refusal("FusedSDPA", "valid_seq_len needs is_causal=True and no mask")
         grouped = q.shape[-3] != k.shape[-3]
-        if grouped and attn_mask is not None and attn_mask.dim() != 4:
+        if grouped and k.shape[-3] > 1 and attn_mask is not None and attn_mask.dim() != 4:
             raise refusal("FusedSDPA", "grouped-query attention needs a 4-D mask")
         if valid_seq_len is not None or tuple(window_size) != (-1, -1):
             visible = _visible_keys(q, k, is_causal, window_size, valid_seq_len, seq_padding_type)

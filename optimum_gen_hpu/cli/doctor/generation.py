@@ -11,6 +11,7 @@ from optimum_gen_hpu.runtime.probes.probe import NO_GRAPHS, expect, metric, prob
 
 _PROMPTS = [[5, 17, 42, 9, 30], [61, 3, 28, 11, 47]]
 _NEW_TOKENS = 6
+_NO_CAPTURE = {"hpu_graphs": False, "torch_compile": False}
 _SAMPLING = {
     "do_sample": True,
     "temperature": 0.8,
@@ -66,9 +67,12 @@ def generate_default(runtime: Runtime) -> None:
     _check_greedy(runtime)
 
 
-@probe("So does generate(hpu_graphs=False).", "none: try the other execution mode")
+@probe(
+    "So does generate() with neither HPU graphs nor compilation.",
+    "generate(use_fused_rope=False, use_fused_rms_norm=False); else the other execution mode",
+)
 def generate_without_graphs(runtime: Runtime) -> None:
-    _check_greedy(runtime, hpu_graphs=False)
+    _check_greedy(runtime, **_NO_CAPTURE)
 
 
 @probe("So does generate(limit_hpu_graphs=False).", "keep limit_hpu_graphs=True, the default", mode="lazy")
@@ -84,7 +88,7 @@ def no_cpu_fallback(runtime: Runtime) -> None:
     model = _on_device(runtime, _host_model())
     before = dict(metric(runtime, "cpu_fallback")["FallbackOps"])
     # Without graphs, a fallback is counted and all of them can be named.
-    _generate(runtime, model, _PROMPTS, hpu_graphs=False, **_SAMPLING)
+    _generate(runtime, model, _PROMPTS, **_NO_CAPTURE, **_SAMPLING)
     after = metric(runtime, "cpu_fallback")["FallbackOps"]
     ops = sorted(name for name, count in after.items() if count > before.get(name, 0))
     require(not ops, f"these ran on the CPU: {', '.join(ops)}")

@@ -13,13 +13,14 @@ _WORKAROUND = f"{SAMPLE_OUTSIDE}; else do_sample=False"
 
 @probe("Top-k, top-p and min-p keep the tokens that a sort on the host keeps.", _WORKAROUND)
 def truncation(runtime: Runtime) -> None:
-    ranks = np.random.default_rng(0).permutation(_VOCABULARY)
+    # Tokens share a rank in fours, so that the histograms have something to sum.
+    ranks = np.random.default_rng(0).permutation(_VOCABULARY) // 4
     # Probabilities fall by a fixed ratio from rank to rank, so no cut is a close call.
     weights = np.exp(-0.25 * np.arange(_VOCABULARY))
     before = (weights.cumsum() - weights) / weights.sum()
-    counts = np.array([[50], [(before < 0.9).sum()], [(weights >= 0.2).sum()]])
+    counts = np.array([[48 // 4], [(before < 0.9).sum()], [(weights >= 0.2).sum()]])
     scores = upload(runtime, np.tile(-0.5 * ranks, (3, 1)))
-    temperature, top_k = upload(runtime, [[2]] * 3), upload(runtime, [[50], [0], [0]], np.int64)
+    temperature, top_k = upload(runtime, [[2]] * 3), upload(runtime, [[48], [0], [0]], np.int64)
     top_p, min_p = upload(runtime, [[1], [0.9], [1]]), upload(runtime, [[0], [0], [0.2]])
     kept = as_graph(runtime, lambda: truncate(scores, temperature, top_k, top_p, min_p))()
     expect("whether a token is kept", np.isfinite(to_host(kept)), ranks < counts)

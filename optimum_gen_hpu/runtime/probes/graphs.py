@@ -149,7 +149,7 @@ def random_in_graph(runtime: Runtime) -> None:
     for _ in range(2):
         hpu.random.manual_seed(7)
         runs.append([to_host(step()) for _ in range(2)])
-    require(not np.array_equal(*runs[0]), "two replays drew the same numbers")
+    require(not np.array_equal(runs[0][0], runs[0][1]), "two replays drew the same numbers")
     expect("the numbers after reseeding", np.array(runs[1]), runs[0])
 
 

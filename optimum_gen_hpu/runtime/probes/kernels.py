@@ -8,7 +8,8 @@ from ..device import Runtime
 from .probe import expect, probe, upload
 
 _NO_FLASH = "generate(use_flash_attention=False), which is the default"
-_NO_FUSION = "none: models that use this kernel have no setting to avoid it"
+_NO_FUSED_NORM = "generate(use_fused_rms_norm=False) with transformers' model classes"
+_NO_FUSED_ROPE = "generate(use_fused_rope=False) with transformers' model classes"
 _TOLERANCES = {torch.float32: 5e-3, torch.bfloat16: 5e-2}
 _ROWS, _HEADS, _KEY_HEADS, _LENGTH, _SIZE = 2, 4, 2, 8, 64
 
@@ -55,7 +56,7 @@ def fused_attention_causal(runtime: Runtime) -> None:
         expect(str(dtype), result, _attention(q, k, v, np.tri(_LENGTH), _SIZE**-0.5), tolerance)
 
 
-@probe("FusedRMSNorm divides by the root mean square and multiplies by the weight.", _NO_FUSION)
+@probe("FusedRMSNorm divides by the root mean square and multiplies by the weight.", _NO_FUSED_NORM)
 def fused_rms_norm(runtime: Runtime) -> None:
     from habana_frameworks.torch.hpex.normalization import FusedRMSNorm
 
@@ -66,7 +67,7 @@ def fused_rms_norm(runtime: Runtime) -> None:
         expect(str(dtype), result, expected, tolerance)
 
 
-@probe("The fused rotary embedding rotates halves, at each row's own positions.", _NO_FUSION)
+@probe("The fused rotary embedding rotates halves, at each row's own positions.", _NO_FUSED_ROPE)
 def fused_rotary(runtime: Runtime) -> None:
     from habana_frameworks.torch.hpex.kernels import RotaryPosEmbeddingHelperV2
 

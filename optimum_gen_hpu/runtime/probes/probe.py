@@ -14,7 +14,7 @@ from habana_frameworks.torch.hpu import metrics
 from ... import emulator
 from ..device import Runtime
 
-NO_GRAPHS = "generate(hpu_graphs=False)"
+NO_GRAPHS = "generate(hpu_graphs=False), or in eager mode generate(torch_compile=False)"
 SAMPLE_OUTSIDE = "generate(sample_in_graph=False), which helps only if the fault is confined to graphs"
 NO_SETTING = "none: every generate() call relies on this"
 NOT_RELIED_ON = "none needed: generate() does not rely on this, but other code tested on the emulator may"

@@ -5,7 +5,7 @@ import numpy as np
 import torch
 
 from ..device import Runtime
-from .probe import NO_SETTING, as_graph, expect, metric, probe, require, upload
+from .probe import NO_GRAPHS, NO_SETTING, as_graph, expect, metric, probe, require, upload
 
 _MEBIBYTE = 2**20
 
@@ -37,7 +37,7 @@ def readback_order(runtime: Runtime) -> None:
 
 @probe(
     "A weight's data_ptr() stays the same while it is only read, and changes when its data is replaced.",
-    "generate(hpu_graphs=False). If the address merely stays the same, call disable(model) and "
+    f"{NO_GRAPHS}. If the address merely stays the same, call disable(model) and "
     "enable(model) after replacing a weight",
 )
 def weight_addresses(runtime: Runtime) -> None:

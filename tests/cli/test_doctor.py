@@ -1,0 +1,75 @@
+"""`optimum-gen-hpu doctor`: the report, the exit status, and surviving a crash."""
+
+import contextlib
+import functools
+import importlib
+import json
+import signal
+from types import SimpleNamespace
+
+import pytest
+
+from optimum_gen_hpu.cli import doctor
+from optimum_gen_hpu.cli.doctor.isolation import Worker, WorkerLost
+from optimum_gen_hpu.cli.doctor.report import Outcome
+
+pytestmark = pytest.mark.classes("transformers")
+
+
+@pytest.mark.emulator
+def test_every_probe_passes_in_eager_mode(command, monkeypatch):
+    monkeypatch.delenv("PT_HPU_LAZY_MODE", raising=False)
+    monkeypatch.setenv("PT_HPU_PLACE_ON_CPU", "none")
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    outcome = command("doctor", "--json", "--device", "cpu", "--execution_mode", "eager")
+    report = json.loads(outcome.out)
+    assert [probe for probe in report["probes"] if probe["status"] == "failed"] == []
+    assert outcome.status == 0 and report["passed"]
+    assert report["runtime"]["emulated"] and report["runtime"]["mode"] == "eager"
+    assert report["versions"]["torch"] and report["environment"]["PT_HPU_PLACE_ON_CPU"] == "none"
+    assert "HF_HUB_OFFLINE" not in report["environment"]
+    statuses = {probe["name"]: probe["status"] for probe in report["probes"]}
+    assert (statuses["generate_default"], statuses["failed_capture"]) == ("passed", "skipped")
+
+
+@pytest.mark.emulator
+def test_a_runtime_that_does_not_start_is_still_reported(command):
+    outcome = command("doctor", "--json", "--device", "hpu")
+    report = json.loads(outcome.out)
+    assert outcome.status == 1 and not report["passed"] and report["versions"]["torch"]
+    assert "needs a Gaudi" in report["error"] and report["error"] in outcome.err
+
+
+def test_failures_name_their_workaround_and_do_not_stop_the_rest(command, monkeypatch):
+    def call(method, name=None):
+        if method == "describe_runtime":
+            return {"device": "a stand-in", "mode": "lazy", "emulated": True}
+        if method == "list_probes":
+            return [
+                Outcome(n, "It works.", f"avoid {n}", "pending", None) for n in ("wrong", "crash", "fine")
+            ]
+        if name == "crash":
+            raise WorkerLost("the process ended")
+        return "got 1, expected 2" if name == "wrong" else None
+
+    monkeypatch.setattr(doctor, "Worker", lambda *_: contextlib.nullcontext(SimpleNamespace(call=call)))
+    outcome = command("doctor")
+    text = " ".join(outcome.out.split())
+    assert "FAILED wrong It works. Found: got 1, expected 2 Workaround: avoid wrong" in text
+    assert "Found: the process ended Workaround: avoid crash ok fine" in text
+    assert "1 passed, 2 failed, 0 skipped. They ran on the emulator" in text
+    assert (outcome.status, outcome.err) == (1, "optimum-gen-hpu doctor: error: failed: wrong, crash\n")
+
+
+def test_the_worker_is_replaced_after_a_crash():
+    with Worker(functools.partial(importlib.import_module, "os"), timeout=600) as worker:
+        first = worker.call("getpid")
+        with pytest.raises(WorkerLost, match="signal 9"):
+            worker.call("kill", first, signal.SIGKILL)
+        assert worker.call("getpid") != first
+
+
+def test_a_worker_that_hangs_is_given_up():
+    worker = Worker(functools.partial(importlib.import_module, "signal"), timeout=0.01)
+    with worker, pytest.raises(WorkerLost, match="no answer"):
+        worker.call("pause")

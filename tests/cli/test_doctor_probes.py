@@ -1,0 +1,137 @@
+"""Each probe passes on the emulator, and fails once the fault that it looks for is planted there."""
+
+import itertools
+
+import pytest
+import torch
+from torch import Tensor
+
+from optimum_gen_hpu.cli.doctor.examination import Examination
+from optimum_gen_hpu.emulator import graphs, kernels, metrics, streams, wrappers
+from optimum_gen_hpu.emulator.context import thread
+from optimum_gen_hpu.emulator.device import device
+
+pytestmark = [pytest.mark.emulator, pytest.mark.classes("transformers")]
+
+_unique = itertools.count(1)
+
+
+def _through_float32(original, x, *args):
+    return original(x.float().to(x.dtype) if x.dtype == torch.int64 else x, *args)
+
+
+def _leaves_capture_open(original, graph):
+    """After a body that wrote nothing, as a failed one has, the device stops executing."""
+    stuck = not thread.recorder.written
+    original(graph)
+    if stuck:
+        graphs.HPUGraph.replayV3 = lambda *_: None
+
+
+def _falls_back(original, x):
+    device.fallbacks["aten::isnan"] += 1
+    return original(x)
+
+
+def _first_write_only(original, table, dim, index, rows):
+    return original(table, dim, index[:1], rows[:1])
+
+
+def _nothing(original, *args, **kwargs):
+    return None
+
+
+def _result(change):
+    return lambda original, *args, **kwargs: change(original(*args, **kwargs))
+
+
+def _without_argument(position, value):
+    return lambda original, *args: original(*args[:position], value, *args[position + 1 :])
+
+
+NO_REPLAY = graphs.HPUGraph, "replayV3", _nothing
+OVERWRITING_SCATTER = Tensor, "scatter_add", lambda _, *args: Tensor.scatter(*args)
+WRONG_TOKEN = Tensor, "argmax", lambda original, x, *args, **kwargs: original(-x, *args, **kwargs)
+
+# By probe: the owner and name of a function, and a replacement that is given the original first.
+FAULTS = {
+    "round_trip": (Tensor, "cpu", _result(lambda x: x.float().to(x.dtype))),
+    "readback_order": (streams.Event, "synchronize", _nothing),
+    "weight_addresses": (Tensor, "data_ptr", lambda *_: 0),
+    "compilation_metric": (metrics.Metric, "stats", lambda *_: [("TotalNumber", 0)]),
+    "memory_figures": ("habana_frameworks.torch.hpu", "memory_stats", _result(lambda s: s | {"InUse": 0})),
+    "graph_arguments": (wrappers, "copy_input", _nothing),
+    "graph_cache": (wrappers._GraphCache, "call", lambda original, cache, args, _: original(cache, args, {})),
+    "graph_outputs": (Tensor, "clone", lambda _, x: x),
+    "closed_over_state": (Tensor, "index_copy_", lambda _, *args: Tensor.index_copy(*args)),
+    "cache_write_then_read": NO_REPLAY,
+    "redirected_view_write": (Tensor, "view", _result(torch.clone)),
+    "copied_argument_write": (wrappers._GraphCache, "_rebinds_inputs", lambda *_: True),
+    "rebound_argument_write": (wrappers._GraphCache, "_rebinds_inputs", lambda *_: False),
+    "random_in_graph": ("habana_frameworks.torch.hpu.random", "manual_seed", _nothing),
+    "failed_capture": (graphs.HPUGraph, "capture_end", _leaves_capture_open),
+    "duplicate_indices": (Tensor, "index_copy_", _first_write_only),
+    "scatter_add_sums": OVERWRITING_SCATTER,
+    "minus_infinity": (Tensor, "masked_fill", _without_argument(2, -1e30)),
+    "nan_handling": (Tensor, "isnan", _result(torch.zeros_like)),
+    "argmax_order": (Tensor, "argmax", lambda original, x, dim: x.shape[1] - 1 - original(x.flip(1), dim)),
+    "integer_arithmetic": (Tensor, "gather", _through_float32),
+    "integer_overflow": (Tensor, "__rshift__", _result(torch.abs)),
+    "multinomial_bfloat16": (Tensor, "multinomial", _result(Tensor.short)),
+    "fused_attention_masked": (kernels.FusedSDPA, "apply", _without_argument(3, None)),
+    "fused_attention_causal": (kernels.FusedSDPA, "apply", _without_argument(5, False)),
+    "fused_rms_norm": (kernels.FusedRMSNorm, "apply", _without_argument(2, 0.0)),
+    "fused_rotary": (kernels.RotaryPosEmbeddingHelperV2, "apply", lambda f, *a: f(*a[:3], a[3].flip(0))),
+    "truncation": OVERWRITING_SCATTER,
+    "token_draw": (Tensor, "cumsum", lambda _, x, dim: x),
+    "generate_default": WRONG_TOKEN,
+    "generate_without_graphs": WRONG_TOKEN,
+    "generate_graphed_prefill": WRONG_TOKEN,
+    "no_cpu_fallback": (Tensor, "isnan", _falls_back),
+    "no_recompilation": (
+        Tensor,
+        "clone",
+        lambda original, x, **options: original(x, **options).masked_fill(x != x, next(_unique)),
+    ),
+}
+
+
+def planted(fault, original):
+    running = []
+
+    def call(*args, **kwargs):
+        # A torch mode looks the method up again by name, which would apply the fault twice.
+        if running:
+            return original(*args, **kwargs)
+        running.append(True)
+        try:
+            return fault(original, *args, **kwargs)
+        finally:
+            running.pop()
+
+    return call
+
+
+@pytest.fixture(scope="module")
+def examination(runtime):
+    if runtime.mode != "lazy":
+        pytest.skip("the faults are planted in lazy mode")
+    return Examination("auto", "auto")
+
+
+def test_every_probe_has_a_fault_to_find(examination):
+    assert [outcome.name for outcome in examination.list_probes()] == list(FAULTS)
+
+
+@pytest.mark.parametrize("name", FAULTS)
+def test_a_probe_passes_until_its_fault_is_planted(examination, name, monkeypatch):
+    assert examination.failure_of(name) is None
+    owner, attribute, fault = FAULTS[name]
+    owner = pytest.importorskip(owner) if isinstance(owner, str) else owner
+    # One fault replaces this as it runs, and it has to be put back.
+    monkeypatch.setattr(graphs.HPUGraph, "replayV3", graphs.HPUGraph.replayV3)
+    monkeypatch.setattr(owner, attribute, planted(fault, getattr(owner, attribute)))
+    found = examination.failure_of(name)
+    assert found is not None
+    # A fault that merely broke the probe with an exception would prove nothing.
+    assert ("may not have landed" in found) if name == "readback_order" else ("Error" not in found), found
