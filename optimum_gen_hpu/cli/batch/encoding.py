@@ -6,7 +6,7 @@ import re
 # A decoding error leaves this mark, which valid text cannot hold, so that it spoils one line only.
 INVALID = "\udfff"
 MARK_INVALID = "optimum_gen_hpu.mark_invalid"
-codecs.register_error(MARK_INVALID, lambda error: (INVALID, error.end))  # type: ignore[attr-defined]
+codecs.register_error(MARK_INVALID, lambda error: (INVALID, error.end))
 
 # UTF-32's little-endian mark begins with UTF-16's, so it comes first.
 _WIDE = ("utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be")

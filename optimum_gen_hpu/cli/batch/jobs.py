@@ -5,6 +5,7 @@ import difflib
 import hashlib
 import json
 import math
+import re
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
@@ -59,9 +60,7 @@ class JobParser:
         if (prompt is None) == (messages is None):
             raise ValueError("A line needs exactly one of `prompt` and `messages`.")
         if messages is not None:
-            if not _is_list_of(messages, dict):
-                raise ValueError("`messages` must be a non-empty list of objects with `role` and `content`.")
-            return messages
+            return _checked_messages(messages)
         if _is_list_of(prompt, int):
             return prompt
         if not isinstance(prompt, str) or not prompt:
@@ -113,6 +112,18 @@ def _check_keys(fields: dict[str, Any]) -> None:
     for key in (key[:40] for key in fields if key not in _KEYS):
         close = difflib.get_close_matches(_OTHER_NAMES.get(key, key.lower()), _KEYS, n=1)
         raise ValueError(f"Unknown key {key!r}." + (f" Did you mean `{close[0]}`?" if close else ""))
+
+
+def _checked_messages(messages: Any) -> list[dict[str, Any]]:
+    if not _is_list_of(messages, dict):
+        raise ValueError("`messages` must be a non-empty list of objects with `role` and `content`.")
+    for role in (str(message.get("role", "")) for message in messages):
+        # Given "User", a template would drop the turn or write a header that the model has never seen.
+        if not re.fullmatch("[a-z][a-z0-9_]*", role):
+            raise ValueError(
+                f"A message's `role` must be a lower-case word, such as user, not {role[:40]!r}."
+            )
+    return messages
 
 
 def _is_list_of(value: Any, kind: type) -> bool:

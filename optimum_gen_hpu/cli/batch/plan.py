@@ -20,6 +20,7 @@ class Plan:
         self._source, self._parser = source, parser
         self.total = self.done = self.runnable = 0
         self.first_bad: BadLine | None = None
+        self._padded_line = 0
         self._kept_bytes, self._needs_copy = 0, False
         # A nameless database lives in a small cache and a file that vanishes, even after a kill.
         self._index = sqlite3.connect("")
@@ -53,6 +54,8 @@ class Plan:
         for line in self._source.lines():
             job = self._parser.parse(line)
             self.total += 1
+            if self._source.format == "text" and line.text[-1:].isspace():
+                self._padded_line = self._padded_line or line.number
             if job.id is not None:
                 self._index.execute("INSERT INTO ids VALUES (?, ?)", (json.dumps(job.id), job.line))
             if not self._is_done(line):
@@ -68,6 +71,8 @@ class Plan:
         logger.info("Read %s as %s in %s: %s.", source.name, source.format, source.encoding, counts)
         if self.first_bad and self.runnable:
             logger.warning("First invalid is line %d: %s", self.first_bad.line, self.first_bad.error)
+        if self._padded_line:
+            logger.warning("Spaces at a line's end, as on line %d, stay in its prompt.", self._padded_line)
         shared = "SELECT MIN(line), MAX(line) FROM ids GROUP BY id HAVING COUNT(*) > 1 ORDER BY 1 LIMIT 1"
         for first, last in self._index.execute(shared):
             logger.warning(
