@@ -1,0 +1,329 @@
+"""Whole runs of `optimum-gen-hpu batch`."""
+
+import errno
+import fcntl
+import io
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+
+import pytest
+import transformers
+from tokenizers import Tokenizer, models, pre_tokenizers
+
+from optimum_gen_hpu import Engine, SamplingParams
+from optimum_gen_hpu.cli import loading
+from optimum_gen_hpu.cli.batch import output as output_module
+from tests.support.models import VOCAB, load, save_tiny
+
+pytestmark = pytest.mark.classes("transformers")
+
+WORDS = ["<pad>", "<bos>", "<eos>", "<unk>", "user", "assistant", *(f"w{n}" for n in range(6, VOCAB))]
+TEMPLATE = "{% for m in messages %}{{ m.role }} {{ m.content }} {% endfor %}assistant"
+FLAGS = ["--temperature", "0", "--max_tokens", "3", "--ignore_eos", "--max_batch_size", "2", "--no-progress"]
+
+
+def save_checkpoint(folder, template=TEMPLATE, family="llama"):
+    """The word w7 is token 7."""
+    save_tiny(folder, family, {})
+    words = Tokenizer(models.WordLevel({word: index for index, word in enumerate(WORDS)}, "<unk>"))
+    words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="<eos>")
+    tokenizer.chat_template = template
+    tokenizer.save_pretrained(folder)
+    transformers.GenerationConfig(eos_token_id=2, do_sample=True, repetition_penalty=5.0).save_pretrained(
+        folder
+    )
+    return folder
+
+
+@pytest.fixture(scope="module")
+def checkpoint(tmp_path_factory):
+    return save_checkpoint(tmp_path_factory.mktemp("llama"))
+
+
+class Batch:
+    def __init__(self, command, checkpoint, folder):
+        self.command, self.input, self.output = command, folder / "in.jsonl", folder / "out.jsonl"
+        self.words = ["batch", self.input, "-o", self.output, "--model", checkpoint, *FLAGS]
+
+    def __call__(self, *flags):
+        return self.command(*self.words, *flags)
+
+    def write(self, *lines):
+        self.input.write_text("".join(f"{x if isinstance(x, str) else json.dumps(x)}\n" for x in lines))
+
+    def write_prompts(self, count):
+        self.write(*({"prompt": f"w{6 + n % 90} w{6 + n // 90}"} for n in range(count)))
+
+    def records(self):
+        return sorted(map(json.loads, self.output.read_text().splitlines()), key=lambda r: r["line"])
+
+    def lines(self):
+        return [record["line"] for record in self.records()]
+
+
+@pytest.fixture
+def batch(command, checkpoint, tmp_path):
+    return Batch(command, checkpoint, tmp_path)
+
+
+@pytest.fixture(scope="module")
+def first_run():
+    return {}
+
+
+@pytest.fixture
+def finished(batch, first_run):
+    """The output of three lines, which only the first test has to generate."""
+    batch.write_prompts(3)
+    if not first_run:
+        assert batch().status == 0
+        first_run["output"] = batch.output.read_bytes()
+    batch.output.write_bytes(first_run["output"])
+    return first_run["output"]
+
+
+def forbid_weights(monkeypatch):
+    monkeypatch.setattr(loading, "_load_model", lambda *_: pytest.fail("the weights were loaded"))
+
+
+def test_each_kind_of_line_gives_what_the_engine_gives(batch, checkpoint, device):
+    batch.write(
+        {"id": "a", "prompt": "w7 w8"},
+        "",
+        {"id": "a", "prompt": [9, 10, 11], "max_tokens": 5},
+        {"id": 7, "messages": [{"role": "user", "content": "w12"}]},
+    )
+    outcome = batch()
+    engine, greedy = (
+        Engine(load(checkpoint).to(device)),
+        SamplingParams(temperature=0, max_tokens=5, ignore_eos=True),
+    )
+    expected = [output.token_ids for output in engine.generate([[7, 8], [9, 10, 11], [4, 12, 5]], greedy)]
+    records = batch.records()
+    assert outcome.status == 0
+    assert [(r["line"], r["id"], r["prompt_tokens"]) for r in records] == [
+        (1, "a", 2),
+        (3, "a", 3),
+        (4, 7, 3),
+    ]
+    assert [r["outputs"][0]["token_ids"] for r in records] == [expected[0][:3], expected[1], expected[2][:3]]
+    assert "Ids repeat, as on lines 1 and 3" in outcome.err
+    assert "not applied. It suggests --repetition_penalty 5.0" in outcome.err
+
+
+def test_the_stored_format(batch, checkpoint):
+    batch.write({"id": "é\u2028\ud83d", "prompt": "w7", "logit_bias": {"9": 100}, "max_tokens": 1})
+    assert batch("--token", "secret").status == 0
+    assert batch.records() == [
+        {
+            "line": 1,
+            "id": "é\u2028\ud83d",
+            "outputs": [{"text": " w9", "token_ids": [9], "finish_reason": "length", "stop_reason": None}],
+            "prompt_tokens": 1,
+            "input_hash": "5b26f77f03faf125",
+            "settings": {"model": str(checkpoint), "temperature": 0, "max_tokens": 3, "ignore_eos": True},
+            "version": 1,
+        }
+    ]
+
+
+def test_text_lines_in_the_chat_template_with_samples_and_logprobs(batch):
+    batch.write("w7 w8 ")
+    outcome = batch("--input_format", "text", "--use_chat_template", "--n", 3, "--logprobs", 2, "--progress")
+    [record] = batch.records()
+    assert (record["prompt_tokens"], len(record["outputs"])) == (4, 3)
+    first = record["outputs"][0]["logprobs"][0]
+    assert first["top"][0] == {"token_id": first["token_id"], "logprob": pytest.approx(first["logprob"])}
+    assert "1/1" in outcome.err and "as on line 1, stay in its prompt" in outcome.err
+
+
+def test_bad_lines_fail_alone_and_run_again_once_mended(batch):
+    batch.write("{oops", {"prompt": "w7"}, {"prompt": [VOCAB]}, {"prompt": "w7", "max_tokens": 999})
+    assert batch().status == 3
+    before = batch.records()
+    assert ["error" in record for record in before] == [True, False, True, True]
+    assert "outside the vocabulary" in before[2]["error"] and "max_model_len" in before[3]["error"]
+    batch.output.chmod(0o640)
+    batch.write(*[{"prompt": "w7"}] * 5)
+    assert batch("--resume").status == 0
+    assert batch.lines() == [1, 2, 3, 4, 5]
+    assert all(record["outputs"] == before[1]["outputs"] for record in batch.records())
+    assert batch.output.stat().st_mode & 0o777 == 0o640
+    assert sorted(os.listdir(batch.output.parent)) == ["in.jsonl", "out.jsonl"]
+
+
+def test_scores_that_turn_nan_make_an_error_record(batch):
+    folder = save_checkpoint(batch.output.parent / "model")
+    model = load(folder)
+    model.get_input_embeddings().weight.data[7] = float("nan")
+    model.save_pretrained(folder)
+    batch.write({"prompt": "w7"}, {"prompt": "w8", "max_tokens": 1})
+    assert batch("--model", folder).status == 3
+    failed, completed = batch.records()
+    assert "NaN" in failed["error"] and "outputs" not in failed and "outputs" in completed
+
+
+def test_a_killed_run_resumes_with_nothing_lost_or_doubled(batch):
+    batch.write_prompts(120)
+    command = [sys.executable, "-m", "optimum_gen_hpu.cli", *map(str, batch.words)]
+    with subprocess.Popen(command, stderr=subprocess.DEVNULL) as process:
+        while process.poll() is None and not (batch.output.exists() and batch.output.stat().st_size):
+            time.sleep(0.002)
+        process.kill()
+    saved = batch.output.read_bytes()
+    assert process.returncode == -signal.SIGKILL and 0 < saved.count(b"\n") < 120
+    assert batch("--resume").status == 0
+    assert batch.lines() == list(range(1, 121))
+    assert batch.output.read_bytes().startswith(saved)
+
+
+@pytest.mark.parametrize("cut, padding", [(40, b""), (40, b"\0" * 99), (1, b"")])
+def test_a_half_written_record_is_completed(batch, finished, cut, padding):
+    whole = batch.records()
+    batch.output.write_bytes(finished[:-cut] + padding)
+    assert batch("--resume").status == 0
+    assert batch.records() == whole and batch.output.read_bytes().endswith(b"\n")
+
+
+def test_a_complete_output_needs_no_model_even_if_the_input_was_saved_again(batch, finished, monkeypatch):
+    forbid_weights(monkeypatch)
+    batch.input.write_text(batch.input.read_text(), encoding="utf-16", newline="\r\n")
+    assert batch("--resume", "--max_batch_size", 4).status == 0
+    assert batch("--resume", "--seed", 1, "--allow_changed_settings").status == 0
+    assert batch.output.read_bytes() == finished
+
+
+def edit(name, change):
+    return lambda batch: (path := getattr(batch, name)).write_text(change(path.read_text()))
+
+
+@pytest.mark.parametrize(
+    "prepare, flags, cause",
+    [
+        (None, [], "pass --resume"),
+        (None, ["--resume", "--temperature", "0.5"], "--temperature was 0.0 and is now 0.5"),
+        (None, ["--resume", "--bf16"], "--bf16 was its default"),
+        (None, ["--resume", "--input_format", "text"], "line 1 of"),
+        (edit("input", lambda text: text.replace("w7", "w9")), ["--resume"], "line 2 of"),
+        (edit("input", lambda text: "\n" + text), ["--resume"], "changed or moved"),
+        (edit("input", lambda text: text.partition("\n")[0]), ["--resume"], "line 2 of"),
+        (edit("output", lambda text: text * 2), ["--resume"], "two results"),
+        (edit("output", lambda text: "my notes"), ["--resume"], "line 1 is not"),
+        (edit("output", lambda text: text[:30] + "\n" + text), ["--resume"], "line 1 is not"),
+        (
+            edit("output", lambda text: text.replace('"version": 1', '"version": 2')),
+            ["--resume"],
+            "version 1",
+        ),
+        (edit("input", lambda text: " \n"), ["--overwrite"], "holds no prompts"),
+        (edit("input", lambda text: "w7\n"), ["--overwrite"], "no line is valid"),
+        (lambda batch: batch.input.unlink(), ["--overwrite"], "cannot read"),
+        (
+            lambda batch: (batch.input.unlink(), batch.input.hardlink_to(batch.output)),
+            ["--overwrite"],
+            "is the input",
+        ),
+        (None, ["--overwrite", "--frequency_penalty", "3"], "frequency_penalty"),
+        (None, ["--overwrite", "--max_model_len", "3"], "no room for a prompt"),
+        (None, ["--overwrite", "--encoding", "hex"], "expected a text encoding"),
+        (None, ["--model_classes", "gaudi"], "--model_classes"),
+        (None, ["-o", "."], "regular file"),
+        (None, ["-o", "no/such/folder.jsonl"], "cannot write"),
+    ],
+)
+def test_a_refusal_is_one_line_and_changes_nothing(batch, finished, monkeypatch, prepare, flags, cause):
+    forbid_weights(monkeypatch)
+    if prepare:
+        prepare(batch)
+    before = batch.output.read_bytes()
+    outcome = batch(*flags)
+    assert outcome.status == 2 and cause in outcome.only_line()
+    assert batch.output.read_bytes() == before
+
+
+@pytest.mark.parametrize(
+    "family, flags, cause",
+    [
+        ("llama", ["--use_chat_template"], "no chat template"),
+        ("llama", ["--max_model_len", "401"], "more than the 400"),
+        ("llama", ["--stop_token_ids", VOCAB], "outside the vocabulary"),
+        ("t5", [], "encoder-decoder"),
+    ],
+)
+def test_an_unfit_checkpoint_is_refused_before_its_weights(
+    batch, finished, monkeypatch, family, flags, cause
+):
+    folder = save_checkpoint(batch.output.parent / "model", None, family)
+    forbid_weights(monkeypatch)
+    outcome = batch("--overwrite", "--model", folder, *flags)
+    assert outcome.status == 2 and cause in outcome.err.splitlines()[-1]
+    assert batch.output.read_bytes() == finished
+
+
+def test_a_refused_run_leaves_no_file(batch):
+    batch.write("")
+    assert batch().status == 2 and not batch.output.exists()
+
+
+def test_overwrite(batch, finished):
+    batch.write_prompts(1)
+    assert batch("--overwrite").status == 0 and batch.lines() == [1]
+
+
+def test_a_second_run_on_one_output_is_refused(batch, finished):
+    with output_module.Output(str(batch.output), may_exist=True) as held:
+        assert "another run" in batch("--overwrite").only_line()
+        held.replace([finished])
+        assert "another run" in batch("--resume").only_line()
+    assert batch.output.read_bytes() == finished
+
+
+def test_a_file_system_without_locks_draws_a_warning(batch, finished, monkeypatch):
+    def flock(*_):
+        raise OSError(errno.ENOLCK, "No locks available")
+
+    monkeypatch.setattr(fcntl, "flock", flock)
+    outcome = batch("--resume")
+    assert outcome.status == 0 and "cannot be locked" in outcome.err
+
+
+def test_ctrl_c_keeps_finished_lines_and_few_are_in_flight(batch, monkeypatch):
+    step, in_flight = Engine.step, []
+
+    def interrupted_step(engine):
+        in_flight.append(len(engine._requests))
+        if batch.output.read_bytes().count(b"\n") >= 5:
+            raise KeyboardInterrupt
+        return step(engine)
+
+    monkeypatch.setattr(Engine, "step", interrupted_step)
+    batch.write_prompts(50)
+    outcome = batch()
+    assert outcome.status == 130 and "--resume" in outcome.err
+    assert len(batch.lines()) >= 5 and all("outputs" in record for record in batch.records())
+    assert max(in_flight) == 4
+
+
+def test_a_full_disk_leaves_whole_records(batch, monkeypatch):
+    class SmallDisk(io.FileIO):
+        def write(self, data):
+            room = 500 - os.fstat(self.fileno()).st_size
+            if not room:
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+            return super().write(data[:room])
+
+    batch.write_prompts(4)
+    monkeypatch.setattr(output_module.io, "FileIO", SmallDisk)
+    outcome = batch()
+    assert outcome.status == 1 and "No space left on device" in outcome.err.splitlines()[-1]
+    assert batch.lines() == [1]
+
+
+def test_every_setting_has_a_flag(command):
+    text = command("batch", "--help").out
+    assert [name for name in vars(SamplingParams()) if f"--{name}" not in text] == ["logits_processors"]
