@@ -1,4 +1,4 @@
-"""One pytest process tests one setting: a device, and stock or optimum-habana's classes."""
+"""One pytest process tests one setting: a device, a mode, and stock or optimum-habana's classes."""
 
 import contextlib
 import functools
@@ -10,13 +10,14 @@ import optimum_gen_hpu
 
 def pytest_addoption(parser):
     parser.addoption("--device", choices=["auto", "cpu", "hpu"], default="auto")
+    parser.addoption("--mode", choices=["lazy", "eager"], default="lazy")
     parser.addoption("--classes", choices=["transformers", "gaudi"], default="transformers")
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "emulator: needs the emulator, and is skipped on a card")
     config.addinivalue_line("markers", "classes(name): runs only with these model classes")
-    optimum_gen_hpu.init(config.getoption("--device"))
+    optimum_gen_hpu.init(config.getoption("--device"), config.getoption("--mode"))
     if config.getoption("--classes") == "gaudi":
         from optimum.habana.transformers.modeling_utils import adapt_transformers_to_gaudi
 

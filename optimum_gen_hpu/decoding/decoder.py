@@ -88,9 +88,10 @@ class Decoder:
                 f"A KV cache of {slots} rows x {capacity} tokens needs {self.bytes / 2**30:.2f} GiB, "
                 f"but only {runtime.free_memory() / 2**30:.2f} GiB is free. Use fewer rows or fewer tokens."
             )
-        self.graphs = GraphCache(graph_limit)
         self._passes = _Passes(runtime, adapter, slots, capacity, source_length)
         self._state = self._passes.state
+        # Running a pass twice writes the same keys and values twice, so only the state needs restoring.
+        self.graphs = GraphCache(self._state.checkpoint, graph_limit)
         self._launches = 0
 
     def insert(self, slots: Sequence[int | None], rows: Sequence[Row | None], variant: Variant) -> None:

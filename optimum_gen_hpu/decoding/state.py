@@ -1,6 +1,6 @@
 """The slots' state on the device: persistent tensors that graphs close over and update in place."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -85,6 +85,16 @@ class State:
     def release(self, slot: int) -> None:
         idle = self._runtime.upload(np.zeros((1, len(Progress._fields)), np.int64))
         self.write("progress", self._runtime.upload(np.array([slot], np.int64)), idle, Variant())
+
+    def checkpoint(self) -> Callable[[], None]:
+        """Returns a function that takes back the steps run since. They changed nothing else that is read."""
+        progress = self._table("progress", Variant())
+        saved = progress.clone()
+
+        def restore() -> None:
+            progress.copy_(saved)
+
+        return restore
 
     def automaton(self, variant: Variant) -> tuple[Tensor, Tensor]:
         return self._automata[variant.stop_table]

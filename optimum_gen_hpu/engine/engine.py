@@ -15,7 +15,7 @@ from tqdm.auto import tqdm
 from .. import checks
 from .. import runtime as runtimes
 from ..models.adapter import ModelOptions
-from ..models.families import is_gaudi_class
+from ..models.families import is_gaudi_class, is_sharded
 from ..models.fingerprint import fingerprint
 from ..models.positions import static_limit
 from ..models.select import generating_model, make_adapter, why_not_static
@@ -54,7 +54,8 @@ class Engine:
         max_batch_size: int = 8,
         max_model_len: int | None = None,
         prefill_chunk_size: int = 256,
-        hpu_graphs: bool = True,
+        hpu_graphs: bool | None = None,
+        torch_compile: bool | None = None,
         sample_in_graph: bool = True,
         use_flash_attention: bool = False,
     ) -> None:
@@ -68,7 +69,7 @@ class Engine:
             "options": ModelOptions(
                 use_flash_attention=checks.flag("use_flash_attention", use_flash_attention)
             ),
-            "hpu_graphs": checks.flag("hpu_graphs", hpu_graphs),
+            "capture": self._runtime.captures(hpu_graphs, torch_compile),
             "sample_in_graph": checks.flag("sample_in_graph", sample_in_graph),
         }
         self._lock, self._stepping = threading.RLock(), False
@@ -276,6 +277,7 @@ def _checked_model(model: Any) -> Any:
             "Load the model without calling adapt_transformers_to_gaudi() (--model_classes transformers)."
         )
     reason = "it is an encoder-decoder model" if model.config.is_encoder_decoder else why_not_static(model)
+    reason = "it is sharded over several ranks" if is_sharded(model) else reason
     if reason is not None:
         raise ValueError(f"Engine cannot run this model, because {reason}. Use model.generate().")
     return model

@@ -27,14 +27,14 @@ class Runner:
         scheduler: Scheduler[Sample],
         counters: Counters,
         options: ModelOptions,
-        hpu_graphs: bool,
+        capture: bool,
         sample_in_graph: bool,
     ) -> None:
         self._runtime, self._scheduler, self._buckets = runtime, scheduler, scheduler.buckets
         self._plan = functools.partial(
             Plan, model_options=options, sample_in_graph=sample_in_graph, counters=counters
         )
-        self._step_kwargs = {"bypass_hpu_graphs": not hpu_graphs}
+        self._step_kwargs = {"bypass_hpu_graphs": not capture}
         self.decoder = Decoder(runtime, adapter, len(scheduler.slots.all), scheduler.capacity)
 
     def prefill(self, prefill: Prefill, finishing: Mapping[int, Sample]) -> Result:

@@ -24,6 +24,7 @@ from .rows import IN_GRAPH
 from .stats import GenerationStats
 
 _STATIC_ONLY = ("seed", "frequency_penalty", "presence_penalty", "logit_bias", "logprobs")
+_NOT_FOR_GAUDI = (*_STATIC_ONLY, "sample_in_graph", "torch_compile", "use_fused_rms_norm")
 _GAUDI_ONLY = ("iteration_times", "profiler")
 _NOT_PLAIN = (
     *(name for name, processor in IN_GRAPH.items() if processor),
@@ -48,6 +49,8 @@ class Delegation:
         refused = [name for name in _STATIC_ONLY if getattr(options, name) != getattr(Options, name)]
         if not self.in_gaudi_loop:
             refused += [name for name in _GAUDI_ONLY if name in call.options] + options.model.kernel_options()
+        if call.config.do_sample and families.is_sharded(model):
+            refused.append("do_sample")  # each rank would draw its own tokens
         for name in refused:
             raise ValueError(f"`{name}` is not supported when {reason}.")
 
@@ -92,7 +95,7 @@ class Delegation:
 
     def _gaudi_arguments(self) -> dict[str, Any]:
         options, wrapped = self._options, is_graph_wrapped(self._model)
-        given = {k: v for k, v in self._call.options.items() if k not in (*_STATIC_ONLY, "sample_in_graph")}
+        given = {k: v for k, v in self._call.options.items() if k not in _NOT_FOR_GAUDI}
         return {
             **given,
             "lazy_mode": self._runtime.mode == "lazy",

@@ -11,7 +11,7 @@ from ..decoding.row import Row
 from ..decoding.stop_strings import StopAutomaton
 from ..runtime import Counters
 from ..runtime.device import Runtime
-from . import outside
+from . import outside, ranks
 from .call import Call
 from .lengths import max_new_tokens
 from .options import Options
@@ -55,7 +55,7 @@ def make_job(
     inside_config, outside_config = outside.split_config(call)
     builder = RowBuilder(inside_config, options, vocab_size, max_new_tokens(model, call, prompts))
     own_eos = any(type(c) is EosTokenCriteria for c in call.named.get("stopping_criteria", ()))
-    rows = builder.build(prompts, stop_at_eos=not (options.ignore_eos or own_eos))
+    rows = builder.build(prompts, not (options.ignore_eos or own_eos), lambda: ranks.shared_seed(model))
     rows = outside.with_suppressors(rows, call, suppressed, prompts.ids.real.shape[1], vocab_size)
     automaton = _automaton(call, session, vocab_size)
     if automaton is not None:

@@ -8,7 +8,7 @@ from transformers.generation import GenerationMixin
 from .. import runtime as runtimes
 from ..models.select import why_not_static
 from ..runtime.device import Runtime
-from . import delegation
+from . import delegation, ranks
 from .call import Call, parse_call
 from .collector import Collector, InvalidScores
 from .job import Job, make_job
@@ -37,8 +37,9 @@ class StaticGenerationMixin(GenerationMixin):
         """Takes transformers' arguments and optimum-habana's, and returns what transformers returns."""
         started, runtime = time.perf_counter(), runtimes.current()
         call = parse_call(self, args, kwargs)
-        options = parse_options(call.options, runtime.mode == "lazy", self._session.notices)
+        options = parse_options(call.options, runtime, self._session.notices)
         runtime.check_holds(self)
+        ranks.check_call(self, call, runtime)
         reason = why_not_static(self) or call.why_not_static(self)
         if reason is None:
             with self._session.exclusive():

@@ -9,11 +9,12 @@ from .. import checks
 from ..models.adapter import ModelOptions
 from ..notices import Notices
 from ..params import MAX_LOGPROBS
+from ..runtime.device import Runtime
 
 
 @dataclass(frozen=True)
 class Options:
-    hpu_graphs: bool = True
+    hpu_graphs: bool = True  # or, in eager mode, `torch_compile`
     limit_hpu_graphs: bool = True
     sample_in_graph: bool = True
     reuse_cache: bool = True
@@ -44,7 +45,7 @@ _FIXED = {
     "attn_batch_split": 1,
     "decode_attn_batch_split": 1,
 }
-_OTHERS = ("lazy_mode", "static_shapes", "use_fused_rope", "num_virtual_tokens")
+_OTHERS = ("lazy_mode", "static_shapes", "torch_compile", "disable_compile", "num_virtual_tokens")
 
 NAMES = (*_OWN_NAMES, *_MODEL_NAMES, *_IMPLIED, *_FIXED, *_OTHERS)
 
@@ -63,34 +64,36 @@ def take_options(kwargs: dict[str, Any], configs: list[Any]) -> dict[str, Any]:
     return found
 
 
-def parse_options(given: dict[str, Any], lazy: bool, notices: Notices) -> Options:
+def parse_options(given: dict[str, Any], runtime: Runtime, notices: Notices) -> Options:
     for name, only in _FIXED.items():
         if given.get(name, only) != only:
             raise ValueError(f"`{name}={given[name]!r}` is not supported by optimum-gen-hpu.")
     for name in given.keys() & _FLAGS:
         checks.flag(name, given[name])
     own = {name: given[name] for name in _OWN_NAMES if name in given}
-    own["hpu_graphs"] = _graphs_on(given, lazy, notices)
+    own["hpu_graphs"] = _captures(given, runtime)
     options = Options(
         **own, model=ModelOptions(**{name: given[name] for name in _MODEL_NAMES if name in given})
     )
     _check_values(options)
     if given.get("static_shapes") is False:
         notices.say("`static_shapes=False` has no effect: shapes are always static, and results are trimmed.")
+    for name in options.model.kernel_options() if not options.model.use_flash_attention else ():
+        if name.startswith("flash_attention"):
+            notices.say(f"`{name}` has no effect without `use_flash_attention`.")
     if not options.reuse_cache:
         notices.say("`reuse_cache=False` frees the KV cache and its graphs, so every call captures again.")
     return options
 
 
-def _graphs_on(given: dict[str, Any], lazy: bool, notices: Notices) -> bool:
-    for name in ("hpu_graphs", "lazy_mode"):
-        if given.get(name) and not lazy:
-            raise ValueError(f"`{name}=True` needs lazy mode, but the runtime is in eager mode.")
-    if given.get("hpu_graphs") and given.get("lazy_mode") is False:
+def _captures(given: dict[str, Any], runtime: Runtime) -> bool:
+    graphs, lazy_mode = given.get("hpu_graphs"), given.get("lazy_mode")
+    if lazy_mode and runtime.mode != "lazy":
+        raise ValueError("`lazy_mode=True` needs lazy mode, but the runtime is in eager mode.")
+    if graphs and lazy_mode is False:
         raise ValueError("`hpu_graphs=True` needs lazy mode, but `lazy_mode` is False.")
-    if not lazy and "hpu_graphs" not in given:
-        notices.say("HPU graphs do not exist in eager mode, so the decode step is not captured.")
-    return bool(given.get("hpu_graphs", lazy and given.get("lazy_mode", True)))
+    compiles = given.get("torch_compile", False if given.get("disable_compile") else None)
+    return runtime.captures(False if lazy_mode is False else graphs, compiles)
 
 
 def _check_values(options: Options) -> None:

@@ -1,12 +1,11 @@
 """Turns a generation config into the rows that the step runs."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from .. import checks
 from ..decoding.row import Row
-from ..sampling.draw import fresh_seed
 from ..sampling.rules import BAN, BIAS, FORCE, Rule, sequence_rule
 from .options import Options
 from .prompts import Prompts
@@ -44,8 +43,9 @@ class RowBuilder:
         self._shared_rules = [*self._biases(), *self._bad_words(), *map(Rule, self._suppressed)]
         self._settings = {**self._sampling(), **self._penalties()}
 
-    def build(self, prompts: Prompts, stop_at_eos: bool) -> list[Row]:
+    def build(self, prompts: Prompts, stop_at_eos: bool, fresh_seed: Callable[[], int]) -> list[Row]:
         histories, positions = prompts.ids.lists(), prompts.fed.lengths
+        seeds = self._seeds(len(histories), fresh_seed)
         return [
             Row(
                 history,
@@ -57,7 +57,7 @@ class RowBuilder:
                 logprobs=self._options.logprobs is not None,
                 **self._settings,
             )
-            for history, fed, seed in zip(histories, positions, self._seeds(len(histories)), strict=True)
+            for history, fed, seed in zip(histories, positions, seeds, strict=True)
         ]
 
     def _value(self, name: str, neutral: float) -> Any:
@@ -88,7 +88,7 @@ class RowBuilder:
             "ngram_size": checks.integer("no_repeat_ngram_size", ngram_size, 0, 1024),
         }
 
-    def _seeds(self, rows: int) -> list[tuple[int, ...]]:
+    def _seeds(self, rows: int, fresh_seed: Callable[[], int]) -> list[tuple[int, ...]]:
         """With one seed, each prompt gets what it would alone; its return sequences still differ."""
         copies, seed = self._config.num_return_sequences, self._options.seed
         if seed is None:

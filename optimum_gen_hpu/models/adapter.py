@@ -19,6 +19,8 @@ class ModelOptions:
     """Settings that change which ops the forward pass runs, under optimum-habana's names."""
 
     trim_logits: bool = True
+    use_fused_rope: bool = True
+    use_fused_rms_norm: bool = True
     attn_softmax_bf16: bool = False
     use_flash_attention: bool = False
     flash_attention_recompute: bool = False
@@ -27,7 +29,7 @@ class ModelOptions:
 
     def kernel_options(self) -> list[str]:
         """The names of the attention settings that are on."""
-        return [name for name, on in vars(self).items() if on and name != "trim_logits"]
+        return [name for name, on in vars(self).items() if on and not getattr(ModelOptions, name)]
 
 
 class Adapter(abc.ABC):

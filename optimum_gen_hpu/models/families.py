@@ -96,6 +96,11 @@ def is_library_class(model: nn.Module) -> bool:
     return any(cls.__module__.startswith(homes) for cls in concrete)
 
 
+def is_sharded(model: Any) -> bool:
+    """Whether it was loaded with a `tp_plan` over several ranks."""
+    return (getattr(model, "tp_size", None) or 1) > 1
+
+
 def uses_alibi(config: Any) -> bool:
     return config.model_type == "bloom" or bool(getattr(config, "alibi", False))
 

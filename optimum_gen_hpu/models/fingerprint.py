@@ -23,5 +23,11 @@ def fingerprint(model: Any) -> list[Hashable]:
             parts.append(repr([state.get(name) for name in _ADAPTER_STATE]))
         for tensor in (*module._parameters.values(), *module._buffers.values()):
             if tensor is not None:
-                parts.append((id(tensor), tensor.data_ptr(), tensor.dtype, tensor.shape))
+                parts.append((id(tensor), _address(tensor), tensor.dtype, tensor.shape))
     return parts
+
+
+def _address(tensor: torch.Tensor) -> int:
+    """torch counts `data_ptr` as a write, which would throw away anything derived from the weight."""
+    local = getattr(tensor, "_local_tensor", tensor)  # this rank's part of a sharded weight
+    return getattr(local, "const_data_ptr", local.data_ptr)()

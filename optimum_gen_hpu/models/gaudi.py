@@ -24,10 +24,19 @@ class GaudiAdapter(Adapter):
         self._is_mixtral = model.config.model_type == "mixtral"
 
     def refused_options(self, options: ModelOptions) -> list[str]:
-        return [name for name in options.kernel_options() if name not in self._parameters]
+        # These classes take the two switches from the model, once and for the whole process.
+        homes = {"use_fused_rope": self.model.generation_config, "use_fused_rms_norm": self.model.config}
+        refused = [
+            n for n, home in homes.items() if not getattr(options, n) and getattr(home, n, None) is not False
+        ]
+        if options.use_flash_attention and getattr(self.model.config, "attn_logit_softcapping", None):
+            refused.append("use_flash_attention")  # the kernel has no soft-capping
+        return refused + [name for name in options.kernel_options() if name not in self._parameters]
 
     def forward(self, batch: Batch, store: Store, options: ModelOptions, source: Any = None) -> Tensor:
         kwargs: dict[str, Any] = dict.fromkeys(options.kernel_options(), True)
+        if any(window for _, window in self._layers):
+            kwargs.pop("flash_attention_causal_mask", None)  # the kernel's own mask has no window
         if "position_ids" in self._parameters:
             kwargs["position_ids"] = batch.positions
         if "lazy_mode" in self._parameters:
@@ -65,7 +74,9 @@ class GaudiAdapter(Adapter):
         if self.model.config.model_type == "opt":
             # It takes a step's position from `token_idx`, which is one too many and the same for all rows.
             table = self.model.model.decoder.embed_positions
-            overrides.forward(table, lambda *_: torch.embedding(table.weight, batch.positions + table.offset))
+            overrides.function(
+                table, "forward", lambda *_: torch.embedding(table.weight, batch.positions + table.offset)
+            )
 
 
 def _writable(cache: CacheAccess, layer: int, part: int) -> Tensor:

@@ -36,15 +36,15 @@ class Overrides(contextlib.ExitStack):
 
         self.arguments(module, replace)
 
-    def forward(self, module: nn.Module, replacement: Callable[..., Any]) -> None:
-        original = module.forward
+    def function(self, owner: Any, name: str, replacement: Callable[..., Any]) -> None:
+        original = getattr(owner, name)
 
-        def forward(*args: Any, **kwargs: Any) -> Any:
+        def choose(*args: Any, **kwargs: Any) -> Any:
             return (replacement if threading.get_ident() == self._thread else original)(*args, **kwargs)
 
-        self.attribute(module, "forward", forward)
+        self.attribute(owner, name, choose)
 
-    def attribute(self, module: nn.Module, name: str, value: Any) -> None:
+    def attribute(self, module: Any, name: str, value: Any) -> None:
         """Every thread sees `value`, so it must behave as the original does for the others."""
         if name in vars(module):
             self.callback(vars(module).__setitem__, name, vars(module)[name])

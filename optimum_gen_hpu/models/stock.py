@@ -13,6 +13,7 @@ from .adapter import Adapter, ModelOptions
 from .batch import Batch
 from .experts import is_routed_block, mix_experts
 from .families import decoder_layers, layer_windows, uses_alibi
+from .fused import FusedKernels
 from .kv_cache import Store
 from .overrides import Overrides
 from .positions import fixed_rotaries
@@ -47,6 +48,10 @@ class StockAdapter(Adapter):
         self._routed = [module for module in model.modules() if is_routed_block(module)]
         self._takes_positions = "position_ids" in inspect.signature(type(model).forward).parameters
         self._cache_keyword = compat.cache_keyword(model)
+        self._fused = FusedKernels(model)
+
+    def refused_options(self, options: ModelOptions) -> list[str]:
+        return [] if self._fused.replaces_attention else options.kernel_options()
 
     def forward(self, batch: Batch, store: Store, options: ModelOptions, source: Any = None) -> Tensor:
         kwargs: dict[str, Any] = {self._cache_keyword: _StoreAsCache(store, batch)}
@@ -54,10 +59,11 @@ class StockAdapter(Adapter):
             kwargs["position_ids"] = batch.positions
         with Overrides() as overrides:
             kwargs["attention_mask"] = self._set_masks(batch, overrides)
+            self._fused.apply(overrides, options, batch.fresh)
             for module, twin in self._rotaries.items():
-                overrides.forward(module, twin.forward)
+                overrides.function(module, "forward", twin.forward)
             for block in self._routed:
-                overrides.forward(block, functools.partial(mix_experts, block))
+                overrides.function(block, "forward", functools.partial(mix_experts, block))
             logits = self.call_model(batch, options, overrides, **kwargs).logits
         return batch.pick_last(logits)[:, 0].float()
 

@@ -5,23 +5,22 @@ import threading
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import habana_frameworks.torch.core as htcore
-import habana_frameworks.torch.hpu as hpu
 import numpy as np
 import torch
-from habana_frameworks.torch.utils.internal import is_lazy
 
+from .. import checks
+from .bridge import core, hpu, internal
 from .counters import Counters
 
 
 class Readback:
     """Device tensors on their way to the host."""
 
-    def __init__(self, tensors: Sequence[torch.Tensor], side_stream: "hpu.Stream") -> None:
+    def __init__(self, tensors: Sequence[torch.Tensor], side_stream: Any) -> None:
         # The next replay overwrites a graph's outputs, perhaps while they are still being copied.
         self._snapshots = [tensor.clone() for tensor in tensors]
-        if is_lazy():
-            htcore.mark_step()
+        if internal.is_lazy():
+            core.mark_step()
         self._copied = hpu.Event()
         side_stream.wait_stream(hpu.current_stream())
         with hpu.stream(side_stream):
@@ -41,7 +40,7 @@ class Runtime:
             raise RuntimeError("it finds no Gaudi card")
         self.emulated = emulated
         self.device = torch.device("cpu" if emulated else "hpu")
-        self.mode = "lazy" if is_lazy() else "eager"
+        self.mode = "lazy" if internal.is_lazy() else "eager"
         self.device_name: str = hpu.get_device_name()
         self._side_stream = hpu.Stream()
         # The bridge has one capture flag per process, so a capture would record other threads' ops too.
@@ -57,7 +56,17 @@ class Runtime:
         with self._lock, torch.inference_mode(False), torch.no_grad():
             yield
             if self.mode == "lazy":
-                htcore.mark_step()
+                core.mark_step()
+
+    def captures(self, hpu_graphs: bool | None, torch_compile: bool | None) -> bool:
+        """Whether to capture the step. Each mode has one way to, which is on unless it is turned off."""
+        for name, wanted, mode in (
+            ("hpu_graphs", hpu_graphs, "lazy"),
+            ("torch_compile", torch_compile, "eager"),
+        ):
+            if wanted is not None and checks.flag(name, wanted) and self.mode != mode:
+                raise ValueError(f"`{name}=True` needs {mode} mode, but the runtime is in {self.mode} mode.")
+        return (hpu_graphs if self.mode == "lazy" else torch_compile) is not False
 
     def check_holds(self, model: Any) -> None:
         if model.device.type != self.device.type:

@@ -1,13 +1,12 @@
-"""HPU graphs, keyed by us and safe against errors in their bodies."""
+"""HPU graphs, keyed by us and safe against errors in their bodies. Eager mode compiles instead."""
 
 import gc
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from typing import Any
 
-import habana_frameworks.torch.hpu as hpu
-from habana_frameworks.torch.utils.internal import is_lazy
-
+from .bridge import hpu, internal
+from .compiled import Checkpoint, compile_body
 from .counters import Counters
 
 
@@ -41,9 +40,9 @@ class GraphCache:
     The bridge never evicts, so the limit is kept here: past it, the graph unused for longest is dropped.
     """
 
-    def __init__(self, limit: int | None = None) -> None:
-        self._limit = limit
-        self._graphs: OrderedDict[Hashable, _Graph] = OrderedDict()
+    def __init__(self, checkpoint: Checkpoint, limit: int | None = None) -> None:
+        self._checkpoint, self._limit, self._lazy = checkpoint, limit, internal.is_lazy()
+        self._graphs: OrderedDict[Hashable, Callable[..., Any]] = OrderedDict()
 
     def __len__(self) -> int:
         return len(self._graphs)
@@ -62,14 +61,15 @@ class GraphCache:
         """A replay returns the same tensors as the capture did, with new contents."""
         if wrapper_kwargs.get("bypass_hpu_graphs"):
             counters.bypassed_calls += 1
-            return _Graph(body)(*args, **wrapper_kwargs) if is_lazy() else body(*args)
+            return _Graph(body)(*args, **wrapper_kwargs) if self._lazy else body(*args)
+        wrapper_kwargs = wrapper_kwargs if self._lazy else {}
         if key in self._graphs:
             counters.graph_replays += 1
             self._graphs.move_to_end(key)
             return self._graphs[key](*args, **wrapper_kwargs)
         if len(self._graphs) == self._limit:
             self._graphs.popitem(last=False)
-        graph = _Graph(body)
+        graph = _Graph(body) if self._lazy else compile_body(body, args, self._checkpoint)
         output = _without_collection(lambda: graph(*args, **wrapper_kwargs))
         self._graphs[key] = graph
         counters.graph_captures += 1

@@ -157,6 +157,6 @@ def test_whisper_transcribes_speech_without_a_graph_per_clip(real, stock, tmp_pa
         inputs = {**processor(audio, sampling_rate=16000, return_tensors="pt"), "language": "en"}
         output = model.generate(inputs["input_features"].to(model.device), language="en", max_new_tokens=20)
         assert output.tolist() == stock.generate(WHISPER, **inputs, max_new_tokens=20).tolist()
-        assert text.split()[1] in processor.decode(output[0])
+        assert text.split()[-1] in processor.decode(output[0])
         stats = model.generation_stats
         assert (stats.delegated, stats.graph_captures) == (None, captures) and stats.blocking_syncs <= 3

@@ -34,6 +34,10 @@ def test_impossible_choices_are_named(code, variables, message):
     assert message in run(code, **variables).stderr.splitlines()[-1]
 
 
+def test_the_public_names_can_be_imported_before_init():
+    assert run("from optimum_gen_hpu import *; print(init('cpu').emulated)").stdout == "True\n"
+
+
 def test_a_broken_install_is_an_error_and_not_a_reason_to_emulate(tmp_path):
     (tmp_path / "habana_frameworks").mkdir()
     (tmp_path / "habana_frameworks" / "__init__.py").write_text("raise OSError('libSynapse.so is missing')")

@@ -1,0 +1,19 @@
+"""The bridge's modules, imported on first use: our own names may be imported before `init` has run."""
+
+import importlib
+from typing import Any
+
+
+class _OnFirstUse:
+    def __init__(self, name: str) -> None:
+        self._name = f"habana_frameworks.torch.{name}"
+
+    def __getattr__(self, attribute: str) -> Any:
+        return getattr(importlib.import_module(self._name), attribute)
+
+
+core = _OnFirstUse("core")
+hpu = _OnFirstUse("hpu")
+internal = _OnFirstUse("utils.internal")
+kernels = _OnFirstUse("hpex.kernels")
+normalization = _OnFirstUse("hpex.normalization")

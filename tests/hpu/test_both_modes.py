@@ -1,0 +1,52 @@
+"""The main job in whichever mode this run uses: HPU graphs in lazy mode, torch.compile in eager mode."""
+
+import pytest
+
+from optimum_gen_hpu import Engine, SamplingParams
+from tests.support.prompts import generate, random_prompts
+
+
+@pytest.fixture
+def compilations():
+    from habana_frameworks.torch.hpu.metrics import metric_global
+
+    return lambda: dict(metric_global("graph_compilation").stats())["TotalNumber"]
+
+
+@pytest.fixture
+def uncaptured(runtime):
+    return {"hpu_graphs" if runtime.mode == "lazy" else "torch_compile": False}
+
+
+@pytest.mark.parametrize("family", ["llama", "t5"])
+def test_generate_equals_stock_and_compiles_nothing_after_warm_up(family, tiny, stock, strict, compilations):
+    model, counts = tiny(family, num_hidden_layers=1), [compilations()]
+    for seed, (lengths, penalty, captures) in enumerate([((9, 4), 1.2, 1), ((3, 20), 1.7, 0)]):
+        prompts = random_prompts(*lengths, seed=seed)
+        options = {"max_new_tokens": 6 + seed, "repetition_penalty": penalty}
+        assert generate(model, prompts, **options) == stock.solo(model, prompts, **options)
+        assert (model.generation_stats.graph_captures, model.generation_stats.bypassed_calls) == (captures, 1)
+        counts.append(compilations())
+    assert counts[0] < counts[1] == counts[2]
+
+
+def test_sampling_does_not_depend_on_capture(tiny, uncaptured):
+    model, prompts = tiny(num_hidden_layers=1), random_prompts(5)
+    options = {"do_sample": True, "top_p": 0.9, "seed": 3, "max_new_tokens": 10, "use_flash_attention": True}
+    assert generate(model, prompts, **options) == generate(model, prompts, **options, **uncaptured)
+    assert model.generation_stats.graph_replays == 0
+
+
+@pytest.mark.classes("transformers")
+def test_the_engine_equals_stock(tiny, stock):
+    model, prompts = tiny(num_hidden_layers=1), random_prompts(40, 3, 8)
+    engine = Engine(model, max_batch_size=1, prefill_chunk_size=32)
+    outputs = engine.generate(prompts, SamplingParams(temperature=0, max_tokens=6))
+    assert [output.token_ids for output in outputs] == stock.solo(model, prompts, max_new_tokens=6)
+    assert engine.stats.graph_captures == 1
+
+
+def test_the_other_modes_way_of_capturing_is_refused(tiny, runtime):
+    name, needed = ("torch_compile", "eager") if runtime.mode == "lazy" else ("hpu_graphs", "lazy")
+    with pytest.raises(ValueError, match=f"`{name}=True` needs {needed} mode"):
+        generate(tiny(num_hidden_layers=1), random_prompts(3), max_new_tokens=2, **{name: True})

@@ -1,0 +1,87 @@
+"""The fused kernels are really called, and change no answer."""
+
+import pytest
+import torch
+
+from tests.support.models import SMOL, tokenizer
+from tests.support.prompts import generate, random_prompts
+
+PROMPTS = random_prompts(11, 3)
+FLASH = {"use_flash_attention": True}
+EVERY_FLASH_OPTION = {**FLASH, "flash_attention_recompute": True, "flash_attention_causal_mask": True}
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    """The arguments of each fused kernel's calls."""
+    from habana_frameworks.torch.hpex import kernels, normalization
+
+    def spy(kernel):
+        seen, original = [], kernel.apply
+        monkeypatch.setattr(kernel, "apply", staticmethod(lambda *args: seen.append(args) or original(*args)))
+        return seen
+
+    found = kernels.FusedSDPA, kernels.RotaryPosEmbeddingHelperV2, normalization.FusedRMSNorm
+    return dict(zip(("attention", "rotary", "norm"), map(spy, found), strict=True))
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3", "starcoder2", "gpt_bigcode", "gemma", "phi3"])
+def test_flash_attention_equals_stock(family, tiny, stock, calls):
+    model = tiny(family)
+    assert generate(model, PROMPTS, max_new_tokens=9, **FLASH) == stock.solo(model, PROMPTS, max_new_tokens=9)
+    assert len(calls["attention"]) == 4  # two layers, in prefill and in the capture
+    assert all(key.shape[1] < query.shape[1] for query, key, *_ in calls["attention"])
+
+
+def test_the_flash_options_reach_the_kernel_in_prefill(tiny, stock, calls):
+    model = tiny()
+    rows = generate(model, PROMPTS, max_new_tokens=5, flash_attention_fast_softmax=True, **EVERY_FLASH_OPTION)
+    assert rows == stock.solo(model, PROMPTS, max_new_tokens=5)
+    prefill, step = ((args[3] is None, args[5], *args[7:9]) for args in calls["attention"][::2])
+    assert (prefill, step) == ((True, True, "fast", True), (False, False, "None", False))
+
+
+@pytest.mark.parametrize("family", ["mistral", "qwen2"])
+def test_the_causal_kernel_does_not_widen_a_window(family, tiny, stock):
+    model = tiny(family)
+    expected = stock.solo(model, PROMPTS, max_new_tokens=5)
+    assert generate(model, PROMPTS, max_new_tokens=5, **EVERY_FLASH_OPTION) == expected
+
+
+def test_fused_attention_does_not_read_padding(real, stock):
+    model, prompts = real(SMOL), [tokenizer(SMOL)("The capital of France is")["input_ids"]]
+    expected = stock.solo(SMOL, prompts, max_new_tokens=20)
+    for width in (0, 50):
+        assert (
+            generate(model, prompts, pad=2, width=width, max_new_tokens=20, **EVERY_FLASH_OPTION) == expected
+        )
+
+
+def test_the_softmax_can_stay_in_bfloat16(tiny, stock, monkeypatch):
+    model, dtypes = tiny(), []
+    expected = stock.solo(model, PROMPTS, max_new_tokens=5)
+    assert generate(model, PROMPTS, max_new_tokens=5, attn_softmax_bf16=True) == expected
+
+    def noting(softmax):
+        return lambda *args, **kwargs: dtypes.append((result := softmax(*args, **kwargs)).dtype) or result
+
+    monkeypatch.setattr(torch, "softmax", noting(torch.softmax))
+    monkeypatch.setattr(torch.nn.functional, "softmax", noting(torch.nn.functional.softmax))
+    generate(model.to(torch.bfloat16), PROMPTS, max_new_tokens=3, attn_softmax_bf16=True)
+    assert dtypes[-4:] == [torch.bfloat16] * 4
+
+
+@pytest.mark.classes("transformers")
+@pytest.mark.parametrize("on", [True, False])
+def test_stock_classes_use_the_fused_norm_and_rotary_kernels(on, tiny, calls):
+    model = tiny()
+    generate(model, PROMPTS, max_new_tokens=1)
+    calls["norm"].clear(), calls["rotary"].clear()
+    generate(model, PROMPTS, max_new_tokens=1, use_fused_rope=on, use_fused_rms_norm=on)
+    assert (len(calls["norm"]), len(calls["rotary"])) == ((5, 4) if on else (0, 0))
+
+
+@pytest.mark.parametrize("family", ["bloom", "gemma2", "t5"])
+def test_attention_that_the_kernel_cannot_compute_is_refused(family, tiny):
+    with pytest.raises(ValueError, match="`use_flash_attention` is not supported"):
+        generate(tiny(family), PROMPTS, max_new_tokens=2, **FLASH)
