@@ -44,7 +44,8 @@ def _narrow_float64(what: object) -> None:
 
 
 def check_supported(op: OpOverload, info: OpInfo, arguments: dict[str, Any]) -> None:
-    if info.name not in op_table.SUPPORTED:
+    # The bridge's compile back end hands functional collectives to hccl.
+    if info.name not in op_table.SUPPORTED and op.namespace != "_c10d_functional":
         _fall_back(op, "this op has no known HPU kernel. Such an op")
     if info.name == "sort" and arguments.get("stable"):
         _check_stable_sort(op, arguments["self"], arguments.get("dim", -1))
