@@ -7,7 +7,8 @@ PYTEST_ARGS ?=
 TORCH ?= torch==2.13.0
 TORCH_INDEX_URL ?=
 
-.PHONY: install install-latest run lint test test-transformers test-gaudi test-latest test-hpu
+.PHONY: install install-latest run lint test test-transformers test-gaudi test-latest test-eager \
+	test-hpu doctor compare
 .DELETE_ON_ERROR:
 
 install: .venv/installed
@@ -35,14 +36,30 @@ lint: install
 	.venv/bin/mypy
 	.venv/bin/lint-imports
 
-# optimum-habana patches transformers for the whole process, so each setting is a pytest run of its
-# own. They run side by side, and each prints its output in one piece when it ends.
+# The Gaudi job's own steps, on the emulator, so that they cannot rot. They run side by side there.
 test: install install-latest
-	@OMP_NUM_THREADS=1 $(MAKE) --no-print-directory --keep-going --jobs=3 --output-sync=target \
-		test-transformers test-gaudi test-latest
+	@OMP_NUM_THREADS=1 $(MAKE) --no-print-directory test-hpu DEVICE=cpu JOBS=2 \
+		LOAD='--batch_size 2 --max_new_tokens 4 --n_iterations 1'
 
-DEVICE = cpu
-PYTEST = -m pytest -q --device $(DEVICE) -o cache_dir=.pytest_cache/$@ $(PYTEST_ARGS)
+DEVICE = hpu
+# One at a time: a process holds its card until it exits.
+JOBS = 1
+LOAD = --batch_size 8
+REPORTS = reports/$(DEVICE)
+
+# The variable turns every fallback to the CPU into an error.
+test-hpu: install install-latest
+	@mkdir -p $(REPORTS)
+	@PT_HPU_PLACE_ON_CPU=none $(MAKE) --no-print-directory --keep-going --jobs=$(JOBS) --output-sync=target \
+		doctor test-latest test-transformers test-gaudi test-eager compare
+
+doctor: install
+	.venv/bin/optimum-gen-hpu doctor --device $(DEVICE) --execution_mode lazy --json > $(REPORTS)/doctor-lazy.json
+	.venv/bin/optimum-gen-hpu doctor --device $(DEVICE) --execution_mode eager --json > $(REPORTS)/doctor-eager.json
+
+# optimum-habana patches transformers for the whole process, and a process has one mode, so each setting is
+# a pytest run of its own.
+PYTEST = -m pytest -q --device $(DEVICE) -o cache_dir=.pytest_cache/$@ --junitxml $(REPORTS)/$@.xml $(PYTEST_ARGS)
 
 # The emulator does not depend on the model classes, so one run covers it. The command line runs once
 # per transformers version.
@@ -55,8 +72,12 @@ test-gaudi: install
 test-latest: install-latest
 	.venv-latest/bin/python $(PYTEST) --classes transformers --ignore tests/emulator
 
-# One run at a time: a process holds its card until it exits.
-test-hpu: install install-latest
-	@$(MAKE) --no-print-directory --keep-going --jobs=1 DEVICE=hpu test-transformers test-gaudi test-latest
-	.venv/bin/python scripts/run_generation.py --model_name_or_path $(MODEL) --device hpu --bf16 \
-		--batch_size 8 --show_graphs_count --output_dir reports/hpu
+test-eager: install install-latest
+	.venv/bin/python $(PYTEST) --mode eager --classes gaudi tests/hpu
+	.venv-latest/bin/python $(PYTEST) --mode eager --junitxml $(REPORTS)/$@-latest.xml tests/hpu
+
+compare: install
+	.venv/bin/python scripts/run_generation.py --model_name_or_path $(MODEL) --device $(DEVICE) --bf16 $(LOAD) \
+		--warmup 1 --show_graphs_count --output_dir $(REPORTS)
+	.venv/bin/python scripts/compare_with_optimum_habana.py --model_name_or_path $(MODEL) --device $(DEVICE) \
+		$(LOAD) --output_dir $(REPORTS)

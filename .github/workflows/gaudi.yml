@@ -1,4 +1,4 @@
-# The same tests, and run_generation.py, on a real card. Skipped until both repository variables are set:
+# `make test-hpu` on a real card. Skipped until both repository variables are set:
 #   GAUDI_RUNNER  the label of a self-hosted runner with a Gaudi and the habana container runtime
 #   GAUDI_IMAGE   the full name of Intel's pytorch-installer image that matches that runner's driver
 #                 (not pytorch-upstream-installer, which has no lazy mode and so no HPU graphs)
@@ -36,7 +36,6 @@ jobs:
         --env HABANA_VISIBLE_DEVICES --env HABANA_VISIBLE_MODULES
       env:
         OMPI_MCA_btl_vader_single_copy_mechanism: none
-        PT_HPU_LAZY_MODE: "1"
     steps:
       - run: hl-smi
       - uses: actions/checkout@v5
