@@ -58,10 +58,17 @@ def add_model_arguments(parser: argparse.ArgumentParser, *, for_engine: bool = F
     )
 
 
-def load(args: argparse.Namespace, check: Callable[[Any, Any], None] | None = None) -> Loaded:
+def load(
+    args: argparse.Namespace,
+    check: Callable[[Any, Any], None] | None = None,
+    *,
+    adapt: Callable[[Any], Any] | None = None,
+    sharded: bool = False,
+) -> Loaded:
     """Start the runtime, then load the tokenizer and the model, enabled and on the device.
 
-    `check(config, tokenizer)` may refuse the checkpoint before its weights are fetched.
+    `check(config, tokenizer)` may refuse the checkpoint before its weights are fetched. `adapt(model)` may
+    replace the model while it is on the host. `sharded` splits it over the launcher's processes.
     """
     check_model_arguments(args)
     classes = _choose_classes(args.model_classes)
@@ -70,16 +77,26 @@ def load(args: argparse.Namespace, check: Callable[[Any, Any], None] | None = No
         from optimum.habana.transformers.modeling_utils import adapt_transformers_to_gaudi
 
         adapt_transformers_to_gaudi()
-    with _naming(args.model_name_or_path):
+    with naming(args.model_name_or_path):
         config = _load_config(args)
         tokenizer = _load_tokenizer(args, config)
     if check is not None:
         check(config, tokenizer)
-    with _naming(args.model_name_or_path):
-        model = _load_model(args, config, classes)
+    with naming(args.model_name_or_path):
+        model = _load_model(args, config, classes, **({"tp_plan": "auto"} if sharded else {}))
     if model.generation_config.pad_token_id is None:
         model.generation_config.pad_token_id = tokenizer.pad_token_id
-    return Loaded(runtime, optimum_gen_hpu.enable(model.to(runtime.device)), tokenizer, classes)
+    if adapt is not None:
+        model = adapt(model)
+    if not sharded:  # transformers has put each shard on its own card
+        model = model.to(runtime.device)
+    return Loaded(runtime, optimum_gen_hpu.enable(model), tokenizer, classes)
+
+
+def load_plain(args: argparse.Namespace, classes: str) -> Any:
+    """A further model, after `load`: on the host, not enabled, and without a tokenizer."""
+    with naming(args.model_name_or_path):
+        return _load_model(args, _load_config(args), classes)
 
 
 def installed_version(distribution: str) -> str | None:
@@ -114,7 +131,7 @@ def _choose_classes(wanted: str) -> str:
 
 
 @contextmanager
-def _naming(name: str) -> Iterator[None]:
+def naming(name: str) -> Iterator[None]:
     """transformers' loading errors run to several lines and often leave out which model they are about."""
     try:
         yield
@@ -132,7 +149,7 @@ def _load_config(args: argparse.Namespace) -> Any:
     return AutoConfig.from_pretrained(args.model_name_or_path, **_source(args))
 
 
-def _load_model(args: argparse.Namespace, config: Any, classes: str) -> Any:
+def _load_model(args: argparse.Namespace, config: Any, classes: str, **extra: Any) -> Any:
     import torch
     from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
@@ -142,7 +159,7 @@ def _load_model(args: argparse.Namespace, config: Any, classes: str) -> Any:
         # optimum-habana's classes are written for eager, which is also its script's default.
         "attn_implementation": args.attn_implementation or ("eager" if classes == "gaudi" else None),
     }
-    return auto_class.from_pretrained(args.model_name_or_path, **_source(args), **options)
+    return auto_class.from_pretrained(args.model_name_or_path, **_source(args), **options, **extra)
 
 
 def _load_tokenizer(args: argparse.Namespace, config: Any) -> Any:
