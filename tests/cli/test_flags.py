@@ -10,11 +10,12 @@ import pytest
 
 from optimum_gen_hpu.cli import loading
 from optimum_gen_hpu.cli.errors import OneLineParser
-from optimum_gen_hpu.cli.run import add_arguments, checks, setup_parser
+from optimum_gen_hpu.cli.run import add_arguments, checks, parallel, setup_parser
 from optimum_gen_hpu.cli.run.unsupported import UNSUPPORTED
 
 ROOT = Path(__file__).parents[2]
 MODEL = ["--model_name_or_path", "never-loaded"]
+TP = ["--parallel_strategy", "tp"]
 LINES = [
     line.split() for line in Path(__file__).with_name("optimum_habana_flags.txt").read_text().splitlines()
 ]
@@ -103,12 +104,55 @@ def test_the_manual_lists_the_added_flags(command):
         (["--model_name_or_path", "./no/such/folder"], "no folder ./no/such/folder"),
         (["--output_dir", f"{__file__}/below"], "--output_dir"),
         (["--no_such_flag"], "--no_such_flag"),
+        (["--torch_compile", "--execution_mode", "lazy"], "--torch_compile needs eager mode"),
+        (["--regional_compile", "--no-torch_compile"], "--regional_compile"),
+        (["--parallel_strategy", "ep"], "--parallel_strategy ep"),
+        ([*TP], "torchrun"),
+        ([*TP, "--use_hpu_graphs"], "drop --use_hpu_graphs"),
+        ([*TP, "--execution_mode", "lazy"], "tp needs eager mode"),
+        ([*TP, "--model_classes", "gaudi"], "tp does not support --model_classes gaudi"),
+        ([*TP, "--assistant_model", "a", "--peft_model", "b"], "--assistant_model, --peft_model"),
+        (["--peft_model", "./no/adapter"], "--peft_model: there is no folder"),
+        (["--assistant_model", "a", "--batch_size", "2"], "--assistant_model needs --batch_size"),
+        (["--assistant_model", "a", "--input_embeds"], "--input_embeds"),
+        (["--profiling_steps", "2", "--num_beams", "2"], "--profile_whole_sequences"),
+        (["--dataset_name", "mlcommons"], "not supported: --dataset_name mlcommons"),
+        (["--dataset_name", "missing.csv"], "cannot read missing.csv"),
+        (["--dataset_name", "a.csv", "--simulate_dyn_prompt", "8"], "--simulate_dyn_prompt"),
     ],
 )
-def test_a_mistake_gives_one_line_that_names_it(command, words, cause):
+def test_a_mistake_gives_one_line_that_names_it(command, monkeypatch, words, cause):
+    monkeypatch.delenv("PT_HPU_LAZY_MODE")
     outcome = command("run", *MODEL, *words)
     assert outcome.status == 2
     assert cause in outcome.only_line()
+
+
+@pytest.mark.parametrize("words", [["--torch_compile"], ["--regional_compile"], TP])
+def test_eager_flags_do_not_override_the_lazy_variable(command, monkeypatch, words):
+    monkeypatch.setenv("PT_HPU_LAZY_MODE", "1")
+    assert "unset PT_HPU_LAZY_MODE=1" in command("run", *MODEL, *words).only_line()
+
+
+@pytest.mark.parametrize("flag", ["--torch_compile", "--regional_compile"])
+def test_compiling_selects_eager_mode_and_turns_graphs_off(parse, monkeypatch, caplog, flag):
+    monkeypatch.delenv("PT_HPU_LAZY_MODE")
+    args = parse(flag, "--use_hpu_graphs")
+    checks.check_arguments(args)
+    assert (args.execution_mode, args.torch_compile, args.use_hpu_graphs) == ("eager", True, False)
+    assert f"{flag} turns --use_hpu_graphs off" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("model_type", "processes", "cause"),
+    [("t5", "2", "no tensor-parallel plan for t5"), ("llama", "3", "heads")],
+)
+def test_a_model_that_cannot_be_sharded_is_refused(monkeypatch, model_type, processes, cause):
+    from transformers import AutoConfig
+
+    monkeypatch.setenv("WORLD_SIZE", processes)
+    with pytest.raises(ValueError, match=cause):
+        parallel.check_plan(AutoConfig.for_model(model_type), None)
 
 
 def test_gaudi_classes_need_the_extra(command, monkeypatch):
@@ -145,7 +189,7 @@ def test_setup_parser_serves_another_scripts_flags(monkeypatch):
     ("words", "status"),
     [
         (["scripts/run_generation.py", "--help"], 0),
-        (["scripts/run_generation.py", *MODEL, "--torch_compile"], 2),
+        (["scripts/run_generation.py", *MODEL, "--disk_offload"], 2),
         (["-m", "optimum_gen_hpu.cli", "--help"], 0),
         (["-m", "optimum_gen_hpu.cli", "run", *MODEL, "--top_p", "2"], 2),
     ],

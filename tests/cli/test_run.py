@@ -2,12 +2,16 @@
 
 import json
 import logging
+import os
 import re
 import runpy
+import socket
+import subprocess
 import sys
 from argparse import ArgumentParser
 from pathlib import Path
 
+import peft
 import pytest
 import torch
 import transformers
@@ -19,6 +23,7 @@ TEMPLATE = (
     "{% for m in messages %}{{ m.role }} {{ m.content }} {% endfor %}"
     "{% if add_generation_prompt %}assistant{% endif %}"
 )
+PROMPT_TUNING = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=4)
 only_transformers_4 = pytest.mark.skipif(
     not transformers.__version__.startswith("4."), reason="transformers 5 does not include this search"
 )
@@ -254,6 +259,103 @@ def test_an_encoder_decoder_model_runs(run, tiny_t5):
     assert run("--model_name_or_path", tiny_t5, "--logit_bias", "16=90").texts == [" ".join(["w10"] * 8)]
 
 
+def test_embeddings_give_the_text_of_the_ids(run, tiny_llama, tiny_t5):
+    for model in (tiny_llama, tiny_t5):
+        flags = ("--model_name_or_path", model, "--batch_size", 2, "--prompt", "w1 w2 w3", "w4")
+        outcome = run(*flags, "--input_embeds")
+        assert outcome.texts == run(*flags).texts
+        assert "\nInput embeds\n" in outcome.out
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        peft.LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False, lora_alpha=64),
+        pytest.param(PROMPT_TUNING, marks=pytest.mark.classes("transformers")),
+    ],
+    ids=["lora", "prompt_tuning"],
+)
+def test_an_adapter_gives_the_text_of_its_own_forward_pass(run, tiny_llama, tmp_path, config):
+    torch.manual_seed(0)
+    base = transformers.AutoModelForCausalLM.from_pretrained(tiny_llama, attn_implementation="eager")
+    tuned = peft.get_peft_model(base, config).eval()
+    tuned.save_pretrained(tmp_path / "adapter")
+    outcome = run("--peft_model", tmp_path / "adapter", "--suppress_tokens", 0, 1)
+    ids = torch.tensor([[WORDS.index(word) for word in outcome.texts[0].split()]])
+    logits = tuned(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False).logits
+    assert (logits[0, -9:-1, 2:].argmax(-1) + 2).tolist() == ids[0, 3:].tolist()
+    assert outcome.texts != run("--suppress_tokens", 0, 1).texts
+    assert outcome.results["avg_rest_token_latency"] > 0
+
+
+@pytest.mark.classes("gaudi")
+def test_prompt_tuning_is_refused_on_gaudi_classes(command, base_flags, tiny_llama, tmp_path):
+    base = transformers.AutoModelForCausalLM.from_pretrained(tiny_llama, attn_implementation="eager")
+    peft.get_peft_model(base, PROMPT_TUNING).save_pretrained(tmp_path)
+    outcome = command("run", *base_flags, "--peft_model", tmp_path)
+    assert outcome.status == 2
+    assert "needs --model_classes transformers" in outcome.err
+
+
+def test_an_assistant_leaves_the_greedy_text(run, tiny_llama):
+    outcome = run("--assistant_model", tiny_llama, "--stream")
+    assert outcome.texts == run().texts
+    assert outcome.out.partition("Input/outputs:")[0].split() == new_words(outcome)
+    assert "assisted" in outcome.results["delegated"]
+    assert 0 < outcome.results["avg_first_token_latency"] < outcome.results["avg_e2e_latency"]
+
+
+def test_prompt_lengths_cycle_and_are_all_warmed_up(run):
+    flags = ("--simulate_dyn_prompt", 2, 40, "--batch_size", 2, "--prompt", "w1 w2 w3", "w4")
+    outcome = run(*flags, "--warmup", 1, "--n_iterations", 4, "--no-limit_hpu_graphs")
+    assert re.findall(r"Generating for shape, (\d+)", outcome.out) == ["2", "40", "2", "40"]
+    assert [text.split()[:40] for text in outcome.texts] == [["w1", "w2"] + ["w3"] * 38, ["w4"] * 40]
+    assert outcome.results["graph_captures"] == 0
+
+
+@pytest.mark.parametrize("flags", [("--max_new_tokens", 2), ("--profile_whole_sequences",)])
+def test_the_trace_holds_the_steps_asked_for(run, tmp_path, flags):
+    run("--profiling_warmup_steps", 1, "--profiling_steps", 2, "--n_iterations", 3, *flags)
+    [trace] = (tmp_path / "out" / "hpu_profile" / "generate").iterdir()
+    names = {event["name"] for event in json.loads(trace.read_text())["traceEvents"]}
+    assert {name for name in names if name.startswith("ProfilerStep")} == {"ProfilerStep#1", "ProfilerStep#2"}
+
+
+def test_a_dataset_runs_in_batches_and_counts_a_short_one_as_short(run, tmp_path):
+    prompts = ["w1 w2", "w3", "w4 w5 w6"]
+    (tmp_path / "prompts.txt").write_text("\n".join(prompts))
+    texts = run("--batch_size", 3, "--prompt", *prompts).texts
+    outcome = run("--prompt", "--batch_size", 2, "--dataset_name", tmp_path / "prompts.txt")
+    assert outcome.texts == texts
+    assert f"Batch n°2\nInput: {prompts[2:]}\nOutput: {texts[2:]}\n" in outcome.out
+    assert re.search(r"tokens/second\nTotal runtime for dataset: \d+\.\d+\n", outcome.out)
+    assert outcome.results["generated_tokens"] == 3 * 8
+    assert outcome.results["throughput"] == pytest.approx(outcome.results["generated_throughput"])
+
+
+def launch(processes, *flags):
+    """The script under torchrun, on loopback, free to choose its mode."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        address = ("--master_addr", "127.0.0.1", "--master_port", free.getsockname()[1])
+    words = [sys.executable, "-m", "torch.distributed.run", "--nproc_per_node", processes, *address, SCRIPT]
+    env = {name: value for name, value in os.environ.items() if name != "PT_HPU_LAZY_MODE"}
+    env |= {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+    return subprocess.run([*map(str, (*words, *flags))], env=env, capture_output=True, text=True, timeout=300)
+
+
+@pytest.mark.emulator
+@pytest.mark.classes("transformers")
+@pytest.mark.parametrize("flags", ["--torch_compile", "--do_sample --temperature 2"])
+def test_two_processes_give_the_text_of_one(run, base_flags, tmp_path, flags):
+    shared = ("--batch_size", 2, "--prompt", "w1 w2 w3", "w4", *flags.split())
+    done = launch(2, *base_flags, *shared, "--parallel_strategy", "tp", "--output_dir", tmp_path / "tp")
+    assert done.returncode == 0, done.stderr
+    results = json.loads((tmp_path / "tp" / "results.json").read_text())
+    assert results["output"] == run(*(word for word in shared if word != "--torch_compile")).results["output"]
+    assert results["graph_replays"] > 0
+    assert done.stdout.count("Stats:") == done.stderr.count("Time to first token") == 1
+
+
 def test_the_token_is_never_shown(run):
     outcome = run("--token", "s3cret")
     assert "s3cret" not in outcome.out + outcome.err + json.dumps(outcome.results)
@@ -267,6 +369,8 @@ def test_the_token_is_never_shown(run):
         ("--use_chat_template --max_input_tokens 4", "--max_input_tokens 4 is too small"),
         ("--model_name_or_path {t5} --use_chat_template", "no chat template"),
         ("--model_name_or_path {empty}", "cannot load"),
+        ("--peft_model {empty}", "cannot load"),
+        ("--assistant_model {empty}", "cannot load"),
     ],
 )
 def test_a_mistake_found_after_loading_is_one_line(command, base_flags, tiny_t5, tmp_path, flags, cause):

@@ -1,4 +1,4 @@
-"""`optimum-gen-hpu run`: the prompt mode of optimum-habana's run_generation.py."""
+"""`optimum-gen-hpu run`: generate and time it, as optimum-habana's run_generation.py does."""
 
 import argparse
 import copy
@@ -6,28 +6,25 @@ import logging
 import time
 from typing import Any
 
-from optimum_gen_hpu.cli.loading import Loaded, load
+from optimum_gen_hpu.cli.loading import Loaded
 from optimum_gen_hpu.cli.run import report
 from optimum_gen_hpu.cli.run.benchmark import Benchmark
 from optimum_gen_hpu.cli.run.checks import check_arguments
 from optimum_gen_hpu.cli.run.flags import add_arguments, fill_defaults
+from optimum_gen_hpu.cli.run.models import load_assistant, load_main
 from optimum_gen_hpu.cli.run.options import generate_options
+from optimum_gen_hpu.cli.run.parallel import as_worker, is_first_rank
+from optimum_gen_hpu.cli.run.profiling import trace_folder
+from optimum_gen_hpu.cli.run.workload import plan_workload
 
 __all__ = ["add_arguments", "execute", "initialize_model", "setup_parser"]
 
 
 def execute(args: argparse.Namespace) -> None:
-    fill_defaults(args)
-    check_arguments(args)
-    if args.output_dir is not None:
-        report.prepare_folder(args.output_dir)
-    loaded = _start(args, logging.getLogger(__name__))
-    result = Benchmark(args, loaded).run()
-    # The file comes first, so that it is written even when the reader of stdout has gone.
-    if args.output_dir is not None:
-        report.write_results(args.output_dir, result, loaded)
-    report.print_outputs(result)
-    report.print_stats(result, loaded, args.show_graphs_count)
+    with as_worker(args):
+        fill_defaults(args)
+        check_arguments(args)
+        _run(args)
 
 
 def setup_parser(parser: argparse.ArgumentParser) -> argparse.Namespace:
@@ -42,19 +39,36 @@ def setup_parser(parser: argparse.ArgumentParser) -> argparse.Namespace:
     return args
 
 
-def initialize_model(args: argparse.Namespace, logger: logging.Logger) -> tuple[Any, None, Any, Any]:
-    """Return the model, no assistant, the tokenizer and a generation config that holds the flags."""
-    loaded = _start(args, logger)
+def initialize_model(args: argparse.Namespace, logger: logging.Logger) -> tuple[Any, Any, Any, Any]:
+    """Return the model, the assistant or None, the tokenizer and a generation config that holds the flags."""
+    loaded, assistant = _start(args, logger)
     config = copy.deepcopy(loaded.model.generation_config)
     for name, value in generate_options(args, loaded).items():
         setattr(config, name, value)
-    return loaded.model, None, loaded.tokenizer, config
+    return loaded.model, assistant, loaded.tokenizer, config
 
 
-def _start(args: argparse.Namespace, logger: logging.Logger) -> Loaded:
+def _run(args: argparse.Namespace) -> None:
+    output_dir = args.output_dir if is_first_rank(args) else None
+    for flag, folder in (("--output_dir", output_dir), ("--profiling_steps", trace_folder(args))):
+        if folder is not None:
+            report.prepare_folder(flag, folder)
+    workload = plan_workload(args)
+    loaded, assistant = _start(args, logging.getLogger(__name__))
+    result = Benchmark(args, loaded, assistant, workload).run(report.print_batch)
+    # The file comes first, so that it is written even when the reader of stdout has gone.
+    if output_dir is not None:
+        report.write_results(output_dir, result, loaded)
+    if not args.dataset_name:
+        report.print_outputs(result.timed_calls[-1])
+    report.print_stats(result, loaded, args)
+
+
+def _start(args: argparse.Namespace, logger: logging.Logger) -> tuple[Loaded, Any]:
     started = time.perf_counter()
     logger.info("Loading %s", args.model_name_or_path)
-    loaded = load(args)
+    loaded = load_main(args)
+    assistant = load_assistant(args, loaded)
 
     import torch
     from transformers import set_seed
@@ -66,4 +80,4 @@ def _start(args: argparse.Namespace, logger: logging.Logger) -> Loaded:
     if args.use_hpu_graphs is None:
         args.use_hpu_graphs = loaded.runtime.mode == "lazy"
     logger.info("Model initialization took %.3fs", time.perf_counter() - started)
-    return loaded
+    return loaded, assistant

@@ -2,25 +2,49 @@
 
 import argparse
 import logging
+import os
 
 from optimum_gen_hpu.cli.errors import UsageError
-from optimum_gen_hpu.cli.loading import has_transformers_4
+from optimum_gen_hpu.cli.loading import has_transformers_4, installed_version
+from optimum_gen_hpu.cli.run.modes import settle_mode
+from optimum_gen_hpu.cli.run.options import leaves_the_step
+from optimum_gen_hpu.cli.run.parallel import check_parallel
 from optimum_gen_hpu.cli.run.unsupported import refuse_unsupported
 
 logger = logging.getLogger(__name__)
 
+_EXCLUSIVE = (
+    ("dataset_name", "prompt"),
+    ("dataset_name", "simulate_dyn_prompt"),
+    ("simulate_dyn_prompt", "use_chat_template"),  # resizing would spoil the assistant's cue
+    ("assistant_model", "input_embeds"),  # the draft model has embeddings of its own
+    ("assistant_model", "penalty_alpha"),
+)
+_DEPENDENT = {
+    "dataset_name": ("column_name", "dataset_max_samples", "run_partial_dataset"),
+    "profiling_steps": ("profiling_warmup_steps", "profiling_record_shapes", "profile_whole_sequences"),
+}
+
 
 def check_arguments(args: argparse.Namespace) -> None:
+    """Also writes the mode and the classes that other flags imply into `args`."""
     refuse_unsupported(args)
+    settle_mode(args)
+    check_parallel(args)
     _check_search(args)
+    _check_prompt_source(args)
+    _check_other_models(args)
     if args.do_sample and args.temperature == 0:
         raise UsageError("--temperature must be above 0 with --do_sample; drop --do_sample for greedy output")
     if (args.min_new_tokens or 0) > args.max_new_tokens:
         raise UsageError("--min_new_tokens cannot exceed --max_new_tokens")
     if args.stream and max(args.batch_size, args.num_return_sequences, args.num_beams) > 1:
         raise UsageError("--stream needs --batch_size, --num_return_sequences and --num_beams to be 1")
-    if args.use_hpu_graphs and args.execution_mode == "eager":
-        raise UsageError("--use_hpu_graphs needs lazy mode, not --execution_mode eager")
+    if args.profiling_steps and leaves_the_step(args) and not args.profile_whole_sequences:
+        raise UsageError(
+            "--profiling_steps needs --profile_whole_sequences with --num_beams, --penalty_alpha, "
+            "--assistant_model or --no-use_kv_cache"
+        )
     _warn_of_unused(args)
 
 
@@ -36,7 +60,34 @@ def _check_search(args: argparse.Namespace) -> None:
         raise UsageError("--num_return_sequences needs as many --num_beams, or --do_sample with one beam")
 
 
+def _check_prompt_source(args: argparse.Namespace) -> None:
+    for one, other in _EXCLUSIVE:
+        if getattr(args, one) and getattr(args, other):
+            raise UsageError(f"--{one} cannot be combined with --{other}")
+    if args.simulate_dyn_prompt == []:
+        raise UsageError("--simulate_dyn_prompt needs one or more lengths")
+
+
+def _check_other_models(args: argparse.Namespace) -> None:
+    for name in ("peft_model", "assistant_model"):
+        source = getattr(args, name) or ""
+        if source.startswith(("/", ".", "~")) and not os.path.isdir(source):
+            raise UsageError(f"--{name}: there is no folder {source}")
+    if args.peft_model and installed_version("peft") is None:
+        raise UsageError("--peft_model needs the `peft` extra")
+    if args.assistant_model and max(args.batch_size, args.num_return_sequences, args.num_beams) > 1:
+        raise UsageError(
+            "--assistant_model needs --batch_size, --num_return_sequences and --num_beams to be 1"
+        )
+    if args.assistant_model and not args.use_kv_cache:
+        raise UsageError("--assistant_model needs the KV cache: drop --no-use_kv_cache")
+
+
 def _warn_of_unused(args: argparse.Namespace) -> None:
+    for main, dependent in _DEPENDENT.items():
+        unused = [f"--{name}" for name in dependent if getattr(args, name) not in (None, 0, -1)]
+        if unused and not getattr(args, main):
+            logger.warning("Unused without --%s: %s", main, ", ".join(unused))
     if not args.do_sample:
         names = ["temperature", "top_p", "min_p"] + ([] if args.penalty_alpha else ["top_k"])
         if unused := [f"--{name}" for name in names if getattr(args, name) is not None]:

@@ -4,6 +4,7 @@ import argparse
 
 from optimum_gen_hpu.cli import values
 from optimum_gen_hpu.cli.loading import add_model_arguments
+from optimum_gen_hpu.cli.run.dataset import is_local_file
 from optimum_gen_hpu.cli.run.unsupported import add_unsupported_arguments
 
 _PAIR = argparse.BooleanOptionalAction
@@ -14,18 +15,26 @@ _bucket_size = values.ranged(int, "a positive integer or -1", lambda value: valu
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_arguments(parser)
     _add_prompts(parser)
+    _add_dataset(parser)
+    _add_other_models(parser)
     _add_search(parser)
     _add_token_controls(parser)
     _add_stopping(parser)
     _add_speed(parser)
+    _add_eager_mode(parser)
     _add_attention(parser)
     _add_measurement(parser)
+    _add_profiling(parser)
     _add_without_effect(parser)
     add_unsupported_arguments(parser)
 
 
 def fill_defaults(args: argparse.Namespace) -> None:
-    """Whoever streams wants to read the text now, not after seven silent calls."""
+    # optimum-habana cuts a Hub dataset's texts, which are often whole documents, to this length.
+    is_hub = args.dataset_name and not is_local_file(args.dataset_name)
+    if is_hub and args.max_input_tokens == 0 and not args.use_chat_template:
+        args.max_input_tokens = 16
+    # Whoever streams wants to read the text now, not after seven silent calls.
     if args.warmup is None:
         args.warmup = 0 if args.stream else 3
     if args.n_iterations is None:
@@ -43,6 +52,28 @@ def _add_prompts(parser: argparse.ArgumentParser) -> None:
     )
     add("--max_input_tokens", type=int, default=0, help="if positive, pad or cut prompts to this length")
     add("--use_chat_template", action="store_true", help="make each prompt a user's message of its own")
+    add("--input_embeds", action="store_true", help="give the model the prompts' embeddings")
+    add(
+        "--simulate_dyn_prompt",
+        nargs="*",
+        type=values.positive_int,
+        metavar="LENGTH",
+        help="cycle through these prompt lengths, one per timed call",
+    )
+
+
+def _add_dataset(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("datasets").add_argument
+    add("--dataset_name", type=values.non_empty, help="Hub id, or a .jsonl, .json, .csv, .tsv or .txt file")
+    add("--column_name", type=values.non_empty, help="the prompts' column (default: chosen, and logged)")
+    add("--dataset_max_samples", type=int, default=-1, help="if positive, use at most this many prompts")
+    add("--run_partial_dataset", action="store_true", help="stop after --n_iterations batches")
+
+
+def _add_other_models(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("adapter and assistant").add_argument
+    add("--peft_model", type=values.non_empty, help="PEFT adapter to apply to the model; merged if it can be")
+    add("--assistant_model", type=values.non_empty, help="draft model for assisted decoding (one row only)")
 
 
 def _add_search(parser: argparse.ArgumentParser) -> None:
@@ -93,6 +124,19 @@ def _add_speed(parser: argparse.ArgumentParser) -> None:
     add("--clear_hpu_graphs_cache", action="store_true", help="drop the graphs after each call")
 
 
+def _add_eager_mode(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("eager mode and several cards").add_argument
+    add("--torch_compile", action=_PAIR, help="select eager mode and compile the step (on in eager mode)")
+    add("--regional_compile", action="store_true", help="the same as --torch_compile")
+    add(
+        "--parallel_strategy",
+        choices=["tp", "ep", "none"],
+        default="none",
+        help="tp shards the model over torchrun's processes; ep is refused",
+    )
+    add("--verbose_workers", action="store_true", help="let every rank print, not only rank 0")
+
+
 def _add_attention(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("attention").add_argument
     add("--attn_softmax_bf16", action="store_true", help="compute the attention softmax in bfloat16")
@@ -120,8 +164,19 @@ def _add_measurement(parser: argparse.ArgumentParser) -> None:
     add("--output_dir", type=values.non_empty, help="write results.json into this folder")
 
 
+def _add_profiling(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("profiling").add_argument
+    add("--profiling_steps", type=values.count, default=0, help="tokens to record in a torch.profiler trace")
+    add("--profiling_warmup_steps", type=values.count, default=0, help="tokens to skip before recording")
+    add("--profiling_record_shapes", action="store_true", help="put tensor shapes in the trace")
+    add("--profile_whole_sequences", action="store_true", help="count calls as the steps, not tokens")
+
+
 def _add_without_effect(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("accepted, with nothing to change").add_argument
     add("--reduce_recompile", action="store_true", help="prompts are always padded on the host")
-    add("--local_rank", type=int, default=0, help="set by launchers; there is one process")
-    add("--verbose_workers", action="store_true", help="there is one process, and it prints")
+    add("--local_rank", type=int, default=0, help="the launcher's LOCAL_RANK variable decides")
+    add("--force_static_compile", action="store_true", help="the step always compiles with static shapes")
+    add("--cache_size_limit", type=values.count, help="each shape is compiled as a function of its own")
+    add("--dynamo_specialize_float", action="store_true", help="Dynamo sees no Python float variable")
+    add("--dynamo_allow_unspec_int_on_nn_module", action="store_true", help="Dynamo sees no model's modules")

@@ -35,6 +35,7 @@ _WHEN_GIVEN = (
     "suppress_tokens",
     "min_new_tokens",
     "stop_strings",
+    "torch_compile",
 )
 _WHEN_SAMPLING = ("temperature", "top_p", "min_p")
 
@@ -58,6 +59,11 @@ def generate_options(args: argparse.Namespace, loaded: Loaded) -> dict[str, Any]
     if args.force_words:
         options["force_words_ids"] = [_ids_after_space(loaded.tokenizer, word) for word in args.force_words]
     return options
+
+
+def leaves_the_step(args: argparse.Namespace) -> bool:
+    """Whether these flags send the call to the parent class's loop."""
+    return bool(args.num_beams > 1 or args.penalty_alpha or args.assistant_model or not args.use_kv_cache)
 
 
 def _spellings(tokenizer: Any, words: list[str]) -> list[list[int]]:

@@ -6,6 +6,7 @@ import logging
 from typing import Any
 
 from optimum_gen_hpu.cli.errors import UsageError
+from optimum_gen_hpu.cli.loading import Loaded
 
 logger = logging.getLogger(__name__)
 
@@ -46,6 +47,24 @@ def encode(args: argparse.Namespace, tokenizer: Any, prompts: list[str]) -> dict
         padding = {"padding": "max_length", "max_length": args.max_input_tokens, "truncation": True}
     batch = _tokenize(args, tokenizer, prompts, return_tensors="pt", **padding)
     return {"input_ids": batch["input_ids"], "attention_mask": batch["attention_mask"]}
+
+
+def resize(inputs: dict[str, Any], length: int) -> dict[str, Any]:
+    """Give each row exactly `length` real tokens, by cutting it or by repeating its last one."""
+    import torch
+
+    rows = [ids[mask.bool()] for ids, mask in zip(inputs["input_ids"], inputs["attention_mask"], strict=True)]
+    ids = torch.stack([row[torch.arange(length).clamp(max=len(row) - 1)] for row in rows])
+    return {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+
+
+def embed(loaded: Loaded, inputs: dict[str, Any]) -> dict[str, Any]:
+    with loaded.runtime.launch():
+        embeds = loaded.model.get_input_embeddings()(loaded.runtime.upload(inputs["input_ids"]))
+    if loaded.model.config.is_encoder_decoder:
+        return {"inputs_embeds": embeds, "attention_mask": inputs["attention_mask"]}
+    # The ids go along, so that the output holds the prompt and penalties see it.
+    return {**inputs, "inputs_embeds": embeds}
 
 
 def _tokenize(args: argparse.Namespace, tokenizer: Any, prompts: list[str], **options: Any) -> Any:

@@ -4,6 +4,7 @@ Other people's scripts parse this. So optimum-habana's lines come first, under i
 measurement always has digits on both sides of a decimal point and no exponent.
 """
 
+import argparse
 import json
 import os
 from pathlib import Path
@@ -12,31 +13,31 @@ from typing import Any
 
 from optimum_gen_hpu.cli.errors import UsageError
 from optimum_gen_hpu.cli.loading import Loaded
-from optimum_gen_hpu.cli.run.benchmark import Result
+from optimum_gen_hpu.cli.run.benchmark import Call, Result
 
 _MEMORY = {"Memory allocated": "InUse", "Max memory allocated": "MaxInUse", "Total memory available": "Limit"}
 
 
-def prepare_folder(folder: str) -> None:
+def prepare_folder(flag: str, folder: str) -> None:
     """Fail before the run, not after it."""
     try:
         os.makedirs(folder, exist_ok=True)
     except OSError as error:
-        raise UsageError(f"--output_dir: cannot create {folder}: {error.strerror}") from error
+        raise UsageError(f"{flag}: cannot create {folder}: {error.strerror}") from error
     if not os.access(folder, os.W_OK):
-        raise UsageError(f"--output_dir: cannot write to {folder}")
+        raise UsageError(f"{flag}: cannot write to {folder}")
 
 
 def write_results(folder: str, result: Result, loaded: Loaded) -> None:
-    last = result.timed_calls[-1]
+    calls = result.shown_calls
     results = {
         **_figures(result),
         # One-element lists, because optimum-habana's CI reads output[0][0].
-        "input": [[prompt] for prompt in result.prompts],
-        "output": [[text] for text in last.texts],
-        "new_tokens": last.stats.new_tokens,
-        "finish_reasons": last.stats.finish_reasons,
-        "delegated": last.stats.delegated,
+        "input": [[prompt] for call in calls for prompt in call.prompts],
+        "output": [[text] for call in calls for text in call.texts],
+        "new_tokens": [count for call in calls for count in call.stats.new_tokens],
+        "finish_reasons": [reason for call in calls for reason in call.stats.finish_reasons],
+        "delegated": calls[-1].stats.delegated,
         "model_classes": loaded.classes,
         "device": loaded.runtime.device_name,
         "emulated": loaded.runtime.emulated,
@@ -45,22 +46,39 @@ def write_results(folder: str, result: Result, loaded: Loaded) -> None:
     Path(folder, "results.json").write_text(text + "\n", encoding="utf-8")
 
 
-def print_outputs(result: Result) -> None:
-    texts = result.timed_calls[-1].texts
-    per_prompt = len(texts) // len(result.prompts)
+def print_batch(number: int, call: Call) -> None:
+    rule = "-" * 50
+    print(
+        rule,
+        f"Batch n°{number}",
+        f"Input: {call.prompts}",
+        f"Output: {call.texts}",
+        rule,
+        sep="\n",
+        flush=True,
+    )
+
+
+def print_outputs(call: Call) -> None:
+    texts = call.texts
+    per_prompt = len(texts) // len(call.prompts)
     print("\nInput/outputs:")
-    for row, prompt in enumerate(result.prompts):
+    for row, prompt in enumerate(call.prompts):
         print(f"input {row + 1}: {(prompt,)}")
         for index, text in enumerate(texts[row * per_prompt : (row + 1) * per_prompt]):
             print(f"output {row + 1}.{index + 1}: {(text,)}")
         print()
 
 
-def print_stats(result: Result, loaded: Loaded, show_graphs_count: bool) -> None:
-    rows = _original_rows(result, loaded, show_graphs_count) | _added_rows(result, loaded)
+def print_stats(result: Result, loaded: Loaded, args: argparse.Namespace) -> None:
+    rows = _original_rows(result, loaded, args.show_graphs_count) | _added_rows(result, loaded)
     lines = [f"{label:35} = {value}" for label, value in rows.items()]
+    if args.dataset_name:
+        lines.insert(1, f"Total runtime for dataset: {result.timed_s:.3f}")
+    else:
+        lines.insert(0, "Input embeds" if args.input_embeds else "Input tokens")
     rule = "-" * max(map(len, lines))
-    print("Stats:", rule, "Input tokens", *lines, rule, sep="\n")
+    print("Stats:", rule, *lines, rule, sep="\n")
 
 
 def _figures(result: Result) -> dict[str, Any]:

@@ -10,44 +10,16 @@ _SWITCH: dict[str, Any] = {"action": "store_true", "default": False}
 _TEXT: dict[str, Any] = {"default": None}
 
 
-def _integer(default: int | None) -> dict[str, Any]:
+def _integer(default: int) -> dict[str, Any]:
     return {"type": int, "default": default}
 
 
 # Feature, then flag, then how it parses. A flag that is given its default asks for nothing, and passes.
 UNSUPPORTED: dict[str, dict[str, dict[str, Any]]] = {
-    "torch.compile": {
-        "--torch_compile": _SWITCH,
-        "--regional_compile": _SWITCH,
-        "--force_static_compile": _SWITCH,
-        "--cache_size_limit": _integer(None),
-        "--dynamo_specialize_float": _SWITCH,
-        "--dynamo_allow_unspec_int_on_nn_module": _SWITCH,
-        "--use_flex_attention": _SWITCH,
-    },
-    "several cards": {
-        "--parallel_strategy": {"choices": ["tp", "ep", "none"], "default": "none"},
-        "--attn_batch_split": _integer(1),
-        "--decode_attn_batch_split": _integer(1),
-    },
-    "datasets": {
-        "--dataset_name": _TEXT,
-        "--column_name": _TEXT,
-        "--dataset_max_samples": _integer(-1),
-        "--run_partial_dataset": _SWITCH,
-        "--mlcommons_dataset": _TEXT,
-        "--book_source": _SWITCH,
-    },
-    "PEFT adapters": {"--peft_model": _TEXT},
-    "assisted decoding": {"--assistant_model": _TEXT},
-    "embeddings as input": {"--input_embeds": _SWITCH},
-    "dynamic prompts": {"--simulate_dyn_prompt": {"type": int, "nargs": "*", "default": None}},
-    "profiling": {
-        "--profiling_warmup_steps": _integer(0),
-        "--profiling_steps": _integer(0),
-        "--profiling_record_shapes": _SWITCH,
-        "--profile_whole_sequences": _SWITCH,
-    },
+    "flex attention": {"--use_flex_attention": _SWITCH},
+    "batch splitting": {"--attn_batch_split": _integer(1), "--decode_attn_batch_split": _integer(1)},
+    "MLPerf's pickled prompts": {"--mlcommons_dataset": _TEXT},
+    "downloaded books": {"--book_source": _SWITCH},
     "quantization": {
         "--load_quantized_model_with_autogptq": _SWITCH,
         "--load_quantized_model_with_autoawq": _SWITCH,
@@ -80,10 +52,14 @@ def refuse_unsupported(args: argparse.Namespace) -> None:
         for flag, parsing in flags.items()
         if getattr(args, flag.removeprefix("--")) != parsing["default"]
     ]
+    if args.parallel_strategy == "ep":
+        found.append("--parallel_strategy ep (expert parallelism)")
+    if args.dataset_name in ("mlcommons", "openorca"):
+        found.append(f"--dataset_name {args.dataset_name} (MLPerf's pickled prompts)")
     # optimum-habana's script takes these two requests from the environment.
     if os.environ.get("QUANT_CONFIG"):
         found.append("the variable QUANT_CONFIG (quantization)")
-    if os.environ.get("WORLD_SIZE", "") not in ("", "0", "1"):
-        found.append("the variable WORLD_SIZE above 1 (several cards)")
+    if os.environ.get("WORLD_SIZE", "") not in ("", "0", "1") and args.parallel_strategy == "none":
+        found.append("the variable WORLD_SIZE above 1 without --parallel_strategy tp (DeepSpeed)")
     if found:
         raise UsageError(f"not supported: {', '.join(found)}")

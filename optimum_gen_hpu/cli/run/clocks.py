@@ -1,0 +1,43 @@
+"""Observers that time the parent class's loops, which report no latencies."""
+
+import time
+from typing import Any
+
+
+class StepClock:
+    """A logits processor, for loops that choose one token per step."""
+
+    def __init__(self, runtime: Any, ticks: list[float]) -> None:
+        self._runtime, self._ticks = runtime, ticks
+
+    def __call__(self, input_ids: Any, scores: Any) -> Any:
+        if not self._ticks:
+            self._runtime.synchronize()
+        self._ticks.append(time.perf_counter())
+        return scores
+
+
+class TokenClock:
+    """A streamer, for assisted decoding, where a processor would also see drafts that are thrown away."""
+
+    def __init__(self, ticks: list[float], streamer: Any) -> None:
+        self._ticks, self._streamer = ticks, streamer
+        self._past_prompt = False
+
+    def put(self, ids: Any) -> None:
+        if self._past_prompt:
+            self._ticks.extend([time.perf_counter()] * ids.shape[-1])
+        self._past_prompt = True
+        if self._streamer is not None:
+            self._streamer.put(ids)
+
+    def end(self) -> None:
+        if self._streamer is not None:
+            self._streamer.end()
+
+
+def latencies(stats: Any, ticks: list[float], started: float) -> tuple[float | None, float | None]:
+    """Seconds to the first token and per later token; None where they are unknown."""
+    if not ticks:
+        return stats.time_to_first_token_s, stats.time_per_output_token_s
+    return ticks[0] - started, (ticks[-1] - ticks[0]) / max(len(ticks) - 1, 1)
