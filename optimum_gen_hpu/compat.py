@@ -27,6 +27,9 @@ GENERATE_PARAMETERS = (
 # Version 4.55 applies a multi-token bias only once the history is longer than the bias's prefix.
 BIAS_EXTRA_CONTEXT = 0 if IS_V5 else 1
 
+# Whether the default length counts a prompt of embeddings.
+DEFAULT_LENGTH_COUNTS_EMBEDS = not IS_V5
+
 # Whether an encoder's padding is found from the pad id when no mask is given.
 INFERS_ENCODER_MASK = not IS_V5
 

@@ -12,6 +12,8 @@ MAX_RULES = 1024  # bias entries, bad words and the bans of `min_tokens` togethe
 MAX_BAD_WORD_TOKENS = 17
 MAX_NGRAM_SIZE = 16
 
+MAX_DRAFT_TOKENS = 32
+LONGEST_MATCH = 8  # of prompt lookup, unless `max_matching_ngram_size` says otherwise
 MAX_LOGPROBS = 20
 MAX_SAMPLES = 128
 MAX_STOP_STRINGS = 64
@@ -20,7 +22,7 @@ MAX_STOP_LENGTH = 1024
 
 @dataclass(frozen=True, kw_only=True)
 class SamplingParams:
-    """vLLM's field names and defaults, plus `no_repeat_ngram_size`. A bad value raises ValueError."""
+    """vLLM's field names and defaults, and two of our own. A bad value raises ValueError."""
 
     n: int = 1
     temperature: float = 1.0  # 0 is greedy
@@ -43,10 +45,16 @@ class SamplingParams:
     logprobs: int | None = None
     skip_special_tokens: bool = True
     logits_processors: Sequence[Callable[..., Any]] | None = None
+    enable_latency_breakdown: bool = False
 
     def __post_init__(self) -> None:
         self._check_numbers()
-        for name in ("include_stop_str_in_output", "ignore_eos", "skip_special_tokens"):
+        for name in (
+            "include_stop_str_in_output",
+            "ignore_eos",
+            "skip_special_tokens",
+            "enable_latency_breakdown",
+        ):
             checks.flag(name, getattr(self, name))
         # Copies, so that a caller who reuses a list cannot change a running request.
         for name, value in self._collections().items():

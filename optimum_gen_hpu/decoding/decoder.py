@@ -3,25 +3,24 @@
 Every method only launches work. The host learns what happened from `Result.wait`, when it chooses to.
 """
 
+import functools
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from ..models.adapter import Adapter, ModelOptions
-from ..models.batch import Batch
-from ..models.kv_cache import CacheAccess, KVCache
-from ..models.seq2seq import Seq2SeqAdapter, Source
+from ..models.seq2seq import Seq2SeqAdapter
 from ..runtime import Counters
 from ..runtime.device import Readback, Runtime
 from ..runtime.graphs import GraphCache
+from .hooks import Hooks, StageTimer
+from .passes import Passes, pack
 from .row import Row, Variant
 from .shapes import Chunk, Shape
-from .state import State
-from .step import Chooser, Finish, Hooks
+from .step import Finish, Forward, finish_pass
 from .stop_strings import StopAutomaton
 
 
@@ -45,22 +44,30 @@ class Token(NamedTuple):
     top_logprobs: dict[int, float] | None = None
 
 
+@dataclass
 class Result:
-    """The outcome of one pass, on its way to the host. `kept` stays on the device."""
+    """The outcome of one pass, on its way to the host."""
 
-    def __init__(self, readback: Readback, kept: dict[str, Tensor], on_wait: Callable[[], None]) -> None:
-        self._readback, self.kept, self._on_wait = readback, kept, on_wait
+    _readback: Readback
+    _on_wait: Callable[[], None]
+    kept: dict[str, Tensor]  # "scores" and "logits", which stay on the device
+    stage_seconds: dict[str, float]  # empty unless the hooks asked for them
 
-    def wait(self) -> dict[int, Token]:
-        """The tokens by row of the pass. Idle rows have none."""
+    def wait(self) -> dict[int, list[Token]]:
+        """The tokens by row of the pass: none for an idle row, several where drafts were accepted."""
         self._on_wait()
         record, *extras = (array.tolist() for array in self._readback.wait())
-        tokens = {i: Token(token, Finish(finish)) for i, (token, finish) in enumerate(record) if token >= 0}
-        if extras:
-            for i, token in tokens.items():
-                (chosen, *values), ids = extras[0][i], extras[1][i]
-                tokens[i] = Token(token.id, token.finish, chosen, dict(zip(ids, values, strict=True)))
-        return tokens
+
+        def token(at: int, id_: int, finish: int) -> Token:
+            if not extras:
+                return Token(id_, Finish(finish))
+            (chosen, *values), ids = extras[0][at], extras[1][at]
+            return Token(id_, Finish(finish), chosen, dict(zip(ids, values, strict=True)))
+
+        return {
+            row: [token(row * len(line) + i, *pair) for i, pair in enumerate(line) if pair[0] >= 0]
+            for row, line in enumerate(record)
+        }
 
 
 def cache_bytes(runtime: Runtime, adapter: Adapter, slots: int, tokens: int) -> int:
@@ -88,7 +95,7 @@ class Decoder:
                 f"A KV cache of {slots} rows x {capacity} tokens needs {self.bytes / 2**30:.2f} GiB, "
                 f"but only {runtime.free_memory() / 2**30:.2f} GiB is free. Use fewer rows or fewer tokens."
             )
-        self._passes = _Passes(runtime, adapter, slots, capacity, source_length)
+        self._passes = Passes(runtime, adapter, slots, capacity, source_length)
         self._state = self._passes.state
         # Running a pass twice writes the same keys and values twice, so only the state needs restoring.
         self.graphs = GraphCache(self._state.checkpoint, graph_limit)
@@ -106,8 +113,8 @@ class Decoder:
     def copy_prefix(self, source: int, target: int, count: int, length: int) -> None:
         """Copy the keys and values of `count` tokens to another slot. `length` is that count's bucket."""
         with self._runtime.launch():
-            numbers = (self._runtime.upload(np.array([n], np.int64)) for n in (source, target, count))
-            self._passes.cache.copy(*numbers, length=length)
+            numbers = self._runtime.upload(np.array([[source], [target], [count]], np.int64))
+            self._passes.cache.copy(numbers[0], numbers[1], numbers[2], length)
 
     def erase(self, slot: int) -> None:
         """A mask hides stale keys and values, but not a stale NaN."""
@@ -133,27 +140,26 @@ class Decoder:
         embeds: Tensor | None = None,
     ) -> Result:
         """Row i of the result belongs to chunk i. Each start plus `shape.width` must fit `shape.length`."""
-        fresh = shape.length == shape.width
-        packed = _pack(chunks, shape, self._state.spare)
-        passes, options = self._passes, plan.model_options
-
-        def forward(packed: Tensor, embeds: Tensor | None = None) -> tuple[Tensor, Tensor]:
-            return passes.prefill(packed, embeds, shape.length, fresh, options)
-
+        packed = pack(chunks, shape, self._state.spare)
+        forward = functools.partial(self._passes.prefill, shape.length, plan.model_options)
         with self._runtime.launch():
             args = tuple(self._runtime.upload(array) for array in (packed, embeds) if array is not None)
             return self._run(("prefill", shape, len(args)), forward, args, plan, wrapper_kwargs)
 
     def step(self, shape: Shape, plan: Plan, wrapper_kwargs: dict[str, Any]) -> Result:
-        """One more token for each active row among the first `shape.rows` slots."""
-        passes, options = self._passes, plan.model_options
+        """At least one more token for each active row among the first `shape.rows` slots.
+
+        A width above 1 also feeds drafts. Each row's position plus the width must fit `shape.length`.
+        """
+        longest_match = plan.variant.longest_match
+        forward = functools.partial(self._passes.step, shape, plan.model_options, longest_match)
         with self._runtime.launch():
-            return self._run(("step", shape), lambda: passes.step(shape, options), (), plan, wrapper_kwargs)
+            return self._run(("step", shape, longest_match), forward, (), plan, wrapper_kwargs)
 
     def _run(
         self,
         name: Hashable,
-        forward: Callable[..., tuple[Tensor, Tensor]],
+        forward: Callable[..., Forward],
         args: tuple[Tensor, ...],
         plan: Plan,
         wrapper_kwargs: dict[str, Any],
@@ -163,67 +169,26 @@ class Decoder:
         state.allocate(variant)
 
         def whole(*args: Tensor) -> dict[str, Tensor]:
-            logits, slots = forward(*args)
-            return Chooser(state, slots, variant).run(logits, Hooks())
+            return finish_pass(state, forward(*args), variant, Hooks())
 
         if plan.sample_in_graph and plan.hooks is None:
-            outputs = self.graphs.run((key, variant), whole, args, wrapper_kwargs, plan.counters)
-        else:
-            logits, slots = self.graphs.run(key, forward, args, wrapper_kwargs, plan.counters)
-            outputs = Chooser(state, slots, variant).run(logits, plan.hooks or Hooks())
-        return self._send(outputs, plan.counters)
+            return self._send(
+                self.graphs.run((key, variant), whole, args, wrapper_kwargs, plan.counters), plan, {}
+            )
+        hooks, timer = plan.hooks or Hooks(), StageTimer(self._runtime, plan.counters)
+        result = self.graphs.run(key, forward, args, wrapper_kwargs, plan.counters)
+        self._runtime.flush()  # so that the sampler's recipes do not depend on the forward pass's shape
+        outputs = finish_pass(state, result, variant, hooks, timer if hooks.timed else None)
+        return self._send(outputs, plan, timer.seconds)
 
-    def _send(self, outputs: dict[str, Tensor], counters: Counters) -> Result:
-        kept = {name: outputs[name].clone() for name in ("scores", "logits") if name in outputs}
+    def _send(self, outputs: dict[str, Tensor], plan: Plan, stage_seconds: dict[str, float]) -> Result:
+        kept: dict[str, Tensor] = {
+            name: outputs[name].clone() for name in ("scores", "logits") if name in outputs
+        }
         sent = [outputs[name] for name in ("record", "logprobs", "top_ids") if name in outputs]
         launch = self._launches = self._launches + 1
 
         def count_wait() -> None:
-            counters.blocking_syncs += launch == self._launches
+            plan.counters.blocking_syncs += launch == self._launches
 
-        return Result(self._runtime.start_read(sent), kept, count_wait)
-
-
-class _Passes:
-    """The forward passes. Each returns [B, V] logits and the [B] slots that they belong to."""
-
-    def __init__(self, runtime: Runtime, adapter: Adapter, slots: int, capacity: int, source: int) -> None:
-        self._adapter, self._device = adapter, runtime.device
-        with runtime.launch():
-            self.cache = KVCache(adapter.cache_shapes, slots, capacity, runtime.device)
-            self.source = Source(adapter.cache_shapes, slots, source, runtime.device) if source else None
-            self.state = State(runtime, slots, capacity)
-            self.state.allocate(Variant())
-
-    def prefill(
-        self, packed: Tensor, embeds: Tensor | None, length: int, fresh: bool, options: ModelOptions
-    ) -> tuple[Tensor, Tensor]:
-        slots, answered, start, count = packed[:, :_PACKED].unbind(1)
-        tokens = packed[:, _PACKED:].contiguous()
-        columns = torch.arange(tokens.shape[1], device=self._device)
-        positions, real = start[:, None] + columns, columns < count[:, None]
-        batch = Batch(tokens, positions, real, length, slots, fresh, (count - 1).clamp(min=0), embeds)
-        return self._forward(batch, options), answered.clone()
-
-    def step(self, shape: Shape, options: ModelOptions) -> tuple[Tensor, Tensor]:
-        slots = torch.arange(shape.rows, device=self._device)
-        progress = self.state.progress(slots, Variant())
-        # An idle row may lie beyond this length bucket, so it feeds token 0 at position 0.
-        tokens, positions = progress.token * progress.active, progress.position * progress.active
-        return self._forward(Batch(tokens, positions, progress.active > 0, shape.length), options), slots
-
-    def _forward(self, batch: Batch, options: ModelOptions) -> Tensor:
-        return self._adapter.forward(batch, CacheAccess(self.cache, batch), options, self.source)
-
-
-_PACKED = 4  # columns before the tokens: the cache slot, the state slot to answer, start, token count
-
-
-def _pack(chunks: Sequence[Chunk], shape: Shape, spare: int) -> np.ndarray:
-    """Everything that a prefill needs, in one upload."""
-    packed = np.zeros((shape.rows, _PACKED + shape.width), np.int64)
-    packed[:, 1] = spare
-    for line, (slot, tokens, start, is_last) in zip(packed, chunks, strict=False):
-        line[:_PACKED] = slot, slot if is_last else spare, start, len(tokens)
-        line[_PACKED : _PACKED + len(tokens)] = tokens
-    return packed
+        return Result(self._runtime.start_read(sent), count_wait, kept, stage_seconds)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from ..sampling.rules import Rule
 from .buckets import doubling
@@ -46,9 +47,11 @@ class Variant:
     stop_table: int = 0
     logprobs: bool = False
     keep_scores: bool = False
+    longest_match: int = 0  # of prompt lookup
 
     @classmethod
-    def of(cls, rows: Sequence[Row], stop_table: int = 0, keep_scores: bool = False) -> "Variant":
+    def of(cls, rows: Sequence[Row], **others: Any) -> "Variant":
+        """`others` are the fields that rows do not decide."""
         ngram_size = max(row.ngram_size for row in rows)
         rule_count = max(len(row.rules) for row in rows)
         rule_width = max((len(rule.prefix) for row in rows for rule in row.rules), default=0)
@@ -59,11 +62,10 @@ class Variant:
             ngram_size=ngram_size and doubling(ngram_size, 8),
             rule_count=rule_count and doubling(rule_count, 256),
             rule_width=rule_count and doubling(rule_width, 8),
-            stop_table=stop_table,
             logprobs=any(row.logprobs for row in rows),
-            keep_scores=keep_scores,
+            **others,
         )
 
     @property
     def needs_history(self) -> bool:
-        return bool(self.penalties or self.ngram_size or self.rule_count)
+        return bool(self.penalties or self.ngram_size or self.rule_count or self.longest_match)

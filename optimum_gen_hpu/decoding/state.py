@@ -74,7 +74,9 @@ class State:
         """Write rows into slots, with all that `variant` reads. None leaves a slot idle."""
         self.allocate(variant)
         layout = self._layout(variant)
-        host = {name: np.zeros((len(rows), *shape), dtype) for name, (shape, dtype) in layout.items()}
+        host: dict[str, np.ndarray] = {
+            name: np.zeros((len(rows), *shape), dtype) for name, (shape, dtype) in layout.items()
+        }
         for i, row in enumerate(rows):
             if row is not None:
                 _fill(row, {name: table[i] for name, table in host.items()}, variant)

@@ -4,19 +4,15 @@ Shapes are static, nothing is read on the host, and the state changes in place.
 """
 
 import enum
-from collections.abc import Callable
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..sampling.draw import draw
 from ..sampling.logprobs import top_logprobs
-from ..sampling.ngrams import block_ngrams
-from ..sampling.penalties import count_tokens, penalize_counts, penalize_repetition
-from ..sampling.rules import MatchedRules
-from ..sampling.truncation import truncate
+from .hooks import Hooks, StageTimer
 from .row import Variant
+from .sampler import Choice, Sampler
 from .state import Progress, State
 
 
@@ -27,99 +23,69 @@ class Finish(enum.IntEnum):
     INVALID = 3  # the scores held NaN, or nothing to draw from
 
 
-def _unchanged(scores: Tensor) -> Tensor:
-    return scores
+class Forward(NamedTuple):
+    """What a forward pass over Q positions of B rows leaves."""
+
+    logits: Tensor  # [B x Q, V]
+    slots: Tensor  # [B]
+    drafts: Tensor | None = None  # [B, Q - 1], the guesses that were fed after each row's newest token
 
 
-@dataclass(frozen=True)
-class Hooks:
-    """Places for Python that changes the [B, V] scores. A step with hooks cannot be captured whole."""
+def finish_pass(
+    state: State, forward: Forward, variant: Variant, hooks: Hooks, timer: StageTimer | None = None
+) -> dict[str, Tensor]:
+    """`record` is [B, Q, 2] int32: the token, or -1 where there is none, and a `Finish`."""
+    logits, slots, drafts = forward
+    choice = Sampler(state, slots, variant, drafts, timer).choose(logits, hooks)
+    outputs = {"record": _Rows(state, slots, variant).append(choice, drafts)}
+    if variant.logprobs:
+        outputs["logprobs"], outputs["top_ids"] = top_logprobs(logits, choice.token[:, 0])
+    if variant.keep_scores:
+        outputs.update(scores=choice.scores, logits=logits)
+    return outputs
 
-    first: Callable[[Tensor], Tensor] = _unchanged
-    before_truncation: Callable[[Tensor], Tensor] = _unchanged
-    last: Callable[[Tensor], Tensor] = _unchanged
 
-
-class Chooser:
-    """One pass over the rows in `slots`."""
-
+class _Rows:
     def __init__(self, state: State, slots: Tensor, variant: Variant) -> None:
         self._state, self._slots, self._variant = state, slots, variant
-        self.progress = state.progress(slots, variant)
-        if variant.sample or variant.penalties:
-            self._settings = state.settings(slots, variant)
-        if variant.needs_history:
-            self._history = self._read("history")
+        self._progress = state.progress(slots, variant)
+        self._stop_ids = state.read("stop_ids", slots, variant)
+        self._history = state.read("history", slots, variant) if variant.needs_history else None
 
-    def run(self, logits: Tensor, hooks: Hooks) -> dict[str, Tensor]:
-        """`record` is [B, 2] int32: the token, or -1 for an idle row, and a `Finish`."""
-        scores = hooks.before_truncation(self._adjust(hooks.first(logits)))
-        invalid = scores.isnan().any(1, keepdim=True)
-        scores = hooks.last(self._truncate(scores) if self._variant.sample else scores)
-        token = scores.argmax(1, keepdim=True)
-        if self._variant.sample:
-            sampled = self._settings.temperature > 0
-            invalid = invalid | (sampled & ~scores.amax(1, keepdim=True).isfinite())
-            token = torch.where(sampled, self._draw(scores), token)
-        outputs = {"record": self._advance(token, invalid)}
-        if self._variant.logprobs:
-            outputs["logprobs"], outputs["top_ids"] = top_logprobs(logits, token[:, 0])
-        if self._variant.keep_scores:
-            outputs.update(scores=scores, logits=logits)
-        return outputs
+    def append(self, choice: Choice, drafts: Tensor | None) -> Tensor:
+        """A position counts only if every draft before it was the token that was chosen there.
 
-    def _adjust(self, scores: Tensor) -> Tensor:
-        """transformers' order: biases, penalties, n-grams, bans, forced tokens."""
-        variant, length = self._variant, self.progress.length
-        if variant.rule_count:
-            rules = MatchedRules(self._read("rules"), self._read("biases"), self._history, length)
-            scores = rules.add_biases(scores)
-        if variant.penalties:
-            scores = self._penalize(scores)
-        if variant.ngram_size:
-            scores = block_ngrams(scores, self._history, length, self.progress.ngram_size, variant.ngram_size)
-        return rules.ban_and_force(scores) if variant.rule_count else scores
+        Each position has its own random numbers, so the tokens are those that single steps would give.
+        """
+        rows = self._slots.shape[0]
+        tokens, invalid = choice.token.view(rows, -1), choice.invalid.view(rows, -1)
+        counts, records = self._progress.active > 0, []
+        for i in range(tokens.shape[1]):
+            if i and drafts is not None:
+                counts = counts & (self._progress.active > 0) & (tokens[:, i - 1 : i] == drafts[:, i - 1 : i])
+            records.append(self._advance(tokens[:, i : i + 1], invalid[:, i : i + 1], counts))
+        self._state.write("progress", self._slots, torch.cat(self._progress, 1), self._variant)
+        if self._history is not None:
+            self._state.write("history", self._slots, self._history, self._variant)
+        return torch.stack(records, 1).int()
 
-    def _penalize(self, scores: Tensor) -> Tensor:
-        settings, progress = self._settings, self.progress
-        seen = count_tokens(self._history, 0, progress.length, scores)
-        generated = count_tokens(self._history, progress.prompt_length, progress.length, scores)
-        scores = penalize_repetition(scores, seen, settings.repetition_penalty)
-        return penalize_counts(scores, generated, settings.frequency_penalty, settings.presence_penalty)
-
-    def _truncate(self, scores: Tensor) -> Tensor:
-        settings = self._settings
-        temperature = torch.where(settings.temperature > 0, settings.temperature, 1.0)
-        return truncate(scores, temperature, self.progress.top_k, settings.top_p, settings.min_p)
-
-    def _draw(self, scores: Tensor) -> Tensor:
-        generated = self.progress.length - self.progress.prompt_length
-        uniform = self._read("uniforms").gather(1, generated[:, :, None].expand(-1, 1, 2))
-        return draw(scores, uniform[:, 0])[:, None]
-
-    def _advance(self, token: Tensor, invalid: Tensor) -> Tensor:
-        """Append the token to the active rows. The others do not change."""
-        old, active = self.progress, self.progress.active > 0
+    def _advance(self, token: Tensor, invalid: Tensor, counts: Tensor) -> Tensor:
+        """Append the token where it counts. The other rows do not change."""
+        old = self._progress
         stopped, stop_state = self._test_stops(token)
         finish = (old.length + 1 >= old.end_length).long() * Finish.LENGTH.value
         finish = finish.masked_fill(stopped, Finish.STOP.value).masked_fill(invalid, Finish.INVALID.value)
         new = Progress(token, old.position + 1, old.length + 1, (finish == 0).long(), stop_state, *old[5:])
-        self._write("progress", torch.where(active, torch.cat(new, 1), torch.cat(old, 1)))
-        if self._variant.needs_history:
-            # An idle row writes just past its history, where nothing reads.
-            self._write("history", self._history.scatter(1, old.length, token))
-        return torch.cat([torch.where(active, token, -1), finish * old.active], 1).int()
+        self._progress = Progress(*torch.where(counts, torch.cat(new, 1), torch.cat(old, 1)).split(1, dim=1))
+        if self._history is not None:
+            # The other rows write just past their history, where nothing reads.
+            self._history = self._history.scatter(1, old.length, token)
+        return torch.where(counts, torch.cat([token, finish], 1), -1)
 
     def _test_stops(self, token: Tensor) -> tuple[Tensor, Tensor]:
-        stopped = (self._read("stop_ids") == token).any(1, keepdim=True)
+        stopped, stop_state = (self._stop_ids == token).any(1, keepdim=True), self._progress.stop_state
         if not self._variant.stop_table:
-            return stopped, self.progress.stop_state
+            return stopped, stop_state
         offsets, table = self._state.automaton(self._variant)
-        entry = table.index_select(0, offsets.index_select(0, token[:, 0]) + self.progress.stop_state[:, 0])
-        return stopped | (entry[:, None] & 1 > 0), entry[:, None] >> 1
-
-    def _read(self, name: str) -> Tensor:
-        return self._state.read(name, self._slots, self._variant)
-
-    def _write(self, name: str, values: Tensor) -> None:
-        self._state.write(name, self._slots, values, self._variant)
+        entry = table.index_select(0, offsets.index_select(0, token[:, 0]) + stop_state[:, 0])[:, None]
+        return stopped | (entry & 1 > 0), entry >> 1

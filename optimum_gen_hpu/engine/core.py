@@ -57,9 +57,11 @@ class Core:
         return True
 
     def _decode(self) -> bool:
-        if any(s.launched and s.request.params.logits_processors for s in self.scheduler.running.values()):
+        decoding = [s.request.params for s in self.scheduler.running.values() if s.launched and not s.ended]
+        if any(params.logits_processors for params in decoding):
             self._read(leave=0)  # a processor must see its newest token
-        step = self.scheduler.next_step()
+        single = any(params.logits_processors or params.enable_latency_breakdown for params in decoding)
+        step = self.scheduler.next_step(with_drafts=not single)
         if step is not None:
             self._in_flight.append((self.runner.step(*step), step[0]))
         return step is not None
@@ -69,13 +71,14 @@ class Core:
             result, samples = self._in_flight.popleft()
             tokens = result.wait()
             for row, sample in samples.items():
-                self._take(sample, tokens.get(row))
+                self._take(sample, tokens[row], result.stage_seconds)
 
-    def _take(self, sample: Sample, token: Token | None) -> None:
-        valid = token is None or token.finish != Finish.INVALID
-        self.scheduler.answer(sample, token and token.id, valid)
-        if token is not None and not sample.ended:
-            self._deliver(sample, sample.push(token), still_active=not token.finish)
+    def _take(self, sample: Sample, tokens: list[Token], stage_seconds: dict[str, float]) -> None:
+        valid = all(token.finish != Finish.INVALID for token in tokens)
+        self.scheduler.answer(sample, [token.id for token in tokens], valid)
+        for token in tokens:
+            if not sample.ended:
+                self._deliver(sample, sample.push(token, stage_seconds), still_active=not token.finish)
 
     def _deliver(self, sample: Sample, delta: Delta, still_active: bool) -> None:
         self.deltas.append(delta)

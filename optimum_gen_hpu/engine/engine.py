@@ -20,7 +20,7 @@ from ..models.fingerprint import fingerprint
 from ..models.positions import static_limit
 from ..models.select import generating_model, make_adapter, why_not_static
 from ..notices import Notices, logger
-from ..params import SamplingParams
+from ..params import MAX_DRAFT_TOKENS, SamplingParams
 from ..runtime import Counters
 from .core import Core
 from .outputs import Delta, RequestOutput
@@ -54,6 +54,7 @@ class Engine:
         max_batch_size: int = 8,
         max_model_len: int | None = None,
         prefill_chunk_size: int = 256,
+        prompt_lookup_num_tokens: int = 0,
         hpu_graphs: bool | None = None,
         torch_compile: bool | None = None,
         sample_in_graph: bool = True,
@@ -64,6 +65,9 @@ class Engine:
         self.max_batch_size = checks.integer("max_batch_size", max_batch_size, 1)
         self.max_model_len = _checked_length(max_model_len, static_limit(self._model.config))
         self._chunk_size = checks.integer("prefill_chunk_size", prefill_chunk_size, 2)
+        self._drafts = checks.integer(
+            "prompt_lookup_num_tokens", prompt_lookup_num_tokens, 0, MAX_DRAFT_TOKENS
+        )
         self._counters, self._notices = Counters(), Notices()
         self._runner_options: dict[str, Any] = {
             "options": ModelOptions(
@@ -168,7 +172,9 @@ class Engine:
             vars(self).pop("_core", None)  # the old cache goes before the new one comes
             adapter = make_adapter(model)
             adapter.check_options(self._runner_options["options"])
-            scheduler = Scheduler[Sample](self.max_batch_size, self.max_model_len, self._chunk_size)
+            scheduler = Scheduler[Sample](
+                self.max_batch_size, self.max_model_len, self._chunk_size, self._drafts
+            )
             self._core = Core(
                 scheduler, Runner(runtime, adapter, scheduler, self._counters, **self._runner_options)
             )
@@ -239,7 +245,7 @@ class Engine:
                     unfinished -= inbox[0].output is not None
                     yield inbox.popleft()
         finally:
-            for request in requests if unfinished else ():
+            for request in requests if unfinished else []:
                 self.abort(request.id)
 
     def _advance(self) -> None:

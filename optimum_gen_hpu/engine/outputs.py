@@ -29,6 +29,7 @@ class Completion:
     queue_time_s: float | None
     time_to_first_token_s: float | None  # from arrival, so it includes the queue
     time_per_output_token_s: float | None
+    latency_breakdown: dict[str, list[float]] | None = None  # seconds per token and sampler stage
 
 
 @dataclass

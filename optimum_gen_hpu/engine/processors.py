@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from transformers import LogitsProcessor
 
-from ..decoding.step import Hooks
+from ..decoding.hooks import Hooks
 from ..runtime.device import Runtime
 from .sample import Sample
 
@@ -30,7 +30,8 @@ def hooks_for(samples: Mapping[int, Sample], runtime: Runtime) -> Hooks | None:
                 sample.error = f"A logits processor failed: {type(error).__name__}: {error}"
         return scores
 
-    return Hooks(before_truncation=process) if rows else None
+    timed = any(sample.request.params.enable_latency_breakdown for sample in samples.values())
+    return Hooks(before_truncation=process if rows else None, timed=timed) if rows or timed else None
 
 
 def _run_all(sample: Sample, scores: Tensor, runtime: Runtime) -> Tensor:

@@ -1,14 +1,17 @@
 """Launches on the device what the scheduler decided."""
 
+import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Iterator, Mapping
 
 from ..decoding.buckets import all_buckets
 from ..decoding.decoder import Decoder, Plan, Result
+from ..decoding.hooks import Hooks
 from ..decoding.row import Row, Variant
 from ..decoding.shapes import Chunk, Shape
-from ..decoding.step import Hooks
 from ..models.adapter import Adapter, ModelOptions
+from ..params import LONGEST_MATCH
 from ..runtime import Counters
 from ..runtime.device import Runtime
 from .processors import hooks_for
@@ -31,9 +34,7 @@ class Runner:
         sample_in_graph: bool,
     ) -> None:
         self._runtime, self._scheduler, self._buckets = runtime, scheduler, scheduler.buckets
-        self._plan = functools.partial(
-            Plan, model_options=options, sample_in_graph=sample_in_graph, counters=counters
-        )
+        self._base_plan = Plan(FULL, options, sample_in_graph, counters=counters)
         self._step_kwargs = {"bypass_hpu_graphs": not capture}
         self.decoder = Decoder(runtime, adapter, len(scheduler.slots.all), scheduler.capacity)
 
@@ -53,12 +54,14 @@ class Runner:
         decoder = self.decoder
         lengths = all_buckets(self._buckets.length, decoder.capacity)[::-1]
         batches = all_buckets(self._buckets.rows, decoder.slots)[::-1]
-        for shape in (Shape(rows, length) for rows in batches for length in lengths):
-            for variant in VARIANTS:
-                yield functools.partial(self._step, shape, variant, None)
-                if variant is FULL or shape.length == lengths[0]:
-                    # For requests with processors: the forward pass alone, then each sampler.
-                    yield functools.partial(self._step, shape, variant, Hooks())
+        for rows, length, variant in itertools.product(batches, lengths, VARIANTS):
+            for width in {1, min(1 + self._scheduler.drafts, length)}:
+                yield functools.partial(self._step, Shape(rows, length, width), variant, None)
+            # For processors and the latency breakdown: the forward pass alone, then each sampler.
+            if variant is FULL or length == lengths[0]:
+                yield functools.partial(self._step, Shape(rows, length), variant, Hooks())
+            if length == lengths[0]:
+                yield functools.partial(self._step, Shape(rows, length), variant, Hooks(timed=True))
         for rows, width in self._scheduler.prefill_sizes():
             for length in [*(length for length in lengths if length > width), width]:
                 yield functools.partial(self._prefill, [], Shape(rows, length, width), {}, None)
@@ -71,7 +74,11 @@ class Runner:
     ) -> Result:
         slots = [chunks[i].slot if i in rows else None for i in range(shape.rows)]
         self.decoder.insert(slots, [rows.get(i) for i in range(shape.rows)], FULL)
-        return self.decoder.prefill(chunks, shape, self._plan(FULL, hooks=hooks), _BYPASS)
+        return self.decoder.prefill(chunks, shape, self._plan(FULL, hooks), _BYPASS)
 
     def _step(self, shape: Shape, variant: Variant, hooks: Hooks | None) -> Result:
-        return self.decoder.step(shape, self._plan(variant, hooks=hooks), self._step_kwargs)
+        return self.decoder.step(shape, self._plan(variant, hooks), self._step_kwargs)
+
+    def _plan(self, variant: Variant, hooks: Hooks | None) -> Plan:
+        variant = dataclasses.replace(variant, longest_match=self._scheduler.drafts and LONGEST_MATCH)
+        return dataclasses.replace(self._base_plan, variant=variant, hooks=hooks)

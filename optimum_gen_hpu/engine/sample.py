@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from ..decoding.decoder import Token
+from ..decoding.hooks import Breakdown
 from ..decoding.row import Row
 from ..decoding.step import Finish
 from ..params import SamplingParams
@@ -40,13 +41,18 @@ class Sample(Task):
         self._pieces: list[str] = []
         self._logprobs: list[Logprob] | None = None if params.logprobs is None else []
         self._first = self._latest = 0.0
+        self._breakdown = (
+            Breakdown([row], bool(params.logits_processors)) if params.enable_latency_breakdown else None
+        )
 
-    def push(self, token: Token) -> Delta:
+    def push(self, token: Token, stage_seconds: dict[str, float]) -> Delta:
         if self.error is not None or token.finish == Finish.INVALID:
             return self.close("error", error=self.error or "The scores hold NaN, or every token is banned.")
         self._latest = time.perf_counter()
         self._first = self._first or self._latest
         self.token_ids.append(token.id)
+        if self._breakdown is not None:
+            self._breakdown.add(stage_seconds)
         is_stop_token = token.finish == Finish.STOP
         silent = token.id in self._hidden or (is_stop_token and not self._params.include_stop_str_in_output)
         text = "" if silent else self._scan(self._detokenizer.push(token.id))
@@ -104,4 +110,5 @@ class Sample(Task):
             queue_time_s=None if self.admitted is None else self.admitted - arrived,
             time_to_first_token_s=self._first - arrived if count else None,
             time_per_output_token_s=(self._latest - self._first) / (count - 1) if count > 1 else None,
+            latency_breakdown=self._breakdown.stages if self._breakdown else None,
         )

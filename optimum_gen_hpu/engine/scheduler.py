@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Generic, NamedTuple, TypeVar
 
 from ..decoding.buckets import Buckets, all_buckets
-from ..decoding.shapes import Chunk, Shape
+from ..decoding.shapes import Chunk, Shape, step_shape
 from .slots import WORTH_COPYING, Copy, Slot, Slots, shared_length
 
 PASS_OVERHEAD = 32  # a pass's fixed cost, in tokens; padding up to this much beats a pass of its own
@@ -24,8 +24,9 @@ class Task:
     slot: Slot | None = field(default=None, init=False)
     cached: int = field(default=0, init=False)
     prefilled: int = field(default=0, init=False)
-    launched: int = field(default=0, init=False)  # new tokens asked of the device
+    launched: int = field(default=0, init=False)  # passes that give it tokens
     answered: int = field(default=0, init=False)  # of those, how many have come back
+    produced: int = field(default=0, init=False)  # tokens in those
     newest: int | None = field(default=None, init=False)  # its keys and values come with the next step
     ended: bool = field(default=False, init=False)
     tainted: bool = field(default=False, init=False)  # its slot may hold NaN
@@ -41,12 +42,12 @@ class Prefill(NamedTuple):
 
 
 class Scheduler(Generic[T]):
-    def __init__(self, slots: int, capacity: int, chunk_size: int) -> None:
+    def __init__(self, slots: int, capacity: int, chunk_size: int, drafts: int = 0) -> None:
         self.buckets = Buckets(max_length=capacity, max_rows=slots, powers_of_two=True)
         self.slots = Slots(slots)
         self.waiting: OrderedDict[T, None] = OrderedDict()
         self.running: dict[int, T] = {}  # by slot, in order of admission
-        self.capacity, self._chunk_size = capacity, chunk_size
+        self.capacity, self._chunk_size, self.drafts = capacity, chunk_size, drafts
 
     def add(self, task: T) -> None:
         self.waiting[task] = None
@@ -72,26 +73,26 @@ class Scheduler(Generic[T]):
         length = width if end == width else self.buckets.length(end)
         return Prefill(copies, chunks, Shape(self.buckets.rows(len(chunks)), length, width))
 
-    def next_step(self) -> tuple[dict[int, T], Shape] | None:
+    def next_step(self, with_drafts: bool = True) -> tuple[dict[int, T], Shape] | None:
         """The sequences that a decode step advances, by slot, and marked as launched."""
         tasks = {i: t for i, t in self.running.items() if 0 < t.launched < t.max_tokens and not t.ended}
         if not tasks:
             return None
-        longest = max(len(task.prompt) + task.launched for task in tasks.values())
+        longest = max(map(self._longest_possible, tasks.values()))
         for task in tasks.values():
             task.launched += 1
-        return tasks, Shape(self.buckets.rows(max(tasks) + 1), self.buckets.length(longest))
+        return tasks, step_shape(self.buckets, max(tasks) + 1, longest, self.drafts * with_drafts)
 
-    def answer(self, task: T, token: int | None, valid: bool = True) -> None:
-        """A launched pass has come back. `token` is None if the device had already stopped the row."""
-        task.answered += 1
-        task.tainted |= not valid
+    def answer(self, task: T, tokens: Sequence[int], valid: bool = True) -> None:
+        """A launched pass has come back. It has no tokens if the device had already stopped the row."""
         assert task.slot is not None
-        if task.tainted:
-            task.slot.tokens = []
-        elif token is not None:
+        task.answered, task.produced = task.answered + 1, task.produced + len(tokens)
+        task.tainted |= not valid
+        for token in tokens:
             task.slot.tokens += task.prompt[len(task.slot.tokens) :] if task.newest is None else [task.newest]
             task.newest = token
+        if task.tainted:
+            task.slot.tokens = []
 
     def end(self, task: T) -> None:
         self.waiting.pop(task, None)
@@ -120,6 +121,10 @@ class Scheduler(Generic[T]):
         batches = all_buckets(self.buckets.rows, len(self.slots.all))
         sizes = [(rows, width) for rows in batches for width in widths if rows * width <= self._chunk_size]
         return sorted(sizes, reverse=True)
+
+    def _longest_possible(self, task: T) -> int:
+        in_flight = (task.launched - task.answered) * (1 + self.drafts)
+        return len(task.prompt) + min(task.produced + in_flight, task.max_tokens - 1)
 
     def _fits(self, sizes: list[int]) -> bool:
         """Whether prompts with these many tokens left should share one pass."""

@@ -11,7 +11,7 @@ WORTH_COPYING = 16  # tokens; a shorter prefix costs less to compute than to mov
 class Copy(NamedTuple):
     source: int
     target: int
-    count: int
+    tokens: int
 
 
 @dataclass

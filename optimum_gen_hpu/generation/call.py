@@ -44,6 +44,7 @@ class Call:
         asked += [name for name in ("custom_generate", "synced_gpus") if self.named.get(name)]
         asked += [name for name in _PARENT_ONLY if getattr(config, name, None)]
         asked += ["num_virtual_tokens"] if self.options.get("num_virtual_tokens") else []
+        asked += ["guidance_scale"] if config.guidance_scale not in (None, 1) else []  # it runs the model too
         asked += ["use_cache=False"] if config.use_cache is False else []
         if config.cache_implementation not in _PLAIN_CACHES:
             asked.append(f"cache_implementation={config.cache_implementation!r}")
@@ -65,11 +66,23 @@ def parse_call(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Cal
             raise ValueError(f"`{name}` must be a number, but is the string {kwargs[name]!r}.")
     merging = {name: named[name] for name in ("use_model_defaults",) if name in named}
     config, rest = scratch_copy(model)._prepare_generation_config(given, **merging, **kwargs)
+    config.prompt_lookup_num_tokens = None  # it is among our options, and does not change the mode here
+    _tolerate(config)
     inputs = {name: value for name, value in rest.items() if value is not None}
     if "custom_generate" not in named:
         model._validate_model_kwargs({k: v for k, v in inputs.items() if k != "past_key_values"})
     default_max_length = compat.has_default_max_length(model, given, config, kwargs)
     return Call(named, kwargs, options, config, inputs, default_max_length)
+
+
+def _tolerate(config: Any) -> None:
+    """Spellings that transformers lets through and that are in common use, such as TRL's `top_k=0.0`."""
+    for name in ("max_new_tokens", "max_length", "min_new_tokens", "min_length", "top_k"):
+        value = getattr(config, name)
+        value = value.item() if getattr(value, "ndim", None) == 0 else value
+        value = int(value) if isinstance(value, float) and value.is_integer() else value
+        is_off = value == -1 and name in ("min_length", "min_new_tokens", "top_k")
+        setattr(config, name, 0 if is_off else value)
 
 
 def scratch_copy(model: Any) -> Any:

@@ -10,6 +10,7 @@ from torch import Tensor
 from transformers.generation import GenerateDecoderOnlyOutput, GenerateEncoderDecoderOutput
 
 from ..decoding.decoder import Result, Token
+from ..decoding.hooks import Breakdown
 from ..decoding.step import Finish
 from ..runtime.device import Runtime
 from .job import Job
@@ -46,26 +47,45 @@ class Collector:
         self._tokens: list[list[Token]] = [[] for _ in job.rows]
         self._reasons: dict[int, str] = {}
         self._times: list[float] = []
+        self._breakdown = Breakdown(job.rows, bool(job.outside.processors))
         self._kept: dict[str, list[Tensor]] = {name: [] for name in ("scores", "logits") if job.returns(name)}
 
     @property
     def done(self) -> bool:
         return len(self._reasons) == len(self._tokens)
 
+    @property
+    def most_tokens(self) -> int:
+        return max(map(len, self._tokens))
+
     def take(self, result: Result) -> list[int]:
         """Wait for one pass. Returns the rows that the host has stopped and the device has not."""
-        job, column = self._job, np.full(len(self._tokens), self._pad, np.int64)
-        for row, token in result.wait().items():
-            column[row] = token.id
-            self._append(row, token)
+        for row, tokens in result.wait().items():
+            for token in tokens:
+                self._append(row, token)
         self._keep(result)
-        self._tick()
-        if job.streamer is not None:
-            job.streamer.put(torch.from_numpy(column))
-        stopped = self._ask_criteria(column) if job.outside.names() else []
-        if job.config.max_time is not None and self._times[-1] > job.config.max_time:
-            self._reasons = {row: self._reasons.get(row, "time") for row in range(len(self._tokens))}
+        self._breakdown.add(result.stage_seconds)
+        stopped = []
+        running = [len(tokens) for row, tokens in enumerate(self._tokens) if row not in self._reasons]
+        for step in range(len(self._times), min(running, default=self.most_tokens)):
+            stopped += self._publish(step)
+        if self._job.config.max_time is not None and self._times[-1] > self._job.config.max_time:
+            self._time_out()
         return stopped
+
+    def _publish(self, step: int) -> list[int]:
+        """One column of the output, once every running row has reached it."""
+        column = np.array([row[step].id if step < len(row) else self._pad for row in self._tokens], np.int64)
+        self._tick()
+        if self._job.streamer is not None:
+            self._job.streamer.put(torch.from_numpy(column))
+        return self._ask_criteria(column) if self._job.outside.names() else []
+
+    def _time_out(self) -> None:
+        for row, tokens in enumerate(self._tokens):
+            if row not in self._reasons or len(tokens) > len(self._times):
+                del tokens[len(self._times) :]
+                self._reasons[row] = "time"
 
     def output(self) -> Any:
         job = self._job
@@ -74,7 +94,10 @@ class Collector:
         sequences = self._hand_over(np.concatenate([job.prompts.ids.values.numpy(), new], axis=1))
         if not job.config.return_dict_in_generate:
             return sequences
-        fields = {"sequences": sequences, **{name: tuple(steps) for name, steps in self._kept.items()}}
+        fields: dict[str, Any] = {
+            "sequences": sequences,
+            **{name: tuple(steps) for name, steps in self._kept.items()},
+        }
         seq2seq = job.prompts.source is not None
         if job.options.logprobs is None:
             return (GenerateEncoderDecoderOutput if seq2seq else GenerateDecoderOnlyOutput)(**fields)
@@ -135,5 +158,7 @@ class Collector:
         stats.new_tokens = [len(row) for row in self._tokens]
         stats.finish_reasons = [self._reasons[row] for row in range(len(self._tokens))]
         stats.time_to_first_token_s = times[0]
+        if self._job.options.enable_latency_breakdown:
+            stats.latency_breakdown = self._breakdown.stages
         if len(times) > 1:
             stats.time_per_output_token_s = (times[-1] - times[0]) / (len(times) - 1)

@@ -2,13 +2,16 @@
 
 There are two parents: transformers' loops and optimum-habana's. The latter get history-based options, beam
 search with EOS, assisted decoding and some local attention wrong. So they run only plain calls, and only
-for a class that transformers lacks or with `static_shapes=True`.
+for a class that transformers lacks, or with `static_shapes=True` for a family that we do not capture.
 """
 
+import time
 from typing import Any
 
+import torch
 from torch import Tensor
 from transformers.generation import GenerationMode
+from transformers.utils import ModelOutput
 
 from ..checks import id_list
 from ..models import families, unpatched
@@ -23,9 +26,15 @@ from .outside import with_extras
 from .rows import IN_GRAPH
 from .stats import GenerationStats
 
-_STATIC_ONLY = ("seed", "frequency_penalty", "presence_penalty", "logit_bias", "logprobs")
+_STATIC_ONLY = (
+    "seed",
+    "frequency_penalty",
+    "presence_penalty",
+    "logit_bias",
+    "logprobs",
+    "enable_latency_breakdown",
+)
 _NOT_FOR_GAUDI = (*_STATIC_ONLY, "sample_in_graph", "torch_compile", "use_fused_rms_norm")
-_GAUDI_ONLY = ("iteration_times", "profiler")
 _NOT_PLAIN = (
     *(name for name, processor in IN_GRAPH.items() if processor),
     *("stop_strings", "exponential_decay_length_penalty", "watermarking_config", "guidance_scale"),
@@ -47,8 +56,6 @@ class Delegation:
         self.stats = GenerationStats(emulated=runtime.emulated, delegated=reason)
         self.in_gaudi_loop = self._choose_gaudi_loop()
         refused = [name for name in _STATIC_ONLY if getattr(options, name) != getattr(Options, name)]
-        if not self.in_gaudi_loop:
-            refused += [name for name in _GAUDI_ONLY if name in call.options] + options.model.kernel_options()
         if call.config.do_sample and families.is_sharded(model):
             refused.append("do_sample")  # each rank would draw its own tokens
         for name in refused:
@@ -57,14 +64,17 @@ class Delegation:
     def run(self, parent_generate: Any) -> Any:
         """`parent_generate(model, **arguments)` is the next `generate` in the model's method order."""
         arguments = {
-            name: self._on_device(v) for name, v in {**self._call.named, **self._call.keywords}.items()
+            name: _moved(v, self._runtime.device)
+            for name, v in {**self._call.named, **self._call.keywords}.items()
         }
         with self._runtime.launch(), Overrides() as overrides:
             if self.in_gaudi_loop:
                 output = parent_generate(scratch_copy(self._model), **arguments, **self._gaudi_arguments())
             else:
                 output = self._run_stock_loop(parent_generate, arguments, overrides)
-        return self._count_and_trim(output)
+            given = (v for v in (self._call.named.get("inputs"), *self._call.model_inputs.values()))
+            home = next((v.device for v in given if isinstance(v, Tensor)), self._runtime.device)
+            return _moved(self._count_and_trim(output), home)
 
     def _choose_gaudi_loop(self) -> bool:
         model, call = self._model, self._call
@@ -74,8 +84,14 @@ class Delegation:
         asked = [name for name, value in values.items() if value and (name, value) not in _NEUTRAL]
         mode = call.config.get_generation_mode(call.named.get("assistant_model"))
         asked += [] if mode in (GenerationMode.GREEDY_SEARCH, GenerationMode.SAMPLE) else [mode.value]
-        if unpatched.stock_class(model) is not None:
-            return not asked and call.options.get("static_shapes") is True
+        asked += ["prompt_lookup_num_tokens"] if self._options.prompt_lookup_num_tokens else []
+        if families.has_wrapped_inputs(model):
+            raise ValueError(
+                "PEFT prompt tuning is not supported on optimum-habana's classes: use stock ones."
+            )
+        if families.is_library_class(model) and unpatched.stock_class(model) is not None:
+            captured = model.config.model_type in families.STOCK_DECODERS | families.ENCODER_DECODERS
+            return not asked and not captured and call.options.get("static_shapes") is True
         for name in asked:
             raise ValueError(f"`{name}` is not supported for {type(model).__name__}.")
         return True
@@ -83,15 +99,35 @@ class Delegation:
     def _run_stock_loop(self, parent_generate: Any, arguments: dict[str, Any], overrides: Overrides) -> Any:
         if self._options.ignore_eos:
             arguments["eos_token_id"] = None
-        if "stopping_criteria" in arguments:
-            arguments["stopping_criteria"] = [with_extras(c) for c in arguments["stopping_criteria"]]
-        for model in filter(None, (self._model, arguments.get("assistant_model"))):
-            bypass_graph_wrappers(model, overrides)  # a graph would freeze transformers' growing cache
-        if not unpatched.is_patched() and not families.is_gaudi_class(self._model):
-            return parent_generate(self._model, **arguments)
-        if "assistant_model" in arguments:
+        if self._options.prompt_lookup_num_tokens:
+            arguments["prompt_lookup_num_tokens"] = self._options.prompt_lookup_num_tokens
+        criteria = [*map(with_extras, arguments.get("stopping_criteria", ())), *self._clock(overrides)]
+        arguments.update({"stopping_criteria": criteria} if criteria else {})
+        model, patched = self._model, unpatched.is_patched() or families.is_gaudi_class(self._model)
+        if patched:
+            model, parent_generate = _on_stock_loops(model), unpatched.generation_mixin().generate
+        if patched and "assistant_model" in arguments:
             arguments["assistant_model"] = _on_stock_loops(arguments["assistant_model"])
-        return unpatched.generation_mixin().generate(_on_stock_loops(self._model), **arguments)
+        for runs in filter(None, (model, arguments.get("assistant_model"))):
+            bypass_graph_wrappers(runs, overrides)  # a graph would freeze transformers' growing cache
+        return parent_generate(model, **arguments)
+
+    def _clock(self, cleanup: Overrides) -> list[Any]:
+        """A criterion that stops nothing, and serves `iteration_times` and `profiler`."""
+        times, profiler, last = self._options.iteration_times, self._options.profiler, [time.perf_counter()]
+
+        def tick(input_ids: Tensor, *_: Any, **__: Any) -> Tensor:
+            last.append(time.perf_counter())
+            if times is not None:
+                times.append(last[-1] - last.pop(0))
+            if profiler is not None:
+                profiler.step()
+            return input_ids.new_zeros(len(input_ids), dtype=torch.bool)
+
+        if profiler is not None:
+            profiler.start()
+            cleanup.callback(profiler.stop)
+        return [] if times is None and profiler is None else [tick]
 
     def _gaudi_arguments(self) -> dict[str, Any]:
         options, wrapped = self._options, is_graph_wrapped(self._model)
@@ -104,9 +140,6 @@ class Delegation:
             "hpu_graphs": wrapped,
             "limit_hpu_graphs": wrapped and options.limit_hpu_graphs,
         }
-
-    def _on_device(self, value: Any) -> Any:
-        return value.to(self._runtime.device) if isinstance(value, Tensor) else value
 
     def _count_and_trim(self, output: Any) -> Any:
         sequences = getattr(output, "sequences", output)
@@ -135,5 +168,13 @@ def _on_stock_loops(model: Any) -> Any:
     if families.is_gaudi_class(model):
         return unpatched.stock_twin(model)
     twin = scratch_copy(model)
-    twin.__class__ = unpatched.with_stock_loops(getattr(model, "_original_class", type(model)))
+    twin.__class__ = unpatched.with_stock_loops(getattr(model, "_original_class", None) or model.__class__)
     return twin
+
+
+def _moved(value: Any, device: torch.device) -> Any:
+    if isinstance(value, ModelOutput):
+        return type(value)(**{name: _moved(field, device) for name, field in value.items()})
+    if type(value) is tuple:
+        return tuple(_moved(item, device) for item in value)
+    return value.to(device) if isinstance(value, Tensor) else value

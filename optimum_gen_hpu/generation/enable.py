@@ -16,7 +16,7 @@ def enable(model: Model) -> Model:
     target = generating_model(model)
     runtime.current()
     if not isinstance(target, StaticGenerationMixin):
-        target.__class__ = _with_mixin(type(target), is_gaudi_class(target))
+        target.__class__ = _with_mixin(target.__class__, is_gaudi_class(target))
     return model
 
 

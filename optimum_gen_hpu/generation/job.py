@@ -7,8 +7,9 @@ from typing import Any
 from transformers.generation import EosTokenCriteria
 
 from .. import checks
-from ..decoding.row import Row
+from ..decoding.row import Row, Variant
 from ..decoding.stop_strings import StopAutomaton
+from ..params import LONGEST_MATCH
 from ..runtime import Counters
 from ..runtime.device import Runtime
 from . import outside, ranks
@@ -38,6 +39,25 @@ class Job:
     def longest_prompt(self) -> int:
         return max(row.prompt_positions for row in self.rows)
 
+    @property
+    def drafts(self) -> int:
+        """Drafts make rows advance unevenly, which nothing that needs a step per token can follow."""
+        per_token = self.outside.names() or self.options.enable_latency_breakdown
+        return 0 if per_token or self.keeps_scores else self.options.prompt_lookup_num_tokens
+
+    @property
+    def keeps_scores(self) -> bool:
+        return self.returns("scores") or self.returns("logits")
+
+    def variant(self) -> Variant:
+        longest_match = getattr(self.config, "max_matching_ngram_size", None) or LONGEST_MATCH
+        return Variant.of(
+            self.rows,
+            stop_table=self.automaton.size if self.automaton else 0,
+            keep_scores=self.keeps_scores,
+            longest_match=self.drafts and checks.integer("max_matching_ngram_size", longest_match, 1, 64),
+        )
+
     def returns(self, name: str) -> bool:
         """Whether the output holds "scores" or "logits"."""
         return bool(self.config.return_dict_in_generate and getattr(self.config, f"output_{name}"))
@@ -51,6 +71,8 @@ def make_job(
         checks.number("max_time", config.max_time, 0)
     if options.logprobs is not None and not config.return_dict_in_generate:
         raise ValueError("`logprobs` needs `return_dict_in_generate=True`.")
+    if options.logprobs is not None and model.config.model_type == "whisper":
+        raise ValueError("`logprobs` is not supported for Whisper, whose generate() would drop them.")
     prompts, suppressed = read_prompts(model, call, outside.suppressor_tensors(call), runtime, counters)
     inside_config, outside_config = outside.split_config(call)
     builder = RowBuilder(inside_config, options, vocab_size, max_new_tokens(model, call, prompts))

@@ -4,7 +4,7 @@ from typing import Any
 
 from transformers.generation import MaxLengthCriteria
 
-from .. import checks
+from .. import checks, compat
 from ..models.positions import position_limit
 from .call import Call
 from .prompts import Prompts
@@ -19,7 +19,7 @@ def max_new_tokens(model: Any, call: Call, prompts: Prompts) -> int:
         new = max(own[0] - prompts.ids.real.shape[1], 1)
     elif config.max_new_tokens is not None:
         new = checks.integer("max_new_tokens", config.max_new_tokens, 1)
-    elif call.default_max_length:
+    elif call.default_max_length and not (compat.DEFAULT_LENGTH_COUNTS_EMBEDS and not prompts.ids.real.size):
         new = 20 if limit is None else max(min(20, limit - width), 1)
     else:
         new = checks.integer("max_length", config.max_length, 1) - width

@@ -8,8 +8,7 @@ import torch
 
 from ..decoding.buckets import Buckets
 from ..decoding.decoder import Decoder, Plan, Result
-from ..decoding.row import Variant
-from ..decoding.shapes import Chunk, Shape
+from ..decoding.shapes import Chunk, Shape, step_shape
 from ..models.adapter import Adapter
 from ..runtime.device import Runtime
 from .collector import Collector
@@ -31,11 +30,10 @@ class Loop:
         self._job, self._adapter, self._stats, self._wrapper_kwargs = job, adapter, stats, wrapper_kwargs
         self._buckets = Buckets(job.options.bucket_size, adapter.max_length)
         self._rows = self._buckets.rows(len(job.rows))
-        self._columns = self._buckets.length(job.longest_prompt + job.max_new_tokens)
+        self._columns = self._buckets.length(job.longest_prompt + job.max_new_tokens + job.drafts)
+        hooks = job.outside.hooks(timed=job.options.enable_latency_breakdown)
+        self._plan = Plan(job.variant(), job.options.model, job.options.sample_in_graph, hooks, stats)
         self._decoder: Decoder = session.decoder(runtime, adapter, self._rows, self._columns, self._source())
-        stop_table = job.automaton.size if job.automaton else 0
-        variant = Variant.of(job.rows, stop_table, job.returns("scores") or job.returns("logits"))
-        self._plan = Plan(variant, job.options.model, job.options.sample_in_graph, job.outside.hooks(), stats)
 
     def run(self, collector: Collector) -> None:
         job = self._job
@@ -51,11 +49,13 @@ class Loop:
 
     def _decode(self, collector: Collector) -> None:
         # Python processors and criteria must see each token before the next one is chosen.
-        lagging = not self._job.outside.names()
+        lagging, drafts = not self._job.outside.names(), self._job.drafts
         pending: Result | None = None
         while not collector.done:
             more = self._stats.decode_steps < self._job.max_new_tokens - 1
-            launched = self._step() if more else None
+            launched = (
+                self._step(collector.most_tokens + (pending is not None) * (1 + drafts)) if more else None
+            )
             due, pending = (pending, launched) if lagging else (launched, None)
             if due is not None:
                 self._take(collector, due)
@@ -73,15 +73,18 @@ class Loop:
         if job.prompts.source is not None:
             self._encode()
         width = self._buckets.prompt(job.longest_prompt)
-        embeds = job.prompts.embeds and job.prompts.embeds.padded(self._rows, width)
+        embeds = job.prompts.embeds.padded(self._rows, width) if job.prompts.embeds else None
         chunks = [Chunk(i, row.history or [0] * row.prompt_positions) for i, row in enumerate(job.rows)]
         shape = Shape(self._rows, length=width, width=width)
         return decoder.prefill(chunks, shape, self._plan, self._wrapper_kwargs(), embeds)
 
-    def _step(self) -> Result:
+    def _step(self, generated: int) -> Result:
+        """No row has more than `generated` new tokens, the step in flight included."""
+        job = self._job
         self._stats.decode_steps += 1
-        filled = self._buckets.length(self._job.longest_prompt + self._stats.decode_steps)
-        shape = Shape(self._rows, filled if self._job.options.bucket_internal else self._columns)
+        longest = job.longest_prompt + min(generated, job.max_new_tokens - 1)
+        shape = step_shape(self._buckets, self._rows, longest, job.drafts)
+        shape = shape if job.options.bucket_internal else shape._replace(length=self._columns)
         return self._decoder.step(shape, self._plan, self._wrapper_kwargs())
 
     def _source(self) -> int:

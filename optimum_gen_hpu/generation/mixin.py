@@ -63,14 +63,18 @@ class StaticGenerationMixin(GenerationMixin):
 
     @property
     def _session(self) -> Session:
-        return vars(self).get(SESSION) or vars(self).setdefault(SESSION, Session())
+        return self.__dict__.get(SESSION) or self.__dict__.setdefault(SESSION, Session())
 
     def _generate_static(self, job: Job, runtime: Runtime, stats: GenerationStats, started: float) -> Any:
         session, options = self._session, job.options
-        adapter = session.adapter(self, runtime)
+        adapter = session.adapter(self, runtime, drafts=job.drafts > 0)
         adapter.check_options(options.model)
         for name in job.outside.names():
             session.notices.say(f"{name} runs outside the graph, which makes the host wait for every token.")
+        if options.prompt_lookup_num_tokens and not job.drafts:
+            session.notices.say(
+                "prompt lookup is off, since processors, criteria and scores need single steps."
+            )
         policy = {"hpu_graphs": options.hpu_graphs, "limit_hpu_graphs": options.limit_hpu_graphs}
         collector = Collector(job, runtime, stats, started)
         # A NaN in the cache would outlast any mask, and `remove_invalid_values` hides that one is there.
@@ -100,6 +104,8 @@ class StaticGenerationMixin(GenerationMixin):
         delegated = delegation.Delegation(self, call, options, reason, runtime)
         parent = "optimum-habana's" if delegated.in_gaudi_loop else "transformers'"
         self._session.notices.say(f"generate() runs in {parent} own loop, because {reason}.")
-        output = delegated.run(lambda model, **kw: super().generate(**kw))
+        for name in () if delegated.in_gaudi_loop else options.model.kernel_options():
+            self._session.notices.say(f"`{name}` has no effect in transformers' own loop.")
+        output = delegated.run(lambda model, **kw: super(StaticGenerationMixin, model).generate(**kw))  # noqa: UP008
         self._session.stats = delegated.stats
         return output

@@ -8,7 +8,7 @@ from typing import Any
 from .. import checks
 from ..models.adapter import ModelOptions
 from ..notices import Notices
-from ..params import MAX_LOGPROBS
+from ..params import MAX_DRAFT_TOKENS, MAX_LOGPROBS
 from ..runtime.device import Runtime
 
 
@@ -27,6 +27,8 @@ class Options:
     presence_penalty: float = 0.0
     logit_bias: Mapping[int, float] | None = None
     logprobs: int | None = None
+    prompt_lookup_num_tokens: int = 0
+    enable_latency_breakdown: bool = False
     iteration_times: list[float] | None = None
     profiler: Any = None
     model: ModelOptions = field(default_factory=ModelOptions)
@@ -98,6 +100,7 @@ def _captures(given: dict[str, Any], runtime: Runtime) -> bool:
 
 def _check_values(options: Options) -> None:
     checks.integer("bucket_size", options.bucket_size, -1)
+    checks.integer("prompt_lookup_num_tokens", options.prompt_lookup_num_tokens, 0, MAX_DRAFT_TOKENS)
     checks.number("frequency_penalty", options.frequency_penalty, -2, 2)
     checks.number("presence_penalty", options.presence_penalty, -2, 2)
     if options.logprobs is not None:

@@ -12,8 +12,8 @@ from torch import Tensor
 from transformers import generation as hf
 
 from ..checks import id_list
+from ..decoding.hooks import Hooks
 from ..decoding.row import Row
-from ..decoding.step import Hooks
 from ..runtime import Counters
 from ..runtime.device import Runtime
 from ..sampling.rules import Rule
@@ -22,7 +22,7 @@ from .prompts import Prompts, Ragged
 from .rows import IN_GRAPH
 
 # Where transformers' rarer processors stand in relation to the step's own. The rest stand in the middle.
-_FIRST = ("UnbatchedClassifierFreeGuidance", "SequenceBias", "Encoder", "PrefixConstrained")
+_FIRST = ("SequenceBias", "Encoder", "PrefixConstrained")
 _LAST = ("Typical", "Epsilon", "Eta", "Watermark", "SynthID", "LogitNormalization")
 
 # Whisper passes its suppressed tokens as objects of these classes, and the step can do their work.
@@ -47,7 +47,7 @@ def with_suppressors(rows: list[Row], call: Call, tokens: list[Tensor], width: i
         found = list(row.rules)
         for processor, ids in zip(call.named["logits_processor"], tokens, strict=True):
             at = len(row.history) + getattr(processor, "begin_index", 0) - width
-            when = {"start": at, "end": at + 1} if hasattr(processor, "begin_index") else {}
+            when: dict[str, Any] = {"start": at, "end": at + 1} if hasattr(processor, "begin_index") else {}
             found += [Rule(int(token), **when) for token in ids.tolist() if 0 <= token < vocab]
         return found
 
@@ -83,14 +83,15 @@ class Outside:
     def names(self) -> list[str]:
         return [getattr(item, "__name__", type(item).__name__) for item in (*self.processors, *self.criteria)]
 
-    def hooks(self) -> Hooks | None:
-        if not self.processors:
+    def hooks(self, timed: bool) -> Hooks | None:
+        if not self.processors and not timed:
             return None
         stages: list[list[Any]] = [[], [], []]
         for processor in self.processors:
             name = "" if any(processor is user for user in self._users) else type(processor).__name__
             stages[0 if name.startswith(_FIRST) else 2 if name.startswith(_LAST) else 1].append(processor)
-        return Hooks(*(functools.partial(self._process, stage) for stage in stages))
+        first, middle, last = (functools.partial(self._process, stage) if stage else None for stage in stages)
+        return Hooks(first, middle, last, timed)
 
     def append(self, tokens: np.ndarray) -> None:
         self._history = np.concatenate([self._history, tokens[:, None]], axis=1)
@@ -113,8 +114,6 @@ class Outside:
         return self._uploaded
 
     def _process(self, processors: Sequence[Any], scores: Tensor) -> Tensor:
-        if not processors:
-            return scores
         rows = len(self._history)
         real = scores[:rows].clone()  # processors may write in place
         for processor in processors:
@@ -126,7 +125,6 @@ class Outside:
     def _build_processors(self, model: Any, call: Call, config: Any, prompts: Prompts) -> Any:
         eos = id_list(config.eos_token_id)
         config._eos_token_tensor = self._runtime.upload(np.array(eos, np.int64)) if eos else None
-        passed_on = ("prefix_allowed_tokens_fn", "negative_prompt_ids", "negative_prompt_attention_mask")
         return model._get_logits_processor(
             generation_config=config,
             input_ids_seq_length=self._history.shape[1],
@@ -134,7 +132,7 @@ class Outside:
             logits_processor=hf.LogitsProcessorList(self._users),
             device=self._runtime.device,
             model_kwargs={},
-            **{name: call.named.get(name) for name in passed_on},
+            prefix_allowed_tokens_fn=call.named.get("prefix_allowed_tokens_fn"),
         )
 
     def _encoder_ids(self, config: Any, prompts: Prompts) -> Tensor | None:

@@ -9,6 +9,7 @@ from .. import compat
 from ..decoding.decoder import Decoder, cache_bytes
 from ..decoding.stop_strings import StopAutomaton, Vocabulary
 from ..models.adapter import Adapter
+from ..models.families import is_gaudi_class
 from ..models.fingerprint import fingerprint
 from ..models.select import make_adapter
 from ..notices import Notices
@@ -55,12 +56,12 @@ class Session:
             finally:
                 self._owner = None
 
-    def adapter(self, model: Any, runtime: Runtime) -> Adapter:
+    def adapter(self, model: Any, runtime: Runtime, drafts: bool) -> Adapter:
         with runtime.launch():  # no other thread's forward pass has the model overridden meanwhile
-            current = fingerprint(model)
+            current = fingerprint(model), drafts and is_gaudi_class(model)
             if self._adapter is None or current != self._fingerprint:
                 self.free()
-                self._adapter, self._fingerprint = make_adapter(model), current
+                self._adapter, self._fingerprint = make_adapter(model, drafts), current
         return self._adapter
 
     def decoder(self, runtime: Runtime, adapter: Adapter, rows: int, columns: int, source: int) -> Decoder:

@@ -14,6 +14,7 @@ class GenerationStats(Counters):
     decode_steps: int = 0  # launched after prefill, a surplus one included
     time_to_first_token_s: float | None = None
     time_per_output_token_s: float | None = None
+    latency_breakdown: dict[str, list[float]] | None = None  # seconds per token and sampler stage
     graphs_held: int = 0
     cache_bytes: int = 0
     emulated: bool = False

@@ -41,7 +41,7 @@ class Adapter(abc.ABC):
 
     @abc.abstractmethod
     def forward(self, batch: Batch, store: Store, options: ModelOptions, source: Any = None) -> Tensor:
-        """[B, V] float32 logits of each row's `last` column. `source` is what an encoder left."""
+        """Float32 logits: [B, V] at `last`, or else [B x Q, V]. `source` is what an encoder left."""
 
     def refused_options(self, options: ModelOptions) -> list[str]:
         """The names of those that are on but that this model cannot honour."""

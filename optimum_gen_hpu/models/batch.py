@@ -16,7 +16,7 @@ class Batch:
     length: int  # cache columns to attend over
     slots: Tensor | None = None  # [B] cache rows; None means the first B
     fresh: bool = False  # every row starts at position 0, so nothing is read from the cache
-    last: Tensor | None = None  # [B] column whose logits are wanted; None when Q is 1
+    last: Tensor | None = None  # [B] column whose logits are wanted; None for all of them
     embeds: Tensor | None = None  # [B, Q, hidden], used in place of `tokens`
 
     def visible(self, window: int | None = None) -> Tensor:

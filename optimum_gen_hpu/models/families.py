@@ -90,10 +90,14 @@ def gaudi_forward_is_right(model: Any) -> bool:
 
 
 def is_library_class(model: nn.Module) -> bool:
-    """False for Hub code, which may reuse a known `model_type` for another architecture."""
-    homes = ("transformers.models.", "optimum.habana.transformers.models.")
-    concrete = (cls for cls in type(model).__mro__ if "forward" in vars(cls))
-    return any(cls.__module__.startswith(homes) for cls in concrete)
+    """False for Hub code and subclasses with a forward pass of their own, whatever their `model_type`."""
+    owner = next(cls for cls in type(model).__mro__ if "forward" in vars(cls))
+    return owner.__module__.startswith(("transformers.models.", "optimum.habana.transformers.models."))
+
+
+def has_wrapped_inputs(model: nn.Module) -> bool:
+    """PEFT's prompt tuning puts its own input preparation on the model for the length of a call."""
+    return getattr(vars(model).get("prepare_inputs_for_generation"), "__self__", model) is not model
 
 
 def is_sharded(model: Any) -> bool:

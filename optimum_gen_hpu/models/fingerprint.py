@@ -30,4 +30,5 @@ def fingerprint(model: Any) -> list[Hashable]:
 def _address(tensor: torch.Tensor) -> int:
     """torch counts `data_ptr` as a write, which would throw away anything derived from the weight."""
     local = getattr(tensor, "_local_tensor", tensor)  # this rank's part of a sharded weight
+    local.untyped_storage()  # a lazy tensor's address is stale until its storage is asked for
     return getattr(local, "const_data_ptr", local.data_ptr)()

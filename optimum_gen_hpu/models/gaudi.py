@@ -53,7 +53,7 @@ class GaudiAdapter(Adapter):
             output = self.call_model(batch, options, overrides, **kwargs)
         for layer, (keys, values) in enumerate(output.past_key_values if batch.fresh else ()):
             store.update(layer, keys, values)
-        return batch.pick_last(output.logits)[:, 0].float()
+        return batch.pick_last(output.logits).flatten(0, 1).float()
 
     def _step_arguments(self, batch: Batch, cache: Store) -> dict[str, Any]:
         assert isinstance(cache, CacheAccess)

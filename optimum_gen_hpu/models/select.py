@@ -11,7 +11,7 @@ from .seq2seq import BartAdapter, T5Adapter, WhisperAdapter
 from .stock import StockAdapter
 from .unpatched import stock_twin
 
-_SEQ2SEQ = {"bart": BartAdapter, "t5": T5Adapter, "whisper": WhisperAdapter}
+_SEQ2SEQ: dict[str, Any] = {"bart": BartAdapter, "t5": T5Adapter, "whisper": WhisperAdapter}
 
 
 def why_not_static(model: Any) -> str | None:
@@ -28,18 +28,21 @@ def why_not_static(model: Any) -> str | None:
         return f"the attention implementation {config._attn_implementation!r} takes no ready mask"
     if model.training and (gaudi or config.is_encoder_decoder or model.is_gradient_checkpointing):
         return "the model is in training mode (call model.eval())"
-    if getattr(vars(model).get("prepare_inputs_for_generation"), "__self__", model) is not model:
+    if families.has_wrapped_inputs(model):
         return "a wrapper, such as PEFT's prompt tuning, prepares the model's inputs"
     return None
 
 
-def make_adapter(model: Any) -> Adapter:
+def make_adapter(model: Any, drafts: bool = False) -> Adapter:
+    """With `drafts`, a step feeds several tokens, which optimum-habana's classes would take for a prompt."""
     kind = model.config.model_type
     if model.config.is_encoder_decoder:
         return _SEQ2SEQ[kind](model)
     if not families.is_gaudi_class(model):
         return StockAdapter(model)
-    return GaudiAdapter(model) if families.gaudi_forward_is_right(model) else StockAdapter(stock_twin(model))
+    if drafts or not families.gaudi_forward_is_right(model):
+        return StockAdapter(stock_twin(model))
+    return GaudiAdapter(model)
 
 
 def generating_model(model: Any) -> Any:

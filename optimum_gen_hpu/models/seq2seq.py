@@ -85,7 +85,7 @@ class Seq2SeqAdapter(Adapter):
     def forward(self, batch: Batch, store: Store, options: ModelOptions, source: Any = None) -> Tensor:
         states = self.decode(batch, _Pass(batch.mask(self.model.dtype), store, source))
         logits = self.head(batch.pick_last(states) if options.trim_logits else states)
-        return batch.pick_last(logits)[:, 0].float()
+        return batch.pick_last(logits).flatten(0, 1).float()
 
     def fill_source(self, source: Source, inputs: Tensor, visible: Tensor, encoded: bool) -> None:
         """Run the encoder, unless `inputs` is its output, and project that for every decoder layer."""

@@ -65,7 +65,7 @@ class StockAdapter(Adapter):
             for block in self._routed:
                 overrides.function(block, "forward", functools.partial(mix_experts, block))
             logits = self.call_model(batch, options, overrides, **kwargs).logits
-        return batch.pick_last(logits)[:, 0].float()
+        return batch.pick_last(logits).flatten(0, 1).float()
 
     def _set_masks(self, batch: Batch, overrides: Overrides) -> Tensor | None:
         """Return the mask for the model, and give the layers that need another one theirs."""

@@ -15,6 +15,7 @@ import transformers.utils
 from torch import nn
 from transformers.generation import GenerationMixin, utils
 
+_HOOKS = [f"_forward_{kind}hooks{suffix}" for kind in ("", "pre_") for suffix in ("", "_with_kwargs")]
 _REPLACED_CRITERIA = ("StoppingCriteriaList", "MaxLengthCriteria", "MaxTimeCriteria", "EosTokenCriteria")
 
 
@@ -55,7 +56,7 @@ def stock_class(model: nn.Module) -> Any:
 
 
 def stock_twin(model: Any) -> Any:
-    """A stock model that shares this one's weights and its plain layers, adapters and hooks included."""
+    """A stock model that shares this one's weights and plain layers, adapters included, and has its hooks."""
     from accelerate import init_empty_weights  # comes with optimum-habana
 
     cls = stock_class(model)
@@ -70,6 +71,10 @@ def stock_twin(model: Any) -> Any:
 
 
 def _share(twin: nn.Module, original: nn.Module | None, home: str, device: Any) -> None:
+    for name in _HOOKS if original is not None else ():
+        setattr(twin, name, getattr(original, name).copy())
+    if isinstance(twin, nn.ModuleList) and isinstance(original, nn.ModuleList):
+        del twin[len(original) :]  # the user may have pruned layers
     for name, parameter in twin._parameters.items():
         if parameter is not None:
             twin._parameters[name] = getattr(original, name)

@@ -1,6 +1,7 @@
 """Eager mode's counterpart of a captured graph."""
 
 import contextlib
+import importlib
 from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
@@ -34,7 +35,7 @@ def _functional_collectives() -> Iterator[None]:
     if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
         yield
         return
-    from torch.distributed import _functional_collectives as functional
+    functional = importlib.import_module("torch.distributed._functional_collectives")
 
     def all_reduce(tensor: torch.Tensor, op: Any = None, group: Any = None, async_op: bool = False) -> None:
         name = functional.REDUCE_OP_TO_STR[op or torch.distributed.ReduceOp.SUM]

@@ -55,8 +55,11 @@ class Runtime:
         # Buffers made under a caller's inference_mode could not be written by a later call outside it.
         with self._lock, torch.inference_mode(False), torch.no_grad():
             yield
-            if self.mode == "lazy":
-                core.mark_step()
+            self.flush()
+
+    def flush(self) -> None:
+        if self.mode == "lazy":
+            core.mark_step()
 
     def captures(self, hpu_graphs: bool | None, torch_compile: bool | None) -> bool:
         """Whether to capture the step. Each mode has one way to, which is on unless it is turned off."""

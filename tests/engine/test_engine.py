@@ -12,7 +12,7 @@ import torch
 import transformers
 
 from optimum_gen_hpu import Engine, SamplingParams, emulator
-from optimum_gen_hpu.decoding import step
+from optimum_gen_hpu.decoding import sampler
 from optimum_gen_hpu.models import families
 from tests.support.models import EOS, SMOL, chat, tokenizer
 from tests.support.prompts import generate, random_prompts
@@ -75,10 +75,12 @@ def random_traffic(engine, rng, ticks):
     return [(*requests[name], outputs[name]) for name in requests]
 
 
-@pytest.mark.parametrize("family", ["llama", "gpt2", "gemma2"])
-def test_under_random_traffic_each_request_equals_its_solo_run(family, tiny, stock):
+@pytest.mark.parametrize(("family", "drafts"), [("llama", 0), ("gpt2", 4), ("gemma2", 0)])
+def test_under_random_traffic_each_request_equals_its_solo_run(family, drafts, tiny, stock):
     model = tiny(family)
-    engine = Engine(model, max_batch_size=3, max_model_len=180, prefill_chunk_size=64)
+    engine = Engine(
+        model, max_batch_size=3, max_model_len=180, prefill_chunk_size=64, prompt_lookup_num_tokens=drafts
+    )
     alone = Engine(model, max_batch_size=1)
     served = random_traffic(engine, random.Random(family), ticks=120)
     for prompt, params, output in served:
@@ -143,7 +145,7 @@ def test_generate_and_the_engine_share_one_step(tiny, monkeypatch):
         return engine_rows
 
     assert both() != [[7] * 9] * 2
-    monkeypatch.setattr(step, "draw", lambda scores, _: torch.full_like(scores[:, 0], 7).long())
+    monkeypatch.setattr(sampler, "draw", lambda scores, _: torch.full_like(scores[:, 0], 7).long())
     assert both() == [[7] * 9] * 2
 
 

@@ -35,7 +35,7 @@ class Simulation:
                 self.cells[slot][position] = self.texts[task][-1]
                 self._answer(slot, task)
         for task, token in due:
-            self.scheduler.answer(task, token)
+            self.scheduler.answer(task, [token])
             if task.answered == task.max_tokens:
                 self.scheduler.end(task)
         for slot in self.scheduler.free_slots():

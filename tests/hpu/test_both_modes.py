@@ -20,7 +20,7 @@ def uncaptured(runtime):
 
 @pytest.mark.parametrize("family", ["llama", "t5"])
 def test_generate_equals_stock_and_compiles_nothing_after_warm_up(family, tiny, stock, strict, compilations):
-    model, counts = tiny(family, num_hidden_layers=1), [compilations()]
+    model, counts = tiny(family), [compilations()]
     for seed, (lengths, penalty, captures) in enumerate([((9, 4), 1.2, 1), ((3, 20), 1.7, 0)]):
         prompts = random_prompts(*lengths, seed=seed)
         options = {"max_new_tokens": 6 + seed, "repetition_penalty": penalty}

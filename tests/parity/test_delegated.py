@@ -1,10 +1,14 @@
 """Modes that a parent class runs equal unpatched transformers, or are refused by name."""
 
+import functools
+
+import peft
 import pytest
 import torch
 
-from tests.support.models import FLAN, GPT2, tokenizer
-from tests.support.prompts import batch, random_prompts
+import optimum_gen_hpu
+from tests.support.models import FLAN, GPT2, load, tokenizer
+from tests.support.prompts import batch, generate, random_prompts
 
 MANY_EOS = list(range(2, 12))
 MODES = {
@@ -18,6 +22,7 @@ MODES = {
         "forced_eos_token_id": 2,
     },
     "no-cache": {"use_cache": False, "eos_token_id": MANY_EOS, "no_repeat_ngram_size": 1},
+    "guidance": {"guidance_scale": 3.0},
     "hidden-states": {"output_hidden_states": True, "return_dict_in_generate": True},
 }
 
@@ -31,7 +36,10 @@ def test_delegated_modes_equal_stock(family, tiny, stock):
     model = tiny(family)
     inputs = batch(random_prompts(7, 4), side="right" if model.config.is_encoder_decoder else "left")
     before = model.generation_config.to_dict()
+    model.generation_config.static_shapes = before["static_shapes"] = True  # as optimum-habana's script sets
     for name, options in MODES.items():
+        if name == "guidance" and model.config.is_encoder_decoder:
+            continue  # transformers has none for them
         output = model.generate(**inputs, max_new_tokens=10, **options)
         assert sequences(output) == sequences(
             stock.generate(model, **inputs, max_new_tokens=10, **options)
@@ -77,7 +85,7 @@ def test_uncaptured_family_honours_history_options(tiny, stock):
 
 @pytest.mark.classes("gaudi")
 def test_static_shapes_selects_optimum_habanas_loop_and_trims_its_padding(tiny, stock, caplog):
-    model, inputs = tiny("gpt2"), batch(random_prompts(6))
+    model, inputs = tiny("gpt_neo", window_size=400), batch(random_prompts(6))
     eos = stock.generate(model, **inputs, max_new_tokens=4)[0, -1].item()
     options = {"max_new_tokens": 12, "eos_token_id": eos, "use_cache": False}
     before = model.generation_config.to_dict()
@@ -85,3 +93,58 @@ def test_static_shapes_selects_optimum_habanas_loop_and_trims_its_padding(tiny, 
     assert output.tolist() == stock.generate(model, **inputs, **options).tolist()
     assert "optimum-habana's own loop" in caplog.text
     assert model.generation_config.to_dict() == before
+
+
+@pytest.mark.parametrize("family", ["t5", "llama"])
+def test_a_subclass_with_its_own_forward_pass_is_not_bypassed(family, tiny):
+    model = optimum_gen_hpu.disable(tiny(family))
+
+    class Biased(type(model)):
+        @functools.wraps(type(model).forward)
+        def forward(self, *args, **kwargs):
+            output = super().forward(*args, **kwargs)
+            output.logits[..., 7] += 100
+            return output
+
+    model.__class__ = Biased
+    assert generate(optimum_gen_hpu.enable(model), random_prompts(4), max_new_tokens=3) == [[7, 7, 7]]
+
+
+@pytest.mark.parametrize(("family", "options"), [("gemma", {}), ("llama", {"num_beams": 2})])
+def test_hooks_and_pruning_survive_the_move_to_transformers_code(family, options, tiny, stock):
+    model, prompts, calls = tiny(family), random_prompts(4), []
+    model.model.layers = model.model.layers[:1]
+    model.model.layers[0].register_forward_hook(lambda *_: calls.append(None))
+
+    def pruned(path=model.name_or_path):
+        reference = load(path)
+        reference.model.layers = reference.model.layers[:1]
+        return reference.generate(**batch(prompts), max_new_tokens=4, **options).tolist()
+
+    assert model.generate(**batch(prompts), max_new_tokens=4, **options).tolist() == stock.run(pruned)
+    assert calls
+
+
+def test_prompt_tuning_works_or_is_refused(stock, device, classes):
+    def tuned(path=stock.tiny("llama")):  # noqa: B008
+        torch.manual_seed(0)
+        config = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)
+        return peft.get_peft_model(load(path), config).eval()
+
+    model, options = (
+        optimum_gen_hpu.enable(tuned().to(device)),
+        {**batch(random_prompts(4)), "max_new_tokens": 4},
+    )
+    if classes == "gaudi":
+        with pytest.raises(ValueError, match="prompt tuning is not supported"):
+            model.generate(**options)
+    else:
+        assert model.generate(**options).tolist() == stock.run(lambda: tuned().generate(**options).tolist())
+
+
+def test_iteration_times_are_kept_in_beam_search(tiny):
+    times = []
+    tiny().generate(
+        **batch(random_prompts(4)), num_beams=2, max_new_tokens=5, ignore_eos=True, iteration_times=times
+    )
+    assert len(times) == 5

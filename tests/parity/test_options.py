@@ -51,6 +51,7 @@ def random_settings(rng):
         "hpu_graphs": rng.random() < 0.85,
         "limit_hpu_graphs": rng.random() < 0.7,
         "sample_in_graph": rng.random() < 0.8,
+        "prompt_lookup_num_tokens": rng.choice([0, 0, 3]),
         "trim_logits": rng.random() < 0.8,
     }
 
@@ -158,6 +159,9 @@ def test_random_stop_strings_equal_stock(tiny, stock):
         options = {"max_new_tokens": 9, "stop_strings": stops, "tokenizer": words}
         assert generate(model, prompts, **options) == stock.solo(model, prompts, **options), stops
         assert model.generation_stats.finish_reasons[0] == "stop"
+    assert generate(model, prompts, **options, prompt_lookup_num_tokens=2) == generate(
+        model, prompts, **options
+    )
 
 
 OUTSIDE = {
@@ -205,6 +209,13 @@ def test_inputs_embeds(family, with_ids, tiny, stock):
 def test_lengths_mean_what_they_mean_in_stock(family, options, tiny, stock):
     model, options = tiny(family), {**batch(random_prompts(7)), **options, "eos_token_id": None}
     assert model.generate(**options).tolist() == stock.generate(model, **options).tolist()
+
+
+def test_loose_spellings_that_stock_accepts(tiny, stock):
+    model, inputs = tiny(), batch(random_prompts(4))
+    embeds = {"inputs_embeds": torch.ones(1, 6, 32), "eos_token_id": None}
+    for options in ({**inputs, "min_length": -1, "top_k": 0.0, "max_new_tokens": torch.tensor(4)}, embeds):
+        assert model.generate(**options).tolist() == stock.generate(model, **options).tolist()
 
 
 def test_padding_is_inferred_and_a_missing_prompt_is_bos(tiny, stock):
