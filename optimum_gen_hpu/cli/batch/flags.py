@@ -7,18 +7,17 @@ from typing import Any
 
 from optimum_gen_hpu.cli import values
 from optimum_gen_hpu.cli.batch.jobs import SETTINGS
+from optimum_gen_hpu.cli.engine_flags import add_engine_arguments
 from optimum_gen_hpu.cli.errors import UsageError
 from optimum_gen_hpu.cli.loading import add_model_arguments, check_model_arguments
 from optimum_gen_hpu.params import SamplingParams
-
-_two_or_more = values.ranged(int, "an integer of 2 or more", lambda value: value >= 2)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s INPUT -o OUTPUT.jsonl --model MODEL [options]"
     _add_files(parser)
     add_model_arguments(parser, for_engine=True)
-    _add_engine(parser)
+    add_engine_arguments(parser)
     _add_sampling(parser)
 
 
@@ -78,19 +77,6 @@ def _add_files(parser: argparse.ArgumentParser) -> None:
     existing("--overwrite", action="store_true", help="replace an existing output")
     add("--allow_changed_settings", action="store_true", help="resume with another model or other settings")
     add("--progress", action=argparse.BooleanOptionalAction, default=True, help="show the progress bar")
-
-
-def _add_engine(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument_group("engine").add_argument
-    add("--max_batch_size", type=values.positive_int, default=8, help="samples run at once (default: 8)")
-    add(
-        "--max_model_len",
-        type=_two_or_more,
-        help="prompt plus new tokens (default: the model's, at most 2048)",
-    )
-    add("--prefill_chunk_size", type=_two_or_more, default=256, help="prompt tokens a pass (default: 256)")
-    add("--use_hpu_graphs", action=argparse.BooleanOptionalAction, help="default: on in lazy mode")
-    add("--use_flash_attention", action="store_true", help="use Gaudi's fused attention kernel")
 
 
 def _add_sampling(parser: argparse.ArgumentParser) -> None:

@@ -5,9 +5,9 @@ import functools
 import logging
 from typing import TYPE_CHECKING, Any
 
-import optimum_gen_hpu
 from optimum_gen_hpu import checks
 from optimum_gen_hpu.cli.batch.flags import sampling_defaults
+from optimum_gen_hpu.cli.engine_flags import check_engine_fits, make_engine
 from optimum_gen_hpu.cli.errors import UsageError
 from optimum_gen_hpu.cli.loading import load
 from optimum_gen_hpu.params import SamplingParams
@@ -23,28 +23,14 @@ def start_engine(args: argparse.Namespace) -> "Engine":
     logger.info("Loading %s", args.model_name_or_path)
     loaded = load(args, functools.partial(_check_checkpoint, args))
     _mention_unused_settings(args, loaded.model.generation_config)
-    return optimum_gen_hpu.Engine(
-        loaded.model,
-        loaded.tokenizer,
-        max_batch_size=args.max_batch_size,
-        max_model_len=args.max_model_len,
-        prefill_chunk_size=args.prefill_chunk_size,
-        hpu_graphs=loaded.runtime.mode == "lazy" if args.use_hpu_graphs is None else args.use_hpu_graphs,
-        use_flash_attention=args.use_flash_attention,
-    )
+    return make_engine(args, loaded)
 
 
 def _check_checkpoint(args: argparse.Namespace, config: Any, tokenizer: Any) -> None:
-    from optimum_gen_hpu.models.positions import static_limit
-
+    check_engine_fits(args, config)
     name = args.model_name_or_path
-    if config.is_encoder_decoder:
-        raise UsageError(f"{name} is an encoder-decoder model, and the engine runs decoder-only ones")
     if args.use_chat_template and not tokenizer.chat_template:
         raise UsageError(f"--use_chat_template: the tokenizer of {name} has no chat template")
-    limit = static_limit(config)
-    if limit and (args.max_model_len or 0) > limit:
-        raise UsageError(f"--max_model_len {args.max_model_len} is more than the {limit} that {name} allows")
     try:
         for flag in ("logit_bias", "stop_token_ids"):
             ids = list(sampling_defaults(args).get(flag, ()))
