@@ -19,12 +19,12 @@ install-latest: .venv-latest/installed
 
 # peft 0.22 warns about transformers 4 on import, and 1.0 drops it.
 .venv/installed: setup.cfg .venv/constraints.txt
-	.venv/bin/python -m pip install --quiet -c .venv/constraints.txt -e '.[optimum,test]' 'peft<0.22'
+	.venv/bin/python -m pip install --quiet -c .venv/constraints.txt -e '.[optimum,serve,test]' 'peft<0.22'
 	touch $@
 
 .venv-latest/installed: setup.cfg .venv-latest/constraints.txt
 	.venv-latest/bin/python -m pip install --quiet -c .venv-latest/constraints.txt \
-		--upgrade -e '.[test]' 'transformers>=5'
+		--upgrade -e '.[serve,test]' 'transformers>=5'
 	touch $@
 
 run: install

@@ -1,0 +1,150 @@
+"""`optimum-gen-hpu serve`: put the engine behind OpenAI's API."""
+
+import argparse
+import functools
+import importlib.util
+import ipaddress
+import json
+import logging
+import os
+import re
+import signal
+import socket
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from optimum_gen_hpu.cli import values
+from optimum_gen_hpu.cli.engine_flags import add_engine_arguments, check_engine_fits, make_engine
+from optimum_gen_hpu.cli.errors import UsageError
+from optimum_gen_hpu.cli.loading import add_model_arguments, check_model_arguments, load
+
+if TYPE_CHECKING:
+    from optimum_gen_hpu.server.service import Service
+
+KEY_VARIABLE = "OPTIMUM_GEN_HPU_API_KEY"
+_PACKAGES = ("fastapi", "uvicorn", "pydantic", "prometheus_client")
+_port = values.ranged(int, "a port from 0 to 65535", lambda value: 0 <= value < 2**16)
+logger = logging.getLogger(__name__)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s MODEL [options]"
+    parser.add_argument("model", nargs="?", metavar="MODEL", type=values.non_empty, help="Hub id or folder")
+    add = parser.add_argument_group("server").add_argument
+    add("--host", type=values.non_empty, default="127.0.0.1", help="address to bind (default: 127.0.0.1)")
+    add("--port", type=_port, default=8000, help="0 picks a free one (default: 8000)")
+    add("--api_key", "--api-key", help=f"require this key; {KEY_VARIABLE} keeps it out of the process list")
+    add("--served_model_name", type=values.non_empty, help="the model's name in the API (default: MODEL)")
+    add("--max_queue_size", type=values.count, default=256, help="samples that may wait (default: 256)")
+    add(
+        "--drain_timeout",
+        type=values.non_negative_number,
+        default=25,
+        help="seconds that open requests get after SIGTERM (default: 25)",
+    )
+    add("--warmup", action=argparse.BooleanOptionalAction, default=True, help="capture every graph first")
+    add_model_arguments(parser, for_engine=True)
+    # The other commands require this flag. Here it is another way to give MODEL.
+    flag = parser._option_string_actions["--model"]
+    flag.required, flag.help = False, "the same as MODEL"
+    add_engine_arguments(parser)
+
+
+def execute(args: argparse.Namespace) -> None:
+    if (args.model is None) == (args.model_name_or_path is None):
+        raise UsageError("name the model once: serve MODEL")
+    args.model_name_or_path = args.model or args.model_name_or_path
+    check_model_arguments(args)
+    if missing := [name for name in _PACKAGES if importlib.util.find_spec(name) is None]:
+        raise UsageError(f"{missing[0]} is not installed: pip install 'optimum-gen-hpu[serve]'")
+    api_key = _api_key(args)
+    # Bound now, so that a port in use is reported before the model loads. It listens only once ready.
+    with _bind(args.host, args.port) as listener:
+        service = _start(args, api_key)
+        _stop_on_signals(service, args.drain_timeout)
+        listener.listen()
+        _announce(listener, args, api_key)
+        service.run(listener)
+    logger.info("Stopped.")
+
+
+def _api_key(args: argparse.Namespace) -> str | None:
+    """An empty key, as from an unset shell variable, must not leave the server open."""
+    source, key = "--api_key", args.api_key
+    if key is None:
+        source, key = KEY_VARIABLE, os.environ.get(KEY_VARIABLE)
+    if key is not None and not re.fullmatch("[!-~]+", key := key.strip()):
+        raise UsageError(f"{source} must be one or more ASCII characters, without spaces")
+    return key
+
+
+def _bind(host: str, port: int) -> socket.socket:
+    listener = None
+    try:
+        family, kind, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        listener = socket.socket(family, kind, protocol)
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind(address)
+    except OSError as error:
+        if listener is not None:
+            listener.close()
+        raise OSError(f"cannot listen on {host} port {port}: {error.strerror}") from None
+    return listener
+
+
+def _start(args: argparse.Namespace, api_key: str | None) -> "Service":
+    logger.info("Loading %s", args.model_name_or_path)
+    loaded = load(args, functools.partial(_check_checkpoint, args))
+    from optimum_gen_hpu.server.defaults import checkpoint_defaults
+    from optimum_gen_hpu.server.service import Service
+
+    defaults = checkpoint_defaults(_stated_settings(args, loaded.model.generation_config))
+    if defaults:
+        logger.info("Defaults from the checkpoint: %s", json.dumps(defaults))
+    engine = make_engine(args, loaded)
+    if args.warmup:
+        engine.warmup()
+    return Service(
+        engine,
+        loaded.tokenizer,
+        name=args.served_model_name or args.model_name_or_path,
+        vocab_size=loaded.model.config.vocab_size,
+        emulated=loaded.runtime.emulated,
+        defaults=defaults,
+        max_queue_size=args.max_queue_size,
+        api_key=api_key,
+    )
+
+
+def _check_checkpoint(args: argparse.Namespace, config: Any, tokenizer: Any) -> None:
+    check_engine_fits(args, config)
+    if not tokenizer.chat_template:
+        logger.warning("The tokenizer has no chat template, so only /v1/completions will work.")
+
+
+def _stated_settings(args: argparse.Namespace, generation_config: Any) -> dict[str, Any]:
+    """From the file, since transformers 4 cannot tell a stated `top_k: 50` from its own default."""
+    from huggingface_hub import try_to_load_from_cache
+
+    name, file = args.model_name_or_path, "generation_config.json"
+    path: object = os.path.join(name, file)
+    if not os.path.isdir(name):
+        path = try_to_load_from_cache(name, file, revision=args.model_revision)
+    if isinstance(path, str) and os.path.isfile(path):
+        return json.loads(Path(path).read_bytes())
+    return generation_config.to_diff_dict()
+
+
+def _stop_on_signals(service: "Service", drain_s: float) -> None:
+    """The first signal drains, and a second one ends the drain."""
+    allowances = iter([drain_s])
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda *_: service.stop(next(allowances, 0)))
+
+
+def _announce(listener: socket.socket, args: argparse.Namespace, api_key: str | None) -> None:
+    host, port = listener.getsockname()[:2]
+    if api_key is None and not ipaddress.ip_address(host).is_loopback:
+        logger.warning("Anyone who can reach %s can use this server. Set %s.", host, KEY_VARIABLE)
+    name = args.served_model_name or args.model_name_or_path
+    logger.info("Serving %s at http://%s:%d/v1", name, f"[{host}]" if ":" in host else host, port)

@@ -1,0 +1,1 @@
+"""The OpenAI-compatible server, which docs/server.md describes."""

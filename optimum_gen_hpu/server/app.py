@@ -1,0 +1,90 @@
+"""The routes."""
+
+import time
+from dataclasses import dataclass
+from typing import Any
+
+from fastapi import FastAPI, Request, Response
+from starlette.exceptions import HTTPException
+
+from .errors import ApiError
+from .exchange import Backend, Exchange
+from .guard import Guard, error_response
+from .limits import read_object
+from .metrics import CONTENT_TYPE, Metrics
+from .protocol import Body, ChatBody, TextBody, parse
+from .replies import ChatReply, Reply, TextReply
+from .vocabulary import Vocabulary
+
+
+@dataclass(frozen=True)
+class Served:
+    name: str
+    max_model_len: int
+    emulated: bool
+    vocabulary: Vocabulary
+
+
+def create_app(served: Served, backend: Backend, metrics: Metrics, api_key: str | None) -> FastAPI:
+    routes = _Routes(served, backend, metrics)
+    app = FastAPI(openapi_url=None, redirect_slashes=False, exception_handlers={HTTPException: _no_route})
+    app.add_middleware(Guard, api_key=api_key, metrics=metrics)
+    app.post("/v1/chat/completions")(routes.chat)
+    app.post("/v1/completions")(routes.text)
+    app.get("/v1/models")(routes.models)
+    app.get("/v1/models/{name:path}")(routes.model)
+    app.api_route("/health", methods=["GET", "HEAD"])(routes.health)
+    app.get("/metrics")(routes.metrics)
+    return app
+
+
+class _Routes:
+    def __init__(self, served: Served, backend: Backend, metrics: Metrics) -> None:
+        self._served, self._backend, self._metrics = served, backend, metrics
+        self._created = int(time.time())
+        fingerprint = "optimum-gen-hpu-emulated" if served.emulated else "optimum-gen-hpu"
+        self._identity = {"model": served.name, "system_fingerprint": fingerprint}
+
+    async def chat(self, request: Request) -> Response:
+        return await self._complete(request, ChatBody, ChatReply)
+
+    async def text(self, request: Request) -> Response:
+        return await self._complete(request, TextBody, TextReply)
+
+    async def models(self) -> dict[str, Any]:
+        return {"object": "list", "data": [await self.model(self._served.name)]}
+
+    async def model(self, name: str) -> dict[str, Any]:
+        self._check_model(name)
+        card = {"id": name, "object": "model", "created": self._created, "owned_by": "optimum-gen-hpu"}
+        return card | {"max_model_len": self._served.max_model_len}
+
+    async def health(self) -> dict[str, Any]:
+        self._check_engine()
+        return {"status": "ok", "emulated": self._served.emulated}
+
+    async def metrics(self) -> Response:
+        return Response(self._metrics.render(), media_type=CONTENT_TYPE)
+
+    async def _complete(self, request: Request, kind: type[Body], reply: type[Reply]) -> Response:
+        arrived = time.perf_counter()
+        body = parse(kind, await read_object(request))
+        self._check_model(body.model)
+        self._check_engine()
+        return Exchange(self._backend, body, reply(body, self._served.vocabulary, self._identity), arrived)
+
+    def _check_model(self, name: str) -> None:
+        if name != self._served.name:
+            message = f"The model `{name[:200]}` does not exist here. This server has `{self._served.name}`."
+            raise ApiError(404, message, "model", "model_not_found")
+
+    def _check_engine(self) -> None:
+        if (refusal := self._backend.device.refusal) is not None:
+            raise ApiError(503, refusal)
+
+
+async def _no_route(request: Request, error: Any) -> Response:
+    message = f"{error.detail}: {request.method} {request.scope['path'][:200]}"
+    response = error_response(ApiError(error.status_code, message))
+    response.headers.update(error.headers or {})
+    return response

@@ -1,0 +1,28 @@
+"""Failures, in the shape of OpenAI's error body."""
+
+import re
+from typing import Any
+
+
+class ApiError(Exception):
+    def __init__(self, status: int, message: str, param: str | None = None, code: str | None = None) -> None:
+        super().__init__(message)
+        self.status, self.message, self.param, self.code = status, message, param, code
+
+    def body(self) -> dict[str, Any]:
+        kind = "server_error" if self.status >= 500 else "invalid_request_error"
+        kind = "rate_limit_error" if self.status == 429 else kind
+        return {"error": {"message": self.message, "type": kind, "param": self.param, "code": self.code}}
+
+    def headers(self) -> dict[str, str]:
+        return {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}.get(self.status, {})
+
+
+def invalid(error: ValueError) -> ApiError:
+    """The library's messages begin with the name of the setting at fault."""
+    name = re.match(r"`(\w+)`", str(error))
+    return ApiError(400, str(error), name[1] if name else None)
+
+
+def unsupported(param: str) -> ApiError:
+    return ApiError(400, f"`{param}` is not supported.", param, "unsupported_parameter")

@@ -1,0 +1,63 @@
+"""What every request passes through: the key check, the count of responses, and the last resort."""
+
+import hashlib
+import hmac
+import traceback
+
+from starlette.requests import ClientDisconnect
+from starlette.responses import JSONResponse
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from ..notices import logger
+from .errors import ApiError
+from .metrics import Metrics
+
+
+class Guard:
+    def __init__(self, app: ASGIApp, api_key: str | None, metrics: Metrics) -> None:
+        self._app, self._metrics = app, metrics
+        self._digest = None if api_key is None else _digest(api_key.encode())
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        started = False
+
+        async def counting(message: Message) -> None:
+            nonlocal started
+            if message["type"] == "http.response.start":
+                started = True
+                self._metrics.responses.labels(message["status"]).inc()
+            await send(message)
+
+        try:
+            self._check_key(scope)
+            await self._app(scope, receive, counting)
+        except ClientDisconnect:
+            pass
+        except Exception as error:
+            failure = error if isinstance(error, ApiError) else _unexpected(error)
+            if not started:
+                await error_response(failure)(scope, receive, counting)
+
+    def _check_key(self, scope: Scope) -> None:
+        if self._digest is None or scope["path"] == "/health":
+            return
+        scheme, _, key = dict(scope["headers"]).get(b"authorization", b"").partition(b" ")
+        if not hmac.compare_digest(_digest(key.strip()), self._digest) or scheme.lower() != b"bearer":
+            message = "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`."
+            raise ApiError(401, message, code="invalid_api_key")
+
+
+def error_response(error: ApiError) -> JSONResponse:
+    return JSONResponse(error.body(), error.status, error.headers())
+
+
+def _digest(key: bytes) -> bytes:
+    """Digests have one length, so the comparison does not give away the key's."""
+    return hashlib.sha256(key).digest()
+
+
+def _unexpected(error: Exception) -> ApiError:
+    """The exception's message may quote a prompt, so only its type and its frames are logged."""
+    name, frames = type(error).__name__, "".join(traceback.format_tb(error.__traceback__))
+    logger.error("A request failed with %s:\n%s", name, frames)
+    return ApiError(500, f"The server failed with {name}. Its log says where.")

@@ -1,0 +1,80 @@
+"""One HTTP request's share of the engine, as the event loop sees it."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Callable
+from typing import NamedTuple
+
+from ..engine.outputs import Delta, RequestOutput
+from ..params import SamplingParams
+from . import limits
+from .errors import ApiError
+
+
+class Order(NamedTuple):
+    prompt: list[int]
+    params: SamplingParams
+
+
+class Job:
+    """The device thread reads the fields set here, and has the event loop call the methods."""
+
+    def __init__(self, stream: bool, arrived: float, on_end: Callable[["Job"], None]) -> None:
+        """`on_end` is called once, as soon as the job needs no more of the engine."""
+        self.stream, self.arrived, self._on_end = stream, arrived, on_end
+        self.loop = asyncio.get_running_loop()
+        self.orders: list[Order] = []
+        self.outputs: dict[int, RequestOutput] = {}  # by the order's position
+        self.queued = self.ended = 0.0
+        self._unsent: list[tuple[int, Delta]] = []
+        self._error: ApiError | None = None
+        self._changed = asyncio.Event()
+
+    @property
+    def complete(self) -> bool:
+        return 0 < len(self.outputs) == len(self.orders)
+
+    def accept(self, queued: float) -> None:
+        self.queued = queued
+        self._changed.set()
+
+    def push(self, position: int, delta: Delta) -> None:
+        if self.ended:
+            return
+        if self.stream:
+            self._unsent.append((position, delta))
+        if delta.output is not None:
+            self.outputs[position] = delta.output
+        if self.complete:
+            self.end()
+        elif len(self._unsent) > limits.MAX_UNSENT_TOKENS:
+            self._unsent.clear()
+            message = f"The client fell more than {limits.MAX_UNSENT_TOKENS} tokens behind the stream."
+            self.end(ApiError(408, message, code="slow_reader"))
+        self._changed.set()
+
+    def end(self, error: ApiError | None = None) -> None:
+        if not self.ended:
+            self.ended, self._error = time.perf_counter(), error
+            self._on_end(self)
+            self._changed.set()
+
+    async def accepted(self) -> None:
+        await self._until(lambda: self.queued)
+
+    async def finished(self) -> None:
+        await self._until(lambda: self.complete)
+
+    async def deltas(self) -> AsyncIterator[list[tuple[int, Delta]]]:
+        """Whatever has come since the last time, each with its order's position."""
+        while self._unsent or not self.complete:
+            await self._until(lambda: self._unsent)
+            unsent, self._unsent = self._unsent, []
+            yield unsent
+
+    async def _until(self, ready: Callable[[], object]) -> None:
+        while not ready():
+            if self._error is not None:
+                raise self._error
+            self._changed.clear()
+            await self._changed.wait()

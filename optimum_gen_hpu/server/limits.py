@@ -1,0 +1,87 @@
+"""What one client may ask of the server. The limits on single settings are in `optimum_gen_hpu.params`."""
+
+import asyncio
+from typing import Any
+
+import pydantic_core
+from fastapi import Request
+
+from .errors import ApiError
+
+MAX_BODY_BYTES = 4 * 2**20
+MAX_NESTING = 32
+MAX_MESSAGES = 4096
+MAX_PROMPTS = 256
+CHARACTERS_PER_TOKEN = 32  # prose has about four; a longer prompt is refused without being tokenized
+MAX_UNSENT_TOKENS = 4096  # of one stream, beyond what its socket holds
+CLIENT_TIMEOUT_S = 60  # to send a body, or to accept one write
+
+
+async def read_object(request: Request) -> dict[str, Any]:
+    try:
+        body = await asyncio.wait_for(_read_body(request), CLIENT_TIMEOUT_S)
+    except asyncio.TimeoutError:
+        raise ApiError(408, f"The request body did not arrive within {CLIENT_TIMEOUT_S} seconds.") from None
+    try:
+        # Unlike json.loads, this refuses half a surrogate pair, which no tokenizer can take.
+        value = pydantic_core.from_json(body, allow_inf_nan=False)
+    except ValueError as error:
+        if "recursion limit" in str(error):
+            raise _too_deep() from None
+        raise ApiError(400, f"The request body is not valid JSON: {error}.") from None
+    if not isinstance(value, dict):
+        raise ApiError(400, "The request body must be a JSON object.")
+    _check_nesting(value)
+    return value
+
+
+def check_prompt_size(param: str, size: int, max_model_len: int) -> None:
+    """Tokenizing takes time in proportion to the text, so its size is bounded first."""
+    if size > (limit := max_model_len * CHARACTERS_PER_TOKEN):
+        message = f"`{param}` has {size} characters; a context of {max_model_len} tokens allows {limit}."
+        raise ApiError(400, message, param, "context_length_exceeded")
+
+
+class Places:
+    """Room for running and waiting samples. Only the event loop uses it."""
+
+    def __init__(self, capacity: int) -> None:
+        self._capacity, self._taken = capacity, 0
+
+    def take(self, count: int) -> None:
+        if count > self._capacity:
+            message = f"Prompts times `n` make {count} samples, but this server holds {self._capacity}."
+            raise ApiError(400, message, "n")
+        if self._taken + count > self._capacity:
+            message = f"The queue is full: {self._taken} of {self._capacity} places are taken. Try again."
+            raise ApiError(429, message, code="queue_full")
+        self._taken += count
+
+    def give_back(self, count: int) -> None:
+        self._taken -= count
+
+
+async def _read_body(request: Request) -> bytes:
+    too_large = ApiError(413, f"The request body is larger than {MAX_BODY_BYTES} bytes.")
+    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
+        raise too_large
+    body = bytearray()
+    async for piece in request.stream():
+        body += piece
+        if len(body) > MAX_BODY_BYTES:
+            raise too_large
+    return bytes(body)
+
+
+def _check_nesting(value: dict[str, Any]) -> None:
+    level: list[Any] = [value]
+    for _ in range(MAX_NESTING):
+        children = (item.values() if isinstance(item, dict) else item for item in level)
+        level = [child for group in children for child in group if isinstance(child, (dict, list))]
+        if not level:
+            return
+    raise _too_deep()
+
+
+def _too_deep() -> ApiError:
+    return ApiError(400, f"The request body is nested more than {MAX_NESTING} levels deep.")

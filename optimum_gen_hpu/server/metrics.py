@@ -1,0 +1,62 @@
+"""What /metrics reports. A scrape reads the last step's counts and never waits for the engine."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+
+from ..engine.engine import EngineStats
+from ..engine.outputs import RequestOutput
+
+CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+_PREFIX = "optimum_gen_hpu"
+_SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.02, 0.04, 0.08, 0.15, 0.3, 0.6, 1, 2.5, 5, 10, 30, 60, 120)
+
+
+class Metrics:
+    def __init__(self, emulated: bool) -> None:
+        self.stats, self._emulated = EngineStats(), emulated
+        self._registry = CollectorRegistry()
+        ours: dict[str, Any] = {"namespace": _PREFIX, "registry": self._registry}
+        timed = {**ours, "buckets": _SECONDS}
+        self.first_token = Histogram("time_to_first_token_seconds", "From a request's arrival.", **timed)
+        self.per_token = Histogram("time_per_output_token_seconds", "Between a sample's tokens.", **timed)
+        self.responses = Counter("responses", "HTTP responses begun.", ["status"], **ours)
+        self._finished = Counter("finished_samples", "Samples that have ended.", ["reason"], **ours)
+        self._steps = Counter("steps", "Engine steps.", **ours)
+        self._generated = Counter("generated_tokens", "New tokens.", **ours)
+        self._prompt = Counter("prompt_tokens", "Prompt tokens of finished requests.", **ours)
+        self._hits = Counter("prefix_hits", "Prompts that reused a cached prefix.", **ours)
+        self._reused = Counter("prefix_hit_tokens", "Prompt tokens reused.", **ours)
+        self._registry.register(self)
+
+    def count_step(self, tokens: int, stats: EngineStats) -> None:
+        self.stats = stats
+        self._generated.inc(tokens)
+        self._steps.inc()
+
+    def count_finished(self, output: RequestOutput) -> None:
+        for sample in output.outputs:
+            self._finished.labels(sample.finish_reason).inc()
+        # Later samples always reuse the first one's prompt, which says nothing about the cache.
+        first = output.outputs[0]
+        if first.completion_tokens:
+            self._prompt.inc(first.prompt_tokens)
+            self._hits.inc(first.cached_tokens > 0)
+            self._reused.inc(first.cached_tokens)
+
+    def collect(self) -> Iterator[Metric]:
+        stats = self.stats
+        for kind, name, meaning, value in (
+            (GaugeMetricFamily, "queue_length", "Samples that wait for a slot.", stats.waiting),
+            (GaugeMetricFamily, "running_requests", "Samples that hold a slot.", stats.running),
+            (GaugeMetricFamily, "emulated", "1 if times come from the CPU emulator.", self._emulated),
+            (CounterMetricFamily, "graph_captures", "Graphs captured, with warm-up.", stats.graph_captures),
+            (CounterMetricFamily, "graph_replays", "Graphs replayed.", stats.graph_replays),
+            (CounterMetricFamily, "blocking_syncs", "Waits that idled the device.", stats.blocking_syncs),
+        ):
+            yield kind(f"{_PREFIX}_{name}", meaning, value)
+
+    def render(self) -> bytes:
+        return generate_latest(self._registry)

@@ -1,0 +1,123 @@
+"""OpenAI's response bodies and stream chunks."""
+
+import time
+import uuid
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from ..engine.outputs import Completion, Delta, Logprob
+from .job import Job
+from .protocol import Body
+from .usage import usage
+from .vocabulary import Vocabulary
+
+Json = dict[str, Any]
+_IMPOSSIBLE = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
+
+
+class Reply:
+    """The answer to one request. The choices of the second prompt follow those of the first."""
+
+    id_prefix: str
+    whole_object: str
+    chunk_object: str
+
+    def __init__(self, body: Body, vocabulary: Vocabulary, identity: Mapping[str, str]) -> None:
+        self._body, self._vocabulary = body, vocabulary
+        self._head = {"id": f"{self.id_prefix}-{uuid.uuid4().hex}", "created": int(time.time()), **identity}
+
+    def whole(self, job: Job) -> Json:
+        choices = [
+            self._choice(position, sample, self._whole_text(sample.text))
+            for position, output in sorted(job.outputs.items())
+            for sample in output.outputs
+        ]
+        return {**self._head, "object": self.whole_object, "choices": choices, "usage": usage(job)}
+
+    def opening(self) -> Iterator[Json]:
+        return iter(())
+
+    def chunks(self, position: int, delta: Delta) -> Iterator[Json]:
+        if delta.text or delta.logprobs or delta.finish_reason:
+            yield self._chunk(self._choice(position, delta, self._chunk_text(delta.text)))
+
+    def closing(self, job: Job) -> Iterator[Json]:
+        if self._body.include_usage:
+            yield self._chunk() | {"usage": usage(job)}
+
+    def _chunk(self, *choices: Json) -> Json:
+        chunk = {**self._head, "object": self.chunk_object, "choices": choices}
+        return chunk | {"usage": None} if self._body.include_usage else chunk
+
+    def _choice(self, position: int, part: Completion | Delta, text: Json) -> Json:
+        index = position * self._body.n + part.index
+        logprobs = None if part.logprobs is None else self._logprobs(index, part.logprobs)
+        return {"index": index, **text, "logprobs": logprobs, "finish_reason": part.finish_reason}
+
+    def _whole_text(self, text: str) -> Json:
+        return {"text": text}
+
+    def _chunk_text(self, text: str) -> Json:
+        return {"text": text}
+
+    def _logprobs(self, index: int, entries: list[Logprob]) -> Json:
+        raise NotImplementedError
+
+
+class ChatReply(Reply):
+    id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
+
+    def opening(self) -> Iterator[Json]:
+        role = {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
+        return (self._chunk({"index": index, **role}) for index in range(self._body.n))
+
+    def _whole_text(self, text: str) -> Json:
+        return {"message": {"role": "assistant", "content": text, "refusal": None}}
+
+    def _chunk_text(self, text: str) -> Json:
+        return {"delta": {"content": text} if text else {}}
+
+    def _logprobs(self, index: int, entries: list[Logprob]) -> Json:
+        content = [
+            self._token(entry.token_id, entry.logprob)
+            | {"top_logprobs": [self._token(*pair) for pair in entry.top.items()]}
+            for entry in entries
+        ]
+        return {"content": content, "refusal": None}
+
+    def _token(self, token: int, logprob: float) -> Json:
+        text, raw = self._vocabulary.text_of(token), self._vocabulary.bytes_of(token)
+        return {"token": text, "logprob": _finite(logprob), "bytes": list(raw)}
+
+
+class TextReply(Reply):
+    id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
+
+    def __init__(self, body: Body, vocabulary: Vocabulary, identity: Mapping[str, str]) -> None:
+        super().__init__(body, vocabulary, identity)
+        self._offsets: dict[int, int] = {}
+
+    def _logprobs(self, index: int, entries: list[Logprob]) -> Json:
+        return {
+            "tokens": [self._vocabulary.text_of(entry.token_id) for entry in entries],
+            "token_logprobs": [_finite(entry.logprob) for entry in entries],
+            "top_logprobs": [self._top(entry) for entry in entries],
+            "text_offset": [self._advance(index, entry.token_id) for entry in entries],
+        }
+
+    def _top(self, entry: Logprob) -> dict[str, float]:
+        """This endpoint always lists the chosen token too."""
+        top = {**entry.top, entry.token_id: entry.logprob}
+        return {self._vocabulary.text_of(token): _finite(value) for token, value in top.items()}
+
+    def _advance(self, index: int, token: int) -> int:
+        """Where the token starts, in characters from the start of the prompt's text."""
+        prompt = self._body.prompts()[index // self._body.n]
+        offset = self._offsets.get(index, len(prompt) if isinstance(prompt, str) else 0)
+        first_bytes = sum(byte & 0xC0 != 0x80 for byte in self._vocabulary.bytes_of(token))
+        self._offsets[index] = offset + first_bytes
+        return offset
+
+
+def _finite(logprob: float) -> float:
+    return logprob if logprob > _IMPOSSIBLE else _IMPOSSIBLE

@@ -1,0 +1,75 @@
+"""The running server: HTTP on a thread of its own, the device on the caller's, and the drain."""
+
+import math
+import socket
+import threading
+import time
+from collections.abc import Mapping
+from typing import Any
+
+import uvicorn
+
+from ..engine.engine import Engine
+from .app import Served, create_app
+from .device import Device
+from .exchange import Backend
+from .intake import Intake
+from .limits import Places
+from .metrics import Metrics
+from .vocabulary import Vocabulary
+
+_LAST_WORDS_S = 2  # after the drain, for error responses to go out
+# Longer than clients and load balancers keep an idle connection, so that they are the ones to close it.
+_KEEP_ALIVE_S = 75
+
+
+class Service:
+    def __init__(
+        self,
+        engine: Engine,
+        tokenizer: Any,
+        *,
+        name: str,
+        vocab_size: int,
+        emulated: bool,
+        defaults: Mapping[str, Any],
+        max_queue_size: int,
+        api_key: str | None,
+    ) -> None:
+        metrics = Metrics(emulated)
+        self._device = Device(engine, metrics)
+        self._intake = Intake(tokenizer, vocab_size, engine.max_model_len, defaults)
+        served = Served(name, engine.max_model_len, emulated, Vocabulary(tokenizer))
+        backend = Backend(Places(engine.max_batch_size + max_queue_size), self._intake, self._device)
+        config = uvicorn.Config(
+            create_app(served, backend, metrics, api_key),
+            lifespan="off",
+            ws="none",
+            log_config=None,
+            log_level="warning",
+            access_log=False,  # a query string may hold a key
+            server_header=False,
+            timeout_keep_alive=_KEEP_ALIVE_S,
+        )
+        self._http, self._deadline = uvicorn.Server(config), math.inf
+
+    def run(self, listener: socket.socket) -> None:
+        """Serve until `stop`. The calling thread is the only one on the device."""
+        http = threading.Thread(target=self._http.run, args=([listener],), name="http", daemon=True)
+        http.start()
+        try:
+            while http.is_alive() and time.monotonic() < self._deadline + _LAST_WORDS_S:
+                if time.monotonic() >= self._deadline:
+                    self._device.close("The server shut down before this request finished.")
+                self._device.turn()
+        finally:
+            self._intake.close()
+        if self._device.died:
+            raise RuntimeError("the engine died while serving; the cause is logged above")
+        if self._deadline == math.inf:
+            raise RuntimeError("the HTTP server stopped by itself")
+
+    def stop(self, drain_s: float) -> None:
+        """Take no more connections, and give open requests so long to finish. Safe in a signal handler."""
+        self._deadline = min(self._deadline, time.monotonic() + drain_s)
+        self._http.should_exit = True
