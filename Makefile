@@ -3,12 +3,13 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 ARGS ?= --use_chat_template --prompt "Why is the sky blue?" --max_new_tokens 48 --no-ignore_eos \
 	--warmup 1 --n_iterations 1 --stream
 PYTEST_ARGS ?=
+BENCH_ARGS ?=
 # Used only where Intel's build of torch is absent. An index of CPU builds saves gigabytes of CUDA.
 TORCH ?= torch==2.13.0
 TORCH_INDEX_URL ?=
 
 .PHONY: install install-latest run lint test test-transformers test-gaudi test-latest test-eager \
-	test-hpu doctor compare
+	test-hpu doctor compare bench
 .DELETE_ON_ERROR:
 
 install: .venv/installed
@@ -19,7 +20,7 @@ install-latest: .venv-latest/installed
 
 # peft 0.22 warns about transformers 4 on import, and 1.0 drops it.
 .venv/installed: setup.cfg .venv/constraints.txt
-	.venv/bin/python -m pip install --quiet -c .venv/constraints.txt -e '.[optimum,serve,test]' 'peft<0.22'
+	.venv/bin/python -m pip install --quiet -c .venv/constraints.txt -e '.[bench,optimum,serve,test]' 'peft<0.22'
 	touch $@
 
 .venv-latest/installed: setup.cfg .venv-latest/constraints.txt
@@ -81,3 +82,6 @@ compare: install
 		--warmup 1 --show_graphs_count --output_dir $(REPORTS)
 	.venv/bin/python scripts/compare_with_optimum_habana.py --model_name_or_path $(MODEL) --device $(DEVICE) \
 		$(LOAD) --output_dir $(REPORTS)
+
+bench: install install-latest
+	.venv/bin/optimum-gen-hpu bench --model $(MODEL) --latest_python .venv-latest/bin/python $(BENCH_ARGS)

@@ -1,0 +1,58 @@
+"""What a scenario consists of."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+OURS, HABANA, CONTINUOUS = "ours", "optimum-habana", "transformers-5-continuous"
+SERVED = "served"
+STOCK = ("transformers-4", "transformers-5")
+PEERS = (*STOCK, HABANA, CONTINUOUS)
+
+Sample = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One line of a table: a task of the worker package, and the process that runs it."""
+
+    label: str
+    worker: str
+    task: str
+    arguments: dict[str, Any] = field(default_factory=dict)
+    # The subject is compared with the best rival. A reference is only shown.
+    role: Literal["subject", "rival", "reference"] = "subject"
+    needs_emulator: bool = False
+
+
+@dataclass(frozen=True)
+class Target:
+    """A bound on the subject's own value, or on its ratio to the best rival, where more is better."""
+
+    kind: Literal["ratio", "at most", "under"]
+    bound: float
+
+    def __str__(self) -> str:
+        return f"at least {self.bound:g}x" if self.kind == "ratio" else f"{self.kind} {self.bound:g}"
+
+
+@dataclass(frozen=True)
+class Scenario:
+    title: str
+    metric: str  # a key of each sample
+    entries: list[Entry]  # the subject comes first
+    target: Target | None = None
+    timed: bool = True  # a count is taken once, and its task does its own warm-up
+    same_tokens: bool = True
+
+    @property
+    def more_is_better(self) -> bool:
+        return self.metric == "tokens/s"
+
+
+@dataclass
+class Outcome:
+    """What became of one entry."""
+
+    samples: list[Sample] = field(default_factory=list)
+    about: dict[str, Any] = field(default_factory=dict)  # the worker's versions and device
+    error: str | None = None

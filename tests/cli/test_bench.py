@@ -1,0 +1,136 @@
+import argparse
+import json
+
+import pytest
+
+from optimum_gen_hpu.cli.bench import flags, report
+from optimum_gen_hpu.cli.bench.pool import Unavailable
+from optimum_gen_hpu.cli.bench.rounds import run_rounds
+from optimum_gen_hpu.cli.bench.rows import summarize
+from optimum_gen_hpu.cli.bench.spec import Entry, Outcome, Scenario, Target
+from tests.support.models import SMOL, save_tiny, tokenizer
+
+pytestmark = pytest.mark.classes("transformers")
+
+FAST, SLOW = "transformers-5", "transformers-4"
+
+
+def parse(*words):
+    parser = argparse.ArgumentParser()
+    flags.add_arguments(parser)
+    return parser.parse_args(words)
+
+
+def scenario(metric="ms", target=None):
+    peers = [Entry(name, name, "", role="rival") for name in (SLOW, FAST)]
+    entries = [Entry("ours", "ours", ""), *peers, Entry("floor", "floor", "", role="reference")]
+    return Scenario("title", metric, entries, target)
+
+
+def row_of(target, metric="ms", tokens=None, **given):
+    def outcome(label, values):
+        if isinstance(values, str):
+            return Outcome(error=values)
+        ids = (tokens or {}).get(label, [[1, 2, 3]])
+        return Outcome([{metric: value, "tokens": ids} for value in values], {"emulated": True})
+
+    given = {"ours": [10, 11, 90], SLOW: [40], FAST: [22], "floor": [1], **given}
+    row = summarize(scenario(metric, target), {name: outcome(name, v) for name, v in given.items()})
+    return {"name": "name", "model": "model", "wall_s": 0, **row}
+
+
+class FakePool:
+    """Its own worker too. Every round of a contender gives the same figure."""
+
+    def __init__(self, one_at_a_time=False, broken=None):
+        self.one_at_a_time, self.broken, self.order = one_at_a_time, broken, []
+
+    def get(self, entry):
+        if entry.label == self.broken:
+            raise Unavailable("broken")
+        return self
+
+    def about(self):
+        return {}
+
+    def ask(self, do, label, **_):
+        self.order += [label] * (do == "run")
+        return {"ms": {SLOW: 40, FAST: 20}.get(label, 10)}
+
+    def forget_tasks(self, entries):
+        pass
+
+
+def test_the_ratio_is_of_medians_and_against_the_fastest_peer_and_not_the_floor():
+    row = row_of(Target("ratio", 2))
+    assert (row["against"], row["contenders"][0]["ratio"], row["verdict"]) == (FAST, 2, "met")
+    assert row_of(Target("ratio", 2.01))["verdict"] == "missed"
+
+
+def test_the_best_throughput_is_the_highest():
+    row = row_of(Target("ratio", 1), "tokens/s")
+    assert (row["against"], row["contenders"][0]["ratio"], row["verdict"]) == (SLOW, 11 / 40, "missed")
+
+
+@pytest.mark.parametrize(("kind", "verdict"), [("at most", "met"), ("under", "missed")])
+def test_a_bound_that_is_reached_exactly(kind, verdict):
+    assert row_of(Target(kind, 11))["verdict"] == verdict
+
+
+def test_a_peer_that_cannot_run_stays_in_the_table_and_in_the_verdict():
+    row = row_of(Target("ratio", 3), **{FAST: "not installed"})
+    assert f"| {FAST} | did not run: not installed |" in report.section(row)
+    assert f"met (without {FAST})" in report.summary([row])
+    assert row_of(Target("ratio", 3), **{FAST: "no", SLOW: "no"})["verdict"] == "not measured"
+
+
+def test_different_tokens_show_beside_the_verdict():
+    row = row_of(Target("ratio", 2), tokens={SLOW: [[1, 2, 4]]})
+    assert "1 of 1 differ, from token 3" in report.section(row)
+    assert f"tokens differ: {SLOW}" in report.summary([row])
+
+
+def test_rounds_go_back_and_forth_and_only_a_slow_peer_loses_repeats():
+    pool = FakePool()
+    run_rounds(scenario(), pool, parse("--repeats", "2", "--slow_peer_repeats", "1"))
+    assert pool.order == ["ours", SLOW, FAST, "floor", "floor", FAST, "ours"]
+
+
+def test_on_a_card_contenders_take_it_in_turn_and_a_broken_one_stops_nobody():
+    pool = FakePool(one_at_a_time=True, broken=SLOW)
+    outcomes = run_rounds(scenario(), pool, parse("--repeats", "2"))
+    assert pool.order == ["ours", "ours", FAST, FAST, "floor", "floor"]
+    assert outcomes[SLOW].error == "broken"
+
+
+def test_the_second_model_runs_its_share_of_the_selection():
+    args = parse("--model", "a", "--second_model", "b", "--only", "decode-1", "engine", "prefill-memory")
+    assert flags.plan(args) == [("a", ["decode-1", "engine"]), ("b", ["decode-1", "prefill-memory"])]
+
+
+@pytest.mark.parametrize(
+    "words", [["--only", "nothing"], ["--only", "ops", "--skip", "counts"], ["--latest_python", "./absent"]]
+)
+def test_mistakes_are_refused_in_one_line(command, words):
+    assert words[0] in command("bench", *words).only_line()
+
+
+@pytest.mark.emulator
+def test_a_run_with_a_real_worker_keeps_earlier_rows(command, tmp_path):
+    model, folder = tmp_path / "model", tmp_path / "results"
+    save_tiny(model, "llama", {"vocab_size": len(tokenizer(SMOL)), "hidden_size": 16})
+    tokenizer(SMOL).save_pretrained(model)
+    folder.mkdir()
+    (folder / "results.json").write_text(json.dumps({"rows": [row_of(None)]}))
+    outcome = command(
+        *("bench", "--model", model, "--second_model", "none", "--device", "cpu", "--threads", 1),
+        *("--only", "first-token", "lm-head", "--peers", "--repeats", 2, "--output_dir", folder),
+    )
+    assert outcome.status == 0, outcome.err
+    assert report.EMULATED in outcome.out
+    earlier, first_token, lm_head = json.loads((folder / "results.json").read_text())["rows"]
+    assert earlier["name"] == "name"
+    assert (first_token["emulated"], first_token["verdict"]) == (True, "not measured")
+    assert len(first_token["contenders"][0]["samples"]) == 2
+    assert (lm_head["contenders"][0]["median"], lm_head["verdict"]) == (1, "met")
+    assert "left out by --peers" in (folder / "results.md").read_text()
