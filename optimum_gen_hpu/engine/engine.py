@@ -245,8 +245,9 @@ class Engine:
                     unfinished -= inbox[0].output is not None
                     yield inbox.popleft()
         finally:
-            for request in requests if unfinished else []:
-                self.abort(request.id)
+            if unfinished:
+                for request in requests:
+                    self.abort(request.id)
 
     def _advance(self) -> None:
         with self._exclusive():

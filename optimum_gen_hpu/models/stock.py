@@ -58,7 +58,7 @@ class StockAdapter(Adapter):
         if self._takes_positions:
             kwargs["position_ids"] = batch.positions
         with Overrides() as overrides:
-            kwargs["attention_mask"] = self._set_masks(batch, overrides)
+            kwargs["attention_mask"] = self._set_masks(batch, options, overrides)
             self._fused.apply(overrides, options, batch.fresh)
             for module, twin in self._rotaries.items():
                 overrides.function(module, "forward", twin.forward)
@@ -67,7 +67,7 @@ class StockAdapter(Adapter):
             logits = self.call_model(batch, options, overrides, **kwargs).logits
         return batch.pick_last(logits).flatten(0, 1).float()
 
-    def _set_masks(self, batch: Batch, overrides: Overrides) -> Tensor | None:
+    def _set_masks(self, batch: Batch, options: ModelOptions, overrides: Overrides) -> Tensor | None:
         """Return the mask for the model, and give the layers that need another one theirs."""
         dtype = self.model.dtype
         if uses_alibi(self.model.config):
@@ -79,7 +79,12 @@ class StockAdapter(Adapter):
                 overrides.argument(layer, "attention_mask", narrow)
             return None
         mask = functools.cache(lambda window: batch.mask(dtype, window))
+        # Given no mask, SDPA is causal: right for a fresh prompt, and it skips half the scores.
+        is_sdpa = self.model.config._attn_implementation == "sdpa" and self._fused.replaces_attention
+        needs_none = is_sdpa and batch.fresh and not options.kernel_options()
         for layer, window in self._layers:
-            if window is not None:
+            if window is None and needs_none:
+                overrides.argument(layer, "attention_mask", lambda _: None)
+            elif window is not None:
                 overrides.argument(layer, "attention_mask", lambda _, window=window: mask(window))  # type: ignore[misc]
         return mask(None)
