@@ -66,11 +66,15 @@ def ops(contender: Contender, prompt: list[int]) -> Run:
 
 
 def lm_head(contender: Contender, prompts: Ids, lengths: list[int]) -> Run:
+    settings = {**options(contender), "max_new_tokens": lengths[0]}
+
     def run() -> Sample:
         positions: list[int] = []
         head = contender.network.get_output_embeddings()
         with head.register_forward_hook(lambda _, __, logits: positions.append(math.prod(logits.shape[:-1]))):
-            contender.network.generate(**inputs(contender, prompts), **options(contender), max_new_tokens=1)
+            for _ in range(2):  # a new hook makes our first call probe the model's cache shapes again
+                positions.clear()
+                contender.network.generate(**inputs(contender, prompts), **settings)
         if not positions:
             raise RuntimeError("the hook on the LM head never ran")
         return {"count": sum(positions) / len(prompts)}
