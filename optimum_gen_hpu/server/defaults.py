@@ -1,5 +1,6 @@
 """The checkpoint's generation config, as defaults for requests."""
 
+import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
@@ -28,7 +29,7 @@ def checkpoint_defaults(stated: Mapping[str, Any]) -> dict[str, Any]:
     if stated.get("do_sample") is False:
         defaults["temperature"] = 0.0
     try:
-        SamplingParams(**{"max_tokens": None, **defaults})
+        dataclasses.replace(SamplingParams(max_tokens=None), **defaults)
     except ValueError as error:
         raise ValueError(f"the checkpoint's generation config cannot be used: {error}") from None
     if left_out := [name for name, idle in _NOT_APPLIED.items() if stated.get(name) not in (None, idle, [])]:

@@ -1,0 +1,50 @@
+"""Starting `optimum-gen-hpu serve`."""
+
+import socket
+
+import pytest
+
+from optimum_gen_hpu.cli.main import main
+from optimum_gen_hpu.server.defaults import checkpoint_defaults
+from optimum_gen_hpu.server.vocabulary import Vocabulary
+from tests.support.models import FLAN, SMOL, tokenizer
+
+pytestmark = pytest.mark.classes("transformers")
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        ([], "name the model once"),
+        (["a", "--model", "b"], "name the model once"),
+        (["./missing"], "no folder"),
+        (["a", "--api_key", ""], "--api_key must be"),
+        (["a", "--api-key", "two words"], "--api_key must be"),
+    ],
+)
+def test_bad_flags_are_refused_in_one_line(capsys, words, cause):
+    assert main(["serve", *words]) == 2
+    [line] = capsys.readouterr().err.splitlines()
+    assert cause in line and "two words" not in line
+
+
+def test_a_port_in_use_is_reported_before_the_model_loads(capsys, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        assert main(["serve", str(tmp_path), "--port", str(port)]) == 1
+    [line] = capsys.readouterr().err.splitlines()
+    assert f"cannot listen on 127.0.0.1 port {port}" in line
+
+
+def test_the_generation_config_gives_defaults_and_the_rest_is_mentioned(caplog):
+    stated = {"do_sample": False, "temperature": 0.6, "max_new_tokens": 9, "num_beams": 4, "typical_p": 1.0}
+    assert checkpoint_defaults(stated) == {"temperature": 0, "max_tokens": 9}
+    assert caplog.messages == ["The server does not apply the checkpoint's num_beams."]
+    with pytest.raises(ValueError, match=r"generation config.*top_p"):
+        checkpoint_defaults({"top_p": 7})
+
+
+@pytest.mark.parametrize(("name", "text"), [(SMOL, " naïve 日本 🙂\n<|im_end|>"), (FLAN, " the café")])
+def test_the_bytes_of_real_tokens_add_up_to_the_text(name, text):
+    ids = tokenizer(name)(text, add_special_tokens=False).input_ids
+    assert b"".join(map(Vocabulary(tokenizer(name)).bytes_of, ids)) == text.encode()

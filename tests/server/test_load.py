@@ -1,0 +1,76 @@
+"""Many clients at once, some of which leave or send rubbish."""
+
+import random
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+from tests.server.support import MARKS, TEXT, favour, wait_for
+
+pytestmark = MARKS
+
+CLIENTS = 64
+SETTINGS = [
+    {"temperature": 0},
+    {"top_p": 0.8, "n": 2},
+    {"frequency_penalty": 1, "logprobs": 2},
+    {"logit_bias": favour("aé日", 6), "stop": "aa"},
+    {"extra_body": {"top_k": 5, "repetition_penalty": 1.3, "no_repeat_ngram_size": 2}},
+    {"extra_body": {"enable_latency_breakdown": True}},
+]
+
+
+def request(number):
+    prompt = f"{number} " * (1 + number % 9)
+    return {
+        "prompt": prompt,
+        "seed": number,
+        "max_tokens": 4 + number % 5,
+        **SETTINGS[number % len(SETTINGS)],
+    }
+
+
+def answer(server, number, stream):
+    options = {"stream": True, "stream_options": {"include_usage": True}} if stream else {}
+    reply, texts = server.text(**request(number), **options), {}
+    for part in reply if stream else [reply]:
+        for choice in part.choices:
+            texts[choice.index] = texts.get(choice.index, "") + choice.text
+    return texts, part.usage.total_tokens
+
+
+def misbehave(server, chance):
+    kind = chance.choice(["rubbish", "leave at once", "leave midway"])
+    if kind == "rubbish":
+        assert server.call(TEXT, chance.randbytes(chance.randrange(200)))[0] == 400
+        return
+    stream = kind == "leave midway" or chance.random() < 0.5
+    connection = server.send(TEXT, {"prompt": "a", "max_tokens": 60, "ignore_eos": True, "stream": stream})
+    if kind == "leave midway":
+        with connection.getresponse() as response:
+            assert response.readline().startswith(b"data: ")
+    connection.close()
+
+
+def test_no_request_is_lost_or_crossed_and_no_graph_is_captured(server):
+    captures, aborted = (
+        server.metric("graph_captures_total"),
+        server.metric("finished_samples_total", reason="abort"),
+    )
+    alone = [answer(server, number, stream=False) for number in range(CLIENTS)]
+    assert len(set(map(str, alone))) == CLIENTS  # or a crossed answer could pass
+    start = threading.Barrier(CLIENTS)
+
+    def client(number):
+        chance = random.Random(number)
+        start.wait()
+        if chance.random() < 0.7:
+            misbehave(server, chance)
+        return answer(server, number, stream=chance.random() < 0.5)
+
+    with ThreadPoolExecutor(CLIENTS) as pool:
+        assert list(pool.map(client, range(CLIENTS))) == alone
+    wait_for(server.is_idle)
+    assert server.metric("graph_captures_total") == captures > 0
+    assert server.metric("finished_samples_total", reason="abort") > aborted
+    assert server.call("/health")[0] == 200
+    assert server.log.read_text().splitlines()[-1].startswith("Serving")
