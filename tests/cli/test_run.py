@@ -345,9 +345,14 @@ def launch(processes, *flags):
 
 @pytest.mark.emulator
 @pytest.mark.classes("transformers")
-@pytest.mark.parametrize("flags", ["--torch_compile", "--do_sample --temperature 2"])
-def test_two_processes_give_the_text_of_one(run, base_flags, tmp_path, flags):
-    shared = ("--batch_size", 2, "--prompt", "w1 w2 w3", "w4", *flags.split())
+@pytest.mark.parametrize(
+    ("flags", "tied"), [("--torch_compile", False), ("--do_sample --temperature 2", True)]
+)
+def test_two_processes_give_the_text_of_one(run, base_flags, tiny_llama, tmp_path, flags, tied):
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.from_pretrained(tiny_llama, tie_word_embeddings=tied)
+    model = save_with_tokenizer(transformers.AutoModelForCausalLM.from_config(config), tmp_path / "model")
+    shared = ("--model_name_or_path", model, "--batch_size", 2, "--prompt", "w1 w2 w3", "w4", *flags.split())
     done = launch(2, *base_flags, *shared, "--parallel_strategy", "tp", "--output_dir", tmp_path / "tp")
     assert done.returncode == 0, done.stderr
     results = json.loads((tmp_path / "tp" / "results.json").read_text())
