@@ -45,4 +45,4 @@ class Loads:
             messages = [{"role": "user", "content": text}]
             text = self._tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
         prompt = self._tokenizer.encode(text, add_special_tokens=False)
-        return {"prompts": [prompt], "lengths": [2 * self.args.new_tokens], "eos": True}
+        return {"prompts": [prompt], "lengths": [128], "eos": True}
