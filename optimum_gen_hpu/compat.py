@@ -69,3 +69,11 @@ def token_bytes(tokenizer: Any) -> dict[int, bytes]:
         options["stop_string_matching_mode"] = StopStringCriteria._get_stop_string_matching_mode(tokenizer)
     texts, ids = StopStringCriteria.clean_tokenizer_vocab(tokenizer, **options)
     return {i: text if isinstance(text, bytes) else text.encode() for i, text in zip(ids, texts, strict=True)}
+
+
+def repair_tied_head(model: Any) -> None:
+    """Version 4.55 hooks a sharded model's LM head as a shard even when tying leaves it whole, and fails."""
+    head, embeddings = model.get_output_embeddings(), model.get_input_embeddings()
+    if not IS_V5 and head.weight is embeddings.weight and not getattr(embeddings, "_hf_tp_plan", None):
+        head._forward_pre_hooks.clear()
+        head._forward_hooks.clear()

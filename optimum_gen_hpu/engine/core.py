@@ -30,6 +30,14 @@ class Core:
             self._fail_running(f"The engine step was interrupted by {type(error).__name__}.")
             raise
 
+    def settle(self) -> bool:
+        """Whether no request is left. If so, the slots of aborted ones are freed now."""
+        if self.scheduler.waiting or not all(sample.ended for sample in self.scheduler.running.values()):
+            return False
+        self._read(leave=0)
+        self._free_slots()
+        return True
+
     def abort(self, sample: Sample) -> None:
         if not sample.ended:
             self._deliver(sample, sample.close("abort"), still_active=True)

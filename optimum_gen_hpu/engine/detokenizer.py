@@ -12,9 +12,9 @@ class Detokenizer:
 
     def __init__(self, decode: Callable[[list[int]], str], prompt: Sequence[int]) -> None:
         self._decode = decode
-        self._window = list(prompt[-_CONTEXT:])
-        if _INCOMPLETE in decode(self._window):
-            self._window = []
+        # The context must start on a whole character, which takes up to four tokens.
+        windows = (list(prompt[-size:]) for size in range(_CONTEXT, 2 * _CONTEXT))
+        self._window = next((window for window in windows if _INCOMPLETE not in decode(window)), [])
         self._settled = len(self._window)  # tokens of the window whose text has been given out
         self._given = len(decode(self._window))  # characters, likewise
 

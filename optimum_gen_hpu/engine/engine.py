@@ -81,6 +81,8 @@ class Engine:
         self._requests: dict[str, Request] = {}
         self._inboxes: dict[str, deque[Delta]] = {}  # of the requests that `generate` and `stream` wait for
         self._unclaimed: list[Delta] = []
+        self._abandoned: list[Request] = []
+        self._built: Core | None = None
         self._build()
 
     def add_request(
@@ -138,7 +140,7 @@ class Engine:
     def warmup(self, progress: bool = True) -> None:
         """Run every shape once, so that no request causes a capture or a compilation."""
         with self._exclusive():
-            if self._core.busy:
+            if not self._core.settle():
                 raise RuntimeError("warmup() needs an idle engine, but requests are running.")
             self._notice_model_changes()
             self._core.scheduler.slots.forget()
@@ -149,7 +151,7 @@ class Engine:
     def reset_prefix_cache(self) -> None:
         """Forget reusable prefixes. Needed after writing to the model's weights in place."""
         with self._exclusive():
-            if self._core.busy:
+            if not self._core.settle():
                 raise RuntimeError("reset_prefix_cache() needs an idle engine, but requests are running.")
             self._core.scheduler.slots.forget()
 
@@ -165,17 +167,21 @@ class Engine:
                 cache_bytes=decoder.bytes,
             )
 
-    def _build(self) -> None:
+    @property
+    def _core(self) -> Core:
+        return self._built or self._build()  # there is none after a rebuild has failed
+
+    def _build(self) -> Core:
         model, runtime = self._model, self._runtime
         runtime.check_holds(model)
         with runtime.launch():
-            vars(self).pop("_core", None)  # the old cache goes before the new one comes
+            self._built = None  # the old cache goes before the new one comes
             adapter = make_adapter(model)
             adapter.check_options(self._runner_options["options"])
             scheduler = Scheduler[Sample](
                 self.max_batch_size, self.max_model_len, self._chunk_size, self._drafts
             )
-            self._core = Core(
+            core = self._built = Core(
                 scheduler, Runner(runtime, adapter, scheduler, self._counters, **self._runner_options)
             )
             self._fingerprint = fingerprint(model)
@@ -189,10 +195,11 @@ class Engine:
         logger.warning(
             "optimum-gen-hpu: the KV cache of %s takes %.1f MiB.", size, self.stats.cache_bytes / 2**20
         )
+        return core
 
     def _notice_model_changes(self) -> None:
         """Graphs and cached prefixes would go on with the old weights, adapter or hooks."""
-        if "_core" in vars(self) and self._core.busy:
+        if not self._core.settle():
             return
         with self._runtime.launch():
             changed = fingerprint(self._model) != self._fingerprint
@@ -245,9 +252,11 @@ class Engine:
                     unfinished -= inbox[0].output is not None
                     yield inbox.popleft()
         finally:
-            if unfinished:
-                for request in requests:
-                    self.abort(request.id)
+            with self._lock:
+                # The garbage collector may close a stream in the middle of a step.
+                self._abandoned += requests if unfinished else []
+                if not self._stepping:
+                    self._route()
 
     def _advance(self) -> None:
         with self._exclusive():
@@ -268,7 +277,12 @@ class Engine:
                 self._route()
 
     def _route(self) -> None:
-        deltas, self._core.deltas = self._core.deltas, []
+        if self._built is None:
+            return
+        while self._abandoned:
+            for sample in list(self._abandoned.pop().samples):
+                self._built.abort(sample)
+        deltas, self._built.deltas = self._built.deltas, []
         for delta in deltas:
             self._inboxes.get(delta.request_id, self._unclaimed).append(delta)
             if delta.output is not None:
@@ -277,6 +291,8 @@ class Engine:
 
 
 def _checked_model(model: Any) -> Any:
+    if getattr(getattr(model, "active_peft_config", None), "is_prompt_learning", False):
+        raise ValueError("Engine cannot run PEFT's prompt or prefix tuning. Use model.generate().")
     model = generating_model(model)
     if is_gaudi_class(model):
         raise ValueError(

@@ -61,7 +61,9 @@ class RowBuilder:
             stop_ids=stop_ids,
             logprobs=params.logprobs is not None,
         )
-        seed = (fresh_seed() if params.temperature else 0) if params.seed is None else params.seed % 2**64
+        seed = (
+            (fresh_seed() if params.temperature else 0) if params.seed is None else int(params.seed) % 2**64
+        )
         return [dataclasses.replace(row, seed=(seed, index)) for index in range(params.n)]
 
     def _max_tokens(self, params: SamplingParams, prompt: int) -> int:

@@ -3,8 +3,8 @@
 import functools
 from typing import Any, TypeVar
 
-from .. import runtime
-from ..models.families import is_gaudi_class
+from .. import compat, runtime
+from ..models.families import is_gaudi_class, is_sharded
 from ..models.select import generating_model
 from .mixin import SESSION, StaticGenerationMixin
 
@@ -16,6 +16,8 @@ def enable(model: Model) -> Model:
     target = generating_model(model)
     runtime.current()
     if not isinstance(target, StaticGenerationMixin):
+        if is_sharded(target):
+            compat.repair_tied_head(target)
         target.__class__ = _with_mixin(target.__class__, is_gaudi_class(target))
     return model
 

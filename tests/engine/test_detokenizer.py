@@ -31,6 +31,14 @@ def test_byte_fallback_tokens_which_decode_all_or_nothing():
     assert "".join(pieces(decode, list("好好".encode()), TEXT.encode())) == TEXT
 
 
+@pytest.mark.parametrize("prompt", ["😀!", "龘龘", "a"])
+def test_a_leading_space_survives_any_prompt(prompt):
+    def decode(ids):
+        return bytes(ids).decode(errors="replace").removeprefix(" ")  # as SentencePiece does
+
+    assert "".join(pieces(decode, list(prompt.encode()), b" hello")) == " hello"
+
+
 @pytest.mark.parametrize("data", [b"plain " * 500, b"\xe4" * 3000, random.Random(0).randbytes(3000)], ids=len)
 def test_the_cost_is_linear_even_for_invalid_bytes(data):
     decoded = []

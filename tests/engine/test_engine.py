@@ -7,6 +7,7 @@ import math
 import random
 import sys
 
+import numpy as np
 import pytest
 import torch
 import transformers
@@ -152,10 +153,10 @@ def test_generate_and_the_engine_share_one_step(tiny, monkeypatch):
 def test_a_lone_short_request_runs_in_the_smallest_buckets(tiny):
     model, fed = tiny(), []
     model.model.layers[0].register_forward_pre_hook(
-        lambda _, args, kwargs: fed.append(tuple(kwargs["attention_mask"].shape)), with_kwargs=True
+        lambda _, args, kwargs: fed.append((args[0].shape[:2], kwargs["attention_mask"])), with_kwargs=True
     )
     Engine(model, max_batch_size=16).generate(random_prompts(5), greedy())
-    assert fed[1:] == [(1, 1, 32, 32), (1, 1, 1, 128)]
+    assert [tuple(shape) for shape, _ in fed[1:]] == [(1, 32), (1, 1)] and fed[2][1].shape == (1, 1, 1, 128)
 
 
 def test_a_processor_sees_only_its_own_request_and_the_forward_pass_stays_captured(tiny, stock):
@@ -266,3 +267,33 @@ def test_text_chat_stops_and_streaming_on_a_real_model(real, stock):
     assert "".join(delta.text for delta in deltas) == deltas[-1].output.text == stopped.text + "of Fr"
     follow_up = [*messages, {"role": "assistant", "content": plain.text}, {"role": "user", "content": "Why?"}]
     assert engine.generate(follow_up, greedy(1))[0].cached_tokens > plain.prompt_tokens
+
+
+def test_a_closed_stream_does_not_hide_a_change_of_weights(tiny):
+    model, prompts = tiny(), random_prompts(27)
+    engine = Engine(model)
+    stream = engine.stream(prompts[0], greedy())
+    assert len([next(stream) for _ in range(3)]) == 3
+    stream.close()
+    embeddings = model.get_input_embeddings()
+    embeddings.weight = torch.nn.Parameter(embeddings.weight.roll(1, 0))
+    assert [engine.generate(prompts, greedy())[0].token_ids] == generate(model, prompts, max_new_tokens=8)
+
+
+def test_a_stream_closed_in_the_middle_of_a_step_is_aborted_after_it(tiny):
+    engine = Engine(tiny())
+    stream = engine.stream([5, 6], greedy(300, ignore_eos=True))
+    next(stream)
+    (output,) = engine.generate(
+        [7], greedy(3, logits_processors=[lambda _, scores: stream.close() or scores])
+    )
+    assert output.finish_reason == "length" and not engine.has_unfinished_requests()
+
+
+def test_the_engine_survives_a_failed_rebuild(tiny):
+    model = tiny()
+    engine, params = Engine(model), SamplingParams(seed=np.int64(3))
+    expected = engine.generate([5], params)[0].token_ids
+    with model.register_forward_pre_hook(lambda *_: 1 / 0), pytest.raises(ZeroDivisionError):
+        engine.generate([5], params)
+    assert engine.generate([5], params)[0].token_ids == expected

@@ -1,5 +1,6 @@
 """What the engine refuses, and when."""
 
+import peft
 import pytest
 
 from optimum_gen_hpu import Engine, SamplingParams
@@ -91,3 +92,12 @@ def test_a_message_cannot_end_its_own_turn():
     assert [token for token in spelled if token < 3] == [token for token in plain if token < 3]
     assert attack in words.decode(spelled)
     assert encoder.encode("<|im_end|>") == [2]
+
+
+@stock_classes
+def test_prompt_tuning_and_a_lone_message_are_refused(tiny):
+    config = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)
+    with pytest.raises(ValueError, match="prompt or prefix tuning"):
+        Engine(peft.get_peft_model(tiny(), config))
+    with pytest.raises(ValueError, match="not dict"):
+        Engine(tiny()).generate({"role": "user", "content": "Hi"})
