@@ -50,11 +50,11 @@ REPORTS = reports/$(DEVICE)
 
 # The variable turns every fallback to the CPU into an error.
 test-hpu: install install-latest
-	@mkdir -p $(REPORTS)
 	@PT_HPU_PLACE_ON_CPU=none $(MAKE) --no-print-directory --keep-going --jobs=$(JOBS) --output-sync=target \
 		doctor test-latest test-transformers test-gaudi test-eager compare
 
 doctor: install
+	@mkdir -p $(REPORTS)
 	.venv/bin/optimum-gen-hpu doctor --device $(DEVICE) --execution_mode lazy --json > $(REPORTS)/doctor-lazy.json
 	.venv/bin/optimum-gen-hpu doctor --device $(DEVICE) --execution_mode eager --json > $(REPORTS)/doctor-eager.json
 

@@ -1,6 +1,7 @@
 """Assembles the `habana_frameworks` package from the emulator's parts."""
 
 import enum
+import os
 import sys
 import threading
 from importlib.machinery import ModuleSpec
@@ -31,6 +32,12 @@ def _pick(module: ModuleType, names: str) -> dict[str, Any]:
 def _no_effect(names: str) -> dict[str, Any]:
     """Switches for the card and its graph compiler, which have nothing to act on here."""
     return dict.fromkeys(names.split(), lambda *args, **kwargs: None)
+
+
+def _ranks() -> tuple[int, ...]:
+    """The launcher's world size, rank and local rank. The collectives themselves need gloo here."""
+    defaults = {"WORLD_SIZE": 1, "RANK": -1, "LOCAL_RANK": -1}
+    return tuple(int(os.environ.get(name, default)) for name, default in defaults.items())
 
 
 _GRAPHS = _pick(graphs, "HPUGraph graph") | _pick(wrappers, "wrap_in_hpu_graph wrap_in_hpu_graph_func")
@@ -71,6 +78,7 @@ _HPU = {
     "device_count": lambda: 1,
     "current_device": lambda: 0,
     "get_device_name": lambda device=None: "GAUDI2 (emulated on the CPU)",
+    "get_device_properties": lambda device=None: "(emulated on the CPU)",
     "is_autocast_hpu_enabled": lambda: torch.is_autocast_enabled("cpu"),
     "get_autocast_hpu_dtype": lambda: torch.get_autocast_dtype("cpu"),
 }
@@ -86,6 +94,8 @@ _MODULES: dict[str, dict[str, Any]] = {
     ".torch.hpu.memory": _MEMORY,
     ".torch.hpu.random": _RANDOM,
     ".torch.hpu.metrics": _METRICS,
+    ".torch.distributed": {},
+    ".torch.distributed.hccl": {"initialize_distributed_hpu": _ranks},
     ".torch.hpex": {},
     ".torch.hpex.kernels": _pick(
         kernels,

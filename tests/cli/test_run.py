@@ -156,6 +156,12 @@ def test_the_report_counts_tokens_captures_and_syncs(run):
     assert float(milliseconds) == pytest.approx(results["avg_e2e_latency"] * 1000, abs=0.001)
 
 
+def test_lookup_and_the_latency_breakdown_change_no_text(run):
+    plain, drafted, timed = run(), run("--lookup_tokens", 3), run("--enable_latency_breakdown")
+    assert plain.results["output"] == drafted.results["output"] == timed.results["output"]
+    assert len(timed.results["latency_breakdown"]["sampleTime"]) == 8 and "Average sampleTime" in timed.out
+
+
 @pytest.mark.emulator
 def test_an_emulated_run_says_so(run):
     outcome = run()

@@ -12,7 +12,8 @@ from typing import Any, NoReturn
 from optimum_gen_hpu.cli.batch.source import Line
 from optimum_gen_hpu.params import SamplingParams
 
-SETTINGS = [field.name for field in dataclasses.fields(SamplingParams) if field.name != "logits_processors"]
+_LIBRARY_ONLY = ("logits_processors", "enable_latency_breakdown")
+SETTINGS = [field.name for field in dataclasses.fields(SamplingParams) if field.name not in _LIBRARY_ONLY]
 _KEYS = ["id", "prompt", "messages", *SETTINGS]
 _OTHER_NAMES = {"max_new_tokens": "max_tokens", "custom_id": "id", "text": "prompt", "input": "prompt"}
 

@@ -114,6 +114,8 @@ def _add_stopping(parser: argparse.ArgumentParser) -> None:
 def _add_speed(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("speed", "Each switch with a --no- form is on by default.").add_argument
     add("--use_hpu_graphs", action=_PAIR, help="capture the decode step and replay it (off in eager mode)")
+    add("--lookup_tokens", type=values.count, metavar="K", help="verify K prompt-lookup drafts per step")
+    add("--enable_latency_breakdown", action="store_true", help="time the sampler's stages; slows the run")
     add("--limit_hpu_graphs", action=_PAIR, default=True, help="keep prefill out of the graphs")
     add("--sample_in_graph", action=_PAIR, default=True, help="capture sampling and stopping too")
     add("--trim_logits", action=_PAIR, default=True, help="run the LM head on one position per row")

@@ -6,13 +6,13 @@ from typing import Any
 
 from optimum_gen_hpu.cli.errors import UsageError
 from optimum_gen_hpu.cli.loading import Loaded, load, load_plain, naming
-from optimum_gen_hpu.cli.run.parallel import check_plan, keeping_streams, repair_tied_head
+from optimum_gen_hpu.cli.run.parallel import check_plan, keeping_streams
 
 
 def load_main(args: argparse.Namespace) -> Loaded:
     if args.parallel_strategy == "tp":
         with keeping_streams():
-            return load(args, check_plan, adapt=repair_tied_head, sharded=True)
+            return load(args, check_plan, sharded=True)
     return load(args, adapt=functools.partial(_with_adapter, args) if args.peft_model else None)
 
 

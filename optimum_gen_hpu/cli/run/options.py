@@ -21,6 +21,7 @@ _ALWAYS = (
 )
 _WHEN_ON = (
     "clear_hpu_graphs_cache",
+    "enable_latency_breakdown",
     "attn_softmax_bf16",
     "use_flash_attention",
     "flash_attention_recompute",
@@ -52,6 +53,8 @@ def generate_options(args: argparse.Namespace, loaded: Loaded) -> dict[str, Any]
         options["top_k"] = args.top_k or 0
     if args.penalty_alpha:
         options["penalty_alpha"] = args.penalty_alpha
+    if args.lookup_tokens:
+        options["prompt_lookup_num_tokens"] = args.lookup_tokens
     if args.logit_bias:
         options["logit_bias"] = dict(args.logit_bias)
     if args.bad_words:

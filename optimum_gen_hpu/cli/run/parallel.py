@@ -10,7 +10,6 @@ from contextlib import contextmanager, redirect_stdout
 from typing import Any
 
 from optimum_gen_hpu.cli.errors import UsageError
-from optimum_gen_hpu.cli.loading import has_transformers_4
 
 _TP = "--parallel_strategy tp"
 
@@ -42,16 +41,6 @@ def check_plan(config: Any, tokenizer: Any) -> None:
     for name in ("num_attention_heads", "num_key_value_heads"):
         if (heads := getattr(text, name, None)) and heads % processes:
             raise UsageError(f"{_TP}: {processes} processes cannot share the model's {name} of {heads}")
-
-
-def repair_tied_head(model: Any) -> Any:
-    """transformers 4 hooks the LM head as a shard even when tying leaves it whole, and then fails in it."""
-    head, embeddings = model.get_output_embeddings(), model.get_input_embeddings()
-    is_whole = head.weight is embeddings.weight and not getattr(embeddings, "_hf_tp_plan", None)
-    if has_transformers_4() and is_whole:
-        head._forward_pre_hooks.clear()
-        head._forward_hooks.clear()
-    return model
 
 
 @contextmanager

@@ -37,6 +37,7 @@ def write_results(folder: str, result: Result, loaded: Loaded) -> None:
         "output": [[text] for call in calls for text in call.texts],
         "new_tokens": [count for call in calls for count in call.stats.new_tokens],
         "finish_reasons": [reason for call in calls for reason in call.stats.finish_reasons],
+        "latency_breakdown": calls[-1].stats.latency_breakdown,
         "delegated": calls[-1].stats.delegated,
         "model_classes": loaded.classes,
         "device": loaded.runtime.device_name,
@@ -124,6 +125,9 @@ def _added_rows(result: Result, loaded: Loaded) -> dict[str, object]:
         "Graph replays in timed calls": figures["graph_replays"],
         "Blocking syncs in timed calls": figures["blocking_syncs"],
     }
+    for stage, seconds in (result.timed_calls[-1].stats.latency_breakdown or {}).items():
+        if seconds:
+            rows[f"Average {stage}"] = f"{fmean(seconds) * 1000:.3f} ms"
     if reason := result.timed_calls[-1].stats.delegated:
         rows["Run by the parent class's loop"] = reason
     emulated = "yes: times and memory are this CPU's, not a Gaudi's" if loaded.runtime.emulated else "no"
