@@ -62,6 +62,7 @@ def execute(args: argparse.Namespace) -> None:
     with _bind(args.host, args.port) as listener:
         service = _start(args, api_key)
         _stop_on_signals(service, args.drain_timeout)
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # for a quick restart
         listener.listen()
         _announce(listener, args, api_key)
         service.run(listener)
@@ -85,6 +86,8 @@ def _bind(host: str, port: int) -> socket.socket:
         listener = socket.socket(family, kind, protocol)
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         listener.bind(address)
+        # Until we listen, the option would let a second server bind this port too.
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 0)
     except OSError as error:
         if listener is not None:
             listener.close()

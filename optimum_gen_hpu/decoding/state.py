@@ -124,9 +124,10 @@ class State:
             "stop_ids": ((variant.stop_ids,), np.int64),
         }
         if variant.needs_history:
-            layout["history"] = (self._capacity + 1,), np.int64
+            # The last token has no cache column, and an idle row writes just past it.
+            layout["history"] = (self._capacity + 2,), np.int64
         if variant.sample:
-            layout["uniforms"] = (self._capacity + 1, 2), np.float32
+            layout["uniforms"] = (self._capacity + 2, 2), np.float32
         if variant.rule_count:
             layout["rules"] = (variant.rule_count, HEADER + variant.rule_width), np.int64
             layout["biases"] = (variant.rule_count,), np.float32

@@ -30,7 +30,8 @@ class Loop:
         self._job, self._adapter, self._stats, self._wrapper_kwargs = job, adapter, stats, wrapper_kwargs
         self._buckets = Buckets(job.options.bucket_size, adapter.max_length)
         self._rows = self._buckets.rows(len(job.rows))
-        self._columns = self._buckets.length(job.longest_prompt + job.max_new_tokens + job.drafts)
+        fed = job.longest_prompt + job.max_new_tokens - 1  # the last token needs no column
+        self._columns = self._buckets.length(fed + job.drafts)
         hooks = job.outside.hooks(timed=job.options.enable_latency_breakdown)
         self._plan = Plan(job.variant(), job.options.model, job.options.sample_in_graph, hooks, stats)
         self._decoder: Decoder = session.decoder(runtime, adapter, self._rows, self._columns, self._source())

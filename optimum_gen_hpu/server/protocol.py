@@ -71,7 +71,7 @@ class Message(_Object):
     role: Literal["system", "developer", "user", "assistant"]
     content: str
     # A template may print the name, so it must not be able to spell a control token.
-    name: str | None = Field(None, pattern=r"^[\w .@-]{1,64}$")
+    name: str | None = Field(None, pattern=r"^[\w .@'-]{0,64}$")
 
     @field_validator("content", mode="before")
     @classmethod

@@ -114,7 +114,8 @@ class TextReply(Reply):
         """Where the token starts, in characters from the start of the prompt's text."""
         prompt = self._body.prompts()[index // self._body.n]
         offset = self._offsets.get(index, len(prompt) if isinstance(prompt, str) else 0)
-        first_bytes = sum(byte & 0xC0 != 0x80 for byte in self._vocabulary.bytes_of(token))
+        shown = b"" if token in self._vocabulary.special else self._vocabulary.bytes_of(token)
+        first_bytes = sum(byte & 0xC0 != 0x80 for byte in shown)
         self._offsets[index] = offset + first_bytes
         return offset
 

@@ -15,6 +15,7 @@ class Vocabulary:
     def __init__(self, tokenizer: Any) -> None:
         self._pieces = {token: piece for piece, token in tokenizer.get_vocab().items()}
         self._added = set(tokenizer.added_tokens_decoder)
+        self.special = {i for i, token in tokenizer.added_tokens_decoder.items() if token.special}
         self._byte_level = _is_byte_level(tokenizer)
 
     def bytes_of(self, token: int) -> bytes:

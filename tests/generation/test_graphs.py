@@ -127,6 +127,13 @@ def test_many_sizes_share_a_cache_and_a_graph_per_batch_bucket(tiny):
     assert (model.generation_stats.graphs_held, len(sizes)) == (4, 1)
 
 
+def test_the_last_token_takes_no_cache_column(tiny, stock):
+    model, prompts = tiny(), random_prompts(250, 253)
+    options = {"max_new_tokens": 4, "repetition_penalty": 1.5}
+    assert generate(model, prompts, **options) == stock.solo(model, prompts, **options)
+    assert model.generation_stats.cache_bytes == 8 * 256 * 2 * 2 * 16 * 4
+
+
 def test_a_larger_call_does_not_undo_an_earlier_warm_up(tiny):
     model, captures = tiny(), []
     for rows in (1, 12, 1, 12):

@@ -55,7 +55,9 @@ def _served(loads: Loads) -> Scenario:
         Entry("ours, served", SERVED, "served", load),
         Entry("ours, engine", OURS, "engine", load, "rival"),
     ]
-    return Scenario(f"served over loopback, {requests} mixed requests at once", "tokens/s", entries)
+    return Scenario(
+        f"served over loopback, {requests} mixed requests at once", "tokens/s", entries, Target("ratio", 0.9)
+    )
 
 
 def _prefix(loads: Loads) -> Scenario:

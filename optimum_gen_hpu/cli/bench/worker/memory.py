@@ -13,7 +13,7 @@ from optimum_gen_hpu.runtime.bridge import hpu
 
 
 def prefill_memory(contender: Contender, prompts: Ids, lengths: list[int]) -> Run:
-    """Each side allocates its KV cache during the call, and has that cache's size taken off."""
+    """Each side allocates its KV cache during the call, and the size that the job needs is taken off."""
     network, ours = contender.network, contender.name == OURS
 
     def run() -> Sample:
@@ -23,7 +23,7 @@ def prefill_memory(contender: Contender, prompts: Ids, lengths: list[int]) -> Ru
         measure = _peak_on_cpu if contender.runtime.emulated else _peak_on_card
         peak = measure(lambda: network.generate(**settings).tolist())
         tokens = len(prompts) * (len(prompts[0]) + lengths[0])
-        cache = network.generation_stats.cache_bytes if ours else tokens * _bytes_per_token(contender)
+        cache = tokens * _bytes_per_token(contender)
         return {"MiB": (peak - cache) / 2**20, "peak MiB": peak / 2**20, "cache MiB": cache / 2**20}
 
     return run
