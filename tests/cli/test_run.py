@@ -303,6 +303,17 @@ def test_prompt_tuning_is_refused_on_gaudi_classes(command, base_flags, tiny_lla
     assert "needs --model_classes transformers" in outcome.err
 
 
+@pytest.mark.classes("transformers")
+@pytest.mark.parametrize("flags", ["--assistant_model {model}", "--lookup_tokens 2", "--input_embeds"])
+def test_prompt_tuning_refuses_drafts_and_embeddings(command, base_flags, tiny_llama, tmp_path, flags):
+    base = transformers.AutoModelForCausalLM.from_pretrained(tiny_llama, attn_implementation="eager")
+    peft.get_peft_model(base, PROMPT_TUNING).save_pretrained(tmp_path)
+    words = [word.format(model=tiny_llama) for word in flags.split()]
+    outcome = command("run", *base_flags, "--peft_model", tmp_path, *words)
+    assert outcome.status == 2
+    assert f"does not work with {words[0]}" in outcome.err
+
+
 def test_an_assistant_leaves_the_greedy_text(run, tiny_llama):
     outcome = run("--assistant_model", tiny_llama, "--stream")
     assert outcome.texts == run().texts
@@ -317,6 +328,10 @@ def test_prompt_lengths_cycle_and_are_all_warmed_up(run):
     assert re.findall(r"Generating for shape, (\d+)", outcome.out) == ["2", "40", "2", "40"]
     assert [text.split()[:40] for text in outcome.texts] == [["w1", "w2"] + ["w3"] * 38, ["w4"] * 40]
     assert outcome.results["graph_captures"] == 0
+
+
+def test_lengths_that_are_never_timed_draw_a_warning(run):
+    assert "first 1 of 2 lengths" in run("--simulate_dyn_prompt", 2, 4).err
 
 
 @pytest.mark.parametrize("flags", [("--max_new_tokens", 2), ("--profile_whole_sequences",)])
@@ -337,6 +352,16 @@ def test_a_dataset_runs_in_batches_and_counts_a_short_one_as_short(run, tmp_path
     assert re.search(r"tokens/second\nTotal runtime for dataset: \d+\.\d+\n", outcome.out)
     assert outcome.results["generated_tokens"] == 3 * 8
     assert outcome.results["throughput"] == pytest.approx(outcome.results["generated_throughput"])
+
+
+def test_a_long_prompt_in_a_dataset_is_refused_before_the_first_call(command, run, base_flags, tmp_path):
+    (tmp_path / "prompts.txt").write_text("\n".join("w1 " * words for words in (2, 120, 121)))
+    flags = ("--prompt", "--dataset_name", tmp_path / "prompts.txt")
+    outcome = command("run", *base_flags, *flags)
+    assert (outcome.status, outcome.out) == (2, "")
+    assert "prompt 3 has 121 tokens" in outcome.err
+    assert len(run(*flags, "--max_input_tokens", 120).texts) == 3
+    assert len(run(*flags, "--dataset_max_samples", 2).texts) == 2
 
 
 def launch(processes, *flags):
@@ -382,6 +407,7 @@ def test_the_token_is_never_shown(run):
         ("--model_name_or_path {empty}", "cannot load"),
         ("--peft_model {empty}", "cannot load"),
         ("--assistant_model {empty}", "cannot load"),
+        ("--assistant_model {t5}", "must both be decoder-only"),
     ],
 )
 def test_a_mistake_found_after_loading_is_one_line(command, base_flags, tiny_t5, tmp_path, flags, cause):

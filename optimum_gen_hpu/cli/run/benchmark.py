@@ -12,7 +12,7 @@ from optimum_gen_hpu.cli.run.clocks import StepClock, TokenClock, latencies
 from optimum_gen_hpu.cli.run.models import is_prompt_tuned
 from optimum_gen_hpu.cli.run.options import generate_options, leaves_the_step
 from optimum_gen_hpu.cli.run.profiling import Steps, tracing
-from optimum_gen_hpu.cli.run.prompts import check_prompts, embed, encode, resize
+from optimum_gen_hpu.cli.run.prompts import check_prompts, check_room, embed, encode, resize
 from optimum_gen_hpu.cli.run.workload import Batch, Workload
 
 logger = logging.getLogger(__name__)
@@ -44,6 +44,8 @@ class Benchmark:
     def __init__(self, args: argparse.Namespace, loaded: Loaded, assistant: Any, workload: Workload) -> None:
         self._args, self._loaded, self._workload = args, loaded, workload
         check_prompts(args, loaded.tokenizer, workload.prompts())
+        if args.dataset_name:
+            check_room(args, loaded, workload.prompts())
         self._options = generate_options(args, loaded)
         if args.stop_strings:
             self._options["tokenizer"] = loaded.tokenizer

@@ -19,6 +19,7 @@ _EXCLUSIVE = (
     ("simulate_dyn_prompt", "use_chat_template"),  # resizing would spoil the assistant's cue
     ("assistant_model", "input_embeds"),  # the draft model has embeddings of its own
     ("assistant_model", "penalty_alpha"),
+    ("assistant_model", "stop_strings"),  # transformers gives the draft model the strings but no tokenizer
 )
 _DEPENDENT = {
     "dataset_name": ("column_name", "dataset_max_samples", "run_partial_dataset"),
@@ -40,12 +41,18 @@ def check_arguments(args: argparse.Namespace) -> None:
         raise UsageError("--min_new_tokens cannot exceed --max_new_tokens")
     if args.stream and max(args.batch_size, args.num_return_sequences, args.num_beams) > 1:
         raise UsageError("--stream needs --batch_size, --num_return_sequences and --num_beams to be 1")
-    if args.profiling_steps and leaves_the_step(args) and not args.profile_whole_sequences:
-        raise UsageError(
-            "--profiling_steps needs --profile_whole_sequences with --num_beams, --penalty_alpha, "
-            "--assistant_model or --no-use_kv_cache"
-        )
+    if leaves_the_step(args):
+        _check_parents_loop(args)
     _warn_of_unused(args)
+
+
+def _check_parents_loop(args: argparse.Namespace) -> None:
+    causes = "--num_beams, --penalty_alpha, --assistant_model or --no-use_kv_cache"
+    if args.profiling_steps and not args.profile_whole_sequences:
+        raise UsageError(f"--profiling_steps needs --profile_whole_sequences with {causes}")
+    for name in ("lookup_tokens", "enable_latency_breakdown"):
+        if getattr(args, name):
+            raise UsageError(f"--{name} cannot be combined with {causes}")
 
 
 def _check_search(args: argparse.Namespace) -> None:
@@ -92,6 +99,12 @@ def _warn_of_unused(args: argparse.Namespace) -> None:
         names = ["temperature", "top_p", "min_p"] + ([] if args.penalty_alpha else ["top_k"])
         if unused := [f"--{name}" for name in names if getattr(args, name) is not None]:
             logger.warning("Unused without --do_sample: %s", ", ".join(unused))
+    if len(lengths := args.simulate_dyn_prompt or ()) > args.n_iterations:
+        logger.warning(
+            "Only the first %d of %d lengths will be timed: raise --n_iterations",
+            args.n_iterations,
+            len(lengths),
+        )
     if len(args.prompt or ()) > args.batch_size:
         logger.warning(
             "Only the first %d of %d prompts will run: raise --batch_size", args.batch_size, len(args.prompt)

@@ -22,6 +22,9 @@ def load_assistant(args: argparse.Namespace, loaded: Loaded) -> Any:
     # --model_revision names a commit of the main model.
     source = {"model_name_or_path": args.assistant_model, "model_revision": "main"}
     assistant = load_plain(argparse.Namespace(**vars(args) | source), loaded.classes)
+    # transformers may run a mixed pair, and the text is then not the main model's.
+    if assistant.config.is_encoder_decoder != loaded.model.config.is_encoder_decoder:
+        raise UsageError("--assistant_model and the model must both be decoder-only or both encoder-decoder")
     ours, theirs = (model.config.get_text_config().vocab_size for model in (loaded.model, assistant))
     if ours != theirs:
         raise UsageError(f"--assistant_model needs the model's vocabulary of {ours} tokens, but has {theirs}")
@@ -49,4 +52,8 @@ def _with_adapter(args: argparse.Namespace, model: Any) -> Any:
     # Prompt learning adds inputs, not weights, and PEFT feeds them in a way that only stock classes expect.
     if is_gaudi_class(model):
         raise UsageError("--peft_model: an adapter that cannot be merged needs --model_classes transformers")
+    # PEFT feeds one new token per step, from ids, so it loses drafts and cannot take embeddings.
+    for name in ("assistant_model", "lookup_tokens", "input_embeds"):
+        if getattr(args, name):
+            raise UsageError(f"--peft_model: an adapter that cannot be merged does not work with --{name}")
     return tuned

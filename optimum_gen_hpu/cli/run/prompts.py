@@ -41,6 +41,25 @@ def check_prompts(args: argparse.Namespace, tokenizer: Any, prompts: list[str]) 
     logger.warning("Prompts of up to %d tokens are cut to their first %d", longest, args.max_input_tokens)
 
 
+def check_room(args: argparse.Namespace, loaded: Loaded, prompts: list[str]) -> None:
+    """`generate` would refuse a long prompt only on reaching it, and the batches before it would be lost."""
+    from optimum_gen_hpu.models.positions import position_limit
+
+    config = loaded.model.config
+    limit = position_limit(config)
+    if limit is None:
+        return
+    room = limit - (0 if config.is_encoder_decoder else args.max_new_tokens)
+    if 0 < args.max_input_tokens <= room:
+        return
+    for number, ids in enumerate(_tokenize(args, loaded.tokenizer, prompts)["input_ids"], 1):
+        if len(ids) > room:
+            raise UsageError(
+                f"--dataset_name: prompt {number} has {len(ids)} tokens, and the model's {limit} positions "
+                f"leave room for {max(room, 0)}: lower --max_new_tokens or set --max_input_tokens"
+            )
+
+
 def encode(args: argparse.Namespace, tokenizer: Any, prompts: list[str]) -> dict[str, Any]:
     padding: dict[str, Any] = {"padding": True}
     if args.max_input_tokens > 0:
