@@ -78,8 +78,10 @@ class Sampler:
         settings = self._settings
         seen = count_tokens(self._history, 0, self._length, scores)
         generated = count_tokens(self._history, self._progress.prompt_length, self._length, scores)
-        scores = penalize_repetition(scores, seen, settings.repetition_penalty)
-        return penalize_counts(scores, generated, settings.frequency_penalty, settings.presence_penalty)
+        # Only the history's tokens are worked on. One that is there twice is written twice, with one value.
+        some = penalize_repetition(scores.gather(1, self._history), seen, settings.repetition_penalty)
+        some = penalize_counts(some, generated, settings.frequency_penalty, settings.presence_penalty)
+        return scores.scatter(1, self._history, some)
 
     def _block_ngrams(self, scores: Tensor) -> Tensor:
         largest, size = self._variant.ngram_size, self._progress.ngram_size

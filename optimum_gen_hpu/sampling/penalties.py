@@ -5,10 +5,13 @@ from torch import Tensor
 
 
 def count_tokens(history: Tensor, start: Tensor | int, end: Tensor, like: Tensor) -> Tensor:
-    """[B, V] counts over the columns start <= column < end, in float32: Gaudi scatter-adds only floats."""
+    """[B, L]: how often each column's token occurs in the columns start <= column < end.
+
+    `like` is [B, V] float32: Gaudi scatter-adds only floats.
+    """
     columns = torch.arange(history.shape[1], device=history.device)
     counted = (columns >= start) & (columns < end)
-    return torch.zeros_like(like).scatter_add(1, history, counted.float())
+    return torch.zeros_like(like).scatter_add_(1, history, counted.float()).gather(1, history)
 
 
 def penalize_repetition(scores: Tensor, counts: Tensor, penalty: Tensor) -> Tensor:

@@ -1,8 +1,8 @@
 """Temperature, top-k, top-p and min-p with per-row values, and without a sort.
 
 Top-k and top-p both keep a token when the weight of the strictly better tokens is below a budget; the
-weight is 1 for top-k and the probability for top-p. The boundary is found by zooming a histogram in on
-it, so the cost does not depend on k or p and one graph serves all values.
+weight is 1 for top-k and the probability for top-p. A radix search finds the lowest score that is kept,
+so the cost does not depend on k or p and one graph serves all values.
 """
 
 import math
@@ -10,32 +10,45 @@ import math
 import torch
 from torch import Tensor
 
-_BINS = 4096
-_ROUNDS = 3
-_DEPTH = 256.0  # how far below the best score the search reaches; exp(-104) is already 0 in float32
-_MARGIN = 2  # bins searched again on each side of the boundary, since its edges are rounded
+_BASE = 4096
+# The first digit counts sixteenths of a logit, so the search reaches 256 below the best score: exp(-104) is
+# already 0 in float32. The sign makes worse tokens larger, and powers of two keep the digits exact.
+_SCALE = -16.0
 
 
-def keep_best(scores: Tensor, weights: Tensor, budget: Tensor) -> Tensor:
-    """[B, V] mask of the tokens whose betters weigh less than `budget`. Ties stay together."""
-    best = top = scores.amax(1, keepdim=True)
-    width = _DEPTH / _BINS
-    for _ in range(_ROUNDS):
-        # Bin 0 holds all above the window and the last bin all below it.
-        bins = ((top - scores) * (1 / width)).nan_to_num(0.0).clamp(-1, _BINS).floor().long() + 1
-        histogram = weights.new_zeros(scores.shape[0], _BINS + 2).scatter_add(1, bins, weights)
-        boundary = (histogram.cumsum(1) < budget).float().sum(1, keepdim=True).clamp(max=_BINS)
-        top = top - (boundary - 1 - _MARGIN) * width
-        width *= (2 * _MARGIN + 1) / _BINS
-    return (bins <= boundary.long()) | (scores == best)
+class _Ranking:
+    """[B, V] scores as three fixed-point digits each."""
+
+    def __init__(self, scores: Tensor) -> None:
+        ranks = (scores * _SCALE).nan_to_num()
+        whole = ranks.floor()
+        self._origin = whole.amin(1, keepdim=True)
+        fraction = (ranks - whole) * _BASE
+        digits = (whole - self._origin).clamp(max=_BASE), fraction, fraction.frac() * _BASE
+        self._digits = [digit.long() for digit in digits]
+
+    def lowest_kept(self, weights: Tensor, budget: Tensor) -> Tensor:
+        """[B, 1] cut-off for the tokens whose betters weigh less than `budget`. Ties stay together."""
+        found: list[Tensor] = []
+        for level, digits in enumerate(self._digits):
+            if level:
+                weights = torch.where(self._digits[level - 1] == found[-1].long(), weights, 0.0)
+            # The extra bin takes what lies out of reach, or was rounded up to a whole unit.
+            totals = weights.new_zeros(len(weights), _BASE + 1).scatter_add(1, digits, weights).cumsum(1)
+            within = (totals[:, : _BASE - 1] < budget).float()
+            found.append(within.sum(1, keepdim=True))
+            budget = budget - (totals[:, : _BASE - 1] * within).amax(1, keepdim=True)
+        fraction = (found[1] * _BASE + found[2] + 1) / _BASE**2
+        return (self._origin + found[0] + fraction) / _SCALE
 
 
 def truncate(scores: Tensor, temperature: Tensor, top_k: Tensor, top_p: Tensor, min_p: Tensor) -> Tensor:
     """Scale, then filter in transformers' order. Neutral values: 1, 0, 1 and 0."""
     # Scaling keeps the order, and unscaled scores lie closer together.
-    outside_k = (top_k > 0) & ~keep_best(scores, torch.ones_like(scores), top_k.float())
-    best = scores.amax(1, keepdim=True)
-    weights = ((scores - best) / temperature).exp().masked_fill(outside_k, 0.0)
-    scores = scores / temperature
-    outside_p = (top_p < 1) & ~keep_best(scores, weights, top_p * weights.sum(1, keepdim=True))
-    return scores.masked_fill(outside_k | outside_p | (weights < min_p), -math.inf)
+    ranking, best = _Ranking(scores), scores.amax(1, keepdim=True)
+    by_k = torch.where(top_k > 0, ranking.lowest_kept(torch.ones_like(scores), top_k.float()), -math.inf)
+    in_top_k = torch.where(scores < by_k.minimum(best), -math.inf, (scores - best) / temperature)
+    by_p = torch.where(top_p < 1, ranking.lowest_kept(in_top_k.softmax(1), top_p), -math.inf)
+    by_min_p = torch.where(min_p > 0, best + temperature * min_p.log(), -math.inf)
+    lowest = by_k.maximum(by_p).maximum(by_min_p).minimum(best)
+    return torch.where(scores < lowest, -math.inf, scores / temperature)

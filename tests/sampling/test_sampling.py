@@ -44,6 +44,25 @@ def test_top_p_keeps_the_nucleus_and_its_ties(top_p, temperature, spread, offset
         assert probabilities[row > worst].sum() < top_p + 1e-5 < probabilities[row_kept].sum() + 2e-5
 
 
+@pytest.mark.parametrize("score", [-97.3, -1.0, -0.3, 0.7, 16.0, 3e7])
+def test_top_k_tells_neighbouring_floats_apart(score, device):
+    ladder = (torch.tensor(score).view(torch.int32) + torch.arange(-2, 3, dtype=torch.int32)).view(
+        torch.float32
+    )
+    for top_k in range(1, 5):
+        kept = ours(ladder[None], device, 1.0, top_k, 1.0, 0.0)
+        assert torch.equal(kept, hf.TopKLogitsWarper(top_k)(None, ladder[None]))
+
+
+@pytest.mark.parametrize("best", [-1e-12, 0.0, 1e-12, 3e38, -3e38, math.inf])
+@pytest.mark.parametrize(("top_k", "top_p", "min_p"), [(1, 1.0, 0.0), (0, 0.0, 0.0), (0, 1.0, 1.0)])
+def test_extreme_scores_keep_the_best_token(best, top_k, top_p, min_p, device):
+    scores = torch.tensor([[-math.inf, best, torch.finfo().min, best - 5 if abs(best) < 1 else -math.inf]])
+    assert ours(scores, device, 1.0, top_k, top_p, min_p).tolist() == [
+        [-math.inf, scores[0, 1].item(), -math.inf, -math.inf]
+    ]
+
+
 def test_all_filters_together_equal_transformers(device):
     scores = randn(64, 1000) * 3
     warpers = [hf.TemperatureLogitsWarper(0.8), hf.TopKLogitsWarper(40), hf.TopPLogitsWarper(0.93)]
