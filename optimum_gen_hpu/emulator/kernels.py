@@ -116,7 +116,7 @@ def _rotate(
     dtype = torch.float32 if torch.float32 in (p.dtype, cos.dtype, sin.dtype) else p.dtype
     p, cos, sin = p.to(dtype), cos.to(dtype), sin.to(dtype)
     if position_ids is not None:
-        cos, sin = (table.reshape(-1, table.shape[-1])[position_ids].unsqueeze(1) for table in (cos, sin))
+        cos, sin = (F.embedding(position_ids, t.reshape(-1, t.shape[-1])).unsqueeze(1) for t in (cos, sin))
     if mode is RotaryPosEmbeddingMode.PAIRWISE:
         return p * cos + torch.stack((-p[..., 1::2], p[..., ::2]), dim=-1).flatten(-2) * sin
     first, second = p.chunk(2, dim=-1)

@@ -135,7 +135,7 @@ def overwritten(q, k, v, mask):
         (broadcast, 1, 1, 0),
         (fused, 1, 1, 0),
         (fused, 1, 6, 2),
-        (fused, 4, 1, 2),
+        (fused, 4, 1, 0),
         (causal, 1, 1, 2),
         (overwritten, 1, 1, 1),
     ],

@@ -85,6 +85,27 @@ def test_a_change_to_a_16_bit_weight_is_seen(graphed, narrow, packed, change, ro
     check()
 
 
+@pytest.mark.parametrize("rows", [1, 4])
+@pytest.mark.parametrize("changed", [0, 1])
+def test_products_of_the_same_rows_share_a_copy_that_follows_each_weight(
+    graphed, narrow, packed, changed, rows
+):
+    pair = narrow.weight, narrow.weight.repeat(2, 1).flip(0)
+    check = graphed(lambda x: [torch.nn.functional.linear(x, weight) for weight in pair], rows)
+    assert (packed(), len(weights._weights)) == (1.5, 1)
+    pair[changed].data[3, 4] = 0.1  # which 16 bits cannot hold
+    check()
+    assert packed() == (3 if rows > 1 else 0)
+
+
+def test_rows_written_between_two_products_keep_them_apart(graphed, layer):
+    def body(x):
+        x = x.clone()
+        return x @ layer.weight, x.add_(1) @ layer.weight
+
+    graphed(body)()
+
+
 def test_a_16_bit_copy_is_exact(narrow):
     rows = torch.eye(WIDTH) * 1.2345678
     assert half.pack(narrow.weight)(rows).equal(rows @ narrow.weight.t())

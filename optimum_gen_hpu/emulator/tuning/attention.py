@@ -5,6 +5,7 @@ a group as extra rows gives the same products from the original.
 """
 
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -74,26 +75,38 @@ def _grouped_product(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
 
 def _share_in_attention(op: Op, keys: _Repeat, values: _Repeat) -> Op:
     batch, heads, group, length, width = keys.layout.size
-    query, mask = layout_of(op.args[0]), layout_of(op.kwargs.get("attn_mask"))
-    # With one query per head and one mask for all heads, the mask broadcasts over the stacked rows.
+    mask = layout_of(op.kwargs.get("attn_mask"))
     fits = (
-        query is not None
-        and query.size == (batch, heads * group, 1, width)
-        and (mask is None or len(mask.size) == 2 or mask.size[1] == 1)
+        (mask is None or len(mask.size) == 2 or mask.size[1] == 1)  # one mask for all heads
         and not any(op.args[3:])  # dropout and is_causal
         and keys.layout.size == values.layout.size
         and keys.layout.stride[-1] == values.layout.stride[-1] == 1
         and all(ref.layout.is_whole((batch, heads * group, length, width)) for ref in op.args[1:3])
-        and op.has_contiguous_result()
     )
     if not fits:
         return op
-    return replace(op, args=[op.args[0], _original(keys), _original(values)], kernel=_grouped_attention)
+    kernel = partial(_grouped_attention, [buffer.layout for buffer in op.results if buffer])
+    return replace(op, args=[op.args[0], _original(keys), _original(values)], kernel=kernel)
 
 
 def _grouped_attention(
-    query: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, **options: Any
-) -> tuple[torch.Tensor, torch.Tensor]:
+    layouts: list[Layout],
+    query: torch.Tensor,
+    keys: torch.Tensor,
+    values: torch.Tensor,
+    attn_mask: torch.Tensor | None = None,
+    scale: float | None = None,
+) -> list[torch.Tensor]:
     batch, heads, _, width = keys.shape
-    output, logsumexp = _ATTENTION(query.reshape(batch, heads, -1, width), keys, values, **options)
-    return output.contiguous().view(query.shape), logsumexp.contiguous().view(batch, -1, 1)
+    if attn_mask is not None and attn_mask.shape[-2] > 1:
+        attn_mask = torch.cat([attn_mask] * (query.shape[1] // heads), dim=-2)
+    stacked = query.reshape(batch, heads, -1, width)
+    results = _ATTENTION(stacked, keys, values, attn_mask=attn_mask, scale=scale)
+    return [_laid_out(result, layout) for result, layout in zip(results, layouts, strict=True)]
+
+
+def _laid_out(values: torch.Tensor, layout: Layout) -> torch.Tensor:
+    values = values.contiguous().view(layout.size)
+    if values.stride() == layout.stride:
+        return values
+    return values.new_empty_strided(layout.size, layout.stride).copy_(values)

@@ -1,13 +1,15 @@
 """Faster kernels for products with a large float32 weight."""
 
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
-from functools import partial
 
 import torch
 
-from ..ir import Op, Program, layout_of
+from ..ir import Op, Program, Ref, layout_of
 from . import onednn, split
-from .effects import FOREIGN, memory_of, written_by
+from .effects import FOREIGN, Versions, memory_of, written_by
+from .kernel import Kernel
+from .watch import can_watch
 from .weights import Weight
 
 aten = torch.ops.aten
@@ -16,12 +18,27 @@ MIN_ELEMENTS = 2**16
 
 
 def choose_kernels(program: Program) -> Program:
+    """Products of the same rows, such as queries, keys and values, become one op where the first stood."""
     # Foreign memory is always read in place, so writes to it need no care.
-    written = written_by(program) - {FOREIGN}
-    ops = [
-        _choose(op) if _is_linear(op) and memory_of(op.args[-1]) not in written else op for op in program.ops
-    ]
-    return replace(program, ops=ops)
+    written, versions = written_by(program) - {FOREIGN}, Versions(program)
+
+    def qualifies(op: Op) -> bool:
+        return _is_linear(op) and memory_of(op.args[-1]) not in written
+
+    groups: dict[Hashable, list[Op]] = {}
+    for index, op in enumerate(program.ops):
+        key: Hashable = index
+        if qualifies(op) and _can_join(op):
+            key = op.args[0], versions.of(op.args[0]), versions.of(op.args[1])
+        groups.setdefault(key, []).append(op)
+        versions.advance(op)
+
+    def tune(first: Op, *others: Op) -> Op:
+        if others:
+            return _join([first, *others])
+        return _choose(first) if qualifies(first) else first
+
+    return replace(program, ops=[tune(*group) for group in groups.values()])
 
 
 def _is_linear(op: Op) -> bool:
@@ -43,12 +60,35 @@ def _count_rows(operand: object) -> int:
     return layout.size[0] if layout else 0
 
 
+def _can_join(op: Op) -> bool:
+    """Joining pays only through a packed copy."""
+    plain = op.target is aten.mm.default and isinstance(op.args[0], Ref)
+    return plain and onednn.available() and can_watch(op.args[1])
+
+
 def _choose(op: Op) -> Op:
     *bias, rows, matrix = op.args
-    many_rows = _count_rows(rows) > 1
-    in_place = None if many_rows else split.in_place(matrix)
+    if not (in_place := _in_place(op)):
+        return op
     if not onednn.available():
-        return replace(op, args=[rows, *bias], kernel=in_place) if in_place else op
-    weight = Weight.shared(matrix.t(), many_rows)
-    kernel = partial(weight.multiply, in_place or onednn.in_place(matrix.t()))
-    return replace(op, args=[rows, *bias], kernel=kernel)
+        return replace(op, args=[rows, *bias], kernel=in_place)
+    weight = Weight.shared([matrix.t()], _count_rows(rows) > 1)
+    return replace(op, args=[rows, *bias], kernel=lambda *operands: (weight.packed() or in_place)(*operands))
+
+
+def _join(ops: list[Op]) -> Op:
+    parts, apart = [op.args[1].t() for op in ops], [kernel for op in ops if (kernel := _in_place(op))]
+    weight, sizes = Weight.shared(parts, _count_rows(ops[0].args[0]) > 1), [len(part) for part in parts]
+
+    def multiply(rows: torch.Tensor) -> Sequence[torch.Tensor]:
+        if packed := weight.packed():
+            return torch.split_with_sizes_copy(packed(rows), sizes, 1)  # type: ignore[func-returns-value, return-value]
+        return [kernel(rows) for kernel in apart]
+
+    return replace(ops[0], args=ops[0].args[:1], results=[op.results[0] for op in ops], kernel=multiply)
+
+
+def _in_place(op: Op) -> Kernel | None:
+    *_, rows, matrix = op.args
+    sliced = split.in_place(matrix) if _count_rows(rows) == 1 else None
+    return sliced or (onednn.in_place(matrix.t()) if onednn.available() else None)

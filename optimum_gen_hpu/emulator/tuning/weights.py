@@ -1,7 +1,7 @@
 """Packed copies of weights, shared by the graphs that use them and freed with the last one."""
 
 import threading
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from weakref import WeakValueDictionary
 
 import torch
@@ -20,41 +20,41 @@ _weights: WeakValueDictionary[Hashable, "Weight"] = WeakValueDictionary()
 
 
 class Weight:
-    """An (outputs, inputs) matrix that outlives the graph."""
+    """(outputs, inputs) matrices that outlive the graph, packed one below the other."""
 
-    def __init__(self, tensor: torch.Tensor) -> None:
+    def __init__(self, parts: Sequence[torch.Tensor]) -> None:
         self.packed_bytes = 0
-        self._tensor, self._watch = tensor, Watch.of(tensor)
+        self._parts = [(tensor, Watch.of(tensor)) for tensor in parts]
         self._packed: Kernel | None = None
         self._packable, self._many_rows = True, False
         self._changes = self._uses = self._wasted = 0
 
     def __del__(self) -> None:
-        if self._packed:
-            self._watch.disarm(self._tensor)
+        for tensor, watch in self._parts if self._packed else ():
+            watch.disarm(tensor)
 
     @staticmethod
-    def shared(tensor: torch.Tensor, many_rows: bool) -> "Weight":
+    def shared(parts: Sequence[torch.Tensor], many_rows: bool) -> "Weight":
+        key = tuple((id(tensor.untyped_storage()), Layout.of(tensor)) for tensor in parts)
         with _lock:
-            weight = _weights.setdefault((id(tensor.untyped_storage()), Layout.of(tensor)), Weight(tensor))
+            weight = _weights.setdefault(key, Weight(parts))
             # Each new graph gets another try, since memory may have been freed.
             weight._packable = True
             weight._many_rows |= many_rows
             return weight
 
-    def multiply(
-        self, in_place: Kernel, rows: torch.Tensor, bias: torch.Tensor | None = None
-    ) -> torch.Tensor:
-        return (self._current() or in_place)(rows, bias)
-
-    def _current(self) -> Kernel | None:
+    def packed(self) -> Kernel | None:
+        """A kernel on a copy that is up to date, or None if the weight has to be read in place."""
         with _lock:
-            if self._packed and self._watch.changes(self._tensor) != self._changes:
+            if self._packed and self._count_changes() != self._changes:
                 self._discard()
             if not self._packed and self._packable:
                 self._pack()
             self._uses += 1
             return self._packed
+
+    def _count_changes(self) -> int:
+        return sum(watch.changes(tensor) for tensor, watch in self._parts)
 
     def _discard(self) -> None:
         self._packed, self.packed_bytes = None, 0
@@ -63,16 +63,18 @@ class Weight:
 
     def _pack(self) -> None:
         self._packable = False
-        tensor = self._tensor
-        if not can_watch(tensor) or not budget.allows(tensor.nbytes, packed_bytes()):
+        tensors = [tensor for tensor, _ in self._parts]
+        size = sum(tensor.nbytes for tensor in tensors)
+        if not all(map(can_watch, tensors)) or not budget.allows(size, packed_bytes()):
             return
-        self._changes = self._watch.changes(tensor)
-        packed, size = half.pack(tensor), tensor.nbytes // 2
-        # One row reads the original as fast as it would a copy of the same size.
-        if not packed and self._many_rows:
-            packed, size = onednn.pack(tensor), tensor.nbytes
+        self._changes = self._count_changes()
+        whole = torch.cat(tensors) if len(tensors) > 1 else tensors[0]
+        if packed := half.pack(whole):
+            size //= 2
+        elif self._many_rows:  # one row reads the original as fast as it would a copy of the same size
+            packed = onednn.pack(whole)
         # Packing may ask for a writable pointer, so the watch starts after it.
-        if packed and self._watch.arm(tensor):
+        if packed and all(watch.arm(tensor) for tensor, watch in self._parts):
             self._packed, self.packed_bytes, self._uses = packed, size, 0
 
 
