@@ -26,18 +26,14 @@ class Buckets:
 
     def prompt(self, tokens: int) -> int:
         """32, 64, 128, 192, 256, 384, 512, 768, ..."""
-        return self._round(tokens, first=32, halves_after=128)
+        return self._round(tokens, first=32)
 
     def length(self, tokens: int) -> int:
-        """128, 256, 384, 512, 768, 1024, 1536, ..."""
-        return self._round(tokens, first=128, halves_after=256)
+        """128, 192, 256, 384, 512, 768, ..."""
+        return self._round(tokens, first=128)
 
-    def _round(self, tokens: int, first: int, halves_after: int) -> int:
-        size = (
-            -(-tokens // self.step) * self.step
-            if self.step > 0
-            else self._double(tokens, first, halves_after)
-        )
+    def _round(self, tokens: int, first: int) -> int:
+        size = -(-tokens // self.step) * self.step if self.step > 0 else self._double(tokens, first, 128)
         return min(size, self.max_length or size)
 
     def _double(self, size: int, first: int, halves_after: int) -> int:

@@ -1,6 +1,7 @@
 """Changes to a model's modules that last for one forward pass and that only this thread sees."""
 
 import contextlib
+import functools
 import inspect
 import threading
 from collections.abc import Callable
@@ -9,6 +10,11 @@ from typing import Any
 from torch import nn
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+@functools.lru_cache(64)
+def _parameter_names(function: Callable[..., Any]) -> tuple[str, ...]:
+    return tuple(inspect.signature(function).parameters)
 
 
 class Overrides(contextlib.ExitStack):
@@ -28,7 +34,7 @@ class Overrides(contextlib.ExitStack):
         """Replace one argument, whether it comes by position or by keyword."""
 
         def replace(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
-            names = list(inspect.signature(type(module).forward).parameters)[1 : len(args) + 1]
+            names = _parameter_names(type(module).forward)[1 : len(args) + 1]
             if name not in names:
                 return args, {**kwargs, name: change(kwargs.get(name))}
             at = names.index(name)
