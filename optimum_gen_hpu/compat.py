@@ -71,6 +71,15 @@ def token_bytes(tokenizer: Any) -> dict[int, bytes]:
     return {i: text if isinstance(text, bytes) else text.encode() for i, text in zip(ids, texts, strict=True)}
 
 
+def sharding_options() -> dict[str, Any]:
+    """What makes `from_pretrained` apply the model's tensor-parallel plan."""
+    from transformers.distributed import DistributedConfig
+
+    moved = "tp_plan" in inspect.signature(DistributedConfig).parameters
+    plan: dict[str, Any] = {"tp_plan": "auto"}
+    return {"distributed_config": DistributedConfig(**plan)} if moved else plan
+
+
 def repair_tied_head(model: Any) -> None:
     """Version 4.55 hooks a sharded model's LM head as a shard even when tying leaves it whole, and fails."""
     head, embeddings = model.get_output_embeddings(), model.get_input_embeddings()

@@ -82,8 +82,10 @@ def load(
         tokenizer = _load_tokenizer(args, config)
     if check is not None:
         check(config, tokenizer)
+    from optimum_gen_hpu.compat import sharding_options
+
     with naming(args.model_name_or_path):
-        model = _load_model(args, config, classes, **({"tp_plan": "auto"} if sharded else {}))
+        model = _load_model(args, config, classes, **(sharding_options() if sharded else {}))
     if model.generation_config.pad_token_id is None:
         model.generation_config.pad_token_id = tokenizer.pad_token_id
     if adapt is not None:
@@ -110,10 +112,14 @@ def has_transformers_4() -> bool:
     return importlib.metadata.version("transformers").startswith("4.")
 
 
-def check_model_arguments(args: argparse.Namespace) -> None:
-    name = args.model_name_or_path
+def check_folder(flag: str, name: str) -> None:
+    """transformers would take a missing folder for a malformed Hub id."""
     if name.startswith(("/", ".", "~")) and not os.path.isdir(name):
-        raise UsageError(f"--model_name_or_path: there is no folder {name}")
+        raise UsageError(f"{flag}: there is no folder {name}")
+
+
+def check_model_arguments(args: argparse.Namespace) -> None:
+    check_folder("--model_name_or_path", args.model_name_or_path)
     if args.attn_implementation not in (None, *_ATTENTION):
         raise UsageError(
             f"--attn_implementation {args.attn_implementation} is not supported: choose eager or sdpa, "

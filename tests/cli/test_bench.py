@@ -5,6 +5,7 @@ import pytest
 
 from optimum_gen_hpu.cli.bench import flags, report
 from optimum_gen_hpu.cli.bench.pool import Unavailable
+from optimum_gen_hpu.cli.bench.results import Results
 from optimum_gen_hpu.cli.bench.rounds import run_rounds
 from optimum_gen_hpu.cli.bench.rows import summarize
 from optimum_gen_hpu.cli.bench.spec import Entry, Outcome, Scenario, Target
@@ -109,10 +110,26 @@ def test_the_second_model_runs_its_share_of_the_selection():
 
 
 @pytest.mark.parametrize(
-    "words", [["--only", "nothing"], ["--only", "ops", "--skip", "counts"], ["--latest_python", "./absent"]]
+    "words",
+    [
+        ["--only", "nothing"],
+        ["--only", "ops", "--skip", "counts"],
+        ["--latest_python", "./absent"],
+        ["--second_model", "./absent"],
+        ["--output_dir", __file__],
+        ["--prompt_lookup_num_tokens", "33"],
+    ],
 )
 def test_mistakes_are_refused_in_one_line(command, words):
     assert words[0] in command("bench", *words).only_line()
+
+
+def test_a_failed_rerun_keeps_the_earlier_row(tmp_path):
+    results = Results(parse("--output_dir", str(tmp_path)))
+    for ours in ([7], [5], "broken"):
+        results.add(row_of(None, ours=ours))
+    [row] = json.loads((tmp_path / "results.json").read_text())["rows"]
+    assert (row["contenders"][0]["median"], results.faults) == (5, ["name"])
 
 
 @pytest.mark.emulator

@@ -10,6 +10,7 @@ from optimum_gen_hpu.cli.bench.results import Results
 from optimum_gen_hpu.cli.bench.rounds import run_rounds
 from optimum_gen_hpu.cli.bench.rows import summarize
 from optimum_gen_hpu.cli.bench.scenarios import SCENARIOS
+from optimum_gen_hpu.cli.bench.spec import Scenario
 
 add_arguments = flags.add_arguments
 
@@ -17,21 +18,23 @@ add_arguments = flags.add_arguments
 def execute(args: argparse.Namespace) -> None:
     plan = flags.plan(args)
     results = Results(args)
+    loads = {model: Loads(args, model) for model, _ in plan}  # so that a wrong name fails now
     for model, names in plan:
-        _run_model(args, model, names, results)
+        _run_model(args, model, {name: SCENARIOS[name](loads[model]) for name in names}, results)
     print(report.summary(results.rows))
     print(f"Results are in {args.output_dir}.")
     if results.faults:
         raise RuntimeError(f"no valid result for {', '.join(results.faults)}")
 
 
-def _run_model(args: argparse.Namespace, model: str, names: list[str], results: Results) -> None:
-    loads = Loads(args, model)
-    scenarios = {name: SCENARIOS[name](loads) for name in names}
+def _run_model(
+    args: argparse.Namespace, model: str, scenarios: dict[str, Scenario], results: Results
+) -> None:
     with Pool(args, model) as pool:
         pool.start(entry for scenario in scenarios.values() for entry in scenario.entries)
         for name, scenario in scenarios.items():
             started = time.perf_counter()
             row = {"name": name, "model": model, **summarize(scenario, run_rounds(scenario, pool, args))}
-            results.add({**row, "wall_s": round(time.perf_counter() - started, 1)})
-            print(report.section(results.rows[-1]), flush=True)
+            row["wall_s"] = round(time.perf_counter() - started, 1)
+            results.add(row)
+            print(report.section(row), flush=True)

@@ -10,6 +10,8 @@ from optimum_gen_hpu.cli import values
 from optimum_gen_hpu.cli.bench.scenarios import GROUPS, SCENARIOS, SECOND_MODEL
 from optimum_gen_hpu.cli.bench.spec import PEERS
 from optimum_gen_hpu.cli.errors import UsageError
+from optimum_gen_hpu.cli.loading import check_folder
+from optimum_gen_hpu.params import MAX_DRAFT_TOKENS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -37,7 +39,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--prompt_tokens", type=size, default=128, help="per row")
     add("--new_tokens", type=values.ranged(int, "2 or more", lambda n: n >= 2), default=64, help="per row")
     add("--requests", type=size, default=32, help="in the engine's load")
-    add("--prompt_lookup_num_tokens", type=size, default=7, help="the width of a draft")
+    width = values.ranged(int, f"1 to {MAX_DRAFT_TOKENS}", lambda n: 1 <= n <= MAX_DRAFT_TOKENS)
+    add("--prompt_lookup_num_tokens", type=width, default=7, help="the width of a draft")
     add("--timeout", type=values.positive_number, default=1800, help="seconds that one call may take")
     add("--output_dir", type=Path, default=Path("reports/bench"), help="rows of earlier runs are kept")
 
@@ -56,6 +59,8 @@ def plan(args: argparse.Namespace) -> list[tuple[str, list[str]]]:
     """Each model with the names of its scenarios."""
     if args.latest_python and not shutil.which(args.latest_python):
         raise UsageError(f"--latest_python: there is no program {args.latest_python}")
+    check_folder("--model_name_or_path", args.model_name_or_path)
+    check_folder("--second_model", args.second_model)
     wanted = _expand(args.only or ["counts", "speed", "speculation", "scaling"]) - _expand(args.skip or [])
     if not wanted:
         raise UsageError("--only and --skip leave no scenario")

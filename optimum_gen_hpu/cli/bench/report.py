@@ -28,7 +28,11 @@ def section(row: Row) -> str:
 def place(row: Row) -> str:
     if row["emulated"] is None:
         return "not run"
-    return "emulated" if row["emulated"] else str(row["contenders"][0]["device"])
+    ours = row["contenders"][0]
+    # One table may hold rows of several runs.
+    threads = ours.get("threads") and row["emulated"] and f"{ours['threads']} threads"
+    settings = [ours.get("dtype", "").removeprefix("torch."), ours.get("mode"), threads]
+    return ", ".join(["emulated" if row["emulated"] else ours["device"], *filter(None, settings)])
 
 
 def model_name(row: Row) -> str:

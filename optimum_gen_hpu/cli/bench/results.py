@@ -18,10 +18,16 @@ from optimum_gen_hpu.notices import Notices
 class Results:
     def __init__(self, args: argparse.Namespace) -> None:
         self._folder: Path = args.output_dir
-        self._folder.mkdir(parents=True, exist_ok=True)
+        try:
+            self._folder.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise UsageError(
+                f"--output_dir: cannot make the folder {self._folder}: {error.strerror}"
+            ) from None
         self._file, self._notices = self._folder / "results.json", Notices()
         self.rows = self._earlier_rows()
         self.faults: list[str] = []
+        self._bf16: bool = args.bf16
         self._run = {
             "started": datetime.datetime.now(datetime.timezone.utc).isoformat(timespec="seconds"),
             "processor": _processor(),
@@ -31,11 +37,13 @@ class Results:
         }
 
     def add(self, row: Row) -> None:
-        """It replaces an earlier row of its name and model whole, so no ratio spans two runs."""
+        """Unless it failed, it replaces the row of its name and model whole: no ratio spans two runs."""
+        failed = "error" in row["contenders"][0]
         kept = [old for old in self.rows if (old["name"], old["model"]) != (row["name"], row["model"])]
-        self.rows = [*kept, {**row, "run": self._run}]
+        if not failed or len(kept) == len(self.rows):
+            self.rows = [*kept, {**row, "run": self._run}]
         # In 16 bits, close logits round differently from one implementation to the next.
-        if "error" in row["contenders"][0] or (row["tokens_differ"] and not self._is_bf16()):
+        if failed or (row["tokens_differ"] and not self._bf16):
             self.faults.append(row["name"] + (" (tokens differ)" if row["tokens_differ"] else ""))
         partial = self._file.with_suffix(".partial")
         partial.write_text(json.dumps({"rows": self.rows}, indent=2) + "\n")
@@ -45,9 +53,6 @@ class Results:
             chart.draw(self.rows, self._folder / "chart.png")
         except ImportError:
             self._notices.say("there is no chart without matplotlib: install the `bench` extra.")
-
-    def _is_bf16(self) -> bool:
-        return bool(self.rows[-1]["run"]["flags"]["bf16"])
 
     def _earlier_rows(self) -> list[Row]:
         if not self._file.exists():

@@ -41,6 +41,12 @@ def _first_token(loads: Loads) -> Scenario:
     return Scenario(f"time to first token, {_sizes(load)}", "ms", _against_peers(load), Target("ratio", 1))
 
 
+def _first_token_padded(loads: Loads) -> Scenario:
+    """The default prompt fills its bucket. One token more is our worst case."""
+    load = loads.batch(1, loads.args.prompt_tokens + 1, new_tokens=1)
+    return Scenario(f"time to first token, {_sizes(load)}", "ms", _against_peers(load))
+
+
 def _engine(loads: Loads) -> Scenario:
     title = f"engine, 8 slots, {loads.args.requests} mixed requests"
     entries = _against_peers(loads.mixed(loads.args.requests), "engine")
@@ -158,6 +164,7 @@ _GROUPED: dict[str, Builders] = {
         "decode-8": partial(_decode, rows=8, ratio=2),
         "decode-sampled": _decode_sampled,
         "first-token": _first_token,
+        "first-token-padded": _first_token_padded,
         "engine": _engine,
         "served": _served,
         "prefix": _prefix,

@@ -2,10 +2,9 @@
 
 import argparse
 import logging
-import os
 
 from optimum_gen_hpu.cli.errors import UsageError
-from optimum_gen_hpu.cli.loading import has_transformers_4, installed_version
+from optimum_gen_hpu.cli.loading import check_folder, has_transformers_4, installed_version
 from optimum_gen_hpu.cli.run.modes import settle_mode
 from optimum_gen_hpu.cli.run.options import leaves_the_step
 from optimum_gen_hpu.cli.run.parallel import check_parallel
@@ -77,9 +76,7 @@ def _check_prompt_source(args: argparse.Namespace) -> None:
 
 def _check_other_models(args: argparse.Namespace) -> None:
     for name in ("peft_model", "assistant_model"):
-        source = getattr(args, name) or ""
-        if source.startswith(("/", ".", "~")) and not os.path.isdir(source):
-            raise UsageError(f"--{name}: there is no folder {source}")
+        check_folder(f"--{name}", getattr(args, name) or "")
     if args.peft_model and installed_version("peft") is None:
         raise UsageError("--peft_model needs the `peft` extra")
     if args.assistant_model and max(args.batch_size, args.num_return_sequences, args.num_beams) > 1:

@@ -3,6 +3,7 @@
 import argparse
 import logging
 import os
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -41,11 +42,13 @@ def tracing(args: argparse.Namespace, emulated: bool) -> Iterator[Steps | None]:
     from torch import profiler
 
     kinds = profiler.ProfilerActivity
+    skipped, recorded = args.profiling_warmup_steps, args.profiling_steps
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Profiler won't be using warmup")  # which is the flag's default
+        schedule = profiler.schedule(wait=0, warmup=skipped, active=recorded, repeat=1)
     with profiler.profile(
         activities=[kinds.CPU] if emulated else [kinds.CPU, kinds.HPU],
-        schedule=profiler.schedule(
-            wait=0, warmup=args.profiling_warmup_steps, active=args.profiling_steps, repeat=1
-        ),
+        schedule=schedule,
         on_trace_ready=profiler.tensorboard_trace_handler(folder),
         record_shapes=args.profiling_record_shapes,
     ) as profile:
