@@ -97,10 +97,12 @@ class Delegation:
         return True
 
     def _run_stock_loop(self, parent_generate: Any, arguments: dict[str, Any], overrides: Overrides) -> Any:
+        drafts = self._options.prompt_lookup_num_tokens
+        if drafts:
+            arguments["prompt_lookup_num_tokens"] = drafts
         if self._options.ignore_eos:
-            arguments["eos_token_id"] = None
-        if self._options.prompt_lookup_num_tokens:
-            arguments["prompt_lookup_num_tokens"] = self._options.prompt_lookup_num_tokens
+            # Prompt lookup in transformers 4.55 fails without an EOS id, so it gets one that never comes.
+            arguments["eos_token_id"] = self._model.config.get_text_config().vocab_size if drafts else None
         criteria = [*map(with_extras, arguments.get("stopping_criteria", ())), *self._clock(overrides)]
         arguments.update({"stopping_criteria": criteria} if criteria else {})
         model, patched = self._model, unpatched.is_patched() or families.is_gaudi_class(self._model)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from .batch import Batch
+from .families import is_gaudi_class
 from .kv_cache import LayerShape, ShapeProbe, Store
 from .overrides import Overrides
 from .positions import static_limit
@@ -49,7 +50,8 @@ class Adapter(abc.ABC):
 
     def check_options(self, options: ModelOptions) -> None:
         for name in self.refused_options(options):
-            raise ValueError(f"`{name}` is not supported for {type(self.model).__name__}.")
+            hint = " Try transformers' own model class." if is_gaudi_class(self.model) else ""
+            raise ValueError(f"`{name}` is not supported for {type(self.model).__name__}.{hint}")
 
     @functools.cached_property
     def cache_shapes(self) -> list[LayerShape]:

@@ -57,6 +57,14 @@ def test_assisted_decoding_equals_stock(family, tiny, stock):
     assert model.generation_stats.delegated == "the call asks for assisted generation"
 
 
+def test_prompt_lookup_in_the_parents_loop_can_ignore_eos(tiny, stock):
+    model, prompts = tiny("gpt_neo"), [random_prompts(5)[0] * 2]
+    options = {"max_new_tokens": 12, "eos_token_id": list(range(2, 50))}
+    rows = generate(model, prompts, ignore_eos=True, prompt_lookup_num_tokens=3, **options)
+    assert rows == stock.solo(model, prompts, max_new_tokens=12, eos_token_id=None)
+    assert rows != stock.solo(model, prompts, **options)
+
+
 @pytest.mark.parametrize(
     ("name", "prompt"),
     [(GPT2, "A telescope is an instrument"), (FLAN, "translate English to German: Where is the station?")],

@@ -165,6 +165,13 @@ def test_logprobs_give_the_bytes_of_split_characters(server):
     assert legacy.top_logprobs == [{"a": value} for value in legacy.token_logprobs]
 
 
+def test_a_special_token_takes_no_room_in_the_text(server):
+    options = {"temperature": 0, "max_tokens": 2, "logit_bias": {EOS: 100, token(ord("a")): 80}}
+    options["extra_body"] = {"no_repeat_ngram_size": 1, "ignore_eos": True}
+    [choice] = server.text("Hi", logprobs=0, **options).choices
+    assert (choice.text, choice.logprobs.text_offset) == ("a", [2, 2])
+
+
 def test_the_breakdown_adds_stage_times_and_changes_no_token(server):
     options = {"seed": 5, "max_tokens": 6, "frequency_penalty": 1, "logit_bias": {EOS: -100}}
     captures = server.metric("graph_captures_total")

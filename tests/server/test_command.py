@@ -4,6 +4,7 @@ import socket
 
 import pytest
 
+from optimum_gen_hpu.cli import serve
 from optimum_gen_hpu.cli.main import main
 from optimum_gen_hpu.server.defaults import checkpoint_defaults
 from optimum_gen_hpu.server.vocabulary import Vocabulary
@@ -34,6 +35,11 @@ def test_a_port_in_use_is_reported_before_the_model_loads(capsys, tmp_path):
         assert main(["serve", str(tmp_path), "--port", str(port)]) == 1
     [line] = capsys.readouterr().err.splitlines()
     assert f"cannot listen on 127.0.0.1 port {port}" in line
+
+
+def test_a_port_is_held_while_the_model_loads():
+    with serve._bind("127.0.0.1", 0) as loading, pytest.raises(OSError, match="cannot listen"):
+        serve._bind(*loading.getsockname())
 
 
 def test_the_generation_config_gives_defaults_and_the_rest_is_mentioned(caplog):
