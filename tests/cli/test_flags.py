@@ -11,6 +11,7 @@ import pytest
 from optimum_gen_hpu.cli import loading
 from optimum_gen_hpu.cli.errors import OneLineParser
 from optimum_gen_hpu.cli.run import add_arguments, checks, parallel, setup_parser
+from optimum_gen_hpu.cli.run.flags import fill_defaults
 from optimum_gen_hpu.cli.run.unsupported import UNSUPPORTED
 
 ROOT = Path(__file__).parents[2]
@@ -143,6 +144,7 @@ def test_eager_flags_do_not_override_the_lazy_variable(command, monkeypatch, wor
 def test_compiling_selects_eager_mode_and_turns_graphs_off(parse, monkeypatch, caplog, flag):
     monkeypatch.delenv("PT_HPU_LAZY_MODE")
     args = parse(flag, "--use_hpu_graphs")
+    fill_defaults(args)
     checks.check_arguments(args)
     assert (args.execution_mode, args.torch_compile, args.use_hpu_graphs) == ("eager", True, False)
     assert f"{flag} turns --use_hpu_graphs off" in caplog.text

@@ -91,7 +91,12 @@ def test_products_of_the_same_rows_share_a_copy_that_follows_each_weight(
     graphed, narrow, packed, changed, rows
 ):
     pair = narrow.weight, narrow.weight.repeat(2, 1).flip(0)
-    check = graphed(lambda x: [torch.nn.functional.linear(x, weight) for weight in pair], rows)
+
+    def body(x):
+        hidden = x.tanh()
+        return [torch.nn.functional.linear(hidden, weight) for weight in pair]
+
+    check = graphed(body, rows)
     assert (packed(), len(weights._weights)) == (1.5, 1)
     pair[changed].data[3, 4] = 0.1  # which 16 bits cannot hold
     check()

@@ -42,6 +42,15 @@ def test_a_port_is_held_while_the_model_loads():
         serve._bind(*loading.getsockname())
 
 
+def test_a_port_can_be_taken_again_right_after_a_stop():
+    with socket.create_server(("127.0.0.1", 0)) as stopped:
+        address = stopped.getsockname()
+        with socket.create_connection(address):
+            stopped.accept()[0].close()
+    with serve._bind(*address) as listener:
+        assert listener.getsockname() == address
+
+
 def test_the_generation_config_gives_defaults_and_the_rest_is_mentioned(caplog):
     stated = {"do_sample": False, "temperature": 0.6, "max_new_tokens": 9, "num_beams": 4, "typical_p": 1.0}
     assert checkpoint_defaults(stated) == {"temperature": 0, "max_tokens": 9}
