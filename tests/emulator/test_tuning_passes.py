@@ -120,6 +120,15 @@ def causal(q, k, v, mask):
     return scaled_dot_product_attention(q, repeat(k), repeat(v), is_causal=True)
 
 
+def sliced(q, k, v, mask):
+    keys, values = k[:, :, :5].contiguous(), v[:, :, :5].contiguous()
+    return scaled_dot_product_attention(q[:, :2], keys, values, mask[..., :5])
+
+
+def sliced_eager(q, k, v, mask):
+    return (q[:, ::3] @ k[:, :, :5].contiguous().mT) @ v[:, :, :5].contiguous()
+
+
 def overwritten(q, k, v, mask):
     keys = repeat(k)
     k.add_(1)
@@ -137,6 +146,9 @@ def overwritten(q, k, v, mask):
         (fused, 1, 6, 2),
         (fused, 4, 1, 0),
         (causal, 1, 1, 2),
+        (sliced, 1, 1, 0),
+        (sliced, 4, 1, 0),
+        (sliced_eager, 1, 1, 0),
         (overwritten, 1, 1, 1),
     ],
 )

@@ -1,7 +1,8 @@
 """Grouped-query attention without copying each key and value head once per query head.
 
 Models expand (batch, heads, 1, rows, columns) along the third axis and clone it. Stacking the queries of
-a group as extra rows gives the same products from the original.
+a group as extra rows gives the same products from the original. A plain copy of a slice of the cache is
+the same case, with groups of one.
 """
 
 from dataclasses import replace
@@ -48,6 +49,9 @@ def _repeated_layout(op: Op) -> Layout | None:
     if op.target is not aten.clone.default or not op.has_contiguous_result():
         return None
     layout = layout_of(op.args[0])
+    if layout and len(layout.size) == 4:
+        size, stride = layout.size, layout.stride
+        layout = layout._replace(size=(*size[:2], 1, *size[2:]), stride=(*stride[:2], 0, *stride[2:]))
     return layout if layout and len(layout.size) == 5 and layout.stride[2] == 0 and all(layout.size) else None
 
 
