@@ -46,6 +46,12 @@ def device(runtime):
 
 
 @pytest.fixture(scope="session")
+def capture(runtime):
+    """The name of the option that turns capture on or off in this run's mode."""
+    return "hpu_graphs" if runtime.mode == "lazy" else "torch_compile"
+
+
+@pytest.fixture(scope="session")
 def classes(request):
     return request.config.getoption("--classes")
 

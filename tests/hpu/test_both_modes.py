@@ -13,11 +13,6 @@ def compilations():
     return lambda: dict(metric_global("graph_compilation").stats())["TotalNumber"]
 
 
-@pytest.fixture
-def uncaptured(runtime):
-    return {"hpu_graphs" if runtime.mode == "lazy" else "torch_compile": False}
-
-
 @pytest.mark.parametrize("family", ["llama", "t5"])
 def test_generate_equals_stock_and_compiles_nothing_after_warm_up(family, tiny, stock, strict, compilations):
     model, counts = tiny(family), [compilations()]
@@ -30,10 +25,10 @@ def test_generate_equals_stock_and_compiles_nothing_after_warm_up(family, tiny, 
     assert counts[0] < counts[1] == counts[2]
 
 
-def test_sampling_does_not_depend_on_capture(tiny, uncaptured):
+def test_sampling_does_not_depend_on_capture(tiny, capture):
     model, prompts = tiny(num_hidden_layers=1), random_prompts(5)
     options = {"do_sample": True, "top_p": 0.9, "seed": 3, "max_new_tokens": 10, "use_flash_attention": True}
-    assert generate(model, prompts, **options) == generate(model, prompts, **options, **uncaptured)
+    assert generate(model, prompts, **options) == generate(model, prompts, **options, **{capture: False})
     assert model.generation_stats.graph_replays == 0
 
 

@@ -70,9 +70,9 @@ def test_eager_attention_equals_stock(family, stock, device):
 
 
 @pytest.mark.parametrize("family", TEXT_FAMILIES)
-def test_family_captures_prefill_and_runs_in_bfloat16(family, tiny):
+def test_family_captures_prefill_and_runs_in_bfloat16(family, tiny, capture):
     model = tiny(family).to(torch.bfloat16)
-    uncaptured = generate(model, PROMPTS, hpu_graphs=False, **FULL)
+    uncaptured = generate(model, PROMPTS, **{capture: False}, **FULL)
     generate(model, random_prompts(5, 9, 2), limit_hpu_graphs=False, **FULL)
     assert generate(model, PROMPTS, limit_hpu_graphs=False, **FULL) == uncaptured
     assert (model.generation_stats.graph_captures, model.generation_stats.graph_replays) == (0, 10)

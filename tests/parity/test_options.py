@@ -40,7 +40,7 @@ def random_options(rng, likely):
     }
 
 
-def random_settings(rng):
+def random_settings(rng, capture):
     """None of these may change the answer."""
     return {
         "pad": rng.choice([PAD, EOS]),
@@ -48,7 +48,7 @@ def random_settings(rng):
         "width": rng.choice([0, 45]),
         "bucket_size": rng.choice([-1, -1, 8, 20]),
         "bucket_internal": rng.random() < 0.7,
-        "hpu_graphs": rng.random() < 0.85,
+        capture: rng.random() < 0.85,
         "limit_hpu_graphs": rng.random() < 0.7,
         "sample_in_graph": rng.random() < 0.8,
         "prompt_lookup_num_tokens": rng.choice([0, 0, 3]),
@@ -57,14 +57,14 @@ def random_settings(rng):
 
 
 @pytest.mark.parametrize("family", ["gpt2", "llama", "gemma2", "t5", "bart"])
-def test_random_option_mixes_equal_each_prompt_alone(family, tiny, stock):
+def test_random_option_mixes_equal_each_prompt_alone(family, tiny, stock, capture):
     model, rng = tiny(family), random.Random(family)
     for case in range(24):
         prompts = random_prompts(
             *(rng.choice([1, 2, 7, 20, 35]) for _ in range(rng.randint(1, 3))), seed=case
         )
         (likely,) = stock.solo(model, prompts[:1], max_new_tokens=12, eos_token_id=None)
-        options, settings = random_options(rng, likely), random_settings(rng)
+        options, settings = random_options(rng, likely), random_settings(rng, capture)
         expected = stock.solo(model, prompts, **options)
         assert generate(model, prompts, **options, **settings) == expected, (case, options, settings)
         assert model.generation_stats.delegated is None

@@ -97,7 +97,7 @@ def test_prefill_is_neither_captured_nor_projected_whole(real, stock):
     assert set(seen) == {(1, 1)}
 
 
-def test_sampling_in_the_graph_is_repeatable_and_keeps_its_scores(real):
+def test_sampling_in_the_graph_is_repeatable_and_keeps_its_scores(real, capture):
     model, inputs = real(GPT2), batch(encode(GPT2, "Why is the sky blue?"))
     options = {"do_sample": True, "temperature": 0.9, "max_new_tokens": 10}
     outputs = []
@@ -105,7 +105,7 @@ def test_sampling_in_the_graph_is_repeatable_and_keeps_its_scores(real):
         torch.manual_seed(5)
         outputs.append(
             model.generate(
-                **inputs, **options, hpu_graphs=graphs, return_dict_in_generate=True, output_scores=True
+                **inputs, **options, **{capture: graphs}, return_dict_in_generate=True, output_scores=True
             )
         )
     assert all(output.sequences.tolist() == outputs[0].sequences.tolist() for output in outputs)
