@@ -39,13 +39,14 @@ lint: install
 
 # The Gaudi job's own steps, on the emulator, so that they cannot rot. They run side by side there.
 test: install install-latest
-	@OMP_NUM_THREADS=1 $(MAKE) --no-print-directory test-hpu DEVICE=cpu JOBS=2 \
+	@OMP_NUM_THREADS=1 $(MAKE) --no-print-directory test-hpu DEVICE=cpu JOBS=2 EAGER_TESTS=tests/hpu \
 		LOAD='--batch_size 2 --max_new_tokens 4 --n_iterations 1'
 
 DEVICE = hpu
 # One at a time: a process holds its card until it exits.
 JOBS = 1
 LOAD = --batch_size 8
+EAGER_TESTS = tests/hpu tests/parity tests/engine
 REPORTS = reports/$(DEVICE)
 
 # The variable turns every fallback to the CPU into an error.
@@ -75,7 +76,7 @@ test-latest: install-latest
 
 test-eager: install install-latest
 	.venv/bin/python $(PYTEST) --mode eager --classes gaudi tests/hpu
-	.venv-latest/bin/python $(PYTEST) --mode eager --junitxml $(REPORTS)/$@-latest.xml tests/hpu
+	.venv-latest/bin/python $(PYTEST) --mode eager --junitxml $(REPORTS)/$@-latest.xml $(EAGER_TESTS)
 
 compare: install
 	.venv/bin/python scripts/run_generation.py --model_name_or_path $(MODEL) --device $(DEVICE) --bf16 $(LOAD) \
