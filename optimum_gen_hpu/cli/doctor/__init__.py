@@ -8,6 +8,7 @@ from optimum_gen_hpu.cli.doctor import report
 from optimum_gen_hpu.cli.doctor.environment import settings, versions
 from optimum_gen_hpu.cli.doctor.examination import Examination
 from optimum_gen_hpu.cli.doctor.isolation import Worker, WorkerLost
+from optimum_gen_hpu.cli.loading import add_runtime_arguments
 
 # Generous: a card compiles a recipe for each new piece of work.
 _SECONDS_PER_PROBE = 600
@@ -16,19 +17,7 @@ _SECONDS_PER_PROBE = 600
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--json", action="store_true", help="print one JSON report, to attach to a bug")
-    add(
-        "--device",
-        "-d",
-        choices=["auto", "hpu", "cpu"],
-        default="auto",
-        help="cpu is the emulator; auto (default) picks it only when Gaudi's software is not installed",
-    )
-    add(
-        "--execution_mode",
-        choices=["auto", "lazy", "eager"],
-        default="auto",
-        help="the Gaudi bridge's mode, which decides the probes that apply (default: auto)",
-    )
+    add_runtime_arguments(add)
 
 
 def execute(args: argparse.Namespace) -> None:
