@@ -22,9 +22,9 @@ from ..models.select import generating_model, make_adapter, why_not_static
 from ..notices import Notices, logger
 from ..params import MAX_DRAFT_TOKENS, SamplingParams
 from ..runtime import Counters
+from ..text.prompts import Prompt, PromptEncoder, is_one_prompt
 from .core import Core
 from .outputs import Delta, RequestOutput
-from .prompts import Prompt, PromptEncoder, is_one_prompt
 from .rows import RowBuilder
 from .runner import Runner
 from .sample import Request, Sample

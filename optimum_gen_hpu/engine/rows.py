@@ -9,7 +9,7 @@ from ..decoding.row import Row, Variant
 from ..params import SamplingParams
 from ..sampling.draw import fresh_seed
 from ..sampling.rules import BAN, BIAS, Rule, sequence_rule
-from .prompts import PromptEncoder
+from ..text.prompts import PromptEncoder
 
 # Every mix of requests runs one of three steps, so that warm-up can capture them all.
 GREEDY = Variant(stop_ids=limits.MAX_STOP_IDS)

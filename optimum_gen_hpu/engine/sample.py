@@ -9,7 +9,7 @@ from ..decoding.hooks import Breakdown
 from ..decoding.row import Row
 from ..decoding.step import Finish
 from ..params import SamplingParams
-from .detokenizer import Detokenizer, StopScanner
+from ..text.detokenizer import Detokenizer, StopScanner
 from .outputs import Completion, Delta, Logprob, RequestOutput
 from .rows import variant_rank
 from .scheduler import Task

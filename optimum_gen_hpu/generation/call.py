@@ -25,7 +25,7 @@ _NAMED = (*compat.GENERATE_PARAMETERS, "tokenizer", "assistant_tokenizer", "trus
 
 
 @dataclass
-class Call:
+class GenerateCall:
     named: dict[str, Any]  # generate()'s own parameters, such as `streamer`; only those given
     keywords: dict[str, Any]  # the rest as given, without `options`
     options: dict[str, Any]  # optimum-habana's and ours
@@ -51,7 +51,7 @@ class Call:
         return f"the call passes `{asked[0]}`" if asked else None
 
 
-def parse_call(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
+def parse_call(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> GenerateCall:
     if len(args) > len(compat.GENERATE_PARAMETERS):
         raise TypeError(f"generate() takes at most {len(compat.GENERATE_PARAMETERS)} positional arguments.")
     named = dict(zip(compat.GENERATE_PARAMETERS, args, strict=False))
@@ -72,7 +72,7 @@ def parse_call(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Cal
     if "custom_generate" not in named:
         model._validate_model_kwargs({k: v for k, v in inputs.items() if k != "past_key_values"})
     default_max_length = compat.has_default_max_length(model, given, config, kwargs)
-    return Call(named, kwargs, options, config, inputs, default_max_length)
+    return GenerateCall(named, kwargs, options, config, inputs, default_max_length)
 
 
 def _tolerate(config: Any) -> None:

@@ -13,8 +13,8 @@ from ..decoding.decoder import Result, Token
 from ..decoding.hooks import Breakdown
 from ..decoding.step import Finish
 from ..runtime.device import Runtime
-from .job import Job
 from .prompts import pad_id
+from .request import GenerateRequest
 from .stats import GenerationStats
 
 
@@ -41,14 +41,18 @@ class InvalidScores(RuntimeError):
 
 
 class Collector:
-    def __init__(self, job: Job, runtime: Runtime, stats: GenerationStats, started: float) -> None:
-        self._job, self._runtime, self._stats, self._started = job, runtime, stats, started
-        self._pad = pad_id(job.config)
-        self._tokens: list[list[Token]] = [[] for _ in job.rows]
+    def __init__(
+        self, request: GenerateRequest, runtime: Runtime, stats: GenerationStats, started: float
+    ) -> None:
+        self._request, self._runtime, self._stats, self._started = request, runtime, stats, started
+        self._pad = pad_id(request.config)
+        self._tokens: list[list[Token]] = [[] for _ in request.rows]
         self._reasons: dict[int, str] = {}
         self._times: list[float] = []
-        self._breakdown = Breakdown(job.rows, bool(job.outside.processors))
-        self._kept: dict[str, list[Tensor]] = {name: [] for name in ("scores", "logits") if job.returns(name)}
+        self._breakdown = Breakdown(request.rows, bool(request.outside.processors))
+        self._kept: dict[str, list[Tensor]] = {
+            name: [] for name in ("scores", "logits") if request.returns(name)
+        }
 
     @property
     def done(self) -> bool:
@@ -69,7 +73,7 @@ class Collector:
         running = [len(tokens) for row, tokens in enumerate(self._tokens) if row not in self._reasons]
         for step in range(len(self._times), min(running, default=self.most_tokens)):
             stopped += self._publish(step)
-        if self._job.config.max_time is not None and self._times[-1] > self._job.config.max_time:
+        if self._request.config.max_time is not None and self._times[-1] > self._request.config.max_time:
             self._time_out()
         return stopped
 
@@ -77,9 +81,9 @@ class Collector:
         """One column of the output, once every running row has reached it."""
         column = np.array([row[step].id if step < len(row) else self._pad for row in self._tokens], np.int64)
         self._tick()
-        if self._job.streamer is not None:
-            self._job.streamer.put(torch.from_numpy(column))
-        return self._ask_criteria(column) if self._job.outside.names() else []
+        if self._request.streamer is not None:
+            self._request.streamer.put(torch.from_numpy(column))
+        return self._ask_criteria(column) if self._request.outside.names() else []
 
     def _time_out(self) -> None:
         for row, tokens in enumerate(self._tokens):
@@ -88,21 +92,21 @@ class Collector:
                 self._reasons[row] = "time"
 
     def output(self) -> Any:
-        job = self._job
+        request = self._request
         self._fill_stats()
         new = self._table(lambda token: token.id, self._pad, np.int64)
-        sequences = self._hand_over(np.concatenate([job.prompts.ids.values.numpy(), new], axis=1))
-        if not job.config.return_dict_in_generate:
+        sequences = self._hand_over(np.concatenate([request.prompts.ids.values.numpy(), new], axis=1))
+        if not request.config.return_dict_in_generate:
             return sequences
         fields: dict[str, Any] = {
             "sequences": sequences,
             **{name: tuple(steps) for name, steps in self._kept.items()},
         }
-        seq2seq = job.prompts.source is not None
-        if job.options.logprobs is None:
+        seq2seq = request.prompts.source is not None
+        if request.options.logprobs is None:
             return (GenerateEncoderDecoderOutput if seq2seq else GenerateDecoderOnlyOutput)(**fields)
         kind = EncoderDecoderOutputWithLogprobs if seq2seq else DecoderOnlyOutputWithLogprobs
-        return kind(**fields, **self._logprobs(job.options.logprobs))
+        return kind(**fields, **self._logprobs(request.options.logprobs))
 
     def _append(self, row: int, token: Token) -> None:
         if token.finish == Finish.INVALID:
@@ -116,10 +120,10 @@ class Collector:
 
     def _keep(self, result: Result) -> None:
         for name, steps in self._kept.items():
-            steps.append(result.kept[name][: len(self._tokens)].to(self._job.prompts.device))
+            steps.append(result.kept[name][: len(self._tokens)].to(self._request.prompts.device))
 
     def _tick(self) -> None:
-        options, now = self._job.options, time.perf_counter() - self._started
+        options, now = self._request.options, time.perf_counter() - self._started
         if options.iteration_times is not None:
             options.iteration_times.append(now - (self._times[-1] if self._times else 0))
         if options.profiler is not None:
@@ -127,9 +131,11 @@ class Collector:
         self._times.append(now)
 
     def _ask_criteria(self, column: np.ndarray) -> list[int]:
-        self._job.outside.append(column)
+        self._request.outside.append(column)
         scores = tuple(self._kept["scores"]) if "scores" in self._kept else None
-        stopped = [r for r in self._job.outside.stopped_rows(scores, self._stats) if r not in self._reasons]
+        stopped = [
+            r for r in self._request.outside.stopped_rows(scores, self._stats) if r not in self._reasons
+        ]
         self._reasons.update(dict.fromkeys(stopped, "stop"))
         return stopped
 
@@ -151,14 +157,14 @@ class Collector:
         return {name: self._hand_over(array) for name, array in arrays.items()}
 
     def _hand_over(self, array: np.ndarray) -> Tensor:
-        return self._runtime.upload(array, self._job.prompts.device)
+        return self._runtime.upload(array, self._request.prompts.device)
 
     def _fill_stats(self) -> None:
         stats, times = self._stats, self._times
         stats.new_tokens = [len(row) for row in self._tokens]
         stats.finish_reasons = [self._reasons[row] for row in range(len(self._tokens))]
         stats.time_to_first_token_s = times[0]
-        if self._job.options.enable_latency_breakdown:
+        if self._request.options.enable_latency_breakdown:
             stats.latency_breakdown = self._breakdown.stages
         if len(times) > 1:
             stats.time_per_output_token_s = (times[-1] - times[0]) / (len(times) - 1)

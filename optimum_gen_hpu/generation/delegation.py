@@ -19,10 +19,10 @@ from ..models.adapter import bypass_graph_wrappers, is_graph_wrapped
 from ..models.overrides import Overrides
 from ..models.positions import static_limit
 from ..runtime.device import Runtime
-from .call import Call, scratch_copy
-from .job import Job
+from .call import GenerateCall, scratch_copy
 from .options import Options
-from .outside import with_extras
+from .processors import with_extras
+from .request import GenerateRequest
 from .rows import IN_GRAPH
 from .stats import GenerationStats
 
@@ -43,15 +43,17 @@ _NOT_PLAIN = (
 _NEUTRAL = [("repetition_penalty", 1.0), ("guidance_scale", 1.0)]
 
 
-def why_too_long(model: Any, job: Job) -> str | None:
+def why_too_long(model: Any, request: GenerateRequest) -> str | None:
     limit = static_limit(model.config)
-    if limit is None or job.longest_prompt + job.max_new_tokens <= limit:
+    if limit is None or request.longest_prompt + request.max_new_tokens <= limit:
         return None
     return f"the model's rotary frequencies change past {limit} positions"
 
 
 class Delegation:
-    def __init__(self, model: Any, call: Call, options: Options, reason: str, runtime: Runtime) -> None:
+    def __init__(
+        self, model: Any, call: GenerateCall, options: Options, reason: str, runtime: Runtime
+    ) -> None:
         self._model, self._call, self._options, self._runtime = model, call, options, runtime
         self.stats = GenerationStats(emulated=runtime.emulated, delegated=reason)
         self.in_gaudi_loop = self._choose_gaudi_loop()

@@ -6,11 +6,11 @@ from transformers.generation import MaxLengthCriteria
 
 from .. import checks, compat
 from ..models.positions import position_limit
-from .call import Call
+from .call import GenerateCall
 from .prompts import Prompts
 
 
-def max_new_tokens(model: Any, call: Call, prompts: Prompts) -> int:
+def max_new_tokens(model: Any, call: GenerateCall, prompts: Prompts) -> int:
     """`max_length` bounds the output's width, so it counts padding, as in transformers."""
     config, width, longest = call.config, prompts.fed.real.shape[1], max(prompts.fed.lengths)
     limit = position_limit(model.config)

@@ -12,7 +12,7 @@ from ..decoding.shapes import Chunk, Shape, step_shape
 from ..models.adapter import Adapter
 from ..runtime.device import Runtime
 from .collector import Collector
-from .job import Job
+from .request import GenerateRequest
 from .session import Session
 from .stats import GenerationStats
 
@@ -20,40 +20,49 @@ from .stats import GenerationStats
 class Loop:
     def __init__(
         self,
-        job: Job,
+        request: GenerateRequest,
         adapter: Adapter,
         session: Session,
         runtime: Runtime,
         stats: GenerationStats,
         wrapper_kwargs: Callable[[], dict[str, Any]],
     ) -> None:
-        self._job, self._adapter, self._stats, self._wrapper_kwargs = job, adapter, stats, wrapper_kwargs
-        self._buckets = Buckets(job.options.bucket_size, adapter.max_length)
-        self._rows = self._buckets.rows(len(job.rows))
-        fed = job.longest_prompt + job.max_new_tokens - 1  # the last token needs no column
-        self._columns = self._buckets.length(fed + job.drafts)
-        hooks = job.outside.hooks(timed=job.options.enable_latency_breakdown)
-        self._plan = Plan(job.variant(), job.options.model, job.options.sample_in_graph, hooks, stats)
+        self._request, self._adapter, self._stats, self._wrapper_kwargs = (
+            request,
+            adapter,
+            stats,
+            wrapper_kwargs,
+        )
+        self._buckets = Buckets(request.options.bucket_size, adapter.max_length)
+        self._rows = self._buckets.rows(len(request.rows))
+        fed = request.longest_prompt + request.max_new_tokens - 1  # the last token needs no column
+        self._columns = self._buckets.length(fed + request.drafts)
+        hooks = request.outside.hooks(timed=request.options.enable_latency_breakdown)
+        self._plan = Plan(
+            request.variant(), request.options.model, request.options.sample_in_graph, hooks, stats
+        )
         self._decoder: Decoder = session.decoder(runtime, adapter, self._rows, self._columns, self._source())
 
     def run(self, collector: Collector) -> None:
-        job = self._job
+        request = self._request
         with contextlib.ExitStack() as cleanup:
-            if job.options.profiler is not None:
-                job.options.profiler.start()
-                cleanup.callback(job.options.profiler.stop)
-            if job.streamer is not None:
-                job.streamer.put(job.prompts.ids.values)
-                cleanup.callback(job.streamer.end)  # after an error too, or its reader would wait for ever
+            if request.options.profiler is not None:
+                request.options.profiler.start()
+                cleanup.callback(request.options.profiler.stop)
+            if request.streamer is not None:
+                request.streamer.put(request.prompts.ids.values)
+                cleanup.callback(
+                    request.streamer.end
+                )  # after an error too, or its reader would wait for ever
             self._take(collector, self._prefill())  # the first token does not wait for a second step
             self._decode(collector)
 
     def _decode(self, collector: Collector) -> None:
         # Python processors and criteria must see each token before the next one is chosen.
-        lagging, drafts = not self._job.outside.names(), self._job.drafts
+        lagging, drafts = not self._request.outside.names(), self._request.drafts
         pending: Result | None = None
         while not collector.done:
-            more = self._stats.decode_steps < self._job.max_new_tokens - 1
+            more = self._stats.decode_steps < self._request.max_new_tokens - 1
             launched = (
                 self._step(collector.most_tokens + (pending is not None) * (1 + drafts)) if more else None
             )
@@ -66,34 +75,34 @@ class Loop:
             self._decoder.release(row)
 
     def _prefill(self) -> Result:
-        job, decoder = self._job, self._decoder
-        idle = [None] * (self._rows - len(job.rows))
-        decoder.insert(range(self._rows), [*job.rows, *idle], self._plan.variant)
-        if job.automaton is not None:
-            decoder.use_stop_strings(job.automaton)
-        if job.prompts.source is not None:
+        request, decoder = self._request, self._decoder
+        idle = [None] * (self._rows - len(request.rows))
+        decoder.insert(range(self._rows), [*request.rows, *idle], self._plan.variant)
+        if request.automaton is not None:
+            decoder.use_stop_strings(request.automaton)
+        if request.prompts.source is not None:
             self._encode()
-        width = self._buckets.prompt(job.longest_prompt)
-        embeds = job.prompts.embeds.padded(self._rows, width) if job.prompts.embeds else None
-        chunks = [Chunk(i, row.history or [0] * row.prompt_positions) for i, row in enumerate(job.rows)]
+        width = self._buckets.prompt(request.longest_prompt)
+        embeds = request.prompts.embeds.padded(self._rows, width) if request.prompts.embeds else None
+        chunks = [Chunk(i, row.history or [0] * row.prompt_positions) for i, row in enumerate(request.rows)]
         shape = Shape(self._rows, length=width, width=width)
         return decoder.prefill(chunks, shape, self._plan, self._wrapper_kwargs(), embeds)
 
     def _step(self, generated: int) -> Result:
         """No row has more than `generated` new tokens, the step in flight included."""
-        job = self._job
+        request = self._request
         self._stats.decode_steps += 1
-        longest = job.longest_prompt + min(generated, job.max_new_tokens - 1)
-        shape = step_shape(self._buckets, self._rows, longest, job.drafts)
-        shape = shape if job.options.bucket_internal else shape._replace(length=self._columns)
+        longest = request.longest_prompt + min(generated, request.max_new_tokens - 1)
+        shape = step_shape(self._buckets, self._rows, longest, request.drafts)
+        shape = shape if request.options.bucket_internal else shape._replace(length=self._columns)
         return self._decoder.step(shape, self._plan, self._wrapper_kwargs())
 
     def _source(self) -> int:
         """The bucketed length of the encoder's output; 0 without an encoder."""
-        source = self._job.prompts.source
+        source = self._request.prompts.source
         if source is None:
             return 0
-        if self._job.prompts.encoded and self._is_audio():
+        if self._request.prompts.encoded and self._is_audio():
             return source.real.shape[1]
         audio_length = self._is_audio() and self._adapter.model.config.max_source_positions
         return audio_length or self._buckets.prompt(max(source.lengths))
@@ -102,10 +111,10 @@ class Loop:
         return self._adapter.model.main_input_name == "input_features"
 
     def _encode(self) -> None:
-        source, length = self._job.prompts.source, self._decoder.source_length
+        source, length = self._request.prompts.source, self._decoder.source_length
         assert source is not None
         lengths = [length] * len(source.lengths) if self._is_audio() else source.lengths
         lengths += [1] * (self._rows - len(lengths))
         visible = torch.arange(length, device="cpu") < torch.tensor(lengths, device="cpu")[:, None]
         inputs = source.padded(self._rows, source.real.shape[1] if self._is_audio() else length)
-        self._decoder.encode(inputs, visible, self._job.prompts.encoded)
+        self._decoder.encode(inputs, visible, self._request.prompts.encoded)

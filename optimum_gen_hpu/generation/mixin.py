@@ -9,11 +9,11 @@ from .. import runtime as runtimes
 from ..models.select import why_not_static
 from ..runtime.device import Runtime
 from . import delegation, ranks
-from .call import Call, parse_call
+from .call import GenerateCall, parse_call
 from .collector import Collector, InvalidScores
-from .job import Job, make_job
 from .loop import Loop
 from .options import Options, parse_options
+from .request import GenerateRequest, make_request
 from .session import Session
 from .stats import GenerationStats
 
@@ -44,10 +44,10 @@ class StaticGenerationMixin(GenerationMixin):
         if reason is None:
             with self._session.exclusive():
                 stats = GenerationStats(emulated=runtime.emulated)
-                job = make_job(self, call, options, self._session, runtime, stats)
-                reason = delegation.why_too_long(self, job)
+                request = make_request(self, call, options, self._session, runtime, stats)
+                reason = delegation.why_too_long(self, request)
                 if reason is None:
-                    return self._generate_static(job, runtime, stats, started)
+                    return self._generate_static(request, runtime, stats, started)
         return self._generate_in_parent(call, options, reason, runtime)
 
     def _get_hpu_graphs_kwargs(self, model_kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -65,22 +65,24 @@ class StaticGenerationMixin(GenerationMixin):
     def _session(self) -> Session:
         return self.__dict__.get(SESSION) or self.__dict__.setdefault(SESSION, Session())
 
-    def _generate_static(self, job: Job, runtime: Runtime, stats: GenerationStats, started: float) -> Any:
-        session, options = self._session, job.options
-        adapter = session.adapter(self, runtime, drafts=job.drafts > 0)
+    def _generate_static(
+        self, request: GenerateRequest, runtime: Runtime, stats: GenerationStats, started: float
+    ) -> Any:
+        session, options = self._session, request.options
+        adapter = session.adapter(self, runtime, drafts=request.drafts > 0)
         adapter.check_options(options.model)
-        for name in job.outside.names():
+        for name in request.outside.names():
             session.notices.say(f"{name} runs outside the graph, which makes the host wait for every token.")
-        if options.prompt_lookup_num_tokens and not job.drafts:
+        if options.prompt_lookup_num_tokens and not request.drafts:
             session.notices.say(
                 "prompt lookup is off, since processors, criteria and scores need single steps."
             )
         policy = {"hpu_graphs": options.hpu_graphs, "limit_hpu_graphs": options.limit_hpu_graphs}
-        collector = Collector(job, runtime, stats, started)
+        collector = Collector(request, runtime, stats, started)
         # A NaN in the cache would outlast any mask, and `remove_invalid_values` hides that one is there.
-        keep_cache = options.reuse_cache and not job.config.remove_invalid_values
+        keep_cache = options.reuse_cache and not request.config.remove_invalid_values
         try:
-            Loop(job, adapter, session, runtime, stats, lambda: self._get_hpu_graphs_kwargs(policy)).run(
+            Loop(request, adapter, session, runtime, stats, lambda: self._get_hpu_graphs_kwargs(policy)).run(
                 collector
             )
         except InvalidScores:
@@ -100,7 +102,7 @@ class StaticGenerationMixin(GenerationMixin):
             elif not keep_graphs:
                 self._session.drop_graphs()
 
-    def _generate_in_parent(self, call: Call, options: Options, reason: str, runtime: Runtime) -> Any:
+    def _generate_in_parent(self, call: GenerateCall, options: Options, reason: str, runtime: Runtime) -> Any:
         delegated = delegation.Delegation(self, call, options, reason, runtime)
         parent = "optimum-habana's" if delegated.in_gaudi_loop else "transformers'"
         self._session.notices.say(f"generate() runs in {parent} own loop, because {reason}.")

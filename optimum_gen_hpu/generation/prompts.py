@@ -15,7 +15,7 @@ from .. import checks, compat
 from ..checks import id_list
 from ..runtime import Counters
 from ..runtime.device import Runtime
-from .call import Call
+from .call import GenerateCall
 
 
 @dataclass
@@ -59,7 +59,7 @@ class Prompts:
 
 
 def read_prompts(
-    model: Any, call: Call, extras: Sequence[Tensor], runtime: Runtime, counters: Counters
+    model: Any, call: GenerateCall, extras: Sequence[Tensor], runtime: Runtime, counters: Counters
 ) -> tuple[Prompts, list[Tensor]]:
     """`extras` are other tensors that the call needs on the host; they share the wait."""
     given = _named_tensors(model, call)
@@ -83,7 +83,7 @@ def pad_id(config: Any) -> int:
     return 0
 
 
-def _named_tensors(model: Any, call: Call) -> dict[str, Tensor]:
+def _named_tensors(model: Any, call: GenerateCall) -> dict[str, Tensor]:
     given = dict(call.model_inputs)
     if "inputs" in call.named:
         if model.main_input_name in given:

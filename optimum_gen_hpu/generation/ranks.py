@@ -8,10 +8,10 @@ import torch
 from ..models.families import is_sharded
 from ..runtime.device import Runtime
 from ..sampling.draw import fresh_seed
-from .call import Call
+from .call import GenerateCall
 
 
-def check_call(model: Any, call: Call, runtime: Runtime) -> None:
+def check_call(model: Any, call: GenerateCall, runtime: Runtime) -> None:
     if not is_sharded(model):
         return
     if runtime.mode == "lazy":

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from ..engine.prompts import PromptEncoder
 from ..params import SamplingParams
+from ..text.prompts import PromptEncoder
 from .errors import ApiError, invalid
 from .job import Order
 from .limits import check_prompt_size

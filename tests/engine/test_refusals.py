@@ -4,7 +4,7 @@ import peft
 import pytest
 
 from optimum_gen_hpu import Engine, SamplingParams
-from optimum_gen_hpu.engine.prompts import PromptEncoder
+from optimum_gen_hpu.text.prompts import PromptEncoder
 from tests.support.models import SMOL, tokenizer
 
 stock_classes = pytest.mark.classes("transformers")

@@ -3,7 +3,7 @@ import random
 import pytest
 import tokenizers
 
-from optimum_gen_hpu.engine.detokenizer import Detokenizer, StopScanner
+from optimum_gen_hpu.text.detokenizer import Detokenizer, StopScanner
 from tests.support.models import FLAN, GPT2, SMOL, tokenizer
 
 pytestmark = pytest.mark.classes("transformers")

@@ -12,8 +12,8 @@ from ..decoding.stop_strings import StopAutomaton
 from ..params import LONGEST_MATCH
 from ..runtime import Counters
 from ..runtime.device import Runtime
-from . import outside, ranks
-from .call import Call
+from . import processors, ranks
+from .call import GenerateCall
 from .lengths import max_new_tokens
 from .options import Options
 from .prompts import Prompts, read_prompts
@@ -22,13 +22,13 @@ from .session import Session
 
 
 @dataclass
-class Job:
+class GenerateRequest:
     config: Any
     options: Options
     prompts: Prompts
     rows: list[Row]
     automaton: StopAutomaton | None
-    outside: outside.Outside
+    outside: processors.Outside
     streamer: Any
 
     @property
@@ -63,9 +63,9 @@ class Job:
         return bool(self.config.return_dict_in_generate and getattr(self.config, f"output_{name}"))
 
 
-def make_job(
-    model: Any, call: Call, options: Options, session: Session, runtime: Runtime, counters: Counters
-) -> Job:
+def make_request(
+    model: Any, call: GenerateCall, options: Options, session: Session, runtime: Runtime, counters: Counters
+) -> GenerateRequest:
     config, vocab_size = call.config, model.config.vocab_size
     if config.max_time is not None:
         checks.number("max_time", config.max_time, 0)
@@ -73,21 +73,21 @@ def make_job(
         raise ValueError("`logprobs` needs `return_dict_in_generate=True`.")
     if options.logprobs is not None and model.config.model_type == "whisper":
         raise ValueError("`logprobs` is not supported for Whisper, whose generate() would drop them.")
-    prompts, suppressed = read_prompts(model, call, outside.suppressor_tensors(call), runtime, counters)
-    inside_config, outside_config = outside.split_config(call)
+    prompts, suppressed = read_prompts(model, call, processors.suppressor_tensors(call), runtime, counters)
+    inside_config, outside_config = processors.split_config(call)
     builder = RowBuilder(inside_config, options, vocab_size, max_new_tokens(model, call, prompts))
     own_eos = any(type(c) is EosTokenCriteria for c in call.named.get("stopping_criteria", ()))
     rows = builder.build(prompts, not (options.ignore_eos or own_eos), lambda: ranks.shared_seed(model))
-    rows = outside.with_suppressors(rows, call, suppressed, prompts.ids.real.shape[1], vocab_size)
+    rows = processors.with_suppressors(rows, call, suppressed, prompts.ids.real.shape[1], vocab_size)
     automaton = _automaton(call, session, vocab_size)
     if automaton is not None:
         rows = [dataclasses.replace(row, stop_state=automaton.state_after(row.history)) for row in rows]
     with runtime.launch():
-        python_side = outside.Outside(model, call, outside_config, prompts, runtime)
-    return Job(config, options, prompts, rows, automaton, python_side, call.named.get("streamer"))
+        python_side = processors.Outside(model, call, outside_config, prompts, runtime)
+    return GenerateRequest(config, options, prompts, rows, automaton, python_side, call.named.get("streamer"))
 
 
-def _automaton(call: Call, session: Session, vocab_size: int) -> StopAutomaton | None:
+def _automaton(call: GenerateCall, session: Session, vocab_size: int) -> StopAutomaton | None:
     strings = checks.strings("stop_strings", call.config.stop_strings)
     if not strings:
         return None

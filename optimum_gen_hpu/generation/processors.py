@@ -17,7 +17,7 @@ from ..decoding.row import Row
 from ..runtime import Counters
 from ..runtime.device import Runtime
 from ..sampling.rules import Rule
-from .call import Call
+from .call import GenerateCall
 from .prompts import Prompts, Ragged
 from .rows import IN_GRAPH
 
@@ -32,7 +32,7 @@ _SUPPRESSORS = {
 }
 
 
-def suppressor_tensors(call: Call) -> list[Tensor]:
+def suppressor_tensors(call: GenerateCall) -> list[Tensor]:
     """The token lists of the call's processors, if all of them only suppress tokens."""
     processors = call.named.get("logits_processor", ())
     if any(type(processor) not in _SUPPRESSORS for processor in processors):
@@ -40,7 +40,9 @@ def suppressor_tensors(call: Call) -> list[Tensor]:
     return [getattr(processor, _SUPPRESSORS[type(processor)]) for processor in processors]
 
 
-def with_suppressors(rows: list[Row], call: Call, tokens: list[Tensor], width: int, vocab: int) -> list[Row]:
+def with_suppressors(
+    rows: list[Row], call: GenerateCall, tokens: list[Tensor], width: int, vocab: int
+) -> list[Row]:
     """Add rules that stand for the processors whose `suppressor_tensors` were read as `tokens`."""
 
     def rules(row: Row) -> list[Rule]:
@@ -54,7 +56,7 @@ def with_suppressors(rows: list[Row], call: Call, tokens: list[Tensor], width: i
     return [dataclasses.replace(row, rules=rules(row)) for row in rows] if tokens else rows
 
 
-def split_config(call: Call) -> tuple[Any, Any]:
+def split_config(call: GenerateCall) -> tuple[Any, Any]:
     """Two copies of the config: one with what the step computes, one with what is left for transformers."""
     inside, outside = copy.copy(call.config), copy.copy(call.config)
     # These stand before an option that runs outside, and do not commute with it.
@@ -72,7 +74,9 @@ def split_config(call: Call) -> tuple[Any, Any]:
 class Outside:
     """Runs them on the history that transformers would show: the batch, padded on the left only."""
 
-    def __init__(self, model: Any, call: Call, config: Any, prompts: Prompts, runtime: Runtime) -> None:
+    def __init__(
+        self, model: Any, call: GenerateCall, config: Any, prompts: Prompts, runtime: Runtime
+    ) -> None:
         self._runtime = runtime
         self._history = _padding_left(prompts.ids)
         self._uploaded: Tensor | None = None
@@ -122,7 +126,7 @@ class Outside:
                 raise ValueError(f"{type(processor).__name__} must return scores of the shape that it got.")
         return torch.cat([real.float(), scores[rows:]])
 
-    def _build_processors(self, model: Any, call: Call, config: Any, prompts: Prompts) -> Any:
+    def _build_processors(self, model: Any, call: GenerateCall, config: Any, prompts: Prompts) -> Any:
         eos = id_list(config.eos_token_id)
         config._eos_token_tensor = self._runtime.upload(np.array(eos, np.int64)) if eos else None
         return model._get_logits_processor(
