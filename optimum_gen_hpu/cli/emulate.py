@@ -7,7 +7,7 @@ import sys
 import threading
 import traceback
 
-from optimum_gen_hpu.cli.errors import UsageError
+from optimum_gen_hpu.errors import UsageError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -8,13 +8,11 @@ import traceback
 from collections.abc import Callable, Iterable
 from typing import Any, NoReturn
 
+from optimum_gen_hpu.errors import UsageError, first_line
+
 TRACEBACK_VARIABLE = "OPTIMUM_GEN_HPU_TRACEBACK"
 _HUB_TOKEN = re.compile(r"\bhf_[A-Za-z0-9]{16,}")
 _EXPECTED = (ValueError, TypeError, RuntimeError, OSError)
-
-
-class UsageError(ValueError):
-    """Flags that parse but cannot be honoured."""
 
 
 class OneLineParser(argparse.ArgumentParser):
@@ -51,10 +49,6 @@ def exit_status(action: Callable[[], None], prog: str, token: str | None = None)
         print(f"{prog}: error: {_hide(_describe(error), token)}", file=sys.stderr)
         return 2 if isinstance(error, UsageError) else 1
     return 0
-
-
-def first_line(message: object) -> str:
-    return str(message).strip().partition("\n")[0]
 
 
 def _describe(error: Exception) -> str:

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 
 from optimum_gen_hpu.cli.errors import OneLineParser, exit_status
-from optimum_gen_hpu.cli.loading import installed_version
+from optimum_gen_hpu.loading import installed_version
 
 PROGRAM = "optimum-gen-hpu"
 

@@ -14,9 +14,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from optimum_gen_hpu.cli import values
-from optimum_gen_hpu.cli.engine_flags import add_engine_arguments, check_engine_fits, make_engine
-from optimum_gen_hpu.cli.errors import UsageError
-from optimum_gen_hpu.cli.loading import add_model_arguments, check_model_arguments, load
+from optimum_gen_hpu.cli.engine_flags import add_engine_arguments
+from optimum_gen_hpu.cli.model_flags import add_model_arguments
+from optimum_gen_hpu.errors import UsageError
+from optimum_gen_hpu.loading import check_engine_fits, check_model_arguments, load, make_engine
 
 if TYPE_CHECKING:
     from optimum_gen_hpu.server.service import Service

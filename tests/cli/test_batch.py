@@ -14,9 +14,8 @@ import pytest
 import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers
 
-from optimum_gen_hpu import Engine, SamplingParams
-from optimum_gen_hpu.cli import loading
-from optimum_gen_hpu.cli.batch import output as output_module
+from optimum_gen_hpu import Engine, SamplingParams, loading
+from optimum_gen_hpu.batch import output as output_module
 from tests.support.models import VOCAB, load, save_tiny
 
 pytestmark = pytest.mark.classes("transformers")

@@ -9,12 +9,12 @@ from contextlib import closing
 
 import pytest
 
-from optimum_gen_hpu.cli.batch import records
-from optimum_gen_hpu.cli.batch.jobs import JobParser
-from optimum_gen_hpu.cli.batch.output import Output
-from optimum_gen_hpu.cli.batch.plan import Plan
-from optimum_gen_hpu.cli.batch.source import MAX_LINE_LENGTH, Line, open_source
-from optimum_gen_hpu.cli.errors import UsageError
+from optimum_gen_hpu.batch import records
+from optimum_gen_hpu.batch.jobs import JobParser
+from optimum_gen_hpu.batch.output import Output
+from optimum_gen_hpu.batch.plan import Plan
+from optimum_gen_hpu.batch.source import MAX_LINE_LENGTH, Line, open_source
+from optimum_gen_hpu.errors import UsageError
 
 pytestmark = pytest.mark.classes("transformers")
 

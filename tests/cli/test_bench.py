@@ -3,12 +3,13 @@ import json
 
 import pytest
 
-from optimum_gen_hpu.cli.bench import flags, report
-from optimum_gen_hpu.cli.bench.pool import Unavailable
-from optimum_gen_hpu.cli.bench.results import Results
-from optimum_gen_hpu.cli.bench.rounds import run_rounds
-from optimum_gen_hpu.cli.bench.rows import summarize
-from optimum_gen_hpu.cli.bench.spec import Entry, Outcome, Scenario, Target
+from optimum_gen_hpu.bench import report, selection
+from optimum_gen_hpu.bench.pool import Unavailable
+from optimum_gen_hpu.bench.results import Results
+from optimum_gen_hpu.bench.rounds import run_rounds
+from optimum_gen_hpu.bench.rows import summarize
+from optimum_gen_hpu.bench.spec import Entry, Outcome, Scenario, Target
+from optimum_gen_hpu.cli.bench import flags
 from tests.support.models import SMOL, save_tiny, tokenizer
 
 pytestmark = pytest.mark.classes("transformers")
@@ -106,7 +107,7 @@ def test_on_a_card_contenders_take_it_in_turn_and_a_broken_one_stops_nobody():
 
 def test_the_second_model_runs_its_share_of_the_selection():
     args = parse("--model", "a", "--second_model", "b", "--only", "decode-1", "engine", "prefill-memory")
-    assert flags.plan(args) == [("a", ["decode-1", "engine"]), ("b", ["decode-1", "prefill-memory"])]
+    assert selection.plan(args) == [("a", ["decode-1", "engine"]), ("b", ["decode-1", "prefill-memory"])]
 
 
 @pytest.mark.parametrize(

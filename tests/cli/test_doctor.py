@@ -10,8 +10,8 @@ from types import SimpleNamespace
 import pytest
 
 from optimum_gen_hpu.cli import doctor
-from optimum_gen_hpu.cli.doctor.isolation import Worker, WorkerLost
-from optimum_gen_hpu.cli.doctor.report import Outcome
+from optimum_gen_hpu.doctor.isolation import Worker, WorkerLost
+from optimum_gen_hpu.doctor.report import Outcome
 
 pytestmark = pytest.mark.classes("transformers")
 

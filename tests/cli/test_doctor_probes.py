@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import Tensor
 
-from optimum_gen_hpu.cli.doctor.examination import Examination
+from optimum_gen_hpu.doctor.examination import Examination
 from optimum_gen_hpu.emulator import graphs, kernels, metrics, streams, wrappers
 from optimum_gen_hpu.emulator.context import thread
 from optimum_gen_hpu.emulator.device import device

@@ -8,11 +8,12 @@ from pathlib import Path
 
 import pytest
 
-from optimum_gen_hpu.cli import loading
+from optimum_gen_hpu import loading
 from optimum_gen_hpu.cli.errors import OneLineParser
-from optimum_gen_hpu.cli.run import add_arguments, checks, parallel, setup_parser
+from optimum_gen_hpu.cli.run import add_arguments, checks, setup_parser
 from optimum_gen_hpu.cli.run.flags import fill_defaults
 from optimum_gen_hpu.cli.run.unsupported import UNSUPPORTED
+from optimum_gen_hpu.run import parallel
 
 ROOT = Path(__file__).parents[2]
 MODEL = ["--model_name_or_path", "never-loaded"]

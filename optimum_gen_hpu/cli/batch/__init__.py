@@ -9,16 +9,17 @@ from typing import Any
 
 from tqdm import tqdm
 
-from optimum_gen_hpu.cli.batch import records
-from optimum_gen_hpu.cli.batch.feed import feed
-from optimum_gen_hpu.cli.batch.flags import add_arguments, check_arguments, run_settings, sampling_defaults
-from optimum_gen_hpu.cli.batch.jobs import BadLine, JobParser
-from optimum_gen_hpu.cli.batch.output import Output
-from optimum_gen_hpu.cli.batch.plan import Plan
-from optimum_gen_hpu.cli.batch.source import open_source
-from optimum_gen_hpu.cli.batch.start import start_engine
-from optimum_gen_hpu.cli.batch.tally import Tally
-from optimum_gen_hpu.cli.errors import UsageError
+from optimum_gen_hpu.batch import records
+from optimum_gen_hpu.batch.feed import feed
+from optimum_gen_hpu.batch.jobs import BadLine, JobParser
+from optimum_gen_hpu.batch.output import Output
+from optimum_gen_hpu.batch.plan import Plan
+from optimum_gen_hpu.batch.settings import run_settings, sampling_defaults
+from optimum_gen_hpu.batch.source import open_source
+from optimum_gen_hpu.batch.start import start_engine
+from optimum_gen_hpu.batch.tally import Tally
+from optimum_gen_hpu.cli.batch.flags import add_arguments, check_arguments
+from optimum_gen_hpu.errors import UsageError
 
 __all__ = ["add_arguments", "execute"]
 

@@ -5,11 +5,12 @@ import io
 import os
 from typing import Any
 
+from optimum_gen_hpu.batch.settings import sampling_defaults
 from optimum_gen_hpu.cli import values
-from optimum_gen_hpu.cli.batch.jobs import SETTINGS
 from optimum_gen_hpu.cli.engine_flags import add_engine_arguments
-from optimum_gen_hpu.cli.errors import UsageError
-from optimum_gen_hpu.cli.loading import add_model_arguments, check_model_arguments
+from optimum_gen_hpu.cli.model_flags import add_model_arguments
+from optimum_gen_hpu.errors import UsageError
+from optimum_gen_hpu.loading import check_model_arguments
 from optimum_gen_hpu.params import SamplingParams
 
 
@@ -35,26 +36,6 @@ def check_arguments(args: argparse.Namespace) -> None:
         raise UsageError(f"the output must be a regular file, and {args.output} is not")
     if _is_input(args.output, args.input):
         raise UsageError(f"the output {args.output} is the input file: choose another name")
-
-
-def sampling_defaults(args: argparse.Namespace) -> dict[str, Any]:
-    """The SamplingParams fields that flags set."""
-    given = {name: getattr(args, name) for name in SETTINGS if name in args}
-    if "logit_bias" in given:
-        given["logit_bias"] = dict(given["logit_bias"])
-    return given
-
-
-def run_settings(args: argparse.Namespace) -> dict[str, Any]:
-    """The flags that decide what is generated, less those at their defaults. Records store them."""
-    name, plain = args.model_name_or_path, SamplingParams()
-    settings = {"model": os.path.realpath(name) if os.path.isdir(name) else name}
-    if args.model_revision != "main":
-        settings["model_revision"] = args.model_revision
-    settings |= {flag: True for flag in ("bf16", "use_chat_template") if getattr(args, flag)}
-    return settings | {
-        key: value for key, value in sampling_defaults(args).items() if value != getattr(plain, key)
-    }
 
 
 def _is_input(output: str, source: str) -> bool:

@@ -3,20 +3,21 @@
 import argparse
 import time
 
-from optimum_gen_hpu.cli.bench import flags, report
-from optimum_gen_hpu.cli.bench.loads import Loads
-from optimum_gen_hpu.cli.bench.pool import Pool
-from optimum_gen_hpu.cli.bench.results import Results
-from optimum_gen_hpu.cli.bench.rounds import run_rounds
-from optimum_gen_hpu.cli.bench.rows import summarize
-from optimum_gen_hpu.cli.bench.scenarios import SCENARIOS
-from optimum_gen_hpu.cli.bench.spec import Scenario
+from optimum_gen_hpu.bench import report, selection
+from optimum_gen_hpu.bench.loads import Loads
+from optimum_gen_hpu.bench.pool import Pool
+from optimum_gen_hpu.bench.results import Results
+from optimum_gen_hpu.bench.rounds import run_rounds
+from optimum_gen_hpu.bench.rows import summarize
+from optimum_gen_hpu.bench.scenarios import SCENARIOS
+from optimum_gen_hpu.bench.spec import Scenario
+from optimum_gen_hpu.cli.bench import flags
 
 add_arguments = flags.add_arguments
 
 
 def execute(args: argparse.Namespace) -> None:
-    plan = flags.plan(args)
+    plan = selection.plan(args)
     results = Results(args)
     loads = {model: Loads(args, model) for model, _ in plan}  # so that a wrong name fails now
     for model, names in plan:

@@ -1,16 +1,12 @@
-"""The command's flags, and which scenarios they select."""
+"""The command's flags."""
 
 import argparse
-import importlib.util
 import os
-import shutil
 from pathlib import Path
 
+from optimum_gen_hpu.bench.scenarios import GROUPS, SCENARIOS
+from optimum_gen_hpu.bench.spec import PEERS
 from optimum_gen_hpu.cli import values
-from optimum_gen_hpu.cli.bench.scenarios import GROUPS, SCENARIOS, SECOND_MODEL
-from optimum_gen_hpu.cli.bench.spec import PEERS
-from optimum_gen_hpu.cli.errors import UsageError
-from optimum_gen_hpu.cli.loading import check_folder
 from optimum_gen_hpu.params import MAX_DRAFT_TOKENS
 
 
@@ -43,34 +39,3 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--prompt_lookup_num_tokens", type=width, default=7, help="the width of a draft")
     add("--timeout", type=values.positive_number, default=1800, help="seconds that one call may take")
     add("--output_dir", type=Path, default=Path("reports/bench"), help="rows of earlier runs are kept")
-
-
-def uses_card(args: argparse.Namespace) -> bool:
-    """As `init` decides, but without starting a runtime that would hold the card."""
-    if args.device != "auto":
-        return bool(args.device == "hpu")
-    try:
-        return importlib.util.find_spec("habana_frameworks") is not None
-    except ValueError:  # the emulator's stand-in has no spec
-        return False
-
-
-def plan(args: argparse.Namespace) -> list[tuple[str, list[str]]]:
-    """Each model with the names of its scenarios."""
-    if args.latest_python and not shutil.which(args.latest_python):
-        raise UsageError(f"--latest_python: there is no program {args.latest_python}")
-    check_folder("--model_name_or_path", args.model_name_or_path)
-    check_folder("--second_model", args.second_model)
-    wanted = _expand(args.only or ["counts", "speed", "speculation", "scaling"]) - _expand(args.skip or [])
-    if not wanted:
-        raise UsageError("--only and --skip leave no scenario")
-    names = [name for name in SCENARIOS if name in wanted]
-    if args.second_model in ("none", args.model_name_or_path):
-        return [(args.model_name_or_path, names)]
-    first = [name for name in names if name != "prefill-memory"]
-    second = [name for name in names if name in SECOND_MODEL]
-    return [pair for pair in [(args.model_name_or_path, first), (args.second_model, second)] if pair[1]]
-
-
-def _expand(names: list[str]) -> set[str]:
-    return {scenario for name in names for scenario in GROUPS.get(name, [name])}

@@ -6,16 +6,16 @@ import logging
 import time
 from typing import Any
 
-from optimum_gen_hpu.cli.loading import Loaded
 from optimum_gen_hpu.cli.run import report
-from optimum_gen_hpu.cli.run.benchmark import Benchmark
 from optimum_gen_hpu.cli.run.checks import check_arguments
 from optimum_gen_hpu.cli.run.flags import add_arguments, fill_defaults
-from optimum_gen_hpu.cli.run.models import load_assistant, load_main
-from optimum_gen_hpu.cli.run.options import generate_options
-from optimum_gen_hpu.cli.run.parallel import as_worker, is_first_rank
-from optimum_gen_hpu.cli.run.profiling import trace_folder
-from optimum_gen_hpu.cli.run.workload import plan_workload
+from optimum_gen_hpu.loading import Loaded
+from optimum_gen_hpu.run.benchmark import Benchmark
+from optimum_gen_hpu.run.models import load_assistant, load_main
+from optimum_gen_hpu.run.options import generate_options
+from optimum_gen_hpu.run.parallel import as_worker, is_first_rank
+from optimum_gen_hpu.run.profiling import trace_folder
+from optimum_gen_hpu.run.workload import plan_workload
 
 __all__ = ["add_arguments", "execute", "initialize_model", "setup_parser"]
 

@@ -3,12 +3,12 @@
 import argparse
 import logging
 
-from optimum_gen_hpu.cli.errors import UsageError
-from optimum_gen_hpu.cli.loading import check_folder, has_transformers_4, installed_version
 from optimum_gen_hpu.cli.run.modes import settle_mode
-from optimum_gen_hpu.cli.run.options import leaves_the_step
-from optimum_gen_hpu.cli.run.parallel import check_parallel
 from optimum_gen_hpu.cli.run.unsupported import refuse_unsupported
+from optimum_gen_hpu.errors import UsageError
+from optimum_gen_hpu.loading import check_folder, has_transformers_4, installed_version
+from optimum_gen_hpu.run.options import leaves_the_step
+from optimum_gen_hpu.run.parallel import check_parallel
 
 logger = logging.getLogger(__name__)
 

@@ -3,9 +3,9 @@
 import argparse
 
 from optimum_gen_hpu.cli import values
-from optimum_gen_hpu.cli.loading import add_model_arguments
-from optimum_gen_hpu.cli.run.dataset import is_local_file
+from optimum_gen_hpu.cli.model_flags import add_model_arguments
 from optimum_gen_hpu.cli.run.unsupported import add_unsupported_arguments
+from optimum_gen_hpu.run.dataset import is_local_file
 
 _PAIR = argparse.BooleanOptionalAction
 _penalty = values.ranged(float, "a number from -2 to 2", lambda value: -2 <= value <= 2)

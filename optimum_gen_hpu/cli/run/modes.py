@@ -4,7 +4,7 @@ import argparse
 import logging
 import os
 
-from optimum_gen_hpu.cli.errors import UsageError
+from optimum_gen_hpu.errors import UsageError
 
 logger = logging.getLogger(__name__)
 

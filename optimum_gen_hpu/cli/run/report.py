@@ -11,9 +11,9 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from optimum_gen_hpu.cli.errors import UsageError
-from optimum_gen_hpu.cli.loading import Loaded
-from optimum_gen_hpu.cli.run.benchmark import Call, Result
+from optimum_gen_hpu.errors import UsageError
+from optimum_gen_hpu.loading import Loaded
+from optimum_gen_hpu.run.benchmark import Call, Result
 
 _MEMORY = {"Memory allocated": "InUse", "Max memory allocated": "MaxInUse", "Total memory available": "Limit"}
 

@@ -4,7 +4,7 @@ import argparse
 import os
 from typing import Any
 
-from optimum_gen_hpu.cli.errors import UsageError
+from optimum_gen_hpu.errors import UsageError
 
 _SWITCH: dict[str, Any] = {"action": "store_true", "default": False}
 _TEXT: dict[str, Any] = {"default": None}

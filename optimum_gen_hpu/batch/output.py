@@ -1,0 +1,125 @@
+"""The output file: held by one run at a time, and made of whole records."""
+
+import contextlib
+import errno
+import fcntl
+import io
+import logging
+import os
+import shutil
+import tempfile
+import time
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from optimum_gen_hpu.errors import UsageError
+
+_SYNC_SECONDS = 5
+_PIECE_BYTES = 2**16
+logger = logging.getLogger(__name__)
+
+
+class Output:
+    def __init__(self, path: str, may_exist: bool) -> None:
+        self.path, self._real_path = path, os.path.realpath(path)
+        self._is_new, self._synced = not os.path.exists(path), time.monotonic()
+        try:
+            self._file = io.FileIO(self._real_path, "a+")
+        except OSError as error:
+            raise UsageError(f"cannot write {path}: {error.strerror}") from None
+        try:
+            self._claim(may_exist)
+        except BaseException:
+            self._file.close()
+            raise
+
+    def __enter__(self) -> "Output":
+        return self
+
+    def __exit__(self, error_type: object, *_: object) -> None:
+        with self._file:
+            if error_type is None:
+                with self._explaining():
+                    os.fsync(self._file.fileno())
+            elif self._is_new and not self._size() and self._is_at_path():
+                os.unlink(self._real_path)
+
+    def rows(self) -> Iterator[bytes]:
+        """The file's lines. One that cannot be a record is not read to its end, however long it is."""
+        with open(os.dup(self._file.fileno()), "rb") as file:
+            file.seek(0)
+            while row := file.readline(_PIECE_BYTES):
+                yield row + file.readline() if row.startswith(b"{") and not row.endswith(b"\n") else row
+
+    def truncate(self, size: int) -> None:
+        with self._explaining():
+            self._file.truncate(size)
+
+    def replace(self, rows: Iterable[bytes]) -> None:
+        """Swap in a finished copy, so that a kill leaves the old file or the new one."""
+        folder, name = os.path.split(self._real_path)
+        with self._explaining(), contextlib.ExitStack() as undo:
+            descriptor, draft = tempfile.mkstemp(".tmp", f".{name[:40]}.", folder)
+            undo.callback(Path(draft).unlink, missing_ok=True)
+            with open(descriptor, "wb") as copy:
+                copy.writelines(rows)
+            file = undo.enter_context(io.FileIO(draft, "a+"))
+            self._lock(file)
+            os.fsync(file.fileno())
+            shutil.copymode(self._real_path, draft)
+            os.replace(draft, self._real_path)
+            undo.pop_all()
+        self._file.close()
+        self._file = file
+
+    def append(self, row: bytes) -> None:
+        size = self._size()
+        with self._explaining():
+            try:
+                while row:
+                    row = row[self._file.write(row) :]
+            except BaseException:
+                self._file.truncate(size)
+                raise
+            if time.monotonic() - self._synced > _SYNC_SECONDS:
+                os.fsync(self._file.fileno())
+                self._synced = time.monotonic()
+
+    def _claim(self, may_exist: bool) -> None:
+        # A run that has just swapped the file holds the new one, and we would hold the old.
+        if not self._lock(self._file) or not self._is_at_path():
+            raise UsageError(f"another run is writing {self.path}")
+        if self._size() and not may_exist:
+            raise UsageError(
+                f"{self.path} exists: pass --resume to complete it, or --overwrite to replace it"
+            )
+
+    def _lock(self, file: io.FileIO) -> bool:
+        """The kernel lets go when the process ends, so a kill leaves no stale lock."""
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return False
+        except OSError as error:
+            if error.errno not in (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP):
+                raise
+            logger.warning("%s cannot be locked on this file system. Start no second run on it.", self.path)
+        return True
+
+    def _size(self) -> int:
+        return os.fstat(self._file.fileno()).st_size
+
+    def _is_at_path(self) -> bool:
+        try:
+            return os.path.samestat(os.fstat(self._file.fileno()), os.stat(self._real_path))
+        except FileNotFoundError:
+            return False
+
+    @contextlib.contextmanager
+    def _explaining(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise OSError(
+                f"cannot write {self.path}: {error.strerror}. Its records are intact; --resume runs the rest"
+            ) from error

@@ -1,0 +1,131 @@
+"""Which lines are still to run, and whether an existing output belongs to this input."""
+
+import json
+import logging
+import sqlite3
+from collections.abc import Iterator
+from typing import Any
+
+from optimum_gen_hpu.batch import records
+from optimum_gen_hpu.batch.jobs import BadLine, Job, JobParser
+from optimum_gen_hpu.batch.output import Output
+from optimum_gen_hpu.batch.source import Line, Source
+from optimum_gen_hpu.errors import UsageError
+
+logger = logging.getLogger(__name__)
+
+
+class Plan:
+    def __init__(self, source: Source, parser: JobParser) -> None:
+        self._source, self._parser = source, parser
+        self.total = self.done = self.runnable = 0
+        self.first_bad: BadLine | None = None
+        self._padded_line = 0
+        self._kept_bytes, self._needs_copy = 0, False
+        # A nameless database lives in a small cache and a file that vanishes, even after a kill.
+        self._index = sqlite3.connect("")
+        self._index.execute("CREATE TABLE done (line INTEGER PRIMARY KEY, hash TEXT)")
+        self._index.execute("CREATE TABLE ids (id TEXT, line INTEGER)")
+
+    def close(self) -> None:
+        self._index.close()
+
+    def take_over(self, output: Output, settings: dict[str, Any] | None) -> None:
+        """Note the results in `output`, which must have been made with `settings`, if given."""
+        wanted = json.loads(json.dumps(settings))  # as a record has them, with strings for keys
+        for position, row in enumerate(output.rows(), 1):
+            record = records.decode(row)
+            if record is None and row.strip() and not records.is_torn(row):
+                raise UsageError(
+                    f"cannot resume {output.path}: its line {position} is not a version {records.VERSION} "
+                    "record of this command. If it is damaged, delete that line"
+                )
+            if record is None or "error" in record:
+                self._needs_copy |= row.endswith(b"\n") or record is not None
+                continue
+            if wanted is not None:
+                _check_settings(output.path, record["settings"], wanted)
+            self._note_done(output.path, record)
+            self._kept_bytes += len(row)
+            self._needs_copy |= not row.endswith(b"\n")
+
+    def survey(self) -> None:
+        """Read the whole input, so that what is wrong with it shows before the model loads."""
+        for line in self._source.lines():
+            job = self._parser.parse(line)
+            self.total += 1
+            if self._source.format == "text" and line.text[-1:].isspace():
+                self._padded_line = self._padded_line or line.number
+            if job.id is not None:
+                self._index.execute("INSERT INTO ids VALUES (?, ?)", (json.dumps(job.id), job.line))
+            if not self._is_done(line):
+                self.runnable += isinstance(job, Job)
+                self.first_bad = self.first_bad or (job if isinstance(job, BadLine) else None)
+        if not self.total:
+            raise UsageError(f"{self._source.name} holds no prompts")
+        self._check_none_gone()
+
+    def report(self) -> None:
+        source, bad = self._source, self.total - self.done - self.runnable
+        counts = f"{self.runnable} to run, {self.done} done, {bad} invalid"
+        logger.info("Read %s as %s in %s: %s.", source.name, source.format, source.encoding, counts)
+        if self.first_bad and self.runnable:
+            logger.warning("First invalid is line %d: %s", self.first_bad.line, self.first_bad.error)
+        if self._padded_line:
+            logger.warning("Spaces at a line's end, as on line %d, stay in its prompt.", self._padded_line)
+        shared = "SELECT MIN(line), MAX(line) FROM ids GROUP BY id HAVING COUNT(*) > 1 ORDER BY 1 LIMIT 1"
+        for first, last in self._index.execute(shared):
+            logger.warning(
+                "Ids repeat, as on lines %d and %d. Tell their records apart by `line`.", first, last
+            )
+
+    def prune(self, output: Output) -> None:
+        """Leave only the results taken over. Failed lines run again, and must not appear twice."""
+        if self._needs_copy and self.done:
+            kept = (row for row in output.rows() if "outputs" in (records.decode(row) or ()))
+            output.replace(row.rstrip() + b"\n" for row in kept)
+        else:
+            output.truncate(self._kept_bytes)
+
+    def jobs(self) -> Iterator[Job | BadLine]:
+        return (self._parser.parse(line) for line in self._source.lines() if not self._is_done(line))
+
+    def _note_done(self, path: str, record: dict[str, Any]) -> None:
+        try:
+            self._index.execute("INSERT INTO done VALUES (?, ?)", (record["line"], record["input_hash"]))
+        except sqlite3.IntegrityError:
+            raise UsageError(f"cannot resume {path}: it has two results for line {record['line']}") from None
+        self.done += 1
+
+    def _is_done(self, line: Line) -> bool:
+        found = self._index.execute("SELECT hash FROM done WHERE line = ?", (line.number,)).fetchone()
+        if found and found[0] != self._parser.hash(line):
+            raise self._changed(line.number)
+        return found is not None
+
+    def _check_none_gone(self) -> None:
+        """Every result still has its line. Both come in ascending order, so one pass compares them."""
+        present = (line.number for line in self._source.lines())
+        for (number,) in self._index.execute("SELECT line FROM done ORDER BY line"):
+            if number not in present:
+                raise self._changed(number)
+
+    def _changed(self, number: int) -> UsageError:
+        return UsageError(
+            f"cannot resume: line {number} of {self._source.name} has changed or moved since its result was "
+            "written. Restore the input, or choose another output"
+        )
+
+
+def _check_settings(path: str, stored: dict[str, Any], wanted: dict[str, Any]) -> None:
+    if stored == wanted:
+        return
+    name = next(key for key in (*wanted, *stored) if _shown(stored, key) != _shown(wanted, key))
+    raise UsageError(
+        f"cannot resume {path}: --{name} was {_shown(stored, name)} and is now {_shown(wanted, name)}. "
+        "Use the same flags, or pass --allow_changed_settings"
+    )
+
+
+def _shown(settings: dict[str, Any], name: str) -> str:
+    return json.dumps(settings[name]) if name in settings else "its default"

@@ -1,0 +1,49 @@
+"""From flags to an engine. What the config and the tokenizer rule out is refused before the weights load."""
+
+import argparse
+import functools
+import logging
+from typing import TYPE_CHECKING, Any
+
+from optimum_gen_hpu import checks
+from optimum_gen_hpu.batch.settings import sampling_defaults
+from optimum_gen_hpu.errors import UsageError
+from optimum_gen_hpu.loading import check_engine_fits, load, make_engine
+from optimum_gen_hpu.params import SamplingParams
+
+if TYPE_CHECKING:
+    from optimum_gen_hpu.engine.engine import Engine
+
+_SUGGESTIBLE = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "no_repeat_ngram_size")
+logger = logging.getLogger(__name__)
+
+
+def start_engine(args: argparse.Namespace) -> "Engine":
+    logger.info("Loading %s", args.model_name_or_path)
+    loaded = load(args, functools.partial(_check_checkpoint, args))
+    _mention_unused_settings(args, loaded.model.generation_config)
+    return make_engine(args, loaded)
+
+
+def _check_checkpoint(args: argparse.Namespace, config: Any, tokenizer: Any) -> None:
+    check_engine_fits(args, config)
+    name = args.model_name_or_path
+    if args.use_chat_template and not tokenizer.chat_template:
+        raise UsageError(f"--use_chat_template: the tokenizer of {name} has no chat template")
+    try:
+        for flag in ("logit_bias", "stop_token_ids"):
+            ids = list(sampling_defaults(args).get(flag, ()))
+            checks.token_ids(flag, ids, config.get_text_config().vocab_size)
+    except ValueError as error:
+        raise UsageError(str(error)) from None
+
+
+def _mention_unused_settings(args: argparse.Namespace, generation_config: Any) -> None:
+    stated, plain = generation_config.to_diff_dict(), SamplingParams()
+    unused = [
+        f"--{name} {stated[name]}"
+        for name in _SUGGESTIBLE
+        if name not in args and stated.get(name) not in (None, getattr(plain, name))
+    ]
+    if unused:
+        logger.info("The checkpoint's generation config is not applied. It suggests %s", " ".join(unused))

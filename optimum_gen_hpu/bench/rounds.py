@@ -1,0 +1,65 @@
+"""Takes one scenario's samples, with the contenders in turn."""
+
+import argparse
+import contextlib
+import statistics
+from collections.abc import Iterator
+
+from optimum_gen_hpu.bench.pool import Pool, Unavailable
+from optimum_gen_hpu.bench.spec import PEERS, Entry, Outcome, Scenario
+
+_SLOW = 1.15
+
+
+def run_rounds(scenario: Scenario, pool: Pool, args: argparse.Namespace) -> dict[str, Outcome]:
+    outcomes = {entry.label: Outcome() for entry in scenario.entries}
+    for entries in _sittings(scenario, pool):
+        for entry in entries:
+            with _noting_failure(outcomes[entry.label]):
+                worker = pool.get(entry)
+                outcomes[entry.label].about = worker.about()
+                worker.ask(do="prepare", label=entry.label, task=entry.task, arguments=entry.arguments)
+        for number in range(args.repeats if scenario.timed else 1):
+            # Back and forth, so that a drift in the machine's speed favours nobody.
+            for entry in entries[:: -1 if number % 2 else 1]:
+                outcome = outcomes[entry.label]
+                if outcome.error is None and wants_more(entry, scenario, outcomes, args):
+                    with _noting_failure(outcome):
+                        outcome.samples.append(pool.get(entry).ask(do="run", label=entry.label))
+        pool.forget_tasks(entries)
+    return outcomes
+
+
+def wants_more(
+    entry: Entry, scenario: Scenario, outcomes: dict[str, Outcome], args: argparse.Namespace
+) -> bool:
+    taken = len(outcomes[entry.label].samples)
+    if entry.worker not in PEERS:
+        return True
+    if taken >= (args.peer_repeats or args.repeats):
+        return False
+    if taken < (args.slow_peer_repeats or args.repeats):
+        return True
+    costs = {
+        label: statistics.median(s[scenario.metric] for s in outcome.samples)
+        ** (-1 if scenario.more_is_better else 1)
+        for label, outcome in outcomes.items()
+        if label in PEERS and outcome.samples and outcome.error is None
+    }
+    return bool(costs[entry.label] <= _SLOW * min(costs.values()))
+
+
+def _sittings(scenario: Scenario, pool: Pool) -> list[list[Entry]]:
+    """The entries that can be interleaved."""
+    if not pool.one_at_a_time:
+        return [scenario.entries]
+    workers = dict.fromkeys(entry.worker for entry in scenario.entries)
+    return [[entry for entry in scenario.entries if entry.worker == worker] for worker in workers]
+
+
+@contextlib.contextmanager
+def _noting_failure(outcome: Outcome) -> Iterator[None]:
+    try:
+        yield
+    except Unavailable as error:
+        outcome.error = str(error)

@@ -1,0 +1,194 @@
+"""Every row of the benchmark, with its contenders and its target."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from optimum_gen_hpu.bench import passages
+from optimum_gen_hpu.bench.loads import Load, Loads
+from optimum_gen_hpu.bench.spec import CONTINUOUS, HABANA, OURS, PEERS, SERVED, Entry, Scenario, Target
+
+_SAMPLING = {"top_p": 0.9, "repetition_penalty": 1.2}
+
+
+def _against_peers(load: Load, task: str = "generate") -> list[Entry]:
+    peers = [Entry(p, p, "continuous" if p == CONTINUOUS else "generate", load, "rival") for p in PEERS]
+    return [Entry(OURS, OURS, task, load), *peers]
+
+
+def _sizes(load: Load) -> str:
+    return f"{len(load['prompts'][0])} + {load['lengths'][0]} tokens"
+
+
+def _decode(loads: Loads, rows: int, ratio: float) -> Scenario:
+    load = loads.batch(rows)
+    floors = [
+        Entry(label, "floor", "floor", {"rows": rows, "replayed": replayed}, "reference")
+        for label, replayed in [("floor", False), ("floor, replayed", True)]
+    ]
+    title = f"decode, greedy, batch {rows}, {_sizes(load)}"
+    return Scenario(title, "ms/step", _against_peers(load) + floors, Target("ratio", ratio))
+
+
+def _decode_sampled(loads: Loads) -> Scenario:
+    load = {**loads.batch(8), "sampling": _SAMPLING}
+    title = f"decode, batch 8, top-p 0.9 without top-k, repetition penalty, {_sizes(load)}"
+    return Scenario(title, "ms/step", _against_peers(load), Target("ratio", 3), same_tokens=False)
+
+
+def _first_token(loads: Loads) -> Scenario:
+    load = loads.batch(1, new_tokens=1)
+    return Scenario(f"time to first token, {_sizes(load)}", "ms", _against_peers(load), Target("ratio", 1))
+
+
+def _first_token_padded(loads: Loads) -> Scenario:
+    """The default prompt fills its bucket. One token more is our worst case."""
+    load = loads.batch(1, loads.args.prompt_tokens + 1, new_tokens=1)
+    return Scenario(f"time to first token, {_sizes(load)}", "ms", _against_peers(load))
+
+
+def _engine(loads: Loads) -> Scenario:
+    title = f"engine, 8 slots, {loads.args.requests} mixed requests"
+    entries = _against_peers(loads.mixed(loads.args.requests), "engine")
+    return Scenario(title, "tokens/s", entries, Target("ratio", 1.8))
+
+
+def _served(loads: Loads) -> Scenario:
+    # A server cannot be told to forget prompts, so there must be enough to push out the last round's.
+    requests = max(loads.args.requests, 16)
+    load = loads.mixed(requests)
+    entries = [
+        Entry("ours, served", SERVED, "served", load),
+        Entry("ours, engine", OURS, "engine", load, "rival"),
+    ]
+    return Scenario(
+        f"served over loopback, {requests} mixed requests at once", "tokens/s", entries, Target("ratio", 0.9)
+    )
+
+
+def _prefix(loads: Loads) -> Scenario:
+    load = {"prefix": loads.prompt(1000), "endings": [loads.prompt(16, number) for number in (1, 2)]}
+    entries = [
+        Entry("ours, reused", OURS, "prefix", {**load, "reuse": True}),
+        Entry("ours, cold", OURS, "prefix", {**load, "reuse": False}, "rival"),
+    ]
+    return Scenario("first token after a reused 1,000-token prefix", "ms", entries, Target("ratio", 5))
+
+
+def _host_time(loads: Loads) -> Scenario:
+    entries = [Entry(OURS, OURS, "host_time", {"prompts": loads.batch(64, 16)["prompts"]})]
+    return Scenario("host time per engine step at 64 slots", "% of the step", entries, Target("under", 5))
+
+
+def _capture(loads: Loads) -> Scenario:
+    entries = [Entry(OURS, OURS, "capture", {"prompt": loads.prompt(16)})]
+    return Scenario("capturing one graph, first replay included", "s", entries, Target("under", 5))
+
+
+def _count(title: str, task: str, load: Load, target: Target, metric: str = "count") -> Scenario:
+    relative = target.kind == "ratio"
+    emulator = task in ("syncs", "ops")
+    entries = [
+        Entry(OURS, OURS, task, load, "subject", emulator),
+        Entry(HABANA, HABANA, task, load, "rival" if relative else "reference", emulator),
+    ]
+    return Scenario(title, metric, entries, target, timed=False)
+
+
+def _syncs(loads: Loads) -> Scenario:
+    title = "blocking syncs per call, with EOS, stop strings and streaming on"
+    return _count(title, "syncs", loads.batch(1, 32, 16), Target("at most", 3))
+
+
+def _ops(loads: Loads) -> Scenario:
+    title = "ops issued from Python per decode token"
+    return _count(title, "ops", {"prompt": loads.prompt(32)}, Target("at most", 10))
+
+
+def _lm_head(loads: Loads) -> Scenario:
+    title = "positions through the LM head in prefill, per row"
+    return _count(title, "lm_head", loads.batch(2, new_tokens=1), Target("at most", 1))
+
+
+def _prefill_memory(loads: Loads) -> Scenario:
+    title = "prefill's peak memory above weights and KV cache, 8 x 512 tokens"
+    return _count(title, "prefill_memory", loads.batch(8, 512, 1), Target("ratio", 3), "MiB")
+
+
+def _recompilations(loads: Loads) -> Scenario:
+    title = "captures and recompilations over 200 mixed requests after warm-up, first 2 layers"
+    entries = [Entry(OURS, OURS, "recompilations", loads.mixed(200), needs_emulator=True)]
+    return Scenario(title, "count", entries, Target("at most", 0), timed=False)
+
+
+def _speculation(loads: Loads, copying: bool, task: str) -> Scenario:
+    load = loads.chat(passages.COPY_TASK if copying else passages.OPEN_TASK)
+    width = loads.args.prompt_lookup_num_tokens
+    entries = [
+        Entry("ours, prompt lookup", OURS, task, {**load, "lookup": width}),
+        Entry("ours, plain", OURS, task, load, "rival"),
+    ]
+    what = "correcting a passage" if copying else "open-ended text"
+    title = f"prompt lookup of {width} tokens, {task}, batch 1, {what}"
+    return Scenario(title, "ms/token", entries, Target("ratio", 2) if copying else None)
+
+
+def _scaling(what: str, metric: str, task: str, usual: int, load: Callable[[int], Any]) -> Scenario:
+    entries = [
+        Entry(f"ours, {10 * usual} {what}", OURS, task, load(10 * usual)),
+        Entry(f"ours, {usual} {what}", OURS, task, load(usual), "rival"),
+    ]
+    return Scenario(f"ten times the {what}", metric, entries, same_tokens=False)
+
+
+def _scale_prompt(loads: Loads) -> Scenario:
+    load = partial(loads.batch, 1, new_tokens=1)
+    return _scaling("prompt tokens", "ms/prompt token", "generate", loads.args.prompt_tokens, load)
+
+
+def _scale_output(loads: Loads) -> Scenario:
+    return _scaling("new tokens", "ms/step", "generate", loads.args.new_tokens, partial(loads.batch, 1, 0))
+
+
+def _scale_requests(loads: Loads) -> Scenario:
+    return _scaling("requests", "tokens/s", "engine", loads.args.requests, loads.mixed)
+
+
+Builders = dict[str, Callable[[Loads], Scenario]]
+
+_GROUPED: dict[str, Builders] = {
+    "speed": {
+        # First, while no graph holds packed weights, so that its time includes the packing.
+        "capture": _capture,
+        "decode-1": partial(_decode, rows=1, ratio=1.8),
+        "decode-8": partial(_decode, rows=8, ratio=2),
+        "decode-sampled": _decode_sampled,
+        "first-token": _first_token,
+        "first-token-padded": _first_token_padded,
+        "engine": _engine,
+        "served": _served,
+        "prefix": _prefix,
+        "host-time": _host_time,
+    },
+    "speculation": {
+        "lookup-copy": partial(_speculation, copying=True, task="generate"),
+        "lookup-open": partial(_speculation, copying=False, task="generate"),
+        "lookup-engine": partial(_speculation, copying=True, task="engine"),
+    },
+    "scaling": {
+        "scale-prompt": _scale_prompt,
+        "scale-output": _scale_output,
+        "scale-requests": _scale_requests,
+    },
+    "counts": {
+        "syncs": _syncs,
+        "ops": _ops,
+        "lm-head": _lm_head,
+        "prefill-memory": _prefill_memory,
+        "recompilations": _recompilations,
+    },
+}
+
+SCENARIOS: Builders = {name: build for group in _GROUPED.values() for name, build in group.items()}
+GROUPS = {name: list(group) for name, group in _GROUPED.items()}
+SECOND_MODEL = ("decode-1", "decode-8", "decode-sampled", "first-token", "prefill-memory")

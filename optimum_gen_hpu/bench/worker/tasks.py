@@ -1,0 +1,71 @@
+"""The tasks that a worker holds for the current scenario."""
+
+import gc
+from collections.abc import Callable
+from typing import Any
+
+from optimum_gen_hpu.bench.spec import HABANA, Sample
+from optimum_gen_hpu.bench.worker import continuous, counts, engine, floor, generate, memory, served
+from optimum_gen_hpu.bench.worker.contender import Contender
+from optimum_gen_hpu.bench.worker.sample import Run
+
+_WARM: dict[str, Callable[..., Run]] = {
+    "generate": generate.generate,
+    "continuous": continuous.continuous,
+    "floor": floor.floor,
+    "engine": engine.engine,
+    "served": served.served,
+    "prefix": engine.prefix,
+    "host_time": engine.host_time,
+}
+_AS_THEY_ARE: dict[str, Callable[..., Run]] = {
+    "capture": generate.capture,
+    "syncs": counts.syncs,
+    "ops": counts.ops,
+    "lm_head": counts.lm_head,
+    "recompilations": counts.recompilations,
+    "prefill_memory": memory.prefill_memory,
+}
+_ATTEMPTS = 3
+
+
+class Tasks:
+    def __init__(self, contender: Contender) -> None:
+        self._contender = contender
+        self._runs: dict[str, Run] = {}
+
+    def ready(self) -> None:
+        """The answer shows that the worker has finished its imports."""
+
+    def prepare(self, label: str, task: str, arguments: dict[str, Any]) -> None:
+        if task in _AS_THEY_ARE:
+            self._runs[label] = _AS_THEY_ARE[task](self._contender, **arguments)
+            return
+        run = _WARM[task](self._contender, **arguments)
+        if self._contender.device == "cpu":
+            self._runs[label] = lambda: self._without_capture(run)
+        else:
+            # A card compiles each new shape, so only whole calls warm it.
+            run()
+            run()
+            self._runs[label] = run
+
+    def run(self, label: str) -> Sample:
+        return self._runs[label]()
+
+    def forget(self) -> None:
+        self._runs.clear()
+        self._contender.cleanup.close()
+        if self._contender.name == HABANA:
+            # Its graphs would go on reading a KV cache that the next scenario replaces.
+            self._contender.network.clear_cache()
+        gc.collect()
+
+    def _without_capture(self, run: Run) -> Sample:
+        """A call that captured a graph was still warming up, whoever made it."""
+        for _ in range(_ATTEMPTS):
+            before = self._contender.captures()
+            sample = run()
+            if self._contender.captures() == before and not sample.get("server captures"):
+                return sample
+        raise RuntimeError(f"it still captured graphs in call {_ATTEMPTS}")

@@ -1,0 +1,39 @@
+"""The part of the doctor that touches the device."""
+
+from typing import Any
+
+import optimum_gen_hpu
+from optimum_gen_hpu.doctor.report import Outcome
+
+
+class Examination:
+    def __init__(self, device: str, mode: str) -> None:
+        self._runtime = optimum_gen_hpu.init(device, mode=mode)
+        # These import the bridge, which `init` has only now chosen.
+        from optimum_gen_hpu.doctor import generation, sampling
+        from optimum_gen_hpu.runtime.probes import PROBES
+        from optimum_gen_hpu.runtime.probes.probe import probes_in
+
+        self._probes = {probe.name: probe for probe in [*PROBES, *probes_in(sampling, generation)]}
+
+    def describe_runtime(self) -> dict[str, Any]:
+        from optimum_gen_hpu.runtime.probes.graphs import wrapper_options
+
+        runtime = self._runtime
+        return {
+            "device": runtime.device_name,
+            "emulated": runtime.emulated,
+            "mode": runtime.mode,
+            "graph_options": wrapper_options() if runtime.mode == "lazy" else None,
+        }
+
+    def list_probes(self) -> list[Outcome]:
+        outcomes = []
+        for probe in self._probes.values():
+            applies = probe.mode in (None, self._runtime.mode)
+            status, detail = ("pending", None) if applies else ("skipped", f"{probe.mode} mode only")
+            outcomes.append(Outcome(probe.name, probe.assumption, probe.workaround, status, detail))
+        return outcomes
+
+    def failure_of(self, name: str) -> str | None:
+        return self._probes[name].failure(self._runtime)

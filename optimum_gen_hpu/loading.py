@@ -1,0 +1,174 @@
+"""From parsed flags to a model or an engine, for every tool. Nothing imports torch until one is loaded."""
+
+import argparse
+import importlib.metadata
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import optimum_gen_hpu
+from optimum_gen_hpu.errors import UsageError, first_line
+
+if TYPE_CHECKING:
+    from optimum_gen_hpu.engine.engine import Engine
+
+_ATTENTION = ("eager", "sdpa")
+
+
+@dataclass(frozen=True)
+class Loaded:
+    runtime: Any
+    model: Any
+    tokenizer: Any
+    classes: str
+
+
+def load(
+    args: argparse.Namespace,
+    check: Callable[[Any, Any], None] | None = None,
+    *,
+    adapt: Callable[[Any], Any] | None = None,
+    sharded: bool = False,
+) -> Loaded:
+    """Start the runtime, then load the tokenizer and the model, enabled and on the device.
+
+    `check(config, tokenizer)` may refuse the checkpoint before its weights are fetched. `adapt(model)` may
+    replace the model while it is on the host. `sharded` splits it over the launcher's processes.
+    """
+    check_model_arguments(args)
+    classes = _choose_classes(args.model_classes)
+    runtime = optimum_gen_hpu.init(args.device, mode=args.execution_mode)
+    if classes == "gaudi":
+        from optimum.habana.transformers.modeling_utils import adapt_transformers_to_gaudi
+
+        adapt_transformers_to_gaudi()
+    with naming(args.model_name_or_path):
+        config = _load_config(args)
+        tokenizer = _load_tokenizer(args, config)
+    if check is not None:
+        check(config, tokenizer)
+    from optimum_gen_hpu.compat import sharding_options
+
+    with naming(args.model_name_or_path):
+        model = _load_model(args, config, classes, **(sharding_options() if sharded else {}))
+    if model.generation_config.pad_token_id is None:
+        model.generation_config.pad_token_id = tokenizer.pad_token_id
+    if adapt is not None:
+        model = adapt(model)
+    if not sharded:  # transformers has put each shard on its own card
+        model = model.to(runtime.device)
+    return Loaded(runtime, optimum_gen_hpu.enable(model), tokenizer, classes)
+
+
+def load_plain(args: argparse.Namespace, classes: str) -> Any:
+    """A further model, after `load`: on the host, not enabled, and without a tokenizer."""
+    with naming(args.model_name_or_path):
+        return _load_model(args, _load_config(args), classes)
+
+
+def check_engine_fits(args: argparse.Namespace, config: Any) -> None:
+    from optimum_gen_hpu.models.positions import static_limit
+
+    name = args.model_name_or_path
+    if config.is_encoder_decoder:
+        raise UsageError(f"{name} is an encoder-decoder model, and the engine runs decoder-only ones")
+    limit = static_limit(config)
+    if limit and (args.max_model_len or 0) > limit:
+        raise UsageError(f"--max_model_len {args.max_model_len} is more than the {limit} that {name} allows")
+
+
+def make_engine(args: argparse.Namespace, loaded: Loaded) -> "Engine":
+    return optimum_gen_hpu.Engine(
+        loaded.model,
+        loaded.tokenizer,
+        max_batch_size=args.max_batch_size,
+        max_model_len=args.max_model_len,
+        prefill_chunk_size=args.prefill_chunk_size,
+        hpu_graphs=loaded.runtime.mode == "lazy" if args.use_hpu_graphs is None else args.use_hpu_graphs,
+        use_flash_attention=args.use_flash_attention,
+    )
+
+
+def installed_version(distribution: str) -> str | None:
+    try:
+        return importlib.metadata.version(distribution)
+    except importlib.metadata.PackageNotFoundError:
+        return None
+
+
+def has_transformers_4() -> bool:
+    return importlib.metadata.version("transformers").startswith("4.")
+
+
+def check_folder(flag: str, name: str) -> None:
+    """transformers would take a missing folder for a malformed Hub id."""
+    if name.startswith(("/", ".", "~")) and not os.path.isdir(name):
+        raise UsageError(f"{flag}: there is no folder {name}")
+
+
+def check_model_arguments(args: argparse.Namespace) -> None:
+    check_folder("--model_name_or_path", args.model_name_or_path)
+    if args.attn_implementation not in (None, *_ATTENTION):
+        raise UsageError(
+            f"--attn_implementation {args.attn_implementation} is not supported: choose eager or sdpa, "
+            "or pass --use_flash_attention for Gaudi's fused kernel"
+        )
+
+
+def _choose_classes(wanted: str) -> str:
+    available = installed_version("optimum-habana") is not None
+    if wanted == "gaudi" and not available:
+        raise UsageError("--model_classes gaudi needs optimum-habana: install the `optimum` extra")
+    if wanted == "auto":
+        return "gaudi" if available else "transformers"
+    return wanted
+
+
+@contextmanager
+def naming(name: str) -> Iterator[None]:
+    """transformers' loading errors run to several lines and often leave out which model they are about."""
+    try:
+        yield
+    except (OSError, ValueError) as error:
+        raise OSError(f"cannot load {name}: {first_line(error)}") from error
+
+
+def _source(args: argparse.Namespace) -> dict[str, Any]:
+    return {"revision": args.model_revision, "token": args.token, "trust_remote_code": args.trust_remote_code}
+
+
+def _load_config(args: argparse.Namespace) -> Any:
+    from transformers import AutoConfig
+
+    return AutoConfig.from_pretrained(args.model_name_or_path, **_source(args))
+
+
+def _load_model(args: argparse.Namespace, config: Any, classes: str, **extra: Any) -> Any:
+    import torch
+    from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM
+
+    auto_class = AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
+    options: dict[str, Any] = {
+        "torch_dtype" if has_transformers_4() else "dtype": torch.bfloat16 if args.bf16 else torch.float32,
+        # optimum-habana's classes are written for eager, which is also its script's default.
+        "attn_implementation": args.attn_implementation or ("eager" if classes == "gaudi" else None),
+    }
+    return auto_class.from_pretrained(args.model_name_or_path, **_source(args), **options, **extra)
+
+
+def _load_tokenizer(args: argparse.Namespace, config: Any) -> Any:
+    from transformers import AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(
+        args.model_name_or_path,
+        revision=args.model_revision,
+        token=args.token,
+        trust_remote_code=args.trust_remote_code or args.trust_remote_code_tokenizer,
+    )
+    if not config.is_encoder_decoder:
+        tokenizer.padding_side = "left"
+    if tokenizer.pad_token is None:
+        tokenizer.pad_token = tokenizer.eos_token
+    return tokenizer

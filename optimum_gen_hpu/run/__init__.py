@@ -1,0 +1,1 @@
+"""Loads models and prompts as optimum-habana's run_generation.py does, and times `generate()` on them."""

@@ -1,0 +1,133 @@
+"""Warm-up and timed calls of `generate`."""
+
+import argparse
+import logging
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from optimum_gen_hpu.loading import Loaded
+from optimum_gen_hpu.run.clocks import StepClock, TokenClock, latencies
+from optimum_gen_hpu.run.models import is_prompt_tuned
+from optimum_gen_hpu.run.options import generate_options, leaves_the_step
+from optimum_gen_hpu.run.profiling import Steps, tracing
+from optimum_gen_hpu.run.prompts import check_prompts, check_room, embed, encode, resize
+from optimum_gen_hpu.run.workload import Batch, Workload
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Call:
+    """One call. Latencies are in seconds; the first and the last include tokenizing."""
+
+    prompts: list[str]
+    texts: list[str]
+    stats: Any
+    first_token_s: float
+    rest_token_s: float
+    end_to_end_s: float
+
+
+@dataclass(frozen=True)
+class Result:
+    shown_calls: list[Call]  # whose texts are reported
+    warmup_calls: list[Call]
+    warmup_s: float
+    timed_calls: list[Call]
+    timed_s: float
+    requested_tokens: int
+
+
+class Benchmark:
+    def __init__(self, args: argparse.Namespace, loaded: Loaded, assistant: Any, workload: Workload) -> None:
+        self._args, self._loaded, self._workload = args, loaded, workload
+        check_prompts(args, loaded.tokenizer, workload.prompts())
+        if args.dataset_name:
+            check_room(args, loaded, workload.prompts())
+        self._options = generate_options(args, loaded)
+        if args.stop_strings:
+            self._options["tokenizer"] = loaded.tokenizer
+        if assistant is not None:
+            self._options["assistant_model"] = assistant
+
+    def run(self, show_batch: Callable[[int, Call], None]) -> Result:
+        """`show_batch` gets each of a dataset's calls as it ends, with its number."""
+        started = self._now()
+        warmup = [self._call(batch) for batch in self._workload.warmup]
+        warmup_s = self._now() - started
+        with tracing(self._args, self._loaded.runtime.emulated) as steps:
+            started = self._now()
+            timed = self._timed_calls(steps, show_batch)
+            timed_s = self._now() - started
+        return Result(
+            shown_calls=timed if self._args.dataset_name else timed[-1:],
+            warmup_calls=warmup,
+            warmup_s=warmup_s,
+            timed_calls=timed,
+            timed_s=timed_s,
+            requested_tokens=len(self._workload.prompts()) * self._args.max_new_tokens,
+        )
+
+    def _timed_calls(self, steps: Steps | None, show_batch: Callable[[int, Call], None]) -> list[Call]:
+        args, batches = self._args, self._workload.timed
+        per_token = None if args.profile_whole_sequences else steps
+        calls = []
+        for number, batch in enumerate(batches, 1):
+            stream = args.stream and (bool(args.dataset_name) or number == len(batches))
+            calls.append(self._call(batch, stream, per_token))
+            if steps is not None and per_token is None:
+                steps.step()
+            if args.dataset_name:
+                show_batch(number, calls[-1])
+        return calls
+
+    def _now(self) -> float:
+        self._loaded.runtime.synchronize()
+        return time.perf_counter()
+
+    def _call(self, batch: Batch, stream: bool = False, profiler: Steps | None = None) -> Call:
+        if batch.heading:
+            print(batch.heading, flush=True)
+        model, tokenizer = self._loaded.model, self._loaded.tokenizer
+        ticks: list[float] = []
+        observers = self._observers(ticks, stream) | ({"profiler": profiler} if profiler else {})
+        started = time.perf_counter()
+        inputs = self._inputs(batch)
+        encoded = time.perf_counter()
+        ids = model.generate(**inputs, **self._options, **observers, return_dict_in_generate=False).cpu()
+        ended = time.perf_counter()
+        first, rest = latencies(model.generation_stats, ticks, encoded)
+        call = Call(
+            prompts=batch.prompts,
+            texts=tokenizer.batch_decode(ids, skip_special_tokens=True),
+            stats=model.generation_stats,
+            first_token_s=0.0 if first is None else encoded - started + first,
+            rest_token_s=rest or 0.0,
+            end_to_end_s=ended - started,
+        )
+        logger.info("Time to first token = %.3fms", call.first_token_s * 1000)
+        logger.info("Time to rest of tokens = %.3fms", call.rest_token_s * 1000)
+        logger.info("End to end latency = %.3fms", call.end_to_end_s * 1000)
+        return call
+
+    def _inputs(self, batch: Batch) -> dict[str, Any]:
+        inputs = encode(self._args, self._loaded.tokenizer, batch.prompts)
+        if batch.length is not None:
+            inputs = resize(inputs, batch.length)
+        return embed(self._loaded, inputs) if self._args.input_embeds else inputs
+
+    def _observers(self, ticks: list[float], stream: bool) -> dict[str, Any]:
+        from transformers import LogitsProcessorList, TextStreamer
+
+        observers = {}
+        if stream:
+            tokenizer = self._loaded.tokenizer
+            observers["streamer"] = TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
+        if self._args.assistant_model:
+            observers["streamer"] = TokenClock(ticks, observers.get("streamer"))
+        # Only there: in our own loop, a processor would move sampling out of the graph.
+        elif leaves_the_step(self._args) or is_prompt_tuned(self._loaded.model):
+            observers["logits_processor"] = LogitsProcessorList([StepClock(self._loaded.runtime, ticks)])
+        return observers

@@ -1,0 +1,82 @@
+"""From flags to the keywords of `generate`."""
+
+import argparse
+from typing import Any
+
+from optimum_gen_hpu.loading import Loaded
+
+# Passed even at their defaults, so that a checkpoint cannot turn a greedy benchmark into a sampled one.
+_ALWAYS = (
+    "max_new_tokens",
+    "do_sample",
+    "num_beams",
+    "num_return_sequences",
+    "ignore_eos",
+    "limit_hpu_graphs",
+    "sample_in_graph",
+    "trim_logits",
+    "reuse_cache",
+    "bucket_internal",
+    "bucket_size",
+)
+_WHEN_ON = (
+    "clear_hpu_graphs_cache",
+    "enable_latency_breakdown",
+    "attn_softmax_bf16",
+    "use_flash_attention",
+    "flash_attention_recompute",
+    "flash_attention_causal_mask",
+    "flash_attention_fast_softmax",
+)
+_WHEN_GIVEN = (
+    "repetition_penalty",
+    "frequency_penalty",
+    "presence_penalty",
+    "no_repeat_ngram_size",
+    "suppress_tokens",
+    "min_new_tokens",
+    "stop_strings",
+    "torch_compile",
+)
+_WHEN_SAMPLING = ("temperature", "top_p", "min_p")
+
+
+def generate_options(args: argparse.Namespace, loaded: Loaded) -> dict[str, Any]:
+    flags = vars(args)
+    optional = _WHEN_GIVEN + (_WHEN_SAMPLING if args.do_sample else ())
+    options = {name: flags[name] for name in _ALWAYS}
+    options |= {name: True for name in _WHEN_ON if flags[name]}
+    options |= {name: flags[name] for name in optional if flags[name] is not None}
+    options |= {"use_cache": args.use_kv_cache, "hpu_graphs": args.use_hpu_graphs}
+    if args.do_sample or args.penalty_alpha:
+        # As in optimum-habana's script, no --top_k means no limit, rather than transformers' 50.
+        options["top_k"] = args.top_k or 0
+    if args.penalty_alpha:
+        options["penalty_alpha"] = args.penalty_alpha
+    if args.lookup_tokens:
+        options["prompt_lookup_num_tokens"] = args.lookup_tokens
+    if args.logit_bias:
+        options["logit_bias"] = dict(args.logit_bias)
+    if args.bad_words:
+        options["bad_words_ids"] = _spellings(loaded.tokenizer, args.bad_words)
+    if args.force_words:
+        options["force_words_ids"] = [_ids_after_space(loaded.tokenizer, word) for word in args.force_words]
+    return options
+
+
+def leaves_the_step(args: argparse.Namespace) -> bool:
+    """Whether these flags send the call to the parent class's loop."""
+    return bool(args.num_beams > 1 or args.penalty_alpha or args.assistant_model or not args.use_kv_cache)
+
+
+def _spellings(tokenizer: Any, words: list[str]) -> list[list[int]]:
+    """A word has other ids at the start of a line than after a space; a ban must cover both."""
+    found = {tuple(tokenizer.encode(word, add_special_tokens=False)) for word in words}
+    found |= {tuple(_ids_after_space(tokenizer, word)) for word in words}
+    return [list(ids) for ids in sorted(found) if ids]
+
+
+def _ids_after_space(tokenizer: Any, word: str) -> list[int]:
+    # Encoded behind another word, since some tokenizers make a leading space a token of its own.
+    before = tokenizer.encode("a", add_special_tokens=False)
+    return tokenizer.encode(f"a {word}", add_special_tokens=False)[len(before) :]
