@@ -18,7 +18,7 @@ _ATTENTION = ("eager", "sdpa")
 
 
 @dataclass(frozen=True)
-class Loaded:
+class LoadedModel:
     runtime: Any
     model: Any
     tokenizer: Any
@@ -31,7 +31,7 @@ def load(
     *,
     adapt: Callable[[Any], Any] | None = None,
     sharded: bool = False,
-) -> Loaded:
+) -> LoadedModel:
     """Start the runtime, then load the tokenizer and the model, enabled and on the device.
 
     `check(config, tokenizer)` may refuse the checkpoint before its weights are fetched. `adapt(model)` may
@@ -59,7 +59,7 @@ def load(
         model = adapt(model)
     if not sharded:  # transformers has put each shard on its own card
         model = model.to(runtime.device)
-    return Loaded(runtime, optimum_gen_hpu.enable(model), tokenizer, classes)
+    return LoadedModel(runtime, optimum_gen_hpu.enable(model), tokenizer, classes)
 
 
 def load_plain(args: argparse.Namespace, classes: str) -> Any:
@@ -79,7 +79,7 @@ def check_engine_fits(args: argparse.Namespace, config: Any) -> None:
         raise UsageError(f"--max_model_len {args.max_model_len} is more than the {limit} that {name} allows")
 
 
-def make_engine(args: argparse.Namespace, loaded: Loaded) -> "Engine":
+def make_engine(args: argparse.Namespace, loaded: LoadedModel) -> "Engine":
     return optimum_gen_hpu.Engine(
         loaded.model,
         loaded.tokenizer,

@@ -4,7 +4,7 @@ import json
 import math
 from typing import Any
 
-from optimum_gen_hpu.batch.jobs import Origin
+from optimum_gen_hpu.batch.lines import Origin
 from optimum_gen_hpu.engine.outputs import Completion, Logprob, RequestOutput
 
 VERSION = 1

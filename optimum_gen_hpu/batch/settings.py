@@ -4,7 +4,7 @@ import argparse
 import os
 from typing import Any
 
-from optimum_gen_hpu.batch.jobs import SETTINGS
+from optimum_gen_hpu.batch.lines import SETTINGS
 from optimum_gen_hpu.params import SamplingParams
 
 

@@ -2,13 +2,13 @@
 
 from pathlib import Path
 
-from optimum_gen_hpu.bench import report
-from optimum_gen_hpu.bench.rows import Row
+from optimum_gen_hpu.bench import markdown
+from optimum_gen_hpu.bench.comparison import Comparison
 
 _COLOURS = {"met": "#2a7f9e", "missed": "#d9822b", "no target": "#a0a0a0"}
 
 
-def draw(rows: list[Row], path: Path) -> None:
+def draw(rows: list[Comparison], path: Path) -> None:
     from matplotlib.figure import Figure
 
     rows = [row for row in rows if row["contenders"][0].get("ratio")]
@@ -25,7 +25,7 @@ def draw(rows: list[Row], path: Path) -> None:
         axes.plot([low, high], [y, y], color="black", linewidth=1)
         if row["target_ratio"]:
             axes.plot([row["target_ratio"]] * 2, [y - 0.4, y + 0.4], color="black", linewidth=2)
-        text = f"{ratio:.2f}x, {report.verdict(row)}"
+        text = f"{ratio:.2f}x, {markdown.verdict(row)}"
         axes.text(1.01, y, text, transform=axes.get_yaxis_transform(), va="center")
     axes.set_yticks(range(len(rows)), [_label(row) for row in rows], fontsize=8)
     axes.invert_yaxis()
@@ -33,15 +33,15 @@ def draw(rows: list[Row], path: Path) -> None:
     axes.xaxis.set_major_formatter("{x:g}x")
     axes.axvline(1, color="grey", linewidth=1)
     axes.set_xlabel("Times better. Upright mark: the target. Thin line: the range of our rounds.")
-    figure.suptitle(report.EMULATED if any(row["emulated"] for row in rows) else report.place(rows[0]))
+    figure.suptitle(markdown.EMULATED if any(row["emulated"] for row in rows) else markdown.place(rows[0]))
     figure.savefig(path, dpi=110)
 
 
-def _range(row: Row) -> list[float]:
+def _range(row: Comparison) -> list[float]:
     ours = row["contenders"][0]
     power = 1 if row["more_is_better"] else -1
     return sorted(ours["ratio"] * (ours[end] / ours["median"]) ** power for end in ("min", "max"))
 
 
-def _label(row: Row) -> str:
-    return f"{row['name']}, {report.model_name(row)}, {report.place(row)}\nagainst {row['against']}"
+def _label(row: Comparison) -> str:
+    return f"{row['name']}, {markdown.model_name(row)}, {markdown.place(row)}\nagainst {row['against']}"

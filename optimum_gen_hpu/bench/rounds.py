@@ -5,20 +5,20 @@ import contextlib
 import statistics
 from collections.abc import Iterator
 
-from optimum_gen_hpu.bench.pool import Pool, Unavailable
-from optimum_gen_hpu.bench.spec import PEERS, Entry, Outcome, Scenario
+from optimum_gen_hpu.bench.processes import Unavailable, WorkerPool
+from optimum_gen_hpu.bench.spec import PEERS, Entry, EntryOutcome, Scenario
 
 _SLOW = 1.15
 
 
-def run_rounds(scenario: Scenario, pool: Pool, args: argparse.Namespace) -> dict[str, Outcome]:
-    outcomes = {entry.label: Outcome() for entry in scenario.entries}
+def run_rounds(scenario: Scenario, pool: WorkerPool, args: argparse.Namespace) -> dict[str, EntryOutcome]:
+    outcomes = {entry.label: EntryOutcome() for entry in scenario.entries}
     for entries in _sittings(scenario, pool):
         for entry in entries:
             with _noting_failure(outcomes[entry.label]):
                 worker = pool.get(entry)
                 outcomes[entry.label].about = worker.about()
-                worker.ask(do="prepare", label=entry.label, task=entry.task, arguments=entry.arguments)
+                worker.ask(do="prepare", label=entry.label, trial=entry.trial, arguments=entry.arguments)
         for number in range(args.repeats if scenario.timed else 1):
             # Back and forth, so that a drift in the machine's speed favours nobody.
             for entry in entries[:: -1 if number % 2 else 1]:
@@ -26,12 +26,12 @@ def run_rounds(scenario: Scenario, pool: Pool, args: argparse.Namespace) -> dict
                 if outcome.error is None and wants_more(entry, scenario, outcomes, args):
                     with _noting_failure(outcome):
                         outcome.samples.append(pool.get(entry).ask(do="run", label=entry.label))
-        pool.forget_tasks(entries)
+        pool.forget_trials(entries)
     return outcomes
 
 
 def wants_more(
-    entry: Entry, scenario: Scenario, outcomes: dict[str, Outcome], args: argparse.Namespace
+    entry: Entry, scenario: Scenario, outcomes: dict[str, EntryOutcome], args: argparse.Namespace
 ) -> bool:
     taken = len(outcomes[entry.label].samples)
     if entry.worker not in PEERS:
@@ -49,7 +49,7 @@ def wants_more(
     return bool(costs[entry.label] <= _SLOW * min(costs.values()))
 
 
-def _sittings(scenario: Scenario, pool: Pool) -> list[list[Entry]]:
+def _sittings(scenario: Scenario, pool: WorkerPool) -> list[list[Entry]]:
     """The entries that can be interleaved."""
     if not pool.one_at_a_time:
         return [scenario.entries]
@@ -58,7 +58,7 @@ def _sittings(scenario: Scenario, pool: Pool) -> list[list[Entry]]:
 
 
 @contextlib.contextmanager
-def _noting_failure(outcome: Outcome) -> Iterator[None]:
+def _noting_failure(outcome: EntryOutcome) -> Iterator[None]:
     try:
         yield
     except Unavailable as error:

@@ -11,9 +11,9 @@ from optimum_gen_hpu.bench.spec import CONTINUOUS, HABANA, OURS, PEERS, SERVED, 
 _SAMPLING = {"top_p": 0.9, "repetition_penalty": 1.2}
 
 
-def _against_peers(load: Load, task: str = "generate") -> list[Entry]:
+def _against_peers(load: Load, trial: str = "generate") -> list[Entry]:
     peers = [Entry(p, p, "continuous" if p == CONTINUOUS else "generate", load, "rival") for p in PEERS]
-    return [Entry(OURS, OURS, task, load), *peers]
+    return [Entry(OURS, OURS, trial, load), *peers]
 
 
 def _sizes(load: Load) -> str:
@@ -85,12 +85,12 @@ def _capture(loads: Loads) -> Scenario:
     return Scenario("capturing one graph, first replay included", "s", entries, Target("under", 5))
 
 
-def _count(title: str, task: str, load: Load, target: Target, metric: str = "count") -> Scenario:
+def _count(title: str, trial: str, load: Load, target: Target, metric: str = "count") -> Scenario:
     relative = target.kind == "ratio"
-    emulator = task in ("syncs", "ops")
+    emulator = trial in ("syncs", "ops")
     entries = [
-        Entry(OURS, OURS, task, load, "subject", emulator),
-        Entry(HABANA, HABANA, task, load, "rival" if relative else "reference", emulator),
+        Entry(OURS, OURS, trial, load, "subject", emulator),
+        Entry(HABANA, HABANA, trial, load, "rival" if relative else "reference", emulator),
     ]
     return Scenario(title, metric, entries, target, timed=False)
 
@@ -121,22 +121,22 @@ def _recompilations(loads: Loads) -> Scenario:
     return Scenario(title, "count", entries, Target("at most", 0), timed=False)
 
 
-def _speculation(loads: Loads, copying: bool, task: str) -> Scenario:
+def _speculation(loads: Loads, copying: bool, trial: str) -> Scenario:
     load = loads.chat(passages.COPY_TASK if copying else passages.OPEN_TASK)
     width = loads.args.prompt_lookup_num_tokens
     entries = [
-        Entry("ours, prompt lookup", OURS, task, {**load, "lookup": width}),
-        Entry("ours, plain", OURS, task, load, "rival"),
+        Entry("ours, prompt lookup", OURS, trial, {**load, "lookup": width}),
+        Entry("ours, plain", OURS, trial, load, "rival"),
     ]
     what = "correcting a passage" if copying else "open-ended text"
-    title = f"prompt lookup of {width} tokens, {task}, batch 1, {what}"
+    title = f"prompt lookup of {width} tokens, {trial}, batch 1, {what}"
     return Scenario(title, "ms/token", entries, Target("ratio", 2) if copying else None)
 
 
-def _scaling(what: str, metric: str, task: str, usual: int, load: Callable[[int], Any]) -> Scenario:
+def _scaling(what: str, metric: str, trial: str, usual: int, load: Callable[[int], Any]) -> Scenario:
     entries = [
-        Entry(f"ours, {10 * usual} {what}", OURS, task, load(10 * usual)),
-        Entry(f"ours, {usual} {what}", OURS, task, load(usual), "rival"),
+        Entry(f"ours, {10 * usual} {what}", OURS, trial, load(10 * usual)),
+        Entry(f"ours, {usual} {what}", OURS, trial, load(usual), "rival"),
     ]
     return Scenario(f"ten times the {what}", metric, entries, same_tokens=False)
 
@@ -171,9 +171,9 @@ _GROUPED: dict[str, Builders] = {
         "host-time": _host_time,
     },
     "speculation": {
-        "lookup-copy": partial(_speculation, copying=True, task="generate"),
-        "lookup-open": partial(_speculation, copying=False, task="generate"),
-        "lookup-engine": partial(_speculation, copying=True, task="engine"),
+        "lookup-copy": partial(_speculation, copying=True, trial="generate"),
+        "lookup-open": partial(_speculation, copying=False, trial="generate"),
+        "lookup-engine": partial(_speculation, copying=True, trial="engine"),
     },
     "scaling": {
         "scale-prompt": _scale_prompt,

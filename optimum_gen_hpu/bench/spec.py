@@ -8,16 +8,16 @@ SERVED = "served"
 STOCK = ("transformers-4", "transformers-5")
 PEERS = (*STOCK, HABANA, CONTINUOUS)
 
-Sample = dict[str, Any]
+Measurement = dict[str, Any]
 
 
 @dataclass(frozen=True)
 class Entry:
-    """One line of a table: a task of the worker package, and the process that runs it."""
+    """One line of a table: a trial of the worker package, and the process that runs it."""
 
     label: str
     worker: str
-    task: str
+    trial: str
     arguments: dict[str, Any] = field(default_factory=dict)
     # The subject is compared with the best rival. A reference is only shown.
     role: Literal["subject", "rival", "reference"] = "subject"
@@ -41,7 +41,7 @@ class Scenario:
     metric: str  # a key of each sample
     entries: list[Entry]  # the subject comes first
     target: Target | None = None
-    timed: bool = True  # a count is taken once, and its task does its own warm-up
+    timed: bool = True  # a count is taken once, and its trial does its own warm-up
     same_tokens: bool = True
 
     @property
@@ -50,9 +50,9 @@ class Scenario:
 
 
 @dataclass
-class Outcome:
+class EntryOutcome:
     """What became of one entry."""
 
-    samples: list[Sample] = field(default_factory=list)
+    samples: list[Measurement] = field(default_factory=list)
     about: dict[str, Any] = field(default_factory=dict)  # the worker's versions and device
     error: str | None = None

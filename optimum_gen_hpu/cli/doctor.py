@@ -7,8 +7,8 @@ import json
 from optimum_gen_hpu.cli.model_flags import add_runtime_arguments
 from optimum_gen_hpu.doctor.environment import settings, versions
 from optimum_gen_hpu.doctor.examination import Examination
-from optimum_gen_hpu.doctor.isolation import Worker, WorkerLost
-from optimum_gen_hpu.doctor.report import Outcome, Report
+from optimum_gen_hpu.doctor.findings import Findings, ProbeOutcome
+from optimum_gen_hpu.doctor.isolation import ChildLost, Isolated
 
 # Generous: a card compiles a recipe for each new piece of work.
 _SECONDS_PER_PROBE = 600
@@ -22,17 +22,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(args: argparse.Namespace) -> None:
-    found = Report(versions(), settings())
+    found = Findings(versions(), settings())
     show = (lambda text: None) if args.json else functools.partial(print, flush=True)
     show(describe_installation(found))
     try:
-        with Worker(
+        with Isolated(
             functools.partial(Examination, args.device, args.execution_mode), _SECONDS_PER_PROBE
-        ) as worker:
-            found.runtime = worker.call("describe_runtime")
+        ) as child:
+            found.runtime = child.call("describe_runtime")
             show(describe_runtime(found))
-            for outcome in worker.call("list_probes"):
-                found.probes.append(_complete(outcome, worker))
+            for outcome in child.call("list_probes"):
+                found.probes.append(_complete(outcome, child))
                 show(describe_outcome(outcome))
     except RuntimeError as error:
         found.error = str(error)
@@ -41,27 +41,27 @@ def execute(args: argparse.Namespace) -> None:
         raise RuntimeError(found.error or f"failed: {', '.join(found.names('failed'))}")
 
 
-def _complete(outcome: Outcome, worker: Worker) -> Outcome:
+def _complete(outcome: ProbeOutcome, child: Isolated) -> ProbeOutcome:
     if outcome.status == "pending":
         try:
-            outcome.detail = worker.call("failure_of", outcome.name)
-        except WorkerLost as error:
+            outcome.detail = child.call("failure_of", outcome.name)
+        except ChildLost as error:
             outcome.detail = str(error)
         outcome.status = "passed" if outcome.detail is None else "failed"
     return outcome
 
 
-def describe_installation(report: Report) -> str:
+def describe_installation(found: Findings) -> str:
     return _table(
-        {name: version or "not installed" for name, version in report.versions.items()} | report.environment
+        {name: version or "not installed" for name, version in found.versions.items()} | found.environment
     )
 
 
-def describe_runtime(report: Report) -> str:
-    return _table({name: report.runtime[name] for name in ("device", "mode")}) + "\n"
+def describe_runtime(found: Findings) -> str:
+    return _table({name: found.runtime[name] for name in ("device", "mode")}) + "\n"
 
 
-def describe_outcome(outcome: Outcome) -> str:
+def describe_outcome(outcome: ProbeOutcome) -> str:
     head = f"{_MARKS[outcome.status]:<8}{outcome.name:<26}"
     if outcome.status == "skipped":
         return f"{head}{outcome.detail}"
@@ -72,10 +72,10 @@ def describe_outcome(outcome: Outcome) -> str:
     )
 
 
-def describe_totals(report: Report) -> str:
-    totals = ", ".join(f"{len(report.names(status))} {status}" for status in _MARKS)
+def describe_totals(found: Findings) -> str:
+    totals = ", ".join(f"{len(found.names(status))} {status}" for status in _MARKS)
     caveat = " They ran on the emulator, so they say nothing about a Gaudi."
-    return f"\nProbes: {totals}.{caveat if report.runtime.get('emulated') else ''}"
+    return f"\nProbes: {totals}.{caveat if found.runtime.get('emulated') else ''}"
 
 
 def _table(rows: dict[str, str]) -> str:

@@ -3,21 +3,21 @@
 from typing import Any
 
 import optimum_gen_hpu
-from optimum_gen_hpu.doctor.report import Outcome
+from optimum_gen_hpu.doctor.findings import ProbeOutcome
 
 
 class Examination:
     def __init__(self, device: str, mode: str) -> None:
         self._runtime = optimum_gen_hpu.init(device, mode=mode)
         # These import the bridge, which `init` has only now chosen.
-        from optimum_gen_hpu.doctor import generation, sampling
+        from optimum_gen_hpu.doctor import generate_probes, sampler_probes
         from optimum_gen_hpu.runtime.probes import PROBES
         from optimum_gen_hpu.runtime.probes.probe import probes_in
 
-        self._probes = {probe.name: probe for probe in [*PROBES, *probes_in(sampling, generation)]}
+        self._probes = {probe.name: probe for probe in [*PROBES, *probes_in(sampler_probes, generate_probes)]}
 
     def describe_runtime(self) -> dict[str, Any]:
-        from optimum_gen_hpu.runtime.probes.graphs import wrapper_options
+        from optimum_gen_hpu.runtime.probes.graph_probes import wrapper_options
 
         runtime = self._runtime
         return {
@@ -27,12 +27,12 @@ class Examination:
             "graph_options": wrapper_options() if runtime.mode == "lazy" else None,
         }
 
-    def list_probes(self) -> list[Outcome]:
+    def list_probes(self) -> list[ProbeOutcome]:
         outcomes = []
         for probe in self._probes.values():
             applies = probe.mode in (None, self._runtime.mode)
             status, detail = ("pending", None) if applies else ("skipped", f"{probe.mode} mode only")
-            outcomes.append(Outcome(probe.name, probe.assumption, probe.workaround, status, detail))
+            outcomes.append(ProbeOutcome(probe.name, probe.assumption, probe.workaround, status, detail))
         return outcomes
 
     def failure_of(self, name: str) -> str | None:

@@ -12,16 +12,16 @@ from optimum_gen_hpu.errors import first_line
 _SECONDS_TO_EXIT = 30
 
 
-class WorkerLost(RuntimeError):
+class ChildLost(RuntimeError):
     """The child crashed or hung. The next call starts another."""
 
 
-class Worker:
+class Isolated:
     def __init__(self, build: Callable[[], Any], timeout: float) -> None:
         self._build, self._timeout = build, timeout
         self._process: Any = None
 
-    def __enter__(self) -> "Worker":
+    def __enter__(self) -> "Isolated":
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
@@ -35,10 +35,10 @@ class Worker:
             self._connection.send((method, args))
             if not self._connection.poll(self._timeout):
                 self._stop(patience=0)
-                raise WorkerLost(f"no answer in {self._timeout:g} seconds")
+                raise ChildLost(f"no answer in {self._timeout:g} seconds")
             result, error = self._connection.recv()
         except (EOFError, OSError):
-            raise WorkerLost(_describe_end(self._stop(patience=_SECONDS_TO_EXIT))) from None
+            raise ChildLost(_describe_end(self._stop(patience=_SECONDS_TO_EXIT))) from None
         if error is not None:
             raise RuntimeError(error)
         return result

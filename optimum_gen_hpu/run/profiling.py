@@ -20,7 +20,7 @@ def trace_folder(args: argparse.Namespace) -> str | None:
     return os.path.join(args.output_dir or "", "hpu_profile", "generate")
 
 
-class Steps:
+class ProfilerSteps:
     """What `generate` takes as its profiler. The trace spans several calls, so none starts or stops it."""
 
     def __init__(self, profile: Any) -> None:
@@ -34,7 +34,7 @@ class Steps:
 
 
 @contextmanager
-def tracing(args: argparse.Namespace, emulated: bool) -> Iterator[Steps | None]:
+def tracing(args: argparse.Namespace, emulated: bool) -> Iterator[ProfilerSteps | None]:
     folder = trace_folder(args)
     if folder is None:
         yield None
@@ -52,7 +52,7 @@ def tracing(args: argparse.Namespace, emulated: bool) -> Iterator[Steps | None]:
         on_trace_ready=profiler.tensorboard_trace_handler(folder),
         record_shapes=args.profiling_record_shapes,
     ) as profile:
-        yield Steps(profile)
+        yield ProfilerSteps(profile)
     if profile.step_num > args.profiling_warmup_steps:
         logger.info("The trace is in %s. The times reported include profiling.", folder)
     else:

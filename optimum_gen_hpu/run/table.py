@@ -18,7 +18,7 @@ _EXCEL_HINT = re.compile(r'\A"?sep=."?(?=\n)', re.IGNORECASE)
 _LETTER = re.compile(r"[^\W\d_]")
 
 
-class Row(NamedTuple):
+class TableRow(NamedTuple):
     line: int
     cells: list[str]
 
@@ -45,7 +45,7 @@ def read_table(path: str, text: str, wanted: str | None) -> list[str | None]:
     return [record.get(column) for record in records]
 
 
-def _find_header(path: str, text: str, wanted: str | None) -> tuple[str, Row]:
+def _find_header(path: str, text: str, wanted: str | None) -> tuple[str, TableRow]:
     """The first row that names the prompts' column, since a title may stand above it; else the first row."""
     heads = {d: list(itertools.islice(_rows(path, text, d), _HEAD_ROWS)) for d in _ONE_COLUMN + _DELIMITERS}
     heads = {delimiter: rows for delimiter, rows in heads.items() if rows}
@@ -63,7 +63,7 @@ def _find_header(path: str, text: str, wanted: str | None) -> tuple[str, Row]:
     return delimiter, header
 
 
-def _is_header(row: Row, first: Row, wanted: str | None) -> bool:
+def _is_header(row: TableRow, first: TableRow, wanted: str | None) -> bool:
     # Below a row of several cells, "text" is likelier a value than a column's name.
     may_be = row is first or bool(wanted) or _filled(first) == 1 < len(row.cells)
     return may_be and any(_is_named(cell, wanted) for cell in row.cells)
@@ -79,7 +79,7 @@ def _is_text(name: str, records: list[dict[str, str]]) -> bool:
     return sum(bool(_LETTER.search(cell)) for cell in cells) > len(cells) / 2
 
 
-def _has_title(rows: list[Row]) -> bool:
+def _has_title(rows: list[TableRow]) -> bool:
     first, *rest = rows
     if rest and any(_is_named(cell, None) for cell in rest[0].cells):
         return True
@@ -87,17 +87,17 @@ def _has_title(rows: list[Row]) -> bool:
     return alone and sum(_filled(row) > 1 for row in rest) > len(rest) / 2
 
 
-def _filled(row: Row) -> int:
+def _filled(row: TableRow) -> int:
     return sum(bool(cell.strip()) for cell in row.cells)
 
 
-def _rows(path: str, text: str, delimiter: str, strict: bool = False) -> Iterator[Row]:
+def _rows(path: str, text: str, delimiter: str, strict: bool = False) -> Iterator[TableRow]:
     reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=strict)
     line = 1
     try:
         for cells in reader:
             if any(cell.strip(_DELIMITERS + " ") for cell in cells):
-                yield Row(line, cells)
+                yield TableRow(line, cells)
             line = reader.line_num + 1
     except csv.Error:
         raise UsageError(f"{path}, line {line}: a quote is not closed, or text follows it") from None

@@ -5,11 +5,11 @@ import itertools
 from dataclasses import dataclass
 
 from optimum_gen_hpu.run.dataset import read_dataset
-from optimum_gen_hpu.run.prompts import choose_prompts
+from optimum_gen_hpu.run.inputs import choose_prompts
 
 
 @dataclass(frozen=True)
-class Batch:
+class PromptBatch:
     prompts: list[str]
     heading: str | None = None  # printed before the call
     length: int | None = None  # tokens that each prompt is cut or stretched to
@@ -17,8 +17,8 @@ class Batch:
 
 @dataclass(frozen=True)
 class Workload:
-    warmup: list[Batch]
-    timed: list[Batch]
+    warmup: list[PromptBatch]
+    timed: list[PromptBatch]
 
     def prompts(self) -> list[str]:
         return [prompt for batch in self.timed for prompt in batch.prompts]
@@ -29,18 +29,22 @@ def plan_workload(args: argparse.Namespace) -> Workload:
         return _of_lengths(args, choose_prompts(args))
     if args.dataset_name:
         prompts, size = read_dataset(args), args.batch_size
-        timed = [Batch(prompts[start : start + size]) for start in range(0, len(prompts), size)]
+        timed = [PromptBatch(prompts[start : start + size]) for start in range(0, len(prompts), size)]
     else:
-        timed = [Batch(choose_prompts(args))] * args.n_iterations
+        timed = [PromptBatch(choose_prompts(args))] * args.n_iterations
     first = zip(range(1, args.warmup + 1), itertools.cycle(timed))
-    return Workload([Batch(b.prompts, f"Warming up iteration {n}/{args.warmup}") for n, b in first], timed)
+    return Workload(
+        [PromptBatch(b.prompts, f"Warming up iteration {n}/{args.warmup}") for n, b in first], timed
+    )
 
 
 def _of_lengths(args: argparse.Namespace, prompts: list[str]) -> Workload:
     warmup = [
-        Batch(prompts, f"Warming up for shape {length} iteration {number}/{args.warmup}", length)
+        PromptBatch(prompts, f"Warming up for shape {length} iteration {number}/{args.warmup}", length)
         for length in sorted(set(args.simulate_dyn_prompt))
         for number in range(1, args.warmup + 1)
     ]
     lengths = itertools.islice(itertools.cycle(args.simulate_dyn_prompt), args.n_iterations)
-    return Workload(warmup, [Batch(prompts, f"Generating for shape, {length}", length) for length in lengths])
+    return Workload(
+        warmup, [PromptBatch(prompts, f"Generating for shape, {length}", length) for length in lengths]
+    )

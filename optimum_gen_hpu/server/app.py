@@ -18,14 +18,14 @@ from .vocabulary import Vocabulary
 
 
 @dataclass(frozen=True)
-class Served:
+class ServedModel:
     name: str
     max_model_len: int
     emulated: bool
     vocabulary: Vocabulary
 
 
-def create_app(served: Served, backend: Backend, metrics: Metrics, api_key: str | None) -> FastAPI:
+def create_app(served: ServedModel, backend: Backend, metrics: Metrics, api_key: str | None) -> FastAPI:
     routes = _Routes(served, backend, metrics)
     app = FastAPI(openapi_url=None, redirect_slashes=False, exception_handlers={HTTPException: _no_route})
     app.add_middleware(Guard, api_key=api_key, metrics=metrics)
@@ -39,7 +39,7 @@ def create_app(served: Served, backend: Backend, metrics: Metrics, api_key: str 
 
 
 class _Routes:
-    def __init__(self, served: Served, backend: Backend, metrics: Metrics) -> None:
+    def __init__(self, served: ServedModel, backend: Backend, metrics: Metrics) -> None:
         self._served, self._backend, self._metrics = served, backend, metrics
         self._created = int(time.time())
         fingerprint = "optimum-gen-hpu-emulated" if served.emulated else "optimum-gen-hpu"
@@ -79,7 +79,7 @@ class _Routes:
             raise ApiError(404, message, "model", "model_not_found")
 
     def _check_engine(self) -> None:
-        if (refusal := self._backend.device.refusal) is not None:
+        if (refusal := self._backend.engine_loop.refusal) is not None:
             raise ApiError(503, refusal)
 
 

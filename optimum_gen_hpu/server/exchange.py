@@ -11,12 +11,12 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from . import limits
-from .device import Device
+from .engine_loop import EngineLoop
 from .errors import ApiError
 from .intake import Intake
-from .job import Job
 from .protocol import Body
 from .replies import Json, Reply
+from .submission import Submission
 
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -27,9 +27,9 @@ _STREAM_HEADERS = [
 
 @dataclass(frozen=True)
 class Backend:
-    places: limits.Places
+    admission: limits.AdmissionLimit
     intake: Intake
-    device: Device
+    engine_loop: EngineLoop
 
 
 class Exchange(Response):
@@ -39,10 +39,10 @@ class Exchange(Response):
         super().__init__()
         self._backend, self._request, self._reply = backend, body, reply
         self._samples = len(body.prompts()) * body.n
-        self._job = Job(body.stream, arrived, self._release)
+        self._submission = Submission(body.stream, arrived, self._release)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        self._backend.places.take(self._samples)
+        self._backend.admission.acquire(self._samples)
         answer = asyncio.ensure_future(self._answer(scope, receive, send))
         gone = asyncio.ensure_future(_disconnect(receive))
         try:
@@ -54,33 +54,33 @@ class Exchange(Response):
             answer.cancel()
             gone.cancel()
             # With an error, because before Python 3.12 wait_for can swallow the cancellation.
-            self._job.end(ApiError(499, "The client has gone."))
+            self._submission.end(ApiError(499, "The client has gone."))
 
-    def _release(self, job: Job) -> None:
-        self._backend.places.give_back(self._samples)
-        self._backend.device.cancel(job)
+    def _release(self, submission: Submission) -> None:
+        self._backend.admission.release(self._samples)
+        self._backend.engine_loop.cancel(submission)
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
-        job = self._job
-        job.orders = await self._backend.intake.orders(self._request)
-        self._backend.device.submit(job)
-        if job.stream:
-            await job.accepted()  # until here a refusal can still have its own status
+        submission = self._submission
+        submission.prompts = await self._backend.intake.encode(self._request)
+        self._backend.engine_loop.submit(submission)
+        if submission.stream:
+            await submission.accepted()  # until here a refusal can still have its own status
             await self._stream(send)
             return
-        await job.finished()
+        await submission.finished()
         # With log-probabilities, a long answer takes long enough to write that streams would stutter.
-        body = await asyncio.to_thread(lambda: pydantic_core.to_json(self._reply.whole(job)))
+        body = await asyncio.to_thread(lambda: pydantic_core.to_json(self._reply.whole(submission)))
         await Response(body, media_type="application/json")(scope, receive, send)
 
     async def _stream(self, send: Send) -> None:
-        job, reply = self._job, self._reply
+        submission, reply = self._submission, self._reply
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         await _write(send, _events(reply.opening()))
         try:
-            async for deltas in job.deltas():
+            async for deltas in submission.deltas():
                 await _write(send, _events(chunk for pair in deltas for chunk in reply.chunks(*pair)))
-            last = _events(reply.closing(job))
+            last = _events(reply.closing(submission))
         except ApiError as error:
             last = _events([error.body()])
         await _write(send, last + b"data: [DONE]\n\n", more=False)

@@ -9,9 +9,9 @@ from typing import Any
 from ..params import SamplingParams
 from ..text.prompts import PromptEncoder
 from .errors import ApiError, invalid
-from .job import Order
 from .limits import check_prompt_size
 from .protocol import Body
+from .submission import EncodedPrompt
 
 
 class Intake:
@@ -23,13 +23,15 @@ class Intake:
         self._thread = ThreadPoolExecutor(1, "tokenizer")
         self._max_model_len, self._defaults = max_model_len, defaults
 
-    async def orders(self, body: Body) -> list[Order]:
+    async def encode(self, body: Body) -> list[EncodedPrompt]:
         """One per prompt."""
         loop, prompts = asyncio.get_running_loop(), body.prompts()
         for prompt in prompts:
             self._check_size(body.prompt_field, prompt)
         # One at a time, so that other clients' prompts get their turn in between.
-        return [await loop.run_in_executor(self._thread, self._order, body, prompt) for prompt in prompts]
+        return [
+            await loop.run_in_executor(self._thread, self._encode_one, body, prompt) for prompt in prompts
+        ]
 
     def close(self) -> None:
         self._thread.shutdown(wait=False, cancel_futures=True)
@@ -42,7 +44,7 @@ class Intake:
         else:
             self._check_room(field, len(prompt), 1)
 
-    def _order(self, body: Body, prompt: Any) -> Order:
+    def _encode_one(self, body: Body, prompt: Any) -> EncodedPrompt:
         try:
             ids = self._encoder.encode(prompt)
         except (ValueError, TypeError) as error:  # a chat template can raise either
@@ -58,7 +60,7 @@ class Intake:
             settings["min_tokens"] = min(settings.get("min_tokens", 0), settings["max_tokens"])
         self._check_room(body.prompt_field, len(ids), settings["max_tokens"])
         try:
-            return Order(ids, SamplingParams(**settings))
+            return EncodedPrompt(ids, SamplingParams(**settings))
         except ValueError as error:
             raise invalid(error) from None
 

@@ -42,13 +42,13 @@ def check_prompt_size(param: str, size: int, max_model_len: int) -> None:
         raise ApiError(400, message, param, "context_length_exceeded")
 
 
-class Places:
+class AdmissionLimit:
     """Room for running and waiting samples. Only the event loop uses it."""
 
     def __init__(self, capacity: int) -> None:
         self._capacity, self._taken = capacity, 0
 
-    def take(self, count: int) -> None:
+    def acquire(self, count: int) -> None:
         if count > self._capacity:
             message = f"Prompts times `n` make {count} samples, but this server holds {self._capacity}."
             raise ApiError(400, message, "n")
@@ -57,7 +57,7 @@ class Places:
             raise ApiError(429, message, code="queue_full")
         self._taken += count
 
-    def give_back(self, count: int) -> None:
+    def release(self, count: int) -> None:
         self._taken -= count
 
 

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from ..engine.outputs import Completion, Delta, Logprob
-from .job import Job
 from .protocol import Body
+from .submission import Submission
 from .usage import usage
 from .vocabulary import Vocabulary
 
@@ -26,13 +26,13 @@ class Reply:
         self._body, self._vocabulary = body, vocabulary
         self._head = {"id": f"{self.id_prefix}-{uuid.uuid4().hex}", "created": int(time.time()), **identity}
 
-    def whole(self, job: Job) -> Json:
+    def whole(self, submission: Submission) -> Json:
         choices = [
             self._choice(position, sample, self._whole_text(sample.text))
-            for position, output in sorted(job.outputs.items())
+            for position, output in sorted(submission.outputs.items())
             for sample in output.outputs
         ]
-        return {**self._head, "object": self.whole_object, "choices": choices, "usage": usage(job)}
+        return {**self._head, "object": self.whole_object, "choices": choices, "usage": usage(submission)}
 
     def opening(self) -> Iterator[Json]:
         return iter(())
@@ -41,9 +41,9 @@ class Reply:
         if delta.text or delta.logprobs or delta.finish_reason:
             yield self._chunk(self._choice(position, delta, self._chunk_text(delta.text)))
 
-    def closing(self, job: Job) -> Iterator[Json]:
+    def closing(self, submission: Submission) -> Iterator[Json]:
         if self._body.include_usage:
-            yield self._chunk() | {"usage": usage(job)}
+            yield self._chunk() | {"usage": usage(submission)}
 
     def _chunk(self, *choices: Json) -> Json:
         chunk = {**self._head, "object": self.chunk_object, "choices": choices}

@@ -10,11 +10,11 @@ from typing import Any
 import uvicorn
 
 from ..engine.engine import Engine
-from .app import Served, create_app
-from .device import Device
+from .app import ServedModel, create_app
+from .engine_loop import EngineLoop
 from .exchange import Backend
 from .intake import Intake
-from .limits import Places
+from .limits import AdmissionLimit
 from .metrics import Metrics
 from .vocabulary import Vocabulary
 
@@ -37,10 +37,12 @@ class Service:
         api_key: str | None,
     ) -> None:
         metrics = Metrics(emulated)
-        self._device = Device(engine, metrics)
+        self._engine_loop = EngineLoop(engine, metrics)
         self._intake = Intake(tokenizer, vocab_size, engine.max_model_len, defaults)
-        served = Served(name, engine.max_model_len, emulated, Vocabulary(tokenizer))
-        backend = Backend(Places(engine.max_batch_size + max_queue_size), self._intake, self._device)
+        served = ServedModel(name, engine.max_model_len, emulated, Vocabulary(tokenizer))
+        backend = Backend(
+            AdmissionLimit(engine.max_batch_size + max_queue_size), self._intake, self._engine_loop
+        )
         config = uvicorn.Config(
             create_app(served, backend, metrics, api_key),
             lifespan="off",
@@ -60,11 +62,11 @@ class Service:
         try:
             while http.is_alive() and time.monotonic() < self._deadline + _LAST_WORDS_S:
                 if time.monotonic() >= self._deadline:
-                    self._device.close("The server shut down before this request finished.")
-                self._device.turn()
+                    self._engine_loop.close("The server shut down before this request finished.")
+                self._engine_loop.run_once()
         finally:
             self._intake.close()
-        if self._device.died:
+        if self._engine_loop.died:
             raise RuntimeError("the engine died while serving; the cause is logged above")
         if self._deadline == math.inf:
             raise RuntimeError("the HTTP server stopped by itself")

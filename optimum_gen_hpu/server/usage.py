@@ -1,26 +1,28 @@
-"""A finished job's token counts and times. The times have WebLLM's names."""
+"""A finished submission's token counts and times. The times have WebLLM's names."""
 
 from typing import Any
 
 from ..engine.outputs import Completion
-from .job import Job
+from .submission import Submission
 
 
-def usage(job: Job) -> dict[str, Any]:
-    outputs = [job.outputs[position].outputs for position in range(len(job.orders))]
+def usage(submission: Submission) -> dict[str, Any]:
+    outputs = [submission.outputs[position].outputs for position in range(len(submission.prompts))]
     firsts, samples = [group[0] for group in outputs], [sample for group in outputs for sample in group]
     prompt = sum(sample.prompt_tokens for sample in firsts)
     completion = sum(sample.completion_tokens for sample in samples)
     per_token = _time_per_token(samples)
     extra: dict[str, Any] = {
-        "e2e_latency_s": job.ended - job.arrived,
+        "e2e_latency_s": submission.ended - submission.arrived,
         # The engine's clock starts once the prompt is tokenized and queued.
-        "time_to_first_token_s": job.queued - job.arrived + (firsts[0].time_to_first_token_s or 0),
+        "time_to_first_token_s": submission.queued
+        - submission.arrived
+        + (firsts[0].time_to_first_token_s or 0),
         "time_per_output_token_s": per_token,
         "prefill_tokens_per_s": _prefill_rate(firsts),
         "decode_tokens_per_s": 1 / per_token if per_token else None,
     }
-    if job.orders[0].params.enable_latency_breakdown:
+    if submission.prompts[0].params.enable_latency_breakdown:
         extra["latencyBreakdown"] = _breakdown(samples)
     return {
         "prompt_tokens": prompt,

@@ -15,7 +15,7 @@ import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from optimum_gen_hpu import Engine, SamplingParams, loading
-from optimum_gen_hpu.batch import output as output_module
+from optimum_gen_hpu.batch import output_file
 from tests.support.models import VOCAB, load, save_tiny
 
 pytestmark = pytest.mark.classes("transformers")
@@ -275,7 +275,7 @@ def test_overwrite(batch, finished):
 
 
 def test_a_second_run_on_one_output_is_refused(batch, finished):
-    with output_module.Output(str(batch.output), may_exist=True) as held:
+    with output_file.OutputFile(str(batch.output), may_exist=True) as held:
         assert "another run" in batch("--overwrite").only_line()
         held.replace([finished])
         assert "another run" in batch("--resume").only_line()
@@ -317,7 +317,7 @@ def test_a_full_disk_leaves_whole_records(batch, monkeypatch):
             return super().write(data[:room])
 
     batch.write_prompts(4)
-    monkeypatch.setattr(output_module.io, "FileIO", SmallDisk)
+    monkeypatch.setattr(output_file.io, "FileIO", SmallDisk)
     outcome = batch()
     assert outcome.status == 1 and "No space left on device" in outcome.err.splitlines()[-1]
     assert batch.lines() == [1]

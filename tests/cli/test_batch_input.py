@@ -10,10 +10,10 @@ from contextlib import closing
 import pytest
 
 from optimum_gen_hpu.batch import records
-from optimum_gen_hpu.batch.jobs import JobParser
-from optimum_gen_hpu.batch.output import Output
-from optimum_gen_hpu.batch.plan import Plan
-from optimum_gen_hpu.batch.source import MAX_LINE_LENGTH, Line, open_source
+from optimum_gen_hpu.batch.input_file import MAX_LINE_LENGTH, Line, open_input
+from optimum_gen_hpu.batch.lines import LineParser
+from optimum_gen_hpu.batch.output_file import OutputFile
+from optimum_gen_hpu.batch.worklist import Worklist
 from optimum_gen_hpu.errors import UsageError
 
 pytestmark = pytest.mark.classes("transformers")
@@ -27,15 +27,15 @@ def read(tmp_path):
 
     def run(data, name="in.txt", encoding=None):
         (tmp_path / name).write_bytes(data)
-        with open_source(str(tmp_path / name), None, encoding) as source:
-            jobs = map(JobParser(source.format, {}, False).parse, source.lines())
+        with open_input(str(tmp_path / name), None, encoding) as source:
+            jobs = map(LineParser(source.format, {}, False).parse, source.lines())
             return {job.line: getattr(job, "prompt", None) or job.error for job in jobs}
 
     return run
 
 
 def parse(text, **defaults):
-    return JobParser("jsonl", defaults, False).parse(Line(1, text))
+    return LineParser("jsonl", defaults, False).parse(Line(1, text))
 
 
 @pytest.mark.parametrize("encoding", ENCODINGS)
@@ -74,7 +74,7 @@ def test_text_may_begin_with_json(read):
 
 def test_standard_input_can_be_read_twice(monkeypatch):
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"a\nb\n")))
-    with open_source("-", None, None) as source:
+    with open_input("-", None, None) as source:
         assert list(source.lines()) == list(source.lines()) == [Line(1, "a"), Line(2, "b")]
 
 
@@ -137,17 +137,17 @@ def test_an_enormous_line_is_skipped_in_bounded_memory(read):
 
 
 def test_resuming_holds_nothing_per_line(tmp_path):
-    parser, source_path, output_path = JobParser("jsonl", {}, False), tmp_path / "in.jsonl", tmp_path / "out"
+    parser, source_path, output_path = LineParser("jsonl", {}, False), tmp_path / "in.jsonl", tmp_path / "out"
 
     def resume():
         with (
-            open_source(str(source_path), None, None) as source,
-            Output(str(output_path), may_exist=True) as output,
-            closing(Plan(source, parser)) as plan,
+            open_input(str(source_path), None, None) as source,
+            OutputFile(str(output_path), may_exist=True) as output,
+            closing(Worklist(source, parser)) as worklist,
         ):
-            plan.take_over(output, {})
-            plan.survey()
-            return plan.done
+            worklist.take_over(output, {})
+            worklist.survey()
+            return worklist.done
 
     def peak(count):
         lines = [Line(n, json.dumps({"id": n, "prompt": "a" * 700})) for n in range(1, count + 1)]

@@ -3,12 +3,12 @@ import json
 
 import pytest
 
-from optimum_gen_hpu.bench import report, selection
-from optimum_gen_hpu.bench.pool import Unavailable
-from optimum_gen_hpu.bench.results import Results
+from optimum_gen_hpu.bench import markdown, selection
+from optimum_gen_hpu.bench.comparison import summarize
+from optimum_gen_hpu.bench.processes import Unavailable
+from optimum_gen_hpu.bench.results_folder import ResultsFolder
 from optimum_gen_hpu.bench.rounds import run_rounds
-from optimum_gen_hpu.bench.rows import summarize
-from optimum_gen_hpu.bench.spec import Entry, Outcome, Scenario, Target
+from optimum_gen_hpu.bench.spec import Entry, EntryOutcome, Scenario, Target
 from optimum_gen_hpu.cli.bench import flags
 from tests.support.models import SMOL, save_tiny, tokenizer
 
@@ -32,9 +32,9 @@ def scenario(metric="ms", target=None):
 def row_of(target, metric="ms", tokens=None, **given):
     def outcome(label, values):
         if isinstance(values, str):
-            return Outcome(error=values)
+            return EntryOutcome(error=values)
         ids = (tokens or {}).get(label, [[1, 2, 3]])
-        return Outcome([{metric: value, "tokens": ids} for value in values], {"emulated": True})
+        return EntryOutcome([{metric: value, "tokens": ids} for value in values], {"emulated": True})
 
     given = {"ours": [10, 11, 90], SLOW: [40], FAST: [22], "floor": [1], **given}
     row = summarize(scenario(metric, target), {name: outcome(name, v) for name, v in given.items()})
@@ -59,7 +59,7 @@ class FakePool:
         self.order += [label] * (do == "run")
         return {"ms": {SLOW: 40, FAST: 20}.get(label, 10)}
 
-    def forget_tasks(self, entries):
+    def forget_trials(self, entries):
         pass
 
 
@@ -81,15 +81,15 @@ def test_a_bound_that_is_reached_exactly(kind, verdict):
 
 def test_a_peer_that_cannot_run_stays_in_the_table_and_in_the_verdict():
     row = row_of(Target("ratio", 3), **{FAST: "not installed"})
-    assert f"| {FAST} | did not run: not installed |" in report.section(row)
-    assert f"met (without {FAST})" in report.summary([row])
+    assert f"| {FAST} | did not run: not installed |" in markdown.section(row)
+    assert f"met (without {FAST})" in markdown.summary([row])
     assert row_of(Target("ratio", 3), **{FAST: "no", SLOW: "no"})["verdict"] == "not measured"
 
 
 def test_different_tokens_show_beside_the_verdict():
     row = row_of(Target("ratio", 2), tokens={SLOW: [[1, 2, 4]]})
-    assert "1 of 1 differ, from token 3" in report.section(row)
-    assert f"tokens differ: {SLOW}" in report.summary([row])
+    assert "1 of 1 differ, from token 3" in markdown.section(row)
+    assert f"tokens differ: {SLOW}" in markdown.summary([row])
 
 
 def test_rounds_go_back_and_forth_and_only_a_slow_peer_loses_repeats():
@@ -126,7 +126,7 @@ def test_mistakes_are_refused_in_one_line(command, words):
 
 
 def test_a_failed_rerun_keeps_the_earlier_row(tmp_path):
-    results = Results(parse("--output_dir", str(tmp_path)))
+    results = ResultsFolder(parse("--output_dir", str(tmp_path)))
     for ours in ([7], [5], "broken"):
         results.add(row_of(None, ours=ours))
     [row] = json.loads((tmp_path / "results.json").read_text())["rows"]
@@ -145,7 +145,7 @@ def test_a_run_with_a_real_worker_keeps_earlier_rows(command, tmp_path):
         *("--only", "first-token", "lm-head", "--peers", "--repeats", 2, "--output_dir", folder),
     )
     assert outcome.status == 0, outcome.err
-    assert report.EMULATED in outcome.out
+    assert markdown.EMULATED in outcome.out
     earlier, first_token, lm_head = json.loads((folder / "results.json").read_text())["rows"]
     assert earlier["name"] == "name"
     assert (first_token["emulated"], first_token["verdict"]) == (True, "not measured")

@@ -10,8 +10,8 @@ from types import SimpleNamespace
 import pytest
 
 from optimum_gen_hpu.cli import doctor
-from optimum_gen_hpu.doctor.isolation import Worker, WorkerLost
-from optimum_gen_hpu.doctor.report import Outcome
+from optimum_gen_hpu.doctor.findings import ProbeOutcome
+from optimum_gen_hpu.doctor.isolation import ChildLost, Isolated
 
 pytestmark = pytest.mark.classes("transformers")
 
@@ -46,13 +46,14 @@ def test_failures_name_their_workaround_and_do_not_stop_the_rest(command, monkey
             return {"device": "a stand-in", "mode": "lazy", "emulated": True}
         if method == "list_probes":
             return [
-                Outcome(n, "It works.", f"avoid {n}", "pending", None) for n in ("wrong", "crash", "fine")
+                ProbeOutcome(n, "It works.", f"avoid {n}", "pending", None)
+                for n in ("wrong", "crash", "fine")
             ]
         if name == "crash":
-            raise WorkerLost("the process ended")
+            raise ChildLost("the process ended")
         return "got 1, expected 2" if name == "wrong" else None
 
-    monkeypatch.setattr(doctor, "Worker", lambda *_: contextlib.nullcontext(SimpleNamespace(call=call)))
+    monkeypatch.setattr(doctor, "Isolated", lambda *_: contextlib.nullcontext(SimpleNamespace(call=call)))
     outcome = command("doctor")
     text = " ".join(outcome.out.split())
     assert "FAILED wrong It works. Found: got 1, expected 2 Workaround: avoid wrong" in text
@@ -62,14 +63,14 @@ def test_failures_name_their_workaround_and_do_not_stop_the_rest(command, monkey
 
 
 def test_the_worker_is_replaced_after_a_crash():
-    with Worker(functools.partial(importlib.import_module, "os"), timeout=600) as worker:
+    with Isolated(functools.partial(importlib.import_module, "os"), timeout=600) as worker:
         first = worker.call("getpid")
-        with pytest.raises(WorkerLost, match="signal 9"):
+        with pytest.raises(ChildLost, match="signal 9"):
             worker.call("kill", first, signal.SIGKILL)
         assert worker.call("getpid") != first
 
 
 def test_a_worker_that_hangs_is_given_up():
-    worker = Worker(functools.partial(importlib.import_module, "signal"), timeout=0.01)
-    with worker, pytest.raises(WorkerLost, match="no answer"):
+    worker = Isolated(functools.partial(importlib.import_module, "signal"), timeout=0.01)
+    with worker, pytest.raises(ChildLost, match="no answer"):
         worker.call("pause")

@@ -11,7 +11,7 @@ import transformers
 
 from optimum_gen_hpu import Engine
 from optimum_gen_hpu.server import limits
-from optimum_gen_hpu.server.device import Device
+from optimum_gen_hpu.server.engine_loop import EngineLoop
 from optimum_gen_hpu.server.intake import Intake
 from optimum_gen_hpu.server.service import Service
 from tests.server.support import MARKS, NAME, PATIENCE_S, TEXT, Client, events, outcome, token, wait_for
@@ -65,17 +65,17 @@ def held(model, checkpoint):
 
 @pytest.fixture
 def told(monkeypatch):
-    """The jobs that the event loop has handed to the device thread, and taken back."""
-    jobs = {"submit": [], "cancel": []}
-    for name, seen in jobs.items():
-        method = getattr(Device, name)
+    """The submissions that the event loop has handed to the device thread, and taken back."""
+    submissions = {"submit": [], "cancel": []}
+    for name, seen in submissions.items():
+        method = getattr(EngineLoop, name)
 
-        def spy(device, job, method=method, seen=seen):
-            method(device, job)
-            seen.append(job)
+        def spy(device, submission, method=method, seen=seen):
+            method(device, submission)
+            seen.append(submission)
 
-        monkeypatch.setattr(Device, name, spy)
-    return jobs
+        monkeypatch.setattr(EngineLoop, name, spy)
+    return submissions
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -163,7 +163,7 @@ def test_a_request_that_outlasts_the_drain_gets_an_error(held):
 
 
 def test_a_bug_gives_a_500_and_logs_no_prompt(held, monkeypatch, caplog):
-    monkeypatch.setattr(Intake, "_order", lambda self, body, prompt: {}[prompt])
+    monkeypatch.setattr(Intake, "_encode_one", lambda self, body, prompt: {}[prompt])
     status, reply = held.call(TEXT, {"prompt": "private"})
     assert (status, reply["error"]["type"]) == (500, "server_error")
     assert "KeyError" in caplog.text and "private" not in caplog.text

@@ -19,13 +19,13 @@ def main() -> None:
     if not _answer(replies, contender.load):
         return
     # Only now, because the runtime must start before torch is imported.
-    from optimum_gen_hpu.bench.worker.tasks import Tasks
+    from optimum_gen_hpu.bench.worker.trials import Trials
 
-    tasks = Tasks(contender)
+    trials = Trials(contender)
     with contender.cleanup:
         for line in sys.stdin:
             request = json.loads(line)
-            _answer(replies, getattr(tasks, request.pop("do")), **request)
+            _answer(replies, getattr(trials, request.pop("do")), **request)
 
 
 def _answer(replies: TextIO, action: Callable[..., Any], **arguments: Any) -> bool:

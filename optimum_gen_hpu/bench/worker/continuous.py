@@ -5,15 +5,15 @@ from typing import Any
 
 import transformers
 
-from optimum_gen_hpu.bench.spec import Sample
+from optimum_gen_hpu.bench.spec import Measurement
 from optimum_gen_hpu.bench.worker.contender import Contender
-from optimum_gen_hpu.bench.worker.sample import (
+from optimum_gen_hpu.bench.worker.measurement import (
     SLOTS,
     WARMUP_TOKENS,
     Ids,
-    Run,
+    Measure,
     check_lengths,
-    timed_sample,
+    timed_measurement,
 )
 
 _PAGE = 32
@@ -21,10 +21,10 @@ _PAGE = 32
 
 def continuous(
     contender: Contender, prompts: Ids, lengths: list[int], sampling: dict[str, float] | None = None
-) -> Run:
+) -> Measure:
     manager = contender.cleanup.enter_context(_manager(contender, prompts, lengths, sampling))
 
-    def serve(prompts: Ids, lengths: list[int]) -> Sample:
+    def serve(prompts: Ids, lengths: list[int]) -> Measurement:
         started = time.perf_counter()
         ids = [
             manager.add_request(prompt, max_new_tokens=length, record_timestamps=True)
@@ -34,7 +34,9 @@ def continuous(
         total = time.perf_counter() - started
         tokens = [list(done[name].generated_tokens) for name in ids]
         check_lengths(tokens, lengths)
-        return timed_sample(prompts, tokens, max(done[name].timestamps[0] for name in ids) - started, total)
+        return timed_measurement(
+            prompts, tokens, max(done[name].timestamps[0] for name in ids) - started, total
+        )
 
     serve(prompts[:SLOTS], [min(length, WARMUP_TOKENS) for length in lengths[:SLOTS]])
     return lambda: serve(prompts, lengths)

@@ -8,10 +8,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from optimum_gen_hpu import Engine, SamplingParams, emulator
-from optimum_gen_hpu.bench.spec import Sample
+from optimum_gen_hpu.bench.spec import Measurement
 from optimum_gen_hpu.bench.worker.contender import Contender
-from optimum_gen_hpu.bench.worker.generate import Stream, inputs, options
-from optimum_gen_hpu.bench.worker.sample import SLOTS, Ids, Run
+from optimum_gen_hpu.bench.worker.generate_timing import FirstTokenStreamer, inputs, options
+from optimum_gen_hpu.bench.worker.measurement import SLOTS, Ids, Measure
 from optimum_gen_hpu.emulator.context import thread
 
 _SETTINGS: list[dict[str, Any]] = [
@@ -24,11 +24,11 @@ _SETTINGS: list[dict[str, Any]] = [
 _LAYERS = 2
 
 
-def syncs(contender: Contender, prompts: Ids, lengths: list[int]) -> Run:
+def syncs(contender: Contender, prompts: Ids, lengths: list[int]) -> Measure:
     settings = {**options(contender, eos=True), "stop_strings": ["THE END"], "tokenizer": contender.tokenizer}
 
-    def call() -> Sample:
-        stream, before = Stream(), emulator.counters()
+    def call() -> Measurement:
+        stream, before = FirstTokenStreamer(), emulator.counters()
         with emulator.strict():
             contender.network.generate(
                 **inputs(contender, prompts), **settings, streamer=stream, max_new_tokens=lengths[0]
@@ -50,7 +50,7 @@ class _Ops(TorchDispatchMode):
         return func(*args, **(kwargs or {}))
 
 
-def ops(contender: Contender, prompt: list[int]) -> Run:
+def ops(contender: Contender, prompt: list[int]) -> Measure:
     """The difference between a long call and a short one, which cancels prefill and set-up."""
     short, long = 4, 12
 
@@ -65,10 +65,10 @@ def ops(contender: Contender, prompt: list[int]) -> Run:
     return lambda: {"count": (count(long) - count(short)) / (long - short)}
 
 
-def lm_head(contender: Contender, prompts: Ids, lengths: list[int]) -> Run:
+def lm_head(contender: Contender, prompts: Ids, lengths: list[int]) -> Measure:
     settings = {**options(contender), "max_new_tokens": lengths[0]}
 
-    def run() -> Sample:
+    def run() -> Measurement:
         positions: list[int] = []
         head = contender.network.get_output_embeddings()
         with head.register_forward_hook(lambda _, __, logits: positions.append(math.prod(logits.shape[:-1]))):
@@ -82,7 +82,7 @@ def lm_head(contender: Contender, prompts: Ids, lengths: list[int]) -> Run:
     return run
 
 
-def recompilations(contender: Contender, prompts: Ids, lengths: list[int]) -> Run:
+def recompilations(contender: Contender, prompts: Ids, lengths: list[int]) -> Measure:
     """Depth adds no shapes, and strict mode is slow, so this runs the first layers only."""
     config = AutoConfig.from_pretrained(contender.model)
     config.num_hidden_layers = min(_LAYERS, config.num_hidden_layers)
@@ -92,7 +92,7 @@ def recompilations(contender: Contender, prompts: Ids, lengths: list[int]) -> Ru
     network = network.to(contender.runtime.device, torch.bfloat16 if contender.bf16 else torch.float32)
     params = [SamplingParams(max_tokens=n, **_SETTINGS[i % len(_SETTINGS)]) for i, n in enumerate(lengths)]
 
-    def run() -> Sample:
+    def run() -> Measurement:
         with emulator.strict():
             built = Engine(network, contender.tokenizer, max_batch_size=SLOTS, max_model_len=256)
             built.warmup(progress=False)

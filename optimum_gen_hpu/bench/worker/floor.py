@@ -5,15 +5,15 @@ import time
 import torch
 from transformers.pytorch_utils import Conv1D
 
-from optimum_gen_hpu.bench.spec import Sample
+from optimum_gen_hpu.bench.spec import Measurement
 from optimum_gen_hpu.bench.worker.contender import Contender
-from optimum_gen_hpu.bench.worker.sample import Run
+from optimum_gen_hpu.bench.worker.measurement import Measure
 from optimum_gen_hpu.runtime.bridge import hpu
 
 _STEPS = 8
 
 
-def floor(contender: Contender, rows: int, replayed: bool) -> Run:
+def floor(contender: Contender, rows: int, replayed: bool) -> Measure:
     """Replayed from a graph, the products get the kernels that a captured step gets."""
     modules = [m for m in contender.network.modules() if isinstance(m, torch.nn.Linear | Conv1D)]
     weights = [m.weight.detach() if isinstance(m, Conv1D) else m.weight.detach().t() for m in modules]
@@ -24,7 +24,7 @@ def floor(contender: Contender, rows: int, replayed: bool) -> Run:
 
     step = hpu.wrap_in_hpu_graph_func(products) if replayed else products
 
-    def run(steps: int = _STEPS) -> Sample:
+    def run(steps: int = _STEPS) -> Measurement:
         started = time.perf_counter()
         for _ in range(steps):
             with contender.runtime.launch():

@@ -13,21 +13,21 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
-from optimum_gen_hpu.bench.spec import Sample
+from optimum_gen_hpu.bench.spec import Measurement
 from optimum_gen_hpu.bench.worker.contender import Contender
-from optimum_gen_hpu.bench.worker.sample import SLOTS, Ids, Run
+from optimum_gen_hpu.bench.worker.measurement import SLOTS, Ids, Measure
 
 _HOST = "127.0.0.1"
 _KEY = "bench"  # given as a flag, it overrides any key in the environment
 
 
-def served(contender: Contender, prompts: Ids, lengths: list[int]) -> Run:
+def served(contender: Contender, prompts: Ids, lengths: list[int]) -> Measure:
     process = contender.cleanup.enter_context(
         _server(contender, max(map(len, prompts)) + max(lengths), prompts)
     )
     port = _port(process)
 
-    def run() -> Sample:
+    def run() -> Measurement:
         before = _captures(port)
         started = time.perf_counter()
         with ThreadPoolExecutor(len(prompts)) as clients:

@@ -10,14 +10,14 @@ from typing import Any
 from tqdm import tqdm
 
 from optimum_gen_hpu.batch import records
+from optimum_gen_hpu.batch.engine_setup import start_engine
 from optimum_gen_hpu.batch.feed import feed
-from optimum_gen_hpu.batch.jobs import BadLine, JobParser
-from optimum_gen_hpu.batch.output import Output
-from optimum_gen_hpu.batch.plan import Plan
+from optimum_gen_hpu.batch.input_file import open_input
+from optimum_gen_hpu.batch.lines import BadLine, LineParser
+from optimum_gen_hpu.batch.output_file import OutputFile
 from optimum_gen_hpu.batch.settings import run_settings, sampling_defaults
-from optimum_gen_hpu.batch.source import open_source
-from optimum_gen_hpu.batch.start import start_engine
 from optimum_gen_hpu.batch.tally import Tally
+from optimum_gen_hpu.batch.worklist import Worklist
 from optimum_gen_hpu.cli.batch.flags import add_arguments, check_arguments
 from optimum_gen_hpu.errors import UsageError
 
@@ -31,41 +31,51 @@ def execute(args: argparse.Namespace) -> None:
     check_arguments(args)
     settings = run_settings(args)
     with (
-        open_source(args.input, args.input_format, args.encoding) as source,
-        Output(args.output, may_exist=args.resume or args.overwrite) as output,
+        open_input(args.input, args.input_format, args.encoding) as source,
+        OutputFile(args.output, may_exist=args.resume or args.overwrite) as output,
         closing(
-            Plan(source, JobParser(source.format, sampling_defaults(args), args.use_chat_template))
-        ) as plan,
+            Worklist(source, LineParser(source.format, sampling_defaults(args), args.use_chat_template))
+        ) as worklist,
     ):
         if args.resume:
-            plan.take_over(output, None if args.allow_changed_settings else settings)
-        plan.survey()
-        if args.overwrite and not plan.runnable and (bad := plan.first_bad):
+            worklist.take_over(output, None if args.allow_changed_settings else settings)
+        worklist.survey()
+        if args.overwrite and not worklist.runnable and (bad := worklist.first_bad):
             raise UsageError(f"no line is valid, so nothing is overwritten. Line {bad.line}: {bad.error}")
-        plan.report()
+        worklist.report()
         # The output changes only once nothing else can refuse the run.
-        results = _results(args, plan)
-        plan.prune(output)
-        tally = _write(results, output, plan, settings, args.progress)
+        results = _results(args, worklist)
+        worklist.prune(output)
+        tally = _write(results, output, worklist, settings, args.progress)
     logger.info("%s", tally.summary(args.output))
     if tally.failed:
         raise SystemExit(SOME_LINES_FAILED)
 
 
-def _results(args: argparse.Namespace, plan: Plan) -> Iterator[dict[str, Any]]:
-    if not plan.runnable:
-        return (records.failure(job, job.error) for job in plan.jobs() if isinstance(job, BadLine))
-    return feed(start_engine(args), plan.jobs())
+def _results(args: argparse.Namespace, worklist: Worklist) -> Iterator[dict[str, Any]]:
+    if not worklist.runnable:
+        return (
+            records.failure(line, line.error) for line in worklist.remaining() if isinstance(line, BadLine)
+        )
+    return feed(start_engine(args), worklist.remaining())
 
 
 def _write(
-    results: Iterable[dict[str, Any]], output: Output, plan: Plan, settings: dict[str, Any], progress: bool
+    results: Iterable[dict[str, Any]],
+    output: OutputFile,
+    worklist: Worklist,
+    settings: dict[str, Any],
+    progress: bool,
 ) -> Tally:
-    tally = Tally(kept=plan.done)
+    tally = Tally(kept=worklist.done)
     interval = 0.1 if sys.stderr.isatty() else 30  # a log file keeps every redraw
     try:
         with tqdm(
-            total=plan.total, initial=plan.done, unit="line", mininterval=interval, disable=not progress
+            total=worklist.total,
+            initial=worklist.done,
+            unit="line",
+            mininterval=interval,
+            disable=not progress,
         ) as bar:
             for record in results:
                 output.append(records.encode(record, settings))

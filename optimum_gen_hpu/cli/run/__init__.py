@@ -7,14 +7,14 @@ import time
 from typing import Any
 
 from optimum_gen_hpu.cli.run import report
-from optimum_gen_hpu.cli.run.checks import check_arguments
+from optimum_gen_hpu.cli.run.flag_checks import check_arguments
 from optimum_gen_hpu.cli.run.flags import add_arguments, fill_defaults
-from optimum_gen_hpu.loading import Loaded
-from optimum_gen_hpu.run.benchmark import Benchmark
-from optimum_gen_hpu.run.models import load_assistant, load_main
-from optimum_gen_hpu.run.options import generate_options
+from optimum_gen_hpu.loading import LoadedModel
+from optimum_gen_hpu.run.generate_options import generate_options
+from optimum_gen_hpu.run.model_setup import load_assistant, load_main
 from optimum_gen_hpu.run.parallel import as_worker, is_first_rank
 from optimum_gen_hpu.run.profiling import trace_folder
+from optimum_gen_hpu.run.timed_run import TimedRun
 from optimum_gen_hpu.run.workload import plan_workload
 
 __all__ = ["add_arguments", "execute", "initialize_model", "setup_parser"]
@@ -55,7 +55,7 @@ def _run(args: argparse.Namespace) -> None:
             report.prepare_folder(flag, folder)
     workload = plan_workload(args)
     loaded, assistant = _start(args, logging.getLogger(__name__))
-    result = Benchmark(args, loaded, assistant, workload).run(report.print_batch)
+    result = TimedRun(args, loaded, assistant, workload).run(report.print_batch)
     # The file comes first, so that it is written even when the reader of stdout has gone.
     if output_dir is not None:
         report.write_results(output_dir, result, loaded)
@@ -64,7 +64,7 @@ def _run(args: argparse.Namespace) -> None:
     report.print_stats(result, loaded, args)
 
 
-def _start(args: argparse.Namespace, logger: logging.Logger) -> tuple[Loaded, Any]:
+def _start(args: argparse.Namespace, logger: logging.Logger) -> tuple[LoadedModel, Any]:
     started = time.perf_counter()
     logger.info("Loading %s", args.model_name_or_path)
     loaded = load_main(args)

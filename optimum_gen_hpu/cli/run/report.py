@@ -12,8 +12,8 @@ from statistics import fmean
 from typing import Any
 
 from optimum_gen_hpu.errors import UsageError
-from optimum_gen_hpu.loading import Loaded
-from optimum_gen_hpu.run.benchmark import Call, Result
+from optimum_gen_hpu.loading import LoadedModel
+from optimum_gen_hpu.run.timed_run import RunResult, TimedCall
 
 _MEMORY = {"Memory allocated": "InUse", "Max memory allocated": "MaxInUse", "Total memory available": "Limit"}
 
@@ -28,7 +28,7 @@ def prepare_folder(flag: str, folder: str) -> None:
         raise UsageError(f"{flag}: cannot write to {folder}")
 
 
-def write_results(folder: str, result: Result, loaded: Loaded) -> None:
+def write_results(folder: str, result: RunResult, loaded: LoadedModel) -> None:
     calls = result.shown_calls
     results = {
         **_figures(result),
@@ -47,7 +47,7 @@ def write_results(folder: str, result: Result, loaded: Loaded) -> None:
     Path(folder, "results.json").write_text(text + "\n", encoding="utf-8")
 
 
-def print_batch(number: int, call: Call) -> None:
+def print_batch(number: int, call: TimedCall) -> None:
     rule = "-" * 50
     print(
         rule,
@@ -60,7 +60,7 @@ def print_batch(number: int, call: Call) -> None:
     )
 
 
-def print_outputs(call: Call) -> None:
+def print_outputs(call: TimedCall) -> None:
     texts = call.texts
     per_prompt = len(texts) // len(call.prompts)
     print("\nInput/outputs:")
@@ -71,7 +71,7 @@ def print_outputs(call: Call) -> None:
         print()
 
 
-def print_stats(result: Result, loaded: Loaded, args: argparse.Namespace) -> None:
+def print_stats(result: RunResult, loaded: LoadedModel, args: argparse.Namespace) -> None:
     rows = _original_rows(result, loaded, args.show_graphs_count) | _added_rows(result, loaded)
     lines = [f"{label:35} = {value}" for label, value in rows.items()]
     if args.dataset_name:
@@ -82,7 +82,7 @@ def print_stats(result: Result, loaded: Loaded, args: argparse.Namespace) -> Non
     print("Stats:", rule, *lines, rule, sep="\n")
 
 
-def _figures(result: Result) -> dict[str, Any]:
+def _figures(result: RunResult) -> dict[str, Any]:
     calls = result.timed_calls
     generated = sum(sum(call.stats.new_tokens) for call in calls)
     return {
@@ -99,7 +99,7 @@ def _figures(result: Result) -> dict[str, Any]:
     }
 
 
-def _original_rows(result: Result, loaded: Loaded, show_graphs_count: bool) -> dict[str, object]:
+def _original_rows(result: RunResult, loaded: LoadedModel, show_graphs_count: bool) -> dict[str, object]:
     figures = _figures(result)
     rows: dict[str, object] = {
         "Throughput (including tokenization)": f"{figures['throughput']:.3f} tokens/second",
@@ -115,7 +115,7 @@ def _original_rows(result: Result, loaded: Loaded, show_graphs_count: bool) -> d
     return rows
 
 
-def _added_rows(result: Result, loaded: Loaded) -> dict[str, object]:
+def _added_rows(result: RunResult, loaded: LoadedModel) -> dict[str, object]:
     figures = _figures(result)
     rows: dict[str, object] = {
         "Tokens generated": figures["generated_tokens"],

@@ -1,6 +1,6 @@
 """Small checks of what we assume of the bridge. Import this package after `init`."""
 
-from . import graphs, kernels, ops, transfers
+from . import graph_probes, kernel_probes, op_probes, transfer_probes
 from .probe import probes_in
 
-PROBES = probes_in(transfers, graphs, ops, kernels)
+PROBES = probes_in(transfer_probes, graph_probes, op_probes, kernel_probes)

@@ -19,7 +19,7 @@ _PIECE_BYTES = 2**16
 logger = logging.getLogger(__name__)
 
 
-class Output:
+class OutputFile:
     def __init__(self, path: str, may_exist: bool) -> None:
         self.path, self._real_path = path, os.path.realpath(path)
         self._is_new, self._synced = not os.path.exists(path), time.monotonic()
@@ -33,7 +33,7 @@ class Output:
             self._file.close()
             raise
 
-    def __enter__(self) -> "Output":
+    def __enter__(self) -> "OutputFile":
         return self
 
     def __exit__(self, error_type: object, *_: object) -> None:

@@ -2,16 +2,16 @@
 
 from collections.abc import Callable
 
-from optimum_gen_hpu.bench.spec import Sample
+from optimum_gen_hpu.bench.spec import Measurement
 
-Run = Callable[[], Sample]
+Measure = Callable[[], Measurement]
 Ids = list[list[int]]
 
 SLOTS = 8
 WARMUP_TOKENS = 4  # a prefill, a capture and two replays
 
 
-def timed_sample(prompts: Ids, tokens: Ids, first: float, total: float) -> Sample:
+def timed_measurement(prompts: Ids, tokens: Ids, first: float, total: float) -> Measurement:
     """`first` is the seconds until every row had a token. Time per step needs rows that began together."""
     made = sum(map(len, tokens))
     sample = {"tokens": tokens, "new tokens": made, "ms": 1000 * total, "tokens/s": made / total}

@@ -11,20 +11,20 @@ from . import limits
 from .errors import ApiError
 
 
-class Order(NamedTuple):
-    prompt: list[int]
+class EncodedPrompt(NamedTuple):
+    token_ids: list[int]
     params: SamplingParams
 
 
-class Job:
+class Submission:
     """The device thread reads the fields set here, and has the event loop call the methods."""
 
-    def __init__(self, stream: bool, arrived: float, on_end: Callable[["Job"], None]) -> None:
-        """`on_end` is called once, as soon as the job needs no more of the engine."""
+    def __init__(self, stream: bool, arrived: float, on_end: Callable[["Submission"], None]) -> None:
+        """`on_end` is called once, as soon as the submission needs no more of the engine."""
         self.stream, self.arrived, self._on_end = stream, arrived, on_end
         self.loop = asyncio.get_running_loop()
-        self.orders: list[Order] = []
-        self.outputs: dict[int, RequestOutput] = {}  # by the order's position
+        self.prompts: list[EncodedPrompt] = []
+        self.outputs: dict[int, RequestOutput] = {}  # by the prompt's position
         self.queued = self.ended = 0.0
         self._unsent: list[tuple[int, Delta]] = []
         self._error: ApiError | None = None
@@ -32,7 +32,7 @@ class Job:
 
     @property
     def complete(self) -> bool:
-        return 0 < len(self.outputs) == len(self.orders)
+        return 0 < len(self.outputs) == len(self.prompts)
 
     def accept(self, queued: float) -> None:
         self.queued = queued
@@ -66,7 +66,7 @@ class Job:
         await self._until(lambda: self.complete)
 
     async def deltas(self) -> AsyncIterator[list[tuple[int, Delta]]]:
-        """Whatever has come since the last time, each with its order's position."""
+        """Whatever has come since the last time, each with its prompt's position."""
         while self._unsent or not self.complete:
             await self._until(lambda: self._unsent)
             unsent, self._unsent = self._unsent, []

@@ -7,19 +7,19 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from optimum_gen_hpu.loading import Loaded
+from optimum_gen_hpu.loading import LoadedModel
 from optimum_gen_hpu.run.clocks import StepClock, TokenClock, latencies
-from optimum_gen_hpu.run.models import is_prompt_tuned
-from optimum_gen_hpu.run.options import generate_options, leaves_the_step
-from optimum_gen_hpu.run.profiling import Steps, tracing
-from optimum_gen_hpu.run.prompts import check_prompts, check_room, embed, encode, resize
-from optimum_gen_hpu.run.workload import Batch, Workload
+from optimum_gen_hpu.run.generate_options import generate_options, leaves_the_step
+from optimum_gen_hpu.run.inputs import check_prompts, check_room, embed, encode, resize
+from optimum_gen_hpu.run.model_setup import is_prompt_tuned
+from optimum_gen_hpu.run.profiling import ProfilerSteps, tracing
+from optimum_gen_hpu.run.workload import PromptBatch, Workload
 
 logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Call:
+class TimedCall:
     """One call. Latencies are in seconds; the first and the last include tokenizing."""
 
     prompts: list[str]
@@ -31,17 +31,19 @@ class Call:
 
 
 @dataclass(frozen=True)
-class Result:
-    shown_calls: list[Call]  # whose texts are reported
-    warmup_calls: list[Call]
+class RunResult:
+    shown_calls: list[TimedCall]  # whose texts are reported
+    warmup_calls: list[TimedCall]
     warmup_s: float
-    timed_calls: list[Call]
+    timed_calls: list[TimedCall]
     timed_s: float
     requested_tokens: int
 
 
-class Benchmark:
-    def __init__(self, args: argparse.Namespace, loaded: Loaded, assistant: Any, workload: Workload) -> None:
+class TimedRun:
+    def __init__(
+        self, args: argparse.Namespace, loaded: LoadedModel, assistant: Any, workload: Workload
+    ) -> None:
         self._args, self._loaded, self._workload = args, loaded, workload
         check_prompts(args, loaded.tokenizer, workload.prompts())
         if args.dataset_name:
@@ -52,7 +54,7 @@ class Benchmark:
         if assistant is not None:
             self._options["assistant_model"] = assistant
 
-    def run(self, show_batch: Callable[[int, Call], None]) -> Result:
+    def run(self, show_batch: Callable[[int, TimedCall], None]) -> RunResult:
         """`show_batch` gets each of a dataset's calls as it ends, with its number."""
         started = self._now()
         warmup = [self._call(batch) for batch in self._workload.warmup]
@@ -61,7 +63,7 @@ class Benchmark:
             started = self._now()
             timed = self._timed_calls(steps, show_batch)
             timed_s = self._now() - started
-        return Result(
+        return RunResult(
             shown_calls=timed if self._args.dataset_name else timed[-1:],
             warmup_calls=warmup,
             warmup_s=warmup_s,
@@ -70,7 +72,9 @@ class Benchmark:
             requested_tokens=len(self._workload.prompts()) * self._args.max_new_tokens,
         )
 
-    def _timed_calls(self, steps: Steps | None, show_batch: Callable[[int, Call], None]) -> list[Call]:
+    def _timed_calls(
+        self, steps: ProfilerSteps | None, show_batch: Callable[[int, TimedCall], None]
+    ) -> list[TimedCall]:
         args, batches = self._args, self._workload.timed
         per_token = None if args.profile_whole_sequences else steps
         calls = []
@@ -87,7 +91,9 @@ class Benchmark:
         self._loaded.runtime.synchronize()
         return time.perf_counter()
 
-    def _call(self, batch: Batch, stream: bool = False, profiler: Steps | None = None) -> Call:
+    def _call(
+        self, batch: PromptBatch, stream: bool = False, profiler: ProfilerSteps | None = None
+    ) -> TimedCall:
         if batch.heading:
             print(batch.heading, flush=True)
         model, tokenizer = self._loaded.model, self._loaded.tokenizer
@@ -99,7 +105,7 @@ class Benchmark:
         ids = model.generate(**inputs, **self._options, **observers, return_dict_in_generate=False).cpu()
         ended = time.perf_counter()
         first, rest = latencies(model.generation_stats, ticks, encoded)
-        call = Call(
+        call = TimedCall(
             prompts=batch.prompts,
             texts=tokenizer.batch_decode(ids, skip_special_tokens=True),
             stats=model.generation_stats,
@@ -112,7 +118,7 @@ class Benchmark:
         logger.info("End to end latency = %.3fms", call.end_to_end_s * 1000)
         return call
 
-    def _inputs(self, batch: Batch) -> dict[str, Any]:
+    def _inputs(self, batch: PromptBatch) -> dict[str, Any]:
         inputs = encode(self._args, self._loaded.tokenizer, batch.prompts)
         if batch.length is not None:
             inputs = resize(inputs, batch.length)

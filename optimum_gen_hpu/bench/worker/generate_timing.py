@@ -6,22 +6,22 @@ from typing import Any
 import torch
 from transformers import StoppingCriteria, StoppingCriteriaList
 
-from optimum_gen_hpu.bench.spec import HABANA, OURS, Sample
+from optimum_gen_hpu.bench.spec import HABANA, OURS, Measurement
 from optimum_gen_hpu.bench.worker.contender import Contender
-from optimum_gen_hpu.bench.worker.sample import (
+from optimum_gen_hpu.bench.worker.measurement import (
     SLOTS,
     WARMUP_TOKENS,
     Ids,
-    Run,
+    Measure,
     check_lengths,
-    timed_sample,
+    timed_measurement,
 )
 
 _HABANA_FLAGS = ("lazy_mode", "hpu_graphs", "limit_hpu_graphs", "trim_logits", "reuse_cache")
 _PAD = 0
 
 
-class Stream:
+class FirstTokenStreamer:
     """Notes when our first token reaches the host. A stopping criterion would take us out of the graph."""
 
     def __init__(self) -> None:
@@ -36,7 +36,7 @@ class Stream:
         pass
 
 
-class _Steps(StoppingCriteria):
+class _StepLimit(StoppingCriteria):
     """Notes a peer's first token and ends its call. A streamer would make it wait at every token."""
 
     def __init__(self, contender: Contender, steps: int) -> None:
@@ -86,7 +86,7 @@ def generate(
     sampling: dict[str, float] | None = None,
     eos: bool = False,
     lookup: int = 0,
-) -> Run:
+) -> Measure:
     """Batches of 8 in order of arrival. Each ends with its longest request."""
     settings = options(contender, sampling, eos) | ({"prompt_lookup_num_tokens": lookup} if lookup else {})
     # optimum-habana keeps its graph and its cache only while every call has one shape.
@@ -96,13 +96,13 @@ def generate(
     def call(start: int, steps: int) -> tuple[Ids, float]:
         batch = prompts[start : start + SLOTS]
         tensors = inputs(contender, batch + batch[:1] * (rows - len(batch)) if static else batch, width)
-        watch: Any = Stream() if contender.name == OURS else _Steps(contender, steps)
+        watch: Any = FirstTokenStreamer() if contender.name == OURS else _StepLimit(contender, steps)
         key = {"streamer": watch} if contender.name == OURS else {"stopping_criteria": _listed(watch)}
         limit = max(lengths) if static else steps
         output = contender.network.generate(**tensors, **settings, **key, max_new_tokens=limit).tolist()
         return [row[tensors["input_ids"].shape[1] :] for row in output[: len(batch)]], watch.first
 
-    def run() -> Sample:
+    def run() -> Measurement:
         started = time.perf_counter()
         calls = [call(start, max(lengths[start : start + SLOTS])) for start in range(0, len(prompts), SLOTS)]
         total = time.perf_counter() - started
@@ -110,7 +110,7 @@ def generate(
         tokens = [row[:length] for row, length in zip(made, lengths, strict=True)]
         if not eos:
             check_lengths(tokens, lengths)
-        sample = timed_sample(prompts, tokens, calls[0][1] - started, total)
+        sample = timed_measurement(prompts, tokens, calls[0][1] - started, total)
         if contender.name == OURS:
             sample["decode steps"] = _own_stats(contender).decode_steps
         return sample
@@ -119,7 +119,7 @@ def generate(
     return run
 
 
-def capture(contender: Contender, prompt: list[int]) -> Run:
+def capture(contender: Contender, prompt: list[int]) -> Measure:
     """What a call without graphs takes beyond the same call with them."""
 
     def call() -> float:
@@ -129,7 +129,7 @@ def capture(contender: Contender, prompt: list[int]) -> Run:
         ).tolist()
         return time.perf_counter() - started
 
-    def run() -> Sample:
+    def run() -> Measurement:
         contender.network.free_generation_cache()
         cold = call()
         captures = _own_stats(contender).graph_captures

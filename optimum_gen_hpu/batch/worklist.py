@@ -7,16 +7,16 @@ from collections.abc import Iterator
 from typing import Any
 
 from optimum_gen_hpu.batch import records
-from optimum_gen_hpu.batch.jobs import BadLine, Job, JobParser
-from optimum_gen_hpu.batch.output import Output
-from optimum_gen_hpu.batch.source import Line, Source
+from optimum_gen_hpu.batch.input_file import InputFile, Line
+from optimum_gen_hpu.batch.lines import BadLine, LineParser, ValidLine
+from optimum_gen_hpu.batch.output_file import OutputFile
 from optimum_gen_hpu.errors import UsageError
 
 logger = logging.getLogger(__name__)
 
 
-class Plan:
-    def __init__(self, source: Source, parser: JobParser) -> None:
+class Worklist:
+    def __init__(self, source: InputFile, parser: LineParser) -> None:
         self._source, self._parser = source, parser
         self.total = self.done = self.runnable = 0
         self.first_bad: BadLine | None = None
@@ -30,7 +30,7 @@ class Plan:
     def close(self) -> None:
         self._index.close()
 
-    def take_over(self, output: Output, settings: dict[str, Any] | None) -> None:
+    def take_over(self, output: OutputFile, settings: dict[str, Any] | None) -> None:
         """Note the results in `output`, which must have been made with `settings`, if given."""
         wanted = json.loads(json.dumps(settings))  # as a record has them, with strings for keys
         for position, row in enumerate(output.rows(), 1):
@@ -52,15 +52,15 @@ class Plan:
     def survey(self) -> None:
         """Read the whole input, so that what is wrong with it shows before the model loads."""
         for line in self._source.lines():
-            job = self._parser.parse(line)
+            parsed = self._parser.parse(line)
             self.total += 1
             if self._source.format == "text" and line.text[-1:].isspace():
                 self._padded_line = self._padded_line or line.number
-            if job.id is not None:
-                self._index.execute("INSERT INTO ids VALUES (?, ?)", (json.dumps(job.id), job.line))
+            if parsed.id is not None:
+                self._index.execute("INSERT INTO ids VALUES (?, ?)", (json.dumps(parsed.id), parsed.line))
             if not self._is_done(line):
-                self.runnable += isinstance(job, Job)
-                self.first_bad = self.first_bad or (job if isinstance(job, BadLine) else None)
+                self.runnable += isinstance(parsed, ValidLine)
+                self.first_bad = self.first_bad or (parsed if isinstance(parsed, BadLine) else None)
         if not self.total:
             raise UsageError(f"{self._source.name} holds no prompts")
         self._check_none_gone()
@@ -79,7 +79,7 @@ class Plan:
                 "Ids repeat, as on lines %d and %d. Tell their records apart by `line`.", first, last
             )
 
-    def prune(self, output: Output) -> None:
+    def prune(self, output: OutputFile) -> None:
         """Leave only the results taken over. Failed lines run again, and must not appear twice."""
         if self._needs_copy and self.done:
             kept = (row for row in output.rows() if "outputs" in (records.decode(row) or ()))
@@ -87,7 +87,7 @@ class Plan:
         else:
             output.truncate(self._kept_bytes)
 
-    def jobs(self) -> Iterator[Job | BadLine]:
+    def remaining(self) -> Iterator[ValidLine | BadLine]:
         return (self._parser.parse(line) for line in self._source.lines() if not self._is_done(line))
 
     def _note_done(self, path: str, record: dict[str, Any]) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 
 
 @dataclass
-class Outcome:
+class ProbeOutcome:
     name: str
     assumption: str
     workaround: str
@@ -16,11 +16,11 @@ class Outcome:
 
 
 @dataclass
-class Report:
+class Findings:
     versions: dict[str, str | None]
     environment: dict[str, str]
     runtime: dict[str, Any] = field(default_factory=dict)
-    probes: list[Outcome] = field(default_factory=list)
+    probes: list[ProbeOutcome] = field(default_factory=list)
     # Why the runtime did not start.
     error: str | None = None
 

@@ -1,47 +1,55 @@
-"""The tasks that a worker holds for the current scenario."""
+"""The trials that a worker holds for the current scenario."""
 
 import gc
 from collections.abc import Callable
 from typing import Any
 
-from optimum_gen_hpu.bench.spec import HABANA, Sample
-from optimum_gen_hpu.bench.worker import continuous, counts, engine, floor, generate, memory, served
+from optimum_gen_hpu.bench.spec import HABANA, Measurement
+from optimum_gen_hpu.bench.worker import (
+    continuous,
+    counts,
+    engine_timing,
+    floor,
+    generate_timing,
+    peak_memory,
+    served,
+)
 from optimum_gen_hpu.bench.worker.contender import Contender
-from optimum_gen_hpu.bench.worker.sample import Run
+from optimum_gen_hpu.bench.worker.measurement import Measure
 
-_WARM: dict[str, Callable[..., Run]] = {
-    "generate": generate.generate,
+_WARM: dict[str, Callable[..., Measure]] = {
+    "generate": generate_timing.generate,
     "continuous": continuous.continuous,
     "floor": floor.floor,
-    "engine": engine.engine,
+    "engine": engine_timing.engine,
     "served": served.served,
-    "prefix": engine.prefix,
-    "host_time": engine.host_time,
+    "prefix": engine_timing.prefix,
+    "host_time": engine_timing.host_time,
 }
-_AS_THEY_ARE: dict[str, Callable[..., Run]] = {
-    "capture": generate.capture,
+_AS_THEY_ARE: dict[str, Callable[..., Measure]] = {
+    "capture": generate_timing.capture,
     "syncs": counts.syncs,
     "ops": counts.ops,
     "lm_head": counts.lm_head,
     "recompilations": counts.recompilations,
-    "prefill_memory": memory.prefill_memory,
+    "prefill_memory": peak_memory.prefill_memory,
 }
 _ATTEMPTS = 3
 
 
-class Tasks:
+class Trials:
     def __init__(self, contender: Contender) -> None:
         self._contender = contender
-        self._runs: dict[str, Run] = {}
+        self._runs: dict[str, Measure] = {}
 
     def ready(self) -> None:
         """The answer shows that the worker has finished its imports."""
 
-    def prepare(self, label: str, task: str, arguments: dict[str, Any]) -> None:
-        if task in _AS_THEY_ARE:
-            self._runs[label] = _AS_THEY_ARE[task](self._contender, **arguments)
+    def prepare(self, label: str, trial: str, arguments: dict[str, Any]) -> None:
+        if trial in _AS_THEY_ARE:
+            self._runs[label] = _AS_THEY_ARE[trial](self._contender, **arguments)
             return
-        run = _WARM[task](self._contender, **arguments)
+        run = _WARM[trial](self._contender, **arguments)
         if self._contender.device == "cpu":
             self._runs[label] = lambda: self._without_capture(run)
         else:
@@ -50,7 +58,7 @@ class Tasks:
             run()
             self._runs[label] = run
 
-    def run(self, label: str) -> Sample:
+    def run(self, label: str) -> Measurement:
         return self._runs[label]()
 
     def forget(self) -> None:
@@ -61,7 +69,7 @@ class Tasks:
             self._contender.network.clear_cache()
         gc.collect()
 
-    def _without_capture(self, run: Run) -> Sample:
+    def _without_capture(self, run: Measure) -> Measurement:
         """A call that captured a graph was still warming up, whoever made it."""
         for _ in range(_ATTEMPTS):
             before = self._contender.captures()

@@ -23,7 +23,7 @@ class Unavailable(RuntimeError):
     """Why a contender has no result."""
 
 
-class Worker:
+class WorkerProcess:
     def __init__(self, python: str, settings: dict[str, Any], log: Path, timeout: float) -> None:
         self._log, self._timeout = log, timeout
         self._about: dict[str, Any] = {}
@@ -79,14 +79,14 @@ class Worker:
         return reply
 
 
-class Pool:
+class WorkerPool:
     def __init__(self, args: argparse.Namespace, model: str) -> None:
         self._args, self._model = args, model
-        self._workers: dict[tuple[str, str], Worker] = {}
+        self._workers: dict[tuple[str, str], WorkerProcess] = {}
         # A process holds its card until it exits, so there the contenders cannot wait side by side.
         self.one_at_a_time = uses_card(args)
 
-    def __enter__(self) -> "Pool":
+    def __enter__(self) -> "WorkerPool":
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -105,7 +105,7 @@ class Pool:
             with contextlib.suppress(Unavailable):
                 worker.ask(do="ready")
 
-    def get(self, entry: Entry) -> Worker:
+    def get(self, entry: Entry) -> WorkerProcess:
         on_card = uses_card(self._args) and not entry.needs_emulator
         key = (entry.worker, "hpu" if on_card else "cpu")
         if key not in self._workers:
@@ -115,7 +115,7 @@ class Pool:
             self._workers[key] = self._spawn(python, *key)
         return self._workers[key]
 
-    def forget_tasks(self, entries: Iterable[Entry]) -> None:
+    def forget_trials(self, entries: Iterable[Entry]) -> None:
         names = {entry.worker for entry in entries}
         for worker in (worker for (name, _), worker in self._workers.items() if name in names):
             with contextlib.suppress(Unavailable):
@@ -127,10 +127,10 @@ class Pool:
         latest = self._args.latest_python if name.startswith("transformers-5") else None
         return latest or sys.executable
 
-    def _spawn(self, python: str, name: str, device: str) -> Worker:
+    def _spawn(self, python: str, name: str, device: str) -> WorkerProcess:
         settings = {key: getattr(self._args, key) for key in _SHARED}
         settings.update(name=name, device=device, model=self._model)
         logs = self._args.output_dir / "logs"
         logs.mkdir(parents=True, exist_ok=True)
         stem = re.sub(r"[^\w.-]", "_", f"{Path(self._model).name}-{name}")
-        return Worker(python, settings, logs / f"{stem}.log", self._args.timeout)
+        return WorkerProcess(python, settings, logs / f"{stem}.log", self._args.timeout)

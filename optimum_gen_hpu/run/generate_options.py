@@ -3,7 +3,7 @@
 import argparse
 from typing import Any
 
-from optimum_gen_hpu.loading import Loaded
+from optimum_gen_hpu.loading import LoadedModel
 
 # Passed even at their defaults, so that a checkpoint cannot turn a greedy benchmark into a sampled one.
 _ALWAYS = (
@@ -41,7 +41,7 @@ _WHEN_GIVEN = (
 _WHEN_SAMPLING = ("temperature", "top_p", "min_p")
 
 
-def generate_options(args: argparse.Namespace, loaded: Loaded) -> dict[str, Any]:
+def generate_options(args: argparse.Namespace, loaded: LoadedModel) -> dict[str, Any]:
     flags = vars(args)
     optional = _WHEN_GIVEN + (_WHEN_SAMPLING if args.do_sample else ())
     options = {name: flags[name] for name in _ALWAYS}

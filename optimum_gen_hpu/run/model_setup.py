@@ -5,18 +5,18 @@ import functools
 from typing import Any
 
 from optimum_gen_hpu.errors import UsageError
-from optimum_gen_hpu.loading import Loaded, load, load_plain, naming
+from optimum_gen_hpu.loading import LoadedModel, load, load_plain, naming
 from optimum_gen_hpu.run.parallel import check_plan, keeping_streams
 
 
-def load_main(args: argparse.Namespace) -> Loaded:
+def load_main(args: argparse.Namespace) -> LoadedModel:
     if args.parallel_strategy == "tp":
         with keeping_streams():
             return load(args, check_plan, sharded=True)
     return load(args, adapt=functools.partial(_with_adapter, args) if args.peft_model else None)
 
 
-def load_assistant(args: argparse.Namespace, loaded: Loaded) -> Any:
+def load_assistant(args: argparse.Namespace, loaded: LoadedModel) -> Any:
     if args.assistant_model is None:
         return None
     # --model_revision names a commit of the main model.

@@ -9,7 +9,7 @@ import re
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
-from optimum_gen_hpu.batch.source import Line
+from optimum_gen_hpu.batch.input_file import Line
 from optimum_gen_hpu.params import SamplingParams
 
 _LIBRARY_ONLY = ("logits_processors", "enable_latency_breakdown")
@@ -26,7 +26,7 @@ class Origin:
 
 
 @dataclass(frozen=True)
-class Job(Origin):
+class ValidLine(Origin):
     prompt: Any
     params: SamplingParams
 
@@ -36,7 +36,7 @@ class BadLine(Origin):
     error: str
 
 
-class JobParser:
+class LineParser:
     def __init__(self, input_format: str, defaults: dict[str, Any], use_chat_template: bool) -> None:
         self._format, self._defaults, self._use_chat_template = input_format, defaults, use_chat_template
 
@@ -44,7 +44,7 @@ class JobParser:
         """Stored in outputs, so a change here would keep them from being resumed."""
         return hashlib.sha256(f"{self._format}\n{line.text}".encode(errors="surrogatepass")).hexdigest()[:16]
 
-    def parse(self, line: Line) -> Job | BadLine:
+    def parse(self, line: Line) -> ValidLine | BadLine:
         name = None
         try:
             if line.fault:
@@ -52,7 +52,7 @@ class JobParser:
             fields = _object(line.text) if self._format == "jsonl" else {"prompt": line.text}
             name = _id(fields)
             _check_keys(fields)
-            return Job(line.number, self.hash(line), name, self._prompt(fields), self._params(fields))
+            return ValidLine(line.number, self.hash(line), name, self._prompt(fields), self._params(fields))
         except ValueError as error:
             return BadLine(line.number, self.hash(line), name, str(error))
 

@@ -3,12 +3,14 @@
 import statistics
 from typing import Any
 
-from optimum_gen_hpu.bench.spec import Entry, Outcome, Sample, Scenario, Target
+from optimum_gen_hpu.bench.spec import Entry, EntryOutcome, Measurement, Scenario, Target
 
-Row = dict[str, Any]
+# Both as results.json stores them.
+Comparison = dict[str, Any]
+Standing = dict[str, Any]  # one contender's line in a comparison
 
 
-def summarize(scenario: Scenario, outcomes: dict[str, Outcome]) -> Row:
+def summarize(scenario: Scenario, outcomes: dict[str, EntryOutcome]) -> Comparison:
     lines = [_line(scenario, entry, outcomes[entry.label]) for entry in scenario.entries]
     target = scenario.target
     subject, measured = lines[0], [line for line in lines if "median" in line]
@@ -36,7 +38,7 @@ def summarize(scenario: Scenario, outcomes: dict[str, Outcome]) -> Row:
     }
 
 
-def _line(scenario: Scenario, entry: Entry, outcome: Outcome) -> Row:
+def _line(scenario: Scenario, entry: Entry, outcome: EntryOutcome) -> Standing:
     line = {"label": entry.label, "role": entry.role, **outcome.about}
     if outcome.error is not None:
         return {**line, "error": outcome.error}
@@ -51,7 +53,7 @@ def _ratio(value: float, rival: float, more_is_better: bool) -> float | None:
     return above / below if below > 0 else None
 
 
-def _agreement(samples: list[Sample], reference: Sample) -> str | None:
+def _agreement(samples: list[Measurement], reference: Measurement) -> str | None:
     """Every round is held against the subject's first."""
     if "tokens" not in reference or "tokens" not in samples[0]:
         return None
@@ -67,7 +69,7 @@ def _first_difference(one: list[int], other: list[int]) -> int:
     return next((i for i in range(shared) if one[i] != other[i]), shared)
 
 
-def _verdict(target: Target | None, subject: Row) -> str:
+def _verdict(target: Target | None, subject: Standing) -> str:
     if "error" in subject:
         return "not measured"
     if target is None:

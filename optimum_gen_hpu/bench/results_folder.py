@@ -8,14 +8,14 @@ import platform
 import re
 from pathlib import Path
 
-from optimum_gen_hpu.bench import chart, report
-from optimum_gen_hpu.bench.rows import Row
+from optimum_gen_hpu.bench import chart, markdown
+from optimum_gen_hpu.bench.comparison import Comparison
 from optimum_gen_hpu.bench.selection import uses_card
 from optimum_gen_hpu.errors import UsageError
 from optimum_gen_hpu.notices import Notices
 
 
-class Results:
+class ResultsFolder:
     def __init__(self, args: argparse.Namespace) -> None:
         self._folder: Path = args.output_dir
         try:
@@ -36,7 +36,7 @@ class Results:
             "flags": {name: value for name, value in vars(args).items() if name != "output_dir"},
         }
 
-    def add(self, row: Row) -> None:
+    def add(self, row: Comparison) -> None:
         """Unless it failed, it replaces the row of its name and model whole: no ratio spans two runs."""
         failed = "error" in row["contenders"][0]
         kept = [old for old in self.rows if (old["name"], old["model"]) != (row["name"], row["model"])]
@@ -48,13 +48,13 @@ class Results:
         partial = self._file.with_suffix(".partial")
         partial.write_text(json.dumps({"rows": self.rows}, indent=2) + "\n")
         partial.replace(self._file)
-        (self._folder / "results.md").write_text(report.document(self.rows))
+        (self._folder / "results.md").write_text(markdown.document(self.rows))
         try:
             chart.draw(self.rows, self._folder / "chart.png")
         except ImportError:
             self._notices.say("there is no chart without matplotlib: install the `bench` extra.")
 
-    def _earlier_rows(self) -> list[Row]:
+    def _earlier_rows(self) -> list[Comparison]:
         if not self._file.exists():
             return []
         try:

@@ -5,18 +5,18 @@ from collections.abc import Callable
 
 from torch import profiler
 
-from optimum_gen_hpu.bench.spec import OURS, Sample
+from optimum_gen_hpu.bench.spec import OURS, Measurement
 from optimum_gen_hpu.bench.worker.contender import Contender
-from optimum_gen_hpu.bench.worker.generate import inputs, options
-from optimum_gen_hpu.bench.worker.sample import Ids, Run
+from optimum_gen_hpu.bench.worker.generate_timing import inputs, options
+from optimum_gen_hpu.bench.worker.measurement import Ids, Measure
 from optimum_gen_hpu.runtime.bridge import hpu
 
 
-def prefill_memory(contender: Contender, prompts: Ids, lengths: list[int]) -> Run:
+def prefill_memory(contender: Contender, prompts: Ids, lengths: list[int]) -> Measure:
     """Each side allocates its KV cache during the call, and the size that the job needs is taken off."""
     network, ours = contender.network, contender.name == OURS
 
-    def run() -> Sample:
+    def run() -> Measurement:
         if ours:
             network.free_generation_cache()
         settings = {**inputs(contender, prompts), **options(contender), "max_new_tokens": lengths[0]}

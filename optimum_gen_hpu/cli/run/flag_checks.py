@@ -7,7 +7,7 @@ from optimum_gen_hpu.cli.run.modes import settle_mode
 from optimum_gen_hpu.cli.run.unsupported import refuse_unsupported
 from optimum_gen_hpu.errors import UsageError
 from optimum_gen_hpu.loading import check_folder, has_transformers_4, installed_version
-from optimum_gen_hpu.run.options import leaves_the_step
+from optimum_gen_hpu.run.generate_options import leaves_the_step
 from optimum_gen_hpu.run.parallel import check_parallel
 
 logger = logging.getLogger(__name__)

@@ -12,65 +12,65 @@ from ..engine.engine import Engine
 from ..engine.outputs import Delta
 from ..notices import logger
 from .errors import ApiError, invalid
-from .job import Job
 from .metrics import Metrics
+from .submission import Submission
 
 _IDLE_WAIT_S = 0.1  # new work ends the wait at once; this only lets the caller check for shutdown
 
 
 @dataclass
-class _Entry:
+class _InFlight:
     """One request in the engine."""
 
-    job: Job
+    submission: Submission
     position: int
     latest: dict[int, float] = field(default_factory=dict)  # when each sample's last token came
 
 
-class Device:
+class EngineLoop:
     """`submit` and `cancel` may be called from any thread, and the rest from the owner only."""
 
     def __init__(self, engine: Engine, metrics: Metrics) -> None:
         self._engine, self._metrics = engine, metrics
         self._commands: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._ids = map(str, itertools.count())
-        self._entries: dict[str, _Entry] = {}
-        self._jobs: dict[Job, list[str]] = {}
-        self._mail: list[Callable[[], None]] = []
+        self._in_flight: dict[str, _InFlight] = {}
+        self._submissions: dict[Submission, list[str]] = {}
+        self._callbacks: list[Callable[[], None]] = []
         self._post: Callable[..., object] | None = None
         self.refusal: str | None = None  # why no request can run any more
         self.died = False
         metrics.stats = engine.stats
 
-    def submit(self, job: Job) -> None:
-        self._commands.put(functools.partial(self._add, job))
+    def submit(self, submission: Submission) -> None:
+        self._commands.put(functools.partial(self._add, submission))
 
-    def cancel(self, job: Job) -> None:
-        """Also for a job that has finished, so that it is forgotten."""
-        self._commands.put(functools.partial(self._remove, job))
+    def cancel(self, submission: Submission) -> None:
+        """Also for a submission that has finished, so that it is forgotten."""
+        self._commands.put(functools.partial(self._remove, submission))
 
-    def turn(self) -> None:
+    def run_once(self) -> None:
         """Take in new requests and cancellations, then run one step."""
         try:
             self._run_commands(wait=not self._busy())
-            self._send_mail()
+            self._flush_callbacks()
             if self._busy():
                 self._step()
         except Exception as error:
             logger.exception("The engine has died. Restart the server.")
             self.died = True
             self.close(f"The engine has died of {type(error).__name__}. The server's log has the cause.")
-        self._send_mail()
+        self._flush_callbacks()
 
     def close(self, reason: str) -> None:
         """Fail every request, now and from now on. The engine is not touched again."""
         self.refusal = self.refusal or reason
-        for job in self._jobs:
-            self._refuse(job)
-        self._jobs.clear()
-        self._entries.clear()
+        for submission in self._submissions:
+            self._refuse(submission)
+        self._submissions.clear()
+        self._in_flight.clear()
         self._metrics.stats.waiting = self._metrics.stats.running = 0
-        self._send_mail()
+        self._flush_callbacks()
 
     def _busy(self) -> bool:
         return self.refusal is None and self._engine.has_unfinished_requests()
@@ -86,23 +86,23 @@ class Device:
         for _ in range(self._commands.qsize()):
             self._commands.get()()
 
-    def _add(self, job: Job) -> None:
-        self._post = job.loop.call_soon_threadsafe
+    def _add(self, submission: Submission) -> None:
+        self._post = submission.loop.call_soon_threadsafe
         if self.refusal is not None:
-            return self._refuse(job)
-        self._jobs[job], queued = [], time.perf_counter()
+            return self._refuse(submission)
+        self._submissions[submission], queued = [], time.perf_counter()
         try:
-            for position, order in enumerate(job.orders):
-                name = self._engine.add_request(order.prompt, order.params, next(self._ids))
-                self._entries[name] = _Entry(job, position)
-                self._jobs[job].append(name)
+            for position, prompt in enumerate(submission.prompts):
+                name = self._engine.add_request(prompt.token_ids, prompt.params, next(self._ids))
+                self._in_flight[name] = _InFlight(submission, position)
+                self._submissions[submission].append(name)
         except ValueError as error:
-            return self._fail(job, invalid(error))
-        self._mail.append(functools.partial(job.accept, queued))
+            return self._fail(submission, invalid(error))
+        self._callbacks.append(functools.partial(submission.accept, queued))
 
-    def _remove(self, job: Job) -> None:
-        for name in self._jobs.pop(job, ()):
-            if self._entries.pop(name, None):
+    def _remove(self, submission: Submission) -> None:
+        for name in self._submissions.pop(submission, ()):
+            if self._in_flight.pop(name, None):
                 self._engine.abort(name)
 
     def _step(self) -> None:
@@ -110,45 +110,45 @@ class Device:
         for delta in deltas:
             if delta.output is not None:
                 self._metrics.count_finished(delta.output)
-            if entry := self._entries.get(delta.request_id):
-                self._time(entry, delta, now)
-                self._route(entry, delta)
+            if request := self._in_flight.get(delta.request_id):
+                self._time(request, delta, now)
+                self._route(request, delta)
         self._metrics.count_step(sum(len(delta.token_ids) for delta in deltas), self._engine.stats)
 
-    def _time(self, entry: _Entry, delta: Delta, now: float) -> None:
+    def _time(self, request: _InFlight, delta: Delta, now: float) -> None:
         if not delta.token_ids:
             return
-        if delta.index in entry.latest:
-            self._metrics.per_token.observe(now - entry.latest[delta.index])
+        if delta.index in request.latest:
+            self._metrics.per_token.observe(now - request.latest[delta.index])
         else:
-            self._metrics.first_token.observe(now - entry.job.arrived)
-        entry.latest[delta.index] = now
+            self._metrics.first_token.observe(now - request.submission.arrived)
+        request.latest[delta.index] = now
 
-    def _route(self, entry: _Entry, delta: Delta) -> None:
+    def _route(self, request: _InFlight, delta: Delta) -> None:
         if delta.output is not None:
-            del self._entries[delta.request_id]
+            del self._in_flight[delta.request_id]
             if error := next((sample.error for sample in delta.output.outputs if sample.error), None):
-                return self._fail(entry.job, ApiError(500, f"Generation failed: {error}"))
+                return self._fail(request.submission, ApiError(500, f"Generation failed: {error}"))
         if delta.finish_reason in ("error", "abort"):
             self._engine.abort(delta.request_id)  # the cause comes with the request's last delta
-        elif entry.job.stream or delta.output is not None:
-            self._mail.append(functools.partial(entry.job.push, entry.position, delta))
+        elif request.submission.stream or delta.output is not None:
+            self._callbacks.append(functools.partial(request.submission.push, request.position, delta))
 
-    def _fail(self, job: Job, error: ApiError) -> None:
-        self._mail.append(functools.partial(job.end, error))
-        self._remove(job)
+    def _fail(self, submission: Submission, error: ApiError) -> None:
+        self._callbacks.append(functools.partial(submission.end, error))
+        self._remove(submission)
 
-    def _refuse(self, job: Job) -> None:
-        self._mail.append(functools.partial(job.end, ApiError(503, str(self.refusal))))
+    def _refuse(self, submission: Submission) -> None:
+        self._callbacks.append(functools.partial(submission.end, ApiError(503, str(self.refusal))))
 
-    def _send_mail(self) -> None:
+    def _flush_callbacks(self) -> None:
         """The event loop is woken once for a whole step, since each waking takes the GIL from this thread."""
-        mail, self._mail = self._mail, []
-        if mail and self._post is not None:
+        callbacks, self._callbacks = self._callbacks, []
+        if callbacks and self._post is not None:
             with contextlib.suppress(RuntimeError):  # the loop has closed, so nobody waits
-                self._post(_deliver, mail)
+                self._post(_run_callbacks, callbacks)
 
 
-def _deliver(mail: list[Callable[[], None]]) -> None:
-    for call in mail:
+def _run_callbacks(callbacks: list[Callable[[], None]]) -> None:
+    for call in callbacks:
         call()

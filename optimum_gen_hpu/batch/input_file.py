@@ -27,7 +27,7 @@ class Line(NamedTuple):
     fault: str | None = None
 
 
-class Source:
+class InputFile:
     def __init__(self, name: str, file: IO[bytes], input_format: str | None, encoding: str | None) -> None:
         head = file.read(_HEAD_BYTES)
         file.seek(0)
@@ -77,7 +77,7 @@ class Source:
 
 
 @contextmanager
-def open_source(path: str, input_format: str | None, encoding: str | None) -> Iterator[Source]:
+def open_input(path: str, input_format: str | None, encoding: str | None) -> Iterator[InputFile]:
     with ExitStack() as stack:
         try:
             file: IO[bytes] = sys.stdin.buffer if path == "-" else stack.enter_context(open(path, "rb"))
@@ -88,7 +88,7 @@ def open_source(path: str, input_format: str | None, encoding: str | None) -> It
             pipe, file = file, stack.enter_context(tempfile.TemporaryFile())
             shutil.copyfileobj(pipe, file)
             file.seek(0)
-        yield Source("standard input" if path == "-" else path, file, input_format, encoding)
+        yield InputFile("standard input" if path == "-" else path, file, input_format, encoding)
 
 
 def _detect_format(name: str, start: str) -> str:

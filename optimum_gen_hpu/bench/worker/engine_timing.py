@@ -7,21 +7,23 @@ from typing import Any
 from unittest import mock
 
 from optimum_gen_hpu import Engine, SamplingParams
-from optimum_gen_hpu.bench.spec import Sample
+from optimum_gen_hpu.bench.spec import Measurement
 from optimum_gen_hpu.bench.worker.contender import Contender
-from optimum_gen_hpu.bench.worker.sample import SLOTS, Ids, Run, check_lengths, timed_sample
+from optimum_gen_hpu.bench.worker.measurement import SLOTS, Ids, Measure, check_lengths, timed_measurement
 from optimum_gen_hpu.emulator.graphs import HPUGraph
 from optimum_gen_hpu.runtime.device import Readback
 
 _HOST_STEPS = 8
 
 
-def engine(contender: Contender, prompts: Ids, lengths: list[int], eos: bool = False, lookup: int = 0) -> Run:
+def engine(
+    contender: Contender, prompts: Ids, lengths: list[int], eos: bool = False, lookup: int = 0
+) -> Measure:
     extra = {"prompt_lookup_num_tokens": lookup} if lookup else {}
     built = _build(contender, min(SLOTS, len(prompts)), max(map(len, prompts)) + max(lengths), **extra)
     params = [_greedy(length, eos) for length in lengths]
 
-    def run() -> Sample:
+    def run() -> Measurement:
         built.reset_prefix_cache()  # or a round would reuse the last one's prompts
         started = time.perf_counter()
         outputs = [output.outputs[0] for output in built.generate(prompts, params)]
@@ -31,15 +33,15 @@ def engine(contender: Contender, prompts: Ids, lengths: list[int], eos: bool = F
             check_lengths(tokens, lengths)
         first = max(output.time_to_first_token_s or 0 for output in outputs)
         cached = sum(output.cached_tokens for output in outputs)
-        return {**timed_sample(prompts, tokens, first, total), "cached tokens": cached}
+        return {**timed_measurement(prompts, tokens, first, total), "cached tokens": cached}
 
     return run
 
 
-def prefix(contender: Contender, prefix: list[int], endings: Ids, reuse: bool) -> Run:
+def prefix(contender: Contender, prefix: list[int], endings: Ids, reuse: bool) -> Measure:
     built = _build(contender, 1, len(prefix) + len(endings[0]) + 1)
 
-    def run() -> Sample:
+    def run() -> Measurement:
         if reuse:
             # Another ending takes the slot first, so that only the prefix is there to reuse.
             built.generate([prefix + endings[0]], _greedy(1))
@@ -54,13 +56,13 @@ def prefix(contender: Contender, prefix: list[int], endings: Ids, reuse: bool) -
     return run
 
 
-def host_time(contender: Contender, prompts: Ids) -> Run:
+def host_time(contender: Contender, prompts: Ids) -> Measure:
     """Steps in which every slot decodes, with text made for each."""
     if contender.runtime.emulated and contender.runtime.mode != "lazy":
         raise RuntimeError("the emulator tells host from device time only in lazy mode")
     built = _build(contender, len(prompts), 128, prefill_chunk_size=sum(map(len, prompts)))
 
-    def run() -> Sample:
+    def run() -> Measurement:
         ids = [built.add_request(prompt, _greedy(128 - len(prompt))) for prompt in prompts]
         decoding: set[str] = set()
         while len(decoding) < len(ids):

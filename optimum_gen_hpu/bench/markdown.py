@@ -2,22 +2,22 @@
 
 from pathlib import Path
 
-from optimum_gen_hpu.bench.rows import Row
+from optimum_gen_hpu.bench.comparison import Comparison, Standing
 
 EMULATED = "Emulated on the CPU: timings and memory figures say nothing about a Gaudi."
 
 
-def document(rows: list[Row]) -> str:
+def document(rows: list[Comparison]) -> str:
     return "\n".join(["# Benchmark\n", summary(rows), *map(section, rows)])
 
 
-def summary(rows: list[Row]) -> str:
+def summary(rows: list[Comparison]) -> str:
     header = ["Scenario", "Model", "Ran on", "Ours", "Ratio", "Target", "Verdict"]
     notice = f"{EMULATED}\n\n" if any(row["emulated"] for row in rows) else ""
     return notice + _table(header, [_summary_cells(row) for row in rows])
 
 
-def section(row: Row) -> str:
+def section(row: Comparison) -> str:
     header = ["Contender", f"Median, {row['metric']}", "Range", "Rounds", "Ratio", "Greedy tokens"]
     table = _table(header, [_cells(line) for line in row["contenders"]])
     target = f"Target: {row['target']}, {verdict(row)}." if row["target"] else "No target."
@@ -25,7 +25,7 @@ def section(row: Row) -> str:
     return f"{heading}\n\n{table}\n{target} Taking it took {row['wall_s']} s.\n"
 
 
-def place(row: Row) -> str:
+def place(row: Comparison) -> str:
     if row["emulated"] is None:
         return "not run"
     ours = row["contenders"][0]
@@ -35,11 +35,11 @@ def place(row: Row) -> str:
     return ", ".join(["emulated" if row["emulated"] else ours["device"], *filter(None, settings)])
 
 
-def model_name(row: Row) -> str:
+def model_name(row: Comparison) -> str:
     return Path(row["model"]).name
 
 
-def verdict(row: Row) -> str:
+def verdict(row: Comparison) -> str:
     notes = [f"without {', '.join(row['absent'])}"] if row["absent"] else []
     notes += [f"tokens differ: {', '.join(row['tokens_differ'])}"] if row["tokens_differ"] else []
     return row["verdict"] + (f" ({'; '.join(notes)})" if notes else "")
@@ -49,14 +49,14 @@ def number(value: float) -> str:
     return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.3g}"
 
 
-def _summary_cells(row: Row) -> list[str]:
+def _summary_cells(row: Comparison) -> list[str]:
     ours = row["contenders"][0]
     value = f"{number(ours['median'])} {row['metric']}".removesuffix(" count") if "median" in ours else ""
     ratio = _ratio(ours) and f"{_ratio(ours)} against {row['against']}"
     return [row["title"], model_name(row), place(row), value, ratio, row["target"] or "", verdict(row)]
 
 
-def _cells(line: Row) -> list[str]:
+def _cells(line: Standing) -> list[str]:
     if "error" in line:
         return [line["label"], f"did not run: {line['error']}".replace("|", "/"), "", "", "", ""]
     rounds = len(line["samples"])
@@ -71,7 +71,7 @@ def _cells(line: Row) -> list[str]:
     ]
 
 
-def _ratio(line: Row) -> str:
+def _ratio(line: Standing) -> str:
     return "" if line.get("ratio") is None else f"{line['ratio']:.2f}x"
 
 

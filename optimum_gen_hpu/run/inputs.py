@@ -6,7 +6,7 @@ import logging
 from typing import Any
 
 from optimum_gen_hpu.errors import UsageError
-from optimum_gen_hpu.loading import Loaded
+from optimum_gen_hpu.loading import LoadedModel
 
 logger = logging.getLogger(__name__)
 
@@ -41,7 +41,7 @@ def check_prompts(args: argparse.Namespace, tokenizer: Any, prompts: list[str]) 
     logger.warning("Prompts of up to %d tokens are cut to their first %d", longest, args.max_input_tokens)
 
 
-def check_room(args: argparse.Namespace, loaded: Loaded, prompts: list[str]) -> None:
+def check_room(args: argparse.Namespace, loaded: LoadedModel, prompts: list[str]) -> None:
     """`generate` would refuse a long prompt only on reaching it, and the batches before it would be lost."""
     from optimum_gen_hpu.models.positions import position_limit
 
@@ -77,7 +77,7 @@ def resize(inputs: dict[str, Any], length: int) -> dict[str, Any]:
     return {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
 
 
-def embed(loaded: Loaded, inputs: dict[str, Any]) -> dict[str, Any]:
+def embed(loaded: LoadedModel, inputs: dict[str, Any]) -> dict[str, Any]:
     with loaded.runtime.launch():
         embeds = loaded.model.get_input_embeddings()(loaded.runtime.upload(inputs["input_ids"]))
     if loaded.model.config.is_encoder_decoder:
