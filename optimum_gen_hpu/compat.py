@@ -33,6 +33,9 @@ DEFAULT_LENGTH_COUNTS_EMBEDS = not IS_V5
 # Whether an encoder's padding is found from the pad id when no mask is given.
 INFERS_ENCODER_MASK = not IS_V5
 
+# Whether a stop string can match a character that is split over tokens. If not, each part reads as U+FFFD.
+STOP_STRINGS_MATCH_BYTES = hasattr(StopStringCriteria, "_get_stop_string_matching_mode")
+
 
 def cache_keyword(model: Any) -> str:
     """The name under which `forward` takes a cache."""
@@ -60,15 +63,6 @@ def rope_parameters(config: Any) -> dict[str, Any]:
 
 def t5_scales_output(config: Any) -> bool:
     return bool(getattr(config, "scale_decoder_outputs", config.tie_word_embeddings))
-
-
-def token_bytes(tokenizer: Any) -> dict[int, bytes]:
-    """Each token's text as transformers' stop-string matcher sees it."""
-    options = {}
-    if hasattr(StopStringCriteria, "_get_stop_string_matching_mode"):
-        options["stop_string_matching_mode"] = StopStringCriteria._get_stop_string_matching_mode(tokenizer)
-    texts, ids = StopStringCriteria.clean_tokenizer_vocab(tokenizer, **options)
-    return {i: text if isinstance(text, bytes) else text.encode() for i, text in zip(ids, texts, strict=True)}
 
 
 def sharding_options() -> dict[str, Any]:

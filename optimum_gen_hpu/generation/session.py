@@ -5,7 +5,6 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
-from .. import compat
 from ..decoding.decoder import Decoder, cache_bytes
 from ..decoding.stop_strings import StopAutomaton, Vocabulary
 from ..models.adapter import Adapter
@@ -14,6 +13,7 @@ from ..models.fingerprint import fingerprint
 from ..models.select import make_adapter
 from ..notices import Notices
 from ..runtime.device import Runtime
+from ..text.token_bytes import TokenBytes
 from .stats import GenerationStats
 
 GRAPHS_PER_CACHE = 64
@@ -80,7 +80,8 @@ class Session:
     def automaton(self, tokenizer: Any, strings: tuple[str, ...], vocab_size: int) -> StopAutomaton:
         sizes = len(tokenizer) + vocab_size
         if self._vocabulary is None or self._vocabulary[0] is not tokenizer or self._vocabulary[1] != sizes:
-            self._vocabulary = tokenizer, sizes, Vocabulary(compat.token_bytes(tokenizer), vocab_size)
+            texts = TokenBytes(tokenizer).for_stop_strings()
+            self._vocabulary = tokenizer, sizes, Vocabulary(texts, vocab_size)
             self._automata.clear()
         automaton = self._automata.pop(strings, None) or StopAutomaton(self._vocabulary[2], strings)
         self._automata = dict([*self._automata.items(), (strings, automaton)][-_AUTOMATA_KEPT:])

@@ -6,10 +6,10 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from ..engine.outputs import Completion, Delta, Logprob
+from ..text.token_bytes import TokenBytes
 from .protocol import Body
 from .submission import Submission
 from .usage import usage
-from .vocabulary import Vocabulary
 
 Json = dict[str, Any]
 _IMPOSSIBLE = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
@@ -22,8 +22,8 @@ class Reply:
     whole_object: str
     chunk_object: str
 
-    def __init__(self, body: Body, vocabulary: Vocabulary, identity: Mapping[str, str]) -> None:
-        self._body, self._vocabulary = body, vocabulary
+    def __init__(self, body: Body, token_bytes: TokenBytes, identity: Mapping[str, str]) -> None:
+        self._body, self._token_bytes = body, token_bytes
         self._head = {"id": f"{self.id_prefix}-{uuid.uuid4().hex}", "created": int(time.time()), **identity}
 
     def whole(self, submission: Submission) -> Json:
@@ -86,20 +86,20 @@ class ChatReply(Reply):
         return {"content": content, "refusal": None}
 
     def _token(self, token: int, logprob: float) -> Json:
-        text, raw = self._vocabulary.text_of(token), self._vocabulary.bytes_of(token)
+        text, raw = self._token_bytes.text_of(token), self._token_bytes.bytes_of(token)
         return {"token": text, "logprob": _finite(logprob), "bytes": list(raw)}
 
 
 class TextReply(Reply):
     id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
 
-    def __init__(self, body: Body, vocabulary: Vocabulary, identity: Mapping[str, str]) -> None:
-        super().__init__(body, vocabulary, identity)
+    def __init__(self, body: Body, token_bytes: TokenBytes, identity: Mapping[str, str]) -> None:
+        super().__init__(body, token_bytes, identity)
         self._offsets: dict[int, int] = {}
 
     def _logprobs(self, index: int, entries: list[Logprob]) -> Json:
         return {
-            "tokens": [self._vocabulary.text_of(entry.token_id) for entry in entries],
+            "tokens": [self._token_bytes.text_of(entry.token_id) for entry in entries],
             "token_logprobs": [_finite(entry.logprob) for entry in entries],
             "top_logprobs": [self._top(entry) for entry in entries],
             "text_offset": [self._advance(index, entry.token_id) for entry in entries],
@@ -108,13 +108,13 @@ class TextReply(Reply):
     def _top(self, entry: Logprob) -> dict[str, float]:
         """This endpoint always lists the chosen token too."""
         top = {**entry.top, entry.token_id: entry.logprob}
-        return {self._vocabulary.text_of(token): _finite(value) for token, value in top.items()}
+        return {self._token_bytes.text_of(token): _finite(value) for token, value in top.items()}
 
     def _advance(self, index: int, token: int) -> int:
         """Where the token starts, in characters from the start of the prompt's text."""
         prompt = self._body.prompts()[index // self._body.n]
         offset = self._offsets.get(index, len(prompt) if isinstance(prompt, str) else 0)
-        shown = b"" if token in self._vocabulary.special else self._vocabulary.bytes_of(token)
+        shown = b"" if token in self._token_bytes.special else self._token_bytes.bytes_of(token)
         first_bytes = sum(byte & 0xC0 != 0x80 for byte in shown)
         self._offsets[index] = offset + first_bytes
         return offset

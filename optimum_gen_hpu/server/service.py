@@ -10,13 +10,13 @@ from typing import Any
 import uvicorn
 
 from ..engine.engine import Engine
+from ..text.token_bytes import TokenBytes
 from .app import ServedModel, create_app
 from .engine_loop import EngineLoop
 from .exchange import Backend
 from .intake import Intake
 from .limits import AdmissionLimit
 from .metrics import Metrics
-from .vocabulary import Vocabulary
 
 _LAST_WORDS_S = 2  # after the drain, for error responses to go out
 # Longer than clients and load balancers keep an idle connection, so that they are the ones to close it.
@@ -39,7 +39,7 @@ class Service:
         metrics = Metrics(emulated)
         self._engine_loop = EngineLoop(engine, metrics)
         self._intake = Intake(tokenizer, vocab_size, engine.max_model_len, defaults)
-        served = ServedModel(name, engine.max_model_len, emulated, Vocabulary(tokenizer))
+        served = ServedModel(name, engine.max_model_len, emulated, TokenBytes(tokenizer))
         backend = Backend(
             AdmissionLimit(engine.max_batch_size + max_queue_size), self._intake, self._engine_loop
         )

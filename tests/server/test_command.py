@@ -7,8 +7,6 @@ import pytest
 from optimum_gen_hpu.cli import serve
 from optimum_gen_hpu.cli.main import main
 from optimum_gen_hpu.server.defaults import checkpoint_defaults
-from optimum_gen_hpu.server.vocabulary import Vocabulary
-from tests.support.models import FLAN, SMOL, tokenizer
 
 pytestmark = pytest.mark.classes("transformers")
 
@@ -57,9 +55,3 @@ def test_the_generation_config_gives_defaults_and_the_rest_is_mentioned(caplog):
     assert caplog.messages == ["The server does not apply the checkpoint's num_beams."]
     with pytest.raises(ValueError, match=r"generation config.*top_p"):
         checkpoint_defaults({"top_p": 7})
-
-
-@pytest.mark.parametrize(("name", "text"), [(SMOL, " naïve 日本 🙂\n<|im_end|>"), (FLAN, " the café")])
-def test_the_bytes_of_real_tokens_add_up_to_the_text(name, text):
-    ids = tokenizer(name)(text, add_special_tokens=False).input_ids
-    assert b"".join(map(Vocabulary(tokenizer(name)).bytes_of, ids)) == text.encode()
