@@ -2,7 +2,8 @@
 
 from .device import Counters, counters
 from .errors import EmulationError
+from .meter import Work
 from .modules import install
-from .observer import strict
+from .observer import measure, strict
 
-__all__ = ["Counters", "EmulationError", "counters", "install", "strict"]
+__all__ = ["Counters", "EmulationError", "Work", "counters", "install", "measure", "strict"]

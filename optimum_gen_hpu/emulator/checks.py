@@ -9,7 +9,7 @@ from torch._ops import OpOverload
 from . import op_table
 from .context import thread
 from .device import device
-from .errors import refusal, user_frame, user_line
+from .errors import called_by_optimum_habana, refusal, user_line
 from .ledger import Ledger
 from .op_info import OpInfo
 from .storage import is_partial
@@ -61,7 +61,7 @@ def _check_stable_sort(op: OpOverload, values: torch.Tensor, dim: int) -> None:
 
 
 def _has_negative(index: torch.Tensor | None) -> bool:
-    return index is not None and bool((index < 0).any())
+    return index is not None and not index.is_meta and bool((index < 0).any())
 
 
 def check_storable(what: object, tensors: list[torch.Tensor]) -> None:
@@ -93,7 +93,7 @@ def check_scalars(op: OpOverload, args: tuple[Any, ...], inputs: list[torch.Tens
 
 
 def fits_int32(tensor: torch.Tensor) -> bool:
-    if tensor.dtype != torch.int64 or not tensor.numel():
+    if tensor.dtype != torch.int64 or tensor.is_meta or not tensor.numel():
         return True
     low, high = torch.aminmax(tensor)
     return _INT32.min <= int(low) and int(high) <= _INT32.max
@@ -122,7 +122,7 @@ def check_view_writes(op: OpOverload, targets: list[torch.Tensor]) -> None:
     if recorder is None or not any(is_partial(t) and not recorder.is_temporary(t) for t in targets):
         return
     # optimum-habana's models do this in places, and its CI runs them on cards.
-    if not user_frame().f_globals.get("__name__", "").startswith("optimum.habana."):
+    if not called_by_optimum_habana():
         raise refusal(
             op,
             "HPU graphs do not support an in-place write through a view of a tensor that outlives the "

@@ -41,7 +41,7 @@ def compile_program(program: Program, check_int64: bool) -> Callable[..., None]:
     """Return a function that takes the program's inputs and fills its outputs."""
     writer = _Writer()
     parameters = ", ".join(writer.define(buffer) for buffer in program.inputs)
-    for op, dead in zip(program.ops, _deaths(program), strict=True):
+    for op, dead in zip(program.ops, program.deaths(), strict=True):
         writer.write_op(op, check_int64)
         writer.release(dead)
     for buffer, tensor in program.outputs.items():
@@ -50,19 +50,6 @@ def compile_program(program: Program, check_int64: bool) -> Callable[..., None]:
     exec(compile(source, "<HPU graph>", "exec"), writer.constants)
     # Popped, or the function and its globals would form a cycle that keeps the tensors alive.
     return writer.constants.pop("replay")
-
-
-def _deaths(program: Program) -> list[list[Buffer]]:
-    """For each op, the buffers that nothing needs after it."""
-    last_use = {}
-    for index, op in enumerate(program.ops):
-        for buffer in [ref.buffer for ref in op.operands() if isinstance(ref, Ref)] + op.results:
-            if buffer is not None and buffer not in program.outputs:
-                last_use[buffer] = index
-    deaths: list[list[Buffer]] = [[] for _ in program.ops]
-    for buffer, index in last_use.items():
-        deaths[index].append(buffer)
-    return deaths
 
 
 class _Writer:
@@ -116,7 +103,7 @@ class _Writer:
 
 
 def _may_produce_int64(op: Op) -> bool:
-    if "empty" in describe(op.target).name:
+    if describe(op.target).allocates_only:
         return False
     values = [buffer for buffer in op.results if buffer] or op.operands()
     layouts = [value.layout if isinstance(value, (Buffer, Ref)) else value for value in values]

@@ -57,10 +57,11 @@ class _Recipes:
         # Dynamo passes each symbolic size as an int.
         sizes = tuple(arg for arg in args if isinstance(arg, int)) if self._one_per_shape else ()
         new = sizes not in self._compiled
+        ops_before = thread.eager_ops
         outputs = self._run_checked(args) if new or thread.strict else self._graph.forward(*args)
         if new:
             self._compiled.add(sizes)
-            device.count("compilations")
+            device.count_compilation(thread.eager_ops - ops_before)
         device.launch()
         return outputs
 

@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from .meter import Meter
+
 if TYPE_CHECKING:
     from .graphs import HPUGraph
     from .placement import Call
@@ -28,6 +30,10 @@ class ThreadState(threading.local):
         self.call: Call | None = None
         self.stream: Stream | None = None
         self.pending_ops: list[int] = []
+        # Ops launched one by one in eager mode, so far.
+        self.eager_ops = 0
+        # One for each open `measure()` block.
+        self.meters: list[Meter] = []
         # The line that a compiled graph's current op was traced from. The stack no longer shows it.
         self.traced_line: str | None = None
 

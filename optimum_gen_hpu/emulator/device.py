@@ -24,6 +24,7 @@ class Counters:
     syncs: int = 0
     blocking_syncs: int = 0
     compilations: int = 0
+    ops_compiled: int = 0
 
     def __sub__(self, earlier: "Counters") -> "Counters":
         pairs = zip(dataclasses.astuple(self), dataclasses.astuple(earlier), strict=True)
@@ -46,11 +47,17 @@ class Device:
         """Fixed at first use. As in the bridge, any value but "0" means lazy."""
         return os.environ.get("PT_HPU_LAZY_MODE", "0") != "0"
 
-    def count(self, name: str) -> None:
+    def count(self, name: str, amount: int = 1) -> None:
         with self._lock:
-            self.totals[name] += 1
+            self.totals[name] += amount
             if self.ledger is not None:
-                self.ledger.note(name, user_line())
+                self.ledger.note(name, user_line(), amount)
+
+    def count_compilation(self, ops: int) -> None:
+        self.count("compilations")
+        self.count("ops_compiled", ops)
+        for meter in thread.meters:
+            meter.work.ops_compiled += ops
 
     def launch(self) -> None:
         with self._lock:
@@ -61,11 +68,12 @@ class Device:
         if not thread.pending_ops:
             return
         recipe = hash(tuple(thread.pending_ops))
+        ops = len(thread.pending_ops)
         thread.pending_ops.clear()
         with self._lock:
             if recipe not in self._recipes:
                 self._recipes.add(recipe)
-                self.count("compilations")
+                self.count_compilation(ops)
             self.launch()
 
     def finish(self, position: int) -> None:

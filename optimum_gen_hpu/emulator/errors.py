@@ -20,6 +20,10 @@ def user_frame() -> FrameType:
     return frame
 
 
+def called_by_optimum_habana() -> bool:
+    return user_frame().f_globals.get("__name__", "").startswith("optimum.habana.")
+
+
 def user_line() -> str:
     frame = user_frame()
     return thread.traced_line or f"{frame.f_code.co_filename}:{frame.f_lineno}"

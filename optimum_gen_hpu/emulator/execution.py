@@ -1,11 +1,12 @@
 """Runs one observed ATen op: on the host, on the device, or as a copy between the two."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch._ops import OpOverload
 
-from . import checks, op_table
+from . import checks, op_table, pricing
 from .context import thread
 from .device import device
 from .errors import refusal
@@ -14,7 +15,6 @@ from .storage import check_readable, mark_host, on_host, tensors_in
 from .streams import start_download
 
 aten = torch.ops.aten
-_UNINITIALISED = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
 
 
 class Execution:
@@ -24,23 +24,49 @@ class Execution:
         self.device_inputs = [tensor for tensor in self.inputs if not on_host(tensor)]
 
     def run(self) -> Any:
-        if self._is_meta():
+        if self._is_elsewhere():
             return self.op(*self.args, **self.kwargs)
         if not self.info.like:
             for tensor in self.inputs:
                 check_readable(self.op, tensor)
         to_host = self._result_on_host()
         if self._is_transfer(to_host):
-            return self._download() if to_host else self._upload()
+            return self._metered(self._download if to_host else self._upload)
         if to_host:
             return self._run_on_host()
-        return self._cast_through_int32() if self._casts_infinity() else self._run_on_device()
+        if self._casts_infinity():
+            return self._cast_through_int32()
+        return self._metered(self._run_on_device)
 
-    def _is_meta(self) -> bool:
+    def _is_elsewhere(self) -> bool:
+        """Whether the op is on neither side. Meta tensors are the device's where work is being priced."""
+        kinds = {tensor.device.type for tensor in self.inputs if not tensor.is_cpu}
+        if (target := self.kwargs.get("device")) is not None:
+            kinds.add(target.type)
+        if thread.meters or thread.recorder is not None:
+            kinds.discard("meta")
+        return not kinds <= {"cpu"}
+
+    def _metered(self, run: Callable[[], Any]) -> Any:
+        if not thread.meters:
+            return run()
+        # `torch.tensor(...)` presents the tensor that it has just made as the operand of `lift_fresh`.
+        existing = set() if self.op is aten.lift_fresh.default else pricing.storages_of(self.inputs)
+        result = run()
+        results = tensors_in([result])
+        created = pricing.storages_of([tensor for tensor in results if not on_host(tensor)]) - existing
+        pricing.charge(thread.meters, self.op, self.args, self.kwargs, results, created)
+        return result
+
+    def _makes_meta_tensor(self) -> bool:
         target = self.kwargs.get("device")
-        return (target is not None and target.type != "cpu") or not all(t.is_cpu for t in self.inputs)
+        if target is not None:
+            return target.type == "meta"
+        return bool(self.inputs) and self.inputs[0].is_meta
 
     def _result_on_host(self) -> bool:
+        if self._makes_meta_tensor():
+            return False
         call = thread.call
         if self.op is aten.copy_.default:
             return on_host(self.args[0])
@@ -86,7 +112,7 @@ class Execution:
 
     def _casts_infinity(self) -> bool:
         to_int64 = self.op is aten._to_copy.default and self.kwargs.get("dtype") == torch.int64
-        return to_int64 and device.lazy and not self.args[0].isfinite().all()
+        return to_int64 and device.lazy and self.args[0].is_cpu and not self.args[0].isfinite().all()
 
     def _cast_through_int32(self) -> torch.Tensor:
         """The result is undefined anywhere, and T5 discards it. It must not count as a 64-bit value."""
@@ -101,7 +127,7 @@ class Execution:
             return self.op(*self.args, **self.kwargs)
         result = self._run_recorded()
         self._check_results(tensors_in([result]))
-        if self.info.name not in _UNINITIALISED:
+        if not self.info.allocates_only:
             self._enqueue()
         if checks.has_dynamic_shape(self.info, arguments):
             device.wait(self.op)
@@ -124,7 +150,7 @@ class Execution:
             raise refusal(self.op, "host and device tensors are mixed. Upload with .to(device) first")
 
     def _check_results(self, outputs: list[torch.Tensor]) -> None:
-        if self.info.name in _UNINITIALISED and outputs[0].dtype == torch.int64:
+        if self.info.allocates_only and outputs[0].dtype == torch.int64:
             # Leftover bytes would be mistaken for values beyond 32 bits.
             outputs[0].zero_()
         checks.check_storable(self.op, outputs)
@@ -138,12 +164,14 @@ class Execution:
         return thread.recorder.run(self.op, self.args, self.kwargs, targets)
 
     def _enqueue(self) -> None:
+        ops = pricing.ops_on_card(self.op, self.args, self.kwargs)
         if not device.lazy:
+            thread.eager_ops += ops
             device.launch()
             return
         by_type = self.info.name in op_table.SCALARS_AS_TENSORS
         operands = [_signature(value, by_type) for value in (*self.args, *self.kwargs.values())]
-        thread.pending_ops.append(hash((self.op, *self.kwargs, *operands)))
+        thread.pending_ops += [hash((self.op, *self.kwargs, *operands))] * ops
 
 
 def _signature(value: Any, scalars_by_type: bool) -> Any:

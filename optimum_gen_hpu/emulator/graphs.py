@@ -12,7 +12,9 @@ from .context import thread, unobserved
 from .device import device
 from .errors import refusal
 from .ir import Buffer, Layout, Program, Ref
+from .meter import Cost
 from .observer import start_observing, stop_observing
+from .pricing import price_program
 from .recorder import Recorder
 from .tuning import tune
 
@@ -41,6 +43,7 @@ class HPUGraph:
             self._stop_recording()
         self._program: Program | None = None
         self._compiled: dict[bool, Callable[..., None]] = {}
+        self._cost: Cost | None = None
         # By position in the list given to `mark_user_inputs`.
         self._slots: dict[int, Buffer] = {}
         self._bound: dict[Buffer, weakref.ref[torch.UntypedStorage]] = {}
@@ -97,6 +100,7 @@ class HPUGraph:
                 if (memory := ref()) is not None and memory in kept:
                     program.outputs[buffer] = buffer.layout.over(memory)
         self._compiled.clear()
+        self._cost = None
 
     def clear_inputs(self) -> None:
         """Free what the graph updates in place and does not return. Needs `mark_user_outputs`."""
@@ -122,7 +126,8 @@ class HPUGraph:
         with unobserved():
             given = {buffer: tlistI[slot] for slot, buffer in self._slots.items()}
             inputs = {buffer: _conform(tensor, buffer.layout) for buffer, tensor in given.items()}
-            self._run(list(inputs.values()))
+        self._run(list(inputs.values()))
+        with unobserved():
             for buffer in self._updated_inputs:
                 copy_input(given[buffer], inputs[buffer])
             self._bound = {buffer: weakref.ref(t.untyped_storage()) for buffer, t in given.items()}
@@ -171,6 +176,9 @@ class HPUGraph:
             self._compiled[checked](*inputs)
         device.launch()
         device.count("replays")
+        for meter in thread.meters:
+            self._cost = self._cost or price_program(program)
+            meter.add(self._cost)
 
     def _check_not_freed(self, program: Program, inputs: list[torch.Tensor]) -> None:
         frees = storage.free_count
@@ -191,7 +199,7 @@ def _conform(tensor: torch.Tensor, layout: Layout) -> torch.Tensor:
             f"captured with {layout.dtype} {list(layout.size)} but given {tensor.dtype} {list(tensor.shape)}",
         )
     storage.check_readable("HPUGraph.replayV3", tensor)
-    return torch.empty_strided(layout.size, layout.stride, dtype=layout.dtype).copy_(tensor)
+    return tensor.new_empty_strided(layout.size, layout.stride).copy_(tensor)
 
 
 def copy_input(static: torch.Tensor, tensor: torch.Tensor) -> None:

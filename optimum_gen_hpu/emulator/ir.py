@@ -7,6 +7,7 @@ There are no view ops. An operand is one of:
 - a list of operands, or a frozen Python value.
 """
 
+import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -26,8 +27,29 @@ class Layout(NamedTuple):
     def of(cls, tensor: torch.Tensor) -> "Layout":
         return cls(tensor.dtype, tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()))
 
+    @property
+    def numel(self) -> int:
+        return math.prod(self.size)
+
+    @property
+    def span(self) -> int:
+        """The elements of the storage from the first that it reads to the last."""
+        steps = sum((length - 1) * stride for length, stride in zip(self.size, self.stride, strict=True))
+        return steps + 1 if self.numel else 0
+
+    @property
+    def storage_bytes(self) -> int:
+        """The smallest storage that holds it."""
+        return (self.offset + self.span) * self.dtype.itemsize
+
+    @property
+    def distinct_bytes(self) -> int:
+        """An element that is repeated, by an expanded axis or by overlapping windows, counts once."""
+        lengths = (length for length, stride in zip(self.size, self.stride, strict=True) if stride)
+        return min(math.prod(lengths), self.span) * self.dtype.itemsize
+
     def over(self, storage: torch.UntypedStorage) -> torch.Tensor:
-        window = torch.empty(0, dtype=self.dtype, device="cpu")
+        window = torch.empty(0, dtype=self.dtype, device=storage.device)
         return window.set_(storage, self.offset, self.size, self.stride)
 
     def select_axes(self, axes: tuple[int, ...]) -> "Layout":
@@ -82,6 +104,20 @@ class Program:
     ops: list[Op] = field(default_factory=list)
     # Each replay ends by copying these buffers into the tensors that the caller holds.
     outputs: dict[Buffer, torch.Tensor] = field(default_factory=dict)
+    # Whether any op is on meta tensors, which have no values.
+    on_meta: bool = False
+
+    def deaths(self) -> list[list[Buffer]]:
+        """For each op, the buffers that nothing needs after it."""
+        last_use = {}
+        for index, op in enumerate(self.ops):
+            for buffer in [ref.buffer for ref in op.operands() if isinstance(ref, Ref)] + op.results:
+                if buffer is not None and buffer not in self.outputs:
+                    last_use[buffer] = index
+        deaths: list[list[Buffer]] = [[] for _ in self.ops]
+        for buffer, index in last_use.items():
+            deaths[index].append(buffer)
+        return deaths
 
 
 def layout_of(operand: Any) -> Layout | None:

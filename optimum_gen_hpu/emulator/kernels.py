@@ -1,4 +1,4 @@
-"""Reference implementations of Intel's fused kernels, built from ordinary ops.
+"""Intel's fused kernels, as the bridge presents them.
 
 The `apply` methods take positional arguments only, as the bridge's autograd functions do.
 """
@@ -12,9 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .errors import refusal
-
-_ACTIVATIONS: dict[str, Any] = {"silu": F.silu, "gelu": F.gelu, "relu": F.relu}
+from . import kernel_math
+from .errors import called_by_optimum_habana, refusal
 
 
 class FusedSDPA:
@@ -33,7 +32,7 @@ class FusedSDPA:
         seq_padding_type: str = "left",
         return_dropout_mask: bool = False,
         return_attn_probs: bool = False,
-        window_size: tuple[int, int] = (-1, -1),
+        window_size: tuple[int, int] = kernel_math.NO_WINDOW,
         sinks: Tensor | None = None,
         /,
     ) -> Tensor:
@@ -46,32 +45,24 @@ class FusedSDPA:
         grouped = q.shape[-3] != k.shape[-3]
         if grouped and k.shape[-3] > 1 and attn_mask is not None and attn_mask.dim() != 4:
             raise refusal("FusedSDPA", "grouped-query attention needs a 4-D mask")
-        if valid_seq_len is not None or tuple(window_size) != (-1, -1):
-            visible = _visible_keys(q, k, is_causal, window_size, valid_seq_len, seq_padding_type)
-            attn_mask, is_causal = _restrict(attn_mask, visible), False
-        return F.scaled_dot_product_attention(
-            q, k, v, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=grouped
-        )
+        _check_softmax_mode(softmax_mode, q)
+        operands = (q, k, v, attn_mask, is_causal, scale, valid_seq_len, seq_padding_type, window_size)
+        if dropout_p:
+            # The op's backward pass computes the result again, and would drop other values.
+            return kernel_math.attention(*operands, dropout_p)
+        return torch.ops.hpu.fused_sdpa.default(*operands)
 
 
-def _visible_keys(
-    q: Tensor, k: Tensor, causal: bool, window: tuple[int, int], lengths: Tensor | None, padding: str
-) -> Tensor:
-    keys = torch.arange(k.shape[-2], device=q.device)
-    ahead = keys - torch.arange(q.shape[-2], device=q.device)[:, None]
-    visible = ahead <= (0 if causal else window[1] if window[1] >= 0 else k.shape[-2])
-    if window[0] >= 0:
-        visible = visible & (ahead >= -window[0])
-    if lengths is not None:
-        lengths = lengths.view(-1, 1, 1, 1)
-        visible = visible & (keys >= k.shape[-2] - lengths if padding == "left" else keys < lengths)
-    return visible
-
-
-def _restrict(mask: Tensor | None, visible: Tensor) -> Tensor:
-    if mask is None:
-        return visible
-    return mask & visible if mask.dtype == torch.bool else torch.where(visible, mask, -torch.inf)
+def _check_softmax_mode(mode: str, q: Tensor) -> None:
+    # The bridge ignores case.
+    name = mode.lower() if isinstance(mode, str) else None
+    if name not in ("none", "fast", "fp32"):
+        raise refusal("FusedSDPA", f"softmax_mode must be 'None', 'fast' or 'fp32', not {mode!r}")
+    if name == "fp32":
+        dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else q.dtype
+        # optimum-habana's Qwen2 asks for this mode in any dtype, and has to stay testable in float32.
+        if dtype != torch.bfloat16 and not called_by_optimum_habana():
+            raise refusal("FusedSDPA", f"softmax_mode 'fp32' needs bfloat16 inputs, not {dtype}")
 
 
 @contextmanager
@@ -91,8 +82,7 @@ class FusedRMSNorm:
         fast_math: bool = False,
         /,
     ) -> Tensor:
-        wide = data_in.float()
-        return gamma * (wide * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + eps)).to(data_in.dtype)
+        return torch.ops.hpu.fused_rms_norm.default(data_in, gamma, eps)
 
 
 class RotaryPosEmbeddingMode(enum.Enum):
@@ -113,16 +103,11 @@ def _rotate(
     offset: int = 0,
     mode: RotaryPosEmbeddingMode = RotaryPosEmbeddingMode.BLOCKWISE,
 ) -> Tensor:
-    dtype = torch.float32 if torch.float32 in (p.dtype, cos.dtype, sin.dtype) else p.dtype
-    p, cos, sin = p.to(dtype), cos.to(dtype), sin.to(dtype)
-    if position_ids is not None:
-        cos, sin = (F.embedding(position_ids, t.reshape(-1, t.shape[-1])).unsqueeze(1) for t in (cos, sin))
-    if mode is RotaryPosEmbeddingMode.PAIRWISE:
-        return p * cos + torch.stack((-p[..., 1::2], p[..., ::2]), dim=-1).flatten(-2) * sin
-    first, second = p.chunk(2, dim=-1)
-    if position_ids is None and (offset or cos.shape[0] > p.shape[0]):
-        cos, sin = cos[offset : offset + p.shape[0]], sin[offset : offset + p.shape[0]]
-    return p * cos + torch.cat((-second, first), dim=-1) * sin
+    pairwise = mode is RotaryPosEmbeddingMode.PAIRWISE
+    if not pairwise and position_ids is None and (offset or cos.shape[0] > p.shape[0]):
+        cos = cos[offset : offset + p.shape[0]]
+        sin = sin[offset : offset + p.shape[0]]
+    return torch.ops.hpu.fused_rotary.default(p, cos, sin, position_ids, pairwise)
 
 
 class RotaryPosEmbeddingHelperV1:
@@ -146,11 +131,7 @@ class RotaryPosEmbeddingHelperV3:
 
     @staticmethod
     def apply(p: Tensor, rope_cache: Tensor, /) -> Tensor:
-        length, pairs = p.shape[0], rope_cache.shape[-2]
-        table = rope_cache[:length].reshape(length, -1, 1, pairs, 2).to(p.dtype)
-        cos, sin = table.repeat_interleave(2, dim=-2).unbind(-1)
-        rotated = _rotate(p[..., : 2 * pairs], cos, sin, mode=RotaryPosEmbeddingMode.PAIRWISE)
-        return torch.cat((rotated, p[..., 2 * pairs :]), dim=-1)
+        return torch.ops.hpu.fused_rotary_pairs.default(p, rope_cache[: p.shape[0]])
 
 
 class CTCLoss:
@@ -158,48 +139,3 @@ class CTCLoss:
     def apply(*args: Any) -> Tensor:
         # The bridge's arguments are torch's, in the same order.
         return F.ctc_loss(*args)
-
-
-def _mixture_of_experts(
-    hidden_states: Tensor,
-    expert_routing_table: Tensor,
-    router_weights: Tensor,
-    w1: list[Tensor],
-    w2: list[Tensor],
-    w3: list[Tensor],
-    permuted_weights: bool,
-    activation: str,
-    experts_min: int,
-    experts_max: int,
-) -> Tensor:
-    """Every expert sees every token, which keeps shapes static. Routing only weights the results."""
-    project: Any = F.linear if permuted_weights else torch.matmul
-    total = torch.zeros_like(hidden_states)
-    for expert, gate, up, down in zip(range(experts_min, experts_max + 1), w1, w2, w3, strict=False):
-        share = (router_weights * (expert_routing_table == expert)).sum(-1, keepdim=True)
-        inner = _ACTIVATIONS[activation](project(hidden_states, gate)) * project(hidden_states, up)
-        total = total + project(inner, down) * share.to(total.dtype)
-    return total
-
-
-def _mixture_of_fused_experts(
-    hidden_states: Tensor, table: Tensor, weights: Tensor, w12: list[Tensor], w3: list[Tensor], *options: Any
-) -> Tensor:
-    permuted_weights = options[0]
-    w1, w2 = zip(*(w.chunk(2, dim=0 if permuted_weights else 1) for w in w12), strict=True)
-    return _mixture_of_experts(hidden_states, table, weights, list(w1), list(w2), w3, *options)
-
-
-def register_ops() -> None:
-    """Define `torch.ops.hpu.*`."""
-    overloads: list[tuple[str, str, Any]] = [
-        ("hpu::mixture_of_experts", "Tensor[] w1, Tensor[] w2", _mixture_of_experts),
-        ("hpu::mixture_of_experts.fused_weights", "Tensor[] w12", _mixture_of_fused_experts),
-    ]
-    for name, weights, function in overloads:
-        schema = (
-            f"(Tensor hidden_states, Tensor expert_routing_table, Tensor router_weights, {weights}, "
-            "Tensor[] w3, bool permuted_weights, str activation, int experts_min, int experts_max) -> Tensor"
-        )
-        torch.library.define(name, schema)
-        torch.library.impl(name, "CompositeImplicitAutograd")(function)

@@ -20,14 +20,14 @@ class Ledger:
     def __init__(self) -> None:
         self._lines: defaultdict[str, Counter[str]] = defaultdict(Counter)
 
-    def note(self, kind: str, line: str) -> None:
-        self._lines[kind][line] += 1
+    def note(self, kind: str, line: str, amount: int = 1) -> None:
+        self._lines[kind][line] += amount
 
     def by_line(self, kind: str) -> dict[str, int]:
         """Most frequent first. "recompilations" is derived from "compilations"."""
         if kind == "recompilations":
             return {line: count - 1 for line, count in self.by_line("compilations").items() if count > 1}
-        if kind not in {*_SECTIONS, "replays", "blocking_syncs", "compilations"}:
+        if kind not in {*_SECTIONS, "replays", "blocking_syncs", "compilations", "ops_compiled"}:
             raise ValueError(f"the emulator counts nothing named {kind!r}")
         return dict(self._lines[kind].most_common())
 

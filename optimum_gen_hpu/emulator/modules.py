@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from . import compiler, graphs, kernels, memory, metrics, optimum_habana, streams, wrappers
+from . import compiler, graphs, kernel_ops, kernels, memory, metrics, optimum_habana, streams, wrappers
 from .device import is_lazy, mark_step
 from .errors import EmulationError
 
@@ -128,7 +128,7 @@ def install(defer_mode: bool = False) -> None:
         for suffix, members in _MODULES.items():
             _add_module(_ROOT + suffix, members)
         _link_hpu_module()
-        kernels.register_ops()
+        kernel_ops.register()
         compiler.register_on_first_use()
         optimum_habana.fix_on_import()
 

@@ -12,6 +12,7 @@ from torch.utils import _python_dispatch
 from .context import thread, unobserved
 from .device import device
 from .execution import Execution
+from .meter import Meter, Work
 from .op_info import COMPOSITE, describe
 from .placement import HOST, Call, names_host
 from .storage import check_readable, mark_host, on_host, tensors_in
@@ -84,7 +85,11 @@ def _read(func: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
 def _build(func: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
     """`torch.tensor([a, b])` reads each tensor in the list."""
     _note_read(f"torch.{func.__name__}", tensors_in(arg for arg in args if isinstance(arg, (list, tuple))))
-    return _run(func, args, kwargs)
+    result = _run(func, args, kwargs)
+    if result.is_meta and args and not isinstance(args[-1], Tensor):
+        # torch announces a literal on every device but this one.
+        return torch.ops.aten.lift_fresh.default(result)
+    return result
 
 
 def _device_of(func: Callable[..., Any], args: Args, kwargs: Kwargs) -> torch.device:
@@ -212,3 +217,20 @@ def strict() -> Iterator[None]:
         if not thread.observed:
             device.flush()
         stop_observing()
+
+
+@contextmanager
+def measure() -> Iterator[Work]:
+    """Count this thread's device work in the block, under strict mode. Blocks may nest.
+
+    The block begins and ends as `mark_step` does, so that the recipes it compiles hold its own ops.
+    """
+    meter = Meter()
+    with strict():
+        device.flush()
+        thread.meters.append(meter)
+        try:
+            yield meter.work
+        finally:
+            device.flush()
+            thread.meters.remove(meter)

@@ -11,6 +11,7 @@ from .storage import tensors_in
 
 COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _UNMARKED_VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "set"}
+_UNINITIALISED = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,8 @@ class OpInfo:
     free: bool
     # Takes nothing but shape and dtype from its tensor argument.
     like: bool
+    # Returns memory without writing to it.
+    allocates_only: bool
     parameters: tuple[str, ...]
     written: tuple[str, ...]
 
@@ -45,6 +48,7 @@ def describe(op: OpOverload) -> OpInfo:
         composite=_has_kernel(op, COMPOSITE) and not _has_kernel(op, torch._C.DispatchKey.CPU),
         free=view or op.namespace in ("profiler", "prim"),
         like=name.endswith("_like") or name.startswith("new_"),
+        allocates_only=name in _UNINITIALISED,
         parameters=tuple(a.name for a in arguments),
         written=tuple(a.name for a in arguments if a.alias_info and a.alias_info.is_write),
     )

@@ -49,7 +49,11 @@ _DECOMPOSED = """
 # What a supported op turns into on a CPU only.
 _CPU_LOWERINGS = "_scaled_dot_product_flash_attention_for_cpu _fused_rms_norm"
 
-SUPPORTED = frozenset(f"{_KERNELS} {_DECOMPOSED} {_CPU_LOWERINGS}".split())
+_FUSED = """
+    hpu::fused_rms_norm hpu::fused_rotary hpu::fused_rotary_pairs hpu::fused_sdpa hpu::mixture_of_experts
+"""
+
+SUPPORTED = frozenset(f"{_KERNELS} {_DECOMPOSED} {_CPU_LOWERINGS} {_FUSED}".split())
 
 _WIDE_FLOATS = {torch.float32, torch.bfloat16}
 _FLOATS = _WIDE_FLOATS | {torch.float16}

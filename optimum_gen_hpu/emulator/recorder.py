@@ -72,6 +72,7 @@ class Recorder:
         self.program.ops.append(Op(op, args, kwargs, results, f"{frame.f_code.co_filename}:{frame.f_lineno}"))
 
     def _new_buffer(self, tensor: torch.Tensor) -> Buffer:
+        self.program.on_meta |= tensor.is_meta
         buffer = self._temporaries[tensor.untyped_storage()] = Buffer(Layout.of(tensor))
         return buffer
 
@@ -82,6 +83,7 @@ class Recorder:
             return value
         if on_host(value):
             return value.detach().clone()
+        self.program.on_meta |= value.is_meta
         storage, layout = value.untyped_storage(), Layout.of(value)
         buffer = self._temporaries.get(storage) or self._inputs.get(storage)
         # An alias of its own sees writes to this memory, but not `weight.data = other`.

@@ -58,7 +58,7 @@ def mark_host_memory(storage: torch.UntypedStorage) -> torch.UntypedStorage:
 def poison(storage: torch.UntypedStorage) -> None:
     """Set every bit, which reads as NaN in each float type and as -1 in signed integers."""
     with unobserved():
-        torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage).fill_(0xFF)
+        torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage).fill_(0xFF)
 
 
 def free(storage: torch.UntypedStorage, cause: str) -> None:

@@ -3,6 +3,9 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from optimum_gen_hpu.emulator import EmulationError
 
 
 def close(actual, expected):
@@ -89,3 +92,91 @@ def test_mixture_of_experts(bridge, device, fused):
     weights = [[w.to(device) for w in group] for group in groups]
     tokens = (t.to(device) for t in (x, routes, shares))
     close(torch.ops.hpu.mixture_of_experts(*tokens, *weights, True, "silu", 0, 2), torch.stack(expected))
+
+
+@pytest.mark.emulator
+@pytest.mark.parametrize("value_width", [4, 8, 12])
+@pytest.mark.parametrize("key_heads", [1, 2, 4])
+@pytest.mark.parametrize("mask_shape", [(2, 1, 1, 7), (1, 1, 5, 7), (2, 4, 5, 7)])
+def test_attention_with_any_heads_widths_and_masks(bridge, value_width, key_heads, mask_shape):
+    q = torch.randn(2, 5, 4, 8).transpose(1, 2)
+    k = torch.randn(2, key_heads, 8, 7).mT
+    v = torch.randn(2, key_heads, 7, value_width)
+    visible = (torch.rand(mask_shape) < 0.5).index_fill(-1, torch.tensor(0), True)
+    out = bridge.hpex.kernels.FusedSDPA.apply(q, k, v, visible, 0.0, False, 0.3)
+    close(out, attention(q, k, v, visible))
+    assert out.is_contiguous()
+
+
+@pytest.mark.emulator
+def test_a_window_over_a_long_sequence(bridge):
+    q, k, v = torch.randn(3, 1, 2, 600, 8)
+    mask = torch.zeros(1, 1, 600, 600).index_fill(-1, torch.tensor(300), -torch.inf)
+    options = (0.0, False, 0.3, "None", None, None, "left", False, False, (9, 2))
+    visible = torch.ones(600, 600, dtype=torch.bool).triu(-9).tril(2) & (mask == 0)
+    close(bridge.hpex.kernels.FusedSDPA.apply(q, k, v, mask, *options), attention(q, k, v, visible))
+
+
+@pytest.mark.emulator
+@pytest.mark.parametrize(("queries", "is_causal", "value_width"), [(1, False, 64), (2048, True, 32)])
+def test_attention_allocates_no_scores_and_no_repeated_heads(bridge, queries, is_causal, value_width):
+    q, k, v = torch.ones(1, 8, queries, 64), torch.ones(1, 2, 2048, 64), torch.ones(1, 2, 2048, value_width)
+    with torch.profiler.profile() as profile:
+        bridge.hpex.kernels.FusedSDPA.apply(q, k, v, None, 0.0, is_causal)
+    ops = {event.name for event in profile.events()}
+    assert "aten::_scaled_dot_product_flash_attention_for_cpu" in ops
+    assert not ops & {"aten::bmm", "aten::repeat_interleave", "aten::_softmax"}
+
+
+@pytest.mark.emulator
+def test_softmax_modes(bridge, qkv):
+    def attend(mode, dtype):
+        return bridge.hpex.kernels.FusedSDPA.apply(*(t.to(dtype) for t in qkv), None, 0.0, True, 0.3, mode)
+
+    for mode in ("fast", "fp32"):
+        assert torch.equal(attend(mode, torch.bfloat16), attend("None", torch.bfloat16))
+    for dtype in (torch.float32, torch.float16):
+        with pytest.raises(EmulationError, match="needs bfloat16"):
+            attend("fp32", dtype)
+    for mode in ("slow", None):
+        with pytest.raises(EmulationError, match="softmax_mode must be"):
+            attend(mode, torch.bfloat16)
+    with torch.autocast("cpu", torch.bfloat16):
+        assert attend("fp32", torch.float32).dtype == torch.bfloat16
+
+
+@pytest.fixture(params=["attention", "norm", "rotary", "pairs", "experts", "fused experts"])
+def kernel(request, bridge):
+    """A function of one tensor of [2, 2, 4, 4], which it passes as several operands."""
+    kernels = bridge.hpex.kernels
+    experts = torch.ops.hpu.mixture_of_experts
+    routes = torch.tensor([[0], [0], [2], [0]])
+    options = (True, "silu", 0, 2)
+    return {
+        "attention": lambda x: kernels.FusedSDPA.apply(x, x[:, :1], x[:, 1:], None, 0.0, True),
+        "norm": lambda x: bridge.hpex.normalization.FusedRMSNorm.apply(x.mT, x[0, 0, 0], 1e-5),
+        "rotary": lambda x: kernels.RotaryPosEmbeddingHelperV2.apply(x.mT, x, x, routes.T),
+        "pairs": lambda x: kernels.RotaryPosEmbeddingHelperV3.apply(x, x[:, :, :1, :2]),
+        "experts": lambda x: experts(x[0, 0], routes, x[0, 1, :, :1], *[[x[1, 0]] * 3] * 3, *options),
+        "fused experts": lambda x: experts(
+            x[0, 0], routes, x[0, 1, :, :1], [x[1].flatten(0, 1)] * 3, [x[0, 1]] * 3, *options
+        ),
+    }[request.param]
+
+
+@pytest.mark.emulator
+def test_gradients_match_finite_differences(kernel):
+    torch.manual_seed(0)
+    x = torch.randn(2, 2, 4, 4, dtype=torch.float64, requires_grad=True)
+    # The norm computes in float32, which sets the step and the tolerance.
+    assert torch.autograd.gradcheck(kernel, x, eps=1e-3, atol=1e-3, rtol=1e-2, fast_mode=True)
+
+
+@pytest.mark.emulator
+def test_a_tracer_sees_one_op_with_a_contiguous_result(kernel):
+    x = torch.randn(2, 2, 4, 4)
+    traced = make_fx(kernel)(x)
+    targets = [node.target for node in traced.graph.nodes if node.op == "call_function"]
+    assert [target.namespace for target in targets if not target.is_view] == ["hpu"]
+    assert traced(x).is_contiguous()
+    assert torch.equal(traced(x), kernel(x))

@@ -14,7 +14,7 @@ _PASSES = (merge_duplicates, share_heads, drop_dead_ops, prebuild_scalars, choos
 
 def tune(program: Program) -> Program:
     """Return an equivalent program. The one given is not modified."""
-    if os.environ.get(SWITCH) == "0":
+    if os.environ.get(SWITCH) == "0" or program.on_meta:
         return program
     for rewrite in _PASSES:
         program = rewrite(program)

@@ -1,0 +1,183 @@
+"""What Intel's fused kernels compute, in ordinary ops. Each returns a new, contiguous tensor."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {"silu": F.silu, "gelu": F.gelu, "relu": F.relu}
+NO_WINDOW = (-1, -1)
+# A window or a length becomes a mask. Building it for this many queries at a time keeps it linear in size.
+_QUERIES_PER_MASK = 256
+
+
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    is_causal: bool,
+    scale: float | None,
+    lengths: Tensor | None,
+    padding: str,
+    window: Sequence[int],
+    dropout_p: float = 0.0,
+) -> Tensor:
+    if lengths is None and tuple(window) == NO_WINDOW:
+        return _attend(q, k, v, mask, is_causal, scale, dropout_p).contiguous()
+    positions = torch.arange(q.shape[-2], device=q.device)
+    pieces = []
+    for start in range(0, max(len(positions), 1), _QUERIES_PER_MASK):
+        rows = slice(start, start + _QUERIES_PER_MASK)
+        visible = _visible_keys(positions[rows], k.shape[-2], is_causal, window, lengths, padding)
+        if mask is not None:
+            given = mask[..., rows, :] if mask.dim() > 1 and mask.shape[-2] > 1 else mask
+            visible = given & visible if given.dtype == torch.bool else given.where(visible, -torch.inf)
+        pieces.append(_attend(q[..., rows, :], k, v, visible, False, scale, dropout_p))
+    return torch.cat(pieces, dim=-2).contiguous()
+
+
+def _visible_keys(
+    queries: Tensor, count: int, is_causal: bool, window: Sequence[int], lengths: Tensor | None, padding: str
+) -> Tensor:
+    keys = torch.arange(count, device=queries.device)
+    distance = keys - queries[:, None]
+    behind, ahead = window
+    if is_causal:
+        ahead = 0
+    visible = distance <= (ahead if ahead >= 0 else count)
+    if behind >= 0:
+        visible = visible & (distance >= -behind)
+    if lengths is not None:
+        lengths = lengths.view(-1, 1, 1, 1)
+        visible = visible & (keys >= count - lengths if padding == "left" else keys < lengths)
+    return visible
+
+
+def _attend(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, is_causal: bool, scale: float | None, dropout: float
+) -> Tensor:
+    """Arranges the operands so that torch picks its CPU flash kernel, which builds no score matrix."""
+    if q.dim() != 4:
+        grouped = q.shape[-3] != k.shape[-3]
+        return F.scaled_dot_product_attention(
+            q, k, v, mask, dropout, is_causal, scale=scale, enable_gqa=grouped
+        )
+    key_width = q.shape[-1]
+    value_width = v.shape[-1]
+    if scale is None:
+        scale = key_width**-0.5
+    q, k, v = (_dense_rows(tensor, len(q), max(key_width, value_width)) for tensor in (q, k, v))
+    if mask is not None and mask.dim() < 4:
+        mask = mask[(None,) * (4 - mask.dim())]
+    result = _attend_in_groups(q, k, v, mask, is_causal, scale, dropout)
+    return result[..., :value_width] if value_width < key_width else result
+
+
+def _dense_rows(tensor: Tensor, batch: int, width: int) -> Tensor:
+    """The flash kernel needs one batch size, one head width, and a last axis without gaps."""
+    if tensor.shape[-1] < width:
+        tensor = F.pad(tensor, (0, width - tensor.shape[-1]))
+    if tensor.stride(-1) != 1:
+        tensor = tensor.clone(memory_format=torch.contiguous_format)
+    return tensor if len(tensor) == batch else tensor.expand(batch, -1, -1, -1)
+
+
+def _attend_in_groups(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, is_causal: bool, scale: float, dropout: float
+) -> Tensor:
+    """Not `enable_gqa`, with which older releases of torch copy the keys and values."""
+    batch, heads, queries, width = q.shape
+    key_heads = k.shape[1]
+    group, remainder = divmod(heads, key_heads)
+    if remainder:
+        raise RuntimeError(f"FusedSDPA: {heads} query heads cannot share {key_heads} key heads")
+    if group == 1:
+        return F.scaled_dot_product_attention(q, k, v, mask, dropout, is_causal, scale=scale)
+    if not is_causal and (mask is None or mask.shape[1:3] == (1, 1)):
+        stacked = q.reshape(batch, key_heads, group * queries, width)
+        return F.scaled_dot_product_attention(stacked, k, v, mask, dropout, scale=scale).reshape(q.shape)
+    members = []
+    for member in range(group):
+        own_heads = (slice(None), slice(member, None, group))
+        own_mask = mask if mask is None or mask.shape[1] == 1 else mask[own_heads]
+        members.append(
+            F.scaled_dot_product_attention(q[own_heads], k, v, own_mask, dropout, is_causal, scale=scale)
+        )
+    return torch.stack(members, dim=2).flatten(1, 2)
+
+
+def rms_norm(states: Tensor, gamma: Tensor, eps: float) -> Tensor:
+    wide = states.float()
+    normalized = wide * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + eps)
+    return (gamma * normalized.to(states.dtype)).contiguous()
+
+
+def rotate(p: Tensor, cos: Tensor, sin: Tensor, position_ids: Tensor | None, pairwise: bool) -> Tensor:
+    dtype = torch.float32 if torch.float32 in (p.dtype, cos.dtype, sin.dtype) else p.dtype
+    if position_ids is not None:
+        cos = _look_up(cos, position_ids)
+        sin = _look_up(sin, position_ids)
+    p = p.to(dtype)
+    if pairwise:
+        turned = torch.stack((-p[..., 1::2], p[..., ::2]), dim=-1).flatten(-2)
+    else:
+        first, second = p.chunk(2, dim=-1)
+        turned = torch.cat((-second, first), dim=-1)
+    return (p * cos.to(dtype) + turned * sin.to(dtype)).contiguous()
+
+
+def _look_up(table: Tensor, position_ids: Tensor) -> Tensor:
+    return F.embedding(position_ids, table.reshape(-1, table.shape[-1])).unsqueeze(1)
+
+
+def rotate_leading_pairs(p: Tensor, rope_cache: Tensor) -> Tensor:
+    pairs = rope_cache.shape[-2]
+    table = rope_cache.reshape(p.shape[0], -1, 1, pairs, 2).to(p.dtype)
+    cos, sin = table.repeat_interleave(2, dim=-2).unbind(-1)
+    rotated = rotate(p[..., : 2 * pairs], cos, sin, None, pairwise=True)
+    return torch.cat((rotated, p[..., 2 * pairs :]), dim=-1).contiguous()
+
+
+def mixture_of_experts(
+    states: Tensor,
+    routing_table: Tensor,
+    router_weights: Tensor,
+    gates: Sequence[Tensor],
+    ups: Sequence[Tensor],
+    downs: Sequence[Tensor],
+    permuted_weights: bool,
+    activation: str,
+    experts_min: int,
+    experts_max: int,
+) -> Tensor:
+    project: Callable[[Tensor, Tensor], Tensor] = F.linear if permuted_weights else torch.matmul
+    tokens = states.reshape(-1, states.shape[-1])
+    routes = routing_table.reshape(-1, routing_table.shape[-1])
+    shares = router_weights.reshape(routes.shape).to(states.dtype)
+    total = tokens.new_zeros(tokens.shape)
+    for expert, gate, up, down in zip(range(experts_min, experts_max + 1), gates, ups, downs, strict=False):
+        rows, choices = torch.nonzero(routes == expert, as_tuple=True)
+        if len(rows):
+            routed = tokens[rows]
+            inner = _ACTIVATIONS[activation](project(routed, gate)) * project(routed, up)
+            total.index_add_(0, rows, project(inner, down) * shares[rows, choices, None])
+    return total.view(states.shape)
+
+
+def mixture_of_fused_experts(
+    states: Tensor,
+    routing_table: Tensor,
+    router_weights: Tensor,
+    gates_and_ups: Sequence[Tensor],
+    downs: Sequence[Tensor],
+    permuted_weights: bool,
+    *options: Any,
+) -> Tensor:
+    halves = [weight.chunk(2, dim=0 if permuted_weights else 1) for weight in gates_and_ups]
+    gates, ups = zip(*halves, strict=True)
+    return mixture_of_experts(
+        states, routing_table, router_weights, gates, ups, downs, permuted_weights, *options
+    )

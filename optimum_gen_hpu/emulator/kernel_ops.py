@@ -1,0 +1,139 @@
+"""Registers each fused kernel as one op of `torch.ops.hpu`, so that no mode or tracer sees inside it.
+
+Only `mixture_of_experts` has the bridge's name and schema. The others are reached through their classes.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch._ops import OpOverload
+from torch.utils import _pytree as pytree
+
+from . import kernel_math
+
+
+class _Definition(NamedTuple):
+    name: str
+    parameters: str
+    compute: Callable[..., Tensor]
+    # Gives the result's shape and dtype for meta and fake tensors.
+    infer: Callable[..., Tensor]
+    # Whether autocast narrows the operands, as it does those of matrix products.
+    autocasts: bool = False
+
+
+def _infer_attention(q: Tensor, k: Tensor, v: Tensor, *options: Any) -> Tensor:
+    return q.new_empty((*q.shape[:-1], v.shape[-1]))
+
+
+def _infer_rms_norm(states: Tensor, gamma: Tensor, eps: float) -> Tensor:
+    return states.new_empty(states.shape, dtype=torch.promote_types(states.dtype, gamma.dtype))
+
+
+def _like_first(first: Tensor, *others: Any) -> Tensor:
+    return first.new_empty(first.shape)
+
+
+_ROUTING = "Tensor hidden_states, Tensor expert_routing_table, Tensor router_weights"
+_EXPERT_OPTIONS = "bool permuted_weights, str activation, int experts_min, int experts_max"
+_DEFINITIONS = (
+    _Definition(
+        "fused_sdpa",
+        "Tensor q, Tensor k, Tensor v, Tensor? attn_mask, bool is_causal, float? scale, "
+        "Tensor? valid_seq_len, str seq_padding_type, int[] window_size",
+        kernel_math.attention,
+        _infer_attention,
+        autocasts=True,
+    ),
+    _Definition(
+        "fused_rms_norm", "Tensor data_in, Tensor gamma, float eps", kernel_math.rms_norm, _infer_rms_norm
+    ),
+    _Definition(
+        "fused_rotary",
+        "Tensor p, Tensor cos, Tensor sin, Tensor? position_ids, bool pairwise",
+        kernel_math.rotate,
+        kernel_math.rotate,
+    ),
+    _Definition(
+        "fused_rotary_pairs", "Tensor p, Tensor rope_cache", kernel_math.rotate_leading_pairs, _like_first
+    ),
+    _Definition(
+        "mixture_of_experts",
+        f"{_ROUTING}, Tensor[] w1, Tensor[] w2, Tensor[] w3, {_EXPERT_OPTIONS}",
+        kernel_math.mixture_of_experts,
+        _like_first,
+        autocasts=True,
+    ),
+    _Definition(
+        "mixture_of_experts.fused_weights",
+        f"{_ROUTING}, Tensor[] w12, Tensor[] w3, {_EXPERT_OPTIONS}",
+        kernel_math.mixture_of_fused_experts,
+        _like_first,
+        autocasts=True,
+    ),
+)
+
+
+@functools.cache
+def register() -> torch.library.Library:
+    """The cache keeps the library alive. Its ops would go with it."""
+    library = torch.library.Library("hpu", "FRAGMENT")
+    for definition in _DEFINITIONS:
+        name = definition.name
+        library.define(f"{name}({definition.parameters}) -> Tensor")
+        library.impl(name, definition.compute, "CPU")
+        library.impl(name, definition.infer, "Meta")
+        packet, _, overload = name.partition(".")
+        op = getattr(getattr(torch.ops.hpu, packet), overload or "default")
+        backward = functools.partial(_backward, definition.compute)
+        torch.library.register_autograd(op, backward, setup_context=_save_operands, lib=library)
+        if definition.autocasts:
+            library.impl(name, functools.partial(_autocast, op), "AutocastCPU")
+    return library
+
+
+def _autocast(op: OpOverload, *operands: Any) -> Tensor:
+    dtype = torch.get_autocast_dtype("cpu")
+
+    def narrow(tensor: Tensor) -> Tensor:
+        return tensor.to(dtype) if tensor.is_floating_point() else tensor
+
+    with torch._C._DisableAutocast():
+        return op(*pytree.tree_map_only(Tensor, narrow, operands))
+
+
+def _save_operands(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    leaves, ctx.structure = pytree.tree_flatten(inputs)
+    ctx.constants = [None if isinstance(leaf, Tensor) else leaf for leaf in leaves]
+    ctx.save_for_backward(*(leaf if isinstance(leaf, Tensor) else None for leaf in leaves))
+
+
+def _backward(compute: Callable[..., Tensor], ctx: Any, gradient: Tensor) -> tuple[Any, ...]:
+    """Compute the result again, this time where autograd can see it."""
+    leaves = list(ctx.constants)
+    variables = {}
+    with torch.enable_grad(), torch._C._DisableAutocast():
+        for position, tensor in enumerate(ctx.saved_tensors):
+            if tensor is not None:
+                # An alias of its own, in case one tensor was passed twice.
+                leaves[position] = tensor.view_as(tensor)
+                if tensor.requires_grad:
+                    variables[position] = leaves[position]
+        result = compute(*pytree.tree_unflatten(leaves, ctx.structure))
+    gradients: list[Tensor | None] = [None] * len(leaves)
+    if result.requires_grad:
+        found = torch.autograd.grad(
+            result,
+            list(variables.values()),
+            gradient,
+            create_graph=torch.is_grad_enabled(),
+            allow_unused=True,
+        )
+        for position, value in zip(variables, found, strict=True):
+            gradients[position] = value
+    # A list of numbers, such as a window, is one operand to autograd. A list of tensors is several.
+    by_operand = zip(pytree.tree_unflatten(gradients, ctx.structure), ctx.needs_input_grad, strict=True)
+    return tuple(None if needed is False else value for value, needed in by_operand)

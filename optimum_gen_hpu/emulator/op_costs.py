@@ -1,0 +1,138 @@
+"""The matrix FLOPs and the memory traffic of one op, from the layouts of its operands and results."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from .ir import Layout, flatten
+from .op_info import OpInfo
+
+# An op's arguments by name, in the schema's order, with a `Layout` in place of each tensor.
+Operands = dict[str, Any]
+
+# For each product, the position of its left factor. The right one comes next.
+_LEFT_FACTOR = {
+    **dict.fromkeys(("mm", "bmm", "mv", "dot", "vdot", "_scaled_mm"), 0),
+    **dict.fromkeys(("addmm", "addbmm", "baddbmm", "addmv", "_addmm_activation"), 1),
+}
+_GATHERS = {"embedding", "gather", "index", "index_select", "take", "_unsafe_index"}
+# These replace their target without reading it.
+_OVERWRITES = {"copy", "fill", "zero", "bernoulli", "exponential", "geometric", "normal", "random", "uniform"}
+_EXPERT_WEIGHTS = {"w1", "w2", "w12", "w3"}
+_ACCUMULATING_SCATTERS = {"index_add", "index_reduce", "scatter_add", "scatter_reduce"}
+
+
+def matrix_flops(info: OpInfo, operands: Operands, results: list[Layout]) -> int:
+    if info.name in _LEFT_FACTOR:
+        left, right, *_ = list(operands.values())[_LEFT_FACTOR[info.name] :]
+        columns = right.size[-1] if len(right.size) > 1 else 1
+        return 2 * left.numel * columns
+    if info.name == "addr":
+        return 2 * results[0].numel
+    if info.name == "convolution":
+        points = operands["input"] if operands["transposed"] else results[0]
+        return 2 * points.numel * math.prod(operands["weight"].size[1:])
+    if info.name == "hpu::fused_sdpa":
+        return _attention_flops(operands)
+    if info.name == "hpu::mixture_of_experts":
+        weights_per_expert = sum(operands[name][0].numel for name in _EXPERT_WEIGHTS & set(operands))
+        return 2 * operands["expert_routing_table"].numel * weights_per_expert
+    return 0
+
+
+def _attention_flops(operands: Operands) -> int:
+    *heads, queries, key_width = operands["q"].size
+    keys, value_width = operands["v"].size[-2:]
+    behind, ahead = operands["window_size"]
+    if operands["is_causal"]:
+        ahead = 0
+    pairs = queries * keys
+    if ahead >= 0:
+        pairs -= _corner(keys - 1 - ahead, queries)
+    if behind >= 0:
+        pairs -= _corner(queries - 1 - behind, keys)
+    return 2 * math.prod(heads) * pairs * (key_width + value_width)
+
+
+def _corner(side: int, lines: int) -> int:
+    """The cells in the first `lines` lines of a triangle whose lines hold `side`, `side` - 1, ... 1."""
+    lines = max(min(lines, side), 0)
+    return lines * side - lines * (lines - 1) // 2
+
+
+def bytes_moved(info: OpInfo, operands: Operands, results: list[Layout]) -> int:
+    if info.written == ("self",) and info.name in _SCATTERED_ELEMENTS:
+        return _scatter_bytes(info, operands)
+    reads = {name: _bytes(value) for name, value in operands.items()}
+    reads |= _partial_reads(info, operands, results)
+    written = results or [operands[name] for name in info.written if name in operands]
+    return sum(reads.values()) + _bytes(written)
+
+
+def _partial_reads(info: OpInfo, operands: Operands, results: list[Layout]) -> dict[str, int]:
+    """The bytes read from each operand that the op does not read whole."""
+    reads = {name: 0 for name in info.written if name != "self" or info.name in _OVERWRITES}
+    if info.like:
+        reads["self"] = 0
+    elif info.name in _GATHERS:
+        reads[info.parameters[0]] = _bytes(results)
+    elif info.name == "hpu::fused_rotary" and operands["position_ids"] is not None:
+        for name in ("cos", "sin"):
+            table = operands[name]
+            reads[name] = operands["position_ids"].numel * table.size[-1] * table.dtype.itemsize
+    elif info.name == "hpu::mixture_of_experts":
+        # Routing is data, so assume that it reaches as many experts as it can.
+        routes = operands["expert_routing_table"].numel
+        for name in _EXPERT_WEIGHTS & set(operands):
+            reads[name] = _bytes(operands[name][:routes])
+    return reads
+
+
+def _bytes(operand: Any) -> int:
+    return sum(value.distinct_bytes for value in flatten([operand]) if isinstance(value, Layout))
+
+
+def _scatter_bytes(info: OpInfo, operands: Operands) -> int:
+    written = _SCATTERED_ELEMENTS[info.name](operands) * operands["self"].dtype.itemsize
+    reads = {name: _bytes(value) for name, value in operands.items()}
+    accumulates = info.name in _ACCUMULATING_SCATTERS or operands.get("accumulate") or operands.get("reduce")
+    reads["self"] = written if accumulates else 0
+    if "src" in reads:
+        reads["src"] = min(reads["src"], written)
+    return sum(reads.values()) + written
+
+
+def _elements_in_slices(operands: Operands) -> int:
+    size = list(operands["self"].size) or [1]
+    size[operands["dim"]] = operands["index"].numel
+    return math.prod(size)
+
+
+def _elements_at_index(operands: Operands) -> int:
+    return operands["index"].numel
+
+
+def _elements_at_indices(operands: Operands) -> int:
+    """A boolean mask is data, so it counts as selecting everything."""
+    remaining = list(operands["self"].size)
+    whole_axes = []
+    index_shapes = []
+    for index in operands["indices"]:
+        if index is None:
+            whole_axes.append(remaining.pop(0))
+        elif index.dtype in (torch.bool, torch.uint8):
+            return operands["self"].numel
+        else:
+            index_shapes.append(index.size)
+            remaining.pop(0)
+    positions = math.prod(torch.broadcast_shapes(*index_shapes))
+    return positions * math.prod(whole_axes + remaining)
+
+
+_SCATTERED_ELEMENTS: dict[str, Callable[[Operands], int]] = {
+    **dict.fromkeys(("index_add", "index_copy", "index_fill", "index_reduce"), _elements_in_slices),
+    **dict.fromkeys(("put", "scatter", "scatter_add", "scatter_reduce"), _elements_at_index),
+    **dict.fromkeys(("index_put", "_index_put_impl"), _elements_at_indices),
+}
