@@ -13,16 +13,23 @@ from optimum_gen_hpu.errors import UsageError, first_line
 
 if TYPE_CHECKING:
     from optimum_gen_hpu.engine.engine import Engine
+    from optimum_gen_hpu.runtime.device import Runtime
 
 _ATTENTION = ("eager", "sdpa")
 
 
 @dataclass(frozen=True)
 class LoadedModel:
-    runtime: Any
+    runtime: "Runtime"
     model: Any
     tokenizer: Any
     classes: str
+
+
+def start_runtime(args: argparse.Namespace) -> "Runtime":
+    # Another script may have built `args` itself, without this flag.
+    recipe_cache = getattr(args, "recipe_cache", None)
+    return optimum_gen_hpu.init(args.device, mode=args.execution_mode, recipe_cache=recipe_cache)
 
 
 def load(
@@ -39,7 +46,7 @@ def load(
     """
     check_model_arguments(args)
     classes = _choose_classes(args.model_classes)
-    runtime = optimum_gen_hpu.init(args.device, mode=args.execution_mode)
+    runtime = start_runtime(args)
     if classes == "gaudi":
         from optimum.habana.transformers.modeling_utils import adapt_transformers_to_gaudi
 

@@ -34,6 +34,12 @@ def add_model_arguments(parser: argparse.ArgumentParser, *, for_engine: bool = F
     add("--bf16", action="store_true", help="load the weights as bfloat16, not float32")
     add("--attn_implementation", metavar="{eager,sdpa}", help="passed to from_pretrained")
     add_runtime_arguments(add)
+    add(
+        "--recipe_cache",
+        type=values.recipe_folder,
+        metavar="DIR",
+        help="keep compiled recipes in this folder, so that the next start on a card is quicker",
+    )
     if for_engine:
         parser.set_defaults(model_classes="transformers")
         return

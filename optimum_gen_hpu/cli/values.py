@@ -5,6 +5,8 @@ import math
 from collections.abc import Callable
 from typing import TypeVar
 
+from optimum_gen_hpu.runtime import recipe_cache
+
 Number = TypeVar("Number", int, float)
 
 
@@ -42,6 +44,13 @@ def non_empty(text: str) -> str:
     if not text:
         raise argparse.ArgumentTypeError("expected some text, got an empty string")
     return text
+
+
+def recipe_folder(text: str) -> str:
+    try:
+        return recipe_cache.checked_folder(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
 
 
 def token_bias(text: str) -> tuple[int, float]:

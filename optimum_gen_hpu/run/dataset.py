@@ -7,9 +7,8 @@ import os
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-import optimum_gen_hpu
 from optimum_gen_hpu.errors import UsageError
-from optimum_gen_hpu.loading import installed_version, naming
+from optimum_gen_hpu.loading import installed_version, naming, start_runtime
 from optimum_gen_hpu.run.columns import choose_column
 from optimum_gen_hpu.run.local_file import SUFFIXES, read_file
 
@@ -54,7 +53,7 @@ def _read_hub(args: argparse.Namespace) -> Iterable[str | None]:
             f"--dataset_name: {args.dataset_name} is not a file, and a Hub dataset needs the `datasets` extra"
         )
     # datasets imports torch, which may load the bridge, so the mode must be chosen first.
-    optimum_gen_hpu.init(args.device, mode=args.execution_mode)
+    start_runtime(args)
     from datasets import load_dataset
 
     with naming(args.dataset_name):

@@ -11,6 +11,7 @@ import threading
 from typing import TYPE_CHECKING
 
 from ..notices import Notices
+from . import recipe_cache as recipes
 
 if TYPE_CHECKING:
     from .device import Runtime
@@ -20,20 +21,29 @@ _lock = threading.Lock()
 _runtime: Runtime | None = None
 
 
-def init(device: str = "auto", mode: str = "auto") -> Runtime:
+def init(
+    device: str = "auto", mode: str = "auto", recipe_cache: str | os.PathLike[str] | None = None
+) -> Runtime:
     """Start the Gaudi runtime, or its emulator, and return it. Call this before importing `optimum.habana`.
 
     `device` is "hpu", "cpu" (the emulator) or "auto", which emulates only where `habana_frameworks` is
     not installed. `mode` is "lazy", "eager" or "auto", which follows PT_HPU_LAZY_MODE and else prefers lazy.
+    `recipe_cache` is a directory in which a card keeps compiled recipes for later processes.
     """
     global _runtime
     if device not in ("auto", "hpu", "cpu"):
         raise ValueError(f"`device` must be 'auto', 'hpu' or 'cpu', but is {device!r}.")
     if mode not in ("auto", "lazy", "eager"):
         raise ValueError(f"`mode` must be 'auto', 'lazy' or 'eager', but is {mode!r}.")
+    folder = None if recipe_cache is None else recipes.checked_folder(recipe_cache)
     with _lock:
+        if folder is not None and _bridge_is_loaded() and not recipes.is_configured(folder):
+            raise RuntimeError(
+                "`recipe_cache` comes too late: the bridge is already loaded. "
+                f"Pass it to the first init(), before importing torch, or set {recipes.VARIABLE}."
+            )
         if _runtime is None:
-            _runtime = _start(device, mode)
+            _runtime = _start(device, mode, folder)
     if device == "hpu" and _runtime.emulated:
         raise RuntimeError("Device 'hpu' was asked for, but this process already runs on the emulator.")
     if device == "cpu" and not _runtime.emulated:
@@ -51,8 +61,12 @@ def current() -> Runtime:
     return _runtime or init()
 
 
-def _start(device: str, mode: str) -> Runtime:
-    loaded = "habana_frameworks.torch" in sys.modules
+def _bridge_is_loaded() -> bool:
+    return "habana_frameworks.torch" in sys.modules
+
+
+def _start(device: str, mode: str, recipe_folder: str | None) -> Runtime:
+    loaded = _bridge_is_loaded()
     installed = loaded or importlib.util.find_spec("habana_frameworks") is not None
     if device == "hpu" and not installed:
         raise RuntimeError(
@@ -62,6 +76,8 @@ def _start(device: str, mode: str) -> Runtime:
     if not loaded:
         emulate = device == "cpu" or not installed
         _select_mode(mode, lazy_possible=emulate or _is_intel_torch())
+        if recipe_folder is not None:
+            recipes.configure(recipe_folder)
         if emulate:
             os.environ.setdefault("PT_HPU_AUTOLOAD", "0")  # or importing torch may load a real bridge
             from .. import emulator
@@ -69,6 +85,8 @@ def _start(device: str, mode: str) -> Runtime:
             emulator.install()
         if emulate and device == "auto":
             Notices().say("habana_frameworks is not installed, so the Gaudi runtime is emulated on the CPU.")
+        if emulate and recipe_folder is not None:
+            Notices().say("the emulator compiles no recipes, so the recipe cache stays empty.")
     return _connect()
 
 

@@ -6,6 +6,8 @@ import sys
 
 import pytest
 
+from optimum_gen_hpu.runtime.recipe_cache import VARIABLE
+
 pytestmark = [pytest.mark.emulator, pytest.mark.classes("transformers")]
 
 
@@ -43,3 +45,17 @@ def test_a_broken_install_is_an_error_and_not_a_reason_to_emulate(tmp_path):
     (tmp_path / "habana_frameworks" / "__init__.py").write_text("raise OSError('libSynapse.so is missing')")
     last_line = run("init()", PYTHONPATH=str(tmp_path)).stderr.splitlines()[-1]
     assert "installed but does not work: libSynapse.so is missing" in last_line
+
+
+def test_the_bridge_finds_the_recipe_cache_set_when_it_loads(tmp_path):
+    (tmp_path / "habana_frameworks").mkdir()
+    (tmp_path / "habana_frameworks" / "__init__.py").write_text(f"import os; print(os.environ[{VARIABLE!r}])")
+    done = run(f"init(recipe_cache='{tmp_path}/new/recipes')", PYTHONPATH=str(tmp_path))
+    assert done.stdout == f"{tmp_path}/new/recipes/,false,8192\n"
+    assert (tmp_path / "new" / "recipes").is_dir()
+
+
+def test_the_recipe_cache_may_be_named_again_and_the_emulator_says_that_it_is_unused(tmp_path):
+    done = run(f"print(init(recipe_cache='{tmp_path}') is init(recipe_cache='{tmp_path}/.') is init())")
+    assert done.stdout == "True\n"
+    assert done.stderr.count("the recipe cache stays empty") == 1
