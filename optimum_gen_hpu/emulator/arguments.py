@@ -14,7 +14,7 @@ _PLAIN = (type(None), bool, int, float, str, bytes, torch.Size, torch.dtype, tor
 _WHAT = "a graph argument"
 
 
-class Arguments:
+class GraphArguments:
     """The bridge's cache key for a call, with the detail that the key leaves out."""
 
     def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -41,7 +41,7 @@ class Arguments:
         self._details.append(("tensor of", tensor.dtype))
         return tensor.shape, (tensor.stride(), tensor.storage_offset()) if is_view(tensor) else None
 
-    def check_same_as(self, captured: "Arguments") -> None:
+    def check_same_as(self, captured: "GraphArguments") -> None:
         for then, now in zip(captured._details, self._details, strict=True):
             if then != now:
                 raise refusal(

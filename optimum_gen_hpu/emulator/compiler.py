@@ -7,6 +7,7 @@ input mutations and takes no time to compile.
 import functools
 import os
 import re
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -26,7 +27,7 @@ _OPTION_NAMES = """
     use_graph_freezing use_inplace_allreduce use_inplace_index_copy
 """
 _OPTIONS = frozenset(_OPTION_NAMES.split())
-_PLUMBING = tuple(os.path.dirname(file) + os.sep for file in (torch.__file__, __file__))
+_PLUMBING = tuple(sys.modules[name].__path__[0] + os.sep for name in ("torch", "optimum_gen_hpu.emulator"))
 
 
 class _Blaming(torch.fx.Interpreter):

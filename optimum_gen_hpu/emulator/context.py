@@ -1,34 +1,38 @@
 """What the emulator knows about the calling thread."""
 
-from __future__ import annotations
-
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from typing import Any, Protocol
 
 import torch
+from torch._ops import OpOverload
 
 from .meter import Meter
 
-if TYPE_CHECKING:
-    from .graphs import HPUGraph
-    from .placement import Call
-    from .recorder import Recorder
-    from .streams import Stream
+
+class OpenCapture(Protocol):
+    """What the rest of the emulator needs from the recorder of a capture in progress."""
+
+    # The refusal that ended the capture, if any.
+    error: Exception | None
+
+    def is_temporary(self, tensor: torch.Tensor) -> bool: ...
+
+    def add_literal(self, tensor: torch.Tensor) -> None: ...
+
+    def run(
+        self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any], targets: list[torch.Tensor]
+    ) -> Any: ...
 
 
 class ThreadState(threading.local):
     def __init__(self) -> None:
         self.strict = False
-        self.recorder: Recorder | None = None
-        # Outlasts `recorder` when a capture fails, until that capture is cleaned up.
-        self.open_graph: HPUGraph | None = None
+        self.recorder: OpenCapture | None = None
         self.observers = 0
         # Identifies one unbroken stretch of observation. Host tags hold only within it.
         self.scope = object()
-        self.call: Call | None = None
-        self.stream: Stream | None = None
         self.pending_ops: list[int] = []
         # Ops launched one by one in eager mode, so far.
         self.eager_ops = 0

@@ -31,7 +31,7 @@ class Counters:
         return Counters(*(now - then for now, then in pairs))
 
 
-class Device:
+class EmulatedDevice:
     def __init__(self) -> None:
         self.launched = 0
         self.finished = 0
@@ -98,7 +98,7 @@ class Device:
             self.finish(position)
 
 
-device = Device()
+device = EmulatedDevice()
 
 
 def counters() -> Counters:

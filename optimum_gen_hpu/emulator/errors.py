@@ -5,7 +5,7 @@ from types import FrameType
 
 from .context import thread
 
-_PLUMBING = (f"{__package__}.", "torch.", "numpy.", "contextlib.")
+_PLUMBING = ("optimum_gen_hpu.emulator.", "torch.", "numpy.", "contextlib.")
 
 
 class EmulationError(RuntimeError):

@@ -11,6 +11,7 @@ from .context import thread
 from .device import device
 from .errors import refusal
 from .op_info import OpInfo
+from .placement import running
 from .storage import check_readable, mark_host, on_host, tensors_in
 from .streams import start_download
 
@@ -67,7 +68,7 @@ class Execution:
     def _result_on_host(self) -> bool:
         if self._makes_meta_tensor():
             return False
-        call = thread.call
+        call = running.call
         if self.op is aten.copy_.default:
             return on_host(self.args[0])
         if not self.inputs or self.op is aten.lift_fresh.default:
@@ -92,7 +93,7 @@ class Execution:
     def _download(self) -> torch.Tensor:
         # Lazy mode widens int64 on the host, after waiting for the data.
         widened = device.lazy and self.inputs[-1].dtype == torch.int64
-        asynchronous = thread.call is not None and thread.call.non_blocking() and not widened
+        asynchronous = running.call is not None and running.call.non_blocking() and not widened
         if thread.recorder is not None or not asynchronous:
             device.wait(f"a copy to the host ({self.op})")
         device.flush()

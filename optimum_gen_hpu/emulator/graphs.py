@@ -1,5 +1,6 @@
 """`HPUGraph`: one capture and its replays."""
 
+import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -17,6 +18,14 @@ from .observer import start_observing, stop_observing
 from .pricing import price_program
 from .recorder import Recorder
 from .tuning import tune
+
+
+class _OpenGraph(threading.local):
+    # Outlasts `thread.recorder` when a capture fails, until that capture is cleaned up.
+    graph: "HPUGraph | None" = None
+
+
+_open = _OpenGraph()
 
 
 def require_lazy_mode(what: str) -> None:
@@ -55,14 +64,14 @@ class HPUGraph:
     def capture_begin(self, dry_run: bool = False) -> None:
         require_lazy_mode("HPUGraph.capture_begin")
         refuse_nesting("HPUGraph.capture_begin")
-        if thread.open_graph is not None:
-            thread.open_graph.reset()
+        if _open.graph is not None:
+            _open.graph.reset()
         self.reset()
         device.flush()
         with unobserved():
             self._recorder = Recorder(dry_run)
         start_observing()
-        thread.recorder, thread.open_graph = self._recorder, self
+        thread.recorder, _open.graph = self._recorder, self
 
     def capture_end(self) -> None:
         recorder = self._stop_recording()
@@ -133,7 +142,7 @@ class HPUGraph:
             self._bound = {buffer: weakref.ref(t.untyped_storage()) for buffer, t in given.items()}
 
     def _open_recorder(self) -> Recorder:
-        if self._recorder is None or thread.open_graph is not self:
+        if self._recorder is None or _open.graph is not self:
             raise refusal("HPUGraph", "this thread is not capturing into this graph")
         return self._recorder
 
@@ -144,7 +153,9 @@ class HPUGraph:
 
     def _stop_recording(self) -> Recorder:
         recorder = self._open_recorder()
-        self._recorder = thread.recorder = thread.open_graph = None
+        self._recorder = None
+        thread.recorder = None
+        _open.graph = None
         stop_observing()
         device.flush()
         with unobserved():

@@ -14,7 +14,7 @@ from .device import device
 from .execution import Execution
 from .meter import Meter, Work
 from .op_info import COMPOSITE, describe
-from .placement import HOST, Call, names_host
+from .placement import HOST, TorchCall, names_host, running
 from .storage import check_readable, mark_host, on_host, tensors_in
 
 Args = tuple[Any, ...]
@@ -57,8 +57,8 @@ class _CallObserver(overrides.TorchFunctionMode):
 
 
 def _run(func: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
-    outer, call = thread.call, Call.of(func, args, kwargs)
-    thread.call = call
+    outer, call = running.call, TorchCall.of(func, args, kwargs)
+    running.call = call
     try:
         result = func(*args, **kwargs)
         if call.to_host is not None and isinstance(result, Tensor) and on_host(result) != call.to_host:
@@ -66,7 +66,7 @@ def _run(func: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
             result = result.to(result.dtype, copy=True)
         return result
     finally:
-        thread.call = outer
+        running.call = outer
 
 
 def _note_read(what: str, tensors: list[Tensor]) -> None:

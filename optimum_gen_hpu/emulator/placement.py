@@ -4,6 +4,7 @@ Both sides are CPU memory, so the spelling decides: the string "cpu" is the host
 object is the emulated card.
 """
 
+import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -15,7 +16,7 @@ from .storage import on_host, tensors_in
 HOST = torch.device("cpu")
 
 
-class Call(NamedTuple):
+class TorchCall(NamedTuple):
     func: Callable[..., Any]
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
@@ -23,7 +24,7 @@ class Call(NamedTuple):
     to_host: bool | None
 
     @classmethod
-    def of(cls, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> "Call":
+    def of(cls, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> "TorchCall":
         return cls(func, args, kwargs, _destination(func, args, kwargs))
 
     def creates_on_host(self) -> bool:
@@ -35,6 +36,15 @@ class Call(NamedTuple):
     def non_blocking(self) -> bool:
         flags = [arg for arg in self.args if isinstance(arg, bool)]
         return self.kwargs.get("non_blocking", flags[0] if flags else False)
+
+
+class _RunningCall(threading.local):
+    """The call that the op now being dispatched belongs to."""
+
+    call: TorchCall | None = None
+
+
+running = _RunningCall()
 
 
 def _destination(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool | None:

@@ -6,7 +6,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch._ops import OpOverload
 
-from .errors import EmulationError, user_frame
+from .errors import user_frame
 from .ir import Buffer, Layout, Op, Program, Ref
 from .storage import is_view, on_host, poison, tensors_in
 
@@ -14,7 +14,7 @@ from .storage import is_view, on_host, poison, tensors_in
 class Recorder:
     def __init__(self, dry_run: bool) -> None:
         self.program = Program()
-        self.error: EmulationError | None = None
+        self.error: Exception | None = None
         # Memory from before the capture that the body updates in place.
         self.written: set[torch.UntypedStorage] = set()
         # Weak, so that what is left at the end is exactly what the body kept.

@@ -1,12 +1,12 @@
 """Streams and events. They decide when the host may read a non-blocking copy."""
 
+import threading
 import time
 import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from .context import thread
 from .device import device
 from .storage import Download
 
@@ -82,6 +82,11 @@ class Event:
         return (end - start) * 1000
 
 
+class _SelectedStream(threading.local):
+    stream: Stream | None = None
+
+
+_selected = _SelectedStream()
 _default_stream = Stream()
 
 
@@ -90,21 +95,21 @@ def default_stream(device: Any = None) -> Stream:
 
 
 def current_stream(device: Any = None) -> Stream:
-    return thread.stream or _default_stream
+    return _selected.stream or _default_stream
 
 
 def set_stream(stream: Stream | None) -> None:
-    thread.stream = stream or thread.stream
+    _selected.stream = stream or _selected.stream
 
 
 @contextmanager
 def stream(stream: Stream | None) -> Iterator[None]:
-    previous = thread.stream
-    thread.stream = stream or previous
+    previous = _selected.stream
+    _selected.stream = stream or previous
     try:
         yield
     finally:
-        thread.stream = previous
+        _selected.stream = previous
 
 
 def synchronize() -> None:

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from .arguments import Arguments, reachable_tensors
+from .arguments import GraphArguments, reachable_tensors
 from .context import unobserved
 from .device import device
 from .errors import refusal
@@ -17,9 +17,9 @@ from .storage import tensors_in
 
 
 @dataclass
-class _Entry:
+class _CapturedCall:
     graph: HPUGraph
-    arguments: Arguments
+    arguments: GraphArguments
     outputs: Any
     # The first call's own tensors, by position. Later arguments are copied into them.
     static_inputs: dict[int, torch.Tensor]
@@ -38,7 +38,7 @@ class _GraphCache:
     def __init__(self, func: Callable[..., Any], disable_tensor_cache: bool, max_graphs: int | None) -> None:
         require_lazy_mode("wrap_in_hpu_graph")
         self._func, self._disable_tensor_cache, self._max_graphs = func, disable_tensor_cache, max_graphs
-        self._entries: dict[int, _Entry] = {}
+        self._entries: dict[int, _CapturedCall] = {}
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         warmup = kwargs.pop("warmup_mode", False)
@@ -46,7 +46,7 @@ class _GraphCache:
             return self._func(*args, **kwargs)
         refuse_nesting("a graph wrapper")
         with unobserved():
-            arguments = Arguments(args, kwargs)
+            arguments = GraphArguments(args, kwargs)
         keep = kwargs.pop("cache_tensors_list", [])
         entry = self._entries.get(arguments.key)
         if entry is None:
@@ -65,7 +65,9 @@ class _GraphCache:
         for entry in self._entries.values():
             entry.graph.clear_inputs()
 
-    def _miss(self, arguments: Arguments, args: tuple[Any, ...], kwargs: dict[str, Any], keep: Any) -> Any:
+    def _miss(
+        self, arguments: GraphArguments, args: tuple[Any, ...], kwargs: dict[str, Any], keep: Any
+    ) -> Any:
         if len(self._entries) == self._max_graphs:
             return self._func(*args, **kwargs)
         graph, tensors, rebind = HPUGraph(), tensors_in((args, kwargs)), self._rebinds_inputs()
@@ -78,7 +80,7 @@ class _GraphCache:
             graph.mark_user_outputs(reachable_tensors((outputs, keep)))
         rebound, ties = graph.get_user_input_match_indices(), _first_positions(tensors)
         static = {i: t for i, t in enumerate(tensors) if i not in rebound and ties[i] == i}
-        self._entries[arguments.key] = _Entry(graph, arguments, outputs, static, ties)
+        self._entries[arguments.key] = _CapturedCall(graph, arguments, outputs, static, ties)
         return outputs
 
     def _rebinds_inputs(self) -> bool:

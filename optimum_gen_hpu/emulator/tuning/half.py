@@ -9,14 +9,14 @@ from functools import cache
 
 import torch
 
-from .kernel import Kernel
+from .kernel import ProductKernel
 
 # A power of two moves the largest element up to 2**15, which keeps small ones within float16's range.
 _TOP_EXPONENT = 15
 _MAX_SHIFT = 24
 
 
-def pack(weight: torch.Tensor) -> Kernel | None:
+def pack(weight: torch.Tensor) -> ProductKernel | None:
     """The weight is (outputs, inputs). None unless FBGEMM is there and holds every element exactly."""
     usable = torch.backends.quantized.engine in ("x86", "fbgemm") and _works()
     # The first row turns away true float32 weights at almost no cost.
@@ -32,7 +32,7 @@ def _scaled(weight: torch.Tensor) -> tuple[torch.Tensor, float] | None:
     return (scaled, scale) if scaled.half().float().equal(scaled) else None
 
 
-def _pack(weight: torch.Tensor) -> Kernel | None:
+def _pack(weight: torch.Tensor) -> ProductKernel | None:
     if not (exact := _scaled(weight)):
         return None
     packed = torch.ops.quantized.linear_prepack_fp16(exact[0], None)

@@ -5,6 +5,6 @@ from typing import Protocol
 import torch
 
 
-class Kernel(Protocol):
+class ProductKernel(Protocol):
     def __call__(self, rows: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
         """Return `rows @ weight.T + bias` as a new contiguous tensor."""

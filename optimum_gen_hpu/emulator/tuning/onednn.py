@@ -4,17 +4,17 @@ from functools import cache
 
 import torch
 
-from .kernel import Kernel
+from .kernel import ProductKernel
 
 # Only a hint for the choice of layout. A packed weight serves any number of rows.
 _TYPICAL_ROWS = 8
 
 
-def pack(weight: torch.Tensor) -> Kernel:
+def pack(weight: torch.Tensor) -> ProductKernel:
     return in_place(torch.ops.mkldnn._reorder_linear_weight.default(weight, _TYPICAL_ROWS))
 
 
-def in_place(weight: torch.Tensor) -> Kernel:
+def in_place(weight: torch.Tensor) -> ProductKernel:
     """The weight is (outputs, inputs)."""
     linear = torch.ops.mkldnn._linear_pointwise.default
     return lambda rows, bias=None: linear(rows, weight, bias, "none", [], "")

@@ -8,7 +8,7 @@ import torch
 from ..ir import Op, Program, Ref, layout_of
 from . import onednn, split
 from .effects import FOREIGN, Versions, memory_of, written_by
-from .kernel import Kernel
+from .kernel import ProductKernel
 from .watch import can_watch
 from .weights import Weight
 
@@ -88,7 +88,7 @@ def _join(ops: list[Op]) -> Op:
     return replace(ops[0], args=ops[0].args[:1], results=[op.results[0] for op in ops], kernel=multiply)
 
 
-def _in_place(op: Op) -> Kernel | None:
+def _in_place(op: Op) -> ProductKernel | None:
     *_, rows, matrix = op.args
     sliced = split.in_place(matrix) if _count_rows(rows) == 1 else None
     return sliced or (onednn.in_place(matrix.t()) if onednn.available() else None)

@@ -2,10 +2,10 @@
 
 import torch
 
-from .kernel import Kernel
+from .kernel import ProductKernel
 
 
-def in_place(matrix: torch.Tensor) -> Kernel | None:
+def in_place(matrix: torch.Tensor) -> ProductKernel | None:
     """The matrix is (inputs, outputs). MKL may give one row a single thread, but a batch gets them all."""
     parts = torch.get_num_threads()
     by_inputs = matrix.is_contiguous()
@@ -14,7 +14,7 @@ def in_place(matrix: torch.Tensor) -> Kernel | None:
     return _split_inputs(matrix, parts) if by_inputs else _split_outputs(matrix, parts)
 
 
-def _split_inputs(matrix: torch.Tensor, parts: int) -> Kernel:
+def _split_inputs(matrix: torch.Tensor, parts: int) -> ProductKernel:
     slices = matrix.view(parts, -1, matrix.shape[1])
 
     def multiply(rows: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
@@ -24,7 +24,7 @@ def _split_inputs(matrix: torch.Tensor, parts: int) -> Kernel:
     return multiply
 
 
-def _split_outputs(matrix: torch.Tensor, parts: int) -> Kernel:
+def _split_outputs(matrix: torch.Tensor, parts: int) -> ProductKernel:
     slices = matrix.t().view(parts, -1, matrix.shape[0]).mT
 
     def multiply(rows: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:

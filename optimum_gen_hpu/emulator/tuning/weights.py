@@ -8,7 +8,7 @@ import torch
 
 from ..ir import Layout
 from . import budget, half, onednn
-from .kernel import Kernel
+from .kernel import ProductKernel
 from .watch import Watch, can_watch
 
 # Packing costs many products. A weight whose copies keep going stale before they pay off is left unpacked.
@@ -25,7 +25,7 @@ class Weight:
     def __init__(self, parts: Sequence[torch.Tensor]) -> None:
         self.packed_bytes = 0
         self._parts = [(tensor, Watch.of(tensor)) for tensor in parts]
-        self._packed: Kernel | None = None
+        self._packed: ProductKernel | None = None
         self._packable, self._many_rows = True, False
         self._changes = self._uses = self._wasted = 0
 
@@ -43,7 +43,7 @@ class Weight:
             weight._many_rows |= many_rows
             return weight
 
-    def packed(self) -> Kernel | None:
+    def packed(self) -> ProductKernel | None:
         """A kernel on a copy that is up to date, or None if the weight has to be read in place."""
         with _lock:
             if self._packed and self._count_changes() != self._changes:
