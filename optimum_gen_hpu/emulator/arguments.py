@@ -39,7 +39,8 @@ class GraphArguments:
         if thread.strict and on_host(tensor):
             raise refusal(_WHAT, "a host tensor would be frozen at its first value. Upload it first")
         self._details.append(("tensor of", tensor.dtype))
-        return tensor.shape, (tensor.stride(), tensor.storage_offset()) if is_view(tensor) else None
+        geometry = (tensor.stride(), tensor.storage_offset()) if is_view(tensor) else None
+        return tensor.shape, geometry
 
     def check_same_as(self, captured: "GraphArguments") -> None:
         for then, now in zip(captured._details, self._details, strict=True):
@@ -67,7 +68,10 @@ def _refuse_if_holding_tensors(value: Any) -> None:
 
 def reachable_tensors(root: Any) -> list[torch.Tensor]:
     """The tensors in `root`, through containers and attributes."""
-    found, seen, queue = [], {}, deque([root])
+    found: list[torch.Tensor] = []
+    # Holds each object, so that its id is not reused.
+    seen: dict[int, object] = {}
+    queue = deque([root])
     while queue:
         value = queue.popleft()
         if isinstance(value, torch.Tensor):

@@ -34,7 +34,8 @@ def _posing() -> Iterator[None]:
 @contextmanager
 def _posing_in_new_threads() -> Iterator[None]:
     """torch's modes belong to one thread."""
-    scope, start = thread.scope, threading.Thread.start
+    scope = thread.scope
+    start = threading.Thread.start
 
     def start_posing(new: threading.Thread) -> None:
         run = new.run

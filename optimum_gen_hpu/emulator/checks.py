@@ -80,7 +80,8 @@ def check_dtype(
     allowed = op_table.DTYPES.get(info.name)
     if allowed is None:
         return
-    dtype = (outputs if info.name in op_table.PROMOTING else inputs)[0].dtype
+    deciding = outputs if info.name in op_table.PROMOTING else inputs
+    dtype = deciding[0].dtype
     if dtype in op_table.DEVICE_DTYPES and dtype not in allowed:
         _fall_back(op, f"in {dtype} this op")
 

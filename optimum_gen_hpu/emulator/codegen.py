@@ -14,7 +14,7 @@ from .op_info import describe
 aten = torch.ops.aten
 
 # These bindings take the same arguments as the ATen op and cost a fraction of a `torch.ops` call.
-_BINDINGS: dict[Any, Callable[..., Any]] = {
+_BINDINGS: dict[torch._ops.OpOverload, Callable[..., Any]] = {
     aten._softmax.default: torch._softmax,
     aten.add.Tensor: torch.add,
     aten.addmm.default: torch.addmm,
@@ -45,7 +45,9 @@ def compile_program(program: Program, check_int64: bool) -> Callable[..., None]:
         writer.write_op(op, check_int64)
         writer.release(dead)
     for buffer, tensor in program.outputs.items():
-        writer.lines.append(f"{writer.operand(tensor)}.copy_({writer.operand(Ref(buffer, buffer.layout))})")
+        target = writer.operand(tensor)
+        value = writer.operand(Ref(buffer, buffer.layout))
+        writer.lines.append(f"{target}.copy_({value})")
     source = "\n    ".join([f"def replay({parameters}):", *writer.lines, "return"])
     exec(compile(source, "<HPU graph>", "exec"), writer.constants)
     # Popped, or the function and its globals would form a cycle that keeps the tensors alive.
@@ -61,7 +63,8 @@ class _Writer:
 
     def define(self, buffer: Buffer, layout: Layout | None = None) -> str:
         self._count += 1
-        name = self._variables[buffer][layout or buffer.layout] = f"v{self._count}"
+        name = f"v{self._count}"
+        self._variables[buffer][layout or buffer.layout] = name
         return name
 
     def release(self, buffers: list[Buffer]) -> None:
@@ -75,9 +78,11 @@ class _Writer:
         function = op.kernel or _BINDINGS.get(op.target, op.target)
         call = f"{self.operand(function)}({', '.join(arguments)})"
         if check_int64 and _may_produce_int64(op):
-            call = f"{self.operand(_checked)}({call}, {f'{op.target} at {op.source}'!r})"
+            what = f"{op.target} at {op.source}"
+            call = f"{self.operand(_checked)}({call}, {what!r})"
         if any(op.results):
-            call = f"{', '.join(self.define(b) if b else '_' for b in op.results)} = {call}"
+            names = ", ".join(self.define(buffer) if buffer else "_" for buffer in op.results)
+            call = f"{names} = {call}"
         self.lines.append(call)
 
     def operand(self, value: Any) -> str:
@@ -92,7 +97,8 @@ class _Writer:
         return name
 
     def _view(self, ref: Ref) -> str:
-        base, layout = self._variables[ref.buffer][ref.buffer.layout], ref.layout
+        base = self._variables[ref.buffer][ref.buffer.layout]
+        layout = ref.layout
         if layout.dtype == ref.buffer.layout.dtype:
             view = f"{base}.as_strided({layout.size}, {layout.stride}, {layout.offset})"
         else:

@@ -44,14 +44,18 @@ class _Blaming(torch.fx.Interpreter):
 @functools.lru_cache(maxsize=4096)
 def _traced_line(stack: str) -> str | None:
     frames = re.findall(r'File "(.+)", line (\d+)', stack)
-    return next((f"{file}:{line}" for file, line in reversed(frames) if not file.startswith(_PLUMBING)), None)
+    for file, line in reversed(frames):
+        if not file.startswith(_PLUMBING):
+            return f"{file}:{line}"
+    return None
 
 
 class _Recipes:
     """One graph from dynamo. A recipe's first run is checked, and under strict mode every run is."""
 
     def __init__(self, graph: torch.fx.GraphModule, one_per_shape: bool) -> None:
-        self._graph, self._one_per_shape = graph, one_per_shape
+        self._graph = graph
+        self._one_per_shape = one_per_shape
         self._compiled: set[tuple[int, ...]] = set()
 
     def run(self, *args: Any) -> Any:
@@ -59,7 +63,8 @@ class _Recipes:
         sizes = tuple(arg for arg in args if isinstance(arg, int)) if self._one_per_shape else ()
         new = sizes not in self._compiled
         ops_before = thread.eager_ops
-        outputs = self._run_checked(args) if new or thread.strict else self._graph.forward(*args)
+        checked = new or thread.strict
+        outputs = self._run_checked(args) if checked else self._graph.forward(*args)
         if new:
             self._compiled.add(sizes)
             device.count_compilation(thread.eager_ops - ops_before)
@@ -73,7 +78,9 @@ class _Recipes:
             return interpreter.run(*args)
 
 
-def hpu_backend(graph: torch.fx.GraphModule, example_inputs: Sequence[Any], **settings: Any) -> Any:
+def hpu_backend(
+    graph: torch.fx.GraphModule, example_inputs: Sequence[Any], **settings: Any
+) -> Callable[..., Any]:
     options = settings.get("options") or {}
     symbolic = any(isinstance(value, torch.SymInt) for value in example_inputs)
     return _Recipes(graph, one_per_shape=symbolic and bool(options.get("force_static_compile"))).run

@@ -20,7 +20,10 @@ aten = torch.ops.aten
 
 class Execution:
     def __init__(self, op: OpOverload, info: OpInfo, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self.op, self.info, self.args, self.kwargs = op, info, args, kwargs
+        self.op = op
+        self.info = info
+        self.args = args
+        self.kwargs = kwargs
         self.inputs = tensors_in((*args, *kwargs.values()))
         self.device_inputs = [tensor for tensor in self.inputs if not on_host(tensor)]
 

@@ -71,7 +71,8 @@ class HPUGraph:
         with unobserved():
             self._recorder = Recorder(dry_run)
         start_observing()
-        thread.recorder, _open.graph = self._recorder, self
+        thread.recorder = self._recorder
+        _open.graph = self
 
     def capture_end(self) -> None:
         recorder = self._stop_recording()
@@ -99,7 +100,8 @@ class HPUGraph:
         """Free whatever else the body made and kept."""
         program = self._captured()
         with unobserved():
-            self._user_outputs = kept = {tensor.untyped_storage() for tensor in static_tlist}
+            kept = {tensor.untyped_storage() for tensor in static_tlist}
+            self._user_outputs = kept
             for buffer, tensor in list(program.outputs.items()):
                 if tensor.untyped_storage() not in kept:
                     storage.free(tensor.untyped_storage(), "disable_tensor_cache, as it was not returned")
@@ -177,7 +179,8 @@ class HPUGraph:
 
     def _run(self, inputs: list[torch.Tensor]) -> None:
         refuse_nesting("HPUGraph.replay")
-        program, checked = self._captured(), thread.strict
+        program = self._captured()
+        checked = thread.strict
         device.flush()
         # Autocast's casts were recorded as ops, so it must not act a second time.
         with torch.inference_mode(), unobserved(), torch._C._DisableAutocast():

@@ -36,7 +36,9 @@ def _translate(target: Any) -> Any:
 class HpuSpelling(overrides.TorchFunctionMode):
     """Sits above the observers and hands them the spelling that they know."""
 
-    def __torch_function__(self, func: Any, types: Any, args: Args = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Args = (), kwargs: Kwargs | None = None
+    ) -> Any:
         kwargs = dict(kwargs or {})
         if func is not torch.device:
             if "device" in kwargs:

@@ -54,7 +54,8 @@ class Layout(NamedTuple):
 
     def select_axes(self, axes: tuple[int, ...]) -> "Layout":
         """Reorder the axes, and take index 0 of those left out."""
-        size, stride = (tuple(values[axis] for axis in axes) for values in (self.size, self.stride))
+        size = tuple(self.size[axis] for axis in axes)
+        stride = tuple(self.stride[axis] for axis in axes)
         return self._replace(size=size, stride=stride)
 
     def is_whole(self, size: tuple[int, ...]) -> bool:
@@ -111,7 +112,8 @@ class Program:
         """For each op, the buffers that nothing needs after it."""
         last_use = {}
         for index, op in enumerate(self.ops):
-            for buffer in [ref.buffer for ref in op.operands() if isinstance(ref, Ref)] + op.results:
+            read = [ref.buffer for ref in op.operands() if isinstance(ref, Ref)]
+            for buffer in [*read, *op.results]:
                 if buffer is not None and buffer not in self.outputs:
                     last_use[buffer] = index
         deaths: list[list[Buffer]] = [[] for _ in self.ops]

@@ -55,7 +55,8 @@ def max_memory_allocated(device: Any = None) -> int:
 
 
 def reset_peak_memory_stats(device: Any = None) -> None:
-    _Peak.at_reset, _Peak.seen = _process_peak(), 0
+    _Peak.at_reset = _process_peak()
+    _Peak.seen = 0
 
 
 def mem_get_info(device: Any = None) -> tuple[int, int]:

@@ -35,13 +35,17 @@ class Metric:
         return device.fallbacks.copy() if self._name == "cpu_fallback" else Counter()
 
     def _counts(self) -> Counter[str]:
-        return self._total if self._started_at is None else self._total + (self._events() - self._started_at)
+        if self._started_at is None:
+            return self._total
+        return self._total + (self._events() - self._started_at)
 
     def start(self) -> None:
-        self._total, self._started_at = self._counts(), self._events()
+        self._total = self._counts()
+        self._started_at = self._events()
 
     def stop(self) -> None:
-        self._total, self._started_at = self._counts(), None
+        self._total = self._counts()
+        self._started_at = None
 
     def reset(self) -> None:
         self._total = Counter()

@@ -134,7 +134,8 @@ def install(defer_mode: bool = False) -> None:
 
 
 def _add_module(name: str, members: dict[str, Any]) -> None:
-    module = sys.modules[name] = module_from_spec(ModuleSpec(name, None, origin="emulated", is_package=True))
+    module = module_from_spec(ModuleSpec(name, None, origin="emulated", is_package=True))
+    sys.modules[name] = module
     vars(module).update(members)
     parent, _, child = name.rpartition(".")
     if parent:

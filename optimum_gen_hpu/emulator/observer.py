@@ -27,8 +27,11 @@ class _OpObserver(_python_dispatch.TorchDispatchMode):
         # Otherwise torch imports dynamo and enters a guard around every op.
         return False
 
-    def __torch_dispatch__(self, op: OpOverload, types: Any, args: Args = (), kwargs: Any = None) -> Any:
-        kwargs, info = kwargs or {}, describe(op)
+    def __torch_dispatch__(
+        self, op: OpOverload, types: Any, args: Args = (), kwargs: Kwargs | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        info = describe(op)
         with torch._C.DisableTorchFunction():
             if not thread.observed:
                 return op(*args, **kwargs)
@@ -50,14 +53,17 @@ class _OpObserver(_python_dispatch.TorchDispatchMode):
 class _CallObserver(overrides.TorchFunctionMode):
     """Sees what never reaches the dispatcher: some host reads, and how a device was spelled."""
 
-    def __torch_function__(self, func: Any, types: Any, args: Args = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Args = (), kwargs: Kwargs | None = None
+    ) -> Any:
         if not thread.observed:
             return func(*args, **(kwargs or {}))
         return _HANDLERS.get(func, _run)(func, args, kwargs or {})
 
 
 def _run(func: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
-    outer, call = running.call, TorchCall.of(func, args, kwargs)
+    outer = running.call
+    call = TorchCall.of(func, args, kwargs)
     running.call = call
     try:
         result = func(*args, **kwargs)
@@ -175,7 +181,8 @@ def stop_observing() -> None:
 @contextmanager
 def hidden() -> Iterator[None]:
     """Take the modes off torch's stacks, without ending strict mode."""
-    observers, thread.observers = thread.observers, 0
+    observers = thread.observers
+    thread.observers = 0
     stack = overrides._get_current_function_mode_stack()
     if observers:
         _pop_modes()
@@ -209,7 +216,8 @@ def with_mode(mode: overrides.TorchFunctionMode) -> Iterator[None]:
 def strict() -> Iterator[None]:
     """Check and count all of this thread's tensor work, and not only what graphs capture."""
     start_observing()
-    previous, thread.strict = thread.strict, True
+    previous = thread.strict
+    thread.strict = True
     try:
         yield
     finally:

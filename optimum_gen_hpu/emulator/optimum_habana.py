@@ -12,6 +12,7 @@ from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import torch
+from torch import Tensor
 
 Fix = Callable[[ModuleType], None]
 
@@ -33,7 +34,7 @@ class _TorchWithoutHpu:
     def __getattr__(self, name: str) -> Any:
         return getattr(torch, name)
 
-    def arange(self, *args: Any, device: Any = None, **kwargs: Any) -> torch.Tensor:
+    def arange(self, *args: Any, device: Any = None, **kwargs: Any) -> Tensor:
         return torch.arange(*args, device=torch.device("cpu") if device == "hpu" else device, **kwargs)
 
     def autocast(self, device_type: str, *args: Any, **kwargs: Any) -> torch.autocast:
@@ -48,7 +49,9 @@ def _use_fused_rope(module: ModuleType) -> None:
     """The branch that Mistral and Mixtral take on other devices ignores the positions and crashes."""
     fused = module.apply_customized_rope_module
 
-    def apply_rope(q: Any, k: Any, cos: Any, sin: Any, position_ids: Any, training: bool = True) -> Any:
+    def apply_rope(
+        q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, position_ids: Tensor, training: bool = True
+    ) -> tuple[Tensor, Tensor]:
         return fused(q, k, cos, sin, position_ids, training)
 
     vars(module)["apply_customized_rope"] = apply_rope

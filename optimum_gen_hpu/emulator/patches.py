@@ -62,9 +62,9 @@ def _loads_to_either_side(load: Function) -> Function:
         if not (map_location is None or str(map_location) == "cpu" or names_hpu(map_location)):
             return load(f, map_location, *args, **kwargs)
         loaded = load(f, lambda storage, saved_on: mark_host_memory(storage), *args, **kwargs)
-        return (
-            tree_map_only(torch.Tensor, lambda t: t.to("hpu"), loaded) if names_hpu(map_location) else loaded
-        )
+        if names_hpu(map_location):
+            return tree_map_only(torch.Tensor, lambda tensor: tensor.to("hpu"), loaded)
+        return loaded
 
     return call
 

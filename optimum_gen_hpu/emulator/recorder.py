@@ -29,7 +29,8 @@ class Recorder:
         """Let later replays bind another tensor in this one's place. Views cannot be rebound."""
         if is_view(tensor) or tensor.untyped_storage() in self._inputs:
             return None
-        buffer = self._inputs[tensor.untyped_storage()] = Buffer(Layout.of(tensor))
+        buffer = Buffer(Layout.of(tensor))
+        self._inputs[tensor.untyped_storage()] = buffer
         self.program.inputs.append(buffer)
         return buffer
 
@@ -47,12 +48,10 @@ class Recorder:
         # An empty `out=` tensor is about to be resized, which makes it a new buffer.
         existing -= {t.untyped_storage() for t in targets if not t.untyped_storage().nbytes()}
         result = op(*args, **kwargs)
-        results = [
-            self._new_buffer(v)
-            if isinstance(v, torch.Tensor) and v.untyped_storage() not in existing
-            else None
-            for v in (result if isinstance(result, (tuple, list)) else [result])
-        ]
+        results: list[Buffer | None] = []
+        for value in result if isinstance(result, (tuple, list)) else [result]:
+            is_new = isinstance(value, torch.Tensor) and value.untyped_storage() not in existing
+            results.append(self._new_buffer(value) if is_new else None)
         self._append(op, operands, options, results)
         return result
 
@@ -67,13 +66,17 @@ class Recorder:
         if self._undo:
             self._undo.restore()
 
-    def _append(self, op: OpOverload, args: list[Any], kwargs: dict[str, Any], results: list[Any]) -> None:
+    def _append(
+        self, op: OpOverload, args: list[Any], kwargs: dict[str, Any], results: list[Buffer | None]
+    ) -> None:
         frame = user_frame()
-        self.program.ops.append(Op(op, args, kwargs, results, f"{frame.f_code.co_filename}:{frame.f_lineno}"))
+        source = f"{frame.f_code.co_filename}:{frame.f_lineno}"
+        self.program.ops.append(Op(op, args, kwargs, results, source))
 
     def _new_buffer(self, tensor: torch.Tensor) -> Buffer:
         self.program.on_meta |= tensor.is_meta
-        buffer = self._temporaries[tensor.untyped_storage()] = Buffer(Layout.of(tensor))
+        buffer = Buffer(Layout.of(tensor))
+        self._temporaries[tensor.untyped_storage()] = buffer
         return buffer
 
     def _operand(self, value: Any) -> Any:
@@ -84,7 +87,8 @@ class Recorder:
         if on_host(value):
             return value.detach().clone()
         self.program.on_meta |= value.is_meta
-        storage, layout = value.untyped_storage(), Layout.of(value)
+        storage = value.untyped_storage()
+        layout = Layout.of(value)
         buffer = self._temporaries.get(storage) or self._inputs.get(storage)
         # An alias of its own sees writes to this memory, but not `weight.data = other`.
         return Ref(buffer, layout) if buffer else layout.over(storage)

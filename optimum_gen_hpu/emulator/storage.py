@@ -47,7 +47,8 @@ def on_host(tensor: torch.Tensor) -> bool:
 
 def mark_host(tensor: torch.Tensor, download: Download | None = None) -> None:
     tag = _own_tag(tensor.untyped_storage())
-    tag.host_in, tag.download = thread.scope, download
+    tag.host_in = thread.scope
+    tag.download = download
 
 
 def mark_host_memory(storage: torch.UntypedStorage) -> torch.UntypedStorage:

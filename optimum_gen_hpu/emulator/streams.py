@@ -76,7 +76,8 @@ class Event:
 
     def elapsed_time(self, end_event: "Event") -> float:
         """Milliseconds on this machine's clock."""
-        start, end = self._recorded_at, end_event._recorded_at
+        start = self._recorded_at
+        end = end_event._recorded_at
         if not (self._timed and end_event._timed) or start is None or end is None:
             raise RuntimeError("elapsed_time needs two recorded events made with enable_timing=True")
         return (end - start) * 1000

@@ -37,7 +37,9 @@ class _CapturedCall:
 class _GraphCache:
     def __init__(self, func: Callable[..., Any], disable_tensor_cache: bool, max_graphs: int | None) -> None:
         require_lazy_mode("wrap_in_hpu_graph")
-        self._func, self._disable_tensor_cache, self._max_graphs = func, disable_tensor_cache, max_graphs
+        self._func = func
+        self._disable_tensor_cache = disable_tensor_cache
+        self._max_graphs = max_graphs
         self._entries: dict[int, _CapturedCall] = {}
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -70,7 +72,9 @@ class _GraphCache:
     ) -> Any:
         if len(self._entries) == self._max_graphs:
             return self._func(*args, **kwargs)
-        graph, tensors, rebind = HPUGraph(), tensors_in((args, kwargs)), self._rebinds_inputs()
+        graph = HPUGraph()
+        tensors = tensors_in((args, kwargs))
+        rebind = self._rebinds_inputs()
         with capturing(graph):
             if rebind:
                 graph.mark_user_inputs(tensors)
@@ -78,7 +82,8 @@ class _GraphCache:
             arguments.check_objects()
         if rebind:
             graph.mark_user_outputs(reachable_tensors((outputs, keep)))
-        rebound, ties = graph.get_user_input_match_indices(), _first_positions(tensors)
+        rebound = graph.get_user_input_match_indices()
+        ties = _first_positions(tensors)
         static = {i: t for i, t in enumerate(tensors) if i not in rebound and ties[i] == i}
         self._entries[arguments.key] = _CapturedCall(graph, arguments, outputs, static, ties)
         return outputs
@@ -109,12 +114,12 @@ def wrap_in_hpu_graph_func(
 
 
 def wrap_in_hpu_graph(
-    module: Any,
+    module: torch.nn.Module,
     asynchronous: bool = False,
     disable_tensor_cache: bool = False,
     dry_run: bool = False,
     max_graphs: int | None = None,
-) -> Any:
+) -> torch.nn.Module:
     cache = _GraphCache(module.forward, disable_tensor_cache, max_graphs)
 
     @functools.wraps(module.forward)
@@ -122,5 +127,5 @@ def wrap_in_hpu_graph(
         return cache.call(args, kwargs)
 
     module.forward = forward
-    module.clear_cache, module.clear_inputs = cache.clear_cache, cache.clear_inputs
+    vars(module).update(clear_cache=cache.clear_cache, clear_inputs=cache.clear_inputs)
     return module

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..ir import Layout, Op, Program, Ref, layout_of
+from ..ir import Buffer, Layout, Op, Program, Ref, layout_of
 from .effects import Versions, written_by
 
 aten = torch.ops.aten
@@ -26,8 +26,10 @@ class _Repeat(NamedTuple):
 
 def share_heads(program: Program) -> Program:
     """Leaves the clones unused, for `drop_dead_ops`."""
-    written, versions, ops = written_by(program), Versions(program), []
-    repeats: dict[Any, _Repeat] = {}
+    written = written_by(program)
+    versions = Versions(program)
+    ops = []
+    repeats: dict[Buffer | None, _Repeat] = {}
 
     def find(operand: Any) -> _Repeat | None:
         repeat = repeats.get(operand.buffer) if isinstance(operand, Ref) else None
@@ -57,7 +59,8 @@ def _repeated_layout(op: Op) -> Layout | None:
 
 def _original(repeat: _Repeat, transposed: bool = False) -> Ref | torch.Tensor:
     axes = (0, 1, 4, 3) if transposed else (0, 1, 3, 4)
-    layout, source = repeat.layout.select_axes(axes), repeat.source
+    layout = repeat.layout.select_axes(axes)
+    source = repeat.source
     return Ref(source.buffer, layout) if isinstance(source, Ref) else layout.over(source.untyped_storage())
 
 

@@ -29,7 +29,8 @@ def available() -> bool:
 @cache
 def _works() -> bool:
     weight = torch.arange(64, dtype=torch.float32, device="cpu").view(8, 8)
-    rows, bias = weight[:2].clone(), weight[0].clone()
+    rows = weight[:2].clone()
+    bias = weight[0].clone()
     try:
         kernels = (in_place(weight), in_place(weight.t().contiguous().t()), pack(weight))
         return all(kernel(rows, bias).equal(rows @ weight.t() + bias) for kernel in kernels)

@@ -20,7 +20,8 @@ MIN_ELEMENTS = 2**16
 def choose_kernels(program: Program) -> Program:
     """Products of the same rows, such as queries, keys and values, become one op where the first stood."""
     # Foreign memory is always read in place, so writes to it need no care.
-    written, versions = written_by(program) - {FOREIGN}, Versions(program)
+    written = written_by(program) - {FOREIGN}
+    versions = Versions(program)
 
     def qualifies(op: Op) -> bool:
         return _is_linear(op) and memory_of(op.args[-1]) not in written
@@ -77,8 +78,10 @@ def _choose(op: Op) -> Op:
 
 
 def _join(ops: list[Op]) -> Op:
-    parts, apart = [op.args[1].t() for op in ops], [kernel for op in ops if (kernel := _in_place(op))]
-    weight, sizes = Weight.shared(parts, _count_rows(ops[0].args[0]) > 1), [len(part) for part in parts]
+    parts = [op.args[1].t() for op in ops]
+    apart = [kernel for op in ops if (kernel := _in_place(op))]
+    weight = Weight.shared(parts, _count_rows(ops[0].args[0]) > 1)
+    sizes = [len(part) for part in parts]
 
     def multiply(rows: torch.Tensor) -> Sequence[torch.Tensor]:
         if packed := weight.packed():

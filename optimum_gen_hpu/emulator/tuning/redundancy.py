@@ -21,7 +21,8 @@ _PURE = {
 def merge_duplicates(program: Program) -> Program:
     """Models repeat work in every layer, such as looking up the rotary angles."""
     distinct = written_by(program) | set(program.outputs)
-    versions, ops = Versions(program), []
+    versions = Versions(program)
+    ops = []
     first: dict[Hashable, Op] = {}
     merged: dict[Any, Any] = {}
     for recorded in program.ops:
@@ -39,7 +40,8 @@ def merge_duplicates(program: Program) -> Program:
 
 
 def drop_dead_ops(program: Program) -> Program:
-    needed, ops = set(program.outputs), []
+    needed = set(program.outputs)
+    ops = []
     for op in reversed(program.ops):
         if not needed.isdisjoint(op.results) or not _is_pure(op) or _may_raise(op):
             needed.update(ref.buffer for ref in op.operands() if isinstance(ref, Ref))
@@ -48,7 +50,8 @@ def drop_dead_ops(program: Program) -> Program:
 
 
 def _is_pure(op: Op) -> bool:
-    info, tags = describe(op.target), op.target.tags
+    info = describe(op.target)
+    tags = op.target.tags
     known = op.target.namespace == "aten" and (info.name in _PURE or torch.Tag.pointwise in tags)
     return known and all(op.results) and not info.written and torch.Tag.nondeterministic_seeded not in tags
 

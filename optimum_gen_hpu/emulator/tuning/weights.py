@@ -26,7 +26,8 @@ class Weight:
         self.packed_bytes = 0
         self._parts = [(tensor, Watch.of(tensor)) for tensor in parts]
         self._packed: ProductKernel | None = None
-        self._packable, self._many_rows = True, False
+        self._packable = True
+        self._many_rows = False
         self._changes = self._uses = self._wasted = 0
 
     def __del__(self) -> None:
@@ -57,7 +58,8 @@ class Weight:
         return sum(watch.changes(tensor) for tensor, watch in self._parts)
 
     def _discard(self) -> None:
-        self._packed, self.packed_bytes = None, 0
+        self._packed = None
+        self.packed_bytes = 0
         self._wasted = self._wasted + 1 if self._uses < _USES_TO_PAY_OFF else 0
         self._packable = self._wasted < _MAX_WASTED_COPIES
 
@@ -75,7 +77,9 @@ class Weight:
             packed = onednn.pack(whole)
         # Packing may ask for a writable pointer, so the watch starts after it.
         if packed and all(watch.arm(tensor) for tensor, watch in self._parts):
-            self._packed, self.packed_bytes, self._uses = packed, size, 0
+            self._packed = packed
+            self.packed_bytes = size
+            self._uses = 0
 
 
 def packed_bytes() -> int:
