@@ -1,9 +1,9 @@
 """A CPU stand-in for `habana_frameworks`, Intel Gaudi's PyTorch bridge. See docs/emulator.md."""
 
-from .device import Counters, counters
-from .errors import EmulationError
-from .meter import Work
-from .modules import install
-from .observer import measure, strict
+from .habana.modules import install
+from .machine.emulated_device import Counters, counters
+from .machine.meter import Work
+from .machine.refusals import EmulationError
+from .observing.observer import measure, strict
 
 __all__ = ["Counters", "EmulationError", "Work", "counters", "install", "measure", "strict"]

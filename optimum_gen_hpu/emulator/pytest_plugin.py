@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 import pytest
 
-from .card import emulated_card
-from .ledger import Ledger
-from .modules import install
+from .habana.modules import install
+from .machine.ledger import Ledger
+from .posing.card import emulated_card
 
 # Test modules import habana_frameworks while they are collected, before any fixture runs.
 install(defer_mode=True)

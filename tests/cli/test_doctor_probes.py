@@ -7,9 +7,13 @@ import torch
 from torch import Tensor
 
 from optimum_gen_hpu.doctor.examination import Examination
-from optimum_gen_hpu.emulator import graphs, kernels, metrics, streams, wrappers
-from optimum_gen_hpu.emulator.context import thread
-from optimum_gen_hpu.emulator.device import device
+from optimum_gen_hpu.emulator.habana import graph_wrappers as wrappers
+from optimum_gen_hpu.emulator.habana import hpu_graph as graphs
+from optimum_gen_hpu.emulator.habana import metrics_api as metrics
+from optimum_gen_hpu.emulator.hpex import kernel_classes as kernels
+from optimum_gen_hpu.emulator.machine import streams
+from optimum_gen_hpu.emulator.machine.emulated_device import device
+from optimum_gen_hpu.emulator.machine.thread_state import thread
 
 pytestmark = [pytest.mark.emulator, pytest.mark.classes("transformers")]
 

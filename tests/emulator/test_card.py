@@ -9,7 +9,7 @@ import safetensors.torch
 import torch
 
 from optimum_gen_hpu import emulator
-from optimum_gen_hpu.emulator.card import emulated_card
+from optimum_gen_hpu.emulator.posing.card import emulated_card
 
 pytestmark = [pytest.mark.emulator, pytest.mark.classes("transformers")]
 

@@ -6,8 +6,8 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from optimum_gen_hpu import emulator
 from optimum_gen_hpu.emulator import tuning
-from optimum_gen_hpu.emulator.codegen import compile_program
-from optimum_gen_hpu.emulator.tuning import attention, onednn, products, redundancy, scalars
+from optimum_gen_hpu.emulator.habana.codegen import compile_program
+from optimum_gen_hpu.emulator.tuning import grouped_heads, onednn, products, redundancy, scalars
 
 pytestmark = pytest.mark.emulator
 
@@ -155,7 +155,7 @@ def overwritten(q, k, v, mask):
 def test_grouped_heads_are_copied_only_when_needed(rewrite, body, batch, queries, mask_heads, copies):
     shapes = [(6, queries, 8), (2, 8, 8), (2, 8, 8), (mask_heads, queries, 8)]
     state = [torch.ones(batch, *shape) for shape in shapes]
-    ops = rewrite(body, state, attention.share_heads, redundancy.drop_dead_ops, tolerance=1e-5)
+    ops = rewrite(body, state, grouped_heads.share_heads, redundancy.drop_dead_ops, tolerance=1e-5)
     assert count(ops, "clone") == copies
 
 

@@ -12,7 +12,7 @@ from optimum_gen_hpu.bench.spec import Measurement
 from optimum_gen_hpu.bench.worker.contender import Contender
 from optimum_gen_hpu.bench.worker.generate_timing import FirstTokenStreamer, inputs, options
 from optimum_gen_hpu.bench.worker.measurement import SLOTS, Ids, Measure
-from optimum_gen_hpu.emulator.context import thread
+from optimum_gen_hpu.emulator.machine.thread_state import thread
 
 _SETTINGS: list[dict[str, Any]] = [
     {"temperature": 0},

@@ -10,7 +10,7 @@ from optimum_gen_hpu import Engine, SamplingParams
 from optimum_gen_hpu.bench.spec import Measurement
 from optimum_gen_hpu.bench.worker.contender import Contender
 from optimum_gen_hpu.bench.worker.measurement import SLOTS, Ids, Measure, check_lengths, timed_measurement
-from optimum_gen_hpu.emulator.graphs import HPUGraph
+from optimum_gen_hpu.emulator.habana.hpu_graph import HPUGraph
 from optimum_gen_hpu.runtime.device import Readback
 
 _HOST_STEPS = 8

@@ -2,8 +2,8 @@
 
 import os
 
-from ..ir import Program
-from .attention import share_heads
+from ..program.ir import Program
+from .grouped_heads import share_heads
 from .products import choose_kernels
 from .redundancy import drop_dead_ops, merge_duplicates
 from .scalars import prebuild_scalars

@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from ..memory import mem_get_info
+from ..machine.process_memory import mem_get_info
 
 
 def allows(extra: int, held: int) -> bool:

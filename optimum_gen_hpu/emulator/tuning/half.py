@@ -9,7 +9,7 @@ from functools import cache
 
 import torch
 
-from .kernel import ProductKernel
+from .product_kernel import ProductKernel
 
 # A power of two moves the largest element up to 2**15, which keeps small ones within float16's range.
 _TOP_EXPONENT = 15

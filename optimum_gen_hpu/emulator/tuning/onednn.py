@@ -4,7 +4,7 @@ from functools import cache
 
 import torch
 
-from .kernel import ProductKernel
+from .product_kernel import ProductKernel
 
 # Only a hint for the choice of layout. A packed weight serves any number of rows.
 _TYPICAL_ROWS = 8

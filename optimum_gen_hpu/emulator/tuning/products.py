@@ -5,10 +5,10 @@ from dataclasses import replace
 
 import torch
 
-from ..ir import Op, Program, Ref, layout_of
+from ..program.ir import Op, Program, Ref, layout_of
 from . import onednn, split
 from .effects import FOREIGN, Versions, memory_of, written_by
-from .kernel import ProductKernel
+from .product_kernel import ProductKernel
 from .watch import can_watch
 from .weights import Weight
 

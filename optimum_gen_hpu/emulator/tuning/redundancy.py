@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from ..ir import Buffer, Layout, Op, Program, Ref
-from ..op_info import describe
+from ..program.ir import Buffer, Layout, Op, Program, Ref
+from ..program.op_info import describe
 from .effects import Versions, written_by
 
 # With the pointwise ops, these are known to have no effect but their results. Unlisted ops always run.

@@ -2,7 +2,7 @@
 
 import torch
 
-from .kernel import ProductKernel
+from .product_kernel import ProductKernel
 
 
 def in_place(matrix: torch.Tensor) -> ProductKernel | None:

@@ -6,9 +6,9 @@ from weakref import WeakValueDictionary
 
 import torch
 
-from ..ir import Layout
+from ..program.ir import Layout
 from . import budget, half, onednn
-from .kernel import ProductKernel
+from .product_kernel import ProductKernel
 from .watch import Watch, can_watch
 
 # Packing costs many products. A weight whose copies keep going stale before they pay off is left unpacked.

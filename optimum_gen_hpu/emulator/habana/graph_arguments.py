@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from .context import thread
-from .errors import refusal
-from .storage import is_view, on_host
+from ..machine.refusals import refusal
+from ..machine.storage_tags import is_view, on_host
+from ..machine.thread_state import thread
 
 _PLAIN = (type(None), bool, int, float, str, bytes, torch.Size, torch.dtype, torch.device)
 _WHAT = "a graph argument"

@@ -8,11 +8,11 @@ import torch
 from torch._ops import OpOverload
 from torch.utils import _python_dispatch
 
+from ..machine.meter import Cost, Meter
+from ..machine.storage_tags import tensors_in
 from . import op_costs
 from .ir import Buffer, Layout, Program, Ref
-from .meter import Cost, Meter
 from .op_info import COMPOSITE, describe
-from .storage import tensors_in
 
 aten = torch.ops.aten
 _CPU_ATTENTION = aten._scaled_dot_product_flash_attention_for_cpu.default

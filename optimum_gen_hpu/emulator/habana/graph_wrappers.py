@@ -8,12 +8,12 @@ from typing import Any
 
 import torch
 
-from .arguments import GraphArguments, reachable_tensors
-from .context import unobserved
-from .device import device
-from .errors import refusal
-from .graphs import HPUGraph, capturing, copy_input, refuse_nesting, require_lazy_mode
-from .storage import tensors_in
+from ..machine.emulated_device import device
+from ..machine.refusals import refusal
+from ..machine.storage_tags import tensors_in
+from ..machine.thread_state import unobserved
+from .graph_arguments import GraphArguments, reachable_tensors
+from .hpu_graph import HPUGraph, capturing, copy_input, refuse_nesting, require_lazy_mode
 
 
 @dataclass

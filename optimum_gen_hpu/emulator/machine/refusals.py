@@ -3,7 +3,7 @@
 import sys
 from types import FrameType
 
-from .context import thread
+from .thread_state import thread
 
 _PLUMBING = ("optimum_gen_hpu.emulator.", "torch.", "numpy.", "contextlib.")
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from .device import counters, device
+from ..machine.emulated_device import counters, device
 
 # Nothing is really compiled or defragmented, so no time passes.
 _AT_REST: dict[str, dict[str, Any]] = {

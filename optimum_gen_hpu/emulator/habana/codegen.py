@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
-from .checks import BEYOND_INT32, fits_int32
-from .errors import EmulationError
-from .ir import Buffer, Layout, Op, Program, Ref
-from .op_info import describe
+from ..machine.refusals import EmulationError
+from ..observing.op_checks import BEYOND_INT32, fits_int32
+from ..program.ir import Buffer, Layout, Op, Program, Ref
+from ..program.op_info import describe
 
 aten = torch.ops.aten
 

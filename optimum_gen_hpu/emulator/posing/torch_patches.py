@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_map_only
 
-from .hpu_device import names_hpu
-from .storage import mark_host, mark_host_memory
+from ..machine.storage_tags import mark_host, mark_host_memory
+from .spelling import names_hpu
 
 Function = Callable[..., Any]
 

@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch._ops import OpOverload
 
+from ..machine.emulated_device import device
+from ..machine.ledger import Ledger
+from ..machine.refusals import called_by_optimum_habana, refusal, user_line
+from ..machine.storage_tags import is_partial
+from ..machine.thread_state import thread
+from ..program.op_info import OpInfo
 from . import op_table
-from .context import thread
-from .device import device
-from .errors import called_by_optimum_habana, refusal, user_line
-from .ledger import Ledger
-from .op_info import OpInfo
-from .storage import is_partial
 
 _INT32 = torch.iinfo(torch.int32)
 _LONGEST_STABLE_SORT = 37

@@ -7,8 +7,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from .device import device
-from .storage import Download
+from .emulated_device import device
+from .storage_tags import Download
 
 _in_flight: "weakref.WeakSet[Download]" = weakref.WeakSet()
 

@@ -11,9 +11,11 @@ from typing import Any
 
 import torch
 
-from . import compiler, graphs, kernel_ops, kernels, memory, metrics, optimum_habana, streams, wrappers
-from .device import is_lazy, mark_step
-from .errors import EmulationError
+from ..hpex import kernel_classes, kernel_ops
+from ..machine import process_memory, streams
+from ..machine.emulated_device import is_lazy, mark_step
+from ..machine.refusals import EmulationError
+from . import compile_backend, graph_wrappers, hpu_graph, metrics_api, optimum_habana
 
 _ROOT = "habana_frameworks"
 _lock = threading.Lock()
@@ -40,14 +42,16 @@ def _ranks() -> tuple[int, ...]:
     return tuple(int(os.environ.get(name, default)) for name, default in defaults.items())
 
 
-_GRAPHS = _pick(graphs, "HPUGraph graph") | _pick(wrappers, "wrap_in_hpu_graph wrap_in_hpu_graph_func")
+_GRAPHS = _pick(hpu_graph, "HPUGraph graph") | _pick(
+    graph_wrappers, "wrap_in_hpu_graph wrap_in_hpu_graph_func"
+)
 _STREAMS = _pick(streams, "Stream stream set_stream current_stream default_stream")
 _MEMORY = _pick(
-    memory,
+    process_memory,
     "memory_stats mem_get_info memory_allocated max_memory_allocated memory_reserved max_memory_reserved "
     "memory_summary reset_peak_memory_stats",
 ) | _no_effect("reset_accumulated_memory_stats")
-_METRICS = _pick(metrics, "metric_global metric_localcontext MetricNotFound")
+_METRICS = _pick(metrics_api, "metric_global metric_localcontext MetricNotFound")
 _CORE = {"mark_step": mark_step, "iter_mark_step": mark_step} | _no_effect(
     "hpu_set_env hpu_set_inference_env hpu_initialize hpu_inference_initialize hpu_reset_env "
     "hpu_teardown_inference_env"
@@ -71,7 +75,7 @@ _HPU = {
         "disable_inference_mode enable_recompute_sdp"
     ),
     **_pick(streams, "Event synchronize"),
-    "sdp_kernel": kernels.sdp_kernel,
+    "sdp_kernel": kernel_classes.sdp_kernel,
     "is_available": lambda: True,
     "is_initialized": lambda: True,
     "is_bf16_supported": lambda: True,
@@ -98,11 +102,11 @@ _MODULES: dict[str, dict[str, Any]] = {
     ".torch.distributed.hccl": {"initialize_distributed_hpu": _ranks},
     ".torch.hpex": {},
     ".torch.hpex.kernels": _pick(
-        kernels,
+        kernel_classes,
         "CTCLoss FusedSDPA RotaryPosEmbeddingHelperV1 RotaryPosEmbeddingHelperV2 RotaryPosEmbeddingHelperV3 "
         "RotaryPosEmbeddingMode apply_rotary_pos_emb",
     ),
-    ".torch.hpex.normalization": _pick(kernels, "FusedRMSNorm"),
+    ".torch.hpex.normalization": _pick(kernel_classes, "FusedRMSNorm"),
     ".torch.utils": {},
     ".torch.utils.internal": {"is_lazy": is_lazy},
     ".torch.utils.experimental": {
@@ -129,7 +133,7 @@ def install(defer_mode: bool = False) -> None:
             _add_module(_ROOT + suffix, members)
         _link_hpu_module()
         kernel_ops.register()
-        compiler.register_on_first_use()
+        compile_backend.register_on_first_use()
         optimum_habana.fix_on_import()
 
 

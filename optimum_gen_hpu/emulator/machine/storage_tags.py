@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch._C._functorch import get_unwrapped, is_functorch_wrapped_tensor
 
-from .context import thread, unobserved
-from .errors import refusal
+from .refusals import refusal
+from .thread_state import thread, unobserved
 
 
 @dataclass(eq=False)

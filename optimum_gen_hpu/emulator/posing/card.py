@@ -4,14 +4,14 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from .context import thread
-from .device import device
-from .errors import EmulationError
-from .hpu_device import HpuSpelling
-from .ledger import Ledger
-from .modules import install
-from .observer import strict, with_mode
-from .patches import patched_torch, replaced
+from ..habana.modules import install
+from ..machine.emulated_device import device
+from ..machine.ledger import Ledger
+from ..machine.refusals import EmulationError
+from ..machine.thread_state import thread
+from ..observing.observer import strict, with_mode
+from .spelling import HpuSpelling
+from .torch_patches import patched_torch, replaced
 
 
 @contextmanager

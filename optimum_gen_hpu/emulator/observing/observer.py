@@ -9,13 +9,13 @@ from torch import Tensor, overrides
 from torch._ops import OpOverload
 from torch.utils import _python_dispatch
 
-from .context import thread, unobserved
-from .device import device
+from ..machine.emulated_device import device
+from ..machine.meter import Meter, Work
+from ..machine.storage_tags import check_readable, mark_host, on_host, tensors_in
+from ..machine.thread_state import thread, unobserved
+from ..program.op_info import COMPOSITE, describe
 from .execution import Execution
-from .meter import Meter, Work
-from .op_info import COMPOSITE, describe
 from .placement import HOST, TorchCall, names_host, running
-from .storage import check_readable, mark_host, on_host, tensors_in
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..ir import Buffer, Layout, Op, Program, Ref, layout_of
+from ..program.ir import Buffer, Layout, Op, Program, Ref, layout_of
 from .effects import Versions, written_by
 
 aten = torch.ops.aten

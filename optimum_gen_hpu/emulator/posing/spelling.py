@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, overrides
 from torch.utils import _device as default_device
 
-from .placement import HOST
-from .storage import mark_host_memory, on_host
+from ..machine.storage_tags import mark_host_memory, on_host
+from ..observing.placement import HOST
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]

@@ -10,9 +10,9 @@ import os
 import threading
 from collections import Counter
 
-from .context import thread
-from .errors import refusal, user_line
 from .ledger import Ledger
+from .refusals import refusal, user_line
+from .thread_state import thread
 
 
 @dataclasses.dataclass(frozen=True)

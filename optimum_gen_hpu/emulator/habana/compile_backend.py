@@ -13,10 +13,10 @@ from typing import Any
 
 import torch
 
-from .context import thread
-from .device import device
-from .errors import refusal
-from .observer import hidden, strict
+from ..machine.emulated_device import device
+from ..machine.refusals import refusal
+from ..machine.thread_state import thread
+from ..observing.observer import hidden, strict
 
 NAME = "hpu_backend"
 # The settings of the bridge's 1.19 release, and one that later releases add.

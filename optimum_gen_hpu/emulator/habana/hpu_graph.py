@@ -7,17 +7,17 @@ from contextlib import contextmanager
 
 import torch
 
-from . import storage, streams
+from ..machine import storage_tags, streams
+from ..machine.emulated_device import device
+from ..machine.meter import Cost
+from ..machine.refusals import refusal
+from ..machine.thread_state import thread, unobserved
+from ..observing.observer import start_observing, stop_observing
+from ..observing.recorder import Recorder
+from ..program.ir import Buffer, Layout, Program, Ref
+from ..program.pricing import price_program
+from ..tuning import tune
 from .codegen import compile_program
-from .context import thread, unobserved
-from .device import device
-from .errors import refusal
-from .ir import Buffer, Layout, Program, Ref
-from .meter import Cost
-from .observer import start_observing, stop_observing
-from .pricing import price_program
-from .recorder import Recorder
-from .tuning import tune
 
 
 class _OpenGraph(threading.local):
@@ -59,7 +59,7 @@ class HPUGraph:
         self._updated_inputs: list[Buffer] = []
         self._updated_constants: set[torch.UntypedStorage] = set()
         self._user_outputs: set[torch.UntypedStorage] | None = None
-        self._frees_seen = storage.free_count
+        self._frees_seen = storage_tags.free_count
 
     def capture_begin(self, dry_run: bool = False) -> None:
         require_lazy_mode("HPUGraph.capture_begin")
@@ -104,7 +104,9 @@ class HPUGraph:
             self._user_outputs = kept
             for buffer, tensor in list(program.outputs.items()):
                 if tensor.untyped_storage() not in kept:
-                    storage.free(tensor.untyped_storage(), "disable_tensor_cache, as it was not returned")
+                    storage_tags.free(
+                        tensor.untyped_storage(), "disable_tensor_cache, as it was not returned"
+                    )
                     del program.outputs[buffer]
             # An argument that is also returned has to show the data of whichever tensor replaces it.
             for buffer, ref in self._bound.items():
@@ -121,7 +123,7 @@ class HPUGraph:
         inputs = [self._bound[buffer]() for buffer in self._updated_inputs if buffer not in returned]
         for memory in [*inputs, *(self._updated_constants - self._user_outputs)]:
             if memory is not None:
-                storage.free(memory, "clear_inputs()")
+                storage_tags.free(memory, "clear_inputs()")
 
     def replay(self, asynchronous: bool = False) -> None:
         self._run([self._last_input(buffer) for buffer in self._captured().inputs])
@@ -195,11 +197,11 @@ class HPUGraph:
             meter.add(self._cost)
 
     def _check_not_freed(self, program: Program, inputs: list[torch.Tensor]) -> None:
-        frees = storage.free_count
+        frees = storage_tags.free_count
         if frees != self._frees_seen:
             inputs = inputs + [t for op in program.ops for t in op.operands() if isinstance(t, torch.Tensor)]
         for tensor in inputs:
-            storage.check_readable("HPUGraph.replay", tensor)
+            storage_tags.check_readable("HPUGraph.replay", tensor)
         self._frees_seen = frees
 
 
@@ -212,7 +214,7 @@ def _conform(tensor: torch.Tensor, layout: Layout) -> torch.Tensor:
             "HPUGraph.replayV3",
             f"captured with {layout.dtype} {list(layout.size)} but given {tensor.dtype} {list(tensor.shape)}",
         )
-    storage.check_readable("HPUGraph.replayV3", tensor)
+    storage_tags.check_readable("HPUGraph.replayV3", tensor)
     return tensor.new_empty_strided(layout.size, layout.stride).copy_(tensor)
 
 

@@ -12,8 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..machine.refusals import called_by_optimum_habana, refusal
 from . import kernel_math
-from .errors import called_by_optimum_habana, refusal
 
 
 class FusedSDPA:

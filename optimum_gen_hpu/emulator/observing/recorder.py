@@ -6,9 +6,9 @@ from weakref import WeakKeyDictionary
 import torch
 from torch._ops import OpOverload
 
-from .errors import user_frame
-from .ir import Buffer, Layout, Op, Program, Ref
-from .storage import is_view, on_host, poison, tensors_in
+from ..machine.refusals import user_frame
+from ..machine.storage_tags import is_view, on_host, poison, tensors_in
+from ..program.ir import Buffer, Layout, Op, Program, Ref
 
 
 class Recorder:

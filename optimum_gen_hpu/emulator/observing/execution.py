@@ -6,14 +6,15 @@ from typing import Any
 import torch
 from torch._ops import OpOverload
 
-from . import checks, op_table, pricing
-from .context import thread
-from .device import device
-from .errors import refusal
-from .op_info import OpInfo
+from ..machine.emulated_device import device
+from ..machine.refusals import refusal
+from ..machine.storage_tags import check_readable, mark_host, on_host, tensors_in
+from ..machine.streams import start_download
+from ..machine.thread_state import thread
+from ..program import pricing
+from ..program.op_info import OpInfo
+from . import op_checks, op_table
 from .placement import running
-from .storage import check_readable, mark_host, on_host, tensors_in
-from .streams import start_download
 
 aten = torch.ops.aten
 
@@ -111,7 +112,7 @@ class Execution:
                 thread.recorder.add_literal(result)
         else:
             result = self._run_recorded()
-        checks.check_storable(f"a copy to the device ({self.op})", [result])
+        op_checks.check_storable(f"a copy to the device ({self.op})", [result])
         return result
 
     def _casts_infinity(self) -> bool:
@@ -126,27 +127,27 @@ class Execution:
     def _run_on_device(self) -> Any:
         arguments = self.info.bind(self.args, self.kwargs)
         self._check_operands(arguments)
-        if checks.reads_value(self.info):
+        if op_checks.reads_value(self.info):
             device.wait(self.op)
             return self.op(*self.args, **self.kwargs)
         result = self._run_recorded()
         self._check_results(tensors_in([result]))
         if not self.info.allocates_only:
             self._enqueue()
-        if checks.has_dynamic_shape(self.info, arguments):
+        if op_checks.has_dynamic_shape(self.info, arguments):
             device.wait(self.op)
         return result
 
     def _check_operands(self, arguments: dict[str, Any]) -> None:
-        checks.check_supported(self.op, self.info, arguments)
+        op_checks.check_supported(self.op, self.info, arguments)
         if thread.recorder is not None:
-            checks.check_capturable(self.op, self.info, arguments)
+            op_checks.check_capturable(self.op, self.info, arguments)
         if self.info.like:
             return
         if len(self.device_inputs) < len(self.inputs):
             self._check_host_operands()
-        checks.check_storable(self.op, self.device_inputs)
-        checks.check_scalars(self.op, self.args, self.inputs)
+        op_checks.check_storable(self.op, self.device_inputs)
+        op_checks.check_scalars(self.op, self.args, self.inputs)
 
     def _check_host_operands(self) -> None:
         not_scalars = [t for t in self.inputs if t.dim()] + self.info.targets(self.args, self.kwargs)
@@ -157,14 +158,14 @@ class Execution:
         if self.info.allocates_only and outputs[0].dtype == torch.int64:
             # Leftover bytes would be mistaken for values beyond 32 bits.
             outputs[0].zero_()
-        checks.check_storable(self.op, outputs)
-        checks.check_dtype(self.op, self.info, self.inputs, outputs)
+        op_checks.check_storable(self.op, outputs)
+        op_checks.check_dtype(self.op, self.info, self.inputs, outputs)
 
     def _run_recorded(self) -> Any:
         if thread.recorder is None:
             return self.op(*self.args, **self.kwargs)
         targets = self.info.targets(self.args, self.kwargs)
-        checks.check_view_writes(self.op, targets)
+        op_checks.check_view_writes(self.op, targets)
         return thread.recorder.run(self.op, self.args, self.kwargs, targets)
 
     def _enqueue(self) -> None:

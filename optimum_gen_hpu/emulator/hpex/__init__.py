@@ -1,0 +1,1 @@
+"""Intel's fused kernels."""

@@ -1,0 +1,1 @@
+"""The state of the emulated card and of the calling thread."""

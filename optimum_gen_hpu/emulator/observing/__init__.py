@@ -1,0 +1,1 @@
+"""Sees each tensor op, checks it, counts it and records it."""

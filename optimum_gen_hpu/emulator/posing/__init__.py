@@ -1,0 +1,1 @@
+"""Poses as a card, so that code which says "hpu" runs unchanged."""

@@ -1,0 +1,1 @@
+"""Ops and recorded graphs as data, and what they cost."""
