@@ -2,6 +2,7 @@
 
 import argparse
 import importlib.metadata
+import importlib.util
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -179,3 +180,13 @@ def _load_tokenizer(args: argparse.Namespace, config: Any) -> Any:
     if tokenizer.pad_token is None:
         tokenizer.pad_token = tokenizer.eos_token
     return tokenizer
+
+
+def uses_card(args: argparse.Namespace) -> bool:
+    """As `init` decides, but without starting a runtime that would hold the card."""
+    if args.device != "auto":
+        return bool(args.device == "hpu")
+    try:
+        return importlib.util.find_spec("habana_frameworks") is not None
+    except ValueError:  # the emulator's stand-in has no spec
+        return False

@@ -13,8 +13,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from optimum_gen_hpu.bench.selection import uses_card
 from optimum_gen_hpu.bench.spec import PEERS, Entry
+from optimum_gen_hpu.loading import uses_card
 
 _SHARED = ("execution_mode", "bf16", "use_flash_attention", "threads")
 

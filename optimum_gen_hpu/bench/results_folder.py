@@ -10,8 +10,8 @@ from pathlib import Path
 
 from optimum_gen_hpu.bench import chart, markdown
 from optimum_gen_hpu.bench.comparison import Comparison
-from optimum_gen_hpu.bench.selection import uses_card
 from optimum_gen_hpu.errors import UsageError
+from optimum_gen_hpu.loading import uses_card
 from optimum_gen_hpu.notices import Notices
 
 

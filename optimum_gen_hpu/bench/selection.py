@@ -1,22 +1,11 @@
 """Which scenarios the flags select, and where they run."""
 
 import argparse
-import importlib.util
 import shutil
 
 from optimum_gen_hpu.bench.scenarios import GROUPS, SCENARIOS, SECOND_MODEL
 from optimum_gen_hpu.errors import UsageError
 from optimum_gen_hpu.loading import check_folder
-
-
-def uses_card(args: argparse.Namespace) -> bool:
-    """As `init` decides, but without starting a runtime that would hold the card."""
-    if args.device != "auto":
-        return bool(args.device == "hpu")
-    try:
-        return importlib.util.find_spec("habana_frameworks") is not None
-    except ValueError:  # the emulator's stand-in has no spec
-        return False
 
 
 def plan(args: argparse.Namespace) -> list[tuple[str, list[str]]]:

@@ -1,17 +1,13 @@
 """`optimum-gen-hpu doctor`: what is installed, and whether the runtime behaves as we assume."""
 
 import argparse
-import functools
 import json
 
 from optimum_gen_hpu.cli.model_flags import add_runtime_arguments
+from optimum_gen_hpu.doctor.checkup import examine
 from optimum_gen_hpu.doctor.environment import settings, versions
-from optimum_gen_hpu.doctor.examination import Examination
 from optimum_gen_hpu.doctor.findings import Findings, ProbeOutcome
-from optimum_gen_hpu.doctor.isolation import ChildLost, Isolated
 
-# Generous: a card compiles a recipe for each new piece of work.
-_SECONDS_PER_PROBE = 600
 _MARKS = {"passed": "ok", "failed": "FAILED", "skipped": "skipped"}
 
 
@@ -22,33 +18,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(args: argparse.Namespace) -> None:
+    def show(text: str) -> None:
+        if not args.json:
+            print(text, flush=True)
+
     found = Findings(versions(), settings())
-    show = (lambda text: None) if args.json else functools.partial(print, flush=True)
     show(describe_installation(found))
-    try:
-        with Isolated(
-            functools.partial(Examination, args.device, args.execution_mode), _SECONDS_PER_PROBE
-        ) as child:
-            found.runtime = child.call("describe_runtime")
-            show(describe_runtime(found))
-            for outcome in child.call("list_probes"):
-                found.probes.append(_complete(outcome, child))
-                show(describe_outcome(outcome))
-    except RuntimeError as error:
-        found.error = str(error)
+    examine(
+        args,
+        found,
+        on_start=lambda: show(describe_runtime(found)),
+        on_outcome=lambda outcome: show(describe_outcome(outcome)),
+    )
     print(json.dumps(found.as_dict(), indent=2) if args.json else describe_totals(found))
     if not found.passed:
         raise RuntimeError(found.error or f"failed: {', '.join(found.names('failed'))}")
-
-
-def _complete(outcome: ProbeOutcome, child: Isolated) -> ProbeOutcome:
-    if outcome.status == "pending":
-        try:
-            outcome.detail = child.call("failure_of", outcome.name)
-        except ChildLost as error:
-            outcome.detail = str(error)
-        outcome.status = "passed" if outcome.detail is None else "failed"
-    return outcome
 
 
 def describe_installation(found: Findings) -> str:

@@ -7,8 +7,8 @@ from optimum_gen_hpu.doctor.findings import ProbeOutcome
 
 
 class Examination:
-    def __init__(self, device: str, mode: str) -> None:
-        self._runtime = optimum_gen_hpu.init(device, mode=mode)
+    def __init__(self, device: str, mode: str, recipe_cache: str | None = None) -> None:
+        self._runtime = optimum_gen_hpu.init(device, mode=mode, recipe_cache=recipe_cache)
         # These import the bridge, which `init` has only now chosen.
         from optimum_gen_hpu.doctor import generate_probes, sampler_probes
         from optimum_gen_hpu.runtime.probes import PROBES
@@ -30,8 +30,8 @@ class Examination:
     def list_probes(self) -> list[ProbeOutcome]:
         outcomes = []
         for probe in self._probes.values():
-            applies = probe.mode in (None, self._runtime.mode)
-            status, detail = ("pending", None) if applies else ("skipped", f"{probe.mode} mode only")
+            detail = probe.why_skipped(self._runtime)
+            status = "pending" if detail is None else "skipped"
             outcomes.append(ProbeOutcome(probe.name, probe.assumption, probe.workaround, status, detail))
         return outcomes
 

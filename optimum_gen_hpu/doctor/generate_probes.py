@@ -7,7 +7,15 @@ import torch
 
 import optimum_gen_hpu
 from optimum_gen_hpu.runtime.device import Runtime
-from optimum_gen_hpu.runtime.probes.probe import NO_GRAPHS, expect, metric, probe, require, to_host
+from optimum_gen_hpu.runtime.probes.probe import (
+    NO_GRAPHS,
+    expect,
+    metric,
+    probe,
+    recipes_compiled,
+    require,
+    to_host,
+)
 
 _PROMPTS = [[5, 17, 42, 9, 30], [61, 3, 28, 11, 47]]
 _NEW_TOKENS = 6
@@ -102,8 +110,8 @@ def no_recompilation(runtime: Runtime) -> None:
     model = _on_device(runtime, _host_model())
     for _ in range(2):
         _generate(runtime, model, _PROMPTS, **_SAMPLING)
-    before = metric(runtime, "graph_compilation")["TotalNumber"]
+    before = recipes_compiled(runtime)
     _generate(runtime, model, _PROMPTS[::-1], **_SAMPLING | {"temperature": 1.3, "top_k": 9})
-    compiled = metric(runtime, "graph_compilation")["TotalNumber"] - before
+    compiled = recipes_compiled(runtime) - before
     captured = model.generation_stats.graph_captures
     require(not compiled and not captured, f"{compiled} compilations and {captured} captures")

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from optimum_gen_hpu.cli import doctor
+from optimum_gen_hpu.doctor import checkup
 from optimum_gen_hpu.doctor.findings import ProbeOutcome
 from optimum_gen_hpu.doctor.isolation import ChildLost, Isolated
 
@@ -30,6 +30,7 @@ def test_every_probe_passes_in_eager_mode(command, monkeypatch):
     assert "HF_HUB_OFFLINE" not in report["environment"]
     statuses = {probe["name"]: probe["status"] for probe in report["probes"]}
     assert (statuses["generate_default"], statuses["failed_capture"]) == ("passed", "skipped")
+    assert (statuses["layers_share_function"], statuses["recipes_on_disk"]) == ("passed", "skipped")
 
 
 @pytest.mark.emulator
@@ -53,7 +54,7 @@ def test_failures_name_their_workaround_and_do_not_stop_the_rest(command, monkey
             raise ChildLost("the process ended")
         return "got 1, expected 2" if name == "wrong" else None
 
-    monkeypatch.setattr(doctor, "Isolated", lambda *_: contextlib.nullcontext(SimpleNamespace(call=call)))
+    monkeypatch.setattr(checkup, "Isolated", lambda *_: contextlib.nullcontext(SimpleNamespace(call=call)))
     outcome = command("doctor")
     text = " ".join(outcome.out.split())
     assert "FAILED wrong It works. Found: got 1, expected 2 Workaround: avoid wrong" in text

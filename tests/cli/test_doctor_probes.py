@@ -1,6 +1,9 @@
 """Each probe passes on the emulator, and fails once the fault that it looks for is planted there."""
 
 import itertools
+import os
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -14,6 +17,9 @@ from optimum_gen_hpu.emulator.hpex import kernel_classes as kernels
 from optimum_gen_hpu.emulator.machine import streams
 from optimum_gen_hpu.emulator.machine.emulated_device import device
 from optimum_gen_hpu.emulator.machine.thread_state import thread
+from optimum_gen_hpu.runtime import recipe_cache
+from optimum_gen_hpu.runtime.device import Runtime
+from optimum_gen_hpu.runtime.probes import recipe_probes
 
 pytestmark = [pytest.mark.emulator, pytest.mark.classes("transformers")]
 
@@ -41,6 +47,22 @@ def _first_write_only(original, table, dim, index, rows):
     return original(table, dim, index[:1], rows[:1])
 
 
+def _by_one_hot_product(original, zeros, dim, index, source):
+    """Right for finite values, but 0 x NaN is NaN."""
+    owned = index[None] == torch.arange(len(zeros), device=index.device).view(-1, 1, 1, 1)
+    return (owned * source).sum(1)
+
+
+def _ends_the_recording(original, runtime):
+    """Whatever a captured body does after its first mark_step is lost to a replay."""
+    graphs.HPUGraph.replayV3 = lambda *_: None
+    original(runtime)
+
+
+def _stale_upload(original, x, *args, non_blocking=False, **kwargs):
+    return original(torch.ones_like(x) if non_blocking else x, *args, **kwargs)
+
+
 def _nothing(original, *args, **kwargs):
     return None
 
@@ -61,6 +83,7 @@ WRONG_TOKEN = Tensor, "argmax", lambda original, x, *args, **kwargs: original(-x
 FAULTS = {
     "round_trip": (Tensor, "cpu", _result(lambda x: x.float().to(x.dtype))),
     "readback_order": (streams.Event, "synchronize", _nothing),
+    "upload_order": (Tensor, "to", _stale_upload),
     "weight_addresses": (Tensor, "data_ptr", lambda *_: 0),
     "compilation_metric": (metrics.Metric, "stats", lambda *_: [("TotalNumber", 0)]),
     "memory_figures": ("habana_frameworks.torch.hpu", "memory_stats", _result(lambda s: s | {"InUse": 0})),
@@ -69,21 +92,31 @@ FAULTS = {
     "graph_outputs": (Tensor, "clone", lambda _, x: x),
     "closed_over_state": (Tensor, "index_copy_", lambda _, *args: Tensor.index_copy(*args)),
     "cache_write_then_read": NO_REPLAY,
+    "pool_write_then_gather": (Tensor, "index_copy_", lambda _, *args: Tensor.index_copy(*args)),
+    "state_between_graphs": (Tensor, "copy_", lambda _, x, source: source),
+    "split_capture": (Runtime, "flush", _ends_the_recording),
     "redirected_view_write": (Tensor, "view", _result(torch.clone)),
     "copied_argument_write": (wrappers._GraphCache, "_rebinds_inputs", lambda *_: True),
     "rebound_argument_write": (wrappers._GraphCache, "_rebinds_inputs", lambda *_: False),
     "random_in_graph": ("habana_frameworks.torch.hpu.random", "manual_seed", _nothing),
     "failed_capture": (graphs.HPUGraph, "capture_end", _leaves_capture_open),
+    "layers_share_recipes": (Runtime, "flush", _nothing),
     "duplicate_indices": (Tensor, "index_copy_", _first_write_only),
     "scatter_add_sums": OVERWRITING_SCATTER,
+    "grouped_reductions": (Tensor, "scatter_reduce", lambda _, *args: Tensor.scatter(*args[:4])),
+    "grouped_nan": (Tensor, "scatter_add", _by_one_hot_product),
     "minus_infinity": (Tensor, "masked_fill", _without_argument(2, -1e30)),
     "nan_handling": (Tensor, "isnan", _result(torch.zeros_like)),
     "argmax_order": (Tensor, "argmax", lambda original, x, dim: x.shape[1] - 1 - original(x.flip(1), dim)),
     "integer_arithmetic": (Tensor, "gather", _through_float32),
+    "integer_division": (Tensor, "__floordiv__", _through_float32),
     "integer_overflow": (Tensor, "__rshift__", _result(torch.abs)),
     "multinomial_bfloat16": (Tensor, "multinomial", _result(Tensor.short)),
     "fused_attention_masked": (kernels.FusedSDPA, "apply", _without_argument(3, None)),
     "fused_attention_causal": (kernels.FusedSDPA, "apply", _without_argument(5, False)),
+    "fused_prefill_causal": (kernels.FusedSDPA, "apply", _without_argument(5, False)),
+    "fused_prefill_chunk": (kernels.FusedSDPA, "apply", lambda f, *a: f(*a[:3], a[3][:, :, -1:], *a[4:])),
+    "fused_softmax_fp32": (kernels.FusedSDPA, "apply", _result(Tensor.float)),
     "fused_rms_norm": (kernels.FusedRMSNorm, "apply", _without_argument(2, 0.0)),
     "fused_rotary": (kernels.RotaryPosEmbeddingHelperV2, "apply", lambda f, *a: f(*a[:3], a[3].flip(0))),
     "truncation": OVERWRITING_SCATTER,
@@ -124,7 +157,9 @@ def examination(runtime):
 
 
 def test_every_probe_has_a_fault_to_find(examination):
-    assert [outcome.name for outcome in examination.list_probes()] == list(FAULTS)
+    tested_below = ["layers_share_function", "recipes_on_disk"]
+    names = [outcome.name for outcome in examination.list_probes()]
+    assert sorted(names) == sorted([*FAULTS, *tested_below])
 
 
 @pytest.mark.parametrize("name", FAULTS)
@@ -139,3 +174,58 @@ def test_a_probe_passes_until_its_fault_is_planted(examination, name, monkeypatc
     assert found is not None
     # A fault that merely broke the probe with an exception would prove nothing.
     assert ("may not have landed" in found) if name == "readback_order" else ("Error" not in found), found
+
+
+EAGER_FAULTS = """
+from unittest import mock
+
+from optimum_gen_hpu.doctor.examination import Examination
+
+examination = Examination("cpu", "eager")
+import torch
+
+print(examination.failure_of("layers_share_function"))
+compile_ = torch.compile
+
+
+def for_each_call(body, **options):
+    def call(*args):
+        torch.compiler.reset()
+        return compile_(body, **options)(*args)
+
+    return call
+
+
+def on_copies(body, **options):
+    compiled = compile_(body, **options)
+    return lambda *args: compiled(*map(torch.clone, args))
+
+
+for fault in (for_each_call, on_copies):
+    with mock.patch.object(torch, "compile", fault):
+        print(examination.failure_of("layers_share_function"))
+"""
+
+
+def test_a_function_that_compiles_for_each_layer_or_loses_its_write_is_found():
+    environment = os.environ | {"PT_HPU_LAZY_MODE": "0"}
+    done = subprocess.run(
+        [sys.executable, "-c", EAGER_FAULTS], env=environment, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    healthy, recompiled, lost = done.stdout.splitlines()
+    assert healthy == "None"
+    assert "compiled 3 more recipes" in recompiled
+    assert lost.startswith("the cache of layer 0")
+
+
+def test_the_recipe_probe_is_skipped_here_and_wants_a_new_file(examination, tmp_path, monkeypatch):
+    [outcome] = [outcome for outcome in examination.list_probes() if outcome.name == "recipes_on_disk"]
+    assert outcome.status == "skipped" and "not applicable" in outcome.detail
+    monkeypatch.setenv(recipe_cache.VARIABLE, f"{tmp_path},false,1")
+    monkeypatch.setattr(recipe_probes, "_SECONDS_TO_WRITE", 0)
+    (tmp_path / "old.recipe").touch()
+    assert examination.failure_of("recipes_on_disk") == f"no new file appeared in {tmp_path}"
+    writing = _result(lambda _: (tmp_path / "new.recipe").touch())
+    monkeypatch.setattr(graphs.HPUGraph, "capture_end", planted(writing, graphs.HPUGraph.capture_end))
+    assert examination.failure_of("recipes_on_disk") is None

@@ -90,6 +90,61 @@ def cache_write_then_read(runtime: Runtime) -> None:
         expect(f"the slice at step {column + 1}", step(), expected[:, :visible] * 2)
 
 
+@probe("In one graph, blocks gathered from a view of a pool show what was just written to it.", NO_GRAPHS)
+def pool_write_then_gather(runtime: Runtime) -> None:
+    blocks = 4
+    block_size = 3
+    table = [3, 1, 3]
+    flat = upload(runtime, np.zeros((blocks * block_size, 2)))
+    cells = upload(runtime, [3, 9], np.int64)
+    block_ids = upload(runtime, table, np.int64)
+
+    def body() -> Tensor:
+        flat.index_copy_(0, cells, cells[:, None].expand(2, 2).float())
+        gathered = flat.view(blocks, block_size, 2).index_select(0, block_ids)
+        cells.add_(1)
+        return gathered
+
+    step = as_graph(runtime, body)
+    expected = np.zeros((blocks, block_size, 2))
+    for offset in range(block_size):
+        expected[1, offset] = 3 + offset
+        expected[3, offset] = 9 + offset
+        expect(f"the blocks at step {offset + 1}", step(), expected[table])
+
+
+@probe("What one graph copies into a closed-over tensor, another graph reads.", NO_GRAPHS)
+def state_between_graphs(runtime: Runtime) -> None:
+    shared = upload(runtime, [0, 0])
+
+    def produce(values: Tensor) -> Tensor:
+        shared.copy_(values * 2)
+        return values + 0
+
+    producer = as_graph(runtime, produce)
+    consumer = as_graph(runtime, lambda: shared + 1)
+    for number in (1, 2, 3):
+        producer(upload(runtime, [number, -number]))
+        expect(f"the second graph's call {number}", consumer(), [2 * number + 1, 1 - 2 * number])
+
+
+@probe("A mark_step inside a capture splits the graph, and a replay runs every part.", NO_GRAPHS, mode="lazy")
+def split_capture(runtime: Runtime) -> None:
+    total = upload(runtime, [0])
+
+    def body(x: Tensor) -> Tensor:
+        doubled = x * 2
+        runtime.flush()
+        total.add_(doubled)
+        runtime.flush()
+        # From the first part, the second part and the argument.
+        return doubled * 100 + total * 10 + x
+
+    step = as_graph(runtime, body)
+    for value, expected in [(1, 221), (2, 462), (0, 60)]:
+        expect(f"the result for {value}", step(upload(runtime, [value])), [expected])
+
+
 @probe(
     "A view of a cache can carry its own index_copy_, through which a model writes to the cache itself.",
     "use transformers' model classes, not optimum-habana's (--model_classes transformers)",

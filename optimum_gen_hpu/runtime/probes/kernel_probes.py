@@ -5,9 +5,9 @@ import torch
 from torch import Tensor
 
 from ..device import Runtime
-from .probe import expect, probe, upload
+from .probe import expect, probe, require, upload
 
-_NO_FLASH = "generate(use_flash_attention=False), which is the default"
+_NO_FLASH = "generate(use_flash_attention=False)"
 _NO_FUSED_NORM = "generate(use_fused_rms_norm=False) with transformers' model classes"
 _NO_FUSED_ROPE = "generate(use_fused_rope=False) with transformers' model classes"
 _TOLERANCES = {torch.float32: 5e-3, torch.bfloat16: 5e-2}
@@ -54,6 +54,46 @@ def fused_attention_causal(runtime: Runtime) -> None:
     for dtype, tolerance in _TOLERANCES.items():
         result = FusedSDPA.apply(*_upload_as(runtime, dtype, q, k, v), None, 0.0, True, None)
         expect(str(dtype), result, _attention(q, k, v, np.tri(_LENGTH), _SIZE**-0.5), tolerance)
+
+
+@probe("FusedSDPA in recompute mode takes grouped heads, and is causal without a mask.", _NO_FLASH)
+def fused_prefill_causal(runtime: Runtime) -> None:
+    from habana_frameworks.torch.hpex.kernels import FusedSDPA
+
+    q, k, v = _states(queries=_LENGTH)
+    for dtype, tolerance in _TOLERANCES.items():
+        result = FusedSDPA.apply(*_upload_as(runtime, dtype, q, k, v), None, 0.0, True, 0.25, "None", True)
+        expect(str(dtype), result, _attention(q, k, v, np.tri(_LENGTH), 0.25), tolerance)
+
+
+def _check_chunk(runtime: Runtime, dtype: torch.dtype, softmax_mode: str) -> None:
+    """Three queries behind a context whose length differs by row, under a [B, 1, Q, L] mask."""
+    from habana_frameworks.torch.hpex.kernels import FusedSDPA
+
+    q, k, v = _states(queries=3)
+    positions = np.array([[1, 2, 3], [5, 6, 7]])
+    visible = np.arange(_LENGTH) <= positions[:, None, :, None]
+    mask = np.where(visible, 0, torch.finfo(dtype).min)
+    result = FusedSDPA.apply(*_upload_as(runtime, dtype, q, k, v, mask), 0.0, False, 0.25, softmax_mode, True)
+    require(result.dtype == dtype, f"{dtype} inputs gave a {result.dtype} result")
+    expect(str(dtype), result, _attention(q, k, v, visible, 0.25), _TOLERANCES[dtype])
+
+
+@probe("FusedSDPA in recompute mode takes an additive mask with fewer queries than keys.", _NO_FLASH)
+def fused_prefill_chunk(runtime: Runtime) -> None:
+    for dtype in _TOLERANCES:
+        _check_chunk(runtime, dtype, "None")
+
+
+@probe('FusedSDPA takes softmax_mode "fp32" with bfloat16 inputs.', "generate(attn_softmax_bf16=True)")
+def fused_softmax_fp32(runtime: Runtime) -> None:
+    from habana_frameworks.torch.hpex.kernels import FusedSDPA
+
+    q, k, v = _states(queries=_LENGTH)
+    tensors = _upload_as(runtime, torch.bfloat16, q, k, v)
+    result = FusedSDPA.apply(*tensors, None, 0.0, True, 0.25, "fp32", True)
+    expect("causal", result, _attention(q, k, v, np.tri(_LENGTH), 0.25), _TOLERANCES[torch.bfloat16])
+    _check_chunk(runtime, torch.bfloat16, "fp32")
 
 
 @probe("FusedRMSNorm divides by the root mean square and multiplies by the weight.", _NO_FUSED_NORM)

@@ -40,6 +40,44 @@ def scatter_add_sums(runtime: Runtime) -> None:
     expect("the sums", sums, [np.bincount(row) for row in bins])
 
 
+def _by_group(runtime: Runtime, values: np.ndarray, groups: list[int]) -> tuple[np.ndarray, np.ndarray]:
+    """The maximum and the sum of each of four groups of rows, as attention combines a sequence's blocks."""
+    source = upload(runtime, values)
+    owners = upload(runtime, groups, np.int64)
+
+    def body() -> tuple[Tensor, Tensor]:
+        index = owners[:, None, None].expand_as(source)
+        shape = (4, *source.shape[1:])
+        peaks = source.new_full(shape, -_INF).scatter_reduce(0, index, source, "amax")
+        return peaks, source.new_zeros(shape).scatter_add(0, index, source)
+
+    peaks, sums = as_graph(runtime, body)()
+    return to_host(peaks), to_host(sums)
+
+
+@probe("scatter_reduce and scatter_add combine the rows of each group, by an expanded index.", NO_SETTING)
+def grouped_reductions(runtime: Runtime) -> None:
+    groups = [2, 0, 2, 2, 0, 3] * 20
+    # All negative, so that a maximum which starts from zero shows. Group 1 is empty.
+    values = np.random.default_rng(0).integers(-999, 0, (len(groups), 2, 8)).astype(float)
+    peaks, sums = _by_group(runtime, values, groups)
+    members = [values[np.equal(groups, group)] for group in range(4)]
+    expect("the maxima", peaks, [rows.max(0, initial=-_INF) for rows in members])
+    expect("the sums", sums, [rows.sum(0) for rows in members])
+
+
+@probe(
+    "A NaN in one group of those reductions reaches no other.",
+    "none: a request whose scores turn NaN may fail the others in its batch",
+)
+def grouped_nan(runtime: Runtime) -> None:
+    values = np.array([1, _NAN, 2, 3, 4, 5]).reshape(6, 1, 1).repeat(8, axis=2)
+    peaks, sums = _by_group(runtime, values, [0, 1, 0, 1, 2, 3])
+    others = [0, 2, 3]
+    expect("the other groups' maxima", peaks[others, 0], np.repeat([[2], [4], [5]], 8, axis=1))
+    expect("the sums", sums[:, 0], np.repeat([[3], [_NAN], [4], [5]], 8, axis=1))
+
+
 @probe("-inf survives masking and arithmetic, weighs nothing, and is never the maximum.", SAMPLE_OUTSIDE)
 def minus_infinity(runtime: Runtime) -> None:
     scores, banned = upload(runtime, [[9, -2, -1]]), upload(runtime, [[1, 0, 0]], np.bool_)
@@ -103,6 +141,21 @@ def integer_arithmetic(runtime: Runtime) -> None:
     expected |= {"gather": host[:, ::-1], "scatter": host[:, ::-1]}
     for (name, wanted), result in zip(expected.items(), as_graph(runtime, body)(), strict=True):
         expect(name, result, wanted)
+
+
+@probe("Floor division and remainder of int64 are exact, and round towards minus infinity.", NO_SETTING)
+def integer_division(runtime: Runtime) -> None:
+    # A division done in float32 gets the large ones wrong.
+    host = np.array([0, 127, 128, 129, -1, 2**24 + 1, 2**30 - 1])
+    values = upload(runtime, host, np.int64)
+    divisors = (128, 48, 1)
+
+    def body() -> list[tuple[Tensor, Tensor]]:
+        return [(values // divisor, values % divisor) for divisor in divisors]
+
+    for divisor, (quotient, remainder) in zip(divisors, as_graph(runtime, body)(), strict=True):
+        expect(f"x // {divisor}", quotient, host // divisor)
+        expect(f"x % {divisor}", remainder, host % divisor)
 
 
 @probe("int32 wraps around on overflow, and a right shift keeps the sign.", NOT_RELIED_ON)

@@ -34,6 +34,13 @@ class Probe:
     check: Check
     # The only execution mode in which it applies, or None for both.
     mode: str | None
+    # Says why it does not apply, if there are further conditions.
+    excuse: Callable[[Runtime], str | None] | None = None
+
+    def why_skipped(self, runtime: Runtime) -> str | None:
+        if self.mode not in (None, runtime.mode):
+            return f"{self.mode} mode only"
+        return self.excuse(runtime) if self.excuse else None
 
     def failure(self, runtime: Runtime) -> str | None:
         """Run the check. Return what went wrong, in one line, or None."""
@@ -46,8 +53,13 @@ class Probe:
         return None
 
 
-def probe(assumption: str, workaround: str, mode: str | None = None) -> Callable[[Check], Probe]:
-    return lambda check: Probe(check.__name__, assumption, workaround, check, mode)
+def probe(
+    assumption: str,
+    workaround: str,
+    mode: str | None = None,
+    excuse: Callable[[Runtime], str | None] | None = None,
+) -> Callable[[Check], Probe]:
+    return lambda check: Probe(check.__name__, assumption, workaround, check, mode, excuse)
 
 
 def probes_in(*modules: ModuleType) -> list[Probe]:
@@ -111,3 +123,13 @@ def metric(runtime: Runtime, name: str) -> dict[str, Any]:
     found = metrics.metric_global(name)
     require(found is not None, f"the bridge has no metric named {name}")
     return dict(found.stats())
+
+
+def recipes_compiled(runtime: Runtime) -> int:
+    """So far in this process."""
+    return int(metric(runtime, "graph_compilation")["TotalNumber"])
+
+
+def unseen_constant() -> float:
+    """From 1 to 2. No cache of recipes, in memory or on disk, is likely to hold work that uses it."""
+    return float(np.random.default_rng().uniform(1, 2))

@@ -5,7 +5,17 @@ import numpy as np
 import torch
 
 from ..device import Runtime
-from .probe import NO_GRAPHS, NO_SETTING, as_graph, expect, metric, probe, require, upload
+from .probe import (
+    NO_GRAPHS,
+    NO_SETTING,
+    as_graph,
+    expect,
+    probe,
+    recipes_compiled,
+    require,
+    unseen_constant,
+    upload,
+)
 
 _MEBIBYTE = 2**20
 
@@ -35,6 +45,21 @@ def readback_order(runtime: Runtime) -> None:
         expect(f"the copy of step {number}", readback.wait()[0].copy(), np.full(size, 2 * number))
 
 
+@probe("A non-blocking upload of a temporary reaches the graph that takes it, on each call.", NO_SETTING)
+def upload_order(runtime: Runtime) -> None:
+    # Large, so that a copy may still be under way when its source is dropped and the memory used again.
+    size = _MEBIBYTE // 4
+    for dtype in (np.int32, np.int64, np.float32):
+        step = as_graph(runtime, lambda x: x * 2)  # the wrapper's key leaves out the dtype
+        results = []
+        for number in range(1, 5):
+            argument = torch.from_numpy(np.full(size, number, dtype)).to(runtime.device, non_blocking=True)
+            results.append(step(argument).clone())
+            runtime.flush()
+        for number, result in enumerate(results, 1):
+            expect(f"call {number} with {dtype.__name__}", result, np.full(size, 2 * number))
+
+
 @probe(
     "A weight's data_ptr() stays the same while it is only read, and changes when its data is replaced.",
     f"{NO_GRAPHS}. If the address merely stays the same, call disable(model) and "
@@ -56,16 +81,15 @@ def weight_addresses(runtime: Runtime) -> None:
     "none needed for generate(), but the no_recompilation probe then proves nothing",
 )
 def compilation_metric(runtime: Runtime) -> None:
-    # A constant that no cache of recipes, in memory or on disk, is likely to have seen.
-    limit = float(np.random.default_rng().uniform(1, 2))
+    limit = unseen_constant()
     step = as_graph(runtime, lambda x: (x * x).clamp(max=limit).sum(0))
     values = upload(runtime, np.ones((3, 7)))
-    totals = [metric(runtime, "graph_compilation")["TotalNumber"]]
+    totals = [recipes_compiled(runtime)]
     for _ in range(4):
         step(values)
         if runtime.mode == "lazy":
             htcore.mark_step()
-        totals.append(metric(runtime, "graph_compilation")["TotalNumber"])
+        totals.append(recipes_compiled(runtime))
     require(totals[1] > totals[0], "new work was not counted")
     require(totals[-1] == totals[-2], "repeated work was compiled again")
 
