@@ -25,7 +25,7 @@ def draw(rows: list[Comparison], path: Path) -> None:
         axes.plot([low, high], [y, y], color="black", linewidth=1)
         if row["target_ratio"]:
             axes.plot([row["target_ratio"]] * 2, [y - 0.4, y + 0.4], color="black", linewidth=2)
-        text = f"{ratio:.2f}x, {markdown.verdict(row)}"
+        text = f"{markdown.ratio(ours)}, {markdown.verdict(row)}"
         axes.text(1.01, y, text, transform=axes.get_yaxis_transform(), va="center")
     axes.set_yticks(range(len(rows)), [_label(row) for row in rows], fontsize=8)
     axes.invert_yaxis()

@@ -19,6 +19,8 @@ def summarize(scenario: Scenario, outcomes: dict[str, EntryOutcome]) -> Comparis
     for line in measured:
         if best is not None:
             line["ratio"] = _ratio(line["median"], best["median"], scenario.more_is_better)
+        if target and target.kind == "growth" and line.get("ratio"):
+            line["growth"] = 1 / line["ratio"]
         if scenario.same_tokens and "median" in subject:
             line["tokens"] = _agreement(
                 outcomes[line["label"]].samples, outcomes[subject["label"]].samples[0]
@@ -32,7 +34,7 @@ def summarize(scenario: Scenario, outcomes: dict[str, EntryOutcome]) -> Comparis
         "absent": [line["label"] for line in lines if line["role"] == "rival" and "error" in line],
         "tokens_differ": [line["label"] for line in lines if line.get("tokens") not in (None, "same")],
         "target": target and str(target),
-        "target_ratio": target.bound if target and target.kind == "ratio" else None,
+        "target_ratio": target and target.least_ratio,
         "verdict": _verdict(target, subject),
         "contenders": lines,
     }
@@ -74,9 +76,9 @@ def _verdict(target: Target | None, subject: Standing) -> str:
         return "not measured"
     if target is None:
         return "no target"
-    if target.kind == "ratio":
+    if target.least_ratio is not None:
         if subject.get("ratio") is None:
             return "not measured"
-        return "met" if subject["ratio"] >= target.bound else "missed"
+        return "met" if subject["ratio"] >= target.least_ratio else "missed"
     value = subject["median"]
     return "met" if value < target.bound or (target.kind, value) == ("at most", target.bound) else "missed"

@@ -5,6 +5,7 @@ import random
 from typing import Any
 
 from optimum_gen_hpu.bench import passages
+from optimum_gen_hpu.bench.spec import RANDOM_MODEL
 from optimum_gen_hpu.loading import naming
 
 Load = dict[str, Any]
@@ -12,9 +13,11 @@ Load = dict[str, Any]
 
 class Loads:
     def __init__(self, args: argparse.Namespace, model: str) -> None:
+        self.args = args
+        if model == RANDOM_MODEL:  # it has no tokenizer, and its trials draw their own ids
+            return
         from transformers import AutoTokenizer
 
-        self.args = args
         with naming(model):
             self._tokenizer = AutoTokenizer.from_pretrained(model)
         self._prose: list[int] = self._tokenizer.encode(passages.PROSE, add_special_tokens=False)

@@ -52,8 +52,8 @@ def number(value: float) -> str:
 def _summary_cells(row: Comparison) -> list[str]:
     ours = row["contenders"][0]
     value = f"{number(ours['median'])} {row['metric']}".removesuffix(" count") if "median" in ours else ""
-    ratio = _ratio(ours) and f"{_ratio(ours)} against {row['against']}"
-    return [row["title"], model_name(row), place(row), value, ratio, row["target"] or "", verdict(row)]
+    against = ratio(ours) and f"{ratio(ours)} against {row['against']}"
+    return [row["title"], model_name(row), place(row), value, against, row["target"] or "", verdict(row)]
 
 
 def _cells(line: Standing) -> list[str]:
@@ -66,12 +66,14 @@ def _cells(line: Standing) -> list[str]:
         number(line["median"]),
         spread,
         str(rounds),
-        _ratio(line),
+        ratio(line),
         line.get("tokens") or "",
     ]
 
 
-def _ratio(line: Standing) -> str:
+def ratio(line: Standing) -> str:
+    if "growth" in line:
+        return f"{line['growth']:.2f}x the cost"
     return "" if line.get("ratio") is None else f"{line['ratio']:.2f}x"
 
 

@@ -1,14 +1,29 @@
-"""Takes one scenario's samples, with the contenders in turn."""
+"""Takes each scenario's samples, with the contenders in turn."""
 
 import argparse
 import contextlib
 import statistics
-from collections.abc import Iterator
+import time
+from collections.abc import Generator, Iterator
 
+from optimum_gen_hpu.bench.comparison import Comparison, summarize
 from optimum_gen_hpu.bench.processes import Unavailable, WorkerPool
 from optimum_gen_hpu.bench.spec import PEERS, Entry, EntryOutcome, Scenario
 
 _SLOW = 1.15
+
+
+def compare(
+    args: argparse.Namespace, model: str, scenarios: dict[str, Scenario]
+) -> Generator[Comparison, None, None]:
+    """One model's scenarios, each as it ends. Closing the generator ends the workers."""
+    with WorkerPool(args, model) as pool:
+        pool.start(entry for scenario in scenarios.values() for entry in scenario.entries)
+        for name, scenario in scenarios.items():
+            started = time.perf_counter()
+            outcomes = run_rounds(scenario, pool, args)
+            wall_s = round(time.perf_counter() - started, 1)
+            yield {"name": name, "model": model, **summarize(scenario, outcomes), "wall_s": wall_s}
 
 
 def run_rounds(scenario: Scenario, pool: WorkerPool, args: argparse.Namespace) -> dict[str, EntryOutcome]:

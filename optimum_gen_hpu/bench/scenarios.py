@@ -6,7 +6,17 @@ from typing import Any
 
 from optimum_gen_hpu.bench import passages
 from optimum_gen_hpu.bench.loads import Load, Loads
-from optimum_gen_hpu.bench.spec import CONTINUOUS, HABANA, OURS, PEERS, SERVED, Entry, Scenario, Target
+from optimum_gen_hpu.bench.spec import (
+    CONTINUOUS,
+    EAGER_LAUNCHER,
+    HABANA,
+    OURS,
+    PEERS,
+    SERVED,
+    Entry,
+    Scenario,
+    Target,
+)
 
 _SAMPLING = {"top_p": 0.9, "repetition_penalty": 1.2}
 
@@ -154,6 +164,24 @@ def _scale_requests(loads: Loads) -> Scenario:
     return _scaling("requests", "tokens/s", "engine", loads.args.requests, loads.mixed)
 
 
+def _scale_admission(loads: Loads) -> Scenario:
+    entries = [
+        Entry("ours, 256 rows", OURS, "admission", {"rows": 256, "prefix_tokens": 4000}),
+        Entry("ours, 26 rows", OURS, "admission", {"rows": 26, "prefix_tokens": 4000}, "rival"),
+    ]
+    title = "host time to admit a request with a shared 4,000-token prefix, 256 running rows against 26"
+    return Scenario(title, "ms", entries, Target("growth", 1.5), same_tokens=False)
+
+
+def _scale_depth(loads: Loads) -> Scenario:
+    entries = [
+        Entry("ours, 24 layers", EAGER_LAUNCHER, "eager_warmup", {"layers": 24}),
+        Entry("ours, 2 layers", EAGER_LAUNCHER, "eager_warmup", {"layers": 2}, "rival"),
+    ]
+    title = "eager warm-up for twelve times the layers"
+    return Scenario(title, "s", entries, Target("growth", 3), same_tokens=False)
+
+
 Builders = dict[str, Callable[[Loads], Scenario]]
 
 _GROUPED: dict[str, Builders] = {
@@ -179,6 +207,8 @@ _GROUPED: dict[str, Builders] = {
         "scale-prompt": _scale_prompt,
         "scale-output": _scale_output,
         "scale-requests": _scale_requests,
+        "scale-admission": _scale_admission,
+        "scale-depth": _scale_depth,
     },
     "counts": {
         "syncs": _syncs,
@@ -191,4 +221,5 @@ _GROUPED: dict[str, Builders] = {
 
 SCENARIOS: Builders = {name: build for group in _GROUPED.values() for name, build in group.items()}
 GROUPS = {name: list(group) for name, group in _GROUPED.items()}
+ON_RANDOM_MODEL = ("scale-admission", "scale-depth")
 SECOND_MODEL = ("decode-1", "decode-8", "decode-sampled", "first-token", "prefill-memory")

@@ -1,9 +1,10 @@
-"""Which scenarios the flags select, and where they run."""
+"""Which scenarios the flags select."""
 
 import argparse
 import shutil
 
-from optimum_gen_hpu.bench.scenarios import GROUPS, SCENARIOS, SECOND_MODEL
+from optimum_gen_hpu.bench.scenarios import GROUPS, ON_RANDOM_MODEL, SCENARIOS, SECOND_MODEL
+from optimum_gen_hpu.bench.spec import RANDOM_MODEL
 from optimum_gen_hpu.errors import UsageError
 from optimum_gen_hpu.loading import check_folder
 
@@ -17,12 +18,17 @@ def plan(args: argparse.Namespace) -> list[tuple[str, list[str]]]:
     wanted = _expand(args.only or ["counts", "speed", "speculation", "scaling"]) - _expand(args.skip or [])
     if not wanted:
         raise UsageError("--only and --skip leave no scenario")
-    names = [name for name in SCENARIOS if name in wanted]
-    if args.second_model in ("none", args.model_name_or_path):
-        return [(args.model_name_or_path, names)]
-    first = [name for name in names if name != "prefill-memory"]
-    second = [name for name in names if name in SECOND_MODEL]
-    return [pair for pair in [(args.model_name_or_path, first), (args.second_model, second)] if pair[1]]
+    first = [name for name in SCENARIOS if name in wanted and name not in ON_RANDOM_MODEL]
+    second = []
+    if args.second_model not in ("none", args.model_name_or_path):
+        second = [name for name in first if name in SECOND_MODEL]
+        first = [name for name in first if name != "prefill-memory"]
+    shares = [
+        (args.model_name_or_path, first),
+        (args.second_model, second),
+        (RANDOM_MODEL, [name for name in ON_RANDOM_MODEL if name in wanted]),
+    ]
+    return [(model, names) for model, names in shares if names]
 
 
 def _expand(names: list[str]) -> set[str]:

@@ -3,10 +3,17 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-OURS, HABANA, CONTINUOUS = "ours", "optimum-habana", "transformers-5-continuous"
+# The workers.
+OURS = "ours"
+HABANA = "optimum-habana"
+CONTINUOUS = "transformers-5-continuous"
 SERVED = "served"
+EAGER_LAUNCHER = "eager"
 STOCK = ("transformers-4", "transformers-5")
 PEERS = (*STOCK, HABANA, CONTINUOUS)
+
+# In place of a checkpoint's name, for the scenarios whose trials build their own model.
+RANDOM_MODEL = "random Llama"
 
 Measurement = dict[str, Any]
 
@@ -26,12 +33,24 @@ class Entry:
 
 @dataclass(frozen=True)
 class Target:
-    """A bound on the subject's own value, or on its ratio to the best rival, where more is better."""
+    """A bound on the subject's own value, or on how it compares with the best rival.
 
-    kind: Literal["ratio", "at most", "under"]
+    "ratio" is how many times better it must be. "growth" is how many times the rival's cost it may have.
+    """
+
+    kind: Literal["ratio", "growth", "at most", "under"]
     bound: float
 
+    @property
+    def least_ratio(self) -> float | None:
+        """The bound as times better than the rival, if it is a relative one."""
+        if self.kind == "growth":
+            return 1 / self.bound
+        return self.bound if self.kind == "ratio" else None
+
     def __str__(self) -> str:
+        if self.kind == "growth":
+            return f"at most {self.bound:g}x the cost"
         return f"at least {self.bound:g}x" if self.kind == "ratio" else f"{self.kind} {self.bound:g}"
 
 

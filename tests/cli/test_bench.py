@@ -1,5 +1,6 @@
 import argparse
 import json
+from types import SimpleNamespace
 
 import pytest
 
@@ -8,7 +9,8 @@ from optimum_gen_hpu.bench.comparison import summarize
 from optimum_gen_hpu.bench.processes import Unavailable
 from optimum_gen_hpu.bench.results_folder import ResultsFolder
 from optimum_gen_hpu.bench.rounds import run_rounds
-from optimum_gen_hpu.bench.spec import Entry, EntryOutcome, Scenario, Target
+from optimum_gen_hpu.bench.spec import RANDOM_MODEL, Entry, EntryOutcome, Scenario, Target
+from optimum_gen_hpu.bench.worker import admission
 from optimum_gen_hpu.cli.bench import flags
 from tests.support.models import SMOL, save_tiny, tokenizer
 
@@ -79,6 +81,15 @@ def test_a_bound_that_is_reached_exactly(kind, verdict):
     assert row_of(Target(kind, 11))["verdict"] == verdict
 
 
+@pytest.mark.parametrize(("cost", "verdict"), [(11, "met"), (33, "met"), (34, "missed")])
+def test_growth_is_the_cost_over_the_rivals(cost, verdict):
+    row = row_of(Target("growth", 1.5), ours=[cost])
+    assert (
+        f"{cost / 22:.2f}x the cost against {FAST} | at most 1.5x the cost | {verdict}"
+        in markdown.summary([row])
+    )
+
+
 def test_a_peer_that_cannot_run_stays_in_the_table_and_in_the_verdict():
     row = row_of(Target("ratio", 3), **{FAST: "not installed"})
     assert f"| {FAST} | did not run: not installed |" in markdown.section(row)
@@ -108,6 +119,17 @@ def test_on_a_card_contenders_take_it_in_turn_and_a_broken_one_stops_nobody():
 def test_the_second_model_runs_its_share_of_the_selection():
     args = parse("--model", "a", "--second_model", "b", "--only", "decode-1", "engine", "prefill-memory")
     assert selection.plan(args) == [("a", ["decode-1", "engine"]), ("b", ["decode-1", "prefill-memory"])]
+
+
+def test_rows_on_a_random_model_load_no_checkpoint():
+    names = ["scale-admission", "scale-depth"]
+    assert selection.plan(parse("--only", *names)) == [(RANDOM_MODEL, names)]
+
+
+def test_admission_is_timed_beside_full_rows_that_share_the_prefix(runtime):
+    busy = admission._BusyEngine(SimpleNamespace(runtime=runtime), rows=3, prefix_tokens=200)
+    assert list(busy.measure()) == ["ms"]
+    assert len(busy._running) == 3
 
 
 @pytest.mark.parametrize(

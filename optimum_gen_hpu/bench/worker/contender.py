@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import optimum_gen_hpu
-from optimum_gen_hpu.bench.spec import HABANA, OURS, SERVED
+from optimum_gen_hpu.bench.spec import EAGER_LAUNCHER, HABANA, OURS, RANDOM_MODEL, SERVED
 from optimum_gen_hpu.loading import installed_version, load_plain
 
 
@@ -28,23 +28,21 @@ class Contender:
 
     def load(self) -> dict[str, Any]:
         """Returns the description that goes into the results."""
-        if self.name == SERVED:  # only a client: the server that it starts needs the device
-            return {"emulated": self.device == "cpu", "device": self.device, "threads": self.threads}
+        if self.name in (SERVED, EAGER_LAUNCHER):  # the process that it starts needs the device
+            about = {"emulated": self.device == "cpu", "device": self.device, "threads": self.threads}
+            return about if self.name == SERVED else about | {"mode": "eager"}
         self._check_installed()
         self.runtime = optimum_gen_hpu.init(self.device, self._mode())
         import torch
-        from transformers import AutoTokenizer
 
         torch.set_num_threads(self.threads)
-        self.tokenizer = AutoTokenizer.from_pretrained(self.model)
-        self.network = self._load_habana() if self.name == HABANA else self.load_network()
-        if self.name == OURS:
-            optimum_gen_hpu.enable(self.network)
+        if self.model != RANDOM_MODEL:
+            self._load_checkpoint()
         return {
             "emulated": self.runtime.emulated,
             "device": self.runtime.device_name,
             "mode": self.runtime.mode,
-            "dtype": str(self.network.dtype),
+            "dtype": str(torch.float32 if self.network is None else self.network.dtype),
             "threads": torch.get_num_threads(),
             "versions": {name: installed_version(name) for name in ("torch", "transformers", HABANA)},
         }
@@ -60,6 +58,14 @@ class Contender:
 
         counters = emulator.counters()
         return counters.captures + counters.compilations
+
+    def _load_checkpoint(self) -> None:
+        from transformers import AutoTokenizer
+
+        self.tokenizer = AutoTokenizer.from_pretrained(self.model)
+        self.network = self._load_habana() if self.name == HABANA else self.load_network()
+        if self.name == OURS:
+            optimum_gen_hpu.enable(self.network)
 
     def _load_habana(self) -> Any:
         from optimum.habana.transformers.modeling_utils import adapt_transformers_to_gaudi

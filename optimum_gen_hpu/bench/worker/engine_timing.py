@@ -42,11 +42,9 @@ def prefix(contender: Contender, prefix: list[int], endings: Ids, reuse: bool) -
     built = _build(contender, 1, len(prefix) + len(endings[0]) + 1)
 
     def run() -> Measurement:
+        built.reset_prefix_cache()  # or the last round's ending would be reused too
         if reuse:
-            # Another ending takes the slot first, so that only the prefix is there to reuse.
             built.generate([prefix + endings[0]], _greedy(1))
-        else:
-            built.reset_prefix_cache()
         started = time.perf_counter()
         output = built.generate([prefix + endings[1]], _greedy(1))[0].outputs[0]
         elapsed = 1000 * (time.perf_counter() - started)

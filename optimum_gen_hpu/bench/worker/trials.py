@@ -6,8 +6,10 @@ from typing import Any
 
 from optimum_gen_hpu.bench.spec import HABANA, Measurement
 from optimum_gen_hpu.bench.worker import (
+    admission,
     continuous,
     counts,
+    eager_warmup,
     engine_timing,
     floor,
     generate_timing,
@@ -33,6 +35,8 @@ _AS_THEY_ARE: dict[str, Callable[..., Measure]] = {
     "lm_head": counts.lm_head,
     "recompilations": counts.recompilations,
     "prefill_memory": peak_memory.prefill_memory,
+    "admission": admission.admission,
+    "eager_warmup": eager_warmup.eager_warmup,
 }
 _ATTEMPTS = 3
 
