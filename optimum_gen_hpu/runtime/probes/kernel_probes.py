@@ -8,10 +8,15 @@ from ..device import Runtime
 from .probe import expect, probe, require, upload
 
 _NO_FLASH = "generate(use_flash_attention=False)"
+_UNFUSED_PREFILL = "generate(attn_softmax_bf16=True, use_flash_attention=False): an unfused prefill"
 _NO_FUSED_NORM = "generate(use_fused_rms_norm=False) with transformers' model classes"
 _NO_FUSED_ROPE = "generate(use_fused_rope=False) with transformers' model classes"
 _TOLERANCES = {torch.float32: 5e-3, torch.bfloat16: 5e-2}
-_ROWS, _HEADS, _KEY_HEADS, _LENGTH, _SIZE = 2, 4, 2, 8, 64
+_ROWS = 2
+_HEADS = 4
+_KEY_HEADS = 2
+_LENGTH = 8
+_SIZE = 64
 
 
 def _random(seed: int, *shape: int) -> np.ndarray:
@@ -56,7 +61,7 @@ def fused_attention_causal(runtime: Runtime) -> None:
         expect(str(dtype), result, _attention(q, k, v, np.tri(_LENGTH), _SIZE**-0.5), tolerance)
 
 
-@probe("FusedSDPA in recompute mode takes grouped heads, and is causal without a mask.", _NO_FLASH)
+@probe("FusedSDPA in recompute mode takes grouped heads, and is causal without a mask.", _UNFUSED_PREFILL)
 def fused_prefill_causal(runtime: Runtime) -> None:
     from habana_frameworks.torch.hpex.kernels import FusedSDPA
 
@@ -79,13 +84,13 @@ def _check_chunk(runtime: Runtime, dtype: torch.dtype, softmax_mode: str) -> Non
     expect(str(dtype), result, _attention(q, k, v, visible, 0.25), _TOLERANCES[dtype])
 
 
-@probe("FusedSDPA in recompute mode takes an additive mask with fewer queries than keys.", _NO_FLASH)
+@probe("FusedSDPA in recompute mode takes an additive mask with fewer queries than keys.", _UNFUSED_PREFILL)
 def fused_prefill_chunk(runtime: Runtime) -> None:
     for dtype in _TOLERANCES:
         _check_chunk(runtime, dtype, "None")
 
 
-@probe('FusedSDPA takes softmax_mode "fp32" with bfloat16 inputs.', "generate(attn_softmax_bf16=True)")
+@probe('FusedSDPA takes softmax_mode "fp32" with bfloat16 inputs.', _UNFUSED_PREFILL)
 def fused_softmax_fp32(runtime: Runtime) -> None:
     from habana_frameworks.torch.hpex.kernels import FusedSDPA
 
@@ -100,7 +105,9 @@ def fused_softmax_fp32(runtime: Runtime) -> None:
 def fused_rms_norm(runtime: Runtime) -> None:
     from habana_frameworks.torch.hpex.normalization import FusedRMSNorm
 
-    states, weight, epsilon = _random(0, _ROWS, _LENGTH, _SIZE), _random(1, _SIZE), 0.125
+    states = _random(0, _ROWS, _LENGTH, _SIZE)
+    weight = _random(1, _SIZE)
+    epsilon = 0.125
     expected = weight * states / np.sqrt((states**2).mean(2, keepdims=True) + epsilon)
     for dtype, tolerance in _TOLERANCES.items():
         result = FusedRMSNorm.apply(*_upload_as(runtime, dtype, states, weight), epsilon)
@@ -111,7 +118,8 @@ def fused_rms_norm(runtime: Runtime) -> None:
 def fused_rotary(runtime: Runtime) -> None:
     from habana_frameworks.torch.hpex.kernels import RotaryPosEmbeddingHelperV2
 
-    states, positions = _random(0, _ROWS, _HEADS, 2, _SIZE), np.array([[0, 1], [5, 6]])
+    states = _random(0, _ROWS, _HEADS, 2, _SIZE)
+    positions = np.array([[0, 1], [5, 6]])
     cos, sin = (np.tile(_random(seed, 1, 1, _LENGTH, _SIZE // 2), 2) for seed in (1, 2))
     first, second = np.split(states, 2, axis=3)
     turned = np.concatenate([-second, first], axis=3)
