@@ -1,5 +1,7 @@
 """From parsed flags to a model or an engine, for every tool. Nothing imports torch until one is loaded."""
 
+from __future__ import annotations
+
 import argparse
 import importlib.metadata
 import importlib.util
@@ -13,6 +15,8 @@ import optimum_gen_hpu
 from optimum_gen_hpu.errors import UsageError, first_line
 
 if TYPE_CHECKING:
+    from transformers import PretrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
+
     from optimum_gen_hpu.engine.engine import Engine
     from optimum_gen_hpu.runtime.device import Runtime
 
@@ -21,13 +25,13 @@ _ATTENTION = ("eager", "sdpa")
 
 @dataclass(frozen=True)
 class LoadedModel:
-    runtime: "Runtime"
-    model: Any
-    tokenizer: Any
+    runtime: Runtime
+    model: PreTrainedModel
+    tokenizer: PreTrainedTokenizerBase
     classes: str
 
 
-def start_runtime(args: argparse.Namespace) -> "Runtime":
+def start_runtime(args: argparse.Namespace) -> Runtime:
     # Another script may have built `args` itself, without this flag.
     recipe_cache = getattr(args, "recipe_cache", None)
     return optimum_gen_hpu.init(args.device, mode=args.execution_mode, recipe_cache=recipe_cache)
@@ -35,9 +39,9 @@ def start_runtime(args: argparse.Namespace) -> "Runtime":
 
 def load(
     args: argparse.Namespace,
-    check: Callable[[Any, Any], None] | None = None,
+    check: Callable[[PretrainedConfig, PreTrainedTokenizerBase], None] | None = None,
     *,
-    adapt: Callable[[Any], Any] | None = None,
+    adapt: Callable[[PreTrainedModel], PreTrainedModel] | None = None,
     sharded: bool = False,
 ) -> LoadedModel:
     """Start the runtime, then load the tokenizer and the model, enabled and on the device.
@@ -70,13 +74,13 @@ def load(
     return LoadedModel(runtime, optimum_gen_hpu.enable(model), tokenizer, classes)
 
 
-def load_plain(args: argparse.Namespace, classes: str) -> Any:
+def load_plain(args: argparse.Namespace, classes: str) -> PreTrainedModel:
     """A further model, after `load`: on the host, not enabled, and without a tokenizer."""
     with naming(args.model_name_or_path):
         return _load_model(args, _load_config(args), classes)
 
 
-def check_engine_fits(args: argparse.Namespace, config: Any) -> None:
+def check_engine_fits(args: argparse.Namespace, config: PretrainedConfig) -> None:
     from optimum_gen_hpu.models.positions import static_limit
 
     name = args.model_name_or_path
@@ -87,7 +91,7 @@ def check_engine_fits(args: argparse.Namespace, config: Any) -> None:
         raise UsageError(f"--max_model_len {args.max_model_len} is more than the {limit} that {name} allows")
 
 
-def make_engine(args: argparse.Namespace, loaded: LoadedModel) -> "Engine":
+def make_engine(args: argparse.Namespace, loaded: LoadedModel) -> Engine:
     return optimum_gen_hpu.Engine(
         loaded.model,
         loaded.tokenizer,
@@ -147,13 +151,15 @@ def _source(args: argparse.Namespace) -> dict[str, Any]:
     return {"revision": args.model_revision, "token": args.token, "trust_remote_code": args.trust_remote_code}
 
 
-def _load_config(args: argparse.Namespace) -> Any:
+def _load_config(args: argparse.Namespace) -> PretrainedConfig:
     from transformers import AutoConfig
 
     return AutoConfig.from_pretrained(args.model_name_or_path, **_source(args))
 
 
-def _load_model(args: argparse.Namespace, config: Any, classes: str, **extra: Any) -> Any:
+def _load_model(
+    args: argparse.Namespace, config: PretrainedConfig, classes: str, **extra: Any
+) -> PreTrainedModel:
     import torch
     from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
@@ -166,7 +172,7 @@ def _load_model(args: argparse.Namespace, config: Any, classes: str, **extra: An
     return auto_class.from_pretrained(args.model_name_or_path, **_source(args), **options, **extra)
 
 
-def _load_tokenizer(args: argparse.Namespace, config: Any) -> Any:
+def _load_tokenizer(args: argparse.Namespace, config: PretrainedConfig) -> PreTrainedTokenizerBase:
     from transformers import AutoTokenizer
 
     tokenizer = AutoTokenizer.from_pretrained(

@@ -27,7 +27,8 @@ def parse_arguments() -> argparse.Namespace:
 
 def measure(generate: Callable[[], Any], iterations: int) -> tuple[list[list[int]], float]:
     """The tokens, and the median seconds of a call after one to warm up."""
-    tokens, seconds = generate().tolist(), []
+    tokens = generate().tolist()
+    seconds = []
     for _ in range(iterations):
         started = time.perf_counter()
         generate().tolist()

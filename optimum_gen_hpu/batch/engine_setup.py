@@ -1,9 +1,11 @@
 """From flags to an engine. What the config and the tokenizer rule out is refused before the weights load."""
 
+from __future__ import annotations
+
 import argparse
 import functools
 import logging
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from optimum_gen_hpu import checks
 from optimum_gen_hpu.batch.settings import sampling_defaults
@@ -12,20 +14,24 @@ from optimum_gen_hpu.loading import check_engine_fits, load, make_engine
 from optimum_gen_hpu.params import SamplingParams
 
 if TYPE_CHECKING:
+    from transformers import GenerationConfig, PretrainedConfig, PreTrainedTokenizerBase
+
     from optimum_gen_hpu.engine.engine import Engine
 
 _SUGGESTIBLE = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "no_repeat_ngram_size")
 logger = logging.getLogger(__name__)
 
 
-def start_engine(args: argparse.Namespace) -> "Engine":
+def start_engine(args: argparse.Namespace) -> Engine:
     logger.info("Loading %s", args.model_name_or_path)
     loaded = load(args, functools.partial(_check_checkpoint, args))
     _mention_unused_settings(args, loaded.model.generation_config)
     return make_engine(args, loaded)
 
 
-def _check_checkpoint(args: argparse.Namespace, config: Any, tokenizer: Any) -> None:
+def _check_checkpoint(
+    args: argparse.Namespace, config: PretrainedConfig, tokenizer: PreTrainedTokenizerBase
+) -> None:
     check_engine_fits(args, config)
     name = args.model_name_or_path
     if args.use_chat_template and not tokenizer.chat_template:
@@ -38,8 +44,9 @@ def _check_checkpoint(args: argparse.Namespace, config: Any, tokenizer: Any) -> 
         raise UsageError(str(error)) from None
 
 
-def _mention_unused_settings(args: argparse.Namespace, generation_config: Any) -> None:
-    stated, plain = generation_config.to_diff_dict(), SamplingParams()
+def _mention_unused_settings(args: argparse.Namespace, generation_config: GenerationConfig) -> None:
+    stated = generation_config.to_diff_dict()
+    plain = SamplingParams()
     unused = [
         f"--{name} {stated[name]}"
         for name in _SUGGESTIBLE

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
 
 def feed(engine: "Engine", lines: Iterable[ValidLine | BadLine]) -> Iterator[dict[str, Any]]:
-    """A record per line, as each finishes."""
+    """A record per input line, as each finishes."""
     # A batch in waiting refills every slot at once, and lets the engine prefill prompts together.
     limit = 2 * engine.max_batch_size
     in_flight: dict[str, ValidLine] = {}
@@ -21,10 +21,8 @@ def feed(engine: "Engine", lines: Iterable[ValidLine | BadLine]) -> Iterator[dic
             continue
         try:
             in_flight[engine.add_request(line.prompt, line.params)] = line
-        except (
-            ValueError,
-            TypeError,
-        ) as error:  # a chat template raises TypeError at a key of the wrong type
+        except (ValueError, TypeError) as error:
+            # A chat template raises TypeError at a key of the wrong type.
             yield records.failure(line, str(error))
         while len(in_flight) >= limit:
             yield from _step(engine, in_flight)

@@ -37,7 +37,9 @@ class InputFile:
                 f"{name} is not a text file: unpack it, or export it as JSON Lines or plain text"
             )
         start = decode(head, encoding).lstrip("\ufeff").strip()
-        self.name, self.encoding, self.format = name, encoding, input_format or _detect_format(name, start)
+        self.name = name
+        self.encoding = encoding
+        self.format = input_format or _detect_format(name, start)
         if self.format == "jsonl" and _is_one_document(start):
             raise UsageError(
                 f"{name} is a JSON array or indented JSON, not an object a line: "

@@ -1,5 +1,7 @@
 """One input line as a request, or as the reason why it is none."""
 
+from __future__ import annotations
+
 import dataclasses
 import difflib
 import hashlib
@@ -7,10 +9,13 @@ import json
 import math
 import re
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from optimum_gen_hpu.batch.input_file import Line
 from optimum_gen_hpu.params import SamplingParams
+
+if TYPE_CHECKING:
+    from optimum_gen_hpu.text.prompts import Prompt
 
 _LIBRARY_ONLY = ("logits_processors", "enable_latency_breakdown")
 SETTINGS = [field.name for field in dataclasses.fields(SamplingParams) if field.name not in _LIBRARY_ONLY]
@@ -27,7 +32,7 @@ class Origin:
 
 @dataclass(frozen=True)
 class ValidLine(Origin):
-    prompt: Any
+    prompt: Prompt
     params: SamplingParams
 
 
@@ -38,7 +43,9 @@ class BadLine(Origin):
 
 class LineParser:
     def __init__(self, input_format: str, defaults: dict[str, Any], use_chat_template: bool) -> None:
-        self._format, self._defaults, self._use_chat_template = input_format, defaults, use_chat_template
+        self._format = input_format
+        self._defaults = defaults
+        self._use_chat_template = use_chat_template
 
     def hash(self, line: Line) -> str:
         """Stored in outputs, so a change here would keep them from being resumed."""
@@ -56,13 +63,14 @@ class LineParser:
         except ValueError as error:
             return BadLine(line.number, self.hash(line), name, str(error))
 
-    def _prompt(self, fields: dict[str, Any]) -> Any:
-        prompt, messages = fields.get("prompt"), fields.get("messages")
+    def _prompt(self, fields: dict[str, Any]) -> Prompt:
+        prompt = fields.get("prompt")
+        messages = fields.get("messages")
         if (prompt is None) == (messages is None):
             raise ValueError("A line needs exactly one of `prompt` and `messages`.")
         if messages is not None:
             return _checked_messages(messages)
-        if _is_list_of(prompt, int):
+        if isinstance(prompt, list) and _is_list_of(prompt, int):
             return prompt
         if not isinstance(prompt, str) or not prompt:
             raise ValueError("`prompt` must be a non-empty string or list of token ids.")
@@ -102,7 +110,7 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return fields
 
 
-def _id(fields: dict[str, Any]) -> Any:
+def _id(fields: dict[str, Any]) -> str | int | float | None:
     name = fields.get("id")
     if name is None or type(name) in (str, int) or (type(name) is float and math.isfinite(name)):
         return name

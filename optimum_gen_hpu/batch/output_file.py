@@ -21,8 +21,10 @@ logger = logging.getLogger(__name__)
 
 class OutputFile:
     def __init__(self, path: str, may_exist: bool) -> None:
-        self.path, self._real_path = path, os.path.realpath(path)
-        self._is_new, self._synced = not os.path.exists(path), time.monotonic()
+        self.path = path
+        self._real_path = os.path.realpath(path)
+        self._is_new = not os.path.exists(path)
+        self._synced = time.monotonic()
         try:
             self._file = io.FileIO(self._real_path, "a+")
         except OSError as error:
@@ -49,7 +51,9 @@ class OutputFile:
         with open(os.dup(self._file.fileno()), "rb") as file:
             file.seek(0)
             while row := file.readline(_PIECE_BYTES):
-                yield row + file.readline() if row.startswith(b"{") and not row.endswith(b"\n") else row
+                if row.startswith(b"{") and not row.endswith(b"\n"):
+                    row += file.readline()
+                yield row
 
     def truncate(self, size: int) -> None:
         with self._explaining():

@@ -18,7 +18,8 @@ def sampling_defaults(args: argparse.Namespace) -> dict[str, Any]:
 
 def run_settings(args: argparse.Namespace) -> dict[str, Any]:
     """The flags that decide what is generated, less those at their defaults. Records store them."""
-    name, plain = args.model_name_or_path, SamplingParams()
+    name = args.model_name_or_path
+    plain = SamplingParams()
     settings = {"model": os.path.realpath(name) if os.path.isdir(name) else name}
     if args.model_revision != "main":
         settings["model_revision"] = args.model_revision

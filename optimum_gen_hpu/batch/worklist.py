@@ -17,11 +17,15 @@ logger = logging.getLogger(__name__)
 
 class Worklist:
     def __init__(self, source: InputFile, parser: LineParser) -> None:
-        self._source, self._parser = source, parser
-        self.total = self.done = self.runnable = 0
+        self._source = source
+        self._parser = parser
+        self.total = 0
+        self.done = 0
+        self.runnable = 0
         self.first_bad: BadLine | None = None
         self._padded_line = 0
-        self._kept_bytes, self._needs_copy = 0, False
+        self._kept_bytes = 0
+        self._needs_copy = False
         # A nameless database lives in a small cache and a file that vanishes, even after a kill.
         self._index = sqlite3.connect("")
         self._index.execute("CREATE TABLE done (line INTEGER PRIMARY KEY, hash TEXT)")
@@ -41,13 +45,16 @@ class Worklist:
                     "record of this command. If it is damaged, delete that line"
                 )
             if record is None or "error" in record:
-                self._needs_copy |= row.endswith(b"\n") or record is not None
+                # Only a torn last record can be dropped by truncating the file.
+                if row.endswith(b"\n") or record is not None:
+                    self._needs_copy = True
                 continue
             if wanted is not None:
                 _check_settings(output.path, record["settings"], wanted)
             self._note_done(output.path, record)
             self._kept_bytes += len(row)
-            self._needs_copy |= not row.endswith(b"\n")
+            if not row.endswith(b"\n"):
+                self._needs_copy = True
 
     def survey(self) -> None:
         """Read the whole input, so that what is wrong with it shows before the model loads."""
@@ -59,14 +66,17 @@ class Worklist:
             if parsed.id is not None:
                 self._index.execute("INSERT INTO ids VALUES (?, ?)", (json.dumps(parsed.id), parsed.line))
             if not self._is_done(line):
-                self.runnable += isinstance(parsed, ValidLine)
-                self.first_bad = self.first_bad or (parsed if isinstance(parsed, BadLine) else None)
+                if isinstance(parsed, ValidLine):
+                    self.runnable += 1
+                elif self.first_bad is None:
+                    self.first_bad = parsed
         if not self.total:
             raise UsageError(f"{self._source.name} holds no prompts")
         self._check_none_gone()
 
     def report(self) -> None:
-        source, bad = self._source, self.total - self.done - self.runnable
+        source = self._source
+        bad = self.total - self.done - self.runnable
         counts = f"{self.runnable} to run, {self.done} done, {bad} invalid"
         logger.info("Read %s as %s in %s: %s.", source.name, source.format, source.encoding, counts)
         if self.first_bad and self.runnable:

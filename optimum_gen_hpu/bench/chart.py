@@ -19,7 +19,8 @@ def draw(rows: list[Comparison], path: Path) -> None:
     axes = figure.subplots()
     for y, row in enumerate(rows):
         ours = row["contenders"][0]
-        ratio, (low, high) = ours["ratio"], _range(row)
+        ratio = ours["ratio"]
+        low, high = _range(row)
         # Bars start at parity, because a logarithmic axis has no zero.
         axes.barh(y, ratio - 1, left=1, height=0.6, color=_COLOURS[row["verdict"]])
         axes.plot([low, high], [y, y], color="black", linewidth=1)

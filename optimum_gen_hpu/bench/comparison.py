@@ -13,9 +13,11 @@ Standing = dict[str, Any]  # one contender's line in a comparison
 def summarize(scenario: Scenario, outcomes: dict[str, EntryOutcome]) -> Comparison:
     lines = [_line(scenario, entry, outcomes[entry.label]) for entry in scenario.entries]
     target = scenario.target
-    subject, measured = lines[0], [line for line in lines if "median" in line]
+    subject = lines[0]
+    measured = [line for line in lines if "median" in line]
     rivals = [line for line in measured if line["role"] == "rival"]
-    best = (max if scenario.more_is_better else min)(rivals, key=lambda line: line["median"], default=None)
+    choose = max if scenario.more_is_better else min
+    best = choose(rivals, key=lambda line: line["median"], default=None)
     for line in measured:
         if best is not None:
             line["ratio"] = _ratio(line["median"], best["median"], scenario.more_is_better)
@@ -81,4 +83,5 @@ def _verdict(target: Target | None, subject: Standing) -> str:
             return "not measured"
         return "met" if subject["ratio"] >= target.least_ratio else "missed"
     value = subject["median"]
-    return "met" if value < target.bound or (target.kind, value) == ("at most", target.bound) else "missed"
+    met = value <= target.bound if target.kind == "at most" else value < target.bound
+    return "met" if met else "missed"

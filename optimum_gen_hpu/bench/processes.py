@@ -25,7 +25,8 @@ class Unavailable(RuntimeError):
 
 class WorkerProcess:
     def __init__(self, python: str, settings: dict[str, Any], log: Path, timeout: float) -> None:
-        self._log, self._timeout = log, timeout
+        self._log = log
+        self._timeout = timeout
         self._about: dict[str, Any] = {}
         self._failure: str | None = None
         threads = dict.fromkeys(["OMP_NUM_THREADS", "MKL_NUM_THREADS"], str(settings["threads"]))
@@ -81,7 +82,8 @@ class WorkerProcess:
 
 class WorkerPool:
     def __init__(self, args: argparse.Namespace, model: str) -> None:
-        self._args, self._model = args, model
+        self._args = args
+        self._model = model
         self._workers: dict[tuple[str, str], WorkerProcess] = {}
         # A process holds its card until it exits, so there the contenders cannot wait side by side.
         self.one_at_a_time = uses_card(args)
@@ -98,7 +100,9 @@ class WorkerPool:
 
     def start(self, entries: Iterable[Entry]) -> None:
         """Load every model at once, and wait, so that no loading overlaps a measurement."""
-        for entry in () if self.one_at_a_time else entries:
+        if self.one_at_a_time:
+            return
+        for entry in entries:
             with contextlib.suppress(Unavailable):
                 self.get(entry)
         for worker in self._workers.values():
@@ -117,9 +121,10 @@ class WorkerPool:
 
     def forget_trials(self, entries: Iterable[Entry]) -> None:
         names = {entry.worker for entry in entries}
-        for worker in (worker for (name, _), worker in self._workers.items() if name in names):
-            with contextlib.suppress(Unavailable):
-                worker.ask(do="forget")
+        for (name, _), worker in self._workers.items():
+            if name in names:
+                with contextlib.suppress(Unavailable):
+                    worker.ask(do="forget")
 
     def _python(self, name: str) -> str:
         if name in PEERS and self._args.peers is not None and name not in self._args.peers:

@@ -24,7 +24,8 @@ class ResultsFolder:
             raise UsageError(
                 f"--output_dir: cannot make the folder {self._folder}: {error.strerror}"
             ) from None
-        self._file, self._notices = self._folder / "results.json", Notices()
+        self._file = self._folder / "results.json"
+        self._notices = Notices()
         self.rows = self._earlier_rows()
         self.faults: list[str] = []
         self._bf16: bool = args.bf16

@@ -36,7 +36,8 @@ def run_rounds(scenario: Scenario, pool: WorkerPool, args: argparse.Namespace) -
                 worker.ask(do="prepare", label=entry.label, trial=entry.trial, arguments=entry.arguments)
         for number in range(args.repeats if scenario.timed else 1):
             # Back and forth, so that a drift in the machine's speed favours nobody.
-            for entry in entries[:: -1 if number % 2 else 1]:
+            order = entries[::-1] if number % 2 else entries
+            for entry in order:
                 outcome = outcomes[entry.label]
                 if outcome.error is None and wants_more(entry, scenario, outcomes, args):
                     with _noting_failure(outcome):
@@ -56,12 +57,16 @@ def wants_more(
     if taken < (args.slow_peer_repeats or args.repeats):
         return True
     costs = {
-        label: statistics.median(s[scenario.metric] for s in outcome.samples)
-        ** (-1 if scenario.more_is_better else 1)
+        label: _cost(scenario, outcome)
         for label, outcome in outcomes.items()
         if label in PEERS and outcome.samples and outcome.error is None
     }
     return bool(costs[entry.label] <= _SLOW * min(costs.values()))
+
+
+def _cost(scenario: Scenario, outcome: EntryOutcome) -> float:
+    median = statistics.median(sample[scenario.metric] for sample in outcome.samples)
+    return 1 / median if scenario.more_is_better else median
 
 
 def _sittings(scenario: Scenario, pool: WorkerPool) -> list[list[Entry]]:

@@ -37,7 +37,8 @@ def execute(args: argparse.Namespace) -> None:
 def _run_script(words: list[str]) -> int:
     """Run it as `python` would, and return its exit status."""
     script = os.path.abspath(words[0])
-    sys.argv, sys.path[0] = list(words), os.path.dirname(os.path.realpath(script))
+    sys.argv = list(words)
+    sys.path[0] = os.path.dirname(os.path.realpath(script))
     try:
         runpy.run_path(script, run_name="__main__")
     except SystemExit as stop:

@@ -48,7 +48,8 @@ def run_command(name: str, argv: Sequence[str], prog: str) -> int:
 def _log_to_stderr() -> Iterator[None]:
     logger = logging.getLogger("optimum_gen_hpu")
     handler = logging.StreamHandler()
-    level, propagate = logger.level, logger.propagate
+    level = logger.level
+    propagate = logger.propagate
     logger.addHandler(handler)
     logger.setLevel(logging.INFO)
     # A dependency may give the root logger a handler, which would print each line again.

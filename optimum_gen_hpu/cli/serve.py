@@ -1,5 +1,7 @@
 """`optimum-gen-hpu serve`: put the engine behind OpenAI's API."""
 
+from __future__ import annotations
+
 import argparse
 import functools
 import importlib.util
@@ -20,6 +22,8 @@ from optimum_gen_hpu.errors import UsageError
 from optimum_gen_hpu.loading import check_engine_fits, check_model_arguments, load, make_engine
 
 if TYPE_CHECKING:
+    from transformers import GenerationConfig, PretrainedConfig, PreTrainedTokenizerBase
+
     from optimum_gen_hpu.server.service import Service
 
 KEY_VARIABLE = "OPTIMUM_GEN_HPU_API_KEY"
@@ -47,7 +51,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_arguments(parser, for_engine=True)
     # The other commands require this flag. Here it is another way to give MODEL.
     flag = parser._option_string_actions["--model"]
-    flag.required, flag.help = False, "the same as MODEL"
+    flag.required = False
+    flag.help = "the same as MODEL"
     add_engine_arguments(parser)
 
 
@@ -72,10 +77,15 @@ def execute(args: argparse.Namespace) -> None:
 
 def _api_key(args: argparse.Namespace) -> str | None:
     """An empty key, as from an unset shell variable, must not leave the server open."""
-    source, key = "--api_key", args.api_key
+    source = "--api_key"
+    key = args.api_key
     if key is None:
-        source, key = KEY_VARIABLE, os.environ.get(KEY_VARIABLE)
-    if key is not None and not re.fullmatch("[!-~]+", key := key.strip()):
+        source = KEY_VARIABLE
+        key = os.environ.get(KEY_VARIABLE)
+    if key is None:
+        return None
+    key = key.strip()
+    if not re.fullmatch("[!-~]+", key):
         raise UsageError(f"{source} must be one or more ASCII characters, without spaces")
     return key
 
@@ -99,7 +109,7 @@ def _bind(host: str, port: int) -> socket.socket:
     return listener
 
 
-def _start(args: argparse.Namespace, api_key: str | None) -> "Service":
+def _start(args: argparse.Namespace, api_key: str | None) -> Service:
     logger.info("Loading %s", args.model_name_or_path)
     loaded = load(args, functools.partial(_check_checkpoint, args))
     from optimum_gen_hpu.server.defaults import checkpoint_defaults
@@ -123,17 +133,20 @@ def _start(args: argparse.Namespace, api_key: str | None) -> "Service":
     )
 
 
-def _check_checkpoint(args: argparse.Namespace, config: Any, tokenizer: Any) -> None:
+def _check_checkpoint(
+    args: argparse.Namespace, config: PretrainedConfig, tokenizer: PreTrainedTokenizerBase
+) -> None:
     check_engine_fits(args, config)
     if not tokenizer.chat_template:
         logger.warning("The tokenizer has no chat template, so only /v1/completions will work.")
 
 
-def _stated_settings(args: argparse.Namespace, generation_config: Any) -> dict[str, Any]:
+def _stated_settings(args: argparse.Namespace, generation_config: GenerationConfig) -> dict[str, Any]:
     """From the file, since transformers 4 cannot tell a stated `top_k: 50` from its own default."""
     from huggingface_hub import try_to_load_from_cache
 
-    name, file = args.model_name_or_path, "generation_config.json"
+    name = args.model_name_or_path
+    file = "generation_config.json"
     path: object = os.path.join(name, file)
     if not os.path.isdir(name):
         path = try_to_load_from_cache(name, file, revision=args.model_revision)
@@ -142,7 +155,7 @@ def _stated_settings(args: argparse.Namespace, generation_config: Any) -> dict[s
     return generation_config.to_diff_dict()
 
 
-def _stop_on_signals(service: "Service", drain_s: float) -> None:
+def _stop_on_signals(service: Service, drain_s: float) -> None:
     """The first signal drains, and a second one ends the drain."""
     allowances = iter([drain_s])
     for number in (signal.SIGTERM, signal.SIGINT):

@@ -1,7 +1,9 @@
 """Whole generate() calls, on a tiny Llama with random weights."""
 
+from __future__ import annotations
+
 import copy
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -17,6 +19,9 @@ from optimum_gen_hpu.runtime.probes.probe import (
     to_host,
 )
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
 _PROMPTS = [[5, 17, 42, 9, 30], [61, 3, 28, 11, 47]]
 _NEW_TOKENS = 6
 _NO_CAPTURE = {"hpu_graphs": False, "torch_compile": False}
@@ -31,7 +36,7 @@ _SAMPLING = {
 }
 
 
-def _host_model() -> Any:
+def _host_model() -> PreTrainedModel:
     from transformers import LlamaConfig, LlamaForCausalLM
 
     config = LlamaConfig(
@@ -50,11 +55,13 @@ def _host_model() -> Any:
     return LlamaForCausalLM(config).eval()
 
 
-def _on_device(runtime: Runtime, model: Any) -> Any:
+def _on_device(runtime: Runtime, model: PreTrainedModel) -> PreTrainedModel:
     return optimum_gen_hpu.enable(copy.deepcopy(model).to(runtime.device))
 
 
-def _generate(runtime: Runtime, model: Any, prompts: list[list[int]], **options: Any) -> torch.Tensor:
+def _generate(
+    runtime: Runtime, model: PreTrainedModel, prompts: list[list[int]], **options: Any
+) -> torch.Tensor:
     ids = torch.tensor(prompts)
     inputs = {"input_ids": runtime.upload(ids), "attention_mask": runtime.upload(torch.ones_like(ids))}
     return model.generate(**inputs, max_new_tokens=_NEW_TOKENS, **options).cpu()
@@ -62,7 +69,8 @@ def _generate(runtime: Runtime, model: Any, prompts: list[list[int]], **options:
 
 def _check_greedy(runtime: Runtime, **options: Any) -> None:
     """The host scores the device's own tokens, so that rounding at a near tie is not a failure."""
-    reference, start = _host_model(), len(_PROMPTS[0])
+    reference = _host_model()
+    start = len(_PROMPTS[0])
     ids = _generate(runtime, _on_device(runtime, reference), _PROMPTS, do_sample=False, **options)
     require(ids.shape[1] == start + _NEW_TOKENS, f"{ids.shape[1] - start} new tokens, not {_NEW_TOKENS}")
     logits = reference(ids).logits[:, start - 1 : -1]

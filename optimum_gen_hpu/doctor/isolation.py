@@ -5,6 +5,7 @@ import os
 import signal
 from collections.abc import Callable
 from multiprocessing.connection import Connection
+from multiprocessing.process import BaseProcess
 from typing import Any
 
 from optimum_gen_hpu.errors import first_line
@@ -18,8 +19,9 @@ class ChildLost(RuntimeError):
 
 class Isolated:
     def __init__(self, build: Callable[[], Any], timeout: float) -> None:
-        self._build, self._timeout = build, timeout
-        self._process: Any = None
+        self._build = build
+        self._timeout = timeout
+        self._process: BaseProcess | None = None
 
     def __enter__(self) -> "Isolated":
         return self
@@ -59,7 +61,7 @@ class Isolated:
         process.join(patience)
         process.kill()
         process.join()
-        return process.exitcode
+        return process.exitcode or 0
 
 
 def _describe_end(status: int) -> str:

@@ -20,8 +20,10 @@ def truncation(runtime: Runtime) -> None:
     before = (weights.cumsum() - weights) / weights.sum()
     counts = np.array([[48 // 4], [(before < 0.9).sum()], [(weights >= 0.2).sum()]])
     scores = upload(runtime, np.tile(-0.5 * ranks, (3, 1)))
-    temperature, top_k = upload(runtime, [[2]] * 3), upload(runtime, [[48], [0], [0]], np.int64)
-    top_p, min_p = upload(runtime, [[1], [0.9], [1]]), upload(runtime, [[0], [0], [0.2]])
+    temperature = upload(runtime, [[2]] * 3)
+    top_k = upload(runtime, [[48], [0], [0]], np.int64)
+    top_p = upload(runtime, [[1], [0.9], [1]])
+    min_p = upload(runtime, [[0], [0], [0.2]])
     kept = as_graph(runtime, lambda: truncate(scores, temperature, top_k, top_p, min_p))()
     expect("whether a token is kept", np.isfinite(to_host(kept)), ranks < counts)
 
@@ -32,7 +34,8 @@ def token_draw(runtime: Runtime) -> None:
     tokens = np.array([3, 40_001, 70_000, _VOCABULARY - 1])
     host = np.full((2, _VOCABULARY), -np.inf)
     host[:, tokens] = 1.5
-    scores, uniform = upload(runtime, host), upload(runtime, np.zeros((2, 2)))
+    scores = upload(runtime, host)
+    uniform = upload(runtime, np.zeros((2, 2)))
     step = as_graph(runtime, lambda: draw(scores, uniform))
     for numbers in np.array([[[0.0, 0.0], [0.3, 0.999]], [[0.6, 0.5], [0.999, 0.1]]]):
         uniform.copy_(upload(runtime, numbers))

@@ -1,16 +1,25 @@
 """Observers that time the parent class's loops, which report no latencies."""
 
+from __future__ import annotations
+
 import time
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from torch import Tensor
+    from transformers import TextStreamer
+
+    from optimum_gen_hpu.runtime.device import Runtime
 
 
 class StepClock:
     """A logits processor, for loops that choose one token per step."""
 
-    def __init__(self, runtime: Any, ticks: list[float]) -> None:
-        self._runtime, self._ticks = runtime, ticks
+    def __init__(self, runtime: Runtime, ticks: list[float]) -> None:
+        self._runtime = runtime
+        self._ticks = ticks
 
-    def __call__(self, input_ids: Any, scores: Any) -> Any:
+    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
         if not self._ticks:
             self._runtime.synchronize()
         self._ticks.append(time.perf_counter())
@@ -20,11 +29,12 @@ class StepClock:
 class TokenClock:
     """A streamer, for assisted decoding, where a processor would also see drafts that are thrown away."""
 
-    def __init__(self, ticks: list[float], streamer: Any) -> None:
-        self._ticks, self._streamer = ticks, streamer
+    def __init__(self, ticks: list[float], streamer: TextStreamer | None) -> None:
+        self._ticks = ticks
+        self._streamer = streamer
         self._past_prompt = False
 
-    def put(self, ids: Any) -> None:
+    def put(self, ids: Tensor) -> None:
         if self._past_prompt:
             self._ticks.extend([time.perf_counter()] * ids.shape[-1])
         self._past_prompt = True

@@ -1,9 +1,14 @@
 """From flags to the keywords of `generate`."""
 
+from __future__ import annotations
+
 import argparse
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from optimum_gen_hpu.loading import LoadedModel
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 # Passed even at their defaults, so that a checkpoint cannot turn a greedy benchmark into a sampled one.
 _ALWAYS = (
@@ -69,14 +74,14 @@ def leaves_the_step(args: argparse.Namespace) -> bool:
     return bool(args.num_beams > 1 or args.penalty_alpha or args.assistant_model or not args.use_kv_cache)
 
 
-def _spellings(tokenizer: Any, words: list[str]) -> list[list[int]]:
+def _spellings(tokenizer: PreTrainedTokenizerBase, words: list[str]) -> list[list[int]]:
     """A word has other ids at the start of a line than after a space; a ban must cover both."""
     found = {tuple(tokenizer.encode(word, add_special_tokens=False)) for word in words}
     found |= {tuple(_ids_after_space(tokenizer, word)) for word in words}
     return [list(ids) for ids in sorted(found) if ids]
 
 
-def _ids_after_space(tokenizer: Any, word: str) -> list[int]:
+def _ids_after_space(tokenizer: PreTrainedTokenizerBase, word: str) -> list[int]:
     # Encoded behind another word, since some tokenizers make a leading space a token of its own.
     before = tokenizer.encode("a", add_special_tokens=False)
     return tokenizer.encode(f"a {word}", add_special_tokens=False)[len(before) :]

@@ -1,12 +1,17 @@
 """The batch of prompts and its token ids."""
 
+from __future__ import annotations
+
 import argparse
 import itertools
 import logging
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from optimum_gen_hpu.errors import UsageError
 from optimum_gen_hpu.loading import LoadedModel
+
+if TYPE_CHECKING:
+    from transformers import BatchEncoding, PreTrainedTokenizerBase
 
 logger = logging.getLogger(__name__)
 
@@ -26,7 +31,7 @@ def choose_prompts(args: argparse.Namespace) -> list[str]:
     return list(itertools.islice(itertools.cycle(args.prompt or BUILT_IN), args.batch_size))
 
 
-def check_prompts(args: argparse.Namespace, tokenizer: Any, prompts: list[str]) -> None:
+def check_prompts(args: argparse.Namespace, tokenizer: PreTrainedTokenizerBase, prompts: list[str]) -> None:
     if args.use_chat_template and not tokenizer.chat_template:
         raise UsageError(f"--use_chat_template: {args.model_name_or_path} has no chat template")
     longest = max(map(len, _tokenize(args, tokenizer, prompts)["input_ids"]))
@@ -60,7 +65,9 @@ def check_room(args: argparse.Namespace, loaded: LoadedModel, prompts: list[str]
             )
 
 
-def encode(args: argparse.Namespace, tokenizer: Any, prompts: list[str]) -> dict[str, Any]:
+def encode(
+    args: argparse.Namespace, tokenizer: PreTrainedTokenizerBase, prompts: list[str]
+) -> dict[str, Any]:
     padding: dict[str, Any] = {"padding": True}
     if args.max_input_tokens > 0:
         padding = {"padding": "max_length", "max_length": args.max_input_tokens, "truncation": True}
@@ -86,7 +93,9 @@ def embed(loaded: LoadedModel, inputs: dict[str, Any]) -> dict[str, Any]:
     return {**inputs, "inputs_embeds": embeds}
 
 
-def _tokenize(args: argparse.Namespace, tokenizer: Any, prompts: list[str], **options: Any) -> Any:
+def _tokenize(
+    args: argparse.Namespace, tokenizer: PreTrainedTokenizerBase, prompts: list[str], **options: Any
+) -> BatchEncoding:
     if args.use_chat_template:
         chats = [[{"role": "user", "content": prompt}] for prompt in prompts]
         prompts = tokenizer.apply_chat_template(chats, tokenize=False, add_generation_prompt=True)

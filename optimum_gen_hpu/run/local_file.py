@@ -12,7 +12,8 @@ from optimum_gen_hpu.errors import UsageError
 from optimum_gen_hpu.run.columns import USUAL_NAMES, choose_column
 from optimum_gen_hpu.run.table import read_table
 
-_JSON, _TABLE = (".jsonl", ".ndjson", ".json"), (".csv", ".tsv")
+_JSON = (".jsonl", ".ndjson", ".json")
+_TABLE = (".csv", ".tsv")
 SUFFIXES = (*_JSON, *_TABLE, ".txt")
 _NEXT_VALUE = re.compile(r"\S")
 
@@ -71,7 +72,8 @@ def _read_json(path: str, text: str, wanted: str | None) -> list[str | None]:
 
 def _json_values(path: str, text: str) -> Iterator[Any]:
     """One document or many, since .json and .jsonl are each used for both."""
-    decoder, position = json.JSONDecoder(), 0
+    decoder = json.JSONDecoder()
+    position = 0
     while start := _NEXT_VALUE.search(text, position):
         try:
             value, position = decoder.raw_decode(text, start.start())

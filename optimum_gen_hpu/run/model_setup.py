@@ -1,12 +1,17 @@
 """The models of a run: the main one, whole or sharded or with an adapter, and its assistant."""
 
+from __future__ import annotations
+
 import argparse
 import functools
-from typing import Any
+from typing import TYPE_CHECKING
 
 from optimum_gen_hpu.errors import UsageError
 from optimum_gen_hpu.loading import LoadedModel, load, load_plain, naming
 from optimum_gen_hpu.run.parallel import check_plan, keeping_streams
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 
 def load_main(args: argparse.Namespace) -> LoadedModel:
@@ -16,7 +21,7 @@ def load_main(args: argparse.Namespace) -> LoadedModel:
     return load(args, adapt=functools.partial(_with_adapter, args) if args.peft_model else None)
 
 
-def load_assistant(args: argparse.Namespace, loaded: LoadedModel) -> Any:
+def load_assistant(args: argparse.Namespace, loaded: LoadedModel) -> PreTrainedModel | None:
     if args.assistant_model is None:
         return None
     # --model_revision names a commit of the main model.
@@ -25,17 +30,18 @@ def load_assistant(args: argparse.Namespace, loaded: LoadedModel) -> Any:
     # transformers may run a mixed pair, and the text is then not the main model's.
     if assistant.config.is_encoder_decoder != loaded.model.config.is_encoder_decoder:
         raise UsageError("--assistant_model and the model must both be decoder-only or both encoder-decoder")
-    ours, theirs = (model.config.get_text_config().vocab_size for model in (loaded.model, assistant))
+    ours = loaded.model.config.get_text_config().vocab_size
+    theirs = assistant.config.get_text_config().vocab_size
     if ours != theirs:
         raise UsageError(f"--assistant_model needs the model's vocabulary of {ours} tokens, but has {theirs}")
     return assistant.to(loaded.runtime.device)
 
 
-def is_prompt_tuned(model: Any) -> bool:
+def is_prompt_tuned(model: PreTrainedModel) -> bool:
     return bool(getattr(getattr(model, "active_peft_config", None), "is_prompt_learning", False))
 
 
-def _with_adapter(args: argparse.Namespace, model: Any) -> Any:
+def _with_adapter(args: argparse.Namespace, model: PreTrainedModel) -> PreTrainedModel:
     from peft import PeftModel
 
     from optimum_gen_hpu.models.families import is_gaudi_class

@@ -1,5 +1,7 @@
 """Tensor parallelism under torchrun: what it refuses, and which process reports."""
 
+from __future__ import annotations
+
 import argparse
 import logging
 import os
@@ -7,9 +9,12 @@ import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
-from typing import Any
+from typing import TYPE_CHECKING
 
 from optimum_gen_hpu.errors import UsageError
+
+if TYPE_CHECKING:
+    from transformers import PretrainedConfig, PreTrainedTokenizerBase
 
 _TP = "--parallel_strategy tp"
 
@@ -33,9 +38,10 @@ def check_parallel(args: argparse.Namespace) -> None:
     args.model_classes = "transformers"
 
 
-def check_plan(config: Any, tokenizer: Any) -> None:
+def check_plan(config: PretrainedConfig, tokenizer: PreTrainedTokenizerBase) -> None:
     """Without a plan, transformers may load a whole copy into every process and say nothing."""
-    text, processes = config.get_text_config(), int(os.environ["WORLD_SIZE"])
+    text = config.get_text_config()
+    processes = int(os.environ["WORLD_SIZE"])
     if not getattr(text, "base_model_tp_plan", None):
         raise UsageError(f"{_TP}: transformers has no tensor-parallel plan for {config.model_type}")
     for name in ("num_attention_heads", "num_key_value_heads"):

@@ -42,7 +42,8 @@ def tracing(args: argparse.Namespace, emulated: bool) -> Iterator[ProfilerSteps 
     from torch import profiler
 
     kinds = profiler.ProfilerActivity
-    skipped, recorded = args.profiling_warmup_steps, args.profiling_steps
+    skipped = args.profiling_warmup_steps
+    recorded = args.profiling_steps
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Profiler won't be using warmup")  # which is the flag's default
         schedule = profiler.schedule(wait=0, warmup=skipped, active=recorded, repeat=1)

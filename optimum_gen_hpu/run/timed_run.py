@@ -1,11 +1,13 @@
 """Warm-up and timed calls of `generate`."""
 
+from __future__ import annotations
+
 import argparse
 import logging
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from optimum_gen_hpu.loading import LoadedModel
 from optimum_gen_hpu.run.clocks import StepClock, TokenClock, latencies
@@ -14,6 +16,9 @@ from optimum_gen_hpu.run.inputs import check_prompts, check_room, embed, encode,
 from optimum_gen_hpu.run.model_setup import is_prompt_tuned
 from optimum_gen_hpu.run.profiling import ProfilerSteps, tracing
 from optimum_gen_hpu.run.workload import PromptBatch, Workload
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 logger = logging.getLogger(__name__)
 
@@ -42,9 +47,15 @@ class RunResult:
 
 class TimedRun:
     def __init__(
-        self, args: argparse.Namespace, loaded: LoadedModel, assistant: Any, workload: Workload
+        self,
+        args: argparse.Namespace,
+        loaded: LoadedModel,
+        assistant: PreTrainedModel | None,
+        workload: Workload,
     ) -> None:
-        self._args, self._loaded, self._workload = args, loaded, workload
+        self._args = args
+        self._loaded = loaded
+        self._workload = workload
         check_prompts(args, loaded.tokenizer, workload.prompts())
         if args.dataset_name:
             check_room(args, loaded, workload.prompts())
@@ -75,7 +86,8 @@ class TimedRun:
     def _timed_calls(
         self, steps: ProfilerSteps | None, show_batch: Callable[[int, TimedCall], None]
     ) -> list[TimedCall]:
-        args, batches = self._args, self._workload.timed
+        args = self._args
+        batches = self._workload.timed
         per_token = None if args.profile_whole_sequences else steps
         calls = []
         for number, batch in enumerate(batches, 1):
@@ -96,9 +108,12 @@ class TimedRun:
     ) -> TimedCall:
         if batch.heading:
             print(batch.heading, flush=True)
-        model, tokenizer = self._loaded.model, self._loaded.tokenizer
+        model = self._loaded.model
+        tokenizer = self._loaded.tokenizer
         ticks: list[float] = []
-        observers = self._observers(ticks, stream) | ({"profiler": profiler} if profiler else {})
+        observers = self._observers(ticks, stream)
+        if profiler is not None:
+            observers["profiler"] = profiler
         started = time.perf_counter()
         inputs = self._inputs(batch)
         encoded = time.perf_counter()

@@ -28,14 +28,16 @@ def plan_workload(args: argparse.Namespace) -> Workload:
     if args.simulate_dyn_prompt:
         return _of_lengths(args, choose_prompts(args))
     if args.dataset_name:
-        prompts, size = read_dataset(args), args.batch_size
+        prompts = read_dataset(args)
+        size = args.batch_size
         timed = [PromptBatch(prompts[start : start + size]) for start in range(0, len(prompts), size)]
     else:
         timed = [PromptBatch(choose_prompts(args))] * args.n_iterations
-    first = zip(range(1, args.warmup + 1), itertools.cycle(timed))
-    return Workload(
-        [PromptBatch(b.prompts, f"Warming up iteration {n}/{args.warmup}") for n, b in first], timed
-    )
+    warmup = [
+        PromptBatch(batch.prompts, f"Warming up iteration {number}/{args.warmup}")
+        for number, batch in enumerate(itertools.islice(itertools.cycle(timed), args.warmup), 1)
+    ]
+    return Workload(warmup, timed)
 
 
 def _of_lengths(args: argparse.Namespace, prompts: list[str]) -> Workload:

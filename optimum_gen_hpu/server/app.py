@@ -40,7 +40,9 @@ def create_app(served: ServedModel, backend: Backend, metrics: Metrics, api_key:
 
 class _Routes:
     def __init__(self, served: ServedModel, backend: Backend, metrics: Metrics) -> None:
-        self._served, self._backend, self._metrics = served, backend, metrics
+        self._served = served
+        self._backend = backend
+        self._metrics = metrics
         self._created = int(time.time())
         fingerprint = "optimum-gen-hpu-emulated" if served.emulated else "optimum-gen-hpu"
         self._identity = {"model": served.name, "system_fingerprint": fingerprint}

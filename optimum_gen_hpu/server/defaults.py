@@ -32,6 +32,7 @@ def checkpoint_defaults(stated: Mapping[str, Any]) -> dict[str, Any]:
         dataclasses.replace(SamplingParams(max_tokens=None), **defaults)
     except ValueError as error:
         raise ValueError(f"the checkpoint's generation config cannot be used: {error}") from None
-    if left_out := [name for name, idle in _NOT_APPLIED.items() if stated.get(name) not in (None, idle, [])]:
+    left_out = [name for name, idle in _NOT_APPLIED.items() if stated.get(name) not in (None, idle, [])]
+    if left_out:
         logger.warning("The server does not apply the checkpoint's %s.", ", ".join(left_out))
     return defaults

@@ -31,13 +31,14 @@ class EngineLoop:
     """`submit` and `cancel` may be called from any thread, and the rest from the owner only."""
 
     def __init__(self, engine: Engine, metrics: Metrics) -> None:
-        self._engine, self._metrics = engine, metrics
+        self._engine = engine
+        self._metrics = metrics
         self._commands: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._ids = map(str, itertools.count())
         self._in_flight: dict[str, _InFlight] = {}
         self._submissions: dict[Submission, list[str]] = {}
         self._callbacks: list[Callable[[], None]] = []
-        self._post: Callable[..., object] | None = None
+        self._call_on_event_loop: Callable[..., object] | None = None
         self.refusal: str | None = None  # why no request can run any more
         self.died = False
         metrics.stats = engine.stats
@@ -69,7 +70,8 @@ class EngineLoop:
             self._refuse(submission)
         self._submissions.clear()
         self._in_flight.clear()
-        self._metrics.stats.waiting = self._metrics.stats.running = 0
+        self._metrics.stats.waiting = 0
+        self._metrics.stats.running = 0
         self._flush_callbacks()
 
     def _busy(self) -> bool:
@@ -87,35 +89,40 @@ class EngineLoop:
             self._commands.get()()
 
     def _add(self, submission: Submission) -> None:
-        self._post = submission.loop.call_soon_threadsafe
+        self._call_on_event_loop = submission.loop.call_soon_threadsafe
         if self.refusal is not None:
-            return self._refuse(submission)
-        self._submissions[submission], queued = [], time.perf_counter()
+            self._refuse(submission)
+            return
+        self._submissions[submission] = []
+        queued = time.perf_counter()
         try:
             for position, prompt in enumerate(submission.prompts):
-                name = self._engine.add_request(prompt.token_ids, prompt.params, next(self._ids))
-                self._in_flight[name] = _InFlight(submission, position)
-                self._submissions[submission].append(name)
+                request_id = self._engine.add_request(prompt.token_ids, prompt.params, next(self._ids))
+                self._in_flight[request_id] = _InFlight(submission, position)
+                self._submissions[submission].append(request_id)
         except ValueError as error:
-            return self._fail(submission, invalid(error))
+            self._fail(submission, invalid(error))
+            return
         self._callbacks.append(functools.partial(submission.accept, queued))
 
     def _remove(self, submission: Submission) -> None:
-        for name in self._submissions.pop(submission, ()):
-            if self._in_flight.pop(name, None):
-                self._engine.abort(name)
+        for request_id in self._submissions.pop(submission, ()):
+            if self._in_flight.pop(request_id, None):
+                self._engine.abort(request_id)
 
     def _step(self) -> None:
-        deltas, now = self._engine.step(), time.perf_counter()
+        deltas = self._engine.step()
+        now = time.perf_counter()
         for delta in deltas:
             if delta.output is not None:
                 self._metrics.count_finished(delta.output)
-            if request := self._in_flight.get(delta.request_id):
-                self._time(request, delta, now)
+            request = self._in_flight.get(delta.request_id)
+            if request is not None:
+                self._record_latency(request, delta, now)
                 self._route(request, delta)
         self._metrics.count_step(sum(len(delta.token_ids) for delta in deltas), self._engine.stats)
 
-    def _time(self, request: _InFlight, delta: Delta, now: float) -> None:
+    def _record_latency(self, request: _InFlight, delta: Delta, now: float) -> None:
         if not delta.token_ids:
             return
         if delta.index in request.latest:
@@ -127,8 +134,10 @@ class EngineLoop:
     def _route(self, request: _InFlight, delta: Delta) -> None:
         if delta.output is not None:
             del self._in_flight[delta.request_id]
-            if error := next((sample.error for sample in delta.output.outputs if sample.error), None):
-                return self._fail(request.submission, ApiError(500, f"Generation failed: {error}"))
+            errors = [sample.error for sample in delta.output.outputs if sample.error]
+            if errors:
+                self._fail(request.submission, ApiError(500, f"Generation failed: {errors[0]}"))
+                return
         if delta.finish_reason in ("error", "abort"):
             self._engine.abort(delta.request_id)  # the cause comes with the request's last delta
         elif request.submission.stream or delta.output is not None:
@@ -144,9 +153,9 @@ class EngineLoop:
     def _flush_callbacks(self) -> None:
         """The event loop is woken once for a whole step, since each waking takes the GIL from this thread."""
         callbacks, self._callbacks = self._callbacks, []
-        if callbacks and self._post is not None:
+        if callbacks and self._call_on_event_loop is not None:
             with contextlib.suppress(RuntimeError):  # the loop has closed, so nobody waits
-                self._post(_run_callbacks, callbacks)
+                self._call_on_event_loop(_run_callbacks, callbacks)
 
 
 def _run_callbacks(callbacks: list[Callable[[], None]]) -> None:

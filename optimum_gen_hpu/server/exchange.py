@@ -37,7 +37,9 @@ class Exchange(Response):
 
     def __init__(self, backend: Backend, body: Body, reply: Reply, arrived: float) -> None:
         super().__init__()
-        self._backend, self._request, self._reply = backend, body, reply
+        self._backend = backend
+        self._request = body
+        self._reply = reply
         self._samples = len(body.prompts()) * body.n
         self._submission = Submission(body.stream, arrived, self._release)
 
@@ -74,7 +76,8 @@ class Exchange(Response):
         await Response(body, media_type="application/json")(scope, receive, send)
 
     async def _stream(self, send: Send) -> None:
-        submission, reply = self._submission, self._reply
+        submission = self._submission
+        reply = self._reply
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         await _write(send, _events(reply.opening()))
         try:

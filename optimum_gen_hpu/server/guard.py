@@ -15,7 +15,8 @@ from .metrics import Metrics
 
 class Guard:
     def __init__(self, app: ASGIApp, api_key: str | None, metrics: Metrics) -> None:
-        self._app, self._metrics = app, metrics
+        self._app = app
+        self._metrics = metrics
         self._digest = None if api_key is None else _digest(api_key.encode())
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -58,6 +59,7 @@ def _digest(key: bytes) -> bytes:
 
 def _unexpected(error: Exception) -> ApiError:
     """The exception's message may quote a prompt, so only its type and its frames are logged."""
-    name, frames = type(error).__name__, "".join(traceback.format_tb(error.__traceback__))
+    name = type(error).__name__
+    frames = "".join(traceback.format_tb(error.__traceback__))
     logger.error("A request failed with %s:\n%s", name, frames)
     return ApiError(500, f"The server failed with {name}. Its log says where.")

@@ -1,10 +1,12 @@
 """From a request body to token ids and settings, away from both the event loop and the device."""
 
+from __future__ import annotations
+
 import asyncio
 import copy
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..params import SamplingParams
 from ..text.prompts import PromptEncoder
@@ -13,19 +15,28 @@ from .limits import check_prompt_size
 from .protocol import Body
 from .submission import EncodedPrompt
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
 
 class Intake:
     def __init__(
-        self, tokenizer: Any, vocab_size: int, max_model_len: int, defaults: Mapping[str, Any]
+        self,
+        tokenizer: PreTrainedTokenizerBase,
+        vocab_size: int,
+        max_model_len: int,
+        defaults: Mapping[str, Any],
     ) -> None:
         # Encoding changes a tokenizer's settings, so this one is a copy with a thread to itself.
         self._encoder = PromptEncoder(copy.deepcopy(tokenizer), vocab_size)
         self._thread = ThreadPoolExecutor(1, "tokenizer")
-        self._max_model_len, self._defaults = max_model_len, defaults
+        self._max_model_len = max_model_len
+        self._defaults = defaults
 
     async def encode(self, body: Body) -> list[EncodedPrompt]:
         """One per prompt."""
-        loop, prompts = asyncio.get_running_loop(), body.prompts()
+        loop = asyncio.get_running_loop()
+        prompts = body.prompts()
         for prompt in prompts:
             self._check_size(body.prompt_field, prompt)
         # One at a time, so that other clients' prompts get their turn in between.

@@ -46,7 +46,8 @@ class AdmissionLimit:
     """Room for running and waiting samples. Only the event loop uses it."""
 
     def __init__(self, capacity: int) -> None:
-        self._capacity, self._taken = capacity, 0
+        self._capacity = capacity
+        self._taken = 0
 
     def acquire(self, count: int) -> None:
         if count > self._capacity:

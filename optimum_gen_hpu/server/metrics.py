@@ -16,7 +16,8 @@ _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.02, 0.04, 0.08, 0.15, 0.3, 0.6, 1, 2.5
 
 class Metrics:
     def __init__(self, emulated: bool) -> None:
-        self.stats, self._emulated = EngineStats(), emulated
+        self.stats = EngineStats()
+        self._emulated = emulated
         self._registry = CollectorRegistry()
         ours: dict[str, Any] = {"namespace": _PREFIX, "registry": self._registry}
         timed = {**ours, "buckets": _SECONDS}

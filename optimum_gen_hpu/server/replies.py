@@ -23,7 +23,8 @@ class Reply:
     chunk_object: str
 
     def __init__(self, body: Body, token_bytes: TokenBytes, identity: Mapping[str, str]) -> None:
-        self._body, self._token_bytes = body, token_bytes
+        self._body = body
+        self._token_bytes = token_bytes
         self._head = {"id": f"{self.id_prefix}-{uuid.uuid4().hex}", "created": int(time.time()), **identity}
 
     def whole(self, submission: Submission) -> Json:
@@ -65,7 +66,9 @@ class Reply:
 
 
 class ChatReply(Reply):
-    id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
+    id_prefix = "chatcmpl"
+    whole_object = "chat.completion"
+    chunk_object = "chat.completion.chunk"
 
     def opening(self) -> Iterator[Json]:
         role = {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
@@ -86,12 +89,15 @@ class ChatReply(Reply):
         return {"content": content, "refusal": None}
 
     def _token(self, token: int, logprob: float) -> Json:
-        text, raw = self._token_bytes.text_of(token), self._token_bytes.bytes_of(token)
+        text = self._token_bytes.text_of(token)
+        raw = self._token_bytes.bytes_of(token)
         return {"token": text, "logprob": _finite(logprob), "bytes": list(raw)}
 
 
 class TextReply(Reply):
-    id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
+    id_prefix = "cmpl"
+    whole_object = "text_completion"
+    chunk_object = "text_completion"
 
     def __init__(self, body: Body, token_bytes: TokenBytes, identity: Mapping[str, str]) -> None:
         super().__init__(body, token_bytes, identity)

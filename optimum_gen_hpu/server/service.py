@@ -1,11 +1,13 @@
 """The running server: HTTP on a thread of its own, the device on the caller's, and the drain."""
 
+from __future__ import annotations
+
 import math
 import socket
 import threading
 import time
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import uvicorn
 
@@ -18,7 +20,10 @@ from .intake import Intake
 from .limits import AdmissionLimit
 from .metrics import Metrics
 
-_LAST_WORDS_S = 2  # after the drain, for error responses to go out
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+_GRACE_S = 2  # after the drain, for error responses to go out
 # Longer than clients and load balancers keep an idle connection, so that they are the ones to close it.
 _KEEP_ALIVE_S = 75
 
@@ -27,7 +32,7 @@ class Service:
     def __init__(
         self,
         engine: Engine,
-        tokenizer: Any,
+        tokenizer: PreTrainedTokenizerBase,
         *,
         name: str,
         vocab_size: int,
@@ -53,14 +58,15 @@ class Service:
             server_header=False,
             timeout_keep_alive=_KEEP_ALIVE_S,
         )
-        self._http, self._deadline = uvicorn.Server(config), math.inf
+        self._http = uvicorn.Server(config)
+        self._deadline = math.inf
 
     def run(self, listener: socket.socket) -> None:
         """Serve until `stop`. The calling thread is the only one on the device."""
         http = threading.Thread(target=self._http.run, args=([listener],), name="http", daemon=True)
         http.start()
         try:
-            while http.is_alive() and time.monotonic() < self._deadline + _LAST_WORDS_S:
+            while http.is_alive() and time.monotonic() < self._deadline + _GRACE_S:
                 if time.monotonic() >= self._deadline:
                     self._engine_loop.close("The server shut down before this request finished.")
                 self._engine_loop.run_once()

@@ -21,11 +21,14 @@ class Submission:
 
     def __init__(self, stream: bool, arrived: float, on_end: Callable[["Submission"], None]) -> None:
         """`on_end` is called once, as soon as the submission needs no more of the engine."""
-        self.stream, self.arrived, self._on_end = stream, arrived, on_end
+        self.stream = stream
+        self.arrived = arrived
+        self._on_end = on_end
         self.loop = asyncio.get_running_loop()
         self.prompts: list[EncodedPrompt] = []
         self.outputs: dict[int, RequestOutput] = {}  # by the prompt's position
-        self.queued = self.ended = 0.0
+        self.queued = 0.0
+        self.ended = 0.0
         self._unsent: list[tuple[int, Delta]] = []
         self._error: ApiError | None = None
         self._changed = asyncio.Event()
@@ -55,7 +58,8 @@ class Submission:
 
     def end(self, error: ApiError | None = None) -> None:
         if not self.ended:
-            self.ended, self._error = time.perf_counter(), error
+            self.ended = time.perf_counter()
+            self._error = error
             self._on_end(self)
             self._changed.set()
 

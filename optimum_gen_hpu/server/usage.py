@@ -8,7 +8,8 @@ from .submission import Submission
 
 def usage(submission: Submission) -> dict[str, Any]:
     outputs = [submission.outputs[position].outputs for position in range(len(submission.prompts))]
-    firsts, samples = [group[0] for group in outputs], [sample for group in outputs for sample in group]
+    firsts = [group[0] for group in outputs]
+    samples = [sample for group in outputs for sample in group]
     prompt = sum(sample.prompt_tokens for sample in firsts)
     completion = sum(sample.completion_tokens for sample in samples)
     per_token = _time_per_token(samples)

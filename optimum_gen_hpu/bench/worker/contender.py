@@ -1,14 +1,19 @@
 """One contender's runtime and model."""
 
+from __future__ import annotations
+
 import argparse
 import contextlib
 import os
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import optimum_gen_hpu
 from optimum_gen_hpu.bench.spec import EAGER_LAUNCHER, HABANA, OURS, RANDOM_MODEL, SERVED
 from optimum_gen_hpu.loading import installed_version, load_plain
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 
 @dataclass
@@ -21,8 +26,8 @@ class Contender:
     use_flash_attention: bool
     threads: int
     runtime: Any = None
-    network: Any = None
-    tokenizer: Any = None
+    network: PreTrainedModel = None
+    tokenizer: PreTrainedTokenizerBase = None
     # Closed when a scenario ends.
     cleanup: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
 
@@ -47,7 +52,7 @@ class Contender:
             "versions": {name: installed_version(name) for name in ("torch", "transformers", HABANA)},
         }
 
-    def load_network(self, classes: str = "transformers") -> Any:
+    def load_network(self, classes: str = "transformers") -> PreTrainedModel:
         flags = argparse.Namespace(model_name_or_path=self.model, model_revision="main", bf16=self.bf16)
         vars(flags).update(token=None, trust_remote_code=False, attn_implementation=None)
         return load_plain(flags, classes).to(self.runtime.device)
@@ -67,7 +72,7 @@ class Contender:
         if self.name == OURS:
             optimum_gen_hpu.enable(self.network)
 
-    def _load_habana(self) -> Any:
+    def _load_habana(self) -> PreTrainedModel:
         from optimum.habana.transformers.modeling_utils import adapt_transformers_to_gaudi
 
         from optimum_gen_hpu.runtime.bridge import hpu
@@ -86,7 +91,8 @@ class Contender:
         if self.name == HABANA and installed_version(HABANA) is None:
             raise RuntimeError("optimum-habana is not installed")
         if self.name.startswith("transformers-"):
-            major, found = self.name.split("-")[1], installed_version("transformers") or "none"
+            major = self.name.split("-")[1]
+            found = installed_version("transformers") or "none"
             if not found.startswith(f"{major}."):
                 hint = "; pass --latest_python" if major == "5" else ""
                 raise RuntimeError(f"this interpreter has transformers {found}{hint}")

@@ -28,7 +28,8 @@ def syncs(contender: Contender, prompts: Ids, lengths: list[int]) -> Measure:
     settings = {**options(contender, eos=True), "stop_strings": ["THE END"], "tokenizer": contender.tokenizer}
 
     def call() -> Measurement:
-        stream, before = FirstTokenStreamer(), emulator.counters()
+        stream = FirstTokenStreamer()
+        before = emulator.counters()
         with emulator.strict():
             contender.network.generate(
                 **inputs(contender, prompts), **settings, streamer=stream, max_new_tokens=lengths[0]

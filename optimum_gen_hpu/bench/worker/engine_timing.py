@@ -89,7 +89,8 @@ def _drain(built: Engine, ids: list[str]) -> None:
 def _device_time(contender: Contender) -> Iterator[list[float]]:
     """The emulator does the device's work inside a replay. On a card, the host waits for it in a read."""
     owner, name = (HPUGraph, "_run") if contender.runtime.emulated else (Readback, "wait")
-    original, spans = getattr(owner, name), []
+    original = getattr(owner, name)
+    spans: list[float] = []
 
     def timed(*args: Any) -> Any:
         started = time.perf_counter()

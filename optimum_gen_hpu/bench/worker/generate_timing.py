@@ -25,9 +25,10 @@ class FirstTokenStreamer:
     """Notes when our first token reaches the host. A stopping criterion would take us out of the graph."""
 
     def __init__(self) -> None:
-        self.puts, self.first = 0, 0.0
+        self.puts = 0
+        self.first = 0.0
 
-    def put(self, _: Any) -> None:
+    def put(self, _: torch.Tensor) -> None:
         self.puts += 1
         if self.puts == 2:  # the prompt comes before it
             self.first = time.perf_counter()
@@ -40,8 +41,10 @@ class _StepLimit(StoppingCriteria):
     """Notes a peer's first token and ends its call. A streamer would make it wait at every token."""
 
     def __init__(self, contender: Contender, steps: int) -> None:
-        self._contender, self._steps = contender, steps
-        self._calls, self.first = 0, 0.0
+        self._contender = contender
+        self._steps = steps
+        self._calls = 0
+        self.first = 0.0
 
     def __call__(self, *_: Any, **__: Any) -> bool:
         self._calls += 1
@@ -91,15 +94,22 @@ def generate(
     settings = options(contender, sampling, eos) | ({"prompt_lookup_num_tokens": lookup} if lookup else {})
     # optimum-habana keeps its graph and its cache only while every call has one shape.
     static = contender.name == HABANA
-    width, rows = max(map(len, prompts)) if static else 0, min(len(prompts), SLOTS)
+    width = max(map(len, prompts)) if static else 0
+    rows = min(len(prompts), SLOTS)
 
     def call(start: int, steps: int) -> tuple[Ids, float]:
         batch = prompts[start : start + SLOTS]
-        tensors = inputs(contender, batch + batch[:1] * (rows - len(batch)) if static else batch, width)
-        watch: Any = FirstTokenStreamer() if contender.name == OURS else _StepLimit(contender, steps)
-        key = {"streamer": watch} if contender.name == OURS else {"stopping_criteria": _listed(watch)}
+        filler = batch[:1] * (rows - len(batch)) if static else []
+        tensors = inputs(contender, batch + filler, width)
+        watch: FirstTokenStreamer | _StepLimit
+        if contender.name == OURS:
+            watch = FirstTokenStreamer()
+            observer = {"streamer": watch}
+        else:
+            watch = _StepLimit(contender, steps)
+            observer = {"stopping_criteria": StoppingCriteriaList([watch])}
         limit = max(lengths) if static else steps
-        output = contender.network.generate(**tensors, **settings, **key, max_new_tokens=limit).tolist()
+        output = contender.network.generate(**tensors, **settings, **observer, max_new_tokens=limit).tolist()
         return [row[tensors["input_ids"].shape[1] :] for row in output[: len(batch)]], watch.first
 
     def run() -> Measurement:
@@ -136,10 +146,6 @@ def capture(contender: Contender, prompt: list[int]) -> Measure:
         return {"s": (cold - call()) / captures, "captures": captures}
 
     return run
-
-
-def _listed(criterion: Any) -> Any:
-    return StoppingCriteriaList([criterion])
 
 
 def _own_stats(contender: Contender) -> Any:

@@ -16,8 +16,10 @@ def timed_measurement(prompts: Ids, tokens: Ids, first: float, total: float) -> 
     made = sum(map(len, tokens))
     sample = {"tokens": tokens, "new tokens": made, "ms": 1000 * total, "tokens/s": made / total}
     sample["ms/prompt token"] = 1000 * total / sum(map(len, prompts))
-    if len(prompts) <= SLOTS and (later := max(map(len, tokens)) - 1):
-        sample["ms/step"] = sample["ms/token"] = 1000 * (total - first) / later
+    later_steps = max(map(len, tokens)) - 1
+    if len(prompts) <= SLOTS and later_steps:
+        sample["ms/step"] = 1000 * (total - first) / later_steps
+        sample["ms/token"] = sample["ms/step"]
     return sample
 
 

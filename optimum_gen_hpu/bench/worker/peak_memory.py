@@ -14,7 +14,8 @@ from optimum_gen_hpu.runtime.bridge import hpu
 
 def prefill_memory(contender: Contender, prompts: Ids, lengths: list[int]) -> Measure:
     """Each side allocates its KV cache during the call, and the size that the job needs is taken off."""
-    network, ours = contender.network, contender.name == OURS
+    network = contender.network
+    ours = contender.name == OURS
 
     def run() -> Measurement:
         if ours:

@@ -1,10 +1,12 @@
 """`optimum-gen-hpu run`: generate and time it, as optimum-habana's run_generation.py does."""
 
+from __future__ import annotations
+
 import argparse
 import copy
 import logging
 import time
-from typing import Any
+from typing import TYPE_CHECKING
 
 from optimum_gen_hpu.cli.run import report
 from optimum_gen_hpu.cli.run.flag_checks import check_arguments
@@ -16,6 +18,9 @@ from optimum_gen_hpu.run.parallel import as_worker, is_first_rank
 from optimum_gen_hpu.run.profiling import trace_folder
 from optimum_gen_hpu.run.timed_run import TimedRun
 from optimum_gen_hpu.run.workload import plan_workload
+
+if TYPE_CHECKING:
+    from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 __all__ = ["add_arguments", "execute", "initialize_model", "setup_parser"]
 
@@ -39,7 +44,9 @@ def setup_parser(parser: argparse.ArgumentParser) -> argparse.Namespace:
     return args
 
 
-def initialize_model(args: argparse.Namespace, logger: logging.Logger) -> tuple[Any, Any, Any, Any]:
+def initialize_model(
+    args: argparse.Namespace, logger: logging.Logger
+) -> tuple[PreTrainedModel, PreTrainedModel | None, PreTrainedTokenizerBase, GenerationConfig]:
     """Return the model, the assistant or None, the tokenizer and a generation config that holds the flags."""
     loaded, assistant = _start(args, logger)
     config = copy.deepcopy(loaded.model.generation_config)
@@ -64,7 +71,7 @@ def _run(args: argparse.Namespace) -> None:
     report.print_stats(result, loaded, args)
 
 
-def _start(args: argparse.Namespace, logger: logging.Logger) -> tuple[LoadedModel, Any]:
+def _start(args: argparse.Namespace, logger: logging.Logger) -> tuple[LoadedModel, PreTrainedModel | None]:
     started = time.perf_counter()
     logger.info("Loading %s", args.model_name_or_path)
     loaded = load_main(args)

@@ -18,7 +18,8 @@ def settle_mode(args: argparse.Namespace) -> None:
         _require_eager(args, flag)
         if args.use_hpu_graphs:
             logger.warning("%s turns --use_hpu_graphs off: eager mode has no HPU graphs", flag)
-        args.torch_compile, args.use_hpu_graphs = True, False
+        args.torch_compile = True
+        args.use_hpu_graphs = False
     if args.parallel_strategy == "tp":
         if args.use_hpu_graphs:
             raise UsageError("--parallel_strategy tp runs in eager mode only: drop --use_hpu_graphs")

@@ -58,7 +58,8 @@ def graph_outputs(runtime: Runtime) -> None:
 
 @probe("A graph's writes to a closed-over tensor persist, and it sees writes between calls.", NO_GRAPHS)
 def closed_over_state(runtime: Runtime) -> None:
-    table, slots = upload(runtime, [[0], [10], [20]], np.int64), upload(runtime, [2, 0], np.int64)
+    table = upload(runtime, [[0], [10], [20]], np.int64)
+    slots = upload(runtime, [2, 0], np.int64)
 
     def body() -> Tensor:
         rows = table.index_select(0, slots) + 1
@@ -75,8 +76,11 @@ def closed_over_state(runtime: Runtime) -> None:
 
 @probe("In one graph, slices of a cache show what index_copy_ has just written to it.", NO_GRAPHS)
 def cache_write_then_read(runtime: Runtime) -> None:
-    rows, capacity, visible = 2, 6, 4
-    flat, cells = upload(runtime, np.zeros((rows * capacity + 1, 2))), upload(runtime, [0, 7], np.int64)
+    rows = 2
+    capacity = 6
+    visible = 4
+    flat = upload(runtime, np.zeros((rows * capacity + 1, 2)))
+    cells = upload(runtime, [0, 7], np.int64)
 
     def body() -> Tensor:
         flat.index_copy_(0, cells, (cells[:, None] + 1).expand(rows, 2).float())
@@ -84,9 +88,11 @@ def cache_write_then_read(runtime: Runtime) -> None:
         cells.add_(1)
         return seen
 
-    step, expected = as_graph(runtime, body), np.zeros((rows, capacity, 2))
+    step = as_graph(runtime, body)
+    expected = np.zeros((rows, capacity, 2))
     for column in range(3):
-        expected[0, column], expected[1, column + 1] = column + 1, column + 8
+        expected[0, column] = column + 1
+        expected[1, column + 1] = column + 8
         expect(f"the slice at step {column + 1}", step(), expected[:, :visible] * 2)
 
 
@@ -151,7 +157,8 @@ def split_capture(runtime: Runtime) -> None:
     mode="lazy",
 )
 def redirected_view_write(runtime: Runtime) -> None:
-    flat, cell = upload(runtime, np.zeros((5, 1))), upload(runtime, [1], np.int64)
+    flat = upload(runtime, np.zeros((5, 1)))
+    cell = upload(runtime, [1], np.int64)
 
     def write(dim: int, index: Tensor, states: Tensor) -> Tensor:
         return flat.index_copy_(0, cell, states)[:-1].view(2, 2)

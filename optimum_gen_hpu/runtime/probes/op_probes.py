@@ -20,14 +20,16 @@ from .probe import (
 )
 
 _VOCABULARY = 150_000
-_INF, _NAN = math.inf, math.nan
+_INF = math.inf
+_NAN = math.nan
 
 
 @probe("index_copy_ with a repeated index writes the other rows correctly.", NO_SETTING)
 def duplicate_indices(runtime: Runtime) -> None:
     table = upload(runtime, np.zeros((4, 2)))
     # Padding all points at the spare last row, whose contents do not matter.
-    index, rows = upload(runtime, [3, 0, 3, 2, 3], np.int64), upload(runtime, np.arange(10).reshape(5, 2))
+    index = upload(runtime, [3, 0, 3, 2, 3], np.int64)
+    rows = upload(runtime, np.arange(10).reshape(5, 2))
     as_graph(runtime, lambda: table.index_copy_(0, index, rows) + 0)()
     expect("the rows written once or not at all", to_host(table)[:3], [[2, 3], [0, 0], [6, 7]])
 
@@ -35,7 +37,8 @@ def duplicate_indices(runtime: Runtime) -> None:
 @probe("scatter_add sums every value of a repeated index.", f"{SAMPLE_OUTSIDE}; else plain greedy decoding")
 def scatter_add_sums(runtime: Runtime) -> None:
     bins = np.random.default_rng(0).integers(0, 8, (2, 4096))
-    index, weights = upload(runtime, bins, np.int64), upload(runtime, np.ones(bins.shape))
+    index = upload(runtime, bins, np.int64)
+    weights = upload(runtime, np.ones(bins.shape))
     sums = as_graph(runtime, lambda: weights.new_zeros(2, 8).scatter_add(1, index, weights))()
     expect("the sums", sums, [np.bincount(row) for row in bins])
 
@@ -80,7 +83,8 @@ def grouped_nan(runtime: Runtime) -> None:
 
 @probe("-inf survives masking and arithmetic, weighs nothing, and is never the maximum.", SAMPLE_OUTSIDE)
 def minus_infinity(runtime: Runtime) -> None:
-    scores, banned = upload(runtime, [[9, -2, -1]]), upload(runtime, [[1, 0, 0]], np.bool_)
+    scores = upload(runtime, [[9, -2, -1]])
+    banned = upload(runtime, [[1, 0, 0]], np.bool_)
 
     def body() -> tuple[Tensor, ...]:
         masked = scores.masked_fill(banned, -_INF) / 0.5
@@ -117,7 +121,8 @@ def nan_handling(runtime: Runtime) -> None:
 )
 def argmax_order(runtime: Runtime) -> None:
     host = np.zeros((2, _VOCABULARY))
-    host[0, -1] = host[1, [70_001, 70_002, 140_000]] = 1
+    host[0, -1] = 1
+    host[1, [70_001, 70_002, 140_000]] = 1
     scores = upload(runtime, host)
     expect("argmax", as_graph(runtime, lambda: scores.argmax(1))(), [_VOCABULARY - 1, 70_001])
 
@@ -126,7 +131,8 @@ def argmax_order(runtime: Runtime) -> None:
 def integer_arithmetic(runtime: Runtime) -> None:
     # None of the large ones fits in a float32.
     host = np.array([[0, 5, 2**24 + 1, 2**30 - 1]])
-    values, order = upload(runtime, host, np.int64), upload(runtime, [[3, 2, 1, 0]], np.int64)
+    values = upload(runtime, host, np.int64)
+    order = upload(runtime, [[3, 2, 1, 0]], np.int64)
 
     def body() -> tuple[Tensor, ...]:
         moved = values.gather(1, order), values.scatter(1, order, values)

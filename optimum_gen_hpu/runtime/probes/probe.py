@@ -78,7 +78,8 @@ def to_host(tensor: torch.Tensor) -> np.ndarray:
 
 def expect(what: str, actual: torch.Tensor | np.ndarray, expected: Any, tolerance: float = 0.0) -> None:
     """Compare with a value from the host. NaN equals NaN, and the tolerance is absolute."""
-    got, wanted = to_host(actual) if isinstance(actual, torch.Tensor) else actual, np.asarray(expected)
+    got = to_host(actual) if isinstance(actual, torch.Tensor) else actual
+    wanted = np.asarray(expected)
     require(got.shape == wanted.shape, f"{what}: the shape is {list(got.shape)}, not {list(wanted.shape)}")
     wrong = np.argwhere(~np.isclose(got.astype(float), wanted, rtol=0, atol=tolerance, equal_nan=True))
     if len(wrong):

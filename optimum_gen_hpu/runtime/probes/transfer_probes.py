@@ -35,7 +35,8 @@ def round_trip(runtime: Runtime) -> None:
 @probe("A non-blocking copy has landed once its event has, even with later steps queued.", NO_SETTING)
 def readback_order(runtime: Runtime) -> None:
     # Large, so that a copy which the event does not cover is still under way when it is read.
-    size, steps = _MEBIBYTE // 4, 8
+    size = _MEBIBYTE // 4
+    steps = 8
     counter = upload(runtime, np.zeros(size), np.int32)
     step = as_graph(runtime, lambda: counter.add_(1) * 2)
     pending = []
@@ -102,7 +103,9 @@ def memory_figures(runtime: Runtime) -> None:
     held = upload(runtime, np.ones(_MEBIBYTE // 4))
     runtime.synchronize()
     stats = runtime.memory_stats()
-    used, peak, limit = stats["InUse"], stats["MaxInUse"], stats["Limit"]
+    used = stats["InUse"]
+    peak = stats["MaxInUse"]
+    limit = stats["Limit"]
     require(held.nbytes <= used <= peak <= limit, f"InUse is {used}, MaxInUse {peak} and Limit {limit}")
     require(
         0 < runtime.free_memory() < limit, f"{runtime.free_memory()} of {limit} bytes are said to be free"
