@@ -39,15 +39,21 @@ def flag(name: str, value: Any) -> bool:
     return value
 
 
-def token_ids(name: str, values: Any, vocab_size: float = math.inf) -> tuple[int, ...]:
-    """One id, several or None, as a tuple."""
+def as_list(values: Any) -> list[Any]:
+    """One value, several or None, unchecked."""
     if values is None:
-        return ()
+        return []
     if hasattr(values, "tolist"):
         values = values.tolist()
-    if not isinstance(values, Iterable) or isinstance(values, str):
-        values = [values]
-    ids = tuple(integer(name, value, 0) for value in values)
+    return list(values) if isinstance(values, Iterable) and not isinstance(values, str) else [values]
+
+
+def token_ids(name: str, values: Any, vocab_size: float = math.inf) -> tuple[int, ...]:
+    """One id, several or None, as a tuple."""
+    ids = tuple(as_list(values))
+    # A long prompt of plain ints should not pay for a check of each one.
+    if set(map(type, ids)) != {int} or min(ids) < 0:
+        ids = tuple(integer(name, value, 0) for value in ids)
     if ids and max(ids) >= vocab_size:
         raise ValueError(f"`{name}` holds the id {max(ids)}, outside the vocabulary of {vocab_size} tokens.")
     return ids

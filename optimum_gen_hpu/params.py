@@ -1,8 +1,9 @@
 """One request's settings, and their limits."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from . import checks
 
@@ -18,6 +19,38 @@ MAX_LOGPROBS = 20
 MAX_SAMPLES = 128
 MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 1024
+
+
+class Range(NamedTuple):
+    low: float
+    high: float = math.inf
+    whole: bool = False
+    above_low: bool = False
+
+
+# For `generate()` and the engine alike.
+RANGES = {
+    "temperature": Range(0, 1e30),
+    "top_k": Range(-1, whole=True),
+    "top_p": Range(0, 1),
+    "min_p": Range(0, 1),
+    "repetition_penalty": Range(0, 1e30, above_low=True),
+    "frequency_penalty": Range(-2, 2),
+    "presence_penalty": Range(-2, 2),
+    "no_repeat_ngram_size": Range(0, 1024, whole=True),
+    "seed": Range(-(2**63), whole=True),
+    "logprobs": Range(0, MAX_LOGPROBS, whole=True),
+    "prompt_lookup_num_tokens": Range(0, MAX_DRAFT_TOKENS, whole=True),
+    "prefill_chunk_size": Range(1, whole=True),
+}
+
+
+def check_range(name: str, value: object) -> None:
+    limits = RANGES[name]
+    if limits.whole:
+        checks.integer(name, value, int(limits.low), limits.high)
+    else:
+        checks.number(name, value, limits.low, limits.high, above=limits.above_low)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,23 +95,17 @@ class SamplingParams:
 
     def _check_numbers(self) -> None:
         checks.integer("n", self.n, 1, MAX_SAMPLES)
-        checks.number("temperature", self.temperature, 0, 1e30)
-        checks.integer("top_k", self.top_k, -1)
-        checks.number("top_p", self.top_p, 0, 1, above=True)
-        checks.number("min_p", self.min_p, 0, 1)
-        checks.number("repetition_penalty", self.repetition_penalty, 0, 1e30, above=True)
-        checks.number("frequency_penalty", self.frequency_penalty, -2, 2)
-        checks.number("presence_penalty", self.presence_penalty, -2, 2)
+        for name in filter(RANGES.__contains__, vars(self)):
+            value = getattr(self, name)
+            if value is not None or name not in ("seed", "logprobs"):
+                check_range(name, value)
         checks.integer("no_repeat_ngram_size", self.no_repeat_ngram_size, 0, MAX_NGRAM_SIZE)
         longest = 2**30 if self.max_tokens is None else checks.integer("max_tokens", self.max_tokens, 1)
         checks.integer("min_tokens", self.min_tokens, 0, longest)
-        if self.seed is not None:
-            checks.integer("seed", self.seed, -(2**63), 2**64 - 1)
-        if self.logprobs is not None:
-            checks.integer("logprobs", self.logprobs, 0, MAX_LOGPROBS)
 
     def _collections(self) -> dict[str, Any]:
-        stop, processors = checks.strings("stop", self.stop), self.logits_processors or ()
+        stop = checks.strings("stop", self.stop)
+        processors = self.logits_processors or ()
         if len(stop) > MAX_STOP_STRINGS or any(len(text) > MAX_STOP_LENGTH for text in stop):
             raise ValueError(f"`stop` may hold {MAX_STOP_STRINGS} strings of {MAX_STOP_LENGTH} characters.")
         if not isinstance(processors, Sequence) or not all(map(callable, processors)):

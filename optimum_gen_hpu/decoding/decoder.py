@@ -1,6 +1,8 @@
-"""The device side of generation: insert rows, prefill their prompts, step, release.
+"""The device side of generation: insert rows, run forward passes, sample.
 
-Every method only launches work. The host learns what happened from `Result.wait`, when it chooses to.
+Every method only launches work. The host learns what happened from a `ResultQueue`, when it chooses to.
+A forward pass leaves its logits in a buffer that the sampler's own graph reads, so neither graph depends
+on the other's variants.
 """
 
 import functools
@@ -9,186 +11,215 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
+from ..cache.blocks import BlockCopy
 from ..models.adapter import Adapter, ModelOptions
 from ..models.seq2seq import Seq2SeqAdapter
 from ..runtime import Counters
-from ..runtime.device import Readback, Runtime
+from ..runtime.device import Runtime
 from ..runtime.graphs import GraphCache
+from ..sampling.draw import UniformStream
+from ..sampling.logprobs import top_logprobs
 from .hooks import Hooks, StageTimer
-from .passes import Passes, pack
-from .row import Row, Variant
-from .shapes import Chunk, Shape
-from .step import Finish, Forward, finish_pass
+from .passes import Passes, PrefillKind
+from .plans import CacheSize, Prefill, Step
+from .queue import PendingCheck, PendingTokens
+from .rows import Row
+from .state import State
+from .step import SamplerKind, finish_pass
 from .stop_strings import StopAutomaton
+from .variant import Variant
 
 
 @dataclass(frozen=True)
-class Plan:
-    """How to run a prefill or a step."""
+class Launch:
+    """How to run a pass."""
 
-    variant: Variant
+    wrapper_kwargs: dict[str, Any]  # for the graph wrapper
+    counters: Counters
     model_options: ModelOptions = field(default_factory=ModelOptions)
     sample_in_graph: bool = True
-    hooks: Hooks | None = None
-    counters: Counters = field(default_factory=Counters)
 
 
-class Token(NamedTuple):
-    """What one row got from one pass."""
+class Draw(NamedTuple):
+    """One row of the logits to sample from."""
 
-    id: int
-    finish: Finish
-    logprob: float | None = None
-    top_logprobs: dict[int, float] | None = None
+    slot: int
+    generated: int  # the fewest new tokens that the sequence has by now
 
 
-@dataclass
-class Result:
-    """The outcome of one pass, on its way to the host."""
+class Sampling(NamedTuple):
+    """A plan for the sampler. It follows the forward pass that filled the same `rows` and `width`."""
 
-    _readback: Readback
-    _on_wait: Callable[[], None]
-    kept: dict[str, Tensor]  # "scores" and "logits", which stay on the device
-    stage_seconds: dict[str, float]  # empty unless the hooks asked for them
-
-    def wait(self) -> dict[int, list[Token]]:
-        """The tokens by row of the pass: none for an idle row, several where drafts were accepted."""
-        self._on_wait()
-        record, *extras = (array.tolist() for array in self._readback.wait())
-
-        def token(at: int, id_: int, finish: int) -> Token:
-            if not extras:
-                return Token(id_, Finish(finish))
-            (chosen, *values), ids = extras[0][at], extras[1][at]
-            return Token(id_, Finish(finish), chosen, dict(zip(ids, values, strict=True)))
-
-        return {
-            row: [token(row * len(line) + i, *pair) for i, pair in enumerate(line) if pair[0] >= 0]
-            for row, line in enumerate(record)
-        }
+    draws: Sequence[Draw]
+    rows: int
+    width: int
+    variant: Variant
+    longest: int  # the most tokens that a history may hold afterwards
+    logprobs: bool = False
 
 
-def cache_bytes(runtime: Runtime, adapter: Adapter, slots: int, tokens: int) -> int:
+def cache_bytes(runtime: Runtime, adapter: Adapter, size: CacheSize) -> int:
     with runtime.launch():
-        return slots * tokens * sum(shape.bytes_per_token for shape in adapter.cache_shapes)
+        return size.tokens * sum(shape.bytes_per_token for shape in adapter.cache_shapes)
 
 
 class Decoder:
-    """One KV cache of `slots` rows and `capacity` columns, with its state and the graphs that use them."""
+    """One KV cache, with its slots' state and the graphs that use them."""
 
     def __init__(
-        self,
-        runtime: Runtime,
-        adapter: Adapter,
-        slots: int,
-        capacity: int,
-        source_length: int = 0,
-        graph_limit: int | None = None,
+        self, runtime: Runtime, adapter: Adapter, size: CacheSize, graph_limit: int | None = None
     ) -> None:
-        self._runtime, self._adapter = runtime, adapter
-        self.slots, self.capacity, self.source_length = slots, capacity, source_length
-        self.bytes = cache_bytes(runtime, adapter, slots, capacity + source_length)
+        self._runtime = runtime
+        self.adapter = adapter
+        self.size = size
+        self.bytes = cache_bytes(runtime, adapter, size)
         if self.bytes > runtime.free_memory():
             raise MemoryError(
-                f"A KV cache of {slots} rows x {capacity} tokens needs {self.bytes / 2**30:.2f} GiB, "
-                f"but only {runtime.free_memory() / 2**30:.2f} GiB is free. Use fewer rows or fewer tokens."
+                f"A KV cache of {size.tokens:,} tokens needs {self.bytes / 2**30:.2f} GiB, but only "
+                f"{runtime.free_memory() / 2**30:.2f} GiB is free. Use fewer rows or fewer tokens."
             )
-        self._passes = Passes(runtime, adapter, slots, capacity, source_length)
-        self._state = self._passes.state
-        # Running a pass twice writes the same keys and values twice, so only the state needs restoring.
-        self.graphs = GraphCache(self._state.checkpoint, graph_limit)
-        self._launches = 0
+        with runtime.launch():
+            self._state = State(runtime, size.slots, size.capacity)
+            self._passes = Passes(adapter, size, self._state, runtime.device)
+        self._logits: dict[int, Tensor] = {}  # by number of positions
+        self._uniforms: dict[int, UniformStream] = {}  # by slot
+        self.graphs = GraphCache(runtime.device, self._state.checkpoint, graph_limit)  # of forward passes
+        self.other_graphs = GraphCache(runtime.device, self._state.checkpoint, graph_limit)
 
-    def insert(self, slots: Sequence[int | None], rows: Sequence[Row | None], variant: Variant) -> None:
-        """A slot of None is padding, which keeps the upload's shape in its bucket."""
+    def drop_graphs(self) -> None:
+        self.graphs.clear()
+        self.other_graphs.clear()
+
+    def history_bucket(self, length: int) -> int:
+        return self._state.history_bucket(length)
+
+    def insert(
+        self, rows: dict[int, Row], variant: Variant, idle: Sequence[int] = (), padding: int = 0
+    ) -> None:
+        """`rows` is by slot, and the `idle` slots are emptied. `padding` fills the upload's bucket."""
+        slots = [*rows, *idle, *[self._state.spare_slot] * padding]
+        for slot, row in rows.items():
+            self._uniforms[slot] = UniformStream(row.seed)
         with self._runtime.launch():
-            self._state.insert([self._state.spare if slot is None else slot for slot in slots], rows, variant)
+            self._state.insert(slots, [rows.get(slot) for slot in slots], variant)
 
     def release(self, slot: int) -> None:
+        """Stop a row that later passes still include."""
         with self._runtime.launch():
             self._state.release(slot)
-
-    def copy_prefix(self, source: int, target: int, count: int, length: int) -> None:
-        """Copy the keys and values of `count` tokens to another slot. `length` is that count's bucket."""
-        with self._runtime.launch():
-            numbers = self._runtime.upload(np.array([[source], [target], [count]], np.int64))
-            self._passes.cache.copy(numbers[0], numbers[1], numbers[2], length)
-
-    def erase(self, slot: int) -> None:
-        """A mask hides stale keys and values, but not a stale NaN."""
-        self.copy_prefix(slot, slot, 0, self.capacity)
 
     def use_stop_strings(self, automaton: StopAutomaton) -> None:
         with self._runtime.launch():
             self._state.load_automaton(automaton)
 
+    def copy_block(self, copy: BlockCopy, launch: Launch) -> None:
+        with self._runtime.launch():
+            numbers = torch.from_numpy(np.array(copy, np.int64))
+            self._run_other("copy", self._passes.cache.copy_block, [numbers], launch)
+
     def encode(self, inputs: Tensor, visible: Tensor, encoded: bool) -> None:
         """Fill the first slots' cross-attention buffers from bucketed host tensors. Never captured."""
-        assert isinstance(self._adapter, Seq2SeqAdapter) and self._passes.source is not None
+        assert isinstance(self.adapter, Seq2SeqAdapter) and self._passes.source is not None
         with self._runtime.launch():
-            inputs, visible = self._runtime.upload(inputs), self._runtime.upload(visible)
-            self._adapter.fill_source(self._passes.source, inputs, visible, encoded)
+            inputs = self._runtime.upload(inputs)
+            visible = self._runtime.upload(visible)
+            self.adapter.fill_source(self._passes.source, inputs, visible, encoded)
 
     def prefill(
-        self,
-        chunks: Sequence[Chunk],
-        shape: Shape,
-        plan: Plan,
-        wrapper_kwargs: dict[str, Any],
-        embeds: Tensor | None = None,
-    ) -> Result:
-        """Row i of the result belongs to chunk i. Each start plus `shape.width` must fit `shape.length`."""
-        packed = pack(chunks, shape, self._state.spare)
-        forward = functools.partial(self._passes.prefill, shape.length, plan.model_options)
-        with self._runtime.launch():
-            args = tuple(self._runtime.upload(array) for array in (packed, embeds) if array is not None)
-            return self._run(("prefill", shape, len(args)), forward, args, plan, wrapper_kwargs)
+        self, plan: Prefill, launch: Launch, targets: Sequence[int], rows: int, embeds: Tensor | None = None
+    ) -> PendingCheck:
+        """A last chunk's logits go to its row among `targets`, of the `rows` that will be sampled.
 
-    def step(self, shape: Shape, plan: Plan, wrapper_kwargs: dict[str, Any]) -> Result:
-        """At least one more token for each active row among the first `shape.rows` slots.
-
-        A width above 1 also feeds drafts. Each row's position plus the width must fit `shape.length`.
+        A plan without chunks changes nothing, and only compiles its recipes.
         """
-        longest_match = plan.variant.longest_match
-        forward = functools.partial(self._passes.step, shape, plan.model_options, longest_match)
+        kind = PrefillKind(plan.shape, launch.model_options, plan.is_last, rehearsal=not plan.chunks)
+        forward = functools.partial(self._passes.prefill, kind)
         with self._runtime.launch():
-            return self._run(("step", shape, longest_match), forward, (), plan, wrapper_kwargs)
+            inputs = [torch.from_numpy(self._passes.pack_prefill(plan))]
+            if embeds is not None:
+                inputs.append(embeds)
+            key = kind, len(inputs)
+            outputs = self.graphs.run(key, forward, inputs, launch.wrapper_kwargs, launch.counters)
+            check = PendingCheck(self._runtime.start_read([outputs["finite"]]))
+            if plan.is_last:
+                self._place_logits(outputs["logits"], targets or [0], rows)
+            return check
 
-    def _run(
-        self,
-        name: Hashable,
-        forward: Callable[..., Forward],
-        args: tuple[Tensor, ...],
-        plan: Plan,
-        wrapper_kwargs: dict[str, Any],
-    ) -> Result:
-        # Graphs keep their bodies, so a body must not refer back to this object or to the caller's hooks.
-        state, variant, key = self._state, plan.variant, (name, plan.model_options)
-        state.allocate(variant)
+    def step(self, plan: Step, launch: Launch) -> None:
+        """Feed each active row its newest token and, at a width above 1, its drafts."""
+        shape = plan.shape
+        with self._runtime.launch():
+            logits = self._logits_buffer(shape.rows * shape.width)
+            forward = functools.partial(self._passes.step, shape, launch.model_options, logits)
+            inputs = [torch.from_numpy(array) for array in self._passes.pack_step(plan)]
+            key = shape, launch.model_options
+            self.graphs.run(key, forward, inputs, launch.wrapper_kwargs, launch.counters)
 
-        def whole(*args: Tensor) -> dict[str, Tensor]:
-            return finish_pass(state, forward(*args), variant, Hooks())
-
-        if plan.sample_in_graph and plan.hooks is None:
-            return self._send(
-                self.graphs.run((key, variant), whole, args, wrapper_kwargs, plan.counters), plan, {}
+    def sample(self, plan: Sampling, launch: Launch, hooks: Hooks | None = None) -> PendingTokens:
+        """It is captured if the forward pass was, unless Python has to run inside it."""
+        variant = plan.variant
+        history_width = self.history_bucket(plan.longest) if variant.needs_history else 0
+        kind = SamplerKind(plan.rows, plan.width, variant, history_width)
+        timer = StageTimer(self._runtime, launch.counters)
+        with self._runtime.launch():
+            logits = self._logits_buffer(plan.rows * plan.width)
+            arrays = self._pack_draws(plan)
+            body = functools.partial(finish_pass, self._state, kind, logits)
+            if hooks is None and launch.sample_in_graph:
+                # Graphs keep their bodies, so a body must not refer back to this object.
+                plain = functools.partial(body, Hooks(), None)
+                outputs = self._run_other(kind, plain, list(map(torch.from_numpy, arrays)), launch)
+            else:
+                hooks = hooks or Hooks()
+                outputs = body(
+                    hooks, timer if hooks.timed else None, *map(self._runtime.start_upload, arrays)
+                )
+            self._runtime.flush()
+            sent = [outputs["record"]]
+            if plan.logprobs:
+                sent += top_logprobs(logits, outputs["tokens"][:, 0])
+            kept = (
+                {"scores": outputs["scores"].clone(), "logits": logits.clone()} if variant.keep_scores else {}
             )
-        hooks, timer = plan.hooks or Hooks(), StageTimer(self._runtime, plan.counters)
-        result = self.graphs.run(key, forward, args, wrapper_kwargs, plan.counters)
-        self._runtime.flush()  # so that the sampler's recipes do not depend on the forward pass's shape
-        outputs = finish_pass(state, result, variant, hooks, timer if hooks.timed else None)
-        return self._send(outputs, plan, timer.seconds)
+            return PendingTokens(self._runtime.start_read(sent), kept, timer.seconds)
 
-    def _send(self, outputs: dict[str, Tensor], plan: Plan, stage_seconds: dict[str, float]) -> Result:
-        kept: dict[str, Tensor] = {
-            name: outputs[name].clone() for name in ("scores", "logits") if name in outputs
-        }
-        sent = [outputs[name] for name in ("record", "logprobs", "top_ids") if name in outputs]
-        launch = self._launches = self._launches + 1
+    def _run_other(
+        self, key: Hashable, body: Callable[..., Any], inputs: Sequence[Tensor], launch: Launch
+    ) -> Any:
+        counted = Counters()
+        output = self.other_graphs.run(key, body, inputs, launch.wrapper_kwargs, counted)
+        launch.counters.other_captures += counted.graph_captures
+        return output
 
-        def count_wait() -> None:
-            plan.counters.blocking_syncs += launch == self._launches
+    def _logits_buffer(self, positions: int) -> Tensor:
+        """One for all graphs of that size. Otherwise each would keep [positions, V] of its own."""
+        if positions not in self._logits:
+            size = positions, self.adapter.logits_size
+            self._logits[positions] = torch.zeros(size, dtype=torch.float32, device=self._runtime.device)
+            self._runtime.flush()
+        return self._logits[positions]
 
-        return Result(self._runtime.start_read(sent), count_wait, kept, stage_seconds)
+    def _place_logits(self, logits: Tensor, targets: Sequence[int], rows: int) -> None:
+        """Padding rows write the last real row's logits once more."""
+        buffer = self._logits_buffer(rows)
+        sources = np.minimum(np.arange(len(logits)), len(targets) - 1)
+        index = self._runtime.start_upload(np.stack([sources, np.array(targets, np.int64)[sources]]))
+        buffer.index_copy_(0, index[1], logits.index_select(0, index[0]))
+
+    def _pack_draws(self, plan: Sampling) -> list[np.ndarray]:
+        """The arguments of `finish_pass`."""
+        packed = np.zeros((plan.rows, 2), np.int64)
+        packed[:, 0] = self._state.spare_slot
+        if plan.draws:
+            packed[: len(plan.draws)] = plan.draws
+        if not plan.variant.sample:
+            return [packed]
+        # The step in flight may have had its drafts accepted, and this one has drafts too.
+        count = plan.variant.drafts + plan.width
+        uniforms = np.zeros((plan.rows, count, 2), np.float32)
+        for row, draw in enumerate(plan.draws):
+            uniforms[row] = self._uniforms[draw.slot].take(draw.generated, count)
+        return [packed, uniforms]

@@ -9,10 +9,13 @@ from torch import Tensor
 
 from ..runtime import Counters
 from ..runtime.device import Runtime
-from .row import Row
+from .rows import Row
 
 # WebLLM's names.
-PROCESSORS, BIAS, PENALTY, SAMPLE = "logitProcessorTime", "logitBiasTime", "penaltyTime", "sampleTime"
+PROCESSORS = "logitProcessorTime"
+BIAS = "logitBiasTime"
+PENALTY = "penaltyTime"
+SAMPLE = "sampleTime"
 TOTAL = "totalTime"
 STAGES = (PROCESSORS, BIAS, PENALTY, SAMPLE, TOTAL, "grammarBitmaskTime")
 
@@ -21,7 +24,8 @@ class StageTimer:
     """Waits for the device around each stage, or it would time the launches and not the work."""
 
     def __init__(self, runtime: Runtime, counters: Counters) -> None:
-        self._runtime, self._counters = runtime, counters
+        self._runtime = runtime
+        self._counters = counters
         self.seconds: dict[str, float] = {}
 
     @contextlib.contextmanager

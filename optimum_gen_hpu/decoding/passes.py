@@ -1,66 +1,171 @@
-"""The forward passes over one KV cache: prefill, and the decode step's."""
+"""The forward passes over one KV cache. Each plan becomes one upload, which the pass takes apart again."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from ..cache.access import BlockListAccess, CacheAccess, FreshAccess, NewTokens, RowAccess
+from ..cache.blocks import blocks_for
+from ..cache.storage import KVCache
 from ..models.adapter import Adapter, ModelOptions
 from ..models.batch import Batch
-from ..models.kv_cache import CacheAccess, KVCache
 from ..models.seq2seq import Source
-from ..runtime.device import Runtime
-from ..sampling.lookup import draft_tokens
-from .row import Variant
-from .shapes import Chunk, Shape
+from ..runtime.tracing import end_region
+from .plans import CacheSize, Prefill, Shape, Step, blocks_read
 from .state import State
-from .step import Forward
-
-_PACKED = 4  # columns before the tokens: the cache slot, the state slot to answer, start, token count
 
 
-def pack(chunks: Sequence[Chunk], shape: Shape, spare: int) -> np.ndarray:
-    """Everything that a prefill needs, in one upload."""
-    packed = np.zeros((shape.rows, _PACKED + shape.width), np.int64)
-    packed[:, 1] = spare
-    for line, (slot, tokens, start, is_last) in zip(packed, chunks, strict=False):
-        line[:_PACKED] = slot, slot if is_last else spare, start, len(tokens)
-        line[_PACKED : _PACKED + len(tokens)] = tokens
-    return packed
+class PrefillKind(NamedTuple):
+    """All that decides a prefill's ops."""
+
+    shape: Shape
+    options: ModelOptions
+    wants_logits: bool
+    rehearsal: bool
 
 
 class Passes:
-    def __init__(self, runtime: Runtime, adapter: Adapter, slots: int, capacity: int, source: int) -> None:
-        self._adapter, self._device = adapter, runtime.device
-        with runtime.launch():
-            self.cache = KVCache(adapter.cache_shapes, slots, capacity, runtime.device)
-            self.source = Source(adapter.cache_shapes, slots, source, runtime.device) if source else None
-            self.state = State(runtime, slots, capacity)
-            self.state.allocate(Variant())
+    def __init__(self, adapter: Adapter, size: CacheSize, state: State, device: torch.device) -> None:
+        self._adapter = adapter
+        self._state = state
+        self._device = device
+        shapes = adapter.cache_shapes
+        if size.blocks:
+            self.cache = KVCache(shapes, size.blocks, size.block_size, paged=True, device=device)
+        else:
+            self.cache = KVCache(shapes, size.slots, size.capacity, paged=False, device=device)
+        self.source = Source(shapes, size.slots, size.source_length, device) if size.source_length else None
+        self._windows = adapter.windows_read
 
-    def prefill(
-        self, length: int, options: ModelOptions, packed: Tensor, embeds: Tensor | None = None
-    ) -> Forward:
-        slots, answered, start, count = packed[:, :_PACKED].unbind(1)
-        tokens = packed[:, _PACKED:].contiguous()
-        columns, fresh = torch.arange(tokens.shape[1], device=self._device), tokens.shape[1] == length
-        positions, real = start[:, None] + columns, columns < count[:, None]
-        batch = Batch(tokens, positions, real, length, slots, fresh, (count - 1).clamp(min=0), embeds)
-        return Forward(self._forward(batch, options), answered.clone())
+    def pack_prefill(self, plan: Prefill) -> np.ndarray:
+        """A line per row: its start, its number of tokens, the tokens, and its blocks."""
+        width = plan.shape.width
+        packed = np.zeros((plan.shape.rows, 2 + width + self._table_width(plan.shape)), np.int64)
+        for line, chunk in zip(packed, plan.chunks, strict=False):
+            line[:2] = chunk.start, len(chunk.tokens)
+            line[2 : 2 + len(chunk.tokens)] = chunk.tokens
+            _fill_table(line[2 + width :], chunk.blocks)
+        return packed
 
-    def step(self, shape: Shape, options: ModelOptions, longest_match: int) -> Forward:
-        slots, drafts = torch.arange(shape.rows, device=self._device), None
-        progress = self.state.progress(slots, Variant())
-        # An idle row may lie beyond this length bucket, so it feeds token 0 at position 0.
-        tokens, positions = progress.token * progress.active, progress.position * progress.active
-        if shape.width > 1:
-            history = self.state.read("history", slots, Variant(longest_match=longest_match))
-            drafts = draft_tokens(history, progress.length, shape.width - 1, longest_match)
-            tokens = torch.cat([tokens, drafts], 1)
-            positions = positions + torch.arange(shape.width, device=self._device)
-        batch = Batch(tokens, positions, (progress.active > 0).expand_as(tokens), shape.length)
-        return Forward(self._forward(batch, options), slots, drafts)
+    def prefill(self, kind: PrefillKind, packed: Tensor, embeds: Tensor | None = None) -> dict[str, Tensor]:
+        """`finite` [B] says which rows stored no NaN. `logits` [B, V] follow each row's last token."""
+        _, width, length, _ = kind.shape
+        start, count, tokens, table = packed.split([1, 1, width, packed.shape[1] - 2 - width], dim=1)
+        columns = torch.arange(width, device=self._device)
+        last = (count - 1).clamp(min=0)
+        # Padding repeats the last position, since the model may have none beyond it.
+        new = NewTokens(start + torch.minimum(columns, last), columns < count)
+        access: CacheAccess
+        if length:
+            access = RowAccess(self.cache, new, table, length, in_place=False)
+        else:
+            access = FreshAccess(self.cache, new, table)
+        batch = Batch(
+            tokens.contiguous(),
+            new.positions,
+            length or width,
+            fresh=not length,
+            last=last[:, 0],
+            embeds=embeds,
+            wants_logits=kind.wants_logits,
+            rehearsal=kind.rehearsal,
+        )
+        logits = self._adapter.forward(batch, access, kind.options, self.source)
+        outputs = {} if logits is None else {"logits": logits.float()}
+        end_region()
+        return outputs | {"finite": access.is_finite()}
 
-    def _forward(self, batch: Batch, options: ModelOptions) -> Tensor:
-        return self._adapter.forward(batch, CacheAccess(self.cache, batch), options, self.source)
+    def pack_step(self, plan: Step) -> tuple[np.ndarray, ...]:
+        """Nothing for a dense cache, whose row i is slot i. Otherwise the slots, then their blocks."""
+        shape = plan.shape
+        if not self.cache.paged:
+            return ()
+        slots = np.full(shape.rows, self._state.spare_slot, np.int64)
+        slots[: len(plan.rows)] = [row.slot for row in plan.rows]
+        if shape.blocks:
+            return (np.concatenate([slots, *self._pack_lists(plan)]),)
+        table = np.zeros((shape.rows, self._table_width(shape)), np.int64)
+        for line, row in zip(table, plan.rows, strict=False):
+            _fill_table(line, row.blocks)
+        return (np.concatenate([slots, table.ravel()]),)
+
+    def step(
+        self, shape: Shape, options: ModelOptions, logits: Tensor, packed: Tensor | None = None
+    ) -> Tensor:
+        """Fills `logits` [B x Q, V], and returns them: a graph may free what it does not return."""
+        slots = torch.arange(shape.rows, device=self._device) if packed is None else packed[: shape.rows]
+        tokens, new = self._new_tokens(slots, shape.width)
+        access: CacheAccess
+        if packed is None:
+            access = RowAccess(self.cache, new, slots[:, None], shape.length, in_place=True)
+        elif shape.blocks:
+            _, origins, *parts = packed.split([shape.rows] * 2 + [3 * n for n in self._list_sizes(shape)])
+            lists = {window: part.view(3, -1) for window, part in zip(self._windows, parts, strict=True)}
+            access = BlockListAccess(self.cache, new, origins, lists)
+        else:
+            table = packed[shape.rows :].view(shape.rows, -1)
+            access = RowAccess(self.cache, new, table, shape.length, in_place=False)
+        batch = Batch(tokens, new.positions, shape.length or shape.width)
+        result = self._adapter.forward(batch, access, options, self.source)
+        assert result is not None
+        return logits.copy_(result)
+
+    def _new_tokens(self, slots: Tensor, width: int) -> tuple[Tensor, NewTokens]:
+        """Each row's newest token, and its drafts."""
+        progress = self._state.progress(slots)
+        # An idle row may lie beyond this pass's columns, so it feeds token 0 at position 0.
+        tokens = progress.token * progress.active
+        positions = progress.position * progress.active
+        real = progress.active > 0
+        if width > 1:
+            ahead = torch.arange(width, device=self._device)
+            tokens = torch.cat([tokens, self._state.drafts(slots, width - 1) * progress.active], 1)
+            # A draft past the row's last token could never be accepted, and has no room in the cache.
+            real = real & (ahead < progress.end_length - progress.length)
+            positions = positions + ahead * real.long()
+        return tokens, NewTokens(positions, real)
+
+    def _table_width(self, shape: Shape) -> int:
+        return blocks_for(shape.length or shape.width, self.cache.block_size)
+
+    def _list_sizes(self, shape: Shape) -> list[int]:
+        """The entries of each window's list. They follow from the shape, so windows add no graphs."""
+        sizes = [shape.blocks]
+        for window in self._windows[1:]:
+            assert window is not None
+            # The step in flight and this one may each add drafts, and the span may start inside a block.
+            span = window + 2 * self._state.most_drafts
+            sizes.append(min(shape.blocks, shape.rows * (blocks_for(span - 1, self.cache.block_size) + 1)))
+        return sizes
+
+    def _pack_lists(self, plan: Step) -> list[np.ndarray]:
+        """The origins, then each window's list, as `BlockListAccess` takes them."""
+        size = self.cache.block_size
+        origins = np.zeros(plan.shape.rows, np.int64)
+        lists: list[np.ndarray] = []
+        for window, entries in zip(self._windows, self._list_sizes(plan.shape), strict=True):
+            ids: list[int] = []
+            owners: list[int] = []
+            indices: list[int] = []
+            for owner, row in enumerate(plan.rows):
+                read = blocks_read(row, size, window)
+                if not lists:
+                    origins[owner] = len(ids) - read.start
+                ids += row.blocks[read.start : read.stop]
+                owners += [owner] * len(read)
+                indices += read
+            listed = np.zeros((3, entries), np.int64)
+            listed[1] = plan.shape.rows
+            listed[:, : len(ids)] = ids, owners, indices
+            listed[2] *= size
+            lists.append(listed.ravel())
+        return [origins, *lists]
+
+
+def _fill_table(line: np.ndarray, blocks: Sequence[int]) -> None:
+    """Spare entries repeat the row's own first block: another row's might hold NaN."""
+    line[:] = blocks[0]
+    line[: len(blocks)] = blocks[: len(line)]

@@ -4,22 +4,29 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from ..runtime.device import Runtime
-from ..sampling.draw import uniforms
 from ..sampling.rules import HEADER, pack_rules
-from .row import Row, Variant
+from .buckets import round_up
+from .rows import Row
 from .stop_strings import StopAutomaton
+from .variant import Variant
 
 _COLDEST = 1e-10  # logits divided by less could overflow
+# Histories are uploaded in pieces of this many tokens, and read in this width times a power of 8. Work on
+# a history is small beside work on the vocabulary, so few buckets do.
+_HISTORY_PIECE = 4096
+# A history's last token has no place in the cache, and an idle row writes just past it.
+_PAST_THE_CACHE = 2
 
 
 class Progress(NamedTuple):
     """The integers of B rows, each [B, 1]. A step changes the first five."""
 
     token: Tensor  # the newest one, which the next step feeds
-    position: Tensor  # its position, and so its cache column
+    position: Tensor  # its position
     length: Tensor  # of the history
     active: Tensor
     stop_state: Tensor
@@ -27,6 +34,7 @@ class Progress(NamedTuple):
     end_length: Tensor
     top_k: Tensor
     ngram_size: Tensor
+    rule_count: Tensor
 
 
 class Settings(NamedTuple):
@@ -40,61 +48,105 @@ class Settings(NamedTuple):
     presence_penalty: Tensor
 
 
+class _Table(NamedTuple):
+    name: str
+    line: tuple[int, ...]  # the shape of one slot's part
+    dtype: type
+
+
+_PROGRESS = _Table("progress", (len(Progress._fields),), np.int64)
+_SETTINGS = _Table("settings", (len(Settings._fields),), np.float32)
+
+
 class State:
-    """Tables with a row per slot, and a spare row that the padding of a batch points at.
+    """Tables with a line per slot, and a spare line that the padding of a batch points at.
 
     A table is made when a variant first needs it, and then stays, because graphs hold on to it.
     """
 
     def __init__(self, runtime: Runtime, slots: int, capacity: int) -> None:
-        self._runtime, self._capacity = runtime, capacity
-        self.spare = slots
-        self._tables: dict[tuple[str, tuple[int, ...]], Tensor] = {}
+        self._runtime = runtime
+        self.spare_slot = slots
+        self.most_drafts = 0
+        self._history_width = capacity + _PAST_THE_CACHE
+        self._history: Tensor | None = None  # flat, so that single tokens can be written
+        self._tables: dict[_Table, Tensor] = {}
         self._automata: dict[int, tuple[Tensor, Tensor]] = {}
         self._loaded: StopAutomaton | None = None
+        self.allocate(Variant())
 
     def allocate(self, variant: Variant) -> None:
-        for name, (shape, dtype) in self._layout(variant).items():
-            if (name, shape) not in self._tables:
-                self._tables[name, shape] = self._runtime.upload(np.zeros((self.spare + 1, *shape), dtype))
+        lines = self.spare_slot + 1
+        self.most_drafts = max(self.most_drafts, variant.drafts)
+        for table in _tables_of(variant).values():
+            if table not in self._tables:
+                self._tables[table] = self._runtime.upload(np.zeros((lines, *table.line), table.dtype))
+        if variant.needs_history and self._history is None:
+            self._history = self._runtime.upload(np.zeros(lines * self._history_width, np.int64))
 
     def read(self, name: str, slots: Tensor, variant: Variant) -> Tensor:
-        return self._table(name, variant).index_select(0, slots)
+        return self._tables[_tables_of(variant)[name]].index_select(0, slots)
 
     def write(self, name: str, slots: Tensor, values: Tensor, variant: Variant) -> None:
-        self._table(name, variant).index_copy_(0, slots, values)
+        self._tables[_tables_of(variant)[name]].index_copy_(0, slots, values)
 
-    def progress(self, slots: Tensor, variant: Variant) -> Progress:
-        return Progress(*self.read("progress", slots, variant).split(1, dim=1))
+    def progress(self, slots: Tensor) -> Progress:
+        return Progress(*self._tables[_PROGRESS].index_select(0, slots).split(1, dim=1))
 
-    def settings(self, slots: Tensor, variant: Variant) -> Settings:
-        return Settings(*self.read("settings", slots, variant).split(1, dim=1))
+    def settings(self, slots: Tensor) -> Settings:
+        return Settings(*self._tables[_SETTINGS].index_select(0, slots).split(1, dim=1))
+
+    def drafts(self, slots: Tensor, count: int) -> Tensor:
+        return self.read("drafts", slots, Variant(drafts=count))
+
+    def history_bucket(self, length: int) -> int:
+        width = _HISTORY_PIECE
+        while width + _PAST_THE_CACHE < length:
+            width *= 8
+        return min(width + _PAST_THE_CACHE, self._history_width)
+
+    def history(self, slots: Tensor, width: int) -> Tensor:
+        """[B, width]. Past a row's length it holds whatever was there before."""
+        assert self._history is not None
+        return self._history.view(-1, self._history_width)[:, :width].index_select(0, slots)
+
+    def extend_history(self, slots: Tensor, length: Tensor, tokens: Tensor) -> None:
+        """Write [B, Q] tokens after each row's first `length`."""
+        assert self._history is not None
+        columns = length + torch.arange(tokens.shape[1], device=tokens.device)
+        cells = slots[:, None] * self._history_width + columns.clamp(max=self._history_width - 1)
+        self._history.index_copy_(0, cells.flatten(), tokens.flatten())
 
     def insert(self, slots: Sequence[int], rows: Sequence[Row | None], variant: Variant) -> None:
-        """Write rows into slots, with all that `variant` reads. None leaves a slot idle."""
+        """Write rows into slots. They can then run in this variant or a larger one. None is an idle row."""
         self.allocate(variant)
-        layout = self._layout(variant)
         host: dict[str, np.ndarray] = {
-            name: np.zeros((len(rows), *shape), dtype) for name, (shape, dtype) in layout.items()
+            name: np.zeros((len(rows), *table.line), table.dtype)
+            for name, table in _tables_of(variant).items()
         }
         for i, row in enumerate(rows):
             if row is not None:
                 _fill(row, {name: table[i] for name, table in host.items()}, variant)
-        index = self._runtime.upload(np.array(slots, np.int64))
+        index = self._runtime.start_upload(np.array(slots, np.int64))
         for name, values in host.items():
-            self.write(name, index, self._runtime.upload(values), variant)
+            self.write(name, index, self._runtime.start_upload(values), variant)
+        if variant.needs_history:
+            pairs = zip(slots, rows, strict=True)
+            wanted = {slot: row for slot, row in pairs if row and (row.needs_history or variant.drafts)}
+            self._insert_histories(wanted)
 
     def release(self, slot: int) -> None:
-        idle = self._runtime.upload(np.zeros((1, len(Progress._fields)), np.int64))
-        self.write("progress", self._runtime.upload(np.array([slot], np.int64)), idle, Variant())
+        idle = self._runtime.start_upload(np.zeros((1, *_PROGRESS.line), np.int64))
+        self._tables[_PROGRESS].index_copy_(0, self._runtime.start_upload(np.array([slot], np.int64)), idle)
 
     def checkpoint(self) -> Callable[[], None]:
-        """Returns a function that takes back the steps run since. They changed nothing else that is read."""
-        progress = self._table("progress", Variant())
-        saved = progress.clone()
+        """Returns a function that takes back the sampling since. That changed nothing else that is read."""
+        changing = [tensor for table, tensor in self._tables.items() if table.name in ("progress", "drafts")]
+        saved = [tensor.clone() for tensor in changing]
 
         def restore() -> None:
-            progress.copy_(saved)
+            for tensor, copy in zip(changing, saved, strict=True):
+                tensor.copy_(copy)
 
         return restore
 
@@ -113,41 +165,54 @@ class State:
             tensor.copy_(self._runtime.upload(array))
         self._loaded = automaton
 
-    def _table(self, name: str, variant: Variant) -> Tensor:
-        return self._tables[name, self._layout(variant)[name][0]]
-
-    def _layout(self, variant: Variant) -> dict[str, tuple[tuple[int, ...], type]]:
-        """The shape of one row, and the type, of each table that `variant` reads."""
-        layout: dict[str, tuple[tuple[int, ...], type]] = {
-            "progress": ((len(Progress._fields),), np.int64),
-            "settings": ((len(Settings._fields),), np.float32),
-            "stop_ids": ((variant.stop_ids,), np.int64),
-        }
-        if variant.needs_history:
-            # The last token has no cache column, and an idle row writes just past it.
-            layout["history"] = (self._capacity + 2,), np.int64
-        if variant.sample:
-            layout["uniforms"] = (self._capacity + 2, 2), np.float32
-        if variant.rule_count:
-            layout["rules"] = (variant.rule_count, HEADER + variant.rule_width), np.int64
-            layout["biases"] = (variant.rule_count,), np.float32
-        return layout
+    def _insert_histories(self, rows: dict[int, Row]) -> None:
+        """Pieces of one size need one recipe, and their number follows the tokens."""
+        assert self._history is not None
+        total = round_up(sum(len(row.history) for row in rows.values()) or 1, _HISTORY_PIECE)
+        cells = np.full(total, self.spare_slot * self._history_width, np.int64)
+        tokens = np.zeros(total, np.int64)
+        start = 0
+        for slot, row in rows.items():
+            end = start + len(row.history)
+            cells[start:end] = slot * self._history_width + np.arange(end - start)
+            tokens[start:end] = row.history
+            start = end
+        for start in range(0, total, _HISTORY_PIECE):
+            self._runtime.flush()
+            piece = slice(start, start + _HISTORY_PIECE)
+            index, values = (self._runtime.start_upload(array[piece]) for array in (cells, tokens))
+            self._history.index_copy_(0, index, values)
 
 
-def _fill(row: Row, tables: dict[str, np.ndarray], variant: Variant) -> None:
-    """The state just before the prompt's last token is answered."""
-    length = len(row.history)
-    changing = (0, row.prompt_positions - 1, length, 1, row.stop_state)
-    tables["progress"][:] = (*changing, length, length + row.max_new_tokens, row.top_k, row.ngram_size)
-    temperature = row.temperature and max(row.temperature, _COLDEST)
-    penalties = (row.repetition_penalty, row.frequency_penalty, row.presence_penalty)
-    tables["settings"][:] = (temperature, row.top_p, row.min_p, *penalties)
-    tables["stop_ids"][:] = (*row.stop_ids, *[-1] * (variant.stop_ids - len(row.stop_ids)))
-    if variant.needs_history:
-        tables["history"][:length] = row.history
-    if row.temperature:
-        tables["uniforms"][: row.max_new_tokens] = uniforms(row.seed, row.max_new_tokens)
+def _tables_of(variant: Variant) -> dict[str, _Table]:
+    tables = [_PROGRESS, _SETTINGS, _Table("stop_ids", (variant.stop_ids,), np.int64)]
+    if variant.drafts:
+        tables.append(_Table("drafts", (variant.drafts,), np.int64))
+    if variant.rule_count:
+        tables.append(_Table("rules", (variant.rule_count, HEADER + variant.rule_width), np.int64))
+        tables.append(_Table("biases", (variant.rule_count,), np.float32))
+    return {table.name: table for table in tables}
+
+
+def _fill(row: Row, lines: dict[str, np.ndarray], variant: Variant) -> None:
+    """The state just before the history's last token is answered."""
+    prompt_length = len(row.history) - row.generated
+    progress = {
+        "token": 0,
+        "position": row.positions - 1,
+        "length": len(row.history),
+        "active": 1,
+        "stop_state": row.stop_state,
+        "prompt_length": prompt_length,
+        "end_length": prompt_length + row.max_new_tokens,
+        "top_k": row.top_k,
+        "ngram_size": row.ngram_size,
+        "rule_count": len(row.rules),
+    }
+    settings = vars(row) | {"temperature": max(row.temperature, _COLDEST) if row.temperature else 0.0}
+    lines["progress"][:] = [progress[name] for name in Progress._fields]
+    lines["settings"][:] = [settings[name] for name in Settings._fields]
+    lines["stop_ids"][:] = -1
+    lines["stop_ids"][: len(row.stop_ids)] = row.stop_ids
     if row.rules:
-        tables["rules"][:], tables["biases"][:] = pack_rules(
-            row.rules, variant.rule_count, variant.rule_width
-        )
+        lines["rules"][:], lines["biases"][:] = pack_rules(row.rules, variant.rule_count, variant.rule_width)

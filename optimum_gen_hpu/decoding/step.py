@@ -1,4 +1,4 @@
-"""What follows every forward pass, in prefill and decoding alike: choose a token, test it, move on.
+"""What follows a forward pass, in prefill and decoding alike: choose a token, test it, move on.
 
 Shapes are static, nothing is read on the host, and the state changes in place.
 """
@@ -9,11 +9,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..sampling.logprobs import top_logprobs
+from ..sampling.lookup import draft_tokens
 from .hooks import Hooks, StageTimer
-from .row import Variant
-from .sampler import Choice, Sampler
+from .sampler import Choice, Sampler, SamplerInputs
 from .state import Progress, State
+from .variant import Variant
 
 
 class Finish(enum.IntEnum):
@@ -23,67 +23,93 @@ class Finish(enum.IntEnum):
     INVALID = 3  # the scores held NaN, or nothing to draw from
 
 
-class Forward(NamedTuple):
-    """What a forward pass over Q positions of B rows leaves."""
+class SamplerKind(NamedTuple):
+    """All that decides the ops of `finish_pass`. The forward pass's columns and blocks are not among it."""
 
-    logits: Tensor  # [B x Q, V]
-    slots: Tensor  # [B]
-    drafts: Tensor | None = None  # [B, Q - 1], the guesses that were fed after each row's newest token
+    rows: int
+    width: int
+    variant: Variant
+    history_width: int
 
 
 def finish_pass(
-    state: State, forward: Forward, variant: Variant, hooks: Hooks, timer: StageTimer | None = None
+    state: State,
+    kind: SamplerKind,
+    logits: Tensor,
+    hooks: Hooks,
+    timer: StageTimer | None,
+    packed: Tensor,
+    uniforms: Tensor | None = None,
 ) -> dict[str, Tensor]:
-    """`record` is [B, Q, 2] int32: the token, or -1 where there is none, and a `Finish`."""
-    logits, slots, drafts = forward
-    choice = Sampler(state, slots, variant, drafts, timer).choose(logits, hooks)
-    outputs = {"record": _Rows(state, slots, variant).append(choice, drafts)}
-    if variant.logprobs:
-        outputs["logprobs"], outputs["top_ids"] = top_logprobs(logits, choice.token[:, 0])
+    """`packed` is [B, 2]: the slot, and which new token the first of the row's `uniforms` is for.
+
+    In the result, `record` is [B, Q, 2] int32: the token, or -1 where there is none, and a `Finish`.
+    """
+    variant = kind.variant
+    slots = packed[:, 0].contiguous()
+    drafts = state.drafts(slots, kind.width - 1) if kind.width > 1 else None
+    inputs = SamplerInputs(logits, slots, drafts, kind.history_width, uniforms, packed[:, 1:])
+    choice = Sampler(state, inputs, variant, timer).choose(hooks)
+    rows = _Rows(state, slots, variant)
+    outputs = {"record": rows.append(choice, drafts), "tokens": choice.token}
+    if variant.drafts:
+        history = state.history(slots, kind.history_width)
+        proposed = draft_tokens(history, rows.progress.length, variant.drafts, variant.longest_match)
+        state.write("drafts", slots, proposed, variant)
     if variant.keep_scores:
-        outputs.update(scores=choice.scores, logits=logits)
+        outputs["scores"] = choice.scores
     return outputs
 
 
 class _Rows:
     def __init__(self, state: State, slots: Tensor, variant: Variant) -> None:
-        self._state, self._slots, self._variant = state, slots, variant
-        self._progress = state.progress(slots, variant)
+        self._state = state
+        self._slots = slots
+        self._variant = variant
         self._stop_ids = state.read("stop_ids", slots, variant)
-        self._history = state.read("history", slots, variant) if variant.needs_history else None
+        self.progress = state.progress(slots)
 
     def append(self, choice: Choice, drafts: Tensor | None) -> Tensor:
         """A position counts only if every draft before it was the token that was chosen there.
 
         Each position has its own random numbers, so the tokens are those that single steps would give.
         """
-        rows = self._slots.shape[0]
-        tokens, invalid = choice.token.view(rows, -1), choice.invalid.view(rows, -1)
-        counts, records = self._progress.active > 0, []
+        tokens = choice.token.view(len(self._slots), -1)
+        invalid = choice.invalid.view_as(tokens)
+        if self._variant.needs_history:
+            # Those that do not count land past the history's length, where nothing reads.
+            self._state.extend_history(self._slots, self.progress.length, tokens)
+        counts = self.progress.active > 0
+        records = []
         for i in range(tokens.shape[1]):
             if i and drafts is not None:
-                counts = counts & (self._progress.active > 0) & (tokens[:, i - 1 : i] == drafts[:, i - 1 : i])
+                accepted = tokens[:, i - 1 : i] == drafts[:, i - 1 : i]
+                counts = counts & accepted & (self.progress.active > 0)
             records.append(self._advance(tokens[:, i : i + 1], invalid[:, i : i + 1], counts))
-        self._state.write("progress", self._slots, torch.cat(self._progress, 1), self._variant)
-        if self._history is not None:
-            self._state.write("history", self._slots, self._history, self._variant)
+        self._state.write("progress", self._slots, torch.cat(self.progress, 1), self._variant)
         return torch.stack(records, 1).int()
 
     def _advance(self, token: Tensor, invalid: Tensor, counts: Tensor) -> Tensor:
         """Append the token where it counts. The other rows do not change."""
-        old = self._progress
+        old = self.progress
         stopped, stop_state = self._test_stops(token)
         finish = (old.length + 1 >= old.end_length).long() * Finish.LENGTH.value
-        finish = finish.masked_fill(stopped, Finish.STOP.value).masked_fill(invalid, Finish.INVALID.value)
-        new = Progress(token, old.position + 1, old.length + 1, (finish == 0).long(), stop_state, *old[5:])
-        self._progress = Progress(*torch.where(counts, torch.cat(new, 1), torch.cat(old, 1)).split(1, dim=1))
-        if self._history is not None:
-            # The other rows write just past their history, where nothing reads.
-            self._history = self._history.scatter(1, old.length, token)
+        finish = finish.masked_fill(stopped, Finish.STOP.value)
+        finish = finish.masked_fill(invalid, Finish.INVALID.value)
+        new = old._replace(
+            token=token,
+            position=old.position + 1,
+            length=old.length + 1,
+            active=(finish == 0).long(),
+            stop_state=stop_state,
+        )
+        merged = torch.where(counts, torch.cat(new, 1), torch.cat(old, 1))
+        self.progress = Progress(*merged.split(1, dim=1))
         return torch.where(counts, torch.cat([token, finish], 1), -1)
 
     def _test_stops(self, token: Tensor) -> tuple[Tensor, Tensor]:
-        stopped, stop_state = (self._stop_ids == token).any(1, keepdim=True), self._progress.stop_state
+        stopped = (self._stop_ids == token).any(1, keepdim=True)
+        stop_state = self.progress.stop_state
         if not self._variant.stop_table:
             return stopped, stop_state
         offsets, table = self._state.automaton(self._variant)

@@ -1,23 +1,25 @@
 """One engine step: launch new work, then read the results of the work before it."""
 
+import functools
 import time
-from collections import deque
-from collections.abc import Mapping
+from collections.abc import Sequence
 
-from ..decoding.decoder import Result, Token
+from ..decoding.plans import Prefill
+from ..decoding.queue import ResultQueue, Sampled
 from ..decoding.step import Finish
+from ..runtime import Counters
 from .outputs import Delta
 from .runner import Runner
-from .sample import Sample
+from .sample import INVALID_SCORES, Sample
 from .scheduler import Scheduler
 
 
 class Core:
-    def __init__(self, scheduler: Scheduler[Sample], runner: Runner) -> None:
-        self.scheduler, self.runner = scheduler, runner
+    def __init__(self, scheduler: Scheduler[Sample], runner: Runner, counters: Counters) -> None:
+        self.scheduler = scheduler
+        self.runner = runner
         self.deltas: list[Delta] = []  # for the caller to take
-        # Each result travels with the owners that its rows had at launch.
-        self._in_flight: deque[tuple[Result, Mapping[int, Sample]]] = deque()
+        self._results = ResultQueue(counters)
 
     @property
     def busy(self) -> bool:
@@ -31,82 +33,94 @@ class Core:
             raise
 
     def settle(self) -> bool:
-        """Whether no request is left. If so, the slots of aborted ones are freed now."""
-        if self.scheduler.waiting or not all(sample.ended for sample in self.scheduler.running.values()):
+        """Whether no request is left. If so, what aborted ones hold is freed now."""
+        if self.scheduler.waiting or not self._all_ended():
             return False
         self._read(leave=0)
-        self._free_slots()
         return True
 
     def abort(self, sample: Sample) -> None:
         if not sample.ended:
-            self._deliver(sample, sample.close("abort"), still_active=True)
+            self._deliver(sample, sample.close("abort"))
 
     def _launch_and_read(self) -> None:
-        was_decoding = any(sample.launched and not sample.ended for sample in self.scheduler.running.values())
+        scheduler = self.scheduler
+        if not scheduler.grow():
+            self._read(leave=0)  # a sequence that has just finished may spare us a preemption
+            scheduler.preempt_until_grown()
+        was_decoding = any(sample.is_decoding for sample in scheduler.running.values())
+        prefills = scheduler.next_prefills()
+        self.runner.copy_blocks(scheduler.pool.take_copies())
+        for prefill in prefills:
+            self._prefill(prefill)
+
+        has_first_tokens = any(prefill.is_last for prefill in prefills)
         # With nobody to keep waiting, a first token goes out before the next one is begun.
-        stepped = (not self._prefill() or was_decoding) and self._decode()
-        self._read(leave=int(stepped))
-        if all(sample.ended for sample in self.scheduler.running.values()):
-            self._read(leave=0)  # only a surplus step is left, and it holds slots
-        self._free_slots()
+        steps = self._decode() if was_decoding else 0
+        if steps:
+            self._read(leave=steps)
+        elif prefills and not has_first_tokens:
+            self._read(leave=1)
+        else:
+            self._read(leave=0)
+        if self._all_ended():
+            self._read(leave=0)  # only surplus work is left, and it holds slots and blocks
 
-    def _prefill(self) -> bool:
-        prefill = self.scheduler.next_prefill()
-        if prefill is None:
-            return False
-        samples = [self.scheduler.running[chunk.slot] for chunk in prefill.chunks]
+    def _prefill(self, plan: Prefill) -> None:
+        samples = [self.scheduler.running[chunk.slot] for chunk in plan.chunks]
         for sample in samples:
-            sample.admitted = sample.admitted or time.perf_counter()
-        finishing = {row: sample for row, sample in enumerate(samples) if sample.launched}
-        result = self.runner.prefill(prefill, finishing)
-        if finishing:
-            self._in_flight.append((result, finishing))
-        return True
+            sample.started = sample.started or time.perf_counter()
+        self._results.push(self.runner.prefill(plan), functools.partial(self._take_check, plan, samples))
+        if plan.is_last:
+            self._results.push(
+                self.runner.first_tokens(plan, samples), functools.partial(self._take, samples)
+            )
 
-    def _decode(self) -> bool:
-        decoding = [s.request.params for s in self.scheduler.running.values() if s.launched and not s.ended]
-        if any(params.logits_processors for params in decoding):
+    def _decode(self) -> int:
+        """Returns how many steps it launched."""
+        scheduler = self.scheduler
+        decoding = [sample.request.params for sample in scheduler.running.values() if sample.is_decoding]
+        has_processors = any(params.logits_processors for params in decoding)
+        if has_processors:
             self._read(leave=0)  # a processor must see its newest token
-        single = any(params.logits_processors or params.enable_latency_breakdown for params in decoding)
-        step = self.scheduler.next_step(with_drafts=not single)
-        if step is not None:
-            self._in_flight.append((self.runner.step(*step), step[0]))
-        return step is not None
+        single = has_processors or any(params.enable_latency_breakdown for params in decoding)
+        steps = scheduler.next_steps(with_drafts=not single)
+        self.runner.copy_blocks(scheduler.pool.take_copies())
+        for step in steps:
+            samples = [scheduler.running[row.slot] for row in step.rows]
+            self._results.push(self.runner.step(step, samples), functools.partial(self._take, samples))
+        return len(steps)
 
     def _read(self, leave: int) -> None:
-        while len(self._in_flight) > leave:
-            result, samples = self._in_flight.popleft()
-            tokens = result.wait()
-            for row, sample in samples.items():
-                self._take(sample, tokens[row], result.stage_seconds)
+        self._results.read(leave)
+        self.scheduler.retire()
 
-    def _take(self, sample: Sample, tokens: list[Token], stage_seconds: dict[str, float]) -> None:
-        valid = all(token.finish != Finish.INVALID for token in tokens)
-        self.scheduler.answer(sample, [token.id for token in tokens], valid)
-        for token in tokens:
-            if not sample.ended:
-                self._deliver(sample, sample.push(token, stage_seconds), still_active=not token.finish)
+    def _take_check(self, plan: Prefill, samples: Sequence[Sample], finite: list[bool]) -> None:
+        for chunk, sample, is_finite in zip(plan.chunks, samples, finite, strict=False):
+            self.scheduler.answer_chunk(sample, chunk.start + len(chunk.tokens), is_finite)
+            if not is_finite and not sample.ended:
+                self._deliver(sample, sample.close("error", INVALID_SCORES))
 
-    def _deliver(self, sample: Sample, delta: Delta, still_active: bool) -> None:
+    def _take(self, samples: Sequence[Sample], result: Sampled) -> None:
+        for sample, tokens in zip(samples, result.tokens, strict=False):
+            valid = all(token.finish != Finish.INVALID for token in tokens)
+            self.scheduler.answer_draw(sample, [token.id for token in tokens], valid)
+            for token in tokens:
+                if not sample.ended:
+                    self._deliver(sample, sample.push(token, result.stage_seconds))
+
+    def _deliver(self, sample: Sample, delta: Delta) -> None:
         self.deltas.append(delta)
         if delta.finish_reason is not None:
             self.scheduler.end(sample)
-            if still_active and sample.slot is not None and sample.launched:
-                self.runner.decoder.release(sample.slot.index)
 
-    def _free_slots(self) -> None:
-        for slot in self.scheduler.free_slots():
-            self.runner.decoder.erase(slot)
+    def _all_ended(self) -> bool:
+        return all(sample.ended for sample in self.scheduler.running.values())
 
     def _fail_running(self, error: str) -> None:
         """Nobody knows how far the device got. Waiting requests have lost nothing, and stay."""
-        self._in_flight.clear()
-        self.scheduler.slots.forget()
+        self._results.clear()
         for sample in self.scheduler.running.values():
-            sample.tainted, sample.answered, sample.ended = True, sample.launched, True
             if sample.index not in sample.request.completions:
                 self.deltas.append(sample.close("error", error))
-        for slot in self.scheduler.running:
-            self.runner.decoder.release(slot)
-        self._free_slots()
+        self.scheduler.reset()

@@ -14,18 +14,23 @@ from tqdm.auto import tqdm
 
 from .. import checks
 from .. import runtime as runtimes
-from ..models.adapter import ModelOptions
+from ..cache.blocks import DEFAULT_BLOCK_SIZE, blocks_for
+from ..decoding.buckets import DEFAULT_CHUNK_SIZE
+from ..decoding.decoder import Launch
+from ..models.adapter import Adapter, ModelOptions
 from ..models.families import is_gaudi_class, is_sharded
 from ..models.fingerprint import fingerprint
 from ..models.positions import static_limit
 from ..models.select import generating_model, make_adapter, why_not_static
 from ..notices import Notices, logger
-from ..params import MAX_DRAFT_TOKENS, SamplingParams
+from ..params import SamplingParams, check_range
 from ..runtime import Counters
 from ..text.prompts import Prompt, PromptEncoder, is_one_prompt
+from .controls import ParamsReader
 from .core import Core
+from .limits import Limits
+from .memory import fit_pool
 from .outputs import Delta, RequestOutput
-from .rows import RowBuilder
 from .runner import Runner
 from .sample import Request, Sample
 from .scheduler import Scheduler
@@ -41,6 +46,11 @@ class EngineStats(Counters):
     running: int = 0
     graphs_held: int = 0
     cache_bytes: int = 0
+    other_graphs_held: int = 0  # the sampler's and the block copy; `graphs_held` counts forward passes
+    preemptions: int = 0
+    total_blocks: int = 0
+    used_blocks: int = 0  # by running requests
+    cached_blocks: int = 0  # that only hold a reusable prefix
 
 
 class Engine:
@@ -53,30 +63,44 @@ class Engine:
         *,
         max_batch_size: int = 8,
         max_model_len: int | None = None,
-        prefill_chunk_size: int = 256,
+        prefill_chunk_size: int = DEFAULT_CHUNK_SIZE,
         prompt_lookup_num_tokens: int = 0,
         hpu_graphs: bool | None = None,
         torch_compile: bool | None = None,
         sample_in_graph: bool = True,
         use_flash_attention: bool = False,
+        kv_cache_bytes: int | None = None,
+        block_size: int = DEFAULT_BLOCK_SIZE,
     ) -> None:
         self._runtime = runtimes.current()
-        self._model, self._tokenizer = _checked_model(model), tokenizer
+        self._model = _checked_model(model)
+        self._tokenizer = tokenizer
         self.max_batch_size = checks.integer("max_batch_size", max_batch_size, 1)
         self.max_model_len = _checked_length(max_model_len, static_limit(self._model.config))
-        self._chunk_size = checks.integer("prefill_chunk_size", prefill_chunk_size, 2)
-        self._drafts = checks.integer(
-            "prompt_lookup_num_tokens", prompt_lookup_num_tokens, 0, MAX_DRAFT_TOKENS
+        check_range("prefill_chunk_size", prefill_chunk_size)
+        check_range("prompt_lookup_num_tokens", prompt_lookup_num_tokens)
+        block_size = min(checks.integer("block_size", block_size, 1), self.max_model_len)
+        self._wanted = Limits(
+            slots=self.max_batch_size,
+            max_length=self.max_model_len,
+            blocks=self.max_batch_size * blocks_for(self.max_model_len, block_size),
+            block_size=block_size,
+            chunk_size=int(prefill_chunk_size),
+            drafts=int(prompt_lookup_num_tokens),
         )
-        self._counters, self._notices = Counters(), Notices()
-        self._runner_options: dict[str, Any] = {
-            "options": ModelOptions(
-                use_flash_attention=checks.flag("use_flash_attention", use_flash_attention)
-            ),
-            "capture": self._runtime.captures(hpu_graphs, torch_compile),
-            "sample_in_graph": checks.flag("sample_in_graph", sample_in_graph),
-        }
-        self._lock, self._stepping = threading.RLock(), False
+        self._kv_cache_bytes = kv_cache_bytes
+        if kv_cache_bytes is not None:
+            self._kv_cache_bytes = checks.integer("kv_cache_bytes", kv_cache_bytes, 1)
+        self._counters = Counters()
+        self._step_launch = Launch(
+            {"bypass_hpu_graphs": not self._runtime.captures(hpu_graphs, torch_compile)},
+            self._counters,
+            ModelOptions(use_flash_attention=checks.flag("use_flash_attention", use_flash_attention)),
+            checks.flag("sample_in_graph", sample_in_graph),
+        )
+        self._notices = Notices()
+        self._lock = threading.RLock()
+        self._stepping = False
         self._ids = (f"request-{number}" for number in itertools.count())
         self._requests: dict[str, Request] = {}
         self._inboxes: dict[str, deque[Delta]] = {}  # of the requests that `generate` and `stream` wait for
@@ -94,10 +118,11 @@ class Engine:
             return self._add(self._prepare(prompt, params, request_id))
 
     def step(self) -> list[Delta]:
-        """Run at most one prefill chunk and one decode step. Returns what `add_request`'s requests gained."""
+        """Run some prefill and one decode step. Returns what `add_request`'s requests gained."""
         with self._lock:
             self._advance()
-            deltas, self._unclaimed = self._unclaimed, []
+            deltas = self._unclaimed
+            self._unclaimed = []
             return deltas
 
     def has_unfinished_requests(self) -> bool:
@@ -143,7 +168,7 @@ class Engine:
             if not self._core.settle():
                 raise RuntimeError("warmup() needs an idle engine, but requests are running.")
             self._notice_model_changes()
-            self._core.scheduler.slots.forget()
+            self._core.scheduler.pool.forget()
             for launch in tqdm(list(self._core.runner.warmup_passes()), "Warming up", disable=not progress):
                 launch()
             self._runtime.synchronize()
@@ -153,18 +178,24 @@ class Engine:
         with self._exclusive():
             if not self._core.settle():
                 raise RuntimeError("reset_prefix_cache() needs an idle engine, but requests are running.")
-            self._core.scheduler.slots.forget()
+            self._core.scheduler.pool.forget()
 
     @property
     def stats(self) -> EngineStats:
         with self._lock:
-            scheduler, decoder = self._core.scheduler, self._core.runner.decoder
+            scheduler = self._core.scheduler
+            decoder = self._core.runner.decoder
             return EngineStats(
                 **dataclasses.asdict(self._counters),
                 waiting=len(scheduler.waiting),
                 running=len(scheduler.running),
                 graphs_held=len(decoder.graphs),
                 cache_bytes=decoder.bytes,
+                other_graphs_held=len(decoder.other_graphs),
+                preemptions=scheduler.preemptions,
+                total_blocks=scheduler.pool.count,
+                used_blocks=scheduler.pool.count - scheduler.pool.available,
+                cached_blocks=scheduler.pool.cached,
             )
 
     @property
@@ -172,30 +203,39 @@ class Engine:
         return self._built or self._build()  # there is none after a rebuild has failed
 
     def _build(self) -> Core:
-        model, runtime = self._model, self._runtime
-        runtime.check_holds(model)
-        with runtime.launch():
+        model = self._model
+        self._runtime.check_holds(model)
+        with self._runtime.launch():
             self._built = None  # the old cache goes before the new one comes
             adapter = make_adapter(model)
-            adapter.check_options(self._runner_options["options"])
-            scheduler = Scheduler[Sample](
-                self.max_batch_size, self.max_model_len, self._chunk_size, self._drafts
-            )
-            core = self._built = Core(
-                scheduler, Runner(runtime, adapter, scheduler, self._counters, **self._runner_options)
-            )
+            adapter.check_options(self._step_launch.model_options)
+            limits = self._fit_limits(adapter)
+            runner = Runner(self._runtime, adapter, limits, self._step_launch)
+            self._built = Core(Scheduler[Sample](limits), runner, self._counters)
             self._fingerprint = fingerprint(model)
+        self.max_sequence_len = limits.max_length
         vocab_size = model.config.vocab_size
         self._encoder = PromptEncoder(self._tokenizer, vocab_size)
         eos = checks.id_list(model.generation_config.eos_token_id)
         eos = eos or checks.id_list(getattr(self._tokenizer, "eos_token_id", None))
         eos = [token for token in eos if 0 <= token < vocab_size]
-        self._rows = RowBuilder(self._encoder, eos, vocab_size, self.max_model_len)
-        size = f"{self.max_batch_size} slots x {self.max_model_len} tokens"
+        self._reader = ParamsReader(self._encoder, eos, vocab_size, self.max_model_len, limits.max_length)
+        size = f"{limits.blocks} blocks x {limits.block_size} tokens"
         logger.warning(
-            "optimum-gen-hpu: the KV cache of %s takes %.1f MiB.", size, self.stats.cache_bytes / 2**20
+            "optimum-gen-hpu: the KV cache of %s takes %.1f MiB.", size, runner.decoder.bytes / 2**20
         )
-        return core
+        if limits.max_length < self.max_model_len:
+            self._notices.say(
+                f"the KV cache holds a sequence of {limits.max_length} tokens at most, which is less than "
+                f"`max_model_len={self.max_model_len}`."
+            )
+        return self._built
+
+    def _fit_limits(self, adapter: Adapter) -> Limits:
+        wanted = dataclasses.replace(
+            self._wanted, by_blocks=adapter.uses_our_attention, window=adapter.windows_read[0]
+        )
+        return fit_pool(adapter, wanted, self._kv_cache_bytes, self._runtime.free_memory())
 
     def _notice_model_changes(self) -> None:
         """Graphs and cached prefixes would go on with the old weights, adapter or hooks."""
@@ -221,7 +261,7 @@ class Engine:
         request = Request(request_id, self._encoder.encode(prompt), params)
         decode = functools.partial(_decode, self._tokenizer)
         hidden = self._encoder.special_ids if params.skip_special_tokens else set()
-        rows = self._rows.build(request.prompt, params)
+        rows = self._reader.rows(request.prompt, params)
         request.samples = [Sample(request, index, row, decode, hidden) for index, row in enumerate(rows)]
         return request
 
@@ -282,7 +322,8 @@ class Engine:
         while self._abandoned:
             for sample in list(self._abandoned.pop().samples):
                 self._built.abort(sample)
-        deltas, self._built.deltas = self._built.deltas, []
+        deltas = self._built.deltas
+        self._built.deltas = []
         for delta in deltas:
             self._inboxes.get(delta.request_id, self._unclaimed).append(delta)
             if delta.output is not None:

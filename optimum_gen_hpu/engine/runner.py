@@ -1,84 +1,96 @@
-"""Launches on the device what the scheduler decided."""
+"""Launches on the device what the scheduler has planned."""
 
 import dataclasses
 import functools
-import itertools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Sequence
 
+from ..cache.blocks import BlockCopy
 from ..decoding.buckets import all_buckets
-from ..decoding.decoder import Decoder, Plan, Result
+from ..decoding.decoder import Decoder, Draw, Launch, Sampling
 from ..decoding.hooks import Hooks
-from ..decoding.row import Row, Variant
-from ..decoding.shapes import Chunk, Shape
-from ..models.adapter import Adapter, ModelOptions
+from ..decoding.plans import Prefill, Step
+from ..decoding.queue import PendingCheck, PendingTokens
+from ..decoding.variant import Variant
+from ..models.adapter import Adapter
 from ..params import LONGEST_MATCH
-from ..runtime import Counters
 from ..runtime.device import Runtime
+from .controls import VARIANTS
+from .limits import Limits
 from .processors import hooks_for
-from .rows import FULL, VARIANTS
 from .sample import Sample
-from .scheduler import Prefill, Scheduler
-
-_BYPASS = {"bypass_hpu_graphs": True}
 
 
 class Runner:
-    def __init__(
-        self,
-        runtime: Runtime,
-        adapter: Adapter,
-        scheduler: Scheduler[Sample],
-        counters: Counters,
-        options: ModelOptions,
-        capture: bool,
-        sample_in_graph: bool,
-    ) -> None:
-        self._runtime, self._scheduler, self._buckets = runtime, scheduler, scheduler.buckets
-        self._base_plan = Plan(FULL, options, sample_in_graph, counters=counters)
-        self._step_kwargs = {"bypass_hpu_graphs": not capture}
-        self.decoder = Decoder(runtime, adapter, len(scheduler.slots.all), scheduler.capacity)
+    def __init__(self, runtime: Runtime, adapter: Adapter, limits: Limits, step_launch: Launch) -> None:
+        self._runtime = runtime
+        self._limits = limits
+        self._step_launch = step_launch
+        self._prefill_launch = dataclasses.replace(step_launch, wrapper_kwargs={"bypass_hpu_graphs": True})
+        lookup = {"drafts": limits.drafts, "longest_match": LONGEST_MATCH} if limits.drafts else {}
+        self._variants = [dataclasses.replace(variant, **lookup) for variant in VARIANTS]  # type: ignore[arg-type]
+        self.decoder = Decoder(runtime, adapter, limits.cache_size)
 
-    def prefill(self, prefill: Prefill, finishing: Mapping[int, Sample]) -> Result:
-        """`finishing` holds the samples whose last chunk this is, by row of the pass."""
-        for source, target, count in prefill.copies:
-            self.decoder.copy_prefix(source, target, count, self._buckets.length(count))
-        rows = {row: sample.row for row, sample in finishing.items()}
-        return self._prefill(prefill.chunks, prefill.shape, rows, hooks_for(finishing, self._runtime))
+    def copy_blocks(self, copies: Sequence[BlockCopy]) -> None:
+        for copy in copies:
+            self.decoder.copy_block(copy, self._step_launch)
 
-    def step(self, samples: Mapping[int, Sample], shape: Shape) -> Result:
-        variant = VARIANTS[max(sample.rank for sample in samples.values())]
-        return self._step(shape, variant, hooks_for(samples, self._runtime))
+    def prefill(self, plan: Prefill) -> PendingCheck:
+        return self.decoder.prefill(plan, self._prefill_launch, range(len(plan.chunks)), plan.shape.rows)
+
+    def first_tokens(self, plan: Prefill, samples: Sequence[Sample]) -> PendingTokens:
+        """After the prefill of these samples' last chunks."""
+        rows = {chunk.slot: sample.current_row() for chunk, sample in zip(plan.chunks, samples, strict=True)}
+        self.decoder.insert(rows, self._variant_for(samples), padding=plan.shape.rows - len(rows))
+        longest = max(len(sample.tokens) for sample in samples) + 2
+        return self._sample(samples, plan.shape.rows, 1, longest, self._prefill_launch)
+
+    def step(self, plan: Step, samples: Sequence[Sample]) -> PendingTokens:
+        self.decoder.step(plan, self._step_launch)
+        longest = max(row.last for row in plan.rows) + 3
+        return self._sample(samples, plan.shape.rows, plan.shape.width, longest, self._step_launch)
 
     def warmup_passes(self) -> Iterator[Callable[[], object]]:
-        """Every shape that the scheduler can ask for, largest first. No row is active, so none changes."""
-        decoder = self.decoder
-        lengths = all_buckets(self._buckets.length, decoder.capacity)[::-1]
-        batches = all_buckets(self._buckets.rows, decoder.slots)[::-1]
-        for rows, length, variant in itertools.product(batches, lengths, VARIANTS):
-            for width in {1, min(1 + self._scheduler.drafts, length)}:
-                yield functools.partial(self._step, Shape(rows, length, width), variant, None)
-            # For processors and the latency breakdown: the forward pass alone, then each sampler.
-            if variant is FULL or length == lengths[0]:
-                yield functools.partial(self._step, Shape(rows, length), variant, Hooks())
-            if length == lengths[0]:
-                yield functools.partial(self._step, Shape(rows, length), variant, Hooks(timed=True))
-        for rows, width in self._scheduler.prefill_sizes():
-            for length in [*(length for length in lengths if length > width), width]:
-                yield functools.partial(self._prefill, [], Shape(rows, length, width), {}, None)
-        for length in lengths:
-            yield functools.partial(decoder.copy_prefix, 0, 0, 0, length)
-        yield functools.partial(decoder.release, 0)
+        """Every shape that the scheduler can ask for, largest first. With no rows, they change nothing."""
+        limits = self._limits
+        planner = limits.step_planner
+        widths = sorted({1, 1 + limits.drafts}, reverse=True)
+        batches = all_buckets(planner.buckets.rows, limits.slots)[::-1]
+        for rows in batches:
+            for variant in self._variants:
+                yield functools.partial(self.decoder.insert, {}, variant, padding=rows)
+        for width in widths:
+            for shape in planner.all_shapes(width):
+                yield functools.partial(self.decoder.step, Step([], shape), self._step_launch)
+        for shape in limits.prefill_planner.all_shapes():
+            yield functools.partial(self.prefill, Prefill([], shape, is_last=True))
+        for rows in batches:
+            for variant in self._variants:
+                yield from self._warmup_samplers(rows, widths, variant)
+        spare = limits.blocks
+        yield functools.partial(self.copy_blocks, [BlockCopy(spare, spare, 0)])
 
-    def _prefill(
-        self, chunks: list[Chunk], shape: Shape, rows: dict[int, Row], hooks: Hooks | None
-    ) -> Result:
-        slots = [chunks[i].slot if i in rows else None for i in range(shape.rows)]
-        self.decoder.insert(slots, [rows.get(i) for i in range(shape.rows)], FULL)
-        return self.decoder.prefill(chunks, shape, self._plan(FULL, hooks), _BYPASS)
+    def _warmup_samplers(
+        self, rows: int, widths: list[int], variant: Variant
+    ) -> Iterator[Callable[[], object]]:
+        longest = self._limits.max_length + 2 if variant.needs_history else 1
+        for history in reversed(all_buckets(self.decoder.history_bucket, longest)):
+            single = Sampling([], rows, 1, variant, history)
+            for width in widths:
+                for logprobs in (False, True):
+                    plan = single._replace(width=width, logprobs=logprobs)
+                    yield functools.partial(self.decoder.sample, plan, self._step_launch)
+            # Uncaptured: after a prefill or around processors, and for the latency breakdown.
+            yield functools.partial(self.decoder.sample, single, self._prefill_launch)
+            yield functools.partial(self.decoder.sample, single, self._step_launch, Hooks(timed=True))
 
-    def _step(self, shape: Shape, variant: Variant, hooks: Hooks | None) -> Result:
-        return self.decoder.step(shape, self._plan(variant, hooks), self._step_kwargs)
+    def _variant_for(self, samples: Sequence[Sample]) -> Variant:
+        return self._variants[max(sample.rank for sample in samples)]
 
-    def _plan(self, variant: Variant, hooks: Hooks | None) -> Plan:
-        variant = dataclasses.replace(variant, longest_match=self._scheduler.drafts and LONGEST_MATCH)
-        return dataclasses.replace(self._base_plan, variant=variant, hooks=hooks)
+    def _sample(
+        self, samples: Sequence[Sample], rows: int, width: int, longest: int, launch: Launch
+    ) -> PendingTokens:
+        # The scheduler has already counted this draw among those in flight.
+        draws = [Draw(s.slot, s.generated + s.draws_in_flight - 1) for s in samples if s.slot is not None]
+        logprobs = any(sample.request.params.logprobs is not None for sample in samples)
+        plan = Sampling(draws, rows, width, self._variant_for(samples), longest, logprobs)
+        return self.decoder.sample(plan, launch, hooks_for(samples, self._runtime))

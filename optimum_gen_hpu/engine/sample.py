@@ -2,17 +2,19 @@
 
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
-from ..decoding.decoder import Token
 from ..decoding.hooks import Breakdown
-from ..decoding.row import Row
+from ..decoding.queue import Token
+from ..decoding.rows import Row
 from ..decoding.step import Finish
 from ..params import SamplingParams
 from ..text.detokenizer import Detokenizer, StopScanner
+from .controls import variant_rank
 from .outputs import Completion, Delta, Logprob, RequestOutput
-from .rows import variant_rank
-from .scheduler import Task
+from .task import Task
+
+INVALID_SCORES = "The scores hold NaN, or every token is banned."
 
 
 @dataclass
@@ -31,23 +33,33 @@ class Sample(Task):
     ) -> None:
         """`hidden` holds the ids that add no text."""
         super().__init__(request.prompt, row.max_new_tokens)
-        self.request, self.index, self.row, self.rank = request, index, row, variant_rank(row)
-        self.token_ids: list[int] = []
+        self.request = request
+        self.index = index
+        self.rank = variant_rank(row)
+        self.token_ids: list[int] = []  # those delivered; `tokens` may run past a stop string
         self.error: str | None = None
-        self.admitted: float | None = None
-        params = self._params = request.params
-        self._hidden, self._detokenizer = hidden, Detokenizer(decode, request.prompt)
+        self.started: float | None = None  # when its first chunk was launched
+        params = request.params
+        self._params = params
+        self._row = row
+        self._hidden = hidden
+        self._detokenizer = Detokenizer(decode, request.prompt)
         self._scanner = StopScanner(params.stop or (), params.include_stop_str_in_output)
         self._pieces: list[str] = []
         self._logprobs: list[Logprob] | None = None if params.logprobs is None else []
-        self._first = self._latest = 0.0
+        self._first = 0.0
+        self._latest = 0.0
         self._breakdown = (
             Breakdown([row], bool(params.logits_processors)) if params.enable_latency_breakdown else None
         )
 
+    def current_row(self) -> Row:
+        """After a preemption, the new tokens so far are part of the history."""
+        return replace(self._row, history=self.tokens, positions=len(self.tokens), generated=self.generated)
+
     def push(self, token: Token, stage_seconds: dict[str, float]) -> Delta:
         if self.error is not None or token.finish == Finish.INVALID:
-            return self.close("error", error=self.error or "The scores hold NaN, or every token is banned.")
+            return self.close("error", error=self.error or INVALID_SCORES)
         self._latest = time.perf_counter()
         self._first = self._first or self._latest
         self.token_ids.append(token.id)
@@ -85,8 +97,10 @@ class Sample(Task):
         return Delta(self.request.id, self.index, text, ids, logprobs)
 
     def _finish(self, delta: Delta, reason: str, stop_reason: str | int | None = None) -> Delta:
-        request, held = self.request, self._scanner.flush()
-        delta.text, delta.finish_reason = delta.text + held, reason
+        request = self.request
+        held = self._scanner.flush()
+        delta.text += held
+        delta.finish_reason = reason
         request.completions[self.index] = self._completion("".join(self._pieces) + held, reason, stop_reason)
         if len(request.completions) == self._params.n:
             outputs = [request.completions[index] for index in range(self._params.n)]
@@ -95,7 +109,8 @@ class Sample(Task):
         return delta
 
     def _completion(self, text: str, reason: str, stop_reason: str | int | None) -> Completion:
-        count, arrived = len(self.token_ids), self.request.arrived
+        count = len(self.token_ids)
+        arrived = self.request.arrived
         return Completion(
             self.index,
             text,
@@ -107,7 +122,7 @@ class Sample(Task):
             prompt_tokens=len(self.prompt),
             cached_tokens=self.cached,
             completion_tokens=count,
-            queue_time_s=None if self.admitted is None else self.admitted - arrived,
+            queue_time_s=None if self.started is None else self.started - arrived,
             time_to_first_token_s=self._first - arrived if count else None,
             time_per_output_token_s=(self._latest - self._first) / (count - 1) if count > 1 else None,
             latency_breakdown=self._breakdown.stages if self._breakdown else None,

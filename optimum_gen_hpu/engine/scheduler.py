@@ -1,155 +1,272 @@
 """Decides what runs next. It holds no tensors and knows no model.
 
-Sequences start in order of arrival. A slot has room for a whole sequence, so none is ever preempted.
+Tasks are admitted in order of arrival. When the pool runs dry, the newest running task gives its blocks
+up, and is recomputed later. The oldest always advances, and fits the pool alone, so nobody starves.
 """
 
+import itertools
 from collections import OrderedDict
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import Generic, NamedTuple, TypeVar
+from typing import Generic, TypeVar
 
-from ..decoding.buckets import Buckets, all_buckets
-from ..decoding.shapes import Chunk, Shape, step_shape
-from .slots import WORTH_COPYING, Copy, Slot, Slots, shared_length
-
-PASS_OVERHEAD = 32  # a pass's fixed cost, in tokens; padding up to this much beats a pass of its own
-
-
-@dataclass(eq=False)
-class Task:
-    """One sequence's progress, as far as the host has launched it."""
-
-    prompt: Sequence[int]
-    max_tokens: int
-    slot: Slot | None = field(default=None, init=False)
-    cached: int = field(default=0, init=False)
-    prefilled: int = field(default=0, init=False)
-    launched: int = field(default=0, init=False)  # passes that give it tokens
-    answered: int = field(default=0, init=False)  # of those, how many have come back
-    produced: int = field(default=0, init=False)  # tokens in those
-    newest: int | None = field(default=None, init=False)  # its keys and values come with the next step
-    ended: bool = field(default=False, init=False)
-    tainted: bool = field(default=False, init=False)  # its slot may hold NaN
-
+from ..cache.blocks import WORTH_REUSING, Block, BlockPool
+from ..cache.prefixes import TOKEN_BYTES, PrefixIndex, as_key
+from ..decoding.buckets import PASS_OVERHEAD
+from ..decoding.plans import Chunk, Prefill, Step, StepRow
+from .limits import Limits
+from .task import Task
 
 T = TypeVar("T", bound=Task)
 
 
-class Prefill(NamedTuple):
-    copies: list[Copy]  # to launch first, in this order
-    chunks: list[Chunk]
-    shape: Shape
-
-
 class Scheduler(Generic[T]):
-    def __init__(self, slots: int, capacity: int, chunk_size: int, drafts: int = 0) -> None:
-        self.buckets = Buckets(max_length=capacity, max_rows=slots, powers_of_two=True)
-        self.slots = Slots(slots)
+    def __init__(self, limits: Limits) -> None:
+        self.limits = limits
+        self.pool = BlockPool(limits.blocks, limits.block_size)
         self.waiting: OrderedDict[T, None] = OrderedDict()
-        self.running: dict[int, T] = {}  # by slot, in order of admission
-        self.capacity, self._chunk_size, self.drafts = capacity, chunk_size, drafts
+        self.running: dict[int, T] = {}  # by slot
+        self.preemptions = 0
+        self._prefill_planner = limits.prefill_planner
+        self._step_planner = limits.step_planner
+        self._free_slots = list(reversed(range(limits.slots)))
+        self._prefilling: dict[T, None] = {}
+        self._ending: list[T] = []
+        self._unverified: PrefixIndex[Task] = PrefixIndex()  # the prefills under way
+        self._arrivals = itertools.count()
+        self._oldest_is_owed = False
 
     def add(self, task: T) -> None:
+        task.arrival = next(self._arrivals)
         self.waiting[task] = None
 
-    def next_prefill(self) -> Prefill | None:
-        """At most one chunk's worth of tokens, padding included, and marked as launched."""
-        group = [task for task in self.running.values() if not task.launched and not task.ended][:1]
-        sizes = [len(task.prompt) - task.prefilled for task in group]
-        copies: list[Copy] = []
-        while self.waiting and self.slots.any_free:
-            task = next(iter(self.waiting))
-            cached = self.slots.reusable(task.prompt)[0]
-            if self._gains_by_waiting(task, cached) or not self._fits([*sizes, len(task.prompt) - cached]):
-                break
-            copies += self._admit(task)
-            group.append(task)
-            sizes.append(len(task.prompt) - cached)
-        if not group:
-            return None
-        width = self.width(max(sizes))
-        chunks = [self._next_chunk(task, width) for task in group]
-        end = max(chunk.start for chunk in chunks) + width
-        length = width if end == width else self.buckets.length(end)
-        return Prefill(copies, chunks, Shape(self.buckets.rows(len(chunks)), length, width))
-
-    def next_step(self, with_drafts: bool = True) -> tuple[dict[int, T], Shape] | None:
-        """The sequences that a decode step advances, by slot, and marked as launched."""
-        tasks = {i: t for i, t in self.running.items() if 0 < t.launched < t.max_tokens and not t.ended}
-        if not tasks:
-            return None
-        longest = max(map(self._longest_possible, tasks.values()))
-        for task in tasks.values():
-            task.launched += 1
-        return tasks, step_shape(self.buckets, max(tasks) + 1, longest, self.drafts * with_drafts)
-
-    def answer(self, task: T, tokens: Sequence[int], valid: bool = True) -> None:
-        """A launched pass has come back. It has no tokens if the device had already stopped the row."""
-        assert task.slot is not None
-        task.answered, task.produced = task.answered + 1, task.produced + len(tokens)
-        task.tainted |= not valid
-        for token in tokens:
-            task.slot.tokens += task.prompt[len(task.slot.tokens) :] if task.newest is None else [task.newest]
-            task.newest = token
-        if task.tainted:
-            task.slot.tokens = []
-
     def end(self, task: T) -> None:
-        self.waiting.pop(task, None)
         task.ended = True
+        self.waiting.pop(task, None)
+        self._prefilling.pop(task, None)
+        if task.slot is not None:
+            self._stop_offering(task)
+            self._ending.append(task)
 
-    def free_slots(self) -> list[int]:
-        """Free the slots of ended sequences, and return those that must be erased.
+    def retire(self) -> None:
+        """Free what ended tasks hold, once their last result is back and has shown that it is finite."""
+        ending = self._ending
+        self._ending = []
+        for task in ending:
+            if task.chunks_in_flight or task.draws_in_flight:
+                self._ending.append(task)
+            elif task.slot is not None:
+                self._vacate(task)
 
-        A slot waits for its last result, so that no late token or NaN can reach its next owner.
-        """
-        to_erase = []
-        for index, task in list(self.running.items()):
-            if task.ended and task.answered == task.launched:
-                del self.running[index]
-                unchecked = task.tainted or not task.answered
-                self.slots.free(self.slots.all[index], keep=not unchecked)
-                to_erase += [index] if unchecked else []
-        return to_erase
+    def reset(self) -> None:
+        """Drop the running tasks after a failure. Nobody knows what the blocks hold now."""
+        for task in self.running.values():
+            task.ended = True
+            task.slot = None
+        self.running.clear()
+        self.pool = BlockPool(self.limits.blocks, self.limits.block_size, dirty=True)
+        self._free_slots = list(reversed(range(self.limits.slots)))
+        self._prefilling.clear()
+        self._ending.clear()
+        self._unverified = PrefixIndex()
 
-    def width(self, tokens: int) -> int:
-        return min(self.buckets.prompt(tokens), self._chunk_size)
+    # Blocks for decoding
 
-    def prefill_sizes(self) -> list[tuple[int, int]]:
-        """Every (rows, width) that `next_prefill` can give."""
-        widths = {self.width(size) for size in all_buckets(self.buckets.prompt, self.capacity)}
-        batches = all_buckets(self.buckets.rows, len(self.slots.all))
-        sizes = [(rows, width) for rows in batches for width in widths if rows * width <= self._chunk_size]
-        return sorted(sizes, reverse=True)
+    def grow(self) -> bool:
+        """Give the running tasks the blocks for their next step, before new tasks take any."""
+        return all(self._reserve(task) for task in self.running.values() if task.needs_step)
 
-    def _longest_possible(self, task: T) -> int:
-        in_flight = (task.launched - task.answered) * (1 + self.drafts)
-        return len(task.prompt) + min(task.produced + in_flight, task.max_tokens - 1)
+    def preempt_until_grown(self) -> None:
+        """Nothing may be in flight."""
+        tasks = sorted(self.running.values(), key=lambda task: task.arrival)
+        for task in list(tasks):
+            while task.slot is not None and task.needs_step and not self._reserve(task):
+                self._preempt(tasks.pop())
 
-    def _fits(self, sizes: list[int]) -> bool:
-        """Whether prompts with these many tokens left should share one pass."""
-        if len(sizes) == 1:
+    def _reserve(self, task: T) -> bool:
+        tokens = self._step_row(task, self.limits.drafts).last + 1
+        if tokens <= len(task.blocks) * self.limits.block_size:
             return True
-        together = self.buckets.rows(len(sizes)) * self.buckets.prompt(max(sizes))
-        apart = sum(self.width(size) + PASS_OVERHEAD for size in sizes) - PASS_OVERHEAD
-        return together <= min(apart, self._chunk_size)
+        grown = self.pool.extend(task.blocks, tokens)
+        self._set_blocks(task, task.blocks)
+        return grown
 
-    def _gains_by_waiting(self, task: T, cached: int) -> bool:
-        """Whether a prompt that is being computed now will give this one a longer prefix."""
-        coming = (other.prompt for other in self.running.values() if not other.answered and not other.ended)
-        return any(shared_length(prompt, task.prompt[:-1]) >= cached + WORTH_COPYING for prompt in coming)
+    def _preempt(self, task: T) -> None:
+        self._prefilling.pop(task, None)
+        self._stop_offering(task)
+        self._vacate(task)
+        task.preemptions += 1
+        self.preemptions += 1
+        self.waiting[task] = None
+        self.waiting.move_to_end(task, last=False)
 
-    def _admit(self, task: T) -> list[Copy]:
-        del self.waiting[task]
-        task.slot, copies = self.slots.take(task.prompt)
-        task.cached = task.prefilled = len(task.slot.tokens)
-        self.running[task.slot.index] = task
-        return copies
-
-    def _next_chunk(self, task: T, width: int) -> Chunk:
+    def _vacate(self, task: T) -> None:
         assert task.slot is not None
-        # At the end of the cache the chunk starts earlier, since its padding needs positions too.
-        start = min(task.prefilled, self.capacity - width)
-        task.prefilled = min(start + width, len(task.prompt))
-        task.launched = int(task.prefilled == len(task.prompt))
-        return Chunk(task.slot.index, task.prompt[start : task.prefilled], start, is_last=bool(task.launched))
+        self._publish(task, task.verified - task.verified % self.limits.block_size)
+        self.pool.release(task.blocks, task.verified if task.tainted else None)
+        del self.running[task.slot]
+        self._free_slots.append(task.slot)
+        task.slot = None
+        task.block_ids = []
+
+    # Prefill
+
+    def next_prefills(self) -> list[Prefill]:
+        """Passes of at most `chunk_size` tokens in all, padding included. They are marked as launched."""
+        self._admit_waiting()
+        if not self._prefilling:
+            return []
+        oldest = min(self._prefilling, key=lambda task: task.arrival)
+        tasks = sorted(self._prefilling, key=lambda task: (not self._is_owed(task, oldest), _urgency(task)))
+        rank = {task.slot: place for place, task in enumerate(tasks)}
+        prefills = self._prefill_planner.group(self._choose_chunks(tasks))
+        prefills.sort(key=lambda prefill: min(rank[chunk.slot] for chunk in prefill.chunks))
+
+        before = oldest.prefilled
+        room = self.limits.chunk_size
+        launched = []
+        for prefill in prefills:
+            tokens = prefill.shape.rows * prefill.shape.width
+            if tokens <= room:
+                room -= tokens
+                launched.append(prefill)
+                for chunk in prefill.chunks:
+                    self._mark_launched(chunk)
+        # Short prompts go first, but never in two steps running at the oldest one's expense.
+        self._oldest_is_owed = (
+            oldest.is_prefilling and 2 * (oldest.prefilled - before) < self.limits.chunk_size
+        )
+        return launched
+
+    def _is_owed(self, task: T, oldest: T) -> bool:
+        return task is oldest and self._oldest_is_owed
+
+    def _choose_chunks(self, tasks: Sequence[T]) -> list[Chunk]:
+        planner = self._prefill_planner
+        room = self.limits.chunk_size
+        chunks = []
+        for task in tasks:
+            size = task.prefill_end - task.prefilled
+            if size > planner.widest or planner.width(size) > room:
+                # Part of a prompt fills its bucket, and is large enough to be worth a pass.
+                size = max((width for width in planner.widths() if width <= room), default=0)
+                if size < min(PASS_OVERHEAD, planner.widest):
+                    continue
+            assert task.slot is not None
+            end = task.prefilled + size
+            tokens = task.tokens[task.prefilled : end]
+            chunks.append(Chunk(task.slot, task.block_ids, tokens, task.prefilled, end == task.prefill_end))
+            room -= planner.width(size)
+            if room < planner.width(1):
+                break
+        return chunks
+
+    def _mark_launched(self, chunk: Chunk) -> None:
+        task = self.running[chunk.slot]
+        task.prefilled += len(chunk.tokens)
+        task.chunks_in_flight += 1
+        if chunk.is_last:
+            task.draws_in_flight += 1
+            del self._prefilling[task]
+
+    def _admit_waiting(self) -> None:
+        """A task that waits for a prefix keeps its claim to a slot, but lets later ones go ahead."""
+        for task in list(itertools.islice(self.waiting, len(self._free_slots))):
+            if _is_still_coming(task.awaits):
+                continue
+            key = as_key(task.tokens)
+            reusable = key[:-TOKEN_BYTES]  # the last token is always computed, for its logits
+            prefix = self.pool.find(reusable)
+            leader, shared = self._unverified.nearest(reusable)
+            if leader is not None and shared >= max(prefix.tokens + WORTH_REUSING, leader.verified + 1):
+                task.awaits = leader, shared
+                leader.awaited = shared
+                continue
+            blocks = self.pool.allocate(prefix, len(task.tokens))
+            if blocks is None:
+                return
+            self._start(task, key, prefix.tokens)
+            self._set_blocks(task, blocks)
+
+    def _start(self, task: T, key: bytes, reused: int) -> None:
+        del self.waiting[task]
+        task.awaits = None
+        task.slot = self._free_slots.pop()
+        task.prefill_key = key
+        task.prefill_end = len(task.tokens)
+        task.prefilled = reused
+        task.verified = reused
+        if not task.preemptions:
+            task.cached = reused
+        self.running[task.slot] = task
+        self._prefilling[task] = None
+        self._unverified.add(key, task)
+
+    def _stop_offering(self, task: T) -> None:
+        if task.prefill_key:
+            self._unverified.remove(task.prefill_key, task)
+            task.prefill_key = b""
+
+    # Decoding
+
+    def next_steps(self, with_drafts: bool = True) -> list[Step]:
+        """One more token for each decoding task. The steps are marked as launched."""
+        drafts = self.limits.drafts if with_drafts else 0
+        # One that has only just been prefilled may find no block. The next `grow` sees to it.
+        tasks = [task for task in self.running.values() if task.needs_step and self._reserve(task)]
+        rows = [self._step_row(task, drafts) for task in tasks]
+        for task in tasks:
+            task.draws_in_flight += 1
+        return self._step_planner.split(rows, 1 + drafts) if rows else []
+
+    def _step_row(self, task: T, drafts: int) -> StepRow:
+        assert task.slot is not None
+        first = len(task.tokens) + task.draws_in_flight - 1
+        last = first + task.draws_in_flight * self.limits.drafts + drafts
+        return StepRow(task.slot, task.block_ids, first, min(last, task.positions - 1))
+
+    # Results
+
+    def answer_chunk(self, task: T, end: int, finite: bool) -> None:
+        task.chunks_in_flight -= 1
+        task.tainted = task.tainted or not finite
+        if task.tainted:
+            return
+        start = task.verified
+        task.verified = end
+        self._publish(task, start)
+        if end == task.prefill_end:
+            self._stop_offering(task)
+
+    def answer_draw(self, task: T, tokens: Sequence[int], valid: bool = True) -> None:
+        """There are no tokens if the device had already stopped the row."""
+        task.draws_in_flight -= 1
+        task.tainted = task.tainted or not valid
+        if task.tainted:
+            return
+        task.tokens += tokens
+        start = task.verified
+        task.verified = len(task.tokens) - 1
+        if task.verified // self.limits.block_size > start // self.limits.block_size:
+            self._publish(task, start)
+
+    def _publish(self, task: T, start: int) -> None:
+        self.pool.publish(task.blocks, task.tokens, start, task.verified)
+        self._set_blocks(task, task.blocks)
+
+    @staticmethod
+    def _set_blocks(task: Task, blocks: list[Block]) -> None:
+        task.blocks = blocks
+        task.block_ids = [block.id for block in blocks]
+
+
+def _urgency(task: Task) -> int:
+    """Tokens until it, or a task that waits for its prefix, can go on."""
+    goal = task.awaited if task.prefilled < task.awaited else task.prefill_end
+    return goal - task.prefilled
+
+
+def _is_still_coming(awaits: tuple[Task, int] | None) -> bool:
+    if awaits is None:
+        return False
+    leader, tokens = awaits
+    return bool(leader.prefill_key) and not leader.ended and leader.verified < tokens

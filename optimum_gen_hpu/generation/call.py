@@ -17,7 +17,6 @@ _PARENT_ONLY = (
     "output_attentions",
     "output_hidden_states",
     "token_healing",
-    "prefill_chunk_size",
     "is_assistant",
 )
 _NUMBERS = ("max_new_tokens", "num_beams", "num_return_sequences", "top_k", "penalty_alpha")

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from transformers.generation import GenerateDecoderOnlyOutput, GenerateEncoderDecoderOutput
 
-from ..decoding.decoder import Result, Token
 from ..decoding.hooks import Breakdown
+from ..decoding.queue import Sampled, Token
 from ..decoding.step import Finish
 from ..runtime.device import Runtime
 from .prompts import pad_id
@@ -44,7 +44,10 @@ class Collector:
     def __init__(
         self, request: GenerateRequest, runtime: Runtime, stats: GenerationStats, started: float
     ) -> None:
-        self._request, self._runtime, self._stats, self._started = request, runtime, stats, started
+        self._request = request
+        self._runtime = runtime
+        self._stats = stats
+        self._started = started
         self._pad = pad_id(request.config)
         self._tokens: list[list[Token]] = [[] for _ in request.rows]
         self._reasons: dict[int, str] = {}
@@ -62,9 +65,22 @@ class Collector:
     def most_tokens(self) -> int:
         return max(map(len, self._tokens))
 
-    def take(self, result: Result) -> list[int]:
-        """Wait for one pass. Returns the rows that the host has stopped and the device has not."""
-        for row, tokens in result.wait().items():
+    def generated(self, row: int) -> int:
+        return len(self._tokens[row])
+
+    def has_finished(self, row: int) -> bool:
+        return row in self._reasons
+
+    def check_prefill(self, rows: list[int], finite: list[bool]) -> None:
+        if self._request.config.remove_invalid_values:
+            return
+        for row, is_finite in zip(rows, finite, strict=False):
+            if not is_finite:
+                raise self._invalid(row)
+
+    def take(self, result: Sampled) -> list[int]:
+        """One pass's tokens. Returns the rows that the host has stopped and the device has not."""
+        for row, tokens in enumerate(result.tokens):
             for token in tokens:
                 self._append(row, token)
         self._keep(result)
@@ -108,22 +124,26 @@ class Collector:
         kind = EncoderDecoderOutputWithLogprobs if seq2seq else DecoderOnlyOutputWithLogprobs
         return kind(**fields, **self._logprobs(request.options.logprobs))
 
+    def _invalid(self, row: int) -> InvalidScores:
+        return InvalidScores(
+            f"Row {row} has no valid next token after {len(self._tokens[row])} new ones: its scores hold "
+            "NaN or infinity, or every token is banned."
+        )
+
     def _append(self, row: int, token: Token) -> None:
         if token.finish == Finish.INVALID:
-            raise InvalidScores(
-                f"Row {row} has no valid next token after {len(self._tokens[row])} new ones: its scores hold "
-                "NaN or infinity, or every token is banned."
-            )
+            raise self._invalid(row)
         self._tokens[row].append(token)
         if token.finish:
             self._reasons[row] = token.finish.name.lower()
 
-    def _keep(self, result: Result) -> None:
+    def _keep(self, result: Sampled) -> None:
         for name, steps in self._kept.items():
             steps.append(result.kept[name][: len(self._tokens)].to(self._request.prompts.device))
 
     def _tick(self) -> None:
-        options, now = self._request.options, time.perf_counter() - self._started
+        options = self._request.options
+        now = time.perf_counter() - self._started
         if options.iteration_times is not None:
             options.iteration_times.append(now - (self._times[-1] if self._times else 0))
         if options.profiler is not None:
@@ -160,7 +180,8 @@ class Collector:
         return self._runtime.upload(array, self._request.prompts.device)
 
     def _fill_stats(self) -> None:
-        stats, times = self._stats, self._times
+        stats = self._stats
+        times = self._times
         stats.new_tokens = [len(row) for row in self._tokens]
         stats.finish_reasons = [self._reasons[row] for row in range(len(self._tokens))]
         stats.time_to_first_token_s = times[0]

@@ -20,10 +20,10 @@ from ..models.overrides import Overrides
 from ..models.positions import static_limit
 from ..runtime.device import Runtime
 from .call import GenerateCall, scratch_copy
+from .controls import IN_GRAPH
 from .options import Options
 from .processors import with_extras
 from .request import GenerateRequest
-from .rows import IN_GRAPH
 from .stats import GenerationStats
 
 _STATIC_ONLY = (

@@ -1,49 +1,45 @@
 """The host's side of a call: prefill, then launch each step before reading the one before it."""
 
 import contextlib
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from ..decoding.buckets import Buckets
-from ..decoding.decoder import Decoder, Plan, Result
-from ..decoding.shapes import Chunk, Shape, step_shape
-from ..models.adapter import Adapter
-from ..runtime.device import Runtime
+from ..decoding.decoder import Decoder, Draw, Launch, Sampling
+from ..decoding.plans import Prefill, Step, StepRow
+from ..decoding.queue import ResultQueue, Sampled
 from .collector import Collector
+from .layout import CallLayout, is_audio
 from .request import GenerateRequest
-from .session import Session
 from .stats import GenerationStats
 
 
 class Loop:
+    """Row i of the call has slot i, and is row i of every step."""
+
     def __init__(
         self,
         request: GenerateRequest,
-        adapter: Adapter,
-        session: Session,
-        runtime: Runtime,
+        layout: CallLayout,
+        decoder: Decoder,
+        collector: Collector,
         stats: GenerationStats,
         wrapper_kwargs: Callable[[], dict[str, Any]],
     ) -> None:
-        self._request, self._adapter, self._stats, self._wrapper_kwargs = (
-            request,
-            adapter,
-            stats,
-            wrapper_kwargs,
-        )
-        self._buckets = Buckets(request.options.bucket_size, adapter.max_length)
-        self._rows = self._buckets.rows(len(request.rows))
-        fed = request.longest_prompt + request.max_new_tokens - 1  # the last token needs no column
-        self._columns = self._buckets.length(fed + request.drafts)
-        hooks = request.outside.hooks(timed=request.options.enable_latency_breakdown)
-        self._plan = Plan(
-            request.variant(), request.options.model, request.options.sample_in_graph, hooks, stats
-        )
-        self._decoder: Decoder = session.decoder(runtime, adapter, self._rows, self._columns, self._source())
+        self._request = request
+        self._layout = layout
+        self._decoder = decoder
+        self._collector = collector
+        self._stats = stats
+        self._wrapper_kwargs = wrapper_kwargs
+        self._rows = layout.needed.slots
+        self._variant = request.variant()
+        self._hooks = request.outside.hooks(timed=request.options.enable_latency_breakdown)
+        self._results = ResultQueue(stats)
 
-    def run(self, collector: Collector) -> None:
+    def run(self) -> None:
         request = self._request
         with contextlib.ExitStack() as cleanup:
             if request.options.profiler is not None:
@@ -51,70 +47,85 @@ class Loop:
                 cleanup.callback(request.options.profiler.stop)
             if request.streamer is not None:
                 request.streamer.put(request.prompts.ids.values)
-                cleanup.callback(
-                    request.streamer.end
-                )  # after an error too, or its reader would wait for ever
-            self._take(collector, self._prefill())  # the first token does not wait for a second step
-            self._decode(collector)
+                # After an error too, or its reader would wait for ever.
+                cleanup.callback(request.streamer.end)
+            self._prefill()
+            self._results.read()  # the first token does not wait for a second step
+            self._decode()
 
-    def _decode(self, collector: Collector) -> None:
-        # Python processors and criteria must see each token before the next one is chosen.
-        lagging, drafts = not self._request.outside.names(), self._request.drafts
-        pending: Result | None = None
-        while not collector.done:
-            more = self._stats.decode_steps < self._request.max_new_tokens - 1
-            launched = (
-                self._step(collector.most_tokens + (pending is not None) * (1 + drafts)) if more else None
-            )
-            due, pending = (pending, launched) if lagging else (launched, None)
-            if due is not None:
-                self._take(collector, due)
-
-    def _take(self, collector: Collector, result: Result) -> None:
-        for row in collector.take(result):
-            self._decoder.release(row)
-
-    def _prefill(self) -> Result:
-        request, decoder = self._request, self._decoder
-        idle = [None] * (self._rows - len(request.rows))
-        decoder.insert(range(self._rows), [*request.rows, *idle], self._plan.variant)
+    def _prefill(self) -> None:
+        request = self._request
+        idle = range(len(request.rows), self._rows)
+        self._decoder.insert(dict(enumerate(request.rows)), self._variant, idle)
         if request.automaton is not None:
-            decoder.use_stop_strings(request.automaton)
+            self._decoder.use_stop_strings(request.automaton)
         if request.prompts.source is not None:
             self._encode()
-        width = self._buckets.prompt(request.longest_prompt)
-        embeds = request.prompts.embeds.padded(self._rows, width) if request.prompts.embeds else None
-        chunks = [Chunk(i, row.history or [0] * row.prompt_positions) for i, row in enumerate(request.rows)]
-        shape = Shape(self._rows, length=width, width=width)
-        return decoder.prefill(chunks, shape, self._plan, self._wrapper_kwargs(), embeds)
+        # The policy is asked once, since its first answer is the one for prefill.
+        launch = self._launch()
+        for prefill in self._layout.prefills:
+            rows = [chunk.slot for chunk in prefill.chunks]
+            check = self._decoder.prefill(prefill, launch, rows, self._rows, self._embeds(prefill))
+            self._results.push(check, functools.partial(self._collector.check_prefill, rows))
+        self._sample(launch, width=1, in_flight=0)
 
-    def _step(self, generated: int) -> Result:
-        """No row has more than `generated` new tokens, the step in flight included."""
-        request = self._request
+    def _decode(self) -> None:
+        # Python processors and criteria must see each token before the next one is chosen.
+        runs_ahead = not self._request.outside.names()
+        while not self._collector.done:
+            more = self._stats.decode_steps < self._request.max_new_tokens - 1
+            if more:
+                self._step()
+            self._results.read(leave=1 if more and runs_ahead else 0)
+
+    def _step(self) -> None:
         self._stats.decode_steps += 1
-        longest = request.longest_prompt + min(generated, request.max_new_tokens - 1)
-        shape = step_shape(self._buckets, self._rows, longest, request.drafts)
-        shape = shape if request.options.bucket_internal else shape._replace(length=self._columns)
-        return self._decoder.step(shape, self._plan, self._wrapper_kwargs())
+        in_flight = len(self._results)
+        width = 1 + self._variant.drafts
+        rows = [self._step_row(slot, in_flight) for slot in range(len(self._request.rows))]
+        launch = self._launch()
+        self._decoder.step(Step(rows, self._layout.step_shape(rows, width)), launch)
+        self._sample(launch, width, in_flight)
 
-    def _source(self) -> int:
-        """The bucketed length of the encoder's output; 0 without an encoder."""
-        source = self._request.prompts.source
-        if source is None:
-            return 0
-        if self._request.prompts.encoded and self._is_audio():
-            return source.real.shape[1]
-        audio_length = self._is_audio() and self._adapter.model.config.max_source_positions
-        return audio_length or self._buckets.prompt(max(source.lengths))
+    def _step_row(self, slot: int, in_flight: int) -> StepRow:
+        if self._collector.has_finished(slot):
+            return StepRow(slot, (), 0, 0)
+        prompt = self._request.rows[slot].positions
+        first = prompt + self._collector.generated(slot) + in_flight - 1
+        last = first + (in_flight + 1) * self._variant.drafts
+        end = prompt + self._request.max_new_tokens - 2
+        return StepRow(slot, self._layout.blocks[slot], min(first, end), min(last, end))
 
-    def _is_audio(self) -> bool:
-        return self._adapter.model.main_input_name == "input_features"
+    def _sample(self, launch: Launch, width: int, in_flight: int) -> None:
+        request = self._request
+        draws = [Draw(slot, self._collector.generated(slot) + in_flight) for slot in range(len(request.rows))]
+        longest = request.longest_prompt + self._collector.most_tokens + (in_flight + 1) * width + 1
+        logprobs = request.options.logprobs is not None
+        plan = Sampling(draws, self._rows, width, self._variant, longest, logprobs)
+        self._results.push(self._decoder.sample(plan, launch, self._hooks), self._take)
+
+    def _take(self, result: Sampled) -> None:
+        for slot in self._collector.take(result):
+            self._decoder.release(slot)
+
+    def _launch(self) -> Launch:
+        options = self._request.options
+        return Launch(self._wrapper_kwargs(), self._stats, options.model, options.sample_in_graph)
+
+    def _embeds(self, prefill: Prefill) -> torch.Tensor | None:
+        embeds = self._request.prompts.embeds
+        if embeds is None:
+            return None
+        spans = [(chunk.slot, chunk.start, len(chunk.tokens)) for chunk in prefill.chunks]
+        return embeds.parts(spans, prefill.shape.rows, prefill.shape.width)
 
     def _encode(self) -> None:
-        source, length = self._request.prompts.source, self._decoder.source_length
+        source = self._request.prompts.source
         assert source is not None
-        lengths = [length] * len(source.lengths) if self._is_audio() else source.lengths
+        length = self._decoder.size.source_length
+        audio = is_audio(self._decoder.adapter)
+        lengths = [length] * len(source.lengths) if audio else source.lengths
         lengths += [1] * (self._rows - len(lengths))
         visible = torch.arange(length, device="cpu") < torch.tensor(lengths, device="cpu")[:, None]
-        inputs = source.padded(self._rows, source.real.shape[1] if self._is_audio() else length)
+        inputs = source.padded(self._rows, source.real.shape[1] if audio else length)
         self._decoder.encode(inputs, visible, self._request.prompts.encoded)

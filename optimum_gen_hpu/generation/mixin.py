@@ -6,11 +6,15 @@ from typing import Any
 from transformers.generation import GenerationMixin
 
 from .. import runtime as runtimes
+from ..decoding.buckets import DEFAULT_CHUNK_SIZE
+from ..models.adapter import Adapter
+from ..models.gaudi import GaudiAdapter
 from ..models.select import why_not_static
 from ..runtime.device import Runtime
 from . import delegation, ranks
 from .call import GenerateCall, parse_call
 from .collector import Collector, InvalidScores
+from .layout import lay_out
 from .loop import Loop
 from .options import Options, parse_options
 from .request import GenerateRequest, make_request
@@ -35,7 +39,8 @@ class StaticGenerationMixin(GenerationMixin):
 
     def generate(self, *args: Any, **kwargs: Any) -> Any:
         """Takes transformers' arguments and optimum-habana's, and returns what transformers returns."""
-        started, runtime = time.perf_counter(), runtimes.current()
+        started = time.perf_counter()
+        runtime = runtimes.current()
         call = parse_call(self, args, kwargs)
         options = parse_options(call.options, runtime, self._session.notices)
         runtime.check_holds(self)
@@ -68,9 +73,12 @@ class StaticGenerationMixin(GenerationMixin):
     def _generate_static(
         self, request: GenerateRequest, runtime: Runtime, stats: GenerationStats, started: float
     ) -> Any:
-        session, options = self._session, request.options
-        adapter = session.adapter(self, runtime, drafts=request.drafts > 0)
+        session = self._session
+        options = request.options
+        adapter = self._adapter_for(request, runtime)
         adapter.check_options(options.model)
+        if request.chunk_size and not adapter.takes_chunks:
+            session.notices.say("`prefill_chunk_size` has no effect: an encoder takes its input whole.")
         for name in request.outside.names():
             session.notices.say(f"{name} runs outside the graph, which makes the host wait for every token.")
         if options.prompt_lookup_num_tokens and not request.drafts:
@@ -82,9 +90,11 @@ class StaticGenerationMixin(GenerationMixin):
         # A NaN in the cache would outlast any mask, and `remove_invalid_values` hides that one is there.
         keep_cache = options.reuse_cache and not request.config.remove_invalid_values
         try:
-            Loop(request, adapter, session, runtime, stats, lambda: self._get_hpu_graphs_kwargs(policy)).run(
-                collector
-            )
+            layout = lay_out(request, adapter, runtime)
+            decoder = session.decoder(runtime, adapter, layout.needed, layout.allocated)
+            Loop(
+                request, layout, decoder, collector, stats, lambda: self._get_hpu_graphs_kwargs(policy)
+            ).run()
         except InvalidScores:
             keep_cache = False
             raise
@@ -92,8 +102,21 @@ class StaticGenerationMixin(GenerationMixin):
             self._tidy(runtime, keep_cache, keep_graphs=not options.clear_hpu_graphs_cache)
         output = collector.output()
         stats.graphs_held, stats.cache_bytes = session.held()
+        stats.other_graphs_held = session.other_graphs_held()
         session.stats = stats
         return output
+
+    def _adapter_for(self, request: GenerateRequest, runtime: Runtime) -> Adapter:
+        """optimum-habana's classes take no drafts and no chunks, so those run in transformers' code."""
+        self._session.notice_changes(self, runtime)
+        own = self._session.adapter(self, runtime)
+        needs_stock_code = bool(request.drafts or request.chunk_size)
+        is_long = request.longest_prompt > DEFAULT_CHUNK_SIZE
+        if not isinstance(own, GaudiAdapter) or not (needs_stock_code or is_long):
+            return own
+        stock = self._session.adapter(self, runtime, stock_code=True)
+        # A long prompt alone is no reason to refuse an option that the class itself takes.
+        return stock if needs_stock_code or not stock.refused_options(request.options.model) else own
 
     def _tidy(self, runtime: Runtime, keep_cache: bool, keep_graphs: bool) -> None:
         with runtime.launch():

@@ -8,7 +8,7 @@ from typing import Any
 from .. import checks
 from ..models.adapter import ModelOptions
 from ..notices import Notices
-from ..params import MAX_DRAFT_TOKENS, MAX_LOGPROBS
+from ..params import check_range
 from ..runtime.device import Runtime
 
 
@@ -100,10 +100,9 @@ def _captures(given: dict[str, Any], runtime: Runtime) -> bool:
 
 def _check_values(options: Options) -> None:
     checks.integer("bucket_size", options.bucket_size, -1)
-    checks.integer("prompt_lookup_num_tokens", options.prompt_lookup_num_tokens, 0, MAX_DRAFT_TOKENS)
-    checks.number("frequency_penalty", options.frequency_penalty, -2, 2)
-    checks.number("presence_penalty", options.presence_penalty, -2, 2)
+    for name in ("prompt_lookup_num_tokens", "frequency_penalty", "presence_penalty"):
+        check_range(name, getattr(options, name))
     if options.logprobs is not None:
-        checks.integer("logprobs", options.logprobs, 0, MAX_LOGPROBS)
+        check_range("logprobs", options.logprobs)
     if not isinstance(options.iteration_times, list | None):
         raise ValueError("`iteration_times` must be a list.")

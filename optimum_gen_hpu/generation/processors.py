@@ -7,19 +7,19 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 from transformers import generation as hf
 
 from ..checks import id_list
-from ..decoding.hooks import Hooks
-from ..decoding.row import Row
+from ..decoding.hooks import Change, Hooks
+from ..decoding.processors import Processor, ProcessorGroup, name_of, run_processors
+from ..decoding.rows import Row
 from ..runtime import Counters
 from ..runtime.device import Runtime
 from ..sampling.rules import Rule
 from .call import GenerateCall
+from .controls import IN_GRAPH
 from .prompts import Prompts, Ragged
-from .rows import IN_GRAPH
 
 # Where transformers' rarer processors stand in relation to the step's own. The rest stand in the middle.
 _FIRST = ("SequenceBias", "Encoder", "PrefixConstrained")
@@ -71,7 +71,7 @@ def split_config(call: GenerateCall) -> tuple[Any, Any]:
     return inside, outside
 
 
-class Outside:
+class PythonObjects:
     """Runs them on the history that transformers would show: the batch, padded on the left only."""
 
     def __init__(
@@ -85,17 +85,22 @@ class Outside:
         self.processors = list(self._build_processors(model, call, config, prompts))
 
     def names(self) -> list[str]:
-        return [getattr(item, "__name__", type(item).__name__) for item in (*self.processors, *self.criteria)]
+        return [name_of(item) for item in (*self.processors, *self.criteria)]
 
     def hooks(self, timed: bool) -> Hooks | None:
         if not self.processors and not timed:
             return None
-        stages: list[list[Any]] = [[], [], []]
+        first, middle, last = [], [], []
         for processor in self.processors:
-            name = "" if any(processor is user for user in self._users) else type(processor).__name__
-            stages[0 if name.startswith(_FIRST) else 2 if name.startswith(_LAST) else 1].append(processor)
-        first, middle, last = (functools.partial(self._process, stage) if stage else None for stage in stages)
-        return Hooks(first, middle, last, timed)
+            is_users = any(processor is user for user in self._users)
+            name = "" if is_users else type(processor).__name__
+            if name.startswith(_FIRST):
+                first.append(processor)
+            elif name.startswith(_LAST):
+                last.append(processor)
+            else:
+                middle.append(processor)
+        return Hooks(self._stage(first), self._stage(middle), self._stage(last), timed)
 
     def append(self, tokens: np.ndarray) -> None:
         self._history = np.concatenate([self._history, tokens[:, None]], axis=1)
@@ -117,14 +122,15 @@ class Outside:
             self._uploaded = self._runtime.upload(self._history.copy())
         return self._uploaded
 
-    def _process(self, processors: Sequence[Any], scores: Tensor) -> Tensor:
-        rows = len(self._history)
-        real = scores[:rows].clone()  # processors may write in place
-        for processor in processors:
-            real = processor(self._ids(), real)
-            if not isinstance(real, Tensor) or real.shape != (rows, scores.shape[1]):
-                raise ValueError(f"{type(processor).__name__} must return scores of the shape that it got.")
-        return torch.cat([real.float(), scores[rows:]])
+    def _stage(self, processors: Sequence[Any]) -> Change | None:
+        if not processors:
+            return None
+        bound = [Processor(type(item).__name__, functools.partial(self._call, item)) for item in processors]
+        batch = ProcessorGroup(range(len(self._history)), bound)
+        return functools.partial(run_processors, [batch], self._runtime)
+
+    def _call(self, processor: Any, scores: Tensor) -> object:
+        return processor(self._ids(), scores)
 
     def _build_processors(self, model: Any, call: GenerateCall, config: Any, prompts: Prompts) -> Any:
         eos = id_list(config.eos_token_id)

@@ -37,9 +37,14 @@ class Ragged:
 
     def padded(self, rows: int, width: int) -> Tensor:
         """[rows, width, ...] with zeros on the right and below."""
+        return self.parts([(row, 0, length) for row, length in enumerate(self.lengths)], rows, width)
+
+    def parts(self, spans: Sequence[tuple[int, int, int]], rows: int, width: int) -> Tensor:
+        """As `padded`, with a line for each (row, start, count) of real values."""
         padded = torch.zeros(rows, width, *self.values.shape[2:], dtype=self.values.dtype, device="cpu")
-        for i, real in enumerate(self.real):
-            padded[i, : real.sum()] = self.values[i][torch.from_numpy(real)]
+        for line, (row, start, count) in zip(padded, spans, strict=False):
+            columns = np.flatnonzero(self.real[row])[start : start + count]
+            line[:count] = self.values[row][torch.from_numpy(columns)]
         return padded
 
 

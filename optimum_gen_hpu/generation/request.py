@@ -7,17 +7,18 @@ from typing import Any
 from transformers.generation import EosTokenCriteria
 
 from .. import checks
-from ..decoding.row import Row, Variant
+from ..decoding.rows import Row
 from ..decoding.stop_strings import StopAutomaton
-from ..params import LONGEST_MATCH
+from ..decoding.variant import Variant
+from ..params import LONGEST_MATCH, check_range
 from ..runtime import Counters
 from ..runtime.device import Runtime
 from . import processors, ranks
 from .call import GenerateCall
+from .controls import ConfigReader
 from .lengths import max_new_tokens
 from .options import Options
 from .prompts import Prompts, read_prompts
-from .rows import RowBuilder
 from .session import Session
 
 
@@ -28,7 +29,7 @@ class GenerateRequest:
     prompts: Prompts
     rows: list[Row]
     automaton: StopAutomaton | None
-    outside: processors.Outside
+    outside: processors.PythonObjects
     streamer: Any
 
     @property
@@ -37,7 +38,7 @@ class GenerateRequest:
 
     @property
     def longest_prompt(self) -> int:
-        return max(row.prompt_positions for row in self.rows)
+        return max(row.positions for row in self.rows)
 
     @property
     def drafts(self) -> int:
@@ -49,13 +50,20 @@ class GenerateRequest:
     def keeps_scores(self) -> bool:
         return self.returns("scores") or self.returns("logits")
 
+    @property
+    def chunk_size(self) -> int | None:
+        return getattr(self.config, "prefill_chunk_size", None) or None
+
     def variant(self) -> Variant:
         longest_match = getattr(self.config, "max_matching_ngram_size", None) or LONGEST_MATCH
-        return Variant.of(
-            self.rows,
+        return dataclasses.replace(
+            Variant.of(self.rows),
             stop_table=self.automaton.size if self.automaton else 0,
             keep_scores=self.keeps_scores,
-            longest_match=self.drafts and checks.integer("max_matching_ngram_size", longest_match, 1, 64),
+            drafts=self.drafts,
+            longest_match=checks.integer("max_matching_ngram_size", longest_match, 1, 64)
+            if self.drafts
+            else 0,
         )
 
     def returns(self, name: str) -> bool:
@@ -66,7 +74,10 @@ class GenerateRequest:
 def make_request(
     model: Any, call: GenerateCall, options: Options, session: Session, runtime: Runtime, counters: Counters
 ) -> GenerateRequest:
-    config, vocab_size = call.config, model.config.vocab_size
+    config = call.config
+    vocab_size = model.config.vocab_size
+    if getattr(config, "prefill_chunk_size", None):
+        check_range("prefill_chunk_size", config.prefill_chunk_size)
     if config.max_time is not None:
         checks.number("max_time", config.max_time, 0)
     if options.logprobs is not None and not config.return_dict_in_generate:
@@ -75,15 +86,15 @@ def make_request(
         raise ValueError("`logprobs` is not supported for Whisper, whose generate() would drop them.")
     prompts, suppressed = read_prompts(model, call, processors.suppressor_tensors(call), runtime, counters)
     inside_config, outside_config = processors.split_config(call)
-    builder = RowBuilder(inside_config, options, vocab_size, max_new_tokens(model, call, prompts))
     own_eos = any(type(c) is EosTokenCriteria for c in call.named.get("stopping_criteria", ()))
-    rows = builder.build(prompts, not (options.ignore_eos or own_eos), lambda: ranks.shared_seed(model))
+    reader = ConfigReader(inside_config, options, vocab_size, stop_at_eos=not (options.ignore_eos or own_eos))
+    rows = reader.rows(prompts, max_new_tokens(model, call, prompts), lambda: ranks.shared_seed(model))
     rows = processors.with_suppressors(rows, call, suppressed, prompts.ids.real.shape[1], vocab_size)
     automaton = _automaton(call, session, vocab_size)
     if automaton is not None:
         rows = [dataclasses.replace(row, stop_state=automaton.state_after(row.history)) for row in rows]
     with runtime.launch():
-        python_side = processors.Outside(model, call, outside_config, prompts, runtime)
+        python_side = processors.PythonObjects(model, call, outside_config, prompts, runtime)
     return GenerateRequest(config, options, prompts, rows, automaton, python_side, call.named.get("streamer"))
 
 

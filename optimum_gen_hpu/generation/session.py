@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from ..decoding.decoder import Decoder, cache_bytes
+from ..decoding.plans import CacheSize
 from ..decoding.stop_strings import StopAutomaton, Vocabulary
 from ..models.adapter import Adapter
-from ..models.families import is_gaudi_class
 from ..models.fingerprint import fingerprint
 from ..models.select import make_adapter
 from ..notices import Notices
@@ -18,7 +18,6 @@ from .stats import GenerationStats
 
 GRAPHS_PER_CACHE = 64
 IDLE_MEMORY_SHARE = 0.1  # of the device's memory, for caches that the running call does not use
-_SMALL_CACHE = (8, 256)  # rows and columns that all calls within that size share
 _AUTOMATA_KEPT = 8
 
 
@@ -29,7 +28,7 @@ class Session:
         self._lock = threading.Lock()
         self._owner: int | None = None
         self._fingerprint: Any = None
-        self._adapter: Adapter | None = None
+        self._adapters: dict[bool, Adapter] = {}  # by whether it runs a Gaudi class in stock code
         self._decoders: dict[Decoder, int] = {}  # oldest first, each with the call that last used it
         self._calls = 0
         self._vocabulary: tuple[Any, int, Vocabulary] | None = None
@@ -56,24 +55,26 @@ class Session:
             finally:
                 self._owner = None
 
-    def adapter(self, model: Any, runtime: Runtime, drafts: bool) -> Adapter:
+    def notice_changes(self, model: Any, runtime: Runtime) -> None:
         with runtime.launch():  # no other thread's forward pass has the model overridden meanwhile
-            current = fingerprint(model), drafts and is_gaudi_class(model)
-            if self._adapter is None or current != self._fingerprint:
+            current = fingerprint(model)
+            if current != self._fingerprint:
                 self.free()
-                self._adapter, self._fingerprint = make_adapter(model, drafts), current
-        return self._adapter
+                self._fingerprint = current
 
-    def decoder(self, runtime: Runtime, adapter: Adapter, rows: int, columns: int, source: int) -> Decoder:
-        """The oldest cache that is large enough, so that a bucket keeps finding its graphs."""
+    def adapter(self, model: Any, runtime: Runtime, stock_code: bool = False) -> Adapter:
+        if stock_code not in self._adapters:
+            with runtime.launch():
+                self._adapters[stock_code] = make_adapter(model, stock_code)
+        return self._adapters[stock_code]
+
+    def decoder(self, runtime: Runtime, adapter: Adapter, needed: CacheSize, allocated: CacheSize) -> Decoder:
+        """The oldest cache that is large enough, so that a bucket keeps finding its graphs, or a new one."""
         self._calls += 1
-        fitting = (d for d in self._decoders if d.slots >= rows and d.capacity >= columns)
-        decoder = next((d for d in fitting if d.source_length == source), None)
+        decoder = next((d for d in self._decoders if d.adapter is adapter and d.size.holds(needed)), None)
         if decoder is None:
-            if rows <= _SMALL_CACHE[0] and columns <= _SMALL_CACHE[1] and not source:
-                rows, columns = _SMALL_CACHE
-            self._make_room(runtime, cache_bytes(runtime, adapter, rows, columns + source))
-            decoder = Decoder(runtime, adapter, rows, columns, source, GRAPHS_PER_CACHE)
+            self._make_room(runtime, cache_bytes(runtime, adapter, allocated))
+            decoder = Decoder(runtime, adapter, allocated, GRAPHS_PER_CACHE)
         self._decoders[decoder] = self._calls
         return decoder
 
@@ -91,14 +92,17 @@ class Session:
         """Graphs, and bytes of KV cache."""
         return sum(len(d.graphs) for d in self._decoders), sum(d.bytes for d in self._decoders)
 
+    def other_graphs_held(self) -> int:
+        return sum(len(decoder.other_graphs) for decoder in self._decoders)
+
     def drop_graphs(self) -> None:
         for decoder in self._decoders:
-            decoder.graphs.clear()
+            decoder.drop_graphs()
 
     def free(self) -> None:
         self.drop_graphs()
         self._decoders.clear()
-        self._adapter = None
+        self._adapters.clear()
 
     def _make_room(self, runtime: Runtime, needed: int) -> None:
         allowance = IDLE_MEMORY_SHARE * runtime.memory_stats()["Limit"]

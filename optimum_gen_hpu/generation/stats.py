@@ -19,3 +19,4 @@ class GenerationStats(Counters):
     cache_bytes: int = 0
     emulated: bool = False
     delegated: str | None = None  # why the parent class ran the call; it keeps no counts or times
+    other_graphs_held: int = 0  # the sampler's; `graphs_held` counts forward passes

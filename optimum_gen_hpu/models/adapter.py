@@ -2,15 +2,20 @@
 
 import abc
 import functools
+import math
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel
 
+from ..cache.access import ShapeProbe, Store
+from ..cache.storage import LayerShape
+from ..runtime.tracing import end_region
 from .batch import Batch
-from .families import is_gaudi_class
-from .kv_cache import LayerShape, ShapeProbe, Store
+from .families import decoder_layers, is_gaudi_class, layer_windows
+from .layers import repeated_layers, separate_layers, skip_layers
 from .overrides import Overrides
 from .positions import static_limit
 
@@ -36,13 +41,16 @@ class ModelOptions:
 class Adapter(abc.ABC):
     """Runs one model's forward pass with static shapes and no host read."""
 
-    def __init__(self, model: Any) -> None:
+    takes_chunks = False  # whether a prompt can be fed in parts
+    uses_our_attention = False  # or else it asks the store for whole rows of keys and values
+
+    def __init__(self, model: PreTrainedModel) -> None:
         self.model = model
         self.max_length = static_limit(model.config)
 
     @abc.abstractmethod
-    def forward(self, batch: Batch, store: Store, options: ModelOptions, source: Any = None) -> Tensor:
-        """Float32 logits: [B, V] at `last`, or else [B x Q, V]. `source` is what an encoder left."""
+    def forward(self, batch: Batch, store: Store, options: ModelOptions, source: Any = None) -> Tensor | None:
+        """Logits, if they are wanted: [B, V] in prefill, or else [B x Q, V]. `source` is an encoder's."""
 
     def refused_options(self, options: ModelOptions) -> list[str]:
         """The names of those that are on but that this model cannot honour."""
@@ -53,22 +61,75 @@ class Adapter(abc.ABC):
             hint = " Try transformers' own model class." if is_gaudi_class(self.model) else ""
             raise ValueError(f"`{name}` is not supported for {type(self.model).__name__}.{hint}")
 
-    @functools.cached_property
+    @property
     def cache_shapes(self) -> list[LayerShape]:
+        return self._probed[0]
+
+    @property
+    def logits_size(self) -> int:
+        return self._probed[1]
+
+    @property
+    def windows_read(self) -> list[int | None]:
+        """Each window that a layer reads, widest first. None stands for the whole context."""
+        return sorted({shape.window for shape in self.cache_shapes}, key=lambda window: -(window or math.inf))
+
+    @functools.cached_property
+    def _probed(self) -> tuple[list[LayerShape], int]:
         """Found by running one token."""
         zero = torch.zeros(1, 1, dtype=torch.long, device=self.model.device)
         probe = ShapeProbe()
-        self.forward(Batch(zero, zero, zero == 0, length=1, fresh=True), probe, ModelOptions())
-        return probe.shapes
+        logits = self.forward(Batch(zero, zero, length=1, fresh=True), probe, ModelOptions())
+        assert logits is not None
+        shapes = [shape._replace(window=self.window_read_by(i)) for i, shape in enumerate(probe.shapes)]
+        return shapes, logits.shape[1]
+
+    def window_read_by(self, layer: int) -> int | None:
+        """A model's own attention takes every column, and gets its window as a mask."""
+        return None
+
+
+class _HeadReached(Exception):
+    """Ends a forward pass whose logits nobody wants."""
+
+
+class DecoderOnlyAdapter(Adapter):
+    def __init__(self, model: PreTrainedModel) -> None:
+        super().__init__(model)
+        pairs = list(zip(decoder_layers(model), layer_windows(model.config), strict=False))
+        self.layers = [layer for layer, _ in pairs]
+        self.windows = [window for _, window in pairs]
+        self._repeated = repeated_layers(self.layers, self.windows)
+
+    def give_masks(self, batch: Batch, overrides: Overrides) -> dict[int | None, Tensor]:
+        """Replace each layer's mask by ours for its window. Returns them by window."""
+        masks = {window: batch.mask(self.model.dtype, window) for window in dict.fromkeys(self.windows)}
+        for layer, window in zip(self.layers, self.windows, strict=True):
+            overrides.argument(layer, "attention_mask", lambda _, mask=masks[window]: mask)  # type: ignore[misc]
+        return masks
 
     def call_model(self, batch: Batch, options: ModelOptions, overrides: Overrides, **kwargs: Any) -> Any:
-        """Call a decoder-only model. Trimming happens at the head's input, so what follows it still runs."""
-        if options.trim_logits:
-            head = self.model.get_output_embeddings()
-            overrides.arguments(head, lambda args, kw: ((batch.pick_last(args[0]), *args[1:]), kw))
+        """The model's output, or None if no logits are wanted."""
+
+        def at_head(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+            if batch.is_prefill:
+                end_region()  # so that a chunk's recipes are the same with and without the head
+            if not batch.wants_logits:
+                raise _HeadReached
+            # Trimming happens here, so that what follows the head still runs.
+            states = batch.pick_last(args[0]) if options.trim_logits else args[0]
+            return (states, *args[1:]), kwargs
+
+        if batch.rehearsal:
+            skip_layers(self.layers, self._repeated, overrides)
+        separate_layers(self.layers, overrides)
+        overrides.arguments(self.model.get_output_embeddings(), at_head)
         bypass_graph_wrappers(self.model, overrides)  # captures cannot nest
         inputs = {"input_ids": batch.tokens} if batch.embeds is None else {"inputs_embeds": batch.embeds}
-        return self.model(**inputs, use_cache=True, return_dict=True, **kwargs)
+        try:
+            return self.model(**inputs, use_cache=True, return_dict=True, **kwargs)
+        except _HeadReached:
+            return None
 
 
 def is_graph_wrapped(module: torch.nn.Module) -> bool:

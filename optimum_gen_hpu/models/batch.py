@@ -5,26 +5,30 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from ..cache.attention import additive, sees
+
 
 @dataclass
 class Batch:
-    """Rows are padded on the right, and a token's cache column is its position."""
+    """Rows are padded on the right, and a token's column is its position."""
 
     tokens: Tensor  # [B, Q]
-    positions: Tensor  # [B, Q], all below `length`
-    real: Tensor  # [B, Q] bool; the keys of the others are not stored
-    length: int  # cache columns to attend over
-    slots: Tensor | None = None  # [B] cache rows; None means the first B
+    positions: Tensor  # [B, Q]
+    length: int  # the columns that a model with its own attention is given
     fresh: bool = False  # every row starts at position 0, so nothing is read from the cache
-    last: Tensor | None = None  # [B] column whose logits are wanted; None for all of them
+    last: Tensor | None = None  # [B] in prefill: the token whose logits are wanted
     embeds: Tensor | None = None  # [B, Q, hidden], used in place of `tokens`
+    wants_logits: bool = True
+    rehearsal: bool = False  # only the recipes matter, so layers that repeat one are skipped
+
+    @property
+    def is_prefill(self) -> bool:
+        return self.last is not None
 
     def visible(self, window: int | None = None) -> Tensor:
         """[B, 1, Q, length] bool: the columns that each token attends to. B is 1 for a fresh batch."""
-        positions = (self.positions[:1] if self.fresh else self.positions)[:, None, :, None]
-        columns = torch.arange(self.length, device=positions.device)
-        causal = columns <= positions
-        return causal if window is None else causal & (columns > positions - window)
+        columns = torch.arange(self.length, device=self.positions.device)[None]
+        return sees(columns if self.fresh else self.positions, columns, window)[:, None]
 
     def mask(self, dtype: torch.dtype, window: int | None = None) -> Tensor:
         """`visible` as an additive mask, [B, 1, Q, length]."""
@@ -37,8 +41,3 @@ class Batch:
             return states
         index = torch.arange(rows, device=states.device) * width + self.last
         return states.reshape(rows * width, size).index_select(0, index).view(rows, 1, size)
-
-
-def additive(visible: Tensor, dtype: torch.dtype) -> Tensor:
-    mask = torch.zeros(visible.shape, dtype=dtype, device=visible.device)
-    return mask.masked_fill(~visible, torch.finfo(dtype).min)

@@ -109,6 +109,22 @@ def uses_alibi(config: Any) -> bool:
     return config.model_type == "bloom" or bool(getattr(config, "alibi", False))
 
 
+def has_own_attention_maths(model: Any) -> bool:
+    """Whether its attention does more than scale, soft-cap and mask the scores."""
+    config = model.config
+    unusual = ["reorder_and_upcast_attn", "scale_attn_by_inverse_layer_idx"]
+    if model.training:
+        unusual += ["attention_dropout", "attn_pdrop"]
+    if uses_alibi(config) or any(getattr(config, name, None) for name in unusual):
+        return True
+    return not getattr(config, "scale_attn_weights", True)
+
+
+def needs_wide_scores(config: Any) -> bool:
+    """Qwen2's scores are too large for 16 bits, and vllm-gaudi keeps them in float32 too."""
+    return bool(config.model_type == "qwen2")
+
+
 def layer_windows(config: Any) -> list[int | None]:
     """Each layer's sliding window, or None for full attention."""
     window = getattr(config, "sliding_window", None)

@@ -1,25 +1,25 @@
 """The adapter for optimum-habana's decoder-only classes."""
 
-import functools
 import inspect
 from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel
 
-from .adapter import Adapter, ModelOptions
+from ..cache.access import RowAccess, Store
+from ..cache.storage import KEYS, VALUES
+from ..runtime.tracing import end_region
+from .adapter import DecoderOnlyAdapter, ModelOptions
 from .batch import Batch
-from .families import decoder_layers, layer_windows
-from .kv_cache import CacheAccess, Store
 from .overrides import Overrides
 
 
-class GaudiAdapter(Adapter):
+class GaudiAdapter(DecoderOnlyAdapter):
     """Prefill returns keys and values, which we store. A decode step writes into the tensors it is given."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: PreTrainedModel) -> None:
         super().__init__(model)
-        self._layers = list(zip(decoder_layers(model), layer_windows(model.config), strict=False))
         self._parameters = set(inspect.signature(type(model).forward).parameters)
         self._is_mixtral = model.config.model_type == "mixtral"
 
@@ -35,13 +35,12 @@ class GaudiAdapter(Adapter):
 
     def forward(self, batch: Batch, store: Store, options: ModelOptions, source: Any = None) -> Tensor:
         kwargs: dict[str, Any] = dict.fromkeys(options.kernel_options(), True)
-        if any(window for _, window in self._layers):
+        if any(self.windows):
             kwargs.pop("flash_attention_causal_mask", None)  # the kernel's own mask has no window
         if "position_ids" in self._parameters:
             kwargs["position_ids"] = batch.positions
         if "lazy_mode" in self._parameters:
-            # It flushes after each layer. That bounds a prefill's recipes, but would split the step's.
-            kwargs["lazy_mode"] = batch.fresh
+            kwargs["lazy_mode"] = False  # it would flush after each layer, which `call_model` does anyway
         if batch.fresh:
             kwargs["attention_mask"] = torch.ones_like(batch.tokens)  # causality hides padding on the right
         else:
@@ -51,26 +50,29 @@ class GaudiAdapter(Adapter):
         with Overrides() as overrides:
             self._correct(batch, overrides)
             output = self.call_model(batch, options, overrides, **kwargs)
-        for layer, (keys, values) in enumerate(output.past_key_values if batch.fresh else ()):
-            store.update(layer, keys, values)
-        return batch.pick_last(output.logits).flatten(0, 1).float()
+        logits = batch.pick_last(output.logits).flatten(0, 1)
+        if batch.fresh:
+            for layer, (keys, values) in enumerate(output.past_key_values):
+                end_region()
+                store.update(layer, keys, values)
+        return logits
 
     def _step_arguments(self, batch: Batch, cache: Store) -> dict[str, Any]:
-        assert isinstance(cache, CacheAccess)
-        layers = range(len(self._layers))
+        assert isinstance(cache, RowAccess)
+        layers = range(len(self.layers))
         return {
-            "past_key_values": tuple((_writable(cache, i, 0), _writable(cache, i, 1)) for i in layers),
+            "past_key_values": tuple(
+                (_writable(cache, i, KEYS), _writable(cache, i, VALUES)) for i in layers
+            ),
             "attention_mask": batch.visible()[:, 0, 0].long(),
             "token_idx": batch.positions[0, 0] + 1,  # only selects the in-place path; see `_writable`
         }
 
     def _correct(self, batch: Batch, overrides: Overrides) -> None:
         """Mend the places where these classes depart from transformers."""
-        if self._is_mixtral or any(window for _, window in self._layers):
+        if self._is_mixtral or any(self.windows):
             # Some ignore the window; the others take it from the first row, one column too wide.
-            mask = functools.cache(lambda window: batch.mask(self.model.dtype, window))
-            for layer, window in self._layers:
-                overrides.argument(layer, "attention_mask", lambda _, window=window: mask(window))  # type: ignore[misc]
+            self.give_masks(batch, overrides)
         if self.model.config.model_type == "opt":
             # It takes a step's position from `token_idx`, which is one too many and the same for all rows.
             table = self.model.model.decoder.embed_positions
@@ -79,7 +81,7 @@ class GaudiAdapter(Adapter):
             )
 
 
-def _writable(cache: CacheAccess, layer: int, part: int) -> Tensor:
+def _writable(cache: RowAccess, layer: int, part: int) -> Tensor:
     """A view of the cache whose `index_copy_` writes each row at its own position, on the cache itself.
 
     The model would write one column for all rows, and through the view, which graphs do not support.

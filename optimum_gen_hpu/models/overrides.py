@@ -30,6 +30,22 @@ class Overrides(contextlib.ExitStack):
 
         self.callback(module.register_forward_pre_hook(hook, prepend=True, with_kwargs=True).remove)
 
+    def before(self, module: nn.Module, action: Callable[[], None]) -> None:
+        def act(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
+            action()
+            return args, kwargs
+
+        self.arguments(module, act)
+
+    def after(self, module: nn.Module, action: Callable[[Any], None]) -> None:
+        """`action(output)` runs after the module and after users' hooks on it."""
+
+        def hook(_: nn.Module, args: tuple[Any, ...], output: Any) -> None:
+            if threading.get_ident() == self._thread:
+                action(output)
+
+        self.callback(module.register_forward_hook(hook).remove)
+
     def argument(self, module: nn.Module, name: str, change: Callable[[Any], Any]) -> None:
         """Replace one argument, whether it comes by position or by keyword."""
 

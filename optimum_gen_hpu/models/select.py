@@ -33,14 +33,17 @@ def why_not_static(model: Any) -> str | None:
     return None
 
 
-def make_adapter(model: Any, drafts: bool = False) -> Adapter:
-    """With `drafts`, a step feeds several tokens, which optimum-habana's classes would take for a prompt."""
+def make_adapter(model: Any, stock_code: bool = False) -> Adapter:
+    """With `stock_code`, an optimum-habana class's weights run in transformers' code.
+
+    Drafts and chunks need that: those classes take any pass of several tokens for a whole prompt.
+    """
     kind = model.config.model_type
     if model.config.is_encoder_decoder:
         return _SEQ2SEQ[kind](model)
     if not families.is_gaudi_class(model):
         return StockAdapter(model)
-    if drafts or not families.gaudi_forward_is_right(model):
+    if stock_code or not families.gaudi_forward_is_right(model):
         return StockAdapter(stock_twin(model))
     return GaudiAdapter(model)
 

@@ -6,17 +6,21 @@ optimum-habana do so differently. Their layers' weights are laid out alike every
 
 import abc
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
 
 from .. import compat
+from ..cache.access import Store
+from ..cache.attention import Scoring, additive, attend
+from ..cache.storage import LayerShape
+from ..runtime.tracing import end_region
 from .adapter import Adapter, ModelOptions
-from .batch import Batch, additive
-from .kv_cache import LayerShape, Store
+from .batch import Batch
+from .layers import separate_layers
+from .overrides import Overrides
 
 KeysValues = tuple[Tensor, Tensor]
 
@@ -46,9 +50,9 @@ class _Attention:
     def keys_values(self, states: Tensor) -> KeysValues:
         return self._split(self.key(states)), self._split(self.value(states))
 
-    def attend(self, states: Tensor, keys_values: KeysValues, mask: Tensor) -> Tensor:
+    def attend(self, states: Tensor, keys_values: KeysValues, mask: Tensor, fused: bool) -> Tensor:
         query = self._split(self.query(states))
-        mixed = scaled_dot_product_attention(query, *keys_values, mask.to(query.dtype), scale=self.scale)
+        mixed = attend(query, *keys_values, mask.to(query.dtype), Scoring(self.scale, fused))
         return self.output(mixed.transpose(1, 2).flatten(2))
 
     def _split(self, states: Tensor) -> Tensor:
@@ -62,30 +66,32 @@ class _Pass:
     mask: Tensor
     store: Store | None = None
     source: Source | None = None
+    fused: bool = True  # for all but a decode step
 
     def self_attention(self, layer: int, attention: _Attention) -> Callable[[Tensor], Tensor]:
         def run(states: Tensor) -> Tensor:
             keys_values = attention.keys_values(states)
             if self.store is not None:
                 keys_values = self.store.update(layer, *keys_values)
-            return attention.attend(states, keys_values, self.mask)
+            return attention.attend(states, keys_values, self.mask, self.fused)
 
         return run
 
     def cross_attention(self, layer: int, attention: _Attention) -> Callable[[Tensor], Tensor]:
         def run(states: Tensor) -> Tensor:
             assert self.source is not None
-            rows, (keys, values) = states.shape[0], self.source.layers[layer]
-            return attention.attend(states, (keys[:rows], values[:rows]), self.source.mask[:rows])
+            rows = states.shape[0]
+            keys, values = self.source.layers[layer]
+            return attention.attend(states, (keys[:rows], values[:rows]), self.source.mask[:rows], self.fused)
 
         return run
 
 
 class Seq2SeqAdapter(Adapter):
     def forward(self, batch: Batch, store: Store, options: ModelOptions, source: Any = None) -> Tensor:
-        states = self.decode(batch, _Pass(batch.mask(self.model.dtype), store, source))
+        states = self.decode(batch, _Pass(batch.mask(self.model.dtype), store, source, batch.is_prefill))
         logits = self.head(batch.pick_last(states) if options.trim_logits else states)
-        return batch.pick_last(logits).flatten(0, 1).float()
+        return batch.pick_last(logits).flatten(0, 1)
 
     def fill_source(self, source: Source, inputs: Tensor, visible: Tensor, encoded: bool) -> None:
         """Run the encoder, unless `inputs` is its output, and project that for every decoder layer."""
@@ -94,6 +100,7 @@ class Seq2SeqAdapter(Adapter):
         slots = torch.arange(states.shape[0], device=states.device)
         source.mask.index_copy_(0, slots, mask.to(source.mask.dtype))
         for buffers, attention in zip(source.layers, self.cross_attentions(), strict=True):
+            end_region()
             for buffer, projected in zip(buffers, attention.keys_values(states), strict=True):
                 buffer.index_copy_(0, slots, projected)
 
@@ -132,13 +139,16 @@ class T5Adapter(Seq2SeqAdapter):
         bias = self._position_bias(stack, positions, run.mask.shape[3])
         run = dataclasses.replace(run, mask=run.mask + bias)
         for i, block in enumerate(stack.block):
-            own, cross, feed_forward = block.layer[0], block.layer[1], block.layer[-1]
-            attend = run.self_attention(i, self._attention(own.SelfAttention))
-            states = _clamp_half(states + attend(own.layer_norm(states)))
+            end_region()
+            own = block.layer[0]
+            sublayer = run.self_attention(i, self._attention(own.SelfAttention))
+            states = _clamp_half(states + sublayer(own.layer_norm(states)))
             if run.source is not None:
-                attend = run.cross_attention(i, self._attention(cross.EncDecAttention))
-                states = _clamp_half(states + attend(cross.layer_norm(states)))
-            states = _clamp_half(feed_forward(states))
+                cross = block.layer[1]
+                sublayer = run.cross_attention(i, self._attention(cross.EncDecAttention))
+                states = _clamp_half(states + sublayer(cross.layer_norm(states)))
+            states = _clamp_half(block.layer[-1](states))
+        end_region()
         return stack.final_layer_norm(states)
 
     @staticmethod
@@ -182,17 +192,18 @@ class BartAdapter(Seq2SeqAdapter):
             states = norm(states + sublayer(states))
         return states
 
-    def _sublayers(self, stack: Any, run: _Pass) -> list[tuple[Any, Callable[[Tensor], Tensor]]]:
-        found = []
+    def _sublayers(self, stack: Any, run: _Pass) -> Iterator[tuple[Any, Callable[[Tensor], Tensor]]]:
+        """Each sublayer with its norm. The caller runs one before it asks for the next."""
         for i, layer in enumerate(stack.layers):
-            found.append(
-                (layer.self_attn_layer_norm, run.self_attention(i, self._attention(layer.self_attn)))
-            )
+            end_region()
+            yield layer.self_attn_layer_norm, run.self_attention(i, self._attention(layer.self_attn))
             if run.source is not None:
-                attend = run.cross_attention(i, self._attention(layer.encoder_attn))
-                found.append((layer.encoder_attn_layer_norm, attend))
-            found.append((layer.final_layer_norm, _feed_forward(layer)))
-        return found
+                yield (
+                    layer.encoder_attn_layer_norm,
+                    run.cross_attention(i, self._attention(layer.encoder_attn)),
+                )
+            yield layer.final_layer_norm, _feed_forward(layer)
+        end_region()
 
     @staticmethod
     def _attention(module: Any) -> _Attention:
@@ -206,7 +217,10 @@ class WhisperAdapter(BartAdapter):
     head = Seq2SeqAdapter.head
 
     def encode(self, inputs: Tensor, run: _Pass) -> Tensor:
-        return self.model.model.encoder(inputs)[0]
+        encoder = self.model.model.encoder
+        with Overrides() as overrides:
+            separate_layers(encoder.layers, overrides)
+            return encoder(inputs)[0]
 
     def _run_stack(self, stack: Any, states: Tensor, positions: Tensor, run: _Pass) -> Tensor:
         states = states + torch.embedding(stack.embed_positions.weight, positions)

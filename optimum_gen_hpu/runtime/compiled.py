@@ -1,32 +1,154 @@
-"""Eager mode's counterpart of a captured graph."""
+"""Eager mode's counterpart of a captured graph: a trace whose regions are compiled one by one.
+
+Dynamo never sees the model's Python, so there is no graph break and no guard that could fail. A region
+takes its weights as arguments, so all layers of a kind run one compiled function.
+"""
 
 import contextlib
 import importlib
-from collections.abc import Callable, Iterator
+import operator
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 from unittest import mock
 
 import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from .tracing import TracedOp, Tracer, Value
 
 Checkpoint = Callable[[], Callable[[], None]]  # saves what a body changes, and returns how to restore it
+Function = Callable[..., Sequence[Tensor]]
 
 
-def compile_body(
-    body: Callable[..., Any], args: tuple[Any, ...], checkpoint: Checkpoint
-) -> Callable[..., Any]:
-    """Trace the body's ops once, as a capture does, and compile that list.
+@dataclass
+class _Region:
+    function: Function
+    inputs: list[Value]
+    outputs: list[Value]
+    spent: list[Value]  # inputs that no later region reads
 
-    Dynamo then never sees the model's Python, so there is no graph break and no guard that could fail.
-    """
-    from torch.fx.experimental.proxy_tensor import make_fx
 
-    restore = checkpoint()
-    # The user may have compiled part of the model.
-    with torch.compiler.set_stance("force_eager"), _functional_collectives():
-        ops = make_fx(lambda *inputs: body(*inputs))(*args)
-    restore()
-    options: dict[str, Any] = {"force_static_compile": True}
-    return torch.compile(ops.forward, backend="hpu_backend", dynamic=False, fullgraph=True, options=options)
+class CompiledBody:
+    def __init__(self, arguments: list[Value], regions: list[_Region], returned: Any) -> None:
+        self._arguments = arguments
+        self._regions = regions
+        self._returned = returned
+        used = [*(value for region in regions for value in region.inputs), *_values_in(returned)]
+        self._closed_over = {v: v.closed_over.detach() for v in used if v.closed_over is not None}
+        for value in used:
+            value.made_by = None  # the trace has done its work
+
+    def __call__(self, *args: Tensor) -> Any:
+        tensors = self._closed_over | dict(zip(self._arguments, args, strict=True))
+        for region in self._regions:
+            results = region.function(*[tensors[value] for value in region.inputs])
+            tensors.update(zip(region.outputs, results, strict=True))
+            for value in region.spent:
+                del tensors[value]
+        return tree_map_only(Value, tensors.__getitem__, self._returned)
+
+
+class RegionCompiler:
+    """Bodies from one compiler share the functions of their equal regions."""
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self._checkpoint = checkpoint
+        self._functions: weakref.WeakValueDictionary[str, Function] = weakref.WeakValueDictionary()
+
+    def compile(self, body: Callable[..., Any], args: tuple[Tensor, ...]) -> CompiledBody:
+        """Tracing runs the body, and then takes its effects back."""
+        tracer = Tracer()
+        arguments = [tracer.add_argument(tensor) for tensor in args]
+        restore = self._checkpoint()
+        # The user may have compiled part of the model.
+        with torch.compiler.set_stance("force_eager"), _functional_collectives(), tracer:
+            output = body(*args)
+        restore()
+        returned = tree_map_only(Tensor, tracer.value_of, output)
+
+        needed = set(_values_in(returned))  # by the regions after the one at hand
+        regions = []
+        for traced in reversed(tracer.regions):
+            ops = _with_own_views(_live_ops(traced, needed))
+            if not ops:
+                continue
+            made = {value for op in ops for value in op.results if value}
+            inputs = list(dict.fromkeys(v for op in ops for v in op.inputs() if v not in made))
+            outputs = [value for op in traced for value in op.results if value and value in needed]
+            spent = [value for value in inputs if value not in needed]
+            regions.append(_Region(self._function(ops, inputs, outputs), inputs, outputs, spent))
+            needed.update(inputs)
+        return CompiledBody(arguments, regions[::-1], returned)
+
+    def _function(self, ops: list[TracedOp], inputs: list[Value], outputs: list[Value]) -> Function:
+        key = _describe(ops, inputs, outputs)
+        function = self._functions.get(key)
+        if function is None:
+            options: dict[str, Any] = {"force_static_compile": True}
+            forward = _as_module(ops, inputs, outputs).forward
+            function = self._functions[key] = torch.compile(
+                forward, backend="hpu_backend", dynamic=False, fullgraph=True, options=options
+            )
+        return function
+
+
+def _values_in(tree: Any) -> list[Value]:
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Value)]
+
+
+def _live_ops(ops: list[TracedOp], needed_later: set[Value]) -> list[TracedOp]:
+    """Those that write in place, talk to other ranks, or lead to something that is needed."""
+    needed: set[Value] = set()
+    live = []
+    for op in reversed(ops):
+        is_collective = op.target.namespace == "_c10d_functional" and op.target.__name__[0] != "_"
+        is_used = any(value in needed or value in needed_later for value in op.results)
+        if is_used or is_collective or op.target._schema.is_mutable:
+            needed.update(op.inputs())
+            live.append(op)
+    return live[::-1]
+
+
+def _with_own_views(ops: list[TracedOp]) -> list[TracedOp]:
+    """Take again the views that earlier regions took, so that no input of this one aliases another."""
+    placed: dict[TracedOp, None] = {}
+
+    def place(op: TracedOp) -> None:
+        for value in op.inputs():
+            source = value.made_by
+            if source is not None and source.target.is_view and source not in placed:
+                place(source)
+        placed[op] = None
+
+    for op in ops:
+        place(op)
+    return list(placed)
+
+
+def _describe(ops: list[TracedOp], inputs: list[Value], outputs: list[Value]) -> str:
+    """Equal for regions that compute the same function of their inputs."""
+    values = [*inputs, *(value for op in ops for value in op.results if value)]
+    names = {value: f"%{number}" for number, value in enumerate(values)}
+    steps = [(op.target, tree_map_only(Value, names.__getitem__, op.operands)) for op in ops]
+    return repr(([value.layout for value in inputs], steps, [names[value] for value in outputs]))
+
+
+def _as_module(ops: list[TracedOp], inputs: list[Value], outputs: list[Value]) -> torch.fx.GraphModule:
+    graph = torch.fx.Graph()
+    nodes = {value: graph.placeholder(f"input_{number}") for number, value in enumerate(inputs)}
+    for op in ops:
+        args, kwargs = tree_map_only(Value, nodes.__getitem__, op.operands)
+        node = graph.call_function(op.target, args, kwargs)
+        for index, value in enumerate(op.results):
+            if value is not None:
+                nodes[value] = (
+                    graph.call_function(operator.getitem, (node, index)) if op.returns_several else node
+                )
+    graph.output(tuple(nodes[value] for value in outputs))
+    return torch.fx.GraphModule(torch.nn.Module(), graph)
 
 
 @contextlib.contextmanager

@@ -80,6 +80,10 @@ class Runtime:
         with self._lock:
             return host.to(device or self.device)
 
+    def start_upload(self, values: np.ndarray) -> torch.Tensor:
+        """Begin a copy that does not wait. The caller must leave `values` alone from now on."""
+        return torch.from_numpy(values).to(self.device, non_blocking=True)
+
     def read(self, tensors: Sequence[torch.Tensor], counters: Counters) -> list[torch.Tensor]:
         """Copy tensors to the host now, in one wait. No op runs on them, so new shapes compile nothing."""
         counters.blocking_syncs += any(tensor.device.type == self.device.type for tensor in tensors)

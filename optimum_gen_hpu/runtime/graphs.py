@@ -2,11 +2,14 @@
 
 import gc
 from collections import OrderedDict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from .bridge import hpu, internal
-from .compiled import Checkpoint, compile_body
+from .compiled import Checkpoint, RegionCompiler
 from .counters import Counters
 
 
@@ -40,9 +43,12 @@ class GraphCache:
     The bridge never evicts, so the limit is kept here: past it, the graph unused for longest is dropped.
     """
 
-    def __init__(self, checkpoint: Checkpoint, limit: int | None = None) -> None:
-        self._checkpoint, self._limit, self._lazy = checkpoint, limit, internal.is_lazy()
-        self._graphs: OrderedDict[Hashable, Callable[..., Any]] = OrderedDict()
+    def __init__(self, device: torch.device, checkpoint: Checkpoint, limit: int | None = None) -> None:
+        self._device = device
+        self._compiler = RegionCompiler(checkpoint)
+        self._limit = limit
+        self._lazy = internal.is_lazy()
+        self._graphs: OrderedDict[Hashable, tuple[Callable[..., Any], tuple[Tensor, ...]]] = OrderedDict()
 
     def __len__(self) -> int:
         return len(self._graphs)
@@ -54,26 +60,38 @@ class GraphCache:
         self,
         key: Hashable,
         body: Callable[..., Any],
-        args: tuple[Any, ...],
+        inputs: Sequence[Tensor],
         wrapper_kwargs: dict[str, Any],
         counters: Counters,
     ) -> Any:
-        """A replay returns the same tensors as the capture did, with new contents."""
+        """Pass the host tensors `inputs` to the body, on the device. The caller must not reuse them.
+
+        A replay returns the same tensors as the capture did, with new contents.
+        """
         if wrapper_kwargs.get("bypass_hpu_graphs"):
             counters.bypassed_calls += 1
+            args = self._upload(inputs)
             return _Graph(body)(*args, **wrapper_kwargs) if self._lazy else body(*args)
         wrapper_kwargs = wrapper_kwargs if self._lazy else {}
         if key in self._graphs:
             counters.graph_replays += 1
             self._graphs.move_to_end(key)
-            return self._graphs[key](*args, **wrapper_kwargs)
+            graph, args = self._graphs[key]
+            # Given the tensors of its capture, the wrapper has nothing to copy and no recipe to compile.
+            for tensor, values in zip(args, inputs, strict=True):
+                tensor.copy_(values, non_blocking=True)
+            return graph(*args, **wrapper_kwargs)
         if len(self._graphs) == self._limit:
             self._graphs.popitem(last=False)
-        graph = _Graph(body) if self._lazy else compile_body(body, args, self._checkpoint)
+        args = self._upload(inputs)
+        graph = _Graph(body) if self._lazy else self._compiler.compile(body, args)
         output = _without_collection(lambda: graph(*args, **wrapper_kwargs))
-        self._graphs[key] = graph
+        self._graphs[key] = graph, args
         counters.graph_captures += 1
         return output
+
+    def _upload(self, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
+        return tuple(values.to(self._device, non_blocking=True) for values in inputs)
 
 
 def _without_collection(capture: Callable[[], Any]) -> Any:

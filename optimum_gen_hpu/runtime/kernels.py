@@ -7,11 +7,16 @@ from .bridge import kernels, normalization
 
 
 def attention(
-    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float, fast: bool, recompute: bool
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    scale: float,
+    softmax: str,
+    recompute: bool,
 ) -> Tensor:
     """[B, heads, Q, size]. Keys and values may have fewer heads. No mask means causal."""
-    mode = "fast" if fast else "None"
-    return kernels.FusedSDPA.apply(query, key, value, mask, 0.0, mask is None, scale, mode, recompute)
+    return kernels.FusedSDPA.apply(query, key, value, mask, 0.0, mask is None, scale, softmax, recompute)
 
 
 def rms_norm(states: Tensor, weight: Tensor, epsilon: float) -> Tensor:

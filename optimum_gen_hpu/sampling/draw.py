@@ -16,6 +16,20 @@ def uniforms(seed: tuple[int, ...], count: int) -> np.ndarray:
     return np.random.default_rng(seed).random((count, 2), dtype=np.float32)
 
 
+class UniformStream:
+    """One seed's `uniforms`, made as they are needed."""
+
+    def __init__(self, seed: tuple[int, ...]) -> None:
+        self._seed = seed
+        self._numbers = np.zeros((0, 2), np.float32)
+
+    def take(self, start: int, count: int) -> np.ndarray:
+        end = start + count
+        if end > len(self._numbers):
+            self._numbers = uniforms(self._seed, max(2 * end, 256))
+        return self._numbers[start:end]
+
+
 def fresh_seed() -> int:
     """Taken from torch's host generator, so that `torch.manual_seed` makes it repeatable."""
     return int(torch.randint(2**62, (), device="cpu"))

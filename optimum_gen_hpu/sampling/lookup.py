@@ -18,4 +18,5 @@ def draft_tokens(history: Tensor, length: Tensor, count: int, longest_match: int
         matching = matching & (padded[:, longest_match - back : -back] == recent[:, back - 1 : back])
         matched = matched + matching.long()
     start = (matched * width + columns).argmax(1, keepdim=True)
-    return history.gather(1, (start + columns[:count]).clamp(max=width - 1))
+    # Past its length, a history holds what an earlier request left there.
+    return history.gather(1, torch.minimum(start + columns[:count], (length - 1).clamp(0, width - 1)))

@@ -11,7 +11,7 @@ def count_tokens(history: Tensor, start: Tensor | int, end: Tensor, like: Tensor
     """
     columns = torch.arange(history.shape[1], device=history.device)
     counted = (columns >= start) & (columns < end)
-    return torch.zeros_like(like).scatter_add_(1, history, counted.float()).gather(1, history)
+    return torch.zeros_like(like).scatter_add(1, history, counted.float()).gather(1, history)
 
 
 def penalize_repetition(scores: Tensor, counts: Tensor, penalty: Tensor) -> Tensor:

@@ -37,7 +37,7 @@ def sequence_rule(ids: Sequence[int], kind: int, bias: float = 0.0) -> Rule:
 
 
 def pack_rules(rules: Sequence[Rule], count: int, width: int) -> tuple[np.ndarray, np.ndarray]:
-    """One row's tables: [count, HEADER + width] integers and [count] biases. Spare entries never apply."""
+    """One row's tables: [count, HEADER + width] integers and [count] biases."""
     table = np.zeros((count, HEADER + width), np.int64)
     table[:, HEADER:] = -1
     biases = np.zeros(count, np.float32)
@@ -49,15 +49,16 @@ def pack_rules(rules: Sequence[Rule], count: int, width: int) -> tuple[np.ndarra
 
 
 class MatchedRules:
-    """The rules that hold at this step. `table` is [B, count, HEADER + width]."""
+    """The rules that hold at this step. `table` is [B, count, HEADER + width], and `used` of each count."""
 
-    def __init__(self, table: Tensor, biases: Tensor, history: Tensor, length: Tensor) -> None:
+    def __init__(self, table: Tensor, biases: Tensor, used: Tensor, history: Tensor, length: Tensor) -> None:
         self._token, self._kind, start, end = table[:, :, :HEADER].unbind(2)
         self._biases = biases
         prefix = table[:, :, HEADER:]
         recent = recent_tokens(history, length, prefix.shape[2])[:, None, :]
         follows_prefix = ((prefix == recent) | (prefix < 0)).all(2)
-        self._holds = follows_prefix & (start <= length) & (length < end)
+        in_use = torch.arange(table.shape[1], device=table.device) < used
+        self._holds = in_use & follows_prefix & (start <= length) & (length < end)
 
     def add_biases(self, scores: Tensor) -> Tensor:
         biases = torch.where(self._of_kind(BIAS), self._biases, 0.0)

@@ -15,65 +15,11 @@ import transformers
 from optimum_gen_hpu import Engine, SamplingParams, emulator
 from optimum_gen_hpu.decoding import sampler
 from optimum_gen_hpu.models import families
-from tests.support.models import EOS, SMOL, chat, tokenizer
+from tests.support.models import SMOL, chat, tokenizer
 from tests.support.prompts import generate, random_prompts
+from tests.support.traffic import assert_equal_solo_runs, drain, greedy, random_traffic
 
 pytestmark = pytest.mark.classes("transformers")
-
-
-def greedy(max_tokens=8, **settings):
-    return SamplingParams(temperature=0, max_tokens=max_tokens, **settings)
-
-
-def drain(engine):
-    outputs = {}
-    while engine.has_unfinished_requests():
-        outputs.update({delta.request_id: delta.output for delta in engine.step() if delta.output})
-    return outputs
-
-
-def random_params(rng):
-    choices = {
-        "repetition_penalty": 1.4,
-        "no_repeat_ngram_size": rng.randint(1, 3),
-        "logit_bias": {rng.randrange(3, 90): 2.0, EOS: 1.0},
-        "stop_token_ids": rng.sample(range(3, 90), 5),
-        "min_tokens": 3,
-    }
-    if rng.random() < 0.4:
-        choices.update(top_k=rng.choice([5, 80]), top_p=0.8, min_p=0.05, frequency_penalty=0.5, logprobs=2)
-        fixed = {"seed": rng.randrange(99), "n": rng.randint(1, 2), "temperature": 1.3}
-    else:
-        fixed = {"temperature": 0}
-    chosen = {name: value for name, value in choices.items() if rng.random() < 0.3}
-    return SamplingParams(max_tokens=rng.randint(3, 20), **fixed, **chosen)
-
-
-def as_stock_options(params):
-    return {
-        "max_new_tokens": params.max_tokens,
-        "min_new_tokens": params.min_tokens,
-        "repetition_penalty": params.repetition_penalty,
-        "no_repeat_ngram_size": params.no_repeat_ngram_size,
-        "sequence_bias": [[[token], bias] for token, bias in (params.logit_bias or {}).items()] or None,
-        "eos_token_id": [EOS, *(params.stop_token_ids or ())],
-    }
-
-
-def random_traffic(engine, rng, ticks):
-    """Returns each request's prompt, settings and output."""
-    requests, outputs, stems = {}, {}, random_prompts(25, 70, 130)
-    for _ in range(ticks):
-        if rng.random() < 0.35:
-            prompt = rng.choice([[], [], *stems]) + random_prompts(rng.randint(1, 30), seed=rng.random())[0]
-            params = random_params(rng)
-            requests[engine.add_request(prompt, params)] = prompt, params
-        if requests and rng.random() < 0.08:
-            engine.abort(rng.choice(list(requests)[-4:]))
-        outputs.update({delta.request_id: delta.output for delta in engine.step() if delta.output})
-    outputs.update(drain(engine))
-    assert outputs.keys() == requests.keys()
-    return [(*requests[name], outputs[name]) for name in requests]
 
 
 @pytest.mark.parametrize(("family", "drafts"), [("llama", 0), ("gpt2", 4), ("gemma2", 0)])
@@ -82,18 +28,8 @@ def test_under_random_traffic_each_request_equals_its_solo_run(family, drafts, t
     engine = Engine(
         model, max_batch_size=3, max_model_len=180, prefill_chunk_size=64, prompt_lookup_num_tokens=drafts
     )
-    alone = Engine(model, max_batch_size=1)
     served = random_traffic(engine, random.Random(family), ticks=120)
-    for prompt, params, output in served:
-        if params.temperature:
-            alone.reset_prefix_cache()
-            expected = [sample.token_ids for sample in alone.generate([prompt], params)[0].outputs]
-        else:
-            expected = stock.solo(model, [prompt], **as_stock_options(params))
-        for sample, tokens in zip(output.outputs, expected, strict=True):
-            assert sample.token_ids == (
-                tokens[: len(sample.token_ids)] if sample.finish_reason == "abort" else tokens
-            )
+    assert_equal_solo_runs(served, model, stock)
     assert {output.finish_reason for *_, output in served} == {"stop", "length", "abort"}
     assert any(output.cached_tokens for *_, output in served)
 
@@ -109,7 +45,7 @@ def test_every_family_takes_chunks_and_reused_prefixes(family, tiny, stock):
 
 @pytest.mark.emulator
 def test_after_warm_up_nothing_is_captured_or_compiled_and_the_host_runs_ahead(tiny, strict):
-    model = tiny(num_hidden_layers=1)
+    model = tiny(num_hidden_layers=4)
     engine = Engine(model, max_batch_size=3, max_model_len=180, prefill_chunk_size=64)
     engine.warmup(progress=False)
     before = emulator.counters()
@@ -152,11 +88,13 @@ def test_generate_and_the_engine_share_one_step(tiny, monkeypatch):
 
 def test_a_lone_short_request_runs_in_the_smallest_buckets(tiny):
     model, fed = tiny(), []
-    model.model.layers[0].register_forward_pre_hook(
-        lambda _, args, kwargs: fed.append((args[0].shape[:2], kwargs["attention_mask"])), with_kwargs=True
-    )
-    Engine(model, max_batch_size=16).generate(random_prompts(5), greedy())
-    assert [tuple(shape) for shape, _ in fed[1:]] == [(1, 32), (1, 1)] and fed[2][1].shape == (1, 1, 1, 128)
+    model.model.layers[0].register_forward_pre_hook(lambda _, args: fed.append(tuple(args[0].shape[:2])))
+    engine = Engine(model, max_batch_size=16)
+    engine.add_request(*random_prompts(5), greedy())
+    engine.step()
+    assert engine.stats.used_blocks == 1
+    drain(engine)
+    assert fed[1:] == [(1, 32), (1, 1)]
 
 
 def test_a_processor_sees_only_its_own_request_and_the_forward_pass_stays_captured(tiny, stock):

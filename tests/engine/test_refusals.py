@@ -24,7 +24,7 @@ def test_optimum_habanas_classes_are_told_what_to_do(tiny):
         {"temperature": -1},
         {"temperature": float("nan")},
         {"top_k": 1.5},
-        {"top_p": 0},
+        {"top_p": -0.1},
         {"min_p": 2},
         {"seed": "7"},
         {"presence_penalty": 3},
@@ -75,7 +75,7 @@ def test_an_invalid_request_is_refused_when_added(prompt, settings, message, tin
 @stock_classes
 def test_the_cache_size_is_stated_or_refused(tiny, caplog):
     assert Engine(tiny(), max_batch_size=32, max_model_len=256).stats.cache_bytes == 2**21
-    assert "32 slots x 256 tokens takes 2.0 MiB" in caplog.text
+    assert "64 blocks x 128 tokens takes 2.0 MiB" in caplog.text
     with pytest.raises(MemoryError, match="GiB is free"):
         Engine(tiny("bloom"), max_batch_size=4096, max_model_len=2**22)
     with pytest.raises(ValueError, match="`max_model_len` must be an integer from 2 to 400"):

@@ -1,4 +1,4 @@
-"""The scheduler against a pretend device that only remembers which token each cache cell holds."""
+"""The scheduler's policy, with no tensors."""
 
 import random
 import subprocess
@@ -6,129 +6,128 @@ import sys
 
 import pytest
 
-from optimum_gen_hpu.decoding.shapes import Shape
-from optimum_gen_hpu.engine.scheduler import Scheduler, Task
+from optimum_gen_hpu.decoding.plans import Shape
+from tests.support.simulation import POISON, Simulation, alone, make_limits
 
 pytestmark = pytest.mark.classes("transformers")
 
 
-class Simulation:
-    def __init__(self, slots=4, capacity=200, chunk=64):
-        self.scheduler, self.capacity, self.chunk = Scheduler(slots, capacity, chunk), capacity, chunk
-        self.cells = [[None] * capacity for _ in range(slots)]
-        self.late, self.texts, self.started, self.computed, self.passes = [], {}, [], 0, []
-
-    def add(self, prompt, max_tokens=3):
-        task = Task(prompt, max_tokens)
-        self.texts[task] = list(prompt)
-        self.scheduler.add(task)
-        return task
-
-    def tick(self):
-        due, self.late = self.late, []
-        if prefill := self.scheduler.next_prefill():
-            self._prefill(prefill)
-        if step := self.scheduler.next_step():
-            for slot, task in step[0].items():
-                position = len(self.texts[task]) - 1
-                assert slot < step[1].rows and position < step[1].length
-                self.cells[slot][position] = self.texts[task][-1]
-                self._answer(slot, task)
-        for task, token in due:
-            self.scheduler.answer(task, [token])
-            if task.answered == task.max_tokens:
-                self.scheduler.end(task)
-        for slot in self.scheduler.free_slots():
-            self.cells[slot] = [None] * self.capacity
-
-    def run(self):
-        while self.scheduler.waiting or self.scheduler.running:
-            self.tick()
-
-    def _prefill(self, prefill):
-        shape = prefill.shape
-        self.passes.append(shape)
-        assert (shape.rows, shape.width) in self.scheduler.prefill_sizes()
-        assert shape.rows * shape.width <= self.chunk
-        for source, target, count in prefill.copies:
-            self.cells[target] = self.cells[source][:count] + [None] * (self.capacity - count)
-        for slot, tokens, start, is_last in prefill.chunks:
-            assert len(tokens) <= shape.width and start + shape.width <= shape.length <= self.capacity
-            self.cells[slot][start : start + len(tokens)] = tokens
-            self.computed += len(tokens)
-            if is_last:
-                self.started.append(self.scheduler.running[slot])
-                self._answer(slot, self.started[-1])
-
-    def _answer(self, slot, task):
-        text = self.texts[task]
-        assert self.cells[slot][: len(text)] == text, "the row attends to something other than its own tokens"
-        text.append(sum(text) % 7)
-        self.late.append((task, text[-1]))
-
-
-@pytest.mark.parametrize("seed", range(30))
-def test_random_traffic_keeps_every_row_on_its_own_tokens_and_starts_in_order(seed):
+@pytest.mark.parametrize("seed", range(60))
+def test_random_traffic_keeps_every_row_on_its_own_tokens_and_loses_no_block(seed):
     rng = random.Random(seed)
-    simulation, tasks = Simulation(rng.choice([1, 3, 8]), 200, rng.choice([20, 64, 256])), []
+    block_size = rng.choice([1, 3, 8, 32, 200])
+    fewest_blocks = -(-200 // block_size)
+    limits = make_limits(
+        slots=rng.choice([1, 3, 8]),
+        chunk_size=rng.choice([20, 64, 256]),
+        block_size=block_size,
+        blocks=rng.choice([fewest_blocks, fewest_blocks + 2, 2 * fewest_blocks, None]),
+    )
+    simulation, tasks, aborted = Simulation(limits), [], set()
     for _ in range(150):
         if rng.random() < 0.4:
-            earlier = rng.choice(list(simulation.texts.values()) or [[]])[: rng.choice([0, 20, 100, 170])]
-            tasks.append(
-                simulation.add(earlier + rng.choices(range(7), k=rng.randint(1, 20)), rng.randint(1, 10))
-            )
-        if tasks and rng.random() < 0.1:
-            simulation.scheduler.end(rng.choice(tasks[-5:]))
+            earlier = rng.choice([[], *(task.tokens for task in tasks)])[: rng.choice([0, 20, 64, 100, 140])]
+            prompt = [token % POISON for token in earlier] + rng.choices(range(7), k=rng.randint(0, 20)) or [
+                1
+            ]
+            if rng.random() < 0.05:
+                prompt[rng.randrange(len(prompt))] = POISON
+            tasks += [simulation.add(prompt, rng.randint(1, 40)) for _ in range(rng.choice([1, 1, 3]))]
+        if tasks and rng.random() < 0.1 and not (task := rng.choice(tasks[-5:])).ended:
+            simulation.scheduler.end(task)
+            aborted.add(task)
         simulation.tick()
     simulation.run()
-    assert all(task.ended and task.answered == task.launched for task in tasks)
-    assert simulation.started == [task for task in tasks if task.launched]
+    for task in tasks:
+        count = task.generated if task in aborted else 0 if POISON in task.prompt else task.max_tokens
+        assert task.ended and task.tokens[len(task.prompt) :] == alone(task.prompt, count)
 
 
 def test_a_long_prompt_does_not_stall_a_running_row():
-    simulation = Simulation(chunk=32)
+    simulation = Simulation(make_limits(chunk_size=32))
     running = simulation.add([1], max_tokens=50)
     simulation.tick()
     long = simulation.add([2] * 150)
     for ticks in range(1, 6):
         simulation.tick()
-        assert (running.launched, long.prefilled) == (2 + ticks, min(32 * ticks, 150))
+        assert (running.generated, long.prefilled) == (1 + ticks, min(32 * ticks, 150))
 
 
-def test_short_prompts_share_a_pass_unless_padding_costs_more():
-    simulation = Simulation(slots=8, chunk=256)
-    for token, length in enumerate([5, 9, 30, 100, 4]):
+def test_a_flood_of_short_prompts_leaves_a_long_one_every_other_step():
+    simulation = Simulation(make_limits(slots=16, max_length=2000))
+    long = simulation.add([9] * 640)
+    for tick in range(20):
+        for token in range(3):
+            simulation.add([token, tick], max_tokens=1)
+        simulation.tick()
+    assert long.prefilled == 640
+
+
+def test_prompts_share_a_pass_unless_padding_costs_more():
+    simulation = Simulation(make_limits(slots=8, max_length=1000, chunk_size=2048))
+    for token, length in enumerate([5, 30, 700, 4, 60]):
         simulation.add([token] * length)
     simulation.run()
-    assert simulation.passes == [Shape(4, 32, 32), Shape(1, 128, 128), Shape(1, 32, 32)]
+    assert [prefill.shape for prefill in simulation.prefills] == [Shape(4, 64), Shape(1, 768)]
 
 
-def test_a_shared_prefix_is_computed_once_even_when_all_arrive_together():
-    simulation = Simulation()
-    tasks = [simulation.add([9] * 60 + [ending]) for ending in range(6)]
+def test_a_shared_prefix_is_computed_and_stored_once_even_when_all_arrive_together():
+    simulation = Simulation(make_limits(slots=6, blocks=7 + 6 * 2))
+    tasks = [simulation.add([9] * 60 + [ending], max_tokens=9) for ending in range(6)]
     simulation.run()
     assert [task.cached for task in tasks] == [0] + [60] * 5 and simulation.computed == 66
+    assert (simulation.most_running, simulation.scheduler.preemptions) == (6, 0)
 
 
-def test_chats_that_take_turns_keep_their_history_and_run_in_slot_zero():
-    simulation, chats = Simulation(), [[user] * 30 for user in range(3)]
-    for turn in range(3):
-        for user, history in enumerate(chats):
-            task = simulation.add([*history, 5, 6])
-            simulation.run()
-            assert (task.slot.index, task.cached) == (0, len(history) - 1 if turn else 0)
-            chats[user] = simulation.texts[task]
+def test_waiting_for_a_prefix_holds_up_neither_later_prompts_nor_itself():
+    simulation = Simulation(make_limits(slots=8, max_length=2000))
+    simulation.add([1] * 1500)
+    simulation.add([2] * 1500)
+    simulation.add([2] * 1500)
+    sharing, other = simulation.add([2] * 30 + [3]), simulation.add([4])
+    for _ in range(8):
+        simulation.tick()
+    assert other.ended and sharing.generated and sharing.cached == 30
+
+
+def test_the_newest_is_preempted_and_resumes_from_what_is_still_cached():
+    simulation = Simulation(make_limits(blocks=12))
+    old, new = simulation.add([1] * 30, max_tokens=25), simulation.add([2] * 30, max_tokens=25)
+    simulation.run()
+    assert (old.preemptions, new.preemptions, new.cached) == (0, 1, 0)
+    assert 0 < simulation.computed - 60 <= 9  # the block that it gave up, and its newest token
+
+
+def test_prefixes_are_evicted_least_recently_used_first():
+    simulation = Simulation(make_limits(slots=1, blocks=9))
+
+    def reused(token):
+        task = simulation.add([token] * 24, max_tokens=1)
+        simulation.run()
+        return task.cached
+
+    assert [reused(token) for token in (1, 2, 1, 3, 4, 1, 2)] == [0, 0, 23, 0, 0, 23, 0]
+
+
+def test_a_step_that_reads_too_many_blocks_is_split():
+    simulation = Simulation(make_limits(slots=16, blocks=40))
+    for ending in range(16):
+        simulation.add([9] * 160 + [ending], max_tokens=7)
+    simulation.run()
+    assert simulation.most_running == 16
+    assert max(step.shape.blocks for step in simulation.steps) <= 120 < 16 * 20
 
 
 def test_a_slot_waits_for_its_last_result():
-    simulation = Simulation(slots=1)
+    simulation = Simulation(make_limits(slots=1))
     first, second = simulation.add([1], max_tokens=9), simulation.add([2])
     simulation.tick()
     simulation.scheduler.end(first)
-    assert simulation.scheduler.free_slots() == [] and simulation.scheduler.next_prefill() is None
+    simulation.scheduler.retire()
+    assert simulation.scheduler.next_prefills() == []
     simulation.tick()
     simulation.tick()
-    assert second.launched
+    assert second.generated
 
 
 def test_the_scheduler_needs_no_torch():

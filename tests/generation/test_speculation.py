@@ -63,8 +63,8 @@ def test_the_engine_drafts_too_and_warms_that_up(tiny, stock):
     before = emulator.counters()
     outputs = engine.generate(PROMPTS, SamplingParams(temperature=0, max_tokens=40, logit_bias=BIASES))
     assert [output.token_ids for output in outputs] == stock.solo(model, PROMPTS, **REPETITIVE)
-    used = emulator.counters() - before
-    assert used.captures == 0 and used.replays < 36
+    assert (emulator.counters() - before).captures == 0
+    assert 0 < engine.stats.graph_replays < 36
 
 
 def counts(breakdown):

@@ -1,0 +1,194 @@
+"""The cache as one forward pass sees it.
+
+Every index is worked out when the access is made. All layers of a kind then run the same ops, and so
+share a recipe. Shapes are named as in `attention`.
+"""
+
+import abc
+from collections.abc import Mapping
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from . import attention
+from .attention import BlockList, Scoring
+from .storage import KEYS, VALUES, KVCache, LayerShape
+
+# A gather reads and writes what attention then reads again, so it pays only if it leaves out enough.
+_WORTH_GATHERING = 2
+
+
+class Store(Protocol):
+    """Where a forward pass puts its new keys and values, both [B, G, Q, D]."""
+
+    def attend(self, layer: int, query: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
+        """Store them, and attend over the layer's context."""
+
+    def update(self, layer: int, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        """Store them, and return the whole context, for a model that has its own attention."""
+
+
+class ShapeProbe:
+    """A store that only notes shapes. Configs describe them in too many ways to be read."""
+
+    def __init__(self) -> None:
+        self.shapes: list[LayerShape] = []
+
+    def attend(self, layer: int, query: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
+        self.update(layer, keys, values)
+        return values.new_zeros(*query.shape[:3], values.shape[3])
+
+    def update(self, layer: int, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        self.shapes.append(LayerShape(keys.shape[1], keys.shape[3], values.shape[3], values.dtype))
+        return keys, values
+
+
+class NewTokens(NamedTuple):
+    positions: Tensor  # [B, Q]
+    real: Tensor  # [B, Q] bool; the keys and values of the others are not stored
+
+
+class CacheAccess(abc.ABC):
+    def __init__(self, cache: KVCache, new: NewTokens, blocks: Tensor) -> None:
+        """`blocks` [B, Q] holds each new token's block."""
+        self._cache = cache
+        self._positions = new.positions
+        self._newest_values: Tensor | None = None
+        offsets = new.positions % cache.block_size
+        self._written = {
+            heads: torch.where(
+                new.real[:, None], cache.cells(heads, blocks, offsets), cache.spare_cell(heads)
+            )
+            for heads in {shape.heads for shape in cache.shapes}
+        }
+
+    def write(self, layer: int, part: int, states: Tensor) -> None:
+        flat = self._cache.layers[layer][part]
+        cells = self._written[states.shape[1]].flatten()
+        flat.index_copy_(0, cells, states.reshape(-1, flat.shape[1]).to(flat.dtype))
+        if part == VALUES:
+            self._newest_values = states
+
+    def is_finite(self) -> Tensor:
+        """[B] bool, after the pass. A NaN anywhere in the cache has reached the last layer's values."""
+        assert self._newest_values is not None
+        return self._newest_values.sum((1, 2, 3), dtype=torch.float32).isfinite()
+
+    def attend(self, layer: int, query: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
+        self.write(layer, KEYS, keys)
+        self.write(layer, VALUES, values)
+        # Under autocast, rotary embedding leaves queries and keys wider than values.
+        return self._attend(layer, query.to(values.dtype), keys, values, scoring)
+
+    def update(self, layer: int, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        self.write(layer, KEYS, keys)
+        self.write(layer, VALUES, values)
+        return self._context(layer, keys, values)
+
+    @abc.abstractmethod
+    def _attend(
+        self, layer: int, query: Tensor, keys: Tensor, values: Tensor, scoring: Scoring
+    ) -> Tensor: ...
+
+    def _context(self, layer: int, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        raise TypeError(f"{type(self).__name__} serves only our own attention.")
+
+
+class FreshAccess(CacheAccess):
+    """For prompts that start at position 0, so that nothing is read from the cache."""
+
+    def __init__(self, cache: KVCache, new: NewTokens, table: Tensor) -> None:
+        super().__init__(cache, new, table.gather(1, new.positions // cache.block_size))
+
+    def _attend(self, layer: int, query: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
+        window = self._cache.shapes[layer].window
+        return attention.attend_to_own_tokens(query, keys.to(values.dtype), values, window, scoring)
+
+    def _context(self, layer: int, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        return keys, values
+
+
+class RowAccess(CacheAccess):
+    """Reads `length` columns for every row, or only the window of a layer that has one.
+
+    `table` [B, N] lists each row's blocks. With `in_place`, row i is block i of a dense cache.
+    """
+
+    def __init__(self, cache: KVCache, new: NewTokens, table: Tensor, length: int, in_place: bool) -> None:
+        super().__init__(cache, new, table.gather(1, new.positions // cache.block_size))
+        self._table = table
+        self._length = length
+        self._in_place = in_place
+        self._columns: dict[LayerShape, Tensor] = {}
+        self._window_cells: dict[LayerShape, Tensor] = {}
+        self._lanes: dict[LayerShape, Tensor] = {}
+        for shape in dict.fromkeys(cache.shapes):
+            self._find_context(shape)
+
+    def read(self, layer: int, part: int) -> Tensor:
+        """[B, G, L, D]"""
+        cache = self._cache
+        shape = cache.shapes[layer]
+        flat = cache.layers[layer][part]
+        rows = len(self._table)
+        if shape in self._window_cells:
+            return flat.index_select(0, self._window_cells[shape]).view(rows, shape.heads, -1, flat.shape[1])
+        if cache.paged:
+            # Fetching each head's part of a block by itself puts the columns in order with no second copy.
+            lanes = cache.as_blocks(layer, part).flatten(0, 1).index_select(0, self._lanes[shape])
+            return lanes.view(rows, shape.heads, -1, flat.shape[1])[:, :, : self._length]
+        columns = cache.as_blocks(layer, part)[:, :, : self._length]
+        return columns[:rows] if self._in_place else columns.index_select(0, self._table[:, 0])
+
+    def _find_context(self, shape: LayerShape) -> None:
+        cache = self._cache
+        device = self._table.device
+        span = self._length if shape.window is None else shape.window + self._positions.shape[1] - 1
+        if span * (_WORTH_GATHERING if self._in_place else 1) >= self._length:
+            self._columns[shape] = torch.arange(self._length, device=device)[None]
+            if cache.paged:
+                heads = torch.arange(shape.heads, device=device)[:, None]
+                self._lanes[shape] = (self._table[:, None, :] * shape.heads + heads).flatten()
+            return
+        assert shape.window is not None
+        first = (self._positions[:, :1] - shape.window + 1).clamp(0, self._length - span)
+        columns = self._columns[shape] = first + torch.arange(span, device=device)
+        blocks = self._table.gather(1, columns // cache.block_size)
+        self._window_cells[shape] = cache.cells(shape.heads, blocks, columns % cache.block_size).flatten()
+
+    def _attend(self, layer: int, query: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
+        shape = self._cache.shapes[layer]
+        keys, values = self._context(layer, keys, values)
+        columns = self._columns[shape]
+        return attention.attend_to_rows(query, keys, values, self._positions, columns, shape.window, scoring)
+
+    def _context(self, layer: int, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        return self.read(layer, KEYS), self.read(layer, VALUES)
+
+
+class BlockListAccess(CacheAccess):
+    """Reads the blocks that hold live tokens, however they are spread over the rows.
+
+    `lists` has a [3, N] tensor for each window, widest first: block ids, their rows, and their first
+    positions. Position p of a row lies in entry `origins[row] + p // block_size` of the first.
+    """
+
+    def __init__(
+        self, cache: KVCache, new: NewTokens, origins: Tensor, lists: Mapping[int | None, Tensor]
+    ) -> None:
+        widest = next(iter(lists.values()))[0]
+        # An idle row may point anywhere, since it stores nothing.
+        entries = (origins[:, None] + new.positions // cache.block_size).clamp(0, len(widest) - 1)
+        super().__init__(cache, new, widest.index_select(0, entries.flatten()).view_as(entries))
+        offsets = torch.arange(cache.block_size, device=origins.device)
+        self._lists: dict[int | None, BlockList] = {}
+        for window, (ids, owners, starts) in lists.items():
+            positions = new.positions.index_select(0, owners.clamp(max=len(origins) - 1))
+            visible = attention.sees(positions, starts[:, None] + offsets, window)
+            self._lists[window] = BlockList(ids, owners, visible)
+
+    def _attend(self, layer: int, query: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
+        cache = self._cache
+        stored = cache.as_blocks(layer, KEYS), cache.as_blocks(layer, VALUES)
+        return attention.attend_to_blocks(query, stored, self._lists[cache.shapes[layer].window], scoring)

@@ -1,0 +1,161 @@
+"""Attention as pure tensor functions. Grouped heads are never copied.
+
+Shapes: B rows, H query heads, G key and value heads, Q new tokens, L columns, N blocks, D a head's size.
+A query is [B, H, Q, D], and so is each result.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..runtime import kernels
+from .storage import KEYS, VALUES
+
+# A mask covers so many queries at a time, so that it grows with the context and never with its square.
+QUERY_TILE = 256
+
+
+@dataclass(frozen=True)
+class Scoring:
+    """How queries and keys become weights."""
+
+    scale: float
+    fused: bool  # use FusedSDPA where the keys lie in rows
+    softcap: float | None = None
+    wide_scores: bool = False  # multiply in float32
+    narrow_softmax: bool = False  # keep an unfused softmax in the model's dtype
+    fast_softmax: bool = False
+    recompute: bool = True
+
+
+class BlockList(NamedTuple):
+    """The blocks of all rows in one list. Padding belongs to row B, which does not exist."""
+
+    ids: Tensor  # [N]
+    owners: Tensor  # [N] rows
+    visible: Tensor  # [N, Q, block_size] bool
+
+
+def sees(positions: Tensor, columns: Tensor, window: int | None) -> Tensor:
+    """[B, Q, L] bool: whether the tokens at [B, Q] positions attend to those at [B, L] or [1, L]."""
+    queries = positions[:, :, None]
+    keys = columns[:, None, :]
+    causal = keys <= queries
+    return causal if window is None else causal & (keys > queries - window)
+
+
+def additive(visible: Tensor, dtype: torch.dtype) -> Tensor:
+    return torch.where(visible, visible.new_zeros((), dtype=dtype), torch.finfo(dtype).min)
+
+
+def attend(query: Tensor, keys: Tensor, values: Tensor, mask: Tensor, scoring: Scoring) -> Tensor:
+    """Keys and values are [B, G, L, D]. The mask is additive, and broadcasts to [B, G, Q, L]."""
+    if scoring.fused:
+        return _fused(query, keys, values, mask.expand(len(query), -1, -1, -1), scoring)
+    scores = _scores(_fold_heads(query, keys.shape[1]), keys, scoring)  # [B, G, H/G x Q, L]
+    if not scoring.narrow_softmax:
+        scores = scores.float()
+    masked = scores.unflatten(2, (-1, query.shape[2])) + mask[:, :, None]
+    weights = torch.softmax(masked, dim=-1).flatten(2, 3).to(values.dtype)
+    return (weights @ values).view(*query.shape[:3], -1)
+
+
+def attend_to_own_tokens(
+    query: Tensor, keys: Tensor, values: Tensor, window: int | None, scoring: Scoring
+) -> Tensor:
+    """For prompts that start at position 0. They are padded on the right, where no real token looks."""
+    width = query.shape[2]
+    if scoring.fused and (window is None or window >= width):
+        return _fused(query, keys, values, None, scoring)
+    columns = torch.arange(width, device=query.device)[None]
+
+    def attend_tile(tile: slice) -> Tensor:
+        seen = slice(0 if window is None else max(tile.start - window + 1, 0), tile.stop)
+        mask = additive(sees(columns[:, tile], columns[:, seen], window), query.dtype)[:, None]
+        return attend(query[:, :, tile], keys[:, :, seen], values[:, :, seen], mask, scoring)
+
+    return _by_tiles(attend_tile, width)
+
+
+def attend_to_rows(
+    query: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    positions: Tensor,
+    columns: Tensor,
+    window: int | None,
+    scoring: Scoring,
+) -> Tensor:
+    """`positions` [B, Q] are those of the queries, and `columns` [B, L] or [1, L] those of the keys."""
+
+    def attend_tile(tile: slice) -> Tensor:
+        mask = additive(sees(positions[:, tile], columns, window), query.dtype)[:, None]
+        return attend(query[:, :, tile], keys, values, mask, scoring)
+
+    return _by_tiles(attend_tile, query.shape[2])
+
+
+def attend_to_blocks(
+    query: Tensor, stored: tuple[Tensor, Tensor], blocks: BlockList, scoring: Scoring
+) -> Tensor:
+    """The cost follows the number of blocks. `stored` is the layer's whole cache, [blocks, G, block_size, D].
+
+    Blocks and rows meet through gathers and scatters. A product with a one-hot matrix would carry one
+    row's NaN into all the others, because 0 x NaN is NaN.
+    """
+    rows, _, width, _ = query.shape
+    queries = _fold_heads(query, stored[KEYS].shape[1]).index_select(0, blocks.owners.clamp(max=rows - 1))
+    # The keys are freed before the values are fetched.
+    scores = _scores(queries, stored[KEYS].index_select(0, blocks.ids), scoring).float()
+    lowest = torch.finfo(torch.float32).min
+    scores = torch.where(blocks.visible[:, None, None], scores.unflatten(2, (-1, width)), lowest)
+    scores = scores.flatten(2, 3)  # [N, G, H/G x Q, block_size]
+
+    owners = blocks.owners[:, None, None, None]
+    block_best = scores.amax(3, keepdim=True)
+    row_best = block_best.new_full((rows + 1, *block_best.shape[1:]), lowest)
+    row_best = row_best.scatter_reduce(0, owners.expand_as(block_best), block_best, "amax")
+    weights = (scores - row_best.index_select(0, blocks.owners)).exp()
+    del scores
+
+    def sum_by_row(parts: Tensor) -> Tensor:
+        totals = parts.new_zeros(rows + 1, *parts.shape[1:])
+        return totals.scatter_add(0, owners.expand_as(parts), parts)[:rows]
+
+    mass = sum_by_row(weights.sum(3, keepdim=True))
+    weights = weights.to(stored[VALUES].dtype)
+    mixed = sum_by_row((weights @ stored[VALUES].index_select(0, blocks.ids)).float())
+    # A row's best score alone weighs 1, so the floor only touches idle rows, which have no block.
+    return (mixed / mass.clamp(min=1.0)).to(query.dtype).view(*query.shape[:3], -1)
+
+
+def _fold_heads(query: Tensor, groups: int) -> Tensor:
+    """[B, G, H/G x Q, D]. Broadcasting the keys over a group's heads would copy them."""
+    return query.reshape(len(query), groups, -1, query.shape[3])
+
+
+def _scores(folded: Tensor, keys: Tensor, scoring: Scoring) -> Tensor:
+    if scoring.wide_scores:
+        folded = folded.float()
+        keys = keys.float()
+    scores = (folded * scoring.scale) @ keys.transpose(2, 3)
+    if scoring.softcap is None:
+        return scores
+    return torch.tanh(scores / scoring.softcap) * scoring.softcap
+
+
+def _fused(query: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, scoring: Scoring) -> Tensor:
+    softmax = "None"
+    if scoring.fast_softmax:
+        softmax = "fast"
+    elif scoring.wide_scores and query.dtype == torch.bfloat16:
+        softmax = "fp32"
+    return kernels.attention(query, keys, values, mask, scoring.scale, softmax, scoring.recompute)
+
+
+def _by_tiles(attend_tile: Callable[[slice], Tensor], width: int) -> Tensor:
+    tiles = [attend_tile(slice(start, start + QUERY_TILE)) for start in range(0, width, QUERY_TILE)]
+    return tiles[0] if len(tiles) == 1 else torch.cat(tiles, dim=2)

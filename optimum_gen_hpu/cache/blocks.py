@@ -1,0 +1,187 @@
+"""Which block holds which tokens, and who uses it. No tensors.
+
+Blocks whose contents are known form a tree, in which a path from the root spells a prefix. Sequences share
+full blocks. To share part of one, a sequence copies that part, so a block has at most one writer.
+"""
+
+from collections import OrderedDict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from .prefixes import TOKEN_BYTES, PrefixIndex, as_key
+
+DEFAULT_BLOCK_SIZE = 128  # as in vllm-gaudi
+WORTH_REUSING = 16  # tokens; a shorter prefix costs less to compute than to copy or to wait for
+
+
+@dataclass(eq=False)
+class Block:
+    id: int
+    users: int = 0
+    dirty: bool = False  # it may hold NaN, which no mask hides, because 0 x NaN is NaN
+    key: bytes = b""  # the tokens under which it is in the tree
+    parent: "Block | None" = None
+    children: "PrefixIndex[Block]" = field(default_factory=PrefixIndex)
+
+
+class BlockCopy(NamedTuple):
+    """Copies so many leading tokens, and zeroes the rest of the target."""
+
+    source: int
+    target: int
+    tokens: int
+
+
+class CachedPrefix(NamedTuple):
+    tokens: int
+    full: list[Block]
+    partial: Block | None  # holds the tokens after the full blocks
+
+
+def blocks_for(tokens: int, block_size: int) -> int:
+    return -(-tokens // block_size)
+
+
+class BlockPool:
+    """A block is in use, or cached, or free. Cached ones are evicted least recently used first."""
+
+    def __init__(self, count: int, block_size: int, dirty: bool = False) -> None:
+        self.count = count
+        self.block_size = block_size
+        self._root = Block(-1)
+        self._free = [Block(number, dirty=dirty) for number in reversed(range(count))]
+        # A child always stands before its parent here, so only leaves are evicted.
+        self._cached: OrderedDict[Block, None] = OrderedDict()
+        self._copies: list[BlockCopy] = []
+
+    @property
+    def cached(self) -> int:
+        return len(self._cached)
+
+    @property
+    def available(self) -> int:
+        return len(self._free) + len(self._cached)
+
+    def find(self, key: bytes) -> CachedPrefix:
+        """The longest known prefix of these tokens. The cost follows its length alone."""
+        block_bytes = self.block_size * TOKEN_BYTES
+        full: list[Block] = []
+        parent = self._root
+        while True:
+            start = len(full) * block_bytes
+            block, shared = parent.children.nearest(key[start : start + block_bytes])
+            if block is None or shared < self.block_size:
+                break
+            full.append(block)
+            parent = block
+        in_full = len(full) * self.block_size
+        if in_full + shared < WORTH_REUSING:
+            return CachedPrefix(in_full, full, None)
+        return CachedPrefix(in_full + shared, full, block)
+
+    def allocate(self, prefix: CachedPrefix, tokens: int) -> list[Block] | None:
+        """Blocks for so many tokens, which begin with the prefix. None if they do not fit now."""
+        new = blocks_for(tokens, self.block_size) - len(prefix.full)
+        if new + sum(not block.users for block in prefix.full) > self.available:
+            return None
+        blocks = list(prefix.full)
+        for block in blocks:
+            self._hold(block)
+        if prefix.partial is not None:
+            if prefix.partial in self._cached:
+                self._cached.move_to_end(prefix.partial)
+            # If nothing else is left, the source itself is evicted and becomes the target.
+            target = self._take()
+            self._copies.append(BlockCopy(prefix.partial.id, target.id, prefix.tokens % self.block_size))
+            target.dirty = False
+            blocks.append(target)
+        self.extend(blocks, tokens)
+        return blocks
+
+    def extend(self, blocks: list[Block], tokens: int) -> bool:
+        """Make room for so many tokens in all. False, and no change, if they do not fit now."""
+        new = blocks_for(tokens, self.block_size) - len(blocks)
+        if new > self.available:
+            return False
+        for _ in range(new):
+            block = self._take()
+            if block.dirty:
+                self._copies.append(BlockCopy(block.id, block.id, 0))
+                block.dirty = False
+            blocks.append(block)
+        return True
+
+    def publish(self, blocks: list[Block], tokens: Sequence[int], start: int, end: int) -> None:
+        """Let others reuse the keys and values up to `end`. Those before `start` are published already."""
+        size = self.block_size
+        for index in range(start // size, blocks_for(end, size)):
+            key = as_key(tokens[index * size : min((index + 1) * size, end)])
+            if blocks[index].key != key:
+                blocks[index] = self._insert(blocks[index], blocks[index - 1] if index else self._root, key)
+
+    def release(self, blocks: list[Block], clean_tokens: int | None = None) -> None:
+        """`clean_tokens` is given if the positions from there on may hold NaN."""
+        for block in blocks[clean_tokens // self.block_size :] if clean_tokens is not None else ():
+            self._unlink(block)
+            block.dirty = True
+        while blocks:
+            self._drop(blocks.pop())
+
+    def forget(self) -> None:
+        """Empty the tree. No block may be in use."""
+        while self._cached:
+            self._free.append(self._evict(next(iter(self._cached))))
+
+    def take_copies(self) -> list[BlockCopy]:
+        """What the device must do, in this order, before the next pass."""
+        copies = self._copies
+        self._copies = []
+        return copies
+
+    def _insert(self, block: Block, parent: Block, key: bytes) -> Block:
+        """Returns the block to go on with, which is another if that one holds the same tokens."""
+        self._unlink(block)
+        twin, shared = parent.children.nearest(key)
+        if twin is not None and shared == self.block_size:
+            self._hold(twin)
+            self._drop(block)
+            return twin
+        if shared * TOKEN_BYTES == len(key):
+            return block  # the twin has all that it could offer
+        if twin is not None and shared * TOKEN_BYTES == len(twin.key) and not twin.users:
+            self._free.append(self._evict(twin))
+        block.key = key
+        block.parent = parent
+        parent.children.add(key, block)
+        return block
+
+    def _take(self) -> Block:
+        block = self._free.pop() if self._free else self._evict(next(iter(self._cached)))
+        block.users = 1
+        return block
+
+    def _hold(self, block: Block) -> None:
+        block.users += 1
+        self._cached.pop(block, None)
+
+    def _drop(self, block: Block) -> None:
+        block.users -= 1
+        if block.users:
+            return
+        if block.parent is None:
+            self._free.append(block)
+        else:
+            self._cached[block] = None
+
+    def _evict(self, block: Block) -> Block:
+        del self._cached[block]
+        self._unlink(block)
+        return block
+
+    def _unlink(self, block: Block) -> None:
+        assert not block.children
+        if block.parent is not None:
+            block.parent.children.remove(block.key, block)
+        block.key = b""
+        block.parent = None

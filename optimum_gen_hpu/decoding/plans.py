@@ -1,0 +1,68 @@
+"""What the host asks of a forward pass, in plain values: a plan can be sent, or priced without being run."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+
+class Shape(NamedTuple):
+    """The bucketed sizes of a pass. A prefill with no `length` starts at position 0 and reads no cache."""
+
+    rows: int
+    width: int = 1  # tokens fed per row
+    length: int = 0  # columns read for every row
+    blocks: int = 0  # or else, in a step, blocks read in all
+
+
+class Chunk(NamedTuple):
+    """Part of a prompt."""
+
+    slot: int
+    blocks: Sequence[int]  # the sequence's, from its first
+    tokens: Sequence[int]
+    start: int = 0
+    is_last: bool = True
+
+
+class Prefill(NamedTuple):
+    chunks: Sequence[Chunk]
+    shape: Shape
+    is_last: bool  # every chunk ends its prompt, so the LM head runs
+
+
+class StepRow(NamedTuple):
+    """One sequence in a step. With drafts in flight, only the device knows just where it has got to."""
+
+    slot: int
+    blocks: Sequence[int]  # from its first; empty if it is known to have finished
+    first: int  # the lowest position that the step may feed
+    last: int  # and the highest
+
+
+class Step(NamedTuple):
+    rows: Sequence[StepRow]
+    shape: Shape
+
+
+class CacheSize(NamedTuple):
+    slots: int  # sequences with a state
+    capacity: int  # positions of the longest sequence
+    blocks: int = 0  # 0 for a dense cache, which has `capacity` columns for each slot
+    block_size: int = 0
+    source_length: int = 0  # of an encoder's output
+
+    @property
+    def tokens(self) -> int:
+        own = self.blocks * self.block_size or self.slots * self.capacity
+        return own + self.slots * self.source_length
+
+    def holds(self, needed: "CacheSize") -> bool:
+        alike = (self.block_size, self.source_length) == (needed.block_size, needed.source_length)
+        return alike and all(have >= need for have, need in zip(self, needed, strict=True))
+
+
+def blocks_read(row: StepRow, block_size: int, window: int | None) -> range:
+    """Which of the row's blocks a layer with this window may look into."""
+    if not row.blocks:
+        return range(0)
+    oldest = 0 if window is None else max(row.first - window + 1, 0)
+    return range(oldest // block_size, row.last // block_size + 1)

@@ -1,0 +1,47 @@
+"""An engine's fixed sizes, and the shapes of the passes that follow from them. No tensors."""
+
+from dataclasses import dataclass
+
+from ..cache.blocks import blocks_for
+from ..decoding.buckets import Buckets
+from ..decoding.planning import PrefillPlanner, StepPlanner
+from ..decoding.plans import CacheSize
+
+# Tokens that one step reads, over all its rows. For an 8B model that is four times its weights.
+_STEP_TOKENS = 2**19
+# A shared block is read once for each owner, so a step may read more blocks than the pool has.
+_MOST_SHARING = 3
+
+
+@dataclass(frozen=True)
+class Limits:
+    slots: int
+    max_length: int  # of a sequence
+    blocks: int
+    block_size: int
+    chunk_size: int
+    drafts: int = 0
+    by_blocks: bool = True  # False if the model has its own attention
+    window: int | None = None  # the widest of any layer
+
+    @property
+    def cache_size(self) -> CacheSize:
+        return CacheSize(self.slots, self.max_length, self.blocks, self.block_size)
+
+    @property
+    def prefill_planner(self) -> PrefillPlanner:
+        widest = min(self.chunk_size, self.max_length)
+        return PrefillPlanner(self._buckets(padding=widest), widest, self.chunk_size)
+
+    @property
+    def step_planner(self) -> StepPlanner:
+        buckets = self._buckets(padding=self.drafts)
+        assert buckets.max_length is not None
+        most = min(blocks_for(_STEP_TOKENS, self.block_size), _MOST_SHARING * self.blocks)
+        most = max(most, blocks_for(buckets.max_length, self.block_size), self.slots)
+        return StepPlanner(buckets, self.block_size, self.by_blocks, self.window, most)
+
+    def _buckets(self, padding: int) -> Buckets:
+        """A model's own attention may need a column for each fed token, also past the sequence's end."""
+        longest = self.max_length if self.by_blocks else self.max_length + padding
+        return Buckets(max_length=longest, max_rows=self.slots, coarse=True)

@@ -1,0 +1,53 @@
+"""One sequence's progress, as the scheduler sees it. No tensors and no text."""
+
+from collections.abc import Sequence
+
+from ..cache.blocks import Block
+
+
+class Task:
+    def __init__(self, prompt: Sequence[int], max_tokens: int) -> None:
+        self.prompt = prompt
+        self.max_tokens = max_tokens
+        self.tokens = list(prompt)  # then the new ones that the host has read
+        self.arrival = 0  # its place in the order of arrival
+        self.cached = 0  # prompt tokens that were reused when it first started
+        self.preemptions = 0
+        self.ended = False
+
+        # While it waits: another task that is computing a prefix of its tokens, and that prefix's length.
+        self.awaits: tuple[Task, int] | None = None
+
+        # While it runs. After a preemption, its prefill covers the new tokens too.
+        self.slot: int | None = None
+        self.blocks: list[Block] = []
+        self.block_ids: list[int] = []
+        self.prefill_key = b""  # the tokens to prefill, until they are verified
+        self.prefill_end = 0
+        self.prefilled = 0  # launched or reused
+        self.awaited = 0  # leading tokens that a waiting task will reuse
+        self.verified = 0  # leading tokens whose keys and values are known to be stored and finite
+        self.tainted = False  # the rest may hold NaN
+        self.chunks_in_flight = 0
+        self.draws_in_flight = 0  # each gives at least one token, unless the sequence has finished
+
+    @property
+    def generated(self) -> int:
+        return len(self.tokens) - len(self.prompt)
+
+    @property
+    def positions(self) -> int:
+        """The most that it can fill. The last new token is never fed."""
+        return len(self.prompt) + self.max_tokens - 1
+
+    @property
+    def is_prefilling(self) -> bool:
+        return not self.ended and self.prefilled < self.prefill_end
+
+    @property
+    def is_decoding(self) -> bool:
+        return not self.ended and self.prefilled == self.prefill_end
+
+    @property
+    def needs_step(self) -> bool:
+        return self.is_decoding and self.generated + self.draws_in_flight < self.max_tokens

@@ -1,0 +1,128 @@
+"""Translates a generation config into the controls that rows are built from."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from transformers import GenerationConfig
+
+from .. import checks
+from ..decoding.rows import Controls, Row, RowBuilder
+from ..params import check_range
+from .options import Options
+from .prompts import Prompts
+
+# The config's options that the step computes, each with the processor that transformers builds for it.
+IN_GRAPH = {
+    "sequence_bias": "SequenceBiasLogitsProcessor",
+    "repetition_penalty": "RepetitionPenaltyLogitsProcessor",
+    "no_repeat_ngram_size": "NoRepeatNGramLogitsProcessor",
+    "bad_words_ids": "NoBadWordsLogitsProcessor",
+    "min_length": "MinLengthLogitsProcessor",
+    "min_new_tokens": "MinNewTokensLengthLogitsProcessor",
+    "forced_bos_token_id": "ForcedBOSTokenLogitsProcessor",
+    "forced_eos_token_id": "ForcedEOSTokenLogitsProcessor",
+    "suppress_tokens": "SuppressTokensLogitsProcessor",
+    "begin_suppress_tokens": "SuppressTokensAtBeginLogitsProcessor",
+    "temperature": None,
+    "top_k": None,
+    "top_p": None,
+    "min_p": None,
+}
+
+
+class ConfigReader:
+    def __init__(
+        self, config: GenerationConfig, options: Options, vocab_size: int, stop_at_eos: bool
+    ) -> None:
+        self._config = config
+        self._seed = options.seed
+        self._vocab_size = vocab_size
+        eos = self._known_ids("eos_token_id")
+        controls = Controls(
+            temperature=self._temperature(),
+            top_k=self._value("top_k", 0),
+            top_p=self._value("top_p", 1),
+            min_p=self._value("min_p", 0),
+            repetition_penalty=self._value("repetition_penalty", 1),
+            frequency_penalty=options.frequency_penalty,
+            presence_penalty=options.presence_penalty,
+            no_repeat_ngram_size=self._value("no_repeat_ngram_size", 0),
+            logit_bias=options.logit_bias,
+            sequence_bias=self._sequence_bias(),
+            bad_words=self._bad_words(eos),
+            stop_ids=eos if stop_at_eos else (),
+            banned_early=eos,
+            suppressed=self._known_ids("suppress_tokens"),
+            suppressed_first=self._known_ids("begin_suppress_tokens"),
+            forced_first=checks.token_ids("forced_bos_token_id", config.forced_bos_token_id, vocab_size),
+            forced_last=checks.token_ids("forced_eos_token_id", config.forced_eos_token_id, vocab_size),
+        )
+        self._builder = RowBuilder(controls, vocab_size)
+
+    def rows(self, prompts: Prompts, max_new_tokens: int, fresh_seed: Callable[[], int]) -> list[Row]:
+        histories = prompts.ids.lists()
+        seeds = self._seeds(len(histories), fresh_seed)
+        return [
+            self._builder.build(
+                history, fed, fewest=self._fewest(fed), most=max_new_tokens, seed=seed, sample=sample
+            )
+            for history, fed, (seed, sample) in zip(histories, prompts.fed.lengths, seeds, strict=True)
+        ]
+
+    def _value(self, name: str, neutral: float) -> Any:
+        value = getattr(self._config, name)
+        return neutral if value is None else value
+
+    def _known_ids(self, name: str) -> list[int]:
+        """Here an id outside the vocabulary is no mistake: -1 is a common way to say "none"."""
+        ids = [checks.integer(name, token, -(2**31)) for token in checks.id_list(getattr(self._config, name))]
+        return [token for token in ids if 0 <= token < self._vocab_size]
+
+    def _temperature(self) -> float:
+        """Here `do_sample` chooses greedy search, and sampling at 0 is an error, as in transformers."""
+        temperature = self._value("temperature", 1)
+        check_range("temperature", temperature)
+        if not self._config.do_sample:
+            return 0.0
+        return checks.number("temperature", temperature, 0, above=True)
+
+    def _fewest(self, fed: int) -> int:
+        by_length = checks.integer("min_length", self._value("min_length", 0), 0) - fed
+        return checks.integer("min_new_tokens", self._value("min_new_tokens", max(by_length, 0)), 0)
+
+    def _seeds(self, rows: int, fresh_seed: Callable[[], int]) -> list[tuple[int, int]]:
+        """With one seed, each prompt gets what it would alone; its return sequences still differ."""
+        copies = self._config.num_return_sequences
+        if self._seed is None:
+            base = fresh_seed() if self._config.do_sample else 0
+            return [(base, i) for i in range(rows)]
+        seeds = checks.as_list(self._seed)
+        if len(seeds) == rows:
+            return [(seed, 0) for seed in seeds]
+        if len(seeds) not in (1, rows // copies):
+            raise ValueError(f"`seed` must be one integer or one per row ({rows}), but has {len(seeds)}.")
+        return [(seeds[i // copies % len(seeds)], i % copies) for i in range(rows)]
+
+    def _sequence_bias(self) -> dict[tuple[int, ...], float]:
+        entries = self._config.sequence_bias or {}
+        pairs = entries.items() if isinstance(entries, dict) else entries
+        try:
+            biases = {tuple(ids): bias for ids, bias in pairs}
+        except (TypeError, ValueError):
+            raise ValueError("`sequence_bias` must pair lists of token ids with numbers.") from None
+        name = "sequence_bias"
+        return {self._sequence(name, ids): checks.bias(name, bias) for ids, bias in biases.items()}
+
+    def _bad_words(self, eos: list[int]) -> list[tuple[int, ...]]:
+        words = self._config.bad_words_ids or []
+        if not isinstance(words, Sequence) or not all(isinstance(word, list | tuple) for word in words):
+            raise ValueError("`bad_words_ids` must be a list of lists of token ids.")
+        # transformers lets a lone EOS through.
+        return [
+            self._sequence("bad_words_ids", word) for word in words if len(word) != 1 or word[0] not in eos
+        ]
+
+    def _sequence(self, name: str, ids: Sequence[int]) -> tuple[int, ...]:
+        if not ids:
+            raise ValueError(f"`{name}` holds an empty sequence.")
+        return checks.token_ids(name, ids, self._vocab_size)

@@ -1,0 +1,55 @@
+"""Makes a decoder's layers regions of their own, so that compiling takes no longer for a deeper model."""
+
+from collections import Counter
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+from torch import nn
+
+from ..runtime.tracing import end_region
+from .overrides import Overrides
+
+_PLAIN = (bool, int, float, str, type(None))
+# A model's first layer may get another dtype or layout than the second does.
+_REHEARSED_PER_KIND = 2
+
+
+def separate_layers(layers: Sequence[nn.Module], overrides: Overrides) -> None:
+    for layer in layers:
+        overrides.before(layer, end_region)
+    overrides.after(layers[-1], lambda _: end_region())
+
+
+def repeated_layers(layers: Sequence[nn.Module], windows: Sequence[int | None]) -> list[nn.Module]:
+    """The layers that run the same ops as earlier ones. A mistake here only makes a recipe come late."""
+    seen: Counter[Hashable] = Counter()
+    repeated = []
+    for layer, window in zip(layers, windows, strict=True):
+        kind = window, tuple(map(_traits, layer.modules()))
+        seen[kind] += 1
+        if seen[kind] > _REHEARSED_PER_KIND:
+            repeated.append(layer)
+    return repeated
+
+
+def skip_layers(layers: Sequence[nn.Module], skipped: Sequence[nn.Module], overrides: Overrides) -> None:
+    """A skipped layer returns what the layer before it did."""
+    latest: dict[str, Any] = {}
+    for layer in layers:
+        overrides.after(layer, lambda output: latest.update(output=output))
+    for layer in skipped:
+        overrides.function(layer, "forward", lambda *_, **__: latest["output"])
+
+
+def _traits(module: nn.Module) -> Hashable:
+    state = vars(module)
+    settings = [(name, value) for name, value in state.items() if isinstance(value, _PLAIN)]
+    weights = [(weight.shape, weight.dtype) for weight in module.parameters(recurse=False)]
+    return (
+        type(module),
+        *(setting for setting in settings if setting[0] != "layer_idx"),
+        *weights,
+        *module._forward_pre_hooks,
+        *module._forward_hooks,
+        id(state.get("forward")),
+    )

@@ -1,0 +1,96 @@
+"""Records the ATen ops of one run of a function, divided into regions.
+
+make_fx would do this too, but its cost per op makes tracing a deep model as slow as compiling it.
+"""
+
+import threading
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._ops import OpOverload
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils.weak import WeakIdKeyDictionary
+
+from .bridge import core, internal
+
+_PLAIN = (Tensor, torch.nn.Parameter)
+_thread = threading.local()
+
+
+def end_region() -> None:
+    """Close the ops since the last call into one unit of compilation. Equal regions are compiled once."""
+    if internal.is_lazy():
+        core.mark_step()
+    elif tracer := getattr(_thread, "tracer", None):
+        tracer.regions.append([])
+
+
+@dataclass(eq=False)
+class Value:
+    """A tensor in a trace: an argument, a tensor that the function closes over, or an op's result."""
+
+    layout: tuple[torch.dtype, torch.Size, tuple[int, ...]]
+    closed_over: Tensor | None = None
+    made_by: "TracedOp | None" = None
+
+
+@dataclass(eq=False)
+class TracedOp:
+    target: OpOverload
+    operands: tuple[tuple[Any, ...], dict[str, Any]]  # args and kwargs, with a Value for each tensor
+    # One entry for each thing returned. None stands for what is no new tensor, as after an in-place op.
+    results: list[Value | None] = field(default_factory=list)
+    returns_several: bool = False
+
+    def inputs(self) -> list[Value]:
+        return [leaf for leaf in tree_leaves(self.operands) if isinstance(leaf, Value)]
+
+
+class Tracer(TorchDispatchMode):
+    """Runs each op and notes it. It keeps no temporary alive."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.regions: list[list[TracedOp]] = [[]]
+        self._values = WeakIdKeyDictionary()
+
+    def __enter__(self) -> "Tracer":
+        _thread.tracer = self
+        return super().__enter__()
+
+    def __exit__(self, *details: Any) -> None:
+        _thread.tracer = None
+        super().__exit__(*details)
+
+    def add_argument(self, tensor: Tensor) -> Value:
+        value = self._values[tensor] = Value((tensor.dtype, tensor.shape, tensor.stride()))
+        return value
+
+    def value_of(self, tensor: Tensor) -> Value:
+        if tensor not in self._values:
+            self.add_argument(tensor).closed_over = tensor
+        return self._values[tensor]
+
+    def __torch_dispatch__(self, target: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if any(kind not in _PLAIN for kind in types):
+            return NotImplemented  # a sharded tensor comes back as local ops and collectives
+        if target is torch.ops.aten._local_scalar_dense.default:
+            raise RuntimeError("The step reads a tensor on the host, so it cannot be compiled.")
+        if target is torch.ops.aten.lift_fresh.default:
+            target = torch.ops.aten.clone.default  # each run needs its own copy of a `torch.tensor(...)`
+        op = TracedOp(target, tree_map_only(Tensor, self.value_of, (args, kwargs or {})))
+        result = target(*args, **(kwargs or {}))
+        op.returns_several = isinstance(result, list | tuple)
+        op.results = [self._note_result(op, item) for item in (result if op.returns_several else [result])]
+        self.regions[-1].append(op)
+        return result
+
+    def _note_result(self, op: TracedOp, item: object) -> Value | None:
+        if not isinstance(item, Tensor) or type(item) not in _PLAIN or item in self._values:
+            return None
+        value = self.add_argument(item)
+        value.made_by = op
+        return value

@@ -1,0 +1,76 @@
+"""Random requests for an engine, and what each should get."""
+
+from optimum_gen_hpu import Engine, SamplingParams
+
+from .models import EOS
+from .prompts import random_prompts
+
+
+def greedy(max_tokens=8, **settings):
+    return SamplingParams(temperature=0, max_tokens=max_tokens, **settings)
+
+
+def drain(engine):
+    outputs = {}
+    while engine.has_unfinished_requests():
+        outputs.update({delta.request_id: delta.output for delta in engine.step() if delta.output})
+    return outputs
+
+
+def random_params(rng):
+    choices = {
+        "repetition_penalty": 1.4,
+        "no_repeat_ngram_size": rng.randint(1, 3),
+        "logit_bias": {rng.randrange(3, 90): 2.0, EOS: 1.0},
+        "stop_token_ids": rng.sample(range(3, 90), 5),
+        "min_tokens": 3,
+    }
+    if rng.random() < 0.4:
+        choices.update(top_k=rng.choice([5, 80]), top_p=0.8, min_p=0.05, frequency_penalty=0.5, logprobs=2)
+        fixed = {"seed": rng.randrange(99), "n": rng.randint(1, 2), "temperature": 1.3}
+    else:
+        fixed = {"temperature": 0}
+    chosen = {name: value for name, value in choices.items() if rng.random() < 0.3}
+    return SamplingParams(max_tokens=rng.randint(3, 20), **fixed, **chosen)
+
+
+def as_stock_options(params):
+    return {
+        "max_new_tokens": params.max_tokens,
+        "min_new_tokens": params.min_tokens,
+        "repetition_penalty": params.repetition_penalty,
+        "no_repeat_ngram_size": params.no_repeat_ngram_size,
+        "sequence_bias": [[[token], bias] for token, bias in (params.logit_bias or {}).items()] or None,
+        "eos_token_id": [EOS, *(params.stop_token_ids or ())],
+    }
+
+
+def random_traffic(engine, rng, ticks, stems=(25, 70, 130)):
+    """Returns each request's prompt, settings and output."""
+    requests, outputs, stems = {}, {}, random_prompts(*stems)
+    for _ in range(ticks):
+        if rng.random() < 0.35:
+            prompt = rng.choice([[], [], *stems]) + random_prompts(rng.randint(1, 30), seed=rng.random())[0]
+            params = random_params(rng)
+            requests[engine.add_request(prompt, params)] = prompt, params
+        if requests and rng.random() < 0.08:
+            engine.abort(rng.choice(list(requests)[-4:]))
+        outputs.update({delta.request_id: delta.output for delta in engine.step() if delta.output})
+    outputs.update(drain(engine))
+    assert outputs.keys() == requests.keys()
+    return [(*requests[name], outputs[name]) for name in requests]
+
+
+def assert_equal_solo_runs(served, model, stock):
+    """Greedy requests against unpatched transformers, and seeded ones against an engine with only them."""
+    alone = Engine(model, max_batch_size=1)
+    for prompt, params, output in served:
+        if params.temperature:
+            alone.reset_prefix_cache()
+            expected = [sample.token_ids for sample in alone.generate([prompt], params)[0].outputs]
+        else:
+            expected = stock.solo(model, [prompt], **as_stock_options(params))
+        for sample, tokens in zip(output.outputs, expected, strict=True):
+            assert sample.token_ids == (
+                tokens[: len(sample.token_ids)] if sample.finish_reason == "abort" else tokens
+            )
