@@ -103,6 +103,18 @@ def test_a_fallback_is_noted_and_raises_only_where_a_card_would(hpu, ledger, mon
         values.histc()
 
 
+@pytest.mark.parametrize("graphed", [False, True])
+def test_in_place_scatter_add_is_noted_and_the_script_goes_on(hpu, ledger, graphed):
+    def add(values):
+        return values.clone().scatter_add_(0, values.long(), values)
+
+    step = hpu.wrap_in_hpu_graph_func(add) if graphed else add
+    assert step(torch.ones(2, device="hpu")).tolist() == [1, 3]
+    line = f"{__file__}:{add.__code__.co_firstlineno + 1}"
+    assert ledger.by_line("unreliable") == {f"{line} (aten.scatter_add_.default)": 1}
+    assert "sometimes wrong" in ledger.summary()
+
+
 def test_torch_is_restored_after_an_error():
     before = torch.Generator, torch.load, torch.autocast.__init__
     with pytest.raises(KeyError), emulated_card():

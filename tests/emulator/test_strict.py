@@ -80,6 +80,19 @@ def test_ops_are_checked_on_the_device_only(x):
         x.cummax(0)
 
 
+def test_in_place_scatter_add_is_refused_on_a_lazy_device_only(bridge, device):
+    def add(place):
+        values = torch.ones(2, device=place)
+        return values.scatter_add_(0, values.long(), values.clone()).tolist()
+
+    assert add("cpu") == [1, 3]
+    if bridge.utils.internal.is_lazy():
+        with pytest.raises(EmulationError, match="out-of-place scatter_add"):
+            add(device)
+    else:
+        assert add(device) == [1, 3]
+
+
 def test_strict_is_reentrant_and_per_thread(x):
     with emulator.strict():
         pass

@@ -11,11 +11,12 @@ _SECTIONS = {
     "syncs": "Host syncs",
     "fallbacks": "CPU fallbacks, going by the emulator's op table",
     "float64": "float64, which a Gaudi computes as float32",
+    "unreliable": "Ops that are sometimes wrong on a Gaudi",
 }
 
 
 class Ledger:
-    """Counts by "file:line". The kinds are the fields of `Counters`, "fallbacks" and "float64"."""
+    """Counts by "file:line". The kinds are the fields of `Counters` and the sections of the summary."""
 
     def __init__(self) -> None:
         self._lines: defaultdict[str, Counter[str]] = defaultdict(Counter)

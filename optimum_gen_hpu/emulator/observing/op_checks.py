@@ -53,6 +53,18 @@ def check_supported(op: OpOverload, info: OpInfo, arguments: dict[str, Any]) -> 
         _fall_back(op, "sorted=True")
     if info.name == "index_put" and any(map(_has_negative, arguments["indices"])):
         raise refusal(op, "the bridge does not wrap negative values in index tensors")
+    if info.name == "scatter_add" and "self" in info.written and device.lazy:
+        _check_in_place_scatter_add(op)
+
+
+def _check_in_place_scatter_add(op: OpOverload) -> None:
+    # A card raises nothing, in a graph or outside one, so an unchanged script goes on in both.
+    if device.ledger is None:
+        raise refusal(
+            op,
+            "in lazy mode this op takes a kernel that is sometimes wrong. Use the out-of-place scatter_add",
+        )
+    device.ledger.note("unreliable", f"{user_line()} ({op})")
 
 
 def _check_stable_sort(op: OpOverload, values: torch.Tensor, dim: int) -> None:
