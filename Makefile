@@ -9,7 +9,7 @@ TORCH ?= torch==2.13.0
 TORCH_INDEX_URL ?=
 
 .PHONY: install install-latest run lint test test-transformers test-gaudi test-latest test-eager \
-	test-hpu doctor compare bench
+	test-slow test-hpu doctor compare bench
 .DELETE_ON_ERROR:
 
 install: .venv/installed
@@ -77,6 +77,12 @@ test-latest: install-latest
 test-eager: install install-latest
 	.venv/bin/python $(PYTEST) --mode eager --classes gaudi tests/hpu
 	.venv-latest/bin/python $(PYTEST) --mode eager --junitxml $(REPORTS)/$@-latest.xml $(EAGER_TESTS)
+
+# Long sweeps, which CI leaves out.
+test-slow: DEVICE = cpu
+test-slow: install install-latest
+	.venv/bin/python $(PYTEST) -m slow
+	.venv-latest/bin/python $(PYTEST) -m slow --junitxml $(REPORTS)/$@-latest.xml --ignore tests/emulator
 
 compare: install
 	.venv/bin/python scripts/run_generation.py --model_name_or_path $(MODEL) --device $(DEVICE) --bf16 $(LOAD) \

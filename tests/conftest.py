@@ -16,6 +16,7 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "emulator: needs the emulator, and is skipped on a card")
+    config.addinivalue_line("markers", "slow: a long sweep, which only `make test-slow` runs")
     config.addinivalue_line("markers", "classes(name): runs only with these model classes")
     optimum_gen_hpu.init(config.getoption("--device"), config.getoption("--mode"))
     if config.getoption("--classes") == "gaudi":

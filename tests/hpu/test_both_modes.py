@@ -15,7 +15,8 @@ def compilations():
 
 @pytest.mark.parametrize("family", ["llama", "t5"])
 def test_generate_equals_stock_and_compiles_nothing_after_warm_up(family, tiny, stock, strict, compilations):
-    model, counts = tiny(family), [compilations()]
+    # With a size of its own, the model finds no recipe that another test has left.
+    model, counts = tiny(family, vocab_size=101), [compilations()]
     for seed, (lengths, penalty, captures) in enumerate([((9, 4), 1.2, 1), ((3, 20), 1.7, 0)]):
         prompts = random_prompts(*lengths, seed=seed)
         options = {"max_new_tokens": 6 + seed, "repetition_penalty": penalty}
@@ -39,6 +40,30 @@ def test_the_engine_equals_stock(tiny, stock):
     outputs = engine.generate(prompts, SamplingParams(temperature=0, max_tokens=6))
     assert [output.token_ids for output in outputs] == stock.solo(model, prompts, max_new_tokens=6)
     assert engine.stats.graph_captures == 1
+
+
+@pytest.mark.parametrize("family", ["llama", "t5"])
+def test_a_deeper_model_compiles_no_more(family, tiny, stock, strict, compilations):
+    counts, prompts = [], random_prompts(6, 3)
+    for layers, size in [(3, 40), (9, 56)]:  # with a size of its own, neither finds the other's recipes
+        depth = (
+            {"num_layers": layers, "d_model": size}
+            if family == "t5"
+            else {"num_hidden_layers": layers, "hidden_size": size}
+        )
+        model, before = tiny(family, **depth), compilations()
+        assert generate(model, prompts, max_new_tokens=4) == stock.solo(model, prompts, max_new_tokens=4)
+        counts.append(compilations() - before)
+    assert 0 < counts[1] <= counts[0]
+
+
+@pytest.mark.classes("transformers")
+def test_layers_that_differ_get_functions_of_their_own(tiny, stock):
+    """Every other layer of this model has no rotary embedding."""
+    model, prompts = tiny("smollm3", num_hidden_layers=4), random_prompts(6, 20)
+    engine = Engine(model, block_size=32, prompt_lookup_num_tokens=1)
+    outputs = engine.generate(prompts, SamplingParams(temperature=0, max_tokens=6))
+    assert [output.token_ids for output in outputs] == stock.solo(model, prompts, max_new_tokens=6)
 
 
 def test_the_other_modes_way_of_capturing_is_refused(tiny, runtime):

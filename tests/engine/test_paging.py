@@ -1,0 +1,178 @@
+"""The engine on a pool that is far too small, against unpatched transformers."""
+
+import dataclasses
+import math
+import random
+
+import pytest
+
+from optimum_gen_hpu import Engine, SamplingParams, emulator
+from optimum_gen_hpu.models import families
+from tests.support.prompts import random_prompts
+from tests.support.traffic import assert_equal_solo_runs, drain, greedy, random_traffic
+
+pytestmark = pytest.mark.classes("transformers")
+
+
+def small_engine(model, blocks, block_size, **settings):
+    per_token = Engine(model, max_batch_size=1, max_model_len=2).stats.cache_bytes // 2
+    return Engine(model, block_size=block_size, kv_cache_bytes=blocks * block_size * per_token, **settings)
+
+
+def assert_accounted_for(engine):
+    stats, pool = engine.stats, engine._core.scheduler.pool
+    assert (stats.running, stats.waiting, stats.used_blocks) == (0, 0, 0)
+    engine.reset_prefix_cache()
+    assert engine.stats.cached_blocks == 0
+    assert sorted((block.id, block.users) for block in pool._free) == [
+        (i, 0) for i in range(stats.total_blocks)
+    ]
+
+
+@pytest.mark.parametrize(
+    ("family", "block_size", "drafts"),
+    [("llama", 4, 3), ("gemma2", 3, 2), ("bloom", 5, 3)],
+)
+def test_random_traffic_in_a_tiny_pool_equals_solo_runs(family, block_size, drafts, tiny, stock):
+    run_in_a_tiny_pool(family, block_size, drafts, tiny, stock)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", sorted(families.STOCK_DECODERS))
+def test_every_family_under_random_traffic_in_a_tiny_pool(family, tiny, stock):
+    rng = random.Random(family)
+    run_in_a_tiny_pool(family, rng.choice([1, 2, 7, 16]), rng.choice([0, 1, 5]), tiny, stock)
+
+
+def run_in_a_tiny_pool(family, block_size, drafts, tiny, stock):
+    model = tiny(family)
+    engine = small_engine(
+        model,
+        -(-96 // block_size),
+        block_size,
+        max_batch_size=5,
+        max_model_len=96,
+        prefill_chunk_size=40,
+        prompt_lookup_num_tokens=drafts,
+    )
+    served = random_traffic(engine, random.Random(family), ticks=130, stems=(17, 30, 44))
+    assert_equal_solo_runs(served, model, stock)
+    assert engine.stats.preemptions > 0 and any(output.cached_tokens for *_, output in served)
+    assert any(params.n > 1 for _, params, _ in served)
+    assert "abort" in {output.finish_reason for *_, output in served}
+    assert_accounted_for(engine)
+
+
+@pytest.mark.parametrize("drafts", [0, 3])
+def test_preemption_changes_no_seeded_token_logprob_or_processor_call(drafts, tiny):
+    model, prompts, seen = tiny(), random_prompts(9, 12, 7, 10), []
+    params = SamplingParams(
+        n=2, seed=5, max_tokens=40, min_tokens=40, top_k=9, frequency_penalty=0.7, logprobs=1
+    )
+    recording = greedy(30, logits_processors=[lambda output, scores: seen.append(len(output)) or scores])
+    settings = [params] * 3 + [dataclasses.replace(recording, ignore_eos=True)]
+    roomy = Engine(model).generate(prompts, settings)
+    engine = small_engine(model, 24, 4, prompt_lookup_num_tokens=drafts)
+    for tight, expected in zip(engine.generate(prompts, settings), roomy, strict=True):
+        for sample, alone in zip(tight.outputs, expected.outputs, strict=True):
+            assert sample.token_ids == alone.token_ids
+            logprobs = [entry.logprob for entry in alone.logprobs or ()]
+            assert [entry.logprob for entry in sample.logprobs or ()] == pytest.approx(logprobs, abs=1e-4)
+    assert engine.stats.preemptions > 4 and seen == [*range(30)] * 2
+
+
+@pytest.mark.emulator
+@pytest.mark.parametrize(
+    ("family", "drafts"),
+    [
+        ("gemma3_text", 2),
+        pytest.param("smollm3", 0, marks=pytest.mark.slow),
+        pytest.param("bloom", 2, marks=pytest.mark.slow),
+    ],
+)
+def test_nothing_is_compiled_after_warm_up_whatever_the_pool_does(family, drafts, tiny, strict):
+    model = tiny(family, **({"num_hidden_layers": 6} if family == "smollm3" else {}))
+    engine = small_engine(
+        model,
+        12,
+        8,
+        max_batch_size=3,
+        max_model_len=96,
+        prefill_chunk_size=64,
+        prompt_lookup_num_tokens=drafts,
+    )
+    engine.warmup(progress=False)
+    before = emulator.counters()
+    random_traffic(engine, random.Random(3), ticks=50, stems=(17, 44))
+    used = emulator.counters() - before
+    assert (used.captures, used.compilations) == (0, 0) and engine.stats.preemptions > 0
+
+
+def test_samples_share_their_prompt(tiny):
+    engine = small_engine(tiny(), 25 + 8 * 2, 4)
+    (output,) = engine.generate(random_prompts(101), SamplingParams(n=8, max_tokens=6, seed=0))
+    assert [sample.cached_tokens for sample in output.outputs] == [0] + [100] * 7
+    assert engine.stats.preemptions == 0
+
+
+@pytest.mark.parametrize("block_size", [4, 128])
+@pytest.mark.parametrize("shared", [16, 37])
+def test_a_prefix_of_sixteen_tokens_is_reused_at_any_block_size(shared, block_size, tiny, stock):
+    model, (first, ending) = tiny(), random_prompts(60, 5)
+    engine = Engine(model, max_batch_size=1, max_model_len=100, block_size=block_size)
+    engine.generate(first, greedy())
+    (output,) = engine.generate(first[:shared] + ending, greedy())
+    assert output.cached_tokens == shared
+    assert [output.token_ids] == stock.solo(model, [output.prompt_token_ids], max_new_tokens=8)
+
+
+@pytest.mark.parametrize("family", ["llama", "mistral", "bloom"])
+@pytest.mark.parametrize("where", ["prompt", "output"])
+def test_nan_reaches_no_neighbour_no_sharer_and_no_later_owner(where, family, tiny, stock):
+    """Under Mistral's window, a NaN early in a prompt never shows in the logits."""
+    model, (stem, tail, *others) = tiny(family), random_prompts(22, 40, 5, 30)
+    prompts = [*others, [*stem, 4, 5]]
+    options = {"max_new_tokens": 14, "suppress_tokens": [1]}
+    expected = stock.solo(model, prompts, **options)
+    model.get_input_embeddings().weight.data[1] = math.nan
+    engine = small_engine(model, 30, 4, prefill_chunk_size=32, prompt_lookup_num_tokens=2)
+    clean = greedy(14, logit_bias={1: -math.inf})
+    failing = {"prompt": ([*stem, 1, *tail], clean), "output": (stem, greedy(14, logit_bias={1: 1e4}))}[where]
+    for _ in range(2):
+        names = [engine.add_request(*failing), *(engine.add_request(prompt, clean) for prompt in prompts)]
+        outputs = drain(engine)
+        assert outputs[names[0]].finish_reason == "error"
+        assert [outputs[name].token_ids for name in names[1:]] == expected
+    assert_accounted_for(engine)
+
+
+def test_a_request_that_could_never_fit_is_refused_when_added(tiny, caplog):
+    engine = small_engine(tiny(), 5, 8)
+    assert engine.max_sequence_len == 41 and "41 tokens at most" in caplog.text
+    with pytest.raises(ValueError, match="the 41 that the whole KV cache holds"):
+        engine.add_request([5] * 30, greedy(12))
+    outputs = engine.generate([[5] * 30] * 2, [greedy(size, ignore_eos=True) for size in (11, None)])
+    assert [output.completion_tokens for output in outputs] == [11, 11]
+
+
+@pytest.mark.parametrize(
+    ("settings", "error", "message"),
+    [
+        ({"kv_cache_bytes": 100}, ValueError, "less than one block"),
+        ({"kv_cache_bytes": 0.5}, ValueError, "`kv_cache_bytes` must be an integer"),
+        ({"kv_cache_bytes": 2**50}, MemoryError, "GiB is free"),
+        ({"block_size": 0}, ValueError, "`block_size` must be an integer"),
+        ({"prefill_chunk_size": 0}, ValueError, "`prefill_chunk_size` must be an integer"),
+    ],
+)
+def test_a_bad_pool_is_named(settings, error, message, tiny):
+    with pytest.raises(error, match=message):
+        Engine(tiny(), **settings)
+
+
+def test_the_default_pool_is_capped_by_free_memory(tiny, runtime, monkeypatch):
+    model = tiny(num_hidden_layers=40)
+    wanted = Engine(model, max_batch_size=16).stats
+    monkeypatch.setattr(runtime, "free_memory", lambda: wanted.cache_bytes)
+    capped = Engine(model, max_batch_size=16).stats
+    assert wanted.total_blocks == 16 * 4 and 0 < capped.cache_bytes < 0.9 * wanted.cache_bytes
