@@ -100,6 +100,8 @@ def make_engine(args: argparse.Namespace, loaded: LoadedModel) -> Engine:
         prefill_chunk_size=args.prefill_chunk_size,
         hpu_graphs=loaded.runtime.mode == "lazy" if args.use_hpu_graphs is None else args.use_hpu_graphs,
         use_flash_attention=args.use_flash_attention,
+        kv_cache_bytes=args.kv_cache_bytes,
+        block_size=args.block_size,
     )
 
 

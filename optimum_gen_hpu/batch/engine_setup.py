@@ -26,7 +26,20 @@ def start_engine(args: argparse.Namespace) -> Engine:
     logger.info("Loading %s", args.model_name_or_path)
     loaded = load(args, functools.partial(_check_checkpoint, args))
     _mention_unused_settings(args, loaded.model.generation_config)
-    return make_engine(args, loaded)
+    engine = make_engine(args, loaded)
+    _check_room(args, engine)
+    return engine
+
+
+def _check_room(args: argparse.Namespace, engine: Engine) -> None:
+    """Only the engine knows whether its cache holds less than --max_model_len."""
+    room = engine.max_sequence_len
+    max_tokens = sampling_defaults(args).get("max_tokens") or 0
+    if room < engine.max_model_len and max_tokens >= room:
+        raise UsageError(
+            f"--max_tokens leaves no room for a prompt in the {room} tokens that the KV cache holds: "
+            "lower it, or raise --kv_cache_bytes"
+        )
 
 
 def _check_checkpoint(

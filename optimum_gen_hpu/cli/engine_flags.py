@@ -15,6 +15,13 @@ def add_engine_arguments(parser: argparse.ArgumentParser) -> None:
         type=_two_or_more,
         help="prompt plus new tokens (default: the model's, at most 2048)",
     )
-    add("--prefill_chunk_size", type=_two_or_more, default=256, help="prompt tokens a pass (default: 256)")
+    add("--prefill_chunk_size", type=_two_or_more, default=2048, help="prompt tokens a pass (default: 2048)")
+    add(
+        "--kv_cache_bytes",
+        type=values.byte_size,
+        metavar="SIZE",
+        help="the KV cache's memory, such as 40GB or 512MiB (default: a full batch's, as far as it fits)",
+    )
+    add("--block_size", type=values.positive_int, default=128, help="tokens a block of it (default: 128)")
     add("--use_hpu_graphs", action=argparse.BooleanOptionalAction, help="default: on in lazy mode")
     add("--use_flash_attention", action="store_true", help="use Gaudi's fused attention kernel")

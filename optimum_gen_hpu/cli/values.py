@@ -2,12 +2,21 @@
 
 import argparse
 import math
+import re
 from collections.abc import Callable
+from fractions import Fraction
 from typing import TypeVar
 
 from optimum_gen_hpu.runtime import recipe_cache
 
 Number = TypeVar("Number", int, float)
+
+_BYTE_UNITS = {
+    "": 1,
+    "b": 1,
+    **{f"{prefix}b": 1000**power for power, prefix in enumerate("kmgt", 1)},
+    **{f"{prefix}ib": 1024**power for power, prefix in enumerate("kmgt", 1)},
+}
 
 
 def ranged(kind: type[Number], wanted: str, accepts: Callable[[Number], bool]) -> Callable[[str], Number]:
@@ -44,6 +53,17 @@ def non_empty(text: str) -> str:
     if not text:
         raise argparse.ArgumentTypeError("expected some text, got an empty string")
     return text
+
+
+def byte_size(text: str) -> int:
+    found = re.fullmatch(r"([0-9]{1,30}(?:\.[0-9]{1,30})?) ?([a-z]*)", text.lower())
+    if found and found[2] in _BYTE_UNITS:
+        unit = _BYTE_UNITS[found[2]]
+        size = Fraction(found[1]) * unit
+        # A fraction without a unit is likelier a share of the memory, or gigabytes.
+        if size >= 1 and (unit > 1 or "." not in found[1]):
+            return int(size)
+    raise argparse.ArgumentTypeError(f"expected bytes, or a size such as 40GB or 512MiB, got {text!r}")
 
 
 def recipe_folder(text: str) -> str:

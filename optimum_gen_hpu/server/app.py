@@ -20,7 +20,7 @@ from .replies import ChatReply, Reply, TextReply
 @dataclass(frozen=True)
 class ServedModel:
     name: str
-    max_model_len: int
+    max_sequence_len: int
     emulated: bool
     token_bytes: TokenBytes
 
@@ -59,7 +59,7 @@ class _Routes:
     async def model(self, name: str) -> dict[str, Any]:
         self._check_model(name)
         card = {"id": name, "object": "model", "created": self._created, "owned_by": "optimum-gen-hpu"}
-        return card | {"max_model_len": self._served.max_model_len}
+        return card | {"max_model_len": self._served.max_sequence_len}
 
     async def health(self) -> dict[str, Any]:
         self._check_engine()

@@ -24,13 +24,13 @@ class Intake:
         self,
         tokenizer: PreTrainedTokenizerBase,
         vocab_size: int,
-        max_model_len: int,
+        max_sequence_len: int,
         defaults: Mapping[str, Any],
     ) -> None:
         # Encoding changes a tokenizer's settings, so this one is a copy with a thread to itself.
         self._encoder = PromptEncoder(copy.deepcopy(tokenizer), vocab_size)
         self._thread = ThreadPoolExecutor(1, "tokenizer")
-        self._max_model_len = max_model_len
+        self._max_sequence_len = max_sequence_len
         self._defaults = defaults
 
     async def encode(self, body: Body) -> list[EncodedPrompt]:
@@ -49,9 +49,11 @@ class Intake:
 
     def _check_size(self, field: str, prompt: Any) -> None:
         if isinstance(prompt, str):
-            check_prompt_size(field, len(prompt), self._max_model_len)
+            check_prompt_size(field, len(prompt), self._max_sequence_len)
         elif field == "messages":
-            check_prompt_size(field, sum(len(message["content"]) for message in prompt), self._max_model_len)
+            check_prompt_size(
+                field, sum(len(message["content"]) for message in prompt), self._max_sequence_len
+            )
         else:
             self._check_room(field, len(prompt), 1)
 
@@ -64,7 +66,7 @@ class Intake:
         settings = {**self._defaults, **given}
         if "max_tokens" not in given:
             # A default yields to the context's size and to the client's own minimum.
-            room = self._max_model_len - len(ids)
+            room = self._max_sequence_len - len(ids)
             usual = settings.get("max_tokens") or body.default_max_tokens or room
             settings["max_tokens"] = max(min(usual, room), given.get("min_tokens", 0), 1)
         if "min_tokens" not in given:
@@ -76,9 +78,9 @@ class Intake:
             raise invalid(error) from None
 
     def _check_room(self, field: str, prompt: int, new: int) -> None:
-        if prompt + new > self._max_model_len:
+        if prompt + new > self._max_sequence_len:
             message = (
-                f"This model's maximum context length is {self._max_model_len} tokens, but the request needs "
-                f"{prompt + new}: {prompt} in `{field}` and {new} for the completion."
+                f"This model's maximum context length is {self._max_sequence_len} tokens, but the request "
+                f"needs {prompt + new}: {prompt} in `{field}` and {new} for the completion."
             )
             raise ApiError(400, message, field, "context_length_exceeded")

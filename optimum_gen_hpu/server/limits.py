@@ -35,10 +35,10 @@ async def read_object(request: Request) -> dict[str, Any]:
     return value
 
 
-def check_prompt_size(param: str, size: int, max_model_len: int) -> None:
+def check_prompt_size(param: str, size: int, max_sequence_len: int) -> None:
     """Tokenizing takes time in proportion to the text, so its size is bounded first."""
-    if size > (limit := max_model_len * CHARACTERS_PER_TOKEN):
-        message = f"`{param}` has {size} characters; a context of {max_model_len} tokens allows {limit}."
+    if size > (limit := max_sequence_len * CHARACTERS_PER_TOKEN):
+        message = f"`{param}` has {size} characters; a context of {max_sequence_len} tokens allows {limit}."
         raise ApiError(400, message, param, "context_length_exceeded")
 
 

@@ -43,8 +43,8 @@ class Service:
     ) -> None:
         metrics = Metrics(emulated)
         self._engine_loop = EngineLoop(engine, metrics)
-        self._intake = Intake(tokenizer, vocab_size, engine.max_model_len, defaults)
-        served = ServedModel(name, engine.max_model_len, emulated, TokenBytes(tokenizer))
+        self._intake = Intake(tokenizer, vocab_size, engine.max_sequence_len, defaults)
+        served = ServedModel(name, engine.max_sequence_len, emulated, TokenBytes(tokenizer))
         backend = Backend(
             AdmissionLimit(engine.max_batch_size + max_queue_size), self._intake, self._engine_loop
         )

@@ -329,3 +329,16 @@ def test_every_setting_has_a_flag(command):
         "logits_processors",
         "enable_latency_breakdown",
     ]
+
+
+def test_a_small_pool_is_the_room_for_a_line(batch):
+    # A token takes 256 bytes, so this pool holds 40 at most. A sequence's last token is never cached.
+    pool = ["--kv_cache_bytes", "10KiB", "--block_size", 4, "--max_model_len", 100]
+    batch.write({"prompt": [7, 8]}, {"prompt": [7] * 50})
+    refused = batch(*pool, "--max_tokens", 60)
+    assert refused.status == 2 and "raise --kv_cache_bytes" in refused.err
+    assert not batch.output.exists()
+    assert batch(*pool, "--max_tokens", "none").status == 3
+    fits, too_long = batch.records()
+    assert 24 < 2 + len(fits["outputs"][0]["token_ids"]) <= 41
+    assert "error" in too_long

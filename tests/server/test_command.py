@@ -2,11 +2,13 @@
 
 import socket
 
+import openai
 import pytest
 
 from optimum_gen_hpu.cli import serve
 from optimum_gen_hpu.cli.main import main
 from optimum_gen_hpu.server.defaults import checkpoint_defaults
+from tests.server import support
 
 pytestmark = pytest.mark.classes("transformers")
 
@@ -55,3 +57,14 @@ def test_the_generation_config_gives_defaults_and_the_rest_is_mentioned(caplog):
     assert caplog.messages == ["The server does not apply the checkpoint's num_beams."]
     with pytest.raises(ValueError, match=r"generation config.*top_p"):
         checkpoint_defaults({"top_p": 7})
+
+
+def test_a_small_pool_is_the_context_length(tmp_path, checkpoint):
+    # A token takes 128 bytes, so this pool holds 40 at most. A sequence's last token is never cached.
+    flags = ["--kv_cache_bytes", "5KiB", "--block_size", 4, "--no-warmup"]
+    with support.serve(checkpoint, tmp_path / "log", *flags) as server:
+        room = server.openai.models.retrieve(support.NAME).max_model_len
+        assert 24 < room <= 41
+        assert server.chat(extra_body={"ignore_eos": True}, max_tokens=None).usage.total_tokens == room
+        with pytest.raises(openai.BadRequestError, match=f"maximum context length is {room} tokens"):
+            server.chat(max_tokens=room)

@@ -66,7 +66,7 @@ def _add_sampling(parser: argparse.ArgumentParser) -> None:
         "Defaults, which a JSON line overrides by the same names.",
         argument_default=argparse.SUPPRESS,
     ).add_argument
-    add("--max_tokens", type=_max_tokens, help="new tokens, or none to fill --max_model_len (default: 16)")
+    add("--max_tokens", type=_max_tokens, help="new tokens, or none for as many as fit (default: 16)")
     add("--min_tokens", type=values.count, help="new tokens before anything may stop a sample")
     add("--n", type=values.positive_int, help="samples a prompt (default: 1)")
     add("--temperature", type=values.non_negative_number, help="0 is greedy (default: 1)")

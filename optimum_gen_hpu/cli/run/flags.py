@@ -129,7 +129,11 @@ def _add_speed(parser: argparse.ArgumentParser) -> None:
 def _add_eager_mode(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("eager mode and several cards").add_argument
     add("--torch_compile", action=_PAIR, help="select eager mode and compile the step (on in eager mode)")
-    add("--regional_compile", action="store_true", help="the same as --torch_compile")
+    add(
+        "--regional_compile",
+        action="store_true",
+        help="compile one function for all layers of a kind, as --torch_compile always does",
+    )
     add(
         "--parallel_strategy",
         choices=["tp", "ep", "none"],
@@ -179,6 +183,6 @@ def _add_without_effect(parser: argparse.ArgumentParser) -> None:
     add("--reduce_recompile", action="store_true", help="prompts are always padded on the host")
     add("--local_rank", type=int, default=0, help="the launcher's LOCAL_RANK variable decides")
     add("--force_static_compile", action="store_true", help="the step always compiles with static shapes")
-    add("--cache_size_limit", type=values.count, help="each shape is compiled as a function of its own")
+    add("--cache_size_limit", type=values.count, help="each region and shape is a function of its own")
     add("--dynamo_specialize_float", action="store_true", help="Dynamo sees no Python float variable")
     add("--dynamo_allow_unspec_int_on_nn_module", action="store_true", help="Dynamo sees no model's modules")
