@@ -59,8 +59,8 @@ def _ends_the_recording(original, runtime):
     original(runtime)
 
 
-def _stale_upload(original, x, *args, non_blocking=False, **kwargs):
-    return original(torch.ones_like(x) if non_blocking else x, *args, **kwargs)
+def _stale_upload(original, target, source, non_blocking=False):
+    return target if non_blocking else original(target, source)
 
 
 def _nothing(original, *args, **kwargs):
@@ -83,7 +83,7 @@ WRONG_TOKEN = Tensor, "argmax", lambda original, x, *args, **kwargs: original(-x
 FAULTS = {
     "round_trip": (Tensor, "cpu", _result(lambda x: x.float().to(x.dtype))),
     "readback_order": (streams.Event, "synchronize", _nothing),
-    "upload_order": (Tensor, "to", _stale_upload),
+    "upload_order": (Tensor, "copy_", _stale_upload),
     "weight_addresses": (Tensor, "data_ptr", lambda *_: 0),
     "compilation_metric": (metrics.Metric, "stats", lambda *_: [("TotalNumber", 0)]),
     "memory_figures": ("habana_frameworks.torch.hpu", "memory_stats", _result(lambda s: s | {"InUse": 0})),

@@ -53,8 +53,10 @@ def upload_order(runtime: Runtime) -> None:
     for dtype in (np.int32, np.int64, np.float32):
         step = as_graph(runtime, lambda x: x * 2)  # the wrapper's key leaves out the dtype
         results = []
+        argument = runtime.start_upload(np.full(size, 1, dtype))
         for number in range(1, 5):
-            argument = torch.from_numpy(np.full(size, number, dtype)).to(runtime.device, non_blocking=True)
+            if number > 1:
+                argument.copy_(torch.from_numpy(np.full(size, number, dtype)), non_blocking=True)
             results.append(step(argument).clone())
             runtime.flush()
         for number, result in enumerate(results, 1):
