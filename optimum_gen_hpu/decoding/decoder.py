@@ -17,18 +17,18 @@ from torch import Tensor
 from ..cache.blocks import BlockCopy
 from ..models.adapter import Adapter, ModelOptions
 from ..models.seq2seq import Seq2SeqAdapter
-from ..runtime import Counters
+from ..runtime import PassCounters
 from ..runtime.device import Runtime
 from ..runtime.graphs import GraphCache
 from ..sampling.draw import UniformStream
 from ..sampling.logprobs import top_logprobs
+from .finish import SamplerKind, finish_pass
 from .hooks import Hooks, StageTimer
 from .passes import Passes, PrefillKind
 from .plans import CacheSize, Prefill, Step
 from .queue import PendingCheck, PendingTokens
 from .rows import Row
 from .state import State
-from .step import SamplerKind, finish_pass
 from .stop_strings import StopAutomaton
 from .variant import Variant
 
@@ -38,7 +38,7 @@ class Launch:
     """How to run a pass."""
 
     wrapper_kwargs: dict[str, Any]  # for the graph wrapper
-    counters: Counters
+    counters: PassCounters
     model_options: ModelOptions = field(default_factory=ModelOptions)
     sample_in_graph: bool = True
 
@@ -189,7 +189,7 @@ class Decoder:
     def _run_other(
         self, key: Hashable, body: Callable[..., Any], inputs: Sequence[Tensor], launch: Launch
     ) -> Any:
-        counted = Counters()
+        counted = PassCounters()
         output = self.other_graphs.run(key, body, inputs, launch.wrapper_kwargs, counted)
         launch.counters.other_captures += counted.graph_captures
         return output

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from ..runtime import Counters
+from ..runtime import PassCounters
 from ..runtime.device import Runtime
 from .rows import Row
 
@@ -23,7 +23,7 @@ STAGES = (PROCESSORS, BIAS, PENALTY, SAMPLE, TOTAL, "grammarBitmaskTime")
 class StageTimer:
     """Waits for the device around each stage, or it would time the launches and not the work."""
 
-    def __init__(self, runtime: Runtime, counters: Counters) -> None:
+    def __init__(self, runtime: Runtime, counters: PassCounters) -> None:
         self._runtime = runtime
         self._counters = counters
         self.seconds: dict[str, float] = {}

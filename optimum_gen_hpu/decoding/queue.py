@@ -7,9 +7,9 @@ from typing import NamedTuple, Protocol, TypeVar
 
 from torch import Tensor
 
-from ..runtime import Counters
+from ..runtime import PassCounters
 from ..runtime.device import Readback
-from .step import Finish
+from .finish import Finish
 
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
@@ -70,7 +70,7 @@ class PendingTokens:
 class ResultQueue:
     """Results in order of launch. Each travels with its reader, which knows whose rows it had then."""
 
-    def __init__(self, counters: Counters) -> None:
+    def __init__(self, counters: PassCounters) -> None:
         self._counters = counters
         self._reads: deque[Callable[[], None]] = deque()
 

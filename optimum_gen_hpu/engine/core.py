@@ -4,10 +4,10 @@ import functools
 import time
 from collections.abc import Sequence
 
+from ..decoding.finish import Finish
 from ..decoding.plans import Prefill
 from ..decoding.queue import ResultQueue, Sampled
-from ..decoding.step import Finish
-from ..runtime import Counters
+from ..runtime import PassCounters
 from .outputs import Delta
 from .runner import Runner
 from .sample import INVALID_SCORES, Sample
@@ -15,7 +15,7 @@ from .scheduler import Scheduler
 
 
 class Core:
-    def __init__(self, scheduler: Scheduler[Sample], runner: Runner, counters: Counters) -> None:
+    def __init__(self, scheduler: Scheduler[Sample], runner: Runner, counters: PassCounters) -> None:
         self.scheduler = scheduler
         self.runner = runner
         self.deltas: list[Delta] = []  # for the caller to take

@@ -24,22 +24,22 @@ from ..models.positions import static_limit
 from ..models.select import generating_model, make_adapter, why_not_static
 from ..notices import Notices, logger
 from ..params import SamplingParams, check_range
-from ..runtime import Counters
+from ..runtime import PassCounters
 from ..text.prompts import Prompt, PromptEncoder, is_one_prompt
 from .controls import ParamsReader
 from .core import Core
-from .limits import Limits
 from .memory import fit_pool
 from .outputs import Delta, RequestOutput
 from .runner import Runner
 from .sample import Request, Sample
 from .scheduler import Scheduler
+from .sizes import EngineSizes
 
 _DEFAULT_LENGTH = 2048
 
 
 @dataclass
-class EngineStats(Counters):
+class EngineStats(PassCounters):
     """Counts since the engine was made, then its state now."""
 
     waiting: int = 0
@@ -80,7 +80,7 @@ class Engine:
         check_range("prefill_chunk_size", prefill_chunk_size)
         check_range("prompt_lookup_num_tokens", prompt_lookup_num_tokens)
         block_size = min(checks.integer("block_size", block_size, 1), self.max_model_len)
-        self._wanted = Limits(
+        self._wanted = EngineSizes(
             slots=self.max_batch_size,
             max_length=self.max_model_len,
             blocks=self.max_batch_size * blocks_for(self.max_model_len, block_size),
@@ -91,7 +91,7 @@ class Engine:
         self._kv_cache_bytes = kv_cache_bytes
         if kv_cache_bytes is not None:
             self._kv_cache_bytes = checks.integer("kv_cache_bytes", kv_cache_bytes, 1)
-        self._counters = Counters()
+        self._counters = PassCounters()
         self._step_launch = Launch(
             {"bypass_hpu_graphs": not self._runtime.captures(hpu_graphs, torch_compile)},
             self._counters,
@@ -209,29 +209,29 @@ class Engine:
             self._built = None  # the old cache goes before the new one comes
             adapter = make_adapter(model)
             adapter.check_options(self._step_launch.model_options)
-            limits = self._fit_limits(adapter)
-            runner = Runner(self._runtime, adapter, limits, self._step_launch)
-            self._built = Core(Scheduler[Sample](limits), runner, self._counters)
+            sizes = self._fit_sizes(adapter)
+            runner = Runner(self._runtime, adapter, sizes, self._step_launch)
+            self._built = Core(Scheduler[Sample](sizes), runner, self._counters)
             self._fingerprint = fingerprint(model)
-        self.max_sequence_len = limits.max_length
+        self.max_sequence_len = sizes.max_length
         vocab_size = model.config.vocab_size
         self._encoder = PromptEncoder(self._tokenizer, vocab_size)
         eos = checks.id_list(model.generation_config.eos_token_id)
         eos = eos or checks.id_list(getattr(self._tokenizer, "eos_token_id", None))
         eos = [token for token in eos if 0 <= token < vocab_size]
-        self._reader = ParamsReader(self._encoder, eos, vocab_size, self.max_model_len, limits.max_length)
-        size = f"{limits.blocks} blocks x {limits.block_size} tokens"
+        self._reader = ParamsReader(self._encoder, eos, vocab_size, self.max_model_len, sizes.max_length)
+        size = f"{sizes.blocks} blocks x {sizes.block_size} tokens"
         logger.warning(
             "optimum-gen-hpu: the KV cache of %s takes %.1f MiB.", size, runner.decoder.bytes / 2**20
         )
-        if limits.max_length < self.max_model_len:
+        if sizes.max_length < self.max_model_len:
             self._notices.say(
-                f"the KV cache holds a sequence of {limits.max_length} tokens at most, which is less than "
+                f"the KV cache holds a sequence of {sizes.max_length} tokens at most, which is less than "
                 f"`max_model_len={self.max_model_len}`."
             )
         return self._built
 
-    def _fit_limits(self, adapter: Adapter) -> Limits:
+    def _fit_sizes(self, adapter: Adapter) -> EngineSizes:
         wanted = dataclasses.replace(
             self._wanted, by_blocks=adapter.uses_our_attention, window=adapter.windows_read[0]
         )

@@ -7,7 +7,7 @@ from ..cache.blocks import blocks_for
 from ..decoding.planning import PREFILL_CONTEXT
 from ..models.adapter import Adapter
 from ..params import MAX_BAD_WORD_TOKENS, MAX_RULES
-from .limits import Limits
+from .sizes import EngineSizes
 
 _FLOAT32 = 4
 _INT64 = 8
@@ -17,7 +17,9 @@ _SAMPLER_COPIES = 20
 _USABLE_SHARE = 0.9
 
 
-def fit_pool(adapter: Adapter, wanted: Limits, kv_cache_bytes: int | None, free_bytes: int) -> Limits:
+def fit_pool(
+    adapter: Adapter, wanted: EngineSizes, kv_cache_bytes: int | None, free_bytes: int
+) -> EngineSizes:
     """`wanted` with the blocks that it gets, and a `max_length` that one sequence can reach in them."""
     block_bytes = wanted.block_size * sum(shape.bytes_per_token for shape in adapter.cache_shapes)
     if kv_cache_bytes is not None:
@@ -40,51 +42,49 @@ def fit_pool(adapter: Adapter, wanted: Limits, kv_cache_bytes: int | None, free_
     return dataclasses.replace(wanted, blocks=blocks, max_length=max_length)
 
 
-def pass_bytes(adapter: Adapter, limits: Limits) -> int:
+def pass_bytes(adapter: Adapter, sizes: EngineSizes) -> int:
     """An upper estimate, from shapes, of all that an engine holds beside the weights and the pool."""
-    rows = limits.slots * (1 + limits.drafts)
+    rows = sizes.slots * (1 + sizes.drafts)
     logits = rows * adapter.logits_size * _FLOAT32
-    histories = rows * limits.max_length * _INT64
+    histories = rows * sizes.max_length * _INT64
     rules = rows * MAX_RULES * (MAX_BAD_WORD_TOKENS + 4) * _INT64
     sampler = _SAMPLER_COPIES * logits + 8 * histories + 4 * rules
     return (
         sampler
-        + max(_prefill_bytes(adapter, limits), _step_bytes(adapter, limits))
-        + _graph_bytes(adapter, limits)
+        + max(_prefill_bytes(adapter, sizes), _step_bytes(adapter, sizes))
+        + _graph_bytes(adapter, sizes)
     )
 
 
-def _prefill_bytes(adapter: Adapter, limits: Limits) -> int:
-    planner = limits.prefill_planner
-    tokens = min(limits.chunk_size, limits.slots * planner.widest)
+def _prefill_bytes(adapter: Adapter, sizes: EngineSizes) -> int:
+    planner = sizes.prefill_planner
+    tokens = min(sizes.chunk_size, sizes.slots * planner.widest)
     columns = planner.buckets.max_length or 0
-    context = min(max(PREFILL_CONTEXT, columns), limits.slots * columns)
-    queries = min(QUERY_TILE, planner.widest) if limits.by_blocks else planner.widest
+    context = min(max(PREFILL_CONTEXT, columns), sizes.slots * columns)
+    queries = min(QUERY_TILE, planner.widest) if sizes.by_blocks else planner.widest
     # Pairs of a query and a key in one mask. Only unfused attention has scores for each of them.
     pairs = min(queries * context, tokens * columns)
-    is_fused = limits.by_blocks and not getattr(adapter.model.config, "attn_logit_softcapping", None)
+    is_fused = sizes.by_blocks and not getattr(adapter.model.config, "attn_logit_softcapping", None)
     per_pair = 2 * _FLOAT32 if is_fused else 4 * _FLOAT32 * _query_heads(adapter)
-    return _activation_bytes(adapter, tokens) + _context_bytes(adapter, limits, context) + pairs * per_pair
+    return _activation_bytes(adapter, tokens) + _context_bytes(adapter, sizes, context) + pairs * per_pair
 
 
-def _step_bytes(adapter: Adapter, limits: Limits) -> int:
-    blocks = min(
-        limits.step_planner.most_blocks, limits.slots * blocks_for(limits.max_length, limits.block_size)
-    )
-    width = 1 + limits.drafts
+def _step_bytes(adapter: Adapter, sizes: EngineSizes) -> int:
+    blocks = min(sizes.step_planner.most_blocks, sizes.slots * blocks_for(sizes.max_length, sizes.block_size))
+    width = 1 + sizes.drafts
     head_size = max(shape.key_size for shape in adapter.cache_shapes)
     # Each block has scores, and a copy of its row's queries and results.
-    per_block = 4 * _FLOAT32 * _query_heads(adapter) * width * (limits.block_size + head_size)
-    context = _context_bytes(adapter, limits, blocks * limits.block_size)
-    return _activation_bytes(adapter, limits.slots * width) + context + blocks * per_block
+    per_block = 4 * _FLOAT32 * _query_heads(adapter) * width * (sizes.block_size + head_size)
+    context = _context_bytes(adapter, sizes, blocks * sizes.block_size)
+    return _activation_bytes(adapter, sizes.slots * width) + context + blocks * per_block
 
 
-def _graph_bytes(adapter: Adapter, limits: Limits) -> int:
+def _graph_bytes(adapter: Adapter, sizes: EngineSizes) -> int:
     """A captured graph keeps the hidden states that pass from one layer's recipe to the next."""
     model = adapter.model
     per_position = len(adapter.cache_shapes) * model.config.hidden_size * model.dtype.itemsize
-    widths = {1, 1 + limits.drafts}
-    return per_position * sum(s.rows * s.width for w in widths for s in limits.step_planner.all_shapes(w))
+    widths = {1, 1 + sizes.drafts}
+    return per_position * sum(s.rows * s.width for w in widths for s in sizes.step_planner.all_shapes(w))
 
 
 def _activation_bytes(adapter: Adapter, tokens: int) -> int:
@@ -95,11 +95,11 @@ def _activation_bytes(adapter: Adapter, tokens: int) -> int:
     return tokens * (4 * widest * model.dtype.itemsize + 8 * model.config.hidden_size * _FLOAT32)
 
 
-def _context_bytes(adapter: Adapter, limits: Limits, tokens: int) -> int:
+def _context_bytes(adapter: Adapter, sizes: EngineSizes, tokens: int) -> int:
     """One layer's keys and values, gathered. A model's own attention repeats and widens them."""
     shape = max(adapter.cache_shapes, key=lambda shape: shape.bytes_per_token)
     gathered = 2 * tokens * shape.bytes_per_token
-    if limits.by_blocks:
+    if sizes.by_blocks:
         return gathered
     return gathered + 2 * tokens * _query_heads(adapter) * (shape.key_size + shape.value_size) * _FLOAT32
 

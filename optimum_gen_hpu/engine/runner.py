@@ -15,20 +15,20 @@ from ..models.adapter import Adapter
 from ..params import LONGEST_MATCH
 from ..runtime.device import Runtime
 from .controls import VARIANTS
-from .limits import Limits
 from .processors import hooks_for
 from .sample import Sample
+from .sizes import EngineSizes
 
 
 class Runner:
-    def __init__(self, runtime: Runtime, adapter: Adapter, limits: Limits, step_launch: Launch) -> None:
+    def __init__(self, runtime: Runtime, adapter: Adapter, sizes: EngineSizes, step_launch: Launch) -> None:
         self._runtime = runtime
-        self._limits = limits
+        self._sizes = sizes
         self._step_launch = step_launch
         self._prefill_launch = dataclasses.replace(step_launch, wrapper_kwargs={"bypass_hpu_graphs": True})
-        lookup = {"drafts": limits.drafts, "longest_match": LONGEST_MATCH} if limits.drafts else {}
+        lookup = {"drafts": sizes.drafts, "longest_match": LONGEST_MATCH} if sizes.drafts else {}
         self._variants = [dataclasses.replace(variant, **lookup) for variant in VARIANTS]  # type: ignore[arg-type]
-        self.decoder = Decoder(runtime, adapter, limits.cache_size)
+        self.decoder = Decoder(runtime, adapter, sizes.cache_size)
 
     def copy_blocks(self, copies: Sequence[BlockCopy]) -> None:
         for copy in copies:
@@ -51,28 +51,28 @@ class Runner:
 
     def warmup_passes(self) -> Iterator[Callable[[], object]]:
         """Every shape that the scheduler can ask for, largest first. With no rows, they change nothing."""
-        limits = self._limits
-        planner = limits.step_planner
-        widths = sorted({1, 1 + limits.drafts}, reverse=True)
-        batches = all_buckets(planner.buckets.rows, limits.slots)[::-1]
+        sizes = self._sizes
+        planner = sizes.step_planner
+        widths = sorted({1, 1 + sizes.drafts}, reverse=True)
+        batches = all_buckets(planner.buckets.rows, sizes.slots)[::-1]
         for rows in batches:
             for variant in self._variants:
                 yield functools.partial(self.decoder.insert, {}, variant, padding=rows)
         for width in widths:
             for shape in planner.all_shapes(width):
                 yield functools.partial(self.decoder.step, Step([], shape), self._step_launch)
-        for shape in limits.prefill_planner.all_shapes():
+        for shape in sizes.prefill_planner.all_shapes():
             yield functools.partial(self.prefill, Prefill([], shape, is_last=True))
         for rows in batches:
             for variant in self._variants:
                 yield from self._warmup_samplers(rows, widths, variant)
-        spare = limits.blocks
+        spare = sizes.blocks
         yield functools.partial(self.copy_blocks, [BlockCopy(spare, spare, 0)])
 
     def _warmup_samplers(
         self, rows: int, widths: list[int], variant: Variant
     ) -> Iterator[Callable[[], object]]:
-        longest = self._limits.max_length + 2 if variant.needs_history else 1
+        longest = self._sizes.max_length + 2 if variant.needs_history else 1
         for history in reversed(all_buckets(self.decoder.history_bucket, longest)):
             single = Sampling([], rows, 1, variant, history)
             for width in widths:

@@ -4,10 +4,10 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
+from ..decoding.finish import Finish
 from ..decoding.hooks import Breakdown
 from ..decoding.queue import Token
 from ..decoding.rows import Row
-from ..decoding.step import Finish
 from ..params import SamplingParams
 from ..text.detokenizer import Detokenizer, StopScanner
 from .controls import variant_rank

@@ -13,22 +13,22 @@ from ..cache.blocks import WORTH_REUSING, Block, BlockPool
 from ..cache.prefixes import TOKEN_BYTES, PrefixIndex, as_key
 from ..decoding.buckets import PASS_OVERHEAD
 from ..decoding.plans import Chunk, Prefill, Step, StepRow
-from .limits import Limits
+from .sizes import EngineSizes
 from .task import Task
 
 T = TypeVar("T", bound=Task)
 
 
 class Scheduler(Generic[T]):
-    def __init__(self, limits: Limits) -> None:
-        self.limits = limits
-        self.pool = BlockPool(limits.blocks, limits.block_size)
+    def __init__(self, sizes: EngineSizes) -> None:
+        self.sizes = sizes
+        self.pool = BlockPool(sizes.blocks, sizes.block_size)
         self.waiting: OrderedDict[T, None] = OrderedDict()
         self.running: dict[int, T] = {}  # by slot
         self.preemptions = 0
-        self._prefill_planner = limits.prefill_planner
-        self._step_planner = limits.step_planner
-        self._free_slots = list(reversed(range(limits.slots)))
+        self._prefill_planner = sizes.prefill_planner
+        self._step_planner = sizes.step_planner
+        self._free_slots = list(reversed(range(sizes.slots)))
         self._prefilling: dict[T, None] = {}
         self._ending: list[T] = []
         self._unverified: PrefixIndex[Task] = PrefixIndex()  # the prefills under way
@@ -63,8 +63,8 @@ class Scheduler(Generic[T]):
             task.ended = True
             task.slot = None
         self.running.clear()
-        self.pool = BlockPool(self.limits.blocks, self.limits.block_size, dirty=True)
-        self._free_slots = list(reversed(range(self.limits.slots)))
+        self.pool = BlockPool(self.sizes.blocks, self.sizes.block_size, dirty=True)
+        self._free_slots = list(reversed(range(self.sizes.slots)))
         self._prefilling.clear()
         self._ending.clear()
         self._unverified = PrefixIndex()
@@ -83,8 +83,8 @@ class Scheduler(Generic[T]):
                 self._preempt(tasks.pop())
 
     def _reserve(self, task: T) -> bool:
-        tokens = self._step_row(task, self.limits.drafts).last + 1
-        if tokens <= len(task.blocks) * self.limits.block_size:
+        tokens = self._step_row(task, self.sizes.drafts).last + 1
+        if tokens <= len(task.blocks) * self.sizes.block_size:
             return True
         grown = self.pool.extend(task.blocks, tokens)
         self._set_blocks(task, task.blocks)
@@ -101,7 +101,7 @@ class Scheduler(Generic[T]):
 
     def _vacate(self, task: T) -> None:
         assert task.slot is not None
-        self._publish(task, task.verified - task.verified % self.limits.block_size)
+        self._publish(task, task.verified - task.verified % self.sizes.block_size)
         self.pool.release(task.blocks, task.verified if task.tainted else None)
         del self.running[task.slot]
         self._free_slots.append(task.slot)
@@ -122,7 +122,7 @@ class Scheduler(Generic[T]):
         prefills.sort(key=lambda prefill: min(rank[chunk.slot] for chunk in prefill.chunks))
 
         before = oldest.prefilled
-        room = self.limits.chunk_size
+        room = self.sizes.chunk_size
         launched = []
         for prefill in prefills:
             tokens = prefill.shape.rows * prefill.shape.width
@@ -133,7 +133,7 @@ class Scheduler(Generic[T]):
                     self._mark_launched(chunk)
         # Short prompts go first, but never in two steps running at the oldest one's expense.
         self._oldest_is_owed = (
-            oldest.is_prefilling and 2 * (oldest.prefilled - before) < self.limits.chunk_size
+            oldest.is_prefilling and 2 * (oldest.prefilled - before) < self.sizes.chunk_size
         )
         return launched
 
@@ -142,7 +142,7 @@ class Scheduler(Generic[T]):
 
     def _choose_chunks(self, tasks: Sequence[T]) -> list[Chunk]:
         planner = self._prefill_planner
-        room = self.limits.chunk_size
+        room = self.sizes.chunk_size
         chunks = []
         for task in tasks:
             size = task.prefill_end - task.prefilled
@@ -210,7 +210,7 @@ class Scheduler(Generic[T]):
 
     def next_steps(self, with_drafts: bool = True) -> list[Step]:
         """One more token for each decoding task. The steps are marked as launched."""
-        drafts = self.limits.drafts if with_drafts else 0
+        drafts = self.sizes.drafts if with_drafts else 0
         # One that has only just been prefilled may find no block. The next `grow` sees to it.
         tasks = [task for task in self.running.values() if task.needs_step and self._reserve(task)]
         rows = [self._step_row(task, drafts) for task in tasks]
@@ -221,7 +221,7 @@ class Scheduler(Generic[T]):
     def _step_row(self, task: T, drafts: int) -> StepRow:
         assert task.slot is not None
         first = len(task.tokens) + task.draws_in_flight - 1
-        last = first + task.draws_in_flight * self.limits.drafts + drafts
+        last = first + task.draws_in_flight * self.sizes.drafts + drafts
         return StepRow(task.slot, task.block_ids, first, min(last, task.positions - 1))
 
     # Results
@@ -246,7 +246,7 @@ class Scheduler(Generic[T]):
         task.tokens += tokens
         start = task.verified
         task.verified = len(task.tokens) - 1
-        if task.verified // self.limits.block_size > start // self.limits.block_size:
+        if task.verified // self.sizes.block_size > start // self.sizes.block_size:
             self._publish(task, start)
 
     def _publish(self, task: T, start: int) -> None:

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 from transformers.generation import GenerateDecoderOnlyOutput, GenerateEncoderDecoderOutput
 
+from ..decoding.finish import Finish
 from ..decoding.hooks import Breakdown
 from ..decoding.queue import Sampled, Token
-from ..decoding.step import Finish
 from ..runtime.device import Runtime
-from .prompts import pad_id
+from .inputs import pad_id
 from .request import GenerateRequest
 from .stats import GenerationStats
 

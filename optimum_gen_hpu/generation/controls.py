@@ -8,8 +8,8 @@ from transformers import GenerationConfig
 from .. import checks
 from ..decoding.rows import Controls, Row, RowBuilder
 from ..params import check_range
+from .inputs import Prompts
 from .options import Options
-from .prompts import Prompts
 
 # The config's options that the step computes, each with the processor that transformers builds for it.
 IN_GRAPH = {

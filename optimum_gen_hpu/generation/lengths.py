@@ -7,7 +7,7 @@ from transformers.generation import MaxLengthCriteria
 from .. import checks, compat
 from ..models.positions import position_limit
 from .call import GenerateCall
-from .prompts import Prompts
+from .inputs import Prompts
 
 
 def max_new_tokens(model: Any, call: GenerateCall, prompts: Prompts) -> int:

@@ -14,12 +14,12 @@ from ..checks import id_list
 from ..decoding.hooks import Change, Hooks
 from ..decoding.processors import Processor, ProcessorGroup, name_of, run_processors
 from ..decoding.rows import Row
-from ..runtime import Counters
+from ..runtime import PassCounters
 from ..runtime.device import Runtime
 from ..sampling.rules import Rule
 from .call import GenerateCall
 from .controls import IN_GRAPH
-from .prompts import Prompts, Ragged
+from .inputs import Prompts, Ragged
 
 # Where transformers' rarer processors stand in relation to the step's own. The rest stand in the middle.
 _FIRST = ("SequenceBias", "Encoder", "PrefixConstrained")
@@ -106,7 +106,7 @@ class PythonObjects:
         self._history = np.concatenate([self._history, tokens[:, None]], axis=1)
         self._uploaded = None
 
-    def stopped_rows(self, scores: Any, counters: Counters) -> list[int]:
+    def stopped_rows(self, scores: Any, counters: PassCounters) -> list[int]:
         if not self.criteria:
             return []
         with self._runtime.launch():

@@ -11,14 +11,14 @@ from ..decoding.rows import Row
 from ..decoding.stop_strings import StopAutomaton
 from ..decoding.variant import Variant
 from ..params import LONGEST_MATCH, check_range
-from ..runtime import Counters
+from ..runtime import PassCounters
 from ..runtime.device import Runtime
 from . import processors, ranks
 from .call import GenerateCall
 from .controls import ConfigReader
+from .inputs import Prompts, read_prompts
 from .lengths import max_new_tokens
 from .options import Options
-from .prompts import Prompts, read_prompts
 from .session import Session
 
 
@@ -72,7 +72,12 @@ class GenerateRequest:
 
 
 def make_request(
-    model: Any, call: GenerateCall, options: Options, session: Session, runtime: Runtime, counters: Counters
+    model: Any,
+    call: GenerateCall,
+    options: Options,
+    session: Session,
+    runtime: Runtime,
+    counters: PassCounters,
 ) -> GenerateRequest:
     config = call.config
     vocab_size = model.config.vocab_size

@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass, field
 
-from ..runtime import Counters
+from ..runtime import PassCounters
 
 
 @dataclass
-class GenerationStats(Counters):
+class GenerationStats(PassCounters):
     """`model.generation_stats`. Counts hold for a card too; times hold only for the device that ran."""
 
     new_tokens: list[int] = field(default_factory=list)  # per row, its EOS included

@@ -12,7 +12,7 @@ from transformers.cache_utils import Cache
 from .. import compat
 from ..cache.access import Store
 from .adapter import DecoderOnlyAdapter, ModelOptions
-from .attention import AttentionPlug
+from .attention_plug import AttentionPlug
 from .batch import Batch
 from .experts import is_routed_block, mix_experts
 from .families import uses_alibi

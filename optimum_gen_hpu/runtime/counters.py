@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 
 @dataclass
-class Counters:
+class PassCounters:
     """The first three say how each forward pass ran."""
 
     graph_captures: int = 0

@@ -10,7 +10,7 @@ import torch
 
 from .. import checks
 from .bridge import core, hpu, internal
-from .counters import Counters
+from .counters import PassCounters
 
 
 class Readback:
@@ -84,7 +84,7 @@ class Runtime:
         """Begin a copy that does not wait. The caller must leave `values` alone from now on."""
         return torch.from_numpy(values).to(self.device, non_blocking=True)
 
-    def read(self, tensors: Sequence[torch.Tensor], counters: Counters) -> list[torch.Tensor]:
+    def read(self, tensors: Sequence[torch.Tensor], counters: PassCounters) -> list[torch.Tensor]:
         """Copy tensors to the host now, in one wait. No op runs on them, so new shapes compile nothing."""
         counters.blocking_syncs += any(tensor.device.type == self.device.type for tensor in tensors)
         with self._lock:

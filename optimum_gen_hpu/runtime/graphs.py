@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .bridge import hpu, internal
 from .compiled import Checkpoint, RegionCompiler
-from .counters import Counters
+from .counters import PassCounters
 
 
 class _Graph:
@@ -62,7 +62,7 @@ class GraphCache:
         body: Callable[..., Any],
         inputs: Sequence[Tensor],
         wrapper_kwargs: dict[str, Any],
-        counters: Counters,
+        counters: PassCounters,
     ) -> Any:
         """Pass the host tensors `inputs` to the body, on the device. The caller must not reuse them.
 

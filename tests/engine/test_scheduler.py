@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from optimum_gen_hpu.decoding.plans import Shape
-from tests.support.simulation import POISON, Simulation, alone, make_limits
+from tests.support.simulation import POISON, Simulation, alone, make_sizes
 
 pytestmark = pytest.mark.classes("transformers")
 
@@ -17,13 +17,13 @@ def test_random_traffic_keeps_every_row_on_its_own_tokens_and_loses_no_block(see
     rng = random.Random(seed)
     block_size = rng.choice([1, 3, 8, 32, 200])
     fewest_blocks = -(-200 // block_size)
-    limits = make_limits(
+    sizes = make_sizes(
         slots=rng.choice([1, 3, 8]),
         chunk_size=rng.choice([20, 64, 256]),
         block_size=block_size,
         blocks=rng.choice([fewest_blocks, fewest_blocks + 2, 2 * fewest_blocks, None]),
     )
-    simulation, tasks, aborted = Simulation(limits), [], set()
+    simulation, tasks, aborted = Simulation(sizes), [], set()
     for _ in range(150):
         if rng.random() < 0.4:
             earlier = rng.choice([[], *(task.tokens for task in tasks)])[: rng.choice([0, 20, 64, 100, 140])]
@@ -44,7 +44,7 @@ def test_random_traffic_keeps_every_row_on_its_own_tokens_and_loses_no_block(see
 
 
 def test_a_long_prompt_does_not_stall_a_running_row():
-    simulation = Simulation(make_limits(chunk_size=32))
+    simulation = Simulation(make_sizes(chunk_size=32))
     running = simulation.add([1], max_tokens=50)
     simulation.tick()
     long = simulation.add([2] * 150)
@@ -54,7 +54,7 @@ def test_a_long_prompt_does_not_stall_a_running_row():
 
 
 def test_a_flood_of_short_prompts_leaves_a_long_one_every_other_step():
-    simulation = Simulation(make_limits(slots=16, max_length=2000))
+    simulation = Simulation(make_sizes(slots=16, max_length=2000))
     long = simulation.add([9] * 640)
     for tick in range(20):
         for token in range(3):
@@ -64,7 +64,7 @@ def test_a_flood_of_short_prompts_leaves_a_long_one_every_other_step():
 
 
 def test_prompts_share_a_pass_unless_padding_costs_more():
-    simulation = Simulation(make_limits(slots=8, max_length=1000, chunk_size=2048))
+    simulation = Simulation(make_sizes(slots=8, max_length=1000, chunk_size=2048))
     for token, length in enumerate([5, 30, 700, 4, 60]):
         simulation.add([token] * length)
     simulation.run()
@@ -72,7 +72,7 @@ def test_prompts_share_a_pass_unless_padding_costs_more():
 
 
 def test_a_shared_prefix_is_computed_and_stored_once_even_when_all_arrive_together():
-    simulation = Simulation(make_limits(slots=6, blocks=7 + 6 * 2))
+    simulation = Simulation(make_sizes(slots=6, blocks=7 + 6 * 2))
     tasks = [simulation.add([9] * 60 + [ending], max_tokens=9) for ending in range(6)]
     simulation.run()
     assert [task.cached for task in tasks] == [0] + [60] * 5 and simulation.computed == 66
@@ -80,7 +80,7 @@ def test_a_shared_prefix_is_computed_and_stored_once_even_when_all_arrive_togeth
 
 
 def test_waiting_for_a_prefix_holds_up_neither_later_prompts_nor_itself():
-    simulation = Simulation(make_limits(slots=8, max_length=2000))
+    simulation = Simulation(make_sizes(slots=8, max_length=2000))
     simulation.add([1] * 1500)
     simulation.add([2] * 1500)
     simulation.add([2] * 1500)
@@ -91,7 +91,7 @@ def test_waiting_for_a_prefix_holds_up_neither_later_prompts_nor_itself():
 
 
 def test_the_newest_is_preempted_and_resumes_from_what_is_still_cached():
-    simulation = Simulation(make_limits(blocks=12))
+    simulation = Simulation(make_sizes(blocks=12))
     old, new = simulation.add([1] * 30, max_tokens=25), simulation.add([2] * 30, max_tokens=25)
     simulation.run()
     assert (old.preemptions, new.preemptions, new.cached) == (0, 1, 0)
@@ -99,7 +99,7 @@ def test_the_newest_is_preempted_and_resumes_from_what_is_still_cached():
 
 
 def test_prefixes_are_evicted_least_recently_used_first():
-    simulation = Simulation(make_limits(slots=1, blocks=9))
+    simulation = Simulation(make_sizes(slots=1, blocks=9))
 
     def reused(token):
         task = simulation.add([token] * 24, max_tokens=1)
@@ -110,7 +110,7 @@ def test_prefixes_are_evicted_least_recently_used_first():
 
 
 def test_a_step_that_reads_too_many_blocks_is_split():
-    simulation = Simulation(make_limits(slots=16, blocks=40))
+    simulation = Simulation(make_sizes(slots=16, blocks=40))
     for ending in range(16):
         simulation.add([9] * 160 + [ending], max_tokens=7)
     simulation.run()
@@ -119,7 +119,7 @@ def test_a_step_that_reads_too_many_blocks_is_split():
 
 
 def test_a_slot_waits_for_its_last_result():
-    simulation = Simulation(make_limits(slots=1))
+    simulation = Simulation(make_sizes(slots=1))
     first, second = simulation.add([1], max_tokens=9), simulation.add([2])
     simulation.tick()
     simulation.scheduler.end(first)

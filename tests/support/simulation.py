@@ -4,8 +4,8 @@ import math
 
 from optimum_gen_hpu.cache.blocks import blocks_for
 from optimum_gen_hpu.decoding.plans import blocks_read
-from optimum_gen_hpu.engine.limits import Limits
 from optimum_gen_hpu.engine.scheduler import Scheduler
+from optimum_gen_hpu.engine.sizes import EngineSizes
 from optimum_gen_hpu.engine.task import Task
 
 POISON = 99  # a token whose keys and values are NaN
@@ -22,20 +22,20 @@ def alone(prompt, count):
     return text[len(prompt) :]
 
 
-def make_limits(slots=4, max_length=200, chunk_size=64, block_size=8, blocks=None, **others):
+def make_sizes(slots=4, max_length=200, chunk_size=64, block_size=8, blocks=None, **others):
     blocks = blocks or slots * blocks_for(max_length, block_size)
-    return Limits(slots, max_length, blocks, block_size, chunk_size, **others)
+    return EngineSizes(slots, max_length, blocks, block_size, chunk_size, **others)
 
 
 class Simulation:
     """Results come back one tick late, as in the engine. `checked=False` keeps no cells, for large loads."""
 
-    def __init__(self, limits, checked=True):
-        self.limits, self.scheduler, self.checked = limits, Scheduler(limits), checked
+    def __init__(self, sizes, checked=True):
+        self.sizes, self.scheduler, self.checked = sizes, Scheduler(sizes), checked
         self.cells, self.texts, self.late = {}, {}, []
         self.prefills, self.steps, self.ticks, self.most_running = [], [], 0, 0
-        self.prefill_shapes = set(limits.prefill_planner.all_shapes())
-        self.step_shapes = set(limits.step_planner.all_shapes(1))
+        self.prefill_shapes = set(sizes.prefill_planner.all_shapes())
+        self.step_shapes = set(sizes.step_planner.all_shapes(1))
 
     @property
     def computed(self):
@@ -54,7 +54,7 @@ class Simulation:
             scheduler.preempt_until_grown()
         due = len(self.late)
         prefills = scheduler.next_prefills()
-        assert sum(p.shape.rows * p.shape.width for p in prefills) <= self.limits.chunk_size
+        assert sum(p.shape.rows * p.shape.width for p in prefills) <= self.sizes.chunk_size
         self._copy()
         for prefill in prefills:
             self._prefill(prefill)
@@ -69,7 +69,7 @@ class Simulation:
         while self.scheduler.waiting or self.scheduler.running:
             self.tick()
             assert self.ticks < 20_000, "somebody starves"
-        assert self.scheduler.pool.available == self.limits.blocks
+        assert self.scheduler.pool.available == self.sizes.blocks
 
     def _read(self, count):
         due, self.late = self.late[:count], self.late[count:]
@@ -97,7 +97,7 @@ class Simulation:
     def _step(self, step):
         assert step.shape in self.step_shapes
         assert (
-            sum(len(blocks_read(row, self.limits.block_size, None)) for row in step.rows) <= step.shape.blocks
+            sum(len(blocks_read(row, self.sizes.block_size, None)) for row in step.rows) <= step.shape.blocks
         )
         self.steps.append(step)
         for row in step.rows:
@@ -109,7 +109,7 @@ class Simulation:
         """Store the positions from `start` on, and check all that attention then reads."""
         if not self.checked:
             return True
-        size, finite = self.limits.block_size, POISON not in text
+        size, finite = self.sizes.block_size, POISON not in text
         for position in range(start, len(text)):
             cell = hash(tuple(text[: position + 1])) if finite else math.nan
             self.cells.setdefault(blocks[position // size], {})[position % size] = cell

@@ -20,16 +20,16 @@ from optimum_gen_hpu.decoding.plans import CacheSize, Prefill, Shape, Step
 from optimum_gen_hpu.decoding.variant import Variant
 from optimum_gen_hpu.engine.memory import fit_pool, pass_bytes
 from optimum_gen_hpu.models.select import make_adapter
-from optimum_gen_hpu.runtime import Counters
+from optimum_gen_hpu.runtime import PassCounters
 from tests.support.prompts import generate, random_prompts
-from tests.support.simulation import Simulation, make_limits
+from tests.support.simulation import Simulation, make_sizes
 from tests.support.traffic import drain, greedy
 
 pytestmark = [pytest.mark.emulator, pytest.mark.classes("transformers")]
 
 HEADS, HEAD_SIZE, KV_BYTES = 32, 128, 2 * 8 * 128 * 2  # the last per token and layer
 LONG = {"max_position_embeddings": 2**17}
-UNCAPTURED = Launch({"bypass_hpu_graphs": True}, Counters())
+UNCAPTURED = Launch({"bypass_hpu_graphs": True}, PassCounters())
 
 
 def figure(name, value):
@@ -83,12 +83,12 @@ def log_normal(rng, median, sigma, low, high):
 
 
 def test_decode_attention_follows_the_live_tokens(weightless):
-    model, limits = llama_8b(), make_limits(32, 8192, 2048, 128)
-    decoder = weightless(model, limits.cache_size)
+    model, sizes = llama_8b(), make_sizes(32, 8192, 2048, 128)
+    decoder = weightless(model, sizes.cache_size)
     flops = functools.cache(lambda s: step_work(decoder, s).matrix_flops - projection_flops(model, s.rows))
     ratios = []
     for seed in range(10):
-        rng, simulation = random.Random(seed), Simulation(limits, checked=False)
+        rng, simulation = random.Random(seed), Simulation(sizes, checked=False)
         for token in range(32):
             simulation.add([token] * log_normal(rng, 450, 1.2, 30, 6000), log_normal(rng, 180, 0.7, 8, 1000))
         simulation.run()
@@ -126,10 +126,10 @@ def test_a_request_left_over_from_a_full_batch_runs_alone(tiny):
 def test_a_card_holds_256_chats_at_a_context_of_128k():
     model = llama_8b(layers=32)
     free = 96 * 10**9 - sum(weight.nbytes for weight in model.parameters())
-    limits = fit_pool(make_adapter(model), make_limits(256, 2**17, 2048, 128), None, free)
-    assert limits.max_length == 2**17
-    figure("tokens in the pool", limits.blocks * 128)
-    rng, simulation = random.Random(0), Simulation(limits, checked=False)
+    sizes = fit_pool(make_adapter(model), make_sizes(256, 2**17, 2048, 128), None, free)
+    assert sizes.max_length == 2**17
+    figure("tokens in the pool", sizes.blocks * 128)
+    rng, simulation = random.Random(0), Simulation(sizes, checked=False)
     for token in range(256):
         simulation.add([token] * log_normal(rng, 600, 1, 10, 20_000), 400)
     simulation.run()
@@ -138,13 +138,13 @@ def test_a_card_holds_256_chats_at_a_context_of_128k():
 
 
 def test_the_headroom_covers_the_largest_passes(weightless):
-    model, limits = llama_8b(), make_limits(256, 2**17, 2048, 128, blocks=4000)
-    decoder = weightless(model, limits.cache_size)
+    model, sizes = llama_8b(), make_sizes(256, 2**17, 2048, 128, blocks=4000)
+    decoder = weightless(model, sizes.cache_size)
     with emulator.measure() as work:
         for shape in (Shape(1, 2048, 2**17), Shape(64, 32, 1024), Shape(1, 2048)):
             decoder.prefill(Prefill([], shape, is_last=True), UNCAPTURED, [], shape.rows)
-        decoder.step(Step([], next(limits.step_planner.all_shapes(1))), UNCAPTURED)
-    assert work.peak_temporaries < pass_bytes(decoder.adapter, limits) < 10 * 2**30
+        decoder.step(Step([], next(sizes.step_planner.all_shapes(1))), UNCAPTURED)
+    assert work.peak_temporaries < pass_bytes(decoder.adapter, sizes) < 10 * 2**30
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma2", "bloom"])
@@ -153,7 +153,7 @@ def test_the_headroom_covers_a_whole_warm_up(family, tiny):
     engine = Engine(model, max_batch_size=2, max_model_len=400, prompt_lookup_num_tokens=2)
     with emulator.measure() as work:
         engine.warmup(progress=False)
-    assert work.peak_temporaries < pass_bytes(make_adapter(model), engine._core.scheduler.limits)
+    assert work.peak_temporaries < pass_bytes(make_adapter(model), engine._core.scheduler.sizes)
 
 
 def test_conversations_that_take_turns_keep_their_history(tiny):

@@ -34,7 +34,7 @@ class _CapturedCall:
         self.graph.replayV3(tensors)
 
 
-class _GraphCache:
+class _GraphWrapper:
     def __init__(self, func: Callable[..., Any], disable_tensor_cache: bool, max_graphs: int | None) -> None:
         require_lazy_mode("wrap_in_hpu_graph")
         self._func = func
@@ -109,7 +109,7 @@ def wrap_in_hpu_graph_func(
     dry_run: bool = False,
     max_graphs: int | None = None,
 ) -> Callable[..., Any]:
-    cache = _GraphCache(func, disable_tensor_cache, max_graphs)
+    cache = _GraphWrapper(func, disable_tensor_cache, max_graphs)
     return lambda *args, **kwargs: cache.call(args, kwargs)
 
 
@@ -120,7 +120,7 @@ def wrap_in_hpu_graph(
     dry_run: bool = False,
     max_graphs: int | None = None,
 ) -> torch.nn.Module:
-    cache = _GraphCache(module.forward, disable_tensor_cache, max_graphs)
+    cache = _GraphWrapper(module.forward, disable_tensor_cache, max_graphs)
 
     @functools.wraps(module.forward)
     def forward(*args: Any, **kwargs: Any) -> Any:

@@ -14,7 +14,7 @@ _MOST_SHARING = 3
 
 
 @dataclass(frozen=True)
-class Limits:
+class EngineSizes:
     slots: int
     max_length: int  # of a sequence
     blocks: int

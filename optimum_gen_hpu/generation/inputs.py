@@ -13,7 +13,7 @@ from torch import Tensor
 
 from .. import checks, compat
 from ..checks import id_list
-from ..runtime import Counters
+from ..runtime import PassCounters
 from ..runtime.device import Runtime
 from .call import GenerateCall
 
@@ -64,7 +64,7 @@ class Prompts:
 
 
 def read_prompts(
-    model: Any, call: GenerateCall, extras: Sequence[Tensor], runtime: Runtime, counters: Counters
+    model: Any, call: GenerateCall, extras: Sequence[Tensor], runtime: Runtime, counters: PassCounters
 ) -> tuple[Prompts, list[Tensor]]:
     """`extras` are other tensors that the call needs on the host; they share the wait."""
     given = _named_tensors(model, call)
