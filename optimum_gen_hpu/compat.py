@@ -76,7 +76,8 @@ def sharding_options() -> dict[str, Any]:
 
 def repair_tied_head(model: Any) -> None:
     """Version 4.55 hooks a sharded model's LM head as a shard even when tying leaves it whole, and fails."""
-    head, embeddings = model.get_output_embeddings(), model.get_input_embeddings()
+    head = model.get_output_embeddings()
+    embeddings = model.get_input_embeddings()
     if not IS_V5 and head.weight is embeddings.weight and not getattr(embeddings, "_hf_tp_plan", None):
         head._forward_pre_hooks.clear()
         head._forward_hooks.clear()

@@ -53,7 +53,8 @@ class StopAutomaton:
 
     def _run_all_tokens(self, start: int) -> np.ndarray:
         order = self._vocabulary.longest_first
-        states, ended = np.full(len(order), start, np.int16), np.zeros(len(order), bool)
+        states = np.full(len(order), start, np.int16)
+        ended = np.zeros(len(order), bool)
         for column in self._vocabulary.columns:
             reached = states[: len(column)] = self._next[states[: len(column)], column]
             ended[: len(column)] |= self._ends[reached]
@@ -68,12 +69,14 @@ def _byte_automaton(strings: Sequence[bytes]) -> tuple[np.ndarray, np.ndarray]:
     for string in strings:
         for end in range(1, len(string) + 1):
             prefixes.setdefault(string[:end], len(prefixes))
-    transitions, ends = np.zeros((len(prefixes), 256), np.int16), np.zeros(len(prefixes), bool)
+    transitions = np.zeros((len(prefixes), 256), np.int16)
+    ends = np.zeros(len(prefixes), bool)
     queue = deque([(b"", 0)])  # a prefix, and the state of its longest proper suffix
     while queue:
         prefix, suffix = queue.popleft()
         state = prefixes[prefix]
-        transitions[state], ends[state] = transitions[suffix], ends[suffix] or prefix in strings
+        transitions[state] = transitions[suffix]
+        ends[state] = ends[suffix] or prefix in strings
         for byte in {s[len(prefix)] for s in strings if s.startswith(prefix) and s != prefix}:
             longer = prefix + bytes([byte])
             queue.append((longer, int(transitions[state, byte])))

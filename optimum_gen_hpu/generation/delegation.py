@@ -54,7 +54,10 @@ class Delegation:
     def __init__(
         self, model: Any, call: GenerateCall, options: Options, reason: str, runtime: Runtime
     ) -> None:
-        self._model, self._call, self._options, self._runtime = model, call, options, runtime
+        self._model = model
+        self._call = call
+        self._options = options
+        self._runtime = runtime
         self.stats = GenerationStats(emulated=runtime.emulated, delegated=reason)
         self.in_gaudi_loop = self._choose_gaudi_loop()
         refused = [name for name in _STATIC_ONLY if getattr(options, name) != getattr(Options, name)]
@@ -79,7 +82,8 @@ class Delegation:
             return _moved(self._count_and_trim(output), home)
 
     def _choose_gaudi_loop(self) -> bool:
-        model, call = self._model, self._call
+        model = self._model
+        call = self._call
         if not families.is_gaudi_class(model):
             return False
         values = {name: call.named.get(name, getattr(call.config, name, None)) for name in _NOT_PLAIN}
@@ -107,9 +111,11 @@ class Delegation:
             arguments["eos_token_id"] = self._model.config.get_text_config().vocab_size if drafts else None
         criteria = [*map(with_extras, arguments.get("stopping_criteria", ())), *self._clock(overrides)]
         arguments.update({"stopping_criteria": criteria} if criteria else {})
-        model, patched = self._model, unpatched.is_patched() or families.is_gaudi_class(self._model)
+        model = self._model
+        patched = unpatched.is_patched() or families.is_gaudi_class(self._model)
         if patched:
-            model, parent_generate = _on_stock_loops(model), unpatched.generation_mixin().generate
+            model = _on_stock_loops(model)
+            parent_generate = unpatched.generation_mixin().generate
         if patched and "assistant_model" in arguments:
             arguments["assistant_model"] = _on_stock_loops(arguments["assistant_model"])
         for runs in filter(None, (model, arguments.get("assistant_model"))):
@@ -118,7 +124,9 @@ class Delegation:
 
     def _clock(self, cleanup: Overrides) -> list[Any]:
         """A criterion that stops nothing, and serves `iteration_times` and `profiler`."""
-        times, profiler, last = self._options.iteration_times, self._options.profiler, [time.perf_counter()]
+        times = self._options.iteration_times
+        profiler = self._options.profiler
+        last = [time.perf_counter()]
 
         def tick(input_ids: Tensor, *_: Any, **__: Any) -> Tensor:
             last.append(time.perf_counter())
@@ -134,7 +142,8 @@ class Delegation:
         return [] if times is None and profiler is None else [tick]
 
     def _gaudi_arguments(self) -> dict[str, Any]:
-        options, wrapped = self._options, is_graph_wrapped(self._model)
+        options = self._options
+        wrapped = is_graph_wrapped(self._model)
         given = {k: v for k, v in self._call.options.items() if k not in _NOT_FOR_GAUDI}
         return {
             **given,

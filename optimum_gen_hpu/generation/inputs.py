@@ -104,7 +104,8 @@ def _named_tensors(model: Any, call: GenerateCall) -> dict[str, Tensor]:
 
 
 def _for_decoder(model: Any, config: Any, host: dict[str, Tensor], device: torch.device) -> Prompts:
-    mask, ids = host.get("attention_mask"), host.get("input_ids")
+    mask = host.get("attention_mask")
+    ids = host.get("input_ids")
     if "inputs_embeds" not in host:
         if ids is None and config.bos_token_id is None:
             raise ValueError("The prompt is empty: there are no `input_ids` and no `bos_token_id`.")
@@ -171,7 +172,8 @@ def _ids(name: str, ids: Tensor, mask: Tensor | None, model: Any) -> Ragged:
     ragged = _ragged(name, ids, mask, dims=2)
     if ids.dtype not in (torch.int32, torch.int64):
         raise TypeError(f"`{name}` must hold integers, but its dtype is {ids.dtype}.")
-    real, size = ids.numpy()[ragged.real], model.config.vocab_size
+    real = ids.numpy()[ragged.real]
+    size = model.config.vocab_size
     for outside in real[(real < 0) | (real >= size)][:1]:
         raise ValueError(f"`{name}` holds the id {outside}, outside the vocabulary of {size} tokens.")
     return Ragged(ids.long(), ragged.real)

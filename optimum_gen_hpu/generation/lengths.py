@@ -12,7 +12,9 @@ from .inputs import Prompts
 
 def max_new_tokens(model: Any, call: GenerateCall, prompts: Prompts) -> int:
     """`max_length` bounds the output's width, so it counts padding, as in transformers."""
-    config, width, longest = call.config, prompts.fed.real.shape[1], max(prompts.fed.lengths)
+    config = call.config
+    width = prompts.fed.real.shape[1]
+    longest = max(prompts.fed.lengths)
     limit = position_limit(model.config)
     own = [c.max_length for c in call.named.get("stopping_criteria", ()) if type(c) is MaxLengthCriteria]
     if own:  # it takes the place of the one that transformers would build

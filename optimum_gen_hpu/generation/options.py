@@ -89,7 +89,8 @@ def parse_options(given: dict[str, Any], runtime: Runtime, notices: Notices) -> 
 
 
 def _captures(given: dict[str, Any], runtime: Runtime) -> bool:
-    graphs, lazy_mode = given.get("hpu_graphs"), given.get("lazy_mode")
+    graphs = given.get("hpu_graphs")
+    lazy_mode = given.get("lazy_mode")
     if lazy_mode and runtime.mode != "lazy":
         raise ValueError("`lazy_mode=True` needs lazy mode, but the runtime is in eager mode.")
     if graphs and lazy_mode is False:

@@ -58,7 +58,8 @@ def with_suppressors(
 
 def split_config(call: GenerateCall) -> tuple[Any, Any]:
     """Two copies of the config: one with what the step computes, one with what is left for transformers."""
-    inside, outside = copy.copy(call.config), copy.copy(call.config)
+    inside = copy.copy(call.config)
+    outside = copy.copy(call.config)
     # These stand before an option that runs outside, and do not commute with it.
     handed = ["sequence_bias"] if call.config.encoder_repetition_penalty not in (None, 1.0) else []
     handed += ["temperature"] if getattr(call.config, "top_h", None) is not None else []
@@ -90,7 +91,9 @@ class PythonObjects:
     def hooks(self, timed: bool) -> Hooks | None:
         if not self.processors and not timed:
             return None
-        first, middle, last = [], [], []
+        first = []
+        middle = []
+        last = []
         for processor in self.processors:
             is_users = any(processor is user for user in self._users)
             name = "" if is_users else type(processor).__name__

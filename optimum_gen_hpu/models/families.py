@@ -74,7 +74,8 @@ def is_gaudi_class(model: nn.Module) -> bool:
 def gaudi_forward_is_right(model: Any) -> bool:
     """Whether optimum-habana's forward pass for this model computes what transformers' does."""
     config = model.config
-    kind, heads = config.model_type, config.num_attention_heads
+    kind = config.model_type
+    heads = config.num_attention_heads
     if kind == "gpt_neox" and model.device.type != "hpu" and model.dtype != torch.float32:
         return False  # without the card's fused rotary kernel it mixes dtypes
     if kind == "phi" and config.num_key_value_heads != heads:

@@ -16,7 +16,8 @@ _SEQ2SEQ: dict[str, Any] = {"bart": BartAdapter, "t5": T5Adapter, "whisper": Whi
 
 def why_not_static(model: Any) -> str | None:
     """The reason that this model cannot run through the static step, or None if it can."""
-    config, gaudi = model.config, families.is_gaudi_class(model)
+    config = model.config
+    gaudi = families.is_gaudi_class(model)
     known = families.ENCODER_DECODERS if config.is_encoder_decoder else families.STOCK_DECODERS
     if config.model_type not in known:
         return f"{type(model).__name__} is not among the classes known to be safe to capture"

@@ -45,7 +45,8 @@ class _Ranking:
 def truncate(scores: Tensor, temperature: Tensor, top_k: Tensor, top_p: Tensor, min_p: Tensor) -> Tensor:
     """Scale, then filter in transformers' order. Neutral values: 1, 0, 1 and 0."""
     # Scaling keeps the order, and unscaled scores lie closer together.
-    ranking, best = _Ranking(scores), scores.amax(1, keepdim=True)
+    ranking = _Ranking(scores)
+    best = scores.amax(1, keepdim=True)
     by_k = torch.where(top_k > 0, ranking.lowest_kept(torch.ones_like(scores), top_k.float()), -math.inf)
     in_top_k = torch.where(scores < by_k.minimum(best), -math.inf, (scores - best) / temperature)
     by_p = torch.where(top_p < 1, ranking.lowest_kept(in_top_k.softmax(1), top_p), -math.inf)

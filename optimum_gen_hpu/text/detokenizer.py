@@ -34,7 +34,8 @@ class Detokenizer:
     def _advance(self, text: str, keep_from: int, held: int) -> str:
         new = text[self._given : len(text) - held]
         self._window = self._window[keep_from:]
-        self._settled, self._given = len(self._window), len(self._decode(self._window)) - held
+        self._settled = len(self._window)
+        self._given = len(self._decode(self._window)) - held
         return new
 
 
@@ -42,7 +43,8 @@ class StopScanner:
     """Holds back text that may be the start of a stop string."""
 
     def __init__(self, stops: Sequence[str], include_stop: bool) -> None:
-        self._stops, self._include_stop = stops, include_stop
+        self._stops = stops
+        self._include_stop = include_stop
         self._longest = max(map(len, stops), default=0)
         self._held = ""
         self.found: str | None = None
@@ -61,7 +63,8 @@ class StopScanner:
         return text[:cut]
 
     def flush(self) -> str:
-        held, self._held = self._held, ""
+        held = self._held
+        self._held = ""
         return held
 
     def _matches(self, text: str) -> list[tuple[int, int, str]]:

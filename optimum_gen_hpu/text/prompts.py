@@ -23,7 +23,8 @@ def is_one_prompt(value: Any) -> bool:
 
 class PromptEncoder:
     def __init__(self, tokenizer: Any, vocab_size: int) -> None:
-        self._tokenizer, self._vocab_size = tokenizer, vocab_size
+        self._tokenizer = tokenizer
+        self._vocab_size = vocab_size
         added = getattr(tokenizer, "added_tokens_decoder", {})
         self.special_ids = {i for i, token in added.items() if token.special}
         texts = sorted((added[i].content for i in self.special_ids), key=len, reverse=True)
@@ -52,7 +53,8 @@ class PromptEncoder:
 
     def _encode_chat(self, messages: Sequence[Any]) -> list[int]:
         """A message that spells a control token, such as the end of a turn, must not become one."""
-        mark, spelled = uuid.uuid4().hex, []
+        mark = uuid.uuid4().hex
+        spelled = []
 
         def hide(match: re.Match[str]) -> str:
             spelled.append(match[0])
