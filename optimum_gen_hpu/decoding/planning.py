@@ -1,16 +1,19 @@
 """Fits work into passes of bucketed shapes, and lists the shapes that can come of that. No tensors."""
 
+import itertools
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from ..cache.blocks import blocks_for
-from .buckets import PASS_OVERHEAD, Buckets, all_buckets
+from .buckets import PASS_OVERHEAD, Buckets, all_buckets, round_up
 from .plans import Chunk, Prefill, Shape, Step, StepRow, blocks_read
 
 # Rows x columns that a prefill of several rows may gather from one layer's cache.
 PREFILL_CONTEXT = 2**16
+
+_ShapeSource = Callable[[Sequence[Chunk]], Iterable[Shape]]  # for a pass that begins with these chunks
 
 
 @dataclass(frozen=True)
@@ -20,6 +23,7 @@ class PrefillPlanner:
     buckets: Buckets
     widest: int  # tokens of one chunk
     pass_tokens: int  # of one pass, padding included
+    later_step: int = 1  # the widths of a prompt's later chunks are its multiples
 
     def width(self, tokens: int) -> int:
         return min(self.buckets.prompt(tokens), self.widest)
@@ -29,16 +33,35 @@ class PrefillPlanner:
 
     def group(self, chunks: Sequence[Chunk]) -> list[Prefill]:
         """The cheapest passes for chunks of different sequences."""
-        alike: defaultdict[tuple[bool, int], list[Chunk]] = defaultdict(list)
-        for chunk in sorted(chunks, key=lambda chunk: -len(chunk.tokens)):
-            alike[chunk.is_last, self.shape([chunk]).length].append(chunk)
-        return [prefill for group in alike.values() for prefill in self._divide(group)]
+
+        def own_shapes(rest: Sequence[Chunk]) -> Iterator[Shape]:
+            shapes = (self.shape(rest[:rows]) for rows in all_buckets(self.buckets.rows, len(rest)))
+            return itertools.takewhile(self._fits, shapes)
+
+        return self._group(chunks, own_shapes)
+
+    def group_among(self, chunks: Sequence[Chunk], allowed: Collection[tuple[Shape, bool]]) -> list[Prefill]:
+        """The same for chunks with one start, in these shapes, each with its `is_last`. Empty if none do."""
+
+        def allowed_shapes(rest: Sequence[Chunk]) -> Iterator[Shape]:
+            first = rest[0]
+            for shape, is_last in sorted(allowed):
+                is_wide_enough = shape.width >= len(first.tokens)
+                if is_wide_enough and (is_last, shape.length) == (
+                    first.is_last,
+                    self._length(first.start, shape.width),
+                ):
+                    yield shape
+
+        prefills = self._group(chunks, allowed_shapes)
+        return prefills if sum(len(prefill.chunks) for prefill in prefills) == len(chunks) else []
 
     def shape(self, chunks: Sequence[Chunk]) -> Shape:
         width = self.width(max(len(chunk.tokens) for chunk in chunks))
         start = max(chunk.start for chunk in chunks)
-        length = self.buckets.context(start + width) if start else 0
-        return Shape(self.buckets.rows(len(chunks)), width, length)
+        if start:
+            width = min(round_up(width, self.later_step), self.widest)
+        return Shape(self.buckets.rows(len(chunks)), width, self._length(start, width))
 
     def all_shapes(self) -> Iterator[Shape]:
         """Every shape that `group` can give, largest first."""
@@ -53,27 +76,38 @@ class PrefillPlanner:
             return True
         return shape.rows * shape.width <= self.pass_tokens and shape.rows * shape.length <= PREFILL_CONTEXT
 
-    def _divide(self, chunks: list[Chunk]) -> list[Prefill]:
-        """Cut chunks, widest first, into the runs with the fewest padded tokens and passes together."""
-        sizes = all_buckets(self.buckets.rows, len(chunks))
-        cost = [math.inf] * len(chunks) + [0.0]  # of the chunks from each index on
-        best: dict[int, Prefill] = {}
-        for start in reversed(range(len(chunks))):
-            for size in sizes:
-                run = chunks[start : start + size]
-                shape = self.shape(run)
-                if not self._fits(shape):
-                    break
-                total = shape.rows * shape.width + PASS_OVERHEAD + cost[start + len(run)]
-                if total <= cost[start]:
-                    cost[start] = total
-                    best[start] = Prefill(run, shape, run[0].is_last)
-        prefills: list[Prefill] = []
-        start = 0
-        while start < len(chunks):
-            prefills.append(best[start])
-            start += len(best[start].chunks)
-        return prefills
+    def _length(self, start: int, width: int) -> int:
+        return self.buckets.context(start + width) if start else 0
+
+    def _group(self, chunks: Sequence[Chunk], shapes_for: _ShapeSource) -> list[Prefill]:
+        alike: defaultdict[tuple[bool, int], list[Chunk]] = defaultdict(list)
+        for chunk in sorted(chunks, key=lambda chunk: -len(chunk.tokens)):
+            alike[chunk.is_last, self.shape([chunk]).length].append(chunk)
+        return [prefill for group in alike.values() for prefill in _divide(group, shapes_for)]
+
+
+def cost_of(prefills: Iterable[Prefill]) -> int:
+    """In tokens: those fed, padding included, and the overhead of each pass."""
+    return sum(prefill.shape.rows * prefill.shape.width + PASS_OVERHEAD for prefill in prefills)
+
+
+def _divide(chunks: list[Chunk], shapes_for: _ShapeSource) -> list[Prefill]:
+    """Cut chunks, widest first, into the runs that cost least together. Empty if the first has no shape."""
+    cost = [math.inf] * len(chunks) + [0.0]  # of the chunks from each index on
+    best: dict[int, Prefill] = {}
+    for start in reversed(range(len(chunks))):
+        for shape in shapes_for(chunks[start:]):
+            prefill = Prefill(chunks[start : start + shape.rows], shape, chunks[start].is_last)
+            total = cost_of([prefill]) + cost[start + len(prefill.chunks)]
+            if total <= cost[start]:
+                cost[start] = total
+                best[start] = prefill
+    prefills: list[Prefill] = []
+    start = 0
+    while start in best:
+        prefills.append(best[start])
+        start += len(best[start].chunks)
+    return prefills
 
 
 @dataclass(frozen=True)

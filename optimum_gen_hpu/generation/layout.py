@@ -5,19 +5,19 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ..cache.blocks import DEFAULT_BLOCK_SIZE, blocks_for
-from ..decoding.buckets import DEFAULT_CHUNK_SIZE, Buckets
+from ..decoding.buckets import Buckets
 from ..decoding.decoder import cache_bytes
-from ..decoding.planning import PrefillPlanner, StepPlanner
-from ..decoding.plans import CacheSize, Chunk, Prefill, Shape, StepRow
+from ..decoding.planning import StepPlanner
+from ..decoding.plans import CacheSize, Prefill, Shape, StepRow
 from ..models.adapter import Adapter
 from ..runtime.device import Runtime
 from .request import GenerateRequest
+from .session import Session
 
 _SMALL_CACHE = CacheSize(slots=8, capacity=256)  # all calls within this size share one
-# No running row waits for a prefill here, so a pass may be larger than the engine's.
-_PASS_TOKENS = 4 * DEFAULT_CHUNK_SIZE
 # A dense cache is read in place. Blocks are read, written by the gather, and read again.
 _BLOCK_TRAFFIC = 3
+_CACHE_SHARE = 0.9  # of the memory that can be had; the passes need the rest
 
 
 @dataclass
@@ -39,20 +39,41 @@ class CallLayout:
         return Shape(self.needed.slots, width, self.fixed_length or length)
 
 
-def lay_out(request: GenerateRequest, adapter: Adapter, runtime: Runtime) -> CallLayout:
-    """A dense cache, unless the rows are so uneven that blocks move fewer bytes or are needed to fit."""
+def lay_out(request: GenerateRequest, adapter: Adapter, session: Session, runtime: Runtime) -> CallLayout:
+    """A dense cache, unless the rows are so uneven that blocks move fewer bytes, or only blocks fit."""
     buckets = Buckets(request.options.bucket_size, adapter.max_length)
-    dense = _dense(request, adapter, buckets)
-    if dense.allocated == _SMALL_CACHE or not _may_page(request, adapter):
-        return dense
-    half_way = [row.positions + request.max_new_tokens // 2 for row in request.rows]
-    dense_reads = dense.needed.slots * buckets.length(max(half_way))
-    paged_reads = sum(blocks_for(length, DEFAULT_BLOCK_SIZE) for length in half_way) * DEFAULT_BLOCK_SIZE
-    paged = _paged(request, adapter, buckets, runtime)
-    is_large = cache_bytes(runtime, adapter, dense.needed) > runtime.memory_stats()["Limit"] // 2
-    if _BLOCK_TRAFFIC * paged_reads < dense_reads or (is_large and paged.needed.tokens < dense.needed.tokens):
-        return paged
-    return dense
+    fed = [row.positions + request.max_new_tokens - 1 for row in request.rows]  # the last token takes no room
+    dense = CacheSize(
+        buckets.rows(len(fed)),
+        buckets.length(max(fed) + request.drafts),
+        source_length=_source_length(request, adapter, buckets),
+    )
+    if _SMALL_CACHE.holds(dense) or not _may_page(request, adapter):
+        return _dense(request, adapter, session, buckets, dense)
+
+    block_counts = [blocks_for(tokens, DEFAULT_BLOCK_SIZE) for tokens in fed]
+    paged = CacheSize(dense.slots, max(fed), sum(block_counts), DEFAULT_BLOCK_SIZE)
+    room = _CACHE_SHARE * (runtime.free_memory() + session.held()[1])
+    dense_fits = cache_bytes(runtime, adapter, dense) <= room
+    if not _is_ragged(request, buckets) and (dense_fits or dense.tokens <= paged.tokens):
+        return _dense(request, adapter, session, buckets, dense)
+
+    # With some blocks to spare, it serves later calls too.
+    rounded = paged._replace(capacity=dense.capacity, blocks=buckets.blocks(paged.blocks, DEFAULT_BLOCK_SIZE))
+    allocated = rounded if cache_bytes(runtime, adapter, rounded) <= room else paged
+    ends = itertools.accumulate(block_counts, initial=0)
+    blocks: list[Sequence[int]] = [range(start, end) for start, end in itertools.pairwise(ends)]
+    prefills = session.prefills.plan(request.rows, blocks, request.chunk_size, adapter, buckets, paged=True)
+    planner = StepPlanner(buckets, DEFAULT_BLOCK_SIZE, window=adapter.windows_read[0])
+    return CallLayout(paged, allocated, blocks, prefills, buckets, planner)
+
+
+def _is_ragged(request: GenerateRequest, buckets: Buckets) -> bool:
+    """Whether a step half way through the call would move fewer bytes with blocks."""
+    lengths = [row.positions + request.max_new_tokens // 2 for row in request.rows]
+    dense_reads = buckets.rows(len(lengths)) * buckets.length(max(lengths))
+    paged_reads = sum(blocks_for(length, DEFAULT_BLOCK_SIZE) for length in lengths) * DEFAULT_BLOCK_SIZE
+    return _BLOCK_TRAFFIC * paged_reads < dense_reads
 
 
 def _may_page(request: GenerateRequest, adapter: Adapter) -> bool:
@@ -62,60 +83,16 @@ def _may_page(request: GenerateRequest, adapter: Adapter) -> bool:
     return adapter.uses_our_attention and not asks_for_rows
 
 
-def _fed_tokens(request: GenerateRequest) -> list[int]:
-    """By row. The last new token is never fed, so it takes no room."""
-    return [row.positions + request.max_new_tokens - 1 for row in request.rows]
-
-
-def _dense(request: GenerateRequest, adapter: Adapter, buckets: Buckets) -> CallLayout:
+def _dense(
+    request: GenerateRequest, adapter: Adapter, session: Session, buckets: Buckets, size: CacheSize
+) -> CallLayout:
     blocks: list[Sequence[int]] = [[slot] for slot in range(len(request.rows))]
-    prefills = _plan_prefills(request, adapter, buckets, blocks)
-    length = buckets.length(max(_fed_tokens(request)) + request.drafts)
-    capacity = max(length, *(prefill.shape.length for prefill in prefills))
-    slots = buckets.rows(len(blocks))
-    needed = CacheSize(slots, capacity, source_length=_source_length(request, adapter, buckets))
+    prefills = session.prefills.plan(request.rows, blocks, request.chunk_size, adapter, buckets, paged=False)
+    # A later chunk's padding may reach past the last position.
+    needed = size._replace(capacity=max(size.capacity, *(prefill.shape.length for prefill in prefills)))
     allocated = _SMALL_CACHE if _SMALL_CACHE.holds(needed) else needed
-    fixed_length = 0 if request.options.bucket_internal else length
+    fixed_length = 0 if request.options.bucket_internal else size.capacity
     return CallLayout(needed, allocated, blocks, prefills, buckets, fixed_length=fixed_length)
-
-
-def _paged(request: GenerateRequest, adapter: Adapter, buckets: Buckets, runtime: Runtime) -> CallLayout:
-    fed = _fed_tokens(request)
-    ends = list(itertools.accumulate(blocks_for(tokens, DEFAULT_BLOCK_SIZE) for tokens in fed))
-    blocks: list[Sequence[int]] = [range(start, end) for start, end in itertools.pairwise([0, *ends])]
-    needed = CacheSize(buckets.rows(len(blocks)), max(fed), ends[-1], DEFAULT_BLOCK_SIZE)
-    allocated = needed._replace(
-        capacity=buckets.length(needed.capacity), blocks=buckets.blocks(needed.blocks, DEFAULT_BLOCK_SIZE)
-    )
-    with runtime.launch():
-        planner = StepPlanner(buckets, DEFAULT_BLOCK_SIZE, window=adapter.windows_read[0])
-    prefills = _plan_prefills(request, adapter, buckets, blocks)
-    return CallLayout(needed, allocated, blocks, prefills, buckets, planner)
-
-
-def _plan_prefills(
-    request: GenerateRequest, adapter: Adapter, buckets: Buckets, blocks: list[Sequence[int]]
-) -> list[Prefill]:
-    """Every row's first chunk, then every row's second, and so on."""
-    prompts = [row.history or [0] * row.positions for row in request.rows]
-    widest = buckets.prompt(request.longest_prompt)
-    if adapter.takes_chunks:
-        widest = request.chunk_size or DEFAULT_CHUNK_SIZE
-    planner = PrefillPlanner(buckets, widest, _PASS_TOKENS)
-    prefills = []
-    for start in range(0, request.longest_prompt, widest):
-        end = start + widest
-        chunks = [
-            Chunk(slot, blocks[slot], prompt[start:end], start, is_last=len(prompt) <= end)
-            for slot, prompt in enumerate(prompts)
-            if len(prompt) > start
-        ]
-        if request.prompts.source is None:
-            prefills += planner.group(chunks)
-        else:
-            # Row i attends to row i of the encoder's output.
-            prefills.append(Prefill(chunks, planner.shape(chunks), is_last=True))
-    return prefills
 
 
 def _source_length(request: GenerateRequest, adapter: Adapter, buckets: Buckets) -> int:

@@ -90,7 +90,7 @@ class StaticGenerationMixin(GenerationMixin):
         # A NaN in the cache would outlast any mask, and `remove_invalid_values` hides that one is there.
         keep_cache = options.reuse_cache and not request.config.remove_invalid_values
         try:
-            layout = lay_out(request, adapter, runtime)
+            layout = lay_out(request, adapter, session, runtime)
             decoder = session.decoder(runtime, adapter, layout.needed, layout.allocated)
             Loop(
                 request, layout, decoder, collector, stats, lambda: self._get_hpu_graphs_kwargs(policy)

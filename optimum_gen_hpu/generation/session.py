@@ -14,6 +14,7 @@ from ..models.select import make_adapter
 from ..notices import Notices
 from ..runtime.device import Runtime
 from ..text.token_bytes import TokenBytes
+from .prefills import PrefillPlans
 from .stats import GenerationStats
 
 GRAPHS_PER_CACHE = 64
@@ -25,6 +26,7 @@ class Session:
     def __init__(self) -> None:
         self.notices = Notices()
         self.stats: GenerationStats | None = None
+        self.prefills = PrefillPlans()
         self._lock = threading.Lock()
         self._owner: int | None = None
         self._fingerprint: Any = None
@@ -103,6 +105,7 @@ class Session:
         self.drop_graphs()
         self._decoders.clear()
         self._adapters.clear()
+        self.prefills = PrefillPlans()
 
     def _make_room(self, runtime: Runtime, needed: int) -> None:
         allowance = IDLE_MEMORY_SHARE * runtime.memory_stats()["Limit"]

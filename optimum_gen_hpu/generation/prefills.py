@@ -1,0 +1,65 @@
+"""Plans a call's prefill: little padding, and shapes that earlier calls have already compiled."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Sequence
+
+from ..decoding.buckets import DEFAULT_CHUNK_SIZE, Buckets
+from ..decoding.planning import PrefillPlanner, cost_of
+from ..decoding.plans import Chunk, Prefill, Shape
+from ..decoding.rows import Row
+from ..models.adapter import Adapter
+
+# No running row waits for a prefill here, so a pass may be larger than the engine's.
+_PASS_TOKENS = 4 * DEFAULT_CHUNK_SIZE
+# What follows a whole chunk is a small part of its prompt, and needs few buckets.
+_LATER_STEP = DEFAULT_CHUNK_SIZE // 4
+
+
+class PrefillPlans:
+    """The first call in a bucket of rows and longest prompt gets the cheapest passes.
+
+    Every mix of lengths has its own cheapest passes, and compiling them takes seconds. So later calls make
+    do with the shapes of earlier ones, unless that would cost more than twice as much, and a chunk more.
+    """
+
+    def __init__(self) -> None:
+        self._used: defaultdict[Hashable, set[tuple[Shape, bool]]] = defaultdict(set)
+
+    def plan(
+        self,
+        rows: Sequence[Row],
+        blocks: Sequence[Sequence[int]],
+        chunk_size: int | None,
+        adapter: Adapter,
+        buckets: Buckets,
+        paged: bool,
+    ) -> list[Prefill]:
+        longest = buckets.prompt(max(row.positions for row in rows))
+        widest = (chunk_size or DEFAULT_CHUNK_SIZE) if adapter.takes_chunks else longest
+        planner = PrefillPlanner(buckets, widest, _PASS_TOKENS, _LATER_STEP)
+        rounds = list(_rounds(rows, blocks, widest))
+        if adapter.model.config.is_encoder_decoder:
+            # Row i attends to row i of the encoder's output.
+            return [Prefill(rounds[0], planner.shape(rounds[0]), is_last=True)]
+
+        used = self._used[adapter, planner, paged, buckets.rows(len(blocks)), longest]
+        prefills: list[Prefill] = []
+        for chunks in rounds:
+            cheapest = planner.group(chunks)
+            familiar = planner.group_among(chunks, used)
+            bearable = max(2 * cost_of(cheapest), cost_of(cheapest) + DEFAULT_CHUNK_SIZE)
+            prefills += familiar if familiar and cost_of(familiar) <= bearable else cheapest
+        used.update((prefill.shape, prefill.is_last) for prefill in prefills)
+        return prefills
+
+
+def _rounds(rows: Sequence[Row], blocks: Sequence[Sequence[int]], widest: int) -> Iterator[list[Chunk]]:
+    """Every row's first chunk, then every row's second, and so on."""
+    prompts = [row.history or [0] * row.positions for row in rows]
+    for start in range(0, max(map(len, prompts)), widest):
+        end = start + widest
+        yield [
+            Chunk(slot, blocks[slot], prompt[start:end], start, is_last=len(prompt) <= end)
+            for slot, prompt in enumerate(prompts)
+            if len(prompt) > start
+        ]
