@@ -49,11 +49,16 @@ class Metrics:
 
     def collect(self) -> Iterator[Metric]:
         stats = self.stats
+        captures = stats.graph_captures + stats.other_captures
         for kind, name, meaning, value in (
             (GaugeMetricFamily, "queue_length", "Samples that wait for a slot.", stats.waiting),
             (GaugeMetricFamily, "running_requests", "Samples that hold a slot.", stats.running),
+            (GaugeMetricFamily, "kv_blocks", "Blocks in the KV cache.", stats.total_blocks),
+            (GaugeMetricFamily, "kv_blocks_used", "Blocks of running samples.", stats.used_blocks),
+            (GaugeMetricFamily, "kv_blocks_cached", "Blocks that only hold a prefix.", stats.cached_blocks),
+            (CounterMetricFamily, "preemptions", "Samples that gave up their blocks.", stats.preemptions),
             (GaugeMetricFamily, "emulated", "1 if times come from the CPU emulator.", self._emulated),
-            (CounterMetricFamily, "graph_captures", "Graphs captured, with warm-up.", stats.graph_captures),
+            (CounterMetricFamily, "graph_captures", "Graphs captured, with warm-up.", captures),
             (CounterMetricFamily, "graph_replays", "Graphs replayed.", stats.graph_replays),
             (CounterMetricFamily, "blocking_syncs", "Waits that idled the device.", stats.blocking_syncs),
         ):

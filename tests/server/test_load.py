@@ -72,5 +72,8 @@ def test_no_request_is_lost_or_crossed_and_no_graph_is_captured(server):
     wait_for(server.is_idle)
     assert server.metric("graph_captures_total") == captures > 0
     assert server.metric("finished_samples_total", reason="abort") > aborted
+    assert (
+        server.metric("kv_blocks") >= server.metric("kv_blocks_cached") > server.metric("kv_blocks_used") == 0
+    )
     assert server.call("/health")[0] == 200
     assert server.log.read_text().splitlines()[-1].startswith("Serving")

@@ -26,7 +26,7 @@ BAD_CHATS = [
     ({"temperature": 2.5}, "temperature"),
     ({"temperature": "1"}, "temperature"),
     ({"presence_penalty": 3}, "presence_penalty"),
-    ({"seed": 2**70}, "seed"),
+    ({"seed": -(2**70)}, "seed"),
     ({"n": 129}, "n"),
     ({"n": True}, "n"),
     ({"stop": ["a"] * 65}, "stop"),
