@@ -32,7 +32,10 @@ class _Region:
 
 
 class CompiledBody:
-    def __init__(self, arguments: list[Value], regions: list[_Region], returned: Any) -> None:
+    def __init__(
+        self, arguments: list[Value], regions: list[_Region], returned: Any, device: torch.device
+    ) -> None:
+        self._device = device
         self._arguments = arguments
         self._regions = regions
         self._returned = returned
@@ -42,6 +45,11 @@ class CompiledBody:
             value.made_by = None  # the trace has done its work
 
     def __call__(self, *args: Tensor) -> Any:
+        # Autocast's casts were traced as ops, so it must not act a second time.
+        with torch.autocast(self._device.type, enabled=False):
+            return self._run(args)
+
+    def _run(self, args: tuple[Tensor, ...]) -> Any:
         tensors = self._closed_over | dict(zip(self._arguments, args, strict=True))
         for region in self._regions:
             results = region.function(*[tensors[value] for value in region.inputs])
@@ -54,7 +62,8 @@ class CompiledBody:
 class RegionCompiler:
     """Bodies from one compiler share the functions of their equal regions."""
 
-    def __init__(self, checkpoint: Checkpoint) -> None:
+    def __init__(self, device: torch.device, checkpoint: Checkpoint) -> None:
+        self._device = device
         self._checkpoint = checkpoint
         self._functions: weakref.WeakValueDictionary[str, Function] = weakref.WeakValueDictionary()
 
@@ -81,7 +90,7 @@ class RegionCompiler:
             spent = [value for value in inputs if value not in needed]
             regions.append(_Region(self._function(ops, inputs, outputs), inputs, outputs, spent))
             needed.update(inputs)
-        return CompiledBody(arguments, regions[::-1], returned)
+        return CompiledBody(arguments, regions[::-1], returned, self._device)
 
     def _function(self, ops: list[TracedOp], inputs: list[Value], outputs: list[Value]) -> Function:
         key = _describe(ops, inputs, outputs)

@@ -45,7 +45,7 @@ class GraphCache:
 
     def __init__(self, device: torch.device, checkpoint: Checkpoint, limit: int | None = None) -> None:
         self._device = device
-        self._compiler = RegionCompiler(checkpoint)
+        self._compiler = RegionCompiler(device, checkpoint)
         self._limit = limit
         self._lazy = internal.is_lazy()
         self._graphs: OrderedDict[Hashable, tuple[Callable[..., Any], tuple[Tensor, ...]]] = OrderedDict()

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._ops import OpOverload
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.weak import WeakIdKeyDictionary
@@ -75,6 +76,8 @@ class Tracer(TorchDispatchMode):
         return self._values[tensor]
 
     def __torch_dispatch__(self, target: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if FakeTensor in types:
+            return target(*args, **(kwargs or {}))  # a sharded tensor is working out its result's shape
         if any(kind not in _PLAIN for kind in types):
             return NotImplemented  # a sharded tensor comes back as local ops and collectives
         if target is torch.ops.aten._local_scalar_dense.default:

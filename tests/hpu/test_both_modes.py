@@ -1,6 +1,7 @@
 """The main job in whichever mode this run uses: HPU graphs in lazy mode, torch.compile in eager mode."""
 
 import pytest
+import torch
 
 from optimum_gen_hpu import Engine, SamplingParams
 from tests.support.prompts import generate, random_prompts
@@ -64,6 +65,20 @@ def test_layers_that_differ_get_functions_of_their_own(tiny, stock):
     engine = Engine(model, block_size=32, prompt_lookup_num_tokens=1)
     outputs = engine.generate(prompts, SamplingParams(temperature=0, max_tokens=6))
     assert [output.token_ids for output in outputs] == stock.solo(model, prompts, max_new_tokens=6)
+
+
+def test_autocast_acts_once_in_a_captured_step(tiny, capture, device):
+    """A second time, it would round the rotary angles, which the model keeps in float32."""
+    model, ids = tiny(num_hidden_layers=1), torch.tensor(random_prompts(300))
+    options = {
+        "max_new_tokens": 3,
+        "ignore_eos": True,
+        "return_dict_in_generate": True,
+        "output_logits": True,
+    }
+    with torch.autocast(device.type, torch.bfloat16):
+        captured, plain = (model.generate(ids, **options, **{capture: on}).logits for on in (True, False))
+    torch.testing.assert_close(captured, plain, atol=0.1, rtol=0)
 
 
 def test_the_other_modes_way_of_capturing_is_refused(tiny, runtime):
