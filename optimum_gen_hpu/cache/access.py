@@ -54,7 +54,7 @@ class CacheAccess(abc.ABC):
         """`blocks` [B, Q] holds each new token's block."""
         self._cache = cache
         self._positions = new.positions
-        self._newest_values: Tensor | None = None
+        self._total: Tensor | None = None  # [B], of all that each row has stored
         offsets = new.positions % cache.block_size
         self._written = {
             heads: torch.where(
@@ -67,13 +67,17 @@ class CacheAccess(abc.ABC):
         flat = self._cache.layers[layer][part]
         cells = self._written[states.shape[1]].flatten()
         flat.index_copy_(0, cells, states.reshape(-1, flat.shape[1]).to(flat.dtype))
-        if part == VALUES:
-            self._newest_values = states
+        if self._total is not None:
+            self._total = self._total + states.sum((1, 2, 3), dtype=torch.float32)
+
+    def watch(self) -> None:
+        """Call it before the pass, to ask `is_finite` after it."""
+        self._total = self._positions.new_zeros(len(self._positions), dtype=torch.float32)
 
     def is_finite(self) -> Tensor:
-        """[B] bool, after the pass. A NaN anywhere in the cache has reached the last layer's values."""
-        assert self._newest_values is not None
-        return self._newest_values.sum((1, 2, 3), dtype=torch.float32).isfinite()
+        """[B] bool. The logits cannot tell: most chunks have none, and a window may hide a NaN from them."""
+        assert self._total is not None
+        return self._total.isfinite()
 
     def attend(self, layer: int, query: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
         self.write(layer, KEYS, keys)

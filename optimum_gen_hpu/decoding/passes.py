@@ -63,6 +63,7 @@ class Passes:
             access = RowAccess(self.cache, new, table, length, in_place=False)
         else:
             access = FreshAccess(self.cache, new, table)
+        access.watch()
         batch = Batch(
             tokens.contiguous(),
             new.positions,
@@ -137,7 +138,7 @@ class Passes:
         for window in self._windows[1:]:
             assert window is not None
             # The step in flight and this one may each add drafts, and the span may start inside a block.
-            span = window + 2 * self._state.most_drafts
+            span = window + 2 * (shape.width - 1)
             sizes.append(min(shape.blocks, shape.rows * (blocks_for(span - 1, self.cache.block_size) + 1)))
         return sizes
 

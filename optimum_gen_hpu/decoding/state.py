@@ -67,7 +67,6 @@ class State:
     def __init__(self, runtime: Runtime, slots: int, capacity: int) -> None:
         self._runtime = runtime
         self.spare_slot = slots
-        self.most_drafts = 0
         self._history_width = capacity + _PAST_THE_CACHE
         self._history: Tensor | None = None  # flat, so that single tokens can be written
         self._tables: dict[_Table, Tensor] = {}
@@ -77,7 +76,6 @@ class State:
 
     def allocate(self, variant: Variant) -> None:
         lines = self.spare_slot + 1
-        self.most_drafts = max(self.most_drafts, variant.drafts)
         for table in _tables_of(variant).values():
             if table not in self._tables:
                 self._tables[table] = self._runtime.upload(np.zeros((lines, *table.line), table.dtype))

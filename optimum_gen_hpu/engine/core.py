@@ -1,8 +1,9 @@
 """One engine step: launch new work, then read the results of the work before it."""
 
+import contextlib
 import functools
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from ..decoding.finish import Finish
 from ..decoding.plans import Prefill
@@ -26,17 +27,15 @@ class Core:
         return bool(self.scheduler.waiting or self.scheduler.running)
 
     def step(self) -> None:
-        try:
+        with self._failing_running_on_error():
             self._launch_and_read()
-        except BaseException as error:
-            self._fail_running(f"The engine step was interrupted by {type(error).__name__}.")
-            raise
 
     def settle(self) -> bool:
         """Whether no request is left. If so, what aborted ones hold is freed now."""
         if self.scheduler.waiting or not self._all_ended():
             return False
-        self._read(leave=0)
+        with self._failing_running_on_error():
+            self._read(leave=0)
         return True
 
     def abort(self, sample: Sample) -> None:
@@ -80,10 +79,10 @@ class Core:
         """Returns how many steps it launched."""
         scheduler = self.scheduler
         decoding = [sample.request.params for sample in scheduler.running.values() if sample.is_decoding]
-        has_processors = any(params.logits_processors for params in decoding)
-        if has_processors:
-            self._read(leave=0)  # a processor must see its newest token
-        single = has_processors or any(params.enable_latency_breakdown for params in decoding)
+        single = any(params.logits_processors or params.enable_latency_breakdown for params in decoding)
+        if single:
+            # A processor must see its newest token, and a step without drafts expects none in flight.
+            self._read(leave=0)
         steps = scheduler.next_steps(with_drafts=not single)
         self.runner.copy_blocks(scheduler.pool.take_copies())
         for step in steps:
@@ -117,10 +116,16 @@ class Core:
     def _all_ended(self) -> bool:
         return all(sample.ended for sample in self.scheduler.running.values())
 
-    def _fail_running(self, error: str) -> None:
-        """Nobody knows how far the device got. Waiting requests have lost nothing, and stay."""
-        self._results.clear()
-        for sample in self.scheduler.running.values():
-            if sample.index not in sample.request.completions:
-                self.deltas.append(sample.close("error", error))
-        self.scheduler.reset()
+    @contextlib.contextmanager
+    def _failing_running_on_error(self) -> Iterator[None]:
+        """Nobody knows then how far the device got. Waiting requests have lost nothing, and stay."""
+        try:
+            yield
+        except BaseException as error:
+            self._results.clear()
+            cause = f"The engine step was interrupted by {type(error).__name__}."
+            for sample in self.scheduler.running.values():
+                if sample.index not in sample.request.completions:
+                    self.deltas.append(sample.close("error", cause))
+            self.scheduler.reset()
+            raise

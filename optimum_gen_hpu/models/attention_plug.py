@@ -48,9 +48,12 @@ class AttentionPlug:
     def __init__(self, model: PreTrainedModel, layers: Sequence[nn.Module]) -> None:
         config = model.config
         self.modules = [module for layer in layers for module in layer.modules() if _is_pluggable(module)]
-        self.fits = len(self.modules) == len(layers) and not has_own_attention_maths(model)
+        is_eager = config._attn_implementation == "eager"
+        # Only the model's eager attention returns the weights, which is what such a hook is there to read.
+        is_watched = is_eager and any(module._forward_hooks for module in self.modules)
+        self.fits = len(self.modules) == len(layers) and not is_watched and not has_own_attention_maths(model)
         self.takes_kernel_options = self.fits and not getattr(config, "attn_logit_softcapping", None)
-        self._caps_scores = config._attn_implementation == "eager"  # transformers' SDPA ignores a soft cap
+        self._caps_scores = is_eager  # transformers' SDPA ignores a soft cap
         self._wide_scores = needs_wide_scores(config)
 
     def apply(self, overrides: Overrides, store: Store, options: ModelOptions, prefill: bool) -> None:

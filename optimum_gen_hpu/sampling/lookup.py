@@ -19,4 +19,5 @@ def draft_tokens(history: Tensor, length: Tensor, count: int, longest_match: int
         matched = matched + matching.long()
     start = (matched * width + columns).argmax(1, keepdim=True)
     # Past its length, a history holds what an earlier request left there.
-    return history.gather(1, torch.minimum(start + columns[:count], (length - 1).clamp(0, width - 1)))
+    following = start + torch.arange(count, device=history.device)
+    return history.gather(1, torch.minimum(following, (length - 1).clamp(0, width - 1)))

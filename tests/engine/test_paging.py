@@ -104,6 +104,7 @@ def test_nothing_is_compiled_after_warm_up_whatever_the_pool_does(family, drafts
     engine.warmup(progress=False)
     before = emulator.counters()
     random_traffic(engine, random.Random(3), ticks=50, stems=(17, 44))
+    engine.generate(random_prompts(20, 20, 20), SamplingParams(max_tokens=20, ignore_eos=True))
     used = emulator.counters() - before
     assert (used.captures, used.compilations) == (0, 0) and engine.stats.preemptions > 0
 
@@ -176,3 +177,40 @@ def test_the_default_pool_is_capped_by_free_memory(tiny, runtime, monkeypatch):
     monkeypatch.setattr(runtime, "free_memory", lambda: wanted.cache_bytes)
     capped = Engine(model, max_batch_size=16).stats
     assert wanted.total_blocks == 16 * 4 and 0 < capped.cache_bytes < 0.9 * wanted.cache_bytes
+
+
+@pytest.mark.parametrize("layer", [0, 1])
+@pytest.mark.parametrize("projection", ["k_proj", "v_proj"])
+def test_an_overflow_in_any_keys_or_values_reaches_no_later_request(layer, projection, tiny, stock):
+    model, later, fed = tiny(), [[7] * 150], []
+    expected = stock.solo(model, later, max_new_tokens=4, suppress_tokens=[95])
+    model.model.embed_tokens.register_forward_pre_hook(lambda _, args: fed.append(args[0]))
+    getattr(model.model.layers[layer].self_attn, projection).register_forward_hook(
+        lambda _, args, states: states.masked_fill(fed[-1][:, :, None] == 95, math.inf)
+    )
+    engine = Engine(model, max_batch_size=1, max_model_len=256, prefill_chunk_size=64)
+    params = greedy(4, logit_bias={95: -math.inf})
+    assert engine.generate([5] * 120 + [95] + [6] * 100, params)[0].finish_reason == "error"
+    assert [engine.generate(later, params)[0].token_ids] == expected
+
+
+def test_there_may_be_more_drafts_than_positions(tiny, stock):
+    model = tiny()
+    outputs = Engine(model, max_model_len=16, prompt_lookup_num_tokens=20).generate([4, 5], greedy())
+    assert [outputs[0].token_ids] == stock.solo(model, [[4, 5]], max_new_tokens=8)
+
+
+def test_an_interrupt_while_an_aborted_request_is_cleared_away_loses_no_block(tiny, stock, monkeypatch):
+    def interrupt(_):
+        raise KeyboardInterrupt
+
+    model = tiny()
+    engine = Engine(model, max_batch_size=1)
+    name = engine.add_request([5, 6], greedy(50, ignore_eos=True))
+    engine.step(), engine.step(), engine.abort(name)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr("optimum_gen_hpu.runtime.device.Readback.wait", interrupt)
+        engine.add_request([7], greedy())
+    assert engine.stats.running == 0
+    assert [engine.generate([7], greedy())[0].token_ids] == stock.solo(model, [[7]], max_new_tokens=8)
+    assert_accounted_for(engine)

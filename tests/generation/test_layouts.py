@@ -1,13 +1,16 @@
 """Chunked prefill and the paged cache in generate(), against unpatched transformers."""
 
 import math
+import random
 
 import pytest
 import torch
 
-from optimum_gen_hpu import emulator
+import optimum_gen_hpu
+from optimum_gen_hpu import SamplingParams, emulator
 from optimum_gen_hpu.models import families
 from tests.support import processors
+from tests.support.models import load
 from tests.support.prompts import batch, generate, random_prompts
 
 RAGGED = random_prompts(370, 3, 20, 9, 31, 5, 12, 2, 7)
@@ -118,8 +121,6 @@ def test_sampler_variants_share_the_models_graph(tiny):
 
 
 def test_generate_and_the_engine_take_the_same_ranges(tiny):
-    from optimum_gen_hpu import SamplingParams
-
     model, prompts = tiny(), random_prompts(5)
     best = generate(model, prompts, max_new_tokens=4)
     assert generate(model, prompts, max_new_tokens=4, do_sample=True, top_p=0.0, seed=-1) == best
@@ -127,3 +128,54 @@ def test_generate_and_the_engine_take_the_same_ranges(tiny):
         generate(model, prompts, max_new_tokens=9, do_sample=True, seed=seed) for seed in (-1, 2**64 - 1)
     ]
     assert sampled[0] == sampled[1] and SamplingParams(top_p=0, seed=-1).top_p == 0
+
+
+@pytest.mark.emulator
+@pytest.mark.parametrize(("rows", "longest"), [(16, 380), (8, 250)])
+def test_new_mixes_of_lengths_reuse_the_shapes_of_the_first(rows, longest, tiny, stock, strict):
+    model, rng, compiled = tiny(num_hidden_layers=1), random.Random(0), []
+    for seed in range(6):
+        prompts = random_prompts(longest, *(rng.randint(1, longest) for _ in range(rows - 1)), seed=seed)
+        before = emulator.counters()
+        generated = generate(model, prompts, max_new_tokens=2)
+        compiled.append((emulator.counters() - before).compilations)
+    assert compiled[1:] == [0] * 5 and generated == stock.solo(model, prompts, max_new_tokens=2)
+
+
+def test_an_even_warm_up_does_not_pad_a_very_uneven_call(tiny):
+    model, fed = tiny(max_position_embeddings=2000), []
+    model.get_input_embeddings().register_forward_pre_hook(lambda _, args: fed.append(args[0].numel()))
+    for lengths in ([1025] * 8, [1025, *[125] * 7]):
+        fed.clear()
+        generate(model, random_prompts(*lengths), max_new_tokens=1, bucket_internal=False)
+    assert sum(fed) <= 1.3 * sum(lengths)
+
+
+@pytest.mark.classes("transformers")
+def test_drafts_may_come_and_go_over_paged_windows(tiny, stock):
+    model = tiny("qwen2", sliding_window=128, max_position_embeddings=4000)
+    prompts = random_prompts(3000, *[10] * 7)
+    expected = stock.solo(model, prompts, max_new_tokens=4)
+    for drafts in (0, 3, 0):
+        assert generate(model, prompts, max_new_tokens=4, prompt_lookup_num_tokens=drafts) == expected
+
+
+@pytest.mark.classes("transformers")
+@pytest.mark.parametrize(("free_tokens", "cache_tokens"), [(5200, 12 * 384), (4600, 11 * 384)])
+def test_a_batch_is_dense_while_that_fits_and_then_takes_only_its_blocks(
+    free_tokens, cache_tokens, tiny, stock, runtime, monkeypatch
+):
+    model, prompts = tiny(), random_prompts(*[300] * 11)
+    monkeypatch.setattr(runtime, "free_memory", lambda: free_tokens * PER_TOKEN)
+    assert generate(model, prompts, max_new_tokens=3) == stock.solo(model, prompts, max_new_tokens=3)
+    assert model.generation_stats.cache_bytes == cache_tokens * PER_TOKEN
+
+
+@pytest.mark.classes("transformers")
+def test_a_hook_on_eager_attention_sees_the_weights(stock, device):
+    model, shapes = load(stock.tiny("llama"), attn_implementation="eager").to(device), []
+    model.model.layers[0].self_attn.register_forward_hook(
+        lambda _, args, output: shapes.append(output[1].shape)
+    )
+    generate(optimum_gen_hpu.enable(model), random_prompts(5), max_new_tokens=1)
+    assert shapes[-1] == (1, 4, 32, 32)
