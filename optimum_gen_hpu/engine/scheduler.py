@@ -73,7 +73,11 @@ class Scheduler(Generic[T]):
 
     def grow(self) -> bool:
         """Give the running tasks the blocks for their next step, before new tasks take any."""
-        return all(self._reserve(task) for task in self.running.values() if task.needs_step)
+        size = self.sizes.block_size
+        reach = 1 + 2 * self.sizes.drafts  # past the known tokens, with a step in flight
+        # Most are far from the end of their blocks, and this test is all that they cost.
+        near = [task for task in self.running.values() if len(task.tokens) + reach > len(task.blocks) * size]
+        return all(self._reserve(task) for task in near if task.needs_step)
 
     def preempt_until_grown(self) -> None:
         """Nothing may be in flight."""

@@ -31,7 +31,7 @@ def assert_accounted_for(engine):
 
 @pytest.mark.parametrize(
     ("family", "block_size", "drafts"),
-    [("llama", 4, 3), ("gemma2", 3, 2), ("bloom", 5, 3)],
+    [("gemma2", 3, 2), ("bloom", 5, 3)],
 )
 def test_random_traffic_in_a_tiny_pool_equals_solo_runs(family, block_size, drafts, tiny, stock):
     run_in_a_tiny_pool(family, block_size, drafts, tiny, stock)

@@ -17,6 +17,10 @@ RAGGED = random_prompts(370, 3, 20, 9, 31, 5, 12, 2, 7)
 PER_TOKEN = 2 * 2 * 16 * 4
 
 
+def slow(*values):
+    return [pytest.param(value, marks=pytest.mark.slow) for value in values]
+
+
 @pytest.mark.parametrize("family", sorted(families.STOCK_DECODERS))
 def test_every_family_takes_a_prefill_chunk_size(family, tiny, stock):
     model, prompts = tiny(family), random_prompts(30, 7, 12, 25)
@@ -34,7 +38,7 @@ def test_a_chunk_may_end_on_the_last_position(family, tiny, stock):
     )
 
 
-@pytest.mark.parametrize("family", ["llama", "mistral", "gemma2"])
+@pytest.mark.parametrize("family", ["llama", *slow("mistral", "gemma2")])
 def test_a_prompt_of_several_default_chunks_equals_stock(family, tiny, stock):
     model, prompts = tiny(family, max_position_embeddings=5000), random_prompts(4200, 700)
     options = {"max_new_tokens": 4, "repetition_penalty": 1.3}
@@ -65,7 +69,7 @@ def test_an_encoder_decoder_model_says_that_it_takes_no_chunks(tiny, caplog):
 
 
 @pytest.mark.classes("transformers")
-@pytest.mark.parametrize("family", ["llama", "gemma2", "mistral", "gpt2"])
+@pytest.mark.parametrize("family", ["gemma2", *slow("llama", "mistral", "gpt2")])
 @pytest.mark.parametrize(
     "settings", [{}, {"prompt_lookup_num_tokens": 3}, {"prefill_chunk_size": 100, "limit_hpu_graphs": False}]
 )
