@@ -9,6 +9,7 @@ import signal
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import pytest
 import transformers
@@ -16,7 +17,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 from optimum_gen_hpu import Engine, SamplingParams, loading
 from optimum_gen_hpu.batch import output_file
-from tests.support.models import VOCAB, load, save_tiny
+from tests.support.models import GPT2, VOCAB, load, save_tiny, tokenizer
 
 pytestmark = pytest.mark.classes("transformers")
 
@@ -342,3 +343,16 @@ def test_a_small_pool_is_the_room_for_a_line(batch):
     fits, too_long = batch.records()
     assert 24 < 2 + len(fits["outputs"][0]["token_ids"]) <= 41
     assert "error" in too_long
+
+
+def test_an_output_of_format_version_1_is_completed(command, tmp_path, stock):
+    """The fixture was written by the first release."""
+    released, output = Path(__file__).parent / "released", tmp_path / "out.jsonl"
+    earlier = (released / "batch_output_v1.jsonl").read_text()
+    output.write_text(earlier)
+    settings = ["--model", GPT2, "--temperature", "0", "--max_tokens", "3", "--max_model_len", "32"]
+    outcome = command("batch", released / "prompts.jsonl", "-o", output, *settings, "--resume")
+    assert outcome.status == 0 and output.read_text().startswith(earlier), outcome.err
+    added = json.loads(output.read_text().removeprefix(earlier))
+    expected = stock.solo(GPT2, [tokenizer(GPT2)("She is looking for")["input_ids"]], max_new_tokens=3)
+    assert (added["line"], [added["outputs"][0]["token_ids"]]) == (3, expected)

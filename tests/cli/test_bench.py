@@ -1,5 +1,6 @@
 import argparse
 import json
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -174,3 +175,11 @@ def test_a_run_with_a_real_worker_keeps_earlier_rows(command, tmp_path):
     assert len(first_token["contenders"][0]["samples"]) == 2
     assert (lm_head["contenders"][0]["median"], lm_head["verdict"]) == (1, "met")
     assert "left out by --peers" in (folder / "results.md").read_text()
+
+
+def test_the_first_releases_results_are_kept_and_shown(tmp_path):
+    released = (Path(__file__).parent / "released" / "bench_results.json").read_text()
+    (tmp_path / "results.json").write_text(released)
+    ResultsFolder(parse("--output_dir", str(tmp_path))).add(row_of(None))
+    assert json.loads(released)["rows"][0] in json.loads((tmp_path / "results.json").read_text())["rows"]
+    assert "265 MiB" in (tmp_path / "results.md").read_text()
