@@ -9,7 +9,7 @@ TORCH ?= torch==2.13.0
 TORCH_INDEX_URL ?=
 
 .PHONY: install install-latest run lint test test-transformers test-gaudi test-latest test-eager \
-	test-slow test-hpu doctor compare bench
+	test-gaudi-parity test-gaudi-rest test-slow test-hpu doctor compare bench
 .DELETE_ON_ERROR:
 
 install: .venv/installed
@@ -63,16 +63,22 @@ doctor: install
 # a pytest run of its own.
 PYTEST = -m pytest -q --device $(DEVICE) -o cache_dir=.pytest_cache/$@ --junitxml $(REPORTS)/$@.xml $(PYTEST_ARGS)
 
-# The emulator does not depend on the model classes, so one run covers it. The command line runs once
-# per transformers version.
+# The emulator does not depend on the model classes, so one run covers it, as one does the counts of work.
+# The command line runs once per transformers version.
 test-transformers: install
 	.venv/bin/python $(PYTEST) --classes transformers --ignore tests/cli
 
-test-gaudi: install
-	.venv/bin/python $(PYTEST) --classes gaudi --ignore tests/emulator
+# In two parts, so that neither core waits for the other at the end.
+test-gaudi: test-gaudi-parity test-gaudi-rest
+
+test-gaudi-parity: install
+	.venv/bin/python $(PYTEST) --classes gaudi tests/parity
+
+test-gaudi-rest: install
+	.venv/bin/python $(PYTEST) --classes gaudi --ignore tests/emulator --ignore tests/parity
 
 test-latest: install-latest
-	.venv-latest/bin/python $(PYTEST) --classes transformers --ignore tests/emulator
+	.venv-latest/bin/python $(PYTEST) --classes transformers --ignore tests/emulator --ignore tests/work
 
 test-eager: install install-latest
 	.venv/bin/python $(PYTEST) --mode eager --classes gaudi tests/hpu

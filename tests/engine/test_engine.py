@@ -22,7 +22,14 @@ from tests.support.traffic import assert_equal_solo_runs, drain, greedy, random_
 pytestmark = pytest.mark.classes("transformers")
 
 
-@pytest.mark.parametrize(("family", "drafts"), [("llama", 0), ("gpt2", 4), ("gemma2", 0)])
+@pytest.mark.parametrize(
+    ("family", "drafts"),
+    [
+        ("llama", 0),
+        pytest.param("gpt2", 4, marks=pytest.mark.slow),
+        pytest.param("gemma2", 0, marks=pytest.mark.slow),
+    ],
+)
 def test_under_random_traffic_each_request_equals_its_solo_run(family, drafts, tiny, stock):
     model = tiny(family)
     engine = Engine(

@@ -147,7 +147,9 @@ def test_the_headroom_covers_the_largest_passes(weightless):
     assert work.peak_temporaries < pass_bytes(decoder.adapter, sizes) < 10 * 2**30
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma2", "bloom"])
+@pytest.mark.parametrize(
+    "family", ["llama", *(pytest.param(name, marks=pytest.mark.slow) for name in ("gemma2", "bloom"))]
+)
 def test_the_headroom_covers_a_whole_warm_up(family, tiny):
     model = tiny(family, vocab_size=4000)
     engine = Engine(model, max_batch_size=2, max_model_len=400, prompt_lookup_num_tokens=2)
