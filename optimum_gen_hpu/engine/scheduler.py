@@ -105,7 +105,7 @@ class Scheduler(Generic[T]):
 
     def _vacate(self, task: T) -> None:
         assert task.slot is not None
-        self._publish(task, task.verified - task.verified % self.sizes.block_size)
+        self._publish(task, task.verified)  # the last block, which is only partly filled
         self.pool.release(task.blocks, task.verified if task.tainted else None)
         del self.running[task.slot]
         self._free_slots.append(task.slot)
