@@ -83,8 +83,8 @@ def _graph_bytes(adapter: Adapter, sizes: EngineSizes) -> int:
     """A captured graph keeps the hidden states that pass from one layer's recipe to the next."""
     model = adapter.model
     per_position = len(adapter.cache_shapes) * model.config.hidden_size * model.dtype.itemsize
-    widths = {1, 1 + sizes.drafts}
-    return per_position * sum(s.rows * s.width for w in widths for s in sizes.step_planner.all_shapes(w))
+    shapes = (shape for width in sizes.step_widths for shape in sizes.step_planner.all_shapes(width))
+    return per_position * sum(shape.rows * shape.width for shape in shapes)
 
 
 def _activation_bytes(adapter: Adapter, tokens: int) -> int:

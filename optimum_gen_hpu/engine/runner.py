@@ -53,29 +53,26 @@ class Runner:
         """Every shape that the scheduler can ask for, largest first. With no rows, they change nothing."""
         sizes = self._sizes
         planner = sizes.step_planner
-        widths = sorted({1, 1 + sizes.drafts}, reverse=True)
         batches = all_buckets(planner.buckets.rows, sizes.slots)[::-1]
         for rows in batches:
             for variant in self._variants:
                 yield functools.partial(self.decoder.insert, {}, variant, padding=rows)
-        for width in widths:
+        for width in sizes.step_widths:
             for shape in planner.all_shapes(width):
                 yield functools.partial(self.decoder.step, Step([], shape), self._step_launch)
         for shape in sizes.prefill_planner.all_shapes():
             yield functools.partial(self.prefill, Prefill([], shape, is_last=True))
         for rows in batches:
             for variant in self._variants:
-                yield from self._warmup_samplers(rows, widths, variant)
+                yield from self._warmup_samplers(rows, variant)
         spare = sizes.blocks
         yield functools.partial(self.copy_blocks, [BlockCopy(spare, spare, 0)])
 
-    def _warmup_samplers(
-        self, rows: int, widths: list[int], variant: Variant
-    ) -> Iterator[Callable[[], object]]:
+    def _warmup_samplers(self, rows: int, variant: Variant) -> Iterator[Callable[[], object]]:
         longest = self._sizes.max_length + 2 if variant.needs_history else 1
         for history in reversed(all_buckets(self.decoder.history_bucket, longest)):
             single = Sampling([], rows, 1, variant, history)
-            for width in widths:
+            for width in self._sizes.step_widths:
                 for logprobs in (False, True):
                     plan = single._replace(width=width, logprobs=logprobs)
                     yield functools.partial(self.decoder.sample, plan, self._step_launch)

@@ -29,6 +29,11 @@ class EngineSizes:
         return CacheSize(self.slots, self.max_length, self.blocks, self.block_size)
 
     @property
+    def step_widths(self) -> list[int]:
+        """Widest first. Drafts pause for some requests, so a step of one token is always among them."""
+        return [1 + self.drafts, 1] if self.drafts else [1]
+
+    @property
     def prefill_planner(self) -> PrefillPlanner:
         widest = min(self.chunk_size, self.max_length)
         return PrefillPlanner(self._buckets(padding=widest), widest, self.chunk_size)

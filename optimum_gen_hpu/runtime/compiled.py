@@ -15,9 +15,9 @@ from unittest import mock
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
 
-from .tracing import TracedOp, Tracer, Value
+from .tracing import TracedOp, Tracer, Value, values_in
 
 Checkpoint = Callable[[], Callable[[], None]]  # saves what a body changes, and returns how to restore it
 Function = Callable[..., Sequence[Tensor]]
@@ -39,7 +39,7 @@ class CompiledBody:
         self._arguments = arguments
         self._regions = regions
         self._returned = returned
-        used = [*(value for region in regions for value in region.inputs), *_values_in(returned)]
+        used = [*(value for region in regions for value in region.inputs), *values_in(returned)]
         self._closed_over = {v: v.closed_over.detach() for v in used if v.closed_over is not None}
         for value in used:
             value.made_by = None  # the trace has done its work
@@ -78,7 +78,7 @@ class RegionCompiler:
         restore()
         returned = tree_map_only(Tensor, tracer.value_of, output)
 
-        needed = set(_values_in(returned))  # by the regions after the one at hand
+        needed = set(values_in(returned))  # by the regions after the one at hand
         regions = []
         for traced in reversed(tracer.regions):
             ops = _with_own_views(_live_ops(traced, needed))
@@ -102,10 +102,6 @@ class RegionCompiler:
                 forward, backend="hpu_backend", dynamic=False, fullgraph=True, options=options
             )
         return function
-
-
-def _values_in(tree: Any) -> list[Value]:
-    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Value)]
 
 
 def _live_ops(ops: list[TracedOp], needed_later: set[Value]) -> list[TracedOp]:

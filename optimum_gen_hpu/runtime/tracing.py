@@ -47,7 +47,11 @@ class TracedOp:
     returns_several: bool = False
 
     def inputs(self) -> list[Value]:
-        return [leaf for leaf in tree_leaves(self.operands) if isinstance(leaf, Value)]
+        return values_in(self.operands)
+
+
+def values_in(tree: object) -> list[Value]:
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Value)]
 
 
 class Tracer(TorchDispatchMode):
