@@ -14,7 +14,6 @@ from optimum_gen_hpu.bench.worker.random_model import random_llama
 _VOCAB_SIZE = 1024
 _ENDING_TOKENS = 16
 _NEW_TOKENS = 1024  # of a running row, so that it outlasts the arrival of the others
-_REUSE_STEP = 16  # the engine may round a reused prefix down to a multiple of this
 _ADMISSIONS = 5  # a round
 
 
@@ -60,7 +59,7 @@ class _BusyEngine:
         seconds = self._pass_starts[0] - started
         while request_id not in finished:
             finished = self._step()
-        if finished[request_id] <= len(self._prefix) - _REUSE_STEP:
+        if finished[request_id] < len(self._prefix):
             raise RuntimeError(f"the request reused only {finished[request_id]} tokens of its prefix")
         return seconds
 
