@@ -4,8 +4,8 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-# Reading the weights takes a Gaudi 2 as long as computing 176 tokens (432 TFLOP/s over 2.46 TB/s), and
-# launching takes time too. So padding up to this many tokens beats a pass of its own.
+# Modelled from a Gaudi 2's published peaks (432 TFLOP/s over 2.46 TB/s), reading the weights takes as long
+# as computing 176 tokens. Launching takes time too, so padding up to this many beats a pass of its own.
 PASS_OVERHEAD = 256
 # By the same figures, the weights are read in under a tenth of the time of a chunk of this size.
 DEFAULT_CHUNK_SIZE = 2048
