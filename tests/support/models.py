@@ -1,5 +1,6 @@
 """Loading real models, and making tiny ones whose output depends on context and position."""
 
+import copy
 import functools
 
 import torch
@@ -26,6 +27,34 @@ _BART = {
     **dict.fromkeys(["encoder_ffn_dim", "decoder_ffn_dim"], 48),
     "decoder_start_token_id": 1,
 }
+_EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 16}
+_LATENT = {
+    **dict.fromkeys(["q_lora_rank", "kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim"], 8),
+    "num_key_value_heads": 4,
+}
+_DEEPSEEK = {
+    **_LLAMA,
+    **_LATENT,
+    **_EXPERTS,
+    **dict.fromkeys(["n_shared_experts", "n_group", "topk_group", "first_k_dense_replace"], 1),
+    "n_routed_experts": 4,
+}
+_MAMBA = {"hidden_size": 32, "num_hidden_layers": 2, "state_size": 4, "tie_word_embeddings": False}
+_VISION = {
+    **dict.fromkeys(["hidden_size", "intermediate_size", "image_size"], 16),
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "patch_size": 8,
+}
+_QWEN_VL = {**_LLAMA, "vision_start_token_id": VOCAB, "rope_scaling": {"type": "mrope", "mrope_section": [1, 1, 2]}}
+
+
+def _with_vision(text, vision=None, **changes):
+    return {
+        "text_config": {"model_type": text, **_IDS, **_LLAMA, **changes},
+        "vision_config": {**_VISION, "model_type": vision} if vision else _VISION,
+    }
+
 
 CONFIGS = {
     "bloom": _SMALL,
@@ -72,13 +101,66 @@ CONFIGS = {
     },
     # Not among the captured families.
     "gpt_neo": {**_PLAIN, "num_layers": 2, "attention_types": [[["global", "local"], 1]], "window_size": 6},
-    "qwen3_moe": {**_LLAMA, "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
+    "qwen3_moe": {**_LLAMA, **_EXPERTS, "num_experts": 4},
+    "qwen2_moe": {**_LLAMA, **_EXPERTS, "num_experts": 4, "shared_expert_intermediate_size": 16},
+    "gpt_oss": {**_LLAMA, "head_dim": 8, "num_local_experts": 4, "num_experts_per_tok": 2},
+    "deepseek_v2": {**_DEEPSEEK, "topk_method": "greedy", "moe_layer_freq": 1, "scoring_func": "softmax", "ep_size": 1},
+    "deepseek_v3": _DEEPSEEK,
+    "codegen": {**_PLAIN, "rotary_dim": 4},
+    "gptj": {**_PLAIN, "rotary_dim": 4},
+    "mpt": {**_SMALL, "max_seq_len": 400},
+    "persimmon": {**_PLAIN, "intermediate_size": 48},
+    "xglm": {**_PLAIN, "ffn_dim": 48},
+    "mamba": _MAMBA,
+    "falcon_mamba": _MAMBA,
+    # These take images too.
+    "gemma3": {"text_config": {**_IDS, **_GEMMA}, "vision_config": _VISION, "mm_tokens_per_image": 4},
+    "idefics2": {
+        **_with_vision("mistral"),
+        "perceiver_config": {"hidden_size": 32, "resampler_depth": 1, "resampler_head_dim": 2},
+    },
+    "llava": _with_vision("llama", "clip_vision_model"),
+    "llava_next": _with_vision("llama", "clip_vision_model"),
+    "llava_onevision": _with_vision("qwen2", "siglip_vision_model"),
+    "video_llava": _with_vision("llama", "clip_vision_model"),
+    "paligemma": {**_with_vision("gemma", "siglip_vision_model", head_dim=8), "projection_dim": 32},
+    "mllama": {
+        "text_config": {**_IDS, **_LLAMA, "cross_attention_layers": [1], "rope_scaling": {"rope_type": "default"}},
+        "vision_config": {
+            **_VISION,
+            "num_global_layers": 1,
+            "intermediate_layers_indices": [0],
+            "vision_output_dim": 32,
+        },
+    },
+    "qwen2_vl": {**_QWEN_VL, "vision_config": {"depth": 1, "embed_dim": 16, "num_heads": 2, "hidden_size": 32}},
+    "qwen2_5_vl": {
+        **_QWEN_VL,
+        "vision_config": {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2},
+    },
+    # Only optimum-habana has these.
+    "arctic": {**_LLAMA, "num_local_experts": 4},
+    "baichuan": {**_PLAIN, "intermediate_size": 48},
+    "chatglm": {
+        **_SMALL,
+        "num_layers": 2,
+        "padded_vocab_size": VOCAB,
+        "ffn_hidden_size": 48,
+        "kv_channels": 8,
+        "seq_length": 400,
+        "original_rope": True,
+    },
+    "deci": {**_LLAMA, "num_key_value_heads_per_layer": [2, 1]},
+    "minicpm3": {**_LLAMA, **_LATENT},
 }
 
 
 def auto_class(config):
     if config.model_type == "whisper":
         return transformers.AutoModelForSpeechSeq2Seq
+    if hasattr(config, "vision_config"):
+        is_video = config.model_type == "video_llava"
+        return transformers.AutoModelForVision2Seq if is_video else transformers.AutoModelForImageTextToText
     return (
         transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
     )
@@ -107,8 +189,12 @@ def chat(text):
 
 
 def save_tiny(path, family, changes):
+    make_tiny(family, changes).save_pretrained(path)
+
+
+def make_tiny(family, changes):
     """transformers' own initialisation is so small that a model just repeats its last token."""
-    config = transformers.AutoConfig.for_model(family, **{**_IDS, **CONFIGS[family], **changes})
+    config = transformers.AutoConfig.for_model(family, **copy.deepcopy(_IDS | CONFIGS[family] | changes))
     torch.manual_seed(0)
     model = auto_class(config).from_config(config)
     with torch.no_grad():
@@ -117,4 +203,4 @@ def save_tiny(path, family, changes):
                 weight.normal_(std=(0.7 if family == "t5" and ".q." in name else 1.5) * 32**-0.5)
             else:
                 weight.add_(torch.randn_like(weight) * 0.1)
-    model.save_pretrained(path)
+    return model.eval()

@@ -2,21 +2,27 @@
 
 import concurrent.futures
 import functools
+import hashlib
 import io
 import multiprocessing
 import os
 import pickle
 import sys
+from pathlib import Path
 
 import cloudpickle
+import huggingface_hub
 import torch
 
 from . import models
+from .answers import Answers
 
 
 class Stock:
-    def __init__(self, folder):
-        self._folder, self._tiny = folder, {}
+    """The process starts with the first question that has no stored answer."""
+
+    def __init__(self, folder=None):
+        self._answers = Answers()
         self._pool = concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
 
     def __enter__(self):
@@ -26,25 +32,43 @@ class Stock:
         self._pool.shutdown()
 
     def run(self, function, *args, **kwargs):
-        """`function` must be a lambda, a nested function, or come from tests.support."""
-        return pickle.loads(self._pool.submit(_serve, cloudpickle.dumps((function, args, kwargs))).result())
+        """`function` must be a lambda, a nested function, or come from tests.support. It always runs."""
+        return pickle.loads(self._ask(function, *args, **kwargs))
 
     def tiny(self, family, **changes):
-        """The folder of a tiny random model."""
-        key = repr((family, changes))
-        if key not in self._tiny:
-            path = os.path.join(self._folder, f"{family}-{len(self._tiny)}")
-            self.run(models.save_tiny, path, family, changes)
-            self._tiny[key] = path
-        return self._tiny[key]
+        """The folder of a tiny random model. It outlasts the run, so write nothing into it."""
+        return self._answers.files(
+            family, changes, lambda path: self.run(models.save_tiny, path, family, changes)
+        )
 
     def generate(self, model, **kwargs):
         """What `generate` returns. `model` is a name, a folder, or a model loaded from one."""
-        return self.run(_generate, getattr(model, "name_or_path", model), kwargs)
+        return self._about(model, _generate, kwargs)
 
     def solo(self, model, prompts, **kwargs):
         """The new tokens of each prompt, a list of ids, run alone."""
-        return self.run(_solo, getattr(model, "name_or_path", model), prompts, kwargs)
+        return self._about(model, _solo, prompts, kwargs)
+
+    def _about(self, model, function, *args):
+        name = str(getattr(model, "name_or_path", model))
+        question = (function.__name__, _version_of(name), args)
+        return self._answers.value(question, lambda: self._ask(function, name, *args))
+
+    def _ask(self, function, *args, **kwargs):
+        return self._pool.submit(_serve, cloudpickle.dumps((function, args, kwargs))).result()
+
+
+def _version_of(model):
+    """A folder goes by its contents, and a Hub model by the commit that its name stands for here."""
+    if not os.path.isdir(model):
+        return _hub_version(model)
+    files = sorted(path for path in Path(model).iterdir() if path.is_file())
+    return [(path.name, hashlib.sha256(path.read_bytes()).hexdigest()) for path in files]
+
+
+@functools.cache
+def _hub_version(name):
+    return name, Path(huggingface_hub.hf_hub_download(name, "config.json")).parent.name
 
 
 def _serve(request):
