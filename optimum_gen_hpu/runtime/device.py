@@ -39,12 +39,16 @@ class Runtime:
         if not emulated and not hpu.is_available():
             raise RuntimeError("it finds no Gaudi card")
         self.emulated = emulated
-        self.device = torch.device("cpu" if emulated else "hpu")
         self.mode = "lazy" if internal.is_lazy() else "eager"
-        self.device_name: str = hpu.get_device_name()
+        self.device_name: str = hpu.get_device_name() + (" (emulated on the CPU)" if emulated else "")
         self._side_stream = hpu.Stream()
         # The bridge has one capture flag per process, so a capture would record other threads' ops too.
         self._lock = threading.RLock()
+
+    @property
+    def device(self) -> torch.device:
+        # Made anew each time: the emulator's device reads "hpu" only while it poses as a card.
+        return torch.device("cpu" if self.emulated else "hpu")
 
     def __repr__(self) -> str:
         return f"Runtime(device={self.device.type!r}, mode={self.mode!r}, emulated={self.emulated})"

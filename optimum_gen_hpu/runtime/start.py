@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from .device import Runtime
 
 _MODE_VARIABLE = "PT_HPU_LAZY_MODE"
+_NO_RECIPES = "the emulator compiles no recipes, so the recipe cache stays empty."
 _lock = threading.Lock()
 _runtime: Runtime | None = None
 
@@ -37,6 +38,8 @@ def init(
         raise ValueError(f"`mode` must be 'auto', 'lazy' or 'eager', but is {mode!r}.")
     folder = None if recipe_cache is None else recipes.checked_folder(recipe_cache)
     with _lock:
+        if _runtime is None and _emulator_poses_as_card():
+            _configure_posing_emulator(mode, folder)
         if folder is not None and _bridge_is_loaded() and not recipes.is_configured(folder):
             raise RuntimeError(
                 "`recipe_cache` comes too late: the bridge is already loaded. "
@@ -44,7 +47,7 @@ def init(
             )
         if _runtime is None:
             _runtime = _start(device, mode, folder)
-    if device == "hpu" and _runtime.emulated:
+    if device == "hpu" and _runtime.device.type != "hpu":
         raise RuntimeError("Device 'hpu' was asked for, but this process already runs on the emulator.")
     if device == "cpu" and not _runtime.emulated:
         raise RuntimeError("The emulator was asked for, but this process already uses the Gaudi bridge.")
@@ -63,6 +66,20 @@ def current() -> Runtime:
 
 def _bridge_is_loaded() -> bool:
     return "habana_frameworks.torch" in sys.modules
+
+
+def _emulator_poses_as_card() -> bool:
+    emulated = getattr(sys.modules.get("habana_frameworks"), "EMULATED", False)
+    return emulated and sys.modules["torch.hpu"].is_available()
+
+
+def _configure_posing_emulator(mode: str, recipe_folder: str | None) -> None:
+    """`emulate` loads it before the script starts, but it reads its mode only when it is first used."""
+    if mode != "auto":
+        os.environ.setdefault(_MODE_VARIABLE, "1" if mode == "lazy" else "0")
+    if recipe_folder is not None:
+        recipes.configure(recipe_folder)
+        Notices().say(_NO_RECIPES)
 
 
 def _start(device: str, mode: str, recipe_folder: str | None) -> Runtime:
@@ -86,7 +103,7 @@ def _start(device: str, mode: str, recipe_folder: str | None) -> Runtime:
         if emulate and device == "auto":
             Notices().say("habana_frameworks is not installed, so the Gaudi runtime is emulated on the CPU.")
         if emulate and recipe_folder is not None:
-            Notices().say("the emulator compiles no recipes, so the recipe cache stays empty.")
+            Notices().say(_NO_RECIPES)
     return _connect()
 
 

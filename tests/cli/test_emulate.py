@@ -1,12 +1,15 @@
 """`optimum-gen-hpu emulate`."""
 
+import json
 import os
+import shutil
 import subprocess
 import sys
 
 import pytest
 
 from optimum_gen_hpu.cli.emulate import _run_script
+from tests.support.models import SMOL, tokenizer
 
 pytestmark = pytest.mark.classes("transformers")
 
@@ -27,6 +30,21 @@ assert torch.hpu.is_available() and torch.hpu.max_memory_allocated() > 0
 sys.exit(7)
 """
 
+LOADING = """\
+import argparse, json, logging, torch, transformers
+from optimum_gen_hpu.cli.run import initialize_model, setup_parser
+
+args = setup_parser(argparse.ArgumentParser())
+ours, *_ = initialize_model(args, logging.getLogger(__name__))
+# Version 5 would look for kernels on the Hub, which has none for a Gaudi.
+mapped = transformers.AutoModelForCausalLM.from_pretrained(
+    args.model_name_or_path, device_map="auto", use_kernels=False
+)
+for model in (ours, mapped):
+    ids = model.generate(torch.tensor([[5, 6, 7]], device="hpu"), max_new_tokens=4)
+    print(json.dumps([str(model.device), ids[0, 3:].tolist()]))
+"""
+
 
 @pytest.mark.emulator
 def test_a_gaudi_script_runs_unchanged_and_is_summarised(tmp_path):
@@ -45,6 +63,25 @@ def test_a_gaudi_script_runs_unchanged_and_is_summarised(tmp_path):
     assert "Graph captures: 2 script.py:10" in summary
     assert "after a line's first): 1 script.py:10" in summary
     assert "Host syncs: 2 script.py:11" in summary
+
+
+@pytest.mark.emulator
+def test_a_script_loads_models_onto_the_card(stock, tmp_path):
+    folder = shutil.copytree(stock.tiny("llama"), tmp_path / "model")
+    tokenizer(SMOL).save_pretrained(folder)
+    (tmp_path / "script.py").write_text(LOADING)
+    flags = ["--model_name_or_path", folder, "--model_classes", "transformers", "--device", "hpu"]
+    flags += ["--execution_mode", "lazy", "--use_hpu_graphs", "--recipe_cache", tmp_path / "recipes"]
+    done = subprocess.run(
+        [sys.executable, "-m", "optimum_gen_hpu.cli", "emulate", tmp_path / "script.py", *flags],
+        env={name: value for name, value in os.environ.items() if not name.startswith("PT_HPU")},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr
+    (expected,) = stock.solo(stock.tiny("llama"), [[5, 6, 7]], max_new_tokens=4)
+    assert [json.loads(line) for line in done.stdout.splitlines()] == [["hpu:0", expected]] * 2
+    assert "Graph captures:" in done.stderr
 
 
 @pytest.mark.parametrize(

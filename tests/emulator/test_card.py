@@ -8,6 +8,7 @@ import pytest
 import safetensors.torch
 import torch
 
+import optimum_gen_hpu
 from optimum_gen_hpu import emulator
 from optimum_gen_hpu.emulator.posing.card import emulated_card
 
@@ -48,6 +49,53 @@ def test_tensors_report_the_side_that_they_were_sent_to(ledger):
     assert {(tensor.device.type, tensor.is_cpu) for tensor in on_host} == {("cpu", True)}
     with pytest.raises(emulator.EmulationError, match="host and device"):
         host + card
+
+
+def test_a_bare_index_names_the_card(ledger):
+    made = [torch.ones(2).to(0), torch.ones(2, device=0), torch.nn.Linear(2, 2).to(torch.device(0)).weight]
+    assert [tensor.device for tensor in made] == [torch.device("hpu", 0)] * 3
+
+
+def test_the_runtimes_device_says_hpu_only_while_the_emulator_poses(runtime):
+    with emulated_card():
+        assert optimum_gen_hpu.init("hpu") is runtime
+        assert runtime.device.type == "hpu"
+        runtime.check_holds(torch.ones(1).to(runtime.device))
+    assert runtime.device.type == "cpu"
+    with pytest.raises(RuntimeError, match="already runs on the emulator"):
+        optimum_gen_hpu.init("hpu")
+
+
+def test_pinned_memory_is_known_through_its_views(ledger):
+    plain = torch.ones(4)
+    pinned = plain.pin_memory()
+    assert [t.is_pinned() for t in (plain, pinned, pinned[1:], pinned.clone())] == [False, True, True, False]
+    assert pinned.pin_memory() is pinned
+    assert torch.zeros(2, pin_memory=True).is_pinned()
+    with pytest.raises(RuntimeError, match="on the host"):
+        plain.to("hpu").pin_memory()
+
+
+CROSSINGS = {
+    "upload": lambda host, card: host.to("hpu") * card,
+    "upload with a cast": lambda host, card: host.to("hpu", torch.bfloat16) * card,
+    "download": lambda host, card: host * card.cpu(),
+    "copy": lambda host, card: torch.empty_like(card).copy_(host) * card,
+    "host scalar": lambda host, card: host[0] * card[0] + host[1] * card[1],
+    # The backward formula of `max` makes a tensor of zeros, which has to be on its gradient's side.
+    "new tensors": lambda host, card: host[None].max(0).values.to("hpu") * card[None].max(0).values,
+}
+
+
+@pytest.mark.parametrize("crossing", CROSSINGS)
+def test_gradients_arrive_on_the_side_of_their_tensors(ledger, crossing):
+    host = torch.tensor([2.0, 3.0], requires_grad=True)
+    card = torch.tensor([5.0, 7.0], device="hpu", requires_grad=True)
+    for _ in range(2):
+        CROSSINGS[crossing](host, card).sum().backward()
+    assert (host.grad.device.type, host.grad.tolist()) == ("cpu", [10, 14])
+    assert (card.grad.device.type, card.grad.tolist()) == ("hpu", [4, 6])
+    assert ledger.total("fallbacks") == 0
 
 
 def test_checkpoints_load_to_the_side_asked_for(ledger, tmp_path):
@@ -113,6 +161,15 @@ def test_in_place_scatter_add_is_noted_and_the_script_goes_on(hpu, ledger, graph
     line = f"{__file__}:{add.__code__.co_firstlineno + 1}"
     assert ledger.by_line("unreliable") == {f"{line} (aten.scatter_add_.default)": 1}
     assert "sometimes wrong" in ledger.summary()
+
+
+@pytest.mark.parametrize(
+    "slip", [torch.histc, torch.Tensor.double, lambda x: x.scatter_add_(0, x.long(), x.clone())]
+)
+def test_a_card_that_is_not_tolerant_refuses_what_strict_mode_does(hpu, slip, monkeypatch):
+    monkeypatch.delenv("PT_HPU_PLACE_ON_CPU", raising=False)
+    with emulated_card(tolerant=False), pytest.raises(emulator.EmulationError):
+        slip(torch.ones(2, device="hpu"))
 
 
 def test_torch_is_restored_after_an_error():

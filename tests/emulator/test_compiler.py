@@ -37,6 +37,14 @@ for static, recipes in [(False, 1), (True, 2)]:
         double(torch.ones(size))
     assert compilations() - before == recipes
 
+from habana_frameworks.torch.dynamo.compile_backend import config
+config.configuration_flags["force_static_compile"] = True
+before, triple = compilations(), compiled(lambda x: x * 3, dynamic=True)
+for size in (2, 3, 2):
+    triple(torch.ones(size))
+assert config.force_static_compile and compilations() - before == 2
+config.force_static_compile = False
+
 for body, why in [(lambda x: x.histc(), "no known HPU kernel"), (lambda x: x.double(), "float64")]:
     with pytest.raises(emulator.EmulationError, match=rf"eager\\.py:\\d+: .*{why}"):
         compiled(body)(torch.ones(2))

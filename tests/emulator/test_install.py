@@ -41,7 +41,7 @@ def test_installing_again_changes_nothing(bridge, monkeypatch):
 
 
 def test_transformers_does_not_take_it_for_a_card(bridge):
-    assert bridge.hpu.is_available() and "emulated" in bridge.hpu.get_device_name()
+    assert bridge.hpu.is_available()
     assert torch.hpu.Event is bridge.hpu.Event
     assert not transformers.utils.is_torch_hpu_available()
     assert torch.gather is torch._C._VariableFunctions.gather
@@ -57,11 +57,22 @@ def test_memory_figures_follow_the_process(bridge):
     assert 0 < free < limit == stats["Limit"]
 
 
-def test_unknown_metrics(bridge):
-    metrics = bridge.hpu.metrics
-    assert metrics.metric_global("captures") is None
-    with pytest.raises(metrics.MetricNotFound), metrics.metric_localcontext("captures"):
-        pass
+def test_the_bridge_names_a_real_card_and_the_runtime_adds_that_it_is_emulated(bridge, runtime):
+    assert bridge.hpu.get_device_name() == "GAUDI2"
+    assert runtime.device_name == "GAUDI2 (emulated on the CPU)"
+
+
+@pytest.mark.parametrize("name", ["hpu_set_env", "hpu_set_inference_env", "hpu_inference_set_env"])
+def test_setting_up_for_inference_hands_the_model_back(bridge, name):
+    model = torch.nn.Linear(2, 2)
+    assert getattr(bridge.core, name)(model) is model
+    assert getattr(bridge.core, name)() is None
+
+
+def test_the_recompute_switch_is_restored(bridge):
+    with bridge.hpu.sdp_kernel(enable_recompute=False):
+        assert not bridge.hpu.recompute_sdp_enabled()
+    assert bridge.hpu.recompute_sdp_enabled()
 
 
 @pytest.mark.classes("transformers")

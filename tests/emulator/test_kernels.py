@@ -46,10 +46,45 @@ def test_attention_with_lengths_and_a_window(bridge, qkv):
         fused(*qkv, CAUSAL, 0.0, True)
 
 
+@pytest.mark.parametrize("side", ["left", "Left", "RIGHT"])
+def test_the_padding_side_is_read_in_any_case(bridge, device, qkv, side):
+    operands = [t.to(device) for t in (*qkv, torch.tensor([5, 3], dtype=torch.int32))]
+    out = bridge.hpex.kernels.FusedSDPA.apply(
+        *operands[:3], None, 0.0, True, 0.3, "None", None, operands[3], side
+    )
+    kept = slice(2, None) if side.lower() == "left" else slice(3)
+    close(out[1:, :, kept], attention(*(t[1:, :, kept] for t in qkv), CAUSAL[:3, :3]))
+
+
+def test_attention_can_return_its_probabilities(bridge, device, qkv):
+    options = (None, 0.0, True, 0.3, "None", None, None, "left", False, True)
+    out, probabilities = bridge.hpex.kernels.FusedSDPA.apply(*(t.to(device) for t in qkv), *options)
+    q, k, _ = qkv
+    scores = q @ k.repeat_interleave(2, dim=1).mT * 0.3
+    close(probabilities, scores.masked_fill(~CAUSAL, -torch.inf).softmax(-1))
+    close(out, attention(*qkv, CAUSAL))
+
+
 def test_rms_norm(bridge, device):
     x, gamma = torch.randn(2, 3, 8), torch.randn(8)
     out = bridge.hpex.normalization.FusedRMSNorm.apply(x.to(device), gamma.to(device), 1e-5)
     close(out, F.rms_norm(x, (8,), gamma, 1e-5))
+
+
+@pytest.mark.parametrize(
+    ("states", "gamma", "result"),
+    [
+        (torch.bfloat16, torch.bfloat16, torch.bfloat16),
+        (torch.bfloat16, torch.float32, torch.float32),
+        (torch.float16, torch.bfloat16, torch.float32),
+    ],
+)
+def test_rms_norm_of_mixed_dtypes_is_float32(bridge, device, states, gamma, result):
+    x, weight = torch.randn(2, 8).to(states), torch.randn(8).to(gamma)
+    out = bridge.hpex.normalization.FusedRMSNorm.apply(x.to(device), weight.to(device), 1e-5)
+    assert out.dtype == result
+    if result == torch.float32:
+        close(out, F.rms_norm(x.float(), (8,), weight.float(), 1e-5))
 
 
 def turn(real, imaginary, angles):
@@ -65,11 +100,20 @@ def test_rotary_by_position(bridge, device):
     close(out, torch.cat(turn(*p.chunk(2, -1), angles[positions][:, None]), -1))
 
 
-def test_rotary_by_offset(bridge, device):
-    p, angles = torch.randn(2, 1, 3, 8), torch.randn(6, 1, 1, 4)
-    table = angles.repeat(1, 1, 1, 2).to(device)
-    out = bridge.hpex.kernels.RotaryPosEmbeddingHelperV1.apply(p.to(device), table.cos(), table.sin(), 3)
-    close(out, torch.cat(turn(*p.chunk(2, -1), angles[3:5]), -1))
+@pytest.mark.parametrize("offset", [0, 3])
+def test_the_rotary_offset_skips_columns_and_not_positions(bridge, device, offset):
+    p, angles = torch.randn(2, 1, 3, 8), torch.randn(2, 1, 1, 4)
+    table = torch.cat((torch.randn(2, 1, 1, offset), angles, angles), -1).to(device)
+    helper = bridge.hpex.kernels.RotaryPosEmbeddingHelperV1
+    out = helper.apply(p.to(device), table.cos(), table.sin(), offset)
+    close(out, torch.cat(turn(*p.chunk(2, -1), angles), -1))
+
+
+@pytest.mark.emulator
+def test_a_rotary_offset_that_means_a_position_is_refused(bridge):
+    table = torch.randn(6, 1, 1, 8)
+    with pytest.raises(EmulationError, match="last dimension"):
+        bridge.hpex.kernels.RotaryPosEmbeddingHelperV1.apply(torch.randn(2, 1, 3, 8), table, table, 3)
 
 
 def test_rotary_in_pairs(bridge, device):

@@ -8,6 +8,7 @@ import functools
 import os
 import re
 import sys
+import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -17,16 +18,9 @@ from ..machine.emulated_device import device
 from ..machine.refusals import refusal
 from ..machine.thread_state import thread
 from ..observing.observer import hidden, strict
+from . import compile_config
 
 NAME = "hpu_backend"
-# The settings of the bridge's 1.19 release, and one that later releases add.
-_OPTION_NAMES = """
-    decomposition_mode discard_frozen_params enable_allreduce_graph_split enable_flex_attention enable_sfg
-    force_static_compile inference keep_input_mutations reassign_copy_ reassign_full_copy reinplace_add
-    remove_unnecessary_clones use_boxed_input use_compiled_recipes use_cpp_partitioner use_eager_fallback
-    use_graph_freezing use_inplace_allreduce use_inplace_index_copy
-"""
-_OPTIONS = frozenset(_OPTION_NAMES.split())
 _PLUMBING = tuple(sys.modules[name].__path__[0] + os.sep for name in ("torch", "optimum_gen_hpu.emulator"))
 
 
@@ -56,18 +50,20 @@ class _Recipes:
     def __init__(self, graph: torch.fx.GraphModule, one_per_shape: bool) -> None:
         self._graph = graph
         self._one_per_shape = one_per_shape
-        self._compiled: set[tuple[int, ...]] = set()
+        self._compiled: dict[tuple[int, ...], str] = {}
 
     def run(self, *args: Any) -> Any:
         # Dynamo passes each symbolic size as an int.
         sizes = tuple(arg for arg in args if isinstance(arg, int)) if self._one_per_shape else ()
         new = sizes not in self._compiled
         ops_before = thread.eager_ops
+        started = time.perf_counter()
         checked = new or thread.strict
         outputs = self._run_checked(args) if checked else self._graph.forward(*args)
         if new:
-            self._compiled.add(sizes)
-            device.count_compilation(thread.eager_ops - ops_before)
+            self._compiled[sizes] = device.count_compilation(thread.eager_ops - ops_before, started)
+        else:
+            device.count_hit(self._compiled[sizes])
         device.launch()
         return outputs
 
@@ -83,13 +79,14 @@ def hpu_backend(
 ) -> Callable[..., Any]:
     options = settings.get("options") or {}
     symbolic = any(isinstance(value, torch.SymInt) for value in example_inputs)
-    return _Recipes(graph, one_per_shape=symbolic and bool(options.get("force_static_compile"))).run
+    static = options.get("force_static_compile", compile_config.forces_static_shapes())
+    return _Recipes(graph, one_per_shape=symbolic and bool(static)).run
 
 
 def _check_request(options: dict[str, Any] | None) -> None:
     if device.lazy:
         raise refusal(NAME, "torch.compile needs eager mode. Set PT_HPU_LAZY_MODE=0, or use HPU graphs")
-    unknown = sorted(set(options or {}) - _OPTIONS)
+    unknown = sorted(set(options or {}) - compile_config.DEFAULTS.keys())
     if unknown:
         raise refusal(NAME, f"there is no option named {unknown[0]!r}")
 

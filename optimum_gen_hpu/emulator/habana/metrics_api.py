@@ -1,17 +1,56 @@
 """The bridge's metrics API."""
 
+import datetime
+import enum
+import itertools
+import json
+import os
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from pathlib import Path
+from typing import NamedTuple, TextIO
 
-from ..machine.emulated_device import counters, device
+from ..machine.emulated_device import device
+from .switches import variable_is_on
 
-# Nothing is really compiled or defragmented, so no time passes.
-_AT_REST: dict[str, dict[str, Any]] = {
-    "graph_compilation": {"TotalNumber": 0, "TotalTime": 0, "AvgTime": 0},
-    "cpu_fallback": {"TotalNumber": 0, "FallbackOps": {}},
-    "memory_defragmentation": {"TotalNumber": 0, "TotalSuccessful": 0, "AvgTime": 0, "MaxTime": 0},
+Statistics = dict[str, object]
+
+
+def _compilations(times: Counter[str]) -> Statistics:
+    average = times.total() / len(times) if times else 0
+    statistics: Statistics = {"TotalNumber": len(times), "TotalTime": times.total(), "AvgTime": average}
+    if variable_is_on("PT_HPU_METRICS_GC_DETAILS"):
+        statistics["recipe"] = list(times.items())
+    return statistics
+
+
+def _fallbacks(ops: Counter[str]) -> Statistics:
+    return {"TotalNumber": ops.total(), "FallbackOps": dict(ops)}
+
+
+def _defragmentations() -> Statistics:
+    """The emulated card's memory is never defragmented."""
+    return {"TotalNumber": 0, "TotalSuccessful": 0, "AvgTime": 0, "MaxTime": 0}
+
+
+def _lookups(hits: Counter[str], times: Counter[str]) -> Statistics:
+    # No recipe is ever evicted, so each one is missed once.
+    misses = dict.fromkeys(times, 1)
+    return {"TotalHit": hits.total(), "RecipeHit": dict(hits), "TotalMiss": len(misses), "RecipeMiss": misses}
+
+
+class _Kind(NamedTuple):
+    # The device's running totals. `describe` gets what each one has gained.
+    sources: tuple[Counter[str], ...]
+    describe: Callable[..., Statistics]
+
+
+_KINDS = {
+    "graph_compilation": _Kind((device.recipe_times,), _compilations),
+    "cpu_fallback": _Kind((device.fallbacks,), _fallbacks),
+    "memory_defragmentation": _Kind((), _defragmentations),
+    "recipe_cache": _Kind((device.recipe_hits, device.recipe_times), _lookups),
 }
 
 
@@ -19,58 +58,104 @@ class MetricNotFound(Exception):
     pass
 
 
+class MetricDumpFormat(str, enum.Enum):
+    json = "json"
+    text = "text"
+
+
 class Metric:
     def __init__(self, name: str) -> None:
         self._name = name
-        self._total: Counter[str] = Counter()
-        self._started_at: Counter[str] | None = self._events()
+        self._kind = _KINDS[name]
+        self._totals: list[Counter[str]] = [Counter() for _ in self._kind.sources]
+        self._started_at: list[Counter[str]] | None = self._now()
 
     def name(self) -> str:
         return self._name
 
-    def _events(self) -> Counter[str]:
-        """The process's totals so far."""
-        if self._name == "graph_compilation":
-            return Counter(recipes=counters().compilations)
-        return device.fallbacks.copy() if self._name == "cpu_fallback" else Counter()
+    def _now(self) -> list[Counter[str]]:
+        return [source.copy() for source in self._kind.sources]
 
-    def _counts(self) -> Counter[str]:
+    def _counts(self) -> list[Counter[str]]:
         if self._started_at is None:
-            return self._total
-        return self._total + (self._events() - self._started_at)
+            return self._totals
+        spans = zip(self._totals, self._now(), self._started_at, strict=True)
+        return [total + (now - then) for total, now, then in spans]
 
     def start(self) -> None:
-        self._total = self._counts()
-        self._started_at = self._events()
+        self._totals = self._counts()
+        self._started_at = self._now()
 
     def stop(self) -> None:
-        self._total = self._counts()
+        self._totals = self._counts()
         self._started_at = None
 
     def reset(self) -> None:
-        self._total = Counter()
+        self._totals = [Counter() for _ in self._kind.sources]
         if self._started_at is not None:
-            self._started_at = self._events()
+            self._started_at = self._now()
 
-    def stats(self) -> list[tuple[str, Any]]:
-        counts = self._counts()
-        moving = {"TotalNumber": counts.total(), "FallbackOps": dict(counts)}
-        return [(key, moving.get(key, value)) for key, value in _AT_REST[self._name].items()]
+    def stats(self) -> list[tuple[str, object]]:
+        return list(self._kind.describe(*self._counts()).items())
 
 
-_GLOBAL = {name: Metric(name) for name in _AT_REST}
+_GLOBAL = {name: Metric(name) for name in _KINDS}
+
+
+def _exists(name: str) -> bool:
+    # Read on each call, since a script sets the variable after the emulator has been installed.
+    return name in _KINDS and (name != "recipe_cache" or variable_is_on("PT_HPU_ENABLE_CACHE_METRICS"))
 
 
 def metric_global(name: str) -> Metric | None:
-    return _GLOBAL.get(name)
+    return _GLOBAL[name] if _exists(name) else None
 
 
 @contextmanager
 def metric_localcontext(name: str) -> Iterator[Metric]:
-    if name not in _AT_REST:
-        raise MetricNotFound(f"there is no metric named {name!r}")
+    if not _exists(name):
+        hint = " unless PT_HPU_ENABLE_CACHE_METRICS=1" if name in _KINDS else ""
+        raise MetricNotFound(f"there is no metric named {name!r}{hint}")
     metric = Metric(name)
     try:
         yield metric
     finally:
         metric.stop()
+
+
+def metrics_dump(file_name: str | os.PathLike[str], format: str = MetricDumpFormat.json) -> None:
+    """Write the global metrics, in the bridge's layout."""
+    metrics = [_GLOBAL[name] for name in _KINDS if _exists(name)]
+    render = _as_json if MetricDumpFormat(format) is MetricDumpFormat.json else _as_text
+    with _new_file(Path(file_name)) as file:
+        file.write(render(metrics, datetime.datetime.now()))
+
+
+def _as_json(metrics: list[Metric], now: datetime.datetime) -> str:
+    about = {"triggered_by": "user", "generated_on": now.isoformat()}
+    entries = [{"metric_name": m.name(), **about, "statistics": dict(m.stats())} for m in metrics]
+    return json.dumps(entries) + "\n"
+
+
+def _as_text(metrics: list[Metric], now: datetime.datetime) -> str:
+    lines = []
+    for metric in metrics:
+        lines += [
+            f"Metric name: {metric.name()}",
+            "Triggered by: user",
+            f"Generated on: {now}",
+            "Statistics:",
+        ]
+        lines += [f"\t{key}: {value}" for key, value in metric.stats()]
+        lines.append("")
+    return "\n".join(lines) + "\n"
+
+
+def _new_file(path: Path) -> TextIO:
+    """The bridge puts the rank in the name, and numbers the file sooner than overwrite one."""
+    rank = os.environ.get("RANK", os.environ.get("OMPI_COMM_WORLD_RANK"))
+    if rank is not None:
+        path = path.with_stem(f"{path.stem}-rank{rank}")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    names = itertools.chain([path], (Path(f"{path}.{number}") for number in itertools.count(1)))
+    return next(name for name in names if not name.exists()).open("x")

@@ -12,10 +12,19 @@ from typing import Any
 import torch
 
 from ..hpex import kernel_classes, kernel_ops
-from ..machine import process_memory, streams
-from ..machine.emulated_device import is_lazy, mark_step
+from ..machine import event_bus, process_memory, streams
+from ..machine.emulated_device import device, is_lazy, mark_step
 from ..machine.refusals import EmulationError
-from . import compile_backend, graph_wrappers, hpu_graph, metrics_api, optimum_habana
+from . import (
+    compile_backend,
+    compile_config,
+    graph_wrappers,
+    hpu_graph,
+    metrics_api,
+    optimum_habana,
+    switches,
+)
+from .switches import no_effect
 
 _ROOT = "habana_frameworks"
 _lock = threading.Lock()
@@ -31,11 +40,6 @@ def _pick(module: ModuleType, names: str) -> dict[str, Any]:
     return {name: getattr(module, name) for name in names.split()}
 
 
-def _no_effect(names: str) -> dict[str, Any]:
-    """Switches for the card and its graph compiler, which have nothing to act on here."""
-    return dict.fromkeys(names.split(), lambda *args, **kwargs: None)
-
-
 def _ranks() -> tuple[int, ...]:
     """The launcher's world size, rank and local rank. The collectives themselves need gloo here."""
     defaults = {"WORLD_SIZE": 1, "RANK": -1, "LOCAL_RANK": -1}
@@ -45,17 +49,37 @@ def _ranks() -> tuple[int, ...]:
 _GRAPHS = _pick(hpu_graph, "HPUGraph graph") | _pick(
     graph_wrappers, "wrap_in_hpu_graph wrap_in_hpu_graph_func"
 )
-_STREAMS = _pick(streams, "Stream stream set_stream current_stream default_stream")
+_STREAMS = _pick(
+    streams, "Stream stream set_stream current_stream default_stream get_stream_info record_stream"
+)
 _MEMORY = _pick(
     process_memory,
     "memory_stats mem_get_info memory_allocated max_memory_allocated memory_reserved max_memory_reserved "
     "memory_summary reset_peak_memory_stats",
-) | _no_effect("reset_accumulated_memory_stats")
-_METRICS = _pick(metrics_api, "metric_global metric_localcontext MetricNotFound")
-_CORE = {"mark_step": mark_step, "iter_mark_step": mark_step} | _no_effect(
-    "hpu_set_env hpu_set_inference_env hpu_initialize hpu_inference_initialize hpu_reset_env "
-    "hpu_teardown_inference_env"
+) | no_effect("reset_accumulated_memory_stats")
+_METRICS = _pick(
+    metrics_api, "metric_global metric_localcontext metrics_dump MetricNotFound MetricDumpFormat"
 )
+_CORE = {
+    **dict.fromkeys(("mark_step", "iter_mark_step"), mark_step),
+    # Releases after 1.19 add the last name.
+    **dict.fromkeys(
+        ("hpu_set_env", "hpu_set_inference_env", "hpu_inference_set_env"), switches.set_inference_env
+    ),
+    **no_effect("hpu_initialize hpu_inference_initialize hpu_reset_env hpu_teardown_inference_env"),
+}
+_DEBUG = {
+    "_get_fallback_op_count": lambda: dict(device.fallbacks),
+    # The compiler's passes, and the bridge's logs and files.
+    **no_effect(
+        "_enable_eliminate_common_subexpression _enable_eliminate_dead_code _enable_constant_pooling "
+        "_enable_peephole_optimization _enable_fuse_t_mm_optimization _enable_fuse_bn_relu_optimization "
+        "_enable_bn_param_recalculation _enable_fuse_conv_bn_optimization _enable_permute_pass "
+        "_enable_replace_inplace_ops _enable_replace_views _disable_bucket_refinement "
+        "clear_dynamic_bucket_recipe_info _set_module_name _flush_disk_cache _bridge_cleanup "
+        "_hb_print _hg_print _mem_log _towl_configure _towl_print"
+    ),
+}
 # The bridge also draws its seeds from a CPU generator. Here it is torch's default one.
 _RANDOM = {
     "default_generators": [torch.default_generator],
@@ -70,18 +94,20 @@ _HPU = {
     **_MEMORY,
     **_RANDOM,
     **_METRICS,
-    **_no_effect(
+    **no_effect(
         "init set_device enable_dynamic_shape disable_dynamic_shape enable_inference_mode "
-        "disable_inference_mode enable_recompute_sdp"
+        "disable_inference_mode enable_matmul3d_2d_reshape disable_matmul3d_2d_reshape "
+        "enable_quantization disable_quantization setDeterministic"
     ),
     **_pick(streams, "Event synchronize"),
-    "sdp_kernel": kernel_classes.sdp_kernel,
+    **_pick(switches, "sdp_kernel enable_recompute_sdp recompute_sdp_enabled"),
     "is_available": lambda: True,
     "is_initialized": lambda: True,
     "is_bf16_supported": lambda: True,
     "device_count": lambda: 1,
     "current_device": lambda: 0,
-    "get_device_name": lambda device=None: "GAUDI2 (emulated on the CPU)",
+    # Intel's code compares this name, so it cannot say that the card is emulated.
+    "get_device_name": lambda device=None: "GAUDI2",
     "get_device_properties": lambda device=None: "(emulated on the CPU)",
     "is_autocast_hpu_enabled": lambda: torch.is_autocast_enabled("cpu"),
     "get_autocast_hpu_dtype": lambda: torch.get_autocast_dtype("cpu"),
@@ -100,14 +126,22 @@ _MODULES: dict[str, dict[str, Any]] = {
     ".torch.hpu.metrics": _METRICS,
     ".torch.distributed": {},
     ".torch.distributed.hccl": {"initialize_distributed_hpu": _ranks},
+    ".torch.dynamo": {},
+    ".torch.dynamo.compile_backend": {},
+    ".torch.dynamo.compile_backend.config": {
+        **compile_config.DEFAULTS,
+        **_pick(compile_config, "configuration_flags"),
+    },
     ".torch.hpex": {},
     ".torch.hpex.kernels": _pick(
         kernel_classes,
         "CTCLoss FusedSDPA RotaryPosEmbeddingHelperV1 RotaryPosEmbeddingHelperV2 RotaryPosEmbeddingHelperV3 "
         "RotaryPosEmbeddingMode apply_rotary_pos_emb",
     ),
-    ".torch.hpex.normalization": _pick(kernel_classes, "FusedRMSNorm"),
+    ".torch.hpex.normalization": _pick(kernel_classes, "FusedRMSNorm RmsNormBwdMode"),
     ".torch.utils": {},
+    ".torch.utils.debug": _DEBUG,
+    ".torch.utils.event_dispatcher": _pick(event_bus, "EventDispatcher EventId"),
     ".torch.utils.internal": {"is_lazy": is_lazy},
     ".torch.utils.experimental": {
         "synDeviceType": synDeviceType,

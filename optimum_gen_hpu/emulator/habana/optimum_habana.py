@@ -47,12 +47,14 @@ def _redirect_device(module: ModuleType) -> None:
 
 def _use_fused_rope(module: ModuleType) -> None:
     """The branch that Mistral and Mixtral take on other devices ignores the positions and crashes."""
+    original = module.apply_customized_rope
     fused = module.apply_customized_rope_module
 
     def apply_rope(
         q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, position_ids: Tensor, training: bool = True
     ) -> tuple[Tensor, Tensor]:
-        return fused(q, k, cos, sin, position_ids, training)
+        rotate = original if q.device.type == "hpu" else fused
+        return rotate(q, k, cos, sin, position_ids, training)
 
     vars(module)["apply_customized_rope"] = apply_rope
 

@@ -4,8 +4,6 @@ The `apply` methods take positional arguments only, as the bridge's autograd fun
 """
 
 import enum
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -35,9 +33,11 @@ class FusedSDPA:
         window_size: tuple[int, int] = kernel_math.NO_WINDOW,
         sinks: Tensor | None = None,
         /,
-    ) -> Tensor:
-        if return_dropout_mask or return_attn_probs or sinks is not None:
-            raise refusal("FusedSDPA", "return_dropout_mask, return_attn_probs and sinks are not emulated")
+    ) -> Tensor | tuple[Tensor, Tensor]:
+        if return_dropout_mask or sinks is not None:
+            raise refusal("FusedSDPA", "return_dropout_mask and sinks are not emulated")
+        if return_attn_probs and any(tensor.requires_grad for tensor in (q, k, v)):
+            raise refusal("FusedSDPA", "return_attn_probs needs inputs that require no gradient")
         if is_causal and attn_mask is not None:
             raise refusal("FusedSDPA", "is_causal cannot be combined with a mask")
         if valid_seq_len is not None and not is_causal:
@@ -46,11 +46,21 @@ class FusedSDPA:
         if grouped and k.shape[-3] > 1 and attn_mask is not None and attn_mask.dim() != 4:
             raise refusal("FusedSDPA", "grouped-query attention needs a 4-D mask")
         _check_softmax_mode(softmax_mode, q)
-        operands = (q, k, v, attn_mask, is_causal, scale, valid_seq_len, seq_padding_type, window_size)
+        padding = seq_padding_type.lower()
+        if padding not in ("left", "right"):
+            raise refusal("FusedSDPA", f"seq_padding_type must be 'left' or 'right', not {padding!r}")
+        options = (attn_mask, is_causal, scale, valid_seq_len, padding, window_size)
         if dropout_p:
             # The op's backward pass computes the result again, and would drop other values.
-            return kernel_math.attention(*operands, dropout_p)
-        return torch.ops.hpu.fused_sdpa.default(*operands)
+            result = kernel_math.attention(q, k, v, *options, dropout_p)
+        else:
+            result = torch.ops.hpu.fused_sdpa.default(q, k, v, *options)
+        if not return_attn_probs:
+            return result
+        # Attending to the rows of an identity matrix gives the probabilities themselves.
+        keys = k.shape[-2]
+        identity = torch.eye(keys, dtype=v.dtype, device=v.device).expand(*v.shape[:-1], keys)
+        return result, torch.ops.hpu.fused_sdpa.default(q, k, identity, *options)
 
 
 def _check_softmax_mode(mode: str, q: Tensor) -> None:
@@ -65,10 +75,9 @@ def _check_softmax_mode(mode: str, q: Tensor) -> None:
             raise refusal("FusedSDPA", f"softmax_mode 'fp32' needs bfloat16 inputs, not {dtype}")
 
 
-@contextmanager
-def sdp_kernel(enable_recompute: bool = True) -> Iterator[None]:
-    # Recomputation trades time for memory in the backward pass and changes no result.
-    yield
+class RmsNormBwdMode(enum.Enum):
+    DEFAULT = 0
+    STATIC_CASE_WIDTH_PARTITIONING = 1
 
 
 class FusedRMSNorm:
@@ -104,14 +113,29 @@ def _rotate(
     mode: RotaryPosEmbeddingMode = RotaryPosEmbeddingMode.BLOCKWISE,
 ) -> Tensor:
     pairwise = mode is RotaryPosEmbeddingMode.PAIRWISE
-    if not pairwise and position_ids is None and (offset or cos.shape[0] > p.shape[0]):
-        cos = cos[offset : offset + p.shape[0]]
-        sin = sin[offset : offset + p.shape[0]]
+    if not pairwise:
+        cos = _cut_table(cos, p, offset, position_ids is not None)
+        sin = _cut_table(sin, p, offset, position_ids is not None)
     return torch.ops.hpu.fused_rotary.default(p, cos, sin, position_ids, pairwise)
 
 
+def _cut_table(table: Tensor, p: Tensor, offset: int, by_position: bool) -> Tensor:
+    width = p.shape[-1]
+    if offset < 0 or (offset and table.shape[-1] < offset + width):
+        raise refusal(
+            "the rotary kernel",
+            f"`offset` counts along the tables' last dimension, not along positions. With {table.shape[-1]} "
+            f"columns, an offset of {offset} does not leave the {width} that the input has",
+        )
+    if table.shape[-1] > width:
+        table = table[..., offset : offset + width]
+    if not by_position and table.dim() == p.dim() and table.shape[0] > p.shape[0]:
+        table = table[: p.shape[0]]
+    return table
+
+
 class RotaryPosEmbeddingHelperV1:
-    """Sequence-first input, whose first position is `offset`."""
+    """Sequence-first input. `offset` skips that many of the tables' columns."""
 
     @staticmethod
     def apply(p: Tensor, cos: Tensor, sin: Tensor, offset: int, /) -> Tensor:

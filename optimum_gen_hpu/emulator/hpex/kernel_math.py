@@ -112,7 +112,12 @@ def _attend_in_groups(
 def rms_norm(states: Tensor, gamma: Tensor, eps: float) -> Tensor:
     wide = states.float()
     normalized = wide * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + eps)
-    return (gamma * normalized.to(states.dtype)).contiguous()
+    dtype = rms_norm_dtype(states, gamma)
+    return (gamma.to(dtype) * normalized.to(dtype)).contiguous()
+
+
+def rms_norm_dtype(states: Tensor, gamma: Tensor) -> torch.dtype:
+    return states.dtype if states.dtype == gamma.dtype else torch.float32
 
 
 def rotate(p: Tensor, cos: Tensor, sin: Tensor, position_ids: Tensor | None, pairwise: bool) -> Tensor:

@@ -30,7 +30,7 @@ def _infer_attention(q: Tensor, k: Tensor, v: Tensor, *options: Any) -> Tensor:
 
 
 def _infer_rms_norm(states: Tensor, gamma: Tensor, eps: float) -> Tensor:
-    return states.new_empty(states.shape, dtype=torch.promote_types(states.dtype, gamma.dtype))
+    return states.new_empty(states.shape, dtype=kernel_math.rms_norm_dtype(states, gamma))
 
 
 def _like_first(first: Tensor, *others: Any) -> Tensor:

@@ -6,10 +6,13 @@ real card could know to be finished.
 
 import dataclasses
 import functools
+import math
 import os
 import threading
+import time
 from collections import Counter
 
+from .event_bus import EventId, dispatcher
 from .ledger import Ledger
 from .refusals import refusal, user_line
 from .thread_state import thread
@@ -39,7 +42,10 @@ class EmulatedDevice:
         # Set while the emulator poses as a card.
         self.ledger: Ledger | None = None
         self.fallbacks: Counter[str] = Counter()
-        self._recipes: set[int] = set()
+        # By recipe: the microseconds that the emulator spent on its first launch, and its later launches.
+        self.recipe_times: Counter[str] = Counter()
+        self.recipe_hits: Counter[str] = Counter()
+        self._recipes: dict[int, str] = {}
         self._lock = threading.RLock()
 
     @functools.cached_property
@@ -53,11 +59,29 @@ class EmulatedDevice:
             if self.ledger is not None:
                 self.ledger.note(name, user_line(), amount)
 
-    def count_compilation(self, ops: int) -> None:
+    def count_compilation(self, ops: int, started: float) -> str:
+        """Returns the new recipe's name. `started` is a reading of `time.perf_counter`."""
+        microseconds = max(math.ceil((time.perf_counter() - started) * 1e6), 1)
+        with self._lock:
+            name = f"emulated_recipe_{len(self.recipe_times)}"
+            self.recipe_times[name] = microseconds
         self.count("compilations")
         self.count("ops_compiled", ops)
         for meter in thread.meters:
             meter.work.ops_compiled += ops
+        dispatcher.announce(EventId.CACHE_MISS, recipe_id=name)
+        dispatcher.announce(EventId.GRAPH_COMPILATION, duration=microseconds, recipe=name)
+        return name
+
+    def count_hit(self, recipe: str) -> None:
+        with self._lock:
+            self.recipe_hits[recipe] += 1
+        dispatcher.announce(EventId.CACHE_HIT, recipe_id=recipe)
+
+    def count_fallback(self, op: str) -> None:
+        with self._lock:
+            self.fallbacks[op] += 1
+        dispatcher.announce(EventId.CPU_FALLBACK, op_name=op)
 
     def launch(self) -> None:
         with self._lock:
@@ -67,13 +91,15 @@ class EmulatedDevice:
         """Launch this thread's accumulated ops as one recipe, which is compiled if it is new."""
         if not thread.pending_ops:
             return
+        started = time.perf_counter()
         recipe = hash(tuple(thread.pending_ops))
         ops = len(thread.pending_ops)
         thread.pending_ops.clear()
         with self._lock:
-            if recipe not in self._recipes:
-                self._recipes.add(recipe)
-                self.count_compilation(ops)
+            if recipe in self._recipes:
+                self.count_hit(self._recipes[recipe])
+            else:
+                self._recipes[recipe] = self.count_compilation(ops, started)
             self.launch()
 
     def finish(self, position: int) -> None:
@@ -112,3 +138,4 @@ def is_lazy() -> bool:
 def mark_step(device_str: str = "", sync: bool = False) -> None:
     # `sync` waits for the bridge's host threads only, never for the device.
     device.flush()
+    dispatcher.announce(EventId.MARK_STEP)

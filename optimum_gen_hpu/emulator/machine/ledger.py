@@ -18,7 +18,9 @@ _SECTIONS = {
 class Ledger:
     """Counts by "file:line". The kinds are the fields of `Counters` and the sections of the summary."""
 
-    def __init__(self) -> None:
+    def __init__(self, tolerant: bool = True) -> None:
+        # Whether fallbacks, float64 and unreliable ops are noted here, and not refused.
+        self.tolerant = tolerant
         self._lines: defaultdict[str, Counter[str]] = defaultdict(Counter)
 
     def note(self, kind: str, line: str, amount: int = 1) -> None:

@@ -23,6 +23,7 @@ class Tag:
     host_in: object = None
     download: Download | None = None
     freed_by: str | None = None
+    pinned: bool = False
 
 
 _UNTAGGED = Tag()
@@ -54,6 +55,23 @@ def mark_host(tensor: torch.Tensor, download: Download | None = None) -> None:
 def mark_host_memory(storage: torch.UntypedStorage) -> torch.UntypedStorage:
     _own_tag(storage).host_in = thread.scope
     return storage
+
+
+def mark_device(tensor: torch.Tensor) -> None:
+    _own_tag(tensor.untyped_storage()).host_in = None
+
+
+def mark_pinned(tensor: torch.Tensor) -> torch.Tensor:
+    _own_tag(tensor.untyped_storage()).pinned = True
+    return tensor
+
+
+def is_pinned(tensor: torch.Tensor) -> bool:
+    return _read_tag(tensor).pinned
+
+
+def download_into(tensor: torch.Tensor) -> Download | None:
+    return _read_tag(tensor).download
 
 
 def poison(storage: torch.UntypedStorage) -> None:

@@ -1,5 +1,6 @@
 """Streams and events. They decide when the host may read a non-blocking copy."""
 
+import itertools
 import threading
 import time
 import weakref
@@ -7,10 +8,14 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import torch
+
 from .emulated_device import device
-from .storage_tags import Download
+from .storage_tags import Download, download_into
 
 _in_flight: "weakref.WeakSet[Download]" = weakref.WeakSet()
+# The default stream is made first, and gets 0.
+_stream_ids = itertools.count()
 
 
 def _land(downloads: Iterable[Download]) -> None:
@@ -19,9 +24,20 @@ def _land(downloads: Iterable[Download]) -> None:
 
 
 class Stream:
+    device = torch.device("hpu", 0)
+    # The bridge gives the device here too, and not a number.
+    device_index = device
+
     def __init__(self, device: Any = None, priority: int = 0) -> None:
+        self.stream_id = next(_stream_ids)
         # The copies that are complete once this stream has drained.
         self._downloads: list[Download] = []
+
+    def __repr__(self) -> str:
+        return f"<emulated torch.hpu.Stream device={self.device} stream_id={self.stream_id}>"
+
+    def id(self) -> int:
+        return self.stream_id
 
     def _follow(self, downloads: Iterable[Download]) -> None:
         self._downloads = [d for d in dict.fromkeys([*self._downloads, *downloads]) if not d.landed]
@@ -113,6 +129,16 @@ def stream(stream: Stream | None) -> Iterator[None]:
         _selected.stream = previous
 
 
+def get_stream_info(stream: Stream) -> tuple[torch.device, int]:
+    return stream.device, stream.stream_id
+
+
+def record_stream(tensor: torch.Tensor, stream: Stream) -> None:
+    """Would keep the tensor's memory from reuse until the stream is done with it, which it is already."""
+    if not isinstance(stream, Stream):
+        raise TypeError(f"record_stream needs a Stream, not a {type(stream).__name__}")
+
+
 def synchronize() -> None:
     device.wait("synchronize")
     _land(_in_flight)
@@ -123,3 +149,8 @@ def start_download() -> Download:
     _in_flight.add(download)
     current_stream()._follow([download])
     return download
+
+
+def queued_behind_download(tensor: torch.Tensor) -> bool:
+    """Whether new work on the current stream runs after the non-blocking copy into this tensor."""
+    return download_into(tensor) in current_stream()._downloads

@@ -9,11 +9,11 @@ from torch._ops import OpOverload
 from ..machine.emulated_device import device
 from ..machine.refusals import refusal
 from ..machine.storage_tags import check_readable, mark_host, on_host, tensors_in
-from ..machine.streams import start_download
+from ..machine.streams import queued_behind_download, start_download
 from ..machine.thread_state import thread
 from ..program import pricing
 from ..program.op_info import OpInfo
-from . import op_checks, op_table
+from . import gradients, op_checks, op_table
 from .placement import running
 
 aten = torch.ops.aten
@@ -26,16 +26,21 @@ class Execution:
         self.args = args
         self.kwargs = kwargs
         self.inputs = tensors_in((*args, *kwargs.values()))
+        self.in_backward_pass = gradients.in_backward_pass()
+        if self.in_backward_pass:
+            gradients.place(self.inputs)
         self.device_inputs = [tensor for tensor in self.inputs if not on_host(tensor)]
 
     def run(self) -> Any:
         if self._is_elsewhere():
             return self.op(*self.args, **self.kwargs)
-        if not self.info.like:
-            for tensor in self.inputs:
-                check_readable(self.op, tensor)
+        if self.in_backward_pass and thread.recorder is None and gradients.all_unplaced(self.inputs):
+            return self._make_unplaced()
         to_host = self._result_on_host()
-        if self._is_transfer(to_host):
+        is_transfer = self._is_transfer(to_host)
+        if not self.info.like:
+            self._check_readable(is_transfer)
+        if is_transfer:
             return self._metered(self._download if to_host else self._upload)
         if to_host:
             return self._run_on_host()
@@ -51,6 +56,18 @@ class Execution:
         if thread.meters or thread.recorder is not None:
             kinds.discard("meta")
         return not kinds <= {"cpu"}
+
+    def _check_readable(self, is_transfer: bool) -> None:
+        for tensor in self.inputs:
+            # A stream runs its copies in order, so a later one need not wait for the host to know.
+            if not (is_transfer and queued_behind_download(tensor)):
+                check_readable(self.op, tensor)
+
+    def _make_unplaced(self) -> Any:
+        result = self._run_on_host()
+        for tensor in tensors_in([result]):
+            gradients.leave_unplaced(tensor)
+        return result
 
     def _metered(self, run: Callable[[], Any]) -> Any:
         if not thread.meters:

@@ -14,8 +14,9 @@ from ..machine.meter import Meter, Work
 from ..machine.storage_tags import check_readable, mark_host, on_host, tensors_in
 from ..machine.thread_state import thread, unobserved
 from ..program.op_info import COMPOSITE, describe
+from . import gradients
 from .execution import Execution
-from .placement import HOST, TorchCall, names_host, running
+from .placement import CARD, HOST, TorchCall, names_host, running
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
@@ -70,9 +71,21 @@ def _run(func: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
         if call.to_host is not None and isinstance(result, Tensor) and on_host(result) != call.to_host:
             # torch skipped the copy, since to it both sides are the CPU.
             result = result.to(result.dtype, copy=True)
+        if isinstance(result, Tensor) and torch.is_grad_enabled() and result.requires_grad:
+            _route_gradients(args, result)
         return result
     finally:
         running.call = outer
+
+
+def _route_gradients(args: Args, result: Tensor) -> None:
+    for source in args:
+        if isinstance(source, Tensor) and source.requires_grad and on_host(source) != on_host(result):
+            gradients.send_back(source, result, _move)
+
+
+def _move(tensor: Tensor, to_host: bool) -> Tensor:
+    return _run(Tensor.to, (tensor, HOST if to_host else CARD), {})
 
 
 def _note_read(what: str, tensors: list[Tensor]) -> None:

@@ -23,16 +23,20 @@ _DYNAMIC_SHAPES = {"nonzero", "masked_select", "_unique", "_unique2", "unique_di
 BEYOND_INT32 = "an int64 value does not fit in 32 bits, and lazy mode computes int64 as int32"
 
 
+def _tolerant_ledger() -> Ledger | None:
+    return device.ledger if device.ledger is not None and device.ledger.tolerant else None
+
+
 def _tolerating() -> Ledger | None:
     """Where to note what a card would get through. Only an unchanged script, outside capture, may go on."""
-    return device.ledger if thread.recorder is None else None
+    return _tolerant_ledger() if thread.recorder is None else None
 
 
 def _fall_back(what: object, why: str) -> None:
     ledger = _tolerating()
     if ledger is None or os.environ.get("PT_HPU_PLACE_ON_CPU") == "none":
         raise refusal(what, f"{why} {_FALLBACK}")
-    device.fallbacks[str(what)] += 1
+    device.count_fallback(str(what))
     ledger.note("fallbacks", f"{user_line()} ({what})")
 
 
@@ -59,12 +63,13 @@ def check_supported(op: OpOverload, info: OpInfo, arguments: dict[str, Any]) -> 
 
 def _check_in_place_scatter_add(op: OpOverload) -> None:
     # A card raises nothing, in a graph or outside one, so an unchanged script goes on in both.
-    if device.ledger is None:
+    ledger = _tolerant_ledger()
+    if ledger is None:
         raise refusal(
             op,
             "in lazy mode this op takes a kernel that is sometimes wrong. Use the out-of-place scatter_add",
         )
-    device.ledger.note("unreliable", f"{user_line()} ({op})")
+    ledger.note("unreliable", f"{user_line()} ({op})")
 
 
 def _check_stable_sort(op: OpOverload, values: torch.Tensor, dim: int) -> None:

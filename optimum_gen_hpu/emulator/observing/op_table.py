@@ -38,22 +38,38 @@ _KERNELS = """
     upsample_nearest3d upsample_trilinear3d var var_mean vdot where xlogy zero
 """
 
+_BACKWARD_KERNELS = """
+    _adaptive_avg_pool2d_backward _adaptive_avg_pool3d_backward _ctc_loss_backward _log_softmax_backward_data
+    _prelu_kernel_backward _softmax_backward_data _weight_norm_interface_backward avg_pool2d_backward
+    avg_pool3d_backward binary_cross_entropy_backward convolution_backward elu_backward
+    embedding_dense_backward gelu_backward glu_backward hardshrink_backward hardsigmoid_backward
+    hardswish_backward hardtanh_backward huber_loss_backward leaky_relu_backward log_sigmoid_backward
+    logit_backward max_pool2d_with_indices_backward max_pool3d_with_indices_backward mish_backward
+    mse_loss_backward native_batch_norm_backward native_dropout_backward native_group_norm_backward
+    native_layer_norm_backward nll_loss2d_backward nll_loss_backward select_backward sigmoid_backward
+    silu_backward slice_backward smooth_l1_loss_backward softplus_backward softshrink_backward tanh_backward
+    threshold_backward
+"""
+
 # The bridge, or torch's device-independent code, rewrites these into the kernels above.
 _DECOMPOSED = """
     _euclidean_dist _safe_softmax _unsafe_index affine_grid_generator block_diag celu col2im diag_embed
     empty_like empty_permuted full full_like im2col logsumexp mvlgamma new_empty new_empty_strided new_full
     new_ones ones ones_like rand rand_like randint randint_like randn randn_like rot90 select_scatter
-    slice_scatter soft_margin_loss special_log_ndtr stack zeros zeros_like allclose
+    slice_scatter soft_margin_loss special_log_ndtr stack zeros zeros_like allclose _is_all_true _is_any_true
 """
 
 # What a supported op turns into on a CPU only.
-_CPU_LOWERINGS = "_scaled_dot_product_flash_attention_for_cpu _fused_rms_norm"
+_CPU_LOWERINGS = """
+    _fused_rms_norm _scaled_dot_product_flash_attention_for_cpu
+    _scaled_dot_product_flash_attention_for_cpu_backward
+"""
 
 _FUSED = """
     hpu::fused_rms_norm hpu::fused_rotary hpu::fused_rotary_pairs hpu::fused_sdpa hpu::mixture_of_experts
 """
 
-SUPPORTED = frozenset(f"{_KERNELS} {_DECOMPOSED} {_CPU_LOWERINGS} {_FUSED}".split())
+SUPPORTED = frozenset(f"{_KERNELS} {_BACKWARD_KERNELS} {_DECOMPOSED} {_CPU_LOWERINGS} {_FUSED}".split())
 
 _WIDE_FLOATS = {torch.float32, torch.bfloat16}
 _FLOATS = _WIDE_FLOATS | {torch.float16}

@@ -14,6 +14,8 @@ from ..machine.storage_tags import on_host, tensors_in
 
 # What `.device` gives for a host tensor, so that `device=ids.device` stays on the side of `ids`.
 HOST = torch.device("cpu")
+# Any other CPU device object is the card too.
+CARD = torch.device("cpu")
 
 
 class TorchCall(NamedTuple):

@@ -15,12 +15,15 @@ from .torch_patches import patched_torch, replaced
 
 
 @contextmanager
-def emulated_card() -> Iterator[Ledger]:
-    """Accept "hpu" devices, observe all tensor work, and note where each counted event happens."""
+def emulated_card(tolerant: bool = True) -> Iterator[Ledger]:
+    """Accept "hpu" devices, observe all tensor work, and note where each counted event happens.
+
+    `tolerant` lets through, and notes, what strict mode refuses but a card would run.
+    """
     if device.ledger is not None:
         raise EmulationError("the emulator already poses as a card")
     install(defer_mode=True)
-    ledger = Ledger()
+    ledger = Ledger(tolerant)
     with replaced(device, "ledger", ledger), patched_torch(), _posing(), _posing_in_new_threads():
         yield ledger
 

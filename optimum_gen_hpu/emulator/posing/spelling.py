@@ -8,14 +8,12 @@ import torch
 from torch import Tensor, overrides
 from torch.utils import _device as default_device
 
-from ..machine.storage_tags import mark_host_memory, on_host
-from ..observing.placement import HOST
+from ..machine.storage_tags import is_pinned, mark_host_memory, mark_pinned, on_host
+from ..observing.placement import CARD, HOST
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
 
-# Underneath, any CPU device object other than `HOST` is the card.
-_CARD = torch.device("cpu")
 _HPU = torch.device("hpu", 0)
 _GET_DEVICE = vars(torch._C.TensorBase)["device"].__get__
 _GET_IS_CPU = vars(torch._C.TensorBase)["is_cpu"].__get__
@@ -30,7 +28,9 @@ def names_hpu(target: Any) -> bool:
 
 
 def _translate(target: Any) -> Any:
-    return _CARD if names_hpu(target) else target
+    # A bare index means the accelerator. A `device_map` names it so.
+    is_first_accelerator = type(target) is int and target == 0
+    return CARD if is_first_accelerator or names_hpu(target) else target
 
 
 class HpuSpelling(overrides.TorchFunctionMode):
@@ -49,6 +49,8 @@ class HpuSpelling(overrides.TorchFunctionMode):
         if torch.compiler.is_dynamo_compiling():
             return func(*args, **kwargs)
         if func is torch.device:
+            if len(args) == 1 and isinstance(args[0], int):
+                return func("hpu", *args)
             return _make_device(func(*args, **kwargs), sys._getframe(1).f_globals.get("__name__", ""))
         return _HANDLERS.get(func, _run)(func, args, kwargs)
 
@@ -57,7 +59,9 @@ def _run(func: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
     # torch applies a default device in a mode that lies below the observers.
     by_default = names_hpu(default_device.CURRENT_DEVICE) and func in default_device._device_constructors()
     if by_default and kwargs.get("device") is None:
-        kwargs["device"] = _CARD
+        kwargs["device"] = CARD
+    if kwargs.pop("pin_memory", False):
+        return _pin(func, (func(*args, **kwargs),), {})
     return func(*args, **kwargs)
 
 
@@ -83,7 +87,10 @@ def _adopt_storage(func: Callable[..., Any], args: Args, kwargs: Kwargs) -> Tens
 
 
 def _pin(func: Callable[..., Any], args: Args, kwargs: Kwargs) -> Tensor:
-    return args[0].clone()
+    tensor = args[0]
+    if not on_host(tensor):
+        raise RuntimeError("only a tensor on the host can be pinned")
+    return tensor if is_pinned(tensor) else mark_pinned(tensor.clone())
 
 
 _HANDLERS: dict[Any, Callable[[Any, Args, Kwargs], Any]] = {
@@ -91,5 +98,5 @@ _HANDLERS: dict[Any, Callable[[Any, Args, Kwargs], Any]] = {
     _GET_IS_CPU: lambda func, args, kwargs: func(*args) and on_host(args[0]),
     torch.asarray: _adopt_storage,
     Tensor.pin_memory: _pin,
-    Tensor.record_stream: lambda func, args, kwargs: None,
+    Tensor.is_pinned: lambda func, args, kwargs: is_pinned(args[0]),
 }

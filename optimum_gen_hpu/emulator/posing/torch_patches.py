@@ -9,6 +9,7 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from ..machine.storage_tags import mark_host, mark_host_memory
+from ..machine.streams import record_stream
 from .spelling import names_hpu
 
 Function = Callable[..., Any]
@@ -79,6 +80,8 @@ def patched_torch() -> Iterator[None]:
         *((torch, name, _on_cpu) for name in autocast.split()),
         (torch, "Generator", _generator_class),
         (torch, "frombuffer", _makes_host_tensor),
+        # torch's parser refuses any stream but its own before a mode sees the call.
+        (torch.Tensor, "record_stream", lambda original: record_stream),
         (torch, "load", _loads_to_either_side),
     ]
     with ExitStack() as stack:
