@@ -12,17 +12,29 @@ def pytest_addoption(parser):
     parser.addoption("--device", choices=["auto", "cpu", "hpu"], default="auto")
     parser.addoption("--mode", choices=["lazy", "eager"], default="lazy")
     parser.addoption("--classes", choices=["transformers", "gaudi"], default="transformers")
+    parser.addoption("--as-card", action="store_true", help='emulated tensors say "hpu", as under `emulate`')
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "emulator: needs the emulator, and is skipped on a card")
     config.addinivalue_line("markers", "slow: a long sweep, which only `make test-slow` runs")
     config.addinivalue_line("markers", "classes(name): runs only with these model classes")
-    optimum_gen_hpu.init(config.getoption("--device"), config.getoption("--mode"))
+    runtime = optimum_gen_hpu.init(config.getoption("--device"), config.getoption("--mode"))
+    if runtime.emulated and config.getoption("--as-card"):
+        pose_as_card(config)
     if config.getoption("--classes") == "gaudi":
         from optimum.habana.transformers.modeling_utils import adapt_transformers_to_gaudi
 
         adapt_transformers_to_gaudi()
+
+
+def pose_as_card(config):
+    """For the whole process, since transformers remembers its first answer to whether there is a card."""
+    from optimum_gen_hpu.emulator.posing.card import emulated_card
+
+    posing = contextlib.ExitStack()
+    config.add_cleanup(posing.close)
+    posing.enter_context(emulated_card(tolerant=False))
 
 
 def pytest_collection_modifyitems(config, items):
@@ -44,6 +56,13 @@ def runtime():
 @pytest.fixture(scope="session")
 def device(runtime):
     return runtime.device
+
+
+@pytest.fixture
+def says_hpu(request, runtime):
+    """For tests of what optimum-habana's classes do only on an `hpu` device."""
+    if runtime.emulated and not request.config.getoption("--as-card"):
+        pytest.skip("needs a card, or --as-card")
 
 
 @pytest.fixture(scope="session")

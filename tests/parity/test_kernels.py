@@ -3,12 +3,30 @@
 import pytest
 import torch
 
+from optimum_gen_hpu.models import families
+from optimum_gen_hpu.models.gaudi import GaudiAdapter
+from optimum_gen_hpu.models.select import make_adapter
 from tests.support.models import SMOL, tokenizer
 from tests.support.prompts import generate, random_prompts
 
 PROMPTS = random_prompts(11, 3)
 FLASH = {"use_flash_attention": True}
 EVERY_FLASH_OPTION = {**FLASH, "flash_attention_recompute": True, "flash_attention_causal_mask": True}
+# The calls of the fused norm and of the fused rotary kernel in one pass through two layers.
+CARD_BRANCHES = {
+    "falcon": (0, 4),
+    "gemma2": (9, 4),
+    "gemma3_text": (13, 4),
+    "gpt2": (0, 0),
+    "gpt_neox": (0, 4),
+    "llama": (5, 4),
+    "mistral": (5, 4),
+    "mixtral": (5, 4),
+    "opt": (0, 0),
+    "phi": (0, 0),
+    "qwen2": (5, 4),
+    "qwen3": (9, 4),
+}
 
 
 @pytest.fixture
@@ -79,6 +97,27 @@ def test_stock_classes_use_the_fused_norm_and_rotary_kernels(on, tiny, calls):
     calls["norm"].clear(), calls["rotary"].clear()
     generate(model, PROMPTS, max_new_tokens=1, use_fused_rope=on, use_fused_rms_norm=on)
     assert (len(calls["norm"]), len(calls["rotary"])) == ((5, 4) if on else (0, 0))
+
+
+@pytest.mark.classes("gaudi")
+@pytest.mark.parametrize("family", sorted(families.GAUDI_DECODERS))
+def test_optimum_habanas_classes_take_their_card_branches(family, says_hpu, tiny, stock, calls):
+    model = tiny(family)
+    generate(model, PROMPTS, max_new_tokens=1)
+    calls["norm"].clear()
+    calls["rotary"].clear()
+    options = {"max_new_tokens": 6, "eos_token_id": None}
+    assert generate(model, PROMPTS, **options) == stock.solo(model, PROMPTS, **options)
+    norms, rotations = CARD_BRANCHES[family]
+    # The model's Python runs twice: in prefill, and to capture the step.
+    assert (len(calls["norm"]), len(calls["rotary"])) == (2 * norms, 2 * rotations)
+    # transformers' code would get the kernels from us, and prove nothing.
+    assert isinstance(make_adapter(model), GaudiAdapter)
+
+
+@pytest.mark.classes("gaudi")
+def test_gpt_neox_in_bfloat16_runs_its_own_forward_pass_on_a_card(says_hpu, tiny):
+    assert isinstance(make_adapter(tiny("gpt_neox").to(torch.bfloat16)), GaudiAdapter)
 
 
 @pytest.mark.parametrize("family", ["bloom", "gemma2", "t5"])
