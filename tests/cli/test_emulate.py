@@ -66,6 +66,7 @@ def test_a_gaudi_script_runs_unchanged_and_is_summarised(tmp_path):
 
 
 @pytest.mark.emulator
+@pytest.mark.slow
 def test_a_script_loads_models_onto_the_card(stock, tmp_path):
     folder = shutil.copytree(stock.tiny("llama"), tmp_path / "model")
     tokenizer(SMOL).save_pretrained(folder)

@@ -76,7 +76,14 @@ def test_pinned_memory_is_known_through_its_views(ledger):
         plain.to("hpu").pin_memory()
 
 
+def assigned(host, card):
+    target = torch.zeros(3, device="hpu")
+    target[1:] = host
+    return target[1:] * card
+
+
 CROSSINGS = {
+    "assignment": assigned,
     "upload": lambda host, card: host.to("hpu") * card,
     "upload with a cast": lambda host, card: host.to("hpu", torch.bfloat16) * card,
     "download": lambda host, card: host * card.cpu(),

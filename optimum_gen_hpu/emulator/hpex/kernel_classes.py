@@ -46,10 +46,7 @@ class FusedSDPA:
         if grouped and k.shape[-3] > 1 and attn_mask is not None and attn_mask.dim() != 4:
             raise refusal("FusedSDPA", "grouped-query attention needs a 4-D mask")
         _check_softmax_mode(softmax_mode, q)
-        padding = seq_padding_type.lower()
-        if padding not in ("left", "right"):
-            raise refusal("FusedSDPA", f"seq_padding_type must be 'left' or 'right', not {padding!r}")
-        options = (attn_mask, is_causal, scale, valid_seq_len, padding, window_size)
+        options = (attn_mask, is_causal, scale, valid_seq_len, seq_padding_type.lower(), window_size)
         if dropout_p:
             # The op's backward pass computes the result again, and would drop other values.
             result = kernel_math.attention(q, k, v, *options, dropout_p)

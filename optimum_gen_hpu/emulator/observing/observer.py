@@ -71,8 +71,9 @@ def _run(func: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
         if call.to_host is not None and isinstance(result, Tensor) and on_host(result) != call.to_host:
             # torch skipped the copy, since to it both sides are the CPU.
             result = result.to(result.dtype, copy=True)
-        if isinstance(result, Tensor) and torch.is_grad_enabled() and result.requires_grad:
-            _route_gradients(args, result)
+        computed = args[0] if func is Tensor.__setitem__ else result
+        if isinstance(computed, Tensor) and torch.is_grad_enabled() and computed.requires_grad:
+            _route_gradients(args, computed)
         return result
     finally:
         running.call = outer
