@@ -62,10 +62,10 @@ class Sampler:
             scores = self._process(hooks.before_truncation, scores)
             with self._stage(SAMPLE):
                 invalid = scores.isnan().any(1, keepdim=True)
-                scores = self._warp(scores)
-            scores = self._process(hooks.last, scores)
+                warped = self._warp(scores)
+            final = self._process(hooks.last, warped)
             with self._stage(SAMPLE):
-                return self._pick(scores, invalid)
+                return self._pick(final, scores if hooks.last is None else final, invalid)
 
     def _assumed_history(self) -> Tensor:
         """Each position gets the history that it would have if the drafts before it were right."""
@@ -116,13 +116,15 @@ class Sampler:
             return scores / temperature
         return truncate(scores, temperature, self._progress.top_k, settings.top_p, settings.min_p)
 
-    def _pick(self, scores: Tensor, invalid: Tensor) -> Choice:
-        best = scores.argmax(1, keepdim=True)
+    def _pick(self, scores: Tensor, unscaled: Tensor, invalid: Tensor) -> Choice:
+        best = unscaled.argmax(1, keepdim=True)
         if not self._variant.sample:
             return Choice(best, invalid, scores)
         sampled = self._settings.temperature > 0
-        token = torch.where(sampled, draw(scores, self._uniforms())[:, None], best)
-        nothing_to_draw = sampled & ~scores.amax(1, keepdim=True).isfinite()
+        # A temperature so low that the best score overflows leaves that token all the probability.
+        drawn = sampled & scores.gather(1, best).isfinite()
+        token = torch.where(drawn, draw(scores, self._uniforms())[:, None], best)
+        nothing_to_draw = sampled & ~unscaled.gather(1, best).isfinite()
         return Choice(token, invalid | nothing_to_draw, scores)
 
     def _uniforms(self) -> Tensor:

@@ -15,8 +15,9 @@ def count_tokens(history: Tensor, start: Tensor | int, end: Tensor, like: Tensor
 
 
 def penalize_repetition(scores: Tensor, counts: Tensor, penalty: Tensor) -> Tensor:
-    penalized = torch.where(scores < 0, scores * penalty, scores / penalty)
-    return torch.where(counts > 0, penalized, scores)
+    """An extreme penalty overflows float32, or is 0 there. A finite score stays finite, and a ban stays."""
+    penalized = torch.where(scores < 0, scores * penalty, scores / penalty).nan_to_num()
+    return torch.where((counts > 0) & scores.isfinite(), penalized, scores)
 
 
 def penalize_counts(scores: Tensor, counts: Tensor, frequency: Tensor, presence: Tensor) -> Tensor:
