@@ -11,7 +11,8 @@ from ..params import check_range
 from .inputs import Prompts
 from .options import Options
 
-# The config's options that the step computes, each with the processor that transformers builds for it.
+# The config's options that the step computes, each with the processor that transformers builds for it,
+# in transformers' order.
 IN_GRAPH = {
     "sequence_bias": "SequenceBiasLogitsProcessor",
     "repetition_penalty": "RepetitionPenaltyLogitsProcessor",
@@ -64,7 +65,12 @@ class ConfigReader:
         seeds = self._seeds(len(histories), fresh_seed)
         return [
             self._builder.build(
-                history, fed, fewest=self._fewest(fed), most=max_new_tokens, seed=seed, sample=sample
+                history,
+                fed,
+                fewest=self._fewest(fed + prompts.unfed_ids),
+                most=max_new_tokens,
+                seed=seed,
+                sample=sample,
             )
             for history, fed, (seed, sample) in zip(histories, prompts.fed.lengths, seeds, strict=True)
         ]

@@ -62,6 +62,12 @@ class Prompts:
     def fed(self) -> Ragged:
         return self.embeds or self.ids
 
+    @property
+    def unfed_ids(self) -> int:
+        """The width of ids that do not stand for the embeddings. transformers' lengths count both."""
+        width = self.ids.real.shape[1]
+        return 0 if width == self.fed.real.shape[1] else width
+
 
 def read_prompts(
     model: Any, call: GenerateCall, extras: Sequence[Tensor], runtime: Runtime, counters: PassCounters
@@ -115,9 +121,11 @@ def _for_decoder(model: Any, config: Any, host: dict[str, Tensor], device: torch
     if ids is None or ids.shape[-1] == 0:
         nothing = np.zeros((len(embeds.real), 0), np.int64)
         return Prompts(Ragged(torch.from_numpy(nothing), nothing > 0), device, embeds)
-    if ids.shape != embeds.real.shape:
-        raise ValueError("`input_ids` and `inputs_embeds` must have the same batch size and length.")
-    return Prompts(_ids("input_ids", ids, mask, model), device, embeds)
+    # Shorter ids, such as a lone BOS, only begin the output and the history. The mask is the embeddings'.
+    history = _ids("input_ids", ids, mask if ids.shape == embeds.real.shape else None, model)
+    if len(ids) != len(embeds.real):
+        raise ValueError("`input_ids` and `inputs_embeds` must have the same batch size.")
+    return Prompts(history, device, embeds)
 
 
 def _for_encoder_decoder(model: Any, config: Any, host: dict[str, Tensor], device: torch.device) -> Prompts:

@@ -13,15 +13,16 @@ from .inputs import Prompts
 def max_new_tokens(model: Any, call: GenerateCall, prompts: Prompts) -> int:
     """`max_length` bounds the output's width, so it counts padding, as in transformers."""
     config = call.config
-    width = prompts.fed.real.shape[1]
+    width = prompts.fed.real.shape[1] + prompts.unfed_ids
     longest = max(prompts.fed.lengths)
     limit = position_limit(model.config)
     own = [c.max_length for c in call.named.get("stopping_criteria", ()) if type(c) is MaxLengthCriteria]
+    embeds_stand_apart = width != prompts.ids.real.shape[1]
     if own:  # it takes the place of the one that transformers would build
         new = max(own[0] - prompts.ids.real.shape[1], 1)
     elif config.max_new_tokens is not None:
         new = checks.integer("max_new_tokens", config.max_new_tokens, 1)
-    elif call.default_max_length and not (compat.DEFAULT_LENGTH_COUNTS_EMBEDS and not prompts.ids.real.size):
+    elif call.default_max_length and not (compat.DEFAULT_LENGTH_COUNTS_EMBEDS and embeds_stand_apart):
         new = 20 if limit is None else max(min(20, limit - width), 1)
     else:
         new = checks.integer("max_length", config.max_length, 1) - width

@@ -55,7 +55,8 @@ class PrefillPlans:
 
 def _rounds(rows: Sequence[Row], blocks: Sequence[Sequence[int]], widest: int) -> Iterator[list[Chunk]]:
     """Every row's first chunk, then every row's second, and so on."""
-    prompts = [row.history or [0] * row.positions for row in rows]
+    # With embeddings, only the number of tokens matters.
+    prompts = [row.history if len(row.history) == row.positions else [0] * row.positions for row in rows]
     for start in range(0, max(map(len, prompts)), widest):
         end = start + widest
         yield [
