@@ -4,10 +4,14 @@ import copy
 from dataclasses import dataclass
 from typing import Any
 
+from torch import Tensor
+from transformers import PreTrainedModel
 from transformers.generation import GenerationMode
 
 from .. import compat
 from .options import take_options
+
+ONE_TOKEN_A_STEP = (GenerationMode.GREEDY_SEARCH, GenerationMode.SAMPLE)
 
 # The model's arguments that the static step handles. With any other, the parent class runs the call.
 _DECODER_INPUTS = {"input_ids", "attention_mask", "inputs_embeds"}
@@ -32,12 +36,31 @@ class GenerateCall:
     model_inputs: dict[str, Any]  # keywords that are left for the model
     default_max_length: bool
 
+    @property
+    def mode(self) -> GenerationMode:
+        """As a parent class sees it. For the step, prompt lookup is no mode of its own."""
+        mode = self.config.get_generation_mode(self.named.get("assistant_model"))
+        drafts = self.options.get("prompt_lookup_num_tokens")
+        return GenerationMode.ASSISTED_GENERATION if drafts and mode in ONE_TOKEN_A_STEP else mode
+
+    def prompt_width(self, model: PreTrainedModel) -> int:
+        """The columns of the output that come before the new tokens."""
+        inputs = self.model_inputs
+        if model.config.is_encoder_decoder:
+            return int(inputs["decoder_input_ids"].shape[1]) if "decoder_input_ids" in inputs else 1
+        prompt = self.named.get("inputs", inputs.get("input_ids"))
+        if prompt is None:
+            return 0 if "inputs_embeds" in inputs else 1  # the BOS token
+        return int(prompt.shape[-1])
+
     def why_not_static(self, model: Any) -> str | None:
         """The reason that the parent class must run this call, or None."""
         config = self.config
         mode = config.get_generation_mode(self.named.get("assistant_model"))
-        if mode not in (GenerationMode.GREEDY_SEARCH, GenerationMode.SAMPLE):
+        if mode not in ONE_TOKEN_A_STEP:
             return f"the call asks for {mode.value.replace('_', ' ')}"
+        if self._outruns_embeds(model):
+            return "`input_ids` is longer than `inputs_embeds`"
         handled = _DECODER_INPUTS | (_SEQ2SEQ_INPUTS if model.config.is_encoder_decoder else set())
         asked = [name for name in self.model_inputs if name not in handled]
         asked += [name for name in ("custom_generate", "synced_gpus") if self.named.get(name)]
@@ -48,6 +71,12 @@ class GenerateCall:
         if config.cache_implementation not in _PLAIN_CACHES:
             asked.append(f"cache_implementation={config.cache_implementation!r}")
         return f"the call passes `{asked[0]}`" if asked else None
+
+    def _outruns_embeds(self, model: PreTrainedModel) -> bool:
+        embeds = self.model_inputs.get("inputs_embeds")
+        if model.config.is_encoder_decoder or not isinstance(embeds, Tensor) or embeds.dim() != 3:
+            return False
+        return 0 < embeds.shape[1] < self.prompt_width(model)
 
 
 def parse_call(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> GenerateCall:

@@ -1,27 +1,27 @@
-"""Calls that a parent class runs.
+"""Calls that a parent class runs: transformers' loops, or optimum-habana's for its own families."""
 
-There are two parents: transformers' loops and optimum-habana's. The latter get history-based options, beam
-search with EOS, assisted decoding and some local attention wrong. So they run only plain calls, and only
-for a class that transformers lacks, or with `static_shapes=True` for a family that we do not capture.
-"""
-
+import functools
 import time
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.generation import GenerationMode
+from transformers import PreTrainedModel
+from transformers.generation import LogitsProcessorList, StoppingCriteriaList
 from transformers.utils import ModelOutput
 
-from ..checks import id_list
+from ..errors import first_line
 from ..models import families, unpatched
-from ..models.adapter import bypass_graph_wrappers, is_graph_wrapped
+from ..models.adapter import bypass_graph_wrappers
 from ..models.overrides import Overrides
 from ..models.positions import static_limit
+from ..notices import Notices
 from ..runtime.device import Runtime
+from . import gaudi_loop
 from .call import GenerateCall, scratch_copy
-from .controls import IN_GRAPH
-from .options import Options
+from .endings import Criterion, Endings
+from .options import Options, parse_options
 from .processors import with_extras
 from .request import GenerateRequest
 from .stats import GenerationStats
@@ -34,13 +34,6 @@ _STATIC_ONLY = (
     "logprobs",
     "enable_latency_breakdown",
 )
-_NOT_FOR_GAUDI = (*_STATIC_ONLY, "sample_in_graph", "torch_compile", "use_fused_rms_norm")
-_NOT_PLAIN = (
-    *(name for name, processor in IN_GRAPH.items() if processor),
-    *("stop_strings", "exponential_decay_length_penalty", "watermarking_config", "guidance_scale"),
-    *("logits_processor", "stopping_criteria", "prefix_allowed_tokens_fn", "streamer"),
-)
-_NEUTRAL = [("repetition_penalty", 1.0), ("guidance_scale", 1.0)]
 
 
 def why_too_long(model: Any, request: GenerateRequest) -> str | None:
@@ -51,130 +44,146 @@ def why_too_long(model: Any, request: GenerateRequest) -> str | None:
 
 
 class Delegation:
+    """`parent_generate(model, **arguments)` is the next `generate` in the model's method order."""
+
     def __init__(
-        self, model: Any, call: GenerateCall, options: Options, reason: str, runtime: Runtime
+        self,
+        model: PreTrainedModel,
+        call: GenerateCall,
+        reason: str,
+        parent_generate: Callable[..., Any],
+        runtime: Runtime,
+        notices: Notices,
     ) -> None:
         self._model = model
         self._call = call
-        self._options = options
+        self._reason = reason
+        self._parent_generate = parent_generate
         self._runtime = runtime
-        self.stats = GenerationStats(emulated=runtime.emulated, delegated=reason)
-        self.in_gaudi_loop = self._choose_gaudi_loop()
-        refused = [name for name in _STATIC_ONLY if getattr(options, name) != getattr(Options, name)]
-        if call.config.do_sample and families.is_sharded(model):
-            refused.append("do_sample")  # each rank would draw its own tokens
-        for name in refused:
-            raise ValueError(f"`{name}` is not supported when {reason}.")
+        self._notices = notices
+        for name in _STATIC_ONLY:
+            default = getattr(Options, name)
+            if call.options.pop(name, default) != default:
+                raise ValueError(f"`{name}` is not supported when {reason}.")
+        if call.config.do_sample and families.is_sharded(model):  # each rank would draw its own tokens
+            raise ValueError(f"`do_sample` is not supported when {reason}.")
 
-    def run(self, parent_generate: Any) -> Any:
-        """`parent_generate(model, **arguments)` is the next `generate` in the model's method order."""
-        arguments = {
-            name: _moved(v, self._runtime.device)
-            for name, v in {**self._call.named, **self._call.keywords}.items()
-        }
-        with self._runtime.launch(), Overrides() as overrides:
-            if self.in_gaudi_loop:
-                output = parent_generate(scratch_copy(self._model), **arguments, **self._gaudi_arguments())
-            else:
-                output = self._run_stock_loop(parent_generate, arguments, overrides)
-            given = (v for v in (self._call.named.get("inputs"), *self._call.model_inputs.values()))
-            home = next((v.device for v in given if isinstance(v, Tensor)), self._runtime.device)
-            return _moved(self._count_and_trim(output), home)
-
-    def _choose_gaudi_loop(self) -> bool:
-        model = self._model
+    def run(self) -> tuple[Any, Callable[[], GenerationStats]]:
+        """The output, and a function that reads the statistics from the device."""
         call = self._call
-        if not families.is_gaudi_class(model):
-            return False
-        values = {name: call.named.get(name, getattr(call.config, name, None)) for name in _NOT_PLAIN}
-        asked = [name for name, value in values.items() if value and (name, value) not in _NEUTRAL]
-        mode = call.config.get_generation_mode(call.named.get("assistant_model"))
-        asked += [] if mode in (GenerationMode.GREEDY_SEARCH, GenerationMode.SAMPLE) else [mode.value]
-        asked += ["prompt_lookup_num_tokens"] if self._options.prompt_lookup_num_tokens else []
-        if families.has_wrapped_inputs(model):
-            raise ValueError(
-                "PEFT prompt tuning is not supported on optimum-habana's classes: use stock ones."
-            )
-        if families.is_library_class(model) and unpatched.stock_class(model) is not None:
-            captured = model.config.model_type in families.STOCK_DECODERS | families.ENCODER_DECODERS
-            return not asked and not captured and call.options.get("static_shapes") is True
-        for name in asked:
-            raise ValueError(f"`{name}` is not supported for {type(model).__name__}.")
-        return True
+        device = self._model.device
+        given = (call.named.get("inputs"), *call.model_inputs.values())
+        home = next((value.device for value in given if isinstance(value, Tensor)), device)
+        with self._runtime.launch():
+            arguments = {name: _moved(v, device) for name, v in {**call.named, **call.keywords}.items()}
+            output, endings = self._run_in_a_loop(arguments)
+            output = _moved(output, home)
+        sequences = getattr(output, "sequences", output)
+        return output, functools.partial(_read_stats, endings, sequences, self._reason, self._runtime)
 
-    def _run_stock_loop(self, parent_generate: Any, arguments: dict[str, Any], overrides: Overrides) -> Any:
-        drafts = self._options.prompt_lookup_num_tokens
+    def _run_in_a_loop(self, arguments: dict[str, Any]) -> tuple[Any, Endings]:
+        model = self._model
+        has_no_other = gaudi_loop.has_no_other_loop(model)
+        if not has_no_other and not gaudi_loop.is_its_family(model):
+            return self._run_in_transformers(arguments, self._reason)
+        gaudi_loop.check_prompt_tuning(model, self._call)
+        fault = gaudi_loop.known_fault(model, self._call)
+        if fault is not None and not has_no_other:
+            why = f"{self._reason}, and optimum-habana's loop mishandles {fault}"
+            return self._run_in_transformers(arguments, why)
+        if fault is not None:
+            self._notices.say(f"optimum-habana's loop mishandles {fault}, but no other can run this model.")
+        endings = self._new_endings()
+        loop = gaudi_loop.GaudiLoop(model, self._call, endings, self._runtime)
+        try:
+            output = loop.run(self._parent_generate, arguments)
+        except Exception as error:
+            if has_no_other or not loop.can_start_over:
+                raise
+            failure = f"{type(error).__name__}: {first_line(error)}"
+        else:
+            self._notices.say(f"generate() runs in optimum-habana's own loop, because {self._reason}.")
+            return output, endings
+        why = f"{self._reason}, and optimum-habana's loop fails on this call ({failure})"
+        return self._run_in_transformers(arguments, why)
+
+    def _run_in_transformers(self, arguments: dict[str, Any], why: str) -> tuple[Any, Endings]:
+        options = parse_options(self._call.options, self._runtime, self._notices)
+        self._notices.say(f"generate() runs in transformers' own loop, because {why}.")
+        for name in options.model.kernel_options():
+            self._notices.say(f"`{name}` has no effect in transformers' own loop.")
+        model = self._model
+        generate = self._parent_generate
+        drafts = options.prompt_lookup_num_tokens
         if drafts:
             arguments["prompt_lookup_num_tokens"] = drafts
-        if self._options.ignore_eos:
+        if options.ignore_eos:
             # Prompt lookup in transformers 4.55 fails without an EOS id, so it gets one that never comes.
-            arguments["eos_token_id"] = self._model.config.get_text_config().vocab_size if drafts else None
-        criteria = [*map(with_extras, arguments.get("stopping_criteria", ())), *self._clock(overrides)]
-        arguments.update({"stopping_criteria": criteria} if criteria else {})
-        model = self._model
-        patched = unpatched.is_patched() or families.is_gaudi_class(self._model)
-        if patched:
+            arguments["eos_token_id"] = model.config.get_text_config().vocab_size if drafts else None
+        if unpatched.is_patched() or families.is_gaudi_class(model):
             model = _on_stock_loops(model)
-            parent_generate = unpatched.generation_mixin().generate
-        if patched and "assistant_model" in arguments:
-            arguments["assistant_model"] = _on_stock_loops(arguments["assistant_model"])
-        for runs in filter(None, (model, arguments.get("assistant_model"))):
-            bypass_graph_wrappers(runs, overrides)  # a graph would freeze transformers' growing cache
-        return parent_generate(model, **arguments)
+            generate = unpatched.generation_mixin().generate
+            if "assistant_model" in arguments:
+                arguments["assistant_model"] = _on_stock_loops(arguments["assistant_model"])
+        endings = self._new_endings()
+        with Overrides() as overrides:
+            for runs in filter(None, (model, arguments.get("assistant_model"))):
+                bypass_graph_wrappers(runs, overrides)  # a graph would freeze transformers' growing cache
+            _watch(model, endings, _clock(options, overrides), overrides)
+            return generate(model, **arguments), endings
 
-    def _clock(self, cleanup: Overrides) -> list[Any]:
-        """A criterion that stops nothing, and serves `iteration_times` and `profiler`."""
-        times = self._options.iteration_times
-        profiler = self._options.profiler
-        last = [time.perf_counter()]
+    def _new_endings(self) -> Endings:
+        call = self._call
+        ignore_eos = bool(call.options.get("ignore_eos"))
+        return Endings(call.config, call.mode, ignore_eos, call.prompt_width(self._model))
 
-        def tick(input_ids: Tensor, *_: Any, **__: Any) -> Tensor:
-            last.append(time.perf_counter())
-            if times is not None:
-                times.append(last[-1] - last.pop(0))
-            if profiler is not None:
-                profiler.step()
-            return input_ids.new_zeros(len(input_ids), dtype=torch.bool)
 
+def _watch(model: PreTrainedModel, endings: Endings, extras: list[Criterion], overrides: Overrides) -> None:
+    """Only the outermost call counts: a model that drafts for itself calls `generate` again."""
+    outermost = True
+
+    def processors(build: Callable[..., LogitsProcessorList], **arguments: Any) -> LogitsProcessorList:
+        if outermost:
+            endings.start = arguments["input_ids_seq_length"]
+        return build(**arguments)
+
+    def criteria(build: Callable[..., StoppingCriteriaList], **arguments: Any) -> StoppingCriteriaList:
+        nonlocal outermost
+        built = build(**arguments)
+        if outermost:
+            built[:] = [*(endings.watch(with_extras(criterion)) for criterion in built), *extras]
+        outermost = False
+        return built
+
+    overrides.around(model, "_get_logits_processor", processors)
+    overrides.around(model, "_get_stopping_criteria", criteria)
+
+
+def _clock(options: Options, cleanup: Overrides) -> list[Criterion]:
+    """A criterion that stops nothing, and serves `iteration_times` and `profiler`."""
+    times = options.iteration_times
+    profiler = options.profiler
+    last = [time.perf_counter()]
+
+    def tick(input_ids: Tensor, *_: object, **__: object) -> Tensor:
+        last.append(time.perf_counter())
+        if times is not None:
+            times.append(last[-1] - last.pop(0))
         if profiler is not None:
-            profiler.start()
-            cleanup.callback(profiler.stop)
-        return [] if times is None and profiler is None else [tick]
+            profiler.step()
+        return input_ids.new_zeros(len(input_ids), dtype=torch.bool)
 
-    def _gaudi_arguments(self) -> dict[str, Any]:
-        options = self._options
-        wrapped = is_graph_wrapped(self._model)
-        given = {k: v for k, v in self._call.options.items() if k not in _NOT_FOR_GAUDI}
-        return {
-            **given,
-            "lazy_mode": self._runtime.mode == "lazy",
-            "ignore_eos": options.ignore_eos,
-            "trim_logits": options.model.trim_logits,
-            "hpu_graphs": wrapped,
-            "limit_hpu_graphs": wrapped and options.limit_hpu_graphs,
-        }
+    if profiler is not None:
+        profiler.start()
+        cleanup.callback(profiler.stop)
+    return [] if times is None and profiler is None else [tick]
 
-    def _count_and_trim(self, output: Any) -> Any:
-        sequences = getattr(output, "sequences", output)
-        if getattr(sequences, "ndim", 0) != 2:  # a custom loop may return anything
-            return output
-        start = self._prompt_width()
-        eos = [] if self._options.ignore_eos else id_list(self._call.config.eos_token_id)
-        for row in self._runtime.read([sequences], self.stats)[0][:, start:].tolist():
-            end = next((i + 1 for i, token in enumerate(row) if token in eos), None)
-            self.stats.new_tokens.append(end or len(row))
-            self.stats.finish_reasons.append("stop" if end else "length")
-        if not self.in_gaudi_loop:
-            return output
-        trimmed = sequences[:, : start + max(self.stats.new_tokens)]  # its loop pads to the longest possible
-        return trimmed if output is sequences else type(output)(**{**output, "sequences": trimmed})
 
-    def _prompt_width(self) -> int:
-        inputs = self._call.model_inputs
-        if self._model.config.is_encoder_decoder:
-            return int(inputs["decoder_input_ids"].shape[1]) if "decoder_input_ids" in inputs else 1
-        prompt = self._call.named.get("inputs", inputs.get("input_ids"))
-        return 0 if prompt is None else int(prompt.shape[-1])
+def _read_stats(endings: Endings, sequences: object, reason: str, runtime: Runtime) -> GenerationStats:
+    stats = GenerationStats(emulated=runtime.emulated, delegated=reason)
+    if isinstance(sequences, Tensor) and sequences.ndim == 2:  # a custom loop may return anything
+        endings.fill(stats, sequences, runtime)
+    return stats
 
 
 def _on_stock_loops(model: Any) -> Any:

@@ -1,5 +1,6 @@
 """`generate()` on the static step, for any transformers model class."""
 
+import functools
 import time
 from typing import Any
 
@@ -8,6 +9,7 @@ from transformers.generation import GenerationMixin
 from .. import runtime as runtimes
 from ..decoding.buckets import DEFAULT_CHUNK_SIZE
 from ..models.adapter import Adapter
+from ..models.fingerprint import frozen_code_notice
 from ..models.gaudi import GaudiAdapter
 from ..models.select import why_not_static
 from ..runtime.device import Runtime
@@ -16,12 +18,13 @@ from .call import GenerateCall, parse_call
 from .collector import Collector, InvalidScores
 from .layout import lay_out
 from .loop import Loop
-from .options import Options, parse_options
+from .options import parse_options
 from .request import GenerateRequest, make_request
 from .session import Session
 from .stats import GenerationStats
 
 SESSION = "_static_generation_session"
+_AFTER_A_CHANGE = "call `model.free_generation_cache()` after each change"
 
 
 class StaticGenerationMixin(GenerationMixin):
@@ -30,7 +33,7 @@ class StaticGenerationMixin(GenerationMixin):
     @property
     def generation_stats(self) -> GenerationStats | None:
         """Of the last call that finished; None before the first."""
-        return self._session.stats
+        return self._session.read_stats()
 
     def free_generation_cache(self) -> None:
         """Free the KV caches and their graphs. The next call allocates and captures again."""
@@ -42,10 +45,13 @@ class StaticGenerationMixin(GenerationMixin):
         started = time.perf_counter()
         runtime = runtimes.current()
         call = parse_call(self, args, kwargs)
+        ranks.check_call(self, call, runtime)
+        reason = why_not_static(self)
+        if reason is not None:
+            return self._generate_in_parent(call, reason, runtime)
         options = parse_options(call.options, runtime, self._session.notices)
         runtime.check_holds(self)
-        ranks.check_call(self, call, runtime)
-        reason = why_not_static(self) or call.why_not_static(self)
+        reason = call.why_not_static(self)
         if reason is None:
             with self._session.exclusive():
                 stats = GenerationStats(emulated=runtime.emulated)
@@ -53,7 +59,7 @@ class StaticGenerationMixin(GenerationMixin):
                 reason = delegation.why_too_long(self, request)
                 if reason is None:
                     return self._generate_static(request, runtime, stats, started)
-        return self._generate_in_parent(call, options, reason, runtime)
+        return self._generate_in_parent(call, reason, runtime)
 
     def _get_hpu_graphs_kwargs(self, model_kwargs: dict[str, Any]) -> dict[str, Any]:
         """The keywords for the graph wrapper on a call's next forward pass.
@@ -100,10 +106,12 @@ class StaticGenerationMixin(GenerationMixin):
             raise
         finally:
             self._tidy(runtime, keep_cache, keep_graphs=not options.clear_hpu_graphs_cache)
+        if stats.graph_captures and (notice := frozen_code_notice(self, _AFTER_A_CHANGE)):
+            session.notices.say(notice)
         output = collector.output()
         stats.graphs_held, stats.cache_bytes = session.held()
         stats.other_graphs_held = session.other_graphs_held()
-        session.stats = stats
+        session.read_stats = lambda: stats
         return output
 
     def _adapter_for(self, request: GenerateRequest, runtime: Runtime) -> Adapter:
@@ -125,12 +133,12 @@ class StaticGenerationMixin(GenerationMixin):
             elif not keep_graphs:
                 self._session.drop_graphs()
 
-    def _generate_in_parent(self, call: GenerateCall, options: Options, reason: str, runtime: Runtime) -> Any:
-        delegated = delegation.Delegation(self, call, options, reason, runtime)
-        parent = "optimum-habana's" if delegated.in_gaudi_loop else "transformers'"
-        self._session.notices.say(f"generate() runs in {parent} own loop, because {reason}.")
-        for name in () if delegated.in_gaudi_loop else options.model.kernel_options():
-            self._session.notices.say(f"`{name}` has no effect in transformers' own loop.")
-        output = delegated.run(lambda model, **kw: super(StaticGenerationMixin, model).generate(**kw))  # noqa: UP008
-        self._session.stats = delegated.stats
+    def _generate_in_parent(self, call: GenerateCall, reason: str, runtime: Runtime) -> Any:
+        def parent_generate(model: "StaticGenerationMixin", **arguments: Any) -> Any:
+            return super().generate(**arguments)
+
+        session = self._session
+        delegated = delegation.Delegation(self, call, reason, parent_generate, runtime, session.notices)
+        output, read_stats = delegated.run()
+        session.read_stats = functools.cache(read_stats)
         return output

@@ -7,7 +7,9 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
+from transformers import GenerationConfig
 from transformers import generation as hf
 
 from ..checks import id_list
@@ -19,6 +21,7 @@ from ..runtime.device import Runtime
 from ..sampling.rules import Rule
 from .call import GenerateCall
 from .controls import IN_GRAPH
+from .endings import Criterion, WrappedCriterion
 from .inputs import Prompts, Ragged
 
 # Where transformers' rarer processors stand in relation to the step's own. The rest stand in the middle.
@@ -35,7 +38,7 @@ _SUPPRESSORS = {
 def suppressor_tensors(call: GenerateCall) -> list[Tensor]:
     """The token lists of the call's processors, if all of them only suppress tokens."""
     processors = call.named.get("logits_processor", ())
-    if any(type(processor) not in _SUPPRESSORS for processor in processors):
+    if _before_suppression(call.config) or any(type(item) not in _SUPPRESSORS for item in processors):
         return []
     return [getattr(processor, _SUPPRESSORS[type(processor)]) for processor in processors]
 
@@ -56,34 +59,59 @@ def with_suppressors(
     return [dataclasses.replace(row, rules=rules(row)) for row in rows] if tokens else rows
 
 
-def split_config(call: GenerateCall) -> tuple[Any, Any]:
+def split_config(call: GenerateCall) -> tuple[GenerationConfig, GenerationConfig]:
     """Two copies of the config: one with what the step computes, one with what is left for transformers."""
     inside = copy.copy(call.config)
     outside = copy.copy(call.config)
-    # These stand before an option that runs outside, and do not commute with it.
-    handed = ["sequence_bias"] if call.config.encoder_repetition_penalty not in (None, 1.0) else []
-    handed += ["temperature"] if getattr(call.config, "top_h", None) is not None else []
-    given = {type(processor).__name__ for processor in call.named.get("logits_processor", ())}
-    for name, processor in IN_GRAPH.items():
-        if name not in handed:
-            setattr(outside, name, None)
-        if name in handed or processor in given:  # a user's object takes the place of the built-in one
-            setattr(inside, name, None)
+    handed = _handed_over(call)
+    for name in IN_GRAPH:
+        setattr(inside if name in handed else outside, name, None)
+    for processor in call.named["logits_processor"] if suppressor_tensors(call) else ():
+        setattr(inside, _SUPPRESSORS[type(processor)], None)  # it takes the built-in one's place
     return inside, outside
+
+
+def _handed_over(call: GenerateCall) -> set[str]:
+    """The step's options that transformers must compute, since the step would take them out of order."""
+    config = call.config
+    handed = set()
+    if config.encoder_repetition_penalty not in (None, 1.0):
+        handed.add("sequence_bias")
+    if getattr(config, "top_h", None) is not None:
+        handed.add("temperature")
+    if _before_suppression(config):
+        handed.update(_SUPPRESSORS.values())
+    # A user's object takes the place of the built-in one of its class, so the later ones must follow it.
+    users = () if suppressor_tensors(call) else call.named.get("logits_processor", ())
+    given = {type(processor).__name__ for processor in users}
+    ordered = [name for name, processor in IN_GRAPH.items() if processor]
+    for place, name in enumerate(ordered):
+        if IN_GRAPH[name] in given and getattr(config, name):
+            handed.update(ordered[place:])
+    return handed
+
+
+def _before_suppression(config: GenerationConfig) -> bool:
+    """These two come after every ban but suppression, and would make NaN or a number of its -inf."""
+    return bool(config.remove_invalid_values or config.exponential_decay_length_penalty)
 
 
 class PythonObjects:
     """Runs them on the history that transformers would show: the batch, padded on the left only."""
 
     def __init__(
-        self, model: Any, call: GenerateCall, config: Any, prompts: Prompts, runtime: Runtime
+        self, model: Any, call: GenerateCall, config: Any, prompts: Prompts, new_tokens: int, runtime: Runtime
     ) -> None:
         self._runtime = runtime
         self._history = _padding_left(prompts.ids)
         self._uploaded: Tensor | None = None
         self._users = [] if suppressor_tensors(call) else list(call.named.get("logits_processor", ()))
         self.criteria = list(call.named.get("stopping_criteria", ()))
-        self.processors = list(self._build_processors(model, call, config, prompts))
+        _set_lengths(config, prompts, new_tokens)
+        self.processors = [
+            self._without_padding(processor, call, prompts)
+            for processor in self._build_processors(model, call, config, prompts)
+        ]
 
     def names(self) -> list[str]:
         return [name_of(item) for item in (*self.processors, *self.criteria)]
@@ -95,8 +123,7 @@ class PythonObjects:
         middle = []
         last = []
         for processor in self.processors:
-            is_users = any(processor is user for user in self._users)
-            name = "" if is_users else type(processor).__name__
+            name = "" if self._is_users(processor) else name_of(processor)
             if name.startswith(_FIRST):
                 first.append(processor)
             elif name.startswith(_LAST):
@@ -120,6 +147,9 @@ class PythonObjects:
             stopped |= np.asarray(verdict, bool)
         return np.flatnonzero(stopped).tolist()
 
+    def _is_users(self, processor: object) -> bool:
+        return any(processor is user for user in self._users)
+
     def _ids(self) -> Tensor:
         if self._uploaded is None:
             self._uploaded = self._runtime.upload(self._history.copy())
@@ -128,7 +158,7 @@ class PythonObjects:
     def _stage(self, processors: Sequence[Any]) -> Change | None:
         if not processors:
             return None
-        bound = [Processor(type(item).__name__, functools.partial(self._call, item)) for item in processors]
+        bound = [Processor(name_of(item), functools.partial(self._call, item)) for item in processors]
         batch = ProcessorGroup(range(len(self._history)), bound)
         return functools.partial(run_processors, [batch], self._runtime)
 
@@ -138,7 +168,7 @@ class PythonObjects:
     def _build_processors(self, model: Any, call: GenerateCall, config: Any, prompts: Prompts) -> Any:
         eos = id_list(config.eos_token_id)
         config._eos_token_tensor = self._runtime.upload(np.array(eos, np.int64)) if eos else None
-        return model._get_logits_processor(
+        built = model._get_logits_processor(
             generation_config=config,
             input_ids_seq_length=self._history.shape[1],
             encoder_input_ids=self._encoder_ids(config, prompts),
@@ -147,24 +177,56 @@ class PythonObjects:
             model_kwargs={},
             prefix_allowed_tokens_fn=call.named.get("prefix_allowed_tokens_fn"),
         )
+        # Suppression at the beginning waits for a forced first token, also when the step forces it.
+        step_forces_bos = call.config.forced_bos_token_id is not None and config.forced_bos_token_id is None
+        for processor in built if step_forces_bos and self._history.shape[1] <= 1 else ():
+            if type(processor) is hf.SuppressTokensAtBeginLogitsProcessor and not self._is_users(processor):
+                processor.begin_index += 1
+        return built
 
     def _encoder_ids(self, config: Any, prompts: Prompts) -> Tensor | None:
-        penalized = config.encoder_repetition_penalty not in (None, 1.0)
-        if not penalized and not config.encoder_no_repeat_ngram_size:
+        if config.encoder_repetition_penalty in (None, 1.0) and not config.encoder_no_repeat_ngram_size:
             return None
         source = prompts.source or prompts.fed
-        values = source.values.numpy() if source.values.dim() == 2 else None
-        if values is not None and penalized and not config.encoder_no_repeat_ngram_size:
-            # The penalty goes by membership, so repeating a real token hides the padding.
-            values = np.where(source.real, values, [row[:1] for row in source.lists()])
-        return self._runtime.upload(source.values if values is None else values)
+        if source.values.dim() != 2:
+            return self._runtime.upload(source.values)
+        # The penalty goes by membership, so repeating a real token hides the padding.
+        firsts = [row[:1] for row in source.lists()]
+        return self._runtime.upload(np.where(source.real, source.values.numpy(), firsts))
+
+    def _without_padding(self, processor: Any, call: GenerateCall, prompts: Prompts) -> Any:
+        if type(processor) is not hf.EncoderNoRepeatNGramLogitsProcessor or self._is_users(processor):
+            return processor
+        rows = (self._runtime.upload(np.array([row])) for row in (prompts.source or prompts.fed).lists())
+        return _RowByRow([type(processor)(call.config.encoder_no_repeat_ngram_size, row) for row in rows])
+
+
+class _RowByRow:
+    """One processor for each row."""
+
+    def __init__(self, processors: Sequence[hf.LogitsProcessor]) -> None:
+        self._processors = processors
+        self.__name__ = name_of(processors[0])
+
+    def __call__(self, ids: Tensor, scores: Tensor) -> Tensor:
+        rows = zip(self._processors, ids.split(1), scores.split(1), strict=True)
+        return torch.cat([processor(row_ids, row_scores) for processor, row_ids, row_scores in rows])
+
+
+def _set_lengths(config: GenerationConfig, prompts: Prompts, new_tokens: int) -> None:
+    """As `generate` does before it builds processors, which count the columns of the ids."""
+    width = prompts.ids.real.shape[1]
+    config.max_length = width + new_tokens
+    if config.min_new_tokens is not None:
+        config.min_length = width + config.min_new_tokens
 
 
 def _padding_left(ids: Ragged) -> np.ndarray:
     return np.take_along_axis(ids.values.numpy(), np.argsort(ids.real, axis=1, kind="stable"), axis=1)
 
 
-def with_extras(criterion: Any) -> Any:
+def with_extras(criterion: Criterion) -> Criterion:
     """optimum-habana replaces the call of transformers' criteria with one that needs another keyword."""
-    home = getattr(type(criterion).__call__, "__module__", "")
-    return functools.partial(criterion, needs_tensor_output=True) if "optimum.habana" in home else criterion
+    if "optimum.habana" not in getattr(type(criterion).__call__, "__module__", ""):
+        return criterion
+    return WrappedCriterion(criterion, functools.partial(criterion, needs_tensor_output=True))

@@ -93,13 +93,14 @@ def make_request(
     inside_config, outside_config = processors.split_config(call)
     own_eos = any(type(c) is EosTokenCriteria for c in call.named.get("stopping_criteria", ()))
     reader = ConfigReader(inside_config, options, vocab_size, stop_at_eos=not (options.ignore_eos or own_eos))
-    rows = reader.rows(prompts, max_new_tokens(model, call, prompts), lambda: ranks.shared_seed(model))
+    new_tokens = max_new_tokens(model, call, prompts)
+    rows = reader.rows(prompts, new_tokens, lambda: ranks.shared_seed(model))
     rows = processors.with_suppressors(rows, call, suppressed, prompts.ids.real.shape[1], vocab_size)
     automaton = _automaton(call, session, vocab_size)
     if automaton is not None:
         rows = [dataclasses.replace(row, stop_state=automaton.state_after(row.history)) for row in rows]
     with runtime.launch():
-        python_side = processors.PythonObjects(model, call, outside_config, prompts, runtime)
+        python_side = processors.PythonObjects(model, call, outside_config, prompts, new_tokens, runtime)
     return GenerateRequest(config, options, prompts, rows, automaton, python_side, call.named.get("streamer"))
 
 

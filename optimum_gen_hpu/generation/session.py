@@ -2,14 +2,14 @@
 
 import contextlib
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from ..decoding.decoder import Decoder, cache_bytes
 from ..decoding.plans import CacheSize
 from ..decoding.stop_strings import StopAutomaton, Vocabulary
 from ..models.adapter import Adapter
-from ..models.fingerprint import fingerprint
+from ..models.fingerprint import Fingerprint, fingerprint, first_difference
 from ..models.select import make_adapter
 from ..notices import Notices
 from ..runtime.device import Runtime
@@ -25,11 +25,12 @@ _AUTOMATA_KEPT = 8
 class Session:
     def __init__(self) -> None:
         self.notices = Notices()
-        self.stats: GenerationStats | None = None
+        # A function, since a delegated call's statistics cost a wait for the device.
+        self.read_stats: Callable[[], GenerationStats | None] = lambda: None
         self.prefills = PrefillPlans()
         self._lock = threading.Lock()
         self._owner: int | None = None
-        self._fingerprint: Any = None
+        self._fingerprint: Fingerprint = {}
         self._adapters: dict[bool, Adapter] = {}  # by whether it runs a Gaudi class in stock code
         self._decoders: dict[Decoder, int] = {}  # oldest first, each with the call that last used it
         self._calls = 0
@@ -60,9 +61,13 @@ class Session:
     def notice_changes(self, model: Any, runtime: Runtime) -> None:
         with runtime.launch():  # no other thread's forward pass has the model overridden meanwhile
             current = fingerprint(model)
-            if current != self._fingerprint:
-                self.free()
-                self._fingerprint = current
+            if current == self._fingerprint:
+                return
+            if self._decoders:
+                changed = first_difference(self._fingerprint, current)
+                self.notices.say(f"`{changed}` has changed, so the step is captured again.")
+            self.free()
+            self._fingerprint = current
 
     def adapter(self, model: Any, runtime: Runtime, stock_code: bool = False) -> Adapter:
         if stock_code not in self._adapters:

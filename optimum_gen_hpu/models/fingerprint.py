@@ -1,30 +1,65 @@
-"""Notices the changes to a model that a captured graph would miss."""
+"""Notices the changes to a model that a captured graph would miss, and finds the code that could hide one."""
 
-from collections.abc import Hashable
-from typing import Any
+import functools
+from collections.abc import Hashable, Iterator
+from numbers import Number
 
 import torch
+from torch import nn
+from torch.nn.modules import module as every_module
+from transformers import PretrainedConfig, PreTrainedModel
 
-_ADAPTER_STATE = ("_active_adapter", "_disable_adapters", "merged_adapters", "scaling")
+from .adapter import is_graph_wrapped
+
+Fingerprint = dict[tuple[str, str], Hashable]  # by the name of a module and of something in it
+
+# What every module has. Of that, only `training`, the tensors and the forward hooks bear on a pass.
+_BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"}
+_LIBRARIES = ("torch.", "transformers.", "accelerate.", "peft.", "optimum.habana.")
+_DEEPEST = 4  # levels of lists, dicts and configs; a limit also ends a cycle
 
 
-def fingerprint(model: Any) -> list[Hashable]:
+def fingerprint(model: PreTrainedModel) -> Fingerprint:
     """Equal for as long as old graphs stay right. A graph sees writes to a weight, but not a new weight."""
     device = model.device.type
-    parts: list[Hashable] = [
-        model.config._attn_implementation,
-        torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device),
-    ]
-    for module in model.modules():
-        state = vars(module)
-        parts.append((id(module), module.training, id(state.get("forward"))))
-        parts.append((*module._forward_pre_hooks, *module._forward_hooks))
-        if "merged_adapters" in state:
-            parts.append(repr([state.get(name) for name in _ADAPTER_STATE]))
-        for tensor in (*module._parameters.values(), *module._buffers.values()):
-            if tensor is not None:
-                parts.append((id(tensor), _address(tensor), tensor.dtype, tensor.shape))
+    parts: Fingerprint = {
+        ("", "autocast"): torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device),
+        ("", "global hooks"): (*every_module._global_forward_pre_hooks, *every_module._global_forward_hooks),
+    }
+    configs: dict[int, Hashable] = {}  # most layers hold the same one
+    for path, module in model.named_modules():
+        parts[path, "forward"] = id(module), id(type(module).forward), id(vars(module).get("forward"))
+        parts[path, "hooks"] = *module._forward_pre_hooks, *module._forward_hooks
+        for name in vars(module).keys() - _BOOKKEEPING - {"forward"}:
+            parts[path, name] = _snapshot(vars(module)[name], configs, _DEEPEST)
+        for name, tensor in (*module._parameters.items(), *module._buffers.items()):
+            parts[path, name] = _snapshot(tensor, configs, _DEEPEST)
     return parts
+
+
+def first_difference(old: Fingerprint, new: Fingerprint) -> str:
+    """Its name, such as `model.layers.0.self_attn.scaling`."""
+    key = next(key for key in (*new, *old) if key not in old or key not in new or old[key] != new[key])
+    return ".".join(filter(None, key))
+
+
+def _snapshot(value: object, configs: dict[int, Hashable], depth: int) -> Hashable:
+    """Plain values by their contents, and code and tensors by their identity. Other objects are opaque."""
+    if value is None or isinstance(value, int | str | torch.dtype):
+        return value
+    if isinstance(value, Number):
+        return repr(value)  # NaN would differ from itself
+    if isinstance(value, torch.Tensor):
+        return id(value), _address(value), value.dtype, value.shape
+    if isinstance(value, PretrainedConfig) and depth:
+        if id(value) not in configs:
+            configs[id(value)] = _snapshot(vars(value), configs, depth)
+        return configs[id(value)]
+    if isinstance(value, dict) and depth:
+        return tuple((key, _snapshot(item, configs, depth - 1)) for key, item in value.items())
+    if isinstance(value, list | tuple | set | frozenset) and depth:
+        return tuple(_snapshot(item, configs, depth - 1) for item in value)
+    return id(value) if callable(value) else None
 
 
 def _address(tensor: torch.Tensor) -> int:
@@ -32,3 +67,35 @@ def _address(tensor: torch.Tensor) -> int:
     local = getattr(tensor, "_local_tensor", tensor)  # this rank's part of a sharded weight
     local.untyped_storage()  # a lazy tensor's address is stale until its storage is asked for
     return getattr(local, "const_data_ptr", local.data_ptr)()
+
+
+def frozen_code_notice(model: PreTrainedModel, remedy: str) -> str | None:
+    """What to tell a user whose own code runs inside the forward pass, or None if none does."""
+    for path, code in _hooks_and_replacements(model):
+        if not home_of(code).startswith(_LIBRARIES):
+            return (
+                f"your code on `{path or 'the model'}` runs when a graph is captured, and replays repeat its "
+                "tensor operations with the Python values of that time. Keep a value that changes in a "
+                f"tensor on the device and update it in place, or {remedy}."
+            )
+    return None
+
+
+def _hooks_and_replacements(model: PreTrainedModel) -> Iterator[tuple[str, object]]:
+    for hook in (
+        *every_module._global_forward_pre_hooks.values(),
+        *every_module._global_forward_hooks.values(),
+    ):
+        yield "every module", hook
+    for path, module in model.named_modules():
+        for hook in (*module._forward_pre_hooks.values(), *module._forward_hooks.values()):
+            yield path, hook
+        if "forward" in vars(module) and not is_graph_wrapped(module):
+            yield path, module.forward
+
+
+def home_of(code: object) -> str:
+    """The module that defines a function or a callable object."""
+    while isinstance(code, functools.partial):
+        code = code.func
+    return getattr(code, "__module__", None) or ""

@@ -66,6 +66,10 @@ class Overrides(contextlib.ExitStack):
 
         self.attribute(owner, name, choose)
 
+    def around(self, owner: object, name: str, wrapper: Callable[..., Any]) -> None:
+        """Calls of a method become `wrapper(method, ...)`."""
+        self.function(owner, name, functools.partial(wrapper, getattr(owner, name)))
+
     def attribute(self, module: Any, name: str, value: Any) -> None:
         """Every thread sees `value`, so it must behave as the original does for the others."""
         if name in vars(module):

@@ -7,15 +7,17 @@ import copy
 import functools
 import importlib.util
 import sys
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 from typing import Any
 from unittest import mock
 
 import transformers.utils
 from torch import nn
+from transformers import PretrainedConfig
 from transformers.generation import GenerationMixin, utils
 
 _HOOKS = [f"_forward_{kind}hooks{suffix}" for kind in ("", "pre_") for suffix in ("", "_with_kwargs")]
+_SUFFIX = "_unpatched"
 _REPLACED_CRITERIA = ("StoppingCriteriaList", "MaxLengthCriteria", "MaxTimeCriteria", "EosTokenCriteria")
 
 
@@ -46,13 +48,15 @@ def with_stock_loops(cls: type) -> type:
 
 def stock_class(model: nn.Module) -> Any:
     """The transformers class that optimum-habana's stands in for, or None if there is none."""
+    return _stock_class_of(type(model))
+
+
+def _stock_class_of(cls: type) -> Any:
     homes = ("transformers.models.", "optimum.habana.")
-    name = next(c.__name__ for c in type(model).__mro__ if c.__module__.startswith(homes)).removeprefix(
-        "Gaudi"
-    )
-    modules = (c.__module__ for c in type(model).__mro__ if c.__module__.startswith(homes[0]))
+    name = next(base.__name__ for base in cls.__mro__ if base.__module__.startswith(homes))
+    modules = (base.__module__ for base in cls.__mro__ if base.__module__.startswith(homes[0]))
     home = next((module for module in modules if ".modeling_" in module), None)
-    return home and getattr(_execute_again(home), name, None)
+    return home and getattr(_execute_again(home), name.removeprefix("Gaudi"), None)
 
 
 def stock_twin(model: Any) -> Any:
@@ -62,15 +66,19 @@ def stock_twin(model: Any) -> Any:
     cls = stock_class(model)
     with init_empty_weights(include_buffers=False):
         twin = with_stock_loops(cls)(copy.deepcopy(model.config))
-    _share(twin, model, cls.__module__, model.device)
+    _share(twin, model, model.device)
     twin.generation_config = copy.deepcopy(model.generation_config)
     for module in twin.modules():
-        if type(module).__module__ == cls.__module__ or isinstance(module, cls):
+        if _is_stock_code(module) or module is twin:
             module.training = model.training
     return twin
 
 
-def _share(twin: nn.Module, original: nn.Module | None, home: str, device: Any) -> None:
+def _is_stock_code(module: nn.Module) -> bool:
+    return type(module).__module__.endswith(_SUFFIX)
+
+
+def _share(twin: nn.Module, original: nn.Module | None, device: Any) -> None:
     for name in _HOOKS if original is not None else ():
         setattr(twin, name, getattr(original, name).copy())
     if isinstance(twin, nn.ModuleList) and isinstance(original, nn.ModuleList):
@@ -83,23 +91,33 @@ def _share(twin: nn.Module, original: nn.Module | None, home: str, device: Any) 
             saved = name not in twin._non_persistent_buffers_set
             twin._buffers[name] = getattr(original, name) if saved else buffer.to(device)
     for name, child in twin._modules.items():
+        if child is None:
+            continue
         counterpart = getattr(original, name, None)
-        is_plain = not isinstance(child, nn.ModuleList) and type(child).__module__ != home
+        is_plain = not isinstance(child, nn.ModuleList) and not _is_stock_code(child)
         if is_plain and counterpart is not None:
             twin._modules[name] = counterpart
-        elif child is not None:
-            _share(child, counterpart, home, device)
+        else:
+            _share(child, counterpart, device)
 
 
 @functools.cache
 def _execute_again(name: str) -> ModuleType:
-    spec = importlib.util.spec_from_file_location(f"{name}_unpatched", sys.modules[name].__file__)
+    spec = importlib.util.spec_from_file_location(name + _SUFFIX, importlib.import_module(name).__file__)
     assert spec is not None and spec.loader is not None
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     # Building docstrings fails on optimum-habana's configs, and nobody reads these.
     with mock.patch.object(transformers.utils, "auto_docstring", _no_docstring):
         spec.loader.exec_module(module)
+    if "AutoModel" in vars(module):
+        vars(module)["AutoModel"] = SimpleNamespace(from_config=_stock_part)
     return module
+
+
+def _stock_part(config: PretrainedConfig, **options: object) -> nn.Module:
+    """A multimodal model builds its parts with `AutoModel`, which would find optimum-habana's classes."""
+    registered = transformers.MODEL_MAPPING[type(config)]
+    return (_stock_class_of(registered) or registered)._from_config(config, **options)
 
 
 def _no_docstring(target: Any = None, **_: Any) -> Any:

@@ -7,7 +7,8 @@ import pytest
 import torch
 
 import optimum_gen_hpu
-from tests.support.models import FLAN, GPT2, load, tokenizer
+from tests.support import processors
+from tests.support.models import EOS, FLAN, GPT2, PAD, load, tokenizer
 from tests.support.prompts import batch, generate, random_prompts
 
 MANY_EOS = list(range(2, 12))
@@ -92,7 +93,7 @@ def test_uncaptured_family_honours_history_options(tiny, stock):
 
 
 @pytest.mark.classes("gaudi")
-def test_static_shapes_selects_optimum_habanas_loop_and_trims_its_padding(tiny, stock, caplog):
+def test_optimum_habanas_loop_has_its_padding_trimmed(tiny, stock, caplog):
     model, inputs = tiny("gpt_neo", window_size=400), batch(random_prompts(6))
     eos = stock.generate(model, **inputs, max_new_tokens=4)[0, -1].item()
     options = {"max_new_tokens": 12, "eos_token_id": eos, "use_cache": False}
@@ -139,15 +140,77 @@ def test_prompt_tuning_works_or_is_refused(stock, device, classes):
         config = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)
         return peft.get_peft_model(load(path), config).eval()
 
-    model, options = (
-        optimum_gen_hpu.enable(tuned().to(device)),
-        {**batch(random_prompts(4)), "max_new_tokens": 4},
-    )
+    model = optimum_gen_hpu.enable(tuned().to(device))
+    options = {**batch(random_prompts(4)), "max_new_tokens": 4}
+    expected = stock.run(lambda: tuned().generate(**options).tolist())
     if classes == "gaudi":
         with pytest.raises(ValueError, match="prompt tuning is not supported"):
             model.generate(**options)
-    else:
-        assert model.generate(**options).tolist() == stock.run(lambda: tuned().generate(**options).tolist())
+    assert model.generate(**options, static_shapes=False).tolist() == expected
+
+
+def test_each_row_can_have_its_own_adapter(stock, device, tmp_path):
+    base, folder = stock.tiny("llama"), str(tmp_path)
+    inputs = {**batch(random_prompts(5, 3, 4)), "max_new_tokens": 6}
+    calls = [{"adapter_names": ["a", "b", "__base__"]}, {}, {"adapter_names": ["b", "b", "a"]}]
+
+    def train_and_generate():
+        torch.manual_seed(0)
+        config = peft.LoraConfig(task_type="CAUSAL_LM", target_modules=["v_proj"], init_lora_weights=False)
+        tuned = peft.get_peft_model(load(base), config, adapter_name="a")
+        tuned.add_adapter("b", config)
+        tuned.eval().save_pretrained(folder)
+        return [tuned.generate(**inputs, **call).tolist() for call in calls]
+
+    expected = stock.run(train_and_generate)
+    model = peft.PeftModel.from_pretrained(load(base), f"{folder}/a", adapter_name="a", torch_device="cpu")
+    model.load_adapter(f"{folder}/b", adapter_name="b", torch_device="cpu")
+    optimum_gen_hpu.enable(model.to(device).eval())
+    for call, rows in zip(calls, expected, strict=True):
+        assert model.generate(**inputs, **call).tolist() == rows
+        assert bool(model.generation_stats.delegated) == bool(call)
+    assert expected[0] != expected[1] != expected[2]
+
+
+@pytest.mark.parametrize("pad", [PAD, EOS])
+@pytest.mark.parametrize("eos", [EOS, None])
+@pytest.mark.parametrize(("family", "changes"), [("llama", {}), ("gpt_neo", {"window_size": 400})])
+def test_a_criterion_ends_a_row_with_stop_and_padding_is_not_counted(family, changes, eos, pad, tiny, stock):
+    model, prompts = tiny(family, **changes), random_prompts(*[6] * 6, seed=1)
+    options = {"stopping_criteria": [processors.stop_on_multiple_of_five], "max_new_tokens": 5}
+    options.update(eos_token_id=eos, pad_token_id=pad, use_cache=False)
+    alone = stock.solo(model, prompts, **options)
+    model.generate(**batch(prompts), **options)
+    stats = model.generation_stats
+    assert stats.delegated and stats.new_tokens == list(map(len, alone))
+    assert stats.finish_reasons == [
+        "stop" if row[-1] % 5 == 0 or row[-1] == eos else "length" for row in alone
+    ]
+    assert len(set(stats.new_tokens)) > 1
+
+
+@pytest.mark.parametrize("mode", [{"use_cache": False}, {"num_beams": 3}, {"prompt_lookup_num_tokens": 2}])
+def test_stop_strings_and_time_are_reported_in_every_mode(mode, tiny, stock):
+    model, words = tiny("gpt_neo", window_size=400), tokenizer(GPT2)
+    prompts = random_prompts(*([5] if "prompt_lookup_num_tokens" in mode else [5, 5, 5]))
+    options = {**mode, "max_new_tokens": 8, "pad_token_id": EOS}
+    letters = [words.decode(row[2]) for row in stock.solo(model, prompts, **options)]
+    stop = {"stop_strings": letters[:2], "tokenizer": words}
+    alone = stock.solo(model, prompts, **options, **stop)
+    model.generate(**batch(prompts), **options, **stop)
+    stats = model.generation_stats
+    assert stats.new_tokens == list(map(len, alone))
+    ended = [words.decode(row[-1]) in letters[:2] or row[-1] == EOS for row in alone]
+    assert stats.finish_reasons == ["stop" if stopped else "length" for stopped in ended] and any(ended)
+    output = model.generate(**batch(prompts), **options, max_time=0.0, ignore_eos=True)
+    assert model.generation_stats.finish_reasons == ["time"] * len(prompts)
+    assert model.generation_stats.new_tokens == [output.shape[1] - 5] * len(prompts) < [8]
+
+
+def test_a_prepended_start_token_is_not_counted_as_new(tiny):
+    model, options = tiny("t5"), {"max_new_tokens": 3, "use_cache": False, "eos_token_id": None}
+    model.generate(**batch(random_prompts(4)), decoder_input_ids=torch.tensor([[8, 9]]), **options)
+    assert model.generation_stats.new_tokens == [3]
 
 
 def test_iteration_times_are_kept_in_beam_search(tiny):

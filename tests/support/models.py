@@ -46,7 +46,11 @@ _VISION = {
     "num_attention_heads": 2,
     "patch_size": 8,
 }
-_QWEN_VL = {**_LLAMA, "vision_start_token_id": VOCAB, "rope_scaling": {"type": "mrope", "mrope_section": [1, 1, 2]}}
+_QWEN_VL = {
+    **_LLAMA,
+    "vision_start_token_id": VOCAB,
+    "rope_scaling": {"type": "mrope", "mrope_section": [1, 1, 2]},
+}
 
 
 def _with_vision(text, vision=None, **changes):
@@ -104,7 +108,13 @@ CONFIGS = {
     "qwen3_moe": {**_LLAMA, **_EXPERTS, "num_experts": 4},
     "qwen2_moe": {**_LLAMA, **_EXPERTS, "num_experts": 4, "shared_expert_intermediate_size": 16},
     "gpt_oss": {**_LLAMA, "head_dim": 8, "num_local_experts": 4, "num_experts_per_tok": 2},
-    "deepseek_v2": {**_DEEPSEEK, "topk_method": "greedy", "moe_layer_freq": 1, "scoring_func": "softmax", "ep_size": 1},
+    "deepseek_v2": {
+        **_DEEPSEEK,
+        "topk_method": "greedy",
+        "moe_layer_freq": 1,
+        "scoring_func": "softmax",
+        "ep_size": 1,
+    },
     "deepseek_v3": _DEEPSEEK,
     "codegen": {**_PLAIN, "rotary_dim": 4},
     "gptj": {**_PLAIN, "rotary_dim": 4},
@@ -125,7 +135,12 @@ CONFIGS = {
     "video_llava": _with_vision("llama", "clip_vision_model"),
     "paligemma": {**_with_vision("gemma", "siglip_vision_model", head_dim=8), "projection_dim": 32},
     "mllama": {
-        "text_config": {**_IDS, **_LLAMA, "cross_attention_layers": [1], "rope_scaling": {"rope_type": "default"}},
+        "text_config": {
+            **_IDS,
+            **_LLAMA,
+            "cross_attention_layers": [1],
+            "rope_scaling": {"rope_type": "default"},
+        },
         "vision_config": {
             **_VISION,
             "num_global_layers": 1,
@@ -133,7 +148,10 @@ CONFIGS = {
             "vision_output_dim": 32,
         },
     },
-    "qwen2_vl": {**_QWEN_VL, "vision_config": {"depth": 1, "embed_dim": 16, "num_heads": 2, "hidden_size": 32}},
+    "qwen2_vl": {
+        **_QWEN_VL,
+        "vision_config": {"depth": 1, "embed_dim": 16, "num_heads": 2, "hidden_size": 32},
+    },
     "qwen2_5_vl": {
         **_QWEN_VL,
         "vision_config": {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2},
@@ -202,5 +220,15 @@ def make_tiny(family, changes):
             if weight.dim() > 1:
                 weight.normal_(std=(0.7 if family == "t5" and ".q." in name else 1.5) * 32**-0.5)
             else:
+                if family == "baichuan":
+                    weight.fill_(1)  # it leaves its norms uninitialised
                 weight.add_(torch.randn_like(weight) * 0.1)
     return model.eval()
+
+
+def set_everywhere(model, name, value):
+    """On each module, and on the config, that has such an attribute."""
+    for owner in (model.config, *model.modules()):
+        if name in vars(owner):
+            setattr(owner, name, value)
+    return model

@@ -1,0 +1,149 @@
+"""Shows processors, criteria and a streamer the history inside optimum-habana's greedy and sampling loop.
+
+That loop hands them its whole buffer, padded on the right, so they take padding for the newest token. A
+slice of the buffer would be right, but its width compiles a recipe at every step. So the common ones get
+tensors of a constant shape, and the others a slice that is made only if they read its values.
+"""
+
+import copy
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+from transformers import GenerationConfig
+from transformers import generation as hf
+from transformers.generation.streamers import BaseStreamer
+
+from ..runtime.device import Runtime
+from ..sampling.ngrams import block_ngrams
+from .endings import Criterion, Verdict, WrappedCriterion, is_a
+
+Processor = Callable[[Tensor, Tensor], Tensor]
+
+# These read only the newest tokens, or which tokens occur.
+_NEED_NO_POSITIONS = (
+    hf.RepetitionPenaltyLogitsProcessor,
+    hf.SequenceBiasLogitsProcessor,
+    hf.NoBadWordsLogitsProcessor,
+    hf.StopStringCriteria,
+    hf.EosTokenCriteria,
+)
+
+
+class History:
+    def __init__(self, start: int, runtime: Runtime) -> None:
+        self._start = start
+        self._runtime = runtime
+        self.length = start  # columns of the buffer that are filled
+
+    def processors(
+        self,
+        build: Callable[..., hf.LogitsProcessorList],
+        generation_config: GenerationConfig,
+        encoder_input_ids: Tensor,
+        is_encoder_decoder: bool,
+        **arguments: object,
+    ) -> hf.LogitsProcessorList:
+        """In the place of `_get_logits_processor`, which the loop tells that the buffer is the prompt."""
+        config = copy.copy(generation_config)
+        if config.min_new_tokens is not None:
+            config.min_length = self._start + config.min_new_tokens
+        if encoder_input_ids.dim() == 2 and not is_encoder_decoder:
+            encoder_input_ids = _Prefix.of(encoder_input_ids, self._start)
+        arguments["input_ids_seq_length"] = self._start
+        built = build(generation_config=config, encoder_input_ids=encoder_input_ids, **arguments)
+        return hf.LogitsProcessorList(map(self._processor, built))
+
+    def criterion(self, criterion: Criterion) -> Criterion:
+        if is_a(criterion, "MaxLengthCriteria", "MaxTimeCriteria"):
+            return criterion
+
+        def judge(buffer: Tensor, scores: object, **kwargs: Any) -> Verdict:
+            if type(criterion) is hf.EosTokenCriteria:
+                kwargs["token_idx"] = None  # the newest token is now the last
+            return criterion(self._shown_to(criterion, buffer), scores, **kwargs)
+
+        return WrappedCriterion(criterion, judge)
+
+    def count_token(self, buffer: Tensor, scores: object, token_idx: int, **_: object) -> bool:
+        """A criterion that stops nothing. It must come before the others."""
+        self.length = token_idx
+        return False
+
+    def _processor(self, processor: Processor) -> Processor:
+        if type(processor) is hf.NoRepeatNGramLogitsProcessor:
+            size = processor.ngram_size  # type: ignore[attr-defined]
+            return lambda buffer, scores: self._block_ngrams(size, buffer, scores)
+        return lambda buffer, scores: processor(self._shown_to(processor, buffer), scores)
+
+    def _block_ngrams(self, size: int, buffer: Tensor, scores: Tensor) -> Tensor:
+        length = self._runtime.upload(np.full((len(buffer), 1), self.length), buffer.device)
+        return block_ngrams(scores, buffer, length, torch.full_like(length, size), size)
+
+    def _shown_to(self, reader: object, buffer: Tensor) -> Tensor:
+        width = buffer.shape[1]
+        skips_columns = getattr(reader, "prompt_ignore_length", None)
+        if type(reader) not in _NEED_NO_POSITIONS or skips_columns or not self.length:
+            return _Prefix.of(buffer, self.length)
+        # The history at the right edge, with its first token repeated to the left.
+        columns = np.arange(self.length - width, self.length).clip(min=0)
+        return buffer.index_select(1, self._runtime.upload(columns, buffer.device))
+
+
+class _Prefix(Tensor):
+    """The first columns of a buffer. Asking for their shape runs no op."""
+
+    _buffer: Tensor
+
+    @classmethod
+    def of(cls, buffer: Tensor, length: int) -> Tensor:
+        prefix = torch.empty(len(buffer), length, dtype=buffer.dtype, device="meta").as_subclass(cls)
+        prefix._buffer = buffer
+        return prefix
+
+    @property
+    def device(self) -> torch.device:  # type: ignore[override]
+        return self._buffer.device
+
+    @functools.cached_property
+    def _columns(self) -> Tensor:
+        return self._buffer[:, : self.shape[1]].contiguous()
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in _ASK_THE_SHAPE:
+            return super().__torch_function__(func, types, args, kwargs)
+        args, kwargs = tree_map_only(cls, lambda prefix: prefix._columns, (args, kwargs or {}))
+        return func(*args, **kwargs)
+
+
+_ASK_THE_SHAPE = (
+    *(vars(torch._C.TensorBase)[name].__get__ for name in ("shape", "ndim", "dtype")),
+    *(Tensor.size, Tensor.dim, Tensor.__len__),
+)
+
+
+class PromptFirstStreamer:
+    """Cuts the first chunk down to the prompt, and holds it back until the loop has shown that it works."""
+
+    def __init__(self, streamer: BaseStreamer, start: int) -> None:
+        self._streamer = streamer
+        self._start = start
+        self._prompt: Tensor | None = None
+        self._begun = False
+
+    def put(self, tokens: Tensor) -> None:
+        if self._prompt is None:
+            self._prompt = tokens[:, : self._start].clone()
+            return
+        if not self._begun:
+            self._begun = True
+            self._streamer.put(self._prompt)
+        self._streamer.put(tokens)
+
+    def end(self) -> None:
+        self._streamer.end()

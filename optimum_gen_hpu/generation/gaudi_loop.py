@@ -1,0 +1,198 @@
+"""Leaves the families that optimum-habana has, and that we do not capture, in its own loop.
+
+Its static shapes and the user's HPU graphs then keep working, so `enable` adds no sync and no compilation.
+Only a call that this loop is known to answer wrongly, or that fails in it, goes to transformers' loop.
+"""
+
+import copy
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import GenerationConfig, PreTrainedModel
+from transformers.generation import StoppingCriteriaList
+
+from ..models import families, gaudi_faults, unpatched
+from ..models.adapter import is_graph_wrapped
+from ..models.overrides import Arguments, Overrides
+from ..runtime.device import Runtime
+from .call import ONE_TOKEN_A_STEP, GenerateCall
+from .controls import IN_GRAPH
+from .endings import Criterion, Endings, Verdict, WrappedCriterion, is_a
+from .gaudi_history import History, PromptFirstStreamer
+
+_READ_HISTORY = (
+    *(name for name, processor in IN_GRAPH.items() if processor and name != "suppress_tokens"),
+    *("stop_strings", "exponential_decay_length_penalty", "watermarking_config"),
+    *("logits_processor", "stopping_criteria", "prefix_allowed_tokens_fn", "streamer"),
+)
+# Options of ours that change nothing in a loop that has no step of ours.
+_IDLE = ("sample_in_graph", "torch_compile", "use_fused_rms_norm")
+_SPECIAL_TOKENS = ("bos", "eos", "pad", "decoder_start")
+
+
+def has_no_other_loop(model: PreTrainedModel) -> bool:
+    """Whether only optimum-habana's code can run this model."""
+    if not families.is_gaudi_class(model):
+        return False
+    is_plain = families.is_library_class(model) and not families.has_wrapped_inputs(model)
+    return not is_plain or unpatched.stock_class(model) is None
+
+
+def is_its_family(model: PreTrainedModel) -> bool:
+    """Whether it is a causal family that optimum-habana has and that we do not capture."""
+    config = model.config
+    if (
+        config.is_encoder_decoder
+        or config.model_type in families.STOCK_DECODERS
+        or not unpatched.is_patched()
+    ):
+        return False
+    prepares_inputs = type(model).prepare_inputs_for_generation.__module__
+    return families.is_gaudi_class(model) or prepares_inputs.startswith("optimum.habana.transformers.models.")
+
+
+def check_prompt_tuning(model: PreTrainedModel, call: GenerateCall) -> None:
+    """optimum-habana's own patches for PEFT pass `num_virtual_tokens`. Without it, its buffer overflows."""
+    is_static = call.options.get("static_shapes", True)
+    if families.has_wrapped_inputs(model) and is_static and not call.options.get("num_virtual_tokens"):
+        raise ValueError(
+            "PEFT prompt tuning is not supported on optimum-habana's classes, unless PEFT has its patches "
+            "or `static_shapes` is False. Stock classes take it as it is."
+        )
+
+
+def known_fault(model: PreTrainedModel, call: GenerateCall) -> str | None:
+    """What optimum-habana's loop would get wrong in this call, or None."""
+    config = call.config
+    mode = call.mode
+    if mode not in ONE_TOKEN_A_STEP:
+        for name in _READ_HISTORY:
+            value = call.named.get(name, getattr(config, name, None))
+            if value and (name, value) != ("repetition_penalty", 1.0):
+                return f"`{name}` in {mode.value.replace('_', ' ')}"
+    if config.guidance_scale not in (None, 1):
+        return "`guidance_scale`"
+    length = _longest_output(model, call)
+    if length <= call.prompt_width(model):
+        return "a prompt that is longer than `max_length`"
+    has_images = any(name.startswith("pixel_values") for name in call.model_inputs)
+    return gaudi_faults.model_fault(model, length, has_images)
+
+
+def _longest_output(model: PreTrainedModel, call: GenerateCall) -> int:
+    if call.config.max_new_tokens is None:
+        return int(call.config.max_length)
+    embeds = call.model_inputs.get("inputs_embeds")
+    return int(call.config.max_new_tokens + (call.prompt_width(model) if embeds is None else embeds.shape[1]))
+
+
+class GaudiLoop:
+    """One call. It runs on the model itself, whose graph wrapper and caches are the user's."""
+
+    def __init__(
+        self, model: PreTrainedModel, call: GenerateCall, endings: Endings, runtime: Runtime
+    ) -> None:
+        self._model = model
+        self._call = call
+        self._endings = endings
+        self._runtime = runtime
+        self._start = call.prompt_width(model)
+        self._history = History(self._start, runtime) if call.mode in ONE_TOKEN_A_STEP else None
+        self._in_graph = False
+
+    @property
+    def can_start_over(self) -> bool:
+        """After a failure: nobody has seen a token, and the bridge has no capture left open."""
+        return not self._in_graph and (self._history is None or self._history.length == self._start)
+
+    def run(self, parent_generate: Callable[..., Any], arguments: dict[str, Any]) -> Any:
+        model = self._model
+        arguments = {**arguments, **self._options()}
+        with Overrides() as overrides:
+            # The loop writes a call's options onto this config, where later calls would find them.
+            overrides.attribute(model, "generation_config", copy.deepcopy(model.generation_config))
+            overrides.around(model, "_prepare_special_tokens", _check_special_tokens_on_host)
+            overrides.around(model, "_get_stopping_criteria", self._criteria)
+            overrides.arguments(model, self._enter_pass)
+            overrides.after(model, self._leave_pass)
+            gaudi_faults.correct_windows(model, _longest_output(model, self._call), overrides)
+            if self._history is not None:
+                seq2seq = model.config.is_encoder_decoder
+                processors = functools.partial(self._history.processors, is_encoder_decoder=seq2seq)
+                overrides.around(model, "_get_logits_processor", processors)
+                if "streamer" in arguments:
+                    arguments["streamer"] = PromptFirstStreamer(arguments["streamer"], self._start)
+            return self._trimmed(parent_generate(model, **arguments))
+
+    def _options(self) -> Mapping[str, object]:
+        options = {name: value for name, value in self._call.options.items() if name not in _IDLE}
+        if options.get("hpu_graphs"):
+            options.setdefault("lazy_mode", True)
+        if not is_graph_wrapped(self._model):
+            options["limit_hpu_graphs"] = False  # only a wrapper takes the keyword that it adds
+        return options
+
+    def _enter_pass(self, args: tuple[object, ...], kwargs: dict[str, object]) -> Arguments:
+        self._in_graph = is_graph_wrapped(self._model) and not kwargs.get("bypass_hpu_graphs")
+        return args, kwargs
+
+    def _leave_pass(self, output: object) -> None:
+        self._in_graph = False
+
+    def _criteria(
+        self,
+        build: Callable[..., StoppingCriteriaList],
+        generation_config: GenerationConfig,
+        **arguments: Any,
+    ) -> StoppingCriteriaList:
+        criteria = build(generation_config=generation_config, **arguments)
+        if self._history is None:
+            return StoppingCriteriaList(map(self._endings.watch, criteria))
+        if generation_config.eos_token_id is not None:
+            # The loop's last act is to erase what follows each row's first EOS, and all of a row that has
+            # none. Finished rows are padded by then, so it gets an id that never comes.
+            generation_config.eos_token_id = -1
+        watched = [self._endings.watch(self._history.criterion(criterion)) for criterion in criteria]
+        if generation_config.ignore_eos:
+            watched = list(map(_for_whole_batch, watched))
+        return StoppingCriteriaList([self._history.count_token, *watched])
+
+    def _trimmed(self, output: Any) -> Any:
+        """The loop pads to the longest output that was possible."""
+        sequences = getattr(output, "sequences", output)
+        if self._history is None or not self._start < self._history.length < sequences.shape[1]:
+            return output
+        trimmed = sequences[:, : self._history.length]
+        return trimmed if output is sequences else type(output)(**{**output, "sequences": trimmed})
+
+
+def _check_special_tokens_on_host(
+    prepare: Callable[..., None], config: GenerationConfig, has_mask: bool | None, device: torch.device
+) -> None:
+    """On the device, the checks of these ids would wait twice and compile twice."""
+    prepare(config, has_mask, device="cpu")
+    for name in (f"_{kind}_token_tensor" for kind in _SPECIAL_TOKENS):
+        if getattr(config, name) is not None:
+            setattr(config, name, getattr(config, name).to(device))
+
+
+def _for_whole_batch(criterion: Criterion) -> Criterion:
+    """With `ignore_eos`, the loop takes one verdict for all rows: here, that each has stopped by now."""
+    if is_a(criterion, "MaxLengthCriteria", "MaxTimeCriteria"):
+        return criterion
+    stopped: Verdict = False
+
+    def judge(buffer: Tensor, scores: object, **kwargs: object) -> Verdict:
+        nonlocal stopped
+        verdict = criterion(buffer, scores, **kwargs)
+        if not isinstance(verdict, Tensor) or verdict.numel() == 1:
+            return verdict
+        stopped = verdict.bool() | (
+            stopped if isinstance(stopped, Tensor) else torch.zeros_like(verdict.bool())
+        )
+        return stopped.all()
+
+    return WrappedCriterion(criterion, judge)

@@ -1,0 +1,264 @@
+"""On a family that optimum-habana has and that we do not capture, `enable` makes no working script worse."""
+
+import contextlib
+
+import peft
+import pytest
+import torch
+
+import optimum_gen_hpu
+from optimum_gen_hpu import emulator
+from optimum_gen_hpu.emulator.machine.emulated_device import device as emulated_device
+from optimum_gen_hpu.models import families
+from tests.support import processors
+from tests.support.models import CONFIGS, EOS, GPT2, PAD, load, make_tiny, tokenizer
+from tests.support.prompts import batch, random_prompts
+
+pytestmark = [pytest.mark.classes("gaudi"), pytest.mark.emulator, pytest.mark.usefixtures("says_hpu")]
+
+INPUTS = batch(random_prompts(7, 4))
+MANY_EOS = list(range(2, 30))
+CHANGES = {"gpt_neo": {"window_size": 400}}
+NOT_IN_TRANSFORMERS = ["arctic", "baichuan", "chatglm", "deci", "minicpm3"]
+# These read on the host in their forward pass, or keep a state that a graph cannot take.
+NO_GRAPHS = ["arctic", "deci", "minicpm3", "falcon_mamba"]
+WORK = [
+    *(
+        "deepseek_v2",
+        "deepseek_v3",
+        "falcon_mamba",
+        "gemma3",
+        "gpt_neo",
+        "gpt_oss",
+        "gptj",
+        "idefics2",
+        "mpt",
+    ),
+    *("persimmon", "qwen2_moe", "qwen3_moe", *NOT_IN_TRANSFORMERS),
+]
+# Without us, these raise or give other tokens than transformers on a prompt of text.
+BROKEN = [
+    *("codegen", "mamba", "xglm", "llava", "llava_next", "llava_onevision", "mllama", "paligemma"),
+    *("qwen2_5_vl", "qwen2_vl", "video_llava"),
+]
+
+
+SCRIPTS = {
+    "eos": {"eos_token_id": MANY_EOS},
+    "no-eos": {"eos_token_id": None},
+    "sampling": {
+        "do_sample": True,
+        "top_k": 1,
+        "temperature": 0.7,
+        "repetition_penalty": 1.1,
+        "ignore_eos": True,
+    },
+    "bans": {"bad_words_ids": [[5], [6]], "suppress_tokens": [7], "ignore_eos": True},
+    "fixed-length": {"min_new_tokens": 8, "max_time": 1000.0},
+    "processor": {"logits_processor": [lambda ids, scores: scores - ids.shape[0]], "ignore_eos": True},
+    "growing-buckets": {"bucket_size": 8, "ignore_eos": True},
+    "kept-cache": {"reuse_cache": True, "bucket_size": 8, "bucket_internal": True, "limit_hpu_graphs": True},
+    "kernels": {"use_flash_attention": True, "trim_logits": True, "attn_batch_split": 2},
+    "dynamic": {"static_shapes": False},
+    "scores": {"return_dict_in_generate": True, "output_scores": True, "num_return_sequences": 1},
+}
+
+
+@pytest.fixture
+def build(stock, device, runtime):
+    def model(family, graphs=True, **changes):
+        from habana_frameworks.torch.hpu import wrap_in_hpu_graph
+
+        changes = {**CHANGES.get(family, {}), **changes}
+        is_own = family in NOT_IN_TRANSFORMERS
+        built = (make_tiny(family, changes) if is_own else load(stock.tiny(family, **changes))).to(device)
+        return wrap_in_hpu_graph(built) if graphs and runtime.mode == "lazy" else built
+
+    return model
+
+
+def script(model, inputs=INPUTS, **options):
+    """As people write them for optimum-habana. Returns the rows, and the counts from a cold start."""
+    lazy = optimum_gen_hpu.init().mode == "lazy"
+    inputs = {name: tensor.to(model.device) for name, tensor in inputs.items()}
+    options = {"max_new_tokens": 8, "lazy_mode": lazy, "hpu_graphs": "clear_cache" in vars(model), **options}
+    emulated_device.flush()
+    emulated_device._recipes.clear()
+    before = emulator.counters()
+    output = model.generate(**inputs, **options)
+    rows = getattr(output, "sequences", output).tolist()
+    return rows, emulator.counters() - before
+
+
+def assert_no_worse(build, baseline=None, **options):
+    expected, without = baseline or script(build(), **options)
+    rows, counts = script(optimum_gen_hpu.enable(build()), **options)
+    width = len(rows[0])
+    assert rows == [row[:width] for row in expected]
+    assert not any(token for row in expected for token in row[width:])  # only padding was cut off
+    for name in ("syncs", "blocking_syncs", "compilations", "captures"):
+        assert getattr(counts, name) <= getattr(without, name), name
+    assert counts.replays == without.replays and without.compilations > 0
+
+
+def test_every_causal_family_of_optimum_habana_is_here():
+    from optimum.habana.transformers.generation import MODELS_OPTIMIZED_WITH_STATIC_SHAPES
+
+    not_causal = {"blip_text_model", "seamless_m4t", *families.ENCODER_DECODERS}
+    uncaptured = set(MODELS_OPTIMIZED_WITH_STATIC_SHAPES) - families.STOCK_DECODERS - not_causal
+    assert uncaptured <= {*WORK, *BROKEN}
+
+
+@pytest.mark.parametrize("family", WORK)
+def test_a_plain_script_is_no_worse(family, build):
+    assert_no_worse(lambda: build(family, graphs=family not in NO_GRAPHS), ignore_eos=True)
+
+
+@pytest.mark.parametrize("name", SCRIPTS)
+def test_options_make_a_script_no_worse(name, build):
+    assert_no_worse(lambda: build("qwen3_moe"), **SCRIPTS[name])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("graphs", [False, True])
+@pytest.mark.parametrize("family", WORK)
+def test_every_working_script_is_no_worse(family, graphs, build):
+    working = 0
+    for options in SCRIPTS.values():
+        try:
+            baseline = script(build(family, graphs), **options)
+        except Exception:
+            continue
+        eos = options.get("eos_token_id") or [EOS]
+        if any(row[8:15] == [PAD] * 7 and row[7] not in eos for row in baseline[0]):
+            continue  # its loop has erased a row
+        assert_no_worse(lambda: build(family, graphs), baseline, **options)
+        working += 1
+    assert working >= 6 or (graphs and family in NO_GRAPHS)
+
+
+def test_a_subclass_with_its_own_forward_pass_is_no_worse(build):
+    def subclassed():
+        model = build("llama", graphs=False)
+
+        class Own(type(model)):
+            forward = type(model).forward
+
+        model.__class__ = Own
+        return model
+
+    assert_no_worse(subclassed, repetition_penalty=1.1, ignore_eos=True)
+
+
+def test_prompt_tuning_is_no_worse(build):
+    def tuned():
+        torch.manual_seed(0)
+        config = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)
+        model = build("llama", graphs=False)
+        return peft.get_peft_model(model, config).to(model.device).eval()
+
+    assert_no_worse(tuned, static_shapes=False, ignore_eos=True)
+
+
+@pytest.mark.parametrize("family", BROKEN)
+def test_a_family_that_its_loop_gets_wrong_equals_stock(family, build, stock, caplog):
+    model = build(family)
+    expected = stock.generate(model, **INPUTS, max_new_tokens=8, eos_token_id=None).tolist()
+    with contextlib.suppress(AttributeError, IndexError, TypeError):
+        assert script(build(family, graphs=False), ignore_eos=True)[0] != expected
+    assert script(optimum_gen_hpu.enable(model), ignore_eos=True)[0] == expected
+    assert "optimum-habana's loop mishandles this family" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"repetition_penalty": 0.3, "pad_token_id": EOS},
+        {"no_repeat_ngram_size": 2, "repetition_penalty": 0.3},
+        {"min_new_tokens": 4, "eos_token_id": list(range(2, 60))},
+        {"forced_eos_token_id": EOS, "begin_suppress_tokens": list(range(3, 60))},
+        {"exponential_decay_length_penalty": (2, 1.5)},
+        {"encoder_no_repeat_ngram_size": 2, "encoder_repetition_penalty": 9.0},
+        {"encoder_repetition_penalty": 9.0},
+        {"logits_processor": [lambda ids, scores: scores.scatter(1, (ids[:, -1:] + ids.shape[1]) % 96, 9.0)]},
+        {"stopping_criteria": [processors.stop_on_multiple_of_five]},
+        {"prefix_allowed_tokens_fn": processors.allow_by_row},
+    ],
+)
+def test_options_that_read_the_history_equal_stock_in_its_loop(options, build, stock):
+    model, inputs = optimum_gen_hpu.enable(build("qwen3_moe")), batch(random_prompts(5, 5))
+    expected = stock.generate(model, **inputs, max_new_tokens=8, **options).tolist()
+    rows, counts = script(model, inputs, **options)
+    assert rows == expected != stock.generate(model, **inputs, max_new_tokens=8).tolist()
+    assert counts.captures == 2
+
+
+def test_phrases_are_banned_and_stopped_at_with_no_compilation_per_token(build, stock):
+    model, words = optimum_gen_hpu.enable(build("qwen3_moe")), tokenizer(GPT2)
+    free = stock.generate(model, **INPUTS, max_new_tokens=24).tolist()
+    stop = {"stop_strings": [words.decode(row[26:28]) for row in free], "tokenizer": words}
+    for options in ({"bad_words_ids": [free[0][9:12]]}, stop):
+        rows, counts = script(optimum_gen_hpu.enable(build("qwen3_moe")), max_new_tokens=24, **options)
+        assert rows == stock.generate(model, **INPUTS, max_new_tokens=24, **options).tolist() != free
+        assert counts.compilations < script(build("qwen3_moe"), max_new_tokens=24, **options)[1].compilations
+
+
+@pytest.mark.parametrize("shapes", [{"static_shapes": False}, {"bucket_size": 8}])
+def test_a_row_without_eos_is_not_erased(shapes, build, stock):
+    model = optimum_gen_hpu.enable(build("qwen3_moe"))
+    eos = stock.generate(model, **INPUTS, max_new_tokens=3)[0, -1].item()
+    expected = stock.generate(model, **INPUTS, max_new_tokens=8, eos_token_id=eos).tolist()
+    assert script(model, eos_token_id=eos, **shapes)[0] == expected
+    assert model.generation_stats.finish_reasons == ["stop", "length"]
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "stays"),
+    [
+        ("gemma3", {"text_config": {**CONFIGS["gemma3"]["text_config"], **CONFIGS["gemma3_text"]}}, True),
+        ("gpt_oss", {"sliding_window": 6}, True),
+        ("qwen3_moe", {"sliding_window": 6, "use_sliding_window": True}, False),
+        ("gpt_neo", {"window_size": 6}, False),
+    ],
+)
+def test_sliding_windows_equal_stock(family, changes, stays, build, stock):
+    model = optimum_gen_hpu.enable(build(family, **changes))
+    expected = stock.generate(model, **INPUTS, max_new_tokens=8, eos_token_id=None).tolist()
+    wrong, without = script(build(family, **changes), ignore_eos=True)
+    rows, counts = script(model, ignore_eos=True)
+    assert rows == expected != wrong
+    assert not stays or (counts.syncs <= without.syncs and counts.compilations <= without.compilations)
+
+
+def test_a_streamer_gets_the_prompt_and_then_each_token(build):
+    streamer = processors.Streamer()
+    rows, _ = script(optimum_gen_hpu.enable(build("qwen3_moe")), streamer=streamer, ignore_eos=True)
+    assert streamer.chunks == [
+        INPUTS["input_ids"].tolist(),
+        *map(list, zip(*(r[7:] for r in rows), strict=True)),
+    ]
+    assert streamer.ended
+
+
+@pytest.mark.parametrize(
+    ("options", "refused"),
+    [
+        ({"streamer": processors.Streamer()}, {"reuse_cache": True}),
+        ({"num_beams": 2}, {}),
+        ({"num_beams": 2, "repetition_penalty": 1.3}, {}),
+    ],
+)
+def test_a_call_that_fails_in_its_loop_runs_in_transformers(options, refused, build, stock, caplog):
+    model = optimum_gen_hpu.enable(build("gpt_neo"))
+    expected = stock.generate(model, **INPUTS, max_new_tokens=8, **options).tolist()
+    assert script(model, **options, **refused)[0] == expected
+    assert "runs in transformers' own loop" in caplog.text
+    if "streamer" in options:
+        assert len(options["streamer"].chunks) == 1 + 8
+
+
+def test_an_error_after_the_first_token_is_not_retried(build):
+    streamer = processors.Streamer(fail_at=3)
+    with pytest.raises(RuntimeError, match="the reader has gone"):
+        script(optimum_gen_hpu.enable(build("qwen3_moe")), streamer=streamer)
+    assert len(streamer.chunks) == 3
