@@ -1,14 +1,16 @@
 """generate()'s options against unpatched transformers."""
 
 import collections
+import math
 import random
 
 import pytest
 import scipy.stats
 import torch
+import transformers
 
 from tests.support import processors
-from tests.support.models import EOS, GPT2, PAD, tokenizer
+from tests.support.models import EOS, GPT2, PAD, VOCAB, tokenizer
 from tests.support.prompts import batch, generate, random_prompts
 
 SCORES = {"return_dict_in_generate": True, "output_scores": True}
@@ -110,6 +112,23 @@ def test_sampled_pairs_fit_the_exact_distribution(tiny, stock):
     )
 
 
+@pytest.mark.classes("transformers")
+def test_a_bfloat16_model_is_sampled_in_float32(tiny):
+    """In bfloat16, these scores would lie a whole unit apart, and the probabilities would be off."""
+    model, inputs = tiny().to(torch.bfloat16), batch(random_prompts(5))
+    options = {"do_sample": True, "top_k": 0, "temperature": 0.9, "max_new_tokens": 2, "eos_token_id": None}
+    options.update(SCORES, output_logits=True, logit_bias=dict.fromkeys(range(10, 18), 200.0))
+    observed, expected = torch.zeros(VOCAB), torch.zeros(VOCAB, dtype=torch.float64)
+    for seed in range(8):
+        output = model.generate(**inputs, **options, num_return_sequences=256, seed=seed)
+        exact = output.logits[1].cpu().double()  # the second token comes from the graph
+        exact[:, 10:18] += 200
+        torch.testing.assert_close(output.scores[1].cpu(), (exact / 0.9).float())
+        observed += torch.bincount(output.sequences.cpu()[:, -1], minlength=VOCAB)
+        expected += (exact / 0.9).softmax(1).sum(0)
+    assert scipy.stats.chisquare(observed[10:18].double(), expected[10:18]).pvalue > 1e-3
+
+
 def test_frequency_and_presence_penalties_and_logit_bias(tiny, stock):
     model, prompts = tiny(), random_prompts(6, 2)
     options = {"frequency_penalty": 0.4, "presence_penalty": -0.9, "logit_bias": {7: 1.5, 11: -100}}
@@ -184,6 +203,69 @@ def test_python_objects_run_around_the_captured_forward_pass(name, family, tiny,
     assert caplog.text.count("runs outside the graph") == 1
 
 
+@pytest.mark.parametrize("family", ["llama", "t5"])
+def test_options_in_and_outside_the_graph_keep_transformers_order(family, tiny, stock):
+    """Scores are compared, since a wrong order seldom changes the best token."""
+    model, rng = tiny(family), random.Random(family)
+    inputs = batch(random_prompts(6, 6))
+    (likely,) = stock.solo(model, random_prompts(6), max_new_tokens=12, eos_token_id=None)
+    outside = {
+        "exponential_decay_length_penalty": (2, 1.1),
+        "remove_invalid_values": True,
+        "encoder_repetition_penalty": 1.6,
+        "encoder_no_repeat_ngram_size": 2,
+    }
+    for case in range(16):
+        options = {**random_options(rng, likely), **dict(rng.sample(sorted(outside.items()), 2))}
+        if "exponential_decay_length_penalty" in options:
+            options.update(remove_invalid_values=True)  # or transformers 4.55 makes NaN of a banned EOS
+        output = model.generate(**inputs, **options, **SCORES)
+        expected = stock.generate(model, **inputs, **options, **SCORES)
+        assert output.sequences.tolist() == expected["sequences"].tolist(), (case, options)
+        count = model.generation_stats.new_tokens[0]
+        ours, theirs = (
+            torch.stack(list(scores[:count]))[:, 0] for scores in (output.scores, expected["scores"])
+        )
+        torch.testing.assert_close(ours.cpu(), theirs, atol=1e-4, rtol=1e-5, msg=str((case, options)))
+
+
+@pytest.mark.parametrize("as_object", [False, True])
+def test_a_suppressed_eos_survives_the_length_penalty(as_object, tiny, stock, device):
+    model = tiny()
+    options = {"eos_token_id": [2, 7], "exponential_decay_length_penalty": (2, 1.1), "max_new_tokens": 12}
+    expected = stock.solo(model, random_prompts(6), **options, suppress_tokens=[7])
+    suppressor = transformers.SuppressTokensLogitsProcessor([7], device=device)
+    options.update({"logits_processor": [suppressor]} if as_object else {"suppress_tokens": [7]})
+    assert generate(model, random_prompts(6), **options) == expected
+
+
+@pytest.mark.classes("transformers")
+def test_a_users_processor_takes_the_place_of_the_built_in_one(tiny, stock):
+    model, inputs = tiny(), batch(random_prompts(6))
+    token = inputs["input_ids"][0, 0].item()
+    options = {**inputs, **SCORES, "max_new_tokens": 3, "forced_eos_token_id": EOS, "repetition_penalty": 2.0}
+    options.update(sequence_bias=[[[9], 1.0]], min_new_tokens=2)
+
+    def bias():
+        return [transformers.SequenceBiasLogitsProcessor([[[token], 5.0]])]
+
+    output = model.generate(**options, logits_processor=bias())
+    expected = stock.generate(model, **options, logits_processor=bias())
+    torch.testing.assert_close(
+        torch.cat(output.scores).cpu(), torch.cat(expected["scores"]), atol=1e-4, rtol=0
+    )
+
+
+@pytest.mark.parametrize("size", [1, 2])
+@pytest.mark.parametrize(("family", "side"), [("llama", "left"), ("llama", "right"), ("t5", "right")])
+def test_the_prompts_n_grams_leave_out_its_padding(family, side, size, tiny, stock):
+    model, prompts = tiny(family), random_prompts(9, 2, 4)
+    options = {"encoder_no_repeat_ngram_size": size, "encoder_repetition_penalty": 1.2, "max_new_tokens": 8}
+    expected = stock.solo(model, prompts, **options)
+    for pad in expected[1][:3]:  # tokens that the short row wants to write
+        assert generate(model, prompts, pad=pad, side=side, **options) == expected
+
+
 @pytest.mark.parametrize("side", ["left", "right"])
 def test_a_processor_sees_what_stock_would_show_it(side, tiny, stock, strict):
     model, prompts, recorder = tiny(), random_prompts(5, 2, 3), processors.Recorder()
@@ -192,16 +274,61 @@ def test_a_processor_sees_what_stock_would_show_it(side, tiny, stock, strict):
     assert recorder.seen == [expected[:, :width].tolist() for width in range(5, 9)]
 
 
-@pytest.mark.parametrize("with_ids", [False, True])
+@pytest.mark.parametrize(
+    "length", [{"max_length": 15}, {"min_length": 14, "eos_token_id": list(range(2, 60))}]
+)
+@pytest.mark.parametrize("ids_width", [0, 1, 3, 7])
 @pytest.mark.parametrize("family", ["gpt2", "llama"])
-def test_inputs_embeds(family, with_ids, tiny, stock):
-    model, inputs = tiny(family), batch(random_prompts(7, 3))
+def test_inputs_embeds(family, ids_width, length, tiny, stock):
+    # Padding counts towards `min_length` only in transformers.
+    model, inputs = tiny(family), batch(random_prompts(7, 7 if "min_length" in length else 3))
     inputs["inputs_embeds"] = model.get_input_embeddings().weight.detach().cpu()[inputs["input_ids"]] * 1.1
-    if not with_ids:
-        del inputs["input_ids"]
-    options = {**inputs, "max_length": 15, "no_repeat_ngram_size": 2}
+    ids = inputs.pop("input_ids")
+    if ids_width:
+        inputs["input_ids"] = ids[:, -ids_width:]
+    options = {**inputs, **length, "no_repeat_ngram_size": 2}
     assert model.generate(**options).tolist() == stock.generate(model, **options).tolist()
     assert model.generation_stats.delegated is None
+
+
+@pytest.mark.parametrize("length", [{}, {"max_new_tokens": 5}])
+def test_embeddings_with_only_a_bos_token_beside_them(length, tiny, stock):
+    model = tiny()
+    embeds = torch.randn(2, 6, 32, generator=torch.Generator().manual_seed(0))
+    options = {"inputs_embeds": embeds, "input_ids": torch.ones(2, 1, dtype=torch.long), **length}
+    options["attention_mask"] = torch.ones(2, 6, dtype=torch.long)
+    assert model.generate(**options).tolist() == stock.generate(model, **options).tolist()
+
+
+@pytest.mark.parametrize(
+    "extreme",
+    [
+        *({"repetition_penalty": value} for value in (1e-46, 1e-38, 1e30)),
+        *({"temperature": value} for value in (1e-46, 1e-39, 1e30)),
+        {"temperature": 1e-20, "logit_bias": {7: 1e30}},
+        {
+            "temperature": 0.5,
+            "repetition_penalty": 1e-46,
+            "bad_words_ids": [[52]],
+            "logit_bias": {56: -math.inf},
+        },
+    ],
+)
+@pytest.mark.parametrize("truncation", [{"top_k": 0}, {"top_k": 5, "top_p": 0.9, "min_p": 0.1}])
+def test_values_at_the_ends_of_their_ranges_get_an_answer(extreme, truncation, tiny, stock):
+    model, prompts = tiny(), random_prompts(20, 4)
+    options = {"max_new_tokens": 6, "eos_token_id": None}
+    rows = generate(model, prompts, do_sample=True, seed=0, **options, **extreme, **truncation)
+    if extreme.keys() == {"temperature"} and extreme["temperature"] < 1:
+        assert rows == stock.solo(model, prompts, **options)
+    elif extreme.get("repetition_penalty", 1) < 1:
+        assert set(rows[0]) <= set(prompts[0])
+    elif "logit_bias" in extreme:
+        assert rows == [[7] * 6] * 2
+    if extreme.keys() == {"repetition_penalty"}:
+        assert generate(model, prompts, **options, **extreme) == stock.solo(
+            model, prompts, **options, **extreme
+        )
 
 
 @pytest.mark.parametrize("options", [{}, {"max_length": 12}, {"max_new_tokens": 3, "max_length": 30}])
