@@ -27,9 +27,16 @@ class Range(NamedTuple):
     whole: bool = False
     above_low: bool = False
 
+    def check(self, name: str, value: object) -> None:
+        if self.whole:
+            checks.integer(name, value, int(self.low), self.high)
+        else:
+            checks.number(name, value, self.low, self.high, above=self.above_low)
 
-# For `generate()` and the engine alike.
+
+# For `generate()`, the engine, the server and the flags alike.
 RANGES = {
+    "n": Range(1, MAX_SAMPLES, whole=True),
     "temperature": Range(0, 1e30),
     "top_k": Range(-1, whole=True),
     "top_p": Range(0, 1),
@@ -39,18 +46,23 @@ RANGES = {
     "presence_penalty": Range(-2, 2),
     "no_repeat_ngram_size": Range(0, 1024, whole=True),
     "seed": Range(-(2**63), whole=True),
+    "min_tokens": Range(0, whole=True),
+    "max_tokens": Range(1, whole=True),
     "logprobs": Range(0, MAX_LOGPROBS, whole=True),
     "prompt_lookup_num_tokens": Range(0, MAX_DRAFT_TOKENS, whole=True),
     "prefill_chunk_size": Range(1, whole=True),
+    "bucket_size": Range(-1, whole=True),
+    "max_batch_size": Range(1, whole=True),
+    "max_model_len": Range(2, whole=True),
+    "kv_cache_bytes": Range(1, whole=True),
+    "block_size": Range(1, whole=True),
 }
+# A request to the engine must also fit its device tables.
+REQUEST_RANGES = RANGES | {"no_repeat_ngram_size": Range(0, MAX_NGRAM_SIZE, whole=True)}
 
 
 def check_range(name: str, value: object) -> None:
-    limits = RANGES[name]
-    if limits.whole:
-        checks.integer(name, value, int(limits.low), limits.high)
-    else:
-        checks.number(name, value, limits.low, limits.high, above=limits.above_low)
+    RANGES[name].check(name, value)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -94,14 +106,11 @@ class SamplingParams:
             object.__setattr__(self, name, value or None)
 
     def _check_numbers(self) -> None:
-        checks.integer("n", self.n, 1, MAX_SAMPLES)
-        for name in filter(RANGES.__contains__, vars(self)):
+        for name in filter(REQUEST_RANGES.__contains__, vars(self)):
             value = getattr(self, name)
-            if value is not None or name not in ("seed", "logprobs"):
-                check_range(name, value)
-        checks.integer("no_repeat_ngram_size", self.no_repeat_ngram_size, 0, MAX_NGRAM_SIZE)
-        longest = 2**30 if self.max_tokens is None else checks.integer("max_tokens", self.max_tokens, 1)
-        checks.integer("min_tokens", self.min_tokens, 0, longest)
+            if value is not None or name not in ("seed", "logprobs", "max_tokens"):
+                REQUEST_RANGES[name].check(name, value)
+        checks.integer("min_tokens", self.min_tokens, 0, self.max_tokens or 2**30)
 
     def _collections(self) -> dict[str, Any]:
         stop = checks.strings("stop", self.stop)
