@@ -3,11 +3,11 @@
 import contextlib
 import errno
 import fcntl
+import hashlib
 import io
 import logging
 import os
 import shutil
-import tempfile
 import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -23,6 +23,9 @@ class OutputFile:
     def __init__(self, path: str, may_exist: bool) -> None:
         self.path = path
         self._real_path = os.path.realpath(path)
+        folder, name = os.path.split(self._real_path)
+        # The same name in each run, so that the next one finds what a kill has left. The lock covers it too.
+        self._draft = Path(folder, f".{name[:40]}.{hashlib.sha256(os.fsencode(name)).hexdigest()[:8]}.tmp")
         self._is_new = not os.path.exists(path)
         self._synced = time.monotonic()
         try:
@@ -61,17 +64,15 @@ class OutputFile:
 
     def replace(self, rows: Iterable[bytes]) -> None:
         """Swap in a finished copy, so that a kill leaves the old file or the new one."""
-        folder, name = os.path.split(self._real_path)
         with self._explaining(), contextlib.ExitStack() as undo:
-            descriptor, draft = tempfile.mkstemp(".tmp", f".{name[:40]}.", folder)
-            undo.callback(Path(draft).unlink, missing_ok=True)
-            with open(descriptor, "wb") as copy:
+            with open(self._draft, "xb") as copy:
+                undo.callback(self._draft.unlink, missing_ok=True)
+                shutil.copymode(self._real_path, self._draft)
                 copy.writelines(rows)
-            file = undo.enter_context(io.FileIO(draft, "a+"))
+            file = undo.enter_context(io.FileIO(self._draft, "a+"))
             self._lock(file)
             os.fsync(file.fileno())
-            shutil.copymode(self._real_path, draft)
-            os.replace(draft, self._real_path)
+            os.replace(self._draft, self._real_path)
             undo.pop_all()
         self._file.close()
         self._file = file
@@ -97,6 +98,9 @@ class OutputFile:
             raise UsageError(
                 f"{self.path} exists: pass --resume to complete it, or --overwrite to replace it"
             )
+        if os.path.lexists(self._draft):
+            with self._explaining():
+                self._draft.unlink()
 
     def _lock(self, file: io.FileIO) -> bool:
         """The kernel lets go when the process ends, so a kill leaves no stale lock."""
