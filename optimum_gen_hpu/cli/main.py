@@ -1,10 +1,14 @@
 """The dispatcher. A command is a module of this package with `add_arguments(parser)` and `execute(args)`."""
 
+import codecs
 import importlib
+import io
 import logging
+import os
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from types import ModuleType
 
 from optimum_gen_hpu.cli.errors import OneLineParser, exit_status
 from optimum_gen_hpu.loading import installed_version
@@ -35,13 +39,35 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def run_command(name: str, argv: Sequence[str], prog: str) -> int:
     """Run one command and return its exit status."""
-    command = importlib.import_module(f"optimum_gen_hpu.cli.{name}")
+    # An emulated script keeps Python's own streams, and sets up its own logging.
+    is_ours = name != "emulate"
+    if is_ours:
+        _let_streams_take_any_text()
+    args = make_parser(name, prog).parse_args(argv)
+    with _log_to_stderr() if is_ours else nullcontext():
+        return exit_status(lambda: _command(name).execute(args), prog, token=getattr(args, "token", None))
+
+
+def make_parser(name: str, prog: str = PROGRAM) -> OneLineParser:
     parser = OneLineParser(prog=prog, description=COMMANDS[name], usage="%(prog)s [options]")
-    command.add_arguments(parser)
-    args = parser.parse_args(argv)
-    # An emulated script sets up its own logging.
-    with nullcontext() if name == "emulate" else _log_to_stderr():
-        return exit_status(lambda: command.execute(args), prog, token=getattr(args, "token", None))
+    _command(name).add_arguments(parser)
+    return parser
+
+
+def _command(name: str) -> ModuleType:
+    return importlib.import_module(f"optimum_gen_hpu.cli.{name}")
+
+
+def _let_streams_take_any_text() -> None:
+    """An ASCII locale is an unset one, so it gets UTF-8. Any other gets escapes for what it cannot show."""
+    for stream in (sys.stdout, sys.stderr):
+        if not isinstance(stream, io.TextIOWrapper):
+            continue
+        if codecs.lookup(stream.encoding).name == "ascii" and not os.environ.get("PYTHONIOENCODING"):
+            # The handler gives a path back the bytes that this locale could not decode.
+            stream.reconfigure(encoding="utf-8", errors="surrogateescape")
+        elif stream.errors == "strict":
+            stream.reconfigure(errors="backslashreplace")
 
 
 @contextmanager
