@@ -1,22 +1,26 @@
-"""One input line as a request, or as the reason why it is none."""
+"""One row of the input as a request, or as the reason why it is none."""
 
 from __future__ import annotations
 
 import dataclasses
 import difflib
 import hashlib
-import json
 import math
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any
 
-from optimum_gen_hpu.batch.input_file import Line
+from optimum_gen_hpu.batch.cells import setting_from_cell
 from optimum_gen_hpu.params import SamplingParams
+from optimum_gen_hpu.prompt_file.columns import plain_name
+from optimum_gen_hpu.prompt_file.lines import Row
 
 if TYPE_CHECKING:
     from optimum_gen_hpu.text.prompts import Prompt
 
+MAX_LINE_LENGTH = 2**21
+_MOST_UNUSED = 20
 _LIBRARY_ONLY = ("logits_processors", "enable_latency_breakdown")
 SETTINGS = [field.name for field in dataclasses.fields(SamplingParams) if field.name not in _LIBRARY_ONLY]
 _KEYS = ["id", "prompt", "messages", *SETTINGS]
@@ -42,28 +46,52 @@ class BadLine(Origin):
 
 
 class LineParser:
-    def __init__(self, input_format: str, defaults: dict[str, Any], use_chat_template: bool) -> None:
+    """With a `column`, rows are a dataset's: that field is the prompt, and unknown ones are left unused."""
+
+    def __init__(
+        self, input_format: str, defaults: dict[str, Any], use_chat_template: bool, column: str | None = None
+    ) -> None:
         self._format = input_format
         self._defaults = defaults
         self._use_chat_template = use_chat_template
+        self._column = column
+        self.unused: set[str] = set()
 
-    def hash(self, line: Line) -> str:
+    def hash(self, row: Row) -> str:
         """Stored in outputs, so a change here would keep them from being resumed."""
-        return hashlib.sha256(f"{self._format}\n{line.text}".encode(errors="surrogatepass")).hexdigest()[:16]
+        return hashlib.sha256(f"{self._format}\n{row.text}".encode(errors="surrogatepass")).hexdigest()[:16]
 
-    def parse(self, line: Line) -> ValidLine | BadLine:
+    def parse(self, row: Row) -> ValidLine | BadLine:
         name = None
         try:
-            if line.fault:
-                raise ValueError(line.fault)
-            fields = _object(line.text) if self._format == "jsonl" else {"prompt": line.text}
+            if row.fault:
+                raise ValueError(row.fault)
+            fields = row.fields if self._column is None else self._known_fields(row)
             name = _id(fields)
-            _check_keys(fields)
-            return ValidLine(line.number, self.hash(line), name, self._prompt(fields), self._params(fields))
+            if self._column and fields.get("prompt") is None:
+                raise ValueError(f"The row has no prompt under {self._column!r}.")
+            _check_fields(fields)
+            return ValidLine(row.number, self.hash(row), name, self._prompt(fields), self._params(fields))
         except ValueError as error:
-            return BadLine(line.number, self.hash(line), name, str(error))
+            return BadLine(row.number, self.hash(row), name, str(error))
 
-    def _prompt(self, fields: dict[str, Any]) -> Prompt:
+    def _known_fields(self, row: Row) -> dict[str, object]:
+        fields: dict[str, object] = {}
+        for key, value in row.fields.items():
+            name = plain_name(key)
+            if key == self._column:
+                fields["prompt"] = value
+            elif name in fields and name in (*SETTINGS, "id"):
+                raise ValueError(f"Two columns give `{name}`.")
+            elif name in SETTINGS and self._format == "csv":
+                fields[name] = setting_from_cell(name, str(value))
+            elif name in SETTINGS or name == "id":
+                fields[name] = value
+            elif len(self.unused) < _MOST_UNUSED:
+                self.unused.add(key[:40])
+        return fields
+
+    def _prompt(self, fields: Mapping[str, Any]) -> Prompt:
         prompt = fields.get("prompt")
         messages = fields.get("messages")
         if (prompt is None) == (messages is None):
@@ -76,7 +104,7 @@ class LineParser:
             raise ValueError("`prompt` must be a non-empty string or list of token ids.")
         return [{"role": "user", "content": prompt}] if self._use_chat_template else prompt
 
-    def _params(self, fields: dict[str, Any]) -> SamplingParams:
+    def _params(self, fields: Mapping[str, Any]) -> SamplingParams:
         # Table exports write null for a missing value, and 8.0 for 8 in a column that has any.
         given = {name: _whole(fields[name]) for name in SETTINGS if fields.get(name) is not None}
         if isinstance(biases := given.get("logit_bias"), dict):
@@ -84,43 +112,27 @@ class LineParser:
         return SamplingParams(**self._defaults | given)
 
 
-def _object(text: str) -> dict[str, Any]:
-    try:
-        value = json.loads(text, parse_constant=_refuse_constant, object_pairs_hook=_without_repeats)
-    except json.JSONDecodeError as error:
-        reason = error.msg.removesuffix(" at")
-        raise ValueError(f"The line is not valid JSON: {reason} at column {error.colno}.") from None
-    except RecursionError:
-        raise ValueError("The line's JSON is nested too deeply.") from None
-    if not isinstance(value, dict):
-        raise ValueError('A line must be a JSON object, such as {"prompt": "Hello"}.')
-    return value
+def suggestion(key: str) -> str:
+    """A sentence to add to a message about an unknown key, or nothing."""
+    close = difflib.get_close_matches(_OTHER_NAMES.get(key, key.lower()), _KEYS, n=1)
+    return f" Did you mean `{close[0]}`?" if close else ""
 
 
-def _refuse_constant(name: str) -> NoReturn:
-    raise ValueError(f"The line is not valid JSON: it holds {name}. Write null for a missing value.")
-
-
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    fields: dict[str, Any] = {}
-    for key, value in pairs:
-        if key in fields:
-            raise ValueError(f"The key {key[:40]!r} appears twice.")
-        fields[key] = value
-    return fields
-
-
-def _id(fields: dict[str, Any]) -> str | int | float | None:
+def _id(fields: Mapping[str, Any]) -> str | int | float | None:
     name = fields.get("id")
     if name is None or type(name) in (str, int) or (type(name) is float and math.isfinite(name)):
         return name
     raise ValueError("`id` must be a string or a finite number.")
 
 
-def _check_keys(fields: dict[str, Any]) -> None:
-    for key in (key[:40] for key in fields if key not in _KEYS):
-        close = difflib.get_close_matches(_OTHER_NAMES.get(key, key.lower()), _KEYS, n=1)
-        raise ValueError(f"Unknown key {key!r}." + (f" Did you mean `{close[0]}`?" if close else ""))
+def _check_fields(fields: Mapping[str, Any]) -> None:
+    for key, value in fields.items():
+        if key not in _KEYS:
+            has_prompt = "prompt" in fields or "messages" in fields
+            hint = "" if has_prompt else " If the prompts are under another key, pass --column_name."
+            raise ValueError(f"Unknown key {key[:40]!r}.{suggestion(key[:40])}{hint}")
+        if isinstance(value, float) and math.isnan(value):
+            raise ValueError(f"`{key}` is NaN. For a missing value, write null or leave the cell empty.")
 
 
 def _checked_messages(messages: Any) -> list[dict[str, Any]]:

@@ -1,11 +1,12 @@
-"""The sampling settings that a run's flags give."""
+"""What a run's flags say about each of its requests."""
 
 import argparse
 import os
 from typing import Any
 
-from optimum_gen_hpu.batch.lines import SETTINGS
+from optimum_gen_hpu.batch.lines import SETTINGS, LineParser
 from optimum_gen_hpu.params import SamplingParams
+from optimum_gen_hpu.prompt_file.reader import PromptFile
 
 
 def sampling_defaults(args: argparse.Namespace) -> dict[str, Any]:
@@ -16,6 +17,12 @@ def sampling_defaults(args: argparse.Namespace) -> dict[str, Any]:
     return given
 
 
+def parser_for(source: PromptFile, args: argparse.Namespace) -> LineParser:
+    # JSON rows are requests, in which every key must be known, unless a flag says that they are a dataset's.
+    column = source.column() if args.column_name or source.format == "csv" else None
+    return LineParser(source.format, sampling_defaults(args), args.use_chat_template, column)
+
+
 def run_settings(args: argparse.Namespace) -> dict[str, Any]:
     """The flags that decide what is generated, less those at their defaults. Records store them."""
     name = args.model_name_or_path
@@ -23,6 +30,8 @@ def run_settings(args: argparse.Namespace) -> dict[str, Any]:
     settings = {"model": os.path.realpath(name) if os.path.isdir(name) else name}
     if args.model_revision != "main":
         settings["model_revision"] = args.model_revision
+    if args.column_name:
+        settings["column_name"] = args.column_name
     settings |= {flag: True for flag in ("bf16", "use_chat_template") if getattr(args, flag)}
     return settings | {
         key: value for key, value in sampling_defaults(args).items() if value != getattr(plain, key)

@@ -7,23 +7,23 @@ from collections.abc import Iterator
 from typing import Any
 
 from optimum_gen_hpu.batch import records
-from optimum_gen_hpu.batch.input_file import InputFile, Line
-from optimum_gen_hpu.batch.lines import BadLine, LineParser, ValidLine
+from optimum_gen_hpu.batch.lines import BadLine, LineParser, ValidLine, suggestion
 from optimum_gen_hpu.batch.output_file import OutputFile
 from optimum_gen_hpu.errors import UsageError
+from optimum_gen_hpu.prompt_file.lines import Row
+from optimum_gen_hpu.prompt_file.reader import PromptFile
 
 logger = logging.getLogger(__name__)
 
 
 class Worklist:
-    def __init__(self, source: InputFile, parser: LineParser) -> None:
+    def __init__(self, source: PromptFile, parser: LineParser) -> None:
         self._source = source
         self._parser = parser
         self.total = 0
         self.done = 0
         self.runnable = 0
         self.first_bad: BadLine | None = None
-        self._padded_line = 0
         self._kept_bytes = 0
         self._needs_copy = False
         # A nameless database lives in a small cache and a file that vanishes, even after a kill.
@@ -58,11 +58,9 @@ class Worklist:
 
     def survey(self) -> None:
         """Read the whole input, so that what is wrong with it shows before the model loads."""
-        for line in self._source.lines():
+        for line in self._source.rows():
             parsed = self._parser.parse(line)
             self.total += 1
-            if self._source.format == "text" and line.text[-1:].isspace():
-                self._padded_line = self._padded_line or line.number
             if parsed.id is not None:
                 self._index.execute("INSERT INTO ids VALUES (?, ?)", (json.dumps(parsed.id), parsed.line))
             if not self._is_done(line):
@@ -81,8 +79,9 @@ class Worklist:
         logger.info("Read %s as %s in %s: %s.", source.name, source.format, source.encoding, counts)
         if self.first_bad and self.runnable:
             logger.warning("First invalid is line %d: %s", self.first_bad.line, self.first_bad.error)
-        if self._padded_line:
-            logger.warning("Spaces at a line's end, as on line %d, stay in its prompt.", self._padded_line)
+        for key in sorted(self._parser.unused):
+            logger.warning("The column %r is not used.%s", key, suggestion(key))
+        source.warn_of_padding()
         shared = "SELECT MIN(line), MAX(line) FROM ids GROUP BY id HAVING COUNT(*) > 1 ORDER BY 1 LIMIT 1"
         for first, last in self._index.execute(shared):
             logger.warning(
@@ -98,7 +97,7 @@ class Worklist:
             output.truncate(self._kept_bytes)
 
     def remaining(self) -> Iterator[ValidLine | BadLine]:
-        return (self._parser.parse(line) for line in self._source.lines() if not self._is_done(line))
+        return (self._parser.parse(line) for line in self._source.rows() if not self._is_done(line))
 
     def _note_done(self, path: str, record: dict[str, Any]) -> None:
         try:
@@ -107,7 +106,7 @@ class Worklist:
             raise UsageError(f"cannot resume {path}: it has two results for line {record['line']}") from None
         self.done += 1
 
-    def _is_done(self, line: Line) -> bool:
+    def _is_done(self, line: Row) -> bool:
         found = self._index.execute("SELECT hash FROM done WHERE line = ?", (line.number,)).fetchone()
         if found and found[0] != self._parser.hash(line):
             raise self._changed(line.number)
@@ -115,7 +114,7 @@ class Worklist:
 
     def _check_none_gone(self) -> None:
         """Every result still has its line. Both come in ascending order, so one pass compares them."""
-        present = (line.number for line in self._source.lines())
+        present = (line.number for line in self._source.rows())
         for (number,) in self._index.execute("SELECT line FROM done ORDER BY line"):
             if number not in present:
                 raise self._changed(number)

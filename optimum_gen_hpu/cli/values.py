@@ -1,12 +1,16 @@
 """Argument types, so that a value out of range is refused before torch is imported."""
 
 import argparse
+import io
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from fractions import Fraction
-from typing import TypeVar
+from typing import TypeVar, cast
 
+from optimum_gen_hpu import checks
+from optimum_gen_hpu.params import RANGES, Range
 from optimum_gen_hpu.runtime import recipe_cache
 
 Number = TypeVar("Number", int, float)
@@ -32,10 +36,22 @@ def ranged(kind: type[Number], wanted: str, accepts: Callable[[Number], bool]) -
     return parse
 
 
+def option(name: str, ranges: Mapping[str, Range] = RANGES) -> Callable[[str], float]:
+    """The type of a flag that sets the library's option `name`, and so takes what the library takes."""
+    limits = ranges[name]
+
+    def parse(text: str) -> float:
+        value = _number_or_text(text, int if limits.whole else float)
+        with _as_flag_error():
+            limits.check(name, value)
+        return cast(float, value)
+
+    return parse
+
+
+# For the flags that belong to a command, and not to the library.
 positive_int = ranged(int, "an integer of 1 or more", lambda value: value >= 1)
 count = ranged(int, "an integer of 0 or more", lambda value: value >= 0)
-seed = ranged(int, "an integer from 0 to 2**32 - 1", lambda value: 0 <= value < 2**32)
-number = ranged(float, "a finite number", lambda value: True)
 positive_number = ranged(float, "a number above 0", lambda value: value > 0)
 non_negative_number = ranged(float, "a number of 0 or more", lambda value: value >= 0)
 fraction = ranged(float, "a number from 0 to 1", lambda value: 0 <= value <= 1)
@@ -55,26 +71,57 @@ def non_empty(text: str) -> str:
     return text
 
 
+def words(word: str) -> str:
+    """Words for the model, not a path. Bytes that the locale cannot decode reach us as surrogates."""
+    try:
+        return non_empty(word).encode(errors="surrogateescape").decode()
+    except UnicodeError:
+        raise argparse.ArgumentTypeError(f"expected text in UTF-8, got {word!a}") from None
+
+
+def encoding(name: str) -> str:
+    try:
+        io.TextIOWrapper(io.BytesIO(), name)
+    except LookupError:
+        raise argparse.ArgumentTypeError(f"expected a text encoding, such as cp1252, got {name!r}") from None
+    return name
+
+
 def byte_size(text: str) -> int:
     found = re.fullmatch(r"([0-9]{1,30}(?:\.[0-9]{1,30})?) ?([a-z]*)", text.lower())
     if found and found[2] in _BYTE_UNITS:
         unit = _BYTE_UNITS[found[2]]
         size = Fraction(found[1]) * unit
         # A fraction without a unit is likelier a share of the memory, or gigabytes.
-        if size >= 1 and (unit > 1 or "." not in found[1]):
+        if size >= RANGES["kv_cache_bytes"].low and (unit > 1 or "." not in found[1]):
             return int(size)
     raise argparse.ArgumentTypeError(f"expected bytes, or a size such as 40GB or 512MiB, got {text!r}")
 
 
 def recipe_folder(text: str) -> str:
-    try:
+    with _as_flag_error():
         return recipe_cache.checked_folder(text)
-    except ValueError as error:
-        raise argparse.ArgumentTypeError(str(error)) from None
 
 
 def token_bias(text: str) -> tuple[int, float]:
     token_id, equals, bias = text.partition("=")
     if not equals:
         raise argparse.ArgumentTypeError(f"expected ID=BIAS, such as 13=-5, got {text!r}")
-    return count(token_id), number(bias)
+    with _as_flag_error():
+        return count(token_id), checks.bias("logit_bias", _number_or_text(bias, float))
+
+
+def _number_or_text(text: str, kind: type[Number]) -> Number | str:
+    """What is no number goes to the library's check as it is, and gets that check's message."""
+    try:
+        return kind(text)
+    except ValueError:
+        return text
+
+
+@contextmanager
+def _as_flag_error() -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None

@@ -4,25 +4,26 @@ import argparse
 import itertools
 import logging
 import os
+import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 from optimum_gen_hpu.errors import UsageError
 from optimum_gen_hpu.loading import installed_version, naming, start_runtime
-from optimum_gen_hpu.run.columns import choose_column
-from optimum_gen_hpu.run.local_file import SUFFIXES, read_file
+from optimum_gen_hpu.prompt_file.columns import choose_column
+from optimum_gen_hpu.prompt_file.reader import SUFFIXES, open_prompts
 
 logger = logging.getLogger(__name__)
 
 
 def is_local_file(name: str) -> bool:
-    is_path = name.startswith(("/", ".", "~")) or name.lower().endswith(SUFFIXES)
+    is_path = name.startswith(("/", ".", "~")) or name.lower().endswith(tuple(SUFFIXES))
     return not os.path.isdir(name) and (is_path or os.path.exists(name))
 
 
 def read_dataset(args: argparse.Namespace) -> list[str]:
     name = args.dataset_name
-    cells = read_file(name, args.column_name) if is_local_file(name) else _read_hub(args)
+    cells = _read_file(args) if is_local_file(name) else _read_hub(args)
     prompts = list(itertools.islice(_filled(cells), _limit(args)))
     if not prompts:
         raise UsageError(f"--dataset_name: {name} holds no prompts")
@@ -47,7 +48,29 @@ def _filled(cells: Iterable[str | None]) -> Iterator[str]:
             warned = True
 
 
+def _read_file(args: argparse.Namespace) -> list[str | None]:
+    """A run has no place for a failed row, so one refuses the file."""
+    with open_prompts(args.dataset_name, args.input_format, args.encoding, args.column_name) as source:
+        place = f"{source.name}, {'row' if source.format == 'json' else 'line'}"
+        rows = list(source.rows())
+        if bad := next((row for row in rows if row.fault), None):
+            raise UsageError(f"{place} {bad.number}: {bad.fault}")
+        column = source.column()
+        source.warn_of_padding()
+    cells = []
+    for row in rows:
+        cell = row.fields.get(column)
+        if cell is not None and not isinstance(cell, str):
+            raise UsageError(f"{place} {row.number}: {column!r} is not text")
+        if re.search("[\ud800-\udfff]", cell or ""):
+            raise UsageError(f"{place} {row.number}: {column!r} holds half of a surrogate pair")
+        cells.append(cell)
+    return cells
+
+
 def _read_hub(args: argparse.Namespace) -> Iterable[str | None]:
+    if args.input_format or args.encoding:
+        raise UsageError(f"--input_format and --encoding are for a file, and {args.dataset_name} is none")
     if installed_version("datasets") is None:
         raise UsageError(
             f"--dataset_name: {args.dataset_name} is not a file, and a Hub dataset needs the `datasets` extra"

@@ -1,6 +1,6 @@
 """How `optimum-gen-hpu batch` reads its input. No model is involved."""
 
-import gzip
+import argparse
 import io
 import json
 import sys
@@ -10,11 +10,13 @@ from contextlib import closing
 import pytest
 
 from optimum_gen_hpu.batch import records
-from optimum_gen_hpu.batch.input_file import MAX_LINE_LENGTH, Line, open_input
-from optimum_gen_hpu.batch.lines import LineParser
+from optimum_gen_hpu.batch.lines import MAX_LINE_LENGTH, LineParser
 from optimum_gen_hpu.batch.output_file import OutputFile
+from optimum_gen_hpu.batch.settings import parser_for
 from optimum_gen_hpu.batch.worklist import Worklist
-from optimum_gen_hpu.errors import UsageError
+from optimum_gen_hpu.prompt_file.json_rows import parse_line
+from optimum_gen_hpu.prompt_file.lines import Row
+from optimum_gen_hpu.prompt_file.reader import open_prompts
 
 pytestmark = pytest.mark.classes("transformers")
 
@@ -22,20 +24,26 @@ ENCODINGS = ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"]
 
 
 @pytest.fixture
-def read(tmp_path):
-    """Each line's prompt, or its error, by line number."""
-
-    def run(data, name="in.txt", encoding=None):
+def requests(tmp_path):
+    def run(data, name="in.txt", encoding=None, column=None):
         (tmp_path / name).write_bytes(data)
-        with open_input(str(tmp_path / name), None, encoding) as source:
-            jobs = map(LineParser(source.format, {}, False).parse, source.lines())
-            return {job.line: getattr(job, "prompt", None) or job.error for job in jobs}
+        with open_prompts(str(tmp_path / name), None, encoding, column, MAX_LINE_LENGTH) as source:
+            parser = parser_for(source, argparse.Namespace(column_name=column, use_chat_template=False))
+            return list(map(parser.parse, source.rows()))
 
     return run
 
 
+@pytest.fixture
+def read(requests):
+    """Each line's prompt, or its error, by line number."""
+    return lambda *args, **options: {
+        line.line: getattr(line, "prompt", None) or line.error for line in requests(*args, **options)
+    }
+
+
 def parse(text, **defaults):
-    return LineParser("jsonl", defaults, False).parse(Line(1, text))
+    return LineParser("jsonl", defaults, False).parse(parse_line(Row(1, text)))
 
 
 @pytest.mark.parametrize("encoding", ENCODINGS)
@@ -48,7 +56,9 @@ def test_encodings_and_line_ends(read, encoding, mark, prompts):
     for first, second in (prompts, lines):
         for end in ("\n", "\r\n", "\r"):
             data = f"{mark}{first}{end} {end}{second}".encode(encoding)
-            assert read(data) == {1: prompts[0], 3: prompts[1]}
+            # Without a byte-order mark, a wide encoding shows only in a first character that is ASCII.
+            is_told = mark or encoding == "utf-8" or first[0].isascii()
+            assert read(data, encoding=None if is_told else encoding) == {1: prompts[0], 3: prompts[1]}
 
 
 @pytest.mark.parametrize(
@@ -74,23 +84,61 @@ def test_text_may_begin_with_json(read):
 
 def test_standard_input_can_be_read_twice(monkeypatch):
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"a\nb\n")))
-    with open_input("-", None, None) as source:
-        assert list(source.lines()) == list(source.lines()) == [Line(1, "a"), Line(2, "b")]
+    with open_prompts("-") as source:
+        for _ in range(2):
+            assert [(row.number, row.text) for row in source.rows()] == [(1, "a"), (2, "b")]
 
 
 @pytest.mark.parametrize(
-    "data, name, cause",
+    "first", ['{"prompt": "a",', '{"prompt": "a"},', "[1, 2]", "```json", '{"promt": "a"}']
+)
+def test_a_bad_first_line_does_not_lose_the_others(requests, first):
+    lines = requests(f'{first}\nalso bad\n{{"prompt": "b"}}'.encode(), "in.jsonl")
+    assert [getattr(line, "prompt", None) for line in lines] == [None, None, "b"]
+
+
+def test_an_arrays_items_are_numbered_by_position_and_may_be_indented_anew(requests):
+    items = [{"id": "a", "prompt": "x"}, 7, "y"]
+    lines = requests(json.dumps(items).encode(), "in.json")
+    assert [(line.line, getattr(line, "prompt", None)) for line in lines] == [(1, "x"), (2, None), (3, "y")]
+    assert requests(json.dumps(items, indent=2).encode(), "in.json") == lines
+
+
+def test_an_array_on_one_line_may_be_longer_than_a_line(read):
+    prompts = ["a" * (MAX_LINE_LENGTH // 2)] * 3
+    assert list(read(json.dumps(prompts).encode(), "in.json").values()) == prompts
+
+
+def test_a_tables_rows_are_numbered_by_line_and_fail_alone(read):
+    found = read(b'id,prompt\n1,"a\nb"\n2,c,d\n3,\n4,e', "in.csv")
+    assert "more cells" in found.pop(4) and "no prompt under 'prompt'" in found.pop(5)
+    assert found == {2: "a\nb", 6: "e"}
+
+
+@pytest.mark.parametrize(
+    ("column", "cell", "value"),
     [
-        (b'[{"prompt": "a"}, {"prompt": "b"}]\n', "in.json", "JSON array"),
-        (b'[\r\n{"prompt": "a"},\r\n{"prompt": "b"}\r\n]', "in.txt", "JSON array"),
-        (b'{\n  "prompt": "a"\n}', "in.jsonl", "indented JSON"),
-        (gzip.compress(b"a"), "in.txt", "not a text file"),
-        (b"id,prompt\n1,a", "in.csv", "a table"),
+        ("Max Tokens", "8.0", 8),
+        ("max_tokens", " ", 16),
+        ("temperature", ".5", 0.5),
+        ("temperature", "1.000", 1),
+        ("seed", str(2**60 + 1), 2**60 + 1),
+        ("ignore_eos", "TRUE", True),
+        ("stop", "1", ("1",)),
+        ("stop", "[1]", ("[1]",)),
+        ("stop", '["a", "b"]', ("a", "b")),
+        ("stop_token_ids", "[1, 2]", (1, 2)),
+        ("logit_bias", '{"13": -5}', {13: -5}),
     ],
 )
-def test_other_kinds_of_file_are_refused(read, data, name, cause):
-    with pytest.raises(UsageError, match=cause):
-        read(data, name)
+def test_a_column_gives_a_setting(requests, column, cell, value):
+    [line] = requests(f"ID\tprompt\t{column}\n007\ta\t{cell}".encode(), "in.tsv")
+    assert (line.id, getattr(line.params, column.lower().replace(" ", "_"))) == ("007", value)
+
+
+@pytest.mark.parametrize("cell", ["1,200", "1.000", "0,5", "n/a"])
+def test_a_doubtful_number_fails_its_row(read, cell):
+    assert f"but is '{cell}'" in read(f"prompt;max_tokens\na;{cell}".encode(), "in.csv")[2]
 
 
 @pytest.mark.parametrize(
@@ -108,7 +156,8 @@ def test_other_kinds_of_file_are_refused(read, data, name, cause):
         ('{"prompt": ["a", "b"]}', "`prompt`"),
         ('{"messages": "a"}', "`messages`"),
         ('{"messages": [{"role": "User", "content": "a"}]}', "lower-case"),
-        ('"a"', "JSON object"),
+        ("7", "JSON object"),
+        ('{"question": "a"}', "--column_name"),
         pytest.param("[" * 100_000, "nested", id="deep"),
     ],
 )
@@ -141,7 +190,7 @@ def test_resuming_holds_nothing_per_line(tmp_path):
 
     def resume():
         with (
-            open_input(str(source_path), None, None) as source,
+            open_prompts(str(source_path)) as source,
             OutputFile(str(output_path), may_exist=True) as output,
             closing(Worklist(source, parser)) as worklist,
         ):
@@ -150,7 +199,7 @@ def test_resuming_holds_nothing_per_line(tmp_path):
             return worklist.done
 
     def peak(count):
-        lines = [Line(n, json.dumps({"id": n, "prompt": "a" * 700})) for n in range(1, count + 1)]
+        lines = [Row(n, json.dumps({"id": n, "prompt": "a" * 700})) for n in range(1, count + 1)]
         done = [{"line": line.number, "input_hash": parser.hash(line), "outputs": []} for line in lines]
         source_path.write_text("\n".join(line.text for line in lines))
         output_path.write_bytes(b"".join(records.encode(record, {}) for record in done))

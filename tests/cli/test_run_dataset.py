@@ -1,4 +1,4 @@
-"""Reading --dataset_name. Nothing here loads a model."""
+"""What --dataset_name adds to the reader that test_prompt_files.py covers. Nothing here loads a model."""
 
 import argparse
 import sys
@@ -32,28 +32,37 @@ def read(tmp_path):
     return read
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 @pytest.mark.parametrize(
     ("suffix", "text"),
     [
-        ("txt", "Café, or tea\n\nWhy"),
         ("jsonl", '{"id": "a", "prompt": "Café, or tea"}\n{"id": "b"}\n{"id": "c", "prompt": "Why"}\n'),
-        ("json", '[\n "Café, or tea",\n "Why"\n]'),
-        ("json", '{"name": "set", "data": [{"q": "Café, or tea"}, {"q": "Why"}]}'),
-        ("csv", 'id,question\n1,"Café, or tea"\n,\n2,Why\n'),
-        ("csv", "sep=;\nid;question\n1;Café, or tea\n2;Why\n"),
-        ("csv", "My prompts;\n\nid; Prompt\nq1;Café, or tea\nq2;Why\n"),
-        ("csv", "question\nCafé, or tea\nWhy\n"),
         ("csv", "id;question;score\n1;Café, or tea;1,5\n2;Why;2,5\nTotal;;4,0\n"),
-        ("tsv", "id\ttext\nq1\tCafé, or tea\nq2\tWhy\n"),
     ],
 )
-def test_files_as_people_save_them(read, suffix, text, encoding):
-    assert read(suffix, text.replace("\n", "\r\n"), encoding=encoding) == PROMPTS
+def test_rows_without_a_prompt_are_skipped_with_a_warning(read, caplog, suffix, text):
+    assert read(suffix, text) == PROMPTS
+    assert "Rows without a prompt are skipped" in caplog.text
 
 
-def test_a_named_column_is_found_below_a_title(read):
-    assert read("csv", 'Survey\nwho,ask\nAda,"two\nlines"\n', "--column_name", "ask") == ["two\nlines"]
+@pytest.mark.parametrize(
+    "text",
+    [
+        '{"name": "set", "data": [{"q": "Café, or tea"}, {"q": "Why"}]}',
+        '{"id": "a", "q": "Café, or tea", "a": "x"}\n{"id": "b", "q": "Why", "score": NaN}',
+        '{"who": "Ada", "Text": "Café, or tea"}\n{"who": "Bo", "Text": "Why"}',
+    ],
+)
+def test_the_key_of_the_prompts_is_chosen(read, text):
+    assert read("json", text) == PROMPTS
+
+
+def test_a_line_may_have_any_length(read):
+    assert read("txt", "a" * 2**22) == ["a" * 2**22]
+
+
+def test_a_space_at_the_end_is_kept_with_a_warning(read, caplog):
+    assert read("tsv", "id\ttext\n1\tWhy \n") == ["Why "]
+    assert "as on line 2, stay in its prompt" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -70,24 +79,21 @@ def test_limits(read, flags, count):
 
 
 @pytest.mark.parametrize(
-    ("suffix", "text", "flags", "cause"),
+    ("text", "cause"),
     [
-        ("txt", "one\ncafé\n", "", "line 2: not valid utf-8"),
-        ("txt", "\n", "", "no prompts"),
-        ("txt", "one", "--column_name q", "no columns"),
-        ("jsonl", '{"q": "a"}\n{"q": }', "", "line 2: not valid JSON"),
-        ("jsonl", '{"q": "a"}\n{"q": 7}', "", "row 2: 'q' is not text"),
-        ("jsonl", '{"q": "a"}', "--column_name x", "no text column 'x', only 'q'"),
-        ("csv", "id,q\n1,this, or that\n", "", "line 2: more cells"),
-        ("csv", 'id,q\n1,"open\n2,b\n', "", "line 2: a quote"),
-        ("csv", "Survey\nwho,ask\nAda,Why\n", "", "may be a title"),
-        ("csv", "About,Content\nid,prompt\n1,Why\n", "", "may be a title"),
-        ("xlsx", "", "", "end in one of"),
+        ('{"q": "a"}\n\n{"q": 7}', "line 3: 'q' is not text"),
+        ('[{"q": "a"}, {"q": 7}]', "row 2: 'q' is not text"),
+        ('{"q": "\\ud83d"}', "line 1: 'q' holds half of a surrogate pair"),
     ],
 )
-def test_a_doubtful_file_is_refused_with_the_cause(read, suffix, text, flags, cause):
+def test_what_is_no_text_is_refused(read, text, cause):
     with pytest.raises(UsageError, match=cause):
-        read(suffix, text, *flags.split(), encoding="cp1252")
+        read("jsonl", text)
+
+
+def test_a_hub_dataset_takes_no_flags_for_files():
+    with pytest.raises(UsageError, match="--encoding are for a file"):
+        dataset.read_dataset(parse("someone/reviews", "--encoding", "cp1252"))
 
 
 def test_a_hub_dataset_needs_the_extra(monkeypatch):

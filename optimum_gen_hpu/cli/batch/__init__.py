@@ -12,14 +12,14 @@ from tqdm import tqdm
 from optimum_gen_hpu.batch import records
 from optimum_gen_hpu.batch.engine_setup import start_engine
 from optimum_gen_hpu.batch.feed import feed
-from optimum_gen_hpu.batch.input_file import open_input
-from optimum_gen_hpu.batch.lines import BadLine, LineParser
+from optimum_gen_hpu.batch.lines import MAX_LINE_LENGTH, BadLine
 from optimum_gen_hpu.batch.output_file import OutputFile
-from optimum_gen_hpu.batch.settings import run_settings, sampling_defaults
+from optimum_gen_hpu.batch.settings import parser_for, run_settings
 from optimum_gen_hpu.batch.tally import Tally
 from optimum_gen_hpu.batch.worklist import Worklist
 from optimum_gen_hpu.cli.batch.flags import add_arguments, check_arguments
 from optimum_gen_hpu.errors import UsageError
+from optimum_gen_hpu.prompt_file.reader import open_prompts
 
 __all__ = ["add_arguments", "execute"]
 
@@ -31,11 +31,11 @@ def execute(args: argparse.Namespace) -> None:
     check_arguments(args)
     settings = run_settings(args)
     with (
-        open_input(args.input, args.input_format, args.encoding) as source,
+        open_prompts(
+            args.input, args.input_format, args.encoding, args.column_name, MAX_LINE_LENGTH
+        ) as source,
         OutputFile(args.output, may_exist=args.resume or args.overwrite) as output,
-        closing(
-            Worklist(source, LineParser(source.format, sampling_defaults(args), args.use_chat_template))
-        ) as worklist,
+        closing(Worklist(source, parser_for(source, args))) as worklist,
     ):
         if args.resume:
             worklist.take_over(output, None if args.allow_changed_settings else settings)

@@ -1,17 +1,17 @@
 """The command's flags, and what can be checked from them alone."""
 
 import argparse
-import io
 import os
 from typing import Any
 
 from optimum_gen_hpu.batch.settings import sampling_defaults
 from optimum_gen_hpu.cli import values
 from optimum_gen_hpu.cli.engine_flags import add_engine_arguments
+from optimum_gen_hpu.cli.file_flags import add_file_arguments
 from optimum_gen_hpu.cli.model_flags import add_model_arguments
 from optimum_gen_hpu.errors import UsageError
 from optimum_gen_hpu.loading import check_model_arguments
-from optimum_gen_hpu.params import SamplingParams
+from optimum_gen_hpu.params import REQUEST_RANGES, SamplingParams
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -48,10 +48,9 @@ def _is_input(output: str, source: str) -> bool:
 def _add_files(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("files")
     add = group.add_argument
-    add("input", metavar="INPUT", type=values.non_empty, help="JSON Lines or a prompt a line; - is stdin")
+    add("input", metavar="INPUT", type=values.non_empty, help="text, JSON Lines, JSON or CSV; - is stdin")
     add("--output", "-o", required=True, type=values.non_empty, help="JSON Lines file to write (required)")
-    add("--input_format", choices=["jsonl", "text"], help="default: from the name and the first line")
-    add("--encoding", type=_encoding, help="the input's, such as cp1252 (default: detect UTF-8, -16 or -32)")
+    add_file_arguments(add)
     add("--use_chat_template", action="store_true", help="send each text prompt as a user's chat message")
     existing = group.add_mutually_exclusive_group().add_argument
     existing("--resume", action="store_true", help="keep the output's results; run missing and failed lines")
@@ -63,39 +62,35 @@ def _add_files(parser: argparse.ArgumentParser) -> None:
 def _add_sampling(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group(
         "sampling",
-        "Defaults, which a JSON line overrides by the same names.",
+        "Defaults, which a row overrides by the same names.",
         argument_default=argparse.SUPPRESS,
     ).add_argument
+
+    def add_number(name: str, help: str) -> None:
+        add(f"--{name}", type=values.option(name, REQUEST_RANGES), help=help)
+
     add("--max_tokens", type=_max_tokens, help="new tokens, or none for as many as fit (default: 16)")
-    add("--min_tokens", type=values.count, help="new tokens before anything may stop a sample")
-    add("--n", type=values.positive_int, help="samples a prompt (default: 1)")
-    add("--temperature", type=values.non_negative_number, help="0 is greedy (default: 1)")
-    add("--top_k", type=int, help="sample from this many tokens (default: all)")
-    add("--top_p", type=values.fraction, help="sample from this much probability (default: 1)")
-    add("--min_p", type=values.fraction, help="drop tokens below this share of the best one's probability")
-    add("--seed", type=int, help="every line's seed (default: a fresh one each)")
-    add("--repetition_penalty", type=values.positive_number, help="1 is off")
-    add("--frequency_penalty", type=values.number, help="from -2 to 2")
-    add("--presence_penalty", type=values.number, help="from -2 to 2")
-    add("--no_repeat_ngram_size", type=values.count, help="0 is off")
+    add_number("min_tokens", help="new tokens before anything may stop a sample")
+    add_number("n", help="samples a prompt (default: 1)")
+    add_number("temperature", help="0 is greedy (default: 1)")
+    add_number("top_k", help="sample from this many tokens (default: all)")
+    add_number("top_p", help="sample from this much probability (default: 1)")
+    add_number("min_p", help="drop tokens below this share of the best one's probability")
+    add_number("seed", help="every line's seed (default: a fresh one each)")
+    add_number("repetition_penalty", help="1 is off")
+    add_number("frequency_penalty", help="from -2 to 2")
+    add_number("presence_penalty", help="from -2 to 2")
+    add_number("no_repeat_ngram_size", help="0 is off")
     several: dict[str, Any] = {"nargs": "+", "action": "extend"}
     add("--logit_bias", type=values.token_bias, metavar="ID=BIAS", help="added to those logits", **several)
-    add("--bad_words", metavar="WORD", help="never generate these", **several)
-    add("--stop", metavar="TEXT", help="end a sample at any of these", **several)
+    add("--bad_words", type=values.words, metavar="WORD", help="never generate these", **several)
+    add("--stop", type=values.words, metavar="TEXT", help="end a sample at any of these", **several)
     add("--stop_token_ids", type=values.count, metavar="ID", help="end a sample at any of these", **several)
     add("--include_stop_str_in_output", action="store_true", help="keep the stop string in the text")
     add("--ignore_eos", action="store_true", help="go on past the end-of-sequence token")
-    add("--logprobs", type=values.count, help="record log-probabilities, with this many alternatives")
+    add_number("logprobs", help="record log-probabilities, with this many alternatives")
     add("--skip_special_tokens", action=argparse.BooleanOptionalAction, help="default: on")
 
 
-def _max_tokens(text: str) -> int | None:
-    return None if text.lower() == "none" else values.positive_int(text)
-
-
-def _encoding(name: str) -> str:
-    try:
-        io.TextIOWrapper(io.BytesIO(), name)
-    except LookupError:
-        raise argparse.ArgumentTypeError(f"expected a text encoding, such as cp1252, got {name!r}") from None
-    return name
+def _max_tokens(text: str) -> float | None:
+    return None if text.lower() == "none" else values.option("max_tokens")(text)

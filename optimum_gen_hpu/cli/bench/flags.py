@@ -7,7 +7,7 @@ from pathlib import Path
 from optimum_gen_hpu.bench.scenarios import GROUPS, SCENARIOS
 from optimum_gen_hpu.bench.spec import PEERS
 from optimum_gen_hpu.cli import values
-from optimum_gen_hpu.params import MAX_DRAFT_TOKENS
+from optimum_gen_hpu.params import RANGES
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -35,7 +35,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--prompt_tokens", type=size, default=128, help="per row")
     add("--new_tokens", type=values.ranged(int, "2 or more", lambda n: n >= 2), default=64, help="per row")
     add("--requests", type=size, default=32, help="in the engine's load")
-    width = values.ranged(int, f"1 to {MAX_DRAFT_TOKENS}", lambda n: 1 <= n <= MAX_DRAFT_TOKENS)
+    # Without drafts, the lookup scenarios would measure nothing.
+    name = "prompt_lookup_num_tokens"
+    width = values.option(name, {name: RANGES[name]._replace(low=1)})
     add("--prompt_lookup_num_tokens", type=width, default=7, help="the width of a draft")
     add("--timeout", type=values.positive_number, default=1800, help="seconds that one call may take")
     add("--output_dir", type=Path, default=Path("reports/bench"), help="rows of earlier runs are kept")

@@ -3,13 +3,16 @@
 import argparse
 
 from optimum_gen_hpu.cli import values
+from optimum_gen_hpu.cli.abbreviations import keep_abbreviations
+from optimum_gen_hpu.cli.file_flags import add_file_arguments
 from optimum_gen_hpu.cli.model_flags import add_model_arguments
 from optimum_gen_hpu.cli.run.unsupported import add_unsupported_arguments
+from optimum_gen_hpu.cli.values import option
 from optimum_gen_hpu.run.dataset import is_local_file
 
 _PAIR = argparse.BooleanOptionalAction
-_penalty = values.ranged(float, "a number from -2 to 2", lambda value: -2 <= value <= 2)
-_bucket_size = values.ranged(int, "a positive integer or -1", lambda value: value >= 1 or value == -1)
+# Those that the first release did not have.
+_NEWER_FLAGS = ("--encoding", "--input_format", "--recipe_cache")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -27,6 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     _add_profiling(parser)
     _add_without_effect(parser)
     add_unsupported_arguments(parser)
+    keep_abbreviations(parser, _NEWER_FLAGS)
 
 
 def fill_defaults(args: argparse.Namespace) -> None:
@@ -34,6 +38,10 @@ def fill_defaults(args: argparse.Namespace) -> None:
     is_hub = args.dataset_name and not is_local_file(args.dataset_name)
     if is_hub and args.max_input_tokens == 0 and not args.use_chat_template:
         args.max_input_tokens = 16
+    # The library takes these values too, but transformers' own loops and numpy's seed do not.
+    if args.top_k == -1:
+        args.top_k = 0
+    args.seed %= 2**32
     # Whoever streams wants to read the text now, not after seven silent calls.
     if args.warmup is None:
         args.warmup = 0 if args.stream else 3
@@ -43,7 +51,7 @@ def fill_defaults(args: argparse.Namespace) -> None:
 
 def _add_prompts(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("prompts").add_argument
-    add("--prompt", nargs="*", type=values.non_empty, help="prompts to use in place of the eight built in")
+    add("--prompt", nargs="*", type=values.words, help="prompts to use in place of the eight built in")
     add(
         "--batch_size",
         type=values.positive_int,
@@ -64,8 +72,8 @@ def _add_prompts(parser: argparse.ArgumentParser) -> None:
 
 def _add_dataset(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("datasets").add_argument
-    add("--dataset_name", type=values.non_empty, help="Hub id, or a .jsonl, .json, .csv, .tsv or .txt file")
-    add("--column_name", type=values.non_empty, help="the prompts' column (default: chosen, and logged)")
+    add("--dataset_name", type=values.non_empty, help="Hub id, or a text, JSON Lines, JSON or CSV file")
+    add_file_arguments(add)
     add("--dataset_max_samples", type=int, default=-1, help="if positive, use at most this many prompts")
     add("--run_partial_dataset", action="store_true", help="stop after --n_iterations batches")
 
@@ -79,33 +87,49 @@ def _add_other_models(parser: argparse.ArgumentParser) -> None:
 def _add_search(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("sampling and search").add_argument
     add("--do_sample", action="store_true", help="draw each token, rather than take the most likely")
-    add("--temperature", type=values.non_negative_number, help="divides the logits (default: the model's)")
-    add("--top_k", type=values.count, help="keep this many candidates (default: all)")
-    add("--top_p", type=values.fraction, help="keep this much probability (default: the model's)")
-    add("--min_p", type=values.fraction, help="drop tokens less likely than this share of the best")
-    add("--seed", type=values.seed, default=27, help="set once, before the first call (default: 27)")
+    add("--temperature", type=option("temperature"), help="divides the logits (default: the model's)")
+    add("--top_k", type=option("top_k"), help="keep this many candidates (default: all)")
+    add("--top_p", type=option("top_p"), help="keep this much probability (default: the model's)")
+    add("--min_p", type=option("min_p"), help="drop tokens less likely than this share of the best")
+    add("--seed", type=option("seed"), default=27, help="set once, before the first call (default: 27)")
     add("--num_beams", type=values.positive_int, default=1, help="beam width (default: 1)")
     add("--num_return_sequences", type=values.positive_int, default=1, help="outputs per prompt (default: 1)")
     add("--penalty_alpha", type=values.fraction, help="contrastive search, with --top_k (transformers 4)")
-    add("--force_words", nargs="+", type=values.non_empty, help="words that beams must hold (transformers 4)")
+    add("--force_words", nargs="+", type=values.words, help="words that beams must hold (transformers 4)")
 
 
 def _add_token_controls(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("penalties and bans").add_argument
-    add("--repetition_penalty", type=values.positive_number, help="above 1 discourages tokens already seen")
-    add("--frequency_penalty", type=_penalty, help="taken from a logit each time its token is produced")
-    add("--presence_penalty", type=_penalty, help="taken from a logit once its token is produced")
-    add("--no_repeat_ngram_size", type=values.count, help="never repeat a run of this many tokens")
+    add(
+        "--repetition_penalty",
+        type=option("repetition_penalty"),
+        help="above 1 discourages tokens already seen",
+    )
+    add(
+        "--frequency_penalty",
+        type=option("frequency_penalty"),
+        help="taken from a logit each time its token is produced",
+    )
+    add(
+        "--presence_penalty",
+        type=option("presence_penalty"),
+        help="taken from a logit once its token is produced",
+    )
+    add(
+        "--no_repeat_ngram_size",
+        type=option("no_repeat_ngram_size"),
+        help="never repeat a run of this many tokens",
+    )
     add("--logit_bias", nargs="+", type=values.token_bias, metavar="ID=BIAS", help="added to these logits")
     add("--suppress_tokens", nargs="+", type=values.count, metavar="ID", help="token ids never to produce")
-    add("--bad_words", nargs="+", type=values.non_empty, help="words never to produce")
+    add("--bad_words", nargs="+", type=values.words, help="words never to produce")
 
 
 def _add_stopping(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("stopping").add_argument
-    add("--max_new_tokens", type=values.positive_int, default=100, help="tokens per row (default: 100)")
-    add("--min_new_tokens", type=values.count, help="hold EOS back for this many tokens")
-    add("--stop_strings", nargs="+", type=values.non_empty, help="end a row once its text holds one of these")
+    add("--max_new_tokens", type=option("max_tokens"), default=100, help="tokens per row (default: 100)")
+    add("--min_new_tokens", type=option("min_tokens"), help="hold EOS back for this many tokens")
+    add("--stop_strings", nargs="+", type=values.words, help="end a row once its text holds one of these")
     add("--ignore_eos", action=_PAIR, default=True, help="run on past EOS, as a benchmark does (default: on)")
     # In optimum-habana these abbreviate --no-ignore_eos, its only flag that starts that way.
     add("--no", "--no-", dest="ignore_eos", action="store_false", help=argparse.SUPPRESS)
@@ -114,7 +138,12 @@ def _add_stopping(parser: argparse.ArgumentParser) -> None:
 def _add_speed(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("speed", "Each switch with a --no- form is on by default.").add_argument
     add("--use_hpu_graphs", action=_PAIR, help="capture the decode step and replay it (off in eager mode)")
-    add("--lookup_tokens", type=values.count, metavar="K", help="verify K prompt-lookup drafts per step")
+    add(
+        "--lookup_tokens",
+        type=option("prompt_lookup_num_tokens"),
+        metavar="K",
+        help="verify K prompt-lookup drafts per step",
+    )
     add("--enable_latency_breakdown", action="store_true", help="time the sampler's stages; slows the run")
     add("--limit_hpu_graphs", action=_PAIR, default=True, help="keep prefill out of the graphs")
     add("--sample_in_graph", action=_PAIR, default=True, help="capture sampling and stopping too")
@@ -122,7 +151,12 @@ def _add_speed(parser: argparse.ArgumentParser) -> None:
     add("--use_kv_cache", action=_PAIR, default=True, help="keep keys and values between steps")
     add("--reuse_cache", action=_PAIR, default=True, help="keep the cache's memory between calls")
     add("--bucket_internal", action=_PAIR, default=True, help="attend only to the buckets filled so far")
-    add("--bucket_size", type=_bucket_size, default=-1, help="bucket width; -1 (default) is geometric")
+    add(
+        "--bucket_size",
+        type=option("bucket_size"),
+        default=-1,
+        help="bucket width; -1 (default) is geometric",
+    )
     add("--clear_hpu_graphs_cache", action="store_true", help="drop the graphs after each call")
 
 

@@ -1,0 +1,87 @@
+"""The rows of JSON Lines, and of a JSON document."""
+
+import json
+import logging
+import re
+from collections import Counter
+from collections.abc import Mapping
+
+from optimum_gen_hpu.errors import UsageError
+from optimum_gen_hpu.prompt_file.columns import RESERVED_NAMES, USUAL_NAMES
+from optimum_gen_hpu.prompt_file.lines import Row
+
+_NEXT_VALUE = re.compile(r"\S")
+logger = logging.getLogger(__name__)
+
+
+def parse_line(line: Row) -> Row:
+    try:
+        return line if line.fault else _row(line.number, line.text, _DECODER.decode(line.text))
+    except (ValueError, RecursionError) as error:
+        return Row(line.number, line.text, _explain(error))
+
+
+def is_document(head: list[Row], wanted: str | None) -> bool:
+    """Whether a file that begins with these lines is parsed whole, and not a line at a time."""
+    first = head[0].text.strip()
+    if len(head) == 1:
+        return bool(first.startswith("[") or head[0].fault or _list_key(parse_line(head[0]).fields, wanted))
+    if any(line.text.startswith("{") and not parse_line(line).fault for line in head[1:]):
+        # Unless they are an array's items, these are JSON Lines, even if the first one was cut short.
+        return first.endswith(("{", "[")) or (first.startswith("[") and first.endswith(","))
+    return first.startswith("[") or first.endswith(("{", "[", ","))
+
+
+def read_document(name: str, text: str, wanted: str | None) -> list[Row]:
+    """Rows are numbered by position, and their text is the same however the file is indented."""
+    values = []
+    position = 0
+    while start := _NEXT_VALUE.search(text, position):
+        try:
+            value, position = _DECODER.raw_decode(text, start.start())
+        except (ValueError, RecursionError) as error:
+            place = f", line {error.lineno}" if isinstance(error, json.JSONDecodeError) else ""
+            raise UsageError(f"{name}{place}: {_explain(error)}") from None
+        values += value if isinstance(value, list) else [value]
+    is_lone_object = len(values) == 1 and text.lstrip().startswith("{")
+    if is_lone_object and (key := _list_key(values[0], wanted)):
+        logger.info("Taking the rows from %r, and nothing else from %s", key, name)
+        values = [{key: item} if key == wanted else item for item in values[0][key]]
+    if not values:
+        raise UsageError(f"{name} holds no prompts")
+    return [_row(number, json.dumps(value, sort_keys=True), value) for number, value in enumerate(values, 1)]
+
+
+def _list_key(fields: Mapping[str, object], wanted: str | None) -> str | None:
+    """Where an object such as {"data": [...]} keeps the rows. None if it is a row itself."""
+    lists = [key for key, v in fields.items() if isinstance(v, list) and v and isinstance(v[0], str | dict)]
+    if wanted in lists:
+        return wanted
+    lists = [key for key in lists if key not in RESERVED_NAMES]
+    is_row = "messages" in lists or any(
+        isinstance(fields.get(key), str) for key in (wanted, *USUAL_NAMES) if key
+    )
+    return lists[0] if len(lists) == 1 and not is_row else None
+
+
+def _row(number: int, text: str, value: object) -> Row:
+    if not isinstance(value, str | dict):
+        return Row(number, text, 'A row must be a string or a JSON object, such as {"prompt": "Hello"}.')
+    return Row(number, text, fields={"prompt": value} if isinstance(value, str) else value)
+
+
+def _explain(error: Exception) -> str:
+    if isinstance(error, json.JSONDecodeError):
+        return f"The line is not valid JSON: {error.msg.removesuffix(' at')} at column {error.colno}."
+    return "The JSON is nested too deeply." if isinstance(error, RecursionError) else str(error)
+
+
+def _without_repeats(pairs: list[tuple[str, object]]) -> dict[str, object]:
+    fields = dict(pairs)
+    if len(fields) < len(pairs):
+        [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
+        raise ValueError(f"The key {key[:40]!r} appears twice.")
+    return fields
+
+
+_DECODER = json.JSONDecoder(object_pairs_hook=_without_repeats)

@@ -1,0 +1,58 @@
+"""A file as numbered lines of text."""
+
+import codecs
+import io
+import itertools
+import json
+from collections.abc import Iterator, Mapping
+from typing import IO, NamedTuple
+
+from optimum_gen_hpu.errors import UsageError
+
+# Bytes that do not decode become this mark, which valid text cannot hold, so they spoil one line only.
+_INVALID = "\udfff"
+codecs.register_error(__name__, lambda error: (_INVALID, error.end))
+_REMEDY = "Save the file as UTF-8 text, or pass --encoding."
+
+
+class Row(NamedTuple):
+    """A line, a table's row or an array's item. One that cannot be read has a fault."""
+
+    number: int
+    text: str
+    fault: str | None = None
+    fields: Mapping[str, object] = {}
+
+
+class Lines:
+    def __init__(self, name: str, file: IO[bytes], encoding: str | None) -> None:
+        self.name = name
+        self.encoding = encoding or json.detect_encoding(file.read(4))
+        # Unlike str.splitlines, this ends a line at CR and LF only, and leaves U+2028 in its prompt.
+        self._text = io.TextIOWrapper(file, self.encoding, errors=__name__)
+
+    def each(self, longest: int | None = None) -> Iterator[Row]:
+        self._text.seek(0)
+        for number in itertools.count(1):
+            raw = self._text.readline(longest + 1 if longest else -1)
+            if not raw:
+                return
+            # Files joined with cat have a byte-order mark at each seam, and DOS tools end a file with \x1a.
+            text = raw.removesuffix("\n").lstrip("\ufeff").removesuffix("\x1a")
+            if longest and len(raw) > longest and not raw.endswith("\n"):
+                yield Row(number, f"{text[:80]}...", f"The line is longer than {longest} characters.")
+                while raw and not raw.endswith("\n"):
+                    raw = self._text.readline(io.DEFAULT_BUFFER_SIZE)
+            elif column := text.find(_INVALID) + 1:
+                yield Row(
+                    number, text, f"The line is not valid {self.encoding} at column {column}. {_REMEDY}"
+                )
+            elif "\0" in text:
+                yield Row(number, text, f"The line holds a NUL character. {_REMEDY}")
+            else:
+                yield Row(number, text)
+
+    def whole(self) -> str:
+        if bad := next((line for line in self.each() if line.fault), None):
+            raise UsageError(f"{self.name}, line {bad.number}: {bad.fault}")
+        return "\n".join(line.text for line in self.each())
