@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 import optimum_gen_hpu
 from optimum_gen_hpu.errors import UsageError, first_line
+from optimum_gen_hpu.modes import settle_mode
 
 if TYPE_CHECKING:
     from transformers import PretrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
@@ -41,13 +42,15 @@ def load(
     args: argparse.Namespace,
     check: Callable[[PretrainedConfig, PreTrainedTokenizerBase], None] | None = None,
     *,
-    adapt: Callable[[PreTrainedModel], PreTrainedModel] | None = None,
+    adapt: Callable[[PreTrainedModel, PreTrainedTokenizerBase], PreTrainedModel] | None = None,
+    tokenizer_from: str | None = None,
     sharded: bool = False,
 ) -> LoadedModel:
     """Start the runtime, then load the tokenizer and the model, enabled and on the device.
 
-    `check(config, tokenizer)` may refuse the checkpoint before its weights are fetched. `adapt(model)` may
-    replace the model while it is on the host. `sharded` splits it over the launcher's processes.
+    `check(config, tokenizer)` may refuse the checkpoint before its weights are fetched. `adapt(model,
+    tokenizer)` may replace the model while it is on the host. A tokenizer in the folder or repository
+    `tokenizer_from` replaces the checkpoint's. `sharded` splits the model over the launcher's processes.
     """
     check_model_arguments(args)
     classes = _choose_classes(args.model_classes)
@@ -58,7 +61,7 @@ def load(
         adapt_transformers_to_gaudi()
     with naming(args.model_name_or_path):
         config = _load_config(args)
-        tokenizer = _load_tokenizer(args, config)
+    tokenizer = _choose_tokenizer(args, config, tokenizer_from)
     if check is not None:
         check(config, tokenizer)
     from optimum_gen_hpu.compat import sharding_options
@@ -68,7 +71,7 @@ def load(
     if model.generation_config.pad_token_id is None:
         model.generation_config.pad_token_id = tokenizer.pad_token_id
     if adapt is not None:
-        model = adapt(model)
+        model = adapt(model, tokenizer)
     if not sharded:  # transformers has put each shard on its own card
         model = model.to(runtime.device)
     return LoadedModel(runtime, optimum_gen_hpu.enable(model), tokenizer, classes)
@@ -98,7 +101,10 @@ def make_engine(args: argparse.Namespace, loaded: LoadedModel) -> Engine:
         max_batch_size=args.max_batch_size,
         max_model_len=args.max_model_len,
         prefill_chunk_size=args.prefill_chunk_size,
-        hpu_graphs=loaded.runtime.mode == "lazy" if args.use_hpu_graphs is None else args.use_hpu_graphs,
+        hpu_graphs=args.use_hpu_graphs,
+        torch_compile=args.torch_compile,
+        sample_in_graph=args.sample_in_graph,
+        prompt_lookup_num_tokens=args.prompt_lookup_num_tokens,
         use_flash_attention=args.use_flash_attention,
         kv_cache_bytes=args.kv_cache_bytes,
         block_size=args.block_size,
@@ -123,7 +129,9 @@ def check_folder(flag: str, name: str) -> None:
 
 
 def check_model_arguments(args: argparse.Namespace) -> None:
+    """Also writes the mode that the flags imply into `args`."""
     check_folder("--model_name_or_path", args.model_name_or_path)
+    settle_mode(args)
     if args.attn_implementation not in (None, *_ATTENTION):
         raise UsageError(
             f"--attn_implementation {args.attn_implementation} is not supported: choose eager or sdpa, "
@@ -174,12 +182,31 @@ def _load_model(
     return auto_class.from_pretrained(args.model_name_or_path, **_source(args), **options, **extra)
 
 
-def _load_tokenizer(args: argparse.Namespace, config: PretrainedConfig) -> PreTrainedTokenizerBase:
+def _choose_tokenizer(
+    args: argparse.Namespace, config: PretrainedConfig, other: str | None
+) -> PreTrainedTokenizerBase:
+    from transformers.models.auto.tokenization_auto import get_tokenizer_config
+
+    with naming(args.model_name_or_path):
+        tokenizer = _load_tokenizer(args, config, args.model_name_or_path, args.model_revision)
+    if other is None:
+        return tokenizer
+    with naming(other):
+        if not get_tokenizer_config(other, token=args.token):
+            return tokenizer
+        replacement = _load_tokenizer(args, config, other, "main")
+    replacement.chat_template = replacement.chat_template or tokenizer.chat_template
+    return replacement
+
+
+def _load_tokenizer(
+    args: argparse.Namespace, config: PretrainedConfig, name: str, revision: str
+) -> PreTrainedTokenizerBase:
     from transformers import AutoTokenizer
 
     tokenizer = AutoTokenizer.from_pretrained(
-        args.model_name_or_path,
-        revision=args.model_revision,
+        name,
+        revision=revision,
         token=args.token,
         trust_remote_code=args.trust_remote_code or args.trust_remote_code_tokenizer,
     )

@@ -1,27 +1,50 @@
-"""The flags that size an engine, for the commands that run one."""
+"""The flags of the commands that run an engine: one for each argument of `Engine`."""
 
 import argparse
 
+from optimum_gen_hpu.cache.blocks import DEFAULT_BLOCK_SIZE
 from optimum_gen_hpu.cli import values
+from optimum_gen_hpu.cli.abbreviations import keep_abbreviations
+from optimum_gen_hpu.decoding.buckets import DEFAULT_CHUNK_SIZE
 
-_two_or_more = values.ranged(int, "an integer of 2 or more", lambda value: value >= 2)
+_PAIR = argparse.BooleanOptionalAction
+# The flags of `serve` and `batch` that the first release did not have.
+_NEWER_FLAGS = (
+    "--block_size",
+    "--column_name",
+    "--kv_cache_bytes",
+    "--lookup_tokens",
+    "--no-sample_in_graph",
+    "--no-torch_compile",
+    "--prompt_lookup_num_tokens",
+    "--recipe_cache",
+    "--sample_in_graph",
+    "--torch_compile",
+)
 
 
 def add_engine_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("engine").add_argument
-    add("--max_batch_size", type=values.positive_int, default=8, help="samples run at once (default: 8)")
-    add(
-        "--max_model_len",
-        type=_two_or_more,
-        help="prompt plus new tokens (default: the model's, at most 2048)",
-    )
-    add("--prefill_chunk_size", type=_two_or_more, default=2048, help="prompt tokens a pass (default: 2048)")
+
+    def add_size(name: str, default: int | None, help: str, *aliases: str) -> None:
+        suffix = "" if default is None else f" (default: {default})"
+        add(f"--{name}", *aliases, type=values.option(name), default=default, metavar="N", help=help + suffix)
+
+    add_size("max_batch_size", 8, "samples run at once")
+    add_size("max_model_len", None, "prompt plus new tokens (default: the model's, at most 2048)")
+    add_size("prefill_chunk_size", DEFAULT_CHUNK_SIZE, "prompt tokens a pass")
     add(
         "--kv_cache_bytes",
         type=values.byte_size,
         metavar="SIZE",
         help="the KV cache's memory, such as 40GB or 512MiB (default: a full batch's, as far as it fits)",
     )
-    add("--block_size", type=values.positive_int, default=128, help="tokens a block of it (default: 128)")
-    add("--use_hpu_graphs", action=argparse.BooleanOptionalAction, help="default: on in lazy mode")
+    add_size("block_size", DEFAULT_BLOCK_SIZE, "tokens a block of it")
+    add_size(
+        "prompt_lookup_num_tokens", 0, "drafts from the prompt to verify in each step", "--lookup_tokens"
+    )
+    add("--use_hpu_graphs", action=_PAIR, help="capture the step (default: on in lazy mode)")
+    add("--torch_compile", action=_PAIR, help="select eager mode and compile the step (on in eager mode)")
+    add("--sample_in_graph", action=_PAIR, default=True, help="capture sampling too (default: on)")
     add("--use_flash_attention", action="store_true", help="use Gaudi's fused attention kernel")
+    keep_abbreviations(parser, _NEWER_FLAGS)

@@ -7,7 +7,8 @@ import functools
 from typing import TYPE_CHECKING
 
 from optimum_gen_hpu.errors import UsageError
-from optimum_gen_hpu.loading import LoadedModel, load, load_plain, naming
+from optimum_gen_hpu.loading import LoadedModel, load, load_plain
+from optimum_gen_hpu.run.adapter import with_adapter
 from optimum_gen_hpu.run.parallel import check_plan, keeping_streams
 
 if TYPE_CHECKING:
@@ -18,7 +19,9 @@ def load_main(args: argparse.Namespace) -> LoadedModel:
     if args.parallel_strategy == "tp":
         with keeping_streams():
             return load(args, check_plan, sharded=True)
-    return load(args, adapt=functools.partial(_with_adapter, args) if args.peft_model else None)
+    if args.peft_model:
+        return load(args, adapt=functools.partial(with_adapter, args), tokenizer_from=args.peft_model)
+    return load(args)
 
 
 def load_assistant(args: argparse.Namespace, loaded: LoadedModel) -> PreTrainedModel | None:
@@ -39,27 +42,3 @@ def load_assistant(args: argparse.Namespace, loaded: LoadedModel) -> PreTrainedM
 
 def is_prompt_tuned(model: PreTrainedModel) -> bool:
     return bool(getattr(getattr(model, "active_peft_config", None), "is_prompt_learning", False))
-
-
-def _with_adapter(args: argparse.Namespace, model: PreTrainedModel) -> PreTrainedModel:
-    from peft import PeftModel
-
-    from optimum_gen_hpu.models.families import is_gaudi_class
-
-    with naming(args.peft_model):
-        try:
-            tuned = PeftModel.from_pretrained(model, args.peft_model, token=args.token, torch_device="cpu")
-        except RuntimeError as error:
-            if "size mismatch" not in str(error):
-                raise
-            raise ValueError(f"its shapes do not fit {args.model_name_or_path}") from error
-    if hasattr(tuned, "merge_and_unload"):
-        return tuned.merge_and_unload()
-    # Prompt learning adds inputs, not weights, and PEFT feeds them in a way that only stock classes expect.
-    if is_gaudi_class(model):
-        raise UsageError("--peft_model: an adapter that cannot be merged needs --model_classes transformers")
-    # PEFT feeds one new token per step, from ids, so it loses drafts and cannot take embeddings.
-    for name in ("assistant_model", "lookup_tokens", "input_embeds"):
-        if getattr(args, name):
-            raise UsageError(f"--peft_model: an adapter that cannot be merged does not work with --{name}")
-    return tuned

@@ -142,6 +142,28 @@ def test_text_lines_in_the_chat_template_with_samples_and_logprobs(batch):
     assert "1/1" in outcome.err and "as on line 1, stay in its prompt" in outcome.err
 
 
+def test_a_table_gives_what_its_json_lines_give_and_resumes(batch, finished):
+    expected = [record["outputs"][0]["token_ids"] for record in batch.records()]
+    table = ["--input_format", "csv"]
+    batch.write("id;question;Max Tokens;temprature", "a;w6 w6;;1", "b;w7 w6;two;1")
+    outcome = batch(*table, "--overwrite")
+    assert outcome.status == 3
+    assert "The column 'temprature' is not used. Did you mean `temperature`?" in outcome.err
+    batch.write("id;question;Max Tokens;temprature", "a;w6 w6;;1", "b;w7 w6;2;1")
+    assert "--column_name was its default" in batch(*table, "--resume", "--column_name", "id").err
+    outcome = batch(*table, "--resume")
+    assert outcome.status == 0 and "1 kept from before" in outcome.err
+    found = [(r["line"], r["id"], r["outputs"][0]["token_ids"]) for r in batch.records()]
+    assert found == [(2, "a", expected[0]), (3, "b", expected[1][:2])]
+
+
+def test_the_engines_switches_change_no_record(batch, finished):
+    expected = batch.records()
+    flags = ["--no-sample_in_graph", "--lookup_tokens", 2, "--prefill_chunk_size", 1]
+    assert batch("--overwrite", *flags).status == 0
+    assert batch.records() == expected
+
+
 def test_bad_lines_fail_alone_and_run_again_once_mended(batch):
     batch.write("{oops", {"prompt": "w7"}, {"prompt": [VOCAB]}, {"prompt": "w7", "max_tokens": 999})
     assert batch().status == 3
@@ -180,6 +202,18 @@ def test_a_killed_run_resumes_with_nothing_lost_or_doubled(batch):
     assert batch("--resume").status == 0
     assert batch.lines() == list(range(1, 121))
     assert batch.output.read_bytes().startswith(saved)
+
+
+@pytest.mark.parametrize("flag", ["--resume", "--overwrite"])
+def test_the_next_run_removes_the_copy_that_a_kill_left(batch, finished, flag):
+    script = (
+        "import os, sys; from optimum_gen_hpu.batch.output_file import OutputFile; "
+        "os.replace = lambda *_: os.kill(os.getpid(), 9); OutputFile(sys.argv[1], True).replace([b'a'])"
+    )
+    assert subprocess.run([sys.executable, "-c", script, batch.output]).returncode == -signal.SIGKILL
+    assert len(os.listdir(batch.output.parent)) == 3 and batch.output.read_bytes() == finished
+    assert batch(flag).status == 0
+    assert sorted(os.listdir(batch.output.parent)) == ["in.jsonl", "out.jsonl"]
 
 
 @pytest.mark.parametrize("cut, padding", [(40, b""), (40, b"\0" * 99), (1, b"")])

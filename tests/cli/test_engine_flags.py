@@ -1,15 +1,22 @@
-"""The flags that size the engine of `serve` and `batch`."""
+"""The flags that set up the engine of `serve` and `batch`."""
 
 import argparse
 import inspect
+import re
+import types
 
 import pytest
 
-from optimum_gen_hpu import Engine
+import optimum_gen_hpu
+from optimum_gen_hpu import Engine, loading
 from optimum_gen_hpu.cli import values
-from optimum_gen_hpu.cli.engine_flags import add_engine_arguments
+from optimum_gen_hpu.cli.main import make_parser
+from optimum_gen_hpu.doctor.examination import Examination
 
 pytestmark = pytest.mark.classes("transformers")
+
+OPTIONS = {name: option.default for name, option in list(inspect.signature(Engine).parameters.items())[2:]}
+REQUIRED = {"serve": ["m"], "batch": ["in", "-o", "out", "--model", "m"]}
 
 
 @pytest.mark.parametrize(
@@ -35,10 +42,46 @@ def test_what_is_no_size_is_refused(text):
         values.byte_size(text)
 
 
-@pytest.mark.parametrize(
-    "name", ["max_batch_size", "max_model_len", "prefill_chunk_size", "kv_cache_bytes", "block_size"]
-)
-def test_the_defaults_are_the_engines(name):
-    parser = argparse.ArgumentParser()
-    add_engine_arguments(parser)
-    assert parser.get_default(name) == inspect.signature(Engine).parameters[name].default
+@pytest.fixture(params=REQUIRED)
+def options_from(request, monkeypatch):
+    """What `Engine` is given for these flags."""
+    parser = make_parser(request.param)
+    monkeypatch.setattr(optimum_gen_hpu, "Engine", lambda model, tokenizer, **given: given, raising=False)
+    loaded = types.SimpleNamespace(model=None, tokenizer=None)
+    return lambda *flags: loading.make_engine(parser.parse_args([*REQUIRED[request.param], *flags]), loaded)
+
+
+def flag_for(name, value):
+    name = "use_hpu_graphs" if name == "hpu_graphs" else name
+    if isinstance(value, bool):
+        return f"--{name}" if value else f"--no-{name}"
+    return f"--{name}={value}"
+
+
+def test_the_defaults_are_the_engines(options_from):
+    assert options_from() == OPTIONS
+
+
+def test_every_argument_of_the_engine_has_a_flag(options_from):
+    for name, default in OPTIONS.items():
+        is_switch = "bool" in str(inspect.signature(Engine).parameters[name].annotation)
+        value = not default if is_switch else 5
+        assert options_from(flag_for(name, value)) == OPTIONS | {name: value}
+
+
+def test_the_doctors_workarounds_have_flags(options_from, runtime):
+    advice = " ".join(probe.workaround for probe in Examination("auto", runtime.mode).list_probes())
+    settings = {(name, value == "True") for name, value in re.findall(r"(\w+)=(True|False)", advice)}
+    assert {("sample_in_graph", False), ("torch_compile", False)} <= settings
+    for name, value in settings:
+        if name in OPTIONS:
+            flags = [] if OPTIONS[name] is value else [flag_for(name, value)]
+            assert options_from(*flags)[name] is value
+
+
+@pytest.mark.parametrize("command", REQUIRED)
+def test_compiling_selects_eager_mode(command, monkeypatch):
+    monkeypatch.delenv("PT_HPU_LAZY_MODE")
+    args = make_parser(command).parse_args([*REQUIRED[command], "--model", "m", "--torch_compile"])
+    loading.check_model_arguments(args)
+    assert (args.execution_mode, args.use_hpu_graphs) == ("eager", False)

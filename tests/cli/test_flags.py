@@ -1,6 +1,7 @@
 """Parsing and refusals. Nothing here loads a model."""
 
 import argparse
+import os
 import re
 import subprocess
 import sys
@@ -90,7 +91,7 @@ def test_the_manual_lists_the_added_flags(command):
         (["--max_new_tokens", "0"], "--max_new_tokens"),
         (["--batch_size", "many"], "--batch_size"),
         (["--n_iterations", "0"], "--n_iterations"),
-        (["--bucket_size", "0"], "--bucket_size"),
+        (["--bucket_size", "-2"], "--bucket_size"),
         (["--top_p", "1.5"], "--top_p"),
         (["--temperature", "nan"], "--temperature"),
         (["--do_sample", "--temperature", "0"], "--temperature"),
@@ -181,6 +182,32 @@ def test_a_misspelt_token_flag_does_not_show_the_token(command, words):
     assert "s3cret" not in line
 
 
+@pytest.mark.parametrize("flag", ["prompt", "stop_strings", "bad_words", "force_words", "column_name"])
+def test_words_that_an_ascii_locale_could_not_decode_stay_text(parse, command, flag):
+    assert "é上" in getattr(parse(f"--{flag}", "é上".encode().decode("ascii", "surrogateescape")), flag)
+    assert "expected text in UTF-8" in command("run", *MODEL, f"--{flag}", "caf\udce9").only_line()
+
+
+def test_a_message_under_an_ascii_locale_shows_paths_and_text_as_they_are(tmp_path):
+    (tmp_path / "é.csv").write_text("größe\nWhy", encoding="utf-8")
+    words = [
+        "batch",
+        tmp_path / "é.csv",
+        "-o",
+        tmp_path / "out",
+        *MODEL,
+        "--stop",
+        "é",
+        "--column_name",
+        "上",
+    ]
+    locale = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0", "PYTHONIOENCODING": ""}
+    command = [sys.executable, "-m", "optimum_gen_hpu.cli", *words]
+    done = subprocess.run(command, cwd=ROOT, env=os.environ | locale, capture_output=True, encoding="utf-8")
+    assert done.returncode == 2
+    assert "é.csv has no text column '上', only 'größe'" in done.stderr
+
+
 def test_an_unknown_command_is_named(command):
     assert "'walk'" in command("walk").only_line()
 
@@ -200,6 +227,22 @@ def test_setup_parser_serves_another_scripts_flags(monkeypatch):
         (["scripts/run_generation.py", *MODEL, "--disk_offload"], 2),
         (["-m", "optimum_gen_hpu.cli", "--help"], 0),
         (["-m", "optimum_gen_hpu.cli", "run", *MODEL, "--top_p", "2"], 2),
+        (["-m", "optimum_gen_hpu.cli", "serve", "m", "--torch_compile", "--execution_mode", "lazy"], 2),
+        (
+            [
+                "-m",
+                "optimum_gen_hpu.cli",
+                "batch",
+                "in",
+                "-o",
+                "out",
+                "--model",
+                "m",
+                "--lookup_tokens",
+                "33",
+            ],
+            2,
+        ),
     ],
 )
 def test_help_and_flag_errors_do_not_import_torch(words, status):

@@ -1,5 +1,6 @@
 """Whole runs of `optimum-gen-hpu run`, in this process."""
 
+import io
 import json
 import logging
 import os
@@ -15,6 +16,8 @@ import peft
 import pytest
 import torch
 import transformers
+
+from optimum_gen_hpu.cli.main import main
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SCRIPT = Path(__file__).parents[2] / "scripts" / "run_generation.py"
@@ -294,6 +297,52 @@ def test_an_adapter_gives_the_text_of_its_own_forward_pass(run, tiny_llama, tmp_
     assert outcome.results["avg_rest_token_latency"] > 0
 
 
+@pytest.mark.parametrize("tied", [False, True], ids=["untied", "tied"])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"modules_to_save": ["embed_tokens", "lm_head"]},
+        {"target_modules": ["q_proj", "embed_tokens", "lm_head"]},
+        {"target_modules": ["q_proj", "lm_head"]},
+        {"trainable_token_indices": [len(WORDS), len(WORDS) + 1]},
+    ],
+    ids=["resized", "saved", "lora_on_both", "lora_on_head", "trainable_tokens"],
+)
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_an_adapter_with_added_tokens_gives_the_text_of_pefts_loader(
+    run, stock, tiny_llama, tmp_path, options, tied
+):
+    base = tmp_path / "base"
+    adapter = tmp_path / "adapter"
+    prompt = "w1 <tool> w2 </tool>"
+
+    def train_and_generate():
+        torch.manual_seed(0)
+        config = transformers.AutoConfig.from_pretrained(tiny_llama, tie_word_embeddings=tied)
+        transformers.AutoModelForCausalLM.from_config(config).save_pretrained(base)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(tiny_llama)
+        tokenizer.save_pretrained(base)
+        tokenizer.add_tokens(["<tool>", "</tool>"])
+        tokenizer.save_pretrained(adapter)
+        model = transformers.AutoModelForCausalLM.from_pretrained(base)
+        model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
+        tuned = peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM", **options))
+        for weight in tuned.parameters():
+            if weight.requires_grad:
+                weight.data.normal_(std=0.3)
+        tuned.save_pretrained(adapter, save_embedding_layers=True)
+        loaded = peft.AutoPeftModelForCausalLM.from_pretrained(adapter)
+        ids = tokenizer(prompt, return_tensors="pt").input_ids
+        output = loaded.generate(input_ids=ids, max_new_tokens=8, do_sample=False, suppress_tokens=[0, 1])
+        return tokenizer.decode(output[0], skip_special_tokens=True)
+
+    expected = stock.run(train_and_generate)
+    flags = ("--model_name_or_path", base, "--peft_model", adapter, "--suppress_tokens", 0, 1)
+    assert run(*flags, "--prompt", prompt).texts == [expected]
+    assert expected.startswith(prompt)
+
+
 @pytest.mark.classes("gaudi")
 def test_prompt_tuning_is_refused_on_gaudi_classes(command, base_flags, tiny_llama, tmp_path):
     base = transformers.AutoModelForCausalLM.from_pretrained(tiny_llama, attn_implementation="eager")
@@ -352,6 +401,18 @@ def test_a_dataset_runs_in_batches_and_counts_a_short_one_as_short(run, tmp_path
     assert re.search(r"tokens/second\nTotal runtime for dataset: \d+\.\d+\n", outcome.out)
     assert outcome.results["generated_tokens"] == 3 * 8
     assert outcome.results["throughput"] == pytest.approx(outcome.results["generated_throughput"])
+
+
+@pytest.mark.parametrize(
+    ("encoding", "shown"),
+    [("ascii", "n°1\nInput: ['w1 é上']".encode()), ("latin-1", b"n\xb01\nInput: ['w1 \xe9\\u4e0a']")],
+)
+def test_any_locale_takes_the_output(base_flags, tmp_path, monkeypatch, encoding, shown):
+    (tmp_path / "prompts.txt").write_text("w1 é上", encoding="utf-8")
+    monkeypatch.delenv("PYTHONIOENCODING", raising=False)
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), encoding))
+    assert main(["run", *base_flags, "--prompt", "--dataset_name", str(tmp_path / "prompts.txt")]) == 0
+    assert shown in sys.stdout.buffer.getvalue()
 
 
 def test_a_long_prompt_in_a_dataset_is_refused_before_the_first_call(command, run, base_flags, tmp_path):

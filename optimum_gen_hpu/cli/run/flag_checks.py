@@ -3,10 +3,10 @@
 import argparse
 import logging
 
-from optimum_gen_hpu.cli.run.modes import settle_mode
 from optimum_gen_hpu.cli.run.unsupported import refuse_unsupported
 from optimum_gen_hpu.errors import UsageError
 from optimum_gen_hpu.loading import check_folder, has_transformers_4, installed_version
+from optimum_gen_hpu.modes import settle_mode
 from optimum_gen_hpu.run.generate_options import leaves_the_step
 from optimum_gen_hpu.run.parallel import check_parallel
 
@@ -21,7 +21,7 @@ _EXCLUSIVE = (
     ("assistant_model", "stop_strings"),  # transformers gives the draft model the strings but no tokenizer
 )
 _DEPENDENT = {
-    "dataset_name": ("column_name", "dataset_max_samples", "run_partial_dataset"),
+    "dataset_name": ("column_name", "input_format", "encoding", "dataset_max_samples", "run_partial_dataset"),
     "profiling_steps": ("profiling_warmup_steps", "profiling_record_shapes", "profile_whole_sequences"),
 }
 

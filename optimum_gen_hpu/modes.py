@@ -11,16 +11,19 @@ logger = logging.getLogger(__name__)
 
 def settle_mode(args: argparse.Namespace) -> None:
     """Write what the compile and parallel flags imply into `args`, and refuse what contradicts it."""
-    if args.regional_compile and args.torch_compile is False:
+    # Only `run` has these two flags.
+    regional = getattr(args, "regional_compile", False)
+    is_sharded = getattr(args, "parallel_strategy", None) == "tp"
+    if regional and args.torch_compile is False:
         raise UsageError("--regional_compile contradicts --no-torch_compile")
-    if args.torch_compile or args.regional_compile:
+    if args.torch_compile or regional:
         flag = "--torch_compile" if args.torch_compile else "--regional_compile"
         _require_eager(args, flag)
         if args.use_hpu_graphs:
             logger.warning("%s turns --use_hpu_graphs off: eager mode has no HPU graphs", flag)
         args.torch_compile = True
         args.use_hpu_graphs = False
-    if args.parallel_strategy == "tp":
+    if is_sharded:
         if args.use_hpu_graphs:
             raise UsageError("--parallel_strategy tp runs in eager mode only: drop --use_hpu_graphs")
         _require_eager(args, "--parallel_strategy tp")
