@@ -4,6 +4,7 @@ import codecs
 import io
 import itertools
 import json
+import re
 from collections.abc import Iterator, Mapping
 from typing import IO, NamedTuple
 
@@ -12,6 +13,7 @@ from optimum_gen_hpu.errors import UsageError
 # Bytes that do not decode become this mark, which valid text cannot hold, so they spoil one line only.
 _INVALID = "\udfff"
 codecs.register_error(__name__, lambda error: (_INVALID, error.end))
+_BLANK = re.compile(r"[\s\ufeff\u200b\x1a]*")
 _REMEDY = "Save the file as UTF-8 text, or pass --encoding."
 
 
@@ -25,13 +27,22 @@ class Row(NamedTuple):
 
 
 class Lines:
-    def __init__(self, name: str, file: IO[bytes], encoding: str | None) -> None:
+    def __init__(self, name: str, file: IO[bytes], encoding: str | None, longest: int | None) -> None:
         self.name = name
+        self._longest = longest
         self.encoding = encoding or json.detect_encoding(file.read(4))
         # Unlike str.splitlines, this ends a line at CR and LF only, and leaves U+2028 in its prompt.
         self._text = io.TextIOWrapper(file, self.encoding, errors=__name__)
 
-    def each(self, longest: int | None = None) -> Iterator[Row]:
+    def filled(self) -> Iterator[Row]:
+        return (line for line in self._read(self._longest) if not _BLANK.fullmatch(line.text))
+
+    def whole(self) -> str:
+        if bad := next((line for line in self._read() if line.fault), None):
+            raise UsageError(f"{self.name}, line {bad.number}: {bad.fault}")
+        return "\n".join(line.text for line in self._read())
+
+    def _read(self, longest: int | None = None) -> Iterator[Row]:
         self._text.seek(0)
         for number in itertools.count(1):
             raw = self._text.readline(longest + 1 if longest else -1)
@@ -51,8 +62,3 @@ class Lines:
                 yield Row(number, text, f"The line holds a NUL character. {_REMEDY}")
             else:
                 yield Row(number, text)
-
-    def whole(self) -> str:
-        if bad := next((line for line in self.each() if line.fault), None):
-            raise UsageError(f"{self.name}, line {bad.number}: {bad.fault}")
-        return "\n".join(line.text for line in self.each())

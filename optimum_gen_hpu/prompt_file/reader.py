@@ -18,16 +18,8 @@ from optimum_gen_hpu.prompt_file.lines import Lines, Row
 from optimum_gen_hpu.prompt_file.table import read_table
 
 FORMATS = ("text", "jsonl", "json", "csv", "tsv")
-SUFFIXES = {
-    ".txt": "text",
-    ".jsonl": "jsonl",
-    ".ndjson": "jsonl",
-    ".json": "json",
-    ".csv": "csv",
-    ".tsv": "tsv",
-}
+SUFFIXES = (".txt", ".jsonl", ".ndjson", ".json", ".csv", ".tsv")
 _NOT_TEXT = (".gz", ".bz2", ".xz", ".zst", ".zip", ".xls", ".xlsx", ".ods", ".parquet", ".docx", ".pdf")
-_BLANK = re.compile(r"[\s\ufeff\u200b\x1a]*")
 _JSON_START = re.compile(r'(\[\s*)?\{\s*"|\[\n|\[".*"\]$')
 _REQUEST_KEY = re.compile(r'"(prompt|messages)"\s*:')
 logger = logging.getLogger(__name__)
@@ -36,37 +28,33 @@ logger = logging.getLogger(__name__)
 class PromptFile:
     """`format` is what it turns out to be: text, jsonl, json or csv."""
 
-    def __init__(
-        self, lines: Lines, input_format: str | None, column: str | None, longest: int | None
-    ) -> None:
+    def __init__(self, lines: Lines, input_format: str | None, column: str | None) -> None:
         self.name = lines.name
         self.encoding = lines.encoding
         self._lines = lines
         self._wanted = column
-        self._longest = longest
-        head = list(itertools.islice(self._filled_lines(), 4))
+        head = list(itertools.islice(self._lines.filled(), 4))
         if not head:
             raise UsageError(f"{self.name} holds no prompts")
         self.format = input_format or _format_of(self.name, head)
-        self._column = None
-        if self.format in ("csv", "tsv"):
+        self._column = "prompt" if self.format == "text" else None
+        if self.format == "text":
+            if column:
+                raise UsageError(f"--column_name: {self.name} has no columns, only a prompt on each line")
+        elif self.format in ("csv", "tsv"):
             self.format = "csv"
             self._rows, self._column = read_table(self.name, lines.whole(), column)
-        elif self.format != "text" and json_rows.is_document(head, column):
+        elif json_rows.is_document(head, column):
             self.format = "json"
             self._rows = json_rows.read_document(self.name, lines.whole(), column)
-        elif self.format != "text":
-            self.format = "jsonl"
-        elif column:
-            raise UsageError(f"--column_name: {self.name} has no columns, only a prompt on each line")
         else:
-            self._column = "prompt"
+            self.format = "jsonl"
 
     def rows(self) -> Iterator[Row]:
         """From the start. Text and JSON Lines are read again each time, in constant memory."""
         if self.format == "text":
-            return (line._replace(fields={"prompt": line.text}) for line in self._filled_lines())
-        return map(json_rows.parse_line, self._filled_lines()) if self.format == "jsonl" else iter(self._rows)
+            return (line._replace(fields={"prompt": line.text}) for line in self._lines.filled())
+        return map(json_rows.parse_line, self._lines.filled()) if self.format == "jsonl" else iter(self._rows)
 
     def column(self) -> str:
         """The field that holds the prompts."""
@@ -80,19 +68,12 @@ class PromptFile:
                 logger.warning("Spaces at a text's end, as on line %d, stay in its prompt.", row.number)
                 return
 
-    def _filled_lines(self) -> Iterator[Row]:
-        return (line for line in self._lines.each(self._longest) if not _BLANK.fullmatch(line.text))
-
 
 @contextmanager
 def open_prompts(
-    path: str,
-    input_format: str | None = None,
-    encoding: str | None = None,
-    column: str | None = None,
-    longest_line: int | None = None,
+    path: str, input_format: str | None, encoding: str | None, column: str | None, longest: int | None = None
 ) -> Iterator[PromptFile]:
-    """The path `-` is standard input."""
+    """The path `-` is standard input. A line of more than `longest` characters is a faulty row."""
     if input_format is None and path.lower().endswith(_NOT_TEXT):
         raise UsageError(f"{path} is not a text file: unpack it, or export it as CSV or JSON Lines")
     with ExitStack() as stack:
@@ -106,15 +87,15 @@ def open_prompts(
             file = stack.enter_context(tempfile.TemporaryFile())
             shutil.copyfileobj(pipe, file)
             file.seek(0)
-        lines = Lines("standard input" if path == "-" else path, file, encoding)
-        yield PromptFile(lines, input_format, column, longest_line)
+        lines = Lines("standard input" if path == "-" else path, file, encoding, longest)
+        yield PromptFile(lines, input_format, column)
 
 
 def _format_of(name: str, head: list[Row]) -> str:
-    by_name = SUFFIXES.get(os.path.splitext(name)[1].lower())
-    if by_name not in (None, "text"):
-        return str(by_name)
+    suffix = os.path.splitext(name)[1].lower()
+    if suffix in SUFFIXES and suffix != ".txt":
+        return suffix.removeprefix(".")
     start = "\n".join(line.text.strip() for line in head)
     # A .txt file may well begin with a prompt that quotes JSON.
-    is_json = _JSON_START.match(start) and (by_name is None or _REQUEST_KEY.search(start))
+    is_json = _JSON_START.match(start) and (suffix != ".txt" or _REQUEST_KEY.search(start))
     return "jsonl" if is_json else "text"

@@ -76,13 +76,12 @@ def _is_header_in_doubt(column: str, names: list[str], rows: list[Row], lines: l
         return prompts[0] in _COMMON_NAMES
     below = [_split(lines[row.number - 1])[1] for row in rows]
     first = [cell.strip().casefold() for cell in below[0] if cell.strip()]
-    names_follow = _COMMON_NAMES.intersection(
-        prompts[:3] + (first if all(map(str.isidentifier, first)) else [])
-    )
+    may_be_names = prompts[:3] + (first if all(map(str.isidentifier, first)) else [])
+    names_follow = not _COMMON_NAMES.isdisjoint(may_be_names)
     rows_are_wider = len(names) == 1 and sum(len(cells) > 1 for cells in below) > len(below) / 2
     # The first column needs no name, since pandas gives its index none.
     has_gaps = any(name.startswith("(column ") and name in rows[0].fields for name in names[1:])
-    return bool(names_follow) or rows_are_wider or has_gaps or column.endswith((".", "?", "!"))
+    return names_follow or rows_are_wider or has_gaps or column.endswith((".", "?", "!"))
 
 
 def _is_text(column: str, rows: list[Row]) -> bool:

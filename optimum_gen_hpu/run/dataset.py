@@ -17,7 +17,7 @@ logger = logging.getLogger(__name__)
 
 
 def is_local_file(name: str) -> bool:
-    is_path = name.startswith(("/", ".", "~")) or name.lower().endswith(tuple(SUFFIXES))
+    is_path = name.startswith(("/", ".", "~")) or name.lower().endswith(SUFFIXES)
     return not os.path.isdir(name) and (is_path or os.path.exists(name))
 
 

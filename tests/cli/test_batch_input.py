@@ -84,7 +84,7 @@ def test_text_may_begin_with_json(read):
 
 def test_standard_input_can_be_read_twice(monkeypatch):
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"a\nb\n")))
-    with open_prompts("-") as source:
+    with open_prompts("-", None, None, None) as source:
         for _ in range(2):
             assert [(row.number, row.text) for row in source.rows()] == [(1, "a"), (2, "b")]
 
@@ -190,7 +190,7 @@ def test_resuming_holds_nothing_per_line(tmp_path):
 
     def resume():
         with (
-            open_prompts(str(source_path)) as source,
+            open_prompts(str(source_path), None, None, None) as source,
             OutputFile(str(output_path), may_exist=True) as output,
             closing(Worklist(source, parser)) as worklist,
         ):
