@@ -9,7 +9,7 @@ TORCH ?= torch==2.13.0
 TORCH_INDEX_URL ?=
 
 .PHONY: install install-latest run lint test test-transformers test-gaudi test-latest test-eager \
-	test-gaudi-parity test-gaudi-rest test-slow test-hpu doctor compare bench
+	test-gaudi-parity test-gaudi-rest test-eager-gaudi test-eager-latest test-slow test-hpu doctor compare bench
 .DELETE_ON_ERROR:
 
 install: .venv/installed
@@ -64,15 +64,15 @@ doctor: install
 PYTEST = -m pytest -q --device $(DEVICE) -o cache_dir=.pytest_cache/$@ --junitxml $(REPORTS)/$@.xml $(PYTEST_ARGS)
 
 # The emulator does not depend on the model classes, so one run covers it, as one does the counts of work.
-# The command line runs once per transformers version.
 test-transformers: install
-	.venv/bin/python $(PYTEST) --classes transformers --ignore tests/cli
+	.venv/bin/python $(PYTEST) --classes transformers
 
 # In two parts, so that neither core waits for the other at the end.
 test-gaudi: test-gaudi-parity test-gaudi-rest
 
+# optimum-habana's classes take a card's branches only for tensors that say hpu.
 test-gaudi-parity: install
-	.venv/bin/python $(PYTEST) --classes gaudi tests/parity
+	.venv/bin/python $(PYTEST) --classes gaudi --as-card tests/parity
 
 test-gaudi-rest: install
 	.venv/bin/python $(PYTEST) --classes gaudi --ignore tests/emulator --ignore tests/parity
@@ -80,14 +80,19 @@ test-gaudi-rest: install
 test-latest: install-latest
 	.venv-latest/bin/python $(PYTEST) --classes transformers --ignore tests/emulator --ignore tests/work
 
-test-eager: install install-latest
+test-eager: test-eager-gaudi test-eager-latest
+
+test-eager-gaudi: install
 	.venv/bin/python $(PYTEST) --mode eager --classes gaudi tests/hpu
-	.venv-latest/bin/python $(PYTEST) --mode eager --junitxml $(REPORTS)/$@-latest.xml $(EAGER_TESTS)
+
+test-eager-latest: install-latest
+	.venv-latest/bin/python $(PYTEST) --mode eager $(EAGER_TESTS)
 
 # Long sweeps, which CI leaves out.
 test-slow: DEVICE = cpu
 test-slow: install install-latest
 	.venv/bin/python $(PYTEST) -m slow
+	.venv/bin/python $(PYTEST) -m slow --junitxml $(REPORTS)/$@-gaudi.xml --classes gaudi --as-card tests/parity
 	.venv-latest/bin/python $(PYTEST) -m slow --junitxml $(REPORTS)/$@-latest.xml --ignore tests/emulator
 
 compare: install

@@ -24,7 +24,7 @@ jobs:
       fail-fast: false
       matrix:
         # One environment per job: two CUDA builds of torch would not fit a runner's disk.
-        target: [lint, test-transformers, test-gaudi, test-latest]
+        target: [lint, test-transformers, test-gaudi, test-latest, test-eager-gaudi, test-eager-latest]
     env:
       TORCH_INDEX_URL: ${{ vars.TORCH_INDEX_URL }}
       PIP_NO_CACHE_DIR: "1"
