@@ -71,7 +71,9 @@ def sharding_options() -> dict[str, Any]:
 
     moved = "tp_plan" in inspect.signature(DistributedConfig).parameters
     plan: dict[str, Any] = {"tp_plan": "auto"}
-    return {"distributed_config": DistributedConfig(**plan)} if moved else plan
+    sharding = {"distributed_config": DistributedConfig(**plan)} if moved else plan
+    # A plan loads straight onto the card, where version 5 would look for Hub kernels and refuse the device.
+    return {**sharding, "use_kernels": False}
 
 
 def repair_tied_head(model: Any) -> None:

@@ -86,10 +86,10 @@ def strict(runtime):
 
 
 @pytest.fixture(scope="session")
-def stock(tmp_path_factory):
+def stock():
     from tests.support.oracle import Stock
 
-    with Stock(tmp_path_factory.mktemp("models")) as oracle:
+    with Stock() as oracle:
         yield oracle
 
 

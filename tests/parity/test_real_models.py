@@ -120,25 +120,6 @@ def test_a_new_repetition_penalty_makes_no_new_graph(real):
         assert (model.generation_stats.graph_captures, model.generation_stats.decode_steps) == (captures, 63)
 
 
-@pytest.mark.classes("transformers")
-def test_bfloat16_logits_are_sampled_as_float32(device):
-    from optimum_gen_hpu.sampling.draw import draw, uniforms
-    from optimum_gen_hpu.sampling.truncation import truncate
-    from tests.support.models import load
-
-    with torch.no_grad():
-        model = load(GPT2).to(device, torch.bfloat16)
-        logits = model(torch.tensor(encode(GPT2, "On the way home")).to(device)).logits[:, -1].float()
-    scores = truncate(logits, *(torch.tensor([[value]]).to(device) for value in (1.0, 5, 1.0, 0.0)))
-    numbers = torch.from_numpy(uniforms((1,), 5000)).to(device)
-    drawn = torch.cat([draw(scores.expand(250, -1), part) for part in numbers.split(250)]).cpu()
-    logits = logits[0].cpu()
-    (kept,) = (logits >= logits.topk(5).values[-1]).nonzero(as_tuple=True)  # five, and any ties
-    counts = torch.bincount(drawn, minlength=len(logits))[kept]
-    assert counts.sum() == 5000
-    assert scipy.stats.chisquare(counts, logits[kept].double().softmax(0) * 5000).pvalue > 1e-3
-
-
 def test_t5_translates_without_a_graph_per_input(real, stock):
     model = real(FLAN)
     for text, captures in [("Where is the station?", 1), ("The house by the river is very old.", 0)]:

@@ -21,7 +21,7 @@ from .answers import Answers
 class Stock:
     """The process starts with the first question that has no stored answer."""
 
-    def __init__(self, folder=None):
+    def __init__(self):
         self._answers = Answers()
         self._pool = concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
 

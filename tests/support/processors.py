@@ -17,7 +17,7 @@ class Recorder:
 def favour_by_history(input_ids, scores):
     """Depends on the newest token and on the width, and writes in place."""
     favoured = (input_ids[:, -1:] * 7 + input_ids.shape[1]) % scores.shape[1]
-    return scores.scatter_add_(1, favoured, torch.full_like(scores[:, :1], 3.0))
+    return scores.copy_(scores.scatter_add(1, favoured, torch.full_like(scores[:, :1], 3.0)))
 
 
 def stop_on_multiple_of_five(input_ids, scores, **_):
