@@ -106,6 +106,7 @@ class StaticGenerationMixin(GenerationMixin):
             raise
         finally:
             self._tidy(runtime, keep_cache, keep_graphs=not options.clear_hpu_graphs_cache)
+        session.note_passes(self, runtime)
         if stats.graph_captures and (notice := frozen_code_notice(self, _AFTER_A_CHANGE)):
             session.notices.say(notice)
         output = collector.output()

@@ -5,11 +5,13 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from transformers import PreTrainedModel
+
 from ..decoding.decoder import Decoder, cache_bytes
 from ..decoding.plans import CacheSize
 from ..decoding.stop_strings import StopAutomaton, Vocabulary
 from ..models.adapter import Adapter
-from ..models.fingerprint import Fingerprint, fingerprint, first_difference
+from ..models.fingerprint import ChangeWatch
 from ..models.select import make_adapter
 from ..notices import Notices
 from ..runtime.device import Runtime
@@ -30,7 +32,7 @@ class Session:
         self.prefills = PrefillPlans()
         self._lock = threading.Lock()
         self._owner: int | None = None
-        self._fingerprint: Fingerprint = {}
+        self._watch: ChangeWatch | None = None
         self._adapters: dict[bool, Adapter] = {}  # by whether it runs a Gaudi class in stock code
         self._decoders: dict[Decoder, int] = {}  # oldest first, each with the call that last used it
         self._calls = 0
@@ -60,14 +62,18 @@ class Session:
 
     def notice_changes(self, model: Any, runtime: Runtime) -> None:
         with runtime.launch():  # no other thread's forward pass has the model overridden meanwhile
-            current = fingerprint(model)
-            if current == self._fingerprint:
-                return
-            if self._decoders:
-                changed = first_difference(self._fingerprint, current)
+            changed = self._watch and self._watch.change(model)
+            if changed and self._decoders:
                 self.notices.say(f"`{changed}` has changed, so the step is captured again.")
-            self.free()
-            self._fingerprint = current
+            if changed or self._watch is None:
+                self.free()
+                self._watch = ChangeWatch(model)
+
+    def note_passes(self, model: PreTrainedModel, runtime: Runtime) -> None:
+        """After a call."""
+        if self._watch is not None:
+            with runtime.launch():
+                self._watch.learn(model)
 
     def adapter(self, model: Any, runtime: Runtime, stock_code: bool = False) -> Adapter:
         if stock_code not in self._adapters:

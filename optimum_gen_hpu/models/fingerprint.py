@@ -14,9 +14,32 @@ from .adapter import is_graph_wrapped
 Fingerprint = dict[tuple[str, str], Hashable]  # by the name of a module and of something in it
 
 # What every module has. Of that, only `training`, the tensors and the forward hooks bear on a pass.
-_BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"}
+_BOOKKEEPING = frozenset({*vars(nn.Module()), "forward"} - {"training"})
 _LIBRARIES = ("torch.", "transformers.", "accelerate.", "peft.", "optimum.habana.")
 _DEEPEST = 4  # levels of lists, dicts and configs; a limit also ends a cycle
+
+
+class ChangeWatch:
+    """Tells when a model's graphs have become stale."""
+
+    def __init__(self, model: PreTrainedModel) -> None:
+        self._known = fingerprint(model)
+        self._scratch: set[tuple[str, str]] | None = None
+
+    def learn(self, model: PreTrainedModel) -> None:
+        """Call after the first pass. What a pass or a hook stores on a module is no change by the user."""
+        if self._scratch is None:
+            before = self._known
+            self._known = fingerprint(model)
+            changed = _differences(before, self._known)
+            attributes = {(path, name) for path, module in model.named_modules() for name in vars(module)}
+            self._scratch = attributes.intersection(changed)
+
+    def change(self, model: PreTrainedModel) -> str | None:
+        """The name of something that has changed, such as `model.layers.0.self_attn.scaling`, or None."""
+        changed = _differences(self._known, fingerprint(model))
+        key = next((key for key in changed if key not in (self._scratch or ())), None)
+        return None if key is None else ".".join(filter(None, key))
 
 
 def fingerprint(model: PreTrainedModel) -> Fingerprint:
@@ -30,27 +53,28 @@ def fingerprint(model: PreTrainedModel) -> Fingerprint:
     for path, module in model.named_modules():
         parts[path, "forward"] = id(module), id(type(module).forward), id(vars(module).get("forward"))
         parts[path, "hooks"] = *module._forward_pre_hooks, *module._forward_hooks
-        for name in vars(module).keys() - _BOOKKEEPING - {"forward"}:
-            parts[path, name] = _snapshot(vars(module)[name], configs, _DEEPEST)
+        for name, value in vars(module).items():
+            if name not in _BOOKKEEPING:
+                parts[path, name] = _snapshot(value, configs, _DEEPEST)
         for name, tensor in (*module._parameters.items(), *module._buffers.items()):
             parts[path, name] = _snapshot(tensor, configs, _DEEPEST)
     return parts
 
 
-def first_difference(old: Fingerprint, new: Fingerprint) -> str:
-    """Its name, such as `model.layers.0.self_attn.scaling`."""
-    key = next(key for key in (*new, *old) if key not in old or key not in new or old[key] != new[key])
-    return ".".join(filter(None, key))
+def _differences(old: Fingerprint, new: Fingerprint) -> list[tuple[str, str]]:
+    if old == new:
+        return []
+    return [key for key in {**new, **old} if key not in old or key not in new or old[key] != new[key]]
 
 
 def _snapshot(value: object, configs: dict[int, Hashable], depth: int) -> Hashable:
     """Plain values by their contents, and code and tensors by their identity. Other objects are opaque."""
-    if value is None or isinstance(value, int | str | torch.dtype):
+    if value is None or isinstance(value, (int, str, torch.dtype)):
         return value
-    if isinstance(value, Number):
-        return repr(value)  # NaN would differ from itself
     if isinstance(value, torch.Tensor):
         return id(value), _address(value), value.dtype, value.shape
+    if isinstance(value, Number):
+        return repr(value)  # NaN would differ from itself
     if isinstance(value, PretrainedConfig) and depth:
         if id(value) not in configs:
             configs[id(value)] = _snapshot(vars(value), configs, depth)

@@ -56,3 +56,11 @@ def test_a_hook_may_read_a_number_from_its_module(tiny, capture):
     model.lm_head.shift = 1
     shifted = generate(model, PROMPTS, max_new_tokens=4)
     assert shifted == generate(model, PROMPTS, max_new_tokens=4, **{capture: False}) != plain
+
+
+def test_what_a_hook_stores_on_its_module_is_no_change(tiny):
+    model = tiny()
+    model.lm_head.register_forward_hook(lambda head, args, logits: setattr(head, "seen", args[0]))
+    for captures in (1, 0, 0):
+        generate(model, PROMPTS, max_new_tokens=4)
+        assert model.generation_stats.graph_captures == captures
