@@ -7,6 +7,8 @@ from typing import Any
 from optimum_gen_hpu.bench import passages
 from optimum_gen_hpu.bench.spec import RANDOM_MODEL
 from optimum_gen_hpu.loading import naming
+from optimum_gen_hpu.text.backend import tokenize
+from optimum_gen_hpu.text.chat import ChatEncoder
 
 Load = dict[str, Any]
 
@@ -20,7 +22,7 @@ class Loads:
 
         with naming(model):
             self._tokenizer = AutoTokenizer.from_pretrained(model)
-        self._prose: list[int] = self._tokenizer.encode(passages.PROSE, add_special_tokens=False)
+        self._prose = tokenize(self._tokenizer, passages.PROSE)
 
     def prompt(self, length: int, number: int = 0) -> list[int]:
         """Prose from a place that depends on `number`, going round as often as needed."""
@@ -45,7 +47,7 @@ class Loads:
     def chat(self, text: str) -> Load:
         """It ends at EOS: past that a model tends to loop, which would flatter speculation."""
         if self._tokenizer.chat_template:
-            messages = [{"role": "user", "content": text}]
-            text = self._tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
-        prompt = self._tokenizer.encode(text, add_special_tokens=False)
+            prompt = list(ChatEncoder(self._tokenizer).encode([{"role": "user", "content": text}]))
+        else:
+            prompt = tokenize(self._tokenizer, text)
         return {"prompts": [prompt], "lengths": [128], "eos": True}

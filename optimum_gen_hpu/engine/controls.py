@@ -94,9 +94,7 @@ class ParamsReader:
 
     def _bad_words(self, params: SamplingParams) -> Iterator[tuple[int, ...]]:
         for word in params.bad_words or ():
-            # Inside a sentence a word has other tokens than at the start of a line.
-            spellings = {tuple(self.encoder.tokenize(space + word.lstrip(" "))) for space in ("", " ")}
-            for ids in filter(None, spellings):
+            for ids in self.encoder.spellings(word):
                 if len(ids) > MAX_BAD_WORD_TOKENS:
                     raise ValueError(f"Each of `bad_words` may have {MAX_BAD_WORD_TOKENS} tokens.")
                 yield checks.token_ids("bad_words", ids, self.vocab_size)

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
 import itertools
 import threading
 from collections import deque
@@ -11,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tqdm.auto import tqdm
+from transformers import PreTrainedTokenizerBase
 
 from .. import checks
 from .. import runtime as runtimes
@@ -26,6 +26,7 @@ from ..notices import Notices, logger
 from ..params import SamplingParams, check_range
 from ..runtime import PassCounters
 from ..text.prompts import Prompt, PromptEncoder, is_one_prompt
+from ..text.reader import TextReader
 from .controls import ParamsReader
 from .core import Core
 from .memory import fit_pool
@@ -59,7 +60,7 @@ class Engine:
     def __init__(
         self,
         model: Any,
-        tokenizer: Any = None,
+        tokenizer: PreTrainedTokenizerBase | None = None,
         *,
         max_batch_size: int = 8,
         max_model_len: int | None = None,
@@ -216,8 +217,10 @@ class Engine:
         self.max_sequence_len = sizes.max_length
         vocab_size = model.config.vocab_size
         self._encoder = PromptEncoder(self._tokenizer, vocab_size)
+        self._text_reader = TextReader(self._tokenizer)
+        # A chat model's turn ends with the tokenizer's EOS, which its generation config may leave out.
         eos = checks.id_list(model.generation_config.eos_token_id)
-        eos = eos or checks.id_list(getattr(self._tokenizer, "eos_token_id", None))
+        eos += checks.id_list(getattr(self._tokenizer, "eos_token_id", None))
         eos = [token for token in eos if 0 <= token < vocab_size]
         self._reader = ParamsReader(self._encoder, eos, vocab_size, self.max_model_len, sizes.max_length)
         size = f"{sizes.blocks} blocks x {sizes.block_size} tokens"
@@ -259,10 +262,8 @@ class Engine:
         if params.logits_processors:
             self._notices.say("logits processors run outside the graph, so the host waits for every token.")
         request = Request(request_id, self._encoder.encode(prompt), params)
-        decode = functools.partial(_decode, self._tokenizer)
-        hidden = self._encoder.special_ids if params.skip_special_tokens else set()
         rows = self._reader.rows(request.prompt, params)
-        request.samples = [Sample(request, index, row, decode, hidden) for index, row in enumerate(rows)]
+        request.samples = [Sample(request, index, row, self._text_reader) for index, row in enumerate(rows)]
         return request
 
     def _prepare_numbered(self, number: int, prompt: Any, params: Any) -> Request:
@@ -351,7 +352,3 @@ def _checked_length(wanted: int | None, limit: int | None) -> int:
     if wanted is None:
         return min(limit or _DEFAULT_LENGTH, _DEFAULT_LENGTH)
     return checks.integer("max_model_len", wanted, 2, limit or 2**24)
-
-
-def _decode(tokenizer: Any, ids: list[int]) -> str:
-    return "" if tokenizer is None else tokenizer.decode(ids, clean_up_tokenization_spaces=False)

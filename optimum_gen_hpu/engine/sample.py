@@ -1,7 +1,6 @@
 """One sample of one request, on the host: its tokens, its text and its times."""
 
 import time
-from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 from ..decoding.finish import Finish
@@ -9,7 +8,7 @@ from ..decoding.hooks import Breakdown
 from ..decoding.queue import Token
 from ..decoding.rows import Row
 from ..params import SamplingParams
-from ..text.detokenizer import Detokenizer, StopScanner
+from ..text.reader import TextReader, TextStream
 from .controls import variant_rank
 from .outputs import Completion, Delta, Logprob, RequestOutput
 from .task import Task
@@ -28,10 +27,7 @@ class Request:
 
 
 class Sample(Task):
-    def __init__(
-        self, request: Request, index: int, row: Row, decode: Callable[[list[int]], str], hidden: set[int]
-    ) -> None:
-        """`hidden` holds the ids that add no text."""
+    def __init__(self, request: Request, index: int, row: Row, reader: TextReader) -> None:
         super().__init__(request.prompt, row.max_new_tokens)
         self.request = request
         self.index = index
@@ -42,9 +38,13 @@ class Sample(Task):
         params = request.params
         self._params = params
         self._row = row
-        self._hidden = hidden
-        self._detokenizer = Detokenizer(decode, request.prompt)
-        self._scanner = StopScanner(params.stop or (), params.include_stop_str_in_output)
+        self._text = TextStream(
+            reader,
+            request.prompt,
+            stops=params.stop or (),
+            include_stop=params.include_stop_str_in_output,
+            skip_special_tokens=params.skip_special_tokens,
+        )
         self._pieces: list[str] = []
         self._logprobs: list[Logprob] | None = None if params.logprobs is None else []
         self._first = 0.0
@@ -66,23 +66,25 @@ class Sample(Task):
         if self._breakdown is not None:
             self._breakdown.add(stage_seconds)
         is_stop_token = token.finish == Finish.STOP
-        silent = token.id in self._hidden or (is_stop_token and not self._params.include_stop_str_in_output)
-        text = "" if silent else self._scan(self._detokenizer.push(token.id))
-        if token.finish and self._scanner.found is None:
-            text += self._scan(self._detokenizer.flush())
+        text = ""
+        if not is_stop_token or self._params.include_stop_str_in_output:
+            text = self._text.push(token.id, self._may_stop)
+        if token.finish:
+            text += self._text.close(self._may_stop)
         delta = self._delta(text, [token.id], self._note_logprob(token))
-        if self._scanner.found is not None or is_stop_token:
-            return self._finish(delta, "stop", self._scanner.found or token.id)
+        if self._text.stop_found is not None or is_stop_token:
+            return self._finish(delta, "stop", self._text.stop_found or token.id)
         return self._finish(delta, "length") if token.finish else delta
 
     def close(self, reason: str, error: str | None = None) -> Delta:
         """End without another token."""
         self.error = error
-        text = self._scan(self._detokenizer.flush())
+        text = self._text.close(self._may_stop)
         return self._finish(self._delta(text, [], None if self._logprobs is None else []), reason)
 
-    def _scan(self, text: str) -> str:
-        return self._scanner.push(text, may_stop=len(self.token_ids) > self._params.min_tokens)
+    @property
+    def _may_stop(self) -> bool:
+        return len(self.token_ids) > self._params.min_tokens
 
     def _note_logprob(self, token: Token) -> list[Logprob] | None:
         if self._logprobs is None:
@@ -98,10 +100,8 @@ class Sample(Task):
 
     def _finish(self, delta: Delta, reason: str, stop_reason: str | int | None = None) -> Delta:
         request = self.request
-        held = self._scanner.flush()
-        delta.text += held
         delta.finish_reason = reason
-        request.completions[self.index] = self._completion("".join(self._pieces) + held, reason, stop_reason)
+        request.completions[self.index] = self._completion("".join(self._pieces), reason, stop_reason)
         if len(request.completions) == self._params.n:
             outputs = [request.completions[index] for index in range(self._params.n)]
             delta.output = RequestOutput(request.id, list(request.prompt), outputs)

@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import argparse
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from optimum_gen_hpu.loading import LoadedModel
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
+from optimum_gen_hpu.text.words import ids_after_space, spellings
 
 # Passed even at their defaults, so that a checkpoint cannot turn a greedy benchmark into a sampled one.
 _ALWAYS = (
@@ -63,25 +61,14 @@ def generate_options(args: argparse.Namespace, loaded: LoadedModel) -> dict[str,
     if args.logit_bias:
         options["logit_bias"] = dict(args.logit_bias)
     if args.bad_words:
-        options["bad_words_ids"] = _spellings(loaded.tokenizer, args.bad_words)
+        options["bad_words_ids"] = [
+            ids for word in args.bad_words for ids in spellings(loaded.tokenizer, word)
+        ]
     if args.force_words:
-        options["force_words_ids"] = [_ids_after_space(loaded.tokenizer, word) for word in args.force_words]
+        options["force_words_ids"] = [ids_after_space(loaded.tokenizer, word) for word in args.force_words]
     return options
 
 
 def leaves_the_step(args: argparse.Namespace) -> bool:
     """Whether these flags send the call to the parent class's loop."""
     return bool(args.num_beams > 1 or args.penalty_alpha or args.assistant_model or not args.use_kv_cache)
-
-
-def _spellings(tokenizer: PreTrainedTokenizerBase, words: list[str]) -> list[list[int]]:
-    """A word has other ids at the start of a line than after a space; a ban must cover both."""
-    found = {tuple(tokenizer.encode(word, add_special_tokens=False)) for word in words}
-    found |= {tuple(_ids_after_space(tokenizer, word)) for word in words}
-    return [list(ids) for ids in sorted(found) if ids]
-
-
-def _ids_after_space(tokenizer: PreTrainedTokenizerBase, word: str) -> list[int]:
-    # Encoded behind another word, since some tokenizers make a leading space a token of its own.
-    before = tokenizer.encode("a", add_special_tokens=False)
-    return tokenizer.encode(f"a {word}", add_special_tokens=False)[len(before) :]

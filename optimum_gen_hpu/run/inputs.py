@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING, Any
 
 from optimum_gen_hpu.errors import UsageError
 from optimum_gen_hpu.loading import LoadedModel
+from optimum_gen_hpu.text.batches import BatchEncoder
 
 if TYPE_CHECKING:
-    from transformers import BatchEncoding, PreTrainedTokenizerBase
+    from transformers import PreTrainedTokenizerBase
 
 logger = logging.getLogger(__name__)
 
@@ -34,7 +35,7 @@ def choose_prompts(args: argparse.Namespace) -> list[str]:
 def check_prompts(args: argparse.Namespace, tokenizer: PreTrainedTokenizerBase, prompts: list[str]) -> None:
     if args.use_chat_template and not tokenizer.chat_template:
         raise UsageError(f"--use_chat_template: {args.model_name_or_path} has no chat template")
-    longest = max(map(len, _tokenize(args, tokenizer, prompts)["input_ids"]))
+    longest = max(map(len, BatchEncoder(tokenizer, args.use_chat_template).rows(prompts)))
     if not 0 < args.max_input_tokens < longest:
         return
     if args.use_chat_template:
@@ -57,22 +58,12 @@ def check_room(args: argparse.Namespace, loaded: LoadedModel, prompts: list[str]
     room = limit - (0 if config.is_encoder_decoder else args.max_new_tokens)
     if 0 < args.max_input_tokens <= room:
         return
-    for number, ids in enumerate(_tokenize(args, loaded.tokenizer, prompts)["input_ids"], 1):
+    for number, ids in enumerate(BatchEncoder(loaded.tokenizer, args.use_chat_template).rows(prompts), 1):
         if len(ids) > room:
             raise UsageError(
                 f"--dataset_name: prompt {number} has {len(ids)} tokens, and the model's {limit} positions "
                 f"leave room for {max(room, 0)}: lower --max_new_tokens or set --max_input_tokens"
             )
-
-
-def encode(
-    args: argparse.Namespace, tokenizer: PreTrainedTokenizerBase, prompts: list[str]
-) -> dict[str, Any]:
-    padding: dict[str, Any] = {"padding": True}
-    if args.max_input_tokens > 0:
-        padding = {"padding": "max_length", "max_length": args.max_input_tokens, "truncation": True}
-    batch = _tokenize(args, tokenizer, prompts, return_tensors="pt", **padding)
-    return {"input_ids": batch["input_ids"], "attention_mask": batch["attention_mask"]}
 
 
 def resize(inputs: dict[str, Any], length: int) -> dict[str, Any]:
@@ -91,13 +82,3 @@ def embed(loaded: LoadedModel, inputs: dict[str, Any]) -> dict[str, Any]:
         return {"inputs_embeds": embeds, "attention_mask": inputs["attention_mask"]}
     # The ids go along, so that the output holds the prompt and penalties see it.
     return {**inputs, "inputs_embeds": embeds}
-
-
-def _tokenize(
-    args: argparse.Namespace, tokenizer: PreTrainedTokenizerBase, prompts: list[str], **options: Any
-) -> BatchEncoding:
-    if args.use_chat_template:
-        chats = [[{"role": "user", "content": prompt}] for prompt in prompts]
-        prompts = tokenizer.apply_chat_template(chats, tokenize=False, add_generation_prompt=True)
-    # A template brings its own special tokens.
-    return tokenizer(prompts, add_special_tokens=not args.use_chat_template, **options)

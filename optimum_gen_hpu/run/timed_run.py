@@ -12,10 +12,11 @@ from typing import TYPE_CHECKING, Any
 from optimum_gen_hpu.loading import LoadedModel
 from optimum_gen_hpu.run.clocks import StepClock, TokenClock, latencies
 from optimum_gen_hpu.run.generate_options import generate_options, leaves_the_step
-from optimum_gen_hpu.run.inputs import check_prompts, check_room, embed, encode, resize
+from optimum_gen_hpu.run.inputs import check_prompts, check_room, embed, resize
 from optimum_gen_hpu.run.model_setup import is_prompt_tuned
 from optimum_gen_hpu.run.profiling import ProfilerSteps, tracing
 from optimum_gen_hpu.run.workload import PromptBatch, Workload
+from optimum_gen_hpu.text.batches import BatchEncoder
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -53,9 +54,13 @@ class TimedRun:
         assistant: PreTrainedModel | None,
         workload: Workload,
     ) -> None:
+        from optimum_gen_hpu.text.reader import TextReader
+
         self._args = args
         self._loaded = loaded
         self._workload = workload
+        self._reader = TextReader(loaded.tokenizer)
+        self._encoder = BatchEncoder(loaded.tokenizer, args.use_chat_template)
         check_prompts(args, loaded.tokenizer, workload.prompts())
         if args.dataset_name:
             check_room(args, loaded, workload.prompts())
@@ -109,7 +114,6 @@ class TimedRun:
         if batch.heading:
             print(batch.heading, flush=True)
         model = self._loaded.model
-        tokenizer = self._loaded.tokenizer
         ticks: list[float] = []
         observers = self._observers(ticks, stream)
         if profiler is not None:
@@ -122,7 +126,7 @@ class TimedRun:
         first, rest = latencies(model.generation_stats, ticks, encoded)
         call = TimedCall(
             prompts=batch.prompts,
-            texts=tokenizer.batch_decode(ids, skip_special_tokens=True),
+            texts=[self._reader.whole(row) for row in ids.tolist()],
             stats=model.generation_stats,
             first_token_s=0.0 if first is None else encoded - started + first,
             rest_token_s=rest or 0.0,
@@ -134,18 +138,19 @@ class TimedRun:
         return call
 
     def _inputs(self, batch: PromptBatch) -> dict[str, Any]:
-        inputs = encode(self._args, self._loaded.tokenizer, batch.prompts)
+        inputs = self._encoder.padded(batch.prompts, self._args.max_input_tokens)
         if batch.length is not None:
             inputs = resize(inputs, batch.length)
         return embed(self._loaded, inputs) if self._args.input_embeds else inputs
 
     def _observers(self, ticks: list[float], stream: bool) -> dict[str, Any]:
-        from transformers import LogitsProcessorList, TextStreamer
+        from transformers import LogitsProcessorList
 
-        observers = {}
+        from optimum_gen_hpu.text.printer import TextPrinter
+
+        observers: dict[str, Any] = {}
         if stream:
-            tokenizer = self._loaded.tokenizer
-            observers["streamer"] = TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
+            observers["streamer"] = TextPrinter(self._reader)
         if self._args.assistant_model:
             observers["streamer"] = TokenClock(ticks, observers.get("streamer"))
         # Only there: in our own loop, a processor would move sampling out of the graph.

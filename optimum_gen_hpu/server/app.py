@@ -7,7 +7,7 @@ from typing import Any
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 
-from ..text.token_bytes import TokenBytes
+from ..text.reader import TextReader
 from .errors import ApiError
 from .exchange import Backend, Exchange
 from .guard import Guard, error_response
@@ -22,7 +22,7 @@ class ServedModel:
     name: str
     max_sequence_len: int
     emulated: bool
-    token_bytes: TokenBytes
+    reader: TextReader
 
 
 def create_app(served: ServedModel, backend: Backend, metrics: Metrics, api_key: str | None) -> FastAPI:
@@ -73,7 +73,7 @@ class _Routes:
         body = parse(kind, await read_object(request))
         self._check_model(body.model)
         self._check_engine()
-        return Exchange(self._backend, body, reply(body, self._served.token_bytes, self._identity), arrived)
+        return Exchange(self._backend, body, reply(body, self._served.reader, self._identity), arrived)
 
     def _check_model(self, name: str) -> None:
         if name != self._served.name:

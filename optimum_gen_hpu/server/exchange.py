@@ -82,7 +82,9 @@ class Exchange(Response):
         await _write(send, _events(reply.opening()))
         try:
             async for deltas in submission.deltas():
-                await _write(send, _events(chunk for pair in deltas for chunk in reply.chunks(*pair)))
+                await _write(
+                    send, _events(chunk for pair in deltas for chunk in reply.chunks(submission, *pair))
+                )
             last = _events(reply.closing(submission))
         except ApiError as error:
             last = _events([error.body()])

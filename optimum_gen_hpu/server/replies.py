@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from ..engine.outputs import Completion, Delta, Logprob
-from ..text.token_bytes import TokenBytes
+from ..text.reader import TextReader, TokenLabels
 from .protocol import Body
 from .submission import Submission
 from .usage import usage
@@ -22,14 +22,15 @@ class Reply:
     whole_object: str
     chunk_object: str
 
-    def __init__(self, body: Body, token_bytes: TokenBytes, identity: Mapping[str, str]) -> None:
+    def __init__(self, body: Body, reader: TextReader, identity: Mapping[str, str]) -> None:
         self._body = body
-        self._token_bytes = token_bytes
+        self._reader = reader
+        self._labels: dict[int, TokenLabels] = {}  # by choice
         self._head = {"id": f"{self.id_prefix}-{uuid.uuid4().hex}", "created": int(time.time()), **identity}
 
     def whole(self, submission: Submission) -> Json:
         choices = [
-            self._choice(position, sample, self._whole_text(sample.text))
+            self._choice(submission, position, sample, self._whole_text(sample.text))
             for position, output in sorted(submission.outputs.items())
             for sample in output.outputs
         ]
@@ -38,9 +39,9 @@ class Reply:
     def opening(self) -> Iterator[Json]:
         return iter(())
 
-    def chunks(self, position: int, delta: Delta) -> Iterator[Json]:
+    def chunks(self, submission: Submission, position: int, delta: Delta) -> Iterator[Json]:
         if delta.text or delta.logprobs or delta.finish_reason:
-            yield self._chunk(self._choice(position, delta, self._chunk_text(delta.text)))
+            yield self._chunk(self._choice(submission, position, delta, self._chunk_text(delta.text)))
 
     def closing(self, submission: Submission) -> Iterator[Json]:
         if self._body.include_usage:
@@ -50,9 +51,13 @@ class Reply:
         chunk = {**self._head, "object": self.chunk_object, "choices": choices}
         return chunk | {"usage": None} if self._body.include_usage else chunk
 
-    def _choice(self, position: int, part: Completion | Delta, text: Json) -> Json:
+    def _choice(self, submission: Submission, position: int, part: Completion | Delta, text: Json) -> Json:
         index = position * self._body.n + part.index
-        logprobs = None if part.logprobs is None else self._logprobs(index, part.logprobs)
+        logprobs = None
+        if part.logprobs is not None:
+            if index not in self._labels:
+                self._labels[index] = TokenLabels(self._reader, submission.prompts[position].token_ids)
+            logprobs = self._logprobs(position, self._labels[index], part.logprobs)
         return {"index": index, **text, "logprobs": logprobs, "finish_reason": part.finish_reason}
 
     def _whole_text(self, text: str) -> Json:
@@ -61,7 +66,7 @@ class Reply:
     def _chunk_text(self, text: str) -> Json:
         return {"text": text}
 
-    def _logprobs(self, index: int, entries: list[Logprob]) -> Json:
+    def _logprobs(self, position: int, labels: TokenLabels, entries: list[Logprob]) -> Json:
         raise NotImplementedError
 
 
@@ -80,18 +85,17 @@ class ChatReply(Reply):
     def _chunk_text(self, text: str) -> Json:
         return {"delta": {"content": text} if text else {}}
 
-    def _logprobs(self, index: int, entries: list[Logprob]) -> Json:
-        content = [
-            self._token(entry.token_id, entry.logprob)
-            | {"top_logprobs": [self._token(*pair) for pair in entry.top.items()]}
-            for entry in entries
-        ]
+    def _logprobs(self, position: int, labels: TokenLabels, entries: list[Logprob]) -> Json:
+        content = []
+        for entry in entries:
+            top = [self._token(labels, *pair) for pair in entry.top.items()]
+            content.append(self._token(labels, entry.token_id, entry.logprob) | {"top_logprobs": top})
+            labels.advance(entry.token_id)
         return {"content": content, "refusal": None}
 
-    def _token(self, token: int, logprob: float) -> Json:
-        text = self._token_bytes.text_of(token)
-        raw = self._token_bytes.bytes_of(token)
-        return {"token": text, "logprob": _finite(logprob), "bytes": list(raw)}
+    def _token(self, labels: TokenLabels, token: int, logprob: float) -> Json:
+        label = labels.label(token)
+        return {"token": label.text, "logprob": _finite(logprob), "bytes": list(label.raw)}
 
 
 class TextReply(Reply):
@@ -99,31 +103,24 @@ class TextReply(Reply):
     whole_object = "text_completion"
     chunk_object = "text_completion"
 
-    def __init__(self, body: Body, token_bytes: TokenBytes, identity: Mapping[str, str]) -> None:
-        super().__init__(body, token_bytes, identity)
-        self._offsets: dict[int, int] = {}
+    def _logprobs(self, position: int, labels: TokenLabels, entries: list[Logprob]) -> Json:
+        prompt = self._body.prompts()[position]
+        start = len(prompt) if isinstance(prompt, str) else 0
+        fields: Json = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
+        for entry in entries:
+            fields["tokens"].append(labels.label(entry.token_id).text)
+            fields["token_logprobs"].append(_finite(entry.logprob))
+            fields["top_logprobs"].append(self._top(labels, entry))
+            fields["text_offset"].append(start + labels.advance(entry.token_id))
+        return fields
 
-    def _logprobs(self, index: int, entries: list[Logprob]) -> Json:
-        return {
-            "tokens": [self._token_bytes.text_of(entry.token_id) for entry in entries],
-            "token_logprobs": [_finite(entry.logprob) for entry in entries],
-            "top_logprobs": [self._top(entry) for entry in entries],
-            "text_offset": [self._advance(index, entry.token_id) for entry in entries],
-        }
-
-    def _top(self, entry: Logprob) -> dict[str, float]:
-        """This endpoint always lists the chosen token too."""
-        top = {**entry.top, entry.token_id: entry.logprob}
-        return {self._token_bytes.text_of(token): _finite(value) for token, value in top.items()}
-
-    def _advance(self, index: int, token: int) -> int:
-        """Where the token starts, in characters from the start of the prompt's text."""
-        prompt = self._body.prompts()[index // self._body.n]
-        offset = self._offsets.get(index, len(prompt) if isinstance(prompt, str) else 0)
-        shown = b"" if token in self._token_bytes.special else self._token_bytes.bytes_of(token)
-        first_bytes = sum(byte & 0xC0 != 0x80 for byte in shown)
-        self._offsets[index] = offset + first_bytes
-        return offset
+    def _top(self, labels: TokenLabels, entry: Logprob) -> dict[str, float]:
+        """Of tokens that read alike, the likeliest is listed. The chosen token always is."""
+        top: dict[str, float] = {}
+        for token, logprob in entry.top.items():
+            top.setdefault(labels.label(token).text, _finite(logprob))
+        top[labels.label(entry.token_id).text] = _finite(entry.logprob)
+        return top
 
 
 def _finite(logprob: float) -> float:

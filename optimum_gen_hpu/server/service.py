@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import uvicorn
 
 from ..engine.engine import Engine
-from ..text.token_bytes import TokenBytes
+from ..text.reader import TextReader
 from .app import ServedModel, create_app
 from .engine_loop import EngineLoop
 from .exchange import Backend
@@ -44,7 +44,7 @@ class Service:
         metrics = Metrics(emulated)
         self._engine_loop = EngineLoop(engine, metrics)
         self._intake = Intake(tokenizer, vocab_size, engine.max_sequence_len, defaults)
-        served = ServedModel(name, engine.max_sequence_len, emulated, TokenBytes(tokenizer))
+        served = ServedModel(name, engine.max_sequence_len, emulated, TextReader(tokenizer))
         backend = Backend(
             AdmissionLimit(engine.max_batch_size + max_queue_size), self._intake, self._engine_loop
         )

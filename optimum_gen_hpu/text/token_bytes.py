@@ -1,12 +1,14 @@
 """The bytes of single tokens, which `decode` loses when a token is part of a character."""
 
+import functools
 import json
 import re
-from typing import Any
 
+from tokenizers.decoders import Decoder
 from transformers import PreTrainedTokenizerBase
 
 from .. import compat
+from .backend import KnownIds, added_tokens, backend_of, tokenize
 
 # Byte-level BPE writes a printable byte as itself, and the others as the characters from U+0100 on.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
@@ -19,51 +21,65 @@ _ANCHOR = "abcdef"
 
 
 class TokenBytes:
-    """What each token adds to a text that has already begun."""
+    """What each token adds to a text that has already begun, or with `is_first`, to an empty one."""
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
         self._tokenizer = tokenizer
-        self._pieces = {token: piece for piece, token in tokenizer.get_vocab().items()}
-        self._added = set(tokenizer.added_tokens_decoder)
-        self.special = {token for token, added in tokenizer.added_tokens_decoder.items() if added.special}
-        anchor_ids = tokenizer(_ANCHOR, add_special_tokens=False)["input_ids"]
-        self._anchor = tokenizer.convert_ids_to_tokens(anchor_ids)
-        decoder = getattr(getattr(tokenizer, "backend_tokenizer", None), "decoder", None)
-        self._has_decoder = decoder is not None
-        if decoder is None:  # a tokenizer written in Python
+        self._known = KnownIds(tokenizer)
+        self._added = set(added_tokens(tokenizer))
+        self.anchor_ids = _anchor_ids(tokenizer)
+        self._anchor = tokenizer.convert_ids_to_tokens(self.anchor_ids)
+        backend = backend_of(tokenizer)
+        self._has_decoder = backend is not None and backend.decoder is not None
+        if backend is None:
             self._byte_level = hasattr(tokenizer, "byte_decoder")
-            self._byte_fallback = not self._byte_level
+            self.has_byte_fallback = not self._byte_level
         else:
-            steps = _decoder_steps(decoder)
-            self._byte_fallback = "ByteFallback" in steps
-            self._byte_level = "ByteLevel" in steps and not self._byte_fallback
+            steps = _decoder_steps(backend.decoder) if self._has_decoder else set()
+            self.has_byte_fallback = "ByteFallback" in steps
+            self._byte_level = "ByteLevel" in steps and not self.has_byte_fallback
+        # They are asked about every generated token, and hold no more than the vocabulary.
+        self.bytes_of = functools.cache(self._bytes_of)
+        self.is_whole_text = functools.cache(self._is_whole_text)
 
-    def bytes_of(self, token: int) -> bytes:
-        piece = self._pieces.get(token)
-        if piece is None:  # a model may have more rows than its tokenizer has tokens
-            return b""
-        if self._byte_level and token in self._added:  # these are stored as plain text
-            return piece.encode()
-        return self._exact(piece)
-
-    def text_of(self, token: int) -> str:
+    def text_of(self, token: int, is_first: bool = False) -> str:
         """Part of a character is spelt out, as OpenAI does, so that no two tokens look the same."""
-        raw = self.bytes_of(token)
-        try:
-            return raw.decode()
-        except UnicodeDecodeError:
-            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in raw)
+        raw = self.bytes_of(token, is_first)
+        return raw.decode() if _is_utf8(raw) else "bytes:" + "".join(f"\\x{byte:02x}" for byte in raw)
+
+    def is_fallback_byte(self, token: int) -> bool:
+        return self.has_byte_fallback and _FALLBACK_BYTE.fullmatch(self._piece(token)) is not None
 
     def for_stop_strings(self) -> dict[int, bytes]:
         """Every token as transformers' stop-string matcher sees it, which may be without its fragments."""
         keeps_fragments = compat.STOP_STRINGS_MATCH_BYTES and self._has_decoder
         read = self._exact if keeps_fragments else self._decoded
-        return {token: read(piece) for token, piece in self._pieces.items()}
+        return {token: read(piece) for piece, token in self._tokenizer.get_vocab().items()}
+
+    def _bytes_of(self, token: int, is_first: bool = False) -> bytes:
+        if token not in self._known:
+            return b""
+        piece = self._piece(token)
+        if isinstance(piece, bytes):  # tokenizers that wrap tiktoken
+            return piece
+        raw = self._exact(piece)
+        if _is_utf8(raw):
+            return self._tokenizer.convert_tokens_to_string([piece]).encode() if is_first else raw
+        # An added word is stored as plain text, but a byte-level decoder takes its é for a lone byte.
+        return piece.encode() if self._byte_level and token in self._added and len(piece) > 1 else raw
+
+    def _is_whole_text(self, token: int) -> bool:
+        """Whether the tokenizer's decoder makes whole characters of it, whatever bytes come next to it."""
+        raw = self._exact(self._piece(token))
+        return _is_utf8(raw) and not raw.endswith("\ufffd".encode()) and not self.is_fallback_byte(token)
+
+    def _piece(self, token: int) -> str:
+        return self._tokenizer.convert_ids_to_tokens(token)
 
     def _exact(self, piece: str) -> bytes:
         if self._byte_level and all(letter in _BYTE_OF for letter in piece):
             return bytes(_BYTE_OF[letter] for letter in piece)
-        if self._byte_fallback and (found := _FALLBACK_BYTE.fullmatch(piece)):
+        if self.has_byte_fallback and (found := _FALLBACK_BYTE.fullmatch(piece)):
             return bytes.fromhex(found[1])
         return self._decoded(piece)
 
@@ -76,7 +92,20 @@ class TokenBytes:
         return text.removeprefix(self._tokenizer.convert_tokens_to_string(self._anchor)).encode()
 
 
-def _decoder_steps(decoder: Any) -> set[str]:
+def _anchor_ids(tokenizer: PreTrainedTokenizerBase) -> list[int]:
+    """Any token will do where the vocabulary has nothing for the anchor's letters."""
+    try:
+        ids = tokenize(tokenizer, _ANCHOR)
+    except ValueError:
+        ids = []
+    return ids or [min(tokenizer.get_vocab().values())]
+
+
+def _is_utf8(raw: bytes) -> bool:
+    return raw.decode(errors="replace").encode() == raw
+
+
+def _decoder_steps(decoder: Decoder) -> set[str]:
     """The type names in a decoder, which may be a sequence of others."""
     try:
         pending = [json.loads(decoder.__getstate__())]

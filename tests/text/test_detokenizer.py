@@ -1,9 +1,12 @@
+"""The parts of a text stream: the detokenizer for Python tokenizers, and the stop scanner."""
+
 import random
 
 import pytest
 import tokenizers
 
-from optimum_gen_hpu.text.detokenizer import Detokenizer, StopScanner
+from optimum_gen_hpu.text.detokenizer import WindowDetokenizer
+from optimum_gen_hpu.text.stops import StopScanner
 from tests.support.models import FLAN, GPT2, SMOL, tokenizer
 
 pytestmark = pytest.mark.classes("transformers")
@@ -11,7 +14,7 @@ TEXT = " naïve café, 你好世界 👩‍👩‍👧 done. " + "龘靐齉" * 2
 
 
 def pieces(decode, prompt, ids):
-    detokenizer = Detokenizer(decode, prompt)
+    detokenizer = WindowDetokenizer(decode, prompt)
     return [*map(detokenizer.push, ids), detokenizer.flush()]
 
 
@@ -62,3 +65,29 @@ def test_no_part_of_a_stop_string_is_shown(seed):
     matches = [(text.index(stop) + len(stop), text.index(stop)) for stop in stops if stop in text]
     assert shown + scanner.flush() == (text[: min(matches)[1]] if matches else text)
     assert (scanner.found is not None) == bool(matches)
+
+
+@pytest.mark.parametrize("include_stop", [False, True])
+def test_a_stop_string_matches_with_and_without_the_hidden_text(include_stop):
+    rng = random.Random(0)
+    for _ in range(500):
+        stops = ["".join(rng.choices("abX", k=rng.randint(1, 4))) for _ in range(2)]
+        chunks = rng.choices(["a", "b", "ab", "", "X", "XX"], k=8)  # the capitals are hidden
+        scanner = StopScanner(stops, include_stop)
+        shown = ""
+        for count, chunk in enumerate(chunks, 1):
+            shown += scanner.push(chunk, may_stop=True, is_shown="X" not in chunk)
+            whole = "".join(chunks[:count])
+            visible = whole.replace("X", "")
+            matches = [
+                tuple(
+                    len(text[:at].replace("X", "")) for at in (text.index(stop) + len(stop), text.index(stop))
+                )
+                for text in (whole, visible)
+                for stop in stops
+                if stop in text
+            ]
+            assert (scanner.found is not None) == bool(matches)
+            if matches:
+                break
+        assert shown + scanner.flush() == (visible[: min(matches)[not include_stop]] if matches else visible)

@@ -1,0 +1,73 @@
+"""Disguises a chat's strings, so that every control token in the rendered text is the template's own."""
+
+import re
+import secrets
+from collections.abc import Collection, Mapping
+
+# Where a template looks for a literal in a string, as it does to drop an earlier reply's reasoning.
+_SEARCHED_LITERAL = re.compile(
+    r"""\.(?:r?split|r?partition|startswith|endswith|replace)\(\s*(?:'[^']*'|"[^"]*")"""
+    r"""|(?:'[^'\n]*'|"[^"\n]*")\s+(?:not\s+)?in\b"""
+)
+_QUOTED = re.compile(r"""'[^']*'|"[^"]*\"""")
+
+
+class Mask:
+    """Replaces each character that a control token begins with by a secret number.
+
+    That holds however the template joins, trims or cuts the strings. Digits pass unchanged through its
+    filters, such as `tojson` and `upper`.
+    """
+
+    def __init__(self, spellings: Collection[str], template_words: Collection[str]) -> None:
+        # Only the first digit is a 9, so that digits next to it cannot make it match at another place.
+        secret = "9" + "".join(secrets.choice("012345678") for _ in range(15))
+        openers = sorted({spelling[0] for spelling in spellings})
+        self._codes = {opener: f"{secret}{number:03d}" for number, opener in enumerate(["", *openers])}
+        self._table = {ord(opener): self._codes[opener] for opener in openers}
+        self._endings = {spelling[i:] for spelling in spellings for i in range(1, len(spelling))}
+        self._insides = "\0".join(spelling[1:] for spelling in spellings)
+        self._longest = max(map(len, spellings), default=0)
+        self._template_words = template_words
+
+    def hide(self, value: object, seen: list[str]) -> object:
+        """A copy with all keys and values disguised. `seen` gains the strings as they were."""
+        if isinstance(value, Mapping):
+            return {self.hide(key, seen): self.hide(item, seen) for key, item in value.items()}
+        if isinstance(value, list | set):
+            return [self.hide(item, seen) for item in value]
+        if isinstance(value, tuple | frozenset):
+            return tuple(self.hide(item, seen) for item in value)
+        # The template must still find the keys and values that it knows by name.
+        if not isinstance(value, str) or value in self._template_words:
+            return value
+        seen.append(value)
+        return self._hide_text(value)
+
+    def hide_searches(self, template: str) -> str:
+        """The template, changed to find in disguised strings what it would find in plain ones."""
+
+        def hide_literal(search: re.Match[str]) -> str:
+            return _QUOTED.sub(lambda literal: literal[0].translate(self._table), search[0])
+
+        return _SEARCHED_LITERAL.sub(hide_literal, template)
+
+    def reveal(self, text: str) -> str:
+        for opener, code in self._codes.items():
+            text = text.replace(code, opener)
+        return text
+
+    def _hide_text(self, text: str) -> str:
+        body = text.lstrip()
+        if not self._may_continue_a_token(body):
+            return text.translate(self._table)
+        # Behind the leading spaces, which the template may trim.
+        spaces = text[: len(text) - len(body)]
+        return spaces.translate(self._table) + self._codes[""] + body.translate(self._table)
+
+    def _may_continue_a_token(self, text: str) -> bool:
+        """A template may write a token's start itself, as in `'<|' + name + '|>'`."""
+        if any(text[:size] in self._endings for size in range(1, min(self._longest, len(text) + 1))):
+            return True
+        inside = text.rstrip()
+        return 0 < len(inside) < self._longest and inside in self._insides

@@ -1,0 +1,114 @@
+"""From a model's ids to text: whole, as it arrives, and token by token for log-probabilities."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from transformers import PreTrainedTokenizerBase, PreTrainedTokenizerFast
+
+from .backend import KnownIds, added_tokens, backend_of
+from .chat import ChatIds
+from .detokenizer import PROMPT_TAIL, Detokenizer, StreamDetokenizer, WindowDetokenizer
+from .stops import StopScanner
+from .token_bytes import TokenBytes
+
+
+class TextReader:
+    """One for a tokenizer. Without a tokenizer, all text is empty."""
+
+    def __init__(self, tokenizer: PreTrainedTokenizerBase | None) -> None:
+        self._tokenizer = tokenizer
+        self.known = () if tokenizer is None else KnownIds(tokenizer)
+        self.special = {i: token.content for i, token in added_tokens(tokenizer).items() if token.special}
+        self._backend = backend_of(tokenizer)
+        # Making it encodes a word, which a Rust backend refuses while another thread uses it.
+        self._token_bytes = None if self._backend is None else TokenBytes(tokenizer)
+        # A subclass may add steps of its own to the backend's decoding.
+        self._decodes_in_rust = getattr(type(tokenizer), "_decode", None) is PreTrainedTokenizerFast._decode
+
+    @property
+    def token_bytes(self) -> TokenBytes:
+        if self._token_bytes is None:
+            self._token_bytes = TokenBytes(self._tokenizer)
+        return self._token_bytes
+
+    def whole(self, ids: Sequence[int]) -> str:
+        """As the tokenizer's own settings have it, without special tokens."""
+        if self._tokenizer is None:
+            return ""
+        return self._tokenizer.decode([i for i in ids if i in self.known], skip_special_tokens=True)
+
+    def detokenizer(self, prompt: Sequence[int]) -> Detokenizer:
+        """A completion goes on from its prompt, while a chat's reply is a text of its own."""
+        tail = [] if isinstance(prompt, ChatIds) else prompt[-PROMPT_TAIL:]
+        context = [token for token in tail if token in self.known]
+        if self._decodes_in_rust:
+            return StreamDetokenizer(self._backend, self.token_bytes, context)
+        return WindowDetokenizer(self._decode, context)
+
+    def _decode(self, ids: list[int]) -> str:
+        if self._tokenizer is None or not ids:
+            return ""
+        return self._tokenizer.decode(ids, clean_up_tokenization_spaces=False)
+
+
+class TextStream:
+    """One sample's text, up to its stop string. Each method returns what has become safe to show."""
+
+    def __init__(
+        self,
+        reader: TextReader,
+        prompt: Sequence[int],
+        *,
+        stops: Sequence[str] = (),
+        include_stop: bool = False,
+        skip_special_tokens: bool = True,
+    ) -> None:
+        self._known = reader.known
+        self._hidden = reader.special if skip_special_tokens else {}
+        self._detokenizer = reader.detokenizer(prompt)
+        self._scanner = StopScanner(stops, include_stop)
+
+    @property
+    def stop_found(self) -> str | None:
+        return self._scanner.found
+
+    def push(self, token: int, may_stop: bool = True) -> str:
+        if token in self._hidden:
+            return self._scanner.push(self._hidden[token], may_stop, is_shown=False)
+        if token not in self._known:
+            return ""
+        return self._scanner.push(self._detokenizer.push(token), may_stop)
+
+    def close(self, may_stop: bool = True) -> str:
+        if self.stop_found is not None:
+            return ""
+        return self._scanner.push(self._detokenizer.flush(), may_stop) + self._scanner.flush()
+
+
+class Label(NamedTuple):
+    text: str
+    raw: bytes
+
+
+class TokenLabels:
+    """Follows one sample, and says how each token reads at its place in a text without special tokens."""
+
+    def __init__(self, reader: TextReader, prompt: Sequence[int]) -> None:
+        self._reader = reader
+        self._detokenizer = reader.detokenizer(prompt)
+        self._is_first = isinstance(prompt, ChatIds)
+        self._length = 0
+
+    def label(self, token: int) -> Label:
+        """Of a token that may come next."""
+        token_bytes = self._reader.token_bytes
+        return Label(token_bytes.text_of(token, self._is_first), token_bytes.bytes_of(token, self._is_first))
+
+    def advance(self, token: int) -> int:
+        """Take this token as the next. Returns how many characters have begun before it."""
+        if token in self._reader.special or token not in self._reader.known:
+            return self._length + self._detokenizer.held(None)
+        offset = self._length + self._detokenizer.held(token)
+        self._length += len(self._detokenizer.push(token))
+        self._is_first = False
+        return offset
