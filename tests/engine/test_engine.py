@@ -14,6 +14,7 @@ import transformers
 
 from optimum_gen_hpu import Engine, SamplingParams, emulator
 from optimum_gen_hpu.decoding import sampler
+from optimum_gen_hpu.engine.runner import Runner
 from optimum_gen_hpu.models import families
 from tests.support.models import SMOL, chat, tokenizer
 from tests.support.prompts import generate, random_prompts
@@ -63,18 +64,56 @@ def test_after_warm_up_nothing_is_captured_or_compiled_and_the_host_runs_ahead(t
     assert (emulator.counters() - before - used).blocking_syncs == 2
 
 
-def test_five_thousand_requests_leave_memory_and_graphs_flat(tiny):
-    engine = Engine(tiny(num_hidden_layers=1), max_batch_size=16, max_model_len=64, prefill_chunk_size=512)
-    engine.warmup(progress=False)
+def live_tensor_bytes():
+    """Of every storage that Python can reach. The cache's stated size is a constant, and shows no leak."""
+    gc.collect()
+    tensors = [item for item in gc.get_objects() if type(item) in (torch.Tensor, torch.nn.Parameter)]
+    storages = [tensor.untyped_storage() for tensor in tensors if not tensor.is_meta and not tensor.is_sparse]
+    return sum({storage._cdata: storage.nbytes() for storage in storages}.values())
+
+
+def growth_under_load(engine, rounds, requests):
+    """What the rounds after the first two leave behind: graphs, tensor bytes and objects per request."""
     held = []
-    for seed in range(5):
-        outputs = engine.generate(random_prompts(*[3, 20] * 500, seed=seed), [greedy(2), greedy(1)] * 500)
-        assert sum(output.completion_tokens for output in outputs) > 1400
-        del outputs
-        gc.collect()
-        held.append((engine.stats.graph_captures, engine.stats.cache_bytes, sys.getallocatedblocks()))
-    assert held[-1][:2] == held[0][:2]
-    assert held[-1][2] - held[1][2] < 1500  # a leak of one object per request would make 3,000
+    for seed in range(rounds):
+        prompts = random_prompts(*[3, 20] * (requests // 2), seed=seed)
+        outputs = engine.generate(prompts, [greedy(2), greedy(1)] * (requests // 2))
+        assert sum(output.completion_tokens for output in outputs) > 1.4 * requests
+        del prompts, outputs
+        if seed in (1, rounds - 1):
+            held.append((engine.stats.graph_captures, live_tensor_bytes(), sys.getallocatedblocks()))
+    graphs, tensor_bytes, objects = (last - first for first, last in zip(*held, strict=True))
+    return graphs, tensor_bytes, objects / ((rounds - 2) * requests)
+
+
+def small_engine(model):
+    return Engine(model, max_batch_size=16, max_model_len=64, prefill_chunk_size=512)
+
+
+def test_five_thousand_requests_leave_memory_and_graphs_flat(tiny):
+    engine = small_engine(tiny(num_hidden_layers=1))
+    engine.warmup(progress=False)
+    captures = engine.stats.graph_captures
+    graphs, tensor_bytes, objects = growth_under_load(engine, rounds=5, requests=1000)
+    assert (graphs, engine.stats.graph_captures) == (0, captures)
+    assert tensor_bytes < 256  # the last pass's results vary; one number kept per pass would make 750
+    assert objects < 0.5
+
+
+def test_that_measurement_shows_a_planted_leak(tiny, monkeypatch):
+    kept = []
+    first_tokens = Runner.first_tokens
+
+    def leaking(runner, plan, samples):
+        kept.append((torch.zeros(256), [sample.request for sample in samples]))
+        return first_tokens(runner, plan, samples)
+
+    monkeypatch.setattr(Runner, "first_tokens", leaking)
+    _, tensor_bytes, objects = growth_under_load(
+        small_engine(tiny(num_hidden_layers=1)), rounds=3, requests=64
+    )
+    assert tensor_bytes > 3 * 1024  # 64 requests take at least four prefills
+    assert objects > 0.5
 
 
 def test_generate_and_the_engine_share_one_step(tiny, monkeypatch):
