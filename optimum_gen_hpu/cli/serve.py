@@ -112,6 +112,7 @@ def _bind(host: str, port: int) -> socket.socket:
 def _start(args: argparse.Namespace, api_key: str | None) -> Service:
     logger.info("Loading %s", args.model_name_or_path)
     loaded = load(args, functools.partial(_check_checkpoint, args))
+    from optimum_gen_hpu.server.connections import raise_open_file_limit
     from optimum_gen_hpu.server.defaults import checkpoint_defaults
     from optimum_gen_hpu.server.service import Service
 
@@ -121,7 +122,8 @@ def _start(args: argparse.Namespace, api_key: str | None) -> Service:
     engine = make_engine(args, loaded)
     if args.warmup:
         engine.warmup()
-    return Service(
+    raise_open_file_limit()
+    service = Service(
         engine,
         loaded.tokenizer,
         name=args.served_model_name or args.model_name_or_path,
@@ -131,6 +133,8 @@ def _start(args: argparse.Namespace, api_key: str | None) -> Service:
         max_queue_size=args.max_queue_size,
         api_key=api_key,
     )
+    logger.info("Taking up to %d connections", service.connections.cap)
+    return service
 
 
 def _check_checkpoint(

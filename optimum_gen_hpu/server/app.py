@@ -8,6 +8,7 @@ from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 
 from ..text.reader import TextReader
+from .connections import Connections
 from .errors import ApiError
 from .exchange import Backend, Exchange
 from .guard import Guard, error_response
@@ -25,10 +26,12 @@ class ServedModel:
     reader: TextReader
 
 
-def create_app(served: ServedModel, backend: Backend, metrics: Metrics, api_key: str | None) -> FastAPI:
+def create_app(
+    served: ServedModel, backend: Backend, metrics: Metrics, api_key: str | None, connections: Connections
+) -> FastAPI:
     routes = _Routes(served, backend, metrics)
     app = FastAPI(openapi_url=None, redirect_slashes=False, exception_handlers={HTTPException: _no_route})
-    app.add_middleware(Guard, api_key=api_key, metrics=metrics)
+    app.add_middleware(Guard, api_key=api_key, metrics=metrics, connections=connections)
     app.post("/v1/chat/completions")(routes.chat)
     app.post("/v1/completions")(routes.text)
     app.get("/v1/models")(routes.models)

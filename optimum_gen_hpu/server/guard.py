@@ -1,22 +1,27 @@
-"""What every request passes through: the key check, the count of responses, and the last resort."""
+"""What every request passes through: the key check, the counts, and the last resort."""
 
+import contextlib
 import hashlib
 import hmac
 import traceback
+from collections.abc import Iterator
 
 from starlette.requests import ClientDisconnect
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ..notices import logger
+from .connections import Connections
 from .errors import ApiError
 from .metrics import Metrics
 
 
 class Guard:
-    def __init__(self, app: ASGIApp, api_key: str | None, metrics: Metrics) -> None:
+    def __init__(self, app: ASGIApp, api_key: str | None, metrics: Metrics, connections: Connections) -> None:
         self._app = app
         self._metrics = metrics
+        self._connections = connections
+        self._requests = 0
         self._digest = None if api_key is None else _digest(api_key.encode())
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -31,13 +36,27 @@ class Guard:
 
         try:
             self._check_key(scope)
-            await self._app(scope, receive, counting)
+            with self._counted(scope):
+                await self._app(scope, receive, counting)
         except ClientDisconnect:
             pass
         except Exception as error:
             failure = error if isinstance(error, ApiError) else _unexpected(error)
             if not started:
                 await error_response(failure)(scope, receive, counting)
+
+    @contextlib.contextmanager
+    def _counted(self, scope: Scope) -> Iterator[None]:
+        """Requests may not fill all connections, or `/health` could not get one."""
+        if self._requests >= self._connections.max_requests and scope["path"] != "/health":
+            self._connections.warn_once()
+            message = f"The server has {self._requests} requests open, which is its limit. Try again."
+            raise ApiError(503, message, code="too_many_connections")
+        self._requests += 1
+        try:
+            yield
+        finally:
+            self._requests -= 1
 
     def _check_key(self, scope: Scope) -> None:
         if self._digest is None or scope["path"] == "/health":

@@ -14,6 +14,8 @@ MAX_MESSAGES = 4096
 MAX_PROMPTS = 256
 CHARACTERS_PER_TOKEN = 32  # prose has about four; a longer prompt is refused without being tokenized
 MAX_UNSENT_TOKENS = 4096  # of one stream, beyond what its socket holds
+MAX_CONNECTIONS = 16384  # fewer if the open-file limit is lower
+HEADER_TIMEOUT_S = 30
 CLIENT_TIMEOUT_S = 60  # to send a body, or to accept one write
 
 

@@ -14,6 +14,7 @@ import uvicorn
 from ..engine.engine import Engine
 from ..text.reader import TextReader
 from .app import ServedModel, create_app
+from .connections import ACCEPT_BATCH, Connection, Connections, HttpServer, connection_cap
 from .engine_loop import EngineLoop
 from .exchange import Backend
 from .intake import Intake
@@ -48,8 +49,11 @@ class Service:
         backend = Backend(
             AdmissionLimit(engine.max_batch_size + max_queue_size), self._intake, self._engine_loop
         )
+        self.connections = Connections(connection_cap())
         config = uvicorn.Config(
-            create_app(served, backend, metrics, api_key),
+            create_app(served, backend, metrics, api_key, self.connections),
+            http=Connection.counted_in(self.connections),
+            backlog=ACCEPT_BATCH,
             lifespan="off",
             ws="none",
             log_config=None,
@@ -58,7 +62,7 @@ class Service:
             server_header=False,
             timeout_keep_alive=_KEEP_ALIVE_S,
         )
-        self._http = uvicorn.Server(config)
+        self._http = HttpServer(config)
         self._deadline = math.inf
 
     def run(self, listener: socket.socket) -> None:

@@ -5,9 +5,11 @@ import http.client
 import json
 import os
 import re
+import socket
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import pytest
@@ -16,6 +18,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
+from optimum_gen_hpu.server.service import Service
 from tests.support.models import save_tiny
 
 NAME, KEY, LENGTH = "tiny", "key-for-tests", 64
@@ -134,3 +137,18 @@ def serve(checkpoint, log, *flags):
     finally:
         process.kill()
         process.wait()
+
+
+@contextlib.contextmanager
+def serve_here(engine, tokenizer, vocab_size):
+    """A server in this process, where a test can reach its engine and change its limits."""
+    options = {"emulated": True, "defaults": {}, "max_queue_size": 8, "api_key": None}
+    service = Service(engine, tokenizer, name=NAME, vocab_size=vocab_size, **options)
+    with socket.create_server(("127.0.0.1", 0)) as listener, ThreadPoolExecutor(1) as pool:
+        client = Client(listener.getsockname()[1])
+        running = pool.submit(service.run, listener)
+        try:
+            yield client
+        finally:
+            service.stop(0)
+        running.result(PATIENCE_S)
