@@ -1,6 +1,7 @@
 """Failures, in the shape of OpenAI's error body."""
 
 import re
+from collections.abc import Mapping
 from typing import Any
 
 
@@ -25,10 +26,13 @@ class ApiError(Exception):
         return {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}.get(self.status, {})
 
 
-def invalid(error: ValueError) -> ApiError:
-    """The library's messages begin with the name of the setting at fault."""
-    name = re.match(r"`(\w+)`", str(error))
-    return ApiError(400, str(error), name[1] if name else None)
+def invalid(error: ValueError, fields: Mapping[str, str] | None = None) -> ApiError:
+    """The library's messages begin with the setting at fault. `fields` has the request's other names."""
+    named = re.match(r"`(\w+)`", str(error))
+    if named is None:
+        return ApiError(400, str(error))
+    field = (fields or {}).get(named[1], named[1])
+    return ApiError(400, f"`{field}`{str(error)[named.end() :]}", field, "invalid_value")
 
 
 def unsupported(param: str) -> ApiError:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import copy
+import sys
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any
@@ -60,7 +61,7 @@ class Intake:
     def _encode_one(self, body: Body, prompt: Any) -> EncodedPrompt:
         try:
             ids = self._encoder.encode(prompt)
-        except (ValueError, TypeError) as error:  # a chat template can raise either
+        except ValueError as error:
             raise ApiError(400, str(error), body.prompt_field) from None
         given = body.settings()
         settings = {**self._defaults, **given}
@@ -79,6 +80,8 @@ class Intake:
 
     def _check_room(self, field: str, prompt: int, new: int) -> None:
         if prompt + new > self._max_sequence_len:
+            # Python refuses to print an integer of thousands of digits, which JSON can hold.
+            new = min(new, sys.maxsize)
             message = (
                 f"This model's maximum context length is {self._max_sequence_len} tokens, but the request "
                 f"needs {prompt + new}: {prompt} in `{field}` and {new} for the completion."

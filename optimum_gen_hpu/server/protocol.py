@@ -5,8 +5,8 @@ from typing import Any, ClassVar, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
-from ..params import MAX_LOGPROBS, MAX_RULES, MAX_SAMPLES, MAX_STOP_STRINGS
-from .errors import ApiError, unsupported
+from ..params import MAX_RULES, SamplingParams
+from .errors import ApiError, invalid, unsupported
 from .limits import MAX_MESSAGES, MAX_PROMPTS
 
 _NO_BEARING = {
@@ -70,8 +70,14 @@ class Message(_Object):
 
     role: Literal["system", "developer", "user", "assistant"]
     content: str
-    # A template may print the name, so it must not be able to spell a control token.
     name: str | None = Field(None, pattern=r"^[\w .@'-]{0,64}$")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _allow_a_turn_without_text(cls, fields: Any) -> Any:
+        if isinstance(fields, dict) and fields.get("role") == "assistant" and fields.get("content") is None:
+            return {**fields, "content": ""}
+        return fields
 
     @field_validator("content", mode="before")
     @classmethod
@@ -93,24 +99,25 @@ class WebLlmOptions(_Object):
 
 
 class Body(_Object):
-    """What both endpoints take."""
+    """What both endpoints take. The types are checked here, and the ranges by `SamplingParams`."""
 
     prompt_field: ClassVar[str]
     default_max_tokens: ClassVar[int | None]
+    alternatives_field: ClassVar[str]
 
     model: str
     stream: bool = False
     stream_options: StreamOptions | None = None
-    n: int = Field(1, ge=1, le=MAX_SAMPLES)
-    max_tokens: int | None = Field(None, ge=1)
-    max_completion_tokens: int | None = Field(None, ge=1)
-    temperature: float | None = Field(None, ge=0, le=2)
-    top_p: float | None = Field(None, ge=0, le=1)
+    n: int = 1
+    max_tokens: int | None = None
+    max_completion_tokens: int | None = None
+    temperature: float | None = Field(None, le=2)  # OpenAI's own limit, which the library does not have
+    top_p: float | None = None
     frequency_penalty: float | None = None
     presence_penalty: float | None = None
     logit_bias: dict[int, float] | None = None
     seed: int | None = None
-    stop: list[str] | None = Field(None, max_length=MAX_STOP_STRINGS, fail_fast=True)
+    stop: list[str] | None = Field(None, fail_fast=True)
     top_k: int | None = None
     min_p: float | None = None
     repetition_penalty: float | None = None
@@ -137,14 +144,32 @@ class Body(_Object):
 
     def settings(self) -> dict[str, Any]:
         """The SamplingParams fields that the client set."""
+        given = self._given()
+        if self.top_p == 0:  # it leaves the likeliest token only, which the greedy sampler finds for less
+            given |= {"top_p": 1.0, "temperature": 0.0}
+        return given
+
+    def check_ranges(self) -> None:
+        """Before the request takes places in the queue, or the tokenizer's time."""
+        settings: dict[str, Any] = {"max_tokens": None, **self._given()}
+        try:
+            SamplingParams(**settings)
+        except ValueError as error:
+            raise invalid(
+                error, {"max_tokens": self._length_field, "logprobs": self.alternatives_field}
+            ) from None
+
+    @property
+    def _length_field(self) -> str:
+        return "max_tokens" if self.max_completion_tokens is None else "max_completion_tokens"
+
+    def _given(self) -> dict[str, Any]:
         given = self.model_dump(include=_SAME_NAME, exclude_none=True) | {
-            "max_tokens": self.max_completion_tokens or self.max_tokens,
+            "max_tokens": getattr(self, self._length_field),
             "logit_bias": self.logit_bias,
             "logprobs": self.alternatives(),
             "enable_latency_breakdown": self.wants_breakdown or None,
         }
-        if self.top_p == 0:  # OpenAI allows it, and it leaves the likeliest token only
-            given |= {"top_p": 1.0, "temperature": 0.0}
         return {name: value for name, value in given.items() if value is not None}
 
     @field_validator("stop", mode="before")
@@ -179,10 +204,11 @@ class Body(_Object):
 class ChatBody(Body):
     prompt_field: ClassVar[str] = "messages"
     default_max_tokens: ClassVar[int | None] = None
+    alternatives_field: ClassVar[str] = "top_logprobs"
 
     messages: list[Message] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
     logprobs: bool = False
-    top_logprobs: int = Field(0, ge=0, le=MAX_LOGPROBS)
+    top_logprobs: int = 0
 
     def prompts(self) -> list[Any]:
         return [[message.for_template() for message in self.messages]]
@@ -200,9 +226,10 @@ class ChatBody(Body):
 class TextBody(Body):
     prompt_field: ClassVar[str] = "prompt"
     default_max_tokens: ClassVar[int | None] = 16
+    alternatives_field: ClassVar[str] = "logprobs"
 
     prompt: list[Any]
-    logprobs: int | None = Field(None, ge=0, le=MAX_LOGPROBS)
+    logprobs: int | None = None
 
     def prompts(self) -> list[Any]:
         return self.prompt
@@ -226,16 +253,22 @@ B = TypeVar("B", bound=Body)
 
 def parse(kind: type[B], fields: dict[str, Any]) -> B:
     try:
-        return kind.model_validate(fields)
+        body = kind.model_validate(fields)
     except ValidationError as error:
-        first = error.errors(include_input=False, include_url=False)[0]
+        raise _refusal(error) from None
+    body.check_ranges()
+    return body
+
+
+def _refusal(error: ValidationError) -> ApiError:
+    first = error.errors(include_input=False, include_url=False)[0]
     path = "".join(f"[{step}]" if isinstance(step, int) else f".{step[:64]}" for step in first["loc"])[1:]
     if first["type"] == "missing":
-        raise ApiError(400, f"`{path}` is required.", path, "missing_required_parameter")
+        return ApiError(400, f"`{path}` is required.", path, "missing_required_parameter")
     if first["type"] == "extra_forbidden":
-        raise ApiError(400, f"`{path}` is not a field that this server knows.", path, "unknown_parameter")
+        return ApiError(400, f"`{path}` is not a field that this server knows.", path, "unknown_parameter")
     reason = "it must be an object" if first["type"] == "model_type" else first["msg"]
-    raise ApiError(
+    return ApiError(
         400, f"`{path}` is invalid: {reason.removeprefix('Value error, ')}.", path, "invalid_value"
     )
 

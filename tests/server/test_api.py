@@ -136,6 +136,15 @@ def test_what_clients_add_does_not_change_the_answer(server):
     assert answer(dressed, top_p=0, **idle) == answer(plain, temperature=0)
 
 
+def test_an_assistants_turn_may_have_no_content(server):
+    def answer(turn):
+        return server.chat(
+            [*HELLO, {"role": "assistant", **turn}, *HELLO], temperature=0, max_tokens=4
+        ).choices
+
+    assert answer({"content": None}) == answer({}) == answer({"content": ""})
+
+
 def test_a_default_length_fits_the_context(server):
     assert server.chat(extra_body=NO_EOS).usage.total_tokens == LENGTH
     assert server.text("a" * (LENGTH - 2), extra_body=NO_EOS).usage.completion_tokens == 2

@@ -7,7 +7,7 @@ import pytest
 from openai.types import ErrorObject
 
 from optimum_gen_hpu.server import limits
-from tests.server.support import CHAT, HELLO, KEY, LENGTH, MARKS, TEXT
+from tests.server.support import CHAT, HELLO, KEY, LENGTH, MARKS, NAME, TEXT
 
 pytestmark = MARKS
 
@@ -28,6 +28,14 @@ BAD_CHATS = [
     ({"presence_penalty": 3}, "presence_penalty"),
     ({"seed": -(2**70)}, "seed"),
     ({"n": 129}, "n"),
+    ({"n": 0}, "n"),
+    ({"temperature": -1, "top_p": 0}, "temperature"),
+    ({"top_p": 1.5}, "top_p"),
+    ({"max_tokens": 0}, "max_tokens"),
+    ({"max_completion_tokens": 0}, "max_completion_tokens"),
+    ({"logprobs": True, "top_logprobs": 21}, "top_logprobs"),
+    ({"logprobs": True, "top_logprobs": -1}, "top_logprobs"),
+    ({"messages": [{"role": "user", "content": None}]}, "messages[0].content"),
     ({"n": True}, "n"),
     ({"stop": ["a"] * 65}, "stop"),
     ({"stop": "a" * 1025}, "stop"),
@@ -41,10 +49,13 @@ BAD_CHATS = [
     ({"max_tokens": 2, "max_completion_tokens": 3}, "max_tokens"),
     ({"max_tokens": 2, "min_tokens": 3}, "min_tokens"),
 ]
+WHOLE_FIELDS = ["n", "max_tokens", "min_tokens", "top_k", "seed", "no_repeat_ngram_size", "logprobs"]
+REAL_FIELDS = ["temperature", "top_p", "min_p", "repetition_penalty", "frequency_penalty", "presence_penalty"]
 BAD_TEXTS = [
     ({"echo": True}, "echo"),
     ({"suffix": "end"}, "suffix"),
     ({"best_of": 2}, "best_of"),
+    ({"logprobs": 21}, "logprobs"),
     ({"prompt": ["a", 1]}, "prompt"),
     ({"prompt": [9999]}, "prompt"),
     ({"prompt": ["a"] * 3, "n": 128}, "n"),
@@ -67,6 +78,18 @@ def test_a_bad_chat_field_is_named(server, change, name):
 @pytest.mark.parametrize(("change", "name"), BAD_TEXTS, ids=[name for _, name in BAD_TEXTS])
 def test_a_bad_completion_field_is_named(server, change, name):
     assert refusal(server, TEXT, {"prompt": "a", **change}).param == name
+
+
+@pytest.mark.parametrize("field", [*WHOLE_FIELDS, *REAL_FIELDS])
+def test_an_extreme_number_gets_an_answer_or_a_refusal(server, field):
+    numbers = ["0", "-1", "1", "2", str(2**31), str(2**63), str(2**64), str(-(2**63)), "9" * 400, "9" * 4300]
+    if field in REAL_FIELDS:
+        numbers += ["-0.0", "1e-9", "0.99999999999", "1e30", "1e308", "1e999", "-1e999"]
+    for number in numbers:
+        length = "" if field.endswith("tokens") else '"max_tokens": 2, '
+        body = f'{{"model": "{NAME}", "prompt": "a", {length}"{field}": {number}}}'
+        status, reply = server.call(TEXT, body.encode())
+        assert status in (200, 400), (number[:20], reply)
 
 
 @pytest.mark.parametrize(
