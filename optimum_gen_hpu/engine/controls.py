@@ -1,5 +1,6 @@
 """Translates a request's `SamplingParams` into rows, and picks the sampler variant for a set of them."""
 
+import contextlib
 import dataclasses
 from collections.abc import Iterator, Sequence
 
@@ -36,14 +37,23 @@ def variant_rank(row: Row) -> int:
 @dataclasses.dataclass(frozen=True)
 class ParamsReader:
     encoder: PromptEncoder
-    eos_ids: Sequence[int]
+    eos_ids: Sequence[int]  # the generation config's, or else the tokenizer's
+    tokenizer_eos_ids: Sequence[int]
     vocab_size: int
     max_model_len: int
     max_sequence_len: int  # less than `max_model_len` if the pool is
 
     def rows(self, prompt: list[int], params: SamplingParams) -> list[Row]:
         """A row per sample. Raises ValueError for what does not fit the model or the engine."""
-        stop_ids = self._stop_ids(params)
+        # A chat model's turn ends with the tokenizer's EOS, which its generation config may leave out.
+        # It gives way to a request that fills the tables of stop ids or of rules without it.
+        if not set(self.tokenizer_eos_ids) <= set(self.eos_ids):
+            with contextlib.suppress(ValueError):
+                return self._rows(prompt, params, [*self.eos_ids, *self.tokenizer_eos_ids])
+        return self._rows(prompt, params, self.eos_ids)
+
+    def _rows(self, prompt: list[int], params: SamplingParams, eos_ids: Sequence[int]) -> list[Row]:
+        stop_ids = self._stop_ids(params, eos_ids)
         controls = Controls(
             temperature=params.temperature,
             top_k=params.top_k,
@@ -84,10 +94,10 @@ class ParamsReader:
             )
         return wanted
 
-    def _stop_ids(self, params: SamplingParams) -> list[int]:
+    def _stop_ids(self, params: SamplingParams, eos_ids: Sequence[int]) -> list[int]:
         ids = set(checks.token_ids("stop_token_ids", params.stop_token_ids, self.vocab_size))
         if not params.ignore_eos:
-            ids.update(self.eos_ids)
+            ids.update(eos_ids)
         if len(ids) > MAX_STOP_IDS:
             raise ValueError(f"`stop_token_ids` and the model's EOS ids may be {MAX_STOP_IDS} in all.")
         return sorted(ids)

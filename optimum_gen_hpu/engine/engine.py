@@ -218,11 +218,16 @@ class Engine:
         vocab_size = model.config.vocab_size
         self._encoder = PromptEncoder(self._tokenizer, vocab_size)
         self._text_reader = TextReader(self._tokenizer)
-        # A chat model's turn ends with the tokenizer's EOS, which its generation config may leave out.
-        eos = checks.id_list(model.generation_config.eos_token_id)
-        eos += checks.id_list(getattr(self._tokenizer, "eos_token_id", None))
-        eos = [token for token in eos if 0 <= token < vocab_size]
-        self._reader = ParamsReader(self._encoder, eos, vocab_size, self.max_model_len, sizes.max_length)
+        eos = _ids_within(model.generation_config.eos_token_id, vocab_size)
+        tokenizer_eos = _ids_within(getattr(self._tokenizer, "eos_token_id", None), vocab_size)
+        self._reader = ParamsReader(
+            self._encoder,
+            eos or tokenizer_eos,
+            tokenizer_eos,
+            vocab_size,
+            self.max_model_len,
+            sizes.max_length,
+        )
         size = f"{sizes.blocks} blocks x {sizes.block_size} tokens"
         logger.warning(
             "optimum-gen-hpu: the KV cache of %s takes %.1f MiB.", size, runner.decoder.bytes / 2**20
@@ -352,3 +357,7 @@ def _checked_length(wanted: int | None, limit: int | None) -> int:
     if wanted is None:
         return min(limit or _DEFAULT_LENGTH, _DEFAULT_LENGTH)
     return checks.integer("max_model_len", wanted, 2, limit or 2**24)
+
+
+def _ids_within(ids: int | Sequence[int] | None, vocab_size: int) -> list[int]:
+    return [token for token in checks.id_list(ids) if 0 <= token < vocab_size]

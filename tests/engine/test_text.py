@@ -9,6 +9,7 @@ import pytest
 from optimum_gen_hpu import Engine, SamplingParams
 from optimum_gen_hpu.batch import records
 from optimum_gen_hpu.batch.lines import Origin
+from optimum_gen_hpu.params import MAX_STOP_IDS
 from tests.support.models import load
 from tests.support.traffic import greedy
 from tests.text.support import KINDS, assert_is_the_text, decoded, favouring, ids_of, of_kind, save_checkpoint
@@ -57,6 +58,12 @@ def test_the_tokenizers_eos_ends_a_reply_as_the_configs_does(eos, engine_of):
     assert (stopped.token_ids, stopped.stop_reason, stopped.text) == ([token], token, "")
     assert (delayed.token_ids.index(token), delayed.finish_reason) == (2, "stop")
     assert (ignored.token_ids, ignored.finish_reason) == ([token] * 4, "length")
+
+
+def test_the_tokenizers_eos_gives_way_to_a_full_list_of_stop_ids(engine_of):
+    params = greedy(4, stop_token_ids=list(range(100, 99 + MAX_STOP_IDS)), logit_bias={100: 50})
+    [output] = engine_of("byte fallback").generate(CHAT, params)
+    assert (output.token_ids, output.stop_reason) == ([100], 100)
 
 
 @pytest.mark.parametrize("stop", ["<|turn|>", "|><|", "turn"])
