@@ -9,11 +9,12 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from ..engine.engine import Engine
-from ..engine.outputs import Delta
+from ..engine.outputs import Completion, Delta
 from ..notices import logger
+from ..params import MAX_STOP_IDS
 from .errors import ApiError, invalid
 from .metrics import Metrics
-from .submission import Submission
+from .submission import EncodedPrompt, Submission
 
 _IDLE_WAIT_S = 0.1  # new work ends the wait at once; this only lets the caller check for shutdown
 
@@ -30,8 +31,9 @@ class _InFlight:
 class EngineLoop:
     """`submit` and `cancel` may be called from any thread, and the rest from the owner only."""
 
-    def __init__(self, engine: Engine, metrics: Metrics) -> None:
+    def __init__(self, engine: Engine, metrics: Metrics, vocab_size: int) -> None:
         self._engine = engine
+        self._vocab_size = vocab_size
         self._metrics = metrics
         self._commands: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._ids = map(str, itertools.count())
@@ -134,14 +136,23 @@ class EngineLoop:
     def _route(self, request: _InFlight, delta: Delta) -> None:
         if delta.output is not None:
             del self._in_flight[delta.request_id]
-            errors = [sample.error for sample in delta.output.outputs if sample.error]
-            if errors:
-                self._fail(request.submission, ApiError(500, f"Generation failed: {errors[0]}"))
+            failed = [sample for sample in delta.output.outputs if sample.error]
+            if failed:
+                prompt = request.submission.prompts[request.position]
+                self._fail(request.submission, self._failure(prompt, failed[0]))
                 return
         if delta.finish_reason in ("error", "abort"):
             self._engine.abort(delta.request_id)  # the cause comes with the request's last delta
         elif request.submission.stream or delta.output is not None:
             self._callbacks.append(functools.partial(request.submission.push, request.position, delta))
+
+    def _failure(self, prompt: EncodedPrompt, sample: Completion) -> ApiError:
+        """A request can ban every token only by using up the vocabulary. Anything else is the model's NaN."""
+        unused = self._vocab_size - len({*prompt.token_ids, *sample.token_ids})
+        banned_early = MAX_STOP_IDS if sample.completion_tokens < prompt.params.min_tokens else 0
+        if prompt.params.no_repeat_ngram_size and unused <= banned_early:
+            return invalid(ValueError("`no_repeat_ngram_size` has banned every token."))
+        return ApiError(500, f"Generation failed: {sample.error}")
 
     def _fail(self, submission: Submission, error: ApiError) -> None:
         self._callbacks.append(functools.partial(submission.end, error))

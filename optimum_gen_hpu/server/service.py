@@ -43,7 +43,7 @@ class Service:
         api_key: str | None,
     ) -> None:
         metrics = Metrics(emulated)
-        self._engine_loop = EngineLoop(engine, metrics)
+        self._engine_loop = EngineLoop(engine, metrics, vocab_size)
         self._intake = Intake(tokenizer, vocab_size, engine.max_sequence_len, defaults)
         served = ServedModel(name, engine.max_sequence_len, emulated, TextReader(tokenizer))
         backend = Backend(

@@ -140,6 +140,13 @@ def test_a_sample_that_fails_is_an_error_for_its_request_only(held, model):
     assert held.text(max_tokens=1).usage.completion_tokens == 1
 
 
+def test_a_request_that_bans_every_token_is_the_clients_error(held, model):
+    held.allow()
+    prompt = list(range(1, model.config.vocab_size))
+    status, reply = held.call(TEXT, {"prompt": prompt, "no_repeat_ngram_size": 1})
+    assert (status, reply["error"]["param"]) == (400, "no_repeat_ngram_size")
+
+
 def test_when_the_engine_dies_everyone_is_told(held, told):
     stream, waiting = held.text(stream=True), held.send(TEXT, LONG)
     wait_for(lambda: len(told["submit"]) == 2)
