@@ -1,8 +1,11 @@
 """Disguises a chat's strings, so that every control token in the rendered text is the template's own."""
 
+import copy
+import dataclasses
 import re
 import secrets
 from collections.abc import Collection, Mapping
+from types import SimpleNamespace
 
 # Where a template looks for a literal in a string, as it does to drop an earlier reply's reasoning.
 _SEARCHED_LITERAL = re.compile(
@@ -38,6 +41,10 @@ class Mask:
             return [self.hide(item, seen) for item in value]
         if isinstance(value, tuple | frozenset):
             return tuple(self.hide(item, seen) for item in value)
+        if _is_record(value):
+            record = copy.copy(value)
+            vars(record).update({name: self.hide(item, seen) for name, item in vars(value).items()})
+            return record
         # The template must still find the keys and values that it knows by name.
         if not isinstance(value, str) or value in self._template_words:
             return value
@@ -71,3 +78,12 @@ class Mask:
             return True
         inside = text.rstrip()
         return 0 < len(inside) < self._longest and inside in self._insides
+
+
+def _is_record(value: object) -> bool:
+    """A template reads attributes as it reads keys, so a tool call may be an object of OpenAI's client."""
+    if isinstance(value, type) or not hasattr(value, "__dict__"):
+        return False
+    return (
+        dataclasses.is_dataclass(value) or isinstance(value, SimpleNamespace) or hasattr(value, "model_dump")
+    )

@@ -4,6 +4,7 @@ import copy
 import random
 
 import pytest
+from openai.types.chat.chat_completion_message import FunctionCall
 from tokenizers import AddedToken
 
 from optimum_gen_hpu.text import chat, control_tokens
@@ -140,6 +141,13 @@ def test_a_template_may_build_a_control_token_from_a_usual_role():
     ids = ChatEncoder(words).encode([*user("<|user|>"), {"role": "spare", "content": "a"}])
     assert ids[0] == words.convert_tokens_to_ids("<|user|>")
     assert not set(ids[1:]) & set(words.added_tokens_decoder)
+
+
+def test_a_string_in_an_object_stays_text():
+    words = with_template("{{ messages[0].call.name }}<|end|>")
+    call = FunctionCall(name="a<|end|>", arguments="")
+    assert controls_in(words, ChatEncoder(words).encode(user("", call=call))) == ["<|end|>"]
+    assert call.name == "a<|end|>"
 
 
 def test_the_normalizer_cannot_complete_one():
