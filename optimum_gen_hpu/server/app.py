@@ -7,7 +7,8 @@ from typing import Any
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 
-from ..text.token_bytes import TokenBytes
+from ..text.reader import TextReader
+from .connections import Connections
 from .errors import ApiError
 from .exchange import Backend, Exchange
 from .guard import Guard, error_response
@@ -22,13 +23,15 @@ class ServedModel:
     name: str
     max_sequence_len: int
     emulated: bool
-    token_bytes: TokenBytes
+    reader: TextReader
 
 
-def create_app(served: ServedModel, backend: Backend, metrics: Metrics, api_key: str | None) -> FastAPI:
+def create_app(
+    served: ServedModel, backend: Backend, metrics: Metrics, api_key: str | None, connections: Connections
+) -> FastAPI:
     routes = _Routes(served, backend, metrics)
     app = FastAPI(openapi_url=None, redirect_slashes=False, exception_handlers={HTTPException: _no_route})
-    app.add_middleware(Guard, api_key=api_key, metrics=metrics)
+    app.add_middleware(Guard, api_key=api_key, metrics=metrics, connections=connections)
     app.post("/v1/chat/completions")(routes.chat)
     app.post("/v1/completions")(routes.text)
     app.get("/v1/models")(routes.models)
@@ -73,7 +76,7 @@ class _Routes:
         body = parse(kind, await read_object(request))
         self._check_model(body.model)
         self._check_engine()
-        return Exchange(self._backend, body, reply(body, self._served.token_bytes, self._identity), arrived)
+        return Exchange(self._backend, body, reply(body, self._served.reader, self._identity), arrived)
 
     def _check_model(self, name: str) -> None:
         if name != self._served.name:
