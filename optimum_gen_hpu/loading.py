@@ -108,6 +108,9 @@ def make_engine(args: argparse.Namespace, loaded: LoadedModel) -> Engine:
         use_flash_attention=args.use_flash_attention,
         kv_cache_bytes=args.kv_cache_bytes,
         block_size=args.block_size,
+        use_fused_rope=args.use_fused_rope,
+        use_fused_rms_norm=args.use_fused_rms_norm,
+        attn_softmax_bf16=args.attn_softmax_bf16,
     )
 
 

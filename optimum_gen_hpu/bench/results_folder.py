@@ -49,7 +49,7 @@ class ResultsFolder:
         partial = self._file.with_suffix(".partial")
         partial.write_text(json.dumps({"rows": self.rows}, indent=2) + "\n")
         partial.replace(self._file)
-        (self._folder / "results.md").write_text(markdown.document(self.rows))
+        (self._folder / "results.md").write_text(markdown.document(self.rows), "utf-8", "surrogateescape")
         try:
             chart.draw(self.rows, self._folder / "chart.png")
         except ImportError:
@@ -59,7 +59,7 @@ class ResultsFolder:
         if not self._file.exists():
             return []
         try:
-            return list(json.loads(self._file.read_text())["rows"])
+            return list(json.loads(self._file.read_bytes())["rows"])
         except (ValueError, KeyError, TypeError):
             raise UsageError(f"--output_dir: {self._file} was not written by this command") from None
 

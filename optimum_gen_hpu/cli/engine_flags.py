@@ -10,16 +10,21 @@ from optimum_gen_hpu.decoding.buckets import DEFAULT_CHUNK_SIZE
 _PAIR = argparse.BooleanOptionalAction
 # The flags of `serve` and `batch` that the first release did not have.
 _NEWER_FLAGS = (
+    "--attn_softmax_bf16",
     "--block_size",
     "--column_name",
     "--kv_cache_bytes",
     "--lookup_tokens",
     "--no-sample_in_graph",
     "--no-torch_compile",
+    "--no-use_fused_rms_norm",
+    "--no-use_fused_rope",
     "--prompt_lookup_num_tokens",
     "--recipe_cache",
     "--sample_in_graph",
     "--torch_compile",
+    "--use_fused_rms_norm",
+    "--use_fused_rope",
 )
 
 
@@ -47,4 +52,7 @@ def add_engine_arguments(parser: argparse.ArgumentParser) -> None:
     add("--torch_compile", action=_PAIR, help="select eager mode and compile the step (on in eager mode)")
     add("--sample_in_graph", action=_PAIR, default=True, help="capture sampling too (default: on)")
     add("--use_flash_attention", action="store_true", help="use Gaudi's fused attention kernel")
+    add("--use_fused_rope", action=_PAIR, default=True, help="use Gaudi's rotary kernel (default: on)")
+    add("--use_fused_rms_norm", action=_PAIR, default=True, help="use Gaudi's norm kernel (default: on)")
+    add("--attn_softmax_bf16", action="store_true", help="compute the attention softmax in bfloat16")
     keep_abbreviations(parser, _NEWER_FLAGS)

@@ -39,7 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--host", type=values.non_empty, default="127.0.0.1", help="address to bind (default: 127.0.0.1)")
     add("--port", type=_port, default=8000, help="0 picks a free one (default: 8000)")
     add("--api_key", "--api-key", help=f"require this key; {KEY_VARIABLE} keeps it out of the process list")
-    add("--served_model_name", type=values.non_empty, help="the model's name in the API (default: MODEL)")
+    add("--served_model_name", type=values.words, help="the model's name in the API (default: MODEL)")
     add("--max_queue_size", type=values.count, default=256, help="samples that may wait (default: 256)")
     add(
         "--drain_timeout",
@@ -126,7 +126,7 @@ def _start(args: argparse.Namespace, api_key: str | None) -> Service:
     service = Service(
         engine,
         loaded.tokenizer,
-        name=args.served_model_name or args.model_name_or_path,
+        name=args.served_model_name or _as_text(args.model_name_or_path),
         vocab_size=loaded.model.config.vocab_size,
         emulated=loaded.runtime.emulated,
         defaults=defaults,
@@ -135,6 +135,11 @@ def _start(args: argparse.Namespace, api_key: str | None) -> Service:
     )
     logger.info("Taking up to %d connections", service.connections.cap)
     return service
+
+
+def _as_text(path: str) -> str:
+    """JSON cannot hold the surrogates that stand for a path's bytes under an ASCII locale."""
+    return path.encode(errors="surrogateescape").decode(errors="replace")
 
 
 def _check_checkpoint(

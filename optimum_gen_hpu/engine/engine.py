@@ -23,7 +23,7 @@ from ..models.fingerprint import fingerprint
 from ..models.positions import static_limit
 from ..models.select import generating_model, make_adapter, why_not_static
 from ..notices import Notices, logger
-from ..params import SamplingParams, check_range
+from ..params import RANGES, SamplingParams, check_range
 from ..runtime import PassCounters
 from ..text.prompts import Prompt, PromptEncoder, is_one_prompt
 from ..text.reader import TextReader
@@ -72,15 +72,20 @@ class Engine:
         use_flash_attention: bool = False,
         kv_cache_bytes: int | None = None,
         block_size: int = DEFAULT_BLOCK_SIZE,
+        use_fused_rope: bool = True,
+        use_fused_rms_norm: bool = True,
+        attn_softmax_bf16: bool = False,
     ) -> None:
         self._runtime = runtimes.current()
         self._model = _checked_model(model)
         self._tokenizer = tokenizer
-        self.max_batch_size = checks.integer("max_batch_size", max_batch_size, 1)
+        check_range("max_batch_size", max_batch_size)
+        self.max_batch_size = int(max_batch_size)
         self.max_model_len = _checked_length(max_model_len, static_limit(self._model.config))
         check_range("prefill_chunk_size", prefill_chunk_size)
         check_range("prompt_lookup_num_tokens", prompt_lookup_num_tokens)
-        block_size = min(checks.integer("block_size", block_size, 1), self.max_model_len)
+        check_range("block_size", block_size)
+        block_size = min(int(block_size), self.max_model_len)
         self._wanted = EngineSizes(
             slots=self.max_batch_size,
             max_length=self.max_model_len,
@@ -91,12 +96,18 @@ class Engine:
         )
         self._kv_cache_bytes = kv_cache_bytes
         if kv_cache_bytes is not None:
-            self._kv_cache_bytes = checks.integer("kv_cache_bytes", kv_cache_bytes, 1)
+            check_range("kv_cache_bytes", kv_cache_bytes)
+            self._kv_cache_bytes = int(kv_cache_bytes)
         self._counters = PassCounters()
         self._step_launch = Launch(
             {"bypass_hpu_graphs": not self._runtime.captures(hpu_graphs, torch_compile)},
             self._counters,
-            ModelOptions(use_flash_attention=checks.flag("use_flash_attention", use_flash_attention)),
+            ModelOptions(
+                use_flash_attention=checks.flag("use_flash_attention", use_flash_attention),
+                use_fused_rope=checks.flag("use_fused_rope", use_fused_rope),
+                use_fused_rms_norm=checks.flag("use_fused_rms_norm", use_fused_rms_norm),
+                attn_softmax_bf16=checks.flag("attn_softmax_bf16", attn_softmax_bf16),
+            ),
             checks.flag("sample_in_graph", sample_in_graph),
         )
         self._notices = Notices()
@@ -356,7 +367,8 @@ def _checked_model(model: Any) -> Any:
 def _checked_length(wanted: int | None, limit: int | None) -> int:
     if wanted is None:
         return min(limit or _DEFAULT_LENGTH, _DEFAULT_LENGTH)
-    return checks.integer("max_model_len", wanted, 2, limit or 2**24)
+    RANGES["max_model_len"]._replace(high=limit or 2**24).check("max_model_len", wanted)
+    return int(wanted)
 
 
 def _ids_within(ids: int | Sequence[int] | None, vocab_size: int) -> list[int]:

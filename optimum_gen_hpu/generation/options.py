@@ -100,8 +100,7 @@ def _captures(given: dict[str, Any], runtime: Runtime) -> bool:
 
 
 def _check_values(options: Options) -> None:
-    checks.integer("bucket_size", options.bucket_size, -1)
-    for name in ("prompt_lookup_num_tokens", "frequency_penalty", "presence_penalty"):
+    for name in ("bucket_size", "prompt_lookup_num_tokens", "frequency_penalty", "presence_penalty"):
         check_range(name, getattr(options, name))
     if options.logprobs is not None:
         check_range("logprobs", options.logprobs)

@@ -160,6 +160,7 @@ def test_a_table_gives_what_its_json_lines_give_and_resumes(batch, finished):
 def test_the_engines_switches_change_no_record(batch, finished):
     expected = batch.records()
     flags = ["--no-sample_in_graph", "--lookup_tokens", 2, "--prefill_chunk_size", 1]
+    flags += ["--no-use_fused_rope", "--no-use_fused_rms_norm"]
     assert batch("--overwrite", *flags).status == 0
     assert batch.records() == expected
 

@@ -73,10 +73,10 @@ def test_the_doctors_workarounds_have_flags(options_from, runtime):
     advice = " ".join(probe.workaround for probe in Examination("auto", runtime.mode).list_probes())
     settings = {(name, value == "True") for name, value in re.findall(r"(\w+)=(True|False)", advice)}
     assert {("sample_in_graph", False), ("torch_compile", False)} <= settings
-    for name, value in settings:
-        if name in OPTIONS:
-            flags = [] if OPTIONS[name] is value else [flag_for(name, value)]
-            assert options_from(*flags)[name] is value
+    # The engine never captures prefill, and greedy decoding is a request's temperature of 0.
+    for name, value in settings - {("limit_hpu_graphs", True), ("do_sample", False)}:
+        flags = [] if OPTIONS[name] is value else [flag_for(name, value)]
+        assert options_from(*flags)[name] is value
 
 
 @pytest.mark.parametrize("command", REQUIRED)

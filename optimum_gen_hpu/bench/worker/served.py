@@ -53,7 +53,9 @@ def _server(contender: Contender, length: int, prompts: Ids) -> Iterator["subpro
     command = [sys.executable, "-m", "optimum_gen_hpu.cli", "serve", contender.model, "--no-warmup"]
     command += [f"--{name}={value}" for name, value in flags.items()]
     command += [f"--{name}" for name in ("bf16", "use_flash_attention") if getattr(contender, name)]
-    process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True)
+    process = subprocess.Popen(
+        command, stdin=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True, errors="replace"
+    )
     try:
         yield process
     finally:
