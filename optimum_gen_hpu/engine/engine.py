@@ -19,7 +19,7 @@ from ..decoding.buckets import DEFAULT_CHUNK_SIZE
 from ..decoding.decoder import Launch
 from ..models.adapter import Adapter, ModelOptions
 from ..models.families import is_gaudi_class, is_sharded
-from ..models.fingerprint import fingerprint
+from ..models.fingerprint import ChangeWatch, frozen_code_notice
 from ..models.positions import static_limit
 from ..models.select import generating_model, make_adapter, why_not_static
 from ..notices import Notices, logger
@@ -219,12 +219,16 @@ class Engine:
         self._runtime.check_holds(model)
         with self._runtime.launch():
             self._built = None  # the old cache goes before the new one comes
+            self._watch = ChangeWatch(model)
             adapter = make_adapter(model)
             adapter.check_options(self._step_launch.model_options)
             sizes = self._fit_sizes(adapter)
             runner = Runner(self._runtime, adapter, sizes, self._step_launch)
             self._built = Core(Scheduler[Sample](sizes), runner, self._counters)
-            self._fingerprint = fingerprint(model)
+            self._watch.learn(model)  # sizing the cache has run a pass
+            frozen = frozen_code_notice(model, "make a new engine after each change")
+        if frozen and not self._step_launch.wrapper_kwargs["bypass_hpu_graphs"]:
+            self._notices.say(frozen)
         self.max_sequence_len = sizes.max_length
         vocab_size = model.config.vocab_size
         self._encoder = PromptEncoder(self._tokenizer, vocab_size)
@@ -261,7 +265,7 @@ class Engine:
         if not self._core.settle():
             return
         with self._runtime.launch():
-            changed = fingerprint(self._model) != self._fingerprint
+            changed = self._watch.change(self._model)
         if changed:
             self._build()
 

@@ -23,26 +23,26 @@ class ChangeWatch:
     """Tells when a model's graphs have become stale."""
 
     def __init__(self, model: PreTrainedModel) -> None:
-        self._known = fingerprint(model)
+        self._known = _fingerprint(model)
         self._scratch: set[tuple[str, str]] | None = None
 
     def learn(self, model: PreTrainedModel) -> None:
         """Call after the first pass. What a pass or a hook stores on a module is no change by the user."""
         if self._scratch is None:
             before = self._known
-            self._known = fingerprint(model)
+            self._known = _fingerprint(model)
             changed = _differences(before, self._known)
             attributes = {(path, name) for path, module in model.named_modules() for name in vars(module)}
             self._scratch = attributes.intersection(changed)
 
     def change(self, model: PreTrainedModel) -> str | None:
         """The name of something that has changed, such as `model.layers.0.self_attn.scaling`, or None."""
-        changed = _differences(self._known, fingerprint(model))
+        changed = _differences(self._known, _fingerprint(model))
         key = next((key for key in changed if key not in (self._scratch or ())), None)
         return None if key is None else ".".join(filter(None, key))
 
 
-def fingerprint(model: PreTrainedModel) -> Fingerprint:
+def _fingerprint(model: PreTrainedModel) -> Fingerprint:
     """Equal for as long as old graphs stay right. A graph sees writes to a weight, but not a new weight."""
     device = model.device.type
     parts: Fingerprint = {

@@ -2,6 +2,7 @@
 
 import pytest
 
+from optimum_gen_hpu import Engine, SamplingParams
 from tests.support.models import load, set_everywhere
 from tests.support.prompts import batch, generate, random_prompts
 
@@ -64,3 +65,23 @@ def test_what_a_hook_stores_on_its_module_is_no_change(tiny):
     for captures in (1, 0, 0):
         generate(model, PROMPTS, max_new_tokens=4)
         assert model.generation_stats.graph_captures == captures
+
+
+@pytest.mark.classes("transformers")
+def test_the_engine_notices_a_number_and_speaks_of_a_hook(tiny, stock, caplog):
+    model, greedy = tiny(), SamplingParams(temperature=0, max_tokens=6, ignore_eos=True)
+    model.lm_head.register_forward_hook(lambda head, args, logits: setattr(head, "seen", args[0]))
+    engine = Engine(model, max_batch_size=2, max_model_len=32)
+
+    def tokens():
+        return list(engine.generate(PROMPTS[:1], greedy)[0].outputs[0].token_ids)
+
+    def changed(path=model.name_or_path):
+        reference = set_everywhere(load(path), "scaling", 0.01)
+        return reference.generate(**batch(PROMPTS[:1]), max_new_tokens=6, eos_token_id=None)[0, 6:].tolist()
+
+    before = tokens()
+    assert tokens() == before and caplog.text.count("the KV cache of") == 1
+    set_everywhere(model, "scaling", 0.01)
+    assert tokens() == stock.run(changed) != before
+    assert caplog.text.count(FROZEN) == 1
