@@ -39,6 +39,7 @@ class Runtime:
         if not emulated and not hpu.is_available():
             raise RuntimeError("it finds no Gaudi card")
         self.emulated = emulated
+        self._assigned_device: torch.device | None = None
         self.mode = "lazy" if internal.is_lazy() else "eager"
         self.device_name: str = hpu.get_device_name() + (" (emulated on the CPU)" if emulated else "")
         self._side_stream = hpu.Stream()
@@ -48,7 +49,11 @@ class Runtime:
     @property
     def device(self) -> torch.device:
         # Made anew each time: the emulator's device reads "hpu" only while it poses as a card.
-        return torch.device("cpu" if self.emulated else "hpu")
+        return self._assigned_device or torch.device("cpu" if self.emulated else "hpu")
+
+    @device.setter
+    def device(self, device: torch.device) -> None:
+        self._assigned_device = device
 
     def __repr__(self) -> str:
         return f"Runtime(device={self.device.type!r}, mode={self.mode!r}, emulated={self.emulated})"
