@@ -90,7 +90,14 @@ def _on_host(array):
     return torch.from_numpy(array)
 
 
-load = functools.lru_cache(8)(models.load)
+def load(path):
+    """A folder that was rewritten is loaded again."""
+    return _load_version(path, repr(_version_of(path)))
+
+
+@functools.lru_cache(8)
+def _load_version(path, version):
+    return models.load(path)
 
 
 def _generate(path, kwargs):
