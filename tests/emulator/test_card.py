@@ -89,6 +89,7 @@ CROSSINGS = {
     "download": lambda host, card: host * card.cpu(),
     "copy": lambda host, card: torch.empty_like(card).copy_(host) * card,
     "host scalar": lambda host, card: host[0] * card[0] + host[1] * card[1],
+    "keyword": lambda host, card: torch.mul(card[0], other=host[0]) + torch.mul(card[1], other=host[1]),
     # The backward formula of `max` makes a tensor of zeros, which has to be on its gradient's side.
     "new tensors": lambda host, card: host[None].max(0).values.to("hpu") * card[None].max(0).values,
 }

@@ -73,7 +73,7 @@ def _run(func: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
             result = result.to(result.dtype, copy=True)
         computed = args[0] if func is Tensor.__setitem__ else result
         if isinstance(computed, Tensor) and torch.is_grad_enabled() and computed.requires_grad:
-            _route_gradients(args, computed)
+            _route_gradients((*args, *kwargs.values()), computed)
         return result
     finally:
         running.call = outer
