@@ -15,7 +15,7 @@ Fingerprint = dict[tuple[str, str], Hashable]  # by the name of a module and of 
 
 # What every module has. Of that, only `training`, the tensors and the forward hooks bear on a pass.
 _BOOKKEEPING = frozenset({*vars(nn.Module()), "forward"} - {"training"})
-_LIBRARIES = ("torch.", "transformers.", "accelerate.", "peft.", "optimum.habana.")
+_LIBRARIES = ("torch.", "transformers.", "accelerate.", "peft.", "optimum.habana.", "habana_frameworks.")
 _DEEPEST = 4  # levels of lists, dicts and configs; a limit also ends a cycle
 
 
@@ -95,7 +95,7 @@ def _address(tensor: torch.Tensor) -> int:
 
 def frozen_code_notice(model: PreTrainedModel, remedy: str) -> str | None:
     """What to tell a user whose own code runs inside the forward pass, or None if none does."""
-    for path, code in _hooks_and_replacements(model):
+    for path, code in _code_in_a_pass(model):
         if not home_of(code).startswith(_LIBRARIES):
             return (
                 f"your code on `{path or 'the model'}` runs when a graph is captured, and replays repeat its "
@@ -105,7 +105,7 @@ def frozen_code_notice(model: PreTrainedModel, remedy: str) -> str | None:
     return None
 
 
-def _hooks_and_replacements(model: PreTrainedModel) -> Iterator[tuple[str, object]]:
+def _code_in_a_pass(model: PreTrainedModel) -> Iterator[tuple[str, object]]:
     for hook in (
         *every_module._global_forward_pre_hooks.values(),
         *every_module._global_forward_hooks.values(),
@@ -114,6 +114,7 @@ def _hooks_and_replacements(model: PreTrainedModel) -> Iterator[tuple[str, objec
     for path, module in model.named_modules():
         for hook in (*module._forward_pre_hooks.values(), *module._forward_hooks.values()):
             yield path, hook
+        yield path, type(module).forward
         if "forward" in vars(module) and not is_graph_wrapped(module):
             yield path, module.forward
 

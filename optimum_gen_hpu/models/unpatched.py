@@ -79,8 +79,8 @@ def _is_stock_code(module: nn.Module) -> bool:
 
 
 def _share(twin: nn.Module, original: nn.Module | None, device: Any) -> None:
-    for name in _HOOKS if original is not None else ():
-        setattr(twin, name, getattr(original, name).copy())
+    if original is not None:
+        _copy_settings(twin, original)
     if isinstance(twin, nn.ModuleList) and isinstance(original, nn.ModuleList):
         del twin[len(original) :]  # the user may have pruned layers
     for name, parameter in twin._parameters.items():
@@ -99,6 +99,15 @@ def _share(twin: nn.Module, original: nn.Module | None, device: Any) -> None:
             twin._modules[name] = counterpart
         else:
             _share(child, counterpart, device)
+
+
+def _copy_settings(twin: nn.Module, original: nn.Module) -> None:
+    """Hooks, and numbers such as an attention's `scaling`, which the user may have changed since loading."""
+    for name in _HOOKS:
+        setattr(twin, name, getattr(original, name).copy())
+    vars(twin).update(
+        (name, value) for name, value in vars(original).items() if isinstance(value, int | float)
+    )
 
 
 @functools.cache

@@ -1,6 +1,7 @@
 """What changes on a model between two calls reaches the second one, or the user is told that it cannot."""
 
 import pytest
+import torch
 
 from optimum_gen_hpu import Engine, SamplingParams
 from tests.support.models import load, set_everywhere
@@ -33,6 +34,39 @@ def test_a_changed_number_is_noticed(family, name, value, tiny, stock, caplog):
     assert caplog.text.count("has changed, so the step is captured again") == 1
     model.generate(**options)
     assert model.generation_stats.graph_captures == 0
+
+
+@pytest.mark.classes("gaudi")
+@pytest.mark.parametrize(
+    ("family", "mode"),
+    [("gemma", {}), ("llama", {"prompt_lookup_num_tokens": 2}), ("llama", {"num_beams": 2})],
+)
+def test_a_changed_number_reaches_transformers_code_on_a_gaudi_class(family, mode, tiny, stock):
+    model = tiny(family)
+    options = {**batch(PROMPTS[:1]), "max_new_tokens": 8, "eos_token_id": [1], **mode}
+
+    def changed(path=model.name_or_path):
+        return set_everywhere(load(path), "scaling", 0.01).generate(**options).tolist()
+
+    before = model.generate(**options).tolist()
+    after = set_everywhere(model, "scaling", 0.01).generate(**options).tolist()
+    assert after == stock.run(changed) != before
+
+
+@pytest.mark.parametrize("by_class", [False, True])
+def test_a_users_module_is_said_to_be_frozen(by_class, tiny, caplog, monkeypatch):
+    class Steered(torch.nn.SiLU):
+        def forward(self, hidden):
+            return hidden * hidden.sigmoid()
+
+    model = tiny()
+    mlp = model.model.layers[0].mlp
+    if by_class:
+        monkeypatch.setattr(type(mlp.act_fn), "forward", Steered.forward)
+    else:
+        mlp.act_fn = Steered()
+    generate(model, PROMPTS, max_new_tokens=4)
+    assert FROZEN in caplog.text and "`model.layers.0.mlp.act_fn`" in caplog.text
 
 
 def test_a_hook_is_said_to_be_frozen_and_the_remedy_works(tiny, caplog, capture):
