@@ -11,6 +11,7 @@ from ..decoding.buckets import DEFAULT_CHUNK_SIZE
 from ..models.adapter import Adapter
 from ..models.fingerprint import frozen_code_notice
 from ..models.gaudi import GaudiAdapter
+from ..models.peft_hooks import remove_adapter_names
 from ..models.select import why_not_static
 from ..runtime.device import Runtime
 from . import delegation, ranks
@@ -43,8 +44,14 @@ class StaticGenerationMixin(GenerationMixin):
     def generate(self, *args: Any, **kwargs: Any) -> Any:
         """Takes transformers' arguments and optimum-habana's, and returns what transformers returns."""
         started = time.perf_counter()
+        try:
+            return self._generate_call(parse_call(self, args, kwargs), started)
+        except BaseException:
+            remove_adapter_names(self)
+            raise
+
+    def _generate_call(self, call: GenerateCall, started: float) -> Any:
         runtime = runtimes.current()
-        call = parse_call(self, args, kwargs)
         ranks.check_call(self, call, runtime)
         reason = why_not_static(self)
         if reason is not None:

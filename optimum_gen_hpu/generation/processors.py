@@ -21,7 +21,7 @@ from ..runtime.device import Runtime
 from ..sampling.rules import Rule
 from .call import GenerateCall
 from .controls import IN_GRAPH
-from .endings import Criterion, WrappedCriterion
+from .endings import Criterion, Verdict, WrappedCriterion
 from .inputs import Prompts, Ragged
 
 # Where transformers' rarer processors stand in relation to the step's own. The rest stand in the middle.
@@ -229,4 +229,10 @@ def with_extras(criterion: Criterion) -> Criterion:
     """optimum-habana replaces the call of transformers' criteria with one that needs another keyword."""
     if "optimum.habana" not in getattr(type(criterion).__call__, "__module__", ""):
         return criterion
-    return WrappedCriterion(criterion, functools.partial(criterion, needs_tensor_output=True))
+
+    def judge(input_ids: Tensor, scores: object, **kwargs: object) -> Verdict:
+        verdict = criterion(input_ids, scores, needs_tensor_output=True, **kwargs)
+        # It answers in bytes, and beam search negates a verdict with `~`.
+        return verdict.bool() if isinstance(verdict, Tensor) else verdict
+
+    return WrappedCriterion(criterion, judge)

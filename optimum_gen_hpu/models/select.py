@@ -6,8 +6,8 @@ from transformers import GenerationMixin, PreTrainedModel
 
 from . import families
 from .adapter import Adapter
-from .fingerprint import home_of
 from .gaudi import GaudiAdapter
+from .peft_hooks import has_row_hooks
 from .seq2seq import BartAdapter, T5Adapter, WhisperAdapter
 from .stock import StockAdapter
 from .unpatched import stock_twin
@@ -32,9 +32,7 @@ def why_not_static(model: Any) -> str | None:
         return "the model is in training mode (call model.eval())"
     if families.has_wrapped_inputs(model):
         return "a wrapper, such as PEFT's prompt tuning, prepares the model's inputs"
-    if any(
-        home_of(hook).startswith("peft.") for m in model.modules() for hook in m._forward_pre_hooks.values()
-    ):
+    if has_row_hooks(model):
         return "PEFT passes its layers an argument for each row, such as `adapter_names`"
     return None
 

@@ -5,6 +5,7 @@ import functools
 import peft
 import pytest
 import torch
+import transformers
 
 import optimum_gen_hpu
 from tests.support import processors
@@ -170,6 +171,22 @@ def test_each_row_can_have_its_own_adapter(stock, device, tmp_path):
         assert model.generate(**inputs, **call).tolist() == rows
         assert bool(model.generation_stats.delegated) == bool(call)
     assert expected[0] != expected[1] != expected[2]
+    with pytest.raises(ValueError, match="`seed` is not supported"):
+        model.generate(**inputs, **calls[0], seed=1)
+    assert model.generate(**inputs).tolist() == expected[1]
+
+
+@pytest.mark.parametrize(
+    ("name", "argument"), [("MaxTimeCriteria", 1000.0), ("MaxLengthCriteria", 10), ("EosTokenCriteria", [13])]
+)
+def test_beam_search_takes_transformers_own_criteria(name, argument, tiny, stock):
+    model, options = tiny(), {**batch(random_prompts(7, 7)), "max_new_tokens": 8, "num_beams": 2}
+
+    def search(searched):
+        criteria = [getattr(transformers, name)(argument)]
+        return searched.generate(**options, stopping_criteria=criteria).tolist()
+
+    assert search(model) == stock.run(lambda path=model.name_or_path: search(load(path)))
 
 
 @pytest.mark.parametrize("pad", [PAD, EOS])
