@@ -96,7 +96,7 @@ class Delegation:
         endings = self._new_endings()
         loop = gaudi_loop.GaudiLoop(model, self._call, endings, self._runtime)
         try:
-            output = loop.run(self._parent_generate, arguments)
+            output = loop.run(self._parent_generate, arguments, self._notices)
         except Exception as error:
             if has_no_other or not loop.can_start_over:
                 raise

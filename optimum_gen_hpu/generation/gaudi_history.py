@@ -2,7 +2,7 @@
 
 That loop hands them its whole buffer, padded on the right, so they take padding for the newest token. A
 slice of the buffer would be right, but its width compiles a recipe at every step. So the common ones get
-tensors of a constant shape, and the others a slice that is made only if they read its values.
+tensors of a constant shape, and the others a slice that is copied only if they read all of it.
 """
 
 import copy
@@ -39,6 +39,7 @@ class History:
         self._start = start
         self._runtime = runtime
         self.length = start  # columns of the buffer that are filled
+        self.has_begun = False  # whether the loop has come as far as choosing a token
 
     def processors(
         self,
@@ -53,10 +54,10 @@ class History:
         if config.min_new_tokens is not None:
             config.min_length = self._start + config.min_new_tokens
         if encoder_input_ids.dim() == 2 and not is_encoder_decoder:
-            encoder_input_ids = _Prefix.of(encoder_input_ids, self._start)
+            encoder_input_ids = _Prefix.of(encoder_input_ids, self._start, self._runtime)
         arguments["input_ids_seq_length"] = self._start
         built = build(generation_config=config, encoder_input_ids=encoder_input_ids, **arguments)
-        return hf.LogitsProcessorList(map(self._processor, built))
+        return hf.LogitsProcessorList([self._begin, *map(self._processor, built)])
 
     def criterion(self, criterion: Criterion) -> Criterion:
         if is_a(criterion, "MaxLengthCriteria", "MaxTimeCriteria"):
@@ -74,6 +75,10 @@ class History:
         self.length = token_idx
         return False
 
+    def _begin(self, buffer: Tensor, scores: Tensor) -> Tensor:
+        self.has_begun = True
+        return scores
+
     def _processor(self, processor: Processor) -> Processor:
         if type(processor) is hf.NoRepeatNGramLogitsProcessor:
             size = processor.ngram_size  # type: ignore[attr-defined]
@@ -88,26 +93,33 @@ class History:
         width = buffer.shape[1]
         skips_columns = getattr(reader, "prompt_ignore_length", None)
         if type(reader) not in _NEED_NO_POSITIONS or skips_columns or not self.length:
-            return _Prefix.of(buffer, self.length)
+            return _Prefix.of(buffer, self.length, self._runtime)
         # The history at the right edge, with its first token repeated to the left.
         columns = np.arange(self.length - width, self.length).clip(min=0)
         return buffer.index_select(1, self._runtime.upload(columns, buffer.device))
 
 
 class _Prefix(Tensor):
-    """The first columns of a buffer. Asking for their shape runs no op."""
+    """The first columns of a buffer. Asking for their shape, or for some of them, needs no slice of all."""
 
     _buffer: Tensor
+    _runtime: Runtime
 
     @classmethod
-    def of(cls, buffer: Tensor, length: int) -> Tensor:
-        prefix = torch.empty(len(buffer), length, dtype=buffer.dtype, device="meta").as_subclass(cls)
+    def of(cls, buffer: Tensor, length: int, runtime: Runtime) -> Tensor:
+        prefix = buffer[:, :length].as_subclass(cls)  # a view compiles nothing until an op reads it
         prefix._buffer = buffer
+        prefix._runtime = runtime
         return prefix
 
-    @property
-    def device(self) -> torch.device:  # type: ignore[override]
-        return self._buffer.device
+    def __getitem__(self, index: Any) -> Tensor:
+        """`ids[:, -1]` and `ids[0, -4:]` have the same shapes at every step."""
+        if not (isinstance(index, tuple) and len(index) == 2 and all(type(i) in (int, slice) for i in index)):
+            return self._columns[index]
+        rows, columns = index
+        wanted = np.arange(self.shape[1])[columns]
+        picked = self._buffer.index_select(1, self._runtime.upload(wanted.flatten(), self._buffer.device))
+        return picked[rows, 0 if wanted.ndim == 0 else slice(None)]
 
     @functools.cached_property
     def _columns(self) -> Tensor:
@@ -117,14 +129,19 @@ class _Prefix(Tensor):
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in _ASK_THE_SHAPE:
             return super().__torch_function__(func, types, args, kwargs)
+        if func in _MAKE_ANOTHER or (func in _PICK_COLUMNS and args[1:2] == (1,)):
+            args = (getattr(args[0], "_buffer", args[0]), *args[1:])
         args, kwargs = tree_map_only(cls, lambda prefix: prefix._columns, (args, kwargs or {}))
         return func(*args, **kwargs)
 
 
 _ASK_THE_SHAPE = (
-    *(vars(torch._C.TensorBase)[name].__get__ for name in ("shape", "ndim", "dtype")),
+    *(vars(torch._C.TensorBase)[name].__get__ for name in ("shape", "ndim", "dtype", "device")),
     *(Tensor.size, Tensor.dim, Tensor.__len__),
 )
+# These give the same result on the whole buffer.
+_MAKE_ANOTHER = (Tensor.new_zeros, Tensor.new_ones, Tensor.new_full, Tensor.new_empty, Tensor.new_tensor)
+_PICK_COLUMNS = (Tensor.index_select, torch.index_select, Tensor.gather, torch.gather)
 
 
 class PromptFirstStreamer:

@@ -7,21 +7,23 @@ Only a call that this loop is known to answer wrongly, or that fails in it, goes
 import copy
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
-from transformers import GenerationConfig, PreTrainedModel
+from transformers import Cache, GenerationConfig, PreTrainedModel
 from transformers.generation import StoppingCriteriaList
 
 from ..models import families, gaudi_faults, unpatched
 from ..models.adapter import is_graph_wrapped
 from ..models.overrides import Arguments, Overrides
+from ..notices import Notices
 from ..runtime.device import Runtime
 from .call import ONE_TOKEN_A_STEP, GenerateCall
 from .controls import IN_GRAPH
 from .endings import Criterion, Endings, Verdict, WrappedCriterion, is_a
 from .gaudi_history import History, PromptFirstStreamer
+from .lengths import default_new_tokens
 
 _READ_HISTORY = (
     *(name for name, processor in IN_GRAPH.items() if processor and name != "suppress_tokens"),
@@ -78,15 +80,31 @@ def known_fault(model: PreTrainedModel, call: GenerateCall) -> str | None:
     length = _longest_output(model, call)
     if length <= call.prompt_width(model):
         return "a prompt that is longer than `max_length`"
-    has_images = any(name.startswith("pixel_values") for name in call.model_inputs)
-    return gaudi_faults.model_fault(model, length, has_images)
+    inputs = call.model_inputs
+    if isinstance(inputs.get("past_key_values"), Cache):
+        return "a `Cache` in `past_key_values`"
+    if call.prompt_width(model) not in (0, _fed_width(model, call)):
+        return "`input_ids` of another length than `inputs_embeds`"
+    input_names = {*inputs, "input_ids"} if "inputs" in call.named else set(inputs)
+    return gaudi_faults.model_fault(model, length, input_names, call.options)
+
+
+def _fed_width(model: PreTrainedModel, call: GenerateCall) -> int:
+    """The positions of the decoder's first pass."""
+    embeds = None if model.config.is_encoder_decoder else call.model_inputs.get("inputs_embeds")
+    return call.prompt_width(model) if embeds is None else int(embeds.shape[1])
+
+
+def _max_new_tokens(model: PreTrainedModel, call: GenerateCall) -> int | None:
+    """None where `max_length` decides. The loop would count the prompt against the default length."""
+    if call.config.max_new_tokens is None and call.default_max_length and call.prompt_width(model):
+        return default_new_tokens(model.config, call.prompt_width(model))
+    return cast(int | None, call.config.max_new_tokens)
 
 
 def _longest_output(model: PreTrainedModel, call: GenerateCall) -> int:
-    if call.config.max_new_tokens is None:
-        return int(call.config.max_length)
-    embeds = call.model_inputs.get("inputs_embeds")
-    return int(call.config.max_new_tokens + (call.prompt_width(model) if embeds is None else embeds.shape[1]))
+    new = _max_new_tokens(model, call)
+    return int(call.config.max_length if new is None else _fed_width(model, call) + new)
 
 
 class GaudiLoop:
@@ -105,12 +123,21 @@ class GaudiLoop:
 
     @property
     def can_start_over(self) -> bool:
-        """After a failure: nobody has seen a token, and the bridge has no capture left open."""
-        return not self._in_graph and (self._history is None or self._history.length == self._start)
+        """After a failure: none of the user's callbacks has run, and the bridge has no capture left open."""
+        return not self._in_graph and not (self._history is not None and self._history.has_begun)
 
-    def run(self, parent_generate: Callable[..., Any], arguments: dict[str, Any]) -> Any:
+    def run(self, parent_generate: Callable[..., Any], arguments: dict[str, Any], notices: Notices) -> Any:
         model = self._model
         arguments = {**arguments, **self._options()}
+        # A padded buffer does not say how far it is filled, and the ids hold the same history.
+        is_static = self._call.options.get("static_shapes", True)
+        if is_static and isinstance(arguments.get("past_key_values"), list | tuple):
+            del arguments["past_key_values"]
+            notices.say(
+                "optimum-habana's loop cannot continue from its cache, so the prompt is computed again."
+            )
+        if self._call.config.prefill_chunk_size:
+            notices.say("`prefill_chunk_size` has no effect in optimum-habana's own loop.")
         with Overrides() as overrides:
             # The loop writes a call's options onto this config, where later calls would find them.
             overrides.attribute(model, "generation_config", copy.deepcopy(model.generation_config))
@@ -129,6 +156,8 @@ class GaudiLoop:
 
     def _options(self) -> Mapping[str, object]:
         options = {name: value for name, value in self._call.options.items() if name not in _IDLE}
+        if (new := _max_new_tokens(self._model, self._call)) is not None:
+            options["max_new_tokens"] = new
         if options.get("hpu_graphs"):
             options.setdefault("lazy_mode", True)
         if not is_graph_wrapped(self._model):

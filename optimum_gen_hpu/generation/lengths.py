@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from transformers import PretrainedConfig
 from transformers.generation import MaxLengthCriteria
 
 from .. import checks, compat
@@ -15,7 +16,6 @@ def max_new_tokens(model: Any, call: GenerateCall, prompts: Prompts) -> int:
     config = call.config
     width = prompts.fed.real.shape[1] + prompts.unfed_ids
     longest = max(prompts.fed.lengths)
-    limit = position_limit(model.config)
     own = [c.max_length for c in call.named.get("stopping_criteria", ()) if type(c) is MaxLengthCriteria]
     embeds_stand_apart = width != prompts.ids.real.shape[1]
     if own:  # it takes the place of the one that transformers would build
@@ -23,7 +23,7 @@ def max_new_tokens(model: Any, call: GenerateCall, prompts: Prompts) -> int:
     elif config.max_new_tokens is not None:
         new = checks.integer("max_new_tokens", config.max_new_tokens, 1)
     elif call.default_max_length and not (compat.DEFAULT_LENGTH_COUNTS_EMBEDS and embeds_stand_apart):
-        new = 20 if limit is None else max(min(20, limit - width), 1)
+        new = default_new_tokens(model.config, width)
     else:
         new = checks.integer("max_length", config.max_length, 1) - width
         if new < 1:
@@ -33,6 +33,12 @@ def max_new_tokens(model: Any, call: GenerateCall, prompts: Prompts) -> int:
             )
     _check_positions(model, prompts, longest, new)
     return new
+
+
+def default_new_tokens(config: PretrainedConfig, width: int) -> int:
+    """As in transformers: 20, or as many as the model has positions for."""
+    limit = position_limit(config)
+    return 20 if limit is None else max(min(20, limit - width), 1)
 
 
 def _check_positions(model: Any, prompts: Prompts, longest: int, new: int) -> None:

@@ -1,6 +1,7 @@
 """Where optimum-habana's classes for the families that we do not capture depart from transformers."""
 
 import functools
+from collections.abc import Collection, Mapping
 
 import torch
 from torch import Tensor
@@ -9,30 +10,42 @@ from transformers import PreTrainedModel
 from .adapter import is_graph_wrapped
 from .overrides import Overrides
 
-# Mamba sees only its prompt's last token, and the other two raise.
-_BROKEN = frozenset({"codegen", "mamba", "xglm"})
+# LLaVA skips its LM head, and the other two raise.
+_BROKEN = frozenset({"codegen", "llava", "xglm"})
 # Given text alone, these raise or give other tokens.
 _NEED_IMAGES = frozenset(
-    {"llava", "llava_next", "llava_onevision", "mllama", "paligemma", "qwen2_5_vl", "qwen2_vl", "video_llava"}
+    {"llava_next", "llava_onevision", "mllama", "paligemma", "qwen2_5_vl", "qwen2_vl", "video_llava"}
 )
 _IGNORE_WINDOWS = frozenset({"qwen2_moe", "qwen3_moe"})
 _WIDEN_WINDOWS = frozenset({"gemma3", "gpt_oss"})  # by one column
 
 
-def model_fault(model: PreTrainedModel, length: int, has_images: bool) -> str | None:
+def model_fault(
+    model: PreTrainedModel, length: int, input_names: Collection[str], options: Mapping[str, object]
+) -> str | None:
     """What optimum-habana's loop gets wrong for this model with rows of `length` tokens, or None."""
     config = model.config
     kind = config.model_type
+    is_static = options.get("static_shapes", True)
     if kind in _BROKEN:
         return "this family"
-    if kind in _NEED_IMAGES and not has_images:
+    if kind == "mamba" and is_static:
+        return "this family with static shapes"  # it sees only its prompt's last token
+    if kind in _NEED_IMAGES and not any(name.startswith("pixel_values") for name in input_names):
         return "this family without an image"
+    if kind == "gemma3" and "inputs_embeds" in input_names and "input_ids" not in input_names:
+        return "this family without `input_ids`"
     if kind == "falcon_mamba" and is_graph_wrapped(model):
         return "a recurrent state in an HPU graph"
     if kind == "gpt_neo" and "local" in config.attention_layers and length > config.window_size:
         return "local attention past its window"
     if kind in _IGNORE_WINDOWS and config.use_sliding_window and length > (config.sliding_window or length):
         return "a sliding window"
+    if kind in _WIDEN_WINDOWS and length > config.get_text_config().sliding_window:
+        if not is_static:
+            return "a sliding window without static shapes"
+        if options.get("use_flash_attention") and options.get("flash_attention_causal_mask"):
+            return "a sliding window with `flash_attention_causal_mask`"
     return None
 
 
@@ -41,7 +54,8 @@ def correct_windows(model: PreTrainedModel, length: int, overrides: Overrides) -
     if model.config.model_type not in _WIDEN_WINDOWS:
         return
     window = model.config.get_text_config().sliding_window
-    if length <= window:
+    # A graph that a short call captures may be replayed by a longer one in the same bucket.
+    if length <= window and not is_graph_wrapped(model):
         return
     for layer in model.modules():
         if getattr(layer, "attention_type", None) == "sliding_attention":

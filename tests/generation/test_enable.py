@@ -115,3 +115,14 @@ def test_lora_through_peft(stock, device, tmp_path):
     with model.disable_adapter():
         assert model.generate(**options).tolist() == plain
     assert model.merge_and_unload().generate(**options).tolist() == tuned
+
+
+@pytest.mark.classes("gaudi")
+@pytest.mark.emulator
+def test_plain_beams_on_an_uncaptured_family_stay_in_optimum_habanas_loop(stock, device, caplog):
+    """Not under `--as-card`, where the emulator refuses a host tensor that this loop adds to the card's."""
+    model = load(stock.tiny("qwen3_moe")).to(device)
+    options = {**batch(random_prompts(7, 4)), "max_new_tokens": 8, "num_beams": 2, "lazy_mode": True}
+    without = model.generate(**options).tolist()
+    assert optimum_gen_hpu.enable(model).generate(**options).tolist() == without
+    assert "runs in optimum-habana's own loop" in caplog.text

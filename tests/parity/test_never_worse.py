@@ -1,10 +1,12 @@
 """On a family that optimum-habana has and that we do not capture, `enable` makes no working script worse."""
 
 import contextlib
+import copy
 
 import peft
 import pytest
 import torch
+import transformers
 
 import optimum_gen_hpu
 from optimum_gen_hpu import emulator
@@ -137,6 +139,29 @@ def test_every_working_script_is_no_worse(family, graphs, build):
     assert working >= 6 or (graphs and family in NO_GRAPHS)
 
 
+def newest_by_index(ids, scores, token_idx):
+    return ids.index_select(1, torch.tensor([token_idx - 1]).to(ids.device))[:, 0] == 200
+
+
+@pytest.mark.parametrize(
+    "criterion",
+    [
+        newest_by_index,
+        lambda ids, scores, **_: ids.new_zeros(len(ids), dtype=torch.bool),
+        lambda ids, scores, **_: ids[:, -1] == 200,
+        lambda ids, scores, **_: ids[0, -3:].sum() < 0,
+    ],
+)
+def test_a_criterion_that_reads_some_columns_is_no_worse(criterion, build):
+    options = {"inputs": batch(random_prompts(7)), "max_new_tokens": 24, "ignore_eos": True}
+    judge = lambda ids, scores, token_idx, **_: criterion(ids, scores, token_idx=token_idx)  # noqa: E731
+    assert_no_worse(lambda: build("qwen3_moe"), stopping_criteria=[judge], **options)
+
+
+def test_mamba_without_static_shapes_is_no_worse(build):
+    assert_no_worse(lambda: build("mamba", graphs=False), static_shapes=False, ignore_eos=True)
+
+
 def test_a_subclass_with_its_own_forward_pass_is_no_worse(build):
     def subclassed():
         model = build("llama", graphs=False)
@@ -193,6 +218,34 @@ def test_options_that_read_the_history_equal_stock_in_its_loop(options, build, s
     assert counts.captures == 2
 
 
+def test_a_processor_may_read_the_ids_in_any_way(build, caplog):
+    readings = [
+        lambda ids: ids,
+        lambda ids: ids[:, -1],
+        lambda ids: ids[1, -3:],
+        lambda ids: ids[-1:, 2::2],
+        lambda ids: ids[:, 99:],
+        lambda ids: ids[0, 0],
+        lambda ids: ids[0][-1],
+        lambda ids: ids[..., -1],
+        lambda ids: ids.view(-1),
+        lambda ids: ids.gather(1, ids.new_ones(2, 1)),
+        lambda ids: torch.as_tensor(ids, dtype=torch.int32),
+        copy.copy,
+    ]
+    seen = []
+
+    def processor(ids, scores):
+        seen.append([read(ids).tolist() for read in readings])
+        return scores
+
+    model = optimum_gen_hpu.enable(build("qwen3_moe"))
+    rows, _ = script(model, logits_processor=[processor], max_new_tokens=3, ignore_eos=True)
+    histories = [torch.tensor([row[:length] for row in rows]) for length in (7, 8, 9)]
+    assert seen == [[read(ids).tolist() for read in readings] for ids in histories]
+    assert "transformers' own loop" not in caplog.text
+
+
 def test_phrases_are_banned_and_stopped_at_with_no_compilation_per_token(build, stock):
     model, words = optimum_gen_hpu.enable(build("qwen3_moe")), tokenizer(GPT2)
     free = stock.generate(model, **INPUTS, max_new_tokens=24).tolist()
@@ -230,6 +283,63 @@ def test_sliding_windows_equal_stock(family, changes, stays, build, stock):
     assert not stays or (counts.syncs <= without.syncs and counts.compilations <= without.compilations)
 
 
+@pytest.mark.parametrize(
+    "options", [{"static_shapes": False}, {"use_flash_attention": True, "flash_attention_causal_mask": True}]
+)
+def test_a_window_is_exact_where_its_mask_cannot_be_narrowed(options, build, stock):
+    model = optimum_gen_hpu.enable(build("gpt_oss", graphs=False, sliding_window=6))
+    expected = stock.generate(model, **INPUTS, max_new_tokens=8, eos_token_id=None).tolist()
+    assert script(model, ignore_eos=True, **options)[0] == expected
+
+
+def test_a_window_is_exact_in_a_graph_that_a_short_call_captured(build, stock):
+    model, inputs = optimum_gen_hpu.enable(build("gpt_oss", sliding_window=6)), batch(random_prompts(3))
+    script(model, inputs, max_new_tokens=3, bucket_size=16, ignore_eos=True)
+    rows, counts = script(model, inputs, max_new_tokens=12, bucket_size=16, ignore_eos=True)
+    assert rows == stock.generate(model, **inputs, max_new_tokens=12, eos_token_id=None).tolist()
+    assert counts.captures == 0
+
+
+@pytest.mark.parametrize(
+    ("family", "ids"), [("qwen3_moe", [[1], [1]]), ("gemma3", [[1], [1]]), ("gemma3", None)]
+)
+def test_embeddings_without_their_ids_equal_stock(family, ids, build, stock):
+    model = optimum_gen_hpu.enable(build(family))
+    inputs = {"attention_mask": INPUTS["attention_mask"], **({"input_ids": torch.tensor(ids)} if ids else {})}
+    inputs["inputs_embeds"] = torch.randn(2, 7, 32, generator=torch.Generator().manual_seed(0))
+    assert script(model, inputs)[0] == stock.generate(model, **inputs, max_new_tokens=8).tolist()
+
+
+def test_llava_with_an_image_equals_stock(build, stock):
+    model = optimum_gen_hpu.enable(build("llava", graphs=False, image_token_index=90, image_seq_length=4))
+    inputs = batch([[1, 90, 90, 90, 90, 7, 8, 9]])
+    inputs["pixel_values"] = torch.randn(1, 3, 16, 16, generator=torch.Generator().manual_seed(0))
+    assert script(model, inputs)[0] == stock.generate(model, **inputs, max_new_tokens=8).tolist()
+
+
+def test_the_default_length_counts_new_tokens(build, stock):
+    model = optimum_gen_hpu.enable(build("qwen3_moe"))
+    rows, counts = script(model, max_new_tokens=None, eos_token_id=None)
+    assert rows == stock.generate(model, **INPUTS, eos_token_id=None).tolist()
+    assert counts.replays > 0
+
+
+@pytest.mark.parametrize("cache", [lambda: None, transformers.DynamicCache])
+def test_a_call_continues_from_a_returned_cache(cache, build, stock):
+    model = optimum_gen_hpu.enable(build("qwen3_moe"))
+    ids = batch(random_prompts(7))["input_ids"]
+    first = model.generate(
+        ids.to(model.device), max_new_tokens=3, past_key_values=cache(), return_dict_in_generate=True
+    )
+    second = model.generate(first.sequences, max_new_tokens=5, past_key_values=first.past_key_values)
+    assert second.tolist() == stock.generate(model, input_ids=ids, max_new_tokens=8).tolist()
+
+
+def test_a_chunk_size_is_said_to_have_no_effect(build, caplog):
+    script(optimum_gen_hpu.enable(build("qwen3_moe")), prefill_chunk_size=4, max_new_tokens=2)
+    assert "`prefill_chunk_size` has no effect" in caplog.text
+
+
 def test_a_streamer_gets_the_prompt_and_then_each_token(build):
     streamer = processors.Streamer()
     rows, _ = script(optimum_gen_hpu.enable(build("qwen3_moe")), streamer=streamer, ignore_eos=True)
@@ -262,3 +372,15 @@ def test_an_error_after_the_first_token_is_not_retried(build):
     with pytest.raises(RuntimeError, match="the reader has gone"):
         script(optimum_gen_hpu.enable(build("qwen3_moe")), streamer=streamer)
     assert len(streamer.chunks) == 3
+
+
+def test_an_error_in_a_users_processor_is_not_retried(build):
+    calls = []
+
+    def processor(ids, scores):
+        calls.append(ids.shape[1])
+        raise KeyError("mine")
+
+    with pytest.raises(KeyError, match="mine"):
+        script(optimum_gen_hpu.enable(build("qwen3_moe")), logits_processor=[processor])
+    assert calls == [7]
