@@ -14,6 +14,7 @@ REQUIRED = {"run": ["--model_name_or_path=m"], "batch": ["in", "-o", "out", "--m
 PARSERS = {name: make_parser(name) for name in REQUIRED}
 FIELDS = [name for name in vars(SamplingParams()) if name in RANGES]
 SIZES = [name for name in inspect.signature(Engine).parameters if name in RANGES]
+UNLIMITED_IN_STOCK = ("temperature", "repetition_penalty", "no_repeat_ngram_size")
 RUN_FLAGS = {name: name for name in RANGES if name in vars(PARSERS["run"].parse_args(REQUIRED["run"]))} | {
     "max_tokens": "max_new_tokens",
     "min_tokens": "min_new_tokens",
@@ -63,9 +64,12 @@ def test_batch_and_sampling_params(name):
 
 @pytest.mark.parametrize("name", RUN_FLAGS)
 def test_run_and_generate(name):
+    def any_loop_takes(value):
+        is_above = name in UNLIMITED_IN_STOCK and RANGES[name].high < value < math.inf
+        return is_above or library_takes(check_range, name, value)
+
     verdicts = [
-        (flag_takes("run", RUN_FLAGS[name], value), library_takes(check_range, name, value))
-        for value in around(RANGES[name])
+        (flag_takes("run", RUN_FLAGS[name], value), any_loop_takes(value)) for value in around(RANGES[name])
     ]
     assert set(verdicts) == {(True, True), (False, False)}
 

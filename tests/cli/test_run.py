@@ -227,6 +227,13 @@ def test_token_controls_hold_back_a_favoured_word(run, flags, count):
     assert new_words(run("--logit_bias", "16=30", *flags.split())).count("w10") == count
 
 
+def test_only_the_captured_step_limits_an_ngrams_size(run, command, base_flags):
+    longest = ("--no_repeat_ngram_size", 1025)
+    assert run(*longest, "--num_beams", 2).texts == run("--num_beams", 2).texts
+    refused = command("run", *base_flags, *longest)
+    assert refused.status != 0 and "`no_repeat_ngram_size` must be an integer from 0 to 1024" in refused.err
+
+
 @pytest.mark.parametrize(
     "flags", [("--repetition_penalty", 50), ("--presence_penalty", 2), ("--frequency_penalty", 2)]
 )

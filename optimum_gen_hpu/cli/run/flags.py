@@ -1,16 +1,18 @@
 """The flags of `run`. Names, and the abbreviations that argparse derives from them, are optimum-habana's."""
 
 import argparse
+import functools
 
 from optimum_gen_hpu.cli import values
 from optimum_gen_hpu.cli.abbreviations import keep_abbreviations
 from optimum_gen_hpu.cli.file_flags import add_file_arguments
 from optimum_gen_hpu.cli.model_flags import add_model_arguments
 from optimum_gen_hpu.cli.run.unsupported import add_unsupported_arguments
-from optimum_gen_hpu.cli.values import option
+from optimum_gen_hpu.params import RUN_RANGES
 from optimum_gen_hpu.run.dataset import is_local_file
 
 _PAIR = argparse.BooleanOptionalAction
+_option = functools.partial(values.option, ranges=RUN_RANGES)
 # Those that the first release did not have.
 _NEWER_FLAGS = ("--encoding", "--input_format", "--recipe_cache")
 
@@ -87,11 +89,11 @@ def _add_other_models(parser: argparse.ArgumentParser) -> None:
 def _add_search(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("sampling and search").add_argument
     add("--do_sample", action="store_true", help="draw each token, rather than take the most likely")
-    add("--temperature", type=option("temperature"), help="divides the logits (default: the model's)")
-    add("--top_k", type=option("top_k"), help="keep this many candidates (default: all)")
-    add("--top_p", type=option("top_p"), help="keep this much probability (default: the model's)")
-    add("--min_p", type=option("min_p"), help="drop tokens less likely than this share of the best")
-    add("--seed", type=option("seed"), default=27, help="set once, before the first call (default: 27)")
+    add("--temperature", type=_option("temperature"), help="divides the logits (default: the model's)")
+    add("--top_k", type=_option("top_k"), help="keep this many candidates (default: all)")
+    add("--top_p", type=_option("top_p"), help="keep this much probability (default: the model's)")
+    add("--min_p", type=_option("min_p"), help="drop tokens less likely than this share of the best")
+    add("--seed", type=_option("seed"), default=27, help="set once, before the first call (default: 27)")
     add("--num_beams", type=values.positive_int, default=1, help="beam width (default: 1)")
     add("--num_return_sequences", type=values.positive_int, default=1, help="outputs per prompt (default: 1)")
     add("--penalty_alpha", type=values.fraction, help="contrastive search, with --top_k (transformers 4)")
@@ -102,22 +104,22 @@ def _add_token_controls(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("penalties and bans").add_argument
     add(
         "--repetition_penalty",
-        type=option("repetition_penalty"),
+        type=_option("repetition_penalty"),
         help="above 1 discourages tokens already seen",
     )
     add(
         "--frequency_penalty",
-        type=option("frequency_penalty"),
+        type=_option("frequency_penalty"),
         help="taken from a logit each time its token is produced",
     )
     add(
         "--presence_penalty",
-        type=option("presence_penalty"),
+        type=_option("presence_penalty"),
         help="taken from a logit once its token is produced",
     )
     add(
         "--no_repeat_ngram_size",
-        type=option("no_repeat_ngram_size"),
+        type=_option("no_repeat_ngram_size"),
         help="never repeat a run of this many tokens",
     )
     add("--logit_bias", nargs="+", type=values.token_bias, metavar="ID=BIAS", help="added to these logits")
@@ -127,8 +129,8 @@ def _add_token_controls(parser: argparse.ArgumentParser) -> None:
 
 def _add_stopping(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("stopping").add_argument
-    add("--max_new_tokens", type=option("max_tokens"), default=100, help="tokens per row (default: 100)")
-    add("--min_new_tokens", type=option("min_tokens"), help="hold EOS back for this many tokens")
+    add("--max_new_tokens", type=_option("max_tokens"), default=100, help="tokens per row (default: 100)")
+    add("--min_new_tokens", type=_option("min_tokens"), help="hold EOS back for this many tokens")
     add("--stop_strings", nargs="+", type=values.words, help="end a row once its text holds one of these")
     add("--ignore_eos", action=_PAIR, default=True, help="run on past EOS, as a benchmark does (default: on)")
     # In optimum-habana these abbreviate --no-ignore_eos, its only flag that starts that way.
@@ -140,7 +142,7 @@ def _add_speed(parser: argparse.ArgumentParser) -> None:
     add("--use_hpu_graphs", action=_PAIR, help="capture the decode step and replay it (off in eager mode)")
     add(
         "--lookup_tokens",
-        type=option("prompt_lookup_num_tokens"),
+        type=_option("prompt_lookup_num_tokens"),
         metavar="K",
         help="verify K prompt-lookup drafts per step",
     )
@@ -153,7 +155,7 @@ def _add_speed(parser: argparse.ArgumentParser) -> None:
     add("--bucket_internal", action=_PAIR, default=True, help="attend only to the buckets filled so far")
     add(
         "--bucket_size",
-        type=option("bucket_size"),
+        type=_option("bucket_size"),
         default=-1,
         help="bucket width; -1 (default) is geometric",
     )
