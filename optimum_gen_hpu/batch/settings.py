@@ -5,7 +5,9 @@ import os
 from typing import Any
 
 from optimum_gen_hpu.batch.lines import SETTINGS, LineParser
+from optimum_gen_hpu.errors import UsageError
 from optimum_gen_hpu.params import SamplingParams
+from optimum_gen_hpu.prompt_file.columns import RESERVED_NAMES, plain_name
 from optimum_gen_hpu.prompt_file.reader import PromptFile
 
 
@@ -20,6 +22,10 @@ def sampling_defaults(args: argparse.Namespace) -> dict[str, Any]:
 def parser_for(source: PromptFile, args: argparse.Namespace) -> LineParser:
     # JSON rows are requests, in which every key must be known, unless a flag says that they are a dataset's.
     column = source.column() if args.column_name or source.format == "csv" else None
+    if column and not args.column_name and plain_name(column) in RESERVED_NAMES:
+        raise UsageError(
+            f"{source.name} has no column of text but {column!r}: if it holds the prompts, pass --column_name"
+        )
     return LineParser(source.format, sampling_defaults(args), args.use_chat_template, column)
 
 

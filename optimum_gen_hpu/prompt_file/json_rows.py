@@ -4,7 +4,7 @@ import json
 import logging
 import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from optimum_gen_hpu.errors import UsageError
 from optimum_gen_hpu.prompt_file.columns import RESERVED_NAMES, USUAL_NAMES
@@ -14,9 +14,26 @@ _NEXT_VALUE = re.compile(r"\S")
 logger = logging.getLogger(__name__)
 
 
-def parse_line(line: Row) -> Row:
+def make_decoder(unique: Collection[str] | None = None) -> json.JSONDecoder:
+    """It refuses an object that repeats one of these keys, or with None, any key."""
+
+    def without_repeats(pairs: list[tuple[str, object]]) -> dict[str, object]:
+        fields = dict(pairs)
+        if len(fields) < len(pairs):
+            for key, count in Counter(key for key, _ in pairs).items():
+                if count > 1 and (unique is None or key in unique):
+                    raise ValueError(f"The key {key[:40]!r} appears twice.")
+        return fields
+
+    return json.JSONDecoder(object_pairs_hook=without_repeats)
+
+
+_STRICT = make_decoder()
+
+
+def parse_line(line: Row, decoder: json.JSONDecoder = _STRICT) -> Row:
     try:
-        return line if line.fault else _row(line.number, line.text, _DECODER.decode(line.text))
+        return line if line.fault else _row(line.number, line.text, decoder.decode(line.text))
     except (ValueError, RecursionError) as error:
         return Row(line.number, line.text, _explain(error))
 
@@ -26,22 +43,26 @@ def is_document(head: list[Row], wanted: str | None) -> bool:
     first = head[0].text.strip()
     if len(head) == 1:
         return bool(first.startswith("[") or head[0].fault or _list_key(parse_line(head[0]).fields, wanted))
+    if _first_value_spans_lines("\n".join(line.text for line in head).strip()):
+        return True
     if any(line.text.startswith("{") and not parse_line(line).fault for line in head[1:]):
         # Unless they are an array's items, these are JSON Lines, even if the first one was cut short.
-        return first.endswith(("{", "[")) or (first.startswith("[") and first.endswith(","))
+        return first == "{" or (first.startswith("[") and first.endswith(("{", "[", ",")))
     return first.startswith("[") or first.endswith(("{", "[", ","))
 
 
-def read_document(name: str, text: str, wanted: str | None) -> list[Row]:
+def read_document(name: str, text: str, wanted: str | None, decoder: json.JSONDecoder) -> list[Row]:
     """Rows are numbered by position, and their text is the same however the file is indented."""
     values = []
     position = 0
     while start := _NEXT_VALUE.search(text, position):
         try:
-            value, position = _DECODER.raw_decode(text, start.start())
+            value, position = decoder.raw_decode(text, start.start())
+        except json.JSONDecodeError as error:
+            raise UsageError(f"{name}, line {error.lineno}: {_explain(error)}") from None
         except (ValueError, RecursionError) as error:
-            place = f", line {error.lineno}" if isinstance(error, json.JSONDecodeError) else ""
-            raise UsageError(f"{name}{place}: {_explain(error)}") from None
+            line = text.count("\n", 0, start.start()) + 1
+            raise UsageError(f"{name}, in the value that begins on line {line}: {_explain(error)}") from None
         values += value if isinstance(value, list) else [value]
     is_lone_object = len(values) == 1 and text.lstrip().startswith("{")
     if is_lone_object and (key := _list_key(values[0], wanted)):
@@ -52,9 +73,18 @@ def read_document(name: str, text: str, wanted: str | None) -> list[Row]:
     return [_row(number, json.dumps(value, sort_keys=True), value) for number, value in enumerate(values, 1)]
 
 
+def _first_value_spans_lines(start: str) -> bool:
+    try:
+        _, end = json.JSONDecoder().raw_decode(start)
+    except (ValueError, RecursionError) as error:
+        # A value that is sound so far fails only where the text ends.
+        return isinstance(error, json.JSONDecodeError) and error.pos == len(start)
+    return "\n" in start[:end]
+
+
 def _list_key(fields: Mapping[str, object], wanted: str | None) -> str | None:
     """Where an object such as {"data": [...]} keeps the rows. None if it is a row itself."""
-    lists = [key for key, v in fields.items() if isinstance(v, list) and v and isinstance(v[0], str | dict)]
+    lists = [key for key, value in fields.items() if _may_hold_rows(value)]
     if wanted in lists:
         return wanted
     lists = [key for key in lists if key not in RESERVED_NAMES]
@@ -62,6 +92,10 @@ def _list_key(fields: Mapping[str, object], wanted: str | None) -> str | None:
         isinstance(fields.get(key), str) for key in (wanted, *USUAL_NAMES) if key
     )
     return lists[0] if len(lists) == 1 and not is_row else None
+
+
+def _may_hold_rows(value: object) -> bool:
+    return isinstance(value, list) and any(isinstance(item, str | dict) for item in value)
 
 
 def _row(number: int, text: str, value: object) -> Row:
@@ -74,14 +108,3 @@ def _explain(error: Exception) -> str:
     if isinstance(error, json.JSONDecodeError):
         return f"The line is not valid JSON: {error.msg.removesuffix(' at')} at column {error.colno}."
     return "The JSON is nested too deeply." if isinstance(error, RecursionError) else str(error)
-
-
-def _without_repeats(pairs: list[tuple[str, object]]) -> dict[str, object]:
-    fields = dict(pairs)
-    if len(fields) < len(pairs):
-        [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
-        raise ValueError(f"The key {key[:40]!r} appears twice.")
-    return fields
-
-
-_DECODER = json.JSONDecoder(object_pairs_hook=_without_repeats)

@@ -21,6 +21,7 @@ FORMATS = ("text", "jsonl", "json", "csv", "tsv")
 SUFFIXES = (".txt", ".jsonl", ".ndjson", ".json", ".csv", ".tsv")
 _NOT_TEXT = (".gz", ".bz2", ".xz", ".zst", ".zip", ".xls", ".xlsx", ".ods", ".parquet", ".docx", ".pdf")
 _JSON_START = re.compile(r'(\[\s*)?\{\s*"|\[\n|\[".*"\]$')
+_JSON_LINE_END = re.compile(r"[][{},]$", re.MULTILINE)
 _REQUEST_KEY = re.compile(r'"(prompt|messages)"\s*:')
 logger = logging.getLogger(__name__)
 
@@ -28,11 +29,16 @@ logger = logging.getLogger(__name__)
 class PromptFile:
     """`format` is what it turns out to be: text, jsonl, json or csv."""
 
-    def __init__(self, lines: Lines, input_format: str | None, column: str | None) -> None:
+    def __init__(
+        self, lines: Lines, input_format: str | None, column: str | None, only_prompts: bool
+    ) -> None:
         self.name = lines.name
         self.encoding = lines.encoding
         self._lines = lines
         self._wanted = column
+        self._decoder = json_rows.make_decoder(
+            ([column] if column else USUAL_NAMES) if only_prompts else None
+        )
         head = list(itertools.islice(self._lines.filled(), 4))
         if not head:
             raise UsageError(f"{self.name} holds no prompts")
@@ -44,9 +50,9 @@ class PromptFile:
         elif self.format in ("csv", "tsv"):
             self.format = "csv"
             self._rows, self._column = read_table(self.name, lines.whole(), column)
-        elif json_rows.is_document(head, column):
+        elif json_rows.is_document(head, column) or (only_prompts and any(r.fault for r in self._by_line())):
             self.format = "json"
-            self._rows = json_rows.read_document(self.name, lines.whole(), column)
+            self._rows = json_rows.read_document(self.name, lines.whole(), column, self._decoder)
         else:
             self.format = "jsonl"
 
@@ -54,7 +60,7 @@ class PromptFile:
         """From the start. Text and JSON Lines are read again each time, in constant memory."""
         if self.format == "text":
             return (line._replace(fields={"prompt": line.text}) for line in self._lines.filled())
-        return map(json_rows.parse_line, self._lines.filled()) if self.format == "jsonl" else iter(self._rows)
+        return self._by_line() if self.format == "jsonl" else iter(self._rows)
 
     def column(self) -> str:
         """The field that holds the prompts."""
@@ -68,12 +74,25 @@ class PromptFile:
                 logger.warning("Spaces at a text's end, as on line %d, stay in its prompt.", row.number)
                 return
 
+    def _by_line(self) -> Iterator[Row]:
+        return (json_rows.parse_line(line, self._decoder) for line in self._lines.filled())
+
 
 @contextmanager
 def open_prompts(
-    path: str, input_format: str | None, encoding: str | None, column: str | None, longest: int | None = None
+    path: str,
+    input_format: str | None,
+    encoding: str | None,
+    column: str | None,
+    longest: int | None = None,
+    *,
+    only_prompts: bool = False,
 ) -> Iterator[PromptFile]:
-    """The path `-` is standard input. A line of more than `longest` characters is a faulty row."""
+    """The path `-` is standard input. A line of more than `longest` characters is a faulty row.
+
+    With `only_prompts`, the caller keeps no record for each line and uses no other field. JSON values may
+    then share a line or span several anywhere in the file, and only the prompts' key must not repeat.
+    """
     if input_format is None and path.lower().endswith(_NOT_TEXT):
         raise UsageError(f"{path} is not a text file: unpack it, or export it as CSV or JSON Lines")
     with ExitStack() as stack:
@@ -88,7 +107,7 @@ def open_prompts(
             shutil.copyfileobj(pipe, file)
             file.seek(0)
         lines = Lines("standard input" if path == "-" else path, file, encoding, longest)
-        yield PromptFile(lines, input_format, column)
+        yield PromptFile(lines, input_format, column, only_prompts)
 
 
 def _format_of(name: str, head: list[Row]) -> str:
@@ -97,5 +116,6 @@ def _format_of(name: str, head: list[Row]) -> str:
         return suffix.removeprefix(".")
     start = "\n".join(line.text.strip() for line in head)
     # A .txt file may well begin with a prompt that quotes JSON.
-    is_json = _JSON_START.match(start) and (suffix != ".txt" or _REQUEST_KEY.search(start))
+    has_requests = _REQUEST_KEY.search(start) and _JSON_LINE_END.search(start)
+    is_json = _JSON_START.match(start) and (suffix != ".txt" or has_requests)
     return "jsonl" if is_json else "text"

@@ -50,7 +50,9 @@ def _filled(cells: Iterable[str | None]) -> Iterator[str]:
 
 def _read_file(args: argparse.Namespace) -> list[str | None]:
     """A run has no place for a failed row, so one refuses the file."""
-    with open_prompts(args.dataset_name, args.input_format, args.encoding, args.column_name) as source:
+    with open_prompts(
+        args.dataset_name, args.input_format, args.encoding, args.column_name, only_prompts=True
+    ) as source:
         place = f"{source.name}, {'row' if source.format == 'json' else 'line'}"
         rows = list(source.rows())
         if bad := next((row for row in rows if row.fault), None):

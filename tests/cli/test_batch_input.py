@@ -90,7 +90,7 @@ def test_standard_input_can_be_read_twice(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "first", ['{"prompt": "a",', '{"prompt": "a"},', "[1, 2]", "```json", '{"promt": "a"}']
+    "first", ['{"prompt": "a",', '{"stop": [', '{"prompt": "a"},', "[1, 2]", "```json", '{"promt": "a"}']
 )
 def test_a_bad_first_line_does_not_lose_the_others(requests, first):
     lines = requests(f'{first}\nalso bad\n{{"prompt": "b"}}'.encode(), "in.jsonl")

@@ -58,6 +58,9 @@ def read(request, tmp_path):
         ("json", json.dumps({"name": "set", "data": ROWS})),
         ("json", json.dumps({"prompts": PROMPTS}, indent=2)),
         ("json", "\n".join(json.dumps(row, indent=2) for row in ROWS)),
+        ("json", f'{{"data":\n[{ONE},\n{TWO}]}}'),
+        ("json", f"[{ONE}\n,\n{TWO}\n]"),
+        ("json", f'{{"prompt": "Café, or tea",\n "id": 0}}\n{TWO}'),
         ("JSON", json.dumps(ROWS, indent=2)),
         ("dat", json.dumps(PROMPTS, indent=2)),
         ("csv", 'id,question\nq1,"Café, or tea"\n,\nq2,Why\n'),
@@ -66,6 +69,14 @@ def read(request, tmp_path):
         ("csv", "question\nCafé, or tea\nWhy\n"),
         ("csv", 'question,type\n"Café, or tea",text\nWhy,prompt\n'),
         ("csv", 'ask,type\n"Café, or tea",text\nWhy,prompt\n'),
+        ("csv", "Report\nDate:;2024-01-01\nid;prompt\n1;Café, or tea\n2;Why\n"),
+        ("csv", "Report;\nAuthor;Ada\n;\nprompt;Max Tokens\nCafé, or tea;1\nWhy;2\n"),
+        ("csv", "Report\n;prompt\n0;Café, or tea\n1;Why\n"),
+        ("csv", '"Question\n(English)";score\nCafé, or tea;1\nWhy;2\n'),
+        ("csv", "Timestamp;What would you ask?\n1/2/2024 10:00;Café, or tea\n1/2/2024 10:01;Why\n"),
+        ("csv", ";;ask\n0;0;Café, or tea\n0;1;Why\n"),
+        ("csv", "ask;;score\nCafé, or tea;x;1\nWhy;y;2\n"),
+        ("csv", "seed;genre\nCafé, or tea;menu\nWhy;riddle\n"),
         ("csv", ',ask\n0,"Café, or tea"\n1,Why\n'),
         ("csv", "size|ask\n1E+06|Café, or tea\n2E+06|Why\n"),
         ("csv", '"prompt","a; b; c"\n"Café, or tea",""\n"Why",""\n'),
@@ -85,6 +96,8 @@ def test_files_as_people_save_them(read, suffix, text):
         ("txt", "BZh91AY", ["BZh91AY"]),
         ("txt", '["a"] or\n\ufffd', ['["a"] or', "\ufffd"]),
         ("csv", "question,type\nWhat is rain?,text\n", ["What is rain?"]),
+        ("csv", "ask,kind\nWhy,question\nHow so?,question\n", ["Why", "How so?"]),
+        ("txt", '{"prompt": "a"} is JSON?\nWhy', ['{"prompt": "a"} is JSON?', "Why"]),
         ("csv", "prompt\n007\n1e3\nNA\nnull\n", ["007", "1e3", "NA", "null"]),
         ("csv", 'ask\n"a\n\nb, c\nd, ""e"""\n', ['a\n\nb, c\nd, "e"']),
         ("jsonl", '{"prompt": "a", "stop": ["b"]}', ["a"]),
@@ -127,7 +140,7 @@ def test_the_flags_settle_it(read, suffix, text, flags):
         ("csv", "id,q\n1,this, or that\n", "", "line 2: .*more cells"),
         ("csv", 'id,q\n1,"open\n2,b\n', "", "line 2: a quote"),
         ("csv", "prompt,prompt\na,b\n", "", "two columns are named 'prompt'"),
-        ("csv", "id,max_tokens\nq1,5\n", "", "no column of text"),
+        ("csv", "id,max_tokens\n1,5\n", "", "no column of text"),
         ("csv", "Survey\nwho,ask\nAda,Why\n", "", "may be a title"),
         ("csv", "Survey\nnumber,question,type\n1,Why?,text\n", "", "may be a title"),
         ("csv", "Survey\n# Exported today\nquestion\nWhy?\n", "", "may be a title"),
@@ -135,13 +148,24 @@ def test_the_flags_settle_it(read, suffix, text, flags):
         ("csv", "Input,Meta\nquestion,type\nWhat is rain?,text\n", "", "may be a title"),
         ("csv", "Group,Meta\nquestion,type\nWhat is rain?,text\n", "", "may be a title"),
         ("csv", "Details,,Values\nwho,ask,score\nAda,Why?,1\n", "", "may be a title"),
+        ("csv", "Survey\nwho,ask,type\nAda,Why?,text\n", "", "may be a title"),
+        ("csv", "Survey\nwho,question,type\nAda,Why,text\n", "", "may be a title"),
         ("csv", "What is rain?\nWhy?\n", "", "or a prompt"),
+        ("csv", "1,What is rain?\n2,Why?\n", "", "or a prompt"),
         ("xlsx", "PK", "", "not a text file"),
     ],
 )
 def test_a_doubtful_file_is_refused_with_the_cause(read, suffix, text, flags, cause):
     with pytest.raises(UsageError, match=cause):
         read(suffix, text, flags, encoding="cp1252")
+
+
+def test_only_run_takes_ids_for_prompts_unasked(tmp_path):
+    path = tmp_path / "prompts.csv"
+    path.write_text("id,max_tokens\nq1,5\n")
+    with pytest.raises(UsageError, match="no column of text but 'id'"):
+        by_batch(str(path), [])
+    assert by_run(str(path), []) == by_batch(str(path), ["--column_name", "id"]) == ["q1"]
 
 
 def test_skipping_a_title_draws_a_warning(read, caplog):

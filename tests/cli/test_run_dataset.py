@@ -50,10 +50,26 @@ def test_rows_without_a_prompt_are_skipped_with_a_warning(read, caplog, suffix, 
         '{"name": "set", "data": [{"q": "Café, or tea"}, {"q": "Why"}]}',
         '{"id": "a", "q": "Café, or tea", "a": "x"}\n{"id": "b", "q": "Why", "score": NaN}',
         '{"who": "Ada", "Text": "Café, or tea"}\n{"who": "Bo", "Text": "Why"}',
+        '{"id": "Café, or tea"}\n{"id": "Why"}',
     ],
 )
 def test_the_key_of_the_prompts_is_chosen(read, text):
     assert read("json", text) == PROMPTS
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        '{"q": "a"}{"q": "b"} {"q": "c"}',
+        '{"q": "a"}\n{"q": "b"}{"q": "c"}',
+        '{"q": "a"}\n[{"q": "b"}, {"q": "c"}]',
+        '{"q": "a"}\n{\n"q": "b"\n}\n{"q": "c"}',
+        '{"q": "a", "tag": 1, "tag": 2}\n{"q": "b"}\n{"q": "c"}',
+        '{"q": [null, "a", "b", "c"]}',
+    ],
+)
+def test_json_values_need_not_be_one_to_a_line(read, text):
+    assert read("jsonl", text) == read("jsonl", text, "--column_name", "q") == list("abc")
 
 
 def test_a_line_may_have_any_length(read):
@@ -82,6 +98,7 @@ def test_limits(read, flags, count):
     ("text", "cause"),
     [
         ('{"q": "a"}\n\n{"q": 7}', "line 3: 'q' is not text"),
+        ('{"text": "a"}\n{"text": "b", "text": "c"}', "line 2: The key 'text' appears twice"),
         ('[{"q": "a"}, {"q": 7}]', "row 2: 'q' is not text"),
         ('{"q": "\\ud83d"}', "line 1: 'q' holds half of a surrogate pair"),
     ],
