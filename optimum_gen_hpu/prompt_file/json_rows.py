@@ -99,9 +99,10 @@ def _may_hold_rows(value: object) -> bool:
 
 
 def _row(number: int, text: str, value: object) -> Row:
-    if not isinstance(value, str | dict):
+    """A null among strings is a row without a prompt, as an empty cell is."""
+    if not isinstance(value, str | dict | None):
         return Row(number, text, 'A row must be a string or a JSON object, such as {"prompt": "Hello"}.')
-    return Row(number, text, fields={"prompt": value} if isinstance(value, str) else value)
+    return Row(number, text, fields=value if isinstance(value, dict) else {"prompt": value})
 
 
 def _explain(error: Exception) -> str:
