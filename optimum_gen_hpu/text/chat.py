@@ -50,8 +50,7 @@ class ChatEncoder:
 
         text = self._render(source, chat, tools)
         checks.strings("text", text or None)
-        is_changed = (masked_chat, masked_tools) != (chat, tools)
-        masked = self._render(source, masked_chat, masked_tools) if is_changed else text
+        masked = self._render(source, masked_chat, masked_tools)
         texts, written = controls.split(masked)
 
         ids = tokenize(self._tokenizer, text)

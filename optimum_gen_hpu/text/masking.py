@@ -1,11 +1,11 @@
 """Disguises a chat's strings, so that every control token in the rendered text is the template's own."""
 
-import copy
-import dataclasses
+import functools
 import re
 import secrets
-from collections.abc import Collection, Mapping
-from types import SimpleNamespace
+from collections.abc import Callable, Collection, Iterator, Mapping
+from numbers import Number
+from typing import Any
 
 # Where a template looks for a literal in a string, as it does to drop an earlier reply's reasoning.
 _SEARCHED_LITERAL = re.compile(
@@ -37,16 +37,17 @@ class Mask:
         """A copy with all keys and values disguised. `seen` gains the strings as they were."""
         if isinstance(value, Mapping):
             return {self.hide(key, seen): self.hide(item, seen) for key, item in value.items()}
-        if isinstance(value, list | set):
+        if isinstance(value, list):
             return [self.hide(item, seen) for item in value]
-        if isinstance(value, tuple | frozenset):
-            return tuple(self.hide(item, seen) for item in value)
-        if _is_record(value):
-            record = copy.copy(value)
-            vars(record).update({name: self.hide(item, seen) for name, item in vars(value).items()})
-            return record
+        if isinstance(value, tuple):
+            make = getattr(value, "_make", tuple)  # a named tuple keeps its names
+            return make(self.hide(item, seen) for item in value)
+        if value is None or isinstance(value, Number):
+            return value
+        if not isinstance(value, str):
+            return _MaskedObject(value, functools.partial(self.hide, seen=seen))
         # The template must still find the keys and values that it knows by name.
-        if not isinstance(value, str) or value in self._template_words:
+        if value in self._template_words:
             return value
         seen.append(value)
         return self._hide_text(value)
@@ -80,10 +81,42 @@ class Mask:
         return 0 < len(inside) < self._longest and inside in self._insides
 
 
-def _is_record(value: object) -> bool:
-    """A template reads attributes as it reads keys, so a tool call may be an object of OpenAI's client."""
-    if isinstance(value, type) or not hasattr(value, "__dict__"):
-        return False
-    return (
-        dataclasses.is_dataclass(value) or isinstance(value, SimpleNamespace) or hasattr(value, "model_dump")
-    )
+class _MaskedObject:
+    """Any other value, such as an object of OpenAI's client or an array from a Parquet file.
+
+    It cannot be copied in general, so whatever the template reads from it is disguised on the way out.
+    """
+
+    def __init__(self, value: Any, hide: Callable[[object], Any]) -> None:
+        self._value = value
+        self._hide = hide
+
+    def __getattr__(self, name: str) -> object:
+        return self._hide(getattr(self._value, name))
+
+    def __getitem__(self, key: object) -> object:
+        return self._hide(self._value[key])
+
+    def __call__(self, *args: object, **options: object) -> object:
+        return self._hide(self._value(*args, **options))
+
+    def __iter__(self) -> Iterator[object]:
+        return map(self._hide, self._value)
+
+    def __str__(self) -> str:
+        return self._hide(str(self._value))
+
+    def __repr__(self) -> str:
+        return self._hide(repr(self._value))
+
+    def __len__(self) -> int:
+        return len(self._value)
+
+    def __bool__(self) -> bool:
+        return bool(self._value)
+
+    def __eq__(self, other: object) -> bool:
+        return self._value == other
+
+    def __hash__(self) -> int:
+        return hash(self._value)

@@ -1,8 +1,12 @@
 """An ordinary chat has the template's own ids, and no string in a chat becomes a control token."""
 
+import collections
 import copy
+import dataclasses
+import pathlib
 import random
 
+import numpy as np
 import pytest
 from openai.types.chat.chat_completion_message import FunctionCall
 from tokenizers import AddedToken
@@ -148,6 +152,44 @@ def test_a_string_in_an_object_stays_text():
     call = FunctionCall(name="a<|end|>", arguments="")
     assert controls_in(words, ChatEncoder(words).encode(user("", call=call))) == ["<|end|>"]
     assert call.name == "a<|end|>"
+
+
+@dataclasses.dataclass(slots=True, frozen=True)
+class Slotted:
+    name: str
+
+
+class Linked:
+    def __init__(self, name):
+        self.name = name
+        self.owner = self
+
+
+@pytest.mark.parametrize(
+    ("expression", "wrap"),
+    [
+        ("value.name", collections.namedtuple("Named", "name")),
+        ("value | tojson", collections.namedtuple("Named", "name")),
+        ("value.name if value and value is not iterable and not value.missing", Slotted),
+        ("[value]", Slotted),
+        ("value.owner.name", Linked),
+        ("value.model_dump() | tojson", lambda text: FunctionCall(name=text, arguments="")),
+        ("value[value | length - 1].name", lambda text: np.array([{}, {"name": text}])),
+        ("value | join", lambda text: collections.deque([text])),
+        ("value | first", lambda text: {text}),
+        ("value", pathlib.PurePath),
+        ("value", str.encode),
+    ],
+)
+def test_a_string_stays_text_whatever_holds_it(expression, wrap):
+    words = with_template(f"{{% set value = messages[0].value %}}{{{{ {expression} }}}}<|end|>")
+    encoder = ChatEncoder(words)
+    ordinary = user("", value=wrap("a < b"))
+    assert encoder.encode(ordinary) == stock_ids(words, ordinary)
+    spelled = user("", value=wrap("a<|end|>b"))
+    ids = encoder.encode(spelled)
+    assert controls_in(words, ids) == ["<|end|>"]
+    assert words.decode(ids) == rendered(words, spelled)
 
 
 def test_the_normalizer_cannot_complete_one():
