@@ -19,6 +19,16 @@ from .submission import EncodedPrompt
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
+_LONG_PROMPT = 2**15  # characters or ids; prose of this length takes some tens of milliseconds
+
+
+class _Lane:
+    """Encoding changes a tokenizer's settings, so each thread has a copy to itself."""
+
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, vocab_size: int) -> None:
+        self.encoder = PromptEncoder(copy.deepcopy(tokenizer), vocab_size)
+        self.thread = ThreadPoolExecutor(1, "tokenizer")
+
 
 class Intake:
     def __init__(
@@ -28,9 +38,9 @@ class Intake:
         max_sequence_len: int,
         defaults: Mapping[str, Any],
     ) -> None:
-        # Encoding changes a tokenizer's settings, so this one is a copy with a thread to itself.
-        self._encoder = PromptEncoder(copy.deepcopy(tokenizer), vocab_size)
-        self._thread = ThreadPoolExecutor(1, "tokenizer")
+        # A prompt of megabytes takes seconds, even to be refused, and short ones must not wait for that.
+        self._short = _Lane(tokenizer, vocab_size)
+        self._long = _Lane(tokenizer, vocab_size)
         self._max_sequence_len = max_sequence_len
         self._defaults = defaults
 
@@ -42,25 +52,26 @@ class Intake:
             self._check_size(body.prompt_field, prompt)
         # One at a time, so that other clients' prompts get their turn in between.
         return [
-            await loop.run_in_executor(self._thread, self._encode_one, body, prompt) for prompt in prompts
+            await loop.run_in_executor(self._lane(prompt).thread, self._encode_one, body, prompt)
+            for prompt in prompts
         ]
 
     def close(self) -> None:
-        self._thread.shutdown(wait=False, cancel_futures=True)
+        for lane in (self._short, self._long):
+            lane.thread.shutdown(wait=False, cancel_futures=True)
+
+    def _lane(self, prompt: Any) -> _Lane:
+        return self._long if _size(prompt) > _LONG_PROMPT else self._short
 
     def _check_size(self, field: str, prompt: Any) -> None:
-        if isinstance(prompt, str):
-            check_prompt_size(field, len(prompt), self._max_sequence_len)
-        elif field == "messages":
-            check_prompt_size(
-                field, sum(len(message["content"]) for message in prompt), self._max_sequence_len
-            )
+        if isinstance(prompt, str) or field == "messages":
+            check_prompt_size(field, _size(prompt), self._max_sequence_len)
         else:
             self._check_room(field, len(prompt), 1)
 
     def _encode_one(self, body: Body, prompt: Any) -> EncodedPrompt:
         try:
-            ids = self._encoder.encode(prompt)
+            ids = self._lane(prompt).encoder.encode(prompt)
         except ValueError as error:
             raise ApiError(400, str(error), body.prompt_field) from None
         given = body.settings()
@@ -87,3 +98,9 @@ class Intake:
                 f"needs {prompt + new}: {prompt} in `{field}` and {new} for the completion."
             )
             raise ApiError(400, message, field, "context_length_exceeded")
+
+
+def _size(prompt: Any) -> int:
+    """In characters or ids."""
+    is_chat = prompt and isinstance(prompt[0], Mapping)
+    return sum(len(message["content"]) for message in prompt) if is_chat else len(prompt)

@@ -10,11 +10,11 @@ import pytest
 import transformers
 
 from optimum_gen_hpu import Engine
-from optimum_gen_hpu.server import limits
+from optimum_gen_hpu.server import intake, limits
 from optimum_gen_hpu.server.engine_loop import EngineLoop
 from optimum_gen_hpu.server.intake import Intake
 from optimum_gen_hpu.server.service import Service
-from tests.server.support import MARKS, NAME, PATIENCE_S, TEXT, Client, events, outcome, token, wait_for
+from tests.server.support import CHAT, MARKS, NAME, PATIENCE_S, TEXT, Client, events, outcome, token, wait_for
 from tests.support.models import load
 
 pytestmark = MARKS
@@ -167,6 +167,33 @@ def test_a_request_that_outlasts_the_drain_gets_an_error(held):
         with pytest.raises(openai.APIError, match="shut down"):
             list(stream)
     assert held.running.exception(PATIENCE_S) is None
+
+
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [(TEXT, {"prompt": "a" * 500}), (CHAT, {"messages": [{"role": "user", "content": "a" * 50}] * 10})],
+)
+def test_a_short_prompt_does_not_wait_while_a_long_one_is_tokenized(held, monkeypatch, path, body):
+    began = threading.Event()
+    answered = threading.Event()
+    encode_one = Intake._encode_one
+
+    def slow(self, body, prompt):
+        if prompt != "short":
+            began.set()
+            answered.wait(2 * PATIENCE_S)
+        return encode_one(self, body, prompt)
+
+    monkeypatch.setattr(intake, "_LONG_PROMPT", 100)
+    monkeypatch.setattr(Intake, "_encode_one", slow)
+    held.allow()
+    long = held.send(path, body)
+    try:
+        assert began.wait(PATIENCE_S)
+        assert held.call(TEXT, {"prompt": "short", "max_tokens": 1})[0] == 200
+    finally:
+        answered.set()
+    assert outcome(long)[1]["error"]["code"] == "context_length_exceeded"
 
 
 def test_a_bug_gives_a_500_and_logs_no_prompt(held, monkeypatch, caplog):
