@@ -3,11 +3,12 @@
 import codecs
 import importlib
 import io
+import locale
 import logging
 import os
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from types import ModuleType
 
 from optimum_gen_hpu.cli.errors import OneLineParser, exit_status
@@ -43,6 +44,7 @@ def run_command(name: str, argv: Sequence[str], prog: str) -> int:
     is_ours = name != "emulate"
     if is_ours:
         _let_streams_take_any_text()
+        _let_files_default_to_utf8()
     args = make_parser(name, prog).parse_args(argv)
     with _log_to_stderr() if is_ours else nullcontext():
         return exit_status(lambda: _command(name).execute(args), prog, token=getattr(args, "token", None))
@@ -68,6 +70,13 @@ def _let_streams_take_any_text() -> None:
             stream.reconfigure(encoding="utf-8", errors="surrogateescape")
         elif stream.errors == "strict":
             stream.reconfigure(errors="backslashreplace")
+
+
+def _let_files_default_to_utf8() -> None:
+    """torch opens its own UTF-8 files in the locale's encoding, so parts of it do not import under ASCII."""
+    if codecs.lookup(locale.getpreferredencoding(False)).name == "ascii":
+        with suppress(locale.Error):  # the system has no such locale
+            locale.setlocale(locale.LC_CTYPE, "C.UTF-8")
 
 
 @contextmanager

@@ -422,6 +422,17 @@ def test_any_locale_takes_the_output(base_flags, tmp_path, monkeypatch, encoding
     assert shown in sys.stdout.buffer.getvalue()
 
 
+@pytest.mark.emulator
+@pytest.mark.classes("gaudi")
+def test_a_process_under_an_ascii_locale_imports_the_model_classes_and_runs(base_flags, tmp_path):
+    (tmp_path / "é.txt").write_text("w1 é上", encoding="utf-8")
+    locale = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0", "PYTHONIOENCODING": ""}
+    words = [sys.executable, SCRIPT, *base_flags, "--prompt", "--dataset_name", tmp_path / "é.txt"]
+    done = subprocess.run(words, env=os.environ | locale, capture_output=True, timeout=300)
+    assert done.returncode == 0, done.stderr
+    assert "n°1\nInput: ['w1 é上']".encode() in done.stdout
+
+
 def test_a_long_prompt_in_a_dataset_is_refused_before_the_first_call(command, run, base_flags, tmp_path):
     (tmp_path / "prompts.txt").write_text("\n".join("w1 " * words for words in (2, 120, 121)))
     flags = ("--prompt", "--dataset_name", tmp_path / "prompts.txt")
