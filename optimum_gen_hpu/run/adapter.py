@@ -19,13 +19,9 @@ def with_adapter(
 
     from optimum_gen_hpu.models.families import is_gaudi_class
 
-    if (
-        tokenizer.name_or_path == args.peft_model
-        and len(tokenizer) > model.get_input_embeddings().weight.shape[0]
-    ):
-        # The adapter was trained with added tokens, and it brings their embeddings.
-        model.resize_token_embeddings(len(tokenizer))
     with naming(args.peft_model):
+        if tokenizer.name_or_path == args.peft_model:
+            _fit_embeddings(args, model, len(tokenizer))
         try:
             tuned = PeftModel.from_pretrained(model, args.peft_model, token=args.token, torch_device="cpu")
         except RuntimeError as error:
@@ -46,6 +42,23 @@ def with_adapter(
         if getattr(args, name):
             raise UsageError(f"--peft_model: an adapter that cannot be merged does not work with --{name}")
     return tuned
+
+
+def _fit_embeddings(args: argparse.Namespace, model: PreTrainedModel, tokens: int) -> None:
+    """To the size that the adapter was trained with, if it added tokens.
+
+    Only the embeddings that it brings can tell: training may drop a base's spare rows, or round the size up.
+    """
+    from peft import load_peft_weights
+
+    embeddings = model.get_input_embeddings()
+    layers = (embeddings, model.get_output_embeddings())
+    keys = {f"base_model.model.{name}.weight" for name, layer in model.named_modules() if layer in layers}
+    weights = load_peft_weights(args.peft_model, "cpu", token=args.token)
+    saved = (len(weight) for key, weight in weights.items() if key.replace(".base_layer.", ".") in keys)
+    rows = next(saved, max(tokens, len(embeddings.weight)))
+    if rows != len(embeddings.weight):
+        model.resize_token_embeddings(rows)
 
 
 def _untie_adapted_embeddings(model: PreTrainedModel) -> None:

@@ -350,6 +350,36 @@ def test_an_adapter_with_added_tokens_gives_the_text_of_pefts_loader(
     assert expected.startswith(prompt)
 
 
+@pytest.mark.parametrize("rows", [len(WORDS) + 2, len(WORDS) + 16], ids=["shrunk", "rounded_up"])
+@pytest.mark.parametrize("target", ["q_proj", "embed_tokens"])
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_an_adapter_may_have_resized_a_base_with_spare_rows(run, stock, tiny_llama, tmp_path, rows, target):
+    base = tmp_path / "base"
+    adapter = tmp_path / "adapter"
+    prompt = "w1 <tool> w2 </tool>"
+
+    def train_and_generate():
+        torch.manual_seed(0)
+        config = transformers.AutoConfig.from_pretrained(tiny_llama, vocab_size=len(WORDS) + 8)
+        transformers.AutoModelForCausalLM.from_config(config).save_pretrained(base)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(tiny_llama)
+        tokenizer.save_pretrained(base)
+        tokenizer.add_tokens(["<tool>", "</tool>"])
+        tokenizer.save_pretrained(adapter)
+        model = transformers.AutoModelForCausalLM.from_pretrained(base)
+        model.resize_token_embeddings(rows, mean_resizing=False)
+        lora = peft.LoraConfig(task_type="CAUSAL_LM", target_modules=[target], init_lora_weights=False)
+        tuned = peft.get_peft_model(model, lora)
+        tuned.save_pretrained(adapter, save_embedding_layers=True)
+        ids = tokenizer(prompt, return_tensors="pt").input_ids
+        output = tuned.generate(input_ids=ids, max_new_tokens=8, do_sample=False, suppress_tokens=[0, 1])
+        return tokenizer.decode(output[0], skip_special_tokens=True)
+
+    expected = stock.run(train_and_generate)
+    flags = ("--model_name_or_path", base, "--peft_model", adapter, "--suppress_tokens", 0, 1)
+    assert run(*flags, "--prompt", prompt).texts == [expected]
+
+
 @pytest.mark.classes("gaudi")
 def test_prompt_tuning_is_refused_on_gaudi_classes(command, base_flags, tiny_llama, tmp_path):
     base = transformers.AutoModelForCausalLM.from_pretrained(tiny_llama, attn_implementation="eager")
