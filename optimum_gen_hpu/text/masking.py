@@ -1,11 +1,15 @@
 """Disguises a chat's strings, so that every control token in the rendered text is the template's own."""
 
+import copy
+import dataclasses
 import functools
 import re
 import secrets
 from collections.abc import Callable, Collection, Iterator, Mapping
 from numbers import Number
 from typing import Any
+
+import numpy as np
 
 # Where a template looks for a literal in a string, as it does to drop an earlier reply's reasoning.
 _SEARCHED_LITERAL = re.compile(
@@ -42,8 +46,10 @@ class Mask:
         if isinstance(value, tuple):
             make = getattr(value, "_make", tuple)  # a named tuple keeps its names
             return make(self.hide(item, seen) for item in value)
-        if value is None or isinstance(value, Number):
+        if value is None or isinstance(value, Number | np.bool_):
             return value
+        if dataclasses.is_dataclass(value) and not isinstance(value, type):
+            return self._hide_fields(value, seen)
         if not isinstance(value, str):
             return _MaskedObject(value, functools.partial(self.hide, seen=seen))
         # The template must still find the keys and values that it knows by name.
@@ -64,6 +70,14 @@ class Mask:
         for opener, code in self._codes.items():
             text = text.replace(code, opener)
         return text
+
+    def _hide_fields(self, record: Any, seen: list[str]) -> object:
+        """transformers 5 knows a dataclass by its type, so this one is a real copy."""
+        masked = copy.copy(record)
+        fields = {field.name for field in dataclasses.fields(record) if hasattr(record, field.name)}
+        for name in fields.union(getattr(record, "__dict__", ())):
+            object.__setattr__(masked, name, self.hide(getattr(record, name), seen))  # it may be frozen
+        return masked
 
     def _hide_text(self, text: str) -> str:
         body = text.lstrip()

@@ -11,6 +11,7 @@ import pytest
 from openai.types.chat.chat_completion_message import FunctionCall
 from tokenizers import AddedToken
 
+from optimum_gen_hpu import compat
 from optimum_gen_hpu.text import chat, control_tokens
 from optimum_gen_hpu.text.batches import BatchEncoder
 from optimum_gen_hpu.text.chat import ChatEncoder
@@ -165,6 +166,13 @@ class Linked:
         self.owner = self
 
 
+def function_call(name):
+    return FunctionCall(name=name, arguments="")
+
+
+reads_objects = pytest.mark.skipif(compat.IS_V5, reason="transformers 5 gives a template plain data only")
+
+
 @pytest.mark.parametrize(
     ("expression", "wrap"),
     [
@@ -172,8 +180,10 @@ class Linked:
         ("value | tojson", collections.namedtuple("Named", "name")),
         ("value.name if value and value is not iterable and not value.missing", Slotted),
         ("[value]", Slotted),
-        ("value.owner.name", Linked),
-        ("value.model_dump() | tojson", lambda text: FunctionCall(name=text, arguments="")),
+        pytest.param("value.owner.name", Linked, marks=reads_objects),
+        pytest.param("value.model_dump() | tojson", function_call, marks=reads_objects),
+        ("value.name", function_call),
+        ("value.name if not value.hidden", lambda text: {"name": text, "hidden": np.False_}),
         ("value[value | length - 1].name", lambda text: np.array([{}, {"name": text}])),
         ("value | join", lambda text: collections.deque([text])),
         ("value | first", lambda text: {text}),
