@@ -227,6 +227,13 @@ def test_token_controls_hold_back_a_favoured_word(run, flags, count):
     assert new_words(run("--logit_bias", "16=30", *flags.split())).count("w10") == count
 
 
+def test_only_the_captured_step_limits_an_ngrams_size(run, command, base_flags):
+    longest = ("--no_repeat_ngram_size", 1025)
+    assert run(*longest, "--num_beams", 2).texts == run("--num_beams", 2).texts
+    refused = command("run", *base_flags, *longest)
+    assert refused.status != 0 and "`no_repeat_ngram_size` must be an integer from 0 to 1024" in refused.err
+
+
 @pytest.mark.parametrize(
     "flags", [("--repetition_penalty", 50), ("--presence_penalty", 2), ("--frequency_penalty", 2)]
 )
@@ -343,6 +350,36 @@ def test_an_adapter_with_added_tokens_gives_the_text_of_pefts_loader(
     assert expected.startswith(prompt)
 
 
+@pytest.mark.parametrize("rows", [len(WORDS) + 2, len(WORDS) + 16], ids=["shrunk", "rounded_up"])
+@pytest.mark.parametrize("target", ["q_proj", "embed_tokens"])
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_an_adapter_may_have_resized_a_base_with_spare_rows(run, stock, tiny_llama, tmp_path, rows, target):
+    base = tmp_path / "base"
+    adapter = tmp_path / "adapter"
+    prompt = "w1 <tool> w2 </tool>"
+
+    def train_and_generate():
+        torch.manual_seed(0)
+        config = transformers.AutoConfig.from_pretrained(tiny_llama, vocab_size=len(WORDS) + 8)
+        transformers.AutoModelForCausalLM.from_config(config).save_pretrained(base)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(tiny_llama)
+        tokenizer.save_pretrained(base)
+        tokenizer.add_tokens(["<tool>", "</tool>"])
+        tokenizer.save_pretrained(adapter)
+        model = transformers.AutoModelForCausalLM.from_pretrained(base)
+        model.resize_token_embeddings(rows, mean_resizing=False)
+        lora = peft.LoraConfig(task_type="CAUSAL_LM", target_modules=[target], init_lora_weights=False)
+        tuned = peft.get_peft_model(model, lora)
+        tuned.save_pretrained(adapter, save_embedding_layers=True)
+        ids = tokenizer(prompt, return_tensors="pt").input_ids
+        output = tuned.generate(input_ids=ids, max_new_tokens=8, do_sample=False, suppress_tokens=[0, 1])
+        return tokenizer.decode(output[0], skip_special_tokens=True)
+
+    expected = stock.run(train_and_generate)
+    flags = ("--model_name_or_path", base, "--peft_model", adapter, "--suppress_tokens", 0, 1)
+    assert run(*flags, "--prompt", prompt).texts == [expected]
+
+
 @pytest.mark.classes("gaudi")
 def test_prompt_tuning_is_refused_on_gaudi_classes(command, base_flags, tiny_llama, tmp_path):
     base = transformers.AutoModelForCausalLM.from_pretrained(tiny_llama, attn_implementation="eager")
@@ -413,6 +450,17 @@ def test_any_locale_takes_the_output(base_flags, tmp_path, monkeypatch, encoding
     monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), encoding))
     assert main(["run", *base_flags, "--prompt", "--dataset_name", str(tmp_path / "prompts.txt")]) == 0
     assert shown in sys.stdout.buffer.getvalue()
+
+
+@pytest.mark.emulator
+@pytest.mark.classes("gaudi")
+def test_a_process_under_an_ascii_locale_imports_the_model_classes_and_runs(base_flags, tmp_path):
+    (tmp_path / "é.txt").write_text("w1 é上", encoding="utf-8")
+    locale = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0", "PYTHONIOENCODING": ""}
+    words = [sys.executable, SCRIPT, *base_flags, "--prompt", "--dataset_name", tmp_path / "é.txt"]
+    done = subprocess.run(words, env=os.environ | locale, capture_output=True, timeout=300)
+    assert done.returncode == 0, done.stderr
+    assert "n°1\nInput: ['w1 é上']".encode() in done.stdout
 
 
 def test_a_long_prompt_in_a_dataset_is_refused_before_the_first_call(command, run, base_flags, tmp_path):
