@@ -7,7 +7,7 @@ from transformers import GenerationConfig
 
 from .. import checks
 from ..decoding.rows import Controls, Row, RowBuilder
-from ..params import check_range
+from ..params import RANGES, check_range
 from .inputs import Prompts
 from .options import Options
 
@@ -94,7 +94,9 @@ class ConfigReader:
 
     def _fewest(self, fed: int) -> int:
         by_length = checks.integer("min_length", self._value("min_length", 0), 0) - fed
-        return checks.integer("min_new_tokens", self._value("min_new_tokens", max(by_length, 0)), 0)
+        new = self._value("min_new_tokens", max(by_length, 0))
+        RANGES["min_tokens"].check("min_new_tokens", new)
+        return int(new)
 
     def _seeds(self, rows: int, fresh_seed: Callable[[], int]) -> list[tuple[int, int]]:
         """With one seed, each prompt gets what it would alone; its return sequences still differ."""

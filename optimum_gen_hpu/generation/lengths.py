@@ -7,6 +7,7 @@ from transformers.generation import MaxLengthCriteria
 
 from .. import checks, compat
 from ..models.positions import position_limit
+from ..params import RANGES
 from .call import GenerateCall
 from .inputs import Prompts
 
@@ -21,7 +22,8 @@ def max_new_tokens(model: Any, call: GenerateCall, prompts: Prompts) -> int:
     if own:  # it takes the place of the one that transformers would build
         new = max(own[0] - prompts.ids.real.shape[1], 1)
     elif config.max_new_tokens is not None:
-        new = checks.integer("max_new_tokens", config.max_new_tokens, 1)
+        RANGES["max_tokens"].check("max_new_tokens", config.max_new_tokens)
+        new = int(config.max_new_tokens)
     elif call.default_max_length and not (compat.DEFAULT_LENGTH_COUNTS_EMBEDS and embeds_stand_apart):
         new = default_new_tokens(model.config, width)
     else:
