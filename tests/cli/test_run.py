@@ -18,6 +18,7 @@ import torch
 import transformers
 
 from optimum_gen_hpu.cli.main import main
+from tests.support.adapters import greedy_text, with_added_tokens
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SCRIPT = Path(__file__).parents[2] / "scripts" / "run_generation.py"
@@ -325,24 +326,14 @@ def test_an_adapter_with_added_tokens_gives_the_text_of_pefts_loader(
     prompt = "w1 <tool> w2 </tool>"
 
     def train_and_generate():
-        torch.manual_seed(0)
-        config = transformers.AutoConfig.from_pretrained(tiny_llama, tie_word_embeddings=tied)
-        transformers.AutoModelForCausalLM.from_config(config).save_pretrained(base)
-        tokenizer = transformers.AutoTokenizer.from_pretrained(tiny_llama)
-        tokenizer.save_pretrained(base)
-        tokenizer.add_tokens(["<tool>", "</tool>"])
-        tokenizer.save_pretrained(adapter)
-        model = transformers.AutoModelForCausalLM.from_pretrained(base)
-        model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
+        model, tokenizer = with_added_tokens(tiny_llama, base, adapter, tie_word_embeddings=tied)
         tuned = peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM", **options))
         for weight in tuned.parameters():
             if weight.requires_grad:
                 weight.data.normal_(std=0.3)
         tuned.save_pretrained(adapter, save_embedding_layers=True)
         loaded = peft.AutoPeftModelForCausalLM.from_pretrained(adapter)
-        ids = tokenizer(prompt, return_tensors="pt").input_ids
-        output = loaded.generate(input_ids=ids, max_new_tokens=8, do_sample=False, suppress_tokens=[0, 1])
-        return tokenizer.decode(output[0], skip_special_tokens=True)
+        return greedy_text(loaded, tokenizer, prompt)
 
     expected = stock.run(train_and_generate)
     flags = ("--model_name_or_path", base, "--peft_model", adapter, "--suppress_tokens", 0, 1)
@@ -359,21 +350,11 @@ def test_an_adapter_may_have_resized_a_base_with_spare_rows(run, stock, tiny_lla
     prompt = "w1 <tool> w2 </tool>"
 
     def train_and_generate():
-        torch.manual_seed(0)
-        config = transformers.AutoConfig.from_pretrained(tiny_llama, vocab_size=len(WORDS) + 8)
-        transformers.AutoModelForCausalLM.from_config(config).save_pretrained(base)
-        tokenizer = transformers.AutoTokenizer.from_pretrained(tiny_llama)
-        tokenizer.save_pretrained(base)
-        tokenizer.add_tokens(["<tool>", "</tool>"])
-        tokenizer.save_pretrained(adapter)
-        model = transformers.AutoModelForCausalLM.from_pretrained(base)
-        model.resize_token_embeddings(rows, mean_resizing=False)
+        model, tokenizer = with_added_tokens(tiny_llama, base, adapter, rows, vocab_size=len(WORDS) + 8)
         lora = peft.LoraConfig(task_type="CAUSAL_LM", target_modules=[target], init_lora_weights=False)
         tuned = peft.get_peft_model(model, lora)
         tuned.save_pretrained(adapter, save_embedding_layers=True)
-        ids = tokenizer(prompt, return_tensors="pt").input_ids
-        output = tuned.generate(input_ids=ids, max_new_tokens=8, do_sample=False, suppress_tokens=[0, 1])
-        return tokenizer.decode(output[0], skip_special_tokens=True)
+        return greedy_text(tuned, tokenizer, prompt)
 
     expected = stock.run(train_and_generate)
     flags = ("--model_name_or_path", base, "--peft_model", adapter, "--suppress_tokens", 0, 1)
