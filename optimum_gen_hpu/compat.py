@@ -37,9 +37,17 @@ INFERS_ENCODER_MASK = not IS_V5
 STOP_STRINGS_MATCH_BYTES = hasattr(StopStringCriteria, "_get_stop_string_matching_mode")
 
 
-def cache_keyword(model: Any) -> str:
-    """The name under which `forward` takes a cache."""
-    return "cache" if "cache" in inspect.signature(type(model).forward).parameters else "past_key_values"
+def text_config(config: Any) -> Any:
+    """The decoder's part of a multimodal model's config, and any other config itself."""
+    return config if config.is_encoder_decoder else config.get_text_config()
+
+
+def cache_spans(config: Any) -> dict[str, int]:
+    """The settings by which stock's default cache drops old keys, whatever the model's masks say."""
+    kinds = getattr(config, "layer_types", None)
+    settings = {"sliding_window": "sliding_attention", "attention_chunk_size": "chunked_attention"}
+    used = [name for name, kind in settings.items() if IS_V5 and (kinds is None or kind in kinds)]
+    return {name: vars(config)[name] for name in used if vars(config).get(name)}
 
 
 def has_default_max_length(model: Any, given: Any, merged: Any, kwargs: dict[str, Any]) -> bool:

@@ -174,15 +174,24 @@ def _load_model(
     args: argparse.Namespace, config: PretrainedConfig, classes: str, **extra: Any
 ) -> PreTrainedModel:
     import torch
-    from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
-    auto_class = AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
     options: dict[str, Any] = {
         "torch_dtype" if has_transformers_4() else "dtype": torch.bfloat16 if args.bf16 else torch.float32,
         # optimum-habana's classes are written for eager, which is also its script's default.
         "attn_implementation": args.attn_implementation or ("eager" if classes == "gaudi" else None),
     }
-    return auto_class.from_pretrained(args.model_name_or_path, **_source(args), **options, **extra)
+    return _auto_class(config).from_pretrained(args.model_name_or_path, **_source(args), **options, **extra)
+
+
+def _auto_class(config: PretrainedConfig) -> Any:
+    import transformers
+
+    if config.is_encoder_decoder:
+        return transformers.AutoModelForSeq2SeqLM
+    is_causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    if not is_causal and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+        return transformers.AutoModelForImageTextToText
+    return transformers.AutoModelForCausalLM
 
 
 def _choose_tokenizer(

@@ -12,21 +12,18 @@ import torch
 from torch import Tensor
 
 from . import attention
-from .attention import BlockList, Scoring
-from .storage import KEYS, VALUES, KVCache, LayerShape
+from .attention import BlockList, Queries, Scoring
+from .storage import KEYS, VALUES, KVCache, LayerShape, Reach
 
 # A gather reads and writes what attention then reads again, so it pays only if it leaves out enough.
 _WORTH_GATHERING = 2
 
 
 class Store(Protocol):
-    """Where a forward pass puts its new keys and values, both [B, G, Q, D]."""
-
-    def attend(self, layer: int, query: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
-        """Store them, and attend over the layer's context."""
+    """Where a model that has its own attention puts its new keys and values, both [B, G, Q, D]."""
 
     def update(self, layer: int, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-        """Store them, and return the whole context, for a model that has its own attention."""
+        """Store them, and return the whole context."""
 
 
 class ShapeProbe:
@@ -34,10 +31,6 @@ class ShapeProbe:
 
     def __init__(self) -> None:
         self.shapes: list[LayerShape] = []
-
-    def attend(self, layer: int, query: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
-        self.update(layer, keys, values)
-        return values.new_zeros(*query.shape[:3], values.shape[3])
 
     def update(self, layer: int, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
         self.shapes.append(LayerShape(keys.shape[1], keys.shape[3], values.shape[3], values.dtype))
@@ -47,6 +40,13 @@ class ShapeProbe:
 class NewTokens(NamedTuple):
     positions: Tensor  # [B, Q]
     real: Tensor  # [B, Q] bool; the keys and values of the others are not stored
+    ends: Mapping[int | None, Tensor] | None = None  # by window, as in `Queries`: an image sees all of itself
+
+    @classmethod
+    def of_chunks(cls, start: Tensor, count: Tensor, width: int) -> "NewTokens":
+        """Both are [B, 1]. Padding repeats the last position, since the model may have none beyond it."""
+        columns = torch.arange(width, device=start.device)
+        return cls(start + torch.minimum(columns, (count - 1).clamp(min=0)), columns < count)
 
 
 class CacheAccess(abc.ABC):
@@ -54,6 +54,7 @@ class CacheAccess(abc.ABC):
         """`blocks` [B, Q] holds each new token's block."""
         self._cache = cache
         self._positions = new.positions
+        self._ends = new.ends or {}
         self._total: Tensor | None = None  # [B], of all that each row has stored
         offsets = new.positions % cache.block_size
         self._written = {
@@ -80,8 +81,7 @@ class CacheAccess(abc.ABC):
         return self._total.isfinite()
 
     def attend(self, layer: int, query: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
-        self.write(layer, KEYS, keys)
-        self.write(layer, VALUES, values)
+        """Over the layer's context. The new `keys` and `values` have been written."""
         # Under autocast, rotary embedding leaves queries and keys wider than values.
         return self._attend(layer, query.to(values.dtype), keys, values, scoring)
 
@@ -89,6 +89,9 @@ class CacheAccess(abc.ABC):
         self.write(layer, KEYS, keys)
         self.write(layer, VALUES, values)
         return self._context(layer, keys, values)
+
+    def _queries(self, shape: LayerShape) -> Queries:
+        return Queries(self._positions, self._ends.get(shape.window))
 
     @abc.abstractmethod
     def _attend(
@@ -106,8 +109,14 @@ class FreshAccess(CacheAccess):
         super().__init__(cache, new, table.gather(1, new.positions // cache.block_size))
 
     def _attend(self, layer: int, query: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
-        window = self._cache.shapes[layer].window
-        return attention.attend_to_own_tokens(query, keys.to(values.dtype), values, window, scoring)
+        shape = self._cache.shapes[layer]
+        keys = keys.to(values.dtype)
+        if shape.window not in self._ends:
+            return attention.attend_to_own_tokens(query, keys, values, shape.reach, scoring)
+        columns = torch.arange(query.shape[2], device=query.device)[None]
+        return attention.attend_to_rows(
+            query, keys, values, self._queries(shape), columns, shape.reach, scoring
+        )
 
     def _context(self, layer: int, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
         return keys, values
@@ -161,14 +170,22 @@ class RowAccess(CacheAccess):
         blocks = self._table.gather(1, columns // cache.block_size)
         self._window_cells[shape] = cache.cells(shape.heads, blocks, columns % cache.block_size).flatten()
 
-    def _attend(self, layer: int, query: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
+    def attend_to_context(
+        self, layer: int, query: Tensor, keys: Tensor, values: Tensor, scoring: Scoring
+    ) -> Tensor:
+        """`keys` and `values` have a column for each that `read` gives."""
         shape = self._cache.shapes[layer]
-        keys, values = self._context(layer, keys, values)
-        columns = self._columns[shape]
-        return attention.attend_to_rows(query, keys, values, self._positions, columns, shape.window, scoring)
+        queries = self._queries(shape)
+        return attention.attend_to_rows(
+            query, keys, values, queries, self._columns[shape], shape.reach, scoring
+        )
+
+    def _attend(self, layer: int, query: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
+        return self.attend_to_context(layer, query, *self._context(layer, keys, values), scoring)
 
     def _context(self, layer: int, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-        return self.read(layer, KEYS), self.read(layer, VALUES)
+        keys = self.read(layer, KEYS)
+        return keys, self.read(layer, VALUES) if self._cache.shapes[layer].value_size else keys
 
 
 class BlockListAccess(CacheAccess):
@@ -186,13 +203,14 @@ class BlockListAccess(CacheAccess):
         entries = (origins[:, None] + new.positions // cache.block_size).clamp(0, len(widest) - 1)
         super().__init__(cache, new, widest.index_select(0, entries.flatten()).view_as(entries))
         offsets = torch.arange(cache.block_size, device=origins.device)
-        self._lists: dict[int | None, BlockList] = {}
-        for window, (ids, owners, starts) in lists.items():
+        self._lists: dict[Reach, BlockList] = {}
+        for reach in dict.fromkeys(shape.reach for shape in cache.shapes):
+            ids, owners, starts = lists[reach.window]
             positions = new.positions.index_select(0, owners.clamp(max=len(origins) - 1))
-            visible = attention.sees(positions, starts[:, None] + offsets, window)
-            self._lists[window] = BlockList(ids, owners, visible)
+            visible = attention.sees(Queries(positions), starts[:, None] + offsets, reach)
+            self._lists[reach] = BlockList(ids, owners, visible)
 
     def _attend(self, layer: int, query: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
         cache = self._cache
-        stored = cache.as_blocks(layer, KEYS), cache.as_blocks(layer, VALUES)
-        return attention.attend_to_blocks(query, stored, self._lists[cache.shapes[layer].window], scoring)
+        stored = [cache.as_blocks(layer, part) for part in range(len(cache.layers[layer]))]
+        return attention.attend_to_blocks(query, stored, self._lists[cache.shapes[layer].reach], scoring)

@@ -4,18 +4,21 @@ Shapes: B rows, H query heads, G key and value heads, Q new tokens, L columns, N
 A query is [B, H, Q, D], and so is each result.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from ..runtime import kernels
-from .storage import KEYS, VALUES
+from .storage import KEYS, VALUES, Reach
 
 # A mask covers so many queries at a time, so that it grows with the context and never with its square.
 QUERY_TILE = 256
+# A head grows by so many numbers to carry a sink. One would do, but eight keep its size aligned.
+_SINK_LANES = 8
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,7 @@ class Scoring:
     narrow_softmax: bool = False  # keep an unfused softmax in the model's dtype
     fast_softmax: bool = False
     recompute: bool = True
+    sinks: Tensor | None = None  # [H] scores that join the softmax, and have no value
 
 
 class BlockList(NamedTuple):
@@ -39,12 +43,26 @@ class BlockList(NamedTuple):
     visible: Tensor  # [N, Q, block_size] bool
 
 
-def sees(positions: Tensor, columns: Tensor, window: int | None) -> Tensor:
-    """[B, Q, L] bool: whether the tokens at [B, Q] positions attend to those at [B, L] or [1, L]."""
-    queries = positions[:, :, None]
+class Queries(NamedTuple):
+    """Where the attending tokens stand."""
+
+    positions: Tensor  # [B, Q]
+    ends: Tensor | None = None  # [B, Q] the last position that each sees, if some see later ones
+
+    def tile(self, tile: slice) -> "Queries":
+        return Queries(self.positions[:, tile], None if self.ends is None else self.ends[:, tile])
+
+
+def sees(queries: Queries, columns: Tensor, reach: Reach) -> Tensor:
+    """[B, Q, L] bool: whether the queries attend to the tokens at [B, L] or [1, L] positions."""
+    positions = queries.positions[:, :, None]
     keys = columns[:, None, :]
-    causal = keys <= queries
-    return causal if window is None else causal & (keys > queries - window)
+    causal = keys <= (positions if queries.ends is None else queries.ends[:, :, None])
+    if reach.window is None:
+        return causal
+    if reach.chunked:
+        return causal & (keys >= positions - positions % reach.window)
+    return causal & (keys > positions - reach.window)
 
 
 def additive(visible: Tensor, dtype: torch.dtype) -> Tensor:
@@ -59,22 +77,28 @@ def attend(query: Tensor, keys: Tensor, values: Tensor, mask: Tensor, scoring: S
     if not scoring.narrow_softmax:
         scores = scores.float()
     masked = scores.unflatten(2, (-1, query.shape[2])) + mask[:, :, None]
-    weights = torch.softmax(masked, dim=-1).flatten(2, 3).to(values.dtype)
+    if scoring.sinks is None:
+        weights = torch.softmax(masked, dim=-1)
+    else:
+        sinks = scoring.sinks.to(masked.dtype).view(keys.shape[1], -1, 1, 1).expand(*masked.shape[:4], 1)
+        weights = torch.softmax(torch.cat([masked, sinks], dim=-1), dim=-1)[..., :-1]
+    weights = weights.flatten(2, 3).to(values.dtype)
     return (weights @ values).view(*query.shape[:3], -1)
 
 
 def attend_to_own_tokens(
-    query: Tensor, keys: Tensor, values: Tensor, window: int | None, scoring: Scoring
+    query: Tensor, keys: Tensor, values: Tensor, reach: Reach, scoring: Scoring
 ) -> Tensor:
     """For prompts that start at position 0. They are padded on the right, where no real token looks."""
     width = query.shape[2]
+    window = reach.window
     if scoring.fused and (window is None or window >= width):
         return _fused(query, keys, values, None, scoring)
     columns = torch.arange(width, device=query.device)[None]
 
     def attend_tile(tile: slice) -> Tensor:
         seen = slice(0 if window is None else max(tile.start - window + 1, 0), tile.stop)
-        mask = additive(sees(columns[:, tile], columns[:, seen], window), query.dtype)[:, None]
+        mask = additive(sees(Queries(columns[:, tile]), columns[:, seen], reach), query.dtype)[:, None]
         return attend(query[:, :, tile], keys[:, :, seen], values[:, :, seen], mask, scoring)
 
     return _by_tiles(attend_tile, width)
@@ -84,32 +108,34 @@ def attend_to_rows(
     query: Tensor,
     keys: Tensor,
     values: Tensor,
-    positions: Tensor,
+    queries: Queries,
     columns: Tensor,
-    window: int | None,
+    reach: Reach,
     scoring: Scoring,
 ) -> Tensor:
-    """`positions` [B, Q] are those of the queries, and `columns` [B, L] or [1, L] those of the keys."""
+    """`columns` [B, L] or [1, L] are the positions of the keys."""
 
     def attend_tile(tile: slice) -> Tensor:
-        mask = additive(sees(positions[:, tile], columns, window), query.dtype)[:, None]
+        mask = additive(sees(queries.tile(tile), columns, reach), query.dtype)[:, None]
         return attend(query[:, :, tile], keys, values, mask, scoring)
 
     return _by_tiles(attend_tile, query.shape[2])
 
 
-def attend_to_blocks(
-    query: Tensor, stored: tuple[Tensor, Tensor], blocks: BlockList, scoring: Scoring
-) -> Tensor:
+def attend_to_blocks(query: Tensor, stored: Sequence[Tensor], blocks: BlockList, scoring: Scoring) -> Tensor:
     """The cost follows the number of blocks. `stored` is the layer's whole cache, [blocks, G, block_size, D].
+
+    That is its keys and its values, or one latent that serves as both.
 
     Blocks and rows meet through gathers and scatters. A product with a one-hot matrix would carry one
     row's NaN into all the others, because 0 x NaN is NaN.
     """
     rows, _, width, _ = query.shape
     queries = _fold_heads(query, stored[KEYS].shape[1]).index_select(0, blocks.owners.clamp(max=rows - 1))
-    # The keys are freed before the values are fetched.
-    scores = _scores(queries, stored[KEYS].index_select(0, blocks.ids), scoring).float()
+    fetched = stored[KEYS].index_select(0, blocks.ids)
+    scores = _scores(queries, fetched, scoring).float()
+    latents = fetched if len(stored) == 1 else None
+    del fetched  # keys are freed before the values are fetched
     lowest = torch.finfo(torch.float32).min
     scores = torch.where(blocks.visible[:, None, None], scores.unflatten(2, (-1, width)), lowest)
     scores = scores.flatten(2, 3)  # [N, G, H/G x Q, block_size]
@@ -126,8 +152,14 @@ def attend_to_blocks(
         return totals.scatter_add(0, owners.expand_as(parts), parts)[:rows]
 
     mass = sum_by_row(weights.sum(3, keepdim=True))
-    weights = weights.to(stored[VALUES].dtype)
-    mixed = sum_by_row((weights @ stored[VALUES].index_select(0, blocks.ids)).float())
+    if scoring.sinks is not None:
+        sinks = scoring.sinks.float().view(stored[KEYS].shape[1], -1, 1, 1)  # [G, H/G, 1, 1]
+        mass = mass + (sinks - row_best[:rows].unflatten(2, (-1, width))).exp().flatten(2, 3)
+    weights = weights.to(stored[KEYS].dtype)
+    values = stored[VALUES].index_select(0, blocks.ids) if latents is None else latents
+    parts = weights @ values
+    del values
+    mixed = sum_by_row(parts.float())
     # A row's best score alone weighs 1, so the floor only touches idle rows, which have no block.
     return (mixed / mass.clamp(min=1.0)).to(query.dtype).view(*query.shape[:3], -1)
 
@@ -153,7 +185,28 @@ def _fused(query: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, sco
         softmax = "fast"
     elif scoring.wide_scores and query.dtype == torch.bfloat16:
         softmax = "fp32"
-    return kernels.attention(query, keys, values, mask, scoring.scale, softmax, scoring.recompute)
+    if scoring.sinks is None:
+        return kernels.attention(query, keys, values, mask, scoring.scale, softmax, scoring.recompute)
+    size = values.shape[3]
+    query, keys, values = _with_sink_token(query, keys, values, scoring.sinks.float() / scoring.scale)
+    if mask is None:
+        query = pad(query, (0, 0, 1, 0))  # the causal kernel pairs query i with key i
+    else:
+        mask = pad(mask, (1, 0))
+    mixed = kernels.attention(query, keys, values, mask, scoring.scale, softmax, scoring.recompute)
+    return mixed[:, :, 1 if mask is None else 0 :, :size]
+
+
+def _with_sink_token(query: Tensor, keys: Tensor, values: Tensor, products: Tensor) -> tuple[Tensor, ...]:
+    """Put first a key whose product with each head's queries is given, [H], and whose value is zero.
+
+    Only recent releases of the kernel take sinks themselves.
+    """
+    lanes = pad(products.to(query.dtype)[:, None, None], (0, _SINK_LANES - 1))  # [H, 1, lanes]
+    query = torch.cat([query, lanes.expand(*query.shape[:3], -1)], dim=3)
+    sink_key = pad(keys.new_ones(*keys.shape[:2], 1, _SINK_LANES), (keys.shape[3], 0))
+    keys = torch.cat([sink_key, pad(keys, (0, _SINK_LANES))], dim=2)
+    return query, keys, pad(values, (0, _SINK_LANES, 1, 0))
 
 
 def _by_tiles(attend_tile: Callable[[slice], Tensor], width: int) -> Tensor:

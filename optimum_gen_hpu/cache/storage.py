@@ -11,12 +11,23 @@ from ..runtime.tracing import end_region
 KEYS, VALUES = 0, 1
 
 
+class Reach(NamedTuple):
+    """How far back a layer attends."""
+
+    window: int | None = None  # positions, a token's own included; None for all of them
+    chunked: bool = False  # the window does not slide: it starts at a multiple of its size
+
+
 class LayerShape(NamedTuple):
     heads: int
     key_size: int
-    value_size: int
+    value_size: int  # 0 for a latent, which is stored once and serves as both
     dtype: torch.dtype
-    window: int | None = None  # how many positions back the layer reads; None for all of them
+    reach: Reach = Reach()
+
+    @property
+    def window(self) -> int | None:
+        return self.reach.window
 
     @property
     def bytes_per_token(self) -> int:
@@ -44,7 +55,7 @@ class KVCache:
             # With a whole spare block, a paged cache is gathered from without being sliced first.
             spare = shape.heads * block_size if paged else 1
             cells = blocks * shape.heads * block_size + spare
-            sizes = (shape.key_size, shape.value_size)
+            sizes = filter(None, (shape.key_size, shape.value_size))
             self.layers.append([torch.zeros(cells, size, dtype=shape.dtype, device=device) for size in sizes])
             end_region()
 

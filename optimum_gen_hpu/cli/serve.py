@@ -127,7 +127,7 @@ def _start(args: argparse.Namespace, api_key: str | None) -> Service:
         engine,
         loaded.tokenizer,
         name=args.served_model_name or _as_text(args.model_name_or_path),
-        vocab_size=loaded.model.config.vocab_size,
+        vocab_size=loaded.model.config.get_text_config().vocab_size,
         emulated=loaded.runtime.emulated,
         defaults=defaults,
         max_queue_size=args.max_queue_size,

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from ..cache.blocks import BlockCopy
 from ..models.adapter import Adapter, ModelOptions
+from ..models.media import Media, pack_media
 from ..models.seq2seq import Seq2SeqAdapter
 from ..runtime import PassCounters
 from ..runtime.device import Runtime
@@ -63,7 +64,13 @@ class Sampling(NamedTuple):
 
 def cache_bytes(runtime: Runtime, adapter: Adapter, size: CacheSize) -> int:
     with runtime.launch():
-        return size.tokens * sum(shape.bytes_per_token for shape in adapter.cache_shapes)
+        per_token = sum(shape.bytes_per_token for shape in adapter.cache_shapes)
+    return size.tokens * per_token + state_bytes(adapter, size.slots)
+
+
+def state_bytes(adapter: Adapter, slots: int) -> int:
+    """Of recurrent layers, with the spare slot."""
+    return (slots + 1) * sum(shape.bytes for shape in adapter.state_shapes.values())
 
 
 class Decoder:
@@ -129,19 +136,30 @@ class Decoder:
             self.adapter.fill_source(self._passes.source, inputs, visible, encoded)
 
     def prefill(
-        self, plan: Prefill, launch: Launch, targets: Sequence[int], rows: int, embeds: Tensor | None = None
+        self,
+        plan: Prefill,
+        launch: Launch,
+        targets: Sequence[int],
+        rows: int,
+        embeds: Tensor | None = None,
+        media: Sequence[Media | None] = (),
     ) -> PendingCheck:
         """A last chunk's logits go to its row among `targets`, of the `rows` that will be sampled.
 
-        A plan without chunks changes nothing, and only compiles its recipes.
+        A plan without chunks changes nothing, and only compiles its recipes. `media` is by chunk.
         """
-        kind = PrefillKind(plan.shape, launch.model_options, plan.is_last, rehearsal=not plan.chunks)
-        forward = functools.partial(self._passes.prefill, kind)
+        parts = [
+            (given, chunk.start, len(chunk.tokens)) for given, chunk in zip(media, plan.chunks, strict=False)
+        ]
         with self._runtime.launch():
-            inputs = [torch.from_numpy(self._passes.pack_prefill(plan))]
+            extras = pack_media(parts, plan.shape.rows, plan.shape.width, self.adapter.windows_read)
             if embeds is not None:
-                inputs.append(embeds)
-            key = kind, len(inputs)
+                extras["inputs_embeds"] = embeds
+            kind = PrefillKind(plan.shape, launch.model_options, plan.is_last, not plan.chunks, tuple(extras))
+            packed = self._passes.pack_prefill(plan, [given.shift if given else 0 for given in media])
+            inputs = [torch.from_numpy(packed), *extras.values()]
+            forward = functools.partial(self._passes.prefill, kind)
+            key = kind, *(values.shape for values in extras.values())
             outputs = self.graphs.run(key, forward, inputs, launch.wrapper_kwargs, launch.counters)
             check = PendingCheck(self._runtime.start_read([outputs["finite"]]))
             if plan.is_last:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ..cache.access import BlockListAccess, CacheAccess, FreshAccess, NewTokens, RowAccess
 from ..cache.blocks import blocks_for
+from ..cache.recurrent import RecurrentStates, StateAccess
 from ..cache.storage import KVCache
 from ..models.adapter import Adapter, ModelOptions
 from ..models.batch import Batch
@@ -16,6 +17,8 @@ from ..models.seq2seq import Source
 from ..runtime.tracing import end_region
 from .plans import CacheSize, Prefill, Shape, Step, blocks_read
 from .state import State
+
+_HEADER = 4  # numbers before the tokens, in a line of a packed prefill
 
 
 class PrefillKind(NamedTuple):
@@ -25,6 +28,7 @@ class PrefillKind(NamedTuple):
     options: ModelOptions
     wants_logits: bool
     rehearsal: bool
+    extras: tuple[str, ...] = ()  # the names of further inputs: "inputs_embeds", or those of `pack_media`
 
 
 class Passes:
@@ -39,25 +43,40 @@ class Passes:
             self.cache = KVCache(shapes, size.slots, size.capacity, paged=False, device=device)
         self.source = Source(shapes, size.slots, size.source_length, device) if size.source_length else None
         self._windows = adapter.windows_read
+        self._states = (
+            RecurrentStates(adapter.state_shapes, size.slots, device) if adapter.state_shapes else None
+        )
+        # By slot: how far images have moved a sequence's rotary positions. The last line is the spare slot's.
+        self._shifts = None
+        if adapter.language_model is not None:
+            self._shifts = torch.zeros(size.slots + 1, dtype=torch.long, device=device)
 
-    def pack_prefill(self, plan: Prefill) -> np.ndarray:
-        """A line per row: its start, its number of tokens, the tokens, and its blocks."""
+    def pack_prefill(self, plan: Prefill, shifts: Sequence[int] = ()) -> np.ndarray:
+        """A line per row: its start, token count, slot and shift, then the tokens and the blocks."""
         width = plan.shape.width
-        packed = np.zeros((plan.shape.rows, 2 + width + self._table_width(plan.shape)), np.int64)
+        packed = np.zeros((plan.shape.rows, _HEADER + width + self._table_width(plan.shape)), np.int64)
+        packed[:, 2] = self._state.spare_slot
+        packed[: len(shifts), 3] = shifts
         for line, chunk in zip(packed, plan.chunks, strict=False):
-            line[:2] = chunk.start, len(chunk.tokens)
-            line[2 : 2 + len(chunk.tokens)] = chunk.tokens
-            _fill_table(line[2 + width :], chunk.blocks)
+            line[:3] = chunk.start, len(chunk.tokens), chunk.slot
+            line[_HEADER : _HEADER + len(chunk.tokens)] = chunk.tokens
+            _fill_table(line[_HEADER + width :], chunk.blocks)
         return packed
 
-    def prefill(self, kind: PrefillKind, packed: Tensor, embeds: Tensor | None = None) -> dict[str, Tensor]:
+    def prefill(self, kind: PrefillKind, packed: Tensor, *extras: Tensor) -> dict[str, Tensor]:
         """`finite` [B] says which rows stored no NaN. `logits` [B, V] follow each row's last token."""
         _, width, length, _ = kind.shape
-        start, count, tokens, table = packed.split([1, 1, width, packed.shape[1] - 2 - width], dim=1)
-        columns = torch.arange(width, device=self._device)
-        last = (count - 1).clamp(min=0)
-        # Padding repeats the last position, since the model may have none beyond it.
-        new = NewTokens(start + torch.minimum(columns, last), columns < count)
+        sizes = [1] * _HEADER + [width, packed.shape[1] - _HEADER - width]
+        start, count, slots, shifts, tokens, table = packed.split(sizes, dim=1)
+        media = dict(zip(kind.extras, extras, strict=True))
+        embeds = media.pop("inputs_embeds", None)
+        new = NewTokens.of_chunks(start, count, width)
+        if "ends" in media:
+            new = new._replace(ends=dict(zip(self._windows, media["ends"], strict=True)))
+        position_ids = None
+        if self._shifts is not None:
+            self._shifts.index_copy_(0, slots[:, 0], shifts[:, 0])
+            position_ids = media.get("position_ids", new.positions + shifts)
         access: CacheAccess
         if length:
             access = RowAccess(self.cache, new, table, length, in_place=False)
@@ -69,10 +88,13 @@ class Passes:
             new.positions,
             length or width,
             fresh=not length,
-            last=last[:, 0],
+            last=(count[:, 0] - 1).clamp(min=0),
             embeds=embeds,
             wants_logits=kind.wants_logits,
             rehearsal=kind.rehearsal,
+            states=self._states and StateAccess(self._states, slots[:, 0], new.real, fresh=not length),
+            position_ids=position_ids,
+            media=media,
         )
         logits = self._adapter.forward(batch, access, kind.options, self.source)
         outputs = {} if logits is None else {"logits": logits.float()}
@@ -110,6 +132,12 @@ class Passes:
             table = packed[shape.rows :].view(shape.rows, -1)
             access = RowAccess(self.cache, new, table, shape.length, in_place=False)
         batch = Batch(tokens, new.positions, shape.length or shape.width)
+        if self._states is not None:
+            batch.states = StateAccess(self._states, slots, new.real, fresh=False)
+        if self._shifts is not None:
+            batch.position_ids = (
+                new.positions + self._shifts.index_select(0, slots)[:, None] * new.real.long()
+            )
         result = self._adapter.forward(batch, access, options, self.source)
         assert result is not None
         return logits.copy_(result)

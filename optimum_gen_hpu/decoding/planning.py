@@ -86,6 +86,14 @@ class PrefillPlanner:
         return [prefill for group in alike.values() for prefill in _divide(group, shapes_for)]
 
 
+def cut_before_groups(end: int, groups: Sequence[tuple[int, int]]) -> int:
+    """The latest end of a chunk, up to this one, that splits none of these runs of positions."""
+    for start, stop in sorted(groups, reverse=True):
+        if start < end < stop:
+            end = start
+    return end
+
+
 def cost_of(prefills: Iterable[Prefill]) -> int:
     """In tokens: those fed, padding included, and the overhead of each pass."""
     return sum(prefill.shape.rows * prefill.shape.width + PASS_OVERHEAD for prefill in prefills)

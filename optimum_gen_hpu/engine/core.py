@@ -69,7 +69,9 @@ class Core:
         samples = [self.scheduler.running[chunk.slot] for chunk in plan.chunks]
         for sample in samples:
             sample.started = sample.started or time.perf_counter()
-        self._results.push(self.runner.prefill(plan), functools.partial(self._take_check, plan, samples))
+        self._results.push(
+            self.runner.prefill(plan, samples), functools.partial(self._take_check, plan, samples)
+        )
         if plan.is_last:
             self._results.push(
                 self.runner.first_tokens(plan, samples), functools.partial(self._take, samples)

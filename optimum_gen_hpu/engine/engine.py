@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tqdm.auto import tqdm
-from transformers import PreTrainedTokenizerBase
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from .. import checks
 from .. import runtime as runtimes
@@ -18,6 +18,7 @@ from ..cache.blocks import DEFAULT_BLOCK_SIZE, blocks_for
 from ..decoding.buckets import DEFAULT_CHUNK_SIZE
 from ..decoding.decoder import Launch
 from ..models.adapter import Adapter, ModelOptions
+from ..models.description import NotCapturable
 from ..models.families import is_gaudi_class, is_sharded
 from ..models.fingerprint import ChangeWatch, frozen_code_notice
 from ..models.positions import static_limit
@@ -29,6 +30,7 @@ from ..text.prompts import Prompt, PromptEncoder, is_one_prompt
 from ..text.reader import TextReader
 from .controls import ParamsReader
 from .core import Core
+from .media import MediaReader, is_processed_list, split_processed
 from .memory import fit_pool
 from .outputs import Delta, RequestOutput
 from .runner import Runner
@@ -156,7 +158,7 @@ class Engine:
         params: SamplingParams | Sequence[SamplingParams] | None = None,
     ) -> list[RequestOutput]:
         """One output per prompt, in order. If any request is invalid, none runs."""
-        listed: Any = [prompts] if is_one_prompt(prompts) else prompts
+        listed: Any = [prompts] if is_one_prompt(prompts) and not is_processed_list(prompts) else prompts
         settings = list(params) if isinstance(params, list | tuple) else [params] * len(listed)
         if len(settings) != len(listed):
             raise ValueError(f"There are {len(listed)} prompts but {len(settings)} SamplingParams.")
@@ -220,7 +222,7 @@ class Engine:
         with self._runtime.launch():
             self._built = None  # the old cache goes before the new one comes
             self._watch = ChangeWatch(model)
-            adapter = make_adapter(model)
+            adapter = _verified_adapter(model)
             adapter.check_options(self._step_launch.model_options)
             sizes = self._fit_sizes(adapter)
             runner = Runner(self._runtime, adapter, sizes, self._step_launch)
@@ -230,8 +232,9 @@ class Engine:
         if frozen and not self._step_launch.wrapper_kwargs["bypass_hpu_graphs"]:
             self._notices.say(frozen)
         self.max_sequence_len = sizes.max_length
-        vocab_size = model.config.vocab_size
+        vocab_size = adapter.text_config.vocab_size
         self._encoder = PromptEncoder(self._tokenizer, vocab_size)
+        self._media = MediaReader(adapter, sizes, self._runtime, self._counters)
         self._text_reader = TextReader(self._tokenizer)
         eos = _ids_within(model.generation_config.eos_token_id, vocab_size)
         tokenizer_eos = _ids_within(getattr(self._tokenizer, "eos_token_id", None), vocab_size)
@@ -256,8 +259,17 @@ class Engine:
 
     def _fit_sizes(self, adapter: Adapter) -> EngineSizes:
         wanted = dataclasses.replace(
-            self._wanted, by_blocks=adapter.uses_our_attention, window=adapter.windows_read[0]
+            self._wanted,
+            by_blocks=adapter.uses_our_attention or not adapter.cache_shapes,
+            window=adapter.windows_read[0],
+            reuses_prefixes=not adapter.state_shapes,
         )
+        if not adapter.cache_shapes:
+            # With one empty block for each sequence, steps differ in their rows alone.
+            wanted = dataclasses.replace(wanted, blocks=wanted.slots, block_size=wanted.max_length)
+        if wanted.drafts and not adapter.takes_drafts:
+            self._notices.say("prompt lookup is off, since this model cannot take back a draft.")
+            wanted = dataclasses.replace(wanted, drafts=0)
         return fit_pool(adapter, wanted, self._kv_cache_bytes, self._runtime.free_memory())
 
     def _notice_model_changes(self) -> None:
@@ -281,8 +293,11 @@ class Engine:
             raise ValueError("`stop` needs an engine with a tokenizer.")
         if params.logits_processors:
             self._notices.say("logits processors run outside the graph, so the host waits for every token.")
+        prompt, media_inputs = split_processed(prompt)
         request = Request(request_id, self._encoder.encode(prompt), params)
         rows = self._reader.rows(request.prompt, params)
+        if media_inputs:
+            request.media, request.keys = self._media.read(request.prompt, media_inputs)
         request.samples = [Sample(request, index, row, self._text_reader) for index, row in enumerate(rows)]
         return request
 
@@ -364,8 +379,19 @@ def _checked_model(model: Any) -> Any:
     reason = "it is an encoder-decoder model" if model.config.is_encoder_decoder else why_not_static(model)
     reason = "it is sharded over several ranks" if is_sharded(model) else reason
     if reason is not None:
-        raise ValueError(f"Engine cannot run this model, because {reason}. Use model.generate().")
+        raise _refusal(reason)
     return model
+
+
+def _verified_adapter(model: PreTrainedModel) -> Adapter:
+    try:
+        return make_adapter(model)
+    except NotCapturable as refusal:
+        raise _refusal(str(refusal)) from refusal
+
+
+def _refusal(reason: str) -> ValueError:
+    return ValueError(f"Engine cannot run this model, because {reason}. Use model.generate().")
 
 
 def _checked_length(wanted: int | None, limit: int | None) -> int:

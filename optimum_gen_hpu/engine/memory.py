@@ -4,8 +4,10 @@ import dataclasses
 
 from ..cache.attention import QUERY_TILE
 from ..cache.blocks import blocks_for
+from ..decoding.decoder import state_bytes
 from ..decoding.planning import PREFILL_CONTEXT
 from ..models.adapter import Adapter
+from ..models.latent import HEADS_AT_ONCE
 from ..params import MAX_BAD_WORD_TOKENS, MAX_RULES
 from .sizes import EngineSizes
 
@@ -13,6 +15,8 @@ _FLOAT32 = 4
 _INT64 = 8
 # Float32 copies of [rows, vocabulary] that the fullest sampler has at once, with the logits' buffers.
 _SAMPLER_COPIES = 20
+_STATE_COPIES = 8
+_SHORTEST_SCAN_RUN = 32
 # The bridge's allocator and recipes need room too, and nothing here can count that.
 _USABLE_SHARE = 0.9
 
@@ -22,6 +26,8 @@ def fit_pool(
 ) -> EngineSizes:
     """`wanted` with the blocks that it gets, and a `max_length` that one sequence can reach in them."""
     block_bytes = wanted.block_size * sum(shape.bytes_per_token for shape in adapter.cache_shapes)
+    if not block_bytes:
+        return wanted  # its layers are all recurrent
     if kv_cache_bytes is not None:
         blocks = kv_cache_bytes // block_bytes
         if not blocks:
@@ -51,9 +57,17 @@ def pass_bytes(adapter: Adapter, sizes: EngineSizes) -> int:
     sampler = _SAMPLER_COPIES * logits + 8 * histories + 4 * rules
     return (
         sampler
+        + _recurrent_bytes(adapter, sizes)
         + max(_prefill_bytes(adapter, sizes), _step_bytes(adapter, sizes))
         + _graph_bytes(adapter, sizes)
     )
+
+
+def _recurrent_bytes(adapter: Adapter, sizes: EngineSizes) -> int:
+    """The states themselves, and one layer's copies: a few for each row, or for each run of a scan."""
+    largest = max((shape.bytes for shape in adapter.state_shapes.values()), default=0)
+    copies = _STATE_COPIES * (sizes.slots + sizes.chunk_size // _SHORTEST_SCAN_RUN)
+    return state_bytes(adapter, sizes.slots) + copies * largest
 
 
 def _prefill_bytes(adapter: Adapter, sizes: EngineSizes) -> int:
@@ -64,7 +78,7 @@ def _prefill_bytes(adapter: Adapter, sizes: EngineSizes) -> int:
     queries = min(QUERY_TILE, planner.widest) if sizes.by_blocks else planner.widest
     # Pairs of a query and a key in one mask. Only unfused attention has scores for each of them.
     pairs = min(queries * context, tokens * columns)
-    is_fused = sizes.by_blocks and not getattr(adapter.model.config, "attn_logit_softcapping", None)
+    is_fused = sizes.by_blocks and not getattr(adapter.text_config, "attn_logit_softcapping", None)
     per_pair = 2 * _FLOAT32 if is_fused else 4 * _FLOAT32 * _query_heads(adapter)
     return _activation_bytes(adapter, tokens) + _context_bytes(adapter, sizes, context) + pairs * per_pair
 
@@ -82,7 +96,7 @@ def _step_bytes(adapter: Adapter, sizes: EngineSizes) -> int:
 def _graph_bytes(adapter: Adapter, sizes: EngineSizes) -> int:
     """A captured graph keeps the hidden states that pass from one layer's recipe to the next."""
     model = adapter.model
-    per_position = len(adapter.cache_shapes) * model.config.hidden_size * model.dtype.itemsize
+    per_position = len(adapter.cache_shapes) * adapter.text_config.hidden_size * model.dtype.itemsize
     shapes = (shape for width in sizes.step_widths for shape in sizes.step_planner.all_shapes(width))
     return per_position * sum(shape.rows * shape.width for shape in shapes)
 
@@ -91,18 +105,22 @@ def _activation_bytes(adapter: Adapter, tokens: int) -> int:
     """Of one layer: a few of its widest projection's results, and of the hidden states."""
     model = adapter.model
     sizes = (size for weight in model.parameters() if weight.dim() > 1 for size in weight.shape[-2:])
-    widest = max(size for size in sizes if size != adapter.logits_size or size == model.config.hidden_size)
-    return tokens * (4 * widest * model.dtype.itemsize + 8 * model.config.hidden_size * _FLOAT32)
+    hidden = adapter.text_config.hidden_size
+    widest = max(size for size in sizes if size != adapter.logits_size or size == hidden)
+    widest *= getattr(adapter.text_config, "num_experts_per_tok", None) or 1
+    return tokens * (4 * widest * model.dtype.itemsize + 8 * hidden * _FLOAT32)
 
 
 def _context_bytes(adapter: Adapter, sizes: EngineSizes, tokens: int) -> int:
     """One layer's keys and values, gathered. A model's own attention repeats and widens them."""
     shape = max(adapter.cache_shapes, key=lambda shape: shape.bytes_per_token)
     gathered = 2 * tokens * shape.bytes_per_token
+    if not shape.value_size:  # a latent, which a later chunk expands for some heads at a time
+        return gathered + HEADS_AT_ONCE * tokens * shape.bytes_per_token
     if sizes.by_blocks:
         return gathered
     return gathered + 2 * tokens * _query_heads(adapter) * (shape.key_size + shape.value_size) * _FLOAT32
 
 
 def _query_heads(adapter: Adapter) -> int:
-    return int(adapter.model.config.num_attention_heads)
+    return int(adapter.text_config.num_attention_heads)

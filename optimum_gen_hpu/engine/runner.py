@@ -34,8 +34,10 @@ class Runner:
         for copy in copies:
             self.decoder.copy_block(copy, self._step_launch)
 
-    def prefill(self, plan: Prefill) -> PendingCheck:
-        return self.decoder.prefill(plan, self._prefill_launch, range(len(plan.chunks)), plan.shape.rows)
+    def prefill(self, plan: Prefill, samples: Sequence[Sample] = ()) -> PendingCheck:
+        media = [sample.request.media for sample in samples]
+        targets = range(len(plan.chunks))
+        return self.decoder.prefill(plan, self._prefill_launch, targets, plan.shape.rows, media=media)
 
     def first_tokens(self, plan: Prefill, samples: Sequence[Sample]) -> PendingTokens:
         """After the prefill of these samples' last chunks."""

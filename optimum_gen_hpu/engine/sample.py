@@ -7,6 +7,7 @@ from ..decoding.finish import Finish
 from ..decoding.hooks import Breakdown
 from ..decoding.queue import Token
 from ..decoding.rows import Row
+from ..models.media import Media
 from ..params import SamplingParams
 from ..text.reader import TextReader, TextStream
 from .controls import variant_rank
@@ -21,6 +22,8 @@ class Request:
     id: str
     prompt: list[int]
     params: SamplingParams
+    media: Media | None = None
+    keys: list[int] | None = None  # as in `Task`
     arrived: float = field(default_factory=time.perf_counter)
     samples: list["Sample"] = field(default_factory=list)
     completions: dict[int, Completion] = field(default_factory=dict)
@@ -28,7 +31,9 @@ class Request:
 
 class Sample(Task):
     def __init__(self, request: Request, index: int, row: Row, reader: TextReader) -> None:
-        super().__init__(request.prompt, row.max_new_tokens)
+        super().__init__(
+            request.prompt, row.max_new_tokens, request.keys, request.media.groups if request.media else ()
+        )
         self.request = request
         self.index = index
         self.rank = variant_rank(row)

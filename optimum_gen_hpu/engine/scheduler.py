@@ -12,6 +12,7 @@ from typing import Generic, TypeVar
 from ..cache.blocks import WORTH_REUSING, Block, BlockPool
 from ..cache.prefixes import TOKEN_BYTES, PrefixIndex, as_key
 from ..decoding.buckets import PASS_OVERHEAD
+from ..decoding.planning import cut_before_groups
 from ..decoding.plans import Chunk, Prefill, Step, StepRow
 from .sizes import EngineSizes
 from .task import Task
@@ -155,6 +156,9 @@ class Scheduler(Generic[T]):
                 size = max((width for width in planner.widths() if width <= room), default=0)
                 if size < min(PASS_OVERHEAD, planner.widest):
                     continue
+                size = cut_before_groups(task.prefilled + size, task.groups) - task.prefilled
+                if size <= 0:
+                    continue
             assert task.slot is not None
             end = task.prefilled + size
             tokens = task.tokens[task.prefilled : end]
@@ -177,7 +181,7 @@ class Scheduler(Generic[T]):
         for task in list(itertools.islice(self.waiting, len(self._free_slots))):
             if _is_still_coming(task.awaits):
                 continue
-            key = as_key(task.tokens)
+            key = as_key(task.keys) if self.sizes.reuses_prefixes else b""
             reusable = key[:-TOKEN_BYTES]  # the last token is always computed, for its logits
             prefix = self.pool.find(reusable)
             leader, shared = self._unverified.nearest(reusable)
@@ -203,7 +207,8 @@ class Scheduler(Generic[T]):
             task.cached = reused
         self.running[task.slot] = task
         self._prefilling[task] = None
-        self._unverified.add(key, task)
+        if key:
+            self._unverified.add(key, task)
 
     def _stop_offering(self, task: T) -> None:
         if task.prefill_key:
@@ -247,15 +252,16 @@ class Scheduler(Generic[T]):
         task.tainted = task.tainted or not valid
         if task.tainted:
             return
-        task.tokens += tokens
+        task.extend(tokens)
         start = task.verified
         task.verified = len(task.tokens) - 1
         if task.verified // self.sizes.block_size > start // self.sizes.block_size:
             self._publish(task, start)
 
     def _publish(self, task: T, start: int) -> None:
-        self.pool.publish(task.blocks, task.tokens, start, task.verified)
-        self._set_blocks(task, task.blocks)
+        if self.sizes.reuses_prefixes:
+            self.pool.publish(task.blocks, task.keys, start, task.verified)
+            self._set_blocks(task, task.blocks)
 
     @staticmethod
     def _set_blocks(task: Task, blocks: list[Block]) -> None:

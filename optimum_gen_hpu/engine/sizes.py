@@ -23,6 +23,7 @@ class EngineSizes:
     drafts: int = 0
     by_blocks: bool = True  # False if the model has its own attention
     window: int | None = None  # the widest of any layer
+    reuses_prefixes: bool = True  # False with recurrent layers, whose state no block holds
 
     @property
     def cache_size(self) -> CacheSize:

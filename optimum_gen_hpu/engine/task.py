@@ -6,10 +6,19 @@ from ..cache.blocks import Block
 
 
 class Task:
-    def __init__(self, prompt: Sequence[int], max_tokens: int) -> None:
+    def __init__(
+        self,
+        prompt: Sequence[int],
+        max_tokens: int,
+        keys: Sequence[int] | None = None,
+        groups: Sequence[tuple[int, int]] = (),
+    ) -> None:
         self.prompt = prompt
         self.max_tokens = max_tokens
         self.tokens = list(prompt)  # then the new ones that the host has read
+        # What the prefix cache knows them by. An image's placeholders have a number of their own.
+        self.keys = self.tokens if keys is None else list(keys)
+        self.groups = groups  # runs of positions that see each other, and so must share a chunk
         self.arrival = 0  # its place in the order of arrival
         self.cached = 0  # prompt tokens that were reused when it first started
         self.preemptions = 0
@@ -30,6 +39,11 @@ class Task:
         self.tainted = False  # the rest may hold NaN
         self.chunks_in_flight = 0
         self.draws_in_flight = 0  # each gives at least one token, unless the sequence has finished
+
+    def extend(self, tokens: Sequence[int]) -> None:
+        self.tokens += tokens
+        if self.keys is not self.tokens:
+            self.keys += tokens
 
     @property
     def generated(self) -> int:

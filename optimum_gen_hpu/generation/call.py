@@ -9,6 +9,7 @@ from transformers import PreTrainedModel
 from transformers.generation import GenerationMode
 
 from .. import compat
+from ..models.media import is_media_input
 from .options import take_options
 
 ONE_TOKEN_A_STEP = (GenerationMode.GREEDY_SEARCH, GenerationMode.SAMPLE)
@@ -43,6 +44,12 @@ class GenerateCall:
         drafts = self.options.get("prompt_lookup_num_tokens")
         return GenerationMode.ASSISTED_GENERATION if drafts and mode in ONE_TOKEN_A_STEP else mode
 
+    def media_inputs(self, model: PreTrainedModel) -> dict[str, Any]:
+        """What a processor has made of images, videos and sounds, for a model that wraps a decoder."""
+        if compat.text_config(model.config) is model.config or "inputs_embeds" in self.model_inputs:
+            return {}
+        return {name: value for name, value in self.model_inputs.items() if is_media_input(name)}
+
     def prompt_width(self, model: PreTrainedModel) -> int:
         """The columns of the output that come before the new tokens."""
         inputs = self.model_inputs
@@ -62,6 +69,7 @@ class GenerateCall:
         if self._outruns_embeds(model):
             return "`input_ids` is longer than `inputs_embeds`"
         handled = _DECODER_INPUTS | (_SEQ2SEQ_INPUTS if model.config.is_encoder_decoder else set())
+        handled |= self.media_inputs(model).keys()
         asked = [name for name in self.model_inputs if name not in handled]
         asked += [name for name in ("custom_generate", "synced_gpus") if self.named.get(name)]
         asked += [name for name in _PARENT_ONLY if getattr(config, name, None)]

@@ -13,9 +13,10 @@ from transformers.utils import ModelOutput
 
 from ..errors import first_line
 from ..models import families, unpatched
-from ..models.adapter import bypass_graph_wrappers
+from ..models.description import NotCapturable
 from ..models.overrides import Overrides
 from ..models.positions import static_limit
+from ..models.rewrites import bypass_graph_wrappers
 from ..notices import Notices
 from ..runtime.device import Runtime
 from . import gaudi_loop
@@ -36,15 +37,17 @@ _STATIC_ONLY = (
 )
 
 
-def why_too_long(model: Any, request: GenerateRequest) -> str | None:
+def check_length(model: PreTrainedModel, request: GenerateRequest) -> None:
     limit = static_limit(model.config)
-    if limit is None or request.longest_prompt + request.max_new_tokens <= limit:
-        return None
-    return f"the model's rotary frequencies change past {limit} positions"
+    if limit is not None and request.longest_prompt + request.max_new_tokens > limit:
+        raise NotCapturable(f"the model's rotary frequencies change past {limit} positions")
 
 
 class Delegation:
-    """`parent_generate(model, **arguments)` is the next `generate` in the model's method order."""
+    """`parent_generate(model, **arguments)` is the next `generate` in the model's method order.
+
+    `is_refused` says that the model has failed verification.
+    """
 
     def __init__(
         self,
@@ -54,6 +57,7 @@ class Delegation:
         parent_generate: Callable[..., Any],
         runtime: Runtime,
         notices: Notices,
+        is_refused: bool,
     ) -> None:
         self._model = model
         self._call = call
@@ -61,6 +65,7 @@ class Delegation:
         self._parent_generate = parent_generate
         self._runtime = runtime
         self._notices = notices
+        self._is_refused = is_refused
         for name in _STATIC_ONLY:
             default = getattr(Options, name)
             if call.options.pop(name, default) != default:
@@ -84,7 +89,7 @@ class Delegation:
     def _run_in_a_loop(self, arguments: dict[str, Any]) -> tuple[Any, Endings]:
         model = self._model
         has_no_other = gaudi_loop.has_no_other_loop(model)
-        if not has_no_other and not gaudi_loop.is_its_family(model):
+        if not has_no_other and not gaudi_loop.is_its_family(model, self._is_refused):
             return self._run_in_transformers(arguments, self._reason)
         gaudi_loop.check_prompt_tuning(model, self._call)
         fault = gaudi_loop.known_fault(model, self._call)

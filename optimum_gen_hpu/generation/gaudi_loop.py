@@ -15,7 +15,7 @@ from transformers import Cache, GenerationConfig, PreTrainedModel
 from transformers.generation import StoppingCriteriaList
 
 from ..models import families, gaudi_faults, unpatched
-from ..models.adapter import is_graph_wrapped
+from ..models.code import is_graph_wrapped
 from ..models.overrides import Arguments, Overrides
 from ..notices import Notices
 from ..runtime.device import Runtime
@@ -43,14 +43,15 @@ def has_no_other_loop(model: PreTrainedModel) -> bool:
     return not is_plain or unpatched.stock_class(model) is None
 
 
-def is_its_family(model: PreTrainedModel) -> bool:
-    """Whether it is a causal family that optimum-habana has and that we do not capture."""
+def is_its_family(model: PreTrainedModel, is_refused: bool = False) -> bool:
+    """Whether optimum-habana's loop is the place for a call that the step cannot take.
+
+    `is_refused` says that the model has failed verification.
+    """
     config = model.config
-    if (
-        config.is_encoder_decoder
-        or config.model_type in families.STOCK_DECODERS
-        or not unpatched.is_patched()
-    ):
+    if config.is_encoder_decoder or not unpatched.is_patched():
+        return False
+    if not is_refused and config.model_type not in gaudi_faults.LOOP_IS_TESTED:
         return False
     prepares_inputs = type(model).prepare_inputs_for_generation.__module__
     return families.is_gaudi_class(model) or prepares_inputs.startswith("optimum.habana.transformers.models.")

@@ -13,6 +13,9 @@ from torch import Tensor
 
 from .. import checks, compat
 from ..checks import id_list
+from ..models.adapter import Adapter
+from ..models.description import NotCapturable
+from ..models.media import Media, MediaEncoder
 from ..runtime import PassCounters
 from ..runtime.device import Runtime
 from .call import GenerateCall
@@ -86,6 +89,23 @@ def read_prompts(
     return prompts, read[len(given) :]
 
 
+def encode_media(
+    call: GenerateCall, prompts: Prompts, adapter: Adapter, runtime: Runtime, counters: PassCounters
+) -> list[Media | None]:
+    """By row, or empty for a call without any. The copies of a prompt share its media."""
+    inputs = call.media_inputs(adapter.model)
+    if not inputs:
+        return []
+    if adapter.language_model is None:
+        raise NotCapturable(f"the call passes `{next(iter(inputs))}`")
+    copies = call.config.num_return_sequences
+    encoder = MediaEncoder(adapter.model, adapter.language_model, runtime)
+    rows = encoder.encode(
+        prompts.ids.values[::copies].contiguous(), prompts.ids.real[::copies], inputs, counters
+    )
+    return [media for media in rows for _ in range(copies)]
+
+
 def pad_id(config: Any) -> int:
     """What fills a row after its end."""
     for candidate in (config.pad_token_id, config.eos_token_id):
@@ -95,7 +115,8 @@ def pad_id(config: Any) -> int:
 
 
 def _named_tensors(model: Any, call: GenerateCall) -> dict[str, Tensor]:
-    given = dict(call.model_inputs)
+    media = call.media_inputs(model)
+    given = {name: value for name, value in call.model_inputs.items() if name not in media}
     if "inputs" in call.named:
         if model.main_input_name in given:
             raise ValueError(f"Pass either `inputs` or `{model.main_input_name}`, not both.")
@@ -181,15 +202,23 @@ def _ids(name: str, ids: Tensor, mask: Tensor | None, model: Any) -> Ragged:
     if ids.dtype not in (torch.int32, torch.int64):
         raise TypeError(f"`{name}` must hold integers, but its dtype is {ids.dtype}.")
     real = ids.numpy()[ragged.real]
-    size = model.config.vocab_size
+    size = compat.text_config(model.config).vocab_size
     for outside in real[(real < 0) | (real >= size)][:1]:
+        if outside in (
+            getattr(model.config, f"{kind}_token_id", None) for kind in ("image", "video", "audio")
+        ):
+            raise NotCapturable("its placeholder for media lies outside its vocabulary")
         raise ValueError(f"`{name}` holds the id {outside}, outside the vocabulary of {size} tokens.")
     return Ragged(ids.long(), ragged.real)
 
 
 def _embeds(embeds: Tensor, mask: Tensor | None, model: Any, name: str = "inputs_embeds") -> Ragged:
     ragged = _ragged(name, embeds, mask, dims=3)
-    size = getattr(model.config, "word_embed_proj_dim", model.config.hidden_size)
+    size = (
+        model.config.hidden_size
+        if name == "encoder_outputs"
+        else model.get_input_embeddings().weight.shape[1]
+    )
     if embeds.shape[2] != size or not embeds.is_floating_point():
         raise ValueError(f"`{name}` must hold {size} real numbers per token, but is {tuple(embeds.shape)}.")
     return Ragged(embeds.to(model.dtype), ragged.real)

@@ -63,7 +63,9 @@ def lay_out(request: GenerateRequest, adapter: Adapter, session: Session, runtim
     allocated = rounded if cache_bytes(runtime, adapter, rounded) <= room else paged
     ends = itertools.accumulate(block_counts, initial=0)
     blocks: list[Sequence[int]] = [range(start, end) for start, end in itertools.pairwise(ends)]
-    prefills = session.prefills.plan(request.rows, blocks, request.chunk_size, adapter, buckets, paged=True)
+    prefills = session.prefills.plan(
+        request.rows, request.media, blocks, request.chunk_size, adapter, buckets, paged=True
+    )
     planner = StepPlanner(buckets, DEFAULT_BLOCK_SIZE, window=adapter.windows_read[0])
     return CallLayout(paged, allocated, blocks, prefills, buckets, planner)
 
@@ -87,11 +89,15 @@ def _dense(
     request: GenerateRequest, adapter: Adapter, session: Session, buckets: Buckets, size: CacheSize
 ) -> CallLayout:
     blocks: list[Sequence[int]] = [[slot] for slot in range(len(request.rows))]
-    prefills = session.prefills.plan(request.rows, blocks, request.chunk_size, adapter, buckets, paged=False)
+    prefills = session.prefills.plan(
+        request.rows, request.media, blocks, request.chunk_size, adapter, buckets, paged=False
+    )
     # A later chunk's padding may reach past the last position.
     needed = size._replace(capacity=max(size.capacity, *(prefill.shape.length for prefill in prefills)))
     allocated = _SMALL_CACHE if _SMALL_CACHE.holds(needed) else needed
     fixed_length = 0 if request.options.bucket_internal else size.capacity
+    if not adapter.cache_shapes:
+        fixed_length = 1  # recurrent layers read no columns, so one graph serves every length
     return CallLayout(needed, allocated, blocks, prefills, buckets, fixed_length=fixed_length)
 
 

@@ -65,7 +65,8 @@ class Loop:
         launch = self._launch()
         for prefill in self._layout.prefills:
             rows = [chunk.slot for chunk in prefill.chunks]
-            check = self._decoder.prefill(prefill, launch, rows, self._rows, self._embeds(prefill))
+            media = [request.media[row] for row in rows] if request.media else []
+            check = self._decoder.prefill(prefill, launch, rows, self._rows, self._embeds(prefill), media)
             self._results.push(check, functools.partial(self._collector.check_prefill, rows))
         self._sample(launch, width=1, in_flight=0)
 

@@ -1,5 +1,6 @@
 """`generate()` on the static step, for any transformers model class."""
 
+import dataclasses
 import functools
 import time
 from typing import Any
@@ -9,14 +10,16 @@ from transformers.generation import GenerationMixin
 from .. import runtime as runtimes
 from ..decoding.buckets import DEFAULT_CHUNK_SIZE
 from ..models.adapter import Adapter
+from ..models.description import NotCapturable
 from ..models.fingerprint import frozen_code_notice
 from ..models.gaudi import GaudiAdapter
 from ..models.peft_hooks import remove_adapter_names
 from ..models.select import why_not_static
 from ..runtime.device import Runtime
-from . import delegation, ranks
+from . import delegation, gaudi_loop, ranks
 from .call import GenerateCall, parse_call
 from .collector import Collector, InvalidScores
+from .inputs import encode_media
 from .layout import lay_out
 from .loop import Loop
 from .options import parse_options
@@ -53,20 +56,50 @@ class StaticGenerationMixin(GenerationMixin):
     def _generate_call(self, call: GenerateCall, started: float) -> Any:
         runtime = runtimes.current()
         ranks.check_call(self, call, runtime)
+        session = self._session
         reason = why_not_static(self)
         if reason is not None:
             return self._generate_in_parent(call, reason, runtime)
-        options = parse_options(call.options, runtime, self._session.notices)
         runtime.check_holds(self)
         reason = call.why_not_static(self)
-        if reason is None:
-            with self._session.exclusive():
+        if reason is not None:
+            parse_options(call.options, runtime, session.notices)
+            return self._generate_in_parent(call, reason, runtime)
+        with session.exclusive():
+            session.notice_changes(self, runtime)
+            adapter = session.adapter(self, runtime)
+            if not isinstance(adapter, str):
                 stats = GenerationStats(emulated=runtime.emulated)
-                request = make_request(self, call, options, self._session, runtime, stats)
-                reason = delegation.why_too_long(self, request)
-                if reason is None:
-                    return self._generate_static(request, runtime, stats, started)
-        return self._generate_in_parent(call, reason, runtime)
+                try:
+                    request, adapter = self._plan(call, adapter, runtime, stats)
+                except NotCapturable as refusal:
+                    reason = str(refusal)
+                else:
+                    return self._generate_static(request, adapter, runtime, stats, started)
+        if reason is not None:
+            return self._generate_in_parent(call, reason, runtime)
+        try:
+            return self._generate_in_parent(call, str(adapter), runtime, is_refused=True)
+        finally:
+            session.note_passes(self, runtime, again=True)  # or else it would be verified at every call
+
+    def _plan(
+        self, call: GenerateCall, adapter: Adapter, runtime: Runtime, stats: GenerationStats
+    ) -> tuple[GenerateRequest, Adapter]:
+        """Raises NotCapturable if the step runs this model, but not this call."""
+        options = parse_options(call.options, runtime, self._session.notices)
+        request = make_request(self, call, options, self._session, runtime, stats)
+        delegation.check_length(self, request)
+        adapter = self._adapter_for(request, adapter, runtime)
+        if request.drafts and (not adapter.takes_drafts or isinstance(adapter, GaudiAdapter)):
+            self._session.notices.say("prompt lookup is off, since this model cannot take back a draft.")
+            request.options = dataclasses.replace(options, prompt_lookup_num_tokens=0)
+        for name in adapter.refused_options(options.model):
+            if gaudi_loop.is_its_family(self):
+                raise NotCapturable(f"the step has no `{name}` for this model")
+        adapter.check_options(options.model)
+        request.media = encode_media(call, request.prompts, adapter, runtime, stats)
+        return request, adapter
 
     def _get_hpu_graphs_kwargs(self, model_kwargs: dict[str, Any]) -> dict[str, Any]:
         """The keywords for the graph wrapper on a call's next forward pass.
@@ -84,14 +117,17 @@ class StaticGenerationMixin(GenerationMixin):
         return self.__dict__.get(SESSION) or self.__dict__.setdefault(SESSION, Session())
 
     def _generate_static(
-        self, request: GenerateRequest, runtime: Runtime, stats: GenerationStats, started: float
+        self,
+        request: GenerateRequest,
+        adapter: Adapter,
+        runtime: Runtime,
+        stats: GenerationStats,
+        started: float,
     ) -> Any:
         session = self._session
         options = request.options
-        adapter = self._adapter_for(request, runtime)
-        adapter.check_options(options.model)
         if request.chunk_size and not adapter.takes_chunks:
-            session.notices.say("`prefill_chunk_size` has no effect: an encoder takes its input whole.")
+            session.notices.say("`prefill_chunk_size` has no effect: this model takes its input whole.")
         for name in request.outside.names():
             session.notices.say(f"{name} runs outside the graph, which makes the host wait for every token.")
         if options.prompt_lookup_num_tokens and not request.drafts:
@@ -122,31 +158,35 @@ class StaticGenerationMixin(GenerationMixin):
         session.read_stats = lambda: stats
         return output
 
-    def _adapter_for(self, request: GenerateRequest, runtime: Runtime) -> Adapter:
+    def _adapter_for(self, request: GenerateRequest, own: Adapter, runtime: Runtime) -> Adapter:
         """optimum-habana's classes take no drafts and no chunks, so those run in transformers' code."""
-        self._session.notice_changes(self, runtime)
-        own = self._session.adapter(self, runtime)
         needs_stock_code = bool(request.drafts or request.chunk_size)
         is_long = request.longest_prompt > DEFAULT_CHUNK_SIZE
         if not isinstance(own, GaudiAdapter) or not (needs_stock_code or is_long):
             return own
         stock = self._session.adapter(self, runtime, stock_code=True)
+        if isinstance(stock, str):
+            return own
         # A long prompt alone is no reason to refuse an option that the class itself takes.
         return stock if needs_stock_code or not stock.refused_options(request.options.model) else own
 
     def _tidy(self, runtime: Runtime, keep_cache: bool, keep_graphs: bool) -> None:
         with runtime.launch():
             if not keep_cache:
-                self._session.free()
+                self._session.free_caches()
             elif not keep_graphs:
                 self._session.drop_graphs()
 
-    def _generate_in_parent(self, call: GenerateCall, reason: str, runtime: Runtime) -> Any:
+    def _generate_in_parent(
+        self, call: GenerateCall, reason: str, runtime: Runtime, is_refused: bool = False
+    ) -> Any:
         def parent_generate(model: "StaticGenerationMixin", **arguments: Any) -> Any:
             return super().generate(**arguments)
 
         session = self._session
-        delegated = delegation.Delegation(self, call, reason, parent_generate, runtime, session.notices)
+        delegated = delegation.Delegation(
+            self, call, reason, parent_generate, runtime, session.notices, is_refused
+        )
         output, read_stats = delegated.run()
         session.read_stats = functools.cache(read_stats)
         return output

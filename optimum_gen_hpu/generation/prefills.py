@@ -2,12 +2,14 @@
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
+from itertools import pairwise
 
 from ..decoding.buckets import DEFAULT_CHUNK_SIZE, Buckets
-from ..decoding.planning import PrefillPlanner, cost_of
+from ..decoding.planning import PrefillPlanner, cost_of, cut_before_groups
 from ..decoding.plans import Chunk, Prefill, Shape
 from ..decoding.rows import Row
 from ..models.adapter import Adapter
+from ..models.media import Media, Span
 
 # No running row waits for a prefill here, so a pass may be larger than the engine's.
 _PASS_TOKENS = 4 * DEFAULT_CHUNK_SIZE
@@ -28,16 +30,23 @@ class PrefillPlans:
     def plan(
         self,
         rows: Sequence[Row],
+        media: Sequence[Media | None],
         blocks: Sequence[Sequence[int]],
         chunk_size: int | None,
         adapter: Adapter,
         buckets: Buckets,
         paged: bool,
     ) -> list[Prefill]:
-        longest = buckets.prompt(max(row.positions for row in rows))
+        length = max(row.positions for row in rows)
+        longest = buckets.prompt(length)
         widest = (chunk_size or DEFAULT_CHUNK_SIZE) if adapter.takes_chunks else longest
+        groups = [group for given in media if given for group in given.groups]
+        cuts = _cuts(length, widest, groups)
+        widest = max(
+            widest, *(buckets.prompt(end - start) for start, end in pairwise(cuts) if end - start > widest), 0
+        )
         planner = PrefillPlanner(buckets, widest, _PASS_TOKENS, _LATER_STEP)
-        rounds = list(_rounds(rows, blocks, widest))
+        rounds = list(_rounds(rows, blocks, cuts))
         if adapter.model.config.is_encoder_decoder:
             # Row i attends to row i of the encoder's output.
             return [Prefill(rounds[0], planner.shape(rounds[0]), is_last=True)]
@@ -53,12 +62,26 @@ class PrefillPlans:
         return prefills
 
 
-def _rounds(rows: Sequence[Row], blocks: Sequence[Sequence[int]], widest: int) -> Iterator[list[Chunk]]:
+def _cuts(length: int, widest: int, groups: Sequence[Span]) -> list[int]:
+    """Where all rows' chunks begin and end. None ends among tokens that see each other, as an image's may."""
+    cuts = [0]
+    while cuts[-1] < length:
+        end = cut_before_groups(cuts[-1] + widest, groups)
+        if end <= cuts[-1]:
+            end = cuts[-1] + widest
+            while cut_before_groups(end, groups) < end:
+                end += 1
+        cuts.append(end)
+    return cuts
+
+
+def _rounds(
+    rows: Sequence[Row], blocks: Sequence[Sequence[int]], cuts: Sequence[int]
+) -> Iterator[list[Chunk]]:
     """Every row's first chunk, then every row's second, and so on."""
     # With embeddings, only the number of tokens matters.
     prompts = [row.history if len(row.history) == row.positions else [0] * row.positions for row in rows]
-    for start in range(0, max(map(len, prompts)), widest):
-        end = start + widest
+    for start, end in pairwise(cuts):
         yield [
             Chunk(slot, blocks[slot], prompt[start:end], start, is_last=len(prompt) <= end)
             for slot, prompt in enumerate(prompts)

@@ -1,15 +1,17 @@
 """A call, checked and translated. Building one does no device work but to read the inputs."""
 
 import dataclasses
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from transformers.generation import EosTokenCriteria
 
-from .. import checks
+from .. import checks, compat
 from ..decoding.rows import Row
 from ..decoding.stop_strings import StopAutomaton
 from ..decoding.variant import Variant
+from ..models.media import Media
 from ..params import LONGEST_MATCH, check_range
 from ..runtime import PassCounters
 from ..runtime.device import Runtime
@@ -31,6 +33,7 @@ class GenerateRequest:
     automaton: StopAutomaton | None
     outside: processors.PythonObjects
     streamer: Any
+    media: Sequence[Media | None] = ()  # by row, if any has some
 
     @property
     def max_new_tokens(self) -> int:
@@ -80,7 +83,7 @@ def make_request(
     counters: PassCounters,
 ) -> GenerateRequest:
     config = call.config
-    vocab_size = model.config.vocab_size
+    vocab_size = compat.text_config(model.config).vocab_size
     if getattr(config, "prefill_chunk_size", None):
         check_range("prefill_chunk_size", config.prefill_chunk_size)
     if config.max_time is not None:

@@ -11,6 +11,7 @@ from ..decoding.decoder import Decoder, cache_bytes
 from ..decoding.plans import CacheSize
 from ..decoding.stop_strings import StopAutomaton, Vocabulary
 from ..models.adapter import Adapter
+from ..models.description import NotCapturable
 from ..models.fingerprint import ChangeWatch
 from ..models.select import make_adapter
 from ..notices import Notices
@@ -33,7 +34,9 @@ class Session:
         self._lock = threading.Lock()
         self._owner: int | None = None
         self._watch: ChangeWatch | None = None
-        self._adapters: dict[bool, Adapter] = {}  # by whether it runs a Gaudi class in stock code
+        self._has_run = False  # a whole call, since the watch began
+        # By whether it runs a Gaudi class in stock code. A string is the reason that there is none.
+        self._adapters: dict[bool, Adapter | str] = {}
         self._decoders: dict[Decoder, int] = {}  # oldest first, each with the call that last used it
         self._calls = 0
         self._vocabulary: tuple[Any, int, Vocabulary] | None = None
@@ -68,17 +71,23 @@ class Session:
             if changed or self._watch is None:
                 self.free()
                 self._watch = ChangeWatch(model)
+                self._has_run = False
 
-    def note_passes(self, model: PreTrainedModel, runtime: Runtime) -> None:
-        """After a call."""
-        if self._watch is not None:
+    def note_passes(self, model: PreTrainedModel, runtime: Runtime, again: bool = False) -> None:
+        """After a call. Unless `again`, only the first since the last change counts."""
+        if self._watch is not None and (again or not self._has_run):
+            self._has_run = True
             with runtime.launch():
                 self._watch.learn(model)
 
-    def adapter(self, model: Any, runtime: Runtime, stock_code: bool = False) -> Adapter:
+    def adapter(self, model: Any, runtime: Runtime, stock_code: bool = False) -> Adapter | str:
+        """The model is verified on first use. A string is the reason that it failed."""
         if stock_code not in self._adapters:
             with runtime.launch():
-                self._adapters[stock_code] = make_adapter(model, stock_code)
+                try:
+                    self._adapters[stock_code] = make_adapter(model, stock_code)
+                except NotCapturable as refusal:
+                    self._adapters[stock_code] = str(refusal)
         return self._adapters[stock_code]
 
     def decoder(self, runtime: Runtime, adapter: Adapter, needed: CacheSize, allocated: CacheSize) -> Decoder:
@@ -112,11 +121,15 @@ class Session:
         for decoder in self._decoders:
             decoder.drop_graphs()
 
-    def free(self) -> None:
+    def free_caches(self) -> None:
         self.drop_graphs()
         self._decoders.clear()
-        self._adapters.clear()
         self.prefills = PrefillPlans()
+
+    def free(self) -> None:
+        """The model is looked at afresh, too."""
+        self.free_caches()
+        self._adapters.clear()
 
     def _make_room(self, runtime: Runtime, needed: int) -> None:
         allowance = IDLE_MEMORY_SHARE * runtime.memory_stats()["Limit"]

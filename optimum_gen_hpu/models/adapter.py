@@ -3,21 +3,26 @@
 import abc
 import functools
 import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from .. import compat
 from ..cache.access import ShapeProbe, Store
-from ..cache.storage import LayerShape
+from ..cache.recurrent import StateKey, StateShape
+from ..cache.storage import LayerShape, Reach
 from ..runtime.tracing import end_region
 from .batch import Batch
-from .families import decoder_layers, is_gaudi_class, layer_windows
+from .description import Description
+from .families import is_gaudi_class
 from .layers import repeated_layers, separate_layers, skip_layers
 from .overrides import Overrides
 from .positions import static_limit
+from .rewrites import bypass_graph_wrappers
 
 
 @dataclass(frozen=True)
@@ -46,7 +51,15 @@ class Adapter(abc.ABC):
 
     def __init__(self, model: PreTrainedModel) -> None:
         self.model = model
+        self.text_config = compat.text_config(model.config)
         self.max_length = static_limit(model.config)
+        self.state_shapes: Mapping[StateKey, StateShape] = {}  # of recurrent layers
+        self.language_model: nn.Module | None = None  # the decoder, if it can be fed images
+
+    @property
+    def takes_drafts(self) -> bool:
+        """A recurrent state cannot take back the drafts that are rejected."""
+        return not self.state_shapes
 
     @abc.abstractmethod
     def forward(self, batch: Batch, store: Store, options: ModelOptions, source: Any = None) -> Tensor | None:
@@ -61,18 +74,19 @@ class Adapter(abc.ABC):
             hint = " Try transformers' own model class." if is_gaudi_class(self.model) else ""
             raise ValueError(f"`{name}` is not supported for {type(self.model).__name__}.{hint}")
 
-    @property
-    def cache_shapes(self) -> list[LayerShape]:
+    @functools.cached_property
+    def cache_shapes(self) -> Sequence[LayerShape]:
         return self._probed[0]
 
-    @property
+    @functools.cached_property
     def logits_size(self) -> int:
         return self._probed[1]
 
     @property
     def windows_read(self) -> list[int | None]:
         """Each window that a layer reads, widest first. None stands for the whole context."""
-        return sorted({shape.window for shape in self.cache_shapes}, key=lambda window: -(window or math.inf))
+        windows = {shape.window for shape in self.cache_shapes} or {None}
+        return sorted(windows, key=lambda window: -(window or math.inf))
 
     @functools.cached_property
     def _probed(self) -> tuple[list[LayerShape], int]:
@@ -81,12 +95,7 @@ class Adapter(abc.ABC):
         probe = ShapeProbe()
         logits = self.forward(Batch(zero, zero, length=1, fresh=True), probe, ModelOptions())
         assert logits is not None
-        shapes = [shape._replace(window=self.window_read_by(i)) for i, shape in enumerate(probe.shapes)]
-        return shapes, logits.shape[1]
-
-    def window_read_by(self, layer: int) -> int | None:
-        """A model's own attention takes every column, and gets its window as a mask."""
-        return None
+        return probe.shapes, logits.shape[1]
 
 
 class _HeadReached(Exception):
@@ -94,18 +103,19 @@ class _HeadReached(Exception):
 
 
 class DecoderOnlyAdapter(Adapter):
-    def __init__(self, model: PreTrainedModel) -> None:
+    def __init__(self, model: PreTrainedModel, description: Description) -> None:
         super().__init__(model)
-        pairs = list(zip(decoder_layers(model), layer_windows(model.config), strict=False))
-        self.layers = [layer for layer, _ in pairs]
-        self.windows = [window for _, window in pairs]
-        self._repeated = repeated_layers(self.layers, self.windows)
+        self.layers = [model.get_submodule(path) for path in description.layer_paths]
+        self.reaches = description.reaches
+        # A layer that hands its keys and values to later ones cannot be left out.
+        is_sharing = any(call.source is not None for call in description.attention_calls)
+        self._repeated = [] if is_sharing else repeated_layers(self.layers, self.reaches)
 
-    def give_masks(self, batch: Batch, overrides: Overrides) -> dict[int | None, Tensor]:
-        """Replace each layer's mask by ours for its window. Returns them by window."""
-        masks = {window: batch.mask(self.model.dtype, window) for window in dict.fromkeys(self.windows)}
-        for layer, window in zip(self.layers, self.windows, strict=True):
-            overrides.argument(layer, "attention_mask", lambda _, mask=masks[window]: mask)  # type: ignore[misc]
+    def give_masks(self, batch: Batch, overrides: Overrides) -> dict[Reach, Tensor]:
+        """Replace each layer's mask by ours for its reach, and return them."""
+        masks = {reach: batch.mask(self.model.dtype, reach) for reach in dict.fromkeys(self.reaches)}
+        for layer, reach in zip(self.layers, self.reaches, strict=True):
+            overrides.argument(layer, "attention_mask", lambda _, mask=masks[reach]: mask)  # type: ignore[misc]
         return masks
 
     def call_model(self, batch: Batch, options: ModelOptions, overrides: Overrides, **kwargs: Any) -> Any:
@@ -123,20 +133,11 @@ class DecoderOnlyAdapter(Adapter):
         if batch.rehearsal:
             skip_layers(self.layers, self._repeated, overrides)
         separate_layers(self.layers, overrides)
-        overrides.arguments(self.model.get_output_embeddings(), at_head)
+        if (head := self.model.get_output_embeddings()) is not None:
+            overrides.arguments(head, at_head)
         bypass_graph_wrappers(self.model, overrides)  # captures cannot nest
         inputs = {"input_ids": batch.tokens} if batch.embeds is None else {"inputs_embeds": batch.embeds}
         try:
-            return self.model(**inputs, use_cache=True, return_dict=True, **kwargs)
+            return self.model(**inputs, return_dict=True, **kwargs)
         except _HeadReached:
             return None
-
-
-def is_graph_wrapped(module: torch.nn.Module) -> bool:
-    """Whether `wrap_in_hpu_graph` was applied to it."""
-    return {"forward", "clear_cache", "clear_inputs"} <= vars(module).keys()
-
-
-def bypass_graph_wrappers(model: torch.nn.Module, overrides: Overrides) -> None:
-    for module in filter(is_graph_wrapped, model.modules()):
-        overrides.arguments(module, lambda args, kwargs: (args, {**kwargs, "bypass_hpu_graphs": True}))

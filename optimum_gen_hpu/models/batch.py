@@ -1,11 +1,16 @@
 """What one forward pass works on."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from ..cache.attention import additive, sees
+from ..cache.attention import Queries, additive, sees
+from ..cache.recurrent import StateAccess
+from ..cache.storage import Reach
+
+_WHOLE_CONTEXT = Reach()
 
 
 @dataclass
@@ -20,19 +25,22 @@ class Batch:
     embeds: Tensor | None = None  # [B, Q, hidden], used in place of `tokens`
     wants_logits: bool = True
     rehearsal: bool = False  # only the recipes matter, so layers that repeat one are skipped
+    states: StateAccess | None = None  # of recurrent layers
+    position_ids: Tensor | None = None  # [B, Q] or [axes, B, Q], if images make them differ from `positions`
+    media: Mapping[str, Tensor] | None = None  # as `pack_media` makes them
 
     @property
     def is_prefill(self) -> bool:
         return self.last is not None
 
-    def visible(self, window: int | None = None) -> Tensor:
+    def visible(self, reach: Reach = _WHOLE_CONTEXT) -> Tensor:
         """[B, 1, Q, length] bool: the columns that each token attends to. B is 1 for a fresh batch."""
         columns = torch.arange(self.length, device=self.positions.device)[None]
-        return sees(columns if self.fresh else self.positions, columns, window)[:, None]
+        return sees(Queries(columns if self.fresh else self.positions), columns, reach)[:, None]
 
-    def mask(self, dtype: torch.dtype, window: int | None = None) -> Tensor:
+    def mask(self, dtype: torch.dtype, reach: Reach = _WHOLE_CONTEXT) -> Tensor:
         """`visible` as an additive mask, [B, 1, Q, length]."""
-        return additive(self.visible(window), dtype).expand(self.tokens.shape[0], -1, -1, -1)
+        return additive(self.visible(reach), dtype).expand(self.tokens.shape[0], -1, -1, -1)
 
     def pick_last(self, states: Tensor) -> Tensor:
         """[B, Q, X] to [B, 1, X], by an index tensor so that no prompt length enters the recipe."""

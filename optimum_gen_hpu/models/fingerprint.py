@@ -1,7 +1,7 @@
 """Notices the changes to a model that a captured graph would miss, and finds the code that could hide one."""
 
-import functools
 from collections.abc import Hashable, Iterator
+from inspect import isfunction
 from numbers import Number
 
 import torch
@@ -9,13 +9,12 @@ from torch import nn
 from torch.nn.modules import module as every_module
 from transformers import PretrainedConfig, PreTrainedModel
 
-from .adapter import is_graph_wrapped
+from .code import forward_code, homes_of, is_library_code
 
 Fingerprint = dict[tuple[str, str], Hashable]  # by the name of a module and of something in it
 
 # What every module has. Of that, only `training`, the tensors and the forward hooks bear on a pass.
 _BOOKKEEPING = frozenset({*vars(nn.Module()), "forward"} - {"training"})
-_LIBRARIES = ("torch.", "transformers.", "accelerate.", "peft.", "optimum.habana.", "habana_frameworks.")
 _DEEPEST = 4  # levels of lists, dicts and configs; a limit also ends a cycle
 
 
@@ -24,22 +23,44 @@ class ChangeWatch:
 
     def __init__(self, model: PreTrainedModel) -> None:
         self._known = _fingerprint(model)
-        self._scratch: set[tuple[str, str]] | None = None
+        self._scratch: set[tuple[str, str]] = set()
 
     def learn(self, model: PreTrainedModel) -> None:
-        """Call after the first pass. What a pass or a hook stores on a module is no change by the user."""
-        if self._scratch is None:
-            before = self._known
-            self._known = _fingerprint(model)
-            changed = _differences(before, self._known)
-            attributes = {(path, name) for path, module in model.named_modules() for name in vars(module)}
-            self._scratch = attributes.intersection(changed)
+        """Call after passes. What a pass or a hook stores on a module is no change by the user."""
+        before = self._known
+        self._known = _fingerprint(model)
+        attributes = {(path, name) for path, module in model.named_modules() for name in vars(module)}
+        self._scratch |= attributes.intersection(_differences(before, self._known))
 
     def change(self, model: PreTrainedModel) -> str | None:
         """The name of something that has changed, such as `model.layers.0.self_attn.scaling`, or None."""
         changed = _differences(self._known, _fingerprint(model))
-        key = next((key for key in changed if key not in (self._scratch or ())), None)
+        key = next((key for key in changed if key not in self._scratch), None)
         return None if key is None else ".".join(filter(None, key))
+
+
+def structure_of(model: PreTrainedModel) -> Hashable | None:
+    """Equal for models that differ in their weights' values alone. None if a user's code is part of it."""
+    if not all(is_library_code(code) for _, code in _code_in_a_pass(model)):
+        return None
+    parts: list[object] = [model.device, torch.is_autocast_enabled(model.device.type)]
+    configs: dict[int, Hashable] = {}
+    for path, module in model.named_modules():
+        tensors = (*module._parameters.values(), *module._buffers.values())
+        values = {name: value for name, value in vars(module).items() if name not in _BOOKKEEPING}
+        settings = [
+            (name, _snapshot(value, configs, _DEEPEST))
+            for name, value in values.items()
+            if not callable(value) and not isinstance(value, torch.Tensor)
+        ]
+        hooks = len(module._forward_pre_hooks), len(module._forward_hooks)
+        layouts = [(type(tensor), tensor.dtype, tensor.shape) for tensor in tensors if tensor is not None]
+        parts.append((path, type(module), type(module).forward, hooks, *settings, *layouts))
+    # A helper function may have been patched, as some kernel libraries do.
+    helpers = [
+        value for home in homes_of(model.modules()) for value in vars(home).values() if isfunction(value)
+    ]
+    return (*parts, *helpers)
 
 
 def _fingerprint(model: PreTrainedModel) -> Fingerprint:
@@ -96,7 +117,7 @@ def _address(tensor: torch.Tensor) -> int:
 def frozen_code_notice(model: PreTrainedModel, remedy: str) -> str | None:
     """What to tell a user whose own code runs inside the forward pass, or None if none does."""
     for path, code in _code_in_a_pass(model):
-        if not home_of(code).startswith(_LIBRARIES):
+        if not is_library_code(code):
             return (
                 f"your code on `{path or 'the model'}` runs when a graph is captured, and replays repeat its "
                 "tensor operations with the Python values of that time. Keep a value that changes in a "
@@ -114,13 +135,4 @@ def _code_in_a_pass(model: PreTrainedModel) -> Iterator[tuple[str, object]]:
     for path, module in model.named_modules():
         for hook in (*module._forward_pre_hooks.values(), *module._forward_hooks.values()):
             yield path, hook
-        yield path, type(module).forward
-        if "forward" in vars(module) and not is_graph_wrapped(module):
-            yield path, module.forward
-
-
-def home_of(code: object) -> str:
-    """The module that defines a function or a callable object."""
-    while isinstance(code, functools.partial):
-        code = code.func
-    return getattr(code, "__module__", None) or ""
+        yield from ((path, code) for code in forward_code(module))

@@ -1,53 +1,39 @@
-"""Intel's fused norm and rotary kernels in stock classes, wherever they compute what the model does."""
+"""Intel's fused norm and rotary kernels, wherever the model's own code gives their results on the host."""
 
+import copy
 import functools
-import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from ..runtime import kernels
 from .adapter import ModelOptions
+from .code import forward_parameters, homes_of, is_library_code, is_plain_tensor, plain_settings
 from .overrides import Overrides
 
-# Gemma's and OLMo's norms scale differently.
-_PLAIN_NORMS = {
-    f"{name}RMSNorm"
-    for name in ["Glm", "Glm4", "Granite", "Llama", "Mistral", "Mixtral", "Phi3", "Qwen2", "Qwen3", "SmolLM3"]
-}
-# The others rotate pairs, or only part of a head.
-_PLAIN_ROTARY = frozenset(
-    [
-        "gemma",
-        "gemma2",
-        "gemma3_text",
-        "granite",
-        "llama",
-        "mistral",
-        "mixtral",
-        "qwen2",
-        "qwen3",
-        "smollm3",
-        "starcoder2",
-    ]
-)
+_ROTARY = "apply_rotary_pos_emb"
 
 
 class FusedKernels:
     def __init__(self, model: PreTrainedModel, attentions: Sequence[nn.Module]) -> None:
-        self._norms = [module for module in model.modules() if type(module).__name__ in _PLAIN_NORMS]
-        self._rotary_home = None
-        if model.config.model_type in _PLAIN_ROTARY and attentions:
-            self._rotary_home = sys.modules[type(attentions[0]).__module__]
+        norms = [module for module in model.modules() if _may_be_a_norm(module)]
+        kinds = [(type(norm), norm.weight.shape, plain_settings(norm)) for norm in norms]
+        is_plain = {kind: _is_rms_norm(norm) for kind, norm in dict(zip(kinds, norms, strict=True)).items()}
+        self._norms = [norm for norm, kind in zip(norms, kinds, strict=True) if is_plain[kind]]
+        self._rotary_homes = [
+            home for home in homes_of(attentions) if _rotates_halves(getattr(home, _ROTARY, None))
+        ]
 
     def apply(self, overrides: Overrides, options: ModelOptions) -> None:
         if options.use_fused_rms_norm:
             for norm in self._norms:
                 overrides.function(norm, "forward", functools.partial(_normalize, norm))
-        if options.use_fused_rope and self._rotary_home is not None:
-            overrides.function(self._rotary_home, "apply_rotary_pos_emb", _rotate)
+        if options.use_fused_rope:
+            for home in self._rotary_homes:
+                overrides.around(home, _ROTARY, _rotate)
 
 
 def _normalize(norm: Any, hidden_states: Tensor) -> Tensor:
@@ -56,5 +42,72 @@ def _normalize(norm: Any, hidden_states: Tensor) -> Tensor:
     return kernels.rms_norm(hidden_states, norm.weight, norm.variance_epsilon)
 
 
-def _rotate(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+def _rotate(own: Callable[..., Any], *args: Tensor, **kwargs: Any) -> Any:
+    if kwargs or len(args) != 4:
+        return own(*args, **kwargs)
+    query, key, cos, sin = args
+    if query.dim() != 4 or cos.shape != (len(query), *query.shape[2:]):
+        return own(*args)  # it rotates only a part of each head, or has positions of several axes
     return kernels.rotate(query, cos, sin), kernels.rotate(key, cos, sin)
+
+
+def _may_be_a_norm(module: nn.Module) -> bool:
+    if (
+        "variance_epsilon" not in vars(module)
+        or "forward" in vars(module)
+        or module._modules
+        or module._buffers
+    ):
+        return False
+    if (
+        list(module._parameters) != ["weight"]
+        or not is_plain_tensor(module.weight)
+        or module.weight.dim() != 1
+    ):
+        return False
+    return is_library_code(type(module).forward) and forward_parameters(type(module)) == {
+        "self",
+        "hidden_states",
+    }
+
+
+def _is_rms_norm(norm: Any) -> bool:
+    """Gemma's, for one, scales by one plus its weight."""
+    size = len(norm.weight)
+    weight = _numbers(size) + 2
+    states = _numbers(2, size) + 0.5
+    states = torch.cat([states, states * norm.variance_epsilon**0.5])  # where the epsilon matters
+    on_host = copy.copy(norm)
+    on_host._parameters = {"weight": weight}
+    expected = weight * states * (states.square().mean(1, keepdim=True) + norm.variance_epsilon).rsqrt()
+    return _gives(lambda: [type(norm).forward(on_host, states[None])], [expected[None]])
+
+
+def _rotates_halves(function: Callable[..., Sequence[Tensor]] | None) -> bool:
+    """Others rotate neighbouring pairs."""
+    if function is None or not is_library_code(function):
+        return False
+    query, key = _numbers(2, 2, 4, 3, 8)
+    cos, sin = _numbers(2, 2, 3, 8)
+    expected = [
+        x * cos[:, None] + torch.cat([-x[..., 4:], x[..., :4]], dim=3) * sin[:, None] for x in (query, key)
+    ]
+    return _gives(lambda: function(query, key, cos, sin), expected)
+
+
+def _gives(compute: Callable[[], Sequence[Tensor]], expected: Sequence[Tensor]) -> bool:
+    try:
+        pairs = list(zip(compute(), expected, strict=True))
+        return all(
+            found.shape == wanted.shape and torch.allclose(found, wanted, 1e-4, 1e-5)
+            for found, wanted in pairs
+        )
+    except (RuntimeError, TypeError, ValueError, IndexError, AttributeError):  # it takes other arguments
+        return False
+
+
+def _numbers(*shape: int) -> Tensor:
+    """Without a pattern that could hide a difference, and without drawing from the user's generator."""
+    return (
+        (torch.arange(torch.Size(shape).numel(), dtype=torch.float32, device="cpu") * 2.4).sin().view(shape)
+    )

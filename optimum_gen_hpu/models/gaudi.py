@@ -1,6 +1,5 @@
 """The adapter for optimum-habana's decoder-only classes."""
 
-import inspect
 from typing import Any
 
 import torch
@@ -12,16 +11,18 @@ from ..cache.storage import KEYS, VALUES
 from ..runtime.tracing import end_region
 from .adapter import DecoderOnlyAdapter, ModelOptions
 from .batch import Batch
+from .code import forward_parameters
+from .description import Description
 from .overrides import Overrides
 
 
 class GaudiAdapter(DecoderOnlyAdapter):
     """Prefill returns keys and values, which we store. A decode step writes into the tensors it is given."""
 
-    def __init__(self, model: PreTrainedModel) -> None:
-        super().__init__(model)
-        self._parameters = set(inspect.signature(type(model).forward).parameters)
-        self._is_mixtral = model.config.model_type == "mixtral"
+    def __init__(self, model: PreTrainedModel, description: Description) -> None:
+        super().__init__(model, description)
+        self._parameters = forward_parameters(type(model))
+        self._has_windows = any(reach.window for reach in self.reaches)
 
     def refused_options(self, options: ModelOptions) -> list[str]:
         # These classes take the two switches from the model, once and for the whole process.
@@ -34,8 +35,8 @@ class GaudiAdapter(DecoderOnlyAdapter):
         return refused + [name for name in options.kernel_options() if name not in self._parameters]
 
     def forward(self, batch: Batch, store: Store, options: ModelOptions, source: Any = None) -> Tensor:
-        kwargs: dict[str, Any] = dict.fromkeys(options.kernel_options(), True)
-        if any(self.windows):
+        kwargs: dict[str, Any] = dict.fromkeys(["use_cache", *options.kernel_options()], True)
+        if self._has_windows:
             kwargs.pop("flash_attention_causal_mask", None)  # the kernel's own mask has no window
         if "position_ids" in self._parameters:
             kwargs["position_ids"] = batch.positions
@@ -45,8 +46,6 @@ class GaudiAdapter(DecoderOnlyAdapter):
             kwargs["attention_mask"] = torch.ones_like(batch.tokens)  # causality hides padding on the right
         else:
             kwargs.update(self._step_arguments(batch, store))
-        if self._is_mixtral:
-            kwargs["attention_mask"] = None  # it would read a mask on the host; the layers get ours
         with Overrides() as overrides:
             self._correct(batch, overrides)
             output = self.call_model(batch, options, overrides, **kwargs)
@@ -70,7 +69,7 @@ class GaudiAdapter(DecoderOnlyAdapter):
 
     def _correct(self, batch: Batch, overrides: Overrides) -> None:
         """Mend the places where these classes depart from transformers."""
-        if self._is_mixtral or any(self.windows):
+        if self._has_windows:
             # Some ignore the window; the others take it from the first row, one column too wide.
             self.give_masks(batch, overrides)
         if self.model.config.model_type == "opt":

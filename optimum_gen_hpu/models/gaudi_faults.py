@@ -1,4 +1,4 @@
-"""Where optimum-habana's classes for the families that we do not capture depart from transformers."""
+"""Where optimum-habana's classes depart from transformers in its own loop."""
 
 import functools
 from collections.abc import Collection, Mapping
@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from .adapter import is_graph_wrapped
+from .code import is_graph_wrapped
 from .overrides import Overrides
 
 # LLaVA skips its LM head, and the other two raise.
@@ -15,6 +15,13 @@ _BROKEN = frozenset({"codegen", "llava", "xglm"})
 # Given text alone, these raise or give other tokens.
 _NEED_IMAGES = frozenset(
     {"llava_next", "llava_onevision", "mllama", "paligemma", "qwen2_5_vl", "qwen2_vl", "video_llava"}
+)
+# The families whose faults in that loop are all listed here. It takes their calls that the step does not.
+LOOP_IS_TESTED = frozenset(
+    {
+        *("deepseek_v2", "deepseek_v3", "falcon_mamba", "gemma3", "gpt_neo", "gpt_oss", "gptj", "idefics2"),
+        *("mamba", "mpt", "persimmon", "qwen2_moe", "qwen3_moe", *_BROKEN, *_NEED_IMAGES),
+    }
 )
 _IGNORE_WINDOWS = frozenset({"qwen2_moe", "qwen3_moe"})
 _WIDEN_WINDOWS = frozenset({"gemma3", "gpt_oss"})  # by one column

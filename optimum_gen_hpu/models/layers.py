@@ -6,10 +6,11 @@ from typing import Any
 
 from torch import nn
 
+from ..cache.storage import Reach
 from ..runtime.tracing import end_region
+from .code import plain_settings
 from .overrides import Overrides
 
-_PLAIN = (bool, int, float, str, type(None))
 # A model's first layer may get another dtype or layout than the second does.
 _REHEARSED_PER_KIND = 2
 
@@ -20,12 +21,12 @@ def separate_layers(layers: Sequence[nn.Module], overrides: Overrides) -> None:
     overrides.after(layers[-1], lambda _: end_region())
 
 
-def repeated_layers(layers: Sequence[nn.Module], windows: Sequence[int | None]) -> list[nn.Module]:
+def repeated_layers(layers: Sequence[nn.Module], reaches: Sequence[Reach]) -> list[nn.Module]:
     """The layers that run the same ops as earlier ones. A mistake here only makes a recipe come late."""
     seen: Counter[Hashable] = Counter()
     repeated = []
-    for layer, window in zip(layers, windows, strict=True):
-        kind = window, tuple(map(_traits, layer.modules()))
+    for layer, reach in zip(layers, reaches, strict=True):
+        kind = reach, tuple(map(_traits, layer.modules()))
         seen[kind] += 1
         if seen[kind] > _REHEARSED_PER_KIND:
             repeated.append(layer)
@@ -42,14 +43,12 @@ def skip_layers(layers: Sequence[nn.Module], skipped: Sequence[nn.Module], overr
 
 
 def _traits(module: nn.Module) -> Hashable:
-    state = vars(module)
-    settings = [(name, value) for name, value in state.items() if isinstance(value, _PLAIN)]
     weights = [(weight.shape, weight.dtype) for weight in module.parameters(recurse=False)]
     return (
         type(module),
-        *(setting for setting in settings if setting[0] != "layer_idx"),
+        *plain_settings(module),
         *weights,
         *module._forward_pre_hooks,
         *module._forward_hooks,
-        id(state.get("forward")),
+        id(vars(module).get("forward")),
     )

@@ -59,12 +59,15 @@ class Overrides(contextlib.ExitStack):
         self.arguments(module, replace)
 
     def function(self, owner: Any, name: str, replacement: Callable[..., Any]) -> None:
-        original = getattr(owner, name)
+        self.attribute(owner, name, self.in_this_thread(replacement, getattr(owner, name)))
 
+    def in_this_thread(
+        self, replacement: Callable[..., Any], original: Callable[..., Any]
+    ) -> Callable[..., Any]:
         def choose(*args: Any, **kwargs: Any) -> Any:
             return (replacement if threading.get_ident() == self._thread else original)(*args, **kwargs)
 
-        self.attribute(owner, name, choose)
+        return choose
 
     def around(self, owner: object, name: str, wrapper: Callable[..., Any]) -> None:
         """Calls of a method become `wrapper(method, ...)`."""

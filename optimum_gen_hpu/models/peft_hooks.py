@@ -2,7 +2,7 @@
 
 from torch import nn
 
-from .fingerprint import home_of
+from .code import home_of
 
 
 def has_row_hooks(model: nn.Module) -> bool:

@@ -1,29 +1,56 @@
-"""Picks a model's adapter, or says why there is none."""
+"""Finds the adapter that computes what a model does, or says why there is none."""
 
-from typing import Any
+import contextlib
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any, NamedTuple
 
 from transformers import GenerationMixin, PreTrainedModel
 
+from .. import compat
+from ..errors import first_line
 from . import families
 from .adapter import Adapter
+from .code import forward_code, forward_parameters, is_library_code
+from .description import Description, NotCapturable
+from .experts.blocks import find_blocks
+from .fingerprint import structure_of
 from .gaudi import GaudiAdapter
+from .latent import is_latent
+from .our_attention import OurAttention
 from .peft_hooks import has_row_hooks
+from .positions import unknown_rope_type
+from .rewrites import ExpertForms, Rewrites
 from .seq2seq import BartAdapter, T5Adapter, WhisperAdapter
 from .stock import StockAdapter
-from .unpatched import stock_twin
+from .survey import Survey
+from .unpatched import stock_class, stock_twin
+from .verification import Verifier, choose_expert_forms
 
 _SEQ2SEQ: dict[str, Any] = {"bart": BartAdapter, "t5": T5Adapter, "whisper": WhisperAdapter}
+_LAYER_TYPES = {
+    *("attention", "full_attention", "sliding_attention", "chunked_attention"),
+    *("linear_attention", "conv", "mamba", "hybrid", "hybrid_sliding", "mlp", "moe"),
+}
+
+
+class _Verdict(NamedTuple):
+    expert_forms: ExpertForms
+    candidate: str
+
+
+# Models of the libraries' code alone that have passed, by their structure. A change of weights or adapters,
+# or an engine on a model that has generated, then needs no second check.
+_passed: dict[Hashable, _Verdict] = {}
 
 
 def why_not_static(model: Any) -> str | None:
-    """The reason that this model cannot run through the static step, or None if it can."""
+    """A reason that this model cannot run through the step, of those that need no pass to find."""
     config = model.config
     gaudi = families.is_gaudi_class(model)
-    known = families.ENCODER_DECODERS if config.is_encoder_decoder else families.STOCK_DECODERS
-    if config.model_type not in known:
-        return f"{type(model).__name__} is not among the classes known to be safe to capture"
-    if not families.is_library_class(model):
-        return f"{type(model).__name__} is custom code, which is not known to be safe to capture"
+    if config.is_encoder_decoder and config.model_type not in _SEQ2SEQ:
+        return f"{type(model).__name__} is an encoder-decoder model other than BART, T5 and Whisper"
+    if config.is_encoder_decoder and not families.is_library_class(model):
+        return f"{type(model).__name__} is an encoder-decoder model with custom code"
     if config._attn_implementation not in (None, "eager", "sdpa") and not (
         gaudi or config.is_encoder_decoder
     ):
@@ -34,22 +61,50 @@ def why_not_static(model: Any) -> str | None:
         return "a wrapper, such as PEFT's prompt tuning, prepares the model's inputs"
     if has_row_hooks(model):
         return "PEFT passes its layers an argument for each row, such as `adapter_names`"
+    if gaudi and stock_class(model) is None:
+        return f"only optimum-habana has {type(model).__name__}, so there is nothing to check it against"
+    for kind in getattr(config.get_text_config(), "layer_types", None) or ():
+        if kind not in _LAYER_TYPES:
+            return f"it has a layer type that we do not know ({kind})"
+    if kind := unknown_rope_type(config):
+        return f"it has a rope type that we do not know ({kind})"
     return None
 
 
 def make_adapter(model: Any, stock_code: bool = False) -> Adapter:
-    """With `stock_code`, an optimum-habana class's weights run in transformers' code.
+    """The first that passes verification. Raises NotCapturable.
 
-    Drafts and chunks need that: those classes take any pass of several tokens for a whole prompt.
+    With `stock_code`, an optimum-habana class's weights run in transformers' code. Drafts and chunks need
+    that: those classes take any pass of several tokens for a whole prompt.
     """
-    kind = model.config.model_type
     if model.config.is_encoder_decoder:
-        return _SEQ2SEQ[kind](model)
-    if not families.is_gaudi_class(model):
-        return StockAdapter(model)
-    if stock_code or not families.gaudi_forward_is_right(model):
-        return StockAdapter(stock_twin(model))
-    return GaudiAdapter(model)
+        return _SEQ2SEQ[model.config.model_type](model)
+    is_gaudi = families.is_gaudi_class(model)
+    with _refusing("its weights do not fit transformers' class"):
+        stock = stock_twin(model) if is_gaudi else model
+    structure = structure_of(model)
+    known = _passed.get((structure, stock_code))
+    blocks = find_blocks(stock)
+    forms = known.expert_forms if known else choose_expert_forms(blocks)
+    rewrites = Rewrites(blocks, forms)
+    with _refusing("its forward pass fails on our cache"):
+        description = Survey(stock, rewrites).describe()
+
+    has_own_code = is_gaudi and _loses_code(stock, model)
+    candidates = {} if has_own_code else _stock_candidates(stock, description, rewrites)
+    if is_gaudi and not stock_code and not blocks and _may_run_its_own_pass(model, description):
+        candidates = {"gaudi": lambda: GaudiAdapter(model, description), **candidates}
+    if not candidates:
+        raise NotCapturable(description.own_attention_fault or "its own code is not in transformers' class")
+    if known or model.device.type == "meta":  # there are no values to check
+        return candidates[known.candidate if known else next(iter(candidates))]()
+
+    with _refusing("its forward pass fails without a cache"):
+        verifier = Verifier(model if has_own_code else stock, description, rewrites)
+    name, adapter = _first_verified(candidates, verifier)
+    if structure is not None and verifier.is_conclusive:
+        _passed[structure, stock_code] = _Verdict(forms, name)
+    return adapter
 
 
 def generating_model(model: Any) -> Any:
@@ -59,3 +114,65 @@ def generating_model(model: Any) -> Any:
     if not isinstance(inner, PreTrainedModel) or not isinstance(inner, GenerationMixin):
         raise TypeError(f"Expected a transformers model that can generate, but got a {type(model).__name__}.")
     return inner
+
+
+def _stock_candidates(
+    model: PreTrainedModel, description: Description, rewrites: Rewrites
+) -> dict[str, Callable[[], Adapter]]:
+    """Cheapest first."""
+    calls = description.attention_calls
+    attentions: dict[str, OurAttention | None] = {}
+    if any(map(is_latent, calls)):
+        attentions["latent"] = OurAttention(model, calls, caches_latents=True)
+    if calls:
+        attentions["ours"] = OurAttention(model, calls, caches_latents=False)
+    if description.own_attention_fault is None:
+        attentions["own"] = None
+    return {
+        name: lambda attention=attention: StockAdapter(model, description, rewrites, attention)  # type: ignore[misc]
+        for name, attention in attentions.items()
+    }
+
+
+def _may_run_its_own_pass(model: PreTrainedModel, description: Description) -> bool:
+    """Whether an optimum-habana class is a plain decoder with static shapes."""
+    if description.states or description.language_model or any(map(is_latent, description.attention_calls)):
+        return False
+    # Its Llama applies a linear factor twice, which few tokens barely show, and the dynamic kinds keep state.
+    has_plain_rope = compat.rope_parameters(model.config)["rope_type"] in ("default", "llama3", "yarn")
+    return has_plain_rope and "token_idx" in forward_parameters(type(model))
+
+
+def _loses_code(twin: PreTrainedModel, model: PreTrainedModel) -> bool:
+    """Whether a user's forward pass is among the modules that the twin replaces."""
+    shared = set(twin.modules())
+    replaced = (module for module in model.modules() if module not in shared)
+    is_subclass = not families.is_library_class(model)
+    return is_subclass or not all(
+        is_library_code(code) for module in replaced for code in forward_code(module)
+    )
+
+
+def _first_verified(candidates: dict[str, Callable[[], Adapter]], verifier: Verifier) -> tuple[str, Adapter]:
+    refusals = {}
+    for name, make in candidates.items():
+        try:
+            with _refusing("its forward pass fails on our cache"):
+                adapter = make()
+                verifier.check(adapter)
+        except NotCapturable as refusal:
+            refusals[name] = str(refusal)
+        else:
+            return name, adapter
+    raise NotCapturable(refusals.get("ours") or list(refusals.values())[-1])
+
+
+@contextlib.contextmanager
+def _refusing(what: str) -> Iterator[None]:
+    """A model's code can fail in any way on inputs that it was not written for."""
+    try:
+        yield
+    except (NotCapturable, MemoryError):
+        raise
+    except Exception as error:
+        raise NotCapturable(f"{what} ({type(error).__name__}: {first_line(error)})") from error

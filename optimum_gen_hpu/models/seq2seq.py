@@ -6,7 +6,7 @@ optimum-habana do so differently. Their layers' weights are laid out alike every
 
 import abc
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -28,7 +28,7 @@ KeysValues = tuple[Tensor, Tensor]
 class Source:
     """What the encoder leaves for the decoder, in buffers that stay put from call to call."""
 
-    def __init__(self, shapes: list[LayerShape], slots: int, length: int, device: torch.device) -> None:
+    def __init__(self, shapes: Sequence[LayerShape], slots: int, length: int, device: torch.device) -> None:
         def zeros(shape: LayerShape) -> Tensor:
             return torch.zeros(slots, shape.heads, length, shape.key_size, dtype=shape.dtype, device=device)
 

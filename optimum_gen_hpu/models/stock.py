@@ -1,95 +1,88 @@
-"""The adapter for transformers' own decoder-only classes."""
+"""The adapter for decoder-only models that take a transformers `Cache`."""
 
 import functools
-import inspect
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
-from transformers.cache_utils import Cache
 
-from .. import compat
-from ..cache.access import Store
+from ..cache.access import CacheAccess, Store
 from .adapter import DecoderOnlyAdapter, ModelOptions
-from .attention_plug import AttentionPlug
 from .batch import Batch
-from .experts import is_routed_block, mix_experts
-from .families import uses_alibi
+from .cache_view import CacheView
+from .description import Description
 from .fused import FusedKernels
+from .media import feed_media
+from .our_attention import OurAttention
 from .overrides import Overrides
-from .positions import fixed_rotaries
-
-
-class _StoreAsCache(Cache):
-    """A store behind transformers' interface. It claims that the new tokens fill the last columns.
-
-    Without a store it hands the new keys and values on to our attention, which stores them itself.
-    """
-
-    is_compileable = False
-    offloading = False
-
-    def __init__(self, store: Store | None, batch: Batch) -> None:
-        self.layers: list[Any] = []
-        self._store = store
-        self._new = batch.tokens.shape[1]
-        self._length = max(batch.length, self._new)
-
-    def update(self, keys: Tensor, values: Tensor, layer_idx: int, *_: Any, **__: Any) -> Any:
-        return (keys, values) if self._store is None else self._store.update(layer_idx, keys, values)
-
-    def get_seq_length(self, *_: Any, **__: Any) -> int:
-        return self._length - self._new
-
-    def get_mask_sizes(self, *_: Any, **__: Any) -> tuple[int, int]:
-        return self._length, 0
+from .positions import fix_rotaries, fixed_rotaries
+from .rewrites import Rewrites, call_arguments
+from .scans import Scans
 
 
 class StockAdapter(DecoderOnlyAdapter):
+    """Without `attention`, the model keeps its own."""
+
     takes_chunks = True
 
-    def __init__(self, model: PreTrainedModel) -> None:
-        super().__init__(model)
+    def __init__(
+        self,
+        model: PreTrainedModel,
+        description: Description,
+        rewrites: Rewrites,
+        attention: OurAttention | None,
+    ) -> None:
+        super().__init__(model, description)
+        self.uses_our_attention = attention is not None
+        self.cache_shapes = attention.cache_shapes if attention else list(description.own_shapes.values())
+        self.state_shapes = description.states
+        self.language_model = description.language_model if attention else None
+        self.logits_size = description.logits_size
+        self.rewrites = rewrites
+        self._attention = attention
+        self._cache_layers = {index: layer for layer, index in enumerate(description.own_shapes)}
         self._rotaries = fixed_rotaries(model)
-        self._routed = [module for module in model.modules() if is_routed_block(module)]
-        self._takes_positions = "position_ids" in inspect.signature(type(model).forward).parameters
-        self._cache_keyword = compat.cache_keyword(model)
-        self._attention = AttentionPlug(model, self.layers)
-        self._fused = FusedKernels(model, self._attention.modules)
-        self.uses_our_attention = self._attention.fits
+        self._fused = FusedKernels(model, [call.module for call in description.attention_calls])
+        self._scans = Scans(list(model.modules()) if description.states else [])
 
     def refused_options(self, options: ModelOptions) -> list[str]:
-        return [] if self._attention.takes_kernel_options else options.kernel_options()
-
-    def window_read_by(self, layer: int) -> int | None:
-        return self.windows[layer] if self.uses_our_attention else None
+        return [] if self._attention and self._attention.takes_kernel_options else options.kernel_options()
 
     def forward(self, batch: Batch, store: Store, options: ModelOptions, source: Any = None) -> Tensor | None:
-        cache = _StoreAsCache(None if self.uses_our_attention else store, batch)
-        kwargs: dict[str, Any] = {self._cache_keyword: cache}
-        if self._takes_positions:
-            kwargs["position_ids"] = batch.positions
+        def update(index: int, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+            return store.update(self._cache_layers[index], keys, values)
+
+        cache = CacheView(
+            batch.tokens.shape[1], batch.length, None if self._attention else update, batch.states
+        )
+        positions = batch.positions if batch.position_ids is None else batch.position_ids
+        kwargs = call_arguments(self.model, cache, positions)
         with Overrides() as overrides:
-            if self.uses_our_attention:
-                self._attention.apply(overrides, store, options, batch.is_prefill)
+            if self._attention is not None:
+                assert isinstance(store, CacheAccess)
+                self._attention.apply(overrides, batch, store, options)
                 # A model builds no mask if it is given one of four dimensions. Nothing reads this one.
                 kwargs["attention_mask"] = batch.tokens.new_zeros(
                     len(batch.tokens), 1, 1, 1, dtype=self.model.dtype
                 )
-            else:
-                kwargs["attention_mask"] = self._set_masks(batch, overrides)
+            elif self.cache_shapes:
+                kwargs["attention_mask"] = self._set_masks(batch, overrides, "position_ids" in kwargs)
+            if batch.states is not None:
+                self._scans.apply(overrides, batch.states)
+            if batch.media:
+                assert self.language_model is not None
+                feed_media(self.language_model, batch.media, overrides)
             self._fused.apply(overrides, options)
-            for module, twin in self._rotaries.items():
-                overrides.function(module, "forward", twin.forward)
-            for block in self._routed:
-                overrides.function(block, "forward", functools.partial(mix_experts, block))
+            fix_rotaries(self._rotaries, overrides)
+            self.rewrites.apply(overrides)
             output = self.call_model(batch, options, overrides, **kwargs)
         return None if output is None else batch.pick_last(output.logits).flatten(0, 1)
 
-    def _set_masks(self, batch: Batch, overrides: Overrides) -> Tensor | None:
+    def _set_masks(self, batch: Batch, overrides: Overrides, takes_positions: bool) -> Tensor | None:
         """Return the mask for the model, and give the layers that need another one theirs."""
-        if uses_alibi(self.model.config):
+        has_alibi = getattr(self.model.config, "alibi", not takes_positions)
+        if has_alibi and not any(reach.window for reach in self.reaches):
             # Given no mask, these derive ALiBi from the columns, which is right here. Falcon folds it
             # into the mask that it builds, so that one is narrowed and not replaced.
             hidden = ~batch.visible()

@@ -15,5 +15,6 @@ class _OnFirstUse:
 core = _OnFirstUse("core")
 hpu = _OnFirstUse("hpu")
 internal = _OnFirstUse("utils.internal")
+metrics = _OnFirstUse("hpu.metrics")
 kernels = _OnFirstUse("hpex.kernels")
 normalization = _OnFirstUse("hpex.normalization")

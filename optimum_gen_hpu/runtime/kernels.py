@@ -1,5 +1,8 @@
 """Intel's fused kernels. Their `apply` takes positional arguments only."""
 
+from collections.abc import Sequence
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
@@ -29,3 +32,43 @@ def rotate(states: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     lines = torch.arange(rows * width, device=states.device).view(rows, width)
     table = (1, 1, rows * width, size)
     return kernels.RotaryPosEmbeddingHelperV2.apply(states, cos.reshape(table), sin.reshape(table), lines)
+
+
+class Routing(NamedTuple):
+    """T tokens, each sent to k experts."""
+
+    tokens: Tensor  # [T, hidden]
+    experts: Tensor  # [T, k] ids
+    weights: Tensor  # [T, k]
+
+
+def mixture_of_experts(
+    routing: Routing, weights: Sequence[Sequence[Tensor]], out_first: bool, activation: str
+) -> Tensor:
+    """`weights` lists gates, ups and downs, or joined gates and ups and then downs, each by expert.
+
+    With `out_first`, a weight is [out, in], as in `nn.Linear`.
+    """
+    op = torch.ops.hpu.mixture_of_experts
+    overload = op.default if len(weights) == 3 else op.fused_weights
+    return overload(*_for_the_op(routing), *weights, out_first, activation, 0, len(weights[0]) - 1)
+
+
+def mixture_of_biased_experts(
+    routing: Routing, weights: Sequence[Sequence[Tensor]], biases: Sequence[Sequence[Tensor]], out_first: bool
+) -> Tensor:
+    """gpt-oss's experts: gates and ups interleaved, and its clamped activation. Older releases lack it."""
+    return torch.ops.hpu.mixture_of_experts.bias_fused_weights(
+        *_for_the_op(routing),
+        w12=weights[0],
+        w3=weights[1],
+        w12_bias=biases[0],
+        w3_bias=biases[1],
+        permuted_weights=out_first,
+        experts_min=0,
+        experts_max=len(weights[0]) - 1,
+    )
+
+
+def _for_the_op(routing: Routing) -> Routing:
+    return Routing(routing.tokens, routing.experts.long(), routing.weights.to(routing.tokens.dtype))

@@ -13,13 +13,13 @@ from .words import spellings
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
-Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
+Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]] | Mapping[str, Any]
 
 
 def is_one_prompt(value: Any) -> bool:
     """Tells one prompt from a list of them."""
     if isinstance(value, str | Mapping) or not hasattr(value, "__len__"):
-        return True  # the last two are refused as prompts, by name
+        return True  # the last is refused as a prompt, by name
     return (
         len(value) > 0 and not isinstance(value[0], str | list | tuple) and not getattr(value[0], "ndim", 0)
     )

@@ -15,8 +15,7 @@ import transformers
 from optimum_gen_hpu import Engine, SamplingParams, emulator
 from optimum_gen_hpu.decoding import sampler
 from optimum_gen_hpu.engine.runner import Runner
-from optimum_gen_hpu.models import families
-from tests.support.models import SMOL, chat, tokenizer
+from tests.support.models import DECODERS, SMOL, chat, tokenizer
 from tests.support.prompts import generate, random_prompts
 from tests.support.traffic import assert_equal_solo_runs, drain, greedy, random_traffic
 
@@ -42,7 +41,7 @@ def test_under_random_traffic_each_request_equals_its_solo_run(family, drafts, t
     assert any(output.cached_tokens for *_, output in served)
 
 
-@pytest.mark.parametrize("family", sorted(families.STOCK_DECODERS))
+@pytest.mark.parametrize("family", DECODERS)
 def test_every_family_takes_chunks_and_reused_prefixes(family, tiny, stock):
     model, (stem, *endings) = tiny(family), random_prompts(21, 3, 30)
     prompts = [stem + ending for ending in endings]

@@ -7,7 +7,7 @@ import random
 import pytest
 
 from optimum_gen_hpu import Engine, SamplingParams, emulator
-from optimum_gen_hpu.models import families
+from tests.support.models import DECODERS
 from tests.support.prompts import random_prompts
 from tests.support.traffic import assert_equal_solo_runs, drain, greedy, random_traffic
 
@@ -38,7 +38,7 @@ def test_random_traffic_in_a_tiny_pool_equals_solo_runs(family, block_size, draf
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", sorted(families.STOCK_DECODERS))
+@pytest.mark.parametrize("family", DECODERS)
 def test_every_family_under_random_traffic_in_a_tiny_pool(family, tiny, stock):
     rng = random.Random(family)
     run_in_a_tiny_pool(family, rng.choice([1, 2, 7, 16]), rng.choice([0, 1, 5]), tiny, stock)

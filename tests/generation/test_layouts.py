@@ -8,9 +8,8 @@ import torch
 
 import optimum_gen_hpu
 from optimum_gen_hpu import SamplingParams, emulator
-from optimum_gen_hpu.models import families
 from tests.support import processors
-from tests.support.models import load
+from tests.support.models import DECODERS, load
 from tests.support.prompts import batch, generate, random_prompts
 
 RAGGED = random_prompts(370, 3, 20, 9, 31, 5, 12, 2, 7)
@@ -21,7 +20,7 @@ def slow(*values):
     return [pytest.param(value, marks=pytest.mark.slow) for value in values]
 
 
-@pytest.mark.parametrize("family", sorted(families.STOCK_DECODERS))
+@pytest.mark.parametrize("family", DECODERS)
 def test_every_family_takes_a_prefill_chunk_size(family, tiny, stock):
     model, prompts = tiny(family), random_prompts(30, 7, 12, 25)
     rows = generate(model, prompts, max_new_tokens=5, prefill_chunk_size=12)

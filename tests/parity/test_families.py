@@ -10,13 +10,13 @@ import optimum_gen_hpu
 from optimum_gen_hpu.models import families
 from optimum_gen_hpu.models.gaudi import GaudiAdapter
 from optimum_gen_hpu.models.select import make_adapter
-from tests.support.models import load
+from tests.support.models import DECODERS, load
 from tests.support.prompts import batch, generate, random_prompts
 
 PROMPTS = random_prompts(11, 3, 18)
 FULL = {"max_new_tokens": 10, "eos_token_id": None}
 LOGITS = {"return_dict_in_generate": True, "output_logits": True}
-TEXT_FAMILIES = sorted(families.STOCK_DECODERS | {"bart", "t5"})
+TEXT_FAMILIES = [*DECODERS, "bart", "t5"]
 
 LLAMA3 = {"rope_type": "llama3", "factor": 4.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 LONGROPE = {"type": "longrope", "short_factor": [1.0, 1.5, 2.0, 2.5], "long_factor": [2.0, 4.0, 6.0, 8.0]}

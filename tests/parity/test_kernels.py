@@ -3,7 +3,6 @@
 import pytest
 import torch
 
-from optimum_gen_hpu.models import families
 from optimum_gen_hpu.models.gaudi import GaudiAdapter
 from optimum_gen_hpu.models.select import make_adapter
 from tests.support.models import SMOL, tokenizer
@@ -100,7 +99,7 @@ def test_stock_classes_use_the_fused_norm_and_rotary_kernels(on, tiny, calls):
 
 
 @pytest.mark.classes("gaudi")
-@pytest.mark.parametrize("family", sorted(families.GAUDI_DECODERS))
+@pytest.mark.parametrize("family", CARD_BRANCHES)
 def test_optimum_habanas_classes_take_their_card_branches(family, says_hpu, tiny, stock, calls):
     model = tiny(family)
     generate(model, PROMPTS, max_new_tokens=1)

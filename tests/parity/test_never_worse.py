@@ -11,9 +11,8 @@ import transformers
 import optimum_gen_hpu
 from optimum_gen_hpu import emulator
 from optimum_gen_hpu.emulator.machine.emulated_device import device as emulated_device
-from optimum_gen_hpu.models import families
 from tests.support import processors
-from tests.support.models import CONFIGS, EOS, GPT2, PAD, load, make_tiny, tokenizer
+from tests.support.models import CONFIGS, DECODERS, EOS, GPT2, PAD, load, make_tiny, tokenizer
 from tests.support.prompts import batch, random_prompts
 
 pytestmark = [pytest.mark.classes("gaudi"), pytest.mark.emulator, pytest.mark.usefixtures("says_hpu")]
@@ -106,8 +105,8 @@ def assert_no_worse(build, baseline=None, **options):
 def test_every_causal_family_of_optimum_habana_is_here():
     from optimum.habana.transformers.generation import MODELS_OPTIMIZED_WITH_STATIC_SHAPES
 
-    not_causal = {"blip_text_model", "seamless_m4t", *families.ENCODER_DECODERS}
-    uncaptured = set(MODELS_OPTIMIZED_WITH_STATIC_SHAPES) - families.STOCK_DECODERS - not_causal
+    not_causal = {"blip_text_model", "seamless_m4t", "bart", "t5", "whisper"}
+    uncaptured = set(MODELS_OPTIMIZED_WITH_STATIC_SHAPES) - set(DECODERS) - not_causal
     assert uncaptured <= {*WORK, *BROKEN}
 
 

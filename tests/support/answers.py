@@ -15,7 +15,7 @@ import torch
 
 ROOT = Path(__file__).parents[2] / ".oracle_cache"
 _LIBRARIES = ("torch", "transformers", "tokenizers")
-_OUR_SOURCES = ("answers.py", "models.py", "oracle.py")
+_OUR_SOURCES = ("answers.py", "models.py", "oracle.py", "shrinking.py")
 
 
 class NotPlain(TypeError):

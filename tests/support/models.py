@@ -6,6 +6,8 @@ import functools
 import torch
 import transformers
 
+from .shrinking import ADJUSTMENTS, shrunk_settings
+
 GPT2 = "openai-community/gpt2"
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 FLAN = "google/flan-t5-small"
@@ -103,7 +105,6 @@ CONFIGS = {
         "max_target_positions": 64,
         "begin_suppress_tokens": None,
     },
-    # Not among the captured families.
     "gpt_neo": {**_PLAIN, "num_layers": 2, "attention_types": [[["global", "local"], 1]], "window_size": 6},
     "qwen3_moe": {**_LLAMA, **_EXPERTS, "num_experts": 4},
     "qwen2_moe": {**_LLAMA, **_EXPERTS, "num_experts": 4, "shared_expert_intermediate_size": 16},
@@ -173,10 +174,14 @@ CONFIGS = {
 }
 
 
+# These run on both stacks and with either kind of classes, so most tests of a feature go through them all.
+DECODERS = list(CONFIGS)[: list(CONFIGS).index("bart")]
+
+
 def auto_class(config):
-    if config.model_type == "whisper":
+    if config.model_type == "whisper" and config.is_encoder_decoder:
         return transformers.AutoModelForSpeechSeq2Seq
-    if hasattr(config, "vision_config"):
+    if hasattr(config, "vision_config") and type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
         is_video = config.model_type == "video_llava"
         return transformers.AutoModelForVision2Seq if is_video else transformers.AutoModelForImageTextToText
     return (
@@ -212,7 +217,12 @@ def save_tiny(path, family, changes):
 
 def make_tiny(family, changes):
     """transformers' own initialisation is so small that a model just repeats its last token."""
-    config = transformers.AutoConfig.for_model(family, **copy.deepcopy(_IDS | CONFIGS[family] | changes))
+    settings = CONFIGS[family] if family in CONFIGS else shrunk_settings(family) | ADJUSTMENTS.get(family, {})
+    config = transformers.AutoConfig.for_model(family, **copy.deepcopy(_IDS | settings | changes))
+    with torch.device("meta"):
+        size = auto_class(config).from_config(copy.deepcopy(config)).num_parameters()
+    if size > 10**8:
+        raise ValueError(f"The tiny config has {size:,} weights.")
     torch.manual_seed(0)
     model = auto_class(config).from_config(config)
     with torch.no_grad():

@@ -7,11 +7,12 @@ import json
 import os
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import NamedTuple, TextIO
 
 from ..machine.emulated_device import device
+from ..observing.fallbacks import counting_fallbacks
 from .switches import variable_is_on
 
 Statistics = dict[str, object]
@@ -118,7 +119,8 @@ def metric_localcontext(name: str) -> Iterator[Metric]:
         raise MetricNotFound(f"there is no metric named {name!r}{hint}")
     metric = Metric(name)
     try:
-        yield metric
+        with counting_fallbacks() if name == "cpu_fallback" else nullcontext():
+            yield metric
     finally:
         metric.stop()
 

@@ -1,5 +1,6 @@
 """What Intel's fused kernels compute, in ordinary ops. Each returns a new, contiguous tensor."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -7,7 +8,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {"silu": F.silu, "gelu": F.gelu, "relu": F.relu}
+_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "silu": F.silu,
+    "gelu": functools.partial(F.gelu, approximate="tanh"),  # as vllm-gaudi says of the card's
+    "relu": F.relu,
+}
 NO_WINDOW = (-1, -1)
 # A window or a length becomes a mask. Building it for this many queries at a time keeps it linear in size.
 _QUERIES_PER_MASK = 256
@@ -158,17 +163,66 @@ def mixture_of_experts(
     experts_min: int,
     experts_max: int,
 ) -> Tensor:
-    project: Callable[[Tensor, Tensor], Tensor] = F.linear if permuted_weights else torch.matmul
+    project = _projection(permuted_weights)
+
+    def expert(index: int, tokens: Tensor) -> Tensor:
+        inner = _ACTIVATIONS[activation](project(tokens, gates[index])) * project(tokens, ups[index])
+        return project(inner, downs[index])
+
+    return _route(
+        states, routing_table, router_weights, range(experts_min, experts_max + 1)[: len(downs)], expert
+    )
+
+
+def mixture_of_biased_experts(
+    states: Tensor,
+    routing_table: Tensor,
+    router_weights: Tensor,
+    gates_and_ups: Sequence[Tensor],
+    downs: Sequence[Tensor],
+    inner_biases: Sequence[Tensor],
+    down_biases: Sequence[Tensor],
+    permuted_weights: bool,
+    experts_min: int,
+    experts_max: int,
+    chunk_size: int = 0,
+    total_experts: int = 0,
+    alpha: float = 1.702,
+    limit: float = 7.0,
+) -> Tensor:
+    project = _projection(permuted_weights)
+
+    def expert(index: int, tokens: Tensor) -> Tensor:
+        pairs = (project(tokens, gates_and_ups[index]) + inner_biases[index]).unflatten(1, (-1, 2))
+        gate = pairs[..., 0].clamp(max=limit)
+        inner = gate * torch.sigmoid(alpha * gate) * (pairs[..., 1].clamp(-limit, limit) + 1)
+        return project(inner, downs[index]) + down_biases[index]
+
+    return _route(
+        states, routing_table, router_weights, range(experts_min, experts_max + 1)[: len(downs)], expert
+    )
+
+
+def _projection(permuted_weights: bool) -> Callable[[Tensor, Tensor], Tensor]:
+    return F.linear if permuted_weights else torch.matmul
+
+
+def _route(
+    states: Tensor,
+    routing_table: Tensor,
+    router_weights: Tensor,
+    held: range,
+    expert: Callable[[int, Tensor], Tensor],
+) -> Tensor:
+    """`held` are the ids of the experts at hand. A route to any other adds nothing."""
     tokens = states.reshape(-1, states.shape[-1])
     routes = routing_table.reshape(-1, routing_table.shape[-1])
     shares = router_weights.reshape(routes.shape).to(states.dtype)
     total = tokens.new_zeros(tokens.shape)
-    for expert, gate, up, down in zip(range(experts_min, experts_max + 1), gates, ups, downs, strict=False):
-        rows, choices = torch.nonzero(routes == expert, as_tuple=True)
+    for index, expert_id in enumerate(held):
+        rows, choices = torch.nonzero(routes == expert_id, as_tuple=True)
         if len(rows):
-            routed = tokens[rows]
-            inner = _ACTIVATIONS[activation](project(routed, gate)) * project(routed, up)
-            total.index_add_(0, rows, project(inner, down) * shares[rows, choices, None])
+            total.index_add_(0, rows, expert(index, tokens[rows]) * shares[rows, choices, None])
     return total.view(states.shape)
 
 

@@ -74,6 +74,15 @@ _DEFINITIONS = (
         _like_first,
         autocasts=True,
     ),
+    _Definition(
+        "mixture_of_experts.bias_fused_weights",
+        f"{_ROUTING}, Tensor[] w12, Tensor[] w3, Tensor[] w12_bias, Tensor[] w3_bias, bool permuted_weights, "
+        "int experts_min, int experts_max, int chunk_size=0, int total_experts=0, float alpha=1.702, "
+        "float limit=7.0",
+        kernel_math.mixture_of_biased_experts,
+        _like_first,
+        autocasts=True,
+    ),
 )
 
 

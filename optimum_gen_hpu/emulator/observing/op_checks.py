@@ -47,9 +47,13 @@ def _narrow_float64(what: object) -> None:
     ledger.note("float64", user_line())
 
 
-def check_supported(op: OpOverload, info: OpInfo, arguments: dict[str, Any]) -> None:
+def has_kernel(op: OpOverload, info: OpInfo) -> bool:
     # The bridge's compile back end hands functional collectives to hccl.
-    if info.name not in op_table.SUPPORTED and op.namespace != "_c10d_functional":
+    return info.name in op_table.SUPPORTED or op.namespace == "_c10d_functional"
+
+
+def check_supported(op: OpOverload, info: OpInfo, arguments: dict[str, Any]) -> None:
+    if not has_kernel(op, info):
         _fall_back(op, "this op has no known HPU kernel. Such an op")
     if info.name == "sort" and arguments.get("stable"):
         _check_stable_sort(op, arguments["self"], arguments.get("dim", -1))

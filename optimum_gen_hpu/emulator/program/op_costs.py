@@ -21,6 +21,7 @@ _GATHERS = {"embedding", "gather", "index", "index_select", "take", "_unsafe_ind
 # These replace their target without reading it.
 _OVERWRITES = {"copy", "fill", "zero", "bernoulli", "exponential", "geometric", "normal", "random", "uniform"}
 _EXPERT_WEIGHTS = {"w1", "w2", "w12", "w3"}
+_EXPERT_BIASES = {"w12_bias", "w3_bias"}
 _ACCUMULATING_SCATTERS = {"index_add", "index_reduce", "scatter_add", "scatter_reduce"}
 
 
@@ -85,7 +86,7 @@ def _partial_reads(info: OpInfo, operands: Operands, results: list[Layout]) -> d
     elif info.name == "hpu::mixture_of_experts":
         # Routing is data, so assume that it reaches as many experts as it can.
         routes = operands["expert_routing_table"].numel
-        for name in _EXPERT_WEIGHTS & set(operands):
+        for name in (_EXPERT_WEIGHTS | _EXPERT_BIASES) & set(operands):
             reads[name] = _bytes(operands[name][:routes])
     return reads
 

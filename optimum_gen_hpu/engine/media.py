@@ -1,0 +1,92 @@
+"""Prompts that a processor has made, with images, videos or sounds in them."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from ..errors import first_line
+from ..models.adapter import Adapter
+from ..models.description import NotCapturable
+from ..models.media import Media, MediaEncoder, is_media_input
+from ..runtime import PassCounters
+from ..runtime.device import Runtime
+from .sizes import EngineSizes
+
+# An image that is forgotten gets a new number, so its cached blocks are missed, and never mistaken.
+_IMAGES_KNOWN = 2**16
+
+
+def is_processed_list(prompts: object) -> bool:
+    """A chat is a list of mappings too."""
+    return isinstance(prompts, list | tuple) and bool(prompts) and _is_processed(prompts[0])
+
+
+def split_processed(prompt: Any) -> tuple[Any, dict[str, Any]]:
+    """A processor's output for one prompt becomes its ids and its other inputs. Any other prompt stays."""
+    if not _is_processed(prompt):
+        return prompt, {}
+    inputs = {name: value for name, value in prompt.items() if value is not None}
+    ids = torch.as_tensor(inputs.pop("input_ids"))
+    mask = inputs.pop("attention_mask", None)
+    if ids.dim() > 2 or (ids.dim() == 2 and len(ids) != 1):
+        raise ValueError(f"A request is one prompt, but `input_ids` has the shape {tuple(ids.shape)}.")
+    if mask is not None and not torch.as_tensor(mask).all():
+        raise ValueError("A request's `attention_mask` shows padding. Process each prompt by itself.")
+    for name in inputs:
+        if not is_media_input(name):
+            raise ValueError(f"The engine does not take the input `{name}`.")
+    return ids.flatten().tolist(), inputs
+
+
+def _is_processed(prompt: object) -> bool:
+    return isinstance(prompt, Mapping) and "input_ids" in prompt
+
+
+class MediaReader:
+    def __init__(
+        self, adapter: Adapter, sizes: EngineSizes, runtime: Runtime, counters: PassCounters
+    ) -> None:
+        decoder = adapter.language_model
+        self._encoder = None if decoder is None else MediaEncoder(adapter.model, decoder, runtime)
+        self._widest = sizes.prefill_planner.widest
+        self._counters = counters
+        self._numbers: dict[bytes, int] = {}  # by digest, oldest first
+        self._unused = itertools.count(-1, -1)  # no token has a negative id
+
+    def read(self, prompt: Sequence[int], inputs: Mapping[str, Any]) -> tuple[Media | None, list[int] | None]:
+        """Runs the vision tower. Returns the prompt's media, and its keys for the prefix cache."""
+        if self._encoder is None:
+            raise ValueError(f"This model takes text only, but the prompt has `{next(iter(inputs))}`.")
+        ids = torch.from_numpy(np.array([prompt], np.int64))
+        try:
+            (media,) = self._encoder.encode(ids, np.ones(ids.shape, bool), inputs, self._counters)
+        except NotCapturable as refusal:
+            raise ValueError(
+                f"Engine cannot run this prompt, because {refusal}. Use model.generate()."
+            ) from None
+        except (RuntimeError, TypeError, IndexError, AttributeError) as error:
+            raise ValueError(
+                f"The model refuses this prompt's inputs ({first_line(error)}). They must be its "
+                "processor's, with return_tensors='pt'."
+            ) from error
+        if media is None:
+            return None, None
+        for start, end in media.groups:
+            if end - start > self._widest:
+                raise ValueError(
+                    f"An image's {end - start} tokens attend to each other, so `prefill_chunk_size` must "
+                    f"be at least that, but it is {self._widest}."
+                )
+        keys = list(prompt)
+        for (start, end), digest in media.digests():
+            keys[start:end] = [self._number(digest + repr(prompt[start:end]).encode())] * (end - start)
+        return media, keys
+
+    def _number(self, digest: bytes) -> int:
+        number = self._numbers[digest] = self._numbers.pop(digest, None) or next(self._unused)
+        if len(self._numbers) > _IMAGES_KNOWN:
+            del self._numbers[next(iter(self._numbers))]
+        return number

@@ -1,0 +1,77 @@
+"""What a model's code is: whose it is, what it takes, and whether a layer is only what it seems."""
+
+import functools
+import inspect
+import sys
+from collections.abc import Iterable
+from types import ModuleType
+
+from torch import Tensor, nn
+
+_LIBRARIES = ("torch.", "transformers.", "accelerate.", "peft.", "optimum.habana.", "habana_frameworks.")
+_PLAIN_VALUES = (bool, int, float, str, type(None))
+
+
+def home_of(code: object) -> str:
+    """The module that defines a function or a callable object."""
+    while isinstance(code, functools.partial):
+        code = code.func
+    return getattr(code, "__module__", None) or ""
+
+
+def is_library_code(code: object) -> bool:
+    return home_of(code).startswith(_LIBRARIES)
+
+
+def is_graph_wrapped(module: nn.Module) -> bool:
+    """Whether `wrap_in_hpu_graph` was applied to it."""
+    return {"forward", "clear_cache", "clear_inputs"} <= vars(module).keys()
+
+
+def forward_code(module: nn.Module) -> list[object]:
+    """Its class's forward pass, and one that was set on the module itself."""
+    is_replaced = "forward" in vars(module) and not is_graph_wrapped(module)
+    return [type(module).forward, module.forward] if is_replaced else [type(module).forward]
+
+
+def homes_of(modules: Iterable[nn.Module]) -> list[ModuleType]:
+    """The Python modules in which their forward passes look up helper functions."""
+    classes = (
+        base for cls in dict.fromkeys(map(type, modules)) for base in cls.__mro__ if "forward" in vars(base)
+    )
+    names = dict.fromkeys(cls.__module__ for cls in classes)
+    return [sys.modules[name] for name in names if name in sys.modules and not name.startswith("torch.")]
+
+
+@functools.cache
+def forward_parameters(cls: type) -> frozenset[str]:
+    """A subclass's `**kwargs` are taken to reach its parent, up to the first of the libraries' classes."""
+    names: set[str] = set()
+    for base in cls.__mro__:
+        if "forward" in vars(base):
+            parameters = inspect.signature(vars(base)["forward"]).parameters
+            names |= parameters.keys()
+            passes_on = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+            if is_library_code(base) or not passes_on:
+                break
+    return frozenset(names)
+
+
+def plain_settings(module: nn.Module) -> tuple[tuple[str, object], ...]:
+    """Its numbers, flags and strings, but for its place in the model."""
+    state = vars(module).items()
+    return tuple(
+        (name, value) for name, value in state if isinstance(value, _PLAIN_VALUES) and name != "layer_idx"
+    )
+
+
+def is_plain_tensor(tensor: object) -> bool:
+    """Neither sharded nor quantized."""
+    return type(tensor) in (Tensor, nn.Parameter)
+
+
+def is_plain_linear(module: object) -> bool:
+    """Whether a product with its weight is all that it does."""
+    if type(module) is not nn.Linear or module.bias is not None or not is_plain_tensor(module.weight):
+        return False
+    return not (module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module))

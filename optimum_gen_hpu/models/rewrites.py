@@ -1,0 +1,50 @@
+"""What stands in for a model's own code in every pass of ours, the one that we compare with included."""
+
+from collections.abc import Hashable, Mapping
+from typing import Any
+
+from torch import nn
+
+from .code import forward_parameters, is_graph_wrapped
+from .experts.blocks import Block
+from .overrides import Overrides
+from .real_forms import RealForms
+
+# For each kind of block that we stand in for: whether with Intel's op, or else with ordinary ones.
+ExpertForms = Mapping[Hashable, bool]
+
+
+def block_kind(block: Block) -> Hashable:
+    return type(block), type(block.module), block.bank().kernel() is not None
+
+
+class Rewrites:
+    def __init__(self, blocks: list[Block], forms: ExpertForms) -> None:
+        kinds = [block_kind(block) for block in blocks]
+        self.blocks = [
+            (block, forms[kind]) for block, kind in zip(blocks, kinds, strict=True) if kind in forms
+        ]
+        # Watching each torch call takes time, so the survey turns this off for a model that has no need.
+        self.needs_real_forms = True
+
+    def apply(self, overrides: Overrides) -> RealForms:
+        for block, use_kernel in self.blocks:
+            overrides.function(block.module, block.method, block.replacement(use_kernel))
+        real_forms = RealForms()
+        if self.needs_real_forms:
+            overrides.enter_context(real_forms)
+        return real_forms
+
+
+def bypass_graph_wrappers(model: nn.Module, overrides: Overrides) -> None:
+    for module in filter(is_graph_wrapped, model.modules()):
+        overrides.arguments(module, lambda args, kwargs: (args, {**kwargs, "bypass_hpu_graphs": True}))
+
+
+def call_arguments(model: nn.Module, cache: object, positions: object) -> dict[str, Any]:
+    """The keywords under which its forward pass takes them."""
+    parameters = forward_parameters(type(model))
+    arguments = {"position_ids": positions} if "position_ids" in parameters else {}
+    if cache is None or ("cache_params" in parameters and "cache" not in parameters):
+        return arguments | {"use_cache": False}  # Mamba on 4.55 would make a cache of its own kind
+    return arguments | {"cache" if "cache" in parameters else "past_key_values": cache, "use_cache": True}

@@ -1,0 +1,161 @@
+"""Watches a body for what a captured graph would get wrong. On a card, little of that raises."""
+
+import contextlib
+import sys
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+from torch._ops import OpOverload
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+from torch.utils.weak import WeakIdKeyDictionary
+
+from .bridge import metrics
+
+aten = torch.ops.aten
+
+_PLAIN = (Tensor, torch.nn.Parameter)
+# These never reach the dispatcher as a read.
+_READERS = frozenset(
+    {Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__format__, Tensor.__repr__, Tensor.cpu}
+)
+_LITERALS = frozenset({torch.tensor, torch.as_tensor, Tensor.new_tensor})
+_INDEXING = (aten.index.Tensor, aten.index_put_.default, aten.index_put.default)
+_PLUMBING = ("torch.", "optimum_gen_hpu.runtime.", "optimum_gen_hpu.emulator.", "contextlib.")
+
+
+class GuardError(RuntimeError):
+    """Its message continues a sentence about the watched code, as in "reads a tensor on the host"."""
+
+
+class Guard:
+    """Raises at the first host read, data-dependent shape or lasting write through a view.
+
+    It also numbers each tensor by the ops, constants and lasting tensors that it comes from. A replay runs
+    no Python, so two runs of a body that is safe to replay give their results the same number.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self._device_type = device.type
+        self._error: GuardError | None = None
+        self._trusting = False
+        self._numbers = WeakIdKeyDictionary()  # of the tensors made under the guard
+        self._bases = WeakIdKeyDictionary()  # of views
+        self._writes = WeakIdKeyDictionary()  # of tensors written in place
+        self._lasting: list[Tensor] = []  # numbered by identity, which must not be reused
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        with metrics.metric_localcontext("cpu_fallback") as fallbacks, _Calls(self._call), _Ops(self._op):
+            yield
+        if self._error is not None:
+            raise self._error  # the body has swallowed it
+        for name in dict(fallbacks.stats())["FallbackOps"]:
+            raise GuardError(f"uses {name}, which falls back to the CPU")
+
+    def number(self, tensor: Tensor) -> int:
+        if tensor not in self._numbers:
+            self._lasting.append(tensor)
+        own = self._numbers.get(tensor, id(tensor))
+        return hash((own, self._writes.get(self._bases.get(tensor, tensor))))
+
+    def _call(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        if func in _READERS or (func is Tensor.to and "cpu" in _names_in(args, kwargs)):
+            self._check_read(args[:1])
+        if func in _LITERALS and not isinstance(data := args[-1] if args else kwargs["data"], Tensor):
+            self._check_read(tree_leaves(data))
+            result = func(*args, **kwargs)
+            self._numbers[result] = hash(repr(data))
+            return result
+        # A CPU reads the labels to validate them, and a card does not.
+        classes = kwargs.get("num_classes", args[-1]) if func is torch.nn.functional.one_hot else None
+        self._trusting = isinstance(classes, int) and classes > 0
+        try:
+            return func(*args, **kwargs)
+        finally:
+            self._trusting = False
+
+    def _op(self, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
+        operands = tree_leaves((args, kwargs))
+        if torch.Tag.data_dependent_output in op.tags and not self._trusting:
+            self._check_read(operands)
+        if _has_dynamic_shape(op, args, kwargs):
+            self._refuse(f"makes a shape that depends on the data ({op})")
+        if op is aten.lift_fresh.default:
+            self._numbers[args[0]] = 0
+        number = hash((op, *map(self._describe, operands)))
+        result = op(*args, **kwargs)
+        results = [leaf for leaf in tree_leaves(result) if isinstance(leaf, Tensor)]
+        if op in (aten._to_copy.default, aten.copy_.default) and results[0].device.type != self._device_type:
+            self._check_read(operands)
+        if op._schema.is_mutable and isinstance(args[0], Tensor):
+            self._note_write(op, args[0], number)
+            return result
+        for index, tensor in enumerate(results):
+            if tensor.is_complex() or tensor.dtype == torch.float64:
+                self._refuse(f"computes in {tensor.dtype}, which a Gaudi lacks")
+            if op.is_view and tensor is not args[0]:
+                self._bases[tensor] = self._bases.get(args[0], args[0])
+            self._numbers[tensor] = hash((number, index))
+        return result
+
+    def _note_write(self, op: OpOverload, target: Tensor, number: int) -> None:
+        base = self._bases.get(target, target)
+        if base not in self._numbers and target.numel() != base.numel():
+            self._refuse(f"writes through a view of a tensor that outlives the pass ({op})")
+        self._writes[base] = number
+
+    def _describe(self, operand: object) -> Hashable:
+        return self.number(operand) if isinstance(operand, Tensor) else repr(operand)
+
+    def _check_read(self, operands: Any) -> None:
+        if any(isinstance(value, Tensor) and value.device.type == self._device_type for value in operands):
+            self._refuse("reads a tensor on the host")
+
+    def _refuse(self, what: str) -> NoReturn:
+        self._error = GuardError(f"{what}, in {_culprit()}")
+        raise self._error
+
+
+class _Calls(TorchFunctionMode):
+    def __init__(self, handle: Callable[..., Any]) -> None:
+        super().__init__()
+        self._handle = handle
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self._handle(func, args, kwargs or {})
+
+
+class _Ops(TorchDispatchMode):
+    def __init__(self, handle: Callable[..., Any]) -> None:
+        super().__init__()
+        self._handle = handle
+
+    def __torch_dispatch__(self, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if FakeTensor in types or op.namespace in ("c10d", "profiler"):
+            return op(*args, **(kwargs or {}))
+        if any(kind not in _PLAIN for kind in types):
+            return NotImplemented  # a sharded tensor comes back as local ops and collectives
+        return self._handle(op, args, kwargs or {})
+
+
+def _names_in(args: Any, kwargs: dict[str, Any]) -> list[str]:
+    return [value for value in (*args, *kwargs.values()) if isinstance(value, str)]
+
+
+def _has_dynamic_shape(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> bool:
+    if op in _INDEXING:
+        has_mask = any(index is not None and index.dtype in (torch.bool, torch.uint8) for index in args[1])
+        return has_mask and (op is aten.index.Tensor or args[2].numel() != 1)
+    return torch.Tag.dynamic_output_shape in op.tags and kwargs.get("output_size") is None
+
+
+def _culprit() -> str:
+    frame = sys._getframe(1)
+    while frame.f_back and f"{frame.f_globals.get('__name__')}.".startswith(_PLUMBING):
+        frame = frame.f_back
+    return f"{frame.f_globals.get('__name__')}.{frame.f_code.co_name}, line {frame.f_lineno}"

@@ -1,0 +1,89 @@
+"""A tiny config for any architecture, from the names of its settings."""
+
+import inspect
+
+import transformers
+
+POSITIONS = 400
+_SIZES = {
+    32: "hidden_size d_model n_embd embedding_size emb_dim word_embed_proj_dim input_embedding_size "
+    "output_embedding_size lru_width attention_hidden_size out_hidden_size mamba_d_ssm",
+    4: "num_hidden_layers n_layer n_layers num_layers decoder_layers encoder_layers "
+    "num_attention_heads n_head n_heads num_heads attention_heads decoder_attention_heads "
+    "encoder_attention_heads num_experts num_local_experts n_routed_experts moe_num_experts rotary_dim "
+    "linear_num_value_heads mamba_chunk_size chunk_size state_size mamba_d_state ssm_state_size "
+    "swa_num_attention_heads linear_num_heads",
+    2: "num_key_value_heads num_experts_per_tok moe_k moe_topk top_k_experts num_experts_per_token "
+    "linear_num_key_heads max_window_layers zero_expert_num swa_num_key_value_heads attn_layer_period "
+    "full_attention_interval sliding_window_pattern no_rope_layer_interval",
+    1: "n_group topk_group n_groups mamba_n_groups first_k_dense_replace num_dense_layers n_shared_experts "
+    "num_shared_experts attn_layer_offset",
+    8: "head_dim kv_lora_rank q_lora_rank qk_nope_head_dim qk_rope_head_dim v_head_dim linear_key_head_dim "
+    "linear_value_head_dim linear_head_dim mamba_n_heads mamba_num_heads mamba_d_head mamba_head_dim "
+    "hidden_size_per_layer_input global_head_dim swa_head_dim swa_v_head_dim kv_channels laurel_rank adapter_rank "
+    "query_pre_attn_scalar floor_scale",
+    48: "intermediate_size ffn_dim decoder_ffn_dim encoder_ffn_dim n_inner dff d_inner ffn_hidden_size "
+    "intermediate_size_mlp dense_intermediate_size block_ff_dim",
+    16: "moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size "
+    "expert_ffn_hidden_size moe_shared_expert_intermediate_size expert_intermediate_size",
+    6: "sliding_window attention_chunk_size window_size attention_window_size local_attention "
+    "sliding_window_size",
+    12: "keep_window_size",
+    96: "vocab_size vocab_size_per_layer_input unpadded_vocab_size decoder_vocab_size",
+    POSITIONS: "max_position_embeddings n_positions max_seq_len max_target_positions "
+    "original_max_position_embeddings",
+}
+_SMALL = {name: size for size, names in _SIZES.items() for name in names.split()}
+_SMALL |= {"bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0, "tie_word_embeddings": False}
+_HYBRID = ["linear_attention", "full_attention"] * 2
+_SLIDING = ["sliding_attention", "full_attention"] * 2
+_SHARING = {"num_kv_shared_layers": 2, "layer_types": _SLIDING}
+# What the names alone do not give.
+ADJUSTMENTS = {
+    "bailing_hybrid": {"layer_types": _HYBRID},
+    "bamba": {"attn_layer_indices": [1, 3]},
+    "cohere_compass_text": {
+        "rope_parameters": {
+            "full_attention": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [1, 1, 2]}
+        }
+    },
+    "dbrx": {"attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0}},
+    "falcon_h1": {"mamba_d_ssm": 64},
+    "gemma3n_text": _SHARING,
+    "gemma4_text": _SHARING | {"enable_moe_block": True, "global_head_dim": 16},
+    "granitemoehybrid": {"layer_types": ["mamba", "attention"] * 2},
+    "kimi_linear": {"layer_types": _HYBRID},
+    "lfm2": {"full_attn_idxs": [1, 3]},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
+    "longcat_flash": {"head_dim": 8},
+    "mamba2": {"num_heads": 8},
+    "xmod": {"default_language": "en_XX"},
+    "zaya": {"num_experts_per_tok": 1},
+    "zamba2": {"layers_block_type": ["linear_attention", "hybrid"] * 2},
+}
+
+
+def shrunk_settings(family):
+    return _shrink(transformers.CONFIG_MAPPING[family])
+
+
+def _shrink(cls):
+    names = inspect.signature(cls.__init__).parameters
+    settings = {name: size for name, size in _SMALL.items() if name in names}
+    if "kv_lora_rank" in settings:
+        settings.pop("head_dim", None)
+        settings["num_key_value_heads"] = 4
+    if "is_encoder_decoder" in names or "decoder_layers" in names:
+        settings["is_encoder_decoder"] = False
+    if "decoder_start_token_id" in names:
+        settings |= {"decoder_start_token_id": 1, "forced_eos_token_id": None}
+    if "add_cross_attention" in names or "classifier_dropout" in names or "is_decoder" in names:
+        settings["is_decoder"] = True
+    if cls.sub_configs:
+        default = cls()
+        for name in cls.sub_configs:
+            part = getattr(default, name, None)
+            if part is not None:
+                kind = {"model_type": part.model_type} if part.model_type else {}
+                settings[name] = kind | _shrink(type(part))
+    return settings
