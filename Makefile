@@ -9,7 +9,7 @@ TORCH ?= torch==2.13.0
 TORCH_INDEX_URL ?=
 
 .PHONY: install install-latest run lint test test-transformers test-gaudi test-latest test-eager \
-	test-gaudi-parity test-gaudi-rest test-eager-gaudi test-eager-latest test-slow test-hpu doctor compare bench
+	test-gaudi-parity test-gaudi-rest test-eager-gaudi test-eager-latest test-slow models-table test-hpu doctor compare bench
 .DELETE_ON_ERROR:
 
 install: .venv/installed
@@ -94,6 +94,11 @@ test-slow: install install-latest
 	.venv/bin/python $(PYTEST) -m slow
 	.venv/bin/python $(PYTEST) -m slow --junitxml $(REPORTS)/$@-gaudi.xml --classes gaudi --as-card tests/parity
 	.venv-latest/bin/python $(PYTEST) -m slow --junitxml $(REPORTS)/$@-latest.xml --ignore tests/emulator
+
+# Rewrites the tables in docs/models.md, and fails if a model is admitted and wrong.
+models-table: install install-latest
+	.venv/bin/python -m tests.sweep
+	.venv-latest/bin/python -m tests.sweep
 
 compare: install
 	.venv/bin/python scripts/run_generation.py --model_name_or_path $(MODEL) --device $(DEVICE) --bf16 $(LOAD) \

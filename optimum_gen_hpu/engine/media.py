@@ -17,6 +17,8 @@ from .sizes import EngineSizes
 
 # An image that is forgotten gets a new number, so its cached blocks are missed, and never mistaken.
 _IMAGES_KNOWN = 2**16
+# No token has a negative id. There is one series, since a request may outlast the reader that prepared it.
+_unused_numbers = itertools.count(-1, -1)
 
 
 def is_processed_list(prompts: object) -> bool:
@@ -54,7 +56,6 @@ class MediaReader:
         self._widest = sizes.prefill_planner.widest
         self._counters = counters
         self._numbers: dict[bytes, int] = {}  # by digest, oldest first
-        self._unused = itertools.count(-1, -1)  # no token has a negative id
 
     def read(self, prompt: Sequence[int], inputs: Mapping[str, Any]) -> tuple[Media | None, list[int] | None]:
         """Runs the vision tower. Returns the prompt's media, and its keys for the prefix cache."""
@@ -86,7 +87,7 @@ class MediaReader:
         return media, keys
 
     def _number(self, digest: bytes) -> int:
-        number = self._numbers[digest] = self._numbers.pop(digest, None) or next(self._unused)
+        number = self._numbers[digest] = self._numbers.pop(digest, None) or next(_unused_numbers)
         if len(self._numbers) > _IMAGES_KNOWN:
             del self._numbers[next(iter(self._numbers))]
         return number

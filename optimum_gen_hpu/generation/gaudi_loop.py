@@ -6,6 +6,7 @@ Only a call that this loop is known to answer wrongly, or that fails in it, goes
 
 import copy
 import functools
+import inspect
 from collections.abc import Callable, Mapping
 from typing import Any, cast
 
@@ -24,6 +25,7 @@ from .controls import IN_GRAPH
 from .endings import Criterion, Endings, Verdict, WrappedCriterion, is_a
 from .gaudi_history import History, PromptFirstStreamer
 from .lengths import default_new_tokens
+from .options import unsupported_options
 
 _READ_HISTORY = (
     *(name for name, processor in IN_GRAPH.items() if processor and name != "suppress_tokens"),
@@ -55,6 +57,19 @@ def is_its_family(model: PreTrainedModel, is_refused: bool = False) -> bool:
         return False
     prepares_inputs = type(model).prepare_inputs_for_generation.__module__
     return families.is_gaudi_class(model) or prepares_inputs.startswith("optimum.habana.transformers.models.")
+
+
+def why_only_there(model: PreTrainedModel, call: GenerateCall) -> str | None:
+    """What the call asks for that this loop has for the model, and that the step would refuse."""
+    if not is_its_family(model):
+        return None
+    for name in unsupported_options(call.options):
+        return f"the call passes `{name}`"
+    for criterion in call.named.get("stopping_criteria", ()):
+        parameter = inspect.signature(criterion).parameters.get("token_idx")
+        if parameter is not None and parameter.default is parameter.empty:
+            return "a stopping criterion takes `token_idx`"
+    return None
 
 
 def check_prompt_tuning(model: PreTrainedModel, call: GenerateCall) -> None:

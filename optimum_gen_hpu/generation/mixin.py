@@ -61,9 +61,8 @@ class StaticGenerationMixin(GenerationMixin):
         if reason is not None:
             return self._generate_in_parent(call, reason, runtime)
         runtime.check_holds(self)
-        reason = call.why_not_static(self)
+        reason = call.why_not_static(self) or gaudi_loop.why_only_there(self, call)
         if reason is not None:
-            parse_options(call.options, runtime, session.notices)
             return self._generate_in_parent(call, reason, runtime)
         with session.exclusive():
             session.notice_changes(self, runtime)

@@ -66,10 +66,13 @@ def take_options(kwargs: dict[str, Any], configs: list[Any]) -> dict[str, Any]:
     return found
 
 
+def unsupported_options(given: dict[str, Any]) -> list[str]:
+    return [name for name, only in _FIXED.items() if given.get(name, only) != only]
+
+
 def parse_options(given: dict[str, Any], runtime: Runtime, notices: Notices) -> Options:
-    for name, only in _FIXED.items():
-        if given.get(name, only) != only:
-            raise ValueError(f"`{name}={given[name]!r}` is not supported by optimum-gen-hpu.")
+    for name in unsupported_options(given):
+        raise ValueError(f"`{name}={given[name]!r}` is not supported by optimum-gen-hpu.")
     for name in given.keys() & _FLAGS:
         checks.flag(name, given[name])
     own = {name: given[name] for name in _OWN_NAMES if name in given}

@@ -34,6 +34,7 @@ class Session:
         self._lock = threading.Lock()
         self._owner: int | None = None
         self._watch: ChangeWatch | None = None
+        self._has_failed = False  # verification, with an error
         self._has_run = False  # a whole call, since the watch began
         # By whether it runs a Gaudi class in stock code. A string is the reason that there is none.
         self._adapters: dict[bool, Adapter | str] = {}
@@ -82,12 +83,17 @@ class Session:
 
     def adapter(self, model: Any, runtime: Runtime, stock_code: bool = False) -> Adapter | str:
         """The model is verified on first use. A string is the reason that it failed."""
-        if stock_code not in self._adapters:
+        if stock_code in self._adapters:
+            return self._adapters[stock_code]
+        try:
             with runtime.launch():
-                try:
-                    self._adapters[stock_code] = make_adapter(model, stock_code)
-                except NotCapturable as refusal:
-                    self._adapters[stock_code] = str(refusal)
+                self._adapters[stock_code] = make_adapter(model, stock_code)
+        except NotCapturable as refusal:
+            # An error may pass, as a lack of memory does, so the next call tries once more.
+            if refusal.__cause__ is not None and not self._has_failed:
+                self._has_failed = True
+                return str(refusal)
+            self._adapters[stock_code] = str(refusal)
         return self._adapters[stock_code]
 
     def decoder(self, runtime: Runtime, adapter: Adapter, needed: CacheSize, allocated: CacheSize) -> Decoder:
@@ -130,6 +136,7 @@ class Session:
         """The model is looked at afresh, too."""
         self.free_caches()
         self._adapters.clear()
+        self._has_failed = False
 
     def _make_room(self, runtime: Runtime, needed: int) -> None:
         allowance = IDLE_MEMORY_SHARE * runtime.memory_stats()["Limit"]

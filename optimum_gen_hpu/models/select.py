@@ -10,7 +10,7 @@ from .. import compat
 from ..errors import first_line
 from . import families
 from .adapter import Adapter
-from .code import forward_code, forward_parameters, is_library_code
+from .code import forward_code, forward_parameters, home_of, is_library_code
 from .description import Description, NotCapturable
 from .experts.blocks import find_blocks
 from .fingerprint import structure_of
@@ -90,7 +90,7 @@ def make_adapter(model: Any, stock_code: bool = False) -> Adapter:
     with _refusing("its forward pass fails on our cache"):
         description = Survey(stock, rewrites).describe()
 
-    has_own_code = is_gaudi and _loses_code(stock, model)
+    has_own_code = is_gaudi and (_loses_code(stock, model) or bool(blocks and _is_split(model)))
     candidates = {} if has_own_code else _stock_candidates(stock, description, rewrites)
     if is_gaudi and not stock_code and not blocks and _may_run_its_own_pass(model, description):
         candidates = {"gaudi": lambda: GaudiAdapter(model, description), **candidates}
@@ -153,18 +153,23 @@ def _loses_code(twin: PreTrainedModel, model: PreTrainedModel) -> bool:
     )
 
 
+def _is_split(model: PreTrainedModel) -> bool:
+    """Under DeepSpeed, optimum-habana's experts add up the ranks' parts in code that the twin lacks."""
+    return any(home_of(type(module)).startswith("deepspeed.") for module in model.modules())
+
+
 def _first_verified(candidates: dict[str, Callable[[], Adapter]], verifier: Verifier) -> tuple[str, Adapter]:
-    refusals = {}
+    refusals: dict[str, NotCapturable] = {}
     for name, make in candidates.items():
         try:
             with _refusing("its forward pass fails on our cache"):
                 adapter = make()
                 verifier.check(adapter)
         except NotCapturable as refusal:
-            refusals[name] = str(refusal)
+            refusals[name] = refusal
         else:
             return name, adapter
-    raise NotCapturable(refusals.get("ours") or list(refusals.values())[-1])
+    raise refusals.get("ours") or list(refusals.values())[-1]
 
 
 @contextlib.contextmanager

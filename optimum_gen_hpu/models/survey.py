@@ -113,7 +113,10 @@ class Survey:
         modules = list(model.modules())
         for path, layer in _listed_modules(model):
             overrides.arguments(layer, functools.partial(self._enter_layer, path))
-        for module in filter(is_pluggable, modules):
+        pluggable = list(filter(is_pluggable, modules))
+        # Only the model's eager attention returns the weights, which a hook on it is there to read.
+        is_watched = self._config._attn_implementation == "eager" and any(m._forward_hooks for m in pluggable)
+        for module in () if is_watched else pluggable:
             plug(module, self._attend, overrides)
         Scans(modules).apply(overrides, states, states.note_scan)
         fix_rotaries(fixed_rotaries(model), overrides)
@@ -159,8 +162,8 @@ class Survey:
         return max(lists.values(), key=len)
 
     def _layer_reach(self, inputs: Sequence[object]) -> Reach:
-        rules = [rule for rule in map(self._masks.rule_of, inputs) if rule is not None]
-        return rules[0].reach if rules else Reach()
+        # The first: a mask for cross-attention may follow it.
+        return next(filter(None, map(self._masks.rule_of, inputs)), MaskRule()).reach
 
     def _can_plug(self) -> bool:
         """Whether all of its attention goes through the function, which does nothing that ours does not."""
@@ -172,9 +175,7 @@ class Survey:
         for call in self._calls:
             tensors = {name for name, value in call.settings.items() if isinstance(value, Tensor)}
             has_own_mask = self._masks.rules and self._masks.rule_of(call.mask) is None
-            # Only the model's eager attention returns the weights, which such a hook is there to read.
-            is_watched = config._attn_implementation == "eager" and call.module._forward_hooks
-            if tensors - _KNOWN_TENSORS or has_own_mask or is_watched or call.settings.get("dropout"):
+            if tensors - _KNOWN_TENSORS or has_own_mask or call.settings.get("dropout"):
                 return False
         return all(call.keys.shape[2] == _TOKENS for call in self._calls)
 

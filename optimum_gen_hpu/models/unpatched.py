@@ -56,6 +56,11 @@ def _stock_class_of(cls: type) -> Any:
     name = next(base.__name__ for base in cls.__mro__ if base.__module__.startswith(homes))
     modules = (base.__module__ for base in cls.__mro__ if base.__module__.startswith(homes[0]))
     home = next((module for module in modules if ".modeling_" in module), None)
+    if home is None:  # its DeepSeek classes derive from none of transformers'
+        kind = getattr(getattr(cls, "config_class", None), "model_type", None)
+        home = (
+            f"transformers.models.{kind}.modeling_{kind}" if hasattr(transformers.models, str(kind)) else None
+        )
     return home and getattr(_execute_again(home), name.removeprefix("Gaudi"), None)
 
 
@@ -65,13 +70,23 @@ def stock_twin(model: Any) -> Any:
 
     cls = stock_class(model)
     with init_empty_weights(include_buffers=False):
-        twin = with_stock_loops(cls)(copy.deepcopy(model.config))
+        twin = with_stock_loops(cls)(_stock_config(model.config))
     _share(twin, model, model.device)
     twin.generation_config = copy.deepcopy(model.generation_config)
     for module in twin.modules():
         if _is_stock_code(module) or module is twin:
             module.training = model.training
     return twin
+
+
+def _stock_config(config: PretrainedConfig) -> PretrainedConfig:
+    """A copy. optimum-habana's own config for DeepSeek lacks settings that transformers' code reads."""
+    cls = type(config)
+    if not cls.__module__.startswith("optimum.habana.") or cls.__base__ is not PretrainedConfig:
+        return copy.deepcopy(config)
+    kind = config.model_type
+    stock = getattr(_execute_again(f"transformers.models.{kind}.configuration_{kind}"), cls.__name__)
+    return stock(**config.to_dict(), attn_implementation=config._attn_implementation)
 
 
 def _is_stock_code(module: nn.Module) -> bool:

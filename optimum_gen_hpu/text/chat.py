@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .. import checks
 from .backend import tokenize
@@ -27,6 +27,7 @@ class ChatIds(list[int]):
 class _Template(NamedTuple):
     controls: ControlTokens
     mask: Mask
+    takes_parts: bool  # a vision-language model's template may print only the parts of a list
 
 
 class ChatEncoder:
@@ -40,13 +41,17 @@ class ChatEncoder:
         if not getattr(self._tokenizer, "chat_template", None):
             raise ValueError("The tokenizer has no chat template, so pass text and not messages.")
         source = self._tokenizer.get_chat_template(None, tools)
-        controls, mask = self._template(source)
+        controls, mask, takes_parts = self._template(source)
         strings: list[str] = []
         try:
             masked_chat = [_masked(message, mask, strings) for message in chat]
             masked_tools = mask.hide(tools, strings)
         except RecursionError:
             raise ValueError("The chat messages are nested too deeply.") from None
+
+        if takes_parts:
+            chat = [_with_parts(message) for message in chat]
+            masked_chat = [_with_parts(message) for message in masked_chat]
 
         text = self._render(source, chat, tools)
         checks.strings("text", text or None)
@@ -67,8 +72,21 @@ class ChatEncoder:
         if source not in self._templates:
             controls = ControlTokens(self._tokenizer, source)
             words = set(re.findall(r"\w+", " ".join(controls.split(source)[0])))
-            self._templates[source] = _Template(controls, Mask(controls.spellings.values(), words))
+            self._templates[source] = _Template(
+                controls, Mask(controls.spellings.values(), words), self._takes_parts(source)
+            )
         return self._templates[source]
+
+    def _takes_parts(self, source: str) -> bool:
+        message = {"role": "user", "content": "Some words"}
+
+        def shows(given: Mapping[Any, object]) -> bool:
+            try:
+                return message["content"] in self._render(source, [given], None)
+            except ValueError:
+                return False
+
+        return not shows(message) and shows(_with_parts(message))
 
     def _render(self, source: str, chat: Sequence[object], tools: object) -> str:
         try:
@@ -93,6 +111,10 @@ def _masked(message: Message, mask: Mask, seen: list[str]) -> dict[object, objec
         name = key if key in ("role", "content") else mask.hide(key, seen)
         masked[name] = value if key == "role" and value in _ROLES else mask.hide(value, seen)
     return masked
+
+
+def _with_parts(message: Mapping[Any, object]) -> dict[Any, object]:
+    return {**message, "content": [{"type": "text", "text": message["content"]}]}
 
 
 def _checked(message: object) -> Message:

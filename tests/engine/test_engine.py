@@ -135,11 +135,12 @@ def test_a_lone_short_request_runs_in_the_smallest_buckets(tiny):
     model, fed = tiny(), []
     model.model.layers[0].register_forward_pre_hook(lambda _, args: fed.append(tuple(args[0].shape[:2])))
     engine = Engine(model, max_batch_size=16)
+    fed.clear()
     engine.add_request(*random_prompts(5), greedy())
     engine.step()
     assert engine.stats.used_blocks == 1
     drain(engine)
-    assert fed[1:] == [(1, 32), (1, 1)]
+    assert fed == [(1, 32), (1, 1)]
 
 
 def test_a_processor_sees_only_its_own_request_and_the_forward_pass_stays_captured(tiny, stock):
@@ -277,6 +278,9 @@ def test_the_engine_survives_a_failed_rebuild(tiny):
     model = tiny()
     engine, params = Engine(model), SamplingParams(seed=np.int64(3))
     expected = engine.generate([5], params)[0].token_ids
-    with model.register_forward_pre_hook(lambda *_: 1 / 0), pytest.raises(ZeroDivisionError):
+    with (
+        model.register_forward_pre_hook(lambda *_: 1 / 0),
+        pytest.raises(ValueError, match="ZeroDivisionError"),
+    ):
         engine.generate([5], params)
     assert engine.generate([5], params)[0].token_ids == expected

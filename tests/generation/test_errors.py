@@ -9,7 +9,7 @@ import torch
 import optimum_gen_hpu
 from optimum_gen_hpu import emulator
 from tests.support.processors import Streamer
-from tests.support.prompts import batch, generate, random_prompts
+from tests.support.prompts import batch, generate, random_prompts, verified
 
 IDS = torch.tensor([[5, 6, 7]])
 BAD = [
@@ -79,14 +79,15 @@ def test_a_cache_that_cannot_fit_is_refused(tiny):
 @pytest.mark.parametrize("error", [RuntimeError, KeyboardInterrupt])
 @pytest.mark.parametrize("place", ["prefill", "capture", "streamer"])
 def test_an_error_in_mid_call_leaves_the_model_usable(place, error, tiny, stock):
-    model, prompts, passes = tiny(), random_prompts(6, 3), []
+    model, prompts, failures = tiny(), random_prompts(6, 3), []
 
     def fail_once(*_):
-        passes.append(None)
-        if len(passes) == {"prefill": 2, "capture": 3}.get(place):  # the first pass finds the cache's shape
+        if failures and failures.pop():
             raise error("the reader has gone")
 
     model.model.layers[1].register_forward_pre_hook(fail_once)
+    verified(model)
+    failures += {"prefill": [True], "capture": [True, False]}.get(place, [])
     streamer = Streamer(3 if place == "streamer" else None, error)
     with pytest.raises(error, match="the reader has gone"):
         generate(model, random_prompts(9, 9, seed=1), max_new_tokens=9, streamer=streamer)

@@ -8,7 +8,7 @@ import torch
 from optimum_gen_hpu import emulator
 from optimum_gen_hpu.generation import session
 from tests.support.processors import Streamer
-from tests.support.prompts import batch, generate, random_prompts
+from tests.support.prompts import batch, generate, random_prompts, verified
 
 FULL = {"ignore_eos": True}
 
@@ -113,6 +113,8 @@ def test_prefill_runs_over_the_prompt_bucket_and_projects_one_position(family, t
     model.get_output_embeddings().register_forward_pre_hook(
         lambda _, args: projected.append(args[0].shape[1])
     )
+    verified(model)
+    projected.clear()
     generate(model, random_prompts(40, 3), max_new_tokens=90, **FULL)
     assert (max(fed), max(projected)) == (64, 1)
     generate(model, random_prompts(40, 3), max_new_tokens=1, trim_logits=False)

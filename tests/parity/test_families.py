@@ -1,4 +1,4 @@
-"""Every captured family against unpatched transformers, token for token and logit for logit."""
+"""The most common families against unpatched transformers, token for token and logit for logit."""
 
 import re
 from pathlib import Path
@@ -7,7 +7,6 @@ import pytest
 import torch
 
 import optimum_gen_hpu
-from optimum_gen_hpu.models import families
 from optimum_gen_hpu.models.gaudi import GaudiAdapter
 from optimum_gen_hpu.models.select import make_adapter
 from tests.support.models import DECODERS, load
@@ -91,13 +90,12 @@ def test_tiny_models_depend_on_context_and_order(family, stock):
     assert (first - swapped).abs().max() > 2e-3
 
 
-@pytest.mark.parametrize("family", ["gpt_neo", "qwen3_moe"])
-def test_other_families_go_to_the_parent_and_say_why_once(family, tiny, stock, caplog):
-    model = tiny(family)
+def test_a_refused_family_goes_to_the_parent_and_says_why_once(tiny, stock, caplog):
+    model = tiny("gpt_neo")
     for _ in range(2):
         assert generate(model, PROMPTS[:1], **FULL) == stock.solo(model, PROMPTS[:1], **FULL)
-    assert "safe to capture" in model.generation_stats.delegated
-    assert caplog.text.count("safe to capture") == 1
+    assert "`window_size=6`" in model.generation_stats.delegated
+    assert caplog.text.count("`window_size=6`") == 1
 
 
 def test_rope_that_switches_frequencies_goes_to_the_parent_past_the_switch(tiny, stock):
@@ -109,12 +107,10 @@ def test_rope_that_switches_frequencies_goes_to_the_parent_past_the_switch(tiny,
     assert model.generation_stats.delegated is None
 
 
-def test_the_documented_table_is_true(tiny, classes):
+@pytest.mark.classes("gaudi")
+def test_the_documented_classes_run_their_own_forward_pass(tiny, runtime):
     text = (Path(__file__).parents[2] / "docs" / "models.md").read_text()
-    table = dict(re.findall(r"^\| `(\w+)` \| ([\w ]+) \|", text, re.M))
-    assert table.keys() == {*TEXT_FAMILIES, "whisper"}
-    for name, runs in table.items() if classes == "gaudi" else ():
-        model = tiny(name)
-        adapter = make_adapter(model)
-        found = "its forward pass" if isinstance(adapter, GaudiAdapter) else "its weights"
-        assert runs == (found if families.is_gaudi_class(model) else "no such class"), name
+    documented = re.findall(r"`(\w+)`", re.search(r"^\| Its own forward pass \|(.*)", text, re.M)[1])
+    with runtime.launch():
+        found = [name for name in DECODERS if isinstance(make_adapter(tiny(name)), GaudiAdapter)]
+    assert found == documented

@@ -6,7 +6,7 @@ import torch
 from optimum_gen_hpu.models.gaudi import GaudiAdapter
 from optimum_gen_hpu.models.select import make_adapter
 from tests.support.models import SMOL, tokenizer
-from tests.support.prompts import generate, random_prompts
+from tests.support.prompts import generate, random_prompts, verified
 
 PROMPTS = random_prompts(11, 3)
 FLASH = {"use_flash_attention": True}
@@ -20,7 +20,6 @@ CARD_BRANCHES = {
     "gpt_neox": (0, 4),
     "llama": (5, 4),
     "mistral": (5, 4),
-    "mixtral": (5, 4),
     "opt": (0, 0),
     "phi": (0, 0),
     "qwen2": (5, 4),
@@ -44,14 +43,16 @@ def calls(monkeypatch):
 
 @pytest.mark.parametrize("family", ["llama", "qwen3", "starcoder2", "gpt_bigcode", "gemma", "phi3"])
 def test_flash_attention_equals_stock(family, tiny, stock, calls):
-    model = tiny(family)
+    model = verified(tiny(family))
+    calls["attention"].clear()
     assert generate(model, PROMPTS, max_new_tokens=9, **FLASH) == stock.solo(model, PROMPTS, max_new_tokens=9)
     assert len(calls["attention"]) == 4  # two layers, in prefill and in the capture
     assert all(key.shape[1] < query.shape[1] for query, key, *_ in calls["attention"])
 
 
 def test_the_flash_options_reach_the_kernel_in_prefill(tiny, stock, calls):
-    model = tiny()
+    model = verified(tiny())
+    calls["attention"].clear()
     rows = generate(model, PROMPTS, max_new_tokens=5, flash_attention_fast_softmax=True, **EVERY_FLASH_OPTION)
     assert rows == stock.solo(model, PROMPTS, max_new_tokens=5)
     prefill, step = ((args[3] is None, args[5], *args[7:9]) for args in calls["attention"][::2])

@@ -12,7 +12,7 @@ import torch
 import transformers
 
 from tests.support.models import FLAN, GPT2, SMOL, WHISPER, chat, tokenizer
-from tests.support.prompts import batch, generate
+from tests.support.prompts import batch, generate, verified
 
 
 def encode(name, *texts):
@@ -90,6 +90,8 @@ def test_prefill_is_neither_captured_nor_projected_whole(real, stock):
     model, seen = real(GPT2), []
     (text,) = encode(GPT2, "A river runs through the valley and past the mill. " * 60)
     with model.lm_head.register_forward_pre_hook(lambda _, args: seen.append(args[0].shape[:2])):
+        verified(model)
+        seen.clear()
         for length in (20, 200, 600):
             prompts = [text[:length]]
             assert run(model, prompts, max_new_tokens=1) == stock.solo(GPT2, prompts, max_new_tokens=1)

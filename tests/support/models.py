@@ -6,7 +6,7 @@ import functools
 import torch
 import transformers
 
-from .shrinking import ADJUSTMENTS, shrunk_settings
+from .shrinking import shrunk_settings
 
 GPT2 = "openai-community/gpt2"
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -181,7 +181,8 @@ DECODERS = list(CONFIGS)[: list(CONFIGS).index("bart")]
 def auto_class(config):
     if config.model_type == "whisper" and config.is_encoder_decoder:
         return transformers.AutoModelForSpeechSeq2Seq
-    if hasattr(config, "vision_config") and type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+    is_causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and config.model_type != "mllama"
+    if hasattr(config, "vision_config") and not is_causal:
         is_video = config.model_type == "video_llava"
         return transformers.AutoModelForVision2Seq if is_video else transformers.AutoModelForImageTextToText
     return (
@@ -216,13 +217,19 @@ def save_tiny(path, family, changes):
 
 
 def make_tiny(family, changes):
-    """transformers' own initialisation is so small that a model just repeats its last token."""
-    settings = CONFIGS[family] if family in CONFIGS else shrunk_settings(family) | ADJUSTMENTS.get(family, {})
+    """transformers' own initialisation is so small that a model just repeats its last token.
+
+    With `shrunk=True` among the changes, a family that has a config above gets the sweep's instead.
+    """
+    changes = dict(changes)
+    is_shrunk = changes.pop("shrunk", family not in CONFIGS)
+    settings = shrunk_settings(family) if is_shrunk else CONFIGS[family]
     config = transformers.AutoConfig.for_model(family, **copy.deepcopy(_IDS | settings | changes))
-    with torch.device("meta"):
-        size = auto_class(config).from_config(copy.deepcopy(config)).num_parameters()
-    if size > 10**8:
-        raise ValueError(f"The tiny config has {size:,} weights.")
+    if is_shrunk:
+        with torch.device("meta"):
+            size = auto_class(config).from_config(copy.deepcopy(config)).num_parameters()
+        if size > 10**8:
+            raise ValueError(f"The tiny config has {size:,} weights.")
     torch.manual_seed(0)
     model = auto_class(config).from_config(config)
     with torch.no_grad():

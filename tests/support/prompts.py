@@ -40,3 +40,9 @@ def generate(model, prompts, pad=PAD, side="left", width=0, **options):
     for row, count in zip(rows, counts, strict=True):
         assert row[start + count :] == [pad] * (max(counts) - count)
     return [row[start : start + count] for row, count in zip(rows, counts, strict=True)]
+
+
+def verified(model):
+    """Gets the passes of first use over with, and captures nothing."""
+    model.generate(torch.tensor([[3]]), max_new_tokens=1, pad_token_id=PAD)
+    return model

@@ -20,8 +20,8 @@ _SIZES = {
     "num_shared_experts attn_layer_offset",
     8: "head_dim kv_lora_rank q_lora_rank qk_nope_head_dim qk_rope_head_dim v_head_dim linear_key_head_dim "
     "linear_value_head_dim linear_head_dim mamba_n_heads mamba_num_heads mamba_d_head mamba_head_dim "
-    "hidden_size_per_layer_input global_head_dim swa_head_dim swa_v_head_dim kv_channels laurel_rank adapter_rank "
-    "query_pre_attn_scalar floor_scale",
+    "hidden_size_per_layer_input global_head_dim swa_head_dim swa_v_head_dim kv_channels "
+    "laurel_rank adapter_rank query_pre_attn_scalar floor_scale",
     48: "intermediate_size ffn_dim decoder_ffn_dim encoder_ffn_dim n_inner dff d_inner ffn_hidden_size "
     "intermediate_size_mlp dense_intermediate_size block_ff_dim",
     16: "moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size "
@@ -39,7 +39,7 @@ _HYBRID = ["linear_attention", "full_attention"] * 2
 _SLIDING = ["sliding_attention", "full_attention"] * 2
 _SHARING = {"num_kv_shared_layers": 2, "layer_types": _SLIDING}
 # What the names alone do not give.
-ADJUSTMENTS = {
+_ADJUSTMENTS = {
     "bailing_hybrid": {"layer_types": _HYBRID},
     "bamba": {"attn_layer_indices": [1, 3]},
     "cohere_compass_text": {
@@ -48,8 +48,11 @@ ADJUSTMENTS = {
         }
     },
     "dbrx": {"attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0}},
+    "gemma2": {"attn_logit_softcapping": 2.0},
+    "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
+    "jamba": {"use_mamba_kernels": False},
     "falcon_h1": {"mamba_d_ssm": 64},
-    "gemma3n_text": _SHARING,
+    "gemma3n_text": _SHARING | {"activation_sparsity_pattern": [0.9, 0.0, 0.0, 0.0]},
     "gemma4_text": _SHARING | {"enable_moe_block": True, "global_head_dim": 16},
     "granitemoehybrid": {"layer_types": ["mamba", "attention"] * 2},
     "kimi_linear": {"layer_types": _HYBRID},
@@ -64,7 +67,10 @@ ADJUSTMENTS = {
 
 
 def shrunk_settings(family):
-    return _shrink(transformers.CONFIG_MAPPING[family])
+    settings = _shrink(transformers.CONFIG_MAPPING[family])
+    if "text_config" in settings:
+        settings["text_config"] |= _ADJUSTMENTS.get(settings["text_config"].get("model_type"), {})
+    return settings | _ADJUSTMENTS.get(family, {})
 
 
 def _shrink(cls):

@@ -1,0 +1,153 @@
+"""Runs a tiny random model of each causal architecture against stock, for the tables in docs/models.md.
+
+`make models-table` runs it, and `make test-slow` checks that the tables are true.
+"""
+
+import collections
+import contextlib
+import re
+from pathlib import Path
+
+import torch
+import transformers
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+import optimum_gen_hpu
+from optimum_gen_hpu import emulator
+from optimum_gen_hpu.decoding.plans import Prefill
+from optimum_gen_hpu.models.description import NotCapturable
+from optimum_gen_hpu.models.families import is_gaudi_class
+from optimum_gen_hpu.models.select import make_adapter, why_not_static
+
+from .models import load
+from .prompts import batch, generate, random_prompts
+from .shrinking import POSITIONS
+from .traffic import greedy
+
+DOCUMENT = Path(__file__).parents[2] / "docs" / "models.md"
+STACK = "4.55" if transformers.__version__.startswith("4.") else "5"
+FAMILIES = sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
+UNTESTED = "Not swept: no tiny config of ours generates in transformers"
+
+# Windows are 6 long, and blocks 4 or 128. The first two prompts share a prefix.
+STEM, ENDING, SHORT, LONG = random_prompts(21, 16, 3, POSITIONS - 4)
+PROMPTS = [STEM + ENDING, STEM, SHORT]
+FULL = {"max_new_tokens": 10, "eos_token_id": None, "do_sample": False}
+LOGITS = {"return_dict_in_generate": True, "output_logits": True}
+
+
+def examine(family, stock, thorough=True):
+    """What the table says of it. Raises if it is admitted and wrong."""
+    try:
+        path = stock.tiny(family, shrunk=True)
+        expected = [stock.generate(path, **batch([prompt]), **FULL, **LOGITS) for prompt in PROMPTS]
+    except Exception:
+        return UNTESTED
+    runtime = optimum_gen_hpu.init()
+    model = optimum_gen_hpu.enable(load(path).to(runtime.device))
+    with runtime.launch():
+        adapter = _adapter_or_reason(model)
+    if isinstance(adapter, str):
+        return "Delegated: " + _without_details(adapter)
+    check_generate(model, expected)
+    with _strict():
+        tokens = [output["sequences"][0, -10:].tolist() for output in expected]
+        if not is_gaudi_class(model):
+            check_engine(model, tokens, warm_up=thorough)
+        if thorough:
+            check_last_positions(model, stock)
+        generate(model.to(torch.bfloat16), PROMPTS[1:], **FULL | {"max_new_tokens": 2})
+        assert model.generation_stats.delegated is None
+    return "Captured" + "".join(f", {trait}" for trait in _traits(adapter))
+
+
+def check_generate(model, expected):
+    with _strict():
+        output = model.generate(**batch(PROMPTS), **FULL, **LOGITS, prefill_chunk_size=16)
+    stats = model.generation_stats
+    assert (stats.delegated, stats.graph_captures, stats.graph_replays) == (None, 1, 8)
+    logits = torch.stack(output.logits, 1).cpu()
+    for row, alone in enumerate(expected):
+        torch.testing.assert_close(logits[row], torch.cat(alone["logits"]), atol=5e-4, rtol=1e-4)
+        assert output.sequences[row, -10:].tolist() == alone["sequences"][0, -10:].tolist()
+
+
+def check_engine(model, tokens, warm_up):
+    """With drafts, a shared prefix, and a pool that holds one long sequence."""
+    sizes = {"max_batch_size": 2, "max_model_len": 48, "block_size": 4, "prefill_chunk_size": 16}
+    stats = optimum_gen_hpu.Engine(model, **sizes | {"max_batch_size": 1}).stats
+    engine = optimum_gen_hpu.Engine(
+        model, **sizes, kv_cache_bytes=stats.cache_bytes, prompt_lookup_num_tokens=2
+    )
+    if warm_up:
+        engine._core.runner.prefill(_rehearsal(engine))
+    outputs = engine.generate(PROMPTS, greedy(10, ignore_eos=True))
+    assert [output.token_ids for output in outputs] == tokens
+
+
+def check_last_positions(model, stock):
+    """A batch so ragged that it is paged, with a row that ends on the model's last position."""
+    prompts = [LONG, *[SHORT] * 7]
+    options = FULL | {"max_new_tokens": 4}
+    expected = stock.solo(model, prompts[:2], **options)
+    assert generate(model, prompts, prefill_chunk_size=130, **options)[:2] == expected
+    assert model.generation_stats.delegated is None
+
+
+def read_table():
+    """Each family's result, as docs/models.md has it for this stack."""
+    rows = re.findall(r"^\| (.+) \| \d+ \| (.+) \|$", _section(DOCUMENT.read_text("utf-8"))[2], re.M)
+    return {family: result for result, families in rows for family in re.findall(r"`([\w-]+)`", families)}
+
+
+def write_table(results):
+    groups = collections.defaultdict(list)
+    for family, result in results.items():
+        groups[result].append(f"`{family}`")
+    captured = sum(result.startswith("Captured") for result in results.values())
+    lines = [
+        f"On transformers {transformers.__version__}, {captured} of {len(results)} are captured and exact.",
+        "",
+    ]
+    lines += ["| Result | Count | `model_type` |", "|---|---|---|"]
+    lines += [f"| {result} | {len(names)} | {', '.join(names)} |" for result, names in sorted(groups.items())]
+    text = DOCUMENT.read_text("utf-8")
+    start, end = _section(text).span(2)
+    DOCUMENT.write_text(text[:start] + "\n".join(lines) + "\n" + text[end:], "utf-8")
+
+
+def _section(text):
+    return re.search(rf"(<!-- sweep {STACK} -->\n)(.*?)<!-- end -->", text, re.S)
+
+
+def _adapter_or_reason(model):
+    try:
+        return why_not_static(model) or make_adapter(model, stock_code=True)
+    except NotCapturable as refusal:
+        return str(refusal)
+
+
+def _without_details(reason):
+    """So that families with one cause share a row, which no change of a line number outdates."""
+    return re.sub(r" \((?!\w+\)$).*|, in transformers\..*|=\d+|, such as.*|, which a short.*", "", reason)
+
+
+def _traits(adapter):
+    shapes = adapter.cache_shapes
+    traits = {
+        "own attention": shapes and not adapter.uses_our_attention,
+        "latent cached": any(not shape.value_size for shape in shapes),
+        "recurrent state": adapter.state_shapes,
+        "experts in the op": any(use_kernel for _, use_kernel in adapter.rewrites.blocks),
+        "experts in a static form": not all(use_kernel for _, use_kernel in adapter.rewrites.blocks),
+    }
+    return [name for name, applies in traits.items() if applies]
+
+
+def _rehearsal(engine):
+    """As warm-up runs it, with repeated layers left out."""
+    return Prefill([], next(engine._core.scheduler.sizes.prefill_planner.all_shapes()), is_last=True)
+
+
+def _strict():
+    return emulator.strict() if optimum_gen_hpu.init().emulated else contextlib.nullcontext()
