@@ -92,7 +92,7 @@ class Passes:
             embeds=embeds,
             wants_logits=kind.wants_logits,
             rehearsal=kind.rehearsal,
-            states=self._states and StateAccess(self._states, slots[:, 0], new.real, fresh=not length),
+            states=self._state_access(slots[:, 0], new, fresh=not length),
             position_ids=position_ids,
             media=media,
         )
@@ -132,8 +132,7 @@ class Passes:
             table = packed[shape.rows :].view(shape.rows, -1)
             access = RowAccess(self.cache, new, table, shape.length, in_place=False)
         batch = Batch(tokens, new.positions, shape.length or shape.width)
-        if self._states is not None:
-            batch.states = StateAccess(self._states, slots, new.real, fresh=False)
+        batch.states = self._state_access(slots, new, fresh=False)
         if self._shifts is not None:
             batch.position_ids = (
                 new.positions + self._shifts.index_select(0, slots)[:, None] * new.real.long()
@@ -156,6 +155,9 @@ class Passes:
             real = real & (ahead < progress.end_length - progress.length)
             positions = positions + ahead * real.long()
         return tokens, NewTokens(positions, real)
+
+    def _state_access(self, slots: Tensor, new: NewTokens, fresh: bool) -> StateAccess | None:
+        return None if self._states is None else StateAccess(self._states, slots, new.real, fresh)
 
     def _table_width(self, shape: Shape) -> int:
         return blocks_for(shape.length or shape.width, self.cache.block_size)

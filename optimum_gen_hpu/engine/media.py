@@ -10,7 +10,8 @@ import torch
 from ..errors import first_line
 from ..models.adapter import Adapter
 from ..models.description import NotCapturable
-from ..models.media import Media, MediaEncoder, is_media_input
+from ..models.media import Media
+from ..models.media_encoder import MediaEncoder, is_media_input
 from ..runtime import PassCounters
 from ..runtime.device import Runtime
 from .sizes import EngineSizes
@@ -87,7 +88,7 @@ class MediaReader:
         return media, keys
 
     def _number(self, digest: bytes) -> int:
-        number = self._numbers[digest] = self._numbers.pop(digest, None) or next(_unused_numbers)
+        number = self._numbers[digest] = self._numbers.pop(digest, 0) or next(_unused_numbers)
         if len(self._numbers) > _IMAGES_KNOWN:
             del self._numbers[next(iter(self._numbers))]
         return number

@@ -27,7 +27,7 @@ def fit_pool(
     """`wanted` with the blocks that it gets, and a `max_length` that one sequence can reach in them."""
     block_bytes = wanted.block_size * sum(shape.bytes_per_token for shape in adapter.cache_shapes)
     if not block_bytes:
-        return wanted  # its layers are all recurrent
+        return wanted  # its layers are all recurrent, and `Decoder` checks that their states fit
     if kv_cache_bytes is not None:
         blocks = kv_cache_bytes // block_bytes
         if not blocks:
@@ -55,10 +55,13 @@ def pass_bytes(adapter: Adapter, sizes: EngineSizes) -> int:
     histories = rows * sizes.max_length * _INT64
     rules = rows * MAX_RULES * (MAX_BAD_WORD_TOKENS + 4) * _INT64
     sampler = _SAMPLER_COPIES * logits + 8 * histories + 4 * rules
+    attention = (
+        max(_prefill_bytes(adapter, sizes), _step_bytes(adapter, sizes)) if adapter.cache_shapes else 0
+    )
     return (
         sampler
         + _recurrent_bytes(adapter, sizes)
-        + max(_prefill_bytes(adapter, sizes), _step_bytes(adapter, sizes))
+        + max(attention, _activation_bytes(adapter, sizes.chunk_size))
         + _graph_bytes(adapter, sizes)
     )
 
@@ -96,7 +99,9 @@ def _step_bytes(adapter: Adapter, sizes: EngineSizes) -> int:
 def _graph_bytes(adapter: Adapter, sizes: EngineSizes) -> int:
     """A captured graph keeps the hidden states that pass from one layer's recipe to the next."""
     model = adapter.model
-    per_position = len(adapter.cache_shapes) * adapter.text_config.hidden_size * model.dtype.itemsize
+    per_position = (
+        adapter.text_config.num_hidden_layers * adapter.text_config.hidden_size * model.dtype.itemsize
+    )
     shapes = (shape for width in sizes.step_widths for shape in sizes.step_planner.all_shapes(width))
     return per_position * sum(shape.rows * shape.width for shape in shapes)
 

@@ -9,7 +9,7 @@ from transformers import PreTrainedModel
 from transformers.generation import GenerationMode
 
 from .. import compat
-from ..models.media import is_media_input
+from ..models.media_encoder import is_media_input
 from .options import take_options
 
 ONE_TOKEN_A_STEP = (GenerationMode.GREEDY_SEARCH, GenerationMode.SAMPLE)

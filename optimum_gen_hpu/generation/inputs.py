@@ -15,7 +15,8 @@ from .. import checks, compat
 from ..checks import id_list
 from ..models.adapter import Adapter
 from ..models.description import NotCapturable
-from ..models.media import Media, MediaEncoder
+from ..models.media import Media
+from ..models.media_encoder import MediaEncoder
 from ..runtime import PassCounters
 from ..runtime.device import Runtime
 from .call import GenerateCall

@@ -1,6 +1,5 @@
 """Puts a function of ours in place of a model's attention, through transformers' `AttentionInterface`."""
 
-import functools
 import inspect
 import threading
 from collections.abc import Callable
@@ -46,13 +45,12 @@ def plug(module: nn.Module, attend: Attend, overrides: Overrides) -> None:
 
 
 def is_pluggable(module: nn.Module) -> bool:
-    return "config" in vars(module) and _looks_up_attention(type(module))
-
-
-@functools.cache
-def _looks_up_attention(cls: type) -> bool:
-    """A subclass may leave that to its parent's forward pass."""
-    forwards = (inspect.unwrap(vars(base)["forward"]) for base in cls.__mro__ if "forward" in vars(base))
+    """Whether its forward pass, or a parent's, looks up an attention function."""
+    if "config" not in vars(module):
+        return False
+    forwards = (
+        inspect.unwrap(vars(base)["forward"]) for base in type(module).__mro__ if "forward" in vars(base)
+    )
     return any(
         "ALL_ATTENTION_FUNCTIONS" in getattr(getattr(f, "__code__", None), "co_names", ()) for f in forwards
     )

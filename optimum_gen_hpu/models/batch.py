@@ -25,6 +25,7 @@ class Batch:
     embeds: Tensor | None = None  # [B, Q, hidden], used in place of `tokens`
     wants_logits: bool = True
     rehearsal: bool = False  # only the recipes matter, so layers that repeat one are skipped
+    feigned_length: int | None = None  # what the cache says in place of `length`, to see whether that matters
     states: StateAccess | None = None  # of recurrent layers
     position_ids: Tensor | None = None  # [B, Q] or [axes, B, Q], if images make them differ from `positions`
     media: Mapping[str, Tensor] | None = None  # as `pack_media` makes them

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 _LIBRARIES = ("torch.", "transformers.", "accelerate.", "peft.", "optimum.habana.", "habana_frameworks.")
 _PLAIN_VALUES = (bool, int, float, str, type(None))
+_signature = functools.lru_cache(256)(inspect.signature)
 
 
 def home_of(code: object) -> str:
@@ -43,13 +44,12 @@ def homes_of(modules: Iterable[nn.Module]) -> list[ModuleType]:
     return [sys.modules[name] for name in names if name in sys.modules and not name.startswith("torch.")]
 
 
-@functools.cache
-def forward_parameters(cls: type) -> frozenset[str]:
+def forward_parameters(module: nn.Module) -> frozenset[str]:
     """A subclass's `**kwargs` are taken to reach its parent, up to the first of the libraries' classes."""
     names: set[str] = set()
-    for base in cls.__mro__:
+    for base in type(module).__mro__:
         if "forward" in vars(base):
-            parameters = inspect.signature(vars(base)["forward"]).parameters
+            parameters = _signature(vars(base)["forward"]).parameters
             names |= parameters.keys()
             passes_on = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
             if is_library_code(base) or not passes_on:

@@ -51,7 +51,7 @@ def _rotate(own: Callable[..., Any], *args: Tensor, **kwargs: Any) -> Any:
     return kernels.rotate(query, cos, sin), kernels.rotate(key, cos, sin)
 
 
-def _may_be_a_norm(module: nn.Module) -> bool:
+def _may_be_a_norm(module: Any) -> bool:
     if (
         "variance_epsilon" not in vars(module)
         or "forward" in vars(module)
@@ -65,7 +65,7 @@ def _may_be_a_norm(module: nn.Module) -> bool:
         or module.weight.dim() != 1
     ):
         return False
-    return is_library_code(type(module).forward) and forward_parameters(type(module)) == {
+    return is_library_code(type(module).forward) and forward_parameters(module) == {
         "self",
         "hidden_states",
     }

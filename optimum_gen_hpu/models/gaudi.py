@@ -21,7 +21,7 @@ class GaudiAdapter(DecoderOnlyAdapter):
 
     def __init__(self, model: PreTrainedModel, description: Description) -> None:
         super().__init__(model, description)
-        self._parameters = forward_parameters(type(model))
+        self._parameters = forward_parameters(model)
         self._has_windows = any(reach.window for reach in self.reaches)
 
     def refused_options(self, options: ModelOptions) -> list[str]:

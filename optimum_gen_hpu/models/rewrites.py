@@ -1,20 +1,21 @@
 """What stands in for a model's own code in every pass of ours, the one that we compare with included."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from torch import nn
 
 from .code import forward_parameters, is_graph_wrapped
-from .experts.blocks import Block
+from .experts.blocks import Block, Reroute
 from .overrides import Overrides
 from .real_forms import RealForms
 
+BlockKind = tuple[type, type, bool]  # our layout, the model's class, and whether the op can express it
 # For each kind of block that we stand in for: whether with Intel's op, or else with ordinary ones.
-ExpertForms = Mapping[Hashable, bool]
+ExpertForms = Mapping[BlockKind, bool]
 
 
-def block_kind(block: Block) -> Hashable:
+def block_kind(block: Block) -> BlockKind:
     return type(block), type(block.module), block.bank().kernel() is not None
 
 
@@ -26,10 +27,11 @@ class Rewrites:
         ]
         # Watching each torch call takes time, so the survey turns this off for a model that has no need.
         self.needs_real_forms = True
+        self.reroute: Reroute = lambda routing: routing  # verification looks at each routing, or imposes one
 
     def apply(self, overrides: Overrides) -> RealForms:
         for block, use_kernel in self.blocks:
-            overrides.function(block.module, block.method, block.replacement(use_kernel))
+            overrides.function(block.module, block.method, block.replacement(use_kernel, self.reroute))
         real_forms = RealForms()
         if self.needs_real_forms:
             overrides.enter_context(real_forms)
@@ -43,7 +45,7 @@ def bypass_graph_wrappers(model: nn.Module, overrides: Overrides) -> None:
 
 def call_arguments(model: nn.Module, cache: object, positions: object) -> dict[str, Any]:
     """The keywords under which its forward pass takes them."""
-    parameters = forward_parameters(type(model))
+    parameters = forward_parameters(model)
     arguments = {"position_ids": positions} if "position_ids" in parameters else {}
     if cache is None or ("cache_params" in parameters and "cache" not in parameters):
         return arguments | {"use_cache": False}  # Mamba on 4.55 would make a cache of its own kind

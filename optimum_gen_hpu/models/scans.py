@@ -99,7 +99,7 @@ def _is_old_mamba_mixer(module: nn.Module) -> bool:
     has_parts = all(
         hasattr(module, name) for name in ("conv1d", "x_proj", "dt_proj", "A_log", "slow_forward")
     )
-    return has_parts and "cache_position" in forward_parameters(type(module))
+    return has_parts and "cache_position" in forward_parameters(module)
 
 
 def _old_mamba_mixer(states: States, mixer: Any, hidden_states: Tensor, **_: object) -> Tensor:

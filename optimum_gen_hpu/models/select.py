@@ -82,7 +82,8 @@ def make_adapter(model: Any, stock_code: bool = False) -> Adapter:
     is_gaudi = families.is_gaudi_class(model)
     with _refusing("its weights do not fit transformers' class"):
         stock = stock_twin(model) if is_gaudi else model
-    structure = structure_of(model)
+    has_values = model.device.type != "meta"
+    structure = structure_of(model) if has_values else None
     known = _passed.get((structure, stock_code))
     blocks = find_blocks(stock)
     forms = known.expert_forms if known else choose_expert_forms(blocks)
@@ -96,7 +97,7 @@ def make_adapter(model: Any, stock_code: bool = False) -> Adapter:
         candidates = {"gaudi": lambda: GaudiAdapter(model, description), **candidates}
     if not candidates:
         raise NotCapturable(description.own_attention_fault or "its own code is not in transformers' class")
-    if known or model.device.type == "meta":  # there are no values to check
+    if known or not has_values:
         return candidates[known.candidate if known else next(iter(candidates))]()
 
     with _refusing("its forward pass fails without a cache"):
@@ -140,7 +141,7 @@ def _may_run_its_own_pass(model: PreTrainedModel, description: Description) -> b
         return False
     # Its Llama applies a linear factor twice, which few tokens barely show, and the dynamic kinds keep state.
     has_plain_rope = compat.rope_parameters(model.config)["rope_type"] in ("default", "llama3", "yarn")
-    return has_plain_rope and "token_idx" in forward_parameters(type(model))
+    return has_plain_rope and "token_idx" in forward_parameters(model)
 
 
 def _loses_code(twin: PreTrainedModel, model: PreTrainedModel) -> bool:

@@ -11,6 +11,7 @@ from ..cache.access import CacheAccess, Store
 from .adapter import DecoderOnlyAdapter, ModelOptions
 from .batch import Batch
 from .cache_view import CacheView
+from .code import forward_parameters
 from .description import Description
 from .fused import FusedKernels
 from .media import feed_media
@@ -42,6 +43,9 @@ class StockAdapter(DecoderOnlyAdapter):
         self.rewrites = rewrites
         self._attention = attention
         self._cache_layers = {index: layer for layer, index in enumerate(description.own_shapes)}
+        has_alibi = getattr(model.config, "alibi", "position_ids" not in forward_parameters(model))
+        has_windows = any(reach.window for reach in self.reaches)
+        self._has_alibi = bool(has_alibi and attention is None and self.cache_shapes and not has_windows)
         self._rotaries = fixed_rotaries(model)
         self._fused = FusedKernels(model, [call.module for call in description.attention_calls])
         self._scans = Scans(list(model.modules()) if description.states else [])
@@ -53,9 +57,9 @@ class StockAdapter(DecoderOnlyAdapter):
         def update(index: int, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
             return store.update(self._cache_layers[index], keys, values)
 
-        cache = CacheView(
-            batch.tokens.shape[1], batch.length, None if self._attention else update, batch.states
-        )
+        # ALiBi comes from the cache's length, which is right only because it counts the columns.
+        length = batch.length if self._has_alibi else batch.feigned_length or batch.length
+        cache = CacheView(batch.tokens.shape[1], length, None if self._attention else update, batch.states)
         positions = batch.positions if batch.position_ids is None else batch.position_ids
         kwargs = call_arguments(self.model, cache, positions)
         with Overrides() as overrides:
@@ -67,7 +71,7 @@ class StockAdapter(DecoderOnlyAdapter):
                     len(batch.tokens), 1, 1, 1, dtype=self.model.dtype
                 )
             elif self.cache_shapes:
-                kwargs["attention_mask"] = self._set_masks(batch, overrides, "position_ids" in kwargs)
+                kwargs["attention_mask"] = self._set_masks(batch, overrides)
             if batch.states is not None:
                 self._scans.apply(overrides, batch.states)
             if batch.media:
@@ -79,10 +83,9 @@ class StockAdapter(DecoderOnlyAdapter):
             output = self.call_model(batch, options, overrides, **kwargs)
         return None if output is None else batch.pick_last(output.logits).flatten(0, 1)
 
-    def _set_masks(self, batch: Batch, overrides: Overrides, takes_positions: bool) -> Tensor | None:
+    def _set_masks(self, batch: Batch, overrides: Overrides) -> Tensor | None:
         """Return the mask for the model, and give the layers that need another one theirs."""
-        has_alibi = getattr(self.model.config, "alibi", not takes_positions)
-        if has_alibi and not any(reach.window for reach in self.reaches):
+        if self._has_alibi:
             # Given no mask, these derive ALiBi from the columns, which is right here. Falcon folds it
             # into the mask that it builds, so that one is narrowed and not replaced.
             hidden = ~batch.visible()

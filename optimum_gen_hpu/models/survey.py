@@ -28,6 +28,7 @@ from .rewrites import Rewrites, bypass_graph_wrappers, call_arguments
 from .scans import Scans
 
 _TOKENS = 2  # one would take a recurrent layer's path for a step
+_TOKEN_ID = 3  # a lower one is often padding, of which some models warn
 # Tensors that an attention function may be given. Ours applies the sinks, and needs none of the others.
 _KNOWN_TENSORS = {"s_aux", "position_ids", "cache_position"}
 # With these settings, a model's own attention function does more than its arguments say.
@@ -80,8 +81,8 @@ class Survey:
         self._is_update_pending = False
 
     def describe(self) -> Description:
-        tokens = torch.zeros(1, _TOKENS, dtype=torch.long, device=self._model.device)
-        states = _StateProbe(tokens == 0)
+        tokens = torch.full((1, _TOKENS), _TOKEN_ID, device=self._model.device)
+        states = _StateProbe(tokens == _TOKEN_ID)
         with Overrides() as overrides:
             self._masks = MaskRecorder(self._model, overrides)
             logits = self._run(tokens, states, overrides)

@@ -17,6 +17,7 @@ from ..cache.access import CacheAccess, FreshAccess, NewTokens, RowAccess
 from ..cache.recurrent import RecurrentStates, StateAccess
 from ..cache.storage import KVCache
 from ..runtime.guard import Guard, GuardError
+from ..runtime.kernels import Routing
 from ..runtime.tracing import end_region
 from .adapter import Adapter, ModelOptions
 from .batch import Batch
@@ -28,10 +29,9 @@ from .rewrites import ExpertForms, Rewrites, block_kind, bypass_graph_wrappers, 
 
 _LENGTH = 8  # of the two sequences
 _FAR = 2**20  # a position, for a model without a limit
-# Differences, relative to the spread of the values. In 16 bits the mean counts, and not the worst: rounding
-# may send one token to another expert.
+# Differences, relative to the spread of the values. In 16 bits the mean over positions counts, not the worst.
 _WIDE_TOLERANCE = 2e-3
-_NARROW_TOLERANCE = 0.2
+_NARROW_TOLERANCE = 0.15
 _NARROW_BLOCK_TOLERANCE = 0.05
 # The fused norm and rotary kernels are checked by the doctor, and a user can turn them off.
 _OPTIONS = ModelOptions(use_fused_rope=False, use_fused_rms_norm=False)
@@ -81,6 +81,35 @@ def _block_agrees(block: Block, use_kernel: bool) -> bool:
     return not difference or difference[0] <= tolerance
 
 
+class _Routings:
+    """The experts that the model's own pass chose, for ours to use too.
+
+    In 16 bits, rounding sends a token to another expert now and then, and a deep model magnifies that.
+    """
+
+    def __init__(self) -> None:
+        self._recorded: list[tuple[Tensor, Tensor]] = []  # experts and weights, with a line for each token
+
+    def record(self, routing: Routing) -> Routing:
+        self._recorded.append(
+            (routing.experts.reshape(2 * _LENGTH, -1), routing.weights.reshape(2 * _LENGTH, -1))
+        )
+        return routing
+
+    def begin_pass(self, places: Tensor, real: Tensor) -> None:
+        self._places = places.flatten()
+        self._real = real.reshape(-1, 1)
+        self._remaining = iter(self._recorded)
+
+    def impose(self, routing: Routing) -> Routing:
+        def choose(recorded: Tensor, own: Tensor) -> Tensor:
+            lines = recorded.index_select(0, self._places)
+            return torch.where(self._real, lines, own.reshape(lines.shape)).view(own.shape)
+
+        experts, weights = next(self._remaining)
+        return Routing(routing.tokens, choose(experts, routing.experts), choose(weights, routing.weights))
+
+
 class Verifier:
     """Compares adapters with one uncached forward pass of `model`."""
 
@@ -93,6 +122,8 @@ class Verifier:
         self._sequences = [
             [first + 389 * (row * _LENGTH + i) % span for i in range(_LENGTH)] for row in range(2)
         ]
+        self._rewrites = rewrites
+        self._routings = _Routings()
         self._expected = self._own_logits(model, description, rewrites)  # [2, _LENGTH, V]
         self.is_conclusive = True  # false if the model's own logits are not finite
 
@@ -100,8 +131,10 @@ class Verifier:
         """Raises NotCapturable."""
         prefills = [_FIRST_CHUNK, _LATER_CHUNK] if adapter.takes_chunks else [_WHOLE_PROMPTS]
         try:
-            with _evaluating(adapter.model):
-                passes = _Passes(adapter, self._sequences, self._device)
+            with _evaluating(adapter.model), Overrides() as overrides:
+                if self._is_narrow:
+                    overrides.attribute(self._rewrites, "reroute", self._routings.impose)
+                passes = _Passes(adapter, self._sequences, self._routings, self._device)
                 logits = [passes.run(feed)[0] for feed in prefills]
                 near, near_number = passes.run(_STEPS[0])
                 far, far_number = passes.run(_STEPS[1], is_far=True)
@@ -120,6 +153,7 @@ class Verifier:
         with _evaluating(model), Overrides() as overrides:
             separate_layers([model.get_submodule(path) for path in description.layer_paths], overrides)
             bypass_graph_wrappers(model, overrides)
+            overrides.attribute(rewrites, "reroute", self._routings.record)
             rewrites.apply(overrides)
             arguments = call_arguments(model, None, positions)
             output = model(
@@ -145,9 +179,12 @@ class Verifier:
 class _Passes:
     """Guarded passes over a small dense cache. Each reads the same input tensors, as a replay does."""
 
-    def __init__(self, adapter: Adapter, sequences: Sequence[Sequence[int]], device: torch.device) -> None:
+    def __init__(
+        self, adapter: Adapter, sequences: Sequence[Sequence[int]], routings: _Routings, device: torch.device
+    ) -> None:
         self._adapter = adapter
         self._sequences = sequences
+        self._routings = routings
         self._device = device
         self._cache = KVCache(adapter.cache_shapes, 2, _LENGTH, paged=False, device=device)
         self._states = RecurrentStates(adapter.state_shapes, 2, device)
@@ -174,6 +211,7 @@ class _Passes:
         adapter = self._adapter
         slots, start, count, tokens = packed.split([1, 1, 1, feed.width], dim=1)
         new = NewTokens.of_chunks(start, count, feed.width)
+        self._routings.begin_pass(slots * _LENGTH + new.positions, new.real)
         fresh = feed.rows[0][1] == 0
         is_step = feed.width == 1
         access: CacheAccess
@@ -182,11 +220,11 @@ class _Passes:
         else:
             access = RowAccess(self._cache, new, slots, _LENGTH, in_place=is_step)
         length = feed.width if fresh else _LENGTH
-        if is_far and (adapter.uses_our_attention or not adapter.cache_shapes):
-            length = adapter.max_length or _FAR
         last = None if is_step else count[:, 0] - 1
         states = StateAccess(self._states, slots[:, 0], new.real, fresh)
         batch = Batch(tokens.contiguous(), new.positions, length, fresh, last, states=states)
+        if is_far:
+            batch.feigned_length = adapter.max_length or _FAR
         logits = adapter.forward(batch, access, _OPTIONS)
         assert logits is not None
         return logits.float()

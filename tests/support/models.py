@@ -12,6 +12,7 @@ GPT2 = "openai-community/gpt2"
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 FLAN = "google/flan-t5-small"
 WHISPER = "openai/whisper-tiny"
+SMOL_VLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
 VOCAB, EOS, PAD = 96, 2, 0
 
@@ -190,12 +191,12 @@ def auto_class(config):
     )
 
 
-def load(path, **options):
+def load(path, dtype=torch.float32, **options):
     config = transformers.AutoConfig.from_pretrained(path)
     if getattr(config, "attn_logit_softcapping", None):
         options.setdefault("attn_implementation", "eager")  # SDPA cannot soft-cap
     dtype_keyword = "torch_dtype" if transformers.__version__.startswith("4.") else "dtype"
-    return auto_class(config).from_pretrained(path, **{dtype_keyword: torch.float32}, **options).eval()
+    return auto_class(config).from_pretrained(path, **{dtype_keyword: dtype}, **options).eval()
 
 
 @functools.cache
@@ -213,7 +214,10 @@ def chat(text):
 
 
 def save_tiny(path, family, changes):
-    make_tiny(family, changes).save_pretrained(path)
+    try:
+        make_tiny(family, changes).save_pretrained(path)
+    except Exception as error:  # some of a config's errors cannot be unpickled, which would end the oracle
+        raise RuntimeError(f"No tiny {family}: {error!r}") from error
 
 
 def make_tiny(family, changes):

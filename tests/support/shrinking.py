@@ -60,6 +60,7 @@ _ADJUSTMENTS = {
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
     "longcat_flash": {"head_dim": 8},
     "mamba2": {"num_heads": 8},
+    "zamba": {"use_mamba_kernels": False},
     "xmod": {"default_language": "en_XX"},
     "zaya": {"num_experts_per_tok": 1},
     "zamba2": {"layers_block_type": ["linear_attention", "hybrid"] * 2},

@@ -6,6 +6,7 @@
 import collections
 import contextlib
 import re
+from concurrent.futures.process import BrokenProcessPool
 from pathlib import Path
 
 import torch
@@ -41,6 +42,8 @@ def examine(family, stock, thorough=True):
     try:
         path = stock.tiny(family, shrunk=True)
         expected = [stock.generate(path, **batch([prompt]), **FULL, **LOGITS) for prompt in PROMPTS]
+    except BrokenProcessPool:
+        raise
     except Exception:
         return UNTESTED
     runtime = optimum_gen_hpu.init()
@@ -56,8 +59,7 @@ def examine(family, stock, thorough=True):
             check_engine(model, tokens, warm_up=thorough)
         if thorough:
             check_last_positions(model, stock)
-        generate(model.to(torch.bfloat16), PROMPTS[1:], **FULL | {"max_new_tokens": 2})
-        assert model.generation_stats.delegated is None
+        check_bfloat16(path, runtime)
     return "Captured" + "".join(f", {trait}" for trait in _traits(adapter))
 
 
@@ -92,6 +94,13 @@ def check_last_positions(model, stock):
     expected = stock.solo(model, prompts[:2], **options)
     assert generate(model, prompts, prefill_chunk_size=130, **options)[:2] == expected
     assert model.generation_stats.delegated is None
+
+
+def check_bfloat16(path, runtime):
+    """Rounding must not be taken for a fault."""
+    model = optimum_gen_hpu.enable(load(path, torch.bfloat16).to(runtime.device))
+    generate(model, PROMPTS[1:], **FULL | {"max_new_tokens": 2})
+    assert model.generation_stats.delegated is None, model.generation_stats.delegated
 
 
 def read_table():

@@ -4,8 +4,6 @@ Llama-3.1-8B runs on meta tensors, which have shapes and no values. Where only a
 has two layers.
 """
 
-import contextlib
-import copy
 import functools
 import random
 
@@ -14,13 +12,12 @@ import torch
 import transformers
 
 from optimum_gen_hpu import Engine, SamplingParams, emulator
-from optimum_gen_hpu.decoding.decoder import Decoder, Launch
+from optimum_gen_hpu.decoding.decoder import Decoder
 from optimum_gen_hpu.decoding.passes import Passes
 from optimum_gen_hpu.decoding.plans import CacheSize, Prefill, Shape, Step
-from optimum_gen_hpu.decoding.variant import Variant
 from optimum_gen_hpu.engine.memory import fit_pool, pass_bytes
 from optimum_gen_hpu.models.select import make_adapter
-from optimum_gen_hpu.runtime import PassCounters
+from tests.support.counting import UNCAPTURED, figure, step_work
 from tests.support.prompts import generate, random_prompts
 from tests.support.simulation import Simulation, make_sizes
 from tests.support.traffic import drain, greedy
@@ -29,12 +26,6 @@ pytestmark = [pytest.mark.emulator, pytest.mark.classes("transformers")]
 
 HEADS, HEAD_SIZE, KV_BYTES = 32, 128, 2 * 8 * 128 * 2  # the last per token and layer
 LONG = {"max_position_embeddings": 2**17}
-UNCAPTURED = Launch({"bypass_hpu_graphs": True}, PassCounters())
-
-
-def figure(name, value):
-    print(f"{name}: {value:.4g}")
-    return value
 
 
 @functools.cache
@@ -52,26 +43,6 @@ def llama_8b(layers=2, window=None):
     )
     with torch.device("meta"):
         return transformers.AutoModelForCausalLM.from_config(config).to(torch.bfloat16).eval()
-
-
-@pytest.fixture
-def weightless(runtime, monkeypatch):
-    """weightless(model, size) is a decoder whose passes can be counted, but not read."""
-    # Rotary embeddings turn autocast off for their device, which torch refuses for this one.
-    monkeypatch.setattr(torch, "autocast", lambda *_, **__: contextlib.nullcontext())
-    meta = copy.copy(runtime)
-    meta.device = torch.device("meta")
-    meta.free_memory = lambda: 2**50
-    meta.start_read = lambda tensors: None
-    return lambda model, size: Decoder(meta, make_adapter(model), size)
-
-
-def step_work(decoder, shape):
-    decoder.insert({}, Variant(drafts=shape.width - 1), padding=1)
-    decoder._logits_buffer(shape.rows * shape.width)
-    with emulator.measure() as work:
-        decoder.step(Step([], shape), UNCAPTURED)
-    return work
 
 
 def projection_flops(model, rows):

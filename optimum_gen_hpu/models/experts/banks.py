@@ -118,9 +118,11 @@ class ListedBank(Bank):
 
 def activation_kind(activate: Activation) -> str | None:
     """Which of the op's activations this is, going by its results on the host. None for any other."""
-    inner = torch.linspace(-40, 40, 1024, device="cpu").sin()[None] * torch.linspace(
-        0.1, 30, 1024, device="cpu"
-    )
+    # Magnitudes from 0.01 to 10,000, since a clamp may be set high.
+    inner = torch.linspace(-40, 40, 1024, device="cpu").sin() * torch.logspace(
+        -2, 4, 512, device="cpu"
+    ).repeat(2)
+    inner = inner[None]
     gate, up = inner.chunk(2, dim=1)
     known = {name: function(gate) * up for name, function in _KERNEL_ACTIVATIONS.items()}
     known["squared_relu"] = inner.relu() * inner

@@ -28,6 +28,7 @@ from .banks import (
 from .forms import mix
 
 Mix = Callable[[Routing], Tensor]
+Reroute = Callable[[Routing], Routing]
 
 
 class Block(abc.ABC):
@@ -49,8 +50,8 @@ class Block(abc.ABC):
     @abc.abstractmethod
     def run(self, mix: Mix, *args: Any, **kwargs: Any) -> Any: ...
 
-    def replacement(self, use_kernel: bool) -> Callable[..., Any]:
-        return functools.partial(self.run, lambda routing: mix(self.bank(), routing, use_kernel))
+    def replacement(self, use_kernel: bool, reroute: Reroute = lambda routing: routing) -> Callable[..., Any]:
+        return functools.partial(self.run, lambda routing: mix(self.bank(), reroute(routing), use_kernel))
 
     def own_method(self) -> Callable[..., Any]:
         """The plain loop, and not another implementation that the config may ask for."""
@@ -140,7 +141,7 @@ class ScaledInputs(_Stacked):
             experts.gate_up_proj, experts.down_proj, self._activation(), self._kind, out_first=False
         )
 
-    def run(self, mix: Mix, hidden_states: Tensor) -> tuple[Tensor, Tensor]:  # type: ignore[override]
+    def run(self, mix: Mix, hidden_states: Tensor) -> tuple[Tensor, Tensor]:
         tokens = hidden_states.flatten(0, -2)
         scores, logits = self.module.router(tokens)
         experts = logits.topk(self.module.top_k, dim=1).indices
@@ -168,9 +169,7 @@ class Biased(_Stacked):
             module.gate_up_proj, module.down_proj, self._activation(), self._kind, False, biases
         )
 
-    def run(  # type: ignore[override]
-        self, mix: Mix, hidden_states: Tensor, router_indices: Tensor, routing_weights: Tensor
-    ) -> Tensor:
+    def run(self, mix: Mix, hidden_states: Tensor, router_indices: Tensor, routing_weights: Tensor) -> Tensor:
         weights = routing_weights.gather(1, router_indices)
         return mix(Routing(hidden_states.flatten(0, -2), router_indices, weights)).view(hidden_states.shape)
 
@@ -200,7 +199,7 @@ class ParallelLinears(_Stacked):
             module.input_linear.weight, module.output_linear.weight, self._activation(), self._kind
         )
 
-    def run(self, mix: Mix, hidden_states: Tensor) -> tuple[Tensor, Tensor]:  # type: ignore[override]
+    def run(self, mix: Mix, hidden_states: Tensor) -> tuple[Tensor, Tensor]:
         tokens = hidden_states.flatten(0, -2)
         logits = self.module.router.layer(tokens).float()
         best, experts = logits.topk(self.module.router.top_k, dim=1)
@@ -219,7 +218,7 @@ class Dispatch(_Listed):
     def matches(module: Any) -> bool:
         return _lists_experts(module) and inspect.ismethod(getattr(module, "moe", None))
 
-    def run(self, mix: Mix, *routing: Tensor) -> Tensor:  # type: ignore[override]
+    def run(self, mix: Mix, *routing: Tensor) -> Tensor:
         return mix(Routing(*routing))
 
     def example(self) -> tuple[Tensor, ...]:
@@ -233,7 +232,7 @@ class Softmax(_Listed):
     def matches(module: Any) -> bool:
         return _lists_experts(module) and hasattr(module, "gate") and hasattr(module, "top_k")
 
-    def run(self, mix: Mix, hidden_states: Tensor) -> tuple[Tensor, Tensor]:  # type: ignore[override]
+    def run(self, mix: Mix, hidden_states: Tensor) -> tuple[Tensor, Tensor]:
         module = self.module
         tokens = hidden_states.flatten(0, -2)
         logits = module.gate(tokens.to(module.gate.weight.dtype))

@@ -1,0 +1,114 @@
+"""Our stand-ins for experts, scans and sinks against plain formulas."""
+
+import pytest
+import torch
+from torch.nn.functional import silu
+
+from optimum_gen_hpu.cache.attention import Scoring, attend_to_own_tokens
+from optimum_gen_hpu.cache.storage import Reach
+from optimum_gen_hpu.models.experts import forms
+from optimum_gen_hpu.models.experts.banks import StackedBank, activation_kind, clamped_swiglu, gated
+from optimum_gen_hpu.models.real_forms import invert_unit_lower
+from optimum_gen_hpu.models.scans import selective_scan
+from optimum_gen_hpu.runtime.kernels import Routing
+
+pytestmark = [pytest.mark.classes("transformers"), pytest.mark.emulator]
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+@pytest.mark.parametrize(
+    "form", [forms.mix_densely, forms.mix_in_tiles, lambda bank, routing: bank.kernel()(routing)]
+)
+@pytest.mark.parametrize(
+    ("tokens", "count", "chosen"), [(1, 8, 8), (7, 5, 5), (40, 16, 16), (40, 16, 2), (33, 6, 3)]
+)
+def test_each_form_of_experts_is_exact_however_uneven_the_routing(form, tokens, count, chosen):
+    inner, down, biases = (
+        torch.randn(count, 6, 8),
+        torch.randn(count, 4, 6),
+        (torch.randn(count, 8), torch.randn(count, 6)),
+    )
+    bank = StackedBank(inner, down, clamped_swiglu, "clamped", out_first=False, biases=biases)
+    routing = Routing(
+        torch.randn(tokens, 6),
+        torch.rand(tokens, chosen).topk(2).indices + count - chosen,
+        torch.rand(tokens, 2),
+    )
+    expected = [
+        sum(
+            w * (clamped_swiglu(x @ inner[e] + biases[0][e]) @ down[e] + biases[1][e])
+            for e, w in zip(*route, strict=True)
+        )
+        for x, *route in zip(*routing, strict=True)
+    ]
+    torch.testing.assert_close(form(bank, routing), torch.stack(expected), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("form", [forms.mix_densely, forms.mix_in_tiles])
+def test_a_nan_stays_with_its_token(form):
+    bank = StackedBank(torch.randn(4, 8, 6), torch.randn(4, 6, 4), gated(silu), None)
+    bank.down[3] = torch.nan
+    tokens = torch.randn(5, 6)
+    tokens[0] = torch.nan
+    mixed = form(bank, Routing(tokens, torch.tensor([[0, 1]] * 5), torch.ones(5, 2)))
+    assert mixed.isfinite().all(1).tolist() == [False, True, True, True, True]
+
+
+@pytest.mark.parametrize(
+    ("activate", "kind"),
+    [
+        (gated(silu), "silu"),
+        (gated(torch.nn.GELU("tanh")), "gelu"),
+        (gated(torch.nn.GELU()), None),
+        (lambda x: x.relu().square(), "squared_relu"),
+        (clamped_swiglu, "clamped"),
+        (lambda x: clamped_swiglu(x, limit=10.0), None),
+        (lambda x: gated(silu)(x.clamp(max=10)), None),
+        (lambda x: gated(silu)(x.clamp(max=1000)), None),
+    ],
+)
+def test_only_the_ops_own_activations_go_to_the_op(activate, kind):
+    assert activation_kind(activate) == kind
+
+
+@pytest.mark.parametrize("width", [1, 2, 5, 16, 37])
+def test_the_selective_scan_equals_one_token_at_a_time(width):
+    state, rates = torch.randn(2, 3, 4), -torch.rand(3, 4)
+    steps, inputs, writes, reads = (
+        torch.rand(2, width, 3),
+        torch.randn(2, width, 3),
+        *torch.randn(2, 2, width, 4),
+    )
+    outputs, last = selective_scan(state, rates, steps, inputs, writes, reads)
+    for i in range(width):
+        step = steps[:, i, :, None]
+        state = (step * rates).exp() * state + step * inputs[:, i, :, None] * writes[:, i, None]
+        torch.testing.assert_close(outputs[:, i], (state @ reads[:, i, :, None])[..., 0])
+    torch.testing.assert_close(last, state)
+
+
+@pytest.mark.parametrize(
+    "matrix", [torch.ones(64, 64), torch.linspace(-0.3, 0.3, 2 * 13 * 13).view(2, 13, 13)]
+)
+def test_a_triangular_system_is_solved_even_when_all_keys_are_alike(matrix):
+    identity = torch.eye(matrix.shape[-1])
+    torch.testing.assert_close(invert_unit_lower(matrix), torch.linalg.inv(matrix.tril(-1) + identity))
+
+
+@pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.parametrize("reach", [Reach(), Reach(100), Reach(100, chunked=True)])
+def test_sinks_and_reaches_over_several_tiles(fused, reach):
+    query, (keys, values), sinks = torch.randn(1, 4, 300, 8), torch.randn(2, 1, 2, 300, 8), 3 * torch.randn(4)
+    at = torch.arange(300)
+    window = reach.window or 300
+    near = at // window == at[:, None] // window if reach.chunked else at[:, None] - at < window
+    scores = (query @ keys.repeat_interleave(2, 1).mT * 0.3).masked_fill(~near.tril(), -torch.inf).exp()
+    expected = (
+        scores / (scores.sum(3, keepdim=True) + sinks.exp()[:, None, None]) @ values.repeat_interleave(2, 1)
+    )
+    found = attend_to_own_tokens(query, keys, values, reach, Scoring(0.3, fused, sinks=sinks))
+    torch.testing.assert_close(found, expected)

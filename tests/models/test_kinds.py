@@ -1,0 +1,121 @@
+"""One model of each kind against stock, and in the slow run every architecture."""
+
+import random
+
+import peft
+import pytest
+import torch
+
+import optimum_gen_hpu
+from optimum_gen_hpu import Engine
+from tests.support import sweep
+from tests.support.models import load
+from tests.support.prompts import generate, random_prompts
+from tests.support.traffic import assert_equal_solo_runs, greedy, random_traffic
+
+pytestmark = pytest.mark.classes("transformers")
+
+IS_V5 = sweep.STACK == "5"
+KINDS = ["qwen3_moe", "gpt_oss", "deepseek_v2", "deepseek_v3", "mamba"]
+if IS_V5:
+    KINDS += ["llama4_text", "gemma4_text", "qwen3_5_text", "lfm2", "granitemoehybrid", "minimax_m3_vl_text"]
+else:
+    KINDS += ["qwen2_moe", "granitemoe"]
+NAMED = [
+    *KINDS,
+    "gemma3",
+    "mixtral",
+    *(["gemma4", "llama4", "qwen3_5", "qwen3_next", "mamba2"] if IS_V5 else []),
+]
+HYBRID = "qwen3_5_text" if IS_V5 else "mamba"
+FULL = {"max_new_tokens": 6, "eos_token_id": None}
+
+
+@pytest.mark.parametrize("family", KINDS)
+def test_one_model_of_each_kind_equals_stock(family, stock):
+    assert sweep.examine(family, stock, thorough=False) == sweep.read_table()[family]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", sweep.FAMILIES)
+def test_no_architecture_is_admitted_and_wrong(family, stock):
+    result = sweep.examine(family, stock)
+    assert result == sweep.read_table().get(family, result)  # a newer transformers has more
+
+
+def test_the_table_has_the_named_families_and_enough_others():
+    captured = {family for family, result in sweep.read_table().items() if result.startswith("Captured")}
+    assert captured >= set(NAMED) and len(captured) >= (120 if IS_V5 else 50)
+
+
+@pytest.mark.parametrize("family", ["deepseek_v2", "deepseek_v3"])
+def test_only_the_latent_is_cached(family, tiny):
+    engine = Engine(tiny(family), max_batch_size=1, max_model_len=128)
+    assert engine.stats.cache_bytes == 128 * 2 * (8 + 8) * 4  # two layers of a latent and a rotated key
+
+
+@pytest.mark.skipif(not IS_V5, reason="transformers 4.55 has no Gemma 4")
+def test_layers_that_share_keys_and_values_store_none(tiny):
+    engine = Engine(tiny("gemma4_text"), max_batch_size=1, max_model_len=128)
+    assert engine.stats.cache_bytes == 128 * 2 * 2 * (8 + 16) * 4  # the first two of four layers
+
+
+@pytest.mark.parametrize(
+    ("family", "target"), [("deepseek_v3", "kv_b_proj"), *([] if IS_V5 else [("qwen3_moe", "up_proj")])]
+)
+def test_an_adapter_on_a_weight_that_we_would_read_directly_is_applied(family, target, stock, device):
+    def adapted(path):
+        torch.manual_seed(0)
+        return peft.get_peft_model(
+            load(path), peft.LoraConfig(target_modules=[target], init_lora_weights=False)
+        ).eval()
+
+    path, (prompt,) = stock.tiny(family), random_prompts(9)
+
+    def own_tokens():
+        return (
+            adapted(path)
+            .generate(input_ids=torch.tensor([prompt]), max_new_tokens=6, eos_token_id=None)[:, 9:]
+            .tolist()
+        )
+
+    expected = stock.run(own_tokens)
+    model = optimum_gen_hpu.enable(adapted(path).to(device))
+    assert generate(model, [prompt], **FULL) == expected != stock.solo(path, [prompt], **FULL)
+    assert model.generation_stats.delegated is None
+
+
+@pytest.mark.parametrize(
+    "family",
+    [HYBRID, *(pytest.param(name, marks=pytest.mark.slow) for name in ["granitemoehybrid", "lfm2"] if IS_V5)],
+)
+def test_recurrent_states_survive_random_traffic(family, tiny, stock, caplog):
+    model = tiny(family)
+    sizes = {"max_model_len": 72, "block_size": 4, "prefill_chunk_size": 24}
+    one_sequence = Engine(model, max_batch_size=1, **sizes).stats.cache_bytes
+    no_sequence = Engine(model, max_batch_size=1, **sizes | {"max_model_len": 4}).stats.cache_bytes
+    pool = one_sequence - no_sequence or None
+    engine = Engine(model, max_batch_size=4, kv_cache_bytes=pool, prompt_lookup_num_tokens=3, **sizes)
+    served = random_traffic(engine, random.Random(1), ticks=45, stems=(8, 17))
+    assert_equal_solo_runs(served, model, stock)
+    assert engine.stats.preemptions > 0 or pool is None
+    assert not any(output.cached_tokens for *_, output in served)
+    assert "prompt lookup is off" in caplog.text
+
+
+def test_a_recurrent_state_has_one_size_and_one_graph_at_any_length(tiny, stock, caplog):
+    model = tiny("mamba")
+    for prompts in (random_prompts(3, 9), random_prompts(250, 9)):
+        assert generate(model, prompts, prompt_lookup_num_tokens=3, **FULL) == stock.solo(
+            model, prompts, **FULL
+        )
+    assert model.generation_stats.graphs_held == 1 and "prompt lookup is off" in caplog.text
+    assert len({Engine(model, max_model_len=length).stats.cache_bytes for length in (64, 10**5)}) == 1
+
+
+def test_a_nan_in_a_recurrent_state_does_not_reach_the_slots_next_sequence(tiny, stock):
+    model, prompts = tiny(HYBRID), [[5, 6, 7], [8, 9, 10, 11]]
+    expected = stock.solo(model, prompts[1:], **FULL)
+    model.get_input_embeddings().weight.data[6] = float("nan")
+    spoilt, clean = Engine(model, max_batch_size=1).generate(prompts, greedy(6, ignore_eos=True))
+    assert spoilt.finish_reason == "error" and [clean.token_ids] == expected

@@ -1,0 +1,257 @@
+"""Verification admits what the step computes rightly, whoever wrote it, and nothing else."""
+
+import pytest
+import torch
+import transformers
+
+import optimum_gen_hpu
+from optimum_gen_hpu import Engine
+from optimum_gen_hpu.models import select
+from optimum_gen_hpu.runtime import kernels
+from tests.support.models import SMOL, load
+from tests.support.prompts import batch, generate, random_prompts
+from tests.support.traffic import greedy
+
+pytestmark = pytest.mark.classes("transformers")
+
+PROMPTS = random_prompts(9, 9)
+FULL = {"max_new_tokens": 6, "eos_token_id": None}
+IS_V5 = not transformers.__version__.startswith("4.")
+
+
+def swallowed_read(states):
+    try:
+        states.sum().item()
+    except RuntimeError:
+        return states
+    return states
+
+
+def step_only_read(states):
+    return states + 0 * states.max().item() if states.shape[1] == 1 else states
+
+
+def counting():
+    calls = []
+    return lambda states: states + 1e-9 * len(calls.append(None) or calls)
+
+
+def writing_through_a_view():
+    kept = []
+
+    def fault(states):
+        kept.append(kept[0] if kept else states.new_zeros(4))
+        kept[0][:2].copy_(states[0, 0, :2])
+        return states
+
+    return fault
+
+
+# Each takes and returns an MLP's output, [B, Q, hidden].
+FAULTS = {
+    "item": (lambda: lambda x: x + 0 * x.max().item(), "reads a tensor on the host"),
+    "bool": (lambda: lambda x: x if x.isfinite().all() else -x, "reads a tensor on the host"),
+    "tolist": (lambda: lambda x: x + 0 * x[0, 0].tolist()[0], "reads a tensor on the host"),
+    "cpu": (lambda: lambda x: x.cpu().to(x.device), "reads a tensor on the host"),
+    "swallowed": (lambda: swallowed_read, "reads a tensor on the host"),
+    "in-steps-only": (lambda: step_only_read, "reads a tensor on the host"),
+    "mask": (lambda: lambda x: x + 0 * x[x > 0].sum(), "a shape that depends on the data"),
+    "nonzero": (lambda: lambda x: x + 0 * x.nonzero().sum(), "a shape that depends on the data"),
+    "fallback": (lambda: lambda x: x + 0 * x.float().histc(4, -1, 1).sum(), "falls back to the CPU"),
+    "float64": (lambda: lambda x: x.double().to(x.dtype), "float64"),
+    "counter": (counting, "a Python value that changes from step to step"),
+    "view": (writing_through_a_view, "writes through a view"),
+    "mixes-tokens": (lambda: lambda x: x + x.cumsum(1), "differ from those of its own forward pass"),
+    "mixes-rows": (lambda: lambda x: x + 2 * x.roll(1, 0), "differ from those of its own forward pass"),
+}
+
+
+def planted(model, fault):
+    """As Hub code or a subclass would have it: in the class of one module."""
+    mlp = model.model.layers[0].mlp
+
+    class Faulty(type(mlp)):
+        def forward(self, states):
+            return fault(super().forward(states))
+
+    mlp.__class__ = Faulty
+    return model
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("name", FAULTS)
+def test_a_planted_fault_is_delegated_with_its_reason(name, dtype, tiny, caplog):
+    make_fault, reason = FAULTS[name]
+    model = planted(tiny().to(dtype), make_fault())
+    rows = generate(model, PROMPTS, **FULL)
+    assert reason in model.generation_stats.delegated and reason in caplog.text
+    own = optimum_gen_hpu.disable(model).generate(**batch(PROMPTS), **FULL)
+    assert rows == own[:, 9:].tolist()
+    with pytest.raises(ValueError, match=f"Engine cannot run this model, because .*{reason}"):
+        Engine(model)
+
+
+def test_the_reason_names_the_line(tiny):
+    model = planted(tiny(), step_only_read)
+    generate(model, PROMPTS, **FULL)
+    assert "test_verification.step_only_read, line" in model.generation_stats.delegated
+
+
+def test_a_fault_in_a_hook_comes_and_goes_with_the_hook(tiny):
+    model = tiny()
+    with model.model.norm.register_forward_hook(lambda _, args, output: step_only_read(output)):
+        generate(model, PROMPTS, **FULL)
+        assert "reads a tensor on the host" in model.generation_stats.delegated
+    generate(model, PROMPTS, **FULL)
+    assert model.generation_stats.delegated is None
+
+
+def test_a_patched_helper_function_is_checked_although_the_same_architecture_has_passed(tiny, monkeypatch):
+    generate(tiny("gemma"), PROMPTS, **FULL)
+    home = transformers.models.gemma.modeling_gemma
+    original = home.rotate_half
+    monkeypatch.setattr(home, "rotate_half", lambda x: original(x) + 0 * x.max().item())
+    model = tiny("gemma")
+    generate(model, PROMPTS, **FULL)
+    assert "reads a tensor on the host" in model.generation_stats.delegated
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_what_starts_at_a_long_cache_is_not_captured(dtype, tiny):
+    model = tiny().to(dtype)
+
+    class Late(type(model.model.layers[0].self_attn)):
+        def forward(self, *args, **kwargs):
+            cache = kwargs["cache" if IS_V5 else "past_key_value"]
+            output, weights = super().forward(*args, **kwargs)
+            return (output * 1.01 if cache is not None and cache.get_seq_length() > 300 else output), weights
+
+    model.model.layers[0].self_attn.__class__ = Late
+    generate(model, PROMPTS, **FULL)
+    assert "the cache's length" in model.generation_stats.delegated
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "reason"),
+    [
+        ("layer_types", ["full_attention", "dilated_attention"], "layer type that we do not know"),
+        ("attention_window", 200, "`attention_window=200`"),
+    ],
+)
+def test_custom_attention_with_a_setting_that_we_do_not_understand_is_refused(name, value, reason, tiny):
+    model = tiny()
+    attention = model.model.layers[0].self_attn
+    attention.__class__ = type("Custom", (type(attention),), {})
+    Engine(model)
+    setattr(model.config, name, value)
+    with pytest.raises(ValueError, match=reason):
+        Engine(model)
+
+
+def test_a_mask_rule_that_we_do_not_know_is_refused(tiny, monkeypatch):
+    masks = transformers.masking_utils
+    rule = masks.and_masks(
+        masks.causal_mask_function, lambda row, head, query, key: (query - key) % 300 < 299
+    )
+    monkeypatch.setattr(masks, "causal_mask_function", rule)
+    with pytest.raises(ValueError, match="mask has a rule that we do not know"):
+        Engine(tiny())
+
+
+def test_a_subclass_with_its_own_forward_pass_is_captured(stock, device):
+    def make(path):
+        class Tempered(transformers.LlamaForCausalLM):
+            def forward(self, *args, **kwargs):
+                output = super().forward(*args, **kwargs)
+                output.logits = -output.logits
+                return output
+
+        return Tempered.from_pretrained(path).eval()
+
+    path, inputs = stock.tiny("llama"), batch(PROMPTS[:1])
+    expected = stock.run(
+        lambda: make(path).generate(**inputs, max_new_tokens=6, eos_token_id=None)[:, 9:].tolist()
+    )
+    assert expected != stock.solo(path, PROMPTS[:1], **FULL)
+    model = optimum_gen_hpu.enable(make(path).to(device))
+    assert generate(model, [PROMPTS[0], [5, 6]], **FULL)[:1] == expected
+    assert model.generation_stats.delegated is None
+    assert [Engine(model).generate(PROMPTS[0], greedy(6, ignore_eos=True))[0].token_ids] == expected
+
+
+def test_hub_code_is_captured(stock, device, tmp_path):
+    source = "from transformers import LlamaConfig, LlamaForCausalLM\n"
+    source += "class NewConfig(LlamaConfig):\n    model_type = 'new'\n"
+    source += "class NewForCausalLM(LlamaForCausalLM):\n    config_class = NewConfig\n"
+    source += "    def forward(self, *args, **kwargs):\n        return super().forward(*args, **kwargs)\n"
+    (tmp_path / "modeling_new.py").write_text(source)
+    plain = load(stock.tiny("llama"))
+    plain.config.auto_map = {
+        "AutoConfig": "modeling_new.NewConfig",
+        "AutoModelForCausalLM": "modeling_new.NewForCausalLM",
+    }
+    plain.save_pretrained(tmp_path)
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, trust_remote_code=True)
+    assert type(model).__name__ == "NewForCausalLM"
+    prompts = random_prompts(9, 3)
+    rows = generate(optimum_gen_hpu.enable(model.to(device)), prompts, **FULL)
+    assert rows == stock.solo(stock.tiny("llama"), prompts, **FULL)
+    assert model.generation_stats.delegated is None
+
+
+@pytest.mark.parametrize(("kernel", "family"), [("mixture_of_experts", "qwen3_moe"), ("attention", "llama")])
+def test_a_faulty_kernel_is_left_out(kernel, family, tiny, stock, monkeypatch):
+    right = getattr(kernels, kernel)
+    monkeypatch.setattr(kernels, kernel, lambda *args: -right(*args))
+    monkeypatch.setattr(select, "_passed", {})
+    model = tiny(family)
+    assert generate(model, PROMPTS, **FULL) == stock.solo(model, PROMPTS, **FULL)
+    assert model.generation_stats.delegated is None
+
+
+@pytest.mark.parametrize("fault", [lambda x: x, step_only_read])
+def test_a_model_is_verified_once(fault, tiny):
+    model, widths = planted(tiny(), fault), []
+    model.model.layers[0].register_forward_pre_hook(lambda _, args: widths.append(args[0].shape[1]))
+    generate(model, PROMPTS, max_new_tokens=1, reuse_cache=False)
+    assert len(widths) > 1
+    widths.clear()
+    generate(model, PROMPTS, max_new_tokens=1, reuse_cache=False)
+    assert len(widths) == 1
+
+
+def test_an_error_that_passes_does_not_condemn_the_model(tiny):
+    model, failures = tiny(), [RuntimeError("out of memory")]
+
+    def fail_once(*_):
+        if failures:
+            raise failures.pop()
+
+    model.model.norm.register_forward_pre_hook(fail_once)
+    generate(model, PROMPTS, **FULL)
+    assert "out of memory" in model.generation_stats.delegated
+    generate(model, PROMPTS, **FULL)
+    assert model.generation_stats.delegated is None
+
+
+def test_verification_draws_no_random_numbers(tiny):
+    model = planted(tiny("qwen3"), lambda x: x)
+    before = torch.get_rng_state()
+    Engine(model)
+    assert torch.equal(before, torch.get_rng_state())
+
+
+def test_a_real_model_passes_in_bfloat16_and_fails_with_wrong_positions(device):
+    model = load(SMOL).to(device, torch.bfloat16)
+    Engine(model, max_batch_size=1, max_model_len=16)
+    rotary = model.model.rotary_emb
+
+    class FromZero(type(rotary)):
+        def forward(self, states, position_ids):
+            return super().forward(
+                states, position_ids * 0 + torch.arange(states.shape[1], device=states.device)
+            )
+
+    rotary.__class__ = FromZero
+    with pytest.raises(ValueError, match="differ from those of its own forward pass"):
+        Engine(model, max_batch_size=1, max_model_len=16)
