@@ -96,7 +96,12 @@ class StaticGenerationMixin(GenerationMixin):
         for name in adapter.refused_options(options.model):
             if gaudi_loop.is_its_family(self):
                 raise NotCapturable(f"the step has no `{name}` for this model")
-        adapter.check_options(options.model)
+        idle = adapter.idle_options(options.model)
+        for name in idle:
+            self._session.notices.say(f"`{name}` has no effect, since this model has no attention of ours.")
+        model_options = dataclasses.replace(options.model, **dict.fromkeys(idle, False))
+        request.options = dataclasses.replace(request.options, model=model_options)
+        adapter.check_options(request.options.model)
         request.media = encode_media(call, request.prompts, adapter, runtime, stats)
         return request, adapter
 

@@ -53,6 +53,9 @@ class StockAdapter(DecoderOnlyAdapter):
     def refused_options(self, options: ModelOptions) -> list[str]:
         return [] if self._attention and self._attention.takes_kernel_options else options.kernel_options()
 
+    def idle_options(self, options: ModelOptions) -> list[str]:
+        return [] if self._attention or self._has_alibi else options.kernel_options()
+
     def forward(self, batch: Batch, store: Store, options: ModelOptions, source: Any = None) -> Tensor | None:
         def update(index: int, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
             return store.update(self._cache_layers[index], keys, values)

@@ -17,7 +17,7 @@ from optimum_gen_hpu.emulator.hpex import kernel_classes as kernels
 from optimum_gen_hpu.emulator.machine import streams
 from optimum_gen_hpu.emulator.machine.emulated_device import device
 from optimum_gen_hpu.emulator.machine.thread_state import thread
-from optimum_gen_hpu.runtime import recipe_cache
+from optimum_gen_hpu.runtime import guard, recipe_cache
 from optimum_gen_hpu.runtime.device import Runtime
 from optimum_gen_hpu.runtime.probes import recipe_probes
 
@@ -87,6 +87,7 @@ FAULTS = {
     "weight_addresses": (Tensor, "data_ptr", lambda *_: 0),
     "compilation_metric": (metrics.Metric, "stats", lambda *_: [("TotalNumber", 0)]),
     "memory_figures": ("habana_frameworks.torch.hpu", "memory_stats", _result(lambda s: s | {"InUse": 0})),
+    "guard_sees_reads": (guard, "_has_dynamic_shape", lambda *_: False),
     "graph_arguments": (wrappers, "copy_input", _nothing),
     "graph_cache": (
         wrappers._GraphWrapper,

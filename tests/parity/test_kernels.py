@@ -124,3 +124,10 @@ def test_gpt_neox_in_bfloat16_runs_its_own_forward_pass_on_a_card(says_hpu, tiny
 def test_attention_that_the_kernel_cannot_compute_is_refused(family, tiny):
     with pytest.raises(ValueError, match="`use_flash_attention` is not supported"):
         generate(tiny(family), PROMPTS, max_new_tokens=2, **FLASH)
+
+
+@pytest.mark.classes("transformers")
+def test_a_kernel_option_is_said_to_have_no_effect_without_our_attention(tiny, stock, caplog):
+    model = tiny("mamba")
+    assert generate(model, PROMPTS, max_new_tokens=3, **FLASH) == stock.solo(model, PROMPTS, max_new_tokens=3)
+    assert "`use_flash_attention` has no effect" in caplog.text

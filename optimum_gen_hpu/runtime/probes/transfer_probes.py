@@ -1,10 +1,14 @@
 """Copies between host and device, and the figures that the bridge reports."""
 
+import contextlib
+from collections.abc import Callable
+
 import habana_frameworks.torch.core as htcore
 import numpy as np
 import torch
 
 from ..device import Runtime
+from ..guard import Guard, GuardError
 from .probe import (
     NO_GRAPHS,
     NO_SETTING,
@@ -112,3 +116,20 @@ def memory_figures(runtime: Runtime) -> None:
     require(
         0 < runtime.free_memory() < limit, f"{runtime.free_memory()} of {limit} bytes are said to be free"
     )
+
+
+@probe("A torch mode sees host reads and data-dependent shapes.", "None. Capture only models of the sweep")
+def guard_sees_reads(runtime: Runtime) -> None:
+    values = upload(runtime, np.arange(4.0))
+    faults: dict[str, Callable[[], object]] = {
+        "item()": lambda: values.sum().item(),
+        "bool()": lambda: bool(values[1] > 0),
+        "a copy to the host": lambda: values.to("cpu"),
+        "nonzero": lambda: torch.nonzero(values),
+        "indexing by a mask": lambda: values[values > 1],
+    }
+    for name, fault in faults.items():
+        with contextlib.suppress(GuardError):
+            with Guard(runtime.device).watching():
+                fault()
+            require(False, f"{name} went unseen")
