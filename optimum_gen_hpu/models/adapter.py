@@ -70,7 +70,7 @@ class Adapter(abc.ABC):
         return options.kernel_options()
 
     def idle_options(self, options: ModelOptions) -> list[str]:
-        """Those of the refused ones that `generate()` passes over with a notice, as transformers' loop does."""
+        """Those of the refused ones that `generate()` passes over with a notice."""
         return []
 
     def check_options(self, options: ModelOptions) -> None:

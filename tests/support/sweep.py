@@ -59,7 +59,7 @@ def examine(family, stock, thorough=True):
             check_engine(model, tokens, warm_up=thorough)
         if thorough:
             check_last_positions(model, stock)
-        check_bfloat16(path, runtime)
+    check_bfloat16(path, runtime)
     return "Captured" + "".join(f", {trait}" for trait in _traits(adapter))
 
 
