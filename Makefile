@@ -78,7 +78,7 @@ test-gaudi-rest: install
 	.venv/bin/python $(PYTEST) --classes gaudi --ignore tests/emulator --ignore tests/parity
 
 test-latest: install-latest
-	.venv-latest/bin/python $(PYTEST) --classes transformers --ignore tests/emulator --ignore tests/work
+	.venv-latest/bin/python $(PYTEST) --classes transformers --ignore tests/emulator --ignore tests/work/test_counted_work.py
 
 test-eager: test-eager-gaudi test-eager-latest
 

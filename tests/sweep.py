@@ -19,9 +19,9 @@ def main(families):
             except Exception as error:
                 wrong.append(family)
                 print(f"{family}: WRONG {textwrap.shorten(repr(error), 300)}", flush=True)
-    sweep.write_table(dict(sorted((sweep.read_table() | results).items())) if families else results)
     if wrong:
         sys.exit(f"Admitted and wrong: {', '.join(wrong)}")
+    sweep.write_table(dict(sorted((sweep.read_table() | results).items())) if families else results)
 
 
 if __name__ == "__main__":

@@ -93,7 +93,10 @@ class Decoder:
             self._passes = Passes(adapter, size, self._state, runtime.device)
         self._logits: dict[int, Tensor] = {}  # by number of positions
         self._uniforms: dict[int, UniformStream] = {}  # by slot
-        self.graphs = GraphCache(runtime.device, self._state.checkpoint, graph_limit)  # of forward passes
+        # Of forward passes. Keys and values may be written twice, but a recurrent state would advance twice.
+        self.graphs = GraphCache(
+            runtime.device, self._state.checkpoint, graph_limit, self._passes.state_tensors
+        )
         self.other_graphs = GraphCache(runtime.device, self._state.checkpoint, graph_limit)
 
     def drop_graphs(self) -> None:

@@ -51,6 +51,10 @@ class Passes:
         if adapter.language_model is not None:
             self._shifts = torch.zeros(size.slots + 1, dtype=torch.long, device=device)
 
+    @property
+    def state_tensors(self) -> list[Tensor]:
+        return [] if self._states is None else list(self._states.tensors.values())
+
     def pack_prefill(self, plan: Prefill, shifts: Sequence[int] = ()) -> np.ndarray:
         """A line per row: its start, token count, slot and shift, then the tokens and the blocks."""
         width = plan.shape.width

@@ -22,7 +22,7 @@ from ..models.description import NotCapturable
 from ..models.families import is_gaudi_class, is_sharded
 from ..models.fingerprint import ChangeWatch, frozen_code_notice
 from ..models.positions import static_limit
-from ..models.select import generating_model, make_adapter, why_not_static
+from ..models.select import generating_model, make_adapter, needs_guard, why_not_static
 from ..notices import Notices, logger
 from ..params import RANGES, SamplingParams, check_range
 from ..runtime import PassCounters
@@ -219,17 +219,18 @@ class Engine:
     def _build(self) -> Core:
         model = self._model
         self._runtime.check_holds(model)
+        captures = not self._step_launch.wrapper_kwargs["bypass_hpu_graphs"]
         with self._runtime.launch():
             self._built = None  # the old cache goes before the new one comes
             self._watch = ChangeWatch(model)
-            adapter = _verified_adapter(model)
+            adapter = _verified_adapter(model, captures)
             adapter.check_options(self._step_launch.model_options)
             sizes = self._fit_sizes(adapter)
             runner = Runner(self._runtime, adapter, sizes, self._step_launch)
             self._built = Core(Scheduler[Sample](sizes), runner, self._counters)
             self._watch.learn(model)  # sizing the cache has run a pass
             frozen = frozen_code_notice(model, "make a new engine after each change")
-        if frozen and not self._step_launch.wrapper_kwargs["bypass_hpu_graphs"]:
+        if frozen and captures:
             self._notices.say(frozen)
         self.max_sequence_len = sizes.max_length
         vocab_size = adapter.text_config.vocab_size
@@ -265,6 +266,8 @@ class Engine:
             reuses_prefixes=not adapter.state_shapes,
         )
         if not adapter.cache_shapes:
+            if self._kv_cache_bytes is not None:
+                self._notices.say("`kv_cache_bytes` has no effect, since this model has no keys and values.")
             # With one empty block for each sequence, steps differ in their rows alone.
             wanted = dataclasses.replace(wanted, blocks=wanted.slots, block_size=wanted.max_length)
         if wanted.drafts and not adapter.takes_drafts:
@@ -383,9 +386,9 @@ def _checked_model(model: Any) -> Any:
     return model
 
 
-def _verified_adapter(model: PreTrainedModel) -> Adapter:
+def _verified_adapter(model: PreTrainedModel, captures: bool) -> Adapter:
     try:
-        return make_adapter(model)
+        return make_adapter(model, guarded=needs_guard(model, captures))
     except NotCapturable as refusal:
         raise _refusal(str(refusal)) from refusal
 

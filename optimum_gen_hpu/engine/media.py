@@ -71,7 +71,7 @@ class MediaReader:
             ) from None
         except (RuntimeError, TypeError, IndexError, AttributeError) as error:
             raise ValueError(
-                f"The model refuses this prompt's inputs ({first_line(error)}). They must be its "
+                f"The model failed on this prompt's inputs ({first_line(error)}). They must be its "
                 "processor's, with return_tensors='pt'."
             ) from error
         if media is None:

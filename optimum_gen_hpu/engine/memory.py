@@ -17,6 +17,7 @@ _INT64 = 8
 _SAMPLER_COPIES = 20
 _STATE_COPIES = 8
 _SHORTEST_SCAN_RUN = 32
+_LONGEST_SCAN_RUN = 256
 # The bridge's allocator and recipes need room too, and nothing here can count that.
 _USABLE_SHARE = 0.9
 
@@ -61,6 +62,7 @@ def pass_bytes(adapter: Adapter, sizes: EngineSizes) -> int:
     return (
         sampler
         + _recurrent_bytes(adapter, sizes)
+        + adapter.gathered_bytes
         + max(attention, _activation_bytes(adapter, sizes.chunk_size))
         + _graph_bytes(adapter, sizes)
     )
@@ -70,7 +72,10 @@ def _recurrent_bytes(adapter: Adapter, sizes: EngineSizes) -> int:
     """The states themselves, and one layer's copies: a few for each row, or for each run of a scan."""
     largest = max((shape.bytes for shape in adapter.state_shapes.values()), default=0)
     copies = _STATE_COPIES * (sizes.slots + sizes.chunk_size // _SHORTEST_SCAN_RUN)
-    return state_bytes(adapter, sizes.slots) + copies * largest
+    # A scan by heads relates each token to the others of its chunk.
+    heads = max((shape.size[0] for shape in adapter.state_shapes.values() if len(shape.size) == 3), default=0)
+    pairs = _STATE_COPIES * sizes.chunk_size * _LONGEST_SCAN_RUN * heads * _FLOAT32
+    return state_bytes(adapter, sizes.slots) + copies * largest + pairs
 
 
 def _prefill_bytes(adapter: Adapter, sizes: EngineSizes) -> int:

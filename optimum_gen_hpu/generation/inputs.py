@@ -3,7 +3,7 @@
 All work on them happens on the host: on the device, every new input shape would compile a recipe.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,7 +16,7 @@ from ..checks import id_list
 from ..models.adapter import Adapter
 from ..models.description import NotCapturable
 from ..models.media import Media
-from ..models.media_encoder import MediaEncoder
+from ..models.media_encoder import MediaEncoder, placeholder_ids
 from ..runtime import PassCounters
 from ..runtime.device import Runtime
 from .call import GenerateCall
@@ -95,6 +95,7 @@ def encode_media(
 ) -> list[Media | None]:
     """By row, or empty for a call without any. The copies of a prompt share its media."""
     inputs = call.media_inputs(adapter.model)
+    _check_has_its_media(call, prompts, adapter, inputs)
     if not inputs:
         return []
     if adapter.language_model is None:
@@ -105,6 +106,20 @@ def encode_media(
         prompts.ids.values[::copies].contiguous(), prompts.ids.real[::copies], inputs, counters
     )
     return [media for media in rows for _ in range(copies)]
+
+
+def _check_has_its_media(
+    call: GenerateCall, prompts: Prompts, adapter: Adapter, inputs: Collection[str]
+) -> None:
+    """A script that hands back an earlier call's cache expects that call's images to be in it."""
+    is_continued = any(call.keywords.get(name, False) is None for name in ("past_key_values", "cache"))
+    has_media = any(not name.endswith("token_type_ids") for name in inputs)
+    ids = prompts.ids.values.numpy()[prompts.ids.real]
+    if is_continued and not has_media and np.isin(ids, placeholder_ids(adapter.model.config)).any():
+        raise ValueError(
+            "The prompt has an image's tokens, but neither the image nor a cache: the step returns none. "
+            "Pass the image again, or begin with `past_key_values=DynamicCache()`."
+        )
 
 
 def pad_id(config: Any) -> int:
@@ -205,9 +220,7 @@ def _ids(name: str, ids: Tensor, mask: Tensor | None, model: Any) -> Ragged:
     real = ids.numpy()[ragged.real]
     size = compat.text_config(model.config).vocab_size
     for outside in real[(real < 0) | (real >= size)][:1]:
-        if outside in (
-            getattr(model.config, f"{kind}_token_id", None) for kind in ("image", "video", "audio")
-        ):
+        if outside in placeholder_ids(model.config):
             raise NotCapturable("its placeholder for media lies outside its vocabulary")
         raise ValueError(f"`{name}` holds the id {outside}, outside the vocabulary of {size} tokens.")
     return Ragged(ids.long(), ragged.real)

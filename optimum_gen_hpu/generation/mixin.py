@@ -22,7 +22,7 @@ from .collector import Collector, InvalidScores
 from .inputs import encode_media
 from .layout import lay_out
 from .loop import Loop
-from .options import parse_options
+from .options import captures, parse_options
 from .request import GenerateRequest, make_request
 from .session import Session
 from .stats import GenerationStats
@@ -66,7 +66,7 @@ class StaticGenerationMixin(GenerationMixin):
             return self._generate_in_parent(call, reason, runtime)
         with session.exclusive():
             session.notice_changes(self, runtime)
-            adapter = session.adapter(self, runtime)
+            adapter = session.adapter(self, runtime, captures(call.options, runtime))
             if not isinstance(adapter, str):
                 stats = GenerationStats(emulated=runtime.emulated)
                 try:
@@ -90,6 +90,8 @@ class StaticGenerationMixin(GenerationMixin):
         request = make_request(self, call, options, self._session, runtime, stats)
         delegation.check_length(self, request)
         adapter = self._adapter_for(request, adapter, runtime)
+        if request.prompts.embeds is not None and not adapter.takes_embeds:
+            raise NotCapturable("the call passes `inputs_embeds` to a model whose layers need the ids")
         if request.drafts and (not adapter.takes_drafts or isinstance(adapter, GaudiAdapter)):
             self._session.notices.say("prompt lookup is off, since this model cannot take back a draft.")
             request.options = dataclasses.replace(options, prompt_lookup_num_tokens=0)
@@ -168,7 +170,7 @@ class StaticGenerationMixin(GenerationMixin):
         is_long = request.longest_prompt > DEFAULT_CHUNK_SIZE
         if not isinstance(own, GaudiAdapter) or not (needs_stock_code or is_long):
             return own
-        stock = self._session.adapter(self, runtime, stock_code=True)
+        stock = self._session.adapter(self, runtime, request.options.hpu_graphs, stock_code=True)
         if isinstance(stock, str):
             return own
         # A long prompt alone is no reason to refuse an option that the class itself takes.

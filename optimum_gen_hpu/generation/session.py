@@ -13,7 +13,7 @@ from ..decoding.stop_strings import StopAutomaton, Vocabulary
 from ..models.adapter import Adapter
 from ..models.description import NotCapturable
 from ..models.fingerprint import ChangeWatch
-from ..models.select import make_adapter
+from ..models.select import make_adapter, needs_guard
 from ..notices import Notices
 from ..runtime.device import Runtime
 from ..text.token_bytes import TokenBytes
@@ -36,8 +36,8 @@ class Session:
         self._watch: ChangeWatch | None = None
         self._has_failed = False  # verification, with an error
         self._has_run = False  # a whole call, since the watch began
-        # By whether it runs a Gaudi class in stock code. A string is the reason that there is none.
-        self._adapters: dict[bool, Adapter | str] = {}
+        # By the arguments of `make_adapter`. A string is the reason that there is none.
+        self._adapters: dict[tuple[bool, bool], Adapter | str] = {}
         self._decoders: dict[Decoder, int] = {}  # oldest first, each with the call that last used it
         self._calls = 0
         self._vocabulary: tuple[Any, int, Vocabulary] | None = None
@@ -81,20 +81,23 @@ class Session:
             with runtime.launch():
                 self._watch.learn(model)
 
-    def adapter(self, model: Any, runtime: Runtime, stock_code: bool = False) -> Adapter | str:
+    def adapter(
+        self, model: Any, runtime: Runtime, captures: bool, stock_code: bool = False
+    ) -> Adapter | str:
         """The model is verified on first use. A string is the reason that it failed."""
-        if stock_code in self._adapters:
-            return self._adapters[stock_code]
+        key = stock_code, needs_guard(model, captures)
+        if key in self._adapters:
+            return self._adapters[key]
         try:
             with runtime.launch():
-                self._adapters[stock_code] = make_adapter(model, stock_code)
+                self._adapters[key] = make_adapter(model, *key)
         except NotCapturable as refusal:
             # An error may pass, as a lack of memory does, so the next call tries once more.
             if refusal.__cause__ is not None and not self._has_failed:
                 self._has_failed = True
                 return str(refusal)
-            self._adapters[stock_code] = str(refusal)
-        return self._adapters[stock_code]
+            self._adapters[key] = str(refusal)
+        return self._adapters[key]
 
     def decoder(self, runtime: Runtime, adapter: Adapter, needed: CacheSize, allocated: CacheSize) -> Decoder:
         """The oldest cache that is large enough, so that a bucket keeps finding its graphs, or a new one."""

@@ -46,6 +46,7 @@ class ModelOptions:
 class Adapter(abc.ABC):
     """Runs one model's forward pass with static shapes and no host read."""
 
+    takes_embeds = True  # in place of ids
     takes_chunks = False  # whether a prompt can be fed in parts
     uses_our_attention = False  # or else it asks the store for whole rows of keys and values
 
@@ -54,6 +55,7 @@ class Adapter(abc.ABC):
         self.text_config = compat.text_config(model.config)
         self.max_length = static_limit(model.config)
         self.state_shapes: Mapping[StateKey, StateShape] = {}  # of recurrent layers
+        self.gathered_bytes = 0  # of expert weights that a pass may copy at once
         self.language_model: nn.Module | None = None  # the decoder, if it can be fed images
 
     @property

@@ -21,7 +21,9 @@ def home_of(code: object) -> str:
 
 
 def is_library_code(code: object) -> bool:
-    return home_of(code).startswith(_LIBRARIES)
+    """`functools.wraps` gives a user's function the library's name, but not its globals."""
+    homes = home_of(code), getattr(code, "__globals__", {}).get("__name__", _LIBRARIES[0])
+    return all(home.startswith(_LIBRARIES) for home in homes)
 
 
 def is_graph_wrapped(module: nn.Module) -> bool:
@@ -61,7 +63,9 @@ def plain_settings(module: nn.Module) -> tuple[tuple[str, object], ...]:
     """Its numbers, flags and strings, but for its place in the model."""
     state = vars(module).items()
     return tuple(
-        (name, value) for name, value in state if isinstance(value, _PLAIN_VALUES) and name != "layer_idx"
+        (name, value)
+        for name, value in state
+        if isinstance(value, _PLAIN_VALUES) and name not in ("layer_idx", "training")
     )
 
 
@@ -74,4 +78,11 @@ def is_plain_linear(module: object) -> bool:
     """Whether a product with its weight is all that it does."""
     if type(module) is not nn.Linear or module.bias is not None or not is_plain_tensor(module.weight):
         return False
-    return not (module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module))
+    return is_untouched(module)
+
+
+def is_untouched(module: nn.Module) -> bool:
+    """Whether it is the library's, with no hook, adapter or patch, so that we may stand in for it."""
+    if module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module):
+        return False
+    return is_library_code(type(module).forward) and not home_of(type(module)).startswith("peft.")

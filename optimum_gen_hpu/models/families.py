@@ -5,8 +5,13 @@ from typing import Any
 from torch import nn
 
 
-def is_gaudi_class(model: nn.Module) -> bool:
-    """Whether optimum-habana supplies the class or has replaced its forward pass."""
+def is_gaudi_class(model: Any) -> bool:
+    """Whether optimum-habana supplies the class, or a wrapper's decoder, or has replaced a forward pass."""
+    parts = model.base_model.children() if hasattr(getattr(model, "config", None), "text_config") else ()
+    return any(map(_is_from_optimum_habana, (model, *parts)))
+
+
+def _is_from_optimum_habana(model: nn.Module) -> bool:
     homes = [cls.__module__ for cls in type(model).__mro__ if issubclass(cls, nn.Module)]
     return any(home.startswith("optimum.habana.") for home in (*homes, type(model).forward.__module__))
 

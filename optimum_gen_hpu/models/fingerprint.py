@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn.modules import module as every_module
 from transformers import PretrainedConfig, PreTrainedModel
 
-from .code import forward_code, homes_of, is_library_code
+from .code import forward_code, homes_of, is_graph_wrapped, is_library_code
 
 Fingerprint = dict[tuple[str, str], Hashable]  # by the name of a module and of something in it
 
@@ -41,7 +41,7 @@ class ChangeWatch:
 
 def structure_of(model: PreTrainedModel) -> Hashable | None:
     """Equal for models that differ in their weights' values alone. None if a user's code is part of it."""
-    if not all(is_library_code(code) for _, code in _code_in_a_pass(model)):
+    if has_user_code(model):
         return None
     parts: list[object] = [model.device, torch.is_autocast_enabled(model.device.type)]
     configs: dict[int, Hashable] = {}
@@ -49,9 +49,9 @@ def structure_of(model: PreTrainedModel) -> Hashable | None:
         tensors = (*module._parameters.values(), *module._buffers.values())
         values = {name: value for name, value in vars(module).items() if name not in _BOOKKEEPING}
         settings = [
-            (name, _snapshot(value, configs, _DEEPEST))
+            (name, _origin(value) if callable(value) else _snapshot(value, configs, _DEEPEST))
             for name, value in values.items()
-            if not callable(value) and not isinstance(value, torch.Tensor)
+            if not isinstance(value, torch.Tensor)
         ]
         hooks = len(module._forward_pre_hooks), len(module._forward_hooks)
         layouts = [(type(tensor), tensor.dtype, tensor.shape) for tensor in tensors if tensor is not None]
@@ -61,6 +61,20 @@ def structure_of(model: PreTrainedModel) -> Hashable | None:
         value for home in homes_of(model.modules()) for value in vars(home).values() if isfunction(value)
     ]
     return (*parts, *helpers)
+
+
+def has_user_code(model: PreTrainedModel) -> bool:
+    """Whether a pass may run code that is not the libraries': a hook, a class, or a function on a module."""
+    attributes = (
+        value for module in model.modules() if not is_graph_wrapped(module) for value in vars(module).values()
+    )
+    codes = [*(code for _, code in _code_in_a_pass(model)), *filter(isfunction, attributes)]
+    return not all(map(is_library_code, codes))
+
+
+def _origin(function: object) -> tuple[object, ...]:
+    """Not the function itself, which may be bound to a model and would keep that alive."""
+    return type(function), getattr(function, "__code__", None), getattr(function, "__qualname__", None)
 
 
 def _fingerprint(model: PreTrainedModel) -> Fingerprint:

@@ -4,12 +4,12 @@ from collections import Counter
 from collections.abc import Hashable, Sequence
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from ..cache.storage import Reach
 from ..runtime.tracing import end_region
 from .code import plain_settings
-from .overrides import Overrides
+from .overrides import Arguments, Overrides
 
 # A model's first layer may get another dtype or layout than the second does.
 _REHEARSED_PER_KIND = 2
@@ -17,8 +17,22 @@ _REHEARSED_PER_KIND = 2
 
 def separate_layers(layers: Sequence[nn.Module], overrides: Overrides) -> None:
     for layer in layers:
-        overrides.before(layer, end_region)
+        overrides.arguments(layer, _begin_layer)
     overrides.after(layers[-1], lambda _: end_region())
+
+
+def _begin_layer(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
+    """Gemma 4 hands each layer its own slice of a tensor, and a slice's bounds are constants in a recipe."""
+
+    def is_slice(value: object) -> bool:
+        return isinstance(value, Tensor) and value.is_floating_point() and value.storage_offset() > 0
+
+    end_region()
+    if any(map(is_slice, (*args, *kwargs.values()))):
+        args = tuple(value.clone() if is_slice(value) else value for value in args)
+        kwargs = {name: value.clone() if is_slice(value) else value for name, value in kwargs.items()}
+        end_region()
+    return args, kwargs
 
 
 def repeated_layers(layers: Sequence[nn.Module], reaches: Sequence[Reach]) -> list[nn.Module]:

@@ -11,21 +11,32 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedModel
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map_only
+from transformers import PretrainedConfig, PreTrainedModel
 
 from ..runtime import PassCounters
 from ..runtime.device import Runtime
+from ..runtime.tracing import end_region
 from .description import NotCapturable
 from .mask_rules import MaskRecorder, MaskRule
 from .media import Media, Span
 from .overrides import Overrides
+from .rewrites import inputs_reaching
 
 _MEDIA_INPUT = re.compile(
     r"pixel_|image|video|audio|_grid|spatial_shapes|token_type_ids|input_features|feature_"
 )
 # What a wrapper may hand to its decoder. It makes the last from the ids, in our passes too.
 _DECODER_TENSORS = {"inputs_embeds", "position_ids", "attention_mask", "cache_position", "per_layer_inputs"}
+_WIDTH_STEP = 256
 _DEEPSTACK = {"visual_pos_masks", "deepstack_visual_embeds"}
+
+
+def placeholder_ids(config: PretrainedConfig) -> list[int]:
+    """The tokens that stand for media in a prompt."""
+    ids = (getattr(config, f"{kind}_token_id", None) for kind in ("image", "video", "audio"))
+    return [token for token in ids if token is not None]
 
 
 def is_media_input(name: str) -> bool:
@@ -33,10 +44,15 @@ def is_media_input(name: str) -> bool:
     return bool(_MEDIA_INPUT.search(name))
 
 
-class _DecoderReached(Exception):
-    def __init__(self, inputs: dict[str, Any]) -> None:
-        super().__init__()
-        self.inputs = inputs
+class _WithoutFallbacks(TorchFunctionMode):
+    """Qwen2.5-VL's tower has two ops for which a card would fall back to the CPU."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.unique_consecutive and not any((kwargs or {}).values()):
+            return func(args[0].cpu()).to(args[0].device)  # of a few window sizes
+        if func is Tensor.__getitem__:  # by indices on the host
+            return args[0][tree_map_only(Tensor, lambda index: index.to(args[0].device), args[1])]
+        return func(*args, **(kwargs or {}))
 
 
 class MediaEncoder:
@@ -44,17 +60,31 @@ class MediaEncoder:
         self._model = model
         self._language_model = language_model
         self._runtime = runtime
+        # A tower's recipes must not hold ops on the prompt, whose length varies, and its layers share theirs.
+        decoder = set(language_model.modules())
+        others = [module for module in model.modules() if module not in decoder]
+        self._separated: list[nn.Module] = [
+            module for module in others if isinstance(module, PreTrainedModel)
+        ]
+        self._separated += [
+            layer for module in others if isinstance(module, nn.ModuleList) for layer in module
+        ]
 
     def encode(
         self, ids: Tensor, real: np.ndarray, inputs: Mapping[str, Any], counters: PassCounters
     ) -> list[Media | None]:
         """`ids` and `real` are [B, W], and `inputs` the processor's other outputs. None for a row of text."""
         runtime = self._runtime
-        with runtime.launch(), Overrides() as overrides:
+        if self._is_text(inputs, counters):
+            return [None] * len(ids)
+        ids, real, inputs = _bucketed(ids, real, inputs)
+        with runtime.launch(), Overrides() as overrides, _WithoutFallbacks():
             text = {"input_ids": runtime.upload(ids), "attention_mask": runtime.upload(real.astype(np.int64))}
             given = {name: self._on_device(value) for name, value in inputs.items()}
             masks = MaskRecorder(self._model, overrides)
-            overrides.arguments(self._language_model, _stop)
+            for module in self._separated:
+                overrides.before(module, end_region)
+                overrides.after(module, lambda _: end_region())
             for module in self._model.modules():
                 if "rope_deltas" in vars(module):
                     overrides.attribute(module, "rope_deltas", None)  # it is left over from another call
@@ -66,15 +96,18 @@ class MediaEncoder:
             host = dict(zip(tensors, runtime.read(list(tensors.values()), counters), strict=True))
         return _split_rows(host, real, rules)
 
+    def _is_text(self, inputs: Mapping[str, Any], counters: PassCounters) -> bool:
+        """Some processors give text alone its token types, all of them 0."""
+        if not all(name.endswith("token_type_ids") for name in inputs):
+            return False
+        types = self._runtime.read([torch.as_tensor(value) for value in inputs.values()], counters)
+        return not any(values.numpy().any() for values in types)
+
     def _on_device(self, value: object) -> object:
         return self._runtime.upload(value) if isinstance(value, Tensor) else value
 
     def _decoder_inputs(self, inputs: dict[str, Any]) -> dict[str, Any]:
-        try:
-            type(self._model).forward(self._model, **inputs, use_cache=False, return_dict=True)
-        except _DecoderReached as reached:
-            return reached.inputs
-        raise NotCapturable("its images do not go through its decoder")
+        return inputs_reaching(self._language_model, self._model, inputs | {"use_cache": False})
 
     def _check_known(self, inputs: dict[str, Any]) -> None:
         known = _DECODER_TENSORS | (
@@ -87,8 +120,17 @@ class MediaEncoder:
                 raise NotCapturable(f"its decoder takes `{name}` beside an image's embeddings")
 
 
-def _stop(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    raise _DecoderReached(kwargs)
+def _bucketed(
+    ids: Tensor, real: np.ndarray, inputs: Mapping[str, Any]
+) -> tuple[Tensor, np.ndarray, dict[str, Any]]:
+    """Padded on the right, so that the ops that merge media into a prompt have few shapes."""
+    padding = (0, -ids.shape[1] % _WIDTH_STEP)
+    by_token = {
+        name: nn.functional.pad(value, padding)
+        for name, value in inputs.items()
+        if name.endswith(("token_type_ids", "mask")) and getattr(value, "shape", None) == ids.shape
+    }
+    return nn.functional.pad(ids, padding), np.pad(real, ((0, 0), padding)), {**inputs, **by_token}
 
 
 def _group_rules(given: object, masks: MaskRecorder) -> list[MaskRule]:

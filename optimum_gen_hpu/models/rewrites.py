@@ -1,22 +1,24 @@
 """What stands in for a model's own code in every pass of ours, the one that we compare with included."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NoReturn
 
 from torch import nn
 
-from .code import forward_parameters, is_graph_wrapped
+from .code import forward_parameters, is_graph_wrapped, plain_settings
+from .description import NotCapturable
 from .experts.blocks import Block, Reroute
 from .overrides import Overrides
 from .real_forms import RealForms
 
-BlockKind = tuple[type, type, bool]  # our layout, the model's class, and whether the op can express it
+# Our layout, the model's class and its settings, and whether the op can express it.
+BlockKind = tuple[type, type, tuple[object, ...], bool]
 # For each kind of block that we stand in for: whether with Intel's op, or else with ordinary ones.
 ExpertForms = Mapping[BlockKind, bool]
 
 
 def block_kind(block: Block) -> BlockKind:
-    return type(block), type(block.module), block.bank().kernel() is not None
+    return type(block), type(block.module), plain_settings(block.module), block.bank().kernel() is not None
 
 
 class Rewrites:
@@ -41,6 +43,26 @@ class Rewrites:
 def bypass_graph_wrappers(model: nn.Module, overrides: Overrides) -> None:
     for module in filter(is_graph_wrapped, model.modules()):
         overrides.arguments(module, lambda args, kwargs: (args, {**kwargs, "bypass_hpu_graphs": True}))
+
+
+class _Reached(Exception):
+    pass
+
+
+def inputs_reaching(decoder: nn.Module, model: nn.Module, inputs: Mapping[str, Any]) -> dict[str, Any]:
+    """Run a model as far as its decoder, and return the keywords that this would get."""
+
+    def stop(args: tuple[Any, ...], kwargs: dict[str, Any]) -> NoReturn:
+        raise _Reached(kwargs)
+
+    with Overrides() as overrides:
+        overrides.arguments(decoder, stop)
+        bypass_graph_wrappers(model, overrides)
+        try:
+            model(**inputs, return_dict=True)
+        except _Reached as reached:
+            return reached.args[0]
+    raise NotCapturable("its forward pass goes around its decoder")
 
 
 def call_arguments(model: nn.Module, cache: object, positions: object) -> dict[str, Any]:

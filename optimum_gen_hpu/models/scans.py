@@ -44,7 +44,7 @@ class Scans:
 def _scan_functions(home: ModuleType) -> Iterator[tuple[ModuleType, str, Callable[..., Any]]]:
     wrappers = (
         ({"g", "beta", "initial_state"}, _delta_rule),
-        ({"dt", "dt_bias", "dt_softplus", "dt_limit", "initial_states", "B"}, _mamba2_scan),
+        ({"dt", "dt_bias", "dt_softplus", "dt_limit", "initial_states", "chunk_size", "B"}, _mamba2_scan),
         ({"module", "hidden_states", "time_step", "B", "C", "gate", "cache"}, _mamba_scan),
     )
     for name, value in vars(home).items():
@@ -80,6 +80,8 @@ def _mamba2_scan(states: States, function: Callable[..., Any], arguments: Argume
     if arguments.get("dt_softplus"):
         steps = softplus(steps)
     steps = _without_padding(steps.clamp(*arguments.get("dt_limit", (0.0, math.inf))), states.real)
+    # It would pad each row to a whole chunk, and its memory follows the square of that.
+    arguments = arguments | {"chunk_size": min(arguments["chunk_size"], steps.shape[1])}
     return function(
         **arguments | {"dt": steps, "dt_bias": None, "dt_softplus": False, "dt_limit": (0.0, math.inf)}
     )

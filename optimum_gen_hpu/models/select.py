@@ -8,12 +8,13 @@ from transformers import GenerationMixin, PreTrainedModel
 
 from .. import compat
 from ..errors import first_line
+from ..notices import logger
 from . import families
 from .adapter import Adapter
 from .code import forward_code, forward_parameters, home_of, is_library_code
 from .description import Description, NotCapturable
 from .experts.blocks import find_blocks
-from .fingerprint import structure_of
+from .fingerprint import has_user_code, structure_of
 from .gaudi import GaudiAdapter
 from .latent import is_latent
 from .our_attention import OurAttention
@@ -71,7 +72,12 @@ def why_not_static(model: Any) -> str | None:
     return None
 
 
-def make_adapter(model: Any, stock_code: bool = False) -> Adapter:
+def needs_guard(model: PreTrainedModel, captures: bool) -> bool:
+    """Without capture, a user's hook or layer in a library's model may read on the host, and count steps."""
+    return captures or not (families.is_library_class(model) and has_user_code(model))
+
+
+def make_adapter(model: Any, stock_code: bool = False, guarded: bool = True) -> Adapter:
     """The first that passes verification. Raises NotCapturable.
 
     With `stock_code`, an optimum-habana class's weights run in transformers' code. Drafts and chunks need
@@ -100,10 +106,24 @@ def make_adapter(model: Any, stock_code: bool = False) -> Adapter:
     if known or not has_values:
         return candidates[known.candidate if known else next(iter(candidates))]()
 
-    with _refusing("its forward pass fails without a cache"):
-        verifier = Verifier(model if has_own_code else stock, description, rewrites)
-    name, adapter = _first_verified(candidates, verifier)
-    if structure is not None and verifier.is_conclusive:
+    def verify(stepwise: bool) -> tuple[Verifier, str, Adapter, dict[str, NotCapturable]]:
+        with _refusing("its own forward pass fails"):
+            verifier = Verifier(model if has_own_code else stock, description, rewrites, stepwise)
+        return verifier, *_first_verified(candidates, verifier, guarded)
+
+    try:
+        verifier, name, adapter, refusals = verify(stepwise=False)
+    except NotCapturable as refusal:
+        if structure is not None or has_own_code:
+            raise
+        try:  # a user's hook may act on single tokens only, as one that steers the reply does
+            verifier, name, adapter, refusals = verify(stepwise=True)
+        except NotCapturable:
+            raise refusal from refusal.__cause__
+    downgrades = list(_downgrades(refusals, forms))
+    for downgrade in downgrades:
+        logger.warning("optimum-gen-hpu: %s.", downgrade)
+    if structure is not None and verifier.is_conclusive and not downgrades:  # the cause may pass
         _passed[structure, stock_code] = _Verdict(forms, name)
     return adapter
 
@@ -159,18 +179,31 @@ def _is_split(model: PreTrainedModel) -> bool:
     return any(home_of(type(module)).startswith("deepspeed.") for module in model.modules())
 
 
-def _first_verified(candidates: dict[str, Callable[[], Adapter]], verifier: Verifier) -> tuple[str, Adapter]:
+def _first_verified(
+    candidates: dict[str, Callable[[], Adapter]], verifier: Verifier, guarded: bool
+) -> tuple[str, Adapter, dict[str, NotCapturable]]:
+    """Also why those before it failed."""
     refusals: dict[str, NotCapturable] = {}
     for name, make in candidates.items():
         try:
             with _refusing("its forward pass fails on our cache"):
                 adapter = make()
-                verifier.check(adapter)
+                verifier.check(adapter, guarded)
         except NotCapturable as refusal:
             refusals[name] = refusal
         else:
-            return name, adapter
+            return name, adapter, refusals
     raise refusals.get("ours") or list(refusals.values())[-1]
+
+
+def _downgrades(refusals: dict[str, NotCapturable], forms: ExpertForms) -> Iterator[str]:
+    """What makes the model slower than its kind should be."""
+    if "ours" in refusals:
+        yield f"this model keeps its own attention, which is slower, because with ours {refusals['ours']}"
+    elif "latent" in refusals:
+        yield f"this model caches whole keys and values, because with only the latent {refusals['latent']}"
+    if any(is_expressible and not use_kernel for (*_, is_expressible), use_kernel in forms.items()):
+        yield "experts run in a slower static form, because `mixture_of_experts` fails or differs for them"
 
 
 @contextlib.contextmanager

@@ -13,6 +13,7 @@ from .batch import Batch
 from .cache_view import CacheView
 from .code import forward_parameters
 from .description import Description
+from .experts.forms import gathered_bytes
 from .fused import FusedKernels
 from .media import feed_media
 from .our_attention import OurAttention
@@ -41,6 +42,10 @@ class StockAdapter(DecoderOnlyAdapter):
         self.language_model = description.language_model if attention else None
         self.logits_size = description.logits_size
         self.rewrites = rewrites
+        # Gemma 4 needs the ids too, and would search its vocabulary for them.
+        self.takes_embeds = not any(hasattr(module, "get_per_layer_inputs") for module in model.modules())
+        static = (block.bank() for block, use_kernel in rewrites.blocks if not use_kernel)
+        self.gathered_bytes = max(map(gathered_bytes, static), default=0)
         self._attention = attention
         self._cache_layers = {index: layer for layer, index in enumerate(description.own_shapes)}
         has_alibi = getattr(model.config, "alibi", "position_ids" not in forward_parameters(model))

@@ -19,15 +19,16 @@ from ..cache.storage import LayerShape, Reach
 from ..runtime.tracing import end_region
 from .attention_plug import is_pluggable, plug
 from .cache_view import CacheView
-from .code import is_library_code
+from .code import forward_code, is_library_code
 from .description import AttentionCall, Description, NotCapturable
 from .mask_rules import MaskRecorder, MaskRule
 from .overrides import Overrides
 from .positions import fix_rotaries, fixed_rotaries, position_limit
-from .rewrites import Rewrites, bypass_graph_wrappers, call_arguments
+from .rewrites import Rewrites, bypass_graph_wrappers, call_arguments, inputs_reaching
 from .scans import Scans
 
 _TOKENS = 2  # one would take a recurrent layer's path for a step
+_LONG = 2**20  # positions
 _TOKEN_ID = 3  # a lower one is often padding, of which some models warn
 # Tensors that an attention function may be given. Ours applies the sinks, and needs none of the others.
 _KNOWN_TENSORS = {"s_aux", "position_ids", "cache_position"}
@@ -96,6 +97,9 @@ class Survey:
                 is_library_code(type(c.module)) for c in calls
             )
             self._check_spans([*reaches, *(call.shape.reach for call in calls)], is_understood)
+        decoder = self._decoder(paths[0])
+        if decoder is not None and not all(map(is_library_code, _outermost_code(self._model))):
+            self._check_mask_is_passed_on(decoder)
         own_shapes = dict(self._updates)
         is_one_to_one = len(own_shapes) == len(self._updates) >= len(self._calls)
         return Description(
@@ -106,7 +110,7 @@ class Survey:
             own_shapes,
             None if is_one_to_one else "its layers share or reuse their cache in a way that we cannot follow",
             states.shapes,
-            self._language_model(paths[0]),
+            None if self._config is self._model.config else decoder,
         )
 
     def _run(self, tokens: Tensor, states: _StateProbe, overrides: Overrides) -> Tensor:
@@ -209,14 +213,31 @@ class Survey:
                     f"its attention may act on `{name}={span}`, which a short check cannot show"
                 )
 
-    def _language_model(self, layer_path: str) -> nn.Module | None:
-        if self._config is self._model.config:
-            return None
+    def _check_mask_is_passed_on(self, decoder: nn.Module) -> None:
+        """A user's forward pass may narrow the mask of a long sequence, but our passes give it none."""
+        model = self._model
+        length = min(position_limit(self._config) or _LONG, _LONG)
+        mask = torch.ones(1, length, dtype=torch.long, device=model.device)
+        cache = CacheView(1, length, None, None)
+        arguments = call_arguments(model, cache, mask[:, :1] * (length - 1))
+        inputs = {"input_ids": mask[:, :1] * _TOKEN_ID, "attention_mask": mask, **arguments}
+        passed = inputs_reaching(decoder, model, inputs).get("attention_mask")
+        if isinstance(passed, Tensor) and (
+            passed.shape != mask.shape or not (passed.is_meta or passed.all())
+        ):
+            raise NotCapturable("its forward pass changes the attention mask")
+
+    def _decoder(self, layer_path: str) -> nn.Module | None:
+        """The innermost model that holds the layers."""
         names = layer_path.split(".")
         parents = (
             self._model.get_submodule(".".join(names[:depth])) for depth in range(len(names) - 1, 0, -1)
         )
         return next((parent for parent in parents if isinstance(parent, PreTrainedModel)), None)
+
+
+def _outermost_code(model: nn.Module) -> list[object]:
+    return [*forward_code(model), *model._forward_pre_hooks.values()]
 
 
 def _listed_modules(module: nn.Module, path: str = "") -> Iterator[tuple[str, nn.Module]]:
@@ -235,11 +256,11 @@ def _shape_of(keys: Tensor, values: Tensor, reach: Reach = Reach()) -> LayerShap
 
 
 def _spans(config: PretrainedConfig) -> dict[str, int]:
+    settings = {name: value for name, value in vars(config).items() if type(value) is int and value > 0}
     if getattr(config, "use_sliding_window", None) is False:
-        return {}
-    settings = vars(config).items()
-    return {
-        name: value
-        for name, value in settings
-        if type(value) is int and value > 0 and _SPAN_SETTING.search(name)
-    }
+        settings = {
+            name: value
+            for name, value in settings.items()
+            if name not in ("sliding_window", "max_window_layers")
+        }
+    return {name: value for name, value in settings.items() if _SPAN_SETTING.search(name)}

@@ -6,6 +6,7 @@ On a card, a host read during capture raises nothing: the value is frozen, and l
 import contextlib
 import math
 from collections.abc import Iterator, Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 import torch
@@ -32,7 +33,7 @@ _FAR = 2**20  # a position, for a model without a limit
 # Differences, relative to the spread of the values. In 16 bits the mean over positions counts, not the worst.
 _WIDE_TOLERANCE = 2e-3
 _NARROW_TOLERANCE = 0.15
-_NARROW_BLOCK_TOLERANCE = 0.05
+_NARROW_BLOCK_TOLERANCE = 0.2  # Intel's own tests ask its op for a cosine of 0.98
 # The fused norm and rotary kernels are checked by the doctor, and a user can turn them off.
 _OPTIONS = ModelOptions(use_fused_rope=False, use_fused_rms_norm=False)
 
@@ -111,9 +112,11 @@ class _Routings:
 
 
 class Verifier:
-    """Compares adapters with one uncached forward pass of `model`."""
+    """Compares adapters with one uncached forward pass of `model`, or else `stepwise` on its own cache."""
 
-    def __init__(self, model: PreTrainedModel, description: Description, rewrites: Rewrites) -> None:
+    def __init__(
+        self, model: PreTrainedModel, description: Description, rewrites: Rewrites, stepwise: bool = False
+    ) -> None:
         self._device = model.device
         self._is_narrow = _is_narrow(torch.empty(0, dtype=model.dtype, device=model.device))
         # Low ids are common tokens, but the lowest are often special.
@@ -124,42 +127,60 @@ class Verifier:
         ]
         self._rewrites = rewrites
         self._routings = _Routings()
-        self._expected = self._own_logits(model, description, rewrites)  # [2, _LENGTH, V]
+        self._imposes_routings = self._is_narrow and not stepwise
+        with _evaluating(model), Overrides() as overrides:
+            separate_layers([model.get_submodule(path) for path in description.layer_paths], overrides)
+            bypass_graph_wrappers(model, overrides)
+            if self._imposes_routings:
+                overrides.attribute(rewrites, "reroute", self._routings.record)
+            rewrites.apply(overrides)
+            # [2, _LENGTH, V]
+            self._expected = self._stepwise_logits(model) if stepwise else self._uncached_logits(model)
         self.is_conclusive = True  # false if the model's own logits are not finite
 
-    def check(self, adapter: Adapter) -> None:
-        """Raises NotCapturable."""
+    def check(self, adapter: Adapter, guarded: bool) -> None:
+        """Raises NotCapturable. Unless `guarded`, only the results count."""
         prefills = [_FIRST_CHUNK, _LATER_CHUNK] if adapter.takes_chunks else [_WHOLE_PROMPTS]
         try:
             with _evaluating(adapter.model), Overrides() as overrides:
-                if self._is_narrow:
+                if self._imposes_routings:
                     overrides.attribute(self._rewrites, "reroute", self._routings.impose)
-                passes = _Passes(adapter, self._sequences, self._routings, self._device)
+                passes = _Passes(adapter, self._sequences, self._routings, self._device, guarded)
                 logits = [passes.run(feed)[0] for feed in prefills]
                 near, near_number = passes.run(_STEPS[0])
                 far, far_number = passes.run(_STEPS[1], is_far=True)
         except GuardError as error:
             raise NotCapturable(f"its forward pass {error}") from None
-        if near_number != far_number:
+        if guarded and near_number != far_number:
             raise NotCapturable(
                 "its forward pass depends on a Python value that changes from step to step, such as the "
                 "cache's length, which a graph would freeze"
             )
         self._compare(torch.cat([*logits, near, far]), [*prefills, *_STEPS])
 
-    def _own_logits(self, model: PreTrainedModel, description: Description, rewrites: Rewrites) -> Tensor:
+    def _uncached_logits(self, model: PreTrainedModel) -> Tensor:
         tokens = torch.tensor(self._sequences, device=self._device)
-        positions = torch.arange(_LENGTH, device=self._device).repeat(2, 1)
-        with _evaluating(model), Overrides() as overrides:
-            separate_layers([model.get_submodule(path) for path in description.layer_paths], overrides)
-            bypass_graph_wrappers(model, overrides)
-            overrides.attribute(rewrites, "reroute", self._routings.record)
-            rewrites.apply(overrides)
-            arguments = call_arguments(model, None, positions)
-            output = model(
-                input_ids=tokens, attention_mask=torch.ones_like(tokens), return_dict=True, **arguments
-            )
-        return output.logits
+        arguments = call_arguments(model, None, torch.arange(_LENGTH, device=self._device).repeat(2, 1))
+        return model(
+            input_ids=tokens, attention_mask=torch.ones_like(tokens), return_dict=True, **arguments
+        ).logits
+
+    def _stepwise_logits(self, model: PreTrainedModel) -> Tensor:
+        """Each sequence alone: its prompt, and then the tokens that our steps feed."""
+        rows = []
+        for row, _, prompt in sorted(_WHOLE_PROMPTS.rows):
+            tokens = torch.tensor([self._sequences[row]], device=self._device)
+            cache = None
+            logits = []
+            for start, end in pairwise([0, *range(prompt, _LENGTH + 1)]):
+                arguments = call_arguments(model, cache, torch.arange(start, end, device=self._device)[None])
+                output = model(
+                    input_ids=tokens[:, start:end], return_dict=True, **arguments | {"use_cache": True}
+                )
+                cache = output["cache" if "cache" in output else "past_key_values"]
+                logits.append(output.logits[0])
+            rows.append(torch.cat(logits))
+        return torch.stack(rows)
 
     def _compare(self, logits: Tensor, feeds: Sequence[_Feed]) -> None:
         places = [row * _LENGTH + start + count - 1 for feed in feeds for row, start, count in feed.rows]
@@ -168,10 +189,9 @@ class Verifier:
         self.is_conclusive = len(differences) == len(places)
         if not differences:
             return
-        if self._is_narrow:
-            difference, tolerance = sum(differences) / len(differences), _NARROW_TOLERANCE
-        else:
-            difference, tolerance = max(differences), _WIDE_TOLERANCE
+        tolerance = _NARROW_TOLERANCE if self._is_narrow else _WIDE_TOLERANCE
+        # A second chance, on the model's own cache, is judged by the worst position in any dtype.
+        difference = sum(differences) / len(differences) if self._imposes_routings else max(differences)
         if difference > tolerance:
             raise NotCapturable("its logits on our cache differ from those of its own forward pass")
 
@@ -180,8 +200,14 @@ class _Passes:
     """Guarded passes over a small dense cache. Each reads the same input tensors, as a replay does."""
 
     def __init__(
-        self, adapter: Adapter, sequences: Sequence[Sequence[int]], routings: _Routings, device: torch.device
+        self,
+        adapter: Adapter,
+        sequences: Sequence[Sequence[int]],
+        routings: _Routings,
+        device: torch.device,
+        guarded: bool,
     ) -> None:
+        self._guarded = guarded
         self._adapter = adapter
         self._sequences = sequences
         self._routings = routings
@@ -202,7 +228,7 @@ class _Passes:
         end_region()
         guard = Guard(self._device)
         self._guards.append(guard)  # it keeps alive the tensors that it knows by their identity
-        with guard.watching():
+        with guard.watching() if self._guarded else contextlib.nullcontext():
             logits = self._forward(feed, packed, is_far)
         end_region()
         return logits, guard.number(logits)

@@ -62,14 +62,15 @@ class CompiledBody:
 class RegionCompiler:
     """Bodies from one compiler share the functions of their equal regions."""
 
-    def __init__(self, device: torch.device, checkpoint: Checkpoint) -> None:
+    def __init__(self, device: torch.device, checkpoint: Checkpoint, spared: Sequence[Tensor] = ()) -> None:
+        self._spared = spared
         self._device = device
         self._checkpoint = checkpoint
         self._functions: weakref.WeakValueDictionary[str, Function] = weakref.WeakValueDictionary()
 
     def compile(self, body: Callable[..., Any], args: tuple[Tensor, ...]) -> CompiledBody:
         """Tracing runs the body, and then takes its effects back."""
-        tracer = Tracer()
+        tracer = Tracer(self._spared)
         arguments = [tracer.add_argument(tensor) for tensor in args]
         restore = self._checkpoint()
         # The user may have compiled part of the model.

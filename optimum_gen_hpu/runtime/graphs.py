@@ -41,11 +41,18 @@ class GraphCache:
     """Runs bodies through the bridge's wrapper, one graph per key.
 
     The bridge never evicts, so the limit is kept here: past it, the graph unused for longest is dropped.
+    Tracing runs a body once more. `checkpoint` takes that back, and what is `spared` it never changes.
     """
 
-    def __init__(self, device: torch.device, checkpoint: Checkpoint, limit: int | None = None) -> None:
+    def __init__(
+        self,
+        device: torch.device,
+        checkpoint: Checkpoint,
+        limit: int | None = None,
+        spared: Sequence[Tensor] = (),
+    ) -> None:
         self._device = device
-        self._compiler = RegionCompiler(device, checkpoint)
+        self._compiler = RegionCompiler(device, checkpoint, spared)
         self._limit = limit
         self._lazy = internal.is_lazy()
         self._graphs: OrderedDict[Hashable, tuple[Callable[..., Any], tuple[Tensor, ...]]] = OrderedDict()

@@ -4,6 +4,7 @@ make_fx would do this too, but its cost per op makes tracing a deep model as slo
 """
 
 import threading
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -55,10 +56,14 @@ def values_in(tree: object) -> list[Value]:
 
 
 class Tracer(TorchDispatchMode):
-    """Runs each op and notes it. It keeps no temporary alive."""
+    """Runs each op and notes it. It keeps no temporary alive.
 
-    def __init__(self) -> None:
+    Writes to the `spared` tensors are noted but not run, so the function must not read them back.
+    """
+
+    def __init__(self, spared: Iterable[Tensor] = ()) -> None:
         super().__init__()
+        self._spared = {id(tensor) for tensor in spared}
         self.regions: list[list[TracedOp]] = [[]]
         self._values = WeakIdKeyDictionary()
 
@@ -89,7 +94,8 @@ class Tracer(TorchDispatchMode):
         if target is torch.ops.aten.lift_fresh.default:
             target = torch.ops.aten.clone.default  # each run needs its own copy of a `torch.tensor(...)`
         op = TracedOp(target, tree_map_only(Tensor, self.value_of, (args, kwargs or {})))
-        result = target(*args, **(kwargs or {}))
+        is_spared = target._schema.is_mutable and id(args[0]) in self._spared
+        result = args[0] if is_spared else target(*args, **(kwargs or {}))
         op.returns_several = isinstance(result, list | tuple)
         op.results = [self._note_result(op, item) for item in (result if op.returns_several else [result])]
         self.regions[-1].append(op)

@@ -85,3 +85,10 @@ def test_the_other_modes_way_of_capturing_is_refused(tiny, runtime):
     name, needed = ("torch_compile", "eager") if runtime.mode == "lazy" else ("hpu_graphs", "lazy")
     with pytest.raises(ValueError, match=f"`{name}=True` needs {needed} mode"):
         generate(tiny(num_hidden_layers=1), random_prompts(3), max_new_tokens=2, **{name: True})
+
+
+@pytest.mark.parametrize("family", ["mamba", "gpt_oss", "deepseek_v3"])
+def test_recurrent_states_experts_and_latents_equal_stock(family, tiny, stock):
+    model, prompts, options = tiny(family), random_prompts(9, 3), {"max_new_tokens": 5, "eos_token_id": None}
+    assert generate(model, prompts, **options) == stock.solo(model, prompts, **options)
+    assert model.generation_stats.graph_replays == 3

@@ -7,10 +7,10 @@ import pytest
 import torch
 
 import optimum_gen_hpu
-from optimum_gen_hpu import Engine
+from optimum_gen_hpu import Engine, emulator
 from tests.support import sweep
 from tests.support.models import load
-from tests.support.prompts import generate, random_prompts
+from tests.support.prompts import generate, random_prompts, verified
 from tests.support.traffic import assert_equal_solo_runs, greedy, random_traffic
 
 pytestmark = pytest.mark.classes("transformers")
@@ -119,3 +119,28 @@ def test_a_nan_in_a_recurrent_state_does_not_reach_the_slots_next_sequence(tiny,
     model.get_input_embeddings().weight.data[6] = float("nan")
     spoilt, clean = Engine(model, max_batch_size=1).generate(prompts, greedy(6, ignore_eos=True))
     assert spoilt.finish_reason == "error" and [clean.token_ids] == expected
+
+
+@pytest.mark.emulator
+@pytest.mark.parametrize("family", ["qwen3_moe", "mamba", *(["gemma4_text"] if IS_V5 else [])])
+def test_the_ops_that_are_compiled_barely_grow_with_depth(family, tiny, runtime):
+    def ops_compiled(layers):
+        kinds = {
+            "layer_types": ["sliding_attention", "full_attention"] * (layers // 2),
+            "vocab_size_per_layer_input": 200,
+        }
+        changes = {"num_hidden_layers": layers, "vocab_size": 96 + layers, "hidden_size": 32 + layers}
+        model = verified(tiny(family, **changes, **(kinds if family == "gemma4_text" else {})))
+        with emulator.measure() as work:
+            generate(model, random_prompts(40, 40), max_new_tokens=2)
+        return work.ops_compiled
+
+    assert ops_compiled(16) < 1.25 * ops_compiled(8)
+
+
+@pytest.mark.skipif(not IS_V5, reason="transformers 4.55 has no Gemma 4")
+def test_embeddings_are_delegated_where_the_layers_need_ids(tiny, stock):
+    model, prompts = tiny("gemma4_text"), random_prompts(5)
+    embeds = model.get_input_embeddings()(torch.tensor(prompts).to(model.device)).detach()
+    assert model.generate(inputs_embeds=embeds, **FULL).tolist() == stock.solo(model, prompts, **FULL)
+    assert "`inputs_embeds`" in model.generation_stats.delegated

@@ -1,5 +1,7 @@
 """Verification admits what the step computes rightly, whoever wrote it, and nothing else."""
 
+import functools
+
 import pytest
 import torch
 import transformers
@@ -200,13 +202,14 @@ def test_hub_code_is_captured(stock, device, tmp_path):
 
 
 @pytest.mark.parametrize(("kernel", "family"), [("mixture_of_experts", "qwen3_moe"), ("attention", "llama")])
-def test_a_faulty_kernel_is_left_out(kernel, family, tiny, stock, monkeypatch):
+def test_a_faulty_kernel_is_left_out(kernel, family, tiny, stock, monkeypatch, caplog):
     right = getattr(kernels, kernel)
     monkeypatch.setattr(kernels, kernel, lambda *args: -right(*args))
     monkeypatch.setattr(select, "_passed", {})
     model = tiny(family)
     assert generate(model, PROMPTS, **FULL) == stock.solo(model, PROMPTS, **FULL)
     assert model.generation_stats.delegated is None
+    assert "slower" in caplog.text and not select._passed
 
 
 @pytest.mark.parametrize("fault", [lambda x: x, step_only_read])
@@ -255,3 +258,87 @@ def test_a_real_model_passes_in_bfloat16_and_fails_with_wrong_positions(device):
     rotary.__class__ = FromZero
     with pytest.raises(ValueError, match="differ from those of its own forward pass"):
         Engine(model, max_batch_size=1, max_model_len=16)
+
+
+def reversed_output(module):
+    module.__class__ = type(
+        "Own", (type(module),), {"forward": lambda self, *a: -super(type(self), self).forward(*a)}
+    )
+
+
+def without_an_expert(block):
+    class Own(type(block)):
+        def forward(self, states):
+            is_banned = torch.arange(16, device=states.device) == 5
+            with self.gate.register_forward_hook(lambda _, args, logits: logits.masked_fill(is_banned, -99)):
+                return super().forward(states)
+
+    block.__class__ = Own
+
+
+@pytest.mark.skipif(IS_V5, reason="transformers 5 has an interface for experts")
+@pytest.mark.parametrize(
+    ("family", "change", "is_captured"),
+    [
+        ("qwen3_moe", lambda layer: reversed_output(layer.mlp.experts[3]), True),
+        ("qwen3_moe", lambda layer: setattr(layer.mlp.experts[3], "act_fn", torch.nn.Tanh()), True),
+        ("qwen3_moe", lambda layer: without_an_expert(layer.mlp), False),
+        ("granitemoe", lambda layer: reversed_output(layer.block_sparse_moe.output_linear), False),
+    ],
+)
+def test_a_users_change_to_a_later_layers_experts_is_never_passed_over(family, change, is_captured, tiny):
+    model = tiny(family, num_experts=16)
+    change(model.model.layers[1])
+    options = {**batch(PROMPTS), **FULL, "return_dict_in_generate": True, "output_logits": True}
+    logits = model.generate(**options).logits
+    assert (model.generation_stats.delegated is None) == is_captured
+    torch.testing.assert_close(
+        logits, optimum_gen_hpu.disable(model).generate(**options).logits, atol=2e-4, rtol=0
+    )
+
+
+@pytest.mark.parametrize("attribute", ["forward", "act_fn"])
+def test_a_patch_is_checked_although_the_same_architecture_has_passed(attribute, tiny):
+    generate(tiny(), PROMPTS, **FULL)
+    model, fault = tiny(), counting()
+    mlp = model.model.layers[0].mlp
+    original = mlp.forward if attribute == "forward" else torch.nn.functional.silu
+    vars(mlp)[attribute] = functools.wraps(original)(lambda states: fault(original(states)))
+    generate(model, PROMPTS, **FULL)
+    assert "a Python value that changes" in model.generation_stats.delegated
+
+
+def test_without_capture_a_hook_may_read_on_the_host(tiny, stock, capture):
+    model, largest = tiny(), []
+    model.model.norm.register_forward_hook(lambda _, args, output: largest.append(output.max().item()))
+    expected = stock.solo(model, PROMPTS, **FULL)
+    assert generate(model, PROMPTS, **FULL, **{capture: False}) == expected
+    assert model.generation_stats.delegated is None
+    outputs = Engine(model, **{capture: False}).generate(PROMPTS, greedy(6, ignore_eos=True))
+    assert [output.token_ids for output in outputs] == expected
+    generate(model, PROMPTS, **FULL)
+    assert "reads a tensor on the host" in model.generation_stats.delegated
+
+
+def test_a_hook_that_steers_only_the_reply_is_captured(tiny):
+    model = tiny()
+    plain = generate(model, PROMPTS, **FULL)
+    model.model.layers[0].mlp.register_forward_hook(lambda _, args, x: x + 3 if x.shape[1] == 1 else x)
+    steered = generate(model, PROMPTS, **FULL)
+    assert model.generation_stats.delegated is None
+    assert (
+        plain != steered == optimum_gen_hpu.disable(model).generate(**batch(PROMPTS), **FULL)[:, 9:].tolist()
+    )
+
+
+def test_a_forward_pass_that_narrows_a_long_mask_is_refused(tiny):
+    def keep_the_ends(_, args, kwargs):
+        mask = kwargs.get("attention_mask")
+        if mask is not None and mask.shape[-1] > 100:
+            kwargs["attention_mask"] = torch.cat([mask[:, :4], mask[:, 4:-96] * 0, mask[:, -96:]], dim=1)
+        return args, kwargs
+
+    model = tiny()
+    model.register_forward_pre_hook(keep_the_ends, with_kwargs=True)
+    with pytest.raises(ValueError, match="changes the attention mask"):
+        Engine(model)

@@ -6,7 +6,7 @@ import transformers
 from PIL import Image, ImageDraw
 
 import optimum_gen_hpu
-from optimum_gen_hpu import Engine
+from optimum_gen_hpu import Engine, emulator
 from tests.support.images import CHANGES, processed
 from tests.support.models import SMOL_VLM
 from tests.support.traffic import greedy
@@ -41,6 +41,14 @@ def test_each_row_of_a_batch_equals_stock(family, options, tiny, stock):
         assert (logits[index] - torch.cat(expected)).abs().max() < 2e-4
 
 
+@pytest.mark.parametrize("family", CHANGES)
+def test_a_tower_uses_no_op_that_a_card_lacks(family, tiny, new_tokens, request):
+    model, inputs = tiny(family, **CHANGES[family]), processed(family, ROWS[0])
+    expected = new_tokens(model, family, ROWS[0])
+    request.getfixturevalue("strict")
+    assert model.generate(**inputs, **FULL)[0, -8:].tolist() == expected
+
+
 def test_the_tower_runs_once_and_text_then_uses_the_same_graph(tiny, new_tokens):
     model, towers = tiny("qwen2_5_vl", **CHANGES["qwen2_5_vl"]), []
     model.model.visual.register_forward_hook(lambda *_: towers.append(None))
@@ -49,6 +57,40 @@ def test_the_tower_runs_once_and_text_then_uses_the_same_graph(tiny, new_tokens)
         output = model.generate(**processed("qwen2_5_vl", row), **options)
         assert output[:, -8:].tolist() == [new_tokens(model, "qwen2_5_vl", row)] * 2
     assert (len(towers), model.generation_stats.graph_captures) == (1, 0)
+
+
+@pytest.mark.emulator
+def test_a_new_prompt_length_compiles_nothing_with_an_image_or_without(tiny):
+    model = tiny("gemma3", **CHANGES["gemma3"])
+
+    def ops_compiled(row):
+        inputs = processed("gemma3", row)
+        inputs.setdefault("token_type_ids", torch.zeros_like(inputs["input_ids"]))
+        with emulator.measure() as work:
+            model.generate(**inputs, max_new_tokens=2)
+        return work.ops_compiled
+
+    ops_compiled([5, CAT, 6])
+    ops_compiled([5, 6])
+    assert ops_compiled([5, 6, 7]) == 0 and ops_compiled([5, 6, DOG, 7, 8]) <= 1  # it pads the token types
+
+
+def test_a_hook_on_the_model_sees_the_image(tiny, new_tokens):
+    model, other = tiny("llava", **CHANGES["llava"]), processed("llava", [5, DOG, 6])["pixel_values"]
+
+    def swap(_, args, kwargs):
+        return args, kwargs | ({"pixel_values": other.to(model.device)} if "pixel_values" in kwargs else {})
+
+    model.register_forward_pre_hook(swap, with_kwargs=True)
+    output = model.generate(**processed("llava", [5, CAT, 6]), **FULL)[0, -8:].tolist()
+    assert output == new_tokens(model, "llava", [5, DOG, 6]) != new_tokens(model, "llava", [5, CAT, 6])
+
+
+def test_a_second_turn_that_counts_on_a_returned_cache_is_told_to_pass_its_image(tiny):
+    model = tiny("llava", **CHANGES["llava"])
+    first = model.generate(**processed("llava", [5, CAT, 6]), **FULL, return_dict_in_generate=True)
+    with pytest.raises(ValueError, match="Pass the image again"):
+        model.generate(first.sequences, past_key_values=first.get("past_key_values"), **FULL)
 
 
 def test_a_wrong_number_of_images_is_an_error_that_leaves_the_model_usable(tiny, new_tokens):

@@ -92,6 +92,18 @@ def test_a_step_reads_only_the_latent_and_the_headroom_covers_a_long_chunk(weigh
     assert work.peak_temporaries < pass_bytes(decoder.adapter, sizes)
 
 
+@pytest.mark.skipif(transformers.__version__.startswith("4."), reason="it is captured on transformers 5")
+@pytest.mark.parametrize("shape", [Shape(64, 32), Shape(1, 2048)])
+def test_the_headroom_covers_mamba_2s_scan(shape, weightless):
+    decoder = weightless(one_layer("mamba2", {}), CacheSize(64, 2048))
+    with emulator.measure() as work:
+        decoder.prefill(Prefill([], shape, is_last=False), UNCAPTURED, [], shape.rows)
+    assert (
+        figure("GiB", work.peak_temporaries / 2**30)
+        < pass_bytes(decoder.adapter, make_sizes(64, 2048, 2048, 128)) / 2**30
+    )
+
+
 def test_a_recurrent_chunk_has_far_fewer_ops_than_tokens_times_a_step(weightless):
     model = one_layer("mamba", {"hidden_size": 2560})
     sizes = make_sizes(32, 2**17, 2048, 128)

@@ -14,7 +14,7 @@ from torch.nn import functional
 
 from ...runtime import kernels
 from ...runtime.kernels import Routing
-from ..code import is_plain_linear, is_plain_tensor
+from ..code import is_plain_linear, is_plain_tensor, is_untouched
 
 Activation = Callable[[Tensor], Tensor]
 Kernel = Callable[[Routing], Tensor]
@@ -142,8 +142,11 @@ def listed_kind(experts: Sequence[nn.Module]) -> str | None:
     if not names or activation is None:
         return None
     for expert in experts:
-        is_hooked = expert._forward_hooks or expert._forward_pre_hooks or "forward" in vars(expert)
-        if is_hooked or not all(is_plain_linear(getattr(expert, name, None)) for name in names):
+        if type(expert) is not type(experts[0]) or not all(map(is_untouched, expert.modules())):
+            return None
+        own = getattr(expert, "act_fn", None)
+        is_alike = own is activation or (isinstance(own, nn.Module) and repr(own) == repr(activation))
+        if not is_alike or not all(is_plain_linear(getattr(expert, name, None)) for name in names):
             return None
     return activation_kind(gated(activation))
 

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from ...runtime.kernels import Routing
+from ..code import is_library_code, is_untouched
 from .banks import (
     Activation,
     Bank,
@@ -50,6 +51,10 @@ class Block(abc.ABC):
     @abc.abstractmethod
     def run(self, mix: Mix, *args: Any, **kwargs: Any) -> Any: ...
 
+    def hides_nothing(self) -> bool:
+        """Two tokens cannot show all that a user's routing does, so we stand in only for the library's."""
+        return is_library_code(getattr(type(self.module), self.method))
+
     def replacement(self, use_kernel: bool, reroute: Reroute = lambda routing: routing) -> Callable[..., Any]:
         return functools.partial(self.run, lambda routing: mix(self.bank(), reroute(routing), use_kernel))
 
@@ -82,6 +87,12 @@ class _Stacked(Block):
     def __init__(self, module: nn.Module) -> None:
         super().__init__(module)
         self._kind = activation_kind(self._activation())
+
+    def hides_nothing(self) -> bool:
+        return super().hides_nothing() and all(map(is_untouched, self._bypassed()))
+
+    def _bypassed(self) -> list[nn.Module]:
+        return []
 
     @abc.abstractmethod
     def _activation(self) -> Activation: ...
@@ -122,6 +133,10 @@ class Interface(_Stacked):
     def example(self) -> tuple[Tensor, ...]:
         return self._example_routing()
 
+    def hides_nothing(self) -> bool:
+        """Hub code may declare the interface too, and transformers then passes over its loop as we do."""
+        return "experts_interface" in type(self.module).forward.__code__.co_freevars
+
     def _activation(self) -> Activation:
         return self.module._apply_gate if self.module.has_gate else self.module.act_fn
 
@@ -149,6 +164,9 @@ class ScaledInputs(_Stacked):
         routes = experts.reshape(-1, 1)
         mixed = mix(Routing(scaled.flatten(0, 1), routes, tokens.new_ones(routes.shape)))
         return self.module.shared_expert(tokens) + mixed.view(scaled.shape).sum(1), logits
+
+    def _bypassed(self) -> list[nn.Module]:
+        return [self.module.experts]
 
     def _activation(self) -> Activation:
         return gated(self.module.experts.act_fn)
@@ -204,6 +222,9 @@ class ParallelLinears(_Stacked):
         logits = self.module.router.layer(tokens).float()
         best, experts = logits.topk(self.module.router.top_k, dim=1)
         return mix(Routing(tokens, experts, best.softmax(1))).view(hidden_states.shape), logits
+
+    def _bypassed(self) -> list[nn.Module]:
+        return [self.module.input_linear, self.module.output_linear, self.module.router]
 
     def _activation(self) -> Activation:
         return gated(self.module.activation)
@@ -267,7 +288,7 @@ def find_blocks(model: nn.Module) -> list[Block]:
         layout = next((layout for layout in _LAYOUTS if layout.matches(module)), None)
         if layout is not None and layout.method not in vars(module):  # or else the user has replaced it
             blocks.append(layout(module))
-    return blocks
+    return [block for block in blocks if block.hides_nothing()]
 
 
 def _lists_experts(module: nn.Module) -> bool:

@@ -62,6 +62,13 @@ def mix_in_tiles(bank: StackedBank, routing: Routing) -> Tensor:
     return (results * weights[:, :, None]).sum(1).to(tokens.dtype)
 
 
+def gathered_bytes(bank: Bank) -> int:
+    """The most that the static form copies at once."""
+    if not isinstance(bank, StackedBank):
+        return 0
+    return _TILES_AT_ONCE * (bank.inner.nbytes + bank.down.nbytes) // bank.count
+
+
 def _tiling(routes: int, experts: int) -> tuple[int, int]:
     """A tile's size, and the most tiles that the routes can need: each expert leaves one partly filled."""
     size = -(-routes // experts)
