@@ -1,6 +1,5 @@
 """`generate()` on the static step, for any transformers model class."""
 
-import dataclasses
 import functools
 import time
 from typing import Any
@@ -8,22 +7,20 @@ from typing import Any
 from transformers.generation import GenerationMixin
 
 from .. import runtime as runtimes
-from ..decoding.buckets import DEFAULT_CHUNK_SIZE
 from ..models.adapter import Adapter
 from ..models.description import NotCapturable
 from ..models.fingerprint import frozen_code_notice
-from ..models.gaudi import GaudiAdapter
 from ..models.peft_hooks import remove_adapter_names
 from ..models.select import why_not_static
 from ..runtime.device import Runtime
 from . import delegation, gaudi_loop, ranks
 from .call import GenerateCall, parse_call
 from .collector import Collector, InvalidScores
-from .inputs import encode_media
+from .fitting import fit_call
 from .layout import lay_out
 from .loop import Loop
-from .options import captures, parse_options
-from .request import GenerateRequest, make_request
+from .options import captures
+from .request import GenerateRequest
 from .session import Session
 from .stats import GenerationStats
 
@@ -70,7 +67,7 @@ class StaticGenerationMixin(GenerationMixin):
             if not isinstance(adapter, str):
                 stats = GenerationStats(emulated=runtime.emulated)
                 try:
-                    request, adapter = self._plan(call, adapter, runtime, stats)
+                    request, adapter = fit_call(self, call, adapter, session, runtime, stats)
                 except NotCapturable as refusal:
                     reason = str(refusal)
                 else:
@@ -81,31 +78,6 @@ class StaticGenerationMixin(GenerationMixin):
             return self._generate_in_parent(call, str(adapter), runtime, is_refused=True)
         finally:
             session.note_passes(self, runtime, again=True)  # or else it would be verified at every call
-
-    def _plan(
-        self, call: GenerateCall, adapter: Adapter, runtime: Runtime, stats: GenerationStats
-    ) -> tuple[GenerateRequest, Adapter]:
-        """Raises NotCapturable if the step runs this model, but not this call."""
-        options = parse_options(call.options, runtime, self._session.notices)
-        request = make_request(self, call, options, self._session, runtime, stats)
-        delegation.check_length(self, request)
-        adapter = self._adapter_for(request, adapter, runtime)
-        if request.prompts.embeds is not None and not adapter.takes_embeds:
-            raise NotCapturable("the call passes `inputs_embeds` to a model whose layers need the ids")
-        if request.drafts and (not adapter.takes_drafts or isinstance(adapter, GaudiAdapter)):
-            self._session.notices.say("prompt lookup is off, since this model cannot take back a draft.")
-            request.options = dataclasses.replace(options, prompt_lookup_num_tokens=0)
-        for name in adapter.refused_options(options.model):
-            if gaudi_loop.is_its_family(self):
-                raise NotCapturable(f"the step has no `{name}` for this model")
-        idle = adapter.idle_options(options.model)
-        for name in idle:
-            self._session.notices.say(f"`{name}` has no effect, since this model has no attention of ours.")
-        model_options = dataclasses.replace(options.model, **dict.fromkeys(idle, False))
-        request.options = dataclasses.replace(request.options, model=model_options)
-        adapter.check_options(request.options.model)
-        request.media = encode_media(call, request.prompts, adapter, runtime, stats)
-        return request, adapter
 
     def _get_hpu_graphs_kwargs(self, model_kwargs: dict[str, Any]) -> dict[str, Any]:
         """The keywords for the graph wrapper on a call's next forward pass.
@@ -132,14 +104,6 @@ class StaticGenerationMixin(GenerationMixin):
     ) -> Any:
         session = self._session
         options = request.options
-        if request.chunk_size and not adapter.takes_chunks:
-            session.notices.say("`prefill_chunk_size` has no effect: this model takes its input whole.")
-        for name in request.outside.names():
-            session.notices.say(f"{name} runs outside the graph, which makes the host wait for every token.")
-        if options.prompt_lookup_num_tokens and not request.drafts:
-            session.notices.say(
-                "prompt lookup is off, since processors, criteria and scores need single steps."
-            )
         policy = {"hpu_graphs": options.hpu_graphs, "limit_hpu_graphs": options.limit_hpu_graphs}
         collector = Collector(request, runtime, stats, started)
         # A NaN in the cache would outlast any mask, and `remove_invalid_values` hides that one is there.
@@ -163,18 +127,6 @@ class StaticGenerationMixin(GenerationMixin):
         stats.other_graphs_held = session.other_graphs_held()
         session.read_stats = lambda: stats
         return output
-
-    def _adapter_for(self, request: GenerateRequest, own: Adapter, runtime: Runtime) -> Adapter:
-        """optimum-habana's classes take no drafts and no chunks, so those run in transformers' code."""
-        needs_stock_code = bool(request.drafts or request.chunk_size)
-        is_long = request.longest_prompt > DEFAULT_CHUNK_SIZE
-        if not isinstance(own, GaudiAdapter) or not (needs_stock_code or is_long):
-            return own
-        stock = self._session.adapter(self, runtime, request.options.hpu_graphs, stock_code=True)
-        if isinstance(stock, str):
-            return own
-        # A long prompt alone is no reason to refuse an option that the class itself takes.
-        return stock if needs_stock_code or not stock.refused_options(request.options.model) else own
 
     def _tidy(self, runtime: Runtime, keep_cache: bool, keep_graphs: bool) -> None:
         with runtime.launch():

@@ -1,0 +1,82 @@
+"""Fits a call to what the model's adapter can do, and says what then has no effect."""
+
+import dataclasses
+
+from transformers import PreTrainedModel
+
+from ..decoding.buckets import DEFAULT_CHUNK_SIZE
+from ..models.adapter import Adapter
+from ..models.description import NotCapturable
+from ..models.gaudi import GaudiAdapter
+from ..notices import Notices
+from ..runtime.device import Runtime
+from . import delegation, gaudi_loop
+from .call import GenerateCall
+from .inputs import encode_media
+from .options import parse_options
+from .request import GenerateRequest, make_request
+from .session import Session
+from .stats import GenerationStats
+
+
+def fit_call(
+    model: PreTrainedModel,
+    call: GenerateCall,
+    adapter: Adapter,
+    session: Session,
+    runtime: Runtime,
+    stats: GenerationStats,
+) -> tuple[GenerateRequest, Adapter]:
+    """Raises NotCapturable if the step runs this model, but not this call."""
+    options = parse_options(call.options, runtime, session.notices)
+    request = make_request(model, call, options, session, runtime, stats)
+    delegation.check_length(model, request)
+    adapter = _adapter_for(model, request, adapter, session, runtime)
+    if request.prompts.embeds is not None and not adapter.takes_embeds:
+        raise NotCapturable("the call passes `inputs_embeds` to a model whose layers need the ids")
+    if request.drafts and (not adapter.takes_drafts or isinstance(adapter, GaudiAdapter)):
+        session.notices.say("prompt lookup is off, since this model cannot take back a draft.")
+        request.options = dataclasses.replace(options, prompt_lookup_num_tokens=0)
+    _fit_model_options(model, request, adapter, session.notices)
+    request.media = encode_media(call, request.prompts, adapter, runtime, stats)
+    _say_what_is_slower(request, adapter, session.notices)
+    return request, adapter
+
+
+def _adapter_for(
+    model: PreTrainedModel, request: GenerateRequest, own: Adapter, session: Session, runtime: Runtime
+) -> Adapter:
+    """optimum-habana's classes take no drafts and no chunks, so those run in transformers' code."""
+    needs_stock_code = bool(request.drafts or request.chunk_size)
+    is_long = request.longest_prompt > DEFAULT_CHUNK_SIZE
+    if not isinstance(own, GaudiAdapter) or not (needs_stock_code or is_long):
+        return own
+    stock = session.adapter(model, runtime, request.options.hpu_graphs, stock_code=True)
+    if isinstance(stock, str):
+        return own
+    # A long prompt alone is no reason to refuse an option that the class itself takes.
+    return stock if needs_stock_code or not stock.refused_options(request.options.model) else own
+
+
+def _fit_model_options(
+    model: PreTrainedModel, request: GenerateRequest, adapter: Adapter, notices: Notices
+) -> None:
+    options = request.options.model
+    refused = adapter.refused_options(options)
+    if refused and gaudi_loop.is_its_family(model):
+        raise NotCapturable(f"the step has no `{refused[0]}` for this model")
+    idle = adapter.idle_options(options)
+    for name in idle:
+        notices.say(f"`{name}` has no effect, since this model has no attention of ours.")
+    options = dataclasses.replace(options, **dict.fromkeys(idle, False))
+    adapter.check_options(options)
+    request.options = dataclasses.replace(request.options, model=options)
+
+
+def _say_what_is_slower(request: GenerateRequest, adapter: Adapter, notices: Notices) -> None:
+    if request.chunk_size and not adapter.takes_chunks:
+        notices.say("`prefill_chunk_size` has no effect: this model takes its input whole.")
+    for name in request.outside.names():
+        notices.say(f"{name} runs outside the graph, which makes the host wait for every token.")
+    if request.options.prompt_lookup_num_tokens and not request.drafts:
+        notices.say("prompt lookup is off, since processors, criteria and scores need single steps.")
