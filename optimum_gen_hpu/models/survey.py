@@ -34,7 +34,7 @@ _TOKEN_ID = 3  # a lower one is often padding, of which some models warn
 _KNOWN_TENSORS = {"s_aux", "position_ids", "cache_position"}
 # With these settings, a model's own attention function does more than its arguments say.
 _UNUSUAL_SCORING = ("reorder_and_upcast_attn", "scale_attn_by_inverse_layer_idx")
-_SPAN_SETTING = re.compile(r"window|chunk|index_top|max_seq_len")
+_SPAN_SETTING = re.compile(r"window|(?<!mamba_)chunk|index_top|max_seq_len")
 
 
 class _Call(NamedTuple):

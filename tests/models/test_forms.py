@@ -9,7 +9,7 @@ from optimum_gen_hpu.cache.storage import Reach
 from optimum_gen_hpu.models.experts import forms
 from optimum_gen_hpu.models.experts.banks import StackedBank, activation_kind, clamped_swiglu, gated
 from optimum_gen_hpu.models.real_forms import invert_unit_lower
-from optimum_gen_hpu.models.scans import selective_scan
+from optimum_gen_hpu.models.recurrences import scalar_decay_scan, selective_scan
 from optimum_gen_hpu.runtime.kernels import Routing
 
 pytestmark = [pytest.mark.classes("transformers"), pytest.mark.emulator]
@@ -88,6 +88,24 @@ def test_the_selective_scan_equals_one_token_at_a_time(width):
         step = steps[:, i, :, None]
         state = (step * rates).exp() * state + step * inputs[:, i, :, None] * writes[:, i, None]
         torch.testing.assert_close(outputs[:, i], (state @ reads[:, i, :, None])[..., 0])
+    torch.testing.assert_close(last, state)
+
+
+@pytest.mark.parametrize("width", [1, 2, 37])
+@pytest.mark.parametrize("fastest_rate", [1, 1e4])
+def test_mamba_2s_scan_equals_one_token_at_a_time(width, fastest_rate):
+    state, rates = torch.randn(2, 6, 3, 4), -torch.rand(6) * fastest_rate
+    steps, inputs = torch.rand(2, width, 6), torch.randn(2, width, 6, 3)
+    steps[:, width // 2 + 1 :] /= fastest_rate  # small terms after large ones
+    writes, reads = torch.randn(2, 2, width, 2, 4)
+    outputs, last = scalar_decay_scan(state, rates, steps, inputs, writes, reads)
+    for i in range(width):
+        step = steps[:, i, :, None, None]
+        write, read = (values[:, i].repeat_interleave(3, 1) for values in (writes, reads))
+        state = (step * rates[:, None, None]).exp() * state + step * inputs[:, i, ..., None] * write[
+            :, :, None
+        ]
+        torch.testing.assert_close(outputs[:, i], (state @ read[..., None])[..., 0])
     torch.testing.assert_close(last, state)
 
 

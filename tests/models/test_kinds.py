@@ -16,18 +16,19 @@ from tests.support.traffic import assert_equal_solo_runs, greedy, random_traffic
 pytestmark = pytest.mark.classes("transformers")
 
 IS_V5 = sweep.STACK == "5"
-KINDS = ["qwen3_moe", "gpt_oss", "deepseek_v2", "deepseek_v3", "mamba"]
+KINDS = ["qwen3_moe", "gpt_oss", "deepseek_v2", "deepseek_v3", "mamba", "lfm2", "granitemoehybrid"]
 if IS_V5:
-    KINDS += ["llama4_text", "gemma4_text", "qwen3_5_text", "lfm2", "granitemoehybrid", "minimax_m3_vl_text"]
+    KINDS += ["llama4_text", "gemma4_text", "qwen3_5_text", "minimax_m3_vl_text"]
 else:
     KINDS += ["qwen2_moe", "granitemoe"]
 NAMED = [
     *KINDS,
     "gemma3",
     "mixtral",
-    *(["gemma4", "llama4", "qwen3_5", "qwen3_next", "mamba2"] if IS_V5 else []),
+    "mamba2",
+    *(["gemma4", "llama4", "qwen3_5", "qwen3_next"] if IS_V5 else []),
 ]
-HYBRID = "qwen3_5_text" if IS_V5 else "mamba"
+HYBRID = "qwen3_5_text" if IS_V5 else "bamba"
 FULL = {"max_new_tokens": 6, "eos_token_id": None}
 
 
@@ -87,7 +88,7 @@ def test_an_adapter_on_a_weight_that_we_would_read_directly_is_applied(family, t
 
 @pytest.mark.parametrize(
     "family",
-    [HYBRID, *(pytest.param(name, marks=pytest.mark.slow) for name in ["granitemoehybrid", "lfm2"] if IS_V5)],
+    [HYBRID, *(pytest.param(name, marks=pytest.mark.slow) for name in ["granitemoehybrid", "lfm2", "mamba"])],
 )
 def test_recurrent_states_survive_random_traffic(family, tiny, stock, caplog):
     model = tiny(family)
@@ -101,6 +102,34 @@ def test_recurrent_states_survive_random_traffic(family, tiny, stock, caplog):
     assert engine.stats.preemptions > 0 or pool is None
     assert not any(output.cached_tokens for *_, output in served)
     assert "prompt lookup is off" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("lfm2", {"conv_bias": True, "conv_L_cache": 4}),
+        ("mamba2", {"n_groups": 2, "use_bias": True, "use_conv_bias": False, "time_step_limit": (0.02, 0.3)}),
+        ("granitemoehybrid", {"position_embedding_type": "rope", "attention_multiplier": 0.2}),
+    ],
+)
+def test_recurrent_layers_with_other_settings_equal_stock(family, changes, tiny, stock):
+    model, prompts = tiny(family, **changes), random_prompts(21, 5)
+    assert generate(model, prompts, prefill_chunk_size=8, **FULL) == stock.solo(model, prompts, **FULL)
+    assert model.generation_stats.delegated is None
+
+
+@pytest.mark.skipif(IS_V5, reason="its layers run their own code")
+@pytest.mark.parametrize(
+    ("family", "path", "method"),
+    [("lfm2", "model.layers.0.conv", "slow_forward"), ("bamba", "model.layers.0.mamba", "torch_forward")],
+)
+def test_a_users_code_in_a_recurrent_layer_is_never_passed_over(family, path, method, tiny):
+    model = tiny(family)
+    mixer = model.get_submodule(path)
+    own, widths = getattr(mixer, method), []
+    setattr(mixer, method, lambda states, *args: widths.append(states.shape[1]) or own(states, *args))
+    generate(model, random_prompts(11), **FULL)
+    assert widths[-6:] == [11, 1, 1, 1, 1, 1] and model.generation_stats.delegated
 
 
 def test_a_recurrent_state_has_one_size_and_one_graph_at_any_length(tiny, stock, caplog):

@@ -92,7 +92,6 @@ def test_a_step_reads_only_the_latent_and_the_headroom_covers_a_long_chunk(weigh
     assert work.peak_temporaries < pass_bytes(decoder.adapter, sizes)
 
 
-@pytest.mark.skipif(transformers.__version__.startswith("4."), reason="it is captured on transformers 5")
 @pytest.mark.parametrize("shape", [Shape(64, 32), Shape(1, 2048)])
 def test_the_headroom_covers_mamba_2s_scan(shape, weightless):
     decoder = weightless(one_layer("mamba2", {}), CacheSize(64, 2048))
