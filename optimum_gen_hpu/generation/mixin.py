@@ -19,7 +19,7 @@ from .collector import Collector, InvalidScores
 from .fitting import fit_call
 from .layout import lay_out
 from .loop import Loop
-from .options import captures
+from .options import may_capture
 from .request import GenerateRequest
 from .session import Session
 from .stats import GenerationStats
@@ -63,7 +63,7 @@ class StaticGenerationMixin(GenerationMixin):
             return self._generate_in_parent(call, reason, runtime)
         with session.exclusive():
             session.notice_changes(self, runtime)
-            adapter = session.adapter(self, runtime, captures(call.options, runtime))
+            adapter = session.adapter(self, runtime, may_capture(call.options, runtime))
             if not isinstance(adapter, str):
                 stats = GenerationStats(emulated=runtime.emulated)
                 try:

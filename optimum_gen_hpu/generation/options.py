@@ -76,7 +76,7 @@ def parse_options(given: dict[str, Any], runtime: Runtime, notices: Notices) -> 
     for name in given.keys() & _FLAGS:
         checks.flag(name, given[name])
     own = {name: given[name] for name in _OWN_NAMES if name in given}
-    own["hpu_graphs"] = captures(given, runtime)
+    own["hpu_graphs"] = _captures(given, runtime)
     options = Options(
         **own, model=ModelOptions(**{name: given[name] for name in _MODEL_NAMES if name in given})
     )
@@ -91,7 +91,15 @@ def parse_options(given: dict[str, Any], runtime: Runtime, notices: Notices) -> 
     return options
 
 
-def captures(given: dict[str, Any], runtime: Runtime) -> bool:
+def may_capture(given: dict[str, Any], runtime: Runtime) -> bool:
+    """For a call whose loop is not known yet. optimum-habana's takes some values that the step refuses."""
+    try:
+        return _captures(given, runtime)
+    except ValueError:
+        return True
+
+
+def _captures(given: dict[str, Any], runtime: Runtime) -> bool:
     graphs = given.get("hpu_graphs")
     lazy_mode = given.get("lazy_mode")
     if lazy_mode and runtime.mode != "lazy":

@@ -3,10 +3,11 @@
 import functools
 import inspect
 import sys
-from collections.abc import Iterable
-from types import ModuleType
+from collections.abc import Iterable, Iterator, Sequence
+from types import FunctionType, ModuleType
 
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 _LIBRARIES = ("torch.", "transformers.", "accelerate.", "peft.", "optimum.habana.", "habana_frameworks.")
 _PLAIN_VALUES = (bool, int, float, str, type(None))
@@ -44,6 +45,18 @@ def homes_of(modules: Iterable[nn.Module]) -> list[ModuleType]:
     )
     names = dict.fromkeys(cls.__module__ for cls in classes)
     return [sys.modules[name] for name in names if name in sys.modules and not name.startswith("torch.")]
+
+
+def shared_functions(modules: Sequence[nn.Module]) -> Iterator[tuple[str, str, FunctionType]]:
+    """The methods of their classes and the helpers beside those, each with its owner's name and its own."""
+    classes = dict.fromkeys(base for cls in dict.fromkeys(map(type, modules)) for base in cls.__mro__)
+    layers = [cls for cls in classes if issubclass(cls, nn.Module) and cls not in PreTrainedModel.__mro__]
+    owners: list[type | ModuleType] = [*layers, *homes_of(modules)]
+    for owner in owners:
+        for name, value in vars(owner).items():
+            function = value.__func__ if isinstance(value, staticmethod | classmethod) else value
+            if isinstance(function, FunctionType):
+                yield owner.__name__, name, function
 
 
 def forward_parameters(module: nn.Module) -> frozenset[str]:

@@ -9,9 +9,9 @@ from torch import nn
 from torch.nn.modules import module as every_module
 from transformers import PretrainedConfig, PreTrainedModel
 
-from .code import forward_code, homes_of, is_graph_wrapped, is_library_code
+from .code import forward_code, is_graph_wrapped, is_library_code, shared_functions
 
-Fingerprint = dict[tuple[str, str], Hashable]  # by the name of a module and of something in it
+Fingerprint = dict[tuple[str, str], Hashable]  # by the name of a module or a class, and of something in it
 
 # What every module has. Of that, only `training`, the tensors and the forward hooks bear on a pass.
 _BOOKKEEPING = frozenset({*vars(nn.Module()), "forward"} - {"training"})
@@ -56,11 +56,8 @@ def structure_of(model: PreTrainedModel) -> Hashable | None:
         hooks = len(module._forward_pre_hooks), len(module._forward_hooks)
         layouts = [(type(tensor), tensor.dtype, tensor.shape) for tensor in tensors if tensor is not None]
         parts.append((path, type(module), type(module).forward, hooks, *settings, *layouts))
-    # A helper function may have been patched, as some kernel libraries do.
-    helpers = [
-        value for home in homes_of(model.modules()) for value in vars(home).values() if isfunction(value)
-    ]
-    return (*parts, *helpers)
+    # A method or a helper function may have been patched, as some kernel libraries do.
+    return (*parts, *shared_functions(list(model.modules())))
 
 
 def has_user_code(model: PreTrainedModel) -> bool:
@@ -85,7 +82,8 @@ def _fingerprint(model: PreTrainedModel) -> Fingerprint:
         ("", "global hooks"): (*every_module._global_forward_pre_hooks, *every_module._global_forward_hooks),
     }
     configs: dict[int, Hashable] = {}  # most layers hold the same one
-    for path, module in model.named_modules():
+    modules = dict(model.named_modules())
+    for path, module in modules.items():
         parts[path, "forward"] = id(module), id(type(module).forward), id(vars(module).get("forward"))
         parts[path, "hooks"] = *module._forward_pre_hooks, *module._forward_hooks
         for name, value in vars(module).items():
@@ -93,6 +91,8 @@ def _fingerprint(model: PreTrainedModel) -> Fingerprint:
                 parts[path, name] = _snapshot(value, configs, _DEEPEST)
         for name, tensor in (*module._parameters.items(), *module._buffers.items()):
             parts[path, name] = _snapshot(tensor, configs, _DEEPEST)
+    for owner, name, function in shared_functions(list(modules.values())):
+        parts[owner, name] = parts.get((owner, name)), function  # two classes may have one name
     return parts
 
 

@@ -48,8 +48,9 @@ class _WithoutFallbacks(TorchFunctionMode):
     """Qwen2.5-VL's tower has two ops for which a card would fall back to the CPU."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is torch.unique_consecutive and not any((kwargs or {}).values()):
-            return func(args[0].cpu()).to(args[0].device)  # of a few window sizes
+        if func is torch.unique_consecutive:  # of a few window sizes
+            result = func(args[0].cpu(), *args[1:], **(kwargs or {}))
+            return tree_map_only(Tensor, lambda tensor: tensor.to(args[0].device), result)
         if func is Tensor.__getitem__:  # by indices on the host
             return args[0][tree_map_only(Tensor, lambda index: index.to(args[0].device), args[1])]
         return func(*args, **(kwargs or {}))

@@ -13,7 +13,7 @@ from torch.nn.functional import conv1d, silu, softplus
 
 from ..cache.recurrent import StateKey
 from .cache_view import States
-from .code import forward_parameters, is_library_code
+from .code import forward_parameters, is_library_code, is_untouched
 from .recurrences import scalar_decay_scan, selective_scan
 
 # The methods that a restated layer stands in for.
@@ -26,7 +26,9 @@ def restated_forward(module: nn.Module) -> Callable[..., Tensor] | None:
     if forward is None or "cache_position" not in forward_parameters(module):
         return None
     methods = (getattr(module, name) for name in _METHODS if hasattr(module, name))
-    return forward if all(map(is_library_code, methods)) else None
+    convolution = module.conv if forward is _short_convolution else module.conv1d  # we take only its weights
+    is_plain = isinstance(convolution, nn.Conv1d) and is_untouched(convolution)
+    return forward if is_plain and all(map(is_library_code, methods)) else None
 
 
 def without_padding(values: Tensor, real: Tensor) -> Tensor:

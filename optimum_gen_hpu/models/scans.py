@@ -28,7 +28,15 @@ class Scans:
         self._mixers = [(module, forward) for module in modules if (forward := restated_forward(module))]
         self._mask_makers = [module for module in modules if hasattr(module, "_update_mamba_mask")]
 
-    def apply(self, overrides: Overrides, states: States, on_call: Callable[[], None] = lambda: None) -> None:
+    def apply(
+        self, overrides: Overrides, states: States | None, on_call: Callable[[], None] = lambda: None
+    ) -> None:
+        """`states` is None for a hybrid family's model whose layers all attend."""
+        for decoder in self._mask_makers:  # it reads on the host, for a mask that no layer of ours uses
+            overrides.function(decoder, "_update_mamba_mask", lambda *_: None)
+        if states is None:
+            return
+
         def call(wrapper: Callable[..., Any], function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
             on_call()
             named = dict(zip(_parameters(function), args, strict=False))
@@ -39,9 +47,6 @@ class Scans:
         for mixer, forward in self._mixers:
             overrides.before(mixer, on_call)
             overrides.function(mixer, "forward", functools.partial(forward, states, mixer))
-        if self._mixers:
-            for decoder in self._mask_makers:  # it reads on the host, for a mask that our mixers do not use
-                overrides.function(decoder, "_update_mamba_mask", lambda *_: None)
 
 
 def _scan_functions(home: ModuleType) -> Iterator[tuple[ModuleType, str, Callable[..., Any]]]:

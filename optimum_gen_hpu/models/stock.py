@@ -53,7 +53,7 @@ class StockAdapter(DecoderOnlyAdapter):
         self._has_alibi = bool(has_alibi and attention is None and self.cache_shapes and not has_windows)
         self._rotaries = fixed_rotaries(model)
         self._fused = FusedKernels(model, [call.module for call in description.attention_calls])
-        self._scans = Scans(list(model.modules()) if description.states else [])
+        self._scans = Scans(list(model.modules()))
 
     def refused_options(self, options: ModelOptions) -> list[str]:
         return [] if self._attention and self._attention.takes_kernel_options else options.kernel_options()
@@ -80,8 +80,7 @@ class StockAdapter(DecoderOnlyAdapter):
                 )
             elif self.cache_shapes:
                 kwargs["attention_mask"] = self._set_masks(batch, overrides)
-            if batch.states is not None:
-                self._scans.apply(overrides, batch.states)
+            self._scans.apply(overrides, batch.states)
             if batch.media:
                 assert self.language_model is not None
                 feed_media(self.language_model, batch.media, overrides)

@@ -80,6 +80,7 @@ class Survey:
         self._updates: list[tuple[int, LayerShape]] = []
         self._updates_attended = 0  # by the attention function
         self._is_update_pending = False
+        self._is_cache_given = False
 
     def describe(self) -> Description:
         tokens = torch.full((1, _TOKENS), _TOKEN_ID, device=self._model.device)
@@ -90,6 +91,8 @@ class Survey:
         if not (self._calls or self._updates or states.shapes):
             raise NotCapturable("it keeps nothing in the cache that it is given")
         paths = self._layer_paths()
+        if not self._is_cache_given:
+            _check_each_has_a_state(paths, states)
         reaches = [self._layer_reach(self._layer_inputs[path]) for path in paths]
         calls = self._attention_calls() if self._can_plug() else []
         if self._calls or self._updates:
@@ -129,7 +132,9 @@ class Survey:
         real_forms = self._rewrites.apply(overrides)
         cache = CacheView(_TOKENS, _TOKENS, self._update, states)
         positions = torch.arange(_TOKENS, device=tokens.device)[None]
-        output = model(input_ids=tokens, return_dict=True, **call_arguments(model, cache, positions))
+        arguments = call_arguments(model, cache, positions)
+        self._is_cache_given = arguments["use_cache"]
+        output = model(input_ids=tokens, return_dict=True, **arguments)
         self._rewrites.needs_real_forms = real_forms.used
         return output.logits
 
@@ -234,6 +239,14 @@ class Survey:
             self._model.get_submodule(".".join(names[:depth])) for depth in range(len(names) - 1, 0, -1)
         )
         return next((parent for parent in parents if isinstance(parent, PreTrainedModel)), None)
+
+
+def _check_each_has_a_state(layer_paths: Sequence[str], states: _StateProbe) -> None:
+    """Mamba on 4.55 is given no cache, so a layer that we have not restated would forget its past."""
+    with_states = {key.layer for key in states.shapes}
+    for layer, path in enumerate(layer_paths):
+        if layer not in with_states:
+            raise NotCapturable(f"the recurrent layer `{path}` has been changed, so we cannot keep its state")
 
 
 def _outermost_code(model: nn.Module) -> list[object]:

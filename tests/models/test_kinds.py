@@ -110,6 +110,7 @@ def test_recurrent_states_survive_random_traffic(family, tiny, stock, caplog):
         ("lfm2", {"conv_bias": True, "conv_L_cache": 4}),
         ("mamba2", {"n_groups": 2, "use_bias": True, "use_conv_bias": False, "time_step_limit": (0.02, 0.3)}),
         ("granitemoehybrid", {"position_embedding_type": "rope", "attention_multiplier": 0.2}),
+        ("granitemoehybrid", {"layer_types": ["attention"] * 4}),
     ],
 )
 def test_recurrent_layers_with_other_settings_equal_stock(family, changes, tiny, stock):
@@ -118,18 +119,46 @@ def test_recurrent_layers_with_other_settings_equal_stock(family, changes, tiny,
     assert model.generation_stats.delegated is None
 
 
+MIXERS = [
+    ("lfm2", "model.layers.0.conv", "slow_forward", "conv"),
+    ("bamba", "model.layers.0.mamba", "torch_forward", "conv1d"),
+    ("mamba", "backbone.layers.1.mixer", "slow_forward", "conv1d"),
+    ("mamba2", "backbone.layers.1.mixer", "torch_forward", "conv1d"),
+]
+
+
 @pytest.mark.skipif(IS_V5, reason="its layers run their own code")
-@pytest.mark.parametrize(
-    ("family", "path", "method"),
-    [("lfm2", "model.layers.0.conv", "slow_forward"), ("bamba", "model.layers.0.mamba", "torch_forward")],
-)
-def test_a_users_code_in_a_recurrent_layer_is_never_passed_over(family, path, method, tiny):
-    model = tiny(family)
+@pytest.mark.parametrize("on_class", [False, True])
+@pytest.mark.parametrize(("family", "path", "method", "conv"), MIXERS)
+def test_a_users_code_in_a_recurrent_layer_is_never_passed_over(
+    family, path, method, conv, on_class, tiny, monkeypatch
+):
+    model = verified(tiny(family).to(torch.bfloat16))  # 16 bits could hide a layer that forgets its state
     mixer = model.get_submodule(path)
-    own, widths = getattr(mixer, method), []
-    setattr(mixer, method, lambda states, *args: widths.append(states.shape[1]) or own(states, *args))
+    own, widths = getattr(type(mixer), method), []
+
+    def patched(module, states, *args):
+        if module is mixer:
+            widths.append(states.shape[1])
+        return own(module, states, *args)
+
+    if on_class:
+        monkeypatch.setattr(type(mixer), method, patched)
+    else:
+        setattr(mixer, method, patched.__get__(mixer))
     generate(model, random_prompts(11), **FULL)
     assert widths[-6:] == [11, 1, 1, 1, 1, 1] and model.generation_stats.delegated
+    if family.startswith("mamba") and not on_class:  # the other layers still keep their states
+        assert "`backbone.layers.1` has been changed" in model.generation_stats.delegated
+
+
+@pytest.mark.skipif(IS_V5, reason="its layers run their own code")
+@pytest.mark.parametrize(("family", "path", "method", "conv"), MIXERS)
+def test_a_hook_on_a_recurrent_layers_convolution_runs(family, path, method, conv, tiny):
+    model, widths = tiny(family), []
+    model.get_submodule(f"{path}.{conv}").register_forward_pre_hook(lambda _, x: widths.append(x[0].shape[2]))
+    generate(model, random_prompts(11), **FULL)
+    assert widths[-1] == 11 and model.generation_stats.delegated
 
 
 def test_a_recurrent_state_has_one_size_and_one_graph_at_any_length(tiny, stock, caplog):

@@ -1,6 +1,7 @@
 """Verification admits what the step computes rightly, whoever wrote it, and nothing else."""
 
 import functools
+import inspect
 
 import pytest
 import torch
@@ -109,13 +110,27 @@ def test_a_fault_in_a_hook_comes_and_goes_with_the_hook(tiny):
 
 
 def test_a_patched_helper_function_is_checked_although_the_same_architecture_has_passed(tiny, monkeypatch):
-    generate(tiny("gemma"), PROMPTS, **FULL)
+    used = tiny("gemma")
+    generate(used, PROMPTS, **FULL)
     home = transformers.models.gemma.modeling_gemma
     original = home.rotate_half
     monkeypatch.setattr(home, "rotate_half", lambda x: original(x) + 0 * x.max().item())
-    model = tiny("gemma")
-    generate(model, PROMPTS, **FULL)
-    assert "reads a tensor on the host" in model.generation_stats.delegated
+    for model in (tiny("gemma"), used):
+        generate(model, PROMPTS, **FULL)
+        assert "reads a tensor on the host" in model.generation_stats.delegated
+
+
+@pytest.mark.skipif(IS_V5, reason="transformers 5 has an interface for experts")
+def test_a_patched_method_is_checked_although_the_same_architecture_has_passed(tiny, monkeypatch, caplog):
+    used = tiny("deepseek_v3")
+    generate(used, PROMPTS, **FULL)
+    block = transformers.models.deepseek_v3.modeling_deepseek_v3.DeepseekV3MoE
+    original = block.moe
+    monkeypatch.setattr(block, "moe", lambda *args: original(*args))
+    for model in (tiny("deepseek_v3"), used):
+        generate(model, PROMPTS, **FULL)
+        assert model.generation_stats.delegated
+    assert "`DeepseekV3MoE.moe` has changed" in caplog.text
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -260,6 +275,16 @@ def test_a_real_model_passes_in_bfloat16_and_fails_with_wrong_positions(device):
         Engine(model, max_batch_size=1, max_model_len=16)
 
 
+def compare_logits_without_us(model):
+    """Returns the statistics of the call with us."""
+    options = {**batch(PROMPTS), **FULL, "return_dict_in_generate": True, "output_logits": True}
+    logits = model.generate(**options).logits
+    stats = model.generation_stats
+    own = optimum_gen_hpu.disable(model).generate(**options).logits
+    torch.testing.assert_close(logits, own, atol=2e-4, rtol=0)
+    return stats
+
+
 def reversed_output(module):
     module.__class__ = type(
         "Own", (type(module),), {"forward": lambda self, *a: -super(type(self), self).forward(*a)}
@@ -289,12 +314,58 @@ def without_an_expert(block):
 def test_a_users_change_to_a_later_layers_experts_is_never_passed_over(family, change, is_captured, tiny):
     model = tiny(family, num_experts=16)
     change(model.model.layers[1])
-    options = {**batch(PROMPTS), **FULL, "return_dict_in_generate": True, "output_logits": True}
-    logits = model.generate(**options).logits
-    assert (model.generation_stats.delegated is None) == is_captured
-    torch.testing.assert_close(
-        logits, optimum_gen_hpu.disable(model).generate(**options).logits, atol=2e-4, rtol=0
-    )
+    assert (compare_logits_without_us(model).delegated is None) == is_captured
+
+
+def skipping_an_expert(own_loop):
+    """Two tokens that go to other experts do not show it."""
+    return lambda self, states, chosen, weights: own_loop(self, states, chosen, weights * (chosen != 5))
+
+
+def in_a_subclass(model, experts, forward, monkeypatch):
+    subclass = type("Own", (type(experts),), {"forward": forward})
+    experts.__class__ = transformers.integrations.moe.use_experts_implementation(subclass)
+    model.set_experts_implementation("eager")
+
+
+def as_an_implementation(model, experts, forward, monkeypatch):
+    monkeypatch.setitem(transformers.integrations.moe.ExpertsInterface._global_mapping, "batched_mm", forward)
+    model.set_experts_implementation("batched_mm")
+
+
+def as_a_callable_object(model, experts, forward, monkeypatch):
+    experts.__class__ = type("Own", (type(experts),), {"forward": Bound(forward, experts)})
+
+
+class Bound:
+    def __init__(self, function, module):
+        self.call = functools.partial(function, module)
+
+    def __call__(self, *args):
+        return self.call(*args)
+
+
+@pytest.mark.skipif(not IS_V5, reason="transformers 4.55 has no interface for experts")
+@pytest.mark.parametrize("install", [in_a_subclass, as_an_implementation, as_a_callable_object])
+def test_a_users_loop_over_experts_is_never_passed_over(install, tiny, monkeypatch):
+    model = tiny("qwen3_moe", num_experts=16)
+    experts = model.model.layers[1].mlp.experts
+    install(model, experts, skipping_an_expert(inspect.unwrap(type(experts).forward)), monkeypatch)
+    assert compare_logits_without_us(model).delegated
+
+
+@pytest.mark.parametrize(
+    ("family", "path"),
+    [("qwen3_moe", "mlp.experts.act_fn") if IS_V5 else ("granitemoe", "block_sparse_moe.activation")],
+)
+def test_a_hook_on_the_experts_activation_runs(family, path, tiny):
+    model = tiny(family)
+    scale = torch.ones((), device=model.device)
+    activation = model.model.layers[1].get_submodule(path)
+    activation.register_forward_hook(lambda _, args, x: x * scale if x.device == scale.device else x)
+    generate(model, PROMPTS, **FULL)
+    scale.fill_(3)
+    assert compare_logits_without_us(model).delegated is None
 
 
 @pytest.mark.parametrize("attribute", ["forward", "act_fn"])

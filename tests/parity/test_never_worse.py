@@ -96,6 +96,10 @@ def test_options_make_a_script_no_worse(name, build):
     assert_no_worse(lambda: build("qwen3_moe"), **SCRIPTS[name])
 
 
+def test_a_value_that_only_the_step_refuses_is_no_error(build):
+    assert_no_worse(lambda: build("qwen3_moe", graphs=False), hpu_graphs=0)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("graphs", [False, True])
 @pytest.mark.parametrize("family", WORK)

@@ -86,13 +86,18 @@ class Block(abc.ABC):
 class _Stacked(Block):
     def __init__(self, module: nn.Module) -> None:
         super().__init__(module)
-        self._kind = activation_kind(self._activation())
+        # The op applies an activation of its own, so one with a hook or a patch needs the static form.
+        is_plain = all(is_untouched(part) for part in self._activation_owner().children())
+        self._kind = activation_kind(self._activation()) if is_plain else None
 
     def hides_nothing(self) -> bool:
         return super().hides_nothing() and all(map(is_untouched, self._bypassed()))
 
     def _bypassed(self) -> list[nn.Module]:
         return []
+
+    def _activation_owner(self) -> nn.Module:
+        return self.module
 
     @abc.abstractmethod
     def _activation(self) -> Activation: ...
@@ -134,8 +139,13 @@ class Interface(_Stacked):
         return self._example_routing()
 
     def hides_nothing(self) -> bool:
-        """Hub code may declare the interface too, and transformers then passes over its loop as we do."""
-        return "experts_interface" in type(self.module).forward.__code__.co_freevars
+        """Hub code may declare the interface too. What counts is the code that transformers would run."""
+        forward = type(self.module).forward
+        if not inspect.isfunction(forward) or "experts_interface" not in forward.__code__.co_freevars:
+            return False
+        implementations = inspect.getclosurevars(forward).nonlocals["experts_interface"]
+        plain_loop = inspect.unwrap(forward)
+        return is_library_code(implementations.get(self.module.config._experts_implementation, plain_loop))
 
     def _activation(self) -> Activation:
         return self.module._apply_gate if self.module.has_gate else self.module.act_fn
@@ -167,6 +177,9 @@ class ScaledInputs(_Stacked):
 
     def _bypassed(self) -> list[nn.Module]:
         return [self.module.experts]
+
+    def _activation_owner(self) -> nn.Module:
+        return self.module.experts
 
     def _activation(self) -> Activation:
         return gated(self.module.experts.act_fn)
