@@ -9,7 +9,10 @@ from types import FunctionType, ModuleType
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-_LIBRARIES = ("torch.", "transformers.", "accelerate.", "peft.", "optimum.habana.", "habana_frameworks.")
+_LIBRARIES = (
+    *("torch.", "transformers.", "accelerate.", "peft.", "optimum.habana.", "habana_frameworks."),
+    "kernels.",  # Hugging Face's, which wraps most attention layers of transformers 5
+)
 _PLAIN_VALUES = (bool, int, float, str, type(None))
 _signature = functools.lru_cache(256)(inspect.signature)
 

@@ -1,4 +1,4 @@
-"""Bad input is named before any device work, and nothing that goes wrong spoils the model."""
+"""Bad input is named before its call does any device work, and nothing that goes wrong spoils the model."""
 
 import concurrent.futures
 import math
@@ -52,7 +52,10 @@ BAD = [
 
 @pytest.fixture(scope="module")
 def model(tiny):
-    return tiny()
+    """Verification comes first, since it decides which loop's limits hold."""
+    model = verified(tiny())
+    model._session.free_caches()
+    return model
 
 
 @pytest.mark.parametrize(("arguments", "message"), BAD)
@@ -62,6 +65,25 @@ def test_bad_input_is_named_before_any_device_work(arguments, message, model, st
         model.generate(**{"input_ids": IDS, "max_new_tokens": 2, **arguments})
     assert (emulator.counters() - before).compilations == 0
     assert model._session.held() == (0, 0)
+
+
+def test_a_bad_first_call_keeps_its_verification_and_allocates_nothing(tiny):
+    model, passes = tiny(), []
+    model.model.norm.register_forward_pre_hook(lambda *_: passes.append(None))
+    with pytest.raises(ValueError, match="prompt is empty"):
+        model.generate(IDS[:, :0], max_new_tokens=1)
+    assert model._session.held() == (0, 0)
+    passes.clear()
+    model.generate(IDS, max_new_tokens=1)
+    assert len(passes) == 1
+
+
+@pytest.mark.classes("transformers")
+def test_a_limit_of_the_step_does_not_hold_for_a_model_that_fails_verification(tiny):
+    model = tiny()
+    model.model.norm.register_forward_hook(lambda _, args, output: output + 0 * output.max().item())
+    (row,) = generate(model, random_prompts(399), max_new_tokens=3, eos_token_id=None)
+    assert len(row) == 3 and model.generation_stats.delegated
 
 
 @pytest.mark.parametrize("family", ["gpt2", "opt"])

@@ -33,8 +33,9 @@ FULL = {"max_new_tokens": 6, "eos_token_id": None}
 
 
 @pytest.mark.parametrize("family", KINDS)
-def test_one_model_of_each_kind_equals_stock(family, stock):
+def test_one_model_of_each_kind_equals_stock(family, stock, caplog):
     assert sweep.examine(family, stock, thorough=False) == sweep.read_table()[family]
+    assert "your code" not in caplog.text
 
 
 @pytest.mark.slow

@@ -148,15 +148,16 @@ def test_smolvlm_describes_an_image_as_stock_does(real, stock):
     processor = transformers.AutoProcessor.from_pretrained(SMOL_VLM, do_image_splitting=False)
     image = Image.new("RGB", (256, 256), "white")
     ImageDraw.Draw(image).ellipse((40, 40, 216, 216), fill="red")
-    parts = [{"type": "image", "image": image}, {"type": "text", "text": "Describe this image."}]
+    parts = [{"type": "image", "image": image}, {"type": "text", "text": "Describe the shape and its color."}]
     chat = [{"role": "user", "content": parts}]
     inputs = processor(
         text=processor.apply_chat_template(chat, add_generation_prompt=True),
         images=[image],
         return_tensors="pt",
     )
-    expected = processor.decode(stock.generate(SMOL_VLM, **inputs, max_new_tokens=12)[0, -12:])
-    assert "red" in expected
+    (sequence,) = stock.generate(SMOL_VLM, **inputs, max_new_tokens=12)
+    expected = processor.decode(sequence[inputs.input_ids.shape[1] :], skip_special_tokens=True)
+    assert "circle" in expected
 
     model = real(SMOL_VLM)
     pipeline = transformers.pipeline(

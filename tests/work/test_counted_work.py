@@ -246,7 +246,7 @@ def test_warm_up_at_256_rows_of_32k_tokens_captures_at_most_160_graphs(runs, tin
             "record": torch.zeros(1, 1, 2, dtype=torch.int32),
             "tokens": torch.zeros(1, 1, dtype=torch.long),
         }
-        monkeypatch.setattr(Decoder, "prefill", lambda *_: None)
+        monkeypatch.setattr(Decoder, "prefill", lambda *_, **__: None)
         monkeypatch.setattr(Passes, "step", lambda *_: None)
         monkeypatch.setattr("optimum_gen_hpu.decoding.decoder.finish_pass", lambda *_: outputs)
         monkeypatch.setattr("optimum_gen_hpu.decoding.decoder.top_logprobs", lambda *_: ())
