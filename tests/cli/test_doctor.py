@@ -16,6 +16,7 @@ from optimum_gen_hpu.doctor.isolation import ChildLost, Isolated
 pytestmark = pytest.mark.classes("transformers")
 
 
+@pytest.mark.slow  # `make doctor` runs the same probes in CI
 @pytest.mark.emulator
 def test_every_probe_passes_in_eager_mode(command, monkeypatch):
     monkeypatch.delenv("PT_HPU_LAZY_MODE", raising=False)

@@ -467,7 +467,8 @@ def launch(processes, *flags):
 @pytest.mark.emulator
 @pytest.mark.classes("transformers")
 @pytest.mark.parametrize(
-    ("flags", "tied"), [("--torch_compile", False), ("--do_sample --temperature 2", True)]
+    ("flags", "tied"),
+    [pytest.param("--torch_compile", False, marks=pytest.mark.slow), ("--do_sample --temperature 2", True)],
 )
 def test_two_processes_give_the_text_of_one(run, base_flags, tiny_llama, tmp_path, flags, tied):
     torch.manual_seed(0)

@@ -109,7 +109,7 @@ def test_recurrent_states_survive_random_traffic(family, tiny, stock, caplog):
     ("family", "changes"),
     [
         ("lfm2", {"conv_bias": True, "conv_L_cache": 4}),
-        ("mamba2", {"n_groups": 2, "use_bias": True, "use_conv_bias": False, "time_step_limit": (0.02, 0.3)}),
+        ("mamba2", {"n_groups": 2, "use_bias": True, "use_conv_bias": False}),
         ("granitemoehybrid", {"position_embedding_type": "rope", "attention_multiplier": 0.2}),
         ("granitemoehybrid", {"layer_types": ["attention"] * 4}),
     ],
@@ -118,6 +118,15 @@ def test_recurrent_layers_with_other_settings_equal_stock(family, changes, tiny,
     model, prompts = tiny(family, **changes), random_prompts(21, 5)
     assert generate(model, prompts, prefill_chunk_size=8, **FULL) == stock.solo(model, prompts, **FULL)
     assert model.generation_stats.delegated is None
+
+
+def test_a_limit_on_the_time_step_is_captured_where_stock_always_applies_it(tiny, stock):
+    """transformers 5 leaves it out of its steps, so a preempted sequence would come back changed."""
+    model, prompts = tiny("mamba2", time_step_limit=(0.02, 0.3)), random_prompts(21)
+    options = FULL if IS_V5 else FULL | {"prefill_chunk_size": 8}
+    assert generate(model, prompts, **options) == stock.solo(model, prompts, **FULL)
+    refusal = "its logits on our cache differ from those of its own forward pass"
+    assert model.generation_stats.delegated == (refusal if IS_V5 else None)
 
 
 MIXERS = [

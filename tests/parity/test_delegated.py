@@ -71,6 +71,7 @@ def test_prompt_lookup_in_the_parents_loop_can_ignore_eos(tiny, stock):
     ("name", "prompt"),
     [(GPT2, "A telescope is an instrument"), (FLAN, "translate English to German: Where is the station?")],
 )
+@pytest.mark.slow
 def test_beam_search_returns_several_scored_sequences(name, prompt, real, stock):
     inputs = dict(tokenizer(name)(prompt, return_tensors="pt"))
     options = {"num_beams": 4, "num_return_sequences": 2, "max_new_tokens": 32}

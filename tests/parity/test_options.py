@@ -58,7 +58,10 @@ def random_settings(rng, capture):
     }
 
 
-@pytest.mark.parametrize("family", ["gpt2", "llama", "gemma2", "t5", "bart"])
+@pytest.mark.parametrize(
+    "family",
+    ["llama", "t5", *(pytest.param(name, marks=pytest.mark.slow) for name in ("gpt2", "gemma2", "bart"))],
+)
 def test_random_option_mixes_equal_each_prompt_alone(family, tiny, stock, capture):
     model, rng = tiny(family), random.Random(family)
     for case in range(24):

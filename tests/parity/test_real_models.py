@@ -54,6 +54,7 @@ def test_stop_strings_stop_on_the_token_that_completes_them(real, stock):
     assert lengths[1] < lengths[0] < lengths[2]
 
 
+@pytest.mark.slow
 def test_growing_buckets_lose_no_context(real, stock):
     model, prompts = real(GPT2), encode(GPT2, "def add_two_numbers(a, b):")
     expected = stock.solo(GPT2, prompts, max_new_tokens=40) * 2
@@ -115,6 +116,7 @@ def test_sampling_in_the_graph_is_repeatable_and_keeps_its_scores(real, capture)
     assert model.generate(**inputs, **options).tolist() != outputs[0].sequences.tolist()
 
 
+@pytest.mark.slow
 def test_a_new_repetition_penalty_makes_no_new_graph(real):
     model, prompts = real(GPT2), encode(GPT2, "It was a")
     for penalty, captures in [(0.75, 1), (1.06, 0)]:
