@@ -100,5 +100,8 @@ class StockAdapter(DecoderOnlyAdapter):
             for layer in self.layers:
                 overrides.argument(layer, "attention_mask", narrow)
             return None
-        masks = self.give_masks(batch, overrides)
-        return next(iter(masks.values()))
+        mask = next(iter(self.give_masks(batch, overrides).values()))
+        if batch.feigned_length:
+            # Some models check its width against the cache's length. The layers still get the true one.
+            return mask[..., :1].expand(-1, -1, -1, batch.feigned_length)
+        return mask

@@ -148,6 +148,12 @@ def test_what_starts_at_a_long_cache_is_not_captured(dtype, tiny):
     assert "the cache's length" in model.generation_stats.delegated
 
 
+def test_a_model_that_checks_its_mask_against_the_caches_length_is_captured(tiny, stock):
+    model = tiny("xglm")
+    assert generate(model, PROMPTS, **FULL) == stock.solo(model, PROMPTS, **FULL)
+    assert model.generation_stats.delegated is None
+
+
 @pytest.mark.parametrize(
     ("name", "value", "reason"),
     [
