@@ -8,9 +8,11 @@ from typing import Any
 from torch import Tensor, nn
 from transformers import AttentionInterface, PretrainedConfig
 
+from .code import is_library_code
 from .overrides import Overrides
 
 _NAME = "optimum_gen_hpu"
+_REGISTRY = "ALL_ATTENTION_FUNCTIONS"
 
 # (module, query, keys, values, mask, settings) to [B, heads, Q, size]
 Attend = Callable[[nn.Module, Tensor, Tensor, Tensor, Tensor | None, dict[str, Any]], Tensor]
@@ -46,11 +48,32 @@ def plug(module: nn.Module, attend: Attend, overrides: Overrides) -> None:
 
 def is_pluggable(module: nn.Module) -> bool:
     """Whether its forward pass, or a parent's, looks up an attention function."""
-    if "config" not in vars(module):
-        return False
-    forwards = (
-        inspect.unwrap(vars(base)["forward"]) for base in type(module).__mro__ if "forward" in vars(base)
-    )
-    return any(
-        "ALL_ATTENTION_FUNCTIONS" in getattr(getattr(f, "__code__", None), "co_names", ()) for f in forwards
-    )
+    return "config" in vars(module) and _lookup_scope(module) is not None
+
+
+def attention_function(module: nn.Module) -> object | None:
+    """The one that its forward pass would look up, if we can tell."""
+    scope = _lookup_scope(module) if "config" in vars(module) else None
+    if scope is None:
+        return None
+    name = vars(module)["config"]._attn_implementation
+    if name in (None, "eager"):
+        return scope.get("eager_attention_forward")
+    return scope.get(_REGISTRY, {}).get(name)
+
+
+def hides_nothing(module: nn.Module) -> bool:
+    """A user's function may do more at long positions, so ours stands in only for the library's."""
+    function = attention_function(module)
+    if function is None:
+        return (_lookup_scope(module) or {}).get("__name__", "").startswith("transformers.")
+    return is_library_code(function)
+
+
+def _lookup_scope(module: nn.Module) -> dict[str, Any] | None:
+    """The globals of the forward pass that looks up an attention function."""
+    for base in type(module).__mro__:
+        forward = inspect.unwrap(vars(base)["forward"]) if "forward" in vars(base) else None
+        if inspect.isfunction(forward) and _REGISTRY in forward.__code__.co_names:
+            return forward.__globals__
+    return None

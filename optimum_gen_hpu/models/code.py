@@ -13,6 +13,8 @@ _LIBRARIES = (
     *("torch.", "transformers.", "accelerate.", "peft.", "optimum.habana.", "habana_frameworks."),
     "kernels.",  # Hugging Face's, which wraps most attention layers of transformers 5
 )
+# A model's source file also imports functions from these.
+_OTHER_PACKAGES = {*sys.stdlib_module_names, "safetensors", __name__.partition(".")[0]}
 _PLAIN_VALUES = (bool, int, float, str, type(None))
 _signature = functools.lru_cache(256)(inspect.signature)
 
@@ -60,6 +62,18 @@ def shared_functions(modules: Sequence[nn.Module]) -> Iterator[tuple[str, str, F
             function = value.__func__ if isinstance(value, staticmethod | classmethod) else value
             if isinstance(function, FunctionType):
                 yield owner.__name__, name, function
+
+
+def has_patches(modules: Sequence[nn.Module]) -> bool:
+    """Whether any method of theirs, or a helper function beside those, is a user's."""
+    shared = (function for _, name, function in shared_functions(modules) if name != "__init__")
+    attributes = (value for module in modules for value in vars(module).values() if callable(value))
+    return any(map(_is_users_code, (*shared, *attributes)))
+
+
+def _is_users_code(code: object) -> bool:
+    home = getattr(code, "__globals__", {}).get("__name__") or home_of(code)
+    return bool(home) and not is_library_code(code) and home.partition(".")[0] not in _OTHER_PACKAGES
 
 
 def forward_parameters(module: nn.Module) -> frozenset[str]:

@@ -8,7 +8,9 @@ import torch
 from torch import nn
 from torch.nn.modules import module as every_module
 from transformers import PretrainedConfig, PreTrainedModel
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
+from .attention_plug import attention_function
 from .code import forward_code, is_graph_wrapped, is_library_code, shared_functions
 
 Fingerprint = dict[tuple[str, str], Hashable]  # by the name of a module or a class, and of something in it
@@ -80,6 +82,7 @@ def _fingerprint(model: PreTrainedModel) -> Fingerprint:
     parts: Fingerprint = {
         ("", "autocast"): torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device),
         ("", "global hooks"): (*every_module._global_forward_pre_hooks, *every_module._global_forward_hooks),
+        ("", "the attention function"): ALL_ATTENTION_FUNCTIONS.get("sdpa"),
     }
     configs: dict[int, Hashable] = {}  # most layers hold the same one
     modules = dict(model.named_modules())
@@ -150,3 +153,5 @@ def _code_in_a_pass(model: PreTrainedModel) -> Iterator[tuple[str, object]]:
         for hook in (*module._forward_pre_hooks.values(), *module._forward_hooks.values()):
             yield path, hook
         yield from ((path, code) for code in forward_code(module))
+        if (function := attention_function(module)) is not None:
+            yield path, function

@@ -31,6 +31,7 @@ class MaskRecorder:
 
     def __init__(self, model: PreTrainedModel, overrides: Overrides) -> None:
         self._functions: list[tuple[Tensor, Callable[..., Tensor]]] = []
+        self.padding_masks: list[Tensor] = []  # [B, W], as the model has passed them on
         self._zero = functools.partial(torch.zeros, (), dtype=model.dtype, device=model.device)
         makers = {
             name: overrides.in_this_thread(self._make, ALL_MASK_ATTENTION_FUNCTIONS[name])
@@ -53,8 +54,15 @@ class MaskRecorder:
         return next((_parse(function) for zero, function in self._functions if zero is base), None)
 
     def _make(
-        self, batch_size: int, kv_length: int, mask_function: Callable[..., Tensor], **_: object
+        self,
+        batch_size: int,
+        kv_length: int,
+        mask_function: Callable[..., Tensor],
+        attention_mask: Tensor | None = None,
+        **_: object,
     ) -> Tensor:
+        if attention_mask is not None:
+            self.padding_masks.append(attention_mask)
         zero = self._zero()
         self._functions.append((zero, mask_function))
         return zero.expand(batch_size, 1, kv_length, kv_length)  # nothing is cached in these passes

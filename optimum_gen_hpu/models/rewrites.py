@@ -4,12 +4,15 @@ from collections.abc import Mapping
 from typing import Any, NoReturn
 
 from torch import nn
+from transformers import PreTrainedModel
 
 from .code import forward_parameters, is_graph_wrapped, plain_settings
 from .description import NotCapturable
 from .experts.blocks import Block, Reroute
 from .overrides import Overrides
 from .real_forms import RealForms
+
+TOKEN_ID = 3  # for passes that read no value; a lower one is often padding, of which some models warn
 
 # Our layout, the model's class and its settings, and whether the op can express it.
 BlockKind = tuple[type, type, tuple[object, ...], bool]
@@ -65,10 +68,12 @@ def inputs_reaching(decoder: nn.Module, model: nn.Module, inputs: Mapping[str, A
     raise NotCapturable("its forward pass goes around its decoder")
 
 
-def call_arguments(model: nn.Module, cache: object, positions: object) -> dict[str, Any]:
+def call_arguments(model: PreTrainedModel, cache: object, positions: object) -> dict[str, Any]:
     """The keywords under which its forward pass takes them."""
     parameters = forward_parameters(model)
     arguments = {"position_ids": positions} if "position_ids" in parameters else {}
+    if getattr(model.config.get_text_config(), "output_router_logits", False):
+        arguments["output_router_logits"] = False  # a config left from training asks for a loss over them
     if cache is None or ("cache_params" in parameters and "cache" not in parameters):
         return arguments | {"use_cache": False}  # Mamba on 4.55 would make a cache of its own kind
     return arguments | {"cache" if "cache" in parameters else "past_key_values": cache, "use_cache": True}

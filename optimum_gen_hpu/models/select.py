@@ -11,7 +11,7 @@ from ..errors import first_line
 from ..notices import logger
 from . import families
 from .adapter import Adapter
-from .code import forward_code, forward_parameters, home_of, is_library_code
+from .code import forward_parameters, home_of
 from .description import Description, NotCapturable
 from .experts.blocks import find_blocks
 from .fingerprint import has_user_code, structure_of
@@ -24,7 +24,7 @@ from .rewrites import ExpertForms, Rewrites
 from .seq2seq import BartAdapter, T5Adapter, WhisperAdapter
 from .stock import StockAdapter
 from .survey import Survey
-from .unpatched import stock_class, stock_twin
+from .unpatched import loses_code, stock_class, stock_twin
 from .verification import Verifier, choose_expert_forms
 
 _SEQ2SEQ: dict[str, Any] = {"bart": BartAdapter, "t5": T5Adapter, "whisper": WhisperAdapter}
@@ -97,7 +97,7 @@ def make_adapter(model: Any, stock_code: bool = False, guarded: bool = True) -> 
     with _refusing("its forward pass fails on our cache"):
         description = Survey(stock, rewrites).describe()
 
-    has_own_code = is_gaudi and (_loses_code(stock, model) or bool(blocks and _is_split(model)))
+    has_own_code = is_gaudi and (loses_code(stock, model) or bool(blocks and _is_split(model)))
     candidates = {} if has_own_code else _stock_candidates(stock, description, rewrites)
     if is_gaudi and not stock_code and not blocks and _may_run_its_own_pass(model, description):
         candidates = {"gaudi": lambda: GaudiAdapter(model, description), **candidates}
@@ -162,16 +162,6 @@ def _may_run_its_own_pass(model: PreTrainedModel, description: Description) -> b
     # Its Llama applies a linear factor twice, which few tokens barely show, and the dynamic kinds keep state.
     has_plain_rope = compat.rope_parameters(model.config)["rope_type"] in ("default", "llama3", "yarn")
     return has_plain_rope and "token_idx" in forward_parameters(model)
-
-
-def _loses_code(twin: PreTrainedModel, model: PreTrainedModel) -> bool:
-    """Whether a user's forward pass is among the modules that the twin replaces."""
-    shared = set(twin.modules())
-    replaced = (module for module in model.modules() if module not in shared)
-    is_subclass = not families.is_library_class(model)
-    return is_subclass or not all(
-        is_library_code(code) for module in replaced for code in forward_code(module)
-    )
 
 
 def _is_split(model: PreTrainedModel) -> bool:

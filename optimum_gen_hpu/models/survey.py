@@ -17,19 +17,18 @@ from .. import compat
 from ..cache.recurrent import StateKey, StateShape
 from ..cache.storage import LayerShape, Reach
 from ..runtime.tracing import end_region
-from .attention_plug import is_pluggable, plug
+from .attention_plug import hides_nothing, is_pluggable, plug
 from .cache_view import CacheView
-from .code import forward_code, is_library_code
+from .code import is_library_code
 from .description import AttentionCall, Description, NotCapturable
+from .long_mask import check_mask_is_passed_on
 from .mask_rules import MaskRecorder, MaskRule
 from .overrides import Overrides
 from .positions import fix_rotaries, fixed_rotaries, position_limit
-from .rewrites import Rewrites, bypass_graph_wrappers, call_arguments, inputs_reaching
+from .rewrites import TOKEN_ID, Rewrites, bypass_graph_wrappers, call_arguments
 from .scans import Scans
 
 _TOKENS = 2  # one would take a recurrent layer's path for a step
-_LONG = 2**20  # positions
-_TOKEN_ID = 3  # a lower one is often padding, of which some models warn
 # Tensors that an attention function may be given. Ours applies the sinks, and needs none of the others.
 _KNOWN_TENSORS = {"s_aux", "position_ids", "cache_position"}
 # With these settings, a model's own attention function does more than its arguments say.
@@ -83,8 +82,8 @@ class Survey:
         self._is_cache_given = False
 
     def describe(self) -> Description:
-        tokens = torch.full((1, _TOKENS), _TOKEN_ID, device=self._model.device)
-        states = _StateProbe(tokens == _TOKEN_ID)
+        tokens = torch.full((1, _TOKENS), TOKEN_ID, device=self._model.device)
+        states = _StateProbe(tokens == TOKEN_ID)
         with Overrides() as overrides:
             self._masks = MaskRecorder(self._model, overrides)
             logits = self._run(tokens, states, overrides)
@@ -100,9 +99,7 @@ class Survey:
                 is_library_code(type(c.module)) for c in calls
             )
             self._check_spans([*reaches, *(call.shape.reach for call in calls)], is_understood)
-        decoder = self._decoder(paths[0])
-        if decoder is not None and not all(map(is_library_code, _outermost_code(self._model))):
-            self._check_mask_is_passed_on(decoder)
+            check_mask_is_passed_on(self._model, paths[0], self._rewrites)
         own_shapes = dict(self._updates)
         is_one_to_one = len(own_shapes) == len(self._updates) >= len(self._calls)
         return Description(
@@ -113,7 +110,7 @@ class Survey:
             own_shapes,
             None if is_one_to_one else "its layers share or reuse their cache in a way that we cannot follow",
             states.shapes,
-            None if self._config is self._model.config else decoder,
+            None if self._config is self._model.config else self._decoder(paths[0]),
         )
 
     def _run(self, tokens: Tensor, states: _StateProbe, overrides: Overrides) -> Tensor:
@@ -124,7 +121,7 @@ class Survey:
         pluggable = list(filter(is_pluggable, modules))
         # Only the model's eager attention returns the weights, which a hook on it is there to read.
         is_watched = self._config._attn_implementation == "eager" and any(m._forward_hooks for m in pluggable)
-        for module in () if is_watched else pluggable:
+        for module in () if is_watched else filter(hides_nothing, pluggable):
             plug(module, self._attend, overrides)
         Scans(modules).apply(overrides, states, states.note_scan)
         fix_rotaries(fixed_rotaries(model), overrides)
@@ -218,20 +215,6 @@ class Survey:
                     f"its attention may act on `{name}={span}`, which a short check cannot show"
                 )
 
-    def _check_mask_is_passed_on(self, decoder: nn.Module) -> None:
-        """A user's forward pass may narrow the mask of a long sequence, but our passes give it none."""
-        model = self._model
-        length = min(position_limit(self._config) or _LONG, _LONG)
-        mask = torch.ones(1, length, dtype=torch.long, device=model.device)
-        cache = CacheView(1, length, None, None)
-        arguments = call_arguments(model, cache, mask[:, :1] * (length - 1))
-        inputs = {"input_ids": mask[:, :1] * _TOKEN_ID, "attention_mask": mask, **arguments}
-        passed = inputs_reaching(decoder, model, inputs).get("attention_mask")
-        if isinstance(passed, Tensor) and (
-            passed.shape != mask.shape or not (passed.is_meta or passed.all())
-        ):
-            raise NotCapturable("its forward pass changes the attention mask")
-
     def _decoder(self, layer_path: str) -> nn.Module | None:
         """The innermost model that holds the layers."""
         names = layer_path.split(".")
@@ -247,10 +230,6 @@ def _check_each_has_a_state(layer_paths: Sequence[str], states: _StateProbe) -> 
     for layer, path in enumerate(layer_paths):
         if layer not in with_states:
             raise NotCapturable(f"the recurrent layer `{path}` has been changed, so we cannot keep its state")
-
-
-def _outermost_code(model: nn.Module) -> list[object]:
-    return [*forward_code(model), *model._forward_pre_hooks.values()]
 
 
 def _listed_modules(module: nn.Module, path: str = "") -> Iterator[tuple[str, nn.Module]]:

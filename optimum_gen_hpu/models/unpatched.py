@@ -16,6 +16,9 @@ from torch import nn
 from transformers import PretrainedConfig
 from transformers.generation import GenerationMixin, utils
 
+from .code import forward_code, has_patches, home_of, is_library_code
+from .families import is_library_class
+
 _HOOKS = [f"_forward_{kind}hooks{suffix}" for kind in ("", "pre_") for suffix in ("", "_with_kwargs")]
 _SUFFIX = "_unpatched"
 _REPLACED_CRITERIA = ("StoppingCriteriaList", "MaxLengthCriteria", "MaxTimeCriteria", "EosTokenCriteria")
@@ -77,6 +80,33 @@ def stock_twin(model: Any) -> Any:
         if _is_stock_code(module) or module is twin:
             module.training = model.training
     return twin
+
+
+def loses_code(twin: nn.Module, model: nn.Module) -> bool:
+    """Whether a user has changed a module that the twin replaces, in a way that the twin lacks."""
+    shared = set(twin.modules())
+    replaced = {path: module for path, module in model.named_modules() if module not in shared}
+    forwards = (code for module in replaced.values() for code in forward_code(module))
+    if not is_library_class(model) or not all(map(is_library_code, forwards)):
+        return True
+    del replaced[""]  # the outermost class's other methods, such as `generate`, are no part of a pass
+    stand_ins = dict(twin.named_modules())
+    is_swapped = (
+        _is_swapped(module, stand_ins[path]) for path, module in replaced.items() if path in stand_ins
+    )
+    # optimum-habana's layers do most of their work in methods other than `forward`.
+    return any(is_swapped) or has_patches(list(replaced.values()))
+
+
+def _is_swapped(module: nn.Module, stand_in: nn.Module) -> bool:
+    """As a `LayerNorm` in place of an RMS norm, which would lend the twin no more than its weight."""
+    if isinstance(module, nn.ModuleList) and isinstance(stand_in, nn.ModuleList):
+        return len(module) != len(stand_in)
+    return not any(
+        base.__name__ == type(stand_in).__name__
+        or home_of(base).startswith(("optimum.habana.", "deepspeed."))
+        for base in type(module).__mro__
+    )
 
 
 def _stock_config(config: PretrainedConfig) -> PretrainedConfig:

@@ -22,13 +22,17 @@ from ..runtime.kernels import Routing
 from ..runtime.tracing import end_region
 from .adapter import Adapter, ModelOptions
 from .batch import Batch
+from .code import has_patches
 from .description import Description, NotCapturable
 from .experts.blocks import Block
+from .fingerprint import has_user_code
 from .layers import separate_layers
 from .overrides import Overrides
 from .rewrites import ExpertForms, Rewrites, block_kind, bypass_graph_wrappers, call_arguments
+from .stock import StockAdapter
 
 _LENGTH = 8  # of the two sequences
+_MANY_COLUMNS = 2**14  # twice the longest window that we know of
 _FAR = 2**20  # a position, for a model without a limit
 # Differences, relative to the spread of the values. In 16 bits the mean over positions counts, not the worst.
 _WIDE_TOLERANCE = 2e-3
@@ -142,10 +146,7 @@ class Verifier:
         """Raises NotCapturable. Unless `guarded`, only the results count."""
         prefills = [_FIRST_CHUNK, _LATER_CHUNK] if adapter.takes_chunks else [_WHOLE_PROMPTS]
         try:
-            with _evaluating(adapter.model), Overrides() as overrides:
-                if self._imposes_routings:
-                    overrides.attribute(self._rewrites, "reroute", self._routings.impose)
-                passes = _Passes(adapter, self._sequences, self._routings, self._device, guarded)
+            with self._passes(adapter, guarded) as passes:
                 logits = [passes.run(feed)[0] for feed in prefills]
                 near, near_number = passes.run(_STEPS[0])
                 far, far_number = passes.run(_STEPS[1], is_far=True)
@@ -156,7 +157,25 @@ class Verifier:
                 "its forward pass depends on a Python value that changes from step to step, such as the "
                 "cache's length, which a graph would freeze"
             )
-        self._compare(torch.cat([*logits, near, far]), [*prefills, *_STEPS])
+        if not self._agrees(torch.cat([*logits, near, far]), [*prefills, *_STEPS]):
+            raise NotCapturable("its logits on our cache differ from those of its own forward pass")
+        if _may_run_users_attention(adapter):
+            self._check_many_columns(adapter)
+
+    def _check_many_columns(self, adapter: Adapter) -> None:
+        """A window that counts back from the last key would count from our padding."""
+        with self._passes(adapter, guarded=False) as passes:
+            passes.run(_WHOLE_PROMPTS)
+            logits, _ = passes.run(_STEPS[0], columns=min(adapter.max_length or _FAR, _MANY_COLUMNS))
+        if not self._agrees(logits, _STEPS[:1]):
+            raise NotCapturable("its attention depends on the number of keys, which our cache pads")
+
+    @contextlib.contextmanager
+    def _passes(self, adapter: Adapter, guarded: bool) -> Iterator["_Passes"]:
+        with _evaluating(adapter.model), Overrides() as overrides:
+            if self._imposes_routings:
+                overrides.attribute(self._rewrites, "reroute", self._routings.impose)
+            yield _Passes(adapter, self._sequences, self._routings, self._device, guarded)
 
     def _uncached_logits(self, model: PreTrainedModel) -> Tensor:
         tokens = torch.tensor(self._sequences, device=self._device)
@@ -182,18 +201,32 @@ class Verifier:
             rows.append(torch.cat(logits))
         return torch.stack(rows)
 
-    def _compare(self, logits: Tensor, feeds: Sequence[_Feed]) -> None:
+    def _agrees(self, logits: Tensor, feeds: Sequence[_Feed]) -> bool:
         places = [row * _LENGTH + start + count - 1 for feed in feeds for row, start, count in feed.rows]
         expected = self._expected.flatten(0, 1).index_select(0, torch.tensor(places, device=self._device))
         differences = _differences(logits, expected)
-        self.is_conclusive = len(differences) == len(places)
+        self.is_conclusive &= len(differences) == len(places)
         if not differences:
-            return
+            return True
         tolerance = _NARROW_TOLERANCE if self._is_narrow else _WIDE_TOLERANCE
         # A second chance, on the model's own cache, is judged by the worst position in any dtype.
         difference = sum(differences) / len(differences) if self._imposes_routings else max(differences)
-        if difference > tolerance:
-            raise NotCapturable("its logits on our cache differ from those of its own forward pass")
+        return difference <= tolerance
+
+
+def _may_run_users_attention(adapter: Adapter) -> bool:
+    """optimum-habana's classes are left out: their keys are padded in its own loop too."""
+    if not isinstance(adapter, StockAdapter) or adapter.uses_our_attention or not adapter.cache_shapes:
+        return False
+    return has_user_code(adapter.model) or has_patches(list(adapter.model.modules()))
+
+
+class _PaddedRows(RowAccess):
+    """Gives more columns than the cache has, one layer at a time."""
+
+    def read(self, layer: int, part: int) -> Tensor:
+        rows = super().read(layer, part)
+        return torch.nn.functional.pad(rows, (0, 0, 0, self._length - rows.shape[2]))
 
 
 class _Passes:
@@ -217,7 +250,7 @@ class _Passes:
         self._inputs: dict[int, Tensor] = {}  # by width
         self._guards: list[Guard] = []
 
-    def run(self, feed: _Feed, is_far: bool = False) -> tuple[Tensor, int]:
+    def run(self, feed: _Feed, is_far: bool = False, columns: int = _LENGTH) -> tuple[Tensor, int]:
         """The logits [2, V], and the guard's number for them. With `is_far`, the cache claims to be long."""
         lines = [
             [row, start, count, *self._sequences[row][start : start + count], *[0] * (feed.width - count)]
@@ -229,11 +262,11 @@ class _Passes:
         guard = Guard(self._device)
         self._guards.append(guard)  # it keeps alive the tensors that it knows by their identity
         with guard.watching() if self._guarded else contextlib.nullcontext():
-            logits = self._forward(feed, packed, is_far)
+            logits = self._forward(feed, packed, is_far, columns)
         end_region()
         return logits, guard.number(logits)
 
-    def _forward(self, feed: _Feed, packed: Tensor, is_far: bool) -> Tensor:
+    def _forward(self, feed: _Feed, packed: Tensor, is_far: bool, columns: int) -> Tensor:
         adapter = self._adapter
         slots, start, count, tokens = packed.split([1, 1, 1, feed.width], dim=1)
         new = NewTokens.of_chunks(start, count, feed.width)
@@ -244,8 +277,9 @@ class _Passes:
         if fresh:
             access = FreshAccess(self._cache, new, slots)
         else:
-            access = RowAccess(self._cache, new, slots, _LENGTH, in_place=is_step)
-        length = feed.width if fresh else _LENGTH
+            kind = _PaddedRows if columns > _LENGTH else RowAccess
+            access = kind(self._cache, new, slots, columns, in_place=is_step)
+        length = feed.width if fresh else columns
         last = None if is_step else count[:, 0] - 1
         states = StateAccess(self._states, slots[:, 0], new.real, fresh)
         batch = Batch(tokens.contiguous(), new.positions, length, fresh, last, states=states)

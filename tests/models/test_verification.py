@@ -6,6 +6,7 @@ import inspect
 import pytest
 import torch
 import transformers
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 import optimum_gen_hpu
 from optimum_gen_hpu import Engine
@@ -408,14 +409,81 @@ def test_a_hook_that_steers_only_the_reply_is_captured(tiny):
     )
 
 
-def test_a_forward_pass_that_narrows_a_long_mask_is_refused(tiny):
-    def keep_the_ends(_, args, kwargs):
-        mask = kwargs.get("attention_mask")
-        if mask is not None and mask.shape[-1] > 100:
-            kwargs["attention_mask"] = torch.cat([mask[:, :4], mask[:, 4:-96] * 0, mask[:, -96:]], dim=1)
-        return args, kwargs
+def keep_the_ends(_, args, kwargs):
+    mask = kwargs.get("attention_mask")
+    if mask is not None and mask.shape[-1] > 100:
+        kwargs["attention_mask"] = torch.cat([mask[:, :4], mask[:, 4:-96] * 0, mask[:, -96:]], dim=1)
+    return args, kwargs
 
+
+def in_a_hook(module):
+    module.register_forward_pre_hook(keep_the_ends, with_kwargs=True)
+
+
+def in_its_class(module):
+    class Own(type(module)):
+        def forward(self, *args, **kwargs):
+            args, kwargs = keep_the_ends(self, args, kwargs)
+            return super().forward(*args, **kwargs)
+
+    module.__class__ = Own
+
+
+@pytest.mark.parametrize("install", [in_a_hook, in_its_class])
+@pytest.mark.parametrize("path", ["", "model"])
+def test_a_forward_pass_that_narrows_a_long_mask_is_refused(path, install, tiny):
     model = tiny()
-    model.register_forward_pre_hook(keep_the_ends, with_kwargs=True)
+    install(model.get_submodule(path))
     with pytest.raises(ValueError, match="changes the attention mask"):
         Engine(model)
+
+
+def test_a_decoder_that_passes_its_mask_on_is_captured(tiny):
+    model = tiny()
+    model.model.register_forward_pre_hook(lambda *_: None)
+    assert compare_logits_without_us(model).delegated is None
+
+
+def attention_over(window):
+    """Hub code has such windows, counted back from the last key, and no setting tells of them."""
+
+    def attend(module, query, keys, values, mask, **settings):
+        if window is not None and query.shape[2] == 1:
+            keys, values = keys[:, :, -window:], values[:, :, -window:]
+            mask = None if mask is None else mask[..., -window:]
+        return sdpa_attention_forward(module, query, keys, values, mask, **settings)
+
+    return attend
+
+
+def as_the_eager_function(model, attend, monkeypatch):
+    model.config._attn_implementation = "eager"
+    monkeypatch.setattr(transformers.models.llama.modeling_llama, "eager_attention_forward", attend)
+
+
+def in_the_registry(model, attend, monkeypatch):
+    monkeypatch.setitem(transformers.AttentionInterface._global_mapping, "sdpa", attend)
+
+
+@pytest.mark.parametrize("install", [as_the_eager_function, in_the_registry])
+@pytest.mark.parametrize("window", [10, None])
+def test_a_users_attention_function_is_never_passed_over(window, install, tiny, monkeypatch):
+    model = tiny()
+    generate(model, PROMPTS, **FULL)
+    install(model, attention_over(window), monkeypatch)
+    reason = compare_logits_without_us(model).delegated
+    assert reason is None if window is None else "depends on the number of keys" in reason
+
+
+def test_a_window_shorter_than_the_check_keeps_our_attention(tiny, caplog, monkeypatch):
+    monkeypatch.setattr(select, "_passed", {})
+    assert compare_logits_without_us(tiny("mistral", sliding_window=2)).delegated is None
+    assert "slower" not in caplog.text
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "mixtral"])
+def test_a_config_left_from_training_the_router_is_captured(family, tiny, stock):
+    model = tiny(family)
+    model.config.output_router_logits = True
+    assert generate(model, PROMPTS, **FULL) == stock.solo(model, PROMPTS, **FULL)
+    assert model.generation_stats.delegated is None
