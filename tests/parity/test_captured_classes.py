@@ -104,3 +104,41 @@ def test_a_subclass_keeps_its_own_forward_pass(options, stock, device):
     expected = stock.solo(model, prompts, logits_processor=same, **FULL)
     assert generate(optimum_gen_hpu.enable(model), prompts, **FULL, **options) == expected
     assert model.generation_stats.delegated is None
+
+
+def negating(method):
+    return lambda *args: -method(*args)
+
+
+def on_the_module(model):
+    mlp = model.model.layers[1].mlp
+    mlp.pre_mlp_forward = negating(mlp.pre_mlp_forward)
+
+
+def in_a_subclass(model):
+    mlp = model.model.layers[1].mlp
+    mlp.__class__ = type("Own", (type(mlp),), {"pre_mlp_forward": negating(type(mlp).pre_mlp_forward)})
+
+
+def with_another_norm(model):
+    norm = torch.nn.LayerNorm(model.config.hidden_size, device=model.device)
+    norm.bias.data.fill_(1)
+    model.model.norm = norm
+
+
+@pytest.mark.parametrize(
+    ("family", "change", "is_captured"),
+    [
+        ("llama", on_the_module, True),
+        ("llama", in_a_subclass, True),
+        ("llama", with_another_norm, True),
+        ("qwen3_moe", with_another_norm, False),
+    ],
+)
+def test_a_change_outside_a_forward_method_is_kept(family, change, is_captured, stock, device):
+    model = load(stock.tiny(family)).to(device)
+    change(model)
+    expected, _ = script(model, ignore_eos=True)
+    assert expected != stock.generate(model, **INPUTS, **FULL).tolist()
+    assert script(optimum_gen_hpu.enable(model), ignore_eos=True)[0] == expected
+    assert (model.generation_stats.delegated is None) == is_captured
