@@ -102,6 +102,8 @@ def _is_swapped(module: nn.Module, stand_in: nn.Module) -> bool:
     """As a `LayerNorm` in place of an RMS norm, which would lend the twin no more than its weight."""
     if isinstance(module, nn.ModuleList) and isinstance(stand_in, nn.ModuleList):
         return len(module) != len(stand_in)
+    if type(stand_in).__name__ == "BloomGelu" and type(module) is nn.GELU:
+        return module.approximate != "tanh"  # optimum-habana makes this swap itself
     return not any(
         base.__name__ == type(stand_in).__name__
         or home_of(base).startswith(("optimum.habana.", "deepspeed."))
