@@ -48,12 +48,12 @@ def plug(module: nn.Module, attend: Attend, overrides: Overrides) -> None:
 
 def is_pluggable(module: nn.Module) -> bool:
     """Whether its forward pass, or a parent's, looks up an attention function."""
-    return "config" in vars(module) and _lookup_scope(module) is not None
+    return _lookup_scope(module) is not None
 
 
 def attention_function(module: nn.Module) -> object | None:
     """The one that its forward pass would look up, if we can tell."""
-    scope = _lookup_scope(module) if "config" in vars(module) else None
+    scope = _lookup_scope(module)
     if scope is None:
         return None
     name = vars(module)["config"]._attn_implementation
@@ -72,6 +72,8 @@ def hides_nothing(module: nn.Module) -> bool:
 
 def _lookup_scope(module: nn.Module) -> dict[str, Any] | None:
     """The globals of the forward pass that looks up an attention function."""
+    if "config" not in vars(module):
+        return None
     for base in type(module).__mro__:
         forward = inspect.unwrap(vars(base)["forward"]) if "forward" in vars(base) else None
         if inspect.isfunction(forward) and _REGISTRY in forward.__code__.co_names:

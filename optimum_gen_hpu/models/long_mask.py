@@ -1,8 +1,6 @@
 """Refuses a user's code that narrows the mask of a long sequence. Our passes give that code no such mask."""
 
-import contextlib
 from collections.abc import Iterator
-from typing import NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -15,13 +13,9 @@ from .description import NotCapturable
 from .mask_rules import MaskRecorder
 from .overrides import Overrides
 from .positions import fix_rotaries, fixed_rotaries, position_limit
-from .rewrites import TOKEN_ID, Rewrites, bypass_graph_wrappers, call_arguments
+from .rewrites import TOKEN_ID, Rewrites, call_arguments, run_as_far_as
 
 _LONG = 2**20  # positions
-
-
-class _LayerReached(Exception):
-    pass
 
 
 def check_mask_is_passed_on(model: PreTrainedModel, first_layer: str, rewrites: Rewrites) -> None:
@@ -33,19 +27,12 @@ def check_mask_is_passed_on(model: PreTrainedModel, first_layer: str, rewrites: 
     length = min(position_limit(model.config.get_text_config()) or _LONG, _LONG)
     mask = torch.ones(1, length, dtype=torch.long, device=model.device)
     arguments = call_arguments(model, CacheView(1, length, None, None), mask[:, :1] * (length - 1))
-    layer_inputs: list[object] = []
-
-    def stop(*inputs: object) -> NoReturn:
-        layer_inputs.extend(tree_leaves(inputs))
-        raise _LayerReached
-
-    with Overrides() as overrides, contextlib.suppress(_LayerReached):
+    inputs = {"input_ids": mask[:, :1] * TOKEN_ID, "attention_mask": mask, **arguments}
+    with Overrides() as overrides:
         recorder = MaskRecorder(model, overrides)
         fix_rotaries(fixed_rotaries(model), overrides)
-        bypass_graph_wrappers(model, overrides)
         rewrites.apply(overrides)
-        overrides.arguments(model.get_submodule(first_layer), stop)
-        model(input_ids=mask[:, :1] * TOKEN_ID, attention_mask=mask, return_dict=True, **arguments)
+        layer_inputs = tree_leaves(run_as_far_as(model.get_submodule(first_layer), model, inputs))
     # A decoder that does not use transformers' mask functions has made its own, [1, 1, 1, length].
     own_masks = [
         value for value in layer_inputs if isinstance(value, Tensor) and value.shape == (1, 1, 1, length)

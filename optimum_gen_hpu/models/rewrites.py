@@ -9,7 +9,7 @@ from transformers import PreTrainedModel
 from .code import forward_parameters, is_graph_wrapped, plain_settings
 from .description import NotCapturable
 from .experts.blocks import Block, Reroute
-from .overrides import Overrides
+from .overrides import Arguments, Overrides
 from .real_forms import RealForms
 
 TOKEN_ID = 3  # for passes that read no value; a lower one is often padding, of which some models warn
@@ -52,20 +52,29 @@ class _Reached(Exception):
     pass
 
 
-def inputs_reaching(decoder: nn.Module, model: nn.Module, inputs: Mapping[str, Any]) -> dict[str, Any]:
-    """Run a model as far as its decoder, and return the keywords that this would get."""
+def run_as_far_as(module: nn.Module, model: nn.Module, inputs: Mapping[str, Any]) -> Arguments | None:
+    """The arguments and keywords that `module` would get, or None if the pass goes around it."""
 
     def stop(args: tuple[Any, ...], kwargs: dict[str, Any]) -> NoReturn:
-        raise _Reached(kwargs)
+        raise _Reached((args, kwargs))
 
     with Overrides() as overrides:
-        overrides.arguments(decoder, stop)
+        overrides.arguments(module, stop)
         bypass_graph_wrappers(model, overrides)
         try:
             model(**inputs, return_dict=True)
         except _Reached as reached:
             return reached.args[0]
-    raise NotCapturable("its forward pass goes around its decoder")
+    return None
+
+
+def inputs_reaching(decoder: nn.Module, model: nn.Module, inputs: Mapping[str, Any]) -> dict[str, Any]:
+    """Run a model as far as its decoder, and return the keywords that this would get."""
+    call = run_as_far_as(decoder, model, inputs)
+    if call is None:
+        raise NotCapturable("its forward pass goes around its decoder")
+    _, keywords = call
+    return keywords
 
 
 def call_arguments(model: PreTrainedModel, cache: object, positions: object) -> dict[str, Any]:
