@@ -49,6 +49,8 @@ RANGES = {
     "min_tokens": Range(0, whole=True),
     "max_tokens": Range(1, whole=True),
     "logprobs": Range(0, MAX_LOGPROBS, whole=True),
+    "prompt_logprobs": Range(0, MAX_LOGPROBS, whole=True),
+    "prompt_logprobs_start": Range(0, whole=True),
     "prompt_lookup_num_tokens": Range(0, MAX_DRAFT_TOKENS, whole=True),
     "prefill_chunk_size": Range(1, whole=True),
     "bucket_size": Range(-1, whole=True),
@@ -72,7 +74,7 @@ def check_range(name: str, value: object) -> None:
 
 @dataclass(frozen=True, kw_only=True)
 class SamplingParams:
-    """vLLM's field names and defaults, and two of our own. A bad value raises ValueError."""
+    """vLLM's field names and defaults, and a few of our own. A bad value raises ValueError."""
 
     n: int = 1
     temperature: float = 1.0  # 0 is greedy
@@ -96,6 +98,8 @@ class SamplingParams:
     skip_special_tokens: bool = True
     logits_processors: Sequence[Callable[..., Any]] | None = None
     enable_latency_breakdown: bool = False
+    prompt_logprobs: int | None = None
+    prompt_logprobs_start: int = 0  # the first token to score
 
     def __post_init__(self) -> None:
         self._check_numbers()
@@ -113,9 +117,16 @@ class SamplingParams:
     def _check_numbers(self) -> None:
         for name in filter(REQUEST_RANGES.__contains__, vars(self)):
             value = getattr(self, name)
-            if value is not None or name not in ("seed", "logprobs", "max_tokens"):
-                REQUEST_RANGES[name].check(name, value)
-        checks.integer("min_tokens", self.min_tokens, 0, self.max_tokens or 2**30)
+            allowed = REQUEST_RANGES[name]
+            if name == "max_tokens" and self.prompt_logprobs is not None:
+                allowed = allowed._replace(low=0)  # the request then only scores its prompt
+            if value is not None or name not in ("seed", "logprobs", "prompt_logprobs", "max_tokens"):
+                allowed.check(name, value)
+        checks.integer(
+            "min_tokens", self.min_tokens, 0, 2**30 if self.max_tokens is None else self.max_tokens
+        )
+        if self.prompt_logprobs_start and self.prompt_logprobs is None:
+            raise ValueError("`prompt_logprobs_start` needs `prompt_logprobs`.")
 
     def _collections(self) -> dict[str, Any]:
         stop = checks.strings("stop", self.stop)

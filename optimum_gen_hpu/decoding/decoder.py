@@ -16,6 +16,7 @@ from torch import Tensor
 
 from ..cache.blocks import BlockCopy
 from ..models.adapter import Adapter, ModelOptions
+from ..models.head import HeadTap
 from ..models.media import Media, pack_media
 from ..models.seq2seq import Seq2SeqAdapter
 from ..runtime import PassCounters
@@ -29,6 +30,7 @@ from .passes import Passes, PrefillKind
 from .plans import CacheSize, Prefill, Step
 from .queue import PendingCheck, PendingTokens
 from .rows import Row
+from .scoring import score_chunks
 from .state import State
 from .stop_strings import StopAutomaton
 from .variant import Variant
@@ -161,12 +163,18 @@ class Decoder:
             kind = PrefillKind(plan.shape, launch.model_options, plan.is_last, not plan.chunks, tuple(extras))
             packed = self._passes.pack_prefill(plan, [given.shift if given else 0 for given in media])
             inputs = [torch.from_numpy(packed), *extras.values()]
-            forward = functools.partial(self._passes.prefill, kind)
+            tap = HeadTap() if plan.scores else None
+            forward = functools.partial(self._passes.prefill, kind, tap)
             key = kind, *(values.shape for values in extras.values())
-            outputs = self.graphs.run(key, forward, inputs, launch.wrapper_kwargs, launch.counters)
+            # A replay would run no Python, and so leave the tap empty.
+            wrapper_kwargs = launch.wrapper_kwargs if tap is None else {"bypass_hpu_graphs": True}
+            outputs = self.graphs.run(key, forward, inputs, wrapper_kwargs, launch.counters)
             check = PendingCheck(self._runtime.start_read([outputs["finite"]]))
             if plan.is_last:
                 self._place_logits(outputs["logits"], targets or [0], rows)
+            if tap is not None:
+                check.tiles = list(score_chunks(self._runtime, tap, plan.chunks))
+                check.targets = [len(chunk.targets) for chunk in plan.chunks]
             return check
 
     def step(self, plan: Step, launch: Launch) -> None:

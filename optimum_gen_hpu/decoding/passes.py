@@ -13,6 +13,7 @@ from ..cache.recurrent import RecurrentStates, StateAccess
 from ..cache.storage import KVCache
 from ..models.adapter import Adapter, ModelOptions
 from ..models.batch import Batch
+from ..models.head import HeadTap
 from ..models.seq2seq import Source
 from ..runtime.tracing import end_region
 from .plans import CacheSize, Prefill, Shape, Step, blocks_read
@@ -67,7 +68,9 @@ class Passes:
             _fill_table(line[_HEADER + width :], chunk.blocks)
         return packed
 
-    def prefill(self, kind: PrefillKind, packed: Tensor, *extras: Tensor) -> dict[str, Tensor]:
+    def prefill(
+        self, kind: PrefillKind, tap: HeadTap | None, packed: Tensor, *extras: Tensor
+    ) -> dict[str, Tensor]:
         """`finite` [B] says which rows stored no NaN. `logits` [B, V] follow each row's last token."""
         _, width, length, _ = kind.shape
         sizes = [1] * _HEADER + [width, packed.shape[1] - _HEADER - width]
@@ -99,6 +102,7 @@ class Passes:
             states=self._state_access(slots[:, 0], new, fresh=not length),
             position_ids=position_ids,
             media=media,
+            head_tap=tap,
         )
         logits = self._adapter.forward(batch, access, kind.options, self.source)
         outputs = {} if logits is None else {"logits": logits.float()}

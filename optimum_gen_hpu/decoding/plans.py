@@ -20,13 +20,26 @@ class Chunk(NamedTuple):
     blocks: Sequence[int]  # the sequence's, from its first
     tokens: Sequence[int]
     start: int = 0
-    is_last: bool = True
+    is_last: bool = True  # a new token is drawn after it
+    first_scored: int = 0  # the position whose logits score the first of `targets`
+    targets: Sequence[int] = ()
+
+    def scoring(self, prompt: Sequence[int], first: int) -> "Chunk":
+        """The same chunk, which also scores the tokens of the prompt that it predicts, from `first` on."""
+        position = max(self.start, first - 1)
+        end = self.start + len(self.tokens)
+        return self._replace(first_scored=position, targets=prompt[position + 1 : end + 1])
 
 
 class Prefill(NamedTuple):
     chunks: Sequence[Chunk]
     shape: Shape
     is_last: bool  # every chunk ends its prompt, so the LM head runs
+    rehearses_scoring: bool = False  # for a plan without chunks
+
+    @property
+    def scores(self) -> bool:
+        return self.rehearses_scoring or any(chunk.targets for chunk in self.chunks)
 
 
 class StepRow(NamedTuple):

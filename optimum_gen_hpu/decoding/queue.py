@@ -1,10 +1,12 @@
 """Launch now, read later: the host reads a pass's result while the device runs the next one."""
 
+import itertools
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol, TypeVar
 
+import numpy as np
 from torch import Tensor
 
 from ..runtime import PassCounters
@@ -30,6 +32,18 @@ class Sampled(NamedTuple):
     stage_seconds: dict[str, float]  # empty unless the hooks asked for them
 
 
+class Scored(NamedTuple):
+    """Of a chunk's N targets."""
+
+    logprobs: np.ndarray  # [N, 1 + top]: the target's, then those of the best tokens
+    top_ids: np.ndarray  # [N, top]
+
+
+class Prefilled(NamedTuple):
+    finite: list[bool]  # by row: whether all that it stored is
+    scores: list[Scored]  # by chunk, or empty if none has targets
+
+
 class Pending(Protocol[T_co]):
     """A result on its way to the host."""
 
@@ -39,10 +53,16 @@ class Pending(Protocol[T_co]):
 @dataclass
 class PendingCheck:
     readback: Readback
+    tiles: Sequence[Readback] = ()  # of the scores
+    targets: Sequence[int] = ()  # how many each chunk has
 
-    def wait(self) -> list[bool]:
-        """By row of a prefill, whether all that it stored is finite."""
-        return self.readback.wait()[0].tolist()
+    def wait(self) -> Prefilled:
+        finite = self.readback.wait()[0].tolist()
+        if not self.tiles:
+            return Prefilled(finite, [])
+        logprobs, ids = map(np.concatenate, zip(*(tile.wait() for tile in self.tiles), strict=True))
+        spans = itertools.pairwise(itertools.accumulate(self.targets, initial=0))
+        return Prefilled(finite, [Scored(logprobs[start:end], ids[start:end]) for start, end in spans])
 
 
 @dataclass

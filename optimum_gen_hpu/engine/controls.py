@@ -84,11 +84,14 @@ class ParamsReader:
         return rows
 
     def _max_tokens(self, params: SamplingParams, prompt: int) -> int:
-        wanted = params.max_tokens or max(self.max_sequence_len - prompt, params.min_tokens, 1)
+        wanted = params.max_tokens
+        if wanted is None:
+            wanted = max(self.max_sequence_len - prompt, params.min_tokens, 1)
         too_many = f"The prompt's {prompt} tokens plus {wanted} new tokens exceed"
-        if prompt + wanted > self.max_model_len:
+        # A prompt that is only scored never has its last token fed, so that one needs no position.
+        if (prompt + wanted if wanted else prompt - 1) > self.max_model_len:
             raise ValueError(f"{too_many} `max_model_len={self.max_model_len}`.")
-        if prompt + wanted > self.max_sequence_len:
+        if self.max_sequence_len < min(prompt + wanted, self.max_model_len):
             raise ValueError(
                 f"{too_many} the {self.max_sequence_len} that the whole KV cache holds (`kv_cache_bytes`)."
             )

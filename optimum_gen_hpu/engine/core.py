@@ -5,9 +5,11 @@ import functools
 import time
 from collections.abc import Iterator, Sequence
 
+import numpy as np
+
 from ..decoding.finish import Finish
 from ..decoding.plans import Prefill
-from ..decoding.queue import ResultQueue, Sampled
+from ..decoding.queue import Prefilled, ResultQueue, Sampled
 from ..runtime import PassCounters
 from .outputs import Delta
 from .runner import Runner
@@ -96,11 +98,18 @@ class Core:
         self._results.read(leave)
         self.scheduler.retire()
 
-    def _take_check(self, plan: Prefill, samples: Sequence[Sample], finite: list[bool]) -> None:
-        for chunk, sample, is_finite in zip(plan.chunks, samples, finite, strict=False):
-            self.scheduler.answer_chunk(sample, chunk.start + len(chunk.tokens), is_finite)
-            if not is_finite and not sample.ended:
+    def _take_check(self, plan: Prefill, samples: Sequence[Sample], result: Prefilled) -> None:
+        for row, (chunk, sample) in enumerate(zip(plan.chunks, samples, strict=True)):
+            self.scheduler.answer_chunk(sample, chunk.start + len(chunk.tokens), result.finite[row])
+            if sample.ended:
+                continue
+            if not result.finite[row] or (chunk.targets and np.isnan(result.scores[row].logprobs).any()):
                 self._deliver(sample, sample.close("error", INVALID_SCORES))
+                continue
+            if chunk.targets:
+                sample.take_scores(result.scores[row])
+            if not sample.max_tokens and sample.verified == sample.prefill_end:
+                self._deliver(sample, sample.close("length"))
 
     def _take(self, samples: Sequence[Sample], result: Sampled) -> None:
         for sample, tokens in zip(samples, result.tokens, strict=False):

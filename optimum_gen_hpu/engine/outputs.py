@@ -39,6 +39,7 @@ class RequestOutput:
     request_id: str
     prompt_token_ids: list[int]
     outputs: list[Completion]
+    prompt_logprobs: list[Logprob | None] | None = None  # None for the first token, which nothing predicts
 
     def __getattr__(self, name: str) -> Any:
         if name not in Completion.__dataclass_fields__:

@@ -63,7 +63,7 @@ class Runner:
             for shape in planner.all_shapes(width):
                 yield functools.partial(self.decoder.step, Step([], shape), self._step_launch)
         for shape in sizes.prefill_planner.all_shapes():
-            yield functools.partial(self.prefill, Prefill([], shape, is_last=True))
+            yield functools.partial(self.prefill, Prefill([], shape, is_last=True, rehearses_scoring=True))
         for rows in batches:
             for variant in self._variants:
                 yield from self._warmup_samplers(rows, variant)

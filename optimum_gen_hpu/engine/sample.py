@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from ..decoding.finish import Finish
 from ..decoding.hooks import Breakdown
-from ..decoding.queue import Token
+from ..decoding.queue import Scored, Token
 from ..decoding.rows import Row
 from ..models.media import Media
 from ..params import SamplingParams
@@ -27,6 +27,7 @@ class Request:
     arrived: float = field(default_factory=time.perf_counter)
     samples: list["Sample"] = field(default_factory=list)
     completions: dict[int, Completion] = field(default_factory=dict)
+    prompt_logprobs: list[Logprob | None] | None = None
 
 
 class Sample(Task):
@@ -43,6 +44,9 @@ class Sample(Task):
         params = request.params
         self._params = params
         self._row = row
+        if params.prompt_logprobs is not None and index == 0:  # it scores the prompt for all samples
+            self.unscored = min(max(params.prompt_logprobs_start, 1), len(self.prompt))
+            request.prompt_logprobs = [None] * self.unscored
         self._text = TextStream(
             reader,
             request.prompt,
@@ -61,6 +65,15 @@ class Sample(Task):
     def current_row(self) -> Row:
         """After a preemption, the new tokens so far are part of the history."""
         return replace(self._row, history=self.tokens, positions=len(self.tokens), generated=self.generated)
+
+    def take_scores(self, scored: Scored) -> None:
+        """Of the prompt's next tokens."""
+        known = self.request.prompt_logprobs
+        assert known is not None and self._params.prompt_logprobs is not None
+        top = self._params.prompt_logprobs
+        lines = zip(scored.logprobs[:, : 1 + top].tolist(), scored.top_ids[:, :top].tolist(), strict=True)
+        for (own, *best), ids in lines:
+            known.append(Logprob(self.prompt[len(known)], own, dict(zip(ids, best, strict=True))))
 
     def push(self, token: Token, stage_seconds: dict[str, float]) -> Delta:
         if self.error is not None or token.finish == Finish.INVALID:
@@ -109,7 +122,7 @@ class Sample(Task):
         request.completions[self.index] = self._completion("".join(self._pieces), reason, stop_reason)
         if len(request.completions) == self._params.n:
             outputs = [request.completions[index] for index in range(self._params.n)]
-            delta.output = RequestOutput(request.id, list(request.prompt), outputs)
+            delta.output = RequestOutput(request.id, list(request.prompt), outputs, request.prompt_logprobs)
             request.samples = []  # they refer back to the request
         return delta
 

@@ -162,7 +162,9 @@ class Scheduler(Generic[T]):
             assert task.slot is not None
             end = task.prefilled + size
             tokens = task.tokens[task.prefilled : end]
-            chunks.append(Chunk(task.slot, task.block_ids, tokens, task.prefilled, end == task.prefill_end))
+            is_last = end == task.prefill_end and task.max_tokens > 0
+            chunk = Chunk(task.slot, task.block_ids, tokens, task.prefilled, is_last)
+            chunks.append(chunk.scoring(task.prompt, task.unscored))
             room -= planner.width(size)
             if room < planner.width(1):
                 break
@@ -172,8 +174,9 @@ class Scheduler(Generic[T]):
         task = self.running[chunk.slot]
         task.prefilled += len(chunk.tokens)
         task.chunks_in_flight += 1
-        if chunk.is_last:
-            task.draws_in_flight += 1
+        task.unscored += len(chunk.targets)
+        task.draws_in_flight += chunk.is_last
+        if task.prefilled == task.prefill_end:
             del self._prefilling[task]
 
     def _admit_waiting(self) -> None:
@@ -182,7 +185,7 @@ class Scheduler(Generic[T]):
             if _is_still_coming(task.awaits):
                 continue
             key = as_key(task.keys) if self.sizes.reuses_prefixes else b""
-            reusable = key[:-TOKEN_BYTES]  # the last token is always computed, for its logits
+            reusable = key[: task.reusable * TOKEN_BYTES]
             prefix = self.pool.find(reusable)
             leader, shared = self._unverified.nearest(reusable)
             if leader is not None and shared >= max(prefix.tokens + WORTH_REUSING, leader.verified + 1):

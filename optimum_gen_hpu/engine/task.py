@@ -15,14 +15,16 @@ class Task:
     ) -> None:
         self.prompt = prompt
         self.max_tokens = max_tokens
-        self.tokens = list(prompt)  # then the new ones that the host has read
+        # Those to feed, then the new ones that the host has read. Only a new token needs the last one fed.
+        self.tokens = list(prompt if max_tokens else prompt[:-1] or prompt)
         # What the prefix cache knows them by. An image's placeholders have a number of their own.
-        self.keys = self.tokens if keys is None else list(keys)
+        self.keys = self.tokens if keys is None else list(keys[: len(self.tokens)])
         self.groups = groups  # runs of positions that see each other, and so must share a chunk
         self.arrival = 0  # its place in the order of arrival
         self.cached = 0  # prompt tokens that were reused when it first started
         self.preemptions = 0
         self.ended = False
+        self.unscored = len(prompt)  # the first token of the prompt whose log-probability is still wanted
 
         # While it waits: another task that is computing a prefix of its tokens, and that prefix's length.
         self.awaits: tuple[Task, int] | None = None
@@ -47,7 +49,12 @@ class Task:
 
     @property
     def generated(self) -> int:
-        return len(self.tokens) - len(self.prompt)
+        return max(len(self.tokens) - len(self.prompt), 0)
+
+    @property
+    def reusable(self) -> int:
+        """The most tokens that a cached prefix may supply. Those whose logits are needed are computed."""
+        return (self.unscored if self.unscored < len(self.prompt) else len(self.tokens)) - 1
 
     @property
     def positions(self) -> int:
@@ -60,7 +67,7 @@ class Task:
 
     @property
     def is_decoding(self) -> bool:
-        return not self.ended and self.prefilled == self.prefill_end
+        return not self.ended and self.prefilled == self.prefill_end and self.max_tokens > 0
 
     @property
     def needs_step(self) -> bool:

@@ -11,9 +11,11 @@ from transformers.generation import GenerateDecoderOnlyOutput, GenerateEncoderDe
 
 from ..decoding.finish import Finish
 from ..decoding.hooks import Breakdown
-from ..decoding.queue import Sampled, Token
+from ..decoding.plans import Prefill
+from ..decoding.queue import Prefilled, Sampled, Token
 from ..runtime.device import Runtime
 from .inputs import pad_id
+from .prompt_scores import PromptScores
 from .request import GenerateRequest
 from .stats import GenerationStats
 
@@ -25,6 +27,9 @@ class DecoderOnlyOutputWithLogprobs(GenerateDecoderOnlyOutput):
     token_logprobs: Tensor | None = None  # [rows, new tokens]
     top_logprobs: Tensor | None = None  # [rows, new tokens, logprobs], best first
     top_token_ids: Tensor | None = None
+    prompt_token_logprobs: Tensor | None = None  # [rows, the width of the prompts]
+    prompt_top_logprobs: Tensor | None = None  # [rows, the width of the prompts, prompt_logprobs]
+    prompt_top_token_ids: Tensor | None = None
 
 
 @dataclass
@@ -34,6 +39,9 @@ class EncoderDecoderOutputWithLogprobs(GenerateEncoderDecoderOutput):
     token_logprobs: Tensor | None = None
     top_logprobs: Tensor | None = None
     top_token_ids: Tensor | None = None
+    prompt_token_logprobs: Tensor | None = None
+    prompt_top_logprobs: Tensor | None = None
+    prompt_top_token_ids: Tensor | None = None
 
 
 class InvalidScores(RuntimeError):
@@ -56,6 +64,11 @@ class Collector:
         self._kept: dict[str, list[Tensor]] = {
             name: [] for name in ("scores", "logits") if request.returns(name)
         }
+        self._prompt_scores = None
+        if request.options.prompt_logprobs is not None:
+            self._prompt_scores = PromptScores(
+                request.prompts.ids, request.options.prompt_logprobs, self._pad
+            )
 
     @property
     def done(self) -> bool:
@@ -71,12 +84,12 @@ class Collector:
     def has_finished(self, row: int) -> bool:
         return row in self._reasons
 
-    def check_prefill(self, rows: list[int], finite: list[bool]) -> None:
-        if self._request.config.remove_invalid_values:
-            return
-        for row, is_finite in zip(rows, finite, strict=False):
-            if not is_finite:
-                raise self._invalid(row)
+    def take_prefill(self, plan: Prefill, result: Prefilled) -> None:
+        for chunk, is_finite in zip(plan.chunks, result.finite, strict=False):
+            if not is_finite and not self._request.config.remove_invalid_values:
+                raise self._invalid(chunk.slot)
+        if self._prompt_scores is not None and result.scores:
+            self._prompt_scores.take(plan.chunks, result.scores)
 
     def take(self, result: Sampled) -> list[int]:
         """One pass's tokens. Returns the rows that the host has stopped and the device has not."""
@@ -119,10 +132,13 @@ class Collector:
             **{name: tuple(steps) for name, steps in self._kept.items()},
         }
         seq2seq = request.prompts.source is not None
-        if request.options.logprobs is None:
+        arrays = {} if request.options.logprobs is None else self._logprobs(request.options.logprobs)
+        if self._prompt_scores is not None:
+            arrays |= self._prompt_scores.arrays()
+        if not arrays:
             return (GenerateEncoderDecoderOutput if seq2seq else GenerateDecoderOnlyOutput)(**fields)
         kind = EncoderDecoderOutputWithLogprobs if seq2seq else DecoderOnlyOutputWithLogprobs
-        return kind(**fields, **self._logprobs(request.options.logprobs))
+        return kind(**fields, **{name: self._hand_over(array) for name, array in arrays.items()})
 
     def _invalid(self, row: int) -> InvalidScores:
         return InvalidScores(
@@ -164,17 +180,12 @@ class Collector:
         steps = len(self._times)
         return np.array([[*map(value, row), *[filler] * (steps - len(row))] for row in self._tokens], dtype)
 
-    def _logprobs(self, top: int) -> dict[str, Tensor]:
+    def _logprobs(self, top: int) -> dict[str, np.ndarray]:
         width = len(self._tokens[0][0].top_logprobs or ())
         chosen = self._table(lambda token: token.logprob, 0.0, np.float32)
         values = self._table(lambda token: list(token.top_logprobs.values()), [0.0] * width, np.float32)
         ids = self._table(lambda token: list(token.top_logprobs), [self._pad] * width, np.int64)
-        arrays = {
-            "token_logprobs": chosen,
-            "top_logprobs": values[..., :top],
-            "top_token_ids": ids[..., :top],
-        }
-        return {name: self._hand_over(array) for name, array in arrays.items()}
+        return {"token_logprobs": chosen, "top_logprobs": values[..., :top], "top_token_ids": ids[..., :top]}
 
     def _hand_over(self, array: np.ndarray) -> Tensor:
         return self._runtime.upload(array, self._request.prompts.device)

@@ -33,6 +33,7 @@ _STATIC_ONLY = (
     "presence_penalty",
     "logit_bias",
     "logprobs",
+    "prompt_logprobs",
     "enable_latency_breakdown",
 )
 

@@ -63,11 +63,12 @@ class Loop:
             self._encode()
         # The policy is asked once, since its first answer is the one for prefill.
         launch = self._launch()
-        for prefill in self._layout.prefills:
+        for planned in self._layout.prefills:
+            prefill = planned._replace(chunks=list(map(request.with_targets, planned.chunks)))
             rows = [chunk.slot for chunk in prefill.chunks]
             media = [request.media[row] for row in rows] if request.media else []
             check = self._decoder.prefill(prefill, launch, rows, self._rows, self._embeds(prefill), media)
-            self._results.push(check, functools.partial(self._collector.check_prefill, rows))
+            self._results.push(check, functools.partial(self._collector.take_prefill, prefill))
         self._sample(launch, width=1, in_flight=0)
 
     def _decode(self) -> None:

@@ -27,6 +27,7 @@ class Options:
     presence_penalty: float = 0.0
     logit_bias: Mapping[int, float] | None = None
     logprobs: int | None = None
+    prompt_logprobs: int | None = None
     prompt_lookup_num_tokens: int = 0
     enable_latency_breakdown: bool = False
     iteration_times: list[float] | None = None
@@ -113,7 +114,8 @@ def _captures(given: dict[str, Any], runtime: Runtime) -> bool:
 def _check_values(options: Options) -> None:
     for name in ("bucket_size", "prompt_lookup_num_tokens", "frequency_penalty", "presence_penalty"):
         check_range(name, getattr(options, name))
-    if options.logprobs is not None:
-        check_range("logprobs", options.logprobs)
+    for name in ("logprobs", "prompt_logprobs"):
+        if getattr(options, name) is not None:
+            check_range(name, getattr(options, name))
     if not isinstance(options.iteration_times, list | None):
         raise ValueError("`iteration_times` must be a list.")

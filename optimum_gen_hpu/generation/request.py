@@ -5,9 +5,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from transformers import PreTrainedModel
 from transformers.generation import EosTokenCriteria
 
 from .. import checks, compat
+from ..decoding.plans import Chunk
 from ..decoding.rows import Row
 from ..decoding.stop_strings import StopAutomaton
 from ..decoding.variant import Variant
@@ -69,6 +71,12 @@ class GenerateRequest:
             else 0,
         )
 
+    def with_targets(self, chunk: Chunk) -> Chunk:
+        """The chunk, with the tokens that the call wants it to score."""
+        if self.options.prompt_logprobs is None:
+            return chunk
+        return chunk.scoring(self.rows[chunk.slot].history, first=1)
+
     def returns(self, name: str) -> bool:
         """Whether the output holds "scores" or "logits"."""
         return bool(self.config.return_dict_in_generate and getattr(self.config, f"output_{name}"))
@@ -88,10 +96,7 @@ def make_request(
         check_range("prefill_chunk_size", config.prefill_chunk_size)
     if config.max_time is not None:
         checks.number("max_time", config.max_time, 0)
-    if options.logprobs is not None and not config.return_dict_in_generate:
-        raise ValueError("`logprobs` needs `return_dict_in_generate=True`.")
-    if options.logprobs is not None and model.config.model_type == "whisper":
-        raise ValueError("`logprobs` is not supported for Whisper, whose generate() would drop them.")
+    _check_logprobs(model, call, options)
     prompts, suppressed = read_prompts(model, call, processors.suppressor_tensors(call), runtime, counters)
     inside_config, outside_config = processors.split_config(call)
     own_eos = any(type(c) is EosTokenCriteria for c in call.named.get("stopping_criteria", ()))
@@ -105,6 +110,19 @@ def make_request(
     with runtime.launch():
         python_side = processors.PythonObjects(model, call, outside_config, prompts, new_tokens, runtime)
     return GenerateRequest(config, options, prompts, rows, automaton, python_side, call.named.get("streamer"))
+
+
+def _check_logprobs(model: PreTrainedModel, call: GenerateCall, options: Options) -> None:
+    for name in ("logprobs", "prompt_logprobs"):
+        if getattr(options, name) is None:
+            continue
+        if not call.config.return_dict_in_generate:
+            raise ValueError(f"`{name}` needs `return_dict_in_generate=True`.")
+        if model.config.model_type == "whisper":
+            raise ValueError(f"`{name}` is not supported for Whisper, whose generate() would drop them.")
+    is_embedded = "inputs_embeds" in call.model_inputs and not model.config.is_encoder_decoder
+    if options.prompt_logprobs is not None and is_embedded:
+        raise ValueError("`prompt_logprobs` needs a prompt of ids, but the call passes `inputs_embeds`.")
 
 
 def _automaton(call: GenerateCall, session: Session, vocab_size: int) -> StopAutomaton | None:

@@ -19,6 +19,7 @@ from ..runtime.tracing import end_region
 from .batch import Batch
 from .description import Description
 from .families import is_gaudi_class
+from .head import tap_head
 from .layers import repeated_layers, separate_layers, skip_layers
 from .overrides import Overrides
 from .positions import static_limit
@@ -130,6 +131,8 @@ class DecoderOnlyAdapter(Adapter):
         def at_head(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
             if batch.is_prefill:
                 end_region()  # so that a chunk's recipes are the same with and without the head
+            if batch.head_tap is not None:
+                batch.head_tap.states = args[0]
             if not batch.wants_logits:
                 raise _HeadReached
             # Trimming happens here, so that what follows the head still runs.
@@ -143,7 +146,10 @@ class DecoderOnlyAdapter(Adapter):
             overrides.arguments(head, at_head)
         bypass_graph_wrappers(self.model, overrides)  # captures cannot nest
         inputs = {"input_ids": batch.tokens} if batch.embeds is None else {"inputs_embeds": batch.embeds}
+        arguments = {**inputs, "return_dict": True, **kwargs}
+        if batch.head_tap is not None:
+            tap_head(batch.head_tap, self.model, self.layers, arguments, overrides)
         try:
-            return self.model(**inputs, return_dict=True, **kwargs)
+            return self.model(**arguments)
         except _HeadReached:
             return None

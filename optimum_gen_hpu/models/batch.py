@@ -9,6 +9,7 @@ from torch import Tensor
 from ..cache.attention import Queries, additive, sees
 from ..cache.recurrent import StateAccess
 from ..cache.storage import Reach
+from .head import HeadTap
 
 _WHOLE_CONTEXT = Reach()
 
@@ -29,6 +30,7 @@ class Batch:
     states: StateAccess | None = None  # of recurrent layers
     position_ids: Tensor | None = None  # [B, Q] or [axes, B, Q], if images make them differ from `positions`
     media: Mapping[str, Tensor] | None = None  # as `pack_media` makes them
+    head_tap: HeadTap | None = None  # to be filled in, if the prompt is scored
 
     @property
     def is_prefill(self) -> bool:

@@ -90,6 +90,9 @@ class _Pass:
 class Seq2SeqAdapter(Adapter):
     def forward(self, batch: Batch, store: Store, options: ModelOptions, source: Any = None) -> Tensor:
         states = self.decode(batch, _Pass(batch.mask(self.model.dtype), store, source, batch.is_prefill))
+        if batch.head_tap is not None:
+            batch.head_tap.states = states
+            batch.head_tap.run = self.head
         logits = self.head(batch.pick_last(states) if options.trim_logits else states)
         return batch.pick_last(logits).flatten(0, 1)
 

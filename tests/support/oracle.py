@@ -49,6 +49,10 @@ class Stock:
         """The new tokens of each prompt, a list of ids, run alone."""
         return self._about(model, _solo, prompts, kwargs)
 
+    def logprobs(self, model, prompt):
+        """[tokens, vocabulary]: of the token that follows each of the prompt's."""
+        return self._about(model, _logprobs, prompt)
+
     def _about(self, model, function, *args):
         name = str(getattr(model, "name_or_path", model))
         question = (function.__name__, _version_of(name), args)
@@ -105,6 +109,11 @@ def _generate(path, kwargs):
     if isinstance(output, torch.Tensor):
         return output
     return {name: value for name, value in output.items() if name not in ("cache", "past_key_values")}
+
+
+def _logprobs(path, prompt):
+    with torch.no_grad():
+        return load(path)(torch.tensor([prompt])).logits[0].log_softmax(1)
 
 
 def _solo(path, prompts, kwargs):

@@ -84,7 +84,7 @@ class Simulation:
     def _prefill(self, prefill):
         assert prefill.shape in self.prefill_shapes
         self.prefills.append(prefill)
-        for slot, blocks, tokens, start, is_last in prefill.chunks:
+        for slot, blocks, tokens, start, is_last, *_ in prefill.chunks:
             task, end = self.scheduler.running[slot], start + len(tokens)
             assert is_last == prefill.is_last and len(tokens) <= prefill.shape.width
             assert end <= (prefill.shape.length or prefill.shape.width)
