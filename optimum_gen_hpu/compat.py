@@ -33,6 +33,9 @@ DEFAULT_LENGTH_COUNTS_EMBEDS = not IS_V5
 # Whether an encoder's padding is found from the pad id when no mask is given.
 INFERS_ENCODER_MASK = not IS_V5
 
+# Whether beam sampling ranks its candidates by score. If not, they stay in the order of their drawing.
+SORTS_SAMPLED_BEAMS = IS_V5
+
 # Whether a stop string can match a character that is split over tokens. If not, each part reads as U+FFFD.
 STOP_STRINGS_MATCH_BYTES = hasattr(StopStringCriteria, "_get_stop_string_matching_mode")
 

@@ -157,18 +157,22 @@ class RowAccess(CacheAccess):
     def _find_context(self, shape: LayerShape) -> None:
         cache = self._cache
         device = self._table.device
-        span = self._length if shape.window is None else shape.window + self._positions.shape[1] - 1
+        back = self._length if shape.window is None else self._columns_back(shape.window)
+        span = back + self._positions.shape[1]
         if span * (_WORTH_GATHERING if self._in_place else 1) >= self._length:
             self._columns[shape] = torch.arange(self._length, device=device)[None]
             if cache.paged:
                 heads = torch.arange(shape.heads, device=device)[:, None]
                 self._lanes[shape] = (self._table[:, None, :] * shape.heads + heads).flatten()
             return
-        assert shape.window is not None
-        first = (self._positions[:, :1] - shape.window + 1).clamp(0, self._length - span)
+        first = (self._positions[:, :1] - back).clamp(0, self._length - span)
         columns = self._columns[shape] = first + torch.arange(span, device=device)
         blocks = self._table.gather(1, columns // cache.block_size)
         self._window_cells[shape] = cache.cells(shape.heads, blocks, columns % cache.block_size).flatten()
+
+    def _columns_back(self, window: int) -> int:
+        """Those before a row's first new token that its window covers."""
+        return window - 1
 
     def attend_to_context(
         self, layer: int, query: Tensor, keys: Tensor, values: Tensor, scoring: Scoring

@@ -24,11 +24,12 @@ from ..runtime.device import Runtime
 from ..runtime.graphs import GraphCache
 from ..sampling.draw import UniformStream
 from ..sampling.logprobs import top_logprobs
+from .beams import advance_beams
 from .finish import SamplerKind, finish_pass
 from .hooks import Hooks, StageTimer
 from .passes import Passes, PrefillKind
 from .plans import CacheSize, Prefill, Step
-from .queue import PendingCheck, PendingTokens
+from .queue import Kept, PendingCandidates, PendingCheck, PendingTokens, SamplerOutputs
 from .rows import Row
 from .scoring import score_chunks
 from .state import State
@@ -62,6 +63,7 @@ class Sampling(NamedTuple):
     variant: Variant
     longest: int  # the most tokens that a history may hold afterwards
     logprobs: bool = False
+    kept: Kept = Kept()
 
 
 def cache_bytes(runtime: Runtime, adapter: Adapter, size: CacheSize) -> int:
@@ -81,7 +83,7 @@ class Decoder:
     def __init__(
         self, runtime: Runtime, adapter: Adapter, size: CacheSize, graph_limit: int | None = None
     ) -> None:
-        self._runtime = runtime
+        self.runtime = runtime
         self.adapter = adapter
         self.size = size
         self.bytes = cache_bytes(runtime, adapter, size)
@@ -115,29 +117,29 @@ class Decoder:
         slots = [*rows, *idle, *[self._state.spare_slot] * padding]
         for slot, row in rows.items():
             self._uniforms[slot] = UniformStream(row.seed)
-        with self._runtime.launch():
+        with self.runtime.launch():
             self._state.insert(slots, [rows.get(slot) for slot in slots], variant)
 
     def release(self, slot: int) -> None:
         """Stop a row that later passes still include."""
-        with self._runtime.launch():
+        with self.runtime.launch():
             self._state.release(slot)
 
     def use_stop_strings(self, automaton: StopAutomaton) -> None:
-        with self._runtime.launch():
+        with self.runtime.launch():
             self._state.load_automaton(automaton)
 
     def copy_block(self, copy: BlockCopy, launch: Launch) -> None:
-        with self._runtime.launch():
+        with self.runtime.launch():
             numbers = torch.from_numpy(np.array(copy, np.int64))
             self._run_other("copy", self._passes.cache.copy_block, [numbers], launch)
 
     def encode(self, inputs: Tensor, visible: Tensor, encoded: bool) -> None:
         """Fill the first slots' cross-attention buffers from bucketed host tensors. Never captured."""
         assert isinstance(self.adapter, Seq2SeqAdapter) and self._passes.source is not None
-        with self._runtime.launch():
-            inputs = self._runtime.upload(inputs)
-            visible = self._runtime.upload(visible)
+        with self.runtime.launch():
+            inputs = self.runtime.upload(inputs)
+            visible = self.runtime.upload(visible)
             self.adapter.fill_source(self._passes.source, inputs, visible, encoded)
 
     def prefill(
@@ -156,7 +158,7 @@ class Decoder:
         parts = [
             (given, chunk.start, len(chunk.tokens)) for given, chunk in zip(media, plan.chunks, strict=False)
         ]
-        with self._runtime.launch():
+        with self.runtime.launch():
             extras = pack_media(parts, plan.shape.rows, plan.shape.width, self.adapter.windows_read)
             if embeds is not None:
                 extras["inputs_embeds"] = embeds
@@ -169,18 +171,18 @@ class Decoder:
             # A replay would run no Python, and so leave the tap empty.
             wrapper_kwargs = launch.wrapper_kwargs if tap is None else {"bypass_hpu_graphs": True}
             outputs = self.graphs.run(key, forward, inputs, wrapper_kwargs, launch.counters)
-            check = PendingCheck(self._runtime.start_read([outputs["finite"]]))
+            check = PendingCheck(self.runtime.start_read([outputs["finite"]]))
             if plan.is_last:
                 self._place_logits(outputs["logits"], targets or [0], rows)
             if tap is not None:
-                check.tiles = list(score_chunks(self._runtime, tap, plan.chunks))
+                check.tiles = list(score_chunks(self.runtime, tap, plan.chunks))
                 check.targets = [len(chunk.targets) for chunk in plan.chunks]
             return check
 
     def step(self, plan: Step, launch: Launch) -> None:
         """Feed each active row its newest token and, at a width above 1, its drafts."""
         shape = plan.shape
-        with self._runtime.launch():
+        with self.runtime.launch():
             logits = self._logits_buffer(shape.rows * shape.width)
             forward = functools.partial(self._passes.step, shape, launch.model_options, logits)
             inputs = [torch.from_numpy(array) for array in self._passes.pack_step(plan)]
@@ -189,31 +191,55 @@ class Decoder:
 
     def sample(self, plan: Sampling, launch: Launch, hooks: Hooks | None = None) -> PendingTokens:
         """It is captured if the forward pass was, unless Python has to run inside it."""
-        variant = plan.variant
-        history_width = self.history_bucket(plan.longest) if variant.needs_history else 0
-        kind = SamplerKind(plan.rows, plan.width, variant, history_width)
-        timer = StageTimer(self._runtime, launch.counters)
-        with self._runtime.launch():
+        kind = self._sampler_kind(plan)
+        timer = StageTimer(self.runtime, launch.counters)
+        with self.runtime.launch():
             logits = self._logits_buffer(plan.rows * plan.width)
-            arrays = self._pack_draws(plan)
+            # The step in flight may have had its drafts accepted, and this one has drafts too.
+            arrays = self._pack_draws(plan, plan.variant.drafts + plan.width)
+            # Graphs keep their bodies, so a body must not refer back to this object.
             body = functools.partial(finish_pass, self._state, kind, logits)
-            if hooks is None and launch.sample_in_graph:
-                # Graphs keep their bodies, so a body must not refer back to this object.
-                plain = functools.partial(body, Hooks(), None)
-                outputs = self._run_other(kind, plain, list(map(torch.from_numpy, arrays)), launch)
-            else:
-                hooks = hooks or Hooks()
-                outputs = body(
-                    hooks, timer if hooks.timed else None, *map(self._runtime.start_upload, arrays)
-                )
-            self._runtime.flush()
-            sent = [outputs["record"]]
+            body = functools.partial(body, hooks or Hooks(), timer if hooks and hooks.timed else None)
+            outputs = self._run_sampler(kind, body, arrays, launch, is_plain=hooks is None)
+            tokens = outputs.pop("tokens")
             if plan.logprobs:
-                sent += top_logprobs(logits, outputs["tokens"][:, 0])
-            kept = (
-                {"scores": outputs["scores"].clone(), "logits": logits.clone()} if variant.keep_scores else {}
-            )
-            return PendingTokens(self._runtime.start_read(sent), kept, timer.seconds)
+                outputs["logprobs"], outputs["top_ids"] = top_logprobs(logits, tokens[:, 0])
+            outputs["logits"] = logits
+            return PendingTokens(SamplerOutputs(self.runtime, outputs, plan.kept), timer.seconds)
+
+    def advance_beams(self, plan: Sampling, launch: Launch) -> PendingCandidates:
+        """Takes the sampler's place in beam search."""
+        kind = self._sampler_kind(plan)
+        candidates = plan.variant.candidates
+        with self.runtime.launch():
+            logits = self._logits_buffer(plan.rows * plan.width)
+            arrays = self._pack_draws(plan, candidates, per_token=candidates)
+            body = functools.partial(advance_beams, self._state, kind, logits)
+            outputs = self._run_sampler(kind, body, arrays, launch)
+            return PendingCandidates(SamplerOutputs(self.runtime, outputs, plan.kept))
+
+    def _sampler_kind(self, plan: Sampling) -> SamplerKind:
+        history_width = (
+            self.history_bucket(plan.longest)
+            if plan.variant.scores_need_history or plan.variant.drafts
+            else 0
+        )
+        return SamplerKind(plan.rows, plan.width, plan.variant, history_width)
+
+    def _run_sampler(
+        self,
+        key: Hashable,
+        body: Callable[..., dict[str, Tensor]],
+        arrays: Sequence[np.ndarray],
+        launch: Launch,
+        is_plain: bool = True,
+    ) -> dict[str, Tensor]:
+        if is_plain and launch.sample_in_graph:
+            outputs = self._run_other(key, body, list(map(torch.from_numpy, arrays)), launch)
+        else:
+            outputs = body(*map(self.runtime.start_upload, arrays))
+        self.runtime.flush()
+        return dict(outputs)
 
     def _run_other(
         self, key: Hashable, body: Callable[..., Any], inputs: Sequence[Tensor], launch: Launch
@@ -227,28 +253,26 @@ class Decoder:
         """One for all graphs of that size. Otherwise each would keep [positions, V] of its own."""
         if positions not in self._logits:
             size = positions, self.adapter.logits_size
-            self._logits[positions] = torch.zeros(size, dtype=torch.float32, device=self._runtime.device)
-            self._runtime.flush()
+            self._logits[positions] = torch.zeros(size, dtype=torch.float32, device=self.runtime.device)
+            self.runtime.flush()
         return self._logits[positions]
 
     def _place_logits(self, logits: Tensor, targets: Sequence[int], rows: int) -> None:
         """Padding rows write the last real row's logits once more."""
         buffer = self._logits_buffer(rows)
         sources = np.minimum(np.arange(len(logits)), len(targets) - 1)
-        index = self._runtime.start_upload(np.stack([sources, np.array(targets, np.int64)[sources]]))
+        index = self.runtime.start_upload(np.stack([sources, np.array(targets, np.int64)[sources]]))
         buffer.index_copy_(0, index[1], logits.index_select(0, index[0]))
 
-    def _pack_draws(self, plan: Sampling) -> list[np.ndarray]:
-        """The arguments of `finish_pass`."""
+    def _pack_draws(self, plan: Sampling, count: int, per_token: int = 1) -> list[np.ndarray]:
+        """The draws, and for a variant that samples, each row's next `count` pairs of random numbers."""
         packed = np.zeros((plan.rows, 2), np.int64)
         packed[:, 0] = self._state.spare_slot
         if plan.draws:
             packed[: len(plan.draws)] = plan.draws
         if not plan.variant.sample:
             return [packed]
-        # The step in flight may have had its drafts accepted, and this one has drafts too.
-        count = plan.variant.drafts + plan.width
         uniforms = np.zeros((plan.rows, count, 2), np.float32)
         for row, draw in enumerate(plan.draws):
-            uniforms[row] = self._uniforms[draw.slot].take(draw.generated, count)
+            uniforms[row] = self._uniforms[draw.slot].take(draw.generated * per_token, count)
         return [packed, uniforms]

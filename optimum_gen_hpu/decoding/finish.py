@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..sampling.lookup import draft_tokens
 from .hooks import Hooks, StageTimer
-from .sampler import Choice, Sampler, SamplerInputs
+from .sampler import Branches, Choice, Sampler, SamplerInputs
 from .state import Progress, State
 from .variant import Variant
 
@@ -48,7 +48,8 @@ def finish_pass(
     variant = kind.variant
     slots = packed[:, 0].contiguous()
     drafts = state.drafts(slots, kind.width - 1) if kind.width > 1 else None
-    inputs = SamplerInputs(logits, slots, drafts, kind.history_width, uniforms, packed[:, 1:])
+    branches = None if drafts is None else Branches.of_drafts(drafts)
+    inputs = SamplerInputs(logits, slots, branches, kind.history_width, uniforms, packed[:, 1:])
     choice = Sampler(state, inputs, variant, timer).choose(hooks)
     rows = _Rows(state, slots, variant)
     outputs = {"record": rows.append(choice, drafts), "tokens": choice.token}
@@ -61,12 +62,24 @@ def finish_pass(
     return outputs
 
 
+def find_stops(
+    state: State, slots: Tensor, variant: Variant, tokens: Tensor, stop_states: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Which of [B, N] tokens end their row, each after its state of the automaton, and the new states."""
+    stopped = (state.read("stop_ids", slots, variant)[:, None] == tokens[:, :, None]).any(2)
+    if not variant.stop_table:
+        return stopped, stop_states
+    offsets, table = state.automaton(variant)
+    entries = table.index_select(0, offsets.index_select(0, tokens.flatten()) + stop_states.flatten())
+    entries = entries.view_as(tokens)
+    return stopped | (entries & 1 > 0), entries >> 1
+
+
 class _Rows:
     def __init__(self, state: State, slots: Tensor, variant: Variant) -> None:
         self._state = state
         self._slots = slots
         self._variant = variant
-        self._stop_ids = state.read("stop_ids", slots, variant)
         self.progress = state.progress(slots)
 
     def append(self, choice: Choice, drafts: Tensor | None) -> Tensor:
@@ -92,7 +105,7 @@ class _Rows:
     def _advance(self, token: Tensor, invalid: Tensor, counts: Tensor) -> Tensor:
         """Append the token where it counts. The other rows do not change."""
         old = self.progress
-        stopped, stop_state = self._test_stops(token)
+        stopped, stop_state = find_stops(self._state, self._slots, self._variant, token, old.stop_state)
         finish = (old.length + 1 >= old.end_length).long() * Finish.LENGTH.value
         finish = finish.masked_fill(stopped, Finish.STOP.value)
         finish = finish.masked_fill(invalid, Finish.INVALID.value)
@@ -106,12 +119,3 @@ class _Rows:
         merged = torch.where(counts, torch.cat(new, 1), torch.cat(old, 1))
         self.progress = Progress(*merged.split(1, dim=1))
         return torch.where(counts, torch.cat([token, finish], 1), -1)
-
-    def _test_stops(self, token: Tensor) -> tuple[Tensor, Tensor]:
-        stopped = (self._stop_ids == token).any(1, keepdim=True)
-        stop_state = self.progress.stop_state
-        if not self._variant.stop_table:
-            return stopped, stop_state
-        offsets, table = self._state.automaton(self._variant)
-        entry = table.index_select(0, offsets.index_select(0, token[:, 0]) + stop_state[:, 0])[:, None]
-        return stopped | (entry & 1 > 0), entry >> 1

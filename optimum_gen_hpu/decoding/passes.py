@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ..cache.access import BlockListAccess, CacheAccess, FreshAccess, NewTokens, RowAccess
+from ..cache.beams import BeamAccess
 from ..cache.blocks import blocks_for
 from ..cache.recurrent import RecurrentStates, StateAccess
 from ..cache.storage import KVCache
@@ -16,6 +17,7 @@ from ..models.batch import Batch
 from ..models.head import HeadTap
 from ..models.seq2seq import Source
 from ..runtime.tracing import end_region
+from .beams import newest_beam_tokens
 from .plans import CacheSize, Prefill, Shape, Step, blocks_read
 from .state import State
 
@@ -72,7 +74,8 @@ class Passes:
         self, kind: PrefillKind, tap: HeadTap | None, packed: Tensor, *extras: Tensor
     ) -> dict[str, Tensor]:
         """`finite` [B] says which rows stored no NaN. `logits` [B, V] follow each row's last token."""
-        _, width, length, _ = kind.shape
+        width = kind.shape.width
+        length = kind.shape.length
         sizes = [1] * _HEADER + [width, packed.shape[1] - _HEADER - width]
         start, count, slots, shifts, tokens, table = packed.split(sizes, dim=1)
         media = dict(zip(kind.extras, extras, strict=True))
@@ -128,18 +131,16 @@ class Passes:
     ) -> Tensor:
         """Fills `logits` [B x Q, V], and returns them: a graph may free what it does not return."""
         slots = torch.arange(shape.rows, device=self._device) if packed is None else packed[: shape.rows]
-        tokens, new = self._new_tokens(slots, shape.width)
         access: CacheAccess
-        if packed is None:
-            access = RowAccess(self.cache, new, slots[:, None], shape.length, in_place=True)
-        elif shape.blocks:
-            _, origins, *parts = packed.split([shape.rows] * 2 + [3 * n for n in self._list_sizes(shape)])
-            lists = {window: part.view(3, -1) for window, part in zip(self._windows, parts, strict=True)}
-            access = BlockListAccess(self.cache, new, origins, lists)
+        tree = None
+        if shape.beam_length:
+            tokens, real, tree = newest_beam_tokens(self._state, slots, shape.width, shape.beam_length)
+            new = NewTokens(tree.positions, real)
+            access = BeamAccess(self.cache, tree, real, slots[:, None], shape.length)
         else:
-            table = packed[shape.rows :].view(shape.rows, -1)
-            access = RowAccess(self.cache, new, table, shape.length, in_place=False)
-        batch = Batch(tokens, new.positions, shape.length or shape.width)
+            tokens, new = self._new_tokens(slots, shape.width)
+            access = self._step_access(shape, new, slots, packed)
+        batch = Batch(tokens, new.positions, shape.length or shape.width, tree=tree)
         batch.states = self._state_access(slots, new, fresh=False)
         if self._shifts is not None:
             batch.position_ids = (
@@ -148,6 +149,16 @@ class Passes:
         result = self._adapter.forward(batch, access, options, self.source)
         assert result is not None
         return logits.copy_(result)
+
+    def _step_access(self, shape: Shape, new: NewTokens, slots: Tensor, packed: Tensor | None) -> CacheAccess:
+        if packed is None:
+            return RowAccess(self.cache, new, slots[:, None], shape.length, in_place=True)
+        if shape.blocks:
+            _, origins, *parts = packed.split([shape.rows] * 2 + [3 * n for n in self._list_sizes(shape)])
+            lists = {window: part.view(3, -1) for window, part in zip(self._windows, parts, strict=True)}
+            return BlockListAccess(self.cache, new, origins, lists)
+        table = packed[shape.rows :].view(shape.rows, -1)
+        return RowAccess(self.cache, new, table, shape.length, in_place=False)
 
     def _new_tokens(self, slots: Tensor, width: int) -> tuple[Tensor, NewTokens]:
         """Each row's newest token, and its drafts."""

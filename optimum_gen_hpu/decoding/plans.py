@@ -11,6 +11,7 @@ class Shape(NamedTuple):
     width: int = 1  # tokens fed per row
     length: int = 0  # columns read for every row
     blocks: int = 0  # or else, in a step, blocks read in all
+    beam_length: int = 0  # in beam search, whose `width` is the number of beams: the bucket of new tokens
 
 
 class Chunk(NamedTuple):

@@ -2,15 +2,16 @@
 
 import itertools
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol, TypeVar
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from ..runtime import PassCounters
-from ..runtime.device import Readback
+from ..runtime.device import Readback, Runtime
 from .finish import Finish
 
 T = TypeVar("T")
@@ -28,8 +29,20 @@ class Token(NamedTuple):
 
 class Sampled(NamedTuple):
     tokens: list[list[Token]]  # by row: none for an idle row, several where drafts were accepted
-    kept: dict[str, Tensor]  # "scores" and "logits", which stay on the device
+    kept: dict[str, Tensor]  # as `Kept` names them
     stage_seconds: dict[str, float]  # empty unless the hooks asked for them
+
+
+class Candidates(NamedTuple):
+    """One step of beam search, for B prompts with M candidates each."""
+
+    tokens: np.ndarray  # [B, M]
+    parents: np.ndarray  # [B, M] the beams that they continue
+    sums: np.ndarray  # [B, M] of the scores of all their new tokens
+    stopped: np.ndarray  # [B, M] by an EOS or a stop string
+    running: np.ndarray  # [B, beams] the candidates that are the next step's beams
+    invalid: np.ndarray  # [B]
+    kept: dict[str, Tensor]
 
 
 class Scored(NamedTuple):
@@ -65,14 +78,48 @@ class PendingCheck:
         return Prefilled(finite, [Scored(logprobs[start:end], ids[start:end]) for start, end in spans])
 
 
+class Kept(NamedTuple):
+    """Which of "scores" and "logits" a call returns, for each step."""
+
+    names: tuple[str, ...] = ()
+    on_host: bool = False  # they then travel with the tokens
+
+
+class SamplerOutputs:
+    """A sampler's results on their way to the host, by name."""
+
+    def __init__(self, runtime: Runtime, outputs: Mapping[str, Tensor], kept: Kept) -> None:
+        self._kept = kept
+        self._on_device = {} if kept.on_host else {name: outputs[name].clone() for name in kept.names}
+        self._names = [name for name in outputs if name not in ("scores", "logits")]
+        self._names += kept.names if kept.on_host else ()
+        self._readback = runtime.start_read([outputs[name] for name in self._names])
+
+    def wait(self) -> tuple[dict[str, np.ndarray], dict[str, Tensor]]:
+        """The plain results, and the kept ones."""
+        arrays = dict(zip(self._names, self._readback.wait(), strict=True))
+        if self._kept.on_host:
+            return arrays, {name: torch.from_numpy(arrays.pop(name)) for name in self._kept.names}
+        return arrays, self._on_device
+
+
+@dataclass
+class PendingCandidates:
+    outputs: SamplerOutputs
+
+    def wait(self) -> Candidates:
+        arrays, kept = self.outputs.wait()
+        return Candidates(**arrays, kept=kept)
+
+
 @dataclass
 class PendingTokens:
-    readback: Readback  # the record, and perhaps log-probabilities and their ids
-    kept: dict[str, Tensor]
+    outputs: SamplerOutputs  # the record, and perhaps log-probabilities and their ids
     stage_seconds: dict[str, float]
 
     def wait(self) -> Sampled:
-        record, *extras = (array.tolist() for array in self.readback.wait())
+        arrays, kept = self.outputs.wait()
+        record, *extras = (array.tolist() for array in arrays.values())
 
         def token(position: int, id_: int, finish: int) -> Token:
             if not extras:
@@ -84,7 +131,7 @@ class PendingTokens:
             [token(row * len(line) + i, *pair) for i, pair in enumerate(line) if pair[0] >= 0]
             for row, line in enumerate(record)
         ]
-        return Sampled(tokens, self.kept, self.stage_seconds)
+        return Sampled(tokens, kept, self.stage_seconds)
 
 
 class ResultQueue:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from .. import checks, params
 from ..sampling.rules import BAN, BIAS, FORCE, Rule, sequence_rule
+from ..sampling.timestamps import TimestampRules
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,7 @@ class Row:
     stop_ids: Sequence[int] = ()
     stop_state: int = 0  # of the stop-string automaton, after the prompt
     generated: int = 0  # new tokens at the end of the history, after a preemption
+    timestamps: TimestampRules | None = None
 
     @property
     def truncated(self) -> bool:
@@ -39,7 +41,7 @@ class Row:
 
     @property
     def needs_history(self) -> bool:
-        return bool(self.penalized or self.ngram_size or self.rules)
+        return bool(self.penalized or self.ngram_size or self.rules or self.timestamps)
 
 
 @dataclass(frozen=True)

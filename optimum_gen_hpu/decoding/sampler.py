@@ -10,21 +10,34 @@ from ..sampling.draw import draw
 from ..sampling.ngrams import block_ngrams
 from ..sampling.penalties import count_tokens, penalize_counts, penalize_repetition
 from ..sampling.rules import MatchedRules
+from ..sampling.timestamps import apply_timestamp_rules
 from ..sampling.truncation import truncate
 from .hooks import BIAS, PENALTY, PROCESSORS, SAMPLE, TOTAL, Change, Hooks, StageTimer
 from .state import State
 from .variant import Variant
 
 
-class SamplerInputs(NamedTuple):
-    """For Q positions of B rows: each row's newest token, and its drafts."""
+class Branches(NamedTuple):
+    """Q ways in which each of B rows may go on from its stored history, such as its beams."""
 
+    tokens: Tensor  # [B, Q, N]
+    counts: Tensor  # [B, Q], how many of them each branch has
+
+    @classmethod
+    def of_drafts(cls, drafts: Tensor) -> "Branches":
+        """Each position gets the history that it would have if the [B, Q - 1] drafts before it were right."""
+        rows, count = drafts.shape
+        counts = torch.arange(count + 1, device=drafts.device).expand(rows, -1)
+        return cls(drafts[:, None].expand(-1, count + 1, -1), counts)
+
+
+class SamplerInputs(NamedTuple):
     logits: Tensor  # [B x Q, V]
     slots: Tensor  # [B]
-    drafts: Tensor | None  # [B, Q - 1]
+    branches: Branches | None  # without them, Q is 1
     history_width: int
-    uniforms: Tensor | None  # [B, N, 2], for the rows' next N new tokens
-    first_uniform: Tensor  # [B, 1], which new token the first of those is for
+    uniforms: Tensor | None = None  # [B, N, 2], for the rows' next N new tokens
+    first_uniform: Tensor | None = None  # [B, 1], which new token the first of those is for
 
 
 class Choice(NamedTuple):
@@ -46,35 +59,42 @@ class Sampler:
         self._slots = self._per_position(inputs.slots)
         self._progress = state.progress(self._slots)
         self._length = self._progress.length
-        if inputs.drafts is not None:
-            ahead = torch.arange(inputs.drafts.shape[1] + 1, device=self._slots.device)
-            self._length = self._length + ahead.expand(len(inputs.slots), -1).reshape(-1, 1)
+        if inputs.branches is not None:
+            self._length = self._length + inputs.branches.counts.reshape(-1, 1)
         if variant.sample or variant.penalties:
             self._settings = state.settings(self._slots)
-        if variant.penalties or variant.ngram_size or variant.rule_count:
-            self._history = self._assumed_history()
+        if variant.scores_need_history:
+            self._history = self._branch_history()
             self._history_length = self._length.clamp(max=inputs.history_width - 1)
 
     def choose(self, hooks: Hooks) -> Choice:
         with self._stage(TOTAL):
-            scores = self._process(hooks.first, self._inputs.logits)
-            scores = self._adjust(scores)
-            scores = self._process(hooks.before_truncation, scores)
+            final, unscaled, invalid = self.process(hooks)
             with self._stage(SAMPLE):
-                invalid = scores.isnan().any(1, keepdim=True)
-                warped = self._warp(scores)
-            final = self._process(hooks.last, warped)
-            with self._stage(SAMPLE):
-                return self._pick(final, scores if hooks.last is None else final, invalid)
+                return self._pick(final, unscaled, invalid)
 
-    def _assumed_history(self) -> Tensor:
-        """Each position gets the history that it would have if the drafts before it were right."""
-        drafts = self._inputs.drafts
+    def process(self, hooks: Hooks) -> tuple[Tensor, Tensor, Tensor]:
+        """The scores after every processor, those that a greedy row goes by, and which rows hold NaN."""
+        scores = self._run_hook(hooks.first, self._inputs.logits)
+        scores = self._adjust(scores)
+        scores = self._run_hook(hooks.before_truncation, scores)
+        if self._variant.timestamps:
+            with self._stage(BIAS):
+                rules = self._state.read("timestamps", self._slots, self._variant)
+                scores = apply_timestamp_rules(scores, self._history, self._history_length, rules)
+        with self._stage(SAMPLE):
+            invalid = scores.isnan().any(1, keepdim=True)
+            warped = self._warp(scores)
+        final = self._run_hook(hooks.last, warped)
+        return final, scores if hooks.last is None else final, invalid
+
+    def _branch_history(self) -> Tensor:
+        branches = self._inputs.branches
         history = self._state.history(self._slots, self._inputs.history_width)
-        if drafts is None:
+        if branches is None:
             return history
-        columns = self._progress.length + torch.arange(drafts.shape[1], device=drafts.device)
-        return history.scatter(1, columns.clamp(max=history.shape[1] - 1), self._per_position(drafts))
+        columns = self._progress.length + torch.arange(branches.tokens.shape[2], device=history.device)
+        return history.scatter(1, columns.clamp(max=history.shape[1] - 1), branches.tokens.flatten(0, 1))
 
     def _adjust(self, scores: Tensor) -> Tensor:
         """transformers' order: biases, penalties, n-grams, bans, forced tokens."""
@@ -114,7 +134,9 @@ class Sampler:
         temperature = torch.where(settings.temperature > 0, settings.temperature, 1.0)
         if not self._variant.truncate:
             return scores / temperature
-        return truncate(scores, temperature, self._progress.top_k, settings.top_p, settings.min_p)
+        # Each beam keeps one token more than there are EOS ids, so that it can go on.
+        fewest = self._variant.candidates // self._variant.beams if self._variant.beams else 1
+        return truncate(scores, temperature, self._progress.top_k, settings.top_p, settings.min_p, fewest)
 
     def _pick(self, scores: Tensor, unscaled: Tensor, invalid: Tensor) -> Choice:
         best = unscaled.argmax(1, keepdim=True)
@@ -130,12 +152,12 @@ class Sampler:
     def _uniforms(self) -> Tensor:
         """[B x Q, 2]: the numbers of the new token that each position would be."""
         uniforms = self._inputs.uniforms
-        assert uniforms is not None
+        assert uniforms is not None and self._inputs.first_uniform is not None
         generated = (self._length - self._progress.prompt_length).view(len(uniforms), -1)
         index = (generated - self._inputs.first_uniform).clamp(0, uniforms.shape[1] - 1)
         return uniforms.gather(1, index[:, :, None].expand(-1, -1, 2)).flatten(0, 1)
 
-    def _process(self, change: Change | None, scores: Tensor) -> Tensor:
+    def _run_hook(self, change: Change | None, scores: Tensor) -> Tensor:
         if change is None:
             return scores
         with self._stage(PROCESSORS):
@@ -146,6 +168,6 @@ class Sampler:
 
     def _per_position(self, rows: Tensor) -> Tensor:
         """[B, ...] to [B x Q, ...]"""
-        if self._inputs.drafts is None:
+        if self._inputs.branches is None:
             return rows
-        return rows[:, None].expand(-1, self._inputs.drafts.shape[1] + 1, *rows.shape[1:]).flatten(0, 1)
+        return rows[:, None].expand(-1, self._inputs.branches.counts.shape[1], *rows.shape[1:]).flatten(0, 1)

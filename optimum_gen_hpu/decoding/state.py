@@ -9,10 +9,11 @@ from torch import Tensor
 
 from ..runtime.device import Runtime
 from ..sampling.rules import HEADER, pack_rules
+from ..sampling.timestamps import TimestampRules
 from .buckets import round_up
 from .rows import Row
 from .stop_strings import StopAutomaton
-from .variant import Variant
+from .variant import UNLIKELY, Variant
 
 _COLDEST = 1e-10  # logits divided by less could overflow
 # Histories are uploaded in pieces of this many tokens, and read in this width times a power of 8. Work on
@@ -52,9 +53,10 @@ class _Table(NamedTuple):
     name: str
     line: tuple[int, ...]  # the shape of one slot's part
     dtype: type
+    changes: bool = False  # in a step
 
 
-_PROGRESS = _Table("progress", (len(Progress._fields),), np.int64)
+_PROGRESS = _Table("progress", (len(Progress._fields),), np.int64, changes=True)
 _SETTINGS = _Table("settings", (len(Settings._fields),), np.float32)
 
 
@@ -139,7 +141,7 @@ class State:
 
     def checkpoint(self) -> Callable[[], None]:
         """Returns a function that takes back the sampling since. That changed nothing else that is read."""
-        changing = [tensor for table, tensor in self._tables.items() if table.name in ("progress", "drafts")]
+        changing = [tensor for table, tensor in self._tables.items() if table.changes]
         saved = [tensor.clone() for tensor in changing]
 
         def restore() -> None:
@@ -185,10 +187,21 @@ class State:
 def _tables_of(variant: Variant) -> dict[str, _Table]:
     tables = [_PROGRESS, _SETTINGS, _Table("stop_ids", (variant.stop_ids,), np.int64)]
     if variant.drafts:
-        tables.append(_Table("drafts", (variant.drafts,), np.int64))
+        tables.append(_Table("drafts", (variant.drafts,), np.int64, changes=True))
     if variant.rule_count:
         tables.append(_Table("rules", (variant.rule_count, HEADER + variant.rule_width), np.int64))
         tables.append(_Table("biases", (variant.rule_count,), np.float32))
+    if variant.timestamps:
+        tables.append(_Table("timestamps", (len(TimestampRules._fields),), np.int64))
+    if variant.beams:
+        by_token = variant.beams, variant.beam_length
+        tables += [
+            _Table("beam_generated", (1,), np.int64, changes=True),
+            _Table("beam_tokens", by_token, np.int64, changes=True),
+            _Table("beam_ancestors", by_token, np.int64, changes=True),
+            _Table("beam_sums", (variant.beams,), np.float32, changes=True),
+            _Table("beam_stop_states", (variant.beams,), np.int64, changes=True),
+        ]
     return {table.name: table for table in tables}
 
 
@@ -214,3 +227,8 @@ def _fill(row: Row, lines: dict[str, np.ndarray], variant: Variant) -> None:
     lines["stop_ids"][: len(row.stop_ids)] = row.stop_ids
     if row.rules:
         lines["rules"][:], lines["biases"][:] = pack_rules(row.rules, variant.rule_count, variant.rule_width)
+    if row.timestamps:
+        lines["timestamps"][:] = row.timestamps
+    if variant.beams:
+        lines["beam_sums"][1:] = UNLIKELY  # all beams are alike at first, so only one may branch
+        lines["beam_stop_states"][:] = row.stop_state

@@ -6,6 +6,9 @@ from dataclasses import dataclass
 from .buckets import doubling
 from .rows import Row
 
+# What transformers adds to the sum of a beam that must not be chosen. Unlike -inf, it still fills a place.
+UNLIKELY = -1e9
+
 
 @dataclass(frozen=True)
 class Variant:
@@ -22,6 +25,10 @@ class Variant:
     keep_scores: bool = False
     drafts: int = 0  # that prompt lookup proposes for the next step
     longest_match: int = 0
+    timestamps: bool = False  # Whisper's rules
+    beams: int = 0
+    candidates: int = 0  # that each step of beam search chooses, for each prompt
+    beam_length: int = 0  # the bucket of new tokens
 
     @classmethod
     def of(cls, rows: Sequence[Row]) -> "Variant":
@@ -36,8 +43,13 @@ class Variant:
             ngram_size=doubling(ngram_size, 8) if ngram_size else 0,
             rule_count=doubling(rule_count, 256) if rule_count else 0,
             rule_width=doubling(rule_width, 8) if rule_count else 0,
+            timestamps=any(row.timestamps for row in rows),
         )
 
     @property
+    def scores_need_history(self) -> bool:
+        return bool(self.penalties or self.ngram_size or self.rule_count or self.timestamps)
+
+    @property
     def needs_history(self) -> bool:
-        return bool(self.penalties or self.ngram_size or self.rule_count or self.drafts)
+        return self.scores_need_history or bool(self.drafts)

@@ -13,6 +13,19 @@ from ..models.media_encoder import is_media_input
 from .options import take_options
 
 ONE_TOKEN_A_STEP = (GenerationMode.GREEDY_SEARCH, GenerationMode.SAMPLE)
+_BEAMS = (GenerationMode.BEAM_SEARCH, GenerationMode.BEAM_SAMPLE)
+# What beam search in the step lacks.
+_NOT_WITH_BEAMS = (
+    *(
+        "streamer",
+        "max_time",
+        "low_memory",
+        "assistant_model",
+        "stopping_criteria",
+        "prefix_allowed_tokens_fn",
+    ),
+    *("logprobs", "prompt_logprobs", "enable_latency_breakdown"),
+)
 
 # The model's arguments that the static step handles. With any other, the parent class runs the call.
 _DECODER_INPUTS = {"input_ids", "attention_mask", "inputs_embeds"}
@@ -44,6 +57,15 @@ class GenerateCall:
         drafts = self.options.get("prompt_lookup_num_tokens")
         return GenerationMode.ASSISTED_GENERATION if drafts and mode in ONE_TOKEN_A_STEP else mode
 
+    @property
+    def has_beams(self) -> bool:
+        return self.mode in _BEAMS
+
+    @property
+    def copies(self) -> int:
+        """The rows of the step that each prompt takes. Its beams share one."""
+        return 1 if self.has_beams else self.config.num_return_sequences
+
     def media_inputs(self, model: PreTrainedModel) -> dict[str, Any]:
         """What a processor has made of images, videos and sounds, for a model that wraps a decoder."""
         if compat.text_config(model.config) is model.config or "inputs_embeds" in self.model_inputs:
@@ -64,8 +86,12 @@ class GenerateCall:
         """The reason that the parent class must run this call, or None."""
         config = self.config
         mode = config.get_generation_mode(self.named.get("assistant_model"))
-        if mode not in ONE_TOKEN_A_STEP:
+        if mode not in (*ONE_TOKEN_A_STEP, *_BEAMS):
             return f"the call asks for {mode.value.replace('_', ' ')}"
+        for name in _NOT_WITH_BEAMS if self.has_beams else ():
+            value = {**vars(config), **self.named, **self.options}.get(name)
+            if value or type(value) in (int, float):
+                return f"the call asks for beam search with `{name}`"
         if self._outruns_embeds(model):
             return "`input_ids` is longer than `inputs_embeds`"
         handled = _DECODER_INPUTS | (_SEQ2SEQ_INPUTS if model.config.is_encoder_decoder else set())

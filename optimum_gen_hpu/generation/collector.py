@@ -1,6 +1,5 @@
 """Gathers a call's tokens on the host, and builds what transformers would return."""
 
-import time
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,11 +10,10 @@ from transformers.generation import GenerateDecoderOnlyOutput, GenerateEncoderDe
 
 from ..decoding.finish import Finish
 from ..decoding.hooks import Breakdown
-from ..decoding.plans import Prefill
-from ..decoding.queue import Prefilled, Sampled, Token
+from ..decoding.queue import Sampled, Token
 from ..runtime.device import Runtime
-from .inputs import pad_id
 from .prompt_scores import PromptScores
+from .recorder import Recorder
 from .request import GenerateRequest
 from .stats import GenerationStats
 
@@ -44,31 +42,14 @@ class EncoderDecoderOutputWithLogprobs(GenerateEncoderDecoderOutput):
     prompt_top_token_ids: Tensor | None = None
 
 
-class InvalidScores(RuntimeError):
-    pass
-
-
-class Collector:
+class Collector(Recorder):
     def __init__(
         self, request: GenerateRequest, runtime: Runtime, stats: GenerationStats, started: float
     ) -> None:
-        self._request = request
-        self._runtime = runtime
-        self._stats = stats
-        self._started = started
-        self._pad = pad_id(request.config)
+        super().__init__(request, runtime, stats, started)
         self._tokens: list[list[Token]] = [[] for _ in request.rows]
         self._reasons: dict[int, str] = {}
-        self._times: list[float] = []
         self._breakdown = Breakdown(request.rows, bool(request.outside.processors))
-        self._kept: dict[str, list[Tensor]] = {
-            name: [] for name in ("scores", "logits") if request.returns(name)
-        }
-        self._prompt_scores = None
-        if request.options.prompt_logprobs is not None:
-            self._prompt_scores = PromptScores(
-                request.prompts.ids, request.options.prompt_logprobs, self._pad
-            )
 
     @property
     def done(self) -> bool:
@@ -84,19 +65,12 @@ class Collector:
     def has_finished(self, row: int) -> bool:
         return row in self._reasons
 
-    def take_prefill(self, plan: Prefill, result: Prefilled) -> None:
-        for chunk, is_finite in zip(plan.chunks, result.finite, strict=False):
-            if not is_finite and not self._request.config.remove_invalid_values:
-                raise self._invalid(chunk.slot)
-        if self._prompt_scores is not None and result.scores:
-            self._prompt_scores.take(plan.chunks, result.scores)
-
     def take(self, result: Sampled) -> list[int]:
         """One pass's tokens. Returns the rows that the host has stopped and the device has not."""
         for row, tokens in enumerate(result.tokens):
             for token in tokens:
                 self._append(row, token)
-        self._keep(result)
+        self._keep(result.kept, len(self._tokens))
         self._breakdown.add(result.stage_seconds)
         stopped = []
         running = [len(tokens) for row, tokens in enumerate(self._tokens) if row not in self._reasons]
@@ -122,49 +96,30 @@ class Collector:
 
     def output(self) -> Any:
         request = self._request
-        self._fill_stats()
+        reasons = [self._reasons[row] for row in range(len(self._tokens))]
+        self._fill_stats(list(map(len, self._tokens)), reasons)
+        if request.options.enable_latency_breakdown:
+            self._stats.latency_breakdown = self._breakdown.stages
         new = self._table(lambda token: token.id, self._pad, np.int64)
         sequences = self._hand_over(np.concatenate([request.prompts.ids.values.numpy(), new], axis=1))
         if not request.config.return_dict_in_generate:
             return sequences
-        fields: dict[str, Any] = {
-            "sequences": sequences,
-            **{name: tuple(steps) for name, steps in self._kept.items()},
-        }
+        fields: dict[str, Any] = {"sequences": sequences, **self._kept_steps()}
         seq2seq = request.prompts.source is not None
         arrays = {} if request.options.logprobs is None else self._logprobs(request.options.logprobs)
-        if self._prompt_scores is not None:
-            arrays |= self._prompt_scores.arrays()
+        if isinstance(request.scorer, PromptScores):
+            arrays |= request.scorer.arrays()
         if not arrays:
             return (GenerateEncoderDecoderOutput if seq2seq else GenerateDecoderOnlyOutput)(**fields)
         kind = EncoderDecoderOutputWithLogprobs if seq2seq else DecoderOnlyOutputWithLogprobs
         return kind(**fields, **{name: self._hand_over(array) for name, array in arrays.items()})
 
-    def _invalid(self, row: int) -> InvalidScores:
-        return InvalidScores(
-            f"Row {row} has no valid next token after {len(self._tokens[row])} new ones: its scores hold "
-            "NaN or infinity, or every token is banned."
-        )
-
     def _append(self, row: int, token: Token) -> None:
         if token.finish == Finish.INVALID:
-            raise self._invalid(row)
+            raise self._invalid(row, self.generated(row))
         self._tokens[row].append(token)
         if token.finish:
             self._reasons[row] = token.finish.name.lower()
-
-    def _keep(self, result: Sampled) -> None:
-        for name, steps in self._kept.items():
-            steps.append(result.kept[name][: len(self._tokens)].to(self._request.prompts.device))
-
-    def _tick(self) -> None:
-        options = self._request.options
-        now = time.perf_counter() - self._started
-        if options.iteration_times is not None:
-            options.iteration_times.append(now - (self._times[-1] if self._times else 0))
-        if options.profiler is not None:
-            options.profiler.step()
-        self._times.append(now)
 
     def _ask_criteria(self, column: np.ndarray) -> list[int]:
         self._request.outside.append(column)
@@ -186,17 +141,3 @@ class Collector:
         values = self._table(lambda token: list(token.top_logprobs.values()), [0.0] * width, np.float32)
         ids = self._table(lambda token: list(token.top_logprobs), [self._pad] * width, np.int64)
         return {"token_logprobs": chosen, "top_logprobs": values[..., :top], "top_token_ids": ids[..., :top]}
-
-    def _hand_over(self, array: np.ndarray) -> Tensor:
-        return self._runtime.upload(array, self._request.prompts.device)
-
-    def _fill_stats(self) -> None:
-        stats = self._stats
-        times = self._times
-        stats.new_tokens = [len(row) for row in self._tokens]
-        stats.finish_reasons = [self._reasons[row] for row in range(len(self._tokens))]
-        stats.time_to_first_token_s = times[0]
-        if self._request.options.enable_latency_breakdown:
-            stats.latency_breakdown = self._breakdown.stages
-        if len(times) > 1:
-            stats.time_per_output_token_s = (times[-1] - times[0]) / (len(times) - 1)

@@ -60,9 +60,11 @@ class ConfigReader:
         )
         self._builder = RowBuilder(controls, vocab_size)
 
-    def rows(self, prompts: Prompts, max_new_tokens: int, fresh_seed: Callable[[], int]) -> list[Row]:
+    def rows(
+        self, prompts: Prompts, copies: int, max_new_tokens: int, fresh_seed: Callable[[], int]
+    ) -> list[Row]:
         histories = prompts.ids.lists()
-        seeds = self._seeds(len(histories), fresh_seed)
+        seeds = self._seeds(len(histories), copies, fresh_seed)
         return [
             self._builder.build(
                 history,
@@ -98,9 +100,8 @@ class ConfigReader:
         RANGES["min_tokens"].check("min_new_tokens", new)
         return int(new)
 
-    def _seeds(self, rows: int, fresh_seed: Callable[[], int]) -> list[tuple[int, int]]:
+    def _seeds(self, rows: int, copies: int, fresh_seed: Callable[[], int]) -> list[tuple[int, int]]:
         """With one seed, each prompt gets what it would alone; its return sequences still differ."""
-        copies = self._config.num_return_sequences
         if self._seed is None:
             base = fresh_seed() if self._config.do_sample else 0
             return [(base, i) for i in range(rows)]

@@ -7,6 +7,7 @@ from .. import compat, runtime
 from ..models.families import is_gaudi_class, is_sharded
 from ..models.select import generating_model
 from .mixin import SESSION, StaticGenerationMixin
+from .whisper import averaging_on_host
 
 Model = TypeVar("Model")
 
@@ -50,6 +51,8 @@ def _with_mixin(original: type, gaudi: bool) -> type:
         "__reduce_ex__": lambda self, protocol: (_new_model, (original, gaudi), self.__getstate__()),
         "_original_class": original,
     }
+    if average := getattr(original, "_retrieve_avg_logprobs", None):
+        namespace["_retrieve_avg_logprobs"] = staticmethod(averaging_on_host(average))
     return type(original.__name__, (original, mixin), namespace)
 
 

@@ -34,6 +34,8 @@ def fit_call(
     adapter = _adapter_for(model, request, adapter, session, runtime)
     if request.prompts.embeds is not None and not adapter.takes_embeds:
         raise NotCapturable("the call passes `inputs_embeds` to a model whose layers need the ids")
+    if request.beams is not None:
+        _check_takes_beams(request, adapter)
     if request.drafts and (not adapter.takes_drafts or isinstance(adapter, GaudiAdapter)):
         session.notices.say("prompt lookup is off, since this model cannot take back a draft.")
         request.options = dataclasses.replace(options, prompt_lookup_num_tokens=0)
@@ -46,8 +48,8 @@ def fit_call(
 def _adapter_for(
     model: PreTrainedModel, request: GenerateRequest, own: Adapter, session: Session, runtime: Runtime
 ) -> Adapter:
-    """optimum-habana's classes take no drafts and no chunks, so those run in transformers' code."""
-    needs_stock_code = bool(request.drafts or request.chunk_size)
+    """optimum-habana's classes take no drafts, beams or chunks, so those run in transformers' code."""
+    needs_stock_code = bool(request.drafts or request.beams or request.chunk_size)
     is_long = request.longest_prompt > DEFAULT_CHUNK_SIZE
     if not isinstance(own, GaudiAdapter) or not (needs_stock_code or is_long):
         return own
@@ -56,6 +58,13 @@ def _adapter_for(
         return own
     # A long prompt alone is no reason to refuse an option that the class itself takes.
     return stock if needs_stock_code or not stock.refused_options(request.options.model) else own
+
+
+def _check_takes_beams(request: GenerateRequest, adapter: Adapter) -> None:
+    for name in request.outside.names():
+        raise NotCapturable(f"the call asks for beam search with {name}")
+    if reason := adapter.why_no_beams(request.longest_row):
+        raise NotCapturable(f"the call asks for beam search, and {reason}")
 
 
 def _fit_model_options(
@@ -79,4 +88,4 @@ def _say_what_is_slower(request: GenerateRequest, adapter: Adapter, notices: Not
     for name in request.outside.names():
         notices.say(f"{name} runs outside the graph, which makes the host wait for every token.")
     if request.options.prompt_lookup_num_tokens and not request.drafts:
-        notices.say("prompt lookup is off, since processors, criteria and scores need single steps.")
+        notices.say("prompt lookup is off, since beams, processors, criteria and scores need single steps.")

@@ -15,4 +15,4 @@ from .mixin import StaticGenerationMixin  # noqa: E402
 
 
 class HpuGenerationMixin(StaticGenerationMixin, GaudiGenerationMixin):
-    """The static step for greedy search and sampling; optimum-habana's own loops for the other modes."""
+    """The static step, as a subclass of optimum-habana's mixin."""

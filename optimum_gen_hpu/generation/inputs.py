@@ -54,7 +54,7 @@ class Ragged:
 
 @dataclass
 class Prompts:
-    """One row per returned sequence."""
+    """One row per returned sequence, or in beam search per prompt."""
 
     ids: Ragged  # what the decoder continues, and what the output starts with
     device: torch.device  # where the results go
@@ -83,7 +83,7 @@ def read_prompts(
     host = dict(zip(given, read, strict=False))
     build = _for_encoder_decoder if model.config.is_encoder_decoder else _for_decoder
     prompts = build(model, call.config, host, device)
-    copies = checks.integer("num_return_sequences", call.config.num_return_sequences, 1)
+    copies = checks.integer("num_return_sequences", call.copies, 1)
     for name in ("ids", "embeds", "source"):
         if getattr(prompts, name) is not None:
             setattr(prompts, name, getattr(prompts, name).repeated(copies))
@@ -100,7 +100,7 @@ def encode_media(
         return []
     if adapter.language_model is None:
         raise NotCapturable(f"the call passes `{next(iter(inputs))}`")
-    copies = call.config.num_return_sequences
+    copies = call.copies
     encoder = MediaEncoder(adapter.model, adapter.language_model, runtime)
     rows = encoder.encode(
         prompts.ids.values[::copies].contiguous(), prompts.ids.real[::copies], inputs, counters

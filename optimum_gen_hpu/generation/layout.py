@@ -1,5 +1,6 @@
 """Decides where a call's keys and values go, and plans its passes. No device work happens here."""
 
+import dataclasses
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -42,6 +43,8 @@ class CallLayout:
 def lay_out(request: GenerateRequest, adapter: Adapter, session: Session, runtime: Runtime) -> CallLayout:
     """A dense cache, unless the rows are so uneven that blocks move fewer bytes, or only blocks fit."""
     buckets = Buckets(request.options.bucket_size, adapter.max_length)
+    if request.beams is not None:
+        return _for_beams(request, adapter, session, buckets)
     fed = [row.positions + request.max_new_tokens - 1 for row in request.rows]  # the last token takes no room
     dense = CacheSize(
         buckets.rows(len(fed)),
@@ -68,6 +71,19 @@ def lay_out(request: GenerateRequest, adapter: Adapter, session: Session, runtim
     )
     planner = StepPlanner(buckets, DEFAULT_BLOCK_SIZE, window=adapter.windows_read[0])
     return CallLayout(paged, allocated, blocks, prefills, buckets, planner)
+
+
+def _for_beams(request: GenerateRequest, adapter: Adapter, session: Session, buckets: Buckets) -> CallLayout:
+    """A dense cache. Its rows may have more columns than the model has positions."""
+    columns = dataclasses.replace(buckets, max_length=None)
+    if adapter.why_no_beams(columns.length(request.longest_row)):
+        columns = buckets
+    size = CacheSize(
+        buckets.rows(len(request.rows)),
+        columns.length(request.longest_row),
+        source_length=_source_length(request, adapter, buckets),
+    )
+    return dataclasses.replace(_dense(request, adapter, session, buckets, size), buckets=columns)
 
 
 def _is_ragged(request: GenerateRequest, buckets: Buckets) -> bool:

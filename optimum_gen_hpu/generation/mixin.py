@@ -14,12 +14,13 @@ from ..models.peft_hooks import remove_adapter_names
 from ..models.select import why_not_static
 from ..runtime.device import Runtime
 from . import delegation, gaudi_loop, ranks
+from .beam_search import BeamLoop
 from .call import GenerateCall, parse_call
-from .collector import Collector, InvalidScores
 from .fitting import fit_call
 from .layout import lay_out
-from .loop import Loop
+from .loop import TokenLoop
 from .options import may_capture
+from .recorder import InvalidScores
 from .request import GenerateRequest
 from .session import Session
 from .stats import GenerationStats
@@ -29,7 +30,7 @@ _AFTER_A_CHANGE = "call `model.free_generation_cache()` after each change"
 
 
 class StaticGenerationMixin(GenerationMixin):
-    """Greedy search and sampling through one captured step. Other modes go to the parent class."""
+    """Greedy search, sampling and beam search through one captured step. Other modes go to the parent."""
 
     @property
     def generation_stats(self) -> GenerationStats | None:
@@ -105,15 +106,16 @@ class StaticGenerationMixin(GenerationMixin):
         session = self._session
         options = request.options
         policy = {"hpu_graphs": options.hpu_graphs, "limit_hpu_graphs": options.limit_hpu_graphs}
-        collector = Collector(request, runtime, stats, started)
+        loop_class = BeamLoop if request.beams else TokenLoop
         # A NaN in the cache would outlast any mask, and `remove_invalid_values` hides that one is there.
         keep_cache = options.reuse_cache and not request.config.remove_invalid_values
         try:
             layout = lay_out(request, adapter, session, runtime)
             decoder = session.decoder(runtime, adapter, layout.needed, layout.allocated)
-            Loop(
-                request, layout, decoder, collector, stats, lambda: self._get_hpu_graphs_kwargs(policy)
-            ).run()
+            loop = loop_class(
+                request, layout, decoder, stats, started, lambda: self._get_hpu_graphs_kwargs(policy)
+            )
+            collector = loop.run()
         except InvalidScores:
             keep_cache = False
             raise

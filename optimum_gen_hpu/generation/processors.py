@@ -1,7 +1,6 @@
 """Processors and criteria that are Python objects, and so run outside the graph."""
 
 import copy
-import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import Any
@@ -15,48 +14,21 @@ from transformers import generation as hf
 from ..checks import id_list
 from ..decoding.hooks import Change, Hooks
 from ..decoding.processors import Processor, ProcessorGroup, name_of, run_processors
-from ..decoding.rows import Row
 from ..runtime import PassCounters
 from ..runtime.device import Runtime
-from ..sampling.rules import Rule
 from .call import GenerateCall
 from .controls import IN_GRAPH
 from .endings import Criterion, Verdict, WrappedCriterion
 from .inputs import Prompts, Ragged
+from .whisper import SUPPRESSORS, StandIns
 
 # Where transformers' rarer processors stand in relation to the step's own. The rest stand in the middle.
 _FIRST = ("SequenceBias", "Encoder", "PrefixConstrained")
 _LAST = ("Typical", "Epsilon", "Eta", "Watermark", "SynthID", "LogitNormalization")
 
-# Whisper passes its suppressed tokens as objects of these classes, and the step can do their work.
-_SUPPRESSORS = {
-    hf.SuppressTokensLogitsProcessor: "suppress_tokens",
-    hf.SuppressTokensAtBeginLogitsProcessor: "begin_suppress_tokens",
-}
 
-
-def suppressor_tensors(call: GenerateCall) -> list[Tensor]:
-    """The token lists of the call's processors, if all of them only suppress tokens."""
-    processors = call.named.get("logits_processor", ())
-    if _before_suppression(call.config) or any(type(item) not in _SUPPRESSORS for item in processors):
-        return []
-    return [getattr(processor, _SUPPRESSORS[type(processor)]) for processor in processors]
-
-
-def with_suppressors(
-    rows: list[Row], call: GenerateCall, tokens: list[Tensor], width: int, vocab: int
-) -> list[Row]:
-    """Add rules that stand for the processors whose `suppressor_tensors` were read as `tokens`."""
-
-    def rules(row: Row) -> list[Rule]:
-        found = list(row.rules)
-        for processor, ids in zip(call.named["logits_processor"], tokens, strict=True):
-            at = len(row.history) + getattr(processor, "begin_index", 0) - width
-            when: dict[str, Any] = {"start": at, "end": at + 1} if hasattr(processor, "begin_index") else {}
-            found += [Rule(int(token), **when) for token in ids.tolist() if 0 <= token < vocab]
-        return found
-
-    return [dataclasses.replace(row, rules=rules(row)) for row in rows] if tokens else rows
+def stand_ins_for(call: GenerateCall) -> StandIns:
+    return StandIns(call, is_allowed=not _before_suppression(call.config))
 
 
 def split_config(call: GenerateCall) -> tuple[GenerationConfig, GenerationConfig]:
@@ -66,8 +38,8 @@ def split_config(call: GenerateCall) -> tuple[GenerationConfig, GenerationConfig
     handed = _handed_over(call)
     for name in IN_GRAPH:
         setattr(inside if name in handed else outside, name, None)
-    for processor in call.named["logits_processor"] if suppressor_tensors(call) else ():
-        setattr(inside, _SUPPRESSORS[type(processor)], None)  # it takes the built-in one's place
+    for name in stand_ins_for(call).options_replaced:
+        setattr(inside, name, None)
     return inside, outside
 
 
@@ -80,9 +52,9 @@ def _handed_over(call: GenerateCall) -> set[str]:
     if getattr(config, "top_h", None) is not None:
         handed.add("temperature")
     if _before_suppression(config):
-        handed.update(_SUPPRESSORS.values())
+        handed.update(SUPPRESSORS.values())
     # A user's object takes the place of the built-in one of its class, so the later ones must follow it.
-    users = () if suppressor_tensors(call) else call.named.get("logits_processor", ())
+    users = () if stand_ins_for(call).processors else call.named.get("logits_processor", ())
     given = {type(processor).__name__ for processor in users}
     ordered = [name for name, processor in IN_GRAPH.items() if processor]
     for place, name in enumerate(ordered):
@@ -105,7 +77,7 @@ class PythonObjects:
         self._runtime = runtime
         self._history = _padding_left(prompts.ids)
         self._uploaded: Tensor | None = None
-        self._users = [] if suppressor_tensors(call) else list(call.named.get("logits_processor", ()))
+        self._users = [] if stand_ins_for(call).processors else list(call.named.get("logits_processor", ()))
         self.criteria = list(call.named.get("stopping_criteria", ()))
         _set_lengths(config, prompts, new_tokens)
         self.processors = [

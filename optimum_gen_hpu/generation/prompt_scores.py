@@ -1,6 +1,7 @@
 """Gathers the log-probabilities of a call's prompts, in the columns of its `input_ids`."""
 
 from collections.abc import Sequence
+from typing import Protocol
 
 import numpy as np
 
@@ -9,14 +10,26 @@ from ..decoding.queue import Scored
 from .inputs import Ragged
 
 
+class Scorer(Protocol):
+    """Wants the prefill to score some tokens."""
+
+    def with_targets(self, chunk: Chunk) -> Chunk: ...
+
+    def take(self, chunks: Sequence[Chunk], scores: Sequence[Scored]) -> None: ...
+
+
 class PromptScores:
     """Padding and each row's first token have none, and keep 0 and the pad id."""
 
     def __init__(self, ids: Ragged, top: int, pad: int) -> None:
         self._real = ids.real
+        self._prompts = ids.lists()
         self._top = top
         self._logprobs = np.zeros((*ids.real.shape, 1 + top), np.float32)
         self._top_ids = np.full((*ids.real.shape, top), pad, np.int64)
+
+    def with_targets(self, chunk: Chunk) -> Chunk:
+        return chunk.scoring(self._prompts[chunk.slot], first=1)
 
     def take(self, chunks: Sequence[Chunk], scores: Sequence[Scored]) -> None:
         for chunk, scored in zip(chunks, scores, strict=True):

@@ -9,7 +9,8 @@ from transformers import PreTrainedModel
 from transformers.generation import EosTokenCriteria
 
 from .. import checks, compat
-from ..decoding.plans import Chunk
+from ..decoding.buckets import doubling
+from ..decoding.queue import Kept
 from ..decoding.rows import Row
 from ..decoding.stop_strings import StopAutomaton
 from ..decoding.variant import Variant
@@ -20,10 +21,15 @@ from ..runtime.device import Runtime
 from . import processors, ranks
 from .call import GenerateCall
 from .controls import ConfigReader
-from .inputs import Prompts, read_prompts
+from .hypotheses import BeamSettings
+from .inputs import Prompts, pad_id, read_prompts
 from .lengths import max_new_tokens
 from .options import Options
+from .prompt_scores import PromptScores, Scorer
 from .session import Session
+
+# The beams' tables are small beside their logits, so one size serves most calls.
+_SHORTEST_BEAMS = 512
 
 
 @dataclass
@@ -35,6 +41,9 @@ class GenerateRequest:
     automaton: StopAutomaton | None
     outside: processors.PythonObjects
     streamer: Any
+    kept: Kept
+    scorer: Scorer | None
+    beams: BeamSettings | None
     media: Sequence[Media | None] = ()  # by row, if any has some
 
     @property
@@ -46,14 +55,15 @@ class GenerateRequest:
         return max(row.positions for row in self.rows)
 
     @property
+    def longest_row(self) -> int:
+        """The most columns that a row fills. Its last token takes none."""
+        return self.longest_prompt + (self.max_new_tokens - 1) * (self.beams.beams if self.beams else 1)
+
+    @property
     def drafts(self) -> int:
         """Drafts make rows advance unevenly, which nothing that needs a step per token can follow."""
         per_token = self.outside.names() or self.options.enable_latency_breakdown
-        return 0 if per_token or self.keeps_scores else self.options.prompt_lookup_num_tokens
-
-    @property
-    def keeps_scores(self) -> bool:
-        return self.returns("scores") or self.returns("logits")
+        return 0 if per_token or self.kept.names or self.beams else self.options.prompt_lookup_num_tokens
 
     @property
     def chunk_size(self) -> int | None:
@@ -61,25 +71,23 @@ class GenerateRequest:
 
     def variant(self) -> Variant:
         longest_match = getattr(self.config, "max_matching_ngram_size", None) or LONGEST_MATCH
+        variant = Variant.of(self.rows)
+        if self.beams is not None:
+            variant = dataclasses.replace(
+                variant,
+                beams=self.beams.beams,
+                candidates=self.beams.candidates,
+                beam_length=doubling(self.max_new_tokens, _SHORTEST_BEAMS),
+            )
         return dataclasses.replace(
-            Variant.of(self.rows),
+            variant,
             stop_table=self.automaton.size if self.automaton else 0,
-            keep_scores=self.keeps_scores,
+            keep_scores=bool(self.kept.names),
             drafts=self.drafts,
             longest_match=checks.integer("max_matching_ngram_size", longest_match, 1, 64)
             if self.drafts
             else 0,
         )
-
-    def with_targets(self, chunk: Chunk) -> Chunk:
-        """The chunk, with the tokens that the call wants it to score."""
-        if self.options.prompt_logprobs is None:
-            return chunk
-        return chunk.scoring(self.rows[chunk.slot].history, first=1)
-
-    def returns(self, name: str) -> bool:
-        """Whether the output holds "scores" or "logits"."""
-        return bool(self.config.return_dict_in_generate and getattr(self.config, f"output_{name}"))
 
 
 def make_request(
@@ -97,19 +105,49 @@ def make_request(
     if config.max_time is not None:
         checks.number("max_time", config.max_time, 0)
     _check_logprobs(model, call, options)
-    prompts, suppressed = read_prompts(model, call, processors.suppressor_tensors(call), runtime, counters)
+    beams = _beam_settings(call, options)
+    stand_ins = processors.stand_ins_for(call)
+    prompts, suppressed = read_prompts(model, call, stand_ins.tensors(), runtime, counters)
+    width = prompts.ids.real.shape[1]
     inside_config, outside_config = processors.split_config(call)
     own_eos = any(type(c) is EosTokenCriteria for c in call.named.get("stopping_criteria", ()))
     reader = ConfigReader(inside_config, options, vocab_size, stop_at_eos=not (options.ignore_eos or own_eos))
     new_tokens = max_new_tokens(model, call, prompts)
-    rows = reader.rows(prompts, new_tokens, lambda: ranks.shared_seed(model))
-    rows = processors.with_suppressors(rows, call, suppressed, prompts.ids.real.shape[1], vocab_size)
+    rows = reader.rows(prompts, call.copies, new_tokens, lambda: ranks.shared_seed(model))
+    rows = [stand_ins.apply(row, suppressed, width, vocab_size) for row in rows]
     automaton = _automaton(call, session, vocab_size)
     if automaton is not None:
         rows = [dataclasses.replace(row, stop_state=automaton.state_after(row.history)) for row in rows]
     with runtime.launch():
         python_side = processors.PythonObjects(model, call, outside_config, prompts, new_tokens, runtime)
-    return GenerateRequest(config, options, prompts, rows, automaton, python_side, call.named.get("streamer"))
+    scorer: Scorer | None = stand_ins.no_speech_scorer(width)
+    if options.prompt_logprobs is not None:
+        scorer = PromptScores(prompts.ids, options.prompt_logprobs, pad_id(config))
+    streamer = call.named.get("streamer")
+    kept = _kept(model, call)
+    return GenerateRequest(
+        config, options, prompts, rows, automaton, python_side, streamer, kept, scorer, beams
+    )
+
+
+def _kept(model: PreTrainedModel, call: GenerateCall) -> Kept:
+    config = call.config
+    names = tuple(name for name in ("scores", "logits") if getattr(config, f"output_{name}"))
+    # Whisper's own generate() would fetch each row of each step by itself.
+    return Kept(names if config.return_dict_in_generate else (), on_host=model.config.model_type == "whisper")
+
+
+def _beam_settings(call: GenerateCall, options: Options) -> BeamSettings | None:
+    if not call.has_beams:
+        return None
+    config = call.config
+    beams = checks.integer("num_beams", config.num_beams, 2)
+    checks.integer("num_return_sequences", config.num_return_sequences, 1, beams)
+    eos = [] if options.ignore_eos else checks.id_list(config.eos_token_id)
+    penalty = checks.number(
+        "length_penalty", 1 if config.length_penalty is None else config.length_penalty, -1e30
+    )
+    return BeamSettings(beams, len(eos), penalty, config.early_stopping or False)
 
 
 def _check_logprobs(model: PreTrainedModel, call: GenerateCall, options: Options) -> None:

@@ -64,6 +64,10 @@ class Adapter(abc.ABC):
         """A recurrent state cannot take back the drafts that are rejected."""
         return not self.state_shapes
 
+    def why_no_beams(self, columns: int) -> str | None:
+        """The reason that beams cannot share a row of so many columns, or None."""
+        return "it has recurrent layers" if self.state_shapes else None
+
     @abc.abstractmethod
     def forward(self, batch: Batch, store: Store, options: ModelOptions, source: Any = None) -> Tensor | None:
         """Logits, if they are wanted: [B, V] in prefill, or else [B x Q, V]. `source` is an encoder's."""

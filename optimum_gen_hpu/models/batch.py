@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ..cache.attention import Queries, additive, sees
+from ..cache.beams import BeamTree
 from ..cache.recurrent import StateAccess
 from ..cache.storage import Reach
 from .head import HeadTap
@@ -16,7 +17,7 @@ _WHOLE_CONTEXT = Reach()
 
 @dataclass
 class Batch:
-    """Rows are padded on the right, and a token's column is its position."""
+    """Rows are padded on the right, and a token's column is its position, except in a `tree`."""
 
     tokens: Tensor  # [B, Q]
     positions: Tensor  # [B, Q]
@@ -31,6 +32,7 @@ class Batch:
     position_ids: Tensor | None = None  # [B, Q] or [axes, B, Q], if images make them differ from `positions`
     media: Mapping[str, Tensor] | None = None  # as `pack_media` makes them
     head_tap: HeadTap | None = None  # to be filled in, if the prompt is scored
+    tree: BeamTree | None = None  # a row's tokens are then its beams' newest
 
     @property
     def is_prefill(self) -> bool:
@@ -39,7 +41,14 @@ class Batch:
     def visible(self, reach: Reach = _WHOLE_CONTEXT) -> Tensor:
         """[B, 1, Q, length] bool: the columns that each token attends to. B is 1 for a fresh batch."""
         columns = torch.arange(self.length, device=self.positions.device)[None]
+        if self.tree is not None:
+            return self.tree.sees(columns, reach)[:, None]
         return sees(Queries(columns if self.fresh else self.positions), columns, reach)[:, None]
+
+    def key_positions(self) -> Tensor:
+        """[B, length] or [1, length]: the position of the token in each column."""
+        columns = torch.arange(self.length, device=self.positions.device)[None]
+        return columns if self.tree is None else self.tree.key_positions(columns)
 
     def mask(self, dtype: torch.dtype, reach: Reach = _WHOLE_CONTEXT) -> Tensor:
         """`visible` as an additive mask, [B, 1, Q, length]."""

@@ -34,6 +34,9 @@ class GaudiAdapter(DecoderOnlyAdapter):
             refused.append("use_flash_attention")  # the kernel has no soft-capping
         return refused + [name for name in options.kernel_options() if name not in self._parameters]
 
+    def why_no_beams(self, columns: int) -> str | None:
+        return "its own code takes one token for each row"
+
     def forward(self, batch: Batch, store: Store, options: ModelOptions, source: Any = None) -> Tensor:
         kwargs: dict[str, Any] = dict.fromkeys(["use_cache", *options.kernel_options()], True)
         if self._has_windows:

@@ -125,11 +125,12 @@ class T5Adapter(Seq2SeqAdapter):
         stack = self.model.encoder
         states = inputs if inputs.is_floating_point() else stack.embed_tokens(inputs)
         positions = torch.arange(states.shape[1], device=states.device)[None]
-        return self._run_stack(stack, states, positions, run)
+        return self._run_stack(stack, states, positions[:, None] - positions[:, :, None], run)
 
     def decode(self, batch: Batch, run: _Pass) -> Tensor:
         stack = self.model.decoder
-        return self._run_stack(stack, stack.embed_tokens(batch.tokens), batch.positions, run)
+        distances = batch.key_positions()[:, None] - batch.positions[:, :, None]
+        return self._run_stack(stack, stack.embed_tokens(batch.tokens), distances, run)
 
     def cross_attentions(self) -> list[_Attention]:
         return [self._attention(block.layer[1].EncDecAttention) for block in self.model.decoder.block]
@@ -138,8 +139,9 @@ class T5Adapter(Seq2SeqAdapter):
         config = self.model.config
         return super().head(states * config.d_model**-0.5 if compat.t5_scales_output(config) else states)
 
-    def _run_stack(self, stack: Any, states: Tensor, positions: Tensor, run: _Pass) -> Tensor:
-        bias = self._position_bias(stack, positions, run.mask.shape[3])
+    def _run_stack(self, stack: Any, states: Tensor, distances: Tensor, run: _Pass) -> Tensor:
+        """`distances` [B, Q, length] go from each query to each key."""
+        bias = self._position_bias(stack, distances)
         run = dataclasses.replace(run, mask=run.mask + bias)
         for i, block in enumerate(stack.block):
             end_region()
@@ -155,11 +157,11 @@ class T5Adapter(Seq2SeqAdapter):
         return stack.final_layer_norm(states)
 
     @staticmethod
-    def _position_bias(stack: Any, positions: Tensor, length: int) -> Tensor:
+    def _position_bias(stack: Any, distances: Tensor) -> Tensor:
         """[B, heads, Q, length]"""
         owner = stack.block[0].layer[0].SelfAttention
         buckets = owner._relative_position_bucket(
-            torch.arange(length, device=positions.device) - positions[:, :, None],
+            distances,
             bidirectional=not owner.is_decoder,
             num_buckets=owner.relative_attention_num_buckets,
             max_distance=owner.relative_attention_max_distance,

@@ -61,6 +61,14 @@ class StockAdapter(DecoderOnlyAdapter):
     def idle_options(self, options: ModelOptions) -> list[str]:
         return [] if self._attention or self._has_alibi else options.kernel_options()
 
+    def why_no_beams(self, columns: int) -> str | None:
+        if self._has_alibi and self.model.config.model_type != "bloom":
+            return "it folds ALiBi into its mask"
+        # Some keep a causal mask of their own, with a column for each position.
+        if self._attention is None and columns > (self.max_length or columns):
+            return f"its own attention takes {self.max_length} keys at most"
+        return super().why_no_beams(columns)
+
     def forward(self, batch: Batch, store: Store, options: ModelOptions, source: Any = None) -> Tensor | None:
         def update(index: int, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
             return store.update(self._cache_layers[index], keys, values)
@@ -99,9 +107,19 @@ class StockAdapter(DecoderOnlyAdapter):
             narrow = functools.cache(lambda mask: torch.where(hidden, torch.finfo(mask.dtype).min, mask))
             for layer in self.layers:
                 overrides.argument(layer, "attention_mask", narrow)
+            if batch.tree is not None:
+                by_position = functools.cache(functools.partial(_at_positions, batch.key_positions()))
+                for layer in self.layers:
+                    overrides.argument(layer, "alibi", by_position)
             return None
         mask = next(iter(self.give_masks(batch, overrides).values()))
         if batch.feigned_length:
             # Some models check its width against the cache's length. The layers still get the true one.
             return mask[..., :1].expand(-1, -1, -1, batch.feigned_length)
         return mask
+
+
+def _at_positions(positions: Tensor, alibi: Tensor) -> Tensor:
+    """BLOOM's [B x heads, 1, L] bias, for columns that hold the tokens of these [B, L] positions."""
+    by_row = alibi.view(len(positions), -1, alibi.shape[2])
+    return by_row.gather(2, positions[:, None].expand_as(by_row)).view_as(alibi)

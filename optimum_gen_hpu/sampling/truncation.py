@@ -42,14 +42,17 @@ class _Ranking:
         return (self._origin + found[0] + fraction) / _SCALE
 
 
-def truncate(scores: Tensor, temperature: Tensor, top_k: Tensor, top_p: Tensor, min_p: Tensor) -> Tensor:
-    """Scale, then filter in transformers' order. Neutral values: 1, 0, 1 and 0."""
+def truncate(
+    scores: Tensor, temperature: Tensor, top_k: Tensor, top_p: Tensor, min_p: Tensor, fewest: int = 1
+) -> Tensor:
+    """Scale, then filter in transformers' order. Neutral values: 1, 0, 1 and 0. `fewest` always stay."""
     # Scaling keeps the order, and unscaled scores lie closer together.
     ranking = _Ranking(scores)
     best = scores.amax(1, keepdim=True)
+    always_kept = best if fewest == 1 else scores.topk(fewest, dim=1).values[:, -1:]
     by_k = torch.where(top_k > 0, ranking.lowest_kept(torch.ones_like(scores), top_k.float()), -math.inf)
-    in_top_k = torch.where(scores < by_k.minimum(best), -math.inf, (scores - best) / temperature)
+    in_top_k = torch.where(scores < by_k.minimum(always_kept), -math.inf, (scores - best) / temperature)
     by_p = torch.where(top_p < 1, ranking.lowest_kept(in_top_k.softmax(1), top_p), -math.inf)
     by_min_p = torch.where(min_p > 0, best + temperature * min_p.log(), -math.inf)
-    lowest = by_k.maximum(by_p).maximum(by_min_p).minimum(best)
+    lowest = by_k.maximum(by_p).maximum(by_min_p).minimum(always_kept)
     return torch.where(scores < lowest, -math.inf, scores / temperature)

@@ -9,20 +9,13 @@ import transformers
 
 import optimum_gen_hpu
 from tests.support import processors
-from tests.support.models import EOS, FLAN, GPT2, PAD, load, tokenizer
+from tests.support.models import EOS, GPT2, PAD, load, tokenizer
 from tests.support.prompts import batch, generate, random_prompts
 
 MANY_EOS = list(range(2, 12))
 MODES = {
-    "beams": {"num_beams": 4, "num_return_sequences": 2},
-    "beams-eos": {"num_beams": 3, "eos_token_id": MANY_EOS},
-    "beams-processors": {"num_beams": 3, "no_repeat_ngram_size": 2, "repetition_penalty": 1.4},
-    "beams-lengths": {
-        "num_beams": 3,
-        "eos_token_id": MANY_EOS,
-        "min_new_tokens": 4,
-        "forced_eos_token_id": 2,
-    },
+    "beams-criterion": {"num_beams": 4, "num_return_sequences": 2, "max_time": 1000.0},
+    "beams-processor": {"num_beams": 3, "eos_token_id": MANY_EOS, "renormalize_logits": True},
     "no-cache": {"use_cache": False, "eos_token_id": MANY_EOS, "no_repeat_ngram_size": 1},
     "guidance": {"guidance_scale": 3.0},
     "hidden-states": {"output_hidden_states": True, "return_dict_in_generate": True},
@@ -67,24 +60,10 @@ def test_prompt_lookup_in_the_parents_loop_can_ignore_eos(tiny, stock):
     assert rows != stock.solo(model, prompts, **options)
 
 
-@pytest.mark.parametrize(
-    ("name", "prompt"),
-    [(GPT2, "A telescope is an instrument"), (FLAN, "translate English to German: Where is the station?")],
-)
-@pytest.mark.slow
-def test_beam_search_returns_several_scored_sequences(name, prompt, real, stock):
-    inputs = dict(tokenizer(name)(prompt, return_tensors="pt"))
-    options = {"num_beams": 4, "num_return_sequences": 2, "max_new_tokens": 32}
-    options.update(return_dict_in_generate=True, output_scores=True)
-    output, expected = real(name).generate(**inputs, **options), stock.generate(name, **inputs, **options)
-    assert output.sequences.tolist() == expected["sequences"].tolist()
-    torch.testing.assert_close(output.sequences_scores.cpu(), expected["sequences_scores"], atol=1e-4, rtol=0)
-
-
 @pytest.mark.parametrize("option", [{"seed": 1}, {"frequency_penalty": 0.5}, {"logit_bias": {3: 1.0}}])
 def test_options_that_the_parent_would_drop_are_refused(option, tiny):
     with pytest.raises(ValueError, match=f"`{next(iter(option))}` is not supported when .* beam search"):
-        tiny().generate(**batch(random_prompts(4)), num_beams=2, max_new_tokens=3, **option)
+        tiny().generate(**batch(random_prompts(4)), num_beams=2, max_time=9.0, max_new_tokens=3, **option)
 
 
 def test_uncaptured_family_honours_history_options(tiny, stock):
@@ -231,9 +210,15 @@ def test_a_prepended_start_token_is_not_counted_as_new(tiny):
     assert model.generation_stats.new_tokens == [3]
 
 
-def test_iteration_times_are_kept_in_beam_search(tiny):
+@pytest.mark.parametrize("delegating", [{}, {"use_cache": False}])
+def test_iteration_times_are_kept_in_beam_search(delegating, tiny):
     times = []
     tiny().generate(
-        **batch(random_prompts(4)), num_beams=2, max_new_tokens=5, ignore_eos=True, iteration_times=times
+        **batch(random_prompts(4)),
+        num_beams=2,
+        **delegating,
+        max_new_tokens=5,
+        ignore_eos=True,
+        iteration_times=times,
     )
     assert len(times) == 5

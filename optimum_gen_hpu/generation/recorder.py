@@ -1,0 +1,87 @@
+"""What a call notes on the host, however it searches: times, scores, and what its prefill found."""
+
+import abc
+import time
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..decoding.plans import Prefill
+from ..decoding.queue import Prefilled
+from ..runtime.device import Runtime
+from .inputs import pad_id
+from .request import GenerateRequest
+from .stats import GenerationStats
+
+
+class InvalidScores(RuntimeError):
+    pass
+
+
+class Recorder(abc.ABC):
+    def __init__(
+        self, request: GenerateRequest, runtime: Runtime, stats: GenerationStats, started: float
+    ) -> None:
+        self._request = request
+        self._runtime = runtime
+        self._stats = stats
+        self._started = started
+        self._pad = pad_id(request.config)
+        self._times: list[float] = []  # of each column of new tokens
+        self._kept: dict[str, list[Tensor]] = {name: [] for name in request.kept.names}
+
+    @property
+    @abc.abstractmethod
+    def done(self) -> bool: ...
+
+    @abc.abstractmethod
+    def output(self) -> Any:
+        """What transformers would return. It also completes the statistics."""
+
+    def take_prefill(self, plan: Prefill, result: Prefilled) -> None:
+        for chunk, is_finite in zip(plan.chunks, result.finite, strict=False):
+            if not is_finite and not self._request.config.remove_invalid_values:
+                raise self._invalid(chunk.slot, 0)
+        if result.scores:
+            assert self._request.scorer is not None
+            self._request.scorer.take(plan.chunks, result.scores)
+
+    def _invalid(self, row: int, generated: int) -> InvalidScores:
+        return InvalidScores(
+            f"Row {row} has no valid next token after {generated} new ones: its scores hold "
+            "NaN or infinity, or every token is banned."
+        )
+
+    def _keep(self, kept: dict[str, Tensor], rows: int) -> None:
+        for name, steps in self._kept.items():
+            values = kept[name][:rows]
+            steps.append(values if self._request.kept.on_host else values.to(self._request.prompts.device))
+
+    def _kept_steps(self) -> dict[str, Any]:
+        return {name: tuple(steps) for name, steps in self._kept.items()}
+
+    def _tick(self) -> None:
+        options = self._request.options
+        now = time.perf_counter() - self._started
+        if options.iteration_times is not None:
+            options.iteration_times.append(now - (self._times[-1] if self._times else 0))
+        if options.profiler is not None:
+            options.profiler.step()
+        self._times.append(now)
+
+    def _hand_over(self, array: np.ndarray, is_detail: bool = False) -> Tensor:
+        """A detail goes where the scores go."""
+        if is_detail and self._request.kept.on_host:
+            return torch.from_numpy(array)
+        return self._runtime.upload(array, self._request.prompts.device)
+
+    def _fill_stats(self, new_tokens: list[int], finish_reasons: list[str]) -> None:
+        stats = self._stats
+        times = self._times
+        stats.new_tokens = new_tokens
+        stats.finish_reasons = finish_reasons
+        stats.time_to_first_token_s = times[0]
+        if len(times) > 1:
+            stats.time_per_output_token_s = (times[-1] - times[0]) / (len(times) - 1)
