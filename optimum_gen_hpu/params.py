@@ -58,6 +58,7 @@ RANGES = {
     "max_model_len": Range(2, whole=True),
     "kv_cache_bytes": Range(1, whole=True),
     "block_size": Range(1, whole=True),
+    "lora_capacity": Range(1, 2**20, whole=True),
 }
 # A request to the engine must also fit its device tables.
 REQUEST_RANGES = RANGES | {"no_repeat_ngram_size": Range(0, MAX_NGRAM_SIZE, whole=True)}
@@ -100,6 +101,7 @@ class SamplingParams:
     enable_latency_breakdown: bool = False
     prompt_logprobs: int | None = None
     prompt_logprobs_start: int = 0  # the first token to score
+    adapter: str | None = None  # a name given to `Engine.load_adapter`
 
     def __post_init__(self) -> None:
         self._check_numbers()
@@ -110,6 +112,8 @@ class SamplingParams:
             "enable_latency_breakdown",
         ):
             checks.flag(name, getattr(self, name))
+        if self.adapter is not None and not (isinstance(self.adapter, str) and self.adapter):
+            raise ValueError(f"`adapter` must be a loaded adapter's name, but is {repr(self.adapter)[:40]}.")
         # Copies, so that a caller who reuses a list cannot change a running request.
         for name, value in self._collections().items():
             object.__setattr__(self, name, value or None)

@@ -17,6 +17,7 @@ from torch import Tensor
 from ..cache.blocks import BlockCopy
 from ..models.adapter import Adapter, ModelOptions
 from ..models.head import HeadTap
+from ..models.lora.bank import LoraRows
 from ..models.media import Media, pack_media
 from ..models.seq2seq import Seq2SeqAdapter
 from ..runtime import PassCounters
@@ -45,6 +46,7 @@ class Launch:
     counters: PassCounters
     model_options: ModelOptions = field(default_factory=ModelOptions)
     sample_in_graph: bool = True
+    lora: LoraRows | None = None  # in the order of the pass's rows
 
 
 class Draw(NamedTuple):
@@ -107,6 +109,10 @@ class Decoder:
         self.graphs.clear()
         self.other_graphs.clear()
 
+    def drop_lora_graphs(self) -> None:
+        """They keep their bank alive."""
+        self.graphs.discard(lambda key: key[1] is not None)
+
     def history_bucket(self, length: int) -> int:
         return self._state.history_bucket(length)
 
@@ -134,13 +140,13 @@ class Decoder:
             numbers = torch.from_numpy(np.array(copy, np.int64))
             self._run_other("copy", self._passes.cache.copy_block, [numbers], launch)
 
-    def encode(self, inputs: Tensor, visible: Tensor, encoded: bool) -> None:
+    def encode(self, inputs: Tensor, visible: Tensor, encoded: bool, lora: LoraRows | None = None) -> None:
         """Fill the first slots' cross-attention buffers from bucketed host tensors. Never captured."""
         assert isinstance(self.adapter, Seq2SeqAdapter) and self._passes.source is not None
         with self.runtime.launch():
-            inputs = self.runtime.upload(inputs)
-            visible = self.runtime.upload(visible)
-            self.adapter.fill_source(self._passes.source, inputs, visible, encoded)
+            fill = functools.partial(self.adapter.fill_source, self._passes.source, encoded=encoded)
+            body, extras = lora.attach(fill, len(inputs)) if lora else (fill, [])
+            body(*map(self.runtime.upload, [*extras, inputs, visible]))
 
     def prefill(
         self,
@@ -170,7 +176,7 @@ class Decoder:
             key = kind, *(values.shape for values in extras.values())
             # A replay would run no Python, and so leave the tap empty.
             wrapper_kwargs = launch.wrapper_kwargs if tap is None else {"bypass_hpu_graphs": True}
-            outputs = self.graphs.run(key, forward, inputs, wrapper_kwargs, launch.counters)
+            outputs = self._run_pass(key, forward, inputs, plan.shape.rows, launch, wrapper_kwargs)
             check = PendingCheck(self.runtime.start_read([outputs["finite"]]))
             if plan.is_last:
                 self._place_logits(outputs["logits"], targets or [0], rows)
@@ -187,7 +193,7 @@ class Decoder:
             forward = functools.partial(self._passes.step, shape, launch.model_options, logits)
             inputs = [torch.from_numpy(array) for array in self._passes.pack_step(plan)]
             key = shape, launch.model_options
-            self.graphs.run(key, forward, inputs, launch.wrapper_kwargs, launch.counters)
+            self._run_pass(key, forward, inputs, shape.rows, launch, launch.wrapper_kwargs)
 
     def sample(self, plan: Sampling, launch: Launch, hooks: Hooks | None = None) -> PendingTokens:
         """It is captured if the forward pass was, unless Python has to run inside it."""
@@ -240,6 +246,20 @@ class Decoder:
             outputs = body(*map(self.runtime.start_upload, arrays))
         self.runtime.flush()
         return dict(outputs)
+
+    def _run_pass(
+        self,
+        key: Hashable,
+        body: Callable[..., Any],
+        inputs: Sequence[Tensor],
+        rows: int,
+        launch: Launch,
+        wrapper_kwargs: dict[str, Any],
+    ) -> Any:
+        lora = launch.lora
+        body, extras = lora.attach(body, rows) if lora else (body, [])
+        key = key, lora.kind if lora else None
+        return self.graphs.run(key, body, [*extras, *inputs], wrapper_kwargs, launch.counters)
 
     def _run_other(
         self, key: Hashable, body: Callable[..., Any], inputs: Sequence[Tensor], launch: Launch

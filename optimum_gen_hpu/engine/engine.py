@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import itertools
+import os
 import threading
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -30,6 +31,7 @@ from ..text.prompts import Prompt, PromptEncoder, is_one_prompt
 from ..text.reader import TextReader
 from .controls import ParamsReader
 from .core import Core
+from .lora import Lora, Loras, load_refusal
 from .media import MediaReader, is_processed_list, split_processed
 from .memory import fit_pool
 from .outputs import Delta, RequestOutput
@@ -77,6 +79,7 @@ class Engine:
         use_fused_rope: bool = True,
         use_fused_rms_norm: bool = True,
         attn_softmax_bf16: bool = False,
+        lora_capacity: int | None = None,
     ) -> None:
         self._runtime = runtimes.current()
         self._model = _checked_model(model)
@@ -100,6 +103,7 @@ class Engine:
         if kv_cache_bytes is not None:
             check_range("kv_cache_bytes", kv_cache_bytes)
             self._kv_cache_bytes = int(kv_cache_bytes)
+        self._loras = Loras(self._runtime, lora_capacity)
         self._counters = PassCounters()
         self._step_launch = Launch(
             {"bypass_hpu_graphs": not self._runtime.captures(hpu_graphs, torch_compile)},
@@ -186,6 +190,31 @@ class Engine:
             for launch in tqdm(list(self._core.runner.warmup_passes()), "Warming up", disable=not progress):
                 launch()
             self._runtime.synchronize()
+            self._is_warm = True
+
+    def load_adapter(self, name: str, path: str | os.PathLike[str]) -> None:
+        """Offer a LoRA that PEFT has saved as `SamplingParams(adapter=name)`.
+
+        Requests may be running. An adapter that cannot be used raises ValueError and changes nothing.
+        """
+        lora = Lora.read(name, path)
+        with self._lock:
+            self._notice_model_changes()
+            with self._exclusive():
+                if name in self._loras.named:
+                    raise ValueError(f"An adapter named {name!r} is loaded already. Unload it first.")
+                try:
+                    self._loras.check(lora)
+                except ValueError as error:
+                    raise load_refusal(name, path, error) from None
+                self._place(lora)
+                self._loras.named[name] = lora
+
+    def unload_adapter(self, name: str) -> None:
+        """Free the name at once, and the adapter's room when the requests that use it have finished."""
+        with self._lock:
+            self._loras.find(name)
+            del self._loras.named[name]
 
     def reset_prefix_cache(self) -> None:
         """Forget reusable prefixes. Needed after writing to the model's weights in place."""
@@ -225,8 +254,10 @@ class Engine:
             self._watch = ChangeWatch(model)
             adapter = _verified_adapter(model, captures)
             adapter.check_options(self._step_launch.model_options)
+            self._is_warm = False
+            self._loras.attach(adapter)  # before the cache takes the memory that is left
             sizes = self._fit_sizes(adapter)
-            runner = Runner(self._runtime, adapter, sizes, self._step_launch)
+            runner = Runner(self._runtime, adapter, sizes, self._step_launch, self._loras)
             self._built = Core(Scheduler[Sample](sizes), runner, self._counters)
             self._watch.learn(model)  # sizing the cache has run a pass
             frozen = frozen_code_notice(model, "make a new engine after each change")
@@ -301,6 +332,9 @@ class Engine:
         rows = self._reader.rows(request.prompt, params)
         if media_inputs:
             request.media, request.keys = self._media.read(request.prompt, media_inputs)
+        if params.adapter is not None:
+            request.lora = self._loras.usable(params.adapter)
+            request.keys = request.lora.keys(request.keys or request.prompt)
         request.samples = [Sample(request, index, row, self._text_reader) for index, row in enumerate(rows)]
         return request
 
@@ -310,7 +344,24 @@ class Engine:
         except ValueError as error:
             raise ValueError(f"Prompt {number}: {error}") from None
 
+    def _place(self, lora: Lora) -> None:
+        """A new bank needs graphs of its own. An engine that was warm stays so."""
+        before = self._loras.bank
+        self._loras.place(lora, (request.lora for request in self._requests.values()))
+        if self._loras.bank is before:
+            return
+        runner = self._core.runner
+        self._notices.say(self._loras.room_notice())
+        self._runtime.synchronize()
+        with self._runtime.launch():
+            runner.decoder.drop_lora_graphs()
+        for rows in self._loras.warmup_rows() if self._is_warm else ():
+            for launch in runner.warmup_forward_passes(rows):
+                launch()
+
     def _add(self, request: Request) -> str:
+        if request.lora is not None:
+            self._place(request.lora)  # it may have been unloaded since the request was prepared
         self._requests[request.id] = request
         for sample in request.samples:
             self._core.scheduler.add(sample)

@@ -19,7 +19,7 @@ from .sizes import EngineSizes
 # An image that is forgotten gets a new number, so its cached blocks are missed, and never mistaken.
 _IMAGES_KNOWN = 2**16
 # No token has a negative id. There is one series, since a request may outlast the reader that prepared it.
-_unused_numbers = itertools.count(-1, -1)
+unused_keys = itertools.count(-1, -1)
 
 
 def is_processed_list(prompts: object) -> bool:
@@ -88,7 +88,7 @@ class MediaReader:
         return media, keys
 
     def _number(self, digest: bytes) -> int:
-        number = self._numbers[digest] = self._numbers.pop(digest, 0) or next(_unused_numbers)
+        number = self._numbers[digest] = self._numbers.pop(digest, 0) or next(unused_keys)
         if len(self._numbers) > _IMAGES_KNOWN:
             del self._numbers[next(iter(self._numbers))]
         return number

@@ -12,17 +12,22 @@ from ..decoding.plans import Prefill, Step
 from ..decoding.queue import PendingCheck, PendingTokens
 from ..decoding.variant import Variant
 from ..models.adapter import Adapter
+from ..models.lora.bank import LoraRows
 from ..params import LONGEST_MATCH
 from ..runtime.device import Runtime
 from .controls import VARIANTS
+from .lora import Loras
 from .processors import hooks_for
 from .sample import Sample
 from .sizes import EngineSizes
 
 
 class Runner:
-    def __init__(self, runtime: Runtime, adapter: Adapter, sizes: EngineSizes, step_launch: Launch) -> None:
+    def __init__(
+        self, runtime: Runtime, adapter: Adapter, sizes: EngineSizes, step_launch: Launch, loras: Loras
+    ) -> None:
         self._runtime = runtime
+        self._loras = loras
         self._sizes = sizes
         self._step_launch = step_launch
         self._prefill_launch = dataclasses.replace(step_launch, wrapper_kwargs={"bypass_hpu_graphs": True})
@@ -37,7 +42,8 @@ class Runner:
     def prefill(self, plan: Prefill, samples: Sequence[Sample] = ()) -> PendingCheck:
         media = [sample.request.media for sample in samples]
         targets = range(len(plan.chunks))
-        return self.decoder.prefill(plan, self._prefill_launch, targets, plan.shape.rows, media=media)
+        launch = self._with_loras(self._prefill_launch, samples)
+        return self.decoder.prefill(plan, launch, targets, plan.shape.rows, media=media)
 
     def first_tokens(self, plan: Prefill, samples: Sequence[Sample]) -> PendingTokens:
         """After the prefill of these samples' last chunks."""
@@ -47,7 +53,7 @@ class Runner:
         return self._sample(samples, plan.shape.rows, 1, longest, self._prefill_launch)
 
     def step(self, plan: Step, samples: Sequence[Sample]) -> PendingTokens:
-        self.decoder.step(plan, self._step_launch)
+        self.decoder.step(plan, self._with_loras(self._step_launch, samples))
         longest = max(row.last for row in plan.rows) + 3
         return self._sample(samples, plan.shape.rows, plan.shape.width, longest, self._step_launch)
 
@@ -59,16 +65,28 @@ class Runner:
         for rows in batches:
             for variant in self._variants:
                 yield functools.partial(self.decoder.insert, {}, variant, padding=rows)
-        for width in sizes.step_widths:
-            for shape in planner.all_shapes(width):
-                yield functools.partial(self.decoder.step, Step([], shape), self._step_launch)
-        for shape in sizes.prefill_planner.all_shapes():
-            yield functools.partial(self.prefill, Prefill([], shape, is_last=True, rehearses_scoring=True))
+        for lora in (None, *self._loras.warmup_rows()):
+            yield from self.warmup_forward_passes(lora)
         for rows in batches:
             for variant in self._variants:
                 yield from self._warmup_samplers(rows, variant)
         spare = sizes.blocks
         yield functools.partial(self.copy_blocks, [BlockCopy(spare, spare, 0)])
+
+    def warmup_forward_passes(self, lora: LoraRows | None) -> Iterator[Callable[[], object]]:
+        sizes = self._sizes
+        launch = dataclasses.replace(self._step_launch, lora=lora)
+        for width in sizes.step_widths:
+            for shape in sizes.step_planner.all_shapes(width):
+                yield functools.partial(self.decoder.step, Step([], shape), launch)
+        launch = dataclasses.replace(self._prefill_launch, lora=lora)
+        for shape in sizes.prefill_planner.all_shapes():
+            plan = Prefill([], shape, is_last=True, rehearses_scoring=True)
+            yield functools.partial(self.decoder.prefill, plan, launch, (), shape.rows)
+
+    def _with_loras(self, launch: Launch, samples: Sequence[Sample]) -> Launch:
+        lora = self._loras.rows([sample.request.lora for sample in samples])
+        return launch if lora is None else dataclasses.replace(launch, lora=lora)
 
     def _warmup_samplers(self, rows: int, variant: Variant) -> Iterator[Callable[[], object]]:
         longest = self._sizes.max_length + 2 if variant.needs_history else 1

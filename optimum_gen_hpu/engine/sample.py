@@ -11,6 +11,7 @@ from ..models.media import Media
 from ..params import SamplingParams
 from ..text.reader import TextReader, TextStream
 from .controls import variant_rank
+from .lora import Lora
 from .outputs import Completion, Delta, Logprob, RequestOutput
 from .task import Task
 
@@ -28,6 +29,7 @@ class Request:
     samples: list["Sample"] = field(default_factory=list)
     completions: dict[int, Completion] = field(default_factory=dict)
     prompt_logprobs: list[Logprob | None] | None = None
+    lora: Lora | None = None
 
 
 class Sample(Task):

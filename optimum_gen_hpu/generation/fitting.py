@@ -13,6 +13,7 @@ from ..runtime.device import Runtime
 from . import delegation, gaudi_loop
 from .call import GenerateCall
 from .inputs import encode_media
+from .lora import LoraChoice
 from .options import parse_options
 from .request import GenerateRequest, make_request
 from .session import Session
@@ -26,6 +27,7 @@ def fit_call(
     session: Session,
     runtime: Runtime,
     stats: GenerationStats,
+    lora: LoraChoice | None = None,
 ) -> tuple[GenerateRequest, Adapter]:
     """Raises NotCapturable if the step runs this model, but not this call."""
     options = parse_options(call.options, runtime, session.notices)
@@ -40,6 +42,10 @@ def fit_call(
         session.notices.say("prompt lookup is off, since this model cannot take back a draft.")
         request.options = dataclasses.replace(options, prompt_lookup_num_tokens=0)
     _fit_model_options(model, request, adapter, session.notices)
+    if lora is not None:
+        if call.media_inputs(model):
+            lora.check_media(adapter)
+        request.lora = lora.for_rows(len(request.rows), call.config.num_return_sequences)
     request.media = encode_media(call, request.prompts, adapter, runtime, stats)
     _say_what_is_slower(request, adapter, session.notices)
     return request, adapter

@@ -2,6 +2,7 @@
 
 import abc
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
@@ -74,7 +75,8 @@ class Loop(abc.ABC, Generic[R]):
                 prefill = prefill._replace(chunks=list(map(request.scorer.with_targets, prefill.chunks)))
             rows = [chunk.slot for chunk in prefill.chunks]
             media = [request.media[row] for row in rows] if request.media else []
-            check = self._decoder.prefill(prefill, launch, rows, self._rows, self._embeds(prefill), media)
+            own = dataclasses.replace(launch, lora=launch.lora and launch.lora.select(rows))
+            check = self._decoder.prefill(prefill, own, rows, self._rows, self._embeds(prefill), media)
             self._results.push(check, functools.partial(self._collector.take_prefill, prefill))
         self._sample(launch, width=1)
 
@@ -95,7 +97,8 @@ class Loop(abc.ABC, Generic[R]):
 
     def _launch(self) -> Launch:
         options = self._request.options
-        return Launch(self._wrapper_kwargs(), self._stats, options.model, options.sample_in_graph)
+        lora = self._request.lora_rows
+        return Launch(self._wrapper_kwargs(), self._stats, options.model, options.sample_in_graph, lora)
 
     def _embeds(self, prefill: Prefill) -> torch.Tensor | None:
         embeds = self._request.prompts.embeds
@@ -113,7 +116,7 @@ class Loop(abc.ABC, Generic[R]):
         lengths += [1] * (self._rows - len(lengths))
         visible = torch.arange(length, device="cpu") < torch.tensor(lengths, device="cpu")[:, None]
         inputs = source.padded(self._rows, source.real.shape[1] if audio else length)
-        self._decoder.encode(inputs, visible, self._request.prompts.encoded)
+        self._decoder.encode(inputs, visible, self._request.prompts.encoded, self._request.lora_rows)
 
 
 class TokenLoop(Loop[Collector]):

@@ -10,7 +10,7 @@ from .. import runtime as runtimes
 from ..models.adapter import Adapter
 from ..models.description import NotCapturable
 from ..models.fingerprint import frozen_code_notice
-from ..models.peft_hooks import remove_adapter_names
+from ..models.peft_hooks import remove_adapter_names, without_adapter_names
 from ..models.select import why_not_static
 from ..runtime.device import Runtime
 from . import delegation, gaudi_loop, ranks
@@ -19,6 +19,7 @@ from .call import GenerateCall, parse_call
 from .fitting import fit_call
 from .layout import lay_out
 from .loop import TokenLoop
+from .lora import choose_loras
 from .options import may_capture
 from .recorder import InvalidScores
 from .request import GenerateRequest
@@ -62,13 +63,17 @@ class StaticGenerationMixin(GenerationMixin):
         reason = call.why_not_static(self) or gaudi_loop.why_only_there(self, call)
         if reason is not None:
             return self._generate_in_parent(call, reason, runtime)
-        with session.exclusive():
-            session.notice_changes(self, runtime)
+        try:
+            lora = choose_loras(self)
+        except NotCapturable as refusal:
+            return self._generate_in_parent(call, str(refusal), runtime)
+        with without_adapter_names(self), session.exclusive():
+            session.notice_changes(self, runtime, lora)
             adapter = session.adapter(self, runtime, may_capture(call.options, runtime))
             if not isinstance(adapter, str):
                 stats = GenerationStats(emulated=runtime.emulated)
                 try:
-                    request, adapter = fit_call(self, call, adapter, session, runtime, stats)
+                    request, adapter = fit_call(self, call, adapter, session, runtime, stats, lora)
                 except NotCapturable as refusal:
                     reason = str(refusal)
                 else:
@@ -112,6 +117,8 @@ class StaticGenerationMixin(GenerationMixin):
         try:
             layout = lay_out(request, adapter, session, runtime)
             decoder = session.decoder(runtime, adapter, layout.needed, layout.allocated)
+            if request.lora is not None:
+                request.lora_rows = session.loras.fill(request.lora, layout.needed.slots, runtime)
             loop = loop_class(
                 request, layout, decoder, stats, started, lambda: self._get_hpu_graphs_kwargs(policy)
             )

@@ -14,6 +14,7 @@ from ..decoding.queue import Kept
 from ..decoding.rows import Row
 from ..decoding.stop_strings import StopAutomaton
 from ..decoding.variant import Variant
+from ..models.lora.bank import LoraRows
 from ..models.media import Media
 from ..params import LONGEST_MATCH, check_range
 from ..runtime import PassCounters
@@ -24,6 +25,7 @@ from .controls import ConfigReader
 from .hypotheses import BeamSettings
 from .inputs import Prompts, pad_id, read_prompts
 from .lengths import max_new_tokens
+from .lora import LoraChoice
 from .options import Options
 from .prompt_scores import PromptScores, Scorer
 from .session import Session
@@ -45,6 +47,8 @@ class GenerateRequest:
     scorer: Scorer | None
     beams: BeamSettings | None
     media: Sequence[Media | None] = ()  # by row, if any has some
+    lora: LoraChoice | None = None
+    lora_rows: LoraRows | None = None  # once a bank holds them
 
     @property
     def max_new_tokens(self) -> int:

@@ -17,6 +17,7 @@ from ..models.select import make_adapter, needs_guard
 from ..notices import Notices
 from ..runtime.device import Runtime
 from ..text.token_bytes import TokenBytes
+from .lora import LoraBanks, LoraChoice
 from .prefills import PrefillPlans
 from .stats import GenerationStats
 
@@ -31,6 +32,7 @@ class Session:
         # A function, since a delegated call's statistics cost a wait for the device.
         self.read_stats: Callable[[], GenerationStats | None] = lambda: None
         self.prefills = PrefillPlans()
+        self.loras = LoraBanks()
         self._lock = threading.Lock()
         self._owner: int | None = None
         self._watch: ChangeWatch | None = None
@@ -64,9 +66,11 @@ class Session:
             finally:
                 self._owner = None
 
-    def notice_changes(self, model: Any, runtime: Runtime) -> None:
+    def notice_changes(self, model: Any, runtime: Runtime, lora: LoraChoice | None = None) -> None:
+        # What this call ignores still counts for a later one, unless `note_passes` is yet to learn it.
+        ignores = lora.is_switchable if lora and self._has_run else None
         with runtime.launch():  # no other thread's forward pass has the model overridden meanwhile
-            changed = self._watch and self._watch.change(model)
+            changed = self._watch and self._watch.change(model, ignores)
             if changed and self._decoders:
                 self.notices.say(f"`{changed}` has changed, so the step is captured again.")
             if changed or self._watch is None:
@@ -133,6 +137,7 @@ class Session:
     def free_caches(self) -> None:
         self.drop_graphs()
         self._decoders.clear()
+        self.loras = LoraBanks()
         self.prefills = PrefillPlans()
 
     def free(self) -> None:

@@ -1,6 +1,6 @@
 """Notices the changes to a model that a captured graph would miss, and finds the code that could hide one."""
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from inspect import isfunction
 from numbers import Number
 
@@ -34,10 +34,13 @@ class ChangeWatch:
         attributes = {(path, name) for path, module in model.named_modules() for name in vars(module)}
         self._scratch |= attributes.intersection(_differences(before, self._known))
 
-    def change(self, model: PreTrainedModel) -> str | None:
+    def change(
+        self, model: PreTrainedModel, ignores: Callable[[tuple[str, str]], bool] | None = None
+    ) -> str | None:
         """The name of something that has changed, such as `model.layers.0.self_attn.scaling`, or None."""
         changed = _differences(self._known, _fingerprint(model))
-        key = next((key for key in changed if key not in self._scratch), None)
+        counted = (key for key in changed if key not in self._scratch and not (ignores and ignores(key)))
+        key = next(counted, None)
         return None if key is None else ".".join(filter(None, key))
 
 

@@ -61,7 +61,7 @@ def why_not_static(model: Any) -> str | None:
     if families.has_wrapped_inputs(model):
         return "a wrapper, such as PEFT's prompt tuning, prepares the model's inputs"
     if has_row_hooks(model):
-        return "PEFT passes its layers an argument for each row, such as `adapter_names`"
+        return "PEFT passes its layers an argument for each row, such as aLoRA's offsets"
     if gaudi and stock_class(model) is None:
         return f"only optimum-habana has {type(model).__name__}, so there is nothing to check it against"
     for kind in getattr(config.get_text_config(), "layer_types", None) or ():

@@ -63,6 +63,10 @@ class GraphCache:
     def clear(self) -> None:
         self._graphs.clear()
 
+    def discard(self, is_stale: Callable[[Any], bool]) -> None:
+        for key in list(filter(is_stale, self._graphs)):
+            del self._graphs[key]
+
     def run(
         self,
         key: Hashable,

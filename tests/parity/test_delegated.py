@@ -149,10 +149,10 @@ def test_each_row_can_have_its_own_adapter(stock, device, tmp_path):
     optimum_gen_hpu.enable(model.to(device).eval())
     for call, rows in zip(calls, expected, strict=True):
         assert model.generate(**inputs, **call).tolist() == rows
-        assert bool(model.generation_stats.delegated) == bool(call)
+        assert model.generation_stats.delegated is None
     assert expected[0] != expected[1] != expected[2]
     with pytest.raises(ValueError, match="`seed` is not supported"):
-        model.generate(**inputs, **calls[0], seed=1)
+        model.generate(**inputs, **calls[0], seed=1, use_cache=False)
     assert model.generate(**inputs).tolist() == expected[1]
 
 

@@ -1,0 +1,182 @@
+"""An engine's LoRAs: their names, their lines in the bank, and their share of the prefix cache."""
+
+import os
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+
+from ..decoding.buckets import doubling
+from ..models.adapter import Adapter
+from ..models.lora.bank import Factors, LoraBank, LoraRows, Target, bytes_per_line
+from ..models.lora.files import rank_of, read_lora
+from ..models.lora.targets import find_targets, has_peft_layers, why_no_target
+from ..params import check_range
+from ..runtime.device import Runtime
+from .media import unused_keys
+
+# Sixteen LoRAs of rank 16, or four of rank 64. On an 8B model, a twelfth of the size of its weights.
+DEFAULT_CAPACITY = 256
+# Weights are uploaded so many lines at a time, so that every rank has the same recipes.
+_PIECE = 16
+
+
+@dataclass(eq=False)
+class Lora:
+    """One loading of an adapter. Its weights stay on the host too, from where a new bank is filled."""
+
+    weights: Mapping[str, Factors]
+    _first_keys: dict[int, int] = field(default_factory=dict)
+
+    @classmethod
+    def read(cls, name: object, path: str | os.PathLike[str]) -> "Lora":
+        if not isinstance(name, str) or not name:
+            raise ValueError(f"An adapter's name must be a non-empty string, but is {name!r}.")
+        try:
+            return cls(read_lora(path))
+        except ValueError as error:
+            raise load_refusal(name, path, error) from None
+
+    @property
+    def rank(self) -> int:
+        return rank_of(self.weights)
+
+    def keys(self, keys: Sequence[int]) -> list[int]:
+        """For the prefix cache. A first key that is this loading's own leads to a branch of its own."""
+        if keys[0] not in self._first_keys:
+            self._first_keys[keys[0]] = next(unused_keys)
+        return [self._first_keys[keys[0]], *keys[1:]]
+
+
+def load_refusal(name: str, path: str | os.PathLike[str], error: ValueError) -> ValueError:
+    return ValueError(f"Cannot load the adapter {name!r} from {path}: {str(error).rstrip('.')}.")
+
+
+class Loras:
+    """There is no bank until a LoRA or `capacity` asks for one."""
+
+    def __init__(self, runtime: Runtime, capacity: int | None) -> None:
+        self._runtime = runtime
+        if capacity is not None:
+            check_range("lora_capacity", capacity)
+        self._capacity = int(capacity or 0)
+        self.named: dict[str, Lora] = {}
+        self.bank: LoraBank | None = None
+        self._lines: dict[Lora, list[int]] = {}  # also of unloaded ones, until the room is needed
+
+    def attach(self, adapter: Adapter) -> None:
+        """To a new or changed model. LoRAs are checked against it and copied again as they are used."""
+        self._adapter = adapter
+        self.bank = None
+        self._lines = {}
+        if self._capacity and not has_peft_layers(adapter.model):
+            self._make_bank(self._capacity)
+
+    def find(self, name: str) -> Lora:
+        if name not in self.named:
+            loaded = ", ".join(map(repr, list(self.named)[:20])) or "none"
+            raise ValueError(f"The `adapter` {repr(name)[:200]} is not loaded. The engine has {loaded}.")
+        return self.named[name]
+
+    def usable(self, name: str) -> Lora:
+        lora = self.find(name)
+        try:
+            self.check(lora)
+        except ValueError as error:
+            raise ValueError(f"The `adapter` {name!r} no longer fits the changed model: {error}.") from None
+        return lora
+
+    def check(self, lora: Lora) -> None:
+        """Raises ValueError, with a message that continues "it cannot be used, because ..."."""
+        if lora in self._lines:
+            return
+        if has_peft_layers(self._adapter.model):
+            raise ValueError("the engine's model has PEFT's layers in it. Give the engine the base model")
+        targets = self.bank.targets if self.bank else find_targets(self._adapter)
+        for path, (down, up) in lora.weights.items():
+            if path not in targets:
+                raise ValueError(f"it changes `{path}`, which {why_no_target(self._adapter, path)}")
+            target = targets[path]
+            if (down.shape[1], up.shape[1]) != (target.inputs, target.outputs):
+                raise ValueError(
+                    f"it was made for another model: its `{path}` has {down.shape[1]} inputs and "
+                    f"{up.shape[1]} outputs, and this model's has {target.inputs} and {target.outputs}"
+                )
+            largest = torch.finfo(target.dtype).max
+            if not all(np.abs(part.numpy()).max() <= largest for part in (down, up)):
+                raise ValueError(f"its weights for `{path}` are NaN or infinite in {target.dtype}")
+
+    def place(self, lora: Lora, in_use: Iterable[Lora | None]) -> None:
+        """Copy a checked LoRA into the bank, or into a larger one. Those `in_use` stay, loaded or not."""
+        if lora in self._lines:
+            return
+        wanted = {*self.named.values(), *in_use}
+        self._lines = {kept: lines for kept, lines in self._lines.items() if kept in wanted}
+        taken = {line for lines in self._lines.values() for line in lines}
+        if self.bank is None or len(taken) + lora.rank > self.bank.lines:
+            self._make_bank(doubling(len(taken) + lora.rank, self._capacity or DEFAULT_CAPACITY))
+        assert self.bank is not None
+        lines = [line for line in range(self.bank.lines) if line not in taken][: lora.rank]
+        self._upload(self.bank, lora.weights, lines)
+        self._lines[lora] = lines
+
+    def rows(self, loras: Collection[Lora | None]) -> LoraRows | None:
+        """For a pass with these rows. Without any LoRA, it is the model's plain pass."""
+        used = sum(len(self._lines[lora]) for lora in set(loras) if lora)
+        if not used:
+            return None
+        assert self.bank is not None
+        size = next(size for size in self.bank.read_sizes if size >= used)
+        return LoraRows(self.bank, [self._lines[lora] if lora else () for lora in loras], size)
+
+    def warmup_rows(self) -> list[LoraRows]:
+        return [LoraRows(self.bank, [], size) for size in self.bank.read_sizes] if self.bank else []
+
+    def room_notice(self) -> str:
+        assert self.bank is not None
+        size = self.bank.lines * bytes_per_line(self.bank.targets) / 2**20
+        return (
+            f"made room for LoRAs of {self.bank.lines} ranks in all, which takes {size:.1f} MiB and needs "
+            "new graphs. `lora_capacity` sets it aside from the start."
+        )
+
+    def _make_bank(self, lines: int) -> None:
+        """The old bank goes only once the new one is whole, so a failure loses nothing."""
+        targets = find_targets(self._adapter)
+        needed = lines * bytes_per_line(targets)
+        free = self._runtime.free_memory()
+        if needed > free:
+            raise MemoryError(
+                f"Room for LoRAs of {lines} ranks in all needs {needed / 2**30:.2f} GiB, but only "
+                f"{free / 2**30:.2f} GiB is free. Unload an adapter, or give the engine the `lora_capacity` "
+                "that it needs, which is set aside before the KV cache is sized."
+            )
+        with self._runtime.launch():
+            bank = LoraBank(targets, lines, self._runtime.device)
+        self._upload(bank, {}, [0])  # compiles the recipes of all later uploads
+        for lora, place in self._lines.items():
+            self._upload(bank, lora.weights, place)
+        self.bank = bank
+        self._capacity = lines
+
+    def _upload(self, bank: LoraBank, weights: Mapping[str, Factors], lines: Sequence[int]) -> None:
+        runtime = self._runtime
+        for start in range(0, len(lines), _PIECE):
+            # A short piece writes its last line several times.
+            ranks = np.minimum(np.arange(start, start + _PIECE), len(lines) - 1)
+
+            def piece(path: str, ranks: np.ndarray = ranks) -> Factors:
+                return Factors(*map(runtime.upload, _piece(weights.get(path), bank.targets[path], ranks)))
+
+            with runtime.launch():
+                bank.write(runtime.upload(np.array(lines, np.int64)[ranks]), piece)
+
+
+def _piece(factors: Factors | None, target: Target, ranks: np.ndarray) -> list[torch.Tensor]:
+    """These lines of a LoRA's matrices, on the host. Past this module's own rank they are zero."""
+    parts = [np.zeros((len(ranks), size), np.float32) for size in (target.inputs, target.outputs)]
+    for part, whole in zip(parts, factors or (), strict=False):
+        present = ranks[ranks < len(whole)]
+        part[: len(present)] = whole.numpy()[present]
+    return [torch.from_numpy(part).to(target.dtype) for part in parts]

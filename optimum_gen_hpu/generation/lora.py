@@ -1,0 +1,144 @@
+"""A PEFT model's adapters in one call: which each row uses, and the banks that the step reads them from."""
+
+import functools
+from collections.abc import Collection, Hashable, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+from transformers import PreTrainedModel
+
+from ..decoding.buckets import doubling
+from ..models.adapter import Adapter
+from ..models.description import NotCapturable
+from ..models.families import is_sharded
+from ..models.lora import peft_layers
+from ..models.lora.bank import LoraBank, LoraRows
+from ..models.lora.peft_layers import Layers
+from ..models.lora.targets import is_head
+from ..models.peft_hooks import adapter_names
+from ..runtime.device import Runtime
+
+_NO_ADAPTER = "__base__"
+# So that a few more small adapters fit without a capture. For an 8B model, that is 2% of a pass's FLOPs.
+_FEWEST_LINES = 64
+
+
+@dataclass(frozen=True)
+class LoraChoice:
+    layers: Layers  # that a bank stands in for
+    names: Sequence[str]  # as `adapter_names` gives them, or else the active ones
+    shared: bool  # every row uses all of `names`
+
+    def is_switchable(self, key: tuple[str, str]) -> bool:
+        """Whether this entry of the model's fingerprint may change without a new capture."""
+        return peft_layers.is_adapter_state(self.layers, key)
+
+    def for_rows(self, rows: int, copies: int) -> "LoraChoice":
+        """With a name for each row. Each prompt has `copies` of the rows."""
+        if self.shared or len(self.names) == rows:
+            return self
+        if len(self.names) * copies != rows:
+            raise ValueError(
+                f"`adapter_names` has {len(self.names)} names for {rows // copies} prompts. Give one for "
+                f"each prompt, and {_NO_ADAPTER!r} for a prompt without an adapter."
+            )
+        return replace(self, names=[name for name in self.names for _ in range(copies)])
+
+    def check_media(self, adapter: Adapter) -> None:
+        """A tower runs before prefill, on images and not on rows."""
+        decoder = set(adapter.language_model.modules()) if adapter.language_model else set()
+        for path, layer in self.layers.items():
+            if layer not in decoder and not self.shared:
+                raise NotCapturable(_refusal(path, "is outside the language model"))
+
+
+def choose_loras(model: PreTrainedModel) -> LoraChoice | None:
+    """None if PEFT's own layers are to run in the step. Raises NotCapturable if neither way will do."""
+    layers = peft_layers.lora_layers(model)
+    given = adapter_names(model)
+    if not given:
+        return None if is_sharded(model) else _active_choice(layers)
+    # With beams, an encoder gets the names once and a decoder once for each beam.
+    names = max(given.values(), key=len)
+    if is_sharded(model):
+        raise NotCapturable("the call passes `adapter_names` to a sharded model")
+    for path in given:
+        if path not in layers:
+            raise NotCapturable(_refusal(path, "is trained whole or in part, as with `modules_to_save`"))
+        if is_head(model, layers[path]):
+            raise NotCapturable(_refusal(path, "is the LM head"))
+        if layers[path].disable_adapters:
+            raise NotCapturable(_refusal(path, "has its adapters turned off"))
+        if reason := peft_layers.why_not_plain(path, layers[path], set(names)):
+            raise NotCapturable(_refusal(path, reason))
+    return LoraChoice(layers, names, shared=False)
+
+
+def _active_choice(layers: Layers) -> LoraChoice | None:
+    """With one adapter there is nothing to switch to, and copying it would be all cost."""
+    if len(peft_layers.loaded_ranks(layers)) < 2:
+        return None
+    active = {() if layer.disable_adapters else tuple(layer.active_adapters) for layer in layers.values()}
+    if len(active) > 1:
+        return None
+    (names,) = active
+    plain = {
+        path: layer for path, layer in layers.items() if not peft_layers.why_not_plain(path, layer, names)
+    }
+    return LoraChoice(plain, names, shared=True) if plain else None
+
+
+def _refusal(path: str, reason: str) -> str:
+    return f"the call passes `adapter_names`, and `{path}` {reason}"
+
+
+class LoraBanks:
+    """A call copies its adapters into a bank, so it sees any training since the last one."""
+
+    def __init__(self) -> None:
+        self._banks: dict[Hashable, LoraBank] = {}
+        self._copied: set[Hashable] = set()  # banks, each with a layout that it has had
+
+    def fill(self, choice: LoraChoice, rows: int, runtime: Runtime) -> LoraRows:
+        """For steps of so many rows, padding included."""
+        ranks = peft_layers.loaded_ranks(choice.layers)
+        by_row = [choice.names] if choice.shared else [[name] for name in choice.names]
+        lines: dict[str, range] = {}
+        used = 0
+        for name in filter(ranks.__contains__, dict.fromkeys(choice.names)):
+            lines[name] = range(used, used + ranks[name])
+            used += ranks[name]
+        # It holds any choice for so many rows, so that another choice finds the same graphs.
+        largest = sorted(ranks.values(), reverse=True)
+        size = max(used, largest[0]) if choice.shared else doubling(sum(largest[:rows]), _FEWEST_LINES)
+        with runtime.launch():
+            bank = self._bank(choice, size, runtime)
+            self._rehearse(bank, choice.layers, ranks, runtime)
+            for name, place in lines.items():
+                _copy(bank, name, place, runtime)
+        owned = [[line for name in names for line in lines.get(name, ())] for names in by_row]
+        return LoraRows(bank, owned, bank.lines, choice.shared)
+
+    def _bank(self, choice: LoraChoice, lines: int, runtime: Runtime) -> LoraBank:
+        targets = {path: peft_layers.as_target(layer) for path, layer in choice.layers.items()}
+        key = tuple(targets.values()), lines
+        if key not in self._banks:
+            self._banks[key] = LoraBank(targets, lines, runtime.device)
+        return self._banks[key]
+
+    def _rehearse(self, bank: LoraBank, layers: Layers, ranks: dict[str, int], runtime: Runtime) -> None:
+        """Copy each kind of adapter once, so that switching to it later compiles no recipe."""
+        for name, rank in ranks.items():
+            key = bank, peft_layers.layout_of(layers, name)
+            if key not in self._copied and _is_plain(layers, [name]):
+                _copy(bank, name, range(rank), runtime)
+            self._copied.add(key)
+
+
+def _is_plain(layers: Layers, names: Collection[str]) -> bool:
+    return not any(peft_layers.why_not_plain(path, layer, names) for path, layer in layers.items())
+
+
+def _copy(bank: LoraBank, name: str, lines: range, runtime: Runtime) -> None:
+    factors = functools.partial(peft_layers.factors_of, name=name, rank=len(lines), device=runtime.device)
+    bank.write(runtime.start_upload(np.array(lines, np.int64)), lambda path: factors(bank.targets[path]))

@@ -1,0 +1,100 @@
+"""PEFT's LoRA layers as a source of weights for a bank."""
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..code import home_of, is_library_code, is_plain_linear
+from .bank import Factors, Target
+from .targets import is_routed
+
+# What a layer knows about its adapters. A bank is filled from it for each call, so no graph depends on it.
+_ADAPTER_STATE = frozenset(
+    {"_active_adapter", "_disable_adapters", "r", "lora_alpha", "scaling"}
+    | {"use_dora", "use_rslora", "lora_bias", "lora_variant"}
+)
+_ADAPTER_PARTS = ("lora_A", "lora_B", "lora_dropout")
+
+Layers = Mapping[str, Any]  # PEFT's, by path
+
+
+def lora_layers(model: nn.Module) -> dict[str, Any]:
+    return {
+        path: module
+        for path, module in model.named_modules()
+        if home_of(type(module)).startswith("peft.tuners.lora.") and hasattr(module, "lora_A")
+    }
+
+
+def loaded_ranks(layers: Layers) -> dict[str, int]:
+    """Each adapter's largest."""
+    ranks: dict[str, int] = {}
+    for layer in layers.values():
+        for name in layer.lora_A:
+            ranks[name] = max(ranks.get(name, 0), layer.r[name])
+    return ranks
+
+
+def why_not_plain(path: str, layer: Any, names: Collection[str]) -> str | None:
+    """Why a bank cannot stand in for the layer with these adapters. It continues "the layer ..."."""
+    kind = type(layer)
+    if (kind.__module__, kind.__name__) != ("peft.tuners.lora.layer", "Linear"):
+        return "is not a plain linear layer"
+    if is_routed(path):
+        return "belongs to a routed expert"
+    if layer.merged:
+        return "has an adapter merged into it"
+    if "forward" in vars(layer) or not is_library_code(kind.forward):
+        return "has a forward pass of its own"
+    for name in filter(layer.lora_A.__contains__, names):
+        if name in layer.lora_variant:
+            return f"has a variant of LoRA, such as DoRA, in {name!r}"
+        if not is_plain_linear(layer.lora_A[name]) or not is_plain_linear(layer.lora_B[name]):
+            return f"has a bias, a hook or sharded weights in {name!r}"
+        dropout = layer.lora_dropout[name]
+        if dropout.training and not isinstance(dropout, nn.Identity):
+            return "applies dropout (call model.eval())"
+    return None
+
+
+def as_target(layer: Any) -> Target:
+    """PEFT computes in the adapter's dtype, which is float32 by default even on a 16-bit model."""
+    dtypes = {weight.dtype for weight in layer.lora_A.parameters()}
+    dtype = dtypes.pop() if len(dtypes) == 1 else torch.float32
+    return Target(layer, layer.in_features, layer.out_features, dtype, layer.base_layer)
+
+
+def factors_of(target: Target, name: str, rank: int, device: torch.device) -> Factors:
+    """Padded with zeros to `rank`, on the device."""
+    layer: Any = target.module
+    if name not in layer.lora_A:
+        sizes = target.inputs, target.outputs
+        return Factors(*(torch.zeros(rank, size, dtype=target.dtype, device=device) for size in sizes))
+    down = layer.lora_A[name].weight.to(target.dtype)
+    up = layer.lora_B[name].weight.to(target.dtype).T * layer.scaling[name]
+    # A bank needs a finite `up`. A NaN in `down` spoils this LoRA's rows just as well, and no others.
+    is_finite = (up * 0).sum(1, keepdim=True) == 0
+    parts = torch.where(is_finite, down, torch.nan), torch.where(is_finite, up, 0.0)
+    return Factors(*(nn.functional.pad(part, (0, 0, 0, rank - len(part))) for part in parts))
+
+
+def layout_of(layers: Layers, name: str) -> Sequence[object]:
+    """Equal for adapters that `factors_of` copies with the same ops."""
+    return tuple(
+        (layer.r[name], layer.scaling[name], layer.lora_A[name].weight.dtype)
+        if name in layer.lora_A
+        else None
+        for layer in layers.values()
+    )
+
+
+def is_adapter_state(layers: Collection[str], key: tuple[str, str]) -> bool:
+    """Whether an entry of a model's fingerprint only says which adapters these layers have or use."""
+    path, name = key
+    if key == ("", "peft_config") or path in ("Identity", "Dropout"):  # an adapter may bring these classes
+        return True
+    if path in layers:
+        return name in _ADAPTER_STATE
+    return any(path.partition(f".{part}")[0] in layers for part in _ADAPTER_PARTS)
