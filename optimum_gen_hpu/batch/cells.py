@@ -10,6 +10,8 @@ _TEXTS = ("stop", "bad_words")
 
 def setting_from_cell(name: str, cell: str) -> object:
     """A cell that is no such value stays as it is, for `SamplingParams` to refuse."""
+    if name == "adapter":
+        return cell.strip()
     if name in _TEXTS:
         listed = _json_or_text(cell)
         is_list = isinstance(listed, list) and listed and all(isinstance(item, str) for item in listed)

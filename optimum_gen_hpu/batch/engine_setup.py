@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING
 
 from optimum_gen_hpu import checks
 from optimum_gen_hpu.batch.settings import sampling_defaults
+from optimum_gen_hpu.engine_loading import load_for_engine, make_engine
 from optimum_gen_hpu.errors import UsageError
-from optimum_gen_hpu.loading import check_engine_fits, load, make_engine
 from optimum_gen_hpu.params import SamplingParams
 
 if TYPE_CHECKING:
@@ -24,7 +24,7 @@ logger = logging.getLogger(__name__)
 
 def start_engine(args: argparse.Namespace) -> Engine:
     logger.info("Loading %s", args.model_name_or_path)
-    loaded = load(args, functools.partial(_check_checkpoint, args))
+    loaded = load_for_engine(args, functools.partial(_check_checkpoint, args))
     _mention_unused_settings(args, loaded.model.generation_config)
     engine = make_engine(args, loaded)
     _check_room(args, engine)
@@ -45,7 +45,6 @@ def _check_room(args: argparse.Namespace, engine: Engine) -> None:
 def _check_checkpoint(
     args: argparse.Namespace, config: PretrainedConfig, tokenizer: PreTrainedTokenizerBase
 ) -> None:
-    check_engine_fits(args, config)
     name = args.model_name_or_path
     if args.use_chat_template and not tokenizer.chat_template:
         raise UsageError(f"--use_chat_template: the tokenizer of {name} has no chat template")

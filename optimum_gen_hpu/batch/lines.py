@@ -7,7 +7,7 @@ import difflib
 import hashlib
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 MAX_LINE_LENGTH = 2**21
 _MOST_UNUSED = 20
-_LIBRARY_ONLY = ("logits_processors", "enable_latency_breakdown", "prompt_logprobs", "prompt_logprobs_start")
+_LIBRARY_ONLY = ("logits_processors", "enable_latency_breakdown", "prompt_logprobs_start")
 SETTINGS = [field.name for field in dataclasses.fields(SamplingParams) if field.name not in _LIBRARY_ONLY]
 _KEYS = ["id", "prompt", "messages", *SETTINGS]
 _OTHER_NAMES = {"max_new_tokens": "max_tokens", "custom_id": "id", "text": "prompt", "input": "prompt"}
@@ -49,12 +49,20 @@ class LineParser:
     """With a `column`, rows are a dataset's: that field is the prompt, and unknown ones are left unused."""
 
     def __init__(
-        self, input_format: str, defaults: dict[str, Any], use_chat_template: bool, column: str | None = None
+        self,
+        input_format: str,
+        defaults: dict[str, Any],
+        use_chat_template: bool,
+        column: str | None = None,
+        adapters: Collection[str] = (),
     ) -> None:
         self._format = input_format
         self._defaults = defaults
         self._use_chat_template = use_chat_template
         self._column = column
+        self._adapters = adapters
+        # A dataset may have a column of this name that is about something else.
+        self._settings = [name for name in SETTINGS if name != "adapter" or adapters]
         self.unused: set[str] = set()
 
     def hash(self, row: Row) -> str:
@@ -81,11 +89,11 @@ class LineParser:
             name = plain_name(key)
             if key == self._column:
                 fields["prompt"] = value
-            elif name in fields and name in (*SETTINGS, "id"):
+            elif name in fields and name in (*self._settings, "id"):
                 raise ValueError(f"Two columns give `{name}`.")
-            elif name in SETTINGS and self._format == "csv":
+            elif name in self._settings and self._format == "csv":
                 fields[name] = setting_from_cell(name, str(value))
-            elif name in SETTINGS or name == "id":
+            elif name in self._settings or name == "id":
                 fields[name] = value
             elif len(self.unused) < _MOST_UNUSED:
                 self.unused.add(key[:40])
@@ -109,7 +117,10 @@ class LineParser:
         given = {name: _whole(fields[name]) for name in SETTINGS if fields.get(name) is not None}
         if isinstance(biases := given.get("logit_bias"), dict):
             given["logit_bias"] = {int(key) if key.isdecimal() else key: bias for key, bias in biases.items()}
-        return SamplingParams(**self._defaults | given)
+        params = SamplingParams(**self._defaults | given)
+        if params.adapter is not None and params.adapter not in self._adapters:
+            raise ValueError(f"No --lora has the name {params.adapter[:40]!r}.")
+        return params
 
 
 def suggestion(key: str) -> str:

@@ -18,7 +18,10 @@ def result(origin: Origin, output: RequestOutput) -> dict[str, Any]:
         if sample.error is not None:
             return failure(origin, sample.error)
     samples = [_sample(sample) for sample in output.outputs]
-    return _record(origin, outputs=samples, prompt_tokens=len(output.prompt_token_ids))
+    fields = {"outputs": samples, "prompt_tokens": len(output.prompt_token_ids)}
+    if output.prompt_logprobs is not None:
+        fields["prompt_logprobs"] = [entry and _logprob(entry) for entry in output.prompt_logprobs]
+    return _record(origin, **fields)
 
 
 def failure(origin: Origin, error: str) -> dict[str, Any]:

@@ -5,6 +5,7 @@ import os
 from typing import Any
 
 from optimum_gen_hpu.batch.lines import SETTINGS, LineParser
+from optimum_gen_hpu.engine_loading import lora_paths
 from optimum_gen_hpu.errors import UsageError
 from optimum_gen_hpu.params import SamplingParams
 from optimum_gen_hpu.prompt_file.columns import RESERVED_NAMES, plain_name
@@ -26,18 +27,22 @@ def parser_for(source: PromptFile, args: argparse.Namespace) -> LineParser:
         raise UsageError(
             f"{source.name} has no column of text but {column!r}: if it holds the prompts, pass --column_name"
         )
-    return LineParser(source.format, sampling_defaults(args), args.use_chat_template, column)
+    return LineParser(
+        source.format, sampling_defaults(args), args.use_chat_template, column, lora_paths(args)
+    )
 
 
 def run_settings(args: argparse.Namespace) -> dict[str, Any]:
     """The flags that decide what is generated, less those at their defaults. Records store them."""
     name = args.model_name_or_path
     plain = SamplingParams()
-    settings = {"model": os.path.realpath(name) if os.path.isdir(name) else name}
+    settings: dict[str, Any] = {"model": os.path.realpath(name) if os.path.isdir(name) else name}
     if args.model_revision != "main":
         settings["model_revision"] = args.model_revision
     if args.column_name:
         settings["column_name"] = args.column_name
+    if args.lora:
+        settings["lora"] = lora_paths(args)
     settings |= {flag: True for flag in ("bf16", "use_chat_template") if getattr(args, flag)}
     return settings | {
         key: value for key, value in sampling_defaults(args).items() if value != getattr(plain, key)

@@ -21,7 +21,8 @@ class Tally:
             self.first_failure = self.first_failure or f"line {record['line']}: {record['error']}"
             return
         self.completed += 1
-        self.cut_short += any(output["finish_reason"] == "length" for output in record["outputs"])
+        generated = [output for output in record["outputs"] if output["token_ids"]]  # or else only scored
+        self.cut_short += any(output["finish_reason"] == "length" for output in generated)
         self.tokens += sum(len(output["token_ids"]) for output in record["outputs"])
 
     def summary(self, path: str) -> str:

@@ -10,6 +10,7 @@ from optimum_gen_hpu.batch import records
 from optimum_gen_hpu.batch.lines import BadLine, LineParser, ValidLine, suggestion
 from optimum_gen_hpu.batch.output_file import OutputFile
 from optimum_gen_hpu.errors import UsageError
+from optimum_gen_hpu.prompt_file.columns import plain_name
 from optimum_gen_hpu.prompt_file.lines import Row
 from optimum_gen_hpu.prompt_file.reader import PromptFile
 
@@ -80,7 +81,8 @@ class Worklist:
         if self.first_bad and self.runnable:
             logger.warning("First invalid is line %d: %s", self.first_bad.line, self.first_bad.error)
         for key in sorted(self._parser.unused):
-            logger.warning("The column %r is not used.%s", key, suggestion(key))
+            hint = " It needs --lora." if plain_name(key) == "adapter" else suggestion(key)
+            logger.warning("The column %r is not used.%s", key, hint)
         source.warn_of_padding()
         shared = "SELECT MIN(line), MAX(line) FROM ids GROUP BY id HAVING COUNT(*) > 1 ORDER BY 1 LIMIT 1"
         for first, last in self._index.execute(shared):
@@ -127,6 +129,10 @@ class Worklist:
 
 
 def _check_settings(path: str, stored: dict[str, Any], wanted: dict[str, Any]) -> None:
+    # An adapter that has been added since has had no part in this record.
+    had = stored.get("lora", {})
+    if "lora" in wanted and isinstance(had, dict) and had.items() <= wanted["lora"].items():
+        stored = stored | {"lora": wanted["lora"]}
     if stored == wanted:
         return
     name = next(key for key in (*wanted, *stored) if _shown(stored, key) != _shown(wanted, key))

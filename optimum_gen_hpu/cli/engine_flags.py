@@ -10,15 +10,19 @@ from optimum_gen_hpu.decoding.buckets import DEFAULT_CHUNK_SIZE
 _PAIR = argparse.BooleanOptionalAction
 # The flags of `serve` and `batch` that the first release did not have.
 _NEWER_FLAGS = (
+    "--adapter",
     "--attn_softmax_bf16",
     "--block_size",
     "--column_name",
     "--kv_cache_bytes",
     "--lookup_tokens",
+    "--lora",
+    "--lora_capacity",
     "--no-sample_in_graph",
     "--no-torch_compile",
     "--no-use_fused_rms_norm",
     "--no-use_fused_rope",
+    "--prompt_logprobs",
     "--prompt_lookup_num_tokens",
     "--recipe_cache",
     "--sample_in_graph",
@@ -55,4 +59,13 @@ def add_engine_arguments(parser: argparse.ArgumentParser) -> None:
     add("--use_fused_rope", action=_PAIR, default=True, help="use Gaudi's rotary kernel (default: on)")
     add("--use_fused_rms_norm", action=_PAIR, default=True, help="use Gaudi's norm kernel (default: on)")
     add("--attn_softmax_bf16", action="store_true", help="compute the attention softmax in bfloat16")
+    add(
+        "--lora",
+        type=values.named_path,
+        action="append",
+        default=[],
+        metavar="NAME=PATH",
+        help="a LoRA that a request may pick by its name; repeat the flag for more",
+    )
+    add_size("lora_capacity", None, "room for LoRAs, as the sum of their ranks (default: what --lora needs)")
     keep_abbreviations(parser, _NEWER_FLAGS)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import functools
 import importlib.util
 import ipaddress
 import json
@@ -18,8 +17,9 @@ from typing import TYPE_CHECKING, Any
 from optimum_gen_hpu.cli import values
 from optimum_gen_hpu.cli.engine_flags import add_engine_arguments
 from optimum_gen_hpu.cli.model_flags import add_model_arguments
+from optimum_gen_hpu.engine_loading import check_engine_arguments, load_for_engine, lora_paths, make_engine
 from optimum_gen_hpu.errors import UsageError
-from optimum_gen_hpu.loading import check_engine_fits, check_model_arguments, load, make_engine
+from optimum_gen_hpu.loading import check_model_arguments
 
 if TYPE_CHECKING:
     from transformers import GenerationConfig, PretrainedConfig, PreTrainedTokenizerBase
@@ -61,6 +61,9 @@ def execute(args: argparse.Namespace) -> None:
         raise UsageError("name the model once: serve MODEL")
     args.model_name_or_path = args.model or args.model_name_or_path
     check_model_arguments(args)
+    check_engine_arguments(args)
+    if _served_name(args) in lora_paths(args):
+        raise UsageError(f"--lora: {_served_name(args)} is the model's own name")
     if missing := [name for name in _PACKAGES if importlib.util.find_spec(name) is None]:
         raise UsageError(f"{missing[0]} is not installed: pip install 'optimum-gen-hpu[serve]'")
     api_key = _api_key(args)
@@ -111,7 +114,7 @@ def _bind(host: str, port: int) -> socket.socket:
 
 def _start(args: argparse.Namespace, api_key: str | None) -> Service:
     logger.info("Loading %s", args.model_name_or_path)
-    loaded = load(args, functools.partial(_check_checkpoint, args))
+    loaded = load_for_engine(args, _check_checkpoint)
     from optimum_gen_hpu.server.connections import raise_open_file_limit
     from optimum_gen_hpu.server.defaults import checkpoint_defaults
     from optimum_gen_hpu.server.service import Service
@@ -126,15 +129,20 @@ def _start(args: argparse.Namespace, api_key: str | None) -> Service:
     service = Service(
         engine,
         loaded.tokenizer,
-        name=args.served_model_name or _as_text(args.model_name_or_path),
+        name=_served_name(args),
         vocab_size=loaded.model.config.get_text_config().vocab_size,
         emulated=loaded.runtime.emulated,
         defaults=defaults,
         max_queue_size=args.max_queue_size,
         api_key=api_key,
+        adapters=list(lora_paths(args)),
     )
     logger.info("Taking up to %d connections", service.connections.cap)
     return service
+
+
+def _served_name(args: argparse.Namespace) -> str:
+    return args.served_model_name or _as_text(args.model_name_or_path)
 
 
 def _as_text(path: str) -> str:
@@ -142,10 +150,7 @@ def _as_text(path: str) -> str:
     return path.encode(errors="surrogateescape").decode(errors="replace")
 
 
-def _check_checkpoint(
-    args: argparse.Namespace, config: PretrainedConfig, tokenizer: PreTrainedTokenizerBase
-) -> None:
-    check_engine_fits(args, config)
+def _check_checkpoint(config: PretrainedConfig, tokenizer: PreTrainedTokenizerBase) -> None:
     if not tokenizer.chat_template:
         logger.warning("The tokenizer has no chat template, so only /v1/completions will work.")
 

@@ -3,6 +3,7 @@
 import argparse
 import io
 import math
+import os
 import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -109,6 +110,13 @@ def token_bias(text: str) -> tuple[int, float]:
         raise argparse.ArgumentTypeError(f"expected ID=BIAS, such as 13=-5, got {text!r}")
     with _as_flag_error():
         return count(token_id), checks.bias("logit_bias", _number_or_text(bias, float))
+
+
+def named_path(text: str) -> tuple[str, str]:
+    name, _, path = text.partition("=")
+    if not name or not path:
+        raise argparse.ArgumentTypeError(f"expected NAME=PATH, such as sql=./sql-adapter, got {text!r}")
+    return words(name), os.path.expanduser(path)  # no shell expands a ~ in the middle of a word
 
 
 def _number_or_text(text: str, kind: type[Number]) -> Number | str:

@@ -1,6 +1,7 @@
 """The routes."""
 
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,6 +25,12 @@ class ServedModel:
     max_sequence_len: int
     emulated: bool
     reader: TextReader
+    adapters: Sequence[str] = ()
+
+    @property
+    def names(self) -> list[str]:
+        """What a request's `model` may be."""
+        return [self.name, *self.adapters]
 
 
 def create_app(
@@ -47,8 +54,7 @@ class _Routes:
         self._backend = backend
         self._metrics = metrics
         self._created = int(time.time())
-        fingerprint = "optimum-gen-hpu-emulated" if served.emulated else "optimum-gen-hpu"
-        self._identity = {"model": served.name, "system_fingerprint": fingerprint}
+        self._fingerprint = "optimum-gen-hpu-emulated" if served.emulated else "optimum-gen-hpu"
 
     async def chat(self, request: Request) -> Response:
         return await self._complete(request, ChatBody, ChatReply)
@@ -57,11 +63,13 @@ class _Routes:
         return await self._complete(request, TextBody, TextReply)
 
     async def models(self) -> dict[str, Any]:
-        return {"object": "list", "data": [await self.model(self._served.name)]}
+        return {"object": "list", "data": [await self.model(name) for name in self._served.names]}
 
     async def model(self, name: str) -> dict[str, Any]:
         self._check_model(name)
         card = {"id": name, "object": "model", "created": self._created, "owned_by": "optimum-gen-hpu"}
+        if name in self._served.adapters:
+            card["parent"] = self._served.name
         return card | {"max_model_len": self._served.max_sequence_len}
 
     async def health(self) -> dict[str, Any]:
@@ -76,11 +84,13 @@ class _Routes:
         body = parse(kind, await read_object(request))
         self._check_model(body.model)
         self._check_engine()
-        return Exchange(self._backend, body, reply(body, self._served.reader, self._identity), arrived)
+        identity = {"model": body.model, "system_fingerprint": self._fingerprint}
+        return Exchange(self._backend, body, reply(body, self._served.reader, identity), arrived)
 
     def _check_model(self, name: str) -> None:
-        if name != self._served.name:
-            message = f"The model `{name[:200]}` does not exist here. This server has `{self._served.name}`."
+        if name not in self._served.names:
+            names = ", ".join(f"`{known}`" for known in self._served.names)
+            message = f"The model `{name[:200]}` does not exist here. This server has {names}."
             raise ApiError(404, message, "model", "model_not_found")
 
     def _check_engine(self) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import copy
 import sys
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any
 
@@ -37,12 +37,14 @@ class Intake:
         vocab_size: int,
         max_sequence_len: int,
         defaults: Mapping[str, Any],
+        adapters: Collection[str] = (),
     ) -> None:
         # A prompt of megabytes takes seconds, even to be refused, and short ones must not wait for that.
         self._short = _Lane(tokenizer, vocab_size)
         self._long = _Lane(tokenizer, vocab_size)
         self._max_sequence_len = max_sequence_len
         self._defaults = defaults
+        self._adapters = adapters
 
     async def encode(self, body: Body) -> list[EncodedPrompt]:
         """One per prompt."""
@@ -76,6 +78,8 @@ class Intake:
             raise ApiError(400, str(error), body.prompt_field) from None
         given = body.settings()
         settings = {**self._defaults, **given}
+        if body.model in self._adapters:
+            settings["adapter"] = body.model
         if "max_tokens" not in given:
             # A default yields to the context's size and to the client's own minimum.
             room = self._max_sequence_len - len(ids)

@@ -6,7 +6,7 @@ import math
 import socket
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import uvicorn
@@ -41,11 +41,13 @@ class Service:
         defaults: Mapping[str, Any],
         max_queue_size: int,
         api_key: str | None,
+        adapters: Sequence[str] = (),
     ) -> None:
+        """`adapters` are the names of those that the engine has loaded."""
         metrics = Metrics(emulated)
         self._engine_loop = EngineLoop(engine, metrics, vocab_size)
-        self._intake = Intake(tokenizer, vocab_size, engine.max_sequence_len, defaults)
-        served = ServedModel(name, engine.max_sequence_len, emulated, TextReader(tokenizer))
+        self._intake = Intake(tokenizer, vocab_size, engine.max_sequence_len, defaults, adapters)
+        served = ServedModel(name, engine.max_sequence_len, emulated, TextReader(tokenizer), adapters)
         backend = Backend(
             AdmissionLimit(engine.max_batch_size + max_queue_size), self._intake, self._engine_loop
         )

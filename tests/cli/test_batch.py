@@ -12,11 +12,13 @@ import time
 from pathlib import Path
 
 import pytest
+import torch
 import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from optimum_gen_hpu import Engine, SamplingParams, loading
 from optimum_gen_hpu.batch import output_file
+from tests.support import loras
 from tests.support.models import GPT2, VOCAB, load, save_tiny, tokenizer
 
 pytestmark = pytest.mark.classes("transformers")
@@ -391,3 +393,65 @@ def test_an_output_of_format_version_1_is_completed(command, tmp_path, stock):
     added = json.loads(output.read_text().removeprefix(earlier))
     expected = stock.solo(GPT2, [tokenizer(GPT2)("She is looking for")["input_ids"]], max_new_tokens=3)
     assert (added["line"], [added["outputs"][0]["token_ids"]]) == (3, expected)
+
+
+def test_each_line_picks_its_adapter(batch, checkpoint, stock, tmp_path):
+    configs = {"7": loras.VARIED["wide"], "b": loras.VARIED["uneven"]}
+    options = {"max_new_tokens": 3, "eos_token_id": None, "do_sample": False, "repetition_penalty": 1.0}
+    expected = loras.prepare(stock, str(checkpoint), tmp_path, configs, [[7, 8, 9]], **options)
+    first, second = (["--lora", f"{name}={tmp_path / name}"] for name in configs)
+    batch.input.write_text("prompt,adapter\nw7 w8 w9,7\nw7 w8 w9,\nw7 w8 w9,b\n")
+    assert batch("--input_format", "csv", *first).status == 3
+    assert batch.records()[2]["error"] == "No --lora has the name 'b'."
+    assert batch("--input_format", "csv", "--resume", *first, *second).status == 0
+    tokens = [[record["outputs"][0]["token_ids"]] for record in batch.records()]
+    assert tokens == [expected["7"], expected[loras.BASE], expected["b"]]
+    swapped = ["--lora", f"7={tmp_path / 'b'}", *second]
+    assert "--lora was" in batch("--input_format", "csv", "--resume", *swapped).only_line()
+
+    batch.write({"prompt": "w7 w8 w9"})
+    assert batch("--overwrite", *second, "--adapter", "b").status == 0
+    assert [batch.records()[0]["outputs"][0]["token_ids"]] == expected["b"]
+
+
+def test_a_datasets_own_adapter_column_is_left_alone_without_lora(batch):
+    batch.input.write_text("prompt,adapter\nw7,USB\n")
+    outcome = batch("--input_format", "csv")
+    assert outcome.status == 0 and "'adapter' is not used. It needs --lora." in outcome.err
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (["--lora", "{folder}"], "expected NAME=PATH"),
+        (["--lora", "a=./missing"], "--lora: there is no folder"),
+        (["--lora", "a={folder}", "--lora", "a={folder}"], "given twice"),
+        (["--lora", "a={folder}"], "it has no adapter_config.json"),
+        (["--adapter", "a"], "no --lora has the name a"),
+        (["--max_tokens", "0"], "`max_tokens` must be"),
+    ],
+)
+def test_bad_adapter_and_scoring_flags_leave_the_output_alone(flags, cause, batch, tmp_path):
+    batch.write_prompts(1)
+    batch.output.write_text("kept")
+    outcome = batch("--overwrite", *(flag.format(folder=tmp_path) for flag in flags))
+    assert (outcome.status, batch.output.read_text()) == (2, "kept")
+    assert cause in outcome.err.splitlines()[-1]
+
+
+def test_prompts_are_scored(batch, checkpoint, stock):
+    def stock_scores(path=str(checkpoint)):
+        return load(path)(torch.tensor([[7, 8, 9]])).logits[0].log_softmax(1).tolist()
+
+    scores = stock.run(stock_scores)
+    batch.write({"prompt": "w7 w8 w9"}, {"prompt": "w7 w8 w9", "prompt_logprobs": 2, "max_tokens": 1})
+    outcome = batch("--prompt_logprobs", 0, "--max_tokens", 0)
+    assert outcome.status == 0 and "; 1 ran into max_tokens" in outcome.err
+    for record, alternatives, new in zip(batch.records(), (0, 2), (0, 1), strict=True):
+        nothing, *scored = record["prompt_logprobs"]
+        assert nothing is None and len(record["outputs"][0]["token_ids"]) == new
+        assert [(entry["token_id"], len(entry["top"])) for entry in scored] == [
+            (8, alternatives),
+            (9, alternatives),
+        ]
+        assert [entry["logprob"] for entry in scored] == pytest.approx([scores[0][8], scores[1][9]], abs=1e-4)

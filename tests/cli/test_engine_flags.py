@@ -8,7 +8,7 @@ import types
 import pytest
 
 import optimum_gen_hpu
-from optimum_gen_hpu import Engine, loading
+from optimum_gen_hpu import Engine, engine_loading, loading
 from optimum_gen_hpu.cli import values
 from optimum_gen_hpu.cli.main import make_parser
 from optimum_gen_hpu.doctor.examination import Examination
@@ -48,7 +48,9 @@ def options_from(request, monkeypatch):
     parser = make_parser(request.param)
     monkeypatch.setattr(optimum_gen_hpu, "Engine", lambda model, tokenizer, **given: given, raising=False)
     loaded = types.SimpleNamespace(model=None, tokenizer=None)
-    return lambda *flags: loading.make_engine(parser.parse_args([*REQUIRED[request.param], *flags]), loaded)
+    return lambda *flags: engine_loading.make_engine(
+        parser.parse_args([*REQUIRED[request.param], *flags]), loaded
+    )
 
 
 def flag_for(name, value):

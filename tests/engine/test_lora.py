@@ -48,10 +48,6 @@ def loaded(engine, folder, names=VARIED):
     return engine
 
 
-def captures(engine):
-    return engine.stats.graph_captures + engine.stats.other_captures
-
-
 @pytest.mark.parametrize(
     "options",
     [
@@ -66,7 +62,9 @@ def test_rows_with_different_adapters_share_a_batch(options, tiny, folder, expec
 
 
 @pytest.mark.emulator
-@pytest.mark.parametrize("capacity", [None, 32])
+@pytest.mark.parametrize(
+    "capacity", [None, pytest.param(20, marks=pytest.mark.slow), pytest.param(512, marks=pytest.mark.slow)]
+)
 def test_a_warm_engine_loads_switches_and_unloads_without_compiling(capacity, tiny, folder, expected):
     engine = Engine(tiny(), max_batch_size=1, max_model_len=64, lora_capacity=capacity)
     engine.warmup(progress=False)
@@ -76,13 +74,13 @@ def test_a_warm_engine_loads_switches_and_unloads_without_compiling(capacity, ti
         engine.step()
         engine.load_adapter("first", folder / "small")  # makes the room, and warms it up around the request
         assert drain(engine)[running].token_ids == expected[BASE][2]
-    before = captures(engine)
-    with emulator.measure() as work:
-        for name in [*VARIED, *VARIED]:  # more in all than the smaller room holds at once
-            engine.load_adapter(name, folder / name)
-            assert_each_equals_peft_alone(engine, expected, [name, BASE])
-            engine.unload_adapter(name)
-    assert (captures(engine), work.compilations) == (before, 0)
+    before = emulator.counters()
+    for name in VARIED:  # more in all than the smaller room holds at once
+        engine.load_adapter(name, folder / name)
+        assert_each_equals_peft_alone(engine, expected, [name, BASE])
+        engine.unload_adapter(name)
+    used = emulator.counters() - before
+    assert (used.captures, used.compilations) == (0, 0)
 
 
 @pytest.mark.emulator
@@ -97,7 +95,7 @@ def test_requests_without_an_adapter_pay_nothing(tiny, folder, expected):
 
 
 def test_a_prefix_serves_only_the_loading_that_computed_it(tiny, folder, expected):
-    engine = loaded(Engine(tiny(), **SMALL, block_size=8), folder, ["small", "wide"])
+    engine = loaded(Engine(tiny(), **SMALL, block_size=8, kv_cache_bytes=2**17), folder, ["small", "wide"])
 
     def cached_tokens(name, weights=None):
         (output,) = engine.generate([PROMPTS[2]], using(name))

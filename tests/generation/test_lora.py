@@ -56,15 +56,15 @@ def test_switching_and_loading_capture_nothing(tuned, expected, folder):
     model = tuned(["wide", "small"])
     in_the_step(model, adapter_names=["small"] * 4)
     in_the_step(model)
-    with emulator.measure() as work:
-        for names in (["wide", "small", BASE, "wide"], [BASE] * 4):
-            assert in_the_step(model, adapter_names=names) == by_row(expected, names)
-            assert captures(model) == 0
-        model.set_adapter("small")
-        assert (in_the_step(model), captures(model)) == (expected["small"], 0)
-        with model.disable_adapter():
-            assert (in_the_step(model), captures(model)) == (expected[BASE], 0)
-    assert work.compilations == 0
+    before = emulator.counters()
+    for names in (["wide", "small", BASE, "wide"], [BASE] * 4):
+        assert in_the_step(model, adapter_names=names) == by_row(expected, names)
+    model.set_adapter("small")
+    assert in_the_step(model) == expected["small"]
+    with model.disable_adapter():
+        assert in_the_step(model) == expected[BASE]
+    used = emulator.counters() - before
+    assert (used.captures, used.compilations) == (0, 0)
     model.load_adapter(str(folder / "uneven"), adapter_name="uneven", torch_device="cpu")
     model.eval()
     assert (in_the_step(model, adapter_names=MIXED), captures(model)) == (by_row(expected, MIXED), 0)
@@ -118,7 +118,7 @@ def test_an_adapters_nan_stays_in_its_rows(part, tuned, expected):
 @pytest.mark.parametrize(
     ("settings", "reason"),
     [
-        ({"target_modules": ["v_proj"], "modules_to_save": ["norm"]}, "modules_to_save"),
+        ({"target_modules": ["v_proj"], "modules_to_save": ["lm_head"]}, "modules_to_save"),
         pytest.param({"target_modules": ["v_proj", "lm_head"]}, "the LM head", marks=pytest.mark.slow),
         pytest.param({"target_modules": ["embed_tokens"]}, "not a plain linear", marks=pytest.mark.slow),
         pytest.param({"target_modules": ["v_proj"], "lora_bias": True}, "has a bias", marks=pytest.mark.slow),

@@ -140,10 +140,10 @@ def serve(checkpoint, log, *flags):
 
 
 @contextlib.contextmanager
-def serve_here(engine, tokenizer, vocab_size):
+def serve_here(engine, tokenizer, vocab_size, adapters=()):
     """A server in this process, where a test can reach its engine and change its limits."""
     options = {"emulated": True, "defaults": {}, "max_queue_size": 8, "api_key": None}
-    service = Service(engine, tokenizer, name=NAME, vocab_size=vocab_size, **options)
+    service = Service(engine, tokenizer, name=NAME, vocab_size=vocab_size, adapters=adapters, **options)
     with socket.create_server(("127.0.0.1", 0)) as listener, ThreadPoolExecutor(1) as pool:
         client = Client(listener.getsockname()[1])
         running = pool.submit(service.run, listener)

@@ -9,6 +9,7 @@ from optimum_gen_hpu.cli import values
 from optimum_gen_hpu.cli.engine_flags import add_engine_arguments
 from optimum_gen_hpu.cli.file_flags import add_file_arguments
 from optimum_gen_hpu.cli.model_flags import add_model_arguments
+from optimum_gen_hpu.engine_loading import check_engine_arguments, lora_paths
 from optimum_gen_hpu.errors import UsageError
 from optimum_gen_hpu.loading import check_model_arguments
 from optimum_gen_hpu.params import REQUEST_RANGES, SamplingParams
@@ -24,6 +25,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def check_arguments(args: argparse.Namespace) -> None:
     check_model_arguments(args)
+    check_engine_arguments(args)
+    if "adapter" in args and args.adapter not in lora_paths(args):
+        raise UsageError(f"--adapter: no --lora has the name {args.adapter}")
     try:
         SamplingParams(**sampling_defaults(args))
     except ValueError as error:
@@ -90,7 +94,12 @@ def _add_sampling(parser: argparse.ArgumentParser) -> None:
     add("--ignore_eos", action="store_true", help="go on past the end-of-sequence token")
     add_number("logprobs", help="record log-probabilities, with this many alternatives")
     add("--skip_special_tokens", action=argparse.BooleanOptionalAction, help="default: on")
+    add_number("prompt_logprobs", help="score the prompt's tokens, with this many alternatives")
+    add("--adapter", type=values.words, metavar="NAME", help="use this one of --lora (default: none)")
 
 
 def _max_tokens(text: str) -> float | None:
+    """`SamplingParams` takes 0 only with `prompt_logprobs`, which `check_arguments` sees to."""
+    if text == "0":
+        return 0
     return None if text.lower() == "none" else values.option("max_tokens")(text)

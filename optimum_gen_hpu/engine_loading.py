@@ -1,0 +1,80 @@
+"""From the flags of `serve` and `batch` to an engine, with its adapters."""
+
+from __future__ import annotations
+
+import argparse
+import functools
+import os
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+import optimum_gen_hpu
+from optimum_gen_hpu import loading
+from optimum_gen_hpu.errors import UsageError
+
+if TYPE_CHECKING:
+    from transformers import PretrainedConfig, PreTrainedTokenizerBase
+
+    from optimum_gen_hpu.engine.engine import Engine
+
+    Check = Callable[[PretrainedConfig, PreTrainedTokenizerBase], None]
+
+
+def lora_paths(args: argparse.Namespace) -> dict[str, str]:
+    """By name. A folder's is absolute."""
+    return {name: os.path.realpath(path) if os.path.isdir(path) else path for name, path in args.lora}
+
+
+def check_engine_arguments(args: argparse.Namespace) -> None:
+    names = [name for name, _ in args.lora]
+    for name, path in args.lora:
+        if names.count(name) > 1:
+            raise UsageError(f"--lora: the name {name} is given twice")
+        loading.check_folder("--lora", path)
+
+
+def load_for_engine(args: argparse.Namespace, check: Check) -> loading.LoadedModel:
+    """What the small files rule out is refused before the model's weights are fetched."""
+    return loading.load(args, functools.partial(_check_checkpoint, args, check))
+
+
+def make_engine(args: argparse.Namespace, loaded: loading.LoadedModel) -> Engine:
+    engine = optimum_gen_hpu.Engine(
+        loaded.model,
+        loaded.tokenizer,
+        max_batch_size=args.max_batch_size,
+        max_model_len=args.max_model_len,
+        prefill_chunk_size=args.prefill_chunk_size,
+        hpu_graphs=args.use_hpu_graphs,
+        torch_compile=args.torch_compile,
+        sample_in_graph=args.sample_in_graph,
+        prompt_lookup_num_tokens=args.prompt_lookup_num_tokens,
+        use_flash_attention=args.use_flash_attention,
+        kv_cache_bytes=args.kv_cache_bytes,
+        block_size=args.block_size,
+        use_fused_rope=args.use_fused_rope,
+        use_fused_rms_norm=args.use_fused_rms_norm,
+        attn_softmax_bf16=args.attn_softmax_bf16,
+        lora_capacity=args.lora_capacity,
+    )
+    for name, path in args.lora:
+        try:
+            engine.load_adapter(name, path)
+        except ValueError as error:
+            raise UsageError(f"--lora: {error}") from None
+    return engine
+
+
+def _check_checkpoint(
+    args: argparse.Namespace, check: Check, config: PretrainedConfig, tokenizer: PreTrainedTokenizerBase
+) -> None:
+    """Also writes the room that the adapters need into `args`. No more can come, so none is to spare."""
+    from optimum_gen_hpu.engine.lora import Lora
+
+    loading.check_engine_fits(args, config)
+    check(config, tokenizer)
+    try:
+        needed = sum(Lora.read(name, path).rank for name, path in args.lora)
+    except ValueError as error:
+        raise UsageError(f"--lora: {error}") from None
+    args.lora_capacity = max(args.lora_capacity or 0, needed) or None
