@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 MAX_LINE_LENGTH = 2**21
 _MOST_UNUSED = 20
-_LIBRARY_ONLY = ("logits_processors", "enable_latency_breakdown", "prompt_logprobs_start")
+_LIBRARY_ONLY = ("logits_processors", "enable_latency_breakdown")
 SETTINGS = [field.name for field in dataclasses.fields(SamplingParams) if field.name not in _LIBRARY_ONLY]
 _KEYS = ["id", "prompt", "messages", *SETTINGS]
 _OTHER_NAMES = {"max_new_tokens": "max_tokens", "custom_id": "id", "text": "prompt", "input": "prompt"}

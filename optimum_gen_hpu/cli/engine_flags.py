@@ -23,6 +23,7 @@ _NEWER_FLAGS = (
     "--no-use_fused_rms_norm",
     "--no-use_fused_rope",
     "--prompt_logprobs",
+    "--prompt_logprobs_start",
     "--prompt_lookup_num_tokens",
     "--recipe_cache",
     "--sample_in_graph",

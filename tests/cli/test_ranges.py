@@ -55,8 +55,9 @@ def test_every_range_is_compared():
 
 @pytest.mark.parametrize("name", FIELDS)
 def test_batch_and_sampling_params(name):
+    scoring = {"prompt_logprobs": 0}  # two ranges depend on it, which a flag's type cannot know
     verdicts = [
-        (flag_takes("batch", name, value), library_takes(SamplingParams, **{name: value}))
+        (flag_takes("batch", name, value), library_takes(SamplingParams, **scoring | {name: value}))
         for value in around(REQUEST_RANGES[name])
     ]
     assert set(verdicts) == {(True, True), (False, False)}

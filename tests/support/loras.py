@@ -16,7 +16,7 @@ VARIED = {
         "r": 4,
         "lora_dropout": 0.1,
         "target_modules": ["v_proj", "o_proj", "down_proj"],
-        "rank_pattern": {"layers.1.self_attn.o_proj": 7, "(v|o)_proj": 3, "^model.layers.0.*down_proj": 1},
+        "rank_pattern": {"layers.1.self_attn.o_proj": 7, "v_proj": 3, "^model.layers.0.*down_proj": 1},
         "alpha_pattern": {"v_proj": 20},
     },
 }

@@ -95,6 +95,7 @@ def _add_sampling(parser: argparse.ArgumentParser) -> None:
     add_number("logprobs", help="record log-probabilities, with this many alternatives")
     add("--skip_special_tokens", action=argparse.BooleanOptionalAction, help="default: on")
     add_number("prompt_logprobs", help="score the prompt's tokens, with this many alternatives")
+    add_number("prompt_logprobs_start", help="the first of them to score (default: 0)")
     add("--adapter", type=values.words, metavar="NAME", help="use this one of --lora (default: none)")
 
 
