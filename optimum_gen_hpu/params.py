@@ -14,6 +14,7 @@ MAX_BAD_WORD_TOKENS = 17
 MAX_NGRAM_SIZE = 16
 
 MAX_DRAFT_TOKENS = 32
+DEFAULT_ASSISTANT_TOKENS = 4  # a good draft model has three in four accepted, so a fifth seldom counts
 LONGEST_MATCH = 8  # of prompt lookup, unless `max_matching_ngram_size` says otherwise
 MAX_LOGPROBS = 20
 MAX_SAMPLES = 128
@@ -52,6 +53,7 @@ RANGES = {
     "prompt_logprobs": Range(0, MAX_LOGPROBS, whole=True),
     "prompt_logprobs_start": Range(0, whole=True),
     "prompt_lookup_num_tokens": Range(0, MAX_DRAFT_TOKENS, whole=True),
+    "num_assistant_tokens": Range(1, MAX_DRAFT_TOKENS, whole=True),
     "prefill_chunk_size": Range(1, whole=True),
     "bucket_size": Range(-1, whole=True),
     "max_batch_size": Range(1, whole=True),

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import random
 
 import pytest
 
@@ -83,6 +84,15 @@ def strict(runtime):
 
     with emulator.strict() if runtime.emulated else contextlib.nullcontext():
         yield
+
+
+@pytest.fixture
+def restless_drafts(monkeypatch):
+    """Drafts come and go at random. On a tiny model's text, the backoff would soon turn them off."""
+    from optimum_gen_hpu.decoding.drafts.backoff import Backoff
+
+    rng = random.Random(0)
+    monkeypatch.setattr(Backoff, "next_count", lambda self, rows: rng.choice([0, *self._counts * 2]))
 
 
 @pytest.fixture(scope="session")

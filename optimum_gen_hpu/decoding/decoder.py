@@ -79,12 +79,24 @@ def state_bytes(adapter: Adapter, slots: int) -> int:
     return (slots + 1) * sum(shape.bytes for shape in adapter.state_shapes.values())
 
 
+def _pass_key(key: Hashable, launch: Launch) -> Hashable:
+    return key, launch.lora.kind if launch.lora else None
+
+
 class Decoder:
     """One KV cache, with its slots' state and the graphs that use them."""
 
     def __init__(
-        self, runtime: Runtime, adapter: Adapter, size: CacheSize, graph_limit: int | None = None
+        self,
+        runtime: Runtime,
+        adapter: Adapter,
+        size: CacheSize,
+        graph_limit: int | None = None,
+        state: State | None = None,
     ) -> None:
+        """A draft model's is given the `state` of the model that it drafts for."""
+        self._graph_limit = graph_limit
+        self.draft: Decoder | None = None
         self.runtime = runtime
         self.adapter = adapter
         self.size = size
@@ -95,45 +107,65 @@ class Decoder:
                 f"{runtime.free_memory() / 2**30:.2f} GiB is free. Use fewer rows or fewer tokens."
             )
         with runtime.launch():
-            self._state = State(runtime, size.slots, size.capacity)
-            self._passes = Passes(adapter, size, self._state, runtime.device)
+            self.state = state or State(runtime, size.slots, size.capacity)
+            self._passes = Passes(adapter, size, self.state, runtime.device)
         self._logits: dict[int, Tensor] = {}  # by number of positions
         self._uniforms: dict[int, UniformStream] = {}  # by slot
         # Of forward passes. Keys and values may be written twice, but a recurrent state would advance twice.
         self.graphs = GraphCache(
-            runtime.device, self._state.checkpoint, graph_limit, self._passes.state_tensors
+            runtime.device, self.state.checkpoint, graph_limit, self._passes.state_tensors
         )
-        self.other_graphs = GraphCache(runtime.device, self._state.checkpoint, graph_limit)
+        self.other_graphs = GraphCache(runtime.device, self.state.checkpoint, graph_limit)
 
     def drop_graphs(self) -> None:
         self.graphs.clear()
         self.other_graphs.clear()
+        if self.draft is not None:
+            self.draft.drop_graphs()
+
+    def draft_decoder(self, adapter: Adapter) -> "Decoder":
+        """A draft model's cache, with the same blocks and slots. Only the latest is kept."""
+        if self.draft is None or self.draft.adapter is not adapter:
+            with self.runtime.launch():  # destroying a graph would end another thread's capture
+                self.draft = None
+            self.draft = Decoder(self.runtime, adapter, self.size, self._graph_limit, self.state)
+        return self.draft
+
+    @property
+    def bytes_held(self) -> int:
+        return self.bytes + (self.draft.bytes if self.draft else 0)
+
+    @property
+    def other_graphs_held(self) -> int:
+        """All but those of the model's forward passes."""
+        draft = self.draft
+        return len(self.other_graphs) + (len(draft.graphs) + len(draft.other_graphs) if draft else 0)
 
     def drop_lora_graphs(self) -> None:
         """They keep their bank alive."""
         self.graphs.discard(lambda key: key[1] is not None)
 
     def history_bucket(self, length: int) -> int:
-        return self._state.history_bucket(length)
+        return self.state.history_bucket(length)
 
     def insert(
         self, rows: dict[int, Row], variant: Variant, idle: Sequence[int] = (), padding: int = 0
     ) -> None:
         """`rows` is by slot, and the `idle` slots are emptied. `padding` fills the upload's bucket."""
-        slots = [*rows, *idle, *[self._state.spare_slot] * padding]
+        slots = [*rows, *idle, *[self.state.spare_slot] * padding]
         for slot, row in rows.items():
             self._uniforms[slot] = UniformStream(row.seed)
         with self.runtime.launch():
-            self._state.insert(slots, [rows.get(slot) for slot in slots], variant)
+            self.state.insert(slots, [rows.get(slot) for slot in slots], variant)
 
     def release(self, slot: int) -> None:
         """Stop a row that later passes still include."""
         with self.runtime.launch():
-            self._state.release(slot)
+            self.state.release(slot)
 
     def use_stop_strings(self, automaton: StopAutomaton) -> None:
         with self.runtime.launch():
-            self._state.load_automaton(automaton)
+            self.state.load_automaton(automaton)
 
     def copy_block(self, copy: BlockCopy, launch: Launch) -> None:
         with self.runtime.launch():
@@ -189,24 +221,37 @@ class Decoder:
         """Feed each active row its newest token and, at a width above 1, its drafts."""
         shape = plan.shape
         with self.runtime.launch():
-            logits = self._logits_buffer(shape.rows * shape.width)
+            logits = self.logits_buffer(shape.rows * shape.width if plan.draft is None else shape.rows)
             forward = functools.partial(self._passes.step, shape, launch.model_options, logits)
             inputs = [torch.from_numpy(array) for array in self._passes.pack_step(plan)]
+            if plan.draft is None:
+                forward = functools.partial(forward, None)
+            else:
+                inputs.insert(0, torch.from_numpy(np.array([plan.draft], np.int64)))
             key = shape, launch.model_options
             self._run_pass(key, forward, inputs, shape.rows, launch, launch.wrapper_kwargs)
 
+    def rehearse(self, step: Step, sampling: Sampling, launch: Launch) -> None:
+        """Capture a step that may come later. It stores what the next step will store again, and draws nothing."""
+        if launch.wrapper_kwargs.get("bypass_hpu_graphs"):
+            return
+        if _pass_key((step.shape, launch.model_options), launch) not in self.graphs:
+            self.step(step, launch)
+        if launch.sample_in_graph and self.sampler_kind(sampling) not in self.other_graphs:
+            self.sample(sampling._replace(draws=[]), launch)
+
     def sample(self, plan: Sampling, launch: Launch, hooks: Hooks | None = None) -> PendingTokens:
         """It is captured if the forward pass was, unless Python has to run inside it."""
-        kind = self._sampler_kind(plan)
+        kind = self.sampler_kind(plan)
         timer = StageTimer(self.runtime, launch.counters)
         with self.runtime.launch():
-            logits = self._logits_buffer(plan.rows * plan.width)
+            logits = self.logits_buffer(plan.rows * plan.width)
             # The step in flight may have had its drafts accepted, and this one has drafts too.
-            arrays = self._pack_draws(plan, plan.variant.drafts + plan.width)
+            arrays = self.pack_draws(plan, plan.variant.drafts + plan.width)
             # Graphs keep their bodies, so a body must not refer back to this object.
-            body = functools.partial(finish_pass, self._state, kind, logits)
+            body = functools.partial(finish_pass, self.state, kind, logits)
             body = functools.partial(body, hooks or Hooks(), timer if hooks and hooks.timed else None)
-            outputs = self._run_sampler(kind, body, arrays, launch, is_plain=hooks is None)
+            outputs = self.run_sampler(kind, body, arrays, launch, is_plain=hooks is None)
             tokens = outputs.pop("tokens")
             if plan.logprobs:
                 outputs["logprobs"], outputs["top_ids"] = top_logprobs(logits, tokens[:, 0])
@@ -215,24 +260,20 @@ class Decoder:
 
     def advance_beams(self, plan: Sampling, launch: Launch) -> PendingCandidates:
         """Takes the sampler's place in beam search."""
-        kind = self._sampler_kind(plan)
+        kind = self.sampler_kind(plan)
         candidates = plan.variant.candidates
         with self.runtime.launch():
-            logits = self._logits_buffer(plan.rows * plan.width)
-            arrays = self._pack_draws(plan, candidates, per_token=candidates)
-            body = functools.partial(advance_beams, self._state, kind, logits)
-            outputs = self._run_sampler(kind, body, arrays, launch)
+            logits = self.logits_buffer(plan.rows * plan.width)
+            arrays = self.pack_draws(plan, candidates, per_token=candidates)
+            body = functools.partial(advance_beams, self.state, kind, logits)
+            outputs = self.run_sampler(kind, body, arrays, launch)
             return PendingCandidates(SamplerOutputs(self.runtime, outputs, plan.kept))
 
-    def _sampler_kind(self, plan: Sampling) -> SamplerKind:
-        history_width = (
-            self.history_bucket(plan.longest)
-            if plan.variant.scores_need_history or plan.variant.drafts
-            else 0
-        )
+    def sampler_kind(self, plan: Sampling) -> SamplerKind:
+        history_width = self.history_bucket(plan.longest) if plan.variant.scores_need_history else 0
         return SamplerKind(plan.rows, plan.width, plan.variant, history_width)
 
-    def _run_sampler(
+    def run_sampler(
         self,
         key: Hashable,
         body: Callable[..., dict[str, Tensor]],
@@ -258,8 +299,9 @@ class Decoder:
     ) -> Any:
         lora = launch.lora
         body, extras = lora.attach(body, rows) if lora else (body, [])
-        key = key, lora.kind if lora else None
-        return self.graphs.run(key, body, [*extras, *inputs], wrapper_kwargs, launch.counters)
+        return self.graphs.run(
+            _pass_key(key, launch), body, [*extras, *inputs], wrapper_kwargs, launch.counters
+        )
 
     def _run_other(
         self, key: Hashable, body: Callable[..., Any], inputs: Sequence[Tensor], launch: Launch
@@ -269,7 +311,7 @@ class Decoder:
         launch.counters.other_captures += counted.graph_captures
         return output
 
-    def _logits_buffer(self, positions: int) -> Tensor:
+    def logits_buffer(self, positions: int) -> Tensor:
         """One for all graphs of that size. Otherwise each would keep [positions, V] of its own."""
         if positions not in self._logits:
             size = positions, self.adapter.logits_size
@@ -279,15 +321,15 @@ class Decoder:
 
     def _place_logits(self, logits: Tensor, targets: Sequence[int], rows: int) -> None:
         """Padding rows write the last real row's logits once more."""
-        buffer = self._logits_buffer(rows)
+        buffer = self.logits_buffer(rows)
         sources = np.minimum(np.arange(len(logits)), len(targets) - 1)
         index = self.runtime.start_upload(np.stack([sources, np.array(targets, np.int64)[sources]]))
         buffer.index_copy_(0, index[1], logits.index_select(0, index[0]))
 
-    def _pack_draws(self, plan: Sampling, count: int, per_token: int = 1) -> list[np.ndarray]:
+    def pack_draws(self, plan: Sampling, count: int, per_token: int = 1) -> list[np.ndarray]:
         """The draws, and for a variant that samples, each row's next `count` pairs of random numbers."""
         packed = np.zeros((plan.rows, 2), np.int64)
-        packed[:, 0] = self._state.spare_slot
+        packed[:, 0] = self.state.spare_slot
         if plan.draws:
             packed[: len(plan.draws)] = plan.draws
         if not plan.variant.sample:

@@ -9,7 +9,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..sampling.lookup import draft_tokens
 from .hooks import Hooks, StageTimer
 from .sampler import Branches, Choice, Sampler, SamplerInputs
 from .state import Progress, State
@@ -47,16 +46,16 @@ def finish_pass(
     """
     variant = kind.variant
     slots = packed[:, 0].contiguous()
-    drafts = state.drafts(slots, kind.width - 1) if kind.width > 1 else None
-    branches = None if drafts is None else Branches.of_drafts(drafts)
+    drafts = state.drafts(slots, variant.drafts) if variant.drafts else None
+    branches = None if drafts is None or kind.width == 1 else Branches.of_drafts(drafts[:, : kind.width - 1])
     inputs = SamplerInputs(logits, slots, branches, kind.history_width, uniforms, packed[:, 1:])
     choice = Sampler(state, inputs, variant, timer).choose(hooks)
     rows = _Rows(state, slots, variant)
     outputs = {"record": rows.append(choice, drafts), "tokens": choice.token}
-    if variant.drafts:
-        history = state.history(slots, kind.history_width)
-        proposed = draft_tokens(history, rows.progress.length, variant.drafts, variant.longest_match)
-        state.write("drafts", slots, proposed, variant)
+    if drafts is not None:
+        # A step that fed no drafts still compares the first with its token.
+        compared = min(kind.width, variant.drafts)
+        outputs["was_drafted"] = choice.token.view(kind.rows, -1)[:, :compared] == drafts[:, :compared]
     if variant.keep_scores:
         outputs["scores"] = choice.scores
     return outputs

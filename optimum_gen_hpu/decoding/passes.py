@@ -18,6 +18,7 @@ from ..models.head import HeadTap
 from ..models.seq2seq import Source
 from ..runtime.tracing import end_region
 from .beams import newest_beam_tokens
+from .feeds import newest_tokens, tokens_before_draft
 from .plans import CacheSize, Prefill, Shape, Step, blocks_read
 from .state import State
 
@@ -127,9 +128,17 @@ class Passes:
         return (np.concatenate([slots, table.ravel()]),)
 
     def step(
-        self, shape: Shape, options: ModelOptions, logits: Tensor, packed: Tensor | None = None
+        self,
+        shape: Shape,
+        options: ModelOptions,
+        logits: Tensor,
+        draft: Tensor | None,
+        packed: Tensor | None = None,
     ) -> Tensor:
-        """Fills `logits` [B x Q, V], and returns them: a graph may free what it does not return."""
+        """Fills `logits` [B x Q, V], and returns them: a graph may free what it does not return.
+
+        A draft model is given which `draft` is next, and fills only the [B, V] of its last tokens.
+        """
         slots = torch.arange(shape.rows, device=self._device) if packed is None else packed[: shape.rows]
         access: CacheAccess
         tree = None
@@ -137,8 +146,12 @@ class Passes:
             tokens, real, tree = newest_beam_tokens(self._state, slots, shape.width, shape.beam_length)
             new = NewTokens(tree.positions, real)
             access = BeamAccess(self.cache, tree, real, slots[:, None], shape.length)
+        elif draft is not None:
+            tokens, new = tokens_before_draft(self._state, slots, shape.width, shape.drafts, draft)
+            tokens = tokens.clamp(max=self._adapter.text_config.vocab_size - 1)
+            access = self._step_access(shape, new, slots, packed)
         else:
-            tokens, new = self._new_tokens(slots, shape.width)
+            tokens, new = newest_tokens(self._state, slots, shape.width, shape.drafts)
             access = self._step_access(shape, new, slots, packed)
         batch = Batch(tokens, new.positions, shape.length or shape.width, tree=tree)
         batch.states = self._state_access(slots, new, fresh=False)
@@ -148,7 +161,7 @@ class Passes:
             )
         result = self._adapter.forward(batch, access, options, self.source)
         assert result is not None
-        return logits.copy_(result)
+        return logits.copy_(result if draft is None else result.view(shape.rows, shape.width, -1)[:, -1])
 
     def _step_access(self, shape: Shape, new: NewTokens, slots: Tensor, packed: Tensor | None) -> CacheAccess:
         if packed is None:
@@ -159,21 +172,6 @@ class Passes:
             return BlockListAccess(self.cache, new, origins, lists)
         table = packed[shape.rows :].view(shape.rows, -1)
         return RowAccess(self.cache, new, table, shape.length, in_place=False)
-
-    def _new_tokens(self, slots: Tensor, width: int) -> tuple[Tensor, NewTokens]:
-        """Each row's newest token, and its drafts."""
-        progress = self._state.progress(slots)
-        # An idle row may lie beyond this pass's columns, so it feeds token 0 at position 0.
-        tokens = progress.token * progress.active
-        positions = progress.position * progress.active
-        real = progress.active > 0
-        if width > 1:
-            ahead = torch.arange(width, device=self._device)
-            tokens = torch.cat([tokens, self._state.drafts(slots, width - 1) * progress.active], 1)
-            # A draft past the row's last token could never be accepted, and has no room in the cache.
-            real = real & (ahead < progress.end_length - progress.length)
-            positions = positions + ahead * real.long()
-        return tokens, NewTokens(positions, real)
 
     def _state_access(self, slots: Tensor, new: NewTokens, fresh: bool) -> StateAccess | None:
         return None if self._states is None else StateAccess(self._states, slots, new.real, fresh)
@@ -186,8 +184,9 @@ class Passes:
         sizes = [shape.blocks]
         for window in self._windows[1:]:
             assert window is not None
-            # The step in flight and this one may each add drafts, and the span may start inside a block.
-            span = window + 2 * (shape.width - 1)
+            # The step in flight and this one may each add drafts, a draft model feeds one token again, and
+            # the span may start inside a block.
+            span = window + 2 * shape.drafts + bool(shape.drafts)
             sizes.append(min(shape.blocks, shape.rows * (blocks_for(span - 1, self.cache.block_size) + 1)))
         return sizes
 

@@ -127,6 +127,7 @@ class StepPlanner:
     by_blocks: bool = True
     window: int | None = None  # the widest of any layer
     most_blocks: int = 2**30  # that one pass reads; at least those of the longest sequence
+    drafts: int = 0  # as in `Shape`
 
     def split(self, rows: Sequence[StepRow], width: int) -> list[Step]:
         """Usually one step. Past `most_blocks`, reading the weights again is a small part of the cost."""
@@ -140,9 +141,13 @@ class StepPlanner:
     def shape(self, rows: Sequence[StepRow], width: int) -> Shape:
         count = self.buckets.rows(len(rows))
         if self.by_blocks:
-            return Shape(count, width, blocks=self._round_blocks(self._blocks(rows), count))
+            return Shape(
+                count, width, blocks=self._round_blocks(self._blocks(rows), count), drafts=self.drafts
+            )
         # ALiBi models take the new tokens for the last columns at the latest, so all must have one.
-        return Shape(count, width, self.buckets.length(max(row.last for row in rows) + width))
+        return Shape(
+            count, width, self.buckets.length(max(row.last for row in rows) + width), drafts=self.drafts
+        )
 
     def all_shapes(self, width: int) -> Iterator[Shape]:
         """Every shape that `split` can give, largest first."""
@@ -150,10 +155,14 @@ class StepPlanner:
         for rows in reversed(all_buckets(self.buckets.rows, self.buckets.max_rows)):
             if self.by_blocks:
                 counts = all_buckets(lambda n: self._round_blocks(n, rows), self._limit(rows))  # noqa: B023
-                yield from (Shape(rows, width, blocks=count) for count in reversed(counts))
+                yield from (
+                    Shape(rows, width, blocks=count, drafts=self.drafts) for count in reversed(counts)
+                )
             else:
                 lengths = all_buckets(self.buckets.length, self.buckets.max_length)
-                yield from filter(self._fits, (Shape(rows, width, n) for n in reversed(lengths)))
+                yield from filter(
+                    self._fits, (Shape(rows, width, n, drafts=self.drafts) for n in reversed(lengths))
+                )
 
     def _blocks(self, rows: Sequence[StepRow]) -> int:
         return sum(len(blocks_read(row, self.block_size, self.window)) for row in rows)

@@ -12,6 +12,7 @@ class Shape(NamedTuple):
     length: int = 0  # columns read for every row
     blocks: int = 0  # or else, in a step, blocks read in all
     beam_length: int = 0  # in beam search, whose `width` is the number of beams: the bucket of new tokens
+    drafts: int = 0  # the most that any step of these rows checks, and so the size of their table
 
 
 class Chunk(NamedTuple):
@@ -55,6 +56,7 @@ class StepRow(NamedTuple):
 class Step(NamedTuple):
     rows: Sequence[StepRow]
     shape: Shape
+    draft: int | None = None  # for a draft model: the one that it is to choose next, counted from 0
 
 
 class CacheSize(NamedTuple):

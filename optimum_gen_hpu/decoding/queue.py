@@ -25,6 +25,7 @@ class Token(NamedTuple):
     finish: Finish
     logprob: float | None = None
     top_logprobs: dict[int, float] | None = None
+    was_drafted: bool = False  # the proposer had guessed it
 
 
 class Sampled(NamedTuple):
@@ -114,21 +115,27 @@ class PendingCandidates:
 
 @dataclass
 class PendingTokens:
-    outputs: SamplerOutputs  # the record, and perhaps log-probabilities and their ids
+    outputs: SamplerOutputs
     stage_seconds: dict[str, float]
 
     def wait(self) -> Sampled:
         arrays, kept = self.outputs.wait()
-        record, *extras = (array.tolist() for array in arrays.values())
+        lists = {name: array.tolist() for name, array in arrays.items()}
+        record = lists["record"]
 
-        def token(position: int, id_: int, finish: int) -> Token:
-            if not extras:
-                return Token(id_, Finish(finish))
-            chosen, *values = extras[0][position]
-            return Token(id_, Finish(finish), chosen, dict(zip(extras[1][position], values, strict=True)))
+        def token(row: int, column: int) -> Token:
+            id_, finish = record[row][column]
+            compared = lists["was_drafted"][row] if "was_drafted" in lists else []
+            found = Token(id_, Finish(finish), was_drafted=column < len(compared) and compared[column])
+            if "logprobs" not in lists:
+                return found
+            position = row * len(record[row]) + column
+            chosen, *values = lists["logprobs"][position]
+            top = dict(zip(lists["top_ids"][position], values, strict=True))
+            return found._replace(logprob=chosen, top_logprobs=top)
 
         tokens = [
-            [token(row * len(line) + i, *pair) for i, pair in enumerate(line) if pair[0] >= 0]
+            [token(row, column) for column, (id_, _) in enumerate(line) if id_ >= 0]
             for row, line in enumerate(record)
         ]
         return Sampled(tokens, kept, self.stage_seconds)

@@ -99,6 +99,12 @@ class State:
     def drafts(self, slots: Tensor, count: int) -> Tensor:
         return self.read("drafts", slots, Variant(drafts=count))
 
+    def previous_token(self, slots: Tensor, length: Tensor) -> Tensor:
+        """[B, 1]: the one before the newest, in histories of this `length`."""
+        assert self._history is not None
+        cells = slots * self._history_width + (length[:, 0] - 2).clamp(min=0)
+        return self._history.index_select(0, cells)[:, None]
+
     def history_bucket(self, length: int) -> int:
         width = _HISTORY_PIECE
         while width + _PAST_THE_CACHE < length:

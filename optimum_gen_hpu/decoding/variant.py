@@ -23,8 +23,7 @@ class Variant:
     rule_width: int = 0
     stop_table: int = 0
     keep_scores: bool = False
-    drafts: int = 0  # that prompt lookup proposes for the next step
-    longest_match: int = 0
+    drafts: int = 0  # the most that a step checks
     timestamps: bool = False  # Whisper's rules
     beams: int = 0
     candidates: int = 0  # that each step of beam search chooses, for each prompt

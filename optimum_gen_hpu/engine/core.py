@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
@@ -85,13 +85,17 @@ class Core:
         decoding = [sample.request.params for sample in scheduler.running.values() if sample.is_decoding]
         single = any(params.logits_processors or params.enable_latency_breakdown for params in decoding)
         if single:
-            # A processor must see its newest token, and a step without drafts expects none in flight.
-            self._read(leave=0)
-        steps = scheduler.next_steps(with_drafts=not single)
+            self._read(leave=0)  # a processor must see its newest token
+        speculation = self.runner.speculation
+        drafts = speculation.next_count(len(decoding)) if speculation and not single else 0
+        steps = scheduler.next_steps(drafts)
         self.runner.copy_blocks(scheduler.pool.take_copies())
         for step in steps:
             samples = [scheduler.running[row.slot] for row in step.rows]
-            self._results.push(self.runner.step(step, samples), functools.partial(self._take, samples))
+            judge = self.runner.propose(step, samples)
+            self._results.push(
+                self.runner.step(step, samples), functools.partial(self._take, samples, judge=judge)
+            )
         return len(steps)
 
     def _read(self, leave: int) -> None:
@@ -111,7 +115,11 @@ class Core:
             if not sample.max_tokens and sample.verified == sample.prefill_end:
                 self._deliver(sample, sample.close("length"))
 
-    def _take(self, samples: Sequence[Sample], result: Sampled) -> None:
+    def _take(
+        self, samples: Sequence[Sample], result: Sampled, judge: Callable[[Sampled], None] | None = None
+    ) -> None:
+        if judge is not None:
+            judge(result)
         for sample, tokens in zip(samples, result.tokens, strict=False):
             valid = all(token.finish != Finish.INVALID for token in tokens)
             self.scheduler.answer_draw(sample, [token.id for token in tokens], valid)

@@ -19,16 +19,14 @@ from ..cache.blocks import DEFAULT_BLOCK_SIZE, blocks_for
 from ..decoding.buckets import DEFAULT_CHUNK_SIZE
 from ..decoding.decoder import Launch
 from ..models.adapter import Adapter, ModelOptions
-from ..models.description import NotCapturable
-from ..models.families import is_gaudi_class, is_sharded
 from ..models.fingerprint import ChangeWatch, frozen_code_notice
 from ..models.positions import static_limit
-from ..models.select import generating_model, make_adapter, needs_guard, why_not_static
 from ..notices import Notices, logger
-from ..params import RANGES, SamplingParams, check_range
+from ..params import DEFAULT_ASSISTANT_TOKENS, RANGES, SamplingParams, check_range
 from ..runtime import PassCounters
 from ..text.prompts import Prompt, PromptEncoder, is_one_prompt
 from ..text.reader import TextReader
+from .checked_model import checked_model, verified_adapter
 from .controls import ParamsReader
 from .core import Core
 from .lora import Lora, Loras, load_refusal
@@ -80,15 +78,21 @@ class Engine:
         use_fused_rms_norm: bool = True,
         attn_softmax_bf16: bool = False,
         lora_capacity: int | None = None,
+        draft_model: PreTrainedModel | None = None,
+        num_assistant_tokens: int = DEFAULT_ASSISTANT_TOKENS,
     ) -> None:
         self._runtime = runtimes.current()
-        self._model = _checked_model(model)
+        self._model = checked_model(model)
+        self._draft_model = None if draft_model is None else checked_model(draft_model, "`draft_model`")
         self._tokenizer = tokenizer
         check_range("max_batch_size", max_batch_size)
         self.max_batch_size = int(max_batch_size)
         self.max_model_len = _checked_length(max_model_len, static_limit(self._model.config))
         check_range("prefill_chunk_size", prefill_chunk_size)
         check_range("prompt_lookup_num_tokens", prompt_lookup_num_tokens)
+        check_range("num_assistant_tokens", num_assistant_tokens)
+        if draft_model is not None and prompt_lookup_num_tokens:
+            raise ValueError("Give either `draft_model` or `prompt_lookup_num_tokens`, not both.")
         check_range("block_size", block_size)
         block_size = min(int(block_size), self.max_model_len)
         self._wanted = EngineSizes(
@@ -97,7 +101,8 @@ class Engine:
             blocks=self.max_batch_size * blocks_for(self.max_model_len, block_size),
             block_size=block_size,
             chunk_size=int(prefill_chunk_size),
-            drafts=int(prompt_lookup_num_tokens),
+            drafts=int(prompt_lookup_num_tokens if draft_model is None else num_assistant_tokens),
+            has_draft_model=draft_model is not None,
         )
         self._kv_cache_bytes = kv_cache_bytes
         if kv_cache_bytes is not None:
@@ -233,8 +238,8 @@ class Engine:
                 waiting=len(scheduler.waiting),
                 running=len(scheduler.running),
                 graphs_held=len(decoder.graphs),
-                cache_bytes=decoder.bytes,
-                other_graphs_held=len(decoder.other_graphs),
+                cache_bytes=decoder.bytes_held,
+                other_graphs_held=decoder.other_graphs_held,
                 preemptions=scheduler.preemptions,
                 total_blocks=scheduler.pool.count,
                 used_blocks=scheduler.pool.count - scheduler.pool.available,
@@ -247,19 +252,23 @@ class Engine:
 
     def _build(self) -> Core:
         model = self._model
-        self._runtime.check_holds(model)
+        models = [model] if self._draft_model is None else [model, self._draft_model]
+        for each in models:
+            self._runtime.check_holds(each)
         captures = not self._step_launch.wrapper_kwargs["bypass_hpu_graphs"]
         with self._runtime.launch():
             self._built = None  # the old cache goes before the new one comes
-            self._watch = ChangeWatch(model)
-            adapter = _verified_adapter(model, captures)
+            self._watches = [(each, ChangeWatch(each)) for each in models]
+            adapter = verified_adapter(model, captures)
+            draft = self._draft_adapter(adapter, captures)
             adapter.check_options(self._step_launch.model_options)
             self._is_warm = False
             self._loras.attach(adapter)  # before the cache takes the memory that is left
-            sizes = self._fit_sizes(adapter)
-            runner = Runner(self._runtime, adapter, sizes, self._step_launch, self._loras)
+            sizes = self._fit_sizes(adapter, draft)
+            runner = Runner(self._runtime, adapter, sizes, self._step_launch, self._loras, draft)
             self._built = Core(Scheduler[Sample](sizes), runner, self._counters)
-            self._watch.learn(model)  # sizing the cache has run a pass
+            for each, watch in self._watches:
+                watch.learn(each)  # sizing the cache has run a pass
             frozen = frozen_code_notice(model, "make a new engine after each change")
         if frozen and captures:
             self._notices.say(frozen)
@@ -280,7 +289,7 @@ class Engine:
         )
         size = f"{sizes.blocks} blocks x {sizes.block_size} tokens"
         logger.warning(
-            "optimum-gen-hpu: the KV cache of %s takes %.1f MiB.", size, runner.decoder.bytes / 2**20
+            "optimum-gen-hpu: the KV cache of %s takes %.1f MiB.", size, runner.decoder.bytes_held / 2**20
         )
         if sizes.max_length < self.max_model_len:
             self._notices.say(
@@ -289,7 +298,15 @@ class Engine:
             )
         return self._built
 
-    def _fit_sizes(self, adapter: Adapter) -> EngineSizes:
+    def _draft_adapter(self, adapter: Adapter, captures: bool) -> Adapter | None:
+        if self._draft_model is None or not adapter.takes_drafts:
+            return None
+        draft = verified_adapter(self._draft_model, captures, "`draft_model`")
+        if not draft.takes_drafts:
+            raise ValueError("`draft_model` has recurrent layers, which cannot take back a rejected draft.")
+        return draft
+
+    def _fit_sizes(self, adapter: Adapter, draft: Adapter | None) -> EngineSizes:
         wanted = dataclasses.replace(
             self._wanted,
             by_blocks=adapter.uses_our_attention or not adapter.cache_shapes,
@@ -302,16 +319,17 @@ class Engine:
             # With one empty block for each sequence, steps differ in their rows alone.
             wanted = dataclasses.replace(wanted, blocks=wanted.slots, block_size=wanted.max_length)
         if wanted.drafts and not adapter.takes_drafts:
-            self._notices.say("prompt lookup is off, since this model cannot take back a draft.")
-            wanted = dataclasses.replace(wanted, drafts=0)
-        return fit_pool(adapter, wanted, self._kv_cache_bytes, self._runtime.free_memory())
+            proposer = "the draft model" if wanted.has_draft_model else "prompt lookup"
+            self._notices.say(f"{proposer} is off, since this model cannot take back a draft.")
+            wanted = dataclasses.replace(wanted, drafts=0, has_draft_model=False)
+        return fit_pool(adapter, wanted, self._kv_cache_bytes, self._runtime.free_memory(), draft)
 
     def _notice_model_changes(self) -> None:
         """Graphs and cached prefixes would go on with the old weights, adapter or hooks."""
         if not self._core.settle():
             return
         with self._runtime.launch():
-            changed = self._watch.change(self._model)
+            changed = any(watch.change(model) for model, watch in self._watches)
         if changed:
             self._build()
 
@@ -419,33 +437,6 @@ class Engine:
             if delta.output is not None:
                 del self._requests[delta.request_id]
                 self._inboxes.pop(delta.request_id, None)
-
-
-def _checked_model(model: Any) -> Any:
-    if getattr(getattr(model, "active_peft_config", None), "is_prompt_learning", False):
-        raise ValueError("Engine cannot run PEFT's prompt or prefix tuning. Use model.generate().")
-    model = generating_model(model)
-    if is_gaudi_class(model):
-        raise ValueError(
-            f"Engine needs transformers' own model classes, but {type(model).__name__} is optimum-habana's. "
-            "Load the model without calling adapt_transformers_to_gaudi() (--model_classes transformers)."
-        )
-    reason = "it is an encoder-decoder model" if model.config.is_encoder_decoder else why_not_static(model)
-    reason = "it is sharded over several ranks" if is_sharded(model) else reason
-    if reason is not None:
-        raise _refusal(reason)
-    return model
-
-
-def _verified_adapter(model: PreTrainedModel, captures: bool) -> Adapter:
-    try:
-        return make_adapter(model, guarded=needs_guard(model, captures))
-    except NotCapturable as refusal:
-        raise _refusal(str(refusal)) from refusal
-
-
-def _refusal(reason: str) -> ValueError:
-    return ValueError(f"Engine cannot run this model, because {reason}. Use model.generate().")
 
 
 def _checked_length(wanted: int | None, limit: int | None) -> int:

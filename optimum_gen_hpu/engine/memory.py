@@ -23,10 +23,15 @@ _USABLE_SHARE = 0.9
 
 
 def fit_pool(
-    adapter: Adapter, wanted: EngineSizes, kv_cache_bytes: int | None, free_bytes: int
+    adapter: Adapter,
+    wanted: EngineSizes,
+    kv_cache_bytes: int | None,
+    free_bytes: int,
+    draft: Adapter | None = None,
 ) -> EngineSizes:
     """`wanted` with the blocks that it gets, and a `max_length` that one sequence can reach in them."""
-    block_bytes = wanted.block_size * sum(shape.bytes_per_token for shape in adapter.cache_shapes)
+    shapes = [*adapter.cache_shapes, *(draft.cache_shapes if draft else ())]
+    block_bytes = wanted.block_size * sum(shape.bytes_per_token for shape in shapes)
     if not block_bytes:
         return wanted  # its layers are all recurrent, and `Decoder` checks that their states fit
     if kv_cache_bytes is not None:
@@ -38,6 +43,9 @@ def fit_pool(
             )
     else:
         headroom = pass_bytes(adapter, wanted)
+        if draft is not None:
+            # Its passes take turns with the model's, but its graphs stay.
+            headroom += _graph_bytes(draft, wanted.for_draft_model(draft))
         blocks = min(wanted.blocks, (int(free_bytes * _USABLE_SHARE) - headroom) // block_bytes)
         if blocks < 1:
             raise MemoryError(

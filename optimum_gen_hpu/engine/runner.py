@@ -2,14 +2,18 @@
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 
 from ..cache.blocks import BlockCopy
 from ..decoding.buckets import all_buckets
 from ..decoding.decoder import Decoder, Draw, Launch, Sampling
+from ..decoding.drafts.draft_model import DraftModel, DraftPlanners
+from ..decoding.drafts.proposer import PromptLookup, Proposal, Proposer
+from ..decoding.drafts.speculation import Speculation
 from ..decoding.hooks import Hooks
 from ..decoding.plans import Prefill, Step
-from ..decoding.queue import PendingCheck, PendingTokens
+from ..decoding.queue import PendingCheck, PendingTokens, Sampled
 from ..decoding.variant import Variant
 from ..models.adapter import Adapter
 from ..models.lora.bank import LoraRows
@@ -24,22 +28,34 @@ from .sizes import EngineSizes
 
 class Runner:
     def __init__(
-        self, runtime: Runtime, adapter: Adapter, sizes: EngineSizes, step_launch: Launch, loras: Loras
+        self,
+        runtime: Runtime,
+        adapter: Adapter,
+        sizes: EngineSizes,
+        step_launch: Launch,
+        loras: Loras,
+        draft: Adapter | None = None,
     ) -> None:
         self._runtime = runtime
         self._loras = loras
         self._sizes = sizes
         self._step_launch = step_launch
         self._prefill_launch = dataclasses.replace(step_launch, wrapper_kwargs={"bypass_hpu_graphs": True})
-        lookup = {"drafts": sizes.drafts, "longest_match": LONGEST_MATCH} if sizes.drafts else {}
-        self._variants = [dataclasses.replace(variant, **lookup) for variant in VARIANTS]  # type: ignore[arg-type]
+        self._variants = [dataclasses.replace(variant, drafts=sizes.drafts) for variant in VARIANTS]
         self.decoder = Decoder(runtime, adapter, sizes.cache_size)
+        self.speculation = (
+            Speculation(self._make_proposer(draft), step_launch.counters) if sizes.drafts else None
+        )
 
     def copy_blocks(self, copies: Sequence[BlockCopy]) -> None:
         for copy in copies:
             self.decoder.copy_block(copy, self._step_launch)
+            if self.speculation is not None:
+                self.speculation.proposer.copy_block(copy, self._step_launch)
 
     def prefill(self, plan: Prefill, samples: Sequence[Sample] = ()) -> PendingCheck:
+        if self.speculation is not None:
+            self.speculation.proposer.note_prefill(plan)
         media = [sample.request.media for sample in samples]
         targets = range(len(plan.chunks))
         launch = self._with_loras(self._prefill_launch, samples)
@@ -50,12 +66,21 @@ class Runner:
         rows = {chunk.slot: sample.current_row() for chunk, sample in zip(plan.chunks, samples, strict=True)}
         self.decoder.insert(rows, self._variant_for(samples), padding=plan.shape.rows - len(rows))
         longest = max(len(sample.tokens) for sample in samples) + 2
-        return self._sample(samples, plan.shape.rows, 1, longest, self._prefill_launch)
+        sampling = self._sampling(samples, plan.shape.rows, 1, longest)
+        return self.decoder.sample(sampling, self._prefill_launch, hooks_for(samples, self._runtime))
+
+    def propose(self, plan: Step, samples: Sequence[Sample]) -> Callable[[Sampled], None] | None:
+        """Before the step. Returns the function that must be given its result, if there are drafts."""
+        if self.speculation is None:
+            return None
+        tokens = {sample.slot: sample.tokens for sample in samples}
+        proposal = Proposal(plan, self._step_sampling(plan, samples), tokens.__getitem__)
+        return self.speculation.propose(proposal, self._step_launch)
 
     def step(self, plan: Step, samples: Sequence[Sample]) -> PendingTokens:
         self.decoder.step(plan, self._with_loras(self._step_launch, samples))
-        longest = max(row.last for row in plan.rows) + 3
-        return self._sample(samples, plan.shape.rows, plan.shape.width, longest, self._step_launch)
+        sampling = self._step_sampling(plan, samples)
+        return self.decoder.sample(sampling, self._step_launch, hooks_for(samples, self._runtime))
 
     def warmup_passes(self) -> Iterator[Callable[[], object]]:
         """Every shape that the scheduler can ask for, largest first. With no rows, they change nothing."""
@@ -67,9 +92,12 @@ class Runner:
                 yield functools.partial(self.decoder.insert, {}, variant, padding=rows)
         for lora in (None, *self._loras.warmup_rows()):
             yield from self.warmup_forward_passes(lora)
-        for rows in batches:
-            for variant in self._variants:
-                yield from self._warmup_samplers(rows, variant)
+        kinds = itertools.product(batches, self._variants)
+        samplings = [sampling for rows, variant in kinds for sampling in self._idle_samplings(rows, variant)]
+        for sampling in samplings:
+            yield from self._warmup_samplers(sampling)
+        if self.speculation is not None:
+            yield from self.speculation.proposer.warmup_passes(samplings, self._step_launch)
         spare = sizes.blocks
         yield functools.partial(self.copy_blocks, [BlockCopy(spare, spare, 0)])
 
@@ -88,26 +116,38 @@ class Runner:
         lora = self._loras.rows([sample.request.lora for sample in samples])
         return launch if lora is None else dataclasses.replace(launch, lora=lora)
 
-    def _warmup_samplers(self, rows: int, variant: Variant) -> Iterator[Callable[[], object]]:
+    def _idle_samplings(self, rows: int, variant: Variant) -> Iterator[Sampling]:
+        """One for each bucket of the history."""
         longest = self._sizes.max_length + 2 if variant.needs_history else 1
         for history in reversed(all_buckets(self.decoder.history_bucket, longest)):
-            single = Sampling([], rows, 1, variant, history)
-            for width in self._sizes.step_widths:
-                for logprobs in (False, True):
-                    plan = single._replace(width=width, logprobs=logprobs)
-                    yield functools.partial(self.decoder.sample, plan, self._step_launch)
-            # Uncaptured: after a prefill or around processors, and for the latency breakdown.
-            yield functools.partial(self.decoder.sample, single, self._prefill_launch)
-            yield functools.partial(self.decoder.sample, single, self._step_launch, Hooks(timed=True))
+            yield Sampling([], rows, 1, variant, history)
+
+    def _warmup_samplers(self, single: Sampling) -> Iterator[Callable[[], object]]:
+        for width in self._sizes.step_widths:
+            for logprobs in (False, True):
+                plan = single._replace(width=width, logprobs=logprobs)
+                yield functools.partial(self.decoder.sample, plan, self._step_launch)
+        # Uncaptured: after a prefill or around processors, and for the latency breakdown.
+        yield functools.partial(self.decoder.sample, single, self._prefill_launch)
+        yield functools.partial(self.decoder.sample, single, self._step_launch, Hooks(timed=True))
+
+    def _make_proposer(self, draft: Adapter | None) -> Proposer:
+        sizes = self._sizes
+        if draft is None:
+            return PromptLookup(self.decoder, sizes.drafts, LONGEST_MATCH)
+        own = sizes.for_draft_model(draft)
+        planners = DraftPlanners(own.prefill_planner, own.step_planner, catch_up_tokens=sizes.chunk_size)
+        return DraftModel(self.decoder, draft, sizes.drafts, planners)
 
     def _variant_for(self, samples: Sequence[Sample]) -> Variant:
         return self._variants[max(sample.rank for sample in samples)]
 
-    def _sample(
-        self, samples: Sequence[Sample], rows: int, width: int, longest: int, launch: Launch
-    ) -> PendingTokens:
+    def _step_sampling(self, plan: Step, samples: Sequence[Sample]) -> Sampling:
+        longest = max(row.last for row in plan.rows) + 3
+        return self._sampling(samples, plan.shape.rows, plan.shape.width, longest)
+
+    def _sampling(self, samples: Sequence[Sample], rows: int, width: int, longest: int) -> Sampling:
         # The scheduler has already counted this draw among those in flight.
         draws = [Draw(s.slot, s.generated + s.draws_in_flight - 1) for s in samples if s.slot is not None]
         logprobs = any(sample.request.params.logprobs is not None for sample in samples)
-        plan = Sampling(draws, rows, width, self._variant_for(samples), longest, logprobs)
-        return self.decoder.sample(plan, launch, hooks_for(samples, self._runtime))
+        return Sampling(draws, rows, width, self._variant_for(samples), longest, logprobs)

@@ -220,9 +220,8 @@ class Scheduler(Generic[T]):
 
     # Decoding
 
-    def next_steps(self, with_drafts: bool = True) -> list[Step]:
-        """One more token for each decoding task. The steps are marked as launched."""
-        drafts = self.sizes.drafts if with_drafts else 0
+    def next_steps(self, drafts: int = 0) -> list[Step]:
+        """One more token for each decoding task, and so many drafts. The steps are marked as launched."""
         # One that has only just been prefilled may find no block. The next `grow` sees to it.
         tasks = [task for task in self.running.values() if task.needs_step and self._reserve(task)]
         rows = [self._step_row(task, drafts) for task in tasks]

@@ -1,11 +1,14 @@
 """An engine's fixed sizes, and the shapes of the passes that follow from them. No tensors."""
 
+import dataclasses
 from dataclasses import dataclass
 
 from ..cache.blocks import blocks_for
 from ..decoding.buckets import Buckets
+from ..decoding.drafts.draft_model import draft_counts
 from ..decoding.planning import PrefillPlanner, StepPlanner
 from ..decoding.plans import CacheSize
+from ..models.adapter import Adapter
 
 # Tokens that one step reads, over all its rows. For an 8B model that is four times its weights.
 _STEP_TOKENS = 2**19
@@ -24,6 +27,7 @@ class EngineSizes:
     by_blocks: bool = True  # False if the model has its own attention
     window: int | None = None  # the widest of any layer
     reuses_prefixes: bool = True  # False with recurrent layers, whose state no block holds
+    has_draft_model: bool = False
 
     @property
     def cache_size(self) -> CacheSize:
@@ -31,8 +35,9 @@ class EngineSizes:
 
     @property
     def step_widths(self) -> list[int]:
-        """Widest first. Drafts pause for some requests, so a step of one token is always among them."""
-        return [1 + self.drafts, 1] if self.drafts else [1]
+        """Widest first. Drafts pause while they are rejected, so a step of one token is always among them."""
+        counts = draft_counts(self.drafts) if self.has_draft_model else [self.drafts]
+        return sorted({1, *(1 + count for count in counts)}, reverse=True)
 
     @property
     def prefill_planner(self) -> PrefillPlanner:
@@ -45,7 +50,16 @@ class EngineSizes:
         assert buckets.max_length is not None
         most = min(blocks_for(_STEP_TOKENS, self.block_size), _MOST_SHARING * self.blocks)
         most = max(most, blocks_for(buckets.max_length, self.block_size), self.slots)
-        return StepPlanner(buckets, self.block_size, self.by_blocks, self.window, most)
+        return StepPlanner(buckets, self.block_size, self.by_blocks, self.window, most, self.drafts)
+
+    def for_draft_model(self, draft: Adapter) -> "EngineSizes":
+        """The same pool, as the draft model reads it."""
+        return dataclasses.replace(
+            self,
+            max_length=min(self.max_length, draft.max_length or self.max_length),
+            by_blocks=draft.uses_our_attention,
+            window=draft.windows_read[0],
+        )
 
     def _buckets(self, padding: int) -> Buckets:
         """A model's own attention may need a column for each fed token, also past the sequence's end."""

@@ -87,6 +87,9 @@ class BeamLoop(Loop[BeamCollector]):
         self._decoder.step(Step(rows, shape), launch)
         self._sample(launch, variant.beams)
 
+    def _sample_first(self, launch: Launch) -> None:
+        self._sample(launch, width=1)
+
     def _sample(self, launch: Launch, width: int) -> None:
         request = self._request
         steps = self._stats.decode_steps

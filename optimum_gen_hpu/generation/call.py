@@ -85,7 +85,7 @@ class GenerateCall:
     def why_not_static(self, model: Any) -> str | None:
         """The reason that the parent class must run this call, or None."""
         config = self.config
-        mode = config.get_generation_mode(self.named.get("assistant_model"))
+        mode = config.get_generation_mode()  # for the step, drafts are no mode of their own
         if mode not in (*ONE_TOKEN_A_STEP, *_BEAMS):
             return f"the call asks for {mode.value.replace('_', ' ')}"
         for name in _NOT_WITH_BEAMS if self.has_beams else ():

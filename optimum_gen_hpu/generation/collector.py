@@ -56,11 +56,19 @@ class Collector(Recorder):
         return len(self._reasons) == len(self._tokens)
 
     @property
+    def running(self) -> int:
+        return len(self._tokens) - len(self._reasons)
+
+    @property
     def most_tokens(self) -> int:
         return max(map(len, self._tokens))
 
     def generated(self, row: int) -> int:
         return len(self._tokens[row])
+
+    def token_ids(self, row: int) -> list[int]:
+        """The prompt's, and the new ones."""
+        return [*self._request.rows[row].history, *(token.id for token in self._tokens[row])]
 
     def has_finished(self, row: int) -> bool:
         return row in self._reasons

@@ -11,6 +11,7 @@ from ..models.gaudi import GaudiAdapter
 from ..notices import Notices
 from ..runtime.device import Runtime
 from . import delegation, gaudi_loop
+from .assistant import find_assistant
 from .call import GenerateCall
 from .inputs import encode_media
 from .lora import LoraChoice
@@ -33,14 +34,13 @@ def fit_call(
     options = parse_options(call.options, runtime, session.notices)
     request = make_request(model, call, options, session, runtime, stats)
     delegation.check_length(model, request)
+    request.assistant = find_assistant(model, call, session, runtime, options.hpu_graphs)
     adapter = _adapter_for(model, request, adapter, session, runtime)
     if request.prompts.embeds is not None and not adapter.takes_embeds:
         raise NotCapturable("the call passes `inputs_embeds` to a model whose layers need the ids")
     if request.beams is not None:
         _check_takes_beams(request, adapter)
-    if request.drafts and (not adapter.takes_drafts or isinstance(adapter, GaudiAdapter)):
-        session.notices.say("prompt lookup is off, since this model cannot take back a draft.")
-        request.options = dataclasses.replace(options, prompt_lookup_num_tokens=0)
+    _fit_drafts(request, adapter, session.notices)
     _fit_model_options(model, request, adapter, session.notices)
     if lora is not None:
         if call.media_inputs(model):
@@ -73,6 +73,22 @@ def _check_takes_beams(request: GenerateRequest, adapter: Adapter) -> None:
         raise NotCapturable(f"the call asks for beam search, and {reason}")
 
 
+def _fit_drafts(request: GenerateRequest, adapter: Adapter, notices: Notices) -> None:
+    if not request.drafts_wanted:
+        return
+    if not request.drafts:
+        reason = "beams, processors, criteria and scores need single steps"
+    elif not adapter.takes_drafts or isinstance(adapter, GaudiAdapter):
+        reason = "this model cannot take back a draft"
+    elif request.assistant and request.prompts.embeds is not None:
+        reason = "it cannot read the model's `inputs_embeds`"
+    else:
+        return
+    notices.say(f"{'the assistant' if request.assistant else 'prompt lookup'} is off, since {reason}.")
+    request.assistant = None
+    request.options = dataclasses.replace(request.options, prompt_lookup_num_tokens=0)
+
+
 def _fit_model_options(
     model: PreTrainedModel, request: GenerateRequest, adapter: Adapter, notices: Notices
 ) -> None:
@@ -93,5 +109,3 @@ def _say_what_is_slower(request: GenerateRequest, adapter: Adapter, notices: Not
         notices.say("`prefill_chunk_size` has no effect: this model takes its input whole.")
     for name in request.outside.names():
         notices.say(f"{name} runs outside the graph, which makes the host wait for every token.")
-    if request.options.prompt_lookup_num_tokens and not request.drafts:
-        notices.say("prompt lookup is off, since beams, processors, criteria and scores need single steps.")

@@ -30,6 +30,7 @@ class CallLayout:
     buckets: Buckets
     step_planner: StepPlanner | None = None  # for a paged cache
     fixed_length: int = 0  # with `bucket_internal=False`
+    drafts: int = 0
 
     def step_shape(self, rows: Sequence[StepRow], width: int) -> Shape:
         if self.step_planner is not None:
@@ -37,7 +38,7 @@ class CallLayout:
         # Drafts that have no place in the cache still count as columns for a model's own attention.
         columns = max(row.last for row in rows) + width
         length = min(self.buckets.length(columns), self.needed.capacity)
-        return Shape(self.needed.slots, width, self.fixed_length or length)
+        return Shape(self.needed.slots, width, self.fixed_length or length, drafts=self.drafts)
 
 
 def lay_out(request: GenerateRequest, adapter: Adapter, session: Session, runtime: Runtime) -> CallLayout:
@@ -57,6 +58,9 @@ def lay_out(request: GenerateRequest, adapter: Adapter, session: Session, runtim
     block_counts = [blocks_for(tokens, DEFAULT_BLOCK_SIZE) for tokens in fed]
     paged = CacheSize(dense.slots, max(fed), sum(block_counts), DEFAULT_BLOCK_SIZE)
     room = _CACHE_SHARE * (runtime.free_memory() + session.held()[1])
+    if request.assistant is not None:
+        own, drafting = (cache_bytes(runtime, each, paged) for each in (adapter, request.assistant.adapter))
+        room *= own / (own + drafting)
     dense_fits = cache_bytes(runtime, adapter, dense) <= room
     if not _is_ragged(request, buckets) and (dense_fits or dense.tokens <= paged.tokens):
         return _dense(request, adapter, session, buckets, dense)
@@ -69,7 +73,7 @@ def lay_out(request: GenerateRequest, adapter: Adapter, session: Session, runtim
     prefills = session.prefills.plan(
         request.rows, request.media, blocks, request.chunk_size, adapter, buckets, paged=True
     )
-    planner = StepPlanner(buckets, DEFAULT_BLOCK_SIZE, window=adapter.windows_read[0])
+    planner = StepPlanner(buckets, DEFAULT_BLOCK_SIZE, window=adapter.windows_read[0], drafts=request.drafts)
     return CallLayout(paged, allocated, blocks, prefills, buckets, planner)
 
 
@@ -114,7 +118,9 @@ def _dense(
     fixed_length = 0 if request.options.bucket_internal else size.capacity
     if not adapter.cache_shapes:
         fixed_length = 1  # recurrent layers read no columns, so one graph serves every length
-    return CallLayout(needed, allocated, blocks, prefills, buckets, fixed_length=fixed_length)
+    return CallLayout(
+        needed, allocated, blocks, prefills, buckets, fixed_length=fixed_length, drafts=request.drafts
+    )
 
 
 def _source_length(request: GenerateRequest, adapter: Adapter, buckets: Buckets) -> int:

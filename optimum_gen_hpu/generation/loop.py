@@ -9,10 +9,10 @@ from typing import Any, Generic, TypeVar
 
 import torch
 
-from ..decoding.decoder import Decoder, Draw, Launch, Sampling
-from ..decoding.plans import Prefill, Step, StepRow
-from ..decoding.queue import ResultQueue, Sampled
-from .collector import Collector
+from ..decoding.decoder import Decoder, Launch
+from ..decoding.drafts.speculation import Speculation
+from ..decoding.plans import Prefill
+from ..decoding.queue import ResultQueue
 from .layout import CallLayout, is_audio
 from .recorder import Recorder
 from .request import GenerateRequest
@@ -44,6 +44,8 @@ class Loop(abc.ABC, Generic[R]):
         self._rows = layout.needed.slots
         self._variant = request.variant()
         self._results = ResultQueue(stats)
+        proposer = request.proposer(decoder, layout.buckets)
+        self._speculation = None if proposer is None else Speculation(proposer, stats)
 
     def run(self) -> R:
         request = self._request
@@ -78,7 +80,7 @@ class Loop(abc.ABC, Generic[R]):
             own = dataclasses.replace(launch, lora=launch.lora and launch.lora.select(rows))
             check = self._decoder.prefill(prefill, own, rows, self._rows, self._embeds(prefill), media)
             self._results.push(check, functools.partial(self._collector.take_prefill, prefill))
-        self._sample(launch, width=1)
+        self._sample_first(launch)
 
     def _decode(self) -> None:
         # Python processors and criteria must see each token before the next one is chosen.
@@ -93,7 +95,7 @@ class Loop(abc.ABC, Generic[R]):
     def _step(self) -> None: ...
 
     @abc.abstractmethod
-    def _sample(self, launch: Launch, width: int) -> None: ...
+    def _sample_first(self, launch: Launch) -> None: ...
 
     def _launch(self) -> Launch:
         options = self._request.options
@@ -117,41 +119,6 @@ class Loop(abc.ABC, Generic[R]):
         visible = torch.arange(length, device="cpu") < torch.tensor(lengths, device="cpu")[:, None]
         inputs = source.padded(self._rows, source.real.shape[1] if audio else length)
         self._decoder.encode(inputs, visible, self._request.prompts.encoded, self._request.lora_rows)
-
-
-class TokenLoop(Loop[Collector]):
-    """Greedy search and sampling."""
-
-    _collector_class = Collector
-
-    def _step(self) -> None:
-        self._stats.decode_steps += 1
-        in_flight = len(self._results)
-        width = 1 + self._variant.drafts
-        rows = [self._step_row(slot, in_flight) for slot in range(len(self._request.rows))]
-        launch = self._launch()
-        self._decoder.step(Step(rows, self._layout.step_shape(rows, width)), launch)
-        self._sample(launch, width)
-
-    def _step_row(self, slot: int, in_flight: int) -> StepRow:
-        if self._collector.has_finished(slot):
-            return StepRow(slot, (), 0, 0)
-        prompt = self._request.rows[slot].positions
-        first = prompt + self._collector.generated(slot) + in_flight - 1
-        last = first + (in_flight + 1) * self._variant.drafts
-        end = prompt + self._request.max_new_tokens - 2
-        return StepRow(slot, self._layout.blocks[slot], min(first, end), min(last, end))
-
-    def _sample(self, launch: Launch, width: int) -> None:
-        request = self._request
-        in_flight = len(self._results) if self._stats.decode_steps else 0
-        draws = [Draw(slot, self._collector.generated(slot) + in_flight) for slot in range(len(request.rows))]
-        longest = request.longest_prompt + self._collector.most_tokens + (in_flight + 1) * width + 1
-        logprobs = request.options.logprobs is not None
-        plan = Sampling(draws, self._rows, width, self._variant, longest, logprobs, request.kept)
-        hooks = request.outside.hooks(timed=request.options.enable_latency_breakdown)
-        self._results.push(self._decoder.sample(plan, launch, hooks), self._take)
-
-    def _take(self, result: Sampled) -> None:
-        for slot in self._collector.take(result):
-            self._decoder.release(slot)
+        if self._request.assistant is not None:
+            assert self._decoder.draft is not None
+            self._decoder.draft.encode(inputs, visible, encoded=False)

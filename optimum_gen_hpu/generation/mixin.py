@@ -18,13 +18,13 @@ from .beam_search import BeamLoop
 from .call import GenerateCall, parse_call
 from .fitting import fit_call
 from .layout import lay_out
-from .loop import TokenLoop
 from .lora import choose_loras
 from .options import may_capture
 from .recorder import InvalidScores
 from .request import GenerateRequest
 from .session import Session
 from .stats import GenerationStats
+from .token_loop import TokenLoop
 
 SESSION = "_static_generation_session"
 _AFTER_A_CHANGE = "call `model.free_generation_cache()` after each change"

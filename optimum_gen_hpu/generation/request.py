@@ -9,7 +9,9 @@ from transformers import PreTrainedModel
 from transformers.generation import EosTokenCriteria
 
 from .. import checks, compat
-from ..decoding.buckets import doubling
+from ..decoding.buckets import Buckets, doubling
+from ..decoding.decoder import Decoder
+from ..decoding.drafts.proposer import PromptLookup, Proposer
 from ..decoding.queue import Kept
 from ..decoding.rows import Row
 from ..decoding.stop_strings import StopAutomaton
@@ -20,6 +22,7 @@ from ..params import LONGEST_MATCH, check_range
 from ..runtime import PassCounters
 from ..runtime.device import Runtime
 from . import processors, ranks
+from .assistant import Assistant
 from .call import GenerateCall
 from .controls import ConfigReader
 from .hypotheses import BeamSettings
@@ -47,6 +50,7 @@ class GenerateRequest:
     scorer: Scorer | None
     beams: BeamSettings | None
     media: Sequence[Media | None] = ()  # by row, if any has some
+    assistant: Assistant | None = None
     lora: LoraChoice | None = None
     lora_rows: LoraRows | None = None  # once a bank holds them
 
@@ -67,14 +71,27 @@ class GenerateRequest:
     def drafts(self) -> int:
         """Drafts make rows advance unevenly, which nothing that needs a step per token can follow."""
         per_token = self.outside.names() or self.options.enable_latency_breakdown
-        return 0 if per_token or self.kept.names or self.beams else self.options.prompt_lookup_num_tokens
+        return 0 if per_token or self.kept.names or self.beams else self.drafts_wanted
+
+    @property
+    def drafts_wanted(self) -> int:
+        return self.assistant.drafts if self.assistant else self.options.prompt_lookup_num_tokens
+
+    def proposer(self, decoder: Decoder, buckets: Buckets) -> Proposer | None:
+        if not self.drafts:
+            return None
+        if self.assistant is not None:
+            return self.assistant.proposer(decoder, buckets)
+        longest_match = getattr(self.config, "max_matching_ngram_size", None) or LONGEST_MATCH
+        return PromptLookup(
+            decoder, self.drafts, checks.integer("max_matching_ngram_size", longest_match, 1, 64)
+        )
 
     @property
     def chunk_size(self) -> int | None:
         return getattr(self.config, "prefill_chunk_size", None) or None
 
     def variant(self) -> Variant:
-        longest_match = getattr(self.config, "max_matching_ngram_size", None) or LONGEST_MATCH
         variant = Variant.of(self.rows)
         if self.beams is not None:
             variant = dataclasses.replace(
@@ -88,9 +105,6 @@ class GenerateRequest:
             stop_table=self.automaton.size if self.automaton else 0,
             keep_scores=bool(self.kept.names),
             drafts=self.drafts,
-            longest_match=checks.integer("max_matching_ngram_size", longest_match, 1, 64)
-            if self.drafts
-            else 0,
         )
 
 

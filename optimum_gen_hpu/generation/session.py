@@ -12,6 +12,7 @@ from ..decoding.plans import CacheSize
 from ..decoding.stop_strings import StopAutomaton, Vocabulary
 from ..models.adapter import Adapter
 from ..models.description import NotCapturable
+from ..models.families import is_gaudi_class
 from ..models.fingerprint import ChangeWatch
 from ..models.select import make_adapter, needs_guard
 from ..notices import Notices
@@ -42,6 +43,7 @@ class Session:
         self._adapters: dict[tuple[bool, bool], Adapter | str] = {}
         self._decoders: dict[Decoder, int] = {}  # oldest first, each with the call that last used it
         self._calls = 0
+        self._assistant: tuple[PreTrainedModel, Session] | None = None  # the latest
         self._vocabulary: tuple[Any, int, Vocabulary] | None = None
         self._automata: dict[tuple[str, ...], StopAutomaton] = {}
 
@@ -103,6 +105,18 @@ class Session:
             self._adapters[key] = str(refusal)
         return self._adapters[key]
 
+    def assistant_adapter(
+        self, assistant: PreTrainedModel, runtime: Runtime, captures: bool
+    ) -> Adapter | str:
+        """It is verified and watched as the model is, whether or not it has been enabled itself."""
+        if self._assistant is None or self._assistant[0] is not assistant:
+            self._assistant = assistant, Session()
+        own = self._assistant[1]
+        own.notice_changes(assistant, runtime)
+        adapter = own.adapter(assistant, runtime, captures, stock_code=is_gaudi_class(assistant))
+        own.note_passes(assistant, runtime)
+        return adapter
+
     def decoder(self, runtime: Runtime, adapter: Adapter, needed: CacheSize, allocated: CacheSize) -> Decoder:
         """The oldest cache that is large enough, so that a bucket keeps finding its graphs, or a new one."""
         self._calls += 1
@@ -125,10 +139,10 @@ class Session:
 
     def held(self) -> tuple[int, int]:
         """Graphs, and bytes of KV cache."""
-        return sum(len(d.graphs) for d in self._decoders), sum(d.bytes for d in self._decoders)
+        return sum(len(d.graphs) for d in self._decoders), sum(d.bytes_held for d in self._decoders)
 
     def other_graphs_held(self) -> int:
-        return sum(len(decoder.other_graphs) for decoder in self._decoders)
+        return sum(decoder.other_graphs_held for decoder in self._decoders)
 
     def drop_graphs(self) -> None:
         for decoder in self._decoders:
@@ -144,6 +158,7 @@ class Session:
         """The model is looked at afresh, too."""
         self.free_caches()
         self._adapters.clear()
+        self._assistant = None
         self._has_failed = False
 
     def _make_room(self, runtime: Runtime, needed: int) -> None:

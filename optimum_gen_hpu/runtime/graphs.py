@@ -60,6 +60,9 @@ class GraphCache:
     def __len__(self) -> int:
         return len(self._graphs)
 
+    def __contains__(self, key: Hashable) -> bool:
+        return key in self._graphs
+
     def clear(self) -> None:
         self._graphs.clear()
 

@@ -30,6 +30,7 @@ pytestmark = pytest.mark.classes("transformers")
         pytest.param("gemma2", 0, marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.usefixtures("restless_drafts")
 def test_under_random_traffic_each_request_equals_its_solo_run(family, drafts, tiny, stock):
     model = tiny(family)
     engine = Engine(

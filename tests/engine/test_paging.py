@@ -33,6 +33,7 @@ def assert_accounted_for(engine):
     ("family", "block_size", "drafts"),
     [("gemma2", 3, 2), ("bloom", 5, 3)],
 )
+@pytest.mark.usefixtures("restless_drafts")
 def test_random_traffic_in_a_tiny_pool_equals_solo_runs(family, block_size, drafts, tiny, stock):
     run_in_a_tiny_pool(family, block_size, drafts, tiny, stock)
 
@@ -64,6 +65,7 @@ def run_in_a_tiny_pool(family, block_size, drafts, tiny, stock):
 
 
 @pytest.mark.parametrize("drafts", [0, 3])
+@pytest.mark.usefixtures("restless_drafts")
 def test_preemption_changes_no_seeded_token_logprob_or_processor_call(drafts, tiny):
     model, prompts, seen = tiny(), random_prompts(9, 12, 7, 10), []
     params = SamplingParams(
@@ -90,6 +92,7 @@ def test_preemption_changes_no_seeded_token_logprob_or_processor_call(drafts, ti
         pytest.param("bloom", 2, marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.usefixtures("restless_drafts")
 def test_nothing_is_compiled_after_warm_up_whatever_the_pool_does(family, drafts, tiny, strict):
     model = tiny(family, **({"num_hidden_layers": 6} if family == "smollm3" else {}))
     engine = small_engine(
@@ -129,6 +132,7 @@ def test_a_prefix_of_sixteen_tokens_is_reused_at_any_block_size(shared, block_si
 
 @pytest.mark.parametrize("family", ["llama", "mistral", "bloom"])
 @pytest.mark.parametrize("where", ["prompt", "output"])
+@pytest.mark.usefixtures("restless_drafts")
 def test_nan_reaches_no_neighbour_no_sharer_and_no_later_owner(where, family, tiny, stock):
     """Under Mistral's window, a NaN early in a prompt never shows in the logits."""
     model, (stem, tail, *others) = tiny(family), random_prompts(22, 40, 5, 30)
@@ -194,6 +198,7 @@ def test_an_overflow_in_any_keys_or_values_reaches_no_later_request(layer, proje
     assert [engine.generate(later, params)[0].token_ids] == expected
 
 
+@pytest.mark.usefixtures("restless_drafts")
 def test_there_may_be_more_drafts_than_positions(tiny, stock):
     model = tiny()
     outputs = Engine(model, max_model_len=16, prompt_lookup_num_tokens=20).generate([4, 5], greedy())

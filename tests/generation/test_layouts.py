@@ -72,6 +72,7 @@ def test_an_encoder_decoder_model_says_that_it_takes_no_chunks(tiny, caplog):
 @pytest.mark.parametrize(
     "settings", [{}, {"prompt_lookup_num_tokens": 3}, {"prefill_chunk_size": 100, "limit_hpu_graphs": False}]
 )
+@pytest.mark.usefixtures("restless_drafts")
 def test_a_ragged_batch_is_paged_and_equals_stock(settings, family, tiny, stock):
     model, options = tiny(family), {"max_new_tokens": 30, "eos_token_id": [2, 11, 40]}
     assert generate(model, RAGGED, **options, **settings) == stock.solo(model, RAGGED, **options)
@@ -155,6 +156,7 @@ def test_an_even_warm_up_does_not_pad_a_very_uneven_call(tiny):
 
 
 @pytest.mark.classes("transformers")
+@pytest.mark.usefixtures("restless_drafts")
 def test_drafts_may_come_and_go_over_paged_windows(tiny, stock):
     model = tiny("qwen2", sliding_window=128, max_position_embeddings=4000)
     prompts = random_prompts(3000, *[10] * 7)

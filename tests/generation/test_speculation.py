@@ -34,7 +34,8 @@ def test_greedy_tokens_equal_stock_in_fewer_steps(family, tiny, stock, strict):
     assert rows == stock.solo(model, PROMPTS, **options)
     assert [list(row) for row in zip(*streamer.chunks[1:], strict=True)] == rows
     stats = model.generation_stats
-    assert stats.decode_steps < 36 and stats.blocking_syncs <= 3 and stats.graph_captures == 1
+    assert stats.decode_steps < 36 and stats.blocking_syncs <= 3 and stats.graph_captures == 2
+    assert 0 < stats.accepted_draft_tokens < stats.draft_tokens
 
 
 def test_seeded_samples_and_logprobs_equal_plain_decoding(tiny):
@@ -46,6 +47,17 @@ def test_seeded_samples_and_logprobs_equal_plain_decoding(tiny):
     torch.testing.assert_close(drafted.token_logprobs, plain.token_logprobs, atol=1e-4, rtol=0)
 
 
+@pytest.mark.emulator
+def test_a_call_that_never_drafted_has_warmed_up_one_that_does(tiny):
+    model, options = tiny(), {"prompt_lookup_num_tokens": 4, "max_new_tokens": 20}
+    generate(model, PROMPTS, sequence_bias=[[[5], 0.1]], **options)
+    assert not model.generation_stats.draft_tokens
+    before = emulator.counters()
+    generate(model, PROMPTS, sequence_bias=[[[5], 30.0]], **options)
+    assert model.generation_stats.draft_tokens and (emulator.counters() - before).compilations == 0
+
+
+@pytest.mark.usefixtures("restless_drafts")
 def test_drafts_stop_short_of_the_last_position(stock, device):
     model = optimum_gen_hpu.enable(load(stock.tiny("gpt2"), attn_implementation="eager").to(device))
     prompts = random_prompts(360)

@@ -59,6 +59,7 @@ def test_a_deeper_model_compiles_no_more(family, tiny, stock, strict, compilatio
 
 
 @pytest.mark.classes("transformers")
+@pytest.mark.usefixtures("restless_drafts")
 def test_layers_that_differ_get_functions_of_their_own(tiny, stock):
     """Every other layer of this model has no rotary embedding."""
     model, prompts = tiny("smollm3", num_hidden_layers=4), random_prompts(6, 20)

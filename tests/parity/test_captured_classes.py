@@ -89,6 +89,7 @@ def test_a_call_that_only_its_loop_takes_stays_there(family, options, wrapped, s
 
 
 @pytest.mark.parametrize("options", [{}, {"prompt_lookup_num_tokens": 2, "prefill_chunk_size": 4}])
+@pytest.mark.usefixtures("restless_drafts")
 def test_a_subclass_keeps_its_own_forward_pass(options, stock, device):
     model, prompts = load(stock.tiny("llama")).to(device), random_prompts(7)
     scale = torch.linspace(-1, 1, 96).to(device)

@@ -49,7 +49,7 @@ def test_assisted_decoding_equals_stock(family, tiny, stock):
     options = {"max_new_tokens": 12, "repetition_penalty": 1.3}
     output = model.generate(**inputs, assistant_model=tiny(family, num_hidden_layers=1), **options)
     assert output.tolist() == stock.generate(model, **inputs, **options).tolist()
-    assert model.generation_stats.delegated == "the call asks for assisted generation"
+    assert model.generation_stats.delegated is None
 
 
 def test_prompt_lookup_in_the_parents_loop_can_ignore_eos(tiny, stock):

@@ -116,6 +116,7 @@ def test_the_engine_reuses_a_prefix_only_as_far_as_its_images_are_the_same(famil
 
 @pytest.mark.classes("transformers")
 @pytest.mark.parametrize("family", ["gemma3", list(CHANGES)[-1]])
+@pytest.mark.usefixtures("restless_drafts")
 def test_a_preempted_request_keeps_its_images(family, tiny, new_tokens):
     model = tiny(family, **CHANGES[family])
     sizes = {"max_model_len": 56, "block_size": 4, "prefill_chunk_size": 8, "prompt_lookup_num_tokens": 2}

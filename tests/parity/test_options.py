@@ -166,6 +166,7 @@ def test_logprobs_are_the_models_own(tiny, stock):
     assert output.top_token_ids.tolist() == logprobs.topk(3).indices.tolist()
 
 
+@pytest.mark.usefixtures("restless_drafts")
 def test_random_stop_strings_equal_stock(tiny, stock):
     words, rng = tokenizer(GPT2), random.Random(0)
     model, prompts = tiny(vocab_size=len(words)), [words("It was a")["input_ids"], words("Go")["input_ids"]]

@@ -16,7 +16,7 @@ def figure(name, value):
 
 def step_work(decoder, shape):
     decoder.insert({}, Variant(drafts=shape.width - 1), padding=1)
-    decoder._logits_buffer(shape.rows * shape.width)
+    decoder.logits_buffer(shape.rows * shape.width)
     with emulator.measure() as work:
-        decoder.step(Step([], shape), UNCAPTURED)
+        decoder.step(Step([], shape._replace(drafts=shape.width - 1)), UNCAPTURED)
     return work

@@ -1,0 +1,1 @@
+"""Speculation: who proposes drafts, and how many a step should check."""

@@ -1,0 +1,38 @@
+"""Which models an engine takes."""
+
+from typing import Any
+
+from transformers import PreTrainedModel
+
+from ..models.adapter import Adapter
+from ..models.description import NotCapturable
+from ..models.families import is_gaudi_class, is_sharded
+from ..models.select import generating_model, make_adapter, needs_guard, why_not_static
+
+
+def checked_model(model: Any, role: str = "this model") -> PreTrainedModel:
+    """The model inside any wrapper. Raises ValueError for what needs no pass to find."""
+    if getattr(getattr(model, "active_peft_config", None), "is_prompt_learning", False):
+        raise ValueError("Engine cannot run PEFT's prompt or prefix tuning. Use model.generate().")
+    model = generating_model(model)
+    if is_gaudi_class(model):
+        raise ValueError(
+            f"Engine needs transformers' own model classes, but {type(model).__name__} is optimum-habana's. "
+            "Load the model without calling adapt_transformers_to_gaudi() (--model_classes transformers)."
+        )
+    reason = "it is an encoder-decoder model" if model.config.is_encoder_decoder else why_not_static(model)
+    reason = "it is sharded over several ranks" if is_sharded(model) else reason
+    if reason is not None:
+        raise _refusal(role, reason)
+    return model
+
+
+def verified_adapter(model: PreTrainedModel, captures: bool, role: str = "this model") -> Adapter:
+    try:
+        return make_adapter(model, guarded=needs_guard(model, captures))
+    except NotCapturable as refusal:
+        raise _refusal(role, str(refusal)) from refusal
+
+
+def _refusal(role: str, reason: str) -> ValueError:
+    return ValueError(f"Engine cannot run {role}, because {reason}. Use model.generate().")

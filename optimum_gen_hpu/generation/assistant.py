@@ -1,0 +1,95 @@
+"""Sets up a call's drafts: from prompt lookup, or from its `assistant_model`."""
+
+from typing import NamedTuple
+
+from transformers import PreTrainedModel
+
+from .. import checks, compat
+from ..cache.blocks import DEFAULT_BLOCK_SIZE
+from ..decoding.buckets import DEFAULT_CHUNK_SIZE, Buckets
+from ..decoding.decoder import Decoder
+from ..decoding.drafts.draft_model import DraftModel, DraftPlanners
+from ..decoding.planning import PrefillPlanner, StepPlanner
+from ..models.adapter import Adapter
+from ..models.description import NotCapturable
+from ..models.families import is_sharded
+from ..models.select import generating_model, why_not_static
+from ..params import DEFAULT_ASSISTANT_TOKENS, MAX_DRAFT_TOKENS
+from ..runtime.device import Runtime
+from .call import GenerateCall
+from .session import Session
+
+_STOCK_DEFAULT = 20  # which transformers cuts short where the assistant is unsure
+
+
+class Assistant(NamedTuple):
+    adapter: Adapter
+    drafts: int
+
+    def proposer(self, decoder: Decoder, buckets: Buckets) -> DraftModel:
+        adapter = self.adapter
+        size = decoder.size
+        paged = bool(size.blocks)
+        columns = adapter.max_length if paged else min(size.capacity, adapter.max_length or size.capacity)
+        # Where it catches up depends on the text, so few buckets keep the recipes few.
+        coarse = Buckets(buckets.step, columns, coarse=True)
+        prefills = PrefillPlanner(
+            coarse, min(DEFAULT_CHUNK_SIZE, columns or DEFAULT_CHUNK_SIZE), DEFAULT_CHUNK_SIZE
+        )
+        steps = None
+        if paged:
+            own = Buckets(buckets.step, columns)
+            steps = StepPlanner(
+                own,
+                DEFAULT_BLOCK_SIZE,
+                adapter.uses_our_attention,
+                adapter.windows_read[0],
+                drafts=self.drafts,
+            )
+        return DraftModel(decoder, adapter, self.drafts, DraftPlanners(prefills, steps))
+
+
+def find_assistant(
+    model: PreTrainedModel, call: GenerateCall, session: Session, runtime: Runtime, captures: bool
+) -> Assistant | None:
+    """Raises NotCapturable if only a parent's loop can use the call's `assistant_model`."""
+    if "assistant_model" not in call.named:
+        return None
+    if call.options.get("prompt_lookup_num_tokens"):
+        session.notices.say("`assistant_model` has no effect beside `prompt_lookup_num_tokens`.")
+        return None
+    assistant = generating_model(call.named["assistant_model"])
+    reason = _mismatch(model, assistant, call, runtime) or why_not_static(assistant)
+    adapter = reason or session.assistant_adapter(assistant, runtime, captures)
+    if isinstance(adapter, str):
+        raise NotCapturable(f"the step cannot run `assistant_model` ({adapter})")
+    if not adapter.takes_drafts:
+        raise NotCapturable("the step cannot run `assistant_model` (it has recurrent layers)")
+    return Assistant(adapter, _draft_count(assistant, call))
+
+
+def _mismatch(
+    model: PreTrainedModel, assistant: PreTrainedModel, call: GenerateCall, runtime: Runtime
+) -> str | None:
+    sizes = {compat.text_config(each.config).vocab_size for each in (model, assistant)}
+    if "assistant_tokenizer" in call.named or len(sizes) > 1:
+        return "it has another vocabulary"
+    if assistant.device.type != runtime.device.type:
+        return f"it is on {assistant.device}"
+    if is_sharded(assistant):
+        return "it is sharded"
+    if not model.config.is_encoder_decoder and not assistant.config.is_encoder_decoder:
+        return None
+    if assistant.config.model_type != model.config.model_type or not assistant.config.is_encoder_decoder:
+        return "it is another kind of model"
+    return "the call gives its encoder no input" if "encoder_outputs" in call.model_inputs else None
+
+
+def _draft_count(assistant: PreTrainedModel, call: GenerateCall) -> int:
+    count = call.keywords.get("num_assistant_tokens")
+    if count is None:
+        stored = (config.num_assistant_tokens for config in (assistant.generation_config, call.config))
+        # transformers' schedules write other numbers back, and not always whole ones.
+        chosen = (int(value) for value in stored if value not in (None, _STOCK_DEFAULT))
+        count = next(chosen, DEFAULT_ASSISTANT_TOKENS)
+    return min(checks.integer("num_assistant_tokens", count, 1), MAX_DRAFT_TOKENS)
