@@ -4,7 +4,7 @@ import inspect
 from typing import Any
 
 import transformers
-from transformers.generation import StopStringCriteria
+from transformers.generation import GenerateDecoderOnlyOutput, StopStringCriteria
 
 IS_V5 = int(transformers.__version__.split(".")[0]) >= 5
 
@@ -23,6 +23,9 @@ GENERATE_PARAMETERS = (
     *(() if IS_V5 else ("use_model_defaults",)),
     "custom_generate",
 )
+
+# Of the cache, among `generate`'s arguments and in its output. Version 5 still takes the old name too.
+CACHE_NAME = "cache" if "cache" in GenerateDecoderOnlyOutput.__dataclass_fields__ else "past_key_values"
 
 # Version 4.55 applies a multi-token bias only once the history is longer than the bias's prefix.
 BIAS_EXTRA_CONTEXT = 0 if IS_V5 else 1

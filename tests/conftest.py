@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import random
 
 import pytest
 
@@ -87,12 +86,11 @@ def strict(runtime):
 
 
 @pytest.fixture
-def restless_drafts(monkeypatch):
-    """Drafts come and go at random. On a tiny model's text, the backoff would soon turn them off."""
-    from optimum_gen_hpu.decoding.drafts.backoff import Backoff
+def restless_drafts():
+    from tests.support import drafts
 
-    rng = random.Random(0)
-    monkeypatch.setattr(Backoff, "next_count", lambda self, rows: rng.choice([0, *self._counts * 2]))
+    with drafts.restless_drafts():
+        yield
 
 
 @pytest.fixture(scope="session")

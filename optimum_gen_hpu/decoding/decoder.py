@@ -109,6 +109,7 @@ class Decoder:
         with runtime.launch():
             self.state = state or State(runtime, size.slots, size.capacity)
             self._passes = Passes(adapter, size, self.state, runtime.device)
+        self.cache = self._passes.cache
         self._logits: dict[int, Tensor] = {}  # by number of positions
         self._uniforms: dict[int, UniformStream] = {}  # by slot
         # Of forward passes. Keys and values may be written twice, but a recurrent state would advance twice.
@@ -170,7 +171,7 @@ class Decoder:
     def copy_block(self, copy: BlockCopy, launch: Launch) -> None:
         with self.runtime.launch():
             numbers = torch.from_numpy(np.array(copy, np.int64))
-            self._run_other("copy", self._passes.cache.copy_block, [numbers], launch)
+            self._run_other("copy", self.cache.copy_block, [numbers], launch)
 
     def encode(self, inputs: Tensor, visible: Tensor, encoded: bool, lora: LoraRows | None = None) -> None:
         """Fill the first slots' cross-attention buffers from bucketed host tensors. Never captured."""
@@ -232,7 +233,7 @@ class Decoder:
             self._run_pass(key, forward, inputs, shape.rows, launch, launch.wrapper_kwargs)
 
     def rehearse(self, step: Step, sampling: Sampling, launch: Launch) -> None:
-        """Capture a step that may come later. It stores what the next step will store again, and draws nothing."""
+        """Capture a step that may come later. It draws nothing, and what it stores is stored again."""
         if launch.wrapper_kwargs.get("bypass_hpu_graphs"):
             return
         if _pass_key((step.shape, launch.model_options), launch) not in self.graphs:

@@ -5,10 +5,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
-from transformers import PreTrainedModel
+from transformers import DynamicCache, PreTrainedModel
 from transformers.generation import GenerationMode
 
 from .. import compat
+from ..models import unpatched
+from ..models.families import is_gaudi_class
 from ..models.media_encoder import is_media_input
 from .options import take_options
 
@@ -30,6 +32,7 @@ _NOT_WITH_BEAMS = (
 # The model's arguments that the static step handles. With any other, the parent class runs the call.
 _DECODER_INPUTS = {"input_ids", "attention_mask", "inputs_embeds"}
 _SEQ2SEQ_INPUTS = {"input_features", "encoder_outputs", "decoder_input_ids", "decoder_attention_mask"}
+CACHE_NAMES = ("past_key_values", "cache")
 _PLAIN_CACHES = (None, "dynamic", "static", "hybrid", "sliding_window", "dynamic_full")
 _PARENT_ONLY = (
     "output_attentions",
@@ -56,6 +59,14 @@ class GenerateCall:
         mode = self.config.get_generation_mode(self.named.get("assistant_model"))
         drafts = self.options.get("prompt_lookup_num_tokens")
         return GenerationMode.ASSISTED_GENERATION if drafts and mode in ONE_TOKEN_A_STEP else mode
+
+    @property
+    def cache(self) -> Any:
+        return next((self.model_inputs[name] for name in CACHE_NAMES if name in self.model_inputs), None)
+
+    def carries_cache(self, model: PreTrainedModel) -> bool:
+        """Whether the step takes a cache and returns one."""
+        return not model.config.is_encoder_decoder and not self.has_beams
 
     @property
     def has_beams(self) -> bool:
@@ -96,6 +107,8 @@ class GenerateCall:
             return "`input_ids` is longer than `inputs_embeds`"
         handled = _DECODER_INPUTS | (_SEQ2SEQ_INPUTS if model.config.is_encoder_decoder else set())
         handled |= self.media_inputs(model).keys()
+        if self.carries_cache(model) and isinstance(self.cache, DynamicCache):
+            handled |= {*CACHE_NAMES}
         asked = [name for name in self.model_inputs if name not in handled]
         asked += [name for name in ("custom_generate", "synced_gpus") if self.named.get(name)]
         asked += [name for name in _PARENT_ONLY if getattr(config, name, None)]
@@ -151,4 +164,13 @@ def scratch_copy(model: Any) -> Any:
     """The same model with attributes of its own. optimum-habana writes a call's options onto the model."""
     twin = object.__new__(type(model))
     vars(twin).update(vars(model), generation_config=copy.deepcopy(model.generation_config))
+    return twin
+
+
+def on_stock_loops(model: PreTrainedModel) -> PreTrainedModel:
+    """A twin that runs in transformers' own code, whatever optimum-habana has patched."""
+    if is_gaudi_class(model):
+        return unpatched.stock_twin(model)
+    twin = scratch_copy(model)
+    twin.__class__ = unpatched.with_stock_loops(getattr(model, "_original_class", None) or model.__class__)
     return twin

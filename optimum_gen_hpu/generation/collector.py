@@ -1,5 +1,6 @@
 """Gathers a call's tokens on the host, and builds what transformers would return."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,10 +9,13 @@ import torch
 from torch import Tensor
 from transformers.generation import GenerateDecoderOnlyOutput, GenerateEncoderDecoderOutput
 
+from .. import compat
+from ..decoding.decoder import Decoder
 from ..decoding.finish import Finish
 from ..decoding.hooks import Breakdown
 from ..decoding.queue import Sampled, Token
 from ..runtime.device import Runtime
+from .chat.returned import ReturnedCache
 from .prompt_scores import PromptScores
 from .recorder import Recorder
 from .request import GenerateRequest
@@ -50,6 +54,7 @@ class Collector(Recorder):
         self._tokens: list[list[Token]] = [[] for _ in request.rows]
         self._reasons: dict[int, str] = {}
         self._breakdown = Breakdown(request.rows, bool(request.outside.processors))
+        self._cache: ReturnedCache | None = None
 
     @property
     def done(self) -> bool:
@@ -102,17 +107,30 @@ class Collector(Recorder):
                 del tokens[len(self._times) :]
                 self._reasons[row] = "time"
 
+    def note_decoder(self, decoder: Decoder, blocks: Sequence[Sequence[int]]) -> None:
+        if self._request.turn is not None:
+            self._cache = self._request.turn.finish(
+                decoder, blocks, self._new_ids(), list(map(len, self._tokens))
+            )
+
+    def _new_ids(self) -> np.ndarray:
+        return self._table(lambda token: token.id, self._pad, np.int64)
+
     def output(self) -> Any:
         request = self._request
         reasons = [self._reasons[row] for row in range(len(self._tokens))]
         self._fill_stats(list(map(len, self._tokens)), reasons)
         if request.options.enable_latency_breakdown:
             self._stats.latency_breakdown = self._breakdown.stages
-        new = self._table(lambda token: token.id, self._pad, np.int64)
+        new = self._new_ids()
         sequences = self._hand_over(np.concatenate([request.prompts.ids.values.numpy(), new], axis=1))
         if not request.config.return_dict_in_generate:
             return sequences
-        fields: dict[str, Any] = {"sequences": sequences, **self._kept_steps()}
+        fields: dict[str, Any] = {
+            "sequences": sequences,
+            compat.CACHE_NAME: self._cache,
+            **self._kept_steps(),
+        }
         seq2seq = request.prompts.source is not None
         arrays = {} if request.options.logprobs is None else self._logprobs(request.options.logprobs)
         if isinstance(request.scorer, PromptScores):

@@ -20,7 +20,8 @@ from ..models.rewrites import bypass_graph_wrappers
 from ..notices import Notices
 from ..runtime.device import Runtime
 from . import gaudi_loop
-from .call import GenerateCall, scratch_copy
+from .call import GenerateCall, on_stock_loops
+from .chat.returned import ReturnedCache
 from .endings import Criterion, Endings
 from .options import Options, parse_options
 from .processors import with_extras
@@ -77,6 +78,8 @@ class Delegation:
     def run(self) -> tuple[Any, Callable[[], GenerationStats]]:
         """The output, and a function that reads the statistics from the device."""
         call = self._call
+        if isinstance(call.cache, ReturnedCache):
+            call.cache.fill()
         device = self._model.device
         given = (call.named.get("inputs"), *call.model_inputs.values())
         home = next((value.device for value in given if isinstance(value, Tensor)), device)
@@ -127,10 +130,10 @@ class Delegation:
             # Prompt lookup in transformers 4.55 fails without an EOS id, so it gets one that never comes.
             arguments["eos_token_id"] = model.config.get_text_config().vocab_size if drafts else None
         if unpatched.is_patched() or families.is_gaudi_class(model):
-            model = _on_stock_loops(model)
+            model = on_stock_loops(model)
             generate = unpatched.generation_mixin().generate
             if "assistant_model" in arguments:
-                arguments["assistant_model"] = _on_stock_loops(arguments["assistant_model"])
+                arguments["assistant_model"] = on_stock_loops(arguments["assistant_model"])
         endings = self._new_endings()
         with Overrides() as overrides:
             for runs in filter(None, (model, arguments.get("assistant_model"))):
@@ -190,14 +193,6 @@ def _read_stats(endings: Endings, sequences: object, reason: str, runtime: Runti
     if isinstance(sequences, Tensor) and sequences.ndim == 2:  # a custom loop may return anything
         endings.fill(stats, sequences, runtime)
     return stats
-
-
-def _on_stock_loops(model: Any) -> Any:
-    if families.is_gaudi_class(model):
-        return unpatched.stock_twin(model)
-    twin = scratch_copy(model)
-    twin.__class__ = unpatched.with_stock_loops(getattr(model, "_original_class", None) or model.__class__)
-    return twin
 
 
 def _moved(value: Any, device: torch.device) -> Any:

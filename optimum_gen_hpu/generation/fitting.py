@@ -13,6 +13,7 @@ from ..runtime.device import Runtime
 from . import delegation, gaudi_loop
 from .assistant import find_assistant
 from .call import GenerateCall
+from .chat.turn import Turn
 from .inputs import encode_media
 from .lora import LoraChoice
 from .options import parse_options
@@ -32,7 +33,9 @@ def fit_call(
 ) -> tuple[GenerateRequest, Adapter]:
     """Raises NotCapturable if the step runs this model, but not this call."""
     options = parse_options(call.options, runtime, session.notices)
+    turn = Turn(model, call, session) if call.carries_cache(model) else None
     request = make_request(model, call, options, session, runtime, stats)
+    request.turn = turn
     delegation.check_length(model, request)
     request.assistant = find_assistant(model, call, session, runtime, options.hpu_graphs)
     adapter = _adapter_for(model, request, adapter, session, runtime)
@@ -46,7 +49,14 @@ def fit_call(
         if call.media_inputs(model):
             lora.check_media(adapter)
         request.lora = lora.for_rows(len(request.rows), call.config.num_return_sequences)
-    request.media = encode_media(call, request.prompts, adapter, runtime, stats)
+    try:
+        request.media = encode_media(call, request.prompts, adapter, runtime, stats)
+    except (ValueError, RuntimeError) as error:
+        if turn is None or not turn.has_earlier_media:
+            raise
+        raise NotCapturable("the call passes only the images that its cache lacks") from error
+    if turn is not None:
+        request.media = turn.plan(request.prompts, adapter, request.media, request.lora)
     _say_what_is_slower(request, adapter, session.notices)
     return request, adapter
 
@@ -56,13 +66,13 @@ def _adapter_for(
 ) -> Adapter:
     """optimum-habana's classes take no drafts, beams or chunks, so those run in transformers' code."""
     needs_stock_code = bool(request.drafts or request.beams or request.chunk_size)
-    is_long = request.longest_prompt > DEFAULT_CHUNK_SIZE
+    is_long = request.longest_prompt > DEFAULT_CHUNK_SIZE or bool(request.turn and request.turn.is_continued)
     if not isinstance(own, GaudiAdapter) or not (needs_stock_code or is_long):
         return own
     stock = session.adapter(model, runtime, request.options.hpu_graphs, stock_code=True)
     if isinstance(stock, str):
         return own
-    # A long prompt alone is no reason to refuse an option that the class itself takes.
+    # A long or continued prompt alone is no reason to refuse an option that the class itself takes.
     return stock if needs_stock_code or not stock.refused_options(request.options.model) else own
 
 

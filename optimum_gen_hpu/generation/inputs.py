@@ -3,7 +3,7 @@
 All work on them happens on the host: on the device, every new input shape would compile a recipe.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,7 +19,7 @@ from ..models.media import Media
 from ..models.media_encoder import MediaEncoder, placeholder_ids
 from ..runtime import PassCounters
 from ..runtime.device import Runtime
-from .call import GenerateCall
+from .call import CACHE_NAMES, GenerateCall
 
 
 @dataclass
@@ -95,7 +95,6 @@ def encode_media(
 ) -> list[Media | None]:
     """By row, or empty for a call without any. The copies of a prompt share its media."""
     inputs = call.media_inputs(adapter.model)
-    _check_has_its_media(call, prompts, adapter, inputs)
     if not inputs:
         return []
     if adapter.language_model is None:
@@ -108,20 +107,6 @@ def encode_media(
     return [media for media in rows for _ in range(copies)]
 
 
-def _check_has_its_media(
-    call: GenerateCall, prompts: Prompts, adapter: Adapter, inputs: Collection[str]
-) -> None:
-    """A script that hands back an earlier call's cache expects that call's images to be in it."""
-    is_continued = any(call.keywords.get(name, False) is None for name in ("past_key_values", "cache"))
-    has_media = any(not name.endswith("token_type_ids") for name in inputs)
-    ids = prompts.ids.values.numpy()[prompts.ids.real]
-    if is_continued and not has_media and np.isin(ids, placeholder_ids(adapter.model.config)).any():
-        raise ValueError(
-            "The prompt has an image's tokens, but neither the image nor a cache: the step returns none. "
-            "Pass the image again, or begin with `past_key_values=DynamicCache()`."
-        )
-
-
 def pad_id(config: Any) -> int:
     """What fills a row after its end."""
     for candidate in (config.pad_token_id, config.eos_token_id):
@@ -132,7 +117,7 @@ def pad_id(config: Any) -> int:
 
 def _named_tensors(model: Any, call: GenerateCall) -> dict[str, Tensor]:
     media = call.media_inputs(model)
-    given = {name: value for name, value in call.model_inputs.items() if name not in media}
+    given = {name: value for name, value in call.model_inputs.items() if name not in (*media, *CACHE_NAMES)}
     if "inputs" in call.named:
         if model.main_input_name in given:
             raise ValueError(f"Pass either `inputs` or `{model.main_input_name}`, not both.")

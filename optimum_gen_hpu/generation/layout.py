@@ -71,7 +71,7 @@ def lay_out(request: GenerateRequest, adapter: Adapter, session: Session, runtim
     ends = itertools.accumulate(block_counts, initial=0)
     blocks: list[Sequence[int]] = [range(start, end) for start, end in itertools.pairwise(ends)]
     prefills = session.prefills.plan(
-        request.rows, request.media, blocks, request.chunk_size, adapter, buckets, paged=True
+        request.rows, request.reused, request.media, blocks, request.chunk_size, adapter, buckets, paged=True
     )
     planner = StepPlanner(buckets, DEFAULT_BLOCK_SIZE, window=adapter.windows_read[0], drafts=request.drafts)
     return CallLayout(paged, allocated, blocks, prefills, buckets, planner)
@@ -110,7 +110,7 @@ def _dense(
 ) -> CallLayout:
     blocks: list[Sequence[int]] = [[slot] for slot in range(len(request.rows))]
     prefills = session.prefills.plan(
-        request.rows, request.media, blocks, request.chunk_size, adapter, buckets, paged=False
+        request.rows, request.reused, request.media, blocks, request.chunk_size, adapter, buckets, paged=False
     )
     # A later chunk's padding may reach past the last position.
     needed = size._replace(capacity=max(size.capacity, *(prefill.shape.length for prefill in prefills)))

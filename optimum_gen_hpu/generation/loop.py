@@ -60,6 +60,7 @@ class Loop(abc.ABC, Generic[R]):
             self._prefill()
             self._results.read()  # the first token does not wait for a second step
             self._decode()
+        self._collector.note_decoder(self._decoder, self._layout.blocks)
         return self._collector
 
     def _prefill(self) -> None:

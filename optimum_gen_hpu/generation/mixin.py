@@ -117,6 +117,10 @@ class StaticGenerationMixin(GenerationMixin):
         try:
             layout = lay_out(request, adapter, session, runtime)
             decoder = session.decoder(runtime, adapter, layout.needed, layout.allocated)
+            if request.turn is None:
+                session.vacate(decoder)
+            else:
+                request.turn.move_in(decoder, layout.blocks)
             if request.lora is not None:
                 request.lora_rows = session.loras.fill(request.lora, layout.needed.slots, runtime)
             loop = loop_class(

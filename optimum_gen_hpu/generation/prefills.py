@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
-from itertools import pairwise
+from itertools import pairwise, zip_longest
 
 from ..decoding.buckets import DEFAULT_CHUNK_SIZE, Buckets
 from ..decoding.planning import PrefillPlanner, cost_of, cut_before_groups
@@ -30,6 +30,7 @@ class PrefillPlans:
     def plan(
         self,
         rows: Sequence[Row],
+        reused: Sequence[int],
         media: Sequence[Media | None],
         blocks: Sequence[Sequence[int]],
         chunk_size: int | None,
@@ -41,12 +42,15 @@ class PrefillPlans:
         longest = buckets.prompt(length)
         widest = (chunk_size or DEFAULT_CHUNK_SIZE) if adapter.takes_chunks else longest
         groups = [group for given in media if given for group in given.groups]
-        cuts = _cuts(length, widest, groups)
-        widest = max(
-            widest, *(buckets.prompt(end - start) for start, end in pairwise(cuts) if end - start > widest), 0
-        )
-        planner = PrefillPlanner(buckets, widest, _PASS_TOKENS, _LATER_STEP)
+        cuts = [_cuts(start, row.positions, widest, groups) for start, row in zip(reused, rows, strict=True)]
+        sizes = [end - start for own in cuts for start, end in pairwise(own)]
+        widest = max(widest, *(buckets.prompt(size) for size in sizes if size > widest), 0)
         rounds = list(_rounds(rows, blocks, cuts))
+        if any(reused):
+            # A turn's few new tokens are all of its prefill, and its rows start in different places.
+            planner = PrefillPlanner(buckets, widest, _PASS_TOKENS)
+            return [prefill for chunks in rounds for prefill in planner.group(chunks)]
+        planner = PrefillPlanner(buckets, widest, _PASS_TOKENS, _LATER_STEP)
         if adapter.model.config.is_encoder_decoder:
             # Row i attends to row i of the encoder's output.
             return [Prefill(rounds[0], planner.shape(rounds[0]), is_last=True)]
@@ -62,9 +66,9 @@ class PrefillPlans:
         return prefills
 
 
-def _cuts(length: int, widest: int, groups: Sequence[Span]) -> list[int]:
-    """Where all rows' chunks begin and end. None ends among tokens that see each other, as an image's may."""
-    cuts = [0]
+def _cuts(start: int, length: int, widest: int, groups: Sequence[Span]) -> list[int]:
+    """Where a row's chunks begin and end. None ends among tokens that see each other, as an image's may."""
+    cuts = [start]
     while cuts[-1] < length:
         end = cut_before_groups(cuts[-1] + widest, groups)
         if end <= cuts[-1]:
@@ -76,14 +80,16 @@ def _cuts(length: int, widest: int, groups: Sequence[Span]) -> list[int]:
 
 
 def _rounds(
-    rows: Sequence[Row], blocks: Sequence[Sequence[int]], cuts: Sequence[int]
+    rows: Sequence[Row], blocks: Sequence[Sequence[int]], cuts: Sequence[Sequence[int]]
 ) -> Iterator[list[Chunk]]:
     """Every row's first chunk, then every row's second, and so on."""
-    # With embeddings, only the number of tokens matters.
-    prompts = [row.history if len(row.history) == row.positions else [0] * row.positions for row in rows]
-    for start, end in pairwise(cuts):
-        yield [
-            Chunk(slot, blocks[slot], prompt[start:end], start, is_last=len(prompt) <= end)
-            for slot, prompt in enumerate(prompts)
-            if len(prompt) > start
-        ]
+    by_row = []
+    for slot, row in enumerate(rows):
+        # With embeddings, only the number of tokens matters.
+        prompt = row.history if len(row.history) == row.positions else [0] * row.positions
+        spans = pairwise(cuts[slot])
+        by_row.append(
+            [Chunk(slot, blocks[slot], prompt[start:end], start, len(prompt) <= end) for start, end in spans]
+        )
+    for chunks in zip_longest(*by_row):
+        yield [chunk for chunk in chunks if chunk is not None]

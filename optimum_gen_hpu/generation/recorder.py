@@ -2,12 +2,14 @@
 
 import abc
 import time
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from ..decoding.decoder import Decoder
 from ..decoding.plans import Prefill
 from ..decoding.queue import Prefilled
 from ..runtime.device import Runtime
@@ -39,6 +41,9 @@ class Recorder(abc.ABC):
     @abc.abstractmethod
     def output(self) -> Any:
         """What transformers would return. It also completes the statistics."""
+
+    def note_decoder(self, decoder: Decoder, blocks: Sequence[Sequence[int]]) -> None:  # noqa: B027
+        """After the last step: where the rows' keys and values are."""
 
     def take_prefill(self, plan: Prefill, result: Prefilled) -> None:
         for chunk, is_finite in zip(plan.chunks, result.finite, strict=False):
@@ -82,6 +87,7 @@ class Recorder(abc.ABC):
         times = self._times
         stats.new_tokens = new_tokens
         stats.finish_reasons = finish_reasons
+        stats.cached_tokens = [0] * len(new_tokens) if self._request.beams else list(self._request.reused)
         stats.time_to_first_token_s = times[0]
         if len(times) > 1:
             stats.time_per_output_token_s = (times[-1] - times[0]) / (len(times) - 1)

@@ -24,6 +24,7 @@ from ..runtime.device import Runtime
 from . import processors, ranks
 from .assistant import Assistant
 from .call import GenerateCall
+from .chat.turn import Turn
 from .controls import ConfigReader
 from .hypotheses import BeamSettings
 from .inputs import Prompts, pad_id, read_prompts
@@ -51,6 +52,7 @@ class GenerateRequest:
     beams: BeamSettings | None
     media: Sequence[Media | None] = ()  # by row, if any has some
     assistant: Assistant | None = None
+    turn: Turn | None = None  # if the call can take and return a cache
     lora: LoraChoice | None = None
     lora_rows: LoraRows | None = None  # once a bank holds them
 
@@ -61,6 +63,11 @@ class GenerateRequest:
     @property
     def longest_prompt(self) -> int:
         return max(row.positions for row in self.rows)
+
+    @property
+    def reused(self) -> Sequence[int]:
+        """By row, the leading tokens that come from the call's cache."""
+        return self.turn.reuse.starts if self.turn and self.turn.reuse else [0] * len(self.rows)
 
     @property
     def longest_row(self) -> int:

@@ -2,6 +2,7 @@
 
 import contextlib
 import threading
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -18,6 +19,7 @@ from ..models.select import make_adapter, needs_guard
 from ..notices import Notices
 from ..runtime.device import Runtime
 from ..text.token_bytes import TokenBytes
+from .chat.past import Past
 from .lora import LoraBanks, LoraChoice
 from .prefills import PrefillPlans
 from .stats import GenerationStats
@@ -34,6 +36,8 @@ class Session:
         self.read_stats: Callable[[], GenerationStats | None] = lambda: None
         self.prefills = PrefillPlans()
         self.loras = LoraBanks()
+        self.version = object()  # of the model, as far as we notice changes
+        self.residents: weakref.WeakSet[Past] = weakref.WeakSet()  # of returned caches, in our decoders
         self._lock = threading.Lock()
         self._owner: int | None = None
         self._watch: ChangeWatch | None = None
@@ -77,6 +81,7 @@ class Session:
                 self.notices.say(f"`{changed}` has changed, so the step is captured again.")
             if changed or self._watch is None:
                 self.free()
+                self.version = object()
                 self._watch = ChangeWatch(model)
                 self._has_run = False
 
@@ -127,6 +132,13 @@ class Session:
         self._decoders[decoder] = self._calls
         return decoder
 
+    def vacate(self, decoder: Decoder, keep: Past | None = None) -> None:
+        """Before a decoder's cache is written over or freed."""
+        with decoder.runtime.launch():  # another thread may be reading a returned cache
+            for past in [past for past in self.residents if past.is_in(decoder) and past is not keep]:
+                past.leave_home()
+                self.residents.discard(past)
+
     def automaton(self, tokenizer: Any, strings: tuple[str, ...], vocab_size: int) -> StopAutomaton:
         sizes = len(tokenizer) + vocab_size
         if self._vocabulary is None or self._vocabulary[0] is not tokenizer or self._vocabulary[1] != sizes:
@@ -150,6 +162,8 @@ class Session:
 
     def free_caches(self) -> None:
         self.drop_graphs()
+        for decoder in self._decoders:
+            self.vacate(decoder)
         self._decoders.clear()
         self.loras = LoraBanks()
         self.prefills = PrefillPlans()
@@ -165,4 +179,9 @@ class Session:
         allowance = IDLE_MEMORY_SHARE * runtime.memory_stats()["Limit"]
         while self._decoders and (self.held()[1] > allowance or runtime.free_memory() < 2 * needed):
             with runtime.launch():  # destroying a graph would end another thread's capture
-                del self._decoders[min(self._decoders, key=self._decoders.__getitem__)]
+                self._free_oldest()
+
+    def _free_oldest(self) -> None:
+        oldest = min(self._decoders, key=self._decoders.__getitem__)
+        self.vacate(oldest)
+        del self._decoders[oldest]

@@ -20,3 +20,4 @@ class GenerationStats(PassCounters):
     emulated: bool = False
     delegated: str | None = None  # why the parent class ran the call; it keeps no counts or times
     other_graphs_held: int = 0  # the sampler's; `graphs_held` counts forward passes
+    cached_tokens: list[int] = field(default_factory=list)  # per row: taken from a cache that was passed in

@@ -42,7 +42,7 @@ class TokenLoop(Loop[Collector]):
         return Step(rows, self._layout.step_shape(rows, 1 + drafts)), self._sampling(1 + drafts, in_flight)
 
     def _rehearse_others(self, step: Step, counts: Sequence[int], in_flight: int, launch: Launch) -> None:
-        """The text decides how many drafts a step checks, and a later call with other text must not capture."""
+        """The text decides how many drafts a step checks, and a call with other text must not capture."""
         if step.shape not in self._shapes_seen:
             self._shapes_seen.add(step.shape)
             for drafts in sorted({0, *counts} - {step.shape.width - 1}):

@@ -50,6 +50,7 @@ class Adapter(abc.ABC):
     takes_embeds = True  # in place of ids
     takes_chunks = False  # whether a prompt can be fed in parts
     uses_our_attention = False  # or else it asks the store for whole rows of keys and values
+    stores_as_stock = False  # each layer of our cache holds what that layer of transformers' would
 
     def __init__(self, model: PreTrainedModel) -> None:
         self.model = model
@@ -121,6 +122,10 @@ class DecoderOnlyAdapter(Adapter):
         # A layer that hands its keys and values to later ones cannot be left out.
         is_sharing = any(call.source is not None for call in description.attention_calls)
         self._repeated = [] if is_sharing else repeated_layers(self.layers, self.reaches)
+
+    def _has_stock_shapes(self, description: Description) -> bool:
+        own = {index: shape[:3] for index, shape in description.own_shapes.items()}
+        return not description.states and own == {i: shape[:3] for i, shape in enumerate(self.cache_shapes)}
 
     def give_masks(self, batch: Batch, overrides: Overrides) -> dict[Reach, Tensor]:
         """Replace each layer's mask by ours for its reach, and return them."""

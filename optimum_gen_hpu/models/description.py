@@ -36,6 +36,7 @@ class Description:
     own_attention_fault: str | None  # why that attention cannot run on our cache
     states: Mapping[StateKey, StateShape]  # of recurrent layers
     language_model: nn.Module | None  # the decoder, if a wrapper feeds it images or sounds
+    attends_to_cache: bool  # each call gets the very keys and values that a layer of its own has just cached
 
     @property
     def has_attention(self) -> bool:

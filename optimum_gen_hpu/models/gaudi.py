@@ -23,6 +23,7 @@ class GaudiAdapter(DecoderOnlyAdapter):
         super().__init__(model, description)
         self._parameters = forward_parameters(model)
         self._has_windows = any(reach.window for reach in self.reaches)
+        self.stores_as_stock = self._has_stock_shapes(description)
 
     def refused_options(self, options: ModelOptions) -> list[str]:
         # These classes take the two switches from the model, once and for the whole process.

@@ -39,6 +39,8 @@ class StockAdapter(DecoderOnlyAdapter):
         self.uses_our_attention = attention is not None
         self.cache_shapes = attention.cache_shapes if attention else list(description.own_shapes.values())
         self.state_shapes = description.states
+        is_passed_on = attention is None or description.attends_to_cache
+        self.stores_as_stock = is_passed_on and self._has_stock_shapes(description)
         self.language_model = description.language_model if attention else None
         self.logits_size = description.logits_size
         self.rewrites = rewrites

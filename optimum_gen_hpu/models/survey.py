@@ -80,6 +80,7 @@ class Survey:
         self._updates_attended = 0  # by the attention function
         self._is_update_pending = False
         self._is_cache_given = False
+        self._cached: list[tuple[Tensor, Tensor]] = []
 
     def describe(self) -> Description:
         tokens = torch.full((1, _TOKENS), TOKEN_ID, device=self._model.device)
@@ -111,6 +112,8 @@ class Survey:
             None if is_one_to_one else "its layers share or reuse their cache in a way that we cannot follow",
             states.shapes,
             None if self._config is self._model.config else self._decoder(paths[0]),
+            [(id(call.keys), id(call.values)) for call in self._calls]
+            == [tuple(map(id, pair)) for pair in self._cached],
         )
 
     def _run(self, tokens: Tensor, states: _StateProbe, overrides: Overrides) -> Tensor:
@@ -142,6 +145,7 @@ class Survey:
 
     def _update(self, layer: int, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
         self._updates.append((layer, _shape_of(keys, values)))
+        self._cached.append((keys, values))
         self._is_update_pending = True
         return keys, values
 

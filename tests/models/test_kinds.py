@@ -33,7 +33,6 @@ FULL = {"max_new_tokens": 6, "eos_token_id": None}
 
 
 @pytest.mark.parametrize("family", KINDS)
-@pytest.mark.usefixtures("restless_drafts")
 def test_one_model_of_each_kind_equals_stock(family, stock, caplog):
     assert sweep.examine(family, stock, thorough=False) == sweep.read_table()[family]
     assert "your code" not in caplog.text
@@ -41,13 +40,11 @@ def test_one_model_of_each_kind_equals_stock(family, stock, caplog):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("family", sweep.FAMILIES)
-@pytest.mark.usefixtures("restless_drafts")
 def test_no_architecture_is_admitted_and_wrong(family, stock):
     result = sweep.examine(family, stock)
     assert result == sweep.read_table().get(family, result)  # a newer transformers has more
 
 
-@pytest.mark.usefixtures("restless_drafts")
 def test_the_table_has_the_named_families_and_enough_others():
     captured = {family for family, result in sweep.read_table().items() if result.startswith("Captured")}
     assert captured >= set(NAMED) and len(captured) >= (120 if IS_V5 else 50)

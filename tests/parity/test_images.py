@@ -86,13 +86,6 @@ def test_a_hook_on_the_model_sees_the_image(tiny, new_tokens):
     assert output == new_tokens(model, "llava", [5, DOG, 6]) != new_tokens(model, "llava", [5, CAT, 6])
 
 
-def test_a_second_turn_that_counts_on_a_returned_cache_is_told_to_pass_its_image(tiny):
-    model = tiny("llava", **CHANGES["llava"])
-    first = model.generate(**processed("llava", [5, CAT, 6]), **FULL, return_dict_in_generate=True)
-    with pytest.raises(ValueError, match="Pass the image again"):
-        model.generate(first.sequences, past_key_values=first.get("past_key_values"), **FULL)
-
-
 def test_a_wrong_number_of_images_is_an_error_that_leaves_the_model_usable(tiny, new_tokens):
     model, inputs = tiny("llava", **CHANGES["llava"]), processed("llava", ROWS[0])
     with pytest.raises(ValueError, match="Image features and image tokens do not match"):

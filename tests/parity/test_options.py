@@ -62,6 +62,7 @@ def random_settings(rng, capture):
     "family",
     ["llama", "t5", *(pytest.param(name, marks=pytest.mark.slow) for name in ("gpt2", "gemma2", "bart"))],
 )
+@pytest.mark.usefixtures("restless_drafts")
 def test_random_option_mixes_equal_each_prompt_alone(family, tiny, stock, capture):
     model, rng = tiny(family), random.Random(family)
     for case in range(24):

@@ -20,6 +20,7 @@ from optimum_gen_hpu.models.description import NotCapturable
 from optimum_gen_hpu.models.families import is_gaudi_class
 from optimum_gen_hpu.models.select import make_adapter, why_not_static
 
+from .drafts import restless_drafts
 from .models import load
 from .prompts import batch, generate, random_prompts
 from .shrinking import POSITIONS
@@ -83,7 +84,8 @@ def check_engine(model, tokens, warm_up):
     )
     if warm_up:
         engine._core.runner.prefill(_rehearsal(engine))
-    outputs = engine.generate(PROMPTS, greedy(10, ignore_eos=True))
+    with restless_drafts():
+        outputs = engine.generate(PROMPTS, greedy(10, ignore_eos=True))
     assert [output.token_ids for output in outputs] == tokens
 
 

@@ -32,7 +32,7 @@ class Proposer(abc.ABC):
 
     @abc.abstractmethod
     def propose(self, proposal: Proposal, launch: Launch) -> list[bool]:
-        """It is called before every step. Returns for which of the step's rows the drafts are to be judged."""
+        """It is called before every step. Returns, by row, whether the drafts are to be judged."""
 
     @abc.abstractmethod
     def warmup_passes(self, samplings: Sequence[Sampling], launch: Launch) -> Iterator[Callable[[], object]]:

@@ -1,0 +1,136 @@
+"""The `DynamicCache` that a call returns. It holds no tensors until a user's code looks."""
+
+import functools
+from typing import Any, SupportsIndex
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import Cache, DynamicCache, GenerationConfig, PreTrainedModel
+
+from ... import compat
+from ... import runtime as runtimes
+from ...models import unpatched
+from ...models.overrides import Overrides
+from ...models.rewrites import bypass_graph_wrappers
+from ...runtime.device import Runtime
+from ..call import on_stock_loops
+from .past import Past
+
+
+class ReturnedCache(DynamicCache):
+    """At the first look at its contents, it turns into the cache that transformers would have returned."""
+
+    past: Past
+
+    def __init__(self, past: Past) -> None:
+        self.__dict__["past"] = past
+
+    @classmethod
+    def adopt(cls, cache: DynamicCache, past: Past) -> "ReturnedCache":
+        """transformers updates the cache that it is given, and scripts count on that."""
+        cache.__dict__.clear()
+        object.__setattr__(cache, "__class__", cls)
+        cache.__dict__["past"] = past
+        return cache
+
+    def get_seq_length(self, *_: object, **__: object) -> int:
+        return int(self.past.ids.real.shape[1])
+
+    def fill(self) -> None:
+        real = _real_cache(self.past)
+        self.__dict__.clear()
+        self.__dict__.update(vars(real))
+        object.__setattr__(self, "__class__", type(real))
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in _contents():
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+        self.fill()
+        return getattr(self, name)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        self.fill()
+        setattr(self, name, value)
+
+    def __copy__(self) -> "ReturnedCache":
+        """A past is never changed, only replaced, so copies share it."""
+        self.past.is_wanted = True
+        return ReturnedCache(self.past)
+
+    def __deepcopy__(self, memo: dict[int, object]) -> "ReturnedCache":
+        return self.__copy__()
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        self.fill()
+        return self.__reduce_ex__(protocol)
+
+    def __repr__(self) -> str:
+        return f"ReturnedCache(rows={len(self.past.stored)}, tokens={self.get_seq_length()})"
+
+
+@functools.cache
+def _contents() -> frozenset[str]:
+    return frozenset(vars(DynamicCache()))
+
+
+def _real_cache(past: Past) -> Cache:
+    runtime = runtimes.current()
+    with runtime.launch():
+        rows, width = past.ids.real.shape
+        known = _known_columns(past)
+        layers = past.layers() if known else None
+        cache = DynamicCache() if past.origin.is_portable else None
+        for index, (keys, values) in enumerate(layers or ()):
+            assert cache is not None
+            runtime.flush()
+            cache.update(keys[:rows, :, :known], values[:rows, :, :known], index)
+        return cache if layers and known == width else _computed(past, cache, runtime)
+
+
+def _known_columns(past: Past) -> int:
+    """The leading columns that every row has stored. A row that ended early lacks those of its padding."""
+    origin = past.origin
+    # After an image, a model keeps state of its own, such as the shift of its positions.
+    if not origin.is_portable or any(origin.media):
+        return 0
+    is_stored = past.ids.real.cumsum(1) <= np.array(past.stored)[:, None]
+    return int(is_stored.all(0).sum()) if any(past.stored) else 0
+
+
+def _computed(past: Past, cache: Cache | None, runtime: Runtime) -> Cache:
+    """transformers' own prefill adds what the cache lacks."""
+    origin = past.origin
+    model = origin.model()
+    if model is None:
+        raise RuntimeError("This cache is gone with its model. Read or pickle it before deleting the model.")
+    twin = on_stock_loops(model)
+    twin.generation_config = GenerationConfig(max_new_tokens=1, return_dict_in_generate=True, pad_token_id=0)
+    arguments = _inputs(past, model, runtime) | ({} if cache is None else {compat.CACHE_NAME: cache})
+    names = [lora for (lora,) in origin.loras] if origin.named_layers else []
+    with Overrides() as overrides:
+        bypass_graph_wrappers(twin, overrides)
+        for path in origin.named_layers:
+            overrides.argument(model.get_submodule(path), "adapter_names", lambda _: names)
+        output = unpatched.generation_mixin().generate(twin, **arguments)
+    computed = getattr(output, compat.CACHE_NAME)
+    return DynamicCache() if computed is None else computed
+
+
+def _inputs(past: Past, model: PreTrainedModel, runtime: Runtime) -> dict[str, object]:
+    origin = past.origin
+    width = past.ids.real.shape[1]
+    ids = runtime.upload(past.ids.values)
+    inputs: dict[str, object] = {"attention_mask": runtime.upload(past.ids.real.astype(np.int64))}
+    if origin.embeds is not None:
+        generated = model.get_input_embeddings()(ids[:, origin.embeds.shape[1] :])
+        return inputs | {"inputs_embeds": torch.cat([runtime.upload(origin.embeds), generated], dim=1)}
+    if len({id(media) for media in origin.media if media}) < sum(map(bool, origin.media)):
+        raise RuntimeError(
+            "With `num_return_sequences`, the cache of a prompt with images is only for generate()."
+        )
+    for name, value in origin.media_inputs.items():
+        if name.endswith("token_type_ids") and isinstance(value, Tensor):
+            value = torch.nn.functional.pad(value, (0, width - value.shape[1]))  # the later tokens are text
+        inputs[name] = value.to(runtime.device) if isinstance(value, Tensor) else value
+    return inputs | {"input_ids": ids}
