@@ -22,7 +22,8 @@ if TYPE_CHECKING:
 
 def lora_paths(args: argparse.Namespace) -> dict[str, str]:
     """By name. A folder's is absolute."""
-    return {name: os.path.realpath(path) if os.path.isdir(path) else path for name, path in args.lora}
+    given = getattr(args, "lora", ())  # another script may have built `args` itself, without this flag
+    return {name: os.path.realpath(path) if os.path.isdir(path) else path for name, path in given}
 
 
 def check_engine_arguments(args: argparse.Namespace) -> None:

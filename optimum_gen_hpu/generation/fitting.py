@@ -48,7 +48,8 @@ def fit_call(
     if lora is not None:
         if call.media_inputs(model):
             lora.check_media(adapter)
-        request.lora = lora.for_rows(len(request.rows), call.config.num_return_sequences)
+        beams = request.beams.beams if request.beams else 1
+        request.lora = lora.for_rows(len(request.rows), call.copies, beams)
     try:
         request.media = encode_media(call, request.prompts, adapter, runtime, stats)
     except (ValueError, RuntimeError) as error:

@@ -33,14 +33,19 @@ class LoraChoice:
         """Whether this entry of the model's fingerprint may change without a new capture."""
         return peft_layers.is_adapter_state(self.layers, key)
 
-    def for_rows(self, rows: int, copies: int) -> "LoraChoice":
-        """With a name for each row. Each prompt has `copies` of the rows."""
-        if self.shared or len(self.names) == rows:
+    def for_rows(self, rows: int, copies: int, beams: int) -> "LoraChoice":
+        """With a name for each row. Each prompt has `copies` of the rows, and each row has its `beams`."""
+        if self.shared or (len(self.names) == rows and beams == 1):
             return self
-        if len(self.names) * copies != rows:
+        if len(self.names) == rows * beams:  # PEFT has repeated them
+            if any(name != self.names[at - at % beams] for at, name in enumerate(self.names)):
+                raise NotCapturable("`adapter_names` gives the beams of one prompt different adapters")
+            return replace(self, names=self.names[::beams])
+        if len(self.names) * copies != rows or beams > 1:
+            given = len(self.names) if len(self.names) % beams else len(self.names) // beams
             raise ValueError(
-                f"`adapter_names` has {len(self.names)} names for {rows // copies} prompts. Give one for "
-                f"each prompt, and {_NO_ADAPTER!r} for a prompt without an adapter."
+                f"`adapter_names` has {given} names for {rows // copies} prompts. Give one for each prompt, "
+                f"and {_NO_ADAPTER!r} for a prompt without an adapter."
             )
         return replace(self, names=[name for name in self.names for _ in range(copies)])
 
@@ -110,7 +115,7 @@ class LoraBanks:
             used += ranks[name]
         # It holds any choice for so many rows, so that another choice finds the same graphs.
         largest = sorted(ranks.values(), reverse=True)
-        size = max(used, largest[0]) if choice.shared else doubling(sum(largest[:rows]), _FEWEST_LINES)
+        size = max(used, *largest, 1) if choice.shared else doubling(sum(largest[:rows]), _FEWEST_LINES)
         with runtime.launch():
             bank = self._bank(choice, size, runtime)
             self._rehearse(bank, choice.layers, ranks, runtime)

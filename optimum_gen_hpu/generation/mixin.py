@@ -10,7 +10,7 @@ from .. import runtime as runtimes
 from ..models.adapter import Adapter
 from ..models.description import NotCapturable
 from ..models.fingerprint import frozen_code_notice
-from ..models.peft_hooks import remove_adapter_names, without_adapter_names
+from ..models.peft_hooks import remove_adapter_names
 from ..models.select import why_not_static
 from ..runtime.device import Runtime
 from . import delegation, gaudi_loop, ranks
@@ -67,7 +67,7 @@ class StaticGenerationMixin(GenerationMixin):
             lora = choose_loras(self)
         except NotCapturable as refusal:
             return self._generate_in_parent(call, str(refusal), runtime)
-        with without_adapter_names(self), session.exclusive():
+        with session.exclusive():
             session.notice_changes(self, runtime, lora)
             adapter = session.adapter(self, runtime, may_capture(call.options, runtime))
             if not isinstance(adapter, str):

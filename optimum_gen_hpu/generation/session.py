@@ -15,6 +15,7 @@ from ..models.adapter import Adapter
 from ..models.description import NotCapturable
 from ..models.families import is_gaudi_class
 from ..models.fingerprint import ChangeWatch
+from ..models.peft_hooks import without_adapter_names
 from ..models.select import make_adapter, needs_guard
 from ..notices import Notices
 from ..runtime.device import Runtime
@@ -100,7 +101,7 @@ class Session:
         if key in self._adapters:
             return self._adapters[key]
         try:
-            with runtime.launch():
+            with runtime.launch(), without_adapter_names(model):
                 self._adapters[key] = make_adapter(model, *key)
         except NotCapturable as refusal:
             # An error may pass, as a lack of memory does, so the next call tries once more.

@@ -22,6 +22,7 @@ from .families import is_gaudi_class
 from .head import tap_head
 from .layers import repeated_layers, separate_layers, skip_layers
 from .overrides import Overrides
+from .peft_hooks import without_adapter_names
 from .positions import static_limit
 from .rewrites import bypass_graph_wrappers
 
@@ -105,7 +106,8 @@ class Adapter(abc.ABC):
         """Found by running one token."""
         zero = torch.zeros(1, 1, dtype=torch.long, device=self.model.device)
         probe = ShapeProbe()
-        logits = self.forward(Batch(zero, zero, length=1, fresh=True), probe, ModelOptions())
+        with without_adapter_names(self.model):
+            logits = self.forward(Batch(zero, zero, length=1, fresh=True), probe, ModelOptions())
         assert logits is not None
         return probe.shapes, logits.shape[1]
 

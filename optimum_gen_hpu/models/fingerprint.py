@@ -12,6 +12,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from .attention_plug import attention_function
 from .code import forward_code, is_graph_wrapped, is_library_code, shared_functions
+from .peft_hooks import gives_adapter_names
 
 Fingerprint = dict[tuple[str, str], Hashable]  # by the name of a module or a class, and of something in it
 
@@ -91,7 +92,8 @@ def _fingerprint(model: PreTrainedModel) -> Fingerprint:
     modules = dict(model.named_modules())
     for path, module in modules.items():
         parts[path, "forward"] = id(module), id(type(module).forward), id(vars(module).get("forward"))
-        parts[path, "hooks"] = *module._forward_pre_hooks, *module._forward_hooks
+        lasting = (key for key, hook in module._forward_pre_hooks.items() if not gives_adapter_names(hook))
+        parts[path, "hooks"] = *lasting, *module._forward_hooks
         for name, value in vars(module).items():
             if name not in _BOOKKEEPING:
                 parts[path, name] = _snapshot(value, configs, _DEEPEST)

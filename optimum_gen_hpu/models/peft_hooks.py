@@ -12,7 +12,7 @@ from .code import home_of
 def has_row_hooks(model: nn.Module) -> bool:
     """Other than those for `adapter_names`."""
     hooks = (hook for module in model.modules() for hook in module._forward_pre_hooks.values())
-    return any(home_of(hook).startswith("peft.") and not _gives_names(hook) for hook in hooks)
+    return any(home_of(hook).startswith("peft.") and not gives_adapter_names(hook) for hook in hooks)
 
 
 def adapter_names(model: nn.Module) -> dict[str, Sequence[str]]:
@@ -29,7 +29,7 @@ def remove_adapter_names(model: nn.Module) -> None:
 
 @contextlib.contextmanager
 def without_adapter_names(model: nn.Module) -> Iterator[None]:
-    """They come back afterwards, for a parent's loop or for the next of Whisper's several calls."""
+    """For passes that look at the model, and have other rows than the call."""
     hooks = _name_hooks(model)
     remove_adapter_names(model)
     try:
@@ -45,9 +45,9 @@ def _name_hooks(model: nn.Module) -> list[tuple[str, nn.Module, int, Any]]:
         (path, module, key, hook)
         for path, module in model.named_modules()
         for key, hook in list(module._forward_pre_hooks.items())
-        if _gives_names(hook)
+        if gives_adapter_names(hook)
     ]
 
 
-def _gives_names(hook: object) -> bool:
+def gives_adapter_names(hook: object) -> bool:
     return home_of(hook).startswith("peft.") and "adapter_names" in getattr(hook, "keywords", ())

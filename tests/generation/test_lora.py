@@ -176,8 +176,28 @@ def test_whisper(tuned, stock, device, tmp_path):
     assert model.generation_stats.delegated is None
 
 
-def test_beams_take_their_prompts_adapter(tuned, stock, folder):
-    base = stock.tiny("llama")
-    options = {**batch(PROMPTS), **FULL, "adapter_names": MIXED, "num_beams": 2, "num_return_sequences": 2}
-    expected = stock.run(lambda: loras.with_loras(base, folder, VARIED).generate(**options).tolist())
-    assert tuned().generate(**options).tolist() == expected
+@pytest.mark.parametrize("family", ["llama", pytest.param("t5", marks=pytest.mark.slow)])
+def test_beams_take_their_prompts_adapter(family, tuned, stock, tmp_path):
+    base, configs = stock.tiny(family), {name: {"target_modules": "all-linear"} for name in "ab"}
+    stock.run(loras.save_loras, base, tmp_path, configs)
+    options = {**batch(PROMPTS), **FULL, "num_beams": 2, "num_return_sequences": 2}
+    options["adapter_names"] = ["b", BASE, "a", "b"]
+    expected = stock.run(lambda: loras.with_loras(base, tmp_path, "ab").generate(**options).tolist())
+    model = tuned(configs, family, tmp_path)
+    assert model.generate(**options).tolist() == expected
+    assert model.generation_stats.delegated is None
+    with pytest.raises(ValueError, match="has 2 names for 4 prompts"):
+        model.generate(**options | {"adapter_names": ["a", "b"]})
+
+
+def test_a_processor_that_runs_the_model_gets_the_rows_adapters(tuned, stock, folder):
+    def guided(model):
+        def sharpen(ids, scores):
+            return scores + model.get_base_model()(ids[:, -1:]).logits[:, 0]
+
+        options = {**batch(PROMPTS), **FULL, "adapter_names": MIXED, "logits_processor": [sharpen]}
+        return model.generate(**options).tolist()
+
+    base, model = stock.tiny("llama"), tuned()
+    assert guided(model) == stock.run(lambda: guided(loras.with_loras(base, folder, VARIED)))
+    assert model.generation_stats.delegated is None

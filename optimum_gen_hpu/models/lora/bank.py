@@ -130,6 +130,7 @@ def _project(
     **kwargs: Any,
 ) -> Tensor:
     """`states` is [B, ..., I], or has its leading axes flattened. `mask` is [B, 1, N]."""
+    kwargs.pop("adapter_names", None)  # from PEFT's hooks; the mask says the same
     result = base(states, *args, **kwargs)
     down, up = factors if listed is None else (part.index_select(0, listed) for part in factors)
     reduced = nn.functional.linear(states.to(down.dtype), down)
