@@ -10,20 +10,15 @@ from optimum_gen_hpu.decoding.buckets import DEFAULT_CHUNK_SIZE
 _PAIR = argparse.BooleanOptionalAction
 # The flags of `serve` and `batch` that the first release did not have.
 _NEWER_FLAGS = (
-    "--adapter",
     "--attn_softmax_bf16",
     "--block_size",
     "--column_name",
     "--kv_cache_bytes",
     "--lookup_tokens",
-    "--lora",
-    "--lora_capacity",
     "--no-sample_in_graph",
     "--no-torch_compile",
     "--no-use_fused_rms_norm",
     "--no-use_fused_rope",
-    "--prompt_logprobs",
-    "--prompt_logprobs_start",
     "--prompt_lookup_num_tokens",
     "--recipe_cache",
     "--sample_in_graph",
@@ -31,6 +26,8 @@ _NEWER_FLAGS = (
     "--use_fused_rms_norm",
     "--use_fused_rope",
 )
+# And those that came after these.
+_NEWEST_FLAGS = ("--adapter", "--lora", "--lora_capacity", "--prompt_logprobs", "--prompt_logprobs_start")
 
 
 def add_engine_arguments(parser: argparse.ArgumentParser) -> None:
@@ -69,4 +66,5 @@ def add_engine_arguments(parser: argparse.ArgumentParser) -> None:
         help="a LoRA that a request may pick by its name; repeat the flag for more",
     )
     add_size("lora_capacity", None, "room for LoRAs, as the sum of their ranks (default: what --lora needs)")
-    keep_abbreviations(parser, _NEWER_FLAGS)
+    keep_abbreviations(parser, _NEWEST_FLAGS)
+    keep_abbreviations(parser, _NEWER_FLAGS + _NEWEST_FLAGS)

@@ -16,6 +16,7 @@ _ADAPTER_STATE = frozenset(
     | {"use_dora", "use_rslora", "lora_bias", "lora_variant"}
 )
 _ADAPTER_PARTS = ("lora_A", "lora_B", "lora_dropout")
+_DROPOUT_CLASSES = ("Identity", "Dropout", "_DropoutNd")  # an adapter may be the first to bring them
 
 Layers = Mapping[str, Any]  # PEFT's, by path
 
@@ -93,7 +94,7 @@ def layout_of(layers: Layers, name: str) -> Sequence[object]:
 def is_adapter_state(layers: Collection[str], key: tuple[str, str]) -> bool:
     """Whether an entry of a model's fingerprint only says which adapters these layers have or use."""
     path, name = key
-    if key == ("", "peft_config") or path in ("Identity", "Dropout"):  # an adapter may bring these classes
+    if key == ("", "peft_config") or path in _DROPOUT_CLASSES:
         return True
     if path in layers:
         return name in _ADAPTER_STATE
