@@ -214,7 +214,7 @@ def test_a_model_with_pefts_layers_takes_no_more(stock, device, folder, expected
             pytest.param(*case, marks=pytest.mark.slow)
             for case in [
                 *((family, "all-linear") for family in ("opt", "falcon", "bloom", "phi3", "gemma2")),
-                ("qwen2_moe", r".*(q_proj|shared_expert\.up_proj)"),
+                ("qwen2_moe", r".*(q_proj|shared_expert_gate)"),
                 ("deepseek_v3", ["kv_a_proj_with_mqa", "o_proj"]),
                 ("mamba", ["in_proj", "x_proj"]),
                 ("llava", r".*language_model.*(q|v)_proj"),
