@@ -1,4 +1,4 @@
-"""From the flags of `serve` and `batch` to an engine, with its adapters."""
+"""From the flags of `serve` and `batch` to an engine, with its adapters and its draft model."""
 
 from __future__ import annotations
 
@@ -11,9 +11,10 @@ from typing import TYPE_CHECKING
 import optimum_gen_hpu
 from optimum_gen_hpu import loading
 from optimum_gen_hpu.errors import UsageError
+from optimum_gen_hpu.params import DEFAULT_ASSISTANT_TOKENS
 
 if TYPE_CHECKING:
-    from transformers import PretrainedConfig, PreTrainedTokenizerBase
+    from transformers import PretrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
     from optimum_gen_hpu.engine.engine import Engine
 
@@ -32,6 +33,12 @@ def check_engine_arguments(args: argparse.Namespace) -> None:
         if names.count(name) > 1:
             raise UsageError(f"--lora: the name {name} is given twice")
         loading.check_folder("--lora", path)
+    if args.draft_model:
+        loading.check_folder("--draft_model", args.draft_model)
+        if args.prompt_lookup_num_tokens:
+            raise UsageError("give either --draft_model or --prompt_lookup_num_tokens, not both")
+    elif args.num_assistant_tokens != DEFAULT_ASSISTANT_TOKENS:
+        raise UsageError("--num_assistant_tokens needs --draft_model")
 
 
 def load_for_engine(args: argparse.Namespace, check: Check) -> loading.LoadedModel:
@@ -57,6 +64,8 @@ def make_engine(args: argparse.Namespace, loaded: loading.LoadedModel) -> Engine
         use_fused_rms_norm=args.use_fused_rms_norm,
         attn_softmax_bf16=args.attn_softmax_bf16,
         lora_capacity=args.lora_capacity,
+        draft_model=_load_draft_model(args, loaded) if args.draft_model else None,
+        num_assistant_tokens=args.num_assistant_tokens,
     )
     for name, path in args.lora:
         try:
@@ -64,6 +73,24 @@ def make_engine(args: argparse.Namespace, loaded: loading.LoadedModel) -> Engine
         except ValueError as error:
             raise UsageError(f"--lora: {error}") from None
     return engine
+
+
+def _load_draft_model(args: argparse.Namespace, loaded: loading.LoadedModel) -> PreTrainedModel:
+    """In the model's dtype. --model_revision is the model's alone."""
+    own = argparse.Namespace(
+        **vars(args) | {"model_name_or_path": args.draft_model, "model_revision": "main"}
+    )
+    return loading.load_plain(own, loaded.classes).to(loaded.runtime.device)
+
+
+def _check_draft_config(args: argparse.Namespace) -> None:
+    from transformers import AutoConfig
+
+    name = args.draft_model
+    with loading.naming(name):
+        config = AutoConfig.from_pretrained(name, token=args.token, trust_remote_code=args.trust_remote_code)
+    if config.is_encoder_decoder:
+        raise UsageError(f"--draft_model: {name} is an encoder-decoder model")
 
 
 def _check_checkpoint(
@@ -74,6 +101,8 @@ def _check_checkpoint(
 
     loading.check_engine_fits(args, config)
     check(config, tokenizer)
+    if args.draft_model:
+        _check_draft_config(args)
     try:
         needed = sum(Lora.read(name, path).rank for name, path in args.lora)
     except ValueError as error:

@@ -6,6 +6,7 @@ from optimum_gen_hpu.cache.blocks import DEFAULT_BLOCK_SIZE
 from optimum_gen_hpu.cli import values
 from optimum_gen_hpu.cli.abbreviations import keep_abbreviations
 from optimum_gen_hpu.decoding.buckets import DEFAULT_CHUNK_SIZE
+from optimum_gen_hpu.params import DEFAULT_ASSISTANT_TOKENS
 
 _PAIR = argparse.BooleanOptionalAction
 # The flags of `serve` and `batch` that the first release did not have.
@@ -27,7 +28,15 @@ _NEWER_FLAGS = (
     "--use_fused_rope",
 )
 # And those that came after these.
-_NEWEST_FLAGS = ("--adapter", "--lora", "--lora_capacity", "--prompt_logprobs", "--prompt_logprobs_start")
+_NEWEST_FLAGS = (
+    "--adapter",
+    "--draft_model",
+    "--lora",
+    "--lora_capacity",
+    "--num_assistant_tokens",
+    "--prompt_logprobs",
+    "--prompt_logprobs_start",
+)
 
 
 def add_engine_arguments(parser: argparse.ArgumentParser) -> None:
@@ -66,5 +75,7 @@ def add_engine_arguments(parser: argparse.ArgumentParser) -> None:
         help="a LoRA that a request may pick by its name; repeat the flag for more",
     )
     add_size("lora_capacity", None, "room for LoRAs, as the sum of their ranks (default: what --lora needs)")
+    add("--draft_model", type=values.non_empty, metavar="MODEL", help="a smaller model that drafts tokens")
+    add_size("num_assistant_tokens", DEFAULT_ASSISTANT_TOKENS, "its drafts to verify in each step, at most")
     keep_abbreviations(parser, _NEWEST_FLAGS)
     keep_abbreviations(parser, _NEWER_FLAGS + _NEWEST_FLAGS)

@@ -61,6 +61,8 @@ class Metrics:
             (CounterMetricFamily, "graph_captures", "Graphs captured, with warm-up.", captures),
             (CounterMetricFamily, "graph_replays", "Graphs replayed.", stats.graph_replays),
             (CounterMetricFamily, "blocking_syncs", "Waits that idled the device.", stats.blocking_syncs),
+            (CounterMetricFamily, "draft_tokens", "Drafts that steps have checked.", stats.draft_tokens),
+            (CounterMetricFamily, "accepted_draft_tokens", "Drafts kept.", stats.accepted_draft_tokens),
         ):
             yield kind(f"{_PREFIX}_{name}", meaning, value)
 

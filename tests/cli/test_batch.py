@@ -407,7 +407,8 @@ def test_each_line_picks_its_adapter(batch, checkpoint, stock, tmp_path):
     tokens = [[record["outputs"][0]["token_ids"]] for record in batch.records()]
     assert tokens == [expected["7"], expected[loras.BASE], expected["b"]]
     swapped = ["--lora", f"7={tmp_path / 'b'}", *second]
-    assert "--lora was" in batch("--input_format", "csv", "--resume", *swapped).only_line()
+    refused = batch("--input_format", "csv", "--resume", *swapped)
+    assert refused.status == 2 and "--lora was" in refused.err
 
     batch.write({"prompt": "w7 w8 w9"})
     assert batch("--overwrite", *second, "--adapter", "b").status == 0
@@ -428,15 +429,28 @@ def test_a_datasets_own_adapter_column_is_left_alone_without_lora(batch):
         (["--lora", "a={folder}", "--lora", "a={folder}"], "given twice"),
         (["--lora", "a={folder}"], "it has no adapter_config.json"),
         (["--adapter", "a"], "no --lora has the name a"),
+        (["--draft_model", "./missing"], "--draft_model: there is no folder"),
+        (["--draft_model", "{folder}", "--lookup_tokens", "2"], "not both"),
+        (["--num_assistant_tokens", "2"], "needs --draft_model"),
         (["--max_tokens", "0"], "`max_tokens` must be"),
     ],
 )
-def test_bad_adapter_and_scoring_flags_leave_the_output_alone(flags, cause, batch, tmp_path):
+def test_bad_adapter_draft_and_scoring_flags_leave_the_output_alone(flags, cause, batch, tmp_path):
     batch.write_prompts(1)
     batch.output.write_text("kept")
     outcome = batch("--overwrite", *(flag.format(folder=tmp_path) for flag in flags))
     assert (outcome.status, batch.output.read_text()) == (2, "kept")
     assert cause in outcome.err.splitlines()[-1]
+
+
+def test_a_draft_model_changes_no_record(batch, checkpoint, monkeypatch):
+    batch.write_prompts(3)
+    assert batch("--max_tokens", 8).status == 0
+    plain, engines, step = batch.records(), set(), Engine.step
+    monkeypatch.setattr(Engine, "step", lambda engine: engines.add(engine) or step(engine))
+    assert batch("--max_tokens", 8, "--overwrite", "--draft_model", checkpoint).status == 0
+    assert batch.records() == plain
+    assert engines.pop().stats.accepted_draft_tokens > 0
 
 
 def test_prompts_are_scored(batch, checkpoint, stock):

@@ -47,6 +47,7 @@ def options_from(request, monkeypatch):
     """What `Engine` is given for these flags."""
     parser = make_parser(request.param)
     monkeypatch.setattr(optimum_gen_hpu, "Engine", lambda model, tokenizer, **given: given, raising=False)
+    monkeypatch.setattr(engine_loading, "_load_draft_model", lambda args, loaded: int(args.draft_model))
     loaded = types.SimpleNamespace(model=None, tokenizer=None)
     return lambda *flags: engine_loading.make_engine(
         parser.parse_args([*REQUIRED[request.param], *flags]), loaded

@@ -57,7 +57,7 @@ def loaded(engine, folder, names=VARIED):
     ],
     ids=["defaults", "drafts, chunks and gathered lines", "preemption and growth"],
 )
-def test_rows_with_different_adapters_share_a_batch(options, tiny, folder, expected, strict):
+def test_rows_with_different_adapters_share_a_batch(options, tiny, folder, expected, strict, restless_drafts):
     assert_each_equals_peft_alone(loaded(Engine(tiny(), **options), folder), expected)
 
 
@@ -191,7 +191,7 @@ def test_what_cannot_be_loaded_is_refused_by_name(tiny, folder, expected, tmp_pa
             engine.load_adapter("new", tmp_path / path)
     with pytest.raises(ValueError, match="loaded already"):
         engine.load_adapter("small", folder / "wide")
-    with pytest.raises(ValueError, match="'new' is not loaded. The engine has 'small'"):
+    with pytest.raises(ValueError, match=r"'new' is not loaded\. The engine has 'small'"):
         engine.unload_adapter("new")
     with pytest.raises(ValueError, match="`adapter` must be"):
         SamplingParams(adapter=1)

@@ -5,7 +5,7 @@ import torch
 
 import optimum_gen_hpu
 from optimum_gen_hpu import emulator
-from tests.support import loras
+from tests.support import images, loras
 from tests.support.loras import BASE, VARIED
 from tests.support.prompts import batch, generate, random_prompts
 
@@ -47,8 +47,13 @@ def captures(model):
 
 
 @pytest.mark.parametrize("options", [{}, {"prompt_lookup_num_tokens": 2, "prefill_chunk_size": 8}])
-def test_each_row_equals_its_adapter_alone(options, tuned, expected):
+def test_each_row_equals_its_adapter_alone(options, tuned, expected, restless_drafts):
     assert in_the_step(tuned(), adapter_names=MIXED, **options) == by_row(expected, MIXED)
+
+
+@pytest.mark.slow
+def test_drafts_of_another_model_are_checked_with_the_rows_adapter(tuned, tiny, expected, restless_drafts):
+    assert in_the_step(tuned(), adapter_names=MIXED, assistant_model=tiny()) == by_row(expected, MIXED)
 
 
 @pytest.mark.emulator
@@ -158,6 +163,27 @@ def test_other_families(family, tuned, stock, tmp_path):
     assert in_the_step(model, adapter_names=names) == by_row(expected, names)
     model.set_adapter("b")
     assert in_the_step(model) == expected["b"]
+
+
+@pytest.mark.slow
+@pytest.mark.classes("transformers")
+@pytest.mark.parametrize(
+    ("targets", "is_delegated"), [(".*language_model.*v_proj", False), (".*v_proj", True)]
+)
+def test_images(targets, is_delegated, stock, device, tmp_path):
+    base = stock.tiny("llava", **images.CHANGES["llava"])
+    stock.run(loras.save_loras, base, tmp_path, {name: {"target_modules": targets} for name in "ab"})
+    inputs = images.processed("llava", [5, ("image", 0), 6], [7, ("image", 1), 8])
+    calls = [{**inputs, **FULL, "adapter_names": ["b", "a"]}, {**inputs, **FULL}]
+
+    def describe(model, call):
+        return model.generate(**call).tolist()
+
+    expected = stock.run(lambda: [describe(loras.with_loras(base, tmp_path, "ab"), call) for call in calls])
+    model = optimum_gen_hpu.enable(loras.with_loras(base, tmp_path, "ab").to(device))
+    assert describe(model, calls[0]) == expected[0]
+    assert ("outside the language model" in str(model.generation_stats.delegated)) == is_delegated
+    assert (describe(model, calls[1]), model.generation_stats.delegated) == (expected[1], None)
 
 
 @pytest.mark.slow

@@ -52,13 +52,16 @@ def test_a_request_picks_its_adapter(checkpoint, device, folder, texts):
 
 
 @pytest.mark.slow
-def test_the_command_warms_its_adapters_up(checkpoint, folder, texts, tmp_path):
+def test_the_command_warms_its_adapters_and_its_draft_model_up(checkpoint, folder, texts, tmp_path):
     flags = [f"--lora={name}={folder / name}" for name in CONFIGS]
+    flags += ["--draft_model", checkpoint, "--num_assistant_tokens", 2]
     with support.serve(checkpoint, tmp_path / "log", "--max_batch_size", 1, *flags) as server:
-        server.text(max_tokens=1)
+        server.text(max_tokens=8, temperature=0, extra_body={"ignore_eos": True})
         captures = server.metric("graph_captures_total")
         assert_serves_each(server, texts)
         assert server.metric("graph_captures_total") == captures
+        # The draft model is the base model, so it is right for that and often wrong for the adapters.
+        assert 0 < server.metric("accepted_draft_tokens_total") < server.metric("draft_tokens_total")
 
 
 def test_an_adapter_cannot_have_the_models_name(capsys, tmp_path):
