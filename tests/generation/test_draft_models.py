@@ -34,8 +34,8 @@ def test_a_perfect_assistant_has_every_draft_accepted(family, tiny, stock):
     stats = model.generation_stats
     assert rows == stock.solo(model, prompts, **options)
     assert stats.delegated is None and stats.blocking_syncs <= 3
-    # One trial, one step while its result is read, eight of five tokens, and a surplus one.
-    assert stats.decode_steps <= 11 and stats.acceptance_rate > 0.85
+    # Two steps of trial, seven of five tokens, and a surplus one.
+    assert stats.decode_steps <= 10 and stats.acceptance_rate > 0.85
 
 
 @pytest.mark.usefixtures("restless_drafts")

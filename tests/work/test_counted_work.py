@@ -9,7 +9,6 @@ import random
 
 import pytest
 import torch
-import transformers
 
 from optimum_gen_hpu import Engine, SamplingParams, emulator
 from optimum_gen_hpu.decoding.decoder import Decoder
@@ -19,34 +18,11 @@ from optimum_gen_hpu.engine.memory import fit_pool, pass_bytes
 from optimum_gen_hpu.models.select import make_adapter
 from tests.support.counting import UNCAPTURED, figure, step_work
 from tests.support.prompts import generate, random_prompts
+from tests.support.real_sizes import HEAD_SIZE, HEADS, KV_BYTES, LONG, llama_8b, projection_flops
 from tests.support.simulation import Simulation, make_sizes
 from tests.support.traffic import drain, greedy
 
 pytestmark = [pytest.mark.emulator, pytest.mark.classes("transformers")]
-
-HEADS, HEAD_SIZE, KV_BYTES = 32, 128, 2 * 8 * 128 * 2  # the last per token and layer
-LONG = {"max_position_embeddings": 2**17}
-
-
-@functools.cache
-def llama_8b(layers=2, window=None):
-    config = transformers.AutoConfig.for_model(
-        "llama" if window is None else "mistral",
-        hidden_size=4096,
-        intermediate_size=14336,
-        num_hidden_layers=layers,
-        num_attention_heads=HEADS,
-        num_key_value_heads=8,
-        vocab_size=128256,
-        sliding_window=window,
-        **LONG,
-    )
-    with torch.device("meta"):
-        return transformers.AutoModelForCausalLM.from_config(config).to(torch.bfloat16).eval()
-
-
-def projection_flops(model, rows):
-    return 2 * rows * sum(m.weight.numel() for m in model.modules() if isinstance(m, torch.nn.Linear))
 
 
 def log_normal(rng, median, sigma, low, high):

@@ -12,8 +12,9 @@ _CHEAPEST_POSITION = 1 / 8
 _WORTH_DRAFTING = 1.05
 # Drafts this good are checked even if the proposer is too dear to gain by them, since the user asked for it.
 _ALWAYS_DRAFT = 0.9
-# Plain steps between two trials. A trial costs about two steps at most, so they add a sixteenth or less.
-_FIRST_PAUSE = 32
+# Plain steps between two trials. A failed trial reads the proposer's weights three times, so even a draft
+# model of the model's own size adds under a twentieth.
+_FIRST_PAUSE = 64
 _LONGEST_PAUSE = 256
 
 
@@ -37,24 +38,17 @@ class Backoff:
         if count or not self._draft_cost:
             return count
         self._steps_to_trial -= 1
-        if self._steps_to_trial > 0:
-            return 0
-        self._steps_to_trial = self._pause
-        return self._counts[0]
+        # A trial goes on until one of its results says no. A gap would cost the proposer a prefill.
+        return 0 if self._steps_to_trial > 0 else self._counts[0]
 
     def take(self, accepted: int, judged: int, rows: int) -> None:
         """One step's drafts. A row's are judged up to its first wrong one."""
-        if not judged:
-            self._steps_to_trial = 0  # the proposer was not ready
-            return
         kept = _MEMORY ** (judged / rows)
         self._accepted = kept * self._accepted + (1 - kept) * accepted / judged
         self._judged = kept * self._judged + (1 - kept)
         if self._best_count(self._acceptance, rows):
             self._pause = _FIRST_PAUSE
-        elif self._best_count(accepted / judged, rows):
-            self._steps_to_trial = 0
-        else:
+        elif self._steps_to_trial <= 0 and not self._best_count(accepted / judged, rows):
             self._steps_to_trial = self._pause
             self._pause = min(2 * self._pause, _LONGEST_PAUSE)
 

@@ -31,7 +31,7 @@ class Speculation:
             for tokens, has_drafts in zip(result.tokens, drafted, strict=False)
             if has_drafts and tokens
         ]
-        if not rows and not count:
+        if not rows:
             return
         # A step without drafts still says whether the first one would have been right.
         judged = [token.was_drafted for tokens in rows for token in tokens[: count or 1]]

@@ -1,0 +1,30 @@
+"""Llama-3.1-8B on meta tensors, which have shapes and no values."""
+
+import functools
+
+import torch
+import transformers
+
+HEADS, HEAD_SIZE, KV_BYTES = 32, 128, 2 * 8 * 128 * 2  # the last per token and layer
+LONG = {"max_position_embeddings": 2**17}
+
+
+@functools.cache
+def llama_8b(layers=2, window=None):
+    config = transformers.AutoConfig.for_model(
+        "llama" if window is None else "mistral",
+        hidden_size=4096,
+        intermediate_size=14336,
+        num_hidden_layers=layers,
+        num_attention_heads=HEADS,
+        num_key_value_heads=8,
+        vocab_size=128256,
+        sliding_window=window,
+        **LONG,
+    )
+    with torch.device("meta"):
+        return transformers.AutoModelForCausalLM.from_config(config).to(torch.bfloat16).eval()
+
+
+def projection_flops(model, rows):
+    return 2 * rows * sum(m.weight.numel() for m in model.modules() if isinstance(m, torch.nn.Linear))
