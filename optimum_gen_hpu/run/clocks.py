@@ -48,6 +48,6 @@ class TokenClock:
 
 def latencies(stats: Any, ticks: list[float], started: float) -> tuple[float | None, float | None]:
     """Seconds to the first token and per later token; None where they are unknown."""
-    if not ticks:
+    if not ticks or not stats.delegated:
         return stats.time_to_first_token_s, stats.time_per_output_token_s
     return ticks[0] - started, (ticks[-1] - ticks[0]) / max(len(ticks) - 1, 1)

@@ -71,4 +71,4 @@ def generate_options(args: argparse.Namespace, loaded: LoadedModel) -> dict[str,
 
 def leaves_the_step(args: argparse.Namespace) -> bool:
     """Whether these flags send the call to the parent class's loop."""
-    return bool(args.num_beams > 1 or args.penalty_alpha or args.assistant_model or not args.use_kv_cache)
+    return bool(args.force_words or args.penalty_alpha or not args.use_kv_cache)

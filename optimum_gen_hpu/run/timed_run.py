@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import itertools
 import logging
 import time
 from collections.abc import Callable
@@ -116,6 +117,9 @@ class TimedRun:
         model = self._loaded.model
         ticks: list[float] = []
         observers = self._observers(ticks, stream)
+        step_times: list[float] = []
+        if self._args.num_beams > 1 and "logits_processor" not in observers:
+            observers["iteration_times"] = step_times  # in case the model's beams need a parent's loop
         if profiler is not None:
             observers["profiler"] = profiler
         started = time.perf_counter()
@@ -123,6 +127,7 @@ class TimedRun:
         encoded = time.perf_counter()
         ids = model.generate(**inputs, **self._options, **observers, return_dict_in_generate=False).cpu()
         ended = time.perf_counter()
+        ticks += [encoded + elapsed for elapsed in itertools.accumulate(step_times)]
         first, rest = latencies(model.generation_stats, ticks, encoded)
         call = TimedCall(
             prompts=batch.prompts,

@@ -255,9 +255,12 @@ def test_streamed_text_is_the_reported_text(run):
     assert outcome.out.partition("Input/outputs:")[0].split() == new_words(outcome)
 
 
-def test_beam_search_is_counted_and_timed(run):
+@pytest.mark.parametrize("takes_beams", [True, False])
+def test_beam_search_is_counted_and_timed(takes_beams, run, monkeypatch):
+    if not takes_beams:
+        monkeypatch.setattr("optimum_gen_hpu.models.stock.StockAdapter.why_no_beams", lambda *_: "it says so")
     results = run("--num_beams", 3, "--num_return_sequences", 2, "--suppress_tokens", 0, 1).results
-    assert results["delegated"]
+    assert bool(results["delegated"]) != takes_beams
     assert results["new_tokens"] == [8, 8]
     assert 0 < results["avg_first_token_latency"] < results["avg_e2e_latency"]
 
@@ -385,8 +388,9 @@ def test_an_assistant_leaves_the_greedy_text(run, tiny_llama):
     outcome = run("--assistant_model", tiny_llama, "--stream")
     assert outcome.texts == run().texts
     assert outcome.out.partition("Input/outputs:")[0].split() == new_words(outcome)
-    assert "assisted" in outcome.results["delegated"]
+    assert not outcome.results["delegated"]
     assert 0 < outcome.results["avg_first_token_latency"] < outcome.results["avg_e2e_latency"]
+    assert run("--assistant_model", tiny_llama, "--batch_size", 2).texts == run("--batch_size", 2).texts
 
 
 def test_prompt_lengths_cycle_and_are_all_warmed_up(run):

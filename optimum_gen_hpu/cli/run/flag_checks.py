@@ -18,7 +18,7 @@ _EXCLUSIVE = (
     ("simulate_dyn_prompt", "use_chat_template"),  # resizing would spoil the assistant's cue
     ("assistant_model", "input_embeds"),  # the draft model has embeddings of its own
     ("assistant_model", "penalty_alpha"),
-    ("assistant_model", "stop_strings"),  # transformers gives the draft model the strings but no tokenizer
+    ("lookup_tokens", "assistant_model"),
 )
 _DEPENDENT = {
     "dataset_name": ("column_name", "input_format", "encoding", "dataset_max_samples", "run_partial_dataset"),
@@ -46,7 +46,7 @@ def check_arguments(args: argparse.Namespace) -> None:
 
 
 def _check_parents_loop(args: argparse.Namespace) -> None:
-    causes = "--num_beams, --penalty_alpha, --assistant_model or --no-use_kv_cache"
+    causes = "--force_words, --penalty_alpha or --no-use_kv_cache"
     if args.profiling_steps and not args.profile_whole_sequences:
         raise UsageError(f"--profiling_steps needs --profile_whole_sequences with {causes}")
     for name in ("lookup_tokens", "enable_latency_breakdown"):
@@ -58,6 +58,9 @@ def _check_search(args: argparse.Namespace) -> None:
     for name in ("penalty_alpha", "force_words"):
         if getattr(args, name) and not has_transformers_4():
             raise UsageError(f"--{name} needs transformers 4: version 5 no longer includes that search")
+    for name in ("lookup_tokens", "assistant_model", "enable_latency_breakdown"):
+        if getattr(args, name) and args.num_beams > 1:
+            raise UsageError(f"--{name} cannot be combined with --num_beams")
     if args.penalty_alpha and ((args.top_k or 0) < 2 or args.do_sample or args.num_beams > 1):
         raise UsageError("--penalty_alpha needs --top_k of 2 or more, one beam and no --do_sample")
     if args.force_words and (args.num_beams == 1 or args.do_sample):
@@ -79,10 +82,6 @@ def _check_other_models(args: argparse.Namespace) -> None:
         check_folder(f"--{name}", getattr(args, name) or "")
     if args.peft_model and installed_version("peft") is None:
         raise UsageError("--peft_model needs the `peft` extra")
-    if args.assistant_model and max(args.batch_size, args.num_return_sequences, args.num_beams) > 1:
-        raise UsageError(
-            "--assistant_model needs --batch_size, --num_return_sequences and --num_beams to be 1"
-        )
     if args.assistant_model and not args.use_kv_cache:
         raise UsageError("--assistant_model needs the KV cache: drop --no-use_kv_cache")
 
