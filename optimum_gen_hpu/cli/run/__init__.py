@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import copy
 import logging
 import time
 from typing import TYPE_CHECKING
@@ -11,11 +10,12 @@ from typing import TYPE_CHECKING
 from optimum_gen_hpu.cli.run import report
 from optimum_gen_hpu.cli.run.flag_checks import check_arguments
 from optimum_gen_hpu.cli.run.flags import add_arguments, fill_defaults
+from optimum_gen_hpu.cli.run.foreign_args import adopt_if_foreign
 from optimum_gen_hpu.loading import LoadedModel
-from optimum_gen_hpu.run.generate_options import generate_options
 from optimum_gen_hpu.run.model_setup import load_assistant, load_main
 from optimum_gen_hpu.run.parallel import as_worker, is_first_rank
 from optimum_gen_hpu.run.profiling import trace_folder
+from optimum_gen_hpu.run.script_setup import capture_forward, record_choices, script_config
 from optimum_gen_hpu.run.timed_run import TimedRun
 from optimum_gen_hpu.run.workload import plan_workload
 
@@ -47,11 +47,15 @@ def setup_parser(parser: argparse.ArgumentParser) -> argparse.Namespace:
 def initialize_model(
     args: argparse.Namespace, logger: logging.Logger
 ) -> tuple[PreTrainedModel, PreTrainedModel | None, PreTrainedTokenizerBase, GenerationConfig]:
-    """Return the model, the assistant or None, the tokenizer and a generation config that holds the flags."""
+    """Return the model, the assistant or None, the tokenizer and a generation config that holds the flags.
+
+    `args` comes from this `setup_parser` or from optimum-habana's. The chosen device is written into it.
+    """
+    adopt_if_foreign(args)
     loaded, assistant = _start(args, logger)
-    config = copy.deepcopy(loaded.model.generation_config)
-    for name, value in generate_options(args, loaded).items():
-        setattr(config, name, value)
+    config = script_config(args, loaded)
+    record_choices(args, loaded, config)
+    capture_forward(args, loaded)
     return loaded.model, assistant, loaded.tokenizer, config
 
 

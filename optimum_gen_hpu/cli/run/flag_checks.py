@@ -27,6 +27,11 @@ _DEPENDENT = {
 
 
 def check_arguments(args: argparse.Namespace) -> None:
+    refuse_conflicts(args)
+    _warn_of_unused(args)
+
+
+def refuse_conflicts(args: argparse.Namespace) -> None:
     """Also writes the mode and the classes that other flags imply into `args`."""
     refuse_unsupported(args)
     settle_mode(args)
@@ -42,7 +47,6 @@ def check_arguments(args: argparse.Namespace) -> None:
         raise UsageError("--stream needs --batch_size, --num_return_sequences and --num_beams to be 1")
     if leaves_the_step(args):
         _check_parents_loop(args)
-    _warn_of_unused(args)
 
 
 def _check_parents_loop(args: argparse.Namespace) -> None:

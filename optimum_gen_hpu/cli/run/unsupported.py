@@ -42,6 +42,8 @@ def add_unsupported_arguments(parser: argparse.ArgumentParser) -> None:
     for flags in UNSUPPORTED.values():
         for flag, parsing in flags.items():
             parser.add_argument(flag, *_ALIASES.get(flag, []), help=argparse.SUPPRESS, **parsing)
+    # Other scripts read the variable QUANT_CONFIG from here. Any other value of it is refused.
+    parser.set_defaults(quant_config="")
 
 
 def refuse_unsupported(args: argparse.Namespace) -> None:

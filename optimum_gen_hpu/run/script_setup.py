@@ -1,0 +1,73 @@
+"""What optimum-habana's other scripts expect of `args`, the generation config and the model once loaded."""
+
+from __future__ import annotations
+
+import argparse
+import copy
+import os
+from typing import TYPE_CHECKING
+
+from optimum_gen_hpu.loading import LoadedModel
+from optimum_gen_hpu.notices import Notices
+from optimum_gen_hpu.run.generate_options import generate_options
+
+if TYPE_CHECKING:
+    from transformers import GenerationConfig
+
+# Scripts read these from the config, on or off, and hand them to the forward pass.
+_ALWAYS_STATED = (
+    "attn_softmax_bf16",
+    "use_flash_attention",
+    "flash_attention_recompute",
+    "flash_attention_causal_mask",
+    "flash_attention_fast_softmax",
+    "use_flex_attention",
+    "clear_hpu_graphs_cache",
+    "reduce_recompile",
+    "attn_batch_split",
+    "decode_attn_batch_split",
+)
+
+
+def script_config(args: argparse.Namespace, loaded: LoadedModel) -> GenerationConfig:
+    config = copy.deepcopy(loaded.model.generation_config)
+    stated = {name: getattr(args, name) for name in _ALWAYS_STATED}
+    for name, value in (stated | generate_options(args, loaded)).items():
+        setattr(config, name, value)
+    # A script pads its own forward passes to a few lengths only if this is set.
+    config.static_shapes = True
+    config.valid_sequence_lengths = None
+    # On True, a script calls `allocate_kv_cache`, which few classes have. Unset, generate() keeps its cache.
+    config.reuse_cache = None if args.reuse_cache else False
+    return config
+
+
+def record_choices(args: argparse.Namespace, loaded: LoadedModel, config: GenerationConfig) -> None:
+    """Replace what the flags left open by what was chosen, since scripts use these values as they are."""
+    args.device = loaded.runtime.device.type
+    for name in ("temperature", "top_p"):
+        if getattr(args, name) is None:
+            chosen = getattr(config, name)
+            setattr(args, name, 1.0 if chosen is None else chosen)
+    args.local_rank = int(os.environ.get("LOCAL_RANK") or 0)
+    args.global_rank = int(os.environ.get("RANK") or 0)
+    args.world_size = int(os.environ.get("WORLD_SIZE") or 0)
+
+
+def capture_forward(args: argparse.Namespace, loaded: LoadedModel) -> None:
+    """Put the model's own forward pass in HPU graphs, for a script that has a flag to limit them.
+
+    Such a script calls the model at a few fixed shapes. Any other might get a graph for every length.
+    """
+    from optimum_gen_hpu.models.families import is_gaudi_class
+    from optimum_gen_hpu.runtime.bridge import hpu
+
+    if "max_graphs" not in args:
+        return
+    if args.use_hpu_graphs and is_gaudi_class(loaded.model):
+        hpu.wrap_in_hpu_graph(loaded.model, max_graphs=args.max_graphs)
+    elif args.use_hpu_graphs or args.torch_compile:
+        Notices().say(
+            "the script's own forward passes are neither captured nor compiled: "
+            "that needs HPU graphs and optimum-habana's class for the model."
+        )
