@@ -23,9 +23,10 @@ install-latest: .venv-latest/installed
 	.venv/bin/python -m pip install --quiet -c .venv/constraints.txt -e '.[bench,optimum,serve,test]' 'peft<0.22'
 	touch $@
 
+# lm-eval is in this stack only, to save time.
 .venv-latest/installed: setup.cfg .venv-latest/constraints.txt
 	.venv-latest/bin/python -m pip install --quiet -c .venv-latest/constraints.txt \
-		--upgrade -e '.[serve,test]' 'transformers>=5'
+		--upgrade -e '.[eval,serve,test]' 'transformers>=5'
 	touch $@
 
 run: install

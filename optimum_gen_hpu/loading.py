@@ -45,12 +45,15 @@ def load(
     adapt: Callable[[PreTrainedModel, PreTrainedTokenizerBase], PreTrainedModel] | None = None,
     tokenizer_from: str | None = None,
     sharded: bool = False,
+    tokenizer: PreTrainedTokenizerBase | None = None,
+    dtype: str | None = None,
 ) -> LoadedModel:
     """Start the runtime, then load the tokenizer and the model, enabled and on the device.
 
     `check(config, tokenizer)` may refuse the checkpoint before its weights are fetched. `adapt(model,
     tokenizer)` may replace the model while it is on the host. A tokenizer in the folder or repository
     `tokenizer_from` replaces the checkpoint's. `sharded` splits the model over the launcher's processes.
+    A given `tokenizer` is used as it is. `dtype`, a name in torch or "auto", stands in for --bf16.
     """
     check_model_arguments(args)
     classes = _choose_classes(args.model_classes)
@@ -61,13 +64,14 @@ def load(
         adapt_transformers_to_gaudi()
     with naming(args.model_name_or_path):
         config = _load_config(args)
-    tokenizer = _choose_tokenizer(args, config, tokenizer_from)
+    if tokenizer is None:
+        tokenizer = _choose_tokenizer(args, config, tokenizer_from)
     if check is not None:
         check(config, tokenizer)
     from optimum_gen_hpu.compat import sharding_options
 
     with naming(args.model_name_or_path):
-        model = _load_model(args, config, classes, **(sharding_options() if sharded else {}))
+        model = _load_model(args, config, classes, dtype, **(sharding_options() if sharded else {}))
     if model.generation_config.pad_token_id is None:
         model.generation_config.pad_token_id = tokenizer.pad_token_id
     if adapt is not None:
@@ -171,12 +175,15 @@ def _load_config(args: argparse.Namespace) -> PretrainedConfig:
 
 
 def _load_model(
-    args: argparse.Namespace, config: PretrainedConfig, classes: str, **extra: Any
+    args: argparse.Namespace, config: PretrainedConfig, classes: str, dtype: str | None = None, **extra: Any
 ) -> PreTrainedModel:
     import torch
 
+    dtype = dtype or ("bfloat16" if args.bf16 else "float32")
     options: dict[str, Any] = {
-        "torch_dtype" if has_transformers_4() else "dtype": torch.bfloat16 if args.bf16 else torch.float32,
+        "torch_dtype" if has_transformers_4() else "dtype": dtype
+        if dtype == "auto"
+        else getattr(torch, dtype),
         # optimum-habana's classes are written for eager, which is also its script's default.
         "attn_implementation": args.attn_implementation or ("eager" if classes == "gaudi" else None),
     }

@@ -20,6 +20,7 @@ COMMANDS = {
     "run": "Generate text from prompts and time it, with the flags of optimum-habana's run_generation.py.",
     "batch": "Run a file of prompts through the engine, and write the results as JSON Lines.",
     "serve": "Serve a model over HTTP, with OpenAI's chat and completions API.",
+    "eval": "Score a model with lm-evaluation-harness, on the engine. The flags are lm-eval's own.",
     "bench": "Measure this package against transformers and optimum-habana, side by side.",
     "doctor": "Show versions, device and mode, and test each assumption that we make of the runtime.",
     "emulate": "Run an unchanged Gaudi script on the CPU, and count its captures, compilations and syncs.",

@@ -39,7 +39,7 @@ def with_adapter(
         raise UsageError("--peft_model: an adapter that cannot be merged needs --model_classes transformers")
     # PEFT feeds one new token per step, from ids, so it loses drafts and cannot take embeddings.
     for name in ("assistant_model", "lookup_tokens", "input_embeds"):
-        if getattr(args, name):
+        if getattr(args, name, None):
             raise UsageError(f"--peft_model: an adapter that cannot be merged does not work with --{name}")
     return tuned
 
