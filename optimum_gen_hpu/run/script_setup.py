@@ -12,6 +12,7 @@ from optimum_gen_hpu.notices import Notices
 from optimum_gen_hpu.run.generate_options import generate_options
 
 if TYPE_CHECKING:
+    from torch import Tensor
     from transformers import GenerationConfig
 
 # Scripts read these from the config, on or off, and hand them to the forward pass.
@@ -65,9 +66,15 @@ def capture_forward(args: argparse.Namespace, loaded: LoadedModel) -> None:
     if "max_graphs" not in args:
         return
     if args.use_hpu_graphs and is_gaudi_class(loaded.model):
+        # This warning looks for padding on the host, which a capture does not allow.
+        loaded.model.base_model.warn_if_padding_and_no_attention_mask = _no_warning
         hpu.wrap_in_hpu_graph(loaded.model, max_graphs=args.max_graphs)
     elif args.use_hpu_graphs or args.torch_compile:
         Notices().say(
             "the script's own forward passes are neither captured nor compiled: "
             "that needs HPU graphs and optimum-habana's class for the model."
         )
+
+
+def _no_warning(input_ids: Tensor, attention_mask: Tensor | None) -> None:
+    """A script that pads on the right needs no mask."""
