@@ -55,16 +55,40 @@ def record_choices(args: argparse.Namespace, loaded: LoadedModel, config: Genera
     args.world_size = int(os.environ.get("WORLD_SIZE") or 0)
 
 
-def capture_forward(args: argparse.Namespace, loaded: LoadedModel) -> None:
-    """Put the model's own forward pass in HPU graphs, for a script that has a flag to limit them.
+def prepare_for_scoring(args: argparse.Namespace, loaded: LoadedModel) -> None:
+    """For a script with a flag that limits the graphs of its own forward passes, as `run_lm_eval.py` has.
 
     Such a script calls the model at a few fixed shapes. Any other might get a graph for every length.
     """
+    if "max_graphs" not in args:
+        return
+    # With graphs, that script pads its prompts on the right, and only our step passes over such padding.
+    must_not_pad = args.use_hpu_graphs and not _takes_the_step(loaded)
+    _capture_forward(args, loaded)
+    if must_not_pad:
+        args.use_hpu_graphs = False
+        Notices().say("`args.use_hpu_graphs` is now False: this model cannot continue a right-padded prompt.")
+
+
+def _takes_the_step(loaded: LoadedModel) -> bool:
+    from optimum_gen_hpu.models.description import NotCapturable
+    from optimum_gen_hpu.models.select import generating_model, make_adapter, needs_guard, why_not_static
+
+    model = generating_model(loaded.model)
+    if model is not loaded.model or why_not_static(model) is not None:
+        return False
+    try:
+        with loaded.runtime.launch():
+            make_adapter(model, guarded=needs_guard(model, True))
+    except NotCapturable:
+        return False
+    return True
+
+
+def _capture_forward(args: argparse.Namespace, loaded: LoadedModel) -> None:
     from optimum_gen_hpu.models.families import is_gaudi_class
     from optimum_gen_hpu.runtime.bridge import hpu
 
-    if "max_graphs" not in args:
-        return
     if args.use_hpu_graphs and is_gaudi_class(loaded.model):
         # This warning looks for padding on the host, which a capture does not allow.
         loaded.model.base_model.warn_if_padding_and_no_attention_mask = _no_warning

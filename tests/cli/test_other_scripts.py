@@ -74,6 +74,11 @@ def test_a_script_scores_with_its_own_padded_passes_and_then_generates(
     assert output[:, 8:].tolist() == stock.solo(path, [IDS], max_new_tokens=4)
 
 
+def test_a_model_that_the_step_refuses_is_not_given_right_padded_prompts(start, runtime):
+    assert start(family="mpt", own_flags=["--max_graphs"])[0].use_hpu_graphs is False
+    assert start(own_flags=["--max_graphs"])[0].use_hpu_graphs is (runtime.mode == "lazy")
+
+
 def test_the_config_keeps_graphs_from_call_to_call_unless_told_not_to(start):
     args, model, config = start()
     for _ in range(2):

@@ -15,7 +15,7 @@ from optimum_gen_hpu.loading import LoadedModel
 from optimum_gen_hpu.run.model_setup import load_assistant, load_main
 from optimum_gen_hpu.run.parallel import as_worker, is_first_rank
 from optimum_gen_hpu.run.profiling import trace_folder
-from optimum_gen_hpu.run.script_setup import capture_forward, record_choices, script_config
+from optimum_gen_hpu.run.script_setup import prepare_for_scoring, record_choices, script_config
 from optimum_gen_hpu.run.timed_run import TimedRun
 from optimum_gen_hpu.run.workload import plan_workload
 
@@ -55,7 +55,7 @@ def initialize_model(
     loaded, assistant = _start(args, logger)
     config = script_config(args, loaded)
     record_choices(args, loaded, config)
-    capture_forward(args, loaded)
+    prepare_for_scoring(args, loaded)
     return loaded.model, assistant, loaded.tokenizer, config
 
 
