@@ -38,9 +38,17 @@ lint: install
 	.venv/bin/mypy
 	.venv/bin/lint-imports
 
+# transformers 5 runs these in `make test`, and most also run on 4.55 in one other setting. `make test-slow`
+# repeats them in this one.
+STOCK_REPEATS = tests/cli tests/server tests/runtime tests/generation tests/hpu \
+	$(patsubst %,tests/engine/test_%.py,paging scheduler lora) \
+	$(patsubst %,tests/parity/test_%.py,beams turns whisper delegated images real_models)
+GAUDI_REPEATS = tests/parity/test_real_models.py
+
 # The Gaudi job's own steps, on the emulator, so that they cannot rot. They run side by side there.
 test: install install-latest
 	@OMP_NUM_THREADS=1 $(MAKE) --no-print-directory test-hpu DEVICE=cpu JOBS=2 EAGER_TESTS=tests/hpu \
+		STOCK_IGNORED='$(STOCK_REPEATS)' GAUDI_IGNORED='$(GAUDI_REPEATS)' \
 		LOAD='--batch_size 2 --max_new_tokens 4 --n_iterations 1'
 
 DEVICE = hpu
@@ -66,14 +74,14 @@ PYTEST = -m pytest -q --device $(DEVICE) -o cache_dir=.pytest_cache/$@ --junitxm
 
 # The emulator does not depend on the model classes, so one run covers it, as one does the counts of work.
 test-transformers: install
-	.venv/bin/python $(PYTEST) --classes transformers
+	.venv/bin/python $(PYTEST) --classes transformers $(STOCK_IGNORED:%=--ignore %)
 
 # In two parts, so that neither core waits for the other at the end.
 test-gaudi: test-gaudi-parity test-gaudi-rest
 
 # optimum-habana's classes take a card's branches only for tensors that say hpu.
 test-gaudi-parity: install
-	.venv/bin/python $(PYTEST) --classes gaudi --as-card tests/parity
+	.venv/bin/python $(PYTEST) --classes gaudi --as-card tests/parity $(GAUDI_IGNORED:%=--ignore %)
 
 test-gaudi-rest: install
 	.venv/bin/python $(PYTEST) --classes gaudi --ignore tests/emulator --ignore tests/parity
@@ -89,12 +97,14 @@ test-eager-gaudi: install
 test-eager-latest: install-latest
 	.venv-latest/bin/python $(PYTEST) --mode eager $(EAGER_TESTS)
 
-# Long sweeps, which CI leaves out.
+# Long sweeps and repeats, which CI leaves out.
 test-slow: DEVICE = cpu
 test-slow: install install-latest
 	.venv/bin/python $(PYTEST) -m slow
 	.venv/bin/python $(PYTEST) -m slow --junitxml $(REPORTS)/$@-gaudi.xml --classes gaudi --as-card tests/parity
 	.venv-latest/bin/python $(PYTEST) -m slow --junitxml $(REPORTS)/$@-latest.xml --ignore tests/emulator
+	.venv/bin/python $(PYTEST) --junitxml $(REPORTS)/$@-repeats.xml $(STOCK_REPEATS)
+	.venv/bin/python $(PYTEST) --junitxml $(REPORTS)/$@-gaudi-repeats.xml --classes gaudi --as-card $(GAUDI_REPEATS)
 
 # Rewrites the tables in docs/models.md, and fails if a model is admitted and wrong.
 models-table: install install-latest

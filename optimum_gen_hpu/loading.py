@@ -18,7 +18,6 @@ from optimum_gen_hpu.modes import settle_mode
 if TYPE_CHECKING:
     from transformers import PretrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
-    from optimum_gen_hpu.engine.engine import Engine
     from optimum_gen_hpu.runtime.device import Runtime
 
 _ATTENTION = ("eager", "sdpa")
@@ -96,26 +95,6 @@ def check_engine_fits(args: argparse.Namespace, config: PretrainedConfig) -> Non
     limit = static_limit(config)
     if limit and (args.max_model_len or 0) > limit:
         raise UsageError(f"--max_model_len {args.max_model_len} is more than the {limit} that {name} allows")
-
-
-def make_engine(args: argparse.Namespace, loaded: LoadedModel) -> Engine:
-    return optimum_gen_hpu.Engine(
-        loaded.model,
-        loaded.tokenizer,
-        max_batch_size=args.max_batch_size,
-        max_model_len=args.max_model_len,
-        prefill_chunk_size=args.prefill_chunk_size,
-        hpu_graphs=args.use_hpu_graphs,
-        torch_compile=args.torch_compile,
-        sample_in_graph=args.sample_in_graph,
-        prompt_lookup_num_tokens=args.prompt_lookup_num_tokens,
-        use_flash_attention=args.use_flash_attention,
-        kv_cache_bytes=args.kv_cache_bytes,
-        block_size=args.block_size,
-        use_fused_rope=args.use_fused_rope,
-        use_fused_rms_norm=args.use_fused_rms_norm,
-        attn_softmax_bf16=args.attn_softmax_bf16,
-    )
 
 
 def installed_version(distribution: str) -> str | None:
