@@ -66,7 +66,7 @@ def write_tokens(
             cells[key] = _cells(cache, heads, places.window(start, rows, width), runtime)
         runtime.flush()
         for flat, states in zip(parts, given, strict=True):
-            flat.index_copy_(0, cells[key], states.reshape(-1, flat.shape[1]).to(flat.dtype))
+            flat.index_copy_(0, cells[key], states.to(flat.device).reshape(-1, flat.shape[1]).to(flat.dtype))
 
 
 def _cells(cache: KVCache, heads: int, places: Places, runtime: Runtime) -> Tensor:

@@ -97,6 +97,9 @@ class Decoder:
         """A draft model's is given the `state` of the model that it drafts for."""
         self._graph_limit = graph_limit
         self.draft: Decoder | None = None
+        self.drafted = np.zeros(
+            size.blocks or size.slots, np.int64
+        )  # by block: the tokens that `draft` has too
         self.runtime = runtime
         self.adapter = adapter
         self.size = size
@@ -129,6 +132,7 @@ class Decoder:
         if self.draft is None or self.draft.adapter is not adapter:
             with self.runtime.launch():  # destroying a graph would end another thread's capture
                 self.draft = None
+            self.drafted[:] = 0
             self.draft = Decoder(self.runtime, adapter, self.size, self._graph_limit, self.state)
         return self.draft
 

@@ -6,6 +6,7 @@ from ..cache.attention import QUERY_TILE
 from ..cache.blocks import blocks_for
 from ..decoding.decoder import state_bytes
 from ..decoding.planning import PREFILL_CONTEXT
+from ..decoding.scoring import SCORED_AT_ONCE
 from ..models.adapter import Adapter
 from ..models.latent import HEADS_AT_ONCE
 from ..params import MAX_BAD_WORD_TOKENS, MAX_RULES
@@ -64,6 +65,8 @@ def pass_bytes(adapter: Adapter, sizes: EngineSizes) -> int:
     histories = rows * sizes.max_length * _INT64
     rules = rows * MAX_RULES * (MAX_BAD_WORD_TOKENS + 4) * _INT64
     sampler = _SAMPLER_COPIES * logits + 8 * histories + 4 * rules
+    # A tile's logits in the model's dtype and in float32, and their logarithms.
+    scoring = 3 * SCORED_AT_ONCE * adapter.logits_size * _FLOAT32
     attention = (
         max(_prefill_bytes(adapter, sizes), _step_bytes(adapter, sizes)) if adapter.cache_shapes else 0
     )
@@ -71,7 +74,7 @@ def pass_bytes(adapter: Adapter, sizes: EngineSizes) -> int:
         sampler
         + _recurrent_bytes(adapter, sizes)
         + adapter.gathered_bytes
-        + max(attention, _activation_bytes(adapter, sizes.chunk_size))
+        + max(attention, _activation_bytes(adapter, sizes.chunk_size), scoring)
         + _graph_bytes(adapter, sizes)
     )
 

@@ -1,5 +1,6 @@
 """Sets up a call's drafts: from prompt lookup, or from its `assistant_model`."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from transformers import PreTrainedModel
@@ -8,13 +9,17 @@ from .. import checks, compat
 from ..cache.blocks import DEFAULT_BLOCK_SIZE
 from ..decoding.buckets import DEFAULT_CHUNK_SIZE, Buckets
 from ..decoding.decoder import Decoder
+from ..decoding.drafts.backoff import Backoff
 from ..decoding.drafts.draft_model import DraftModel, DraftPlanners
+from ..decoding.drafts.speculation import Speculation
 from ..decoding.planning import PrefillPlanner, StepPlanner
+from ..decoding.rows import Row
 from ..models.adapter import Adapter
 from ..models.description import NotCapturable
 from ..models.families import is_sharded
 from ..models.select import generating_model, why_not_static
 from ..params import DEFAULT_ASSISTANT_TOKENS, MAX_DRAFT_TOKENS
+from ..runtime import PassCounters
 from ..runtime.device import Runtime
 from .call import GenerateCall
 from .session import Session
@@ -25,8 +30,17 @@ _STOCK_DEFAULT = 20  # which transformers cuts short where the assistant is unsu
 class Assistant(NamedTuple):
     adapter: Adapter
     drafts: int
+    backoffs: dict[int, Backoff]  # by `drafts`; they last from call to call
 
-    def proposer(self, decoder: Decoder, buckets: Buckets) -> DraftModel:
+    def speculation(
+        self, decoder: Decoder, buckets: Buckets, rows: Sequence[Row], counters: PassCounters
+    ) -> Speculation:
+        proposer = self._proposer(decoder, buckets)
+        backoff = self.backoffs.setdefault(self.drafts, Backoff(proposer.counts, proposer.draft_cost))
+        backoff.start_call(sum(row.positions for row in rows), rows[0].max_new_tokens)
+        return Speculation(proposer, counters, backoff)
+
+    def _proposer(self, decoder: Decoder, buckets: Buckets) -> DraftModel:
         adapter = self.adapter
         size = decoder.size
         paged = bool(size.blocks)
@@ -65,7 +79,7 @@ def find_assistant(
         raise NotCapturable(f"the step cannot run `assistant_model` ({adapter})")
     if not adapter.takes_drafts:
         raise NotCapturable("the step cannot run `assistant_model` (it has recurrent layers)")
-    return Assistant(adapter, _draft_count(assistant, call))
+    return Assistant(adapter, _draft_count(assistant, call), session.backoffs)
 
 
 def _mismatch(
@@ -82,7 +96,11 @@ def _mismatch(
         return None
     if assistant.config.model_type != model.config.model_type or not assistant.config.is_encoder_decoder:
         return "it is another kind of model"
-    return "the call gives its encoder no input" if "encoder_outputs" in call.model_inputs else None
+    return (
+        "the call gives its encoder no input"
+        if {"encoder_outputs", "inputs_embeds"} & call.model_inputs.keys()
+        else None
+    )
 
 
 def _draft_count(assistant: PreTrainedModel, call: GenerateCall) -> int:

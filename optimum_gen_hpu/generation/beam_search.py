@@ -5,6 +5,7 @@ from torch import Tensor
 from transformers.generation import GenerateBeamDecoderOnlyOutput, GenerateBeamEncoderDecoderOutput
 from transformers.utils import ModelOutput
 
+from .. import compat
 from ..checks import id_list
 from ..decoding.decoder import Draw, Launch, Sampling
 from ..decoding.plans import Step, StepRow
@@ -60,6 +61,8 @@ class BeamCollector(Recorder):
         if "scores" in request.kept.names:
             scores = np.array([hypothesis.score for hypothesis in returned], np.float32)
             fields["sequences_scores"] = self._hand_over(scores, is_detail=True)
+        if request.turn is not None:
+            fields[compat.CACHE_NAME] = request.turn.finish_beams(tokens)
         seq2seq = request.prompts.source is not None
         kind = GenerateBeamEncoderDecoderOutput if seq2seq else GenerateBeamDecoderOnlyOutput
         return kind(sequences=sequences, **fields)

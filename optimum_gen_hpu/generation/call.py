@@ -12,6 +12,7 @@ from .. import compat
 from ..models import unpatched
 from ..models.families import is_gaudi_class
 from ..models.media_encoder import is_media_input
+from ..models.peft_hooks import adapter_names
 from .options import take_options
 
 ONE_TOKEN_A_STEP = (GenerationMode.GREEDY_SEARCH, GenerationMode.SAMPLE)
@@ -64,13 +65,23 @@ class GenerateCall:
     def cache(self) -> Any:
         return next((self.model_inputs[name] for name in CACHE_NAMES if name in self.model_inputs), None)
 
-    def carries_cache(self, model: PreTrainedModel) -> bool:
-        """Whether the step takes a cache and returns one."""
-        return not model.config.is_encoder_decoder and not self.has_beams
-
     @property
     def has_beams(self) -> bool:
         return self.mode in _BEAMS
+
+    def is_plain(self, model: PreTrainedModel) -> bool:
+        """Whether it has no beams, assistant, cache or `adapter_names`. With those, it is refused less."""
+        return not (
+            self.has_beams
+            or "assistant_model" in self.named
+            or self.cache is not None
+            or adapter_names(model)
+        )
+
+    @property
+    def spare_positions(self) -> int:
+        """The last new token is never fed. Scoring counts on that, for a prompt that fills the model."""
+        return int(self.options.get("prompt_logprobs") is not None)
 
     @property
     def copies(self) -> int:
@@ -107,7 +118,7 @@ class GenerateCall:
             return "`input_ids` is longer than `inputs_embeds`"
         handled = _DECODER_INPUTS | (_SEQ2SEQ_INPUTS if model.config.is_encoder_decoder else set())
         handled |= self.media_inputs(model).keys()
-        if self.carries_cache(model) and isinstance(self.cache, DynamicCache):
+        if isinstance(self.cache, DynamicCache) and not (model.config.is_encoder_decoder or self.has_beams):
             handled |= {*CACHE_NAMES}
         asked = [name for name in self.model_inputs if name not in handled]
         asked += [name for name in ("custom_generate", "synced_gpus") if self.named.get(name)]

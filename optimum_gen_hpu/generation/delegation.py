@@ -39,9 +39,9 @@ _STATIC_ONLY = (
 )
 
 
-def check_length(model: PreTrainedModel, request: GenerateRequest) -> None:
+def check_length(model: PreTrainedModel, call: GenerateCall, request: GenerateRequest) -> None:
     limit = static_limit(model.config)
-    if limit is not None and request.longest_prompt + request.max_new_tokens > limit:
+    if limit is not None and request.longest_prompt + request.max_new_tokens - call.spare_positions > limit:
         raise NotCapturable(f"the model's rotary frequencies change past {limit} positions")
 
 
@@ -79,7 +79,7 @@ class Delegation:
         """The output, and a function that reads the statistics from the device."""
         call = self._call
         if isinstance(call.cache, ReturnedCache):
-            call.cache.fill()
+            call.cache.fill(self._model)
         device = self._model.device
         given = (call.named.get("inputs"), *call.model_inputs.values())
         home = next((value.device for value in given if isinstance(value, Tensor)), device)

@@ -33,10 +33,10 @@ def fit_call(
 ) -> tuple[GenerateRequest, Adapter]:
     """Raises NotCapturable if the step runs this model, but not this call."""
     options = parse_options(call.options, runtime, session.notices)
-    turn = Turn(model, call, session) if call.carries_cache(model) else None
+    turn = Turn(model, call, session) if not model.config.is_encoder_decoder else None
     request = make_request(model, call, options, session, runtime, stats)
     request.turn = turn
-    delegation.check_length(model, request)
+    delegation.check_length(model, call, request)
     request.assistant = find_assistant(model, call, session, runtime, options.hpu_graphs)
     adapter = _adapter_for(model, request, adapter, session, runtime)
     if request.prompts.embeds is not None and not adapter.takes_embeds:
@@ -44,7 +44,7 @@ def fit_call(
     if request.beams is not None:
         _check_takes_beams(request, adapter)
     _fit_drafts(request, adapter, session.notices)
-    _fit_model_options(model, request, adapter, session.notices)
+    _fit_model_options(model, call, request, adapter, session.notices)
     if lora is not None:
         if call.media_inputs(model):
             lora.check_media(adapter)
@@ -101,7 +101,7 @@ def _fit_drafts(request: GenerateRequest, adapter: Adapter, notices: Notices) ->
 
 
 def _fit_model_options(
-    model: PreTrainedModel, request: GenerateRequest, adapter: Adapter, notices: Notices
+    model: PreTrainedModel, call: GenerateCall, request: GenerateRequest, adapter: Adapter, notices: Notices
 ) -> None:
     options = request.options.model
     refused = adapter.refused_options(options)
@@ -110,6 +110,10 @@ def _fit_model_options(
     idle = adapter.idle_options(options)
     for name in idle:
         notices.say(f"`{name}` has no effect, since this model has no attention of ours.")
+    if refused and not call.is_plain(model):  # a parent's loop would pass over them too
+        for name in filter(options.kernel_options().__contains__, set(refused) - set(idle)):
+            notices.say(f"`{name}` has no effect on this model.")
+            idle.append(name)
     options = dataclasses.replace(options, **dict.fromkeys(idle, False))
     adapter.check_options(options)
     request.options = dataclasses.replace(request.options, model=options)

@@ -6,6 +6,7 @@ from transformers import PretrainedConfig
 from transformers.generation import MaxLengthCriteria
 
 from .. import checks, compat
+from ..models.description import NotCapturable
 from ..models.positions import position_limit
 from ..params import RANGES
 from .call import GenerateCall
@@ -33,7 +34,7 @@ def max_new_tokens(model: Any, call: GenerateCall, prompts: Prompts) -> int:
                 f"The prompt has {width} tokens, which leaves no room within "
                 f"`max_length={config.max_length}`. Set `max_new_tokens`."
             )
-    _check_positions(model, prompts, longest, new)
+    _check_positions(model, call, prompts, longest, new)
     return new
 
 
@@ -43,11 +44,13 @@ def default_new_tokens(config: PretrainedConfig, width: int) -> int:
     return 20 if limit is None else max(min(20, limit - width), 1)
 
 
-def _check_positions(model: Any, prompts: Prompts, longest: int, new: int) -> None:
+def _check_positions(model: Any, call: GenerateCall, prompts: Prompts, longest: int, new: int) -> None:
     limit = position_limit(model.config)
     if limit is None:
         return
-    if longest + new > limit:
+    if longest + new - call.spare_positions > limit:
+        if not call.is_plain(model):  # transformers only warns, and an EOS may well come in time
+            raise NotCapturable(f"`max_new_tokens` reaches past the model's {limit} positions")
         raise ValueError(
             f"The prompt's {longest} tokens plus {new} new tokens exceed the model's {limit} positions."
         )

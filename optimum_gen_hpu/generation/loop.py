@@ -10,7 +10,6 @@ from typing import Any, Generic, TypeVar
 import torch
 
 from ..decoding.decoder import Decoder, Launch
-from ..decoding.drafts.speculation import Speculation
 from ..decoding.plans import Prefill
 from ..decoding.queue import ResultQueue
 from .layout import CallLayout, is_audio
@@ -44,8 +43,7 @@ class Loop(abc.ABC, Generic[R]):
         self._rows = layout.needed.slots
         self._variant = request.variant()
         self._results = ResultQueue(stats)
-        proposer = request.proposer(decoder, layout.buckets)
-        self._speculation = None if proposer is None else Speculation(proposer, stats)
+        self._speculation = request.speculation(decoder, layout.buckets, stats)
 
     def run(self) -> R:
         request = self._request
@@ -76,6 +74,8 @@ class Loop(abc.ABC, Generic[R]):
         for prefill in self._layout.prefills:
             if request.scorer is not None:
                 prefill = prefill._replace(chunks=list(map(request.scorer.with_targets, prefill.chunks)))
+            if self._speculation is not None:
+                self._speculation.proposer.note_prefill(prefill)
             rows = [chunk.slot for chunk in prefill.chunks]
             media = [request.media[row] for row in rows] if request.media else []
             own = dataclasses.replace(launch, lora=launch.lora and launch.lora.select(rows))

@@ -82,6 +82,8 @@ def parse_options(given: dict[str, Any], runtime: Runtime, notices: Notices) -> 
         **own, model=ModelOptions(**{name: given[name] for name in _MODEL_NAMES if name in given})
     )
     _check_values(options)
+    if given.get("lazy_mode") and runtime.mode != "lazy":
+        notices.say("`lazy_mode=True` has no effect, since the runtime is in eager mode.")
     if given.get("static_shapes") is False:
         notices.say("`static_shapes=False` has no effect: shapes are always static, and results are trimmed.")
     for name in options.model.kernel_options() if not options.model.use_flash_attention else ():
@@ -103,8 +105,6 @@ def may_capture(given: dict[str, Any], runtime: Runtime) -> bool:
 def _captures(given: dict[str, Any], runtime: Runtime) -> bool:
     graphs = given.get("hpu_graphs")
     lazy_mode = given.get("lazy_mode")
-    if lazy_mode and runtime.mode != "lazy":
-        raise ValueError("`lazy_mode=True` needs lazy mode, but the runtime is in eager mode.")
     if graphs and lazy_mode is False:
         raise ValueError("`hpu_graphs=True` needs lazy mode, but `lazy_mode` is False.")
     compiles = given.get("torch_compile", False if given.get("disable_compile") else None)

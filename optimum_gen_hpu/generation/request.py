@@ -11,7 +11,8 @@ from transformers.generation import EosTokenCriteria
 from .. import checks, compat
 from ..decoding.buckets import Buckets, doubling
 from ..decoding.decoder import Decoder
-from ..decoding.drafts.proposer import PromptLookup, Proposer
+from ..decoding.drafts.proposer import PromptLookup
+from ..decoding.drafts.speculation import Speculation
 from ..decoding.queue import Kept
 from ..decoding.rows import Row
 from ..decoding.stop_strings import StopAutomaton
@@ -84,15 +85,14 @@ class GenerateRequest:
     def drafts_wanted(self) -> int:
         return self.assistant.drafts if self.assistant else self.options.prompt_lookup_num_tokens
 
-    def proposer(self, decoder: Decoder, buckets: Buckets) -> Proposer | None:
+    def speculation(self, decoder: Decoder, buckets: Buckets, counters: PassCounters) -> Speculation | None:
         if not self.drafts:
             return None
         if self.assistant is not None:
-            return self.assistant.proposer(decoder, buckets)
+            return self.assistant.speculation(decoder, buckets, self.rows, counters)
         longest_match = getattr(self.config, "max_matching_ngram_size", None) or LONGEST_MATCH
-        return PromptLookup(
-            decoder, self.drafts, checks.integer("max_matching_ngram_size", longest_match, 1, 64)
-        )
+        longest_match = checks.integer("max_matching_ngram_size", longest_match, 1, 64)
+        return Speculation(PromptLookup(decoder, self.drafts, longest_match), counters)
 
     @property
     def chunk_size(self) -> int | None:

@@ -9,6 +9,7 @@ from typing import Any
 from transformers import PreTrainedModel
 
 from ..decoding.decoder import Decoder, cache_bytes
+from ..decoding.drafts.backoff import Backoff
 from ..decoding.plans import CacheSize
 from ..decoding.stop_strings import StopAutomaton, Vocabulary
 from ..models.adapter import Adapter
@@ -48,6 +49,7 @@ class Session:
         self._adapters: dict[tuple[bool, bool], Adapter | str] = {}
         self._decoders: dict[Decoder, int] = {}  # oldest first, each with the call that last used it
         self._calls = 0
+        self.backoffs: dict[int, Backoff] = {}  # of the latest assistant
         self._assistant: tuple[PreTrainedModel, Session] | None = None  # the latest
         self._vocabulary: tuple[Any, int, Vocabulary] | None = None
         self._automata: dict[tuple[str, ...], StopAutomaton] = {}
@@ -118,7 +120,10 @@ class Session:
         if self._assistant is None or self._assistant[0] is not assistant:
             self._assistant = assistant, Session()
         own = self._assistant[1]
+        version = own.version
         own.notice_changes(assistant, runtime)
+        if own.version is not version:
+            self.backoffs = {}
         adapter = own.adapter(assistant, runtime, captures, stock_code=is_gaudi_class(assistant))
         own.note_passes(assistant, runtime)
         return adapter
@@ -135,6 +140,8 @@ class Session:
 
     def vacate(self, decoder: Decoder, keep: Past | None = None) -> None:
         """Before a decoder's cache is written over or freed."""
+        if keep is None:
+            decoder.drafted[:] = 0
         with decoder.runtime.launch():  # another thread may be reading a returned cache
             for past in [past for past in self.residents if past.is_in(decoder) and past is not keep]:
                 past.leave_home()

@@ -5,6 +5,7 @@ import random
 
 import pytest
 import torch
+import transformers
 
 from optimum_gen_hpu import Engine, SamplingParams, disable, emulator
 from optimum_gen_hpu.decoding.drafts.backoff import Backoff
@@ -62,6 +63,30 @@ def test_wrong_drafts_change_no_token(lengths, tiny, stock):
         assert generate(model, prompts, assistant_model=assistant, max_new_tokens=20) == expected
         rates.append(model.generation_stats.acceptance_rate)
     assert 0.1 < rates[0] < 0.9 and max(rates[1:]) < 0.1
+
+
+def test_short_calls_share_one_pause(tiny):
+    model, assistant, drafted = tiny(), tiny("gpt2"), []
+    for seed in range(4):
+        generate(
+            model, random_prompts(60, seed=seed), assistant_model=assistant, max_new_tokens=8, ignore_eos=True
+        )
+        drafted.append(model.generation_stats.draft_tokens)
+    assert drafted == [2, 0, 0, 0]
+
+
+@pytest.mark.emulator
+def test_an_assistant_prefills_only_a_chats_new_turn(tiny):
+    model, cache = tiny(**WIDE), transformers.DynamicCache()
+    options = {"assistant_model": imitation(model, 0), "past_key_values": cache, "ignore_eos": True}
+    (row,) = random_prompts(800)
+    flops = []
+    for _ in range(2):
+        with emulator.measure() as work:
+            row += generate(model, [row], max_new_tokens=10, **options)[0]
+        flops.append(work.matrix_flops)
+        assert model.generation_stats.accepted_draft_tokens > 4
+    assert flops[1] < flops[0] / 5
 
 
 def test_a_changed_assistant_is_noticed(tiny):

@@ -51,6 +51,15 @@ def test_generate_scores_each_prompt_in_its_columns(family, chunks, tiny, stock)
         assert not output.prompt_token_logprobs[row, :unscored].any()
 
 
+def test_generate_scores_a_prompt_that_fills_the_models_positions(tiny, stock):
+    model, (prompt,) = tiny("gpt2"), random_prompts(400)
+    output = model.generate(
+        **batch([prompt]), prompt_logprobs=0, max_new_tokens=1, return_dict_in_generate=True
+    )
+    expected = stock.logprobs(model, prompt)[-2, prompt[-1]]
+    assert output.prompt_token_logprobs[0, -1].item() == pytest.approx(expected.item(), abs=2e-4)
+
+
 def test_generate_refuses_what_it_cannot_score(tiny):
     model = tiny()
     with pytest.raises(ValueError, match="`prompt_logprobs` needs `return_dict_in_generate"):

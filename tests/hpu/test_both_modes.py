@@ -60,6 +60,17 @@ def test_a_deeper_model_compiles_no_more(family, tiny, stock, strict, compilatio
 
 @pytest.mark.classes("transformers")
 @pytest.mark.usefixtures("restless_drafts")
+def test_beams_drafts_and_scores_equal_stock_whatever_lazy_mode_says(tiny, stock):
+    model, prompts = tiny(), random_prompts(7, 4)
+    options = {"max_new_tokens": 8, "eos_token_id": None}
+    beams = generate(model, prompts, num_beams=2, lazy_mode=True, **options)
+    assert beams == stock.solo(model, prompts, num_beams=2, **options)
+    scored = {"prompt_logprobs": 0, "return_dict_in_generate": True}
+    drafted = generate(model, prompts, assistant_model=tiny(), num_assistant_tokens=2, **scored, **options)
+    assert drafted == stock.solo(model, prompts, **options) and model.generation_stats.acceptance_rate > 0.6
+
+
+@pytest.mark.usefixtures("restless_drafts")
 def test_layers_that_differ_get_functions_of_their_own(tiny, stock):
     """Every other layer of this model has no rotary embedding."""
     model, prompts = tiny("smollm3", num_hidden_layers=4), random_prompts(6, 20)

@@ -138,6 +138,14 @@ def test_a_second_search_compiles_nothing_and_waits_three_times_at_most(family, 
     assert (used.captures, used.compilations) == (0, 0) and used.blocking_syncs <= 3
 
 
+def test_a_kernel_option_that_the_model_lacks_gets_a_notice(tiny, stock, caplog):
+    model, inputs = tiny("t5"), batch(random_prompts(6))
+    options = {"num_beams": 2, "max_new_tokens": 5}
+    output = model.generate(**inputs, **options, use_flash_attention=True)
+    assert output.tolist() == stock.generate(model, **inputs, **options).tolist()
+    assert not model.generation_stats.delegated and "`use_flash_attention` has no effect" in caplog.text
+
+
 def test_a_model_that_beams_cannot_share_a_row_on_is_delegated(tiny, stock):
     model, inputs = tiny("falcon", alibi=True), batch(random_prompts(6))
     options = {"num_beams": 2, "max_new_tokens": 5}

@@ -225,7 +225,9 @@ def test_warm_up_at_256_rows_of_32k_tokens_captures_at_most_160_graphs(runs, tin
         monkeypatch.setattr(Decoder, "prefill", lambda *_, **__: None)
         monkeypatch.setattr(Passes, "step", lambda *_: None)
         monkeypatch.setattr("optimum_gen_hpu.decoding.decoder.finish_pass", lambda *_: outputs)
-        monkeypatch.setattr("optimum_gen_hpu.decoding.decoder.top_logprobs", lambda *_: ())
+        monkeypatch.setattr(
+            "optimum_gen_hpu.decoding.decoder.top_logprobs", lambda *_: [outputs["record"]] * 2
+        )
     model = tiny(num_hidden_layers=1, num_attention_heads=1, num_key_value_heads=1, hidden_size=4, **LONG)
     engine = Engine(model, max_batch_size=256, max_model_len=32768)
     before = emulator.counters()

@@ -12,8 +12,10 @@ _CHEAPEST_POSITION = 1 / 8
 _WORTH_DRAFTING = 1.05
 # Drafts this good are checked even if the proposer is too dear to gain by them, since the user asked for it.
 _ALWAYS_DRAFT = 0.9
-# Plain steps between two trials. A failed trial reads the proposer's weights three times, so even a draft
-# model of the model's own size adds under a twentieth.
+# A trial that fails takes a prefill and two drafts, and may add this share to the steps around it.
+_TRIAL_PASSES = 3
+_TRIAL_SHARE = 0.05
+# Plain steps between two trials: enough for that, even with a draft model of the model's own size.
 _FIRST_PAUSE = 64
 _LONGEST_PAUSE = 256
 
@@ -32,6 +34,14 @@ class Backoff:
         self._judged = 0.0 if draft_cost else 1 - _MEMORY  # where it is free, one lucky guess proves little
         self._pause = _FIRST_PAUSE
         self._steps_to_trial = 0
+
+    def start_call(self, prompt_tokens: int, steps: int) -> None:
+        """New text gets a trial at once if its steps can bear one. Otherwise the pause goes on."""
+        passes = _TRIAL_PASSES + prompt_tokens / PASS_OVERHEAD
+        if passes * self._draft_cost <= _TRIAL_SHARE * steps:
+            self._accepted = self._judged = 0.0
+            self._pause = _FIRST_PAUSE
+            self._steps_to_trial = 0
 
     def next_count(self, rows: int) -> int:
         count = self._best_count(self._acceptance, rows)

@@ -44,7 +44,7 @@ class DraftModel(Proposer):
         self._target = target
         self._planners = planners
         self._block_size = size.block_size or size.capacity
-        self._stored = np.zeros(size.blocks or size.slots, np.int64)  # leading tokens of each block
+        self._stored = target.drafted
         self._unmarked: dict[int, int] = {}  # by slot: where its last step drafted from, if it did
 
     def propose(self, proposal: Proposal, launch: Launch) -> list[bool]:

@@ -11,10 +11,10 @@ from .proposer import Proposal, Proposer
 
 
 class Speculation:
-    def __init__(self, proposer: Proposer, counters: PassCounters) -> None:
+    def __init__(self, proposer: Proposer, counters: PassCounters, backoff: Backoff | None = None) -> None:
         self.proposer = proposer
         self._counters = counters
-        self._backoff = Backoff(proposer.counts, proposer.draft_cost)
+        self._backoff = backoff or Backoff(proposer.counts, proposer.draft_cost)
 
     def next_count(self, rows: int) -> int:
         """The drafts that the next step should check, for each of so many running rows."""

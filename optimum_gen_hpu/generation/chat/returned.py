@@ -15,7 +15,7 @@ from ...models.overrides import Overrides
 from ...models.rewrites import bypass_graph_wrappers
 from ...runtime.device import Runtime
 from ..call import on_stock_loops
-from .past import Past
+from .past import Past, mode_of
 
 
 class ReturnedCache(DynamicCache):
@@ -29,7 +29,8 @@ class ReturnedCache(DynamicCache):
     @classmethod
     def adopt(cls, cache: DynamicCache, past: Past) -> "ReturnedCache":
         """transformers updates the cache that it is given, and scripts count on that."""
-        cache.__dict__.clear()
+        for name in _contents():
+            cache.__dict__.pop(name, None)
         object.__setattr__(cache, "__class__", cls)
         cache.__dict__["past"] = past
         return cache
@@ -37,9 +38,10 @@ class ReturnedCache(DynamicCache):
     def get_seq_length(self, *_: object, **__: object) -> int:
         return int(self.past.ids.real.shape[1])
 
-    def fill(self) -> None:
-        real = _real_cache(self.past)
-        self.__dict__.clear()
+    def fill(self, caller: PreTrainedModel | None = None) -> None:
+        """What it lacks is computed by the model that it is being passed to, or else by its own."""
+        real = _real_cache(self.past, caller)
+        del self.__dict__["past"]
         self.__dict__.update(vars(real))
         object.__setattr__(self, "__class__", type(real))
 
@@ -50,18 +52,24 @@ class ReturnedCache(DynamicCache):
         return getattr(self, name)
 
     def __setattr__(self, name: str, value: object) -> None:
-        self.fill()
-        setattr(self, name, value)
+        if name in _contents():
+            self.fill()
+        object.__setattr__(self, name, value)
 
     def __copy__(self) -> "ReturnedCache":
         """A past is never changed, only replaced, so copies share it."""
-        self.past.is_wanted = True
-        return ReturnedCache(self.past)
+        self.past.want()
+        twin = ReturnedCache(self.past)
+        twin.__dict__.update(self.__dict__)
+        return twin
 
     def __deepcopy__(self, memo: dict[int, object]) -> "ReturnedCache":
         return self.__copy__()
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        """Saving an output never runs the model."""
+        if self.past.known_columns() < self.get_seq_length():
+            return ReturnedCache, (self.past.tokens_only(),)
         self.fill()
         return self.__reduce_ex__(protocol)
 
@@ -74,44 +82,42 @@ def _contents() -> frozenset[str]:
     return frozenset(vars(DynamicCache()))
 
 
-def _real_cache(past: Past) -> Cache:
+def _real_cache(past: Past, caller: PreTrainedModel | None) -> Cache:
     runtime = runtimes.current()
     with runtime.launch():
         rows, width = past.ids.real.shape
-        known = _known_columns(past)
+        known = past.known_columns()
         layers = past.layers() if known else None
-        cache = DynamicCache() if past.origin.is_portable else None
+        settings = {} if past.sliding_config is None else {"config": past.sliding_config}
+        cache = DynamicCache(**settings) if past.origin.is_portable else None
         for index, (keys, values) in enumerate(layers or ()):
             assert cache is not None
             runtime.flush()
             cache.update(keys[:rows, :, :known], values[:rows, :, :known], index)
-        return cache if layers and known == width else _computed(past, cache, runtime)
+        return cache if known == width else _computed(past, cache, caller or _own_model(past), runtime)
 
 
-def _known_columns(past: Past) -> int:
-    """The leading columns that every row has stored. A row that ended early lacks those of its padding."""
-    origin = past.origin
-    # After an image, a model keeps state of its own, such as the shift of its positions.
-    if not origin.is_portable or any(origin.media):
-        return 0
-    is_stored = past.ids.real.cumsum(1) <= np.array(past.stored)[:, None]
-    return int(is_stored.all(0).sum()) if any(past.stored) else 0
+def _own_model(past: Past) -> PreTrainedModel:
+    model = past.origin.model()
+    if model is None:
+        cause = "it is gone with its model, or was pickled without them"
+    elif mode_of(model) != past.origin.mode:
+        cause = "the model now has other active adapters, or another training mode"
+    else:
+        return model
+    raise RuntimeError(f"This cache cannot compute its keys and values: {cause}. generate() still takes it.")
 
 
-def _computed(past: Past, cache: Cache | None, runtime: Runtime) -> Cache:
+def _computed(past: Past, cache: Cache | None, model: PreTrainedModel, runtime: Runtime) -> Cache:
     """transformers' own prefill adds what the cache lacks."""
     origin = past.origin
-    model = origin.model()
-    if model is None:
-        raise RuntimeError("This cache is gone with its model. Read or pickle it before deleting the model.")
     twin = on_stock_loops(model)
     twin.generation_config = GenerationConfig(max_new_tokens=1, return_dict_in_generate=True, pad_token_id=0)
     arguments = _inputs(past, model, runtime) | ({} if cache is None else {compat.CACHE_NAME: cache})
-    names = [lora for (lora,) in origin.loras] if origin.named_layers else []
     with Overrides() as overrides:
         bypass_graph_wrappers(twin, overrides)
         for path in origin.named_layers:
-            overrides.argument(model.get_submodule(path), "adapter_names", lambda _: names)
+            overrides.argument(model.get_submodule(path), "adapter_names", lambda _: origin.adapter_names)
         output = unpatched.generation_mixin().generate(twin, **arguments)
     computed = getattr(output, compat.CACHE_NAME)
     return DynamicCache() if computed is None else computed

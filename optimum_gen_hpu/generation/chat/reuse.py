@@ -62,6 +62,12 @@ def reuse_past(past: Past, prompts: Prompts, origin: Origin) -> Reuse | None:
     return Reuse(starts, past.ids.real, past, fewest=past.fewest) if any(starts) else None
 
 
+def lacks_history(past: Past, prompts: Prompts) -> bool:
+    """Whether no row begins as the cache does, and none is longer."""
+    firsts = {row[0] for row in past.ids.lists()}
+    return all(row[0] not in firsts and len(row) <= past.ids.real.shape[1] for row in prompts.ids.lists())
+
+
 def media_of(past: Past, prompts: Prompts) -> list[Media | None]:
     """A call without images may count on those in its cache, as long as their tokens are still in place."""
     rows = prompts.ids.lists()
@@ -74,7 +80,7 @@ def media_of(past: Past, prompts: Prompts) -> list[Media | None]:
 
 
 def own_length(cache: DynamicCache) -> int:
-    """Raises NotCapturable unless it is one with plain tensors on the device."""
+    """Raises NotCapturable unless it is one with plain tensors."""
     is_plain = all(
         isinstance(layer, DynamicLayer) and "Quant" not in type(layer).__name__ for layer in cache.layers
     )
@@ -88,16 +94,11 @@ def reuse_own(cache: DynamicCache, prompts: Prompts, adapter: Adapter) -> Reuse:
     length = own_length(cache)
     rows, width = prompts.ids.real.shape
     layers = [(layer.keys, layer.values) for layer in cache.layers]
-    expected = [
-        [(rows, shape.heads, size, adapter.model.device.type) for size in (shape.key_size, shape.value_size)]
-        for shape in adapter.cache_shapes
-    ]
+    expected = [[(rows, shape.heads, size) for size in shape[1:3]] for shape in adapter.cache_shapes]
     if not adapter.stores_as_stock or not adapter.takes_chunks or any(keys is None for keys, _ in layers):
         raise NotCapturable("the call passes a filled cache, and the step stores this model's in another way")
-    if [
-        [(*part.shape[:2], part.shape[3], part.device.type) for part in parts] for parts in layers
-    ] != expected:
-        raise NotCapturable("the call passes a cache of other rows, layers or devices than its own")
+    if [[(*part.shape[:2], part.shape[3]) for part in parts] for parts in layers] != expected:
+        raise NotCapturable("the call passes a cache of other rows or layers than its own")
     is_token = prompts.ids.real[:, :length]
     starts = is_token.sum(1).tolist()
     if length >= width or any(np.greater_equal(starts, prompts.ids.lengths)):

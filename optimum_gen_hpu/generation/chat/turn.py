@@ -1,7 +1,8 @@
 """One call's dealings with caches that outlive it: the one that it is given, and the one that it returns."""
 
+import dataclasses
 import weakref
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 import numpy as np
 import torch
@@ -16,9 +17,9 @@ from ..call import GenerateCall
 from ..inputs import Prompts, Ragged
 from ..lora import LoraChoice
 from ..session import Session
-from .past import Home, Origin, Past
+from .past import Home, Origin, Past, mode_of
 from .returned import ReturnedCache
-from .reuse import Reuse, media_of, own_length, reuse_own, reuse_past
+from .reuse import Reuse, lacks_history, media_of, own_length, reuse_own, reuse_past
 
 
 class Turn:
@@ -53,16 +54,21 @@ class Turn:
             self._session.version,
             _loras_by_row(lora, len(prompts.ids.real)),
             () if lora is None or lora.shared else list(lora.layers),
+            () if lora is None or lora.shared else lora.names,
             media,
             inputs,
             None if prompts.embeds is None else prompts.embeds.values,
         )
-        # To score a prompt takes the logits of all its tokens.
-        if not self.is_continued or self._call.options.get("prompt_logprobs") is not None:
+        if not self.is_continued:
             return media
+        is_scored = self._call.options.get("prompt_logprobs") is not None  # which takes every token's logits
         if past is None:
+            if is_scored:
+                raise NotCapturable("the call passes a filled cache of its own")
             self.reuse = reuse_own(self._given, prompts, adapter)
-        elif adapter.takes_chunks:
+        elif "attention_mask" not in self._call.model_inputs and lacks_history(past, prompts):
+            raise NotCapturable("the call passes only the ids that its cache lacks")
+        elif adapter.takes_chunks and not is_scored:
             self.reuse = reuse_past(past, prompts, self._origin)
         return media
 
@@ -83,31 +89,46 @@ class Turn:
         """`new_ids` [B, N] are the output's new columns, of which each row has made `counts`."""
         if self._given is None and not self._call.config.return_dict_in_generate:
             return None
-        fed = self._prompts.fed
-        first = np.zeros(fed.real.shape, np.int64) if self._prompts.embeds else fed.values.numpy()
-        values = np.concatenate([first, new_ids[:, :-1]], axis=1)
-        real = np.pad(fed.real, [(0, 0), (0, new_ids.shape[1] - 1)], constant_values=True)
-        stored = [length + count - 1 for length, count in zip(fed.lengths, counts, strict=True)]
-        if decoder.adapter.state_shapes:
-            stored = [0] * len(stored)  # no block holds a recurrent state
-        past = Past(
-            Ragged(torch.from_numpy(values), real), self._origin, stored, Home(weakref.ref(decoder), blocks)
-        )
-        past.is_wanted = self._given is not None
+        past = self._past_of(new_ids)
+        if not decoder.adapter.state_shapes:  # no block holds a recurrent state
+            lengths = zip(self._prompts.fed.lengths, counts, strict=True)
+            past.stored = [length + count - 1 for length, count in lengths]
+            past.home = Home(weakref.ref(decoder.cache), blocks)
+            self._session.residents.add(past)
+        if self._given is None:
+            return ReturnedCache(past)
+        past.want()
         past.fewest = self.reuse.fewest if self.reuse else ()
-        self._session.residents.add(past)
-        return ReturnedCache(past) if self._given is None else ReturnedCache.adopt(self._given, past)
+        if self._past is not None:
+            past.sliding_config = self._past.sliding_config
+        elif any(layer.is_sliding for layer in self._given.layers):
+            past.sliding_config = self._model.config
+        return ReturnedCache.adopt(self._given, past)
+
+    def finish_beams(self, new_ids: np.ndarray) -> ReturnedCache:
+        """The beams lie mixed in their row, so this cache is computed if it is used."""
+        return ReturnedCache(self._past_of(new_ids))
+
+    def _past_of(self, new_ids: np.ndarray) -> Past:
+        """With nothing stored."""
+        copies = len(new_ids) // len(self._prompts.fed.real)
+        fed = self._prompts.fed.repeated(copies)
+        first = np.zeros(fed.real.shape, np.int64) if self._prompts.embeds else fed.values.numpy()
+        values = np.concatenate([first, new_ids[:, :-1].clip(min=0)], axis=1)  # beams may be filled with -1
+        real = np.pad(fed.real, [(0, 0), (0, new_ids.shape[1] - 1)], constant_values=True)
+        origin = dataclasses.replace(self._origin.repeated(copies), mode=mode_of(self._model))
+        return Past(Ragged(torch.from_numpy(values), real), origin, [0] * len(values))
 
     def _check_given(self, cache: DynamicCache) -> bool:
         """Whether it holds any tokens."""
         if type(cache) not in (DynamicCache, ReturnedCache):
             raise NotCapturable(f"the call passes a cache of the class {type(cache).__name__}")
-        if isinstance(cache, ReturnedCache) and cache.past.origin.model() is not self._model:
-            cache.fill()
-            return self._check_given(cache)
+        is_ours = isinstance(cache, ReturnedCache) and cache.past.origin.model() is self._model
+        if isinstance(cache, ReturnedCache) and not is_ours and cache.past.known_columns():
+            cache.fill(self._model)  # it is then trusted, as a user's own is
         if isinstance(cache, ReturnedCache):
             self._past = cache.past
-            self._past.is_wanted = True
+            self._past.want()
         elif not own_length(cache):
             return False
         inputs = self._call.model_inputs
@@ -119,7 +140,13 @@ class Turn:
         return True
 
 
-def _loras_by_row(lora: LoraChoice | None, rows: int) -> list[tuple[str, ...]]:
-    if lora is None or lora.shared:
-        return [tuple(lora.names) if lora else ()] * rows
-    return [(name,) for name in lora.names]
+def _loras_by_row(lora: LoraChoice | None, rows: int) -> list[Hashable]:
+    """By their modules, since a name may be given to other weights."""
+    if lora is None:
+        return [()] * rows
+    modules = {
+        name: weakref.ref(layer.lora_A[name]) for layer in lora.layers.values() for name in layer.lora_A
+    }
+    if lora.shared:
+        return [tuple(map(modules.get, lora.names))] * rows
+    return [(modules.get(name),) for name in lora.names]
