@@ -34,5 +34,15 @@ def verified_adapter(model: PreTrainedModel, captures: bool, role: str = "this m
         raise _refusal(role, str(refusal)) from refusal
 
 
+def draft_adapter(draft_model: PreTrainedModel | None, adapter: Adapter, captures: bool) -> Adapter | None:
+    """None if there is no draft model, or if the model of `adapter` has no use for one."""
+    if draft_model is None or not adapter.takes_drafts:
+        return None
+    draft = verified_adapter(draft_model, captures, "`draft_model`")
+    if not draft.takes_drafts:
+        raise ValueError("`draft_model` has recurrent layers, which cannot take back a rejected draft.")
+    return draft
+
+
 def _refusal(role: str, reason: str) -> ValueError:
     return ValueError(f"Engine cannot run {role}, because {reason}. Use model.generate().")

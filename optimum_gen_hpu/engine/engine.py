@@ -7,7 +7,6 @@ import os
 import threading
 from collections import deque
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from tqdm.auto import tqdm
@@ -18,7 +17,7 @@ from .. import runtime as runtimes
 from ..cache.blocks import DEFAULT_BLOCK_SIZE, blocks_for
 from ..decoding.buckets import DEFAULT_CHUNK_SIZE
 from ..decoding.decoder import Launch
-from ..models.adapter import Adapter, ModelOptions
+from ..models.adapter import ModelOptions
 from ..models.fingerprint import ChangeWatch, frozen_code_notice
 from ..models.positions import static_limit
 from ..notices import Notices, logger
@@ -26,34 +25,19 @@ from ..params import DEFAULT_ASSISTANT_TOKENS, RANGES, SamplingParams, check_ran
 from ..runtime import PassCounters
 from ..text.prompts import Prompt, PromptEncoder, is_one_prompt
 from ..text.reader import TextReader
-from .checked_model import checked_model, verified_adapter
+from .checked_model import checked_model, draft_adapter, verified_adapter
 from .controls import ParamsReader
 from .core import Core
 from .lora import Lora, Loras, load_refusal
 from .media import MediaReader, is_processed_list, split_processed
 from .memory import fit_pool
-from .outputs import Delta, RequestOutput
+from .outputs import Delta, EngineStats, RequestOutput
 from .runner import Runner
 from .sample import Request, Sample
 from .scheduler import Scheduler
 from .sizes import EngineSizes
 
 _DEFAULT_LENGTH = 2048
-
-
-@dataclass
-class EngineStats(PassCounters):
-    """Counts since the engine was made, then its state now."""
-
-    waiting: int = 0
-    running: int = 0
-    graphs_held: int = 0
-    cache_bytes: int = 0
-    other_graphs_held: int = 0  # the sampler's and the block copy; `graphs_held` counts forward passes
-    preemptions: int = 0
-    total_blocks: int = 0
-    used_blocks: int = 0  # by running requests
-    cached_blocks: int = 0  # that only hold a reusable prefix
 
 
 class Engine:
@@ -260,11 +244,14 @@ class Engine:
             self._built = None  # the old cache goes before the new one comes
             self._watches = [(each, ChangeWatch(each)) for each in models]
             adapter = verified_adapter(model, captures)
-            draft = self._draft_adapter(adapter, captures)
+            draft = draft_adapter(self._draft_model, adapter, captures)
             adapter.check_options(self._step_launch.model_options)
             self._is_warm = False
             self._loras.attach(adapter)  # before the cache takes the memory that is left
-            sizes = self._fit_sizes(adapter, draft)
+            sizes = self._wanted.for_model(adapter, self._notices)
+            if self._kv_cache_bytes is not None and not adapter.cache_shapes:
+                self._notices.say("`kv_cache_bytes` has no effect, since this model has no keys and values.")
+            sizes = fit_pool(adapter, sizes, self._kv_cache_bytes, self._runtime.free_memory(), draft)
             runner = Runner(self._runtime, adapter, sizes, self._step_launch, self._loras, draft)
             self._built = Core(Scheduler[Sample](sizes), runner, self._counters)
             for each, watch in self._watches:
@@ -297,32 +284,6 @@ class Engine:
                 f"`max_model_len={self.max_model_len}`."
             )
         return self._built
-
-    def _draft_adapter(self, adapter: Adapter, captures: bool) -> Adapter | None:
-        if self._draft_model is None or not adapter.takes_drafts:
-            return None
-        draft = verified_adapter(self._draft_model, captures, "`draft_model`")
-        if not draft.takes_drafts:
-            raise ValueError("`draft_model` has recurrent layers, which cannot take back a rejected draft.")
-        return draft
-
-    def _fit_sizes(self, adapter: Adapter, draft: Adapter | None) -> EngineSizes:
-        wanted = dataclasses.replace(
-            self._wanted,
-            by_blocks=adapter.uses_our_attention or not adapter.cache_shapes,
-            window=adapter.windows_read[0],
-            reuses_prefixes=not adapter.state_shapes,
-        )
-        if not adapter.cache_shapes:
-            if self._kv_cache_bytes is not None:
-                self._notices.say("`kv_cache_bytes` has no effect, since this model has no keys and values.")
-            # With one empty block for each sequence, steps differ in their rows alone.
-            wanted = dataclasses.replace(wanted, blocks=wanted.slots, block_size=wanted.max_length)
-        if wanted.drafts and not adapter.takes_drafts:
-            proposer = "the draft model" if wanted.has_draft_model else "prompt lookup"
-            self._notices.say(f"{proposer} is off, since this model cannot take back a draft.")
-            wanted = dataclasses.replace(wanted, drafts=0, has_draft_model=False)
-        return fit_pool(adapter, wanted, self._kv_cache_bytes, self._runtime.free_memory(), draft)
 
     def _notice_model_changes(self) -> None:
         """Graphs and cached prefixes would go on with the old weights, adapter or hooks."""

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from ..runtime import PassCounters
+
 
 class Logprob(NamedTuple):
     """One token's log-probability under the model, before any penalty or filter."""
@@ -58,3 +60,18 @@ class Delta:
     logprobs: list[Logprob] | None
     finish_reason: str | None = None
     output: RequestOutput | None = None  # on the last delta of the whole request
+
+
+@dataclass
+class EngineStats(PassCounters):
+    """Counts since the engine was made, then its state now."""
+
+    waiting: int = 0
+    running: int = 0
+    graphs_held: int = 0
+    cache_bytes: int = 0
+    other_graphs_held: int = 0  # all but the model's forward passes, which `graphs_held` counts
+    preemptions: int = 0
+    total_blocks: int = 0
+    used_blocks: int = 0  # by running requests
+    cached_blocks: int = 0  # that only hold a reusable prefix

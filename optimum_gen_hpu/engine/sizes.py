@@ -9,6 +9,7 @@ from ..decoding.drafts.draft_model import draft_counts
 from ..decoding.planning import PrefillPlanner, StepPlanner
 from ..decoding.plans import CacheSize
 from ..models.adapter import Adapter
+from ..notices import Notices
 
 # Tokens that one step reads, over all its rows. For an 8B model that is four times its weights.
 _STEP_TOKENS = 2**19
@@ -51,6 +52,23 @@ class EngineSizes:
         most = min(blocks_for(_STEP_TOKENS, self.block_size), _MOST_SHARING * self.blocks)
         most = max(most, blocks_for(buckets.max_length, self.block_size), self.slots)
         return StepPlanner(buckets, self.block_size, self.by_blocks, self.window, most, self.drafts)
+
+    def for_model(self, adapter: Adapter, notices: Notices) -> "EngineSizes":
+        """What the user asked for, as far as this model can do it."""
+        sizes = dataclasses.replace(
+            self,
+            by_blocks=adapter.uses_our_attention or not adapter.cache_shapes,
+            window=adapter.windows_read[0],
+            reuses_prefixes=not adapter.state_shapes,
+        )
+        if not adapter.cache_shapes:
+            # With one empty block for each sequence, steps differ in their rows alone.
+            sizes = dataclasses.replace(sizes, blocks=sizes.slots, block_size=sizes.max_length)
+        if sizes.drafts and not adapter.takes_drafts:
+            proposer = "the draft model" if sizes.has_draft_model else "prompt lookup"
+            notices.say(f"{proposer} is off, since this model cannot take back a draft.")
+            sizes = dataclasses.replace(sizes, drafts=0, has_draft_model=False)
+        return sizes
 
     def for_draft_model(self, draft: Adapter) -> "EngineSizes":
         """The same pool, as the draft model reads it."""
