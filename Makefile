@@ -38,17 +38,17 @@ lint: install
 	.venv/bin/mypy
 	.venv/bin/lint-imports
 
-# transformers 5 runs these in `make test`, and most also run on 4.55 in one other setting. `make test-slow`
-# repeats them in this one.
-STOCK_REPEATS = tests/cli tests/server tests/runtime tests/generation tests/hpu \
+# `make test` runs each of these in another setting, and `make test-slow` repeats them in this one.
+STOCK_REPEATS = tests/cli tests/server tests/generation tests/hpu \
 	$(patsubst %,tests/engine/test_%.py,paging scheduler lora) \
-	$(patsubst %,tests/parity/test_%.py,beams turns whisper delegated images real_models)
+	$(patsubst %,tests/parity/test_%.py,beams turns whisper delegated images real_models options kernels)
 GAUDI_REPEATS = tests/parity/test_real_models.py
+LATEST_REPEATS = tests/runtime tests/engine/test_engine.py
 
 # The Gaudi job's own steps, on the emulator, so that they cannot rot. They run side by side there.
 test: install install-latest
 	@OMP_NUM_THREADS=1 $(MAKE) --no-print-directory test-hpu DEVICE=cpu JOBS=2 EAGER_TESTS=tests/hpu \
-		STOCK_IGNORED='$(STOCK_REPEATS)' GAUDI_IGNORED='$(GAUDI_REPEATS)' \
+		STOCK_IGNORED='$(STOCK_REPEATS)' GAUDI_IGNORED='$(GAUDI_REPEATS)' LATEST_IGNORED='$(LATEST_REPEATS)' \
 		LOAD='--batch_size 2 --max_new_tokens 4 --n_iterations 1'
 
 DEVICE = hpu
@@ -87,7 +87,8 @@ test-gaudi-rest: install
 	.venv/bin/python $(PYTEST) --classes gaudi --ignore tests/emulator --ignore tests/parity
 
 test-latest: install-latest
-	.venv-latest/bin/python $(PYTEST) --classes transformers --ignore tests/emulator --ignore tests/work/test_counted_work.py
+	.venv-latest/bin/python $(PYTEST) --classes transformers --ignore tests/emulator --ignore tests/work/test_counted_work.py \
+		$(LATEST_IGNORED:%=--ignore %)
 
 test-eager: test-eager-gaudi test-eager-latest
 
@@ -105,6 +106,7 @@ test-slow: install install-latest
 	.venv-latest/bin/python $(PYTEST) -m slow --junitxml $(REPORTS)/$@-latest.xml --ignore tests/emulator
 	.venv/bin/python $(PYTEST) --junitxml $(REPORTS)/$@-repeats.xml $(STOCK_REPEATS)
 	.venv/bin/python $(PYTEST) --junitxml $(REPORTS)/$@-gaudi-repeats.xml --classes gaudi --as-card $(GAUDI_REPEATS)
+	.venv-latest/bin/python $(PYTEST) --junitxml $(REPORTS)/$@-latest-repeats.xml $(LATEST_REPEATS)
 
 # Rewrites the tables in docs/models.md, and fails if a model is admitted and wrong.
 models-table: install install-latest

@@ -65,10 +65,8 @@ RANGES = {
 # A request to the engine must also fit its device tables.
 REQUEST_RANGES = RANGES | {"no_repeat_ngram_size": Range(0, MAX_NGRAM_SIZE, whole=True)}
 # transformers' own loops have no upper limit on these, and `run` cannot tell from its flags which loop runs.
-RUN_RANGES = RANGES | {
-    name: RANGES[name]._replace(high=math.inf)
-    for name in ("temperature", "repetition_penalty", "no_repeat_ngram_size")
-}
+UNLIMITED_IN_STOCK = ("temperature", "repetition_penalty", "no_repeat_ngram_size")
+RUN_RANGES = RANGES | {name: RANGES[name]._replace(high=math.inf) for name in UNLIMITED_IN_STOCK}
 
 
 def check_range(name: str, value: object) -> None:

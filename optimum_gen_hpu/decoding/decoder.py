@@ -97,9 +97,6 @@ class Decoder:
         """A draft model's is given the `state` of the model that it drafts for."""
         self._graph_limit = graph_limit
         self.draft: Decoder | None = None
-        self.drafted = np.zeros(
-            size.blocks or size.slots, np.int64
-        )  # by block: the tokens that `draft` has too
         self.runtime = runtime
         self.adapter = adapter
         self.size = size
@@ -113,6 +110,8 @@ class Decoder:
             self.state = state or State(runtime, size.slots, size.capacity)
             self._passes = Passes(adapter, size, self.state, runtime.device)
         self.cache = self._passes.cache
+        # By block: the leading tokens that `draft` has stored too.
+        self.drafted = np.zeros(size.blocks or size.slots, np.int64)
         self._logits: dict[int, Tensor] = {}  # by number of positions
         self._uniforms: dict[int, UniformStream] = {}  # by slot
         # Of forward passes. Keys and values may be written twice, but a recurrent state would advance twice.

@@ -2,14 +2,17 @@
 
 import dataclasses
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from ..cache.blocks import blocks_for
 from ..decoding.buckets import Buckets
-from ..decoding.drafts.draft_model import draft_counts
+from ..decoding.drafts.backoff import draft_counts
 from ..decoding.planning import PrefillPlanner, StepPlanner
 from ..decoding.plans import CacheSize
-from ..models.adapter import Adapter
 from ..notices import Notices
+
+if TYPE_CHECKING:  # it needs torch, and the scheduler does not
+    from ..models.adapter import Adapter
 
 # Tokens that one step reads, over all its rows. For an 8B model that is four times its weights.
 _STEP_TOKENS = 2**19
@@ -53,7 +56,7 @@ class EngineSizes:
         most = max(most, blocks_for(buckets.max_length, self.block_size), self.slots)
         return StepPlanner(buckets, self.block_size, self.by_blocks, self.window, most, self.drafts)
 
-    def for_model(self, adapter: Adapter, notices: Notices) -> "EngineSizes":
+    def for_model(self, adapter: "Adapter", notices: Notices) -> "EngineSizes":
         """What the user asked for, as far as this model can do it."""
         sizes = dataclasses.replace(
             self,
@@ -70,7 +73,7 @@ class EngineSizes:
             sizes = dataclasses.replace(sizes, drafts=0, has_draft_model=False)
         return sizes
 
-    def for_draft_model(self, draft: Adapter) -> "EngineSizes":
+    def for_draft_model(self, draft: "Adapter") -> "EngineSizes":
         """The same pool, as the draft model reads it."""
         return dataclasses.replace(
             self,

@@ -13,6 +13,7 @@ from ..models import unpatched
 from ..models.families import is_gaudi_class
 from ..models.media_encoder import is_media_input
 from ..models.peft_hooks import adapter_names
+from ..params import RANGES, UNLIMITED_IN_STOCK
 from .options import take_options
 
 ONE_TOKEN_A_STEP = (GenerationMode.GREEDY_SEARCH, GenerationMode.SAMPLE)
@@ -126,9 +127,14 @@ class GenerateCall:
         asked += ["num_virtual_tokens"] if self.options.get("num_virtual_tokens") else []
         asked += ["guidance_scale"] if config.guidance_scale not in (None, 1) else []  # it runs the model too
         asked += ["use_cache=False"] if config.use_cache is False else []
+        asked += [] if self.is_plain(model) else list(filter(self._exceeds_the_step, UNLIMITED_IN_STOCK))
         if config.cache_implementation not in _PLAIN_CACHES:
             asked.append(f"cache_implementation={config.cache_implementation!r}")
         return f"the call passes `{asked[0]}`" if asked else None
+
+    def _exceeds_the_step(self, name: str) -> bool:
+        value = getattr(self.config, name)
+        return isinstance(value, int | float) and value > RANGES[name].high
 
     def _outruns_embeds(self, model: PreTrainedModel) -> bool:
         embeds = self.model_inputs.get("inputs_embeds")

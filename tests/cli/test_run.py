@@ -524,6 +524,7 @@ def test_other_scripts_can_import_the_set_up(base_flags, monkeypatch, flags, dty
     assert (assistant, model.dtype) == (None, dtype)
 
 
+@pytest.mark.slow
 def test_padding_leaves_no_filler_and_the_same_continuation(run):
     flags = (
         "--model_name_or_path",

@@ -266,6 +266,7 @@ def test_verification_draws_no_random_numbers(tiny):
     assert torch.equal(before, torch.get_rng_state())
 
 
+@pytest.mark.slow
 def test_a_real_model_passes_in_bfloat16_and_fails_with_wrong_positions(device):
     model = load(SMOL).to(device, torch.bfloat16)
     Engine(model, max_batch_size=1, max_model_len=16)

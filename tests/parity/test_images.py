@@ -138,6 +138,7 @@ def test_the_engine_names_what_is_wrong_with_a_processed_prompt(tiny):
 
 
 @pytest.mark.classes("transformers")
+@pytest.mark.slow
 def test_smolvlm_describes_an_image_as_stock_does(real, stock):
     processor = transformers.AutoProcessor.from_pretrained(SMOL_VLM, do_image_splitting=False)
     image = Image.new("RGB", (256, 256), "white")

@@ -20,6 +20,11 @@ _FIRST_PAUSE = 64
 _LONGEST_PAUSE = 256
 
 
+def draft_counts(most: int) -> list[int]:
+    """A draft model's. A single draft is the cheapest trial, and the best bet at middling acceptance."""
+    return sorted({1, most})
+
+
 class Backoff:
     """`counts` are the numbers of drafts to choose from, ascending. One draft costs `draft_cost` steps.
 

@@ -23,6 +23,7 @@ from ..planning import PrefillPlanner, StepPlanner
 from ..plans import Chunk, Prefill, Shape, Step, StepRow
 from ..sampler import Branches, Sampler, SamplerInputs
 from ..state import State
+from .backoff import draft_counts
 from .proposer import Proposal, Proposer
 
 # The first pass feeds the two newest tokens: after a step that accepted every draft, both are new to it.
@@ -198,11 +199,6 @@ class DraftModel(Proposer):
             use_fused_rope=options.use_fused_rope, use_fused_rms_norm=options.use_fused_rms_norm
         )
         return Launch(launch.wrapper_kwargs, PassCounters(), fused, launch.sample_in_graph)
-
-
-def draft_counts(most: int) -> list[int]:
-    """A single draft is the cheapest trial, and the best bet where about half are accepted."""
-    return sorted({1, most})
 
 
 def _pick_draft(
