@@ -119,10 +119,11 @@ def test_lora_through_peft(stock, device, tmp_path):
 
 @pytest.mark.classes("gaudi")
 @pytest.mark.emulator
-def test_plain_beams_on_an_uncaptured_family_stay_in_optimum_habanas_loop(stock, device, caplog):
+def test_beams_that_the_step_cannot_take_stay_in_optimum_habanas_loop(stock, device, caplog):
     """Not under `--as-card`, where the emulator refuses a host tensor that this loop adds to the card's."""
-    model = load(stock.tiny("gpt_neo", window_size=400)).to(device)
+    model = load(stock.tiny("qwen3_moe")).to(device)
     options = {**batch(random_prompts(7, 4)), "max_new_tokens": 8, "num_beams": 2, "lazy_mode": True}
+    options["renormalize_logits"] = True
     without = model.generate(**options).tolist()
     assert optimum_gen_hpu.enable(model).generate(**options).tolist() == without
     assert "runs in optimum-habana's own loop" in caplog.text
