@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from ..hpex.fp8_index_copy import index_copy_
 from ..machine.refusals import EmulationError
 from ..observing.op_checks import BEYOND_INT32, fits_int32
 from ..program.ir import Buffer, Layout, Op, Program, Ref
@@ -23,7 +24,7 @@ _BINDINGS: dict[torch._ops.OpOverload, Callable[..., Any]] = {
     aten.clone.default: torch.clone,
     aten.copy_.default: torch.Tensor.copy_,
     aten.div.Tensor: torch.div,
-    aten.index_copy_.default: torch.Tensor.index_copy_,
+    aten.index_copy_.default: index_copy_,
     aten.mean.dim: torch.mean,
     aten.mm.default: torch.mm,
     aten.mul.Tensor: torch.mul,

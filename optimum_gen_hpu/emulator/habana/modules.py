@@ -11,8 +11,9 @@ from typing import Any
 
 import torch
 
-from ..hpex import kernel_classes, kernel_ops
+from ..hpex import fp8_index_copy, kernel_classes, kernel_ops, quantized_ops
 from ..machine import event_bus, process_memory, streams
+from ..machine.chip import current_chip
 from ..machine.emulated_device import device, is_lazy, mark_step
 from ..machine.refusals import EmulationError
 from . import (
@@ -106,8 +107,7 @@ _HPU = {
     "is_bf16_supported": lambda: True,
     "device_count": lambda: 1,
     "current_device": lambda: 0,
-    # Intel's code compares this name, so it cannot say that the card is emulated.
-    "get_device_name": lambda device=None: "GAUDI2",
+    "get_device_name": lambda device=None: current_chip().name,
     "get_device_properties": lambda device=None: "(emulated on the CPU)",
     "is_autocast_hpu_enabled": lambda: torch.is_autocast_enabled("cpu"),
     "get_autocast_hpu_dtype": lambda: torch.get_autocast_dtype("cpu"),
@@ -145,7 +145,7 @@ _MODULES: dict[str, dict[str, Any]] = {
     ".torch.utils.internal": {"is_lazy": is_lazy},
     ".torch.utils.experimental": {
         "synDeviceType": synDeviceType,
-        "_get_device_type": lambda: synDeviceType.synDeviceGaudi2,
+        "_get_device_type": lambda: synDeviceType(current_chip().device_type),
     },
 }
 
@@ -167,6 +167,8 @@ def install(defer_mode: bool = False) -> None:
             _add_module(_ROOT + suffix, members)
         _link_hpu_module()
         kernel_ops.register()
+        quantized_ops.register()
+        fp8_index_copy.register()
         compile_backend.register_on_first_use()
         optimum_habana.fix_on_import()
 

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": F.silu,
     "gelu": functools.partial(F.gelu, approximate="tanh"),  # as vllm-gaudi says of the card's
     "relu": F.relu,
@@ -166,10 +166,10 @@ def mixture_of_experts(
     project = _projection(permuted_weights)
 
     def expert(index: int, tokens: Tensor) -> Tensor:
-        inner = _ACTIVATIONS[activation](project(tokens, gates[index])) * project(tokens, ups[index])
+        inner = ACTIVATIONS[activation](project(tokens, gates[index])) * project(tokens, ups[index])
         return project(inner, downs[index])
 
-    return _route(
+    return route(
         states, routing_table, router_weights, range(experts_min, experts_max + 1)[: len(downs)], expert
     )
 
@@ -198,7 +198,7 @@ def mixture_of_biased_experts(
         inner = gate * torch.sigmoid(alpha * gate) * (pairs[..., 1].clamp(-limit, limit) + 1)
         return project(inner, downs[index]) + down_biases[index]
 
-    return _route(
+    return route(
         states, routing_table, router_weights, range(experts_min, experts_max + 1)[: len(downs)], expert
     )
 
@@ -207,7 +207,7 @@ def _projection(permuted_weights: bool) -> Callable[[Tensor, Tensor], Tensor]:
     return F.linear if permuted_weights else torch.matmul
 
 
-def _route(
+def route(
     states: Tensor,
     routing_table: Tensor,
     router_weights: Tensor,

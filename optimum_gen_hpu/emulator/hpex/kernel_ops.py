@@ -37,8 +37,8 @@ def _like_first(first: Tensor, *others: Any) -> Tensor:
     return first.new_empty(first.shape)
 
 
-_ROUTING = "Tensor hidden_states, Tensor expert_routing_table, Tensor router_weights"
-_EXPERT_OPTIONS = "bool permuted_weights, str activation, int experts_min, int experts_max"
+ROUTING = "Tensor hidden_states, Tensor expert_routing_table, Tensor router_weights"
+EXPERT_OPTIONS = "bool permuted_weights, str activation, int experts_min, int experts_max"
 _DEFINITIONS = (
     _Definition(
         "fused_sdpa",
@@ -62,21 +62,21 @@ _DEFINITIONS = (
     ),
     _Definition(
         "mixture_of_experts",
-        f"{_ROUTING}, Tensor[] w1, Tensor[] w2, Tensor[] w3, {_EXPERT_OPTIONS}",
+        f"{ROUTING}, Tensor[] w1, Tensor[] w2, Tensor[] w3, {EXPERT_OPTIONS}",
         kernel_math.mixture_of_experts,
         _like_first,
         autocasts=True,
     ),
     _Definition(
         "mixture_of_experts.fused_weights",
-        f"{_ROUTING}, Tensor[] w12, Tensor[] w3, {_EXPERT_OPTIONS}",
+        f"{ROUTING}, Tensor[] w12, Tensor[] w3, {EXPERT_OPTIONS}",
         kernel_math.mixture_of_fused_experts,
         _like_first,
         autocasts=True,
     ),
     _Definition(
         "mixture_of_experts.bias_fused_weights",
-        f"{_ROUTING}, Tensor[] w12, Tensor[] w3, Tensor[] w12_bias, Tensor[] w3_bias, bool permuted_weights, "
+        f"{ROUTING}, Tensor[] w12, Tensor[] w3, Tensor[] w12_bias, Tensor[] w3_bias, bool permuted_weights, "
         "int experts_min, int experts_max, int chunk_size=0, int total_experts=0, float alpha=1.702, "
         "float limit=7.0",
         kernel_math.mixture_of_biased_experts,

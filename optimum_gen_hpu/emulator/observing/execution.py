@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch._ops import OpOverload
 
+from ..machine.chip import check_fp8_codes
 from ..machine.emulated_device import device
 from ..machine.refusals import refusal
 from ..machine.storage_tags import check_readable, mark_host, on_host, tensors_in
@@ -129,7 +130,9 @@ class Execution:
                 thread.recorder.add_literal(result)
         else:
             result = self._run_recorded()
-        op_checks.check_storable(f"a copy to the device ({self.op})", [result])
+        what = f"a copy to the device ({self.op})"
+        op_checks.check_storable(what, [result])
+        check_fp8_codes(what, result)
         return result
 
     def _casts_infinity(self) -> bool:

@@ -22,6 +22,7 @@ _GATHERS = {"embedding", "gather", "index", "index_select", "take", "_unsafe_ind
 _OVERWRITES = {"copy", "fill", "zero", "bernoulli", "exponential", "geometric", "normal", "random", "uniform"}
 _EXPERT_WEIGHTS = {"w1", "w2", "w12", "w3"}
 _EXPERT_BIASES = {"w12_bias", "w3_bias"}
+_EXPERT_SCALES = {f"d_scale_{name}" for name in _EXPERT_WEIGHTS}
 _ACCUMULATING_SCATTERS = {"index_add", "index_reduce", "scatter_add", "scatter_reduce"}
 
 
@@ -35,6 +36,10 @@ def matrix_flops(info: OpInfo, operands: Operands, results: list[Layout]) -> int
     if info.name == "convolution":
         points = operands["input"] if operands["transposed"] else results[0]
         return 2 * points.numel * math.prod(operands["weight"].size[1:])
+    if info.name == "hpu::fp8_gemm_v2":
+        left = operands["A"].size
+        depth = left[-2] if operands["trans_A"] and len(left) > 1 else left[-1]
+        return 2 * results[0].numel * depth
     if info.name == "hpu::fused_sdpa":
         return _attention_flops(operands)
     if info.name == "hpu::mixture_of_experts":
@@ -86,7 +91,7 @@ def _partial_reads(info: OpInfo, operands: Operands, results: list[Layout]) -> d
     elif info.name == "hpu::mixture_of_experts":
         # Routing is data, so assume that it reaches as many experts as it can.
         routes = operands["expert_routing_table"].numel
-        for name in (_EXPERT_WEIGHTS | _EXPERT_BIASES) & set(operands):
+        for name in (_EXPERT_WEIGHTS | _EXPERT_BIASES | _EXPERT_SCALES) & set(operands):
             reads[name] = _bytes(operands[name][:routes])
     return reads
 
