@@ -15,6 +15,8 @@ class Cost(NamedTuple):
     bytes_moved: int
     # The most new memory that it holds at once, results included.
     peak_bytes: int
+    collectives: int = 0
+    collective_bytes: int = 0
 
 
 @dataclass
@@ -26,6 +28,8 @@ class Work:
     bytes_moved: int = 0
     peak_temporaries: int = 0
     ops_compiled: int = 0
+    collectives: int = 0
+    collective_bytes: int = 0
 
 
 class Meter:
@@ -39,6 +43,8 @@ class Meter:
         work.ops += cost.ops
         work.matrix_flops += cost.matrix_flops
         work.bytes_moved += cost.bytes_moved
+        work.collectives += cost.collectives
+        work.collective_bytes += cost.collective_bytes
         work.peak_temporaries = max(work.peak_temporaries, self._alive_bytes + cost.peak_bytes)
 
     def track(self, storage: torch.UntypedStorage) -> None:

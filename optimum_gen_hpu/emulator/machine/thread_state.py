@@ -1,7 +1,7 @@
 """What the emulator knows about the calling thread."""
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, Protocol
 
@@ -22,7 +22,12 @@ class OpenCapture(Protocol):
     def add_literal(self, tensor: torch.Tensor) -> None: ...
 
     def run(
-        self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any], targets: list[torch.Tensor]
+        self,
+        op: OpOverload,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        targets: list[torch.Tensor],
+        kernel: Callable[..., Any] | None,
     ) -> Any: ...
 
 

@@ -1,5 +1,6 @@
 """Runs one observed ATen op: on the host, on the device, or as a copy between the two."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -14,7 +15,7 @@ from ..machine.streams import queued_behind_download, start_download
 from ..machine.thread_state import thread
 from ..program import pricing
 from ..program.op_info import OpInfo
-from . import gradients, op_checks, op_table
+from . import collectives, gradients, op_checks, op_table
 from .placement import running
 
 aten = torch.ops.aten
@@ -35,6 +36,9 @@ class Execution:
     def run(self) -> Any:
         if self._is_elsewhere():
             return self.op(*self.args, **self.kwargs)
+        if self.info.name == collectives.ASYNC_WRAPPER and thread.recorder is not None:
+            # The wrapper has no memory for a graph to refer to, and its collective has already finished.
+            return self.args[0].detach()
         if self.in_backward_pass and thread.recorder is None and gradients.all_unplaced(self.inputs):
             return self._make_unplaced()
         to_host = self._result_on_host()
@@ -162,6 +166,8 @@ class Execution:
         op_checks.check_supported(self.op, self.info, arguments)
         if thread.recorder is not None:
             op_checks.check_capturable(self.op, self.info, arguments)
+        if self.info.collective:
+            collectives.check(self.op, self.info)
         if self.info.like:
             return
         if len(self.device_inputs) < len(self.inputs):
@@ -182,16 +188,21 @@ class Execution:
         op_checks.check_dtype(self.op, self.info, self.inputs, outputs)
 
     def _run_recorded(self) -> Any:
+        kernel = functools.partial(collectives.communicate, self.op) if self.info.collective else None
         if thread.recorder is None:
-            return self.op(*self.args, **self.kwargs)
+            return (kernel or self.op)(*self.args, **self.kwargs)
         targets = self.info.targets(self.args, self.kwargs)
         op_checks.check_view_writes(self.op, targets)
-        return thread.recorder.run(self.op, self.args, self.kwargs, targets)
+        return thread.recorder.run(self.op, self.args, self.kwargs, targets, kernel)
 
     def _enqueue(self) -> None:
         ops = pricing.ops_on_card(self.op, self.args, self.kwargs)
         if not device.lazy:
             thread.eager_ops += ops
+            device.launch()
+            return
+        if self.info.collective and collectives.runs_between_recipes():
+            device.flush()
             device.launch()
             return
         by_type = self.info.name in op_table.SCALARS_AS_TENSORS
@@ -207,6 +218,8 @@ def _signature(value: Any, scalars_by_type: bool) -> Any:
         return value.dtype, value.shape, strides, value.storage_offset()
     if isinstance(value, (list, tuple)):
         return tuple(_signature(item, scalars_by_type) for item in value)
-    if isinstance(value, torch.Generator) or (scalars_by_type and isinstance(value, (int, float))):
+    # A process group arrives in a new wrapper each time.
+    is_handle = isinstance(value, (torch.Generator, torch.ScriptObject))
+    if is_handle or (scalars_by_type and isinstance(value, (int, float))):
         return type(value)
     return repr(value)

@@ -11,7 +11,7 @@ from torch.utils import _python_dispatch
 
 from ..machine.emulated_device import device
 from ..machine.meter import Meter, Work
-from ..machine.storage_tags import check_readable, mark_host, on_host, tensors_in
+from ..machine.storage_tags import check_readable, mark_host, mark_host_memory, on_host, tensors_in
 from ..machine.thread_state import thread, unobserved
 from ..program.op_info import COMPOSITE, describe
 from . import gradients
@@ -38,6 +38,9 @@ class _OpObserver(_python_dispatch.TorchDispatchMode):
                 return op(*args, **kwargs)
             if info.composite:
                 return self._decompose(op, args, kwargs)
+            if op is torch.ops.aten.set_.source_Storage and on_host(args[0]):
+                # `torch.ByteTensor(storage)`, in which `torch.distributed` sends objects.
+                mark_host_memory(args[1])
             if info.free and op is not torch.ops.aten.lift_fresh.default:
                 return op(*args, **kwargs)
             return Execution(op, info, args, kwargs).run()

@@ -49,7 +49,7 @@ def _narrow_float64(what: object) -> None:
 
 def has_kernel(op: OpOverload, info: OpInfo) -> bool:
     # The bridge's compile back end hands functional collectives to hccl.
-    return info.name in op_table.SUPPORTED or op.namespace == "_c10d_functional"
+    return info.name in op_table.SUPPORTED or info.collective or op.namespace == "_c10d_functional"
 
 
 def check_supported(op: OpOverload, info: OpInfo, arguments: dict[str, Any]) -> None:

@@ -1,5 +1,6 @@
 """Turns the device ops of one capture into a `Program`."""
 
+from collections.abc import Callable
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -39,20 +40,26 @@ class Recorder:
         self._append(torch.ops.aten.clone.default, [tensor.clone()], {}, [self._new_buffer(tensor)])
 
     def run(
-        self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any], targets: list[torch.Tensor]
+        self,
+        op: OpOverload,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        targets: list[torch.Tensor],
+        kernel: Callable[..., Any] | None,
     ) -> Any:
+        """`kernel`, if given, is called in place of `op`, now and in each replay."""
         operands = self._operand(args)
         options = {name: self._operand(value) for name, value in kwargs.items()}
         self._note_effects(targets, (*args, *kwargs.values()))
         existing = {tensor.untyped_storage() for tensor in tensors_in((args, kwargs))}
         # An empty `out=` tensor is about to be resized, which makes it a new buffer.
         existing -= {t.untyped_storage() for t in targets if not t.untyped_storage().nbytes()}
-        result = op(*args, **kwargs)
+        result = (kernel or op)(*args, **kwargs)
         results: list[Buffer | None] = []
         for value in result if isinstance(result, (tuple, list)) else [result]:
             is_new = isinstance(value, torch.Tensor) and value.untyped_storage() not in existing
             results.append(self._new_buffer(value) if is_new else None)
-        self._append(op, operands, options, results)
+        self._append(op, operands, options, results, kernel)
         return result
 
     def finish(self) -> Program:
@@ -67,11 +74,16 @@ class Recorder:
             self._undo.restore()
 
     def _append(
-        self, op: OpOverload, args: list[Any], kwargs: dict[str, Any], results: list[Buffer | None]
+        self,
+        op: OpOverload,
+        args: list[Any],
+        kwargs: dict[str, Any],
+        results: list[Buffer | None],
+        kernel: Callable[..., Any] | None = None,
     ) -> None:
         frame = user_frame()
         source = f"{frame.f_code.co_filename}:{frame.f_lineno}"
-        self.program.ops.append(Op(op, args, kwargs, results, source))
+        self.program.ops.append(Op(op, args, kwargs, results, source, kernel))
 
     def _new_buffer(self, tensor: torch.Tensor) -> Buffer:
         self.program.on_meta |= tensor.is_meta

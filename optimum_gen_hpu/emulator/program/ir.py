@@ -89,7 +89,8 @@ class Op:
     results: list[Buffer | None]
     # The caller's file and line, for errors that only show on replay.
     source: str
-    # Set by tuning: what to call with the operands in place of `target`. Its results have the same layouts.
+    # What to call with the operands in place of `target`, for speed or for a collective. Its results have
+    # the same layouts.
     kernel: Callable[..., Any] | None = None
 
     def has_contiguous_result(self) -> bool:

@@ -20,6 +20,8 @@ _LEFT_FACTOR = {
 _GATHERS = {"embedding", "gather", "index", "index_select", "take", "_unsafe_index"}
 # These replace their target without reading it.
 _OVERWRITES = {"copy", "fill", "zero", "bernoulli", "exponential", "geometric", "normal", "random", "uniform"}
+# Written parameters that are read too, unlike `out`. The second is that of a collective such as `all_reduce`.
+_UPDATED = {"self", "tensors"}
 _EXPERT_WEIGHTS = {"w1", "w2", "w12", "w3"}
 _EXPERT_BIASES = {"w12_bias", "w3_bias"}
 _EXPERT_SCALES = {f"d_scale_{name}" for name in _EXPERT_WEIGHTS}
@@ -77,9 +79,14 @@ def bytes_moved(info: OpInfo, operands: Operands, results: list[Layout]) -> int:
     return sum(reads.values()) + _bytes(written)
 
 
+def collective_bytes(operands: Operands, results: list[Layout]) -> int:
+    """The size of the whole that the ranks share: what is summed, or what their parts make up."""
+    return max(map(_bytes, [*operands.values(), results]))
+
+
 def _partial_reads(info: OpInfo, operands: Operands, results: list[Layout]) -> dict[str, int]:
     """The bytes read from each operand that the op does not read whole."""
-    reads = {name: 0 for name in info.written if name != "self" or info.name in _OVERWRITES}
+    reads = {name: 0 for name in info.written if name not in _UPDATED or info.name in _OVERWRITES}
     if info.like:
         reads["self"] = 0
     elif info.name in _GATHERS:

@@ -62,14 +62,21 @@ def price_program(program: Program) -> Cost:
 
 def _total(meter: Meter) -> Cost:
     work = meter.work
-    return Cost(work.ops, work.matrix_flops, work.bytes_moved, work.peak_temporaries)
+    return Cost(
+        work.ops,
+        work.matrix_flops,
+        work.bytes_moved,
+        work.peak_temporaries,
+        work.collectives,
+        work.collective_bytes,
+    )
 
 
 def _price(
     op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any], results: list[Any], created_bytes: int
 ) -> Cost:
     info = describe(op)
-    if info.allocates_only:
+    if info.allocates_only or info.name == "_c10d_functional::wait_tensor":
         return Cost(0, 0, 0, created_bytes)
     operands = {name: _as_layouts(value) for name, value in info.bind(tuple(args), kwargs).items()}
     if op is _CPU_ATTENTION:
@@ -77,7 +84,10 @@ def _price(
         return _price_unfused_attention(*tensors, operands.get("is_causal", False))
     layouts = _as_layouts(results)
     flops = op_costs.matrix_flops(info, operands, layouts)
-    return Cost(1, flops, op_costs.bytes_moved(info, operands, layouts), created_bytes)
+    cost = Cost(1, flops, op_costs.bytes_moved(info, operands, layouts), created_bytes)
+    if info.collective:
+        return cost._replace(collectives=1, collective_bytes=op_costs.collective_bytes(operands, layouts))
+    return cost
 
 
 def _as_layouts(value: Any) -> Any:
