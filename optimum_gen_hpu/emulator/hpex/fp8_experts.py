@@ -69,8 +69,9 @@ def dynamic_fused(
     down_scales: Sequence[Tensor],
     permuted_weights: bool,
     *options: Any,
-    **chunking: int,
+    **chunking: Any,
 ) -> Tensor:
+    require_dtype(_OP, "hidden_states", states.dtype, FP8)
     _check_weights(gates_and_ups, inner_scales, len(downs), states.dtype, permuted_weights)
     halves = [weight.chunk(2, dim=0 if permuted_weights else 1) for weight in gates_and_ups]
     gates, ups = zip(*halves, strict=True)

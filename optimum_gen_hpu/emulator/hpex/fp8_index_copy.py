@@ -7,8 +7,10 @@ import torch
 from torch import Tensor
 
 from .operand_checks import FP8
+from .untraced import untraced
 
 
+@untraced
 def index_copy_(target: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
     """This goes through the `out=` overload, which keeps torch's own kernel."""
     if target.dtype in FP8 and source.dtype == target.dtype:
@@ -18,6 +20,7 @@ def index_copy_(target: Tensor, dim: int, index: Tensor, source: Tensor) -> Tens
     return torch.index_copy(target, dim, index, source, out=target)
 
 
+@untraced
 def _index_copy(target: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
     return index_copy_(target.clone(memory_format=torch.contiguous_format), dim, index, source)
 

@@ -8,6 +8,7 @@ import torch
 
 from . import fp8_experts, fp8_ops, int4_ops
 from .kernel_ops import EXPERT_OPTIONS, ROUTING
+from .untraced import untraced
 
 _Definitions = Iterator[tuple[str, Callable[..., Any]]]
 
@@ -79,6 +80,7 @@ def register() -> torch.library.Library:
     return library
 
 
+@untraced
 def _without_autocast(compute: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """The operands name every dtype, and the float32 arithmetic inside must stay so."""
     with torch._C._DisableAutocast():
