@@ -75,6 +75,28 @@ def _without_argument(position, value):
     return lambda original, *args: original(*args[:position], value, *args[position + 1 :])
 
 
+def _divides_by_scale(original, codes, scale, dtype):
+    return original(codes, scale.reciprocal(), dtype)
+
+
+def _overflows_to_nan(original, values, *args):
+    return original(values.where(values.abs() <= 448, torch.nan), *args)
+
+
+def _first_token_scale(position):
+    return lambda original, *args: original(*args[:position], args[position][:1], *args[position + 1 :])
+
+
+def _gate_and_up_swapped(original, states, table, shares, gates, ups, *args):
+    return original(states, table, shares, ups, gates, *args)
+
+
+def _smaller_outside_graphs(original, *args):
+    return original(*args) * (1 if thread.recorder else 0.5)
+
+
+OPS = torch.ops.hpu
+EXPERTS = OPS.mixture_of_experts
 NO_REPLAY = graphs.HPUGraph, "replayV3", _nothing
 OVERWRITING_SCATTER = Tensor, "scatter_add", lambda _, *args: Tensor.scatter(*args)
 WRONG_TOKEN = Tensor, "argmax", lambda original, x, *args, **kwargs: original(-x, *args, **kwargs)
@@ -124,6 +146,17 @@ FAULTS = {
     "fused_softmax_fp32": (kernels.FusedSDPA, "apply", _result(Tensor.float)),
     "fused_rms_norm": (kernels.FusedRMSNorm, "apply", _without_argument(2, 0.0)),
     "fused_rotary": (kernels.RotaryPosEmbeddingHelperV2, "apply", lambda f, *a: f(*a[:3], a[3].flip(0))),
+    "fp8_casts": (OPS, "cast_from_fp8", _divides_by_scale),
+    "fp8_saturation": (OPS, "cast_to_fp8_v2", _overflows_to_nan),
+    "fp8_linear": (OPS, "fp8_gemm_v2", _first_token_scale(6)),
+    "fp8_batched_product": (OPS, "fp8_gemm_v2", _result(lambda x: x.bfloat16().float())),
+    "fp8_pool": (Tensor, "index_copy_", lambda _, *args: Tensor.index_copy(*args)),
+    "fp8_experts_fused": (EXPERTS, "fp8_fused_weights_dynamic", _first_token_scale(5)),
+    "fp8_experts_separate": (EXPERTS, "fp8_dynamic", _gate_and_up_swapped),
+    "fp8_experts_ungraphed": (EXPERTS, "fp8_dynamic", _smaller_outside_graphs),
+    "int4_unsigned": (OPS, "convert_from_uint4", _result(torch.relu)),
+    "int4_signed": (OPS, "convert_from_int4", lambda _, *args: OPS.convert_from_uint4(*args)),
+    "int4_group_index": (OPS, "convert_from_uint4", _without_argument(4, None)),
     "truncation": OVERWRITING_SCATTER,
     "token_draw": (Tensor, "cumsum", lambda _, x, dim: x),
     "generate_default": WRONG_TOKEN,
