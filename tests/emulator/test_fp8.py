@@ -268,7 +268,14 @@ def test_dynamo_sees_each_op_whole_and_never_compiles_a_kernel(runtime):
     with emulator.measure() as work:
         result = torch.compile(body, backend="hpu_backend", fullgraph=True)()
     assert (result.tolist(), work.ops, work.ops_compiled) == ([[10, 52]], 3, 3)
-    skipped = torch.compiler.disable(body, recursive=False)
+
+    def skipped():
+        # Dynamo gives up on a frame with a graph break in a loop, and goes on watching for other frames.
+        for _ in range(2):
+            torch._dynamo.graph_break()
+            pool.index_copy_(0, index, ops.cast_to_fp8_v2(x, dtype=E4M3)[0])
+
     before = emulator.counters()
-    assert torch.compile(lambda: skipped(), backend="hpu_backend")().tolist() == [[10, 52]]
+    torch.compile(skipped, backend="hpu_backend")()
+    assert pool.float().tolist() == [[1, 1], [2, 3]]
     assert (emulator.counters() - before).compilations == 0
