@@ -7,10 +7,12 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from .checkpoint.load import load_model
     from .engine.engine import Engine
     from .generation.enable import disable, enable
     from .generation.hpu_mixin import HpuGenerationMixin  # noqa: F401
     from .generation.mixin import StaticGenerationMixin
+    from .models.quantized.convert import quantize
     from .params import SamplingParams
     from .runtime import init
 
@@ -20,12 +22,23 @@ _HOMES = {
     "SamplingParams": ".params",
     "enable": ".generation.enable",
     "disable": ".generation.enable",
+    "load_model": ".checkpoint.load",
+    "quantize": ".models.quantized.convert",
     "StaticGenerationMixin": ".generation.mixin",
     "HpuGenerationMixin": ".generation.hpu_mixin",
 }
 
 # HpuGenerationMixin needs optimum-habana, so `import *` leaves it out.
-__all__ = ["Engine", "SamplingParams", "StaticGenerationMixin", "disable", "enable", "init"]
+__all__ = [
+    "Engine",
+    "SamplingParams",
+    "StaticGenerationMixin",
+    "disable",
+    "enable",
+    "init",
+    "load_model",
+    "quantize",
+]
 
 
 def __getattr__(name: str) -> Any:

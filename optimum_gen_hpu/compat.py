@@ -1,6 +1,5 @@
 """Everything that differs between transformers 4.55 and 5."""
 
-import inspect
 from typing import Any
 
 import transformers
@@ -26,6 +25,9 @@ GENERATE_PARAMETERS = (
 
 # Of the cache, among `generate`'s arguments and in its output. Version 5 still takes the old name too.
 CACHE_NAME = "cache" if "cache" in GenerateDecoderOnlyOutput.__dataclass_fields__ else "past_key_values"
+
+# Of the weights' dtype, in a config and among the arguments of `from_pretrained`.
+DTYPE_NAME = "dtype" if IS_V5 else "torch_dtype"
 
 # Version 4.55 applies a multi-token bias only once the history is longer than the bias's prefix.
 BIAS_EXTRA_CONTEXT = 0 if IS_V5 else 1
@@ -77,17 +79,6 @@ def rope_parameters(config: Any) -> dict[str, Any]:
 
 def t5_scales_output(config: Any) -> bool:
     return bool(getattr(config, "scale_decoder_outputs", config.tie_word_embeddings))
-
-
-def sharding_options() -> dict[str, Any]:
-    """What makes `from_pretrained` apply the model's tensor-parallel plan."""
-    from transformers.distributed import DistributedConfig
-
-    moved = "tp_plan" in inspect.signature(DistributedConfig).parameters
-    plan: dict[str, Any] = {"tp_plan": "auto"}
-    sharding = {"distributed_config": DistributedConfig(**plan)} if moved else plan
-    # A plan loads straight onto the card, where version 5 would look for Hub kernels and refuse the device.
-    return {**sharding, "use_kernels": False}
 
 
 def repair_tied_head(model: Any) -> None:

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import optimum_gen_hpu
-from optimum_gen_hpu import loading
+from optimum_gen_hpu import launcher, loading
 from optimum_gen_hpu.errors import UsageError
 from optimum_gen_hpu.params import DEFAULT_ASSISTANT_TOKENS
 
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from transformers import PretrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
     from optimum_gen_hpu.engine.engine import Engine
+    from optimum_gen_hpu.runtime.ranks import Ranks
 
     Check = Callable[[PretrainedConfig, PreTrainedTokenizerBase], None]
 
@@ -28,6 +29,14 @@ def lora_paths(args: argparse.Namespace) -> dict[str, str]:
 
 
 def check_engine_arguments(args: argparse.Namespace) -> None:
+    if loading.is_tensor_parallel(args):
+        launcher.check_launched(loading.TENSOR_PARALLEL)
+        launcher.rank_timeout()
+    elif launcher.has_several_processes():
+        raise UsageError(
+            f"WORLD_SIZE is above 1, as under torchrun, but {loading.TENSOR_PARALLEL} is not given, so every "
+            "process would do the same work. Pass it, or unset WORLD_SIZE"
+        )
     names = [name for name, _ in args.lora]
     for name, path in args.lora:
         if names.count(name) > 1:
@@ -43,7 +52,41 @@ def check_engine_arguments(args: argparse.Namespace) -> None:
 
 def load_for_engine(args: argparse.Namespace, check: Check) -> loading.LoadedModel:
     """What the small files rule out is refused before the model's weights are fetched."""
+    if ranks := join_ranks(args):
+        ranks.send(True)
     return loading.load(args, functools.partial(_check_checkpoint, args, check))
+
+
+def join_ranks(args: argparse.Namespace) -> Ranks | None:
+    """None unless several processes share the model."""
+    if not (loading.is_tensor_parallel(args) and launcher.has_several_processes()):
+        return None
+    runtime = loading.start_runtime(args)
+    from optimum_gen_hpu.runtime import ranks
+
+    return ranks.join(runtime)
+
+
+def is_follower(args: argparse.Namespace) -> bool:
+    return loading.is_tensor_parallel(args) and not launcher.is_first_rank()
+
+
+def follow(args: argparse.Namespace, on_ready: Callable[[Ranks], None] | None = None) -> None:
+    """All that a rank after the first does. Rank 0 first says whether there is work."""
+    with launcher.silenced():
+        ranks = join_ranks(args)
+        if ranks is None or not ranks.receive():
+            return
+        engine = optimum_gen_hpu.Engine(loading.load(args).model)
+        if on_ready is not None:
+            on_ready(ranks)
+        engine.follow()
+
+
+def release_followers(args: argparse.Namespace) -> None:
+    """In place of `load_for_engine`, when no engine is needed."""
+    if ranks := join_ranks(args):
+        ranks.send(False)
 
 
 def make_engine(args: argparse.Namespace, loaded: loading.LoadedModel) -> Engine:
@@ -66,6 +109,7 @@ def make_engine(args: argparse.Namespace, loaded: loading.LoadedModel) -> Engine
         lora_capacity=args.lora_capacity,
         draft_model=_load_draft_model(args, loaded) if args.draft_model else None,
         num_assistant_tokens=args.num_assistant_tokens,
+        kv_cache_dtype=args.kv_cache_dtype,
     )
     for name, path in args.lora:
         try:
@@ -76,11 +120,7 @@ def make_engine(args: argparse.Namespace, loaded: loading.LoadedModel) -> Engine
 
 
 def _load_draft_model(args: argparse.Namespace, loaded: loading.LoadedModel) -> PreTrainedModel:
-    """In the model's dtype. --model_revision is the model's alone."""
-    own = argparse.Namespace(
-        **vars(args) | {"model_name_or_path": args.draft_model, "model_revision": "main"}
-    )
-    return loading.load_plain(own, loaded.classes).to(loaded.runtime.device)
+    return loading.load_plain(args, args.draft_model, loaded.classes).to(loaded.runtime.device)
 
 
 def _check_draft_config(args: argparse.Namespace) -> None:

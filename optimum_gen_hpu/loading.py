@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import importlib.metadata
 import importlib.util
+import logging
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -20,7 +21,12 @@ if TYPE_CHECKING:
 
     from optimum_gen_hpu.runtime.device import Runtime
 
+TENSOR_PARALLEL = "--parallel_strategy tp"
+QUANT_CONFIG_ADVICE = "it is Neural Compressor's; pass --quantization fp8, which needs no calibration"
 _ATTENTION = ("eager", "sdpa")
+# optimum-habana's flags. Here a checkpoint's own config says how it is quantized.
+_METHOD_FLAGS = {"load_quantized_model_with_autogptq": "gptq", "load_quantized_model_with_autoawq": "awq"}
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -43,16 +49,15 @@ def load(
     *,
     adapt: Callable[[PreTrainedModel, PreTrainedTokenizerBase], PreTrainedModel] | None = None,
     tokenizer_from: str | None = None,
-    sharded: bool = False,
     tokenizer: PreTrainedTokenizerBase | None = None,
     dtype: str | None = None,
 ) -> LoadedModel:
     """Start the runtime, then load the tokenizer and the model, enabled and on the device.
 
     `check(config, tokenizer)` may refuse the checkpoint before its weights are fetched. `adapt(model,
-    tokenizer)` may replace the model while it is on the host. A tokenizer in the folder or repository
-    `tokenizer_from` replaces the checkpoint's. `sharded` splits the model over the launcher's processes.
-    A given `tokenizer` is used as it is. `dtype`, a name in torch or "auto", stands in for --bf16.
+    tokenizer)` may replace the model before it is moved. A tokenizer in the folder or repository
+    `tokenizer_from` replaces the checkpoint's. A given `tokenizer` is used as it is. `dtype`, a name in
+    torch or "auto", stands in for --bf16.
     """
     check_model_arguments(args)
     classes = _choose_classes(args.model_classes)
@@ -67,23 +72,36 @@ def load(
         tokenizer = _choose_tokenizer(args, config, tokenizer_from)
     if check is not None:
         check(config, tokenizer)
-    from optimum_gen_hpu.compat import sharding_options
-
+    _check_plan(args, config)
+    _check_quantization(args, config)
     with naming(args.model_name_or_path):
-        model = _load_model(args, config, classes, dtype, **(sharding_options() if sharded else {}))
+        model = _load_model(args, config, classes, dtype)
     if model.generation_config.pad_token_id is None:
         model.generation_config.pad_token_id = tokenizer.pad_token_id
     if adapt is not None:
         model = adapt(model, tokenizer)
-    if not sharded:  # transformers has put each shard on its own card
-        model = model.to(runtime.device)
-    return LoadedModel(runtime, optimum_gen_hpu.enable(model), tokenizer, classes)
+    return LoadedModel(runtime, optimum_gen_hpu.enable(model.to(runtime.device)), tokenizer, classes)
 
 
-def load_plain(args: argparse.Namespace, classes: str) -> PreTrainedModel:
-    """A further model, after `load`: on the host, not enabled, and without a tokenizer."""
-    with naming(args.model_name_or_path):
+def load_plain(args: argparse.Namespace, name: str, classes: str) -> PreTrainedModel:
+    """A further model, after `load`: in the same dtype, whole, and without a tokenizer.
+
+    --model_revision and --quantization are the main model's alone.
+    """
+    own = {
+        "model_name_or_path": name,
+        "model_revision": "main",
+        "quantization": None,
+        "parallel_strategy": None,
+    }
+    args = argparse.Namespace(**vars(args) | own)
+    with naming(name):
         return _load_model(args, _load_config(args), classes)
+
+
+def is_tensor_parallel(args: argparse.Namespace) -> bool:
+    # Another script may have built `args` itself, without this flag.
+    return getattr(args, "parallel_strategy", None) == "tp"
 
 
 def check_engine_fits(args: argparse.Namespace, config: PretrainedConfig) -> None:
@@ -153,31 +171,55 @@ def _load_config(args: argparse.Namespace) -> PretrainedConfig:
     return AutoConfig.from_pretrained(args.model_name_or_path, **_source(args))
 
 
+def _check_plan(args: argparse.Namespace, config: PretrainedConfig) -> None:
+    from optimum_gen_hpu.models.sharding.plan import check_heads, plan_of
+
+    if is_tensor_parallel(args):
+        try:
+            plan_of(config)
+            check_heads(config, int(os.environ["WORLD_SIZE"]))
+        except ValueError as error:
+            raise UsageError(f"{TENSOR_PARALLEL}: {error}") from None
+
+
+def _check_quantization(args: argparse.Namespace, config: PretrainedConfig) -> None:
+    from optimum_gen_hpu.checkpoint.load import quantization_settings
+
+    method = (quantization_settings(config) or {}).get("quant_method")
+    for flag, expected in _METHOD_FLAGS.items():
+        if getattr(args, flag, False) and method != expected:
+            found = f"says {method!r}" if method else "has no quantization_config"
+            raise UsageError(f"--{flag}: the config of {args.model_name_or_path} {found}, not {expected!r}")
+    if os.environ.get("QUANT_CONFIG"):
+        logger.warning("The variable QUANT_CONFIG is not read: %s.", QUANT_CONFIG_ADVICE)
+
+
 def _load_model(
-    args: argparse.Namespace, config: PretrainedConfig, classes: str, dtype: str | None = None, **extra: Any
+    args: argparse.Namespace, config: PretrainedConfig, classes: str, dtype: str | None = None
 ) -> PreTrainedModel:
+    """On the host, unless it is quantized or sharded."""
     import torch
 
+    from optimum_gen_hpu.checkpoint.load import auto_class, load_model, quantization_settings
+    from optimum_gen_hpu.checkpoint.schemes import UnknownScheme
+    from optimum_gen_hpu.compat import DTYPE_NAME
+
+    name = args.model_name_or_path
     dtype = dtype or ("bfloat16" if args.bf16 else "float32")
-    options: dict[str, Any] = {
-        "torch_dtype" if has_transformers_4() else "dtype": dtype
-        if dtype == "auto"
-        else getattr(torch, dtype),
-        # optimum-habana's classes are written for eager, which is also its script's default.
-        "attn_implementation": args.attn_implementation or ("eager" if classes == "gaudi" else None),
-    }
-    return _auto_class(config).from_pretrained(args.model_name_or_path, **_source(args), **options, **extra)
-
-
-def _auto_class(config: PretrainedConfig) -> Any:
-    import transformers
-
-    if config.is_encoder_decoder:
-        return transformers.AutoModelForSeq2SeqLM
-    is_causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
-    if not is_causal and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
-        return transformers.AutoModelForImageTextToText
-    return transformers.AutoModelForCausalLM
+    # optimum-habana's classes are written for eager, which is also its script's default.
+    attention = args.attn_implementation or ("eager" if classes == "gaudi" else None)
+    options = {"attn_implementation": attention, **_source(args)}
+    ours: dict[str, Any] = {flag: getattr(args, flag, None) for flag in ("quantization", "parallel_strategy")}
+    is_asked = ours["quantization"] or is_tensor_parallel(args)
+    if is_asked or quantization_settings(config):
+        try:
+            return load_model(name, dtype=dtype, **ours, **options)
+        except UnknownScheme as error:
+            if is_asked:
+                raise
+            logger.warning("transformers' own loader takes %s, since %s.", name, error)
+    options[DTYPE_NAME] = dtype if dtype == "auto" else getattr(torch, dtype)
+    return auto_class(config).from_pretrained(name, **options)
 
 
 def _choose_tokenizer(

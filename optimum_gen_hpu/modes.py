@@ -10,10 +10,8 @@ logger = logging.getLogger(__name__)
 
 
 def settle_mode(args: argparse.Namespace) -> None:
-    """Write what the compile and parallel flags imply into `args`, and refuse what contradicts it."""
-    # Only `run` has these two flags.
-    regional = getattr(args, "regional_compile", False)
-    is_sharded = getattr(args, "parallel_strategy", None) == "tp"
+    """Write what the compile flags imply into `args`, and refuse what contradicts it."""
+    regional = getattr(args, "regional_compile", False)  # only `run` has this flag
     if regional and args.torch_compile is False:
         raise UsageError("--regional_compile contradicts --no-torch_compile")
     if args.torch_compile or regional:
@@ -23,10 +21,6 @@ def settle_mode(args: argparse.Namespace) -> None:
             logger.warning("%s turns --use_hpu_graphs off: eager mode has no HPU graphs", flag)
         args.torch_compile = True
         args.use_hpu_graphs = False
-    if is_sharded:
-        if args.use_hpu_graphs:
-            raise UsageError("--parallel_strategy tp runs in eager mode only: drop --use_hpu_graphs")
-        _require_eager(args, "--parallel_strategy tp")
     if args.use_hpu_graphs and args.execution_mode == "eager":
         raise UsageError("--use_hpu_graphs needs lazy mode, not --execution_mode eager")
 

@@ -21,6 +21,10 @@ MAX_SAMPLES = 128
 MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 1024
 
+QUANTIZATIONS = ("fp8",)
+KV_CACHE_DTYPES = ("auto", "fp8")
+PARALLEL_STRATEGIES = ("tp", "none")
+
 
 class Range(NamedTuple):
     low: float
@@ -71,6 +75,11 @@ RUN_RANGES = RANGES | {name: RANGES[name]._replace(high=math.inf) for name in UN
 
 def check_range(name: str, value: object) -> None:
     RANGES[name].check(name, value)
+
+
+def check_choice(name: str, value: object, choices: Sequence[str | None]) -> None:
+    if value not in choices:
+        raise ValueError(f"`{name}` must be one of {', '.join(filter(None, choices))}, but is {value!r}.")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -43,6 +43,10 @@ def run_settings(args: argparse.Namespace) -> dict[str, Any]:
         settings["column_name"] = args.column_name
     if args.lora:
         settings["lora"] = lora_paths(args)
+    if args.quantization:
+        settings["quantization"] = args.quantization
+    if args.kv_cache_dtype != "auto":
+        settings["kv_cache_dtype"] = args.kv_cache_dtype
     settings |= {flag: True for flag in ("bf16", "use_chat_template") if getattr(args, flag)}
     return settings | {
         key: value for key, value in sampling_defaults(args).items() if value != getattr(plain, key)

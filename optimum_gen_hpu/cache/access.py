@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from . import attention
-from .attention import BlockList, Queries, Scoring
-from .storage import KEYS, VALUES, KVCache, LayerShape, Reach
+from .attention import BlockList, Context, Queries, Scoring
+from .storage import KEYS, VALUES, KVCache, LayerShape, Reach, Stored
 
 # A gather reads and writes what attention then reads again, so it pays only if it leaves out enough.
 _WORTH_GATHERING = 2
@@ -67,18 +67,21 @@ class CacheAccess(abc.ABC):
     def write(self, layer: int, part: int, states: Tensor) -> None:
         flat = self._cache.layers[layer][part]
         cells = self._written[states.shape[1]].flatten()
-        flat.index_copy_(0, cells, states.reshape(-1, flat.shape[1]).to(flat.dtype))
+        flat.index_copy_(0, cells, self._cache.narrow(layer, part, states.reshape(-1, flat.shape[1])))
         if self._total is not None:
             self._total = self._total + states.sum((1, 2, 3), dtype=torch.float32)
 
     def watch(self) -> None:
-        """Call it before the pass, to ask `is_finite` after it."""
+        """Call it before the pass, to ask for `total` after it."""
         self._total = self._positions.new_zeros(len(self._positions), dtype=torch.float32)
 
-    def is_finite(self) -> Tensor:
-        """[B] bool. The logits cannot tell: most chunks have none, and a window may hide a NaN from them."""
+    def total(self) -> Tensor:
+        """[B], and finite if all that the row has stored is.
+
+        The logits cannot tell: most chunks have none, and a window may hide a NaN from them.
+        """
         assert self._total is not None
-        return self._total.isfinite()
+        return self._total
 
     def attend(self, layer: int, query: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
         """Over the layer's context. The new `keys` and `values` have been written."""
@@ -110,7 +113,7 @@ class FreshAccess(CacheAccess):
 
     def _attend(self, layer: int, query: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
         shape = self._cache.shapes[layer]
-        keys = keys.to(values.dtype)
+        keys, values = self._context(layer, keys.to(values.dtype), values)
         if shape.window not in self._ends:
             return attention.attend_to_own_tokens(query, keys, values, shape.reach, scoring)
         columns = torch.arange(query.shape[2], device=query.device)[None]
@@ -119,7 +122,12 @@ class FreshAccess(CacheAccess):
         )
 
     def _context(self, layer: int, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-        return keys, values
+        """As a later pass would read them, so that it does not matter where a prompt is cut."""
+        cache = self._cache
+        shape = cache.shapes[layer]
+        if not shape.in_fp8 or not shape.value_size:
+            return keys, values
+        return cache.rounded(layer, KEYS, keys), cache.rounded(layer, VALUES, values)
 
 
 class RowAccess(CacheAccess):
@@ -141,6 +149,12 @@ class RowAccess(CacheAccess):
 
     def read(self, layer: int, part: int) -> Tensor:
         """[B, G, L, D]"""
+        return self._stored(layer, part).widened()
+
+    def _stored(self, layer: int, part: int) -> Stored:
+        return self._cache.stored(layer, part, self._fetch(layer, part))
+
+    def _fetch(self, layer: int, part: int) -> Tensor:
         cache = self._cache
         shape = cache.shapes[layer]
         flat = cache.layers[layer][part]
@@ -175,7 +189,7 @@ class RowAccess(CacheAccess):
         return window - 1
 
     def attend_to_context(
-        self, layer: int, query: Tensor, keys: Tensor, values: Tensor, scoring: Scoring
+        self, layer: int, query: Tensor, keys: Context, values: Context, scoring: Scoring
     ) -> Tensor:
         """`keys` and `values` have a column for each that `read` gives."""
         shape = self._cache.shapes[layer]
@@ -185,7 +199,10 @@ class RowAccess(CacheAccess):
         )
 
     def _attend(self, layer: int, query: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
-        return self.attend_to_context(layer, query, *self._context(layer, keys, values), scoring)
+        if not (scoring.is_step and self._cache.shapes[layer].in_fp8):
+            return self.attend_to_context(layer, query, *self._context(layer, keys, values), scoring)
+        stored = [self._stored(layer, part) for part in range(len(self._cache.layers[layer]))]
+        return self.attend_to_context(layer, query, stored[KEYS], stored[-1], scoring)
 
     def _context(self, layer: int, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
         keys = self.read(layer, KEYS)
@@ -216,5 +233,6 @@ class BlockListAccess(CacheAccess):
 
     def _attend(self, layer: int, query: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
         cache = self._cache
-        stored = [cache.as_blocks(layer, part) for part in range(len(cache.layers[layer]))]
+        parts = range(len(cache.layers[layer]))
+        stored = [cache.stored(layer, part, cache.as_blocks(layer, part)) for part in parts]
         return attention.attend_to_blocks(query, stored, self._lists[cache.shapes[layer].reach], scoring)

@@ -13,12 +13,14 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ..runtime import kernels
-from .storage import KEYS, VALUES, Reach
+from .storage import KEYS, VALUES, Reach, Stored
 
 # A mask covers so many queries at a time, so that it grows with the context and never with its square.
 QUERY_TILE = 256
 # A head grows by so many numbers to carry a sink. One would do, but eight keep its size aligned.
 _SINK_LANES = 8
+
+Context = Tensor | Stored
 
 
 @dataclass(frozen=True)
@@ -31,7 +33,7 @@ class Scoring:
     wide_scores: bool = False  # multiply in float32
     narrow_softmax: bool = False  # keep an unfused softmax in the model's dtype
     fast_softmax: bool = False
-    recompute: bool = True
+    is_step: bool = False  # few queries read a long context
     sinks: Tensor | None = None  # [H] scores that join the softmax, and have no value
 
 
@@ -69,21 +71,23 @@ def additive(visible: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.where(visible, visible.new_zeros((), dtype=dtype), torch.finfo(dtype).min)
 
 
-def attend(query: Tensor, keys: Tensor, values: Tensor, mask: Tensor, scoring: Scoring) -> Tensor:
+def attend(query: Tensor, keys: Context, values: Context, mask: Tensor, scoring: Scoring) -> Tensor:
     """Keys and values are [B, G, L, D]. The mask is additive, and broadcasts to [B, G, Q, L]."""
+    keys, values = (part if isinstance(part, Stored) else Stored.plain(part) for part in (keys, values))
     if scoring.fused:
-        return _fused(query, keys, values, mask.expand(len(query), -1, -1, -1), scoring)
-    scores = _scores(_fold_heads(query, keys.shape[1]), keys, scoring)  # [B, G, H/G x Q, L]
+        return _fused(query, keys.widened(), values.widened(), mask.expand(len(query), -1, -1, -1), scoring)
+    groups = keys.tensor.shape[1]
+    scores = _scores(_fold_heads(query, groups), keys, scoring)  # [B, G, H/G x Q, L]
     if not scoring.narrow_softmax:
         scores = scores.float()
     masked = scores.unflatten(2, (-1, query.shape[2])) + mask[:, :, None]
     if scoring.sinks is None:
         weights = torch.softmax(masked, dim=-1)
     else:
-        sinks = scoring.sinks.to(masked.dtype).view(keys.shape[1], -1, 1, 1).expand(*masked.shape[:4], 1)
+        sinks = scoring.sinks.to(masked.dtype).view(groups, -1, 1, 1).expand(*masked.shape[:4], 1)
         weights = torch.softmax(torch.cat([masked, sinks], dim=-1), dim=-1)[..., :-1]
     weights = weights.flatten(2, 3).to(values.dtype)
-    return (weights @ values).view(*query.shape[:3], -1)
+    return values.product(weights).to(values.dtype).view(*query.shape[:3], -1)
 
 
 def attend_to_own_tokens(
@@ -106,8 +110,8 @@ def attend_to_own_tokens(
 
 def attend_to_rows(
     query: Tensor,
-    keys: Tensor,
-    values: Tensor,
+    keys: Context,
+    values: Context,
     queries: Queries,
     columns: Tensor,
     reach: Reach,
@@ -122,7 +126,7 @@ def attend_to_rows(
     return _by_tiles(attend_tile, query.shape[2])
 
 
-def attend_to_blocks(query: Tensor, stored: Sequence[Tensor], blocks: BlockList, scoring: Scoring) -> Tensor:
+def attend_to_blocks(query: Tensor, stored: Sequence[Stored], blocks: BlockList, scoring: Scoring) -> Tensor:
     """The cost follows the number of blocks. `stored` is the layer's whole cache, [blocks, G, block_size, D].
 
     That is its keys and its values, or one latent that serves as both.
@@ -131,8 +135,9 @@ def attend_to_blocks(query: Tensor, stored: Sequence[Tensor], blocks: BlockList,
     row's NaN into all the others, because 0 x NaN is NaN.
     """
     rows, _, width, _ = query.shape
-    queries = _fold_heads(query, stored[KEYS].shape[1]).index_select(0, blocks.owners.clamp(max=rows - 1))
-    fetched = stored[KEYS].index_select(0, blocks.ids)
+    groups = stored[KEYS].tensor.shape[1]
+    queries = _fold_heads(query, groups).index_select(0, blocks.owners.clamp(max=rows - 1))
+    fetched = stored[KEYS].select(blocks.ids)
     scores = _scores(queries, fetched, scoring).float()
     latents = fetched if len(stored) == 1 else None
     del fetched  # keys are freed before the values are fetched
@@ -153,11 +158,11 @@ def attend_to_blocks(query: Tensor, stored: Sequence[Tensor], blocks: BlockList,
 
     mass = sum_by_row(weights.sum(3, keepdim=True))
     if scoring.sinks is not None:
-        sinks = scoring.sinks.float().view(stored[KEYS].shape[1], -1, 1, 1)  # [G, H/G, 1, 1]
+        sinks = scoring.sinks.float().view(groups, -1, 1, 1)  # [G, H/G, 1, 1]
         mass = mass + (sinks - row_best[:rows].unflatten(2, (-1, width))).exp().flatten(2, 3)
     weights = weights.to(stored[KEYS].dtype)
-    values = stored[VALUES].index_select(0, blocks.ids) if latents is None else latents
-    parts = weights @ values
+    values = stored[VALUES].select(blocks.ids) if latents is None else latents
+    parts = values.product(weights)
     del values
     mixed = sum_by_row(parts.float())
     # A row's best score alone weighs 1, so the floor only touches idle rows, which have no block.
@@ -169,11 +174,10 @@ def _fold_heads(query: Tensor, groups: int) -> Tensor:
     return query.reshape(len(query), groups, -1, query.shape[3])
 
 
-def _scores(folded: Tensor, keys: Tensor, scoring: Scoring) -> Tensor:
+def _scores(folded: Tensor, keys: Stored, scoring: Scoring) -> Tensor:
     if scoring.wide_scores:
         folded = folded.float()
-        keys = keys.float()
-    scores = (folded * scoring.scale) @ keys.transpose(2, 3)
+    scores = keys.product(folded * scoring.scale, transposed=True)
     if scoring.softcap is None:
         return scores
     return torch.tanh(scores / scoring.softcap) * scoring.softcap
@@ -186,14 +190,14 @@ def _fused(query: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, sco
     elif scoring.wide_scores and query.dtype == torch.bfloat16:
         softmax = "fp32"
     if scoring.sinks is None:
-        return kernels.attention(query, keys, values, mask, scoring.scale, softmax, scoring.recompute)
+        return kernels.attention(query, keys, values, mask, scoring.scale, softmax, not scoring.is_step)
     size = values.shape[3]
     query, keys, values = _with_sink_token(query, keys, values, scoring.sinks.float() / scoring.scale)
     if mask is None:
         query = pad(query, (0, 0, 1, 0))  # the causal kernel pairs query i with key i
     else:
         mask = pad(mask, (1, 0))
-    mixed = kernels.attention(query, keys, values, mask, scoring.scale, softmax, scoring.recompute)
+    mixed = kernels.attention(query, keys, values, mask, scoring.scale, softmax, not scoring.is_step)
     return mixed[:, :, 1 if mask is None else 0 :, :size]
 
 

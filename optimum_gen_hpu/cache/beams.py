@@ -11,7 +11,7 @@ from torch import Tensor
 
 from . import attention
 from .access import NewTokens, RowAccess
-from .attention import Queries, Scoring
+from .attention import Context, Queries, Scoring
 from .storage import KVCache, Reach
 
 
@@ -55,7 +55,7 @@ class BeamAccess(RowAccess):
         }
 
     def attend_to_context(
-        self, layer: int, query: Tensor, keys: Tensor, values: Tensor, scoring: Scoring
+        self, layer: int, query: Tensor, keys: Context, values: Context, scoring: Scoring
     ) -> Tensor:
         return attention.attend(query, keys, values, self._masks[self._cache.shapes[layer]], scoring)
 

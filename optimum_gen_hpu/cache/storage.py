@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..runtime import fp8
 from ..runtime.tracing import end_region
 
 KEYS, VALUES = 0, 1
@@ -24,6 +25,11 @@ class LayerShape(NamedTuple):
     value_size: int  # 0 for a latent, which is stored once and serves as both
     dtype: torch.dtype
     reach: Reach = Reach()
+    in_fp8: bool = False  # it is stored so, and `dtype` is what the model computes in
+
+    @property
+    def stored_dtype(self) -> torch.dtype:
+        return fp8.E4M3 if self.in_fp8 else self.dtype
 
     @property
     def window(self) -> int | None:
@@ -31,7 +37,32 @@ class LayerShape(NamedTuple):
 
     @property
     def bytes_per_token(self) -> int:
-        return self.heads * (self.key_size + self.value_size) * self.dtype.itemsize
+        return self.heads * (self.key_size + self.value_size) * self.stored_dtype.itemsize
+
+
+class Stored(NamedTuple):
+    """Keys or values of [..., L, D], as the cache holds them."""
+
+    tensor: Tensor
+    scale: Tensor | None  # [1], for FP8 codes
+    dtype: torch.dtype  # of their values
+
+    @classmethod
+    def plain(cls, states: Tensor) -> "Stored":
+        return cls(states, None, states.dtype)
+
+    def select(self, blocks: Tensor) -> "Stored":
+        return self._replace(tensor=self.tensor.index_select(0, blocks))
+
+    def widened(self) -> Tensor:
+        return self.tensor if self.scale is None else fp8.decode(self.tensor, self.scale, self.dtype)
+
+    def product(self, left: Tensor, transposed: bool = False) -> Tensor:
+        """`left` times these. Widening codes first would move more bytes than a cache of 16 bits does."""
+        if self.scale is not None:
+            return fp8.matmul(left, self.tensor, self.scale, transposed)
+        right = self.tensor.to(left.dtype)
+        return left @ (right.transpose(-2, -1) if transposed else right)
 
 
 class KVCache:
@@ -41,11 +72,20 @@ class KVCache:
 
     Each tensor is kept flat, as cells of `size` numbers, so that one `index_copy_` on the tensor itself can
     write anywhere: HPU graphs do not support writes through views. Padding is written to a spare cell.
+
+    An FP8 cache has `scales`: for each layer, a [1] tensor for its keys and one for its values.
     """
 
     def __init__(
-        self, shapes: Sequence[LayerShape], blocks: int, block_size: int, paged: bool, device: torch.device
+        self,
+        shapes: Sequence[LayerShape],
+        blocks: int,
+        block_size: int,
+        paged: bool,
+        device: torch.device,
+        scales: Sequence[Sequence[Tensor]] = (),
     ) -> None:
+        self._scales = scales
         self.shapes = shapes
         self.blocks = blocks
         self.block_size = block_size
@@ -56,8 +96,22 @@ class KVCache:
             spare = shape.heads * block_size if paged else 1
             cells = blocks * shape.heads * block_size + spare
             sizes = filter(None, (shape.key_size, shape.value_size))
-            self.layers.append([torch.zeros(cells, size, dtype=shape.dtype, device=device) for size in sizes])
+            dtype = shape.stored_dtype
+            self.layers.append([torch.zeros(cells, size, dtype=dtype, device=device) for size in sizes])
             end_region()
+
+    def stored(self, layer: int, part: int, tensor: Tensor) -> Stored:
+        """For any selection from the layer's keys or values."""
+        return Stored(tensor, self._scales[layer][part] if self._scales else None, self.shapes[layer].dtype)
+
+    def narrow(self, layer: int, part: int, states: Tensor) -> Tensor:
+        """What is stored for these keys or values."""
+        if self._scales:
+            return fp8.encode(states, self._scales[layer][part])
+        return states.to(self.shapes[layer].dtype)
+
+    def rounded(self, layer: int, part: int, states: Tensor) -> Tensor:
+        return self.stored(layer, part, self.narrow(layer, part, states)).widened()
 
     def as_blocks(self, layer: int, part: int) -> Tensor:
         """A view of [blocks, heads, block_size, size]. `part` is KEYS or VALUES."""
@@ -83,5 +137,6 @@ class KVCache:
         for layer, shape in enumerate(self.shapes):
             end_region()
             for part, flat in enumerate(self.layers[layer]):
-                block = self.as_blocks(layer, part).index_select(0, source)
-                flat.index_copy_(0, cells[shape.heads], block.masked_fill(unused, 0).flatten(0, 2))
+                block = self.stored(layer, part, self.as_blocks(layer, part).index_select(0, source))
+                kept = self.narrow(layer, part, block.widened().masked_fill(unused, 0))
+                flat.index_copy_(0, cells[shape.heads], kept.flatten(0, 2))

@@ -46,11 +46,11 @@ def read_tokens(cache: KVCache, places: Places, runtime: Runtime) -> Layers:
         heads: _cells(cache, heads, places, runtime) for heads in {shape.heads for shape in cache.shapes}
     }
     layers = []
-    for shape, parts in zip(cache.shapes, cache.layers, strict=True):
+    for layer, shape in enumerate(cache.shapes):
         runtime.flush()
-        layers.append(
-            [flat.index_select(0, cells[shape.heads]).view(rows, shape.heads, width, -1) for flat in parts]
-        )
+        parts = (cache.stored(layer, part, flat) for part, flat in enumerate(cache.layers[layer]))
+        selected = (stored.select(cells[shape.heads]).widened() for stored in parts)
+        layers.append([states.view(rows, shape.heads, width, -1) for states in selected])
     return layers
 
 
@@ -59,14 +59,15 @@ def write_tokens(
 ) -> None:
     """A layer's tensors begin at its column of `starts`: a sliding layer may have kept only its last."""
     cells: dict[tuple[int, ...], Tensor] = {}
-    for parts, given, start in zip(cache.layers, layers, starts, strict=True):
+    for layer, (parts, given, start) in enumerate(zip(cache.layers, layers, starts, strict=True)):
         rows, heads, width, _ = given[0].shape
         key = start, rows, heads, width
         if key not in cells:
             cells[key] = _cells(cache, heads, places.window(start, rows, width), runtime)
         runtime.flush()
-        for flat, states in zip(parts, given, strict=True):
-            flat.index_copy_(0, cells[key], states.to(flat.device).reshape(-1, flat.shape[1]).to(flat.dtype))
+        for part, (flat, states) in enumerate(zip(parts, given, strict=True)):
+            lines = states.to(flat.device).reshape(-1, flat.shape[1])
+            flat.index_copy_(0, cells[key], cache.narrow(layer, part, lines))
 
 
 def _cells(cache: KVCache, heads: int, places: Places, runtime: Runtime) -> Tensor:

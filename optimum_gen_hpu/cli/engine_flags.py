@@ -6,7 +6,7 @@ from optimum_gen_hpu.cache.blocks import DEFAULT_BLOCK_SIZE
 from optimum_gen_hpu.cli import values
 from optimum_gen_hpu.cli.abbreviations import keep_abbreviations
 from optimum_gen_hpu.decoding.buckets import DEFAULT_CHUNK_SIZE
-from optimum_gen_hpu.params import DEFAULT_ASSISTANT_TOKENS
+from optimum_gen_hpu.params import DEFAULT_ASSISTANT_TOKENS, PARALLEL_STRATEGIES
 
 _PAIR = argparse.BooleanOptionalAction
 # The flags of `serve` and `batch` that the first release did not have.
@@ -27,8 +27,8 @@ _NEWER_FLAGS = (
     "--use_fused_rms_norm",
     "--use_fused_rope",
 )
-# And those that came after these.
-_NEWEST_FLAGS = (
+# And those that came after these, and after those.
+_LATER_FLAGS = (
     "--adapter",
     "--draft_model",
     "--lora",
@@ -37,6 +37,7 @@ _NEWEST_FLAGS = (
     "--prompt_logprobs",
     "--prompt_logprobs_start",
 )
+_NEWEST_FLAGS = ("--kv_cache_dtype", "--parallel_strategy", "--quantization")
 
 
 def add_engine_arguments(parser: argparse.ArgumentParser) -> None:
@@ -77,5 +78,13 @@ def add_engine_arguments(parser: argparse.ArgumentParser) -> None:
     add_size("lora_capacity", None, "room for LoRAs, as the sum of their ranks (default: what --lora needs)")
     add("--draft_model", type=values.non_empty, metavar="MODEL", help="a smaller model that drafts tokens")
     add_size("num_assistant_tokens", DEFAULT_ASSISTANT_TOKENS, "its drafts to verify in each step, at most")
-    keep_abbreviations(parser, _NEWEST_FLAGS)
-    keep_abbreviations(parser, _NEWER_FLAGS + _NEWEST_FLAGS)
+    add(
+        "--parallel_strategy",
+        choices=PARALLEL_STRATEGIES,
+        default="none",
+        help="tp shards the model over torchrun's processes",
+    )
+    newer: tuple[str, ...] = ()
+    for flags in (_NEWEST_FLAGS, _LATER_FLAGS, _NEWER_FLAGS):
+        newer += flags
+        keep_abbreviations(parser, newer)

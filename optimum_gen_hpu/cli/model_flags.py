@@ -4,6 +4,7 @@ import argparse
 from collections.abc import Callable
 
 from optimum_gen_hpu.cli import values
+from optimum_gen_hpu.params import KV_CACHE_DTYPES, QUANTIZATIONS
 
 
 def add_runtime_arguments(add: Callable[..., object]) -> None:
@@ -32,6 +33,13 @@ def add_model_arguments(parser: argparse.ArgumentParser, *, for_engine: bool = F
     add("--trust_remote_code", action="store_true", help="run the checkpoint's model and tokenizer code")
     add("--trust_remote_code_tokenizer", action="store_true", help="run its tokenizer code only")
     add("--bf16", action="store_true", help="load the weights as bfloat16, not float32")
+    add("--quantization", choices=QUANTIZATIONS, help="round the layers' weights as they load")
+    add(
+        "--kv_cache_dtype",
+        choices=KV_CACHE_DTYPES,
+        default="auto",
+        help="auto (default) is the weights' dtype",
+    )
     add("--attn_implementation", metavar="{eager,sdpa}", help="passed to from_pretrained")
     add_runtime_arguments(add)
     add(

@@ -17,13 +17,22 @@ from typing import TYPE_CHECKING, Any
 from optimum_gen_hpu.cli import values
 from optimum_gen_hpu.cli.engine_flags import add_engine_arguments
 from optimum_gen_hpu.cli.model_flags import add_model_arguments
-from optimum_gen_hpu.engine_loading import check_engine_arguments, load_for_engine, lora_paths, make_engine
+from optimum_gen_hpu.engine_loading import (
+    check_engine_arguments,
+    follow,
+    is_follower,
+    join_ranks,
+    load_for_engine,
+    lora_paths,
+    make_engine,
+)
 from optimum_gen_hpu.errors import UsageError
 from optimum_gen_hpu.loading import check_model_arguments
 
 if TYPE_CHECKING:
     from transformers import GenerationConfig, PretrainedConfig, PreTrainedTokenizerBase
 
+    from optimum_gen_hpu.runtime.ranks import Ranks
     from optimum_gen_hpu.server.service import Service
 
 KEY_VARIABLE = "OPTIMUM_GEN_HPU_API_KEY"
@@ -66,11 +75,17 @@ def execute(args: argparse.Namespace) -> None:
         raise UsageError(f"--lora: {_served_name(args)} is the model's own name")
     if missing := [name for name in _PACKAGES if importlib.util.find_spec(name) is None]:
         raise UsageError(f"{missing[0]} is not installed: pip install 'optimum-gen-hpu[serve]'")
+    if is_follower(args):
+        follow(args, _pass_signals_on)
+        return
     api_key = _api_key(args)
     # Bound now, so that a port in use is reported before the model loads. It listens only once ready.
     with _bind(args.host, args.port) as listener:
         service = _start(args, api_key)
         _stop_on_signals(service, args.drain_timeout)
+        if ranks := join_ranks(args):
+            ranks.on_failure = service.abandon
+            ranks.heartbeat.on_stop = lambda: service.stop(args.drain_timeout)
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # for a quick restart
         listener.listen()
         _announce(listener, args, api_key)
@@ -174,6 +189,12 @@ def _stop_on_signals(service: Service, drain_s: float) -> None:
     allowances = iter([drain_s])
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: service.stop(next(allowances, 0)))
+
+
+def _pass_signals_on(ranks: Ranks) -> None:
+    """Rank 0 needs this rank for its drain, and may be on a host that got no signal."""
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda *_: ranks.heartbeat.ask_to_stop())
 
 
 def _announce(listener: socket.socket, args: argparse.Namespace, api_key: str | None) -> None:

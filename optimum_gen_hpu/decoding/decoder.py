@@ -86,6 +86,8 @@ def _pass_key(key: Hashable, launch: Launch) -> Hashable:
 class Decoder:
     """One KV cache, with its slots' state and the graphs that use them."""
 
+    one_rank_samples = False  # or else each rank of a sharded model chooses the same tokens
+
     def __init__(
         self,
         runtime: Runtime,
@@ -108,7 +110,7 @@ class Decoder:
             )
         with runtime.launch():
             self.state = state or State(runtime, size.slots, size.capacity)
-            self._passes = Passes(adapter, size, self.state, runtime.device)
+            self._passes = Passes(adapter, size, self.state, runtime.device, self.one_rank_samples)
         self.cache = self._passes.cache
         # By block: the leading tokens that `draft` has stored too.
         self.drafted = np.zeros(size.blocks or size.slots, np.int64)

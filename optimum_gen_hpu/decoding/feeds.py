@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from ..cache.access import NewTokens
+from ..runtime.collectives import all_reduce
 from .state import State
 
 
@@ -21,6 +22,12 @@ def newest_tokens(state: State, slots: Tensor, width: int, drafts: int) -> tuple
         real = real & (ahead < progress.end_length - progress.length)
         positions = positions + ahead * real.long()
     return tokens, NewTokens(positions, real)
+
+
+def from_first_rank(tokens: Tensor, new: NewTokens) -> tuple[Tensor, NewTokens]:
+    """Only rank 0 has active rows, and an idle row feeds zeros, so the sum is rank 0's on every rank."""
+    summed = all_reduce(torch.stack([tokens, new.positions, new.real.long()]).float()).long()
+    return summed[0], NewTokens(summed[1], summed[2] > 0)
 
 
 def tokens_before_draft(

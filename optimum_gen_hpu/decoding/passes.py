@@ -14,11 +14,13 @@ from ..cache.recurrent import RecurrentStates, StateAccess
 from ..cache.storage import KVCache
 from ..models.adapter import Adapter, ModelOptions
 from ..models.batch import Batch
+from ..models.families import rank_count
 from ..models.head import HeadTap
 from ..models.seq2seq import Source
+from ..runtime.collectives import all_reduce
 from ..runtime.tracing import end_region
 from .beams import newest_beam_tokens
-from .feeds import newest_tokens, tokens_before_draft
+from .feeds import from_first_rank, newest_tokens, tokens_before_draft
 from .plans import CacheSize, Prefill, Shape, Step, blocks_read
 from .state import State
 
@@ -36,15 +38,16 @@ class PrefillKind(NamedTuple):
 
 
 class Passes:
-    def __init__(self, adapter: Adapter, size: CacheSize, state: State, device: torch.device) -> None:
+    def __init__(
+        self, adapter: Adapter, size: CacheSize, state: State, device: torch.device, one_rank_samples: bool
+    ) -> None:
+        self._one_rank_samples = one_rank_samples
         self._adapter = adapter
         self._state = state
         self._device = device
         shapes = adapter.cache_shapes
-        if size.blocks:
-            self.cache = KVCache(shapes, size.blocks, size.block_size, paged=True, device=device)
-        else:
-            self.cache = KVCache(shapes, size.slots, size.capacity, paged=False, device=device)
+        blocks, block_size = (size.blocks, size.block_size) if size.blocks else (size.slots, size.capacity)
+        self.cache = KVCache(shapes, blocks, block_size, bool(size.blocks), device, adapter.cache_scales)
         self.source = Source(shapes, size.slots, size.source_length, device) if size.source_length else None
         self._windows = adapter.windows_read
         self._states = (
@@ -111,7 +114,8 @@ class Passes:
         logits = self._adapter.forward(batch, access, kind.options, self.source)
         outputs = {} if logits is None else {"logits": logits.float()}
         end_region()
-        return outputs | {"finite": access.is_finite()}
+        total = all_reduce(access.total()) if rank_count(self._adapter.model) > 1 else access.total()
+        return outputs | {"finite": total.isfinite()}
 
     def pack_step(self, plan: Step) -> tuple[np.ndarray, ...]:
         """Nothing for a dense cache, whose row i is slot i. Otherwise the slots, then their blocks."""
@@ -152,6 +156,8 @@ class Passes:
             access = self._step_access(shape, new, slots, packed)
         else:
             tokens, new = newest_tokens(self._state, slots, shape.width, shape.drafts)
+            if self._one_rank_samples:
+                tokens, new = from_first_rank(tokens, new)
             access = self._step_access(shape, new, slots, packed)
         batch = Batch(tokens, new.positions, shape.length or shape.width, tree=tree)
         batch.states = self._state_access(slots, new, fresh=False)

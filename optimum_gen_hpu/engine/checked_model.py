@@ -4,10 +4,14 @@ from typing import Any
 
 from transformers import PreTrainedModel
 
+from .. import runtime as runtimes
 from ..models.adapter import Adapter
 from ..models.description import NotCapturable
-from ..models.families import is_gaudi_class, is_sharded
+from ..models.families import has_dtensors, is_gaudi_class, is_sharded
+from ..models.fp8_cache import with_fp8_cache
 from ..models.select import generating_model, make_adapter, needs_guard, why_not_static
+from ..notices import Notices
+from ..runtime import ranks
 
 
 def checked_model(model: Any, role: str = "this model") -> PreTrainedModel:
@@ -21,13 +25,40 @@ def checked_model(model: Any, role: str = "this model") -> PreTrainedModel:
             "Load the model without calling adapt_transformers_to_gaudi() (--model_classes transformers)."
         )
     reason = "it is an encoder-decoder model" if model.config.is_encoder_decoder else why_not_static(model)
-    reason = "it is sharded over several ranks" if is_sharded(model) else reason
+    if has_dtensors(model):
+        raise ValueError(
+            f"Engine cannot run {role}, because transformers has sharded it over several ranks. "
+            "Load it with optimum_gen_hpu.load_model(..., parallel_strategy='tp')."
+        )
     if reason is not None:
         raise _refusal(role, reason)
     return model
 
 
-def verified_adapter(model: PreTrainedModel, captures: bool, role: str = "this model") -> Adapter:
+def checked_draft_model(model: Any) -> PreTrainedModel:
+    model = checked_model(model, "`draft_model`")
+    if is_sharded(model):
+        raise ValueError("`draft_model` runs on rank 0 alone, so load it without `parallel_strategy`.")
+    return model
+
+
+def engine_ranks(model: PreTrainedModel) -> ranks.Ranks | None:
+    """Those that share the model, if several do."""
+    if not is_sharded(model):
+        return None
+    if ranks.joined().is_leading:
+        raise RuntimeError("The other ranks are following an earlier engine. Close that one first.")
+    return ranks.joined()
+
+
+def verified_adapter(
+    model: PreTrainedModel, captures: bool, kv_cache_dtype: str, notices: Notices
+) -> Adapter:
+    adapter = _verified(model, captures, "this model")
+    return with_fp8_cache(adapter, runtimes.current(), notices) if kv_cache_dtype == "fp8" else adapter
+
+
+def _verified(model: PreTrainedModel, captures: bool, role: str) -> Adapter:
     try:
         return make_adapter(model, guarded=needs_guard(model, captures))
     except NotCapturable as refusal:
@@ -38,7 +69,7 @@ def draft_adapter(draft_model: PreTrainedModel | None, adapter: Adapter, capture
     """None if there is no draft model, or if the model of `adapter` has no use for one."""
     if draft_model is None or not adapter.takes_drafts:
         return None
-    draft = verified_adapter(draft_model, captures, "`draft_model`")
+    draft = _verified(draft_model, captures, "`draft_model`")
     if not draft.takes_drafts:
         raise ValueError("`draft_model` has recurrent layers, which cannot take back a rejected draft.")
     return draft

@@ -18,23 +18,28 @@ from ..cache.blocks import DEFAULT_BLOCK_SIZE, blocks_for
 from ..decoding.buckets import DEFAULT_CHUNK_SIZE
 from ..decoding.decoder import Launch
 from ..models.adapter import ModelOptions
-from ..models.fingerprint import ChangeWatch, frozen_code_notice
 from ..models.positions import static_limit
-from ..notices import Notices, logger
-from ..params import DEFAULT_ASSISTANT_TOKENS, RANGES, SamplingParams, check_range
+from ..notices import Notices
+from ..params import (
+    DEFAULT_ASSISTANT_TOKENS,
+    KV_CACHE_DTYPES,
+    RANGES,
+    SamplingParams,
+    check_choice,
+    check_range,
+)
 from ..runtime import PassCounters
-from ..text.prompts import Prompt, PromptEncoder, is_one_prompt
-from ..text.reader import TextReader
-from .checked_model import checked_model, draft_adapter, verified_adapter
-from .controls import ParamsReader
+from ..runtime.ranks import RankLost
+from ..text.prompts import Prompt, is_one_prompt
+from .building import Builder
+from .checked_model import checked_draft_model, checked_model, engine_ranks
 from .core import Core
+from .follower import Follower, LoraPlace
 from .lora import Lora, Loras, load_refusal
-from .media import MediaReader, is_processed_list, split_processed
-from .memory import fit_pool
+from .media import MediaReader, is_processed_list
 from .outputs import Delta, EngineStats, RequestOutput
-from .runner import Runner
-from .sample import Request, Sample
-from .scheduler import Scheduler
+from .requests import RequestMaker
+from .sample import Request
 from .sizes import EngineSizes
 
 _DEFAULT_LENGTH = 2048
@@ -64,10 +69,11 @@ class Engine:
         lora_capacity: int | None = None,
         draft_model: PreTrainedModel | None = None,
         num_assistant_tokens: int = DEFAULT_ASSISTANT_TOKENS,
+        kv_cache_dtype: str = "auto",
     ) -> None:
         self._runtime = runtimes.current()
         self._model = checked_model(model)
-        self._draft_model = None if draft_model is None else checked_model(draft_model, "`draft_model`")
+        draft_model = None if draft_model is None else checked_draft_model(draft_model)
         self._tokenizer = tokenizer
         check_range("max_batch_size", max_batch_size)
         self.max_batch_size = int(max_batch_size)
@@ -79,7 +85,7 @@ class Engine:
             raise ValueError("Give either `draft_model` or `prompt_lookup_num_tokens`, not both.")
         check_range("block_size", block_size)
         block_size = min(int(block_size), self.max_model_len)
-        self._wanted = EngineSizes(
+        wanted = EngineSizes(
             slots=self.max_batch_size,
             max_length=self.max_model_len,
             blocks=self.max_batch_size * blocks_for(self.max_model_len, block_size),
@@ -88,13 +94,15 @@ class Engine:
             drafts=int(prompt_lookup_num_tokens if draft_model is None else num_assistant_tokens),
             has_draft_model=draft_model is not None,
         )
-        self._kv_cache_bytes = kv_cache_bytes
+        check_choice("kv_cache_dtype", kv_cache_dtype, KV_CACHE_DTYPES)
         if kv_cache_bytes is not None:
             check_range("kv_cache_bytes", kv_cache_bytes)
-            self._kv_cache_bytes = int(kv_cache_bytes)
+            kv_cache_bytes = int(kv_cache_bytes)
+        self._ranks = engine_ranks(self._model)
+        self.rank = self._ranks.rank if self._ranks else 0
         self._loras = Loras(self._runtime, lora_capacity)
         self._counters = PassCounters()
-        self._step_launch = Launch(
+        step_launch = Launch(
             {"bypass_hpu_graphs": not self._runtime.captures(hpu_graphs, torch_compile)},
             self._counters,
             ModelOptions(
@@ -114,7 +122,40 @@ class Engine:
         self._unclaimed: list[Delta] = []
         self._abandoned: list[Request] = []
         self._built: Core | None = None
-        self._build()
+        self._builder = Builder(
+            self._runtime,
+            self._model,
+            draft_model,
+            wanted,
+            kv_cache_bytes,
+            kv_cache_dtype,
+            step_launch,
+            self._loras,
+            self._notices,
+            self._ranks,
+        )
+        self._is_closed = False
+        if self._ranks and self.rank:
+            self._follower = Follower(self._runtime, self._model, self._ranks)
+        else:
+            self._build()
+
+    def follow(self) -> None:
+        """On every rank but 0 of a sharded model: run this rank's part of each pass, until rank 0 closes."""
+        if not self.rank:
+            raise RuntimeError("Rank 0 takes the requests. Only the other ranks call follow().")
+        self._follower.follow()
+
+    def close(self) -> None:
+        """Take no more requests, drop the open ones, and let the other ranks return from `follow`."""
+        with self._exclusive():
+            if self._is_closed or self.rank:
+                return
+            self._is_closed = True
+            if self._ranks is not None:
+                self._ranks.dismiss()
+            with self._runtime.launch():
+                self._built = None
 
     def add_request(
         self, prompt: Prompt, params: SamplingParams | None = None, request_id: str | None = None
@@ -160,14 +201,14 @@ class Engine:
             requests = [
                 self._prepare_numbered(i, *pair) for i, pair in enumerate(zip(listed, settings, strict=True))
             ]
-        outputs = {delta.request_id: delta.output for delta in self._follow(requests) if delta.output}
+        outputs = {delta.request_id: delta.output for delta in self._run_to_end(requests) if delta.output}
         return [outputs[request.id] for request in requests]
 
     def stream(self, prompt: Prompt, params: SamplingParams | None = None) -> Iterator[Delta]:
         """A request's deltas as they come. Closing the iterator aborts the request."""
         with self._lock:
             self._notice_model_changes()
-            return self._follow([self._prepare(prompt, params, None)])
+            return self._run_to_end([self._prepare(prompt, params, None)])
 
     def warmup(self, progress: bool = True) -> None:
         """Run every shape once, so that no request causes a capture or a compilation."""
@@ -232,67 +273,38 @@ class Engine:
 
     @property
     def _core(self) -> Core:
+        if self.rank:
+            raise RuntimeError(f"Rank 0 takes the requests. Call follow() on this one, rank {self.rank}.")
+        if self._is_closed:
+            raise RuntimeError("This engine is closed.")
+        if self._ranks is not None and self._ranks.failure is not None:
+            raise RankLost(self._ranks.failure)
         return self._built or self._build()  # there is none after a rebuild has failed
 
     def _build(self) -> Core:
-        model = self._model
-        models = [model] if self._draft_model is None else [model, self._draft_model]
-        for each in models:
-            self._runtime.check_holds(each)
-        captures = not self._step_launch.wrapper_kwargs["bypass_hpu_graphs"]
         with self._runtime.launch():
             self._built = None  # the old cache goes before the new one comes
-            self._watches = [(each, ChangeWatch(each)) for each in models]
-            adapter = verified_adapter(model, captures)
-            draft = draft_adapter(self._draft_model, adapter, captures)
-            adapter.check_options(self._step_launch.model_options)
-            self._is_warm = False
-            self._loras.attach(adapter)  # before the cache takes the memory that is left
-            sizes = self._wanted.for_model(adapter, self._notices)
-            if self._kv_cache_bytes is not None and not adapter.cache_shapes:
-                self._notices.say("`kv_cache_bytes` has no effect, since this model has no keys and values.")
-            sizes = fit_pool(adapter, sizes, self._kv_cache_bytes, self._runtime.free_memory(), draft)
-            runner = Runner(self._runtime, adapter, sizes, self._step_launch, self._loras, draft)
-            self._built = Core(Scheduler[Sample](sizes), runner, self._counters)
-            for each, watch in self._watches:
-                watch.learn(each)  # sizing the cache has run a pass
-            frozen = frozen_code_notice(model, "make a new engine after each change")
-        if frozen and captures:
-            self._notices.say(frozen)
+        self._is_warm = False
+        core = self._builder.build()
+        sizes = core.runner.sizes
+        adapter = core.runner.decoder.adapter
         self.max_sequence_len = sizes.max_length
-        vocab_size = adapter.text_config.vocab_size
-        self._encoder = PromptEncoder(self._tokenizer, vocab_size)
-        self._media = MediaReader(adapter, sizes, self._runtime, self._counters)
-        self._text_reader = TextReader(self._tokenizer)
-        eos = _ids_within(model.generation_config.eos_token_id, vocab_size)
-        tokenizer_eos = _ids_within(getattr(self._tokenizer, "eos_token_id", None), vocab_size)
-        self._reader = ParamsReader(
-            self._encoder,
-            eos or tokenizer_eos,
-            tokenizer_eos,
-            vocab_size,
-            self.max_model_len,
-            sizes.max_length,
+        media = MediaReader(adapter, sizes, self._runtime, self._counters)
+        self._maker = RequestMaker(
+            adapter, self._tokenizer, media, self._loras, self.max_model_len, self.max_sequence_len
         )
-        size = f"{sizes.blocks} blocks x {sizes.block_size} tokens"
-        logger.warning(
-            "optimum-gen-hpu: the KV cache of %s takes %.1f MiB.", size, runner.decoder.bytes_held / 2**20
-        )
-        if sizes.max_length < self.max_model_len:
-            self._notices.say(
-                f"the KV cache holds a sequence of {sizes.max_length} tokens at most, which is less than "
-                f"`max_model_len={self.max_model_len}`."
-            )
-        return self._built
+        self._built = core
+        return core
 
     def _notice_model_changes(self) -> None:
         """Graphs and cached prefixes would go on with the old weights, adapter or hooks."""
-        if not self._core.settle():
+        if not self._core.settle() or (changed := self._builder.change()) is None:
             return
-        with self._runtime.launch():
-            changed = any(watch.change(model) for model, watch in self._watches)
-        if changed:
-            self._build()
+        if self._ranks is not None:
+            raise RuntimeError(
+                f"`{changed}` has changed. Close this engine, and make a new one on every rank."
+            )
+        self._build()
 
     def _prepare(self, prompt: Any, params: Any, request_id: str | None) -> Request:
         params = SamplingParams() if params is None else params
@@ -302,19 +314,9 @@ class Engine:
             request_id = next(name for name in self._ids if name not in self._requests)
         if request_id in self._requests:
             raise ValueError(f"The request id {request_id!r} is in use.")
-        if params.stop and self._tokenizer is None:
-            raise ValueError("`stop` needs an engine with a tokenizer.")
+        request = self._maker.make(request_id, prompt, params)
         if params.logits_processors:
             self._notices.say("logits processors run outside the graph, so the host waits for every token.")
-        prompt, media_inputs = split_processed(prompt)
-        request = Request(request_id, self._encoder.encode(prompt), params)
-        rows = self._reader.rows(request.prompt, params)
-        if media_inputs:
-            request.media, request.keys = self._media.read(request.prompt, media_inputs)
-        if params.adapter is not None:
-            request.lora = self._loras.usable(params.adapter)
-            request.keys = request.lora.keys(request.keys or request.prompt)
-        request.samples = [Sample(request, index, row, self._text_reader) for index, row in enumerate(rows)]
         return request
 
     def _prepare_numbered(self, number: int, prompt: Any, params: Any) -> Request:
@@ -326,7 +328,9 @@ class Engine:
     def _place(self, lora: Lora) -> None:
         """A new bank needs graphs of its own. An engine that was warm stays so."""
         before = self._loras.bank
-        self._loras.place(lora, (request.lora for request in self._requests.values()))
+        lines = self._loras.place(lora, (request.lora for request in self._requests.values()))
+        if lines and self._ranks is not None:
+            self._ranks.send(LoraPlace(lora.weights, lines, self._loras.capacity))
         if self._loras.bank is before:
             return
         runner = self._core.runner
@@ -346,7 +350,7 @@ class Engine:
             self._core.scheduler.add(sample)
         return request.id
 
-    def _follow(self, requests: list[Request]) -> Iterator[Delta]:
+    def _run_to_end(self, requests: list[Request]) -> Iterator[Delta]:
         """Run these requests to their end. Other requests advance too, and their deltas are kept."""
         inbox: deque[Delta] = deque()
         unfinished = len(requests)
@@ -405,7 +409,3 @@ def _checked_length(wanted: int | None, limit: int | None) -> int:
         return min(limit or _DEFAULT_LENGTH, _DEFAULT_LENGTH)
     RANGES["max_model_len"]._replace(high=limit or 2**24).check("max_model_len", wanted)
     return int(wanted)
-
-
-def _ids_within(ids: int | Sequence[int] | None, vocab_size: int) -> list[int]:
-    return [token for token in checks.id_list(ids) if 0 <= token < vocab_size]

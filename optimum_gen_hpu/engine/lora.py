@@ -12,6 +12,7 @@ from ..models.adapter import Adapter
 from ..models.lora.bank import Factors, LoraBank, LoraRows, Target, bytes_per_line
 from ..models.lora.files import rank_of, read_lora
 from ..models.lora.targets import find_targets, has_peft_layers, why_no_target
+from ..models.sharding.shares import share_of
 from ..params import check_range
 from ..runtime.device import Runtime
 from .media import unused_keys
@@ -60,7 +61,7 @@ class Loras:
         self._runtime = runtime
         if capacity is not None:
             check_range("lora_capacity", capacity)
-        self._capacity = int(capacity or 0)
+        self.capacity = int(capacity or 0)
         self.named: dict[str, Lora] = {}
         self.bank: LoraBank | None = None
         self._lines: dict[Lora, list[int]] = {}  # also of unloaded ones, until the room is needed
@@ -70,8 +71,8 @@ class Loras:
         self._adapter = adapter
         self.bank = None
         self._lines = {}
-        if self._capacity and not has_peft_layers(adapter.model):
-            self._make_bank(self._capacity)
+        if self.capacity and not has_peft_layers(adapter.model):
+            self._make_bank(self.capacity)
 
     def find(self, name: str) -> Lora:
         if name not in self.named:
@@ -98,28 +99,44 @@ class Loras:
             if path not in targets:
                 raise ValueError(f"it changes `{path}`, which {why_no_target(self._adapter, path)}")
             target = targets[path]
-            if (down.shape[1], up.shape[1]) != (target.inputs, target.outputs):
+            share = share_of(target.module)
+            inputs, outputs = (
+                (share.all_inputs, share.all_outputs) if share else (target.inputs, target.outputs)
+            )
+            if (down.shape[1], up.shape[1]) != (inputs, outputs):
                 raise ValueError(
                     f"it was made for another model: its `{path}` has {down.shape[1]} inputs and "
-                    f"{up.shape[1]} outputs, and this model's has {target.inputs} and {target.outputs}"
+                    f"{up.shape[1]} outputs, and this model's has {inputs} and {outputs}"
                 )
             largest = torch.finfo(target.dtype).max
             if not all(np.abs(part.numpy()).max() <= largest for part in (down, up)):
                 raise ValueError(f"its weights for `{path}` are NaN or infinite in {target.dtype}")
 
-    def place(self, lora: Lora, in_use: Iterable[Lora | None]) -> None:
-        """Copy a checked LoRA into the bank, or into a larger one. Those `in_use` stay, loaded or not."""
+    def place(self, lora: Lora, in_use: Iterable[Lora | None]) -> list[int]:
+        """Copy a checked LoRA into the bank, or into a larger one. Those `in_use` stay, loaded or not.
+
+        Returns its lines, or none if it was there already.
+        """
         if lora in self._lines:
-            return
+            return []
         wanted = {*self.named.values(), *in_use}
         self._lines = {kept: lines for kept, lines in self._lines.items() if kept in wanted}
         taken = {line for lines in self._lines.values() for line in lines}
         if self.bank is None or len(taken) + lora.rank > self.bank.lines:
-            self._make_bank(doubling(len(taken) + lora.rank, self._capacity or DEFAULT_CAPACITY))
+            self._make_bank(doubling(len(taken) + lora.rank, self.capacity or DEFAULT_CAPACITY))
         assert self.bank is not None
         lines = [line for line in range(self.bank.lines) if line not in taken][: lora.rank]
+        self.place_at(lora, lines, self.bank.lines)
+        return lines
+
+    def place_at(self, lora: Lora, lines: Sequence[int], bank_lines: int) -> None:
+        """It takes the place of whatever has these lines."""
+        self._lines = {kept: own for kept, own in self._lines.items() if set(own).isdisjoint(lines)}
+        if self.bank is None or self.bank.lines != bank_lines:
+            self._make_bank(bank_lines)
+        assert self.bank is not None
         self._upload(self.bank, lora.weights, lines)
-        self._lines[lora] = lines
+        self._lines[lora] = list(lines)
 
     def rows(self, loras: Collection[Lora | None]) -> LoraRows | None:
         """For a pass with these rows. Without any LoRA, it is the model's plain pass."""
@@ -158,7 +175,7 @@ class Loras:
         for lora, place in self._lines.items():
             self._upload(bank, lora.weights, place)
         self.bank = bank
-        self._capacity = lines
+        self.capacity = lines
 
     def _upload(self, bank: LoraBank, weights: Mapping[str, Factors], lines: Sequence[int]) -> None:
         runtime = self._runtime
@@ -176,7 +193,9 @@ class Loras:
 def _piece(factors: Factors | None, target: Target, ranks: np.ndarray) -> list[torch.Tensor]:
     """These lines of a LoRA's matrices, on the host. Past this module's own rank they are zero."""
     parts = [np.zeros((len(ranks), size), np.float32) for size in (target.inputs, target.outputs)]
-    for part, whole in zip(parts, factors or (), strict=False):
-        present = ranks[ranks < len(whole)]
-        part[: len(present)] = whole.numpy()[present]
+    share = share_of(target.module)
+    outputs, inputs = share.slices if share else (slice(None), slice(None))
+    for part, whole, own in zip(parts, factors or (), (inputs, outputs), strict=False):
+        values = whole.numpy()[ranks[ranks < len(whole)], own]
+        part[: len(values), : values.shape[1]] = values
     return [torch.from_numpy(part).to(target.dtype) for part in parts]

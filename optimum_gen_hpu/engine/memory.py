@@ -8,6 +8,7 @@ from ..decoding.decoder import state_bytes
 from ..decoding.planning import PREFILL_CONTEXT
 from ..decoding.scoring import SCORED_AT_ONCE
 from ..models.adapter import Adapter
+from ..models.families import rank_count
 from ..models.latent import HEADS_AT_ONCE
 from ..params import MAX_BAD_WORD_TOKENS, MAX_RULES
 from .sizes import EngineSizes
@@ -73,7 +74,7 @@ def pass_bytes(adapter: Adapter, sizes: EngineSizes) -> int:
     return (
         sampler
         + _recurrent_bytes(adapter, sizes)
-        + adapter.gathered_bytes
+        + adapter.copied_bytes
         + max(attention, _activation_bytes(adapter, sizes.chunk_size), scoring)
         + _graph_bytes(adapter, sizes)
     )
@@ -135,7 +136,9 @@ def _activation_bytes(adapter: Adapter, tokens: int) -> int:
 def _context_bytes(adapter: Adapter, sizes: EngineSizes, tokens: int) -> int:
     """One layer's keys and values, gathered. A model's own attention repeats and widens them."""
     shape = max(adapter.cache_shapes, key=lambda shape: shape.bytes_per_token)
-    gathered = 2 * tokens * shape.bytes_per_token
+    codes = tokens * shape.bytes_per_token if shape.in_fp8 else 0
+    shape = shape._replace(in_fp8=False)  # a prefill widens them
+    gathered = codes + 2 * tokens * shape.bytes_per_token
     if not shape.value_size:  # a latent, which a later chunk expands for some heads at a time
         return gathered + HEADS_AT_ONCE * tokens * shape.bytes_per_token
     if sizes.by_blocks:
@@ -144,4 +147,8 @@ def _context_bytes(adapter: Adapter, sizes: EngineSizes, tokens: int) -> int:
 
 
 def _query_heads(adapter: Adapter) -> int:
-    return int(adapter.text_config.num_attention_heads)
+    """This rank's. Some plans leave every head on every rank, and the cache then shows them all."""
+    config = adapter.text_config
+    groups = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
+    is_shared = all(shape.heads < groups for shape in adapter.cache_shapes if shape.value_size)
+    return int(config.num_attention_heads) // (rank_count(adapter.model) if is_shared else 1)

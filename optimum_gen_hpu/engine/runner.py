@@ -18,7 +18,6 @@ from ..decoding.variant import Variant
 from ..models.adapter import Adapter
 from ..models.lora.bank import LoraRows
 from ..params import LONGEST_MATCH
-from ..runtime.device import Runtime
 from .controls import VARIANTS
 from .lora import Loras
 from .processors import hooks_for
@@ -29,20 +28,19 @@ from .sizes import EngineSizes
 class Runner:
     def __init__(
         self,
-        runtime: Runtime,
-        adapter: Adapter,
+        decoder: Decoder,
         sizes: EngineSizes,
         step_launch: Launch,
         loras: Loras,
         draft: Adapter | None = None,
     ) -> None:
-        self._runtime = runtime
+        self._runtime = decoder.runtime
         self._loras = loras
-        self._sizes = sizes
+        self.sizes = sizes
         self._step_launch = step_launch
         self._prefill_launch = dataclasses.replace(step_launch, wrapper_kwargs={"bypass_hpu_graphs": True})
         self._variants = [dataclasses.replace(variant, drafts=sizes.drafts) for variant in VARIANTS]
-        self.decoder = Decoder(runtime, adapter, sizes.cache_size)
+        self.decoder = decoder
         self.speculation = (
             Speculation(self._make_proposer(draft), step_launch.counters) if sizes.drafts else None
         )
@@ -84,7 +82,7 @@ class Runner:
 
     def warmup_passes(self) -> Iterator[Callable[[], object]]:
         """Every shape that the scheduler can ask for, largest first. With no rows, they change nothing."""
-        sizes = self._sizes
+        sizes = self.sizes
         planner = sizes.step_planner
         batches = all_buckets(planner.buckets.rows, sizes.slots)[::-1]
         for rows in batches:
@@ -102,7 +100,7 @@ class Runner:
         yield functools.partial(self.copy_blocks, [BlockCopy(spare, spare, 0)])
 
     def warmup_forward_passes(self, lora: LoraRows | None) -> Iterator[Callable[[], object]]:
-        sizes = self._sizes
+        sizes = self.sizes
         launch = dataclasses.replace(self._step_launch, lora=lora)
         for width in sizes.step_widths:
             for shape in sizes.step_planner.all_shapes(width):
@@ -118,12 +116,12 @@ class Runner:
 
     def _idle_samplings(self, rows: int, variant: Variant) -> Iterator[Sampling]:
         """One for each bucket of the history."""
-        longest = self._sizes.max_length + 2 if variant.needs_history else 1
+        longest = self.sizes.max_length + 2 if variant.needs_history else 1
         for history in reversed(all_buckets(self.decoder.history_bucket, longest)):
             yield Sampling([], rows, 1, variant, history)
 
     def _warmup_samplers(self, single: Sampling) -> Iterator[Callable[[], object]]:
-        for width in self._sizes.step_widths:
+        for width in self.sizes.step_widths:
             for logprobs in (False, True):
                 plan = single._replace(width=width, logprobs=logprobs)
                 yield functools.partial(self.decoder.sample, plan, self._step_launch)
@@ -132,7 +130,7 @@ class Runner:
         yield functools.partial(self.decoder.sample, single, self._step_launch, Hooks(timed=True))
 
     def _make_proposer(self, draft: Adapter | None) -> Proposer:
-        sizes = self._sizes
+        sizes = self.sizes
         if draft is None:
             return PromptLookup(self.decoder, sizes.drafts, LONGEST_MATCH)
         own = sizes.for_draft_model(draft)

@@ -14,8 +14,9 @@ from typing import TYPE_CHECKING, Any
 import optimum_gen_hpu
 from optimum_gen_hpu import checks
 from optimum_gen_hpu.errors import UsageError
+from optimum_gen_hpu.launcher import has_several_processes
 from optimum_gen_hpu.loading import check_folder, installed_version, start_runtime
-from optimum_gen_hpu.params import RANGES
+from optimum_gen_hpu.params import KV_CACHE_DTYPES, QUANTIZATIONS, RANGES, check_choice
 
 if TYPE_CHECKING:
     import torch
@@ -25,7 +26,7 @@ if TYPE_CHECKING:
 _DEVICES = {"auto": "auto", "cuda": "auto", "cuda:0": "auto", "hpu": "hpu", "hpu:0": "hpu", "cpu": "cpu"}
 _DTYPES = ("auto", "float32", "float", "bfloat16", "float16", "half")
 _AUTO_BATCH_SIZE = 32
-_FOR_LOADING = ("dtype", "peft", "attn_implementation")
+_FOR_LOADING = ("dtype", "peft", "attn_implementation", "quantization")
 
 
 @dataclass
@@ -53,6 +54,7 @@ class ModelArgs:
     execution_mode: str = "auto"
     recipe_cache: str | None = None
     warmup: bool = True
+    quantization: str | None = None
     engine_arguments: dict[str, Any] = field(default_factory=dict, init=False)
 
     def __post_init__(self) -> None:
@@ -78,6 +80,7 @@ class ModelArgs:
             model_classes="transformers",
             peft_model=self.peft,
             attn_implementation=self.attn_implementation,
+            quantization=self.quantization,
             token=self.token,
             trust_remote_code=self.trust_remote_code,
             device=_DEVICES[str(self.device)],
@@ -94,9 +97,10 @@ class ModelArgs:
         return "eager" if compiles and self.execution_mode == "auto" else self.execution_mode
 
     def _check_values(self) -> None:
-        _check_choice("dtype", self.dtype, _DTYPES)
-        _check_choice("attn_implementation", self.attn_implementation, (None, "eager", "sdpa"))
-        _check_choice("execution_mode", self.execution_mode, ("auto", "lazy", "eager"))
+        check_choice("dtype", self.dtype, _DTYPES)
+        check_choice("attn_implementation", self.attn_implementation, (None, "eager", "sdpa"))
+        check_choice("execution_mode", self.execution_mode, ("auto", "lazy", "eager"))
+        check_choice("quantization", self.quantization, (None, *QUANTIZATIONS))
         if str(self.device) not in _DEVICES:
             raise ValueError(f"`device` must be auto, hpu or cpu, but is {self.device!r}.")
         if not re.fullmatch(r"auto(:[0-9.]+)?|0*[1-9][0-9]*", str(self.batch_size)):
@@ -134,7 +138,7 @@ class ModelArgs:
 
 def start_with(given: Mapping[str, Any]) -> ModelArgs:
     """Check the arguments, and start the runtime that they ask for."""
-    if os.environ.get("WORLD_SIZE", "") not in ("", "0", "1"):
+    if has_several_processes():
         raise UsageError("Evaluation runs in one process, but WORLD_SIZE is above 1.")
     given = {name: value for name, value in given.items() if value is not None}
     if "pretrained" not in given:
@@ -162,10 +166,6 @@ def _check_engine_arguments(given: Mapping[str, Any]) -> None:
     try:
         for name in given.keys() & RANGES.keys():
             RANGES[name].check(name, given[name])
+        check_choice("kv_cache_dtype", given.get("kv_cache_dtype", "auto"), KV_CACHE_DTYPES)
     except ValueError as error:
         raise UsageError(str(error)) from None
-
-
-def _check_choice(name: str, value: object, choices: tuple[str | None, ...]) -> None:
-    if value not in choices:
-        raise ValueError(f"`{name}` must be one of {', '.join(filter(None, choices))}, but is {value!r}.")

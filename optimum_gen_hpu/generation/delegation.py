@@ -36,6 +36,7 @@ _STATIC_ONLY = (
     "logprobs",
     "prompt_logprobs",
     "enable_latency_breakdown",
+    "kv_cache_dtype",
 )
 
 

@@ -4,7 +4,7 @@ import functools
 from typing import Any, TypeVar
 
 from .. import compat, runtime
-from ..models.families import is_gaudi_class, is_sharded
+from ..models.families import has_dtensors, is_gaudi_class
 from ..models.select import generating_model
 from .mixin import SESSION, StaticGenerationMixin
 from .whisper import averaging_on_host
@@ -17,7 +17,7 @@ def enable(model: Model) -> Model:
     target = generating_model(model)
     runtime.current()
     if not isinstance(target, StaticGenerationMixin):
-        if is_sharded(target):
+        if has_dtensors(target):
             compat.repair_tied_head(target)
         target.__class__ = _with_mixin(target.__class__, is_gaudi_class(target))
     return model

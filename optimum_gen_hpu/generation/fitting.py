@@ -7,6 +7,7 @@ from transformers import PreTrainedModel
 from ..decoding.buckets import DEFAULT_CHUNK_SIZE
 from ..models.adapter import Adapter
 from ..models.description import NotCapturable
+from ..models.fp8_cache import with_fp8_cache
 from ..models.gaudi import GaudiAdapter
 from ..notices import Notices
 from ..runtime.device import Runtime
@@ -39,6 +40,8 @@ def fit_call(
     delegation.check_length(model, call, request)
     request.assistant = find_assistant(model, call, session, runtime, options.hpu_graphs)
     adapter = _adapter_for(model, request, adapter, session, runtime)
+    if options.kv_cache_dtype == "fp8":
+        adapter = with_fp8_cache(adapter, runtime, session.notices)
     if request.prompts.embeds is not None and not adapter.takes_embeds:
         raise NotCapturable("the call passes `inputs_embeds` to a model whose layers need the ids")
     if request.beams is not None:
@@ -66,7 +69,8 @@ def _adapter_for(
     model: PreTrainedModel, request: GenerateRequest, own: Adapter, session: Session, runtime: Runtime
 ) -> Adapter:
     """optimum-habana's classes take no drafts, beams or chunks, so those run in transformers' code."""
-    needs_stock_code = bool(request.drafts or request.beams or request.chunk_size)
+    has_fp8_cache = request.options.kv_cache_dtype == "fp8"  # their attention would widen all of it
+    needs_stock_code = bool(request.drafts or request.beams or request.chunk_size or has_fp8_cache)
     is_long = request.longest_prompt > DEFAULT_CHUNK_SIZE or bool(request.turn and request.turn.is_continued)
     if not isinstance(own, GaudiAdapter) or not (needs_stock_code or is_long):
         return own

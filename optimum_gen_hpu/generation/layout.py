@@ -12,6 +12,7 @@ from ..decoding.planning import StepPlanner
 from ..decoding.plans import CacheSize, Prefill, Shape, StepRow
 from ..models.adapter import Adapter
 from ..runtime.device import Runtime
+from .ranks import free_memory
 from .request import GenerateRequest
 from .session import Session
 
@@ -57,7 +58,7 @@ def lay_out(request: GenerateRequest, adapter: Adapter, session: Session, runtim
 
     block_counts = [blocks_for(tokens, DEFAULT_BLOCK_SIZE) for tokens in fed]
     paged = CacheSize(dense.slots, max(fed), sum(block_counts), DEFAULT_BLOCK_SIZE)
-    room = _CACHE_SHARE * (runtime.free_memory() + session.held()[1])
+    room = _CACHE_SHARE * (free_memory(adapter.model, runtime) + session.held()[1])
     if request.assistant is not None:
         own, drafting = (cache_bytes(runtime, each, paged) for each in (adapter, request.assistant.adapter))
         room *= own / (own + drafting)

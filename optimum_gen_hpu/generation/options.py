@@ -8,7 +8,7 @@ from typing import Any
 from .. import checks
 from ..models.adapter import ModelOptions
 from ..notices import Notices
-from ..params import check_range
+from ..params import KV_CACHE_DTYPES, check_choice, check_range
 from ..runtime.device import Runtime
 
 
@@ -32,6 +32,7 @@ class Options:
     enable_latency_breakdown: bool = False
     iteration_times: list[float] | None = None
     profiler: Any = None
+    kv_cache_dtype: str = "auto"
     model: ModelOptions = field(default_factory=ModelOptions)
 
 
@@ -117,5 +118,6 @@ def _check_values(options: Options) -> None:
     for name in ("logprobs", "prompt_logprobs"):
         if getattr(options, name) is not None:
             check_range(name, getattr(options, name))
+    check_choice("kv_cache_dtype", options.kv_cache_dtype, KV_CACHE_DTYPES)
     if not isinstance(options.iteration_times, list | None):
         raise ValueError("`iteration_times` must be a list.")

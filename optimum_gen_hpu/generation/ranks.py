@@ -5,7 +5,8 @@ from typing import Any
 
 import torch
 
-from ..models.families import is_sharded
+from ..models.families import has_dtensors, is_sharded, rank_count
+from ..runtime import ranks
 from ..runtime.device import Runtime
 from ..sampling.draw import fresh_seed
 from .call import GenerateCall
@@ -14,10 +15,21 @@ from .call import GenerateCall
 def check_call(model: Any, call: GenerateCall, runtime: Runtime) -> None:
     if not is_sharded(model):
         return
-    if runtime.mode == "lazy":
-        raise ValueError("Tensor parallelism needs eager mode: Intel supports DTensor only there.")
+    if has_dtensors(model) and runtime.mode == "lazy":
+        raise ValueError(
+            "transformers' tensor parallelism needs eager mode: Intel supports DTensor only there. "
+            "load_model(parallel_strategy='tp') works in both modes."
+        )
+    if rank_count(model) > 1 and ranks.joined().is_leading:
+        raise RuntimeError("The other ranks are following an engine. Close it before calling generate().")
     if call.config.max_time is not None:
         raise ValueError("`max_time` is not supported with tensor parallelism: ranks would stop apart.")
+
+
+def free_memory(model: Any, runtime: Runtime) -> int:
+    """The least of any rank, so that all lay a call out alike and keep the same graphs."""
+    free = runtime.free_memory()
+    return ranks.joined().least(free) if rank_count(model) > 1 else free
 
 
 def shared_seed(model: Any) -> int:

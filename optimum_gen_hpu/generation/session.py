@@ -24,6 +24,7 @@ from ..text.token_bytes import TokenBytes
 from .chat.past import Past
 from .lora import LoraBanks, LoraChoice
 from .prefills import PrefillPlans
+from .ranks import free_memory
 from .stats import GenerationStats
 
 GRAPHS_PER_CACHE = 64
@@ -133,7 +134,7 @@ class Session:
         self._calls += 1
         decoder = next((d for d in self._decoders if d.adapter is adapter and d.size.holds(needed)), None)
         if decoder is None:
-            self._make_room(runtime, cache_bytes(runtime, adapter, allocated))
+            self._make_room(runtime, adapter.model, cache_bytes(runtime, adapter, allocated))
             decoder = Decoder(runtime, adapter, allocated, GRAPHS_PER_CACHE)
         self._decoders[decoder] = self._calls
         return decoder
@@ -183,9 +184,9 @@ class Session:
         self._assistant = None
         self._has_failed = False
 
-    def _make_room(self, runtime: Runtime, needed: int) -> None:
+    def _make_room(self, runtime: Runtime, model: PreTrainedModel, needed: int) -> None:
         allowance = IDLE_MEMORY_SHARE * runtime.memory_stats()["Limit"]
-        while self._decoders and (self.held()[1] > allowance or runtime.free_memory() < 2 * needed):
+        while self._decoders and (self.held()[1] > allowance or free_memory(model, runtime) < 2 * needed):
             with runtime.launch():  # destroying a graph would end another thread's capture
                 self._free_oldest()
 

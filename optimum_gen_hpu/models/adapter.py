@@ -58,7 +58,9 @@ class Adapter(abc.ABC):
         self.text_config = compat.text_config(model.config)
         self.max_length = static_limit(model.config)
         self.state_shapes: Mapping[StateKey, StateShape] = {}  # of recurrent layers
-        self.gathered_bytes = 0  # of expert weights that a pass may copy at once
+        self.copied_bytes = 0  # of weights that a pass may gather or widen at once
+        self.cache_scales: Sequence[Sequence[Tensor]] = ()  # of an FP8 cache, as `KVCache` takes them
+        self.with_fp8_cache: Adapter | None = None  # once `fp8_cache` has made it
         self.language_model: nn.Module | None = None  # the decoder, if it can be fed images
 
     @property

@@ -12,6 +12,7 @@ from transformers import PreTrainedModel
 _LIBRARIES = (
     *("torch.", "transformers.", "accelerate.", "peft.", "optimum.habana.", "habana_frameworks."),
     "kernels.",  # Hugging Face's, which wraps most attention layers of transformers 5
+    *(f"{__package__}.{part}." for part in ("quantized", "sharding")),  # what we leave in a model
 )
 # A model's source file also imports functions from these.
 _OTHER_PACKAGES = {*sys.stdlib_module_names, "safetensors", __name__.partition(".")[0]}
@@ -100,8 +101,8 @@ def plain_settings(module: nn.Module) -> tuple[tuple[str, object], ...]:
 
 
 def is_plain_tensor(tensor: object) -> bool:
-    """Neither sharded nor quantized."""
-    return type(tensor) in (Tensor, nn.Parameter)
+    """No library's subclass. In lazy mode, the bridge changes each parameter's class to follow ties."""
+    return type(tensor) in (Tensor, nn.Parameter) or type(tensor).__name__ == "HabanaParameterWrapper"
 
 
 def is_plain_linear(module: object) -> bool:

@@ -4,6 +4,8 @@ from typing import Any
 
 from torch import nn
 
+RANK_COUNT = "_optimum_gen_hpu_ranks"
+
 
 def is_gaudi_class(model: Any) -> bool:
     """Whether optimum-habana supplies the class, or a wrapper's decoder, or has replaced a forward pass."""
@@ -27,6 +29,16 @@ def has_wrapped_inputs(model: nn.Module) -> bool:
     return getattr(vars(model).get("prepare_inputs_for_generation"), "__self__", model) is not model
 
 
-def is_sharded(model: Any) -> bool:
-    """Whether it was loaded with a `tp_plan` over several ranks."""
+def is_sharded(model: nn.Module) -> bool:
+    """Whether this process holds only its share of the weights."""
+    return rank_count(model) > 1 or has_dtensors(model)
+
+
+def rank_count(model: nn.Module) -> int:
+    """The ranks over which `load_model` has sharded it."""
+    return vars(model).get(RANK_COUNT, 1)
+
+
+def has_dtensors(model: nn.Module) -> bool:
+    """Whether transformers has loaded it with a `tp_plan` over several ranks."""
     return (getattr(model, "tp_size", None) or 1) > 1

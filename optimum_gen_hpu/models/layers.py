@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from ..cache.storage import Reach
 from ..runtime.tracing import end_region
-from .code import plain_settings
+from .code import is_library_code, plain_settings
 from .overrides import Arguments, Overrides
 
 # A model's first layer may get another dtype or layout than the second does.
@@ -58,11 +58,12 @@ def skip_layers(layers: Sequence[nn.Module], skipped: Sequence[nn.Module], overr
 
 def _traits(module: nn.Module) -> Hashable:
     weights = [(weight.shape, weight.dtype) for weight in module.parameters(recurse=False)]
+    hooks = (*module._forward_pre_hooks.items(), *module._forward_hooks.items())
     return (
         type(module),
         *plain_settings(module),
         *weights,
-        *module._forward_pre_hooks,
-        *module._forward_hooks,
+        # A user's hook may do something else on each layer.
+        *(id(hook) if is_library_code(hook) else key for key, hook in hooks),
         id(vars(module).get("forward")),
     )

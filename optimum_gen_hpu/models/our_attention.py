@@ -83,7 +83,7 @@ class OurAttention:
             wide_scores=self._wide_scores and not narrow_softmax,
             narrow_softmax=narrow_softmax,
             fast_softmax=prefill and flash and options.flash_attention_fast_softmax,
-            recompute=prefill,
+            is_step=not prefill,
             sinks=settings.get("s_aux"),
         )
 

@@ -90,7 +90,8 @@ def make_adapter(model: Any, stock_code: bool = False, guarded: bool = True) -> 
         stock = stock_twin(model) if is_gaudi else model
     has_values = model.device.type != "meta"
     structure = structure_of(model) if has_values else None
-    known = _passed.get((structure, stock_code))
+    # Verification runs collectives, so no rank may skip it by itself.
+    known = None if families.rank_count(model) > 1 else _passed.get((structure, stock_code))
     blocks = find_blocks(stock)
     forms = known.expert_forms if known else choose_expert_forms(blocks)
     rewrites = Rewrites(blocks, forms)

@@ -13,12 +13,13 @@ from .batch import Batch
 from .cache_view import CacheView
 from .code import forward_parameters
 from .description import Description
-from .experts.forms import gathered_bytes
+from .experts.forms import copied_bytes
 from .fused import FusedKernels
 from .media import feed_media
 from .our_attention import OurAttention
 from .overrides import Overrides
 from .positions import fix_rotaries, fixed_rotaries
+from .quantized.weights import Int4Weight
 from .rewrites import Rewrites, call_arguments
 from .scans import Scans
 
@@ -46,8 +47,9 @@ class StockAdapter(DecoderOnlyAdapter):
         self.rewrites = rewrites
         # Gemma 4 needs the ids too, and would search its vocabulary for them.
         self.takes_embeds = not any(hasattr(module, "get_per_layer_inputs") for module in model.modules())
-        static = (block.bank() for block, use_kernel in rewrites.blocks if not use_kernel)
-        self.gathered_bytes = max(map(gathered_bytes, static), default=0)
+        copies = [copied_bytes(block.bank(), use_kernel) for block, use_kernel in rewrites.blocks]
+        copies += [module.nbytes for module in model.modules() if isinstance(module, Int4Weight)]
+        self.copied_bytes = max(copies, default=0)
         self._attention = attention
         self._cache_layers = {index: layer for layer, index in enumerate(description.own_shapes)}
         has_alibi = getattr(model.config, "alibi", "position_ids" not in forward_parameters(model))

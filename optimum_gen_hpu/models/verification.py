@@ -28,6 +28,7 @@ from .experts.blocks import Block
 from .fingerprint import has_user_code
 from .layers import separate_layers
 from .overrides import Overrides
+from .quantized.weights import has_fp8_weights, inputs_unrounded
 from .rewrites import ExpertForms, Rewrites, block_kind, bypass_graph_wrappers, call_arguments
 from .stock import StockAdapter
 
@@ -56,6 +57,13 @@ _WHOLE_PROMPTS = _Feed([(1, 0, 3), (0, 0, 6)], width=6)
 _STEPS = (_Feed([(0, 6, 1), (1, 3, 1)], width=1), _Feed([(0, 7, 1), (1, 4, 1)], width=1))
 
 
+def check_tokens(model: PreTrainedModel, count: int) -> list[int]:
+    """Low ids are common tokens, but the lowest are often special."""
+    span = max(min(model.config.get_text_config().vocab_size, 2000) - 10, 1)
+    first = min(10, span - 1)
+    return [first + 389 * index % span for index in range(count)]
+
+
 def choose_expert_forms(blocks: Sequence[Block]) -> ExpertForms:
     """The first block of each kind runs beside its own code. A kind that no form matches keeps that code."""
     forms = {}
@@ -81,7 +89,8 @@ def _block_agrees(block: Block, use_kernel: bool) -> bool:
     expected, found = results
     if len(found) != len(expected) or found[0].shape != expected[0].shape:
         return False
-    tolerance = _NARROW_BLOCK_TOLERANCE if _is_narrow(example[0]) else _WIDE_TOLERANCE
+    is_rounded = _is_narrow(example[0]) or has_fp8_weights(block.module)
+    tolerance = _NARROW_BLOCK_TOLERANCE if is_rounded else _WIDE_TOLERANCE
     difference = _differences(found[0].reshape(1, -1), expected[0].reshape(1, -1))
     return not difference or difference[0] <= tolerance
 
@@ -123,16 +132,12 @@ class Verifier:
     ) -> None:
         self._device = model.device
         self._is_narrow = _is_narrow(torch.empty(0, dtype=model.dtype, device=model.device))
-        # Low ids are common tokens, but the lowest are often special.
-        span = max(min(model.config.get_text_config().vocab_size, 2000) - 10, 1)
-        first = min(10, span - 1)
-        self._sequences = [
-            [first + 389 * (row * _LENGTH + i) % span for i in range(_LENGTH)] for row in range(2)
-        ]
+        tokens = check_tokens(model, 2 * _LENGTH)
+        self._sequences = [tokens[:_LENGTH], tokens[_LENGTH:]]
         self._rewrites = rewrites
         self._routings = _Routings()
         self._imposes_routings = self._is_narrow and not stepwise
-        with _evaluating(model), Overrides() as overrides:
+        with _evaluating(model), inputs_unrounded(), Overrides() as overrides:
             separate_layers([model.get_submodule(path) for path in description.layer_paths], overrides)
             bypass_graph_wrappers(model, overrides)
             if self._imposes_routings:
@@ -172,7 +177,7 @@ class Verifier:
 
     @contextlib.contextmanager
     def _passes(self, adapter: Adapter, guarded: bool) -> Iterator["_Passes"]:
-        with _evaluating(adapter.model), Overrides() as overrides:
+        with _evaluating(adapter.model), inputs_unrounded(), Overrides() as overrides:
             if self._imposes_routings:
                 overrides.attribute(self._rewrites, "reroute", self._routings.impose)
             yield _Passes(adapter, self._sequences, self._routings, self._device, guarded)

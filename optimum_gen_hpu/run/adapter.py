@@ -18,6 +18,7 @@ def with_adapter(
     from peft import PeftModel
 
     from optimum_gen_hpu.models.families import is_gaudi_class
+    from optimum_gen_hpu.models.quantized.weights import is_quantized
 
     with naming(args.peft_model):
         if tokenizer.name_or_path == args.peft_model:
@@ -32,6 +33,8 @@ def with_adapter(
                 "If it was trained with added tokens, save its tokenizer beside it"
             ) from error
     if hasattr(tuned, "merge_and_unload"):
+        if is_quantized(model):
+            return tuned  # rounding a merged weight would lose most of the adapter
         _untie_adapted_embeddings(model)
         return tuned.merge_and_unload()
     # Prompt learning adds inputs, not weights, and PEFT feeds them in a way that only stock classes expect.

@@ -54,6 +54,8 @@ def generate_options(args: argparse.Namespace, loaded: LoadedModel) -> dict[str,
     if args.do_sample or args.penalty_alpha:
         # As in optimum-habana's script, no --top_k means no limit, rather than transformers' 50.
         options["top_k"] = args.top_k or 0
+    if flags.get("kv_cache_dtype", "auto") != "auto":
+        options["kv_cache_dtype"] = args.kv_cache_dtype
     if args.penalty_alpha:
         options["penalty_alpha"] = args.penalty_alpha
     if args.lookup_tokens:

@@ -9,16 +9,12 @@ from typing import TYPE_CHECKING
 from optimum_gen_hpu.errors import UsageError
 from optimum_gen_hpu.loading import LoadedModel, load, load_plain
 from optimum_gen_hpu.run.adapter import with_adapter
-from optimum_gen_hpu.run.parallel import check_plan, keeping_streams
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
 
 def load_main(args: argparse.Namespace) -> LoadedModel:
-    if args.parallel_strategy == "tp":
-        with keeping_streams():
-            return load(args, check_plan, sharded=True)
     if args.peft_model:
         return load(args, adapt=functools.partial(with_adapter, args), tokenizer_from=args.peft_model)
     return load(args)
@@ -27,9 +23,7 @@ def load_main(args: argparse.Namespace) -> LoadedModel:
 def load_assistant(args: argparse.Namespace, loaded: LoadedModel) -> PreTrainedModel | None:
     if args.assistant_model is None:
         return None
-    # --model_revision names a commit of the main model.
-    source = {"model_name_or_path": args.assistant_model, "model_revision": "main"}
-    assistant = load_plain(argparse.Namespace(**vars(args) | source), loaded.classes)
+    assistant = load_plain(args, args.assistant_model, loaded.classes)
     # transformers may run a mixed pair, and the text is then not the main model's.
     if assistant.config.is_encoder_decoder != loaded.model.config.is_encoder_decoder:
         raise UsageError("--assistant_model and the model must both be decoder-only or both encoder-decoder")

@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+from .collectives import GATHER_NAME
 from .tracing import TracedOp, Tracer, Value, values_in
 
 Checkpoint = Callable[[], Callable[[], None]]  # saves what a body changes, and returns how to restore it
@@ -172,5 +173,13 @@ def _functional_collectives() -> Iterator[None]:
     def all_gather(parts: Any, tensor: torch.Tensor, group: Any = None, async_op: bool = False) -> None:
         functional.all_gather_inplace(parts, tensor, group or torch.distributed.group.WORLD)
 
-    with mock.patch.multiple(torch.distributed, all_reduce=all_reduce, all_gather=all_gather):
+    def all_gather_into_tensor(
+        joined: torch.Tensor, tensor: torch.Tensor, group: Any = None, async_op: bool = False
+    ) -> None:
+        functional.all_gather_tensor_inplace(joined, tensor, group or torch.distributed.group.WORLD)
+
+    with (
+        mock.patch.multiple(torch.distributed, all_reduce=all_reduce, all_gather=all_gather),
+        mock.patch.object(torch.distributed, GATHER_NAME, all_gather_into_tensor),
+    ):
         yield

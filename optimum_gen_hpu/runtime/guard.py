@@ -92,6 +92,11 @@ class Guard:
         results = [leaf for leaf in tree_leaves(result) if isinstance(leaf, Tensor)]
         if op in (aten._to_copy.default, aten.copy_.default) and results[0].device.type != self._device_type:
             self._check_read(operands)
+        if op.namespace == "c10d":  # its schema does not say that it writes its first operand
+            for target in tree_leaves(args[0]):
+                if isinstance(target, Tensor):
+                    self._note_write(op, target, number)
+            return result
         if op._schema.is_mutable and isinstance(args[0], Tensor):
             self._note_write(op, args[0], number)
             return result
@@ -110,6 +115,8 @@ class Guard:
         self._writes[base] = number
 
     def _describe(self, operand: object) -> Hashable:
+        if isinstance(operand, torch.ScriptObject):
+            return None  # a process group, whose text holds the address of a new wrapper
         return self.number(operand) if isinstance(operand, Tensor) else repr(operand)
 
     def _check_read(self, operands: Any) -> None:
@@ -136,7 +143,7 @@ class _Ops(TorchDispatchMode):
         self._handle = handle
 
     def __torch_dispatch__(self, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if FakeTensor in types or op.namespace in ("c10d", "profiler"):
+        if FakeTensor in types or op.namespace == "profiler":
             return op(*args, **(kwargs or {}))
         if any(kind not in _PLAIN for kind in types):
             return NotImplemented  # a sharded tensor comes back as local ops and collectives

@@ -6,7 +6,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .bridge import kernels, normalization
+from . import fp8
+from .bridge import internal, kernels, normalization
+from .tracing import is_tracing
 
 
 def attention(
@@ -68,6 +70,36 @@ def mixture_of_biased_experts(
         experts_min=0,
         experts_max=len(weights[0]) - 1,
     )
+
+
+def has_fp8_experts() -> bool:
+    """Outside a compiled region, eager mode runs code of the bridge's own that never undoes one scale."""
+    return internal.is_lazy() or is_tracing()
+
+
+def mixture_of_fp8_experts(
+    routing: Routing, codes: Sequence[Sequence[Tensor]], scales: Sequence[Sequence[Tensor]], activation: str
+) -> Tensor:
+    """As `mixture_of_experts`, for [out, in] codes and [out] scales. The op rounds its inner results."""
+    tokens = routing.tokens.to(fp8.op_dtype(routing.tokens.dtype))
+    _, experts, weights = _for_the_op(routing._replace(tokens=tokens))
+    token_scales = fp8.row_scales(tokens)
+    rounded = fp8.encode(tokens, token_scales)
+    last = len(codes[0]) - 1
+    op = torch.ops.hpu.mixture_of_experts
+    overload = op.fp8_dynamic if len(codes) == 3 else op.fp8_fused_weights_dynamic
+    mixed = overload(rounded, experts, weights, *codes, token_scales, *scales, True, activation, 0, last)
+    return mixed.to(routing.tokens.dtype)
+
+
+def unpack_uint4(packed: Tensor, scales: Tensor, zeros: Tensor, groups: Tensor | None) -> Tensor:
+    """[K, N] in the dtype of the [G, N] scales. Older releases take no `groups`, which is [K]."""
+    op = torch.ops.hpu.convert_from_uint4
+    if groups is None:
+        return op(packed, scales, zeros, scales.dtype)
+    if scales.dtype == torch.bfloat16:  # the only dtype for which it takes them
+        return op(packed, scales, zeros, scales.dtype, groups)
+    return op(packed, scales.index_select(0, groups), zeros.index_select(0, groups), scales.dtype)
 
 
 def _for_the_op(routing: Routing) -> Routing:

@@ -10,6 +10,7 @@ import sys
 import threading
 from typing import TYPE_CHECKING
 
+from ..launcher import LAZY_COLLECTIVES, has_several_processes
 from ..notices import Notices
 from . import recipe_cache as recipes
 
@@ -68,9 +69,12 @@ def _bridge_is_loaded() -> bool:
     return "habana_frameworks.torch" in sys.modules
 
 
+def _is_emulator_loaded() -> bool:
+    return getattr(sys.modules.get("habana_frameworks"), "EMULATED", False)
+
+
 def _emulator_poses_as_card() -> bool:
-    emulated = getattr(sys.modules.get("habana_frameworks"), "EMULATED", False)
-    return emulated and sys.modules["torch.hpu"].is_available()
+    return _is_emulator_loaded() and sys.modules["torch.hpu"].is_available()
 
 
 def _configure_posing_emulator(mode: str, recipe_folder: str | None) -> None:
@@ -84,6 +88,9 @@ def _configure_posing_emulator(mode: str, recipe_folder: str | None) -> None:
 
 def _start(device: str, mode: str, recipe_folder: str | None) -> Runtime:
     loaded = _bridge_is_loaded()
+    if has_several_processes() and (not loaded or _is_emulator_loaded()):
+        # Without it, a collective cannot be captured. The bridge reads it when it is imported.
+        os.environ.setdefault(LAZY_COLLECTIVES, "true")
     installed = loaded or importlib.util.find_spec("habana_frameworks") is not None
     if device == "hpu" and not installed:
         raise RuntimeError(
@@ -129,6 +136,6 @@ def _connect() -> Runtime:
         importlib.import_module("habana_frameworks.torch")
         from .device import Runtime
 
-        return Runtime(emulated=getattr(sys.modules["habana_frameworks"], "EMULATED", False))
+        return Runtime(emulated=_is_emulator_loaded())
     except Exception as error:
         raise RuntimeError(f"habana_frameworks is installed but does not work: {error}") from error

@@ -29,7 +29,7 @@ class _InFlight:
 
 
 class EngineLoop:
-    """`submit` and `cancel` may be called from any thread, and the rest from the owner only."""
+    """`submit`, `cancel` and `abandon` may be called from any thread, and the rest from the owner only."""
 
     def __init__(self, engine: Engine, metrics: Metrics, vocab_size: int) -> None:
         self._engine = engine
@@ -39,6 +39,7 @@ class EngineLoop:
         self._ids = map(str, itertools.count())
         self._in_flight: dict[str, _InFlight] = {}
         self._submissions: dict[Submission, list[str]] = {}
+        self._open: set[Submission] = set()  # also those that the owner has not seen yet
         self._callbacks: list[Callable[[], None]] = []
         self._call_on_event_loop: Callable[..., object] | None = None
         self.refusal: str | None = None  # why no request can run any more
@@ -46,11 +47,21 @@ class EngineLoop:
         metrics.stats = engine.stats
 
     def submit(self, submission: Submission) -> None:
+        self._open.add(submission)
         self._commands.put(functools.partial(self._add, submission))
 
     def cancel(self, submission: Submission) -> None:
         """Also for a submission that has finished, so that it is forgotten."""
+        self._open.discard(submission)
         self._commands.put(functools.partial(self._remove, submission))
+
+    def abandon(self, reason: str) -> None:
+        """As `close`, for an engine that has died while its owner may be waiting for the device."""
+        self.died = True
+        self.refusal = self.refusal or reason
+        for submission in self._open.copy():
+            with contextlib.suppress(RuntimeError):  # the loop has closed, so nobody waits
+                submission.loop.call_soon_threadsafe(submission.end, ApiError(503, reason))
 
     def run_once(self) -> None:
         """Take in new requests and cancellations, then run one step."""
@@ -60,7 +71,8 @@ class EngineLoop:
             if self._busy():
                 self._step()
         except Exception as error:
-            logger.exception("The engine has died. Restart the server.")
+            if not self.died:
+                logger.exception("The engine has died. Restart the server.")
             self.died = True
             self.close(f"The engine has died of {type(error).__name__}. The server's log has the cause.")
         self._flush_callbacks()

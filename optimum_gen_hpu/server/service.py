@@ -83,6 +83,11 @@ class Service:
         if self._deadline == math.inf:
             raise RuntimeError("the HTTP server stopped by itself")
 
+    def abandon(self, reason: str) -> None:
+        """Fail every request and `/health`, and end soon after. For any thread, since ours may be stuck."""
+        self._engine_loop.abandon(reason)
+        self._deadline = min(self._deadline, time.monotonic())
+
     def stop(self, drain_s: float) -> None:
         """Take no more connections, and give open requests so long to finish. Safe in a signal handler."""
         self._deadline = min(self._deadline, time.monotonic() + drain_s)

@@ -53,9 +53,10 @@ class Contender:
         }
 
     def load_network(self, classes: str = "transformers") -> PreTrainedModel:
-        flags = argparse.Namespace(model_name_or_path=self.model, model_revision="main", bf16=self.bf16)
-        vars(flags).update(token=None, trust_remote_code=False, attn_implementation=None)
-        return load_plain(flags, classes).to(self.runtime.device)
+        flags = argparse.Namespace(
+            bf16=self.bf16, token=None, trust_remote_code=False, attn_implementation=None
+        )
+        return load_plain(flags, self.model, classes).to(self.runtime.device)
 
     def captures(self) -> int:
         """So far, on the emulator."""

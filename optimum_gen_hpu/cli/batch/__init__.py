@@ -18,6 +18,7 @@ from optimum_gen_hpu.batch.settings import parser_for, run_settings
 from optimum_gen_hpu.batch.tally import Tally
 from optimum_gen_hpu.batch.worklist import Worklist
 from optimum_gen_hpu.cli.batch.flags import add_arguments, check_arguments
+from optimum_gen_hpu.engine_loading import follow, is_follower, release_followers
 from optimum_gen_hpu.errors import UsageError
 from optimum_gen_hpu.prompt_file.reader import open_prompts
 
@@ -29,6 +30,9 @@ logger = logging.getLogger(__name__)
 
 def execute(args: argparse.Namespace) -> None:
     check_arguments(args)
+    if is_follower(args):
+        follow(args)
+        return
     settings = run_settings(args)
     with (
         open_prompts(
@@ -54,6 +58,7 @@ def execute(args: argparse.Namespace) -> None:
 
 def _results(args: argparse.Namespace, worklist: Worklist) -> Iterator[dict[str, Any]]:
     if not worklist.runnable:
+        release_followers(args)
         return (
             records.failure(line, line.error) for line in worklist.remaining() if isinstance(line, BadLine)
         )

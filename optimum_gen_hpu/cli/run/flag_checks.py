@@ -56,6 +56,8 @@ def _check_parents_loop(args: argparse.Namespace) -> None:
     for name in ("lookup_tokens", "enable_latency_breakdown"):
         if getattr(args, name):
             raise UsageError(f"--{name} cannot be combined with {causes}")
+    if args.kv_cache_dtype != "auto":
+        raise UsageError(f"--kv_cache_dtype cannot be combined with {causes}")
 
 
 def _check_search(args: argparse.Namespace) -> None:

@@ -15,6 +15,8 @@ _PAIR = argparse.BooleanOptionalAction
 _option = functools.partial(values.option, ranges=RUN_RANGES)
 # Those that the first release did not have.
 _NEWER_FLAGS = ("--encoding", "--input_format", "--recipe_cache")
+# And those that came after these.
+_NEWEST_FLAGS = ("--kv_cache_dtype", "--quantization")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -32,7 +34,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     _add_profiling(parser)
     _add_without_effect(parser)
     add_unsupported_arguments(parser)
-    keep_abbreviations(parser, _NEWER_FLAGS)
+    keep_abbreviations(parser, _NEWEST_FLAGS)
+    keep_abbreviations(parser, _NEWER_FLAGS + _NEWEST_FLAGS)
 
 
 def fill_defaults(args: argparse.Namespace) -> None:
@@ -217,6 +220,12 @@ def _add_profiling(parser: argparse.ArgumentParser) -> None:
 def _add_without_effect(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("accepted, with nothing to change").add_argument
     add("--reduce_recompile", action="store_true", help="prompts are always padded on the host")
+    for library, method in (("autogptq", "GPTQ"), ("autoawq", "AWQ")):
+        add(
+            f"--load_quantized_model_with_{library}",
+            action="store_true",
+            help=f"only checks that the checkpoint is {method}, which loads without it too",
+        )
     add("--local_rank", type=int, default=0, help="the launcher's LOCAL_RANK variable decides")
     add("--force_static_compile", action="store_true", help="the step always compiles with static shapes")
     add("--cache_size_limit", type=values.count, help="each region and shape is a function of its own")

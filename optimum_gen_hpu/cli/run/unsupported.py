@@ -5,6 +5,8 @@ import os
 from typing import Any
 
 from optimum_gen_hpu.errors import UsageError
+from optimum_gen_hpu.launcher import has_several_processes
+from optimum_gen_hpu.loading import QUANT_CONFIG_ADVICE
 
 _SWITCH: dict[str, Any] = {"action": "store_true", "default": False}
 _TEXT: dict[str, Any] = {"default": None}
@@ -20,9 +22,7 @@ UNSUPPORTED: dict[str, dict[str, dict[str, Any]]] = {
     "batch splitting": {"--attn_batch_split": _integer(1), "--decode_attn_batch_split": _integer(1)},
     "MLPerf's pickled prompts": {"--mlcommons_dataset": _TEXT},
     "downloaded books": {"--book_source": _SWITCH},
-    "quantization": {
-        "--load_quantized_model_with_autogptq": _SWITCH,
-        "--load_quantized_model_with_autoawq": _SWITCH,
+    "other libraries' quantization": {
         "--load_quantized_model_with_inc": _SWITCH,
         "--local_quantized_inc_model_path": _TEXT,
         "--save_quantized_model_with_inc": _SWITCH,
@@ -59,9 +59,9 @@ def refuse_unsupported(args: argparse.Namespace) -> None:
     if args.dataset_name in ("mlcommons", "openorca"):
         found.append(f"--dataset_name {args.dataset_name} (MLPerf's pickled prompts)")
     # optimum-habana's script takes these two requests from the environment.
-    if os.environ.get("QUANT_CONFIG"):
-        found.append("the variable QUANT_CONFIG (quantization)")
-    if os.environ.get("WORLD_SIZE", "") not in ("", "0", "1") and args.parallel_strategy == "none":
+    if os.environ.get("QUANT_CONFIG") and not args.quantization:
+        found.append(f"the variable QUANT_CONFIG ({QUANT_CONFIG_ADVICE})")
+    if has_several_processes() and args.parallel_strategy == "none":
         found.append("the variable WORLD_SIZE above 1 without --parallel_strategy tp (DeepSpeed)")
     if found:
         raise UsageError(f"not supported: {', '.join(found)}")

@@ -5,8 +5,9 @@ Shapes: E experts, T tokens with k routes each, H the hidden size.
 
 import abc
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -15,9 +16,12 @@ from torch.nn import functional
 from ...runtime import kernels
 from ...runtime.kernels import Routing
 from ..code import is_plain_linear, is_plain_tensor, is_untouched
+from ..quantized.modules import QuantizedLinear, weight_in
+from ..quantized.weights import Pick, QuantizedWeight, runs_in_fp8
 
 Activation = Callable[[Tensor], Tensor]
 Kernel = Callable[[Routing], Tensor]
+Stack = Tensor | QuantizedWeight
 
 _KERNEL_ACTIVATIONS: dict[str, Activation] = {
     "silu": functional.silu,
@@ -32,6 +36,11 @@ class Bank(abc.ABC):
     @abc.abstractmethod
     def count(self) -> int: ...
 
+    @property
+    @abc.abstractmethod
+    def runs_in_fp8(self) -> bool:
+        """Whether its kernel, if it has one, rounds the tokens."""
+
     @abc.abstractmethod
     def run_one(self, expert: int, tokens: Tensor) -> Tensor:
         """[T, H] to [T, H]"""
@@ -43,10 +52,10 @@ class Bank(abc.ABC):
 
 @dataclass(frozen=True)
 class StackedBank(Bank):
-    """Each projection is one tensor of [E, out, in], or of [E, in, out] unless `out_first`."""
+    """Each projection is one stack of [E, out, in]. A plain one is [E, in, out] unless `out_first`."""
 
-    inner: Tensor  # gates and ups together, or ups alone
-    down: Tensor
+    inner: Stack  # gates and ups together, or ups alone
+    down: Stack
     activate: Activation  # from the inner projection's result to the down projection's input
     kind: str | None  # what `activation_kind` makes of that
     out_first: bool = True
@@ -54,11 +63,20 @@ class StackedBank(Bank):
 
     @property
     def count(self) -> int:
-        return len(self.inner)
+        return self.inner.shape[0]
+
+    @property
+    def is_quantized(self) -> bool:
+        return isinstance(self.inner, QuantizedWeight) or isinstance(self.down, QuantizedWeight)
 
     @property
     def hidden_size(self) -> int:
-        return self.inner.shape[2 if self.out_first else 1]
+        return self.inner.shape[2 if self.out_first or isinstance(self.inner, QuantizedWeight) else 1]
+
+    @property
+    def runs_in_fp8(self) -> bool:
+        """Intel's FP8 op takes no biases."""
+        return _all_in_fp8([self.inner, self.down]) and not self.biases
 
     def run_one(self, expert: int, tokens: Tensor) -> Tensor:
         return self._run(lambda stacked: stacked[expert], tokens)
@@ -68,25 +86,54 @@ class StackedBank(Bank):
         return self._run(lambda stacked: stacked.index_select(0, experts), tiles)
 
     def kernel(self) -> Kernel | None:
-        if (
-            self.kind is None
-            or not is_plain_tensor(self.inner)
-            or (self.kind == "clamped") != bool(self.biases)
-        ):
+        is_known = isinstance(self.inner, QuantizedWeight) or is_plain_tensor(self.inner)
+        if self.kind is None or not is_known or (self.kind == "clamped") != bool(self.biases):
             return None
-        weights = [self.inner.unbind(), self.down.unbind()]
-        if self.biases:
-            biases = [bias.unbind() for bias in self.biases]
-            return lambda routing: kernels.mixture_of_biased_experts(routing, weights, biases, self.out_first)
+        return self._mix_widened if self.is_quantized and not self.runs_in_fp8 else self._mix
+
+    def _mix(self, routing: Routing) -> Tensor:
+        assert self.kind is not None
+        stacks: list[Any] = [self.inner, self.down]
         activation = self.kind
         if activation == "squared_relu":  # relu(x) times x
-            weights.insert(0, weights[0])
+            stacks.insert(0, self.inner)
             activation = "relu"
-        return lambda routing: kernels.mixture_of_experts(routing, weights, self.out_first, activation)
+        if self.is_quantized:
+            codes = [stack.codes.unbind() for stack in stacks]
+            scales = [stack.scales.unbind() for stack in stacks]
+            return kernels.mixture_of_fp8_experts(routing, codes, scales, activation)
+        weights = [stack.unbind() for stack in stacks]
+        if self.biases:
+            biases = [bias.unbind() for bias in self.biases]
+            return kernels.mixture_of_biased_experts(routing, weights, biases, self.out_first)
+        return kernels.mixture_of_experts(routing, weights, self.out_first, activation)
 
-    def _run(self, pick: Activation, tokens: Tensor) -> Tensor:
-        def project(states: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-            states = states @ (pick(weight).mT if self.out_first else pick(weight))
+    def _mix_widened(self, routing: Routing) -> Tensor:
+        """With fewer routes than experts, each route gets its expert widened, and the others are not read."""
+        routes = routing.experts.flatten().long()
+        gathers = len(routes) < self.count
+
+        def pick(stacked: Tensor) -> Tensor:
+            return stacked.index_select(0, routes) if gathers else stacked
+
+        if gathers:
+            places = torch.arange(len(routes), device=routes.device)
+            routing = routing._replace(experts=places.view(routing.experts.shape))
+        biases = self.biases and (pick(self.biases[0]), pick(self.biases[1]))
+        inner, down = (self._matrices(stack, pick) for stack in (self.inner, self.down))
+        is_out_first = inner.is_contiguous()  # 4-bit weights unpack with their inputs first
+        inner, down = (stack if is_out_first else stack.mT for stack in (inner, down))
+        return StackedBank(inner, down, self.activate, self.kind, is_out_first, biases)._mix(routing)
+
+    def _matrices(self, stack: Stack, pick: Pick) -> Tensor:
+        """[..., out, in]"""
+        if isinstance(stack, QuantizedWeight):
+            return stack.widened(pick)
+        return pick(stack) if self.out_first else pick(stack).mT
+
+    def _run(self, pick: Pick, tokens: Tensor) -> Tensor:
+        def project(states: Tensor, stack: Stack, bias: Tensor | None) -> Tensor:
+            states = states @ self._matrices(stack, pick).mT
             return states if bias is None else states + pick(bias).unsqueeze(-2)
 
         inner_bias, down_bias = self.biases or (None, None)
@@ -104,16 +151,34 @@ class ListedBank(Bank):
     def count(self) -> int:
         return len(self.experts)
 
+    @property
+    def runs_in_fp8(self) -> bool:
+        return _all_in_fp8(weight for weights in self.weights() for weight in weights)
+
+    def weights(self) -> list[list[Stack]]:
+        """Gates, ups and downs, each by expert. Empty for another layout."""
+        if self.kind is None:
+            return []
+        names = projection_names(self.experts[0])
+        return [[weight_in(getattr(expert, name)) for expert in self.experts] for name in names]
+
     def run_one(self, expert: int, tokens: Tensor) -> Tensor:
         return self.experts[expert](tokens)
 
     def kernel(self) -> Kernel | None:
-        activation = self.kind
-        if activation is None:
-            return None
-        names = _projection_names(self.experts[0])
-        weights = [[getattr(expert, name).weight for expert in self.experts] for name in names]
-        return lambda routing: kernels.mixture_of_experts(routing, weights, True, activation)
+        return None if self.kind is None else self._mix
+
+    def _mix(self, routing: Routing) -> Tensor:
+        assert self.kind is not None
+        listed: list[list[Any]] = self.weights()
+        if self.runs_in_fp8:
+            codes = [[weight.codes for weight in weights] for weights in listed]
+            scales = [[weight.scales for weight in weights] for weights in listed]
+            return kernels.mixture_of_fp8_experts(routing, codes, scales, self.kind)
+        widened = [
+            [w.widened() if isinstance(w, QuantizedWeight) else w for w in weights] for weights in listed
+        ]
+        return kernels.mixture_of_experts(routing, widened, True, self.kind)
 
 
 def activation_kind(activate: Activation) -> str | None:
@@ -137,7 +202,7 @@ def activation_kind(activate: Activation) -> str | None:
 
 def listed_kind(experts: Sequence[nn.Module]) -> str | None:
     """The op's activation for these modules. None if one has an adapter, a hook or another layout."""
-    names = _projection_names(experts[0])
+    names = projection_names(experts[0])
     activation = getattr(experts[0], "act_fn", None)
     if not names or activation is None:
         return None
@@ -146,9 +211,17 @@ def listed_kind(experts: Sequence[nn.Module]) -> str | None:
             return None
         own = getattr(expert, "act_fn", None)
         is_alike = own is activation or (isinstance(own, nn.Module) and repr(own) == repr(activation))
-        if not is_alike or not all(is_plain_linear(getattr(expert, name, None)) for name in names):
+        if not is_alike or not all(_is_bare_product(getattr(expert, name, None)) for name in names):
             return None
     return activation_kind(gated(activation))
+
+
+def _all_in_fp8(weights: Iterable[Stack]) -> bool:
+    return kernels.has_fp8_experts() and all(map(runs_in_fp8, weights))
+
+
+def _is_bare_product(module: object) -> bool:
+    return module.bias is None if isinstance(module, QuantizedLinear) else is_plain_linear(module)
 
 
 def gated(activation: Activation) -> Activation:
@@ -165,6 +238,6 @@ def clamped_swiglu(inner: Tensor, alpha: float = 1.702, limit: float = 7.0) -> T
     return gate * torch.sigmoid(alpha * gate) * (inner[..., 1::2].clamp(-limit, limit) + 1)
 
 
-def _projection_names(expert: nn.Module) -> tuple[str, ...]:
+def projection_names(expert: nn.Module) -> tuple[str, ...]:
     """Gate, up and down."""
     return next((names for names in _PROJECTION_NAMES if all(hasattr(expert, name) for name in names)), ())

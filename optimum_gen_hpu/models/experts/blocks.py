@@ -9,13 +9,15 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from ...runtime.kernels import Routing
 from ..code import is_library_code, is_untouched
+from ..quantized.modules import Location, stack_in, weight_in
+from ..quantized.weights import QuantizedWeight
 from .banks import (
     Activation,
     Bank,
@@ -30,6 +32,15 @@ from .forms import mix
 
 Mix = Callable[[Routing], Tensor]
 Reroute = Callable[[Routing], Routing]
+
+
+class Stacks(NamedTuple):
+    """Where a block keeps its stacked weights, with the fields of `StackedBank`."""
+
+    inner: Location
+    down: Location
+    out_first: bool = True
+    biases: tuple[Location, Location] | None = None
 
 
 class Block(abc.ABC):
@@ -71,7 +82,8 @@ class Block(abc.ABC):
         if isinstance(bank, StackedBank):
             weight, size = bank.inner, bank.hidden_size
         else:
-            weight = next(self.module.experts[0].parameters())
+            first = next(part for part in self.module.experts[0].modules() if isinstance(part, nn.Linear))
+            weight = weight_in(first)
             size = weight.shape[1]
         return (torch.arange(2 * size, device=weight.device) * 2.4).sin().view(2, size).to(weight.dtype)
 
@@ -83,12 +95,20 @@ class Block(abc.ABC):
         return Routing(tokens, experts, weights)
 
 
-class _Stacked(Block):
+class Stacked(Block):
     def __init__(self, module: nn.Module) -> None:
         super().__init__(module)
         # The op applies an activation of its own, so one with a hook or a patch needs the static form.
         is_plain = all(is_untouched(part) for part in self._activation_owner().children())
         self._kind = activation_kind(self._activation()) if is_plain else None
+
+    @abc.abstractmethod
+    def stacks(self) -> Stacks: ...
+
+    def bank(self) -> StackedBank:
+        inner, down, out_first, biases = self.stacks()
+        bias_tensors = biases and (getattr(*biases[0]), getattr(*biases[1]))
+        return StackedBank(inner.get(), down.get(), self._activation(), self._kind, out_first, bias_tensors)
 
     def hides_nothing(self) -> bool:
         return super().hides_nothing() and all(map(is_untouched, self._bypassed()))
@@ -103,7 +123,7 @@ class _Stacked(Block):
     def _activation(self) -> Activation: ...
 
 
-class _Listed(Block):
+class Listed(Block):
     def __init__(self, module: nn.Module) -> None:
         super().__init__(module)
         self._kind = listed_kind(self.module.experts)
@@ -112,7 +132,7 @@ class _Listed(Block):
         return ListedBank(self.module.experts, self._kind)
 
 
-class Interface(_Stacked):
+class Interface(Stacked):
     """transformers 5's experts, which declare their layout and are handed their routing."""
 
     @staticmethod
@@ -121,16 +141,12 @@ class Interface(_Stacked):
         is_special = any(
             getattr(module, name, False) for name in ("has_post_expert_norm", "_is_expert_parallel")
         )
-        return is_declared and not is_special and _is_unquantized(getattr(module, "down_proj", None))
+        return is_declared and not is_special and _has_stack(module, "down_proj")
 
-    def bank(self) -> Bank:
+    def stacks(self) -> Stacks:
         module = self.module
         inner = "gate_up_proj" if module.has_gate else "up_proj"
-        biases = (getattr(module, f"{inner}_bias"), module.down_proj_bias) if module.has_bias else None
-        out_first = not module.is_transposed
-        return StackedBank(
-            getattr(module, inner), module.down_proj, self._activation(), self._kind, out_first, biases
-        )
+        return _stacks_of(module, inner, not module.is_transposed, module.has_bias)
 
     def run(self, mix: Mix, *args: Tensor, **kwargs: Tensor) -> Tensor:
         return mix(Routing(*inspect.signature(self.own_method()).bind(*args, **kwargs).args))
@@ -151,20 +167,17 @@ class Interface(_Stacked):
         return self.module._apply_gate if self.module.has_gate else self.module.act_fn
 
 
-class ScaledInputs(_Stacked):
+class ScaledInputs(Stacked):
     """Llama 4: a route's weight scales the expert's input, and not its output."""
 
     @staticmethod
     def matches(module: Any) -> bool:
-        stacked = getattr(getattr(module, "experts", None), "gate_up_proj", None)
+        experts = getattr(module, "experts", None)
         has_parts = all(hasattr(module, name) for name in ("router", "shared_expert", "top_k"))
-        return has_parts and _is_unquantized(stacked) and not Interface.matches(module.experts)
+        return has_parts and _has_stack(experts, "gate_up_proj") and not Interface.matches(experts)
 
-    def bank(self) -> Bank:
-        experts = self.module.experts
-        return StackedBank(
-            experts.gate_up_proj, experts.down_proj, self._activation(), self._kind, out_first=False
-        )
+    def stacks(self) -> Stacks:
+        return _stacks_of(self.module.experts, "gate_up_proj", out_first=False, has_biases=False)
 
     def run(self, mix: Mix, hidden_states: Tensor) -> tuple[Tensor, Tensor]:
         tokens = hidden_states.flatten(0, -2)
@@ -185,20 +198,16 @@ class ScaledInputs(_Stacked):
         return gated(self.module.experts.act_fn)
 
 
-class Biased(_Stacked):
+class Biased(Stacked):
     """gpt-oss on 4.55, whose routing weights have a column for every expert."""
 
     @staticmethod
     def matches(module: Any) -> bool:
         has_parts = all(hasattr(module, name) for name in ("gate_up_proj_bias", "alpha", "limit"))
-        return has_parts and _is_unquantized(getattr(module, "down_proj", None))
+        return has_parts and _has_stack(module, "down_proj")
 
-    def bank(self) -> Bank:
-        module = self.module
-        biases = module.gate_up_proj_bias, module.down_proj_bias
-        return StackedBank(
-            module.gate_up_proj, module.down_proj, self._activation(), self._kind, False, biases
-        )
+    def stacks(self) -> Stacks:
+        return _stacks_of(self.module, "gate_up_proj", out_first=False, has_biases=True)
 
     def run(self, mix: Mix, hidden_states: Tensor, router_indices: Tensor, routing_weights: Tensor) -> Tensor:
         weights = routing_weights.gather(1, router_indices)
@@ -212,22 +221,20 @@ class Biased(_Stacked):
         return functools.partial(clamped_swiglu, alpha=self.module.alpha, limit=self.module.limit)
 
 
-class ParallelLinears(_Stacked):
+class ParallelLinears(Stacked):
     """Granite on 4.55."""
 
     @staticmethod
     def matches(module: Any) -> bool:
-        weight = getattr(getattr(module, "input_linear", None), "weight", None)
         return (
-            _is_unquantized(weight)
+            _has_stack(getattr(module, "input_linear", None), "weight")
             and hasattr(module, "activation")
             and hasattr(getattr(module, "router", None), "layer")
         )
 
-    def bank(self) -> Bank:
-        module = self.module
-        return StackedBank(
-            module.input_linear.weight, module.output_linear.weight, self._activation(), self._kind
+    def stacks(self) -> Stacks:
+        return Stacks(
+            Location(self.module.input_linear, "weight"), Location(self.module.output_linear, "weight")
         )
 
     def run(self, mix: Mix, hidden_states: Tensor) -> tuple[Tensor, Tensor]:
@@ -243,7 +250,7 @@ class ParallelLinears(_Stacked):
         return gated(self.module.activation)
 
 
-class Dispatch(_Listed):
+class Dispatch(Listed):
     """DeepSeek and its kin on 4.55, which dispatch in a method of its own."""
 
     method = "moe"
@@ -259,7 +266,7 @@ class Dispatch(_Listed):
         return self._example_routing()
 
 
-class Softmax(_Listed):
+class Softmax(Listed):
     """Mixtral, Qwen and their kin on 4.55."""
 
     @staticmethod
@@ -309,10 +316,14 @@ def _lists_experts(module: nn.Module) -> bool:
     return isinstance(experts, nn.ModuleList) and len(experts) > 0 and None not in list(experts)
 
 
-def _is_unquantized(stacked: object) -> bool:
-    return (
-        isinstance(stacked, Tensor)
-        and stacked.dim() == 3
-        and stacked.is_floating_point()
-        and stacked.itemsize > 1
-    )
+def _stacks_of(module: nn.Module, inner: str, out_first: bool, has_biases: bool) -> Stacks:
+    biases = (Location(module, f"{inner}_bias"), Location(module, "down_proj_bias")) if has_biases else None
+    return Stacks(Location(module, inner), Location(module, "down_proj"), out_first, biases)
+
+
+def _has_stack(module: object, name: str) -> bool:
+    """Of plain values, or quantized by us."""
+    stack = stack_in(module, name)
+    if isinstance(stack, QuantizedWeight):
+        return True
+    return isinstance(stack, Tensor) and stack.dim() == 3 and stack.is_floating_point() and stack.itemsize > 1

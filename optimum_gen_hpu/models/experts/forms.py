@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 
 from ...runtime.kernels import Routing
-from .banks import Bank, StackedBank
+from ..quantized.weights import QuantizedWeight
+from .banks import Bank, ListedBank, StackedBank
 
 # Modelled from a Gaudi 2's published peaks: reading a weight takes as long as using it on so many tokens.
 _TOKENS_PER_READ = 176
@@ -62,11 +63,18 @@ def mix_in_tiles(bank: StackedBank, routing: Routing) -> Tensor:
     return (results * weights[:, :, None]).sum(1).to(tokens.dtype)
 
 
-def gathered_bytes(bank: Bank) -> int:
-    """The most that the static form copies at once."""
-    if not isinstance(bank, StackedBank):
+def copied_bytes(bank: Bank, use_kernel: bool) -> int:
+    """The most that a pass copies or widens of these weights at once."""
+    if use_kernel and bank.runs_in_fp8:
         return 0
-    return _TILES_AT_ONCE * (bank.inner.nbytes + bank.down.nbytes) // bank.count
+    if isinstance(bank, ListedBank):
+        listed = (weight for weights in bank.weights() for weight in weights)
+        return sum(weight.nbytes for weight in listed if isinstance(weight, QuantizedWeight))
+    assert isinstance(bank, StackedBank)
+    whole = bank.inner.nbytes + bank.down.nbytes
+    if use_kernel:
+        return whole if bank.is_quantized else 0
+    return _TILES_AT_ONCE * whole // bank.count
 
 
 def _tiling(routes: int, experts: int) -> tuple[int, int]:

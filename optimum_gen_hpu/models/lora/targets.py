@@ -2,10 +2,10 @@
 
 from torch import nn
 from transformers import PreTrainedModel
-from transformers.pytorch_utils import Conv1D
 
 from ..adapter import Adapter
 from ..code import home_of
+from ..quantized.modules import linear_sizes
 from .bank import Target
 
 
@@ -24,7 +24,7 @@ def find_targets(adapter: Adapter) -> dict[str, Target]:
     decoder = set((adapter.language_model or model).modules())
     targets = {}
     for path, module in model.named_modules():
-        sizes = _sizes(module)
+        sizes = linear_sizes(module)
         if sizes and module in decoder and not _obstacle(adapter, path, module):
             targets[path] = Target(module, *sizes, model.dtype)
     return targets
@@ -37,7 +37,7 @@ def why_no_target(adapter: Adapter, path: str) -> str:
         return "this model does not have"
     if obstacle := _obstacle(adapter, path, module):
         return obstacle
-    return "is outside the language model" if _sizes(module) else "is not a linear layer"
+    return "is outside the language model" if linear_sizes(module) else "is not a linear layer"
 
 
 def is_head(model: PreTrainedModel, module: nn.Module) -> bool:
@@ -51,13 +51,4 @@ def _obstacle(adapter: Adapter, path: str, module: nn.Module) -> str | None:
         return "belongs to a routed expert"
     if path.endswith(".kv_b_proj") and any(not shape.value_size for shape in adapter.cache_shapes):
         return "is folded into the attention over the cached latent"
-    return None
-
-
-def _sizes(module: nn.Module) -> tuple[int, int] | None:
-    """Inputs and outputs. Some routers derive from `Linear` too, but return more than a product."""
-    if isinstance(module, Conv1D):
-        return module.weight.shape[0], module.weight.shape[1]
-    if isinstance(module, nn.Linear) and type(module).__name__.endswith("Linear"):
-        return module.in_features, module.out_features
     return None

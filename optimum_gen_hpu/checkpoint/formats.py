@@ -1,0 +1,162 @@
+"""A quantized checkpoint, seen as the plain one that it stands for. Shapes are named as in `matrices`."""
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..models.quantized.matrices import Fp8Matrix, Int4Matrix, Matrix, PlainMatrix, unpack_nibbles
+from .files import TensorFiles
+from .schemes import Scheme
+
+_FP8 = (torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz)
+_PER_WORD = 8
+_AWQ_ORDER = [0, 4, 1, 5, 2, 6, 3, 7]  # the nibble that holds each of a word's outputs
+_SYMMETRIC_ZERO = 8
+_ONE_IN_EACH_NIBBLE = 0x11111111
+_COMPANIONS = (
+    *("qzeros", "scales", "g_idx", "weight_shape", "weight_zero_point", "weight_g_idx"),
+    *("weight_scale", "weight_scale_inv", "input_scale", "input_scale_ub", "input_zero_point"),
+)
+# Calibrated for an FP8 cache. Ours finds its own scales.
+_CACHE_SCALES = ("k_scale", "v_scale", "q_scale", "kv_scale", "k_zero_point", "v_zero_point")
+
+
+class Entry(NamedTuple):
+    """One tensor of the plain checkpoint."""
+
+    layout: Tensor  # on the meta device
+    values: Callable[[], Tensor]
+    # Of a quantized weight: its matrix, or with an index, that of one of a stack's experts.
+    matrix: Callable[..., Matrix] | None = None
+
+
+def read_entries(files: TensorFiles, scheme: Scheme | None) -> dict[str, Entry]:
+    """By their names in the plain checkpoint. No value is read yet."""
+    reader = _Reader(files, scheme or Scheme("fp8"))
+    entries = {}
+    used = set()
+    for key, layout in files.layouts.items():
+        module, _, name = key.rpartition(".")
+        if name == "qweight":
+            entries[f"{module}.weight"] = reader.qweight_entry(module)
+        elif name == "weight_packed":
+            entries[f"{module}.weight"] = reader.packed_entry(module)
+        elif layout.dtype in _FP8:
+            entries[key] = _entry(layout.shape, functools.partial(reader.fp8, key))
+        else:
+            continue
+        used |= {key, f"{key}_scale", f"{key}_scale_inv", *(f"{module}.{other}" for other in _COMPANIONS)}
+    for key, layout in files.layouts.items():
+        if key not in used and not (scheme and key.rpartition(".")[2] in _CACHE_SCALES):
+            entries[key] = Entry(layout, functools.partial(files.read, key))
+    return entries
+
+
+def matrix_of(entry: Entry, *expert: int) -> Matrix:
+    return PlainMatrix(entry.values()[expert]) if entry.matrix is None else entry.matrix(*expert)
+
+
+def _entry(shape: tuple[int, ...], matrix: Callable[..., Matrix]) -> Entry:
+    def values() -> Tensor:
+        if len(shape) == 2:
+            return matrix().values()
+        return torch.stack([matrix(expert).values() for expert in range(shape[0])])
+
+    return Entry(torch.empty(shape, dtype=torch.float32, device="meta"), values, matrix)
+
+
+class _Reader:
+    def __init__(self, files: TensorFiles, scheme: Scheme) -> None:
+        self._files = files
+        self._scheme = scheme
+
+    def qweight_entry(self, module: str) -> Entry:
+        lines, columns = self._files.layouts[f"{module}.qweight"].shape
+        if self._scheme.method == "awq":
+            return _entry((columns * _PER_WORD, lines), functools.partial(self._awq, module))
+        if self._scheme.method == "gptq":
+            return _entry((columns, lines * _PER_WORD), functools.partial(self._gptq, module))
+        raise ValueError(f"it has `{module}.qweight`, but no quantization_config for GPTQ or AWQ")
+
+    def packed_entry(self, module: str) -> Entry:
+        if not self._scheme.has_4_bits:
+            raise ValueError(f"it has `{module}.weight_packed`, but no quantization_config for 4 bits")
+        outputs, inputs = self._files.read(f"{module}.weight_shape").tolist()
+        return _entry((outputs, inputs), functools.partial(self._packed, module, outputs, inputs))
+
+    def fp8(self, key: str, *expert: int) -> Fp8Matrix:
+        codes = self._files.read(key)[expert]
+        # Despite its name, the second multiplies too.
+        scales = self._optional(f"{key}_scale_inv")
+        scales = (self._files.read(f"{key}_scale") if scales is None else scales).float()
+        scales = scales[expert] if scales.dim() else scales
+        input_scale = self._optional(f"{key.rpartition('.')[0]}.input_scale")
+        input_scale = None if input_scale is None else input_scale.float().max().view(1)
+        outputs, inputs = codes.shape
+        if scales.numel() == 1 or scales.shape in ((outputs,), (outputs, 1)):
+            return Fp8Matrix(codes, scales.reshape(-1, 1).expand(outputs, 1), None, input_scale)
+        height, width = self._scheme.block or (outputs, inputs)
+        grid = -(-outputs // height), -(-inputs // width)
+        if scales.squeeze().shape != tuple(size for size in grid if size > 1):
+            raise ValueError(
+                f"the scales of `{key}` fit neither its outputs nor the blocks that the config names"
+            )
+        return Fp8Matrix(
+            codes, scales.reshape(grid)[_runs(outputs, height)], _runs(inputs, width), input_scale
+        )
+
+    def _gptq(self, module: str) -> Int4Matrix:
+        codes = unpack_nibbles(self._files.read(f"{module}.qweight").T)
+        words = self._files.read(f"{module}.qzeros")
+        if self._scheme.offsets_words:
+            zeros = unpack_nibbles(words + self._scheme.zero_offset * _ONE_IN_EACH_NIBBLE)
+        else:
+            zeros = (unpack_nibbles(words) + self._scheme.zero_offset) & 15
+        return self._int4(codes, zeros.T, self._files.read(f"{module}.scales").T, f"{module}.g_idx")
+
+    def _awq(self, module: str) -> Int4Matrix:
+        def unpack(name: str) -> Tensor:
+            nibbles = unpack_nibbles(self._files.read(f"{module}.{name}"))
+            return nibbles.unflatten(1, (-1, _PER_WORD))[:, :, _AWQ_ORDER].flatten(1).T
+
+        scales = self._files.read(f"{module}.scales").T
+        return self._int4(unpack("qweight"), unpack("qzeros"), scales, f"{module}.g_idx")
+
+    def _packed(self, module: str, outputs: int, inputs: int) -> Int4Matrix:
+        codes = unpack_nibbles(self._files.read(f"{module}.weight_packed"))[:, :inputs]
+        scales = self._files.read(f"{module}.weight_scale")
+        scales = scales.reshape(-1, 1).expand(outputs, 1) if scales.dim() < 2 else scales
+        zeros = self._optional(f"{module}.weight_zero_point")
+        if zeros is None:
+            zeros = torch.full(scales.shape, _SYMMETRIC_ZERO, dtype=torch.uint8, device="cpu")
+        elif zeros.dtype == torch.int32:
+            zeros = unpack_nibbles(zeros.T).T[:outputs]
+        else:
+            zeros = (zeros + _SYMMETRIC_ZERO).to(torch.uint8).expand(scales.shape)
+        return self._int4(codes, zeros, scales, f"{module}.weight_g_idx")
+
+    def _int4(self, codes: Tensor, zeros: Tensor, scales: Tensor, groups_key: str) -> Int4Matrix:
+        inputs = codes.shape[1]
+        groups = self._optional(groups_key)
+        if groups is None:
+            groups = _runs(inputs, _group_size(inputs, scales.shape[1]))
+        is_sound = zeros.shape == scales.shape and len(scales) == len(codes) and len(groups) == inputs
+        if not is_sound or int(groups.min()) < 0 or int(groups.max()) + 1 != scales.shape[1]:
+            raise ValueError(f"the tensors of `{groups_key.rpartition('.')[0]}` do not fit each other")
+        return Int4Matrix(codes, zeros, scales, groups.long())
+
+    def _optional(self, key: str) -> Tensor | None:
+        return self._files.read(key) if key in self._files.layouts else None
+
+
+def _runs(count: int, size: int) -> Tensor:
+    """[count]: which run of `size` each index is in."""
+    return torch.arange(count, device="cpu") // size
+
+
+def _group_size(inputs: int, groups: int) -> int:
+    """The formats' libraries leave a last group short only with a size that is a power of two."""
+    return inputs // groups if inputs % groups == 0 else 1 << (inputs // groups).bit_length()

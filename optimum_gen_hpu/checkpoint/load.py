@@ -1,0 +1,162 @@
+"""`load_model`: for a model that is quantized, or sharded, or too large to be held whole before it is."""
+
+import copy
+import os
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+import torch
+import transformers
+from transformers import AutoConfig, PretrainedConfig, PreTrainedModel
+
+from .. import compat
+from .. import runtime as runtimes
+from ..generation.enable import enable
+from ..launcher import check_launched
+from ..models.quantized import convert
+from ..models.quantized.weights import is_quantized
+from ..models.sharding.plan import check_heads, plan_of, prepare_shares, whole_weights
+from ..models.sharding.shares import Shares
+from ..notices import logger
+from ..params import PARALLEL_STRATEGIES, QUANTIZATIONS, check_choice
+from ..runtime import ranks
+from .deferred import Deferred
+from .files import TensorFiles
+from .formats import read_entries
+from .placing import Placer
+from .schemes import Scheme, scheme_of
+
+_WORTH_MENTIONING = 0.1  # of a model's weights
+
+
+def load_model(
+    name_or_path: str | os.PathLike[str],
+    *,
+    dtype: torch.dtype | str = torch.bfloat16,
+    quantization: str | None = None,
+    parallel_strategy: str | None = None,
+    revision: str = "main",
+    token: str | None = None,
+    trust_remote_code: bool = False,
+    attn_implementation: str | None = None,
+) -> PreTrainedModel:
+    """The model, enabled and on the device. FP8 and 4-bit checkpoints stay quantized.
+
+    `quantization="fp8"` rounds a plain checkpoint as it loads. With `parallel_strategy="tp"`, each of
+    torchrun's processes calls this and gets its share. `dtype` may be "auto", for the checkpoint's.
+    """
+    check_choice("quantization", quantization, (None, *QUANTIZATIONS))
+    check_choice("parallel_strategy", parallel_strategy, (None, *PARALLEL_STRATEGIES))
+    runtime = runtimes.current()
+    name = os.fspath(name_or_path)
+    hub_options = {"revision": revision, "token": token}
+    config = AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code, **hub_options)
+    dtype = _chosen_dtype(dtype, config)
+    scheme = _take_scheme(config)
+    if quantization and scheme and scheme.has_4_bits:
+        raise ValueError(f"its weights have 4 bits already, so it cannot be quantized to {quantization}")
+    group = _join(config) if parallel_strategy == "tp" else None
+
+    entries = read_entries(TensorFiles(name, hub_options), scheme)
+    deferred = {key: Deferred(entry.layout, entry) for key, entry in entries.items()}
+    model = _deferred_model(
+        config, deferred, dtype, trust_remote_code, attn_implementation, scheme is not None
+    )
+    model.name_or_path = name
+    model.config.name_or_path = name
+    with suppress(OSError):  # it has no file for this, and keeps what its config says
+        model.generation_config = type(model.generation_config).from_pretrained(name, **hub_options)
+    if scheme is not None:
+        model.generation_config.use_cache = True  # calibration turns it off, and AutoAWQ leaves it so
+
+    shares = Shares() if group is None else prepare_shares(model, group.rank, group.count)
+    if group is not None:
+        _mention_whole_weights(model, shares)
+        vars(model)["save_pretrained"] = convert.refuse_saving
+    with runtime.launch():
+        Placer(model, shares, quantization == "fp8", runtime).place_all()
+    if quantization or is_quantized(model):
+        convert.finish(model)
+    return enable(model)
+
+
+def quantization_settings(config: PretrainedConfig) -> Mapping[str, Any] | None:
+    stated = (getattr(part, "quantization_config", None) for part in (config, compat.text_config(config)))
+    return next(filter(None, stated), None)
+
+
+def auto_class(config: PretrainedConfig) -> Any:
+    if config.is_encoder_decoder:
+        return transformers.AutoModelForSeq2SeqLM
+    is_causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    if not is_causal and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+        return transformers.AutoModelForImageTextToText
+    return transformers.AutoModelForCausalLM
+
+
+def _chosen_dtype(dtype: torch.dtype | str, config: PretrainedConfig) -> torch.dtype:
+    wanted = (getattr(config, compat.DTYPE_NAME, None) or torch.float32) if dtype == "auto" else dtype
+    found = getattr(torch, wanted, None) if isinstance(wanted, str) else wanted
+    if found not in (torch.bfloat16, torch.float16, torch.float32):
+        raise ValueError(f"`dtype` must be bfloat16, float16, float32 or 'auto', but is {wanted!r}.")
+    return found
+
+
+def _take_scheme(config: PretrainedConfig) -> Scheme | None:
+    """The config is left as that of the plain model, or transformers would look for its own kernels."""
+    settings = quantization_settings(config)
+    for part in (config, compat.text_config(config)):
+        vars(part).pop("quantization_config", None)
+    return None if settings is None else scheme_of(settings)
+
+
+def _join(config: PretrainedConfig) -> ranks.Ranks | None:
+    """None for a single process. What the config rules out is refused before the weights are fetched."""
+    check_launched("`parallel_strategy='tp'`")
+    count = int(os.environ["WORLD_SIZE"])
+    plan_of(config)
+    check_heads(config, count)
+    return ranks.join(runtimes.current()) if count > 1 else None
+
+
+def _deferred_model(
+    config: PretrainedConfig,
+    tensors: dict[str, Deferred],
+    dtype: torch.dtype,
+    trust_remote_code: bool,
+    attn_implementation: str | None,
+    has_scheme: bool,
+) -> PreTrainedModel:
+    # Only a model's own class loads given tensors, and only the auto class knows which that is.
+    with torch.device("meta"):
+        empty = auto_class(config).from_config(copy.deepcopy(config), trust_remote_code=trust_remote_code)
+    own_config = config if type(empty.config) is type(config) else config.get_text_config()
+    options = {compat.DTYPE_NAME: dtype, "attn_implementation": attn_implementation}
+    model, report = type(empty).from_pretrained(
+        None, config=own_config, state_dict=tensors, output_loading_info=True, **options
+    )
+    if report["missing_keys"]:
+        raise ValueError(f"the checkpoint lacks {_some(sorted(report['missing_keys']))}")
+    # AWQ, for one, scales the activations of some models. Without those scales the results would be wrong.
+    unused = [key for key in sorted(report["unexpected_keys"]) if "scale" in key.rpartition(".")[2]]
+    if has_scheme and unused:
+        raise ValueError(f"its quantization uses {_some(unused)}, which is not supported")
+    return model
+
+
+def _mention_whole_weights(model: PreTrainedModel, shares: Shares) -> None:
+    sizes: Counter[str] = Counter()
+    for path, weight in whole_weights(model, shares):
+        sizes[".".join("*" if name.isdigit() else name for name in path.split("."))] += weight.numel()
+    share = sizes.total() / model.num_parameters()
+    if share > _WORTH_MENTIONING and shares.rank == 0:
+        largest = _some([path for path, _ in sizes.most_common()])
+        logger.warning(
+            "optimum-gen-hpu: every rank holds %.0f%% of the weights whole: %s.", 100 * share, largest
+        )
+
+
+def _some(keys: Sequence[str]) -> str:
+    return f"`{keys[0]}`" + (f" and {len(keys) - 1} more" if len(keys) > 1 else "")

@@ -1,0 +1,80 @@
+"""Which `quantization_config`s we read, and the few facts from one that the tensors do not show."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+Settings = Mapping[str, Any]
+
+
+class UnknownScheme(ValueError):
+    """A kind of quantization that we do not read."""
+
+
+@dataclass(frozen=True)
+class Scheme:
+    method: str
+    has_4_bits: bool = False
+    # GPTQ's first format stores each zero point one too small. GPTQModel subtracts from a whole word, so that
+    # a zero point of 0 borrows from its neighbour.
+    zero_offset: int = 0
+    offsets_words: bool = False
+    block: tuple[int, int] | None = None  # outputs and inputs that share an FP8 scale
+
+
+def scheme_of(settings: Settings) -> Scheme:
+    method = str(settings.get("quant_method", "")).lower()
+    if method == "gptq":
+        return _gptq(settings)
+    if method == "awq":
+        _require(method, settings, bits=(4,), version=("gemm", None), zero_point=(True, None))
+        _require(method, settings, format=("gemm", None))
+        return Scheme(method, has_4_bits=True)
+    if method == "compressed-tensors":
+        return _compressed_tensors(settings)
+    if method in ("fp8", "fbgemm_fp8"):
+        block = settings.get("weight_block_size")
+        return Scheme("fp8", block=(block[0], block[1]) if block else None)
+    raise UnknownScheme(
+        f"its quantization method {method!r} is not supported: only fp8, gptq, awq and compressed-tensors are"
+    )
+
+
+def _gptq(settings: Settings) -> Scheme:
+    formats = ("gptq", "gptq_v2", None)
+    _require(
+        "gptq", settings, bits=(4,), checkpoint_format=formats, format=formats, pack_dtype=("int32", None)
+    )
+    for overrides in (settings.get("dynamic") or {}).values():
+        _require("gptq", overrides or {}, bits=(4, None))
+    is_second = (settings.get("checkpoint_format") or settings.get("format")) == "gptq_v2"
+    by_gptqmodel = "gptqmodel" in str((settings.get("meta") or {}).get("quantizer"))
+    return Scheme("gptq", has_4_bits=True, zero_offset=0 if is_second else 1, offsets_words=by_gptqmodel)
+
+
+def _compressed_tensors(settings: Settings) -> Scheme:
+    method = "compressed-tensors"
+    formats = ("pack-quantized", "float-quantized", "naive-quantized", "mixed-precision", "dense")
+    _require(method, settings, format=formats, transform_config=(None, {}))
+    _require(f"{method} sparsity", settings.get("sparsity_config") or {}, format=("dense", None))
+    has_4_bits = False
+    block = None
+    for group in (settings.get("config_groups") or {}).values():
+        weights = group.get("weights") or {}
+        if weights.get("type") == "float":
+            _require(f"{method} float", weights, num_bits=(8,), symmetric=(True, None))
+            if weights.get("strategy") in ("block", "group"):
+                outputs, inputs = weights.get("block_structure") or (1, weights["group_size"])
+                block = outputs, inputs
+        else:
+            _require(f"{method} int", weights, num_bits=(4,))
+            _require(f"{method} 4-bit", group, input_activations=(None,))
+            has_4_bits = True
+    return Scheme(method, has_4_bits, block=block)
+
+
+def _require(what: str, settings: Settings, **allowed: tuple[object, ...]) -> None:
+    for name, values in allowed.items():
+        value = settings.get(name)
+        if (value.lower() if isinstance(value, str) else value) not in values:
+            raise UnknownScheme(f"{what} weights with `{name}` of {repr(value)[:80]} are not supported")

@@ -1,0 +1,102 @@
+"""Builds what an engine runs on: it verifies the model, sizes the pool, and sets up the other ranks."""
+
+import contextlib
+from dataclasses import dataclass
+
+from transformers import PreTrainedModel
+
+from ..decoding.decoder import Decoder, Launch
+from ..models.adapter import Adapter
+from ..models.fingerprint import ChangeWatch, frozen_code_notice
+from ..notices import Notices, logger
+from ..runtime.device import Runtime
+from ..runtime.ranks import Ranks
+from .checked_model import draft_adapter, verified_adapter
+from .core import Core
+from .follower import LeadingDecoder, PoolSize, Setup
+from .lora import Loras
+from .memory import fit_pool
+from .runner import Runner
+from .sample import Sample
+from .scheduler import Scheduler
+from .sizes import EngineSizes
+
+
+@dataclass
+class Builder:
+    """It builds again when the model has changed."""
+
+    runtime: Runtime
+    model: PreTrainedModel
+    draft_model: PreTrainedModel | None
+    wanted: EngineSizes
+    kv_cache_bytes: int | None
+    kv_cache_dtype: str
+    step_launch: Launch
+    loras: Loras
+    notices: Notices
+    ranks: Ranks | None
+
+    def build(self) -> Core:
+        models = [self.model] if self.draft_model is None else [self.model, self.draft_model]
+        for model in models:
+            self.runtime.check_holds(model)
+        with self.runtime.launch(), self.ranks.in_step() if self.ranks else contextlib.nullcontext():
+            self._watches = [(model, ChangeWatch(model)) for model in models]
+            runner = self._make_runner()
+            for model, watch in self._watches:
+                watch.learn(model)  # sizing the cache has run a pass
+            frozen = frozen_code_notice(self.model, "make a new engine after each change")
+        if frozen and self._captures:
+            self.notices.say(frozen)
+        self._report(runner)
+        return Core(Scheduler[Sample](runner.sizes), runner, self.step_launch.counters)
+
+    def change(self) -> str | None:
+        """The name of something in the models that has changed since the last build."""
+        with self.runtime.launch():
+            return next(filter(None, (watch.change(model) for model, watch in self._watches)), None)
+
+    @property
+    def _captures(self) -> bool:
+        return not self.step_launch.wrapper_kwargs["bypass_hpu_graphs"]
+
+    def _make_runner(self) -> Runner:
+        options = self.step_launch.model_options
+        if self.ranks:
+            self.ranks.is_leading = True
+            self.ranks.send(Setup(self._captures, options, self.kv_cache_dtype, self.loras.capacity or None))
+        adapter = verified_adapter(self.model, self._captures, self.kv_cache_dtype, self.notices)
+        draft = draft_adapter(self.draft_model, adapter, self._captures)
+        adapter.check_options(options)
+        self.loras.attach(adapter)  # before the cache takes the memory that is left
+        sizes = self._fit(adapter, draft)
+        if self.ranks:
+            self.ranks.send(PoolSize(sizes.cache_size, sizes.drafts))
+            decoder: Decoder = LeadingDecoder(self.runtime, adapter, sizes.cache_size, self.ranks)
+        else:
+            decoder = Decoder(self.runtime, adapter, sizes.cache_size)
+        return Runner(decoder, sizes, self.step_launch, self.loras, draft)
+
+    def _fit(self, adapter: Adapter, draft: Adapter | None) -> EngineSizes:
+        sizes = self.wanted.for_model(adapter, self.notices)
+        if self.kv_cache_bytes is not None and not adapter.cache_shapes:
+            self.notices.say("`kv_cache_bytes` has no effect, since this model has no keys and values.")
+        free = self.runtime.free_memory()
+        return fit_pool(
+            adapter, sizes, self.kv_cache_bytes, self.ranks.least(free) if self.ranks else free, draft
+        )
+
+    def _report(self, runner: Runner) -> None:
+        sizes = runner.sizes
+        logger.warning(
+            "optimum-gen-hpu: the KV cache of %s takes %.1f MiB%s.",
+            f"{sizes.blocks} blocks x {sizes.block_size} tokens",
+            runner.decoder.bytes_held / 2**20,
+            f" on each of {self.ranks.count} ranks" if self.ranks else "",
+        )
+        if sizes.max_length < self.wanted.max_length:
+            self.notices.say(
+                f"the KV cache holds a sequence of {sizes.max_length} tokens at most, which is less than "
+                f"`max_model_len={self.wanted.max_length}`."
+            )

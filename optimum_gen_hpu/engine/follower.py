@@ -1,0 +1,164 @@
+"""An engine on several ranks. Rank 0 schedules and samples; the others run the forward passes that it sends.
+
+A step takes its tokens from rank 0 on the device, so the ranks cannot disagree on one. Everything that only
+chooses tokens, such as a logits processor or a draft model, exists on rank 0 alone.
+"""
+
+import dataclasses
+import queue
+import threading
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from ..cache.blocks import BlockCopy
+from ..decoding.decoder import Decoder, Launch
+from ..decoding.plans import CacheSize, Prefill, Step
+from ..decoding.queue import PendingCheck
+from ..decoding.variant import Variant
+from ..models.adapter import Adapter, ModelOptions
+from ..models.lora.bank import Factors, LoraRows
+from ..models.media import Media
+from ..notices import Notices
+from ..runtime import PassCounters
+from ..runtime.device import Runtime
+from ..runtime.ranks import RankLost, Ranks
+from .checked_model import verified_adapter
+from .lora import Lora, Loras
+
+
+class Setup(NamedTuple):
+    """Rank 0's settings, which the other ranks use in place of their own."""
+
+    captures: bool
+    model_options: ModelOptions
+    kv_cache_dtype: str
+    lora_capacity: int | None
+
+
+class PoolSize(NamedTuple):
+    size: CacheSize
+    drafts: int
+
+
+class LoraPlace(NamedTuple):
+    weights: Mapping[str, Factors]
+    lines: Sequence[int]
+    bank_lines: int
+
+
+class Pass(NamedTuple):
+    plan: Prefill | Step | BlockCopy
+    loras: tuple[Sequence[Sequence[int]], int] | None = None  # each row's lines, and how many are read
+    media: Sequence[Media | None] = ()
+
+
+class SharedDecoder(Decoder):
+    one_rank_samples = True
+
+
+class LeadingDecoder(SharedDecoder):
+    """Sends each pass before it launches its own part."""
+
+    def __init__(self, runtime: Runtime, adapter: Adapter, size: CacheSize, ranks: Ranks) -> None:
+        super().__init__(runtime, adapter, size)
+        self._ranks = ranks
+
+    def copy_block(self, copy: BlockCopy, launch: Launch) -> None:
+        with self._ranks.in_step():
+            self._ranks.send(Pass(copy))
+            super().copy_block(copy, launch)
+
+    def prefill(
+        self,
+        plan: Prefill,
+        launch: Launch,
+        targets: Sequence[int],
+        rows: int,
+        embeds: Tensor | None = None,
+        media: Sequence[Media | None] = (),
+    ) -> PendingCheck:
+        with self._ranks.in_step():
+            self._ranks.send(Pass(plan, _lora_lines(launch), media))
+            return super().prefill(plan, launch, targets, rows, embeds, media)
+
+    def step(self, plan: Step, launch: Launch) -> None:
+        with self._ranks.in_step():
+            self._ranks.send(Pass(plan, _lora_lines(launch)))
+            super().step(plan, launch)
+
+
+def _lora_lines(launch: Launch) -> tuple[Sequence[Sequence[int]], int] | None:
+    return None if launch.lora is None else (launch.lora.rows, launch.lora.read_size)
+
+
+class Follower:
+    """It is made while rank 0 makes its engine, and takes the same steps in the same order."""
+
+    def __init__(self, runtime: Runtime, model: PreTrainedModel, ranks: Ranks) -> None:
+        self._runtime = runtime
+        self._ranks = ranks
+        with ranks.in_step(), runtime.launch():
+            setup = ranks.receive()
+            assert isinstance(setup, Setup)
+            adapter = verified_adapter(model, setup.captures, setup.kv_cache_dtype, Notices())
+            self._loras = Loras(runtime, setup.lora_capacity)
+            self._loras.attach(adapter)
+            ranks.least(runtime.free_memory())
+            pool = ranks.receive()
+            assert isinstance(pool, PoolSize)
+            self._decoder = SharedDecoder(runtime, adapter, pool.size)
+            self._decoder.state.allocate(Variant(drafts=pool.drafts))
+        self._launch = Launch({"bypass_hpu_graphs": not setup.captures}, PassCounters(), setup.model_options)
+        self._is_dismissed = False
+
+    def follow(self) -> None:
+        """Returns when rank 0 closes its engine."""
+        if self._is_dismissed:
+            return
+        # Waiting in a queue, unlike waiting in gloo, lets signal handlers run.
+        inbox: queue.SimpleQueue[object] = queue.SimpleQueue()
+        threading.Thread(target=self._listen, args=(inbox,), name="plans", daemon=True).start()
+        with self._ranks.in_step():
+            while (message := inbox.get()) is not None:
+                if isinstance(message, RankLost):
+                    raise message
+                if isinstance(message, LoraPlace):
+                    self._place(message)
+                else:
+                    assert isinstance(message, Pass)
+                    self._run(message)
+            self._runtime.synchronize()
+        self._is_dismissed = True
+
+    def _listen(self, inbox: queue.SimpleQueue[object]) -> None:
+        try:
+            while (message := self._ranks.receive()) is not None:
+                inbox.put(message)
+            inbox.put(None)
+        except RankLost as error:
+            inbox.put(error)
+
+    def _run(self, message: Pass) -> None:
+        plan = message.plan
+        launch = self._launch
+        if message.loras is not None:
+            assert self._loras.bank is not None
+            launch = dataclasses.replace(launch, lora=LoraRows(self._loras.bank, *message.loras))
+        if isinstance(plan, Step):
+            self._decoder.step(plan, launch)
+        elif isinstance(plan, Prefill):
+            launch = dataclasses.replace(launch, wrapper_kwargs={"bypass_hpu_graphs": True})
+            self._decoder.prefill(plan, launch, (), plan.shape.rows, media=message.media)
+        else:
+            self._decoder.copy_block(plan, launch)
+
+    def _place(self, message: LoraPlace) -> None:
+        before = self._loras.bank
+        self._loras.place_at(Lora(message.weights), message.lines, message.bank_lines)
+        if self._loras.bank is not before:
+            self._runtime.synchronize()
+            with self._runtime.launch():
+                self._decoder.drop_lora_graphs()

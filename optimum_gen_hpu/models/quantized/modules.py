@@ -1,0 +1,89 @@
+"""Puts quantized weights into a model's own modules, which keep their identity and their hooks.
+
+Code that reads the old weight gets its values, widened on each read. So a model's own loop over its experts
+still works, and our passes go to the quantized weight itself.
+"""
+
+import functools
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from .weights import QuantizedWeight
+
+_SUFFIX = "_quantized"
+
+
+class Location(NamedTuple):
+    """Where a module keeps a tensor."""
+
+    module: nn.Module
+    name: str
+
+    def get(self) -> Tensor | QuantizedWeight:
+        return stack_in(self.module, self.name)
+
+    def put(self, tensor: Tensor) -> None:
+        self.module._parameters[self.name] = nn.Parameter(tensor, requires_grad=False)
+
+
+def stack_in(module: object, name: str) -> Any:
+    """The module's attribute without widening it, or None."""
+    return getattr(module, name + _SUFFIX, None) or getattr(module, name, None)
+
+
+class QuantizedLinear(nn.Linear):
+    quantized: QuantizedWeight
+
+    def forward(self, input: Tensor) -> Tensor:
+        return self.quantized(input, self.bias)
+
+    @property
+    def weight(self) -> Tensor:  # type: ignore[override]
+        # A write to this copy, as when PEFT merges an adapter, would be lost. This way torch refuses it.
+        with torch.inference_mode():
+            return self.quantized.widened()
+
+
+def weight_in(linear: nn.Module) -> Tensor | QuantizedWeight:
+    """Without widening it."""
+    return linear.quantized if isinstance(linear, QuantizedLinear) else linear.get_parameter("weight")
+
+
+def linear_sizes(module: nn.Module) -> tuple[int, int] | None:
+    """Inputs and outputs. Some routers derive from `Linear` too, but return more than a product."""
+    if isinstance(module, Conv1D):
+        return module.weight.shape[0], module.weight.shape[1]
+    if isinstance(module, nn.Linear) and type(module).__name__.endswith("Linear"):
+        return module.in_features, module.out_features
+    return None
+
+
+def is_only_a_product(module: nn.Module) -> bool:
+    """Whether a `QuantizedLinear` can take its place."""
+    return type(module) in (nn.Linear, Conv1D) or type(module).__name__ == "FalconLinear"
+
+
+def quantize_linear(module: nn.Module, weight: QuantizedWeight) -> None:
+    del module._parameters["weight"]
+    module.__class__ = QuantizedLinear
+    vars(module).update(out_features=weight.shape[0], in_features=weight.shape[1])
+    module.quantized = weight.train(module.training)
+
+
+def quantize_stack(location: Location, weight: QuantizedWeight, out_first: bool) -> None:
+    module, name = location
+    del module._parameters[name]
+    module.add_module(name + _SUFFIX, weight.train(module.training))
+    module.__class__ = _widening(module.__class__, name, out_first)
+
+
+@functools.cache
+def _widening(cls: type, name: str, out_first: bool) -> type:
+    def read(module: nn.Module) -> Tensor:
+        values = getattr(module, name + _SUFFIX).widened()
+        return values if out_first else values.mT
+
+    return type(cls.__name__, (cls,), {"__module__": cls.__module__, name: property(read)})

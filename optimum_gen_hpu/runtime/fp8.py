@@ -1,0 +1,63 @@
+"""FP8 tensors and Intel's ops on them. A value is its code times a scale, and every scale is a multiplier."""
+
+import torch
+from torch import Tensor
+
+from .bridge import hpu
+
+E4M3 = torch.float8_e4m3fn
+_LARGEST_ON_GAUDI_2 = 240.0  # it reads the codes above as infinity or NaN
+_SMALLEST_SCALE = 2.0**-64  # for a row of zeros
+
+
+def largest_code() -> float:
+    return _LARGEST_ON_GAUDI_2 if hpu.get_device_name() == "GAUDI2" else torch.finfo(E4M3).max
+
+
+def scales_for(magnitudes: Tensor) -> Tensor:
+    """The smallest powers of two with which these magnitudes have a code, in float32.
+
+    A power of two changes only the exponent, so a number is rounded alike whatever else is in its row. A
+    rank's part of a row then gets the values that the whole row would, and bfloat16 is not rounded twice.
+    """
+    return (magnitudes.float() / largest_code()).clamp(min=_SMALLEST_SCALE).log2().ceil().exp2()
+
+
+def row_scales(values: Tensor) -> Tensor:
+    """[..., 1]"""
+    return scales_for(values.abs().amax(-1, keepdim=True))
+
+
+def encode(values: Tensor, scales: Tensor) -> Tensor:
+    """Rounds to the nearest code. What is too large gets the largest."""
+    values = values.to(op_dtype(values.dtype))
+    return torch.ops.hpu.cast_to_fp8_v2(values, scales.reciprocal(), False, False, E4M3)[0]
+
+
+def decode(codes: Tensor, scales: Tensor | None, dtype: torch.dtype) -> Tensor:
+    return torch.ops.hpu.cast_from_fp8(codes, scales, op_dtype(dtype)).to(dtype)
+
+
+def linear(
+    inputs: Tensor, input_scales: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None
+) -> Tensor:
+    """[T, N], from [T, K] inputs and an [N, K] weight with [N] scales. `input_scales` is [T, 1] or [1]."""
+    dtype = op_dtype(inputs.dtype)
+    bias = None if bias is None else bias.to(dtype)
+    rounded = encode(inputs, input_scales)
+    result = torch.ops.hpu.fp8_gemm_v2(rounded, False, codes, True, None, dtype, input_scales, scales, bias)
+    return result.to(inputs.dtype)
+
+
+def matmul(left: Tensor, codes: Tensor, scale: Tensor, transposed: bool) -> Tensor:
+    """A batched product in float32, for a right side with one scale. The left is rounded row by row."""
+    left_scales = row_scales(left)
+    rounded = encode(left, left_scales)
+    # Intel documents a scale for each row only for products without a batch.
+    result = torch.ops.hpu.fp8_gemm_v2(rounded, False, codes, transposed, None, torch.float32, None, scale)
+    return result * left_scales
+
+
+def op_dtype(dtype: torch.dtype) -> torch.dtype:
+    """The FP8 and 4-bit ops take no float16."""
+    return torch.float32 if dtype == torch.float16 else dtype

@@ -1,0 +1,150 @@
+"""The processes that torchrun has started for one model: joining them, their messages, and failure.
+
+Tensors travel between the cards. Messages travel between the hosts, so they never wait for a card.
+"""
+
+import atexit
+import contextlib
+import importlib
+import os
+import pickle
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from datetime import timedelta
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from ..errors import first_line
+from ..launcher import LAZY_COLLECTIVES, check_launched, rank_timeout
+from ..notices import logger
+from .device import Runtime
+from .heartbeat import Heartbeat
+
+# An idle server sends nothing, and a large model loads for hours. The heartbeat bounds what must be bounded.
+_FOREVER = timedelta(days=3650)
+# After a failure, a process gets so long to tell its clients. Its main thread may be stuck on the card.
+_EXIT_AFTER_S = 5
+_joined: "Ranks | None" = None
+
+
+class RankLost(RuntimeError):
+    """The ranks are out of step for good."""
+
+
+class Ranks:
+    def __init__(self, timeout_s: float) -> None:
+        self.rank = dist.get_rank()
+        self.count = dist.get_world_size()
+        self.is_leading = False  # the others wait for this rank's messages, until `dismiss`
+        self.failure: str | None = None
+        self.on_failure: Callable[[str], None] | None = None  # called from any thread
+        self._lock = threading.Lock()
+        self._timeout_s = timeout_s
+        self._messages = dist.new_group(backend="gloo", timeout=_FOREVER)
+        beats = dist.new_group(backend="gloo", timeout=timedelta(seconds=timeout_s))
+        self.heartbeat = Heartbeat(beats, self._lose)
+        atexit.register(self._exit)
+
+    def send(self, message: object) -> None:
+        """From rank 0 to all the others."""
+        data = np.frombuffer(bytearray(pickle.dumps(message)), np.uint8)
+        self._broadcast(np.array([len(data)], np.int64))
+        self._broadcast(data)
+
+    def receive(self) -> object:
+        size = self._broadcast(np.zeros(1, np.int64))
+        return pickle.loads(self._broadcast(np.zeros(size[0], np.uint8)).data)
+
+    def dismiss(self) -> None:
+        if self.is_leading and self.failure is None:
+            self.send(None)
+        self.is_leading = False
+
+    def least(self, value: int) -> int:
+        """Every rank must call it."""
+        values = np.array([value], np.int64)
+        with self._talking():
+            dist.all_reduce(torch.from_numpy(values), dist.ReduceOp.MIN, self._messages)
+        return int(values[0])
+
+    @contextlib.contextmanager
+    def in_step(self) -> Iterator[None]:
+        """Frame work that every rank does. If one rank breaks it off, the others would wait for ever."""
+        try:
+            yield
+        except BaseException as error:
+            self._fail(f"Rank {self.rank} broke off work that the ranks share, with {type(error).__name__}.")
+            raise
+
+    def _broadcast(self, values: np.ndarray) -> np.ndarray:
+        with self._talking():
+            dist.broadcast(torch.from_numpy(values), 0, self._messages)
+        return values
+
+    @contextlib.contextmanager
+    def _talking(self) -> Iterator[None]:
+        if self.failure is not None:
+            raise RankLost(self.failure)
+        try:
+            yield
+        except RuntimeError as error:
+            self._lose(error)
+            raise RankLost(self.failure) from error
+
+    def _lose(self, error: RuntimeError) -> None:
+        logger.debug("optimum-gen-hpu: %s", first_line(error))
+        self._fail(
+            f"Rank {self.rank} has lost another rank, which has exited or been silent for "
+            f"{self._timeout_s:g} seconds."
+        )
+
+    def _fail(self, reason: str) -> None:
+        with self._lock:
+            if self.failure is not None:
+                return
+            self.failure = reason
+        logger.error("optimum-gen-hpu: %s All ranks exit.", reason)
+        timer = threading.Timer(_EXIT_AFTER_S, os._exit, [1])
+        timer.daemon = True
+        timer.start()
+        if self.on_failure is not None:
+            self.on_failure(reason)
+
+    def _exit(self) -> None:
+        with contextlib.suppress(RankLost):
+            self.dismiss()
+        if self.failure is None:
+            self.heartbeat.leave()
+        if self.failure is not None:
+            # Python's own exit would wait for, or abort in, a thread that is inside a collective.
+            sys.stdout.flush()
+            sys.stderr.flush()
+            os._exit(1)
+        if dist.is_initialized():
+            dist.destroy_process_group()
+
+
+def join(runtime: Runtime) -> Ranks:
+    """Every process must call it. Later calls return the same ranks."""
+    global _joined
+    if _joined is None:
+        timeout_s = rank_timeout()
+        if runtime.mode == "lazy" and os.environ.get(LAZY_COLLECTIVES, "").lower() not in ("1", "true"):
+            check_launched()
+            raise RuntimeError(f"In lazy mode, tensor parallelism needs {LAZY_COLLECTIVES}=true at start-up.")
+        if not dist.is_initialized():
+            check_launched()
+            importlib.import_module("habana_frameworks.torch.distributed.hccl")  # it registers the back end
+            dist.init_process_group("gloo" if runtime.emulated else "hccl")
+        _joined = Ranks(timeout_s)
+    return _joined
+
+
+def joined() -> Ranks:
+    """For code that has a sharded model."""
+    if _joined is None:
+        raise RuntimeError("This model is one rank's share. Load it with load_model() under torchrun.")
+    return _joined
