@@ -15,7 +15,8 @@ from ..models.quantized.matrices import Matrix, PlainMatrix, joined
 from .formats import Entry, matrix_of
 
 aten = torch.ops.aten
-_HOST = torch.device("cpu")
+_NEW_TENSORS = (aten.empty_like.default, aten.zeros_like.default)
+_INITIALIZERS = (aten.zero_.default, aten.normal_.default)
 _SAME_VALUES = (aten.detach.default, aten.alias.default, aten.clone.default, aten._to_copy.default)
 
 
@@ -32,7 +33,7 @@ class Deferred(Tensor):
 
     @staticmethod
     def __new__(cls: type["Deferred"], layout: Tensor, source: Entry | _Call) -> "Deferred":
-        tensor: Any = Tensor._make_wrapper_subclass(cls, layout.shape, dtype=layout.dtype, device=_HOST)
+        tensor: Any = Tensor._make_wrapper_subclass(cls, layout.shape, dtype=layout.dtype)
         tensor.source = source
         return tensor
 
@@ -45,10 +46,14 @@ class Deferred(Tensor):
         if torch.Tag.data_dependent_output in op.tags:
             args, kwargs = tree_map_only(Deferred, Deferred.read, (args, kwargs))
             return op(*args, **kwargs)
+        if op in _INITIALIZERS:
+            return args[0]  # a few models initialize part of a weight that they have just loaded
         if op._schema.is_mutable:
             raise ValueError(f"transformers changes this model's weights while it loads them ({op})")
         meta_args, meta_kwargs = tree_map_only(Tensor, _layout, (args, kwargs))
         layouts = op(*meta_args, **meta_kwargs | ({"device": "meta"} if "device" in kwargs else {}))
+        if op in _NEW_TENSORS:
+            return torch.zeros_like(layouts, device="cpu")
         if op in _SAME_VALUES:
             return Deferred(layouts, args[0].source)
         numbers = iter(range(len(tree_leaves(layouts))))

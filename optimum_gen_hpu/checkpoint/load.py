@@ -61,7 +61,7 @@ def load_model(
 
     entries = read_entries(TensorFiles(name, hub_options), scheme)
     deferred = {key: Deferred(entry.layout, entry) for key, entry in entries.items()}
-    model = _deferred_model(
+    model = deferred_model(
         config, deferred, dtype, trust_remote_code, attn_implementation, scheme is not None
     )
     model.name_or_path = name
@@ -121,14 +121,15 @@ def _join(config: PretrainedConfig) -> ranks.Ranks | None:
     return ranks.join(runtimes.current()) if count > 1 else None
 
 
-def _deferred_model(
+def deferred_model(
     config: PretrainedConfig,
     tensors: dict[str, Deferred],
     dtype: torch.dtype,
-    trust_remote_code: bool,
-    attn_implementation: str | None,
-    has_scheme: bool,
+    trust_remote_code: bool = False,
+    attn_implementation: str | None = None,
+    has_scheme: bool = False,
 ) -> PreTrainedModel:
+    """As `from_pretrained` makes it, with a deferred tensor for each weight."""
     # Only a model's own class loads given tensors, and only the auto class knows which that is.
     with torch.device("meta"):
         empty = auto_class(config).from_config(copy.deepcopy(config), trust_remote_code=trust_remote_code)

@@ -302,7 +302,7 @@ class Engine:
             return
         if self._ranks is not None:
             raise RuntimeError(
-                f"`{changed}` has changed. Close this engine, and make a new one on every rank."
+                f"`{changed}` has changed. Close this engine, and make a new one on each rank."
             )
         self._build()
 

@@ -16,10 +16,9 @@ class Heartbeat:
     def __init__(self, group: dist.ProcessGroup, on_loss: Callable[[RuntimeError], None]) -> None:
         self.on_stop: Callable[[], None] | None = None
         self._wants_stop = False
-        self._group = group
         self._on_loss = on_loss
         self._leaving = threading.Event()
-        self._thread = threading.Thread(target=self._beat, name="heartbeat", daemon=True)
+        self._thread = threading.Thread(target=self._beat, args=(group,), name="heartbeat", daemon=True)
         self._thread.start()
 
     def ask_to_stop(self) -> None:
@@ -31,11 +30,11 @@ class Heartbeat:
         self._leaving.set()
         self._thread.join()
 
-    def _beat(self) -> None:
+    def _beat(self, group: dist.ProcessGroup) -> None:
         while True:
             flags = np.array([self._leaving.is_set(), self._wants_stop], np.int32)
             try:
-                dist.all_reduce(torch.from_numpy(flags), dist.ReduceOp.MAX, self._group)
+                dist.all_reduce(torch.from_numpy(flags), dist.ReduceOp.MAX, group)
             except RuntimeError as error:
                 self._on_loss(error)
                 return

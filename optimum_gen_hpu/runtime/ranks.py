@@ -125,6 +125,8 @@ class Ranks:
             os._exit(1)
         if dist.is_initialized():
             dist.destroy_process_group()
+        # Only this ends gloo's threads. One that frees a tensor while Python exits aborts the process.
+        del self._messages
 
 
 def join(runtime: Runtime) -> Ranks:

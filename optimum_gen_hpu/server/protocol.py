@@ -39,6 +39,14 @@ _UNSUPPORTED: dict[str, list[Any]] = {
     "tool_choice": ["none", "auto"],
     "verbosity": ["medium"],
     "web_search_options": [],
+    # Routers add these to each request that they pass on.
+    "continue_final_message": [False],
+    "include_reasoning": [True],
+    "no_stop_trim": [False],
+    "return_hidden_states": [False],
+    "separate_reasoning": [True],
+    "skip_special_tokens": [True],
+    "stream_reasoning": [True],
 }
 # SamplingParams has these under the same names, and checks their ranges.
 _SAME_NAME = {

@@ -68,7 +68,7 @@ def test_the_defaults_are_the_engines(options_from):
 def test_every_argument_of_the_engine_has_a_flag(options_from):
     for name, default in OPTIONS.items():
         is_switch = "bool" in str(inspect.signature(Engine).parameters[name].annotation)
-        value = not default if is_switch else 5
+        value = not default if is_switch else {"kv_cache_dtype": "fp8"}.get(name, 5)
         assert options_from(flag_for(name, value)) == OPTIONS | {name: value}
 
 

@@ -14,7 +14,6 @@ from optimum_gen_hpu.cli.errors import OneLineParser
 from optimum_gen_hpu.cli.run import add_arguments, flag_checks, setup_parser
 from optimum_gen_hpu.cli.run.flags import fill_defaults
 from optimum_gen_hpu.cli.run.unsupported import UNSUPPORTED
-from optimum_gen_hpu.run import parallel
 
 ROOT = Path(__file__).parents[2]
 MODEL = ["--model_name_or_path", "never-loaded"]
@@ -68,7 +67,20 @@ def test_unsupported_flag_is_refused_by_name(command, flag):
 @pytest.mark.parametrize(("name", "value"), [("QUANT_CONFIG", "fp8.json"), ("WORLD_SIZE", "8")])
 def test_unsupported_variable_is_refused_by_name(command, monkeypatch, name, value):
     monkeypatch.setenv(name, value)
-    assert name in command("run", *MODEL).only_line()
+    line = command("run", *MODEL).only_line()
+    assert name in line and {"QUANT_CONFIG": "--quantization fp8", "WORLD_SIZE": " ".join(TP)}[name] in line
+
+
+@pytest.mark.parametrize(
+    "words", [["serve", "m"], ["batch", __file__, "-o", "never-written", "--model", "m"]]
+)
+def test_a_launcher_and_a_strategy_need_each_other(command, monkeypatch, words):
+    assert "needs a launcher" in command(*words, *TP).only_line()
+    for name, value in {"WORLD_SIZE": "2", "RANK": "1", "LOCAL_RANK": "1"}.items():
+        monkeypatch.setenv(name, value)
+    assert "--parallel_strategy tp is not given" in command(*words).only_line()
+    monkeypatch.setenv("OPTIMUM_GEN_HPU_RANK_TIMEOUT", "soon")
+    assert "OPTIMUM_GEN_HPU_RANK_TIMEOUT must be" in command(*words, *TP).only_line()
 
 
 def test_the_manual_lists_the_refused_flags():
@@ -111,8 +123,8 @@ def test_the_manual_lists_the_added_flags(command):
         (["--regional_compile", "--no-torch_compile"], "--regional_compile"),
         (["--parallel_strategy", "ep"], "--parallel_strategy ep"),
         ([*TP], "torchrun"),
-        ([*TP, "--use_hpu_graphs"], "drop --use_hpu_graphs"),
-        ([*TP, "--execution_mode", "lazy"], "tp needs eager mode"),
+        (["--kv_cache_dtype", "fp8", "--no-use_kv_cache"], "--kv_cache_dtype cannot"),
+        (["--quantization", "int8"], "--quantization"),
         ([*TP, "--model_classes", "gaudi"], "tp does not support --model_classes gaudi"),
         ([*TP, "--assistant_model", "a", "--peft_model", "b"], "--assistant_model, --peft_model"),
         (["--peft_model", "./no/adapter"], "--peft_model: there is no folder"),
@@ -160,7 +172,7 @@ def test_a_model_that_cannot_be_sharded_is_refused(monkeypatch, model_type, proc
 
     monkeypatch.setenv("WORLD_SIZE", processes)
     with pytest.raises(ValueError, match=cause):
-        parallel.check_plan(AutoConfig.for_model(model_type), None)
+        loading._check_plan(argparse.Namespace(parallel_strategy="tp"), AutoConfig.for_model(model_type))
 
 
 def test_gaudi_classes_need_the_extra(command, monkeypatch):

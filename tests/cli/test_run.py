@@ -6,7 +6,6 @@ import logging
 import os
 import re
 import runpy
-import socket
 import subprocess
 import sys
 from argparse import ArgumentParser
@@ -19,6 +18,7 @@ import transformers
 
 from optimum_gen_hpu.cli.main import main
 from tests.support.adapters import greedy_text, with_added_tokens
+from tests.support.launching import launch
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SCRIPT = Path(__file__).parents[2] / "scripts" / "run_generation.py"
@@ -458,16 +458,6 @@ def test_a_long_prompt_in_a_dataset_is_refused_before_the_first_call(command, ru
     assert len(run(*flags, "--dataset_max_samples", 2).texts) == 2
 
 
-def launch(processes, *flags):
-    """The script under torchrun, on loopback, free to choose its mode."""
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        address = ("--master_addr", "127.0.0.1", "--master_port", free.getsockname()[1])
-    words = [sys.executable, "-m", "torch.distributed.run", "--nproc_per_node", processes, *address, SCRIPT]
-    env = {name: value for name, value in os.environ.items() if name != "PT_HPU_LAZY_MODE"}
-    env |= {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
-    return subprocess.run([*map(str, (*words, *flags))], env=env, capture_output=True, text=True, timeout=300)
-
-
 @pytest.mark.emulator
 @pytest.mark.classes("transformers")
 @pytest.mark.parametrize(
@@ -479,7 +469,9 @@ def test_two_processes_give_the_text_of_one(run, base_flags, tiny_llama, tmp_pat
     config = transformers.AutoConfig.from_pretrained(tiny_llama, tie_word_embeddings=tied)
     model = save_with_tokenizer(transformers.AutoModelForCausalLM.from_config(config), tmp_path / "model")
     shared = ("--model_name_or_path", model, "--batch_size", 2, "--prompt", "w1 w2 w3", "w4", *flags.split())
-    done = launch(2, *base_flags, *shared, "--parallel_strategy", "tp", "--output_dir", tmp_path / "tp")
+    done = launch(
+        2, SCRIPT, *base_flags, *shared, "--parallel_strategy", "tp", "--output_dir", tmp_path / "tp"
+    )
     assert done.returncode == 0, done.stderr
     results = json.loads((tmp_path / "tp" / "results.json").read_text())
     assert results["output"] == run(*(word for word in shared if word != "--torch_compile")).results["output"]

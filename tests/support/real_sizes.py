@@ -26,5 +26,11 @@ def llama_8b(layers=2, window=None):
         return transformers.AutoModelForCausalLM.from_config(config).to(torch.bfloat16).eval()
 
 
+def llama_70b(layers=2):
+    config = llama_8b().config.to_dict()
+    config |= {"hidden_size": 8192, "intermediate_size": 28672, "num_attention_heads": 64}
+    return transformers.LlamaConfig(**config | {"num_hidden_layers": layers})
+
+
 def projection_flops(model, rows):
     return 2 * rows * sum(m.weight.numel() for m in model.modules() if isinstance(m, torch.nn.Linear))

@@ -9,12 +9,18 @@ from optimum_gen_hpu.models.select import make_adapter
 
 
 @pytest.fixture
-def weightless(runtime, monkeypatch):
-    """weightless(model, size) is a decoder whose passes can be counted, but not read."""
+def meta(runtime, monkeypatch):
+    """A runtime whose tensors have shapes and no values."""
     # Rotary embeddings turn autocast off for their device, which torch refuses for this one.
     monkeypatch.setattr(torch, "autocast", lambda *_, **__: contextlib.nullcontext())
     meta = copy.copy(runtime)
     meta.device = torch.device("meta")
     meta.free_memory = lambda: 2**50
     meta.start_read = lambda tensors: None
+    return meta
+
+
+@pytest.fixture
+def weightless(meta):
+    """weightless(model, size) is a decoder whose passes can be counted, but not read."""
     return lambda model, size: Decoder(meta, make_adapter(model), size)

@@ -5,7 +5,7 @@ still works, and our passes go to the quantized weight itself.
 """
 
 import functools
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -34,6 +34,18 @@ def stack_in(module: object, name: str) -> Any:
     return getattr(module, name + _SUFFIX, None) or getattr(module, name, None)
 
 
+class _Copy(Tensor):
+    """PEFT merges an adapter by writing to `weight.data`, which would be lost without a word."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @property
+    def data(self) -> NoReturn:  # type: ignore[override]
+        raise RuntimeError(
+            "A quantized weight cannot be changed. Merge an adapter before quantizing, or never."
+        )
+
+
 class QuantizedLinear(nn.Linear):
     quantized: QuantizedWeight
 
@@ -42,9 +54,9 @@ class QuantizedLinear(nn.Linear):
 
     @property
     def weight(self) -> Tensor:  # type: ignore[override]
-        # A write to this copy, as when PEFT merges an adapter, would be lost. This way torch refuses it.
-        with torch.inference_mode():
-            return self.quantized.widened()
+        values = self.quantized.widened()
+        values.__class__ = _Copy
+        return values
 
 
 def weight_in(linear: nn.Module) -> Tensor | QuantizedWeight:

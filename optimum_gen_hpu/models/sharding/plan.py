@@ -38,8 +38,14 @@ _LATENT_HEADS = {
     "layers.*.self_attn.q_b_proj": "colwise",
     "layers.*.self_attn.kv_b_proj": "colwise",
 }
-# One of the two versions of transformers leaves these models' attention out of its plan, or has it wrong.
+# Where a plan leaves a large model's attention out, or shards what the model's code needs whole.
 _AMENDMENTS = {
+    # Its mask is made from all heads' values.
+    "doge": {f"layers.*.self_attn.{name}_proj": "replicate" for name in ("o", "dt")},
+    "gemma3n_text": {
+        "layers.*.mlp.down_proj": "replicate"
+    },  # its gate's cutoff is a statistic of all features
+    "starcoder2": {"layers.*.mlp.c_proj": "rowwise"},
     "deepseek_v2": _LATENT_HEADS,
     "deepseek_v3": _LATENT_HEADS,
     "gpt_oss": _HEADS | {f"layers.*.self_attn.{name}": "colwise" for name in ("k_proj", "v_proj", "sinks")},
@@ -58,11 +64,11 @@ def plan_of(config: PretrainedConfig) -> dict[str, str]:
 
 def check_heads(config: PretrainedConfig, ranks: int) -> None:
     """Raises ValueError unless each rank's query heads can have their keys and values beside them."""
-    text = config.get_text_config()
-    heads = getattr(text, "num_attention_heads", None)
+    settings = vars(config.get_text_config())  # reading an attribute fails where the layers differ in it
+    heads = settings.get("num_attention_heads")
     if isinstance(heads, int) and heads % ranks:
         raise ValueError(f"{ranks} processes cannot share the model's num_attention_heads of {heads}")
-    groups = getattr(text, "num_key_value_heads", None)
+    groups = settings.get("num_key_value_heads")
     if isinstance(groups, int) and groups % ranks and ranks % groups:
         raise ValueError(f"{ranks} processes cannot share the model's num_key_value_heads of {groups}")
 
@@ -134,14 +140,14 @@ def _share_parts(
     vectors: Sequence[str],
     shares: Shares,
 ) -> None:
-    groups = _key_heads(parent, columns)
+    groups = _heads(parent, columns.get("k_proj"))
     is_copied = groups is not None and groups < shares.count  # several ranks then hold each of these heads
     copied = {"k_proj", "v_proj"} if is_copied else set()
     sizes = [linear.out_features for name, linear in columns.items() if name not in copied]
     sizes += [linear.in_features for linear in rows]
     if not (columns and rows) or any(size % shares.count for size in sizes):
         return
-    if groups is not None and max(groups, shares.count) % min(groups, shares.count):
+    if not _has_whole_heads(parent, columns, shares.count):
         return  # this layer has other heads than the config says
     for name, linear in columns.items():
         if groups is not None and name in copied:
@@ -158,15 +164,23 @@ def _share_parts(
     _recount_heads(parent, groups, shares.count)
 
 
-def _key_heads(attention: nn.Module, columns: Mapping[str, nn.Linear]) -> int | None:
+def _heads(attention: nn.Module, projection: nn.Linear | None) -> int | None:
     head_size = getattr(attention, "head_dim", None)
-    return columns["k_proj"].out_features // head_size if head_size and "k_proj" in columns else None
+    return projection.out_features // head_size if head_size and projection is not None else None
+
+
+def _has_whole_heads(attention: nn.Module, columns: Mapping[str, nn.Linear], ranks: int) -> bool:
+    heads = getattr(attention, "num_heads", None) or _heads(attention, columns.get("q_proj")) or ranks
+    groups = _heads(attention, columns.get("k_proj")) or ranks
+    return heads % ranks == 0 and max(groups, ranks) % min(groups, ranks) == 0
 
 
 def _recount_heads(attention: nn.Module, groups: int | None, ranks: int) -> None:
     """Most attention code takes these from its tensors, and the rest from here."""
     settings = vars(attention)
     change = functools.partial(_change, settings)
+    if "num_heads" in settings:  # older code joins the heads into this size
+        change(("hidden_size",), lambda size: size // ranks)
     change(("num_heads", "num_attention_heads"), lambda heads: heads // ranks)
     change(("num_key_value_heads", "num_kv_heads"), lambda heads: max(heads // ranks, 1))
     if groups is not None and groups < ranks:

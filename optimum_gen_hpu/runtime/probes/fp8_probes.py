@@ -175,8 +175,8 @@ def fp8_experts_separate(runtime: Runtime) -> None:
     _check_experts(runtime, False, functools.partial(as_graph, runtime))
 
 
-@probe("FP8 experts give the same outside a graph.", f"keep graphs or torch.compile on; or {_NO_FP8_WEIGHTS}")
+@probe("FP8 experts give the same outside a graph.", _NO_FP8_WEIGHTS, mode="lazy")
 def fp8_experts_ungraphed(runtime: Runtime) -> None:
-    """Uncompiled eager mode has its own code for them, which seems never to undo the intermediate scale."""
+    """Prefill runs them so. In eager mode it widens the weights instead."""
     for fused in (True, False):
         _check_experts(runtime, fused, lambda body: body)

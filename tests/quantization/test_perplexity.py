@@ -1,0 +1,60 @@
+"""What FP8 costs SmolLM2, in bfloat16, on the first tokens of three texts."""
+
+import math
+import pydoc_data.topics
+from pathlib import Path
+
+import pytest
+import torch
+
+from optimum_gen_hpu import Engine, load_model
+from optimum_gen_hpu.bench.passages import PROSE
+from tests.support.counting import figure
+from tests.support.models import SMOL, tokenizer
+from tests.support.traffic import greedy
+
+pytestmark = pytest.mark.classes("transformers")
+
+TEXTS = [PROSE, (Path(__file__).parents[2] / "LICENSE").read_text(), pydoc_data.topics.topics["objects"]]
+
+
+def prefill_loss(engine, prompts):
+    outputs = engine.generate(prompts, greedy(0, prompt_logprobs=0))
+    return -torch.tensor([entry.logprob for output in outputs for entry in output.prompt_logprobs[1:]]).mean()
+
+
+def step_loss(engine, prompts):
+    """A processor forces each token, and log-probabilities are taken before it."""
+
+    def forcing(prompt):
+        def force(output, scores):
+            return scores.masked_fill(
+                torch.arange(len(scores), device=scores.device) != prompt[len(output) + 1], -math.inf
+            )
+
+        return greedy(len(prompt) - 1, ignore_eos=True, logprobs=0, logits_processors=[force])
+
+    outputs = engine.generate([prompt[:1] for prompt in prompts], list(map(forcing, prompts)))
+    assert [output.token_ids for output in outputs] == [prompt[1:] for prompt in prompts]
+    return -torch.tensor([entry.logprob for output in outputs for entry in output.outputs[0].logprobs]).mean()
+
+
+def rise(stock, length, loss, dtype=torch.bfloat16, quantization=None, **settings):
+    prompts = [tokenizer(SMOL).encode(text)[:length] for text in TEXTS]
+    tables = ((stock.logprobs(SMOL, prompt), torch.tensor(prompt[1:])[:, None]) for prompt in prompts)
+    expected = -torch.cat([table[:-1].gather(1, targets) for table, targets in tables]).mean()
+    engine = Engine(load_model(SMOL, dtype=dtype, quantization=quantization), **settings)
+    return 100 * (math.exp(loss(engine, prompts) - expected) - 1)
+
+
+def test_fp8_weights_cost_at_most_five_percent(stock):
+    assert 0.1 < figure("percent", rise(stock, 256, prefill_loss, torch.float32, "fp8")) <= 5
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("quantization", "kv_cache_dtype"), [(None, "auto"), ("fp8", "auto"), (None, "fp8"), ("fp8", "fp8")]
+)
+def test_token_by_token(quantization, kv_cache_dtype, stock):
+    found = rise(stock, 512, step_loss, quantization=quantization, kv_cache_dtype=kv_cache_dtype)
+    assert figure("percent", found) <= 5

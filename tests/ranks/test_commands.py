@@ -1,0 +1,117 @@
+"""`serve` and `batch` under torchrun. The server runs as two nodes on loopback, with one rank each."""
+
+import contextlib
+import json
+import os
+import signal
+import subprocess
+from pathlib import Path
+
+import openai
+import pytest
+import transformers
+
+from tests.server.support import KEY, MARKS, NAME, PATIENCE_S, Process, save_checkpoint, wait_for
+from tests.support.launching import environment, free_port, launch, torchrun
+
+pytestmark = [*MARKS, pytest.mark.emulator]
+
+COMMAND = ("-m", "optimum_gen_hpu.cli")
+SHARED = ("--device", "cpu", "--parallel_strategy", "tp")
+ENDLESS = {"max_tokens": 380, "extra_body": {"ignore_eos": True}}
+
+
+@pytest.fixture(scope="module")
+def checkpoint(tmp_path_factory):
+    return save_checkpoint(tmp_path_factory.mktemp("served"))
+
+
+def greedy_text(stock, checkpoint, prompt, count):
+    """Less a last character that the length may have cut."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(checkpoint)
+    (tokens,) = stock.solo(checkpoint, [tokenizer.encode(prompt)], max_new_tokens=count, do_sample=False)
+    return tokenizer.decode(tokens, skip_special_tokens=True).rstrip("\ufffd")
+
+
+def worker_of(node):
+    (pid,) = Path(f"/proc/{node.pid}/task/{node.pid}/children").read_text().split()
+    return int(pid)
+
+
+@contextlib.contextmanager
+def two_nodes(checkpoint, folder, *flags, **variables):
+    """Yields a client of the first, and both launchers."""
+    words = [*COMMAND, "serve", checkpoint, *SHARED, "--port", 0, "--served_model_name", NAME, *flags]
+    options = {"env": environment(OPTIMUM_GEN_HPU_API_KEY=KEY, **variables), "stderr": subprocess.STDOUT}
+    port, nodes = free_port(), []
+    try:
+        for node in range(2):
+            with (folder / f"node-{node}.log").open("w") as log:
+                nodes.append(
+                    subprocess.Popen(
+                        torchrun(1, *words, port=port, node=node, nodes=2), stdout=log, **options
+                    )
+                )
+        yield Process(nodes[0], folder / "node-0.log"), nodes
+    finally:
+        for node in nodes:
+            with contextlib.suppress(OSError, ValueError):
+                os.kill(worker_of(node), signal.SIGKILL)
+            node.kill()
+            node.wait()
+
+
+def test_two_nodes_serve_and_a_sigterm_to_the_second_drains(checkpoint, tmp_path, stock):
+    with two_nodes(checkpoint, tmp_path, "--max_batch_size", 2, "--max_model_len", 64) as (server, nodes):
+        text = server.text(temperature=0, max_tokens=9).choices[0].text
+        assert text.rstrip("\ufffd") == greedy_text(stock, checkpoint, "Hello", 9)
+        whole = server.chat(seed=1, max_tokens=9).choices[0].message.content
+        chunks = server.chat(seed=1, max_tokens=9, stream=True)
+        assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == whole
+
+        stream = server.text(n=12, max_tokens=50, stream=True, extra_body={"ignore_eos": True})
+        workers = [f"/proc/{worker_of(node)}" for node in nodes]
+        nodes[1].terminate()
+        assert [reason for chunk in stream if (reason := chunk.choices[0].finish_reason)] == ["length"] * 12
+        # The first launcher goes on waiting for the second, but both ranks exit.
+        wait_for(lambda: not any(map(os.path.exists, workers)))
+        assert "Stopped." in server.log.read_text()
+        logs = [(tmp_path / f"node-{node}.log").read_text() for node in range(2)]
+        assert "All ranks exit" not in "".join(logs) and "Serving" not in logs[1]
+
+
+@pytest.mark.parametrize("how", [signal.SIGKILL, pytest.param(signal.SIGSTOP, marks=pytest.mark.slow)])
+def test_a_lost_rank_fails_requests_and_health_and_ends_the_other(how, checkpoint, tmp_path):
+    """A stopped process stands for a host that is gone, and leaves rank 0 waiting inside a collective."""
+    with two_nodes(checkpoint, tmp_path, "--no-warmup", OPTIMUM_GEN_HPU_RANK_TIMEOUT="15") as (server, nodes):
+        waiting = server.send(
+            "/v1/completions", {"prompt": "Hi", "n": 64, "max_tokens": 380, "ignore_eos": True}
+        )
+        wait_for(lambda: server.metric("running_requests"))
+        stream = server.text(stream=True, **ENDLESS)
+        os.kill(worker_of(nodes[1]), how)
+        with pytest.raises(openai.APIError, match=r"[Rr]ank"):
+            list(stream)
+        assert server.call("/health")[0] == waiting.getresponse().status == 503
+        assert nodes[0].wait(PATIENCE_S) != 0
+        assert "All ranks exit" in server.log.read_text()
+
+
+@pytest.mark.slow
+def test_an_idle_rank_exits_when_rank_0_is_lost(checkpoint, tmp_path):
+    with two_nodes(checkpoint, tmp_path, "--no-warmup") as (_, nodes):
+        os.kill(worker_of(nodes[0]), signal.SIGKILL)
+        assert nodes[1].wait(PATIENCE_S) != 0
+
+
+@pytest.mark.slow
+def test_batch_writes_once_and_a_finished_run_needs_no_rank(checkpoint, tmp_path, stock):
+    prompts, output = tmp_path / "prompts.txt", tmp_path / "out.jsonl"
+    prompts.write_text("Hello\nGood day\n")
+    words = [*COMMAND, "batch", prompts, "-o", output, "--model", checkpoint, *SHARED, "--temperature", 0]
+    for again in ((), ("--resume",)):
+        done = launch(2, *words, *again)
+        assert done.returncode == 0, done.stderr
+        records = sorted(map(json.loads, output.read_text().splitlines()), key=lambda record: record["line"])
+        texts = [record["outputs"][0]["text"].rstrip("\ufffd") for record in records]
+        assert texts == [greedy_text(stock, checkpoint, prompt, 16) for prompt in ("Hello", "Good day")]

@@ -1,0 +1,185 @@
+"""Engines on two and four gloo processes, against one process and against stock.
+
+Starting the processes takes most of the time, so one launch for each number of them runs all its cases.
+"""
+
+import functools
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from tests.support import images, loras, ranked
+from tests.support.launching import on_ranks
+from tests.support.models import load
+from tests.support.prompts import random_prompts
+from tests.support.traffic import assert_equal_solo_runs
+
+pytestmark = [pytest.mark.emulator, pytest.mark.classes("transformers")]
+
+CHECKPOINTS = Path(__file__).parents[1] / "quantization" / "checkpoints"
+PROMPTS = random_prompts(9, 3, 37)
+IMAGE_PROMPT = images.processed("llava", [5, ("image", 0), 6, 7])
+# Four ranks hold each of its two heads of keys and values twice. Neither number divides its vocabulary.
+ODD = {"vocab_size": 99, "tie_word_embeddings": True, "attention_bias": True, "mlp_bias": True}
+PLAIN = ["qwen2_moe", "gpt_oss", "deepseek_v3", "phi3"]
+FP8 = {"quantization": "fp8"}
+# For each: the model, and the arguments of `load_model` and of `Engine`.
+QUANTIZED = {
+    **{name: (name, {}, {}) for name in ("gptq-act-order", "gptq-experts", "ct-w4a16-channel", "fp8-block")},
+    "fp8": ("llama", FP8, {"kv_cache_dtype": "fp8"}),
+    "fp8 experts": ("qwen3_moe", FP8, {}),
+}
+# CI has time for the random traffic in both modes, and for the other cases in one.
+breadth = pytest.mark.usefixtures("is_lazy")
+
+
+@pytest.fixture
+def is_lazy(runtime):
+    if runtime.mode != "lazy":
+        pytest.skip("eager mode runs the random traffic alone")
+
+
+@pytest.fixture(scope="module")
+def paths(stock, tmp_path_factory):
+    named = {family: stock.tiny(family) for family in (*PLAIN, "llama", "qwen3_moe")}
+    named |= {"odd": stock.tiny("llama", **ODD), "llava": stock.tiny("llava", **images.CHANGES["llava"])}
+    return (
+        named
+        | {path.name: path for path in CHECKPOINTS.iterdir()}
+        | {"loras": tmp_path_factory.mktemp("loras")}
+    )
+
+
+@pytest.fixture(scope="module")
+def lora_tokens(stock, paths):
+    return loras.prepare(stock, paths["llama"], paths["loras"], loras.VARIED, PROMPTS, max_new_tokens=8)
+
+
+def quantized_job(name, paths):
+    model, loading, settings = QUANTIZED[name]
+    return functools.partial(ranked.served, paths[model], PROMPTS, loading, **settings)
+
+
+@pytest.fixture(scope="module")
+def results(runtime, paths, lora_tokens, tmp_path_factory):
+    """results(ranks)[case] has what each rank returned."""
+    job = functools.partial
+    common = {
+        "odd": job(ranked.traffic, paths["odd"], prompt_lookup_num_tokens=2),
+        "qwen3_moe": job(ranked.traffic, paths["qwen3_moe"], draft_path=paths["llama"]),
+    }
+    more = {
+        2: {
+            "generate": job(ranked.generated, paths["odd"], PROMPTS),
+            "loras": job(ranked.with_loras, paths["llama"], paths["loras"], PROMPTS),
+            "image": job(ranked.served, paths["llava"], [IMAGE_PROMPT]),
+            "nan": job(ranked.with_nan_on_the_last_rank, paths["llama"], PROMPTS),
+            "misuse": job(ranked.misuse, paths["llama"]),
+            "warm": job(ranked.compiled_after_warm_up, paths["llama"]),
+        },
+        4: {
+            **{family: job(ranked.served, paths[family], PROMPTS) for family in PLAIN},
+            **{name: quantized_job(name, paths) for name in QUANTIZED},
+        },
+    }
+
+    @functools.cache
+    def run(ranks):
+        jobs = common | (more[ranks] if runtime.mode == "lazy" else {"fp8": quantized_job("fp8", paths)})
+        return on_ranks(ranks, runtime.mode, tmp_path_factory.mktemp("ranks"), jobs)
+
+    return run
+
+
+def prompt_logprobs(outputs):
+    return np.array([entry.logprob for output in outputs for entry in output.prompt_logprobs[1:]])
+
+
+@pytest.mark.parametrize("model", ["odd", "qwen3_moe"])
+@pytest.mark.parametrize("ranks", [2, 4])
+def test_random_traffic_in_a_tiny_pool_equals_solo_runs(ranks, model, results, paths, stock):
+    served, stats, share = results(ranks)[model][0]
+    whole = load(paths[model])
+    assert_equal_solo_runs(served, whole, stock)
+    assert stats.preemptions > 0 and stats.graph_replays > 0 and stats.draft_tokens > 0
+    assert any(output.cached_tokens for *_, output in served)
+    assert any(params.temperature for _, params, _ in served)
+    assert share["weights"] < 1.3 * whole.num_parameters() / ranks and share["heads"] == 1
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=() if name == "fp8" else breadth)
+        for name in QUANTIZED
+        if name != "fp8 experts"
+    ],
+)
+def test_quantized_shares_equal_the_whole(name, results, paths):
+    outputs, alone = results(4)[name][0], quantized_job(name, paths)(is_shared=False)
+    assert [output.token_ids for output in outputs] == [output.token_ids for output in alone]
+    assert np.median(abs(prompt_logprobs(outputs) - prompt_logprobs(alone))) < 1e-4
+
+
+@breadth
+def test_fp8_experts_stay_near_the_whole(results, paths):
+    """Intel's op finds a scale for each rank's part of an expert's inner results."""
+    found = prompt_logprobs(results(4)["fp8 experts"][0])
+    alone = prompt_logprobs(quantized_job("fp8 experts", paths)(is_shared=False))
+    assert np.median(abs(found - alone)) < 0.1 * alone.std()
+
+
+@breadth
+@pytest.mark.parametrize("family", PLAIN)
+def test_other_kinds_of_model(family, results, paths, stock):
+    outputs = results(4)[family][0]
+    assert [output.token_ids for output in outputs] == stock.solo(paths[family], PROMPTS, **ranked.FULL)
+    table = stock.logprobs(paths[family], PROMPTS[2]).numpy()
+    assert prompt_logprobs(outputs[2:]) == pytest.approx(table[np.arange(36), PROMPTS[2][1:]], abs=1e-4)
+
+
+@breadth
+def test_every_rank_generates_the_same(results, paths, stock):
+    first, second = results(2)["generate"]
+    assert first == second and first["greedy"] == stock.solo(paths["odd"], PROMPTS, max_new_tokens=8)
+    assert first["sampled"] != first["greedy"]
+
+
+@breadth
+def test_loras(results, lora_tokens):
+    assert results(2)["loras"][0] == lora_tokens
+
+
+@breadth
+def test_an_image(results, paths, stock):
+    (output,) = results(2)["image"][0]
+    assert output.token_ids == stock.generate(paths["llava"], **IMAGE_PROMPT, **ranked.FULL)[0, -8:].tolist()
+
+
+@breadth
+def test_a_nan_that_only_another_rank_stores_fails_its_request_alone(results, paths, stock):
+    reason, tokens = results(2)["nan"][0]
+    assert reason == "error"
+    assert tokens == stock.solo(paths["llama"], PROMPTS, max_new_tokens=8, suppress_tokens=[1])
+
+
+@breadth
+def test_what_would_hang_is_refused(results):
+    leader, follower = results(2)["misuse"]
+    assert leader == [
+        "Rank 0 takes the requests. Only the other ranks call follow().",
+        "The other ranks are following an earlier engine. Close that one first.",
+        "The other ranks are following an engine. Close it before calling generate().",
+        "`model.layers.0.self_attn.scaling` has changed. Close this engine, and make a new one on each rank.",
+        "This engine is closed.",
+    ]
+    assert follower == ["Rank 0 takes the requests. Call follow() on this one, rank 1."]
+
+
+@breadth
+def test_no_rank_compiles_after_warm_up(results):
+    for only_warm_up, with_traffic in results(2)["warm"]:
+        assert with_traffic.captures == only_warm_up.captures > 0
+        assert with_traffic.replays > only_warm_up.replays
+        assert with_traffic.compilations == 0 < only_warm_up.compilations

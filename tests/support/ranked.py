@@ -1,0 +1,145 @@
+"""What each rank runs in the tests of tensor parallelism. Only rank 0 returns an engine's results."""
+
+import math
+import random
+
+import pytest
+import torch
+import transformers
+
+from optimum_gen_hpu import Engine, emulator, load_model
+
+from . import drafts, loras
+from .prompts import generate
+from .traffic import drain, greedy, random_traffic
+
+FULL = {"max_new_tokens": 8, "eos_token_id": None}
+
+
+def shard(path, is_shared=True, **options):
+    return load_model(path, dtype=torch.float32, parallel_strategy="tp" if is_shared else None, **options)
+
+
+def lead(engine, work):
+    if engine.rank:
+        return engine.follow()
+    try:
+        return work()
+    finally:
+        engine.close()
+
+
+def traffic(path, draft_path=None, **settings):
+    model = shard(path)
+    draft_model = draft_path and shard(draft_path, is_shared=False)
+    sizes = {"max_batch_size": 4, "max_model_len": 96, "prefill_chunk_size": 40, "block_size": 8}
+    per_token = 2 * 2 * 8 * 4 * (3 if draft_path else 1)  # one head in two layers, and the draft model's two
+
+    def work():
+        served = random_traffic(engine, random.Random(1), ticks=70, stems=(17, 30, 44))
+        (heads,) = {shape.heads for shape in engine._core.runner.decoder.cache.shapes}
+        return served, engine.stats, {"weights": model.num_parameters(), "heads": heads}
+
+    with drafts.restless_drafts():
+        engine = Engine(model, kv_cache_bytes=96 * per_token, draft_model=draft_model, **sizes, **settings)
+        return lead(engine, work)
+
+
+def served(path, prompts, loading=None, is_shared=True, **settings):
+    engine = Engine(shard(path, is_shared, **loading or {}), prefill_chunk_size=32, **settings)
+    return lead(engine, lambda: engine.generate(prompts, greedy(ignore_eos=True, prompt_logprobs=0)))
+
+
+def generated(path, prompts):
+    model = shard(path)
+    torch.manual_seed(torch.distributed.get_rank())
+    sampled = generate(model, prompts, max_new_tokens=8, do_sample=True, temperature=3.0)
+    return {"greedy": generate(model, prompts, max_new_tokens=8), "sampled": sampled}
+
+
+def with_loras(path, folder, prompts):
+    """The bank grows, and the last LoRA takes the lines of an unloaded one."""
+
+    def tokens_with(name):
+        return [output.token_ids for output in engine.generate(prompts, greedy(adapter=name))]
+
+    def work():
+        tokens = {loras.BASE: tokens_with(None)}
+        for name in ("small", "wide"):
+            engine.load_adapter(name, folder / name)
+            tokens_with(name)
+        tokens["small"] = tokens_with("small")
+        engine.unload_adapter("small")
+        engine.load_adapter("uneven", folder / "uneven")
+        return tokens | {name: tokens_with(name) for name in ("wide", "uneven")}
+
+    engine = Engine(shard(path), lora_capacity=4)
+    return lead(engine, work)
+
+
+def with_nan_on_the_last_rank(path, prompts):
+    """In the last layer's values of a chunk without logits, from where nothing carries it to rank 0."""
+    model, fed = shard(path), []
+    poison = math.nan if torch.distributed.get_rank() else 0.0
+    model.register_forward_pre_hook(lambda *call: fed.append(call[2]["input_ids"]), with_kwargs=True)
+    model.model.layers[-1].self_attn.v_proj.register_forward_hook(
+        lambda _, args, states: states + torch.where(fed[-1][:, :, None] == 1, poison, 0.0)
+    )
+    engine = Engine(model, max_batch_size=1, max_model_len=80, block_size=8, prefill_chunk_size=32)
+
+    def work():
+        failing = engine.add_request(
+            [5] * 20 + [1] + [6] * 10, greedy(0, prompt_logprobs=0, prompt_logprobs_start=31)
+        )
+        reason = drain(engine)[failing].finish_reason
+        outputs = engine.generate(prompts, greedy(logit_bias={1: -math.inf}))
+        return reason, [output.token_ids for output in outputs]
+
+    return lead(engine, work)
+
+
+def misuse(path):
+    def refusal(action):
+        with pytest.raises(RuntimeError) as caught:
+            action()
+        return str(caught.value)
+
+    model = shard(path)
+    engine = Engine(model)
+    if engine.rank:
+        message = refusal(lambda: engine.generate([5]))
+        engine.follow()
+        return [message]
+    messages = [
+        refusal(action) for action in (engine.follow, lambda: Engine(model), lambda: generate(model, [[5]]))
+    ]
+    model.model.layers[0].self_attn.scaling = 2.0
+    messages.append(refusal(lambda: engine.generate([5])))
+    engine.close()
+    return [*messages, refusal(lambda: engine.generate([5]))]
+
+
+def compiled_after_warm_up(path):
+    """A follower cannot tell when warm-up ends, so it counts one engine without traffic and one with."""
+    model = shard(path)
+
+    def counts(ticks):
+        def work():
+            engine.warmup(progress=False)
+            random_traffic(engine, random.Random(3), ticks, stems=(9, 17))
+
+        engine = Engine(model, max_batch_size=1, max_model_len=72, prefill_chunk_size=32, block_size=16)
+        before = emulator.counters()
+        lead(engine, work)
+        return emulator.counters() - before
+
+    with emulator.strict():
+        return counts(0), counts(12)
+
+
+@torch.no_grad()
+def logprobs(path, prompt):
+    """From the model's own forward pass."""
+    caps_scores = getattr(transformers.AutoConfig.from_pretrained(path), "attn_logit_softcapping", None)
+    model = shard(path, attn_implementation="eager" if caps_scores else None)
+    return model(torch.tensor([prompt])).logits[0].log_softmax(1).tolist()

@@ -1,0 +1,140 @@
+"""FP8, 4 bits and tensor parallelism at real sizes, on meta tensors. The figures are docs/performance.md's."""
+
+import copy
+import functools
+
+import pytest
+import torch
+import torch.distributed as dist
+import transformers
+from torch.testing._internal.distributed.fake_pg import FakeStore
+
+from optimum_gen_hpu import emulator, quantize
+from optimum_gen_hpu.checkpoint.deferred import Deferred
+from optimum_gen_hpu.checkpoint.formats import Entry
+from optimum_gen_hpu.checkpoint.load import deferred_model
+from optimum_gen_hpu.checkpoint.placing import Placer
+from optimum_gen_hpu.decoding.decoder import Decoder
+from optimum_gen_hpu.decoding.plans import CacheSize, Prefill, Shape, Step
+from optimum_gen_hpu.engine.follower import SharedDecoder
+from optimum_gen_hpu.engine.memory import fit_pool, pass_bytes
+from optimum_gen_hpu.models.experts.banks import StackedBank, gated
+from optimum_gen_hpu.models.fp8_cache import with_fp8_cache
+from optimum_gen_hpu.models.quantized.weights import Int4Weight
+from optimum_gen_hpu.models.select import make_adapter
+from optimum_gen_hpu.models.sharding.plan import prepare_shares
+from optimum_gen_hpu.notices import Notices
+from optimum_gen_hpu.runtime.kernels import Routing
+from tests.support.counting import UNCAPTURED, figure, step_work
+from tests.support.real_sizes import KV_BYTES, llama_8b, llama_70b
+from tests.support.simulation import make_sizes
+
+pytestmark = [pytest.mark.emulator, pytest.mark.classes("transformers")]
+
+POOL = CacheSize(32, 8192, 1024, 128)
+
+
+def size_of(module):
+    return sum(weight.nbytes for weight in module.parameters())
+
+
+def fp8_8b():
+    return quantize(copy.deepcopy(llama_8b()), "fp8")
+
+
+def test_fp8_layers_take_half_and_a_step_reads_half(weightless):
+    wide, narrow = llama_8b(), fp8_8b()
+    assert figure("bytes of the layers", size_of(narrow.model.layers) / size_of(wide.model.layers)) < 0.501
+    head = wide.lm_head.weight.nbytes
+    moved = [
+        step_work(weightless(model, POOL), Shape(1, blocks=1)).bytes_moved - head for model in (narrow, wide)
+    ]
+    assert figure("bytes that the layers move at one row", moved[0] / moved[1]) < 0.52
+
+
+@pytest.mark.parametrize("is_paged", [True, False], ids=["blocks", "dense"])
+def test_an_fp8_cache_is_never_widened_in_a_step(is_paged, meta):
+    def moved_by_more_tokens(adapter):
+        decoder = Decoder(meta, adapter, POOL if is_paged else CacheSize(32, 4096))
+        shapes = [Shape(32, blocks=n) if is_paged else Shape(32, length=4 * n) for n in (512, 1024)]
+        less, more = (step_work(decoder, shape).bytes_moved for shape in shapes)
+        return (more - less) / (512 * 128 * 2 * KV_BYTES)
+
+    adapter = make_adapter(llama_8b())
+    wide = figure("bytes moved for each one of a 16-bit cache", moved_by_more_tokens(adapter))
+    narrow = moved_by_more_tokens(with_fp8_cache(adapter, meta, Notices()))
+    assert figure("FP8 against that", narrow / wide) < 0.75
+
+
+def test_the_headroom_covers_passes_in_fp8(meta):
+    sizes = make_sizes(256, 2**17, 2048, 128, blocks=8000)
+    decoder = Decoder(meta, with_fp8_cache(make_adapter(fp8_8b()), meta, Notices()), sizes.cache_size)
+    with emulator.measure() as work:
+        decoder.prefill(Prefill([], Shape(1, 2048, 2**17), is_last=True), UNCAPTURED, [], 1)
+        decoder.step(Step([], next(sizes.step_planner.all_shapes(1))), UNCAPTURED)
+    assert work.peak_temporaries < pass_bytes(decoder.adapter, sizes)
+
+
+def test_4_bit_experts_that_no_token_chose_are_not_unpacked():
+    """Qwen3-30B-A3B's 128 experts, of which one token uses eight."""
+
+    def stack(outputs, inputs):
+        words = functools.partial(torch.empty, dtype=torch.int32, device="meta")
+        tensors = {
+            "packed": words(128, inputs, outputs // 8),
+            "zeros": words(128, inputs // 128, outputs // 8),
+        }
+        scales = torch.empty(128, inputs // 128, outputs, dtype=torch.bfloat16, device="meta")
+        return Int4Weight((128, outputs, inputs), torch.bfloat16, scales=scales, **tensors)
+
+    bank = StackedBank(stack(1536, 2048), stack(2048, 768), gated(torch.nn.functional.silu), "silu")
+    empty = functools.partial(torch.empty, device="meta")
+    routing = Routing(empty(1, 2048, dtype=torch.bfloat16), empty(1, 8, dtype=torch.long), empty(1, 8))
+    with emulator.measure() as work:
+        bank.kernel()(routing)
+    chosen = (bank.inner.nbytes + bank.down.nbytes) * 8 / 128
+    assert figure("bytes moved against those experts in bfloat16", work.bytes_moved / chosen) < 3
+
+
+@pytest.fixture
+def share_of_70b(meta):
+    """share_of_70b(ranks, layers, to_fp8) is the last rank's, with collectives that only count."""
+
+    def make(ranks, layers, to_fp8=False):
+        if not dist.is_initialized():
+            dist.init_process_group("fake", rank=ranks - 1, world_size=ranks, store=FakeStore())
+        with torch.device("meta"):
+            layouts = transformers.LlamaForCausalLM(llama_70b(layers)).state_dict()
+        tensors = {key: Deferred(layout, Entry(layout, layout.clone)) for key, layout in layouts.items()}
+        model = deferred_model(llama_70b(layers), tensors, torch.bfloat16)
+        with meta.launch():
+            Placer(model, prepare_shares(model, ranks - 1, ranks), to_fp8, meta).place_all()
+        return model
+
+    yield make
+    dist.destroy_process_group()
+
+
+def test_each_of_eight_ranks_does_an_eighth_of_a_70b_step(share_of_70b, meta, weightless):
+    with torch.device("meta"):
+        whole = transformers.LlamaForCausalLM(llama_70b()).to(torch.bfloat16).eval()
+    share = share_of_70b(8, layers=2)
+    assert figure("weights against an eighth", 8 * size_of(share) / size_of(whole)) < 1.001
+    decoder = SharedDecoder(meta, make_adapter(share), POOL)
+    alone = weightless(whole, POOL)
+    assert 8 * decoder.bytes == alone.bytes
+    work, all_work = (step_work(each, Shape(32, blocks=512)) for each in (decoder, alone))
+    assert 8 * work.matrix_flops == all_work.matrix_flops
+    assert figure("bytes moved against an eighth", 8 * work.bytes_moved / all_work.bytes_moved) < 1.1
+    assert work.collectives == 2 * 2 + 3  # for each layer; then the tokens, the embedding and the logits
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("ranks", "to_fp8"), [(2, False), (8, False), (1, True), (2, True)])
+def test_a_70b_model_fits(ranks, to_fp8, share_of_70b, meta):
+    """On cards of 96 GB, with 64 rows and a context of 32k."""
+    model = share_of_70b(ranks, 80, to_fp8)
+    adapter = with_fp8_cache(make_adapter(model), meta, Notices()) if to_fp8 else make_adapter(model)
+    free = 96 * 10**9 - 10**9 * figure("GB of weights on each", size_of(model) / 10**9)
+    sizes = fit_pool(adapter, make_sizes(64, 2**15, 2048, 128), None, free)
+    assert figure("tokens in the pool", sizes.blocks * 128) > 2**15
