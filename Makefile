@@ -39,15 +39,18 @@ lint: install
 	.venv/bin/lint-imports
 
 # `make test` runs each of these in another setting, and `make test-slow` repeats them in this one.
-STOCK_REPEATS = tests/cli tests/server tests/generation tests/hpu \
+STOCK_REPEATS = tests/cli tests/server tests/generation tests/hpu tests/ranks \
+	tests/quantization/test_perplexity.py tests/work/test_loading.py \
 	$(patsubst %,tests/engine/test_%.py,paging scheduler lora) \
 	$(patsubst %,tests/parity/test_%.py,beams turns whisper delegated images real_models options kernels)
 GAUDI_REPEATS = tests/parity/test_real_models.py
-LATEST_REPEATS = tests/runtime tests/engine/test_engine.py
+LATEST_REPEATS = tests/runtime tests/engine/test_engine.py tests/work/test_large_models.py
+EAGER_IN_CI = tests/hpu tests/ranks/test_engine.py tests/emulator/test_collectives.py tests/emulator/test_fp8.py
+EAGER_REPEATS = tests/quantization
 
 # The Gaudi job's own steps, on the emulator, so that they cannot rot. They run side by side there.
 test: install install-latest
-	@OMP_NUM_THREADS=1 $(MAKE) --no-print-directory test-hpu DEVICE=cpu JOBS=2 EAGER_TESTS=tests/hpu \
+	@OMP_NUM_THREADS=1 $(MAKE) --no-print-directory test-hpu DEVICE=cpu JOBS=2 EAGER_TESTS='$(EAGER_IN_CI)' \
 		STOCK_IGNORED='$(STOCK_REPEATS)' GAUDI_IGNORED='$(GAUDI_REPEATS)' LATEST_IGNORED='$(LATEST_REPEATS)' \
 		LOAD='--batch_size 2 --max_new_tokens 4 --n_iterations 1'
 
@@ -55,7 +58,7 @@ DEVICE = hpu
 # One at a time: a process holds its card until it exits.
 JOBS = 1
 LOAD = --batch_size 8
-EAGER_TESTS = tests/hpu tests/parity tests/engine
+EAGER_TESTS = tests/hpu tests/parity tests/engine tests/quantization
 REPORTS = reports/$(DEVICE)
 
 # The variable turns every fallback to the CPU into an error.
@@ -107,6 +110,7 @@ test-slow: install install-latest
 	.venv/bin/python $(PYTEST) --junitxml $(REPORTS)/$@-repeats.xml $(STOCK_REPEATS)
 	.venv/bin/python $(PYTEST) --junitxml $(REPORTS)/$@-gaudi-repeats.xml --classes gaudi --as-card $(GAUDI_REPEATS)
 	.venv-latest/bin/python $(PYTEST) --junitxml $(REPORTS)/$@-latest-repeats.xml $(LATEST_REPEATS)
+	.venv-latest/bin/python $(PYTEST) --junitxml $(REPORTS)/$@-eager-repeats.xml --mode eager $(EAGER_REPEATS)
 
 # Rewrites the tables in docs/models.md, and fails if a model is admitted and wrong.
 models-table: install install-latest

@@ -15,6 +15,8 @@ _FP8 = (torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz)
 _PER_WORD = 8
 _AWQ_ORDER = [0, 4, 1, 5, 2, 6, 3, 7]  # the nibble that holds each of a word's outputs
 _SYMMETRIC_ZERO = 8
+_E2M1 = [0, 0.5, 1, 1.5, 2, 3, 4, 6]
+_E8M0_BIAS = 127
 _ONE_IN_EACH_NIBBLE = 0x11111111
 _COMPANIONS = (
     *("qzeros", "scales", "g_idx", "weight_shape", "weight_zero_point", "weight_g_idx"),
@@ -44,6 +46,10 @@ def read_entries(files: TensorFiles, scheme: Scheme | None) -> dict[str, Entry]:
             entries[f"{module}.weight"] = reader.qweight_entry(module)
         elif name == "weight_packed":
             entries[f"{module}.weight"] = reader.packed_entry(module)
+        elif name.endswith("_blocks") and layout.dtype == torch.uint8:
+            stack = key.removesuffix("_blocks")
+            entries[stack] = reader.mxfp4_entry(stack)
+            used.add(f"{stack}_scales")
         elif layout.dtype in _FP8:
             entries[key] = _entry(layout.shape, functools.partial(reader.fp8, key))
         else:
@@ -87,6 +93,10 @@ class _Reader:
         outputs, inputs = self._files.read(f"{module}.weight_shape").tolist()
         return _entry((outputs, inputs), functools.partial(self._packed, module, outputs, inputs))
 
+    def mxfp4_entry(self, stack: str) -> Entry:
+        experts, outputs, groups, pairs = self._files.layouts[f"{stack}_blocks"].shape
+        return _entry((experts, 2 * groups * pairs, outputs), functools.partial(self._mxfp4, stack))
+
     def fp8(self, key: str, *expert: int) -> Fp8Matrix:
         codes = self._files.read(key)[expert]
         # Despite its name, the second multiplies too.
@@ -107,6 +117,14 @@ class _Reader:
         return Fp8Matrix(
             codes, scales.reshape(grid)[_runs(outputs, height)], _runs(inputs, width), input_scale
         )
+
+    def _mxfp4(self, stack: str, expert: int) -> PlainMatrix:
+        """[K, N]. No op of Intel's that we know takes this format, and bfloat16 holds its values exactly."""
+        codes = unpack_nibbles(self._files.read(f"{stack}_blocks")[expert])  # [N, G, 32]
+        scales = (self._files.read(f"{stack}_scales")[expert].float() - _E8M0_BIAS).exp2()
+        magnitudes = torch.tensor(_E2M1, device="cpu")
+        values = torch.cat([magnitudes, -magnitudes])[codes.int()] * scales[:, :, None]
+        return PlainMatrix(values.flatten(1).T.to(torch.bfloat16))
 
     def _gptq(self, module: str) -> Int4Matrix:
         codes = unpack_nibbles(self._files.read(f"{module}.qweight").T)

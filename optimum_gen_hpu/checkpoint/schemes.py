@@ -32,11 +32,14 @@ def scheme_of(settings: Settings) -> Scheme:
         return Scheme(method, has_4_bits=True)
     if method == "compressed-tensors":
         return _compressed_tensors(settings)
+    if method == "mxfp4":
+        return Scheme(method)
     if method in ("fp8", "fbgemm_fp8"):
         block = settings.get("weight_block_size")
         return Scheme("fp8", block=(block[0], block[1]) if block else None)
     raise UnknownScheme(
-        f"its quantization method {method!r} is not supported: only fp8, gptq, awq and compressed-tensors are"
+        f"its quantization method {method!r} is not supported: "
+        "only fp8, gptq, awq, compressed-tensors and mxfp4 are"
     )
 
 

@@ -126,7 +126,11 @@ def _graph_bytes(adapter: Adapter, sizes: EngineSizes) -> int:
 def _activation_bytes(adapter: Adapter, tokens: int) -> int:
     """Of one layer: a few of its widest projection's results, and of the hidden states."""
     model = adapter.model
-    sizes = (size for weight in model.parameters() if weight.dim() > 1 for size in weight.shape[-2:])
+    # A rank's share of the vocabulary is not the logits' size, and would pass for a projection's.
+    ends = (model.get_input_embeddings(), model.get_output_embeddings())
+    vocabulary = {weight for end in ends if end is not None for weight in end.parameters()}
+    matrices = (weight for weight in model.parameters() if weight.dim() > 1 and weight not in vocabulary)
+    sizes = (size for weight in matrices for size in weight.shape[-2:])
     hidden = adapter.text_config.hidden_size
     widest = max(size for size in sizes if size != adapter.logits_size or size == hidden)
     widest *= getattr(adapter.text_config, "num_experts_per_tok", None) or 1

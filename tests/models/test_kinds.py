@@ -8,6 +8,7 @@ import torch
 
 import optimum_gen_hpu
 from optimum_gen_hpu import Engine, emulator
+from optimum_gen_hpu.models.experts.blocks import find_blocks
 from tests.support import sweep
 from tests.support.models import load
 from tests.support.prompts import generate, random_prompts, verified
@@ -212,3 +213,12 @@ def test_embeddings_are_delegated_where_the_layers_need_ids(tiny, stock):
     embeds = model.get_input_embeddings()(torch.tensor(prompts).to(model.device)).detach()
     assert model.generate(inputs_embeds=embeds, **FULL).tolist() == stock.solo(model, prompts, **FULL)
     assert "`inputs_embeds`" in model.generation_stats.delegated
+
+
+def test_the_bridges_class_for_parameters_keeps_the_expert_op(tiny):
+    """In lazy mode, Intel's bridge changes the class of every parameter that is read."""
+    model = tiny("mixtral")
+    wrapper = type("HabanaParameterWrapper", (torch.nn.Parameter,), {})
+    for weight in model.parameters():
+        weight.__class__ = wrapper
+    assert [block.bank().kernel() is not None for block in find_blocks(model)] == [True, True]

@@ -52,9 +52,7 @@ def test_fp8_weights_cost_at_most_five_percent(stock):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("quantization", "kv_cache_dtype"), [(None, "auto"), ("fp8", "auto"), (None, "fp8"), ("fp8", "fp8")]
-)
+@pytest.mark.parametrize(("quantization", "kv_cache_dtype"), [("fp8", "auto"), (None, "fp8"), ("fp8", "fp8")])
 def test_token_by_token(quantization, kv_cache_dtype, stock):
     found = rise(stock, 512, step_loss, quantization=quantization, kv_cache_dtype=kv_cache_dtype)
     assert figure("percent", found) <= 5

@@ -37,7 +37,7 @@ breadth = pytest.mark.usefixtures("is_lazy")
 @pytest.fixture
 def is_lazy(runtime):
     if runtime.mode != "lazy":
-        pytest.skip("eager mode runs the random traffic alone")
+        pytest.skip("eager mode runs only the random traffic and FP8")
 
 
 @pytest.fixture(scope="module")
@@ -108,15 +108,10 @@ def test_random_traffic_in_a_tiny_pool_equals_solo_runs(ranks, model, results, p
     assert share["weights"] < 1.3 * whole.num_parameters() / ranks and share["heads"] == 1
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        pytest.param(name, marks=() if name == "fp8" else breadth)
-        for name in QUANTIZED
-        if name != "fp8 experts"
-    ],
-)
-def test_quantized_shares_equal_the_whole(name, results, paths):
+@pytest.mark.parametrize("name", [name for name in QUANTIZED if name != "fp8 experts"])
+def test_quantized_shares_equal_the_whole(name, results, paths, request):
+    if name != "fp8":
+        request.getfixturevalue("is_lazy")
     outputs, alone = results(4)[name][0], quantized_job(name, paths)(is_shared=False)
     assert [output.token_ids for output in outputs] == [output.token_ids for output in alone]
     assert np.median(abs(prompt_logprobs(outputs) - prompt_logprobs(alone))) < 1e-4

@@ -211,3 +211,12 @@ def test_metrics_count_tokens_and_prefix_hits(server):
     assert [reply.usage.prompt_tokens_details.cached_tokens for reply in replies] == [0, 29]
     assert {name: server.metric(name) - before[name] for name in growth} == growth
     assert server.metric("emulated") == 1
+
+
+def test_what_a_router_adds_asks_for_nothing(server):
+    added = {"no_stop_trim": False, "skip_special_tokens": True, "return_hidden_states": False}
+    added |= {"continue_final_message": False, "separate_reasoning": True, "stream_reasoning": True}
+    plain, routed = (server.chat(temperature=0, max_tokens=6, extra_body=body) for body in ({}, added))
+    assert routed.choices == plain.choices
+    status, answer = server.call("/v1/completions", {"prompt": "Hi", "no_stop_trim": True})
+    assert (status, answer["error"]["param"]) == (400, "no_stop_trim")

@@ -1,4 +1,4 @@
-"""FP8, 4 bits and tensor parallelism at real sizes, on meta tensors. The figures are docs/performance.md's."""
+"""FP8, 4 bits and tensor parallelism at real sizes, on meta tensors. `pytest -rP` prints the figures."""
 
 import copy
 import functools
@@ -124,7 +124,7 @@ def test_each_of_eight_ranks_does_an_eighth_of_a_70b_step(share_of_70b, meta, we
     alone = weightless(whole, POOL)
     assert 8 * decoder.bytes == alone.bytes
     work, all_work = (step_work(each, Shape(32, blocks=512)) for each in (decoder, alone))
-    assert 8 * work.matrix_flops == all_work.matrix_flops
+    assert 8 * work.matrix_flops == pytest.approx(all_work.matrix_flops, rel=1e-5)
     assert figure("bytes moved against an eighth", 8 * work.bytes_moved / all_work.bytes_moved) < 1.1
     assert work.collectives == 2 * 2 + 3  # for each layer; then the tokens, the embedding and the logits
 

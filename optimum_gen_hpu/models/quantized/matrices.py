@@ -14,7 +14,7 @@ from torch import Tensor
 from ...runtime import fp8
 
 WHOLE = slice(None)
-_WIDENED_AT_ONCE = 2**22  # numbers
+_WIDENED_AT_ONCE = 2**20  # numbers
 
 
 class Matrix(abc.ABC):
@@ -141,7 +141,7 @@ def _has_groups_of(part: Fp8Matrix | Int4Matrix, other: Matrix) -> bool:
 
 
 def unpack_nibbles(words: Tensor) -> Tensor:
-    """[..., N] int32 to [..., 8 x N] uint8, lowest first."""
+    """[..., N] words of any width to uint8, with each word's nibbles in turn, lowest first."""
     pairs = words.flatten().view(torch.uint8).view(*words.shape[:-1], -1)
     return torch.stack([pairs & 15, pairs >> 4], dim=-1).flatten(-2)
 

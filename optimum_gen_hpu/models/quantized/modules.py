@@ -89,7 +89,8 @@ def quantize_stack(location: Location, weight: QuantizedWeight, out_first: bool)
     module, name = location
     del module._parameters[name]
     module.add_module(name + _SUFFIX, weight.train(module.training))
-    module.__class__ = _widening(module.__class__, name, out_first)
+    cls: type = type(module)
+    module.__class__ = _widening(cls, name, out_first)
 
 
 @functools.cache
