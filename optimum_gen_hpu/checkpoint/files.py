@@ -47,7 +47,10 @@ def _find_files(name: str, hub_options: Mapping[str, object]) -> list[str]:
         if path := find(single):
             return [path]
         if path := find(index):
-            shards = sorted(set(json.loads(Path(path).read_bytes())["weight_map"].values()))
+            try:
+                shards = sorted(set(json.loads(Path(path).read_bytes())["weight_map"].values()))
+            except (ValueError, KeyError) as error:
+                raise OSError(f"{index} is not JSON with a `weight_map` ({error})") from error
             return utils.hub.cached_files(name, shards, **hub_options)
     raise OSError(
         f"it has no file named {utils.SAFE_WEIGHTS_NAME} or {utils.WEIGHTS_NAME}, and no index of them"

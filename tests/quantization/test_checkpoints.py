@@ -143,6 +143,9 @@ def test_a_modules_tensors_may_lie_in_different_files(tmp_path):
     (folder / "part-1.safetensors").write_bytes((folder / "part-1.safetensors").read_bytes()[:-9])
     with pytest.raises(OSError, match=r"part-1\.safetensors is damaged or incomplete"):
         load_model(folder)
+    (folder / "model.safetensors.index.json").write_text("")
+    with pytest.raises(OSError, match=r"index\.json is not JSON"):
+        load_model(folder)
 
 
 INT8 = {"config_groups": {"all": {"weights": {"type": "int", "num_bits": 8}}}}

@@ -1,6 +1,7 @@
 """Engines on two and four gloo processes, against one process and against stock.
 
-Starting the processes takes most of the time, so one launch for each number of them runs all its cases.
+In lazy mode, starting the processes takes most of the time, so one launch for each number of them runs all
+its cases. In eager mode compiling does, so each case has a launch of its own.
 """
 
 import functools
@@ -30,14 +31,6 @@ QUANTIZED = {
     "fp8": ("llama", FP8, {"kv_cache_dtype": "fp8"}),
     "fp8 experts": ("qwen3_moe", FP8, {}),
 }
-# CI has time for the random traffic in both modes, and for the other cases in one.
-breadth = pytest.mark.usefixtures("is_lazy")
-
-
-@pytest.fixture
-def is_lazy(runtime):
-    if runtime.mode != "lazy":
-        pytest.skip("eager mode runs only the random traffic and FP8")
 
 
 @pytest.fixture(scope="module")
@@ -63,7 +56,7 @@ def quantized_job(name, paths):
 
 @pytest.fixture(scope="module")
 def results(runtime, paths, lora_tokens, tmp_path_factory):
-    """results(ranks)[case] has what each rank returned."""
+    """results(ranks, case) has what each rank returned."""
     job = functools.partial
     common = {
         "odd": job(ranked.traffic, paths["odd"], prompt_lookup_num_tokens=2),
@@ -85,11 +78,11 @@ def results(runtime, paths, lora_tokens, tmp_path_factory):
     }
 
     @functools.cache
-    def run(ranks):
-        jobs = common | (more[ranks] if runtime.mode == "lazy" else {"fp8": quantized_job("fp8", paths)})
+    def launch(ranks, only):
+        jobs = {name: job for name, job in (common | more[ranks]).items() if only in (None, name)}
         return on_ranks(ranks, runtime.mode, tmp_path_factory.mktemp("ranks"), jobs)
 
-    return run
+    return lambda ranks, case: launch(ranks, None if runtime.mode == "lazy" else case)[case]
 
 
 def prompt_logprobs(outputs):
@@ -99,7 +92,7 @@ def prompt_logprobs(outputs):
 @pytest.mark.parametrize("model", ["odd", "qwen3_moe"])
 @pytest.mark.parametrize("ranks", [2, 4])
 def test_random_traffic_in_a_tiny_pool_equals_solo_runs(ranks, model, results, paths, stock):
-    served, stats, share = results(ranks)[model][0]
+    served, stats, share = results(ranks, model)[0]
     whole = load(paths[model])
     assert_equal_solo_runs(served, whole, stock)
     assert stats.preemptions > 0 and stats.graph_replays > 0 and stats.draft_tokens > 0
@@ -109,59 +102,50 @@ def test_random_traffic_in_a_tiny_pool_equals_solo_runs(ranks, model, results, p
 
 
 @pytest.mark.parametrize("name", [name for name in QUANTIZED if name != "fp8 experts"])
-def test_quantized_shares_equal_the_whole(name, results, paths, request):
-    if name != "fp8":
-        request.getfixturevalue("is_lazy")
-    outputs, alone = results(4)[name][0], quantized_job(name, paths)(is_shared=False)
+def test_quantized_shares_equal_the_whole(name, results, paths):
+    outputs, alone = results(4, name)[0], quantized_job(name, paths)(is_shared=False)
     assert [output.token_ids for output in outputs] == [output.token_ids for output in alone]
     assert np.median(abs(prompt_logprobs(outputs) - prompt_logprobs(alone))) < 1e-4
 
 
-@breadth
 def test_fp8_experts_stay_near_the_whole(results, paths):
     """Intel's op finds a scale for each rank's part of an expert's inner results."""
-    found = prompt_logprobs(results(4)["fp8 experts"][0])
+    found = prompt_logprobs(results(4, "fp8 experts")[0])
     alone = prompt_logprobs(quantized_job("fp8 experts", paths)(is_shared=False))
     assert np.median(abs(found - alone)) < 0.1 * alone.std()
 
 
-@breadth
 @pytest.mark.parametrize("family", PLAIN)
 def test_other_kinds_of_model(family, results, paths, stock):
-    outputs = results(4)[family][0]
+    outputs = results(4, family)[0]
     assert [output.token_ids for output in outputs] == stock.solo(paths[family], PROMPTS, **ranked.FULL)
     table = stock.logprobs(paths[family], PROMPTS[2]).numpy()
     assert prompt_logprobs(outputs[2:]) == pytest.approx(table[np.arange(36), PROMPTS[2][1:]], abs=1e-4)
 
 
-@breadth
 def test_every_rank_generates_the_same(results, paths, stock):
-    first, second = results(2)["generate"]
+    first, second = results(2, "generate")
     assert first == second and first["greedy"] == stock.solo(paths["odd"], PROMPTS, max_new_tokens=8)
     assert first["sampled"] != first["greedy"]
 
 
-@breadth
 def test_loras(results, lora_tokens):
-    assert results(2)["loras"][0] == lora_tokens
+    assert results(2, "loras")[0] == lora_tokens
 
 
-@breadth
 def test_an_image(results, paths, stock):
-    (output,) = results(2)["image"][0]
+    (output,) = results(2, "image")[0]
     assert output.token_ids == stock.generate(paths["llava"], **IMAGE_PROMPT, **ranked.FULL)[0, -8:].tolist()
 
 
-@breadth
 def test_a_nan_that_only_another_rank_stores_fails_its_request_alone(results, paths, stock):
-    reason, tokens = results(2)["nan"][0]
+    reason, tokens = results(2, "nan")[0]
     assert reason == "error"
     assert tokens == stock.solo(paths["llama"], PROMPTS, max_new_tokens=8, suppress_tokens=[1])
 
 
-@breadth
 def test_what_would_hang_is_refused(results):
-    leader, follower = results(2)["misuse"]
+    leader, follower = results(2, "misuse")
     assert leader == [
         "Rank 0 takes the requests. Only the other ranks call follow().",
         "The other ranks are following an earlier engine. Close that one first.",
@@ -172,9 +156,8 @@ def test_what_would_hang_is_refused(results):
     assert follower == ["Rank 0 takes the requests. Call follow() on this one, rank 1."]
 
 
-@breadth
 def test_no_rank_compiles_after_warm_up(results):
-    for only_warm_up, with_traffic in results(2)["warm"]:
+    for only_warm_up, with_traffic in results(2, "warm"):
         assert with_traffic.captures == only_warm_up.captures > 0
         assert with_traffic.replays > only_warm_up.replays
         assert with_traffic.compilations == 0 < only_warm_up.compilations
