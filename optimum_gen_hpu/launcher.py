@@ -3,6 +3,7 @@
 import logging
 import math
 import os
+import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
@@ -12,6 +13,7 @@ from .errors import UsageError
 LAZY_COLLECTIVES = "PT_HPU_ENABLE_LAZY_COLLECTIVES"
 TIMEOUT_VARIABLE = "OPTIMUM_GEN_HPU_RANK_TIMEOUT"
 _DEFAULT_TIMEOUT_S = 60
+_has_failed = False
 
 
 def has_several_processes() -> bool:
@@ -20,6 +22,17 @@ def has_several_processes() -> bool:
 
 def is_first_rank() -> bool:
     return os.environ.get("RANK", "0") == "0"
+
+
+def note_failure() -> None:
+    """For a command that has caught its error, and will exit with it."""
+    global _has_failed
+    _has_failed = True
+
+
+def has_failed() -> bool:
+    """Whether this process is exiting because of an error. Python keeps an uncaught one."""
+    return _has_failed or hasattr(sys, "last_value")
 
 
 def check_launched(setting: str = "Tensor parallelism") -> None:

@@ -21,6 +21,7 @@ _ONE_IN_EACH_NIBBLE = 0x11111111
 _COMPANIONS = (
     *("qzeros", "scales", "g_idx", "weight_shape", "weight_zero_point", "weight_g_idx"),
     *("weight_scale", "weight_scale_inv", "input_scale", "input_scale_ub", "input_zero_point"),
+    "activation_scale",
 )
 # Calibrated for an FP8 cache. Ours finds its own scales.
 _CACHE_SCALES = ("k_scale", "v_scale", "q_scale", "kv_scale", "k_zero_point", "v_zero_point")
@@ -54,7 +55,13 @@ def read_entries(files: TensorFiles, scheme: Scheme | None) -> dict[str, Entry]:
             entries[key] = _entry(layout.shape, functools.partial(reader.fp8, key))
         else:
             continue
-        used |= {key, f"{key}_scale", f"{key}_scale_inv", *(f"{module}.{other}" for other in _COMPANIONS)}
+        used |= {
+            key,
+            f"{key}_scale",
+            f"{key}_scale_inv",
+            f"{key}_activation_scale",
+            *(f"{module}.{other}" for other in _COMPANIONS),
+        }
     for key, layout in files.layouts.items():
         if key not in used and not (scheme and key.rpartition(".")[2] in _CACHE_SCALES):
             entries[key] = Entry(layout, functools.partial(files.read, key))
@@ -99,11 +106,12 @@ class _Reader:
 
     def fp8(self, key: str, *expert: int) -> Fp8Matrix:
         codes = self._files.read(key)[expert]
-        # Despite its name, the second multiplies too.
+        # Despite its name, this one multiplies too.
         scales = self._optional(f"{key}_scale_inv")
         scales = (self._files.read(f"{key}_scale") if scales is None else scales).float()
         scales = scales[expert] if scales.dim() else scales
-        input_scale = self._optional(f"{key.rpartition('.')[0]}.input_scale")
+        module = key.rpartition(".")[0]
+        input_scale = self._optional(f"{module}.input_scale", f"{module}.activation_scale")
         input_scale = None if input_scale is None else input_scale.float().max().view(1)
         outputs, inputs = codes.shape
         if scales.numel() == 1 or scales.shape in ((outputs,), (outputs, 1)):
@@ -160,21 +168,19 @@ class _Reader:
         inputs = codes.shape[1]
         groups = self._optional(groups_key)
         if groups is None:
-            groups = _runs(inputs, _group_size(inputs, scales.shape[1]))
+            fitting = (size for size in self._scheme.group_sizes if -(-inputs // size) == scales.shape[1])
+            groups = _runs(inputs, next(fitting, inputs))
         is_sound = zeros.shape == scales.shape and len(scales) == len(codes) and len(groups) == inputs
         if not is_sound or int(groups.min()) < 0 or int(groups.max()) + 1 != scales.shape[1]:
-            raise ValueError(f"the tensors of `{groups_key.rpartition('.')[0]}` do not fit each other")
+            raise ValueError(
+                f"the tensors of `{groups_key.rpartition('.')[0]}` do not fit each other and the config"
+            )
         return Int4Matrix(codes, zeros, scales, groups.long())
 
-    def _optional(self, key: str) -> Tensor | None:
-        return self._files.read(key) if key in self._files.layouts else None
+    def _optional(self, *keys: str) -> Tensor | None:
+        return next((self._files.read(key) for key in keys if key in self._files.layouts), None)
 
 
 def _runs(count: int, size: int) -> Tensor:
     """[count]: which run of `size` each index is in."""
     return torch.arange(count, device="cpu") // size
-
-
-def _group_size(inputs: int, groups: int) -> int:
-    """The formats' libraries leave a last group short only with a size that is a power of two."""
-    return inputs // groups if inputs % groups == 0 else 1 << (inputs // groups).bit_length()

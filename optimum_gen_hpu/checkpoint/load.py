@@ -26,7 +26,7 @@ from .deferred import Deferred
 from .files import TensorFiles
 from .formats import read_entries
 from .placing import Placer
-from .schemes import Scheme, scheme_of
+from .schemes import Scheme, UnknownScheme, scheme_of
 
 _WORTH_MENTIONING = 0.1  # of a model's weights
 
@@ -131,10 +131,17 @@ def deferred_model(
 ) -> PreTrainedModel:
     """As `from_pretrained` makes it, with a deferred tensor for each weight."""
     # Only a model's own class loads given tensors, and only the auto class knows which that is.
+    is_speech = type(config) in transformers.MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING
+    auto = (
+        transformers.AutoModelForSpeechSeq2Seq
+        if is_speech and config.is_encoder_decoder
+        else auto_class(config)
+    )
     with torch.device("meta"):
-        empty = auto_class(config).from_config(copy.deepcopy(config), trust_remote_code=trust_remote_code)
+        empty = auto.from_config(copy.deepcopy(config), trust_remote_code=trust_remote_code)
     own_config = config if type(empty.config) is type(config) else config.get_text_config()
-    options = {compat.DTYPE_NAME: dtype, "attn_implementation": attn_implementation}
+    options: dict[str, object] = {compat.DTYPE_NAME: dtype, "attn_implementation": attn_implementation}
+    options["use_kernels"] = False  # version 5 would look on the Hub for kernels, and refuse a Gaudi
     model, report = type(empty).from_pretrained(
         None, config=own_config, state_dict=tensors, output_loading_info=True, **options
     )
@@ -143,7 +150,7 @@ def deferred_model(
     # AWQ, for one, scales the activations of some models. Without those scales the results would be wrong.
     unused = [key for key in sorted(report["unexpected_keys"]) if "scale" in key.rpartition(".")[2]]
     if has_scheme and unused:
-        raise ValueError(f"its quantization uses {_some(unused)}, which is not supported")
+        raise UnknownScheme(f"its quantization uses {_some(unused)}, which is not supported")
     return model
 
 

@@ -1,6 +1,6 @@
 """Which `quantization_config`s we read, and the few facts from one that the tensors do not show."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,6 +19,7 @@ class Scheme:
     # a zero point of 0 borrows from its neighbour.
     zero_offset: int = 0
     offsets_words: bool = False
+    group_sizes: tuple[int, ...] = ()  # of inputs that share a 4-bit scale, where not all of them do
     block: tuple[int, int] | None = None  # outputs and inputs that share an FP8 scale
 
 
@@ -29,7 +30,7 @@ def scheme_of(settings: Settings) -> Scheme:
     if method == "awq":
         _require(method, settings, bits=(4,), version=("gemm", None), zero_point=(True, None))
         _require(method, settings, format=("gemm", None))
-        return Scheme(method, has_4_bits=True)
+        return Scheme(method, has_4_bits=True, group_sizes=_group_sizes([settings]))
     if method == "compressed-tensors":
         return _compressed_tensors(settings)
     if method == "mxfp4":
@@ -52,7 +53,7 @@ def _gptq(settings: Settings) -> Scheme:
         _require("gptq", overrides or {}, bits=(4, None))
     is_second = (settings.get("checkpoint_format") or settings.get("format")) == "gptq_v2"
     by_gptqmodel = "gptqmodel" in str((settings.get("meta") or {}).get("quantizer"))
-    return Scheme("gptq", has_4_bits=True, zero_offset=0 if is_second else 1, offsets_words=by_gptqmodel)
+    return Scheme("gptq", True, 0 if is_second else 1, by_gptqmodel, _group_sizes([settings]))
 
 
 def _compressed_tensors(settings: Settings) -> Scheme:
@@ -60,7 +61,7 @@ def _compressed_tensors(settings: Settings) -> Scheme:
     formats = ("pack-quantized", "float-quantized", "naive-quantized", "mixed-precision", "dense")
     _require(method, settings, format=formats, transform_config=(None, {}))
     _require(f"{method} sparsity", settings.get("sparsity_config") or {}, format=("dense", None))
-    has_4_bits = False
+    with_4_bits = []
     block = None
     for group in (settings.get("config_groups") or {}).values():
         weights = group.get("weights") or {}
@@ -72,8 +73,12 @@ def _compressed_tensors(settings: Settings) -> Scheme:
         else:
             _require(f"{method} int", weights, num_bits=(4,))
             _require(f"{method} 4-bit", group, input_activations=(None,))
-            has_4_bits = True
-    return Scheme(method, has_4_bits, block=block)
+            with_4_bits.append(weights)
+    return Scheme(method, bool(with_4_bits), group_sizes=_group_sizes(with_4_bits), block=block)
+
+
+def _group_sizes(stated: Iterable[Settings]) -> tuple[int, ...]:
+    return tuple(size for settings in stated if (size := settings.get("group_size") or 0) > 0)
 
 
 def _require(what: str, settings: Settings, **allowed: tuple[object, ...]) -> None:

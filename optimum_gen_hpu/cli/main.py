@@ -12,6 +12,7 @@ from contextlib import contextmanager, nullcontext, suppress
 from types import ModuleType
 
 from optimum_gen_hpu.cli.errors import OneLineParser, exit_status
+from optimum_gen_hpu.launcher import note_failure
 from optimum_gen_hpu.loading import installed_version
 
 PROGRAM = "optimum-gen-hpu"
@@ -48,7 +49,10 @@ def run_command(name: str, argv: Sequence[str], prog: str) -> int:
         _let_files_default_to_utf8()
     args = make_parser(name, prog).parse_args(argv)
     with _log_to_stderr() if is_ours else nullcontext():
-        return exit_status(lambda: _command(name).execute(args), prog, token=getattr(args, "token", None))
+        status = exit_status(lambda: _command(name).execute(args), prog, token=getattr(args, "token", None))
+    if status:
+        note_failure()
+    return status
 
 
 def make_parser(name: str, prog: str = PROGRAM) -> OneLineParser:

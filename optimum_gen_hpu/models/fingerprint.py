@@ -17,7 +17,7 @@ from .peft_hooks import gives_adapter_names
 Fingerprint = dict[tuple[str, str], Hashable]  # by the name of a module or a class, and of something in it
 
 # What every module has. Of that, only `training`, the tensors and the forward hooks bear on a pass.
-_BOOKKEEPING = frozenset({*vars(nn.Module()), "forward"} - {"training"})
+_BOOKKEEPING = frozenset({*vars(nn.Module()), "forward", "save_pretrained"} - {"training"})
 _DEEPEST = 4  # levels of lists, dicts and configs; a limit also ends a cycle
 
 

@@ -18,7 +18,7 @@ import torch
 import torch.distributed as dist
 
 from ..errors import first_line
-from ..launcher import LAZY_COLLECTIVES, check_launched, rank_timeout
+from ..launcher import LAZY_COLLECTIVES, check_launched, has_failed, rank_timeout
 from ..notices import logger
 from .device import Runtime
 from .heartbeat import Heartbeat
@@ -27,6 +27,7 @@ from .heartbeat import Heartbeat
 _FOREVER = timedelta(days=3650)
 # After a failure, a process gets so long to tell its clients. Its main thread may be stuck on the card.
 _EXIT_AFTER_S = 5
+_JOINING_TIMEOUTS = 5  # for imports, and for a script's own start
 _joined: "Ranks | None" = None
 
 
@@ -97,8 +98,8 @@ class Ranks:
     def _lose(self, error: RuntimeError) -> None:
         logger.debug("optimum-gen-hpu: %s", first_line(error))
         self._fail(
-            f"Rank {self.rank} has lost another rank, which has exited or been silent for "
-            f"{self._timeout_s:g} seconds."
+            f"Rank {self.rank} has lost another rank: it was stopped, has failed as its own log says, "
+            f"or has been silent for {self._timeout_s:g} seconds."
         )
 
     def _fail(self, reason: str) -> None:
@@ -114,6 +115,8 @@ class Ranks:
             self.on_failure(reason)
 
     def _exit(self) -> None:
+        if has_failed():  # leaving without a word makes the others give up too
+            self._fail(f"Rank {self.rank} has failed.")
         with contextlib.suppress(RankLost):
             self.dismiss()
         if self.failure is None:
@@ -140,9 +143,27 @@ def join(runtime: Runtime) -> Ranks:
         if not dist.is_initialized():
             check_launched()
             importlib.import_module("habana_frameworks.torch.distributed.hccl")  # it registers the back end
-            dist.init_process_group("gloo" if runtime.emulated else "hccl")
+            with _all_present(_JOINING_TIMEOUTS * timeout_s):
+                dist.init_process_group("gloo" if runtime.emulated else "hccl")
         _joined = Ranks(timeout_s)
     return _joined
+
+
+@contextlib.contextmanager
+def _all_present(timeout_s: float) -> Iterator[None]:
+    """No heartbeat runs yet, and a rank that has failed on its way here would never come."""
+    timeout = timedelta(seconds=timeout_s)
+    store, rank, count = next(dist.rendezvous("env://", timeout=timeout))
+    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+    keys = [f"optimum_gen_hpu/{attempt}/{number}" for number in range(count)]
+    store.set(keys[rank], "")
+    logger.info("Waiting for %d ranks", count)
+    try:
+        store.wait(keys, timeout)
+    except RuntimeError:
+        missing = ", ".join(str(number) for number, key in enumerate(keys) if not store.check([key]))
+        raise RankLost(f"Rank {missing} did not join within {timeout_s:g} seconds. See its log.") from None
+    yield  # without torchrun, rank 0's store must outlast the others' waiting
 
 
 def joined() -> Ranks:

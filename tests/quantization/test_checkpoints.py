@@ -100,8 +100,16 @@ def test_fp8_codes_are_kept_unless_scaled_by_block(name, card, largest, monkeypa
     assert bits_per_weight(model) <= 8 + 32 / 64 + 0.01
 
 
-def test_a_calibrated_input_scale_is_used():
-    layer = load_model(FOLDER / "ct-fp8-tensor", dtype=torch.float32).model.layers[0].mlp.up_proj
+@pytest.mark.parametrize("name", ["input_scale", "activation_scale"])
+def test_a_calibrated_input_scale_is_used(name, tmp_path):
+    def rename(tensors):
+        tensors[f"{UP}.{name}"] = tensors.pop(f"{UP}.input_scale")
+
+    layer = (
+        load_model(changed("ct-fp8-tensor", tmp_path, change=rename), dtype=torch.float32)
+        .model.layers[0]
+        .mlp.up_proj
+    )
     stored = load_file(FOLDER / "ct-fp8-tensor" / "model.safetensors")
     scale = stored[f"{UP}.input_scale"].float()
     inputs = torch.linspace(-400, 400, 64)[None] * scale
@@ -159,6 +167,7 @@ INT8 = {"config_groups": {"all": {"weights": {"type": "int", "num_bits": 8}}}}
         ("gptq", {"dynamic": {"+:.*down_proj": {"bits": 8}}}, None, "`bits` of 8"),
         ("gptq", {"quant_method": "bitsandbytes"}, None, "'bitsandbytes' is not supported"),
         ("awq", {"version": "GEMV"}, None, "'GEMV'"),
+        ("awq", {"group_size": 16}, None, "do not fit each other and the config"),
         ("ct-w4a16", INT8, None, "`num_bits` of 8"),
         ("ct-w4a16", {"transform_config": {"config_groups": {"u": {}}}}, None, "`transform_config`"),
         ("fp8-block", {"weight_block_size": [32, 16]}, None, "fit neither"),
@@ -205,6 +214,21 @@ def test_mxfp4_experts_are_widened_as_transformers_widens_them(stock, tmp_path):
     assert len(stacks) == 4 and generate(load_model(folder, quantization="fp8"), [[5, 6]], **FULL)
 
 
+def test_a_last_group_may_be_short(tmp_path):
+    """Two groups of 48 over 64 inputs, and three over 128. The scales' shapes alone would say 32 and 64."""
+
+    def regroup(tensors):
+        for key in [key for key in tensors if key.endswith("weight_scale")]:
+            tensors[key] = torch.tensor([1.0, 0.0, 1.0][: 3 if "down" in key else 2]).repeat(
+                len(tensors[key]), 1
+            )
+
+    groups = {"config_groups": {"all": {"weights": {"type": "int", "num_bits": 4, "group_size": 48}}}}
+    mlp = load_model(changed("ct-w4a16", tmp_path, groups, regroup)).model.layers[0].mlp
+    assert mlp.up_proj.weight.cpu().any(0).tolist() == [True] * 48 + [False] * 16
+    assert mlp.down_proj.weight.cpu().any(0).tolist() == [True] * 48 + [False] * 48 + [True] * 32
+
+
 def test_4_bits_are_not_quantized_again():
     with pytest.raises(ValueError, match="4 bits already"):
         load_model(FOLDER / "awq", quantization="fp8")
@@ -221,6 +245,7 @@ def test_4_bits_are_not_quantized_again():
         ("gpt_oss", {}),
         ("llava", {}),
         ("t5", {}),
+        ("whisper", {}),
     ],
 )
 def test_a_plain_checkpoint_loads_as_from_pretrained_loads_it(family, changes, stock, tmp_path):

@@ -144,6 +144,9 @@ def test_mistakes_are_named(tiny, tmp_path):
     with pytest.raises(ValueError, match="cannot be saved"):
         quantize(tiny(), "fp8").save_pretrained(tmp_path)
     assert not list(tmp_path.iterdir())
+    model = quantize(tiny(), "fp8")
+    with pytest.raises(RuntimeError, match="cannot be trained"):
+        model(torch.tensor([[5, 6]], device=model.device)).logits.sum().backward()
 
 
 @pytest.mark.emulator

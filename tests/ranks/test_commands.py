@@ -115,3 +115,59 @@ def test_batch_writes_once_and_a_finished_run_needs_no_rank(checkpoint, tmp_path
         records = sorted(map(json.loads, output.read_text().splitlines()), key=lambda record: record["line"])
         texts = [record["outputs"][0]["text"].rstrip("\ufffd") for record in records]
         assert texts == [greedy_text(stock, checkpoint, prompt, 16) for prompt in ("Hello", "Good day")]
+
+
+RAISING = """
+import os, sys, time
+import optimum_gen_hpu
+
+optimum_gen_hpu.init("cpu")
+if (os.environ["RANK"], sys.argv[2]) == ("1", "before joining"):
+    raise ValueError("A mistake")
+model = optimum_gen_hpu.load_model(sys.argv[1], parallel_strategy="tp")
+if os.environ["RANK"] == "1":
+    raise ValueError("A mistake")
+time.sleep(1000)  # as a card would wait in a collective
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("when", "said"),
+    [("before joining", "Rank 1 did not join within 30 seconds"), ("later", "lost another rank")],
+)
+def test_a_script_that_raises_on_one_host_ends_on_the_other(when, said, checkpoint, tmp_path):
+    (tmp_path / "script.py").write_text(RAISING)
+    options = {"env": environment(OPTIMUM_GEN_HPU_RANK_TIMEOUT="6"), "stderr": subprocess.PIPE, "text": True}
+    words, port = [tmp_path / "script.py", checkpoint, when], free_port()
+    nodes = [
+        subprocess.Popen(torchrun(1, *words, port=port, node=node, nodes=2), **options) for node in range(2)
+    ]
+    try:
+        logs = [node.communicate(timeout=PATIENCE_S)[1] for node in nodes]
+    finally:
+        for node in nodes:
+            node.terminate()
+    assert said in logs[0] and "A mistake" in logs[1] and all(node.returncode for node in nodes)
+
+
+AS_ON_A_CARD = """
+import sys
+import torch
+import optimum_gen_hpu
+
+optimum_gen_hpu.init("hpu")
+model = optimum_gen_hpu.load_model(sys.argv[1], dtype="float32", parallel_strategy="tp")
+assert {str(weight.device) for weight in model.parameters()} == {"hpu:0"}
+print(model.generate(torch.tensor([[5, 6]], device="hpu"), max_new_tokens=4, do_sample=False)[0, 2:].tolist())
+"""
+
+
+@pytest.mark.slow
+def test_every_rank_calls_its_card_hpu(checkpoint, tmp_path, stock):
+    """The emulator, like the bridge, knows no other index."""
+    (tmp_path / "script.py").write_text(AS_ON_A_CARD)
+    done = launch(2, *COMMAND, "emulate", tmp_path / "script.py", checkpoint)
+    assert done.returncode == 0, done.stderr
+    (expected,) = stock.solo(checkpoint, [[5, 6]], max_new_tokens=4, do_sample=False)
+    assert done.stdout.count(str(expected)) == 2

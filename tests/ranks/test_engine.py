@@ -23,7 +23,7 @@ PROMPTS = random_prompts(9, 3, 37)
 IMAGE_PROMPT = images.processed("llava", [5, ("image", 0), 6, 7])
 # Four ranks hold each of its two heads of keys and values twice. Neither number divides its vocabulary.
 ODD = {"vocab_size": 99, "tie_word_embeddings": True, "attention_bias": True, "mlp_bias": True}
-PLAIN = ["qwen2_moe", "gpt_oss", "deepseek_v3", "phi3"]
+PLAIN = ["qwen2_moe", "gpt_oss", "deepseek_v3", "phi3", "cohere"]
 FP8 = {"quantization": "fp8"}
 # For each: the model, and the arguments of `load_model` and of `Engine`.
 QUANTIZED = {
@@ -36,6 +36,7 @@ QUANTIZED = {
 @pytest.fixture(scope="module")
 def paths(stock, tmp_path_factory):
     named = {family: stock.tiny(family) for family in (*PLAIN, "llama", "qwen3_moe")}
+    named["cohere"] = stock.tiny("cohere", use_qk_norm=True)
     named |= {"odd": stock.tiny("llama", **ODD), "llava": stock.tiny("llava", **images.CHANGES["llava"])}
     return (
         named

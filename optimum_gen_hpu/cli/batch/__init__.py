@@ -18,7 +18,7 @@ from optimum_gen_hpu.batch.settings import parser_for, run_settings
 from optimum_gen_hpu.batch.tally import Tally
 from optimum_gen_hpu.batch.worklist import Worklist
 from optimum_gen_hpu.cli.batch.flags import add_arguments, check_arguments
-from optimum_gen_hpu.engine_loading import follow, is_follower, release_followers
+from optimum_gen_hpu.engine_loading import follow, is_follower, join_ranks, release_followers
 from optimum_gen_hpu.errors import UsageError
 from optimum_gen_hpu.prompt_file.reader import open_prompts
 
@@ -33,6 +33,7 @@ def execute(args: argparse.Namespace) -> None:
     if is_follower(args):
         follow(args)
         return
+    join_ranks(args)  # the others would not wait while a long file is read
     settings = run_settings(args)
     with (
         open_prompts(

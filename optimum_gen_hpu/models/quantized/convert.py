@@ -51,10 +51,12 @@ def quantize(model: Model, method: str) -> Model:
 
 def fp8_linears(model: PreTrainedModel) -> list[nn.Module]:
     """The projections in the language model's layers. Embeddings and the LM head stay as they are."""
+    # T5's code reads this weight on every pass, for its dtype.
+    left_wide = _LEFT_WIDE | {"wo"} if model.config.is_encoder_decoder else _LEFT_WIDE
     return [
         module
         for names, module in _in_layers(model)
-        if can_stay_quantized(names[-1], module) and _LEFT_WIDE.isdisjoint(names)
+        if can_stay_quantized(names[-1], module) and left_wide.isdisjoint(names)
     ]
 
 

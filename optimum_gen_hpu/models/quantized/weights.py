@@ -8,6 +8,7 @@ import contextlib
 import contextvars
 import math
 from collections.abc import Callable, Iterator, Sequence
+from typing import NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -101,7 +102,10 @@ class Fp8Weight(QuantizedWeight):
             return super().forward(inputs, bias)
         tokens = inputs.reshape(-1, inputs.shape[-1])
         input_scales = fp8.row_scales(tokens) if self.input_scale is None else self.input_scale
-        return fp8.linear(tokens, input_scales, self.codes, self.scales, bias).view(*inputs.shape[:-1], -1)
+        result = fp8.linear(tokens, input_scales, self.codes, self.scales, bias)
+        if result.requires_grad:
+            result.register_hook(_refuse_gradient)
+        return result.view(*inputs.shape[:-1], -1)
 
 
 class Int4Weight(QuantizedWeight):
@@ -139,6 +143,10 @@ class Int4Weight(QuantizedWeight):
         )
         values = values.view(*packed.shape[:-1], -1)[..., : self.shape[-2]]
         return values.to(self.dtype).mT
+
+
+def _refuse_gradient(_: Tensor) -> NoReturn:
+    raise RuntimeError("An FP8 model cannot be trained: no gradient passes through its rounding.")
 
 
 def group_size(matrix: Int4Matrix) -> int:

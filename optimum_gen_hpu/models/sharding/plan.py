@@ -1,13 +1,13 @@
 """Decides each rank's share from transformers' plan, and prepares the modules for it. It reads no weight.
 
-What a plan leaves out, or says in a way that we do not know, stays whole on every rank. That costs memory,
-and is never wrong.
+What a plan leaves out, or says in a way that we do not know, stays whole on every rank.
 """
 
 import functools
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
 
 from torch import Tensor, nn
 from transformers import PretrainedConfig, PreTrainedModel
@@ -161,7 +161,20 @@ def _share_parts(
         linear.register_forward_hook(joins.sum_outputs)
     for name in vectors:
         shares.vectors[Location(parent, name)] = shares.part(len(parent.get_parameter(name)))
+    _share_norms_by_head(parent, columns, shares)
     _recount_heads(parent, groups, shares.count)
+
+
+def _share_norms_by_head(attention: nn.Module, columns: Mapping[str, nn.Linear], shares: Shares) -> None:
+    """Cohere's have a line for each head, which no plan mentions."""
+    for kind in "qk":
+        norm: Any = getattr(attention, f"{kind}_norm", None)
+        weight = getattr(norm, "weight", None)
+        if weight is not None and weight.dim() == 2 and (share := share_of(columns[f"{kind}_proj"])):
+            size = weight.shape[1]
+            shares.vectors[Location(norm, "weight")] = range(
+                share.outputs.start // size, share.outputs.stop // size
+            )
 
 
 def _heads(attention: nn.Module, projection: nn.Linear | None) -> int | None:
