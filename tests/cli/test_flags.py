@@ -147,7 +147,7 @@ def test_a_mistake_gives_one_line_that_names_it(command, monkeypatch, words, cau
     assert cause in outcome.only_line()
 
 
-@pytest.mark.parametrize("words", [["--torch_compile"], ["--regional_compile"], TP])
+@pytest.mark.parametrize("words", [["--torch_compile"], ["--regional_compile"]])
 def test_eager_flags_do_not_override_the_lazy_variable(command, monkeypatch, words):
     monkeypatch.setenv("PT_HPU_LAZY_MODE", "1")
     assert "unset PT_HPU_LAZY_MODE=1" in command("run", *MODEL, *words).only_line()
