@@ -157,8 +157,12 @@ def test_what_would_hang_is_refused(results):
     assert follower == ["Rank 0 takes the requests. Call follow() on this one, rank 1."]
 
 
-def test_no_rank_compiles_after_warm_up(results):
+def test_no_rank_compiles_after_warm_up(results, runtime):
     for only_warm_up, with_traffic in results(2, "warm"):
-        assert with_traffic.captures == only_warm_up.captures > 0
-        assert with_traffic.replays > only_warm_up.replays
-        assert with_traffic.compilations == 0 < only_warm_up.compilations
+        assert with_traffic.captures == only_warm_up.captures
+        assert with_traffic.compilations == only_warm_up.compilations
+        if runtime.mode == "lazy":
+            assert with_traffic.captures > 0 == with_traffic.compilations
+            assert with_traffic.replays > only_warm_up.replays
+        else:
+            assert with_traffic.compilations > 0

@@ -126,7 +126,8 @@ def compiled_after_warm_up(path):
     def counts(ticks):
         def work():
             engine.warmup(progress=False)
-            random_traffic(engine, random.Random(3), ticks, stems=(9, 17))
+            served = random_traffic(engine, random.Random(3), ticks, stems=(9, 17))
+            assert bool(served) == bool(ticks)
 
         engine = Engine(model, max_batch_size=1, max_model_len=72, prefill_chunk_size=32, block_size=16)
         before = emulator.counters()
@@ -134,6 +135,7 @@ def compiled_after_warm_up(path):
         return emulator.counters() - before
 
     with emulator.strict():
+        counts(0)  # lazy mode keeps its recipes from one engine to the next
         return counts(0), counts(12)
 
 
