@@ -135,8 +135,8 @@ def compiled_after_warm_up(path):
         return emulator.counters() - before
 
     with emulator.strict():
-        counts(0)  # lazy mode keeps its recipes from one engine to the next
-        return counts(0), counts(12)
+        cold = counts(0)  # lazy mode keeps its recipes from one engine to the next
+        return cold, counts(0), counts(12)
 
 
 @torch.no_grad()
