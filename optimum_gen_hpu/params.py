@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from . import checks
+from .structured import CompiledGrammar, checked_constraint
 
 # The engine's device tables have these fixed sizes, so that no request causes a capture.
 MAX_STOP_IDS = 32
@@ -111,6 +112,8 @@ class SamplingParams:
     prompt_logprobs: int | None = None
     prompt_logprobs_start: int = 0  # the first token to score
     adapter: str | None = None  # a name given to `Engine.load_adapter`
+    structured_outputs: Mapping[str, Any] | CompiledGrammar | None = None
+    cache_salt: str | None = None  # only requests with the same one share prefixes
 
     def __post_init__(self) -> None:
         self._check_numbers()
@@ -123,9 +126,27 @@ class SamplingParams:
             checks.flag(name, getattr(self, name))
         if self.adapter is not None and not (isinstance(self.adapter, str) and self.adapter):
             raise ValueError(f"`adapter` must be a loaded adapter's name, but is {repr(self.adapter)[:40]}.")
+        self._check_salt()
+        self._check_structure()
         # Copies, so that a caller who reuses a list cannot change a running request.
         for name, value in self._collections().items():
             object.__setattr__(self, name, value or None)
+
+    def _check_salt(self) -> None:
+        """The message leaves the value out, since a salt is a secret."""
+        if self.cache_salt is None:
+            return
+        if not isinstance(self.cache_salt, str) or not self.cache_salt:
+            raise ValueError("`cache_salt` must be a non-empty string.")
+        checks.strings("cache_salt", self.cache_salt)
+
+    def _check_structure(self) -> None:
+        if self.structured_outputs is None:
+            return
+        if self.ignore_eos:
+            raise ValueError("`ignore_eos` cannot go with structured output, whose text ends with EOS.")
+        if not isinstance(self.structured_outputs, CompiledGrammar):
+            object.__setattr__(self, "structured_outputs", checked_constraint(self.structured_outputs))
 
     def _check_numbers(self) -> None:
         for name in filter(REQUEST_RANGES.__contains__, vars(self)):

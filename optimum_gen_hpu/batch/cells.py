@@ -10,7 +10,7 @@ _TEXTS = ("stop", "bad_words")
 
 def setting_from_cell(name: str, cell: str) -> object:
     """A cell that is no such value stays as it is, for `SamplingParams` to refuse."""
-    if name == "adapter":
+    if name in ("adapter", "cache_salt"):
         return cell.strip()
     if name in _TEXTS:
         listed = _json_or_text(cell)

@@ -12,6 +12,7 @@ from optimum_gen_hpu.batch.settings import sampling_defaults
 from optimum_gen_hpu.engine_loading import load_for_engine, make_engine
 from optimum_gen_hpu.errors import UsageError
 from optimum_gen_hpu.params import SamplingParams
+from optimum_gen_hpu.structured import checked_constraint
 
 if TYPE_CHECKING:
     from transformers import GenerationConfig, PretrainedConfig, PreTrainedTokenizerBase
@@ -52,8 +53,19 @@ def _check_checkpoint(
         for flag in ("logit_bias", "stop_token_ids"):
             ids = list(sampling_defaults(args).get(flag, ()))
             checks.token_ids(flag, ids, config.get_text_config().vocab_size)
+        if "structured_outputs" in args:
+            _check_grammar(args.structured_outputs, tokenizer)
     except ValueError as error:
         raise UsageError(str(error)) from None
+
+
+def _check_grammar(constraint: object, tokenizer: PreTrainedTokenizerBase) -> None:
+    from optimum_gen_hpu.text.grammars.compiler import GrammarCompiler
+    from optimum_gen_hpu.text.grammars.source import GrammarSource
+
+    GrammarCompiler(tokenizer).compile(
+        GrammarSource.of(checked_constraint(constraint), "--structured_outputs")
+    )
 
 
 def _mention_unused_settings(args: argparse.Namespace, generation_config: GenerationConfig) -> None:

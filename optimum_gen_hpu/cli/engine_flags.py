@@ -9,35 +9,44 @@ from optimum_gen_hpu.decoding.buckets import DEFAULT_CHUNK_SIZE
 from optimum_gen_hpu.params import DEFAULT_ASSISTANT_TOKENS, PARALLEL_STRATEGIES
 
 _PAIR = argparse.BooleanOptionalAction
-# The flags of `serve` and `batch` that the first release did not have.
+# The flags of `serve` and `batch` that the first release did not have, in the groups that they came in.
 _NEWER_FLAGS = (
-    "--attn_softmax_bf16",
-    "--block_size",
-    "--column_name",
-    "--kv_cache_bytes",
-    "--lookup_tokens",
-    "--no-sample_in_graph",
-    "--no-torch_compile",
-    "--no-use_fused_rms_norm",
-    "--no-use_fused_rope",
-    "--prompt_lookup_num_tokens",
-    "--recipe_cache",
-    "--sample_in_graph",
-    "--torch_compile",
-    "--use_fused_rms_norm",
-    "--use_fused_rope",
+    (
+        "--attn_softmax_bf16",
+        "--block_size",
+        "--column_name",
+        "--kv_cache_bytes",
+        "--lookup_tokens",
+        "--no-sample_in_graph",
+        "--no-torch_compile",
+        "--no-use_fused_rms_norm",
+        "--no-use_fused_rope",
+        "--prompt_lookup_num_tokens",
+        "--recipe_cache",
+        "--sample_in_graph",
+        "--torch_compile",
+        "--use_fused_rms_norm",
+        "--use_fused_rope",
+    ),
+    (
+        "--adapter",
+        "--draft_model",
+        "--lora",
+        "--lora_capacity",
+        "--num_assistant_tokens",
+        "--prompt_logprobs",
+        "--prompt_logprobs_start",
+    ),
+    ("--kv_cache_dtype", "--parallel_strategy", "--quantization"),
+    (
+        "--allowed_origins",
+        "--chat-template",
+        "--chat_template",
+        "--no-separate_reasoning",
+        "--separate_reasoning",
+        "--structured_outputs",
+    ),
 )
-# And those that came after these, and after those.
-_LATER_FLAGS = (
-    "--adapter",
-    "--draft_model",
-    "--lora",
-    "--lora_capacity",
-    "--num_assistant_tokens",
-    "--prompt_logprobs",
-    "--prompt_logprobs_start",
-)
-_NEWEST_FLAGS = ("--kv_cache_dtype", "--parallel_strategy", "--quantization")
 
 
 def add_engine_arguments(parser: argparse.ArgumentParser) -> None:
@@ -85,6 +94,6 @@ def add_engine_arguments(parser: argparse.ArgumentParser) -> None:
         help="tp shards the model over torchrun's processes",
     )
     newer: tuple[str, ...] = ()
-    for flags in (_NEWEST_FLAGS, _LATER_FLAGS, _NEWER_FLAGS):
+    for flags in reversed(_NEWER_FLAGS):
         newer += flags
         keep_abbreviations(parser, newer)

@@ -21,13 +21,15 @@ from ..models.lora.bank import LoraRows
 from ..models.media import Media, pack_media
 from ..models.seq2seq import Seq2SeqAdapter
 from ..runtime import PassCounters
-from ..runtime.device import Runtime
+from ..runtime.device import Readback, Runtime
 from ..runtime.graphs import GraphCache
 from ..sampling.draw import UniformStream
 from ..sampling.logprobs import top_logprobs
+from ..sampling.masks import bit_values
 from .beams import advance_beams
 from .finish import SamplerKind, finish_pass
-from .hooks import Hooks, StageTimer
+from .hooks import GRAMMAR, TOTAL, Hooks, StageTimer
+from .masking import Masks, masks_for
 from .passes import Passes, PrefillKind
 from .plans import CacheSize, Prefill, Step
 from .queue import Kept, PendingCandidates, PendingCheck, PendingTokens, SamplerOutputs
@@ -66,6 +68,7 @@ class Sampling(NamedTuple):
     longest: int  # the most tokens that a history may hold afterwards
     logprobs: bool = False
     kept: Kept = Kept()
+    masked: bool = False  # by grammars
 
 
 def cache_bytes(runtime: Runtime, adapter: Adapter, size: CacheSize) -> int:
@@ -246,7 +249,14 @@ class Decoder:
         if launch.sample_in_graph and self.sampler_kind(sampling) not in self.other_graphs:
             self.sample(sampling._replace(draws=[]), launch)
 
-    def sample(self, plan: Sampling, launch: Launch, hooks: Hooks | None = None) -> PendingTokens:
+    def start_reading_drafts(self, count: int) -> Readback:
+        """Every slot's, for the masks of the step that checks them."""
+        with self.runtime.launch():
+            return self.runtime.start_read([self.state.all_drafts(count).int()])
+
+    def sample(
+        self, plan: Sampling, launch: Launch, hooks: Hooks | None = None, masks: Masks | None = None
+    ) -> PendingTokens:
         """It is captured if the forward pass was, unless Python has to run inside it."""
         kind = self.sampler_kind(plan)
         timer = StageTimer(self.runtime, launch.counters)
@@ -254,6 +264,11 @@ class Decoder:
             logits = self.logits_buffer(plan.rows * plan.width)
             # The step in flight may have had its drafts accepted, and this one has drafts too.
             arrays = self.pack_draws(plan, plan.variant.drafts + plan.width)
+            if plan.masked:
+                masks = masks or masks_for([], plan.rows, plan.width, self.adapter.logits_size)
+                arrays += [masks.words, bit_values()]
+                if hooks and hooks.timed:
+                    timer.seconds |= dict.fromkeys((GRAMMAR, TOTAL), masks.seconds)
             # Graphs keep their bodies, so a body must not refer back to this object.
             body = functools.partial(finish_pass, self.state, kind, logits)
             body = functools.partial(body, hooks or Hooks(), timer if hooks and hooks.timed else None)
@@ -277,7 +292,7 @@ class Decoder:
 
     def sampler_kind(self, plan: Sampling) -> SamplerKind:
         history_width = self.history_bucket(plan.longest) if plan.variant.scores_need_history else 0
-        return SamplerKind(plan.rows, plan.width, plan.variant, history_width)
+        return SamplerKind(plan.rows, plan.width, plan.variant, history_width, plan.masked)
 
     def run_sampler(
         self,

@@ -17,7 +17,8 @@ BIAS = "logitBiasTime"
 PENALTY = "penaltyTime"
 SAMPLE = "sampleTime"
 TOTAL = "totalTime"
-STAGES = (PROCESSORS, BIAS, PENALTY, SAMPLE, TOTAL, "grammarBitmaskTime")
+GRAMMAR = "grammarBitmaskTime"
+STAGES = (PROCESSORS, BIAS, PENALTY, SAMPLE, TOTAL, GRAMMAR)
 
 
 class StageTimer:
@@ -43,12 +44,13 @@ class StageTimer:
 class Breakdown:
     """Seconds per token for each stage that these rows use. The lists of the other stages stay empty."""
 
-    def __init__(self, rows: list[Row], processors: bool) -> None:
+    def __init__(self, rows: list[Row], processors: bool, grammar: bool) -> None:
         penalties = any(row.penalized or row.ngram_size for row in rows)
         self._unused = {
             PROCESSORS: not processors,
             BIAS: not any(r.rules for r in rows),
             PENALTY: not penalties,
+            GRAMMAR: not grammar,
         }
         self.stages: dict[str, list[float]] = {name: [] for name in STAGES}
 

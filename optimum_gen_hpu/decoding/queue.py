@@ -154,11 +154,14 @@ class ResultQueue:
     def push(self, pending: Pending[T], reader: Callable[[T], None]) -> None:
         self._reads.append(lambda: reader(pending.wait()))
 
-    def read(self, leave: int = 0) -> None:
-        """Read all but the newest `leave` results. The device goes idle only if none is left."""
+    def read(self, leave: int = 0, is_busy: bool = False) -> None:
+        """Read all but the newest `leave` results.
+
+        The device goes idle only if none is left, unless it `is_busy` with a pass launched after them.
+        """
         while len(self._reads) > leave:
             read = self._reads.popleft()
-            if not self._reads:
+            if not self._reads and not is_busy:
                 self._counters.blocking_syncs += 1
             read()
 

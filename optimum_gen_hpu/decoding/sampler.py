@@ -7,12 +7,13 @@ import torch
 from torch import Tensor
 
 from ..sampling.draw import draw
+from ..sampling.masks import apply_masks
 from ..sampling.ngrams import block_ngrams
 from ..sampling.penalties import count_tokens, penalize_counts, penalize_repetition
 from ..sampling.rules import MatchedRules
 from ..sampling.timestamps import apply_timestamp_rules
 from ..sampling.truncation import truncate
-from .hooks import BIAS, PENALTY, PROCESSORS, SAMPLE, TOTAL, Change, Hooks, StageTimer
+from .hooks import BIAS, GRAMMAR, PENALTY, PROCESSORS, SAMPLE, TOTAL, Change, Hooks, StageTimer
 from .state import State
 from .variant import Variant
 
@@ -38,6 +39,7 @@ class SamplerInputs(NamedTuple):
     history_width: int
     uniforms: Tensor | None = None  # [B, N, 2], for the rows' next N new tokens
     first_uniform: Tensor | None = None  # [B, 1], which new token the first of those is for
+    masks: tuple[Tensor, Tensor] | None = None  # as `apply_masks` takes them
 
 
 class Choice(NamedTuple):
@@ -82,6 +84,9 @@ class Sampler:
             with self._stage(BIAS):
                 rules = self._state.read("timestamps", self._slots, self._variant)
                 scores = apply_timestamp_rules(scores, self._history, self._history_length, rules)
+        if self._inputs.masks is not None:  # after the processors, so that none can lift a ban
+            with self._stage(GRAMMAR):
+                scores = apply_masks(scores, *self._inputs.masks)
         with self._stage(SAMPLE):
             invalid = scores.isnan().any(1, keepdim=True)
             warped = self._warp(scores)

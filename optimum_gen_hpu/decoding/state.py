@@ -99,6 +99,10 @@ class State:
     def drafts(self, slots: Tensor, count: int) -> Tensor:
         return self.read("drafts", slots, Variant(drafts=count))
 
+    def all_drafts(self, count: int) -> Tensor:
+        """[slots + 1, count]"""
+        return self._tables[_tables_of(Variant(drafts=count))["drafts"]]
+
     def previous_token(self, slots: Tensor, length: Tensor) -> Tensor:
         """[B, 1]: the one before the newest, in histories of this `length`."""
         assert self._history is not None

@@ -1,6 +1,7 @@
 """Builds what an engine runs on: it verifies the model, sizes the pool, and sets up the other ranks."""
 
 import contextlib
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from transformers import PreTrainedModel
@@ -36,6 +37,7 @@ class Builder:
     loras: Loras
     notices: Notices
     ranks: Ranks | None
+    takes_grammars: bool
 
     def build(self) -> Core:
         models = [self.model] if self.draft_model is None else [self.model, self.draft_model]
@@ -57,6 +59,17 @@ class Builder:
         with self.runtime.launch():
             return next(filter(None, (watch.change(model) for model, watch in self._watches)), None)
 
+    @contextlib.contextmanager
+    def own_changes(self) -> Iterator[None]:
+        """What the model does to itself in here is no reason to build again. A tower installs hooks."""
+        is_unchanged = self.change() is None
+        try:
+            yield
+        finally:
+            with self.runtime.launch():
+                for model, watch in self._watches if is_unchanged else ():
+                    watch.learn(model)
+
     @property
     def _captures(self) -> bool:
         return not self.step_launch.wrapper_kwargs["bypass_hpu_graphs"]
@@ -76,7 +89,7 @@ class Builder:
             decoder: Decoder = LeadingDecoder(self.runtime, adapter, sizes.cache_size, self.ranks)
         else:
             decoder = Decoder(self.runtime, adapter, sizes.cache_size)
-        return Runner(decoder, sizes, self.step_launch, self.loras, draft)
+        return Runner(decoder, sizes, self.step_launch, self.loras, draft, self.takes_grammars)
 
     def _fit(self, adapter: Adapter, draft: Adapter | None) -> EngineSizes:
         sizes = self.wanted.for_model(adapter, self.notices)

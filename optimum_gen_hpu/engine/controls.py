@@ -109,5 +109,5 @@ class ParamsReader:
         for word in params.bad_words or ():
             for ids in self.encoder.spellings(word):
                 if len(ids) > MAX_BAD_WORD_TOKENS:
-                    raise ValueError(f"Each of `bad_words` may have {MAX_BAD_WORD_TOKENS} tokens.")
+                    raise ValueError(f"`bad_words` may have {MAX_BAD_WORD_TOKENS} tokens each.")
                 yield checks.token_ids("bad_words", ids, self.vocab_size)

@@ -93,9 +93,9 @@ class Core:
         for step in steps:
             samples = [scheduler.running[row.slot] for row in step.rows]
             judge = self.runner.propose(step, samples)
-            self._results.push(
-                self.runner.step(step, samples), functools.partial(self._take, samples, judge=judge)
-            )
+            # A mask needs its row's newest token, which the host reads while the forward pass runs.
+            tokens = self.runner.step(step, samples, functools.partial(self._results.read, is_busy=True))
+            self._results.push(tokens, functools.partial(self._take, samples, judge=judge))
         return len(steps)
 
     def _read(self, leave: int) -> None:

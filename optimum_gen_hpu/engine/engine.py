@@ -6,8 +6,8 @@ import itertools
 import os
 import threading
 from collections import deque
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
 
 from tqdm.auto import tqdm
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
@@ -30,6 +30,7 @@ from ..params import (
 )
 from ..runtime import PassCounters
 from ..runtime.ranks import RankLost
+from ..text.grammars.compiler import Grammar
 from ..text.prompts import Prompt, is_one_prompt
 from .building import Builder
 from .checked_model import checked_draft_model, checked_model, engine_ranks
@@ -38,11 +39,13 @@ from .follower import Follower, LoraPlace
 from .lora import Lora, Loras, load_refusal
 from .media import MediaReader, is_processed_list
 from .outputs import Delta, EngineStats, RequestOutput
-from .requests import RequestMaker
+from .requests import Grammars, RequestMaker
 from .sample import Request
 from .sizes import EngineSizes
 
 _DEFAULT_LENGTH = 2048
+
+T = TypeVar("T")
 
 
 class Engine:
@@ -75,6 +78,7 @@ class Engine:
         self._model = checked_model(model)
         draft_model = None if draft_model is None else checked_draft_model(draft_model)
         self._tokenizer = tokenizer
+        self._grammars = Grammars(tokenizer)
         check_range("max_batch_size", max_batch_size)
         self.max_batch_size = int(max_batch_size)
         self.max_model_len = _checked_length(max_model_len, static_limit(self._model.config))
@@ -133,6 +137,7 @@ class Engine:
             self._loras,
             self._notices,
             self._ranks,
+            takes_grammars=tokenizer is not None,
         )
         self._is_closed = False
         if self._ranks and self.rank:
@@ -161,9 +166,10 @@ class Engine:
         self, prompt: Prompt, params: SamplingParams | None = None, request_id: str | None = None
     ) -> str:
         """Queue a request and return its id. An invalid one raises ValueError and changes nothing."""
+        grammar = self._grammars.of(params)
         with self._lock:
             self._notice_model_changes()
-            return self._add(self._prepare(prompt, params, request_id))
+            return self._add(self._prepare(prompt, params, grammar, request_id))
 
     def step(self) -> list[Delta]:
         """Run some prefill and one decode step. Returns what `add_request`'s requests gained."""
@@ -196,19 +202,20 @@ class Engine:
         settings = list(params) if isinstance(params, list | tuple) else [params] * len(listed)
         if len(settings) != len(listed):
             raise ValueError(f"There are {len(listed)} prompts but {len(settings)} SamplingParams.")
+        grammars = [_numbered(i, self._grammars.of, own) for i, own in enumerate(settings)]
         with self._lock:
             self._notice_model_changes()
-            requests = [
-                self._prepare_numbered(i, *pair) for i, pair in enumerate(zip(listed, settings, strict=True))
-            ]
+            parts = enumerate(zip(listed, settings, grammars, strict=True))
+            requests = [_numbered(i, self._prepare, *own) for i, own in parts]
         outputs = {delta.request_id: delta.output for delta in self._run_to_end(requests) if delta.output}
         return [outputs[request.id] for request in requests]
 
     def stream(self, prompt: Prompt, params: SamplingParams | None = None) -> Iterator[Delta]:
         """A request's deltas as they come. Closing the iterator aborts the request."""
+        grammar = self._grammars.of(params)
         with self._lock:
             self._notice_model_changes()
-            return self._run_to_end([self._prepare(prompt, params, None)])
+            return self._run_to_end([self._prepare(prompt, params, grammar)])
 
     def warmup(self, progress: bool = True) -> None:
         """Run every shape once, so that no request causes a capture or a compilation."""
@@ -289,7 +296,7 @@ class Engine:
         sizes = core.runner.sizes
         adapter = core.runner.decoder.adapter
         self.max_sequence_len = sizes.max_length
-        media = MediaReader(adapter, sizes, self._runtime, self._counters)
+        media = MediaReader(adapter, sizes, self._runtime, self._counters, self._builder.own_changes)
         self._maker = RequestMaker(
             adapter, self._tokenizer, media, self._loras, self.max_model_len, self.max_sequence_len
         )
@@ -306,7 +313,9 @@ class Engine:
             )
         self._build()
 
-    def _prepare(self, prompt: Any, params: Any, request_id: str | None) -> Request:
+    def _prepare(
+        self, prompt: Any, params: Any, grammar: Grammar | None, request_id: str | None = None
+    ) -> Request:
         params = SamplingParams() if params is None else params
         if not isinstance(params, SamplingParams):
             raise ValueError(f"`params` must be a SamplingParams, but is a {type(params).__name__}.")
@@ -314,16 +323,10 @@ class Engine:
             request_id = next(name for name in self._ids if name not in self._requests)
         if request_id in self._requests:
             raise ValueError(f"The request id {request_id!r} is in use.")
-        request = self._maker.make(request_id, prompt, params)
+        request = self._maker.make(request_id, prompt, params, grammar)
         if params.logits_processors:
             self._notices.say("logits processors run outside the graph, so the host waits for every token.")
         return request
-
-    def _prepare_numbered(self, number: int, prompt: Any, params: Any) -> Request:
-        try:
-            return self._prepare(prompt, params, None)
-        except ValueError as error:
-            raise ValueError(f"Prompt {number}: {error}") from None
 
     def _place(self, lora: Lora) -> None:
         """A new bank needs graphs of its own. An engine that was warm stays so."""
@@ -402,6 +405,13 @@ class Engine:
             if delta.output is not None:
                 del self._requests[delta.request_id]
                 self._inboxes.pop(delta.request_id, None)
+
+
+def _numbered(number: int, make: Callable[..., T], *arguments: object) -> T:
+    try:
+        return make(*arguments)
+    except ValueError as error:
+        raise ValueError(f"Prompt {number}: {error}") from None
 
 
 def _checked_length(wanted: int | None, limit: int | None) -> int:

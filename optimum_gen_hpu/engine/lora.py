@@ -15,7 +15,7 @@ from ..models.lora.targets import find_targets, has_peft_layers, why_no_target
 from ..models.sharding.shares import share_of
 from ..params import check_range
 from ..runtime.device import Runtime
-from .media import unused_keys
+from .keys import unused_keys
 
 # Sixteen LoRAs of rank 16, or four of rank 64. On an 8B model, a twelfth of the size of its weights.
 DEFAULT_CAPACITY = 256

@@ -1,7 +1,7 @@
 """Prompts that a processor has made, with images, videos or sounds in them."""
 
-import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
@@ -14,12 +14,9 @@ from ..models.media import Media
 from ..models.media_encoder import MediaEncoder, is_media_input
 from ..runtime import PassCounters
 from ..runtime.device import Runtime
+from ..text.chat import ChatIds
+from .keys import KeyNumbers
 from .sizes import EngineSizes
-
-# An image that is forgotten gets a new number, so its cached blocks are missed, and never mistaken.
-_IMAGES_KNOWN = 2**16
-# No token has a negative id. There is one series, since a request may outlast the reader that prepared it.
-unused_keys = itertools.count(-1, -1)
 
 
 def is_processed_list(prompts: object) -> bool:
@@ -41,7 +38,8 @@ def split_processed(prompt: Any) -> tuple[Any, dict[str, Any]]:
     for name in inputs:
         if not is_media_input(name):
             raise ValueError(f"The engine does not take the input `{name}`.")
-    return ids.flatten().tolist(), inputs
+    kind = ChatIds if isinstance(prompt["input_ids"], ChatIds) else list
+    return kind(ids.flatten().tolist()), inputs
 
 
 def _is_processed(prompt: object) -> bool:
@@ -50,13 +48,19 @@ def _is_processed(prompt: object) -> bool:
 
 class MediaReader:
     def __init__(
-        self, adapter: Adapter, sizes: EngineSizes, runtime: Runtime, counters: PassCounters
+        self,
+        adapter: Adapter,
+        sizes: EngineSizes,
+        runtime: Runtime,
+        counters: PassCounters,
+        own_changes: Callable[[], AbstractContextManager[None]],
     ) -> None:
         decoder = adapter.language_model
         self._encoder = None if decoder is None else MediaEncoder(adapter.model, decoder, runtime)
         self._widest = sizes.prefill_planner.widest
         self._counters = counters
-        self._numbers: dict[bytes, int] = {}  # by digest, oldest first
+        self._own_changes = own_changes
+        self._numbers = KeyNumbers()
 
     def read(self, prompt: Sequence[int], inputs: Mapping[str, Any]) -> tuple[Media | None, list[int] | None]:
         """Runs the vision tower. Returns the prompt's media, and its keys for the prefix cache."""
@@ -64,7 +68,8 @@ class MediaReader:
             raise ValueError(f"This model takes text only, but the prompt has `{next(iter(inputs))}`.")
         ids = torch.from_numpy(np.array([prompt], np.int64))
         try:
-            (media,) = self._encoder.encode(ids, np.ones(ids.shape, bool), inputs, self._counters)
+            with self._own_changes():
+                (media,) = self._encoder.encode(ids, np.ones(ids.shape, bool), inputs, self._counters)
         except NotCapturable as refusal:
             raise ValueError(
                 f"Engine cannot run this prompt, because {refusal}. Use model.generate()."
@@ -84,11 +89,7 @@ class MediaReader:
                 )
         keys = list(prompt)
         for (start, end), digest in media.digests():
-            keys[start:end] = [self._number(digest + repr(prompt[start:end]).encode())] * (end - start)
+            keys[start:end] = [self._numbers.number(digest + repr(prompt[start:end]).encode())] * (
+                end - start
+            )
         return media, keys
-
-    def _number(self, digest: bytes) -> int:
-        number = self._numbers[digest] = self._numbers.pop(digest, 0) or next(unused_keys)
-        if len(self._numbers) > _IMAGES_KNOWN:
-            del self._numbers[next(iter(self._numbers))]
-        return number

@@ -60,6 +60,7 @@ class Delta:
     logprobs: list[Logprob] | None
     finish_reason: str | None = None
     output: RequestOutput | None = None  # on the last delta of the whole request
+    prompt_logprobs: list[Logprob | None] | None = None  # on the first delta of the first sample
 
 
 @dataclass

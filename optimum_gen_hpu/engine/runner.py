@@ -12,12 +12,14 @@ from ..decoding.drafts.draft_model import DraftModel, DraftPlanners
 from ..decoding.drafts.proposer import PromptLookup, Proposal, Proposer
 from ..decoding.drafts.speculation import Speculation
 from ..decoding.hooks import Hooks
+from ..decoding.masking import Constrained, masks_for
 from ..decoding.plans import Prefill, Step
 from ..decoding.queue import PendingCheck, PendingTokens, Sampled
 from ..decoding.variant import Variant
 from ..models.adapter import Adapter
 from ..models.lora.bank import LoraRows
 from ..params import LONGEST_MATCH
+from ..runtime.device import Readback
 from .controls import VARIANTS
 from .lora import Loras
 from .processors import hooks_for
@@ -33,7 +35,9 @@ class Runner:
         step_launch: Launch,
         loras: Loras,
         draft: Adapter | None = None,
+        takes_grammars: bool = False,
     ) -> None:
+        self._masked_or_not = (False, True) if takes_grammars else (False,)
         self._runtime = decoder.runtime
         self._loras = loras
         self.sizes = sizes
@@ -65,7 +69,7 @@ class Runner:
         self.decoder.insert(rows, self._variant_for(samples), padding=plan.shape.rows - len(rows))
         longest = max(len(sample.tokens) for sample in samples) + 2
         sampling = self._sampling(samples, plan.shape.rows, 1, longest)
-        return self.decoder.sample(sampling, self._prefill_launch, hooks_for(samples, self._runtime))
+        return self._sample(sampling, samples, self._prefill_launch)
 
     def propose(self, plan: Step, samples: Sequence[Sample]) -> Callable[[Sampled], None] | None:
         """Before the step. Returns the function that must be given its result, if there are drafts."""
@@ -75,10 +79,16 @@ class Runner:
         proposal = Proposal(plan, self._step_sampling(plan, samples), tokens.__getitem__)
         return self.speculation.propose(proposal, self._step_launch)
 
-    def step(self, plan: Step, samples: Sequence[Sample]) -> PendingTokens:
-        self.decoder.step(plan, self._with_loras(self._step_launch, samples))
+    def step(self, plan: Step, samples: Sequence[Sample], read_results: Callable[[], None]) -> PendingTokens:
+        """With a grammar among the samples, `read_results` is called between the pass and its sampler."""
         sampling = self._step_sampling(plan, samples)
-        return self.decoder.sample(sampling, self._step_launch, hooks_for(samples, self._runtime))
+        drafts = None
+        if sampling.masked and sampling.width > 1:
+            drafts = self.decoder.start_reading_drafts(self.sizes.drafts)
+        self.decoder.step(plan, self._with_loras(self._step_launch, samples))
+        if sampling.masked:
+            read_results()
+        return self._sample(sampling, samples, self._step_launch, drafts)
 
     def warmup_passes(self) -> Iterator[Callable[[], object]]:
         """Every shape that the scheduler can ask for, largest first. With no rows, they change nothing."""
@@ -92,9 +102,10 @@ class Runner:
             yield from self.warmup_forward_passes(lora)
         kinds = itertools.product(batches, self._variants)
         samplings = [sampling for rows, variant in kinds for sampling in self._idle_samplings(rows, variant)]
-        for sampling in samplings:
-            yield from self._warmup_samplers(sampling)
+        for sampling, masked in itertools.product(samplings, self._masked_or_not):
+            yield from self._warmup_samplers(sampling._replace(masked=masked))
         if self.speculation is not None:
+            yield functools.partial(self.decoder.start_reading_drafts, sizes.drafts)
             yield from self.speculation.proposer.warmup_passes(samplings, self._step_launch)
         spare = sizes.blocks
         yield functools.partial(self.copy_blocks, [BlockCopy(spare, spare, 0)])
@@ -109,6 +120,19 @@ class Runner:
         for shape in sizes.prefill_planner.all_shapes():
             plan = Prefill([], shape, is_last=True, rehearses_scoring=True)
             yield functools.partial(self.decoder.prefill, plan, launch, (), shape.rows)
+
+    def _sample(
+        self, plan: Sampling, samples: Sequence[Sample], launch: Launch, drafts: Readback | None = None
+    ) -> PendingTokens:
+        masks = None
+        if plan.masked:
+            constrained = [
+                Constrained(row, draw.slot, sample.matcher)
+                for row, (sample, draw) in enumerate(zip(samples, plan.draws, strict=True))
+                if sample.matcher is not None and not sample.ended
+            ]
+            masks = masks_for(constrained, plan.rows, plan.width, self.decoder.adapter.logits_size, drafts)
+        return self.decoder.sample(plan, launch, hooks_for(samples, self._runtime), masks)
 
     def _with_loras(self, launch: Launch, samples: Sequence[Sample]) -> Launch:
         lora = self._loras.rows([sample.request.lora for sample in samples])
@@ -148,4 +172,5 @@ class Runner:
         # The scheduler has already counted this draw among those in flight.
         draws = [Draw(s.slot, s.generated + s.draws_in_flight - 1) for s in samples if s.slot is not None]
         logprobs = any(sample.request.params.logprobs is not None for sample in samples)
-        return Sampling(draws, rows, width, self._variant_for(samples), longest, logprobs)
+        masked = any(sample.matcher is not None for sample in samples)
+        return Sampling(draws, rows, width, self._variant_for(samples), longest, logprobs, masked=masked)

@@ -9,6 +9,9 @@ from ..decoding.queue import Scored, Token
 from ..decoding.rows import Row
 from ..models.media import Media
 from ..params import SamplingParams
+from ..text.chat import ChatIds
+from ..text.grammars.compiler import Grammar
+from ..text.grammars.matcher import GrammarError
 from ..text.reader import TextReader, TextStream
 from .controls import variant_rank
 from .lora import Lora
@@ -30,6 +33,7 @@ class Request:
     completions: dict[int, Completion] = field(default_factory=dict)
     prompt_logprobs: list[Logprob | None] | None = None
     lora: Lora | None = None
+    grammar: Grammar | None = None
 
 
 class Sample(Task):
@@ -60,9 +64,11 @@ class Sample(Task):
         self._logprobs: list[Logprob] | None = None if params.logprobs is None else []
         self._first = 0.0
         self._latest = 0.0
-        self._breakdown = (
-            Breakdown([row], bool(params.logits_processors)) if params.enable_latency_breakdown else None
-        )
+        grammar = request.grammar
+        self.matcher = grammar.matcher(row.stop_ids, isinstance(request.prompt, ChatIds)) if grammar else None
+        self._breakdown: Breakdown | None = None
+        if params.enable_latency_breakdown:
+            self._breakdown = Breakdown([row], bool(params.logits_processors), grammar is not None)
 
     def current_row(self) -> Row:
         """After a preemption, the new tokens so far are part of the history."""
@@ -80,6 +86,11 @@ class Sample(Task):
     def push(self, token: Token, stage_seconds: dict[str, float]) -> Delta:
         if self.error is not None or token.finish == Finish.INVALID:
             return self.close("error", error=self.error or INVALID_SCORES)
+        if self.matcher is not None:
+            try:
+                self.matcher.advance(token.id)
+            except GrammarError as error:
+                return self.close("error", str(error))
         self._latest = time.perf_counter()
         self._first = self._first or self._latest
         self.token_ids.append(token.id)
@@ -115,8 +126,11 @@ class Sample(Task):
         return self._logprobs[-1:]
 
     def _delta(self, text: str, ids: list[int], logprobs: list[Logprob] | None) -> Delta:
+        delta = Delta(self.request.id, self.index, text, ids, logprobs)
+        if self.index == 0 and not self._pieces:
+            delta.prompt_logprobs = self.request.prompt_logprobs
         self._pieces.append(text)
-        return Delta(self.request.id, self.index, text, ids, logprobs)
+        return delta
 
     def _finish(self, delta: Delta, reason: str, stop_reason: str | int | None = None) -> Delta:
         request = self.request

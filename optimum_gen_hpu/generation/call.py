@@ -28,7 +28,7 @@ _NOT_WITH_BEAMS = (
         "stopping_criteria",
         "prefix_allowed_tokens_fn",
     ),
-    *("logprobs", "prompt_logprobs", "enable_latency_breakdown"),
+    *("logprobs", "prompt_logprobs", "enable_latency_breakdown", "structured_outputs"),
 )
 
 # The model's arguments that the static step handles. With any other, the parent class runs the call.

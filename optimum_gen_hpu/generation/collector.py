@@ -53,7 +53,7 @@ class Collector(Recorder):
         super().__init__(request, runtime, stats, started)
         self._tokens: list[list[Token]] = [[] for _ in request.rows]
         self._reasons: dict[int, str] = {}
-        self._breakdown = Breakdown(request.rows, bool(request.outside.processors))
+        self._breakdown = Breakdown(request.rows, bool(request.outside.processors), bool(request.matchers))
         self._cache: ReturnedCache | None = None
 
     @property
@@ -143,6 +143,8 @@ class Collector(Recorder):
     def _append(self, row: int, token: Token) -> None:
         if token.finish == Finish.INVALID:
             raise self._invalid(row, self.generated(row))
+        if self._request.matchers:
+            self._request.matchers[row].advance(token.id)
         self._tokens[row].append(token)
         if token.finish:
             self._reasons[row] = token.finish.name.lower()

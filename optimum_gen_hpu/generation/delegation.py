@@ -37,6 +37,7 @@ _STATIC_ONLY = (
     "prompt_logprobs",
     "enable_latency_breakdown",
     "kv_cache_dtype",
+    "structured_outputs",
 )
 
 

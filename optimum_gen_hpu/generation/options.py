@@ -33,6 +33,7 @@ class Options:
     iteration_times: list[float] | None = None
     profiler: Any = None
     kv_cache_dtype: str = "auto"
+    structured_outputs: Mapping[str, Any] | None = None
     model: ModelOptions = field(default_factory=ModelOptions)
 
 

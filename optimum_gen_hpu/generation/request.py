@@ -22,11 +22,13 @@ from ..models.media import Media
 from ..params import LONGEST_MATCH, check_range
 from ..runtime import PassCounters
 from ..runtime.device import Runtime
+from ..text.grammars.matcher import Matcher
 from . import processors, ranks
 from .assistant import Assistant
 from .call import GenerateCall
 from .chat.turn import Turn
 from .controls import ConfigReader
+from .grammars import make_matchers
 from .hypotheses import BeamSettings
 from .inputs import Prompts, pad_id, read_prompts
 from .lengths import max_new_tokens
@@ -56,6 +58,7 @@ class GenerateRequest:
     turn: Turn | None = None  # if the call can take and return a cache
     lora: LoraChoice | None = None
     lora_rows: LoraRows | None = None  # once a bank holds them
+    matchers: Sequence[Matcher] = ()  # by row, with `structured_outputs`
 
     @property
     def max_new_tokens(self) -> int:
@@ -150,9 +153,12 @@ def make_request(
         scorer = PromptScores(prompts.ids, options.prompt_logprobs, pad_id(config))
     streamer = call.named.get("streamer")
     kept = _kept(model, call)
-    return GenerateRequest(
+    request = GenerateRequest(
         config, options, prompts, rows, automaton, python_side, streamer, kept, scorer, beams
     )
+    if options.structured_outputs is not None:
+        request.matchers = make_matchers(options.structured_outputs, call, rows, session)
+    return request
 
 
 def _kept(model: PreTrainedModel, call: GenerateCall) -> Kept:

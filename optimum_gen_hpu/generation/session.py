@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from transformers import PreTrainedModel
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from ..decoding.decoder import Decoder, cache_bytes
 from ..decoding.drafts.backoff import Backoff
@@ -20,6 +20,7 @@ from ..models.peft_hooks import without_adapter_names
 from ..models.select import make_adapter, needs_guard
 from ..notices import Notices
 from ..runtime.device import Runtime
+from ..text.grammars.compiler import GrammarCompiler
 from ..text.token_bytes import TokenBytes
 from .chat.past import Past
 from .lora import LoraBanks, LoraChoice
@@ -54,6 +55,7 @@ class Session:
         self._assistant: tuple[PreTrainedModel, Session] | None = None  # the latest
         self._vocabulary: tuple[Any, int, Vocabulary] | None = None
         self._automata: dict[tuple[str, ...], StopAutomaton] = {}
+        self._grammars: tuple[PreTrainedTokenizerBase, int, GrammarCompiler] | None = None
 
     def __reduce__(self) -> Any:
         """A copied or unpickled model starts afresh."""
@@ -157,6 +159,12 @@ class Session:
         automaton = self._automata.pop(strings, None) or StopAutomaton(self._vocabulary[2], strings)
         self._automata = dict([*self._automata.items(), (strings, automaton)][-_AUTOMATA_KEPT:])
         return automaton
+
+    def grammars(self, tokenizer: PreTrainedTokenizerBase) -> GrammarCompiler:
+        size = len(tokenizer)
+        if self._grammars is None or self._grammars[0] is not tokenizer or self._grammars[1] != size:
+            self._grammars = tokenizer, size, GrammarCompiler(tokenizer)
+        return self._grammars[2]
 
     def held(self) -> tuple[int, int]:
         """Graphs, and bytes of KV cache."""

@@ -34,6 +34,12 @@ class ControlTokens:
         # Honest text makes this one too, from any character that the vocabulary lacks.
         self.unknown = getattr(tokenizer, "unk_token_id", None)
 
+    @classmethod
+    def of(cls, tokenizer: PreTrainedTokenizerBase) -> ControlTokens:
+        """Those of all its chat templates, if it has any."""
+        templates = getattr(tokenizer, "chat_template", None) or ""
+        return cls(tokenizer, templates if isinstance(templates, str) else "".join(templates.values()))
+
     def split(self, text: str) -> tuple[list[str], list[int]]:
         """The control tokens that the text spells, and the texts before, between and after them."""
         parts = self._pattern.split(text)

@@ -8,7 +8,7 @@ from .prompts import batch
 
 IS_V5 = not transformers.__version__.startswith("4.")
 IMAGE, VIDEO, START, END = 90, 91, 92, 93
-_TEXT = {**CONFIGS["llama"], "vocab_size": 96, "pad_token_id": 0}
+TEXT = {**CONFIGS["llama"], "vocab_size": 96, "pad_token_id": 0}
 _VISION = CONFIGS["gemma3"]["vision_config"]
 _QWEN_IDS = {
     "image_token_id": IMAGE,
@@ -25,15 +25,15 @@ _QWEN_VISION = {
     "patch_size": 2,
 }
 _SECTIONS = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 1, 1]}
-_QWEN_TEXT = {**_TEXT, "head_dim": 8, "rope_scaling": _SECTIONS}
+_QWEN_TEXT = {**TEXT, "head_dim": 8, "rope_scaling": _SECTIONS}
 
 CHANGES = {
     "llava": {"image_token_index": IMAGE, "image_seq_length": 4},
-    "gemma3": {"image_token_index": IMAGE, "text_config": {**_TEXT, **CONFIGS["gemma3_text"]}},
+    "gemma3": {"image_token_index": IMAGE, "text_config": {**TEXT, **CONFIGS["gemma3_text"]}},
     "idefics3": {
         "image_token_id": IMAGE,
         "scale_factor": 1,
-        "text_config": {"model_type": "llama", **_TEXT},
+        "text_config": {"model_type": "llama", **TEXT},
         "vision_config": _VISION,
     },
     "qwen2_5_vl": {

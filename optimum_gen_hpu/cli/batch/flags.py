@@ -1,6 +1,7 @@
 """The command's flags, and what can be checked from them alone."""
 
 import argparse
+import json
 import os
 from typing import Any
 
@@ -97,6 +98,19 @@ def _add_sampling(parser: argparse.ArgumentParser) -> None:
     add_number("prompt_logprobs", help="score the prompt's tokens, with this many alternatives")
     add_number("prompt_logprobs_start", help="the first of them to score (default: 0)")
     add("--adapter", type=values.words, metavar="NAME", help="use this one of --lora (default: none)")
+    add(
+        "--structured_outputs",
+        type=_json_value,
+        metavar="JSON",
+        help="""what each text must be, such as '{"choice": ["yes", "no"]}' or '{"json": SCHEMA}'""",
+    )
+
+
+def _json_value(text: str) -> object:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise argparse.ArgumentTypeError(f"it is not valid JSON: {error}") from None
 
 
 def _max_tokens(text: str) -> float | None:

@@ -1,0 +1,121 @@
+"""Compiles grammars for one tokenizer, and keeps the latest."""
+
+import functools
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+from typing import TypeVar
+
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
+from transformers import PreTrainedTokenizerBase
+
+from ...structured import CompiledGrammar
+from ..backend import added_tokens
+from ..control_tokens import ControlTokens
+from ..token_bytes import TokenBytes
+from .matcher import Matcher, cause_of
+from .source import GrammarSource, serialize
+
+_GRAMMARS_KEPT = 128
+# The library's own limits on items would stop an object at 500 optional properties. A verbose error would
+# quote the reply so far.
+_LIMITS = LLParserLimits(max_items_in_row=20_000, step_max_items=200_000, verbose_errors=False)
+# llguidance follows a chain of references by recursion, and a usual stack overflows at a few thousand, which
+# ends the process. This one holds the longest chain that the limit on size allows, and takes memory
+# only as far as it is used.
+_STACK_BYTES = 2**30
+_stack_size_lock = threading.Lock()
+
+T = TypeVar("T")
+
+
+class Grammar(CompiledGrammar):
+    def __init__(self, continuing: LLMatcher, beginning: LLMatcher, end: int) -> None:
+        self._continuing = continuing
+        self._beginning = beginning
+        self._end = end
+
+    def matcher(self, stop_ids: Sequence[int], begins_text: bool) -> Matcher:
+        """For one sample. With `begins_text` it is decoded by itself, and not as the rest of its prompt."""
+        return Matcher(self._beginning if begins_text else self._continuing, self._end, stop_ids)
+
+
+class GrammarCompiler:
+    """Any thread may compile. llguidance releases the GIL meanwhile."""
+
+    def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
+        self._tokenizer = tokenizer
+        self._token_bytes = TokenBytes(tokenizer)
+        self._lock = threading.Lock()
+        self._vocabulary: LLTokenizer | None = None
+        self._space: int | None = None
+        self._compiled = functools.lru_cache(_GRAMMARS_KEPT)(self._compile)
+
+    def prepare(self) -> LLTokenizer:
+        """Reads the vocabulary, which takes a second or so. The first grammar does it otherwise."""
+        with self._lock:
+            if self._vocabulary is None:
+                self._vocabulary = self._read_vocabulary()
+            return self._vocabulary
+
+    def compile(self, source: GrammarSource) -> Grammar:
+        """Raises ValueError for one that is invalid, unsupported or too complex."""
+        end = self.prepare().eos_token
+        continuing = self._compiled(source.serialized())
+        if continuing.is_error():
+            raise ValueError(_on_large_stack(lambda: self._refusal(source, continuing)))
+        if self._space is None:
+            return Grammar(continuing, continuing, end)
+        # SentencePiece drops the space at the start of a text, so the model may write one more there.
+        # If the text itself may begin with a space, it must.
+        is_needed = continuing.deep_copy().validate_tokens([self._space])
+        beginning = self._compiled(source.serialized('" " text' if is_needed else '" "? text'))
+        return Grammar(continuing, continuing if beginning.is_error() else beginning, end)
+
+    def _compile(self, serialized: str) -> LLMatcher:
+        def build() -> LLMatcher:
+            matcher = LLMatcher(self.prepare(), serialized, log_level=0, limits=_LIMITS)
+            matcher.compute_bitmask()  # some faults show only now, and its copies inherit the work
+            return matcher
+
+        return _on_large_stack(build)
+
+    def _refusal(self, source: GrammarSource, failed: LLMatcher) -> str:
+        for part in source.parts:
+            alone = serialize(f"start: @{part.definition['name']}", [part.definition])
+            if error := LLMatcher.validate_grammar(alone, self.prepare(), limits=_LIMITS):
+                return f"{part.origin} cannot be enforced: {cause_of(error)}"
+        return f"{source.origin} cannot be enforced: {cause_of(failed.get_error())}"
+
+    def _read_vocabulary(self) -> LLTokenizer:
+        """From our own bytes of each token, so that a grammar sees what the text will show."""
+        tokenizer = self._tokenizer
+        bytes_of = self._token_bytes.bytes_of.__wrapped__  # its cache need not hold them a second time
+        size = max([*tokenizer.get_vocab().values(), *added_tokens(tokenizer)]) + 1
+        tokens = [bytes_of(token) for token in range(size)]
+        # No string of a grammar matches these, so none can turn up inside a JSON value.
+        controls = {*ControlTokens.of(tokenizer).spellings, *tokenizer.all_special_ids}
+        controls.update(token for token, raw in enumerate(tokens) if not raw)
+        space = tokens.index(b" ") if b" " in tokens else None
+        if space is not None and bytes_of(space, True) == b"":
+            self._space = space
+        # The grammar ends with a token of its own, which stands for each request's stop ids.
+        described = SimpleNamespace(
+            tokens=[*tokens, b"<end of grammar>"],
+            eos_token_id=size,
+            bos_token_id=None,
+            special_token_ids=[*controls, size],
+        )
+        return LLTokenizer(TokenizerWrapper(described), slices=LLTokenizer.general_slices())
+
+
+def _on_large_stack(work: Callable[[], T]) -> T:
+    with ThreadPoolExecutor(1, "grammar") as thread:
+        with _stack_size_lock:  # the setting is the whole process's
+            usual = threading.stack_size(_STACK_BYTES)
+            try:
+                result = thread.submit(work)
+            finally:
+                threading.stack_size(usual)
+        return result.result()

@@ -1,0 +1,104 @@
+"""Grammars in llguidance's dialect of Lark, put together from users' schemas and our own rules."""
+
+import json
+import re
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from llguidance import regex_to_lark
+from llguidance.gbnf_to_lark import any_to_lark
+
+from ...errors import first_line
+
+# Enough for any indented JSON. Without a bound, a model that wants to say something else writes
+# blanks for ever.
+_JSON_WHITESPACE = r"[ \t]|\r?\n{1,2}[ \t]{0,64}"
+# They take tokens back or change the sampler, and a mask can do neither.
+_LEXEME_OPTIONS = re.compile(r"^\s*[?!]?[\w-]+\s*\[[^\]\n]*\b(stop|max_tokens|temperature)\s*=", re.MULTILINE)
+
+
+class Part(NamedTuple):
+    """One thing that a user has written."""
+
+    origin: str  # begins the message that refuses it
+    definition: dict[str, Any]
+
+
+class GrammarSource:
+    """The whole text is the rule `text`, which its maker must define."""
+
+    def __init__(self, origin: str) -> None:
+        self.origin = origin
+        self.parts: list[Part] = []
+        self._rules: dict[str, str] = {}
+
+    @classmethod
+    def of(cls, constraint: Mapping[str, Any], origin: str = "`structured_outputs`") -> "GrammarSource":
+        source = cls(origin)
+        source.rule("text", source.constraint(constraint, origin))
+        return source
+
+    @property
+    def size(self) -> int:
+        return len(self.serialized())
+
+    def rule(self, name: str, expression: str, lazy: bool = False) -> str:
+        """Returns the name. A lazy rule ends at its first match."""
+        self._rules[f"{name}[lazy]" if lazy else name] = expression
+        return name
+
+    def constraint(self, constraint: Mapping[str, Any], origin: str) -> str:
+        """An expression for what `checked_constraint` has returned."""
+        if "regex" in constraint:
+            return self._part(origin, lark_grammar=f"start: {regex(constraint['regex'])}")
+        if "choice" in constraint:
+            # As one terminal. A rule with thousands of alternatives is too much for the parser.
+            choices = " | ".join(map(literal, constraint["choice"]))
+            return self._part(origin, lark_grammar=f"start: CHOICE\nCHOICE: {choices}")
+        if "grammar" in constraint:
+            return self._part(origin, lark_grammar=_as_lark(constraint["grammar"], origin))
+        schema = constraint.get("json", {"type": "object"})
+        if constraint.get("disable_any_whitespace"):
+            return self.json(schema, origin, whitespace=None)
+        return self.json(schema, origin, constraint.get("whitespace_pattern", _JSON_WHITESPACE))
+
+    def json(self, schema: Mapping[str, Any], origin: str, whitespace: str | None = _JSON_WHITESPACE) -> str:
+        options = {"whitespace_pattern": whitespace} if whitespace else {"whitespace_flexible": False}
+        return self._part(origin, json_schema={"x-guidance": options, **schema})
+
+    def serialized(self, start: str = "text") -> str:
+        rules = {"start": start, **self._rules}
+        lark = "\n".join(f"{name}: {expression}" for name, expression in rules.items())
+        return serialize(lark, [part.definition for part in self.parts])
+
+    def _part(self, origin: str, **definition: object) -> str:
+        name = f"part{len(self.parts)}"
+        self.parts.append(Part(origin, {"name": name, **definition}))
+        return f"@{name}"
+
+
+def serialize(lark: str, definitions: list[dict[str, Any]]) -> str:
+    # Every token that fits is allowed. Forcing one spelling would need our tokenizer inside each mask.
+    top = {"lark_grammar": f'%llguidance {{"no_forcing": true}}\n{lark}'}
+    return json.dumps({"grammars": [top, *definitions]}, ensure_ascii=False)
+
+
+def literal(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)
+
+
+def regex(pattern: str) -> str:
+    return f"/{regex_to_lark(pattern, 'dw')}/"
+
+
+def _as_lark(grammar: str, origin: str) -> str:
+    """From Lark or GBNF."""
+    try:
+        lark: str = any_to_lark(grammar)
+    except Exception as error:  # its parser raises bare ones
+        raise ValueError(
+            f"{origin} has a grammar that is neither Lark nor GBNF: {first_line(error)}"
+        ) from None
+    if found := _LEXEME_OPTIONS.search(lark):
+        raise ValueError(f"{origin} has a grammar with the option `{found[1]}`, which is not supported.")
+    return lark
