@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import inspect
+import itertools
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .. import checks
@@ -18,15 +21,30 @@ if TYPE_CHECKING:
 Message = Mapping[str, object]
 # Some templates build a control token from the role, as in `'<|' + role + '|>'`.
 _ROLES = {"system", "developer", "user", "assistant", "model", "tool", "function", "ipython", "observation"}
+IMAGE_PART = {"type": "image"}
 
 
 class ChatIds(list[int]):
     """The ids of a chat. What the model adds is a reply of its own, and does not continue their text."""
 
 
+@dataclass(frozen=True)
+class ChatOptions:
+    variables: Mapping[str, object] = field(
+        default_factory=dict
+    )  # for the template, such as `enable_thinking`
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    add_special_tokens: bool = False  # those that the tokenizer puts around any text
+
+
+_USUAL = ChatOptions()
+
+
 class _Template(NamedTuple):
     controls: ControlTokens
     mask: Mask
+    words: set[str]
     takes_parts: bool  # a vision-language model's template may print only the parts of a list
 
 
@@ -35,15 +53,26 @@ class ChatEncoder:
         self._tokenizer: PreTrainedTokenizerBase = tokenizer
         self._templates: dict[str, _Template] = {}
 
-    def encode(self, messages: Sequence[object], tools: Sequence[Message] | None = None) -> ChatIds:
-        """With the assistant's cue. Unless a string makes a control token, `apply_chat_template`'s ids."""
-        chat = [_checked(message) for message in messages]
-        if not getattr(self._tokenizer, "chat_template", None):
-            raise ValueError("The tokenizer has no chat template, so pass text and not messages.")
-        source = self._tokenizer.get_chat_template(None, tools)
-        controls, mask, takes_parts = self._template(source)
+    def encode(
+        self,
+        messages: Sequence[object],
+        tools: Sequence[Message] | None = None,
+        options: ChatOptions = _USUAL,
+        expand: Callable[[str], list[int]] | None = None,
+    ) -> list[int]:
+        """Unless a string makes a control token, `apply_chat_template`'s ids.
+
+        With `expand`, content may have parts of the type "image". It is called once, and gives the ids of a
+        text with each image's tokens in place of the template's placeholder.
+        """
+        chat = [_checked(message, has_images=expand is not None) for message in messages]
+        source = self._source(tools)
+        controls, mask, words, takes_parts = self._template(source)
+        options = replace(options, variables=self._variables(options.variables, words))
         strings: list[str] = []
         try:
+            hidden = {name: mask.hide(value, strings) for name, value in options.variables.items()}
+            masked_options = replace(options, variables=hidden)
             masked_chat = [_masked(message, mask, strings) for message in chat]
             masked_tools = mask.hide(tools, strings)
         except RecursionError:
@@ -53,28 +82,72 @@ class ChatEncoder:
             chat = [_with_parts(message) for message in chat]
             masked_chat = [_with_parts(message) for message in masked_chat]
 
-        text = self._render(source, chat, tools)
+        text = self._render(source, chat, tools, options)
         checks.strings("text", text or None)
-        masked = self._render(source, masked_chat, masked_tools)
-        texts, written = controls.split(masked)
+        masked = self._render(source, masked_chat, masked_tools, masked_options)
 
         ids = tokenize(self._tokenizer, text)
-        if not _has_stray_control(ids, written, "\0".join(strings), controls):
-            return ChatIds(ids)
+        if not _has_stray_control(ids, controls.split(masked)[1], "\0".join(strings), controls):
+            return self._finished(expand(text) if expand else ids, options)
         if mask.reveal(masked) != text:
             # The template acts on something that the mask hid from it.
-            searching = self._render(mask.hide_searches(source), masked_chat, masked_tools)
-            if mask.reveal(searching) == text:
-                texts, written = controls.split(searching)
-        return ChatIds(controls.join([mask.reveal(part) for part in texts], written))
+            searching = self._render(mask.hide_searches(source), masked_chat, masked_tools, masked_options)
+            masked = searching if mask.reveal(searching) == text else masked
+        if expand is not None:
+            return self._finished(self._revealed(expand(masked), controls, mask), options)
+        texts, written = controls.split(masked)
+        return self._finished(controls.join([mask.reveal(part) for part in texts], written), options)
+
+    def render(self, messages: Sequence[Message], tools: Sequence[Message] | None) -> str:
+        """For our own messages. In a text, a user's words could pass for control tokens."""
+        source = self._source(tools)
+        takes_parts = self._template(source).takes_parts
+        return self._render(source, list(map(_with_parts, messages)) if takes_parts else messages, tools)
+
+    def reads(self, variable: str) -> bool:
+        """Whether the template has this name in it."""
+        return variable in self._template(self._source(None)).words
+
+    def _source(self, tools: Sequence[Message] | None) -> str:
+        if not getattr(self._tokenizer, "chat_template", None):
+            raise ValueError("The tokenizer has no chat template, so pass text and not messages.")
+        return self._tokenizer.get_chat_template(None, tools)
+
+    def _variables(self, given: Mapping[str, object], words: set[str]) -> dict[str, object]:
+        """transformers takes them among its own arguments."""
+        taken = {
+            *inspect.signature(self._tokenizer.apply_chat_template).parameters,
+            "messages",
+            "conversations",
+        }
+        taken = (taken | self._tokenizer.special_tokens_map.keys()) - {"documents"}
+        for name in filter(taken.__contains__, given):
+            raise ValueError(f"`chat_template_kwargs` cannot set `{name}`, which is not the template's own.")
+        return {name: value for name, value in given.items() if name in words}
+
+    def _revealed(self, ids: list[int], controls: ControlTokens, mask: Mask) -> list[int]:
+        """The ids of a masked text, with each stretch between control tokens as the user wrote it."""
+        revealed = []
+        for is_control, group in itertools.groupby(ids, controls.spellings.__contains__):
+            run = list(group)
+            text = "" if is_control else self._tokenizer.decode(run, clean_up_tokenization_spaces=False)
+            revealed += run if mask.reveal(text) == text else controls.join([mask.reveal(text)], [])
+        return revealed
+
+    def _finished(self, ids: list[int], options: ChatOptions) -> list[int]:
+        if options.add_special_tokens:
+            plain = tokenize(self._tokenizer, "a")
+            framed = tokenize(self._tokenizer, "a", add_special_tokens=True)
+            start = framed.index(plain[0])
+            ids = [*framed[:start], *ids, *framed[start + len(plain) :]]
+        return ids if options.continue_final_message else ChatIds(ids)
 
     def _template(self, source: str) -> _Template:
         if source not in self._templates:
             controls = ControlTokens(self._tokenizer, source)
             words = set(re.findall(r"\w+", " ".join(controls.split(source)[0])))
-            self._templates[source] = _Template(
-                controls, Mask(controls.spellings.values(), words), self._takes_parts(source)
-            )
+            mask = Mask(controls.spellings.values(), words)
+            self._templates[source] = _Template(controls, mask, words, self._takes_parts(source))
         return self._templates[source]
 
     def _takes_parts(self, source: str) -> bool:
@@ -88,10 +161,18 @@ class ChatEncoder:
 
         return not shows(message) and shows(_with_parts(message))
 
-    def _render(self, source: str, chat: Sequence[object], tools: object) -> str:
+    def _render(
+        self, source: str, chat: Sequence[object], tools: object, options: ChatOptions = _USUAL
+    ) -> str:
         try:
             return self._tokenizer.apply_chat_template(
-                chat, tools=tools, chat_template=source, add_generation_prompt=True, tokenize=False
+                chat,
+                tools=tools,
+                chat_template=source,
+                add_generation_prompt=options.add_generation_prompt,
+                continue_final_message=options.continue_final_message,
+                tokenize=False,
+                **options.variables,
             )
         except Exception as error:  # a template is a program, and can fail in any way
             raise ValueError(f"The chat template refuses these messages: {error}") from error
@@ -109,15 +190,24 @@ def _masked(message: Message, mask: Mask, seen: list[str]) -> dict[object, objec
     masked: dict[object, object] = {}
     for key, value in message.items():
         name = key if key in ("role", "content") else mask.hide(key, seen)
-        masked[name] = value if key == "role" and value in _ROLES else mask.hide(value, seen)
+        if key == "content" and isinstance(value, list):
+            masked[name] = [
+                part | {"text": mask.hide(part["text"], seen)} if "text" in part else part for part in value
+            ]
+        else:
+            masked[name] = value if key == "role" and value in _ROLES else mask.hide(value, seen)
     return masked
 
 
 def _with_parts(message: Mapping[Any, object]) -> dict[Any, object]:
-    return {**message, "content": [{"type": "text", "text": message["content"]}]}
+    content = message["content"]
+    return {
+        **message,
+        "content": content if isinstance(content, list) else [{"type": "text", "text": content}],
+    }
 
 
-def _checked(message: object) -> Message:
+def _checked(message: object, has_images: bool) -> Message:
     role = message.get("role") if isinstance(message, Mapping) else None
     if not isinstance(message, Mapping) or not isinstance(role, str) or not re.fullmatch(r"\w+", role):
         raise ValueError("Each chat message needs a `role`, which is one word, and a `content`.")
@@ -126,6 +216,8 @@ def _checked(message: object) -> Message:
         content = ""
     parts = content if isinstance(content, list) else [{"type": "text", "text": content}]
     texts = [part.get("text") if isinstance(part, Mapping) else None for part in parts]
+    if has_images and IMAGE_PART in parts:
+        return message
     if not all(isinstance(text, str) for text in texts):
         raise ValueError("A chat message's `content` must be a string or a list of text parts.")
     return {**message, "content": "".join(map(str, texts))}

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from .. import checks
 from .backend import tokenize
 from .chat import ChatEncoder, ChatIds
-from .words import spellings
+from .words import SpeltWord, spellings
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -29,26 +29,29 @@ class PromptEncoder:
     def __init__(self, tokenizer: PreTrainedTokenizerBase | None, vocab_size: int) -> None:
         self._tokenizer = tokenizer
         self._vocab_size = vocab_size
-        self._chats = ChatEncoder(tokenizer)
+        self.chats = ChatEncoder(tokenizer)
 
-    def encode(self, prompt: object) -> list[int]:
+    def encode(self, prompt: object, add_special_tokens: bool = True) -> list[int]:
         """A chat gives `ChatIds`, and those stay `ChatIds`."""
         prompt = prompt.tolist() if hasattr(prompt, "tolist") else prompt
         ids: Sequence[object]
         if isinstance(prompt, str):
-            checks.strings("text", prompt or None)
-            ids = tokenize(self._needed_tokenizer(), prompt, add_special_tokens=True) if prompt else []
+            ids = self.text(prompt, add_special_tokens) if prompt else []
         elif not isinstance(prompt, list | tuple):
             raise ValueError(f"A prompt is text, token ids or chat messages, not {type(prompt).__name__}.")
         else:
-            ids = self._chats.encode(prompt) if prompt and isinstance(prompt[0], Mapping) else prompt
+            ids = self.chats.encode(prompt) if prompt and isinstance(prompt[0], Mapping) else prompt
         if not ids:
             raise ValueError("The prompt is empty.")
         checked = checks.token_ids("prompt", ids, self._vocab_size)
         return ChatIds(checked) if isinstance(ids, ChatIds) else list(checked)
 
+    def text(self, text: str, add_special_tokens: bool) -> list[int]:
+        checks.strings("text", text or None)
+        return tokenize(self._needed_tokenizer(), text, add_special_tokens=add_special_tokens)
+
     def spellings(self, word: str) -> list[list[int]]:
-        return spellings(self._needed_tokenizer(), word)
+        return word.spellings if isinstance(word, SpeltWord) else spellings(self._needed_tokenizer(), word)
 
     def _needed_tokenizer(self) -> PreTrainedTokenizerBase:
         if self._tokenizer is None:

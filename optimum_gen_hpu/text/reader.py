@@ -91,9 +91,20 @@ class Label(NamedTuple):
 
 
 class TokenLabels:
-    """Follows one sample, and says how each token reads at its place in a text without special tokens."""
+    """Follows one sample, and says how each token reads at its place in the sample's text.
 
-    def __init__(self, reader: TextReader, prompt: Sequence[int]) -> None:
+    If the text is known already, as a prompt's is, a special token counts only where it is spelt `within` it.
+    """
+
+    def __init__(
+        self,
+        reader: TextReader,
+        prompt: Sequence[int],
+        skip_special_tokens: bool = True,
+        within: str | None = None,
+    ) -> None:
+        self._skips = skip_special_tokens
+        self._within = within
         self._reader = reader
         self._detokenizer = reader.detokenizer(prompt)
         self._is_first = isinstance(prompt, ChatIds)
@@ -106,9 +117,15 @@ class TokenLabels:
 
     def advance(self, token: int) -> int:
         """Take this token as the next. Returns how many characters have begun before it."""
-        if token in self._reader.special or token not in self._reader.known:
+        if self._is_hidden(token) or token not in self._reader.known:
             return self._length + self._detokenizer.held(None)
         offset = self._length + self._detokenizer.held(token)
         self._length += len(self._detokenizer.push(token))
         self._is_first = False
         return offset
+
+    def _is_hidden(self, token: int) -> bool:
+        spelling = self._reader.special.get(token)
+        if spelling is None or self._skips:
+            return spelling is not None
+        return self._within is not None and not self._within.startswith(spelling, self._length)

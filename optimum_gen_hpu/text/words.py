@@ -13,6 +13,17 @@ if TYPE_CHECKING:
 _NEIGHBOURS = '("0-'
 
 
+class SpeltWord(str):
+    """A word that brings its `spellings` along, so that they can be found on another thread."""
+
+    spellings: list[list[int]]
+
+    def __new__(cls, word: str, spellings: list[list[int]]) -> SpeltWord:
+        spelt = super().__new__(cls, word)
+        spelt.spellings = spellings
+        return spelt
+
+
 def spellings(tokenizer: PreTrainedTokenizerBase, word: str) -> list[list[int]]:
     """A word has other ids after a space than without one, and a ban must cover both."""
     word = word.lstrip(" ")

@@ -1,0 +1,46 @@
+"""The marks that give a reply its structure, such as `<tool_call>`."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from ..grammars.source import literal
+
+# No decoded text holds half of a surrogate pair, so one can stand for a token among the text.
+_FIRST_SIGN = 0xD800
+
+
+class Marker(NamedTuple):
+    spelling: str
+    sign: str  # what the parser looks for
+    token: int | None = None
+
+    @classmethod
+    def in_text(cls, spelling: str) -> "Marker":
+        return cls(spelling, spelling)
+
+    @property
+    def lark(self) -> str:
+        return literal(self.spelling) if self.token is None else f"<[{self.token}]>"
+
+
+class Markers:
+    """Where the vocabulary has a control token for a mark, only that token counts.
+
+    So a model that quotes a user's `<tool_call>` calls nothing.
+    """
+
+    def __init__(self, controls: Mapping[int, str]) -> None:
+        self._ids = {spelling: token for token, spelling in controls.items()}
+        self.by_token: dict[int, Marker] = {}  # those that a format has asked for
+
+    def __contains__(self, spelling: str) -> bool:
+        return spelling in self._ids
+
+    def marker(self, spelling: str) -> Marker:
+        token = self._ids.get(spelling)
+        if token is None:
+            return Marker.in_text(spelling)
+        return self.by_token.setdefault(token, Marker(spelling, chr(_FIRST_SIGN + len(self.by_token)), token))
+
+    def ids(self, *spellings: str) -> list[int]:
+        return [self._ids[spelling] for spelling in spellings if spelling in self._ids]

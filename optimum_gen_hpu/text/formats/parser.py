@@ -1,0 +1,82 @@
+"""From a sample's text and tokens, as they come, to its reasoning, content and calls."""
+
+from collections import deque
+from collections.abc import Callable, Sequence
+
+from ..reader import TextReader
+from .cursor import Cursor
+from .format import Format
+from .parts import Kind, Piece, TokenParser, Wanted
+
+
+class FormatParser:
+    """Gives a format's parser the text, with a sign in place of each marker's token."""
+
+    def __init__(self, format: Format, wanted: Wanted) -> None:
+        self._markers = format.markers.by_token
+        self._cursor = Cursor()
+        self._reading = format.parse(self._cursor, wanted)
+        self._shown: dict[int, str] = {}  # by sign: how its token reads where it is out of place
+
+    def push(self, token: int | None, text: str) -> list[Piece]:
+        if token in self._markers:
+            marker = self._markers[token]
+            before = text.removesuffix(marker.spelling)
+            self._shown[ord(marker.sign)] = text[len(before) :]
+            text = before + marker.sign
+        self._cursor.text += text
+        return self._advance()
+
+    def close(self) -> list[Piece]:
+        self._cursor.is_closed = True
+        return self._advance()
+
+    def _advance(self) -> list[Piece]:
+        next(self._reading, None)
+        pieces = [Piece(kind, text.translate(self._shown)) for kind, text in self._cursor.pieces]
+        self._cursor.pieces.clear()
+        return [piece for piece in pieces if piece.text]
+
+
+class ReplyParser:
+    """Finds each token's share of the engine's text, which lags behind them and ends at a stop string."""
+
+    def __init__(
+        self,
+        parser: TokenParser,
+        reader: TextReader,
+        prompt: Sequence[int],
+        skip_special_tokens: bool,
+        new_call_id: Callable[[], str],
+    ) -> None:
+        self._parser = parser
+        self.new_call_id = new_call_id
+        self._known = reader.known
+        self._hidden = reader.special if skip_special_tokens else {}
+        self._detokenizer = reader.detokenizer(prompt)
+        self._tokens: deque[tuple[int, int]] = deque()  # each with the length of its text
+        self._text = ""  # that no token has claimed yet
+        self._count = 0
+        self.reasoning_tokens = 0  # up to the last that added to the reasoning
+
+    def push(self, text: str, token_ids: Sequence[int], is_last: bool = False) -> list[Piece]:
+        self._text += text
+        for token in token_ids:
+            is_shown = token in self._known and token not in self._hidden
+            self._tokens.append((token, len(self._detokenizer.push(token)) if is_shown else 0))
+        pieces = []
+        while self._tokens and self._tokens[0][1] <= len(self._text):
+            token, length = self._tokens.popleft()
+            self._count += 1
+            pieces += self._counted(
+                self._parser.push(token if token in self._known else None, self._text[:length])
+            )
+            self._text = self._text[length:]
+        if is_last:
+            pieces += self._counted(self._parser.push(None, self._text) + self._parser.close())
+        return pieces
+
+    def _counted(self, pieces: list[Piece]) -> list[Piece]:
+        if any(piece.kind is Kind.REASONING for piece in pieces):
+            self.reasoning_tokens = self._count
+        return pieces
