@@ -161,14 +161,14 @@ def naming(name: str) -> Iterator[None]:
         raise OSError(f"cannot load {name}: {first_line(error)}") from error
 
 
-def _source(args: argparse.Namespace) -> dict[str, Any]:
+def hub_options(args: argparse.Namespace) -> dict[str, Any]:
     return {"revision": args.model_revision, "token": args.token, "trust_remote_code": args.trust_remote_code}
 
 
 def _load_config(args: argparse.Namespace) -> PretrainedConfig:
     from transformers import AutoConfig
 
-    return AutoConfig.from_pretrained(args.model_name_or_path, **_source(args))
+    return AutoConfig.from_pretrained(args.model_name_or_path, **hub_options(args))
 
 
 def _check_plan(args: argparse.Namespace, config: PretrainedConfig) -> None:
@@ -208,7 +208,7 @@ def _load_model(
     dtype = dtype or ("bfloat16" if args.bf16 else "float32")
     # optimum-habana's classes are written for eager, which is also its script's default.
     attention = args.attn_implementation or ("eager" if classes == "gaudi" else None)
-    options = {"attn_implementation": attention, **_source(args)}
+    options = {"attn_implementation": attention, **hub_options(args)}
     ours: dict[str, Any] = {flag: getattr(args, flag, None) for flag in ("quantization", "parallel_strategy")}
     is_asked = ours["quantization"] or is_tensor_parallel(args)
     if is_asked or quantization_settings(config):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import dataclasses
 import importlib.util
 import ipaddress
 import json
@@ -27,16 +28,17 @@ from optimum_gen_hpu.engine_loading import (
     make_engine,
 )
 from optimum_gen_hpu.errors import UsageError
-from optimum_gen_hpu.loading import check_model_arguments
+from optimum_gen_hpu.loading import check_model_arguments, hub_options, start_runtime
 
 if TYPE_CHECKING:
     from transformers import GenerationConfig, PretrainedConfig, PreTrainedTokenizerBase
 
     from optimum_gen_hpu.runtime.ranks import Ranks
+    from optimum_gen_hpu.server.front import Front
     from optimum_gen_hpu.server.service import Service
 
 KEY_VARIABLE = "OPTIMUM_GEN_HPU_API_KEY"
-_PACKAGES = ("fastapi", "uvicorn", "pydantic", "prometheus_client")
+_PACKAGES = ("fastapi", "uvicorn", "pydantic", "prometheus_client", "PIL")
 _port = values.ranged(int, "a port from 0 to 65535", lambda value: 0 <= value < 2**16)
 logger = logging.getLogger(__name__)
 
@@ -57,6 +59,27 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="seconds that open requests get after SIGTERM (default: 25)",
     )
     add("--warmup", action=argparse.BooleanOptionalAction, default=True, help="capture every graph first")
+    add(
+        "--chat_template",
+        "--chat-template",
+        type=values.chat_template,
+        metavar="FILE",
+        help="a Jinja template, or a file with one, in place of the checkpoint's",
+    )
+    add(
+        "--separate_reasoning",
+        action=argparse.BooleanOptionalAction,
+        default=True,
+        help="return a model's reasoning in a field of its own (default: on)",
+    )
+    add(
+        "--allowed_origins",
+        type=values.origin,
+        nargs="+",
+        default=[],
+        metavar="ORIGIN",
+        help="web pages that may call the server (CORS), or * for all (default: none)",
+    )
     add_model_arguments(parser, for_engine=True)
     # The other commands require this flag. Here it is another way to give MODEL.
     flag = parser._option_string_actions["--model"]
@@ -79,15 +102,18 @@ def execute(args: argparse.Namespace) -> None:
         follow(args, _pass_signals_on)
         return
     api_key = _api_key(args)
-    # Bound now, so that a port in use is reported before the model loads. It listens only once ready.
+    # Bound now, so that a port in use is reported before the model loads.
     with _bind(args.host, args.port) as listener:
-        service = _start(args, api_key)
+        front = _listen(listener, args, api_key)
+        try:
+            service = _start(args, api_key, front)
+        except BaseException:
+            front.give_up()
+            raise
         _stop_on_signals(service, args.drain_timeout)
         if ranks := join_ranks(args):
             ranks.on_failure = service.abandon
             ranks.heartbeat.on_stop = lambda: service.stop(args.drain_timeout)
-        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # for a quick restart
-        listener.listen()
         _announce(listener, args, api_key)
         service.run(listener)
     logger.info("Stopped.")
@@ -127,20 +153,40 @@ def _bind(host: str, port: int) -> socket.socket:
     return listener
 
 
-def _start(args: argparse.Namespace, api_key: str | None) -> Service:
-    logger.info("Loading %s", args.model_name_or_path)
-    loaded = load_for_engine(args, _check_checkpoint)
+def _listen(listener: socket.socket, args: argparse.Namespace, api_key: str | None) -> Front:
+    runtime = start_runtime(args)  # before anything imports torch
     from optimum_gen_hpu.server.connections import raise_open_file_limit
+    from optimum_gen_hpu.server.front import Front
+
+    raise_open_file_limit()
+    front = Front(runtime.emulated, api_key, args.allowed_origins)
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # for a quick restart
+    listener.listen()
+    front.start(listener)
+    logger.info("Listening at %s while the model loads", _address(listener))
+    return front
+
+
+def _start(args: argparse.Namespace, api_key: str | None, front: Front) -> Service:
+    from optimum_gen_hpu.server.chat_setup import ChatSetup, set_up_chats
     from optimum_gen_hpu.server.defaults import checkpoint_defaults
     from optimum_gen_hpu.server.service import Service
 
+    chat = ChatSetup()
+
+    def before_the_weights(config: PretrainedConfig, tokenizer: PreTrainedTokenizerBase) -> None:
+        nonlocal chat
+        chat = set_up_chats(args.model_name_or_path, hub_options(args), config, tokenizer, args.chat_template)
+
+    logger.info("Loading %s", args.model_name_or_path)
+    loaded = load_for_engine(args, before_the_weights)
     defaults = checkpoint_defaults(_stated_settings(args, loaded.model.generation_config))
     if defaults:
         logger.info("Defaults from the checkpoint: %s", json.dumps(defaults))
     engine = make_engine(args, loaded)
     if args.warmup:
+        front.startup.stage = "warming up"
         engine.warmup()
-    raise_open_file_limit()
     service = Service(
         engine,
         loaded.tokenizer,
@@ -151,7 +197,11 @@ def _start(args: argparse.Namespace, api_key: str | None) -> Service:
         max_queue_size=args.max_queue_size,
         api_key=api_key,
         adapters=list(lora_paths(args)),
+        chat=dataclasses.replace(chat, separates_reasoning=args.separate_reasoning),
+        front=front,
     )
+    if loaded.tokenizer.chat_template:
+        logger.info("Tool calls: %s", service.tool_format)
     logger.info("Taking up to %d connections", service.connections.cap)
     return service
 
@@ -163,11 +213,6 @@ def _served_name(args: argparse.Namespace) -> str:
 def _as_text(path: str) -> str:
     """JSON cannot hold the surrogates that stand for a path's bytes under an ASCII locale."""
     return path.encode(errors="surrogateescape").decode(errors="replace")
-
-
-def _check_checkpoint(config: PretrainedConfig, tokenizer: PreTrainedTokenizerBase) -> None:
-    if not tokenizer.chat_template:
-        logger.warning("The tokenizer has no chat template, so only /v1/completions will work.")
 
 
 def _stated_settings(args: argparse.Namespace, generation_config: GenerationConfig) -> dict[str, Any]:
@@ -198,8 +243,13 @@ def _pass_signals_on(ranks: Ranks) -> None:
 
 
 def _announce(listener: socket.socket, args: argparse.Namespace, api_key: str | None) -> None:
-    host, port = listener.getsockname()[:2]
+    host = listener.getsockname()[0]
     if api_key is None and not ipaddress.ip_address(host).is_loopback:
         logger.warning("Anyone who can reach %s can use this server. Set %s.", host, KEY_VARIABLE)
     name = args.served_model_name or args.model_name_or_path
-    logger.info("Serving %s at http://%s:%d/v1", name, f"[{host}]" if ":" in host else host, port)
+    logger.info("Serving %s at %s/v1", name, _address(listener))
+
+
+def _address(listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"

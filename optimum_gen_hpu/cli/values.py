@@ -2,12 +2,14 @@
 
 import argparse
 import io
+import json
 import math
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from fractions import Fraction
+from pathlib import Path
 from typing import TypeVar, cast
 
 from optimum_gen_hpu import checks
@@ -78,6 +80,31 @@ def words(word: str) -> str:
         return non_empty(word).encode(errors="surrogateescape").decode()
     except UnicodeError:
         raise argparse.ArgumentTypeError(f"expected text in UTF-8, got {word!a}") from None
+
+
+def chat_template(text: str) -> str:
+    """A file's name, or the template itself."""
+    if "{{" in text or "{%" in text:
+        return words(text)
+    try:
+        raw = Path(text).read_bytes()
+        template = raw.decode(json.detect_encoding(raw))
+    except OSError as error:
+        raise argparse.ArgumentTypeError(f"cannot read {text}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise argparse.ArgumentTypeError(f"{text} is not UTF-8 text") from None
+    if re.match(r'\s*\{\s*"', template):
+        raise argparse.ArgumentTypeError(f"{text} is JSON. Give a file that holds the Jinja template alone")
+    if not template.strip():
+        raise argparse.ArgumentTypeError(f"{text} is empty")
+    return template
+
+
+def origin(text: str) -> str:
+    """As a browser sends it, which is without a path."""
+    if not re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[^/\s*,]+/?", text, re.IGNORECASE):
+        raise argparse.ArgumentTypeError(f"must be * or an origin such as https://example.com, not {text!r}")
+    return text.rstrip("/").lower()
 
 
 def encoding(name: str) -> str:

@@ -12,6 +12,7 @@ from ..engine.engine import Engine
 from ..engine.outputs import Completion, Delta
 from ..notices import logger
 from ..params import MAX_STOP_IDS
+from ..text.grammars.matcher import DEAD_END, FAILURE
 from .errors import ApiError, invalid
 from .metrics import Metrics
 from .submission import EncodedPrompt, Submission
@@ -45,6 +46,7 @@ class EngineLoop:
         self.refusal: str | None = None  # why no request can run any more
         self.died = False
         metrics.stats = engine.stats
+        metrics.is_ready = True
 
     def submit(self, submission: Submission) -> None:
         self._open.add(submission)
@@ -80,6 +82,7 @@ class EngineLoop:
     def close(self, reason: str) -> None:
         """Fail every request, now and from now on. The engine is not touched again."""
         self.refusal = self.refusal or reason
+        self._metrics.is_ready = False
         for submission in self._submissions:
             self._refuse(submission)
         self._submissions.clear()
@@ -111,7 +114,7 @@ class EngineLoop:
         queued = time.perf_counter()
         try:
             for position, prompt in enumerate(submission.prompts):
-                request_id = self._engine.add_request(prompt.token_ids, prompt.params, next(self._ids))
+                request_id = self._engine.add_request(prompt.for_engine, prompt.params, next(self._ids))
                 self._in_flight[request_id] = _InFlight(submission, position)
                 self._submissions[submission].append(request_id)
         except ValueError as error:
@@ -159,10 +162,16 @@ class EngineLoop:
             self._callbacks.append(functools.partial(request.submission.push, request.position, delta))
 
     def _failure(self, prompt: EncodedPrompt, sample: Completion) -> ApiError:
-        """A request can ban every token only by using up the vocabulary. Anything else is the model's NaN."""
+        """A request bans every token only with a grammar, or by using up the vocabulary. The rest is NaN."""
+        params = prompt.params
+        if str(sample.error).startswith(FAILURE):
+            return ApiError(400, str(sample.error))
+        is_early = sample.completion_tokens < params.min_tokens
+        if prompt.grammar and (is_early or params.bad_words or params.no_repeat_ngram_size):
+            return ApiError(400, DEAD_END)
         unused = self._vocab_size - len({*prompt.token_ids, *sample.token_ids})
-        banned_early = MAX_STOP_IDS if sample.completion_tokens < prompt.params.min_tokens else 0
-        if prompt.params.no_repeat_ngram_size and unused <= banned_early:
+        banned_early = MAX_STOP_IDS if is_early else 0
+        if params.no_repeat_ngram_size and unused <= banned_early:
             return invalid(ValueError("`no_repeat_ngram_size` has banned every token."))
         return ApiError(500, f"Generation failed: {sample.error}")
 

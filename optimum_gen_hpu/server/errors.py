@@ -28,7 +28,7 @@ class ApiError(Exception):
 
 def invalid(error: ValueError, fields: Mapping[str, str] | None = None) -> ApiError:
     """The library's messages begin with the setting at fault. `fields` has the request's other names."""
-    named = re.match(r"`(\w+)`", str(error))
+    named = re.match(r"`([\w.\[\]]+)`", str(error))
     if named is None:
         return ApiError(400, str(error))
     field = (fields or {}).get(named[1], named[1])

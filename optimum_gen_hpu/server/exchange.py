@@ -2,8 +2,6 @@
 
 import asyncio
 import contextlib
-import json
-from collections.abc import Iterable
 from dataclasses import dataclass
 
 import pydantic_core
@@ -15,7 +13,7 @@ from .engine_loop import EngineLoop
 from .errors import ApiError
 from .intake import Intake
 from .protocol import Body
-from .replies import Json, Reply
+from .replies import Reply
 from .submission import Submission
 
 _STREAM_HEADERS = [
@@ -79,27 +77,21 @@ class Exchange(Response):
         submission = self._submission
         reply = self._reply
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-        await _write(send, _events(reply.opening()))
+        await _write(send, reply.events(reply.opening(submission)))
         try:
             async for deltas in submission.deltas():
-                await _write(
-                    send, _events(chunk for pair in deltas for chunk in reply.chunks(submission, *pair))
-                )
-            last = _events(reply.closing(submission))
+                chunks = (chunk for pair in deltas for chunk in reply.chunks(submission, *pair))
+                await _write(send, reply.events(chunks))
+            last = reply.closing(submission)
         except ApiError as error:
-            last = _events([error.body()])
-        await _write(send, last + b"data: [DONE]\n\n", more=False)
+            last = reply.failure(error)
+        await _write(send, reply.events(last, is_last=True), more=False)
 
 
 async def _write(send: Send, data: bytes, more: bool = True) -> None:
     if data:
         message = {"type": "http.response.body", "body": data, "more_body": more}
         await asyncio.wait_for(send(message), limits.CLIENT_TIMEOUT_S)
-
-
-def _events(chunks: Iterable[Json]) -> bytes:
-    # In ASCII, because some clients also end a line at U+2028 or U+0085.
-    return b"".join(b"data: %s\n\n" % json.dumps(chunk, separators=(",", ":")).encode() for chunk in chunks)
 
 
 async def _disconnect(receive: Receive) -> None:

@@ -15,6 +15,8 @@ from .connections import Connections
 from .errors import ApiError
 from .metrics import Metrics
 
+_PROBES = ("/health", "/ready", "/live")
+
 
 class Guard:
     def __init__(self, app: ASGIApp, api_key: str | None, metrics: Metrics, connections: Connections) -> None:
@@ -47,8 +49,8 @@ class Guard:
 
     @contextlib.contextmanager
     def _counted(self, scope: Scope) -> Iterator[None]:
-        """Requests may not fill all connections, or `/health` could not get one."""
-        if self._requests >= self._connections.max_requests and scope["path"] != "/health":
+        """Requests may not fill all connections, or a probe could not get one."""
+        if self._requests >= self._connections.max_requests and scope["path"] not in _PROBES:
             self._connections.warn_once()
             message = f"The server has {self._requests} requests open, which is its limit. Try again."
             raise ApiError(503, message, code="too_many_connections")
@@ -59,7 +61,7 @@ class Guard:
             self._requests -= 1
 
     def _check_key(self, scope: Scope) -> None:
-        if self._digest is None or scope["path"] == "/health":
+        if self._digest is None or scope["path"] in _PROBES:
             return
         scheme, _, key = dict(scope["headers"]).get(b"authorization", b"").partition(b" ")
         if not hmac.compare_digest(_digest(key.strip()), self._digest) or scheme.lower() != b"bearer":

@@ -1,32 +1,49 @@
-"""From a request body to token ids and settings, away from both the event loop and the device."""
+"""From a request body to token ids, a grammar and settings, away from both the event loop and the device."""
 
 from __future__ import annotations
 
 import asyncio
 import copy
 import sys
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from typing import TYPE_CHECKING, Any
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, TypeVar
 
+from .. import checks
 from ..params import SamplingParams
+from ..text.backend import KnownIds
+from ..text.grammars.compiler import GrammarCompiler
+from ..text.grammars.source import GrammarSource
 from ..text.prompts import PromptEncoder
+from ..text.words import SpeltWord
+from .chat_setup import ChatSetup
+from .chats import Chats, image_urls
+from .conversation import Conversation
 from .errors import ApiError, invalid
 from .limits import check_prompt_size
-from .protocol import Body
+from .protocol import Body, TextBody
 from .submission import EncodedPrompt
+from .tokens_protocol import TokenizeChat, TokenizeText
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 _LONG_PROMPT = 2**15  # characters or ids; prose of this length takes some tens of milliseconds
+_LONG_GRAMMAR = 2**15  # characters; likewise
+_MANY_WORDS = 32  # of `bad_words`; likewise
+_GRAMMAR_THREADS = 4  # a short grammar can be a slow one too
+
+T = TypeVar("T")
 
 
 class _Lane:
     """Encoding changes a tokenizer's settings, so each thread has a copy to itself."""
 
-    def __init__(self, tokenizer: PreTrainedTokenizerBase, vocab_size: int) -> None:
-        self.encoder = PromptEncoder(copy.deepcopy(tokenizer), vocab_size)
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, vocab_size: int, template: object = None) -> None:
+        self.tokenizer = copy.deepcopy(tokenizer)
+        self.tokenizer.chat_template = template or tokenizer.chat_template
+        self.encoder = PromptEncoder(self.tokenizer, vocab_size)
         self.thread = ThreadPoolExecutor(1, "tokenizer")
 
 
@@ -37,59 +54,156 @@ class Intake:
         vocab_size: int,
         max_sequence_len: int,
         defaults: Mapping[str, Any],
-        adapters: Collection[str] = (),
+        adapters: Collection[str],
+        setup: ChatSetup,
     ) -> None:
         # A prompt of megabytes takes seconds, even to be refused, and short ones must not wait for that.
         self._short = _Lane(tokenizer, vocab_size)
         self._long = _Lane(tokenizer, vocab_size)
+        processor = setup.processor
+        self._images = None if processor is None else _Lane(tokenizer, vocab_size, processor.chat_template)
+        self._why_no_images = setup.why_no_images
+        self.chats = Chats(tokenizer, processor, setup.separates_reasoning)
+        self._grammars = GrammarCompiler(tokenizer)
+        self._grammars.prepare()  # it holds the GIL, so not while requests run
+        self._short_grammars = ThreadPoolExecutor(_GRAMMAR_THREADS, "grammar")
+        self._long_grammars = ThreadPoolExecutor(1, "grammar")
+        self._known = KnownIds(tokenizer)
+        self._vocab_size = vocab_size
         self._max_sequence_len = max_sequence_len
         self._defaults = defaults
         self._adapters = adapters
 
     async def encode(self, body: Body) -> list[EncodedPrompt]:
         """One per prompt."""
-        loop = asyncio.get_running_loop()
         prompts = body.prompts()
         for prompt in prompts:
-            self._check_size(body.prompt_field, prompt)
+            self._check_size(body, prompt)
         # One at a time, so that other clients' prompts get their turn in between.
-        return [
-            await loop.run_in_executor(self._lane(prompt).thread, self._encode_one, body, prompt)
-            for prompt in prompts
+        encoded = [
+            await _on(self._lane(body, prompt).thread, self._encode_one, body, prompt) for prompt in prompts
         ]
+        shared = await self._shared_settings(body, encoded[0].grammar)
+        try:
+            return (
+                [prompt._replace(params=replace(prompt.params, **shared)) for prompt in encoded]
+                if shared
+                else encoded
+            )
+        except ValueError as error:
+            raise invalid(error) from None
+
+    async def tokenize(self, body: TokenizeText | TokenizeChat) -> tuple[list[int], list[str] | None]:
+        """The ids, and their pieces if they are asked for. The context's length is no limit here."""
+        prompt = body.prompt if isinstance(body, TokenizeText) else body.turns()
+        lane = self._lane(body, prompt)
+
+        def work() -> tuple[list[int], list[str] | None]:
+            try:
+                if isinstance(body, TokenizeText):
+                    ids = lane.encoder.text(body.prompt, body.add_special_tokens)
+                else:
+                    ids, _ = self.chats.encode(
+                        body, body.turns(), self.chats.wanted(body), lane.encoder.chats
+                    )
+            except ValueError as error:
+                raise _refusal(error, "prompt" if isinstance(body, TokenizeText) else "messages") from None
+            return ids, lane.tokenizer.convert_ids_to_tokens(ids) if body.return_token_strs else None
+
+        return await _on(lane.thread, work)
+
+    async def detokenize(self, ids: list[int]) -> str:
+        lane = self._long if len(ids) > _LONG_PROMPT else self._short
+
+        def work() -> str:
+            try:
+                known = filter(self._known.__contains__, checks.token_ids("tokens", ids, self._vocab_size))
+            except ValueError as error:
+                raise invalid(error) from None
+            return lane.tokenizer.decode(list(known), clean_up_tokenization_spaces=False)
+
+        return await _on(lane.thread, work)
 
     def close(self) -> None:
-        for lane in (self._short, self._long):
-            lane.thread.shutdown(wait=False, cancel_futures=True)
+        lanes = filter(None, (self._short, self._long, self._images))
+        for thread in (*(lane.thread for lane in lanes), self._short_grammars, self._long_grammars):
+            thread.shutdown(wait=False, cancel_futures=True)
 
-    def _lane(self, prompt: Any) -> _Lane:
-        return self._long if _size(prompt) > _LONG_PROMPT else self._short
+    def _lane(self, body: Body | TokenizeText, prompt: Any) -> _Lane:
+        if not (isinstance(body, Conversation) and image_urls(prompt)):
+            return self._long if _size(body, prompt) > _LONG_PROMPT else self._short
+        if self._images is None:
+            message = f"An `image_url` is not supported here, since {self._why_no_images}."
+            raise ApiError(400, message, body.prompt_field, "unsupported_value")
+        return self._images
 
-    def _check_size(self, field: str, prompt: Any) -> None:
-        if isinstance(prompt, str) or field == "messages":
-            check_prompt_size(field, _size(prompt), self._max_sequence_len)
+    def _check_size(self, body: Body, prompt: Any) -> None:
+        if isinstance(prompt, str) or isinstance(body, Conversation):
+            check_prompt_size(body.prompt_field, _size(body, prompt), self._max_sequence_len)
         else:
-            self._check_room(field, len(prompt), 1)
+            self._check_room(
+                body.prompt_field, len(prompt), 0 if body.settings().get("max_tokens") == 0 else 1
+            )
 
     def _encode_one(self, body: Body, prompt: Any) -> EncodedPrompt:
+        encoder = self._lane(body, prompt).encoder
         try:
-            ids = self._lane(prompt).encoder.encode(prompt)
+            if isinstance(body, Conversation):
+                return self._encode_chat(body, prompt, encoder)
+            assert isinstance(body, TextBody)
+            ids = encoder.encode(prompt, body.add_special_tokens)
+            constraint = body.constraint()
+            grammar = GrammarSource.of(constraint[1], f"`{constraint[0]}`") if constraint else None
         except ValueError as error:
-            raise ApiError(400, str(error), body.prompt_field) from None
+            raise _refusal(error, body.prompt_field) from None
+        return EncodedPrompt(ids, self._params(body, body.settings(), len(ids), grammar), grammar=grammar)
+
+    def _encode_chat(self, body: Conversation, turns: list[Any], encoder: PromptEncoder) -> EncodedPrompt:
+        wanted = self.chats.wanted(body)
+        ids, media = self.chats.encode(body, turns, wanted, encoder.chats)
+        ids = encoder.encode(ids)
+        wanted = self.chats.after_prompt(body, wanted, ids)
+        grammar = self.chats.grammar(wanted)
         given = body.settings()
+        if wanted.tools and not body.ignore_eos:
+            given["stop_token_ids"] = [*given.get("stop_token_ids", ()), *self.chats.formats.own.stop_ids]
+        params = self._params(body, given, len(ids), grammar)
+        return EncodedPrompt(ids, params, media, grammar, self.chats.parser(body, wanted, ids))
+
+    async def _shared_settings(self, body: Body, source: GrammarSource | None) -> dict[str, Any]:
+        """The work on settings that would otherwise fall to the device's thread."""
+        shared: dict[str, Any] = {}
+        try:
+            if words := body.bad_words:
+                lane = self._long if len(words) > _MANY_WORDS else self._short
+                spell = lane.encoder.spellings
+                shared["bad_words"] = await _on(lane.thread, lambda: [SpeltWord(w, spell(w)) for w in words])
+            if source is not None:
+                thread = self._long_grammars if source.size > _LONG_GRAMMAR else self._short_grammars
+                shared["structured_outputs"] = await _on(thread, self._grammars.compile, source)
+        except ValueError as error:
+            raise invalid(error) from None
+        return shared
+
+    def _params(
+        self, body: Body, given: dict[str, Any], prompt: int, grammar: GrammarSource | None
+    ) -> SamplingParams:
         settings = {**self._defaults, **given}
         if body.model in self._adapters:
             settings["adapter"] = body.model
         if "max_tokens" not in given:
             # A default yields to the context's size and to the client's own minimum.
-            room = self._max_sequence_len - len(ids)
+            room = self._max_sequence_len - prompt
             usual = settings.get("max_tokens") or body.default_max_tokens or room
             settings["max_tokens"] = max(min(usual, room), given.get("min_tokens", 0), 1)
         if "min_tokens" not in given:
-            settings["min_tokens"] = min(settings.get("min_tokens", 0), settings["max_tokens"])
-        self._check_room(body.prompt_field, len(ids), settings["max_tokens"])
+            # And to a grammar, whose text may be shorter.
+            settings["min_tokens"] = (
+                0 if grammar else min(settings.get("min_tokens", 0), settings["max_tokens"])
+            )
+        self._check_room(body.prompt_field, prompt, settings["max_tokens"])
         try:
-            return EncodedPrompt(ids, SamplingParams(**settings))
+            return SamplingParams(**settings)
         except ValueError as error:
             raise invalid(error) from None
 
@@ -104,7 +218,17 @@ class Intake:
             raise ApiError(400, message, field, "context_length_exceeded")
 
 
-def _size(prompt: Any) -> int:
+async def _on(thread: ThreadPoolExecutor, work: Callable[..., T], *arguments: object) -> T:
+    return await asyncio.get_running_loop().run_in_executor(thread, work, *arguments)
+
+
+def _refusal(error: ValueError, prompt_field: str) -> ApiError:
+    """It is the prompt's fault, unless the message begins with another field."""
+    refusal = invalid(error)
+    is_other = refusal.param not in (None, "prompt", "text")
+    return refusal if is_other else ApiError(400, str(error), prompt_field)
+
+
+def _size(body: Body | TokenizeText, prompt: Any) -> int:
     """In characters or ids."""
-    is_chat = prompt and isinstance(prompt[0], Mapping)
-    return sum(len(message["content"]) for message in prompt) if is_chat else len(prompt)
+    return body.size(prompt) if isinstance(body, Conversation) else len(prompt)

@@ -1,6 +1,8 @@
 """What one client may ask of the server. The limits on single settings are in `optimum_gen_hpu.params`."""
 
 import asyncio
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import pydantic_core
@@ -9,9 +11,16 @@ from fastapi import Request
 from .errors import ApiError
 
 MAX_BODY_BYTES = 4 * 2**20
-MAX_NESTING = 32
+MAX_BODY_BYTES_WITH_IMAGES = 64 * 2**20  # for a model that takes them
+MAX_NESTING = 64
 MAX_MESSAGES = 4096
 MAX_PROMPTS = 256
+MAX_TOOLS = 512
+MAX_BAD_WORD_LENGTH = 1024
+MAX_IMAGES = 32
+MAX_IMAGE_BYTES = 32 * 2**20
+MAX_IMAGE_PIXELS = 2**26  # a phone's camera has 50 million
+MAX_REQUEST_PIXELS = 2**29
 CHARACTERS_PER_TOKEN = 32  # prose has about four; a longer prompt is refused without being tokenized
 MAX_UNSENT_TOKENS = 4096  # of one stream, beyond what its socket holds
 MAX_CONNECTIONS = 16384  # fewer if the open-file limit is lower
@@ -19,9 +28,10 @@ HEADER_TIMEOUT_S = 30
 CLIENT_TIMEOUT_S = 60  # to send a body, or to accept one write
 
 
-async def read_object(request: Request) -> dict[str, Any]:
+async def read_object(request: Request, takes_images: bool = False) -> dict[str, Any]:
+    limit = MAX_BODY_BYTES_WITH_IMAGES if takes_images else MAX_BODY_BYTES
     try:
-        body = await asyncio.wait_for(_read_body(request), CLIENT_TIMEOUT_S)
+        body = await asyncio.wait_for(_read_body(request, limit), CLIENT_TIMEOUT_S)
     except asyncio.TimeoutError:
         raise ApiError(408, f"The request body did not arrive within {CLIENT_TIMEOUT_S} seconds.") from None
     try:
@@ -63,15 +73,23 @@ class AdmissionLimit:
     def release(self, count: int) -> None:
         self._taken -= count
 
+    @contextlib.contextmanager
+    def holding(self, count: int) -> Iterator[None]:
+        self.acquire(count)
+        try:
+            yield
+        finally:
+            self.release(count)
 
-async def _read_body(request: Request) -> bytes:
-    too_large = ApiError(413, f"The request body is larger than {MAX_BODY_BYTES} bytes.")
-    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
+
+async def _read_body(request: Request, limit: int) -> bytes:
+    too_large = ApiError(413, f"The request body is larger than {limit} bytes.")
+    if int(request.headers.get("content-length", 0)) > limit:
         raise too_large
     body = bytearray()
     async for piece in request.stream():
         body += piece
-        if len(body) > MAX_BODY_BYTES:
+        if len(body) > limit:
             raise too_large
     return bytes(body)
 

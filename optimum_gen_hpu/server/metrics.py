@@ -17,6 +17,7 @@ _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.02, 0.04, 0.08, 0.15, 0.3, 0.6, 1, 2.5
 class Metrics:
     def __init__(self, emulated: bool) -> None:
         self.stats = EngineStats()
+        self.is_ready = False
         self._emulated = emulated
         self._registry = CollectorRegistry()
         ours: dict[str, Any] = {"namespace": _PREFIX, "registry": self._registry}
@@ -42,7 +43,7 @@ class Metrics:
             self._finished.labels(sample.finish_reason).inc()
         # Later samples always reuse the first one's prompt, which says nothing about the cache.
         first = output.outputs[0]
-        if first.completion_tokens:
+        if first.completion_tokens or first.finish_reason == "length":  # or else it never began
             self._prompt.inc(first.prompt_tokens)
             self._hits.inc(first.cached_tokens > 0)
             self._reused.inc(first.cached_tokens)
@@ -50,13 +51,16 @@ class Metrics:
     def collect(self) -> Iterator[Metric]:
         stats = self.stats
         captures = stats.graph_captures + stats.other_captures
+        usage = stats.used_blocks / (stats.total_blocks or 1)
         for kind, name, meaning, value in (
             (GaugeMetricFamily, "queue_length", "Samples that wait for a slot.", stats.waiting),
             (GaugeMetricFamily, "running_requests", "Samples that hold a slot.", stats.running),
             (GaugeMetricFamily, "kv_blocks", "Blocks in the KV cache.", stats.total_blocks),
             (GaugeMetricFamily, "kv_blocks_used", "Blocks of running samples.", stats.used_blocks),
             (GaugeMetricFamily, "kv_blocks_cached", "Blocks that only hold a prefix.", stats.cached_blocks),
+            (GaugeMetricFamily, "kv_cache_usage_ratio", "The share of blocks that are used.", usage),
             (CounterMetricFamily, "preemptions", "Samples that gave up their blocks.", stats.preemptions),
+            (GaugeMetricFamily, "ready", "1 while requests can run.", self.is_ready),
             (GaugeMetricFamily, "emulated", "1 if times come from the CPU emulator.", self._emulated),
             (CounterMetricFamily, "graph_captures", "Graphs captured, with warm-up.", captures),
             (CounterMetricFamily, "graph_replays", "Graphs replayed.", stats.graph_replays),

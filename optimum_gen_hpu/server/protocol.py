@@ -1,119 +1,67 @@
-"""OpenAI's request bodies. Each field is honoured, has no bearing on the answer, or is refused by name."""
+"""What all requests for new text share, and the body of `/v1/completions`."""
 
 import re
-from typing import Any, ClassVar, Literal, TypeVar
+import sys
+from typing import Any, ClassVar, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+from pydantic import Field, field_validator, model_validator
 
-from ..params import MAX_RULES, SamplingParams
-from .errors import ApiError, invalid, unsupported
-from .limits import MAX_MESSAGES, MAX_PROMPTS
+from ..params import MAX_RULES, MAX_STOP_IDS, SamplingParams
+from ..structured import checked_constraint
+from .errors import ApiError, invalid
+from .fields import Object, needs
+from .limits import MAX_BAD_WORD_LENGTH, MAX_PROMPTS
 
-_NO_BEARING = {
-    "include_obfuscation",
-    "metadata",
-    "parallel_tool_calls",
-    "prediction",
-    "prompt_cache_key",
-    "prompt_cache_options",
-    "prompt_cache_retention",
-    "safety_identifier",
-    "service_tier",
-    "store",
-    "user",
-}
-# Clients often send these with a value that asks for nothing. Those values are listed, and pass.
-_UNSUPPORTED: dict[str, list[Any]] = {
-    "audio": [],
-    "best_of": [1],
-    "echo": [False],
-    "function_call": ["none", "auto"],
-    "functions": [[]],
-    "modalities": [["text"]],
-    "moderation": [],
-    "reasoning_effort": ["none"],
-    "response_format": [{"type": "text"}],
-    "suffix": [""],
-    "tool_calls": [[]],
-    "tools": [[]],
-    "tool_choice": ["none", "auto"],
-    "verbosity": ["medium"],
-    "web_search_options": [],
-    # Routers add these to each request that they pass on.
-    "continue_final_message": [False],
-    "include_reasoning": [True],
-    "no_stop_trim": [False],
-    "return_hidden_states": [False],
-    "separate_reasoning": [True],
-    "skip_special_tokens": [True],
-    "stream_reasoning": [True],
-}
 # SamplingParams has these under the same names, and checks their ranges.
 _SAME_NAME = {
     *("n", "temperature", "top_p", "top_k", "min_p", "seed", "stop", "min_tokens", "ignore_eos"),
     *("frequency_penalty", "presence_penalty", "repetition_penalty", "no_repeat_ngram_size"),
+    *("stop_token_ids", "skip_special_tokens", "include_stop_str_in_output", "bad_words"),
+    *("cache_salt", "prompt_logprobs"),
 }
+_GUIDED_KINDS = ("json", "regex", "choice", "grammar")
 
 
-class _Object(BaseModel):
-    model_config = ConfigDict(strict=True, extra="forbid")
-    ignored: ClassVar[set[str]] = _NO_BEARING
+class JsonSchema(Object):
+    ignored: ClassVar[set[str]] = {"strict"}  # a schema is always enforced
 
-    @model_validator(mode="before")
-    @classmethod
-    def _drop_idle_fields(cls, fields: Any) -> Any:
-        """Null means the default, everywhere."""
-        if not isinstance(fields, dict):
-            return fields
-        for name, idle in _UNSUPPORTED.items():
-            if fields.get(name) not in (None, *idle):
-                raise unsupported(name)
-        dropped = cls.ignored | _UNSUPPORTED.keys()
-        return {name: value for name, value in fields.items() if value is not None and name not in dropped}
+    name: str | None = None
+    description: str | None = None
+    definition: dict[str, Any] = Field(alias="schema")
 
 
-class Message(_Object):
-    # Clients send an earlier answer back whole.
-    ignored: ClassVar[set[str]] = {"annotations", "refusal"}
+class ResponseFormat(Object):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: JsonSchema | None = None
 
-    role: Literal["system", "developer", "user", "assistant"]
-    content: str
-    name: str | None = Field(None, pattern=r"^[\w .@'-]{0,64}$")
+    @model_validator(mode="after")
+    def _check_schema(self) -> "ResponseFormat":
+        if (self.type == "json_schema") != (self.json_schema is not None):
+            raise ValueError('`json_schema` goes with the type "json_schema", which needs it')
+        return self
 
-    @model_validator(mode="before")
-    @classmethod
-    def _allow_a_turn_without_text(cls, fields: Any) -> Any:
-        if isinstance(fields, dict) and fields.get("role") == "assistant" and fields.get("content") is None:
-            return {**fields, "content": ""}
-        return fields
-
-    @field_validator("content", mode="before")
-    @classmethod
-    def _join_parts(cls, content: Any) -> Any:
-        return "".join(map(_part_text, content)) if isinstance(content, list) else content
-
-    def for_template(self) -> dict[str, str]:
-        """Open models' templates know OpenAI's developer role by its older name."""
-        role = "system" if self.role == "developer" else self.role
-        return self.model_dump(exclude_none=True) | {"role": role}
+    def constraint(self) -> dict[str, Any] | None:
+        if self.json_schema is not None:
+            return {"json": self.json_schema.definition}
+        return {"json_object": True} if self.type == "json_object" else None
 
 
-class StreamOptions(_Object):
+class StreamOptions(Object):
     include_usage: bool = False
 
 
-class WebLlmOptions(_Object):
+class WebLlmOptions(Object):
     enable_latency_breakdown: bool = False
 
 
-class Body(_Object):
-    """What both endpoints take. The types are checked here, and the ranges by `SamplingParams`."""
+class Body(Object):
+    """The types are checked here, and the ranges by `SamplingParams`."""
 
     prompt_field: ClassVar[str]
     default_max_tokens: ClassVar[int | None]
     alternatives_field: ClassVar[str]
 
-    model: str
+    model: str = ""  # none means the served one
     stream: bool = False
     stream_options: StreamOptions | None = None
     n: int = 1
@@ -132,6 +80,19 @@ class Body(_Object):
     no_repeat_ngram_size: int | None = None
     min_tokens: int | None = None
     ignore_eos: bool = False
+    stop_token_ids: list[int] | None = Field(None, max_length=MAX_STOP_IDS, fail_fast=True)
+    bad_words: list[str] | None = Field(None, max_length=MAX_RULES, fail_fast=True)
+    skip_special_tokens: bool = True
+    include_stop_str_in_output: bool = False
+    cache_salt: str | None = None
+    prompt_logprobs: int | None = None
+    response_format: ResponseFormat | None = None
+    structured_outputs: dict[str, Any] | None = None
+    # vLLM's older names for the keys of `structured_outputs`.
+    guided_json: Any = None
+    guided_regex: str | None = None
+    guided_choice: list[str] | None = Field(None, fail_fast=True)
+    guided_grammar: str | None = None
     enable_latency_breakdown: bool = False
     extra_body: WebLlmOptions = WebLlmOptions()  # where WebLLM's clients put that switch
 
@@ -145,6 +106,27 @@ class Body(_Object):
 
     def prompts(self) -> list[Any]:
         raise NotImplementedError
+
+    def constraint(self) -> tuple[str, dict[str, Any]] | None:
+        """What the text must look like, after the name of the field that says so."""
+        given = {field: value for field, value in self._constraints().items() if value is not None}
+        if len(given) > 1:
+            first, second, *_ = given
+            raise ApiError(400, f"Give either `{first}` or `{second}`, not both.", second, "invalid_value")
+        for field, value in given.items():
+            try:
+                return field, checked_constraint(value)
+            except ValueError as error:
+                raise invalid(error, {"structured_outputs": field}) from None
+        return None
+
+    def _constraints(self) -> dict[str, dict[str, Any] | None]:
+        guided = {kind: getattr(self, f"guided_{kind}") for kind in _GUIDED_KINDS}
+        return {
+            "response_format": self.response_format.constraint() if self.response_format else None,
+            "structured_outputs": self.structured_outputs,
+            **{f"guided_{kind}": {kind: value} for kind, value in guided.items() if value is not None},
+        }
 
     def alternatives(self) -> int | None:
         """How many to list beside each token's log-probability. None if that is not wanted."""
@@ -187,6 +169,13 @@ class Body(_Object):
         stops = [stop] if isinstance(stop, str) else stop
         return [text for text in stops if text != ""] if isinstance(stops, list) else stops
 
+    @field_validator("bad_words")
+    @classmethod
+    def _check_words(cls, words: list[str]) -> list[str]:
+        if any(len(word) > MAX_BAD_WORD_LENGTH for word in words):
+            raise ValueError(f"each may have {MAX_BAD_WORD_LENGTH} characters")
+        return words
+
     @field_validator("logit_bias", mode="before")
     @classmethod
     def _read_biases(cls, biases: Any) -> dict[int, float]:
@@ -201,33 +190,13 @@ class Body(_Object):
     @model_validator(mode="after")
     def _check_together(self) -> "Body":
         if self.stream_options is not None and not self.stream:
-            raise _needs("stream_options", "`stream` to be true")
+            raise needs("stream_options", "`stream` to be true")
         if self.wants_breakdown and self.stream and not self.include_usage:
-            raise _needs("enable_latency_breakdown", "`stream_options.include_usage` in a stream")
+            raise needs("enable_latency_breakdown", "`stream_options.include_usage` in a stream")
+        if self.prompt_logprobs is not None and self.stream:
+            raise needs("prompt_logprobs", "`stream` to be false")
         if len({self.max_tokens, self.max_completion_tokens} - {None}) > 1:
-            raise _needs("max_tokens", "to equal `max_completion_tokens`, or to be left out")
-        return self
-
-
-class ChatBody(Body):
-    prompt_field: ClassVar[str] = "messages"
-    default_max_tokens: ClassVar[int | None] = None
-    alternatives_field: ClassVar[str] = "top_logprobs"
-
-    messages: list[Message] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
-    logprobs: bool = False
-    top_logprobs: int = 0
-
-    def prompts(self) -> list[Any]:
-        return [[message.for_template() for message in self.messages]]
-
-    def alternatives(self) -> int | None:
-        return self.top_logprobs if self.logprobs else None
-
-    @model_validator(mode="after")
-    def _check_logprobs(self) -> "ChatBody":
-        if self.top_logprobs and not self.logprobs:
-            raise _needs("top_logprobs", "`logprobs` to be true")
+            raise needs("max_tokens", "to equal `max_completion_tokens`, or to be left out")
         return self
 
 
@@ -238,12 +207,23 @@ class TextBody(Body):
 
     prompt: list[Any]
     logprobs: int | None = None
+    echo: bool = False
+    add_special_tokens: bool = True
 
     def prompts(self) -> list[Any]:
         return self.prompt
 
     def alternatives(self) -> int | None:
         return self.logprobs
+
+    def _given(self) -> dict[str, Any]:
+        given = super()._given()
+        if self.echo and self.logprobs is not None and given.get("prompt_logprobs", 0) >= 0:
+            given["prompt_logprobs"] = max(self.logprobs, given.get("prompt_logprobs", 0))
+        if given.get("max_tokens") == 0 and "prompt_logprobs" not in given:
+            # To the engine, a request for no tokens is one that scores. This one scores nothing.
+            given |= {"prompt_logprobs": 0, "prompt_logprobs_start": sys.maxsize}
+        return given
 
     @field_validator("prompt", mode="before")
     @classmethod
@@ -256,44 +236,5 @@ class TextBody(Body):
         return prompts
 
 
-B = TypeVar("B", bound=Body)
-
-
-def parse(kind: type[B], fields: dict[str, Any]) -> B:
-    try:
-        body = kind.model_validate(fields)
-    except ValidationError as error:
-        raise _refusal(error) from None
-    body.check_ranges()
-    return body
-
-
-def _refusal(error: ValidationError) -> ApiError:
-    first = error.errors(include_input=False, include_url=False)[0]
-    path = "".join(f"[{step}]" if isinstance(step, int) else f".{step[:64]}" for step in first["loc"])[1:]
-    if first["type"] == "missing":
-        return ApiError(400, f"`{path}` is required.", path, "missing_required_parameter")
-    if first["type"] == "extra_forbidden":
-        return ApiError(400, f"`{path}` is not a field that this server knows.", path, "unknown_parameter")
-    reason = "it must be an object" if first["type"] == "model_type" else first["msg"]
-    return ApiError(
-        400, f"`{path}` is invalid: {reason.removeprefix('Value error, ')}.", path, "invalid_value"
-    )
-
-
-def _part_text(part: Any) -> str:
-    kind = part.get("type") if isinstance(part, dict) else None
-    if isinstance(kind, str) and kind != "text":
-        message = f"Content parts of type `{kind[:64]}` are not supported, only `text`."
-        raise ApiError(400, message, "messages", "unsupported_value")
-    if kind != "text" or not isinstance(part.get("text"), str):
-        raise ValueError('each part must be {"type": "text", "text": "..."}')
-    return part["text"]
-
-
 def _is_prompt(value: Any) -> bool:
     return isinstance(value, str) or (isinstance(value, list) and all(type(item) is int for item in value))
-
-
-def _needs(param: str, what: str) -> ApiError:
-    return ApiError(400, f"`{param}` needs {what}.", param, "invalid_value")

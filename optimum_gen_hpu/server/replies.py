@@ -1,127 +1,120 @@
-"""OpenAI's response bodies and stream chunks."""
+"""What the answers of all endpoints share, whole and as a stream."""
 
+import json
 import time
 import uuid
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from ..engine.outputs import Completion, Delta, Logprob
+from ..text.formats.parts import Json
 from ..text.reader import TextReader, TokenLabels
+from .errors import ApiError
 from .protocol import Body
 from .submission import Submission
 from .usage import usage
 
-Json = dict[str, Any]
 _IMPOSSIBLE = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
 
 
 class Reply:
-    """The answer to one request. The choices of the second prompt follow those of the first."""
+    """The answer to one request."""
+
+    def __init__(self, body: Body, reader: TextReader, identity: Mapping[str, str]) -> None:
+        self._body = body
+        self._reader = reader
+        self._identity = identity
+
+    def whole(self, submission: Submission) -> Json:
+        raise NotImplementedError
+
+    def opening(self, submission: Submission) -> Iterator[Json]:
+        return iter(())
+
+    def chunks(self, submission: Submission, position: int, delta: Delta) -> Iterator[Json]:
+        raise NotImplementedError
+
+    def closing(self, submission: Submission) -> Iterator[Json]:
+        raise NotImplementedError
+
+    def failure(self, error: ApiError) -> Iterator[Json]:
+        yield error.body()
+
+    def events(self, chunks: Iterable[Json], is_last: bool = False) -> bytes:
+        return b"".join(map(data_line, chunks)) + b"data: [DONE]\n\n" * is_last
+
+
+class ChoicesReply(Reply):
+    """The choices of the second prompt follow those of the first."""
 
     id_prefix: str
     whole_object: str
     chunk_object: str
 
     def __init__(self, body: Body, reader: TextReader, identity: Mapping[str, str]) -> None:
-        self._body = body
-        self._reader = reader
+        super().__init__(body, reader, identity)
         self._labels: dict[int, TokenLabels] = {}  # by choice
         self._head = {"id": f"{self.id_prefix}-{uuid.uuid4().hex}", "created": int(time.time()), **identity}
 
     def whole(self, submission: Submission) -> Json:
         choices = [
-            self._choice(submission, position, sample, self._whole_text(sample.text))
+            self._whole_choice(submission, position, sample)
             for position, output in sorted(submission.outputs.items())
             for sample in output.outputs
         ]
-        return {**self._head, "object": self.whole_object, "choices": choices, "usage": usage(submission)}
-
-    def opening(self) -> Iterator[Json]:
-        return iter(())
-
-    def chunks(self, submission: Submission, position: int, delta: Delta) -> Iterator[Json]:
-        if delta.text or delta.logprobs or delta.finish_reason:
-            yield self._chunk(self._choice(submission, position, delta, self._chunk_text(delta.text)))
+        return {
+            **self._head,
+            "object": self.whole_object,
+            "choices": choices,
+            "usage": self._usage(submission),
+        }
 
     def closing(self, submission: Submission) -> Iterator[Json]:
         if self._body.include_usage:
-            yield self._chunk() | {"usage": usage(submission)}
+            yield self._chunk() | {"usage": self._usage(submission)}
+
+    def _usage(self, submission: Submission) -> Json:
+        return usage(submission)
+
+    def _whole_choice(self, submission: Submission, position: int, sample: Completion) -> Json:
+        raise NotImplementedError
 
     def _chunk(self, *choices: Json) -> Json:
         chunk = {**self._head, "object": self.chunk_object, "choices": choices}
         return chunk | {"usage": None} if self._body.include_usage else chunk
 
-    def _choice(self, submission: Submission, position: int, part: Completion | Delta, text: Json) -> Json:
-        index = position * self._body.n + part.index
-        logprobs = None
-        if part.logprobs is not None:
-            if index not in self._labels:
-                self._labels[index] = TokenLabels(self._reader, submission.prompts[position].token_ids)
-            logprobs = self._logprobs(position, self._labels[index], part.logprobs)
-        return {"index": index, **text, "logprobs": logprobs, "finish_reason": part.finish_reason}
+    def _labels_of(self, submission: Submission, position: int, index: int) -> TokenLabels:
+        choice = position * self._body.n + index
+        if choice not in self._labels:
+            prompt = submission.prompts[position].token_ids
+            self._labels[choice] = TokenLabels(self._reader, prompt, self._body.skip_special_tokens)
+        return self._labels[choice]
 
-    def _whole_text(self, text: str) -> Json:
-        return {"text": text}
+    def _prompt_logprobs(self, entries: Sequence[Logprob | None] | None) -> Json:
+        """vLLM's field, if it was asked for."""
+        count = self._body.prompt_logprobs
+        if count is None or entries is None:
+            return {}
+        return {"prompt_logprobs": [entry and self._ranked(entry, count) for entry in entries]}
 
-    def _chunk_text(self, text: str) -> Json:
-        return {"text": text}
-
-    def _logprobs(self, position: int, labels: TokenLabels, entries: list[Logprob]) -> Json:
-        raise NotImplementedError
-
-
-class ChatReply(Reply):
-    id_prefix = "chatcmpl"
-    whole_object = "chat.completion"
-    chunk_object = "chat.completion.chunk"
-
-    def opening(self) -> Iterator[Json]:
-        role = {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
-        return (self._chunk({"index": index, **role}) for index in range(self._body.n))
-
-    def _whole_text(self, text: str) -> Json:
-        return {"message": {"role": "assistant", "content": text, "refusal": None}}
-
-    def _chunk_text(self, text: str) -> Json:
-        return {"delta": {"content": text} if text else {}}
-
-    def _logprobs(self, position: int, labels: TokenLabels, entries: list[Logprob]) -> Json:
-        content = []
-        for entry in entries:
-            top = [self._token(labels, *pair) for pair in entry.top.items()]
-            content.append(self._token(labels, entry.token_id, entry.logprob) | {"top_logprobs": top})
-            labels.advance(entry.token_id)
-        return {"content": content, "refusal": None}
-
-    def _token(self, labels: TokenLabels, token: int, logprob: float) -> Json:
-        label = labels.label(token)
-        return {"token": label.text, "logprob": _finite(logprob), "bytes": list(label.raw)}
+    def _ranked(self, entry: Logprob, count: int) -> Json:
+        """The prompt's own token comes first. Its rank is known only if it is among the best."""
+        ranks = {token: rank for rank, token in enumerate(entry.top, 1)}
+        listed = {entry.token_id: entry.logprob} | dict(list(entry.top.items())[:count])
+        text_of = self._reader.token_bytes.text_of
+        return {
+            str(token): {
+                "logprob": finite(logprob),
+                "rank": ranks.get(token),
+                "decoded_token": text_of(token),
+            }
+            for token, logprob in listed.items()
+        }
 
 
-class TextReply(Reply):
-    id_prefix = "cmpl"
-    whole_object = "text_completion"
-    chunk_object = "text_completion"
-
-    def _logprobs(self, position: int, labels: TokenLabels, entries: list[Logprob]) -> Json:
-        prompt = self._body.prompts()[position]
-        start = len(prompt) if isinstance(prompt, str) else 0
-        fields: Json = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
-        for entry in entries:
-            fields["tokens"].append(labels.label(entry.token_id).text)
-            fields["token_logprobs"].append(_finite(entry.logprob))
-            fields["top_logprobs"].append(self._top(labels, entry))
-            fields["text_offset"].append(start + labels.advance(entry.token_id))
-        return fields
-
-    def _top(self, labels: TokenLabels, entry: Logprob) -> dict[str, float]:
-        """Of tokens that read alike, the likeliest is listed. The chosen token always is."""
-        top: dict[str, float] = {}
-        for token, logprob in entry.top.items():
-            top.setdefault(labels.label(token).text, _finite(logprob))
-        top[labels.label(entry.token_id).text] = _finite(entry.logprob)
-        return top
+def data_line(chunk: Json) -> bytes:
+    # In ASCII, because some clients also end a line at U+2028 or U+0085.
+    return b"data: %s\n\n" % json.dumps(chunk, separators=(",", ":")).encode()
 
 
-def _finite(logprob: float) -> float:
+def finite(logprob: float) -> float:
     return logprob if logprob > _IMPOSSIBLE else _IMPOSSIBLE

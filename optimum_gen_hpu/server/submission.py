@@ -2,11 +2,14 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Callable
-from typing import NamedTuple
+from collections.abc import AsyncIterator, Callable, Mapping
+from typing import Any, NamedTuple
 
 from ..engine.outputs import Delta, RequestOutput
 from ..params import SamplingParams
+from ..text.formats.parser import ReplyParser
+from ..text.grammars.source import GrammarSource
+from ..text.prompts import Prompt
 from . import limits
 from .errors import ApiError
 
@@ -14,6 +17,13 @@ from .errors import ApiError
 class EncodedPrompt(NamedTuple):
     token_ids: list[int]
     params: SamplingParams
+    media: Mapping[str, Any] | None = None  # the processor's other outputs
+    grammar: GrammarSource | None = None
+    make_parser: Callable[[], ReplyParser] | None = None  # for each sample, if a reply is more than its text
+
+    @property
+    def for_engine(self) -> Prompt:
+        return self.token_ids if self.media is None else {"input_ids": self.token_ids, **self.media}
 
 
 class Submission:

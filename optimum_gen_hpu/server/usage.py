@@ -35,7 +35,7 @@ def usage(submission: Submission) -> dict[str, Any]:
 
 
 def _time_per_token(samples: list[Completion]) -> float | None:
-    gaps = sum(sample.completion_tokens - 1 for sample in samples)
+    gaps = sum(max(sample.completion_tokens - 1, 0) for sample in samples)
     seconds = sum(
         (sample.time_per_output_token_s or 0) * (sample.completion_tokens - 1) for sample in samples
     )

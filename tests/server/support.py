@@ -12,6 +12,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
+import pydantic
 import pytest
 import transformers
 from prometheus_client.parser import text_string_to_metric_families
@@ -88,6 +89,9 @@ class Client:
         connection.request("GET" if body is None else "POST", path, data, headers)
         return connection
 
+    def respond(self, **options):
+        return self.openai.responses.create(model=NAME, **options)
+
     def call(self, path, body=None, key=KEY):
         return outcome(self.send(path, body, key))
 
@@ -115,17 +119,17 @@ def events(text):
 
 
 class Process(Client):
-    def __init__(self, process, log):
+    def __init__(self, process, log, announcement=r"Serving tiny at http://127\.0\.0\.1:(\d+)/v1"):
         self.process, self.log = process, log
-        super().__init__(int(wait_for(self._announced)[1]))
+        super().__init__(int(wait_for(lambda: self._announced(announcement))[1]))
 
-    def _announced(self):
+    def _announced(self, announcement):
         assert self.process.poll() is None, self.log.read_text()
-        return re.search(r"Serving tiny at http://127\.0\.0\.1:(\d+)/v1", self.log.read_text())
+        return re.search(announcement, self.log.read_text())
 
 
 @contextlib.contextmanager
-def serve(checkpoint, log, *flags):
+def serve(checkpoint, log, *flags, **waiting):
     # On the emulator everywhere, since the test process holds the card.
     words = [sys.executable, "-m", "optimum_gen_hpu.cli", "serve", checkpoint, "--device", "cpu"]
     words += ["--port", 0, "--served_model_name", NAME, "--max_model_len", LENGTH, *flags]
@@ -133,16 +137,16 @@ def serve(checkpoint, log, *flags):
     with log.open("w") as file:
         process = subprocess.Popen(list(map(str, words)), stdout=file, stderr=file, env=environment)
     try:
-        yield Process(process, log)
+        yield Process(process, log, **waiting)
     finally:
         process.kill()
         process.wait()
 
 
 @contextlib.contextmanager
-def serve_here(engine, tokenizer, vocab_size, adapters=()):
+def serve_here(engine, tokenizer, vocab_size, adapters=(), **more):
     """A server in this process, where a test can reach its engine and change its limits."""
-    options = {"emulated": True, "defaults": {}, "max_queue_size": 8, "api_key": None}
+    options = {"emulated": True, "defaults": {}, "max_queue_size": 8, "api_key": None, **more}
     service = Service(engine, tokenizer, name=NAME, vocab_size=vocab_size, adapters=adapters, **options)
     with socket.create_server(("127.0.0.1", 0)) as listener, ThreadPoolExecutor(1) as pool:
         client = Client(listener.getsockname()[1])
@@ -152,3 +156,8 @@ def serve_here(engine, tokenizer, vocab_size, adapters=()):
         finally:
             service.stop(0)
         running.result(PATIENCE_S)
+
+
+def strictly(kind, reply):
+    """The client builds its objects without checking them. This checks, and wants no field to be missing."""
+    return pydantic.TypeAdapter(kind).validate_json(json.dumps(reply), strict=True)

@@ -7,17 +7,42 @@ import pytest
 from openai.types import ErrorObject
 
 from optimum_gen_hpu.server import limits
+from optimum_gen_hpu.structured import MAX_GRAMMAR_CHARACTERS
 from tests.server.support import CHAT, HELLO, KEY, LENGTH, MARKS, NAME, TEXT
 
 pytestmark = MARKS
 
 IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
+TOOL = {"type": "function", "function": {"name": "f"}}
 BAD_CHATS = [
-    ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "tools"),
+    ({"tools": [{"type": "custom", "custom": {"name": "f"}}]}, "tools"),
+    ({"tools": [TOOL, TOOL]}, "tools"),
+    ({"tools": [{"function": {"name": "two words"}}]}, "tools[0].function.name"),
+    ({"tools": [{"function": {"name": "f", "parameters": {"type": "string"}}}]}, "tools[0].function"),
+    ({"tools": [TOOL], "tool_choice": {"type": "function", "function": {"name": "g"}}}, "tool_choice"),
+    ({"tools": [TOOL], "tool_choice": "any"}, "tool_choice"),
+    ({"tools": [TOOL], "tool_choice": {"type": "allowed_tools", "allowed_tools": []}}, "tool_choice"),
+    ({"functions": [{"name": "f"}]}, "functions"),
     ({"tool_choice": "required"}, "tool_choice"),
-    ({"response_format": {"type": "json_object"}}, "response_format"),
+    ({"response_format": {"type": "json_schema"}}, "response_format"),
+    ({"response_format": {"type": "json_schema", "json_schema": {"schema": {"not": {}}}}}, "response_format"),
+    ({"response_format": {"type": "json_object"}, "guided_regex": "a"}, "guided_regex"),
+    ({"response_format": {"type": "json_object"}, "ignore_eos": True}, "ignore_eos"),
+    ({"structured_outputs": {"regex": "("}, "stream": True}, "structured_outputs"),
+    ({"guided_json": {"const": "a" * MAX_GRAMMAR_CHARACTERS}}, "guided_json"),
+    ({"guided_choice": []}, "guided_choice"),
+    ({"reasoning_effort": "high"}, "reasoning_effort"),
+    ({"chat_template_kwargs": {"chat_template": "{{ 1 }}"}}, "chat_template_kwargs"),
+    ({"chat_template_kwargs": {"eos_token": "a"}}, "chat_template_kwargs"),
+    ({"continue_final_message": True, "add_generation_prompt": True}, "continue_final_message"),
+    ({"prompt_logprobs": 1, "stream": True}, "prompt_logprobs"),
+    ({"cache_salt": ""}, "cache_salt"),
+    ({"stop_token_ids": [9999]}, "stop_token_ids"),
+    ({"bad_words": ["a" * 18]}, "bad_words"),
+    ({"bad_words": ["a" * 2000]}, "bad_words"),
+    ({"echo": True}, "echo"),
     ({"messages": [{"role": "user", "content": [IMAGE]}]}, "image_url"),
-    ({"messages": [{"role": "tool", "content": "1"}]}, "messages[0].role"),
+    ({"messages": [{"role": "function", "content": "1"}]}, "messages[0].role"),
     ({"messages": [{"role": "user", "content": [1]}]}, "messages[0].content"),
     ({"messages": [{"role": "user", "content": "a", "name": "<eos>"}]}, "messages[0].name"),
     ({"messages": []}, "messages"),
@@ -52,7 +77,8 @@ BAD_CHATS = [
 WHOLE_FIELDS = ["n", "max_tokens", "min_tokens", "top_k", "seed", "no_repeat_ngram_size", "logprobs"]
 REAL_FIELDS = ["temperature", "top_p", "min_p", "repetition_penalty", "frequency_penalty", "presence_penalty"]
 BAD_TEXTS = [
-    ({"echo": True}, "echo"),
+    ({"tools": [TOOL]}, "tools"),
+    ({"echo": True, "logprobs": 1, "prompt_logprobs": -1}, "prompt_logprobs"),
     ({"suffix": "end"}, "suffix"),
     ({"best_of": 2}, "best_of"),
     ({"logprobs": 21}, "logprobs"),
@@ -102,7 +128,7 @@ def test_an_extreme_number_gets_an_answer_or_a_refusal(server, field):
         (b'{"temperature": NaN}', "not valid JSON"),
         (b"[]", "JSON object"),
         ({"prompt": ""}, "empty"),
-        ({"prompt": "a", "metadata": json.loads("[" * 32 + "]" * 32)}, "nested"),
+        ({"prompt": "a", "metadata": json.loads("[" * 64 + "]" * 64)}, "nested"),
         pytest.param(b"[" * 100_000, "nested", id="brackets"),
     ],
 )

@@ -7,7 +7,7 @@ import pytest
 from optimum_gen_hpu import Engine
 from optimum_gen_hpu.engine.outputs import Logprob
 from optimum_gen_hpu.server.protocol import TextBody
-from optimum_gen_hpu.server.replies import TextReply
+from optimum_gen_hpu.server.text_reply import TextReply
 from optimum_gen_hpu.text.reader import TextReader, TokenLabels
 from tests.server.support import CHAT, HELLO, MARKS, TEXT, events, serve_here
 from tests.support.models import load

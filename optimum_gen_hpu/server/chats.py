@@ -1,0 +1,175 @@
+"""From a conversation to its prompt, and to what its reply may be."""
+
+from __future__ import annotations
+
+import functools
+import json
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from ..structured import check_grammar_size
+from ..text.chat import IMAGE_PART, ChatEncoder, ChatOptions
+from ..text.formats.declared import DeclaredParser
+from ..text.formats.detection import detect_formats
+from ..text.formats.parser import FormatParser, ReplyParser
+from ..text.formats.parts import Json, Thinking, Tool, Wanted
+from ..text.grammars.source import GrammarSource
+from ..text.reader import TextReader
+from .conversation import Conversation, Function, Image
+from .errors import ApiError, invalid
+from .images import Expansion, read_images
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase, ProcessorMixin
+
+_CUE_TOKENS = 16  # enough for the marker that a prompt may end with, spelt byte by byte
+_ANY_ARGUMENTS = {"type": "object"}
+# With only these, a schema's properties are all the parameters that its function has.
+_PLAIN_KEYWORDS = {
+    "type",
+    "properties",
+    "required",
+    "title",
+    "description",
+    "$defs",
+    "definitions",
+    "$schema",
+}
+
+
+def image_urls(turns: Sequence[Json]) -> list[str]:
+    listed = (turn["content"] for turn in turns if isinstance(turn["content"], list))
+    return [part.url for parts in listed for part in parts if isinstance(part, Image)]
+
+
+class Chats:
+    """It keeps nothing of a request, so any thread may use it, with an encoder of that thread's own."""
+
+    def __init__(
+        self, tokenizer: PreTrainedTokenizerBase, processor: ProcessorMixin | None, separates_reasoning: bool
+    ) -> None:
+        self._tokenizer = tokenizer
+        self._processor = processor
+        self._separates_reasoning = separates_reasoning
+        self._reader = TextReader(tokenizer)
+        self.formats = detect_formats(tokenizer)
+
+    def wanted(self, body: Conversation) -> Wanted:
+        choice = body.choice()
+        must_call = choice.mode == "required"
+        tools = [
+            Tool(function.name, _arguments_schema(function, must_call), f"`tools[{number}]`")
+            for number, function in enumerate(body.offered())
+            if choice.names is None or function.name in choice.names
+        ]
+        parallel = body.parallel_tool_calls and not choice.is_single
+        is_strict = any(function.strict for function in body.offered())
+        checks_calls = must_call or is_strict or not parallel or choice.names is not None
+        origin, answer = body.constraint() or ("", None)
+        return Wanted(tools, must_call, parallel, bool(tools) and checks_calls, answer, f"`{origin}`")
+
+    def encode(
+        self, body: Conversation, turns: list[Json], wanted: Wanted, encoder: ChatEncoder
+    ) -> tuple[list[int], dict[str, Any] | None]:
+        """The ids, and the model's inputs for any images. Raises ValueError."""
+        urls = image_urls(turns)
+        messages = _with_names(list(map(_with_placeholders, turns)))
+        tools = _tools_for_template(body)
+        if not (self.formats.leaves_to_transformers(wanted) and self.formats.shows_tools):
+            messages, tools = self.formats.own.for_template(messages, tools)
+        adds_prompt = body.add_generation_prompt
+        options = ChatOptions(
+            _effort_variables(body, encoder) | body.chat_template_kwargs,
+            not body.continue_final_message if adds_prompt is None else adds_prompt,
+            body.continue_final_message,
+            body.add_special_tokens,
+        )
+        if not urls:
+            return encoder.encode(messages, tools, options), None
+        expansion = Expansion(self._processor, read_images(urls), may_add_bos=not body.add_special_tokens)
+        ids = encoder.encode(messages, tools, options, expansion.ids)
+        return ids, expansion.inputs(ids)
+
+    def after_prompt(self, body: Conversation, wanted: Wanted, ids: Sequence[int]) -> Wanted:
+        if body.continue_final_message or not self.formats.own.reasons:
+            return replace(wanted, thinking=Thinking.OVER)
+        cue = b"".join(map(self._reader.token_bytes.bytes_of, ids[-_CUE_TOKENS:]))
+        return replace(wanted, thinking=self.formats.own.thinking_after(cue.decode(errors="replace")))
+
+    def grammar(self, wanted: Wanted) -> GrammarSource | None:
+        if not wanted.needs_grammar:
+            return None
+        try:
+            check_grammar_size(
+                "tools", json.dumps([tool.schema for tool in wanted.tools], ensure_ascii=False)
+            )
+            return self.formats.own.grammar(wanted)
+        except ValueError as error:
+            raise invalid(error) from None
+
+    def parser(self, body: Conversation, wanted: Wanted, ids: list[int]) -> Callable[[], ReplyParser] | None:
+        """Makes one for each sample. None if the reply is its text and no more."""
+        own = self.formats.own
+        if not (self._separates_reasoning or wanted.tools or wanted.needs_grammar):
+            return None
+        make: Callable[[], FormatParser | DeclaredParser]
+        if (template := self.formats.response_template) and self.formats.leaves_to_transformers(wanted):
+            make = functools.partial(
+                DeclaredParser, self._tokenizer, template, ids, _tools_for_template(body)
+            )
+        elif wanted.tools or own.reasons:
+            make = functools.partial(FormatParser, own, wanted)
+        else:
+            return None
+        return lambda: ReplyParser(make(), self._reader, ids, body.skip_special_tokens, own.new_call_id)
+
+
+def _tools_for_template(body: Conversation) -> list[Json] | None:
+    return [function.for_template() for function in body.offered()] or None
+
+
+def _arguments_schema(function: Function, must_call: bool) -> Json:
+    if not (function.strict or must_call):
+        return _ANY_ARGUMENTS
+    schema = {"type": "object", **(function.parameters or {"properties": {}})}
+    properties = schema.get("properties")
+    required = schema.get("required", [])
+    if schema.keys() <= _PLAIN_KEYWORDS and isinstance(properties, dict) and isinstance(required, list):
+        schema["additionalProperties"] = not all(str(name) in properties for name in required)
+    return schema
+
+
+def _with_placeholders(turn: Json) -> Json:
+    if isinstance(turn["content"], str):
+        return turn
+    parts = [
+        IMAGE_PART if isinstance(part, Image) else {"type": "text", "text": part} for part in turn["content"]
+    ]
+    return turn | {"content": parts}
+
+
+def _with_names(turns: list[Json]) -> list[Json]:
+    """Some templates show a result under its tool's name, which OpenAI's messages leave out."""
+    names: dict[str, str] = {}
+    named = []
+    for turn in turns:
+        names |= {call["id"]: call["function"]["name"] for call in turn.get("tool_calls", ())}
+        name = names.get(turn["tool_call_id"]) if "tool_call_id" in turn else None
+        named.append(turn if name is None else {"name": name} | turn)
+    return named
+
+
+def _effort_variables(body: Conversation, encoder: ChatEncoder) -> Json:
+    given = body.effort()
+    if given is None:
+        return {}
+    field, effort = given
+    variables: Json = {"enable_thinking": effort != "none"}
+    if effort == "none":
+        return variables
+    variables["reasoning_effort"] = effort
+    if not any(map(encoder.reads, variables)):
+        message = f"`{field}` is not supported for this model, whose chat template has no switch for it."
+        raise ApiError(400, message, field, "unsupported_parameter")
+    return variables

@@ -1,0 +1,107 @@
+"""Images from data URLs, and the model's processor for them. No URL is fetched and no path is read."""
+
+from __future__ import annotations
+
+import base64
+import io
+import re
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from PIL import Image, ImageOps
+
+from ..errors import first_line
+from . import limits
+
+if TYPE_CHECKING:
+    from transformers import ProcessorMixin
+
+# Pillow knows many more, and hands some of them to other programs.
+_FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
+_DATA_URL = re.compile(r"data:[^,]{0,200};base64,", re.IGNORECASE)
+_BLANKS = str.maketrans("", "", " \t\r\n")  # the base64 command breaks its lines
+
+
+def read_images(urls: Sequence[str]) -> list[Image.Image]:
+    """Raises ValueError. Every limit is checked before any pixel is decoded."""
+    if len(urls) > limits.MAX_IMAGES:
+        raise ValueError(f"The request has {len(urls)} images; the limit is {limits.MAX_IMAGES}.")
+    opened = [_open(url, f"Image {number}") for number, url in enumerate(urls, 1)]
+    pixels = sum(image.width * image.height for image in opened)
+    if pixels > limits.MAX_REQUEST_PIXELS:
+        raise ValueError(f"The images have {pixels} pixels in all; the limit is {limits.MAX_REQUEST_PIXELS}.")
+    return [_as_seen(image, f"Image {number}") for number, image in enumerate(opened, 1)]
+
+
+def _open(url: str, name: str) -> Image.Image:
+    head = _DATA_URL.match(url)
+    if head is None:
+        raise ValueError(
+            f"{name} is not a data URL (data:image/png;base64,...). "
+            "This server fetches no URL and reads no file."
+        )
+    try:
+        raw = base64.b64decode(url[head.end() :].translate(_BLANKS), validate=True)
+    except ValueError:
+        raise ValueError(f"{name} is not valid base64.") from None
+    if len(raw) > limits.MAX_IMAGE_BYTES:
+        raise ValueError(f"{name} has {len(raw)} bytes; the limit is {limits.MAX_IMAGE_BYTES}.")
+    too_large = f"{name} has more than {limits.MAX_IMAGE_PIXELS} pixels, which is the limit."
+    try:
+        image = Image.open(io.BytesIO(raw), formats=_FORMATS)
+    except Image.DecompressionBombError:
+        raise ValueError(too_large) from None
+    except Exception:  # its parsers raise many kinds
+        raise ValueError(f"{name} is not a PNG, JPEG, WebP or GIF file.") from None
+    if image.width * image.height > limits.MAX_IMAGE_PIXELS:
+        raise ValueError(too_large)
+    return image
+
+
+def _as_seen(image: Image.Image, name: str) -> Image.Image:
+    """As a viewer shows it: upright, and on white where it is transparent."""
+    try:
+        image = ImageOps.exif_transpose(image)
+        if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip to white
+            image = image.convert("I").point(lambda value: value / 256)
+        if not image.has_transparency_data:
+            return image.convert("RGB")
+        white = Image.new("RGBA", image.size, "white")
+        return Image.alpha_composite(white, image.convert("RGBA")).convert("RGB")
+    except Exception as error:  # as above
+        raise ValueError(f"{name} is damaged: {first_line(error)}.") from None
+
+
+class Expansion:
+    """One chat's pass through the processor."""
+
+    def __init__(self, processor: ProcessorMixin, images: list[Image.Image], may_add_bos: bool) -> None:
+        self._processor = processor
+        self._images = images
+        self._may_add_bos = may_add_bos
+        self._outputs: dict[str, Any] = {}
+
+    def ids(self, text: str) -> list[int]:
+        """As the processor's own `apply_chat_template` would call it."""
+        bos = self._processor.tokenizer.bos_token
+        adds = self._may_add_bos and not (bos and text.startswith(bos))
+        try:
+            outputs = self._processor(
+                text=[text], images=[self._images], add_special_tokens=adds, return_tensors="pt"
+            )
+        except Exception as error:  # each model has its own, with limits of its own
+            raise ValueError(f"The model's processor refuses these images: {first_line(error)}") from None
+        self._outputs = dict(outputs)
+        return self._outputs["input_ids"][0].tolist()
+
+    def inputs(self, ids: Sequence[int]) -> dict[str, Any]:
+        """The model's other inputs, for the final ids. A token's type follows from its id."""
+        inputs = dict(self._outputs)
+        expanded = inputs.pop("input_ids")[0].tolist()
+        inputs.pop("attention_mask", None)
+        for name in inputs:
+            if name.endswith("token_type_ids") and ids != expanded:
+                types = dict(zip(expanded, torch.as_tensor(inputs[name])[0].tolist(), strict=True))
+                inputs[name] = torch.tensor([[types.get(token, 0) for token in ids]], device="cpu")
+        return inputs
