@@ -25,11 +25,10 @@ from ..runtime.device import Readback, Runtime
 from ..runtime.graphs import GraphCache
 from ..sampling.draw import UniformStream
 from ..sampling.logprobs import top_logprobs
-from ..sampling.masks import bit_values
 from .beams import advance_beams
 from .finish import SamplerKind, finish_pass
 from .hooks import GRAMMAR, TOTAL, Hooks, StageTimer
-from .masking import Masks, masks_for
+from .masking import MaskBuffers, Masks
 from .passes import Passes, PrefillKind
 from .plans import CacheSize, Prefill, Step
 from .queue import Kept, PendingCandidates, PendingCheck, PendingTokens, SamplerOutputs
@@ -68,7 +67,6 @@ class Sampling(NamedTuple):
     longest: int  # the most tokens that a history may hold afterwards
     logprobs: bool = False
     kept: Kept = Kept()
-    masked: bool = False  # by grammars
 
 
 def cache_bytes(runtime: Runtime, adapter: Adapter, size: CacheSize) -> int:
@@ -118,6 +116,7 @@ class Decoder:
         # By block: the leading tokens that `draft` has stored too.
         self.drafted = np.zeros(size.blocks or size.slots, np.int64)
         self._logits: dict[int, Tensor] = {}  # by number of positions
+        self._masks = MaskBuffers(runtime, adapter.logits_size)
         self._uniforms: dict[int, UniformStream] = {}  # by slot
         # Of forward passes. Keys and values may be written twice, but a recurrent state would advance twice.
         self.graphs = GraphCache(
@@ -260,17 +259,15 @@ class Decoder:
         """It is captured if the forward pass was, unless Python has to run inside it."""
         kind = self.sampler_kind(plan)
         timer = StageTimer(self.runtime, launch.counters)
+        if masks and hooks and hooks.timed:
+            timer.seconds |= dict.fromkeys((GRAMMAR, TOTAL), masks.seconds)
         with self.runtime.launch():
             logits = self.logits_buffer(plan.rows * plan.width)
+            allowed = self._masks.load(plan.rows * plan.width, masks) if plan.variant.masked else None
             # The step in flight may have had its drafts accepted, and this one has drafts too.
             arrays = self.pack_draws(plan, plan.variant.drafts + plan.width)
-            if plan.masked:
-                masks = masks or masks_for([], plan.rows, plan.width, self.adapter.logits_size)
-                arrays += [masks.words, bit_values()]
-                if hooks and hooks.timed:
-                    timer.seconds |= dict.fromkeys((GRAMMAR, TOTAL), masks.seconds)
             # Graphs keep their bodies, so a body must not refer back to this object.
-            body = functools.partial(finish_pass, self.state, kind, logits)
+            body = functools.partial(finish_pass, self.state, kind, logits, allowed)
             body = functools.partial(body, hooks or Hooks(), timer if hooks and hooks.timed else None)
             outputs = self.run_sampler(kind, body, arrays, launch, is_plain=hooks is None)
             tokens = outputs.pop("tokens")
@@ -292,7 +289,7 @@ class Decoder:
 
     def sampler_kind(self, plan: Sampling) -> SamplerKind:
         history_width = self.history_bucket(plan.longest) if plan.variant.scores_need_history else 0
-        return SamplerKind(plan.rows, plan.width, plan.variant, history_width, plan.masked)
+        return SamplerKind(plan.rows, plan.width, plan.variant, history_width)
 
     def run_sampler(
         self,

@@ -29,29 +29,26 @@ class SamplerKind(NamedTuple):
     width: int
     variant: Variant
     history_width: int
-    masked: bool = False
 
 
 def finish_pass(
     state: State,
     kind: SamplerKind,
     logits: Tensor,
+    masks: tuple[Tensor, Tensor] | None,
     hooks: Hooks,
     timer: StageTimer | None,
     packed: Tensor,
-    *extras: Tensor,
+    uniforms: Tensor | None = None,
 ) -> dict[str, Tensor]:
     """`packed` is [B, 2]: the slot, and which new token the first of the row's `uniforms` is for.
 
-    The `extras` are those uniforms if the variant samples, and then the masks if the kind has them.
     In the result, `record` is [B, Q, 2] int32: the token, or -1 where there is none, and a `Finish`.
     """
     variant = kind.variant
     slots = packed[:, 0].contiguous()
     drafts = state.drafts(slots, variant.drafts) if variant.drafts else None
     branches = None if drafts is None or kind.width == 1 else Branches.of_drafts(drafts[:, : kind.width - 1])
-    uniforms = extras[0] if variant.sample else None
-    masks = (extras[-2], extras[-1]) if kind.masked else None
     inputs = SamplerInputs(logits, slots, branches, kind.history_width, uniforms, packed[:, 1:], masks)
     choice = Sampler(state, inputs, variant, timer).choose(hooks)
     rows = _Rows(state, slots, variant)

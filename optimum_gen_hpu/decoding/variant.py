@@ -28,6 +28,7 @@ class Variant:
     beams: int = 0
     candidates: int = 0  # that each step of beam search chooses, for each prompt
     beam_length: int = 0  # the bucket of new tokens
+    masked: bool = False  # by grammars
 
     @classmethod
     def of(cls, rows: Sequence[Row]) -> "Variant":

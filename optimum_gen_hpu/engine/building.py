@@ -37,7 +37,6 @@ class Builder:
     loras: Loras
     notices: Notices
     ranks: Ranks | None
-    takes_grammars: bool
 
     def build(self) -> Core:
         models = [self.model] if self.draft_model is None else [self.model, self.draft_model]
@@ -89,7 +88,7 @@ class Builder:
             decoder: Decoder = LeadingDecoder(self.runtime, adapter, sizes.cache_size, self.ranks)
         else:
             decoder = Decoder(self.runtime, adapter, sizes.cache_size)
-        return Runner(decoder, sizes, self.step_launch, self.loras, draft, self.takes_grammars)
+        return Runner(decoder, sizes, self.step_launch, self.loras, draft)
 
     def _fit(self, adapter: Adapter, draft: Adapter | None) -> EngineSizes:
         sizes = self.wanted.for_model(adapter, self.notices)

@@ -11,9 +11,10 @@ from ..params import MAX_BAD_WORD_TOKENS, MAX_NGRAM_SIZE, MAX_RULES, MAX_STOP_ID
 from ..sampling.draw import fresh_seed
 from ..text.prompts import PromptEncoder
 
-# Every mix of requests runs one of four samplers, so that warm-up can capture them all.
+# Every mix of requests runs one of four samplers, so that warm-up can capture them all. A mask is
+# little work beside a draw, so all that draw have one, and grammars need no graphs of their own.
 GREEDY = Variant(stop_ids=MAX_STOP_IDS)
-SAMPLING = dataclasses.replace(GREEDY, sample=True)
+SAMPLING = dataclasses.replace(GREEDY, sample=True, masked=True)
 TRUNCATING = dataclasses.replace(SAMPLING, truncate=True)
 FULL = dataclasses.replace(
     TRUNCATING,
@@ -25,13 +26,13 @@ FULL = dataclasses.replace(
 VARIANTS = (GREEDY, SAMPLING, TRUNCATING, FULL)
 
 
-def variant_rank(row: Row) -> int:
+def variant_rank(row: Row, has_grammar: bool = False) -> int:
     """The first of `VARIANTS` that can run this row. The later ones can too."""
     if row.needs_history:
         return VARIANTS.index(FULL)
     if row.truncated:
         return VARIANTS.index(TRUNCATING)
-    return VARIANTS.index(SAMPLING if row.temperature else GREEDY)
+    return VARIANTS.index(SAMPLING if row.temperature or has_grammar else GREEDY)
 
 
 @dataclasses.dataclass(frozen=True)

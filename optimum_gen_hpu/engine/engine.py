@@ -137,7 +137,6 @@ class Engine:
             self._loras,
             self._notices,
             self._ranks,
-            takes_grammars=tokenizer is not None,
         )
         self._is_closed = False
         if self._ranks and self.rank:

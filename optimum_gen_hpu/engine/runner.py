@@ -35,9 +35,7 @@ class Runner:
         step_launch: Launch,
         loras: Loras,
         draft: Adapter | None = None,
-        takes_grammars: bool = False,
     ) -> None:
-        self._masked_or_not = (False, True) if takes_grammars else (False,)
         self._runtime = decoder.runtime
         self._loras = loras
         self.sizes = sizes
@@ -81,14 +79,14 @@ class Runner:
 
     def step(self, plan: Step, samples: Sequence[Sample], read_results: Callable[[], None]) -> PendingTokens:
         """With a grammar among the samples, `read_results` is called between the pass and its sampler."""
-        sampling = self._step_sampling(plan, samples)
+        has_grammar = any(sample.matcher for sample in samples)
         drafts = None
-        if sampling.masked and sampling.width > 1:
+        if has_grammar and plan.shape.width > 1:
             drafts = self.decoder.start_reading_drafts(self.sizes.drafts)
         self.decoder.step(plan, self._with_loras(self._step_launch, samples))
-        if sampling.masked:
+        if has_grammar:
             read_results()
-        return self._sample(sampling, samples, self._step_launch, drafts)
+        return self._sample(self._step_sampling(plan, samples), samples, self._step_launch, drafts)
 
     def warmup_passes(self) -> Iterator[Callable[[], object]]:
         """Every shape that the scheduler can ask for, largest first. With no rows, they change nothing."""
@@ -102,8 +100,8 @@ class Runner:
             yield from self.warmup_forward_passes(lora)
         kinds = itertools.product(batches, self._variants)
         samplings = [sampling for rows, variant in kinds for sampling in self._idle_samplings(rows, variant)]
-        for sampling, masked in itertools.product(samplings, self._masked_or_not):
-            yield from self._warmup_samplers(sampling._replace(masked=masked))
+        for sampling in samplings:
+            yield from self._warmup_samplers(sampling)
         if self.speculation is not None:
             yield functools.partial(self.decoder.start_reading_drafts, sizes.drafts)
             yield from self.speculation.proposer.warmup_passes(samplings, self._step_launch)
@@ -124,14 +122,12 @@ class Runner:
     def _sample(
         self, plan: Sampling, samples: Sequence[Sample], launch: Launch, drafts: Readback | None = None
     ) -> PendingTokens:
-        masks = None
-        if plan.masked:
-            constrained = [
-                Constrained(row, draw.slot, sample.matcher)
-                for row, (sample, draw) in enumerate(zip(samples, plan.draws, strict=True))
-                if sample.matcher is not None and not sample.ended
-            ]
-            masks = masks_for(constrained, plan.rows, plan.width, self.decoder.adapter.logits_size, drafts)
+        constrained = [
+            Constrained(row, sample.slot, sample.matcher)
+            for row, sample in enumerate(samples)
+            if sample.matcher and sample.slot is not None and not sample.ended
+        ]
+        masks = masks_for(constrained, plan.rows, plan.width, self.decoder.adapter.logits_size, drafts)
         return self.decoder.sample(plan, launch, hooks_for(samples, self._runtime), masks)
 
     def _with_loras(self, launch: Launch, samples: Sequence[Sample]) -> Launch:
@@ -172,5 +168,4 @@ class Runner:
         # The scheduler has already counted this draw among those in flight.
         draws = [Draw(s.slot, s.generated + s.draws_in_flight - 1) for s in samples if s.slot is not None]
         logprobs = any(sample.request.params.logprobs is not None for sample in samples)
-        masked = any(sample.matcher is not None for sample in samples)
-        return Sampling(draws, rows, width, self._variant_for(samples), longest, logprobs, masked=masked)
+        return Sampling(draws, rows, width, self._variant_for(samples), longest, logprobs)

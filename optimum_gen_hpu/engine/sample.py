@@ -43,7 +43,7 @@ class Sample(Task):
         )
         self.request = request
         self.index = index
-        self.rank = variant_rank(row)
+        self.rank = variant_rank(row, request.grammar is not None)
         self.token_ids: list[int] = []  # those delivered; `tokens` may run past a stop string
         self.error: str | None = None
         self.started: float | None = None  # when its first chunk was launched

@@ -115,6 +115,7 @@ class GenerateRequest:
             stop_table=self.automaton.size if self.automaton else 0,
             keep_scores=bool(self.kept.names),
             drafts=self.drafts,
+            masked=bool(self.matchers),
         )
 
 

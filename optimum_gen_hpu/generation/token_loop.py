@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 from ..decoding.decoder import Draw, Launch, Sampling
 from ..decoding.drafts.proposer import Proposal
-from ..decoding.masking import Constrained, Masks, masks_for
+from ..decoding.masking import Constrained, masks_for
 from ..decoding.plans import Shape, Step, StepRow
 from ..decoding.queue import Sampled
 from ..runtime.device import Readback
@@ -21,8 +21,7 @@ class TokenLoop(Loop[Collector]):
         return set()
 
     def _sample_first(self, launch: Launch) -> None:
-        sampling = self._sampling(width=1, in_flight=0)
-        self._sample(sampling, launch, self._masks(sampling))
+        self._sample(self._sampling(width=1, in_flight=0), launch)
 
     def _step(self) -> None:
         self._stats.decode_steps += 1
@@ -38,22 +37,12 @@ class TokenLoop(Loop[Collector]):
             self._rehearse_others(step, speculation.proposer.counts, in_flight, launch)
             judge = speculation.propose(Proposal(step, sampling, self._collector.token_ids), launch)
         fed_drafts = None
-        if sampling.masked and sampling.width > 1:
+        if self._variant.masked and sampling.width > 1:
             fed_drafts = self._decoder.start_reading_drafts(self._variant.drafts)
         self._decoder.step(step, launch)
-        if sampling.masked:
+        if self._variant.masked:
             self._results.read(is_busy=True)  # a mask needs its row's newest token
-        self._sample(sampling, launch, self._masks(sampling, fed_drafts), judge)
-
-    def _masks(self, plan: Sampling, drafts: Readback | None = None) -> Masks | None:
-        if not plan.masked:
-            return None
-        constrained = [
-            Constrained(row, row, matcher)
-            for row, matcher in enumerate(self._request.matchers)
-            if not self._collector.has_finished(row)
-        ]
-        return masks_for(constrained, plan.rows, plan.width, self._decoder.adapter.logits_size, drafts)
+        self._sample(sampling, launch, judge, fed_drafts)
 
     def _plan(self, in_flight: int, drafts: int) -> tuple[Step, Sampling]:
         rows = [self._step_row(slot, in_flight, drafts) for slot in range(len(self._request.rows))]
@@ -81,20 +70,26 @@ class TokenLoop(Loop[Collector]):
         ahead = in_flight * (1 + self._variant.drafts) + width
         longest = request.longest_prompt + self._collector.most_tokens + ahead + 1
         logprobs = request.options.logprobs is not None
-        masked = bool(request.matchers)
-        return Sampling(draws, self._rows, width, self._variant, longest, logprobs, request.kept, masked)
+        return Sampling(draws, self._rows, width, self._variant, longest, logprobs, request.kept)
 
     def _sample(
         self,
         plan: Sampling,
         launch: Launch,
-        masks: Masks | None,
         judge: Callable[[Sampled], None] | None = None,
+        drafts: Readback | None = None,
     ) -> None:
         request = self._request
         hooks = request.outside.hooks(timed=request.options.enable_latency_breakdown)
-        tokens = self._decoder.sample(plan, launch, hooks, masks)
-        self._results.push(tokens, functools.partial(self._take, judge))
+        constrained = [
+            Constrained(row, row, matcher)
+            for row, matcher in enumerate(request.matchers)
+            if not self._collector.has_finished(row)
+        ]
+        masks = masks_for(constrained, plan.rows, plan.width, self._decoder.adapter.logits_size, drafts)
+        self._results.push(
+            self._decoder.sample(plan, launch, hooks, masks), functools.partial(self._take, judge)
+        )
 
     def _take(self, judge: Callable[[Sampled], None] | None, result: Sampled) -> None:
         if judge is not None:

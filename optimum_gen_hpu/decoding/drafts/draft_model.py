@@ -181,7 +181,7 @@ class DraftModel(Proposer):
 
     def _pick(self, sampling: Sampling, draft: int, launch: Launch) -> None:
         target = self._target
-        kind = target.sampler_kind(sampling._replace(width=1, masked=False))
+        kind = target.sampler_kind(sampling._replace(width=1))
         with target.runtime.launch():
             logits = self.decoder.logits_buffer(sampling.rows)
             arrays = [
