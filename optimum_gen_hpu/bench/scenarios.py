@@ -19,6 +19,17 @@ from optimum_gen_hpu.bench.spec import (
 )
 
 _SAMPLING = {"top_p": 0.9, "repetition_penalty": 1.2}
+_PERSON = {
+    "name": {"type": "string", "maxLength": 20},
+    "age": {"type": "integer"},
+    "about": {"type": "string"},
+}
+# No request reaches its end, so all run for as long as they would without it.
+_ENDLESS_SCHEMA = {
+    "type": "array",
+    "minItems": 10_000,
+    "items": {"type": "object", "properties": _PERSON, "required": list(_PERSON)},
+}
 
 
 def _against_peers(load: Load, trial: str = "generate") -> list[Entry]:
@@ -88,6 +99,16 @@ def _prefix(loads: Loads) -> Scenario:
 def _host_time(loads: Loads) -> Scenario:
     entries = [Entry(OURS, OURS, "host_time", {"prompts": loads.batch(64, 16)["prompts"]})]
     return Scenario("host time per engine step at 64 slots", "% of the step", entries, Target("under", 5))
+
+
+def _grammar(loads: Loads) -> Scenario:
+    load = loads.batch(8)
+    entries = [
+        Entry("ours, half with a schema", OURS, "engine", {**load, "schema": _ENDLESS_SCHEMA}),
+        Entry("ours, none", OURS, "engine", load, "rival"),
+    ]
+    title = f"engine, batch 8, every second request held to a JSON schema, {_sizes(load)}"
+    return Scenario(title, "ms/step", entries, Target("growth", 1.1), same_tokens=False)
 
 
 def _capture(loads: Loads) -> Scenario:
@@ -197,6 +218,7 @@ _GROUPED: dict[str, Builders] = {
         "served": _served,
         "prefix": _prefix,
         "host-time": _host_time,
+        "grammar": _grammar,
     },
     "speculation": {
         "lookup-copy": partial(_speculation, copying=True, trial="generate"),

@@ -3,6 +3,7 @@
 import contextlib
 import time
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 from unittest import mock
 
@@ -17,11 +18,20 @@ _HOST_STEPS = 8
 
 
 def engine(
-    contender: Contender, prompts: Ids, lengths: list[int], eos: bool = False, lookup: int = 0
+    contender: Contender,
+    prompts: Ids,
+    lengths: list[int],
+    eos: bool = False,
+    lookup: int = 0,
+    schema: dict[str, Any] | None = None,
 ) -> Measure:
+    """With a `schema`, every second request is held to it."""
     extra = {"prompt_lookup_num_tokens": lookup} if lookup else {}
     built = _build(contender, min(SLOTS, len(prompts)), max(map(len, prompts)) + max(lengths), **extra)
     params = [_greedy(length, eos) for length in lengths]
+    if schema is not None:
+        structured = {"json": schema}
+        params[::2] = [replace(own, ignore_eos=False, structured_outputs=structured) for own in params[::2]]
 
     def run() -> Measurement:
         built.reset_prefix_cache()  # or a round would reuse the last one's prompts
