@@ -86,6 +86,17 @@ def strings(name: str, values: Any) -> tuple[str, ...]:
     return tuple(values)
 
 
+def is_nested_beyond(value: dict[str, Any], levels: int) -> bool:
+    """Of parsed JSON."""
+    level: list[Any] = [value]
+    for _ in range(levels):
+        children = (item.values() if isinstance(item, dict) else item for item in level)
+        level = [child for group in children for child in group if isinstance(child, (dict, list))]
+        if not level:
+            return False
+    return True
+
+
 def _shown(value: Any) -> str:
     text = repr(value)
     return text if len(text) <= 40 else f"{text[:37]}..."

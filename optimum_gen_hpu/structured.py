@@ -7,6 +7,10 @@ from typing import Any
 from . import checks
 
 MAX_GRAMMAR_CHARACTERS = 2**19  # OpenAI allows the names and values of a schema 120,000
+# A programming language has a few hundred. The time to compile a chain of rules grows with its square.
+MAX_GRAMMAR_RULES = 512
+MAX_GBNF_CHARACTERS = 2**16  # it is converted in Python, which shares the GIL with the steps
+MAX_SCHEMA_NESTING = 100
 KINDS = ("json", "regex", "choice", "grammar", "json_object")
 _JSON_OPTIONS = ("whitespace_pattern", "disable_any_whitespace")
 _NAME = "structured_outputs"
@@ -35,6 +39,8 @@ def checked_constraint(given: object) -> dict[str, Any]:
     text = _as_json(fields)
     check_grammar_size(_NAME, text)
     fields = json.loads(text)
+    if checks.is_nested_beyond(fields, MAX_SCHEMA_NESTING):
+        raise ValueError(f"`{_NAME}` is nested more than {MAX_SCHEMA_NESTING} levels deep.")
     _check_values(fields, kinds[0])
     return fields
 

@@ -70,7 +70,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--separate_reasoning",
         action=argparse.BooleanOptionalAction,
         default=True,
-        help="return a model's reasoning in a field of its own (default: on)",
+        help="return a model's reasoning in a field of its own (default: on; always with tools or a format)",
     )
     add(
         "--allowed_origins",

@@ -27,6 +27,9 @@ from .responses_reply import ResponsesReply
 from .text_reply import TextReply
 from .tokens_protocol import Detokenize, TokenizeChat, TokenizeText
 
+# What clients send when their user names none. The last two are huggingface_hub's, now and earlier.
+_NO_MODEL = ("", "dummy", "tgi")
+
 B = TypeVar("B", bound=Body)
 
 
@@ -45,11 +48,11 @@ class ServedModel:
         return [self.name, *self.adapters]
 
     def resolve(self, name: str) -> str:
-        if name and name not in self.names:
+        if name not in (*self.names, *_NO_MODEL):
             names = ", ".join(f"`{known}`" for known in self.names)
             message = f"The model `{name[:200]}` does not exist here. This server has {names}."
             raise ApiError(404, message, "model", "model_not_found")
-        return name or self.name
+        return name if name in self.names else self.name
 
     def check_engine(self) -> None:
         if (refusal := self.backend.engine_loop.refusal) is not None:

@@ -75,9 +75,8 @@ class ChatReply(ChoicesReply):
         logprobs = None
         if part.logprobs is not None:
             logprobs = self._logprobs(self._labels_of(submission, 0, part.index), part.logprobs)
-        reason = (
-            "tool_calls" if part.finish_reason == "stop" and self._calls[part.index] else part.finish_reason
-        )
+        has_called = part.finish_reason == "stop" and self._readings[part.index].has_called
+        reason = "tool_calls" if has_called else part.finish_reason
         return {"index": part.index, **body, "logprobs": logprobs, "finish_reason": reason}
 
     def _logprobs(self, labels: TokenLabels, entries: list[Logprob]) -> Json:

@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from jinja2 import TemplateSyntaxError
+
 from ..errors import UsageError, first_line
 from ..models.media_encoder import placeholder_ids
 from ..notices import logger
@@ -66,6 +68,8 @@ def _check_template(tokenizer: PreTrainedTokenizerBase) -> None:
     try:
         rendered = ChatEncoder(tokenizer).render([{"role": "user", "content": words}], None)
     except ValueError as error:
-        raise UsageError(f"--chat_template: {first_line(error.__cause__ or error)}") from None
+        cause = error.__cause__ or error
+        place = f"line {cause.lineno}: " if isinstance(cause, TemplateSyntaxError) else ""
+        raise UsageError(f"--chat_template: {place}{first_line(cause)}") from None
     if words not in rendered:
         raise UsageError("--chat_template: what it renders does not have the user's message in it")

@@ -3,21 +3,19 @@
 from __future__ import annotations
 
 import functools
-import json
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from ..structured import check_grammar_size
 from ..text.chat import IMAGE_PART, ChatEncoder, ChatOptions
 from ..text.formats.declared import DeclaredParser
 from ..text.formats.detection import detect_formats
+from ..text.formats.format import Format
 from ..text.formats.parser import FormatParser, ReplyParser
 from ..text.formats.parts import Json, Thinking, Tool, Wanted
-from ..text.grammars.source import GrammarSource
 from ..text.reader import TextReader
 from .conversation import Conversation, Function, Image
-from .errors import ApiError, invalid
+from .errors import ApiError
 from .images import Expansion, read_images
 
 if TYPE_CHECKING:
@@ -80,7 +78,7 @@ class Chats:
             messages, tools = self.formats.own.for_template(messages, tools)
         adds_prompt = body.add_generation_prompt
         options = ChatOptions(
-            _effort_variables(body, encoder) | body.chat_template_kwargs,
+            _effort_variables(body, encoder, self.formats.own) | body.chat_template_kwargs,
             not body.continue_final_message if adds_prompt is None else adds_prompt,
             body.continue_final_message,
             body.add_special_tokens,
@@ -97,21 +95,10 @@ class Chats:
         cue = b"".join(map(self._reader.token_bytes.bytes_of, ids[-_CUE_TOKENS:]))
         return replace(wanted, thinking=self.formats.own.thinking_after(cue.decode(errors="replace")))
 
-    def grammar(self, wanted: Wanted) -> GrammarSource | None:
-        if not wanted.needs_grammar:
-            return None
-        try:
-            check_grammar_size(
-                "tools", json.dumps([tool.schema for tool in wanted.tools], ensure_ascii=False)
-            )
-            return self.formats.own.grammar(wanted)
-        except ValueError as error:
-            raise invalid(error) from None
-
     def parser(self, body: Conversation, wanted: Wanted, ids: list[int]) -> Callable[[], ReplyParser] | None:
         """Makes one for each sample. None if the reply is its text and no more."""
         own = self.formats.own
-        if not (self._separates_reasoning or wanted.tools or wanted.needs_grammar):
+        if not (self._separates_reasoning or wanted.tools or wanted.needs_grammar) and body.include_reasoning:
             return None
         make: Callable[[], FormatParser | DeclaredParser]
         if (template := self.formats.response_template) and self.formats.leaves_to_transformers(wanted):
@@ -160,14 +147,14 @@ def _with_names(turns: list[Json]) -> list[Json]:
     return named
 
 
-def _effort_variables(body: Conversation, encoder: ChatEncoder) -> Json:
+def _effort_variables(body: Conversation, encoder: ChatEncoder, own: Format) -> Json:
     given = body.effort()
     if given is None:
         return {}
     field, effort = given
     variables: Json = {"enable_thinking": effort != "none"}
     if effort == "none":
-        return variables
+        return variables | own.least_effort
     variables["reasoning_effort"] = effort
     if not any(map(encoder.reads, variables)):
         message = f"`{field}` is not supported for this model, whose chat template has no switch for it."

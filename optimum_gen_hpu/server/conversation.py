@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Literal, NamedTuple
 import pydantic_core
 from pydantic import Field, model_validator
 
-from ..text.formats.parts import Json
+from ..text.formats.parts import TOOL_NAME, Json
 from .errors import ApiError
 from .fields import Object, needs, unsupported_type
 from .protocol import Body
@@ -25,7 +25,7 @@ Parts = list[str | Image]
 
 
 class Function(Object):
-    name: str = Field(pattern=r"^[A-Za-z0-9_.:/-]{1,128}$")  # OpenAI's names, and MCP's
+    name: str = Field(pattern=f"^{TOOL_NAME}$")
     description: str | None = None
     parameters: Json | None = None
     strict: bool = False
@@ -51,7 +51,7 @@ def read_tool_choice(choice: object) -> ToolChoice:
     """From either endpoint's form. A chat's has its details one level down, under the name of its type."""
     if choice in ("none", "auto", "required"):
         return ToolChoice(str(choice))
-    kind = choice.get("type") if isinstance(choice, dict) else None
+    kind = choice.get("type", "function") if isinstance(choice, dict) else None
     if not isinstance(choice, dict) or not isinstance(kind, str):
         raise ValueError('it must be "none", "auto", "required", or an object with a `type`')
     if kind == "function":
@@ -142,8 +142,8 @@ class Conversation(Body):
             return
         if self.add_generation_prompt:
             raise needs("continue_final_message", "`add_generation_prompt` to be false")
-        if self.turns()[-1].get("tool_calls"):
-            raise needs("continue_final_message", "a last message without tool calls")
+        if self.turns()[-1].get("tool_calls") or self.choice().mode == "required":
+            raise needs("continue_final_message", "a last message without tool calls, and none to be forced")
 
     def _check_tools(self) -> None:
         choice = self.choice()

@@ -167,7 +167,7 @@ class EngineLoop:
         if str(sample.error).startswith(FAILURE):
             return ApiError(400, str(sample.error))
         is_early = sample.completion_tokens < params.min_tokens
-        if prompt.grammar and (is_early or params.bad_words or params.no_repeat_ngram_size):
+        if params.structured_outputs and (is_early or params.bad_words or params.no_repeat_ngram_size):
             return ApiError(400, DEAD_END)
         unused = self._vocab_size - len({*prompt.token_ids, *sample.token_ids})
         banned_early = MAX_STOP_IDS if is_early else 0

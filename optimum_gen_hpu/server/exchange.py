@@ -81,7 +81,10 @@ class Exchange(Response):
         try:
             async for deltas in submission.deltas():
                 chunks = (chunk for pair in deltas for chunk in reply.chunks(submission, *pair))
-                await _write(send, reply.events(chunks))
+                is_long = any(delta.prompt_logprobs for _, delta in deltas)  # as a whole answer is
+                await _write(
+                    send, await asyncio.to_thread(reply.events, chunks) if is_long else reply.events(chunks)
+                )
             last = reply.closing(submission)
         except ApiError as error:
             last = reply.failure(error)

@@ -56,6 +56,10 @@ def _open(url: str, name: str) -> Image.Image:
         raise ValueError(f"{name} is not a PNG, JPEG, WebP or GIF file.") from None
     if image.width * image.height > limits.MAX_IMAGE_PIXELS:
         raise ValueError(too_large)
+    if max(image.size) > limits.MAX_ASPECT_RATIO * min(image.size):
+        raise ValueError(
+            f"{name} has one side more than {limits.MAX_ASPECT_RATIO} times as long as the other."
+        )
     return image
 
 
@@ -100,6 +104,8 @@ class Expansion:
         inputs = dict(self._outputs)
         expanded = inputs.pop("input_ids")[0].tolist()
         inputs.pop("attention_mask", None)
+        if not torch.as_tensor(inputs.get("token_type_ids", 0)).any():
+            inputs.pop("token_type_ids", None)  # a tokenizer's, which the model does not take
         for name in inputs:
             if name.endswith("token_type_ids") and ids != expanded:
                 types = dict(zip(expanded, torch.as_tensor(inputs[name])[0].tolist(), strict=True))

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from .. import checks
 from ..params import SamplingParams
 from ..text.backend import KnownIds
-from ..text.grammars.compiler import GrammarCompiler
+from ..text.formats.parts import Wanted
 from ..text.grammars.source import GrammarSource
 from ..text.prompts import PromptEncoder
 from ..text.words import SpeltWord
@@ -21,7 +21,8 @@ from .chat_setup import ChatSetup
 from .chats import Chats, image_urls
 from .conversation import Conversation
 from .errors import ApiError, invalid
-from .limits import check_prompt_size
+from .grammar_threads import GrammarThreads
+from .limits import MAX_BODY_BYTES, check_prompt_size
 from .protocol import Body, TextBody
 from .submission import EncodedPrompt
 from .tokens_protocol import TokenizeChat, TokenizeText
@@ -30,9 +31,7 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 _LONG_PROMPT = 2**15  # characters or ids; prose of this length takes some tens of milliseconds
-_LONG_GRAMMAR = 2**15  # characters; likewise
 _MANY_WORDS = 32  # of `bad_words`; likewise
-_GRAMMAR_THREADS = 4  # a short grammar can be a slow one too
 
 T = TypeVar("T")
 
@@ -64,10 +63,7 @@ class Intake:
         self._images = None if processor is None else _Lane(tokenizer, vocab_size, processor.chat_template)
         self._why_no_images = setup.why_no_images
         self.chats = Chats(tokenizer, processor, setup.separates_reasoning)
-        self._grammars = GrammarCompiler(tokenizer)
-        self._grammars.prepare()  # it holds the GIL, so not while requests run
-        self._short_grammars = ThreadPoolExecutor(_GRAMMAR_THREADS, "grammar")
-        self._long_grammars = ThreadPoolExecutor(1, "grammar")
+        self._grammars = GrammarThreads(tokenizer)
         self._known = KnownIds(tokenizer)
         self._vocab_size = vocab_size
         self._max_sequence_len = max_sequence_len
@@ -83,13 +79,9 @@ class Intake:
         encoded = [
             await _on(self._lane(body, prompt).thread, self._encode_one, body, prompt) for prompt in prompts
         ]
-        shared = await self._shared_settings(body, encoded[0].grammar)
         try:
-            return (
-                [prompt._replace(params=replace(prompt.params, **shared)) for prompt in encoded]
-                if shared
-                else encoded
-            )
+            shared = await self._shared_settings(body, encoded[0].wanted)
+            return [prompt._replace(params=replace(prompt.params, **shared)) for prompt in encoded]
         except ValueError as error:
             raise invalid(error) from None
 
@@ -97,6 +89,8 @@ class Intake:
         """The ids, and their pieces if they are asked for. The context's length is no limit here."""
         prompt = body.prompt if isinstance(body, TokenizeText) else body.turns()
         lane = self._lane(body, prompt)
+        if _size(body, prompt) > MAX_BODY_BYTES:
+            raise ApiError(413, f"The text has more than {MAX_BODY_BYTES} characters.")
 
         def work() -> tuple[list[int], list[str] | None]:
             try:
@@ -125,9 +119,9 @@ class Intake:
         return await _on(lane.thread, work)
 
     def close(self) -> None:
-        lanes = filter(None, (self._short, self._long, self._images))
-        for thread in (*(lane.thread for lane in lanes), self._short_grammars, self._long_grammars):
-            thread.shutdown(wait=False, cancel_futures=True)
+        self._grammars.close()
+        for lane in filter(None, (self._short, self._long, self._images)):
+            lane.thread.shutdown(wait=False, cancel_futures=True)
 
     def _lane(self, body: Body | TokenizeText, prompt: Any) -> _Lane:
         if not (isinstance(body, Conversation) and image_urls(prompt)):
@@ -141,53 +135,52 @@ class Intake:
         if isinstance(prompt, str) or isinstance(body, Conversation):
             check_prompt_size(body.prompt_field, _size(body, prompt), self._max_sequence_len)
         else:
-            self._check_room(
-                body.prompt_field, len(prompt), 0 if body.settings().get("max_tokens") == 0 else 1
-            )
+            fewest = 0 if body.max_tokens == 0 else 1
+            self._check_room(body.prompt_field, len(prompt), fewest)
 
     def _encode_one(self, body: Body, prompt: Any) -> EncodedPrompt:
         encoder = self._lane(body, prompt).encoder
         try:
-            if isinstance(body, Conversation):
-                return self._encode_chat(body, prompt, encoder)
-            assert isinstance(body, TextBody)
-            ids = encoder.encode(prompt, body.add_special_tokens)
-            constraint = body.constraint()
-            grammar = GrammarSource.of(constraint[1], f"`{constraint[0]}`") if constraint else None
+            if isinstance(body, TextBody):
+                return self._encode_text(body, prompt, encoder)
+            assert isinstance(body, Conversation)
+            return self._encode_chat(body, prompt, encoder)
         except ValueError as error:
             raise _refusal(error, body.prompt_field) from None
-        return EncodedPrompt(ids, self._params(body, body.settings(), len(ids), grammar), grammar=grammar)
+
+    def _encode_text(self, body: TextBody, prompt: str | list[int], encoder: PromptEncoder) -> EncodedPrompt:
+        ids = encoder.encode(prompt, body.add_special_tokens)
+        origin, answer = body.constraint() or ("", None)
+        wanted = Wanted(answer=answer, answer_origin=f"`{origin}`")
+        encoded = EncodedPrompt(ids, self._params(body, body.settings(), len(ids), wanted), wanted)
+        if body.echo and body.logprobs is not None and isinstance(prompt, str):
+            return encoded._replace(offsets=encoder.offsets(prompt, body.add_special_tokens))
+        return encoded
 
     def _encode_chat(self, body: Conversation, turns: list[Any], encoder: PromptEncoder) -> EncodedPrompt:
         wanted = self.chats.wanted(body)
         ids, media = self.chats.encode(body, turns, wanted, encoder.chats)
         ids = encoder.encode(ids)
         wanted = self.chats.after_prompt(body, wanted, ids)
-        grammar = self.chats.grammar(wanted)
         given = body.settings()
         if wanted.tools and not body.ignore_eos:
             given["stop_token_ids"] = [*given.get("stop_token_ids", ()), *self.chats.formats.own.stop_ids]
-        params = self._params(body, given, len(ids), grammar)
-        return EncodedPrompt(ids, params, media, grammar, self.chats.parser(body, wanted, ids))
+        params = self._params(body, given, len(ids), wanted)
+        return EncodedPrompt(ids, params, wanted, media, self.chats.parser(body, wanted, ids))
 
-    async def _shared_settings(self, body: Body, source: GrammarSource | None) -> dict[str, Any]:
+    async def _shared_settings(self, body: Body, wanted: Wanted) -> dict[str, Any]:
         """The work on settings that would otherwise fall to the device's thread."""
         shared: dict[str, Any] = {}
-        try:
-            if words := body.bad_words:
-                lane = self._long if len(words) > _MANY_WORDS else self._short
-                spell = lane.encoder.spellings
-                shared["bad_words"] = await _on(lane.thread, lambda: [SpeltWord(w, spell(w)) for w in words])
-            if source is not None:
-                thread = self._long_grammars if source.size > _LONG_GRAMMAR else self._short_grammars
-                shared["structured_outputs"] = await _on(thread, self._grammars.compile, source)
-        except ValueError as error:
-            raise invalid(error) from None
+        if words := body.bad_words:
+            lane = self._long if len(words) > _MANY_WORDS else self._short
+            spell = lane.encoder.spellings
+            shared["bad_words"] = await _on(lane.thread, lambda: [SpeltWord(w, spell(w)) for w in words])
+        if wanted.needs_grammar:
+            write = self.chats.formats.own.grammar if isinstance(body, Conversation) else _plain_grammar
+            shared["structured_outputs"] = await self._grammars.compile(wanted, write)
         return shared
 
-    def _params(
-        self, body: Body, given: dict[str, Any], prompt: int, grammar: GrammarSource | None
-    ) -> SamplingParams:
+    def _params(self, body: Body, given: dict[str, Any], prompt: int, wanted: Wanted) -> SamplingParams:
         settings = {**self._defaults, **given}
         if body.model in self._adapters:
             settings["adapter"] = body.model
@@ -198,9 +191,8 @@ class Intake:
             settings["max_tokens"] = max(min(usual, room), given.get("min_tokens", 0), 1)
         if "min_tokens" not in given:
             # And to a grammar, whose text may be shorter.
-            settings["min_tokens"] = (
-                0 if grammar else min(settings.get("min_tokens", 0), settings["max_tokens"])
-            )
+            fewest = 0 if wanted.needs_grammar else settings.get("min_tokens", 0)
+            settings["min_tokens"] = min(fewest, settings["max_tokens"])
         self._check_room(body.prompt_field, prompt, settings["max_tokens"])
         try:
             return SamplingParams(**settings)
@@ -220,6 +212,11 @@ class Intake:
 
 async def _on(thread: ThreadPoolExecutor, work: Callable[..., T], *arguments: object) -> T:
     return await asyncio.get_running_loop().run_in_executor(thread, work, *arguments)
+
+
+def _plain_grammar(wanted: Wanted) -> GrammarSource:
+    assert wanted.answer is not None
+    return GrammarSource.of(wanted.answer, wanted.answer_origin)
 
 
 def _refusal(error: ValueError, prompt_field: str) -> ApiError:

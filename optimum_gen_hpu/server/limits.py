@@ -2,12 +2,15 @@
 
 import asyncio
 import contextlib
+import itertools
+import re
 from collections.abc import Iterator
 from typing import Any
 
 import pydantic_core
 from fastapi import Request
 
+from .. import checks
 from .errors import ApiError
 
 MAX_BODY_BYTES = 4 * 2**20
@@ -20,6 +23,7 @@ MAX_BAD_WORD_LENGTH = 1024
 MAX_IMAGES = 32
 MAX_IMAGE_BYTES = 32 * 2**20
 MAX_IMAGE_PIXELS = 2**26  # a phone's camera has 50 million
+MAX_ASPECT_RATIO = 200  # processors scale the short side up
 MAX_REQUEST_PIXELS = 2**29
 CHARACTERS_PER_TOKEN = 32  # prose has about four; a longer prompt is refused without being tokenized
 MAX_UNSENT_TOKENS = 4096  # of one stream, beyond what its socket holds
@@ -34,6 +38,8 @@ async def read_object(request: Request, takes_images: bool = False) -> dict[str,
         body = await asyncio.wait_for(_read_body(request, limit), CLIENT_TIMEOUT_S)
     except asyncio.TimeoutError:
         raise ApiError(408, f"The request body did not arrive within {CLIENT_TIMEOUT_S} seconds.") from None
+    if len(body) > MAX_BODY_BYTES and _size_without_images(body) > MAX_BODY_BYTES:
+        raise ApiError(413, f"The request body is larger than {MAX_BODY_BYTES} bytes, apart from its images.")
     try:
         # Unlike json.loads, this refuses half a surrogate pair, which no tokenizer can take.
         value = pydantic_core.from_json(body, allow_inf_nan=False)
@@ -43,7 +49,8 @@ async def read_object(request: Request, takes_images: bool = False) -> dict[str,
         raise ApiError(400, f"The request body is not valid JSON: {error}.") from None
     if not isinstance(value, dict):
         raise ApiError(400, "The request body must be a JSON object.")
-    _check_nesting(value)
+    if checks.is_nested_beyond(value, MAX_NESTING):
+        raise _too_deep()
     return value
 
 
@@ -94,14 +101,14 @@ async def _read_body(request: Request, limit: int) -> bytes:
     return bytes(body)
 
 
-def _check_nesting(value: dict[str, Any]) -> None:
-    level: list[Any] = [value]
-    for _ in range(MAX_NESTING):
-        children = (item.values() if isinstance(item, dict) else item for item in level)
-        level = [child for group in children for child in group if isinstance(child, (dict, list))]
-        if not level:
-            return
-    raise _too_deep()
+def _size_without_images(body: bytes) -> int:
+    """Parsing holds the event loop for a time that follows the number of values, and an image is only one."""
+    size = len(body)
+    for found in itertools.islice(re.finditer(b";base64,", body), 4 * MAX_IMAGES):
+        end = body.find(b'"', found.end())
+        if body.find(b",", found.end(), end) < 0:  # or the same bytes could count twice
+            size -= max(end - found.end(), 0)
+    return size
 
 
 def _too_deep() -> ApiError:

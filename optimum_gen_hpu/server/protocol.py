@@ -31,18 +31,23 @@ class JsonSchema(Object):
 
 
 class ResponseFormat(Object):
-    type: Literal["text", "json_object", "json_schema"]
+    type: Literal["text", "json_object", "json_schema", "json", "regex"]
     json_schema: JsonSchema | None = None
+    value: Any = None  # huggingface_hub's client puts a schema or a pattern here
 
     @model_validator(mode="after")
     def _check_schema(self) -> "ResponseFormat":
         if (self.type == "json_schema") != (self.json_schema is not None):
             raise ValueError('`json_schema` goes with the type "json_schema", which needs it')
+        if self.type != "json_object" and (self.type in ("json", "regex")) != (self.value is not None):
+            raise ValueError('`value` goes with the types "json" and "regex", which need it')
         return self
 
     def constraint(self) -> dict[str, Any] | None:
         if self.json_schema is not None:
             return {"json": self.json_schema.definition}
+        if self.value is not None:
+            return {"regex" if self.type == "regex" else "json": self.value}
         return {"json_object": True} if self.type == "json_object" else None
 
 

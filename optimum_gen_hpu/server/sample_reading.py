@@ -2,6 +2,8 @@
 
 import itertools
 
+import pydantic_core
+
 from ..engine.outputs import Completion, Delta
 from ..text.formats.parts import Kind, Piece
 from .submission import EncodedPrompt
@@ -11,6 +13,19 @@ class SampleReading:
     def __init__(self, prompt: EncodedPrompt, includes_reasoning: bool) -> None:
         self._parser = prompt.make_parser() if prompt.make_parser else None
         self._includes_reasoning = includes_reasoning
+        self._has_stops = bool(prompt.params.stop)
+        self._arguments: str | None = None  # of the latest call
+
+    @property
+    def has_called(self) -> bool:
+        """Not if a stop string has ended the reply inside its last call."""
+        if self._arguments is None or not self._has_stops:
+            return self._arguments is not None
+        try:
+            pydantic_core.from_json(self._arguments)
+        except ValueError:
+            return False
+        return True
 
     @property
     def reasoning_tokens(self) -> int:
@@ -23,8 +38,13 @@ class SampleReading:
     def pieces(self, part: Completion | Delta) -> list[Piece]:
         if self._parser is None:
             return [Piece(Kind.CONTENT, part.text)] if part.text else []
-        found = self._parser.push(part.text, part.token_ids, is_last=part.finish_reason is not None)
+        found = self._parser.push(part.text, part.token_ids, part.finish_reason)
         pieces = []
+        for kind, text in found:
+            if kind is Kind.CALL:
+                self._arguments = ""
+            elif kind is Kind.ARGUMENTS and self._arguments is not None:
+                self._arguments += text
         for kind, run in itertools.groupby(found, key=lambda piece: piece.kind):
             if kind is Kind.CALL:
                 pieces += list(run)

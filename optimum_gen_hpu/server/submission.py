@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from ..engine.outputs import Delta, RequestOutput
 from ..params import SamplingParams
 from ..text.formats.parser import ReplyParser
-from ..text.grammars.source import GrammarSource
+from ..text.formats.parts import Wanted
 from ..text.prompts import Prompt
 from . import limits
 from .errors import ApiError
@@ -17,9 +17,10 @@ from .errors import ApiError
 class EncodedPrompt(NamedTuple):
     token_ids: list[int]
     params: SamplingParams
+    wanted: Wanted
     media: Mapping[str, Any] | None = None  # the processor's other outputs
-    grammar: GrammarSource | None = None
     make_parser: Callable[[], ReplyParser] | None = None  # for each sample, if a reply is more than its text
+    offsets: list[int] | None = None  # of the tokens in the prompt's text, for an echo
 
     @property
     def for_engine(self) -> Prompt:

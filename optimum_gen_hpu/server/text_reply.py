@@ -70,17 +70,17 @@ class TextReply(ChoicesReply):
         return {"index": index, "text": text, "logprobs": logprobs, "finish_reason": part.finish_reason}
 
     def _echo(self, submission: Submission, position: int, scores: Sequence[Logprob | None] | None) -> _Echo:
-        ids = submission.prompts[position].token_ids
+        prompt = submission.prompts[position]
+        skips = self._body.skip_special_tokens
         text = self._body.prompt[position]
-        # A prompt's own text is shown as it came, with any special token that it spells.
-        skips = self._body.skip_special_tokens and not isinstance(text, str)
         if not isinstance(text, str):
             stream = TextStream(self._reader, ChatIds(), skip_special_tokens=skips)
-            text = "".join(map(stream.push, ids)) + stream.close()
+            text = "".join(map(stream.push, prompt.token_ids)) + stream.close()
         if self._body.logprobs is None or scores is None:
             return _Echo(text, None)
-        labels = TokenLabels(self._reader, ChatIds(), skips, within=text)
-        return _Echo(text, self._logprobs(labels, ids, scores, 0))
+        logprobs = self._logprobs(TokenLabels(self._reader, ChatIds(), skips), prompt.token_ids, scores, 0)
+        # A text is shown as it came, which may differ from what its tokens decode to.
+        return _Echo(text, logprobs | {"text_offset": prompt.offsets or logprobs["text_offset"]})
 
     def _logprobs(
         self, labels: TokenLabels, ids: Sequence[int], entries: Sequence[Logprob | None], start: int

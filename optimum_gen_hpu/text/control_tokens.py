@@ -36,9 +36,7 @@ class ControlTokens:
 
     @classmethod
     def of(cls, tokenizer: PreTrainedTokenizerBase) -> ControlTokens:
-        """Those of all its chat templates, if it has any."""
-        templates = getattr(tokenizer, "chat_template", None) or ""
-        return cls(tokenizer, templates if isinstance(templates, str) else "".join(templates.values()))
+        return cls(tokenizer, all_templates(tokenizer))
 
     def split(self, text: str) -> tuple[list[str], list[int]]:
         """The control tokens that the text spells, and the texts before, between and after them."""
@@ -106,6 +104,12 @@ class ControlTokens:
 
     def _secret_name(self, token: int) -> str:
         return f"<{self._secret}{token}>"
+
+
+def all_templates(tokenizer: PreTrainedTokenizerBase) -> str:
+    """It may have none, one, or several by name."""
+    templates = getattr(tokenizer, "chat_template", None) or ""
+    return templates if isinstance(templates, str) else "".join(templates.values())
 
 
 def _is_control(token: AddedToken, template: str) -> bool:

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from .. import checks
-from .backend import tokenize
+from .backend import backend_of, tokenize
 from .chat import ChatEncoder, ChatIds
 from .words import SpeltWord, spellings
 
@@ -49,6 +49,19 @@ class PromptEncoder:
     def text(self, text: str, add_special_tokens: bool) -> list[int]:
         checks.strings("text", text or None)
         return tokenize(self._needed_tokenizer(), text, add_special_tokens=add_special_tokens)
+
+    def offsets(self, text: str, add_special_tokens: bool) -> list[int] | None:
+        """Where each token begins, with its space. A tokenizer written in Python does not know."""
+        tokenizer = self._needed_tokenizer()
+        if backend_of(tokenizer) is None:
+            return None
+        options = {"add_special_tokens": add_special_tokens, "return_offsets_mapping": True, "verbose": False}
+        offsets = []
+        covered = 0
+        for start, end in tokenizer(text, **options).offset_mapping:
+            offsets.append(min(start, covered) if end else covered)  # a BOS or EOS has no place
+            covered = max(covered, end)
+        return offsets
 
     def spellings(self, word: str) -> list[list[int]]:
         return word.spellings if isinstance(word, SpeltWord) else spellings(self._needed_tokenizer(), word)

@@ -91,20 +91,10 @@ class Label(NamedTuple):
 
 
 class TokenLabels:
-    """Follows one sample, and says how each token reads at its place in the sample's text.
+    """Follows one sample, and says how each token reads at its place in the sample's text."""
 
-    If the text is known already, as a prompt's is, a special token counts only where it is spelt `within` it.
-    """
-
-    def __init__(
-        self,
-        reader: TextReader,
-        prompt: Sequence[int],
-        skip_special_tokens: bool = True,
-        within: str | None = None,
-    ) -> None:
-        self._skips = skip_special_tokens
-        self._within = within
+    def __init__(self, reader: TextReader, prompt: Sequence[int], skip_special_tokens: bool = True) -> None:
+        self._hidden = reader.special if skip_special_tokens else {}
         self._reader = reader
         self._detokenizer = reader.detokenizer(prompt)
         self._is_first = isinstance(prompt, ChatIds)
@@ -117,15 +107,9 @@ class TokenLabels:
 
     def advance(self, token: int) -> int:
         """Take this token as the next. Returns how many characters have begun before it."""
-        if self._is_hidden(token) or token not in self._reader.known:
+        if token in self._hidden or token not in self._reader.known:
             return self._length + self._detokenizer.held(None)
         offset = self._length + self._detokenizer.held(token)
         self._length += len(self._detokenizer.push(token))
         self._is_first = False
         return offset
-
-    def _is_hidden(self, token: int) -> bool:
-        spelling = self._reader.special.get(token)
-        if spelling is None or self._skips:
-            return spelling is not None
-        return self._within is not None and not self._within.startswith(spelling, self._length)

@@ -469,3 +469,24 @@ def test_prompts_are_scored(batch, checkpoint, stock):
             (9, alternatives),
         ]
         assert [entry["logprob"] for entry in scored] == pytest.approx([scores[0][8], scores[1][9]], abs=1e-4)
+
+
+def test_structured_outputs_come_from_the_flag_a_line_or_a_cell(batch, tmp_path):
+    batch.words.remove("--ignore_eos")
+    flag = ["--structured_outputs", '{"choice": [" w40"]}']
+    own = {"prompt": "w7", "structured_outputs": {"regex": " w1[0-2]"}, "cache_salt": "a"}
+    batch.write({"prompt": "w7"}, own, {"prompt": "w7", "structured_outputs": {"regex": "("}})
+    assert batch(*flag).status == 3
+    by_flag, by_line, bad = batch.records()
+    assert by_flag["outputs"][0]["token_ids"] == [40, 2] and by_line["outputs"][0]["text"] in (
+        " w10",
+        " w11",
+        " w12",
+    )
+    assert "`structured_outputs`" in bad["error"] and batch(*flag, "--resume").status == 3
+    refused = batch("--overwrite", flag[0], '{"json": {"uniqueItems": true}}')
+    assert refused.status == 2 and "uniqueItems" in refused.err.splitlines()[-1] and len(batch.records()) == 3
+
+    batch.input.write_text('prompt,structured outputs,cache_salt\nw7,"{""choice"": ["" w41""]}",12\n')
+    assert batch("--overwrite", "--input_format", "csv").status == 0
+    assert batch.records()[0]["outputs"][0]["text"] == " w41"

@@ -154,6 +154,7 @@ def test_each_kind_of_constraint(model):
         ({"grammar": 'root ::= "a" [0-9] [0-9]?', "json": None, "json_object": False}, r"a\d\d?"),
         ({"json": json.dumps(pair), "disable_any_whitespace": True}, r"\[1,1\]"),
         ({"json": pair, "whitespace_pattern": "_"}, r"\[_?1_?,_?1_?\]"),
+        ({"choice": ["\x7f\0"]}, "\x7f\0"),
         ({"regex": r"^\d/\w$"}, r"[0-9]/[a-zA-Z0-9_]"),
     ]:
         (output,) = engine.generate("a", under(constraint, n=4, seed=0, max_tokens=60))
@@ -207,6 +208,11 @@ def test_a_dead_end_fails_its_request_alone(model, temperature):
         ({"json": {"type": "integer", "minimum": 3, "maximum": 2}}, "Unsatisfiable"),
         ({"regex": "(?=a)b"}, "look-around"),
         ({"grammar": "start: missing"}, "missing"),
+        ({"json": '{"items":' * 101 + "{}" + "}" * 101}, "nested"),
+        ({"grammar": "".join(f"r{n} ::= r{n + 1}\n" for n in range(513))}, "513 rules"),
+        ({"grammar": "".join(f"r{n}: r{n + 1}\n" for n in range(513))}, "513 rules"),
+        ({"grammar": 'start: a\na[capture="]", stop="x"]: /.*/'}, "stop"),
+        ({"grammar": 'root ::= "a"' + "\n" * 200_000}, "GBNF of 200012 characters"),
         ({"grammar": "no rules"}, "neither Lark nor GBNF"),
         ({"grammar": "start: a\na[max_tokens=3]: /.*/"}, "max_tokens"),
     ],

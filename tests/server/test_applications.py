@@ -15,7 +15,7 @@ from PIL import Image
 
 from optimum_gen_hpu.server import images, limits
 from tests.server import vision
-from tests.server.support import CHAT, HELLO, MARKS, NAME, TEXT, outcome, serve, wait_for
+from tests.server.support import CHAT, HELLO, MARKS, NAME, TEXT, favour, outcome, serve, wait_for
 from tests.server.test_load import misbehave
 from tests.server.vision import data_url, picture, showing
 from tests.support import oracle
@@ -130,11 +130,21 @@ def test_only_a_data_url_with_a_whole_image_is_read(server, folder):
         ([whole, "data:image/png;base64,?"], "Image 2 is not valid base64"),
         ([data_url(picture(1), "BMP")], "not a PNG"),
         ([whole[:202]], "damaged"),
+        ([data_url(Image.new("1", (1000, 4)))], "times as long"),
         ([whole] * (limits.MAX_IMAGES + 1), f"limit is {limits.MAX_IMAGES}"),
         ([data_url(Image.new("1", (9000, 9000)))], f"{limits.MAX_IMAGE_PIXELS} pixels"),
     ]:
         status, reply = server.call(CHAT, {"messages": showing(*urls)})
         assert (status, reply["error"]["param"]) == (400, "messages") and cause in reply["error"]["message"]
+
+
+def test_only_images_may_make_a_body_large(server):
+    noise = Image.frombytes("RGB", (1200, 1200), random.Random(0).randbytes(1200 * 1200 * 3))
+    chat = showing(data_url(noise))
+    assert len(str(chat)) > limits.MAX_BODY_BYTES and server.chat(chat, max_tokens=1).choices
+    padding = [0] * (limits.MAX_BODY_BYTES // 2)
+    assert server.call(CHAT, {"messages": chat, "metadata": padding})[0] == 413
+    assert server.call("/tokenize", {"prompt": chat[0]["content"][0]["image_url"]["url"]})[0] == 413
 
 
 def test_an_image_is_read_as_a_viewer_shows_it(monkeypatch):
@@ -158,6 +168,7 @@ def answer(server, number, stream):
     """What must not depend on the other clients."""
     model = "tuned" if number // 6 % 2 else NAME
     extras = {"seed": number, "cache_salt": f"tenant {number % 3}", **NO_THOUGHT}
+    extras["logit_bias"] = favour("\n", -100)  # or a random model indents until the context ends
     chat = showing(*[data_url(picture(number))] * (number % 5 < 2), text=f"Number {number}")
     completions = server.openai.chat.completions
     kind = number % 6

@@ -5,7 +5,7 @@ import socket
 import openai
 import pytest
 
-from optimum_gen_hpu.cli import serve
+from optimum_gen_hpu.cli import serve, values
 from optimum_gen_hpu.cli.main import main
 from optimum_gen_hpu.server.defaults import checkpoint_defaults
 from tests.server import support
@@ -68,3 +68,32 @@ def test_a_small_pool_is_the_context_length(tmp_path, checkpoint):
         assert server.chat(extra_body={"ignore_eos": True}, max_tokens=None).usage.total_tokens == room
         with pytest.raises(openai.BadRequestError, match=f"maximum context length is {room} tokens"):
             server.chat(max_tokens=room)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_template_file_reads_the_same_however_it_was_saved(encoding, tmp_path):
+    (tmp_path / "t").write_text("{{ messages }} é", encoding=encoding)
+    assert values.chat_template(str(tmp_path / "t")) == values.chat_template("{{ messages }} é")
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (None, "cannot read"),
+        (b"", "is empty"),
+        (b"{{ messages }} \xe9", "not UTF-8"),
+        (b'{"chat_template": "{{ messages }}"}', "is JSON"),
+        (b"{% for m in messages %}", "line 1: Unexpected end"),
+        (b"Just words", "user's message"),
+    ],
+)
+def test_a_bad_template_is_refused_before_the_weights_load(content, cause, checkpoint, tmp_path, capsys):
+    if content is not None:
+        (tmp_path / "t").write_bytes(content)
+    words = ["serve", str(checkpoint), "--port", "0"]
+    try:
+        status = main([*words, "--chat_template", str(tmp_path / "t")])
+    except SystemExit as stop:
+        status = stop.code
+    line = capsys.readouterr().err.splitlines()[-1]
+    assert status == 2 and "--chat_template" in line and cause in line

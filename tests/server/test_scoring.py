@@ -3,6 +3,7 @@
 import http.client
 import json
 
+import huggingface_hub
 import pytest
 
 from tests.server.support import CHAT, HELLO, KEY, LENGTH, MARKS, NAME, TEXT, events, favour, outcome, token
@@ -114,6 +115,13 @@ def test_tokenize_gives_the_ids_that_a_request_would_have(server):
     ids = server.call("/tokenize", begun)[1]["tokens"]
     assert ids.count(2) == 1 and ids[-2:] == [*map(token, b"th")]
     assert server.call(CHAT, begun | {"max_tokens": 1})[1]["usage"]["prompt_tokens"] == len(ids)
+
+
+def test_huggingface_hubs_client_needs_no_model(server):
+    client = huggingface_hub.InferenceClient(base_url=f"http://127.0.0.1:{server.port}/v1", api_key=KEY)
+    schema = {"type": "json_schema", "json_schema": {"name": "a", "schema": {"const": [7]}}}
+    reply = client.chat_completion(HELLO, response_format=schema)
+    assert (reply.model, json.loads(reply.choices[0].message.content)) == (NAME, [7])
 
 
 def test_a_request_without_a_model_means_the_served_one(server):

@@ -8,6 +8,7 @@ from optimum_gen_hpu import Engine
 from optimum_gen_hpu.engine.outputs import Logprob
 from optimum_gen_hpu.server.protocol import TextBody
 from optimum_gen_hpu.server.text_reply import TextReply
+from optimum_gen_hpu.text.prompts import PromptEncoder
 from optimum_gen_hpu.text.reader import TextReader, TokenLabels
 from tests.server.support import CHAT, HELLO, MARKS, TEXT, events, serve_here
 from tests.support.models import load
@@ -113,3 +114,15 @@ def test_of_tokens_that_read_alike_the_likeliest_is_listed():
     reply = TextReply(TextBody(model="", prompt="a"), TextReader(words), {})
     entry = Logprob(chosen, -3.0, {piece: -1.0, byte: -2.0})
     assert reply._top(TokenLabels(TextReader(words), [piece]), entry) == {"a": -1.0, "b": -3.0}
+
+
+@pytest.mark.parametrize("kind", [kind for kind in KINDS if kind != "python"])
+def test_an_echos_offsets_point_into_the_prompt_as_it_was_sent(kind):
+    words = of_kind(kind)
+    encoder = PromptEncoder(words, len(words))
+    for text in ("Blue<|turn|>sky<|end|>e Paris", " Blue sky"):
+        offsets = encoder.offsets(text, True)
+        assert offsets == sorted(offsets) and offsets[0] == 0
+        for token, offset in zip(encoder.encode(text), offsets, strict=True):
+            piece = words.convert_ids_to_tokens(token).strip("▁Ġ")
+            assert piece in ("<s>", "</s>") or text[offset:].lstrip().startswith(piece)

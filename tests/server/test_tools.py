@@ -161,6 +161,8 @@ def test_a_call_that_runs_out_of_tokens_says_so_and_can_be_sent_back(speaking):
     ((_, arguments),) = calls_of(choice.message)
     assert choice.finish_reason == "length" and ROME[1].startswith(arguments) and arguments != ROME[1]
     assert server.chat([*HELLO, choice.message], max_tokens=1).choices
+    assert both_ways(server, tools=[TOOL], stop="Rome").finish_reason == "stop"
+    assert both_ways(server, tools=[TOOL], stop="</tool_call>").finish_reason == "tool_calls"
 
 
 @pytest.mark.parametrize("name", REASONING)

@@ -58,7 +58,7 @@ def ids_of(words, text):
     return words(text, add_special_tokens=False).input_ids
 
 
-def parsed(parser, reader, ids, stops=()):
+def parsed(parser, reader, ids, stops=(), reason="stop"):
     """As the server does it, from the text that the engine gives for each token."""
     reply = ReplyParser(parser, reader, ChatIds(), True, str)
     stream = TextStream(reader, ChatIds(), stops=stops)
@@ -66,7 +66,7 @@ def parsed(parser, reader, ids, stops=()):
     for token in ids:
         if stream.stop_found is None:
             pieces += reply.push(stream.push(token), [token])
-    return gathered(pieces + reply.push(stream.close(), [], is_last=True))
+    return gathered(pieces + reply.push(stream.close(), [], reason))
 
 
 def gathered(pieces):
@@ -157,7 +157,7 @@ def test_any_text_gives_the_same_parts_however_it_is_cut(name):
         ("hermes", '<tool_call>{"name": "get"}}</tool_call>\n', [("get", "{}")]),
         ("hermes", '<tool_call>{"name": "get", "arguments": {"a": 1</tool_call>', [("get", '{"a": 1')]),
         ("hermes", '<tool_call>{"name": "get", "arguments": {"a": "cut', [("get", '{"a": "cut')]),
-        ("hermes", '<tool_call>{"name": "\\ud800"}', [("?", "{}")]),
+        ("hermes", '<tool_call>{"name": "other", "arguments": "\\ud800"}', [("other", "?")]),
         ("llama", '<|python_tag|>{"type": "function", "name": "get", "parameters": {}}', [("get", "{}")]),
         ("mistral", "[TOOL_CALLS]get[CALL_ID]abcDEF123[ARGS]{}", [("get", "{}")]),
         (
@@ -178,6 +178,7 @@ def test_the_looser_forms_of_a_call(name, text, calls):
         ("hermes", " Plain text \n"),
         ("hermes", "Write <tool_call> and then JSON </tool_call>, after </think>."),
         ("hermes", '<tool_call>\n{"na'),
+        ("hermes", '<tool_call>{"name": "two words", "arguments": {}}</tool_call>'),
         ("llama", '{"name": "Bob", "parameters": {}}'),
         ("llama", ' {"age": 3, "name": "get"}'),
         ("gpt-oss", "No header at all"),
@@ -240,8 +241,8 @@ def test_the_grammar_allows_what_the_request_does_and_no_more(name, has_tokens):
     assert not allows(calls=[bad]) and not allows(calls=[unknown]) and not allows("Hello", must_call=True)
     assert allows(calls=[good, good]) == (name != "gpt-oss")
     assert not allows(calls=[good, good], parallel=False)
-    assert not allows("First this", [bad])
-    answer = {"json": {"type": "object", "required": ["name", "b"]}}
+    assert not allows("First this", [bad]) and allows("First this", [good]) == (name != "llama")
+    answer = {"json": {"type": "object", "properties": {"name": {}, "b": {}}, "required": ["name", "b"]}}
     assert allows('{"name": 1, "b": 2}', answer=answer) and allows(calls=[good], answer=answer)
     assert allows('{"name": 1, "b": 2}', answer=answer, tools=[])
     assert not allows("Hello", answer=answer) and not allows(calls=[good], answer=answer, tools=[])
@@ -309,7 +310,7 @@ def test_transformers_reads_a_format_that_the_checkpoint_declares():
 
     def theirs(text):
         return parsed(
-            DeclaredParser(words, words.response_template, ids_of(words, "<eos>>"), None),
+            DeclaredParser(words, words.response_template, ids_of(words, "<eos>>"), [{"name": "get"}]),
             TextReader(words),
             ids_of(words, text),
         )
@@ -337,3 +338,55 @@ def test_transformers_reads_qwens_xml_and_casts_its_values():
     parser = DeclaredParser(words, formats.response_template, cue, tools)
     reply = parsed(parser, TextReader(words), ids_of(words, f"Hm\n</think>\n\nSo\n\n{call}\n{call}"))
     assert reply == ("Hm", "So", [("edit", json.dumps({"code": "    12\n", "line": 12}))] * 2)
+
+    def theirs(text, offered=tools, reason="stop"):
+        parser = DeclaredParser(words, formats.response_template, [], offered)
+        return parsed(parser, TextReader(words), ids_of(words, text), reason=reason)[1:]
+
+    assert theirs("Hi<pad> there<eos>") == ("Hi there", []) and theirs(f"{call}<eos>")[0] == ""
+    assert theirs(call, offered=None) == (call, [])
+    assert theirs(call[:-40], reason="length")[1] == []
+
+
+def test_a_described_call_may_use_the_vocabularys_own_markers():
+    words = copy.deepcopy(tokenizer_for("hermes"))
+    words.chat_template = TEMPLATES["described"]
+    own = detect_formats(words).own
+    wanted = wanting("described", checks_calls=True)
+    text = written("hermes", content="So", calls=[("get", "{}")])
+    for ids in (ids_of(words, text), ids_of(tokenizer_for("hermes", has_tokens=False), text)):
+        matcher = GrammarCompiler(words).compile(own.grammar(wanted)).matcher([EOS], True)
+        for token in ids:
+            matcher.advance(token)
+        assert parsed(FormatParser(own, wanted), TextReader(words), ids) == ("", "So", [("get", "{}")])
+
+
+@EVERY_FORMAT
+@BOTH_SPELLINGS
+def test_forced_calls_leave_no_markup_in_the_text_wherever_they_are_cut(name, has_tokens):
+    words, own, reader, _ = model_of(name, has_tokens)
+    ids = ids_of(words, written(name, calls=[("get", '{"a": 1}')] * (1 if name == "gpt-oss" else 2)))
+    for end in range(len(ids)):
+        parser = FormatParser(own, wanting(name, must_call=True))
+        _, content, calls = parsed(parser, reader, ids[:end], reason="length")
+        assert content == "" and all(n == "get" and '{"a": 1}'.startswith(a) for n, a in calls)
+
+
+def test_a_lenient_schema_leaves_what_is_unsupported_unchecked():
+    schema = {"properties": {"a": {"format": "path", "type": "string"}}, "x-guidance": {"lenient": True}}
+    call = written("hermes", calls=[("get", '{"a": "b"}')])
+    assert accepts("hermes", True, call, tools=[Tool("get", schema, "")], must_call=True)
+
+
+def test_llamas_answer_never_passes_for_a_call():
+    bare = written("llama", calls=[("get", "{}")])
+    assert read("llama", bare, answer={"json_object": True}) == ("", bare, [])
+    assert read("llama", f"<|python_tag|>{bare}", answer={"json_object": True}) == ("", "", [("get", "{}")])
+    distinct = {"json": {"properties": {"name": {}, "age": {}}, "required": ["age"]}}
+    assert read("llama", bare, answer=distinct) == ("", "", [("get", "{}")])
+
+
+def test_named_templates_without_a_default_leave_a_model_usable():
+    words = copy.deepcopy(tokenizer_for("hermes"))
+    words.chat_template = {"one": "a", "other": "b"}
+    assert detect_formats(words).summary == "described in the prompt"

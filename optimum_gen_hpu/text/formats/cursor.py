@@ -24,6 +24,8 @@ class Cursor:
         self.text = ""
         self.at = 0
         self.is_closed = False
+        self.is_cut = False  # the model did not end the text itself
+        self.has_run_out = False  # a reading wanted more than the whole text has
         self.pieces: list[Piece] = []
 
     def emit(self, kind: Kind, text: str) -> None:
@@ -111,7 +113,9 @@ class Cursor:
     def _has(self, count: int) -> Reading[bool]:
         while len(self.text) - self.at < count and not self.is_closed:
             yield
-        return len(self.text) - self.at >= count
+        has_enough = len(self.text) - self.at >= count
+        self.has_run_out |= not has_enough
+        return has_enough
 
     def _start_of_any(self, signs: Sequence[str]) -> int:
         """Where the text's end may be the beginning of a sign."""

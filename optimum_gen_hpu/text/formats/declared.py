@@ -7,7 +7,7 @@ from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
-from ..backend import tokenize
+from ..backend import added_tokens, tokenize
 from .parts import Json, Kind, Piece
 
 _KINDS = {
@@ -49,16 +49,24 @@ class DeclaredParser:
         from transformers.utils.chat_parsing import ResponseParser
 
         self._tokenizer = tokenizer
+        self._added = added_tokens(tokenizer)
         cue = list(prompt[-_CUE_TOKENS:])
+        if not tools:
+            fields = {name: field for name, field in template["fields"].items() if name != "tool_calls"}
+            template = template | {"fields": fields}
+        self._delimiters = json.dumps(template, ensure_ascii=False).replace("\\", "")
         self._parser = ResponseParser(template, cue, tools=tools, tokenizer=tokenizer)
         self._has_failed = False
         self._unparsed = ""  # of the call that is open
+        self._is_in_call = False
         self._follows_marker = False
         self._pieces(self._parser.initial_events)  # the prompt's own text is no part of the reply
 
     def push(self, token: int | None, text: str) -> list[Piece]:
         if self._has_failed:
             return [Piece(Kind.CONTENT, text)] if text else []
+        if token is not None and not text and self._is_idle(token):
+            return []
         try:
             return self._pieces(
                 self._parser.feed(tokenize(self._tokenizer, text) if token is None else [token])
@@ -66,11 +74,18 @@ class DeclaredParser:
         except (ValueError, LookupError, TypeError):
             return self._give_up(text)
 
-    def close(self) -> list[Piece]:
+    def close(self, is_cut: bool) -> list[Piece]:
+        if is_cut and self._is_in_call and not self._has_failed:
+            return []  # transformers would make a whole call of what there is
         try:
             return [] if self._has_failed else self._pieces(self._parser.finalize()[1])
         except (ValueError, LookupError, TypeError):
             return self._give_up("")
+
+    def _is_idle(self, token: int) -> bool:
+        """A special token that the text leaves out, such as EOS, and that delimits nothing."""
+        added = self._added.get(token)
+        return added is not None and added.content not in self._delimiters
 
     def _give_up(self, text: str) -> list[Piece]:
         self._has_failed = True
@@ -80,6 +95,7 @@ class DeclaredParser:
         pieces = []
         for event in events:
             kind = _KINDS.get(event["field"])
+            self._is_in_call = event["field"] == "tool_calls" and event["type"] != "region_close"
             if kind is Kind.REASONING and event["type"] != "region_chunk":
                 self._follows_marker = True
             elif event["type"] == "region_chunk" and kind is not None:

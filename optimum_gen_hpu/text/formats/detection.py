@@ -6,7 +6,7 @@ from transformers import PreTrainedTokenizerBase
 
 from ... import compat
 from ..chat import ChatEncoder
-from ..control_tokens import ControlTokens
+from ..control_tokens import ControlTokens, all_templates
 from .declared import XML_SIGNATURE, XML_TEMPLATE
 from .format import Format
 from .harmony import Harmony
@@ -57,8 +57,7 @@ def detect_formats(tokenizer: PreTrainedTokenizerBase) -> ModelFormats:
     rendered = _rendered(encoder, _CHAT) or asked
     known = (kind for kind in _FORMATS if kind.signature.search(rendered))
     kind = next(known, Described) if shows_tools else Described
-    template = tokenizer.get_chat_template(None, _TOOLS) if tokenizer.chat_template else ""
-    own = kind(Markers(ControlTokens.of(tokenizer).spellings), template, rendered)
+    own = kind(Markers(ControlTokens.of(tokenizer).spellings), all_templates(tokenizer), rendered)
     declared = getattr(tokenizer, "response_template", None)
     declared = declared or (XML_TEMPLATE if XML_SIGNATURE.search(rendered) else None)
     return ModelFormats(own, declared if compat.parses_responses(tokenizer) else None, shows_tools)

@@ -21,6 +21,7 @@ class Format:
     name: ClassVar[str]
     # Matches the template's own rendering of a call of the tool `probe`.
     signature: ClassVar[re.Pattern[str]]
+    least_effort: ClassVar[Json] = {}  # the template's variables, where it cannot turn reasoning off
     _opener: Marker
 
     def __init__(self, markers: Markers, template: str, rendered: str) -> None:
@@ -84,7 +85,7 @@ class Format:
         yield from self._take_thought(cursor, wanted)
         if wanted.tools:
             yield from self._take_reply(cursor, wanted)
-        yield from cursor.until((), Kind.CONTENT)
+        yield from cursor.until((), _text_kind(wanted))
 
     def _take_thought(self, cursor: Cursor, wanted: Wanted) -> Reading[None]:
         if wanted.thinking is Thinking.OVER:
@@ -101,28 +102,38 @@ class Format:
         sign = self._opener.sign
         if wanted.answer is not None and not (yield from cursor.sees(sign)):
             return  # the opener's spelling may be part of a JSON string
-        while (yield from cursor.until([sign], Kind.CONTENT)):
+        while (yield from cursor.until([sign], _text_kind(wanted))):
             start = cursor.at
             yield from cursor.take(sign)
             opened = cursor.at
-            if not (yield from self._take_calls(cursor, wanted)):
+            cursor.has_run_out = False
+            if (yield from self._take_calls(cursor, wanted)):
+                if (yield from cursor.is_spent()):
+                    yield from cursor.skip()
+            elif cursor.is_cut and cursor.has_run_out:
+                cursor.at = len(cursor.text)  # a call that ends before its name is neither call nor text
+            else:
                 # What is no call after all stays in the text.
                 cursor.at = opened
                 cursor.emit(Kind.CONTENT, cursor.text[start:opened])
-            elif (yield from cursor.is_spent()):
-                yield from cursor.skip()
 
     def _take_calls(self, cursor: Cursor, wanted: Wanted) -> Reading[bool]:
         """After an opener. It emits nothing unless it returns True."""
         raise NotImplementedError
 
 
+def _text_kind(wanted: Wanted) -> Kind | None:
+    """Where calls are forced, anything else is the start of one that was cut short."""
+    return None if wanted.must_call else Kind.CONTENT
+
+
 def text_through(source: GrammarSource, name: str, marker: Marker) -> str:
     """An expression for any text that ends with its first such marker."""
-    if marker.token is not None:
-        return f"{ANY_TEXT}? {marker.lark}"
-    spelling = re.sub(r"[\[\]|]", r"\\\g<0>", marker.spelling)
-    return source.rule(name, regex(f"(?s:.*){spelling}"), lazy=True)
+    forms = [] if marker.token is None else [f"{ANY_TEXT}? <[{marker.token}]>"]
+    if marker.may_be_spelt:
+        spelling = re.sub(r"[\[\]|]", r"\\\g<0>", marker.spelling)
+        forms.append(source.rule(name, regex(f"(?s:.*){spelling}"), lazy=True))
+    return f"({' | '.join(forms)})"
 
 
 def one_call_a_turn(messages: list[Json]) -> list[Json]:

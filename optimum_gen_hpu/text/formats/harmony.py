@@ -4,6 +4,7 @@ OpenAI's own library for it fetches a vocabulary from the network when it starts
 """
 
 import re
+from typing import ClassVar
 
 from ..grammars.source import GrammarSource, literal
 from .cursor import Cursor, Reading
@@ -18,6 +19,7 @@ _FUNCTIONS = "functions."
 class Harmony(Format):
     name = "gpt-oss"
     signature = re.compile(r"<\|channel\|>")
+    least_effort: ClassVar[Json] = {"reasoning_effort": "low"}
 
     def __init__(self, markers: Markers, template: str, rendered: str) -> None:
         super().__init__(markers, template, rendered)
@@ -26,6 +28,8 @@ class Harmony(Format):
         self._constrain = markers.marker("<|constrain|>")
         self._message = markers.marker("<|message|>")
         self._end = markers.marker("<|end|>")
+        # The last two end the reply, and are in its text only if a request keeps its stop token.
+        self._ends = [markers.marker(mark).sign for mark in ("<|end|>", "<|call|>", "<|return|>")]
         self.stop_ids = markers.ids("<|call|>", "<|return|>")
 
     @property
@@ -56,32 +60,40 @@ class Harmony(Format):
         channel = self._channel.lark
         # The model may name the type of a message's content.
         body = source.rule("body", f'(" "? {self._constrain.lark} "json" | " json")? {self._message.lark}')
-        endings = [] if wanted.must_call else [f'{channel} "final" {body} {answer}']
+        calls = []
         for tool in wanted.tools:
             to = f" to={_FUNCTIONS}{tool.name}"
             header = f'({channel} "commentary" {literal(to)} | {literal(to)} {channel} "commentary")'
-            endings.append(f"{header} {body} {source.json(tool.schema, tool.origin)}")
-        analysis = f'{channel} "analysis" {self._message.lark} {text_through(source, "thought", self._end)}'
-        # The model stops after a call, so a reply has one at most.
-        source.rule("text", f'({analysis} {self._start.lark} "assistant")? ({" | ".join(endings)})')
+            calls.append(f"{header} {body} {source.json(tool.schema, tool.origin)}")
+        rest = (
+            f'{self._message.lark} {text_through(source, "free", self._end)} {self._start.lark} "assistant"'
+        )
+        endings = [] if wanted.must_call else [f'{channel} "final" {body} {answer}']
+        if calls:
+            # It may say what it is about to do. It stops after a call, so a reply has one at most.
+            preamble = "" if wanted.must_call or wanted.answer else f'({channel} "commentary" {rest})?'
+            endings.append(f"{preamble} ({' | '.join(calls)})")
+        source.rule("text", f'({channel} "analysis" {rest})? ({" | ".join(endings)})')
         return source
 
     def parse(self, cursor: Cursor, wanted: Wanted) -> Reading[None]:
         if wanted.thinking is Thinking.OVER:
-            yield from cursor.until([self._end.sign], Kind.CONTENT, trims=False)
-            yield from cursor.take(self._end.sign)
+            yield from self._take_body(cursor, Kind.CONTENT)
         while not (yield from cursor.is_spent()):
             start = cursor.at
             has_body = yield from cursor.until([self._message.sign], None, trims=False)
             header = cursor.text[start : cursor.at]
             if not has_body:
                 if self._channel.sign not in header and self._start.sign not in header:
-                    cursor.emit(Kind.CONTENT, header)  # the model has ignored the format
+                    # The model has ignored the format, unless a grammar held it to it.
+                    cursor.emit(Kind.CONTENT, "" if wanted.needs_grammar else header)
                 return
             yield from cursor.take(self._message.sign)
-            kind = self._begin_message(cursor, header, wanted)
-            yield from cursor.until([self._end.sign], kind, trims=False)
-            yield from cursor.take(self._end.sign)
+            yield from self._take_body(cursor, self._begin_message(cursor, header, wanted))
+
+    def _take_body(self, cursor: Cursor, kind: Kind) -> Reading[None]:
+        if end := (yield from cursor.until(self._ends, kind, trims=False)):
+            yield from cursor.take(end)
 
     def _begin_message(self, cursor: Cursor, header: str, wanted: Wanted) -> Kind:
         recipient = _RECIPIENT.search(header)

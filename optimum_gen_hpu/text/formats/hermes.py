@@ -7,7 +7,7 @@ from ..grammars.source import GrammarSource
 from .cursor import Cursor, Reading
 from .format import BLANKS, Format
 from .json_calls import call_rule, take_call
-from .markers import Marker, Markers
+from .markers import Markers
 from .parts import Json, Wanted
 
 _OPEN = "<tool_call>"
@@ -53,8 +53,8 @@ class Described(Hermes):
 
     def __init__(self, markers: Markers, template: str, rendered: str) -> None:
         Format.__init__(self, markers, template, rendered)
-        self._opener = Marker.in_text(_OPEN)
-        self._closer = Marker.in_text(_CLOSE)
+        self._opener = markers.marker(_OPEN, may_be_spelt=True)
+        self._closer = markers.marker(_CLOSE, may_be_spelt=True)
 
     def for_template(self, messages: list[Json], tools: list[Json] | None) -> tuple[list[Json], None]:
         turns: list[Json] = []

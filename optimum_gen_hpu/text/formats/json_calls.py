@@ -1,14 +1,15 @@
 """A call as one JSON object with a name and arguments, which Hermes, Llama 3 and older Mistrals share."""
 
 import json
+import re
 from collections.abc import Collection
 
-from ..grammars.source import GrammarSource
+from ..grammars.source import OPTIONS_KEY, GrammarSource
 from .cursor import Cursor, Reading
-from .parts import Kind, Wanted
+from .parts import TOOL_NAME, Json, Kind, Wanted
 
 _ARGUMENT_KEYS = ("arguments", "parameters")
-_CALL_KEYS = ("name", "type", *_ARGUMENT_KEYS)
+CALL_KEYS = ("name", "type", *_ARGUMENT_KEYS)
 
 
 def call_rule(source: GrammarSource, wanted: Wanted, arguments_key: str) -> str:
@@ -18,8 +19,9 @@ def call_rule(source: GrammarSource, wanted: Wanted, arguments_key: str) -> str:
         arguments = {"$id": "urn:arguments", **tool.schema}
         arguments.pop("$schema", None)
         properties = {"name": {"const": tool.name}, arguments_key: arguments}
-        call = {"type": "object", "properties": properties, "required": list(properties)}
-        calls.append(source.json(call | {"additionalProperties": False}, tool.origin))
+        call: Json = {"type": "object", "properties": properties, "required": list(properties)}
+        call |= {"additionalProperties": False, OPTIONS_KEY: arguments.pop(OPTIONS_KEY, None)}
+        calls.append(source.json(call, tool.origin))
     return source.rule("call", " | ".join(calls))
 
 
@@ -41,7 +43,7 @@ def _take_members(cursor: Cursor, only: Collection[str] | None) -> Reading[bool]
     has_begun = False
     while (yield from cursor.sees('"')):
         key = _as_string((yield from cursor.json_value(None)))
-        is_foreign = only is not None and key not in _CALL_KEYS and not has_begun
+        is_foreign = only is not None and key not in CALL_KEYS and not has_begun
         if is_foreign or not (yield from cursor.take(":")):
             break
         if key in _ARGUMENT_KEYS and name and not has_begun and (yield from cursor.sees("{")):
@@ -52,7 +54,7 @@ def _take_members(cursor: Cursor, only: Collection[str] | None) -> Reading[bool]
             value = yield from cursor.json_value(None)
             if key == "name" and not has_begun:
                 name = _as_string(value)
-                if only is not None and name not in only:
+                if not re.fullmatch(TOOL_NAME, name or "") or (only is not None and name not in only):
                     return False
             elif key in _ARGUMENT_KEYS and value.strip() != "null":
                 held = _as_string(value) or value

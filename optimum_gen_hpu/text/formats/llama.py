@@ -5,7 +5,7 @@ import re
 from ..grammars.source import GrammarSource
 from .cursor import Cursor, Reading
 from .format import Format, one_call_a_turn
-from .json_calls import call_rule, take_call
+from .json_calls import CALL_KEYS, call_rule, take_call
 from .markers import Markers
 from .parts import Json, Wanted
 
@@ -33,7 +33,7 @@ class Llama3(Format):
             answer = source.constraint(wanted.answer, wanted.answer_origin)
         if not wanted.tools:
             return answer
-        calls = self._calls_rule(source, wanted, f"{self._opener.lark}?")
+        calls = self._calls_rule(source, wanted, self._opener.lark + ("" if _needs_tag(wanted) else "?"))
         return calls if wanted.must_call else f"({answer} | {calls})"
 
     def _calls_rule(self, source: GrammarSource, wanted: Wanted, opening: str) -> str:
@@ -41,7 +41,8 @@ class Llama3(Format):
         return f"{opening} {call}" + (f" (/; ?/ {call})*" if wanted.parallel else "")
 
     def _take_reply(self, cursor: Cursor, wanted: Wanted) -> Reading[None]:
-        if (yield from self._take_calls(cursor, wanted)) and (yield from cursor.is_spent()):
+        has_called = not _needs_tag(wanted) and (yield from self._take_calls(cursor, wanted))
+        if has_called and (yield from cursor.is_spent()):
             yield from cursor.skip()
         yield from super()._take_reply(cursor, wanted)
 
@@ -53,3 +54,16 @@ class Llama3(Format):
             if not (yield from cursor.take(";")):
                 yield from cursor.take(",")
         return found
+
+
+def _needs_tag(wanted: Wanted) -> bool:
+    """Whether an answer could pass for a call. It cannot if it must first have a key that no call has."""
+    if wanted.answer is None or wanted.must_call:
+        return False
+    schema = wanted.answer.get("json", {})
+    properties = schema.get("properties")
+    required = schema.get("required")
+    if not isinstance(properties, dict) or not isinstance(required, list):
+        return True
+    is_own = any(name in required and name not in CALL_KEYS for name in properties)
+    return not is_own or "arguments" in properties or "parameters" in properties

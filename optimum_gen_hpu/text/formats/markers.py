@@ -14,13 +14,15 @@ class Marker(NamedTuple):
     sign: str  # what the parser looks for
     token: int | None = None
 
-    @classmethod
-    def in_text(cls, spelling: str) -> "Marker":
-        return cls(spelling, spelling)
+    @property
+    def may_be_spelt(self) -> bool:
+        return self.sign == self.spelling
 
     @property
     def lark(self) -> str:
-        return literal(self.spelling) if self.token is None else f"<[{self.token}]>"
+        forms = [literal(self.spelling)] if self.may_be_spelt else []
+        forms += [] if self.token is None else [f"<[{self.token}]>"]
+        return f"({' | '.join(forms)})"
 
 
 class Markers:
@@ -36,11 +38,12 @@ class Markers:
     def __contains__(self, spelling: str) -> bool:
         return spelling in self._ids
 
-    def marker(self, spelling: str) -> Marker:
+    def marker(self, spelling: str, may_be_spelt: bool = False) -> Marker:
         token = self._ids.get(spelling)
         if token is None:
-            return Marker.in_text(spelling)
-        return self.by_token.setdefault(token, Marker(spelling, chr(_FIRST_SIGN + len(self.by_token)), token))
+            return Marker(spelling, spelling)
+        sign = spelling if may_be_spelt else chr(_FIRST_SIGN + len(self.by_token))
+        return self.by_token.setdefault(token, Marker(spelling, sign, token))
 
     def ids(self, *spellings: str) -> list[int]:
         return [self._ids[spelling] for spelling in spellings if spelling in self._ids]

@@ -22,13 +22,15 @@ class FormatParser:
         if token in self._markers:
             marker = self._markers[token]
             before = text.removesuffix(marker.spelling)
-            self._shown[ord(marker.sign)] = text[len(before) :]
+            if not marker.may_be_spelt:
+                self._shown[ord(marker.sign)] = text[len(before) :]
             text = before + marker.sign
         self._cursor.text += text
         return self._advance()
 
-    def close(self) -> list[Piece]:
+    def close(self, is_cut: bool = False) -> list[Piece]:
         self._cursor.is_closed = True
+        self._cursor.is_cut = is_cut
         return self._advance()
 
     def _advance(self) -> list[Piece]:
@@ -52,6 +54,7 @@ class ReplyParser:
         self._parser = parser
         self.new_call_id = new_call_id
         self._known = reader.known
+        self._special = reader.special
         self._hidden = reader.special if skip_special_tokens else {}
         self._detokenizer = reader.detokenizer(prompt)
         self._tokens: deque[tuple[int, int]] = deque()  # each with the length of its text
@@ -59,7 +62,7 @@ class ReplyParser:
         self._count = 0
         self.reasoning_tokens = 0  # up to the last that added to the reasoning
 
-    def push(self, text: str, token_ids: Sequence[int], is_last: bool = False) -> list[Piece]:
+    def push(self, text: str, token_ids: Sequence[int], finish_reason: str | None = None) -> list[Piece]:
         self._text += text
         for token in token_ids:
             is_shown = token in self._known and token not in self._hidden
@@ -72,8 +75,10 @@ class ReplyParser:
                 self._parser.push(token if token in self._known else None, self._text[:length])
             )
             self._text = self._text[length:]
-        if is_last:
-            pieces += self._counted(self._parser.push(None, self._text) + self._parser.close())
+        if finish_reason is not None:
+            # An ordinary token is left only where a stop string has cut it off.
+            is_cut = finish_reason == "length" or any(token not in self._special for token, _ in self._tokens)
+            pieces += self._counted(self._parser.push(None, self._text) + self._parser.close(is_cut))
         return pieces
 
     def _counted(self, pieces: list[Piece]) -> list[Piece]:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 Json = dict[str, Any]
+TOOL_NAME = "[A-Za-z0-9_.:/-]{1,128}"  # OpenAI's names, and MCP's
 
 
 class Tool(NamedTuple):
@@ -34,7 +35,7 @@ class Wanted:
 
     @property
     def needs_grammar(self) -> bool:
-        return self.checks_calls or self.answer is not None
+        return self.must_call or self.checks_calls or self.answer is not None
 
 
 class Kind(enum.Enum):
@@ -55,4 +56,5 @@ class TokenParser(Protocol):
     def push(self, token: int | None, text: str) -> list[Piece]:
         """`text` is what the token shows. Without a token, it is the start of one that a stop string cut."""
 
-    def close(self) -> list[Piece]: ...
+    def close(self, is_cut: bool) -> list[Piece]:
+        """`is_cut` says that the model did not end the reply itself."""

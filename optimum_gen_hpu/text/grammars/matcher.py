@@ -91,6 +91,8 @@ def cause_of(error: str) -> str:
     if error.startswith("NoExtensionBias"):
         return "no token of this model's vocabulary can continue the text."
     line = " ".join(error.removesuffix("<non-verbose/>").split())
+    if line.startswith(("Unimplemented keys", "Unknown format")):
+        line += '. To leave it unchecked, put "x-guidance": {"lenient": true} at the root of the schema.'
     half = _LONGEST_CAUSE // 2
     return line if len(line) <= _LONGEST_CAUSE else f"{line[:half]} ... {line[-half:]}"
 

@@ -6,15 +6,21 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from llguidance import regex_to_lark
-from llguidance.gbnf_to_lark import any_to_lark
+from llguidance.gbnf_to_lark import gbnf_to_lark
 
 from ...errors import first_line
+from ...structured import MAX_GBNF_CHARACTERS, MAX_GRAMMAR_RULES
 
 # Enough for any indented JSON. Without a bound, a model that wants to say something else writes
 # blanks for ever.
 _JSON_WHITESPACE = r"[ \t]|\r?\n{1,2}[ \t]{0,64}"
 # They take tokens back or change the sampler, and a mask can do neither.
-_LEXEME_OPTIONS = re.compile(r"^\s*[?!]?[\w-]+\s*\[[^\]\n]*\b(stop|max_tokens|temperature)\s*=", re.MULTILINE)
+_LEXEME_OPTIONS = re.compile(
+    r"^[ \t]*[?!]?[\w-]+[ \t]*\[.*?\b(stop|max_tokens|temperature)[ \t]*=", re.MULTILINE
+)
+_LARK = re.compile(r"^[ \t]*(%llguidance\b|[?!]?start[ \t]*:(?!:=))", re.MULTILINE)
+_RULE = re.compile(r"::=|^[ \t]*[?!]?[\w-]+[ \t]*[:\[](?!:=)", re.MULTILINE)
+OPTIONS_KEY = "x-guidance"  # at the root of a schema
 
 
 class Part(NamedTuple):
@@ -38,10 +44,6 @@ class GrammarSource:
         source.rule("text", source.constraint(constraint, origin))
         return source
 
-    @property
-    def size(self) -> int:
-        return len(self.serialized())
-
     def rule(self, name: str, expression: str, lazy: bool = False) -> str:
         """Returns the name. A lazy rule ends at its first match."""
         self._rules[f"{name}[lazy]" if lazy else name] = expression
@@ -63,8 +65,12 @@ class GrammarSource:
         return self.json(schema, origin, constraint.get("whitespace_pattern", _JSON_WHITESPACE))
 
     def json(self, schema: Mapping[str, Any], origin: str, whitespace: str | None = _JSON_WHITESPACE) -> str:
-        options = {"whitespace_pattern": whitespace} if whitespace else {"whitespace_flexible": False}
-        return self._part(origin, json_schema={"x-guidance": options, **schema})
+        options: dict[str, object] = (
+            {"whitespace_pattern": whitespace} if whitespace else {"whitespace_flexible": False}
+        )
+        own = schema.get(OPTIONS_KEY)
+        options |= own if isinstance(own, dict) else {}
+        return self._part(origin, json_schema={**schema, OPTIONS_KEY: options})
 
     def serialized(self, start: str = "text") -> str:
         rules = {"start": start, **self._rules}
@@ -84,7 +90,7 @@ def serialize(lark: str, definitions: list[dict[str, Any]]) -> str:
 
 
 def literal(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")  # Lark takes no bare DEL
 
 
 def regex(pattern: str) -> str:
@@ -93,12 +99,23 @@ def regex(pattern: str) -> str:
 
 def _as_lark(grammar: str, origin: str) -> str:
     """From Lark or GBNF."""
+    if (rules := len(_RULE.findall(grammar))) > MAX_GRAMMAR_RULES:
+        raise ValueError(f"{origin} has a grammar of {rules} rules; the limit is {MAX_GRAMMAR_RULES}.")
+    if not _LARK.search(grammar):
+        return _from_gbnf(grammar, origin)
+    if found := _LEXEME_OPTIONS.search(grammar):
+        raise ValueError(f"{origin} has a grammar with the option `{found[1]}`, which is not supported.")
+    return grammar
+
+
+def _from_gbnf(grammar: str, origin: str) -> str:
+    if len(grammar) > MAX_GBNF_CHARACTERS:
+        raise ValueError(
+            f"{origin} has GBNF of {len(grammar)} characters; the limit is {MAX_GBNF_CHARACTERS}."
+        )
     try:
-        lark: str = any_to_lark(grammar)
+        return gbnf_to_lark(grammar)
     except Exception as error:  # its parser raises bare ones
         raise ValueError(
             f"{origin} has a grammar that is neither Lark nor GBNF: {first_line(error)}"
         ) from None
-    if found := _LEXEME_OPTIONS.search(lark):
-        raise ValueError(f"{origin} has a grammar with the option `{found[1]}`, which is not supported.")
-    return lark
