@@ -15,16 +15,18 @@ from PIL import Image
 
 from optimum_gen_hpu.server import images, limits
 from tests.server import vision
-from tests.server.support import CHAT, HELLO, MARKS, NAME, TEXT, favour, outcome, serve, wait_for
+from tests.server.support import CHAT, HELLO, MARKS, NAME, TEXT, outcome, serve, wait_for
 from tests.server.test_load import misbehave
 from tests.server.vision import data_url, picture, showing
 from tests.support import oracle
+from tests.support.formats import tokenizer_for
 
 pytestmark = MARKS
 
 ORIGIN = "http://app.example"
 NO_THOUGHT = {"chat_template_kwargs": {"enable_thinking": False}}
 CLIENTS = 36
+LINE_BREAKS = [token for piece, token in tokenizer_for("hermes").get_vocab().items() if "Ċ" in piece]
 
 
 class Answer(pydantic.BaseModel):
@@ -168,7 +170,9 @@ def answer(server, number, stream):
     """What must not depend on the other clients."""
     model = "tuned" if number // 6 % 2 else NAME
     extras = {"seed": number, "cache_salt": f"tenant {number % 3}", **NO_THOUGHT}
-    extras["logit_bias"] = favour("\n", -100)  # or a random model indents until the context ends
+    extras["logit_bias"] = dict.fromkeys(
+        LINE_BREAKS, -100
+    )  # or a random model indents until the context ends
     chat = showing(*[data_url(picture(number))] * (number % 5 < 2), text=f"Number {number}")
     completions = server.openai.chat.completions
     kind = number % 6

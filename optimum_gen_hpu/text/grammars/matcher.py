@@ -11,7 +11,7 @@ from llguidance import LLExecutor, LLMatcher
 from llguidance.numpy import fill_next_token_bitmask_par, fill_next_token_bitmask_par_with_draft_tokens
 
 WORD_BITS = 32
-_MOST_THREADS = 8
+_MOST_THREADS = 16
 _LONGEST_CAUSE = 300
 
 
