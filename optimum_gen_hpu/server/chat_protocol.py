@@ -5,7 +5,17 @@ from typing import Any, ClassVar, Literal
 from pydantic import Field, SkipValidation, field_validator, model_validator
 
 from ..text.formats.parts import Json
-from .conversation import Conversation, Effort, Function, Image, Parts, Role, call_for_template, turn
+from .conversation import (
+    Conversation,
+    Effort,
+    Function,
+    Image,
+    Parts,
+    Role,
+    ToolType,
+    call_for_template,
+    turn,
+)
 from .fields import Object, needs, unsupported_type
 from .limits import MAX_MESSAGES, MAX_TOOLS
 
@@ -76,16 +86,8 @@ class Message(Object):
         }
 
 
-class Tool(Object):
-    type: Literal["function"] = "function"
+class Tool(ToolType):
     function: Function
-
-    @model_validator(mode="before")
-    @classmethod
-    def _check_type(cls, fields: Any) -> Any:
-        if isinstance(fields, dict) and fields.get("type") not in ("function", None):
-            raise unsupported_type("tools", "a tool", fields["type"], "`function`")
-        return fields
 
 
 class ChatBody(Conversation):

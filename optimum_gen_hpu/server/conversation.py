@@ -41,6 +41,17 @@ class Function(Object):
         return self
 
 
+class ToolType(Object):
+    type: Literal["function"] = "function"
+
+    @model_validator(mode="before")
+    @classmethod
+    def _check_type(cls, fields: Any) -> Any:
+        if isinstance(fields, dict) and fields.get("type") not in ("function", None):
+            raise unsupported_type("tools", "a tool", fields["type"], "`function`")
+        return fields
+
+
 class ToolChoice(NamedTuple):
     mode: str  # "none", "auto" or "required"
     names: list[str] | None = None  # of the tools that may be called, if not all

@@ -5,7 +5,7 @@ from typing import Any, ClassVar, Literal
 from pydantic import Field, SkipValidation, field_validator, model_validator
 
 from ..text.formats.parts import Json
-from .conversation import Conversation, Effort, Function, Image, Parts, call_for_template, turn
+from .conversation import Conversation, Effort, Function, Image, Parts, ToolType, call_for_template, turn
 from .errors import ApiError, unsupported
 from .fields import Object, unsupported_type
 from .limits import MAX_MESSAGES, MAX_TOOLS
@@ -72,15 +72,8 @@ class Item(Object):
         return self
 
 
-class FunctionTool(Function):
-    type: Literal["function"]
-
-    @model_validator(mode="before")
-    @classmethod
-    def _check_type(cls, fields: Any) -> Any:
-        if isinstance(fields, dict) and fields.get("type") not in ("function", None):
-            raise unsupported_type("tools", "a tool", fields["type"], "`function`")
-        return fields
+class FunctionTool(ToolType, Function):
+    """Unlike a chat's, it has its function's fields beside its type."""
 
 
 class TextFormat(Object):

@@ -115,12 +115,8 @@ class ChatEncoder:
 
     def _variables(self, given: Mapping[str, object], words: set[str]) -> dict[str, object]:
         """transformers takes them among its own arguments."""
-        taken = {
-            *inspect.signature(self._tokenizer.apply_chat_template).parameters,
-            "messages",
-            "conversations",
-        }
-        taken = (taken | self._tokenizer.special_tokens_map.keys()) - {"documents"}
+        arguments = inspect.signature(self._tokenizer.apply_chat_template).parameters.keys() - {"documents"}
+        taken = {*arguments, *self._tokenizer.special_tokens_map, "messages", "conversations"}
         for name in filter(taken.__contains__, given):
             raise ValueError(f"`chat_template_kwargs` cannot set `{name}`, which is not the template's own.")
         return {name: value for name, value in given.items() if name in words}

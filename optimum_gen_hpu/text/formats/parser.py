@@ -68,13 +68,14 @@ class ReplyParser:
             is_shown = token in self._known and token not in self._hidden
             self._tokens.append((token, len(self._detokenizer.push(token)) if is_shown else 0))
         pieces = []
-        while self._tokens and self._tokens[0][1] <= len(self._text):
+        claimed = 0
+        while self._tokens and claimed + self._tokens[0][1] <= len(self._text):
             token, length = self._tokens.popleft()
             self._count += 1
-            pieces += self._counted(
-                self._parser.push(token if token in self._known else None, self._text[:length])
-            )
-            self._text = self._text[length:]
+            share = self._text[claimed : claimed + length]
+            pieces += self._counted(self._parser.push(token if token in self._known else None, share))
+            claimed += length
+        self._text = self._text[claimed:]
         if finish_reason is not None:
             # An ordinary token is left only where a stop string has cut it off.
             is_cut = finish_reason == "length" or any(token not in self._special for token, _ in self._tokens)
