@@ -14,7 +14,7 @@ from optimum_gen_hpu import Engine, SamplingParams, emulator
 from optimum_gen_hpu.structured import MAX_GRAMMAR_CHARACTERS
 from optimum_gen_hpu.text.grammars.compiler import GrammarCompiler
 from tests.support import oracle
-from tests.support.formats import tokenizer_for
+from tests.support.formats import line_breaks, tokenizer_for
 from tests.support.models import FLAN, SMOL, tokenizer
 from tests.support.prompts import generate, random_prompts
 from tests.support.schemas import random_schema
@@ -99,8 +99,9 @@ def test_500_sampled_replies_all_validate_or_run_out_of_tokens(tiny):
     model = tiny("llama", num_hidden_layers=1, **CONFIG)
     rng = random.Random(0)
     schemas = [random_schema(rng) for _ in range(100)]
+    rarely = dict.fromkeys(line_breaks(WORDS), -4.0)
     settings = [
-        under({"json": schema}, n=5, seed=seed, max_tokens=60, top_p=rng.choice([1, 0.9]))
+        under({"json": schema}, n=5, seed=seed, max_tokens=60, top_p=rng.choice([1, 0.9]), logit_bias=rarely)
         for seed, schema in enumerate(schemas)
     ]
     outputs = Engine(model, WORDS, max_batch_size=128, max_model_len=64, block_size=64).generate(

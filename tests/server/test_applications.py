@@ -19,14 +19,14 @@ from tests.server.support import CHAT, HELLO, MARKS, NAME, TEXT, outcome, serve,
 from tests.server.test_load import misbehave
 from tests.server.vision import data_url, picture, showing
 from tests.support import oracle
-from tests.support.formats import tokenizer_for
+from tests.support.formats import line_breaks, tokenizer_for
 
 pytestmark = MARKS
 
 ORIGIN = "http://app.example"
 NO_THOUGHT = {"chat_template_kwargs": {"enable_thinking": False}}
 CLIENTS = 36
-LINE_BREAKS = [token for piece, token in tokenizer_for("hermes").get_vocab().items() if "Ċ" in piece]
+LINE_BREAKS = line_breaks(tokenizer_for("hermes"))
 
 
 class Answer(pydantic.BaseModel):
@@ -170,9 +170,7 @@ def answer(server, number, stream):
     """What must not depend on the other clients."""
     model = "tuned" if number // 6 % 2 else NAME
     extras = {"seed": number, "cache_salt": f"tenant {number % 3}", **NO_THOUGHT}
-    extras["logit_bias"] = dict.fromkeys(
-        LINE_BREAKS, -100
-    )  # or a random model indents until the context ends
+    extras["logit_bias"] = dict.fromkeys(LINE_BREAKS, -100)
     chat = showing(*[data_url(picture(number))] * (number % 5 < 2), text=f"Number {number}")
     completions = server.openai.chat.completions
     kind = number % 6

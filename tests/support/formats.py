@@ -64,6 +64,11 @@ def tokenizer_for(name, has_tokens=True):
     return words
 
 
+def line_breaks(words):
+    """After one, JSON may be indented, and a random model would go on with that until its tokens run out."""
+    return [token for piece, token in words.get_vocab().items() if "Ċ" in piece or "č" in piece]
+
+
 def written(name, reasoning="", content="", calls=()):
     """`calls` are pairs of a name and its arguments' text."""
     if name == "gpt-oss":
