@@ -362,10 +362,12 @@ def test_a_full_disk_leaves_whole_records(batch, monkeypatch):
 
 
 def test_every_setting_has_a_flag(command):
+    """Except the library's own, and the salt: one for all lines would keep none of them apart."""
     text = command("batch", "--help").out
     assert [name for name in vars(SamplingParams()) if f"--{name}" not in text] == [
         "logits_processors",
         "enable_latency_breakdown",
+        "cache_salt",
     ]
 
 
