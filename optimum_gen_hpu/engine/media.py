@@ -89,7 +89,6 @@ class MediaReader:
                 )
         keys = list(prompt)
         for (start, end), digest in media.digests():
-            keys[start:end] = [self._numbers.number(digest + repr(prompt[start:end]).encode())] * (
-                end - start
-            )
+            number = self._numbers.number(digest + repr(prompt[start:end]).encode())
+            keys[start:end] = [number] * (end - start)
         return media, keys

@@ -14,6 +14,7 @@ from .conversation import (
     Role,
     ToolType,
     call_for_template,
+    read_parts,
     turn,
 )
 from .fields import Object, needs, unsupported_type
@@ -61,9 +62,7 @@ class Message(Object):
     @field_validator("content", mode="before")
     @classmethod
     def _read_parts(cls, content: object) -> Parts:
-        if not isinstance(content, str | list):
-            raise ValueError("it must be a string or a list of parts")
-        return [content] if isinstance(content, str) else list(map(_read_part, content))
+        return read_parts(content, _read_part)
 
     @model_validator(mode="after")
     def _check_role(self) -> "Message":

@@ -64,7 +64,7 @@ class Chats:
         parallel = body.parallel_tool_calls and not choice.is_single
         is_strict = any(function.strict for function in body.offered())
         checks_calls = must_call or is_strict or not parallel or choice.names is not None
-        origin, answer = body.constraint() or ("", None)
+        origin, answer = body.constraint or ("", None)
         return Wanted(tools, must_call, parallel, bool(tools) and checks_calls, answer, f"`{origin}`")
 
     def encode(

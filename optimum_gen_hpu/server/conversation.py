@@ -1,6 +1,7 @@
 """What `/v1/chat/completions` and `/v1/responses` share: messages, tools and the template's switches."""
 
 import json
+from collections.abc import Callable
 from typing import Any, ClassVar, Literal, NamedTuple
 
 import pydantic_core
@@ -22,6 +23,12 @@ class Image(NamedTuple):
 
 
 Parts = list[str | Image]
+
+
+def read_parts(content: object, read_part: Callable[[object], str | Image]) -> Parts:
+    if not isinstance(content, str | list):
+        raise ValueError("it must be a string or a list of parts")
+    return [content] if isinstance(content, str) else list(map(read_part, content))
 
 
 class Function(Object):

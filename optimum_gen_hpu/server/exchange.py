@@ -38,7 +38,7 @@ class Exchange(Response):
         self._backend = backend
         self._request = body
         self._reply = reply
-        self._samples = len(body.prompts()) * body.n
+        self._samples = body.prompt_count * body.n
         self._submission = Submission(body.stream, arrived, self._release)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -82,9 +82,8 @@ class Exchange(Response):
             async for deltas in submission.deltas():
                 chunks = (chunk for pair in deltas for chunk in reply.chunks(submission, *pair))
                 is_long = any(delta.prompt_logprobs for _, delta in deltas)  # as a whole answer is
-                await _write(
-                    send, await asyncio.to_thread(reply.events, chunks) if is_long else reply.events(chunks)
-                )
+                events = await asyncio.to_thread(reply.events, chunks) if is_long else reply.events(chunks)
+                await _write(send, events)
             last = reply.closing(submission)
         except ApiError as error:
             last = reply.failure(error)

@@ -81,13 +81,15 @@ class Intake:
         ]
         try:
             shared = await self._shared_settings(body, encoded[0].wanted)
+            if not shared:
+                return encoded
             return [prompt._replace(params=replace(prompt.params, **shared)) for prompt in encoded]
         except ValueError as error:
             raise invalid(error) from None
 
     async def tokenize(self, body: TokenizeText | TokenizeChat) -> tuple[list[int], list[str] | None]:
         """The ids, and their pieces if they are asked for. The context's length is no limit here."""
-        prompt = body.prompt if isinstance(body, TokenizeText) else body.turns()
+        prompt: Any = body.prompt if isinstance(body, TokenizeText) else body.turns()
         lane = self._lane(body, prompt)
         if _size(body, prompt) > MAX_BODY_BYTES:
             raise ApiError(413, f"The text has more than {MAX_BODY_BYTES} characters.")
@@ -97,9 +99,7 @@ class Intake:
                 if isinstance(body, TokenizeText):
                     ids = lane.encoder.text(body.prompt, body.add_special_tokens)
                 else:
-                    ids, _ = self.chats.encode(
-                        body, body.turns(), self.chats.wanted(body), lane.encoder.chats
-                    )
+                    ids, _ = self.chats.encode(body, prompt, self.chats.wanted(body), lane.encoder.chats)
             except ValueError as error:
                 raise _refusal(error, "prompt" if isinstance(body, TokenizeText) else "messages") from None
             return ids, lane.tokenizer.convert_ids_to_tokens(ids) if body.return_token_strs else None
@@ -150,7 +150,7 @@ class Intake:
 
     def _encode_text(self, body: TextBody, prompt: str | list[int], encoder: PromptEncoder) -> EncodedPrompt:
         ids = encoder.encode(prompt, body.add_special_tokens)
-        origin, answer = body.constraint() or ("", None)
+        origin, answer = body.constraint or ("", None)
         wanted = Wanted(answer=answer, answer_origin=f"`{origin}`")
         encoded = EncodedPrompt(ids, self._params(body, body.settings(), len(ids), wanted), wanted)
         if body.echo and body.logprobs is not None and isinstance(prompt, str):

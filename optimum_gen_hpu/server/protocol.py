@@ -1,5 +1,6 @@
 """What all requests for new text share, and the body of `/v1/completions`."""
 
+import functools
 import re
 import sys
 from typing import Any, ClassVar, Literal
@@ -109,9 +110,14 @@ class Body(Object):
     def wants_breakdown(self) -> bool:
         return self.enable_latency_breakdown or self.extra_body.enable_latency_breakdown
 
+    @property
+    def prompt_count(self) -> int:
+        return 1
+
     def prompts(self) -> list[Any]:
         raise NotImplementedError
 
+    @functools.cached_property
     def constraint(self) -> tuple[str, dict[str, Any]] | None:
         """What the text must look like, after the name of the field that says so."""
         given = {field: value for field, value in self._constraints().items() if value is not None}
@@ -214,6 +220,10 @@ class TextBody(Body):
     logprobs: int | None = None
     echo: bool = False
     add_special_tokens: bool = True
+
+    @property
+    def prompt_count(self) -> int:
+        return len(self.prompt)
 
     def prompts(self) -> list[Any]:
         return self.prompt

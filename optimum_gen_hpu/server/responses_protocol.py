@@ -5,7 +5,17 @@ from typing import Any, ClassVar, Literal
 from pydantic import Field, SkipValidation, field_validator, model_validator
 
 from ..text.formats.parts import Json
-from .conversation import Conversation, Effort, Function, Image, Parts, ToolType, call_for_template, turn
+from .conversation import (
+    Conversation,
+    Effort,
+    Function,
+    Image,
+    Parts,
+    ToolType,
+    call_for_template,
+    read_parts,
+    turn,
+)
 from .errors import ApiError, unsupported
 from .fields import Object, unsupported_type
 from .limits import MAX_MESSAGES, MAX_TOOLS
@@ -58,9 +68,7 @@ class Item(Object):
     @field_validator("content", "output", mode="before")
     @classmethod
     def _read_parts(cls, content: object) -> Parts:
-        if not isinstance(content, str | list):
-            raise ValueError("it must be a string or a list of parts")
-        return [content] if isinstance(content, str) else list(map(_read_part, content))
+        return read_parts(content, _read_part)
 
     @model_validator(mode="after")
     def _check_images(self) -> "Item":
@@ -108,10 +116,8 @@ class Reasoning(Object):
 class ResponsesBody(Conversation):
     prompt_field: ClassVar[str] = "input"
     alternatives_field: ClassVar[str] = "top_logprobs"
-    ignored: ClassVar[set[str]] = Conversation.ignored | {
-        *_NEED_STORAGE,
-        "max_tool_calls",
-    }  # of built-in tools
+    # `max_tool_calls` counts only the calls of built-in tools.
+    ignored: ClassVar[set[str]] = Conversation.ignored | {*_NEED_STORAGE, "max_tool_calls"}
     refused: ClassVar[dict[str, list[Any]]] = Conversation.refused | {
         "context_management": [[]],
         "include": [[], ["reasoning.encrypted_content"]],  # it comes back in the clear

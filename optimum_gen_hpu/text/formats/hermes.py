@@ -28,11 +28,12 @@ Its result will come back between <tool_response> and </tool_response>."""
 class Hermes(Format):
     name = "Hermes"
     signature = re.compile(r"""<tool_call>\s*\{\s*["']""")
+    _markers_may_be_spelt = False
 
     def __init__(self, markers: Markers, template: str, rendered: str) -> None:
         super().__init__(markers, template, rendered)
-        self._opener = markers.marker(_OPEN)
-        self._closer = markers.marker(_CLOSE)
+        self._opener = markers.marker(_OPEN, self._markers_may_be_spelt)
+        self._closer = markers.marker(_CLOSE, self._markers_may_be_spelt)
 
     def _calls_rule(self, source: GrammarSource, wanted: Wanted, opening: str) -> str:
         rest = f"{BLANKS} {call_rule(source, wanted, 'arguments')} {BLANKS} {self._closer.lark}"
@@ -50,11 +51,7 @@ class Described(Hermes):
     """For a template without tools, or with a format that we cannot read. All is in the messages' text."""
 
     name = "described in the prompt"
-
-    def __init__(self, markers: Markers, template: str, rendered: str) -> None:
-        Format.__init__(self, markers, template, rendered)
-        self._opener = markers.marker(_OPEN, may_be_spelt=True)
-        self._closer = markers.marker(_CLOSE, may_be_spelt=True)
+    _markers_may_be_spelt = True
 
     def for_template(self, messages: list[Json], tools: list[Json] | None) -> tuple[list[Json], None]:
         turns: list[Json] = []
