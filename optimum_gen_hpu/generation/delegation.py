@@ -21,7 +21,7 @@ from ..notices import Notices
 from ..runtime.device import Runtime
 from . import gaudi_loop
 from .call import GenerateCall, on_stock_loops
-from .chat.returned import ReturnedCache
+from .chat.returned import DeferredCache
 from .endings import Criterion, Endings
 from .options import Options, parse_options
 from .processors import with_extras
@@ -80,7 +80,7 @@ class Delegation:
     def run(self) -> tuple[Any, Callable[[], GenerationStats]]:
         """The output, and a function that reads the statistics from the device."""
         call = self._call
-        if isinstance(call.cache, ReturnedCache):
+        if isinstance(call.cache, DeferredCache):
             call.cache.fill(self._model)
         device = self._model.device
         given = (call.named.get("inputs"), *call.model_inputs.values())

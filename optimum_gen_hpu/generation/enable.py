@@ -7,7 +7,7 @@ from .. import compat, runtime
 from ..models.families import has_dtensors, is_gaudi_class
 from ..models.select import generating_model
 from .mixin import SESSION, StaticGenerationMixin
-from .whisper import averaging_on_host
+from .whisper import averaging_on_host, noting_who_asks
 
 Model = TypeVar("Model")
 
@@ -53,6 +53,8 @@ def _with_mixin(original: type, gaudi: bool) -> type:
     }
     if average := getattr(original, "_retrieve_avg_logprobs", None):
         namespace["_retrieve_avg_logprobs"] = staticmethod(averaging_on_host(average))
+    if set_outputs := getattr(original, "_set_return_outputs", None):
+        namespace["_set_return_outputs"] = staticmethod(noting_who_asks(set_outputs))
     return type(original.__name__, (original, mixin), namespace)
 
 

@@ -21,6 +21,7 @@ from .options import parse_options
 from .request import GenerateRequest, make_request
 from .session import Session
 from .stats import GenerationStats
+from .whisper import is_for_whisper_alone
 
 
 def fit_call(
@@ -34,7 +35,8 @@ def fit_call(
 ) -> tuple[GenerateRequest, Adapter]:
     """Raises NotCapturable if the step runs this model, but not this call."""
     options = parse_options(call.options, runtime, session.notices)
-    turn = Turn(model, call, session) if not model.config.is_encoder_decoder else None
+    has_cache = not model.config.is_encoder_decoder or (call.has_beams and not is_for_whisper_alone(call))
+    turn = Turn(model, call, session) if has_cache else None
     request = make_request(model, call, options, session, runtime, stats)
     request.turn = turn
     delegation.check_length(model, call, request)

@@ -83,6 +83,22 @@ def averaging_on_host(average: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return lambda scores, tokens, *args, **kwargs: average(scores, tokens.cpu(), *args, **kwargs)
 
 
+def noting_who_asks(set_outputs: Callable[..., bool]) -> Callable[..., bool]:
+    """For its `logprob_threshold`, Whisper asks for a full output even if the user has not."""
+
+    def set_and_note(*, generation_config: hf.GenerationConfig, **arguments: object) -> bool:
+        user_asks = set_outputs(generation_config=generation_config, **arguments)
+        generation_config._is_for_whisper_alone = not user_asks
+        return user_asks
+
+    return set_and_note
+
+
+def is_for_whisper_alone(call: GenerateCall) -> bool:
+    """Such an output gets no cache, which Whisper would compute by looking inside, and then drop."""
+    return getattr(call.config, "_is_for_whisper_alone", False)
+
+
 def _has_stand_ins(processors: Sequence[object], call: GenerateCall) -> bool:
     kinds = [type(processor) for processor in processors]
     # The timestamp rules weigh the scores, so they must follow every ban.

@@ -8,11 +8,12 @@ from unittest import mock
 
 import pytest
 import torch
-from transformers import DynamicCache
+from transformers import DynamicCache, EncoderDecoderCache
 
 import optimum_gen_hpu
 from optimum_gen_hpu import compat, emulator
 from optimum_gen_hpu.models import unpatched
+from tests.support.caches import cached, tensors_of
 from tests.support.images import CHANGES, processed
 from tests.support.models import DECODERS, PAD, load
 from tests.support.prompts import batch, generate, random_prompts
@@ -241,6 +242,33 @@ def test_beam_search_returns_the_cache_of_its_sequences(tiny, stock):
     assert_continues(model, stock, copy.deepcopy(output.past_key_values), rows, [0, 0])
     output.past_key_values.crop(-1)
     assert_continues(model, stock, output.past_key_values, rows, [9, 9])
+
+
+@pytest.mark.parametrize("family", ["t5", "bart"])
+@pytest.mark.parametrize("source", ["input_ids", "inputs_embeds", "encoder_outputs"])
+def test_an_encoder_decoder_search_returns_the_cache_of_its_sequences(family, source, tiny, stock):
+    model, inputs = tiny(family), batch(random_prompts(7, 3), side="right")
+    given = {name: ids.to(model.device) for name, ids in inputs.items()}
+    with torch.no_grad():
+        encoder = in_stock_code(model).get_encoder()
+        embeds = encoder.embed_tokens(given["input_ids"])
+        sources = {**given, "inputs_embeds": embeds, "encoder_outputs": encoder(**given)}
+    given = {source: sources[source], "attention_mask": given["attention_mask"]}
+    output = model.generate(**given, num_beams=3, num_return_sequences=2, **RETURNING)
+    assert model.generation_stats.delegated is None
+    cache, sequences = output.past_key_values, output.sequences.cpu()
+    assert isinstance(cache, EncoderDecoderCache)
+    saved = pickle.loads(pickle.dumps(cache))
+
+    inputs = {name: ids.repeat_interleave(2, 0) for name, ids in inputs.items()}
+    expected = stock.run(lambda path=model.name_or_path: cached(load(path), sequences, **inputs))
+    torch.testing.assert_close(tensors_of(cache), expected, atol=1e-4, rtol=1e-4)
+    assert type(cache) is EncoderDecoderCache
+    # Without a mask, transformers 5 takes all of the ids for new ones.
+    inputs |= {"decoder_input_ids": sequences, "decoder_attention_mask": torch.ones_like(sequences)}
+    for continued in (cache, saved):
+        longer = model.generate(**inputs, past_key_values=continued, **FIVE)
+        assert longer.tolist() == stock.generate(model, **inputs, **FIVE).tolist()
 
 
 @pytest.mark.skipif(not compat.IS_V5, reason="only there has a DynamicCache sliding layers")

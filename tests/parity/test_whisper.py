@@ -2,6 +2,7 @@
 
 import shutil
 import subprocess
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -11,7 +12,9 @@ import torch
 import transformers
 
 from optimum_gen_hpu import emulator
+from optimum_gen_hpu.generation.chat.returned import DeferredCache
 from optimum_gen_hpu.sampling.timestamps import TimestampRules, apply_timestamp_rules
+from tests.support.caches import cached, tensors_of
 from tests.support.models import WHISPER, load
 from tests.support.whisper import NO_TIMESTAMPS, TINY, transcribe
 
@@ -65,6 +68,24 @@ def test_waits_do_not_grow_with_the_tokens(beams, tiny, says_hpu):
         waits.append((emulator.counters() - before).blocking_syncs)
         assert model.generation_stats.new_tokens == [tokens]
     assert waits[2] == waits[1]
+
+
+@pytest.mark.parametrize("threshold", [None, -9.0])
+def test_beam_search_computes_its_cache_only_for_a_user_who_asks(threshold, tiny, stock):
+    model = tiny("whisper")
+    vars(model.generation_config).update(TINY)
+    features = torch.randn(2, 8, 40, generator=torch.Generator().manual_seed(1))
+    options = {"language": "en", "num_beams": 3, "max_new_tokens": 6, "temperature": 0.0}
+    options |= {"input_features": features.to(model.device), "logprob_threshold": threshold}
+    with mock.patch.object(DeferredCache, "fill", side_effect=AssertionError):
+        model.generate(**options)
+    output = model.generate(**options, return_dict_in_generate=True)
+    assert model.generation_stats.delegated is None
+    sequences = output.sequences.cpu()
+    expected = stock.run(
+        lambda path=model.name_or_path: cached(load(path), sequences, input_features=features)
+    )
+    torch.testing.assert_close(tensors_of(output.past_key_values), expected, atol=1e-4, rtol=1e-4)
 
 
 @needs_speech

@@ -47,6 +47,8 @@ class Origin:
     media: Sequence[Media | None] = ()  # by row
     media_inputs: Mapping[str, object] = field(default_factory=dict)
     embeds: Tensor | None = None  # [B, W, hidden] that stood for the first ids
+    source: Ragged | None = None  # the encoder's input, or its output if `is_encoded`
+    is_encoded: bool = False
     mode: Hashable = None  # as `mode_of` gives it
 
     def repeated(self, times: int) -> "Origin":
@@ -56,7 +58,8 @@ class Origin:
             for name in ("loras", "adapter_names", "media")
         }
         embeds = None if self.embeds is None else self.embeds.repeat_interleave(times, 0)
-        return replace(self, **by_row, embeds=embeds)  # type: ignore[arg-type]
+        source = self.source and self.source.repeated(times)
+        return replace(self, **by_row, embeds=embeds, source=source)  # type: ignore[arg-type]
 
 
 @dataclass(eq=False)

@@ -1,12 +1,12 @@
-"""The `DynamicCache` that a call returns. It holds no tensors until a user's code looks."""
+"""The cache that a call returns. It holds no tensors until a user's code looks."""
 
-import functools
-from typing import Any, SupportsIndex
+from typing import Any, ClassVar, SupportsIndex
 
 import numpy as np
 import torch
 from torch import Tensor
-from transformers import Cache, DynamicCache, GenerationConfig, PreTrainedModel
+from transformers import Cache, DynamicCache, EncoderDecoderCache, GenerationConfig, PreTrainedModel
+from transformers.modeling_outputs import BaseModelOutput
 
 from ... import compat
 from ... import runtime as runtimes
@@ -15,25 +15,18 @@ from ...models.overrides import Overrides
 from ...models.rewrites import bypass_graph_wrappers
 from ...runtime.device import Runtime
 from ..call import on_stock_loops
+from ..inputs import Ragged
 from .past import Past, mode_of
 
 
-class ReturnedCache(DynamicCache):
+class DeferredCache:
     """At the first look at its contents, it turns into the cache that transformers would have returned."""
 
     past: Past
+    _contents: ClassVar[frozenset[str]]  # the attributes of the cache that it turns into
 
     def __init__(self, past: Past) -> None:
         self.__dict__["past"] = past
-
-    @classmethod
-    def adopt(cls, cache: DynamicCache, past: Past) -> "ReturnedCache":
-        """transformers updates the cache that it is given, and scripts count on that."""
-        for name in _contents():
-            cache.__dict__.pop(name, None)
-        object.__setattr__(cache, "__class__", cls)
-        cache.__dict__["past"] = past
-        return cache
 
     def get_seq_length(self, *_: object, **__: object) -> int:
         return int(self.past.ids.real.shape[1])
@@ -46,40 +39,54 @@ class ReturnedCache(DynamicCache):
         object.__setattr__(self, "__class__", type(real))
 
     def __getattr__(self, name: str) -> Any:
-        if name not in _contents():
+        if name not in self._contents:
             raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
         self.fill()
         return getattr(self, name)
 
     def __setattr__(self, name: str, value: object) -> None:
-        if name in _contents():
+        if name in self._contents:
             self.fill()
         object.__setattr__(self, name, value)
 
-    def __copy__(self) -> "ReturnedCache":
+    def __copy__(self) -> "DeferredCache":
         """A past is never changed, only replaced, so copies share it."""
         self.past.want()
-        twin = ReturnedCache(self.past)
+        twin = type(self)(self.past)
         twin.__dict__.update(self.__dict__)
         return twin
 
-    def __deepcopy__(self, memo: dict[int, object]) -> "ReturnedCache":
+    def __deepcopy__(self, memo: dict[int, object]) -> "DeferredCache":
         return self.__copy__()
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
         """Saving an output never runs the model."""
         if self.past.known_columns() < self.get_seq_length():
-            return ReturnedCache, (self.past.tokens_only(),)
+            return type(self), (self.past.tokens_only(),)
         self.fill()
         return self.__reduce_ex__(protocol)
 
     def __repr__(self) -> str:
-        return f"ReturnedCache(rows={len(self.past.stored)}, tokens={self.get_seq_length()})"
+        return f"{type(self).__name__}(rows={len(self.past.stored)}, tokens={self.get_seq_length()})"
 
 
-@functools.cache
-def _contents() -> frozenset[str]:
-    return frozenset(vars(DynamicCache()))
+class ReturnedCache(DeferredCache, DynamicCache):
+    _contents = frozenset(vars(DynamicCache()))
+
+    @classmethod
+    def adopt(cls, cache: DynamicCache, past: Past) -> "ReturnedCache":
+        """transformers updates the cache that it is given, and scripts count on that."""
+        for name in cls._contents:
+            cache.__dict__.pop(name, None)
+        object.__setattr__(cache, "__class__", cls)
+        cache.__dict__["past"] = past
+        return cache
+
+
+class ReturnedEncoderDecoderCache(DeferredCache, EncoderDecoderCache):
+    """The step never continues from it, so all of it is computed at the first look."""
+
+    _contents = frozenset(vars(EncoderDecoderCache(DynamicCache(), DynamicCache())))
 
 
 def _real_cache(past: Past, caller: PreTrainedModel | None) -> Cache:
@@ -89,7 +96,7 @@ def _real_cache(past: Past, caller: PreTrainedModel | None) -> Cache:
         known = past.known_columns()
         layers = past.layers() if known else None
         settings = {} if past.sliding_config is None else {"config": past.sliding_config}
-        cache = DynamicCache(**settings) if past.origin.is_portable else None
+        cache = DynamicCache(**settings) if past.origin.is_portable and not past.origin.source else None
         for index, (keys, values) in enumerate(layers or ()):
             assert cache is not None
             runtime.flush()
@@ -127,7 +134,13 @@ def _inputs(past: Past, model: PreTrainedModel, runtime: Runtime) -> dict[str, o
     origin = past.origin
     width = past.ids.real.shape[1]
     ids = runtime.upload(past.ids.values)
-    inputs: dict[str, object] = {"attention_mask": runtime.upload(past.ids.real.astype(np.int64))}
+    mask = runtime.upload(past.ids.real.astype(np.int64))
+    if origin.source is not None:
+        # transformers would put its start token before ids that begin with another.
+        start = int(past.ids.values[0, 0])
+        decoded = {"decoder_input_ids": ids, "decoder_attention_mask": mask, "decoder_start_token_id": start}
+        return _encoder_inputs(origin.source, origin.is_encoded, model, runtime) | decoded
+    inputs: dict[str, object] = {"attention_mask": mask}
     if origin.embeds is not None:
         generated = model.get_input_embeddings()(ids[:, origin.embeds.shape[1] :])
         return inputs | {"inputs_embeds": torch.cat([runtime.upload(origin.embeds), generated], dim=1)}
@@ -140,3 +153,16 @@ def _inputs(past: Past, model: PreTrainedModel, runtime: Runtime) -> dict[str, o
             value = torch.nn.functional.pad(value, (0, width - value.shape[1]))  # the later tokens are text
         inputs[name] = value.to(runtime.device) if isinstance(value, Tensor) else value
     return inputs | {"input_ids": ids}
+
+
+def _encoder_inputs(
+    source: Ragged, is_encoded: bool, model: PreTrainedModel, runtime: Runtime
+) -> dict[str, object]:
+    values = runtime.upload(source.values)
+    inputs: dict[str, object] = {}
+    if model.main_input_name != "input_features":  # Whisper attends to its padding
+        inputs["attention_mask"] = runtime.upload(source.real.astype(np.int64))
+    if is_encoded:
+        return inputs | {"encoder_outputs": BaseModelOutput(values)}
+    is_embedded = values.is_floating_point() and model.main_input_name == "input_ids"
+    return inputs | {"inputs_embeds" if is_embedded else model.main_input_name: values}

@@ -18,7 +18,7 @@ from ..inputs import Prompts, Ragged
 from ..lora import LoraChoice
 from ..session import Session
 from .past import Home, Origin, Past, mode_of
-from .returned import ReturnedCache
+from .returned import DeferredCache, ReturnedCache, ReturnedEncoderDecoderCache
 from .reuse import Reuse, lacks_history, media_of, own_length, reuse_own, reuse_past
 
 
@@ -58,6 +58,8 @@ class Turn:
             media,
             inputs,
             None if prompts.embeds is None else prompts.embeds.values,
+            prompts.source,
+            prompts.encoded,
         )
         if not self.is_continued:
             return media
@@ -105,9 +107,10 @@ class Turn:
             past.sliding_config = self._model.config
         return ReturnedCache.adopt(self._given, past)
 
-    def finish_beams(self, new_ids: np.ndarray) -> ReturnedCache:
+    def finish_beams(self, new_ids: np.ndarray) -> DeferredCache:
         """The beams lie mixed in their row, so this cache is computed if it is used."""
-        return ReturnedCache(self._past_of(new_ids))
+        kind = ReturnedEncoderDecoderCache if self._prompts.source else ReturnedCache
+        return kind(self._past_of(new_ids))
 
     def _past_of(self, new_ids: np.ndarray) -> Past:
         """With nothing stored."""
