@@ -80,17 +80,26 @@ class Delegation:
     def run(self) -> tuple[Any, Callable[[], GenerationStats]]:
         """The output, and a function that reads the statistics from the device."""
         call = self._call
-        if isinstance(call.cache, DeferredCache):
-            call.cache.fill(self._model)
         device = self._model.device
-        given = (call.named.get("inputs"), *call.model_inputs.values())
-        home = next((value.device for value in given if isinstance(value, Tensor)), device)
+        inputs = (call.named.get("inputs"), *call.model_inputs.values())
+        given = [value for value in inputs if isinstance(value, Tensor)]
+        home = given[0].device if given else device
+        if isinstance(call.cache, DeferredCache):
+            self._fill(call.cache, prompts=len(given[0]) if given else 1)
         with self._runtime.launch():
             arguments = {name: _moved(v, device) for name, v in {**call.named, **call.keywords}.items()}
             output, endings = self._run_in_a_loop(arguments)
             output = _moved(output, home)
         sequences = getattr(output, "sequences", output)
         return output, functools.partial(_read_stats, endings, sequences, self._reason, self._runtime)
+
+    def _fill(self, cache: DeferredCache, prompts: int) -> None:
+        """Ours has a row for each sequence, and a parent's loop wants one for each of its beams."""
+        rows = len(cache.past.stored)
+        cache.fill(self._model)
+        if self._call.has_beams and rows == prompts:
+            with self._runtime.launch():
+                self._call.cache.batch_repeat_interleave(self._call.config.num_beams)
 
     def _run_in_a_loop(self, arguments: dict[str, Any]) -> tuple[Any, Endings]:
         model = self._model

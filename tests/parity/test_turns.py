@@ -271,6 +271,17 @@ def test_an_encoder_decoder_search_returns_the_cache_of_its_sequences(family, so
         assert longer.tolist() == stock.generate(model, **inputs, **FIVE).tolist()
 
 
+@pytest.mark.parametrize("family", ["llama", "t5"])
+def test_one_search_continues_from_the_cache_of_another(family, tiny, stock):
+    model, inputs = tiny(family), batch(random_prompts(6, 6))
+    output = model.generate(**inputs, num_beams=3, **RETURNING)
+    side = "decoder_" if model.config.is_encoder_decoder else ""
+    sequences = output.sequences.cpu()
+    inputs |= {f"{side}input_ids": sequences, f"{side}attention_mask": torch.ones_like(sequences)}
+    longer = model.generate(**inputs, past_key_values=output.past_key_values, num_beams=3, **FIVE)
+    assert longer.tolist() == stock.generate(model, **inputs, num_beams=3, **FIVE).tolist()
+
+
 @pytest.mark.skipif(not compat.IS_V5, reason="only there has a DynamicCache sliding layers")
 def test_a_users_sliding_layers_stay_so(tiny):
     model = tiny("mistral")
