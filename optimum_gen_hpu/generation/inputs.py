@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel
 
 from .. import checks, compat
 from ..checks import id_list
@@ -107,6 +108,10 @@ def encode_media(
     return [media for media in rows for _ in range(copies)]
 
 
+def is_audio(model: PreTrainedModel) -> bool:
+    return model.main_input_name == "input_features"
+
+
 def pad_id(config: Any) -> int:
     """What fills a row after its end."""
     for candidate in (config.pad_token_id, config.eos_token_id):
@@ -176,7 +181,7 @@ def _lacks_start(model: Any, ids: Ragged, start_ids: Tensor) -> bool:
 
 
 def _source(model: Any, config: Any, host: dict[str, Tensor]) -> Ragged:
-    audio = model.main_input_name == "input_features"
+    audio = is_audio(model)
     mask = None if audio else host.get("attention_mask")  # Whisper attends to its padding
     if "encoder_outputs" in host:
         return _embeds(host["encoder_outputs"], mask, model, "encoder_outputs")

@@ -12,6 +12,7 @@ from ..decoding.planning import StepPlanner
 from ..decoding.plans import CacheSize, Prefill, Shape, StepRow
 from ..models.adapter import Adapter
 from ..runtime.device import Runtime
+from .inputs import is_audio
 from .ranks import free_memory
 from .request import GenerateRequest
 from .session import Session
@@ -129,10 +130,6 @@ def _source_length(request: GenerateRequest, adapter: Adapter, buckets: Buckets)
     source = request.prompts.source
     if source is None:
         return 0
-    if not is_audio(adapter):
+    if not is_audio(adapter.model):
         return buckets.prompt(max(source.lengths))
     return source.real.shape[1] if request.prompts.encoded else adapter.model.config.max_source_positions
-
-
-def is_audio(adapter: Adapter) -> bool:
-    return adapter.model.main_input_name == "input_features"

@@ -12,7 +12,8 @@ import torch
 from ..decoding.decoder import Decoder, Launch
 from ..decoding.plans import Prefill
 from ..decoding.queue import ResultQueue
-from .layout import CallLayout, is_audio
+from .inputs import is_audio
+from .layout import CallLayout
 from .recorder import Recorder
 from .request import GenerateRequest
 from .stats import GenerationStats
@@ -114,7 +115,7 @@ class Loop(abc.ABC, Generic[R]):
         source = self._request.prompts.source
         assert source is not None
         length = self._decoder.size.source_length
-        audio = is_audio(self._decoder.adapter)
+        audio = is_audio(self._decoder.adapter.model)
         lengths = [length] * len(source.lengths) if audio else source.lengths
         lengths += [1] * (self._rows - len(lengths))
         visible = torch.arange(length, device="cpu") < torch.tensor(lengths, device="cpu")[:, None]

@@ -13,7 +13,7 @@ from transformers import DynamicCache, EncoderDecoderCache
 import optimum_gen_hpu
 from optimum_gen_hpu import compat, emulator
 from optimum_gen_hpu.models import unpatched
-from tests.support.caches import cached, tensors_of
+from tests.support.caches import prefilled, tensors_of
 from tests.support.images import CHANGES, processed
 from tests.support.models import DECODERS, PAD, load
 from tests.support.prompts import batch, generate, random_prompts
@@ -261,7 +261,7 @@ def test_an_encoder_decoder_search_returns_the_cache_of_its_sequences(family, so
     saved = pickle.loads(pickle.dumps(cache))
 
     inputs = {name: ids.repeat_interleave(2, 0) for name, ids in inputs.items()}
-    expected = stock.run(lambda path=model.name_or_path: cached(load(path), sequences, **inputs))
+    expected = stock.run(lambda path=model.name_or_path: prefilled(load(path), sequences, **inputs))
     torch.testing.assert_close(tensors_of(cache), expected, atol=1e-4, rtol=1e-4)
     assert type(cache) is EncoderDecoderCache
     # Without a mask, transformers 5 takes all of the ids for new ones.

@@ -14,7 +14,7 @@ import transformers
 from optimum_gen_hpu import emulator
 from optimum_gen_hpu.generation.chat.returned import DeferredCache
 from optimum_gen_hpu.sampling.timestamps import TimestampRules, apply_timestamp_rules
-from tests.support.caches import cached, tensors_of
+from tests.support.caches import prefilled, tensors_of
 from tests.support.models import WHISPER, load
 from tests.support.whisper import NO_TIMESTAMPS, TINY, transcribe
 
@@ -83,7 +83,7 @@ def test_beam_search_computes_its_cache_only_for_a_user_who_asks(threshold, tiny
     assert model.generation_stats.delegated is None
     sequences = output.sequences.cpu()
     expected = stock.run(
-        lambda path=model.name_or_path: cached(load(path), sequences, input_features=features)
+        lambda path=model.name_or_path: prefilled(load(path), sequences, input_features=features)
     )
     torch.testing.assert_close(tensors_of(output.past_key_values), expected, atol=1e-4, rtol=1e-4)
 

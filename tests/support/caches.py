@@ -10,7 +10,7 @@ def tensors_of(cache):
 
 
 @torch.no_grad()
-def cached(model, sequences, **inputs):
+def prefilled(model, sequences, **inputs):
     """What a forward pass stores for all but the last column of `sequences`."""
     cache = EncoderDecoderCache(DynamicCache(), DynamicCache())
     model(**inputs, decoder_input_ids=sequences[:, :-1], use_cache=True, past_key_values=cache)

@@ -15,7 +15,7 @@ from ...models.overrides import Overrides
 from ...models.rewrites import bypass_graph_wrappers
 from ...runtime.device import Runtime
 from ..call import on_stock_loops
-from ..inputs import Ragged
+from ..inputs import Ragged, is_audio
 from .past import Past, mode_of
 
 
@@ -160,7 +160,7 @@ def _encoder_inputs(
 ) -> dict[str, object]:
     values = runtime.upload(source.values)
     inputs: dict[str, object] = {}
-    if model.main_input_name != "input_features":  # Whisper attends to its padding
+    if not is_audio(model):  # Whisper attends to its padding
         inputs["attention_mask"] = runtime.upload(source.real.astype(np.int64))
     if is_encoded:
         return inputs | {"encoder_outputs": BaseModelOutput(values)}
