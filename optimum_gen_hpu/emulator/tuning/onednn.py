@@ -1,4 +1,7 @@
-"""oneDNN's float32 linear kernel, which torch exposes only as private ops."""
+"""oneDNN's float32 linear kernel, which torch exposes only as private ops.
+
+MKL's packed kernel needs at least twice the weight's memory, and on an AMD EPYC is slower from two rows up.
+"""
 
 from functools import cache
 
