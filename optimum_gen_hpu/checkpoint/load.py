@@ -54,7 +54,7 @@ def load_model(
     hub_options = {"revision": revision, "token": token}
     config = AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code, **hub_options)
     dtype = _chosen_dtype(dtype, config)
-    scheme = _take_scheme(config)
+    scheme = take_scheme(config)
     if quantization and scheme and scheme.has_4_bits:
         raise ValueError(f"its weights have 4 bits already, so it cannot be quantized to {quantization}")
     group = _join(config) if parallel_strategy == "tp" else None
@@ -104,7 +104,7 @@ def _chosen_dtype(dtype: torch.dtype | str, config: PretrainedConfig) -> torch.d
     return found
 
 
-def _take_scheme(config: PretrainedConfig) -> Scheme | None:
+def take_scheme(config: PretrainedConfig) -> Scheme | None:
     """The config is left as that of the plain model, or transformers would look for its own kernels."""
     settings = quantization_settings(config)
     for part in (config, compat.text_config(config)):

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from transformers import PreTrainedModel
 
 from ..decoding.decoder import Decoder, Launch
+from ..decoding.plans import CacheSize
 from ..models.adapter import Adapter
 from ..models.fingerprint import ChangeWatch, frozen_code_notice
 from ..notices import Notices, logger
@@ -87,8 +88,11 @@ class Builder:
             self.ranks.send(PoolSize(sizes.cache_size, sizes.drafts))
             decoder: Decoder = LeadingDecoder(self.runtime, adapter, sizes.cache_size, self.ranks)
         else:
-            decoder = Decoder(self.runtime, adapter, sizes.cache_size)
+            decoder = self._new_decoder(adapter, sizes.cache_size)
         return Runner(decoder, sizes, self.step_launch, self.loras, draft)
+
+    def _new_decoder(self, adapter: Adapter, size: CacheSize) -> Decoder:
+        return Decoder(self.runtime, adapter, size)
 
     def _fit(self, adapter: Adapter, draft: Adapter | None) -> EngineSizes:
         sizes = self.wanted.for_model(adapter, self.notices)

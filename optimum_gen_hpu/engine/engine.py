@@ -14,7 +14,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from .. import checks
 from .. import runtime as runtimes
-from ..cache.blocks import DEFAULT_BLOCK_SIZE, blocks_for
+from ..cache.blocks import DEFAULT_BLOCK_SIZE
 from ..decoding.buckets import DEFAULT_CHUNK_SIZE
 from ..decoding.decoder import Launch
 from ..models.adapter import ModelOptions
@@ -88,13 +88,10 @@ class Engine:
         if draft_model is not None and prompt_lookup_num_tokens:
             raise ValueError("Give either `draft_model` or `prompt_lookup_num_tokens`, not both.")
         check_range("block_size", block_size)
-        block_size = min(int(block_size), self.max_model_len)
-        wanted = EngineSizes(
-            slots=self.max_batch_size,
-            max_length=self.max_model_len,
-            blocks=self.max_batch_size * blocks_for(self.max_model_len, block_size),
-            block_size=block_size,
-            chunk_size=int(prefill_chunk_size),
+        wanted = dataclasses.replace(
+            EngineSizes.wanted(
+                self.max_batch_size, self.max_model_len, int(block_size), int(prefill_chunk_size)
+            ),
             drafts=int(prompt_lookup_num_tokens if draft_model is None else num_assistant_tokens),
             has_draft_model=draft_model is not None,
         )

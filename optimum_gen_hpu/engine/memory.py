@@ -32,8 +32,7 @@ def fit_pool(
     draft: Adapter | None = None,
 ) -> EngineSizes:
     """`wanted` with the blocks that it gets, and a `max_length` that one sequence can reach in them."""
-    shapes = [*adapter.cache_shapes, *(draft.cache_shapes if draft else ())]
-    block_bytes = wanted.block_size * sum(shape.bytes_per_token for shape in shapes)
+    block_bytes = _block_bytes(adapter, wanted) + (_block_bytes(draft, wanted) if draft else 0)
     if not block_bytes:
         return wanted  # its layers are all recurrent, and `Decoder` checks that their states fit
     if kv_cache_bytes is not None:
@@ -57,6 +56,15 @@ def fit_pool(
     # The last new token is never fed, so it takes no room.
     max_length = min(wanted.max_length, blocks * wanted.block_size + 1)
     return dataclasses.replace(wanted, blocks=blocks, max_length=max_length)
+
+
+def blocks_that_fit(adapter: Adapter, sizes: EngineSizes, free_bytes: int) -> int:
+    """Beside these passes, whether or not their rows could fill so many."""
+    return (int(free_bytes * _USABLE_SHARE) - pass_bytes(adapter, sizes)) // _block_bytes(adapter, sizes)
+
+
+def _block_bytes(adapter: Adapter, sizes: EngineSizes) -> int:
+    return sizes.block_size * sum(shape.bytes_per_token for shape in adapter.cache_shapes)
 
 
 def pass_bytes(adapter: Adapter, sizes: EngineSizes) -> int:
@@ -99,7 +107,7 @@ def _prefill_bytes(adapter: Adapter, sizes: EngineSizes) -> int:
     # Pairs of a query and a key in one mask. Only unfused attention has scores for each of them.
     pairs = min(queries * context, tokens * columns)
     is_fused = sizes.by_blocks and not getattr(adapter.text_config, "attn_logit_softcapping", None)
-    per_pair = 2 * _FLOAT32 if is_fused else 4 * _FLOAT32 * _query_heads(adapter)
+    per_pair = 2 * _FLOAT32 if is_fused else 4 * _FLOAT32 * query_heads(adapter)
     return _activation_bytes(adapter, tokens) + _context_bytes(adapter, sizes, context) + pairs * per_pair
 
 
@@ -108,7 +116,7 @@ def _step_bytes(adapter: Adapter, sizes: EngineSizes) -> int:
     width = 1 + sizes.drafts
     head_size = max(shape.key_size for shape in adapter.cache_shapes)
     # Each block has scores, and a copy of its row's queries and results.
-    per_block = 4 * _FLOAT32 * _query_heads(adapter) * width * (sizes.block_size + head_size)
+    per_block = 4 * _FLOAT32 * query_heads(adapter) * width * (sizes.block_size + head_size)
     context = _context_bytes(adapter, sizes, blocks * sizes.block_size)
     return _activation_bytes(adapter, sizes.slots * width) + context + blocks * per_block
 
@@ -147,10 +155,10 @@ def _context_bytes(adapter: Adapter, sizes: EngineSizes, tokens: int) -> int:
         return gathered + HEADS_AT_ONCE * tokens * shape.bytes_per_token
     if sizes.by_blocks:
         return gathered
-    return gathered + 2 * tokens * _query_heads(adapter) * (shape.key_size + shape.value_size) * _FLOAT32
+    return gathered + 2 * tokens * query_heads(adapter) * (shape.key_size + shape.value_size) * _FLOAT32
 
 
-def _query_heads(adapter: Adapter) -> int:
+def query_heads(adapter: Adapter) -> int:
     """This rank's. Some plans leave every head on every rank, and the cache then shows them all."""
     config = adapter.text_config
     groups = getattr(config, "num_key_value_heads", None) or config.num_attention_heads

@@ -33,6 +33,12 @@ class EngineSizes:
     reuses_prefixes: bool = True  # False with recurrent layers, whose state no block holds
     has_draft_model: bool = False
 
+    @classmethod
+    def wanted(cls, slots: int, max_length: int, block_size: int, chunk_size: int) -> "EngineSizes":
+        """With the blocks for a full batch at its full length."""
+        block_size = min(block_size, max_length)
+        return cls(slots, max_length, slots * blocks_for(max_length, block_size), block_size, chunk_size)
+
     @property
     def cache_size(self) -> CacheSize:
         return CacheSize(self.slots, self.max_length, self.blocks, self.block_size)

@@ -137,9 +137,12 @@ class Session:
         decoder = next((d for d in self._decoders if d.adapter is adapter and d.size.holds(needed)), None)
         if decoder is None:
             self._make_room(runtime, adapter.model, cache_bytes(runtime, adapter, allocated))
-            decoder = Decoder(runtime, adapter, allocated, GRAPHS_PER_CACHE)
+            decoder = self.new_decoder(runtime, adapter, allocated)
         self._decoders[decoder] = self._calls
         return decoder
+
+    def new_decoder(self, runtime: Runtime, adapter: Adapter, size: CacheSize) -> Decoder:
+        return Decoder(runtime, adapter, size, GRAPHS_PER_CACHE)
 
     def vacate(self, decoder: Decoder, keep: Past | None = None) -> None:
         """Before a decoder's cache is written over or freed."""

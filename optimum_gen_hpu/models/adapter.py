@@ -125,7 +125,7 @@ class DecoderOnlyAdapter(Adapter):
         self.reaches = description.reaches
         # A layer that hands its keys and values to later ones cannot be left out.
         is_sharing = any(call.source is not None for call in description.attention_calls)
-        self._repeated = [] if is_sharing else repeated_layers(self.layers, self.reaches)
+        self.repeated_layers = {} if is_sharing else repeated_layers(self.layers, self.reaches)
 
     def _has_stock_shapes(self, description: Description) -> bool:
         own = {index: shape[:3] for index, shape in description.own_shapes.items()}
@@ -153,7 +153,7 @@ class DecoderOnlyAdapter(Adapter):
             return (states, *args[1:]), kwargs
 
         if batch.rehearsal:
-            skip_layers(self.layers, self._repeated, overrides)
+            skip_layers(self.layers, self.repeated_layers, overrides)
         separate_layers(self.layers, overrides)
         if (head := self.model.get_output_embeddings()) is not None:
             overrides.arguments(head, at_head)

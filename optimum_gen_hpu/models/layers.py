@@ -1,7 +1,7 @@
 """Makes a decoder's layers regions of their own, so that compiling takes no longer for a deeper model."""
 
-from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
 from torch import Tensor, nn
@@ -35,19 +35,20 @@ def _begin_layer(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
     return args, kwargs
 
 
-def repeated_layers(layers: Sequence[nn.Module], reaches: Sequence[Reach]) -> list[nn.Module]:
-    """The layers that run the same ops as earlier ones. A mistake here only makes a recipe come late."""
-    seen: Counter[Hashable] = Counter()
-    repeated = []
+def repeated_layers(layers: Sequence[nn.Module], reaches: Sequence[Reach]) -> dict[nn.Module, nn.Module]:
+    """Each layer that runs the same ops as an earlier one, with that one. A mistake here changes no token."""
+    rehearsed: defaultdict[Hashable, list[nn.Module]] = defaultdict(list)
+    repeated = {}
     for layer, reach in zip(layers, reaches, strict=True):
-        kind = reach, tuple(map(_traits, layer.modules()))
-        seen[kind] += 1
-        if seen[kind] > _REHEARSED_PER_KIND:
-            repeated.append(layer)
+        alike = rehearsed[reach, tuple(map(_traits, layer.modules()))]
+        if len(alike) < _REHEARSED_PER_KIND:
+            alike.append(layer)
+        else:
+            repeated[layer] = alike[-1]
     return repeated
 
 
-def skip_layers(layers: Sequence[nn.Module], skipped: Sequence[nn.Module], overrides: Overrides) -> None:
+def skip_layers(layers: Sequence[nn.Module], skipped: Iterable[nn.Module], overrides: Overrides) -> None:
     """A skipped layer returns what the layer before it did."""
     latest: dict[str, Any] = {}
     for layer in layers:

@@ -52,7 +52,7 @@ class Runtime:
         return self._assigned_device or torch.device("cpu" if self.emulated else "hpu")
 
     @device.setter
-    def device(self, device: torch.device) -> None:
+    def device(self, device: torch.device | None) -> None:
         self._assigned_device = device
 
     def __repr__(self) -> str:

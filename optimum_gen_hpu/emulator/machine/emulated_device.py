@@ -89,6 +89,8 @@ class EmulatedDevice:
 
     def flush(self) -> None:
         """Launch this thread's accumulated ops as one recipe, which is compiled if it is new."""
+        if thread.weightless is not None:
+            thread.weightless.end_recipe()
         if not thread.pending_ops:
             return
         started = time.perf_counter()

@@ -1,10 +1,12 @@
-"""The bridge's memory API. The figures describe this process and this machine, never a card."""
+"""The bridge's memory API. The figures describe this process and this machine, or a weightless card."""
 
 import os
 import resource
 import sys
 from pathlib import Path
 from typing import Any
+
+from .thread_state import thread
 
 _PAGE = os.sysconf("SC_PAGE_SIZE")
 _UNTRACKED = (
@@ -30,6 +32,8 @@ class _Peak:
 
 
 def memory_reserved(device: Any = None) -> int:
+    if thread.weightless is not None:
+        return thread.weightless.memory
     total = os.sysconf("SC_PHYS_PAGES") * _PAGE
     try:
         return min(total, int(Path("/sys/fs/cgroup/memory.max").read_text()))
@@ -41,6 +45,8 @@ max_memory_reserved = memory_reserved
 
 
 def memory_allocated(device: Any = None) -> int:
+    if thread.weightless is not None:
+        return thread.weightless.allocated
     try:
         resident = int(Path("/proc/self/statm").read_text().split()[1]) * _PAGE
     except OSError:

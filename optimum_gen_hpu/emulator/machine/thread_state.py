@@ -31,10 +31,20 @@ class OpenCapture(Protocol):
     ) -> Any: ...
 
 
+class WeightlessCard(Protocol):
+    """What the rest of the emulator needs from a card whose tensors have no values."""
+
+    memory: int
+    allocated: int
+
+    def end_recipe(self) -> None: ...
+
+
 class ThreadState(threading.local):
     def __init__(self) -> None:
         self.strict = False
         self.recorder: OpenCapture | None = None
+        self.weightless: WeightlessCard | None = None
         self.observers = 0
         # Identifies one unbroken stretch of observation. Host tags hold only within it.
         self.scope = object()

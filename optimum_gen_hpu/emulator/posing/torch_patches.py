@@ -25,13 +25,13 @@ def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
         setattr(owner, name, original)
 
 
-def _on_cpu(function: Function) -> Function:
+def _on_cpu(function: Function, names_card: Callable[[Any], bool] = names_hpu) -> Function:
     """Autocast and generators are the CPU's on both sides."""
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
-        positional = ["cpu" if names_hpu(arg) else arg for arg in args]
-        return function(*positional, **{k: "cpu" if names_hpu(v) else v for k, v in kwargs.items()})
+        positional = ["cpu" if names_card(arg) else arg for arg in args]
+        return function(*positional, **{k: "cpu" if names_card(v) else v for k, v in kwargs.items()})
 
     return call
 
@@ -71,20 +71,26 @@ def _loads_to_either_side(load: Function) -> Function:
 
 
 @contextmanager
+def autocast_on_cpu(names_card: Callable[[Any], bool]) -> Iterator[None]:
+    functions = "is_autocast_enabled set_autocast_enabled get_autocast_dtype set_autocast_dtype"
+    with ExitStack() as stack:
+        for owner, name in [(torch.autocast, "__init__"), *((torch, name) for name in functions.split())]:
+            stack.enter_context(replaced(owner, name, _on_cpu(getattr(owner, name), names_card)))
+        yield
+
+
+@contextmanager
 def patched_torch() -> Iterator[None]:
-    autocast = "is_autocast_enabled set_autocast_enabled get_autocast_dtype set_autocast_dtype"
     wrappers: list[tuple[Any, str, Function]] = [
         (torch.hpu, "is_available", lambda original: lambda: True),  # type: ignore[attr-defined]
         (torch.hpu, "device_count", lambda original: lambda: 1),  # type: ignore[attr-defined]
-        (torch.autocast, "__init__", _on_cpu),
-        *((torch, name, _on_cpu) for name in autocast.split()),
         (torch, "Generator", _generator_class),
         (torch, "frombuffer", _makes_host_tensor),
         # torch's parser refuses any stream but its own before a mode sees the call.
         (torch.Tensor, "record_stream", lambda original: record_stream),
         (torch, "load", _loads_to_either_side),
     ]
-    with ExitStack() as stack:
+    with autocast_on_cpu(names_hpu), ExitStack() as stack:
         for owner, name, wrap in wrappers:
             stack.enter_context(replaced(owner, name, wrap(getattr(owner, name))))
         yield

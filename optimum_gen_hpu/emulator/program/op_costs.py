@@ -17,7 +17,7 @@ _LEFT_FACTOR = {
     **dict.fromkeys(("mm", "bmm", "mv", "dot", "vdot", "_scaled_mm"), 0),
     **dict.fromkeys(("addmm", "addbmm", "baddbmm", "addmv", "_addmm_activation"), 1),
 }
-_GATHERS = {"embedding", "gather", "index", "index_select", "take", "_unsafe_index"}
+GATHERS = {"embedding", "gather", "index", "index_select", "take", "_unsafe_index"}
 # These replace their target without reading it.
 _OVERWRITES = {"copy", "fill", "zero", "bernoulli", "exponential", "geometric", "normal", "random", "uniform"}
 # Written parameters that are read too, unlike `out`. The second is that of a collective such as `all_reduce`.
@@ -71,12 +71,18 @@ def _corner(side: int, lines: int) -> int:
 
 
 def bytes_moved(info: OpInfo, operands: Operands, results: list[Layout]) -> int:
+    reads, written = traffic(info, operands, results)
+    return sum(reads.values()) + written
+
+
+def traffic(info: OpInfo, operands: Operands, results: list[Layout]) -> tuple[dict[str, int], int]:
+    """The bytes read from each operand, and the bytes written."""
     if info.written == ("self",) and info.name in _SCATTERED_ELEMENTS:
-        return _scatter_bytes(info, operands)
+        return _scatter_traffic(info, operands)
     reads = {name: _bytes(value) for name, value in operands.items()}
     reads |= _partial_reads(info, operands, results)
     written = results or [operands[name] for name in info.written if name in operands]
-    return sum(reads.values()) + _bytes(written)
+    return reads, _bytes(written)
 
 
 def collective_bytes(operands: Operands, results: list[Layout]) -> int:
@@ -89,7 +95,7 @@ def _partial_reads(info: OpInfo, operands: Operands, results: list[Layout]) -> d
     reads = {name: 0 for name in info.written if name not in _UPDATED or info.name in _OVERWRITES}
     if info.like:
         reads["self"] = 0
-    elif info.name in _GATHERS:
+    elif info.name in GATHERS:
         reads[info.parameters[0]] = _bytes(results)
     elif info.name == "hpu::fused_rotary" and operands["position_ids"] is not None:
         for name in ("cos", "sin"):
@@ -107,14 +113,14 @@ def _bytes(operand: Any) -> int:
     return sum(value.distinct_bytes for value in flatten([operand]) if isinstance(value, Layout))
 
 
-def _scatter_bytes(info: OpInfo, operands: Operands) -> int:
+def _scatter_traffic(info: OpInfo, operands: Operands) -> tuple[dict[str, int], int]:
     written = _SCATTERED_ELEMENTS[info.name](operands) * operands["self"].dtype.itemsize
     reads = {name: _bytes(value) for name, value in operands.items()}
     accumulates = info.name in _ACCUMULATING_SCATTERS or operands.get("accumulate") or operands.get("reduce")
     reads["self"] = written if accumulates else 0
     if "src" in reads:
         reads["src"] = min(reads["src"], written)
-    return sum(reads.values()) + written
+    return reads, written
 
 
 def _elements_in_slices(operands: Operands) -> int:

@@ -30,10 +30,14 @@ class Matrix(abc.ABC):
     def values(self) -> Tensor:
         """[N, K]"""
 
+    @property
+    def is_meta(self) -> bool:
+        return any(isinstance(part, Tensor) and part.is_meta for part in vars(self).values())
+
     def as_fp8(self) -> "Fp8Matrix":
         """With one scale for each output, and no code that the card lacks."""
         outputs, inputs = self.shape
-        step = max(_WIDENED_AT_ONCE // inputs, 1)
+        step = outputs if self.is_meta else max(_WIDENED_AT_ONCE // inputs, 1)
         parts = [self.take(slice(start, start + step))._rounded() for start in range(0, outputs, step)]
         return Fp8Matrix.joined(parts)
 

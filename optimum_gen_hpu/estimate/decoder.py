@@ -1,0 +1,136 @@
+"""The decoder on a weightless card. It runs each kind of launch once, and then only notes it on a timeline."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+from torch import Tensor
+
+from ..cache.blocks import BlockCopy
+from ..decoding.decoder import Decoder, Launch, Sampling
+from ..decoding.finish import Finish
+from ..decoding.hooks import Hooks
+from ..decoding.masking import Masks
+from ..decoding.plans import CacheSize, Prefill, Step
+from ..decoding.queue import Prefilled, Sampled, Token
+from ..decoding.rows import Row
+from ..decoding.variant import Variant
+from ..models.adapter import Adapter, DecoderOnlyAdapter
+from ..models.media import Media
+from ..models.overrides import Overrides
+from ..runtime.device import Runtime
+from .repeats import repeat_layers
+from .run import Run
+from .timeline import CACHE, PREFILL, SAMPLER, STEP, Work
+
+T = TypeVar("T")
+
+
+@dataclass
+class _Pending(Generic[T]):
+    read: Callable[[], T]
+
+    def wait(self) -> T:
+        return self.read()
+
+
+class WeightlessDecoder(Decoder):
+    """Each sequence ends after the new tokens that the load gives it, as if it had reached its EOS."""
+
+    def __init__(
+        self, runtime: Runtime, adapter: Adapter, size: CacheSize, run: Run, one_rank_samples: bool = False
+    ) -> None:
+        self.one_rank_samples = one_rank_samples
+        super().__init__(runtime, adapter, size)
+        self.run = run
+        self.works: dict[Hashable, Work] = {}
+        self._requests: dict[int, int] = {}  # by slot
+        self._tokens_left: dict[int, int] = {}  # by slot
+
+    def insert(
+        self, rows: dict[int, Row], variant: Variant, idle: Sequence[int] = (), padding: int = 0
+    ) -> None:
+        for slot, row in rows.items():
+            self._requests[slot] = self.run.request_in(slot)
+            self._tokens_left[slot] = self.run.load.lengths[self._requests[slot]].output - row.generated
+        count = len(rows) + len(idle) + padding
+        self._launch(PREFILL, (count, variant), functools.partial(super().insert, {}, variant, (), count))
+
+    def copy_block(self, copy: BlockCopy, launch: Launch) -> None:
+        self._launch(CACHE, "copy", functools.partial(super().copy_block, copy, _uncaptured(launch)), launch)
+
+    def prefill(
+        self,
+        plan: Prefill,
+        launch: Launch,
+        targets: Sequence[int],
+        rows: int,
+        embeds: Tensor | None = None,
+        media: Sequence[Media | None] = (),
+    ) -> Any:
+        body = functools.partial(super().prefill, plan, _uncaptured(launch), targets, rows)
+        work = self._launch(PREFILL, (plan.shape, plan.is_last, rows, bool(plan.chunks)), body, launch)
+        self.run.passes.append((plan, work))
+        launched = self.run.timeline.now
+
+        def read() -> Prefilled:
+            self.run.timeline.wait(launched)
+            return Prefilled([True] * plan.shape.rows, [])
+
+        return _Pending(read)
+
+    def step(self, plan: Step, launch: Launch) -> None:
+        work = self._launch(
+            STEP, plan.shape, functools.partial(super().step, plan, _uncaptured(launch)), launch
+        )
+        self.run.passes.append((plan, work))
+
+    def sample(
+        self, plan: Sampling, launch: Launch, hooks: Hooks | None = None, masks: Masks | None = None
+    ) -> Any:
+        body = functools.partial(super().sample, plan._replace(draws=[]), _uncaptured(launch))
+        stage = SAMPLER if _captures(launch) else PREFILL
+        self._launch(stage, (self.sampler_kind(plan), plan.logprobs), body, launch)
+        run = self.run
+        launched = run.timeline.now
+        tokens = [self._draw(draw.slot) for draw in plan.draws]
+        answered = [self._requests[draw.slot] for draw, own in zip(plan.draws, tokens, strict=True) if own]
+
+        def read() -> Sampled:
+            run.timeline.wait(launched, len(answered))
+            for request in answered:
+                run.first_token.setdefault(request, run.timeline.now)
+            run.last_token.update(dict.fromkeys(answered, run.timeline.now))
+            return Sampled(tokens, {}, {})
+
+        return _Pending(read)
+
+    def _draw(self, slot: int) -> list[Token]:
+        self._tokens_left[slot] -= 1
+        left = self._tokens_left[slot]
+        return [] if left < 0 else [Token(0, Finish.RUNNING if left else Finish.STOP)]
+
+    def _launch(
+        self, stage: str, kind: Hashable, body: Callable[[], object], launch: Launch | None = None
+    ) -> Work:
+        key = stage, kind
+        if key not in self.works:
+            card = self.run.card
+            card.take_recipes()
+            with Overrides() as overrides:
+                if isinstance(self.adapter, DecoderOnlyAdapter):
+                    repeat_layers(card, self.adapter.repeated_layers, overrides)
+                body()
+            self.works[key] = Work(stage, card.take_recipes(), launch is not None and _captures(launch))
+        self.run.timeline.launch(self.works[key])
+        return self.works[key]
+
+
+def _captures(launch: Launch) -> bool:
+    return not launch.wrapper_kwargs.get("bypass_hpu_graphs")
+
+
+def _uncaptured(launch: Launch) -> Launch:
+    return dataclasses.replace(launch, wrapper_kwargs={"bypass_hpu_graphs": True})

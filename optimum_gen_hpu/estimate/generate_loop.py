@@ -1,0 +1,50 @@
+"""Runs a load through our `generate()`, one batch after another."""
+
+import torch
+from transformers import PreTrainedModel
+
+from ..decoding.decoder import Decoder
+from ..decoding.plans import CacheSize
+from ..generation.enable import enable
+from ..generation.mixin import SESSION
+from ..generation.session import Session
+from ..models.adapter import Adapter
+from ..runtime.device import Runtime
+from .decoder import WeightlessDecoder
+from .run import Run
+
+
+class _WeightlessSession(Session):
+    def __init__(self, run: Run) -> None:
+        super().__init__()
+        self._run = run
+
+    def new_decoder(self, runtime: Runtime, adapter: Adapter, size: CacheSize) -> Decoder:
+        decoder = WeightlessDecoder(runtime, adapter, size, self._run)
+        self._run.adapter = adapter
+        self._run.memory.kv_cache = max(self._run.memory.kv_cache, decoder.bytes)
+        return decoder
+
+
+def run_generate(model: PreTrainedModel, kv_cache_dtype: str, run: Run) -> None:
+    vars(enable(model))[SESSION] = _WeightlessSession(run)
+    load = run.load
+    vocab_size = model.config.get_text_config().vocab_size
+    for batch in load.batches:
+        prompts = [torch.tensor(load.prompt(request, vocab_size)) for request in batch]
+        ids = torch.nn.utils.rnn.pad_sequence(prompts, True, padding_value=-1, padding_side="left")
+        run.request_in = batch.__getitem__
+        run.sent.update(dict.fromkeys(batch, run.timeline.now))
+        try:
+            model.generate(
+                input_ids=ids.clamp(min=0),
+                attention_mask=(ids >= 0).long(),
+                max_new_tokens=max(load.lengths[request].output for request in batch),
+                pad_token_id=0,
+                kv_cache_dtype=kv_cache_dtype,
+                **load.generate_options,
+            )
+        except MemoryError:
+            run.shortage = "the weights leave too little for a batch's KV cache"
+            return
+    run.note_peak()
