@@ -8,8 +8,8 @@ from torch import Tensor
 
 from ..sampling.draw import draw
 from ..sampling.masks import apply_masks
-from ..sampling.ngrams import block_ngrams
-from ..sampling.penalties import count_tokens, penalize_counts, penalize_repetition
+from ..sampling.ngrams import block_ngrams, repeating_columns
+from ..sampling.penalties import count_tokens, penalize_counts, penalize_repetition, without_stale
 from ..sampling.rules import MatchedRules
 from ..sampling.timestamps import apply_timestamp_rules
 from ..sampling.truncation import truncate
@@ -114,23 +114,28 @@ class Sampler:
         if variant.penalties:
             with self._stage(PENALTY):
                 scores = self._penalize(scores)
+        repeats = None
         if variant.ngram_size:
             with self._stage(PENALTY):
-                size = self._progress.ngram_size
-                scores = block_ngrams(scores, self._history, self._history_length, size, variant.ngram_size)
+                ngrams = self._history, self._history_length, self._progress.ngram_size, variant.ngram_size
+                if variant.rule_count:
+                    repeats = self._history, repeating_columns(*ngrams)
+                else:
+                    scores = block_ngrams(scores, *ngrams)
         if variant.rule_count:
             with self._stage(BIAS):
-                scores = rules.ban_and_force(scores)
+                scores = rules.ban_and_force(scores, repeats)
         return scores
 
     def _penalize(self, scores: Tensor) -> Tensor:
         settings = self._settings
-        seen = count_tokens(self._history, 0, self._history_length, scores)
-        generated = count_tokens(self._history, self._progress.prompt_length, self._history_length, scores)
+        length = self._history_length
+        history = without_stale(self._history, length)
+        generated = count_tokens(history, self._progress.prompt_length, length, scores)
         # Only the history's tokens are worked on. One that is there twice is written twice, with one value.
-        some = penalize_repetition(scores.gather(1, self._history), seen, settings.repetition_penalty)
+        some = penalize_repetition(scores.gather(1, history), length > 0, settings.repetition_penalty)
         some = penalize_counts(some, generated, settings.frequency_penalty, settings.presence_penalty)
-        return scores.scatter(1, self._history, some)
+        return scores.scatter(1, history, some)
 
     def _warp(self, scores: Tensor) -> Tensor:
         if not self._variant.sample:

@@ -44,7 +44,10 @@ def draw(scores: Tensor, uniform: Tensor) -> Tensor:
     the vocabulary would lose the rare tokens.
     """
     rows, vocab_size = scores.shape
-    blocks = torch.nn.functional.pad(scores.softmax(1), (0, -vocab_size % _BLOCK)).view(rows, -1, _BLOCK)
+    probabilities = scores.softmax(1)
+    if vocab_size % _BLOCK:  # padding copies, even by nothing
+        probabilities = torch.nn.functional.pad(probabilities, (0, -vocab_size % _BLOCK))
+    blocks = probabilities.view(rows, -1, _BLOCK)
     block = _invert(blocks.sum(2), uniform[:, :1])
     inside = blocks.gather(1, block[:, None, None].expand(rows, 1, _BLOCK)).squeeze(1)
     return block * _BLOCK + _invert(inside, uniform[:, 1:])

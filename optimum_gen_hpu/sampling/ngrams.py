@@ -14,6 +14,13 @@ def recent_tokens(history: Tensor, length: Tensor, width: int) -> Tensor:
 
 def block_ngrams(scores: Tensor, history: Tensor, length: Tensor, size: Tensor, max_size: int) -> Tensor:
     """Ban each token that would complete an n-gram of `size` seen before. Size 0 bans nothing."""
+    repeats = repeating_columns(history, length, size, max_size)
+    banned = torch.zeros_like(scores).scatter_add(1, history, repeats.float())
+    return scores.masked_fill(banned > 0, -math.inf)
+
+
+def repeating_columns(history: Tensor, length: Tensor, size: Tensor, max_size: int) -> Tensor:
+    """[B, L] bool: the columns whose tokens `block_ngrams` bans."""
     columns = torch.arange(history.shape[1], device=history.device)
     recent = recent_tokens(history, length, max_size - 1)
     padded = torch.nn.functional.pad(history, (max_size, 0))
@@ -21,5 +28,4 @@ def block_ngrams(scores: Tensor, history: Tensor, length: Tensor, size: Tensor, 
     for back in range(1, max_size):
         before = padded[:, max_size - back : -back]
         repeats = repeats & ((before == recent[:, back - 1 : back]) | (size <= back))
-    banned = torch.zeros_like(scores).scatter_add(1, history, repeats.float())
-    return scores.masked_fill(banned > 0, -math.inf)
+    return repeats

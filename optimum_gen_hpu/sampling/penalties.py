@@ -14,10 +14,16 @@ def count_tokens(history: Tensor, start: Tensor | int, end: Tensor, like: Tensor
     return torch.zeros_like(like).scatter_add(1, history, counted.float()).gather(1, history)
 
 
-def penalize_repetition(scores: Tensor, counts: Tensor, penalty: Tensor) -> Tensor:
+def without_stale(history: Tensor, length: Tensor) -> Tensor:
+    """[B, L], with the first token again in the columns past each row's length."""
+    columns = torch.arange(history.shape[1], device=history.device)
+    return torch.where(columns < length, history, history[:, :1])
+
+
+def penalize_repetition(scores: Tensor, is_seen: Tensor, penalty: Tensor) -> Tensor:
     """An extreme penalty overflows float32, or is 0 there. A finite score stays finite, and a ban stays."""
     penalized = torch.where(scores < 0, scores * penalty, scores / penalty).nan_to_num()
-    return torch.where((counts > 0) & scores.isfinite(), penalized, scores)
+    return torch.where(is_seen & scores.isfinite(), penalized, scores)
 
 
 def penalize_counts(scores: Tensor, counts: Tensor, frequency: Tensor, presence: Tensor) -> Tensor:

@@ -61,19 +61,23 @@ class MatchedRules:
         self._holds = in_use & follows_prefix & (start <= length) & (length < end)
 
     def add_biases(self, scores: Tensor) -> Tensor:
-        biases = torch.where(self._of_kind(BIAS), self._biases, 0.0)
-        return scores + torch.zeros_like(scores).scatter_add(1, self._token, biases)
+        return scores.scatter_add(1, self._token, torch.where(self._of_kind(BIAS), self._biases, 0.0))
 
-    def ban_and_force(self, scores: Tensor) -> Tensor:
-        """Forcing overrides everything before it, as in transformers."""
+    def ban_and_force(self, scores: Tensor, others: tuple[Tensor, Tensor] | None = None) -> Tensor:
+        """Forcing overrides everything before it, as in transformers.
+
+        `others` is [B, N] tokens, and which of them to ban too. One table of the vocabulary then serves all.
+        """
         forces = self._of_kind(FORCE)
-        allowed = self._marks(forces & (self._biases == 0), scores)
-        scores = scores.masked_fill(self._marks(self._of_kind(BAN), scores), -math.inf)
-        forced = torch.zeros_like(scores).masked_fill(~allowed, -math.inf)
-        return torch.where(forces.any(1, keepdim=True), forced, scores)
+        is_forced = forces.any(1, keepdim=True)
+        tokens = self._token
+        # A mark allows its token in a row that is forced, and bans it in any other.
+        marks = torch.where(is_forced, forces & (self._biases == 0), self._of_kind(BAN))
+        if others is not None:
+            tokens = torch.cat([tokens, others[0]], 1)
+            marks = torch.cat([marks, others[1] & ~is_forced], 1)
+        is_marked = torch.zeros_like(scores).scatter_add(1, tokens, marks.float()) > 0
+        return scores.masked_fill(is_forced, 0.0).masked_fill(is_marked != is_forced, -math.inf)
 
     def _of_kind(self, kind: int) -> Tensor:
         return self._holds & (self._kind == kind)
-
-    def _marks(self, chosen: Tensor, like: Tensor) -> Tensor:
-        return torch.zeros_like(like).scatter_add(1, self._token, chosen.float()) > 0

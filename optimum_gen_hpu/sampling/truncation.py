@@ -17,29 +17,35 @@ _SCALE = -16.0
 
 
 class _Ranking:
-    """[B, V] scores as three fixed-point digits each."""
+    """[B, V] scores as three fixed-point digits each. `best` is [B, 1]."""
 
-    def __init__(self, scores: Tensor) -> None:
-        ranks = (scores * _SCALE).nan_to_num()
-        whole = ranks.floor()
-        self._origin = whole.amin(1, keepdim=True)
-        fraction = (ranks - whole) * _BASE
-        digits = (whole - self._origin).clamp(max=_BASE), fraction, fraction.frac() * _BASE
-        self._digits = [digit.long() for digit in digits]
+    def __init__(self, scores: Tensor, best: Tensor) -> None:
+        self._ranks = (scores * _SCALE).nan_to_num()
+        self._origin = (best * _SCALE).nan_to_num().floor()
+        self._first_digits = (self._ranks.floor() - self._origin).clamp(0, _BASE).long()
 
     def lowest_kept(self, weights: Tensor, budget: Tensor) -> Tensor:
         """[B, 1] cut-off for the tokens whose betters weigh less than `budget`. Ties stay together."""
-        found: list[Tensor] = []
-        for level, digits in enumerate(self._digits):
-            if level:
-                weights = torch.where(self._digits[level - 1] == found[-1].long(), weights, 0.0)
-            # The extra bin takes what lies out of reach, or was rounded up to a whole unit.
-            totals = weights.new_zeros(len(weights), _BASE + 1).scatter_add(1, digits, weights).cumsum(1)
-            within = (totals[:, : _BASE - 1] < budget).float()
-            found.append(within.sum(1, keepdim=True))
-            budget = budget - (totals[:, : _BASE - 1] * within).amax(1, keepdim=True)
-        fraction = (found[1] * _BASE + found[2] + 1) / _BASE**2
-        return (self._origin + found[0] + fraction) / _SCALE
+        first, budget = _search(self._first_digits, weights, budget)
+        fractions = (self._ranks - (self._origin + first)) * _BASE
+        second, budget = _search(_digits(fractions), weights, budget)
+        third, _ = _search(_digits((fractions - second) * _BASE), weights, budget)
+        fraction = (second * _BASE + third + 1) / _BASE**2
+        return (self._origin + first + fraction) / _SCALE
+
+
+def _digits(values: Tensor) -> Tensor:
+    """The extra digit takes the tokens whose earlier digits are not those that were found."""
+    return torch.where(values >= 0, values.clamp(max=_BASE), _BASE).long()
+
+
+def _search(digits: Tensor, weights: Tensor, budget: Tensor) -> tuple[Tensor, Tensor]:
+    """The digit at which the budget runs out, and what the lower digits leave of it."""
+    totals = (
+        budget.new_zeros(len(digits), _BASE + 1).scatter_add(1, digits, weights).cumsum(1)[:, : _BASE - 1]
+    )
+    within = (totals < budget).float()
+    return within.sum(1, keepdim=True), budget - (totals * within).amax(1, keepdim=True)
 
 
 def truncate(
@@ -47,10 +53,11 @@ def truncate(
 ) -> Tensor:
     """Scale, then filter in transformers' order. Neutral values: 1, 0, 1 and 0. `fewest` always stay."""
     # Scaling keeps the order, and unscaled scores lie closer together.
-    ranking = _Ranking(scores)
     best = scores.amax(1, keepdim=True)
+    ranking = _Ranking(scores, best)
+    ones = torch.ones_like(best).expand_as(scores)
     always_kept = best if fewest == 1 else scores.topk(fewest, dim=1).values[:, -1:]
-    by_k = torch.where(top_k > 0, ranking.lowest_kept(torch.ones_like(scores), top_k.float()), -math.inf)
+    by_k = torch.where(top_k > 0, ranking.lowest_kept(ones, top_k.float()), -math.inf)
     in_top_k = torch.where(scores < by_k.minimum(always_kept), -math.inf, (scores - best) / temperature)
     by_p = torch.where(top_p < 1, ranking.lowest_kept(in_top_k.softmax(1), top_p), -math.inf)
     by_min_p = torch.where(min_p > 0, best + temperature * min_p.log(), -math.inf)
