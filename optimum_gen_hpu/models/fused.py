@@ -27,13 +27,14 @@ class FusedKernels:
             home for home in homes_of(attentions) if _rotates_halves(getattr(home, _ROTARY, None))
         ]
 
-    def apply(self, overrides: Overrides, options: ModelOptions) -> None:
+    def apply(self, overrides: Overrides, options: ModelOptions, positions: Tensor) -> None:
         if options.use_fused_rms_norm:
             for norm in self._norms:
                 overrides.function(norm, "forward", functools.partial(_normalize, norm))
-        if options.use_fused_rope:
+        if options.use_fused_rope and self._rotary_homes:
+            lines = kernels.table_lines(len(positions), positions.shape[1], positions.device)
             for home in self._rotary_homes:
-                overrides.around(home, _ROTARY, _rotate)
+                overrides.around(home, _ROTARY, functools.partial(_rotate, lines))
 
 
 def _normalize(norm: Any, hidden_states: Tensor) -> Tensor:
@@ -42,13 +43,13 @@ def _normalize(norm: Any, hidden_states: Tensor) -> Tensor:
     return kernels.rms_norm(hidden_states, norm.weight, norm.variance_epsilon)
 
 
-def _rotate(own: Callable[..., Any], *args: Tensor, **kwargs: Any) -> Any:
+def _rotate(lines: Tensor, own: Callable[..., Any], *args: Tensor, **kwargs: Any) -> Any:
     if kwargs or len(args) != 4:
         return own(*args, **kwargs)
     query, key, cos, sin = args
     if query.dim() != 4 or cos.shape != (len(query), *query.shape[2:]):
         return own(*args)  # it rotates only a part of each head, or has positions of several axes
-    return kernels.rotate(query, cos, sin), kernels.rotate(key, cos, sin)
+    return kernels.rotate(query, cos, sin, lines), kernels.rotate(key, cos, sin, lines)
 
 
 def _may_be_a_norm(module: Any) -> bool:

@@ -19,7 +19,7 @@ from .media import feed_media
 from .our_attention import OurAttention
 from .overrides import Overrides
 from .positions import fix_rotaries, fixed_rotaries
-from .quantized.weights import Int4Weight
+from .quantized.weights import Int4Weight, sharing_rounded_inputs
 from .rewrites import Rewrites, call_arguments
 from .scans import Scans
 
@@ -96,7 +96,8 @@ class StockAdapter(DecoderOnlyAdapter):
             if batch.media:
                 assert self.language_model is not None
                 feed_media(self.language_model, batch.media, overrides)
-            self._fused.apply(overrides, options)
+            self._fused.apply(overrides, options, batch.positions)
+            overrides.enter_context(sharing_rounded_inputs())
             fix_rotaries(self._rotaries, overrides)
             self.rewrites.apply(overrides)
             output = self.call_model(batch, options, overrides, **kwargs)

@@ -42,11 +42,22 @@ def linear(
     inputs: Tensor, input_scales: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None
 ) -> Tensor:
     """[T, N], from [T, K] inputs and an [N, K] weight with [N] scales. `input_scales` is [T, 1] or [1]."""
-    dtype = op_dtype(inputs.dtype)
-    bias = None if bias is None else bias.to(dtype)
-    rounded = encode(inputs, input_scales)
-    result = torch.ops.hpu.fp8_gemm_v2(rounded, False, codes, True, None, dtype, input_scales, scales, bias)
-    return result.to(inputs.dtype)
+    return product(encode(inputs, input_scales), input_scales, codes, scales, bias, inputs.dtype)
+
+
+def product(
+    rounded: Tensor,
+    input_scales: Tensor,
+    codes: Tensor,
+    scales: Tensor,
+    bias: Tensor | None,
+    dtype: torch.dtype,
+) -> Tensor:
+    """As `linear`, for inputs that are encoded already."""
+    wide = op_dtype(dtype)
+    bias = None if bias is None else bias.to(wide)
+    result = torch.ops.hpu.fp8_gemm_v2(rounded, False, codes, True, None, wide, input_scales, scales, bias)
+    return result.to(dtype)
 
 
 def matmul(left: Tensor, codes: Tensor, scale: Tensor, transposed: bool) -> Tensor:

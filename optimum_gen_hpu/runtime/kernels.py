@@ -28,10 +28,18 @@ def rms_norm(states: Tensor, weight: Tensor, epsilon: float) -> Tensor:
     return normalization.FusedRMSNorm.apply(states, weight, epsilon)
 
 
-def rotate(states: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """`states` is [B, heads, Q, size], and the others [B, Q, size]: the kernel takes them as a table."""
+def table_lines(rows: int, width: int, device: torch.device) -> Tensor:
+    return torch.arange(rows * width, device=device).view(rows, width)
+
+
+def rotate(states: Tensor, cos: Tensor, sin: Tensor, lines: Tensor | None = None) -> Tensor:
+    """`states` is [B, heads, Q, size], and `cos` and `sin` [B, Q, size]: the kernel takes them as a table.
+
+    Given its `table_lines`, each layer has a kernel less to run.
+    """
     rows, width, size = cos.shape
-    lines = torch.arange(rows * width, device=states.device).view(rows, width)
+    if lines is None or lines.shape != (rows, width):
+        lines = table_lines(rows, width, states.device)
     table = (1, 1, rows * width, size)
     return kernels.RotaryPosEmbeddingHelperV2.apply(states, cos.reshape(table), sin.reshape(table), lines)
 

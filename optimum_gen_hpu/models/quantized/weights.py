@@ -7,6 +7,7 @@ import abc
 import contextlib
 import contextvars
 import math
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import NoReturn
 
@@ -22,6 +23,43 @@ Pick = Callable[[Tensor], Tensor]  # chooses among a stack's experts
 _PER_WORD = 8
 _SMALLEST_GROUP = 8  # below it, a scale for each run of inputs would take as much room as their codes
 _rounds_inputs = contextvars.ContextVar("rounds_inputs", default=True)
+
+
+class _RoundedInputs:
+    """The latest inputs that were rounded. A layer gives the same ones to two or three projections."""
+
+    def __init__(self) -> None:
+        self._inputs: weakref.ref[Tensor] | None = None
+        self._version = 0
+        self._rounded: tuple[Tensor, Tensor] | None = None
+
+    def of(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
+        """[T, K] codes and [T, 1] scales."""
+        is_known = self._inputs is not None and self._inputs() is inputs and self._version == inputs._version
+        if self._rounded is None or not is_known:
+            tokens = inputs.reshape(-1, inputs.shape[-1])
+            scales = fp8.row_scales(tokens)
+            self._rounded = fp8.encode(tokens, scales), scales
+            # What is still alive at a flush would be a result of the recipe.
+            self._inputs = weakref.ref(inputs, self._forget)
+            self._version = inputs._version
+        return self._rounded
+
+    def _forget(self, _: object) -> None:
+        self._rounded = None
+
+
+_shared_inputs = contextvars.ContextVar[_RoundedInputs | None]("shared_inputs", default=None)
+
+
+@contextlib.contextmanager
+def sharing_rounded_inputs() -> Iterator[None]:
+    """For one pass. A later one may find new values in the same tensor, which a replay has written."""
+    token = _shared_inputs.set(_RoundedInputs())
+    try:
+        yield
+    finally:
+        _shared_inputs.reset(token)
 
 
 @contextlib.contextmanager
@@ -100,9 +138,13 @@ class Fp8Weight(QuantizedWeight):
     def forward(self, inputs: Tensor, bias: Tensor | None) -> Tensor:
         if not runs_in_fp8(self):
             return super().forward(inputs, bias)
-        tokens = inputs.reshape(-1, inputs.shape[-1])
-        input_scales = fp8.row_scales(tokens) if self.input_scale is None else self.input_scale
-        result = fp8.linear(tokens, input_scales, self.codes, self.scales, bias)
+        shared = _shared_inputs.get()
+        if shared is not None and self.input_scale is None and not inputs.is_inference():
+            result = fp8.product(*shared.of(inputs), self.codes, self.scales, bias, inputs.dtype)
+        else:
+            tokens = inputs.reshape(-1, inputs.shape[-1])
+            input_scales = fp8.row_scales(tokens) if self.input_scale is None else self.input_scale
+            result = fp8.linear(tokens, input_scales, self.codes, self.scales, bias)
         if result.requires_grad:
             result.register_hook(_refuse_gradient)
         return result.view(*inputs.shape[:-1], -1)
