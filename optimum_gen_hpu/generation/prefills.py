@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import replace
 from itertools import pairwise, zip_longest
 
 from ..decoding.buckets import DEFAULT_CHUNK_SIZE, Buckets
@@ -15,6 +16,7 @@ from ..models.media import Media, Span
 _PASS_TOKENS = 4 * DEFAULT_CHUNK_SIZE
 # What follows a whole chunk is a small part of its prompt, and needs few buckets.
 _LATER_STEP = DEFAULT_CHUNK_SIZE // 4
+_TIGHT_STEP = 8
 
 
 class PrefillPlans:
@@ -59,11 +61,22 @@ class PrefillPlans:
         prefills: list[Prefill] = []
         for chunks in rounds:
             cheapest = planner.group(chunks)
+            if not used and len(rounds) == 1:
+                cheapest = _tightened(cheapest, planner)
             familiar = planner.group_among(chunks, used)
             bearable = max(2 * cost_of(cheapest), cost_of(cheapest) + DEFAULT_CHUNK_SIZE)
             prefills += familiar if familiar and cost_of(familiar) <= bearable else cheapest
         used.update((prefill.shape, prefill.is_last) for prefill in prefills)
         return prefills
+
+
+def _tightened(prefills: list[Prefill], planner: PrefillPlanner) -> list[Prefill]:
+    """Prompts of one length are hardly padded, if that saves a whole chunk. Such lengths tend to repeat."""
+    chunks = [chunk for prefill in prefills for chunk in prefill.chunks]
+    if planner.buckets.step > 0 or len({len(chunk.tokens) for chunk in chunks}) > 1:
+        return prefills
+    tight = replace(planner, buckets=replace(planner.buckets, step=_TIGHT_STEP)).group(chunks)
+    return tight if cost_of(tight) + DEFAULT_CHUNK_SIZE <= cost_of(prefills) else prefills
 
 
 def _cuts(start: int, length: int, widest: int, groups: Sequence[Span]) -> list[int]:
