@@ -53,6 +53,7 @@ class CacheAccess(abc.ABC):
     def __init__(self, cache: KVCache, new: NewTokens, blocks: Tensor) -> None:
         """`blocks` [B, Q] holds each new token's block."""
         self._cache = cache
+        self.in_fp8 = any(shape.in_fp8 for shape in cache.shapes)
         self._positions = new.positions
         self._ends = new.ends or {}
         self._total: Tensor | None = None  # [B], of all that each row has stored
@@ -144,8 +145,15 @@ class RowAccess(CacheAccess):
         self._columns: dict[LayerShape, Tensor] = {}
         self._window_cells: dict[LayerShape, Tensor] = {}
         self._lanes: dict[LayerShape, Tensor] = {}
+        self._masks: dict[LayerShape, Tensor] = {}
         for shape in dict.fromkeys(cache.shapes):
             self._find_context(shape)
+
+    def share_masks(self) -> None:
+        """Call it before a step, whose few queries have small masks, so that no layer makes its own."""
+        for shape, columns in self._columns.items():
+            visible = attention.sees(self._queries(shape), columns, shape.reach)
+            self._masks[shape] = attention.additive(visible, shape.dtype)[:, None]
 
     def read(self, layer: int, part: int) -> Tensor:
         """[B, G, L, D]"""
@@ -193,6 +201,8 @@ class RowAccess(CacheAccess):
     ) -> Tensor:
         """`keys` and `values` have a column for each that `read` gives."""
         shape = self._cache.shapes[layer]
+        if shape in self._masks and query.dtype == shape.dtype:
+            return attention.attend(query, keys, values, self._masks[shape], scoring)
         queries = self._queries(shape)
         return attention.attend_to_rows(
             query, keys, values, queries, self._columns[shape], shape.reach, scoring
@@ -214,12 +224,20 @@ class BlockListAccess(CacheAccess):
 
     `lists` has a [3, N] tensor for each window, widest first: block ids, their rows, and their first
     positions. Position p of a row lies in entry `origins[row] + p // block_size` of the first.
+
+    With `in_place`, the first list's rows and positions are those of the pool's first N blocks.
     """
 
     def __init__(
-        self, cache: KVCache, new: NewTokens, origins: Tensor, lists: Mapping[int | None, Tensor]
+        self,
+        cache: KVCache,
+        new: NewTokens,
+        origins: Tensor,
+        lists: Mapping[int | None, Tensor],
+        in_place: bool,
     ) -> None:
-        widest = next(iter(lists.values()))[0]
+        widest_window = next(iter(lists))
+        widest = lists[widest_window][0]
         # An idle row may point anywhere, since it stores nothing.
         entries = (origins[:, None] + new.positions // cache.block_size).clamp(0, len(widest) - 1)
         super().__init__(cache, new, widest.index_select(0, entries.flatten()).view_as(entries))
@@ -227,9 +245,11 @@ class BlockListAccess(CacheAccess):
         self._lists: dict[Reach, BlockList] = {}
         for reach in dict.fromkeys(shape.reach for shape in cache.shapes):
             ids, owners, starts = lists[reach.window]
-            positions = new.positions.index_select(0, owners.clamp(max=len(origins) - 1))
+            askers = owners.clamp(max=len(origins) - 1)
+            positions = new.positions.index_select(0, askers)
             visible = attention.sees(Queries(positions), starts[:, None] + offsets, reach)
-            self._lists[reach] = BlockList(ids, owners, visible)
+            read = slice(len(ids)) if in_place and reach.window == widest_window else ids
+            self._lists[reach] = BlockList(read, owners, askers, visible)
 
     def _attend(self, layer: int, query: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
         cache = self._cache

@@ -40,8 +40,9 @@ class Scoring:
 class BlockList(NamedTuple):
     """The blocks of all rows in one list. Padding belongs to row B, which does not exist."""
 
-    ids: Tensor  # [N]
+    ids: Tensor | slice  # [N], or the pool's first N
     owners: Tensor  # [N] rows
+    askers: Tensor  # [N] the rows whose queries they meet, which exist for padding too
     visible: Tensor  # [N, Q, block_size] bool
 
 
@@ -136,7 +137,7 @@ def attend_to_blocks(query: Tensor, stored: Sequence[Stored], blocks: BlockList,
     """
     rows, _, width, _ = query.shape
     groups = stored[KEYS].tensor.shape[1]
-    queries = _fold_heads(query, groups).index_select(0, blocks.owners.clamp(max=rows - 1))
+    queries = _fold_heads(query, groups).index_select(0, blocks.askers)
     fetched = stored[KEYS].select(blocks.ids)
     scores = _scores(queries, fetched, scoring).float()
     latents = fetched if len(stored) == 1 else None
@@ -177,7 +178,10 @@ def _fold_heads(query: Tensor, groups: int) -> Tensor:
 def _scores(folded: Tensor, keys: Stored, scoring: Scoring) -> Tensor:
     if scoring.wide_scores:
         folded = folded.float()
-    scores = keys.product(folded * scoring.scale, transposed=True)
+    if folded.dtype == torch.float16:  # the product might overflow
+        scores = keys.product(folded * scoring.scale, transposed=True)
+    else:  # the scale fuses with the elementwise ops that follow
+        scores = keys.product(folded, transposed=True) * scoring.scale
     if scoring.softcap is None:
         return scores
     return torch.tanh(scores / scoring.softcap) * scoring.softcap

@@ -2,9 +2,11 @@
 
 Blocks whose contents are known form a tree, in which a path from the root spells a prefix. Sequences share
 full blocks. To share part of one, a sequence copies that part, so a block has at most one writer.
+
+A block's id is its place on the device. It changes when the pool lines up the blocks that a step reads.
 """
 
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -12,6 +14,7 @@ from typing import NamedTuple
 from .prefixes import TOKEN_BYTES, PrefixIndex, as_key
 
 DEFAULT_BLOCK_SIZE = 128  # as in vllm-gaudi
+MOVES_AT_ONCE = 16  # even, so that both halves of a swap are made together
 WORTH_REUSING = 16  # tokens; a shorter prefix costs less to compute than to copy or to wait for
 
 
@@ -23,6 +26,7 @@ class Block:
     key: bytes = b""  # the tokens under which it is in the tree
     parent: "Block | None" = None
     children: "PrefixIndex[Block]" = field(default_factory=PrefixIndex)
+    mirrors: "list[Block]" = field(default_factory=list)  # copies of it, for its second and later readers
 
 
 class BlockCopy(NamedTuple):
@@ -31,6 +35,13 @@ class BlockCopy(NamedTuple):
     source: int
     target: int
     tokens: int
+
+
+class BlockMoves(NamedTuple):
+    """Copies up to `MOVES_AT_ONCE` whole blocks. All sources are read before any target is written."""
+
+    sources: Sequence[int]
+    targets: Sequence[int]
 
 
 class CachedPrefix(NamedTuple):
@@ -44,16 +55,18 @@ def blocks_for(tokens: int, block_size: int) -> int:
 
 
 class BlockPool:
-    """A block is in use, or cached, or free. Cached ones are evicted least recently used first."""
+    """A block is in use, cached, a mirror, or free. Cached ones are evicted least recently used first."""
 
     def __init__(self, count: int, block_size: int, dirty: bool = False) -> None:
         self.count = count
         self.block_size = block_size
         self._root = Block(-1)
-        self._free = [Block(number, dirty=dirty) for number in reversed(range(count))]
+        self._by_id = [Block(number, dirty=dirty) for number in range(count)]
+        self._free = self._by_id[::-1]
+        self._mirrors: dict[Block, Block] = {}  # each with its original
         # A child always stands before its parent here, so only leaves are evicted.
         self._cached: OrderedDict[Block, None] = OrderedDict()
-        self._copies: list[BlockCopy] = []
+        self._copies: list[BlockCopy | BlockMoves] = []
 
     @property
     def cached(self) -> int:
@@ -61,7 +74,7 @@ class BlockPool:
 
     @property
     def available(self) -> int:
-        return len(self._free) + len(self._cached)
+        return len(self._free) + len(self._cached) + len(self._mirrors)
 
     def find(self, key: bytes) -> CachedPrefix:
         """The longest known prefix of these tokens. The cost follows its length alone."""
@@ -133,11 +146,63 @@ class BlockPool:
         while self._cached:
             self._free.append(self._evict(next(iter(self._cached))))
 
-    def take_copies(self) -> list[BlockCopy]:
+    def line_up(self, reads: Sequence[Sequence[Block]], room: int) -> list[list[Block]] | None:
+        """Give each row blocks of its own with these contents, and ids below `room`.
+
+        A step can then read the front of the pool in place. Moving a block once costs about as much as
+        gathering it for one step does. None, and no change, if shared blocks have no room for their mirrors.
+        """
+        readers = Counter(block for blocks in reads for block in blocks if block.users > 1)
+        missing = [block for block, count in readers.items() for _ in range(count - 1 - len(block.mirrors))]
+        if len(missing) > len(self._free) + len(self._cached):
+            return None
+        new_mirrors = [self._add_mirror(block) for block in missing]
+        copies = {block: iter([block, *block.mirrors]) for block in readers}
+        own = [[next(copies[block]) if block in copies else block for block in blocks] for blocks in reads]
+        self._move_to_front([block for blocks in own for block in blocks], room)
+        self._move([block.id for block in missing], [mirror.id for mirror in new_mirrors])
+        return own
+
+    def take_copies(self) -> list[BlockCopy | BlockMoves]:
         """What the device must do, in this order, before the next pass."""
         copies = self._copies
         self._copies = []
         return copies
+
+    def _add_mirror(self, block: Block) -> Block:
+        mirror = self._take()
+        mirror.users = 0
+        mirror.dirty = False
+        block.mirrors.append(mirror)
+        self._mirrors[mirror] = block
+        return mirror
+
+    def _remove_mirror(self, mirror: Block) -> Block:
+        self._mirrors.pop(mirror).mirrors.remove(mirror)
+        return mirror
+
+    def _move_to_front(self, blocks: Sequence[Block], room: int) -> None:
+        """Each block that lies too far back swaps places with the first one that is not among these."""
+        late = [block for block in blocks if block.id >= room]
+        if not late:
+            return
+        staying = set(blocks)
+        displaced = (block for block in self._by_id[:room] if block not in staying)
+        sources: list[int] = []
+        targets: list[int] = []
+        for block in late:
+            other = next(displaced)
+            sources += block.id, other.id
+            targets += other.id, block.id
+            block.id, other.id = other.id, block.id
+            self._by_id[block.id] = block
+            self._by_id[other.id] = other
+        self._move(sources, targets)
+
+    def _move(self, sources: list[int], targets: list[int]) -> None:
+        for start in range(0, len(sources), MOVES_AT_ONCE):
+            part = slice(start, start + MOVES_AT_ONCE)
+            self._copies.append(BlockMoves(sources[part], targets[part]))
 
     def _insert(self, block: Block, parent: Block, key: bytes) -> Block:
         """Returns the block to go on with, which is another if that one holds the same tokens."""
@@ -157,7 +222,12 @@ class BlockPool:
         return block
 
     def _take(self) -> Block:
-        block = self._free.pop() if self._free else self._evict(next(iter(self._cached)))
+        if self._free:
+            block = self._free.pop()
+        elif self._cached:
+            block = self._evict(next(iter(self._cached)))
+        else:
+            block = self._remove_mirror(next(iter(self._mirrors)))
         block.users = 1
         return block
 
@@ -167,6 +237,8 @@ class BlockPool:
 
     def _drop(self, block: Block) -> None:
         block.users -= 1
+        if block.mirrors and len(block.mirrors) >= block.users:
+            self._free.append(self._remove_mirror(block.mirrors[-1]))
         if block.users:
             return
         if block.parent is None:

@@ -51,7 +51,10 @@ class Stored(NamedTuple):
     def plain(cls, states: Tensor) -> "Stored":
         return cls(states, None, states.dtype)
 
-    def select(self, blocks: Tensor) -> "Stored":
+    def select(self, blocks: Tensor | slice) -> "Stored":
+        """A slice copies nothing."""
+        if isinstance(blocks, slice):
+            return self._replace(tensor=self.tensor[blocks])
         return self._replace(tensor=self.tensor.index_select(0, blocks))
 
     def widened(self) -> Tensor:
@@ -126,6 +129,18 @@ class KVCache:
 
     def spare_cell(self, heads: int) -> int:
         return self.blocks * heads * self.block_size
+
+    def move_blocks(self, numbers: Tensor) -> None:
+        """`numbers` is [2, N]: the sources, then the targets."""
+        sources, targets = numbers
+        offsets = torch.arange(self.block_size, device=numbers.device).expand(len(targets), -1)
+        all_heads = {shape.heads for shape in self.shapes}
+        cells = {heads: self.cells(heads, targets[:, None], offsets).flatten() for heads in all_heads}
+        for layer, shape in enumerate(self.shapes):
+            end_region()
+            for part, flat in enumerate(self.layers[layer]):
+                moved = self.as_blocks(layer, part).index_select(0, sources)
+                flat.index_copy_(0, cells[shape.heads], moved.flatten(0, 2))
 
     def copy_block(self, numbers: Tensor) -> None:
         """`numbers` is [3]: the source, the target, and how many tokens to copy. The rest become zero."""

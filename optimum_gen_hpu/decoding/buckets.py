@@ -12,6 +12,10 @@ DEFAULT_CHUNK_SIZE = 2048
 # With fewer tokens than this to attend over, an 8B model's attention is small beside its weights, and
 # finer buckets would not pay for their graphs.
 _CHEAP_CONTEXT = 8192
+# Modelled as above, reading so many tokens takes about half as long as a row's products with the weights.
+_CHEAP_ROW = 384
+# Few cards hold more. Those that do read at most their pool, which is a bucket itself.
+_VAST_CONTEXT = 2**20
 
 
 def doubling(size: int, first: int, halves_after: float = math.inf) -> int:
@@ -40,7 +44,13 @@ class Buckets:
         return min(bucket, self.max_rows or bucket)
 
     def prompt(self, tokens: int) -> int:
-        """32, 64, 128, 192, 256, 384, 512, 768, 1024, 1280, ..., 2048, 3072, 4096, 6144, ..."""
+        """32, 64, 128, 192, 256, 384, 512, 768, 1024, 1280, ..., 2048, 3072, 4096, 6144, ...
+
+        Coarse ones lack 192, where the weights' bytes still hide the padding. They have 640 and 896, since
+        each pass of a few prompts has a shape that was compiled beforehand.
+        """
+        if self.coarse and PASS_OVERHEAD < tokens <= 4 * PASS_OVERHEAD:
+            return self._limit(tokens, round_up(tokens, PASS_OVERHEAD // 2))
         if 2 * PASS_OVERHEAD < tokens <= DEFAULT_CHUNK_SIZE:
             return self._limit(tokens, round_up(tokens, PASS_OVERHEAD))
         return self._limit(tokens, self._double(tokens, first=32, halves_after=128))
@@ -58,6 +68,13 @@ class Buckets:
     def blocks(self, count: int, block_size: int) -> int:
         """The blocks that a step reads, over all its rows."""
         return doubling(count, first=1, halves_after=_CHEAP_CONTEXT // block_size + 1)
+
+    def blocks_in_place(self, count: int, block_size: int, rows: int) -> int:
+        """The same, for a step that moves a third of the bytes for each, and so can do with fewer buckets."""
+        if count * block_size > _VAST_CONTEXT:
+            return doubling(count, first=1)
+        cheap = max(_CHEAP_CONTEXT, rows * _CHEAP_ROW) // block_size
+        return doubling(count, first=16, halves_after=cheap + 1)
 
     def _limit(self, tokens: int, bucket: int) -> int:
         if self.step > 0:

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..cache.blocks import BlockCopy
+from ..cache.blocks import MOVES_AT_ONCE, BlockCopy, BlockMoves
 from ..models.adapter import Adapter, ModelOptions
 from ..models.head import HeadTap
 from ..models.lora.bank import LoraRows
@@ -175,10 +175,16 @@ class Decoder:
         with self.runtime.launch():
             self.state.load_automaton(automaton)
 
-    def copy_block(self, copy: BlockCopy, launch: Launch) -> None:
+    def copy_blocks(self, copy: BlockCopy | BlockMoves, launch: Launch) -> None:
+        if isinstance(copy, BlockCopy):
+            body = self.cache.copy_block
+            numbers = np.array(copy, np.int64)
+        else:
+            body = self.cache.move_blocks
+            numbers = np.full((2, MOVES_AT_ONCE), self.size.blocks, np.int64)  # the spare block, onto itself
+            numbers[:, : len(copy.sources)] = copy
         with self.runtime.launch():
-            numbers = torch.from_numpy(np.array(copy, np.int64))
-            self._run_other("copy", self.cache.copy_block, [numbers], launch)
+            self._run_other(body.__name__, body, [torch.from_numpy(numbers)], launch)
 
     def encode(self, inputs: Tensor, visible: Tensor, encoded: bool, lora: LoraRows | None = None) -> None:
         """Fill the first slots' cross-attention buffers from bucketed host tensors. Never captured."""

@@ -170,14 +170,15 @@ class Passes:
         return logits.copy_(result if draft is None else result.view(shape.rows, shape.width, -1)[:, -1])
 
     def _step_access(self, shape: Shape, new: NewTokens, slots: Tensor, packed: Tensor | None) -> CacheAccess:
-        if packed is None:
-            return RowAccess(self.cache, new, slots[:, None], shape.length, in_place=True)
-        if shape.blocks:
+        if packed is not None and shape.blocks:
             _, origins, *parts = packed.split([shape.rows] * 2 + [3 * n for n in self._list_sizes(shape)])
             lists = {window: part.view(3, -1) for window, part in zip(self._windows, parts, strict=True)}
-            return BlockListAccess(self.cache, new, origins, lists)
-        table = packed[shape.rows :].view(shape.rows, -1)
-        return RowAccess(self.cache, new, table, shape.length, in_place=False)
+            return BlockListAccess(self.cache, new, origins, lists, shape.in_place)
+        table = slots[:, None] if packed is None else packed[shape.rows :].view(shape.rows, -1)
+        access = RowAccess(self.cache, new, table, shape.length, in_place=packed is None)
+        if self._adapter.uses_our_attention:
+            access.share_masks()
+        return access
 
     def _state_access(self, slots: Tensor, new: NewTokens, fresh: bool) -> StateAccess | None:
         return None if self._states is None else StateAccess(self._states, slots, new.real, fresh)
@@ -214,7 +215,9 @@ class Passes:
                 indices += read
             listed = np.zeros((3, entries), np.int64)
             listed[1] = plan.shape.rows
-            listed[:, : len(ids)] = ids, owners, indices
+            listed[0, : len(ids)] = ids
+            places = ids if plan.shape.in_place and not lists else slice(len(ids))
+            listed[1:, places] = owners, indices
             listed[2] *= size
             lists.append(listed.ravel())
         return [origins, *lists]

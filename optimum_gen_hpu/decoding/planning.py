@@ -13,6 +13,12 @@ from .plans import Chunk, Prefill, Shape, Step, StepRow, blocks_read
 # Rows x columns that a prefill of several rows may gather from one layer's cache.
 PREFILL_CONTEXT = 2**16
 
+# Combining blocks takes a layer about 15 kernels more than one row's fused attention. Modelled for an 8B
+# model on a Gaudi 2, gathering a row this long costs a third of that, and without grouped heads as much.
+_SHORT_ROW = 4096
+# A step gathers its blocks only from a full pool, when a few rows more are little work beside its attention.
+_FEWEST_GATHERING_ROWS = 32
+
 _ShapeSource = Callable[[Sequence[Chunk]], Iterable[Shape]]  # for a pass that begins with these chunks
 
 
@@ -120,14 +126,30 @@ def _divide(chunks: list[Chunk], shapes_for: _ShapeSource) -> list[Prefill]:
 
 @dataclass(frozen=True)
 class StepPlanner:
-    """Steps over a paged cache. They read a list of blocks, or whole rows for a model's own attention."""
+    """Steps over a paged cache. They read a list of blocks, or whole rows for a model's own attention.
+
+    With `pool_blocks`, the caller can line blocks up. Gathering is then the exception, with few shapes.
+    """
 
     buckets: Buckets
     block_size: int
     by_blocks: bool = True
     window: int | None = None  # the widest of any layer
-    most_blocks: int = 2**30  # that one pass reads; at least those of the longest sequence
+    most_blocks: int = 2**30  # that one pass gathers; at least those of the longest sequence
     drafts: int = 0  # as in `Shape`
+    pool_blocks: int = 0
+
+    def usual_shape(self, rows: Sequence[StepRow], width: int) -> Shape | None:
+        """One that reads blocks in place, or a single short row as a whole. None if there is none."""
+        if not self.pool_blocks:
+            return None
+        if len(rows) == 1 and rows[0].last < _SHORT_ROW:
+            return Shape(1, width, self.buckets.length(rows[0].last + 1), drafts=self.drafts)
+        count = self.buckets.rows(len(rows))
+        blocks = self._blocks(rows)
+        if blocks > self.pool_blocks:
+            return None
+        return Shape(count, width, 0, self._round_in_place(blocks, count), drafts=self.drafts, in_place=True)
 
     def split(self, rows: Sequence[StepRow], width: int) -> list[Step]:
         """Usually one step. Past `most_blocks`, reading the weights again is a small part of the cost."""
@@ -141,6 +163,7 @@ class StepPlanner:
     def shape(self, rows: Sequence[StepRow], width: int) -> Shape:
         count = self.buckets.rows(len(rows))
         if self.by_blocks:
+            count = self._gathering_rows(count)
             return Shape(
                 count, width, blocks=self._round_blocks(self._blocks(rows), count), drafts=self.drafts
             )
@@ -150,19 +173,50 @@ class StepPlanner:
         )
 
     def all_shapes(self, width: int) -> Iterator[Shape]:
-        """Every shape that `split` can give, largest first."""
-        assert self.buckets.max_rows and self.buckets.max_length
+        """Every shape that `split` and `usual_shape` can give, largest first."""
+        assert self.buckets.max_rows
         for rows in reversed(all_buckets(self.buckets.rows, self.buckets.max_rows)):
-            if self.by_blocks:
-                counts = all_buckets(lambda n: self._round_blocks(n, rows), self._limit(rows))  # noqa: B023
-                yield from (
-                    Shape(rows, width, blocks=count, drafts=self.drafts) for count in reversed(counts)
-                )
-            else:
-                lengths = all_buckets(self.buckets.length, self.buckets.max_length)
-                yield from filter(
-                    self._fits, (Shape(rows, width, n, drafts=self.drafts) for n in reversed(lengths))
-                )
+            plain = Shape(rows, width, drafts=self.drafts)
+            yield from reversed(self._gathering_shapes(plain))
+            yield from reversed(self._usual_shapes(plain))
+
+    def _gathering_shapes(self, plain: Shape) -> list[Shape]:
+        rows = plain.rows
+        if not self.by_blocks:
+            assert self.buckets.max_length
+            lengths = all_buckets(self.buckets.length, self.buckets.max_length)
+            return list(filter(self._fits, (plain._replace(length=length) for length in lengths)))
+        if rows != self._gathering_rows(rows) or not self._may_gather():
+            return []
+        counts = all_buckets(lambda count: self._round_blocks(count, rows), self._limit(rows))
+        return [plain._replace(blocks=count) for count in counts]
+
+    def _usual_shapes(self, plain: Shape) -> list[Shape]:
+        if not self.pool_blocks:
+            return []
+        assert self.buckets.max_length
+        rows = plain.rows
+        most = min(self._readable(rows), self.pool_blocks)
+        counts = all_buckets(lambda count: self._round_in_place(count, rows), most)
+        in_place = [plain._replace(blocks=count, in_place=True) for count in counts]
+        if rows > 1:
+            return in_place
+        lengths = all_buckets(self.buckets.length, min(_SHORT_ROW, self.buckets.max_length))
+        short = [plain._replace(length=length) for length in lengths]
+        return short + in_place if self.buckets.max_length > _SHORT_ROW else short
+
+    def _may_gather(self) -> bool:
+        """A pool that holds every row at its longest always has room for mirrors."""
+        assert self.buckets.max_rows
+        return self.pool_blocks < self._readable(self.buckets.max_rows)
+
+    def _gathering_rows(self, rows: int) -> int:
+        return self.buckets.rows(max(rows, _FEWEST_GATHERING_ROWS)) if self.pool_blocks else rows
+
+    def _round_in_place(self, count: int, rows: int) -> int:
+        fewest = rows if rows > 1 else blocks_for(_SHORT_ROW + 1, self.block_size)
+        bucket = self.buckets.blocks_in_place(max(count, fewest), self.block_size, rows)
+        return min(bucket, self._readable(rows), self.pool_blocks)
 
     def _blocks(self, rows: Sequence[StepRow]) -> int:
         return sum(len(blocks_read(row, self.block_size, self.window)) for row in rows)
@@ -171,11 +225,13 @@ class StepPlanner:
         return shape.rows == 1 or shape.rows * blocks_for(shape.length, self.block_size) <= self.most_blocks
 
     def _round_blocks(self, count: int, rows: int) -> int:
-        return min(self.buckets.blocks(max(count, rows), self.block_size), self._limit(rows))
+        fewest = max(rows, min(self.pool_blocks, self.most_blocks) // 2)
+        return min(self.buckets.blocks(max(count, fewest), self.block_size), self._limit(rows))
 
     def _limit(self, rows: int) -> int:
-        """The most blocks that so many rows can read."""
+        """The most blocks that so many rows can gather."""
+        return min(self._readable(rows), self.most_blocks)
+
+    def _readable(self, rows: int) -> int:
         longest = self.buckets.max_length
-        if longest is None:
-            return self.most_blocks
-        return min(rows * blocks_for(longest, self.block_size), self.most_blocks)
+        return self.most_blocks if longest is None else rows * blocks_for(longest, self.block_size)

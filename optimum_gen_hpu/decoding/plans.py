@@ -13,6 +13,7 @@ class Shape(NamedTuple):
     blocks: int = 0  # or else, in a step, blocks read in all
     beam_length: int = 0  # in beam search, whose `width` is the number of beams: the bucket of new tokens
     drafts: int = 0  # the most that any step of these rows checks, and so the size of their table
+    in_place: bool = False  # the `blocks` are the pool's first, and none has two readers
 
 
 class Chunk(NamedTuple):

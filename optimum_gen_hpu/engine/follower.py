@@ -13,7 +13,7 @@ from typing import NamedTuple
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from ..cache.blocks import BlockCopy
+from ..cache.blocks import BlockCopy, BlockMoves
 from ..decoding.decoder import Decoder, Launch
 from ..decoding.plans import CacheSize, Prefill, Step
 from ..decoding.queue import PendingCheck
@@ -50,7 +50,7 @@ class LoraPlace(NamedTuple):
 
 
 class Pass(NamedTuple):
-    plan: Prefill | Step | BlockCopy
+    plan: Prefill | Step | BlockCopy | BlockMoves
     loras: tuple[Sequence[Sequence[int]], int] | None = None  # each row's lines, and how many are read
     media: Sequence[Media | None] = ()
 
@@ -66,10 +66,10 @@ class LeadingDecoder(SharedDecoder):
         super().__init__(runtime, adapter, size)
         self._ranks = ranks
 
-    def copy_block(self, copy: BlockCopy, launch: Launch) -> None:
+    def copy_blocks(self, copy: BlockCopy | BlockMoves, launch: Launch) -> None:
         with self._ranks.in_step():
             self._ranks.send(Pass(copy))
-            super().copy_block(copy, launch)
+            super().copy_blocks(copy, launch)
 
     def prefill(
         self,
@@ -153,7 +153,7 @@ class Follower:
             launch = dataclasses.replace(launch, wrapper_kwargs={"bypass_hpu_graphs": True})
             self._decoder.prefill(plan, launch, (), plan.shape.rows, media=message.media)
         else:
-            self._decoder.copy_block(plan, launch)
+            self._decoder.copy_blocks(plan, launch)
 
     def _place(self, message: LoraPlace) -> None:
         before = self._loras.bank

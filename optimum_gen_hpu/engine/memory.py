@@ -43,7 +43,7 @@ def fit_pool(
                 f"which takes {block_bytes} bytes."
             )
     else:
-        headroom = pass_bytes(adapter, wanted)
+        headroom = pass_bytes(adapter, _within(wanted, free_bytes // block_bytes))
         if draft is not None:
             # Its passes take turns with the model's, but its graphs stay.
             headroom += _graph_bytes(draft, wanted.for_draft_model(draft))
@@ -56,6 +56,11 @@ def fit_pool(
     # The last new token is never fed, so it takes no room.
     max_length = min(wanted.max_length, blocks * wanted.block_size + 1)
     return dataclasses.replace(wanted, blocks=blocks, max_length=max_length)
+
+
+def _within(sizes: EngineSizes, blocks: int) -> EngineSizes:
+    """A step may read the whole pool, but no pool is larger than the memory."""
+    return dataclasses.replace(sizes, blocks=max(min(sizes.blocks, blocks), 1))
 
 
 def blocks_that_fit(adapter: Adapter, sizes: EngineSizes, free_bytes: int) -> int:
@@ -118,7 +123,8 @@ def _step_bytes(adapter: Adapter, sizes: EngineSizes) -> int:
     # Each block has scores, and a copy of its row's queries and results.
     per_block = 4 * _FLOAT32 * query_heads(adapter) * width * (sizes.block_size + head_size)
     context = _context_bytes(adapter, sizes, blocks * sizes.block_size)
-    return _activation_bytes(adapter, sizes.slots * width) + context + blocks * per_block
+    in_place = sizes.step_planner.pool_blocks * per_block
+    return _activation_bytes(adapter, sizes.slots * width) + max(context + blocks * per_block, in_place)
 
 
 def _graph_bytes(adapter: Adapter, sizes: EngineSizes) -> int:

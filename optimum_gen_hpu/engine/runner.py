@@ -5,7 +5,7 @@ import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 
-from ..cache.blocks import BlockCopy
+from ..cache.blocks import BlockCopy, BlockMoves
 from ..decoding.buckets import all_buckets
 from ..decoding.decoder import Decoder, Draw, Launch, Sampling
 from ..decoding.drafts.draft_model import DraftModel, DraftPlanners
@@ -47,11 +47,11 @@ class Runner:
             Speculation(self._make_proposer(draft), step_launch.counters) if sizes.drafts else None
         )
 
-    def copy_blocks(self, copies: Sequence[BlockCopy]) -> None:
+    def copy_blocks(self, copies: Sequence[BlockCopy | BlockMoves]) -> None:
         for copy in copies:
-            self.decoder.copy_block(copy, self._step_launch)
+            self.decoder.copy_blocks(copy, self._step_launch)
             if self.speculation is not None:
-                self.speculation.proposer.copy_block(copy, self._step_launch)
+                self.speculation.proposer.copy_blocks(copy, self._step_launch)
 
     def prefill(self, plan: Prefill, samples: Sequence[Sample] = ()) -> PendingCheck:
         if self.speculation is not None:
@@ -107,6 +107,8 @@ class Runner:
             yield from self.speculation.proposer.warmup_passes(samplings, self._step_launch)
         spare = sizes.blocks
         yield functools.partial(self.copy_blocks, [BlockCopy(spare, spare, 0)])
+        if planner.pool_blocks:
+            yield functools.partial(self.copy_blocks, [BlockMoves([], [])])
 
     def warmup_forward_passes(self, lora: LoraRows | None) -> Iterator[Callable[[], object]]:
         sizes = self.sizes

@@ -13,7 +13,7 @@ from ..cache.blocks import WORTH_REUSING, Block, BlockPool
 from ..cache.prefixes import TOKEN_BYTES, PrefixIndex, as_key
 from ..decoding.buckets import PASS_OVERHEAD
 from ..decoding.planning import cut_before_groups
-from ..decoding.plans import Chunk, Prefill, Step, StepRow
+from ..decoding.plans import Chunk, Prefill, Step, StepRow, blocks_read
 from .sizes import EngineSizes
 from .task import Task
 
@@ -227,7 +227,27 @@ class Scheduler(Generic[T]):
         rows = [self._step_row(task, drafts) for task in tasks]
         for task in tasks:
             task.draws_in_flight += 1
-        return self._step_planner.split(rows, 1 + drafts) if rows else []
+        if not rows:
+            return []
+        shape = self._step_planner.usual_shape(rows, 1 + drafts)
+        usual = self._line_up(tasks, rows, shape.blocks) if shape and shape.in_place else rows
+        return [Step(usual, shape)] if shape and usual else self._step_planner.split(rows, 1 + drafts)
+
+    def _line_up(self, tasks: Sequence[T], rows: Sequence[StepRow], room: int) -> list[StepRow] | None:
+        """The same rows, for a step that reads the pool's first `room` blocks in place."""
+        spans = [blocks_read(row, self.sizes.block_size, self.sizes.window) for row in rows]
+        reads = [task.blocks[span.start : span.stop] for task, span in zip(tasks, spans, strict=True)]
+        own_blocks = self.pool.line_up(reads, room)
+        if own_blocks is None:
+            return None
+        for task in self.running.values():
+            self._set_blocks(task, task.blocks)  # any of them may have moved
+        lined_up = []
+        for task, row, span, own in zip(tasks, rows, spans, own_blocks, strict=True):
+            ids = task.block_ids.copy()
+            ids[span.start : span.stop] = [block.id for block in own]
+            lined_up.append(StepRow(row.slot, ids, row.first, row.last))
+        return lined_up
 
     def _step_row(self, task: T, drafts: int) -> StepRow:
         assert task.slot is not None

@@ -14,7 +14,7 @@ from ..notices import Notices
 if TYPE_CHECKING:  # it needs torch, and the scheduler does not
     from ..models.adapter import Adapter
 
-# Tokens that one step reads, over all its rows. For an 8B model that is four times its weights.
+# Tokens that one step gathers, over all its rows. For an 8B model that is four times its weights.
 _STEP_TOKENS = 2**19
 # A shared block is read once for each owner, so a step may read more blocks than the pool has.
 _MOST_SHARING = 3
@@ -32,6 +32,7 @@ class EngineSizes:
     window: int | None = None  # the widest of any layer
     reuses_prefixes: bool = True  # False with recurrent layers, whose state no block holds
     has_draft_model: bool = False
+    lines_up: bool = True  # whether the pool lines a step's blocks up, so that it can read them in place
 
     @classmethod
     def wanted(cls, slots: int, max_length: int, block_size: int, chunk_size: int) -> "EngineSizes":
@@ -60,7 +61,8 @@ class EngineSizes:
         assert buckets.max_length is not None
         most = min(blocks_for(_STEP_TOKENS, self.block_size), _MOST_SHARING * self.blocks)
         most = max(most, blocks_for(buckets.max_length, self.block_size), self.slots)
-        return StepPlanner(buckets, self.block_size, self.by_blocks, self.window, most, self.drafts)
+        pool = self.blocks if self.lines_up and self.by_blocks else 0
+        return StepPlanner(buckets, self.block_size, self.by_blocks, self.window, most, self.drafts, pool)
 
     def for_model(self, adapter: "Adapter", notices: Notices) -> "EngineSizes":
         """What the user asked for, as far as this model can do it."""
@@ -72,7 +74,9 @@ class EngineSizes:
         )
         if not adapter.cache_shapes:
             # With one empty block for each sequence, steps differ in their rows alone.
-            sizes = dataclasses.replace(sizes, blocks=sizes.slots, block_size=sizes.max_length)
+            sizes = dataclasses.replace(
+                sizes, blocks=sizes.slots, block_size=sizes.max_length, lines_up=False
+            )
         if sizes.drafts and not adapter.takes_drafts:
             proposer = "the draft model" if sizes.has_draft_model else "prompt lookup"
             notices.say(f"{proposer} is off, since this model cannot take back a draft.")
@@ -86,6 +90,7 @@ class EngineSizes:
             max_length=min(self.max_length, draft.max_length or self.max_length),
             by_blocks=draft.uses_our_attention,
             window=draft.windows_read[0],
+            lines_up=False,
         )
 
     def _buckets(self, padding: int) -> Buckets:

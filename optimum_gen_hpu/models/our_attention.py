@@ -55,7 +55,7 @@ class OurAttention:
             settings: dict[str, Any],
         ) -> Tensor:
             layer, writes = next(turns[module])
-            scoring = self._scoring(options, batch.is_prefill, query, settings)
+            scoring = self._scoring(options, batch.is_prefill, store.in_fp8, query, settings)
             if module in tempered:
                 query = _with_temperature(module, query, batch.positions)
             if module in latents:
@@ -71,20 +71,25 @@ class OurAttention:
             overrides.attribute(module, "attn_temperature_tuning", _TrueElsewhere())
 
     def _scoring(
-        self, options: ModelOptions, prefill: bool, query: Tensor, settings: dict[str, Any]
+        self, options: ModelOptions, prefill: bool, in_fp8: bool, query: Tensor, settings: dict[str, Any]
     ) -> Scoring:
         flash = options.use_flash_attention
         narrow_softmax = options.attn_softmax_bf16 and not flash
-        softcap = settings.get("softcap") if self._caps_scores else None
+        softcap = settings.get("softcap") if self._caps_scores else None  # the kernel has none
+        wide_scores = self._wide_scores and not narrow_softmax
+        sinks = settings.get("s_aux")
+        # The kernel would need a copy of the context with a sink, or widened from FP8. Its float32 softmax is
+        # known to work in prefill only.
+        suits_a_step = not (in_fp8 or wide_scores) and sinks is None
         return Scoring(
             settings.get("scaling") or query.shape[3] ** -0.5,
-            fused=(prefill or flash) and not narrow_softmax and softcap is None,  # the kernel has no soft cap
+            fused=(prefill or flash or suits_a_step) and not narrow_softmax and softcap is None,
             softcap=softcap,
-            wide_scores=self._wide_scores and not narrow_softmax,
+            wide_scores=wide_scores,
             narrow_softmax=narrow_softmax,
             fast_softmax=prefill and flash and options.flash_attention_fast_softmax,
             is_step=not prefill,
-            sinks=settings.get("s_aux"),
+            sinks=sinks,
         )
 
 

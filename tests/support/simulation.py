@@ -2,7 +2,7 @@
 
 import math
 
-from optimum_gen_hpu.cache.blocks import blocks_for
+from optimum_gen_hpu.cache.blocks import BlockMoves, blocks_for
 from optimum_gen_hpu.decoding.plans import blocks_read
 from optimum_gen_hpu.engine.scheduler import Scheduler
 from optimum_gen_hpu.engine.sizes import EngineSizes
@@ -34,6 +34,7 @@ class Simulation:
         self.sizes, self.scheduler, self.checked = sizes, Scheduler(sizes), checked
         self.cells, self.texts, self.late = {}, {}, []
         self.prefills, self.steps, self.ticks, self.most_running = [], [], 0, 0
+        self.moves = 0
         self.prefill_shapes = set(sizes.prefill_planner.all_shapes())
         self.step_shapes = set(sizes.step_planner.all_shapes(1))
 
@@ -78,7 +79,13 @@ class Simulation:
         self.scheduler.retire()
 
     def _copy(self):
-        for source, target, count in self.scheduler.pool.take_copies():
+        for copy in self.scheduler.pool.take_copies():
+            if isinstance(copy, BlockMoves):
+                self.moves += len(copy.sources)
+                moved = [dict(self.cells.get(source, {})) for source in copy.sources]
+                self.cells.update(zip(copy.targets, moved, strict=True))
+                continue
+            source, target, count = copy
             self.cells[target] = {at: cell for at, cell in self.cells.get(source, {}).items() if at < count}
 
     def _prefill(self, prefill):
@@ -96,9 +103,13 @@ class Simulation:
 
     def _step(self, step):
         assert step.shape in self.step_shapes
-        assert (
-            sum(len(blocks_read(row, self.sizes.block_size, None)) for row in step.rows) <= step.shape.blocks
-        )
+        read = [row.blocks[at] for row in step.rows for at in blocks_read(row, self.sizes.block_size, None)]
+        if step.shape.length:
+            assert len(step.rows) == 1 and step.rows[0].last < step.shape.length
+        else:
+            assert len(read) <= step.shape.blocks
+        if step.shape.in_place:
+            assert len(set(read)) == len(read) and max(read) < step.shape.blocks
         self.steps.append(step)
         for row in step.rows:
             task = self.scheduler.running[row.slot]

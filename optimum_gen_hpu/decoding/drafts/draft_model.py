@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...cache.blocks import BlockCopy
+from ...cache.blocks import BlockCopy, BlockMoves
 from ...models.adapter import Adapter, ModelOptions
 from ...runtime import PassCounters
 from ..decoder import Decoder, Launch, Sampling
@@ -75,9 +75,11 @@ class DraftModel(Proposer):
             self._unmarked.pop(chunk.slot, None)
             self._forget(chunk.blocks, chunk.start, chunk.start + len(chunk.tokens))
 
-    def copy_block(self, copy: BlockCopy, launch: Launch) -> None:
-        self.decoder.copy_block(copy, dataclasses.replace(launch, lora=None))
-        if copy.target < len(self._stored):  # or else it is the spare block
+    def copy_blocks(self, copy: BlockCopy | BlockMoves, launch: Launch) -> None:
+        self.decoder.copy_blocks(copy, dataclasses.replace(launch, lora=None))
+        if isinstance(copy, BlockMoves):
+            self._stored[copy.targets] = self._stored[copy.sources]
+        elif copy.target < len(self._stored):  # or else it is the spare block
             self._stored[copy.target] = min(self._stored[copy.source], copy.tokens)
 
     def warmup_passes(self, samplings: Sequence[Sampling], launch: Launch) -> Iterator[Callable[[], object]]:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
-from ...cache.blocks import BlockCopy
+from ...cache.blocks import BlockCopy, BlockMoves
 from ...sampling.lookup import draft_tokens
 from ..decoder import Decoder, Launch, Sampling
 from ..plans import Prefill, Step
@@ -41,7 +41,7 @@ class Proposer(abc.ABC):
     def note_prefill(self, plan: Prefill) -> None:  # noqa: B027
         """The model's cache gets these chunks."""
 
-    def copy_block(self, copy: BlockCopy, launch: Launch) -> None:  # noqa: B027
+    def copy_blocks(self, copy: BlockCopy | BlockMoves, launch: Launch) -> None:  # noqa: B027
         """The model's cache gets this copy."""
 
 
