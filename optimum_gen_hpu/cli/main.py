@@ -23,6 +23,7 @@ COMMANDS = {
     "serve": "Serve a model over HTTP, with OpenAI's chat and completions API.",
     "eval": "Score a model with lm-evaluation-harness, on the engine. The flags are lm-eval's own.",
     "bench": "Measure this package against transformers and optimum-habana, side by side.",
+    "estimate": "Model whether a model fits a card, and about how fast it runs, from its config.json alone.",
     "doctor": "Show versions, device and mode, and test each assumption that we make of the runtime.",
     "emulate": "Run an unchanged Gaudi script on the CPU, and count its captures, compilations and syncs.",
 }

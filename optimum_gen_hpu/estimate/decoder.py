@@ -1,4 +1,4 @@
-"""The decoder on a weightless card. It runs each kind of launch once, and then only notes it on a timeline."""
+"""The decoder on a weightless card. It runs each kind of launch once, and then only notes it."""
 
 import dataclasses
 import functools
@@ -8,7 +8,7 @@ from typing import Any, Generic, TypeVar
 
 from torch import Tensor
 
-from ..cache.blocks import BlockCopy
+from ..cache.blocks import BlockCopy, BlockMoves
 from ..decoding.decoder import Decoder, Launch, Sampling
 from ..decoding.finish import Finish
 from ..decoding.hooks import Hooks
@@ -21,6 +21,7 @@ from ..models.adapter import Adapter, DecoderOnlyAdapter
 from ..models.media import Media
 from ..models.overrides import Overrides
 from ..runtime.device import Runtime
+from .limit import Need
 from .repeats import repeat_layers
 from .run import Run
 from .timeline import CACHE, PREFILL, SAMPLER, STEP, Work
@@ -45,7 +46,8 @@ class WeightlessDecoder(Decoder):
         self.one_rank_samples = one_rank_samples
         super().__init__(runtime, adapter, size)
         self.run = run
-        self.works: dict[Hashable, Work] = {}
+        self._works: dict[Hashable, Work] = {}
+        self._windows = adapter.windows_read
         self._requests: dict[int, int] = {}  # by slot
         self._tokens_left: dict[int, int] = {}  # by slot
 
@@ -58,8 +60,13 @@ class WeightlessDecoder(Decoder):
         count = len(rows) + len(idle) + padding
         self._launch(PREFILL, (count, variant), functools.partial(super().insert, {}, variant, (), count))
 
-    def copy_block(self, copy: BlockCopy, launch: Launch) -> None:
-        self._launch(CACHE, "copy", functools.partial(super().copy_block, copy, _uncaptured(launch)), launch)
+    def copy_blocks(self, copy: BlockCopy | BlockMoves, launch: Launch) -> None:
+        self._launch(
+            CACHE,
+            type(copy).__name__,
+            functools.partial(super().copy_blocks, copy, _uncaptured(launch)),
+            launch,
+        )
 
     def prefill(
         self,
@@ -72,7 +79,7 @@ class WeightlessDecoder(Decoder):
     ) -> Any:
         body = functools.partial(super().prefill, plan, _uncaptured(launch), targets, rows)
         work = self._launch(PREFILL, (plan.shape, plan.is_last, rows, bool(plan.chunks)), body, launch)
-        self.run.passes.append((plan, work))
+        self.run.needs.append(Need.of(plan, work, self._windows))
         launched = self.run.timeline.now
 
         def read() -> Prefilled:
@@ -85,14 +92,14 @@ class WeightlessDecoder(Decoder):
         work = self._launch(
             STEP, plan.shape, functools.partial(super().step, plan, _uncaptured(launch)), launch
         )
-        self.run.passes.append((plan, work))
+        self.run.needs.append(Need.of(plan, work, self._windows))
 
     def sample(
         self, plan: Sampling, launch: Launch, hooks: Hooks | None = None, masks: Masks | None = None
     ) -> Any:
         body = functools.partial(super().sample, plan._replace(draws=[]), _uncaptured(launch))
         stage = SAMPLER if _captures(launch) else PREFILL
-        self._launch(stage, (self.sampler_kind(plan), plan.logprobs), body, launch)
+        self._launch(stage, self.sampler_kind(plan), body, launch)
         run = self.run
         launched = run.timeline.now
         tokens = [self._draw(draw.slot) for draw in plan.draws]
@@ -116,16 +123,16 @@ class WeightlessDecoder(Decoder):
         self, stage: str, kind: Hashable, body: Callable[[], object], launch: Launch | None = None
     ) -> Work:
         key = stage, kind
-        if key not in self.works:
+        if key not in self._works:
             card = self.run.card
             card.take_recipes()
             with Overrides() as overrides:
                 if isinstance(self.adapter, DecoderOnlyAdapter):
                     repeat_layers(card, self.adapter.repeated_layers, overrides)
                 body()
-            self.works[key] = Work(stage, card.take_recipes(), launch is not None and _captures(launch))
-        self.run.timeline.launch(self.works[key])
-        return self.works[key]
+            self._works[key] = Work(stage, card.take_recipes(), launch is not None and _captures(launch))
+        self.run.timeline.launch(self._works[key])
+        return self._works[key]
 
 
 def _captures(launch: Launch) -> bool:

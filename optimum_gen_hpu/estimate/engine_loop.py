@@ -9,12 +9,12 @@ from ..cache.blocks import blocks_for
 from ..decoding.decoder import Decoder, Launch
 from ..decoding.plans import CacheSize
 from ..engine.building import Builder
-from ..engine.checked_model import checked_model
 from ..engine.core import Core
 from ..engine.lora import Loras
 from ..engine.media import MediaReader
 from ..engine.memory import blocks_that_fit, pass_bytes
 from ..engine.requests import RequestMaker
+from ..engine.runner import Runner
 from ..engine.sizes import EngineSizes
 from ..models.adapter import Adapter
 from ..models.families import is_sharded
@@ -23,7 +23,7 @@ from ..runtime import PassCounters
 from ..runtime.device import Runtime
 from .decoder import WeightlessDecoder
 from .run import Run, Warmup
-from .timeline import PREFILL, STEP, Timeline
+from .timeline import PREFILL, STEP
 
 
 @dataclass
@@ -33,6 +33,9 @@ class _WeightlessBuilder(Builder):
     def _new_decoder(self, adapter: Adapter, size: CacheSize) -> Decoder:
         return WeightlessDecoder(self.runtime, adapter, size, self.run, is_sharded(self.model))
 
+    def _report(self, runner: Runner) -> None:
+        """The estimate says what the cache takes."""
+
 
 def run_engine(
     model: PreTrainedModel, runtime: Runtime, wanted: EngineSizes, kv_cache_dtype: str, run: Run
@@ -41,7 +44,7 @@ def run_engine(
     launch = Launch({"bypass_hpu_graphs": False}, PassCounters())
     loras = Loras(runtime, None)
     builder = _WeightlessBuilder(
-        runtime, checked_model(model), None, wanted, None, kv_cache_dtype, launch, loras, Notices(), None, run
+        runtime, model, None, wanted, None, kv_cache_dtype, launch, loras, Notices(), None, run
     )
     try:
         core = builder.build()
@@ -64,12 +67,12 @@ def count_warmup(core: Core) -> Warmup:
     decoder = core.runner.decoder
     assert isinstance(decoder, WeightlessDecoder)
     run = decoder.run
-    decoder.run = Run(run.card, run.load, run.memory, Timeline())
+    decoder.run = Run(run.card, run.load, run.memory)
     for launch in core.runner.warmup_passes():
         launch()
     works = set(decoder.run.timeline.launches)
     graphs = [work.stage for work in works if work.is_captured]
-    prefills = {plan.shape for plan, work in decoder.run.passes if work.stage == PREFILL}
+    prefills = {need.shape for need in decoder.run.needs if need.work.stage == PREFILL}
     recipes = {recipe.signature: recipe.ops for work in works for recipe in work.recipes}
     steps = graphs.count(STEP)
     return Warmup(steps, len(graphs) - steps, len(prefills), len(recipes), sum(recipes.values()))

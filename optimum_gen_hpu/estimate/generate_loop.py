@@ -47,4 +47,6 @@ def run_generate(model: PreTrainedModel, kv_cache_dtype: str, run: Run) -> None:
         except MemoryError:
             run.shortage = "the weights leave too little for a batch's KV cache"
             return
+        if reason := model.generation_stats.delegated:
+            raise ValueError(f"This model cannot be estimated, because {reason}.")
     run.note_peak()

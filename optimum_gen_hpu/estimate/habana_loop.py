@@ -40,7 +40,7 @@ def habana_model(config: PretrainedConfig, to_fp8: bool, trust_remote_code: bool
     from optimum.habana.checkpoint_utils import model_is_optimized
     from optimum.habana.transformers.modeling_utils import adapt_transformers_to_gaudi
 
-    if config.is_encoder_decoder or not model_is_optimized(config):
+    if not model_is_optimized(config):
         raise ValueError(f"optimum-habana has no static decoder loop for {config.model_type} models.")
     adapt_transformers_to_gaudi()
     from transformers import AutoConfig  # it has replaced some classes of configs too
@@ -80,9 +80,10 @@ def run_habana(model: PreTrainedModel, flags: Flags | None, run: Run) -> None:
             )
             graphs.launch_rest()
         run.timeline.wait(run.timeline.now)
-        # Without a streamer, the caller sees no token before the whole batch has ended.
-        run.first_token.update(dict.fromkeys(batch, run.timeline.now))
-        run.last_token.update(dict.fromkeys(batch, run.timeline.now))
+        run.first_token.update(dict.fromkeys(batch, graphs.token_moments[0]))
+        run.last_token |= {
+            request: graphs.token_moments[load.lengths[request].output - 1] for request in batch
+        }
     run.note_peak()
 
 
@@ -98,6 +99,7 @@ class _Graphs:
         self._steps: dict[Hashable, tuple[Any, Work]] = {}
         self._between: dict[Hashable, Work] = {}
         self._has_prefilled = False
+        self.token_moments: list[int] = []
 
     def run(self, forward: Callable[..., Any], bypass_hpu_graphs: bool = False, **inputs: Any) -> Any:
         self.launch_rest()
@@ -126,6 +128,8 @@ class _Graphs:
         recipes = tuple(self._run.card.take_recipes())
         stage = SAMPLER if self._has_prefilled else PREFILL
         self._run.timeline.launch(self._between.setdefault(recipes, Work(stage, recipes, is_captured=False)))
+        if self._has_prefilled:
+            self.token_moments.append(self._run.timeline.now)
 
     def _note_cache(self, given: object) -> None:
         reused = (getattr(module, "cache", None) for module in self._model.modules())

@@ -1,69 +1,73 @@
 """The least time that a run's passes could take at the same efficiencies, with no padding and no copy."""
 
+import functools
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
 
-from ..decoding.plans import Prefill, Step
-from ..emulator.weightless.fusion import Fusion, Kernel, Role
+import numpy as np
+
+from ..decoding.plans import Prefill, Shape, Step
+from ..emulator.weightless.fusion import Fusion, Role
 from ..engine.memory import query_heads
+from ..models.adapter import Adapter
 from .prices import Prices
-from .run import Run
-from .timeline import Work
+from .timeline import STEP, Work
 
 
-def limit_seconds(run: Run, prices: Prices) -> float:
-    """Each step reads the weights and the live keys and values once, or does the FLOPs, whichever takes longer.
+class Need(NamedTuple):
+    """The part of a pass that is not padding."""
+
+    work: Work
+    shape: Shape
+    tokens: int
+    pairs: dict[int | None, int]  # of a query and a key that it attends to, in one layer with this window
+
+    @classmethod
+    def of(cls, plan: Prefill | Step, work: Work, windows: Collection[int | None]) -> "Need":
+        if isinstance(plan, Prefill):
+            starts = np.array([chunk.start for chunk in plan.chunks], np.int64)
+            ends = np.array([chunk.start + len(chunk.tokens) for chunk in plan.chunks], np.int64)
+        else:
+            starts = np.array([row.first for row in plan.rows if row.blocks], np.int64)
+            ends = starts + 1
+        pairs = {window: _pairs(ends, window) - _pairs(starts, window) for window in windows}
+        return cls(work, plan.shape, int((ends - starts).sum()), pairs)
+
+
+def limit_seconds(needs: Sequence[Need], adapter: Adapter, prices: Prices) -> float:
+    """A step reads the weights and the live keys and values once, or does its FLOPs, whichever is slower.
 
     The prompts that were launched since the step before count as part of it, so they read no weights.
     """
-    assert run.adapter is not None
-    heads = query_heads(run.adapter) if run.adapter.cache_shapes else 0
-    layers = Counter(run.adapter.cache_shapes)
-    per_position = {
-        work: _weights(work, plan, prices) for work, plan in {w: p for p, w in run.passes}.items()
-    }
+    layers = Counter(adapter.cache_shapes)
+    heads = query_heads(adapter) if layers else 0
+    weight_products = functools.cache(functools.partial(_weight_products, prices=prices))
     total = 0.0
     computing = 0.0
-    for plan, work in run.passes:
-        weight_bytes, token_seconds = per_position[work]
-        spans = list(_spans(plan))
-        computing += token_seconds * sum(end - start for start, end in spans)
-        cache_bytes = 0
+    for need in needs:
+        read_bytes, seconds = weight_products(need.work)
+        computing += seconds * need.tokens / (need.shape.rows * need.shape.width)
         for shape, count in layers.items():
-            reach = shape.window or run.load.context
-            pairs = sum(_pairs(end, reach) - _pairs(start, reach) for start, end in spans)
+            pairs = count * need.pairs[shape.window]
             flops = 2 * heads * (shape.key_size + (shape.value_size or shape.key_size)) * pairs
-            computing += count * prices.matrix_seconds(flops, shape.in_fp8)
-            cache_bytes += count * shape.bytes_per_token * pairs
-        if isinstance(plan, Step):
-            total += max(computing, prices.memory_seconds(weight_bytes + cache_bytes))
+            computing += prices.matrix_seconds(flops, shape.in_fp8)
+            read_bytes += shape.bytes_per_token * pairs
+        if need.work.stage == STEP:
+            total += max(computing, prices.memory_seconds(read_bytes))
             computing = 0.0
     return total + computing
 
 
-def _weights(work: Work, plan: Prefill | Step, prices: Prices) -> tuple[int, float]:
-    """The bytes of weights that the pass reads, and the seconds of its products with them for each position."""
-    kernels: Counter[Kernel] = Counter()
-    for recipe in work.recipes:
-        kernels.update(recipe.kernels[Fusion.MOST])
-    products = [(kernel, count) for kernel, count in kernels.items() if kernel.role is Role.PRODUCT]
-    size = sum(count * kernel.weight_bytes for kernel, count in products)
-    seconds = sum(
-        count * prices.matrix_seconds(kernel.flops, kernel.is_fp8)
-        for kernel, count in products
-        if kernel.weight_bytes
-    )
-    return size, seconds / (plan.shape.rows * plan.shape.width)
+def _weight_products(work: Work, prices: Prices) -> tuple[int, float]:
+    """The bytes of weights that they read, and the seconds that their FLOPs take."""
+    kernels = (kernel for recipe in work.recipes for kernel in recipe.kernels[Fusion.MOST].elements())
+    products = [kernel for kernel in kernels if kernel.role is Role.PRODUCT and kernel.weight_bytes]
+    seconds = sum(prices.matrix_seconds(kernel.flops, kernel.is_fp8) for kernel in products)
+    return sum(kernel.weight_bytes for kernel in products), seconds
 
 
-def _spans(plan: Prefill | Step) -> Iterator[tuple[int, int]]:
-    """The positions that each sequence feeds."""
-    if isinstance(plan, Prefill):
-        return ((chunk.start, chunk.start + len(chunk.tokens)) for chunk in plan.chunks)
-    return ((row.first, row.first + 1) for row in plan.rows if row.blocks)
-
-
-def _pairs(tokens: int, reach: int) -> int:
-    """Of a query and a key that it attends to, among a sequence's first tokens."""
-    rising = min(tokens, reach)
-    return rising * (rising + 1) // 2 + (tokens - rising) * reach
+def _pairs(lengths: np.ndarray, window: int | None) -> int:
+    """In sequences of these lengths."""
+    rising = lengths if window is None else np.minimum(lengths, window)
+    return int((rising * (rising + 1) // 2 + (lengths - rising) * rising).sum())

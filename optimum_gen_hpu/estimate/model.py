@@ -81,7 +81,7 @@ def _defer_weights(model: PreTrainedModel, scheme: Scheme | None) -> None:
     for module in model.modules():
         for name, weight in module._parameters.items():
             if weight is not None:
-                module._parameters[name] = deferred(weight)  # type: ignore[assignment]
+                module._parameters[name] = deferred(weight)
 
 
 def _int4_matrix(weight: Tensor, scheme: Scheme) -> Int4Matrix:

@@ -1,6 +1,6 @@
-"""What a recipe's kernels take on a card. They run one after another, each bound by its bytes or its FLOPs."""
+"""What kernels take on a card. They run one after another, each bound by its bytes or its FLOPs."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -29,20 +29,20 @@ class Prices:
         rate = self.spec.fp8_rate if is_fp8 else self.spec.matrix_rate
         return flops / (rate * self.spec.matrix_efficiency)
 
-    def seconds(self, recipes: Iterable[Recipe]) -> Counter[Cost]:
-        seconds: Counter[Cost] = Counter()
+    def seconds(self, recipes: Iterable[Recipe]) -> dict[Cost, float]:
+        seconds: defaultdict[Cost, float] = defaultdict(float)
         for recipe, launches in Counter(recipes).items():
             for kernel, count in recipe.kernels[self.fusion].items():
                 for bound, amount in self._kernel_seconds(kernel).items():
-                    seconds[Cost(_use_of(kernel), bound)] += launches * count * amount  # type: ignore[assignment]
+                    seconds[Cost(_use_of(kernel), bound)] += launches * count * amount
         return seconds
 
     def _kernel_seconds(self, kernel: Kernel) -> dict[str, float]:
         if kernel.role is Role.COLLECTIVE:
-            return {"network": COLLECTIVE_SECONDS + self._link_seconds(kernel.collective_bytes)}
+            return {"the network": COLLECTIVE_SECONDS + self._link_seconds(kernel.collective_bytes)}
         memory = self.memory_seconds(kernel.bytes)
         matrix = self.matrix_seconds(kernel.flops, kernel.is_fp8)
-        work = {"memory": memory} if memory >= matrix else {"matrix": matrix}
+        work = {"memory bandwidth": memory} if memory >= matrix else {"matrix rate": matrix}
         return work | {"kernel starts": self.spec.kernel_seconds}
 
     def _link_seconds(self, size: int) -> float:

@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from ..decoding.plans import Prefill, Step
 from ..emulator.weightless.card import Card
 from ..models.adapter import Adapter
+from .limit import Need
 from .loads import Load
-from .timeline import Timeline, Work
+from .timeline import Timeline
 
 
 @dataclass
@@ -43,7 +43,7 @@ class Run:
 
     # Of our own loops.
     request_in: Callable[[int], int] = int  # the request that a slot holds now
-    passes: list[tuple[Prefill | Step, Work]] = field(default_factory=list)
+    needs: list[Need] = field(default_factory=list)
     adapter: Adapter | None = None
 
     # Of the engine.

@@ -12,6 +12,7 @@ from ..cache.blocks import DEFAULT_BLOCK_SIZE
 from ..decoding.buckets import DEFAULT_CHUNK_SIZE
 from ..emulator.weightless.card import weightless_card
 from ..engine.sizes import EngineSizes
+from ..models.select import why_not_static
 from ..runtime.device import Runtime
 from .cards import CARDS
 from .engine_loop import count_warmup, run_engine
@@ -38,6 +39,8 @@ class Setup:
 
 def count_work(setup: Setup, load: Load, with_warmup: bool = False) -> Run:
     """The runtime must be the emulator, in lazy mode."""
+    if setup.config.is_encoder_decoder:
+        raise ValueError("Only decoders can be estimated, and this is an encoder-decoder model.")
     memory = Memory(CARDS[setup.card].memory)
     to_fp8 = setup.quantization == "fp8"
     with first_of(setup.cards), _on_meta() as runtime, weightless_card(memory.total) as card:
@@ -45,6 +48,8 @@ def count_work(setup: Setup, load: Load, with_warmup: bool = False) -> Run:
             model = habana_model(setup.config, to_fp8, setup.trust_remote_code)
         else:
             model = placed_model(setup.config, runtime, setup.cards, to_fp8, setup.trust_remote_code)
+            if reason := why_not_static(model):
+                raise ValueError(f"This model cannot be estimated, because {reason}.")
         card.start(weights=[*model.parameters(), *model.buffers()])
         memory.weights = card.allocated
         run = Run(card, load, memory)

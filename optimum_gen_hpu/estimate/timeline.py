@@ -1,7 +1,7 @@
 """What the host launches and waits for, in order. It holds no times, so it can be played at any prices."""
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -13,7 +13,7 @@ PREFILL = "prefill"
 STEP = "step"
 SAMPLER = "sampler"
 CACHE = "cache upkeep"
-WAITING = Cost("waiting for the host", "host")
+WAITING = Cost("idle", "the host")
 
 
 @dataclass(eq=False)
@@ -32,7 +32,8 @@ class _Wait(NamedTuple):
 
 class Played(NamedTuple):
     clock: list[float]  # the host's, at each moment
-    seconds: dict[str, Counter[Cost]]  # the card's, by stage
+    finished: list[float]  # by moment: when the card is done with all that was launched before it
+    seconds: Mapping[str, Mapping[Cost, float]]  # the card's, by stage
 
     @property
     def total(self) -> float:
@@ -60,16 +61,17 @@ class Timeline:
         self._events.append(_Wait(launch, tokens))
 
     def play(self, prices: Prices) -> Played:
-        seconds: defaultdict[str, Counter[Cost]] = defaultdict(Counter)
+        seconds: defaultdict[str, defaultdict[Cost, float]] = defaultdict(lambda: defaultdict(float))
         durations = {}
         for work, count in Counter(self.launches).items():
             costs = prices.seconds(work.recipes)
-            seconds[work.stage].update({cost: count * amount for cost, amount in costs.items()})
+            for cost, amount in costs.items():
+                seconds[work.stage][cost] += count * amount
             issuing = sum(recipe.ops for recipe in work.recipes) * HOST_OP_SECONDS
-            durations[work] = HOST_REPLAY_SECONDS if work.is_captured else issuing, costs.total()
+            durations[work] = HOST_REPLAY_SECONDS if work.is_captured else issuing, sum(costs.values())
 
         clock = [0.0]
-        finished = [0.0]  # by moment: when the card is done with all that was launched before it
+        finished = [0.0]
         for event in self._events:
             if isinstance(event, _Wait):
                 clock.append(max(clock[-1], finished[event.launch]) + event.tokens * HOST_TOKEN_SECONDS)
@@ -82,4 +84,4 @@ class Timeline:
             end = max(max(finished[-1], first_issued) + on_card, clock[-1])
             seconds[event.stage][WAITING] += end - finished[-1] - on_card
             finished.append(end)
-        return Played(clock, dict(seconds))
+        return Played(clock, finished, dict(seconds))

@@ -78,11 +78,11 @@ def _price(
     info = describe(op)
     if info.allocates_only or info.name == "_c10d_functional::wait_tensor":
         return Cost(0, 0, 0, created_bytes)
-    operands = {name: as_layouts(value) for name, value in info.bind(tuple(args), kwargs).items()}
+    operands = {name: _as_layouts(value) for name, value in info.bind(tuple(args), kwargs).items()}
     if op is _CPU_ATTENTION:
         tensors = [operands.get(name) for name in ("query", "key", "value", "attn_mask")]
         return _price_unfused_attention(*tensors, operands.get("is_causal", False))
-    layouts = as_layouts(results)
+    layouts = _as_layouts(results)
     flops = op_costs.matrix_flops(info, operands, layouts)
     cost = Cost(1, flops, op_costs.bytes_moved(info, operands, layouts), created_bytes)
     if info.collective:
@@ -90,13 +90,13 @@ def _price(
     return cost
 
 
-def as_layouts(value: Any) -> Any:
+def _as_layouts(value: Any) -> Any:
     if isinstance(value, (Ref, Buffer)):
         return value.layout
     if isinstance(value, torch.Tensor):
         return Layout.of(value)
     if isinstance(value, (list, tuple)):
-        return [as_layouts(item) for item in value]
+        return [_as_layouts(item) for item in value]
     return value
 
 

@@ -17,7 +17,6 @@ from ..posing.torch_patches import autocast_on_cpu, replaced
 from ..program import op_costs
 from ..program.ir import Layout
 from ..program.op_info import COMPOSITE, OpInfo, describe
-from ..program.pricing import as_layouts
 from .fusion import Memory, Node, Read, Recipe, Role
 from .roles import role_of
 
@@ -153,13 +152,13 @@ def weightless_card(memory: int) -> Iterator[Card]:
 def _describe(op: OpOverload, signature: int, args: Args, kwargs: Kwargs, result: Any) -> _Known:
     info = describe(op)
     given = info.bind(args, kwargs)
-    operands = {name: as_layouts(value) for name, value in given.items()}
-    results = as_layouts(tensors_in([result]))
+    operands = {name: _as_stored(value) for name, value in given.items()}
+    results = _as_stored(tensors_in([result]))
     by_operand, written = op_costs.traffic(info, operands, results)
     reads: list[int] = []
     for name, value in given.items():
         # What is read of a list, such as one of experts, is spread evenly over it.
-        sizes = [Layout.of(tensor).distinct_bytes for tensor in tensors_in([value])]
+        sizes = [layout.distinct_bytes for layout in _as_stored(tensors_in([value]))]
         reads += [by_operand[name] * size // max(sum(sizes), 1) for size in sizes]
     flops = op_costs.matrix_flops(info, operands, results)
     node = Node(
@@ -176,13 +175,22 @@ def _describe(op: OpOverload, signature: int, args: Args, kwargs: Kwargs, result
     return _Known(node, reads, Layout.of(result) if is_one_new_tensor else None)
 
 
+def _as_stored(value: Any) -> Any:
+    """With a layout for each tensor. Lazy mode keeps int64 in 32 bits."""
+    if isinstance(value, list | tuple):
+        return list(map(_as_stored, value))
+    if not isinstance(value, Tensor):
+        return value
+    return Layout.of(value)._replace(dtype=torch.int32 if value.dtype == torch.int64 else value.dtype)
+
+
 def _signature(value: Any) -> Hashable:
     if isinstance(value, Tensor):
         return value.dtype, value.shape, value.stride()
     if isinstance(value, list | tuple):
         return tuple(map(_signature, value))
     # A process group arrives in a new wrapper each time. 1, 1.0 and True are equal, and give unlike results.
-    return type(value), None if isinstance(value, torch.ScriptObject) else value
+    return type(value).__name__, None if isinstance(value, torch.ScriptObject) else value
 
 
 def _wiring(nodes: list[Node]) -> Hashable:

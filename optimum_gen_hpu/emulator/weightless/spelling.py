@@ -1,4 +1,4 @@
-"""Lets code that spells its card "hpu" run on meta tensors, and take the branches that it would on a Gaudi."""
+"""Lets code that spells its card "hpu" run on meta tensors, and take its branches for a Gaudi."""
 
 import contextlib
 from collections.abc import Callable, Iterator

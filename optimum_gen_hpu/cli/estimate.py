@@ -1,0 +1,198 @@
+"""`optimum-gen-hpu estimate`: will a model fit, and about how fast? See docs/estimate.md."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import json
+import os
+import sys
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+import optimum_gen_hpu
+from optimum_gen_hpu.cache.blocks import DEFAULT_BLOCK_SIZE
+from optimum_gen_hpu.cli import values
+from optimum_gen_hpu.decoding.buckets import DEFAULT_CHUNK_SIZE
+from optimum_gen_hpu.errors import UsageError
+from optimum_gen_hpu.estimate import loads
+from optimum_gen_hpu.estimate.cards import CARDS
+from optimum_gen_hpu.loading import hub_options, installed_version, naming
+from optimum_gen_hpu.params import KV_CACHE_DTYPES, QUANTIZATIONS
+
+if TYPE_CHECKING:
+    from optimum_gen_hpu.estimate.report import Estimate
+
+_MOST_REQUESTS = 100_000
+_MOST_CARDS = 64
+_REQUESTS_PER_CLIENT = 6  # with uneven lengths, so that the batch's ragged end is not most of the run
+_SHARES_SHOWN = 8
+_ENGINE_ONLY = {"cards": 1, "block_size": DEFAULT_BLOCK_SIZE, "prefill_chunk_size": DEFAULT_CHUNK_SIZE}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    def add(name: str, *aliases: str, help: str, **options: object) -> None:
+        suffix = " (default: %(default)s)" if options.get("default") is not None else ""
+        parser.add_argument(name, *aliases, help=help + suffix, **options)  # type: ignore[arg-type]
+
+    def up_to(most: int) -> object:
+        return values.ranged(int, f"an integer from 1 to {most}", lambda value: 1 <= value <= most)
+
+    parser.usage = "%(prog)s MODEL [options]"
+    length = up_to(2**24)
+    spread = values.ranged(float, "a number from 0 to 3", lambda value: 0 <= value <= 3)
+    add("model", type=values.non_empty, metavar="MODEL", help="Hub id, folder or config.json")
+    add("--card", type=str.lower, choices=list(CARDS), default="gaudi2", help="the kind of card")
+    add(
+        "--cards",
+        type=up_to(_MOST_CARDS),
+        default=1,
+        help="that share the model, as with --parallel_strategy",
+    )
+    add("--quantization", choices=QUANTIZATIONS, help="of the layers' weights, which are otherwise bfloat16")
+    add("--kv_cache_dtype", choices=KV_CACHE_DTYPES, default="auto", help="auto is bfloat16")
+    add("--loop", choices=loads.LOOPS, default=loads.ENGINE, help="what runs the load")
+    add("--batch_size", "--max_batch_size", type=up_to(_MOST_REQUESTS), default=1, help="requests at once")
+    add("--input_tokens", type=length, default=300, help="of a prompt; with --spread, the median")
+    add("--output_tokens", type=length, default=180, help="of a reply; with --spread, the median")
+    add("--spread", type=spread, default=0, help="log-normal lengths: the deviation of their logarithms")
+    add(
+        "--requests",
+        type=up_to(_MOST_REQUESTS),
+        help=f"in all (default: the batch size, or with --spread {_REQUESTS_PER_CLIENT} times that)",
+    )
+    add(
+        "--shared_tokens",
+        type=values.count,
+        default=0,
+        help="that begin every prompt, as a system prompt does",
+    )
+    add("--sampler", choices=list(loads.SAMPLERS), default="greedy", help="each includes those before it")
+    add(
+        "--max_model_len",
+        type=values.option("max_model_len"),
+        help="the context (default: what the load needs)",
+    )
+    add("--block_size", type=values.option("block_size"), default=DEFAULT_BLOCK_SIZE, help="as for serve")
+    chunk = values.option("prefill_chunk_size")
+    add("--prefill_chunk_size", type=chunk, default=DEFAULT_CHUNK_SIZE, help="as for serve")
+    add("--model_revision", default="main", help="Hub branch, tag or commit")
+    add("--token", help="Hub access token; HF_TOKEN keeps it out of the process list")
+    add("--trust_remote_code", action="store_true", help="run the checkpoint's own model code")
+    add("--json", action="store_true", help="print JSON")
+
+
+def execute(args: argparse.Namespace) -> None:
+    _check_flags(args)
+    os.environ["PT_HPU_LAZY_MODE"] = "1"  # the mode that is modelled, whatever this host runs in
+    optimum_gen_hpu.init("cpu")
+    from transformers import AutoConfig
+
+    from optimum_gen_hpu.estimate.report import price
+    from optimum_gen_hpu.estimate.setup import Setup, count_work
+    from optimum_gen_hpu.models.positions import static_limit
+
+    with naming(args.model):
+        config = AutoConfig.from_pretrained(args.model, **hub_options(args))
+    load = _load(args, static_limit(config))
+    setup = Setup(
+        config,
+        args.card,
+        args.cards,
+        args.quantization,
+        args.kv_cache_dtype,
+        args.loop,
+        args.block_size,
+        args.prefill_chunk_size,
+        args.trust_remote_code,
+    )
+    with contextlib.redirect_stdout(sys.stderr):  # optimum-habana prints as it is imported
+        estimate = price(setup, count_work(setup, load, with_warmup=True))
+    print(json.dumps(estimate.as_json(), indent=2) if args.json else "\n".join(_lines(args, load, estimate)))
+
+
+def _check_flags(args: argparse.Namespace) -> None:
+    if args.shared_tokens >= args.input_tokens:
+        raise UsageError("--shared_tokens must be less than --input_tokens, which include them")
+    if args.max_model_len and args.input_tokens + args.output_tokens > args.max_model_len:
+        raise UsageError("--input_tokens plus --output_tokens exceed --max_model_len")
+    for name, default in _ENGINE_ONLY.items():
+        if args.loop != loads.ENGINE and getattr(args, name) != default:
+            raise UsageError(f"--{name} needs --loop {loads.ENGINE}")
+    if args.loop == loads.HABANA and (args.kv_cache_dtype == "fp8") != (args.quantization == "fp8"):
+        raise UsageError(
+            "for optimum-habana, give both --quantization fp8 and --kv_cache_dtype fp8, or neither"
+        )
+    if args.loop == loads.HABANA and installed_version(loads.HABANA) is None:
+        raise UsageError("--loop optimum-habana needs the `optimum` extra")
+
+
+def _load(args: argparse.Namespace, limit: int | None) -> loads.Load:
+    median = loads.Lengths(args.input_tokens, args.output_tokens)
+    wanted = args.max_model_len or sum(median)
+    if limit is not None and wanted > limit:
+        raise UsageError(f"the model takes sequences of {limit:,} tokens at most, not {wanted:,}")
+    requests = args.requests or args.batch_size * (_REQUESTS_PER_CLIENT if args.spread else 1)
+    longest = args.max_model_len or limit or sys.maxsize
+    lengths = loads.draw_lengths(median, args.spread, requests, longest, args.shared_tokens)
+    context = args.max_model_len or max(map(sum, lengths))
+    return loads.Load(lengths, args.batch_size, context, args.shared_tokens, args.sampler)
+
+
+def _lines(args: argparse.Namespace, load: loads.Load, estimate: Estimate) -> Iterator[str]:
+    kind = ", as the medians of log-normal lengths" if args.spread else ""
+    yield f"{args.model} on {args.cards} x {CARDS[args.card].title}, through {args.loop}"
+    yield f"Requests: {len(load.lengths):,}, {load.batch_size:,} at once, in a context of {load.context:,}"
+    yield f"Tokens: {args.input_tokens:,} in and {args.output_tokens:,} out{kind}"
+    yield "Every time is modelled from counted work. Nothing here was measured on a card."
+    yield "\nIt fits." if estimate.fits else f"\nIt does not fit: {estimate.shortage}."
+    yield from _memory_lines(estimate)
+    if estimate.tokens_per_s is not None:
+        yield from _time_lines(estimate)
+    if warmup := estimate.warmup:
+        yield (
+            f"\nWarm-up captures {warmup.step_graphs} graphs of the model and {warmup.other_graphs} others, "
+            f"and runs {warmup.prefill_shapes} shapes of prefill.\nIt compiles about {warmup.recipes:,} "
+            f"recipes of {warmup.ops:,} ops in all."
+        )
+    for caveat in estimate.caveats:
+        yield f"\nNote: {caveat}"
+
+
+def _memory_lines(estimate: Estimate) -> Iterator[str]:
+    memory = estimate.memory_bytes
+    uses = {"weights": memory.weights, "KV cache": memory.kv_cache, "passes": memory.passes}
+    yield f"\nMemory on each card, of {memory.total / 1e9:.0f} GB"
+    for use, size in uses.items():
+        if size:
+            yield f"  {use:<12}{size / 1e9:8.2f} GB"
+    if estimate.kv_cache_tokens is not None:
+        yield (
+            f"  There is room for {estimate.kv_cache_tokens:,} tokens, or {estimate.sequences_that_fit:,} "
+            "of these sequences."
+        )
+    if estimate.preemptions:
+        yield f"  Sequences are preempted {estimate.preemptions:,} times."
+
+
+def _time_lines(estimate: Estimate) -> Iterator[str]:
+    yield "\nModelled, with the range from no fusion by Intel's compiler to the most"
+    for name, title, unit, scale in (
+        ("tokens_per_s", "throughput", "new tokens/s", 1),
+        ("first_token_s", "first token", "ms", 1000),
+        ("per_token_s", "each later one", "ms", 1000),
+    ):
+        if name in estimate.ranges:
+            value, low, high = (scale * each for each in (getattr(estimate, name), *estimate.ranges[name]))
+            figure = f"{_rounded(value)} {unit} ({_rounded(low)} to {_rounded(high)})"
+            yield f"  {title:<16}{figure}, bound by {estimate.bounds[name]}"
+    if estimate.limit_tokens_per_s is not None:
+        yield f"  {'the limit':<16}{_rounded(estimate.limit_tokens_per_s)} new tokens/s"
+    yield "\nWhere the modelled time goes"
+    for share in estimate.profile[:_SHARES_SHOWN]:
+        yield f"  {share.share:6.1%}  {share.stage}: {share.use} ({share.bound})"
+
+
+def _rounded(value: float) -> str:
+    """To three digits, which is more than the model deserves."""
+    return f"{float(f'{value:.3g}'):,.10g}"
