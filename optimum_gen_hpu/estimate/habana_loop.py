@@ -109,7 +109,9 @@ class _Graphs:
             output = forward(**inputs)  # through every layer, since each may make its own cache
             self._run.timeline.launch(Work(PREFILL, card.take_recipes(), not bypass_hpu_graphs))
             return output
-        key = tuple(leaf.shape if isinstance(leaf, Tensor) else leaf for leaf in tree_leaves(inputs))
+        # The mask is as long as the cache, which is too many tensors to look through at every step.
+        others = (value for name, value in inputs.items() if name != "past_key_values")
+        key = tuple(value.shape if isinstance(value, Tensor) else value for value in others)
         if key not in self._steps:
             self._note_cache(inputs.get("past_key_values"))
             with Overrides() as overrides:
