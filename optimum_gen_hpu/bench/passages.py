@@ -13,6 +13,7 @@ _MISSPELT = " ".join(_MISTAKES.get(word, word) for word in PASSAGE.split())
 
 COPY_TASK = f"Correct the spelling mistakes in this passage. Reply with the whole passage.\n\n{_MISSPELT}"
 OPEN_TASK = "Write a short story about a gardener who finds something unexpected."
+SUMMARY_TASK = "Summarize this text:"
 
 PROSE = " ".join(
     [

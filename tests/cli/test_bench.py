@@ -122,6 +122,10 @@ def test_the_second_model_runs_its_share_of_the_selection():
     assert selection.plan(args) == [("a", ["decode-1", "engine"]), ("b", ["decode-1", "prefill-memory"])]
 
 
+def test_beam_search_loads_only_its_own_model():
+    assert selection.plan(parse("--beam_model", "c", "--only", "beam-search")) == [("c", ["beam-search"])]
+
+
 def test_rows_on_a_random_model_load_no_checkpoint():
     names = ["scale-admission", "scale-depth"]
     assert selection.plan(parse("--only", *names)) == [(RANDOM_MODEL, names)]
@@ -140,6 +144,7 @@ def test_admission_is_timed_beside_full_rows_that_share_the_prefix(runtime):
         ["--only", "ops", "--skip", "counts"],
         ["--latest_python", "./absent"],
         ["--second_model", "./absent"],
+        ["--beam_model", "./absent"],
         ["--output_dir", __file__],
         ["--prompt_lookup_num_tokens", "33"],
     ],

@@ -27,8 +27,8 @@ def engine(
 ) -> Measure:
     """With a `schema`, every second request is held to it."""
     extra = {"prompt_lookup_num_tokens": lookup} if lookup else {}
-    built = _build(contender, min(SLOTS, len(prompts)), max(map(len, prompts)) + max(lengths), **extra)
-    params = [_greedy(length, eos) for length in lengths]
+    built = build(contender, min(SLOTS, len(prompts)), max(map(len, prompts)) + max(lengths), **extra)
+    params = [greedy(length, eos) for length in lengths]
     if schema is not None:
         structured = {"json": schema}
         params[::2] = [replace(own, ignore_eos=False, structured_outputs=structured) for own in params[::2]]
@@ -49,18 +49,18 @@ def engine(
 
 
 def prefix(contender: Contender, prefix: list[int], endings: Ids, reuse: bool) -> Measure:
-    built = _build(contender, 1, len(prefix) + len(endings[0]) + 1)
+    built = build(contender, 1, len(prefix) + len(endings[0]) + 1)
 
     def run() -> Measurement:
         built.reset_prefix_cache()  # or the last round's ending would be reused too
         if reuse:
-            built.generate([prefix + endings[0]], _greedy(1))
+            built.generate([prefix + endings[0]], greedy(1))
         started = time.perf_counter()
-        output = built.generate([prefix + endings[1]], _greedy(1))[0].outputs[0]
+        output = built.generate([prefix + endings[1]], greedy(1))[0].outputs[0]
         elapsed = 1000 * (time.perf_counter() - started)
         return {"ms": elapsed, "tokens": [list(output.token_ids)], "cached tokens": output.cached_tokens}
 
-    built.generate([prefix[:256]], _greedy(1))
+    built.generate([prefix[:256]], greedy(1))
     return run
 
 
@@ -68,10 +68,10 @@ def host_time(contender: Contender, prompts: Ids) -> Measure:
     """Steps in which every slot decodes, with text made for each."""
     if contender.runtime.emulated and contender.runtime.mode != "lazy":
         raise RuntimeError("the emulator tells host from device time only in lazy mode")
-    built = _build(contender, len(prompts), 128, prefill_chunk_size=sum(map(len, prompts)))
+    built = build(contender, len(prompts), 128, prefill_chunk_size=sum(map(len, prompts)))
 
     def run() -> Measurement:
-        ids = [built.add_request(prompt, _greedy(128 - len(prompt))) for prompt in prompts]
+        ids = [built.add_request(prompt, greedy(128 - len(prompt))) for prompt in prompts]
         decoding: set[str] = set()
         while len(decoding) < len(ids):
             decoding.update(delta.request_id for delta in built.step())
@@ -112,10 +112,10 @@ def _device_time(contender: Contender) -> Iterator[list[float]]:
         yield spans
 
 
-def _build(contender: Contender, slots: int, length: int, **extra: Any) -> Engine:
+def build(contender: Contender, slots: int, length: int | None, **extra: Any) -> Engine:
     extra["use_flash_attention"] = contender.use_flash_attention
     return Engine(contender.network, contender.tokenizer, max_batch_size=slots, max_model_len=length, **extra)
 
 
-def _greedy(length: int, eos: bool = False) -> SamplingParams:
+def greedy(length: int, eos: bool = False) -> SamplingParams:
     return SamplingParams(temperature=0, max_tokens=length, ignore_eos=not eos)

@@ -1,23 +1,30 @@
 """Times `generate()`: ours, transformers' and optimum-habana's."""
 
+import os
 import time
 from typing import Any
+from unittest import mock
 
 import torch
 from transformers import StoppingCriteria, StoppingCriteriaList
 
 from optimum_gen_hpu.bench.spec import HABANA, OURS, Measurement
+from optimum_gen_hpu.bench.worker.batches import by_length
 from optimum_gen_hpu.bench.worker.contender import Contender
 from optimum_gen_hpu.bench.worker.measurement import (
-    SLOTS,
     WARMUP_TOKENS,
     Ids,
     Measure,
     check_lengths,
     timed_measurement,
 )
+from optimum_gen_hpu.decoding.buckets import round_up
+from optimum_gen_hpu.generation.stats import GenerationStats
 
 _HABANA_FLAGS = ("lazy_mode", "hpu_graphs", "limit_hpu_graphs", "trim_logits", "reuse_cache")
+# `bucket_internal` keeps the new tokens' columns out of its prefill. The one bucket is the whole cache.
+_HABANA_SHAPES = {"reuse_cache": False, "bucket_internal": True, "bucket_size": 2**20}
+_HABANA_WIDTH_STEP = 16  # so that batches of like length share a graph
 _PAD = 0
 
 
@@ -62,7 +69,8 @@ def options(
     if sampling:
         chosen.update(temperature=1.0, top_k=0, **sampling)
     if contender.name not in (OURS, HABANA):
-        contender.network.generation_config.eos_token_id = None  # transformers has no `ignore_eos`
+        if not eos:
+            contender.network.generation_config.eos_token_id = None  # transformers has no `ignore_eos`
         return chosen
     chosen["ignore_eos"] = not eos
     if contender.use_flash_attention:
@@ -82,6 +90,49 @@ def inputs(contender: Contender, prompts: Ids, width: int = 0) -> dict[str, torc
     return {"input_ids": torch.tensor(ids).to(device), "attention_mask": torch.tensor(mask).to(device)}
 
 
+class Caller:
+    """Serves a load through `generate()`, in batches. Each ends with its longest request."""
+
+    def __init__(self, contender: Contender, settings: dict[str, Any], several_shapes: bool) -> None:
+        self._contender = contender
+        self._settings = settings
+        self._width_step = 1
+        if contender.name == HABANA and several_shapes:
+            # A reused cache has one shape, and would pad every batch to the load's longest prompt.
+            self._settings = {**settings, **_HABANA_SHAPES}
+            self._width_step = _HABANA_WIDTH_STEP
+            # Its own script sets this with those options. Without it, a graph misses the next call's cache.
+            contender.cleanup.enter_context(mock.patch.dict(os.environ, PT_HPUGRAPH_DISABLE_TENSOR_CACHE="1"))
+
+    def serve(self, prompts: Ids, lengths: list[int]) -> tuple[Ids, float]:
+        """The new tokens, and the time of the last batch's first."""
+        tokens: Ids = [[] for _ in prompts]
+        first = 0.0
+        for batch in by_length(prompts):
+            made, first = self.call([prompts[i] for i in batch], max(lengths[i] for i in batch))
+            for index, row in zip(batch, made, strict=True):
+                tokens[index] = row[: lengths[index]]
+        return tokens, first
+
+    def call(self, batch: Ids, length: int, steps: int = 0) -> tuple[Ids, float]:
+        """With `steps`, it ends early."""
+        contender = self._contender
+        steps = steps or length
+        width = round_up(max(map(len, batch)), self._width_step)
+        watch: FirstTokenStreamer | _StepLimit
+        if contender.name == OURS:
+            watch = FirstTokenStreamer()
+            observer = {"streamer": watch}
+        else:
+            watch = _StepLimit(contender, steps)
+            observer = {"stopping_criteria": StoppingCriteriaList([watch])}
+        # The limit is part of optimum-habana's shapes.
+        limit = round_up(length, self._width_step) if contender.name == HABANA else steps
+        tensors = inputs(contender, batch, width)
+        output = contender.network.generate(**tensors, **self._settings, **observer, max_new_tokens=limit)
+        return [row[width:] for row in output.tolist()], watch.first
+
+
 def generate(
     contender: Contender,
     prompts: Ids,
@@ -90,42 +141,23 @@ def generate(
     eos: bool = False,
     lookup: int = 0,
 ) -> Measure:
-    """Batches of 8 in order of arrival. Each ends with its longest request."""
     settings = options(contender, sampling, eos) | ({"prompt_lookup_num_tokens": lookup} if lookup else {})
-    # optimum-habana keeps its graph and its cache only while every call has one shape.
-    static = contender.name == HABANA
-    width = max(map(len, prompts)) if static else 0
-    rows = min(len(prompts), SLOTS)
-
-    def call(start: int, steps: int) -> tuple[Ids, float]:
-        batch = prompts[start : start + SLOTS]
-        filler = batch[:1] * (rows - len(batch)) if static else []
-        tensors = inputs(contender, batch + filler, width)
-        watch: FirstTokenStreamer | _StepLimit
-        if contender.name == OURS:
-            watch = FirstTokenStreamer()
-            observer = {"streamer": watch}
-        else:
-            watch = _StepLimit(contender, steps)
-            observer = {"stopping_criteria": StoppingCriteriaList([watch])}
-        limit = max(lengths) if static else steps
-        output = contender.network.generate(**tensors, **settings, **observer, max_new_tokens=limit).tolist()
-        return [row[tensors["input_ids"].shape[1] :] for row in output[: len(batch)]], watch.first
+    batches = by_length(prompts)
+    caller = Caller(contender, settings, several_shapes=len(batches) > 1)
 
     def run() -> Measurement:
         started = time.perf_counter()
-        calls = [call(start, max(lengths[start : start + SLOTS])) for start in range(0, len(prompts), SLOTS)]
+        tokens, first = caller.serve(prompts, lengths)
         total = time.perf_counter() - started
-        made = [row for batch, _ in calls for row in batch]
-        tokens = [row[:length] for row, length in zip(made, lengths, strict=True)]
         if not eos:
             check_lengths(tokens, lengths)
-        sample = timed_measurement(prompts, tokens, calls[0][1] - started, total)
+        sample = timed_measurement(prompts, tokens, first - started, total)
         if contender.name == OURS:
-            sample["decode steps"] = _own_stats(contender).decode_steps
+            sample["decode steps"] = own_stats(contender).decode_steps
         return sample
 
-    call(0, min(WARMUP_TOKENS, max(lengths)))
+    length = max(lengths[index] for index in batches[0])
+    caller.call([prompts[index] for index in batches[0]], length, min(WARMUP_TOKENS, length))
     return run
 
 
@@ -142,14 +174,14 @@ def capture(contender: Contender, prompt: list[int]) -> Measure:
     def run() -> Measurement:
         contender.network.free_generation_cache()
         cold = call()
-        captures = _own_stats(contender).graph_captures
+        captures = own_stats(contender).graph_captures
         return {"s": (cold - call()) / captures, "captures": captures}
 
     return run
 
 
-def _own_stats(contender: Contender) -> Any:
-    stats = contender.network.generation_stats
+def own_stats(contender: Contender) -> GenerationStats:
+    stats: GenerationStats = contender.network.generation_stats
     if stats.delegated:
         raise RuntimeError(f"a parent's loop ran the call: {stats.delegated}")
     return stats

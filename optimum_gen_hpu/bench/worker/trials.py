@@ -7,7 +7,9 @@ from typing import Any
 from optimum_gen_hpu.bench.spec import HABANA, Measurement
 from optimum_gen_hpu.bench.worker import (
     admission,
+    beam_timing,
     continuous,
+    conversations,
     counts,
     eager_warmup,
     engine_timing,
@@ -24,6 +26,11 @@ _WARM: dict[str, Callable[..., Measure]] = {
     "continuous": continuous.continuous,
     "floor": floor.floor,
     "engine": engine_timing.engine,
+    "chat_in_engine": conversations.in_engine,
+    "chat_in_manager": conversations.in_manager,
+    "chat_with_caches": conversations.with_caches,
+    "chat_from_scratch": conversations.from_scratch,
+    "beam_search": beam_timing.beam_search,
     "served": served.served,
     "prefix": engine_timing.prefix,
     "host_time": engine_timing.host_time,

@@ -1,4 +1,4 @@
-"""`optimum-gen-hpu bench`: this package against its peers, in one run. See docs/performance.md."""
+"""`optimum-gen-hpu bench`: this package against its peers, in one run. See docs/benchmark.md."""
 
 import argparse
 from contextlib import closing

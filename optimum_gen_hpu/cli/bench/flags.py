@@ -7,7 +7,11 @@ from pathlib import Path
 from optimum_gen_hpu.bench.scenarios import GROUPS, SCENARIOS
 from optimum_gen_hpu.bench.spec import PEERS
 from optimum_gen_hpu.cli import values
+from optimum_gen_hpu.cli.abbreviations import keep_abbreviations
 from optimum_gen_hpu.params import RANGES
+
+# Those that the first release did not have.
+_NEWER_FLAGS = ("--beam_model",)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -19,6 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     smol = "HuggingFaceTB/SmolLM2-135M-Instruct"
     add("--model_name_or_path", "--model", default=smol, type=values.non_empty, help="Hub id or folder")
     add("--second_model", default="openai-community/gpt2", type=values.non_empty, help="or `none`")
+    add("--beam_model", default="google/flan-t5-small", type=values.non_empty, help="an encoder-decoder")
     add("--device", "-d", choices=["auto", "hpu", "cpu"], default="auto", help="cpu is the emulator")
     add("--execution_mode", choices=["auto", "lazy", "eager"], default="auto", help="our mode")
     add("--bf16", action="store_true", help="every contender loads bfloat16, not float32")
@@ -32,12 +37,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--repeats", type=size, default=5, help="timed rounds")
     add("--peer_repeats", type=size, help="fewer rounds for all peers")
     add("--slow_peer_repeats", type=size, help="fewer rounds for peers over 15%% behind the fastest peer")
-    add("--prompt_tokens", type=size, default=128, help="per row")
-    add("--new_tokens", type=values.ranged(int, "2 or more", lambda n: n >= 2), default=64, help="per row")
-    add("--requests", type=size, default=32, help="in the engine's load")
+    # Neither the prompt nor its sum with the new tokens fills a bucket, which would flatter us.
+    add("--prompt_tokens", type=size, default=100, help="per row")
+    add("--new_tokens", type=values.ranged(int, "2 or more", lambda n: n >= 2), default=50, help="per row")
+    add("--requests", type=size, default=32, help="in the mixed load")
     # Without drafts, the lookup scenarios would measure nothing.
     name = "prompt_lookup_num_tokens"
     width = values.option(name, {name: RANGES[name]._replace(low=1)})
     add("--prompt_lookup_num_tokens", type=width, default=7, help="the width of a draft")
     add("--timeout", type=values.positive_number, default=1800, help="seconds that one call may take")
     add("--output_dir", type=Path, default=Path("reports/bench"), help="rows of earlier runs are kept")
+    keep_abbreviations(parser, _NEWER_FLAGS)
