@@ -115,6 +115,9 @@ def _attend_in_groups(
 
 
 def rms_norm(states: Tensor, gamma: Tensor, eps: float) -> Tensor:
+    if states.dtype == gamma.dtype == torch.float32 and gamma.shape == states.shape[-1:]:
+        # In a decode step, calls cost more than their arithmetic.
+        return torch.rms_norm(states, gamma.shape, gamma, eps).contiguous()
     wide = states.float()
     normalized = wide * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + eps)
     dtype = rms_norm_dtype(states, gamma)
@@ -136,7 +139,8 @@ def rotate(p: Tensor, cos: Tensor, sin: Tensor, position_ids: Tensor | None, pai
     else:
         first, second = p.chunk(2, dim=-1)
         turned = torch.cat((-second, first), dim=-1)
-    return (p * cos.to(dtype) + turned * sin.to(dtype)).contiguous()
+    # A sum takes the layout of its first term. `p` is mostly a transposed view, whose layout needs a copy.
+    return (turned * sin.to(dtype) + p * cos.to(dtype)).contiguous()
 
 
 def _look_up(table: Tensor, position_ids: Tensor) -> Tensor:
