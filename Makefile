@@ -9,7 +9,7 @@ TORCH ?= torch==2.13.0
 TORCH_INDEX_URL ?=
 
 .PHONY: install install-latest run lint test test-transformers test-gaudi test-latest test-eager \
-	test-gaudi-parity test-gaudi-rest test-eager-gaudi test-eager-latest test-slow models-table test-hpu doctor compare bench
+	test-gaudi-parity test-gaudi-rest test-eager-gaudi test-eager-latest test-slow models-table test-hpu doctor compare bench calibrate modelled
 .DELETE_ON_ERROR:
 
 install: .venv/installed
@@ -123,6 +123,13 @@ compare: install
 		--warmup 1 --show_graphs_count --output_dir $(REPORTS)
 	.venv/bin/python scripts/compare_with_optimum_habana.py --model_name_or_path $(MODEL) --device $(DEVICE) \
 		$(LOAD) --output_dir $(REPORTS)
+
+# The two tables of docs/estimate.md, and the modelled figures and the chart of docs/performance.md.
+calibrate: install
+	.venv/bin/python scripts/estimates/calibrate.py
+
+modelled: install
+	.venv/bin/python scripts/estimates/targets.py --chart docs/modelled.png
 
 bench: install install-latest
 	.venv/bin/optimum-gen-hpu bench --model $(MODEL) --latest_python .venv-latest/bin/python $(BENCH_ARGS)

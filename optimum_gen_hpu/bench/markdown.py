@@ -22,7 +22,19 @@ def section(row: Comparison) -> str:
     table = _table(header, [_cells(line) for line in row["contenders"]])
     target = f"Target: {row['target']}, {verdict(row)}." if row["target"] else "No target."
     heading = f"## {row['name']}: {row['title']} ({model_name(row)}, {place(row)})"
-    return f"{heading}\n\n{table}\n{target} Taking it took {row['wall_s']} s.\n"
+    return f"{heading}\n\n{table}\n{_modelled(row)}{target} Taking it took {row['wall_s']} s.\n"
+
+
+def _modelled(row: Comparison) -> str:
+    estimate = row.get("estimate")
+    if estimate is None:
+        return ""
+    if "error" in estimate:
+        return f"No estimate: {estimate['error']}. "
+    value, low, high = (number(estimate[name]) for name in ("value", "low", "high"))
+    measured = row["contenders"][0].get("median")
+    beside = "" if measured is None else f", against {number(measured)} measured"
+    return f"Ours is modelled at {value} {row['metric']} ({low} to {high}){beside}. "
 
 
 def place(row: Comparison) -> str:

@@ -7,6 +7,7 @@ import time
 from collections.abc import Generator, Iterator
 
 from optimum_gen_hpu.bench.comparison import Comparison, summarize
+from optimum_gen_hpu.bench.estimates import estimate_for
 from optimum_gen_hpu.bench.processes import Unavailable, WorkerPool
 from optimum_gen_hpu.bench.spec import PEERS, Entry, EntryOutcome, Scenario
 
@@ -23,7 +24,8 @@ def compare(
             started = time.perf_counter()
             outcomes = run_rounds(scenario, pool, args)
             wall_s = round(time.perf_counter() - started, 1)
-            yield {"name": name, "model": model, **summarize(scenario, outcomes), "wall_s": wall_s}
+            row = {"name": name, "model": model, **summarize(scenario, outcomes), "wall_s": wall_s}
+            yield row | {"estimate": estimate_for(args, scenario, row)}
 
 
 def run_rounds(scenario: Scenario, pool: WorkerPool, args: argparse.Namespace) -> dict[str, EntryOutcome]:

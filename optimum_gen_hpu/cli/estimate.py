@@ -5,18 +5,17 @@ from __future__ import annotations
 import argparse
 import contextlib
 import json
-import os
 import sys
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-import optimum_gen_hpu
 from optimum_gen_hpu.cache.blocks import DEFAULT_BLOCK_SIZE
 from optimum_gen_hpu.cli import values
 from optimum_gen_hpu.decoding.buckets import DEFAULT_CHUNK_SIZE
 from optimum_gen_hpu.errors import UsageError
 from optimum_gen_hpu.estimate import loads
 from optimum_gen_hpu.estimate.cards import CARDS
+from optimum_gen_hpu.estimate.start import start_emulator
 from optimum_gen_hpu.loading import hub_options, installed_version, naming
 from optimum_gen_hpu.params import KV_CACHE_DTYPES, QUANTIZATIONS
 
@@ -84,8 +83,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def execute(args: argparse.Namespace) -> None:
     _check_flags(args)
-    os.environ["PT_HPU_LAZY_MODE"] = "1"  # the mode that is modelled, whatever this host runs in
-    optimum_gen_hpu.init("cpu")
+    start_emulator()
     from transformers import AutoConfig
 
     from optimum_gen_hpu.estimate.report import price

@@ -7,6 +7,7 @@ import random
 import pytest
 
 from optimum_gen_hpu import Engine, SamplingParams, emulator
+from optimum_gen_hpu.cache.blocks import BlockPool
 from tests.support.models import DECODERS
 from tests.support.prompts import random_prompts
 from tests.support.traffic import assert_equal_solo_runs, drain, greedy, random_traffic
@@ -218,4 +219,23 @@ def test_an_interrupt_while_an_aborted_request_is_cleared_away_loses_no_block(ti
         engine.add_request([7], greedy())
     assert engine.stats.running == 0
     assert [engine.generate([7], greedy())[0].token_ids] == stock.solo(model, [[7]], max_new_tokens=8)
+    assert_accounted_for(engine)
+
+
+@pytest.mark.parametrize(("family", "has_draft_model"), [("qwen3", False), ("llama", True)])
+@pytest.mark.usefixtures("restless_drafts")
+def test_blocks_that_move_and_are_mirrored_change_no_token(family, has_draft_model, tiny, stock, monkeypatch):
+    moved, move = [], BlockPool._move
+    monkeypatch.setattr(BlockPool, "_move", lambda *args: moved.append(args[1:]) or move(*args))
+    model = tiny(family)
+    engine = Engine(
+        model,
+        max_batch_size=4,
+        max_model_len=96,
+        block_size=2,
+        draft_model=tiny() if has_draft_model else None,
+    )
+    assert_equal_solo_runs(random_traffic(engine, random.Random(1), ticks=50, stems=(17, 44)), model, stock)
+    is_swap = {sorted(sources) == sorted(targets) for sources, targets in moved if sources}
+    assert is_swap == {True, False}
     assert_accounted_for(engine)

@@ -133,3 +133,37 @@ def test_a_slot_waits_for_its_last_result():
 def test_the_scheduler_needs_no_torch():
     code = "import sys, optimum_gen_hpu.engine.scheduler; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+def test_a_shrinking_batch_is_moved_to_the_front_of_the_pool_once():
+    simulation = Simulation(make_sizes(slots=16, chunk_size=4096))
+    tasks = [simulation.add([token] * 100, 60 if token >= 14 else 3) for token in range(16)]
+    simulation.run()
+    assert all(task.tokens[100:] == alone(task.prompt, task.max_tokens) for task in tasks)
+    assert all(step.shape.in_place for step in simulation.steps)
+    assert [simulation.steps[at].shape.blocks for at in (0, -1)] == [256, 2 * 25]
+    assert 0 < simulation.moves <= 2 * 2 * 20  # each block of the two long rows swaps with one other
+
+
+@pytest.mark.parametrize(("blocks", "in_place"), [(100, True), (30, False)])
+def test_shared_blocks_are_mirrored_if_there_is_room_and_else_gathered(blocks, in_place):
+    simulation = Simulation(make_sizes(blocks=blocks))
+    tasks = [simulation.add([*[1] * 128, token], 20) for token in range(2, 6)]
+    simulation.run()
+    assert all(task.tokens[129:] == alone(task.prompt, 20) for task in tasks)
+    assert {step.shape.in_place for step in simulation.steps if len(step.rows) == 4} == {in_place}
+    assert simulation.scheduler.preemptions == 0
+
+
+def test_mirrors_give_way_to_a_new_request():
+    simulation = Simulation(make_sizes(blocks=56))
+    tasks = [simulation.add([*[1] * 128, token], 40) for token in range(2, 5)]
+    while not simulation.steps or len(simulation.steps[-1].rows) < 3:
+        simulation.tick()
+    assert simulation.steps[-1].shape.in_place
+    tasks.append(simulation.add([6] * 150, 5))
+    simulation.tick()
+    assert tasks[-1].slot is not None
+    simulation.run()
+    assert all(task.tokens[len(task.prompt) :] == alone(task.prompt, task.max_tokens) for task in tasks)
+    assert simulation.scheduler.preemptions == 0

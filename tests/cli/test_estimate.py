@@ -1,0 +1,87 @@
+import argparse
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+import transformers
+
+from optimum_gen_hpu.bench import markdown
+from optimum_gen_hpu.bench.comparison import summarize
+from optimum_gen_hpu.bench.estimates import estimate_for
+from optimum_gen_hpu.bench.spec import Entry, EntryOutcome, Scenario
+from optimum_gen_hpu.loading import installed_version
+
+pytestmark = [pytest.mark.emulator, pytest.mark.classes("transformers")]
+
+
+@pytest.fixture
+def folder(tmp_path):
+    """It holds a config and nothing else."""
+    sizes = {"hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 3, "num_attention_heads": 4}
+    transformers.LlamaConfig(**sizes, max_position_embeddings=512).save_pretrained(tmp_path)
+    return tmp_path
+
+
+def test_the_text_and_the_json_agree_and_say_that_they_are_modelled(folder, command):
+    load = "--card", "gaudi3", "--batch_size", 2, "--input_tokens", 20, "--output_tokens", 4
+    found = json.loads(command("estimate", folder, *load, "--json").out)
+    assert found["fits"] is True and found["modelled"] is True
+    assert found["memory_bytes"]["total"] == 128 * 10**9 and found["warmup"]["step_graphs"] == 2
+    text = command("estimate", folder / "config.json", *load).out
+    assert "It fits." in text and "Nothing here was measured on a card." in text
+    printed = next(line for line in text.splitlines() if "throughput" in line).split()[1]
+    assert float(printed.replace(",", "")) == pytest.approx(found["tokens_per_s"], rel=0.005)
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        (["--card", "h100"], "invalid choice"),
+        (["--batch_size", 0], "an integer from 1"),
+        (["--input_tokens", 500], "512 tokens at most, not 680"),
+        (["--max_model_len", 400], "exceed --max_model_len"),
+        (["--shared_tokens", 300], "less than --input_tokens"),
+        (["--cards", 3], "num_attention_heads of 4"),
+        (["--cards", 2, "--loop", "generate"], "--cards needs --loop engine"),
+        (["--loop", "optimum-habana", "--quantization", "fp8"], "give both"),
+    ],
+)
+def test_a_bad_flag_is_named(words, cause, folder, command):
+    assert cause in command("estimate", folder, *words).only_line()
+
+
+def test_a_model_that_cannot_be_estimated_is_refused(tmp_path, command):
+    assert f"cannot load {tmp_path}" in command("estimate", tmp_path).only_line()
+    transformers.T5Config().save_pretrained(tmp_path)
+    assert "encoder-decoder" in command("estimate", tmp_path).only_line()
+
+
+@pytest.mark.skipif(installed_version("optimum-habana") is None, reason="needs optimum-habana")
+def test_optimum_habanas_loop_is_priced_whatever_the_hosts_mode(folder, command):
+    load = [str(folder), "--input_tokens", "20", "--output_tokens", "8", "--json", "--loop"]
+    words = [sys.executable, "-m", "optimum_gen_hpu.cli", "estimate", *load, "optimum-habana"]
+    done = subprocess.run(words, capture_output=True, check=True, env=os.environ | {"PT_HPU_LAZY_MODE": "0"})
+    theirs, ours = json.loads(done.stdout), json.loads(command("estimate", *load, "generate").out)
+    assert 0.5 < theirs["tokens_per_s"] / ours["tokens_per_s"] < 2
+    assert theirs["memory_bytes"]["kv_cache"] == (20 + 8) * 3 * 2 * 256 * 2
+
+
+def test_bench_gives_the_estimate_beside_a_cards_measurement(folder, command):
+    load = {"prompts": [[1] * 20] * 2, "lengths": [4, 4]}
+    scenario = Scenario("title", "ms/step", [Entry("ours", "ours", "generate", load)])
+
+    def section(emulated, bf16=True):
+        outcome = EntryOutcome([{"ms/step": 77}], {"emulated": emulated, "device": "GAUDI2"})
+        row = {"name": "name", "model": str(folder), "wall_s": 0, **summarize(scenario, {"ours": outcome})}
+        return markdown.section(
+            row | {"estimate": estimate_for(argparse.Namespace(bf16=bf16), scenario, row)}
+        )
+
+    flags = "--loop", "generate", "--batch_size", 2, "--input_tokens", 20, "--output_tokens", 4, "--json"
+    expected = markdown.number(1000 * json.loads(command("estimate", folder, *flags).out)["per_token_s"])
+    on_card = section(emulated=False)
+    assert f"modelled at {expected} ms/step" in on_card and "against 77 measured" in on_card
+    assert "needs --bf16" in section(emulated=False, bf16=False)
+    assert "modelled" not in section(emulated=True)

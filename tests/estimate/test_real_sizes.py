@@ -1,0 +1,100 @@
+"""What fits, the modelled targets that are met, and the check against published figures."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from optimum_gen_hpu.emulator.weightless.fusion import Fusion, Role
+from optimum_gen_hpu.estimate.cards import CARDS
+from optimum_gen_hpu.estimate.loads import Lengths, Load, draw_lengths
+from optimum_gen_hpu.estimate.prices import Prices
+from optimum_gen_hpu.estimate.timeline import CACHE, SAMPLER, STEP
+from optimum_gen_hpu.loading import installed_version
+from scripts.estimates.shapes import config_of
+
+pytestmark = pytest.mark.classes("transformers")
+
+ROOT = Path(__file__).parents[2]
+LLAMA_8B_BYTES = 2 * 8_030_261_248
+
+
+def kernels(run, *stages, fusion=Fusion.NONE):
+    recipes = (recipe for work in run.timeline.launches if work.stage in stages for recipe in work.recipes)
+    return [kernel for recipe in recipes for kernel in recipe.kernels[fusion].elements()]
+
+
+def test_one_row_is_a_little_slower_than_reading_the_weights(estimate):
+    result, _ = estimate(config_of("Llama-3.1-8B"))
+    assert result.fits and result.memory_bytes.weights == pytest.approx(LLAMA_8B_BYTES, rel=1e-6)
+    reading = (LLAMA_8B_BYTES - 2 * 128256 * 4096) / 2.46e12
+    assert reading < result.per_token_s < 1.4 * reading and result.bounds["per_token_s"] == "memory bandwidth"
+
+
+def test_what_does_not_fit_says_why(estimate):
+    too_large, _ = estimate(config_of("Llama-3.1-70B"))
+    assert (too_large.fits, too_large.tokens_per_s, too_large.shortage) == (
+        False,
+        None,
+        "the weights take 141.1 GB",
+    )
+    too_many, _ = estimate(config_of("Llama-2-7B"), 40, lengths=(4000, 2))
+    assert not too_many.fits and too_many.tokens_per_s and "of the 40 sequences" in too_many.shortage
+    assert too_many.sequences_that_fit == too_many.memory_bytes.kv_cache // (4096 * 2**19)
+    too_long, _ = estimate(config_of("Llama-3.1-70B"), lengths=(130_000, 2), quantization="fp8")
+    assert (
+        not too_long.fits and too_long.tokens_per_s is None and "one request has 130,002" in too_long.shortage
+    )
+
+
+def test_chats_read_their_keys_and_values_in_place_behind_a_system_prompt(estimate):
+    load = Load(draw_lengths(Lengths(900, 30), 1, 96, 8192, shared=600), 32, 8192, shared_tokens=600)
+    _, run = estimate(config_of("Llama-3.1-8B"), load)
+    live = sum(need.pairs[None] for need in run.needs if need.work.stage == STEP) * 2**17
+    copies = [kernel for kernel in kernels(run, STEP) if kernel.role is Role.COPY] + kernels(run, CACHE)
+    assert sum(kernel.bytes for kernel in copies) < 0.5 * live  # gathering would move twice that
+
+
+def test_a_large_even_batch_is_hardly_padded(estimate):
+    _, run = estimate(config_of("Llama-3.1-8B"), 128, lengths=(300, 1), loop="generate")
+    assert sum(need.shape.rows * need.shape.width for need in run.needs) == 128 * 304
+
+
+def test_the_full_sampler_takes_under_a_tenth_of_a_step_of_128_rows(estimate):
+    _, run = estimate(
+        config_of("Llama-3.1-8B"), Load([Lengths(300, 180)] * 128, 128, 480, sampler="penalties")
+    )
+    seconds = run.timeline.play(Prices(CARDS["gaudi2"])).seconds
+    sampler, forward = (sum(seconds[stage].values()) for stage in (SAMPLER, STEP))
+    assert sampler / (sampler + forward) < 0.1
+
+
+def test_a_layer_rounds_each_of_its_inputs_to_fp8_once(small, estimate):
+    def kernels_of_a_step(layers, quantization):
+        _, run = estimate(small(num_hidden_layers=layers), lengths=(4, 2), quantization=quantization)
+        return len(kernels(run, STEP, fusion=Fusion.ELEMENTWISE))
+
+    wide, narrow = (kernels_of_a_step(2, kind) - kernels_of_a_step(1, kind) for kind in (None, "fp8"))
+    assert narrow - wide <= 4 * 3  # of seven projections; each takes a maximum, a scale and a cast
+
+
+@pytest.mark.slow
+def test_a_step_of_qwen3_30b_moves_little_more_than_its_active_weights(estimate):
+    _, run = estimate(config_of("Qwen3-30B-A3B"), lengths=(300, 2))
+    active = 2 * (3.3e9 - 151_936 * 2048)
+    assert 1 < sum(kernel.bytes for kernel in kernels(run, STEP, SAMPLER)) / active < 1.2
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(installed_version("optimum-habana") is None, reason="needs optimum-habana")
+def test_the_constants_and_the_documented_errors_are_what_calibration_gives():
+    script = [sys.executable, ROOT / "scripts/estimates/calibrate.py"]
+    lines = subprocess.run(script, capture_output=True, text=True, check=True).stdout.splitlines()
+    constants = [line.split(": fitted ")[1].split(", in use ") for line in lines if ": fitted " in line]
+    assert len(constants) == 6
+    assert all(float(fitted) == pytest.approx(float(used), rel=0.01) for fitted, used in constants)
+    (held_out,) = (line for line in lines if line.startswith("Held out"))
+    assert float(held_out.split()[-1].rstrip("%.")) < 25
+    rows = [line for line in lines if line.startswith("| ") and "%" in line]
+    assert len(rows) == 14 and set(rows) <= set((ROOT / "docs/estimate.md").read_text().splitlines())
