@@ -87,8 +87,7 @@ def attend(query: Tensor, keys: Context, values: Context, mask: Tensor, scoring:
     else:
         sinks = scoring.sinks.to(masked.dtype).view(groups, -1, 1, 1).expand(*masked.shape[:4], 1)
         weights = torch.softmax(torch.cat([masked, sinks], dim=-1), dim=-1)[..., :-1]
-    weights = weights.flatten(2, 3).to(values.dtype)
-    return values.product(weights).to(values.dtype).view(*query.shape[:3], -1)
+    return values.mixed(weights.flatten(2, 3)).to(values.dtype).view(*query.shape[:3], -1)
 
 
 def attend_to_own_tokens(
@@ -161,9 +160,8 @@ def attend_to_blocks(query: Tensor, stored: Sequence[Stored], blocks: BlockList,
     if scoring.sinks is not None:
         sinks = scoring.sinks.float().view(groups, -1, 1, 1)  # [G, H/G, 1, 1]
         mass = mass + (sinks - row_best[:rows].unflatten(2, (-1, width))).exp().flatten(2, 3)
-    weights = weights.to(stored[KEYS].dtype)
     values = stored[VALUES].select(blocks.ids) if latents is None else latents
-    parts = values.product(weights)
+    parts = values.mixed(weights)
     del values
     mixed = sum_by_row(parts.float())
     # A row's best score alone weighs 1, so the floor only touches idle rows, which have no block.
@@ -178,10 +176,12 @@ def _fold_heads(query: Tensor, groups: int) -> Tensor:
 def _scores(folded: Tensor, keys: Stored, scoring: Scoring) -> Tensor:
     if scoring.wide_scores:
         folded = folded.float()
-    if folded.dtype == torch.float16:  # the product might overflow
-        scores = keys.product(folded * scoring.scale, transposed=True)
-    else:  # the scale fuses with the elementwise ops that follow
-        scores = keys.product(folded, transposed=True) * scoring.scale
+    # The scale fuses with the rounding of FP8 queries, or else with the ops that follow the product. In
+    # float16, that product might overflow.
+    if keys.scale is not None or folded.dtype == torch.float16:
+        scores = keys.scores(folded * scoring.scale)
+    else:
+        scores = keys.scores(folded) * scoring.scale
     if scoring.softcap is None:
         return scores
     return torch.tanh(scores / scoring.softcap) * scoring.softcap

@@ -60,12 +60,17 @@ class Stored(NamedTuple):
     def widened(self) -> Tensor:
         return self.tensor if self.scale is None else fp8.decode(self.tensor, self.scale, self.dtype)
 
-    def product(self, left: Tensor, transposed: bool = False) -> Tensor:
-        """`left` times these. Widening codes first would move more bytes than a cache of 16 bits does."""
+    def scores(self, queries: Tensor) -> Tensor:
+        """Of these keys. Widening codes first would move more bytes than a cache of 16 bits does."""
         if self.scale is not None:
-            return fp8.matmul(left, self.tensor, self.scale, transposed)
-        right = self.tensor.to(left.dtype)
-        return left @ (right.transpose(-2, -1) if transposed else right)
+            return fp8.matmul(queries, self.tensor, self.scale, transposed=True)
+        return queries @ self.tensor.to(queries.dtype).transpose(-2, -1)
+
+    def mixed(self, weights: Tensor) -> Tensor:
+        """These values, by weights that are never negative."""
+        if self.scale is not None:
+            return fp8.matmul(weights, self.tensor, self.scale, transposed=False, is_signed=False)
+        return weights.to(self.dtype) @ self.tensor
 
 
 class KVCache:

@@ -60,9 +60,9 @@ def product(
     return result.to(dtype)
 
 
-def matmul(left: Tensor, codes: Tensor, scale: Tensor, transposed: bool) -> Tensor:
+def matmul(left: Tensor, codes: Tensor, scale: Tensor, transposed: bool, is_signed: bool = True) -> Tensor:
     """A batched product in float32, for a right side with one scale. The left is rounded row by row."""
-    left_scales = row_scales(left)
+    left_scales = row_scales(left) if is_signed else scales_for(left.amax(-1, keepdim=True))
     rounded = encode(left, left_scales)
     # Intel documents a scale for each row only for products without a batch.
     result = torch.ops.hpu.fp8_gemm_v2(rounded, False, codes, transposed, None, torch.float32, None, scale)

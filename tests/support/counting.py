@@ -1,9 +1,12 @@
 """Runs passes for their counts alone."""
 
+import dataclasses
+
 from optimum_gen_hpu import emulator
 from optimum_gen_hpu.decoding.decoder import Launch
 from optimum_gen_hpu.decoding.plans import Step
 from optimum_gen_hpu.decoding.variant import Variant
+from optimum_gen_hpu.models.adapter import ModelOptions
 from optimum_gen_hpu.runtime import PassCounters
 
 UNCAPTURED = Launch({"bypass_hpu_graphs": True}, PassCounters())
@@ -14,9 +17,10 @@ def figure(name, value):
     return value
 
 
-def step_work(decoder, shape):
+def step_work(decoder, shape, **options):
     decoder.insert({}, Variant(drafts=shape.width - 1), padding=1)
     decoder.logits_buffer(shape.rows * shape.width)
+    launch = dataclasses.replace(UNCAPTURED, model_options=ModelOptions(**options))
     with emulator.measure() as work:
-        decoder.step(Step([], shape._replace(drafts=shape.width - 1)), UNCAPTURED)
+        decoder.step(Step([], shape._replace(drafts=shape.width - 1)), launch)
     return work
