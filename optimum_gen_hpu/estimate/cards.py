@@ -8,7 +8,8 @@ CARDS_IN_A_SERVER = 8
 COLLECTIVE_SECONDS = 30e-6  # beyond a collective's bytes
 HOST_OP_SECONDS = 20e-6  # to issue one op outside a graph
 HOST_REPLAY_SECONDS = 200e-6  # to plan a pass and replay its graph
-HOST_TOKEN_SECONDS = 10e-6  # to schedule, read and detokenize one new token
+# To schedule, read and detokenize one new token. `make modelled` measures it, on its own CPU.
+HOST_TOKEN_SECONDS = 55e-6
 
 
 @dataclass(frozen=True)

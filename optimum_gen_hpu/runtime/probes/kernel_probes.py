@@ -7,8 +7,7 @@ from torch import Tensor
 from ..device import Runtime
 from .probe import expect, probe, require, upload
 
-_NO_FLASH = "generate(use_flash_attention=False)"
-_UNFUSED_PREFILL = "generate(attn_softmax_bf16=True, use_flash_attention=False): an unfused prefill"
+_UNFUSED = "generate(attn_softmax_bf16=True, use_flash_attention=False): unfused attention"
 _NO_FUSED_NORM = "generate(use_fused_rms_norm=False) with transformers' model classes"
 _NO_FUSED_ROPE = "generate(use_fused_rope=False) with transformers' model classes"
 _TOLERANCES = {torch.float32: 5e-3, torch.bfloat16: 5e-2}
@@ -39,7 +38,7 @@ def _states(queries: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     return _random(0, _ROWS, _HEADS, queries, _SIZE), keys, values
 
 
-@probe("FusedSDPA takes grouped-query heads, a scale and an additive mask.", _NO_FLASH)
+@probe("FusedSDPA takes grouped-query heads, a scale and an additive mask.", _UNFUSED)
 def fused_attention_masked(runtime: Runtime) -> None:
     from habana_frameworks.torch.hpex.kernels import FusedSDPA
 
@@ -51,7 +50,7 @@ def fused_attention_masked(runtime: Runtime) -> None:
         expect(str(dtype), result, _attention(q, k, v, visible, 0.25), tolerance)
 
 
-@probe("FusedSDPA with is_causal hides later keys.", _NO_FLASH)
+@probe("FusedSDPA with is_causal hides later keys.", _UNFUSED)
 def fused_attention_causal(runtime: Runtime) -> None:
     from habana_frameworks.torch.hpex.kernels import FusedSDPA
 
@@ -61,7 +60,7 @@ def fused_attention_causal(runtime: Runtime) -> None:
         expect(str(dtype), result, _attention(q, k, v, np.tri(_LENGTH), _SIZE**-0.5), tolerance)
 
 
-@probe("FusedSDPA in recompute mode takes grouped heads, and is causal without a mask.", _UNFUSED_PREFILL)
+@probe("FusedSDPA in recompute mode takes grouped heads, and is causal without a mask.", _UNFUSED)
 def fused_prefill_causal(runtime: Runtime) -> None:
     from habana_frameworks.torch.hpex.kernels import FusedSDPA
 
@@ -84,13 +83,13 @@ def _check_chunk(runtime: Runtime, dtype: torch.dtype, softmax_mode: str) -> Non
     expect(str(dtype), result, _attention(q, k, v, visible, 0.25), _TOLERANCES[dtype])
 
 
-@probe("FusedSDPA in recompute mode takes an additive mask with fewer queries than keys.", _UNFUSED_PREFILL)
+@probe("FusedSDPA in recompute mode takes an additive mask with fewer queries than keys.", _UNFUSED)
 def fused_prefill_chunk(runtime: Runtime) -> None:
     for dtype in _TOLERANCES:
         _check_chunk(runtime, dtype, "None")
 
 
-@probe('FusedSDPA takes softmax_mode "fp32" with bfloat16 inputs.', _UNFUSED_PREFILL)
+@probe('FusedSDPA takes softmax_mode "fp32" with bfloat16 inputs.', _UNFUSED)
 def fused_softmax_fp32(runtime: Runtime) -> None:
     from habana_frameworks.torch.hpex.kernels import FusedSDPA
 
