@@ -134,13 +134,19 @@ def _load(args: argparse.Namespace, limit: int | None) -> loads.Load:
     longest = args.max_model_len or limit or sys.maxsize
     lengths = loads.draw_lengths(median, args.spread, requests, longest, args.shared_tokens)
     context = args.max_model_len or max(map(sum, lengths))
-    return loads.Load(lengths, args.batch_size, context, args.shared_tokens, args.sampler)
+    load = loads.Load(lengths, args.batch_size, context, args.shared_tokens, args.sampler)
+    if args.loop != loads.ENGINE and limit is not None and load.widest_batch > limit:
+        raise UsageError(
+            f"one batch's longest prompt and longest reply add up to {load.widest_batch:,} tokens, and the "
+            f"model takes {limit:,}. Lower --spread or --max_model_len."
+        )
+    return load
 
 
 def _lines(args: argparse.Namespace, load: loads.Load, estimate: Estimate) -> Iterator[str]:
     kind = ", as the medians of log-normal lengths" if args.spread else ""
     yield f"{args.model} on {args.cards} x {CARDS[args.card].title}, through {args.loop}"
-    yield f"Requests: {len(load.lengths):,}, {load.batch_size:,} at once, in a context of {load.context:,}"
+    yield f"Requests: {len(load.lengths):,}, up to {load.batch_size:,} at once; context: {load.context:,}"
     yield f"Tokens: {args.input_tokens:,} in and {args.output_tokens:,} out{kind}"
     yield "Every time is modelled from counted work. Nothing here was measured on a card."
     yield "\nIt fits." if estimate.fits else f"\nIt does not fit: {estimate.shortage}."
@@ -148,27 +154,25 @@ def _lines(args: argparse.Namespace, load: loads.Load, estimate: Estimate) -> It
     if estimate.tokens_per_s is not None:
         yield from _time_lines(estimate)
     if warmup := estimate.warmup:
-        yield (
-            f"\nWarm-up captures {warmup.step_graphs} graphs of the model and {warmup.other_graphs} others, "
-            f"and runs {warmup.prefill_shapes} shapes of prefill.\nIt compiles about {warmup.recipes:,} "
-            f"recipes of {warmup.ops:,} ops in all."
-        )
+        yield "\nWarm-up"
+        yield f"  graphs          {warmup.step_graphs} of the model, {warmup.other_graphs} of the rest"
+        yield f"  prefill shapes  {warmup.prefill_shapes}"
+        yield f"  recipes         about {warmup.recipes:,}, of {warmup.ops:,} ops in all"
     for caveat in estimate.caveats:
         yield f"\nNote: {caveat}"
 
 
 def _memory_lines(estimate: Estimate) -> Iterator[str]:
     memory = estimate.memory_bytes
-    uses = {"weights": memory.weights, "KV cache": memory.kv_cache, "passes": memory.passes}
+    uses = {"weights": memory.weights, "cache": memory.kv_cache, "passes": memory.passes}
     yield f"\nMemory on each card, of {memory.total / 1e9:.0f} GB"
     for use, size in uses.items():
         if size:
             yield f"  {use:<12}{size / 1e9:8.2f} GB"
     if estimate.kv_cache_tokens is not None:
-        yield (
-            f"  There is room for {estimate.kv_cache_tokens:,} tokens, or {estimate.sequences_that_fit:,} "
-            "of these sequences."
-        )
+        yield f"  The cache holds {estimate.kv_cache_tokens:,} tokens."
+    if estimate.sequences_that_fit is not None:
+        yield f"  The largest batch of such sequences that fits is {estimate.sequences_that_fit:,}."
     if estimate.preemptions:
         yield f"  Sequences are preempted {estimate.preemptions:,} times."
 

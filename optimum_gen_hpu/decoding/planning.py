@@ -15,7 +15,7 @@ PREFILL_CONTEXT = 2**16
 
 # Combining blocks takes a layer about 15 kernels more than one row's fused attention. Modelled for an 8B
 # model on a Gaudi 2, gathering a row this long costs a third of that, and without grouped heads as much.
-_SHORT_ROW = 4096
+SHORT_ROW = 4096
 # A step gathers its blocks only from a full pool, when a few rows more are little work beside its attention.
 _FEWEST_GATHERING_ROWS = 32
 
@@ -138,12 +138,13 @@ class StepPlanner:
     most_blocks: int = 2**30  # that one pass gathers; at least those of the longest sequence
     drafts: int = 0  # as in `Shape`
     pool_blocks: int = 0
+    short_row: int = 0  # with `pool_blocks`: the longest single row that is read as a whole
 
     def usual_shape(self, rows: Sequence[StepRow], width: int) -> Shape | None:
         """One that reads blocks in place, or a single short row as a whole. None if there is none."""
         if not self.pool_blocks:
             return None
-        if len(rows) == 1 and rows[0].last < _SHORT_ROW:
+        if len(rows) == 1 and rows[0].last < self.short_row:
             return Shape(1, width, self.buckets.length(rows[0].last + 1), drafts=self.drafts)
         count = self.buckets.rows(len(rows))
         blocks = self._blocks(rows)
@@ -199,11 +200,11 @@ class StepPlanner:
         most = min(self._readable(rows), self.pool_blocks)
         counts = all_buckets(lambda count: self._round_in_place(count, rows), most)
         in_place = [plain._replace(blocks=count, in_place=True) for count in counts]
-        if rows > 1:
+        if rows > 1 or not self.short_row:
             return in_place
-        lengths = all_buckets(self.buckets.length, min(_SHORT_ROW, self.buckets.max_length))
+        lengths = all_buckets(self.buckets.length, min(self.short_row, self.buckets.max_length))
         short = [plain._replace(length=length) for length in lengths]
-        return short + in_place if self.buckets.max_length > _SHORT_ROW else short
+        return short + in_place if self.buckets.max_length > self.short_row else short
 
     def _may_gather(self) -> bool:
         """A pool that holds every row at its longest always has room for mirrors."""
@@ -214,7 +215,7 @@ class StepPlanner:
         return self.buckets.rows(max(rows, _FEWEST_GATHERING_ROWS)) if self.pool_blocks else rows
 
     def _round_in_place(self, count: int, rows: int) -> int:
-        fewest = rows if rows > 1 else blocks_for(_SHORT_ROW + 1, self.block_size)
+        fewest = rows if rows > 1 else blocks_for(self.short_row + 1, self.block_size)
         bucket = self.buckets.blocks_in_place(max(count, fewest), self.block_size, rows)
         return min(bucket, self._readable(rows), self.pool_blocks)
 

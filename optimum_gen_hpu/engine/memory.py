@@ -21,7 +21,7 @@ _STATE_COPIES = 8
 _SHORTEST_SCAN_RUN = 32
 _LONGEST_SCAN_RUN = 256
 # The bridge's allocator and recipes need room too, and nothing here can count that.
-_USABLE_SHARE = 0.9
+USABLE_SHARE = 0.9
 
 
 def fit_pool(
@@ -47,7 +47,7 @@ def fit_pool(
         if draft is not None:
             # Its passes take turns with the model's, but its graphs stay.
             headroom += _graph_bytes(draft, wanted.for_draft_model(draft))
-        blocks = min(wanted.blocks, (int(free_bytes * _USABLE_SHARE) - headroom) // block_bytes)
+        blocks = min(wanted.blocks, (int(free_bytes * USABLE_SHARE) - headroom) // block_bytes)
         if blocks < 1:
             raise MemoryError(
                 f"The passes alone need {headroom / 2**30:.2f} GiB, but only {free_bytes / 2**30:.2f} GiB "
@@ -61,11 +61,6 @@ def fit_pool(
 def _within(sizes: EngineSizes, blocks: int) -> EngineSizes:
     """A step may read the whole pool, but no pool is larger than the memory."""
     return dataclasses.replace(sizes, blocks=max(min(sizes.blocks, blocks), 1))
-
-
-def blocks_that_fit(adapter: Adapter, sizes: EngineSizes, free_bytes: int) -> int:
-    """Beside these passes, whether or not their rows could fill so many."""
-    return (int(free_bytes * _USABLE_SHARE) - pass_bytes(adapter, sizes)) // _block_bytes(adapter, sizes)
 
 
 def _block_bytes(adapter: Adapter, sizes: EngineSizes) -> int:

@@ -74,7 +74,9 @@ class Runner:
         if self.speculation is None:
             return None
         tokens = {sample.slot: sample.tokens for sample in samples}
-        proposal = Proposal(plan, self._step_sampling(plan, samples), tokens.__getitem__)
+        # A draft model gathers its blocks, so it fills a shared one once, and not each of its mirrors.
+        rows = [row._replace(blocks=sample.block_ids) for row, sample in zip(plan.rows, samples, strict=True)]
+        proposal = Proposal(plan._replace(rows=rows), self._step_sampling(plan, samples), tokens.__getitem__)
         return self.speculation.propose(proposal, self._step_launch)
 
     def step(self, plan: Step, samples: Sequence[Sample], read_results: Callable[[], None]) -> PendingTokens:

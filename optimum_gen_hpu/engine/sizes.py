@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from ..cache.blocks import blocks_for
 from ..decoding.buckets import Buckets
 from ..decoding.drafts.backoff import draft_counts
-from ..decoding.planning import PrefillPlanner, StepPlanner
+from ..decoding.planning import SHORT_ROW, PrefillPlanner, StepPlanner
 from ..decoding.plans import CacheSize
 from ..notices import Notices
 
@@ -33,6 +33,7 @@ class EngineSizes:
     reuses_prefixes: bool = True  # False with recurrent layers, whose state no block holds
     has_draft_model: bool = False
     lines_up: bool = True  # whether the pool lines a step's blocks up, so that it can read them in place
+    short_row: int = SHORT_ROW  # as in `StepPlanner`
 
     @classmethod
     def wanted(cls, slots: int, max_length: int, block_size: int, chunk_size: int) -> "EngineSizes":
@@ -62,7 +63,9 @@ class EngineSizes:
         most = min(blocks_for(_STEP_TOKENS, self.block_size), _MOST_SHARING * self.blocks)
         most = max(most, blocks_for(buckets.max_length, self.block_size), self.slots)
         pool = self.blocks if self.lines_up and self.by_blocks else 0
-        return StepPlanner(buckets, self.block_size, self.by_blocks, self.window, most, self.drafts, pool)
+        return StepPlanner(
+            buckets, self.block_size, self.by_blocks, self.window, most, self.drafts, pool, self.short_row
+        )
 
     def for_model(self, adapter: "Adapter", notices: Notices) -> "EngineSizes":
         """What the user asked for, as far as this model can do it."""
@@ -71,6 +74,8 @@ class EngineSizes:
             by_blocks=adapter.uses_our_attention or not adapter.cache_shapes,
             window=adapter.windows_read[0],
             reuses_prefixes=not adapter.state_shapes,
+            # FP8 attention rounds by blocks, so a request's tokens would depend on whether it runs alone.
+            short_row=0 if any(shape.in_fp8 for shape in adapter.cache_shapes) else SHORT_ROW,
         )
         if not adapter.cache_shapes:
             # With one empty block for each sequence, steps differ in their rows alone.

@@ -1,27 +1,27 @@
 """Runs a load through the engine's own pool sizing, scheduler and passes."""
 
-import statistics
 from dataclasses import dataclass
 
 from transformers import PreTrainedModel
 
-from ..cache.blocks import blocks_for
 from ..decoding.decoder import Decoder, Launch
 from ..decoding.plans import CacheSize
 from ..engine.building import Builder
 from ..engine.core import Core
 from ..engine.lora import Loras
 from ..engine.media import MediaReader
-from ..engine.memory import blocks_that_fit, pass_bytes
 from ..engine.requests import RequestMaker
 from ..engine.runner import Runner
 from ..engine.sizes import EngineSizes
 from ..models.adapter import Adapter
+from ..models.description import NotCapturable
 from ..models.families import is_sharded
 from ..notices import Notices
 from ..runtime import PassCounters
 from ..runtime.device import Runtime
+from .capacity import note_capacity
 from .decoder import WeightlessDecoder
+from .model import not_modelled
 from .run import Run, Warmup
 from .timeline import PREFILL, STEP
 
@@ -48,10 +48,14 @@ def run_engine(
     )
     try:
         core = builder.build()
+    except ValueError as error:
+        if isinstance(error.__cause__, NotCapturable):
+            raise not_modelled(str(error.__cause__)) from error
+        raise
     except MemoryError:
         run.shortage = "the weights leave too little for the passes and a KV cache"
         return None
-    _note_capacity(core, run)
+    note_capacity(core.runner.decoder, wanted, run)
     sizes = core.runner.sizes
     longest = max(map(sum, run.load.lengths))
     if longest > sizes.max_length:
@@ -76,32 +80,6 @@ def count_warmup(core: Core) -> Warmup:
     recipes = {recipe.signature: recipe.ops for work in works for recipe in work.recipes}
     steps = graphs.count(STEP)
     return Warmup(steps, len(graphs) - steps, len(prefills), len(recipes), sum(recipes.values()))
-
-
-def _note_capacity(core: Core, run: Run) -> None:
-    load = run.load
-    sizes = core.runner.sizes
-    decoder = core.runner.decoder
-    run.adapter = decoder.adapter
-    run.memory.kv_cache = decoder.bytes
-    run.memory.passes = pass_bytes(decoder.adapter, sizes)
-    if not decoder.adapter.cache_shapes:
-        run.sequences = sizes.slots
-        return
-    shared = load.shared_tokens // sizes.block_size if sizes.reuses_prefixes else 0
-    # The last new token is never fed, so it takes no room.
-    own = statistics.mean(blocks_for(sum(each) - 1, sizes.block_size) - shared for each in load.lengths)
-    free = run.memory.total - run.memory.weights
-    # A pool that is as large as the batch needs may leave room for more.
-    is_full_size = sizes.blocks >= sizes.slots * blocks_for(load.context, sizes.block_size)
-    most = blocks_that_fit(decoder.adapter, sizes, free) if is_full_size else sizes.blocks
-    run.cache_tokens = most * sizes.block_size
-    run.sequences = int((most - shared) / own)
-    at_once = min(load.batch_size, len(load.lengths))
-    if run.sequences < at_once:
-        run.shortage = (
-            f"the KV cache holds {run.sequences:,} of the {at_once:,} sequences, so the others wait"
-        )
 
 
 def _serve(core: Core, maker: RequestMaker, run: Run) -> None:

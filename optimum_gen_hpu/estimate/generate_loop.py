@@ -11,6 +11,7 @@ from ..generation.session import Session
 from ..models.adapter import Adapter
 from ..runtime.device import Runtime
 from .decoder import WeightlessDecoder
+from .model import not_modelled
 from .run import Run
 
 
@@ -26,8 +27,12 @@ class _WeightlessSession(Session):
         return decoder
 
 
-def run_generate(model: PreTrainedModel, kv_cache_dtype: str, run: Run) -> None:
-    vars(enable(model))[SESSION] = _WeightlessSession(run)
+def run_generate(model: PreTrainedModel, runtime: Runtime, kv_cache_dtype: str, run: Run) -> None:
+    session = _WeightlessSession(run)
+    vars(enable(model))[SESSION] = session
+    session.notice_changes(model, runtime)
+    if isinstance(refusal := session.adapter(model, runtime, captures=True), str):
+        raise not_modelled(refusal)
     load = run.load
     vocab_size = model.config.get_text_config().vocab_size
     for batch in load.batches:
@@ -48,5 +53,5 @@ def run_generate(model: PreTrainedModel, kv_cache_dtype: str, run: Run) -> None:
             run.shortage = "the weights leave too little for a batch's KV cache"
             return
         if reason := model.generation_stats.delegated:
-            raise ValueError(f"This model cannot be estimated, because {reason}.")
+            raise not_modelled(reason)
     run.note_peak()

@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_leaves
 from transformers import PretrainedConfig, PreTrainedModel
 
 from ..cache.storage import Reach
+from ..checkpoint.load import quantization_settings
 from ..emulator.weightless.spelling import spelled_hpu
 from ..models.layers import repeated_layers
 from ..models.overrides import Overrides
@@ -42,6 +43,12 @@ def habana_model(config: PretrainedConfig, to_fp8: bool, trust_remote_code: bool
 
     if not model_is_optimized(config):
         raise ValueError(f"optimum-habana has no static decoder loop for {config.model_type} models.")
+    if config.get_text_config() is not config:
+        raise ValueError("optimum-habana's loop can be estimated for models of text alone.")
+    if quantization_settings(config):
+        raise ValueError(
+            "optimum-habana's loop cannot be estimated for a config with a `quantization_config`."
+        )
     adapt_transformers_to_gaudi()
     from transformers import AutoConfig  # it has replaced some classes of configs too
 

@@ -45,18 +45,18 @@ def limit_seconds(needs: Sequence[Need], adapter: Adapter, prices: Prices) -> fl
     weight_products = functools.cache(functools.partial(_weight_products, prices=prices))
     total = 0.0
     computing = 0.0
-    for need in needs:
+    for number, need in enumerate(needs, 1):
         read_bytes, seconds = weight_products(need.work)
         computing += seconds * need.tokens / (need.shape.rows * need.shape.width)
         for shape, count in layers.items():
             pairs = count * need.pairs[shape.window]
             flops = 2 * heads * (shape.key_size + (shape.value_size or shape.key_size)) * pairs
             computing += prices.matrix_seconds(flops, shape.in_fp8)
-            read_bytes += shape.bytes_per_token * pairs
-        if need.work.stage == STEP:
+            read_bytes += shape.bytes_per_token * pairs if need.work.stage == STEP else 0
+        if need.work.stage == STEP or number == len(needs):
             total += max(computing, prices.memory_seconds(read_bytes))
             computing = 0.0
-    return total + computing
+    return total
 
 
 def _weight_products(work: Work, prices: Prices) -> tuple[int, float]:

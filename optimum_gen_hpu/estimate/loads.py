@@ -50,6 +50,14 @@ class Load:
         ]
 
     @property
+    def widest_batch(self) -> int:
+        """The tokens in a row of such a batch: its longest prompt's, and its longest reply's."""
+        batches = (self.lengths[batch.start : batch.stop] for batch in self.batches)
+        return max(
+            max(each.prompt for each in batch) + max(each.output for each in batch) for batch in batches
+        )
+
+    @property
     def generate_options(self) -> dict[str, float]:
         options = SAMPLERS[self.sampler]
         return {"do_sample": True, "top_k": 0, **options} if options else {"do_sample": False}

@@ -49,6 +49,10 @@ def placed_model(
     return model
 
 
+def not_modelled(reason: str) -> ValueError:
+    return ValueError(f"This model has no estimate. It would run in a parent's loop, because {reason}.")
+
+
 @contextlib.contextmanager
 def first_of(cards: int) -> Iterator[None]:
     """Makes this process rank 0 of a group whose collectives do nothing."""

@@ -135,7 +135,7 @@ def _caveats(setup: Setup) -> Iterator[str]:
     if any("expert" in name and value for name, value in vars(config).items()):
         yield (
             "Intel's kernel for experts is closed. With 8 experts the published throughputs are near the "
-            "modelled ones, but with 128 they are a fifth of them."
+            "modelled ones, but with 128 they are under a quarter of them."
         )
     if setup.cards > 1:
         yield "The time of collectives is assumed, and was checked against no published figure."

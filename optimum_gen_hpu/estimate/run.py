@@ -16,7 +16,7 @@ class Memory:
 
     total: int
     weights: int = 0
-    kv_cache: int = 0
+    kv_cache: int = 0  # with any recurrent states
     passes: int = 0  # temporaries, graphs and the sampler's state
 
 
@@ -48,7 +48,7 @@ class Run:
 
     # Of the engine.
     cache_tokens: int | None = None
-    sequences: int | None = None  # of the load's mean length, that the cache holds at once
+    sequences: int | None = None  # the largest batch that fits, at the load's mean length
     preemptions: int = 0
     warmup: Warmup | None = None
 

@@ -19,7 +19,7 @@ from .engine_loop import count_warmup, run_engine
 from .generate_loop import run_generate
 from .habana_loop import habana_model, run_habana
 from .loads import ENGINE, GENERATE, HABANA, Load
-from .model import first_of, placed_model
+from .model import first_of, not_modelled, placed_model
 from .run import Memory, Run
 
 
@@ -49,7 +49,7 @@ def count_work(setup: Setup, load: Load, with_warmup: bool = False) -> Run:
         else:
             model = placed_model(setup.config, runtime, setup.cards, to_fp8, setup.trust_remote_code)
             if reason := why_not_static(model):
-                raise ValueError(f"This model cannot be estimated, because {reason}.")
+                raise not_modelled(reason)
         card.start(weights=[*model.parameters(), *model.buffers()])
         memory.weights = card.allocated
         run = Run(card, load, memory)
@@ -58,7 +58,7 @@ def count_work(setup: Setup, load: Load, with_warmup: bool = False) -> Run:
         elif setup.loop == HABANA:
             run_habana(model, setup.habana_flags, run)
         elif setup.loop == GENERATE:
-            run_generate(model, setup.kv_cache_dtype, run)
+            run_generate(model, runtime, setup.kv_cache_dtype, run)
         else:
             wanted = EngineSizes.wanted(load.batch_size, load.context, setup.block_size, setup.chunk_size)
             core = run_engine(model, runtime, wanted, setup.kv_cache_dtype, run)

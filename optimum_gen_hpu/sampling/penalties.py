@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 
-def count_tokens(history: Tensor, start: Tensor | int, end: Tensor, like: Tensor) -> Tensor:
+def count_tokens(history: Tensor, start: Tensor, end: Tensor, like: Tensor) -> Tensor:
     """[B, L]: how often each column's token occurs in the columns start <= column < end.
 
     `like` is [B, V] float32: Gaudi scatter-adds only floats.

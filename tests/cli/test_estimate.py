@@ -46,6 +46,7 @@ def test_the_text_and_the_json_agree_and_say_that_they_are_modelled(folder, comm
         (["--cards", 3], "num_attention_heads of 4"),
         (["--cards", 2, "--loop", "generate"], "--cards needs --loop engine"),
         (["--loop", "optimum-habana", "--quantization", "fp8"], "give both"),
+        (["--loop", "generate", "--spread", 1, "--batch_size", 8], "Lower --spread"),
     ],
 )
 def test_a_bad_flag_is_named(words, cause, folder, command):
@@ -56,6 +57,9 @@ def test_a_model_that_cannot_be_estimated_is_refused(tmp_path, command):
     assert f"cannot load {tmp_path}" in command("estimate", tmp_path).only_line()
     transformers.T5Config().save_pretrained(tmp_path)
     assert "encoder-decoder" in command("estimate", tmp_path).only_line()
+    transformers.MptConfig(n_layers=1).save_pretrained(tmp_path)
+    for loop in ("engine", "generate"):
+        assert "would run in a parent's loop" in command("estimate", tmp_path, "--loop", loop).only_line()
 
 
 @pytest.mark.skipif(installed_version("optimum-habana") is None, reason="needs optimum-habana")

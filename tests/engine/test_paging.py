@@ -8,6 +8,7 @@ import pytest
 
 from optimum_gen_hpu import Engine, SamplingParams, emulator
 from optimum_gen_hpu.cache.blocks import BlockPool
+from optimum_gen_hpu.decoding.drafts.draft_model import DraftModel
 from tests.support.models import DECODERS
 from tests.support.prompts import random_prompts
 from tests.support.traffic import assert_equal_solo_runs, drain, greedy, random_traffic
@@ -239,3 +240,23 @@ def test_blocks_that_move_and_are_mirrored_change_no_token(family, has_draft_mod
     is_swap = {sorted(sources) == sorted(targets) for sources, targets in moved if sources}
     assert is_swap == {True, False}
     assert_accounted_for(engine)
+
+
+def test_a_request_on_an_fp8_cache_gets_the_same_tokens_alone_and_in_a_batch(tiny):
+    engine, prompts = Engine(tiny(), kv_cache_dtype="fp8"), random_prompts(9, 14, 11, 7)
+    params = greedy(30, ignore_eos=True)
+    alone = [engine.generate(prompt, params)[0].token_ids for prompt in prompts]
+    engine.reset_prefix_cache()
+    assert [output.token_ids for output in engine.generate(prompts, params)] == alone
+
+
+def test_a_draft_model_fills_a_shared_block_once_however_many_mirrors_it_has(tiny, monkeypatch):
+    proposals, propose = [], DraftModel.propose
+    monkeypatch.setattr(DraftModel, "propose", lambda *args: proposals.append(args[1]) or propose(*args))
+    engine = Engine(tiny(), max_batch_size=4, max_model_len=96, block_size=8, draft_model=tiny())
+    (shared,) = random_prompts(32)
+    engine.generate([[*shared, token] for token in range(4, 8)], greedy(12, ignore_eos=True))
+    steps = [proposal.step for proposal in proposals if len(proposal.step.rows) == 4]
+    assert steps and all(
+        step.shape.in_place and len({row.blocks[0] for row in step.rows}) == 1 for step in steps
+    )

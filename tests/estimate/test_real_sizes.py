@@ -13,6 +13,7 @@ from optimum_gen_hpu.estimate.prices import Prices
 from optimum_gen_hpu.estimate.timeline import CACHE, SAMPLER, STEP
 from optimum_gen_hpu.loading import installed_version
 from scripts.estimates.shapes import config_of
+from tests.support.counting import figure
 
 pytestmark = pytest.mark.classes("transformers")
 
@@ -40,12 +41,29 @@ def test_what_does_not_fit_says_why(estimate):
         "the weights take 141.1 GB",
     )
     too_many, _ = estimate(config_of("Llama-2-7B"), 40, lengths=(4000, 2))
-    assert not too_many.fits and too_many.tokens_per_s and "of the 40 sequences" in too_many.shortage
-    assert too_many.sequences_that_fit == too_many.memory_bytes.kv_cache // (4096 * 2**19)
+    assert not too_many.fits and too_many.tokens_per_s and "some of the 40 wait" in too_many.shortage
+    assert too_many.sequences_that_fit == pytest.approx(
+        too_many.memory_bytes.kv_cache / (4096 * 2**19), abs=1
+    )
     too_long, _ = estimate(config_of("Llama-3.1-70B"), lengths=(130_000, 2), quantization="fp8")
     assert (
         not too_long.fits and too_long.tokens_per_s is None and "one request has 130,002" in too_long.shortage
     )
+
+
+def test_the_largest_batch_that_is_said_to_fit_does_and_the_next_does_not(estimate):
+    def at(rows):
+        return estimate(config_of("Llama-3.1-8B"), rows, lengths=(1000, 2))[0]
+
+    most = at(1).sequences_that_fit
+    largest = at(most)
+    assert (largest.fits, largest.preemptions, at(most + 1).fits) == (True, 0, False)
+    assert largest.kv_cache_tokens >= most * 1024
+
+
+def test_a_prompt_alone_still_reads_the_weights(estimate):
+    result, _ = estimate(config_of("Llama-3.1-8B"), lengths=(16, 1))
+    assert result.per_token_s is None and result.tokens_per_s < result.limit_tokens_per_s < 2.46e12 / 15e9
 
 
 def test_chats_read_their_keys_and_values_in_place_behind_a_system_prompt(estimate):
@@ -83,7 +101,8 @@ def test_a_layer_rounds_each_of_its_inputs_to_fp8_once(small, estimate):
 def test_a_step_of_qwen3_30b_moves_little_more_than_its_active_weights(estimate):
     _, run = estimate(config_of("Qwen3-30B-A3B"), lengths=(300, 2))
     active = 2 * (3.3e9 - 151_936 * 2048)
-    assert 1 < sum(kernel.bytes for kernel in kernels(run, STEP, SAMPLER)) / active < 1.2
+    moved = sum(kernel.bytes for kernel in kernels(run, STEP, SAMPLER))
+    assert 1 < figure("bytes against the active weights", moved / active) < 1.2
 
 
 @pytest.mark.slow
