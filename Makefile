@@ -44,7 +44,8 @@ STOCK_REPEATS = tests/cli tests/server tests/generation tests/hpu tests/ranks \
 	$(patsubst %,tests/engine/test_%.py,paging scheduler lora) \
 	$(patsubst %,tests/parity/test_%.py,beams turns whisper delegated images real_models options kernels)
 GAUDI_REPEATS = tests/parity/test_real_models.py
-LATEST_REPEATS = tests/runtime tests/engine/test_engine.py tests/engine/test_structured.py tests/work/test_large_models.py
+LATEST_REPEATS = tests/runtime tests/engine/test_engine.py tests/engine/test_structured.py tests/work/test_large_models.py \
+	tests/estimate/test_real_sizes.py
 EAGER_IN_CI = tests/hpu tests/emulator/test_collectives.py tests/emulator/test_fp8.py \
 	tests/ranks/test_engine.py::test_random_traffic_in_a_tiny_pool_equals_solo_runs[2-odd]
 EAGER_REPEATS = tests/quantization tests/ranks/test_engine.py

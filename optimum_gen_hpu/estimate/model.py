@@ -16,6 +16,7 @@ from ..checkpoint.formats import Entry
 from ..checkpoint.load import auto_class, take_scheme
 from ..checkpoint.placing import Placer
 from ..checkpoint.schemes import Scheme
+from ..errors import first_line
 from ..models.quantized import convert
 from ..models.quantized.matrices import Int4Matrix
 from ..models.sharding.plan import prepare_shares
@@ -26,8 +27,12 @@ from ..runtime.device import Runtime
 def empty_model(config: PretrainedConfig, trust_remote_code: bool = False) -> PreTrainedModel:
     """In bfloat16."""
     options = {compat.DTYPE_NAME: torch.bfloat16, "trust_remote_code": trust_remote_code}
-    with torch.device("meta"):
-        model = auto_class(config).from_config(config, **options)
+    try:
+        with torch.device("meta"):
+            model = auto_class(config).from_config(config, **options)
+    except Exception as error:  # a model's code can fail in any way on a value that it does not expect
+        cause = f"{type(error).__name__}: {first_line(error)}"
+        raise ValueError(f"transformers cannot build a model from this config ({cause})") from error
     return model.eval().requires_grad_(False)
 
 

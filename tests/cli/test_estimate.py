@@ -1,8 +1,5 @@
 import argparse
 import json
-import os
-import subprocess
-import sys
 
 import pytest
 import transformers
@@ -11,7 +8,6 @@ from optimum_gen_hpu.bench import markdown
 from optimum_gen_hpu.bench.comparison import summarize
 from optimum_gen_hpu.bench.estimates import estimate_for
 from optimum_gen_hpu.bench.spec import Entry, EntryOutcome, Scenario
-from optimum_gen_hpu.loading import installed_version
 
 pytestmark = [pytest.mark.emulator, pytest.mark.classes("transformers")]
 
@@ -57,19 +53,11 @@ def test_a_model_that_cannot_be_estimated_is_refused(tmp_path, command):
     assert f"cannot load {tmp_path}" in command("estimate", tmp_path).only_line()
     transformers.T5Config().save_pretrained(tmp_path)
     assert "encoder-decoder" in command("estimate", tmp_path).only_line()
+    transformers.LlamaConfig(hidden_act="swish2").save_pretrained(tmp_path)
+    assert "from this config (KeyError: 'swish2')" in command("estimate", tmp_path).only_line()
     transformers.MptConfig(n_layers=1).save_pretrained(tmp_path)
     for loop in ("engine", "generate"):
         assert "would run in a parent's loop" in command("estimate", tmp_path, "--loop", loop).only_line()
-
-
-@pytest.mark.skipif(installed_version("optimum-habana") is None, reason="needs optimum-habana")
-def test_optimum_habanas_loop_is_priced_whatever_the_hosts_mode(folder, command):
-    load = [str(folder), "--input_tokens", "20", "--output_tokens", "8", "--json", "--loop"]
-    words = [sys.executable, "-m", "optimum_gen_hpu.cli", "estimate", *load, "optimum-habana"]
-    done = subprocess.run(words, capture_output=True, check=True, env=os.environ | {"PT_HPU_LAZY_MODE": "0"})
-    theirs, ours = json.loads(done.stdout), json.loads(command("estimate", *load, "generate").out)
-    assert 0.5 < theirs["tokens_per_s"] / ours["tokens_per_s"] < 2
-    assert theirs["memory_bytes"]["kv_cache"] == (20 + 8) * 3 * 2 * 256 * 2
 
 
 def test_bench_gives_the_estimate_beside_a_cards_measurement(folder, command):

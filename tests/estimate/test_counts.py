@@ -1,6 +1,10 @@
 """An estimate counts what the real loops do."""
 
 import copy
+import json
+import os
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -8,8 +12,9 @@ import transformers
 
 from optimum_gen_hpu import Engine, emulator, enable, quantize
 from optimum_gen_hpu.emulator.weightless.fusion import Fusion
-from optimum_gen_hpu.estimate.loads import Lengths, Load, draw_lengths
+from optimum_gen_hpu.estimate.loads import Load, draw_lengths
 from optimum_gen_hpu.estimate.timeline import STEP
+from optimum_gen_hpu.loading import installed_version
 from tests.support.traffic import greedy
 
 pytestmark = pytest.mark.classes("transformers")
@@ -114,3 +119,15 @@ def test_a_model_without_keys_and_values_is_estimated(estimate):
     config = transformers.MambaConfig(hidden_size=64, num_hidden_layers=3, vocab_size=128)
     result, _ = estimate(config, 2)
     assert result.fits and result.kv_cache_tokens is None and result.tokens_per_s < result.limit_tokens_per_s
+
+
+@pytest.mark.skipif(installed_version("optimum-habana") is None, reason="needs optimum-habana")
+def test_optimum_habanas_loop_is_priced_whatever_the_hosts_mode(small, estimate, tmp_path):
+    """In a process of its own, since optimum-habana patches transformers."""
+    small().save_pretrained(tmp_path)
+    flags = ["--input_tokens", "40", "--output_tokens", "6", "--loop", "optimum-habana", "--json"]
+    words = [sys.executable, "-m", "optimum_gen_hpu.cli", "estimate", tmp_path, *flags]
+    done = subprocess.run(words, capture_output=True, check=True, env=os.environ | {"PT_HPU_LAZY_MODE": "0"})
+    theirs, (ours, _) = json.loads(done.stdout), estimate(small(), loop="generate")
+    assert 0.5 < theirs["tokens_per_s"] / ours.tokens_per_s < 2
+    assert theirs["memory_bytes"]["kv_cache"] == (40 + 6) * 5 * 2 * 128 * 2
