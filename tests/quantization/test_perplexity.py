@@ -1,4 +1,4 @@
-"""What FP8 costs SmolLM2, in bfloat16, on the first tokens of three texts."""
+"""What FP8 costs SmolLM2, in perplexity."""
 
 import math
 import pydoc_data.topics
@@ -39,20 +39,26 @@ def step_loss(engine, prompts):
     return -torch.tensor([entry.logprob for output in outputs for entry in output.outputs[0].logprobs]).mean()
 
 
-def rise(stock, length, loss, dtype=torch.bfloat16, quantization=None, **settings):
-    prompts = [tokenizer(SMOL).encode(text)[:length] for text in TEXTS]
-    tables = ((stock.logprobs(SMOL, prompt), torch.tensor(prompt[1:])[:, None]) for prompt in prompts)
-    expected = -torch.cat([table[:-1].gather(1, targets) for table, targets in tables]).mean()
+def passages(count, length):
+    """Rounding errors are as good as random: over 1,300 tokens, a rise is uncertain by a whole point."""
+    texts = map(tokenizer(SMOL).encode, [*TEXTS, pydoc_data.topics.topics["types"]])
+    return [ids[start : start + length] for ids in texts for start in range(0, len(ids), length)][:count]
+
+
+def rise(stock, prompts, loss, dtype=torch.bfloat16, quantization=None, **settings):
+    expected = torch.cat([stock.losses(SMOL, prompt) for prompt in prompts]).mean()
     engine = Engine(load_model(SMOL, dtype=dtype, quantization=quantization), **settings)
     return 100 * (math.exp(loss(engine, prompts) - expected) - 1)
 
 
 def test_fp8_weights_cost_at_most_five_percent(stock):
-    assert 0.1 < figure("percent", rise(stock, 256, prefill_loss, torch.float32, "fp8")) <= 5
+    prompts = [tokenizer(SMOL).encode(text)[:256] for text in TEXTS]
+    assert 0.1 < figure("percent", rise(stock, prompts, prefill_loss, torch.float32, "fp8")) <= 5
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("quantization", "kv_cache_dtype"), [("fp8", "auto"), (None, "fp8"), ("fp8", "fp8")])
 def test_token_by_token(quantization, kv_cache_dtype, stock):
-    found = rise(stock, 512, step_loss, quantization=quantization, kv_cache_dtype=kv_cache_dtype)
-    assert figure("percent", found) <= 5
+    prompts = passages(24, 512)
+    settings = {"kv_cache_dtype": kv_cache_dtype, "max_batch_size": len(prompts), "max_model_len": 1024}
+    assert figure("percent", rise(stock, prompts, step_loss, quantization=quantization, **settings)) <= 5

@@ -53,6 +53,10 @@ class Stock:
         """[tokens, vocabulary]: of the token that follows each of the prompt's."""
         return self._about(model, _logprobs, prompt)
 
+    def losses(self, model, prompt):
+        """[tokens - 1]: the negative log-probability of each token after the first."""
+        return self._about(model, _losses, prompt)
+
     def _about(self, model, function, *args):
         name = str(getattr(model, "name_or_path", model))
         question = (function.__name__, _version_of(name), args)
@@ -114,6 +118,10 @@ def _generate(path, kwargs):
 def _logprobs(path, prompt):
     with torch.no_grad():
         return load(path)(torch.tensor([prompt])).logits[0].log_softmax(1)
+
+
+def _losses(path, prompt):
+    return -_logprobs(path, prompt)[:-1].gather(1, torch.tensor(prompt[1:])[:, None]).flatten()
 
 
 def _solo(path, prompts, kwargs):
