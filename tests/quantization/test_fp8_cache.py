@@ -16,9 +16,7 @@ engines = pytest.mark.classes("transformers")
 
 
 def expected_for(stock, model, tokens):
-    ids = PROMPT + tokens
-    table = stock.logprobs(model, ids).numpy()
-    return table[np.arange(len(ids) - 1), ids[1:]]
+    return -stock.losses(model, PROMPT + tokens).numpy()
 
 
 def assert_near_stock(model, stock):

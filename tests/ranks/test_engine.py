@@ -120,8 +120,8 @@ def test_fp8_experts_stay_near_the_whole(results, paths):
 def test_other_kinds_of_model(family, results, paths, stock):
     outputs = results(4, family)[0]
     assert [output.token_ids for output in outputs] == stock.solo(paths[family], PROMPTS, **ranked.FULL)
-    table = stock.logprobs(paths[family], PROMPTS[2]).numpy()
-    assert prompt_logprobs(outputs[2:]) == pytest.approx(table[np.arange(36), PROMPTS[2][1:]], abs=1e-4)
+    expected = -stock.losses(paths[family], PROMPTS[2]).numpy()
+    assert prompt_logprobs(outputs[2:]) == pytest.approx(expected, abs=1e-4)
 
 
 def test_every_rank_generates_the_same(results, paths, stock):
