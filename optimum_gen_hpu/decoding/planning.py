@@ -30,12 +30,14 @@ class PrefillPlanner:
     widest: int  # tokens of one chunk
     pass_tokens: int  # of one pass, padding included
     later_step: int = 1  # the widths of a prompt's later chunks are its multiples
+    is_exact: bool = False  # each prompt is fed whole, alone and `unpadded`
 
     def width(self, tokens: int) -> int:
-        return min(self.buckets.prompt(tokens), self.widest)
+        return tokens if self.is_exact else min(self.buckets.prompt(tokens), self.widest)
 
     def widths(self) -> list[int]:
-        return all_buckets(self.width, self.width(self.widest))
+        """Those that can be known beforehand."""
+        return [] if self.is_exact else all_buckets(self.width, self.width(self.widest))
 
     def group(self, chunks: Sequence[Chunk]) -> list[Prefill]:
         """The cheapest passes for chunks of different sequences."""
@@ -44,7 +46,7 @@ class PrefillPlanner:
             shapes = (self.shape(rest[:rows]) for rows in all_buckets(self.buckets.rows, len(rest)))
             return itertools.takewhile(self._fits, shapes)
 
-        return self._group(chunks, own_shapes)
+        return unpadded(chunks) if self.is_exact else self._group(chunks, own_shapes)
 
     def group_among(self, chunks: Sequence[Chunk], allowed: Collection[tuple[Shape, bool]]) -> list[Prefill]:
         """The same for chunks with one start, in these shapes, each with its `is_last`. Empty if none do."""
@@ -90,6 +92,11 @@ class PrefillPlanner:
         for chunk in sorted(chunks, key=lambda chunk: -len(chunk.tokens)):
             alike[chunk.is_last, self.shape([chunk]).length].append(chunk)
         return [prefill for group in alike.values() for prefill in _divide(group, shapes_for)]
+
+
+def unpadded(prompts: Sequence[Chunk]) -> list[Prefill]:
+    """A pass for each, in the shape that transformers would give it alone."""
+    return [Prefill([prompt], Shape(1, len(prompt.tokens)), prompt.is_last) for prompt in prompts]
 
 
 def cut_before_groups(end: int, groups: Sequence[tuple[int, int]]) -> int:

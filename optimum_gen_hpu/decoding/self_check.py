@@ -31,6 +31,7 @@ from ..runtime.out_of_memory import DeviceOutOfMemoryError, explaining_out_of_me
 from ..runtime.tracing import end_region
 from ..sampling.draw import uniforms
 from .decoder import Decoder, Draw, Launch, Sampling
+from .planning import unpadded
 from .plans import CacheSize, Chunk, Prefill, Shape, Step, StepRow
 from .queue import PendingCheck, PendingTokens
 from .rows import Row
@@ -57,7 +58,9 @@ def self_check(runtime: Runtime, adapter: Adapter, launch: Launch, is_paged: boo
     Each rank of a sharded model must call it. What has passed, or any part of it, is not checked again.
     """
     covered = _covered(adapter, launch, is_paged)
-    if adapter.model.device.type == "meta" or any(covered <= passed for passed in adapter.passed_checks):
+    if adapter.model.device.type == "meta" or adapter.needs.exact_passes:
+        return
+    if any(covered <= passed for passed in adapter.passed_checks):
         return
     settings = launch.model_options, covered
     if settings in adapter.failed_checks:
@@ -229,14 +232,17 @@ class _Trial:
         decoder.insert(dict(enumerate(rows)), _VARIANT)
         if isinstance(decoder.adapter, Seq2SeqAdapter):
             decoder.encode(*decoder.adapter.example_source(_ROWS), encoded=True)
-        cuts = [(0, _FIRST_CHUNK), (_FIRST_CHUNK, None)] if decoder.adapter.takes_chunks else [(0, None)]
-        for start, end in cuts:
+        is_exact = decoder.adapter.needs.exact_prompts
+        is_cut = decoder.adapter.takes_chunks and not is_exact
+        for start, end in [(0, _FIRST_CHUNK), (_FIRST_CHUNK, None)] if is_cut else [(0, None)]:
             chunks = [
                 Chunk(slot, self._blocks[slot], row.history[start:end], start, end is None)
                 for slot, row in enumerate(rows)
             ]
-            plan = Prefill(chunks, Shape(_ROWS, max(_PROMPTS), LENGTH if start else 0), end is None)
-            self._prefills.append(decoder.prefill(plan, self._uncaptured, range(_ROWS), _ROWS))
+            plans = [Prefill(chunks, Shape(_ROWS, max(_PROMPTS), LENGTH if start else 0), end is None)]
+            for plan in unpadded(chunks) if is_exact else plans:
+                slots = [chunk.slot for chunk in plan.chunks]
+                self._prefills.append(decoder.prefill(plan, self._uncaptured, slots, _ROWS))
         self._sample(self._uncaptured)
 
     def _step(self, shape: Shape) -> None:

@@ -1,7 +1,6 @@
 """Builds what an engine runs on: it verifies the model, sizes the pool, and sets up the other ranks."""
 
 import contextlib
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 from transformers import PreTrainedModel
@@ -9,11 +8,11 @@ from transformers import PreTrainedModel
 from ..decoding.decoder import Decoder, Launch
 from ..decoding.plans import CacheSize
 from ..decoding.self_check import without_failed_graphs
-from ..models.adapter import Adapter
-from ..models.fingerprint import ChangeWatch, frozen_code_notice
+from ..models.adapter import Adapter, Speedup
 from ..notices import Notices, logger
 from ..runtime.device import Runtime
 from ..runtime.ranks import Ranks
+from .changes import Changes
 from .checked_model import draft_adapter, verified_adapter
 from .core import Core
 from .follower import LeadingDecoder, PoolSize, Setup
@@ -45,33 +44,12 @@ class Builder:
         for model in models:
             self.runtime.check_holds(model)
         with self.runtime.launch(), self.ranks.in_step() if self.ranks else contextlib.nullcontext():
-            self._watches = [(model, ChangeWatch(model)) for model in models]
-            self._adapters: list[Adapter] = []
+            self.changes = Changes(self.runtime, models)
             runner = self._make_runner()
-            for model, watch in self._watches:
-                watch.learn(model)  # sizing the cache has run a pass
-            frozen = frozen_code_notice(self.model, "make a new engine after each change")
-        if frozen and self._captures:
-            self.notices.say(frozen)
+            has_graphs = self._captures and Speedup.GRAPHS not in self._adapters[0].turned_off
+            self.changes.start(self._adapters, has_graphs)
         self._report(runner)
         return Core(Scheduler[Sample](runner.sizes), runner, self.step_launch.counters)
-
-    def change(self) -> str | None:
-        """The name of something in the models that has changed since the last build."""
-        with self.runtime.launch():
-            changed = next(filter(None, (watch.change(model) for model, watch in self._watches)), None)
-            return changed or next(filter(None, (adapter.overwritten() for adapter in self._adapters)), None)
-
-    @contextlib.contextmanager
-    def own_changes(self) -> Iterator[None]:
-        """What the model does to itself in here is no reason to build again. A tower installs hooks."""
-        is_unchanged = self.change() is None
-        try:
-            yield
-        finally:
-            with self.runtime.launch():
-                for model, watch in self._watches if is_unchanged else ():
-                    watch.learn(model)
 
     @property
     def _captures(self) -> bool:
@@ -91,7 +69,7 @@ class Builder:
                 )
             )
         adapter = verified_adapter(self.model, self.step_launch, self.kv_cache_dtype, self.notices)
-        draft = draft_adapter(self.draft_model, adapter, self._captures)
+        draft = draft_adapter(self.draft_model, adapter)
         self.loras.attach(adapter)  # before the cache takes the memory that is left
         free = self.ranks.least(self.runtime.free_memory()) if self.ranks else self.runtime.free_memory()
         sizes = self._fit(adapter, draft, free)

@@ -11,7 +11,7 @@ from ..models.adapter import Adapter
 from ..models.description import NotCapturable
 from ..models.families import has_dtensors, is_gaudi_class, is_sharded
 from ..models.fp8_cache import with_fp8_cache
-from ..models.select import generating_model, make_adapter, needs_guard, why_not_static
+from ..models.select import generating_model, make_adapter, why_not_static
 from ..notices import Notices
 from ..runtime import ranks
 
@@ -58,7 +58,7 @@ def verified_adapter(
 ) -> Adapter:
     """It has also passed the self-check with the steps' `launch`."""
     runtime = runtimes.current()
-    adapter = _verified(model, not launch.wrapper_kwargs["bypass_hpu_graphs"], "this model")
+    adapter = _verified(model, "this model")
     adapter.check_options(launch.model_options)
     try:
         self_check(runtime, adapter, launch, is_paged=True, notices=notices)
@@ -67,20 +67,22 @@ def verified_adapter(
     return with_fp8_cache(adapter, runtime, notices) if kv_cache_dtype == "fp8" else adapter
 
 
-def _verified(model: PreTrainedModel, captures: bool, role: str) -> Adapter:
+def _verified(model: PreTrainedModel, role: str) -> Adapter:
     try:
-        return make_adapter(model, guarded=needs_guard(model, captures))
+        return make_adapter(model)
     except NotCapturable as refusal:
         raise _refusal(role, str(refusal)) from refusal
 
 
-def draft_adapter(draft_model: PreTrainedModel | None, adapter: Adapter, captures: bool) -> Adapter | None:
+def draft_adapter(draft_model: PreTrainedModel | None, adapter: Adapter) -> Adapter | None:
     """None if there is no draft model, or if the model of `adapter` has no use for one."""
-    if draft_model is None or not adapter.takes_drafts:
+    if draft_model is None or adapter.why_no_drafts:
         return None
-    draft = _verified(draft_model, captures, "`draft_model`")
-    if not draft.takes_drafts:
+    draft = _verified(draft_model, "`draft_model`")
+    if draft.state_shapes:
         raise ValueError("`draft_model` has recurrent layers, which cannot take back a rejected draft.")
+    if draft.needs.exact_passes:
+        raise _refusal("`draft_model`", draft.needs.exact_passes)
     return draft
 
 

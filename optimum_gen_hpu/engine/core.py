@@ -9,12 +9,21 @@ import numpy as np
 
 from ..decoding.finish import Finish
 from ..decoding.plans import Prefill
-from ..decoding.queue import Prefilled, ResultQueue, Sampled
+from ..decoding.queue import Pending, Prefilled, ResultQueue, Sampled
 from ..runtime import PassCounters
 from .outputs import Delta
 from .runner import Runner
-from .sample import INVALID_SCORES, Sample
+from .sample import INVALID_SCORES, Request, Sample
 from .scheduler import Scheduler
+
+
+class _WeightsChanged(Exception):
+    pass
+
+
+def _stop_if(has_changed: bool) -> None:
+    if has_changed:
+        raise _WeightsChanged
 
 
 class Core:
@@ -28,9 +37,34 @@ class Core:
     def busy(self) -> bool:
         return bool(self.scheduler.waiting or self.scheduler.running)
 
-    def step(self) -> None:
+    def step(self, comparison: Pending[bool] | None = None) -> bool:
+        """False if the `comparison` of the weights finds them changed. No later result is then taken."""
         with self._failing_running_on_error():
-            self._launch_and_read()
+            if comparison is not None:
+                self._results.push(comparison, _stop_if)
+            try:
+                self._launch_and_read()
+            except _WeightsChanged:
+                self._results.clear()
+                return False
+        return True
+
+    def start_over(self, requests: Sequence[Request], error: str, keeps_unbegun: bool) -> None:
+        """After a change of the model. `requests` are all the open ones, in order of arrival."""
+        with self._failing_running_on_error():
+            self._read(leave=0)  # these were launched before the change
+        self.scheduler.reset()
+        for request in requests:
+            samples = list(request.samples)
+            has_begun = request.completions or request.media or any(sample.token_ids for sample in samples)
+            for sample in samples:
+                self.scheduler.end(sample)
+                if sample.index not in request.completions and (has_begun or not keeps_unbegun):
+                    self.deltas.append(sample.close("error", error))
+            if keeps_unbegun and not has_begun:
+                request.samples = [sample.anew() for sample in samples]
+                for sample in request.samples:
+                    self.scheduler.add(sample)
 
     def settle(self) -> bool:
         """Whether no request is left. If so, what aborted ones hold is freed now."""

@@ -44,6 +44,7 @@ from .sample import Request
 from .sizes import EngineSizes
 
 _DEFAULT_LENGTH = 2048
+_NEW_WEIGHTS = "The model's weights changed while this request was open."
 
 T = TypeVar("T")
 
@@ -136,6 +137,9 @@ class Engine:
             self._ranks,
         )
         self._is_closed = False
+        self._is_model_private = False
+        self._has_arrivals = False  # since all of the weights were last compared
+        self._read_as_they_come: set[str] = set()  # requests during which a user's code gets to run
         if self._ranks and self.rank:
             self._follower = Follower(self._runtime, self._model, self._ranks)
         else:
@@ -146,6 +150,10 @@ class Engine:
         if not self.rank:
             raise RuntimeError("Rank 0 takes the requests. Only the other ranks call follow().")
         self._follower.follow()
+
+    def _keep_model_private(self) -> None:
+        """For our own tools, in which no other code can reach the model. The engine stops watching it."""
+        self._is_model_private = True
 
     def close(self) -> None:
         """Take no more requests, drop the open ones, and let the other ranks return from `follow`."""
@@ -203,7 +211,12 @@ class Engine:
             self._notice_model_changes()
             parts = enumerate(zip(listed, settings, grammars, strict=True))
             requests = [_numbered(i, self._prepare, *own) for i, own in parts]
-        outputs = {delta.request_id: delta.output for delta in self._run_to_end(requests) if delta.output}
+        deltas = self._run_to_end(requests, is_streamed=False)
+        outputs = {delta.request_id: delta.output for delta in deltas if delta.output}
+        with self._exclusive():
+            if self._notice_new_weights():  # by another thread, at a step that nobody knows
+                for completion in (each for output in outputs.values() for each in output.outputs):
+                    completion.finish_reason, completion.error = "error", _NEW_WEIGHTS
         return [outputs[request.id] for request in requests]
 
     def stream(self, prompt: Prompt, params: SamplingParams | None = None) -> Iterator[Delta]:
@@ -211,7 +224,7 @@ class Engine:
         grammar = self._grammars.of(params)
         with self._lock:
             self._notice_model_changes()
-            return self._run_to_end([self._prepare(prompt, params, grammar)])
+            return self._run_to_end([self._prepare(prompt, params, grammar)], is_streamed=True)
 
     def warmup(self, progress: bool = True) -> None:
         """Run every shape once, so that no request causes a capture or a compilation."""
@@ -250,7 +263,7 @@ class Engine:
             del self._loras.named[name]
 
     def reset_prefix_cache(self) -> None:
-        """Forget reusable prefixes. Needed after writing to the model's weights in place."""
+        """Forget reusable prefixes."""
         with self._exclusive():
             if not self._core.settle():
                 raise RuntimeError("reset_prefix_cache() needs an idle engine, but requests are running.")
@@ -292,22 +305,73 @@ class Engine:
         sizes = core.runner.sizes
         adapter = core.runner.decoder.adapter
         self.max_sequence_len = sizes.max_length
-        media = MediaReader(adapter, sizes, self._runtime, self._counters, self._builder.own_changes)
-        self._maker = RequestMaker(
-            adapter, self._tokenizer, media, self._loras, self.max_model_len, self.max_sequence_len
-        )
+        self._media = MediaReader(adapter, sizes, self._runtime, self._counters, self._running_tower)
         self._built = core
+        self._make_maker()
         return core
 
+    def _make_maker(self) -> None:
+        self._eos = checks.id_list(self._model.generation_config.eos_token_id)
+        adapter = self._core.runner.decoder.adapter
+        self._maker = RequestMaker(
+            adapter, self._tokenizer, self._media, self._loras, self.max_model_len, self.max_sequence_len
+        )
+
+    @contextlib.contextmanager
+    def _running_tower(self) -> Iterator[None]:
+        """Its results belong to the weights of this moment."""
+        with self._exclusive():
+            self._notice_new_weights()
+        with self._builder.changes.own_changes():
+            yield
+
     def _notice_model_changes(self) -> None:
-        """Graphs and cached prefixes would go on with the old weights, adapter or hooks."""
-        if not self._core.settle() or (changed := self._builder.change()) is None:
+        """Before a request. Graphs and cached prefixes would go on with the old modules, adapter or hooks."""
+        is_idle = self._core.settle()
+        if self._is_model_private:
             return
-        if self._ranks is not None:
+        changes = self._builder.changes
+        changed = changes.in_structure(is_quick=not is_idle) or (changes.in_tables() if is_idle else None)
+        if changed and self._ranks is not None:
             raise RuntimeError(
                 f"`{changed}` has changed. Close this engine, and make a new one on each rank."
             )
-        self._build()
+        if changed and not is_idle:  # they can go on if the change is undone before the next step
+            raise RuntimeError(
+                f"`{changed}` has changed while requests are open. Let those finish first, or abort them."
+            )
+        if changed:
+            self._build()
+        elif self._eos != checks.id_list(self._model.generation_config.eos_token_id):
+            self._make_maker()
+
+    def _notice_new_weights(self) -> bool:
+        """It waits for the card."""
+        if self._is_model_private or not self._builder.changes.compare_weights(is_whole=True).wait():
+            return False
+        self._take_new_weights()
+        return True
+
+    def _take_new_weights(self) -> None:
+        changes = self._builder.changes
+        # New tables need new graphs, which the next request to the idle engine makes.
+        self._core.start_over(list(self._requests.values()), _NEW_WEIGHTS, not changes.in_tables())
+        changes.accept_weights()
+
+    def _step_unless_changed(self) -> None:
+        core = self._core
+        changes = self._builder.changes
+        # A replay reads no Python value and no new storage, but a prefill does.
+        if changed := changes.in_structure(is_quick=not core.scheduler.has_prefills):
+            error = f"`{changed}` changed while this request was open."
+            core.start_over(list(self._requests.values()), error, keeps_unbegun=False)
+            return
+        if changes.was_written():
+            self._take_new_weights()
+        is_whole, self._has_arrivals = self._has_arrivals, False
+        looks = is_whole or self._read_as_they_come
+        if not core.step(changes.compare_weights(is_whole) if looks else None):
+            self._take_new_weights()
 
     def _prepare(
         self, prompt: Any, params: Any, grammar: Grammar | None, request_id: str | None = None
@@ -319,6 +383,10 @@ class Engine:
             request_id = next(name for name in self._ids if name not in self._requests)
         if request_id in self._requests:
             raise ValueError(f"The request id {request_id!r} is in use.")
+        if params.prompt_logprobs is not None and (
+            reason := self._core.runner.decoder.adapter.needs.exact_prompts
+        ):
+            raise ValueError(f"`prompt_logprobs` is not supported when {reason}.")
         request = self._maker.make(request_id, prompt, params, grammar)
         if params.logits_processors:
             self._notices.say("logits processors run outside the graph, so the host waits for every token.")
@@ -341,21 +409,24 @@ class Engine:
             for launch in runner.warmup_forward_passes(rows):
                 launch()
 
-    def _add(self, request: Request) -> str:
+    def _add(self, request: Request, is_streamed: bool = True) -> str:
         if request.lora is not None:
             self._place(request.lora)  # it may have been unloaded since the request was prepared
         self._requests[request.id] = request
+        self._has_arrivals = True
+        if is_streamed or request.params.logits_processors:
+            self._read_as_they_come.add(request.id)
         for sample in request.samples:
             self._core.scheduler.add(sample)
         return request.id
 
-    def _run_to_end(self, requests: list[Request]) -> Iterator[Delta]:
+    def _run_to_end(self, requests: list[Request], is_streamed: bool) -> Iterator[Delta]:
         """Run these requests to their end. Other requests advance too, and their deltas are kept."""
         inbox: deque[Delta] = deque()
         unfinished = len(requests)
         try:
             with self._lock:
-                self._inboxes.update({self._add(request): inbox for request in requests})
+                self._inboxes.update({self._add(request, is_streamed): inbox for request in requests})
             while unfinished:
                 with self._lock:
                     if not inbox:
@@ -372,8 +443,10 @@ class Engine:
 
     def _advance(self) -> None:
         with self._exclusive():
-            if self._core.busy:
+            if self._core.busy and self._is_model_private:
                 self._core.step()
+            elif self._core.busy:
+                self._step_unless_changed()
 
     @contextlib.contextmanager
     def _exclusive(self) -> Iterator[None]:
@@ -401,6 +474,7 @@ class Engine:
             if delta.output is not None:
                 del self._requests[delta.request_id]
                 self._inboxes.pop(delta.request_id, None)
+                self._read_as_they_come.discard(delta.request_id)
 
 
 def _numbered(number: int, make: Callable[..., T], *arguments: object) -> T:

@@ -120,7 +120,7 @@ class Runner:
             yield functools.partial(self.decoder.prefill, plan, launch, (), shape.rows)
         # Steps come last. A cache is reported to take its last writer's layout, for which they are compiled.
         launch = dataclasses.replace(self._step_launch, lora=lora)
-        for width in sizes.step_widths:
+        for width in () if self.decoder.adapter.needs.exact_passes else sizes.step_widths:
             for shape in sizes.step_planner.all_shapes(width):
                 yield functools.partial(self.decoder.step, Step([], shape), launch)
 

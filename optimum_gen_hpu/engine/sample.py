@@ -50,6 +50,7 @@ class Sample(Task):
         params = request.params
         self._params = params
         self._row = row
+        self._reader = reader
         if params.prompt_logprobs is not None and index == 0:  # it scores the prompt for all samples
             self.unscored = min(max(params.prompt_logprobs_start, 1), len(self.prompt))
             request.prompt_logprobs = [None] * self.unscored
@@ -69,6 +70,10 @@ class Sample(Task):
         self._breakdown: Breakdown | None = None
         if params.enable_latency_breakdown:
             self._breakdown = Breakdown([row], bool(params.logits_processors), grammar is not None)
+
+    def anew(self) -> "Sample":
+        """The same one, before its first pass."""
+        return Sample(self.request, self.index, self._row, self._reader)
 
     def current_row(self) -> Row:
         """After a preemption, the new tokens so far are part of the history."""

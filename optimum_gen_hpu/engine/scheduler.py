@@ -36,6 +36,11 @@ class Scheduler(Generic[T]):
         self._arrivals = itertools.count()
         self._oldest_is_owed = False
 
+    @property
+    def has_prefills(self) -> bool:
+        """Whether the next step may run one."""
+        return bool(self._prefilling or (self.waiting and self._free_slots))
+
     def add(self, task: T) -> None:
         task.arrival = next(self._arrivals)
         self.waiting[task] = None
@@ -192,7 +197,9 @@ class Scheduler(Generic[T]):
                 task.awaits = leader, shared
                 leader.awaited = shared
                 continue
-            blocks = self.pool.allocate(prefix, len(task.tokens))
+            # With all its room from the start, it is never preempted.
+            tokens = max(task.positions if self.sizes.exact_prompts else 0, len(task.tokens))
+            blocks = self.pool.allocate(prefix, tokens)
             if blocks is None:
                 return
             self._start(task, key, prefix.tokens)

@@ -34,6 +34,7 @@ class EngineSizes:
     has_draft_model: bool = False
     lines_up: bool = True  # whether the pool lines a step's blocks up, so that it can read them in place
     short_row: int = SHORT_ROW  # as in `StepPlanner`
+    exact_prompts: bool = False  # as in `CodeNeeds`. No token may then be computed twice.
 
     @classmethod
     def wanted(cls, slots: int, max_length: int, block_size: int, chunk_size: int) -> "EngineSizes":
@@ -54,7 +55,9 @@ class EngineSizes:
     @property
     def prefill_planner(self) -> PrefillPlanner:
         widest = min(self.chunk_size, self.max_length)
-        return PrefillPlanner(self._buckets(padding=widest), widest, self.chunk_size)
+        return PrefillPlanner(
+            self._buckets(padding=widest), widest, self.chunk_size, is_exact=self.exact_prompts
+        )
 
     @property
     def step_planner(self) -> StepPlanner:
@@ -77,14 +80,23 @@ class EngineSizes:
             # FP8 attention rounds by blocks, so a request's tokens would depend on whether it runs alone.
             short_row=0 if any(shape.in_fp8 for shape in adapter.cache_shapes) else SHORT_ROW,
         )
+        if reason := adapter.needs.exact_passes:
+            notices.say(f"the engine runs one sample at a time, uncaptured and unpadded, because {reason}.")
+            sizes = dataclasses.replace(sizes, slots=1, blocks=blocks_for(sizes.max_length, sizes.block_size))
+        elif reason := adapter.needs.exact_prompts:
+            notices.say(f"each prompt is fed whole and unpadded, and no prefix is reused, because {reason}.")
+        if reason:
+            sizes = dataclasses.replace(
+                sizes, exact_prompts=True, chunk_size=sizes.max_length, reuses_prefixes=False
+            )
         if not adapter.cache_shapes:
             # With one empty block for each sequence, steps differ in their rows alone.
             sizes = dataclasses.replace(
                 sizes, blocks=sizes.slots, block_size=sizes.max_length, lines_up=False
             )
-        if sizes.drafts and not adapter.takes_drafts:
+        if sizes.drafts and adapter.why_no_drafts:
             proposer = "the draft model" if sizes.has_draft_model else "prompt lookup"
-            notices.say(f"{proposer} is off, since this model cannot take back a draft.")
+            notices.say(f"{proposer} is off, since {adapter.why_no_drafts}.")
             sizes = dataclasses.replace(sizes, drafts=0, has_draft_model=False)
         return sizes
 

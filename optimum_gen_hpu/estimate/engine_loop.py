@@ -62,7 +62,7 @@ def run_engine(
         run.shortage = f"the KV cache holds {sizes.max_length:,} tokens, and one request has {longest:,}"
         return None
     adapter = core.runner.decoder.adapter
-    media = MediaReader(adapter, sizes, runtime, launch.counters, builder.own_changes)
+    media = MediaReader(adapter, sizes, runtime, launch.counters, builder.changes.own_changes)
     _serve(core, RequestMaker(adapter, None, media, loras, wanted.max_length, sizes.max_length), run)
     return core
 

@@ -31,7 +31,7 @@ def run_generate(model: PreTrainedModel, runtime: Runtime, kv_cache_dtype: str, 
     session = _WeightlessSession(run)
     vars(enable(model))[SESSION] = session
     session.notice_changes(model, runtime)
-    if isinstance(refusal := session.adapter(model, runtime, captures=True), str):
+    if isinstance(refusal := session.adapter(model, runtime), str):
         raise not_modelled(refusal)
     load = run.load
     vocab_size = model.config.get_text_config().vocab_size

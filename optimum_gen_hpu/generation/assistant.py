@@ -64,7 +64,7 @@ class Assistant(NamedTuple):
 
 
 def find_assistant(
-    model: PreTrainedModel, call: GenerateCall, session: Session, runtime: Runtime, captures: bool
+    model: PreTrainedModel, call: GenerateCall, session: Session, runtime: Runtime
 ) -> Assistant | None:
     """Raises NotCapturable if only a parent's loop can use the call's `assistant_model`."""
     if "assistant_model" not in call.named:
@@ -74,10 +74,12 @@ def find_assistant(
         return None
     assistant = generating_model(call.named["assistant_model"])
     reason = _mismatch(model, assistant, call, runtime) or why_not_static(assistant)
-    adapter = reason or session.assistant_adapter(assistant, runtime, captures)
+    adapter = reason or session.assistant_adapter(assistant, runtime)
     if isinstance(adapter, str):
         raise NotCapturable(f"the step cannot run `assistant_model` ({adapter})")
-    if not adapter.takes_drafts:
+    if adapter.needs.exact_passes:
+        raise NotCapturable(f"the step cannot run `assistant_model` ({adapter.needs.exact_passes})")
+    if adapter.state_shapes:
         raise NotCapturable("the step cannot run `assistant_model` (it has recurrent layers)")
     return Assistant(adapter, _draft_count(assistant, call), session.backoffs)
 

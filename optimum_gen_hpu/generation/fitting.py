@@ -6,10 +6,12 @@ from transformers import PreTrainedModel
 
 from ..decoding.buckets import DEFAULT_CHUNK_SIZE
 from ..decoding.decoder import Launch
+from ..decoding.processors import name_of
 from ..decoding.self_check import self_check, without_failed_graphs
 from ..models.adapter import Adapter
+from ..models.code import is_users_code
+from ..models.code_needs import CodeNeeds
 from ..models.description import NotCapturable
-from ..models.fp8_cache import with_fp8_cache
 from ..models.gaudi import GaudiAdapter
 from ..notices import Notices
 from ..runtime import PassCounters
@@ -40,16 +42,17 @@ def fit_call(
     """Raises NotCapturable if the step runs this model, but not this call."""
     options = parse_options(call.options, runtime, session.notices)
     has_cache = not model.config.is_encoder_decoder or (call.has_beams and not is_for_whisper_alone(call))
-    turn = Turn(model, call, session) if has_cache else None
+    turn = Turn(model, call, session, runtime) if has_cache else None
     request = make_request(model, call, options, session, runtime, stats)
     request.turn = turn
     delegation.check_length(model, call, request)
-    request.assistant = find_assistant(model, call, session, runtime, options.hpu_graphs)
+    request.assistant = find_assistant(model, call, session, runtime)
     adapter = _adapter_for(model, request, adapter, session, runtime)
     if options.kv_cache_dtype == "fp8":
-        adapter = with_fp8_cache(adapter, runtime, session.notices)
+        adapter = session.with_fp8_cache(adapter, runtime)
     if request.prompts.embeds is not None and not adapter.takes_embeds:
         raise NotCapturable("the call passes `inputs_embeds` to a model whose layers need the ids")
+    _fit_users_code(call, request, adapter, session.notices)
     if request.beams is not None:
         _check_takes_beams(request, adapter)
     _fit_drafts(request, adapter, session.notices)
@@ -101,11 +104,45 @@ def _adapter_for(
     is_long = request.longest_prompt > DEFAULT_CHUNK_SIZE or bool(request.turn and request.turn.is_continued)
     if not isinstance(own, GaudiAdapter) or not (needs_stock_code or is_long):
         return own
-    stock = session.adapter(model, runtime, request.options.hpu_graphs, stock_code=True)
+    stock = session.adapter(model, runtime, stock_code=True)
     if isinstance(stock, str):
         return own
     # A long or continued prompt alone is no reason to refuse an option that the class itself takes.
     return stock if needs_stock_code or not stock.refused_options(request.options.model) else own
+
+
+def _fit_users_code(call: GenerateCall, request: GenerateRequest, adapter: Adapter, notices: Notices) -> None:
+    """Gives the call transformers' own shapes where the code needs them, or else leaves it to a parent."""
+    needs = adapter.needs
+    callback = next(filter(is_users_code, _callbacks(call)), None)
+    if callback is not None and needs.has_code and not needs.exact_passes:
+        needs = CodeNeeds.every_pass(f"{name_of(callback)} could change what your code in the model reads")
+    request.needs = needs
+    reason = needs.exact_passes or needs.exact_prompts
+    if reason is None:
+        return
+    asked = {
+        "beam search": request.beams,
+        "a cache": call.cache is not None,
+        "`prefill_chunk_size`": request.chunk_size,
+        "scores for its prompt": request.scorer,
+        "images": needs.keeps_state and call.media_inputs(adapter.model),  # the model would be called twice
+        "padded rows": needs.exact_passes and not request.prompts.fed.real.all(),
+    }
+    for name in filter(asked.get, asked):
+        raise NotCapturable(f"the call has {name}, and {reason}")
+    if needs.exact_passes:
+        request.options = dataclasses.replace(request.options, hpu_graphs=False)
+        notices.say(f"every pass runs uncaptured, with transformers' own shapes, because {reason}.")
+    else:
+        notices.say(f"each prompt is fed alone and unpadded, so a new length compiles, because {reason}.")
+
+
+def _callbacks(call: GenerateCall) -> list[object]:
+    """What runs between a call's passes."""
+    named = call.named
+    singles = named.get("streamer"), named.get("prefix_allowed_tokens_fn")
+    return [*named.get("logits_processor", ()), *named.get("stopping_criteria", ()), *filter(None, singles)]
 
 
 def _check_takes_beams(request: GenerateRequest, adapter: Adapter) -> None:
@@ -120,8 +157,10 @@ def _fit_drafts(request: GenerateRequest, adapter: Adapter, notices: Notices) ->
         return
     if not request.drafts:
         reason = "beams, processors, criteria and scores need single steps"
-    elif not adapter.takes_drafts or isinstance(adapter, GaudiAdapter):
-        reason = "this model cannot take back a draft"
+    elif request.needs.exact_prompts:
+        reason = request.needs.exact_prompts
+    elif adapter.why_no_drafts or isinstance(adapter, GaudiAdapter):
+        reason = adapter.why_no_drafts or "this model cannot take back a draft"
     elif request.assistant and request.prompts.embeds is not None:
         reason = "it cannot read the model's `inputs_embeds`"
     else:

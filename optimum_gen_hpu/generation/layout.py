@@ -13,6 +13,7 @@ from ..decoding.plans import CacheSize, Prefill, Shape, StepRow
 from ..models.adapter import Adapter
 from ..runtime.device import Runtime
 from .inputs import is_audio
+from .prefills import exact_prefills
 from .ranks import free_memory
 from .request import GenerateRequest
 from .session import Session
@@ -54,6 +55,8 @@ def lay_out(request: GenerateRequest, adapter: Adapter, session: Session, runtim
         buckets.length(max(fed) + request.drafts),
         source_length=_source_length(request, adapter, buckets),
     )
+    if request.needs.exact_passes:
+        return _dense(request, adapter, session, buckets, dense._replace(slots=len(fed)))
     if _SMALL_CACHE.holds(dense) or not _may_page(request, adapter):
         return _dense(request, adapter, session, buckets, dense)
 
@@ -72,9 +75,7 @@ def lay_out(request: GenerateRequest, adapter: Adapter, session: Session, runtim
     allocated = rounded if cache_bytes(runtime, adapter, rounded) <= room else paged
     ends = itertools.accumulate(block_counts, initial=0)
     blocks: list[Sequence[int]] = [range(start, end) for start, end in itertools.pairwise(ends)]
-    prefills = session.prefills.plan(
-        request.rows, request.reused, request.media, blocks, request.chunk_size, adapter, buckets, paged=True
-    )
+    prefills = _prefills(session, request, blocks, adapter, buckets, paged=True)
     planner = StepPlanner(buckets, DEFAULT_BLOCK_SIZE, window=adapter.windows_read[0], drafts=request.drafts)
     return CallLayout(paged, allocated, blocks, prefills, buckets, planner)
 
@@ -111,9 +112,7 @@ def _dense(
     request: GenerateRequest, adapter: Adapter, session: Session, buckets: Buckets, size: CacheSize
 ) -> CallLayout:
     blocks: list[Sequence[int]] = [[slot] for slot in range(len(request.rows))]
-    prefills = session.prefills.plan(
-        request.rows, request.reused, request.media, blocks, request.chunk_size, adapter, buckets, paged=False
-    )
+    prefills = _prefills(session, request, blocks, adapter, buckets, paged=False)
     # A later chunk's padding may reach past the last position.
     needed = size._replace(capacity=max(size.capacity, *(prefill.shape.length for prefill in prefills)))
     allocated = _SMALL_CACHE if _SMALL_CACHE.holds(needed) else needed
@@ -122,6 +121,22 @@ def _dense(
         fixed_length = 1  # recurrent layers read no columns, so one graph serves every length
     return CallLayout(
         needed, allocated, blocks, prefills, buckets, fixed_length=fixed_length, drafts=request.drafts
+    )
+
+
+def _prefills(
+    session: Session,
+    request: GenerateRequest,
+    blocks: Sequence[Sequence[int]],
+    adapter: Adapter,
+    buckets: Buckets,
+    paged: bool,
+) -> list[Prefill]:
+    rows = request.rows
+    if request.needs.exact_prompts:
+        return exact_prefills(rows, blocks, together=bool(request.needs.exact_passes))
+    return session.prefills.plan(
+        rows, request.reused, request.media, blocks, request.chunk_size, adapter, buckets, paged
     )
 
 

@@ -85,8 +85,9 @@ class Loop(abc.ABC, Generic[R]):
         self._sample_first(launch)
 
     def _decode(self) -> None:
-        # Python processors and criteria must see each token before the next one is chosen.
-        runs_ahead = not self._request.outside.names()
+        # Python processors and criteria must see each token before the next one is chosen, and code in the
+        # model that keeps state must see no surplus step.
+        runs_ahead = not (self._request.outside.names() or self._request.needs.exact_passes)
         while not self._collector.done:
             more = self._stats.decode_steps < self._request.max_new_tokens - 1
             if more:

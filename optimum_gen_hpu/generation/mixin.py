@@ -9,7 +9,6 @@ from transformers.generation import GenerationMixin
 from .. import runtime as runtimes
 from ..models.adapter import Adapter
 from ..models.description import NotCapturable
-from ..models.fingerprint import frozen_code_notice
 from ..models.peft_hooks import remove_adapter_names
 from ..models.select import why_not_static
 from ..runtime.device import Runtime
@@ -20,7 +19,6 @@ from .call import GenerateCall, parse_call
 from .fitting import checked_layout, fit_call
 from .layout import CallLayout
 from .lora import choose_loras
-from .options import may_capture
 from .recorder import InvalidScores
 from .request import GenerateRequest
 from .session import Session
@@ -28,7 +26,6 @@ from .stats import GenerationStats
 from .token_loop import TokenLoop
 
 SESSION = "_static_generation_session"
-_AFTER_A_CHANGE = "call `model.free_generation_cache()` after each change"
 
 
 class StaticGenerationMixin(GenerationMixin):
@@ -71,7 +68,7 @@ class StaticGenerationMixin(GenerationMixin):
             return self._generate_in_parent(call, str(refusal), runtime)
         with session.exclusive():
             session.notice_changes(self, runtime, lora)
-            adapter = session.adapter(self, runtime, may_capture(call.options, runtime))
+            adapter = session.adapter(self, runtime)
             if not isinstance(adapter, str):
                 stats = GenerationStats(emulated=runtime.emulated)
                 try:
@@ -86,7 +83,7 @@ class StaticGenerationMixin(GenerationMixin):
         try:
             return self._generate_in_parent(call, str(adapter), runtime, is_refused=True)
         finally:
-            session.note_passes(self, runtime, again=True)  # or else it would be verified at every call
+            session.note_passes(runtime, again=True)  # or else it would be verified at every call
 
     def _get_hpu_graphs_kwargs(self, model_kwargs: dict[str, Any]) -> dict[str, Any]:
         """The keywords for the graph wrapper on a call's next forward pass.
@@ -135,9 +132,7 @@ class StaticGenerationMixin(GenerationMixin):
             raise
         finally:
             self._tidy(runtime, keep_cache, keep_graphs=not options.clear_hpu_graphs_cache)
-        session.note_passes(self, runtime)
-        if stats.graph_captures and (notice := frozen_code_notice(self, _AFTER_A_CHANGE)):
-            session.notices.say(notice)
+        session.note_passes(runtime)
         output = collector.output()
         stats.graphs_held, stats.cache_bytes = session.held()
         stats.other_graphs_held = session.other_graphs_held()

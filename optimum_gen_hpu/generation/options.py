@@ -96,14 +96,6 @@ def parse_options(given: dict[str, Any], runtime: Runtime, notices: Notices) -> 
     return options
 
 
-def may_capture(given: dict[str, Any], runtime: Runtime) -> bool:
-    """For a call whose loop is not known yet. optimum-habana's takes some values that the step refuses."""
-    try:
-        return _captures(given, runtime)
-    except ValueError:
-        return True
-
-
 def _captures(given: dict[str, Any], runtime: Runtime) -> bool:
     graphs = given.get("hpu_graphs")
     lazy_mode = given.get("lazy_mode")

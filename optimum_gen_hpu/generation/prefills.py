@@ -6,7 +6,7 @@ from dataclasses import replace
 from itertools import pairwise, zip_longest
 
 from ..decoding.buckets import DEFAULT_CHUNK_SIZE, Buckets
-from ..decoding.planning import PrefillPlanner, cost_of, cut_before_groups
+from ..decoding.planning import PrefillPlanner, cost_of, cut_before_groups, unpadded
 from ..decoding.plans import Chunk, Prefill, Shape
 from ..decoding.rows import Row
 from ..models.adapter import Adapter
@@ -68,6 +68,12 @@ class PrefillPlans:
             prefills += familiar if familiar and cost_of(familiar) <= bearable else cheapest
         used.update((prefill.shape, prefill.is_last) for prefill in prefills)
         return prefills
+
+
+def exact_prefills(rows: Sequence[Row], blocks: Sequence[Sequence[int]], together: bool) -> list[Prefill]:
+    """With no padding and no chunks. Rows that go `together` have one length."""
+    (prompts,) = _rounds(rows, blocks, [[0, row.positions] for row in rows])
+    return [Prefill(prompts, Shape(len(rows), rows[0].positions), True)] if together else unpadded(prompts)
 
 
 def _tightened(prefills: list[Prefill], planner: PrefillPlanner) -> list[Prefill]:

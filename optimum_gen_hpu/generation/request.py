@@ -17,6 +17,7 @@ from ..decoding.queue import Kept
 from ..decoding.rows import Row
 from ..decoding.stop_strings import StopAutomaton
 from ..decoding.variant import Variant
+from ..models.code_needs import CodeNeeds
 from ..models.lora.bank import LoraRows
 from ..models.media import Media
 from ..params import LONGEST_MATCH, check_range
@@ -59,6 +60,7 @@ class GenerateRequest:
     lora: LoraChoice | None = None
     lora_rows: LoraRows | None = None  # once a bank holds them
     matchers: Sequence[Matcher] = ()  # by row, with `structured_outputs`
+    needs: CodeNeeds = dataclasses.field(default_factory=CodeNeeds)  # of a user's code, in this call
 
     @property
     def max_new_tokens(self) -> int:

@@ -1,6 +1,7 @@
 """What an enabled model keeps from call to call: KV caches, their graphs, stop-string tables."""
 
 import contextlib
+import functools
 import threading
 import weakref
 from collections.abc import Callable, Iterator
@@ -16,8 +17,11 @@ from ..models.adapter import Adapter, Speedup
 from ..models.description import NotCapturable
 from ..models.families import is_gaudi_class
 from ..models.fingerprint import ChangeWatch
+from ..models.fp8_cache import refresh_scales, with_fp8_cache
+from ..models.lora.peft_layers import is_adapter_state, lora_layers
 from ..models.peft_hooks import without_adapter_names
-from ..models.select import make_adapter, needs_guard
+from ..models.select import make_adapter
+from ..models.weight_watch import PendingComparison, WeightWatch
 from ..notices import Notices
 from ..runtime.device import Runtime
 from ..text.grammars.compiler import GrammarCompiler
@@ -40,15 +44,18 @@ class Session:
         self.read_stats: Callable[[], GenerationStats | None] = lambda: None
         self.prefills = PrefillPlans()
         self.loras = LoraBanks()
-        self.version = object()  # of the model, as far as we notice changes
+        self._version = object()
+        self._weights: WeightWatch | None = None  # from the first call that keeps a cache
+        self._scaled_at: weakref.WeakKeyDictionary[Adapter, object] = weakref.WeakKeyDictionary()
+        self._comparisons: list[PendingComparison] = []
         self.residents: weakref.WeakSet[Past] = weakref.WeakSet()  # of returned caches, in our decoders
         self._lock = threading.Lock()
         self._owner: int | None = None
         self._watch: ChangeWatch | None = None
         self._has_failed = False  # verification, with an error
         self._has_run = False  # a whole call, since the watch began
-        # By the arguments of `make_adapter`. A string is the reason that there is none.
-        self._adapters: dict[tuple[bool, bool], Adapter | str] = {}
+        # By `stock_code`. A string is the reason that there is none.
+        self._adapters: dict[bool, Adapter | str] = {}
         self._decoders: dict[Decoder, int] = {}  # oldest first, each with the call that last used it
         self._calls = 0
         self.backoffs: dict[int, Backoff] = {}  # of the latest assistant
@@ -82,44 +89,80 @@ class Session:
         # What this call ignores still counts for a later one, unless `note_passes` is yet to learn it.
         ignores = lora.is_switchable if lora and self._has_run else None
         with runtime.launch():  # no other thread's forward pass has the model overridden meanwhile
-            changed = self._watch and self._watch.change(model, ignores)
+            changed = self._watch and self._watch.change(ignores)
             changed = changed or next(filter(None, (each.overwritten() for each in self._verified)), None)
             if changed and self._decoders:
                 self.notices.say(f"`{changed}` has changed, so the step is captured again.")
             if changed or self._watch is None:
                 self.free()
-                self.version = object()
+                self._version = object()
+                self._weights = None
                 self._watch = ChangeWatch(model)
                 self._has_run = False
 
-    def note_passes(self, model: PreTrainedModel, runtime: Runtime, again: bool = False) -> None:
+    @property
+    def version(self) -> object:
+        """It differs after a change. For writes to the weights, that takes `compare_weights` first."""
+        comparisons, self._comparisons = self._comparisons, []
+        if any(comparison.wait() for comparison in comparisons):
+            self._version = object()
+        return self._version
+
+    def compare_weights(self, runtime: Runtime) -> None:
+        """Graphs read the weights as they are, so only a cache that outlives its call needs this."""
+        assert self._watch is not None
+        with runtime.launch():
+            tensors = self._watch.tensors()
+            if self._weights is None or [*map(id, self._weights.tensors)] != [*map(id, tensors.values())]:
+                self._weights = WeightWatch(runtime, tensors, captures=False)
+                self._version = object()
+            if self._weights.was_written():
+                self._version = object()
+            self._comparisons.append(self._weights.compare(is_whole=True))
+
+    def is_as_at(self, version: object, model: PreTrainedModel, runtime: Runtime) -> bool:
+        """Whether the model has not changed, but for its choice of adapters. It waits for the card."""
+        assert self._watch is not None
+        with runtime.launch():
+            if self._watch.change(functools.partial(is_adapter_state, lora_layers(model))):
+                return False
+            self.compare_weights(runtime)
+            return self.version is version
+
+    def with_fp8_cache(self, adapter: Adapter, runtime: Runtime) -> Adapter:
+        """Its scales follow the weights."""
+        self.compare_weights(runtime)
+        narrowed = with_fp8_cache(adapter, runtime, self.notices)
+        if self._scaled_at.setdefault(narrowed, self.version) is not self.version:
+            refresh_scales(narrowed, runtime)
+            self._scaled_at[narrowed] = self.version
+        return narrowed
+
+    def note_passes(self, runtime: Runtime, again: bool = False) -> None:
         """After a call. Unless `again`, only the first since the last change counts."""
         if self._watch is not None and (again or not self._has_run):
             self._has_run = True
             with runtime.launch():
-                self._watch.learn(model)
+                self._watch.learn()
 
-    def adapter(
-        self, model: Any, runtime: Runtime, captures: bool, stock_code: bool = False
-    ) -> Adapter | str:
+    def adapter(self, model: Any, runtime: Runtime, stock_code: bool = False) -> Adapter | str:
         """The model is verified on first use. A string is the reason that it failed."""
-        key = stock_code, needs_guard(model, captures)
-        if key in self._adapters:
-            return self._adapters[key]
+        if stock_code in self._adapters:
+            return self._adapters[stock_code]
+        assert self._watch is not None
         try:
             with runtime.launch(), without_adapter_names(model):
-                self._adapters[key] = make_adapter(model, *key)
+                adapter = self._adapters[stock_code] = make_adapter(model, stock_code)
+            self._watch.ignores_code = adapter.needs.keeps_state
         except NotCapturable as refusal:
             # An error may pass, as a lack of memory does, so the next call tries once more.
             if refusal.__cause__ is not None and not self._has_failed:
                 self._has_failed = True
                 return str(refusal)
-            self._adapters[key] = str(refusal)
-        return self._adapters[key]
+            self._adapters[stock_code] = str(refusal)
+        return self._adapters[stock_code]
 
-    def assistant_adapter(
-        self, assistant: PreTrainedModel, runtime: Runtime, captures: bool
-    ) -> Adapter | str:
+    def assistant_adapter(self, assistant: PreTrainedModel, runtime: Runtime) -> Adapter | str:
         """It is verified and watched as the model is, whether or not it has been enabled itself."""
         if self._assistant is None or self._assistant[0] is not assistant:
             self._assistant = assistant, Session()
@@ -128,8 +171,8 @@ class Session:
         own.notice_changes(assistant, runtime)
         if own.version is not version:
             self.backoffs = {}
-        adapter = own.adapter(assistant, runtime, captures, stock_code=is_gaudi_class(assistant))
-        own.note_passes(assistant, runtime)
+        adapter = own.adapter(assistant, runtime, stock_code=is_gaudi_class(assistant))
+        own.note_passes(runtime)
         return adapter
 
     def decoder(self, runtime: Runtime, adapter: Adapter, needed: CacheSize, allocated: CacheSize) -> Decoder:

@@ -18,6 +18,7 @@ from ..cache.recurrent import StateKey, StateShape
 from ..cache.storage import LayerShape, Reach
 from ..runtime.tracing import end_region
 from .batch import Batch
+from .code_needs import CodeNeeds
 from .description import Description
 from .families import is_gaudi_class
 from .head import tap_head
@@ -75,6 +76,7 @@ class Adapter(abc.ABC):
         self.model = model
         self.text_config = compat.text_config(model.config)
         self.max_length = static_limit(model.config)
+        self.needs = CodeNeeds()  # of a user's code in it
         self.state_shapes: Mapping[StateKey, StateShape] = {}  # of recurrent layers
         self.cache_scales: Sequence[Sequence[Tensor]] = ()  # of an FP8 cache, as `KVCache` takes them
         self.with_fp8_cache: Adapter | None = None  # once `fp8_cache` has made it
@@ -130,13 +132,12 @@ class Adapter(abc.ABC):
         return self.uses_our_attention and Speedup.BLOCKS not in self.turned_off
 
     @property
-    def takes_drafts(self) -> bool:
-        """A recurrent state cannot take back the drafts that are rejected."""
-        return not self.state_shapes
+    def why_no_drafts(self) -> str | None:
+        return "this model cannot take back a draft" if self.state_shapes else self.needs.exact_prompts
 
     def why_no_beams(self, columns: int) -> str | None:
         """The reason that beams cannot share a row of so many columns, or None."""
-        return "it has recurrent layers" if self.state_shapes else None
+        return "it has recurrent layers" if self.state_shapes else self.needs.exact_prompts
 
     @abc.abstractmethod
     def forward(self, batch: Batch, store: Store, options: ModelOptions, source: Any = None) -> Tensor | None:

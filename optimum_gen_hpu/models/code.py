@@ -18,6 +18,8 @@ _LIBRARIES = (
 )
 # A model's source file also imports functions from these.
 _OTHER_PACKAGES = {*sys.stdlib_module_names, "safetensors", __name__.partition(".")[0]}
+# Like the libraries', this code is a model's definition. Only verification judges it.
+_PUBLISHED = ("transformers_modules.", "deepspeed.", "neural_compressor.")
 _PLAIN_VALUES = (bool, int, float, str, type(None))
 _signature = functools.lru_cache(256)(inspect.signature)
 
@@ -55,12 +57,16 @@ def homes_of(modules: Iterable[nn.Module]) -> list[ModuleType]:
     return [sys.modules[name] for name in names if name in sys.modules and not name.startswith("torch.")]
 
 
-def shared_functions(modules: Sequence[nn.Module]) -> Iterator[tuple[str, str, FunctionType]]:
-    """The methods of their classes and the helpers beside those, each with its owner's name and its own."""
+def function_owners(modules: Sequence[nn.Module]) -> list[type | ModuleType]:
+    """Their classes, and the Python modules that have those classes' helpers."""
     classes = dict.fromkeys(base for cls in dict.fromkeys(map(type, modules)) for base in cls.__mro__)
     layers = [cls for cls in classes if issubclass(cls, nn.Module) and cls not in PreTrainedModel.__mro__]
-    owners: list[type | ModuleType] = [*layers, *homes_of(modules)]
-    for owner in owners:
+    return [*layers, *homes_of(modules)]
+
+
+def shared_functions(modules: Sequence[nn.Module]) -> Iterator[tuple[str, str, FunctionType]]:
+    """The methods of their classes and the helpers beside those, each with its owner's name and its own."""
+    for owner in function_owners(modules):
         for name, value in vars(owner).items():
             function = value.__func__ if isinstance(value, staticmethod | classmethod) else value
             if isinstance(function, FunctionType):
@@ -68,15 +74,42 @@ def shared_functions(modules: Sequence[nn.Module]) -> Iterator[tuple[str, str, F
 
 
 def has_patches(modules: Sequence[nn.Module]) -> bool:
-    """Whether any method of theirs, or a helper function beside those, is a user's."""
+    """Whether any method of theirs, or a helper function beside those, is not the libraries'."""
     shared = (function for _, name, function in shared_functions(modules) if name != "__init__")
     own = (value for module in modules for value in vars(module).values() if callable(value))
-    return any(map(_is_users_code, (*shared, *own)))
+    return any(map(_is_foreign_code, (*shared, *own)))
 
 
-def _is_users_code(code: object) -> bool:
-    home = getattr(code, "__globals__", {}).get("__name__") or home_of(code)
-    return bool(home) and not is_library_code(code) and home.partition(".")[0] not in _OTHER_PACKAGES
+def _is_foreign_code(code: object) -> bool:
+    return _is_foreign_module(_module_of(code))
+
+
+def _is_foreign_module(name: str) -> bool:
+    is_known = f"{name}.".startswith(_LIBRARIES) or name.partition(".")[0] in _OTHER_PACKAGES
+    return bool(name) and not is_known
+
+
+def _module_of(code: object) -> str:
+    while isinstance(code, functools.partial):
+        code = code.func
+    if isinstance(code, ModuleType):
+        return code.__name__
+    return getattr(code, "__globals__", {}).get("__name__") or home_of(code)
+
+
+def is_users_module(name: str) -> bool:
+    return _is_foreign_module(name) and not name.startswith(_PUBLISHED)
+
+
+def is_users_code(code: object) -> bool:
+    """A function, class, module or callable object that is neither a library's nor a published model's."""
+    if is_users_module(_module_of(code)):
+        return True
+    if isinstance(code, functools.partial):
+        return any(map(is_users_code, filter(inspect.isroutine, (code.func, *code.args))))
+    function = getattr(code, "__func__", code)
+    # A library's decorator, such as `no_grad`, keeps the function that it calls here.
+    return isinstance(function, FunctionType) and is_users_code(vars(function).get("__wrapped__"))
 
 
 def forward_parameters(module: nn.Module) -> frozenset[str]:

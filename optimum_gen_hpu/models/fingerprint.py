@@ -1,7 +1,9 @@
-"""Notices the changes to a model that a captured graph would miss, and finds the code that could hide one."""
+"""Notices the changes to a model that a captured graph would miss."""
 
-from collections.abc import Callable, Hashable, Iterator
+import operator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from inspect import isfunction
+from itertools import chain
 from numbers import Number
 
 import torch
@@ -10,15 +12,16 @@ from torch.nn.modules import module as every_module
 from transformers import PretrainedConfig, PreTrainedModel
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-from .attention_plug import attention_function
 from .bridge_marks import attributes, hooks, post_hooks, pre_hooks
-from .code import forward_code, is_graph_wrapped, is_library_code, shared_functions
+from .code import function_owners, is_graph_wrapped, is_library_code, shared_functions
 from .peft_hooks import gives_adapter_names
+from .users_code import UsersCode, code_in_a_pass
 
 Fingerprint = dict[tuple[str, str], Hashable]  # by the name of a module or a class, and of something in it
 
 # What every module has. Of that, only `training`, the tensors and the forward hooks bear on a pass.
 _BOOKKEEPING = frozenset({*vars(nn.Module()), "forward", "save_pretrained"} - {"training"})
+_REGISTERS = ("_parameters", "_buffers", "_modules", "_forward_pre_hooks", "_forward_hooks")
 _DEEPEST = 4  # levels of lists, dicts and configs; a limit also ends a cycle
 
 
@@ -26,29 +29,115 @@ class ChangeWatch:
     """Tells when a model's graphs have become stale."""
 
     def __init__(self, model: PreTrainedModel) -> None:
+        self._model = model
+        self._code = UsersCode(model)
+        self.ignores_code = False  # the values that a user's code reads, when no graph holds them
         self._known = _fingerprint(model)
         self._scratch: set[tuple[str, str]] = set()
+        self._versions = _versions(model)
+        self._written: set[tuple[str, str]] = set()  # by passes
+        self._glance: _Glance | None = None
 
-    def learn(self, model: PreTrainedModel) -> None:
-        """Call after passes. What a pass or a hook stores on a module is no change by the user."""
-        before = self._known
-        self._known = _fingerprint(model)
-        stored = {(path, name) for path, module in model.named_modules() for name in vars(module)}
+    def learn(self) -> None:
+        """Call after passes. What a pass stores on a module or in a buffer is no change by the user."""
+        before, self._known = self._known, _fingerprint(self._model)
+        stored = {(path, name) for path, module in self._model.named_modules() for name in vars(module)}
         self._scratch |= stored.intersection(_differences(before, self._known))
+        before, self._versions = self._versions, _versions(self._model)
+        self._written.update(_differences(before, self._versions))
+        self._code.remember()
 
-    def change(
-        self, model: PreTrainedModel, ignores: Callable[[tuple[str, str]], bool] | None = None
-    ) -> str | None:
+    def change(self, ignores: Callable[[tuple[str, str]], bool] | None = None) -> str | None:
         """The name of something that has changed, such as `model.layers.0.self_attn.scaling`, or None."""
-        changed = _differences(self._known, _fingerprint(model))
-        counted = (key for key in changed if key not in self._scratch and not (ignores and ignores(key)))
-        key = next(counted, None)
-        return None if key is None else ".".join(filter(None, key))
+        changed = _differences(self._known, _fingerprint(self._model))
+        counted = (key for key in changed if not self._is_scratch(key) and not (ignores and ignores(key)))
+        if (key := next(counted, None)) is not None:
+            return ".".join(filter(None, key))
+        name = None if self.ignores_code else self._code.change()
+        if name is None and self._glance is not None and not self._glance.is_current():
+            self._glance = _Glance(self._model)
+        return name
+
+    def looks_the_same(self) -> bool:
+        """Many times quicker than `change`. It misses autocast, and new storage under the same tensor."""
+        if self._glance is None:
+            self._glance = _Glance(self._model) if self.change() is None else None
+        return bool(self._glance and self._glance.is_current()) and (
+            self.ignores_code or not self._code.change()
+        )
+
+    def tensors(self) -> dict[str, torch.Tensor]:
+        """Those on the device that a pass reads and does not write, by name."""
+        device = self._model.device.type
+        found = {
+            id(tensor): (".".join(key), tensor)
+            for key, tensor in _tensors(self._model)
+            if not (self._is_scratch(key) or key in self._written) and tensor.device.type == device
+        }
+        if not self.ignores_code:
+            found = {key: (str(key), tensor) for key, tensor in self._code.tensors.items()} | found
+        return dict(found.values())
+
+    def _is_scratch(self, key: tuple[str, str]) -> bool:
+        return key in self._scratch or (self.ignores_code and key[1] in self._code.attributes)
+
+
+class _Glance:
+    """The very objects that the model's dictionaries and lists hold."""
+
+    def __init__(self, model: PreTrainedModel) -> None:
+        self._modules = list(model.modules())
+        self._holders: list[Iterable[object]] = [
+            every_module._global_forward_pre_hooks.values(),
+            every_module._global_forward_hooks.values(),
+            ALL_ATTENTION_FUNCTIONS._global_mapping.values(),
+            *(vars(owner).values() for owner in function_owners(self._modules)),
+        ]
+        seen: set[int] = set()
+        for module in self._modules:
+            self._holders += [vars(module).values(), *(vars(module)[name].values() for name in _REGISTERS)]
+            for name, value in attributes(module).items():
+                self._holders += () if name in _BOOKKEEPING else _holders_in(value, seen, _DEEPEST)
+        self._held = self._read()
+
+    def is_current(self) -> bool:
+        held = self._read()
+        return len(held) == len(self._held) and all(map(operator.is_, held, self._held))
+
+    def _read(self) -> list[object]:
+        return [*map(type, self._modules), *chain.from_iterable(self._holders)]
+
+
+def _holders_in(value: object, seen: set[int], depth: int) -> Iterator[Iterable[object]]:
+    """As deep as `_snapshot` looks."""
+    value = vars(value) if isinstance(value, PretrainedConfig) else value
+    if depth and isinstance(value, dict | list | tuple | set) and id(value) not in seen:
+        seen.add(id(value))
+        items = value.values() if isinstance(value, dict) else value
+        yield items
+        for item in items:
+            yield from _holders_in(item, seen, depth - 1)
+
+
+def _tensors(model: PreTrainedModel) -> Iterator[tuple[tuple[str, str], torch.Tensor]]:
+    for path, module in model.named_modules():
+        for name, value in (*module._parameters.items(), *module._buffers.items(), *vars(module).items()):
+            if isinstance(value, torch.Tensor):
+                yield (path, name), value
+
+
+def _versions(model: PreTrainedModel) -> Fingerprint:
+    """Of all but the weights, which no pass writes to."""
+    return {
+        key: tensor._version
+        for key, tensor in _tensors(model)
+        if not isinstance(tensor, nn.Parameter) and not tensor.is_inference()
+    }
 
 
 def structure_of(model: PreTrainedModel) -> Hashable | None:
     """Equal for models that differ in their weights' values alone. None if a user's code is part of it."""
-    if has_user_code(model):
+    if has_foreign_code(model) or UsersCode(model):
         return None
     parts: list[object] = [model.device, torch.is_autocast_enabled(model.device.type)]
     configs: dict[int, Hashable] = {}
@@ -67,12 +156,12 @@ def structure_of(model: PreTrainedModel) -> Hashable | None:
     return (*parts, *shared_functions(list(model.modules())))
 
 
-def has_user_code(model: PreTrainedModel) -> bool:
+def has_foreign_code(model: PreTrainedModel) -> bool:
     """Whether a pass may run code that is not the libraries': a hook, a class, or a function on a module."""
     values = (
         value for module in model.modules() if not is_graph_wrapped(module) for value in vars(module).values()
     )
-    codes = [*(code for _, code in _code_in_a_pass(model)), *filter(isfunction, values)]
+    codes = [*(code for _, code in code_in_a_pass(model)), *filter(isfunction, values)]
     return not all(map(is_library_code, codes))
 
 
@@ -136,28 +225,3 @@ def _address(tensor: torch.Tensor) -> int:
     local = getattr(tensor, "_local_tensor", tensor)  # this rank's part of a sharded weight
     local.untyped_storage()  # a lazy tensor's address is stale until its storage is asked for
     return getattr(local, "const_data_ptr", local.data_ptr)()
-
-
-def frozen_code_notice(model: PreTrainedModel, remedy: str) -> str | None:
-    """What to tell a user whose own code runs inside the forward pass, or None if none does."""
-    for path, code in _code_in_a_pass(model):
-        if not is_library_code(code):
-            return (
-                f"your code on `{path or 'the model'}` runs when a graph is captured, and replays repeat its "
-                "tensor operations with the Python values of that time. Keep a value that changes in a "
-                f"tensor on the device and update it in place, or {remedy}."
-            )
-    return None
-
-
-def _code_in_a_pass(model: PreTrainedModel) -> Iterator[tuple[str, object]]:
-    for hook in (
-        *every_module._global_forward_pre_hooks.values(),
-        *every_module._global_forward_hooks.values(),
-    ):
-        yield "every module", hook
-    for path, module in model.named_modules():
-        yield from ((path, hook) for hook in hooks(module).values())
-        yield from ((path, code) for code in forward_code(module))
-        if (function := attention_function(module)) is not None:
-            yield path, function

@@ -1,6 +1,7 @@
 """The adapter for an FP8 cache, whose scales come from one short pass and need no calibration data."""
 
 import copy
+from itertools import chain
 
 import torch
 from torch import Tensor
@@ -14,8 +15,10 @@ from ..runtime.device import Runtime
 from ..runtime.tracing import end_region
 from .adapter import Adapter, ModelOptions
 from .batch import Batch
+from .families import is_sharded
 from .peft_hooks import without_adapter_names
 from .reference import check_tokens
+from .users_code import UsersCode
 
 _TOKENS = 32
 # Real text may give larger numbers than the short pass does. FP8 keeps its full precision over 13 doublings
@@ -36,13 +39,28 @@ def with_fp8_cache(adapter: Adapter, runtime: Runtime, notices: Notices) -> Adap
         narrowed = copy.copy(adapter)
         narrowed.with_wide_cache = adapter
         narrowed.cache_shapes = [shape._replace(in_fp8=True) for shape in adapter.cache_shapes]
-        with runtime.launch(), without_adapter_names(adapter.model):
-            narrowed.cache_scales = _find_scales(adapter)
+        narrowed.cache_scales = _find_scales(adapter, runtime)
         adapter.with_fp8_cache = narrowed
     return adapter.with_fp8_cache
 
 
-def _find_scales(adapter: Adapter) -> list[list[Tensor]]:
+def refresh_scales(adapter: Adapter, runtime: Runtime) -> None:
+    """For new weights, in place. It needs the other ranks, so a sharded model keeps its scales."""
+    if adapter.with_wide_cache is None or is_sharded(adapter.model):
+        return
+    found = _find_scales(adapter.with_wide_cache, runtime)
+    with runtime.launch():
+        for scale, new in zip(chain(*adapter.cache_scales), chain(*found), strict=True):
+            scale.copy_(new)
+
+
+def _find_scales(adapter: Adapter, runtime: Runtime) -> list[list[Tensor]]:
+    model = adapter.model
+    with runtime.launch(), without_adapter_names(model), UsersCode(model).leaving_no_trace():
+        return _scales_of_a_pass(adapter)
+
+
+def _scales_of_a_pass(adapter: Adapter) -> list[list[Tensor]]:
     device = adapter.model.device
     width = min(_TOKENS, adapter.max_length or _TOKENS)
     tokens = torch.tensor([check_tokens(adapter.model, width)], device=device)

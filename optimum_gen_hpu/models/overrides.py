@@ -33,7 +33,7 @@ class Overrides(contextlib.ExitStack):
         self.callback(module.register_forward_pre_hook(hook, prepend=True, with_kwargs=True).remove)
         let_the_bridge_go_first(module)
 
-    def before(self, module: nn.Module, action: Callable[[], None]) -> None:
+    def before(self, module: nn.Module, action: Callable[[], object]) -> None:
         def act(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
             action()
             return args, kwargs

@@ -13,10 +13,11 @@ from ..runtime.failures import recover
 from ..runtime.guard import is_guard_trustworthy
 from . import families
 from .adapter import Adapter, Speedup
-from .code import forward_parameters, home_of
+from .code import forward_parameters, home_of, is_users_code
+from .code_needs import CodeNeeds, find_needs
 from .description import Description, NotCapturable
 from .experts.blocks import Block, find_blocks
-from .fingerprint import has_user_code, structure_of
+from .fingerprint import structure_of
 from .gaudi import GaudiAdapter
 from .latent import is_latent
 from .our_attention import OurAttention
@@ -28,6 +29,7 @@ from .seq2seq import BartAdapter, T5Adapter, WhisperAdapter
 from .stock import StockAdapter
 from .survey import Survey
 from .unpatched import loses_code, stock_class, stock_twin
+from .users_code import UsersCode
 from .verification import PROMPTS, choose_expert_forms, verify
 
 _SEQ2SEQ: dict[str, Any] = {"bart": BartAdapter, "t5": T5Adapter, "whisper": WhisperAdapter}
@@ -35,6 +37,12 @@ _LAYER_TYPES = {
     *("attention", "full_attention", "sliding_attention", "chunked_attention"),
     *("linear_attention", "conv", "mamba", "hybrid", "hybrid_sliding", "mlp", "moe"),
 }
+# Those of transformers' loop that decide what a pass is given, or what becomes of its logits.
+_LOOP_METHODS = (
+    *("prepare_inputs_for_generation", "_update_model_kwargs_for_generation", "_prepare_model_inputs"),
+    *("_prefill", "_sample", "_beam_search", "_get_stopping_criteria", "_prepare_cache_for_generation"),
+    *("_prepare_encoder_decoder_kwargs_for_generation", "_prepare_decoder_input_ids_for_generation"),
+)
 
 
 class _Choice(NamedTuple):
@@ -71,6 +79,9 @@ def why_not_static(model: Any) -> str | None:
         return "the model is in training mode (call model.eval())"
     if families.has_wrapped_inputs(model):
         return "a wrapper, such as PEFT's prompt tuning, prepares the model's inputs"
+    for name in _LOOP_METHODS:
+        if is_users_code(getattr(model, name, None)):
+            return f"your code replaces `{name}`, which the step does not call"
     if has_row_hooks(model):
         return "PEFT passes its layers an argument for each row, such as aLoRA's offsets"
     if gaudi and stock_class(model) is None:
@@ -83,22 +94,32 @@ def why_not_static(model: Any) -> str | None:
     return None
 
 
-def needs_guard(model: PreTrainedModel, captures: bool) -> bool:
-    """Without capture, a user's hook or layer in a library's model may read on the host, and count steps."""
-    return captures or not (families.is_library_class(model) and has_user_code(model))
-
-
-def make_adapter(model: Any, stock_code: bool = False, guarded: bool = True) -> Adapter:
+def make_adapter(model: Any, stock_code: bool = False) -> Adapter:
     """The first that passes verification. Raises NotCapturable.
 
     With `stock_code`, an optimum-habana class's weights run in transformers' code. Drafts and chunks need
     that: those classes take any pass of several tokens for a whole prompt.
     """
+    has_twin = families.is_gaudi_class(model) and not model.config.is_encoder_decoder
+    with _refusing("its weights do not fit transformers' class"):
+        stock = stock_twin(model) if has_twin else model
+    code = UsersCode(model, stock)
+    if code and model.config.is_encoder_decoder:  # we run their layers' parts ourselves
+        raise NotCapturable(
+            f"it is an encoder-decoder model with your code on `{min(code.paths) or 'the model'}`"
+        )
+    if code.used_up:
+        raise NotCapturable(f"your code takes values from `{code.used_up}`, which our checks would use up")
     if model.config.is_encoder_decoder:
         return _seq2seq_adapter(model)
-    is_gaudi = families.is_gaudi_class(model)
-    with _refusing("its weights do not fit transformers' class"):
-        stock = stock_twin(model) if is_gaudi else model
+    with code.leaving_no_trace():
+        return _decoder_only_adapter(model, stock, code, stock_code)
+
+
+def _decoder_only_adapter(
+    model: PreTrainedModel, stock: PreTrainedModel, code: UsersCode, stock_code: bool
+) -> Adapter:
+    """`stock` is the model, or its twin in transformers' code."""
     has_values = model.device.type != "meta"
     structure = structure_of(model) if has_values else None
     # Verification runs collectives, so no rank may skip it by itself.
@@ -106,13 +127,13 @@ def make_adapter(model: Any, stock_code: bool = False, guarded: bool = True) -> 
     blocks = find_blocks(stock)
     forms = known.expert_forms if known else choose_expert_forms(blocks)
     downgrades = []
-    if guarded and has_values and not known and not is_guard_trustworthy(model.device):
-        guarded = False
+    guarded = not has_values or bool(known) or is_guard_trustworthy(model.device)
+    if not guarded:
         downgrades.append(
             "the guard misjudges its own control on this device, so a model is judged by its replayed "
             f"results alone. {PLEASE_REPORT}"
         )
-    choose = functools.partial(_choose, model, stock, blocks, stock_code, guarded, structure is None)
+    choose = functools.partial(_choose, model, stock, blocks, stock_code, guarded, code)
     try:
         choice = choose(forms, known.candidate if known else None)
     except NotCapturable as refusal:
@@ -148,42 +169,46 @@ def _choose(
     blocks: list[Block],
     stock_code: bool,
     guarded: bool,
-    may_have_hooks: bool,
+    code: UsersCode,
     forms: ExpertForms,
     known: str | None,
 ) -> _Choice:
-    """`stock` is the model, or its twin in transformers' code. A `known` candidate is not verified again."""
+    """A `known` candidate is not verified again."""
     rewrites = Rewrites(blocks, forms)
-    with _refusing("its forward pass fails on our cache"):
-        description = Survey(stock, rewrites).describe()
     is_gaudi = stock is not model
     has_own_code = is_gaudi and (loses_code(stock, model) or bool(blocks and _is_split(model)))
+    runs_code = model if has_own_code else stock
+    with _refusing("its own forward pass fails on a short prompt"):
+        needs = CodeNeeds() if model.device.type == "meta" else find_needs(code, runs_code, rewrites)
+    with _refusing("its forward pass fails on our cache"):
+        description = Survey(stock, rewrites).describe()
     candidates = {} if has_own_code else _stock_candidates(stock, description, rewrites)
     if is_gaudi and not stock_code and not blocks and _may_run_its_own_pass(model, description):
         candidates = {"gaudi": lambda: GaudiAdapter(model, description), **candidates}
     if not candidates:
         raise NotCapturable(description.own_attention_fault or "its own code is not in transformers' class")
-    make_reference = functools.partial(Reference.of, model if has_own_code else stock, description, rewrites)
+    make_reference = functools.partial(Reference.of, runs_code, description, rewrites)
     if known or model.device.type == "meta":
         name = known or next(iter(candidates))
         adapter = candidates[name]()
         adapter.make_reference = functools.partial(make_reference, False)
         return _Choice(name, adapter, {}, is_conclusive=False)
 
-    def first_verified(stepwise: bool) -> _Choice:
+    def first_verified(needs: CodeNeeds) -> _Choice:
+        stepwise = bool(needs.exact_prompts) and not has_own_code
         with _refusing("its own forward pass fails"):
             reference = make_reference(stepwise, PROMPTS)
-        choice = _first_verified(candidates, reference, guarded)
+        choice = _first_verified(candidates, reference, needs, guarded)
         choice.adapter.make_reference = functools.partial(make_reference, stepwise)
         return choice
 
     try:
-        return first_verified(stepwise=False)
+        return first_verified(needs)
     except NotCapturable as refusal:
-        if not may_have_hooks or has_own_code:
+        if not code or needs.exact_passes or refusal.__cause__ is not None:
             raise
-        # A user's hook may act on single tokens only, as one that steers the reply does.
-        return _or_raise(refusal, functools.partial(first_verified, stepwise=True))
+        # What a graph or a padded batch cannot take, such as a read on the host, may be the user's.
+        return _or_raise(refusal, functools.partial(first_verified, CodeNeeds.every_pass(str(refusal))))
 
 
 def _or_raise(first: NotCapturable, second_chance: Callable[[], _Choice]) -> _Choice:
@@ -235,13 +260,16 @@ def _is_split(model: PreTrainedModel) -> bool:
 
 
 def _first_verified(
-    candidates: dict[str, Callable[[], Adapter]], reference: Reference, guarded: bool
+    candidates: dict[str, Callable[[], Adapter]], reference: Reference, needs: CodeNeeds, guarded: bool
 ) -> _Choice:
     refusals: dict[str, NotCapturable] = {}
     for name, make in candidates.items():
         try:
             with _refusing("its forward pass fails on our cache"):
                 adapter = make()
+                adapter.needs = needs
+                if needs.exact_passes:  # the self-check needs a batch, so nothing that it vouches for is used
+                    adapter.turned_off = set(Speedup)
                 verify(adapter, reference, guarded)
         except NotCapturable as refusal:
             refusals[name] = refusal

@@ -22,7 +22,7 @@ from .batch import Batch
 from .code import has_patches
 from .description import NotCapturable
 from .experts.blocks import Block
-from .fingerprint import has_user_code
+from .fingerprint import has_foreign_code
 from .overrides import Overrides
 from .quantized.weights import has_fp8_weights
 from .reference import LENGTH, WIDE_TOLERANCE, Reference, differences, evaluating, is_narrow
@@ -49,6 +49,9 @@ _LATER_CHUNK = _Feed([(1, 2, 1), (0, 3, 3)], width=4)
 _WHOLE_PROMPTS = _Feed([(1, 0, 3), (0, 0, 6)], width=6)
 PROMPTS = 6, 3  # the lengths of the two sequences before their steps
 _STEPS = (_Feed([(0, 6, 1), (1, 3, 1)], width=1), _Feed([(0, 7, 1), (1, 4, 1)], width=1))
+# For a user's code that needs transformers' own shapes.
+_ONE_PROMPT = _Feed([(0, 0, 6)], width=6)
+_ITS_STEPS = (_Feed([(0, 6, 1)], width=1), _Feed([(0, 7, 1)], width=1))
 
 
 def choose_expert_forms(blocks: Sequence[Block]) -> ExpertForms:
@@ -85,13 +88,18 @@ def _block_agrees(block: Block, use_kernel: bool) -> bool:
 def verify(adapter: Adapter, reference: Reference, guarded: bool) -> None:
     """Raises NotCapturable. Unless `guarded`, only the results count."""
     prefills = [_FIRST_CHUNK, _LATER_CHUNK] if adapter.takes_chunks else [_WHOLE_PROMPTS]
+    steps = _STEPS
+    if adapter.needs.exact_prompts:
+        prefills, steps = [_ONE_PROMPT], _ITS_STEPS
     with reference.comparing(adapter.model), Overrides() as overrides:
-        overrides.attribute(adapter, "turned_off", _KERNELS)
+        overrides.attribute(adapter, "turned_off", _KERNELS | adapter.turned_off)
         try:
             passes = _Passes(adapter, reference, guarded)
             logits = [passes.run(feed)[0] for feed in prefills]
-            near, near_number = passes.run(_STEPS[0])
-            far, far_number = passes.run(_STEPS[1], is_far=True)
+            near, near_number = passes.run(steps[0])
+            far, far_number = passes.run(steps[1], is_far=True)
+            if adapter.needs.exact_passes:  # what it reads on the host differs with the token
+                _, near_number = passes.run(steps[1])
         except GuardError as error:
             raise NotCapturable(f"its forward pass {error}") from None
         if guarded and near_number != far_number:
@@ -99,18 +107,18 @@ def verify(adapter: Adapter, reference: Reference, guarded: bool) -> None:
                 "its forward pass depends on a Python value that changes from step to step, such as the "
                 "cache's length, which a graph would freeze"
             )
-        if not reference.agrees(torch.cat([*logits, near, far]), _places([*prefills, *_STEPS])):
+        if not reference.agrees(torch.cat([*logits, near, far]), _places([*prefills, *steps])):
             raise NotCapturable("its logits on our cache differ from those of its own forward pass")
         if _may_run_users_attention(adapter):
-            _check_many_columns(adapter, reference)
+            _check_many_columns(adapter, reference, steps[0])
 
 
-def _check_many_columns(adapter: Adapter, reference: Reference) -> None:
+def _check_many_columns(adapter: Adapter, reference: Reference, step: _Feed) -> None:
     """A window that counts back from the last key would count from our padding."""
     passes = _Passes(adapter, reference, guarded=False)
-    passes.run(_WHOLE_PROMPTS)
-    logits, _ = passes.run(_STEPS[0], columns=min(adapter.max_length or _FAR, _MANY_COLUMNS))
-    if not reference.agrees(logits, _places(_STEPS[:1])):
+    passes.run(_ONE_PROMPT if adapter.needs.exact_prompts else _WHOLE_PROMPTS)
+    logits, _ = passes.run(step, columns=min(adapter.max_length or _FAR, _MANY_COLUMNS))
+    if not reference.agrees(logits, _places([step])):
         raise NotCapturable("its attention depends on the number of keys, which our cache pads")
 
 
@@ -123,7 +131,7 @@ def _may_run_users_attention(adapter: Adapter) -> bool:
     """optimum-habana's classes are left out: their keys are padded in its own loop too."""
     if not isinstance(adapter, StockAdapter) or adapter.uses_our_attention or not adapter.cache_shapes:
         return False
-    return has_user_code(adapter.model) or has_patches(list(adapter.model.modules()))
+    return has_foreign_code(adapter.model) or has_patches(list(adapter.model.modules()))
 
 
 class _PaddedRows(RowAccess):
@@ -149,7 +157,7 @@ class _Passes:
         self._guards: list[Guard] = []
 
     def run(self, feed: _Feed, is_far: bool = False, columns: int = LENGTH) -> tuple[Tensor, int]:
-        """The logits [2, V], and the guard's number for them. With `is_far`, the cache claims to be long."""
+        """Each row's logits, and the guard's number for them. With `is_far`, the cache claims to be long."""
         lines = [
             [
                 row,
@@ -163,7 +171,7 @@ class _Passes:
         values = torch.tensor(lines, device=self._device)
         packed = self._inputs.setdefault(feed.width, torch.empty_like(values)).copy_(values)
         end_region()
-        guard = Guard(self._device)
+        guard = Guard(self._device, only_numbers=bool(self._adapter.needs.exact_passes))
         self._guards.append(guard)  # it keeps alive the tensors that it knows by their identity
         with guard.watching() if self._guarded else contextlib.nullcontext():
             logits = self._forward(feed, packed, is_far, columns)

@@ -72,14 +72,14 @@ def prepare_for_scoring(args: argparse.Namespace, loaded: LoadedModel) -> None:
 
 def _takes_the_step(loaded: LoadedModel) -> bool:
     from optimum_gen_hpu.models.description import NotCapturable
-    from optimum_gen_hpu.models.select import generating_model, make_adapter, needs_guard, why_not_static
+    from optimum_gen_hpu.models.select import generating_model, make_adapter, why_not_static
 
     model = generating_model(loaded.model)
     if model is not loaded.model or why_not_static(model) is not None:
         return False
     try:
         with loaded.runtime.launch():
-            make_adapter(model, guarded=needs_guard(model, True))
+            make_adapter(model)
     except NotCapturable:
         return False
     return True

@@ -17,6 +17,7 @@ from optimum_gen_hpu.decoding import sampler
 from optimum_gen_hpu.engine.runner import Runner
 from tests.support.models import DECODERS, SMOL, chat, tokenizer
 from tests.support.prompts import generate, random_prompts
+from tests.support.spying import spy
 from tests.support.traffic import assert_equal_solo_runs, drain, greedy, random_traffic
 
 pytestmark = pytest.mark.classes("transformers")
@@ -134,7 +135,7 @@ def test_generate_and_the_engine_share_one_step(tiny, monkeypatch):
 
 def test_a_lone_short_request_runs_in_the_smallest_buckets(tiny):
     model, fed = tiny(), []
-    model.model.layers[0].register_forward_pre_hook(lambda _, args: fed.append(tuple(args[0].shape[:2])))
+    model.model.layers[0].register_forward_pre_hook(spy(lambda _, args: fed.append(tuple(args[0].shape[:2]))))
     engine = Engine(model, max_batch_size=16)
     fed.clear()
     engine.add_request(*random_prompts(5), greedy())

@@ -13,6 +13,7 @@ from optimum_gen_hpu.engine.memory import USABLE_SHARE, pass_bytes
 from optimum_gen_hpu.models.select import make_adapter
 from tests.support.models import DECODERS
 from tests.support.prompts import random_prompts
+from tests.support.spying import spy
 from tests.support.traffic import assert_equal_solo_runs, drain, greedy, random_traffic
 
 pytestmark = pytest.mark.classes("transformers")
@@ -214,9 +215,9 @@ def test_the_default_pool_is_capped_by_free_memory(tiny, runtime, monkeypatch):
 def test_an_overflow_in_any_keys_or_values_reaches_no_later_request(layer, projection, tiny, stock):
     model, later, fed = tiny(), [[7] * 150], []
     expected = stock.solo(model, later, max_new_tokens=4, suppress_tokens=[95])
-    model.model.embed_tokens.register_forward_pre_hook(lambda _, args: fed.append(args[0]))
+    model.model.embed_tokens.register_forward_pre_hook(spy(lambda _, args: fed.append(args[0])))
     getattr(model.model.layers[layer].self_attn, projection).register_forward_hook(
-        lambda _, args, states: states.masked_fill(fed[-1][:, :, None] == 95, math.inf)
+        spy(lambda _, args, states: states.masked_fill(fed[-1][:, :, None] == 95, math.inf))
     )
     engine = Engine(model, max_batch_size=1, max_model_len=256, prefill_chunk_size=64)
     params = greedy(4, logit_bias={95: -math.inf})

@@ -1,14 +1,13 @@
-"""What changes on a model between two calls reaches the second one, or the user is told that it cannot."""
+"""What changes on a model between two calls reaches the second one."""
 
 import pytest
-import torch
 
 from optimum_gen_hpu import Engine, SamplingParams
 from tests.support.models import load, set_everywhere
 from tests.support.prompts import batch, generate, random_prompts
+from tests.support.spying import spy
 
 PROMPTS = random_prompts(6, 3)
-FROZEN = "replays repeat its tensor operations"
 
 
 @pytest.mark.classes("transformers")
@@ -53,36 +52,6 @@ def test_a_changed_number_reaches_transformers_code_on_a_gaudi_class(family, mod
     assert after == stock.run(changed) != before
 
 
-@pytest.mark.parametrize("by_class", [False, True])
-def test_a_users_module_is_said_to_be_frozen(by_class, tiny, caplog, monkeypatch):
-    class Steered(torch.nn.SiLU):
-        def forward(self, hidden):
-            return hidden * hidden.sigmoid()
-
-    model = tiny()
-    mlp = model.model.layers[0].mlp
-    if by_class:
-        monkeypatch.setattr(type(mlp.act_fn), "forward", Steered.forward)
-    else:
-        mlp.act_fn = Steered()
-    generate(model, PROMPTS, max_new_tokens=4)
-    assert FROZEN in caplog.text and "`model.layers.0.mlp.act_fn`" in caplog.text
-
-
-def test_a_hook_is_said_to_be_frozen_and_the_remedy_works(tiny, caplog, capture):
-    model, shift = tiny(), [0]
-    plain = generate(model, PROMPTS, max_new_tokens=4)
-    assert FROZEN not in caplog.text
-    model.lm_head.register_forward_hook(lambda _, args, logits: logits.roll(shift[0], -1))
-    assert generate(model, PROMPTS, max_new_tokens=4) == plain
-    shift[0] = 1
-    model.free_generation_cache()
-    shifted = generate(model, PROMPTS, max_new_tokens=4)
-    assert shifted == generate(model, PROMPTS, max_new_tokens=4, **{capture: False}) != plain
-    assert caplog.text.count(FROZEN) == 1
-    assert "`lm_head`" in caplog.text and "free_generation_cache()" in caplog.text
-
-
 def test_a_hook_may_read_a_number_from_its_module(tiny, capture):
     model = tiny()
     model.lm_head.shift = 0
@@ -93,16 +62,16 @@ def test_a_hook_may_read_a_number_from_its_module(tiny, capture):
     assert shifted == generate(model, PROMPTS, max_new_tokens=4, **{capture: False}) != plain
 
 
-def test_what_a_hook_stores_on_its_module_is_no_change(tiny):
+def test_what_a_published_model_stores_on_its_module_is_no_change(tiny):
     model = tiny()
-    model.lm_head.register_forward_hook(lambda head, args, logits: setattr(head, "seen", args[0]))
+    model.lm_head.register_forward_hook(spy(lambda head, args, logits: setattr(head, "seen", args[0])))
     for captures in (1, 0, 0):
         generate(model, PROMPTS, max_new_tokens=4)
         assert model.generation_stats.graph_captures == captures
 
 
 @pytest.mark.classes("transformers")
-def test_the_engine_notices_a_number_and_speaks_of_a_hook(tiny, stock, caplog):
+def test_the_engine_notices_a_number_and_not_what_a_hook_stores(tiny, stock, caplog):
     model, greedy = tiny(), SamplingParams(temperature=0, max_tokens=6, ignore_eos=True)
     model.lm_head.register_forward_hook(lambda head, args, logits: setattr(head, "seen", args[0]))
     engine = Engine(model, max_batch_size=2, max_model_len=32)
@@ -118,4 +87,3 @@ def test_the_engine_notices_a_number_and_speaks_of_a_hook(tiny, stock, caplog):
     assert tokens() == before and caplog.text.count("the KV cache of") == 1
     set_everywhere(model, "scaling", 0.01)
     assert tokens() == stock.run(changed) != before
-    assert caplog.text.count(FROZEN) == 1

@@ -12,6 +12,7 @@ from optimum_gen_hpu import emulator
 from optimum_gen_hpu.models import select
 from tests.support.processors import Streamer
 from tests.support.prompts import batch, generate, random_prompts, verified
+from tests.support.spying import spy
 
 IDS = torch.tensor([[5, 6, 7]])
 BAD = [
@@ -83,7 +84,7 @@ def test_a_bad_first_call_keeps_its_verification_and_allocates_nothing(tiny, mon
 @pytest.mark.classes("transformers")
 def test_a_limit_of_the_step_does_not_hold_for_a_model_that_fails_verification(tiny):
     model = tiny()
-    model.model.norm.register_forward_hook(lambda _, args, output: output + 0 * output.max().item())
+    model.model.norm.register_forward_hook(spy(lambda _, args, output: output + 0 * output.max().item()))
     (row,) = generate(model, random_prompts(399), max_new_tokens=3, eos_token_id=None)
     assert len(row) == 3 and model.generation_stats.delegated
 
@@ -109,7 +110,7 @@ def test_an_error_in_mid_call_leaves_the_model_usable(place, error, tiny, stock)
         if failures and failures.pop():
             raise error("the reader has gone")
 
-    model.model.layers[1].register_forward_pre_hook(fail_once)
+    model.model.layers[1].register_forward_pre_hook(spy(fail_once))
     verified(model)
     failures += {"prefill": [True], "capture": [True, False]}.get(place, [])
     streamer = Streamer(3 if place == "streamer" else None, error)

@@ -9,6 +9,7 @@ from optimum_gen_hpu import emulator
 from optimum_gen_hpu.generation import session
 from tests.support.processors import Streamer
 from tests.support.prompts import batch, generate, random_prompts, verified
+from tests.support.spying import spy
 
 FULL = {"ignore_eos": True}
 
@@ -111,9 +112,9 @@ def test_the_policys_answer_is_what_reaches_the_wrapper(tiny, monkeypatch):
 @pytest.mark.parametrize("family", ["gpt2", "opt", "llama", "bloom", "gemma2"])
 def test_prefill_runs_over_the_prompt_bucket_and_projects_one_position(family, tiny):
     model, fed, projected = tiny(family), [], []
-    model.get_input_embeddings().register_forward_pre_hook(lambda _, args: fed.append(args[0].shape[1]))
+    model.get_input_embeddings().register_forward_pre_hook(spy(lambda _, args: fed.append(args[0].shape[1])))
     model.get_output_embeddings().register_forward_pre_hook(
-        lambda _, args: projected.append(args[0].shape[1])
+        spy(lambda _, args: projected.append(args[0].shape[1]))
     )
     verified(model)
     projected.clear()

@@ -11,6 +11,7 @@ from optimum_gen_hpu import SamplingParams, emulator
 from tests.support import processors
 from tests.support.models import DECODERS, load
 from tests.support.prompts import batch, generate, random_prompts
+from tests.support.spying import spy
 
 RAGGED = random_prompts(370, 3, 20, 9, 31, 5, 12, 2, 7)
 PER_TOKEN = 2 * 2 * 16 * 4
@@ -48,7 +49,7 @@ def test_only_the_last_chunk_runs_the_head(tiny):
     model, projected = tiny(), []
     generate(model, random_prompts(3), max_new_tokens=1, prefill_chunk_size=16)
     generate(model, random_prompts(3), max_new_tokens=1)
-    model.lm_head.register_forward_pre_hook(lambda _, args: projected.append(args[0].shape[:2]))
+    model.lm_head.register_forward_pre_hook(spy(lambda _, args: projected.append(args[0].shape[:2])))
     for _ in range(2):  # the first call also finds the cache's shape
         projected.clear()
         generate(model, random_prompts(70), max_new_tokens=1, prefill_chunk_size=16)
@@ -148,7 +149,7 @@ def test_new_mixes_of_lengths_reuse_the_shapes_of_the_first(rows, longest, tiny,
 
 def test_an_even_warm_up_does_not_pad_a_very_uneven_call(tiny):
     model, fed = tiny(max_position_embeddings=2000), []
-    model.get_input_embeddings().register_forward_pre_hook(lambda _, args: fed.append(args[0].numel()))
+    model.get_input_embeddings().register_forward_pre_hook(spy(lambda _, args: fed.append(args[0].numel())))
     for lengths in ([1025] * 8, [1025, *[125] * 7]):
         fed.clear()
         generate(model, random_prompts(*lengths), max_new_tokens=1, bucket_internal=False)
@@ -183,4 +184,4 @@ def test_a_hook_on_eager_attention_sees_the_weights(stock, device):
         lambda _, args, output: shapes.append(output[1].shape)
     )
     generate(optimum_gen_hpu.enable(model), random_prompts(5), max_new_tokens=1)
-    assert shapes[-1] == (1, 4, 32, 32)
+    assert shapes == [(1, 4, 5, 5)]

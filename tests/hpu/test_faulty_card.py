@@ -19,6 +19,7 @@ from optimum_gen_hpu.models import select, verification
 from optimum_gen_hpu.runtime import compiled, guard, tracing
 from tests.support.models import GPT2
 from tests.support.prompts import generate, random_prompts
+from tests.support.spying import spy
 from tests.support.step_downs import step_downs
 from tests.support.traffic import greedy
 
@@ -257,7 +258,7 @@ def test_a_blind_guard_is_not_trusted_and_replays_decide(tiny, stock, said, runt
     assert model.generation_stats.graph_replays == 4 and len(said) == 1 and "guard misjudges" in said[0]
     said.clear()
     model.model.norm.register_forward_hook(
-        lambda _, args, output: output + (output.sum() - output.sum().item())
+        spy(lambda _, args, output: output + (output.sum() - output.sum().item()))
     )
     assert generate(model, PROMPTS, **FULL) == stock.solo(model, PROMPTS, **FULL)
     assert model.generation_stats.graph_replays == 0 and "without the step's graphs" in said[-1]

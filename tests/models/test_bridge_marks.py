@@ -8,10 +8,11 @@ from torch import nn
 
 from optimum_gen_hpu.models import unpatched
 from optimum_gen_hpu.models.code import is_plain_linear
-from optimum_gen_hpu.models.fingerprint import ChangeWatch, frozen_code_notice, structure_of
+from optimum_gen_hpu.models.fingerprint import ChangeWatch, structure_of
 from optimum_gen_hpu.models.layers import repeated_layers
 from optimum_gen_hpu.models.rewrites import Rewrites, run_as_far_as
 from optimum_gen_hpu.models.survey import Survey
+from optimum_gen_hpu.models.users_code import UsersCode
 from tests.support.models import load
 
 
@@ -32,9 +33,9 @@ def test_being_adopted_or_read_changes_no_model(tiny):
     watch, structure = ChangeWatch(model), structure_of(model)
     nn.Sequential(model)
     assert all(layer.mlp.up_proj.bias is None for layer in model.model.layers)
-    assert watch.change(model) is None
+    assert watch.change() is None
     assert structure_of(model) == structure is not None
-    assert frozen_code_notice(model, "") is None
+    assert not UsersCode(model)
 
 
 def test_stopping_at_a_layer_leaves_the_bridges_hooks_in_pairs(tiny):

@@ -10,7 +10,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 import optimum_gen_hpu
 from optimum_gen_hpu import Engine
-from optimum_gen_hpu.models import select
+from optimum_gen_hpu.models import code, select
 from optimum_gen_hpu.runtime import experts, kernels
 from tests.support.models import SMOL, load
 from tests.support.prompts import batch, generate, random_prompts
@@ -21,6 +21,18 @@ pytestmark = pytest.mark.classes("transformers")
 PROMPTS = random_prompts(9, 9)
 FULL = {"max_new_tokens": 6, "eos_token_id": None}
 IS_V5 = not transformers.__version__.startswith("4.")
+
+
+@pytest.fixture(autouse=True)
+def _as_hub_code(request, monkeypatch):
+    """Verification alone judges a published model's code, which this file's then counts as."""
+    if "users_code" not in request.fixturenames:
+        monkeypatch.setattr(code, "_PUBLISHED", (*code._PUBLISHED, __name__))
+
+
+@pytest.fixture
+def users_code():
+    """For a test in which this file's code is a user's own."""
 
 
 def swallowed_read(states):
@@ -143,7 +155,7 @@ def test_a_patched_method_is_checked_although_the_same_architecture_has_passed(t
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_what_starts_at_a_long_cache_is_not_captured(dtype, tiny):
+def test_what_starts_at_a_long_cache_is_not_captured(dtype, tiny, users_code):
     model = tiny().to(dtype)
 
     class Late(type(model.model.layers[0].self_attn)):
@@ -190,7 +202,7 @@ def test_a_mask_rule_that_we_do_not_know_is_refused(tiny, monkeypatch):
         Engine(tiny())
 
 
-def test_a_subclass_with_its_own_forward_pass_is_captured(stock, device):
+def test_a_subclass_with_its_own_forward_pass_is_captured(stock, device, users_code):
     def make(path):
         class Tempered(transformers.LlamaForCausalLM):
             def forward(self, *args, **kwargs):
@@ -378,7 +390,7 @@ def test_a_users_loop_over_experts_is_never_passed_over(install, tiny, monkeypat
     ("family", "path"),
     [("qwen3_moe", "mlp.experts.act_fn") if IS_V5 else ("granitemoe", "block_sparse_moe.activation")],
 )
-def test_a_hook_on_the_experts_activation_runs(family, path, tiny):
+def test_a_hook_on_the_experts_activation_runs(family, path, tiny, users_code):
     model = tiny(family)
     scale = torch.ones((), device=model.device)
     activation = model.model.layers[1].get_submodule(path)
@@ -399,19 +411,24 @@ def test_a_patch_is_checked_although_the_same_architecture_has_passed(attribute,
     assert "a Python value that changes" in model.generation_stats.delegated
 
 
-def test_without_capture_a_hook_may_read_on_the_host(tiny, stock, capture):
+@pytest.mark.parametrize("name", FAULTS)
+def test_a_users_code_with_such_a_fault_runs_uncaptured(name, tiny, users_code):
+    model = planted(tiny(), FAULTS[name][0]())
+    stats = compare_logits_without_us(model)
+    assert stats.delegated is None and bool(stats.graph_replays) == (name == "mixes-tokens")
+
+
+def test_a_hook_may_read_on_the_host(tiny, stock, users_code):
     model, largest = tiny(), []
     model.model.norm.register_forward_hook(lambda _, args, output: largest.append(output.max().item()))
     expected = stock.solo(model, PROMPTS, **FULL)
-    assert generate(model, PROMPTS, **FULL, **{capture: False}) == expected
-    assert model.generation_stats.delegated is None
-    outputs = Engine(model, **{capture: False}).generate(PROMPTS, greedy(6, ignore_eos=True))
-    assert [output.token_ids for output in outputs] == expected
-    generate(model, PROMPTS, **FULL)
-    assert "reads a tensor on the host" in model.generation_stats.delegated
+    assert generate(model, PROMPTS, **FULL) == expected
+    assert model.generation_stats.delegated is None and len(largest) == 6
+    outputs = Engine(model).generate(PROMPTS, greedy(6, ignore_eos=True))
+    assert [output.token_ids for output in outputs] == expected and len(largest) == 6 + 2 * 6
 
 
-def test_a_hook_that_steers_only_the_reply_is_captured(tiny):
+def test_a_hook_that_steers_only_the_reply_is_captured(tiny, users_code):
     model = tiny()
     plain = generate(model, PROMPTS, **FULL)
     model.model.layers[0].mlp.register_forward_hook(lambda _, args, x: x + 3 if x.shape[1] == 1 else x)
@@ -444,7 +461,7 @@ def in_its_class(module):
 
 @pytest.mark.parametrize("install", [in_a_hook, in_its_class])
 @pytest.mark.parametrize("path", ["", "model"])
-def test_a_forward_pass_that_narrows_a_long_mask_is_refused(path, install, tiny):
+def test_a_forward_pass_that_narrows_a_long_mask_is_refused(path, install, tiny, users_code):
     model = tiny()
     install(model.get_submodule(path))
     with pytest.raises(ValueError, match="changes the attention mask"):
@@ -480,7 +497,7 @@ def in_the_registry(model, attend, monkeypatch):
 
 @pytest.mark.parametrize("install", [as_the_eager_function, in_the_registry])
 @pytest.mark.parametrize("window", [10, None])
-def test_a_users_attention_function_is_never_passed_over(window, install, tiny, monkeypatch):
+def test_a_users_attention_function_is_never_passed_over(window, install, tiny, monkeypatch, users_code):
     model = tiny()
     generate(model, PROMPTS, **FULL)
     install(model, attention_over(window), monkeypatch)

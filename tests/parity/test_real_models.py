@@ -13,6 +13,7 @@ import transformers
 
 from tests.support.models import FLAN, GPT2, SMOL, WHISPER, chat, tokenizer
 from tests.support.prompts import batch, generate, verified
+from tests.support.spying import spy
 
 
 def encode(name, *texts):
@@ -90,7 +91,7 @@ def test_repeated_calls_grow_nothing(limit, real):
 def test_prefill_is_neither_captured_nor_projected_whole(real, stock):
     model, seen = real(GPT2), []
     (text,) = encode(GPT2, "A river runs through the valley and past the mill. " * 60)
-    with model.lm_head.register_forward_pre_hook(lambda _, args: seen.append(args[0].shape[:2])):
+    with model.lm_head.register_forward_pre_hook(spy(lambda _, args: seen.append(args[0].shape[:2]))):
         verified(model)
         seen.clear()
         for length in (20, 200, 600):

@@ -11,6 +11,7 @@ from optimum_gen_hpu import Engine, emulator, load_model
 
 from . import drafts, loras
 from .prompts import generate
+from .spying import spy
 from .traffic import drain, greedy, random_traffic
 
 FULL = {"max_new_tokens": 8, "eos_token_id": None}
@@ -81,9 +82,9 @@ def with_nan_on_the_last_rank(path, prompts):
     """In the last layer's values of a chunk without logits, from where nothing carries it to rank 0."""
     model, fed = shard(path), []
     poison = math.nan if torch.distributed.get_rank() else 0.0
-    model.register_forward_pre_hook(lambda *call: fed.append(call[2]["input_ids"]), with_kwargs=True)
+    model.register_forward_pre_hook(spy(lambda *call: fed.append(call[2]["input_ids"])), with_kwargs=True)
     model.model.layers[-1].self_attn.v_proj.register_forward_hook(
-        lambda _, args, states: states + torch.where(fed[-1][:, :, None] == 1, poison, 0.0)
+        spy(lambda _, args, states: states + torch.where(fed[-1][:, :, None] == 1, poison, 0.0))
     )
     engine = Engine(model, max_batch_size=1, max_model_len=80, block_size=8, prefill_chunk_size=32)
 

@@ -14,6 +14,7 @@ from optimum_gen_hpu.models.experts.forms import mix
 from optimum_gen_hpu.runtime.experts import Routing
 from tests.support.counting import UNCAPTURED, figure, step_work
 from tests.support.simulation import make_sizes
+from tests.support.spying import spy
 
 pytestmark = [pytest.mark.emulator, pytest.mark.classes("transformers")]
 
@@ -52,8 +53,8 @@ def test_expert_work_follows_the_experts_chosen(shape, tokens, weightless, monke
     block, works = find_blocks(model)[0].module, []
     mlp = next(module for module in model.model.layers[0].children() if block in module.modules())
     measuring = contextlib.ExitStack()
-    mlp.register_forward_pre_hook(lambda *_: works.append(measuring.enter_context(emulator.measure())))
-    mlp.register_forward_hook(lambda *_: measuring.close())
+    mlp.register_forward_pre_hook(spy(lambda *_: works.append(measuring.enter_context(emulator.measure()))))
+    mlp.register_forward_hook(spy(lambda *_: measuring.close()))
     if tokens == 2048:
         decoder.prefill(Prefill([], Shape(1, tokens), is_last=False), UNCAPTURED, [], 1)
     else:

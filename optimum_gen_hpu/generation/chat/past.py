@@ -50,6 +50,7 @@ class Origin:
     source: Ragged | None = None  # the encoder's input, or its output if `is_encoded`
     is_encoded: bool = False
     mode: Hashable = None  # as `mode_of` gives it
+    why_not_computed: str | None = None  # a prefill would give other keys and values than the steps did
 
     def repeated(self, times: int) -> "Origin":
         """For so many rows of each prompt."""

@@ -95,6 +95,8 @@ def _real_cache(past: Past, caller: PreTrainedModel | None) -> Cache:
     with runtime.launch():
         rows, width = past.ids.real.shape
         known = past.known_columns()
+        if caller is past.origin.model() and caller is not None and not _is_current(past, caller, runtime):
+            known = 0  # all of it comes from the model as it is now
         layers = past.layers() if known else None
         settings = {} if past.sliding_config is None else {"config": past.sliding_config}
         cache = DynamicCache(**settings) if past.origin.is_portable and not past.origin.source else None
@@ -102,15 +104,27 @@ def _real_cache(past: Past, caller: PreTrainedModel | None) -> Cache:
             assert cache is not None
             runtime.flush()
             cache.update(keys[:rows, :, :known], values[:rows, :, :known], index)
-        return cache if known == width else _computed(past, cache, caller or _own_model(past), runtime)
+        if known == width:
+            return cache
+        if past.origin.why_not_computed:
+            raise RuntimeError(f"This cache cannot compute what it lacks: {past.origin.why_not_computed}.")
+        return _computed(past, cache, caller or _own_model(past, runtime), runtime)
 
 
-def _own_model(past: Past) -> PreTrainedModel:
+def _is_current(past: Past, model: PreTrainedModel, runtime: Runtime) -> bool:
+    """A model that has been disabled since is no longer watched."""
+    session = getattr(model, "_session", None)
+    return session is None or session.is_as_at(past.origin.version, model, runtime)
+
+
+def _own_model(past: Past, runtime: Runtime) -> PreTrainedModel:
     model = past.origin.model()
     if model is None:
         cause = "it is gone with its model, or was pickled without them"
     elif mode_of(model) != past.origin.mode:
         cause = "the model now has other active adapters, or another training mode"
+    elif not _is_current(past, model, runtime):
+        cause = "the model has changed since the call that returned it"
     else:
         return model
     raise RuntimeError(f"This cache cannot compute its keys and values: {cause}. generate() still takes it.")

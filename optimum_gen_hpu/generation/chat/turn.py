@@ -13,6 +13,7 @@ from ...decoding.decoder import Decoder
 from ...models.adapter import Adapter
 from ...models.description import NotCapturable
 from ...models.media import Media
+from ...runtime.device import Runtime
 from ..call import GenerateCall
 from ..inputs import Prompts, Ragged
 from ..lora import LoraChoice
@@ -23,7 +24,9 @@ from .reuse import Reuse, lacks_history, media_of, own_length, reuse_own, reuse_
 
 
 class Turn:
-    def __init__(self, model: PreTrainedModel, call: GenerateCall, session: Session) -> None:
+    def __init__(
+        self, model: PreTrainedModel, call: GenerateCall, session: Session, runtime: Runtime
+    ) -> None:
         """Raises NotCapturable, before any input is read, for a cache that the step cannot take."""
         self._model = model
         self._call = call
@@ -32,6 +35,8 @@ class Turn:
         self._past: Past | None = None
         self.reuse: Reuse | None = None
         self.is_continued = self._given is not None and self._check_given(self._given)
+        if self._given is not None or call.config.return_dict_in_generate:
+            session.compare_weights(runtime)
 
     @property
     def has_earlier_media(self) -> bool:
@@ -47,11 +52,12 @@ class Turn:
             media = media_of(past, prompts)
             inputs = dict(past.origin.media_inputs) if any(media) else inputs
         self._prompts = prompts
+        self._why_not_computed = adapter.needs.exact_prompts
         self._origin = Origin(
             weakref.ref(self._model),
             weakref.ref(adapter),
             adapter.stores_as_stock,
-            self._session.version,
+            self._session.version if self.is_continued else None,  # asking waits for the card
             _loras_by_row(lora, len(prompts.ids.real)),
             () if lora is None or lora.shared else list(lora.layers),
             () if lora is None or lora.shared else lora.names,
@@ -97,9 +103,10 @@ class Turn:
             past.stored = [length + count - 1 for length, count in lengths]
             past.home = Home(weakref.ref(decoder.cache), blocks)
             self._session.residents.add(past)
+        if self._given is not None or self._why_not_computed:
+            past.want()
         if self._given is None:
             return ReturnedCache(past)
-        past.want()
         past.fewest = self.reuse.fewest if self.reuse else ()
         if self._past is not None:
             past.sliding_config = self._past.sliding_config
@@ -119,7 +126,12 @@ class Turn:
         first = np.zeros(fed.real.shape, np.int64) if self._prompts.embeds else fed.values.numpy()
         values = np.concatenate([first, new_ids[:, :-1].clip(min=0)], axis=1)  # beams may be filled with -1
         real = np.pad(fed.real, [(0, 0), (0, new_ids.shape[1] - 1)], constant_values=True)
-        origin = dataclasses.replace(self._origin.repeated(copies), mode=mode_of(self._model))
+        origin = dataclasses.replace(
+            self._origin.repeated(copies),
+            mode=mode_of(self._model),
+            version=self._session.version,
+            why_not_computed=self._why_not_computed,
+        )
         return Past(Ragged(torch.from_numpy(values), real), origin, [0] * len(values))
 
     def _check_given(self, cache: DynamicCache) -> bool:

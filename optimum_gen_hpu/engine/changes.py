@@ -1,0 +1,65 @@
+"""Follows an engine's models, so that no answer and no cached block comes from two versions of one."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+
+from transformers import PreTrainedModel
+
+from ..models.adapter import Adapter
+from ..models.fingerprint import ChangeWatch
+from ..models.fp8_cache import refresh_scales
+from ..models.weight_watch import PendingComparison, WeightWatch
+from ..runtime.device import Runtime
+
+
+class Changes:
+    """Make it before the models' first pass, and `start` it after those that built the engine."""
+
+    def __init__(self, runtime: Runtime, models: Sequence[PreTrainedModel]) -> None:
+        self._runtime = runtime
+        self._watches = [ChangeWatch(model) for model in models]
+
+    def start(self, adapters: Sequence[Adapter], captures: bool) -> None:
+        """`adapters` are the model's, then any draft model's."""
+        self._adapters = adapters
+        for watch, adapter in zip(self._watches, adapters, strict=False):
+            watch.ignores_code = adapter.needs.keeps_state
+        for watch in self._watches:
+            watch.learn()
+        # A draft model's stale keys cost drafts, and change no answer.
+        self._weights = WeightWatch(self._runtime, self._watches[0].tensors(), captures)
+        self._weights.compare(is_whole=True)  # so that no request waits for its capture
+
+    def in_structure(self, is_quick: bool = False) -> str | None:
+        """The name of something that graphs would miss. The quick look is for steps, which only replay."""
+        with self._runtime.launch():
+            suspects = (watch for watch in self._watches if not (is_quick and watch.looks_the_same()))
+            return next(filter(None, (watch.change() for watch in suspects)), None)
+
+    def in_tables(self) -> str | None:
+        """The name of a tensor that was written to after tables were made from it. It waits for the card."""
+        with self._runtime.launch():
+            return next(filter(None, (adapter.overwritten() for adapter in self._adapters)), None)
+
+    def was_written(self) -> bool:
+        return self._weights.was_written()
+
+    def compare_weights(self, is_whole: bool) -> PendingComparison:
+        return self._weights.compare(is_whole)
+
+    def accept_weights(self) -> None:
+        """The present values are those to compare with from now on."""
+        self._weights.was_written()
+        self._weights.compare(is_whole=True)
+        refresh_scales(self._adapters[0], self._runtime)
+
+    @contextlib.contextmanager
+    def own_changes(self) -> Iterator[None]:
+        """What the model does to itself in here is no change. A tower installs hooks."""
+        is_unchanged = self.in_structure() is None
+        try:
+            yield
+        finally:
+            with self._runtime.launch():
+                for watch in self._watches if is_unchanged else ():
+                    watch.learn()
