@@ -64,13 +64,17 @@ def function_owners(modules: Sequence[nn.Module]) -> list[type | ModuleType]:
     return [*layers, *homes_of(modules)]
 
 
+def functions_of(owner: type | ModuleType) -> Iterator[tuple[str, FunctionType]]:
+    for name, value in vars(owner).items():
+        function = value.__func__ if isinstance(value, staticmethod | classmethod) else value
+        if isinstance(function, FunctionType):
+            yield name, function
+
+
 def shared_functions(modules: Sequence[nn.Module]) -> Iterator[tuple[str, str, FunctionType]]:
     """The methods of their classes and the helpers beside those, each with its owner's name and its own."""
     for owner in function_owners(modules):
-        for name, value in vars(owner).items():
-            function = value.__func__ if isinstance(value, staticmethod | classmethod) else value
-            if isinstance(function, FunctionType):
-                yield owner.__name__, name, function
+        yield from ((owner.__name__, *named) for named in functions_of(owner))
 
 
 def has_patches(modules: Sequence[nn.Module]) -> bool:

@@ -121,8 +121,8 @@ def _holders_in(value: object, seen: set[int], depth: int) -> Iterator[Iterable[
 
 def _tensors(model: PreTrainedModel) -> Iterator[tuple[tuple[str, str], torch.Tensor]]:
     for path, module in model.named_modules():
-        for name, value in (*module._parameters.items(), *module._buffers.items(), *vars(module).items()):
-            if isinstance(value, torch.Tensor):
+        for name, value in (*module._parameters.items(), *module._buffers.items()):
+            if value is not None:
                 yield (path, name), value
 
 

@@ -12,7 +12,6 @@ import enum
 import functools
 import io
 import random
-import sys
 from collections import deque
 from collections.abc import Callable, Collection, Iterator, MutableMapping, Sequence
 from numbers import Number
@@ -27,7 +26,7 @@ from transformers import GenerationMixin, PretrainedConfig, PreTrainedModel
 
 from .attention_plug import attention_function
 from .bridge_marks import hooks
-from .code import forward_code, home_of, is_graph_wrapped, is_users_code, is_users_module, shared_functions
+from .code import forward_code, function_owners, functions_of, home_of, is_graph_wrapped, is_users_code
 from .overrides import Overrides
 
 _PLAIN = (Number, str, bytes, type(None), type(...), range, slice, enum.Enum, torch.dtype, torch.device)
@@ -132,8 +131,9 @@ class UsersCode:
             self._add_attributes(
                 path, vars(module), lambda name, value: name in named and not callable(value)
             )
-            tensors = {**module._parameters, **module._buffers}
-            self._pending += ((f"{path}.{name}", tensors[name]) for name in named & tensors.keys())
+            held = {**module._parameters, **module._buffers, **vars(module)}
+            self._pending += ((f"{path}.{name}", held[name]) for name in named & held.keys())
+            self._pending += [(path, type(module))] if is_users_code(type(module)) else []
         while self._pending:
             name, value = self._pending.popleft()
             if not isinstance(value, _PLAIN) and id(value) not in self._seen:
@@ -285,21 +285,30 @@ def code_in_a_pass(model: PreTrainedModel) -> Iterator[tuple[str, object]]:
 
 
 def _functions_in(model: PreTrainedModel) -> list[tuple[str, object]]:
-    """Each with its place in the model."""
+    """Those that the library's code calls, each with its place in the model. They name any others."""
     modules = dict(model.named_modules())
     found = list(code_in_a_pass(model))
     for path, module in modules.items():
-        own = {} if is_graph_wrapped(module) else vars(module)
+        own = {} if module is model or is_graph_wrapped(module) else vars(module)
         found += [(path, value) for name, value in own.items() if callable(value) and _is_in_a_pass(name)]
-    for owner, name, function in shared_functions(list(modules.values())):
-        # A user's own file may hold any other function too. Those count only if the code names them.
-        if _is_in_a_pass(name) and not (owner in sys.modules and is_users_module(owner)):
-            found.append((f"{owner}.{name}", function))
+    for owner in function_owners(list(modules.values())):
+        for name, function in functions_of(owner):
+            if _is_in_a_pass(name) and _replaces_the_librarys(owner, name, function):
+                found.append((f"{owner.__name__}.{name}", function))
     return [(path, code) for path, code in found if is_users_code(code)]
 
 
-def _is_in_a_pass(method: str) -> bool:
-    return method == "forward" or not (hasattr(PreTrainedModel, method) or hasattr(GenerationMixin, method))
+def _is_in_a_pass(name: str) -> bool:
+    """`code_in_a_pass` has the forward passes, and the other methods of a model are no part of one."""
+    return not any(hasattr(kind, name) for kind in (PreTrainedModel, GenerationMixin))
+
+
+def _replaces_the_librarys(owner: type | ModuleType, name: str, function: FunctionType) -> bool:
+    if isinstance(owner, ModuleType):  # it also has the functions that it imports
+        is_imported = function.__name__ == name and "-packages" in function.__code__.co_filename
+        return not is_imported and not is_users_code(owner)
+    layers = (base for base in owner.__mro__ if issubclass(base, nn.Module) and not is_users_code(base))
+    return any(name in vars(base) for base in layers)
 
 
 def _names_in(code: CodeType) -> Iterator[str]:

@@ -1,4 +1,4 @@
-"""With hooks, replaced methods and subclasses, each call gives stock's tokens, and is captured if it can be."""
+"""With a user's code in the model, each call gives stock's tokens, and is captured if it can be."""
 
 import functools
 

@@ -27,7 +27,7 @@ IS_V5 = not transformers.__version__.startswith("4.")
 def _as_hub_code(request, monkeypatch):
     """Verification alone judges a published model's code, which this file's then counts as."""
     if "users_code" not in request.fixturenames:
-        monkeypatch.setattr(code, "_PUBLISHED", (*code._PUBLISHED, __name__))
+        monkeypatch.setattr(code, "_PUBLISHED", (*code._PUBLISHED, __name__, "tests."))
 
 
 @pytest.fixture

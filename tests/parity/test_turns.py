@@ -182,14 +182,17 @@ def test_a_cache_remembers_its_images(family, tiny, stock):
 
 
 @pytest.mark.emulator
-def test_a_cache_that_is_never_used_costs_nothing(tiny):
+def test_a_cache_that_is_never_used_costs_only_a_look_at_the_weights(tiny, runtime):
     model, inputs = tiny(), batch(random_prompts(9, 4))
     works, outputs = [], []
-    for returns in (False, False, True, True):
+    for returns in (True, False, True, True):
         with emulator.measure() as work:
             outputs.append(model.generate(**inputs, **RETURNING | {"return_dict_in_generate": returns}))
         works.append(work)
-    assert works[1] == works[2] == works[3]
+    with emulator.measure() as look:
+        model._session.compare_weights(runtime)
+    assert works[2] == works[3]
+    assert works[2].bytes_moved == works[1].bytes_moved + look.bytes_moved
 
 
 def test_an_output_does_not_keep_its_model_alive(stock, device):
