@@ -44,12 +44,12 @@ class Builder:
         for model in models:
             self.runtime.check_holds(model)
         with self.runtime.launch(), self.ranks.in_step() if self.ranks else contextlib.nullcontext():
-            self.changes = Changes(self.runtime, models)
+            changes = Changes(self.runtime, models)
             runner = self._make_runner()
             has_graphs = self._captures and Speedup.GRAPHS not in self._adapters[0].turned_off
-            self.changes.start(self._adapters, has_graphs)
+            changes.start(self._adapters, has_graphs)
         self._report(runner)
-        return Core(Scheduler[Sample](runner.sizes), runner, self.step_launch.counters)
+        return Core(Scheduler[Sample](runner.sizes), runner, self.step_launch.counters, changes)
 
     @property
     def _captures(self) -> bool:

@@ -9,74 +9,155 @@ import numpy as np
 
 from ..decoding.finish import Finish
 from ..decoding.plans import Prefill
-from ..decoding.queue import Pending, Prefilled, ResultQueue, Sampled
+from ..decoding.queue import Prefilled, ResultQueue, Sampled
 from ..runtime import PassCounters
+from .changes import Changes
 from .outputs import Delta
 from .runner import Runner
 from .sample import INVALID_SCORES, Request, Sample
 from .scheduler import Scheduler
+
+_NEW_WEIGHTS = "The model's weights changed while this request was open."
+# Unless somebody waits for it, an answer is confirmed after so many steps. That costs about one step.
+_CONFIRMING_STEPS = 32
 
 
 class _WeightsChanged(Exception):
     pass
 
 
-def _stop_if(has_changed: bool) -> None:
-    if has_changed:
-        raise _WeightsChanged
-
-
 class Core:
-    def __init__(self, scheduler: Scheduler[Sample], runner: Runner, counters: PassCounters) -> None:
+    def __init__(
+        self, scheduler: Scheduler[Sample], runner: Runner, counters: PassCounters, changes: Changes | None
+    ) -> None:
         self.scheduler = scheduler
         self.runner = runner
+        self.changes = changes  # None if nobody else can reach the model
         self.deltas: list[Delta] = []  # for the caller to take
         self._results = ResultQueue(counters)
+        self._has_arrivals = False  # since all of the weights were last compared
+        self._is_watching = False  # each step compares the weights
+        self._unconfirmed: list[Delta] = []  # requests' last ones, until all weights are seen to be unchanged
+        self._steps_unconfirmed = 0
 
     @property
     def busy(self) -> bool:
-        return bool(self.scheduler.waiting or self.scheduler.running)
+        return bool(self.scheduler.waiting or self.scheduler.running or self._unconfirmed)
 
-    def step(self, comparison: Pending[bool] | None = None) -> bool:
-        """False if the `comparison` of the weights finds them changed. No later result is then taken."""
-        with self._failing_running_on_error():
-            if comparison is not None:
-                self._results.push(comparison, _stop_if)
-            try:
+    def add(self, request: Request) -> None:
+        self._has_arrivals = True
+        lets_user_code_run = request.is_streamed or bool(request.params.logits_processors)
+        self._is_watching = (self._is_watching and self.busy) or lets_user_code_run
+        self._queue(request)
+
+    def step(self) -> None:
+        with self._failing_running_on_error(), self._starting_over_on_new_weights():
+            if self.changes is None or self._is_unchanged(self.changes):
                 self._launch_and_read()
-            except _WeightsChanged:
-                self._results.clear()
-                return False
-        return True
 
-    def start_over(self, requests: Sequence[Request], error: str, keeps_unbegun: bool) -> None:
-        """After a change of the model. `requests` are all the open ones, in order of arrival."""
-        with self._failing_running_on_error():
-            self._read(leave=0)  # these were launched before the change
-        self.scheduler.reset()
-        for request in requests:
-            samples = list(request.samples)
-            has_begun = request.completions or request.media or any(sample.token_ids for sample in samples)
-            for sample in samples:
-                self.scheduler.end(sample)
-                if sample.index not in request.completions and (has_begun or not keeps_unbegun):
-                    self.deltas.append(sample.close("error", error))
-            if keeps_unbegun and not has_begun:
-                request.samples = [sample.anew() for sample in samples]
-                for sample in request.samples:
-                    self.scheduler.add(sample)
+    def look_at_weights(self) -> None:
+        """Compare all of them now. It waits for the card."""
+        with self._failing_running_on_error(), self._starting_over_on_new_weights():
+            if self.changes is not None:
+                self._compare_weights(self.changes, is_whole=True)
+                self._read(leave=0)
 
     def settle(self) -> bool:
         """Whether no request is left. If so, what aborted ones hold is freed now."""
         if self.scheduler.waiting or not self._all_ended():
             return False
-        with self._failing_running_on_error():
-            self._read(leave=0)
+        with self._failing_running_on_error(), self._starting_over_on_new_weights():
+            self._drain()
         return True
 
     def abort(self, sample: Sample) -> None:
         if not sample.ended:
             self._deliver(sample, sample.close("abort"))
+
+    def _queue(self, request: Request) -> None:
+        for sample in request.samples:
+            self.scheduler.add(sample)
+
+    def _is_unchanged(self, changes: Changes) -> bool:
+        """As far as the host can tell. The card's verdict comes before the results of this step."""
+        # A replay reads no Python value and no new storage, but a prefill does.
+        if changed := changes.in_structure(is_quick=not self.scheduler.has_prefills):
+            self._read(leave=0)  # these were launched before the change
+            self._release()
+            self._start_over(f"`{changed}` changed while this request was open.", keeps_unbegun=False)
+            return False
+        if changes.was_written():
+            self._read(leave=0)
+            self._release()
+            self._take_new_weights(changes)
+        only_reads = not self.scheduler.has_prefills and not any(
+            sample.needs_step for sample in self.scheduler.running.values()
+        )
+        self._steps_unconfirmed += bool(self._unconfirmed)
+        is_due = self._steps_unconfirmed > (0 if self._is_watching else _CONFIRMING_STEPS)
+        is_whole = self._has_arrivals or only_reads or is_due
+        if is_whole or self._is_watching:
+            self._compare_weights(changes, is_whole)
+        return True
+
+    def _compare_weights(self, changes: Changes, is_whole: bool) -> None:
+        def judge(has_changed: bool) -> None:
+            if has_changed:
+                raise _WeightsChanged
+            if is_whole:
+                self._release()
+
+        if is_whole:
+            self._has_arrivals, self._steps_unconfirmed = False, 0
+        self._results.push(changes.compare_weights(is_whole), judge)
+
+    @contextlib.contextmanager
+    def _starting_over_on_new_weights(self) -> Iterator[None]:
+        try:
+            yield
+        except _WeightsChanged:
+            assert self.changes is not None
+            self._results.clear()
+            self._take_new_weights(self.changes)
+
+    def _take_new_weights(self, changes: Changes) -> None:
+        self._release(_NEW_WEIGHTS)
+        # New tables need new graphs, which the next request to the idle engine makes.
+        self._start_over(_NEW_WEIGHTS, keeps_unbegun=not changes.in_tables())
+        changes.accept_weights()
+
+    def _release(self, error: str | None = None) -> None:
+        for delta in self._unconfirmed:
+            assert delta.output is not None
+            for ended in delta.output.outputs if error else ():
+                delta.finish_reason = ended.finish_reason = "error"
+                ended.error = error
+        self.deltas += self._unconfirmed
+        self._unconfirmed = []
+
+    def _drain(self) -> None:
+        if self._unconfirmed and self.changes is not None:
+            self._compare_weights(self.changes, is_whole=True)
+        self._read(leave=0)
+
+    def _start_over(self, error: str, keeps_unbegun: bool) -> None:
+        """With an empty pool. A request that has no token yet can be answered by the new weights alone."""
+        scheduler = self.scheduler
+        unfinished = sorted(
+            [*scheduler.running.values(), *scheduler.waiting], key=lambda sample: sample.arrival
+        )
+        requests = {sample.request.id: sample.request for sample in unfinished if not sample.ended}
+        scheduler.reset()
+        for request in requests.values():
+            samples = list(request.samples)
+            has_begun = request.completions or request.media or any(sample.token_ids for sample in samples)
+            for sample in samples:
+                scheduler.end(sample)
+                if sample.index not in request.completions and (has_begun or not keeps_unbegun):
+                    self.deltas.append(sample.close("error", error))
+            if keeps_unbegun and not has_begun:
+                request.samples = [sample.anew() for sample in samples]
+                self._queue(request)
 
     def _launch_and_read(self) -> None:
         scheduler = self.scheduler
@@ -99,7 +180,7 @@ class Core:
         else:
             self._read(leave=0)
         if self._all_ended():
-            self._read(leave=0)  # only surplus work is left, and it holds slots and blocks
+            self._drain()  # only surplus work is left, and it holds slots and blocks
 
     def _prefill(self, plan: Prefill) -> None:
         samples = [self.scheduler.running[chunk.slot] for chunk in plan.chunks]
@@ -162,7 +243,8 @@ class Core:
                     self._deliver(sample, sample.push(token, result.stage_seconds))
 
     def _deliver(self, sample: Sample, delta: Delta) -> None:
-        self.deltas.append(delta)
+        is_answer = delta.output is not None and delta.finish_reason in ("stop", "length")
+        (self._unconfirmed if is_answer and self.changes else self.deltas).append(delta)
         if delta.finish_reason is not None:
             self.scheduler.end(sample)
 

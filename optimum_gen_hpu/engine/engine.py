@@ -44,7 +44,6 @@ from .sample import Request
 from .sizes import EngineSizes
 
 _DEFAULT_LENGTH = 2048
-_NEW_WEIGHTS = "The model's weights changed while this request was open."
 
 T = TypeVar("T")
 
@@ -137,9 +136,6 @@ class Engine:
             self._ranks,
         )
         self._is_closed = False
-        self._is_model_private = False
-        self._has_arrivals = False  # since all of the weights were last compared
-        self._read_as_they_come: set[str] = set()  # requests during which a user's code gets to run
         if self._ranks and self.rank:
             self._follower = Follower(self._runtime, self._model, self._ranks)
         else:
@@ -153,7 +149,7 @@ class Engine:
 
     def _keep_model_private(self) -> None:
         """For our own tools, in which no other code can reach the model. The engine stops watching it."""
-        self._is_model_private = True
+        self._core.changes = None
 
     def close(self) -> None:
         """Take no more requests, drop the open ones, and let the other ranks return from `follow`."""
@@ -213,10 +209,6 @@ class Engine:
             requests = [_numbered(i, self._prepare, *own) for i, own in parts]
         deltas = self._run_to_end(requests, is_streamed=False)
         outputs = {delta.request_id: delta.output for delta in deltas if delta.output}
-        with self._exclusive():
-            if self._notice_new_weights():  # by another thread, at a step that nobody knows
-                for completion in (each for output in outputs.values() for each in output.outputs):
-                    completion.finish_reason, completion.error = "error", _NEW_WEIGHTS
         return [outputs[request.id] for request in requests]
 
     def stream(self, prompt: Prompt, params: SamplingParams | None = None) -> Iterator[Delta]:
@@ -321,16 +313,18 @@ class Engine:
     def _running_tower(self) -> Iterator[None]:
         """Its results belong to the weights of this moment."""
         with self._exclusive():
-            self._notice_new_weights()
-        with self._builder.changes.own_changes():
+            self._core.look_at_weights()
+        changes = self._core.changes
+        with changes.own_changes() if changes else contextlib.nullcontext():
             yield
 
     def _notice_model_changes(self) -> None:
         """Before a request. Graphs and cached prefixes would go on with the old modules, adapter or hooks."""
         is_idle = self._core.settle()
-        if self._is_model_private:
+        self._route()
+        changes = self._core.changes
+        if changes is None:
             return
-        changes = self._builder.changes
         changed = changes.in_structure(is_quick=not is_idle) or (changes.in_tables() if is_idle else None)
         if changed and self._ranks is not None:
             raise RuntimeError(
@@ -344,34 +338,6 @@ class Engine:
             self._build()
         elif self._eos != checks.id_list(self._model.generation_config.eos_token_id):
             self._make_maker()
-
-    def _notice_new_weights(self) -> bool:
-        """It waits for the card."""
-        if self._is_model_private or not self._builder.changes.compare_weights(is_whole=True).wait():
-            return False
-        self._take_new_weights()
-        return True
-
-    def _take_new_weights(self) -> None:
-        changes = self._builder.changes
-        # New tables need new graphs, which the next request to the idle engine makes.
-        self._core.start_over(list(self._requests.values()), _NEW_WEIGHTS, not changes.in_tables())
-        changes.accept_weights()
-
-    def _step_unless_changed(self) -> None:
-        core = self._core
-        changes = self._builder.changes
-        # A replay reads no Python value and no new storage, but a prefill does.
-        if changed := changes.in_structure(is_quick=not core.scheduler.has_prefills):
-            error = f"`{changed}` changed while this request was open."
-            core.start_over(list(self._requests.values()), error, keeps_unbegun=False)
-            return
-        if changes.was_written():
-            self._take_new_weights()
-        is_whole, self._has_arrivals = self._has_arrivals, False
-        looks = is_whole or self._read_as_they_come
-        if not core.step(changes.compare_weights(is_whole) if looks else None):
-            self._take_new_weights()
 
     def _prepare(
         self, prompt: Any, params: Any, grammar: Grammar | None, request_id: str | None = None
@@ -413,11 +379,8 @@ class Engine:
         if request.lora is not None:
             self._place(request.lora)  # it may have been unloaded since the request was prepared
         self._requests[request.id] = request
-        self._has_arrivals = True
-        if is_streamed or request.params.logits_processors:
-            self._read_as_they_come.add(request.id)
-        for sample in request.samples:
-            self._core.scheduler.add(sample)
+        request.is_streamed = is_streamed
+        self._core.add(request)
         return request.id
 
     def _run_to_end(self, requests: list[Request], is_streamed: bool) -> Iterator[Delta]:
@@ -426,6 +389,8 @@ class Engine:
         unfinished = len(requests)
         try:
             with self._lock:
+                if is_streamed:  # it begins only when it is first read
+                    self._notice_model_changes()
                 self._inboxes.update({self._add(request, is_streamed): inbox for request in requests})
             while unfinished:
                 with self._lock:
@@ -443,10 +408,8 @@ class Engine:
 
     def _advance(self) -> None:
         with self._exclusive():
-            if self._core.busy and self._is_model_private:
+            if self._core.busy:
                 self._core.step()
-            elif self._core.busy:
-                self._step_unless_changed()
 
     @contextlib.contextmanager
     def _exclusive(self) -> Iterator[None]:
@@ -474,7 +437,6 @@ class Engine:
             if delta.output is not None:
                 del self._requests[delta.request_id]
                 self._inboxes.pop(delta.request_id, None)
-                self._read_as_they_come.discard(delta.request_id)
 
 
 def _numbered(number: int, make: Callable[..., T], *arguments: object) -> T:

@@ -34,6 +34,7 @@ class Request:
     prompt_logprobs: list[Logprob | None] | None = None
     lora: Lora | None = None
     grammar: Grammar | None = None
+    is_streamed: bool = True  # its caller gets each delta, and may touch the model in between
 
 
 class Sample(Task):

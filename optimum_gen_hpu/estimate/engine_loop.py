@@ -1,5 +1,6 @@
 """Runs a load through the engine's own pool sizing, scheduler and passes."""
 
+import contextlib
 from dataclasses import dataclass
 
 from transformers import PreTrainedModel
@@ -62,7 +63,8 @@ def run_engine(
         run.shortage = f"the KV cache holds {sizes.max_length:,} tokens, and one request has {longest:,}"
         return None
     adapter = core.runner.decoder.adapter
-    media = MediaReader(adapter, sizes, runtime, launch.counters, builder.changes.own_changes)
+    core.changes = None  # as in the server
+    media = MediaReader(adapter, sizes, runtime, launch.counters, contextlib.nullcontext)
     _serve(core, RequestMaker(adapter, None, media, loras, wanted.max_length, sizes.max_length), run)
     return core
 

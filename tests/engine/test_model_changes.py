@@ -1,5 +1,6 @@
 """No answer comes from a model as it no longer is, or from two versions of one."""
 
+import itertools
 import random
 
 import pytest
@@ -107,6 +108,26 @@ def test_a_write_ends_the_answers_that_have_begun_and_keeps_the_others(change, t
     assert outputs[begun].token_ids == old[:4]
     fresh = Engine(model, **SIZES).generate(P, EIGHT)[0].token_ids
     assert (outputs[waiting].token_ids, outputs[waiting].cached_tokens) == (fresh, 0)
+
+
+@pytest.mark.parametrize(
+    "ending", [{"ignore_eos": True}, {"stop_token_ids": [*range(3, 30)], "min_tokens": 4}]
+)
+@pytest.mark.parametrize("is_streamed", [False, True])
+def test_one_element_written_between_steps_spoils_no_answer_silently(ending, is_streamed, tiny, monkeypatch):
+    model = tiny(**WIDE)
+    engine = Engine(model, **SIZES)
+    steps, step = itertools.count(), engine._core.runner.step
+
+    def interrupted(*arguments):
+        if next(steps) == 2:
+            changing.one_element(model, 1)
+        return step(*arguments)
+
+    monkeypatch.setattr(engine._core.runner, "step", interrupted)
+    params = greedy(20, **ending)
+    output = list(engine.stream(P, params))[-1].output if is_streamed else engine.generate(P, params)[0]
+    assert output.finish_reason == "error" and "weights changed" in output.error
 
 
 def test_a_request_is_refused_while_adapters_are_off_and_a_stream_is_open(tiny, stock):
