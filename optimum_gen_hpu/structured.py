@@ -11,6 +11,9 @@ MAX_GRAMMAR_CHARACTERS = 2**19  # OpenAI allows the names and values of a schema
 MAX_GRAMMAR_RULES = 512
 MAX_GBNF_CHARACTERS = 2**16  # it is converted in Python, which shares the GIL with the steps
 MAX_SCHEMA_NESTING = 100
+# Of one object. The time to compile it grows with their square. OpenAI allows 5,000, and none optional.
+MAX_PROPERTIES = 5000
+MAX_OPTIONAL_PROPERTIES = 1000
 KINDS = ("json", "regex", "choice", "grammar", "json_object")
 _JSON_OPTIONS = ("whitespace_pattern", "disable_any_whitespace")
 _NAME = "structured_outputs"

@@ -22,7 +22,9 @@ class Tally:
             return
         self.completed += 1
         generated = [output for output in record["outputs"] if output["token_ids"]]  # or else only scored
-        self.cut_short += any(output["finish_reason"] == "length" for output in generated)
+        self.cut_short += any(
+            output["finish_reason"] == "length" and output["stop_reason"] is None for output in generated
+        )
         self.tokens += sum(len(output["token_ids"]) for output in record["outputs"])
 
     def summary(self, path: str) -> str:

@@ -20,6 +20,7 @@ from optimum_gen_hpu import Engine, SamplingParams, loading
 from optimum_gen_hpu.batch import output_file
 from tests.support import loras
 from tests.support.models import GPT2, VOCAB, load, save_tiny, tokenizer
+from tests.support.schemas import PANICS
 
 pytestmark = pytest.mark.classes("transformers")
 
@@ -471,6 +472,15 @@ def test_prompts_are_scored(batch, checkpoint, stock):
             (9, alternatives),
         ]
         assert [entry["logprob"] for entry in scored] == pytest.approx([scores[0][8], scores[1][9]], abs=1e-4)
+
+
+def test_a_schema_that_breaks_the_compiler_fails_its_line_alone(batch):
+    batch.words.remove("--ignore_eos")
+    batch.write({"prompt": "w7", "structured_outputs": {"json": PANICS}}, {"prompt": "w7"})
+    for flags in ([], ["--resume"]):
+        assert batch(*flags).status == 3
+        bad, good = batch.records()
+        assert "cannot be enforced" in bad["error"] and good["outputs"]
 
 
 def test_structured_outputs_come_from_the_flag_a_line_or_a_cell(batch, tmp_path):

@@ -17,7 +17,7 @@ from tests.support import oracle
 from tests.support.formats import line_breaks, tokenizer_for
 from tests.support.models import FLAN, SMOL, tokenizer
 from tests.support.prompts import generate, random_prompts
-from tests.support.schemas import random_schema
+from tests.support.schemas import PANICS, random_schema
 from tests.text.support import KINDS, of_kind
 
 EOS = 2
@@ -189,6 +189,17 @@ def test_a_dead_end_fails_its_request_alone(model, temperature):
 
 
 @ENGINE_ONLY
+def test_a_stop_id_ends_only_a_complete_text(model):
+    engine = Engine(model, WORDS, max_batch_size=2, max_model_len=32)
+    comma = WORDS.convert_tokens_to_ids(",")
+    eager = {"stop_token_ids": [comma], "logit_bias": {comma: 100}}
+    settings = [under({"regex": pattern}, **eager) for pattern in ("a[,;]b,?", "a,b")]
+    around, stuck = engine.generate(["a", "b"], settings)
+    assert (around.text, around.finish_reason, around.stop_reason) == ("a;b", "stop", comma)
+    assert stuck.finish_reason == "error" and "`stop_token_ids`" in stuck.error
+
+
+@ENGINE_ONLY
 @pytest.mark.parametrize(
     ("constraint", "cause"),
     [
@@ -207,6 +218,9 @@ def test_a_dead_end_fails_its_request_alone(model, temperature):
         ({"json": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
         ({"json": {"$ref": "other.json"}}, "other.json"),
         ({"json": {"type": "integer", "minimum": 3, "maximum": 2}}, "Unsatisfiable"),
+        ({"json": {"type": "integer", "enum": [1234567890123456789]}}, "would be rounded"),
+        ({"json": PANICS}, "malformed"),
+        ({"grammar": "start: %json {1}"}, "property name"),
         ({"regex": "(?=a)b"}, "look-around"),
         ({"grammar": "start: missing"}, "missing"),
         ({"json": '{"items":' * 101 + "{}" + "}" * 101}, "nested"),
@@ -258,6 +272,7 @@ def test_steps_go_on_while_another_thread_compiles(model, monkeypatch):
         ({"ignore_eos": True}, "ignore_eos"),
         ({"forced_eos_token_id": EOS}, "forced_eos_token_id"),
         ({"num_beams": 2}, "beam search"),
+        ({"structured_outputs": {"json": PANICS}}, "malformed"),
     ],
 )
 def test_generate_refuses_what_cannot_go_with_a_grammar(model, options, cause):

@@ -9,6 +9,7 @@ import openai
 import pydantic
 import pytest
 import torch
+from openai.lib.streaming.chat import ChatCompletionStreamState
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from openai.types.responses import Response, ResponseStreamEvent
 
@@ -17,6 +18,7 @@ from optimum_gen_hpu.server.chat_setup import ChatSetup
 from tests.server.support import CHAT, HELLO, MARKS, NAME, events, serve_here, strictly
 from tests.support.formats import REASONING, TEMPLATES, tokenizer_for, written
 from tests.support.models import load
+from tests.support.schemas import PANICS
 
 pytestmark = MARKS
 
@@ -86,7 +88,7 @@ def both_ways(server, **body):
     status, reply = server.call(CHAT, body)
     assert status == 200, reply
     (whole,) = strictly(ChatCompletion, reply).choices
-    state = openai.lib.streaming.chat.ChatCompletionStreamState()
+    state = ChatCompletionStreamState()
     for chunk in events(server.call(CHAT, body | {"stream": True})[1]):
         state.handle_chunk(strictly(ChatCompletionChunk, chunk))
     (added,) = state.current_completion_snapshot.choices
@@ -153,6 +155,16 @@ def test_a_strict_tool_gets_valid_arguments_where_a_loose_one_gets_what_the_mode
     )
     assert message.content == "Well" and message.tool_calls[0].function.parsed_arguments == Days(days=1)
     assert server.chat([*HELLO, message], max_tokens=1).choices  # it can be sent back as it is
+
+
+@pytest.mark.parametrize("schema", [PANICS, {"properties": {"id": {"const": 1234567890123456789}}}])
+def test_a_schema_that_cannot_be_enforced_gets_a_400(speaking, schema):
+    server = speaking("hermes")
+    tool = {"type": "function", "function": {"name": "f", "parameters": schema, "strict": True}}
+    for body in ({"guided_json": schema}, {"tools": [tool]}):
+        status, reply = server.call(CHAT, {"messages": HELLO, **body})
+        assert status == 400 and "cannot be enforced" in reply["error"]["message"]
+    assert server.chat(max_tokens=1).choices
 
 
 def test_a_call_that_runs_out_of_tokens_says_so_and_can_be_sent_back(speaking):

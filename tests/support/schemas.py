@@ -1,4 +1,4 @@
-"""Random JSON schemas, of the keywords that applications use."""
+"""Random JSON schemas, of the keywords that applications use, and two that llguidance cannot bear."""
 
 _LEAVES = [
     {"type": "boolean"},
@@ -20,6 +20,14 @@ _TREE = {
     "properties": {"t": {"type": "array", "items": {"$ref": "#/$defs/tree"}, "maxItems": 1}},
     "additionalProperties": False,
 }
+# Its message about this one is cut in the middle of a character.
+PANICS = {"type": "object", "required": "é" * 60}
+# Each level holds two copies of the next.
+_DOUBLING = {
+    f"a{n}": {"type": "array", "prefixItems": [{"type": "array", "$ref": f"#/$defs/a{n + 1}"}] * 2}
+    for n in range(40)
+}
+MEMORY_HOG = {"$ref": "#/$defs/a0", "$defs": _DOUBLING | {"a40": {"const": ["x" * 10_000]}}}
 
 
 def random_schema(rng):

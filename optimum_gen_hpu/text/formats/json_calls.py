@@ -4,7 +4,8 @@ import json
 import re
 from collections.abc import Collection
 
-from ..grammars.source import OPTIONS_KEY, GrammarSource
+from ..grammars.schema import OPTIONS_KEY
+from ..grammars.source import GrammarSource
 from .cursor import Cursor, Reading
 from .parts import TOOL_NAME, Json, Kind, Wanted
 
@@ -16,7 +17,9 @@ def call_rule(source: GrammarSource, wanted: Wanted, arguments_key: str) -> str:
     calls = []
     for tool in wanted.tools:
         # With an id of its own, the schema's references still start from its own root.
-        arguments = {"$id": "urn:arguments", **tool.schema}
+        arguments = dict(tool.schema)
+        if not str(arguments.get("$id") or "").partition("#")[0]:
+            arguments["$id"] = "urn:arguments"
         arguments.pop("$schema", None)
         properties = {"name": {"const": tool.name}, arguments_key: arguments}
         call: Json = {"type": "object", "properties": properties, "required": list(properties)}

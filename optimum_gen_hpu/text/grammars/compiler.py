@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 from typing import TypeVar
 
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
+from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 from transformers import PreTrainedTokenizerBase
 
 from ...structured import CompiledGrammar
@@ -16,29 +16,22 @@ from ..control_tokens import ControlTokens
 from ..token_bytes import TokenBytes
 from .matcher import Matcher, cause_of
 from .source import GrammarSource, serialize
+from .trial import GRAMMARS_KEPT, LIMITS, STACK_BYTES, danger_in, panic_cause
 
-_GRAMMARS_KEPT = 128
-# The library's own limits on items would stop an object at 500 optional properties. A verbose error would
-# quote the reply so far.
-_LIMITS = LLParserLimits(max_items_in_row=20_000, step_max_items=200_000, verbose_errors=False)
-# llguidance follows a chain of references by recursion, and a usual stack overflows at a few thousand, which
-# ends the process. This one holds the longest chain that the limit on size allows, and takes memory
-# only as far as it is used.
-_STACK_BYTES = 2**30
 _stack_size_lock = threading.Lock()
 
 T = TypeVar("T")
 
 
 class Grammar(CompiledGrammar):
-    def __init__(self, continuing: LLMatcher, beginning: LLMatcher, end: int) -> None:
+    def __init__(self, continuing: LLMatcher, beginning: LLMatcher, vocabulary: LLTokenizer) -> None:
         self._continuing = continuing
         self._beginning = beginning
-        self._end = end
+        self._vocabulary = vocabulary
 
     def matcher(self, stop_ids: Sequence[int], begins_text: bool) -> Matcher:
         """For one sample. With `begins_text` it is decoded by itself, and not as the rest of its prompt."""
-        return Matcher(self._beginning if begins_text else self._continuing, self._end, stop_ids)
+        return Matcher(self._beginning if begins_text else self._continuing, self._vocabulary, stop_ids)
 
 
 class GrammarCompiler:
@@ -50,7 +43,7 @@ class GrammarCompiler:
         self._lock = threading.Lock()
         self._vocabulary: LLTokenizer | None = None
         self._space: int | None = None
-        self._compiled = functools.lru_cache(_GRAMMARS_KEPT)(self._compile)
+        self._compiled = functools.lru_cache(GRAMMARS_KEPT)(self._compile)
 
     def prepare(self) -> LLTokenizer:
         """Reads the vocabulary, which takes a second or so. The first grammar does it otherwise."""
@@ -61,21 +54,29 @@ class GrammarCompiler:
 
     def compile(self, source: GrammarSource) -> Grammar:
         """Raises ValueError for one that is invalid, unsupported or too complex."""
-        end = self.prepare().eos_token
-        continuing = self._compiled(source.serialized())
+        serialized = source.serialized()
+        if not (danger := danger_in(serialized)):
+            try:
+                return self._grammar(source, self._compiled(serialized))
+            except BaseException as error:
+                danger = panic_cause(error)
+        raise ValueError(f"{source.origin} cannot be enforced: {danger}")
+
+    def _grammar(self, source: GrammarSource, continuing: LLMatcher) -> Grammar:
+        vocabulary = self.prepare()
         if continuing.is_error():
             raise ValueError(_on_large_stack(lambda: self._refusal(source, continuing)))
         if self._space is None:
-            return Grammar(continuing, continuing, end)
+            return Grammar(continuing, continuing, vocabulary)
         # SentencePiece drops the space at the start of a text, so the model may write one more there.
         # If the text itself may begin with a space, it must.
         is_needed = continuing.deep_copy().validate_tokens([self._space])
         beginning = self._compiled(source.serialized('" " text' if is_needed else '" "? text'))
-        return Grammar(continuing, continuing if beginning.is_error() else beginning, end)
+        return Grammar(continuing, continuing if beginning.is_error() else beginning, vocabulary)
 
     def _compile(self, serialized: str) -> LLMatcher:
         def build() -> LLMatcher:
-            matcher = LLMatcher(self.prepare(), serialized, log_level=0, limits=_LIMITS)
+            matcher = LLMatcher(self.prepare(), serialized, log_level=0, limits=LIMITS)
             matcher.compute_bitmask()  # some faults show only now, and its copies inherit the work
             return matcher
 
@@ -84,7 +85,7 @@ class GrammarCompiler:
     def _refusal(self, source: GrammarSource, failed: LLMatcher) -> str:
         for part in source.parts:
             alone = serialize(f"start: @{part.definition['name']}", [part.definition])
-            if error := LLMatcher.validate_grammar(alone, self.prepare(), limits=_LIMITS):
+            if error := LLMatcher.validate_grammar(alone, self.prepare(), limits=LIMITS):
                 return f"{part.origin} cannot be enforced: {cause_of(error)}"
         return f"{source.origin} cannot be enforced: {cause_of(failed.get_error())}"
 
@@ -113,7 +114,7 @@ class GrammarCompiler:
 def _on_large_stack(work: Callable[[], T]) -> T:
     with ThreadPoolExecutor(1, "grammar") as thread:
         with _stack_size_lock:  # the setting is the whole process's
-            usual = threading.stack_size(_STACK_BYTES)
+            usual = threading.stack_size(2 * STACK_BYTES)  # room to spare for what passed its trial
             try:
                 result = thread.submit(work)
             finally:

@@ -1,12 +1,13 @@
 """Follows samples through their grammars, and writes the masks of the tokens that may come next."""
 
+import bisect
 import functools
 import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from llguidance import LLExecutor, LLMatcher
+from llguidance import LLExecutor, LLMatcher, LLTokenizer
 from llguidance.numpy import fill_next_token_bitmask_par, fill_next_token_bitmask_par_with_draft_tokens
 
 from ...runtime.threads import cpu_share
@@ -21,13 +22,18 @@ class GrammarError(ValueError):
 
 
 FAILURE = "The grammar cannot be enforced"  # how each of its messages begins
-DEAD_END = f"{FAILURE}: other settings ban every token that it allows, such as `min_tokens` or `bad_words`."
+DEAD_END = (
+    f"{FAILURE}: other settings ban every token that it allows, such as `min_tokens`, `bad_words` or "
+    "`stop_token_ids`."
+)
 
 
 class Matcher:
-    def __init__(self, start: LLMatcher, end: int, stop_ids: Sequence[int]) -> None:
+    def __init__(self, start: LLMatcher, vocabulary: LLTokenizer, stop_ids: Sequence[int]) -> None:
         self._start = start
-        self.end = end  # the token that llguidance allows where the text is complete
+        self._vocabulary = vocabulary
+        self._tokens: list[int] = []
+        self.end = vocabulary.eos_token  # the token that llguidance allows where the text is complete
         self.stop_ids = stop_ids
 
     @functools.cached_property
@@ -38,12 +44,38 @@ class Matcher:
     def advance(self, token: int) -> None:
         """Raises GrammarError. A matcher that has failed allows the end, which must not pass for a stop."""
         state = self.state
-        if not state.is_error() and token not in self.stop_ids:
-            if not self.fitting([token]):
-                raise GrammarError(DEAD_END)
+        is_stop = token in self.stop_ids
+        fits = state.is_accepting() if is_stop else bool(self.fitting([token]))
+        if fits and not is_stop:
             state.consume_token(token)
+            self._tokens.append(token)
         if state.is_error():
             raise GrammarError(f"{FAILURE}: {cause_of(state.get_error())}")
+        if not fits:
+            raise GrammarError(DEAD_END)
+
+    def finish_reason(self, stop: str | None = None, keeps_stop: bool = False) -> str:
+        """For a sample that has been told to stop: "length" if that leaves its text incomplete.
+
+        `stop` is the string at which the text is cut, and which ends in the last token.
+        """
+        if stop is None:
+            return "stop" if self.state.is_accepting() else "length"
+        pieces = [self._vocabulary.decode_bytes([token]) for token in self._tokens]
+        ends = [0, *itertools.accumulate(map(len, pieces))]
+        text, sought = b"".join(pieces), stop.encode()
+        if pieces[-1:] == [sought] and self._vocabulary.is_special_token(self._tokens[-1]):
+            return self.finish_reason()  # a marker, such as the one that closes a call, is not text
+        found = text.find(sought, max(ends[len(pieces) - 1] - len(sought) + 1, 0))
+        if found < 0:
+            return "length"
+        cut = found + len(sought) * keeps_stop
+        whole = bisect.bisect_right(ends, cut) - 1
+        rest = self._vocabulary.greedy_tokenize(text[ends[whole] : cut].decode(errors="replace"))
+        state = self._start.deep_copy()
+        return (
+            "stop" if state.consume_tokens(self._tokens[:whole] + rest) and state.is_accepting() else "length"
+        )
 
     def fitting(self, drafts: Sequence[int]) -> list[int]:
         """The leading drafts that the grammar allows. No later one can be accepted."""
@@ -82,7 +114,11 @@ def fill_masks(masked: Sequence[MaskedRow], rows: int, width: int, vocab_size: i
             line = bits[row * width + position]
             line[:shared] = own[:shared]
             line[shared:] = 0
-            for token in matcher.stop_ids if may_end else ():
+            # A stop id may be an ordinary token, which would end the text wherever the grammar allows it.
+            for token in matcher.stop_ids:
+                line[token // WORD_BITS] &= 0xFFFFFFFF ^ 1 << token % WORD_BITS
+            # Where nothing else is left, a stop id is drawn, and `advance` names the cause.
+            for token in matcher.stop_ids if may_end or not line.any() else ():
                 line[token // WORD_BITS] |= 1 << token % WORD_BITS
     return masks
 
@@ -91,7 +127,7 @@ def cause_of(error: str) -> str:
     """llguidance's message, on one line. It may quote a long pattern before it comes to the point."""
     if error.startswith("NoExtensionBias"):
         return "no token of this model's vocabulary can continue the text."
-    line = " ".join(error.removesuffix("<non-verbose/>").split())
+    line = " ".join(error.partition("<backtrace>")[0].removesuffix("<non-verbose/>").split())
     if line.startswith(("Unimplemented keys", "Unknown format")):
         line += '. To leave it unchecked, put "x-guidance": {"lenient": true} at the root of the schema.'
     half = _LONGEST_CAUSE // 2

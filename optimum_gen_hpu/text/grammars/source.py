@@ -1,8 +1,9 @@
 """Grammars in llguidance's dialect of Lark, put together from users' schemas and our own rules."""
 
+import contextlib
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from llguidance import regex_to_lark
@@ -10,6 +11,7 @@ from llguidance.gbnf_to_lark import gbnf_to_lark
 
 from ...errors import first_line
 from ...structured import MAX_GBNF_CHARACTERS, MAX_GRAMMAR_RULES
+from .schema import enforceable, with_enforceable_schemas
 
 # Enough for any indented JSON. Without a bound, a model that wants to say something else writes
 # blanks for ever.
@@ -20,7 +22,6 @@ _LEXEME_OPTIONS = re.compile(
 )
 _LARK = re.compile(r"^[ \t]*(%llguidance\b|[?!]?start[ \t]*:(?!:=))", re.MULTILINE)
 _RULE = re.compile(r"::=|^[ \t]*[?!]?[\w-]+[ \t]*[:\[](?!:=)", re.MULTILINE)
-OPTIONS_KEY = "x-guidance"  # at the root of a schema
 
 
 class Part(NamedTuple):
@@ -68,9 +69,8 @@ class GrammarSource:
         options: dict[str, object] = (
             {"whitespace_pattern": whitespace} if whitespace else {"whitespace_flexible": False}
         )
-        own = schema.get(OPTIONS_KEY)
-        options |= own if isinstance(own, dict) else {}
-        return self._part(origin, json_schema={**schema, OPTIONS_KEY: options})
+        with _refusing(origin):
+            return self._part(origin, json_schema=enforceable(schema, options))
 
     def serialized(self, start: str = "text") -> str:
         rules = {"start": start, **self._rules}
@@ -105,7 +105,16 @@ def _as_lark(grammar: str, origin: str) -> str:
         return _from_gbnf(grammar, origin)
     if found := _LEXEME_OPTIONS.search(grammar):
         raise ValueError(f"{origin} has a grammar with the option `{found[1]}`, which is not supported.")
-    return grammar
+    with _refusing(origin):
+        return with_enforceable_schemas(grammar)
+
+
+@contextlib.contextmanager
+def _refusing(origin: str) -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, ArithmeticError, RecursionError) as error:  # a grammar's JSON may be any text
+        raise ValueError(f"{origin} cannot be enforced: {error}") from None
 
 
 def _from_gbnf(grammar: str, origin: str) -> str:

@@ -1,0 +1,176 @@
+"""Rewrites a JSON schema wherever llguidance would admit a text that is not valid, or refuses it.
+
+A rewritten schema may admit fewer texts, never more. What is malformed is left for llguidance to name.
+"""
+
+import json
+import re
+from collections.abc import Mapping
+from typing import Any, TypeGuard
+
+from ...structured import MAX_OPTIONAL_PROPERTIES, MAX_PROPERTIES
+from . import schema_numbers
+from .schema_numbers import Number
+
+Schema = dict[str, Any]
+OPTIONS_KEY = "x-guidance"  # at the root of a schema
+
+_MAPS = ("properties", "patternProperties", "$defs", "definitions")  # whose keys are names
+_IN_PLACE = ("const", "enum", "allOf", "anyOf", "oneOf", "$ref")
+_INNER = ("properties", "additionalProperties", "items", "prefixItems", "additionalItems")
+_BOUNDS = (("minimum", "exclusiveMinimum", 1), ("maximum", "exclusiveMaximum", -1))
+_SHORT_ESCAPES = 'nrbtf\\"'
+_NEEDS_LONG_ESCAPE = re.compile(r"[\x00-\x07\x0b\x0e-\x1f\x7f]")
+
+# llguidance's own have a year 0, a 29th of February in every year, and a leap second in every minute.
+_FOURTH = "(0[48]|[2468][048]|[13579][26])"
+_YEAR = "([1-9][0-9]{3}|0[1-9][0-9]{2}|00[1-9][0-9]|000[1-9])"
+_DAY = "((0[1-9]|1[0-2])-(0[1-9]|1[0-9]|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31)"
+_DATE = f"({_YEAR}-{_DAY}|([0-9]{{2}}{_FOURTH}|{_FOURTH}00)-02-29)"
+_CLOCK = "([01][0-9]|2[0-3]):[0-5][0-9]"
+_TIME = rf"{_CLOCK}:[0-5][0-9](\.[0-9]+)?([zZ]|[+-]{_CLOCK})"
+_FORMATS = {"date": f"^{_DATE}$", "time": f"^{_TIME}$", "date-time": f"^{_DATE}[tT]{_TIME}$"}
+_LONGEST_HOSTNAME = 253
+
+
+def enforceable(schema: Mapping[str, Any], options: Mapping[str, object]) -> Schema:
+    """With llguidance's `options`, under those that the schema has. Raises ValueError."""
+    rewriter = _Rewriter()
+    rewritten = rewriter.schema({key: value for key, value in schema.items() if key != OPTIONS_KEY})
+    if rewriter.combines and len(rewriter.multiples) > 1:
+        schema_numbers.check_multiples(rewriter.multiples)
+    if rewriter.has_other_keys:
+        # Or else "\u0061" would pass for another key than "a", and give that property any value.
+        options = {**options, "json_allowed_escapes": _SHORT_ESCAPES}
+        if rewriter.has_control_character:
+            raise ValueError(
+                'a constant with a control character needs "additionalProperties": false in every object.'
+            )
+    own = schema.get(OPTIONS_KEY)
+    return {**rewritten, OPTIONS_KEY: {**options, **(own if isinstance(own, dict) else {})}}
+
+
+class _Rewriter:
+    def __init__(self) -> None:
+        self.multiples: list[Number] = []
+        self.combines = False  # whether two subschemas may apply to one value
+        self.has_other_keys = False  # whether an object may have keys beside those that it names
+        self.has_control_character = False
+
+    def schema(self, given: Schema) -> Schema:
+        node = {key: self._keyword(key, value) for key, value in given.items()}
+        if _is_number(multiple := node.get("multipleOf")):
+            schema_numbers.check_multiples([multiple])
+            self.multiples.append(multiple)
+        self._note_shape(node)
+        _check_counts(node)
+        _tighten_bounds(node)
+        _tighten_format(node)
+        if not isinstance(node.get("items"), list):
+            node.pop("additionalItems", None)  # it means nothing then, but would turn off `prefixItems`
+        return _with_own_keywords_together(node)
+
+    def _keyword(self, key: str, value: object) -> object:
+        if key in ("const", "enum"):
+            return self._constant(value)
+        if key in _MAPS and isinstance(value, dict):
+            return {name: self._schemas(item) for name, item in value.items()}
+        return self._schemas(value)  # a `$ref` may point under any key, as to OpenAPI's `components`
+
+    def _schemas(self, value: object) -> object:
+        if isinstance(value, list):
+            return [self._schemas(item) for item in value]
+        return self.schema(value) if isinstance(value, dict) else value
+
+    def _constant(self, value: object) -> object:
+        if isinstance(value, dict):
+            return {name: self._constant(item) for name, item in value.items()}
+        if isinstance(value, list):
+            return [self._constant(item) for item in value]
+        if isinstance(value, str) and _NEEDS_LONG_ESCAPE.search(value):
+            self.has_control_character = True
+        return schema_numbers.constant(value) if _is_number(value) else value
+
+    def _note_shape(self, node: Schema) -> None:
+        has_patterns = "patternProperties" in node
+        is_open = node.get("additionalProperties") is not False
+        self.has_other_keys |= has_patterns or (is_open and ("properties" in node or "required" in node))
+        applied = sum(key in node for key in ("allOf", "anyOf", "oneOf", "$ref"))
+        has_own = any(key in node for key in ("multipleOf", *_INNER))
+        has_many = isinstance(node.get("allOf"), list) and len(node["allOf"]) > 1
+        self.combines |= has_patterns or has_many or applied + has_own > 1
+
+
+def _check_counts(node: Schema) -> None:
+    properties, required = node.get("properties"), node.get("required")
+    listed = set(properties) if isinstance(properties, dict) else set()
+    needed = {name for name in required if isinstance(name, str)} if isinstance(required, list) else set()
+    for names, kind, limit in (
+        (listed | needed, "properties", MAX_PROPERTIES),
+        (listed - needed, "optional properties", MAX_OPTIONAL_PROPERTIES),
+    ):
+        if len(names) > limit:
+            raise ValueError(f"an object has {len(names)} {kind}; the limit is {limit}.")
+    # No grammar can keep a model from writing one unnamed key twice.
+    if _is_number(fewest := node.get("minProperties")) and fewest > len(needed) + 1:
+        raise ValueError("`minProperties` may be at most one more than the number of `required` properties.")
+
+
+def _tighten_bounds(node: Schema) -> None:
+    for inclusive, exclusive, inward in _BOUNDS:
+        if node.get(exclusive) is True and _is_number(node.get(inclusive)):  # as draft 4 has it
+            node[exclusive] = node.pop(inclusive)
+        bounds = [
+            schema_numbers.bound(node.pop(key), inward, key == exclusive)
+            for key in (inclusive, exclusive)
+            if _is_number(node.get(key))
+        ]
+        if bounds:
+            number, is_exclusive = max(bounds, key=lambda bound: (bound[0] * inward, bound[1]))
+            node[exclusive if is_exclusive else inclusive] = number
+
+
+def _tighten_format(node: Schema) -> None:
+    name = node.get("format")
+    if name == "hostname" and _is_number(longest := node.get("maxLength", _LONGEST_HOSTNAME)):
+        node["maxLength"] = min(longest, _LONGEST_HOSTNAME)
+    if not isinstance(name, str) or name not in _FORMATS:
+        return
+    del node["format"]
+    if "pattern" not in node:
+        node["pattern"] = _FORMATS[name]
+    elif isinstance(others := node.get("allOf", []), list):
+        node["allOf"] = [*others, {"pattern": _FORMATS[name]}]
+
+
+def _with_own_keywords_together(node: Schema) -> Schema:
+    """llguidance reads those on each side of an `allOf` or the like as two schemas, which parts pairs.
+
+    They gather at `properties`, whose place decides the order of an object's keys.
+    """
+    keys = list(node)
+    place = keys.index("properties") if "properties" in node else 0
+    before = {key: node[key] for key in keys[:place] if key in _IN_PLACE}
+    return before | {key: value for key, value in node.items() if key not in _IN_PLACE} | node
+
+
+def _is_number(value: object) -> TypeGuard[Number]:
+    return isinstance(value, int | float) and not isinstance(value, bool)
+
+
+# Strings, patterns and comments are matched only to pass over them.
+_LARK_TOKEN = re.compile(r'"(?:\\.|[^"\\\n])*"?|(?:#|//).*|/(?:\\.|[^/\\])*/?|(%json\s*)(?=\{)')
+
+
+def with_enforceable_schemas(lark: str) -> str:
+    """A grammar may hold schemas, each after `%json`."""
+    pieces = []
+    copied = at = 0
+    while token := _LARK_TOKEN.search(lark, at):
+        at = token.end()
+        if token[1]:
+            pieces.append(lark[copied:at])
+            schema, at = json.JSONDecoder().raw_decode(lark, at)
+            pieces.append(json.dumps(enforceable(schema, {}), ensure_ascii=False, allow_nan=False))
+            copied = at
+    return "".join(pieces) + lark[copied:]
