@@ -156,7 +156,7 @@ class EngineLM(TemplateLM):
 
     def generate_until(self, requests: list[Instance], disable_tqdm: bool = False) -> list[str]:
         config = self.model.generation_config
-        settings = [GenerationSettings(request.args[1], config, self._notices) for request in requests]
+        settings = [GenerationSettings(request.args[1], config) for request in requests]
         texts = [""] * len(requests)
 
         def keep(index: int, output: RequestOutput) -> None:

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any
 from lm_eval.models.utils import normalize_gen_kwargs
 
 from optimum_gen_hpu import checks
-from optimum_gen_hpu.notices import Notices
 from optimum_gen_hpu.params import MAX_STOP_LENGTH, MAX_STOP_STRINGS, SamplingParams
 
 if TYPE_CHECKING:
@@ -49,12 +48,14 @@ _LACKING: dict[str, Any] = {
     "forced_eos_token_id": None,
     "exponential_decay_length_penalty": None,
 }
+_ONLY_WITH_BEAMS = ("length_penalty",)
+_ONLY_WITH_SAMPLING = ("typical_p", "epsilon_cutoff", "eta_cutoff")
 
 
 class GenerationSettings:
     """One request's settings, checked."""
 
-    def __init__(self, gen_kwargs: Mapping[str, Any], config: GenerationConfig, notices: Notices) -> None:
+    def __init__(self, gen_kwargs: Mapping[str, Any], config: GenerationConfig) -> None:
         given = {name: value for name, value in gen_kwargs.items() if value is not None}
         given = dict(normalize_gen_kwargs(given, _DEFAULT_NEW_TOKENS))
         self.until: list[str] = [text for text in given.pop("until") if text != ""]
@@ -64,10 +65,12 @@ class GenerationSettings:
         self._samples = checks.flag("do_sample", given.pop("do_sample"))
         _refuse_unknown(given)
         stored = {name: value for name, value in vars(config).items() if value is not None}
+        unused = _ONLY_WITH_BEAMS if self._samples else (*_ONLY_WITH_BEAMS, *_ONLY_WITH_SAMPLING)
         for name, idle in _LACKING.items():
-            if name not in given and stored.get(name, idle) != idle:
-                notices.say(
-                    f"the checkpoint's `{name}` is not applied, so generated text may differ from hf's."
+            if name not in gen_kwargs and name not in unused and stored.get(name, idle) != idle:
+                raise ValueError(
+                    f"The checkpoint sets `{name}`, which this back end does not have. To generate without "
+                    f"it, pass --gen_kwargs {name}=None."
                 )
         self._values = {name: given.get(name, stored.get(name, usual)) for name, usual in _SETTINGS.items()}
 

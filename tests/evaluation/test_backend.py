@@ -128,6 +128,16 @@ def test_the_checkpoints_settings_an_adapter_and_another_tokenizer_apply(lm, fol
     assert leaves(ask(lm, "loglikelihood", PAIRS)) != same(expected[0])
 
 
+def test_a_checkpoints_setting_that_the_engine_lacks_is_refused_unless_it_is_idle(lm, monkeypatch):
+    usual = replies(lm)
+    monkeypatch.setattr(lm.model.generation_config, "typical_p", 0.5)
+    assert replies(lm) == usual
+    monkeypatch.setattr(lm.model.generation_config, "bad_words_ids", [[5]])
+    with pytest.raises(ValueError, match="--gen_kwargs bad_words_ids=None"):
+        replies(lm)
+    assert replies(lm, bad_words_ids=None) == usual
+
+
 def test_the_dtype_is_the_checkpoints_unless_given(folder, tmp_path):
     half = shutil.copytree(folder, tmp_path / "half")
     models.load(folder, torch.bfloat16).save_pretrained(half)
