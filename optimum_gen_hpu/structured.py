@@ -14,6 +14,7 @@ MAX_SCHEMA_NESTING = 100
 # Of one object. The time to compile it grows with their square. OpenAI allows 5,000, and none optional.
 MAX_PROPERTIES = 5000
 MAX_OPTIONAL_PROPERTIES = 1000
+MAX_PATTERN_OPERATORS = 10_000  # a run of so many takes 200 MB
 KINDS = ("json", "regex", "choice", "grammar", "json_object")
 _JSON_OPTIONS = ("whitespace_pattern", "disable_any_whitespace")
 _NAME = "structured_outputs"

@@ -189,6 +189,16 @@ def test_a_dead_end_fails_its_request_alone(model, temperature):
 
 
 @ENGINE_ONLY
+@pytest.mark.usefixtures("restless_drafts")
+@pytest.mark.parametrize("drafts", [0, 3])
+def test_a_grammar_that_proves_too_complex_midway_fails_its_request_alone(model, drafts):
+    engine = Engine(model, WORDS, max_batch_size=2, max_model_len=32, prompt_lookup_num_tokens=drafts)
+    failed, fine = engine.generate(["xyzaaa", "b"], [under({"regex": "xyz" + "a?" * n}) for n in (4000, 0)])
+    assert (failed.finish_reason, fine.finish_reason, fine.text) == ("error", "stop", "xyz")
+    assert "too many expressions" in failed.error
+
+
+@ENGINE_ONLY
 def test_a_stop_id_ends_only_a_complete_text(model):
     engine = Engine(model, WORDS, max_batch_size=2, max_model_len=32)
     comma = WORDS.convert_tokens_to_ids(",")

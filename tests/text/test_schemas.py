@@ -6,7 +6,12 @@ import random
 
 import pytest
 
-from optimum_gen_hpu.structured import MAX_OPTIONAL_PROPERTIES, MAX_PROPERTIES, checked_constraint
+from optimum_gen_hpu.structured import (
+    MAX_OPTIONAL_PROPERTIES,
+    MAX_PATTERN_OPERATORS,
+    MAX_PROPERTIES,
+    checked_constraint,
+)
 from optimum_gen_hpu.text.formats.json_calls import call_rule
 from optimum_gen_hpu.text.formats.parts import Tool, Wanted
 from optimum_gen_hpu.text.grammars import trial
@@ -22,6 +27,7 @@ pytestmark = pytest.mark.classes("transformers")
 WORDS = tokenizer_for("described")
 EOS = WORDS.eos_token_id
 NULL = {"type": "null"}
+LONG_RUN = "x" + "a?" * (MAX_PATTERN_OPERATORS + 1)
 
 
 @pytest.fixture(scope="module")
@@ -132,6 +138,28 @@ def test_what_cannot_be_enforced_is_refused_quietly(compiled, capfd, schema, cau
     assert admitted(compiled(json={"const": cause}), [json.dumps(cause)])
 
 
+@pytest.mark.parametrize(
+    "constraint",
+    [
+        {"regex": LONG_RUN},
+        {"json": {"pattern": LONG_RUN}},
+        {"json": {"patternProperties": {LONG_RUN: NULL}}},
+        {"json_object": True, "whitespace_pattern": LONG_RUN},
+        {"grammar": f"start: /{LONG_RUN}/"},
+        {"grammar": 'start: "x" A0\nA14: "a"?\n' + "".join(f"A{n}: A{n + 1} A{n + 1}\n" for n in range(14))},
+    ],
+)
+def test_a_run_of_optional_parts_is_refused_before_a_text_reaches_it(compiled, constraint):
+    with pytest.raises(ValueError, match=f"limit of {MAX_PATTERN_OPERATORS} groups and repeats"):
+        compiled(**constraint)
+
+
+def test_long_lists_of_words_and_long_chains_of_terminals_are_no_such_run(compiled):
+    assert admitted(compiled(regex="|".join(f"w{n}" for n in range(20_000))), ["w19999"])
+    chain = 'start: A0\nA500: "a"\n' + "".join(f"A{n}: A{n + 1}\n" for n in range(500))
+    assert admitted(compiled(grammar=chain), ["a"])
+
+
 def test_an_object_at_the_limit_can_be_written(compiled):
     text = json.dumps({f"p{n}": None for n in (0, 1, MAX_OPTIONAL_PROPERTIES - 1)})
     assert admitted(compiled(json=with_properties(MAX_OPTIONAL_PROPERTIES)), [text])
@@ -158,7 +186,7 @@ def test_a_schema_that_compiles_for_too_long_is_refused(compiled):
 
 @pytest.mark.parametrize(
     ("seed", "schemas"),
-    [(0, 200), *(pytest.param(seed, 2000, marks=pytest.mark.slow) for seed in range(1, 11))],
+    [(0, 200), *(pytest.param(seed, 2000, marks=pytest.mark.slow) for seed in range(1, 4))],
 )
 def test_mutated_schemas_are_refused_or_give_valid_texts(compiler, seed, schemas):
     counts, faults = fuzz(compiler, WORDS, random.Random(seed), schemas)

@@ -127,6 +127,8 @@ def cause_of(error: str) -> str:
     """llguidance's message, on one line. It may quote a long pattern before it comes to the point."""
     if error.startswith("NoExtensionBias"):
         return "no token of this model's vocabulary can continue the text."
+    if "grammar.symbols.len()" in error:
+        return "it is larger than the limit of 65,000 symbols, or about 10,000 optional properties in all."
     line = " ".join(error.partition("<backtrace>")[0].removesuffix("<non-verbose/>").split())
     if line.startswith(("Unimplemented keys", "Unknown format")):
         line += '. To leave it unchecked, put "x-guidance": {"lenient": true} at the root of the schema.'

@@ -10,6 +10,7 @@ from typing import Any, TypeGuard
 
 from ...structured import MAX_OPTIONAL_PROPERTIES, MAX_PROPERTIES
 from . import schema_numbers
+from .patterns import check_patterns
 from .schema_numbers import Number
 
 Schema = dict[str, Any]
@@ -47,12 +48,15 @@ def enforceable(schema: Mapping[str, Any], options: Mapping[str, object]) -> Sch
                 'a constant with a control character needs "additionalProperties": false in every object.'
             )
     own = schema.get(OPTIONS_KEY)
-    return {**rewritten, OPTIONS_KEY: {**options, **(own if isinstance(own, dict) else {})}}
+    options = {**options, **(own if isinstance(own, dict) else {})}
+    check_patterns([*rewriter.patterns, *map(str, options.values())])  # the separators are patterns too
+    return {**rewritten, OPTIONS_KEY: options}
 
 
 class _Rewriter:
     def __init__(self) -> None:
         self.multiples: list[Number] = []
+        self.patterns: set[str] = set()
         self.combines = False  # whether two subschemas may apply to one value
         self.has_other_keys = False  # whether an object may have keys beside those that it names
         self.has_control_character = False
@@ -62,6 +66,10 @@ class _Rewriter:
         if _is_number(multiple := node.get("multipleOf")):
             schema_numbers.check_multiples([multiple])
             self.multiples.append(multiple)
+        if isinstance(pattern := node.get("pattern"), str):
+            self.patterns.add(pattern)
+        if isinstance(by_pattern := node.get("patternProperties"), dict):
+            self.patterns.update(by_pattern)
         self._note_shape(node)
         _check_counts(node)
         _tighten_bounds(node)

@@ -11,6 +11,7 @@ from llguidance.gbnf_to_lark import gbnf_to_lark
 
 from ...errors import first_line
 from ...structured import MAX_GBNF_CHARACTERS, MAX_GRAMMAR_RULES
+from .patterns import check_patterns, check_terminals
 from .schema import enforceable, with_enforceable_schemas
 
 # Enough for any indented JSON. Without a bound, a model that wants to say something else writes
@@ -53,6 +54,8 @@ class GrammarSource:
     def constraint(self, constraint: Mapping[str, Any], origin: str) -> str:
         """An expression for what `checked_constraint` has returned."""
         if "regex" in constraint:
+            with _refusing(origin):
+                check_patterns([constraint["regex"]])
             return self._part(origin, lark_grammar=f"start: {regex(constraint['regex'])}")
         if "choice" in constraint:
             # As one terminal. A rule with thousands of alternatives is too much for the parser.
@@ -102,10 +105,11 @@ def _as_lark(grammar: str, origin: str) -> str:
     if (rules := len(_RULE.findall(grammar))) > MAX_GRAMMAR_RULES:
         raise ValueError(f"{origin} has a grammar of {rules} rules; the limit is {MAX_GRAMMAR_RULES}.")
     if not _LARK.search(grammar):
-        return _from_gbnf(grammar, origin)
-    if found := _LEXEME_OPTIONS.search(grammar):
+        grammar = _from_gbnf(grammar, origin)
+    elif found := _LEXEME_OPTIONS.search(grammar):
         raise ValueError(f"{origin} has a grammar with the option `{found[1]}`, which is not supported.")
     with _refusing(origin):
+        check_terminals(grammar)
         return with_enforceable_schemas(grammar)
 
 
