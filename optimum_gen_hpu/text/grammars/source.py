@@ -1,8 +1,9 @@
 """Grammars in llguidance's dialect of Lark, put together from users' schemas and our own rules."""
 
+import contextlib
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from llguidance import regex_to_lark
@@ -10,6 +11,8 @@ from llguidance.gbnf_to_lark import gbnf_to_lark
 
 from ...errors import first_line
 from ...structured import MAX_GBNF_CHARACTERS, MAX_GRAMMAR_RULES
+from .patterns import check_patterns, check_terminals
+from .schema import enforceable, with_enforceable_schemas
 
 # Enough for any indented JSON. Without a bound, a model that wants to say something else writes
 # blanks for ever.
@@ -20,7 +23,6 @@ _LEXEME_OPTIONS = re.compile(
 )
 _LARK = re.compile(r"^[ \t]*(%llguidance\b|[?!]?start[ \t]*:(?!:=))", re.MULTILINE)
 _RULE = re.compile(r"::=|^[ \t]*[?!]?[\w-]+[ \t]*[:\[](?!:=)", re.MULTILINE)
-OPTIONS_KEY = "x-guidance"  # at the root of a schema
 
 
 class Part(NamedTuple):
@@ -52,6 +54,8 @@ class GrammarSource:
     def constraint(self, constraint: Mapping[str, Any], origin: str) -> str:
         """An expression for what `checked_constraint` has returned."""
         if "regex" in constraint:
+            with _refusing(origin):
+                check_patterns([constraint["regex"]])
             return self._part(origin, lark_grammar=f"start: {regex(constraint['regex'])}")
         if "choice" in constraint:
             # As one terminal. A rule with thousands of alternatives is too much for the parser.
@@ -68,9 +72,8 @@ class GrammarSource:
         options: dict[str, object] = (
             {"whitespace_pattern": whitespace} if whitespace else {"whitespace_flexible": False}
         )
-        own = schema.get(OPTIONS_KEY)
-        options |= own if isinstance(own, dict) else {}
-        return self._part(origin, json_schema={**schema, OPTIONS_KEY: options})
+        with _refusing(origin):
+            return self._part(origin, json_schema=enforceable(schema, options))
 
     def serialized(self, start: str = "text") -> str:
         rules = {"start": start, **self._rules}
@@ -102,10 +105,20 @@ def _as_lark(grammar: str, origin: str) -> str:
     if (rules := len(_RULE.findall(grammar))) > MAX_GRAMMAR_RULES:
         raise ValueError(f"{origin} has a grammar of {rules} rules; the limit is {MAX_GRAMMAR_RULES}.")
     if not _LARK.search(grammar):
-        return _from_gbnf(grammar, origin)
-    if found := _LEXEME_OPTIONS.search(grammar):
+        grammar = _from_gbnf(grammar, origin)
+    elif found := _LEXEME_OPTIONS.search(grammar):
         raise ValueError(f"{origin} has a grammar with the option `{found[1]}`, which is not supported.")
-    return grammar
+    with _refusing(origin):
+        check_terminals(grammar)
+        return with_enforceable_schemas(grammar)
+
+
+@contextlib.contextmanager
+def _refusing(origin: str) -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, ArithmeticError, RecursionError) as error:  # a grammar's JSON may be any text
+        raise ValueError(f"{origin} cannot be enforced: {error}") from None
 
 
 def _from_gbnf(grammar: str, origin: str) -> str:
