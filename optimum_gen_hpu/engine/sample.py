@@ -110,7 +110,10 @@ class Sample(Task):
             text += self._text.close(self._may_stop)
         delta = self._delta(text, [token.id], self._note_logprob(token))
         if self._text.stop_found is not None or is_stop_token:
-            return self._finish(delta, "stop", self._text.stop_found or token.id)
+            stop, reason = self._text.stop_found, "stop"
+            if self.matcher is not None:
+                reason = self.matcher.finish_reason(stop, self._params.include_stop_str_in_output)
+            return self._finish(delta, reason, stop or token.id)
         return self._finish(delta, "length") if token.finish else delta
 
     def close(self, reason: str, error: str | None = None) -> Delta:

@@ -147,7 +147,10 @@ class Collector(Recorder):
             self._request.matchers[row].advance(token.id)
         self._tokens[row].append(token)
         if token.finish:
-            self._reasons[row] = token.finish.name.lower()
+            self._reasons[row] = self._stop_reason(row) if token.finish == Finish.STOP else "length"
+
+    def _stop_reason(self, row: int) -> str:
+        return self._request.matchers[row].finish_reason() if self._request.matchers else "stop"
 
     def _ask_criteria(self, column: np.ndarray) -> list[int]:
         self._request.outside.append(column)
@@ -155,7 +158,7 @@ class Collector(Recorder):
         stopped = [
             r for r in self._request.outside.stopped_rows(scores, self._stats) if r not in self._reasons
         ]
-        self._reasons.update(dict.fromkeys(stopped, "stop"))
+        self._reasons.update({row: self._stop_reason(row) for row in stopped})
         return stopped
 
     def _table(self, value: Any, filler: Any, dtype: type) -> np.ndarray:

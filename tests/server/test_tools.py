@@ -310,3 +310,11 @@ def test_what_responses_cannot_do_is_refused_by_name(speaking, change, name):
 def test_no_response_can_be_fetched_later(speaking):
     with pytest.raises(openai.NotFoundError, match="stores no responses"):
         speaking("hermes").openai.responses.retrieve("resp_1")
+
+
+def test_a_stop_string_within_a_strict_call_cuts_it_short(speaking):
+    server = speaking("hermes", calls=[ROME])
+    strict = TOOL | {"function": TOOL["function"] | {"strict": True}}
+    assert both_ways(server, tools=[strict], stop="Rome").finish_reason == "length"
+    assert both_ways(server, tools=[strict], stop="</tool_call>").finish_reason == "tool_calls"
+    assert both_ways(speaking("hermes", content="Yes. No"), tools=[strict], stop=".").finish_reason == "stop"
