@@ -6,7 +6,7 @@ import itertools
 import os
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from tqdm.auto import tqdm
@@ -159,13 +159,22 @@ class Engine:
                 self._built = None
 
     def add_request(
-        self, prompt: Prompt, params: SamplingParams | None = None, request_id: str | None = None
+        self,
+        prompt: Prompt,
+        params: SamplingParams | None = None,
+        request_id: str | None = None,
+        *,
+        group: Hashable = None,
     ) -> str:
-        """Queue a request and return its id. An invalid one raises ValueError and changes nothing."""
+        """Queue a request and return its id. An invalid one raises ValueError and changes nothing.
+
+        Requests take turns. Those with the same `group` share one turn, and run in order of arrival.
+        """
+        hash(group)  # so that it fails before anything has changed
         grammar = self._grammars.of(params)
         with self._lock:
             self._notice_model_changes()
-            return self._add(self._prepare(prompt, params, grammar, request_id))
+            return self._add(self._prepare(prompt, params, grammar, request_id), group)
 
     def step(self) -> list[Delta]:
         """Run some prefill and one decode step. Returns what `add_request`'s requests gained."""
@@ -220,7 +229,9 @@ class Engine:
                 raise RuntimeError("warmup() needs an idle engine, but requests are running.")
             self._notice_model_changes()
             self._core.scheduler.pool.forget()
-            for launch in tqdm(list(self._core.runner.warmup_passes()), "Warming up", disable=not progress):
+            passes = list(self._core.runner.warmup_passes())
+            # With None, tqdm draws only on a terminal or in a notebook.
+            for launch in tqdm(passes, "Warming up", disable=None if progress else True):
                 launch()
             self._runtime.synchronize()
             self._is_warm = True
@@ -341,21 +352,23 @@ class Engine:
             for launch in runner.warmup_forward_passes(rows):
                 launch()
 
-    def _add(self, request: Request) -> str:
+    def _add(self, request: Request, group: Hashable) -> str:
         if request.lora is not None:
             self._place(request.lora)  # it may have been unloaded since the request was prepared
         self._requests[request.id] = request
+        group = object() if group is None else group
         for sample in request.samples:
-            self._core.scheduler.add(sample)
+            self._core.scheduler.add(sample, group)
         return request.id
 
     def _run_to_end(self, requests: list[Request]) -> Iterator[Delta]:
         """Run these requests to their end. Other requests advance too, and their deltas are kept."""
         inbox: deque[Delta] = deque()
         unfinished = len(requests)
+        group = object()
         try:
             with self._lock:
-                self._inboxes.update({self._add(request): inbox for request in requests})
+                self._inboxes.update({self._add(request, group): inbox for request in requests})
             while unfinished:
                 with self._lock:
                     if not inbox:

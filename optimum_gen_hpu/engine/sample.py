@@ -136,10 +136,11 @@ class Sample(Task):
         request = self.request
         delta.finish_reason = reason
         request.completions[self.index] = self._completion("".join(self._pieces), reason, stop_reason)
+        # It refers back to the request, and holds a copy of the prompt.
+        request.samples = [sample for sample in request.samples if sample is not self]
         if len(request.completions) == self._params.n:
             outputs = [request.completions[index] for index in range(self._params.n)]
             delta.output = RequestOutput(request.id, list(request.prompt), outputs, request.prompt_logprobs)
-            request.samples = []  # they refer back to the request
         return delta
 
     def _completion(self, text: str, reason: str, stop_reason: str | int | None) -> Completion:

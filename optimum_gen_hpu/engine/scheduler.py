@@ -1,12 +1,13 @@
 """Decides what runs next. It holds no tensors and knows no model.
 
-Tasks are admitted in order of arrival. When the pool runs dry, the newest running task gives its blocks
-up, and is recomputed later. The oldest always advances, and fits the pool alone, so nobody starves.
+A group's tasks are admitted in order of arrival, and groups take turns. When the pool runs dry, or a group
+has more than its share of the slots, the newest task of the largest group gives way, and is recomputed later.
+The oldest always advances, and fits the pool alone, so nobody starves.
 """
 
 import itertools
-from collections import OrderedDict
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Hashable, Sequence
 from typing import Generic, TypeVar
 
 from ..cache.blocks import WORTH_REUSING, Block, BlockPool
@@ -16,6 +17,7 @@ from ..decoding.planning import cut_before_groups
 from ..decoding.plans import Chunk, Prefill, Step, StepRow, blocks_read
 from .sizes import EngineSizes
 from .task import Task
+from .waiting import WaitingQueue
 
 T = TypeVar("T", bound=Task)
 
@@ -24,38 +26,33 @@ class Scheduler(Generic[T]):
     def __init__(self, sizes: EngineSizes) -> None:
         self.sizes = sizes
         self.pool = BlockPool(sizes.blocks, sizes.block_size)
-        self.waiting: OrderedDict[T, None] = OrderedDict()
+        self.waiting: WaitingQueue[T] = WaitingQueue()
         self.running: dict[int, T] = {}  # by slot
         self.preemptions = 0
         self._prefill_planner = sizes.prefill_planner
         self._step_planner = sizes.step_planner
         self._free_slots = list(reversed(range(sizes.slots)))
         self._prefilling: dict[T, None] = {}
-        self._ending: list[T] = []
+        self._leaving: dict[T, None] = {}  # those that have ended or give way, and still hold a slot
         self._unverified: PrefixIndex[Task] = PrefixIndex()  # the prefills under way
-        self._arrivals = itertools.count()
+        self._seniorities = itertools.count(1)
         self._oldest_is_owed = False
 
-    def add(self, task: T) -> None:
-        task.arrival = next(self._arrivals)
-        self.waiting[task] = None
+    def add(self, task: T, group: Hashable = None) -> None:
+        task.group = group
+        self.waiting.append(task)
 
     def end(self, task: T) -> None:
         task.ended = True
-        self.waiting.pop(task, None)
-        self._prefilling.pop(task, None)
+        self.waiting.discard(task)
         if task.slot is not None:
-            self._stop_offering(task)
-            self._ending.append(task)
+            self.waiting.end_turn(task.group)
+            self._leave(task)
 
     def retire(self) -> None:
-        """Free what ended tasks hold, once their last result is back and has shown that it is finite."""
-        ending = self._ending
-        self._ending = []
-        for task in ending:
-            if task.chunks_in_flight or task.draws_in_flight:
-                self._ending.append(task)
-            elif task.slot is not None:
+        """Free what leaving tasks hold, once their last result is back and has shown that it is finite."""
+        for task in list(self._leaving):
+            if not (task.chunks_in_flight or task.draws_in_flight):
                 self._vacate(task)
 
     def reset(self) -> None:
@@ -67,7 +64,7 @@ class Scheduler(Generic[T]):
         self.pool = BlockPool(self.sizes.blocks, self.sizes.block_size, dirty=True)
         self._free_slots = list(reversed(range(self.sizes.slots)))
         self._prefilling.clear()
-        self._ending.clear()
+        self._leaving.clear()
         self._unverified = PrefixIndex()
 
     # Blocks for decoding
@@ -82,10 +79,22 @@ class Scheduler(Generic[T]):
 
     def preempt_until_grown(self) -> None:
         """Nothing may be in flight."""
-        tasks = sorted(self.running.values(), key=lambda task: task.arrival)
+        tasks = [task for _, task in self._by_claim()]
         for task in list(tasks):
             while task.slot is not None and task.needs_step and not self._reserve(task):
-                self._preempt(tasks.pop())
+                weakest = tasks.pop()
+                self._leave(weakest)
+                self._vacate(weakest)
+
+    def _by_claim(self) -> list[tuple[int, T]]:
+        """The tasks that stay, each after its number in its group. The last is the first to give way."""
+        counts: Counter[Hashable] = Counter()
+        numbered = []
+        for task in sorted(self.running.values(), key=_seniority):
+            if not task.is_leaving:
+                counts[task.group] += 1
+                numbered.append((counts[task.group], task))
+        return sorted(numbered, key=lambda pair: pair[0])
 
     def _reserve(self, task: T) -> bool:
         tokens = self._step_row(task, self.sizes.drafts).last + 1
@@ -95,16 +104,15 @@ class Scheduler(Generic[T]):
         self._set_blocks(task, task.blocks)
         return grown
 
-    def _preempt(self, task: T) -> None:
+    def _leave(self, task: T) -> None:
+        """Nothing more is launched for it."""
+        task.is_leaving = True
+        self._leaving[task] = None
         self._prefilling.pop(task, None)
         self._stop_offering(task)
-        self._vacate(task)
-        task.preemptions += 1
-        self.preemptions += 1
-        self.waiting[task] = None
-        self.waiting.move_to_end(task, last=False)
 
     def _vacate(self, task: T) -> None:
+        """One that has not ended is preempted."""
         assert task.slot is not None
         self._publish(task, task.verified)  # the last block, which is only partly filled
         self.pool.release(task.blocks, task.verified if task.tainted else None)
@@ -112,6 +120,12 @@ class Scheduler(Generic[T]):
         self._free_slots.append(task.slot)
         task.slot = None
         task.block_ids = []
+        del self._leaving[task]
+        task.is_leaving = False
+        if not task.ended:
+            task.preemptions += 1
+            self.preemptions += 1
+            self.waiting.put_back(task)
 
     # Prefill
 
@@ -120,7 +134,7 @@ class Scheduler(Generic[T]):
         self._admit_waiting()
         if not self._prefilling:
             return []
-        oldest = min(self._prefilling, key=lambda task: task.arrival)
+        oldest = min(self._prefilling, key=_seniority)
         tasks = sorted(self._prefilling, key=lambda task: (not self._is_owed(task, oldest), _urgency(task)))
         rank = {task.slot: place for place, task in enumerate(tasks)}
         prefills = self._prefill_planner.group(self._choose_chunks(tasks))
@@ -156,7 +170,7 @@ class Scheduler(Generic[T]):
                 size = max((width for width in planner.widths() if width <= room), default=0)
                 if size < min(PASS_OVERHEAD, planner.widest):
                     continue
-                size = cut_before_groups(task.prefilled + size, task.groups) - task.prefilled
+                size = cut_before_groups(task.prefilled + size, task.spans) - task.prefilled
                 if size <= 0:
                     continue
             assert task.slot is not None
@@ -181,7 +195,20 @@ class Scheduler(Generic[T]):
 
     def _admit_waiting(self) -> None:
         """A task that waits for a prefix keeps its claim to a slot, but lets later ones go ahead."""
-        for task in list(itertools.islice(self.waiting, len(self._free_slots))):
+        if not self.waiting:
+            return
+        held = Counter(task.group for task in self.running.values() if not task.is_leaving)
+        free = len(self._free_slots)
+        coming = len(self._leaving)
+        # No more can get a slot, since no group gives up its only one.
+        in_turns = list(itertools.islice(self.waiting.in_turns(held), self.sizes.slots - len(held)))
+        for place, task in enumerate(in_turns):
+            if place >= free + coming and not self._make_way(task, held):
+                return
+            held[task.group] += 1
+            if place >= free:
+                continue
+            task.seniority = task.seniority or next(self._seniorities)
             if _is_still_coming(task.awaits):
                 continue
             key = as_key(task.keys) if self.sizes.reuses_prefixes else b""
@@ -194,12 +221,29 @@ class Scheduler(Generic[T]):
                 continue
             blocks = self.pool.allocate(prefix, len(task.tokens))
             if blocks is None:
+                held[task.group] -= 1
+                if not self._leaving:
+                    self._make_way(task, held)
                 return
             self._start(task, key, prefix.tokens)
             self._set_blocks(task, blocks)
 
+    def _make_way(self, task: T, held: Counter[Hashable]) -> bool:
+        """The largest group gives up a task for this one, unless it would then be the smaller of the two."""
+        too_many = held[task.group] + 2
+        # `held` is quick to ask, but also counts tasks that only have a claim to a slot.
+        if max(held.values()) < too_many or not (staying := self._by_claim()):
+            return False
+        number, weakest = staying[-1]
+        if number < too_many:
+            return False
+        held[weakest.group] -= 1
+        self._leave(weakest)
+        return True
+
     def _start(self, task: T, key: bytes, reused: int) -> None:
-        del self.waiting[task]
+        self.waiting.discard(task)
+        self.waiting.end_turn(task.group)
         task.awaits = None
         task.slot = self._free_slots.pop()
         task.prefill_key = key
@@ -289,6 +333,10 @@ class Scheduler(Generic[T]):
     def _set_blocks(task: Task, blocks: list[Block]) -> None:
         task.blocks = blocks
         task.block_ids = [block.id for block in blocks]
+
+
+def _seniority(task: Task) -> int:
+    return task.seniority
 
 
 def _urgency(task: Task) -> int:

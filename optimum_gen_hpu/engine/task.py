@@ -1,6 +1,7 @@
 """One sequence's progress, as the scheduler sees it. No tensors and no text."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Hashable, Sequence
 
 from ..cache.blocks import Block
 
@@ -11,16 +12,14 @@ class Task:
         prompt: Sequence[int],
         max_tokens: int,
         keys: Sequence[int] | None = None,
-        groups: Sequence[tuple[int, int]] = (),
+        spans: Sequence[tuple[int, int]] = (),
     ) -> None:
         self.prompt = prompt
         self.max_tokens = max_tokens
-        # Those to feed, then the new ones that the host has read. Only a new token needs the last one fed.
-        self.tokens = list(prompt if max_tokens else prompt[:-1] or prompt)
-        # What the prefix cache knows them by. An image's placeholders have a number of their own.
-        self.keys = self.tokens if keys is None else list(keys[: len(self.tokens)])
-        self.groups = groups  # runs of positions that see each other, and so must share a chunk
-        self.arrival = 0  # its place in the order of arrival
+        self._prompt_keys = keys
+        self.spans = spans  # runs of positions that see each other, and so must share a chunk
+        self.group: Hashable = None  # the tasks that share one turn
+        self.seniority = 0  # its place in the order in which tasks were first offered a slot
         self.cached = 0  # prompt tokens that were reused when it first started
         self.preemptions = 0
         self.ended = False
@@ -39,13 +38,25 @@ class Task:
         self.awaited = 0  # leading tokens that a waiting task will reuse
         self.verified = 0  # leading tokens whose keys and values are known to be stored and finite
         self.tainted = False  # the rest may hold NaN
+        self.is_leaving = False  # it gives up its slot once its results are back
         self.chunks_in_flight = 0
         self.draws_in_flight = 0  # each gives at least one token, unless the sequence has finished
 
+    @functools.cached_property
+    def tokens(self) -> list[int]:
+        """Those to feed, then the new ones that the host has read. Until its turn, a task holds no copy."""
+        # Only a new token needs the last one fed.
+        return list(self.prompt if self.max_tokens else self.prompt[:-1] or self.prompt)
+
+    @functools.cached_property
+    def keys(self) -> list[int]:
+        """What the prefix cache knows the tokens by. An image's placeholders have a number of their own."""
+        return self.tokens if self._prompt_keys is None else list(self._prompt_keys[: len(self.tokens)])
+
     def extend(self, tokens: Sequence[int]) -> None:
-        self.tokens += tokens
         if self.keys is not self.tokens:
-            self.keys += tokens
+            self.keys.extend(tokens)
+        self.tokens.extend(tokens)
 
     @property
     def generated(self) -> int:
@@ -67,7 +78,8 @@ class Task:
 
     @property
     def is_decoding(self) -> bool:
-        return not self.ended and self.prefilled == self.prefill_end and self.max_tokens > 0
+        stays = not (self.ended or self.is_leaving)
+        return stays and self.prefilled == self.prefill_end and self.max_tokens > 0
 
     @property
     def needs_step(self) -> bool:

@@ -3,6 +3,7 @@
 import random
 import subprocess
 import sys
+import tracemalloc
 
 import pytest
 
@@ -32,7 +33,8 @@ def test_random_traffic_keeps_every_row_on_its_own_tokens_and_loses_no_block(see
             ]
             if rng.random() < 0.05:
                 prompt[rng.randrange(len(prompt))] = POISON
-            tasks += [simulation.add(prompt, rng.randint(1, 40)) for _ in range(rng.choice([1, 1, 3]))]
+            group = rng.choice([None, None, 1, object()]) if seed % 3 else None
+            tasks += [simulation.add(prompt, rng.randint(1, 40), group) for _ in range(rng.choice([1, 1, 3]))]
         if tasks and rng.random() < 0.1 and not (task := rng.choice(tasks[-5:])).ended:
             simulation.scheduler.end(task)
             aborted.add(task)
@@ -41,6 +43,104 @@ def test_random_traffic_keeps_every_row_on_its_own_tokens_and_loses_no_block(see
     for task in tasks:
         count = task.generated if task in aborted else 0 if POISON in task.prompt else task.max_tokens
         assert task.ended and task.tokens[len(task.prompt) :] == alone(task.prompt, count)
+
+
+def ticks_until(simulation, condition):
+    start = simulation.ticks
+    while not condition():
+        assert simulation.ticks - start < 1000
+        simulation.tick()
+    return simulation.ticks - start
+
+
+@pytest.mark.parametrize("same_prompt", [True, False])
+@pytest.mark.parametrize("blocks", [None, 40], ids=["full slots", "a full pool"])
+def test_a_group_of_256_long_tasks_does_not_hold_up_another(same_prompt, blocks):
+    simulation = Simulation(make_sizes(slots=8, blocks=blocks))
+    many = [simulation.add([1] * 20 + [0 if same_prompt else n + 100], 170, "many") for n in range(256)]
+    for _ in range(40):
+        simulation.tick()
+    other = simulation.add([2] * 40, 30, "other")
+    assert ticks_until(simulation, lambda: other.generated) <= 4
+    assert ticks_until(simulation, lambda: other.ended) <= 30 and not other.preemptions
+    for task in many[9:]:
+        simulation.scheduler.end(task)
+    simulation.run()
+    assert any(task.preemptions for task in many)
+    for task in (other, *many[:9]):
+        assert task.tokens[len(task.prompt) :] == alone(task.prompt, task.max_tokens)
+
+
+def test_groups_settle_on_equal_shares_and_then_preempt_no_more():
+    simulation = Simulation(make_sizes(slots=10))
+    for group in range(3):
+        for _ in range(50):
+            simulation.add([group], 150, group)
+        for _ in range(4):
+            simulation.tick()
+    for _ in range(2):
+        groups = [task.group for task in simulation.scheduler.running.values()]
+        assert sorted(map(groups.count, range(3))) == [3, 3, 4]
+        assert simulation.scheduler.preemptions == 5 + 3
+        for _ in range(50):
+            simulation.tick()
+
+
+@pytest.mark.parametrize("sizes", [{"slots": 1}, {"blocks": 25}], ids=["one slot", "blocks for one"])
+def test_with_room_for_one_task_groups_alternate(sizes):
+    simulation = Simulation(make_sizes(**sizes))
+    tasks = [simulation.add([group, number] * 60, 5, group) for group in range(2) for number in range(3)]
+    order = []
+    while len(order) < len(tasks):
+        simulation.tick()
+        order += [number for number, task in enumerate(tasks) if task.ended and number not in order]
+    assert order == [0, 3, 1, 4, 2, 5] and not simulation.scheduler.preemptions
+
+
+def test_a_flood_of_single_tasks_does_not_starve_a_group():
+    simulation = Simulation(make_sizes(slots=2))
+    tasks = [simulation.add([1], 3, "several") for _ in range(5)]
+    for tick in range(60):
+        while len(simulation.scheduler.waiting) < 8:
+            simulation.add([2, tick], 3, object())
+        simulation.tick()
+    assert all(task.ended for task in tasks)
+
+
+def test_a_groups_long_prompts_leave_steps_to_anothers():
+    simulation = Simulation(make_sizes(slots=4, max_length=2000), checked=False)
+    for number in range(256):
+        simulation.add([number] * 640, 1, "many")  # ten steps each
+    simulation.tick()
+    short = simulation.add([300] * 10, 1, "short")
+    assert ticks_until(simulation, lambda: short.ended) <= 5
+    # The longest prompt waits for those that were admitted before it, and for no later ones' ends.
+    long = simulation.add([301] * 704, 1, "long")
+    assert ticks_until(simulation, lambda: long.ended) <= 2 * (3 * 10 + 11)
+
+
+def test_one_group_runs_in_order_of_arrival_and_never_gives_way_to_itself():
+    simulation = Simulation(make_sizes())
+    tasks = [simulation.add([number], 5 + number % 7) for number in range(30)]
+    while not all(task.ended for task in tasks):
+        simulation.tick()
+        started = [bool(task.prefilled) for task in tasks]
+        assert started == sorted(started, reverse=True)
+    assert not simulation.scheduler.preemptions
+
+
+def test_waiting_tasks_hold_no_copy_of_their_prompt():
+    simulation = Simulation(make_sizes(slots=1, max_length=20_000), checked=False)
+    prompt = [1] * 10_000
+    tracemalloc.start()
+    try:
+        for _ in range(128):
+            simulation.add(prompt)
+        simulation.tick()
+        held, _ = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert held < 8 * sys.getsizeof(prompt)
 
 
 def test_a_long_prompt_does_not_stall_a_running_row():

@@ -42,9 +42,9 @@ class Simulation:
     def computed(self):
         return sum(len(chunk.tokens) for prefill in self.prefills for chunk in prefill.chunks)
 
-    def add(self, prompt, max_tokens=3):
+    def add(self, prompt, max_tokens=3, group=None):
         task = Task(prompt, max_tokens)
-        self.scheduler.add(task)
+        self.scheduler.add(task, group)
         return task
 
     def tick(self):
