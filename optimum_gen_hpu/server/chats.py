@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from ..text.chat import IMAGE_PART, ChatEncoder, ChatOptions
 from ..text.formats.declared import DeclaredParser
@@ -16,10 +16,9 @@ from ..text.formats.parts import Json, Thinking, Tool, Wanted
 from ..text.reader import TextReader
 from .conversation import Conversation, Function, Image
 from .errors import ApiError
-from .images import Expansion, read_images
 
 if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase, ProcessorMixin
+    from transformers import PreTrainedTokenizerBase
 
 _CUE_TOKENS = 16  # enough for the marker that a prompt may end with, spelt byte by byte
 _ANY_ARGUMENTS = {"type": "object"}
@@ -44,11 +43,8 @@ def image_urls(turns: Sequence[Json]) -> list[str]:
 class Chats:
     """It keeps nothing of a request, so any thread may use it, with an encoder of that thread's own."""
 
-    def __init__(
-        self, tokenizer: PreTrainedTokenizerBase, processor: ProcessorMixin | None, separates_reasoning: bool
-    ) -> None:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, separates_reasoning: bool) -> None:
         self._tokenizer = tokenizer
-        self._processor = processor
         self._separates_reasoning = separates_reasoning
         self._reader = TextReader(tokenizer)
         self.formats = detect_formats(tokenizer)
@@ -68,10 +64,14 @@ class Chats:
         return Wanted(tools, must_call, parallel, bool(tools) and checks_calls, answer, f"`{origin}`")
 
     def encode(
-        self, body: Conversation, turns: list[Json], wanted: Wanted, encoder: ChatEncoder
-    ) -> tuple[list[int], dict[str, Any] | None]:
-        """The ids, and the model's inputs for any images. Raises ValueError."""
-        urls = image_urls(turns)
+        self,
+        body: Conversation,
+        turns: list[Json],
+        wanted: Wanted,
+        encoder: ChatEncoder,
+        expand: Callable[[str], list[int]] | None,
+    ) -> list[int]:
+        """`expand` is for images, as in `ChatEncoder.encode`. Raises ValueError."""
         messages = _with_names(list(map(_with_placeholders, turns)))
         tools = _tools_for_template(body)
         if not (self.formats.leaves_to_transformers(wanted) and self.formats.shows_tools):
@@ -83,11 +83,7 @@ class Chats:
             body.continue_final_message,
             body.add_special_tokens,
         )
-        if not urls:
-            return encoder.encode(messages, tools, options), None
-        expansion = Expansion(self._processor, read_images(urls), may_add_bos=not body.add_special_tokens)
-        ids = encoder.encode(messages, tools, options, expansion.ids)
-        return ids, expansion.inputs(ids)
+        return encoder.encode(messages, tools, options, expand)
 
     def after_prompt(self, body: Conversation, wanted: Wanted, ids: Sequence[int]) -> Wanted:
         if body.continue_final_message or not self.formats.own.reasons:

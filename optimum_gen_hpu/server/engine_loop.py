@@ -19,6 +19,8 @@ from .stall import StallWatch
 from .submission import EncodedPrompt, Submission
 
 _IDLE_WAIT_S = 0.1  # new work ends the wait at once; this only lets the caller check for shutdown
+_WORK_PER_STEP = 2**18  # of one submission, in tokens; adding so many takes some tens of milliseconds
+_TOKENS_PER_RULE = 40  # that take as long to add
 
 
 @dataclass
@@ -27,6 +29,7 @@ class _InFlight:
 
     submission: Submission
     position: int
+    prompt: EncodedPrompt
     latest: dict[int, float] = field(default_factory=dict)  # when each sample's last token came
 
 
@@ -116,15 +119,28 @@ class EngineLoop:
             return
         self._submissions[submission] = []
         queued = time.perf_counter()
-        try:
-            for position, prompt in enumerate(submission.prompts):
-                request_id = self._engine.add_request(prompt.for_engine, prompt.params, next(self._ids))
-                self._in_flight[request_id] = _InFlight(submission, position)
-                self._submissions[submission].append(request_id)
-        except ValueError as error:
-            self._fail(submission, invalid(error))
+        self._add_prompts(submission, 0, group=object())
+        if submission in self._submissions:
+            self._callbacks.append(functools.partial(submission.accept, queued))
+
+    def _add_prompts(self, submission: Submission, start: int, group: object) -> None:
+        """They share one turn in the engine. Those that would hold up the step are added after it."""
+        if submission not in self._submissions:
             return
-        self._callbacks.append(functools.partial(submission.accept, queued))
+        work = 0
+        for position, prompt in enumerate(submission.prompts[start:], start):
+            if work >= _WORK_PER_STEP:
+                self._commands.put(functools.partial(self._add_prompts, submission, position, group))
+                return
+            work += len(prompt.token_ids) + _TOKENS_PER_RULE * prompt.rules
+            request_id = next(self._ids)
+            try:
+                self._engine.add_request(prompt.for_engine, prompt.params, request_id, group=group)
+            except ValueError as error:
+                self._fail(submission, invalid(error))
+                return
+            self._in_flight[request_id] = _InFlight(submission, position, prompt._replace(media=None))
+            self._submissions[submission].append(request_id)
 
     def _remove(self, submission: Submission) -> None:
         for request_id in self._submissions.pop(submission, ()):
@@ -157,8 +173,7 @@ class EngineLoop:
             del self._in_flight[delta.request_id]
             failed = [sample for sample in delta.output.outputs if sample.error]
             if failed:
-                prompt = request.submission.prompts[request.position]
-                self._fail(request.submission, self._failure(prompt, failed[0]))
+                self._fail(request.submission, self._failure(request.prompt, failed[0]))
                 return
         if delta.finish_reason in ("error", "abort"):
             self._engine.abort(delta.request_id)  # the cause comes with the request's last delta

@@ -12,9 +12,10 @@ from . import limits
 from .engine_loop import EngineLoop
 from .errors import ApiError
 from .intake import Intake
+from .metrics import Metrics
 from .protocol import Body
 from .replies import Reply
-from .submission import Submission
+from .submission import EncodedPrompt, Submission
 
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -23,9 +24,19 @@ _STREAM_HEADERS = [
 ]
 
 
+class ImagePlaces:
+    """A small file can become a hundred megabytes of pixel tensors, so most requests wait as files."""
+
+    def __init__(self, slots: int) -> None:
+        self.processed = asyncio.Semaphore(2)  # one in the processor, and one on its way to the tower
+        self.in_engine = asyncio.Semaphore(2 * slots)  # so that a freed slot finds one waiting
+
+
 @dataclass(frozen=True)
 class Backend:
     admission: limits.AdmissionLimit
+    images: ImagePlaces
+    metrics: Metrics
     intake: Intake
     engine_loop: EngineLoop
 
@@ -39,10 +50,11 @@ class Exchange(Response):
         self._request = body
         self._reply = reply
         self._samples = body.prompt_count * body.n
+        self._places = contextlib.ExitStack()  # what it holds for as long as it needs the engine
         self._submission = Submission(body.stream, arrived, self._release)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        self._backend.admission.acquire(self._samples)
+        self._places.enter_context(self._backend.admission.holding(self._samples))
         answer = asyncio.ensure_future(self._answer(scope, receive, send))
         gone = asyncio.ensure_future(_disconnect(receive))
         try:
@@ -55,23 +67,45 @@ class Exchange(Response):
             gone.cancel()
             # With an error, because before Python 3.12 wait_for can swallow the cancellation.
             self._submission.end(ApiError(499, "The client has gone."))
+            self._submission.prompts = []  # the engine's thread may be long in coming to it
 
     def _release(self, submission: Submission) -> None:
-        self._backend.admission.release(self._samples)
+        self._places.close()
         self._backend.engine_loop.cancel(submission)
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
         submission = self._submission
-        submission.prompts = await self._backend.intake.encode(self._request)
-        self._backend.engine_loop.submit(submission)
+        prompts = await self._backend.intake.encode(self._request, scope[limits.CHARGE])
+        if prompts[0].lacks_images:
+            await self._submit_with_images(prompts[0])
+        else:
+            submission.prompts = prompts
+            await self._submit()
         if submission.stream:
-            await submission.accepted()  # until here a refusal can still have its own status
             await self._stream(send)
             return
         await submission.finished()
         # With log-probabilities, a long answer takes long enough to write that streams would stutter.
         body = await asyncio.to_thread(lambda: pydantic_core.to_json(self._reply.whole(submission)))
         await Response(body, media_type="application/json")(scope, receive, send)
+
+    async def _submit(self) -> None:
+        self._backend.engine_loop.submit(self._submission)
+        await self._submission.accepted()  # until here a refusal can still have its own status
+
+    async def _submit_with_images(self, checked: EncodedPrompt) -> None:
+        backend = self._backend
+        backend.metrics.held_back += self._samples
+        try:
+            await backend.images.in_engine.acquire()
+            self._places.callback(backend.images.in_engine.release)
+            async with backend.images.processed:
+                if (refusal := backend.engine_loop.refusal) is not None:
+                    raise ApiError(503, refusal)
+                self._submission.prompts = [await backend.intake.process_images(self._request, checked)]
+                await self._submit()
+        finally:
+            backend.metrics.held_back -= self._samples
 
     async def _stream(self, send: Send) -> None:
         submission = self._submission

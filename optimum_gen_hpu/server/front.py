@@ -12,6 +12,7 @@ from .app import Startup, create_app
 from .connections import ACCEPT_BATCH, Connection, Connections, HttpServer, connection_cap
 from .errors import ApiError
 from .guard import Guard
+from .limits import MemoryBudget
 from .metrics import Metrics
 
 GRACE_S = 2  # for error responses to go out
@@ -22,10 +23,13 @@ _KEEP_ALIVE_S = 75
 class Front:
     def __init__(self, emulated: bool, api_key: str | None, allowed_origins: Sequence[str] = ()) -> None:
         self.startup = Startup()
-        self.metrics = Metrics(emulated)
+        memory = MemoryBudget()
+        self.metrics = Metrics(emulated, memory)
         self.connections = Connections(connection_cap())
         app = create_app(self.startup, self.metrics, emulated)
-        app.add_middleware(Guard, api_key=api_key, metrics=self.metrics, connections=self.connections)
+        app.add_middleware(
+            Guard, api_key=api_key, metrics=self.metrics, connections=self.connections, memory=memory
+        )
         if allowed_origins:
             # Outside the guard: a browser's preflight has no key, and a page must be able to read errors.
             app.add_middleware(

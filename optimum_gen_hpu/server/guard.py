@@ -13,16 +13,25 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from ..notices import logger
 from .connections import Connections
 from .errors import ApiError
+from .limits import CHARGE, MemoryBudget
 from .metrics import Metrics
 
 _PROBES = ("/health", "/ready", "/live")
 
 
 class Guard:
-    def __init__(self, app: ASGIApp, api_key: str | None, metrics: Metrics, connections: Connections) -> None:
+    def __init__(
+        self,
+        app: ASGIApp,
+        api_key: str | None,
+        metrics: Metrics,
+        connections: Connections,
+        memory: MemoryBudget,
+    ) -> None:
         self._app = app
         self._metrics = metrics
         self._connections = connections
+        self._memory = memory
         self._requests = 0
         self._digest = None if api_key is None else _digest(api_key.encode())
 
@@ -33,13 +42,14 @@ class Guard:
             nonlocal started
             if message["type"] == "http.response.start":
                 started = True
-                self._metrics.responses.labels(message["status"]).inc()
+                if scope["path"] not in _PROBES:  # a 503 is an answer to a probe, and no failure
+                    self._metrics.responses.labels(message["status"]).inc()
             await send(message)
 
         try:
             self._check_key(scope)
-            with self._counted(scope):
-                await self._app(scope, receive, counting)
+            with self._counted(scope), self._memory.account() as charge:
+                await self._app({**scope, CHARGE: charge}, receive, counting)
         except ClientDisconnect:
             pass
         except Exception as error:

@@ -3,35 +3,48 @@
 from __future__ import annotations
 
 import base64
+import functools
 import io
 import re
+from collections import Counter
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image, ImageOps
 
 from ..errors import first_line
+from ..text.chat import IMAGE_PART
 from . import limits
 
 if TYPE_CHECKING:
     from transformers import ProcessorMixin
 
+    from ..text.prompts import PromptEncoder
+
 # Pillow knows many more, and hands some of them to other programs.
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
 _DATA_URL = re.compile(r"data:[^,]{0,200};base64,", re.IGNORECASE)
 _BLANKS = str.maketrans("", "", " \t\r\n")  # the base64 command breaks its lines
+_ON_ITS_SIDE = (5, 6, 7, 8)  # of EXIF's orientations
+_SIZES_KNOWN = 4096
+_USUAL_SIZE = (1024, 768)
 
 
 def read_images(urls: Sequence[str]) -> list[Image.Image]:
-    """Raises ValueError. Every limit is checked before any pixel is decoded."""
+    """Raises ValueError."""
+    return [_as_seen(image, f"Image {number}") for number, image in enumerate(_open_all(urls), 1)]
+
+
+def _open_all(urls: Sequence[str]) -> list[Image.Image]:
+    """Checks every limit, and decodes no pixel."""
     if len(urls) > limits.MAX_IMAGES:
         raise ValueError(f"The request has {len(urls)} images; the limit is {limits.MAX_IMAGES}.")
     opened = [_open(url, f"Image {number}") for number, url in enumerate(urls, 1)]
     pixels = sum(image.width * image.height for image in opened)
     if pixels > limits.MAX_REQUEST_PIXELS:
         raise ValueError(f"The images have {pixels} pixels in all; the limit is {limits.MAX_REQUEST_PIXELS}.")
-    return [_as_seen(image, f"Image {number}") for number, image in enumerate(opened, 1)]
+    return opened
 
 
 def _open(url: str, name: str) -> Image.Image:
@@ -75,6 +88,55 @@ def _as_seen(image: Image.Image, name: str) -> Image.Image:
         return Image.alpha_composite(white, image.convert("RGBA")).convert("RGB")
     except Exception as error:  # as above
         raise ValueError(f"{name} is damaged: {first_line(error)}.") from None
+
+
+def _size_as_seen(image: Image.Image) -> tuple[int, int]:
+    try:
+        # PNG's own method would decode the pixels, to look for a tag after them.
+        is_turned = Image.Image.getexif(image).get(ExifTags.Base.Orientation) in _ON_ITS_SIDE
+    except Exception:  # `_as_seen` refuses it
+        is_turned = False
+    return (image.height, image.width) if is_turned else image.size
+
+
+class ImageTokens:
+    """Counts images' tokens from their sizes, by what the processor makes of one blank image of each.
+
+    Processors have a method for this, but it is private, and wrong for some.
+    """
+
+    def __init__(self, processor: ProcessorMixin, encoder: PromptEncoder) -> None:
+        self._processor = processor
+        self._encoder = encoder
+        self._added = functools.lru_cache(_SIZES_KNOWN)(self._measure)
+
+    def at_least(self, urls: Sequence[str], room: int) -> int:
+        """The tokens that they add to their placeholders. It stops once past `room`. Raises ValueError."""
+        sizes = list(map(_size_as_seen, _open_all(urls)))
+        total = 0
+        # A lone image costs no more to process than to measure.
+        for size in sizes if len(sizes) > 1 else ():
+            if total > room:
+                break
+            total += self._added(size, self._copies)
+        return total
+
+    @functools.cached_property
+    def _copies(self) -> int:
+        """Some processors give an image fewer tokens when it is one of several."""
+        return 2 if self._added(_USUAL_SIZE, 2) < self._added(_USUAL_SIZE, 1) else 1
+
+    def _measure(self, size: tuple[int, int], copies: int) -> int:
+        chat = [{"role": "user", "content": [IMAGE_PART] * copies}]
+        expansion = Expansion(self._processor, [Image.new("RGB", size)] * copies, may_add_bos=False)
+        encode = self._encoder.chats.encode
+        try:
+            plain = encode(chat, expand=lambda text: self._encoder.text(text, False))
+            added = Counter(encode(chat, expand=expansion.ids)) - Counter(plain)
+        except ValueError:
+            return 0  # the request's own chat may still pass, and is refused by name if not
+        # Only the image's own token counts, since the markers around it may merge with a chat's text.
+        return max(added.values(), default=0) // copies
 
 
 class Expansion:

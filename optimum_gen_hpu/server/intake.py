@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import copy
+import functools
 import sys
 from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -22,13 +23,14 @@ from .chats import Chats, image_urls
 from .conversation import Conversation
 from .errors import ApiError, invalid
 from .grammar_threads import GrammarThreads
-from .limits import MAX_BODY_BYTES, check_prompt_size
+from .images import Expansion, ImageTokens, read_images
+from .limits import MAX_BODY_BYTES, Charge, check_prompt_size, prompt_bytes
 from .protocol import Body, TextBody
 from .submission import EncodedPrompt
 from .tokens_protocol import TokenizeChat, TokenizeText
 
 if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
+    from transformers import PreTrainedTokenizerBase, ProcessorMixin
 
 _LONG_PROMPT = 2**15  # characters or ids; prose of this length takes some tens of milliseconds
 _MANY_WORDS = 32  # of `bad_words`; likewise
@@ -46,6 +48,15 @@ class _Lane:
         self.thread = ThreadPoolExecutor(1, "tokenizer")
 
 
+class _ImageLane(_Lane):
+    def __init__(
+        self, tokenizer: PreTrainedTokenizerBase, vocab_size: int, processor: ProcessorMixin
+    ) -> None:
+        super().__init__(tokenizer, vocab_size, processor.chat_template)
+        self.processor = processor
+        self.tokens = ImageTokens(processor, self.encoder)
+
+
 class Intake:
     def __init__(
         self,
@@ -60,9 +71,9 @@ class Intake:
         self._short = _Lane(tokenizer, vocab_size)
         self._long = _Lane(tokenizer, vocab_size)
         processor = setup.processor
-        self._images = None if processor is None else _Lane(tokenizer, vocab_size, processor.chat_template)
+        self._images = None if processor is None else _ImageLane(tokenizer, vocab_size, processor)
         self._why_no_images = setup.why_no_images
-        self.chats = Chats(tokenizer, processor, setup.separates_reasoning)
+        self.chats = Chats(tokenizer, setup.separates_reasoning)
         self._grammars = GrammarThreads(tokenizer)
         self._known = KnownIds(tokenizer)
         self._vocab_size = vocab_size
@@ -70,15 +81,16 @@ class Intake:
         self._defaults = defaults
         self._adapters = adapters
 
-    async def encode(self, body: Body) -> list[EncodedPrompt]:
-        """One per prompt."""
+    async def encode(self, body: Body, charge: Charge) -> list[EncodedPrompt]:
+        """One per prompt. Images are only checked, and left to `process_images`."""
         prompts = body.prompts()
         for prompt in prompts:
             self._check_size(body, prompt)
         # One at a time, so that other clients' prompts get their turn in between.
-        encoded = [
-            await _on(self._lane(body, prompt).thread, self._encode_one, body, prompt) for prompt in prompts
-        ]
+        encoded = []
+        for prompt in prompts:
+            encoded.append(await _on(self._lane(body, prompt).thread, self._encode_one, body, prompt))
+            charge(prompt_bytes(len(encoded[-1].token_ids), encoded[-1].rules, body.n))
         try:
             shared = await self._shared_settings(body, encoded[0].wanted)
             if not shared:
@@ -87,8 +99,25 @@ class Intake:
         except ValueError as error:
             raise invalid(error) from None
 
+    async def process_images(self, body: Body, checked: EncodedPrompt) -> EncodedPrompt:
+        """The prompt that `encode` has made, with its images' tokens and pixel tensors."""
+        assert isinstance(body, Conversation)
+        turns = body.turns()
+
+        def work() -> EncodedPrompt:
+            try:
+                wanted = self.chats.wanted(body)
+                ids, media = self._with_images(body, turns, wanted)
+                prompt = self._chat_prompt(body, wanted, self._lane(body, turns).encoder.encode(ids))
+            except ValueError as error:
+                raise _refusal(error, body.prompt_field) from None
+            lengths = {"max_tokens": prompt.params.max_tokens, "min_tokens": prompt.params.min_tokens}
+            return prompt._replace(params=replace(checked.params, **lengths), media=media)
+
+        return await _on(self._lane(body, turns).thread, work)
+
     async def tokenize(self, body: TokenizeText | TokenizeChat) -> tuple[list[int], list[str] | None]:
-        """The ids, and their pieces if they are asked for. The context's length is no limit here."""
+        """The ids, and their pieces if they are asked for. Only images must fit the context here."""
         prompt: Any = body.prompt if isinstance(body, TokenizeText) else body.turns()
         lane = self._lane(body, prompt)
         if _size(body, prompt) > MAX_BODY_BYTES:
@@ -98,8 +127,11 @@ class Intake:
             try:
                 if isinstance(body, TokenizeText):
                     ids = lane.encoder.text(body.prompt, body.add_special_tokens)
+                elif isinstance(lane, _ImageLane):
+                    self._check_images(lane, "messages", prompt, 0, 0)
+                    ids, _ = self._with_images(body, prompt, self.chats.wanted(body))
                 else:
-                    ids, _ = self.chats.encode(body, prompt, self.chats.wanted(body), lane.encoder.chats)
+                    ids = self.chats.encode(body, prompt, self.chats.wanted(body), lane.encoder.chats, None)
             except ValueError as error:
                 raise _refusal(error, "prompt" if isinstance(body, TokenizeText) else "messages") from None
             return ids, lane.tokenizer.convert_ids_to_tokens(ids) if body.return_token_strs else None
@@ -139,12 +171,12 @@ class Intake:
             self._check_room(body.prompt_field, len(prompt), fewest)
 
     def _encode_one(self, body: Body, prompt: Any) -> EncodedPrompt:
-        encoder = self._lane(body, prompt).encoder
+        lane = self._lane(body, prompt)
         try:
             if isinstance(body, TextBody):
-                return self._encode_text(body, prompt, encoder)
+                return self._encode_text(body, prompt, lane.encoder)
             assert isinstance(body, Conversation)
-            return self._encode_chat(body, prompt, encoder)
+            return self._encode_chat(body, prompt, lane)
         except ValueError as error:
             raise _refusal(error, body.prompt_field) from None
 
@@ -157,16 +189,38 @@ class Intake:
             return encoded._replace(offsets=encoder.offsets(prompt, body.add_special_tokens))
         return encoded
 
-    def _encode_chat(self, body: Conversation, turns: list[Any], encoder: PromptEncoder) -> EncodedPrompt:
+    def _encode_chat(self, body: Conversation, turns: list[Any], lane: _Lane) -> EncodedPrompt:
         wanted = self.chats.wanted(body)
-        ids, media = self.chats.encode(body, turns, wanted, encoder.chats)
-        ids = encoder.encode(ids)
+        encoder = lane.encoder
+        if not isinstance(lane, _ImageLane):
+            ids = self.chats.encode(body, turns, wanted, encoder.chats, None)
+            return self._chat_prompt(body, wanted, encoder.encode(ids))
+        ids = self.chats.encode(body, turns, wanted, encoder.chats, lambda text: encoder.text(text, False))
+        self._check_images(lane, body.prompt_field, turns, len(ids), body.settings().get("max_tokens", 1))
+        return self._chat_prompt(body, wanted, ids)._replace(lacks_images=True)
+
+    def _check_images(self, lane: _ImageLane, field: str, turns: list[Any], text: int, new: int) -> None:
+        images = lane.tokens.at_least(image_urls(turns), self._max_sequence_len - text - new)
+        self._check_room(field, text + images, new, "at least ")
+
+    def _with_images(
+        self, body: Conversation, turns: list[Any], wanted: Wanted
+    ) -> tuple[list[int], dict[str, Any]]:
+        """The ids, and the model's other inputs."""
+        lane = self._images
+        assert lane is not None
+        images = read_images(image_urls(turns))
+        expansion = Expansion(lane.processor, images, may_add_bos=not body.add_special_tokens)
+        ids = self.chats.encode(body, turns, wanted, lane.encoder.chats, expansion.ids)
+        return ids, expansion.inputs(ids)
+
+    def _chat_prompt(self, body: Conversation, wanted: Wanted, ids: list[int]) -> EncodedPrompt:
         wanted = self.chats.after_prompt(body, wanted, ids)
         given = body.settings()
         if wanted.tools and not body.ignore_eos:
             given["stop_token_ids"] = [*given.get("stop_token_ids", ()), *self.chats.formats.own.stop_ids]
         params = self._params(body, given, len(ids), wanted)
-        return EncodedPrompt(ids, params, wanted, media, self.chats.parser(body, wanted, ids))
+        return EncodedPrompt(ids, params, wanted, make_parser=self.chats.parser(body, wanted, ids))
 
     async def _shared_settings(self, body: Body, wanted: Wanted) -> dict[str, Any]:
         """The work on settings that would otherwise fall to the device's thread."""
@@ -199,19 +253,23 @@ class Intake:
         except ValueError as error:
             raise invalid(error) from None
 
-    def _check_room(self, field: str, prompt: int, new: int) -> None:
+    def _check_room(self, field: str, prompt: int, new: int, bound: str = "") -> None:
         if prompt + new > self._max_sequence_len:
             # Python refuses to print an integer of thousands of digits, which JSON can hold.
             new = min(new, sys.maxsize)
             message = (
                 f"This model's maximum context length is {self._max_sequence_len} tokens, but the request "
-                f"needs {prompt + new}: {prompt} in `{field}` and {new} for the completion."
+                f"needs {bound}{prompt + new}: {prompt} in `{field}` and {new} for the completion."
             )
             raise ApiError(400, message, field, "context_length_exceeded")
 
 
 async def _on(thread: ThreadPoolExecutor, work: Callable[..., T], *arguments: object) -> T:
-    return await asyncio.get_running_loop().run_in_executor(thread, work, *arguments)
+    job = [functools.partial(work, *arguments)]
+    try:
+        return await asyncio.get_running_loop().run_in_executor(thread, lambda: job[0]())
+    finally:
+        job.clear()  # a cancelled job stays in the thread's queue, and must not keep its request there
 
 
 def _plain_grammar(wanted: Wanted) -> GrammarSource:

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import pydantic_core
@@ -12,6 +12,9 @@ from fastapi import Request
 
 from .. import checks
 from .errors import ApiError
+
+Charge = Callable[[int], None]  # counts bytes towards a request, or raises ApiError
+CHARGE = "optimum_gen_hpu.charge"  # its key in the request's scope
 
 MAX_BODY_BYTES = 4 * 2**20
 MAX_BODY_BYTES_WITH_IMAGES = 64 * 2**20  # for a model that takes them
@@ -26,10 +29,44 @@ MAX_IMAGE_PIXELS = 2**26  # a phone's camera has 50 million
 MAX_ASPECT_RATIO = 200  # processors scale the short side up
 MAX_REQUEST_PIXELS = 2**29
 CHARACTERS_PER_TOKEN = 32  # prose has about four; a longer prompt is refused without being tokenized
+MAX_HELD_BYTES = 4 * 2**30  # by all open requests, for their bodies and token ids
 MAX_UNSENT_TOKENS = 4096  # of one stream, beyond what its socket holds
 MAX_CONNECTIONS = 16384  # fewer if the open-file limit is lower
 HEADER_TIMEOUT_S = 30
 CLIENT_TIMEOUT_S = 60  # to send a body, or to accept one write
+
+# What Python's objects take at most, with the copies that a waiting request keeps.
+_BYTES_PER_CHARACTER = 4  # one emoji makes a whole string that wide
+_BYTES_PER_VALUE = 256
+_BYTES_PER_PROMPT = 64 * 2**10  # with its connection and its coroutines
+_BYTES_PER_TOKEN = 96  # with an echo's offsets
+_BYTES_PER_RULE = 384
+_BYTES_PER_SAMPLE = 16 * 2**10
+
+
+class MemoryBudget:
+    """The bytes that open requests hold. Only the event loop uses it."""
+
+    def __init__(self) -> None:
+        self.held = 0
+
+    @contextlib.contextmanager
+    def account(self) -> Iterator[Charge]:
+        """For one request. It may take half of what the others leave, so that smaller ones still fit."""
+        own = 0
+
+        def charge(size: int) -> None:
+            nonlocal own
+            if 2 * (own + size) > MAX_HELD_BYTES - (self.held - own):
+                message = f"Open requests hold {self.held} of {MAX_HELD_BYTES} bytes, and this one needs "
+                raise ApiError(429, f"{message}{own + size} or more. Try again.", code="queue_full")
+            own += size
+            self.held += size
+
+        try:
+            yield charge
+        finally:
+            self.held -= own
 
 
 async def read_object(request: Request, takes_images: bool = False) -> dict[str, Any]:
@@ -40,6 +77,8 @@ async def read_object(request: Request, takes_images: bool = False) -> dict[str,
         raise ApiError(408, f"The request body did not arrive within {CLIENT_TIMEOUT_S} seconds.") from None
     if len(body) > MAX_BODY_BYTES and _size_without_images(body) > MAX_BODY_BYTES:
         raise ApiError(413, f"The request body is larger than {MAX_BODY_BYTES} bytes, apart from its images.")
+    values = sum(map(body.count, (b",", b"[", b"{")))
+    request.scope[CHARGE]((_BYTES_PER_CHARACTER - 1) * len(body) + _BYTES_PER_VALUE * values)
     try:
         # Unlike json.loads, this refuses half a surrogate pair, which no tokenizer can take.
         value = pydantic_core.from_json(body, allow_inf_nan=False)
@@ -61,6 +100,12 @@ def check_prompt_size(param: str, size: int, max_sequence_len: int) -> None:
         raise ApiError(400, message, param, "context_length_exceeded")
 
 
+def prompt_bytes(tokens: int, rules: int, samples: int) -> int:
+    return (
+        _BYTES_PER_PROMPT + _BYTES_PER_TOKEN * tokens + _BYTES_PER_RULE * rules + _BYTES_PER_SAMPLE * samples
+    )
+
+
 class AdmissionLimit:
     """Room for running and waiting samples. Only the event loop uses it."""
 
@@ -68,25 +113,20 @@ class AdmissionLimit:
         self._capacity = capacity
         self._taken = 0
 
-    def acquire(self, count: int) -> None:
+    @contextlib.contextmanager
+    def holding(self, count: int) -> Iterator[None]:
         if count > self._capacity:
             message = f"Prompts times `n` make {count} samples, but this server holds {self._capacity}."
             raise ApiError(400, message, "n")
-        if self._taken + count > self._capacity:
+        places = min(count, (self._capacity + 1) // 2)  # so that no request fills the queue alone
+        if self._taken + places > self._capacity:
             message = f"The queue is full: {self._taken} of {self._capacity} places are taken. Try again."
             raise ApiError(429, message, code="queue_full")
-        self._taken += count
-
-    def release(self, count: int) -> None:
-        self._taken -= count
-
-    @contextlib.contextmanager
-    def holding(self, count: int) -> Iterator[None]:
-        self.acquire(count)
+        self._taken += places
         try:
             yield
         finally:
-            self.release(count)
+            self._taken -= places
 
 
 async def _read_body(request: Request, limit: int) -> bytes:
@@ -95,6 +135,7 @@ async def _read_body(request: Request, limit: int) -> bytes:
         raise too_large
     body = bytearray()
     async for piece in request.stream():
+        request.scope[CHARGE](len(piece))
         body += piece
         if len(body) > limit:
             raise too_large

@@ -8,6 +8,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 
 from ..engine.engine import EngineStats
 from ..engine.outputs import RequestOutput
+from .limits import MemoryBudget
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _PREFIX = "optimum_gen_hpu"
@@ -15,16 +16,18 @@ _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.02, 0.04, 0.08, 0.15, 0.3, 0.6, 1, 2.5
 
 
 class Metrics:
-    def __init__(self, emulated: bool) -> None:
+    def __init__(self, emulated: bool, memory: MemoryBudget) -> None:
         self.stats = EngineStats()
+        self.held_back = 0  # samples that wait for their images to be processed
         self.is_ready = False
         self._emulated = emulated
+        self._memory = memory
         self._registry = CollectorRegistry()
         ours: dict[str, Any] = {"namespace": _PREFIX, "registry": self._registry}
         timed = {**ours, "buckets": _SECONDS}
         self.first_token = Histogram("time_to_first_token_seconds", "From a request's arrival.", **timed)
         self.per_token = Histogram("time_per_output_token_seconds", "Between a sample's tokens.", **timed)
-        self.responses = Counter("responses", "HTTP responses begun.", ["status"], **ours)
+        self.responses = Counter("responses", "HTTP responses begun, without probes.", ["status"], **ours)
         self._finished = Counter("finished_samples", "Samples that have ended.", ["reason"], **ours)
         self._steps = Counter("steps", "Engine steps.", **ours)
         self._generated = Counter("generated_tokens", "New tokens.", **ours)
@@ -51,9 +54,11 @@ class Metrics:
     def collect(self) -> Iterator[Metric]:
         stats = self.stats
         captures = stats.graph_captures + stats.other_captures
+        waiting = stats.waiting + self.held_back
         usage = stats.used_blocks / (stats.total_blocks or 1)
         for kind, name, meaning, value in (
-            (GaugeMetricFamily, "queue_length", "Samples that wait for a slot.", stats.waiting),
+            (GaugeMetricFamily, "queue_length", "Samples that wait for a slot.", waiting),
+            (GaugeMetricFamily, "request_bytes", "What open requests may hold.", self._memory.held),
             (GaugeMetricFamily, "running_requests", "Samples that hold a slot.", stats.running),
             (GaugeMetricFamily, "kv_blocks", "Blocks in the KV cache.", stats.total_blocks),
             (GaugeMetricFamily, "kv_blocks_used", "Blocks of running samples.", stats.used_blocks),

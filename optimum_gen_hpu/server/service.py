@@ -13,7 +13,7 @@ from ..text.reader import TextReader
 from .app import ServedModel
 from .chat_setup import ChatSetup
 from .engine_loop import EngineLoop
-from .exchange import Backend
+from .exchange import Backend, ImagePlaces
 from .front import GRACE_S, Front
 from .intake import Intake
 from .limits import AdmissionLimit
@@ -50,7 +50,8 @@ class Service:
         self.tool_format = self._intake.chats.formats.summary
         self._deadline = math.inf
         admission = AdmissionLimit(engine.max_batch_size + max_queue_size)
-        backend = Backend(admission, self._intake, self._engine_loop)
+        images = ImagePlaces(engine.max_batch_size)
+        backend = Backend(admission, images, self._front.metrics, self._intake, self._engine_loop)
         takes_images = chat.processor is not None
         served = ServedModel(
             name, engine.max_sequence_len, TextReader(tokenizer), backend, adapters, takes_images

@@ -21,6 +21,12 @@ class EncodedPrompt(NamedTuple):
     media: Mapping[str, Any] | None = None  # the processor's other outputs
     make_parser: Callable[[], ReplyParser] | None = None  # for each sample, if a reply is more than its text
     offsets: list[int] | None = None  # of the tokens in the prompt's text, for an echo
+    lacks_images: bool = False  # its ids have only their placeholders so far
+
+    @property
+    def rules(self) -> int:
+        """A bad word has two spellings."""
+        return len(self.params.logit_bias or ()) + 2 * len(self.params.bad_words or ())
 
     @property
     def for_engine(self) -> Prompt:
@@ -34,7 +40,7 @@ class Submission:
         """`on_end` is called once, as soon as the submission needs no more of the engine."""
         self.stream = stream
         self.arrived = arrived
-        self._on_end = on_end
+        self._on_end: Callable[[Submission], None] | None = on_end
         self.loop = asyncio.get_running_loop()
         self.prompts: list[EncodedPrompt] = []
         self.outputs: dict[int, RequestOutput] = {}  # by the prompt's position
@@ -50,6 +56,8 @@ class Submission:
 
     def accept(self, queued: float) -> None:
         self.queued = queued
+        # The vision tower has read the pixel tensors, which are far larger than its results.
+        self.prompts = [prompt._replace(media=None) for prompt in self.prompts]
         self._changed.set()
 
     def push(self, position: int, delta: Delta) -> None:
@@ -68,10 +76,11 @@ class Submission:
         self._changed.set()
 
     def end(self, error: ApiError | None = None) -> None:
-        if not self.ended:
+        if (on_end := self._on_end) is not None:
+            self._on_end = None  # it refers back to this, so the request would wait for the garbage collector
             self.ended = time.perf_counter()
             self._error = error
-            self._on_end(self)
+            on_end(self)
             self._changed.set()
 
     async def accepted(self) -> None:
