@@ -137,8 +137,11 @@ def _check_checkpoint(
     args: argparse.Namespace, check: Check, config: PretrainedConfig, tokenizer: PreTrainedTokenizerBase
 ) -> None:
     """Also writes the room that the adapters need into `args`. No more can come, so none is to spare."""
+    from optimum_gen_hpu.engine.checked_model import why_no_text
     from optimum_gen_hpu.engine.lora import Lora
 
+    if reason := why_no_text(config):
+        raise UsageError(f"cannot run {args.model_name_or_path}, because {reason}")
     loading.check_engine_fits(args, config)
     check(config, tokenizer)
     if args.draft_model:

@@ -195,6 +195,7 @@ def _start(args: argparse.Namespace, api_key: str | None, front: Front) -> Servi
     engine = make_engine(args, loaded)
     if args.warmup:
         front.startup.stage = "warming up"
+        logger.info("Warming up")  # a log file gets no bar
         engine.warmup()
     service = Service(
         engine,

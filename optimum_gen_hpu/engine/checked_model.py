@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from transformers import PreTrainedModel
+from transformers import PretrainedConfig, PreTrainedModel
+from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES, MODEL_MAPPING_NAMES
 
 from .. import runtime as runtimes
 from ..decoding.decoder import Launch
@@ -15,12 +16,16 @@ from ..models.select import generating_model, make_adapter, needs_guard, why_not
 from ..notices import Notices
 from ..runtime import ranks
 
+_ENCODER = "it is an encoder, which gives embeddings or classes and generates no text"
+
 
 def checked_model(model: Any, role: str = "this model") -> PreTrainedModel:
     """The model inside any wrapper. Raises ValueError for what needs no pass to find."""
     if getattr(getattr(model, "active_peft_config", None), "is_prompt_learning", False):
         raise ValueError("Engine cannot run PEFT's prompt or prefix tuning. Use model.generate().")
     model = generating_model(model)
+    if _is_encoder(model.config):
+        raise ValueError(f"Engine cannot run {role}, because {_ENCODER}.")
     if is_gaudi_class(model):
         raise ValueError(
             f"Engine needs transformers' own model classes, but {type(model).__name__} is optimum-habana's. "
@@ -35,6 +40,24 @@ def checked_model(model: Any, role: str = "this model") -> PreTrainedModel:
     if reason is not None:
         raise _refusal(role, reason)
     return model
+
+
+def why_no_text(config: PretrainedConfig) -> str | None:
+    """Of a checkpoint. transformers would load these with a random LM head."""
+    if _is_encoder(config):
+        return _ENCODER
+    saved = (config.architectures or [""])[0]
+    is_headless = saved == MODEL_MAPPING_NAMES.get(config.model_type) or saved.endswith("Classification")
+    is_tied = any(getattr(own, "tie_word_embeddings", False) for own in (config, config.get_text_config()))
+    if is_headless and not is_tied and not getattr(config, "auto_map", None):
+        return f"it was saved as a {saved}, which gives embeddings or classes and has no LM head"
+    return None
+
+
+def _is_encoder(config: PretrainedConfig) -> bool:
+    decodes = any(getattr(config, name, False) for name in ("is_decoder", "is_encoder_decoder", "causal"))
+    is_masked = config.model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES and not decodes
+    return is_masked or getattr(config, "use_bidirectional_attention", None) is True
 
 
 def checked_draft_model(model: Any) -> PreTrainedModel:

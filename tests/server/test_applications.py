@@ -83,6 +83,13 @@ def test_probes_are_answered_during_the_start_and_an_early_request_waits(started
     assert (early["ready"], early["later"]["stage"], early["request"]) == (0, "warming up", 200)
     assert server.call("/ready", key=None)[0] == server.call("/live", key=None)[0] == 200
     assert server.metric("ready") == 1 and "Tool calls: Hermes" in server.log.read_text()
+    assert (
+        server.metric("responses_total", status="503") == 0 < server.metric("responses_total", status="200")
+    )
+
+
+def test_warming_up_takes_one_line_of_a_log_file(server):
+    assert server.log.read_text().count("Warming up") == 1
 
 
 def test_only_the_allowed_origin_may_call_from_a_browser(server):

@@ -1,9 +1,11 @@
 """Starting `optimum-gen-hpu serve`."""
 
+import shutil
 import socket
 
 import openai
 import pytest
+import transformers
 
 from optimum_gen_hpu.cli import serve, values
 from optimum_gen_hpu.cli.main import main
@@ -28,6 +30,26 @@ def test_bad_flags_are_refused_in_one_line(capsys, words, cause):
     assert main(["serve", *words]) == 2
     [line] = capsys.readouterr().err.splitlines()
     assert cause in line and "two words" not in line
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings", "cause"),
+    [
+        ("bert", {"architectures": ["BertModel"]}, "is an encoder"),
+        ("mpnet", {"architectures": ["MPNetForMaskedLM"]}, "is an encoder"),
+        ("gemma3_text", {"use_bidirectional_attention": True}, "is an encoder"),
+        ("mistral", {"architectures": ["MistralModel"]}, "no LM head"),
+        ("llama", {"architectures": ["LlamaForSequenceClassification"]}, "no LM head"),
+    ],
+)
+def test_an_embedding_model_is_refused_as_one_before_its_weights_load(
+    kind, settings, cause, checkpoint, tmp_path, capsys
+):
+    shutil.copytree(checkpoint, tmp_path, dirs_exist_ok=True, ignore=shutil.ignore_patterns("*.safetensors"))
+    transformers.AutoConfig.for_model(kind, **settings).save_pretrained(tmp_path)
+    assert main(["serve", str(tmp_path), "--port", "0"]) == 2
+    line = capsys.readouterr().err.splitlines()[-1]
+    assert cause in line and "embeddings" in line and "generate()" not in line
 
 
 def test_a_port_in_use_is_reported_before_the_model_loads(capsys, tmp_path):
