@@ -111,8 +111,9 @@ class Intake:
                 prompt = self._chat_prompt(body, wanted, self._lane(body, turns).encoder.encode(ids))
             except ValueError as error:
                 raise _refusal(error, body.prompt_field) from None
-            lengths = {"max_tokens": prompt.params.max_tokens, "min_tokens": prompt.params.min_tokens}
-            return prompt._replace(params=replace(checked.params, **lengths), media=media)
+            own = prompt.params  # default lengths follow the prompt's
+            params = replace(checked.params, max_tokens=own.max_tokens, min_tokens=own.min_tokens)
+            return prompt._replace(params=params, media=media)
 
         return await _on(self._lane(body, turns).thread, work)
 

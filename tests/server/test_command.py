@@ -7,6 +7,7 @@ import openai
 import pytest
 import transformers
 
+from optimum_gen_hpu import Engine
 from optimum_gen_hpu.cli import serve, values
 from optimum_gen_hpu.cli.main import main
 from optimum_gen_hpu.server.defaults import checkpoint_defaults
@@ -50,6 +51,12 @@ def test_an_embedding_model_is_refused_as_one_before_its_weights_load(
     assert main(["serve", str(tmp_path), "--port", "0"]) == 2
     line = capsys.readouterr().err.splitlines()[-1]
     assert cause in line and "embeddings" in line and "generate()" not in line
+
+
+def test_the_engine_too_calls_an_encoder_one():
+    config = transformers.BertConfig(hidden_size=12, num_hidden_layers=1, intermediate_size=4, vocab_size=9)
+    with pytest.raises(ValueError, match=r"is an encoder.*generates no text\.$"):
+        Engine(transformers.BertLMHeadModel(config).eval())
 
 
 def test_a_port_in_use_is_reported_before_the_model_loads(capsys, tmp_path):
