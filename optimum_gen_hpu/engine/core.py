@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
@@ -76,7 +77,7 @@ class Core:
 
     def _queue(self, request: Request) -> None:
         for sample in request.samples:
-            self.scheduler.add(sample)
+            self.scheduler.add(sample, request.group)
 
     def _is_unchanged(self, changes: Changes) -> bool:
         """As far as the host can tell. The card's verdict comes before the results of this step."""
@@ -143,9 +144,7 @@ class Core:
     def _start_over(self, error: str, keeps_unbegun: bool) -> None:
         """With an empty pool. A request that has no token yet can be answered by the new weights alone."""
         scheduler = self.scheduler
-        unfinished = sorted(
-            [*scheduler.running.values(), *scheduler.waiting], key=lambda sample: sample.arrival
-        )
+        unfinished = [*scheduler.running.values(), *scheduler.waiting.in_turns(Counter())]
         requests = {sample.request.id: sample.request for sample in unfinished if not sample.ended}
         scheduler.reset()
         for request in requests.values():
@@ -153,7 +152,7 @@ class Core:
             has_begun = request.completions or request.media or any(sample.token_ids for sample in samples)
             for sample in samples:
                 scheduler.end(sample)
-                if sample.index not in request.completions and (has_begun or not keeps_unbegun):
+                if has_begun or not keeps_unbegun:
                     self.deltas.append(sample.close("error", error))
             if keeps_unbegun and not has_begun:
                 request.samples = [sample.anew() for sample in samples]

@@ -1,6 +1,7 @@
 """One sample of one request, on the host: its tokens, its text and its times."""
 
 import time
+from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
 
 from ..decoding.finish import Finish
@@ -34,6 +35,7 @@ class Request:
     prompt_logprobs: list[Logprob | None] | None = None
     lora: Lora | None = None
     grammar: Grammar | None = None
+    group: Hashable = None  # as in `Task`
     is_streamed: bool = True  # its caller gets each delta, and may touch the model in between
 
 
@@ -145,10 +147,11 @@ class Sample(Task):
         request = self.request
         delta.finish_reason = reason
         request.completions[self.index] = self._completion("".join(self._pieces), reason, stop_reason)
+        # It refers back to the request, and holds a copy of the prompt.
+        request.samples = [sample for sample in request.samples if sample is not self]
         if len(request.completions) == self._params.n:
             outputs = [request.completions[index] for index in range(self._params.n)]
             delta.output = RequestOutput(request.id, list(request.prompt), outputs, request.prompt_logprobs)
-            request.samples = []  # they refer back to the request
         return delta
 
     def _completion(self, text: str, reason: str, stop_reason: str | int | None) -> Completion:
