@@ -20,7 +20,7 @@ def feed(engine: "Engine", lines: Iterable[ValidLine | BadLine]) -> Iterator[dic
             yield records.failure(line, line.error)
             continue
         try:
-            in_flight[engine.add_request(line.prompt, line.params)] = line
+            in_flight[engine.add_request(line.prompt, line.params, group="batch")] = line
         except (ValueError, TypeError) as error:
             # A chat template raises TypeError at a key of the wrong type.
             yield records.failure(line, str(error))

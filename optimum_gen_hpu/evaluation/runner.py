@@ -68,7 +68,7 @@ class RequestRunner:
         queued = sorted(range(len(requests)), key=lambda index: requests[index].prompt, reverse=True)
         running: dict[str, int] = {}
         try:
-            with tqdm(total=len(requests), desc=title, disable=disable_tqdm) as progress:
+            with tqdm(total=len(requests), desc=title, disable=disable_tqdm or None) as progress:
                 while queued or running:
                     while queued and len(running) < _QUEUE_DEPTH * engine.max_batch_size:
                         index = queued.pop()

@@ -143,6 +143,7 @@ def test_text_lines_in_the_chat_template_with_samples_and_logprobs(batch):
     first = record["outputs"][0]["logprobs"][0]
     assert first["top"][0] == {"token_id": first["token_id"], "logprob": pytest.approx(first["logprob"])}
     assert "1/1" in outcome.err and "as on line 1, stay in its prompt" in outcome.err
+    assert "\r" not in outcome.err  # a log file would keep every redraw of a bar
 
 
 def test_a_table_gives_what_its_json_lines_give_and_resumes(batch, finished):

@@ -49,9 +49,10 @@ def scripted(name, model, **options):
         preferred[script[min(len(output), len(script) - 1)]] = 100
         return preferred
 
-    def add_scripted(prompt, params, request_id):
+    def add_scripted(prompt, params, request_id, group):
         client.prompt = words.decode(prompt)
-        return add_request(prompt, dataclasses.replace(params, logits_processors=[follow]), request_id)
+        scripted = dataclasses.replace(params, logits_processors=[follow])
+        return add_request(prompt, scripted, request_id, group=group)
 
     engine.add_request = add_scripted
     with serve_here(engine, words, model.config.vocab_size, **options) as client:

@@ -2,7 +2,7 @@
 
 import argparse
 import logging
-import sys
+import time
 from collections.abc import Iterable, Iterator
 from contextlib import closing
 from typing import Any
@@ -74,20 +74,22 @@ def _write(
     progress: bool,
 ) -> Tally:
     tally = Tally(kept=worklist.done)
-    interval = 0.1 if sys.stderr.isatty() else 30  # a log file keeps every redraw
+    next_line = 0.0
     try:
         with tqdm(
             total=worklist.total,
             initial=worklist.done,
             unit="line",
-            mininterval=interval,
-            disable=not progress,
+            disable=None if progress else True,  # with None, it draws only on a terminal
         ) as bar:
-            for record in results:
+            for done, record in enumerate(results, worklist.done + 1):
                 output.append(records.encode(record, settings))
                 tally.add(record)
                 bar.set_postfix(failed=tally.failed, refresh=False)
                 bar.update()
+                if progress and bar.disable and time.monotonic() >= next_line:
+                    next_line = time.monotonic() + 30
+                    logger.info("%d/%s lines, %d failed", done, worklist.total or "?", tally.failed)
     except KeyboardInterrupt:
         logger.info("Finished lines are saved in %s. Pass --resume to run the rest.", output.path)
         raise
