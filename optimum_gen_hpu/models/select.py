@@ -183,7 +183,9 @@ def _choose(
     with _refusing("its forward pass fails on our cache"):
         description = Survey(stock, rewrites).describe()
     candidates = {} if has_own_code else _stock_candidates(stock, description, rewrites)
-    if is_gaudi and not stock_code and not blocks and _may_run_its_own_pass(model, description):
+    # optimum-habana's layers go around their attention's and their MLP's `forward`, and so skip hooks there.
+    skips_hooks = bool(code) and not has_own_code
+    if is_gaudi and not (stock_code or blocks or skips_hooks) and _may_run_its_own_pass(model, description):
         candidates = {"gaudi": lambda: GaudiAdapter(model, description), **candidates}
     if not candidates:
         raise NotCapturable(description.own_attention_fault or "its own code is not in transformers' class")

@@ -16,7 +16,7 @@ from torch import nn
 from transformers import PretrainedConfig
 from transformers.generation import GenerationMixin, utils
 
-from .bridge_marks import attributes, copy_hooks
+from .bridge_marks import attributes, copy_hooks, hooks
 from .code import forward_code, has_patches, home_of, is_library_code
 from .families import is_library_class
 
@@ -91,6 +91,8 @@ def loses_code(twin: nn.Module, model: nn.Module) -> bool:
         return True
     del replaced[""]  # the outermost class's other methods, such as `generate`, are no part of a pass
     stand_ins = dict(twin.named_modules())
+    if any(hooks(module) for path, module in replaced.items() if path not in stand_ins):
+        return True
     is_swapped = (
         _is_swapped(module, stand_ins[path]) for path, module in replaced.items() if path in stand_ins
     )

@@ -24,10 +24,17 @@ from tests.support.traffic import greedy
 
 RAGGED = random_prompts(40, 1, 9)
 EVEN = random_prompts(40, 40)
+REPLACING = "method", "subclass"  # the MLP's `forward`, which optimum-habana's layers do not call
 on_stock_classes = pytest.mark.classes("transformers")
 
 
-@pytest.mark.parametrize("name", [*TOKEN_WISE, *BY_TOKENS])
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=on_stock_classes if name in REPLACING else ())
+        for name in TOKEN_WISE | BY_TOKENS
+    ],
+)
 def test_code_that_keeps_nothing_is_captured(name, tiny, stock, caplog):
     model = tiny()
     expected = in_stock(stock, model.name_or_path, name, each_alone(RAGGED))
