@@ -11,6 +11,7 @@ from transformers.generation import GenerationMode
 from .. import compat
 from ..models import unpatched
 from ..models.families import is_gaudi_class
+from ..models.fingerprint import has_user_code
 from ..models.media_encoder import is_media_input
 from ..models.peft_hooks import adapter_names
 from ..params import RANGES, UNLIMITED_IN_STOCK
@@ -126,11 +127,19 @@ class GenerateCall:
         asked += [name for name in _PARENT_ONLY if getattr(config, name, None)]
         asked += ["num_virtual_tokens"] if self.options.get("num_virtual_tokens") else []
         asked += ["guidance_scale"] if config.guidance_scale not in (None, 1) else []  # it runs the model too
-        asked += ["use_cache=False"] if config.use_cache is False else []
+        asked += ["use_cache=False"] if config.use_cache is False and not self._may_use_a_cache(model) else []
         asked += [] if self.is_plain(model) else list(filter(self._exceeds_the_step, UNLIMITED_IN_STOCK))
         if config.cache_implementation not in _PLAIN_CACHES:
             asked.append(f"cache_implementation={config.cache_implementation!r}")
         return f"the call passes `{asked[0]}`" if asked else None
+
+    def _may_use_a_cache(self, model: PreTrainedModel) -> bool:
+        """optimum-habana's script asks for static shapes and no cache by default. Only the step has those.
+
+        The tokens are the same, unless a user's code is to see the whole sequence at each step.
+        """
+        is_static = self.options.get("static_shapes", self.options.get("lazy_mode"))
+        return bool(is_static) and self.cache is None and not has_user_code(model)
 
     def _exceeds_the_step(self, name: str) -> bool:
         value = getattr(self.config, name)
@@ -163,8 +172,13 @@ def parse_call(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Gen
     inputs = {name: value for name, value in rest.items() if value is not None}
     if "custom_generate" not in named:
         model._validate_model_kwargs({k: v for k, v in inputs.items() if k != "past_key_values"})
+    inputs.pop("labels", None)  # trainers pass their whole batch, and no loop gives these to the model
     default_max_length = compat.has_default_max_length(model, given, config, kwargs)
-    return GenerateCall(named, kwargs, options, config, inputs, default_max_length)
+    call = GenerateCall(named, kwargs, options, config, inputs, default_max_length)
+    if call.has_beams:
+        # As in optimum-habana, whose trainer sets it by default, and expects summaries that end.
+        options.pop("ignore_eos", None)
+    return call
 
 
 def _tolerate(config: Any) -> None:

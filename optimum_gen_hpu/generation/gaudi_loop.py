@@ -25,7 +25,6 @@ from .controls import IN_GRAPH
 from .endings import Criterion, Endings, Verdict, WrappedCriterion, is_a
 from .gaudi_history import History, PromptFirstStreamer
 from .lengths import default_new_tokens
-from .options import unsupported_options
 
 _READ_HISTORY = (
     *(name for name, processor in IN_GRAPH.items() if processor and name != "suppress_tokens"),
@@ -63,8 +62,6 @@ def why_only_there(model: PreTrainedModel, call: GenerateCall) -> str | None:
     """What the call asks for that this loop has for the model, and that the step would refuse."""
     if not is_its_family(model):
         return None
-    for name in unsupported_options(call.options):
-        return f"the call passes `{name}`"
     for criterion in call.named.get("stopping_criteria", ()):
         parameter = inspect.signature(criterion).parameters.get("token_idx")
         if parameter is not None and parameter.default is parameter.empty:

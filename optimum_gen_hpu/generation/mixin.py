@@ -117,7 +117,7 @@ class StaticGenerationMixin(GenerationMixin):
         policy = {"hpu_graphs": options.hpu_graphs, "limit_hpu_graphs": options.limit_hpu_graphs}
         loop_class = BeamLoop if request.beams else TokenLoop
         # A NaN in the cache would outlast any mask, and `remove_invalid_values` hides that one is there.
-        keep_cache = options.reuse_cache and not request.config.remove_invalid_values
+        keep_cache = not (options.clear_hpu_graphs_cache or request.config.remove_invalid_values)
         try:
             decoder = session.decoder(runtime, adapter, layout.needed, layout.allocated)
             if request.turn is None:
@@ -134,7 +134,9 @@ class StaticGenerationMixin(GenerationMixin):
             keep_cache = False
             raise
         finally:
-            self._tidy(runtime, keep_cache, keep_graphs=not options.clear_hpu_graphs_cache)
+            with runtime.launch():
+                if not keep_cache:
+                    session.free_caches()
         session.note_passes(self, runtime)
         if stats.graph_captures and (notice := frozen_code_notice(self, _AFTER_A_CHANGE)):
             session.notices.say(notice)
@@ -143,13 +145,6 @@ class StaticGenerationMixin(GenerationMixin):
         stats.other_graphs_held = session.other_graphs_held()
         session.read_stats = lambda: stats
         return output
-
-    def _tidy(self, runtime: Runtime, keep_cache: bool, keep_graphs: bool) -> None:
-        with runtime.launch():
-            if not keep_cache:
-                self._session.free_caches()
-            elif not keep_graphs:
-                self._session.drop_graphs()
 
     def _generate_in_parent(
         self, call: GenerateCall, reason: str, runtime: Runtime, is_refused: bool = False

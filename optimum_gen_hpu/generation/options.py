@@ -17,7 +17,6 @@ class Options:
     hpu_graphs: bool = True  # or, in eager mode, `torch_compile`
     limit_hpu_graphs: bool = True
     sample_in_graph: bool = True
-    reuse_cache: bool = True
     clear_hpu_graphs_cache: bool = False
     bucket_size: int = -1
     bucket_internal: bool = True
@@ -42,9 +41,10 @@ _OWN_NAMES = [entry.name for entry in dataclasses.fields(Options) if entry.name 
 _FLAGS = [entry.name for entry in dataclasses.fields(Options) if entry.type is bool] + _MODEL_NAMES
 
 # What these ask for always holds here: inputs are padded on the host, and lengths come from the mask.
-_IMPLIED = ("reduce_recompile", "valid_sequence_lengths")
-# Any value but the one given is refused.
-_FIXED = {
+# Graphs outlast a call with or without `reuse_cache`, as in optimum-habana, and ours hold their cache.
+_IMPLIED = ("reduce_recompile", "valid_sequence_lengths", "reuse_cache")
+# Other ways to compute the same tokens, each with the value that turns it off. The step has none of them.
+_UNUSED = {
     "use_flex_attention": False,
     "logits_bf16": False,
     "attn_batch_split": 1,
@@ -52,7 +52,7 @@ _FIXED = {
 }
 _OTHERS = ("lazy_mode", "static_shapes", "torch_compile", "disable_compile", "num_virtual_tokens")
 
-NAMES = (*_OWN_NAMES, *_MODEL_NAMES, *_IMPLIED, *_FIXED, *_OTHERS)
+NAMES = (*_OWN_NAMES, *_MODEL_NAMES, *_IMPLIED, *_UNUSED, *_OTHERS)
 
 
 def take_options(kwargs: dict[str, Any], configs: list[Any]) -> dict[str, Any]:
@@ -69,17 +69,12 @@ def take_options(kwargs: dict[str, Any], configs: list[Any]) -> dict[str, Any]:
     return found
 
 
-def unsupported_options(given: dict[str, Any]) -> list[str]:
-    return [name for name, only in _FIXED.items() if given.get(name, only) != only]
-
-
 def parse_options(given: dict[str, Any], runtime: Runtime, notices: Notices) -> Options:
-    for name in unsupported_options(given):
-        raise ValueError(f"`{name}={given[name]!r}` is not supported by optimum-gen-hpu.")
     for name in given.keys() & _FLAGS:
         checks.flag(name, given[name])
     own = {name: given[name] for name in _OWN_NAMES if name in given}
     own["hpu_graphs"] = _captures(given, runtime)
+    own["clear_hpu_graphs_cache"] = _clears_graphs(given, notices)
     options = Options(
         **own, model=ModelOptions(**{name: given[name] for name in _MODEL_NAMES if name in given})
     )
@@ -91,9 +86,24 @@ def parse_options(given: dict[str, Any], runtime: Runtime, notices: Notices) -> 
     for name in options.model.kernel_options() if not options.model.use_flash_attention else ():
         if name.startswith("flash_attention"):
             notices.say(f"`{name}` has no effect without `use_flash_attention`.")
-    if not options.reuse_cache:
-        notices.say("`reuse_cache=False` frees the KV cache and its graphs, so every call captures again.")
-    return options
+    for name, off in _UNUSED.items():
+        if given.get(name, off) != off:
+            notices.say(f"`{name}` has no effect outside optimum-habana's own loop.")
+    # Without `bucket_internal`, optimum-habana grows its buffers bucket by bucket, and so reads no more.
+    return dataclasses.replace(options, bucket_internal=True) if options.bucket_size > 0 else options
+
+
+def _clears_graphs(given: dict[str, Any], notices: Notices) -> bool:
+    """Only where optimum-habana does. Elsewhere, a script that has it on would now capture at every call."""
+    if not given.get("clear_hpu_graphs_cache"):
+        return False
+    if given.get("limit_hpu_graphs") and given.get("bucket_internal") and not given.get("reuse_cache"):
+        return True
+    notices.say(
+        "`clear_hpu_graphs_cache` has no effect unless `limit_hpu_graphs` and `bucket_internal` are set and "
+        "`reuse_cache` is not. `model.free_generation_cache()` frees the graphs at any time."
+    )
+    return False
 
 
 def may_capture(given: dict[str, Any], runtime: Runtime) -> bool:

@@ -134,7 +134,7 @@ def make_request(
     if config.max_time is not None:
         checks.number("max_time", config.max_time, 0)
     _check_logprobs(model, call, options)
-    beams = _beam_settings(call, options)
+    beams = _beam_settings(call)
     stand_ins = processors.stand_ins_for(call)
     prompts, suppressed = read_prompts(model, call, stand_ins.tensors(), runtime, counters)
     width = prompts.ids.real.shape[1]
@@ -169,13 +169,13 @@ def _kept(model: PreTrainedModel, call: GenerateCall) -> Kept:
     return Kept(names if config.return_dict_in_generate else (), on_host=model.config.model_type == "whisper")
 
 
-def _beam_settings(call: GenerateCall, options: Options) -> BeamSettings | None:
+def _beam_settings(call: GenerateCall) -> BeamSettings | None:
     if not call.has_beams:
         return None
     config = call.config
     beams = checks.integer("num_beams", config.num_beams, 2)
     checks.integer("num_return_sequences", config.num_return_sequences, 1, beams)
-    eos = [] if options.ignore_eos else checks.id_list(config.eos_token_id)
+    eos = checks.id_list(config.eos_token_id)
     penalty = checks.number(
         "length_penalty", 1 if config.length_penalty is None else config.length_penalty, -1e30
     )

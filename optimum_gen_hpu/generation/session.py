@@ -185,13 +185,9 @@ class Session:
     def other_graphs_held(self) -> int:
         return sum(decoder.other_graphs_held for decoder in self._decoders)
 
-    def drop_graphs(self) -> None:
+    def free_caches(self) -> None:
         for decoder in self._decoders:
             decoder.drop_graphs()
-
-    def free_caches(self) -> None:
-        self.drop_graphs()
-        for decoder in self._decoders:
             self.vacate(decoder)
         self._decoders.clear()
         self.loras = LoraBanks()

@@ -18,14 +18,16 @@ _ALWAYS = (
     "limit_hpu_graphs",
     "sample_in_graph",
     "trim_logits",
-    "reuse_cache",
     "bucket_internal",
     "bucket_size",
+    "attn_batch_split",
+    "decode_attn_batch_split",
 )
 _WHEN_ON = (
     "clear_hpu_graphs_cache",
     "enable_latency_breakdown",
     "attn_softmax_bf16",
+    "use_flex_attention",
     "use_flash_attention",
     "flash_attention_recompute",
     "flash_attention_causal_mask",
@@ -51,6 +53,9 @@ def generate_options(args: argparse.Namespace, loaded: LoadedModel) -> dict[str,
     options |= {name: True for name in _WHEN_ON if flags[name]}
     options |= {name: flags[name] for name in optional if flags[name] is not None}
     options |= {"use_cache": args.use_kv_cache, "hpu_graphs": args.use_hpu_graphs}
+    options["reuse_cache"] = args.reuse_cache and not args.clear_hpu_graphs_cache
+    if args.ignore_eos and args.num_beams > 1:
+        options["eos_token_id"] = None  # a beam ends at EOS whatever `ignore_eos` says
     if args.do_sample or args.penalty_alpha:
         # As in optimum-habana's script, no --top_k means no limit, rather than transformers' 50.
         options["top_k"] = args.top_k or 0

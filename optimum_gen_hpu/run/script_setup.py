@@ -25,8 +25,6 @@ _ALWAYS_STATED = (
     "use_flex_attention",
     "clear_hpu_graphs_cache",
     "reduce_recompile",
-    "attn_batch_split",
-    "decode_attn_batch_split",
 )
 
 

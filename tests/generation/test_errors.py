@@ -46,7 +46,6 @@ BAD = [
     ({"stop_strings": [""]}, "stop_strings"),
     ({"bucket_size": "8"}, "bucket_size"),
     ({"ignore_eos": "no"}, "ignore_eos"),
-    ({"use_flex_attention": True}, "use_flex_attention"),
     ({"hpu_graphs": True, "lazy_mode": False}, "lazy mode"),
     ({"max_new_token": 5}, "max_new_token"),
 ]

@@ -161,10 +161,10 @@ def test_memory_can_be_freed(tiny):
     model, prompts = tiny(), random_prompts(4)
     expected = generate(model, prompts, max_new_tokens=3, **FULL)
     model.free_generation_cache()
-    for options, keeps_cache in [({"clear_hpu_graphs_cache": True}, True), ({"reuse_cache": False}, False)]:
-        assert generate(model, prompts, max_new_tokens=3, **FULL, **options) == expected
-        stats = model.generation_stats
-        assert (stats.graph_captures, stats.graphs_held, stats.cache_bytes > 0) == (1, 0, keeps_cache)
+    clearing = {"clear_hpu_graphs_cache": True, "limit_hpu_graphs": True, "bucket_internal": True}
+    assert generate(model, prompts, max_new_tokens=3, **FULL, **clearing) == expected
+    stats = model.generation_stats
+    assert (stats.graph_captures, stats.graphs_held, stats.cache_bytes) == (1, 0, 0)
 
 
 @pytest.mark.parametrize("tensor_cache", [True, False])

@@ -250,10 +250,10 @@ def test_a_faulty_kernel_is_left_out(home, kernel, family, tiny, stock, monkeypa
 def test_a_model_is_verified_once(fault, tiny):
     model, widths = planted(tiny(), fault), []
     model.model.layers[0].register_forward_pre_hook(lambda _, args: widths.append(args[0].shape[1]))
-    generate(model, PROMPTS, max_new_tokens=1, reuse_cache=False)
+    generate(model, PROMPTS, max_new_tokens=1)
     assert len(widths) > 1
     widths.clear()
-    generate(model, PROMPTS, max_new_tokens=1, reuse_cache=False)
+    generate(model, PROMPTS, max_new_tokens=1)
     assert len(widths) == 1
 
 

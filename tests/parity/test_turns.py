@@ -226,7 +226,8 @@ def test_saving_a_dropped_cache_does_not_run_the_model(tiny, stock):
 
 def test_a_dropped_cache_is_not_computed_in_another_mode(tiny):
     model = tiny()
-    cache, _ = first_turn(model, random_prompts(9), reuse_cache=False)
+    cache, _ = first_turn(model, random_prompts(9))
+    model.free_generation_cache()
     model.train()
     with pytest.raises(RuntimeError, match="another training mode"):
         cache.crop(-1)

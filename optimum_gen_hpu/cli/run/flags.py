@@ -154,7 +154,7 @@ def _add_speed(parser: argparse.ArgumentParser) -> None:
     add("--sample_in_graph", action=_PAIR, default=True, help="capture sampling and stopping too")
     add("--trim_logits", action=_PAIR, default=True, help="run the LM head on one position per row")
     add("--use_kv_cache", action=_PAIR, default=True, help="keep keys and values between steps")
-    add("--reuse_cache", action=_PAIR, default=True, help="keep the cache's memory between calls")
+    add("--reuse_cache", action=_PAIR, default=True, help="only for optimum-habana's own loop")
     add("--bucket_internal", action=_PAIR, default=True, help="attend only to the buckets filled so far")
     add(
         "--bucket_size",
@@ -162,7 +162,7 @@ def _add_speed(parser: argparse.ArgumentParser) -> None:
         default=-1,
         help="bucket width; -1 (default) is geometric",
     )
-    add("--clear_hpu_graphs_cache", action="store_true", help="drop the graphs after each call")
+    add("--clear_hpu_graphs_cache", action="store_true", help="free the graphs and the cache after each call")
 
 
 def _add_eager_mode(parser: argparse.ArgumentParser) -> None:
@@ -187,6 +187,9 @@ def _add_attention(parser: argparse.ArgumentParser) -> None:
     add("--attn_softmax_bf16", action="store_true", help="compute the attention softmax in bfloat16")
     add("--sdp_on_bf16", action="store_true", help="let PyTorch's math attention reduce in bfloat16")
     add("--use_flash_attention", action="store_true", help="use Gaudi's fused attention kernel")
+    add("--use_flex_attention", action="store_true", help="only for optimum-habana's own loop")
+    for name in ("--attn_batch_split", "--decode_attn_batch_split"):
+        add(name, type=values.positive_int, default=1, help="only for optimum-habana's own loop")
     add("--flash_attention_recompute", action="store_true", help="that kernel's low-memory prefill")
     add("--flash_attention_causal_mask", action="store_true", help="that kernel's own causal mask")
     add(

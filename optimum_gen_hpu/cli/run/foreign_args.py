@@ -15,7 +15,5 @@ def adopt_if_foreign(args: argparse.Namespace) -> None:
     defaults = parser.parse_args([f"--model_name_or_path={args.model_name_or_path}"])
     for name, value in vars(defaults).items():
         vars(args).setdefault(name, value)
-    # There, False is the default and graphs outlast a call. Here it would drop them after each one.
-    args.reuse_cache = True
     fill_defaults(args)
     refuse_conflicts(args)

@@ -11,15 +11,8 @@ from optimum_gen_hpu.loading import QUANT_CONFIG_ADVICE
 _SWITCH: dict[str, Any] = {"action": "store_true", "default": False}
 _TEXT: dict[str, Any] = {"default": None}
 
-
-def _integer(default: int) -> dict[str, Any]:
-    return {"type": int, "default": default}
-
-
 # Feature, then flag, then how it parses. A flag that is given its default asks for nothing, and passes.
 UNSUPPORTED: dict[str, dict[str, dict[str, Any]]] = {
-    "flex attention": {"--use_flex_attention": _SWITCH},
-    "batch splitting": {"--attn_batch_split": _integer(1), "--decode_attn_batch_split": _integer(1)},
     "MLPerf's pickled prompts": {"--mlcommons_dataset": _TEXT},
     "downloaded books": {"--book_source": _SWITCH},
     "other libraries' quantization": {
