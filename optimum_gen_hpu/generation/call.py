@@ -1,6 +1,7 @@
 """One call of `generate()`, with its arguments sorted and merged."""
 
 import copy
+import functools
 from dataclasses import dataclass
 from typing import Any
 
@@ -198,10 +199,22 @@ def scratch_copy(model: Any) -> Any:
     return twin
 
 
-def on_stock_loops(model: PreTrainedModel) -> PreTrainedModel:
-    """A twin that runs in transformers' own code, whatever optimum-habana has patched."""
-    if is_gaudi_class(model):
+def on_stock_loops(model: PreTrainedModel, keeps_class: bool = False) -> PreTrainedModel:
+    """A twin that runs in transformers' own code, whatever optimum-habana has patched.
+
+    With `keeps_class`, only the loops are transformers', and the forward pass stays the model's own.
+    """
+    if is_gaudi_class(model) and not keeps_class:
         return unpatched.stock_twin(model)
     twin = scratch_copy(model)
     twin.__class__ = unpatched.with_stock_loops(getattr(model, "_original_class", None) or model.__class__)
+    if keeps_class:
+        prepare = twin.prepare_inputs_for_generation
+
+        @functools.wraps(prepare)
+        def given_only(*args: object, **kwargs: object) -> dict[str, object]:
+            """optimum-habana's classes pass None for each option that only its loop sets."""
+            return {name: value for name, value in prepare(*args, **kwargs).items() if value is not None}
+
+        twin.prepare_inputs_for_generation = given_only
     return twin

@@ -14,13 +14,15 @@ import torch
 from torch import Tensor
 from transformers import Cache, GenerationConfig, PreTrainedModel
 from transformers.generation import StoppingCriteriaList
+from transformers.utils import ModelOutput
 
 from ..models import families, gaudi_faults, unpatched
 from ..models.code import is_graph_wrapped
+from ..models.experts.blocks import find_blocks
 from ..models.overrides import Arguments, Overrides
 from ..notices import Notices
 from ..runtime.device import Runtime
-from .call import ONE_TOKEN_A_STEP, GenerateCall
+from .call import CACHE_NAMES, ONE_TOKEN_A_STEP, GenerateCall
 from .controls import IN_GRAPH
 from .endings import Criterion, Endings, Verdict, WrappedCriterion, is_a
 from .gaudi_history import History, PromptFirstStreamer
@@ -37,11 +39,19 @@ _SPECIAL_TOKENS = ("bos", "eos", "pad", "decoder_start")
 
 
 def has_no_other_loop(model: PreTrainedModel) -> bool:
-    """Whether only optimum-habana's code can run this model."""
+    """Whether only optimum-habana's class computes what this model does."""
     if not families.is_gaudi_class(model):
         return False
     is_plain = families.is_library_class(model) and not families.has_wrapped_inputs(model)
-    return not is_plain or unpatched.stock_class(model) is None
+    if not is_plain or unpatched.stock_class(model) is None:
+        return True
+    try:
+        twin = unpatched.stock_twin(model)
+    except AttributeError:  # it lacks one of the weights of transformers' class
+        return True
+    if families.is_split_by_deepspeed(model) and find_blocks(twin):
+        return True  # its experts add up the ranks' parts in code that the twin lacks
+    return unpatched.loses_code(twin, model)
 
 
 def is_its_family(model: PreTrainedModel, is_refused: bool = False) -> bool:
@@ -83,6 +93,9 @@ def known_fault(model: PreTrainedModel, call: GenerateCall) -> str | None:
     """What optimum-habana's loop would get wrong in this call, or None."""
     config = call.config
     mode = call.mode
+    gaudi_faults.check_layers(model)  # no loop is right for such a model
+    if call.has_beams:
+        return "beam search"  # it prefers any finished beam, and knows only the EOS of the model's config
     if mode not in ONE_TOKEN_A_STEP:
         for name in _READ_HISTORY:
             value = call.named.get(name, getattr(config, name, None))
@@ -90,16 +103,41 @@ def known_fault(model: PreTrainedModel, call: GenerateCall) -> str | None:
                 return f"`{name}` in {mode.value.replace('_', ' ')}"
     if config.guidance_scale not in (None, 1):
         return "`guidance_scale`"
-    length = _longest_output(model, call)
-    if length <= call.prompt_width(model):
+    if _longest_output(model, call) <= call.prompt_width(model):
         return "a prompt that is longer than `max_length`"
-    inputs = call.model_inputs
-    if isinstance(inputs.get("past_key_values"), Cache):
+    if isinstance(call.model_inputs.get("past_key_values"), Cache):
         return "a `Cache` in `past_key_values`"
     if call.prompt_width(model) not in (0, _fed_width(model, call)):
         return "`input_ids` of another length than `inputs_embeds`"
-    input_names = {*inputs, "input_ids"} if "inputs" in call.named else set(inputs)
-    return gaudi_faults.model_fault(model, length, input_names, call.options)
+    return _model_fault(model, call)
+
+
+def without_a_cache(
+    model: PreTrainedModel, call: GenerateCall, arguments: dict[str, Any], fault: str
+) -> dict[str, Any]:
+    """The arguments with which transformers' loop is right on optimum-habana's own forward pass.
+
+    That pass takes no cache of transformers' kind. A call that needs one, or a pass at fault, is refused.
+    """
+    needs_cache = (
+        not (call.has_beams or call.mode in ONE_TOKEN_A_STEP) or "inputs_embeds" in call.model_inputs
+    )
+    stays = (
+        None if model.config.model_type in gaudi_faults.RIGHT_WITHOUT_A_CACHE else _model_fault(model, call)
+    )
+    if stays or needs_cache:
+        raise ValueError(
+            f"optimum-habana's loop mishandles {stays or fault}, and only its class has this model's code. "
+            "If transformers has the model, load it without `adapt_transformers_to_gaudi()`."
+        )
+    return {name: value for name, value in arguments.items() if name not in CACHE_NAMES} | {
+        "use_cache": False
+    }
+
+
+def _model_fault(model: PreTrainedModel, call: GenerateCall) -> str | None:
+    input_names = {*call.model_inputs, *(["input_ids"] if "inputs" in call.named else [])}
+    return gaudi_faults.model_fault(model, _longest_output(model, call), input_names, call.options)
 
 
 def _fed_width(model: PreTrainedModel, call: GenerateCall) -> int:
@@ -158,7 +196,12 @@ class GaudiLoop:
             overrides.around(model, "_get_stopping_criteria", self._criteria)
             overrides.arguments(model, self._enter_pass)
             overrides.after(model, self._leave_pass)
-            gaudi_faults.correct_windows(model, _longest_output(model, self._call), overrides)
+            if is_graph_wrapped(model) and (
+                self._call.config.output_logits or self._call.config.output_scores
+            ):
+                copying = functools.partial(_with_own_logits, model.forward)
+                overrides.attribute(model, "forward", functools.update_wrapper(copying, model.forward))
+            gaudi_faults.correct(model, _longest_output(model, self._call), overrides)
             if self._history is not None:
                 seq2seq = model.config.is_encoder_decoder
                 processors = functools.partial(self._history.processors, is_encoder_decoder=seq2seq)
@@ -209,6 +252,12 @@ class GaudiLoop:
             return output
         trimmed = sequences[:, : self._history.length]
         return trimmed if output is sequences else type(output)(**{**output, "sequences": trimmed})
+
+
+def _with_own_logits(forward: Callable[..., ModelOutput], *args: object, **kwargs: object) -> ModelOutput:
+    """The loop keeps each step's logits, which the next replay would overwrite."""
+    output = forward(*args, **kwargs)
+    return type(output)(**{**output, "logits": output["logits"].clone()})
 
 
 def _check_special_tokens_on_host(

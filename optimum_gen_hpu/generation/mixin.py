@@ -9,6 +9,7 @@ from transformers.generation import GenerationMixin
 from .. import runtime as runtimes
 from ..models.adapter import Adapter
 from ..models.description import NotCapturable
+from ..models.families import uncompiled
 from ..models.fingerprint import frozen_code_notice
 from ..models.peft_hooks import remove_adapter_names
 from ..models.select import why_not_static
@@ -69,7 +70,7 @@ class StaticGenerationMixin(GenerationMixin):
             lora = choose_loras(self)
         except NotCapturable as refusal:
             return self._generate_in_parent(call, str(refusal), runtime)
-        with session.exclusive():
+        with session.exclusive(), uncompiled(self):
             session.notice_changes(self, runtime, lora)
             adapter = session.adapter(self, runtime, may_capture(call.options, runtime))
             if not isinstance(adapter, str):
@@ -86,7 +87,8 @@ class StaticGenerationMixin(GenerationMixin):
         try:
             return self._generate_in_parent(call, str(adapter), runtime, is_refused=True)
         finally:
-            session.note_passes(self, runtime, again=True)  # or else it would be verified at every call
+            with session.exclusive(), uncompiled(self):
+                session.note_passes(self, runtime, again=True)  # or else it would be verified at every call
 
     def _get_hpu_graphs_kwargs(self, model_kwargs: dict[str, Any]) -> dict[str, Any]:
         """The keywords for the graph wrapper on a call's next forward pass.

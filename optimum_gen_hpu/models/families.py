@@ -1,5 +1,7 @@
 """Whose class a model has, and what is wrapped around it."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 from torch import nn
@@ -29,9 +31,25 @@ def has_wrapped_inputs(model: nn.Module) -> bool:
     return getattr(vars(model).get("prepare_inputs_for_generation"), "__self__", model) is not model
 
 
+@contextlib.contextmanager
+def uncompiled(model: nn.Module) -> Iterator[None]:
+    """Put the parts that `torch.compile` has wrapped in their wrappers' places. We compile whole steps."""
+    with contextlib.ExitStack() as restore:
+        for parent in list(model.modules()):
+            for name, child in parent._modules.items():
+                if child is not None and "_orig_mod" in child._modules:
+                    restore.callback(parent._modules.__setitem__, name, child)
+                    parent._modules[name] = child._modules["_orig_mod"]
+        yield
+
+
 def is_sharded(model: nn.Module) -> bool:
     """Whether this process holds only its share of the weights."""
     return rank_count(model) > 1 or has_dtensors(model)
+
+
+def is_split_by_deepspeed(model: nn.Module) -> bool:
+    return any(type(module).__module__.startswith("deepspeed.") for module in model.modules())
 
 
 def rank_count(model: nn.Module) -> int:

@@ -46,6 +46,11 @@ def with_stock_loops(cls: type) -> type:
     if generation_mixin() is GenerationMixin:
         return cls
     namespace = {"__module__": cls.__module__, "__qualname__": cls.__qualname__}
+    # Some of the classes that only optimum-habana has derive from its mixin, which would come first.
+    for name, method in vars(generation_mixin()).items():
+        owner = next((base for base in cls.__mro__ if name in vars(base)), object)
+        if owner.__name__ == "GaudiGenerationMixin":
+            namespace.setdefault(name, method)
     return type(cls.__name__, (cls, generation_mixin()), namespace)
 
 
@@ -67,6 +72,10 @@ def _stock_class_of(cls: type) -> Any:
     return home and getattr(_execute_again(home), name.removeprefix("Gaudi"), None)
 
 
+def stock_module(model_type: str) -> ModuleType:
+    return _execute_again(f"transformers.models.{model_type}.modeling_{model_type}")
+
+
 def stock_twin(model: Any) -> Any:
     """A stock model that shares this one's weights and plain layers, adapters included, and has its hooks."""
     from accelerate import init_empty_weights  # comes with optimum-habana
@@ -85,7 +94,9 @@ def stock_twin(model: Any) -> Any:
 def loses_code(twin: nn.Module, model: nn.Module) -> bool:
     """Whether a user has changed a module that the twin replaces, in a way that the twin lacks."""
     shared = set(twin.modules())
-    replaced = {path: module for path, module in model.named_modules() if module not in shared}
+    # What torch.compile has wrapped comes after its wrapper, and so takes its place.
+    parts = {path.replace("._orig_mod", ""): module for path, module in model.named_modules()}
+    replaced = {path: module for path, module in parts.items() if module not in shared}
     forwards = (code for module in replaced.values() for code in forward_code(module))
     if not is_library_class(model) or not all(map(is_library_code, forwards)):
         return True
@@ -141,6 +152,7 @@ def _share(twin: nn.Module, original: nn.Module | None, device: Any) -> None:
         if child is None:
             continue
         counterpart = getattr(original, name, None)
+        counterpart = getattr(counterpart, "_orig_mod", counterpart)  # inside torch.compile's wrapper
         is_plain = not isinstance(child, nn.ModuleList) and not _is_stock_code(child)
         if is_plain and counterpart is not None:
             twin._modules[name] = counterpart

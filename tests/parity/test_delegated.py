@@ -35,7 +35,8 @@ def test_delegated_modes_equal_stock(family, tiny, stock):
     for name, options in MODES.items():
         if name == "guidance" and model.config.is_encoder_decoder:
             continue  # transformers has none for them
-        output = model.generate(**inputs, max_new_tokens=10, **options)
+        shapes = {"static_shapes": False} if name == "no-cache" else {}  # or else the step would take it
+        output = model.generate(**inputs, max_new_tokens=10, **options, **shapes)
         assert sequences(output) == sequences(
             stock.generate(model, **inputs, max_new_tokens=10, **options)
         ), name
@@ -79,7 +80,7 @@ def test_optimum_habanas_loop_has_its_padding_trimmed(tiny, stock, caplog):
     eos = stock.generate(model, **inputs, max_new_tokens=4)[0, -1].item()
     options = {"max_new_tokens": 12, "eos_token_id": eos, "use_cache": False}
     before = model.generation_config.to_dict()
-    output = model.generate(**inputs, static_shapes=True, **options)
+    output = model.generate(**inputs, **options)
     assert output.tolist() == stock.generate(model, **inputs, **options).tolist()
     assert "optimum-habana's own loop" in caplog.text
     assert model.generation_config.to_dict() == before

@@ -39,6 +39,7 @@ WORK = [
     ),
     *("persimmon", "qwen2_moe", "qwen3_moe", *NOT_IN_TRANSFORMERS),
 ]
+CORRECTED = "deepseek_v2"  # its tokens become transformers', as a test below shows
 # Without us, these raise or give other tokens than transformers on a prompt of text.
 BROKEN = [
     *("codegen", "mamba", "xglm", "llava", "llava_next", "llava_onevision", "mllama", "paligemma"),
@@ -67,11 +68,11 @@ def build(stock, device, runtime):
     return model
 
 
-def assert_no_worse(build, baseline=None, **options):
+def assert_no_worse(build, baseline=None, is_corrected=False, **options):
     expected, without = baseline or script(build(), **options)
     rows, counts = script(optimum_gen_hpu.enable(build()), **options)
     width = len(rows[0])
-    assert rows == [row[:width] for row in expected]
+    assert (rows == [row[:width] for row in expected]) != is_corrected
     assert not any(token for row in expected for token in row[width:])  # only padding was cut off
     for name in ("syncs", "blocking_syncs", "compilations", "captures"):
         assert getattr(counts, name) <= getattr(without, name), name
@@ -88,7 +89,8 @@ def test_every_causal_family_of_optimum_habana_is_here():
 
 @pytest.mark.parametrize("family", WORK)
 def test_a_plain_script_is_no_worse(family, build):
-    assert_no_worse(lambda: build(family, graphs=family not in NO_GRAPHS), ignore_eos=True)
+    graphs = family not in NO_GRAPHS
+    assert_no_worse(lambda: build(family, graphs), is_corrected=family == CORRECTED, ignore_eos=True)
 
 
 @pytest.mark.parametrize("name", SCRIPTS)
@@ -106,6 +108,8 @@ def test_a_value_that_only_the_step_refuses_is_no_error(build):
 def test_every_working_script_is_no_worse(family, graphs, build):
     working = 0
     for options in SCRIPTS.values():
+        if family == CORRECTED:  # other tokens would end at other steps
+            options = options | {"ignore_eos": True}
         try:
             baseline = script(build(family, graphs), **options)
         except Exception:
@@ -113,7 +117,7 @@ def test_every_working_script_is_no_worse(family, graphs, build):
         eos = options.get("eos_token_id") or [EOS]
         if any(row[8:15] == [PAD] * 7 and row[7] not in eos for row in baseline[0]):
             continue  # its loop has erased a row
-        assert_no_worse(lambda: build(family, graphs), baseline, **options)
+        assert_no_worse(lambda: build(family, graphs), baseline, family == CORRECTED, **options)
         working += 1
     assert working >= 6 or (graphs and family in NO_GRAPHS)
 
@@ -142,16 +146,7 @@ def test_mamba_without_static_shapes_is_no_worse(build):
 
 
 def test_a_subclass_with_its_own_forward_pass_is_no_worse(build):
-    def subclassed():
-        model = build("llama", graphs=False)
-
-        class Own(type(model)):
-            forward = type(model).forward
-
-        model.__class__ = Own
-        return model
-
-    assert_no_worse(subclassed, repetition_penalty=1.1, ignore_eos=True)
+    assert_no_worse(lambda: subclassed(build("llama", graphs=False)), repetition_penalty=1.1, ignore_eos=True)
 
 
 def test_prompt_tuning_is_no_worse(build):
@@ -363,3 +358,104 @@ def test_an_error_in_a_users_processor_is_not_retried(build):
     with pytest.raises(KeyError, match="mine"):
         script(optimum_gen_hpu.enable(build("qwen3_moe")), logits_processor=[processor])
     assert calls == [7]
+
+
+YARN = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 100}
+YARN |= dict.fromkeys(["mscale", "mscale_all_dim"], 0.707)
+LOGITS = {"return_dict_in_generate": True, "output_logits": True, "max_new_tokens": 4, "eos_token_id": None}
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "stays"),
+    [
+        ("deepseek_v2", {"norm_topk_prob": True, "rope_scaling": YARN}, True),
+        ("deepseek_v3", {"rope_interleave": False}, True),
+        ("llama", {"rope_scaling": {"rope_type": "linear", "factor": 2.0}}, False),
+        (
+            "llama",
+            {"rope_scaling": {"rope_type": "dynamic", "factor": 2.0}, "max_position_embeddings": 8},
+            False,
+        ),
+        *((family, {}, False) for family in ("gemma", "mistral", "opt")),
+    ],
+)
+def test_a_class_that_miscomputes_equals_stock(family, changes, stays, build, stock):
+    model = optimum_gen_hpu.enable(build(family, **changes))
+    expected = stock.generate(model, **INPUTS, **LOGITS)
+    output = model.generate(**{name: tensor.to(model.device) for name, tensor in INPUTS.items()}, **LOGITS)
+    logits = torch.stack(output.logits).cpu()
+    torch.testing.assert_close(logits, torch.stack(expected["logits"]), atol=2e-4, rtol=1e-4)
+    if stays:
+        _, without = script(build(family, **changes), ignore_eos=True)
+        _, counts = script(optimum_gen_hpu.enable(build(family, **changes)), ignore_eos=True)
+        assert counts.syncs <= without.syncs and counts.compilations <= without.compilations
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", DECODERS)
+def test_every_family_that_fails_verification_equals_stock(family, build, stock):
+    model = optimum_gen_hpu.enable(build(family, graphs=False))
+    assert script(model)[0] == stock.generate(model, **INPUTS, max_new_tokens=8).tolist()
+
+
+@pytest.mark.parametrize("family", ["qwen2_moe", "qwen3_moe"])
+def test_dense_layers_that_were_not_loaded_are_refused(family, build):
+    with pytest.raises(ValueError, match="experts in layer 1, which `mlp_only_layers` makes dense"):
+        script(optimum_gen_hpu.enable(build(family, mlp_only_layers=[1])))
+
+
+def subclassed(model):
+    class Own(type(model)):
+        forward = type(model).forward
+
+    model.__class__ = Own
+    return model
+
+
+@pytest.mark.parametrize(
+    ("family", "change"), [("deepseek_v2", lambda model: model), ("llama", subclassed), ("opt", subclassed)]
+)
+def test_beams_end_as_in_transformers(family, change, build, stock, caplog):
+    model = optimum_gen_hpu.enable(change(build(family)))
+    options = {"num_beams": 3, "eos_token_id": list(range(2, 12)), "repetition_penalty": 1.3}
+    assert (
+        script(model, **options)[0] == stock.generate(model, **INPUTS, max_new_tokens=8, **options).tolist()
+    )
+    assert "mishandles beam search" in caplog.text
+
+
+@pytest.mark.parametrize("family", NOT_IN_TRANSFORMERS)
+def test_transformers_loop_runs_the_classes_that_it_lacks(family, build, caplog):
+    model = optimum_gen_hpu.enable(build(family, graphs=False))
+    options = {"max_new_tokens": 3, "ignore_eos": True}
+    assert (
+        script(model, **options, past_key_values=transformers.DynamicCache())[0]
+        == script(model, **options)[0]
+    )
+    assert "runs in transformers' own loop" in caplog.text
+
+
+def test_a_changed_layer_is_kept_in_transformers_loop(build, stock):
+    def changed(model):
+        mlp = model.model.layers[1].mlp
+        name = "pre_mlp_forward" if hasattr(mlp, "pre_mlp_forward") else "forward"
+        method = getattr(mlp, name)
+        setattr(mlp, name, lambda states: -method(states))
+        return model
+
+    options = {"num_beams": 2, "max_new_tokens": 6}
+    path = stock.tiny("llama")
+    expected = stock.run(lambda: changed(load(path)).generate(**INPUTS, **options).tolist())
+    assert script(optimum_gen_hpu.enable(changed(build("llama"))), **options)[0] == expected
+
+
+@pytest.mark.parametrize(
+    ("family", "options", "cause"),
+    [
+        ("mistral", {}, "a sliding window"),
+        ("llama", {"penalty_alpha": 0.5, "top_k": 3, "min_new_tokens": 2}, "`min_.*` in contrastive search"),
+    ],
+)
+def test_a_call_that_no_loop_gets_right_is_refused(family, options, cause, build):
+    with pytest.raises(ValueError, match=f"mishandles {cause}, and only its class has this model's code"):
+        script(optimum_gen_hpu.enable(subclassed(build(family))), **options)
