@@ -84,6 +84,21 @@ def model_fault(
     return None
 
 
+def forward_fault(model: PreTrainedModel) -> str | None:
+    """What its class gets wrong in one uncorrected pass over as many tokens as the model takes, or None."""
+    config = model.config.get_text_config()
+    kind = model.config.model_type
+    check_layers(model)
+    if kind in RIGHT_WITHOUT_A_CACHE:
+        return None
+    if kind == "deepseek_v2" or (kind == "deepseek_v3" and not getattr(config, "rope_interleave", True)):
+        return "this model's rotary embedding"
+    length = getattr(config, "max_position_embeddings", 0)
+    if kind in _WIDEN_WINDOWS and length > config.sliding_window:
+        return "a sliding window"
+    return model_fault(model, length, ["input_ids"], {})
+
+
 def correct(model: PreTrainedModel, length: int, overrides: Overrides) -> None:
     """The corrections are tensor ops, so the user's graphs capture them too."""
     kind = model.config.model_type

@@ -7,6 +7,7 @@ import copy
 import os
 from typing import TYPE_CHECKING
 
+from optimum_gen_hpu.errors import UsageError
 from optimum_gen_hpu.loading import LoadedModel
 from optimum_gen_hpu.notices import Notices
 from optimum_gen_hpu.run.generate_options import generate_options
@@ -60,12 +61,27 @@ def prepare_for_scoring(args: argparse.Namespace, loaded: LoadedModel) -> None:
     """
     if "max_graphs" not in args:
         return
+    _check_own_passes(loaded)
     # With graphs, that script pads its prompts on the right, and only our step passes over such padding.
     must_not_pad = args.use_hpu_graphs and not _takes_the_step(loaded)
     _capture_forward(args, loaded)
     if must_not_pad:
         args.use_hpu_graphs = False
         Notices().say("`args.use_hpu_graphs` is now False: this model cannot continue a right-padded prompt.")
+
+
+def _check_own_passes(loaded: LoadedModel) -> None:
+    """The script calls the model itself, so nothing of ours corrects those passes."""
+    from optimum_gen_hpu.models.families import is_gaudi_class
+    from optimum_gen_hpu.models.gaudi_faults import forward_fault
+    from optimum_gen_hpu.models.select import generating_model
+
+    model = generating_model(loaded.model)
+    if is_gaudi_class(model) and (fault := forward_fault(model)):
+        raise UsageError(
+            f"optimum-habana's forward pass mishandles {fault}, so this script's scores would be wrong: "
+            "pass --model_classes transformers"
+        )
 
 
 def _takes_the_step(loaded: LoadedModel) -> bool:

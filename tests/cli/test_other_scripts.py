@@ -74,6 +74,13 @@ def test_a_script_scores_with_its_own_padded_passes_and_then_generates(
     assert output[:, 8:].tolist() == stock.solo(path, [IDS], max_new_tokens=4)
 
 
+@pytest.mark.classes("gaudi")
+@pytest.mark.parametrize("family", ["gemma", "mistral", "deepseek_v2"])
+def test_a_class_that_would_score_wrongly_is_refused(family, start):
+    with pytest.raises(ValueError, match="scores would be wrong: pass --model_classes transformers"):
+        start(family=family, own_flags=["--max_graphs"])
+
+
 def test_a_model_that_the_step_refuses_is_not_given_right_padded_prompts(start, runtime):
     assert start(family="mpt", own_flags=["--max_graphs"])[0].use_hpu_graphs is False
     assert start(own_flags=["--max_graphs"])[0].use_hpu_graphs is (runtime.mode == "lazy")
