@@ -9,6 +9,7 @@ from transformers.generation import GenerationMixin
 from .. import runtime as runtimes
 from ..models.adapter import Adapter
 from ..models.description import NotCapturable
+from ..models.families import uncompiled
 from ..models.peft_hooks import remove_adapter_names
 from ..models.select import why_not_static
 from ..runtime.device import Runtime
@@ -66,7 +67,7 @@ class StaticGenerationMixin(GenerationMixin):
             lora = choose_loras(self)
         except NotCapturable as refusal:
             return self._generate_in_parent(call, str(refusal), runtime)
-        with session.exclusive():
+        with session.exclusive(), uncompiled(self):
             session.notice_changes(self, runtime, lora)
             adapter = session.adapter(self, runtime)
             if not isinstance(adapter, str):
@@ -83,7 +84,8 @@ class StaticGenerationMixin(GenerationMixin):
         try:
             return self._generate_in_parent(call, str(adapter), runtime, is_refused=True)
         finally:
-            session.note_passes(runtime, again=True)  # or else it would be verified at every call
+            with session.exclusive(), uncompiled(self):
+                session.note_passes(runtime, again=True)  # or else it would be verified at every call
 
     def _get_hpu_graphs_kwargs(self, model_kwargs: dict[str, Any]) -> dict[str, Any]:
         """The keywords for the graph wrapper on a call's next forward pass.
@@ -114,7 +116,7 @@ class StaticGenerationMixin(GenerationMixin):
         policy = {"hpu_graphs": options.hpu_graphs, "limit_hpu_graphs": options.limit_hpu_graphs}
         loop_class = BeamLoop if request.beams else TokenLoop
         # A NaN in the cache would outlast any mask, and `remove_invalid_values` hides that one is there.
-        keep_cache = options.reuse_cache and not request.config.remove_invalid_values
+        keep_cache = not (options.clear_hpu_graphs_cache or request.config.remove_invalid_values)
         try:
             decoder = session.decoder(runtime, adapter, layout.needed, layout.allocated)
             if request.turn is None:
@@ -131,20 +133,15 @@ class StaticGenerationMixin(GenerationMixin):
             keep_cache = False
             raise
         finally:
-            self._tidy(runtime, keep_cache, keep_graphs=not options.clear_hpu_graphs_cache)
+            with runtime.launch():
+                if not keep_cache:
+                    session.free_caches()
         session.note_passes(runtime)
         output = collector.output()
         stats.graphs_held, stats.cache_bytes = session.held()
         stats.other_graphs_held = session.other_graphs_held()
         session.read_stats = lambda: stats
         return output
-
-    def _tidy(self, runtime: Runtime, keep_cache: bool, keep_graphs: bool) -> None:
-        with runtime.launch():
-            if not keep_cache:
-                self._session.free_caches()
-            elif not keep_graphs:
-                self._session.drop_graphs()
 
     def _generate_in_parent(
         self, call: GenerateCall, reason: str, runtime: Runtime, is_refused: bool = False
