@@ -17,6 +17,7 @@ class Changes:
 
     def __init__(self, runtime: Runtime, models: Sequence[PreTrainedModel]) -> None:
         self._runtime = runtime
+        self._weights = WeightWatch(runtime)
         self._watches = [ChangeWatch(model) for model in models]
 
     def start(self, adapters: Sequence[Adapter], captures: bool) -> None:
@@ -27,12 +28,15 @@ class Changes:
         for watch in self._watches:
             watch.learn()
         # A draft model's stale keys cost drafts, and change no answer.
-        self._weights = WeightWatch(self._runtime, self._watches[0].tensors(), captures)
-        self._weights.compare(is_whole=True)  # so that no request waits for its capture
+        self._captures = captures
+        self._weights.follow(self._watches[0].tensors())
+        self._weights.was_written()
+        self._weights.check_sums_repeat(captures)
 
     def in_structure(self, is_quick: bool = False) -> str | None:
         """The name of something that graphs would miss. The quick look is for steps, which only replay."""
         with self._runtime.launch():
+            self._runtime.flush()  # a lazy write may give a tensor new storage
             suspects = (watch for watch in self._watches if not (is_quick and watch.looks_the_same()))
             return next(filter(None, (watch.change() for watch in suspects)), None)
 
@@ -45,12 +49,12 @@ class Changes:
         return self._weights.was_written()
 
     def compare_weights(self, is_whole: bool) -> PendingComparison:
-        return self._weights.compare(is_whole)
+        return self._weights.compare(is_whole, self._captures)
 
     def accept_weights(self) -> None:
         """The present values are those to compare with from now on."""
         self._weights.was_written()
-        self._weights.compare(is_whole=True)
+        self.compare_weights(is_whole=True)
         refresh_scales(self._adapters[0], self._runtime)
 
     @contextlib.contextmanager

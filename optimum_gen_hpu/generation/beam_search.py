@@ -70,7 +70,7 @@ class BeamCollector(Recorder):
     def _filler(self) -> int:
         """transformers' beam search takes a pad id of 0 for none."""
         config = self._request.config
-        eos = [] if self._request.options.ignore_eos else id_list(config.eos_token_id)
+        eos = id_list(config.eos_token_id)
         return (self._pad or eos[0]) if eos else -1
 
 

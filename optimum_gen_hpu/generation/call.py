@@ -12,7 +12,7 @@ from transformers.generation import GenerationMode
 from .. import compat
 from ..models import unpatched
 from ..models.families import is_gaudi_class
-from ..models.fingerprint import has_user_code
+from ..models.fingerprint import has_foreign_code
 from ..models.media_encoder import is_media_input
 from ..models.peft_hooks import adapter_names
 from ..params import RANGES, UNLIMITED_IN_STOCK
@@ -140,7 +140,7 @@ class GenerateCall:
         The tokens are the same, unless a user's code is to see the whole sequence at each step.
         """
         is_static = self.options.get("static_shapes", self.options.get("lazy_mode"))
-        return bool(is_static) and self.cache is None and not has_user_code(model)
+        return bool(is_static) and self.cache is None and not has_foreign_code(model)
 
     def _exceeds_the_step(self, name: str) -> bool:
         value = getattr(self.config, name)

@@ -17,6 +17,7 @@ from ..models.description import NotCapturable
 from ..models.fallback_forms import WithoutFallbacks
 from ..models.overrides import Overrides
 from ..models.positions import static_limit
+from ..models.real_forms import RealForms
 from ..models.rewrites import bypass_graph_wrappers
 from ..notices import Notices
 from ..runtime.device import Runtime
@@ -109,11 +110,11 @@ class Delegation:
             return self._run_in_transformers(arguments, self._reason)
         gaudi_loop.check_prompt_tuning(model, self._call)
         fault = gaudi_loop.known_fault(model, self._call)
-        if fault is not None and not has_no_other:
-            why = f"{self._reason}, and optimum-habana's loop mishandles {fault}"
-            return self._run_in_transformers(arguments, why)
         if fault is not None:
-            self._notices.say(f"optimum-habana's loop mishandles {fault}, but no other can run this model.")
+            if has_no_other:
+                arguments = gaudi_loop.without_a_cache(model, self._call, arguments, fault)
+            why = f"{self._reason}, and optimum-habana's loop mishandles {fault}"
+            return self._run_in_transformers(arguments, why, keeps_class=has_no_other)
         endings = self._new_endings()
         loop = gaudi_loop.GaudiLoop(model, self._call, endings, self._runtime)
         try:
@@ -128,7 +129,9 @@ class Delegation:
         why = f"{self._reason}, and optimum-habana's loop fails on this call ({failure})"
         return self._run_in_transformers(arguments, why)
 
-    def _run_in_transformers(self, arguments: dict[str, Any], why: str) -> tuple[Any, Endings]:
+    def _run_in_transformers(
+        self, arguments: dict[str, Any], why: str, keeps_class: bool = False
+    ) -> tuple[Any, Endings]:
         options = parse_options(self._call.options, self._runtime, self._notices)
         self._notices.say(f"generate() runs in transformers' own loop, because {why}.")
         for name in options.model.kernel_options():
@@ -142,7 +145,7 @@ class Delegation:
             # Prompt lookup in transformers 4.55 fails without an EOS id, so it gets one that never comes.
             arguments["eos_token_id"] = model.config.get_text_config().vocab_size if drafts else None
         if unpatched.is_patched() or families.is_gaudi_class(model):
-            model = on_stock_loops(model)
+            model = on_stock_loops(model, keeps_class)
             generate = unpatched.generation_mixin().generate
             if "assistant_model" in arguments:
                 arguments["assistant_model"] = on_stock_loops(arguments["assistant_model"])
@@ -152,6 +155,8 @@ class Delegation:
                 bypass_graph_wrappers(runs, overrides)  # a graph would freeze transformers' growing cache
             if drafts or self._call.media_inputs(model):
                 overrides.enter_context(WithoutFallbacks())
+            if model.config.model_type == "deepseek_v2":  # its rotary embedding is complex
+                overrides.enter_context(RealForms())
             _watch(model, endings, _clock(options, overrides), overrides)
             return generate(model, **arguments), endings
 

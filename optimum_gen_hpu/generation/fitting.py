@@ -8,7 +8,7 @@ from ..decoding.buckets import DEFAULT_CHUNK_SIZE
 from ..decoding.decoder import Launch
 from ..decoding.processors import name_of
 from ..decoding.self_check import self_check, without_failed_graphs
-from ..models.adapter import Adapter
+from ..models.adapter import Adapter, ModelOptions
 from ..models.code import is_users_code
 from ..models.code_needs import CodeNeeds
 from ..models.description import NotCapturable
@@ -42,21 +42,23 @@ def fit_call(
     """Raises NotCapturable if the step runs this model, but not this call."""
     options = parse_options(call.options, runtime, session.notices)
     has_cache = not model.config.is_encoder_decoder or (call.has_beams and not is_for_whisper_alone(call))
-    turn = Turn(model, call, session, runtime) if has_cache else None
+    turn = Turn(model, call, session) if has_cache else None
+    if turn is not None and turn.keeps_cache:
+        session.compare_weights(runtime, options.hpu_graphs)
     request = make_request(model, call, options, session, runtime, stats)
     request.turn = turn
     delegation.check_length(model, call, request)
     request.assistant = find_assistant(model, call, session, runtime)
     adapter = _adapter_for(model, request, adapter, session, runtime)
     if options.kv_cache_dtype == "fp8":
-        adapter = session.with_fp8_cache(adapter, runtime)
+        adapter = session.with_fp8_cache(adapter, runtime, options.hpu_graphs)
     if request.prompts.embeds is not None and not adapter.takes_embeds:
         raise NotCapturable("the call passes `inputs_embeds` to a model whose layers need the ids")
     _fit_users_code(call, request, adapter, session.notices)
     if request.beams is not None:
         _check_takes_beams(request, adapter)
     _fit_drafts(request, adapter, session.notices)
-    _fit_model_options(model, call, request, adapter, session.notices)
+    _fit_model_options(model, request, adapter, session.notices)
     if lora is not None:
         if call.media_inputs(model):
             lora.check_media(adapter)
@@ -171,21 +173,15 @@ def _fit_drafts(request: GenerateRequest, adapter: Adapter, notices: Notices) ->
 
 
 def _fit_model_options(
-    model: PreTrainedModel, call: GenerateCall, request: GenerateRequest, adapter: Adapter, notices: Notices
+    model: PreTrainedModel, request: GenerateRequest, adapter: Adapter, notices: Notices
 ) -> None:
     options = request.options.model
     refused = adapter.refused_options(options)
-    if refused and gaudi_loop.is_its_family(model):
+    if refused and request.beams is None and gaudi_loop.is_its_family(model):
         raise NotCapturable(f"the step has no `{refused[0]}` for this model")
-    idle = adapter.idle_options(options)
-    for name in idle:
-        notices.say(f"`{name}` has no effect, since this model has no attention of ours.")
-    if refused and not call.is_plain(model):  # a parent's loop would pass over them too
-        for name in filter(options.kernel_options().__contains__, set(refused) - set(idle)):
-            notices.say(f"`{name}` has no effect on this model.")
-            idle.append(name)
-    options = dataclasses.replace(options, **dict.fromkeys(idle, False))
-    adapter.check_options(options)
+    for name in refused:  # they choose how to compute, and optimum-habana's loop passes over them too
+        notices.say(f"`{name}` has no effect on this model.")
+    options = dataclasses.replace(options, **{name: getattr(ModelOptions, name) for name in refused})
     request.options = dataclasses.replace(request.options, model=options)
 
 

@@ -15,7 +15,7 @@ from ..decoding.plans import CacheSize
 from ..decoding.stop_strings import StopAutomaton, Vocabulary
 from ..models.adapter import Adapter, Speedup
 from ..models.description import NotCapturable
-from ..models.families import is_gaudi_class
+from ..models.families import is_gaudi_class, uncompiled
 from ..models.fingerprint import ChangeWatch
 from ..models.fp8_cache import refresh_scales, with_fp8_cache
 from ..models.lora.peft_layers import is_adapter_state, lora_layers
@@ -108,30 +108,30 @@ class Session:
             self._version = object()
         return self._version
 
-    def compare_weights(self, runtime: Runtime) -> None:
+    def compare_weights(self, runtime: Runtime, captures: bool) -> None:
         """Graphs read the weights as they are, so only a cache that outlives its call needs this."""
         assert self._watch is not None
         with runtime.launch():
-            tensors = self._watch.tensors()
-            if self._weights is None or [*map(id, self._weights.tensors)] != [*map(id, tensors.values())]:
-                self._weights = WeightWatch(runtime, tensors, captures=False)
+            weights = self._weights = self._weights or WeightWatch(runtime)
+            is_comparable = weights.follow(self._watch.tensors())
+            if weights.was_written() or not is_comparable:
                 self._version = object()
-            if self._weights.was_written():
-                self._version = object()
-            self._comparisons.append(self._weights.compare(is_whole=True))
+            self._comparisons.append(
+                weights.compare(True, captures and Speedup.GRAPHS not in self.turned_off())
+            )
 
     def is_as_at(self, version: object, model: PreTrainedModel, runtime: Runtime) -> bool:
         """Whether the model has not changed, but for its choice of adapters. It waits for the card."""
         assert self._watch is not None
-        with runtime.launch():
+        with runtime.launch(), uncompiled(model):
             if self._watch.change(functools.partial(is_adapter_state, lora_layers(model))):
                 return False
-            self.compare_weights(runtime)
+            self.compare_weights(runtime, captures=False)
             return self.version is version
 
-    def with_fp8_cache(self, adapter: Adapter, runtime: Runtime) -> Adapter:
+    def with_fp8_cache(self, adapter: Adapter, runtime: Runtime, captures: bool) -> Adapter:
         """Its scales follow the weights."""
-        self.compare_weights(runtime)
+        self.compare_weights(runtime, captures)
         narrowed = with_fp8_cache(adapter, runtime, self.notices)
         if self._scaled_at.setdefault(narrowed, self.version) is not self.version:
             refresh_scales(narrowed, runtime)
@@ -241,6 +241,8 @@ class Session:
         self.free_caches()
         self._adapters.clear()
         self._assistant = None
+        if self._weights is not None:
+            self._weights.let_go()
         self._has_failed = False
 
     def _make_room(self, runtime: Runtime, model: PreTrainedModel, needed: int) -> None:

@@ -147,10 +147,6 @@ class Adapter(abc.ABC):
         """The names of those that are on but that this model cannot honour."""
         return options.kernel_options()
 
-    def idle_options(self, options: ModelOptions) -> list[str]:
-        """Those of the refused ones that `generate()` passes over with a notice."""
-        return []
-
     def check_options(self, options: ModelOptions) -> None:
         for name in self.refused_options(options):
             hint = " Try transformers' own model class." if is_gaudi_class(self.model) else ""

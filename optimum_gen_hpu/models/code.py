@@ -20,6 +20,7 @@ _LIBRARIES = (
 _OTHER_PACKAGES = {*sys.stdlib_module_names, "safetensors", __name__.partition(".")[0]}
 # Like the libraries', this code is a model's definition. Only verification judges it.
 _PUBLISHED = ("transformers_modules.", "deepspeed.", "neural_compressor.")
+_BRIDGES = ("habana_frameworks.", "optimum_gen_hpu.emulator.")
 _PLAIN_VALUES = (bool, int, float, str, type(None))
 _signature = functools.lru_cache(256)(inspect.signature)
 
@@ -42,10 +43,23 @@ def is_graph_wrapped(module: nn.Module) -> bool:
     return {"forward", "clear_cache", "clear_inputs"} <= vars(module).keys()
 
 
+def is_graph_plumbing(value: object) -> bool:
+    """What `wrap_in_hpu_graph` sets on a module. Our passes go around it."""
+    return callable(value) and _module_of(value).startswith(_BRIDGES)
+
+
+def replaced_forward(module: nn.Module) -> object | None:
+    """A forward pass that was set on the module itself."""
+    forward = vars(module).get("forward")
+    while is_graph_plumbing(forward):
+        forward = getattr(forward, "__wrapped__", None)
+    is_its_own = getattr(forward, "__func__", None) is type(module).forward and forward.__self__ is module  # type: ignore[union-attr]
+    return None if is_its_own else forward
+
+
 def forward_code(module: nn.Module) -> list[object]:
     """Its class's forward pass, and one that was set on the module itself."""
-    is_replaced = "forward" in vars(module) and not is_graph_wrapped(module)
-    return [type(module).forward, module.forward] if is_replaced else [type(module).forward]
+    return [type(module).forward, *filter(None, [replaced_forward(module)])]
 
 
 def homes_of(modules: Iterable[nn.Module]) -> list[ModuleType]:
@@ -155,3 +169,10 @@ def is_untouched(module: nn.Module) -> bool:
     if hooks(module) or "forward" in vars(module):
         return False
     return is_library_code(type(module).forward) and not home_of(type(module)).startswith("peft.")
+
+
+def address_of(tensor: Tensor) -> int:
+    """torch counts `data_ptr` as a write, which would throw away anything derived from the weight."""
+    local = getattr(tensor, "_local_tensor", tensor)  # this rank's part of a sharded weight
+    local.untyped_storage()  # a lazy tensor's address is stale until its storage is asked for
+    return getattr(local, "const_data_ptr", local.data_ptr)()

@@ -22,6 +22,7 @@ from torch.utils._pytree import tree_leaves
 from transformers import PreTrainedModel
 
 from .code import is_users_module
+from .description import NotCapturable
 from .layers import separate_layers
 from .overrides import Overrides
 from .reference import check_tokens
@@ -82,7 +83,7 @@ class _Event(NamedTuple):
 
 
 def find_needs(code: UsersCode, model: PreTrainedModel, rewrites: Rewrites) -> CodeNeeds:
-    """Call it while the code is `leaving_no_trace`."""
+    """Call it while the code is `leaving_no_trace`. Raises NotCapturable."""
     if not code:
         return CodeNeeds()
     traces = []
@@ -231,6 +232,8 @@ class _Calls(TorchFunctionMode):
         if where is None:
             return result
         name = getattr(func, "__name__", "")
+        if name in ("__get__", "detach") and isinstance(result, Tensor) and isinstance(args[0], Tensor):
+            trace.code.note_alias(result, args[0])
         if name == "__len__":  # Python makes a plain int of it
             trace.note_size(name, result)
         elif isinstance(result, torch.Size):
@@ -270,7 +273,7 @@ class _Ops(TorchDispatchMode):
             trace.written = f"a tensor that outlasts the pass, in {trace.caller}"
         name = op.overloadpacket.__name__.rstrip("_")
         if torch.Tag.nondeterministic_seeded in op.tags and "attention" not in name:
-            trace.written = f"torch's random state, in {trace.caller}"
+            raise NotCapturable(f"your code draws random numbers, in {trace.caller}")
         is_alike = torch.Tag.pointwise in op.tags or name in _TOKEN_WISE or _is_whole_slice(name, operands)
         if not is_alike and (inputs := _shapes(args)):
             dims = tree_leaves([operands.get(key) for key in ("dim", "dims")])

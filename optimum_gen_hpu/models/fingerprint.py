@@ -13,7 +13,15 @@ from transformers import PretrainedConfig, PreTrainedModel
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from .bridge_marks import attributes, hooks, post_hooks, pre_hooks
-from .code import function_owners, is_graph_wrapped, is_library_code, shared_functions
+from .code import (
+    address_of,
+    function_owners,
+    is_graph_plumbing,
+    is_graph_wrapped,
+    is_library_code,
+    replaced_forward,
+    shared_functions,
+)
 from .peft_hooks import gives_adapter_names
 from .users_code import UsersCode, code_in_a_pass
 
@@ -59,7 +67,7 @@ class ChangeWatch:
         return name
 
     def looks_the_same(self) -> bool:
-        """Many times quicker than `change`. It misses autocast, and new storage under the same tensor."""
+        """Many times quicker than `change`. It misses autocast, and new storage under the same parameter."""
         if self._glance is None:
             self._glance = _Glance(self._model) if self.change() is None else None
         return bool(self._glance and self._glance.is_current()) and (
@@ -99,10 +107,14 @@ class _Glance:
             for name, value in attributes(module).items():
                 self._holders += () if name in _BOOKKEEPING else _holders_in(value, seen, _DEEPEST)
         self._held = self._read()
+        # In lazy mode, `.data =` takes the storage from under a graph, unless the tensor is a parameter.
+        self._buffers = list(model.buffers())
+        self._addresses = list(map(address_of, self._buffers))
 
     def is_current(self) -> bool:
         held = self._read()
-        return len(held) == len(self._held) and all(map(operator.is_, held, self._held))
+        is_same = len(held) == len(self._held) and all(map(operator.is_, held, self._held))
+        return is_same and self._addresses == list(map(address_of, self._buffers))
 
     def _read(self) -> list[object]:
         return [*map(type, self._modules), *chain.from_iterable(self._holders)]
@@ -181,12 +193,12 @@ def _fingerprint(model: PreTrainedModel) -> Fingerprint:
     configs: dict[int, Hashable] = {}  # most layers hold the same one
     modules = dict(model.named_modules())
     for path, module in modules.items():
-        parts[path, "forward"] = id(module), id(type(module).forward), id(vars(module).get("forward"))
+        parts[path, "forward"] = id(module), id(type(module).forward), id(replaced_forward(module))
         parts[path, "hooks"] = tuple(
             key for key, hook in hooks(module).items() if not gives_adapter_names(hook)
         )
         for name, value in attributes(module).items():
-            if name not in _BOOKKEEPING:
+            if name not in _BOOKKEEPING and not is_graph_plumbing(value):
                 parts[path, name] = _snapshot(value, configs, _DEEPEST)
         for name, tensor in (*module._parameters.items(), *module._buffers.items()):
             parts[path, name] = _snapshot(tensor, configs, _DEEPEST)
@@ -206,7 +218,7 @@ def _snapshot(value: object, configs: dict[int, Hashable], depth: int) -> Hashab
     if value is None or isinstance(value, (int, str, torch.dtype)):
         return value
     if isinstance(value, torch.Tensor):
-        return id(value), _address(value), value.dtype, value.shape
+        return id(value), address_of(value), value.dtype, value.shape
     if isinstance(value, Number):
         return repr(value)  # NaN would differ from itself
     if isinstance(value, PretrainedConfig) and depth:
@@ -218,10 +230,3 @@ def _snapshot(value: object, configs: dict[int, Hashable], depth: int) -> Hashab
     if isinstance(value, list | tuple | set | frozenset) and depth:
         return tuple(_snapshot(item, configs, depth - 1) for item in value)
     return id(value) if callable(value) else None
-
-
-def _address(tensor: torch.Tensor) -> int:
-    """torch counts `data_ptr` as a write, which would throw away anything derived from the weight."""
-    local = getattr(tensor, "_local_tensor", tensor)  # this rank's part of a sharded weight
-    local.untyped_storage()  # a lazy tensor's address is stale until its storage is asked for
-    return getattr(local, "const_data_ptr", local.data_ptr)()

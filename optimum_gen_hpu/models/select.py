@@ -13,7 +13,7 @@ from ..runtime.failures import recover
 from ..runtime.guard import is_guard_trustworthy
 from . import families
 from .adapter import Adapter, Speedup
-from .code import forward_parameters, home_of, is_users_code
+from .code import forward_parameters, is_users_code
 from .code_needs import CodeNeeds, find_needs
 from .description import Description, NotCapturable
 from .experts.blocks import Block, find_blocks
@@ -176,7 +176,8 @@ def _choose(
     """A `known` candidate is not verified again."""
     rewrites = Rewrites(blocks, forms)
     is_gaudi = stock is not model
-    has_own_code = is_gaudi and (loses_code(stock, model) or bool(blocks and _is_split(model)))
+    is_split = bool(blocks) and families.is_split_by_deepspeed(model)
+    has_own_code = is_gaudi and (loses_code(stock, model) or is_split)
     runs_code = model if has_own_code else stock
     with _refusing("its own forward pass fails on a short prompt"):
         needs = CodeNeeds() if model.device.type == "meta" else find_needs(code, runs_code, rewrites)
@@ -254,11 +255,6 @@ def _may_run_its_own_pass(model: PreTrainedModel, description: Description) -> b
     # Its Llama applies a linear factor twice, which few tokens barely show, and the dynamic kinds keep state.
     has_plain_rope = compat.rope_parameters(model.config)["rope_type"] in ("default", "llama3", "yarn")
     return has_plain_rope and "token_idx" in forward_parameters(model)
-
-
-def _is_split(model: PreTrainedModel) -> bool:
-    """Under DeepSpeed, optimum-habana's experts add up the ranks' parts in code that the twin lacks."""
-    return any(home_of(type(module)).startswith("deepspeed.") for module in model.modules())
 
 
 def _first_verified(

@@ -75,9 +75,6 @@ class StockAdapter(DecoderOnlyAdapter):
     def refused_options(self, options: ModelOptions) -> list[str]:
         return [] if self._attention and self._attention.takes_kernel_options else options.kernel_options()
 
-    def idle_options(self, options: ModelOptions) -> list[str]:
-        return [] if self._attention or self._has_alibi else options.kernel_options()
-
     def why_no_beams(self, columns: int) -> str | None:
         if self._has_alibi and self.model.config.model_type != "bloom":
             return "it folds ALiBi into its mask"

@@ -26,7 +26,7 @@ from transformers import GenerationMixin, PretrainedConfig, PreTrainedModel
 
 from .attention_plug import attention_function
 from .bridge_marks import hooks
-from .code import forward_code, function_owners, functions_of, home_of, is_graph_wrapped, is_users_code
+from .code import address_of, forward_code, function_owners, functions_of, home_of, is_users_code
 from .overrides import Overrides
 
 _PLAIN = (Number, str, bytes, type(None), type(...), range, slice, enum.Enum, torch.dtype, torch.device)
@@ -66,6 +66,7 @@ class UsersCode:
         self.used_up: str | None = None  # something that a pass of ours would take values from
         self._places: list[_Place] = []
         self._originals: dict[int, tuple[Tensor, Tensor]] = {}  # of the tensors that it has written
+        self._aliases: dict[int, tuple[Tensor, Tensor]] = {}
         known = -1
         while self._functions and known < len(
             self._names
@@ -95,9 +96,18 @@ class UsersCode:
         places = zip(self._places, self._values, strict=True)
         return next((place.name for place, old in places if not _are_same(old, place.read())), None)
 
+    def note_alias(self, alias: Tensor, tensor: Tensor) -> None:
+        """torch does not say whose values `.data` and `detach()` share."""
+        if id(origin := self._origin_of(tensor)) in self.tensors:
+            self._aliases[id(alias)] = alias, origin
+
+    def _origin_of(self, tensor: Tensor) -> Tensor:
+        base = _base_of(tensor)
+        return self._aliases.get(id(base), (base, base))[1]
+
     def note_write(self, tensor: Tensor) -> bool:
         """Before an op writes to it. Returns whether it outlasts the pass, and if so keeps its values."""
-        base = _base_of(tensor)
+        base = self._origin_of(tensor)
         if id(base) in self.tensors and id(base) not in self._originals:
             self._originals[id(base)] = base, base.clone()
         return id(base) in self.tensors
@@ -110,7 +120,6 @@ class UsersCode:
                 for model in self._models:
                     overrides.before(model, self._restore)
                 overrides.callback(self._restore)
-                overrides.callback(torch.set_rng_state, torch.get_rng_state())
             yield
 
     def _restore(self) -> None:
@@ -144,6 +153,7 @@ class UsersCode:
     def _visit(self, name: str, value: object) -> None:
         if isinstance(value, Tensor) and value.device.type == self._model.device.type:
             self.tensors[id(_base_of(value))] = _base_of(value)
+            self._places.append(_Place(name, lambda: [address_of(value)], lambda _: None))
         elif isinstance(value, Tensor | np.ndarray):
             self._add_host_values(name, value)
         elif isinstance(value, dict | list | deque | set | tuple | frozenset):
@@ -211,7 +221,9 @@ class UsersCode:
             self._add_attributes(name, vars(value), lambda key, held: is_whole or self._is_named(key, held))
 
     def _is_named(self, name: str, value: object) -> bool:
-        is_operator = name.startswith("__") and name != "__init__" and isinstance(value, FunctionType)
+        is_operator = (
+            name.startswith("__") and name != "__init__" and callable(value) and is_users_code(value)
+        )
         is_computed = not name.startswith("__") and not self._names.isdisjoint(
             ("getattr", "vars", "__dict__")
         )
@@ -289,7 +301,7 @@ def _functions_in(model: PreTrainedModel) -> list[tuple[str, object]]:
     modules = dict(model.named_modules())
     found = list(code_in_a_pass(model))
     for path, module in modules.items():
-        own = {} if module is model or is_graph_wrapped(module) else vars(module)
+        own = {} if module is model else vars(module)
         found += [(path, value) for name, value in own.items() if callable(value) and _is_in_a_pass(name)]
     for owner in function_owners(list(modules.values())):
         for name, function in functions_of(owner):

@@ -121,9 +121,10 @@ def test_gpt_neox_in_bfloat16_runs_its_own_forward_pass_on_a_card(says_hpu, tiny
 
 
 @pytest.mark.parametrize("family", ["bloom", "gemma2", "t5"])
-def test_attention_that_the_kernel_cannot_compute_is_refused(family, tiny):
-    with pytest.raises(ValueError, match="`use_flash_attention` is not supported"):
-        generate(tiny(family), PROMPTS, max_new_tokens=2, **FLASH)
+def test_attention_that_the_kernel_cannot_compute_runs_without_it(family, tiny, stock, caplog):
+    model = tiny(family)
+    assert generate(model, PROMPTS, max_new_tokens=3, **FLASH) == stock.solo(model, PROMPTS, max_new_tokens=3)
+    assert model.generation_stats.delegated is None and "`use_flash_attention` has no effect" in caplog.text
 
 
 @pytest.mark.classes("transformers")

@@ -190,7 +190,7 @@ def test_a_cache_that_is_never_used_costs_only_a_look_at_the_weights(tiny, runti
             outputs.append(model.generate(**inputs, **RETURNING | {"return_dict_in_generate": returns}))
         works.append(work)
     with emulator.measure() as look:
-        model._session.compare_weights(runtime)
+        model._session.compare_weights(runtime, captures=True)
     assert works[2] == works[3]
     assert works[2].bytes_moved == works[1].bytes_moved + look.bytes_moved
 

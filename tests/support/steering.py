@@ -55,6 +55,12 @@ def from_a_closure(model):
     return turn_on
 
 
+def from_new_storage(model):
+    vector = 0 * direction(model)
+    _on_mlp(model, lambda states: states + vector)
+    return lambda: setattr(vector, "data", 4 * direction(model))
+
+
 def from_a_global(model):
     vector = direction(model)
     globals()["STRENGTH"] = 0.0
@@ -124,7 +130,7 @@ def counting_passes(model):
 
 def counting_in_a_tensor(model):
     passes, strength, vector = *torch.zeros(2, device=model.device).clone().unbind(), direction(model)
-    _on_mlp(model, lambda states: states + passes.add_(1) % 3 * strength * vector)
+    _on_mlp(model, lambda states: states + passes.data.add_(1) % 3 * strength * vector)
     return lambda: strength.fill_(4)
 
 
@@ -138,6 +144,7 @@ def from_an_iterator(model):
 TOKEN_WISE = {
     "tensor": _by_tensor(lambda states, shift: states + shift),
     "closure": from_a_closure,
+    "storage": from_new_storage,
     "global": from_a_global,
     "object": from_an_object,
     "array": from_an_array,

@@ -13,7 +13,6 @@ from ...decoding.decoder import Decoder
 from ...models.adapter import Adapter
 from ...models.description import NotCapturable
 from ...models.media import Media
-from ...runtime.device import Runtime
 from ..call import GenerateCall
 from ..inputs import Prompts, Ragged
 from ..lora import LoraChoice
@@ -24,9 +23,7 @@ from .reuse import Reuse, lacks_history, media_of, own_length, reuse_own, reuse_
 
 
 class Turn:
-    def __init__(
-        self, model: PreTrainedModel, call: GenerateCall, session: Session, runtime: Runtime
-    ) -> None:
+    def __init__(self, model: PreTrainedModel, call: GenerateCall, session: Session) -> None:
         """Raises NotCapturable, before any input is read, for a cache that the step cannot take."""
         self._model = model
         self._call = call
@@ -35,8 +32,7 @@ class Turn:
         self._past: Past | None = None
         self.reuse: Reuse | None = None
         self.is_continued = self._given is not None and self._check_given(self._given)
-        if self._given is not None or call.config.return_dict_in_generate:
-            session.compare_weights(runtime)
+        self.keeps_cache = self._given is not None or bool(call.config.return_dict_in_generate)
 
     @property
     def has_earlier_media(self) -> bool:
@@ -95,7 +91,7 @@ class Turn:
         self, decoder: Decoder, blocks: Sequence[Sequence[int]], new_ids: np.ndarray, counts: Sequence[int]
     ) -> ReturnedCache | None:
         """`new_ids` [B, N] are the output's new columns, of which each row has made `counts`."""
-        if self._given is None and not self._call.config.return_dict_in_generate:
+        if not self.keeps_cache:
             return None
         past = self._past_of(new_ids)
         if not decoder.adapter.state_shapes:  # no block holds a recurrent state
