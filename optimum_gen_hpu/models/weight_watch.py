@@ -44,7 +44,9 @@ class WeightWatch:
         self._graphs = GraphCache(runtime.device)
         self._layouts: list[object] = []
         self._versions: list[int] = []
-        self.let_go()
+        self._tensors: list[Tensor] = []
+        # Each layer's tensors are one region, so layers share a recipe.
+        self._layers: defaultdict[str, list[Tensor]] = defaultdict(list)
 
     def follow(self, tensors: Mapping[str, Tensor]) -> bool:
         """Returns whether they can be compared with those before."""
@@ -64,9 +66,8 @@ class WeightWatch:
     def let_go(self) -> None:
         """Of all that keeps the weights on the card. The digests stay."""
         self._graphs.clear()
-        self._tensors: list[Tensor] = []
-        # Each layer's tensors are one region, so layers share a recipe.
-        self._layers: defaultdict[str, list[Tensor]] = defaultdict(list)
+        self._tensors = []
+        self._layers.clear()
 
     def was_written(self) -> bool:
         """By the version counters, since the last call. It needs no work on the card."""
