@@ -34,6 +34,7 @@ class EngineSizes:
     has_draft_model: bool = False
     lines_up: bool = True  # whether the pool lines a step's blocks up, so that it can read them in place
     short_row: int = SHORT_ROW  # as in `StepPlanner`
+    most_columns: int | None = None  # that the model's own attention takes
 
     @classmethod
     def wanted(cls, slots: int, max_length: int, block_size: int, chunk_size: int) -> "EngineSizes":
@@ -73,6 +74,7 @@ class EngineSizes:
             self,
             by_blocks=adapter.attends_by_blocks or not adapter.cache_shapes,
             window=adapter.windows_read[0],
+            most_columns=adapter.max_length,
             reuses_prefixes=not adapter.state_shapes,
             # FP8 attention rounds by blocks, so a request's tokens would depend on whether it runs alone.
             short_row=0 if any(shape.in_fp8 for shape in adapter.cache_shapes) else SHORT_ROW,
@@ -96,9 +98,11 @@ class EngineSizes:
             by_blocks=draft.attends_by_blocks,
             window=draft.windows_read[0],
             lines_up=False,
+            most_columns=draft.max_length,
         )
 
     def _buckets(self, padding: int) -> Buckets:
         """A model's own attention may need a column for each fed token, also past the sequence's end."""
         longest = self.max_length if self.by_blocks else self.max_length + padding
+        longest = min(longest, self.most_columns or longest)
         return Buckets(max_length=longest, max_rows=self.slots, coarse=True)

@@ -5,26 +5,32 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
-from transformers.generation import LogitsProcessorList, StoppingCriteriaList
+from transformers.generation import GenerationMode, LogitsProcessorList, StoppingCriteriaList
 from transformers.utils import ModelOutput
 
+from .. import compat
+from ..checks import id_list
 from ..errors import first_line
 from ..models import families, unpatched
 from ..models.description import NotCapturable
 from ..models.fallback_forms import WithoutFallbacks
 from ..models.overrides import Overrides
-from ..models.positions import static_limit
+from ..models.positions import rope_switch, static_limit, why_padding_counts
 from ..models.rewrites import bypass_graph_wrappers
+from ..models.rotary import forget_earlier_passes
 from ..notices import Notices
+from ..runtime import PassCounters
 from ..runtime.device import Runtime
 from . import gaudi_loop
 from .call import GenerateCall, on_stock_loops
 from .chat.returned import DeferredCache
 from .endings import Criterion, Endings
 from .options import Options, parse_options
+from .padding import RowsApart, unsplittable_input, without_padding
 from .processors import with_extras
 from .request import GenerateRequest
 from .stats import GenerationStats
@@ -71,6 +77,9 @@ class Delegation:
         self._runtime = runtime
         self._notices = notices
         self._is_refused = is_refused
+        fed = _most_columns(model, call) - 1  # the last token is never fed
+        self._is_past_switch = fed > (rope_switch(model.config) or fed)
+        self._why_apart = why_padding_counts(model.config, fed)
         for name in _STATIC_ONLY:
             default = getattr(Options, name)
             if call.options.pop(name, default) != default:
@@ -85,11 +94,12 @@ class Delegation:
         inputs = (call.named.get("inputs"), *call.model_inputs.values())
         given = [value for value in inputs if isinstance(value, Tensor)]
         home = given[0].device if given else device
+        real = self._padded_rows() if self._why_apart else None
         if isinstance(call.cache, DeferredCache):
             self._fill(call.cache, prompts=len(given[0]) if given else 1)
         with self._runtime.launch():
             arguments = {name: _moved(v, device) for name, v in {**call.named, **call.keywords}.items()}
-            output, endings = self._run_in_a_loop(arguments)
+            output, endings = self._run_in_a_loop(arguments, real)
             output = _moved(output, home)
         sequences = getattr(output, "sequences", output)
         return output, functools.partial(_read_stats, endings, sequences, self._reason, self._runtime)
@@ -102,18 +112,56 @@ class Delegation:
             with self._runtime.launch():
                 self._call.cache.batch_repeat_interleave(self._call.config.num_beams)
 
-    def _run_in_a_loop(self, arguments: dict[str, Any]) -> tuple[Any, Endings]:
+    def _mask(self, arguments: dict[str, Any]) -> Tensor | None:
+        """As the loop will take it. None for an encoder-decoder model, whose mask is the encoder's."""
+        ids = arguments.get("inputs", arguments.get("input_ids"))
+        mask = arguments.get("attention_mask")
+        pad = self._call.config.pad_token_id
+        if mask is None and ids is not None and pad not in (None, *id_list(self._call.config.eos_token_id)):
+            mask = ids != pad
+        is_plain = isinstance(mask, Tensor) and mask.dim() == 2
+        return mask if is_plain and not self._model.config.is_encoder_decoder else None
+
+    def _padded_rows(self) -> np.ndarray | None:
+        """[prompts, width]: which tokens are no padding. None if all. Raises if the rows cannot run apart."""
+        call = self._call
+        inputs = call.model_inputs | ({"input_ids": call.named["inputs"]} if "inputs" in call.named else {})
+        mask = self._mask(inputs)
+        real = None if mask is None else self._runtime.read([mask], PassCounters())[0].numpy() != 0
+        if real is None or real.all():
+            return None
+        obstacle = None
+        if name := unsplittable_input(inputs, real.shape):
+            obstacle = f"this `{name}`"
+        elif "custom_generate" in call.named:
+            obstacle = "`custom_generate`"
+        elif call.mode in (GenerationMode.CONTRASTIVE_SEARCH, GenerationMode.DOLA_GENERATION):
+            obstacle = call.mode.value.replace("_", " ")
+        elif not real.any(1).all():
+            obstacle = "an empty prompt"
+        if obstacle:
+            raise ValueError(
+                f"Padded prompts are not supported with {obstacle}, since {self._why_apart}. "
+                "Pass one prompt at a time, without padding."
+            )
+        return real
+
+    def _run_in_a_loop(self, arguments: dict[str, Any], real: np.ndarray | None) -> tuple[Any, Endings]:
         model = self._model
         has_no_other = gaudi_loop.has_no_other_loop(model)
         if not has_no_other and not gaudi_loop.is_its_family(model, self._is_refused):
-            return self._run_in_transformers(arguments, self._reason)
+            return self._run_in_transformers(arguments, self._reason, real)
         gaudi_loop.check_prompt_tuning(model, self._call)
         fault = gaudi_loop.known_fault(model, self._call)
-        if fault is not None and not has_no_other:
-            why = f"{self._reason}, and optimum-habana's loop mishandles {fault}"
-            return self._run_in_transformers(arguments, why)
+        if self._is_past_switch:
+            fault = "rotary frequencies that change"
+        elif real is not None:
+            fault = "padding in this family"
+        if fault is not None and has_no_other:
+            raise ValueError(f"optimum-habana's loop mishandles {fault}, and no other can run this model.")
         if fault is not None:
-            self._notices.say(f"optimum-habana's loop mishandles {fault}, but no other can run this model.")
+            why = f"{self._reason}, and optimum-habana's loop mishandles {fault}"
+            return self._run_in_transformers(arguments, why, real)
         endings = self._new_endings()
         loop = gaudi_loop.GaudiLoop(model, self._call, endings, self._runtime)
         try:
@@ -128,7 +176,9 @@ class Delegation:
         why = f"{self._reason}, and optimum-habana's loop fails on this call ({failure})"
         return self._run_in_transformers(arguments, why)
 
-    def _run_in_transformers(self, arguments: dict[str, Any], why: str) -> tuple[Any, Endings]:
+    def _run_in_transformers(
+        self, arguments: dict[str, Any], why: str, real: np.ndarray | None = None
+    ) -> tuple[Any, Endings]:
         options = parse_options(self._call.options, self._runtime, self._notices)
         self._notices.say(f"generate() runs in transformers' own loop, because {why}.")
         for name in options.model.kernel_options():
@@ -136,6 +186,9 @@ class Delegation:
         model = self._model
         generate = self._parent_generate
         drafts = options.prompt_lookup_num_tokens
+        if self._is_past_switch or real is not None:
+            self._without_wider_passes(arguments, drafts)
+            drafts = 0
         if drafts:
             arguments["prompt_lookup_num_tokens"] = drafts
         if options.ignore_eos:
@@ -152,13 +205,67 @@ class Delegation:
                 bypass_graph_wrappers(runs, overrides)  # a graph would freeze transformers' growing cache
             if drafts or self._call.media_inputs(model):
                 overrides.enter_context(WithoutFallbacks())
+            if rope_switch(model.config):
+                forget_earlier_passes(model, overrides)
+            if real is not None:
+                self._notices.say(
+                    f"prompts of different lengths run apart and return no cache, since {self._why_apart}."
+                )
+                model = RowsApart(model, real, self._runtime).stand_in()
+                generate = functools.partial(_without_cache, generate)
             _watch(model, endings, _clock(options, overrides), overrides)
+            mask = self._mask(arguments)
+            if mask is not None and mask.shape[1] == self._call.prompt_width(model):
+                counts_prompt = not self._call.config.min_new_tokens
+                overrides.around(
+                    model, "_get_logits_processor", functools.partial(_unpadded, mask, counts_prompt)
+                )
             return generate(model, **arguments), endings
+
+    def _without_wider_passes(self, arguments: dict[str, Any], drafts: int) -> None:
+        """A pass of several drafts, or of part of a prompt, would have another longest position."""
+        is_on = {
+            "assistant_model": arguments.pop("assistant_model", None) is not None,
+            "prompt_lookup_num_tokens": drafts,
+            "prefill_chunk_size": self._call.config.prefill_chunk_size,
+        }
+        for name in filter(is_on.get, is_on):
+            self._notices.say(f"`{name}` has no effect, since {self._why_apart}.")
+            arguments[name] = None
 
     def _new_endings(self) -> Endings:
         call = self._call
         ignore_eos = bool(call.options.get("ignore_eos"))
         return Endings(call.config, call.mode, ignore_eos, call.prompt_width(self._model))
+
+
+def _most_columns(model: PreTrainedModel, call: GenerateCall) -> int:
+    """An upper bound. A mask also covers what a cache holds, and the default length counts new tokens."""
+    given = (call.model_inputs.get(name) for name in ("attention_mask", "inputs_embeds"))
+    widths = [each.shape[1] for each in given if isinstance(each, Tensor) and each.dim() > 1]
+    width = max([call.prompt_width(model), *widths])
+    new = call.config.max_new_tokens
+    if new is None and not call.default_max_length:
+        return max(int(call.config.max_length), width + 1)
+    return width + int(new or 20)
+
+
+def _without_cache(generate: Callable[..., Any], model: PreTrainedModel, **arguments: Any) -> Any:
+    output = generate(model, **arguments)
+    if not isinstance(output, ModelOutput):
+        return output
+    return type(output)(**{name: value for name, value in output.items() if name != compat.CACHE_NAME})
+
+
+def _unpadded(
+    mask: Tensor, counts_prompt: bool, build: Callable[..., LogitsProcessorList], **arguments: Any
+) -> LogitsProcessorList:
+    """The user's own processors see the batch as it is."""
+    built = build(**arguments)
+    own = arguments.get("logits_processor") or ()
+    if arguments["input_ids_seq_length"] == mask.shape[1]:  # or else the model is drafting for itself
+        built[:] = [each if each in own else without_padding(each, mask, counts_prompt) for each in built]
+    return built
 
 
 def _watch(model: PreTrainedModel, endings: Endings, extras: list[Criterion], overrides: Overrides) -> None:

@@ -61,8 +61,10 @@ class _OnHost:
         self.axes = axes
         near, self._is_complex = self._run(np.array(_SAMPLED))
         with_far, _ = self._run(np.array([*_SAMPLED, _FAR]))
-        if not all(torch.allclose(a, b[..., :-1, :], 0, 1e-2) for a, b in zip(near, with_far, strict=True)):
-            raise ValueError("its frequencies follow the longest position")
+        first, _ = self._run(np.array(_SAMPLED[:1]))
+        for part, far in zip((*near, *first), with_far * 2, strict=True):
+            if not torch.allclose(part, far[..., : part.shape[-2], :], 0, 1e-2):
+                raise ValueError("its frequencies follow the longest position")
         self._columns = self._find_columns() if axes and near[0].dim() == 3 else None
         # Some models have a module in each layer, and those share a table.
         self.key = axes, near[0].dtype, *(part.float().numpy().tobytes() for part in near)
@@ -181,6 +183,31 @@ class _SmallAngles(TorchFunctionMode):
                 angles = angles - turns * part
             args = *args[:-1], angles
         return func(*args, **(kwargs or {}))
+
+
+def forget_earlier_passes(model: nn.Module, overrides: Overrides) -> None:
+    """Dynamic rope keeps the frequencies of the longest pass so far, in any call. Now each pass starts anew."""
+
+    def rotate(module: nn.Module, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        state = vars(module)
+        before = dict(state)
+        # Some write to a buffer in place, and others register a new one.
+        state["_buffers"] = {n: b.clone() if "inv_freq" in n else b for n, b in module._buffers.items()}
+        for name in [name for name in state if name.endswith("max_seq_len_cached")]:
+            prefix = name.removesuffix("max_seq_len_cached")
+            original = getattr(module, f"{prefix}original_inv_freq", None)
+            if original is not None and state[name] > module.original_max_seq_len:
+                state[name] = module.original_max_seq_len
+                module._buffers[f"{prefix}inv_freq"] = original.to(model.device)
+        try:
+            return forward(*args, **kwargs)
+        finally:
+            for name in state.keys() - before.keys():
+                del state[name]
+            state.update(before)
+
+    for module in filter(_is_rotary, model.modules()):
+        overrides.around(module, "forward", functools.partial(rotate, module))
 
 
 def _is_rotary(module: nn.Module) -> bool:

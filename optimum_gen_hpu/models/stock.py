@@ -11,6 +11,7 @@ from ..cache.access import CacheAccess, Store
 from .adapter import DecoderOnlyAdapter, ModelOptions, Speedup
 from .batch import Batch
 from .cache_view import CacheView
+from .causal_buffers import CausalBuffers
 from .code import forward_parameters
 from .description import Description
 from .experts.forms import copied_bytes
@@ -52,7 +53,10 @@ class StockAdapter(DecoderOnlyAdapter):
         has_alibi = getattr(model.config, "alibi", "position_ids" not in forward_parameters(model))
         has_windows = any(reach.window for reach in self.reaches)
         self._has_alibi = bool(has_alibi and attention is None and self.cache_shapes and not has_windows)
+        if self._has_alibi:
+            self.max_length = None  # it takes the fed tokens for the last columns, so padding needs its own
         self._rotaries = description.rotaries
+        self._causal_buffers = None if attention else CausalBuffers(model)
         self._fused = FusedKernels(model, [call.module for call in description.attention_calls])
         self._scans = Scans(list(model.modules()))
         self.speedups = self._fused.speedups | ({Speedup.ATTENTION} if attention else set())
@@ -107,6 +111,8 @@ class StockAdapter(DecoderOnlyAdapter):
                 )
             elif self.cache_shapes:
                 kwargs["attention_mask"] = self._set_masks(batch, overrides)
+            if self._causal_buffers is not None:
+                self._causal_buffers.apply(overrides)
             self._scans.apply(overrides, batch.states)
             if batch.media:
                 assert self.language_model is not None
