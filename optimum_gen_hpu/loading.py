@@ -200,7 +200,7 @@ def _load_model(
     """On the host, unless it is quantized or sharded."""
     import torch
 
-    from optimum_gen_hpu.checkpoint.load import auto_class, load_model, quantization_settings
+    from optimum_gen_hpu.checkpoint.load import load_model, load_named_class, quantization_settings
     from optimum_gen_hpu.checkpoint.schemes import UnknownScheme
     from optimum_gen_hpu.compat import DTYPE_NAME
 
@@ -219,7 +219,9 @@ def _load_model(
                 raise
             logger.warning("transformers' own loader takes %s, since %s.", name, error)
     options[DTYPE_NAME] = dtype if dtype == "auto" else getattr(torch, dtype)
-    return auto_class(config).from_pretrained(name, **options)
+    return load_named_class(
+        config, lambda auto: auto.from_pretrained(name, output_loading_info=True, **options)
+    )[0]
 
 
 def _choose_tokenizer(

@@ -3,13 +3,14 @@
 import copy
 import os
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
 import torch
 import transformers
 from transformers import AutoConfig, PretrainedConfig, PreTrainedModel
+from transformers.models.auto import modeling_auto
 
 from .. import compat
 from .. import runtime as runtimes
@@ -29,6 +30,15 @@ from .placing import Placer
 from .schemes import Scheme, UnknownScheme, scheme_of
 
 _WORTH_MENTIONING = 0.1  # of a model's weights
+_TEXT = "AutoModelForCausalLM"
+_IMAGES = "AutoModelForImageTextToText"
+_AUTO_CLASSES = {
+    _TEXT: "MODEL_FOR_CAUSAL_LM_MAPPING_NAMES",
+    _IMAGES: "MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES",
+    "AutoModelForMultimodalLM": "MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES",
+}
+
+_Loaded = tuple[PreTrainedModel, Mapping[str, Any]]
 
 
 def load_model(
@@ -88,12 +98,38 @@ def quantization_settings(config: PretrainedConfig) -> Mapping[str, Any] | None:
 
 
 def auto_class(config: PretrainedConfig) -> Any:
+    """The one that gives the class that the checkpoint names, or else the class with the most of its parts."""
     if config.is_encoder_decoder:
         return transformers.AutoModelForSeq2SeqLM
-    is_causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
-    if not is_causal and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
-        return transformers.AutoModelForImageTextToText
-    return transformers.AutoModelForCausalLM
+    hub_classes = getattr(config, "auto_map", None) or {}
+    classes = {
+        auto: hub_classes.get(auto, "").rpartition(".")[2]
+        or getattr(modeling_auto, names, {}).get(config.model_type)
+        for auto, names in _AUTO_CLASSES.items()
+        if hasattr(transformers, auto)
+    }
+    named = [auto for auto, name in classes.items() if name in (config.architectures or ())]
+    known = [auto for auto in (_IMAGES, _TEXT) if classes[auto]]
+    return getattr(transformers, [*named, *known, _TEXT][0])
+
+
+def load_named_class(config: PretrainedConfig, load: Callable[[Any], _Loaded]) -> _Loaded:
+    """`load(auto class)` gives a model and transformers' report. No weight is left at a random value.
+
+    Tuning on text often drops a checkpoint's vision tower, and keeps its config.
+    """
+    auto = auto_class(config)
+    model, report = load(auto)
+    text_name = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(config.model_type)
+    if report["missing_keys"] and text_name and not type(model).__name__.endswith(text_name):
+        decoder = {id(weight) for weight in model.get_decoder().parameters()}
+        missing = (weight for key, weight in model.named_parameters() if key in report["missing_keys"])
+        if auto is not transformers.AutoModelForCausalLM and decoder.isdisjoint(map(id, missing)):
+            del model, missing
+            model, report = load(transformers.AutoModelForCausalLM)
+    if report["missing_keys"]:
+        raise ValueError(f"the checkpoint lacks {_some(sorted(report['missing_keys']))}")
+    return model, report
 
 
 def _chosen_dtype(dtype: torch.dtype | str, config: PretrainedConfig) -> torch.dtype:
@@ -130,23 +166,21 @@ def deferred_model(
     has_scheme: bool = False,
 ) -> PreTrainedModel:
     """As `from_pretrained` makes it, with a deferred tensor for each weight."""
-    # Only a model's own class loads given tensors, and only the auto class knows which that is.
-    is_speech = type(config) in transformers.MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING
-    auto = (
-        transformers.AutoModelForSpeechSeq2Seq
-        if is_speech and config.is_encoder_decoder
-        else auto_class(config)
-    )
-    with torch.device("meta"):
-        empty = auto.from_config(copy.deepcopy(config), trust_remote_code=trust_remote_code)
-    own_config = config if type(empty.config) is type(config) else config.get_text_config()
+    is_speech = config.is_encoder_decoder and type(config) in transformers.MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING
     options: dict[str, object] = {compat.DTYPE_NAME: dtype, "attn_implementation": attn_implementation}
     options["use_kernels"] = False  # version 5 would look on the Hub for kernels, and refuse a Gaudi
-    model, report = type(empty).from_pretrained(
-        None, config=own_config, state_dict=tensors, output_loading_info=True, **options
-    )
-    if report["missing_keys"]:
-        raise ValueError(f"the checkpoint lacks {_some(sorted(report['missing_keys']))}")
+
+    def load(auto: Any) -> _Loaded:
+        # Only a model's own class loads given tensors, and only the auto class knows which that is.
+        auto = transformers.AutoModelForSpeechSeq2Seq if is_speech else auto
+        with torch.device("meta"):
+            empty = auto.from_config(copy.deepcopy(config), trust_remote_code=trust_remote_code)
+        own_config = config if type(empty.config) is type(config) else config.get_text_config()
+        return type(empty).from_pretrained(
+            None, config=own_config, state_dict=dict(tensors), output_loading_info=True, **options
+        )
+
+    model, report = load_named_class(config, load)
     # AWQ, for one, scales the activations of some models. Without those scales the results would be wrong.
     unused = [key for key in sorted(report["unexpected_keys"]) if "scale" in key.rpartition(".")[2]]
     if has_scheme and unused:

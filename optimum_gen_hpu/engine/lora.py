@@ -11,6 +11,7 @@ from ..decoding.buckets import doubling
 from ..models.adapter import Adapter
 from ..models.lora.bank import Factors, LoraBank, LoraRows, Target, bytes_per_line
 from ..models.lora.files import rank_of, read_lora
+from ..models.lora.names import paths_in
 from ..models.lora.targets import find_targets, has_peft_layers, why_no_target
 from ..models.sharding.shares import share_of
 from ..params import check_range
@@ -89,13 +90,23 @@ class Loras:
         return lora
 
     def check(self, lora: Lora) -> None:
-        """Raises ValueError, with a message that continues "it cannot be used, because ..."."""
+        """Raises ValueError, with a message that continues "it cannot be used, because ...".
+
+        The LoRA's weights then go by this model's own paths.
+        """
         if lora in self._lines:
             return
         if has_peft_layers(self._adapter.model):
             raise ValueError("the engine's model has PEFT's layers in it. Give the engine the base model")
         targets = self.bank.targets if self.bank else find_targets(self._adapter)
-        for path, (down, up) in lora.weights.items():
+        weights = {
+            own: lora.weights[path] for path, own in paths_in(self._adapter.model, lora.weights).items()
+        }
+        # Training on text leaves a vision tower's matrices as they began, at zero.
+        weights = {
+            path: each for path, each in weights.items() if path in targets or each.up.numpy().any()
+        } or weights
+        for path, (down, up) in weights.items():
             if path not in targets:
                 raise ValueError(f"it changes `{path}`, which {why_no_target(self._adapter, path)}")
             target = targets[path]
@@ -111,6 +122,7 @@ class Loras:
             largest = torch.finfo(target.dtype).max
             if not all(np.abs(part.numpy()).max() <= largest for part in (down, up)):
                 raise ValueError(f"its weights for `{path}` are NaN or infinite in {target.dtype}")
+        lora.weights = weights
 
     def place(self, lora: Lora, in_use: Iterable[Lora | None]) -> list[int]:
         """Copy a checked LoRA into the bank, or into a larger one. Those `in_use` stay, loaded or not.

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.functional import pad
 from transformers import Cache, PreTrainedModel
 from transformers import generation as hf
@@ -23,6 +23,8 @@ from ..runtime.device import Runtime
 from ..sampling.ngrams import repeating_columns
 
 Processor = Callable[[Tensor, Tensor], Tensor]
+
+_States = dict[nn.Module, dict[str, Tensor | None]]
 
 _BY_TOKEN = ("attention_mask", "inputs_embeds", "position_ids", "token_type_ids")
 _PER_STEP = ("hidden_states", "attentions")
@@ -75,6 +77,7 @@ class _Group:
     rows: np.ndarray
     columns: np.ndarray  # [rows, length]: where their prompts lie in the padded batch
     arguments: dict[str, Any] = field(default_factory=dict)  # what a loop of their own would keep
+    states: _States = field(default_factory=dict)
 
 
 class RowsApart:
@@ -132,6 +135,7 @@ class RowsApart:
                         group.arguments[name] = copy.deepcopy(value)
                 elif name != "next_sequence_length":
                     group.arguments[name] = value
+            group.states = _states(self._model)
             self._groups.append(group)
 
     def _take(self, values: Tensor, rows: np.ndarray, columns: np.ndarray) -> Tensor:
@@ -152,6 +156,8 @@ class RowsApart:
         columns = np.arange(self._start, ids.shape[1])[None].repeat(len(group.rows), 0)
         if self._start:
             columns = np.concatenate([group.columns, columns], 1)
+        for module, states in group.states.items():
+            vars(module).update(states)
         inputs = model.prepare_inputs_for_generation(self._take(ids, group.rows, columns), **group.arguments)
         names = adapter_names(model)
         with without_adapter_names(model), Overrides() as overrides:
@@ -159,6 +165,7 @@ class RowsApart:
                 own = [given[row] for row in group.rows]
                 overrides.argument(model.get_submodule(path), "adapter_names", lambda _, own=own: own)  # type: ignore[misc]
             output = model(**{**inputs, **options})
+        group.states = _states(model)
         group.arguments = model._update_model_kwargs_for_generation(output, group.arguments)
         if compat.IS_V5:
             group.arguments["is_first_iteration"] = False
@@ -187,6 +194,15 @@ def unsplittable_input(inputs: dict[str, Any], shape: Sequence[int]) -> str | No
         if not (is_by_token or name in ALL_CACHE_NAMES or isinstance(value, int | float | str)):
             return name
     return None
+
+
+def _states(model: nn.Module) -> _States:
+    """RecurrentGemma keeps a pass's state in its modules, and not in the cache."""
+    found = {
+        module: {name: value for name, value in vars(module).items() if name.endswith(("_state", "_states"))}
+        for module in model.modules()
+    }
+    return {module: states for module, states in found.items() if states}
 
 
 def _joined(parts: Sequence[Tensor], order: Tensor) -> Tensor:

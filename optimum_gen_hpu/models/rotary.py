@@ -186,7 +186,7 @@ class _SmallAngles(TorchFunctionMode):
 
 
 def forget_earlier_passes(model: nn.Module, overrides: Overrides) -> None:
-    """Dynamic rope keeps the frequencies of the longest pass so far, in any call. Now each pass starts anew."""
+    """Dynamic rope keeps the frequencies of any call's longest pass. This makes each pass start anew."""
 
     def rotate(module: nn.Module, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         state = vars(module)

@@ -3,13 +3,20 @@
 from __future__ import annotations
 
 import argparse
-from typing import TYPE_CHECKING
+import os
+import re
+import tempfile
+from typing import TYPE_CHECKING, Any
 
 from optimum_gen_hpu.errors import UsageError
 from optimum_gen_hpu.loading import naming
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+_KEY = re.compile(
+    r"(?:base_model\.model\.)?(?P<path>.+?)(?P<rest>\.(lora_|base_layer\.|token_adapter\.).*|\.\w+)"
+)
 
 
 def with_adapter(
@@ -20,11 +27,12 @@ def with_adapter(
     from optimum_gen_hpu.models.families import is_gaudi_class
     from optimum_gen_hpu.models.quantized.weights import is_quantized
 
-    with naming(args.peft_model):
+    with naming(args.peft_model), tempfile.TemporaryDirectory() as scratch:
+        source = _with_own_paths(args, model, scratch)
         if tokenizer.name_or_path == args.peft_model:
-            _fit_embeddings(args, model, len(tokenizer))
+            _fit_embeddings(source, args.token, model, len(tokenizer))
         try:
-            tuned = PeftModel.from_pretrained(model, args.peft_model, token=args.token, torch_device="cpu")
+            tuned = PeftModel.from_pretrained(model, source, token=args.token, torch_device="cpu")
         except RuntimeError as error:
             if "size mismatch" not in str(error):
                 raise
@@ -47,7 +55,46 @@ def with_adapter(
     return tuned
 
 
-def _fit_embeddings(args: argparse.Namespace, model: PreTrainedModel, tokens: int) -> None:
+def _with_own_paths(args: argparse.Namespace, model: PreTrainedModel, scratch: str) -> str:
+    """The adapter, or a copy in `scratch` if it was trained on another class of the checkpoint.
+
+    PEFT would pass over the weights whose paths it does not find, and give the base model's tokens.
+    """
+    from peft import PeftConfig, load_peft_weights
+    from safetensors.torch import save_file
+
+    from optimum_gen_hpu.models.lora.files import setting_for
+    from optimum_gen_hpu.models.lora.names import paths_in
+
+    config: Any = PeftConfig.from_pretrained(args.peft_model, token=args.token)
+    if config.peft_type != "LORA":
+        return str(args.peft_model)
+    weights = load_peft_weights(args.peft_model, "cpu", token=args.token)
+    keys = [match for key in weights if (match := _KEY.fullmatch(key))]
+    own = paths_in(model, {key["path"] for key in keys}) if keys else {}
+    modules = dict(model.named_modules(remove_duplicate=False))
+    for path in own.values():
+        if path not in modules and not re.search("expert|moe", path):  # PEFT converts 4.55's experts itself
+            raise ValueError(f"it changes `{path}`, which this model does not have")
+    if all(key[0] == f"base_model.model.{own.get(key['path'])}{key['rest']}" for key in keys):
+        return str(args.peft_model)
+    keys = [key for key in keys if key["path"] in own]
+    renamed = {f"base_model.model.{own[key['path']]}{key['rest']}": weights[key[0]] for key in keys}
+    save_file(renamed, os.path.join(scratch, "adapter_model.safetensors"))
+    adapted = {key["path"] for key in keys if key["rest"].startswith(".lora_")}
+    for name, pattern in (("r", "rank_pattern"), ("lora_alpha", "alpha_pattern")):
+        setattr(
+            config, pattern, {own[path]: setting_for(vars(config), name, pattern, path) for path in adapted}
+        )
+    config.target_modules = [
+        own[path] for path in adapted if "experts" not in path or not config.target_parameters
+    ]
+    config.exclude_modules = config.layers_to_transform = config.layers_pattern = None
+    config.save_pretrained(scratch)
+    return scratch
+
+
+def _fit_embeddings(source: str, token: str | None, model: PreTrainedModel, tokens: int) -> None:
     """To the size that the adapter was trained with, if it added tokens.
 
     Only the embeddings that it brings can tell: training may drop a base's spare rows, or round the size up.
@@ -57,7 +104,7 @@ def _fit_embeddings(args: argparse.Namespace, model: PreTrainedModel, tokens: in
     embeddings = model.get_input_embeddings()
     layers = (embeddings, model.get_output_embeddings())
     keys = {f"base_model.model.{name}.weight" for name, layer in model.named_modules() if layer in layers}
-    weights = load_peft_weights(args.peft_model, "cpu", token=args.token)
+    weights = load_peft_weights(source, "cpu", token=token)
     saved = (len(weight) for key, weight in weights.items() if key.replace(".base_layer.", ".") in keys)
     rows = next(saved, max(tokens, len(embeddings.weight)))
     if rows != len(embeddings.weight):

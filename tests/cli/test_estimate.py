@@ -8,6 +8,7 @@ from optimum_gen_hpu.bench import markdown
 from optimum_gen_hpu.bench.comparison import summarize
 from optimum_gen_hpu.bench.estimates import estimate_for
 from optimum_gen_hpu.bench.spec import Entry, EntryOutcome, Scenario
+from tests.support.models import CONFIGS
 
 pytestmark = [pytest.mark.emulator, pytest.mark.classes("transformers")]
 
@@ -29,6 +30,14 @@ def test_the_text_and_the_json_agree_and_say_that_they_are_modelled(folder, comm
     assert "It fits." in text and "Nothing here was measured on a card." in text
     printed = next(line for line in text.splitlines() if "throughput" in line).split()[1]
     assert float(printed.replace(",", "")) == pytest.approx(found["tokens_per_s"], rel=0.005)
+
+
+def test_cards_share_a_weight_that_has_an_entry_for_each_head(tmp_path, command):
+    """gpt-oss's sinks."""
+    transformers.AutoConfig.for_model("gpt_oss", **CONFIGS["gpt_oss"]).save_pretrained(tmp_path)
+    load = "--batch_size", 1, "--input_tokens", 8, "--output_tokens", 2, "--json"
+    one, two = (json.loads(command("estimate", tmp_path, *load, "--cards", n).out) for n in (1, 2))
+    assert two["memory_bytes"]["weights"] == pytest.approx(one["memory_bytes"]["weights"] / 2, rel=0.02)
 
 
 @pytest.mark.parametrize(

@@ -89,3 +89,14 @@ def _by_row(pixels, counts):
     """[rows, images, ...], padded with blank images."""
     rows = torch.cat(pixels).split(counts)
     return torch.nn.utils.rnn.pad_sequence(rows, batch_first=True)
+
+
+def save_with_tower(path, family, settings):
+    """In the multimodal class, also where `AutoModelForCausalLM` would give one for text alone."""
+    config = transformers.AutoConfig.for_model(family, **settings)
+    torch.manual_seed(0)
+    model = transformers.AutoModelForImageTextToText.from_config(config)
+    for weight in model.parameters():
+        if weight.dim() > 1:
+            weight.data.normal_(std=0.25)
+    model.save_pretrained(path)

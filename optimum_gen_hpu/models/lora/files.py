@@ -20,7 +20,7 @@ from .bank import Factors
 
 _CONFIG = "adapter_config.json"
 _WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
-_FACTOR = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_([AB])\.weight")
+_FACTOR = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_([AB])(?:\.default)?\.weight")
 # PEFT turns each variant on with a `use_...` or a `..._config`, so those that it adds later are refused too.
 _VARIANT = re.compile(
     r"use_.*|.*_config|modules_to_save|trainable_token_indices|target_parameters|layer_replication"
@@ -111,16 +111,16 @@ def _check_is_plain(config: Mapping[str, Any]) -> None:
 def _factors(path: str, pair: Mapping[str, Tensor], config: Mapping[str, Any]) -> Factors:
     if len(pair) != 2:
         raise ValueError(f"it has only one of the two matrices for `{path}`")
-    rank = checks.integer("r", _setting(config, "r", "rank_pattern", path), 1)
+    rank = checks.integer("r", setting_for(config, "r", "rank_pattern", path), 1)
     if (pair["A"].shape[0], pair["B"].shape[1]) != (rank, rank):
         raise ValueError(f"its matrices for `{path}` are not of the rank {rank} that its config states")
-    alpha = _setting(config, "lora_alpha", "alpha_pattern", path)
+    alpha = setting_for(config, "lora_alpha", "alpha_pattern", path)
     checks.number("lora_alpha", alpha, -1e30, 1e30)
     scale = alpha / (math.sqrt(rank) if config.get("use_rslora") else rank)
     return Factors(pair["A"], pair["B"].T * scale)
 
 
-def _setting(config: Mapping[str, Any], name: str, exceptions: str, path: str) -> Any:
+def setting_for(config: Mapping[str, Any], name: str, exceptions: str, path: str) -> Any:
     """The first exception counts whose pattern matches the whole path, or all of it after some dot."""
     parts = path.split(".")
     starts = [len(".".join([*parts[:count], ""])) for count in range(len(parts))]

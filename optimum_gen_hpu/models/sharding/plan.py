@@ -160,7 +160,7 @@ def _share_parts(
         shares.cut_inputs(linear)
         linear.register_forward_hook(joins.sum_outputs)
     for name in vectors:
-        shares.vectors[Location(parent, name)] = shares.part(len(parent.get_parameter(name)))
+        shares.vectors[Location(parent, name)] = shares.part(len(getattr(parent, name)))
     _share_norms_by_head(parent, columns, shares)
     _recount_heads(parent, groups, shares.count)
 
