@@ -159,6 +159,12 @@ def naming(name: str) -> Iterator[None]:
         yield
     except (OSError, ValueError) as error:
         raise OSError(f"cannot load {name}: {first_line(error)}") from error
+    except KeyError as error:  # as for an activation or a rope type
+        raise OSError(f"cannot load {name}: transformers does not know or cannot find {error}") from error
+    except Exception as error:
+        if not type(error).__name__.startswith("StrictDataclass"):  # 4.55's Hub client may lack the class
+            raise
+        raise OSError(f"cannot load {name}: {' '.join(str(error).split())}") from error
 
 
 def hub_options(args: argparse.Namespace) -> dict[str, Any]:

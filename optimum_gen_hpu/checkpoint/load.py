@@ -98,7 +98,7 @@ def quantization_settings(config: PretrainedConfig) -> Mapping[str, Any] | None:
 
 
 def auto_class(config: PretrainedConfig) -> Any:
-    """The one that gives the class that the checkpoint names, or else the class with the most of its parts."""
+    """It gives the class that the checkpoint names, or else one with a vision tower if there is any."""
     if config.is_encoder_decoder:
         return transformers.AutoModelForSeq2SeqLM
     hub_classes = getattr(config, "auto_map", None) or {}

@@ -1,8 +1,9 @@
-"""Checkpoints and adapters load as they are published: with their vision tower, and under any class's names."""
+"""Checkpoints and adapters load as published: with their vision tower, and under any class's names."""
 
 import argparse
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -111,6 +112,16 @@ def test_the_tools_leave_no_weight_random(stock, tmp_path):
     rewrite(path / "model.safetensors", lambda weights: {k: v for k, v in weights.items() if "head" not in k})
     with pytest.raises(OSError, match=r"lacks `lm_head\.weight`"):
         as_the_tools_load(path)
+
+
+def test_the_tools_name_a_value_that_transformers_does_not_know(stock, tmp_path):
+    config = json.loads((Path(stock.tiny("llama")) / "config.json").read_text())
+    path = shutil.copytree(stock.tiny("llama"), tmp_path / "base")
+    changes = [("hidden_act", "SILU", "'SILU'"), *[("vocab_size", "96", "vocab_size.* int")] * images.IS_V5]
+    for name, value, cause in changes:
+        (path / "config.json").write_text(json.dumps(config | {name: value}))
+        with pytest.raises(OSError, match=f"cannot load .*{cause}"):
+            as_the_tools_load(path)
 
 
 LORA = {

@@ -29,7 +29,7 @@ _VARIANT = re.compile(
 # These serve the first weights or the training, and `init_lora_weights` says whether that matters.
 _NO_VARIANT = re.compile(r"use_rslora|(loftq|eva|corda|astra|lora_ga|megatron)_config")
 # The others change the model's own weights as the adapter is loaded.
-_PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
+_PLAIN_STARTS = (True, False, None, "gaussian", "eva", "orthogonal")
 
 
 def read_lora(source: str | os.PathLike[str]) -> dict[str, Factors]:
