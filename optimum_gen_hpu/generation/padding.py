@@ -20,6 +20,7 @@ from .. import compat
 from ..models.overrides import Overrides
 from ..models.peft_hooks import adapter_names, without_adapter_names
 from ..runtime.device import Runtime
+from ..runtime.kernels import gather
 from ..sampling.ngrams import repeating_columns
 
 Processor = Callable[[Tensor, Tensor], Tensor]
@@ -30,24 +31,34 @@ _BY_TOKEN = ("attention_mask", "inputs_embeds", "position_ids", "token_type_ids"
 _PER_STEP = ("hidden_states", "attentions")
 
 
-def without_padding(processor: Processor, mask: Tensor, counts_prompt: bool) -> Processor:
+def _whole_width(ids: Tensor) -> Tensor:
+    return torch.full_like(ids[:, :1], ids.shape[1])
+
+
+def without_padding(
+    processor: Processor, mask: Tensor, counts_prompt: bool, filled: Callable[[Tensor], Tensor] = _whole_width
+) -> Processor:
     """For those of transformers' processors that would take padding for history. None reads on the host.
 
     `mask` is the prompts'. `counts_prompt` says that the minimum length is not one of new tokens.
+    `filled(ids)` is [B, 1]: the columns that hold the history.
     """
 
     def real(ids: Tensor) -> Tensor:
         by_row = mask[:, None].expand(-1, len(ids) // len(mask), -1).flatten(0, 1)
-        return torch.cat([by_row != 0, torch.ones_like(ids[:, mask.shape[1] :], dtype=torch.bool)], 1)
+        later = torch.arange(mask.shape[1], ids.shape[1], device=ids.device) < filled(ids)
+        return torch.cat([by_row != 0, later], 1)
 
     def penalize(ids: Tensor, scores: Tensor) -> Tensor:
-        return processor(torch.where(real(ids), ids, ids[:, -1:]), scores)
+        return processor(torch.where(real(ids), ids, gather(ids, 1, filled(ids) - 1)), scores)
 
     def block_ngrams(ids: Tensor, scores: Tensor) -> Tensor:
         size = vars(processor)["ngram_size"]
         is_real = real(ids)
-        column = torch.ones_like(ids[:, :1])
-        repeats = repeating_columns(torch.where(is_real, ids, -1), column * ids.shape[1], column * size, size)
+        length = filled(ids)
+        repeats = repeating_columns(
+            torch.where(is_real, ids, -1), length, torch.full_like(length, size), size
+        )
         # A prompt may hold ids that the LM head lacks.
         repeats = repeats & is_real & (ids < scores.shape[1])
         banned = torch.zeros_like(scores).scatter_add(1, ids * repeats.long(), repeats.to(scores.dtype))

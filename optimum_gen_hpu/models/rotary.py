@@ -192,7 +192,11 @@ def forget_earlier_passes(model: nn.Module, overrides: Overrides) -> None:
         state = vars(module)
         before = dict(state)
         # Some write to a buffer in place, and others register a new one.
-        state["_buffers"] = {n: b.clone() if "inv_freq" in n else b for n, b in module._buffers.items()}
+        state["_buffers"] = module._buffers | {
+            name: buffer.clone()
+            for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False)
+            if "inv_freq" in name
+        }
         for name in [name for name in state if name.endswith("max_seq_len_cached")]:
             prefix = name.removesuffix("max_seq_len_cached")
             original = getattr(module, f"{prefix}original_inv_freq", None)

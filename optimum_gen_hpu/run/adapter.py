@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 _KEY = re.compile(
-    r"(?:base_model\.model\.)?(?P<path>.+?)(?P<rest>\.(lora_|base_layer\.|token_adapter\.).*|\.\w+)"
+    r"(?:base_model\.model\.)?(?P<path>.+?)(?P<rest>\.(lora_|base_layer\.|modules_to_save\.|token_adapter\.).*|\.\w+)"
 )
 
 

@@ -161,3 +161,20 @@ def test_nothing_is_compiled_after_warm_up(tiny, strict):
     used = emulator.counters() - before
     assert (used.captures, used.compilations) == (0, 0)
     assert any(output.cached_tokens for *_, output in served)
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda weight: weight.copy_(torch.zeros_like(weight)),
+        lambda weight: weight.__setitem__(0, 1.0),
+        lambda weight: weight.__imul__(2),
+        lambda weight: setattr(weight, "data", weight * 2),
+        torch.nn.init.normal_,
+    ],
+    ids=["copy", "item", "operator", "data", "init"],
+)
+def test_a_write_to_a_quantized_weight_is_not_lost_silently(write, tiny):
+    weight = optimum_gen_hpu.quantize(tiny(), "fp8").model.layers[0].mlp.up_proj.weight
+    with pytest.raises(RuntimeError, match="A quantized weight cannot be changed"):
+        write(weight)

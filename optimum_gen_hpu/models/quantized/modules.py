@@ -5,6 +5,7 @@ still works, and our passes go to the quantized weight itself.
 """
 
 import functools
+import re
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -35,15 +36,28 @@ def stack_in(module: object, name: str) -> Any:
 
 
 class _Copy(Tensor):
-    """PEFT merges an adapter by writing to `weight.data`, which would be lost without a word."""
+    """A write to it would be lost without a word. PEFT merges an adapter by writing to `weight.data`."""
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
-    @property
-    def data(self) -> NoReturn:  # type: ignore[override]
+    def _refuse(self, *_: object, **__: object) -> NoReturn:
         raise RuntimeError(
             "A quantized weight cannot be changed. Merge an adapter before quantizing, or never."
         )
+
+    data = property(_refuse, _refuse)  # type: ignore[assignment]
+
+
+_IN_PLACE = re.compile(
+    r"(?!requires_grad|detach|share_memory)[a-z]\w*_|__(setitem|iadd|isub|imul|itruediv)__"
+)
+for _name in filter(_IN_PLACE.fullmatch, dir(Tensor)):
+    setattr(_Copy, _name, _Copy._refuse)
+
+
+def _read_only(values: Tensor) -> Tensor:
+    values.__class__ = _Copy
+    return values
 
 
 class QuantizedLinear(nn.Linear):
@@ -54,9 +68,7 @@ class QuantizedLinear(nn.Linear):
 
     @property
     def weight(self) -> Tensor:  # type: ignore[override]
-        values = self.quantized.widened()
-        values.__class__ = _Copy
-        return values
+        return _read_only(self.quantized.widened())
 
 
 def weight_in(linear: nn.Module) -> Tensor | QuantizedWeight:
@@ -97,6 +109,6 @@ def quantize_stack(location: Location, weight: QuantizedWeight, out_first: bool)
 def _widening(cls: type, name: str, out_first: bool) -> type:
     def read(module: nn.Module) -> Tensor:
         values = getattr(module, name + _SUFFIX).widened()
-        return values if out_first else values.mT
+        return _read_only(values if out_first else values.mT)
 
     return type(cls.__name__, (cls,), {"__module__": cls.__module__, name: property(read)})
