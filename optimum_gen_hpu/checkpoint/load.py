@@ -36,6 +36,7 @@ _AUTO_CLASSES = {
     _TEXT: "MODEL_FOR_CAUSAL_LM_MAPPING_NAMES",
     _IMAGES: "MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES",
     "AutoModelForMultimodalLM": "MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES",
+    "AutoModelForVision2Seq": "MODEL_FOR_VISION_2_SEQ_MAPPING_NAMES",
 }
 
 _Loaded = tuple[PreTrainedModel, Mapping[str, Any]]

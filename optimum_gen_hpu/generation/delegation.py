@@ -20,6 +20,7 @@ from ..models.description import NotCapturable
 from ..models.fallback_forms import WithoutFallbacks
 from ..models.overrides import Overrides
 from ..models.positions import rope_switch, static_limit, why_padding_counts
+from ..models.real_forms import RealForms
 from ..models.rewrites import bypass_graph_wrappers
 from ..models.rotary import forget_earlier_passes
 from ..notices import Notices
@@ -205,6 +206,8 @@ class Delegation:
                 bypass_graph_wrappers(runs, overrides)  # a graph would freeze transformers' growing cache
             if drafts or self._call.media_inputs(model):
                 overrides.enter_context(WithoutFallbacks())
+            if compat.text_config(model.config).model_type == "llama4_text":  # its rope is complex
+                overrides.enter_context(RealForms())
             if rope_switch(model.config):
                 forget_earlier_passes(model, overrides)
             if real is not None:

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 _KEY = re.compile(
-    r"(?:base_model\.model\.)?(?P<path>.+?)(?P<rest>\.(lora_|base_layer\.|modules_to_save\.|token_adapter\.).*|\.\w+)"
+    r"(?:base_model\.model\.)?(?P<path>.+?)(?P<rest>\.(lora_|base_layer\.|modules_to_save\.|original_module\.|token_adapter\.).*|\.\w+)"
 )
 
 
@@ -73,7 +73,8 @@ def _with_own_paths(args: argparse.Namespace, model: PreTrainedModel, scratch: s
     keys = [match for key in weights if (match := _KEY.fullmatch(key))]
     own = paths_in(model, {key["path"] for key in keys}) if keys else {}
     modules = dict(model.named_modules(remove_duplicate=False))
-    for path in own.values():
+    adapted = {key["path"] for key in keys if key["rest"].startswith(".lora_")} & own.keys()
+    for path in sorted(own[path] for path in adapted):
         if path not in modules and not re.search("expert|moe", path):  # PEFT converts 4.55's experts itself
             raise ValueError(f"it changes `{path}`, which this model does not have")
     if all(key[0] == f"base_model.model.{own.get(key['path'])}{key['rest']}" for key in keys):
@@ -81,7 +82,6 @@ def _with_own_paths(args: argparse.Namespace, model: PreTrainedModel, scratch: s
     keys = [key for key in keys if key["path"] in own]
     renamed = {f"base_model.model.{own[key['path']]}{key['rest']}": weights[key[0]] for key in keys}
     save_file(renamed, os.path.join(scratch, "adapter_model.safetensors"))
-    adapted = {key["path"] for key in keys if key["rest"].startswith(".lora_")}
     for name, pattern in (("r", "rank_pattern"), ("lora_alpha", "alpha_pattern")):
         setattr(
             config, pattern, {own[path]: setting_for(vars(config), name, pattern, path) for path in adapted}

@@ -12,7 +12,7 @@ PROMPTS = random_prompts(POSITIONS - 5, 30, 5)
 FULL = {"max_new_tokens": 5, "eos_token_id": None}
 
 
-@pytest.fixture(params=["gpt2", "bloom"])
+@pytest.fixture(params=["gpt2", pytest.param("bloom", marks=pytest.mark.slow)])
 def model(request, tiny):
     """BLOOM makes its mask in each pass, and takes the fed tokens for the last columns too."""
     changes = {"reorder_and_upcast_attn": True} if request.param == "gpt2" else {}

@@ -71,7 +71,9 @@ def served(engine, **settings):
     return [output.token_ids for output in engine.generate(PROMPTS, greedy(6, ignore_eos=True, **settings))]
 
 
-@pytest.mark.parametrize("family", TOWERS)
+@pytest.mark.parametrize(
+    "family", ["llama4", *(pytest.param(name, marks=pytest.mark.slow) for name in TOWERS if name != "llama4")]
+)
 def test_the_named_class_is_loaded_and_still_takes_text(family, whole, stock):
     path = whole(family)
     (named,) = json.loads((path / "config.json").read_text())["architectures"]

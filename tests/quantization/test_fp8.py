@@ -175,6 +175,6 @@ def test_nothing_is_compiled_after_warm_up(tiny, strict):
     ids=["copy", "item", "operator", "data", "init"],
 )
 def test_a_write_to_a_quantized_weight_is_not_lost_silently(write, tiny):
-    weight = optimum_gen_hpu.quantize(tiny(), "fp8").model.layers[0].mlp.up_proj.weight
+    weight = quantize(tiny(), "fp8").model.layers[0].mlp.up_proj.weight
     with pytest.raises(RuntimeError, match="A quantized weight cannot be changed"):
         write(weight)
