@@ -130,7 +130,16 @@ def load_named_class(config: PretrainedConfig, load: Callable[[Any], _Loaded]) -
             model, report = load(transformers.AutoModelForCausalLM)
     if report["missing_keys"]:
         raise ValueError(f"the checkpoint lacks {_some(sorted(report['missing_keys']))}")
+    keep_complex_on_host(model)
     return model, report
+
+
+def keep_complex_on_host(model: PreTrainedModel) -> None:
+    """A card holds no complex numbers. Llama 4's tower has a buffer of them, which it moves as it runs."""
+    for module in model.modules():
+        for name, buffer in list(module.named_buffers(recurse=False)):
+            if buffer.is_complex():
+                vars(module)[name] = module._buffers.pop(name)
 
 
 def _chosen_dtype(dtype: torch.dtype | str, config: PretrainedConfig) -> torch.dtype:

@@ -13,7 +13,7 @@ from transformers import PretrainedConfig, PreTrainedModel
 from .. import compat
 from ..checkpoint.deferred import Deferred
 from ..checkpoint.formats import Entry
-from ..checkpoint.load import auto_class, take_scheme
+from ..checkpoint.load import auto_class, keep_complex_on_host, take_scheme
 from ..checkpoint.placing import Placer
 from ..checkpoint.schemes import Scheme
 from ..errors import first_line
@@ -33,6 +33,7 @@ def empty_model(config: PretrainedConfig, trust_remote_code: bool = False) -> Pr
     except Exception as error:  # a model's code can fail in any way on a value that it does not expect
         cause = f"{type(error).__name__}: {first_line(error)}"
         raise ValueError(f"transformers cannot build a model from this config ({cause})") from error
+    keep_complex_on_host(model)
     return model.eval().requires_grad_(False)
 
 

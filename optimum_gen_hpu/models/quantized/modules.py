@@ -45,7 +45,7 @@ class _Copy(Tensor):
             "A quantized weight cannot be changed. Merge an adapter before quantizing, or never."
         )
 
-    data = property(_refuse, _refuse)  # type: ignore[assignment]
+    data = property(_refuse, _refuse)
 
 
 _IN_PLACE = re.compile(
