@@ -159,6 +159,12 @@ def naming(name: str) -> Iterator[None]:
         yield
     except (OSError, ValueError) as error:
         raise OSError(f"cannot load {name}: {first_line(error)}") from error
+    except KeyError as error:  # as for an activation or a rope type
+        raise OSError(f"cannot load {name}: transformers does not know or cannot find {error}") from error
+    except Exception as error:
+        if not type(error).__name__.startswith("StrictDataclass"):  # 4.55's Hub client may lack the class
+            raise
+        raise OSError(f"cannot load {name}: {' '.join(str(error).split())}") from error
 
 
 def hub_options(args: argparse.Namespace) -> dict[str, Any]:
@@ -200,7 +206,7 @@ def _load_model(
     """On the host, unless it is quantized or sharded."""
     import torch
 
-    from optimum_gen_hpu.checkpoint.load import auto_class, load_model, quantization_settings
+    from optimum_gen_hpu.checkpoint.load import load_model, load_named_class, quantization_settings
     from optimum_gen_hpu.checkpoint.schemes import UnknownScheme
     from optimum_gen_hpu.compat import DTYPE_NAME
 
@@ -219,7 +225,9 @@ def _load_model(
                 raise
             logger.warning("transformers' own loader takes %s, since %s.", name, error)
     options[DTYPE_NAME] = dtype if dtype == "auto" else getattr(torch, dtype)
-    return auto_class(config).from_pretrained(name, **options)
+    return load_named_class(
+        config, lambda auto: auto.from_pretrained(name, output_loading_info=True, **options)
+    )[0]
 
 
 def _choose_tokenizer(
