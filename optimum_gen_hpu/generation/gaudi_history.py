@@ -21,6 +21,7 @@ from transformers.generation.streamers import BaseStreamer
 from ..runtime.device import Runtime
 from ..sampling.ngrams import block_ngrams
 from .endings import Criterion, Verdict, WrappedCriterion, is_a
+from .padding import without_padding
 
 Processor = Callable[[Tensor, Tensor], Tensor]
 
@@ -36,6 +37,7 @@ _NEED_NO_POSITIONS = (
 
 class History:
     def __init__(self, start: int, runtime: Runtime) -> None:
+        self.mask: Tensor | None = None  # of the prompts
         self._start = start
         self._runtime = runtime
         self.length = start  # columns of the buffer that are filled
@@ -57,7 +59,9 @@ class History:
             encoder_input_ids = _Prefix.of(encoder_input_ids, self._start, self._runtime)
         arguments["input_ids_seq_length"] = self._start
         built = build(generation_config=config, encoder_input_ids=encoder_input_ids, **arguments)
-        return hf.LogitsProcessorList([self._begin, *map(self._processor, built)])
+        own: Any = arguments.get("logits_processor") or ()
+        shown = [self._processor(each, each in own, not config.min_new_tokens) for each in built]
+        return hf.LogitsProcessorList([self._begin, *shown])
 
     def criterion(self, criterion: Criterion) -> Criterion:
         if is_a(criterion, "MaxLengthCriteria", "MaxTimeCriteria"):
@@ -79,14 +83,21 @@ class History:
         self.has_begun = True
         return scores
 
-    def _processor(self, processor: Processor) -> Processor:
+    def _processor(self, processor: Processor, is_users: bool, counts_prompt: bool) -> Processor:
+        if self.mask is not None and not is_users:
+            unpadded = without_padding(processor, self.mask, counts_prompt, self._filled)
+            if unpadded is not processor:
+                return unpadded
         if type(processor) is hf.NoRepeatNGramLogitsProcessor:
             size = processor.ngram_size  # type: ignore[attr-defined]
             return lambda buffer, scores: self._block_ngrams(size, buffer, scores)
         return lambda buffer, scores: processor(self._shown_to(processor, buffer), scores)
 
+    def _filled(self, buffer: Tensor) -> Tensor:
+        return self._runtime.upload(np.full((len(buffer), 1), self.length), buffer.device)
+
     def _block_ngrams(self, size: int, buffer: Tensor, scores: Tensor) -> Tensor:
-        length = self._runtime.upload(np.full((len(buffer), 1), self.length), buffer.device)
+        length = self._filled(buffer)
         return block_ngrams(scores, buffer, length, torch.full_like(length, size), size)
 
     def _shown_to(self, reader: object, buffer: Tensor) -> Tensor:

@@ -204,6 +204,9 @@ class GaudiLoop:
             gaudi_faults.correct(model, _longest_output(model, self._call), overrides)
             if self._history is not None:
                 seq2seq = model.config.is_encoder_decoder
+                mask = arguments.get("attention_mask")
+                if not seq2seq and mask is not None and mask.shape[1:] == (self._start,):
+                    self._history.mask = mask
                 processors = functools.partial(self._history.processors, is_encoder_decoder=seq2seq)
                 overrides.around(model, "_get_logits_processor", processors)
                 if "streamer" in arguments:

@@ -21,6 +21,7 @@ from .fallback_forms import WithoutFallbacks
 from .mask_rules import MaskRecorder, MaskRule
 from .media import Media, Span
 from .overrides import Overrides
+from .real_forms import RealForms
 from .rewrites import inputs_reaching
 from .rotary import LARGEST_SHIFT
 
@@ -67,7 +68,7 @@ class MediaEncoder:
         if self._is_text(inputs, counters):
             return [None] * len(ids)
         ids, real, inputs = _bucketed(ids, real, inputs)
-        with runtime.launch(), Overrides() as overrides, WithoutFallbacks():
+        with runtime.launch(), Overrides() as overrides, WithoutFallbacks(), RealForms():
             text = {"input_ids": runtime.upload(ids), "attention_mask": runtime.upload(real.astype(np.int64))}
             given = {name: self._on_device(value) for name, value in inputs.items()}
             masks = MaskRecorder(self._model, overrides)

@@ -22,6 +22,17 @@ class Complex:
     def device(self) -> torch.device:
         return self.real.device
 
+    @property
+    def shape(self) -> torch.Size:
+        return self.real.shape
+
+    @property
+    def ndim(self) -> int:
+        return self.real.ndim
+
+    def view(self, *shape: int) -> "Complex":
+        return self._map(lambda part: part.view(*shape))
+
     def to(self, device: torch.device) -> "Complex":
         return self._map(lambda part: part.to(device=device))
 
@@ -59,6 +70,10 @@ class RealForms(TorchFunctionMode):
             result: Any = Complex(args[0] * args[1].cos(), args[0] * args[1].sin())
         elif func is torch.view_as_complex:
             result = Complex(*args[0].unbind(-1))
+        elif func is Tensor.to and args[0].is_complex():  # a table that was kept on the host
+            table = args[0].numpy()
+            parts = (torch.from_numpy(part.copy()) for part in (table.real, table.imag))
+            result = Complex(*(func(part, *args[1:], **kwargs) for part in parts))
         elif func is torch.linalg.solve_triangular and kwargs == {"upper": False, "unitriangular": True}:
             result = invert_unit_lower(args[0]) @ args[1]
         elif func in (torch.gather, Tensor.gather) and args and args[0].dtype == torch.int64:

@@ -95,6 +95,16 @@ def test_an_image_reaches_the_loaded_tower(whole, stock):
     assert load_model(path, dtype=torch.float32).generate(**inputs, **FULL).tolist() == expected.tolist()
 
 
+def test_llama_4s_tower_runs_in_real_numbers(whole, stock):
+    path, auto = whole("llama4"), transformers.AutoModelForImageTextToText
+    config = json.loads((path / "config.json").read_text())
+    (path / "config.json").write_text(json.dumps(config | {"image_token_index": images.IMAGE}))
+    pixels = torch.randn(1, 3, 16, 16, generator=torch.Generator().manual_seed(0))
+    inputs = {**batch([[5, images.IMAGE, 6]]), "pixel_values": pixels}
+    expected = stock.run(lambda: auto.from_pretrained(path).generate(**inputs, **FULL))
+    assert load_model(path, dtype=torch.float32).generate(**inputs, **FULL).tolist() == expected.tolist()
+
+
 def rewrite(file, change):
     save_file(change(load_file(file)), file, {"format": "pt"})
 

@@ -157,3 +157,14 @@ def test_padding_is_no_history_in_transformers_loop(options, tiny, stock):
     model, prompts = tiny(), random_prompts(1, 4, 12)
     options = {**FULL, "use_cache": False, **options}
     assert generate(model, prompts, pad=5, **options) == stock.solo(model, prompts, **options)
+
+
+@pytest.mark.classes("gaudi")
+@pytest.mark.parametrize(
+    "options", [{"repetition_penalty": 0.3}, {"min_length": 9, "eos_token_id": list(range(2, 90))}], ids=str
+)
+def test_padding_is_no_history_in_optimum_habanas_loop(options, tiny, stock, caplog):
+    model, prompts = tiny("gpt_neo", window_size=64), random_prompts(1, 4, 12)
+    options = {**FULL, **options}
+    assert generate(model, prompts, pad=5, **options) == stock.solo(model, prompts, **options)
+    assert "optimum-habana's own loop" in caplog.text
