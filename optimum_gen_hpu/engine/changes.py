@@ -24,7 +24,7 @@ class Changes:
         """`adapters` are the model's, then any draft model's."""
         self._adapters = adapters
         for watch, adapter in zip(self._watches, adapters, strict=False):
-            watch.ignores_code = adapter.needs.keeps_state
+            watch.ignores_code = not adapter.needs.is_in_graphs
         for watch in self._watches:
             watch.learn()
         # A draft model's stale keys cost drafts, and change no answer.

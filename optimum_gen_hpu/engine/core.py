@@ -81,7 +81,7 @@ class Core:
 
     def _is_unchanged(self, changes: Changes) -> bool:
         """As far as the host can tell. The card's verdict comes before the results of this step."""
-        # A replay reads no Python value and no new storage, but a prefill does.
+        # Autocast acts on a prefill, and not on a replay.
         if changed := changes.in_structure(is_quick=not self.scheduler.has_prefills):
             self._read(leave=0)  # these were launched before the change
             self._release()
@@ -198,8 +198,8 @@ class Core:
         scheduler = self.scheduler
         decoding = [sample.request.params for sample in scheduler.running.values() if sample.is_decoding]
         single = any(params.logits_processors or params.enable_latency_breakdown for params in decoding)
-        if single:
-            self._read(leave=0)  # a processor must see its newest token
+        if single or self.runner.decoder.adapter.needs.exact_passes:
+            self._read(leave=0)  # a processor must see its newest token, and a user's code no surplus step
         speculation = self.runner.speculation
         drafts = speculation.next_count(len(decoding)) if speculation and not single else 0
         steps = scheduler.next_steps(drafts)

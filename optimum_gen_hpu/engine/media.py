@@ -58,12 +58,17 @@ class MediaReader:
         decoder = adapter.language_model
         self._encoder = None if decoder is None else MediaEncoder(adapter.model, decoder, runtime)
         self._widest = sizes.prefill_planner.widest
+        self._why_text_only = adapter.needs.exact_passes
         self._counters = counters
         self._own_changes = own_changes
         self._numbers = KeyNumbers()
 
     def read(self, prompt: Sequence[int], inputs: Mapping[str, Any]) -> tuple[Media | None, list[int] | None]:
         """Runs the vision tower. Returns the prompt's media, and its keys for the prefix cache."""
+        if self._why_text_only:
+            raise ValueError(
+                f"Engine cannot run images, because {self._why_text_only}. Use model.generate()."
+            )
         if self._encoder is None:
             raise ValueError(f"This model takes text only, but the prompt has `{next(iter(inputs))}`.")
         ids = torch.from_numpy(np.array([prompt], np.int64))

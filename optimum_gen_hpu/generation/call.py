@@ -1,7 +1,5 @@
 """One call of `generate()`, with its arguments sorted and merged."""
 
-import copy
-import functools
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +9,6 @@ from transformers.generation import GenerationMode
 
 from .. import compat
 from ..models import unpatched
-from ..models.families import is_gaudi_class
 from ..models.fingerprint import has_foreign_code
 from ..models.media_encoder import is_media_input
 from ..models.peft_hooks import adapter_names
@@ -167,7 +164,7 @@ def parse_call(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Gen
         if isinstance(kwargs.get(name), str):
             raise ValueError(f"`{name}` must be a number, but is the string {kwargs[name]!r}.")
     merging = {name: named[name] for name in ("use_model_defaults",) if name in named}
-    config, rest = scratch_copy(model)._prepare_generation_config(given, **merging, **kwargs)
+    config, rest = unpatched.scratch_copy(model)._prepare_generation_config(given, **merging, **kwargs)
     config.prompt_lookup_num_tokens = None  # it is among our options, and does not change the mode here
     _tolerate(config)
     inputs = {name: value for name, value in rest.items() if value is not None}
@@ -190,31 +187,3 @@ def _tolerate(config: Any) -> None:
         value = int(value) if isinstance(value, float) and value.is_integer() else value
         is_off = value == -1 and name in ("min_length", "min_new_tokens", "top_k")
         setattr(config, name, 0 if is_off else value)
-
-
-def scratch_copy(model: Any) -> Any:
-    """The same model with attributes of its own. optimum-habana writes a call's options onto the model."""
-    twin = object.__new__(type(model))
-    vars(twin).update(vars(model), generation_config=copy.deepcopy(model.generation_config))
-    return twin
-
-
-def on_stock_loops(model: PreTrainedModel, keeps_class: bool = False) -> PreTrainedModel:
-    """A twin that runs in transformers' own code, whatever optimum-habana has patched.
-
-    With `keeps_class`, only the loops are transformers', and the forward pass stays the model's own.
-    """
-    if is_gaudi_class(model) and not keeps_class:
-        return unpatched.stock_twin(model)
-    twin = scratch_copy(model)
-    twin.__class__ = unpatched.with_stock_loops(getattr(model, "_original_class", None) or model.__class__)
-    if keeps_class:
-        prepare = twin.prepare_inputs_for_generation
-
-        @functools.wraps(prepare)
-        def given_only(*args: object, **kwargs: object) -> dict[str, object]:
-            """optimum-habana's classes pass None for each option that only its loop sets."""
-            return {name: value for name, value in prepare(*args, **kwargs).items() if value is not None}
-
-        twin.prepare_inputs_for_generation = given_only
-    return twin

@@ -27,7 +27,7 @@ from ..notices import Notices
 from ..runtime import PassCounters
 from ..runtime.device import Runtime
 from . import gaudi_loop
-from .call import GenerateCall, on_stock_loops
+from .call import GenerateCall
 from .chat.returned import DeferredCache
 from .endings import Criterion, Endings
 from .options import Options, parse_options
@@ -157,7 +157,9 @@ class Delegation:
         if self._is_past_switch or real is not None:
             fault = "rotary frequencies that change" if self._is_past_switch else "padding in this family"
             if has_no_other:
-                raise ValueError(f"optimum-habana's loop mishandles {fault}, and no other can run this model.")
+                raise ValueError(
+                    f"optimum-habana's loop mishandles {fault}, and no other can run this model."
+                )
         if fault is not None:
             if has_no_other:
                 arguments = gaudi_loop.without_a_cache(model, self._call, arguments, fault)
@@ -196,10 +198,10 @@ class Delegation:
             # Prompt lookup in transformers 4.55 fails without an EOS id, so it gets one that never comes.
             arguments["eos_token_id"] = model.config.get_text_config().vocab_size if drafts else None
         if unpatched.is_patched() or families.is_gaudi_class(model):
-            model = on_stock_loops(model, keeps_class)
+            model = unpatched.on_stock_loops(model, keeps_class)
             generate = unpatched.generation_mixin().generate
             if "assistant_model" in arguments:
-                arguments["assistant_model"] = on_stock_loops(arguments["assistant_model"])
+                arguments["assistant_model"] = unpatched.on_stock_loops(arguments["assistant_model"])
         endings = self._new_endings()
         with Overrides() as overrides:
             for runs in filter(None, (model, arguments.get("assistant_model"))):

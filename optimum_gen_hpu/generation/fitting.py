@@ -117,7 +117,7 @@ def _fit_users_code(call: GenerateCall, request: GenerateRequest, adapter: Adapt
     """Gives the call transformers' own shapes where the code needs them, or else leaves it to a parent."""
     needs = adapter.needs
     callback = next(filter(is_users_code, _callbacks(call)), None)
-    if callback is not None and needs.has_code and not needs.exact_passes:
+    if callback is not None and needs.is_in_graphs:
         needs = CodeNeeds.every_pass(f"{name_of(callback)} could change what your code in the model reads")
     request.needs = needs
     reason = needs.exact_passes or needs.exact_prompts
@@ -128,16 +128,21 @@ def _fit_users_code(call: GenerateCall, request: GenerateRequest, adapter: Adapt
         "a cache": call.cache is not None,
         "`prefill_chunk_size`": request.chunk_size,
         "scores for its prompt": request.scorer,
-        "images": needs.keeps_state and call.media_inputs(adapter.model),  # the model would be called twice
+        "a cache to return": adapter.needs.exact_passes and _may_want_its_cache(call),
         "padded rows": needs.exact_passes and not request.prompts.fed.real.all(),
     }
     for name in filter(asked.get, asked):
         raise NotCapturable(f"the call has {name}, and {reason}")
     if needs.exact_passes:
         request.options = dataclasses.replace(request.options, hpu_graphs=False)
-        notices.say(f"every pass runs uncaptured, with transformers' own shapes, because {reason}.")
+        notices.say(f"every pass runs uncaptured and unpadded, because {reason}.")
     else:
         notices.say(f"each prompt is fed alone and unpadded, so a new length compiles, because {reason}.")
+
+
+def _may_want_its_cache(call: GenerateCall) -> bool:
+    """Log-probabilities need a dictionary too, and no parent has them."""
+    return bool(call.config.return_dict_in_generate) and call.options.get("logprobs") is None
 
 
 def _callbacks(call: GenerateCall) -> list[object]:

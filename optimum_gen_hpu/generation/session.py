@@ -153,7 +153,7 @@ class Session:
         try:
             with runtime.launch(), without_adapter_names(model):
                 adapter = self._adapters[stock_code] = make_adapter(model, stock_code)
-            self._watch.ignores_code = adapter.needs.keeps_state
+            self._watch.ignores_code = not adapter.needs.is_in_graphs
         except NotCapturable as refusal:
             # An error may pass, as a lack of memory does, so the next call tries once more.
             if refusal.__cause__ is not None and not self._has_failed:

@@ -75,7 +75,7 @@ def function_owners(modules: Sequence[nn.Module]) -> list[type | ModuleType]:
     """Their classes, and the Python modules that have those classes' helpers."""
     classes = dict.fromkeys(base for cls in dict.fromkeys(map(type, modules)) for base in cls.__mro__)
     layers = [cls for cls in classes if issubclass(cls, nn.Module) and cls not in PreTrainedModel.__mro__]
-    return [*layers, *homes_of(modules)]
+    return [*layers, *homes_of(modules), nn.functional]
 
 
 def functions_of(owner: type | ModuleType) -> Iterator[tuple[str, FunctionType]]:

@@ -4,11 +4,13 @@ The model's own forward pass runs at two sizes, and what the code does is compar
 the answer also holds for a steering vector that is still zero.
 """
 
+import contextlib
 import functools
 import itertools
 import math
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import NamedTuple
@@ -55,6 +57,10 @@ _HELPERS = ("torch.", "einops.", "contextlib", "functools", "habana_frameworks."
 Shapes = Sequence[tuple[int, ...]]
 
 
+class NeedsOwnPasses(NotCapturable):
+    """The code must see the very passes that transformers would run."""
+
+
 @dataclass(frozen=True)
 class CodeNeeds:
     """Each reason continues a sentence that begins with "because"."""
@@ -63,12 +69,12 @@ class CodeNeeds:
     exact_prompts: str | None = None
     # Besides, each pass must have transformers' own rows, and run its Python.
     exact_passes: str | None = None
-    keeps_state: bool = False  # so the values that it reads change by themselves
-    has_code: bool = False
+    paths: frozenset[str] = frozenset()  # of the modules on which a pass of text runs it
+    is_in_graphs: bool = False  # and so are the values that it reads
 
     @classmethod
-    def every_pass(cls, reason: str, keeps_state: bool = False) -> "CodeNeeds":
-        return cls(reason, reason, keeps_state, has_code=True)
+    def every_pass(cls, reason: str) -> "CodeNeeds":
+        return cls(reason, reason)
 
 
 class _Event(NamedTuple):
@@ -80,39 +86,45 @@ class _Event(NamedTuple):
     inputs: Shapes = ()
     outputs: Shapes = ()
     dims: Sequence[int] | None = ()  # of the first input, along which it picks or mixes. None is any.
+    outcome: object = None  # of a decision by a size
 
 
 def find_needs(code: UsersCode, model: PreTrainedModel, rewrites: Rewrites) -> CodeNeeds:
-    """Call it while the code is `leaving_no_trace`. Raises NotCapturable."""
+    """Call it while the code is `leaving_no_trace`. Raises NeedsOwnPasses."""
     if not code:
         return CodeNeeds()
     traces = []
-    state = None
-    idle = {path: module for path, module in model.named_modules() if path in code.paths}
-    with Overrides() as overrides:
-        for path, module in idle.items():
-            overrides.before(module, functools.partial(idle.pop, path, None))
-        for trace in _traces(code, model, rewrites):
-            traces.append(trace.events)
-            changed = code.change()
-            state = state or (f"`{changed}`" if changed else trace.written)
-    if idle.keys() == code.paths:  # all of it is in a tower, which always runs as transformers would run it
-        return CodeNeeds(keeps_state=True)
-    state = state or (f"values when `{min(idle)}` runs, for all we can tell" if idle else None)
-    if state:
-        return CodeNeeds.every_pass(f"your code changes {state}", keeps_state=True)
-    if code.unseen:
-        reason = f"your code uses `{code.unseen}`, which we cannot look into"
-        return CodeNeeds.every_pass(reason, keeps_state=True)
+    with watching_modules(model, code.paths) as idle:
+        for events in _traces(code, model, rewrites):
+            if changed := code.change():
+                raise NeedsOwnPasses(f"your code changes `{changed}`")
+            traces.append(events)
+    if idle == code.paths:  # all of it is in a tower, which always runs as transformers would run it
+        return CodeNeeds()
+    if idle:
+        raise NeedsOwnPasses(f"your code is also on `{min(idle)}`, which a pass of text does not run")
     prompt, step, other_prompt, other_step = traces
     if where := _first_dependence(step, other_step):
-        return CodeNeeds.every_pass(f"your code depends on a pass's rows or context, in {where}")
-    if where := _first_dependence(prompt, other_prompt) or _first_dependence(prompt, step):
-        return CodeNeeds(f"your code depends on a pass's tokens, in {where}", has_code=True)
-    return CodeNeeds(has_code=True)
+        raise NeedsOwnPasses(f"your code depends on a pass's rows or context, in {where}")
+    if where := _first_untried_branch(list(itertools.chain(*traces))):
+        raise NeedsOwnPasses(f"your code asks for a size that our checks do not have, in {where}")
+    where = _first_dependence(prompt, other_prompt) or _first_dependence(prompt, step)
+    reason = where and f"your code depends on a pass's tokens, in {where}"
+    return CodeNeeds(reason, paths=frozenset(code.paths), is_in_graphs=True)
 
 
-def _traces(code: UsersCode, model: PreTrainedModel, rewrites: Rewrites) -> Iterator["_Trace"]:
+@contextlib.contextmanager
+def watching_modules(model: PreTrainedModel, paths: Collection[str]) -> Iterator[set[str]]:
+    """Gives those of the paths whose modules have not been called yet."""
+    modules = {path: module for path, module in model.named_modules() if path in paths}
+    idle = set(modules)
+    with Overrides() as overrides:
+        for path, module in modules.items():
+            overrides.before(module, functools.partial(idle.discard, path))
+        yield idle
+
+
+def _traces(code: UsersCode, model: PreTrainedModel, rewrites: Rewrites) -> Iterator[list[_Event]]:
     """Of a prompt and a step after it, at each size."""
     lists = [list(module) for module in model.modules() if isinstance(module, torch.nn.ModuleList)]
     for rows, length in _SIZES:
@@ -129,7 +141,20 @@ def _traces(code: UsersCode, model: PreTrainedModel, rewrites: Rewrites) -> Iter
                 with _Calls(trace), _Ops(trace):
                     output = model(input_ids=tokens[:, start:end], return_dict=True, **arguments)
             cache = {name: output[name] for name in ("cache", "past_key_values") if name in output}
-            yield trace
+            yield trace.events
+
+
+def _first_untried_branch(events: Sequence[_Event]) -> str | None:
+    """A decision that has met several sizes and always gone one way. The other way may do anything."""
+    decisions: defaultdict[tuple[object, ...], list[_Event]] = defaultdict(list)
+    for event in events:
+        if event.outcome is not None:
+            decisions[(event.where, event.what, *event.constants[1:])].append(event)
+    for alike in decisions.values():
+        outcomes = {event.outcome for event in alike}
+        if len({event.constants[0] for event in alike}) > 1 and outcomes != {False, True}:
+            return alike[0].where
+    return None
 
 
 def _first_dependence(first: Sequence[_Event], second: Sequence[_Event]) -> str | None:
@@ -166,12 +191,12 @@ class _Trace:
     def __init__(self, code: UsersCode) -> None:
         self.code = code
         self.events: list[_Event] = []
-        self.written: str | None = None  # what a graph or a check of ours would change too
         self.caller: str | None = None  # the line of the user's whose torch call is running
 
-    def note_size(self, what: str, *constants: object) -> None:
+    def note_size(self, what: str, outcome: object, size: int, *others: object) -> None:
         if where := _users_line():
-            self.events.append(_Event(where, what, constants))
+            constants = [int.__add__(size, 0), *map(repr, others)]
+            self.events.append(_Event(where, what, constants, outcome=outcome))
 
 
 class _Size(int):
@@ -193,10 +218,11 @@ def _follow(name: str) -> None:
         result = plain(size, *others)
         if type(result) is int and name != "__hash__":
             return _Size.of(result, size.trace)
-        if name in ("__eq__", "__ne__") and isinstance(others[0], _Size):
-            size.trace.note_size(name, result)  # as an assertion about two shapes does
-        else:
-            size.trace.note_size(name, int.__add__(size, 0))
+        # Two shapes that are always equal, as in an assertion, decide nothing.
+        if not (
+            name in ("__eq__", "__ne__") and isinstance(others[0], _Size) and int.__eq__(size, others[0])
+        ):
+            size.trace.note_size(name, result, size, *others)
         return result
 
     setattr(_Size, name, compute)
@@ -235,7 +261,7 @@ class _Calls(TorchFunctionMode):
         if name in ("__get__", "detach") and isinstance(result, Tensor) and isinstance(args[0], Tensor):
             trace.code.note_alias(result, args[0])
         if name == "__len__":  # Python makes a plain int of it
-            trace.note_size(name, result)
+            trace.note_size(name, None, result)  # type: ignore[arg-type]
         elif isinstance(result, torch.Size):
             return torch.Size([_Size.of(size, trace) for size in result])
         elif name in ("size", "numel", "nelement") and isinstance(result, int):
@@ -269,11 +295,11 @@ class _Ops(TorchDispatchMode):
         operands = {p.name: p.default_value for p in op._schema.arguments}
         operands |= dict(zip(names, args, strict=False)) | dict(kwargs or {})
         target = operands.get("out", args[0] if args else None)
-        if op._schema.is_mutable and isinstance(target, Tensor) and trace.code.note_write(target):
-            trace.written = f"a tensor that outlasts the pass, in {trace.caller}"
+        if op._schema.is_mutable and isinstance(target, Tensor) and trace.code.outlasts(target):
+            raise NeedsOwnPasses(f"your code writes to a tensor that outlasts the pass, in {trace.caller}")
         name = op.overloadpacket.__name__.rstrip("_")
         if torch.Tag.nondeterministic_seeded in op.tags and "attention" not in name:
-            raise NotCapturable(f"your code draws random numbers, in {trace.caller}")
+            raise NeedsOwnPasses(f"your code draws random numbers, in {trace.caller}")
         is_alike = torch.Tag.pointwise in op.tags or name in _TOKEN_WISE or _is_whole_slice(name, operands)
         if not is_alike and (inputs := _shapes(args)):
             dims = tree_leaves([operands.get(key) for key in ("dim", "dims")])

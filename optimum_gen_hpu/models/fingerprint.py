@@ -16,6 +16,7 @@ from .bridge_marks import attributes, hooks, post_hooks, pre_hooks
 from .code import (
     address_of,
     function_owners,
+    home_of,
     is_graph_plumbing,
     is_graph_wrapped,
     is_library_code,
@@ -28,7 +29,10 @@ from .users_code import UsersCode, code_in_a_pass
 Fingerprint = dict[tuple[str, str], Hashable]  # by the name of a module or a class, and of something in it
 
 # What every module has. Of that, only `training`, the tensors and the forward hooks bear on a pass.
-_BOOKKEEPING = frozenset({*vars(nn.Module()), "forward", "save_pretrained"} - {"training"})
+_BOOKKEEPING = frozenset(
+    {*vars(nn.Module()), "forward", "save_pretrained", "_output_capturing_hooks_installed"} - {"training"}
+)
+_SET_BY_SAVING = ("architectures", "transformers_version", "torch_dtype", "dtype", "_name_or_path")
 _REGISTERS = ("_parameters", "_buffers", "_modules", "_forward_pre_hooks", "_forward_hooks")
 _DEEPEST = 4  # levels of lists, dicts and configs; a limit also ends a cycle
 
@@ -42,6 +46,7 @@ class ChangeWatch:
         self.ignores_code = False  # the values that a user's code reads, when no graph holds them
         self._known = _fingerprint(model)
         self._scratch: set[tuple[str, str]] = set()
+        self._parameters = {key for key, tensor in _tensors(model) if isinstance(tensor, nn.Parameter)}
         self._versions = _versions(model)
         self._written: set[tuple[str, str]] = set()  # by passes
         self._glance: _Glance | None = None
@@ -67,7 +72,7 @@ class ChangeWatch:
         return name
 
     def looks_the_same(self) -> bool:
-        """Many times quicker than `change`. It misses autocast, and new storage under the same parameter."""
+        """Many times quicker than `change`. It misses only the calling thread's autocast."""
         if self._glance is None:
             self._glance = _Glance(self._model) if self.change() is None else None
         return bool(self._glance and self._glance.is_current()) and (
@@ -87,7 +92,8 @@ class ChangeWatch:
         return dict(found.values())
 
     def _is_scratch(self, key: tuple[str, str]) -> bool:
-        return key in self._scratch or (self.ignores_code and key[1] in self._code.attributes)
+        is_the_codes = self.ignores_code and key[1] in self._code.attributes and key not in self._parameters
+        return is_the_codes or key in self._scratch
 
 
 class _Glance:
@@ -107,14 +113,13 @@ class _Glance:
             for name, value in attributes(module).items():
                 self._holders += () if name in _BOOKKEEPING else _holders_in(value, seen, _DEEPEST)
         self._held = self._read()
-        # In lazy mode, `.data =` takes the storage from under a graph, unless the tensor is a parameter.
-        self._buffers = list(model.buffers())
-        self._addresses = list(map(address_of, self._buffers))
+        self._tensors = [tensor for _, tensor in _tensors(model)]
+        self._addresses = list(map(address_of, self._tensors))
 
     def is_current(self) -> bool:
         held = self._read()
         is_same = len(held) == len(self._held) and all(map(operator.is_, held, self._held))
-        return is_same and self._addresses == list(map(address_of, self._buffers))
+        return is_same and self._addresses == list(map(address_of, self._tensors))
 
     def _read(self) -> list[object]:
         return [*map(type, self._modules), *chain.from_iterable(self._holders)]
@@ -195,16 +200,24 @@ def _fingerprint(model: PreTrainedModel) -> Fingerprint:
     for path, module in modules.items():
         parts[path, "forward"] = id(module), id(type(module).forward), id(replaced_forward(module))
         parts[path, "hooks"] = tuple(
-            key for key, hook in hooks(module).items() if not gives_adapter_names(hook)
+            key
+            for key, hook in hooks(module).items()
+            if not (gives_adapter_names(hook) or _records_outputs(hook))
         )
         for name, value in attributes(module).items():
-            if name not in _BOOKKEEPING and not is_graph_plumbing(value):
-                parts[path, name] = _snapshot(value, configs, _DEEPEST)
+            is_ours = name in _BOOKKEEPING or is_graph_plumbing(value)
+            if not is_ours and (snapshot := _snapshot(value, configs, _DEEPEST)) is not None:
+                parts[path, name] = snapshot
         for name, tensor in (*module._parameters.items(), *module._buffers.items()):
             parts[path, name] = _snapshot(tensor, configs, _DEEPEST)
     for owner, name, function in shared_functions(list(modules.values())):
         parts[owner, name] = parts.get((owner, name)), function  # two classes may have one name
     return parts
+
+
+def _records_outputs(hook: object) -> bool:
+    """transformers 5 leaves such hooks behind after a pass with `output_hidden_states`."""
+    return home_of(hook) == "transformers.utils.output_capturing"
 
 
 def _differences(old: Fingerprint, new: Fingerprint) -> list[tuple[str, str]]:
@@ -223,7 +236,8 @@ def _snapshot(value: object, configs: dict[int, Hashable], depth: int) -> Hashab
         return repr(value)  # NaN would differ from itself
     if isinstance(value, PretrainedConfig) and depth:
         if id(value) not in configs:
-            configs[id(value)] = _snapshot(vars(value), configs, depth)
+            settings = {name: item for name, item in vars(value).items() if name not in _SET_BY_SAVING}
+            configs[id(value)] = _snapshot(settings, configs, depth)
         return configs[id(value)]
     if isinstance(value, dict) and depth:
         return tuple((key, _snapshot(item, configs, depth - 1)) for key, item in value.items())

@@ -18,7 +18,6 @@ from .batch import Batch
 from .families import is_sharded
 from .peft_hooks import without_adapter_names
 from .reference import check_tokens
-from .users_code import UsersCode
 
 _TOKENS = 32
 # Real text may give larger numbers than the short pass does. FP8 keeps its full precision over 13 doublings
@@ -56,7 +55,7 @@ def refresh_scales(adapter: Adapter, runtime: Runtime) -> None:
 
 def _find_scales(adapter: Adapter, runtime: Runtime) -> list[list[Tensor]]:
     model = adapter.model
-    with runtime.launch(), without_adapter_names(model), UsersCode(model).leaving_no_trace():
+    with runtime.launch(), without_adapter_names(model):
         return _scales_of_a_pass(adapter)
 
 

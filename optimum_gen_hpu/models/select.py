@@ -11,16 +11,18 @@ from .. import compat
 from ..notices import PLEASE_REPORT, logger
 from ..runtime.failures import recover
 from ..runtime.guard import is_guard_trustworthy
+from ..runtime.out_of_memory import DeviceOutOfMemoryError
 from . import families
 from .adapter import Adapter, Speedup
 from .code import forward_parameters, is_users_code
-from .code_needs import CodeNeeds, find_needs
+from .code_needs import CodeNeeds, NeedsOwnPasses, find_needs
 from .description import Description, NotCapturable
 from .experts.blocks import Block, find_blocks
 from .fingerprint import structure_of
 from .gaudi import GaudiAdapter
 from .latent import is_latent
 from .our_attention import OurAttention
+from .own_passes import OwnPassesAdapter
 from .peft_hooks import has_row_hooks
 from .positions import unknown_rope_type
 from .reference import Reference
@@ -108,18 +110,29 @@ def make_adapter(model: Any, stock_code: bool = False) -> Adapter:
         raise NotCapturable(
             f"it is an encoder-decoder model with your code on `{min(code.paths) or 'the model'}`"
         )
-    if code.used_up:
-        raise NotCapturable(f"your code takes values from `{code.used_up}`, which our checks would use up")
     if model.config.is_encoder_decoder:
         return _seq2seq_adapter(model)
-    with code.leaving_no_trace():
-        return _decoder_only_adapter(model, stock, code, stock_code)
+    try:
+        with code.leaving_no_trace():
+            return _decoder_only_adapter(model, stock, code, stock_code)
+    except NeedsOwnPasses as need:
+        reason = str(need)
+    except NotCapturable as refusal:
+        # What a graph or a padded batch cannot take, such as a read on the host, may be the user's doing.
+        if not code or has_twin or isinstance(refusal.__cause__, DeviceOutOfMemoryError):
+            raise
+        reason = str(refusal)
+    if has_twin and loses_code(stock, model):
+        raise NotCapturable(reason)
+    return OwnPassesAdapter(model, CodeNeeds.every_pass(reason))
 
 
 def _decoder_only_adapter(
     model: PreTrainedModel, stock: PreTrainedModel, code: UsersCode, stock_code: bool
 ) -> Adapter:
     """`stock` is the model, or its twin in transformers' code."""
+    if code.unseen:
+        raise NeedsOwnPasses(f"your code uses `{code.unseen}`, which we cannot look into")
     has_values = model.device.type != "meta"
     structure = structure_of(model) if has_values else None
     # Verification runs collectives, so no rank may skip it by itself.
@@ -179,7 +192,7 @@ def _choose(
     is_split = bool(blocks) and families.is_split_by_deepspeed(model)
     has_own_code = is_gaudi and (loses_code(stock, model) or is_split)
     runs_code = model if has_own_code else stock
-    with _refusing("its own forward pass fails on a short prompt"):
+    with _refusing("its own forward pass fails on our short prompts"):
         needs = CodeNeeds() if model.device.type == "meta" else find_needs(code, runs_code, rewrites)
     with _refusing("its forward pass fails on our cache"):
         description = Survey(stock, rewrites).describe()
@@ -197,21 +210,12 @@ def _choose(
         adapter.make_reference = functools.partial(make_reference, False)
         return _Choice(name, adapter, {}, is_conclusive=False)
 
-    def first_verified(needs: CodeNeeds) -> _Choice:
-        stepwise = bool(needs.exact_prompts) and not has_own_code
-        with _refusing("its own forward pass fails"):
-            reference = make_reference(stepwise, PROMPTS)
-        choice = _first_verified(candidates, reference, needs, guarded)
-        choice.adapter.make_reference = functools.partial(make_reference, stepwise)
-        return choice
-
-    try:
-        return first_verified(needs)
-    except NotCapturable as refusal:
-        if not code or needs.exact_passes or refusal.__cause__ is not None:
-            raise
-        # What a graph or a padded batch cannot take, such as a read on the host, may be the user's.
-        return _or_raise(refusal, functools.partial(first_verified, CodeNeeds.every_pass(str(refusal))))
+    stepwise = bool(needs.exact_prompts) and not has_own_code
+    with _refusing("its own forward pass fails"):
+        reference = make_reference(stepwise, PROMPTS)
+    choice = _first_verified(candidates, reference, needs, guarded)
+    choice.adapter.make_reference = functools.partial(make_reference, stepwise)
+    return choice
 
 
 def _or_raise(first: NotCapturable, second_chance: Callable[[], _Choice]) -> _Choice:
@@ -266,8 +270,6 @@ def _first_verified(
             with _refusing("its forward pass fails on our cache"):
                 adapter = make()
                 adapter.needs = needs
-                if needs.exact_passes:  # the self-check needs a batch, so nothing that it vouches for is used
-                    adapter.turned_off = set(Speedup)
                 verify(adapter, reference, guarded)
         except NotCapturable as refusal:
             refusals[name] = refusal

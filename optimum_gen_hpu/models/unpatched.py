@@ -13,12 +13,12 @@ from unittest import mock
 
 import transformers.utils
 from torch import nn
-from transformers import PretrainedConfig
+from transformers import PretrainedConfig, PreTrainedModel
 from transformers.generation import GenerationMixin, utils
 
 from .bridge_marks import attributes, copy_hooks, hooks
 from .code import forward_code, has_patches, home_of, is_library_code
-from .families import is_library_class
+from .families import is_gaudi_class, is_library_class
 
 _SUFFIX = "_unpatched"
 _REPLACED_CRITERIA = ("StoppingCriteriaList", "MaxLengthCriteria", "MaxTimeCriteria", "EosTokenCriteria")
@@ -88,6 +88,34 @@ def stock_twin(model: Any) -> Any:
     for module in twin.modules():
         if _is_stock_code(module) or module is twin:
             module.training = model.training
+    return twin
+
+
+def scratch_copy(model: Any) -> Any:
+    """The same model with attributes of its own. optimum-habana writes a call's options onto the model."""
+    twin = object.__new__(type(model))
+    vars(twin).update(vars(model), generation_config=copy.deepcopy(model.generation_config))
+    return twin
+
+
+def on_stock_loops(model: PreTrainedModel, keeps_class: bool = False) -> PreTrainedModel:
+    """A twin that runs in transformers' own code, whatever optimum-habana has patched.
+
+    With `keeps_class`, only the loops are transformers', and the forward pass stays the model's own.
+    """
+    if is_gaudi_class(model) and not keeps_class:
+        return stock_twin(model)
+    twin = scratch_copy(model)
+    twin.__class__ = with_stock_loops(getattr(model, "_original_class", None) or model.__class__)
+    if keeps_class:
+        prepare = twin.prepare_inputs_for_generation
+
+        @functools.wraps(prepare)
+        def given_only(*args: object, **kwargs: object) -> dict[str, object]:
+            """optimum-habana's classes pass None for each option that only its loop sets."""
+            return {name: value for name, value in prepare(*args, **kwargs).items() if value is not None}
+
+        twin.prepare_inputs_for_generation = given_only
     return twin
 
 

@@ -10,8 +10,6 @@ import dataclasses
 import dis
 import enum
 import functools
-import io
-import random
 from collections import deque
 from collections.abc import Callable, Collection, Iterator, MutableMapping, Sequence
 from numbers import Number
@@ -22,7 +20,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as every_module
-from transformers import GenerationMixin, PretrainedConfig, PreTrainedModel
+from torch.utils.hooks import RemovableHandle
+from transformers import GenerationMixin, PreTrainedModel
 
 from .attention_plug import attention_function
 from .bridge_marks import hooks
@@ -37,8 +36,10 @@ _PURE_PACKAGES = {
     *("contextlib", "dataclasses", "typing", "types", "abc", "re", "warnings"),
 }
 _IMPURE_BUILTINS = ("print", "open", "input", "eval", "exec", "globals", "__import__", "breakpoint")
-_USED_UP = (Iterator, random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
+# Using one changes it in a way that cannot be undone.
+_USED_UP = (Iterator, np.random.Generator, np.random.RandomState, torch.Generator)
 _SET_BY_US = {"forward", "config", "training"}  # on a model's modules, for the length of a pass
+_OUTSIDE_PASSES = ("__init__", "__post_init__", "__enter__", "__exit__", "__del__", "__repr__", "__str__")
 _MOST_ITEMS = 10_000  # of one container. More are a record of something, which a graph cannot add to.
 
 _Container = dict[object, object] | list[object] | deque[object] | set[object]
@@ -63,9 +64,7 @@ class UsersCode:
         self._names: set[str] = set()  # all that it spells
         self.tensors: dict[int, Tensor] = {}  # on the device, by id
         self.unseen: str | None = None  # something that it uses, and that we cannot look into
-        self.used_up: str | None = None  # something that a pass of ours would take values from
         self._places: list[_Place] = []
-        self._originals: dict[int, tuple[Tensor, Tensor]] = {}  # of the tensors that it has written
         self._aliases: dict[int, tuple[Tensor, Tensor]] = {}
         known = -1
         while self._functions and known < len(
@@ -105,16 +104,13 @@ class UsersCode:
         base = _base_of(tensor)
         return self._aliases.get(id(base), (base, base))[1]
 
-    def note_write(self, tensor: Tensor) -> bool:
-        """Before an op writes to it. Returns whether it outlasts the pass, and if so keeps its values."""
-        base = self._origin_of(tensor)
-        if id(base) in self.tensors and id(base) not in self._originals:
-            self._originals[id(base)] = base, base.clone()
-        return id(base) in self.tensors
+    def outlasts(self, tensor: Tensor) -> bool:
+        """Whether it shares its values with one that is there before and after a pass."""
+        return id(self._origin_of(tensor)) in self.tensors
 
     @contextlib.contextmanager
     def leaving_no_trace(self) -> Iterator[None]:
-        """For passes that only look at the model. Each finds the code's values as the user left them."""
+        """For passes that only look at the model. Each finds the code's Python values as they were."""
         with Overrides() as overrides:
             if self:
                 for model in self._models:
@@ -123,8 +119,6 @@ class UsersCode:
             yield
 
     def _restore(self) -> None:
-        for tensor, original in self._originals.values():
-            tensor.copy_(original)
         for place, old in zip(self._places, self._values, strict=True):
             if not _are_same(old, place.read()):
                 place.write(old)
@@ -134,6 +128,7 @@ class UsersCode:
         modules = [named for model in self._models for named in model.named_modules()]
         self._seen: dict[int, object] = {id(module): module for _, module in modules}
         self._pending = deque(self._functions)
+        self._pending += [("config", self._model.config)] if "config" in self._names else []
         named = self.attributes
         for path, module in modules:
             # A hook is given its module, and a method its `self`.
@@ -169,14 +164,14 @@ class UsersCode:
             self._add_function(value)
         elif isinstance(value, FunctionType | BuiltinFunctionType | ModuleType | type):
             self._add_imported(name, value)
-        elif isinstance(value, _USED_UP) and not isinstance(value, io.IOBase):
-            self.used_up = self.used_up or name
-        elif not isinstance(value, PretrainedConfig) or value is not self._model.config:
+        elif isinstance(value, _USED_UP) or (isinstance(value, RemovableHandle) and "remove" in self._names):
+            self.unseen = self.unseen or name
+        else:
             self._add_object(name, value)
 
     def _add_function(self, function: FunctionType) -> None:
-        names = set(_names_in(function.__code__))
-        self._names |= names
+        self._names.update(_names_in(function.__code__))
+        names = set(_operands_in(function.__code__, "LOAD_GLOBAL", "STORE_GLOBAL", "LOAD_NAME"))
         for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
             self._places.append(_Place(name, functools.partial(_read_cell, cell), _cell_writer(cell)))
             self._pending += ((name, value) for value in _read_cell(cell))
@@ -186,15 +181,15 @@ class UsersCode:
         self._add_attributes(function.__name__, vars(function), self._is_named)
         for name in names.intersection(_IMPURE_BUILTINS) - function.__globals__.keys():
             self.unseen = self.unseen or name
-        for name in _imports_in(function.__code__):
+        for name in _operands_in(function.__code__, "IMPORT_NAME"):
             if name.partition(".")[0] not in _PURE_PACKAGES:
                 self.unseen = self.unseen or name
 
     def _add_imported(self, name: str, value: FunctionType | BuiltinFunctionType | ModuleType | type) -> None:
         home = value.__name__ if isinstance(value, ModuleType) else home_of(value)
         owner = getattr(value, "__self__", None)
-        if home == "random" or (home.startswith("numpy") and "random" in self._names):
-            self.used_up = self.used_up or name
+        if home.startswith("numpy") and "random" in self._names:
+            self.unseen = self.unseen or name
         elif isinstance(value, BuiltinFunctionType) and not isinstance(owner, ModuleType | type | None):
             self._pending.append((name, owner))  # as in `record = seen.append`
         elif isinstance(value, ModuleType | type) and is_users_code(value):
@@ -222,7 +217,7 @@ class UsersCode:
 
     def _is_named(self, name: str, value: object) -> bool:
         is_operator = (
-            name.startswith("__") and name != "__init__" and callable(value) and is_users_code(value)
+            name.startswith("__") and name not in _OUTSIDE_PASSES and callable(value) and is_users_code(value)
         )
         is_computed = not name.startswith("__") and not self._names.isdisjoint(
             ("getattr", "vars", "__dict__")
@@ -333,8 +328,11 @@ def _names_in(code: CodeType) -> Iterator[str]:
             yield constant
 
 
-def _imports_in(code: CodeType) -> Iterator[str]:
-    return (step.argval for step in dis.get_instructions(code) if step.opname == "IMPORT_NAME")
+def _operands_in(code: CodeType, *instructions: str) -> Iterator[str]:
+    yield from (step.argval for step in dis.get_instructions(code) if step.opname in instructions)
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _operands_in(constant, *instructions)
 
 
 def _base_of(tensor: Tensor) -> Tensor:

@@ -20,6 +20,7 @@ from ..runtime.tracing import end_region
 from .adapter import Adapter, ModelOptions, Speedup
 from .batch import Batch
 from .code import has_patches
+from .code_needs import watching_modules
 from .description import NotCapturable
 from .experts.blocks import Block
 from .fingerprint import has_foreign_code
@@ -92,16 +93,17 @@ def verify(adapter: Adapter, reference: Reference, guarded: bool) -> None:
     if adapter.needs.exact_prompts:
         prefills, steps = [_ONE_PROMPT], _ITS_STEPS
     with reference.comparing(adapter.model), Overrides() as overrides:
-        overrides.attribute(adapter, "turned_off", _KERNELS | adapter.turned_off)
+        overrides.attribute(adapter, "turned_off", _KERNELS)
+        idle = overrides.enter_context(watching_modules(adapter.model, adapter.needs.paths))
         try:
             passes = _Passes(adapter, reference, guarded)
             logits = [passes.run(feed)[0] for feed in prefills]
             near, near_number = passes.run(steps[0])
             far, far_number = passes.run(steps[1], is_far=True)
-            if adapter.needs.exact_passes:  # what it reads on the host differs with the token
-                _, near_number = passes.run(steps[1])
         except GuardError as error:
             raise NotCapturable(f"its forward pass {error}") from None
+        if idle:
+            raise NotCapturable(f"your code on `{min(idle)}` would not run")
         if guarded and near_number != far_number:
             raise NotCapturable(
                 "its forward pass depends on a Python value that changes from step to step, such as the "
@@ -171,7 +173,7 @@ class _Passes:
         values = torch.tensor(lines, device=self._device)
         packed = self._inputs.setdefault(feed.width, torch.empty_like(values)).copy_(values)
         end_region()
-        guard = Guard(self._device, only_numbers=bool(self._adapter.needs.exact_passes))
+        guard = Guard(self._device)
         self._guards.append(guard)  # it keeps alive the tensors that it knows by their identity
         with guard.watching() if self._guarded else contextlib.nullcontext():
             logits = self._forward(feed, packed, is_far, columns)

@@ -3,7 +3,7 @@
 import contextlib
 import sys
 from collections.abc import Callable, Hashable, Iterator
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -45,8 +45,7 @@ class Guard:
     the Python call in which it turns up.
     """
 
-    def __init__(self, device: torch.device, only_numbers: bool = False) -> None:
-        self._only_numbers = only_numbers  # for a body that will not be captured
+    def __init__(self, device: torch.device) -> None:
         self._device_type = device.type
         self._error: GuardError | None = None
         self._trusting = False
@@ -62,7 +61,7 @@ class Guard:
             yield
         if self._error is not None:
             raise self._error  # the body has swallowed it
-        for name in dict(fallbacks.stats())["FallbackOps"] if not self._only_numbers else ():
+        for name in dict(fallbacks.stats())["FallbackOps"]:
             raise GuardError(f"uses {name}, which falls back to the CPU")
 
     def number(self, tensor: Tensor) -> int:
@@ -153,10 +152,9 @@ class Guard:
         if any(isinstance(value, Tensor) and value.device.type == self._device_type for value in operands):
             self._refuse("reads a tensor on the host")
 
-    def _refuse(self, what: str) -> None:
-        if not self._only_numbers:
-            self._error = GuardError(f"{what}, in {_culprit()}")
-            raise self._error
+    def _refuse(self, what: str) -> NoReturn:
+        self._error = GuardError(f"{what}, in {_culprit()}")
+        raise self._error
 
 
 class _Calls(TorchFunctionMode):

@@ -281,7 +281,7 @@ def test_the_engine_survives_a_failed_rebuild(tiny):
     engine, params = Engine(model), SamplingParams(seed=np.int64(3))
     expected = engine.generate([5], params)[0].token_ids
     with (
-        model.register_forward_pre_hook(lambda *_: 1 / 0),
+        model.register_forward_pre_hook(spy(lambda *_: 1 / 0)),
         pytest.raises(ValueError, match="ZeroDivisionError"),
     ):
         engine.generate([5], params)

@@ -130,6 +130,31 @@ def test_one_element_written_between_steps_spoils_no_answer_silently(ending, is_
     assert output.finish_reason == "error" and "weights changed" in output.error
 
 
+def test_new_storage_under_a_weight_ends_an_open_request(tiny):
+    model = tiny()
+    engine = Engine(model, **SIZES)
+    name = engine.add_request(P, EIGHT)
+    for _ in range(3):
+        engine.step()
+    changing.new_storage(model, 1)
+    assert "v_proj.weight` changed" in drain(engine)[name].error
+
+
+def test_using_or_saving_the_model_ends_no_request(tiny, stock, tmp_path):
+    model = tiny()
+    engine = Engine(model, **SIZES)
+    name = engine.add_request(P, EIGHT)
+    ids = torch.tensor([OTHER]).to(model.device)
+    for use in (
+        lambda: model.generate(ids, max_new_tokens=2),
+        lambda: model(ids, output_hidden_states=True),
+        lambda: model.save_pretrained(tmp_path),
+    ):
+        engine.step()
+        use()
+    assert [drain(engine)[name].token_ids] == stock.solo(model, [P], **FULL)
+
+
 def test_a_request_is_refused_while_adapters_are_off_and_a_stream_is_open(tiny, stock):
     subject = Changing(tiny())
     engine = Engine(subject.peft, **SIZES)

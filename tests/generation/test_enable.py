@@ -119,12 +119,9 @@ def test_lora_through_peft(stock, device, tmp_path):
 
 
 @pytest.mark.classes("gaudi")
-@pytest.mark.emulator
-def test_beams_that_the_step_cannot_take_stay_in_optimum_habanas_loop(stock, device, caplog):
-    """Not under `--as-card`, where the emulator refuses a host tensor that this loop adds to the card's."""
-    model = load(stock.tiny("qwen3_moe")).to(device)
-    options = {**batch(random_prompts(7, 4)), "max_new_tokens": 8, "num_beams": 2, "lazy_mode": True}
-    options["renormalize_logits"] = True
-    without = model.generate(**options).tolist()
-    assert optimum_gen_hpu.enable(model).generate(**options).tolist() == without
-    assert "runs in optimum-habana's own loop" in caplog.text
+def test_beams_that_the_step_cannot_take_give_transformers_tokens(stock, device, caplog):
+    path = stock.tiny("qwen3_moe")
+    options = {**batch(random_prompts(7, 7)), "max_new_tokens": 8, "num_beams": 2, "renormalize_logits": True}
+    model = optimum_gen_hpu.enable(load(path).to(device))
+    assert model.generate(**options, lazy_mode=True).tolist() == stock.generate(path, **options).tolist()
+    assert "runs in transformers' own loop" in caplog.text

@@ -47,20 +47,25 @@ def test_code_that_keeps_nothing_is_captured(name, tiny, stock, caplog):
 
 @pytest.mark.parametrize("name", BY_PASSES)
 @pytest.mark.parametrize("prompts", [EVEN, RAGGED[::2]], ids=["even", "ragged"])
-def test_other_code_gets_the_passes_that_stock_would_run(name, prompts, tiny, stock):
+def test_other_code_gets_the_passes_that_stock_would_run(name, prompts, tiny, stock, classes):
     model = tiny()
     expected = in_stock(stock, model.name_or_path, name, whole_batch(prompts))
     assert before_and_after(model, name, whole_batch(prompts)) == expected
-    assert (model.generation_stats.delegated is None) == (prompts is EVEN)
+    assert (model.generation_stats.delegated is None) == (prompts is EVEN) or classes == "gaudi"
 
 
-@on_stock_classes
-def test_an_iterator_is_not_used_up_by_our_checks(tiny, stock):
-    model = tiny()
-    expected = in_stock(stock, model.name_or_path, "iterator", whole_batch(EVEN))
-    assert before_and_after(model, "iterator", whole_batch(EVEN)) == expected
-    with pytest.raises(ValueError, match="takes values from `strengths`"):
-        Engine(model)
+def test_a_hook_on_a_module_that_our_attention_would_skip_runs(tiny, stock):
+    def masked(model):
+        model.config._attn_implementation = "eager"
+        keep = torch.ones(4, 1, 1, device=model.device)
+        model.transformer.h[0].attn.attn_dropout.register_forward_hook(lambda _, args, x: x * keep)
+        before = whole_batch(EVEN)(model)
+        keep[:2] = 0
+        return before, whole_batch(EVEN)(model)
+
+    model = tiny("gpt2")
+    path = model.name_or_path
+    assert masked(model) == stock.run(lambda: masked(load(path)))
 
 
 @pytest.mark.parametrize("options", [{"num_beams": 3, "eos_token_id": [1]}, {"prompt_lookup_num_tokens": 3}])
@@ -88,17 +93,27 @@ def test_a_conversation_keeps_what_a_hook_did_to_earlier_replies(tiny, stock):
     )
 
 
-def test_a_probe_records_what_it_would_without_us(tiny, stock):
-    def probed(model):
+@on_stock_classes
+@pytest.mark.parametrize("through", ["generate", "engine"])
+def test_a_probe_records_what_it_would_without_us(through, tiny, stock):
+    def probed(model, ask):
         seen = []
-        model.model.layers[1].mlp.register_forward_hook(lambda _, args, x: seen.append(x[:, -1].cpu()))
-        model.generate(**batch(EVEN), **FULL)
-        return torch.stack(seen)
+        model.config._attn_implementation = "eager"
+        attention = model.model.layers[1].self_attn
+        attention.register_forward_hook(lambda _, args, output: seen.append(output[1].flatten().tolist()))
+        ask(model)
+        return seen
 
     model = tiny()
-    path = model.name_or_path
-    torch.testing.assert_close(probed(model), stock.run(lambda: probed(load(path))), atol=1e-4, rtol=1e-4)
-    assert model.generation_stats.delegated is None
+    path, eos = model.name_or_path, stock.solo(model, EVEN[:1], **FULL)[0][4]
+    asks = {
+        "generate": whole_batch(EVEN[:1], eos_token_id=eos),
+        "engine": lambda model: Engine(model).generate(EVEN[0], greedy(stop_token_ids=[eos])),
+    }
+    ask_stock = asks["generate"]
+    expected = stock.run(lambda: probed(load(path), ask_stock))
+    torch.testing.assert_close(probed(model, asks[through]), expected, atol=1e-4, rtol=1e-4)
+    assert 1 < len(expected) < 8
 
 
 def test_a_processor_may_switch_a_hook_on_in_the_middle_of_a_call(tiny, stock):
@@ -149,7 +164,7 @@ def test_a_users_own_preparation_of_inputs_is_used(tiny, stock):
 
 
 @on_stock_classes
-@pytest.mark.parametrize("name", ["tensor", "closure", "last", "reply", "long", "first-row", "counter"])
+@pytest.mark.parametrize("name", ["tensor", "closure", "last", "reply", "long", "first-row", "iterator"])
 def test_the_engine_gives_each_request_stocks_tokens(name, tiny, stock, restless_drafts):
     """The pool is too small for the batch, the prompts share a prefix, and drafts are asked for."""
     model, engines = tiny(), []

@@ -155,7 +155,7 @@ def test_a_patched_method_is_checked_although_the_same_architecture_has_passed(t
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_what_starts_at_a_long_cache_is_not_captured(dtype, tiny, users_code):
+def test_what_starts_at_a_long_cache_is_not_captured(dtype, tiny):
     model = tiny().to(dtype)
 
     class Late(type(model.model.layers[0].self_attn)):
@@ -414,8 +414,9 @@ def test_a_patch_is_checked_although_the_same_architecture_has_passed(attribute,
 @pytest.mark.parametrize("name", FAULTS)
 def test_a_users_code_with_such_a_fault_runs_uncaptured(name, tiny, users_code):
     model = planted(tiny(), FAULTS[name][0]())
-    stats = compare_logits_without_us(model)
+    rows, stats = generate(model, PROMPTS, **FULL), model.generation_stats
     assert stats.delegated is None and bool(stats.graph_replays) == (name == "mixes-tokens")
+    assert rows == optimum_gen_hpu.disable(model).generate(**batch(PROMPTS), **FULL)[:, 9:].tolist()
 
 
 def test_a_hook_may_read_on_the_host(tiny, stock, users_code):
@@ -461,7 +462,7 @@ def in_its_class(module):
 
 @pytest.mark.parametrize("install", [in_a_hook, in_its_class])
 @pytest.mark.parametrize("path", ["", "model"])
-def test_a_forward_pass_that_narrows_a_long_mask_is_refused(path, install, tiny, users_code):
+def test_a_forward_pass_that_narrows_a_long_mask_is_refused(path, install, tiny):
     model = tiny()
     install(model.get_submodule(path))
     with pytest.raises(ValueError, match="changes the attention mask"):
@@ -497,7 +498,7 @@ def in_the_registry(model, attend, monkeypatch):
 
 @pytest.mark.parametrize("install", [as_the_eager_function, in_the_registry])
 @pytest.mark.parametrize("window", [10, None])
-def test_a_users_attention_function_is_never_passed_over(window, install, tiny, monkeypatch, users_code):
+def test_a_users_attention_function_is_never_passed_over(window, install, tiny, monkeypatch):
     model = tiny()
     generate(model, PROMPTS, **FULL)
     install(model, attention_over(window), monkeypatch)

@@ -15,6 +15,7 @@ from .prompts import batch
 
 FULL = {"max_new_tokens": 8, "eos_token_id": None}
 STRENGTH = 0.0
+_IDS = torch.zeros(1, 40)
 
 
 def direction(model):
@@ -140,6 +141,28 @@ def from_an_iterator(model):
     return lambda: on.__setitem__(0, 1)
 
 
+def removing_itself(model):
+    vector = direction(model)
+
+    def turn_on():
+        def hook(module, args, states):
+            handle.remove()
+            return states + 4 * vector
+
+        handle = model.model.layers[0].mlp.register_forward_hook(hook)
+
+    return turn_on
+
+
+def from_the_config(model):
+    vector = direction(model)
+    model.config.steering = types.SimpleNamespace(strength=0)
+    model.model.layers[0].mlp.register_forward_hook(
+        lambda mlp, args, states: states + mlp.config.steering.strength * vector
+    )
+    return lambda: setattr(model.config.steering, "strength", 4)
+
+
 # It treats all tokens alike and keeps nothing, so it may be padded, batched and captured.
 TOKEN_WISE = {
     "tensor": _by_tensor(lambda states, shift: states + shift),
@@ -147,6 +170,7 @@ TOKEN_WISE = {
     "storage": from_new_storage,
     "global": from_a_global,
     "object": from_an_object,
+    "config": from_the_config,
     "array": from_an_array,
     "method": in_a_replaced_method,
     "subclass": in_a_subclass,
@@ -155,17 +179,25 @@ BY_TOKENS = {
     "last": _by_tensor(_at((slice(None), -1))),
     "first-20": _by_tensor(_at((slice(None), slice(20)))),
     "reply": _by_tensor(lambda states, shift: states + shift if states.shape[1] == 1 else states),
-    "long": _by_tensor(lambda states, shift: states + shift if states.size(1) > 30 else states),
     "mean": _by_tensor(lambda states, shift: states + shift * states.mean(1, keepdim=True)),
 }
 BY_PASSES = {
     "first-row": _by_tensor(_at(0)),
     "several-rows": _by_tensor(lambda states, shift: states + shift if len(states) < 3 else states),
     "host-read": _by_tensor(lambda states, shift: states + shift if states.sum() > 0 else states),
+    "long": _by_tensor(lambda states, shift: states + shift if states.size(1) > 30 else states),
+    "as-long-as": _by_tensor(
+        lambda states, shift: states + shift if states.shape[1] == _IDS.shape[1] else states
+    ),
+    "position-39": _by_tensor(
+        lambda states, shift: _at((slice(None), 39))(states, shift) if states.shape[1] > 1 else states
+    ),
+    "iterator": from_an_iterator,
+    "once": removing_itself,
     "counter": counting_passes,
     "tensor-counter": counting_in_a_tensor,
 }
-CODE = TOKEN_WISE | BY_TOKENS | BY_PASSES | {"iterator": from_an_iterator}
+CODE = TOKEN_WISE | BY_TOKENS | BY_PASSES
 
 
 def before_and_after(model, name, ask):

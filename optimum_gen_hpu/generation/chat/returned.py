@@ -15,7 +15,6 @@ from ...models.fallback_forms import WithoutFallbacks
 from ...models.overrides import Overrides
 from ...models.rewrites import bypass_graph_wrappers
 from ...runtime.device import Runtime
-from ..call import on_stock_loops
 from ..inputs import Ragged, is_audio
 from .past import Past, mode_of
 
@@ -133,7 +132,7 @@ def _own_model(past: Past, runtime: Runtime) -> PreTrainedModel:
 def _computed(past: Past, cache: Cache | None, model: PreTrainedModel, runtime: Runtime) -> Cache:
     """transformers' own prefill adds what the cache lacks."""
     origin = past.origin
-    twin = on_stock_loops(model)
+    twin = unpatched.on_stock_loops(model)
     twin.generation_config = GenerationConfig(max_new_tokens=1, return_dict_in_generate=True, pad_token_id=0)
     arguments = _inputs(past, model, runtime) | ({} if cache is None else {compat.CACHE_NAME: cache})
     with Overrides() as overrides:

@@ -17,6 +17,7 @@ Schema = dict[str, Any]
 OPTIONS_KEY = "x-guidance"  # at the root of a schema
 
 _MAPS = ("properties", "patternProperties", "$defs", "definitions")  # whose keys are names
+_EXAMPLES = ("default", "examples", "example")  # they are no schemas, and constrain nothing
 _IN_PLACE = ("const", "enum", "allOf", "anyOf", "oneOf", "$ref")
 _INNER = ("properties", "additionalProperties", "items", "prefixItems", "additionalItems")
 _BOUNDS = (("minimum", "exclusiveMinimum", 1), ("maximum", "exclusiveMaximum", -1))
@@ -62,7 +63,7 @@ class _Rewriter:
         self.has_control_character = False
 
     def schema(self, given: Schema) -> Schema:
-        node = {key: self._keyword(key, value) for key, value in given.items()}
+        node = {key: self._keyword(key, value) for key, value in given.items() if key not in _EXAMPLES}
         if _is_number(multiple := node.get("multipleOf")):
             schema_numbers.check_multiples([multiple])
             self.multiples.append(multiple)

@@ -1,0 +1,59 @@
+"""The adapter for a user's code that must see transformers' own passes, and no others."""
+
+import torch
+from torch import Tensor
+from transformers import GenerationConfig, PreTrainedModel
+
+from .. import compat
+from ..cache.access import Store
+from . import unpatched
+from .adapter import Adapter, ModelOptions, Speedup
+from .batch import Batch
+from .code import forward_parameters
+from .code_needs import CodeNeeds
+from .description import NotCapturable
+from .families import rank_count
+from .overrides import Overrides
+from .rewrites import bypass_graph_wrappers
+
+
+class OwnPassesAdapter(Adapter):
+    """Each pass is one turn of transformers' loop, on transformers' cache, so there is nothing to verify.
+
+    It holds one batch of rows of one length at a time, whose shapes grow with every token.
+    """
+
+    takes_embeds = False
+
+    def __init__(self, model: PreTrainedModel, needs: CodeNeeds) -> None:
+        super().__init__(model)
+        parameters = forward_parameters(model)
+        if "cache_params" in parameters and "cache" not in parameters:  # that loop does not return it
+            raise NotCapturable(needs.exact_passes)
+        self.needs = needs
+        self.turned_off = set(Speedup)
+        self.cache_shapes = []
+        head = None if rank_count(model) > 1 else model.get_output_embeddings()
+        self.logits_size = getattr(head, "out_features", self.text_config.vocab_size)
+        self._loop = unpatched.on_stock_loops(model)
+        self._loop.generation_config = GenerationConfig(
+            max_new_tokens=1, return_dict_in_generate=True, output_logits=True, pad_token_id=0
+        )
+        self._ids = torch.empty(0)
+        self._cache: object = None
+
+    def idle_options(self, options: ModelOptions) -> list[str]:
+        return options.kernel_options()
+
+    def forward(self, batch: Batch, store: Store, options: ModelOptions, source: object = None) -> Tensor:
+        if batch.fresh:
+            self._ids, self._cache = batch.tokens, None
+        else:
+            self._ids = torch.cat([self._ids, batch.tokens], dim=1)
+        arguments = {"input_ids": self._ids, "attention_mask": torch.ones_like(self._ids)}
+        with Overrides() as overrides:
+            bypass_graph_wrappers(self._loop, overrides)
+            cache = {} if self._cache is None else {compat.CACHE_NAME: self._cache}
+            output = unpatched.generation_mixin().generate(self._loop, **arguments, **cache)
+        self._cache = getattr(output, compat.CACHE_NAME)
+        return output.logits[0]
