@@ -41,7 +41,7 @@ lint: install
 # `make test` runs each of these in another setting, and `make test-slow` repeats them in this one.
 STOCK_REPEATS = tests/cli tests/server tests/generation tests/hpu tests/ranks \
 	tests/quantization/test_perplexity.py tests/work/test_loading.py \
-	$(patsubst %,tests/engine/test_%.py,paging scheduler lora) \
+	$(patsubst %,tests/engine/test_%.py,paging scheduler lora model_changes) \
 	$(patsubst %,tests/parity/test_%.py,beams turns whisper delegated images real_models options kernels)
 GAUDI_REPEATS = tests/parity/test_real_models.py
 LATEST_REPEATS = tests/runtime tests/engine/test_engine.py tests/engine/test_structured.py tests/work/test_large_models.py \
@@ -49,10 +49,11 @@ LATEST_REPEATS = tests/runtime tests/engine/test_engine.py tests/engine/test_str
 EAGER_IN_CI = $(filter-out %/test_faulty_card.py,$(wildcard tests/hpu/test_*.py)) \
 	tests/hpu/test_faulty_card.py::test_stale_replays_end_all_graphs \
 	tests/emulator/test_collectives.py tests/emulator/test_fp8.py tests/emulator/test_reported_forms.py \
+	tests/engine/test_model_changes.py::test_every_answer_is_stocks_for_the_model_as_it_was[1] \
 	tests/engine/test_paging.py::test_a_short_run_of_random_traffic_equals_solo_runs \
 	tests/ranks/test_engine.py::test_random_traffic_in_a_tiny_pool_equals_solo_runs[2-odd]
-EAGER_SWEEPS = tests/models/test_kinds.py tests/engine/test_paging.py tests/hpu
-EAGER_REPEATS = tests/quantization tests/ranks/test_engine.py
+EAGER_SWEEPS = tests/models/test_kinds.py tests/engine/test_paging.py tests/engine/test_model_changes.py tests/hpu
+EAGER_REPEATS = tests/generation/test_users_code.py tests/engine/test_model_changes.py tests/quantization tests/ranks/test_engine.py
 
 # The Gaudi job's own steps, on the emulator, so that they cannot rot. They run side by side there.
 test: install install-latest
