@@ -34,17 +34,8 @@ from .users_code import UsersCode
 _SIZES = (3, 5), (2, 7)  # rows and tokens. They differ from each other, and so do their products.
 # Ops that treat each token alike, though torch does not call them pointwise, and that name no dimension.
 _TOKEN_WISE = {
-    *(
-        "view",
-        "_unsafe_view",
-        "reshape",
-        "_reshape_alias",
-        "expand",
-        "permute",
-        "transpose",
-        "t",
-        "unsqueeze",
-    ),
+    *("view", "_unsafe_view", "reshape", "_reshape_alias", "expand", "unsqueeze"),
+    *("permute", "transpose", "t"),
     *("alias", "detach", "clone", "contiguous", "_to_copy", "to", "copy", "fill", "zero", "masked_fill"),
     *("where", "zeros_like", "ones_like", "empty_like", "full_like", "new_zeros", "new_ones", "new_full"),
     *("mm", "addmm", "bmm", "mv", "matmul", "linear", "embedding", "layer_norm", "native_layer_norm"),
@@ -212,6 +203,7 @@ class _Size(int):
 
 
 def _follow(name: str) -> None:
+    """Makes this operator give another `_Size`, or else note what it has decided."""
     plain = getattr(int, name)
 
     def compute(size: _Size, *others: object) -> object:
@@ -219,9 +211,8 @@ def _follow(name: str) -> None:
         if type(result) is int and name != "__hash__":
             return _Size.of(result, size.trace)
         # Two shapes that are always equal, as in an assertion, decide nothing.
-        if not (
-            name in ("__eq__", "__ne__") and isinstance(others[0], _Size) and int.__eq__(size, others[0])
-        ):
+        is_with_a_size = name in ("__eq__", "__ne__") and isinstance(others[0], _Size)
+        if not (is_with_a_size and int.__eq__(size, others[0])):
             size.trace.note_size(name, result, size, *others)
         return result
 
@@ -269,7 +260,7 @@ class _Calls(TorchFunctionMode):
         elif name != "__get__":
             leaves = tree_leaves((args, kwargs))
             constants = [] if name in _TAKES_SIZES else [repr(v) for v in leaves if not isinstance(v, Tensor)]
-            dims = _indexed_dims(args[0], args[1]) if name in ("__getitem__", "__setitem__") else ()  # type: ignore[arg-type]
+            dims = _indexed_dims(args[1]) if name in ("__getitem__", "__setitem__") else ()
             trace.events.append(_Event(where, name, constants, _shapes(leaves), _shapes(result), dims))
         return result
 
@@ -304,7 +295,7 @@ class _Ops(TorchDispatchMode):
         if not is_alike and (inputs := _shapes(args)):
             dims = tree_leaves([operands.get(key) for key in ("dim", "dims")])
             listed = [dim for dim in dims if isinstance(dim, int)]
-            if name != "index" and name != "index_put":  # `_Calls` has seen their index
+            if name not in ("index", "index_put"):  # `_Calls` has seen their index
                 trace.events.append(_Event(trace.caller, name, (), inputs[:1], (), listed or None))
         return op(*args, **(kwargs or {}))
 
@@ -314,7 +305,7 @@ def _is_whole_slice(name: str, operands: Mapping[str, object]) -> bool:
     return name == "slice" and operands["start"] in (0, None) and operands["end"] in (sys.maxsize, None)
 
 
-def _indexed_dims(tensor: Tensor, index: object) -> list[int]:
+def _indexed_dims(index: object) -> list[int]:
     """Those of which the index does not take all."""
     parts = [part for part in (index if isinstance(index, tuple) else [index]) if part is not None]
     cut = next((at for at, part in enumerate(parts) if part is ...), len(parts))

@@ -4,7 +4,6 @@ The values are found without running anything: from each function's closure, def
 containers, and through those attributes whose names the code spells.
 """
 
-import builtins
 import contextlib
 import dataclasses
 import dis
@@ -40,6 +39,7 @@ _IMPURE_BUILTINS = ("print", "open", "input", "eval", "exec", "globals", "__impo
 _USED_UP = (Iterator, np.random.Generator, np.random.RandomState, torch.Generator)
 _SET_BY_US = {"forward", "config", "training"}  # on a model's modules, for the length of a pass
 _OUTSIDE_PASSES = ("__init__", "__post_init__", "__enter__", "__exit__", "__del__", "__repr__", "__str__")
+_COMPUTE_NAMES = ("getattr", "vars", "__dict__")  # with these, code can reach any attribute
 _MOST_ITEMS = 10_000  # of one container. More are a record of something, which a graph cannot add to.
 
 _Container = dict[object, object] | list[object] | deque[object] | set[object]
@@ -67,9 +67,8 @@ class UsersCode:
         self._places: list[_Place] = []
         self._aliases: dict[int, tuple[Tensor, Tensor]] = {}
         known = -1
-        while self._functions and known < len(
-            self._names
-        ):  # code that is found late may name more attributes
+        # Code that is found late may name more attributes.
+        while self._functions and known < len(self._names):
             known = len(self._names)
             self._explore()
         self.remember()
@@ -196,9 +195,7 @@ class UsersCode:
             for scope in value.__mro__ if isinstance(value, type) else [value]:
                 if is_users_code(scope):
                     self._add_attributes(name, _Attributes(scope), self._is_named)
-        elif home.partition(".")[0] not in _PURE_PACKAGES or any(
-            value is getattr(builtins, impure) for impure in _IMPURE_BUILTINS
-        ):
+        elif home.partition(".")[0] not in _PURE_PACKAGES or value.__name__ in _IMPURE_BUILTINS:
             self.unseen = self.unseen or name
 
     def _add_object(self, name: str, value: object) -> None:
@@ -216,13 +213,10 @@ class UsersCode:
             self._add_attributes(name, vars(value), lambda key, held: is_whole or self._is_named(key, held))
 
     def _is_named(self, name: str, value: object) -> bool:
-        is_operator = (
-            name.startswith("__") and name not in _OUTSIDE_PASSES and callable(value) and is_users_code(value)
-        )
-        is_computed = not name.startswith("__") and not self._names.isdisjoint(
-            ("getattr", "vars", "__dict__")
-        )
-        return name in self._names or is_operator or is_computed
+        if name.startswith("__"):
+            is_operator = name not in _OUTSIDE_PASSES and callable(value) and is_users_code(value)
+            return is_operator or name in self._names
+        return name in self._names or not self._names.isdisjoint(_COMPUTE_NAMES)
 
     def _add_attributes(
         self, owner: str, scope: MutableMapping[str, object], counts: Callable[[str, object], bool]
