@@ -88,6 +88,11 @@ def test_only_valid_texts_may_end(compiled, schema, valid, invalid):
     assert admitted(compiled(grammar=f"start: %json {json.dumps(schema)}"), valid + invalid) == valid
 
 
+def test_defaults_and_examples_are_not_taken_for_schemas(compiled):
+    schema = {"type": "boolean", "default": {"const": 10**19 + 1}, "examples": [{"minProperties": 5}]}
+    assert admitted(compiled(json=schema), ["true", "1"]) == ["true"]
+
+
 def test_the_dates_are_the_calendars(compiled):
     days = [(year, 2, 29) for year in [*range(1896, 2005), *range(100, 10_000, 100)]]
     days += [(2023, month, day) for month in range(1, 13) for day in (1, 28, 29, 30, 31, 32)]
