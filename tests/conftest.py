@@ -98,6 +98,14 @@ def strict(runtime):
 
 
 @pytest.fixture
+def as_hub_code(request, monkeypatch):
+    """The test's code in a model counts as a published model's, which verification alone judges."""
+    from optimum_gen_hpu.models import code
+
+    monkeypatch.setattr(code, "_PUBLISHED", (*code._PUBLISHED, request.module.__name__, "tests."))
+
+
+@pytest.fixture
 def restless_drafts():
     from tests.support import drafts
 

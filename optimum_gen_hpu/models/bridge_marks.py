@@ -1,5 +1,6 @@
 """A module's hooks and attributes without those that the lazy bridge gives it, which change no result."""
 
+import functools
 from collections.abc import Callable, Mapping
 
 from torch import nn
@@ -29,15 +30,29 @@ def attributes(module: nn.Module) -> dict[str, object]:
     return found
 
 
-def copy_hooks(source: nn.Module, target: nn.Module) -> None:
+def copy_hooks(source: nn.Module, target: nn.Module, may_remove_itself: Callable[[object], bool]) -> None:
     """Each keeps the bridge's own, which fail on a module that has no name."""
+
+    def copies(found: Hooks, registered: Mapping[int, object]) -> Hooks:
+        """A hook removes itself from the module that it was put on, and its copy must then stop too."""
+        return {
+            key: functools.partial(_call_while_in, registered, key, hook) if may_remove_itself(hook) else hook
+            for key, hook in found.items()
+        }
+
     for key in hooks(target):
         target._forward_pre_hooks.pop(key, None)
         target._forward_hooks.pop(key, None)
-    target._forward_pre_hooks.update(pre_hooks(source))
-    target._forward_hooks.update(post_hooks(source))
+    target._forward_pre_hooks.update(copies(pre_hooks(source), source._forward_pre_hooks))
+    target._forward_hooks.update(copies(post_hooks(source), source._forward_hooks))
     for flags in ("pre_hooks_with_kwargs", "hooks_with_kwargs", "hooks_always_called"):
         getattr(target, f"_forward_{flags}").update(getattr(source, f"_forward_{flags}"))
+
+
+def _call_while_in(
+    registered: Mapping[int, object], key: int, hook: Callable[..., object], *args: object
+) -> object:
+    return hook(*args) if key in registered else None
 
 
 def let_the_bridge_go_first(module: nn.Module) -> None:

@@ -119,7 +119,7 @@ def make_adapter(model: Any, stock_code: bool = False) -> Adapter:
         reason = str(need)
     except NotCapturable as refusal:
         # What a graph or a padded batch cannot take, such as a read on the host, may be the user's doing.
-        if not code or has_twin or isinstance(refusal.__cause__, DeviceOutOfMemoryError):
+        if not code or isinstance(refusal.__cause__, DeviceOutOfMemoryError):
             raise
         reason = str(refusal)
     if has_twin and loses_code(stock, model):

@@ -17,7 +17,7 @@ from transformers import PretrainedConfig, PreTrainedModel
 from transformers.generation import GenerationMixin, utils
 
 from .bridge_marks import attributes, copy_hooks, hooks
-from .code import forward_code, has_patches, home_of, is_library_code
+from .code import forward_code, has_patches, home_of, is_library_code, is_users_code
 from .families import is_gaudi_class, is_library_class
 
 _SUFFIX = "_unpatched"
@@ -192,7 +192,7 @@ def _share(twin: nn.Module, original: nn.Module | None, device: Any) -> None:
 
 def _copy_settings(twin: nn.Module, original: nn.Module) -> None:
     """Hooks, and numbers such as an attention's `scaling`, which the user may have changed since loading."""
-    copy_hooks(original, twin)
+    copy_hooks(original, twin, is_users_code)
     vars(twin).update(
         (name, value) for name, value in attributes(original).items() if isinstance(value, int | float)
     )

@@ -44,6 +44,7 @@ def test_the_engines_flops_and_bytes_are_the_emulators(family, quantization, sma
     result, run = estimate(config, 3, quantization=quantization)
     model = quantize(real_model(config), quantization) if quantization else real_model(config)
     engine = Engine(model, max_batch_size=3, max_model_len=46)
+    engine._keep_model_private()  # the estimate is of the server's engine
     prompts = [run.load.prompt(request, 1024) for request in range(3)]
     engine.generate(prompts, greedy(6, ignore_eos=True))
     engine.reset_prefix_cache()

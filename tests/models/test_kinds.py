@@ -139,6 +139,7 @@ MIXERS = [
 
 
 @pytest.mark.skipif(IS_V5, reason="its layers run their own code")
+@pytest.mark.usefixtures("as_hub_code")
 @pytest.mark.parametrize("on_class", [False, True])
 @pytest.mark.parametrize(("family", "path", "method", "conv"), MIXERS)
 def test_a_users_code_in_a_recurrent_layer_is_never_passed_over(
@@ -164,6 +165,7 @@ def test_a_users_code_in_a_recurrent_layer_is_never_passed_over(
 
 
 @pytest.mark.skipif(IS_V5, reason="its layers run their own code")
+@pytest.mark.usefixtures("as_hub_code")
 @pytest.mark.parametrize(("family", "path", "method", "conv"), MIXERS)
 def test_a_hook_on_a_recurrent_layers_convolution_runs(family, path, method, conv, tiny):
     model, widths = tiny(family), []

@@ -10,7 +10,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 import optimum_gen_hpu
 from optimum_gen_hpu import Engine
-from optimum_gen_hpu.models import code, select
+from optimum_gen_hpu.models import select
 from optimum_gen_hpu.runtime import experts, kernels
 from tests.support.models import SMOL, load
 from tests.support.prompts import batch, generate, random_prompts
@@ -24,10 +24,9 @@ IS_V5 = not transformers.__version__.startswith("4.")
 
 
 @pytest.fixture(autouse=True)
-def _as_hub_code(request, monkeypatch):
-    """Verification alone judges a published model's code, which this file's then counts as."""
+def _by_default_as_hub_code(request):
     if "users_code" not in request.fixturenames:
-        monkeypatch.setattr(code, "_PUBLISHED", (*code._PUBLISHED, __name__, "tests."))
+        request.getfixturevalue("as_hub_code")
 
 
 @pytest.fixture

@@ -381,10 +381,10 @@ LOGITS = {"return_dict_in_generate": True, "output_logits": True, "max_new_token
 )
 def test_a_class_that_miscomputes_equals_stock(family, changes, stays, build, stock):
     model = optimum_gen_hpu.enable(build(family, **changes))
-    expected = stock.generate(model, **INPUTS, **LOGITS)
+    alone = [stock.generate(model, **batch([prompt]), **LOGITS)["logits"] for prompt in random_prompts(7, 4)]
     output = model.generate(**{name: tensor.to(model.device) for name, tensor in INPUTS.items()}, **LOGITS)
     logits = torch.stack(output.logits).cpu()
-    torch.testing.assert_close(logits, torch.stack(expected["logits"]), atol=2e-4, rtol=1e-4)
+    torch.testing.assert_close(logits, torch.cat(list(map(torch.stack, alone)), dim=1), atol=2e-4, rtol=1e-4)
     if stays:
         _, without = script(build(family, **changes), ignore_eos=True)
         _, counts = script(optimum_gen_hpu.enable(build(family, **changes)), ignore_eos=True)
@@ -417,10 +417,11 @@ def subclassed(model):
 )
 def test_beams_end_as_in_transformers(family, change, build, stock, caplog):
     model = optimum_gen_hpu.enable(change(build(family)))
-    options = {"num_beams": 3, "eos_token_id": list(range(2, 12)), "repetition_penalty": 1.3}
-    assert (
-        script(model, **options)[0] == stock.generate(model, **INPUTS, max_new_tokens=8, **options).tolist()
-    )
+    # transformers would penalize the padding, which is no row's own history.
+    for inputs, penalty in ((INPUTS, 1.0), (batch(random_prompts(7, 7)), 1.3)):
+        options = {"num_beams": 3, "eos_token_id": list(range(2, 12)), "repetition_penalty": penalty}
+        expected = stock.generate(model, **inputs, max_new_tokens=8, **options).tolist()
+        assert script(model, inputs, **options)[0] == expected
     assert "mishandles beam search" in caplog.text
 
 
