@@ -111,7 +111,6 @@ def make_engine(args: argparse.Namespace, loaded: loading.LoadedModel) -> Engine
         num_assistant_tokens=args.num_assistant_tokens,
         kv_cache_dtype=args.kv_cache_dtype,
     )
-    engine._keep_model_private()
     for name, path in args.lora:
         try:
             engine.load_adapter(name, path)

@@ -7,6 +7,7 @@ import importlib.metadata
 import importlib.util
 import logging
 import os
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -62,6 +63,8 @@ def load(
     check_model_arguments(args)
     classes = _choose_classes(args.model_classes)
     runtime = start_runtime(args)
+    if not sys.stderr.isatty():  # a log would keep every redraw of transformers' bars
+        importlib.import_module("transformers.utils.logging").disable_progress_bar()
     if classes == "gaudi":
         from optimum.habana.transformers.modeling_utils import adapt_transformers_to_gaudi
 

@@ -201,7 +201,7 @@ def answer(server, number, stream):
         4: {"n": 2, "top_p": 0.9, "extra_body": extras | {"structured_outputs": {"regex": "[a-z]{6}"}}},
         5: {
             "stop": "~",
-            "extra_body": extras | {"guided_grammar": 'root ::= [0-9]{5} "~" [a-z]+', "bad_words": ["7"]},
+            "extra_body": extras | {"guided_grammar": 'root ::= [0-9]{5} ("~" [a-z]+)?', "bad_words": ["7"]},
         },
     }[kind]
     options = {"model": model, "messages": chat, "extra_body": extras, **options}

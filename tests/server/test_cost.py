@@ -39,6 +39,7 @@ def held(folder, device, monkeypatch):
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     chat = set_up_chats(str(folder), {}, model.config, tokenizer, vision.TEMPLATE)
     engine = Engine(model, tokenizer, max_batch_size=SLOTS, max_model_len=vision.CONTEXT)
+    engine._keep_model_private()  # as `serve` does
     step = engine.step
     process = type(chat.processor).__call__
 
