@@ -53,8 +53,13 @@ class Core:
 
     def step(self) -> None:
         with self._failing_running_on_error(), self._starting_over_on_new_weights():
-            if self.changes is None or self._is_unchanged(self.changes):
+            if self.changes is None:
                 self._launch_and_read()
+            elif self._is_unchanged(self.changes):
+                # transformers' own passes may store things on the model, as Qwen2-VL's do.
+                is_unverified = self.runner.decoder.adapter.needs.exact_passes
+                with self.changes.own_changes() if is_unverified else contextlib.nullcontext():
+                    self._launch_and_read()
 
     def look_at_weights(self) -> None:
         """Compare all of them now. It waits for the card."""

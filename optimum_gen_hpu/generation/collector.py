@@ -110,10 +110,10 @@ class Collector(Recorder):
     def note_decoder(self, decoder: Decoder, blocks: Sequence[Sequence[int]]) -> None:
         if self._request.turn is not None:
             self._cache = self._request.turn.finish(
-                decoder, blocks, self._new_ids(), list(map(len, self._tokens))
+                decoder, blocks, self.new_ids(), list(map(len, self._tokens))
             )
 
-    def _new_ids(self) -> np.ndarray:
+    def new_ids(self) -> np.ndarray:
         return self._table(lambda token: token.id, self._pad, np.int64)
 
     def output(self) -> Any:
@@ -122,7 +122,7 @@ class Collector(Recorder):
         self._fill_stats(list(map(len, self._tokens)), reasons)
         if request.options.enable_latency_breakdown:
             self._stats.latency_breakdown = self._breakdown.stages
-        new = self._new_ids()
+        new = self.new_ids()
         sequences = self._hand_over(np.concatenate([request.prompts.ids.values.numpy(), new], axis=1))
         if not request.config.return_dict_in_generate:
             return sequences

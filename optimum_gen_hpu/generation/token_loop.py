@@ -3,11 +3,14 @@
 import functools
 from collections.abc import Callable, Sequence
 
+import torch
+
 from ..decoding.decoder import Draw, Launch, Sampling
 from ..decoding.drafts.proposer import Proposal
 from ..decoding.masking import Constrained, masks_for
 from ..decoding.plans import Shape, Step, StepRow
 from ..decoding.queue import Sampled
+from ..models.own_passes import OwnPassesAdapter
 from ..runtime.device import Readback
 from .collector import Collector
 from .loop import Loop
@@ -39,6 +42,8 @@ class TokenLoop(Loop[Collector]):
         fed_drafts = None
         if self._variant.masked and sampling.width > 1:
             fed_drafts = self._decoder.start_reading_drafts(self._variant.drafts)
+        if isinstance(self._decoder.adapter, OwnPassesAdapter):
+            self._decoder.adapter.next_tokens = torch.from_numpy(self._collector.new_ids()[:, -1:].copy())
         self._decoder.step(step, launch)
         if self._variant.masked:
             self._results.read(is_busy=True)  # a mask needs its row's newest token

@@ -27,8 +27,7 @@ class OwnPassesAdapter(Adapter):
 
     def __init__(self, model: PreTrainedModel, needs: CodeNeeds) -> None:
         super().__init__(model)
-        parameters = forward_parameters(model)
-        if "cache_params" in parameters and "cache" not in parameters:  # that loop does not return it
+        if compat.CACHE_NAME not in forward_parameters(model):  # that loop returns no other kind
             raise NotCapturable(needs.exact_passes)
         self.needs = needs
         self.turned_off = set(Speedup)
@@ -41,6 +40,8 @@ class OwnPassesAdapter(Adapter):
         )
         self._ids = torch.empty(0)
         self._cache: object = None
+        # [B, 1] on the host, in place of the step's own, which are 0 for a row that has ended.
+        self.next_tokens: Tensor | None = None
 
     def idle_options(self, options: ModelOptions) -> list[str]:
         return options.kernel_options()
@@ -49,7 +50,8 @@ class OwnPassesAdapter(Adapter):
         if batch.fresh:
             self._ids, self._cache = batch.tokens, None
         else:
-            self._ids = torch.cat([self._ids, batch.tokens], dim=1)
+            tokens = batch.tokens if self.next_tokens is None else self.next_tokens.to(batch.tokens.device)
+            self._ids = torch.cat([self._ids, tokens], dim=1)
         arguments = {"input_ids": self._ids, "attention_mask": torch.ones_like(self._ids)}
         with Overrides() as overrides:
             bypass_graph_wrappers(self._loop, overrides)

@@ -116,6 +116,33 @@ def test_a_probe_records_what_it_would_without_us(through, tiny, stock):
     assert 1 < len(expected) < 8
 
 
+@on_stock_classes
+def test_a_row_that_has_ended_is_fed_what_stock_feeds_it(tiny, stock):
+    def centred(model):
+        model.model.layers[0].mlp.register_forward_hook(lambda _, args, x: x - x.mean(0, keepdim=True))
+        eos = whole_batch(EVEN)(model)[0][42]
+        return whole_batch(EVEN, eos_token_id=eos, pad_token_id=9)(model)
+
+    model = tiny()
+    path = model.name_or_path
+    rows = centred(model)
+    assert rows == stock.run(lambda: centred(load(path))) and rows[0][-3:] == [9, 9, 9]
+    assert model.generation_stats.delegated is None
+
+
+@on_stock_classes
+@pytest.mark.parametrize("family", ["qwen2_5_vl", "rwkv"])
+def test_a_probe_works_on_a_model_with_a_state_of_its_own(family, tiny, stock):
+    model, calls = tiny(family), []
+    model.get_input_embeddings().register_forward_hook(lambda *_: calls.append(None))
+    prompts = [[5, 6, 7, 8]]
+    expected = stock.solo(model, prompts, **FULL)
+    if family != "rwkv":  # which the engine does not take
+        assert [Engine(model).generate(prompts, greedy(ignore_eos=True))[0].token_ids] == expected
+        calls.clear()
+    assert generate(model, prompts, **FULL) == expected and len(calls) == 8
+
+
 def test_a_processor_may_switch_a_hook_on_in_the_middle_of_a_call(tiny, stock):
     def switched(model):
         turn_on = steering.from_a_closure(model)
@@ -164,7 +191,9 @@ def test_a_users_own_preparation_of_inputs_is_used(tiny, stock):
 
 
 @on_stock_classes
-@pytest.mark.parametrize("name", ["tensor", "closure", "last", "reply", "long", "first-row", "iterator"])
+@pytest.mark.parametrize(
+    "name", ["tensor", "closure", "last", "reply", "long", "first-row", "iterator", "once"]
+)
 def test_the_engine_gives_each_request_stocks_tokens(name, tiny, stock, restless_drafts):
     """The pool is too small for the batch, the prompts share a prefix, and drafts are asked for."""
     model, engines = tiny(), []
@@ -178,5 +207,7 @@ def test_the_engine_gives_each_request_stocks_tokens(name, tiny, stock, restless
 
     expected = in_stock(stock, model.name_or_path, name, each_alone(prompts))
     assert before_and_after(model, name, ask) == expected
+    if name == "once":  # the first requests met no hook
+        return
     assert bool(engines[0].stats.graph_replays) == (name not in BY_PASSES)
     assert bool(engines[0].stats.preemptions) == (name in TOKEN_WISE)
