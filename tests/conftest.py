@@ -131,6 +131,20 @@ def tiny(stock, device):
     )
 
 
+@pytest.fixture
+def wrapped(stock, device, runtime):
+    """wrapped(family) is a tiny model as optimum-habana's scripts prepare it, and not yet enabled."""
+    from habana_frameworks.torch.hpu import wrap_in_hpu_graph
+
+    from tests.support.models import load
+
+    def build(family):
+        model = load(stock.tiny(family)).to(device)
+        return wrap_in_hpu_graph(model) if runtime.mode == "lazy" else model
+
+    return build
+
+
 @pytest.fixture(scope="session")
 def _real_models(device):
     from tests.support.models import load

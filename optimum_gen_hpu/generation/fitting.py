@@ -43,7 +43,7 @@ def fit_call(
     options = parse_options(call.options, runtime, session.notices)
     has_cache = not model.config.is_encoder_decoder or (call.has_beams and not is_for_whisper_alone(call))
     turn = Turn(model, call, session) if has_cache else None
-    if turn is not None and turn.keeps_cache:
+    if (turn is not None and turn.keeps_cache) or options.kv_cache_dtype == "fp8":
         session.compare_weights(runtime, options.hpu_graphs)
     request = make_request(model, call, options, session, runtime, stats)
     request.turn = turn
@@ -51,7 +51,7 @@ def fit_call(
     request.assistant = find_assistant(model, call, session, runtime)
     adapter = _adapter_for(model, request, adapter, session, runtime)
     if options.kv_cache_dtype == "fp8":
-        adapter = session.with_fp8_cache(adapter, runtime, options.hpu_graphs)
+        adapter = session.with_fp8_cache(adapter, runtime)
     if request.prompts.embeds is not None and not adapter.takes_embeds:
         raise NotCapturable("the call passes `inputs_embeds` to a model whose layers need the ids")
     _fit_users_code(call, request, adapter, session.notices)

@@ -129,9 +129,8 @@ class Session:
             self.compare_weights(runtime, captures=False)
             return self.version is version
 
-    def with_fp8_cache(self, adapter: Adapter, runtime: Runtime, captures: bool) -> Adapter:
-        """Its scales follow the weights."""
-        self.compare_weights(runtime, captures)
+    def with_fp8_cache(self, adapter: Adapter, runtime: Runtime) -> Adapter:
+        """Its scales follow the weights, so call `compare_weights` first."""
         narrowed = with_fp8_cache(adapter, runtime, self.notices)
         if self._scaled_at.setdefault(narrowed, self.version) is not self.version:
             refresh_scales(narrowed, runtime)

@@ -43,9 +43,6 @@ class OwnPassesAdapter(Adapter):
         # [B, 1] on the host, in place of the step's own, which are 0 for a row that has ended.
         self.next_tokens: Tensor | None = None
 
-    def idle_options(self, options: ModelOptions) -> list[str]:
-        return options.kernel_options()
-
     def forward(self, batch: Batch, store: Store, options: ModelOptions, source: object = None) -> Tensor:
         if batch.fresh:
             self._ids, self._cache = batch.tokens, None

@@ -26,17 +26,6 @@ OTHERS = [
 FULL = {"max_new_tokens": 8, "eos_token_id": None}
 
 
-@pytest.fixture
-def wrapped(stock, device, runtime):
-    from habana_frameworks.torch.hpu import wrap_in_hpu_graph
-
-    def build(family):
-        model = load(stock.tiny(family)).to(device)
-        return wrap_in_hpu_graph(model) if runtime.mode == "lazy" else model
-
-    return build
-
-
 @pytest.mark.parametrize(
     "family", [*COMMON, *(pytest.param(name, marks=pytest.mark.slow) for name in OTHERS)]
 )

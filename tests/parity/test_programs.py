@@ -35,17 +35,6 @@ def on_a_card(test):
     return pytest.mark.classes("gaudi")(pytest.mark.emulator(pytest.mark.usefixtures("says_hpu")(test)))
 
 
-@pytest.fixture
-def build(stock, device, runtime):
-    from habana_frameworks.torch.hpu import wrap_in_hpu_graph
-
-    def model(family):
-        loaded = load(stock.tiny(family)).to(device)
-        return wrap_in_hpu_graph(loaded) if runtime.mode == "lazy" else loaded
-
-    return model
-
-
 def modes():
     return dict.fromkeys(["lazy_mode", "hpu_graphs"], optimum_gen_hpu.init().mode == "lazy")
 
@@ -89,20 +78,20 @@ def assert_captured_and_no_worse(call, make, expected):
 
 @on_a_card
 @pytest.mark.parametrize("name", FLAGS)
-def test_the_generation_script(name, build, stock):
+def test_the_generation_script(name, wrapped, stock):
     family, settings = FLAGS[name]
     expected = stock.generate(stock.tiny(family), **batch(PROMPTS), **FULL).tolist()
     assert_captured_and_no_worse(
-        lambda model: benchmark_call(model, settings), lambda: build(family), expected
+        lambda model: benchmark_call(model, settings), lambda: wrapped(family), expected
     )
 
 
 @on_a_card
-def test_the_trainer_on_text(build, stock):
+def test_the_trainer_on_text(wrapped, stock):
     inputs = batch(PROMPTS, side="right")
     expected = stock.generate(stock.tiny("t5"), **inputs, max_length=12, eos_token_id=None).tolist()
     assert_captured_and_no_worse(
-        lambda model: trainer_call(model, inputs, max_length=12), lambda: build("t5"), expected
+        lambda model: trainer_call(model, inputs, max_length=12), lambda: wrapped("t5"), expected
     )
 
 
