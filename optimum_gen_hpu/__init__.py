@@ -7,12 +7,12 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from .checkpoint.convert import quantize
     from .checkpoint.load import load_model
     from .engine.engine import Engine
     from .generation.enable import disable, enable
     from .generation.hpu_mixin import HpuGenerationMixin  # noqa: F401
     from .generation.mixin import StaticGenerationMixin
-    from .models.quantized.convert import quantize
     from .params import SamplingParams
     from .runtime import init
 
@@ -23,7 +23,7 @@ _HOMES = {
     "enable": ".generation.enable",
     "disable": ".generation.enable",
     "load_model": ".checkpoint.load",
-    "quantize": ".models.quantized.convert",
+    "quantize": ".checkpoint.convert",
     "StaticGenerationMixin": ".generation.mixin",
     "HpuGenerationMixin": ".generation.hpu_mixin",
 }

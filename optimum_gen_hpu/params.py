@@ -5,8 +5,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from . import checks
-from .structured import CompiledGrammar, checked_constraint
+from optimum_gen_hpu import checks
+from optimum_gen_hpu.structured import CompiledGrammar, checked_constraint
 
 # The engine's device tables have these fixed sizes, so that no request causes a capture.
 MAX_STOP_IDS = 32

@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from . import checks
+from optimum_gen_hpu import checks
 
 MAX_GRAMMAR_CHARACTERS = 2**19  # OpenAI allows the names and values of a schema 120,000
 # A programming language has a few hundred. The time to compile a chain of rules grows with its square.

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..runtime import fp8
-from ..runtime.tracing import end_region
+from optimum_gen_hpu.runtime import fp8
+from optimum_gen_hpu.runtime.tracing import end_region
 
 KEYS, VALUES = 0, 1
 

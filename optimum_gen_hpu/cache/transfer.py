@@ -7,7 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..runtime.device import Runtime
+from optimum_gen_hpu.runtime.device import Runtime
+
 from .storage import KVCache
 
 Layers = Sequence[Sequence[Tensor]]  # by layer: its keys and its values, or its latent

@@ -11,7 +11,8 @@ from torch import Tensor
 from torch._ops import OpOverload
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from ..models.quantized.matrices import Matrix, PlainMatrix, joined
+from optimum_gen_hpu.models.quant.matrices import Matrix, PlainMatrix, joined
+
 from .formats import Entry, matrix_of
 
 aten = torch.ops.aten

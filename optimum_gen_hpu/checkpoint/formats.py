@@ -7,7 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..models.quantized.matrices import Fp8Matrix, Int4Matrix, Matrix, PlainMatrix, unpack_nibbles
+from optimum_gen_hpu.models.quant.matrices import Fp8Matrix, Int4Matrix, Matrix, PlainMatrix, unpack_nibbles
+
 from .files import TensorFiles
 from .schemes import Scheme
 

@@ -12,17 +12,18 @@ import transformers
 from transformers import AutoConfig, PretrainedConfig, PreTrainedModel
 from transformers.models.auto import modeling_auto
 
-from .. import compat
-from .. import runtime as runtimes
-from ..generation.enable import enable
-from ..launcher import check_launched
-from ..models.quantized import convert
-from ..models.quantized.weights import is_quantized
-from ..models.sharding.plan import check_heads, plan_of, prepare_shares, whole_weights
-from ..models.sharding.shares import Shares
-from ..notices import logger
-from ..params import PARALLEL_STRATEGIES, QUANTIZATIONS, check_choice
-from ..runtime import ranks
+from optimum_gen_hpu import runtime as runtimes
+from optimum_gen_hpu.compat import versions
+from optimum_gen_hpu.generation.enable import enable
+from optimum_gen_hpu.models.parallel.plan import check_heads, plan_of, prepare_shares, whole_weights
+from optimum_gen_hpu.models.parallel.shares import Shares
+from optimum_gen_hpu.models.quant.weights import is_quantized
+from optimum_gen_hpu.notices import logger
+from optimum_gen_hpu.params import PARALLEL_STRATEGIES, QUANTIZATIONS, check_choice
+from optimum_gen_hpu.runtime import ranks
+from optimum_gen_hpu.runtime.launcher import check_launched
+
+from . import convert
 from .deferred import Deferred
 from .files import TensorFiles
 from .formats import read_entries
@@ -94,7 +95,7 @@ def load_model(
 
 
 def quantization_settings(config: PretrainedConfig) -> Mapping[str, Any] | None:
-    stated = (getattr(part, "quantization_config", None) for part in (config, compat.text_config(config)))
+    stated = (getattr(part, "quantization_config", None) for part in (config, versions.text_config(config)))
     return next(filter(None, stated), None)
 
 
@@ -143,7 +144,7 @@ def keep_complex_on_host(model: PreTrainedModel) -> None:
 
 
 def _chosen_dtype(dtype: torch.dtype | str, config: PretrainedConfig) -> torch.dtype:
-    wanted = (getattr(config, compat.DTYPE_NAME, None) or torch.float32) if dtype == "auto" else dtype
+    wanted = (getattr(config, versions.DTYPE_NAME, None) or torch.float32) if dtype == "auto" else dtype
     found = getattr(torch, wanted, None) if isinstance(wanted, str) else wanted
     if found not in (torch.bfloat16, torch.float16, torch.float32):
         raise ValueError(f"`dtype` must be bfloat16, float16, float32 or 'auto', but is {wanted!r}.")
@@ -153,7 +154,7 @@ def _chosen_dtype(dtype: torch.dtype | str, config: PretrainedConfig) -> torch.d
 def take_scheme(config: PretrainedConfig) -> Scheme | None:
     """The config is left as that of the plain model, or transformers would look for its own kernels."""
     settings = quantization_settings(config)
-    for part in (config, compat.text_config(config)):
+    for part in (config, versions.text_config(config)):
         vars(part).pop("quantization_config", None)
     return None if settings is None else scheme_of(settings)
 
@@ -177,7 +178,7 @@ def deferred_model(
 ) -> PreTrainedModel:
     """As `from_pretrained` makes it, with a deferred tensor for each weight."""
     is_speech = config.is_encoder_decoder and type(config) in transformers.MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING
-    options: dict[str, object] = {compat.DTYPE_NAME: dtype, "attn_implementation": attn_implementation}
+    options: dict[str, object] = {versions.DTYPE_NAME: dtype, "attn_implementation": attn_implementation}
     options["use_kernels"] = False  # version 5 would look on the Hub for kernels, and refuse a Gaudi
 
     def load(auto: Any) -> _Loaded:

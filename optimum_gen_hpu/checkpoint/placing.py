@@ -6,12 +6,13 @@ from torch.nn.functional import pad
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from ..models.experts.blocks import Stacked, Stacks, find_blocks
-from ..models.quantized import convert
-from ..models.quantized.matrices import WHOLE, Fp8Matrix, Matrix, PlainMatrix, joined
-from ..models.quantized.modules import Location, linear_sizes, quantize_linear, quantize_stack
-from ..models.sharding.shares import ExpertShare, Shares, share_of
-from ..runtime.device import Runtime
+from optimum_gen_hpu.models.moe.layers import Stacked, Stacks, find_blocks
+from optimum_gen_hpu.models.parallel.shares import ExpertShare, Shares, share_of
+from optimum_gen_hpu.models.quant.matrices import WHOLE, Fp8Matrix, Matrix, PlainMatrix, joined
+from optimum_gen_hpu.models.quant.modules import Location, linear_sizes, quantize_linear, quantize_stack
+from optimum_gen_hpu.runtime.device import Runtime
+
+from . import convert
 from .deferred import Deferred
 
 _UNSHARED = ExpertShare([WHOLE], WHOLE)

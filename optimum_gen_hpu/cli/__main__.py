@@ -1,6 +1,6 @@
 import sys
 
-from optimum_gen_hpu.cli.main import main
+from .main import main
 
 if __name__ == "__main__":
     sys.exit(main())

@@ -3,10 +3,11 @@
 import argparse
 import json
 
-from optimum_gen_hpu.cli.model_flags import add_runtime_arguments
-from optimum_gen_hpu.doctor.checkup import examine
-from optimum_gen_hpu.doctor.environment import settings, versions
-from optimum_gen_hpu.doctor.findings import Findings, ProbeOutcome
+from optimum_gen_hpu.tools.doctor.checkup import examine
+from optimum_gen_hpu.tools.doctor.environment import settings, versions
+from optimum_gen_hpu.tools.doctor.findings import Findings, ProbeOutcome
+
+from .model_flags import add_runtime_arguments
 
 _MARKS = {"passed": "ok", "failed": "FAILED", "skipped": "skipped"}
 

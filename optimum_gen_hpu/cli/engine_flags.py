@@ -3,10 +3,11 @@
 import argparse
 
 from optimum_gen_hpu.cache.blocks import DEFAULT_BLOCK_SIZE
-from optimum_gen_hpu.cli import values
-from optimum_gen_hpu.cli.abbreviations import keep_abbreviations
-from optimum_gen_hpu.decoding.buckets import DEFAULT_CHUNK_SIZE
+from optimum_gen_hpu.execution.buckets import DEFAULT_CHUNK_SIZE
 from optimum_gen_hpu.params import DEFAULT_ASSISTANT_TOKENS, PARALLEL_STRATEGIES
+
+from . import values
+from .abbreviations import keep_abbreviations
 
 _PAIR = argparse.BooleanOptionalAction
 # The flags of `serve` and `batch` that the first release did not have, in the groups that they came in.

@@ -10,17 +10,18 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from optimum_gen_hpu.cache.blocks import DEFAULT_BLOCK_SIZE
-from optimum_gen_hpu.cli import values
-from optimum_gen_hpu.decoding.buckets import DEFAULT_CHUNK_SIZE
 from optimum_gen_hpu.errors import UsageError
-from optimum_gen_hpu.estimate import loads
-from optimum_gen_hpu.estimate.cards import CARDS
-from optimum_gen_hpu.estimate.start import start_emulator
-from optimum_gen_hpu.loading import hub_options, installed_version, naming
+from optimum_gen_hpu.execution.buckets import DEFAULT_CHUNK_SIZE
 from optimum_gen_hpu.params import KV_CACHE_DTYPES, QUANTIZATIONS
+from optimum_gen_hpu.tools.estimate import loads
+from optimum_gen_hpu.tools.estimate.cards import CARDS
+from optimum_gen_hpu.tools.estimate.start import start_emulator
+from optimum_gen_hpu.tools.loading import hub_options, installed_version, naming
+
+from . import values
 
 if TYPE_CHECKING:
-    from optimum_gen_hpu.estimate.report import Estimate
+    from optimum_gen_hpu.tools.estimate.report import Estimate
 
 _MOST_REQUESTS = 100_000
 _MOST_CARDS = 64
@@ -86,9 +87,9 @@ def execute(args: argparse.Namespace) -> None:
     start_emulator()
     from transformers import AutoConfig
 
-    from optimum_gen_hpu.estimate.report import price
-    from optimum_gen_hpu.estimate.setup import Setup, count_work
     from optimum_gen_hpu.models.positions import static_limit
+    from optimum_gen_hpu.tools.estimate.report import price
+    from optimum_gen_hpu.tools.estimate.setup import Setup, count_work
 
     with naming(args.model):
         config = AutoConfig.from_pretrained(args.model, **hub_options(args))

@@ -4,7 +4,7 @@ import argparse
 import re
 
 from optimum_gen_hpu.errors import UsageError
-from optimum_gen_hpu.loading import installed_version
+from optimum_gen_hpu.tools.loading import installed_version
 
 _LEAST_VERSION = (0, 4, 13)
 
@@ -22,6 +22,6 @@ def execute(args: argparse.Namespace) -> None:
     # optimum-habana's own evaluation script pins an older one.
     if tuple(map(int, re.findall(r"\d+", version))) < _LEAST_VERSION:
         raise UsageError(f"lm-eval {version} is too old: pip install 'optimum-gen-hpu[eval]'")
-    from optimum_gen_hpu.evaluation.harness import run_harness
+    from optimum_gen_hpu.tools.eval.harness import run_harness
 
     run_harness(args.words)

@@ -4,8 +4,9 @@ import argparse
 import contextlib
 from collections.abc import Callable
 
-from optimum_gen_hpu.cli import values
-from optimum_gen_hpu.prompt_file.reader import FORMATS
+from optimum_gen_hpu.tools.prompt_file.reader import FORMATS
+
+from . import values
 
 
 def add_file_arguments(add: Callable[..., object]) -> None:

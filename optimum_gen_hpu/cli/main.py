@@ -11,10 +11,11 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from types import ModuleType
 
-from optimum_gen_hpu.cli.errors import OneLineParser, exit_status
-from optimum_gen_hpu.launcher import note_failure
-from optimum_gen_hpu.loading import installed_version
+from optimum_gen_hpu.runtime.launcher import note_failure
 from optimum_gen_hpu.runtime.signals import block_sigpipe
+from optimum_gen_hpu.tools.loading import installed_version
+
+from .errors import OneLineParser, exit_status
 
 PROGRAM = "optimum-gen-hpu"
 

@@ -3,8 +3,9 @@
 import argparse
 from collections.abc import Callable
 
-from optimum_gen_hpu.cli import values
 from optimum_gen_hpu.params import KV_CACHE_DTYPES, QUANTIZATIONS
+
+from . import values
 
 
 def add_runtime_arguments(add: Callable[..., object]) -> None:

@@ -15,10 +15,8 @@ import socket
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from optimum_gen_hpu.cli import values
-from optimum_gen_hpu.cli.engine_flags import add_engine_arguments
-from optimum_gen_hpu.cli.model_flags import add_model_arguments
-from optimum_gen_hpu.engine_loading import (
+from optimum_gen_hpu.errors import UsageError
+from optimum_gen_hpu.tools.engine_loading import (
     check_engine_arguments,
     follow,
     is_follower,
@@ -27,8 +25,11 @@ from optimum_gen_hpu.engine_loading import (
     lora_paths,
     make_engine,
 )
-from optimum_gen_hpu.errors import UsageError
-from optimum_gen_hpu.loading import check_model_arguments, hub_options, start_runtime
+from optimum_gen_hpu.tools.loading import check_model_arguments, hub_options, start_runtime
+
+from . import values
+from .engine_flags import add_engine_arguments
+from .model_flags import add_model_arguments
 
 if TYPE_CHECKING:
     from transformers import GenerationConfig, PretrainedConfig, PreTrainedTokenizerBase

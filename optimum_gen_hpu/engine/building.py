@@ -5,13 +5,14 @@ from dataclasses import dataclass
 
 from transformers import PreTrainedModel
 
-from ..decoding.decoder import Decoder, Launch
-from ..decoding.plans import CacheSize
-from ..decoding.self_check import without_failed_graphs
-from ..models.adapter import Adapter, Speedup
-from ..notices import Notices, logger
-from ..runtime.device import Runtime
-from ..runtime.ranks import Ranks
+from optimum_gen_hpu.execution.plans import CacheSize
+from optimum_gen_hpu.execution.runner import Decoder, Launch
+from optimum_gen_hpu.execution.self_check import without_failed_graphs
+from optimum_gen_hpu.models.backends.base import Adapter, Speedup
+from optimum_gen_hpu.notices import Notices, logger
+from optimum_gen_hpu.runtime.device import Runtime
+from optimum_gen_hpu.runtime.ranks import Ranks
+
 from .changes import Changes
 from .checked_model import draft_adapter, verified_adapter
 from .core import Core

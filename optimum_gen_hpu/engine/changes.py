@@ -5,11 +5,11 @@ from collections.abc import Iterator, Sequence
 
 from transformers import PreTrainedModel
 
-from ..models.adapter import Adapter
-from ..models.fingerprint import ChangeWatch
-from ..models.fp8_cache import refresh_scales
-from ..models.weight_watch import PendingComparison, WeightWatch
-from ..runtime.device import Runtime
+from optimum_gen_hpu.models.backends.base import Adapter
+from optimum_gen_hpu.models.backends.fp8_cache import refresh_scales
+from optimum_gen_hpu.models.inspect.fingerprint import ChangeWatch
+from optimum_gen_hpu.models.inspect.weight_watch import PendingComparison, WeightWatch
+from optimum_gen_hpu.runtime.device import Runtime
 
 
 class Changes:

@@ -5,16 +5,16 @@ from typing import Any
 from transformers import PretrainedConfig, PreTrainedModel
 from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES, MODEL_MAPPING_NAMES
 
-from .. import runtime as runtimes
-from ..decoding.decoder import Launch
-from ..decoding.self_check import self_check
-from ..models.adapter import Adapter
-from ..models.description import NotCapturable
-from ..models.families import has_dtensors, is_gaudi_class, is_sharded
-from ..models.fp8_cache import with_fp8_cache
-from ..models.select import generating_model, make_adapter, why_not_static
-from ..notices import Notices
-from ..runtime import ranks
+from optimum_gen_hpu import runtime as runtimes
+from optimum_gen_hpu.execution.runner import Launch
+from optimum_gen_hpu.execution.self_check import self_check
+from optimum_gen_hpu.models.backends.base import Adapter
+from optimum_gen_hpu.models.backends.fp8_cache import with_fp8_cache
+from optimum_gen_hpu.models.backends.select import generating_model, make_adapter, why_not_static
+from optimum_gen_hpu.models.families import has_dtensors, is_gaudi_class, is_sharded
+from optimum_gen_hpu.models.inspect.description import NotCapturable
+from optimum_gen_hpu.notices import Notices
+from optimum_gen_hpu.runtime import ranks
 
 _ENCODER = "it is an encoder, which gives embeddings or classes and generates no text"
 

@@ -4,12 +4,18 @@ import contextlib
 import dataclasses
 from collections.abc import Iterator, Sequence
 
-from .. import checks
-from ..decoding.rows import Controls, Row, RowBuilder
-from ..decoding.variant import Variant
-from ..params import MAX_BAD_WORD_TOKENS, MAX_NGRAM_SIZE, MAX_RULES, MAX_STOP_IDS, SamplingParams
-from ..sampling.draw import fresh_seed
-from ..text.prompts import PromptEncoder
+from optimum_gen_hpu import checks
+from optimum_gen_hpu.params import (
+    MAX_BAD_WORD_TOKENS,
+    MAX_NGRAM_SIZE,
+    MAX_RULES,
+    MAX_STOP_IDS,
+    SamplingParams,
+)
+from optimum_gen_hpu.sampling.draw import fresh_seed
+from optimum_gen_hpu.sampling.rows import Controls, Row, RowBuilder
+from optimum_gen_hpu.sampling.variant import Variant
+from optimum_gen_hpu.text.prompts import PromptEncoder
 
 # Every mix of requests runs one of four samplers, so that warm-up can capture them all. A mask is
 # little work beside a draw, so all that draw have one, and grammars need no graphs of their own.

@@ -8,10 +8,11 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from ..decoding.finish import Finish
-from ..decoding.plans import Prefill
-from ..decoding.queue import Prefilled, ResultQueue, Sampled
-from ..runtime import PassCounters
+from optimum_gen_hpu.execution.plans import Prefill
+from optimum_gen_hpu.execution.results import Prefilled, ResultQueue, Sampled
+from optimum_gen_hpu.runtime import PassCounters
+from optimum_gen_hpu.sampling.finish import Finish
+
 from .changes import Changes
 from .outputs import Delta
 from .runner import Runner

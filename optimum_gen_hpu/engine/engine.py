@@ -12,15 +12,15 @@ from typing import Any, TypeVar
 from tqdm.auto import tqdm
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from .. import checks
-from .. import runtime as runtimes
-from ..cache.blocks import DEFAULT_BLOCK_SIZE
-from ..decoding.buckets import DEFAULT_CHUNK_SIZE
-from ..decoding.decoder import Launch
-from ..models.adapter import ModelOptions
-from ..models.positions import static_limit
-from ..notices import Notices
-from ..params import (
+from optimum_gen_hpu import checks
+from optimum_gen_hpu import runtime as runtimes
+from optimum_gen_hpu.cache.blocks import DEFAULT_BLOCK_SIZE
+from optimum_gen_hpu.execution.buckets import DEFAULT_CHUNK_SIZE
+from optimum_gen_hpu.execution.runner import Launch
+from optimum_gen_hpu.models.backends.base import ModelOptions
+from optimum_gen_hpu.models.positions import static_limit
+from optimum_gen_hpu.notices import Notices
+from optimum_gen_hpu.params import (
     DEFAULT_ASSISTANT_TOKENS,
     KV_CACHE_DTYPES,
     RANGES,
@@ -28,10 +28,11 @@ from ..params import (
     check_choice,
     check_range,
 )
-from ..runtime import PassCounters
-from ..runtime.ranks import RankLost
-from ..text.grammars.compiler import Grammar
-from ..text.prompts import Prompt, is_one_prompt
+from optimum_gen_hpu.runtime import PassCounters
+from optimum_gen_hpu.runtime.ranks import RankLost
+from optimum_gen_hpu.text.grammars.compiler import Grammar
+from optimum_gen_hpu.text.prompts import Prompt, is_one_prompt
+
 from .building import Builder
 from .checked_model import checked_draft_model, checked_model, engine_ranks
 from .core import Core

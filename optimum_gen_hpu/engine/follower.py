@@ -13,19 +13,20 @@ from typing import NamedTuple
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from ..cache.blocks import BlockCopy, BlockMoves
-from ..decoding.decoder import Decoder, Launch
-from ..decoding.plans import CacheSize, Prefill, Step
-from ..decoding.queue import PendingCheck
-from ..decoding.self_check import without_failed_graphs
-from ..decoding.variant import Variant
-from ..models.adapter import Adapter, ModelOptions
-from ..models.lora.bank import Factors, LoraRows
-from ..models.media import Media
-from ..notices import Notices
-from ..runtime import PassCounters
-from ..runtime.device import Runtime
-from ..runtime.ranks import RankLost, Ranks
+from optimum_gen_hpu.cache.blocks import BlockCopy, BlockMoves
+from optimum_gen_hpu.execution.plans import CacheSize, Prefill, Step
+from optimum_gen_hpu.execution.results import PendingCheck
+from optimum_gen_hpu.execution.runner import Decoder, Launch
+from optimum_gen_hpu.execution.self_check import without_failed_graphs
+from optimum_gen_hpu.models.backends.base import Adapter, ModelOptions
+from optimum_gen_hpu.models.lora.bank import Factors, LoraRows
+from optimum_gen_hpu.models.media import Media
+from optimum_gen_hpu.notices import Notices
+from optimum_gen_hpu.runtime import PassCounters
+from optimum_gen_hpu.runtime.device import Runtime
+from optimum_gen_hpu.runtime.ranks import RankLost, Ranks
+from optimum_gen_hpu.sampling.variant import Variant
+
 from .checked_model import verified_adapter
 from .lora import Lora, Loras
 

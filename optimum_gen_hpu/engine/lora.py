@@ -7,15 +7,16 @@ from dataclasses import dataclass, field
 import numpy as np
 import torch
 
-from ..decoding.buckets import doubling
-from ..models.adapter import Adapter
-from ..models.lora.bank import Factors, LoraBank, LoraRows, Target, bytes_per_line
-from ..models.lora.files import rank_of, read_lora
-from ..models.lora.names import paths_in
-from ..models.lora.targets import find_targets, has_peft_layers, why_no_target
-from ..models.sharding.shares import share_of
-from ..params import check_range
-from ..runtime.device import Runtime
+from optimum_gen_hpu.execution.buckets import doubling
+from optimum_gen_hpu.models.backends.base import Adapter
+from optimum_gen_hpu.models.lora.bank import Factors, LoraBank, LoraRows, Target, bytes_per_line
+from optimum_gen_hpu.models.lora.files import rank_of, read_lora
+from optimum_gen_hpu.models.lora.names import paths_in
+from optimum_gen_hpu.models.lora.targets import find_targets, has_peft_layers, why_no_target
+from optimum_gen_hpu.models.parallel.shares import share_of
+from optimum_gen_hpu.params import check_range
+from optimum_gen_hpu.runtime.device import Runtime
+
 from .keys import unused_keys
 
 # Sixteen LoRAs of rank 16, or four of rank 64. On an 8B model, a twelfth of the size of its weights.

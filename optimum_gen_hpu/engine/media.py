@@ -7,14 +7,15 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..errors import first_line
-from ..models.adapter import Adapter
-from ..models.description import NotCapturable
-from ..models.media import Media
-from ..models.media_encoder import MediaEncoder, is_media_input
-from ..runtime import PassCounters
-from ..runtime.device import Runtime
-from ..text.chat import ChatIds
+from optimum_gen_hpu.errors import first_line
+from optimum_gen_hpu.models.backends.base import Adapter
+from optimum_gen_hpu.models.backends.media_encoder import MediaEncoder, is_media_input
+from optimum_gen_hpu.models.inspect.description import NotCapturable
+from optimum_gen_hpu.models.media import Media
+from optimum_gen_hpu.runtime import PassCounters
+from optimum_gen_hpu.runtime.device import Runtime
+from optimum_gen_hpu.text.chat import ChatIds
+
 from .keys import KeyNumbers
 from .sizes import EngineSizes
 

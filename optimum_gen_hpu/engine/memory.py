@@ -3,16 +3,17 @@
 import bisect
 import dataclasses
 
-from ..cache.attention import QUERY_TILE, WORKSPACE_BYTES
-from ..cache.blocks import blocks_for
-from ..decoding.decoder import state_bytes
-from ..decoding.planning import PREFILL_CONTEXT
-from ..decoding.scoring import SCORED_AT_ONCE
-from ..models.adapter import QUEUED_BYTES, Adapter, Speedup
-from ..models.families import rank_count
-from ..models.latent import HEADS_AT_ONCE
-from ..models.rotary import LARGEST_SHIFT
-from ..params import MAX_BAD_WORD_TOKENS, MAX_RULES
+from optimum_gen_hpu.attention.functions import QUERY_TILE, WORKSPACE_BYTES
+from optimum_gen_hpu.cache.blocks import blocks_for
+from optimum_gen_hpu.execution.planning import PREFILL_CONTEXT
+from optimum_gen_hpu.execution.runner import state_bytes
+from optimum_gen_hpu.execution.scoring import SCORED_AT_ONCE
+from optimum_gen_hpu.models.backends.base import QUEUED_BYTES, Adapter, Speedup
+from optimum_gen_hpu.models.backends.latent import HEADS_AT_ONCE
+from optimum_gen_hpu.models.families import rank_count
+from optimum_gen_hpu.models.patches.rotary import LARGEST_SHIFT
+from optimum_gen_hpu.params import MAX_BAD_WORD_TOKENS, MAX_RULES
+
 from .sizes import EngineSizes
 
 _FLOAT32 = 4

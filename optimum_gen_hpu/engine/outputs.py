@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from ..runtime import PassCounters
+from optimum_gen_hpu.runtime import PassCounters
 
 
 class Logprob(NamedTuple):

@@ -9,9 +9,10 @@ import numpy as np
 from torch import Tensor
 from transformers import LogitsProcessor
 
-from ..decoding.hooks import Hooks
-from ..decoding.processors import Processor, ProcessorGroup, name_of, run_processors
-from ..runtime.device import Runtime
+from optimum_gen_hpu.runtime.device import Runtime
+from optimum_gen_hpu.sampling.hooks import Hooks
+from optimum_gen_hpu.sampling.processors import Processor, ProcessorGroup, name_of, run_processors
+
 from .sample import Sample
 
 

@@ -6,13 +6,14 @@ from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
-from .. import checks
-from ..models.adapter import Adapter
-from ..params import SamplingParams
-from ..text.grammars.compiler import Grammar, GrammarCompiler
-from ..text.grammars.source import GrammarSource
-from ..text.prompts import PromptEncoder
-from ..text.reader import TextReader
+from optimum_gen_hpu import checks
+from optimum_gen_hpu.models.backends.base import Adapter
+from optimum_gen_hpu.params import SamplingParams
+from optimum_gen_hpu.text.grammars.compiler import Grammar, GrammarCompiler
+from optimum_gen_hpu.text.grammars.source import GrammarSource
+from optimum_gen_hpu.text.prompts import PromptEncoder
+from optimum_gen_hpu.text.reader import TextReader
+
 from .controls import ParamsReader
 from .keys import KeyNumbers
 from .lora import Loras

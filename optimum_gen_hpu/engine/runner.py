@@ -5,21 +5,22 @@ import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 
-from ..cache.blocks import BlockCopy, BlockMoves
-from ..decoding.buckets import all_buckets
-from ..decoding.decoder import Decoder, Draw, Launch, Sampling
-from ..decoding.drafts.draft_model import DraftModel, DraftPlanners
-from ..decoding.drafts.proposer import PromptLookup, Proposal, Proposer
-from ..decoding.drafts.speculation import Speculation
-from ..decoding.hooks import Hooks
-from ..decoding.masking import Constrained, masks_for
-from ..decoding.plans import Prefill, Step
-from ..decoding.queue import PendingCheck, PendingTokens, Sampled
-from ..decoding.variant import Variant
-from ..models.adapter import Adapter
-from ..models.lora.bank import LoraRows
-from ..params import LONGEST_MATCH
-from ..runtime.device import Readback
+from optimum_gen_hpu.cache.blocks import BlockCopy, BlockMoves
+from optimum_gen_hpu.execution.buckets import all_buckets
+from optimum_gen_hpu.execution.drafts.draft_model import DraftModel, DraftPlanners
+from optimum_gen_hpu.execution.drafts.proposer import PromptLookup, Proposal, Proposer
+from optimum_gen_hpu.execution.drafts.speculation import Speculation
+from optimum_gen_hpu.execution.plans import Prefill, Step
+from optimum_gen_hpu.execution.results import PendingCheck, PendingTokens, Sampled
+from optimum_gen_hpu.execution.runner import Decoder, Draw, Launch, Sampling
+from optimum_gen_hpu.models.backends.base import Adapter
+from optimum_gen_hpu.models.lora.bank import LoraRows
+from optimum_gen_hpu.params import LONGEST_MATCH
+from optimum_gen_hpu.runtime.device import Readback
+from optimum_gen_hpu.sampling.hooks import Hooks
+from optimum_gen_hpu.sampling.masking import Constrained, masks_for
+from optimum_gen_hpu.sampling.variant import Variant
+
 from .controls import VARIANTS
 from .lora import Loras
 from .processors import hooks_for

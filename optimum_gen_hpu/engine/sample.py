@@ -4,16 +4,17 @@ import time
 from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
 
-from ..decoding.finish import Finish
-from ..decoding.hooks import Breakdown
-from ..decoding.queue import Scored, Token
-from ..decoding.rows import Row
-from ..models.media import Media
-from ..params import SamplingParams
-from ..text.chat import ChatIds
-from ..text.grammars.compiler import Grammar
-from ..text.grammars.matcher import GrammarError
-from ..text.reader import TextReader, TextStream
+from optimum_gen_hpu.execution.results import Scored, Token
+from optimum_gen_hpu.models.media import Media
+from optimum_gen_hpu.params import SamplingParams
+from optimum_gen_hpu.sampling.finish import Finish
+from optimum_gen_hpu.sampling.hooks import Breakdown
+from optimum_gen_hpu.sampling.rows import Row
+from optimum_gen_hpu.text.chat import ChatIds
+from optimum_gen_hpu.text.grammars.compiler import Grammar
+from optimum_gen_hpu.text.grammars.matcher import GrammarError
+from optimum_gen_hpu.text.reader import TextReader, TextStream
+
 from .controls import variant_rank
 from .lora import Lora
 from .outputs import Completion, Delta, Logprob, RequestOutput

@@ -10,11 +10,12 @@ from collections import Counter
 from collections.abc import Hashable, Sequence
 from typing import Generic, TypeVar
 
-from ..cache.blocks import WORTH_REUSING, Block, BlockPool
-from ..cache.prefixes import TOKEN_BYTES, PrefixIndex, as_key
-from ..decoding.buckets import PASS_OVERHEAD
-from ..decoding.planning import cut_before_groups
-from ..decoding.plans import Chunk, Prefill, Step, StepRow, blocks_read
+from optimum_gen_hpu.cache.blocks import WORTH_REUSING, Block, BlockPool
+from optimum_gen_hpu.cache.prefixes import TOKEN_BYTES, PrefixIndex, as_key
+from optimum_gen_hpu.execution.buckets import PASS_OVERHEAD
+from optimum_gen_hpu.execution.planning import cut_before_groups
+from optimum_gen_hpu.execution.plans import Chunk, Prefill, Step, StepRow, blocks_read
+
 from .sizes import EngineSizes
 from .task import Task
 from .waiting import WaitingQueue

@@ -4,15 +4,15 @@ import dataclasses
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from ..cache.blocks import blocks_for
-from ..decoding.buckets import Buckets
-from ..decoding.drafts.backoff import draft_counts
-from ..decoding.planning import SHORT_ROW, PrefillPlanner, StepPlanner
-from ..decoding.plans import CacheSize
-from ..notices import Notices
+from optimum_gen_hpu.cache.blocks import blocks_for
+from optimum_gen_hpu.execution.buckets import Buckets
+from optimum_gen_hpu.execution.drafts.backoff import draft_counts
+from optimum_gen_hpu.execution.planning import SHORT_ROW, PrefillPlanner, StepPlanner
+from optimum_gen_hpu.execution.plans import CacheSize
+from optimum_gen_hpu.notices import Notices
 
 if TYPE_CHECKING:  # it needs torch, and the scheduler does not
-    from ..models.adapter import Adapter
+    from optimum_gen_hpu.models.backends.base import Adapter
 
 # Tokens that one step gathers, over all its rows. For an 8B model that is four times its weights.
 _STEP_TOKENS = 2**19

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Hashable, Sequence
 
-from ..cache.blocks import Block
+from optimum_gen_hpu.cache.blocks import Block
 
 
 class Task:

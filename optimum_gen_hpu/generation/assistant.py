@@ -5,22 +5,24 @@ from typing import NamedTuple
 
 from transformers import PreTrainedModel
 
-from .. import checks, compat
-from ..cache.blocks import DEFAULT_BLOCK_SIZE
-from ..decoding.buckets import DEFAULT_CHUNK_SIZE, Buckets
-from ..decoding.decoder import Decoder
-from ..decoding.drafts.backoff import Backoff
-from ..decoding.drafts.draft_model import DraftModel, DraftPlanners
-from ..decoding.drafts.speculation import Speculation
-from ..decoding.planning import PrefillPlanner, StepPlanner
-from ..decoding.rows import Row
-from ..models.adapter import Adapter
-from ..models.description import NotCapturable
-from ..models.families import is_sharded
-from ..models.select import generating_model, why_not_static
-from ..params import DEFAULT_ASSISTANT_TOKENS, MAX_DRAFT_TOKENS
-from ..runtime import PassCounters
-from ..runtime.device import Runtime
+from optimum_gen_hpu import checks
+from optimum_gen_hpu.cache.blocks import DEFAULT_BLOCK_SIZE
+from optimum_gen_hpu.compat import versions
+from optimum_gen_hpu.execution.buckets import DEFAULT_CHUNK_SIZE, Buckets
+from optimum_gen_hpu.execution.drafts.backoff import Backoff
+from optimum_gen_hpu.execution.drafts.draft_model import DraftModel, DraftPlanners
+from optimum_gen_hpu.execution.drafts.speculation import Speculation
+from optimum_gen_hpu.execution.planning import PrefillPlanner, StepPlanner
+from optimum_gen_hpu.execution.runner import Decoder
+from optimum_gen_hpu.models.backends.base import Adapter
+from optimum_gen_hpu.models.backends.select import generating_model, why_not_static
+from optimum_gen_hpu.models.families import is_sharded
+from optimum_gen_hpu.models.inspect.description import NotCapturable
+from optimum_gen_hpu.params import DEFAULT_ASSISTANT_TOKENS, MAX_DRAFT_TOKENS
+from optimum_gen_hpu.runtime import PassCounters
+from optimum_gen_hpu.runtime.device import Runtime
+from optimum_gen_hpu.sampling.rows import Row
+
 from .call import GenerateCall
 from .session import Session
 
@@ -87,7 +89,7 @@ def find_assistant(
 def _mismatch(
     model: PreTrainedModel, assistant: PreTrainedModel, call: GenerateCall, runtime: Runtime
 ) -> str | None:
-    sizes = {compat.text_config(each.config).vocab_size for each in (model, assistant)}
+    sizes = {versions.text_config(each.config).vocab_size for each in (model, assistant)}
     if "assistant_tokenizer" in call.named or len(sizes) > 1:
         return "it has another vocabulary"
     if assistant.device.type != runtime.device.type:

@@ -5,12 +5,13 @@ from torch import Tensor
 from transformers.generation import GenerateBeamDecoderOnlyOutput, GenerateBeamEncoderDecoderOutput
 from transformers.utils import ModelOutput
 
-from .. import compat
-from ..checks import id_list
-from ..decoding.decoder import Draw, Launch, Sampling
-from ..decoding.plans import Step, StepRow
-from ..decoding.queue import Candidates
-from ..runtime.device import Runtime
+from optimum_gen_hpu.checks import id_list
+from optimum_gen_hpu.compat import versions
+from optimum_gen_hpu.execution.plans import Step, StepRow
+from optimum_gen_hpu.execution.results import Candidates
+from optimum_gen_hpu.execution.runner import Draw, Launch, Sampling
+from optimum_gen_hpu.runtime.device import Runtime
+
 from .hypotheses import Hypotheses
 from .loop import Loop
 from .recorder import Recorder
@@ -62,7 +63,7 @@ class BeamCollector(Recorder):
             scores = np.array([hypothesis.score for hypothesis in returned], np.float32)
             fields["sequences_scores"] = self._hand_over(scores, is_detail=True)
         if request.turn is not None:
-            fields[compat.CACHE_NAME] = request.turn.finish_beams(tokens)
+            fields[versions.CACHE_NAME] = request.turn.finish_beams(tokens)
         seq2seq = request.prompts.source is not None
         kind = GenerateBeamEncoderDecoderOutput if seq2seq else GenerateBeamDecoderOnlyOutput
         return kind(sequences=sequences, **fields)

@@ -7,12 +7,12 @@ from torch import Tensor
 from transformers import DynamicCache, PreTrainedModel
 from transformers.generation import GenerationMode
 
-from .. import compat
-from ..models import unpatched
-from ..models.fingerprint import has_foreign_code
-from ..models.media_encoder import is_media_input
-from ..models.peft_hooks import adapter_names
-from ..params import RANGES, UNLIMITED_IN_STOCK
+from optimum_gen_hpu.compat import unpatched, versions
+from optimum_gen_hpu.models.backends.media_encoder import is_media_input
+from optimum_gen_hpu.models.inspect.fingerprint import has_foreign_code
+from optimum_gen_hpu.models.peft_hooks import adapter_names
+from optimum_gen_hpu.params import RANGES, UNLIMITED_IN_STOCK
+
 from .options import take_options
 
 ONE_TOKEN_A_STEP = (GenerationMode.GREEDY_SEARCH, GenerationMode.SAMPLE)
@@ -42,7 +42,7 @@ _PARENT_ONLY = (
     "is_assistant",
 )
 _NUMBERS = ("max_new_tokens", "num_beams", "num_return_sequences", "top_k", "penalty_alpha")
-_NAMED = (*compat.GENERATE_PARAMETERS, "tokenizer", "assistant_tokenizer", "trust_remote_code")
+_NAMED = (*versions.GENERATE_PARAMETERS, "tokenizer", "assistant_tokenizer", "trust_remote_code")
 
 
 @dataclass
@@ -90,7 +90,7 @@ class GenerateCall:
 
     def media_inputs(self, model: PreTrainedModel) -> dict[str, Any]:
         """What a processor has made of images, videos and sounds, for a model that wraps a decoder."""
-        if compat.text_config(model.config) is model.config or "inputs_embeds" in self.model_inputs:
+        if versions.text_config(model.config) is model.config or "inputs_embeds" in self.model_inputs:
             return {}
         return {name: value for name, value in self.model_inputs.items() if is_media_input(name)}
 
@@ -151,9 +151,9 @@ class GenerateCall:
 
 
 def parse_call(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> GenerateCall:
-    if len(args) > len(compat.GENERATE_PARAMETERS):
-        raise TypeError(f"generate() takes at most {len(compat.GENERATE_PARAMETERS)} positional arguments.")
-    named = dict(zip(compat.GENERATE_PARAMETERS, args, strict=False))
+    if len(args) > len(versions.GENERATE_PARAMETERS):
+        raise TypeError(f"generate() takes at most {len(versions.GENERATE_PARAMETERS)} positional arguments.")
+    named = dict(zip(versions.GENERATE_PARAMETERS, args, strict=False))
     for name in named.keys() & kwargs.keys():
         raise TypeError(f"generate() got multiple values for argument {name!r}.")
     named.update({name: kwargs.pop(name) for name in _NAMED if name in kwargs})
@@ -171,7 +171,7 @@ def parse_call(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Gen
     if "custom_generate" not in named:
         model._validate_model_kwargs({k: v for k, v in inputs.items() if k != "past_key_values"})
     inputs.pop("labels", None)  # trainers pass their whole batch, and no loop gives these to the model
-    default_max_length = compat.has_default_max_length(model, given, config, kwargs)
+    default_max_length = versions.has_default_max_length(model, given, config, kwargs)
     call = GenerateCall(named, kwargs, options, config, inputs, default_max_length)
     if call.has_beams:
         # As in optimum-habana, whose trainer sets it by default, and expects summaries that end.

@@ -9,12 +9,13 @@ import torch
 from torch import Tensor
 from transformers.generation import GenerateDecoderOnlyOutput, GenerateEncoderDecoderOutput
 
-from .. import compat
-from ..decoding.decoder import Decoder
-from ..decoding.finish import Finish
-from ..decoding.hooks import Breakdown
-from ..decoding.queue import Sampled, Token
-from ..runtime.device import Runtime
+from optimum_gen_hpu.compat import versions
+from optimum_gen_hpu.execution.results import Sampled, Token
+from optimum_gen_hpu.execution.runner import Decoder
+from optimum_gen_hpu.runtime.device import Runtime
+from optimum_gen_hpu.sampling.finish import Finish
+from optimum_gen_hpu.sampling.hooks import Breakdown
+
 from .chat.returned import ReturnedCache
 from .prompt_scores import PromptScores
 from .recorder import Recorder
@@ -128,7 +129,7 @@ class Collector(Recorder):
             return sequences
         fields: dict[str, Any] = {
             "sequences": sequences,
-            compat.CACHE_NAME: self._cache,
+            versions.CACHE_NAME: self._cache,
             **self._kept_steps(),
         }
         seq2seq = request.prompts.source is not None

@@ -5,9 +5,10 @@ from typing import Any
 
 from transformers import GenerationConfig
 
-from .. import checks
-from ..decoding.rows import Controls, Row, RowBuilder
-from ..params import RANGES, check_range
+from optimum_gen_hpu import checks
+from optimum_gen_hpu.params import RANGES, check_range
+from optimum_gen_hpu.sampling.rows import Controls, Row, RowBuilder
+
 from .inputs import Prompts
 from .options import Options
 

@@ -12,21 +12,21 @@ from transformers import PreTrainedModel
 from transformers.generation import GenerationMode, LogitsProcessorList, StoppingCriteriaList
 from transformers.utils import ModelOutput
 
-from .. import compat
-from ..checks import id_list
-from ..errors import first_line
-from ..models import families, unpatched
-from ..models.description import NotCapturable
-from ..models.fallback_forms import WithoutFallbacks
-from ..models.overrides import Overrides
-from ..models.positions import rope_switch, static_limit, why_padding_counts
-from ..models.real_forms import RealForms
-from ..models.rewrites import bypass_graph_wrappers
-from ..models.rotary import forget_earlier_passes
-from ..notices import Notices
-from ..runtime import PassCounters
-from ..runtime.device import Runtime
-from . import gaudi_loop
+from optimum_gen_hpu.checks import id_list
+from optimum_gen_hpu.compat import gaudi_loop, unpatched, versions
+from optimum_gen_hpu.errors import first_line
+from optimum_gen_hpu.models import families
+from optimum_gen_hpu.models.inspect.description import NotCapturable
+from optimum_gen_hpu.models.patches.fallback_forms import WithoutFallbacks
+from optimum_gen_hpu.models.patches.overrides import Overrides
+from optimum_gen_hpu.models.patches.real_forms import RealForms
+from optimum_gen_hpu.models.patches.rewrites import bypass_graph_wrappers
+from optimum_gen_hpu.models.patches.rotary import forget_earlier_passes
+from optimum_gen_hpu.models.positions import rope_switch, static_limit, why_padding_counts
+from optimum_gen_hpu.notices import Notices
+from optimum_gen_hpu.runtime import PassCounters
+from optimum_gen_hpu.runtime.device import Runtime
+
 from .call import GenerateCall
 from .chat.returned import DeferredCache
 from .endings import Criterion, Endings
@@ -208,7 +208,10 @@ class Delegation:
                 bypass_graph_wrappers(runs, overrides)  # a graph would freeze transformers' growing cache
             if drafts or self._call.media_inputs(model):
                 overrides.enter_context(WithoutFallbacks())
-            if compat.text_config(model.config).model_type in ("deepseek_v2", "llama4_text"):  # complex rope
+            if versions.text_config(model.config).model_type in (
+                "deepseek_v2",
+                "llama4_text",
+            ):  # complex rope
                 overrides.enter_context(RealForms())
             if rope_switch(model.config):
                 forget_earlier_passes(model, overrides)
@@ -259,7 +262,7 @@ def _without_cache(generate: Callable[..., Any], model: PreTrainedModel, **argum
     output = generate(model, **arguments)
     if not isinstance(output, ModelOutput):
         return output
-    return type(output)(**{name: value for name, value in output.items() if name != compat.CACHE_NAME})
+    return type(output)(**{name: value for name, value in output.items() if name != versions.CACHE_NAME})
 
 
 def _unpadded(

@@ -3,9 +3,11 @@
 import functools
 from typing import Any, TypeVar
 
-from .. import compat, runtime
-from ..models.families import has_dtensors, is_gaudi_class
-from ..models.select import generating_model
+from optimum_gen_hpu import runtime
+from optimum_gen_hpu.compat import versions
+from optimum_gen_hpu.models.backends.select import generating_model
+from optimum_gen_hpu.models.families import has_dtensors, is_gaudi_class
+
 from .mixin import SESSION, StaticGenerationMixin
 from .whisper import averaging_on_host, noting_who_asks
 
@@ -18,7 +20,7 @@ def enable(model: Model) -> Model:
     runtime.current()
     if not isinstance(target, StaticGenerationMixin):
         if has_dtensors(target):
-            compat.repair_tied_head(target)
+            versions.repair_tied_head(target)
         target.__class__ = _with_mixin(target.__class__, is_gaudi_class(target))
     return model
 

@@ -8,8 +8,9 @@ from torch import Tensor
 from transformers import GenerationConfig
 from transformers.generation import GenerationMode
 
-from ..checks import id_list
-from ..runtime.device import Runtime
+from optimum_gen_hpu.checks import id_list
+from optimum_gen_hpu.runtime.device import Runtime
+
 from .call import ONE_TOKEN_A_STEP
 from .stats import GenerationStats
 

@@ -4,19 +4,21 @@ import dataclasses
 
 from transformers import PreTrainedModel
 
-from ..decoding.buckets import DEFAULT_CHUNK_SIZE
-from ..decoding.decoder import Launch
-from ..decoding.processors import name_of
-from ..decoding.self_check import self_check, without_failed_graphs
-from ..models.adapter import Adapter, ModelOptions
-from ..models.code import is_users_code
-from ..models.code_needs import CodeNeeds
-from ..models.description import NotCapturable
-from ..models.gaudi import GaudiAdapter
-from ..notices import Notices
-from ..runtime import PassCounters
-from ..runtime.device import Runtime
-from . import delegation, gaudi_loop
+from optimum_gen_hpu.compat import gaudi_loop
+from optimum_gen_hpu.execution.buckets import DEFAULT_CHUNK_SIZE
+from optimum_gen_hpu.execution.runner import Launch
+from optimum_gen_hpu.execution.self_check import self_check, without_failed_graphs
+from optimum_gen_hpu.models.backends.base import Adapter, ModelOptions
+from optimum_gen_hpu.models.backends.gaudi import GaudiAdapter
+from optimum_gen_hpu.models.code import is_users_code
+from optimum_gen_hpu.models.inspect.code_needs import CodeNeeds
+from optimum_gen_hpu.models.inspect.description import NotCapturable
+from optimum_gen_hpu.notices import Notices
+from optimum_gen_hpu.runtime import PassCounters
+from optimum_gen_hpu.runtime.device import Runtime
+from optimum_gen_hpu.sampling.processors import name_of
+
+from . import delegation
 from .assistant import find_assistant
 from .call import GenerateCall
 from .chat.turn import Turn

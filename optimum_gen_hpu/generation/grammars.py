@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 
-from ..decoding.rows import Row
-from ..structured import checked_constraint
-from ..text.grammars.matcher import Matcher
-from ..text.grammars.source import GrammarSource
+from optimum_gen_hpu.sampling.rows import Row
+from optimum_gen_hpu.structured import checked_constraint
+from optimum_gen_hpu.text.grammars.matcher import Matcher
+from optimum_gen_hpu.text.grammars.source import GrammarSource
+
 from .call import GenerateCall
 from .session import Session
 

@@ -1,6 +1,6 @@
 """The mixin for optimum-habana's model classes. Importing it needs that package and a started runtime."""
 
-from .. import runtime
+from optimum_gen_hpu import runtime
 
 runtime.current()
 

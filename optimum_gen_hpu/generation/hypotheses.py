@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..decoding.variant import UNLIKELY
+from optimum_gen_hpu.sampling.variant import UNLIKELY
 
 
 @dataclass(frozen=True)

@@ -12,14 +12,16 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from .. import checks, compat
-from ..checks import id_list
-from ..models.adapter import Adapter
-from ..models.description import NotCapturable
-from ..models.media import Media
-from ..models.media_encoder import MediaEncoder, placeholder_ids
-from ..runtime import PassCounters
-from ..runtime.device import Runtime
+from optimum_gen_hpu import checks
+from optimum_gen_hpu.checks import id_list
+from optimum_gen_hpu.compat import versions
+from optimum_gen_hpu.models.backends.base import Adapter
+from optimum_gen_hpu.models.backends.media_encoder import MediaEncoder, placeholder_ids
+from optimum_gen_hpu.models.inspect.description import NotCapturable
+from optimum_gen_hpu.models.media import Media
+from optimum_gen_hpu.runtime import PassCounters
+from optimum_gen_hpu.runtime.device import Runtime
+
 from .call import CACHE_NAMES, GenerateCall
 
 
@@ -193,7 +195,7 @@ def _source(model: Any, config: Any, host: dict[str, Tensor]) -> Ragged:
         return _embeds(host["inputs_embeds"], mask, model)
     if "input_ids" not in host:
         raise ValueError(f"The prompt is empty: there are no `{model.main_input_name}`.")
-    mask = _mask_or_guess(host["input_ids"], mask, config) if compat.INFERS_ENCODER_MASK else mask
+    mask = _mask_or_guess(host["input_ids"], mask, config) if versions.INFERS_ENCODER_MASK else mask
     return _ids("input_ids", host["input_ids"], mask, model)
 
 
@@ -208,7 +210,7 @@ def _ids(name: str, ids: Tensor, mask: Tensor | None, model: Any) -> Ragged:
     if ids.dtype not in (torch.int32, torch.int64):
         raise TypeError(f"`{name}` must hold integers, but its dtype is {ids.dtype}.")
     real = ids.numpy()[ragged.real]
-    size = compat.text_config(model.config).vocab_size
+    size = versions.text_config(model.config).vocab_size
     for outside in real[(real < 0) | (real >= size)][:1]:
         if outside in placeholder_ids(model.config):
             raise NotCapturable("its placeholder for media lies outside its vocabulary")

@@ -5,13 +5,14 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ..cache.blocks import DEFAULT_BLOCK_SIZE, blocks_for
-from ..decoding.buckets import Buckets
-from ..decoding.decoder import cache_bytes
-from ..decoding.planning import StepPlanner
-from ..decoding.plans import CacheSize, Prefill, Shape, StepRow
-from ..models.adapter import Adapter
-from ..runtime.device import Runtime
+from optimum_gen_hpu.cache.blocks import DEFAULT_BLOCK_SIZE, blocks_for
+from optimum_gen_hpu.execution.buckets import Buckets
+from optimum_gen_hpu.execution.planning import StepPlanner
+from optimum_gen_hpu.execution.plans import CacheSize, Prefill, Shape, StepRow
+from optimum_gen_hpu.execution.runner import cache_bytes
+from optimum_gen_hpu.models.backends.base import Adapter
+from optimum_gen_hpu.runtime.device import Runtime
+
 from .inputs import is_audio
 from .prefills import exact_prefills
 from .ranks import free_memory

@@ -5,10 +5,12 @@ from typing import Any
 from transformers import PretrainedConfig
 from transformers.generation import MaxLengthCriteria
 
-from .. import checks, compat
-from ..models.description import NotCapturable
-from ..models.positions import position_limit
-from ..params import RANGES
+from optimum_gen_hpu import checks
+from optimum_gen_hpu.compat import versions
+from optimum_gen_hpu.models.inspect.description import NotCapturable
+from optimum_gen_hpu.models.positions import position_limit
+from optimum_gen_hpu.params import RANGES
+
 from .call import GenerateCall
 from .inputs import Prompts
 
@@ -25,7 +27,7 @@ def max_new_tokens(model: Any, call: GenerateCall, prompts: Prompts) -> int:
     elif config.max_new_tokens is not None:
         RANGES["max_tokens"].check("max_new_tokens", config.max_new_tokens)
         new = int(config.max_new_tokens)
-    elif call.default_max_length and not (compat.DEFAULT_LENGTH_COUNTS_EMBEDS and embeds_stand_apart):
+    elif call.default_max_length and not (versions.DEFAULT_LENGTH_COUNTS_EMBEDS and embeds_stand_apart):
         new = default_new_tokens(model.config, width)
     else:
         new = checks.integer("max_length", config.max_length, 1) - width

@@ -9,9 +9,10 @@ from typing import Any, Generic, TypeVar
 
 import torch
 
-from ..decoding.decoder import Decoder, Launch
-from ..decoding.plans import Prefill
-from ..decoding.queue import ResultQueue
+from optimum_gen_hpu.execution.plans import Prefill
+from optimum_gen_hpu.execution.results import ResultQueue
+from optimum_gen_hpu.execution.runner import Decoder, Launch
+
 from .inputs import is_audio
 from .layout import CallLayout
 from .recorder import Recorder

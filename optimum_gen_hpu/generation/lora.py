@@ -7,16 +7,16 @@ from dataclasses import dataclass, replace
 import numpy as np
 from transformers import PreTrainedModel
 
-from ..decoding.buckets import doubling
-from ..models.adapter import Adapter
-from ..models.description import NotCapturable
-from ..models.families import is_sharded
-from ..models.lora import peft_layers
-from ..models.lora.bank import LoraBank, LoraRows
-from ..models.lora.peft_layers import Layers
-from ..models.lora.targets import is_head
-from ..models.peft_hooks import adapter_names
-from ..runtime.device import Runtime
+from optimum_gen_hpu.execution.buckets import doubling
+from optimum_gen_hpu.models.backends.base import Adapter
+from optimum_gen_hpu.models.families import is_sharded
+from optimum_gen_hpu.models.inspect.description import NotCapturable
+from optimum_gen_hpu.models.lora import peft_layers
+from optimum_gen_hpu.models.lora.bank import LoraBank, LoraRows
+from optimum_gen_hpu.models.lora.peft_layers import Layers
+from optimum_gen_hpu.models.lora.targets import is_head
+from optimum_gen_hpu.models.peft_hooks import adapter_names
+from optimum_gen_hpu.runtime.device import Runtime
 
 _NO_ADAPTER = "__base__"
 # So that a few more small adapters fit without a capture. For an 8B model, that is 2% of a pass's FLOPs.

@@ -6,15 +6,17 @@ from typing import Any
 
 from transformers.generation import GenerationMixin
 
-from .. import runtime as runtimes
-from ..models.adapter import Adapter
-from ..models.description import NotCapturable
-from ..models.families import uncompiled
-from ..models.peft_hooks import remove_adapter_names
-from ..models.select import why_not_static
-from ..runtime.device import Runtime
-from ..runtime.out_of_memory import explaining_out_of_memory
-from . import delegation, gaudi_loop, ranks
+from optimum_gen_hpu import runtime as runtimes
+from optimum_gen_hpu.compat import gaudi_loop
+from optimum_gen_hpu.models.backends.base import Adapter
+from optimum_gen_hpu.models.backends.select import why_not_static
+from optimum_gen_hpu.models.families import uncompiled
+from optimum_gen_hpu.models.inspect.description import NotCapturable
+from optimum_gen_hpu.models.peft_hooks import remove_adapter_names
+from optimum_gen_hpu.runtime.device import Runtime
+from optimum_gen_hpu.runtime.out_of_memory import explaining_out_of_memory
+
+from . import delegation, ranks
 from .beam_search import BeamLoop
 from .call import GenerateCall, parse_call
 from .fitting import checked_layout, fit_call

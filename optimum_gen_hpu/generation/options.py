@@ -5,11 +5,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from .. import checks
-from ..models.adapter import ModelOptions
-from ..notices import Notices
-from ..params import KV_CACHE_DTYPES, check_choice, check_range
-from ..runtime.device import Runtime
+from optimum_gen_hpu import checks
+from optimum_gen_hpu.models.backends.base import ModelOptions
+from optimum_gen_hpu.notices import Notices
+from optimum_gen_hpu.params import KV_CACHE_DTYPES, check_choice, check_range
+from optimum_gen_hpu.runtime.device import Runtime
 
 
 @dataclass(frozen=True)

@@ -16,12 +16,12 @@ from transformers import generation as hf
 from transformers.generation.utils import ALL_CACHE_NAMES
 from transformers.utils import ModelOutput
 
-from .. import compat
-from ..models.overrides import Overrides
-from ..models.peft_hooks import adapter_names, without_adapter_names
-from ..runtime.device import Runtime
-from ..runtime.kernels import gather
-from ..sampling.ngrams import repeating_columns
+from optimum_gen_hpu.compat import versions
+from optimum_gen_hpu.models.patches.overrides import Overrides
+from optimum_gen_hpu.models.peft_hooks import adapter_names, without_adapter_names
+from optimum_gen_hpu.runtime.device import Runtime
+from optimum_gen_hpu.runtime.kernels import gather
+from optimum_gen_hpu.sampling.ngrams import repeating_columns
 
 Processor = Callable[[Tensor, Tensor], Tensor]
 
@@ -178,7 +178,7 @@ class RowsApart:
             output = model(**{**inputs, **options})
         group.states = _states(model)
         group.arguments = model._update_model_kwargs_for_generation(output, group.arguments)
-        if compat.IS_V5:
+        if versions.IS_V5:
             group.arguments["is_first_iteration"] = False
             group.arguments["next_sequence_length"] = 1 if group.arguments["use_cache"] else None
         return output

@@ -5,12 +5,12 @@ from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 from itertools import pairwise, zip_longest
 
-from ..decoding.buckets import DEFAULT_CHUNK_SIZE, Buckets
-from ..decoding.planning import PrefillPlanner, cost_of, cut_before_groups, unpadded
-from ..decoding.plans import Chunk, Prefill, Shape
-from ..decoding.rows import Row
-from ..models.adapter import Adapter
-from ..models.media import Media, Span
+from optimum_gen_hpu.execution.buckets import DEFAULT_CHUNK_SIZE, Buckets
+from optimum_gen_hpu.execution.planning import PrefillPlanner, cost_of, cut_before_groups, unpadded
+from optimum_gen_hpu.execution.plans import Chunk, Prefill, Shape
+from optimum_gen_hpu.models.backends.base import Adapter
+from optimum_gen_hpu.models.media import Media, Span
+from optimum_gen_hpu.sampling.rows import Row
 
 # No running row waits for a prefill here, so a pass may be larger than the engine's.
 _PASS_TOKENS = 4 * DEFAULT_CHUNK_SIZE

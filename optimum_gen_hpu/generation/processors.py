@@ -11,11 +11,12 @@ from torch import Tensor
 from transformers import GenerationConfig
 from transformers import generation as hf
 
-from ..checks import id_list
-from ..decoding.hooks import Change, Hooks
-from ..decoding.processors import Processor, ProcessorGroup, name_of, run_processors
-from ..runtime import PassCounters
-from ..runtime.device import Runtime
+from optimum_gen_hpu.checks import id_list
+from optimum_gen_hpu.runtime import PassCounters
+from optimum_gen_hpu.runtime.device import Runtime
+from optimum_gen_hpu.sampling.hooks import Change, Hooks
+from optimum_gen_hpu.sampling.processors import Processor, ProcessorGroup, name_of, run_processors
+
 from .call import GenerateCall
 from .controls import IN_GRAPH
 from .endings import Criterion, Verdict, WrappedCriterion

@@ -5,8 +5,9 @@ from typing import Protocol
 
 import numpy as np
 
-from ..decoding.plans import Chunk
-from ..decoding.queue import Scored
+from optimum_gen_hpu.execution.plans import Chunk
+from optimum_gen_hpu.execution.results import Scored
+
 from .inputs import Ragged
 
 

@@ -5,10 +5,11 @@ from typing import Any
 
 import torch
 
-from ..models.families import has_dtensors, is_sharded, rank_count
-from ..runtime import ranks
-from ..runtime.device import Runtime
-from ..sampling.draw import fresh_seed
+from optimum_gen_hpu.models.families import has_dtensors, is_sharded, rank_count
+from optimum_gen_hpu.runtime import ranks
+from optimum_gen_hpu.runtime.device import Runtime
+from optimum_gen_hpu.sampling.draw import fresh_seed
+
 from .call import GenerateCall
 
 

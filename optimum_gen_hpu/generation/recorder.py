@@ -9,10 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..decoding.decoder import Decoder
-from ..decoding.plans import Prefill
-from ..decoding.queue import Prefilled
-from ..runtime.device import Runtime
+from optimum_gen_hpu.execution.plans import Prefill
+from optimum_gen_hpu.execution.results import Prefilled
+from optimum_gen_hpu.execution.runner import Decoder
+from optimum_gen_hpu.runtime.device import Runtime
+
 from .inputs import pad_id
 from .request import GenerateRequest
 from .stats import GenerationStats

@@ -8,22 +8,24 @@ from typing import Any
 from transformers import PreTrainedModel
 from transformers.generation import EosTokenCriteria
 
-from .. import checks, compat
-from ..decoding.buckets import Buckets, doubling
-from ..decoding.decoder import Decoder
-from ..decoding.drafts.proposer import PromptLookup
-from ..decoding.drafts.speculation import Speculation
-from ..decoding.queue import Kept
-from ..decoding.rows import Row
-from ..decoding.stop_strings import StopAutomaton
-from ..decoding.variant import Variant
-from ..models.code_needs import CodeNeeds
-from ..models.lora.bank import LoraRows
-from ..models.media import Media
-from ..params import LONGEST_MATCH, check_range
-from ..runtime import PassCounters
-from ..runtime.device import Runtime
-from ..text.grammars.matcher import Matcher
+from optimum_gen_hpu import checks
+from optimum_gen_hpu.compat import versions
+from optimum_gen_hpu.execution.buckets import Buckets, doubling
+from optimum_gen_hpu.execution.drafts.proposer import PromptLookup
+from optimum_gen_hpu.execution.drafts.speculation import Speculation
+from optimum_gen_hpu.execution.results import Kept
+from optimum_gen_hpu.execution.runner import Decoder
+from optimum_gen_hpu.models.inspect.code_needs import CodeNeeds
+from optimum_gen_hpu.models.lora.bank import LoraRows
+from optimum_gen_hpu.models.media import Media
+from optimum_gen_hpu.params import LONGEST_MATCH, check_range
+from optimum_gen_hpu.runtime import PassCounters
+from optimum_gen_hpu.runtime.device import Runtime
+from optimum_gen_hpu.sampling.rows import Row
+from optimum_gen_hpu.sampling.stop_strings import StopAutomaton
+from optimum_gen_hpu.sampling.variant import Variant
+from optimum_gen_hpu.text.grammars.matcher import Matcher
+
 from . import processors, ranks
 from .assistant import Assistant
 from .call import GenerateCall
@@ -130,7 +132,7 @@ def make_request(
     counters: PassCounters,
 ) -> GenerateRequest:
     config = call.config
-    vocab_size = compat.text_config(model.config).vocab_size
+    vocab_size = versions.text_config(model.config).vocab_size
     if getattr(config, "prefill_chunk_size", None):
         check_range("prefill_chunk_size", config.prefill_chunk_size)
     if config.max_time is not None:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from ..runtime import PassCounters
+from optimum_gen_hpu.runtime import PassCounters
 
 
 @dataclass

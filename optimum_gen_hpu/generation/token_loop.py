@@ -5,13 +5,14 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from ..decoding.decoder import Draw, Launch, Sampling
-from ..decoding.drafts.proposer import Proposal
-from ..decoding.masking import Constrained, masks_for
-from ..decoding.plans import Shape, Step, StepRow
-from ..decoding.queue import Sampled
-from ..models.own_passes import OwnPassesAdapter
-from ..runtime.device import Readback
+from optimum_gen_hpu.execution.drafts.proposer import Proposal
+from optimum_gen_hpu.execution.plans import Shape, Step, StepRow
+from optimum_gen_hpu.execution.results import Sampled
+from optimum_gen_hpu.execution.runner import Draw, Launch, Sampling
+from optimum_gen_hpu.models.backends.own_passes import OwnPassesAdapter
+from optimum_gen_hpu.runtime.device import Readback
+from optimum_gen_hpu.sampling.masking import Constrained, masks_for
+
 from .collector import Collector
 from .loop import Loop
 

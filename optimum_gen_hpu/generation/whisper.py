@@ -10,11 +10,12 @@ from torch import Tensor
 from transformers import generation as hf
 from transformers.generation.logits_process import WhisperNoSpeechDetection
 
-from ..decoding.plans import Chunk
-from ..decoding.queue import Scored
-from ..decoding.rows import Row
-from ..sampling.rules import NEVER, Rule
-from ..sampling.timestamps import TimestampRules
+from optimum_gen_hpu.execution.plans import Chunk
+from optimum_gen_hpu.execution.results import Scored
+from optimum_gen_hpu.sampling.rows import Row
+from optimum_gen_hpu.sampling.rules import NEVER, Rule
+from optimum_gen_hpu.sampling.timestamps import TimestampRules
+
 from .call import GenerateCall
 
 SUPPRESSORS = {

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from .overrides import Overrides
+from .patches.overrides import Overrides
 
 Span = tuple[int, int]
 

@@ -8,7 +8,8 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
-from .. import checks
+from optimum_gen_hpu import checks
+
 from .bridge import core, hpu, internal
 from .counters import PassCounters
 from .out_of_memory import explaining_out_of_memory

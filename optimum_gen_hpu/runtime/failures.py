@@ -1,6 +1,7 @@
 """Leaves the card fit for another try after a pass has raised."""
 
-from ..errors import first_line
+from optimum_gen_hpu.errors import first_line
+
 from .bridge import core, hpu, internal
 from .out_of_memory import is_out_of_memory
 

@@ -12,7 +12,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from ..notices import Notices
+from optimum_gen_hpu.notices import Notices
 
 _notices = Notices()
 

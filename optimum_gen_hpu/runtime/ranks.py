@@ -17,11 +17,12 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from ..errors import first_line
-from ..launcher import LAZY_COLLECTIVES, check_launched, has_failed, rank_timeout
-from ..notices import logger
+from optimum_gen_hpu.errors import first_line
+from optimum_gen_hpu.notices import logger
+
 from .device import Runtime
 from .heartbeat import Heartbeat
+from .launcher import LAZY_COLLECTIVES, check_launched, has_failed, rank_timeout
 
 # An idle server sends nothing, and a large model loads for hours. The heartbeat bounds what must be bounded.
 _FOREVER = timedelta(days=3650)

@@ -10,9 +10,10 @@ import sys
 import threading
 from typing import TYPE_CHECKING
 
-from ..launcher import LAZY_COLLECTIVES, has_several_processes
-from ..notices import Notices
+from optimum_gen_hpu.notices import Notices
+
 from . import recipe_cache as recipes
+from .launcher import LAZY_COLLECTIVES, has_several_processes
 from .signals import block_sigpipe
 from .threads import limit_torch_threads
 
@@ -108,7 +109,7 @@ def _start(device: str, mode: str, recipe_folder: str | None) -> Runtime:
             recipes.configure(recipe_folder)
         if emulate:
             os.environ.setdefault("PT_HPU_AUTOLOAD", "0")  # or importing torch may load a real bridge
-            from .. import emulator
+            from optimum_gen_hpu import emulator
 
             emulator.install()
         if emulate and device == "auto":

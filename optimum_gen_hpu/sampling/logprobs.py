@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from ..params import MAX_LOGPROBS
-from ..runtime.kernels import without_autocast
+from optimum_gen_hpu.params import MAX_LOGPROBS
+from optimum_gen_hpu.runtime.kernels import without_autocast
 
 
 def top_logprobs(logits: Tensor, chosen: Tensor) -> tuple[Tensor, Tensor]:

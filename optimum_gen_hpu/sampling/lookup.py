@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from ..runtime.kernels import gather
+from optimum_gen_hpu.runtime.kernels import gather
+
 from .ngrams import recent_tokens
 
 

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from ..runtime.kernels import gather
+from optimum_gen_hpu.runtime.kernels import gather
 
 
 def recent_tokens(history: Tensor, length: Tensor, width: int) -> Tensor:

@@ -8,7 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .. import compat
+from optimum_gen_hpu.compat import versions
+
 from .ngrams import recent_tokens
 
 NEVER = 2**30  # a length that no history reaches, and that fits 32 bits
@@ -33,7 +34,7 @@ class Rule(NamedTuple):
 def sequence_rule(ids: Sequence[int], kind: int, bias: float = 0.0) -> Rule:
     """A rule on the last of `ids`, for when the history ends with the others."""
     *prefix, token = ids
-    return Rule(token, kind, bias, tuple(prefix), len(prefix) + compat.BIAS_EXTRA_CONTEXT if prefix else 0)
+    return Rule(token, kind, bias, tuple(prefix), len(prefix) + versions.BIAS_EXTRA_CONTEXT if prefix else 0)
 
 
 def pack_rules(rules: Sequence[Rule], count: int, width: int) -> tuple[np.ndarray, np.ndarray]:

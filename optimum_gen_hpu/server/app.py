@@ -11,7 +11,8 @@ import pydantic_core
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 
-from ..text.reader import TextReader
+from optimum_gen_hpu.text.reader import TextReader
+
 from . import limits
 from .chat_protocol import ChatBody
 from .chat_reply import ChatReply

@@ -4,7 +4,8 @@ from typing import Any, ClassVar, Literal
 
 from pydantic import Field, SkipValidation, field_validator, model_validator
 
-from ..text.formats.parts import Json
+from optimum_gen_hpu.text.formats.parts import Json
+
 from .conversation import (
     Conversation,
     Effort,

@@ -2,9 +2,10 @@
 
 from collections.abc import Iterator, Mapping
 
-from ..engine.outputs import Completion, Delta, Logprob
-from ..text.formats.parts import Json, Kind
-from ..text.reader import TextReader, TokenLabels
+from optimum_gen_hpu.engine.outputs import Completion, Delta, Logprob
+from optimum_gen_hpu.text.formats.parts import Json, Kind
+from optimum_gen_hpu.text.reader import TextReader, TokenLabels
+
 from .chat_protocol import ChatBody
 from .replies import ChoicesReply, finite
 from .sample_reading import SampleReading

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any
 
 from jinja2 import TemplateSyntaxError
 
-from ..errors import UsageError, first_line
-from ..models.media_encoder import placeholder_ids
-from ..notices import logger
-from ..text.chat import ChatEncoder
+from optimum_gen_hpu.errors import UsageError, first_line
+from optimum_gen_hpu.models.backends.media_encoder import placeholder_ids
+from optimum_gen_hpu.notices import logger
+from optimum_gen_hpu.text.chat import ChatEncoder
 
 if TYPE_CHECKING:
     from transformers import PretrainedConfig, PreTrainedTokenizerBase, ProcessorMixin

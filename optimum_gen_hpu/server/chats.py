@@ -7,13 +7,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from ..text.chat import IMAGE_PART, ChatEncoder, ChatOptions
-from ..text.formats.declared import DeclaredParser
-from ..text.formats.detection import detect_formats
-from ..text.formats.format import Format
-from ..text.formats.parser import FormatParser, ReplyParser
-from ..text.formats.parts import Json, Thinking, Tool, Wanted
-from ..text.reader import TextReader
+from optimum_gen_hpu.text.chat import IMAGE_PART, ChatEncoder, ChatOptions
+from optimum_gen_hpu.text.formats.declared import DeclaredParser
+from optimum_gen_hpu.text.formats.detection import detect_formats
+from optimum_gen_hpu.text.formats.format import Format
+from optimum_gen_hpu.text.formats.parser import FormatParser, ReplyParser
+from optimum_gen_hpu.text.formats.parts import Json, Thinking, Tool, Wanted
+from optimum_gen_hpu.text.reader import TextReader
+
 from .conversation import Conversation, Function, Image
 from .errors import ApiError
 

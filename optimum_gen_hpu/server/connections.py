@@ -14,7 +14,8 @@ from collections import OrderedDict
 import uvicorn
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
-from ..notices import logger
+from optimum_gen_hpu.notices import logger
+
 from . import limits
 
 # asyncio opens this many connections before it shows us one, and closing takes it a few more turns.

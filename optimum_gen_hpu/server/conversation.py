@@ -7,7 +7,8 @@ from typing import Any, ClassVar, Literal, NamedTuple
 import pydantic_core
 from pydantic import Field, model_validator
 
-from ..text.formats.parts import TOOL_NAME, Json
+from optimum_gen_hpu.text.formats.parts import TOOL_NAME, Json
+
 from .errors import ApiError
 from .fields import Object, needs, unsupported_type
 from .protocol import Body

@@ -4,8 +4,8 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-from ..notices import logger
-from ..params import SamplingParams
+from optimum_gen_hpu.notices import logger
+from optimum_gen_hpu.params import SamplingParams
 
 _NAMES = {
     **{name: name for name in ("temperature", "top_k", "top_p", "min_p")},

@@ -8,11 +8,12 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from ..engine.engine import Engine
-from ..engine.outputs import Completion, Delta
-from ..notices import logger
-from ..params import MAX_STOP_IDS
-from ..text.grammars.matcher import DEAD_END, FAILURE
+from optimum_gen_hpu.engine.engine import Engine
+from optimum_gen_hpu.engine.outputs import Completion, Delta
+from optimum_gen_hpu.notices import logger
+from optimum_gen_hpu.params import MAX_STOP_IDS
+from optimum_gen_hpu.text.grammars.matcher import DEAD_END, FAILURE
+
 from .errors import ApiError, invalid
 from .metrics import Metrics
 from .stall import StallWatch

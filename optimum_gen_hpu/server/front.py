@@ -7,7 +7,8 @@ from collections.abc import Sequence
 import uvicorn
 from starlette.middleware.cors import CORSMiddleware
 
-from ..runtime.signals import block_sigpipe
+from optimum_gen_hpu.runtime.signals import block_sigpipe
+
 from .app import Startup, create_app
 from .connections import ACCEPT_BATCH, Connection, Connections, HttpServer, connection_cap
 from .errors import ApiError

@@ -8,10 +8,10 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING
 
-from ..structured import check_grammar_size
-from ..text.formats.parts import Wanted
-from ..text.grammars.compiler import Grammar, GrammarCompiler
-from ..text.grammars.source import GrammarSource
+from optimum_gen_hpu.structured import check_grammar_size
+from optimum_gen_hpu.text.formats.parts import Wanted
+from optimum_gen_hpu.text.grammars.compiler import Grammar, GrammarCompiler
+from optimum_gen_hpu.text.grammars.source import GrammarSource
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase

@@ -10,7 +10,8 @@ from starlette.requests import ClientDisconnect
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from ..notices import logger
+from optimum_gen_hpu.notices import logger
+
 from .connections import Connections
 from .errors import ApiError
 from .limits import CHARGE, MemoryBudget

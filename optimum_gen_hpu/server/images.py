@@ -13,14 +13,15 @@ from typing import TYPE_CHECKING, Any
 import torch
 from PIL import ExifTags, Image, ImageOps
 
-from ..errors import first_line
-from ..text.chat import IMAGE_PART
+from optimum_gen_hpu.errors import first_line
+from optimum_gen_hpu.text.chat import IMAGE_PART
+
 from . import limits
 
 if TYPE_CHECKING:
     from transformers import ProcessorMixin
 
-    from ..text.prompts import PromptEncoder
+    from optimum_gen_hpu.text.prompts import PromptEncoder
 
 # Pillow knows many more, and hands some of them to other programs.
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF")

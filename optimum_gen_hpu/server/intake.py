@@ -11,13 +11,14 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from .. import checks
-from ..params import SamplingParams
-from ..text.backend import KnownIds
-from ..text.formats.parts import Wanted
-from ..text.grammars.source import GrammarSource
-from ..text.prompts import PromptEncoder
-from ..text.words import SpeltWord
+from optimum_gen_hpu import checks
+from optimum_gen_hpu.params import SamplingParams
+from optimum_gen_hpu.text.backend import KnownIds
+from optimum_gen_hpu.text.formats.parts import Wanted
+from optimum_gen_hpu.text.grammars.source import GrammarSource
+from optimum_gen_hpu.text.prompts import PromptEncoder
+from optimum_gen_hpu.text.words import SpeltWord
+
 from .chat_setup import ChatSetup
 from .chats import Chats, image_urls
 from .conversation import Conversation

@@ -10,7 +10,8 @@ from typing import Any
 import pydantic_core
 from fastapi import Request
 
-from .. import checks
+from optimum_gen_hpu import checks
+
 from .errors import ApiError
 
 Charge = Callable[[int], None]  # counts bytes towards a request, or raises ApiError

@@ -6,8 +6,9 @@ from typing import Any
 from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from ..engine.engine import EngineStats
-from ..engine.outputs import RequestOutput
+from optimum_gen_hpu.engine.engine import EngineStats
+from optimum_gen_hpu.engine.outputs import RequestOutput
+
 from .limits import MemoryBudget
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"

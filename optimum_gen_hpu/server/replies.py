@@ -5,9 +5,10 @@ import time
 import uuid
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
-from ..engine.outputs import Completion, Delta, Logprob
-from ..text.formats.parts import Json
-from ..text.reader import TextReader, TokenLabels
+from optimum_gen_hpu.engine.outputs import Completion, Delta, Logprob
+from optimum_gen_hpu.text.formats.parts import Json
+from optimum_gen_hpu.text.reader import TextReader, TokenLabels
+
 from .errors import ApiError
 from .protocol import Body
 from .submission import Submission

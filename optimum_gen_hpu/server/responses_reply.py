@@ -5,9 +5,10 @@ import time
 import uuid
 from collections.abc import Iterable, Iterator, Mapping
 
-from ..engine.outputs import Completion, Delta
-from ..text.formats.parts import Json, Kind, Piece
-from ..text.reader import TextReader
+from optimum_gen_hpu.engine.outputs import Completion, Delta
+from optimum_gen_hpu.text.formats.parts import Json, Kind, Piece
+from optimum_gen_hpu.text.reader import TextReader
+
 from .errors import ApiError
 from .replies import Reply, data_line
 from .responses_protocol import ResponsesBody

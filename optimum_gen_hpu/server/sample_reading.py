@@ -4,8 +4,9 @@ import itertools
 
 import pydantic_core
 
-from ..engine.outputs import Completion, Delta
-from ..text.formats.parts import Kind, Piece
+from optimum_gen_hpu.engine.outputs import Completion, Delta
+from optimum_gen_hpu.text.formats.parts import Kind, Piece
+
 from .submission import EncodedPrompt
 
 

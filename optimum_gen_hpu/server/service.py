@@ -8,8 +8,9 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from ..engine.engine import Engine
-from ..text.reader import TextReader
+from optimum_gen_hpu.engine.engine import Engine
+from optimum_gen_hpu.text.reader import TextReader
+
 from .app import ServedModel
 from .chat_setup import ChatSetup
 from .engine_loop import EngineLoop

@@ -5,11 +5,12 @@ import time
 from collections.abc import AsyncIterator, Callable, Mapping
 from typing import Any, NamedTuple
 
-from ..engine.outputs import Delta, RequestOutput
-from ..params import SamplingParams
-from ..text.formats.parser import ReplyParser
-from ..text.formats.parts import Wanted
-from ..text.prompts import Prompt
+from optimum_gen_hpu.engine.outputs import Delta, RequestOutput
+from optimum_gen_hpu.params import SamplingParams
+from optimum_gen_hpu.text.formats.parser import ReplyParser
+from optimum_gen_hpu.text.formats.parts import Wanted
+from optimum_gen_hpu.text.prompts import Prompt
+
 from . import limits
 from .errors import ApiError
 

@@ -4,10 +4,11 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from ..engine.outputs import Completion, Delta, Logprob
-from ..text.chat import ChatIds
-from ..text.formats.parts import Json
-from ..text.reader import TextReader, TextStream, TokenLabels
+from optimum_gen_hpu.engine.outputs import Completion, Delta, Logprob
+from optimum_gen_hpu.text.chat import ChatIds
+from optimum_gen_hpu.text.formats.parts import Json
+from optimum_gen_hpu.text.reader import TextReader, TextStream, TokenLabels
+
 from .protocol import TextBody
 from .replies import ChoicesReply, finite
 from .submission import Submission

@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from ..engine.outputs import Completion
+from optimum_gen_hpu.engine.outputs import Completion
+
 from .submission import Submission
 
 

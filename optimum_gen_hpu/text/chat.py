@@ -10,7 +10,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from .. import checks
+from optimum_gen_hpu import checks
+
 from .backend import tokenize
 from .control_tokens import ControlTokens
 from .masking import Mask

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from .. import checks
+from optimum_gen_hpu import checks
+
 from .backend import backend_of, tokenize
 from .chat import ChatEncoder, ChatIds
 from .words import SpeltWord, spellings

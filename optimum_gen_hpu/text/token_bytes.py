@@ -7,7 +7,8 @@ import re
 from tokenizers.decoders import Decoder
 from transformers import PreTrainedTokenizerBase
 
-from .. import compat
+from optimum_gen_hpu.compat import versions
+
 from .backend import KnownIds, added_tokens, backend_of, tokenize
 
 # Byte-level BPE writes a printable byte as itself, and the others as the characters from U+0100 on.
@@ -52,7 +53,7 @@ class TokenBytes:
 
     def for_stop_strings(self) -> dict[int, bytes]:
         """Every token as transformers' stop-string matcher sees it, which may be without its fragments."""
-        keeps_fragments = compat.STOP_STRINGS_MATCH_BYTES and self._has_decoder
+        keeps_fragments = versions.STOP_STRINGS_MATCH_BYTES and self._has_decoder
         read = self._exact if keeps_fragments else self._decoded
         return {token: read(piece) for piece, token in self._tokenizer.get_vocab().items()}
 

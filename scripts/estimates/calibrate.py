@@ -15,11 +15,11 @@ from shapes import config_of
 
 import optimum_gen_hpu
 from optimum_gen_hpu.emulator.weightless.fusion import Fusion
-from optimum_gen_hpu.estimate.cards import CARDS, CardSpec
-from optimum_gen_hpu.estimate.loads import HABANA, Lengths, Load
-from optimum_gen_hpu.estimate.prices import Prices
-from optimum_gen_hpu.estimate.run import Run
-from optimum_gen_hpu.estimate.setup import Setup, count_work
+from optimum_gen_hpu.tools.estimate.cards import CARDS, CardSpec
+from optimum_gen_hpu.tools.estimate.loads import HABANA, Lengths, Load
+from optimum_gen_hpu.tools.estimate.prices import Prices
+from optimum_gen_hpu.tools.estimate.run import Run
+from optimum_gen_hpu.tools.estimate.setup import Setup, count_work
 
 FITTED = ("memory_efficiency", "matrix_efficiency", "kernel_seconds")
 _SHORT = Lengths(8, 100)  # the script's own prompts have about so many tokens

@@ -9,7 +9,7 @@ from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
 
 from optimum_gen_hpu import Engine, SamplingParams
 from optimum_gen_hpu.emulator.habana.hpu_graph import HPUGraph
-from optimum_gen_hpu.estimate.loads import Load
+from optimum_gen_hpu.tools.estimate.loads import Load
 
 _STEPS = 40
 

@@ -16,8 +16,9 @@ import torch
 import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers
 
-from optimum_gen_hpu import Engine, SamplingParams, loading
-from optimum_gen_hpu.batch import output_file
+from optimum_gen_hpu import Engine, SamplingParams
+from optimum_gen_hpu.tools import loading
+from optimum_gen_hpu.tools.batch import output_file
 from tests.support import loras
 from tests.support.models import GPT2, VOCAB, load, save_tiny, tokenizer
 from tests.support.schemas import PANICS
@@ -212,7 +213,7 @@ def test_a_killed_run_resumes_with_nothing_lost_or_doubled(batch):
 @pytest.mark.parametrize("flag", ["--resume", "--overwrite"])
 def test_the_next_run_removes_the_copy_that_a_kill_left(batch, finished, flag):
     script = (
-        "import os, sys; from optimum_gen_hpu.batch.output_file import OutputFile; "
+        "import os, sys; from optimum_gen_hpu.tools.batch.output_file import OutputFile; "
         "os.replace = lambda *_: os.kill(os.getpid(), 9); OutputFile(sys.argv[1], True).replace([b'a'])"
     )
     assert subprocess.run([sys.executable, "-c", script, batch.output]).returncode == -signal.SIGKILL

@@ -5,14 +5,14 @@ from types import SimpleNamespace
 
 import pytest
 
-from optimum_gen_hpu.bench import markdown, selection
-from optimum_gen_hpu.bench.comparison import summarize
-from optimum_gen_hpu.bench.processes import Unavailable
-from optimum_gen_hpu.bench.results_folder import ResultsFolder
-from optimum_gen_hpu.bench.rounds import run_rounds
-from optimum_gen_hpu.bench.spec import RANDOM_MODEL, Entry, EntryOutcome, Scenario, Target
-from optimum_gen_hpu.bench.worker import admission
 from optimum_gen_hpu.cli.bench import flags
+from optimum_gen_hpu.tools.bench import markdown, selection
+from optimum_gen_hpu.tools.bench.comparison import summarize
+from optimum_gen_hpu.tools.bench.processes import Unavailable
+from optimum_gen_hpu.tools.bench.results_folder import ResultsFolder
+from optimum_gen_hpu.tools.bench.rounds import run_rounds
+from optimum_gen_hpu.tools.bench.spec import RANDOM_MODEL, Entry, EntryOutcome, Scenario, Target
+from optimum_gen_hpu.tools.bench.worker import admission
 from tests.support.models import SMOL, save_tiny, tokenizer
 
 pytestmark = pytest.mark.classes("transformers")

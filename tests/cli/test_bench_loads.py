@@ -6,15 +6,15 @@ import json
 import pytest
 
 import optimum_gen_hpu
-from optimum_gen_hpu.bench.loads import Loads
-from optimum_gen_hpu.bench.scenarios import SCENARIOS
-from optimum_gen_hpu.bench.spec import CONTINUOUS, HABANA, OURS
-from optimum_gen_hpu.bench.worker import beam_timing, conversations, generate_timing
-from optimum_gen_hpu.bench.worker.batches import by_length
-from optimum_gen_hpu.bench.worker.contender import Contender
 from optimum_gen_hpu.cli.bench import flags
-from optimum_gen_hpu.decoding.buckets import Buckets
-from optimum_gen_hpu.loading import has_transformers_4, installed_version
+from optimum_gen_hpu.execution.buckets import Buckets
+from optimum_gen_hpu.tools.bench.loads import Loads
+from optimum_gen_hpu.tools.bench.scenarios import SCENARIOS
+from optimum_gen_hpu.tools.bench.spec import CONTINUOUS, HABANA, OURS
+from optimum_gen_hpu.tools.bench.worker import beam_timing, conversations, generate_timing
+from optimum_gen_hpu.tools.bench.worker.batches import by_length
+from optimum_gen_hpu.tools.bench.worker.contender import Contender
+from optimum_gen_hpu.tools.loading import has_transformers_4, installed_version
 from tests.support.models import SMOL, make_tiny, save_tiny, tokenizer
 
 pytestmark = pytest.mark.classes("transformers")

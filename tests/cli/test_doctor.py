@@ -9,9 +9,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from optimum_gen_hpu.doctor import checkup
-from optimum_gen_hpu.doctor.findings import ProbeOutcome
-from optimum_gen_hpu.doctor.isolation import ChildLost, Isolated
+from optimum_gen_hpu.tools.doctor import checkup
+from optimum_gen_hpu.tools.doctor.findings import ProbeOutcome
+from optimum_gen_hpu.tools.doctor.isolation import ChildLost, Isolated
 
 pytestmark = pytest.mark.classes("transformers")
 

@@ -9,7 +9,6 @@ import pytest
 import torch
 from torch import Tensor
 
-from optimum_gen_hpu.doctor.examination import Examination
 from optimum_gen_hpu.emulator.habana import graph_wrappers as wrappers
 from optimum_gen_hpu.emulator.habana import hpu_graph as graphs
 from optimum_gen_hpu.emulator.habana import metrics_api as metrics
@@ -17,10 +16,11 @@ from optimum_gen_hpu.emulator.hpex import kernel_classes as kernels
 from optimum_gen_hpu.emulator.machine import streams
 from optimum_gen_hpu.emulator.machine.emulated_device import device
 from optimum_gen_hpu.emulator.machine.thread_state import thread
-from optimum_gen_hpu.models import select
+from optimum_gen_hpu.models.backends import select
 from optimum_gen_hpu.runtime import guard, recipe_cache
 from optimum_gen_hpu.runtime.device import Runtime
-from optimum_gen_hpu.runtime.probes import recipe_probes
+from optimum_gen_hpu.tools.doctor.examination import Examination
+from optimum_gen_hpu.tools.doctor.probes import recipe_probes
 
 pytestmark = [pytest.mark.emulator, pytest.mark.classes("transformers")]
 

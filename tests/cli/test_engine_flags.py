@@ -8,10 +8,11 @@ import types
 import pytest
 
 import optimum_gen_hpu
-from optimum_gen_hpu import Engine, engine_loading, loading
+from optimum_gen_hpu import Engine
 from optimum_gen_hpu.cli import values
 from optimum_gen_hpu.cli.main import make_parser
-from optimum_gen_hpu.doctor.examination import Examination
+from optimum_gen_hpu.tools import engine_loading, loading
+from optimum_gen_hpu.tools.doctor.examination import Examination
 
 pytestmark = pytest.mark.classes("transformers")
 

@@ -4,10 +4,10 @@ import json
 import pytest
 import transformers
 
-from optimum_gen_hpu.bench import markdown
-from optimum_gen_hpu.bench.comparison import summarize
-from optimum_gen_hpu.bench.estimates import estimate_for
-from optimum_gen_hpu.bench.spec import Entry, EntryOutcome, Scenario
+from optimum_gen_hpu.tools.bench import markdown
+from optimum_gen_hpu.tools.bench.comparison import summarize
+from optimum_gen_hpu.tools.bench.estimates import estimate_for
+from optimum_gen_hpu.tools.bench.spec import Entry, EntryOutcome, Scenario
 from tests.support.models import CONFIGS
 
 pytestmark = [pytest.mark.emulator, pytest.mark.classes("transformers")]

@@ -9,11 +9,11 @@ from pathlib import Path
 
 import pytest
 
-from optimum_gen_hpu import loading
 from optimum_gen_hpu.cli.errors import OneLineParser
 from optimum_gen_hpu.cli.run import add_arguments, flag_checks, setup_parser
 from optimum_gen_hpu.cli.run.flags import fill_defaults
 from optimum_gen_hpu.cli.run.unsupported import UNSUPPORTED
+from optimum_gen_hpu.tools import loading
 
 ROOT = Path(__file__).parents[2]
 MODEL = ["--model_name_or_path", "never-loaded"]

@@ -97,7 +97,7 @@ def test_the_config_keeps_graphs_from_call_to_call_unless_told_not_to(start):
 
 def test_args_from_optimum_habanas_own_parser_are_completed(stock, classes, tmp_path, monkeypatch):
     # That parser has no flag for the classes, and this process must keep its own.
-    monkeypatch.setattr("optimum_gen_hpu.loading._choose_classes", lambda wanted: classes)
+    monkeypatch.setattr("optimum_gen_hpu.tools.loading._choose_classes", lambda wanted: classes)
     folder = harness.with_tokenizer(stock.tiny("llama"), tmp_path)
     theirs = {"model_name_or_path": folder, "max_new_tokens": 4, "reuse_cache": False, "temperature": 1.0}
     args = argparse.Namespace(**theirs)

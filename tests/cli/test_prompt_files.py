@@ -4,12 +4,12 @@ import json
 
 import pytest
 
-from optimum_gen_hpu.batch.lines import BadLine
-from optimum_gen_hpu.batch.settings import parser_for
 from optimum_gen_hpu.cli.main import make_parser
 from optimum_gen_hpu.errors import UsageError
-from optimum_gen_hpu.prompt_file.reader import open_prompts
-from optimum_gen_hpu.run.dataset import read_dataset
+from optimum_gen_hpu.tools.batch.lines import BadLine
+from optimum_gen_hpu.tools.batch.settings import parser_for
+from optimum_gen_hpu.tools.prompt_file.reader import open_prompts
+from optimum_gen_hpu.tools.run.dataset import read_dataset
 
 PROMPTS = ["Café, or tea", "Why"]
 ROWS = [{"id": number, "prompt": prompt} for number, prompt in enumerate(PROMPTS)]

@@ -9,7 +9,7 @@ import pytest
 from optimum_gen_hpu.cli.run import add_arguments
 from optimum_gen_hpu.cli.run.flags import fill_defaults
 from optimum_gen_hpu.errors import UsageError
-from optimum_gen_hpu.run import dataset
+from optimum_gen_hpu.tools.run import dataset
 
 PROMPTS = ["Café, or tea", "Why"]
 

@@ -13,8 +13,8 @@ import torch
 import transformers
 
 from optimum_gen_hpu import Engine, SamplingParams, emulator
-from optimum_gen_hpu.decoding import sampler
 from optimum_gen_hpu.engine.runner import Runner
+from optimum_gen_hpu.sampling import sampler
 from tests.support.models import DECODERS, SMOL, chat, tokenizer
 from tests.support.prompts import generate, random_prompts
 from tests.support.spying import spy

@@ -8,9 +8,9 @@ import pytest
 
 from optimum_gen_hpu import Engine, SamplingParams, emulator
 from optimum_gen_hpu.cache.blocks import BlockPool
-from optimum_gen_hpu.decoding.drafts.draft_model import DraftModel
 from optimum_gen_hpu.engine.memory import USABLE_SHARE, pass_bytes
-from optimum_gen_hpu.models.select import make_adapter
+from optimum_gen_hpu.execution.drafts.draft_model import DraftModel
+from optimum_gen_hpu.models.backends.select import make_adapter
 from tests.support.models import DECODERS
 from tests.support.prompts import random_prompts
 from tests.support.spying import spy

@@ -7,7 +7,7 @@ import tracemalloc
 
 import pytest
 
-from optimum_gen_hpu.decoding.plans import Shape
+from optimum_gen_hpu.execution.plans import Shape
 from tests.support.simulation import POISON, Simulation, alone, make_sizes
 
 pytestmark = pytest.mark.classes("transformers")

@@ -7,9 +7,9 @@ import random
 import pytest
 
 from optimum_gen_hpu import Engine, SamplingParams
-from optimum_gen_hpu.batch import records
-from optimum_gen_hpu.batch.lines import Origin
 from optimum_gen_hpu.params import MAX_STOP_IDS
+from optimum_gen_hpu.tools.batch import records
+from optimum_gen_hpu.tools.batch.lines import Origin
 from tests.support.models import load
 from tests.support.traffic import greedy
 from tests.text.support import KINDS, assert_is_the_text, decoded, favouring, ids_of, of_kind, save_checkpoint

@@ -1,9 +1,9 @@
 import pytest
 import transformers
 
-from optimum_gen_hpu.estimate.loads import Lengths, Load
-from optimum_gen_hpu.estimate.report import price
-from optimum_gen_hpu.estimate.setup import Setup, count_work
+from optimum_gen_hpu.tools.estimate.loads import Lengths, Load
+from optimum_gen_hpu.tools.estimate.report import price
+from optimum_gen_hpu.tools.estimate.setup import Setup, count_work
 
 
 @pytest.fixture(autouse=True)

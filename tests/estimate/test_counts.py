@@ -12,9 +12,9 @@ import transformers
 
 from optimum_gen_hpu import Engine, emulator, enable, quantize
 from optimum_gen_hpu.emulator.weightless.fusion import Fusion
-from optimum_gen_hpu.estimate.loads import Lengths, Load, draw_lengths
-from optimum_gen_hpu.estimate.timeline import STEP
-from optimum_gen_hpu.loading import installed_version
+from optimum_gen_hpu.tools.estimate.loads import Lengths, Load, draw_lengths
+from optimum_gen_hpu.tools.estimate.timeline import STEP
+from optimum_gen_hpu.tools.loading import installed_version
 from tests.support.traffic import greedy
 
 pytestmark = pytest.mark.classes("transformers")

@@ -11,7 +11,8 @@ from lm_eval.api.model import CachingLM
 from lm_eval.api.registry import get_model
 
 from optimum_gen_hpu import emulator
-from optimum_gen_hpu.evaluation import EngineLM, runner
+from optimum_gen_hpu.evaluation import EngineLM
+from optimum_gen_hpu.tools.eval import runner
 from tests.support import models
 from tests.support.harness import TEXTS, ask, evaluate, hf, leaves, replies
 

@@ -8,7 +8,7 @@ import torch
 import transformers
 
 from optimum_gen_hpu import Engine, SamplingParams, disable, emulator
-from optimum_gen_hpu.decoding.drafts.backoff import Backoff
+from optimum_gen_hpu.execution.drafts.backoff import Backoff
 from tests.support.models import GPT2, VOCAB, tokenizer
 from tests.support.prompts import batch, generate, random_prompts
 from tests.support.traffic import assert_equal_solo_runs, greedy, random_traffic

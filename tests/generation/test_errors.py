@@ -9,7 +9,7 @@ import torch
 
 import optimum_gen_hpu
 from optimum_gen_hpu import emulator
-from optimum_gen_hpu.models import select
+from optimum_gen_hpu.models.backends import select
 from tests.support.processors import Streamer
 from tests.support.prompts import batch, generate, random_prompts, verified
 from tests.support.spying import spy

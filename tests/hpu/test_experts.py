@@ -5,9 +5,9 @@ import torch
 from torch.nn.functional import silu
 
 from optimum_gen_hpu import emulator
-from optimum_gen_hpu.models import select
-from optimum_gen_hpu.models.experts import forms
-from optimum_gen_hpu.models.experts.banks import StackedBank, gated
+from optimum_gen_hpu.models.backends import select
+from optimum_gen_hpu.models.moe import forms
+from optimum_gen_hpu.models.moe.experts import StackedBank, gated
 from optimum_gen_hpu.runtime import experts
 from optimum_gen_hpu.runtime.experts import Routing
 from tests.support.counting import Dispatched

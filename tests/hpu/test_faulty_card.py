@@ -9,13 +9,13 @@ from torch import Tensor
 
 from optimum_gen_hpu import Engine, emulator
 from optimum_gen_hpu.cache.storage import KVCache
-from optimum_gen_hpu.decoding import self_check
 from optimum_gen_hpu.emulator.habana import compile_backend, hpu_graph
 from optimum_gen_hpu.emulator.hpex import kernel_classes
 from optimum_gen_hpu.emulator.machine import streams
 from optimum_gen_hpu.emulator.machine.thread_state import thread
 from optimum_gen_hpu.emulator.observing import hidden_ops
-from optimum_gen_hpu.models import select, verification
+from optimum_gen_hpu.execution import self_check
+from optimum_gen_hpu.models.backends import select, verification
 from optimum_gen_hpu.runtime import compiled, guard, tracing
 from tests.support.models import GPT2
 from tests.support.prompts import generate, random_prompts
@@ -284,7 +284,7 @@ def test_a_guard_that_raises_is_not_trusted(tiny, stock, said, monkeypatch):
 
 @pytest.mark.slow
 def test_where_nothing_helps_generate_delegates_and_the_engine_refuses(tiny, stock, monkeypatch):
-    change_result(monkeypatch, "optimum_gen_hpu.decoding.sampler", "draw", lambda token: 1 - token)
+    change_result(monkeypatch, "optimum_gen_hpu.sampling.sampler", "draw", lambda token: 1 - token)
     model = tiny(num_hidden_layers=1)
     prompts = random_prompts(5)
     for _ in range(2):

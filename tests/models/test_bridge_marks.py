@@ -6,13 +6,13 @@ import pytest
 import torch
 from torch import nn
 
-from optimum_gen_hpu.models import unpatched
+from optimum_gen_hpu.compat import unpatched
 from optimum_gen_hpu.models.code import is_plain_linear
-from optimum_gen_hpu.models.fingerprint import ChangeWatch, structure_of
-from optimum_gen_hpu.models.layers import repeated_layers
-from optimum_gen_hpu.models.rewrites import Rewrites, run_as_far_as
-from optimum_gen_hpu.models.survey import Survey
-from optimum_gen_hpu.models.users_code import UsersCode
+from optimum_gen_hpu.models.inspect.fingerprint import ChangeWatch, structure_of
+from optimum_gen_hpu.models.inspect.survey import Survey
+from optimum_gen_hpu.models.inspect.users_code import UsersCode
+from optimum_gen_hpu.models.patches.layers import repeated_layers
+from optimum_gen_hpu.models.patches.rewrites import Rewrites, run_as_far_as
 from tests.support.models import load
 
 

@@ -5,12 +5,12 @@ import torch
 from torch.nn.functional import silu
 
 from optimum_gen_hpu import emulator
-from optimum_gen_hpu.cache.attention import Scoring, attend_to_own_tokens
+from optimum_gen_hpu.attention.functions import Scoring, attend_to_own_tokens
 from optimum_gen_hpu.cache.storage import Reach
-from optimum_gen_hpu.models.experts import forms
-from optimum_gen_hpu.models.experts.banks import StackedBank, activation_kind, clamped_swiglu, gated
-from optimum_gen_hpu.models.real_forms import invert_unit_lower
-from optimum_gen_hpu.models.recurrences import scalar_decay_scan, selective_scan
+from optimum_gen_hpu.compat.recurrences import scalar_decay_scan, selective_scan
+from optimum_gen_hpu.models.moe import forms
+from optimum_gen_hpu.models.moe.experts import StackedBank, activation_kind, clamped_swiglu, gated
+from optimum_gen_hpu.models.patches.real_forms import invert_unit_lower
 from optimum_gen_hpu.runtime.experts import Routing
 from tests.support.counting import Dispatched
 

@@ -8,7 +8,7 @@ import torch
 
 import optimum_gen_hpu
 from optimum_gen_hpu import Engine, emulator
-from optimum_gen_hpu.models.experts.blocks import find_blocks
+from optimum_gen_hpu.models.moe.layers import find_blocks
 from tests.support import sweep
 from tests.support.models import load
 from tests.support.prompts import generate, random_prompts, verified

@@ -10,8 +10,9 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from optimum_gen_hpu import Engine, load_model, loading
-from optimum_gen_hpu.run.adapter import with_adapter
+from optimum_gen_hpu import Engine, load_model
+from optimum_gen_hpu.tools import loading
+from optimum_gen_hpu.tools.run.adapter import with_adapter
 from tests.support import images, loras
 from tests.support.models import CONFIGS, load
 from tests.support.prompts import batch, generate, random_prompts

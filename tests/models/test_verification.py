@@ -10,7 +10,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 import optimum_gen_hpu
 from optimum_gen_hpu import Engine
-from optimum_gen_hpu.models import select
+from optimum_gen_hpu.models.backends import select
 from optimum_gen_hpu.runtime import experts, kernels
 from tests.support.models import SMOL, load
 from tests.support.prompts import batch, generate, random_prompts

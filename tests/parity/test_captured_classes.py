@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import optimum_gen_hpu
-from optimum_gen_hpu.models import select
+from optimum_gen_hpu.models.backends import select
 from tests.support.models import load
 from tests.support.prompts import generate, random_prompts
 from tests.support.scripts import INPUTS, SCRIPTS, script

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import optimum_gen_hpu
-from optimum_gen_hpu.models.gaudi import GaudiAdapter
-from optimum_gen_hpu.models.select import make_adapter
+from optimum_gen_hpu.models.backends.gaudi import GaudiAdapter
+from optimum_gen_hpu.models.backends.select import make_adapter
 from tests.support.models import DECODERS, load
 from tests.support.prompts import batch, generate, random_prompts
 

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from optimum_gen_hpu.models.gaudi import GaudiAdapter
-from optimum_gen_hpu.models.select import make_adapter
+from optimum_gen_hpu.models.backends.gaudi import GaudiAdapter
+from optimum_gen_hpu.models.backends.select import make_adapter
 from tests.support.models import SMOL, tokenizer
 from tests.support.prompts import generate, random_prompts, verified
 

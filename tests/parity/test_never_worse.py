@@ -13,7 +13,7 @@ import transformers
 
 import optimum_gen_hpu
 from optimum_gen_hpu.generation import session
-from optimum_gen_hpu.models.description import NotCapturable
+from optimum_gen_hpu.models.inspect.description import NotCapturable
 from tests.support import processors
 from tests.support.models import CONFIGS, DECODERS, EOS, GPT2, PAD, load, make_tiny, tokenizer
 from tests.support.prompts import batch, random_prompts

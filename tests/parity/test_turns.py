@@ -11,8 +11,8 @@ import torch
 from transformers import DynamicCache, EncoderDecoderCache
 
 import optimum_gen_hpu
-from optimum_gen_hpu import compat, emulator
-from optimum_gen_hpu.models import unpatched
+from optimum_gen_hpu import emulator
+from optimum_gen_hpu.compat import unpatched, versions
 from tests.support.caches import prefilled, tensors_of
 from tests.support.images import CHANGES, processed
 from tests.support.models import DECODERS, PAD, load
@@ -107,7 +107,7 @@ def test_nothing_is_reused_from_before_a_change_of_the_model(tiny, stock):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-@pytest.mark.parametrize("from_config", [False, True] if compat.IS_V5 else [False])
+@pytest.mark.parametrize("from_config", [False, True] if versions.IS_V5 else [False])
 def test_a_users_own_cache_is_continued_and_updated(family, from_config, tiny, stock):
     model = tiny(family)
     inputs = {name: ids.to(model.device) for name, ids in batch(random_prompts(12, 9)).items()}
@@ -286,7 +286,7 @@ def test_one_search_continues_from_the_cache_of_another(family, tiny, stock):
     assert longer.tolist() == stock.generate(model, **inputs, num_beams=3, **FIVE).tolist()
 
 
-@pytest.mark.skipif(not compat.IS_V5, reason="only there has a DynamicCache sliding layers")
+@pytest.mark.skipif(not versions.IS_V5, reason="only there has a DynamicCache sliding layers")
 def test_a_users_sliding_layers_stay_so(tiny):
     model = tiny("mistral")
     cache, _ = first_turn(model, random_prompts(12), past_key_values=DynamicCache(config=model.config))

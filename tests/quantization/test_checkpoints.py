@@ -11,8 +11,8 @@ from safetensors.numpy import load_file as load_arrays
 from safetensors.torch import load_file, save_file
 
 from optimum_gen_hpu import Engine, load_model, quantize
-from optimum_gen_hpu.models.quantized import convert
-from optimum_gen_hpu.models.quantized.weights import QuantizedWeight, inputs_unrounded, is_quantized
+from optimum_gen_hpu.checkpoint import convert
+from optimum_gen_hpu.models.quant.weights import QuantizedWeight, inputs_unrounded, is_quantized
 from tests.support import rounding
 from tests.support.models import load
 from tests.support.prompts import generate, random_prompts

@@ -8,8 +8,8 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from optimum_gen_hpu import Engine, emulator, load_model, quantize
-from optimum_gen_hpu.models.experts.blocks import find_blocks
-from optimum_gen_hpu.models.quantized.weights import inputs_unrounded
+from optimum_gen_hpu.models.moe.layers import find_blocks
+from optimum_gen_hpu.models.quant.weights import inputs_unrounded
 from optimum_gen_hpu.runtime import PassCounters
 from optimum_gen_hpu.runtime.graphs import GraphCache
 from tests.support import loras, rounding

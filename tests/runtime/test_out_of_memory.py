@@ -81,6 +81,6 @@ def test_the_engine_transformers_own_loop_and_quantize_name_a_full_card(tiny, mo
     monkeypatch.setattr("transformers.GenerationMixin.generate", fail)
     with pytest.raises(torch.OutOfMemoryError):
         generate(model, PROMPTS, max_new_tokens=2, output_attentions=True, return_dict_in_generate=True)
-    monkeypatch.setattr("optimum_gen_hpu.models.quantized.weights.Fp8Weight.to", fail)
+    monkeypatch.setattr("optimum_gen_hpu.models.quant.weights.Fp8Weight.to", fail)
     with pytest.raises(torch.OutOfMemoryError):
         quantize(model, "fp8")

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from optimum_gen_hpu import Engine, emulator, quantize
-from optimum_gen_hpu.models.quantized.convert import fp8_linears, quantizable_stacks
+from optimum_gen_hpu.checkpoint.convert import fp8_linears, quantizable_stacks
 from tests.support.prompts import generate, random_prompts
 from tests.support.traffic import greedy
 

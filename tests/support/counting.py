@@ -5,12 +5,12 @@ import dataclasses
 import torch
 
 from optimum_gen_hpu import emulator
-from optimum_gen_hpu.decoding.decoder import Launch
-from optimum_gen_hpu.decoding.plans import Step
-from optimum_gen_hpu.decoding.variant import Variant
 from optimum_gen_hpu.emulator.machine.thread_state import EmulatorMode
-from optimum_gen_hpu.models.adapter import ModelOptions
+from optimum_gen_hpu.execution.plans import Step
+from optimum_gen_hpu.execution.runner import Launch
+from optimum_gen_hpu.models.backends.base import ModelOptions
 from optimum_gen_hpu.runtime import PassCounters
+from optimum_gen_hpu.sampling.variant import Variant
 
 UNCAPTURED = Launch({"bypass_hpu_graphs": True}, PassCounters())
 

@@ -3,7 +3,7 @@
 import random
 from unittest import mock
 
-from optimum_gen_hpu.decoding.drafts.backoff import Backoff
+from optimum_gen_hpu.execution.drafts.backoff import Backoff
 
 
 def restless_drafts():

@@ -3,10 +3,10 @@
 import math
 
 from optimum_gen_hpu.cache.blocks import BlockMoves, blocks_for
-from optimum_gen_hpu.decoding.plans import blocks_read
 from optimum_gen_hpu.engine.scheduler import Scheduler
 from optimum_gen_hpu.engine.sizes import EngineSizes
 from optimum_gen_hpu.engine.task import Task
+from optimum_gen_hpu.execution.plans import blocks_read
 
 POISON = 99  # a token whose keys and values are NaN
 

@@ -15,10 +15,10 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 import optimum_gen_hpu
 from optimum_gen_hpu import emulator
-from optimum_gen_hpu.decoding.plans import Prefill, Step
-from optimum_gen_hpu.models.description import NotCapturable
+from optimum_gen_hpu.execution.plans import Prefill, Step
+from optimum_gen_hpu.models.backends.select import make_adapter, why_not_static
 from optimum_gen_hpu.models.families import is_gaudi_class
-from optimum_gen_hpu.models.select import make_adapter, why_not_static
+from optimum_gen_hpu.models.inspect.description import NotCapturable
 
 from .drafts import restless_drafts
 from .models import load

@@ -11,7 +11,7 @@ import pytest
 from openai.types.chat.chat_completion_message import FunctionCall
 from tokenizers import AddedToken
 
-from optimum_gen_hpu import compat
+from optimum_gen_hpu.compat import versions
 from optimum_gen_hpu.text import chat, control_tokens
 from optimum_gen_hpu.text.batches import BatchEncoder
 from optimum_gen_hpu.text.chat import ChatEncoder
@@ -170,7 +170,7 @@ def function_call(name):
     return FunctionCall(name=name, arguments="")
 
 
-reads_objects = pytest.mark.skipif(compat.IS_V5, reason="transformers 5 gives a template plain data only")
+reads_objects = pytest.mark.skipif(versions.IS_V5, reason="transformers 5 gives a template plain data only")
 
 
 @pytest.mark.parametrize(

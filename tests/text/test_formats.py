@@ -9,7 +9,7 @@ import jsonschema
 import numpy as np
 import pytest
 
-from optimum_gen_hpu import compat
+from optimum_gen_hpu.compat import versions
 from optimum_gen_hpu.text.chat import ChatEncoder, ChatIds
 from optimum_gen_hpu.text.formats.declared import DeclaredParser
 from optimum_gen_hpu.text.formats.detection import detect_formats
@@ -303,9 +303,9 @@ def test_transformers_reads_a_format_that_the_checkpoint_declares():
         },
     }
     formats = detect_formats(words)
-    assert formats.leaves_to_transformers(wanting("hermes")) == compat.IS_V5
+    assert formats.leaves_to_transformers(wanting("hermes")) == versions.IS_V5
     assert not formats.leaves_to_transformers(wanting("hermes", checks_calls=True))
-    if not compat.IS_V5:
+    if not versions.IS_V5:
         return
 
     def theirs(text):
@@ -324,7 +324,7 @@ def test_transformers_reads_a_format_that_the_checkpoint_declares():
     assert theirs("A<tool_call>{broken</tool_call> B")[1:] == ("A{broken</tool_call> B", [])
 
 
-@pytest.mark.skipif(not compat.IS_V5, reason="transformers 4 has no response parsing")
+@pytest.mark.skipif(not versions.IS_V5, reason="transformers 4 has no response parsing")
 def test_transformers_reads_qwens_xml_and_casts_its_values():
     words = copy.deepcopy(tokenizer_for("hermes"))
     words.chat_template = TEMPLATES["hermes"].replace("<tool_call>", "<tool_call><function=")

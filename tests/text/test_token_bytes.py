@@ -5,7 +5,7 @@ from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 from transformers.generation import StopStringCriteria
 
-from optimum_gen_hpu import compat
+from optimum_gen_hpu.compat import versions
 from optimum_gen_hpu.text.token_bytes import TokenBytes
 from tests.support.models import FLAN, SMOL, tokenizer
 
@@ -61,7 +61,7 @@ def test_the_bytes_of_tokens_add_up_to_the_text(make, text, lead):
 def test_stop_strings_see_every_token_as_transformers_does(name):
     words = CASES[name][0]()
     options = {}
-    if compat.STOP_STRINGS_MATCH_BYTES:
+    if versions.STOP_STRINGS_MATCH_BYTES:
         options["stop_string_matching_mode"] = StopStringCriteria._get_stop_string_matching_mode(words)
     texts, ids = StopStringCriteria.clean_tokenizer_vocab(words, **options)
     expected = [text if isinstance(text, bytes) else text.encode() for text in texts]

@@ -4,8 +4,8 @@ import copy
 import pytest
 import torch
 
-from optimum_gen_hpu.decoding.decoder import Decoder
-from optimum_gen_hpu.models.select import make_adapter
+from optimum_gen_hpu.execution.runner import Decoder
+from optimum_gen_hpu.models.backends.select import make_adapter
 
 
 @pytest.fixture

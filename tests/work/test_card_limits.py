@@ -4,14 +4,14 @@ import pytest
 import torch
 
 from optimum_gen_hpu import Engine, SamplingParams, emulator
-from optimum_gen_hpu.cache import attention
-from optimum_gen_hpu.cache.attention import WORKSPACE_BYTES
-from optimum_gen_hpu.decoding.plans import Prefill, Shape
+from optimum_gen_hpu.attention import functions
+from optimum_gen_hpu.attention.functions import WORKSPACE_BYTES
 from optimum_gen_hpu.emulator.machine import streams
 from optimum_gen_hpu.emulator.machine.emulated_device import device
 from optimum_gen_hpu.emulator.observing import reported_forms
 from optimum_gen_hpu.engine.memory import USABLE_SHARE, fit_pool, graph_allowance, pass_bytes
-from optimum_gen_hpu.models.select import make_adapter
+from optimum_gen_hpu.execution.plans import Prefill, Shape
+from optimum_gen_hpu.models.backends.select import make_adapter
 from optimum_gen_hpu.runtime import bridge
 from tests.support.counting import UNCAPTURED, figure
 from tests.support.prompts import generate, random_prompts
@@ -67,7 +67,7 @@ def test_no_recipe_of_a_prefill_at_128k_outgrows_the_workspace(weightless, ops, 
 
 
 def test_tiles_in_recipes_of_their_own_give_the_same_tokens(tiny, stock, strict, monkeypatch):
-    monkeypatch.setattr(attention, "WORKSPACE_BYTES", 20_000)
+    monkeypatch.setattr(functions, "WORKSPACE_BYTES", 20_000)
     prompts = random_prompts(150, 70)
     for family in ("llama", "mistral", "gemma2"):
         model = tiny(family)
@@ -131,11 +131,11 @@ def test_what_is_not_finite_in_a_block_reaches_its_row_and_no_other(part, poison
     cache = torch.randn(2, 6, 2, 4, 8, generator=generator).to(dtype)
     owners = torch.tensor([0, 1, 0, 2, 3, 1])  # the fifth block is padding
     members = (owners == torch.arange(3)[:, None]).float()
-    blocks = attention.BlockList(slice(6), owners, owners.clamp(max=2), torch.ones(6, 2, 4) > 0, members)
+    blocks = functions.BlockList(slice(6), owners, owners.clamp(max=2), torch.ones(6, 2, 4) > 0, members)
 
     def attend():
-        stored = [attention.Stored.plain(states) for states in cache]
-        return attention.attend_to_blocks(query, stored, blocks, attention.Scoring(0.3, fused=False))
+        stored = [functions.Stored.plain(states) for states in cache]
+        return functions.attend_to_blocks(query, stored, blocks, functions.Scoring(0.3, fused=False))
 
     clean = attend()
     cache[part, 4:] = poison

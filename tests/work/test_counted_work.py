@@ -11,11 +11,11 @@ import pytest
 import torch
 
 from optimum_gen_hpu import Engine, SamplingParams, emulator
-from optimum_gen_hpu.decoding.decoder import Decoder
-from optimum_gen_hpu.decoding.passes import Passes
-from optimum_gen_hpu.decoding.plans import CacheSize, Prefill, Shape, Step
 from optimum_gen_hpu.engine.memory import fit_pool, pass_bytes
-from optimum_gen_hpu.models.select import make_adapter
+from optimum_gen_hpu.execution.passes import Passes
+from optimum_gen_hpu.execution.plans import CacheSize, Prefill, Shape, Step
+from optimum_gen_hpu.execution.runner import Decoder
+from optimum_gen_hpu.models.backends.select import make_adapter
 from tests.support.counting import UNCAPTURED, figure, step_work
 from tests.support.prompts import generate, random_prompts
 from tests.support.real_sizes import HEAD_SIZE, HEADS, KV_BYTES, LONG, llama_8b, projection_flops
@@ -226,9 +226,9 @@ def test_warm_up_at_256_rows_of_32k_tokens_captures_at_most_160_graphs(runs, tin
         }
         monkeypatch.setattr(Decoder, "prefill", lambda *_, **__: None)
         monkeypatch.setattr(Passes, "step", lambda *_: None)
-        monkeypatch.setattr("optimum_gen_hpu.decoding.decoder.finish_pass", lambda *_: outputs)
+        monkeypatch.setattr("optimum_gen_hpu.execution.runner.finish_pass", lambda *_: outputs)
         monkeypatch.setattr(
-            "optimum_gen_hpu.decoding.decoder.top_logprobs", lambda *_: [outputs["record"]] * 2
+            "optimum_gen_hpu.execution.runner.top_logprobs", lambda *_: [outputs["record"]] * 2
         )
     before = emulator.counters()
     engine.warmup(progress=False)

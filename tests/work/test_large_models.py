@@ -14,15 +14,15 @@ from optimum_gen_hpu.checkpoint.deferred import Deferred
 from optimum_gen_hpu.checkpoint.formats import Entry
 from optimum_gen_hpu.checkpoint.load import deferred_model
 from optimum_gen_hpu.checkpoint.placing import Placer
-from optimum_gen_hpu.decoding.decoder import Decoder
-from optimum_gen_hpu.decoding.plans import CacheSize, Prefill, Shape, Step
 from optimum_gen_hpu.engine.follower import SharedDecoder
 from optimum_gen_hpu.engine.memory import fit_pool, pass_bytes
-from optimum_gen_hpu.models.experts.banks import StackedBank, gated
-from optimum_gen_hpu.models.fp8_cache import with_fp8_cache
-from optimum_gen_hpu.models.quantized.weights import Int4Weight
-from optimum_gen_hpu.models.select import make_adapter
-from optimum_gen_hpu.models.sharding.plan import prepare_shares
+from optimum_gen_hpu.execution.plans import CacheSize, Prefill, Shape, Step
+from optimum_gen_hpu.execution.runner import Decoder
+from optimum_gen_hpu.models.backends.fp8_cache import with_fp8_cache
+from optimum_gen_hpu.models.backends.select import make_adapter
+from optimum_gen_hpu.models.moe.experts import StackedBank, gated
+from optimum_gen_hpu.models.parallel.plan import prepare_shares
+from optimum_gen_hpu.models.quant.weights import Int4Weight
 from optimum_gen_hpu.notices import Notices
 from optimum_gen_hpu.runtime.experts import Routing
 from tests.support.counting import UNCAPTURED, figure, step_work

@@ -7,10 +7,10 @@ import torch
 import transformers
 
 from optimum_gen_hpu import emulator
-from optimum_gen_hpu.decoding.plans import CacheSize, Prefill, Shape
 from optimum_gen_hpu.engine.memory import pass_bytes
-from optimum_gen_hpu.models.experts.blocks import find_blocks
-from optimum_gen_hpu.models.experts.forms import mix
+from optimum_gen_hpu.execution.plans import CacheSize, Prefill, Shape
+from optimum_gen_hpu.models.moe.forms import mix
+from optimum_gen_hpu.models.moe.layers import find_blocks
 from optimum_gen_hpu.runtime.experts import Routing
 from tests.support.counting import UNCAPTURED, figure, step_work
 from tests.support.simulation import make_sizes

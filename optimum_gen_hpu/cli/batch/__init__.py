@@ -9,18 +9,19 @@ from typing import Any
 
 from tqdm import tqdm
 
-from optimum_gen_hpu.batch import records
-from optimum_gen_hpu.batch.engine_setup import start_engine
-from optimum_gen_hpu.batch.feed import feed
-from optimum_gen_hpu.batch.lines import MAX_LINE_LENGTH, BadLine
-from optimum_gen_hpu.batch.output_file import OutputFile
-from optimum_gen_hpu.batch.settings import parser_for, run_settings
-from optimum_gen_hpu.batch.tally import Tally
-from optimum_gen_hpu.batch.worklist import Worklist
-from optimum_gen_hpu.cli.batch.flags import add_arguments, check_arguments
-from optimum_gen_hpu.engine_loading import follow, is_follower, join_ranks, release_followers
 from optimum_gen_hpu.errors import UsageError
-from optimum_gen_hpu.prompt_file.reader import open_prompts
+from optimum_gen_hpu.tools.batch import records
+from optimum_gen_hpu.tools.batch.engine_setup import start_engine
+from optimum_gen_hpu.tools.batch.feed import feed
+from optimum_gen_hpu.tools.batch.lines import MAX_LINE_LENGTH, BadLine
+from optimum_gen_hpu.tools.batch.output_file import OutputFile
+from optimum_gen_hpu.tools.batch.settings import parser_for, run_settings
+from optimum_gen_hpu.tools.batch.tally import Tally
+from optimum_gen_hpu.tools.batch.worklist import Worklist
+from optimum_gen_hpu.tools.engine_loading import follow, is_follower, join_ranks, release_followers
+from optimum_gen_hpu.tools.prompt_file.reader import open_prompts
+
+from .flags import add_arguments, check_arguments
 
 __all__ = ["add_arguments", "execute"]
 

@@ -5,15 +5,15 @@ import json
 import os
 from typing import Any
 
-from optimum_gen_hpu.batch.settings import sampling_defaults
 from optimum_gen_hpu.cli import values
 from optimum_gen_hpu.cli.engine_flags import add_engine_arguments
 from optimum_gen_hpu.cli.file_flags import add_file_arguments
 from optimum_gen_hpu.cli.model_flags import add_model_arguments
-from optimum_gen_hpu.engine_loading import check_engine_arguments, lora_paths
 from optimum_gen_hpu.errors import UsageError
-from optimum_gen_hpu.loading import check_model_arguments
 from optimum_gen_hpu.params import REQUEST_RANGES, SamplingParams
+from optimum_gen_hpu.tools.batch.settings import sampling_defaults
+from optimum_gen_hpu.tools.engine_loading import check_engine_arguments, lora_paths
+from optimum_gen_hpu.tools.loading import check_model_arguments
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -3,12 +3,13 @@
 import argparse
 from contextlib import closing
 
-from optimum_gen_hpu.bench import markdown, selection
-from optimum_gen_hpu.bench.loads import Loads
-from optimum_gen_hpu.bench.results_folder import ResultsFolder
-from optimum_gen_hpu.bench.rounds import compare
-from optimum_gen_hpu.bench.scenarios import SCENARIOS
-from optimum_gen_hpu.cli.bench import flags
+from optimum_gen_hpu.tools.bench import markdown, selection
+from optimum_gen_hpu.tools.bench.loads import Loads
+from optimum_gen_hpu.tools.bench.results_folder import ResultsFolder
+from optimum_gen_hpu.tools.bench.rounds import compare
+from optimum_gen_hpu.tools.bench.scenarios import SCENARIOS
+
+from . import flags
 
 add_arguments = flags.add_arguments
 

@@ -4,11 +4,11 @@ import argparse
 import os
 from pathlib import Path
 
-from optimum_gen_hpu.bench.scenarios import GROUPS, SCENARIOS
-from optimum_gen_hpu.bench.spec import PEERS
 from optimum_gen_hpu.cli import values
 from optimum_gen_hpu.cli.abbreviations import keep_abbreviations
 from optimum_gen_hpu.params import RANGES
+from optimum_gen_hpu.tools.bench.scenarios import GROUPS, SCENARIOS
+from optimum_gen_hpu.tools.bench.spec import PEERS
 
 # Those that the first release did not have.
 _NEWER_FLAGS = ("--beam_model",)

@@ -3,12 +3,13 @@
 import argparse
 import logging
 
-from optimum_gen_hpu.cli.run.unsupported import refuse_unsupported
 from optimum_gen_hpu.errors import UsageError
-from optimum_gen_hpu.loading import check_folder, has_transformers_4, installed_version
-from optimum_gen_hpu.modes import settle_mode
-from optimum_gen_hpu.run.generate_options import leaves_the_step
-from optimum_gen_hpu.run.parallel import check_parallel
+from optimum_gen_hpu.tools.loading import check_folder, has_transformers_4, installed_version
+from optimum_gen_hpu.tools.modes import settle_mode
+from optimum_gen_hpu.tools.run.generate_options import leaves_the_step
+from optimum_gen_hpu.tools.run.parallel import check_parallel
+
+from .unsupported import refuse_unsupported
 
 logger = logging.getLogger(__name__)
 

@@ -7,9 +7,10 @@ from optimum_gen_hpu.cli import values
 from optimum_gen_hpu.cli.abbreviations import keep_abbreviations
 from optimum_gen_hpu.cli.file_flags import add_file_arguments
 from optimum_gen_hpu.cli.model_flags import add_model_arguments
-from optimum_gen_hpu.cli.run.unsupported import add_unsupported_arguments
 from optimum_gen_hpu.params import RUN_RANGES
-from optimum_gen_hpu.run.dataset import is_local_file
+from optimum_gen_hpu.tools.run.dataset import is_local_file
+
+from .unsupported import add_unsupported_arguments
 
 _PAIR = argparse.BooleanOptionalAction
 _option = functools.partial(values.option, ranges=RUN_RANGES)

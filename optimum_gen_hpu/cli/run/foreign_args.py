@@ -2,8 +2,8 @@
 
 import argparse
 
-from optimum_gen_hpu.cli.run.flag_checks import refuse_conflicts
-from optimum_gen_hpu.cli.run.flags import add_arguments, fill_defaults
+from .flag_checks import refuse_conflicts
+from .flags import add_arguments, fill_defaults
 
 
 def adopt_if_foreign(args: argparse.Namespace) -> None:

@@ -12,8 +12,8 @@ from statistics import fmean
 from typing import Any
 
 from optimum_gen_hpu.errors import UsageError
-from optimum_gen_hpu.loading import LoadedModel
-from optimum_gen_hpu.run.timed_run import RunResult, TimedCall
+from optimum_gen_hpu.tools.loading import LoadedModel
+from optimum_gen_hpu.tools.run.timed_run import RunResult, TimedCall
 
 _MEMORY = {"Memory allocated": "InUse", "Max memory allocated": "MaxInUse", "Total memory available": "Limit"}
 

@@ -5,8 +5,8 @@ import os
 from typing import Any
 
 from optimum_gen_hpu.errors import UsageError
-from optimum_gen_hpu.launcher import has_several_processes
-from optimum_gen_hpu.loading import QUANT_CONFIG_ADVICE
+from optimum_gen_hpu.runtime.launcher import has_several_processes
+from optimum_gen_hpu.tools.loading import QUANT_CONFIG_ADVICE
 
 _SWITCH: dict[str, Any] = {"action": "store_true", "default": False}
 _TEXT: dict[str, Any] = {"default": None}

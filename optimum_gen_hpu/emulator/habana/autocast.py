@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch._ops import OpOverload
 
-from ..hpex.untraced import untraced
+from optimum_gen_hpu.emulator.hpex.untraced import untraced
 
 _aten = torch.ops.aten
 _NARROWED = (

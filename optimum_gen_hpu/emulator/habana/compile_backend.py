@@ -14,10 +14,11 @@ from typing import Any
 
 import torch
 
-from ..machine.emulated_device import device
-from ..machine.refusals import refusal
-from ..machine.thread_state import thread
-from ..observing.observer import hidden, strict
+from optimum_gen_hpu.emulator.machine.emulated_device import device
+from optimum_gen_hpu.emulator.machine.refusals import refusal
+from optimum_gen_hpu.emulator.machine.thread_state import thread
+from optimum_gen_hpu.emulator.observing.observer import hidden, strict
+
 from . import compile_config
 
 NAME = "hpu_backend"

@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from ..machine.refusals import refusal
-from ..machine.storage_tags import is_view, on_host
-from ..machine.thread_state import thread
+from optimum_gen_hpu.emulator.machine.refusals import refusal
+from optimum_gen_hpu.emulator.machine.storage_tags import is_view, on_host
+from optimum_gen_hpu.emulator.machine.thread_state import thread
 
 _PLAIN = (type(None), bool, int, float, str, bytes, torch.Size, torch.dtype, torch.device)
 _WHAT = "a graph argument"

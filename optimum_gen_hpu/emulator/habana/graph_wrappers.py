@@ -8,10 +8,11 @@ from typing import Any
 
 import torch
 
-from ..machine.emulated_device import device
-from ..machine.refusals import refusal
-from ..machine.storage_tags import tensors_in
-from ..machine.thread_state import unobserved
+from optimum_gen_hpu.emulator.machine.emulated_device import device
+from optimum_gen_hpu.emulator.machine.refusals import refusal
+from optimum_gen_hpu.emulator.machine.storage_tags import tensors_in
+from optimum_gen_hpu.emulator.machine.thread_state import unobserved
+
 from .graph_arguments import GraphArguments, reachable_tensors
 from .hpu_graph import HPUGraph, capturing, copy_input, refuse_nesting, require_lazy_mode
 

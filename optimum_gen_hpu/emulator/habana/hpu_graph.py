@@ -7,16 +7,17 @@ from contextlib import contextmanager
 
 import torch
 
-from ..machine import storage_tags, streams
-from ..machine.emulated_device import device
-from ..machine.meter import Cost
-from ..machine.refusals import refusal
-from ..machine.thread_state import thread, unobserved
-from ..observing.observer import start_observing, stop_observing
-from ..observing.recorder import Recorder
-from ..program.ir import Buffer, Layout, Program, Ref
-from ..program.pricing import price_program
-from ..tuning import tune
+from optimum_gen_hpu.emulator.machine import storage_tags, streams
+from optimum_gen_hpu.emulator.machine.emulated_device import device
+from optimum_gen_hpu.emulator.machine.meter import Cost
+from optimum_gen_hpu.emulator.machine.refusals import refusal
+from optimum_gen_hpu.emulator.machine.thread_state import thread, unobserved
+from optimum_gen_hpu.emulator.observing.observer import start_observing, stop_observing
+from optimum_gen_hpu.emulator.observing.recorder import Recorder
+from optimum_gen_hpu.emulator.program.ir import Buffer, Layout, Program, Ref
+from optimum_gen_hpu.emulator.program.pricing import price_program
+from optimum_gen_hpu.emulator.tuning import tune
+
 from .codegen import compile_program
 
 

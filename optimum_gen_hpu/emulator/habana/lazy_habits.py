@@ -3,8 +3,9 @@
 from torch import nn
 from torch.nn.modules import module as every_module
 
-from ..machine.emulated_device import device
-from ..observing import hidden_ops
+from optimum_gen_hpu.emulator.machine.emulated_device import device
+from optimum_gen_hpu.emulator.observing import hidden_ops
+
 from . import module_names, weight_sharing
 
 

@@ -11,8 +11,9 @@ from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import NamedTuple, TextIO
 
-from ..machine.emulated_device import device
-from ..observing.fallbacks import counting_fallbacks
+from optimum_gen_hpu.emulator.machine.emulated_device import device
+from optimum_gen_hpu.emulator.observing.fallbacks import counting_fallbacks
+
 from .switches import variable_is_on
 
 Statistics = dict[str, object]

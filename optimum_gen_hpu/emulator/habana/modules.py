@@ -11,11 +11,12 @@ from typing import Any
 
 import torch
 
-from ..hpex import fp8_index_copy, kernel_classes, kernel_ops, quantized_ops
-from ..machine import event_bus, process_memory, streams
-from ..machine.chip import current_chip
-from ..machine.emulated_device import device, is_lazy, mark_step
-from ..machine.refusals import EmulationError
+from optimum_gen_hpu.emulator.hpex import fp8_index_copy, kernel_classes, kernel_ops, quantized_ops
+from optimum_gen_hpu.emulator.machine import event_bus, process_memory, streams
+from optimum_gen_hpu.emulator.machine.chip import current_chip
+from optimum_gen_hpu.emulator.machine.emulated_device import device, is_lazy, mark_step
+from optimum_gen_hpu.emulator.machine.refusals import EmulationError
+
 from . import (
     autocast,
     compile_backend,

@@ -8,9 +8,10 @@ from torch import Tensor
 from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import FakeTensor
 
-from ..machine.chip import GAUDI2, current_chip
-from ..machine.emulated_device import device
-from ..machine.reports import COOKBOOK, GAUDI2_SETUP, Report
+from optimum_gen_hpu.emulator.machine.chip import GAUDI2, current_chip
+from optimum_gen_hpu.emulator.machine.emulated_device import device
+from optimum_gen_hpu.emulator.machine.reports import COOKBOOK, GAUDI2_SETUP, Report
+
 from .kernel_math import ACTIVATIONS
 from .untraced import untraced
 

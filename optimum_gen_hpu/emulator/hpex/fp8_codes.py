@@ -5,7 +5,7 @@ import functools
 import torch
 from torch import Tensor
 
-from ..machine.chip import check_fp8_codes, largest_fp8
+from optimum_gen_hpu.emulator.machine.chip import check_fp8_codes, largest_fp8
 
 
 def widen(what: str, codes: Tensor) -> Tensor:

@@ -6,8 +6,9 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from ..machine.chip import largest_fp8
-from ..machine.refusals import refusal
+from optimum_gen_hpu.emulator.machine.chip import largest_fp8
+from optimum_gen_hpu.emulator.machine.refusals import refusal
+
 from .fp8_codes import narrow, widen
 from .kernel_math import ACTIVATIONS, route
 from .operand_checks import FP8, WIDE_FLOATS, require_dtype

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ..machine.refusals import refusal
+from optimum_gen_hpu.emulator.machine.refusals import refusal
+
 from .fp8_codes import narrow
 from .operand_checks import FP8, WIDE_FLOATS, require_dtype
 

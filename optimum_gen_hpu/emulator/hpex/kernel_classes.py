@@ -10,8 +10,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..machine.refusals import called_by_optimum_habana, refusal
-from ..machine.reports import COOKBOOK, Report
+from optimum_gen_hpu.emulator.machine.refusals import called_by_optimum_habana, refusal
+from optimum_gen_hpu.emulator.machine.reports import COOKBOOK, Report
+
 from . import kernel_math
 
 _NO_WINDOW = (-1, -1)

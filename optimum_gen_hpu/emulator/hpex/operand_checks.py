@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
-from ..machine.refusals import refusal
+from optimum_gen_hpu.emulator.machine.refusals import refusal
 
 FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 WIDE_FLOATS = (torch.float32, torch.bfloat16)

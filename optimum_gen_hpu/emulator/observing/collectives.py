@@ -8,11 +8,11 @@ from torch import Tensor
 from torch._ops import OpOverload
 from torch.utils import _pytree as pytree
 
-from ..machine.emulated_device import device
-from ..machine.refusals import refusal
-from ..machine.storage_tags import tensors_in
-from ..machine.thread_state import thread
-from ..program.op_info import OpInfo, describe
+from optimum_gen_hpu.emulator.machine.emulated_device import device
+from optimum_gen_hpu.emulator.machine.refusals import refusal
+from optimum_gen_hpu.emulator.machine.storage_tags import tensors_in
+from optimum_gen_hpu.emulator.machine.thread_state import thread
+from optimum_gen_hpu.emulator.program.op_info import OpInfo, describe
 
 # It wraps the result of a functional collective in a tensor subclass that waits on first use.
 ASYNC_WRAPPER = "_c10d_functional::_wrap_tensor_autograd"

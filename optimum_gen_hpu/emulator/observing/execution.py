@@ -7,14 +7,15 @@ from typing import Any
 import torch
 from torch._ops import OpOverload
 
-from ..machine.chip import check_fp8_codes
-from ..machine.emulated_device import device
-from ..machine.refusals import refusal
-from ..machine.storage_tags import check_readable, mark_host, on_host, tensors_in
-from ..machine.streams import queued_behind_download, start_download
-from ..machine.thread_state import thread
-from ..program import pricing
-from ..program.op_info import OpInfo
+from optimum_gen_hpu.emulator.machine.chip import check_fp8_codes
+from optimum_gen_hpu.emulator.machine.emulated_device import device
+from optimum_gen_hpu.emulator.machine.refusals import refusal
+from optimum_gen_hpu.emulator.machine.storage_tags import check_readable, mark_host, on_host, tensors_in
+from optimum_gen_hpu.emulator.machine.streams import queued_behind_download, start_download
+from optimum_gen_hpu.emulator.machine.thread_state import thread
+from optimum_gen_hpu.emulator.program import pricing
+from optimum_gen_hpu.emulator.program.op_info import OpInfo
+
 from . import collectives, gradients, op_checks, op_table, reported_forms
 from .placement import running
 

@@ -5,9 +5,10 @@ from typing import Any
 
 from torch._ops import OpOverload
 
-from ..machine.emulated_device import device
-from ..machine.thread_state import EmulatorMode, thread
-from ..program.op_info import describe
+from optimum_gen_hpu.emulator.machine.emulated_device import device
+from optimum_gen_hpu.emulator.machine.thread_state import EmulatorMode, thread
+from optimum_gen_hpu.emulator.program.op_info import describe
+
 from .op_checks import has_kernel
 
 

@@ -9,8 +9,8 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from ..machine.storage_tags import mark_device, on_host
-from ..machine.thread_state import thread
+from optimum_gen_hpu.emulator.machine.storage_tags import mark_device, on_host
+from optimum_gen_hpu.emulator.machine.thread_state import thread
 
 # What backward formulas have made from nothing. They name the side by a device, which does not tell.
 _unplaced: "weakref.WeakSet[torch.UntypedStorage]" = weakref.WeakSet()

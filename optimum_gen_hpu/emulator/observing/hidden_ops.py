@@ -12,9 +12,10 @@ from torch.utils import _python_dispatch
 from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from ..machine.emulated_device import device
-from ..machine.storage_tags import on_host, tensors_in
-from ..machine.thread_state import EmulatorMode, thread
+from optimum_gen_hpu.emulator.machine.emulated_device import device
+from optimum_gen_hpu.emulator.machine.storage_tags import on_host, tensors_in
+from optimum_gen_hpu.emulator.machine.thread_state import EmulatorMode, thread
+
 from .observer import set_function_modes
 
 _FUNCTIONS = {

@@ -9,11 +9,18 @@ from torch import Tensor, overrides
 from torch._ops import OpOverload
 from torch.utils import _python_dispatch
 
-from ..machine.emulated_device import device
-from ..machine.meter import Meter, Work
-from ..machine.storage_tags import check_readable, mark_host, mark_host_memory, on_host, tensors_in
-from ..machine.thread_state import thread, unobserved
-from ..program.op_info import COMPOSITE, describe
+from optimum_gen_hpu.emulator.machine.emulated_device import device
+from optimum_gen_hpu.emulator.machine.meter import Meter, Work
+from optimum_gen_hpu.emulator.machine.storage_tags import (
+    check_readable,
+    mark_host,
+    mark_host_memory,
+    on_host,
+    tensors_in,
+)
+from optimum_gen_hpu.emulator.machine.thread_state import thread, unobserved
+from optimum_gen_hpu.emulator.program.op_info import COMPOSITE, describe
+
 from . import gradients
 from .execution import Execution
 from .placement import CARD, HOST, TorchCall, names_host, running

@@ -6,12 +6,13 @@ from typing import Any
 import torch
 from torch._ops import OpOverload
 
-from ..machine.emulated_device import device
-from ..machine.ledger import Ledger
-from ..machine.refusals import called_by_optimum_habana, refusal, user_line
-from ..machine.storage_tags import is_partial
-from ..machine.thread_state import thread
-from ..program.op_info import OpInfo
+from optimum_gen_hpu.emulator.machine.emulated_device import device
+from optimum_gen_hpu.emulator.machine.ledger import Ledger
+from optimum_gen_hpu.emulator.machine.refusals import called_by_optimum_habana, refusal, user_line
+from optimum_gen_hpu.emulator.machine.storage_tags import is_partial
+from optimum_gen_hpu.emulator.machine.thread_state import thread
+from optimum_gen_hpu.emulator.program.op_info import OpInfo
+
 from . import op_table
 
 _INT32 = torch.iinfo(torch.int32)

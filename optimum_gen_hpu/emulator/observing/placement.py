@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..machine.storage_tags import on_host, tensors_in
+from optimum_gen_hpu.emulator.machine.storage_tags import on_host, tensors_in
 
 # What `.device` gives for a host tensor, so that `device=ids.device` stays on the side of `ids`.
 HOST = torch.device("cpu")

@@ -7,9 +7,9 @@ from weakref import WeakKeyDictionary
 import torch
 from torch._ops import OpOverload
 
-from ..machine.refusals import user_frame
-from ..machine.storage_tags import is_view, on_host, poison, tensors_in
-from ..program.ir import Buffer, Layout, Op, Program, Ref
+from optimum_gen_hpu.emulator.machine.refusals import user_frame
+from optimum_gen_hpu.emulator.machine.storage_tags import is_view, on_host, poison, tensors_in
+from optimum_gen_hpu.emulator.program.ir import Buffer, Layout, Op, Program, Ref
 
 
 class Recorder:

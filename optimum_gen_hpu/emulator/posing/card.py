@@ -4,12 +4,13 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from ..habana.modules import install
-from ..machine.emulated_device import device
-from ..machine.ledger import Ledger
-from ..machine.refusals import EmulationError
-from ..machine.thread_state import thread
-from ..observing.observer import strict, with_mode
+from optimum_gen_hpu.emulator.habana.modules import install
+from optimum_gen_hpu.emulator.machine.emulated_device import device
+from optimum_gen_hpu.emulator.machine.ledger import Ledger
+from optimum_gen_hpu.emulator.machine.refusals import EmulationError
+from optimum_gen_hpu.emulator.machine.thread_state import thread
+from optimum_gen_hpu.emulator.observing.observer import strict, with_mode
+
 from .spelling import HpuSpelling
 from .torch_patches import patched_torch, replaced
 

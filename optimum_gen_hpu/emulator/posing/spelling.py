@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, overrides
 from torch.utils import _device as default_device
 
-from ..machine.storage_tags import is_pinned, mark_host_memory, mark_pinned, on_host
-from ..observing.placement import CARD, HOST
+from optimum_gen_hpu.emulator.machine.storage_tags import is_pinned, mark_host_memory, mark_pinned, on_host
+from optimum_gen_hpu.emulator.observing.placement import CARD, HOST
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]

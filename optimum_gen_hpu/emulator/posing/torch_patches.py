@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_map_only
 
-from ..machine.storage_tags import mark_host, mark_host_memory
-from ..machine.streams import record_stream
+from optimum_gen_hpu.emulator.machine.storage_tags import mark_host, mark_host_memory
+from optimum_gen_hpu.emulator.machine.streams import record_stream
+
 from .spelling import names_hpu
 
 Function = Callable[..., Any]

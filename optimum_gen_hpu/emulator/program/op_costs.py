@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 
-from ..machine.emulated_device import device
+from optimum_gen_hpu.emulator.machine.emulated_device import device
+
 from .ir import Layout, flatten
 from .op_info import OpInfo
 

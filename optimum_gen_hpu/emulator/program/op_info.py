@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch._ops import OpOverload
 
-from ..machine.storage_tags import tensors_in
+from optimum_gen_hpu.emulator.machine.storage_tags import tensors_in
 
 COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _UNMARKED_VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "set"}

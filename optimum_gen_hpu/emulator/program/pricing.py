@@ -8,8 +8,9 @@ import torch
 from torch._ops import OpOverload
 from torch.utils import _python_dispatch
 
-from ..machine.meter import Cost, Meter
-from ..machine.storage_tags import tensors_in
+from optimum_gen_hpu.emulator.machine.meter import Cost, Meter
+from optimum_gen_hpu.emulator.machine.storage_tags import tensors_in
+
 from . import op_costs
 from .ir import Buffer, Layout, Program, Ref
 from .op_info import COMPOSITE, describe

@@ -2,7 +2,8 @@
 
 import os
 
-from ..program.ir import Program
+from optimum_gen_hpu.emulator.program.ir import Program
+
 from .grouped_heads import share_heads
 from .products import choose_kernels
 from .redundancy import drop_dead_ops, merge_duplicates

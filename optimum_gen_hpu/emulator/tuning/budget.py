@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from ..machine.process_memory import mem_get_info
+from optimum_gen_hpu.emulator.machine.process_memory import mem_get_info
 
 
 def allows(extra: int, held: int) -> bool:

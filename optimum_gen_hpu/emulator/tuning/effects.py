@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from ..program.ir import Buffer, Op, Program, Ref, flatten
-from ..program.op_info import describe
+from optimum_gen_hpu.emulator.program.ir import Buffer, Op, Program, Ref, flatten
+from optimum_gen_hpu.emulator.program.op_info import describe
 
 # Storages that torch does not own, or has shown to NumPy, may overlap. They count as one piece of memory.
 FOREIGN = "foreign"

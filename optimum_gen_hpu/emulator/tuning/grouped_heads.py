@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..program.ir import Buffer, Layout, Op, Program, Ref, layout_of
+from optimum_gen_hpu.emulator.program.ir import Buffer, Layout, Op, Program, Ref, layout_of
+
 from .effects import Versions, written_by
 
 aten = torch.ops.aten

@@ -5,7 +5,8 @@ from dataclasses import replace
 
 import torch
 
-from ..program.ir import Op, Program, Ref, layout_of
+from optimum_gen_hpu.emulator.program.ir import Op, Program, Ref, layout_of
+
 from . import onednn, split
 from .effects import FOREIGN, Versions, memory_of, written_by
 from .product_kernel import ProductKernel

@@ -6,8 +6,9 @@ from typing import Any
 
 import torch
 
-from ..program.ir import Buffer, Layout, Op, Program, Ref
-from ..program.op_info import describe
+from optimum_gen_hpu.emulator.program.ir import Buffer, Layout, Op, Program, Ref
+from optimum_gen_hpu.emulator.program.op_info import describe
+
 from .effects import Versions, written_by
 
 # With the pointwise ops, these are known to have no effect but their results. Unlisted ops always run.

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import torch
 
-from ..program.ir import Op, Program, layout_of
+from optimum_gen_hpu.emulator.program.ir import Op, Program, layout_of
 
 aten = torch.ops.aten
 _ARITHMETIC = {aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor, aten.div.Tensor}

@@ -6,7 +6,8 @@ from weakref import WeakValueDictionary
 
 import torch
 
-from ..program.ir import Layout
+from optimum_gen_hpu.emulator.program.ir import Layout
+
 from . import budget, half, onednn
 from .product_kernel import ProductKernel
 from .watch import Watch, can_watch

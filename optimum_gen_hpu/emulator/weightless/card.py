@@ -10,12 +10,13 @@ from torch import Tensor
 from torch._ops import OpOverload
 from torch.utils._pytree import tree_map_only
 
-from ..machine.storage_tags import tensors_in
-from ..machine.thread_state import EmulatorMode, thread
-from ..posing.torch_patches import autocast_on_cpu, replaced
-from ..program import op_costs
-from ..program.ir import Layout
-from ..program.op_info import COMPOSITE, OpInfo, describe
+from optimum_gen_hpu.emulator.machine.storage_tags import tensors_in
+from optimum_gen_hpu.emulator.machine.thread_state import EmulatorMode, thread
+from optimum_gen_hpu.emulator.posing.torch_patches import autocast_on_cpu, replaced
+from optimum_gen_hpu.emulator.program import op_costs
+from optimum_gen_hpu.emulator.program.ir import Layout
+from optimum_gen_hpu.emulator.program.op_info import COMPOSITE, OpInfo, describe
+
 from .fusion import Memory, Node, Read, Recipe, Role
 from .roles import role_of
 

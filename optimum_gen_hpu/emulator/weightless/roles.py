@@ -5,8 +5,9 @@ import functools
 import torch
 from torch._ops import OpOverload
 
-from ..program.op_costs import GATHERS
-from ..program.op_info import describe
+from optimum_gen_hpu.emulator.program.op_costs import GATHERS
+from optimum_gen_hpu.emulator.program.op_info import describe
+
 from .fusion import Role
 
 # torch tags the other elementwise ops itself.

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, overrides
 
-from ..posing.spelling import names_hpu
-from ..posing.torch_patches import patched_torch
+from optimum_gen_hpu.emulator.posing.spelling import names_hpu
+from optimum_gen_hpu.emulator.posing.torch_patches import patched_torch
 
 _HPU = torch.device("hpu", 0)
 _META = torch.device("meta")

@@ -13,15 +13,15 @@ import numpy as np
 from torch import Tensor
 from transformers import PretrainedConfig, PreTrainedModel
 
-from ... import runtime as runtimes
-from ...cache.storage import KVCache
-from ...cache.transfer import Layers, Places, read_tokens
-from ...decoding.buckets import Buckets
-from ...decoding.decoder import Decoder
-from ...models.adapter import Adapter
-from ...models.lora.peft_layers import lora_layers
-from ...models.media import Media
-from ..inputs import Ragged
+from optimum_gen_hpu import runtime as runtimes
+from optimum_gen_hpu.cache.storage import KVCache
+from optimum_gen_hpu.cache.transfer import Layers, Places, read_tokens
+from optimum_gen_hpu.execution.buckets import Buckets
+from optimum_gen_hpu.execution.runner import Decoder
+from optimum_gen_hpu.generation.inputs import Ragged
+from optimum_gen_hpu.models.backends.base import Adapter
+from optimum_gen_hpu.models.lora.peft_layers import lora_layers
+from optimum_gen_hpu.models.media import Media
 
 
 class Home(NamedTuple):

@@ -8,14 +8,14 @@ from torch import Tensor
 from transformers import Cache, DynamicCache, EncoderDecoderCache, GenerationConfig, PreTrainedModel
 from transformers.modeling_outputs import BaseModelOutput
 
-from ... import compat
-from ... import runtime as runtimes
-from ...models import unpatched
-from ...models.fallback_forms import WithoutFallbacks
-from ...models.overrides import Overrides
-from ...models.rewrites import bypass_graph_wrappers
-from ...runtime.device import Runtime
-from ..inputs import Ragged, is_audio
+from optimum_gen_hpu import runtime as runtimes
+from optimum_gen_hpu.compat import unpatched, versions
+from optimum_gen_hpu.generation.inputs import Ragged, is_audio
+from optimum_gen_hpu.models.patches.fallback_forms import WithoutFallbacks
+from optimum_gen_hpu.models.patches.overrides import Overrides
+from optimum_gen_hpu.models.patches.rewrites import bypass_graph_wrappers
+from optimum_gen_hpu.runtime.device import Runtime
+
 from .past import Past, mode_of
 
 
@@ -134,7 +134,7 @@ def _computed(past: Past, cache: Cache | None, model: PreTrainedModel, runtime: 
     origin = past.origin
     twin = unpatched.on_stock_loops(model)
     twin.generation_config = GenerationConfig(max_new_tokens=1, return_dict_in_generate=True, pad_token_id=0)
-    arguments = _inputs(past, model, runtime) | ({} if cache is None else {compat.CACHE_NAME: cache})
+    arguments = _inputs(past, model, runtime) | ({} if cache is None else {versions.CACHE_NAME: cache})
     with Overrides() as overrides:
         bypass_graph_wrappers(twin, overrides)
         if origin.media_inputs:
@@ -142,7 +142,7 @@ def _computed(past: Past, cache: Cache | None, model: PreTrainedModel, runtime: 
         for path in origin.named_layers:
             overrides.argument(model.get_submodule(path), "adapter_names", lambda _: origin.adapter_names)
         output = unpatched.generation_mixin().generate(twin, **arguments)
-    computed = getattr(output, compat.CACHE_NAME)
+    computed = getattr(output, versions.CACHE_NAME)
     return DynamicCache() if computed is None else computed
 
 

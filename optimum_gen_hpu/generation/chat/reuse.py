@@ -8,15 +8,16 @@ import numpy as np
 from transformers import DynamicCache
 from transformers.cache_utils import DynamicLayer
 
-from ...cache.prefixes import as_key, shared_tokens
-from ...cache.transfer import Layers, Places, write_tokens
-from ...decoding.decoder import Decoder
-from ...decoding.planning import cut_before_groups
-from ...models.adapter import Adapter
-from ...models.description import NotCapturable
-from ...models.media import Media
-from ...models.media_encoder import placeholder_ids
-from ..inputs import Prompts
+from optimum_gen_hpu.cache.prefixes import as_key, shared_tokens
+from optimum_gen_hpu.cache.transfer import Layers, Places, write_tokens
+from optimum_gen_hpu.execution.planning import cut_before_groups
+from optimum_gen_hpu.execution.runner import Decoder
+from optimum_gen_hpu.generation.inputs import Prompts
+from optimum_gen_hpu.models.backends.base import Adapter
+from optimum_gen_hpu.models.backends.media_encoder import placeholder_ids
+from optimum_gen_hpu.models.inspect.description import NotCapturable
+from optimum_gen_hpu.models.media import Media
+
 from .past import Origin, Past
 
 

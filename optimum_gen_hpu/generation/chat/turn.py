@@ -9,14 +9,15 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache, PreTrainedModel
 
-from ...decoding.decoder import Decoder
-from ...models.adapter import Adapter
-from ...models.description import NotCapturable
-from ...models.media import Media
-from ..call import GenerateCall
-from ..inputs import Prompts, Ragged
-from ..lora import LoraChoice
-from ..session import Session
+from optimum_gen_hpu.execution.runner import Decoder
+from optimum_gen_hpu.generation.call import GenerateCall
+from optimum_gen_hpu.generation.inputs import Prompts, Ragged
+from optimum_gen_hpu.generation.lora import LoraChoice
+from optimum_gen_hpu.generation.session import Session
+from optimum_gen_hpu.models.backends.base import Adapter
+from optimum_gen_hpu.models.inspect.description import NotCapturable
+from optimum_gen_hpu.models.media import Media
+
 from .past import Home, Origin, Past, mode_of
 from .returned import DeferredCache, ReturnedCache, ReturnedEncoderDecoderCache
 from .reuse import Reuse, lacks_history, media_of, own_length, reuse_own, reuse_past

@@ -17,8 +17,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ...runtime.tracing import end_region
-from ..overrides import Overrides
+from optimum_gen_hpu.models.patches.overrides import Overrides
+from optimum_gen_hpu.runtime.tracing import end_region
 
 # A gather reads, writes and reads again, so it pays only for a small part of a large bank.
 _FEWEST_GATHERED = 128

@@ -14,8 +14,9 @@ from safetensors import SafetensorError
 from safetensors.torch import load as load_safetensors
 from torch import Tensor
 
-from ... import checks
-from ...errors import first_line
+from optimum_gen_hpu import checks
+from optimum_gen_hpu.errors import first_line
+
 from .bank import Factors
 
 _CONFIG = "adapter_config.json"

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..code import home_of, is_library_code, is_plain_linear
+from optimum_gen_hpu.models.code import home_of, is_library_code, is_plain_linear
+
 from .bank import Factors, Target
 from .targets import is_routed
 

@@ -3,9 +3,10 @@
 from torch import nn
 from transformers import PreTrainedModel
 
-from ..adapter import Adapter
-from ..code import home_of
-from ..quantized.modules import linear_sizes
+from optimum_gen_hpu.models.backends.base import Adapter
+from optimum_gen_hpu.models.code import home_of
+from optimum_gen_hpu.models.quant.modules import linear_sizes
+
 from .bank import Target
 
 

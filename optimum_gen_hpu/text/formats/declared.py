@@ -7,7 +7,8 @@ from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
-from ..backend import added_tokens, tokenize
+from optimum_gen_hpu.text.backend import added_tokens, tokenize
+
 from .parts import Json, Kind, Piece
 
 _KINDS = {

@@ -4,9 +4,10 @@ from dataclasses import dataclass
 
 from transformers import PreTrainedTokenizerBase
 
-from ... import compat
-from ..chat import ChatEncoder
-from ..control_tokens import ControlTokens, all_templates
+from optimum_gen_hpu.compat import versions
+from optimum_gen_hpu.text.chat import ChatEncoder
+from optimum_gen_hpu.text.control_tokens import ControlTokens, all_templates
+
 from .declared import XML_SIGNATURE, XML_TEMPLATE
 from .format import Format
 from .harmony import Harmony
@@ -60,7 +61,7 @@ def detect_formats(tokenizer: PreTrainedTokenizerBase) -> ModelFormats:
     own = kind(Markers(ControlTokens.of(tokenizer).spellings), all_templates(tokenizer), rendered)
     declared = getattr(tokenizer, "response_template", None)
     declared = declared or (XML_TEMPLATE if XML_SIGNATURE.search(rendered) else None)
-    return ModelFormats(own, declared if compat.parses_responses(tokenizer) else None, shows_tools)
+    return ModelFormats(own, declared if versions.parses_responses(tokenizer) else None, shows_tools)
 
 
 def _rendered(encoder: ChatEncoder, messages: list[Json]) -> str:

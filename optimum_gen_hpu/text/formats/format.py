@@ -5,7 +5,8 @@ import secrets
 from collections.abc import Sequence
 from typing import ClassVar
 
-from ..grammars.source import GrammarSource, regex
+from optimum_gen_hpu.text.grammars.source import GrammarSource, regex
+
 from .cursor import Cursor, Reading
 from .markers import Marker, Markers
 from .parts import Json, Kind, Thinking, Wanted

@@ -6,7 +6,8 @@ OpenAI's own library for it fetches a vocabulary from the network when it starts
 import re
 from typing import ClassVar
 
-from ..grammars.source import GrammarSource, literal
+from optimum_gen_hpu.text.grammars.source import GrammarSource, literal
+
 from .cursor import Cursor, Reading
 from .format import ANY_TEXT, Format, one_call_a_turn, text_through
 from .markers import Markers

@@ -3,7 +3,8 @@
 import json
 import re
 
-from ..grammars.source import GrammarSource
+from optimum_gen_hpu.text.grammars.source import GrammarSource
+
 from .cursor import Cursor, Reading
 from .format import BLANKS, Format
 from .json_calls import call_rule, take_call

@@ -4,8 +4,9 @@ import json
 import re
 from collections.abc import Collection
 
-from ..grammars.schema import OPTIONS_KEY
-from ..grammars.source import GrammarSource
+from optimum_gen_hpu.text.grammars.schema import OPTIONS_KEY
+from optimum_gen_hpu.text.grammars.source import GrammarSource
+
 from .cursor import Cursor, Reading
 from .parts import TOOL_NAME, Json, Kind, Wanted
 

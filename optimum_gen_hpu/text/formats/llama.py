@@ -2,7 +2,8 @@
 
 import re
 
-from ..grammars.source import GrammarSource
+from optimum_gen_hpu.text.grammars.source import GrammarSource
+
 from .cursor import Cursor, Reading
 from .format import Format, one_call_a_turn
 from .json_calls import CALL_KEYS, call_rule, take_call

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from ..grammars.source import literal
+from optimum_gen_hpu.text.grammars.source import literal
 
 # No decoded text holds half of a surrogate pair, so one can stand for a token among the text.
 _FIRST_SIGN = 0xD800

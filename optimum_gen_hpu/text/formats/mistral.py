@@ -5,7 +5,8 @@ import re
 import secrets
 import string
 
-from ..grammars.source import GrammarSource, literal
+from optimum_gen_hpu.text.grammars.source import GrammarSource, literal
+
 from .cursor import Cursor, Reading
 from .format import Format
 from .json_calls import call_rule, take_call

@@ -3,7 +3,8 @@
 from collections import deque
 from collections.abc import Callable, Sequence
 
-from ..reader import TextReader
+from optimum_gen_hpu.text.reader import TextReader
+
 from .cursor import Cursor
 from .format import Format
 from .parts import Kind, Piece, TokenParser, Wanted

@@ -10,10 +10,11 @@ from typing import TypeVar
 from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 from transformers import PreTrainedTokenizerBase
 
-from ...structured import CompiledGrammar
-from ..backend import added_tokens
-from ..control_tokens import ControlTokens
-from ..token_bytes import TokenBytes
+from optimum_gen_hpu.structured import CompiledGrammar
+from optimum_gen_hpu.text.backend import added_tokens
+from optimum_gen_hpu.text.control_tokens import ControlTokens
+from optimum_gen_hpu.text.token_bytes import TokenBytes
+
 from .matcher import Matcher, cause_of
 from .source import GrammarSource, serialize
 from .trial import GRAMMARS_KEPT, LIMITS, STACK_BYTES, danger_in, panic_cause

@@ -1,0 +1,1 @@
+"""How a forward pass reads and writes the cache: dense rows, lists of blocks, and beams."""

@@ -1,0 +1,260 @@
+"""Attention as pure tensor functions. Grouped heads are never copied.
+
+Shapes: B rows, H query heads, G key and value heads, Q new tokens, L columns, N blocks, D a head's size.
+A query is [B, H, Q, D], and so is each result.
+"""
+
+import functools
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from optimum_gen_hpu.cache.storage import KEYS, VALUES, Reach, Stored
+from optimum_gen_hpu.runtime import kernels
+from optimum_gen_hpu.runtime.tracing import end_region
+
+# A mask covers at most so many queries at a time, so that it grows with the context and not with its square.
+QUERY_TILE = 256
+# Masked attention is reported to hold a float32 for each head, query and key of a recipe, and never to give
+# that memory back. Others keep it within this size.
+WORKSPACE_BYTES = 2**31
+# It takes the place of the mass of a block that is not finite. No row's other blocks weigh as much.
+_POISON = -(2.0**80)
+# A head grows by so many numbers to carry a sink. One would do, but eight keep its size aligned.
+_SINK_LANES = 8
+
+Context = Tensor | Stored
+
+warnings.filterwarnings("ignore", r"index_reduce\(\) is in beta")
+
+
+@dataclass(frozen=True)
+class Scoring:
+    """How queries and keys become weights."""
+
+    scale: float
+    fused: bool  # use FusedSDPA where the keys lie in rows
+    softcap: float | None = None
+    wide_scores: bool = False  # multiply in float32
+    narrow_softmax: bool = False  # keep an unfused softmax in the model's dtype
+    fast_softmax: bool = False
+    is_step: bool = False  # few queries read a long context
+    sinks: Tensor | None = None  # [H] scores that join the softmax, and have no value
+
+
+class BlockList(NamedTuple):
+    """The blocks of all rows in one list. Padding belongs to row B, which does not exist."""
+
+    ids: Tensor | slice  # [N], or the pool's first N
+    owners: Tensor  # [N] rows
+    askers: Tensor  # [N] the rows whose queries they meet, which exist for padding too
+    visible: Tensor  # [N, Q, block_size] bool
+    members: Tensor  # [B, N] float32: 1 where the row owns the block, and else 0
+
+
+class Queries(NamedTuple):
+    """Where the attending tokens stand."""
+
+    positions: Tensor  # [B, Q]
+    ends: Tensor | None = None  # [B, Q] the last position that each sees, if some see later ones
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> "Queries":
+        return Queries(change(self.positions), None if self.ends is None else change(self.ends))
+
+
+def sees(queries: Queries, columns: Tensor, reach: Reach) -> Tensor:
+    """[B, Q, L] bool: whether the queries attend to the tokens at [B, L] or [1, L] positions."""
+    positions = queries.positions[:, :, None]
+    keys = columns[:, None, :]
+    causal = keys <= (positions if queries.ends is None else queries.ends[:, :, None])
+    if reach.window is None:
+        return causal
+    if reach.chunked:
+        return causal & (keys >= positions - positions % reach.window)
+    return causal & (keys > positions - reach.window)
+
+
+def additive(visible: Tensor, dtype: torch.dtype) -> Tensor:
+    return torch.where(visible, visible.new_zeros((), dtype=dtype), torch.finfo(dtype).min)
+
+
+def attend(query: Tensor, keys: Context, values: Context, mask: Tensor, scoring: Scoring) -> Tensor:
+    """Keys and values are [B, G, L, D]. The mask is additive, and broadcasts to [B, H, Q, L]."""
+    keys, values = (part if isinstance(part, Stored) else Stored.plain(part) for part in (keys, values))
+    # Copying a step's context for the kernel would triple its bytes.
+    if scoring.fused and (not scoring.is_step or kernels.takes_in_place(keys.tensor, is_step=True)):
+        return _fused(query, keys.widened(), values.widened(), mask.expand(len(query), -1, -1, -1), scoring)
+    groups = keys.tensor.shape[1]
+    scores = _scores(_fold_heads(query, groups), keys, scoring)  # [B, G, H/G x Q, L]
+    if not scoring.narrow_softmax:
+        scores = scores.float()
+    masked = scores.view(*query.shape[:3], -1) + mask
+    if scoring.sinks is None:
+        weights = torch.softmax(masked, dim=-1)
+    else:
+        sinks = scoring.sinks.to(masked.dtype)[:, None, None].expand(*query.shape[:3], 1)
+        weights = torch.softmax(torch.cat([masked, sinks], dim=-1), dim=-1)[..., :-1]
+    return values.mixed(_fold_heads(weights, groups)).to(values.dtype).view(*query.shape[:3], -1)
+
+
+def attend_to_own_tokens(
+    query: Tensor, keys: Tensor, values: Tensor, reach: Reach, scoring: Scoring
+) -> Tensor:
+    """For prompts that start at position 0. They are padded on the right, where no real token looks."""
+    width = query.shape[2]
+    window = reach.window
+    if scoring.fused and (window is None or window >= width):
+        return _fused(query, keys, values, None, scoring)
+    columns = torch.arange(width, device=query.device)[None]
+
+    def attend_tile(tile: slice, part: Tensor, queries: Queries) -> Tensor:
+        seen = slice(0 if window is None else max(tile.start - window + 1, 0), tile.stop)
+        mask = additive(sees(queries, columns[:, seen], reach), query.dtype)[:, None]
+        return attend(part, keys[:, :, seen], values[:, :, seen], mask, scoring)
+
+    return _by_tiles(attend_tile, query, Queries(columns), min((window or width) + QUERY_TILE, width))
+
+
+def attend_to_rows(
+    query: Tensor,
+    keys: Context,
+    values: Context,
+    queries: Queries,
+    columns: Tensor,
+    reach: Reach,
+    scoring: Scoring,
+) -> Tensor:
+    """`columns` [B, L] or [1, L] are the positions of the keys."""
+    if scoring.fused and not scoring.is_step:  # once, and not for each tile
+        keys, values = (part.contiguous() if isinstance(part, Tensor) else part for part in (keys, values))
+
+    def attend_tile(_: slice, part: Tensor, queries: Queries) -> Tensor:
+        mask = additive(sees(queries, columns, reach), query.dtype)[:, None]
+        return attend(part, keys, values, mask, scoring)
+
+    return _by_tiles(attend_tile, query, queries, columns.shape[1])
+
+
+def attend_to_blocks(query: Tensor, stored: Sequence[Stored], blocks: BlockList, scoring: Scoring) -> Tensor:
+    """The cost follows the number of blocks. `stored` is the layer's whole cache, [blocks, G, block_size, D].
+
+    That is its keys and its values, or one latent that serves as both. Blocks are combined by row as in
+    vllm-gaudi: their maxima with one index for each block, and their sums by a product.
+    """
+    rows, heads, width, _ = query.shape
+    groups = stored[KEYS].tensor.shape[1]
+    queries = _fold_heads(query, groups).index_select(0, blocks.askers)
+    fetched = stored[KEYS].select(blocks.ids)
+    scores = _scores(queries, fetched, scoring).float()
+    latents = fetched if len(stored) == 1 else None
+    del fetched  # keys are freed before the values are fetched
+    lowest = torch.finfo(torch.float32).min
+    # [N, H, Q, block_size]
+    scores = torch.where(blocks.visible[:, None], scores.view(len(scores), heads, width, -1), lowest)
+
+    block_best = scores.amax(3).flatten(1)
+    row_best = block_best.new_full((rows + 1, heads * width), lowest)
+    row_best = row_best.index_reduce_(0, blocks.owners, block_best, "amax").view(-1, heads, width, 1)
+    weights = (scores - row_best.index_select(0, blocks.owners)).exp()
+    del scores
+    values = stored[VALUES].select(blocks.ids) if latents is None else latents
+    parts = values.mixed(_fold_heads(weights, groups)).view(*weights.shape[:3], -1)
+    del values
+
+    # The product would carry one row's NaN into all the others, because 0 x NaN is NaN. So what is not
+    # finite becomes zero, and only its block's mass tells the row that owns it.
+    masses = weights.sum(3, keepdim=True)
+    is_finite = (masses + parts.sum(3, keepdim=True, dtype=torch.float32)).isfinite()
+    mass = _sum_by_row(torch.where(is_finite, masses, _POISON), blocks)
+    mixed = _sum_by_row(torch.where(is_finite, parts, 0), blocks)
+    is_poisoned = mass < 0
+    if scoring.sinks is not None:
+        mass = mass + (scoring.sinks.float()[:, None, None] - row_best[:rows]).exp()
+    # A row's best score alone weighs 1, so the floor only touches idle rows, which have no block.
+    return (mixed / torch.where(is_poisoned, torch.nan, mass.clamp(min=1.0))).to(query.dtype)
+
+
+def _sum_by_row(parts: Tensor, blocks: BlockList) -> Tensor:
+    """[N, ...] to [B, ...]. A product adds up in float32, but its result could overflow float16."""
+    dtype = torch.bfloat16 if parts.dtype == torch.bfloat16 else torch.float32
+    with kernels.without_autocast():
+        return torch.mm(blocks.members.to(dtype), parts.flatten(1).to(dtype)).view(-1, *parts.shape[1:])
+
+
+def _fold_heads(query: Tensor, groups: int) -> Tensor:
+    """[B, G, H/G x Q, D]. Broadcasting the keys over a group's heads would copy them."""
+    return query.reshape(len(query), groups, -1, query.shape[3])
+
+
+def _scores(folded: Tensor, keys: Stored, scoring: Scoring) -> Tensor:
+    if scoring.wide_scores:
+        folded = folded.float()
+    # The scale fuses with the rounding of FP8 queries, or else with the ops that follow the product. In
+    # float16, that product might overflow.
+    if keys.scale is not None or folded.dtype == torch.float16:
+        scores = keys.scores(folded * scoring.scale)
+    else:
+        scores = keys.scores(folded) * scoring.scale
+    if scoring.softcap is None:
+        return scores
+    return torch.tanh(scores / scoring.softcap) * scoring.softcap
+
+
+def _fused(query: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, scoring: Scoring) -> Tensor:
+    softmax = "None"
+    if scoring.fast_softmax:
+        softmax = "fast"
+    elif scoring.wide_scores and query.dtype == torch.bfloat16:
+        softmax = "fp32"
+    if scoring.sinks is None:
+        return kernels.attention(query, keys, values, mask, scoring.scale, softmax, not scoring.is_step)
+    size = values.shape[3]
+    query, keys, values = _with_sink_token(query, keys, values, scoring.sinks.float() / scoring.scale)
+    if mask is None:
+        query = pad(query, (0, 0, 1, 0))  # the causal kernel pairs query i with key i
+    else:
+        mask = pad(mask, (1, 0))
+    mixed = kernels.attention(query, keys, values, mask, scoring.scale, softmax, not scoring.is_step)
+    return mixed[:, :, 1 if mask is None else 0 :, :size]
+
+
+def _with_sink_token(query: Tensor, keys: Tensor, values: Tensor, products: Tensor) -> tuple[Tensor, ...]:
+    """Put first a key whose product with each head's queries is given, [H], and whose value is zero.
+
+    Only recent releases of the kernel take sinks themselves.
+    """
+    lanes = pad(products.to(query.dtype)[:, None, None], (0, _SINK_LANES - 1))  # [H, 1, lanes]
+    query = torch.cat([query, lanes.expand(*query.shape[:3], -1)], dim=3)
+    sink_key = pad(keys.new_ones(*keys.shape[:2], 1, _SINK_LANES), (keys.shape[3], 0))
+    keys = torch.cat([sink_key, pad(keys, (0, _SINK_LANES))], dim=2)
+    return query, keys, pad(values, (0, _SINK_LANES, 1, 0))
+
+
+def _by_tiles(
+    attend_tile: Callable[[slice, Tensor, Queries], Tensor], query: Tensor, queries: Queries, keys: int
+) -> Tensor:
+    """Each tile of queries meets at most so many keys. No recipe gets more than the workspace holds."""
+    rows, heads, width, _ = query.shape
+    at_once = max(WORKSPACE_BYTES // (4 * rows * heads * keys), 1)
+    size = min(QUERY_TILE, 2 ** (at_once.bit_length() - 1))
+    is_split = width > at_once
+
+    def cut(tile: slice, tensor: Tensor, dim: int = 1) -> Tensor:
+        part = tensor.narrow(dim, tile.start, min(size, width - tile.start))
+        return part.clone() if is_split else part  # a slice's bounds would give each tile its own recipe
+
+    tiles = [slice(start, start + size) for start in range(0, width, size)]
+    inputs = [(tile, cut(tile, query, 2), queries.map(functools.partial(cut, tile))) for tile in tiles]
+    results = []
+    for number, arguments in enumerate(inputs):
+        if is_split and number % (at_once // size) == 0:
+            end_region()
+        results.append(attend_tile(*arguments))
+    if is_split:
+        end_region()
+    return results[0] if len(results) == 1 else torch.cat(results, dim=2)

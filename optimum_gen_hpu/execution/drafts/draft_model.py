@@ -1,0 +1,234 @@
+"""Drafts from a smaller model, whose cache has the same blocks as the model's.
+
+It runs only while its drafts pay, so its cache falls behind. Before it drafts again, it catches up by a
+prefill of the tokens that it missed, its prompts among them. A shared block serves all its owners here too.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from optimum_gen_hpu.cache.blocks import BlockCopy, BlockMoves
+from optimum_gen_hpu.execution.planning import PrefillPlanner, StepPlanner
+from optimum_gen_hpu.execution.plans import Chunk, Prefill, Shape, Step, StepRow
+from optimum_gen_hpu.execution.runner import Decoder, Launch, Sampling
+from optimum_gen_hpu.models.backends.base import Adapter, ModelOptions
+from optimum_gen_hpu.runtime import PassCounters
+from optimum_gen_hpu.sampling.finish import SamplerKind
+from optimum_gen_hpu.sampling.hooks import Hooks
+from optimum_gen_hpu.sampling.sampler import Branches, Sampler, SamplerInputs
+from optimum_gen_hpu.sampling.state import State
+
+from .backoff import draft_counts
+from .proposer import Proposal, Proposer
+
+# The first pass feeds the two newest tokens: after a step that accepted every draft, both are new to it.
+_FIRST_WIDTH = 2
+
+
+class DraftPlanners(NamedTuple):
+    prefills: PrefillPlanner
+    steps: StepPlanner | None  # None for a dense cache, whose steps cover every row
+    catch_up_tokens: int | None = None  # the most for one step, if running rows must not wait long
+
+
+class DraftModel(Proposer):
+    def __init__(self, target: Decoder, adapter: Adapter, drafts: int, planners: DraftPlanners) -> None:
+        size = target.size
+        self.counts = draft_counts(drafts)
+        self.draft_cost = _weight_bytes(adapter) / _weight_bytes(target.adapter)
+        adapter.turned_off |= target.adapter.turned_off
+        self.decoder = target.draft_decoder(adapter)
+        self._target = target
+        self._planners = planners
+        self._block_size = size.block_size or size.capacity
+        self._stored = target.drafted
+        self._unmarked: dict[int, int] = {}  # by slot: where its last step drafted from, if it did
+
+    def propose(self, proposal: Proposal, launch: Launch) -> list[bool]:
+        rows = [row for row in proposal.step.rows if row.blocks]
+        for row in rows:
+            self._mark_drafted(row)
+            self._forget(row.blocks, row.first, row.last + 1)
+        count = proposal.step.shape.width - 1
+        if not count:
+            return [False] * len(proposal.step.rows)
+        own = self._own_launch(launch)
+        limit = self.decoder.adapter.max_length or np.inf
+        within = [row for row in rows if row.last < limit]
+        if self._planners.steps is None and len(within) < len(rows):
+            within = []
+        ready = self._catch_up(within, proposal, own)
+        for step in self._steps(ready, proposal.step.shape) if ready else ():
+            self._draft(step, proposal.sampling, count, own)
+        launch.counters.other_captures += own.counters.graph_captures + own.counters.other_captures
+        self._unmarked |= {row.slot: row.first - 1 for row in ready}
+        # A row past its last position keeps its old drafts. They count as wrong, so that drafting stops.
+        behind = {row.slot for row in within} - {row.slot for row in ready}
+        return [row.slot not in behind for row in proposal.step.rows]
+
+    def note_prefill(self, plan: Prefill) -> None:
+        for chunk in plan.chunks:
+            self._unmarked.pop(chunk.slot, None)
+            self._forget(chunk.blocks, chunk.start, chunk.start + len(chunk.tokens))
+
+    def copy_blocks(self, copy: BlockCopy | BlockMoves, launch: Launch) -> None:
+        self.decoder.copy_blocks(copy, dataclasses.replace(launch, lora=None))
+        if isinstance(copy, BlockMoves):
+            self._stored[copy.targets] = self._stored[copy.sources]
+        elif copy.target < len(self._stored):  # or else it is the spare block
+            self._stored[copy.target] = min(self._stored[copy.source], copy.tokens)
+
+    def warmup_passes(self, samplings: Sequence[Sampling], launch: Launch) -> Iterator[Callable[[], object]]:
+        assert self._planners.steps is not None
+        own = self._own_launch(launch)
+        for shape in self._planners.steps.all_shapes(_FIRST_WIDTH):
+            for width in (_FIRST_WIDTH, 1):
+                yield functools.partial(
+                    self.decoder.step, Step([], shape._replace(width=width), draft=0), own
+                )
+        for shape in self._planners.prefills.all_shapes():
+            yield functools.partial(self._prefill, Prefill([], shape, is_last=False), own)
+        for sampling in samplings:
+            yield functools.partial(self._pick, sampling, 0, own)
+
+    # What its cache holds
+
+    def _filled(self, row: StepRow) -> int:
+        """The row's leading tokens that are stored."""
+        stored = self._stored[row.blocks[: row.first // self._block_size + 1]]
+        partial = int((stored < self._block_size).argmax())
+        return partial * self._block_size + int(stored[partial])
+
+    def _spans(self, blocks: Sequence[int], start: int, end: int) -> Iterator[tuple[int, int, int]]:
+        """Each block that these positions touch, with their first and end offsets in it."""
+        size = self._block_size
+        for index in range(start // size, -(-end // size)):
+            yield blocks[index], max(start - index * size, 0), min(end - index * size, size)
+
+    def _forget(self, blocks: Sequence[int], start: int, end: int) -> None:
+        for block, first, _ in self._spans(blocks, start, end):
+            self._stored[block] = min(self._stored[block], first)
+
+    def _mark(self, blocks: Sequence[int], start: int, end: int) -> None:
+        for block, first, last in self._spans(blocks, start, end):
+            # The pool may have swapped a block for another with the same tokens, which never got these.
+            if self._stored[block] >= first:
+                self._stored[block] = max(self._stored[block], last)
+
+    def _mark_drafted(self, row: StepRow) -> None:
+        """The drafts of a step that were accepted are stored, but for the last."""
+        start = self._unmarked.pop(row.slot, None)
+        if start is not None:
+            self._mark(row.blocks, start, row.first - 1)
+
+    # Passes
+
+    def _catch_up(self, rows: Sequence[StepRow], proposal: Proposal, launch: Launch) -> list[StepRow]:
+        """Returns the rows that now lack only their two newest tokens."""
+        planner = self._planners.prefills
+        room = self._planners.catch_up_tokens or np.inf
+        while chunks := self._next_chunks(rows, proposal, room):
+            room -= sum(planner.width(len(chunk.tokens)) for chunk in chunks)
+            for prefill in self._group(chunks, proposal):
+                self._prefill(prefill, launch)
+            for chunk in chunks:
+                self._mark(chunk.blocks, chunk.start, chunk.start + len(chunk.tokens))
+        return [row for row in rows if self._filled(row) >= row.first - 1]
+
+    def _next_chunks(self, rows: Sequence[StepRow], proposal: Proposal, room: float) -> list[Chunk]:
+        planner = self._planners.prefills
+        largest_id = self.decoder.adapter.text_config.vocab_size - 1
+        chunks = []
+        for row in rows:
+            start = self._filled(row)
+            end = min(row.first - 1, start + planner.widest)
+            if start < end and planner.width(end - start) <= room:
+                room -= planner.width(end - start)
+                tokens = np.minimum(proposal.known_tokens(row.slot)[start:end], largest_id).tolist()
+                chunks.append(Chunk(row.slot, row.blocks, tokens, start, is_last=False))
+        return chunks
+
+    def _group(self, chunks: Sequence[Chunk], proposal: Proposal) -> list[Prefill]:
+        planner = self._planners.prefills
+        if not self.decoder.size.source_length:
+            return planner.group(chunks)
+        # Row i attends to row i of the encoder's output, so the rows without a chunk keep their places.
+        by_slot = {chunk.slot: chunk for chunk in chunks}
+        rows = [by_slot.get(row.slot, Chunk(row.slot, [row.slot], [])) for row in proposal.step.rows]
+        return [Prefill(rows, planner.shape(rows), is_last=False)]
+
+    def _prefill(self, plan: Prefill, launch: Launch) -> None:
+        uncaptured = dataclasses.replace(launch, wrapper_kwargs={"bypass_hpu_graphs": True})
+        self.decoder.prefill(plan, uncaptured, (), plan.shape.rows)
+
+    def _steps(self, rows: Sequence[StepRow], checking: Shape) -> list[Step]:
+        fed = [row._replace(first=row.first - 1) for row in rows]
+        if self._planners.steps is not None:
+            return self._planners.steps.split(fed, _FIRST_WIDTH)
+        length = min(checking.length, self.decoder.adapter.max_length or checking.length)
+        return [Step(fed, checking._replace(width=_FIRST_WIDTH, length=length))]
+
+    def _draft(self, step: Step, sampling: Sampling, count: int, launch: Launch) -> None:
+        if self._planners.steps is not None:
+            draws = {draw.slot: draw for draw in sampling.draws}
+            sampling = sampling._replace(draws=[draws[row.slot] for row in step.rows], rows=step.shape.rows)
+        for draft in range(count):
+            shape = step.shape._replace(width=1 if draft else _FIRST_WIDTH)
+            self.decoder.step(Step(step.rows, shape, draft), launch)
+            self._pick(sampling, draft, launch)
+
+    def _pick(self, sampling: Sampling, draft: int, launch: Launch) -> None:
+        target = self._target
+        kind = target.sampler_kind(sampling._replace(width=1))
+        with target.runtime.launch():
+            logits = self.decoder.logits_buffer(sampling.rows)
+            arrays = [
+                np.array([draft], np.int64),
+                *target.pack_draws(sampling, 2 * sampling.variant.drafts + 1),
+            ]
+            body = functools.partial(_pick_draft, target.state, kind, logits, target.adapter.logits_size)
+            self.decoder.run_sampler(kind, body, arrays, launch)
+
+    @staticmethod
+    def _own_launch(launch: Launch) -> Launch:
+        """The model's LoRAs, attention options and counts of passes are not the draft model's."""
+        options = launch.model_options
+        fused = ModelOptions(
+            use_fused_rope=options.use_fused_rope, use_fused_rms_norm=options.use_fused_rms_norm
+        )
+        return Launch(launch.wrapper_kwargs, PassCounters(), fused, launch.sample_in_graph)
+
+
+def _pick_draft(
+    state: State,
+    kind: SamplerKind,
+    logits: Tensor,
+    logits_size: int,
+    draft: Tensor,
+    packed: Tensor,
+    uniforms: Tensor | None = None,
+) -> dict[str, Tensor]:
+    """It chooses as the model's sampler will, with the same random numbers, so equal scores agree."""
+    slots = packed[:, 0].contiguous()
+    drafts = state.drafts(slots, kind.variant.drafts)
+    # Models of one family may pad their vocabularies differently.
+    logits = torch.nn.functional.pad(logits, (0, logits_size - logits.shape[1]), value=-torch.inf)
+    branches = Branches(drafts[:, None], draft.expand(len(slots), 1))
+    inputs = SamplerInputs(logits, slots, branches, kind.history_width, uniforms, packed[:, 1:])
+    token = Sampler(state, inputs, kind.variant, timer=None).choose(Hooks()).token
+    drafts = torch.where(torch.arange(drafts.shape[1], device=drafts.device) == draft, token, drafts)
+    state.write("drafts", slots, drafts, kind.variant)
+    return {"drafts": drafts}
+
+
+def _weight_bytes(adapter: Adapter) -> int:
+    """Of what a step reads, which leaves out an encoder."""
+    model = adapter.model
+    encoder = set(model.get_encoder().parameters()) if model.config.is_encoder_decoder else set()
+    return sum(weight.nbytes for weight in model.parameters() if weight not in encoder)

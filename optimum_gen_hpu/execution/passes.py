@@ -1,0 +1,231 @@
+"""The forward passes over one KV cache. Each plan becomes one upload, which the pass takes apart again."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from optimum_gen_hpu.attention.access import BlockListAccess, CacheAccess, FreshAccess, NewTokens, RowAccess
+from optimum_gen_hpu.attention.beams import BeamAccess
+from optimum_gen_hpu.cache.blocks import blocks_for
+from optimum_gen_hpu.cache.recurrent import RecurrentStates, StateAccess
+from optimum_gen_hpu.cache.storage import KVCache
+from optimum_gen_hpu.models.backends.base import Adapter, ModelOptions
+from optimum_gen_hpu.models.backends.batch import Batch
+from optimum_gen_hpu.models.backends.seq2seq import Source
+from optimum_gen_hpu.models.families import rank_count
+from optimum_gen_hpu.models.patches.head import HeadTap
+from optimum_gen_hpu.runtime.collectives import all_reduce
+from optimum_gen_hpu.runtime.tracing import end_region
+from optimum_gen_hpu.sampling.beams import newest_beam_tokens
+from optimum_gen_hpu.sampling.state import State
+
+from .feeds import from_first_rank, newest_tokens, tokens_before_draft
+from .plans import CacheSize, Prefill, Shape, Step, blocks_read
+
+_HEADER = 4  # numbers before the tokens, in a line of a packed prefill
+
+
+class PrefillKind(NamedTuple):
+    """All that decides a prefill's ops."""
+
+    shape: Shape
+    options: ModelOptions
+    wants_logits: bool
+    rehearsal: bool
+    is_paced: bool
+    extras: tuple[str, ...] = ()  # the names of further inputs: "inputs_embeds", or those of `pack_media`
+
+
+class Passes:
+    def __init__(
+        self, adapter: Adapter, size: CacheSize, state: State, device: torch.device, one_rank_samples: bool
+    ) -> None:
+        self._one_rank_samples = one_rank_samples
+        self._adapter = adapter
+        self._state = state
+        self._device = device
+        shapes = adapter.cache_shapes
+        blocks, block_size = (size.blocks, size.block_size) if size.blocks else (size.slots, size.capacity)
+        self.cache = KVCache(shapes, blocks, block_size, bool(size.blocks), device, adapter.cache_scales)
+        self.source = Source(shapes, size.slots, size.source_length, device) if size.source_length else None
+        self._windows = adapter.windows_read
+        self._rotary_tables = adapter.rotary_tables(size.capacity)
+        self._states = (
+            RecurrentStates(adapter.state_shapes, size.slots, device) if adapter.state_shapes else None
+        )
+        # By slot: how far images have moved a sequence's rotary positions. The last line is the spare slot's.
+        self._shifts = None
+        if adapter.language_model is not None:
+            self._shifts = torch.zeros(size.slots + 1, dtype=torch.long, device=device)
+
+    def pack_prefill(self, plan: Prefill, shifts: Sequence[int] = ()) -> np.ndarray:
+        """A line per row: its start, token count, slot and shift, then the tokens and the blocks."""
+        width = plan.shape.width
+        packed = np.zeros((plan.shape.rows, _HEADER + width + self._table_width(plan.shape)), np.int64)
+        packed[:, 2] = self._state.spare_slot
+        packed[: len(shifts), 3] = shifts
+        for line, chunk in zip(packed, plan.chunks, strict=False):
+            line[:3] = chunk.start, len(chunk.tokens), chunk.slot
+            line[_HEADER : _HEADER + len(chunk.tokens)] = chunk.tokens
+            _fill_table(line[_HEADER + width :], chunk.blocks)
+        return packed
+
+    def prefill(
+        self, kind: PrefillKind, tap: HeadTap | None, packed: Tensor, *extras: Tensor
+    ) -> dict[str, Tensor]:
+        """`finite` [B] says which rows stored no NaN. `logits` [B, V] follow each row's last token."""
+        width = kind.shape.width
+        length = kind.shape.length
+        sizes = [1] * _HEADER + [width, packed.shape[1] - _HEADER - width]
+        start, count, slots, shifts, tokens, table = packed.split(sizes, dim=1)
+        media = dict(zip(kind.extras, extras, strict=True))
+        embeds = media.pop("inputs_embeds", None)
+        new = NewTokens.of_chunks(start, count, width)
+        if "ends" in media:
+            new = new._replace(ends=dict(zip(self._windows, media["ends"], strict=True)))
+        position_ids = None
+        if self._shifts is not None:
+            self._shifts.index_copy_(0, slots[:, 0], shifts[:, 0])
+            position_ids = media.get("position_ids", new.positions + shifts)
+        access: CacheAccess
+        if length:
+            access = RowAccess(self.cache, new, table, length, in_place=False)
+        else:
+            access = FreshAccess(self.cache, new, table)
+        access.watch()
+        batch = Batch(
+            tokens.contiguous(),
+            new.positions,
+            length or width,
+            fresh=not length,
+            last=(count[:, 0] - 1).clamp(min=0),
+            embeds=embeds,
+            wants_logits=kind.wants_logits,
+            rehearsal=kind.rehearsal,
+            states=self._state_access(slots[:, 0], new, fresh=not length),
+            position_ids=position_ids,
+            media=media,
+            head_tap=tap,
+            rotary_tables=self._rotary_tables,
+            is_paced=kind.is_paced,
+        )
+        logits = self._adapter.forward(batch, access, kind.options, self.source)
+        outputs = {} if logits is None else {"logits": logits.float()}
+        end_region()
+        total = all_reduce(access.total()) if rank_count(self._adapter.model) > 1 else access.total()
+        return outputs | {"finite": total.isfinite()}
+
+    def pack_step(self, plan: Step) -> tuple[np.ndarray, ...]:
+        """Nothing for a dense cache, whose row i is slot i. Otherwise the slots, then their blocks."""
+        shape = plan.shape
+        if not self.cache.paged:
+            return ()
+        slots = np.full(shape.rows, self._state.spare_slot, np.int64)
+        slots[: len(plan.rows)] = [row.slot for row in plan.rows]
+        if shape.blocks:
+            return (np.concatenate([slots, *self._pack_lists(plan)]),)
+        table = np.zeros((shape.rows, self._table_width(shape)), np.int64)
+        for line, row in zip(table, plan.rows, strict=False):
+            _fill_table(line, row.blocks)
+        return (np.concatenate([slots, table.ravel()]),)
+
+    def step(
+        self,
+        shape: Shape,
+        options: ModelOptions,
+        logits: Tensor,
+        draft: Tensor | None,
+        packed: Tensor | None = None,
+    ) -> Tensor:
+        """Fills `logits` [B x Q, V], and returns them: a graph may free what it does not return.
+
+        A draft model is given which `draft` is next, and fills only the [B, V] of its last tokens.
+        """
+        slots = torch.arange(shape.rows, device=self._device) if packed is None else packed[: shape.rows]
+        access: CacheAccess
+        tree = None
+        if shape.beam_length:
+            tokens, real, tree = newest_beam_tokens(self._state, slots, shape.width, shape.beam_length)
+            new = NewTokens(tree.positions, real)
+            access = BeamAccess(self.cache, tree, real, slots[:, None], shape.length)
+        elif draft is not None:
+            tokens, new = tokens_before_draft(self._state, slots, shape.width, shape.drafts, draft)
+            tokens = tokens.clamp(max=self._adapter.text_config.vocab_size - 1)
+            access = self._step_access(shape, new, slots, packed)
+        else:
+            tokens, new = newest_tokens(self._state, slots, shape.width, shape.drafts)
+            if self._one_rank_samples:
+                tokens, new = from_first_rank(tokens, new)
+            access = self._step_access(shape, new, slots, packed)
+        batch = Batch(tokens, new.positions, shape.length or shape.width, tree=tree)
+        batch.rotary_tables = self._rotary_tables
+        batch.states = self._state_access(slots, new, fresh=False)
+        if self._shifts is not None:
+            batch.position_ids = (
+                new.positions + self._shifts.index_select(0, slots)[:, None] * new.real.long()
+            )
+        result = self._adapter.forward(batch, access, options, self.source)
+        assert result is not None
+        return logits.copy_(result if draft is None else result.view(shape.rows, shape.width, -1)[:, -1])
+
+    def _step_access(self, shape: Shape, new: NewTokens, slots: Tensor, packed: Tensor | None) -> CacheAccess:
+        if packed is not None and shape.blocks:
+            _, origins, *parts = packed.split([shape.rows] * 2 + [3 * n for n in self._list_sizes(shape)])
+            lists = {window: part.view(3, -1) for window, part in zip(self._windows, parts, strict=True)}
+            return BlockListAccess(self.cache, new, origins, lists, shape.in_place)
+        table = slots[:, None] if packed is None else packed[shape.rows :].view(shape.rows, -1)
+        access = RowAccess(self.cache, new, table, shape.length, in_place=packed is None)
+        if self._adapter.uses_our_attention:
+            access.share_masks()
+        return access
+
+    def _state_access(self, slots: Tensor, new: NewTokens, fresh: bool) -> StateAccess | None:
+        return None if self._states is None else StateAccess(self._states, slots, new.real, fresh)
+
+    def _table_width(self, shape: Shape) -> int:
+        return blocks_for(shape.length or shape.width, self.cache.block_size)
+
+    def _list_sizes(self, shape: Shape) -> list[int]:
+        """The entries of each window's list. They follow from the shape, so windows add no graphs."""
+        sizes = [shape.blocks]
+        for window in self._windows[1:]:
+            assert window is not None
+            # The step in flight and this one may each add drafts, a draft model feeds one token again, and
+            # the span may start inside a block.
+            span = window + 2 * shape.drafts + bool(shape.drafts)
+            sizes.append(min(shape.blocks, shape.rows * (blocks_for(span - 1, self.cache.block_size) + 1)))
+        return sizes
+
+    def _pack_lists(self, plan: Step) -> list[np.ndarray]:
+        """The origins, then each window's list, as `BlockListAccess` takes them."""
+        size = self.cache.block_size
+        origins = np.zeros(plan.shape.rows, np.int64)
+        lists: list[np.ndarray] = []
+        for window, entries in zip(self._windows, self._list_sizes(plan.shape), strict=True):
+            ids: list[int] = []
+            owners: list[int] = []
+            indices: list[int] = []
+            for owner, row in enumerate(plan.rows):
+                read = blocks_read(row, size, window)
+                if not lists:
+                    origins[owner] = len(ids) - read.start
+                ids += row.blocks[read.start : read.stop]
+                owners += [owner] * len(read)
+                indices += read
+            listed = np.zeros((3, entries), np.int64)
+            listed[1] = plan.shape.rows
+            listed[0, : len(ids)] = ids
+            places = ids if plan.shape.in_place and not lists else slice(len(ids))
+            listed[1:, places] = owners, indices
+            listed[2] *= size
+            lists.append(listed.ravel())
+        return [origins, *lists]
+
+
+def _fill_table(line: np.ndarray, blocks: Sequence[int]) -> None:
+    """Spare entries repeat the row's own first block: another row's might hold NaN."""
+    line[:] = blocks[0]
+    line[: len(blocks)] = blocks[: len(line)]

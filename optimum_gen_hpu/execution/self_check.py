@@ -1,0 +1,275 @@
+"""Before a model's first answer: do the card's kernels and graphs give what the model's own code does?
+
+A few tokens go through a small decoder, as a request's would. If they come out wrong, or something raises,
+speed-ups are turned off until they come out right.
+"""
+
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from optimum_gen_hpu.cache.blocks import BlockMoves
+from optimum_gen_hpu.cache.storage import VALUES
+from optimum_gen_hpu.models.backends.base import Adapter, Speedup
+from optimum_gen_hpu.models.backends.batch import Batch
+from optimum_gen_hpu.models.backends.seq2seq import Seq2SeqAdapter
+from optimum_gen_hpu.models.families import rank_count
+from optimum_gen_hpu.models.inspect.description import NotCapturable
+from optimum_gen_hpu.models.inspect.reference import LENGTH, Reference
+from optimum_gen_hpu.models.patches.overrides import Overrides
+from optimum_gen_hpu.models.peft_hooks import without_adapter_names
+from optimum_gen_hpu.notices import PLEASE_REPORT, Notices
+from optimum_gen_hpu.runtime import PassCounters
+from optimum_gen_hpu.runtime.collectives import all_reduce
+from optimum_gen_hpu.runtime.device import Readback, Runtime
+from optimum_gen_hpu.runtime.failures import recover
+from optimum_gen_hpu.runtime.out_of_memory import DeviceOutOfMemoryError, explaining_out_of_memory
+from optimum_gen_hpu.runtime.tracing import end_region
+from optimum_gen_hpu.sampling.draw import uniforms
+from optimum_gen_hpu.sampling.rows import Row
+from optimum_gen_hpu.sampling.variant import Variant
+
+from .planning import unpadded
+from .plans import CacheSize, Chunk, Prefill, Shape, Step, StepRow
+from .results import PendingCheck, PendingTokens
+from .runner import Decoder, Draw, Launch, Sampling
+
+_PROMPTS = 4, 3  # the lengths of the reference's two sequences before their steps
+_SEQUENCES = 0, 1, 1  # by row. The last row samples, so only its tokens are judged.
+_ROWS = len(_SEQUENCES)
+_FIRST_CHUNK = 2  # tokens
+_BLOCK_SIZE = 4
+_BLOCKS_PER_ROW = LENGTH // _BLOCK_SIZE
+# The values of tokens that are not there. If attention reads any, no tolerance for rounding hides it.
+_JUNK = 256.0
+# The sampled row is given these weights for its first tokens. Top-k drops the last, and top-p the one before.
+_WEIGHTS = np.array([0.3, 0.4, 0.2, 0.1])
+_SAMPLED = Row((), 0, LENGTH, temperature=1.0, top_k=3, top_p=0.7, seed=(5,))
+_SHARE_OF_FIRST = 3 / 7
+_VARIANT = Variant(sample=True, truncate=True)
+
+
+def self_check(runtime: Runtime, adapter: Adapter, launch: Launch, is_paged: bool, notices: Notices) -> None:
+    """Adds to `adapter.turned_off`. Raises NotCapturable if it fails whatever is turned off.
+
+    Each rank of a sharded model must call it. What has passed, or any part of it, is not checked again.
+    """
+    covered = _covered(adapter, launch, is_paged)
+    if adapter.model.device.type == "meta" or adapter.needs.exact_passes:
+        return
+    if any(covered <= passed for passed in adapter.passed_checks):
+        return
+    settings = launch.model_options, covered
+    if settings in adapter.failed_checks:
+        raise NotCapturable(adapter.failed_checks[settings])
+    with runtime.launch(), without_adapter_names(adapter.model):
+        reference = adapter.reference(_PROMPTS)
+        faults: list[str | None] = []
+
+        def find_fault() -> str | None:
+            faults.append(_find_fault(runtime, adapter, reference, launch, is_paged))
+            return faults[-1]
+
+        fault = find_fault() and find_fault()  # else one that passes by itself is blamed on a kernel
+        given_up = _step_down(adapter, list(_in_use(adapter, launch, is_paged)), find_fault) if fault else []
+    if fault and not given_up:
+        fault = faults[-1] or fault
+        kind, _, message = fault.partition(": ")
+        if kind == DeviceOutOfMemoryError.__name__:  # it was only probable, until nothing else helped
+            raise DeviceOutOfMemoryError(message)
+        adapter.failed_checks[settings] = f"it fails the self-check, with no kernel or graph too ({fault})"
+        raise NotCapturable(adapter.failed_checks[settings])
+    if fault:
+        model = adapter.model
+        names = " and ".join(speedup.value for speedup in given_up)
+        notices.say(
+            f"the self-check of {model.config.model_type} in {model.dtype} failed in {runtime.mode} mode "
+            f"({fault}), so the model runs without {names}, which is slower. {PLEASE_REPORT}."
+        )
+    adapter.passed_checks.add(_covered(adapter, launch, is_paged))
+
+
+def without_failed_graphs(launch: Launch, adapter: Adapter) -> Launch:
+    if Speedup.GRAPHS in adapter.turned_off:
+        return dataclasses.replace(launch, wrapper_kwargs={"bypass_hpu_graphs": True})
+    if Speedup.SAMPLER_GRAPH in adapter.turned_off:
+        return dataclasses.replace(launch, sample_in_graph=False)
+    return launch
+
+
+def _covered(adapter: Adapter, launch: Launch, is_paged: bool) -> frozenset[Speedup | str]:
+    return frozenset(["a paged cache" if is_paged else "a dense cache", *_in_use(adapter, launch, is_paged)])
+
+
+def _in_use(adapter: Adapter, launch: Launch, is_paged: bool) -> Iterator[Speedup]:
+    launch = without_failed_graphs(launch, adapter)
+    captures = not launch.wrapper_kwargs.get("bypass_hpu_graphs")
+    options = launch.model_options
+    narrows_softmax = options.attn_softmax_bf16 and not options.use_flash_attention  # in ordinary ops
+    is_wanted = {
+        Speedup.NORM: options.use_fused_rms_norm and Speedup.NORM in adapter.speedups,
+        Speedup.ROTARY: options.use_fused_rope and Speedup.ROTARY in adapter.speedups,
+        Speedup.ATTENTION: not narrows_softmax and Speedup.ATTENTION in adapter.speedups,
+        Speedup.BLOCKS: is_paged and adapter.uses_our_attention,
+        Speedup.SAMPLER_GRAPH: captures and launch.sample_in_graph,
+        Speedup.GRAPHS: captures,
+    }
+    for speedup in Speedup:
+        if is_wanted.get(speedup, speedup in adapter.speedups) and speedup not in adapter.turned_off:
+            yield speedup
+
+
+def _step_down(
+    adapter: Adapter, in_use: Sequence[Speedup], find_fault: Callable[[], str | None]
+) -> list[Speedup]:
+    """Turn off one more until no fault is left, then try each earlier one again. Returns what stays off."""
+    before = adapter.turned_off
+
+    def passes_without(speedups: Sequence[Speedup]) -> bool:
+        with Overrides() as overrides:
+            overrides.attribute(adapter, "turned_off", {*before, *speedups})
+            return not find_fault()
+
+    counts = range(1, len(in_use) + 1)
+    off = next((list(in_use[:count]) for count in counts if passes_without(in_use[:count])), [])
+    for earlier in off[:-1]:
+        if passes_without(fewer := [speedup for speedup in off if speedup is not earlier]):
+            off = fewer
+    before.update(off)
+    return off
+
+
+def _find_fault(
+    runtime: Runtime, adapter: Adapter, reference: Reference, launch: Launch, is_paged: bool
+) -> str | None:
+    def forward(own: Callable[..., Tensor | None], batch: Batch, *rest: Any) -> Tensor | None:
+        reference.begin_pass(sequences, batch.positions)
+        return own(batch, *rest)
+
+    launch = without_failed_graphs(dataclasses.replace(launch, counters=PassCounters(), lora=None), adapter)
+    try:
+        sequences = runtime.upload(np.array(_SEQUENCES, np.int64)[:, None])
+        trial = _Trial(runtime, adapter, reference, launch, is_paged)
+        with explaining_out_of_memory(), reference.comparing(adapter.model), Overrides() as overrides:
+            overrides.around(adapter, "forward", forward)
+            fault = trial.run()
+    except Exception as error:  # a kernel can fail in any way
+        fault = recover(error)
+    if (
+        rank_count(adapter.model) > 1
+        and all_reduce(runtime.upload(np.array([bool(fault)], np.float32))).item()
+    ):
+        return fault or "on another rank"
+    return fault
+
+
+class _Trial:
+    """Each pass's logits are kept, and then replaced, so that the sampler's right choices are known."""
+
+    def __init__(
+        self, runtime: Runtime, adapter: Adapter, reference: Reference, launch: Launch, is_paged: bool
+    ) -> None:
+        self._reference = reference
+        self._launch = launch
+        self._uncaptured = dataclasses.replace(launch, wrapper_kwargs={"bypass_hpu_graphs": True})
+        source_length = LENGTH if isinstance(adapter, Seq2SeqAdapter) else 0
+        size = CacheSize(_ROWS, LENGTH, source_length=source_length)
+        self._blocks = [[row] for row in range(_ROWS)]
+        if is_paged:
+            size = size._replace(blocks=_ROWS * _BLOCKS_PER_ROW + 1, block_size=_BLOCK_SIZE)
+            self._blocks = np.arange(size.blocks - 1).reshape(_ROWS, -1).tolist()  # the last one stays free
+        self._decoder = Decoder(runtime, adapter, size)
+        for layer in self._decoder.cache.layers:
+            for values in layer[VALUES:]:
+                values.fill_(_JUNK)
+            end_region()
+        self._texts = [reference.sequences[sequence] for sequence in _SEQUENCES]
+        self._prompts = [_PROMPTS[sequence] for sequence in _SEQUENCES]
+        # Nothing is waited for until all is launched, as in a call that runs ahead of the device.
+        self._prefills: list[PendingCheck] = []
+        self._logits: list[Readback] = []  # after each pass
+        self._choices: list[tuple[PendingTokens, list[int]]] = []  # each with the right tokens
+
+    def run(self) -> str | None:
+        """What went wrong, or None."""
+        decoder = self._decoder
+        adapter = decoder.adapter
+        self._prefill()
+        whole_rows = Shape(_ROWS, length=LENGTH)
+        shape = whole_rows
+        if decoder.size.blocks and adapter.attends_by_blocks:
+            shape = Shape(_ROWS, blocks=decoder.size.blocks, in_place=True)
+        self._step(shape)
+        self._step(shape)
+        if shape.in_place:
+            self._move_first_blocks()
+        self._step(shape)
+        self._step(whole_rows)  # an engine reads a single short row so
+        return self._judge()
+
+    def _judge(self) -> str | None:
+        chosen = [(pending.wait().tokens, wanted) for pending, wanted in reversed(self._choices)]
+        for prefill in self._prefills:
+            prefill.wait()
+        logits = [torch.from_numpy(readback.wait()[0][:2]) for readback in self._logits]  # the greedy rows'
+        # The replays are judged apart, or else the passes before them would halve their error.
+        for passes, what in ((range(2), "prefill and a first step"), (range(2, 5), "later steps")):
+            places = [row * LENGTH + _PROMPTS[row] - 1 + number for number in passes for row in range(2)]
+            if not self._reference.agrees(torch.cat([logits[number] for number in passes]), places):
+                return f"the logits of {what} differ from the model's own"
+        for rows, wanted in chosen:
+            if [[token.id for token in row] for row in rows] != [[id_] for id_ in wanted]:
+                return "the sampler chose other tokens than it should"
+        return None
+
+    def _prefill(self) -> None:
+        decoder = self._decoder
+        rows = [Row(text[:end], end, LENGTH) for text, end in zip(self._texts, self._prompts, strict=True)]
+        rows[-1] = dataclasses.replace(_SAMPLED, history=rows[-1].history, positions=rows[-1].positions)
+        decoder.insert(dict(enumerate(rows)), _VARIANT)
+        if isinstance(decoder.adapter, Seq2SeqAdapter):
+            decoder.encode(*decoder.adapter.example_source(_ROWS), encoded=True)
+        is_exact = decoder.adapter.needs.exact_prompts
+        is_cut = decoder.adapter.takes_chunks and not is_exact
+        for start, end in [(0, _FIRST_CHUNK), (_FIRST_CHUNK, None)] if is_cut else [(0, None)]:
+            chunks = [
+                Chunk(slot, self._blocks[slot], row.history[start:end], start, end is None)
+                for slot, row in enumerate(rows)
+            ]
+            plans = [Prefill(chunks, Shape(_ROWS, max(_PROMPTS), LENGTH if start else 0), end is None)]
+            for plan in unpadded(chunks) if is_exact else plans:
+                slots = [chunk.slot for chunk in plan.chunks]
+                self._prefills.append(decoder.prefill(plan, self._uncaptured, slots, _ROWS))
+        self._sample(self._uncaptured)
+
+    def _step(self, shape: Shape) -> None:
+        positions = [prompt + len(self._logits) - 1 for prompt in self._prompts]
+        rows = [StepRow(slot, self._blocks[slot], at, at) for slot, at in enumerate(positions)]
+        self._decoder.step(Step(rows, shape), self._launch)
+        self._sample(self._launch)
+
+    def _move_first_blocks(self) -> None:
+        """One takes the place that the other leaves."""
+        first, second = self._blocks[:2]
+        targets = [second[0], self._decoder.size.blocks - 1]
+        self._decoder.copy_blocks(BlockMoves([first[0], second[0]], targets), self._launch)
+        first[0], second[0] = targets
+
+    def _sample(self, launch: Launch) -> None:
+        decoder = self._decoder
+        generated = len(self._logits)
+        buffer = decoder.logits_buffer(_ROWS)
+        self._logits.append(decoder.runtime.start_read([buffer]))
+        # A sequence that has reached its end is given its first token.
+        wanted = [self._texts[row][(self._prompts[row] + generated) % LENGTH] for row in range(2)]
+        planted = np.full(buffer.shape, -20.0, np.float32)
+        planted[range(2), wanted] = 0
+        planted[2, : len(_WEIGHTS)] = np.log(_WEIGHTS)
+        wanted.append(int(uniforms(_SAMPLED.seed, generated + 1)[-1, 1] > _SHARE_OF_FIRST))
+        buffer.copy_(torch.from_numpy(planted), non_blocking=True)
+        plan = Sampling([Draw(slot, generated) for slot in range(_ROWS)], _ROWS, 1, _VARIANT, LENGTH)
+        self._choices.append((decoder.sample(plan, launch), wanted))

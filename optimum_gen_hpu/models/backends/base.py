@@ -1,0 +1,238 @@
+"""The contract between a model and the decoder."""
+
+import abc
+import enum
+import functools
+import math
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from optimum_gen_hpu.attention.access import ShapeProbe, Store
+from optimum_gen_hpu.cache.recurrent import StateKey, StateShape
+from optimum_gen_hpu.cache.storage import LayerShape, Reach
+from optimum_gen_hpu.compat import versions
+from optimum_gen_hpu.models.families import is_gaudi_class
+from optimum_gen_hpu.models.inspect.code_needs import CodeNeeds
+from optimum_gen_hpu.models.inspect.description import Description
+from optimum_gen_hpu.models.inspect.reference import Reference
+from optimum_gen_hpu.models.patches.head import tap_head
+from optimum_gen_hpu.models.patches.layers import pace_layers, repeated_layers, separate_layers, skip_layers
+from optimum_gen_hpu.models.patches.overrides import Overrides
+from optimum_gen_hpu.models.patches.rewrites import bypass_graph_wrappers
+from optimum_gen_hpu.models.patches.rotary import RotaryTables
+from optimum_gen_hpu.models.peft_hooks import without_adapter_names
+from optimum_gen_hpu.models.positions import static_limit
+from optimum_gen_hpu.runtime.tracing import end_region
+
+from .batch import Batch
+
+# The layers that the host has launched and the card has yet to run may hold so much. Past it, the host waits.
+QUEUED_BYTES = 2**30
+
+
+class Speedup(enum.Enum):
+    """What a model can run without, in the order in which a failed self-check gives it up."""
+
+    NORM = "the fused norm kernel"
+    ROTARY = "the fused rotary kernel"
+    ATTENTION = "the fused attention kernel"
+    EXPERTS = "the expert kernel"
+    BLOCKS = "attention over lists of blocks"
+    SAMPLER_GRAPH = "the sampler's graph"
+    GRAPHS = "the step's graphs"
+
+
+@dataclass(frozen=True)
+class ModelOptions:
+    """Settings that change which ops the forward pass runs, under optimum-habana's names."""
+
+    trim_logits: bool = True
+    use_fused_rope: bool = True
+    use_fused_rms_norm: bool = True
+    attn_softmax_bf16: bool = False
+    use_flash_attention: bool = False
+    flash_attention_recompute: bool = False
+    flash_attention_causal_mask: bool = False
+    flash_attention_fast_softmax: bool = False
+
+    def kernel_options(self) -> list[str]:
+        """The names of the attention settings that are on."""
+        return [name for name, on in vars(self).items() if on and not getattr(ModelOptions, name)]
+
+
+class Adapter(abc.ABC):
+    """Runs one model's forward pass with static shapes and no host read."""
+
+    takes_embeds = True  # in place of ids
+    takes_chunks = False  # whether a prompt can be fed in parts
+    uses_our_attention = False  # or else it asks the store for whole rows of keys and values
+    stores_as_stock = False  # each layer of our cache holds what that layer of transformers' would
+
+    def __init__(self, model: PreTrainedModel) -> None:
+        self.model = model
+        self.text_config = versions.text_config(model.config)
+        self.max_length = static_limit(model.config)
+        self.needs = CodeNeeds()  # of a user's code in it
+        self.state_shapes: Mapping[StateKey, StateShape] = {}  # of recurrent layers
+        self.cache_scales: Sequence[Sequence[Tensor]] = ()  # of an FP8 cache, as `KVCache` takes them
+        self.with_fp8_cache: Adapter | None = None  # once `fp8_cache` has made it
+        self.with_wide_cache: Adapter | None = None  # the one that it was made from
+        self.language_model: nn.Module | None = None  # the decoder, if it can be fed images
+        self.speedups: set[Speedup] = set()  # those of its own forward pass
+        self.turned_off: set[Speedup] = set()
+        self.make_reference: Callable[[Sequence[int]], Reference] | None = None  # as verification made it
+        self.passed_checks: set[frozenset[Speedup | str]] = set()  # what each self-check that passed covered
+        self.failed_checks: dict[Hashable, str] = {}  # the settings with which nothing helped, and why
+
+    @property
+    def copied_bytes(self) -> int:
+        """Of weights that a pass may gather or widen at once."""
+        return 0
+
+    def reference(self, prompts: Sequence[int]) -> Reference:
+        """For two sequences that begin with prompts of these lengths."""
+        assert self.make_reference is not None
+        return self.make_reference(prompts)
+
+    def rotary_tables(self, length: int) -> RotaryTables:
+        """For `Batch`, and for positions below `length`."""
+        return {}
+
+    def overwritten(self) -> str | None:
+        """The name of a tensor that it has made tables from, and that has been written to since."""
+        return None
+
+    def layer_bytes(self, tokens: int) -> int:
+        """What one layer holds for so many tokens: a few of its widest results, and of the hidden states."""
+        return tokens * self._layer_bytes_per_token
+
+    @functools.cached_property
+    def _layer_bytes_per_token(self) -> int:
+        model = self.model
+        # A rank's share of the vocabulary is not the logits' size, and would pass for a projection's.
+        ends = (model.get_input_embeddings(), model.get_output_embeddings())
+        vocabulary = {weight for end in ends if end is not None for weight in end.parameters()}
+        matrices = (weight for weight in model.parameters() if weight.dim() > 1 and weight not in vocabulary)
+        sizes = (size for weight in matrices for size in weight.shape[-2:] if size != self.logits_size)
+        hidden = self.text_config.hidden_size
+        widest = max([hidden, *sizes]) * (getattr(self.text_config, "num_experts_per_tok", None) or 1)
+        return int(4 * widest * model.dtype.itemsize + 8 * hidden * torch.float32.itemsize)
+
+    def needs_pacing(self, tokens: int, context: int) -> bool:
+        """Whether a prefill's layers, all queued at once, would hold too much. Each reads `context` keys."""
+        return False
+
+    @property
+    def attends_by_blocks(self) -> bool:
+        """Whether its steps can read a list of blocks, and not only whole rows."""
+        return self.uses_our_attention and Speedup.BLOCKS not in self.turned_off
+
+    @property
+    def why_no_drafts(self) -> str | None:
+        return "this model cannot take back a draft" if self.state_shapes else self.needs.exact_prompts
+
+    def why_no_beams(self, columns: int) -> str | None:
+        """The reason that beams cannot share a row of so many columns, or None."""
+        return "it has recurrent layers" if self.state_shapes else self.needs.exact_prompts
+
+    @abc.abstractmethod
+    def forward(self, batch: Batch, store: Store, options: ModelOptions, source: Any = None) -> Tensor | None:
+        """Logits, if they are wanted: [B, V] in prefill, or else [B x Q, V]. `source` is an encoder's."""
+
+    def refused_options(self, options: ModelOptions) -> list[str]:
+        """The names of those that are on but that this model cannot honour."""
+        return options.kernel_options()
+
+    def check_options(self, options: ModelOptions) -> None:
+        for name in self.refused_options(options):
+            hint = " Try transformers' own model class." if is_gaudi_class(self.model) else ""
+            raise ValueError(f"`{name}` is not supported for {type(self.model).__name__}.{hint}")
+
+    @functools.cached_property
+    def cache_shapes(self) -> Sequence[LayerShape]:
+        return self._probed[0]
+
+    @functools.cached_property
+    def logits_size(self) -> int:
+        return self._probed[1]
+
+    @property
+    def windows_read(self) -> list[int | None]:
+        """Each window that a layer reads, widest first. None stands for the whole context."""
+        windows = {shape.window for shape in self.cache_shapes} or {None}
+        return sorted(windows, key=lambda window: -(window or math.inf))
+
+    @functools.cached_property
+    def _probed(self) -> tuple[list[LayerShape], int]:
+        """Found by running one token."""
+        zero = torch.zeros(1, 1, dtype=torch.long, device=self.model.device)
+        probe = ShapeProbe()
+        with without_adapter_names(self.model):
+            logits = self.forward(Batch(zero, zero, length=1, fresh=True), probe, ModelOptions())
+        assert logits is not None
+        return probe.shapes, logits.shape[1]
+
+
+class _HeadReached(Exception):
+    """Ends a forward pass whose logits nobody wants."""
+
+
+class DecoderOnlyAdapter(Adapter):
+    def __init__(self, model: PreTrainedModel, description: Description) -> None:
+        super().__init__(model)
+        self.layers = [model.get_submodule(path) for path in description.layer_paths]
+        self.reaches = description.reaches
+        # A layer that hands its keys and values to later ones cannot be left out.
+        is_sharing = any(call.source is not None for call in description.attention_calls)
+        self.repeated_layers = {} if is_sharing else repeated_layers(self.layers, self.reaches)
+
+    def _has_stock_shapes(self, description: Description) -> bool:
+        own = {index: shape[:3] for index, shape in description.own_shapes.items()}
+        return not description.states and own == {i: shape[:3] for i, shape in enumerate(self.cache_shapes)}
+
+    def needs_pacing(self, tokens: int, context: int) -> bool:
+        gathered = context * sum(shape.bytes_per_token for shape in self.cache_shapes)
+        return len(self.layers) * self.layer_bytes(tokens) + gathered > QUEUED_BYTES
+
+    def give_masks(self, batch: Batch, overrides: Overrides) -> dict[Reach, Tensor]:
+        """Replace each layer's mask by ours for its reach, and return them."""
+        masks = {reach: batch.mask(self.model.dtype, reach) for reach in dict.fromkeys(self.reaches)}
+        for layer, reach in zip(self.layers, self.reaches, strict=True):
+            overrides.argument(layer, "attention_mask", lambda _, mask=masks[reach]: mask)  # type: ignore[misc]
+        return masks
+
+    def call_model(self, batch: Batch, options: ModelOptions, overrides: Overrides, **kwargs: Any) -> Any:
+        """The model's output, or None if no logits are wanted."""
+
+        def at_head(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+            if batch.is_prefill:
+                end_region()  # so that a chunk's recipes are the same with and without the head
+            if batch.head_tap is not None:
+                batch.head_tap.states = args[0]
+            if not batch.wants_logits:
+                raise _HeadReached
+            # Trimming happens here, so that what follows the head still runs.
+            states = batch.pick_last(args[0]) if options.trim_logits else args[0]
+            return (states, *args[1:]), kwargs
+
+        if batch.rehearsal:
+            skip_layers(self.layers, self.repeated_layers, overrides)
+        if batch.is_paced:
+            pace_layers(self.layers, overrides)
+        separate_layers(self.layers, overrides)
+        if (head := self.model.get_output_embeddings()) is not None:
+            overrides.arguments(head, at_head)
+        bypass_graph_wrappers(self.model, overrides)  # captures cannot nest
+        inputs = {"input_ids": batch.tokens} if batch.embeds is None else {"inputs_embeds": batch.embeds}
+        arguments = {**inputs, "return_dict": True, **kwargs}
+        if batch.head_tap is not None:
+            tap_head(batch.head_tap, self.model, self.layers, arguments, overrides)
+        try:
+            return self.model(**arguments)
+        except _HeadReached:
+            return None

@@ -1,0 +1,124 @@
+"""Our attention over the cache, for each call that a model makes of transformers' attention function."""
+
+import dataclasses
+import threading
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from optimum_gen_hpu.attention.access import CacheAccess
+from optimum_gen_hpu.attention.functions import Scoring
+from optimum_gen_hpu.cache.storage import KEYS, VALUES, LayerShape
+from optimum_gen_hpu.models.inspect.description import AttentionCall
+from optimum_gen_hpu.models.patches.attention_plug import plug
+from optimum_gen_hpu.models.patches.overrides import Overrides
+
+from .base import ModelOptions
+from .batch import Batch
+from .latent import LatentAttention, is_latent, latent_shape
+
+
+class OurAttention:
+    """With `caches_latents`, a layer that has a latent stores that, and not its keys and values."""
+
+    def __init__(self, model: PreTrainedModel, calls: Sequence[AttentionCall], caches_latents: bool) -> None:
+        config = model.config.get_text_config()
+        self.takes_kernel_options = not any(call.softcap for call in calls)
+        self.cache_shapes: list[LayerShape] = []
+        self._caps_scores = config._attn_implementation == "eager"  # transformers' SDPA ignores a soft cap
+        # Qwen2's scores are too large for 16 bits, and vllm-gaudi keeps them in float32 too.
+        self._wide_scores = config.model_type.startswith("qwen2")
+        self._latent_modules = {call.module for call in calls if caches_latents and is_latent(call)}
+        # For each of a module's calls, its layer of the cache and whether it writes there.
+        self._turns: defaultdict[nn.Module, list[tuple[int, bool]]] = defaultdict(list)
+        layers: list[int] = []
+        for call in calls:
+            if call.source is None:
+                self.cache_shapes.append(
+                    latent_shape(call) if call.module in self._latent_modules else call.shape
+                )
+            layers.append(len(self.cache_shapes) - 1 if call.source is None else layers[call.source])
+            self._turns[call.module].append((layers[-1], call.source is None))
+
+    def apply(
+        self,
+        overrides: Overrides,
+        batch: Batch,
+        store: CacheAccess,
+        options: ModelOptions,
+        allows_kernel: bool,
+    ) -> None:
+        turns = {module: iter(listed) for module, listed in self._turns.items()}
+        latents = {module: LatentAttention(module, batch, overrides) for module in self._latent_modules}
+        tempered = [module for module in turns if _has_temperature(module)]
+
+        def attend(
+            module: nn.Module,
+            query: Tensor,
+            keys: Tensor,
+            values: Tensor,
+            _: object,
+            settings: dict[str, Any],
+        ) -> Tensor:
+            layer, writes = next(turns[module])
+            scoring = self._scoring(options, batch.is_prefill, store.in_fp8, query, settings)
+            if not allows_kernel:
+                scoring = dataclasses.replace(scoring, fused=False)
+            if module in tempered:
+                query = _with_temperature(module, query, batch.positions)
+            if module in latents:
+                return latents[module].attend(store, layer, query, keys, values, scoring)
+            if writes:
+                store.write(layer, KEYS, keys)
+                store.write(layer, VALUES, values)
+            return store.attend(layer, query, keys, values, scoring)
+
+        for module in turns:
+            plug(module, attend, overrides)
+        for module in tempered:
+            overrides.attribute(module, "attn_temperature_tuning", _TrueElsewhere())
+
+    def _scoring(
+        self, options: ModelOptions, prefill: bool, in_fp8: bool, query: Tensor, settings: dict[str, Any]
+    ) -> Scoring:
+        flash = options.use_flash_attention
+        narrow_softmax = options.attn_softmax_bf16 and not flash
+        softcap = settings.get("softcap") if self._caps_scores else None  # the kernel has none
+        wide_scores = self._wide_scores and not narrow_softmax
+        sinks = settings.get("s_aux")
+        # The kernel would need a copy of the context with a sink, or widened from FP8. Its float32 softmax is
+        # known to work in prefill only.
+        suits_a_step = not (in_fp8 or wide_scores) and sinks is None
+        return Scoring(
+            settings.get("scaling") or query.shape[3] ** -0.5,
+            fused=(prefill or flash or suits_a_step) and not narrow_softmax and softcap is None,
+            softcap=softcap,
+            wide_scores=wide_scores,
+            narrow_softmax=narrow_softmax,
+            fast_softmax=prefill and flash and options.flash_attention_fast_softmax,
+            is_step=not prefill,
+            sinks=sinks,
+        )
+
+
+class _TrueElsewhere:
+    """A flag that is off in the thread that made it."""
+
+    def __init__(self) -> None:
+        self._thread = threading.get_ident()
+
+    def __bool__(self) -> bool:
+        return threading.get_ident() != self._thread
+
+
+def _has_temperature(module: nn.Module) -> bool:
+    """Llama 4 sharpens far queries by the cache's length, which is one number for all rows."""
+    return bool(getattr(module, "attn_temperature_tuning", False)) and not getattr(module, "use_rope", True)
+
+
+def _with_temperature(module: Any, query: Tensor, positions: Tensor) -> Tensor:
+    spans = ((positions.float() + 1) / module.floor_scale).floor()
+    return (query * (1 + module.attn_scale * spans.log1p())[:, None, :, None]).to(query.dtype)

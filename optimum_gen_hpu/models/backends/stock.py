@@ -1,0 +1,149 @@
+"""The adapter for decoder-only models that take a transformers `Cache`."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from optimum_gen_hpu.attention.access import CacheAccess, Store
+from optimum_gen_hpu.models.code import forward_parameters
+from optimum_gen_hpu.models.inspect.description import Description
+from optimum_gen_hpu.models.media import feed_media
+from optimum_gen_hpu.models.moe.forms import copied_bytes
+from optimum_gen_hpu.models.patches.cache_view import CacheView
+from optimum_gen_hpu.models.patches.causal_buffers import CausalBuffers
+from optimum_gen_hpu.models.patches.overrides import Overrides
+from optimum_gen_hpu.models.patches.rewrites import Rewrites, call_arguments
+from optimum_gen_hpu.models.patches.rotary import RotaryTables
+from optimum_gen_hpu.models.patches.scans import Scans
+from optimum_gen_hpu.models.quant.weights import Int4Weight, sharing_rounded_inputs
+
+from .base import DecoderOnlyAdapter, ModelOptions, Speedup
+from .batch import Batch
+from .fused import FusedKernels
+from .our_attention import OurAttention
+
+
+class StockAdapter(DecoderOnlyAdapter):
+    """Without `attention`, the model keeps its own."""
+
+    takes_chunks = True
+
+    def __init__(
+        self,
+        model: PreTrainedModel,
+        description: Description,
+        rewrites: Rewrites,
+        attention: OurAttention | None,
+    ) -> None:
+        super().__init__(model, description)
+        self.uses_our_attention = attention is not None
+        self.cache_shapes = attention.cache_shapes if attention else list(description.own_shapes.values())
+        self.state_shapes = description.states
+        is_passed_on = attention is None or description.attends_to_cache
+        self.stores_as_stock = is_passed_on and self._has_stock_shapes(description)
+        self.language_model = description.language_model if attention else None
+        self.logits_size = description.logits_size
+        self.rewrites = rewrites
+        # Gemma 4 needs the ids too, and would search its vocabulary for them.
+        self.takes_embeds = not any(hasattr(module, "get_per_layer_inputs") for module in model.modules())
+        self._attention = attention
+        self._cache_layers = {index: layer for layer, index in enumerate(description.own_shapes)}
+        has_alibi = getattr(model.config, "alibi", "position_ids" not in forward_parameters(model))
+        has_windows = any(reach.window for reach in self.reaches)
+        self._has_alibi = bool(has_alibi and attention is None and self.cache_shapes and not has_windows)
+        if self._has_alibi:
+            self.max_length = None  # it takes the fed tokens for the last columns, so padding needs its own
+        self._rotaries = description.rotaries
+        self._causal_buffers = None if attention else CausalBuffers(model)
+        self._fused = FusedKernels(model, [call.module for call in description.attention_calls])
+        self._scans = Scans(list(model.modules()))
+        self.speedups = self._fused.speedups | ({Speedup.ATTENTION} if attention else set())
+        if any(use_kernel for _, use_kernel in rewrites.blocks):
+            self.speedups.add(Speedup.EXPERTS)
+
+    @property
+    def copied_bytes(self) -> int:
+        allows_kernel = Speedup.EXPERTS not in self.turned_off
+        copies = [copied_bytes(block.bank(), use and allows_kernel) for block, use in self.rewrites.blocks]
+        copies += [module.nbytes for module in self.model.modules() if isinstance(module, Int4Weight)]
+        return max(copies, default=0)
+
+    def rotary_tables(self, length: int) -> RotaryTables:
+        return self._rotaries.tables(length, self.model.device, takes_media=self.language_model is not None)
+
+    def overwritten(self) -> str | None:
+        return "inv_freq" if self._rotaries.are_stale() else None
+
+    def refused_options(self, options: ModelOptions) -> list[str]:
+        return [] if self._attention and self._attention.takes_kernel_options else options.kernel_options()
+
+    def why_no_beams(self, columns: int) -> str | None:
+        if self._has_alibi and self.model.config.model_type != "bloom":
+            return "it folds ALiBi into its mask"
+        # Some keep a causal mask of their own, with a column for each position.
+        if self._attention is None and columns > (self.max_length or columns):
+            return f"its own attention takes {self.max_length} keys at most"
+        return super().why_no_beams(columns)
+
+    def forward(self, batch: Batch, store: Store, options: ModelOptions, source: Any = None) -> Tensor | None:
+        def update(index: int, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+            return store.update(self._cache_layers[index], keys, values)
+
+        # ALiBi comes from the cache's length, which is right only because it counts the columns.
+        length = batch.length if self._has_alibi else batch.feigned_length or batch.length
+        cache = CacheView(batch.tokens.shape[1], length, None if self._attention else update, batch.states)
+        positions = batch.positions if batch.position_ids is None else batch.position_ids
+        kwargs = call_arguments(self.model, cache, positions)
+        with Overrides() as overrides:
+            if self._attention is not None:
+                assert isinstance(store, CacheAccess)
+                self._attention.apply(
+                    overrides, batch, store, options, Speedup.ATTENTION not in self.turned_off
+                )
+                # A model builds no mask if it is given one of four dimensions. Nothing reads this one.
+                kwargs["attention_mask"] = batch.tokens.new_zeros(
+                    len(batch.tokens), 1, 1, 1, dtype=self.model.dtype
+                )
+            elif self.cache_shapes:
+                kwargs["attention_mask"] = self._set_masks(batch, overrides)
+            if self._causal_buffers is not None:
+                self._causal_buffers.apply(overrides)
+            self._scans.apply(overrides, batch.states)
+            if batch.media:
+                assert self.language_model is not None
+                feed_media(self.language_model, batch.media, overrides)
+            self._fused.apply(overrides, options, batch.positions, self.turned_off)
+            overrides.enter_context(sharing_rounded_inputs())
+            self._rotaries.apply(overrides, batch.rotary_tables)
+            self.rewrites.apply(overrides, Speedup.EXPERTS not in self.turned_off, not batch.is_prefill)
+            output = self.call_model(batch, options, overrides, **kwargs)
+        return None if output is None else batch.pick_last(output.logits).flatten(0, 1)
+
+    def _set_masks(self, batch: Batch, overrides: Overrides) -> Tensor | None:
+        """Return the mask for the model, and give the layers that need another one theirs."""
+        if self._has_alibi:
+            # Given no mask, these derive ALiBi from the columns, which is right here. Falcon folds it
+            # into the mask that it builds, so that one is narrowed and not replaced.
+            hidden = ~batch.visible()
+            narrow = functools.cache(lambda mask: torch.where(hidden, torch.finfo(mask.dtype).min, mask))
+            for layer in self.layers:
+                overrides.argument(layer, "attention_mask", narrow)
+            if batch.tree is not None:
+                by_position = functools.cache(functools.partial(_at_positions, batch.key_positions()))
+                for layer in self.layers:
+                    overrides.argument(layer, "alibi", by_position)
+            return None
+        mask = next(iter(self.give_masks(batch, overrides).values()))
+        if batch.feigned_length:
+            # Some models check its width against the cache's length. The layers still get the true one.
+            return mask[..., :1].expand(-1, -1, -1, batch.feigned_length)
+        return mask
+
+
+def _at_positions(positions: Tensor, alibi: Tensor) -> Tensor:
+    """BLOOM's [B x heads, 1, L] bias, for columns that hold the tokens of these [B, L] positions."""
+    by_row = alibi.view(len(positions), -1, alibi.shape[2])
+    return by_row.gather(2, positions[:, None].expand_as(by_row)).view_as(alibi)

@@ -1,0 +1,213 @@
+"""Checks, on the device and with the real weights, that our passes compute what the model does.
+
+On a card, a host read during capture raises nothing: the value is frozen, and later steps are silently wrong.
+"""
+
+import contextlib
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
+
+from optimum_gen_hpu.attention.access import CacheAccess, FreshAccess, NewTokens, RowAccess
+from optimum_gen_hpu.cache.recurrent import RecurrentStates, StateAccess
+from optimum_gen_hpu.cache.storage import KVCache
+from optimum_gen_hpu.models.code import has_patches
+from optimum_gen_hpu.models.inspect.code_needs import watching_modules
+from optimum_gen_hpu.models.inspect.description import NotCapturable
+from optimum_gen_hpu.models.inspect.fingerprint import has_foreign_code
+from optimum_gen_hpu.models.inspect.reference import (
+    LENGTH,
+    WIDE_TOLERANCE,
+    Reference,
+    differences,
+    evaluating,
+    is_narrow,
+)
+from optimum_gen_hpu.models.moe.layers import Block
+from optimum_gen_hpu.models.patches.overrides import Overrides
+from optimum_gen_hpu.models.patches.rewrites import ExpertForms, block_kind
+from optimum_gen_hpu.models.quant.weights import has_fp8_weights
+from optimum_gen_hpu.runtime.failures import recover
+from optimum_gen_hpu.runtime.guard import Guard, GuardError
+from optimum_gen_hpu.runtime.tracing import end_region
+
+from .base import Adapter, ModelOptions, Speedup
+from .batch import Batch
+from .stock import StockAdapter
+
+_MANY_COLUMNS = 2**14  # twice the longest window that we know of
+_FAR = 2**20  # a position, for a model without a limit
+_NARROW_BLOCK_TOLERANCE = 0.2  # Intel's own tests ask its op for a cosine of 0.98
+# The self-check tries these later, and can do without one that fails.
+_KERNELS = {Speedup.NORM, Speedup.ROTARY, Speedup.ATTENTION}
+
+
+class _Feed(NamedTuple):
+    """One pass: for each row its sequence, its first position and its number of tokens."""
+
+    rows: Sequence[tuple[int, int, int]]
+    width: int
+
+
+# The rows are ragged and padded, and change places, which shows up a state that the model keeps by itself.
+_FIRST_CHUNK = _Feed([(0, 0, 3), (1, 0, 2)], width=4)
+_LATER_CHUNK = _Feed([(1, 2, 1), (0, 3, 3)], width=4)
+_WHOLE_PROMPTS = _Feed([(1, 0, 3), (0, 0, 6)], width=6)
+PROMPTS = 6, 3  # the lengths of the two sequences before their steps
+_STEPS = (_Feed([(0, 6, 1), (1, 3, 1)], width=1), _Feed([(0, 7, 1), (1, 4, 1)], width=1))
+# For a user's code that needs transformers' own shapes.
+_ONE_PROMPT = _Feed([(0, 0, 6)], width=6)
+_ITS_STEPS = (_Feed([(0, 6, 1)], width=1), _Feed([(0, 7, 1)], width=1))
+
+
+def choose_expert_forms(blocks: Sequence[Block]) -> ExpertForms:
+    """The first block of each kind runs beside its own code. A kind that no form matches keeps that code."""
+    forms = {}
+    for kind, block in {block_kind(block): block for block in reversed(blocks)}.items():
+        candidates = (True, False) if block.bank().kernel() else (False,)
+        use_kernel = next((candidate for candidate in candidates if _block_agrees(block, candidate)), None)
+        if use_kernel is not None:
+            forms[kind] = use_kernel
+    return forms
+
+
+def _block_agrees(block: Block, use_kernel: bool) -> bool:
+    try:
+        with evaluating(block.module):
+            example = block.example()
+            if example[0].is_meta:
+                return True
+            expected, found = (
+                tree_leaves(run(*example)) for run in (block.own_method(), block.replacement(use_kernel))
+            )
+        if len(found) != len(expected) or found[0].shape != expected[0].shape:
+            return False
+        # A kernel that does not compile raises only here, where its result is read.
+        difference = differences(found[0].reshape(1, -1), expected[0].reshape(1, -1))
+    except Exception as error:  # the layout was only a guess, and an older release lacks some overloads
+        recover(error)
+        return False
+    is_rounded = is_narrow(example[0].dtype, example[0].device) or has_fp8_weights(block.module)
+    return not difference or difference[0] <= (_NARROW_BLOCK_TOLERANCE if is_rounded else WIDE_TOLERANCE)
+
+
+def verify(adapter: Adapter, reference: Reference, guarded: bool) -> None:
+    """Raises NotCapturable. Unless `guarded`, only the results count."""
+    prefills = [_FIRST_CHUNK, _LATER_CHUNK] if adapter.takes_chunks else [_WHOLE_PROMPTS]
+    steps = _STEPS
+    if adapter.needs.exact_prompts:
+        prefills, steps = [_ONE_PROMPT], _ITS_STEPS
+    with reference.comparing(adapter.model), Overrides() as overrides:
+        overrides.attribute(adapter, "turned_off", _KERNELS)
+        idle = overrides.enter_context(watching_modules(adapter.model, adapter.needs.paths))
+        try:
+            passes = _Passes(adapter, reference, guarded)
+            logits = [passes.run(feed)[0] for feed in prefills]
+            near, near_number = passes.run(steps[0])
+            far, far_number = passes.run(steps[1], is_far=True)
+        except GuardError as error:
+            raise NotCapturable(f"its forward pass {error}") from None
+        if idle:
+            raise NotCapturable(f"your code on `{min(idle)}` would not run")
+        if guarded and near_number != far_number:
+            raise NotCapturable(
+                "its forward pass depends on a Python value that changes from step to step, such as the "
+                "cache's length, which a graph would freeze"
+            )
+        if not reference.agrees(torch.cat([*logits, near, far]), _places([*prefills, *steps])):
+            raise NotCapturable("its logits on our cache differ from those of its own forward pass")
+        if _may_run_users_attention(adapter):
+            _check_many_columns(adapter, reference, steps[0])
+
+
+def _check_many_columns(adapter: Adapter, reference: Reference, step: _Feed) -> None:
+    """A window that counts back from the last key would count from our padding."""
+    passes = _Passes(adapter, reference, guarded=False)
+    passes.run(_ONE_PROMPT if adapter.needs.exact_prompts else _WHOLE_PROMPTS)
+    logits, _ = passes.run(step, columns=min(adapter.max_length or _FAR, _MANY_COLUMNS))
+    if not reference.agrees(logits, _places([step])):
+        raise NotCapturable("its attention depends on the number of keys, which our cache pads")
+
+
+def _places(feeds: Sequence[_Feed]) -> list[int]:
+    """Of each row's last token."""
+    return [row * LENGTH + start + count - 1 for feed in feeds for row, start, count in feed.rows]
+
+
+def _may_run_users_attention(adapter: Adapter) -> bool:
+    """optimum-habana's classes are left out: their keys are padded in its own loop too."""
+    if not isinstance(adapter, StockAdapter) or adapter.uses_our_attention or not adapter.cache_shapes:
+        return False
+    return has_foreign_code(adapter.model) or has_patches(list(adapter.model.modules()))
+
+
+class _PaddedRows(RowAccess):
+    """Gives more columns than the cache has, one layer at a time."""
+
+    def read(self, layer: int, part: int) -> Tensor:
+        rows = super().read(layer, part)
+        return torch.nn.functional.pad(rows, (0, 0, 0, self._length - rows.shape[2]))
+
+
+class _Passes:
+    """Guarded passes over a small dense cache. Each reads the same input tensors, as a replay does."""
+
+    def __init__(self, adapter: Adapter, reference: Reference, guarded: bool) -> None:
+        self._guarded = guarded
+        self._adapter = adapter
+        self._reference = reference
+        self._device = device = adapter.model.device
+        self._rotary_tables = adapter.rotary_tables(LENGTH)
+        self._cache = KVCache(adapter.cache_shapes, 2, LENGTH, paged=False, device=device)
+        self._states = RecurrentStates(adapter.state_shapes, 2, device)
+        self._inputs: dict[int, Tensor] = {}  # by width
+        self._guards: list[Guard] = []
+
+    def run(self, feed: _Feed, is_far: bool = False, columns: int = LENGTH) -> tuple[Tensor, int]:
+        """Each row's logits, and the guard's number for them. With `is_far`, the cache claims to be long."""
+        lines = [
+            [
+                row,
+                start,
+                count,
+                *self._reference.sequences[row][start : start + count],
+                *[0] * (feed.width - count),
+            ]
+            for row, start, count in feed.rows
+        ]
+        values = torch.tensor(lines, device=self._device)
+        packed = self._inputs.setdefault(feed.width, torch.empty_like(values)).copy_(values)
+        end_region()
+        guard = Guard(self._device)
+        self._guards.append(guard)  # it keeps alive the tensors that it knows by their identity
+        with guard.watching() if self._guarded else contextlib.nullcontext():
+            logits = self._forward(feed, packed, is_far, columns)
+        end_region()
+        return logits, guard.number(logits)
+
+    def _forward(self, feed: _Feed, packed: Tensor, is_far: bool, columns: int) -> Tensor:
+        adapter = self._adapter
+        slots, start, count, tokens = packed.split([1, 1, 1, feed.width], dim=1)
+        new = NewTokens.of_chunks(start, count, feed.width)
+        self._reference.begin_pass(slots, new.positions)
+        fresh = feed.rows[0][1] == 0
+        is_step = feed.width == 1
+        access: CacheAccess
+        if fresh:
+            access = FreshAccess(self._cache, new, slots)
+        else:
+            kind = _PaddedRows if columns > LENGTH else RowAccess
+            access = kind(self._cache, new, slots, columns, in_place=is_step)
+        length = feed.width if fresh else columns
+        last = None if is_step else count[:, 0] - 1
+        states = StateAccess(self._states, slots[:, 0], new.real, fresh)
+        batch = Batch(tokens.contiguous(), new.positions, length, fresh, last, states=states)
+        batch.rotary_tables = self._rotary_tables
+        if is_far:
+            batch.feigned_length = adapter.max_length or _FAR
+        logits = adapter.forward(batch, access, ModelOptions())
+        assert logits is not None
+        return logits.float()

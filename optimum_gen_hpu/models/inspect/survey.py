@@ -1,0 +1,269 @@
+"""Derives a model's description by watching it run two tokens. It reads no value, so it needs no weights.
+
+What a short pass cannot show comes from the config, and what we do not understand there is refused.
+"""
+
+import functools
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+from transformers import PretrainedConfig, PreTrainedModel
+
+from optimum_gen_hpu.cache.recurrent import StateKey, StateShape
+from optimum_gen_hpu.cache.storage import LayerShape, Reach
+from optimum_gen_hpu.compat import versions
+from optimum_gen_hpu.models.bridge_marks import post_hooks
+from optimum_gen_hpu.models.code import is_library_code
+from optimum_gen_hpu.models.patches.attention_plug import hides_nothing, is_pluggable, plug
+from optimum_gen_hpu.models.patches.cache_view import CacheView
+from optimum_gen_hpu.models.patches.overrides import Overrides
+from optimum_gen_hpu.models.patches.rewrites import TOKEN_ID, Rewrites, bypass_graph_wrappers, call_arguments
+from optimum_gen_hpu.models.patches.rotary import Rotaries
+from optimum_gen_hpu.models.patches.scans import Scans
+from optimum_gen_hpu.models.positions import position_limit
+from optimum_gen_hpu.runtime.tracing import end_region
+
+from .description import AttentionCall, Description, NotCapturable
+from .long_mask import check_mask_is_passed_on
+from .mask_rules import MaskRecorder, MaskRule
+
+_TOKENS = 2  # one would take a recurrent layer's path for a step
+# Tensors that an attention function may be given. Ours applies the sinks, and needs none of the others.
+_KNOWN_TENSORS = {"s_aux", "position_ids", "cache_position"}
+# With these settings, a model's own attention function does more than its arguments say.
+_UNUSUAL_SCORING = ("reorder_and_upcast_attn", "scale_attn_by_inverse_layer_idx")
+_SPAN_SETTING = re.compile(r"window|(?<!mamba_)chunk|index_top|max_seq_len")
+
+
+class _Call(NamedTuple):
+    module: nn.Module
+    keys: Tensor
+    values: Tensor
+    mask: Tensor | None
+    settings: dict[str, Any]
+
+
+class _StateProbe:
+    """Notes the shapes of recurrent states, as a sequence's first pass writes them."""
+
+    def __init__(self, real: Tensor) -> None:
+        self.real = real
+        self.shapes: dict[StateKey, StateShape] = {}
+        self._is_scanned = False
+
+    def note_scan(self) -> None:
+        self._is_scanned = True
+
+    def read(self, key: StateKey) -> None:
+        return None
+
+    def write(self, key: StateKey, state: Tensor) -> None:
+        if not self._is_scanned:
+            raise NotCapturable("it has a recurrent state that we cannot keep padding out of")
+        self._is_scanned = False
+        self.shapes[key] = StateShape(tuple(state.shape[1:]), state.dtype)
+
+    def extend(self, key: StateKey, inputs: Tensor, kept: int) -> Tensor:
+        self.shapes[key] = StateShape((inputs.shape[1], kept), inputs.dtype)
+        return nn.functional.pad(inputs, (kept, 0))
+
+
+class Survey:
+    def __init__(self, model: PreTrainedModel, rewrites: Rewrites) -> None:
+        self._model = model
+        self._config = model.config.get_text_config()
+        self._rewrites = rewrites
+        self._rotaries = Rotaries(model)
+        self._layer_inputs: dict[str, list[object]] = {}  # of the members of module lists that ran
+        self._calls: list[_Call] = []
+        self._updates: list[tuple[int, LayerShape]] = []
+        self._updates_attended = 0  # by the attention function
+        self._is_update_pending = False
+        self._is_cache_given = False
+        self._cached: list[tuple[Tensor, Tensor]] = []
+
+    def describe(self) -> Description:
+        tokens = torch.full((1, _TOKENS), TOKEN_ID, device=self._model.device)
+        states = _StateProbe(tokens == TOKEN_ID)
+        with Overrides() as overrides:
+            self._masks = MaskRecorder(self._model, overrides)
+            logits = self._run(tokens, states, overrides)
+        if not (self._calls or self._updates or states.shapes):
+            raise NotCapturable("it keeps nothing in the cache that it is given")
+        self._rotaries.learn()
+        self._rewrites.isolates_experts = bool(states.shapes)
+        paths = self._layer_paths()
+        if not self._is_cache_given:
+            _check_each_has_a_state(paths, states)
+        reaches = [self._layer_reach(self._layer_inputs[path]) for path in paths]
+        calls = self._attention_calls() if self._can_plug() else []
+        if self._calls or self._updates:
+            is_understood = bool(calls and self._masks.rules) and all(
+                is_library_code(type(c.module)) for c in calls
+            )
+            self._check_spans([*reaches, *(call.shape.reach for call in calls)], is_understood)
+            check_mask_is_passed_on(self._model, paths[0], self._rewrites)
+        own_shapes = dict(self._updates)
+        is_one_to_one = len(own_shapes) == len(self._updates) >= len(self._calls)
+        return Description(
+            paths,
+            reaches,
+            logits.shape[-1],
+            calls,
+            own_shapes,
+            None if is_one_to_one else "its layers share or reuse their cache in a way that we cannot follow",
+            states.shapes,
+            None if self._config is self._model.config else self._decoder(paths[0]),
+            [(id(call.keys), id(call.values)) for call in self._calls]
+            == [tuple(map(id, pair)) for pair in self._cached],
+            self._rotaries,
+        )
+
+    def _run(self, tokens: Tensor, states: _StateProbe, overrides: Overrides) -> Tensor:
+        model = self._model
+        modules = list(model.modules())
+        for path, layer in _listed_modules(model):
+            overrides.arguments(layer, functools.partial(self._enter_layer, path))
+        pluggable = list(filter(is_pluggable, modules))
+        # Only the model's eager attention returns the weights, which a hook on it is there to read.
+        is_watched = self._config._attn_implementation == "eager" and any(map(post_hooks, pluggable))
+        for module in () if is_watched else filter(hides_nothing, pluggable):
+            plug(module, self._attend, overrides)
+        Scans(modules).apply(overrides, states, states.note_scan)
+        self._rotaries.watch(overrides)
+        bypass_graph_wrappers(model, overrides)
+        real_forms = self._rewrites.apply(overrides)
+        cache = CacheView(_TOKENS, _TOKENS, self._update, states)
+        positions = torch.arange(_TOKENS, device=tokens.device)[None]
+        arguments = call_arguments(model, cache, positions)
+        self._is_cache_given = arguments["use_cache"]
+        output = model(input_ids=tokens, return_dict=True, **arguments)
+        self._rewrites.needs_real_forms = real_forms.used
+        return output.logits
+
+    def _enter_layer(self, path: str, args: Any, kwargs: Any) -> tuple[Any, Any]:
+        end_region()
+        self._layer_inputs[path] = tree_leaves((args, kwargs))
+        return args, kwargs
+
+    def _update(self, layer: int, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        self._updates.append((layer, _shape_of(keys, values)))
+        self._cached.append((keys, values))
+        self._is_update_pending = True
+        return keys, values
+
+    def _attend(
+        self,
+        module: nn.Module,
+        query: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        mask: Any,
+        settings: dict[str, Any],
+    ) -> Tensor:
+        self._calls.append(_Call(module, keys, values, mask, settings))
+        self._updates_attended += self._is_update_pending
+        self._is_update_pending = False
+        return values.new_zeros(*query.shape[:3], values.shape[3])
+
+    def _layer_paths(self) -> list[str]:
+        """The longest list of modules that ran."""
+        lists: dict[str, list[str]] = {}
+        for path in self._layer_inputs:
+            lists.setdefault(path.rpartition(".")[0], []).append(path)
+        if not lists:
+            raise NotCapturable("it has no list of layers")
+        return max(lists.values(), key=len)
+
+    def _layer_reach(self, inputs: Sequence[object]) -> Reach:
+        # The first: a mask for cross-attention may follow it.
+        return next(filter(None, map(self._masks.rule_of, inputs)), MaskRule()).reach
+
+    def _can_plug(self) -> bool:
+        """Whether all of its attention goes through the function, which does nothing that ours does not."""
+        config = self._config
+        if self._updates_attended < len(self._updates) or not getattr(config, "scale_attn_weights", True):
+            return False
+        if any(getattr(config, name, None) for name in _UNUSUAL_SCORING):
+            return False
+        for call in self._calls:
+            tensors = {name for name, value in call.settings.items() if isinstance(value, Tensor)}
+            has_own_mask = self._masks.rules and self._masks.rule_of(call.mask) is None
+            if tensors - _KNOWN_TENSORS or has_own_mask or call.settings.get("dropout"):
+                return False
+        return all(call.keys.shape[2] == _TOKENS for call in self._calls)
+
+    def _attention_calls(self) -> list[AttentionCall]:
+        calls: list[AttentionCall] = []
+        for call in self._calls:
+            shape = _shape_of(call.keys, call.values, (self._masks.rule_of(call.mask) or MaskRule()).reach)
+            shares = (
+                earlier.keys is call.keys and earlier.values is call.values and known.shape == shape
+                for earlier, known in zip(self._calls, calls, strict=False)
+            )
+            source = next((index for index, is_shared in enumerate(shares) if is_shared), None)
+            softcap, sinks = (call.settings.get(name) is not None for name in ("softcap", "s_aux"))
+            calls.append(AttentionCall(call.module, shape, source, softcap, sinks))
+        return calls
+
+    def _check_spans(self, reaches: Sequence[Reach], is_understood: bool) -> None:
+        """Refuse a setting that may limit attention at long positions, and that no mask accounts for.
+
+        Where transformers' own layers have shown us all of their masks, only its cache could act on one.
+        """
+        config = self._config
+        windows = {reach.window for reach in reaches}
+        if any(rule.reach.window not in {None, *windows} for rule in self._masks.rules) and not is_understood:
+            raise NotCapturable("it makes a mask for a window, and we cannot tell which layers use it")
+        limit = position_limit(config)
+        for name, span in (versions.cache_spans(config) if is_understood else _spans(config)).items():
+            if span not in windows and (limit is None or span < limit):
+                raise NotCapturable(
+                    f"its attention may act on `{name}={span}`, which a short check cannot show"
+                )
+
+    def _decoder(self, layer_path: str) -> nn.Module | None:
+        """The innermost model that holds the layers."""
+        names = layer_path.split(".")
+        parents = (
+            self._model.get_submodule(".".join(names[:depth])) for depth in range(len(names) - 1, 0, -1)
+        )
+        return next((parent for parent in parents if isinstance(parent, PreTrainedModel)), None)
+
+
+def _check_each_has_a_state(layer_paths: Sequence[str], states: _StateProbe) -> None:
+    """Mamba on 4.55 is given no cache, so a layer that we have not restated would forget its past."""
+    with_states = {key.layer for key in states.shapes}
+    for layer, path in enumerate(layer_paths):
+        if layer not in with_states:
+            raise NotCapturable(f"the recurrent layer `{path}` has been changed, so we cannot keep its state")
+
+
+def _listed_modules(module: nn.Module, path: str = "") -> Iterator[tuple[str, nn.Module]]:
+    """The members of the outermost module lists."""
+    for name, child in module.named_children():
+        if isinstance(module, nn.ModuleList):
+            yield path + name, child
+        else:
+            yield from _listed_modules(child, f"{path}{name}.")
+
+
+def _shape_of(keys: Tensor, values: Tensor, reach: Reach = Reach()) -> LayerShape:  # noqa: B008
+    if keys.dim() != 4 or keys.shape[:3] != values.shape[:3]:
+        raise NotCapturable("its keys and values are not [batch, heads, tokens, size]")
+    return LayerShape(keys.shape[1], keys.shape[3], values.shape[3], values.dtype, reach)
+
+
+def _spans(config: PretrainedConfig) -> dict[str, int]:
+    settings = {name: value for name, value in vars(config).items() if type(value) is int and value > 0}
+    if getattr(config, "use_sliding_window", None) is False:
+        settings = {
+            name: value
+            for name, value in settings.items()
+            if name not in ("sliding_window", "max_window_layers")
+        }
+    return {name: value for name, value in settings.items() if _SPAN_SETTING.search(name)}

@@ -1,0 +1,241 @@
+"""One layer's experts, whichever way their weights are kept.
+
+Shapes: E experts, T tokens with k routes each, H the hidden size.
+"""
+
+import abc
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from optimum_gen_hpu.models.code import is_plain_linear, is_plain_tensor, is_untouched
+from optimum_gen_hpu.models.quant.modules import QuantizedLinear, weight_in
+from optimum_gen_hpu.models.quant.weights import Pick, QuantizedWeight, runs_in_fp8
+from optimum_gen_hpu.runtime import experts as expert_op
+from optimum_gen_hpu.runtime.experts import Routing
+
+Activation = Callable[[Tensor], Tensor]
+Kernel = Callable[[Routing], Tensor]
+Stack = Tensor | QuantizedWeight
+
+_KERNEL_ACTIVATIONS: dict[str, Activation] = {
+    "silu": functional.silu,
+    "gelu": functools.partial(functional.gelu, approximate="tanh"),
+    "relu": functional.relu,
+}
+_PROJECTION_NAMES = (("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2"))
+
+
+class Bank(abc.ABC):
+    @property
+    @abc.abstractmethod
+    def count(self) -> int: ...
+
+    @property
+    @abc.abstractmethod
+    def runs_in_fp8(self) -> bool:
+        """Whether its kernel, if it has one, rounds the tokens."""
+
+    @abc.abstractmethod
+    def run_one(self, expert: int, tokens: Tensor) -> Tensor:
+        """[T, H] to [T, H]"""
+
+    @abc.abstractmethod
+    def kernel(self) -> Kernel | None:
+        """Intel's op over these weights, if it can express them."""
+
+
+@dataclass(frozen=True)
+class StackedBank(Bank):
+    """Each projection is one stack of [E, out, in]. A plain one is [E, in, out] unless `out_first`."""
+
+    inner: Stack  # gates and ups together, or ups alone
+    down: Stack
+    activate: Activation  # from the inner projection's result to the down projection's input
+    kind: str | None  # what `activation_kind` makes of that
+    out_first: bool = True
+    biases: tuple[Tensor, Tensor] | None = None  # [E, out], inner and down
+
+    @property
+    def count(self) -> int:
+        return self.inner.shape[0]
+
+    @property
+    def is_quantized(self) -> bool:
+        return isinstance(self.inner, QuantizedWeight) or isinstance(self.down, QuantizedWeight)
+
+    @property
+    def hidden_size(self) -> int:
+        return self.inner.shape[2 if self.out_first or isinstance(self.inner, QuantizedWeight) else 1]
+
+    @property
+    def runs_in_fp8(self) -> bool:
+        """Intel's FP8 overload with biases needs a fixed scale for its inner results, which we lack."""
+        return runs_in_fp8(self.inner) and runs_in_fp8(self.down) and not self.biases
+
+    def run_one(self, expert: int, tokens: Tensor) -> Tensor:
+        return self._run(lambda stacked: stacked[expert], tokens)
+
+    def run_many(self, experts: Tensor, tiles: Tensor) -> Tensor:
+        """`tiles` [N, tokens, H] each go through one of `experts` [N], whose weights are copied for it."""
+        return self._run(lambda stacked: stacked.index_select(0, experts), tiles)
+
+    def kernel(self) -> Kernel | None:
+        is_known = isinstance(self.inner, QuantizedWeight) or is_plain_tensor(self.inner)
+        if self.kind is None or not is_known or (self.kind == "clamped") != bool(self.biases):
+            return None
+        if self.biases and not expert_op.has_biased_experts():
+            return None
+        return self._mix_widened if self.is_quantized and not self.runs_in_fp8 else self._mix
+
+    def _mix(self, routing: Routing) -> Tensor:
+        assert self.kind is not None
+        stacks: list[Any] = [self.inner, self.down]
+        activation = self.kind
+        if activation == "squared_relu":  # relu(x) times x
+            stacks.insert(0, self.inner)
+            activation = "relu"
+        if self.is_quantized:
+            codes = [stack.codes.unbind() for stack in stacks]
+            scales = [stack.scales.unbind() for stack in stacks]
+            return expert_op.mixture_of_fp8_experts(routing, codes, scales, activation)
+        weights = [stack.unbind() for stack in stacks]
+        if self.biases:
+            biases = [bias.unbind() for bias in self.biases]
+            return expert_op.mixture_of_biased_experts(routing, weights, biases, self.out_first)
+        return expert_op.mixture_of_experts(routing, weights, self.out_first, activation)
+
+    def _mix_widened(self, routing: Routing) -> Tensor:
+        """With fewer routes than experts, each route gets its expert widened, and the others are not read."""
+        routes = routing.experts.flatten().long()
+        gathers = len(routes) < self.count
+
+        def pick(stacked: Tensor) -> Tensor:
+            return stacked.index_select(0, routes) if gathers else stacked
+
+        if gathers:
+            places = torch.arange(len(routes), device=routes.device)
+            routing = routing._replace(experts=places.view(routing.experts.shape))
+        biases = self.biases and (pick(self.biases[0]), pick(self.biases[1]))
+        inner, down = (self._matrices(stack, pick) for stack in (self.inner, self.down))
+        is_out_first = inner.is_contiguous()  # 4-bit weights unpack with their inputs first
+        inner, down = (stack if is_out_first else stack.mT for stack in (inner, down))
+        return StackedBank(inner, down, self.activate, self.kind, is_out_first, biases)._mix(routing)
+
+    def _matrices(self, stack: Stack, pick: Pick) -> Tensor:
+        """[..., out, in]"""
+        if isinstance(stack, QuantizedWeight):
+            return stack.widened(pick)
+        return pick(stack) if self.out_first else pick(stack).mT
+
+    def _run(self, pick: Pick, tokens: Tensor) -> Tensor:
+        def project(states: Tensor, stack: Stack, bias: Tensor | None) -> Tensor:
+            states = states @ self._matrices(stack, pick).mT
+            return states if bias is None else states + pick(bias).unsqueeze(-2)
+
+        inner_bias, down_bias = self.biases or (None, None)
+        return project(self.activate(project(tokens, self.inner, inner_bias)), self.down, down_bias)
+
+
+@dataclass(frozen=True)
+class ListedBank(Bank):
+    """Each expert is a module."""
+
+    experts: Sequence[nn.Module]
+    kind: str | None  # as `listed_kind` gives it
+
+    @property
+    def count(self) -> int:
+        return len(self.experts)
+
+    @property
+    def runs_in_fp8(self) -> bool:
+        return all(runs_in_fp8(weight) for weights in self.weights() for weight in weights)
+
+    def weights(self) -> list[list[Stack]]:
+        """Gates, ups and downs, each by expert. Empty for another layout."""
+        if self.kind is None:
+            return []
+        names = projection_names(self.experts[0])
+        return [[weight_in(getattr(expert, name)) for expert in self.experts] for name in names]
+
+    def run_one(self, expert: int, tokens: Tensor) -> Tensor:
+        return self.experts[expert](tokens)
+
+    def kernel(self) -> Kernel | None:
+        return None if self.kind is None else self._mix
+
+    def _mix(self, routing: Routing) -> Tensor:
+        assert self.kind is not None
+        listed: list[list[Any]] = self.weights()
+        if self.runs_in_fp8:
+            codes = [[weight.codes for weight in weights] for weights in listed]
+            scales = [[weight.scales for weight in weights] for weights in listed]
+            return expert_op.mixture_of_fp8_experts(routing, codes, scales, self.kind)
+        widened = [
+            [w.widened() if isinstance(w, QuantizedWeight) else w for w in weights] for weights in listed
+        ]
+        return expert_op.mixture_of_experts(routing, widened, True, self.kind)
+
+
+def activation_kind(activate: Activation) -> str | None:
+    """Which of the op's activations this is, going by its results on the host. None for any other."""
+    # Magnitudes from 0.01 to 10,000, since a clamp may be set high.
+    inner = torch.linspace(-40, 40, 1024, device="cpu").sin() * torch.logspace(
+        -2, 4, 512, device="cpu"
+    ).repeat(2)
+    inner = inner[None]
+    gate, up = inner.chunk(2, dim=1)
+    known = {name: function(gate) * up for name, function in _KERNEL_ACTIVATIONS.items()}
+    known["squared_relu"] = inner.relu() * inner
+    known["clamped"] = clamped_swiglu(inner)
+    try:
+        found = activate(inner)
+    except (RuntimeError, TypeError):  # it has weights of its own
+        return None
+    alike = (name for name, values in known.items() if values.shape == found.shape)
+    return next((name for name in alike if torch.allclose(found, known[name], 1e-5, 1e-5)), None)
+
+
+def listed_kind(experts: Sequence[nn.Module]) -> str | None:
+    """The op's activation for these modules. None if one has an adapter, a hook or another layout."""
+    names = projection_names(experts[0])
+    activation = getattr(experts[0], "act_fn", None)
+    if not names or activation is None:
+        return None
+    for expert in experts:
+        if type(expert) is not type(experts[0]) or not all(map(is_untouched, expert.modules())):
+            return None
+        own = getattr(expert, "act_fn", None)
+        is_alike = own is activation or (isinstance(own, nn.Module) and repr(own) == repr(activation))
+        if not is_alike or not all(_is_bare_product(getattr(expert, name, None)) for name in names):
+            return None
+    return activation_kind(gated(activation))
+
+
+def _is_bare_product(module: object) -> bool:
+    return module.bias is None if isinstance(module, QuantizedLinear) else is_plain_linear(module)
+
+
+def gated(activation: Activation) -> Activation:
+    def activate(inner: Tensor) -> Tensor:
+        gate, up = inner.chunk(2, dim=-1)
+        return activation(gate) * up
+
+    return activate
+
+
+def clamped_swiglu(inner: Tensor, alpha: float = 1.702, limit: float = 7.0) -> Tensor:
+    """gpt-oss's activation, with the op's default constants. Gates and ups alternate."""
+    gate = inner[..., 0::2].clamp(max=limit)
+    return gate * torch.sigmoid(alpha * gate) * (inner[..., 1::2].clamp(-limit, limit) + 1)
+
+
+def projection_names(expert: nn.Module) -> tuple[str, ...]:
+    """Gate, up and down."""
+    return next((names for names in _PROJECTION_NAMES if all(hasattr(expert, name) for name in names)), ())

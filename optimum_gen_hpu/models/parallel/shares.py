@@ -1,0 +1,70 @@
+"""Which part of each weight one rank holds."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from torch import nn
+
+from optimum_gen_hpu.models.moe.layers import Stacks
+from optimum_gen_hpu.models.quant.modules import Location, linear_sizes
+
+SHARE = "rank_share"
+
+
+class Share(NamedTuple):
+    """The part of a projection that this rank holds. An embedding's outputs are its tokens."""
+
+    outputs: range
+    inputs: range
+    all_outputs: int
+    all_inputs: int
+
+    @property
+    def slices(self) -> tuple[slice, slice]:
+        return slice(self.outputs.start, self.outputs.stop), slice(self.inputs.start, self.inputs.stop)
+
+
+def set_share(module: nn.Module, share: Share) -> None:
+    vars(module)[SHARE] = share
+
+
+def share_of(module: nn.Module) -> Share | None:
+    return vars(module).get(SHARE)
+
+
+class ExpertShare(NamedTuple):
+    """Every rank has a part of every expert, so the work is even whatever the routing."""
+
+    inner_outputs: Sequence[slice]  # one after another
+    down_inputs: slice
+
+
+@dataclass
+class Shares:
+    """This rank's. A projection's or an embedding's is on its module, as `share_of` gives it."""
+
+    rank: int = 0
+    count: int = 1
+    vectors: dict[Location, range] = field(default_factory=dict)  # with an entry for each head
+    experts: dict[Stacks, ExpertShare] = field(default_factory=dict)
+    lines: dict[nn.Module, int] = field(default_factory=dict)  # of an embedding or a head, padding included
+
+    def part(self, size: int) -> range:
+        width = -(-size // self.count)
+        return range(self.rank * width, (self.rank + 1) * width)
+
+    def cut_outputs(self, module: nn.Module, outputs: range | None = None) -> None:
+        all_inputs, all_outputs = _sizes(module)
+        share = Share(outputs or self.part(all_outputs), range(all_inputs), all_outputs, all_inputs)
+        set_share(module, share)
+
+    def cut_inputs(self, module: nn.Module) -> None:
+        all_inputs, all_outputs = _sizes(module)
+        set_share(module, Share(range(all_outputs), self.part(all_inputs), all_outputs, all_inputs))
+
+
+def _sizes(module: nn.Module) -> tuple[int, int]:
+    sizes = linear_sizes(module)
+    assert sizes is not None
+    return sizes

@@ -1,0 +1,100 @@
+"""What stands in for a model's own code in every pass of ours, the one that we compare with included."""
+
+from collections.abc import Mapping
+from typing import Any, NoReturn
+
+from torch import nn
+from transformers import PreTrainedModel
+
+from optimum_gen_hpu.models.code import forward_parameters, is_graph_wrapped, plain_settings
+from optimum_gen_hpu.models.inspect.description import NotCapturable
+from optimum_gen_hpu.models.moe.layers import Block, Reroute
+from optimum_gen_hpu.runtime.experts import Routing
+from optimum_gen_hpu.runtime.tracing import end_region
+
+from .overrides import Arguments, Overrides
+from .real_forms import RealForms
+
+TOKEN_ID = 3  # for passes that read no value; a lower one is often padding, of which some models warn
+
+# Our layout, the model's class and its settings, and whether the op can express it.
+BlockKind = tuple[type, type, tuple[object, ...], bool]
+# For each kind of block that we stand in for: whether with Intel's op, or else with ordinary ones.
+ExpertForms = Mapping[BlockKind, bool]
+
+
+def block_kind(block: Block) -> BlockKind:
+    return type(block), type(block.module), plain_settings(block.module), block.bank().kernel() is not None
+
+
+class Rewrites:
+    def __init__(self, blocks: list[Block], forms: ExpertForms) -> None:
+        kinds = [block_kind(block) for block in blocks]
+        self.blocks = [
+            (block, forms[kind]) for block, kind in zip(blocks, kinds, strict=True) if kind in forms
+        ]
+        # Watching each torch call takes time, so the survey turns this off for a model that has no need.
+        self.needs_real_forms = True
+        # Scans over many tokens have high ranks, which are reported not to compile beside Intel's op.
+        self.isolates_experts = True
+        self.reroute: Reroute = lambda routing: routing  # verification looks at each routing, or imposes one
+
+    def apply(self, overrides: Overrides, allows_kernel: bool = True, is_step: bool = False) -> RealForms:
+        def reroute(routing: Routing) -> Routing:
+            if self.isolates_experts and not is_step:
+                end_region()
+            return self.reroute(routing)
+
+        for block, use_kernel in self.blocks:
+            overrides.function(
+                block.module, block.method, block.replacement(use_kernel and allows_kernel, reroute)
+            )
+        real_forms = RealForms()
+        if self.needs_real_forms:
+            overrides.enter_context(real_forms)
+        return real_forms
+
+
+def bypass_graph_wrappers(model: nn.Module, overrides: Overrides) -> None:
+    for module in filter(is_graph_wrapped, model.modules()):
+        overrides.arguments(module, lambda args, kwargs: (args, {**kwargs, "bypass_hpu_graphs": True}))
+
+
+class _Reached(Exception):
+    pass
+
+
+def run_as_far_as(module: nn.Module, model: nn.Module, inputs: Mapping[str, Any]) -> Arguments | None:
+    """The arguments and keywords that `module` would get, or None if the pass goes around it."""
+
+    def stop(args: tuple[Any, ...], kwargs: dict[str, Any]) -> NoReturn:
+        raise _Reached((args, kwargs))
+
+    with Overrides() as overrides:
+        overrides.arguments(module, stop)
+        bypass_graph_wrappers(model, overrides)
+        try:
+            model(**inputs, return_dict=True)
+        except _Reached as reached:
+            return reached.args[0]
+    return None
+
+
+def inputs_reaching(decoder: nn.Module, model: nn.Module, inputs: Mapping[str, Any]) -> dict[str, Any]:
+    """Run a model as far as its decoder, and return the keywords that this would get."""
+    call = run_as_far_as(decoder, model, inputs)
+    if call is None:
+        raise NotCapturable("its forward pass goes around its decoder")
+    _, keywords = call
+    return keywords
+
+
+def call_arguments(model: PreTrainedModel, cache: object, positions: object) -> dict[str, Any]:
+    """The keywords under which its forward pass takes them."""
+    parameters = forward_parameters(model)
+    arguments = {"position_ids": positions} if "position_ids" in parameters else {}
+    if getattr(model.config.get_text_config(), "output_router_logits", False):
+        arguments["output_router_logits"] = False  # a config left from training asks for a loss over them
+    if cache is None or ("cache_params" in parameters and "cache" not in parameters):
+        return arguments | {"use_cache": False}  # Mamba on 4.55 would make a cache of its own kind
+    return arguments | {"cache" if "cache" in parameters else "past_key_values": cache, "use_cache": True}

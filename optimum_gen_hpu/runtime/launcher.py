@@ -1,0 +1,69 @@
+"""What torchrun tells a process, and our own settings for its ranks. Nothing here imports torch."""
+
+import logging
+import math
+import os
+import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
+
+from optimum_gen_hpu.errors import UsageError
+
+LAZY_COLLECTIVES = "PT_HPU_ENABLE_LAZY_COLLECTIVES"
+TIMEOUT_VARIABLE = "OPTIMUM_GEN_HPU_RANK_TIMEOUT"
+_DEFAULT_TIMEOUT_S = 60
+_has_failed = False
+
+
+def has_several_processes() -> bool:
+    return os.environ.get("WORLD_SIZE", "") not in ("", "0", "1")
+
+
+def is_first_rank() -> bool:
+    return os.environ.get("RANK", "0") == "0"
+
+
+def note_failure() -> None:
+    """For a command that has caught its error, and will exit with it."""
+    global _has_failed
+    _has_failed = True
+
+
+def has_failed() -> bool:
+    """Whether this process is exiting because of an error. Python keeps an uncaught one."""
+    return _has_failed or hasattr(sys, "last_value")
+
+
+def check_launched(setting: str = "Tensor parallelism") -> None:
+    if not {"RANK", "LOCAL_RANK", "WORLD_SIZE"} <= os.environ.keys():
+        raise UsageError(f"{setting} needs a launcher: start the script with torchrun --nproc_per_node N")
+
+
+def rank_timeout() -> float:
+    """Seconds for which a rank may be silent before the others give it up."""
+    text = os.environ.get(TIMEOUT_VARIABLE, str(_DEFAULT_TIMEOUT_S))
+    try:
+        seconds = float(text)
+    except ValueError:
+        seconds = math.nan
+    if not 2 <= seconds <= 86400:
+        raise UsageError(f"{TIMEOUT_VARIABLE} must be a number of seconds from 2 to 86400, but is {text!r}")
+    return seconds
+
+
+@contextmanager
+def silenced() -> Iterator[None]:
+    """For the ranks after the first, which would repeat its every line. Errors still get through."""
+    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    logging.disable(logging.WARNING)
+    try:
+        with (
+            open(os.devnull, "w", encoding="utf-8") as sink,
+            redirect_stdout(sink),
+            warnings.catch_warnings(),
+        ):
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        logging.disable(logging.NOTSET)

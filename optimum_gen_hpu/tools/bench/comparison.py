@@ -1,0 +1,87 @@
+"""Turns samples into medians, ratios and a verdict."""
+
+import statistics
+from typing import Any
+
+from .spec import Entry, EntryOutcome, Measurement, Scenario, Target
+
+# Both as results.json stores them.
+Comparison = dict[str, Any]
+Standing = dict[str, Any]  # one contender's line in a comparison
+
+
+def summarize(scenario: Scenario, outcomes: dict[str, EntryOutcome]) -> Comparison:
+    lines = [_line(scenario, entry, outcomes[entry.label]) for entry in scenario.entries]
+    target = scenario.target
+    subject = lines[0]
+    measured = [line for line in lines if "median" in line]
+    rivals = [line for line in measured if line["role"] == "rival"]
+    choose = max if scenario.more_is_better else min
+    best = choose(rivals, key=lambda line: line["median"], default=None)
+    for line in measured:
+        if best is not None:
+            line["ratio"] = _ratio(line["median"], best["median"], scenario.more_is_better)
+        if target and target.kind == "growth" and line.get("ratio"):
+            line["growth"] = 1 / line["ratio"]
+        if scenario.same_tokens and "median" in subject:
+            line["tokens"] = _agreement(
+                outcomes[line["label"]].samples, outcomes[subject["label"]].samples[0]
+            )
+    return {
+        "title": scenario.title,
+        "metric": scenario.metric,
+        "more_is_better": scenario.more_is_better,
+        "emulated": subject.get("emulated"),
+        "against": best and best["label"],
+        "absent": [line["label"] for line in lines if line["role"] == "rival" and "error" in line],
+        "tokens_differ": [line["label"] for line in lines if line.get("tokens") not in (None, "same")],
+        "target": target and str(target),
+        "target_ratio": target and target.least_ratio,
+        "verdict": _verdict(target, subject),
+        "contenders": lines,
+    }
+
+
+def _line(scenario: Scenario, entry: Entry, outcome: EntryOutcome) -> Standing:
+    line = {"label": entry.label, "role": entry.role, **outcome.about}
+    if outcome.error is not None:
+        return {**line, "error": outcome.error}
+    values = [sample[scenario.metric] for sample in outcome.samples]
+    samples = [{key: value for key, value in s.items() if key != "tokens"} for s in outcome.samples]
+    spread = {"median": statistics.median(values), "min": min(values), "max": max(values)}
+    return {**line, **spread, "samples": samples}
+
+
+def _ratio(value: float, rival: float, more_is_better: bool) -> float | None:
+    above, below = (value, rival) if more_is_better else (rival, value)
+    return above / below if below > 0 else None
+
+
+def _agreement(samples: list[Measurement], reference: Measurement) -> str | None:
+    """Every round is held against the subject's first."""
+    if "tokens" not in reference or "tokens" not in samples[0]:
+        return None
+    for sample in samples:
+        pairs = list(zip(sample["tokens"], reference["tokens"], strict=True))
+        if places := [_first_difference(*pair) for pair in pairs if pair[0] != pair[1]]:
+            return f"{len(places)} of {len(pairs)} differ, from token {min(places) + 1}"
+    return "same"
+
+
+def _first_difference(one: list[int], other: list[int]) -> int:
+    shared = min(len(one), len(other))
+    return next((i for i in range(shared) if one[i] != other[i]), shared)
+
+
+def _verdict(target: Target | None, subject: Standing) -> str:
+    if "error" in subject:
+        return "not measured"
+    if target is None:
+        return "no target"
+    if target.least_ratio is not None:
+        if subject.get("ratio") is None:
+            return "not measured"
+        return "met" if subject["ratio"] >= target.least_ratio else "missed"
+    value = subject["median"]
+    met = value <= target.bound if target.kind == "at most" else value < target.bound
+    return "met" if met else "missed"

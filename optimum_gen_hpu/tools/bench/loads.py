@@ -1,0 +1,87 @@
+"""Prompts as token ids. They are made once, here, so that every contender gets the same ones."""
+
+import argparse
+import random
+from statistics import NormalDist
+from typing import Any
+
+from optimum_gen_hpu.text.backend import tokenize
+from optimum_gen_hpu.text.chat import ChatEncoder
+from optimum_gen_hpu.tools.loading import naming
+
+from . import passages
+from .spec import RANDOM_MODEL
+
+Load = dict[str, Any]
+
+
+class Loads:
+    def __init__(self, args: argparse.Namespace, model: str) -> None:
+        self.args = args
+        if model == RANDOM_MODEL:  # it has no tokenizer, and its trials draw their own ids
+            return
+        from transformers import AutoTokenizer
+
+        with naming(model):
+            self._tokenizer = AutoTokenizer.from_pretrained(model)
+        self._prose = tokenize(self._tokenizer, passages.PROSE)
+
+    def prompt(self, length: int, number: int = 0) -> list[int]:
+        """Prose from a place that depends on `number`, going round as often as needed."""
+        prose = self._prose
+        ids = [prose[(number * 37 + i) % len(prose)] for i in range(length)]
+        if number * 37 >= len(prose):
+            # A start may come up again, and a shared prefix would spare the engine its prefill.
+            ids[0] = prose[number * 37 // len(prose) % len(prose)]
+        return ids
+
+    def batch(self, rows: int, prompt_tokens: int = 0, new_tokens: int = 0) -> Load:
+        prompts = [self.prompt(prompt_tokens or self.args.prompt_tokens, row) for row in range(rows)]
+        return {"prompts": prompts, "lengths": [new_tokens or self.args.new_tokens] * rows}
+
+    def mixed(self, requests: int) -> Load:
+        """Prompts of 16 to 96 tokens. Outputs have 8 to 96, and half of them at most 19."""
+        draw = random.Random(0)
+        sizes = [(draw.randint(16, 96), _output_length(draw)) for _ in range(requests)]
+        prompts = [self.prompt(length, number) for number, (length, _) in enumerate(sizes)]
+        return {"prompts": prompts, "lengths": [new for _, new in sizes]}
+
+    def ragged(self, requests: int, shortest: int, longest: int) -> Load:
+        """Prompt lengths at even quantiles of a log-normal curve, shuffled. Outputs are as in `mixed`."""
+        draw = random.Random(0)
+        scores = [NormalDist().inv_cdf((rank + 0.5) / requests) for rank in range(requests)]
+        shares = [(score - scores[0]) / (scores[-1] - scores[0]) for score in scores]
+        sizes = [round(shortest * (longest / shortest) ** share) for share in shares]
+        draw.shuffle(sizes)
+        prompts = [self.prompt(size, number) for number, size in enumerate(sizes)]
+        return {"prompts": prompts, "lengths": [_output_length(draw) for _ in sizes]}
+
+    def conversations(self, count: int, turns: int) -> Load:
+        """One system prompt of 30 tokens opens them all. Messages have 12 to 36, and replies 8 to 16."""
+        draw = random.Random(0)
+        system = self.prompt(30, count * turns)
+        listed = []
+        for turn in range(turns):
+            opening = [] if turn else system
+            numbers = range(turn * count, (turn + 1) * count)
+            messages = [opening + self.prompt(draw.randint(12, 36), number) for number in numbers]
+            listed.append({"messages": messages, "lengths": [draw.randint(8, 16) for _ in numbers]})
+        return {"turns": listed}
+
+    def summary(self) -> Load:
+        """A task for an encoder-decoder model, whose input ends with EOS."""
+        size = self.args.prompt_tokens
+        text = tokenize(self._tokenizer, passages.SUMMARY_TASK) + self.prompt(size)
+        return {"prompt": [*text[: size - 1], self._tokenizer.eos_token_id], "length": self.args.new_tokens}
+
+    def chat(self, text: str) -> Load:
+        """It ends at EOS: past that a model tends to loop, which would flatter speculation."""
+        if self._tokenizer.chat_template:
+            prompt = list(ChatEncoder(self._tokenizer).encode([{"role": "user", "content": text}]))
+        else:
+            prompt = tokenize(self._tokenizer, text)
+        return {"prompts": [prompt], "lengths": [128], "eos": True}
+
+
+def _output_length(draw: random.Random) -> int:
+    return 8 + round(88 * draw.random() ** 3)

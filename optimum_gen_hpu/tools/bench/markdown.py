@@ -1,0 +1,93 @@
+"""The results as Markdown tables."""
+
+from pathlib import Path
+
+from .comparison import Comparison, Standing
+
+EMULATED = "Emulated on the CPU: timings and memory figures say nothing about a Gaudi."
+
+
+def document(rows: list[Comparison]) -> str:
+    return "\n".join(["# Benchmark\n", summary(rows), *map(section, rows)])
+
+
+def summary(rows: list[Comparison]) -> str:
+    header = ["Scenario", "Model", "Ran on", "Ours", "Ratio", "Target", "Verdict"]
+    notice = f"{EMULATED}\n\n" if any(row["emulated"] for row in rows) else ""
+    return notice + _table(header, [_summary_cells(row) for row in rows])
+
+
+def section(row: Comparison) -> str:
+    header = ["Contender", f"Median, {row['metric']}", "Range", "Rounds", "Ratio", "Greedy tokens"]
+    table = _table(header, [_cells(line) for line in row["contenders"]])
+    target = f"Target: {row['target']}, {verdict(row)}." if row["target"] else "No target."
+    heading = f"## {row['name']}: {row['title']} ({model_name(row)}, {place(row)})"
+    return f"{heading}\n\n{table}\n{_modelled(row)}{target} Taking it took {row['wall_s']} s.\n"
+
+
+def _modelled(row: Comparison) -> str:
+    estimate = row.get("estimate")
+    if estimate is None:
+        return ""
+    if "error" in estimate:
+        return f"No estimate: {estimate['error']}. "
+    value, low, high = (number(estimate[name]) for name in ("value", "low", "high"))
+    measured = row["contenders"][0].get("median")
+    beside = "" if measured is None else f", against {number(measured)} measured"
+    return f"Ours is modelled at {value} {row['metric']} ({low} to {high}){beside}. "
+
+
+def place(row: Comparison) -> str:
+    if row["emulated"] is None:
+        return "not run"
+    ours = row["contenders"][0]
+    # One table may hold rows of several runs.
+    threads = ours.get("threads") and row["emulated"] and f"{ours['threads']} threads"
+    settings = [ours.get("dtype", "").removeprefix("torch."), ours.get("mode"), threads]
+    return ", ".join(["emulated" if row["emulated"] else ours["device"], *filter(None, settings)])
+
+
+def model_name(row: Comparison) -> str:
+    return Path(row["model"]).name
+
+
+def verdict(row: Comparison) -> str:
+    notes = [f"without {', '.join(row['absent'])}"] if row["absent"] else []
+    notes += [f"tokens differ: {', '.join(row['tokens_differ'])}"] if row["tokens_differ"] else []
+    return row["verdict"] + (f" ({'; '.join(notes)})" if notes else "")
+
+
+def number(value: float) -> str:
+    return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.3g}"
+
+
+def _summary_cells(row: Comparison) -> list[str]:
+    ours = row["contenders"][0]
+    value = f"{number(ours['median'])} {row['metric']}".removesuffix(" count") if "median" in ours else ""
+    against = ratio(ours) and f"{ratio(ours)} against {row['against']}"
+    return [row["title"], model_name(row), place(row), value, against, row["target"] or "", verdict(row)]
+
+
+def _cells(line: Standing) -> list[str]:
+    if "error" in line:
+        return [line["label"], f"did not run: {line['error']}".replace("|", "/"), "", "", "", ""]
+    rounds = len(line["samples"])
+    spread = f"{number(line['min'])} to {number(line['max'])}" if rounds > 1 else ""
+    return [
+        line["label"],
+        number(line["median"]),
+        spread,
+        str(rounds),
+        ratio(line),
+        line.get("tokens") or "",
+    ]
+
+
+def ratio(line: Standing) -> str:
+    if "growth" in line:
+        return f"{line['growth']:.2f}x the cost"
+    return "" if line.get("ratio") is None else f"{line['ratio']:.2f}x"
+
+
+def _table(header: list[str], lines: list[list[str]]) -> str:
+    return "".join(f"| {' | '.join(cells)} |\n" for cells in [header, ["---"] * len(header), *lines])

@@ -1,0 +1,43 @@
+"""Loads one contender, then answers the pool's requests until its input closes."""
+
+import json
+import os
+import sys
+import traceback
+from collections.abc import Callable
+from typing import Any, TextIO
+
+from optimum_gen_hpu.errors import first_line
+
+from .contender import Contender
+
+
+def main() -> None:
+    # Libraries print, so the replies get the real stdout to themselves.
+    replies = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)
+    contender = Contender(**json.loads(sys.argv[1]))
+    if not _answer(replies, contender.load):
+        return
+    # Only now, because the runtime must start before torch is imported.
+    from .trials import Trials
+
+    trials = Trials(contender)
+    with contender.cleanup:
+        for line in sys.stdin:
+            request = json.loads(line)
+            _answer(replies, getattr(trials, request.pop("do")), **request)
+
+
+def _answer(replies: TextIO, action: Callable[..., Any], **arguments: Any) -> bool:
+    try:
+        reply = action(**arguments) or {}
+    except Exception as error:
+        traceback.print_exc()
+        reply = {"error": f"{type(error).__name__}: {first_line(error)}"}
+    print(json.dumps(reply), file=replies, flush=True)
+    return "error" not in reply
+
+
+if __name__ == "__main__":
+    main()

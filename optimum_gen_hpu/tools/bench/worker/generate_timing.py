@@ -1,0 +1,182 @@
+"""Times `generate()`: ours, transformers' and optimum-habana's."""
+
+import os
+import time
+from typing import Any
+from unittest import mock
+
+import torch
+from transformers import StoppingCriteria, StoppingCriteriaList
+
+from optimum_gen_hpu.execution.buckets import round_up
+from optimum_gen_hpu.generation.stats import GenerationStats
+from optimum_gen_hpu.tools.bench.spec import HABANA, OURS, Measurement
+
+from .batches import by_length
+from .contender import Contender
+from .measurement import WARMUP_TOKENS, Ids, Measure, check_lengths, timed_measurement
+
+_HABANA_FLAGS = ("lazy_mode", "hpu_graphs", "limit_hpu_graphs", "trim_logits", "reuse_cache")
+# `bucket_internal` keeps the new tokens' columns out of its prefill. The one bucket is the whole cache.
+_HABANA_SHAPES = {"reuse_cache": False, "bucket_internal": True, "bucket_size": 2**20}
+_HABANA_WIDTH_STEP = 16  # so that batches of like length share a graph
+_PAD = 0
+
+
+class FirstTokenStreamer:
+    """Notes when our first token reaches the host. A stopping criterion would take us out of the graph."""
+
+    def __init__(self) -> None:
+        self.puts = 0
+        self.first = 0.0
+
+    def put(self, _: torch.Tensor) -> None:
+        self.puts += 1
+        if self.puts == 2:  # the prompt comes before it
+            self.first = time.perf_counter()
+
+    def end(self) -> None:
+        pass
+
+
+class _StepLimit(StoppingCriteria):
+    """Notes a peer's first token and ends its call. A streamer would make it wait at every token."""
+
+    def __init__(self, contender: Contender, steps: int) -> None:
+        self._contender = contender
+        self._steps = steps
+        self._calls = 0
+        self.first = 0.0
+
+    def __call__(self, *_: Any, **__: Any) -> bool:
+        self._calls += 1
+        if self._calls == 1:
+            self._contender.runtime.synchronize()
+            self.first = time.perf_counter()
+        return self._calls >= self._steps
+
+
+def options(
+    contender: Contender, sampling: dict[str, float] | None = None, eos: bool = False
+) -> dict[str, Any]:
+    """Everything is spelt out, so that no checkpoint's generation config adds work."""
+    chosen: dict[str, Any] = {"do_sample": bool(sampling), "repetition_penalty": 1.0, "pad_token_id": _PAD}
+    if sampling:
+        chosen.update(temperature=1.0, top_k=0, **sampling)
+    if contender.name not in (OURS, HABANA):
+        if not eos:
+            contender.network.generation_config.eos_token_id = None  # transformers has no `ignore_eos`
+        return chosen
+    chosen["ignore_eos"] = not eos
+    if contender.use_flash_attention:
+        chosen["use_flash_attention"] = True
+    if contender.name == HABANA:
+        chosen.update(dict.fromkeys(_HABANA_FLAGS, True))
+        # It refuses `reuse_cache` for the families that cannot allocate one.
+        chosen["reuse_cache"] = hasattr(contender.network, "allocate_kv_cache")
+    return chosen
+
+
+def inputs(contender: Contender, prompts: Ids, width: int = 0) -> dict[str, torch.Tensor]:
+    width = width or max(map(len, prompts))
+    ids = [[_PAD] * (width - len(prompt)) + prompt for prompt in prompts]
+    mask = [[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts]
+    device = contender.runtime.device
+    return {"input_ids": torch.tensor(ids).to(device), "attention_mask": torch.tensor(mask).to(device)}
+
+
+class Caller:
+    """Serves a load through `generate()`, in batches. Each ends with its longest request."""
+
+    def __init__(self, contender: Contender, settings: dict[str, Any], several_shapes: bool) -> None:
+        self._contender = contender
+        self._settings = settings
+        self._width_step = 1
+        if contender.name == HABANA and several_shapes:
+            # A reused cache has one shape, and would pad every batch to the load's longest prompt.
+            self._settings = {**settings, **_HABANA_SHAPES}
+            self._width_step = _HABANA_WIDTH_STEP
+            # Its own script sets this with those options. Without it, a graph misses the next call's cache.
+            contender.cleanup.enter_context(mock.patch.dict(os.environ, PT_HPUGRAPH_DISABLE_TENSOR_CACHE="1"))
+
+    def serve(self, prompts: Ids, lengths: list[int]) -> tuple[Ids, float]:
+        """The new tokens, and the time of the last batch's first."""
+        tokens: Ids = [[] for _ in prompts]
+        first = 0.0
+        for batch in by_length(prompts):
+            made, first = self.call([prompts[i] for i in batch], max(lengths[i] for i in batch))
+            for index, row in zip(batch, made, strict=True):
+                tokens[index] = row[: lengths[index]]
+        return tokens, first
+
+    def call(self, batch: Ids, length: int, steps: int = 0) -> tuple[Ids, float]:
+        """With `steps`, it ends early."""
+        contender = self._contender
+        steps = steps or length
+        width = round_up(max(map(len, batch)), self._width_step)
+        watch: FirstTokenStreamer | _StepLimit
+        if contender.name == OURS:
+            watch = FirstTokenStreamer()
+            observer = {"streamer": watch}
+        else:
+            watch = _StepLimit(contender, steps)
+            observer = {"stopping_criteria": StoppingCriteriaList([watch])}
+        # The limit is part of optimum-habana's shapes.
+        limit = round_up(length, self._width_step) if contender.name == HABANA else steps
+        tensors = inputs(contender, batch, width)
+        output = contender.network.generate(**tensors, **self._settings, **observer, max_new_tokens=limit)
+        return [row[width:] for row in output.tolist()], watch.first
+
+
+def generate(
+    contender: Contender,
+    prompts: Ids,
+    lengths: list[int],
+    sampling: dict[str, float] | None = None,
+    eos: bool = False,
+    lookup: int = 0,
+) -> Measure:
+    settings = options(contender, sampling, eos) | ({"prompt_lookup_num_tokens": lookup} if lookup else {})
+    batches = by_length(prompts)
+    caller = Caller(contender, settings, several_shapes=len(batches) > 1)
+
+    def run() -> Measurement:
+        started = time.perf_counter()
+        tokens, first = caller.serve(prompts, lengths)
+        total = time.perf_counter() - started
+        if not eos:
+            check_lengths(tokens, lengths)
+        sample = timed_measurement(prompts, tokens, first - started, total)
+        if contender.name == OURS:
+            sample["decode steps"] = own_stats(contender).decode_steps
+        return sample
+
+    length = max(lengths[index] for index in batches[0])
+    caller.call([prompts[index] for index in batches[0]], length, min(WARMUP_TOKENS, length))
+    return run
+
+
+def capture(contender: Contender, prompt: list[int]) -> Measure:
+    """What a call without graphs takes beyond the same call with them."""
+
+    def call() -> float:
+        started = time.perf_counter()
+        contender.network.generate(
+            **inputs(contender, [prompt]), **options(contender), max_new_tokens=WARMUP_TOKENS
+        ).tolist()
+        return time.perf_counter() - started
+
+    def run() -> Measurement:
+        contender.network.free_generation_cache()
+        cold = call()
+        captures = own_stats(contender).graph_captures
+        return {"s": (cold - call()) / captures, "captures": captures}
+
+    return run
+
+
+def own_stats(contender: Contender) -> GenerationStats:
+    stats: GenerationStats = contender.network.generation_stats
+    if stats.delegated:
+        raise RuntimeError(f"a parent's loop ran the call: {stats.delegated}")
+    return stats

@@ -1,0 +1,58 @@
+"""Runs a load through our `generate()`, one batch after another."""
+
+import torch
+from transformers import PreTrainedModel
+
+from optimum_gen_hpu.execution.plans import CacheSize
+from optimum_gen_hpu.execution.runner import Decoder
+from optimum_gen_hpu.generation.enable import enable
+from optimum_gen_hpu.generation.mixin import SESSION
+from optimum_gen_hpu.generation.session import Session
+from optimum_gen_hpu.models.backends.base import Adapter
+from optimum_gen_hpu.runtime.device import Runtime
+
+from .model import not_modelled
+from .run import Run
+from .runner import WeightlessDecoder
+
+
+class _WeightlessSession(Session):
+    def __init__(self, run: Run) -> None:
+        super().__init__()
+        self._run = run
+
+    def new_decoder(self, runtime: Runtime, adapter: Adapter, size: CacheSize) -> Decoder:
+        decoder = WeightlessDecoder(runtime, adapter, size, self._run)
+        self._run.adapter = adapter
+        self._run.memory.kv_cache = max(self._run.memory.kv_cache, decoder.bytes)
+        return decoder
+
+
+def run_generate(model: PreTrainedModel, runtime: Runtime, kv_cache_dtype: str, run: Run) -> None:
+    session = _WeightlessSession(run)
+    vars(enable(model))[SESSION] = session
+    session.notice_changes(model, runtime)
+    if isinstance(refusal := session.adapter(model, runtime), str):
+        raise not_modelled(refusal)
+    load = run.load
+    vocab_size = model.config.get_text_config().vocab_size
+    for batch in load.batches:
+        prompts = [torch.tensor(load.prompt(request, vocab_size)) for request in batch]
+        ids = torch.nn.utils.rnn.pad_sequence(prompts, True, padding_value=-1, padding_side="left")
+        run.request_in = batch.__getitem__
+        run.sent.update(dict.fromkeys(batch, run.timeline.now))
+        try:
+            model.generate(
+                input_ids=ids.clamp(min=0),
+                attention_mask=(ids >= 0).long(),
+                max_new_tokens=max(load.lengths[request].output for request in batch),
+                pad_token_id=0,
+                kv_cache_dtype=kv_cache_dtype,
+                **load.generate_options,
+            )
+        except MemoryError:
+            run.shortage = "the weights leave too little for a batch's KV cache"
+            return
+        if reason := model.generation_stats.delegated:
+            raise not_modelled(reason)
+    run.note_peak()

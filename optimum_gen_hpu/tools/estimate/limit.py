@@ -1,0 +1,74 @@
+"""The least time that a run's passes could take at the same efficiencies, with no padding and no copy."""
+
+import functools
+from collections import Counter
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from optimum_gen_hpu.emulator.weightless.fusion import Fusion, Role
+from optimum_gen_hpu.engine.memory import query_heads
+from optimum_gen_hpu.execution.plans import Prefill, Shape, Step
+from optimum_gen_hpu.models.backends.base import Adapter
+
+from .prices import Prices
+from .timeline import STEP, Work
+
+
+class Need(NamedTuple):
+    """The part of a pass that is not padding."""
+
+    work: Work
+    shape: Shape
+    tokens: int
+    pairs: dict[int | None, int]  # of a query and a key that it attends to, in one layer with this window
+
+    @classmethod
+    def of(cls, plan: Prefill | Step, work: Work, windows: Collection[int | None]) -> "Need":
+        if isinstance(plan, Prefill):
+            starts = np.array([chunk.start for chunk in plan.chunks], np.int64)
+            ends = np.array([chunk.start + len(chunk.tokens) for chunk in plan.chunks], np.int64)
+        else:
+            starts = np.array([row.first for row in plan.rows if row.blocks], np.int64)
+            ends = starts + 1
+        pairs = {window: _pairs(ends, window) - _pairs(starts, window) for window in windows}
+        return cls(work, plan.shape, int((ends - starts).sum()), pairs)
+
+
+def limit_seconds(needs: Sequence[Need], adapter: Adapter, prices: Prices) -> float:
+    """A step reads the weights and the live keys and values once, or does its FLOPs, whichever is slower.
+
+    The prompts that were launched since the step before count as part of it, so they read no weights.
+    """
+    layers = Counter(adapter.cache_shapes)
+    heads = query_heads(adapter) if layers else 0
+    weight_products = functools.cache(functools.partial(_weight_products, prices=prices))
+    total = 0.0
+    computing = 0.0
+    for number, need in enumerate(needs, 1):
+        read_bytes, seconds = weight_products(need.work)
+        computing += seconds * need.tokens / (need.shape.rows * need.shape.width)
+        for shape, count in layers.items():
+            pairs = count * need.pairs[shape.window]
+            flops = 2 * heads * (shape.key_size + (shape.value_size or shape.key_size)) * pairs
+            computing += prices.matrix_seconds(flops, shape.in_fp8)
+            read_bytes += shape.bytes_per_token * pairs if need.work.stage == STEP else 0
+        if need.work.stage == STEP or number == len(needs):
+            total += max(computing, prices.memory_seconds(read_bytes))
+            computing = 0.0
+    return total
+
+
+def _weight_products(work: Work, prices: Prices) -> tuple[int, float]:
+    """The bytes of weights that they read, and the seconds that their FLOPs take."""
+    kernels = (kernel for recipe in work.recipes for kernel in recipe.kernels[Fusion.MOST].elements())
+    products = [kernel for kernel in kernels if kernel.role is Role.PRODUCT and kernel.weight_bytes]
+    seconds = sum(prices.matrix_seconds(kernel.flops, kernel.is_fp8) for kernel in products)
+    return sum(kernel.weight_bytes for kernel in products), seconds
+
+
+def _pairs(lengths: np.ndarray, window: int | None) -> int:
+    """In sequences of these lengths."""
+    rising = lengths if window is None else np.minimum(lengths, window)
+    return int((rising * (rising + 1) // 2 + (lengths - rising) * rising).sum())

@@ -1,0 +1,144 @@
+"""The decoder on a weightless card. It runs each kind of launch once, and then only notes it."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+from torch import Tensor
+
+from optimum_gen_hpu.cache.blocks import BlockCopy, BlockMoves
+from optimum_gen_hpu.execution.plans import CacheSize, Prefill, Step
+from optimum_gen_hpu.execution.results import Prefilled, Sampled, Token
+from optimum_gen_hpu.execution.runner import Decoder, Launch, Sampling
+from optimum_gen_hpu.models.backends.base import Adapter, DecoderOnlyAdapter
+from optimum_gen_hpu.models.media import Media
+from optimum_gen_hpu.models.patches.overrides import Overrides
+from optimum_gen_hpu.runtime.device import Runtime
+from optimum_gen_hpu.sampling.finish import Finish
+from optimum_gen_hpu.sampling.hooks import Hooks
+from optimum_gen_hpu.sampling.masking import Masks
+from optimum_gen_hpu.sampling.rows import Row
+from optimum_gen_hpu.sampling.variant import Variant
+
+from .limit import Need
+from .repeats import repeat_layers
+from .run import Run
+from .timeline import CACHE, PREFILL, SAMPLER, STEP, Work
+
+T = TypeVar("T")
+
+
+@dataclass
+class _Pending(Generic[T]):
+    read: Callable[[], T]
+
+    def wait(self) -> T:
+        return self.read()
+
+
+class WeightlessDecoder(Decoder):
+    """Each sequence ends after the new tokens that the load gives it, as if it had reached its EOS."""
+
+    def __init__(
+        self, runtime: Runtime, adapter: Adapter, size: CacheSize, run: Run, one_rank_samples: bool = False
+    ) -> None:
+        self.one_rank_samples = one_rank_samples
+        super().__init__(runtime, adapter, size)
+        self.run = run
+        self._works: dict[Hashable, Work] = {}
+        self._windows = adapter.windows_read
+        self._requests: dict[int, int] = {}  # by slot
+        self._tokens_left: dict[int, int] = {}  # by slot
+
+    def insert(
+        self, rows: dict[int, Row], variant: Variant, idle: Sequence[int] = (), padding: int = 0
+    ) -> None:
+        for slot, row in rows.items():
+            self._requests[slot] = self.run.request_in(slot)
+            self._tokens_left[slot] = self.run.load.lengths[self._requests[slot]].output - row.generated
+        count = len(rows) + len(idle) + padding
+        self._launch(PREFILL, (count, variant), functools.partial(super().insert, {}, variant, (), count))
+
+    def copy_blocks(self, copy: BlockCopy | BlockMoves, launch: Launch) -> None:
+        self._launch(
+            CACHE,
+            type(copy).__name__,
+            functools.partial(super().copy_blocks, copy, _uncaptured(launch)),
+            launch,
+        )
+
+    def prefill(
+        self,
+        plan: Prefill,
+        launch: Launch,
+        targets: Sequence[int],
+        rows: int,
+        embeds: Tensor | None = None,
+        media: Sequence[Media | None] = (),
+    ) -> Any:
+        body = functools.partial(super().prefill, plan, _uncaptured(launch), targets, rows)
+        work = self._launch(PREFILL, (plan.shape, plan.is_last, rows, bool(plan.chunks)), body, launch)
+        self.run.needs.append(Need.of(plan, work, self._windows))
+        launched = self.run.timeline.now
+
+        def read() -> Prefilled:
+            self.run.timeline.wait(launched)
+            return Prefilled([True] * plan.shape.rows, [])
+
+        return _Pending(read)
+
+    def step(self, plan: Step, launch: Launch) -> None:
+        work = self._launch(
+            STEP, plan.shape, functools.partial(super().step, plan, _uncaptured(launch)), launch
+        )
+        self.run.needs.append(Need.of(plan, work, self._windows))
+
+    def sample(
+        self, plan: Sampling, launch: Launch, hooks: Hooks | None = None, masks: Masks | None = None
+    ) -> Any:
+        body = functools.partial(super().sample, plan._replace(draws=[]), _uncaptured(launch))
+        stage = SAMPLER if _captures(launch) else PREFILL
+        self._launch(stage, self.sampler_kind(plan), body, launch)
+        run = self.run
+        launched = run.timeline.now
+        tokens = [self._draw(draw.slot) for draw in plan.draws]
+        answered = [self._requests[draw.slot] for draw, own in zip(plan.draws, tokens, strict=True) if own]
+
+        def read() -> Sampled:
+            run.timeline.wait(launched, len(answered))
+            for request in answered:
+                run.first_token.setdefault(request, run.timeline.now)
+            run.last_token.update(dict.fromkeys(answered, run.timeline.now))
+            return Sampled(tokens, {}, {})
+
+        return _Pending(read)
+
+    def _draw(self, slot: int) -> list[Token]:
+        self._tokens_left[slot] -= 1
+        left = self._tokens_left[slot]
+        return [] if left < 0 else [Token(0, Finish.RUNNING if left else Finish.STOP)]
+
+    def _launch(
+        self, stage: str, kind: Hashable, body: Callable[[], object], launch: Launch | None = None
+    ) -> Work:
+        key = stage, kind
+        if key not in self._works:
+            card = self.run.card
+            card.take_recipes()
+            with Overrides() as overrides:
+                if isinstance(self.adapter, DecoderOnlyAdapter):
+                    repeat_layers(card, self.adapter.repeated_layers, overrides)
+                body()
+            self._works[key] = Work(stage, card.take_recipes(), launch is not None and _captures(launch))
+        self.run.timeline.launch(self._works[key])
+        return self._works[key]
+
+
+def _captures(launch: Launch) -> bool:
+    return not launch.wrapper_kwargs.get("bypass_hpu_graphs")
+
+
+def _uncaptured(launch: Launch) -> Launch:
+    return dataclasses.replace(launch, wrapper_kwargs={"bypass_hpu_graphs": True})

@@ -1,0 +1,77 @@
+"""What is to be estimated, and the run that counts its work."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+import torch
+from transformers import PretrainedConfig
+
+from optimum_gen_hpu import runtime as runtimes
+from optimum_gen_hpu.cache.blocks import DEFAULT_BLOCK_SIZE
+from optimum_gen_hpu.emulator.weightless.card import weightless_card
+from optimum_gen_hpu.engine.sizes import EngineSizes
+from optimum_gen_hpu.execution.buckets import DEFAULT_CHUNK_SIZE
+from optimum_gen_hpu.models.backends.select import why_not_static
+from optimum_gen_hpu.runtime.device import Runtime
+
+from .cards import CARDS
+from .engine_loop import count_warmup, run_engine
+from .generate_loop import run_generate
+from .habana_loop import habana_model, run_habana
+from .loads import ENGINE, GENERATE, HABANA, Load
+from .model import first_of, not_modelled, placed_model
+from .run import Memory, Run
+
+
+@dataclass(frozen=True)
+class Setup:
+    config: PretrainedConfig
+    card: str = "gaudi2"
+    cards: int = 1
+    quantization: str | None = None
+    kv_cache_dtype: str = "auto"
+    loop: str = ENGINE
+    block_size: int = DEFAULT_BLOCK_SIZE
+    chunk_size: int = DEFAULT_CHUNK_SIZE
+    trust_remote_code: bool = False
+    habana_flags: Mapping[str, int] | None = None
+
+
+def count_work(setup: Setup, load: Load, with_warmup: bool = False) -> Run:
+    """The runtime must be the emulator, in lazy mode."""
+    if setup.config.is_encoder_decoder:
+        raise ValueError("Only decoders can be estimated, and this is an encoder-decoder model.")
+    memory = Memory(CARDS[setup.card].memory)
+    to_fp8 = setup.quantization == "fp8"
+    with first_of(setup.cards), _on_meta() as runtime, weightless_card(memory.total) as card:
+        if setup.loop == HABANA:
+            model = habana_model(setup.config, to_fp8, setup.trust_remote_code)
+        else:
+            model = placed_model(setup.config, runtime, setup.cards, to_fp8, setup.trust_remote_code)
+            if reason := why_not_static(model):
+                raise not_modelled(reason)
+        card.start(weights=[*model.parameters(), *model.buffers()])
+        memory.weights = card.allocated
+        run = Run(card, load, memory)
+        if memory.weights > memory.total:
+            run.shortage = f"the weights take {memory.weights / 1e9:.1f} GB"
+        elif setup.loop == HABANA:
+            run_habana(model, setup.habana_flags, run)
+        elif setup.loop == GENERATE:
+            run_generate(model, runtime, setup.kv_cache_dtype, run)
+        else:
+            wanted = EngineSizes.wanted(load.batch_size, load.context, setup.block_size, setup.chunk_size)
+            core = run_engine(model, runtime, wanted, setup.kv_cache_dtype, run)
+            run.warmup = count_warmup(core) if core and with_warmup else None
+    return run
+
+
+@contextlib.contextmanager
+def _on_meta() -> Iterator[Runtime]:
+    runtime = runtimes.init("cpu", "lazy")
+    runtime.device = torch.device("meta")
+    try:
+        yield runtime
+    finally:
+        runtime.device = None

@@ -1,0 +1,122 @@
+"""--peft_model: the model and the tokenizer that PEFT's own loader would give, on our base model."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import re
+import tempfile
+from typing import TYPE_CHECKING, Any
+
+from optimum_gen_hpu.errors import UsageError
+from optimum_gen_hpu.tools.loading import naming
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+_KEY = re.compile(
+    r"(?:base_model\.model\.)?(?P<path>.+?)(?P<rest>\.(lora_|base_layer\.|modules_to_save\.|original_module\.|token_adapter\.).*|\.\w+)"
+)
+
+
+def with_adapter(
+    args: argparse.Namespace, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase
+) -> PreTrainedModel:
+    from peft import PeftModel
+
+    from optimum_gen_hpu.models.families import is_gaudi_class
+    from optimum_gen_hpu.models.quant.weights import is_quantized
+
+    with naming(args.peft_model), tempfile.TemporaryDirectory() as scratch:
+        source = _with_own_paths(args, model, scratch)
+        if tokenizer.name_or_path == args.peft_model:
+            _fit_embeddings(source, args.token, model, len(tokenizer))
+        try:
+            tuned = PeftModel.from_pretrained(model, source, token=args.token, torch_device="cpu")
+        except RuntimeError as error:
+            if "size mismatch" not in str(error):
+                raise
+            raise ValueError(
+                f"its shapes do not fit {args.model_name_or_path}. "
+                "If it was trained with added tokens, save its tokenizer beside it"
+            ) from error
+    if hasattr(tuned, "merge_and_unload"):
+        if is_quantized(model):
+            return tuned  # rounding a merged weight would lose most of the adapter
+        _untie_adapted_embeddings(model)
+        return tuned.merge_and_unload()
+    # Prompt learning adds inputs, not weights, and PEFT feeds them in a way that only stock classes expect.
+    if is_gaudi_class(model):
+        raise UsageError("--peft_model: an adapter that cannot be merged needs --model_classes transformers")
+    # PEFT feeds one new token per step, from ids, so it loses drafts and cannot take embeddings.
+    for name in ("assistant_model", "lookup_tokens", "input_embeds"):
+        if getattr(args, name, None):
+            raise UsageError(f"--peft_model: an adapter that cannot be merged does not work with --{name}")
+    return tuned
+
+
+def _with_own_paths(args: argparse.Namespace, model: PreTrainedModel, scratch: str) -> str:
+    """The adapter, or a copy in `scratch` if it was trained on another class of the checkpoint.
+
+    PEFT would pass over the weights whose paths it does not find, and give the base model's tokens.
+    """
+    from peft import PeftConfig, load_peft_weights
+    from safetensors.torch import save_file
+
+    from optimum_gen_hpu.models.lora.files import setting_for
+    from optimum_gen_hpu.models.lora.names import paths_in
+
+    config: Any = PeftConfig.from_pretrained(args.peft_model, token=args.token)
+    if config.peft_type != "LORA":
+        return str(args.peft_model)
+    weights = load_peft_weights(args.peft_model, "cpu", token=args.token)
+    keys = [match for key in weights if (match := _KEY.fullmatch(key))]
+    own = paths_in(model, {key["path"] for key in keys}) if keys else {}
+    modules = dict(model.named_modules(remove_duplicate=False))
+    adapted = {key["path"] for key in keys if key["rest"].startswith(".lora_")} & own.keys()
+    for path in sorted(own[path] for path in adapted):
+        if path not in modules and not re.search("expert|moe", path):  # PEFT converts 4.55's experts itself
+            raise ValueError(f"it changes `{path}`, which this model does not have")
+    if all(key[0] == f"base_model.model.{own.get(key['path'])}{key['rest']}" for key in keys):
+        return str(args.peft_model)
+    keys = [key for key in keys if key["path"] in own]
+    renamed = {f"base_model.model.{own[key['path']]}{key['rest']}": weights[key[0]] for key in keys}
+    save_file(renamed, os.path.join(scratch, "adapter_model.safetensors"))
+    for name, pattern in (("r", "rank_pattern"), ("lora_alpha", "alpha_pattern")):
+        setattr(
+            config, pattern, {own[path]: setting_for(vars(config), name, pattern, path) for path in adapted}
+        )
+    config.target_modules = [
+        own[path] for path in adapted if "experts" not in path or not config.target_parameters
+    ]
+    config.exclude_modules = config.layers_to_transform = config.layers_pattern = None
+    config.save_pretrained(scratch)
+    return scratch
+
+
+def _fit_embeddings(source: str, token: str | None, model: PreTrainedModel, tokens: int) -> None:
+    """To the size that the adapter was trained with, if it added tokens.
+
+    Only the embeddings that it brings can tell: training may drop a base's spare rows, or round the size up.
+    """
+    from peft import load_peft_weights
+
+    embeddings = model.get_input_embeddings()
+    layers = (embeddings, model.get_output_embeddings())
+    keys = {f"base_model.model.{name}.weight" for name, layer in model.named_modules() if layer in layers}
+    weights = load_peft_weights(source, "cpu", token=token)
+    saved = (len(weight) for key, weight in weights.items() if key.replace(".base_layer.", ".") in keys)
+    rows = next(saved, max(tokens, len(embeddings.weight)))
+    if rows != len(embeddings.weight):
+        model.resize_token_embeddings(rows)
+
+
+def _untie_adapted_embeddings(model: PreTrainedModel) -> None:
+    """Merging into a weight that the embeddings and the LM head share would change both."""
+    import torch
+
+    layers = (model.get_input_embeddings(), model.get_output_embeddings())
+    adapted = [layer.get_base_layer() for layer in layers if hasattr(layer, "get_base_layer")]
+    if adapted and layers[0].weight is layers[1].weight:
+        adapted[0].weight = torch.nn.Parameter(adapted[0].weight.detach().clone(), requires_grad=False)
+        model.config.tie_word_embeddings = False
