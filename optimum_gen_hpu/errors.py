@@ -1,4 +1,6 @@
-"""What the tools share in reporting a mistake."""
+"""How the package tells a user that something is wrong, or is done another way than was asked."""
+
+import logging
 
 
 class UsageError(ValueError):
@@ -7,3 +9,19 @@ class UsageError(ValueError):
 
 def first_line(message: object) -> str:
     return str(message).strip().partition("\n")[0]
+
+
+logger = logging.getLogger("optimum_gen_hpu")
+PLEASE_REPORT = "Please open an issue with this line and the output of `optimum-gen-hpu doctor --json`"
+
+
+class Notices:
+    """Says each message once."""
+
+    def __init__(self) -> None:
+        self._said: set[str] = set()
+
+    def say(self, message: str) -> None:
+        if message not in self._said:
+            self._said.add(message)
+            logger.warning("optimum-gen-hpu: %s", message)

@@ -14,20 +14,18 @@ from transformers.models.auto import modeling_auto
 
 from optimum_gen_hpu import runtime as runtimes
 from optimum_gen_hpu.compat import versions
+from optimum_gen_hpu.errors import logger
 from optimum_gen_hpu.generation.enable import enable
 from optimum_gen_hpu.models.parallel.plan import check_heads, plan_of, prepare_shares, whole_weights
 from optimum_gen_hpu.models.parallel.shares import Shares
 from optimum_gen_hpu.models.quant.weights import is_quantized
-from optimum_gen_hpu.notices import logger
 from optimum_gen_hpu.params import PARALLEL_STRATEGIES, QUANTIZATIONS, check_choice
 from optimum_gen_hpu.runtime import ranks
-from optimum_gen_hpu.runtime.launcher import check_launched
+from optimum_gen_hpu.runtime.process import check_launched
 
 from . import convert
-from .deferred import Deferred
-from .files import TensorFiles
-from .formats import read_entries
-from .placing import Placer
+from .formats import TensorFiles, read_entries
+from .placing import Deferred, Placer
 from .schemes import Scheme, UnknownScheme, scheme_of
 
 _WORTH_MENTIONING = 0.1  # of a model's weights

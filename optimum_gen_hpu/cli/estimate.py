@@ -87,7 +87,7 @@ def execute(args: argparse.Namespace) -> None:
     start_emulator()
     from transformers import AutoConfig
 
-    from optimum_gen_hpu.models.positions import static_limit
+    from optimum_gen_hpu.models.families import static_limit
     from optimum_gen_hpu.tools.estimate.report import price
     from optimum_gen_hpu.tools.estimate.setup import Setup, count_work
 

@@ -11,8 +11,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from types import ModuleType
 
-from optimum_gen_hpu.runtime.launcher import note_failure
-from optimum_gen_hpu.runtime.signals import block_sigpipe
+from optimum_gen_hpu.runtime.process import block_sigpipe, note_failure
 from optimum_gen_hpu.tools.loading import installed_version
 
 from .errors import OneLineParser, exit_status

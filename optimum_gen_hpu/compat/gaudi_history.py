@@ -21,7 +21,7 @@ from transformers.generation.streamers import BaseStreamer
 from optimum_gen_hpu.generation.endings import Criterion, Verdict, WrappedCriterion, is_a
 from optimum_gen_hpu.generation.padding import without_padding
 from optimum_gen_hpu.runtime.device import Runtime
-from optimum_gen_hpu.sampling.ngrams import block_ngrams
+from optimum_gen_hpu.sampling.history import block_ngrams
 
 Processor = Callable[[Tensor, Tensor], Tensor]
 

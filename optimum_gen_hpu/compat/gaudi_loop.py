@@ -16,15 +16,14 @@ from transformers import Cache, GenerationConfig, PreTrainedModel
 from transformers.generation import StoppingCriteriaList
 from transformers.utils import ModelOutput
 
+from optimum_gen_hpu.errors import Notices
 from optimum_gen_hpu.generation.call import CACHE_NAMES, ONE_TOKEN_A_STEP, GenerateCall
-from optimum_gen_hpu.generation.controls import IN_GRAPH
+from optimum_gen_hpu.generation.controls import IN_GRAPH, default_new_tokens
 from optimum_gen_hpu.generation.endings import Criterion, Endings, Verdict, WrappedCriterion, is_a
-from optimum_gen_hpu.generation.lengths import default_new_tokens
 from optimum_gen_hpu.models import families
 from optimum_gen_hpu.models.code import is_graph_wrapped
 from optimum_gen_hpu.models.moe.layers import find_blocks
 from optimum_gen_hpu.models.patches.overrides import Arguments, Overrides
-from optimum_gen_hpu.notices import Notices
 from optimum_gen_hpu.runtime.device import Runtime
 
 from . import gaudi_faults, unpatched

@@ -16,8 +16,16 @@ from torch import nn
 from transformers import PretrainedConfig, PreTrainedModel
 from transformers.generation import GenerationMixin, utils
 
-from optimum_gen_hpu.models.bridge_marks import attributes, copy_hooks, hooks
-from optimum_gen_hpu.models.code import forward_code, has_patches, home_of, is_library_code, is_users_code
+from optimum_gen_hpu.models.code import (
+    attributes,
+    copy_hooks,
+    forward_code,
+    has_patches,
+    home_of,
+    hooks,
+    is_library_code,
+    is_users_code,
+)
 from optimum_gen_hpu.models.families import is_gaudi_class, is_library_class
 
 _SUFFIX = "_unpatched"

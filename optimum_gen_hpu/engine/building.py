@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 from transformers import PreTrainedModel
 
+from optimum_gen_hpu.errors import Notices, logger
 from optimum_gen_hpu.execution.plans import CacheSize
 from optimum_gen_hpu.execution.runner import Decoder, Launch
 from optimum_gen_hpu.execution.self_check import without_failed_graphs
 from optimum_gen_hpu.models.backends.base import Adapter, Speedup
-from optimum_gen_hpu.notices import Notices, logger
 from optimum_gen_hpu.runtime.device import Runtime
 from optimum_gen_hpu.runtime.ranks import Ranks
 

@@ -6,6 +6,7 @@ from transformers import PretrainedConfig, PreTrainedModel
 from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES, MODEL_MAPPING_NAMES
 
 from optimum_gen_hpu import runtime as runtimes
+from optimum_gen_hpu.errors import Notices
 from optimum_gen_hpu.execution.runner import Launch
 from optimum_gen_hpu.execution.self_check import self_check
 from optimum_gen_hpu.models.backends.base import Adapter
@@ -13,7 +14,6 @@ from optimum_gen_hpu.models.backends.fp8_cache import with_fp8_cache
 from optimum_gen_hpu.models.backends.select import generating_model, make_adapter, why_not_static
 from optimum_gen_hpu.models.families import has_dtensors, is_gaudi_class, is_sharded
 from optimum_gen_hpu.models.inspect.description import NotCapturable
-from optimum_gen_hpu.notices import Notices
 from optimum_gen_hpu.runtime import ranks
 
 _ENCODER = "it is an encoder, which gives embeddings or classes and generates no text"

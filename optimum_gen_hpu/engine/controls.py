@@ -13,8 +13,7 @@ from optimum_gen_hpu.params import (
     SamplingParams,
 )
 from optimum_gen_hpu.sampling.draw import fresh_seed
-from optimum_gen_hpu.sampling.rows import Controls, Row, RowBuilder
-from optimum_gen_hpu.sampling.variant import Variant
+from optimum_gen_hpu.sampling.rows import Controls, Row, RowBuilder, Variant
 from optimum_gen_hpu.text.prompts import PromptEncoder
 
 # Every mix of requests runs one of four samplers, so that warm-up can capture them all. A mask is

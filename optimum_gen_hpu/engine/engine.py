@@ -15,11 +15,11 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from optimum_gen_hpu import checks
 from optimum_gen_hpu import runtime as runtimes
 from optimum_gen_hpu.cache.blocks import DEFAULT_BLOCK_SIZE
+from optimum_gen_hpu.errors import Notices
 from optimum_gen_hpu.execution.buckets import DEFAULT_CHUNK_SIZE
 from optimum_gen_hpu.execution.runner import Launch
 from optimum_gen_hpu.models.backends.base import ModelOptions
-from optimum_gen_hpu.models.positions import static_limit
-from optimum_gen_hpu.notices import Notices
+from optimum_gen_hpu.models.families import static_limit
 from optimum_gen_hpu.params import (
     DEFAULT_ASSISTANT_TOKENS,
     KV_CACHE_DTYPES,

@@ -14,6 +14,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from optimum_gen_hpu.cache.blocks import BlockCopy, BlockMoves
+from optimum_gen_hpu.errors import Notices
 from optimum_gen_hpu.execution.plans import CacheSize, Prefill, Step
 from optimum_gen_hpu.execution.results import PendingCheck
 from optimum_gen_hpu.execution.runner import Decoder, Launch
@@ -21,11 +22,10 @@ from optimum_gen_hpu.execution.self_check import without_failed_graphs
 from optimum_gen_hpu.models.backends.base import Adapter, ModelOptions
 from optimum_gen_hpu.models.lora.bank import Factors, LoraRows
 from optimum_gen_hpu.models.media import Media
-from optimum_gen_hpu.notices import Notices
 from optimum_gen_hpu.runtime import PassCounters
 from optimum_gen_hpu.runtime.device import Runtime
 from optimum_gen_hpu.runtime.ranks import RankLost, Ranks
-from optimum_gen_hpu.sampling.variant import Variant
+from optimum_gen_hpu.sampling.rows import Variant
 
 from .checked_model import verified_adapter
 from .lora import Lora, Loras

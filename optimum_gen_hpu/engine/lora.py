@@ -10,9 +10,8 @@ import torch
 from optimum_gen_hpu.execution.buckets import doubling
 from optimum_gen_hpu.models.backends.base import Adapter
 from optimum_gen_hpu.models.lora.bank import Factors, LoraBank, LoraRows, Target, bytes_per_line
-from optimum_gen_hpu.models.lora.files import rank_of, read_lora
-from optimum_gen_hpu.models.lora.names import paths_in
-from optimum_gen_hpu.models.lora.targets import find_targets, has_peft_layers, why_no_target
+from optimum_gen_hpu.models.lora.files import paths_in, rank_of, read_lora
+from optimum_gen_hpu.models.lora.layers import find_targets, has_peft_layers, why_no_target
 from optimum_gen_hpu.models.parallel.shares import share_of
 from optimum_gen_hpu.params import check_range
 from optimum_gen_hpu.runtime.device import Runtime

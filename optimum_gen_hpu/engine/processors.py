@@ -10,8 +10,7 @@ from torch import Tensor
 from transformers import LogitsProcessor
 
 from optimum_gen_hpu.runtime.device import Runtime
-from optimum_gen_hpu.sampling.hooks import Hooks
-from optimum_gen_hpu.sampling.processors import Processor, ProcessorGroup, name_of, run_processors
+from optimum_gen_hpu.sampling.hooks import Hooks, Processor, ProcessorGroup, name_of, run_processors
 
 from .sample import Sample
 

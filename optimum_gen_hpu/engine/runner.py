@@ -18,8 +18,8 @@ from optimum_gen_hpu.models.lora.bank import LoraRows
 from optimum_gen_hpu.params import LONGEST_MATCH
 from optimum_gen_hpu.runtime.device import Readback
 from optimum_gen_hpu.sampling.hooks import Hooks
-from optimum_gen_hpu.sampling.masking import Constrained, masks_for
-from optimum_gen_hpu.sampling.variant import Variant
+from optimum_gen_hpu.sampling.masks import Constrained, masks_for
+from optimum_gen_hpu.sampling.rows import Variant
 
 from .controls import VARIANTS
 from .lora import Loras

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from optimum_gen_hpu.cache.blocks import blocks_for
+from optimum_gen_hpu.errors import Notices
 from optimum_gen_hpu.execution.buckets import Buckets
 from optimum_gen_hpu.execution.drafts.backoff import draft_counts
 from optimum_gen_hpu.execution.planning import SHORT_ROW, PrefillPlanner, StepPlanner
 from optimum_gen_hpu.execution.plans import CacheSize
-from optimum_gen_hpu.notices import Notices
 
 if TYPE_CHECKING:  # it needs torch, and the scheduler does not
     from optimum_gen_hpu.models.backends.base import Adapter

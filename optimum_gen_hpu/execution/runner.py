@@ -25,15 +25,13 @@ from optimum_gen_hpu.runtime.device import Readback, Runtime
 from optimum_gen_hpu.runtime.graphs import GraphCache
 from optimum_gen_hpu.runtime.kernels import without_autocast
 from optimum_gen_hpu.sampling.beams import advance_beams
-from optimum_gen_hpu.sampling.draw import UniformStream
+from optimum_gen_hpu.sampling.draw import UniformStream, top_logprobs
 from optimum_gen_hpu.sampling.finish import SamplerKind, finish_pass
 from optimum_gen_hpu.sampling.hooks import GRAMMAR, TOTAL, Hooks, StageTimer
-from optimum_gen_hpu.sampling.logprobs import top_logprobs
-from optimum_gen_hpu.sampling.masking import MaskBuffers, Masks
-from optimum_gen_hpu.sampling.rows import Row
+from optimum_gen_hpu.sampling.masks import MaskBuffers, Masks
+from optimum_gen_hpu.sampling.rows import Row, Variant
 from optimum_gen_hpu.sampling.state import State
 from optimum_gen_hpu.sampling.stop_strings import StopAutomaton
-from optimum_gen_hpu.sampling.variant import Variant
 
 from .passes import Passes, PrefillKind
 from .plans import CacheSize, Prefill, Step

@@ -6,7 +6,7 @@ import numpy as np
 
 from optimum_gen_hpu.models.patches.head import HeadTap
 from optimum_gen_hpu.runtime.device import Readback, Runtime
-from optimum_gen_hpu.sampling.logprobs import top_logprobs
+from optimum_gen_hpu.sampling.draw import top_logprobs
 
 from .buckets import round_up
 from .plans import Chunk

@@ -14,24 +14,20 @@ from torch import Tensor
 
 from optimum_gen_hpu.cache.blocks import BlockMoves
 from optimum_gen_hpu.cache.storage import VALUES
-from optimum_gen_hpu.models.backends.base import Adapter, Speedup
-from optimum_gen_hpu.models.backends.batch import Batch
+from optimum_gen_hpu.errors import PLEASE_REPORT, Notices
+from optimum_gen_hpu.models.backends.base import Adapter, Batch, Speedup
 from optimum_gen_hpu.models.backends.seq2seq import Seq2SeqAdapter
-from optimum_gen_hpu.models.families import rank_count
+from optimum_gen_hpu.models.families import rank_count, without_adapter_names
 from optimum_gen_hpu.models.inspect.description import NotCapturable
 from optimum_gen_hpu.models.inspect.reference import LENGTH, Reference
 from optimum_gen_hpu.models.patches.overrides import Overrides
-from optimum_gen_hpu.models.peft_hooks import without_adapter_names
-from optimum_gen_hpu.notices import PLEASE_REPORT, Notices
 from optimum_gen_hpu.runtime import PassCounters
 from optimum_gen_hpu.runtime.collectives import all_reduce
 from optimum_gen_hpu.runtime.device import Readback, Runtime
-from optimum_gen_hpu.runtime.failures import recover
-from optimum_gen_hpu.runtime.out_of_memory import DeviceOutOfMemoryError, explaining_out_of_memory
+from optimum_gen_hpu.runtime.failures import DeviceOutOfMemoryError, explaining_out_of_memory, recover
 from optimum_gen_hpu.runtime.tracing import end_region
 from optimum_gen_hpu.sampling.draw import uniforms
-from optimum_gen_hpu.sampling.rows import Row
-from optimum_gen_hpu.sampling.variant import Variant
+from optimum_gen_hpu.sampling.rows import Row, Variant
 
 from .planning import unpadded
 from .plans import CacheSize, Chunk, Prefill, Shape, Step, StepRow

@@ -16,10 +16,10 @@ from optimum_gen_hpu.runtime.device import Runtime
 from optimum_gen_hpu.sampling.finish import Finish
 from optimum_gen_hpu.sampling.hooks import Breakdown
 
-from .chat.returned import ReturnedCache
 from .prompt_scores import PromptScores
 from .recorder import Recorder
 from .request import GenerateRequest
+from .returned_cache import ReturnedCache
 from .stats import GenerationStats
 
 

@@ -14,26 +14,23 @@ from transformers.utils import ModelOutput
 
 from optimum_gen_hpu.checks import id_list
 from optimum_gen_hpu.compat import gaudi_loop, unpatched, versions
-from optimum_gen_hpu.errors import first_line
+from optimum_gen_hpu.errors import Notices, first_line
 from optimum_gen_hpu.models import families
+from optimum_gen_hpu.models.families import rope_switch, static_limit, why_padding_counts
 from optimum_gen_hpu.models.inspect.description import NotCapturable
-from optimum_gen_hpu.models.patches.fallback_forms import WithoutFallbacks
+from optimum_gen_hpu.models.patches.forms import RealForms, WithoutFallbacks
 from optimum_gen_hpu.models.patches.overrides import Overrides
-from optimum_gen_hpu.models.patches.real_forms import RealForms
 from optimum_gen_hpu.models.patches.rewrites import bypass_graph_wrappers
 from optimum_gen_hpu.models.patches.rotary import forget_earlier_passes
-from optimum_gen_hpu.models.positions import rope_switch, static_limit, why_padding_counts
-from optimum_gen_hpu.notices import Notices
 from optimum_gen_hpu.runtime import PassCounters
 from optimum_gen_hpu.runtime.device import Runtime
 
-from .call import GenerateCall
-from .chat.returned import DeferredCache
+from .call import GenerateCall, Options, parse_options
 from .endings import Criterion, Endings
-from .options import Options, parse_options
 from .padding import RowsApart, unsplittable_input, without_padding
 from .processors import with_extras
 from .request import GenerateRequest
+from .returned_cache import DeferredCache
 from .stats import GenerationStats
 
 _STATIC_ONLY = (

@@ -5,6 +5,7 @@ import dataclasses
 from transformers import PreTrainedModel
 
 from optimum_gen_hpu.compat import gaudi_loop
+from optimum_gen_hpu.errors import Notices
 from optimum_gen_hpu.execution.buckets import DEFAULT_CHUNK_SIZE
 from optimum_gen_hpu.execution.runner import Launch
 from optimum_gen_hpu.execution.self_check import self_check, without_failed_graphs
@@ -13,19 +14,17 @@ from optimum_gen_hpu.models.backends.gaudi import GaudiAdapter
 from optimum_gen_hpu.models.code import is_users_code
 from optimum_gen_hpu.models.inspect.code_needs import CodeNeeds
 from optimum_gen_hpu.models.inspect.description import NotCapturable
-from optimum_gen_hpu.notices import Notices
 from optimum_gen_hpu.runtime import PassCounters
 from optimum_gen_hpu.runtime.device import Runtime
-from optimum_gen_hpu.sampling.processors import name_of
+from optimum_gen_hpu.sampling.hooks import name_of
 
 from . import delegation
 from .assistant import find_assistant
-from .call import GenerateCall
-from .chat.turn import Turn
+from .cache_reuse import Turn
+from .call import GenerateCall, parse_options
 from .inputs import encode_media
 from .layout import CallLayout, lay_out
 from .lora import LoraChoice
-from .options import parse_options
 from .request import GenerateRequest, make_request
 from .session import Session
 from .stats import GenerationStats

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
+from optimum_gen_hpu.params import checked_constraint
 from optimum_gen_hpu.sampling.rows import Row
-from optimum_gen_hpu.structured import checked_constraint
 from optimum_gen_hpu.text.grammars.matcher import Matcher
 from optimum_gen_hpu.text.grammars.source import GrammarSource
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from optimum_gen_hpu.sampling.variant import UNLIKELY
+from optimum_gen_hpu.sampling.rows import UNLIKELY
 
 
 @dataclass(frozen=True)

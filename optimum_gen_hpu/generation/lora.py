@@ -9,13 +9,20 @@ from transformers import PreTrainedModel
 
 from optimum_gen_hpu.execution.buckets import doubling
 from optimum_gen_hpu.models.backends.base import Adapter
-from optimum_gen_hpu.models.families import is_sharded
+from optimum_gen_hpu.models.families import adapter_names, is_sharded
 from optimum_gen_hpu.models.inspect.description import NotCapturable
-from optimum_gen_hpu.models.lora import peft_layers
 from optimum_gen_hpu.models.lora.bank import LoraBank, LoraRows
-from optimum_gen_hpu.models.lora.peft_layers import Layers
-from optimum_gen_hpu.models.lora.targets import is_head
-from optimum_gen_hpu.models.peft_hooks import adapter_names
+from optimum_gen_hpu.models.lora.layers import (
+    Layers,
+    as_target,
+    factors_of,
+    is_adapter_state,
+    is_head,
+    layout_of,
+    loaded_ranks,
+    lora_layers,
+    why_not_plain,
+)
 from optimum_gen_hpu.runtime.device import Runtime
 
 _NO_ADAPTER = "__base__"
@@ -31,7 +38,7 @@ class LoraChoice:
 
     def is_switchable(self, key: tuple[str, str]) -> bool:
         """Whether this entry of the model's fingerprint may change without a new capture."""
-        return peft_layers.is_adapter_state(self.layers, key)
+        return is_adapter_state(self.layers, key)
 
     def for_rows(self, rows: int, copies: int, beams: int) -> "LoraChoice":
         """With a name for each row. Each prompt has `copies` of the rows, and each row has its `beams`."""
@@ -59,7 +66,7 @@ class LoraChoice:
 
 def choose_loras(model: PreTrainedModel) -> LoraChoice | None:
     """None if PEFT's own layers are to run in the step. Raises NotCapturable if neither way will do."""
-    layers = peft_layers.lora_layers(model)
+    layers = lora_layers(model)
     given = adapter_names(model)
     if not given:
         return None if is_sharded(model) else _active_choice(layers)
@@ -74,22 +81,20 @@ def choose_loras(model: PreTrainedModel) -> LoraChoice | None:
             raise NotCapturable(_refusal(path, "is the LM head"))
         if layers[path].disable_adapters:
             raise NotCapturable(_refusal(path, "has its adapters turned off"))
-        if reason := peft_layers.why_not_plain(path, layers[path], set(names)):
+        if reason := why_not_plain(path, layers[path], set(names)):
             raise NotCapturable(_refusal(path, reason))
     return LoraChoice(layers, names, shared=False)
 
 
 def _active_choice(layers: Layers) -> LoraChoice | None:
     """With one adapter there is nothing to switch to, and copying it would be all cost."""
-    if len(peft_layers.loaded_ranks(layers)) < 2:
+    if len(loaded_ranks(layers)) < 2:
         return None
     active = {() if layer.disable_adapters else tuple(layer.active_adapters) for layer in layers.values()}
     if len(active) > 1:
         return None
     (names,) = active
-    plain = {
-        path: layer for path, layer in layers.items() if not peft_layers.why_not_plain(path, layer, names)
-    }
+    plain = {path: layer for path, layer in layers.items() if not why_not_plain(path, layer, names)}
     return LoraChoice(plain, names, shared=True) if plain else None
 
 
@@ -106,7 +111,7 @@ class LoraBanks:
 
     def fill(self, choice: LoraChoice, rows: int, runtime: Runtime) -> LoraRows:
         """For steps of so many rows, padding included."""
-        ranks = peft_layers.loaded_ranks(choice.layers)
+        ranks = loaded_ranks(choice.layers)
         by_row = [choice.names] if choice.shared else [[name] for name in choice.names]
         lines: dict[str, range] = {}
         used = 0
@@ -125,7 +130,7 @@ class LoraBanks:
         return LoraRows(bank, owned, bank.lines, choice.shared)
 
     def _bank(self, choice: LoraChoice, lines: int, runtime: Runtime) -> LoraBank:
-        targets = {path: peft_layers.as_target(layer) for path, layer in choice.layers.items()}
+        targets = {path: as_target(layer) for path, layer in choice.layers.items()}
         key = tuple(targets.values()), lines
         if key not in self._banks:
             self._banks[key] = LoraBank(targets, lines, runtime.device)
@@ -134,16 +139,16 @@ class LoraBanks:
     def _rehearse(self, bank: LoraBank, layers: Layers, ranks: dict[str, int], runtime: Runtime) -> None:
         """Copy each kind of adapter once, so that switching to it later compiles no recipe."""
         for name, rank in ranks.items():
-            key = bank, peft_layers.layout_of(layers, name)
+            key = bank, layout_of(layers, name)
             if key not in self._copied and _is_plain(layers, [name]):
                 _copy(bank, name, range(rank), runtime)
             self._copied.add(key)
 
 
 def _is_plain(layers: Layers, names: Collection[str]) -> bool:
-    return not any(peft_layers.why_not_plain(path, layer, names) for path, layer in layers.items())
+    return not any(why_not_plain(path, layer, names) for path, layer in layers.items())
 
 
 def _copy(bank: LoraBank, name: str, lines: range, runtime: Runtime) -> None:
-    factors = functools.partial(peft_layers.factors_of, name=name, rank=len(lines), device=runtime.device)
+    factors = functools.partial(factors_of, name=name, rank=len(lines), device=runtime.device)
     bank.write(runtime.start_upload(np.array(lines, np.int64)), lambda path: factors(bank.targets[path]))

@@ -10,11 +10,10 @@ from optimum_gen_hpu import runtime as runtimes
 from optimum_gen_hpu.compat import gaudi_loop
 from optimum_gen_hpu.models.backends.base import Adapter
 from optimum_gen_hpu.models.backends.select import why_not_static
-from optimum_gen_hpu.models.families import uncompiled
+from optimum_gen_hpu.models.families import remove_adapter_names, uncompiled
 from optimum_gen_hpu.models.inspect.description import NotCapturable
-from optimum_gen_hpu.models.peft_hooks import remove_adapter_names
 from optimum_gen_hpu.runtime.device import Runtime
-from optimum_gen_hpu.runtime.out_of_memory import explaining_out_of_memory
+from optimum_gen_hpu.runtime.failures import explaining_out_of_memory
 
 from . import delegation, ranks
 from .beam_search import BeamLoop

@@ -17,11 +17,11 @@ from transformers.generation.utils import ALL_CACHE_NAMES
 from transformers.utils import ModelOutput
 
 from optimum_gen_hpu.compat import versions
+from optimum_gen_hpu.models.families import adapter_names, without_adapter_names
 from optimum_gen_hpu.models.patches.overrides import Overrides
-from optimum_gen_hpu.models.peft_hooks import adapter_names, without_adapter_names
 from optimum_gen_hpu.runtime.device import Runtime
 from optimum_gen_hpu.runtime.kernels import gather
-from optimum_gen_hpu.sampling.ngrams import repeating_columns
+from optimum_gen_hpu.sampling.history import repeating_columns
 
 Processor = Callable[[Tensor, Tensor], Tensor]
 

@@ -14,8 +14,7 @@ from transformers import generation as hf
 from optimum_gen_hpu.checks import id_list
 from optimum_gen_hpu.runtime import PassCounters
 from optimum_gen_hpu.runtime.device import Runtime
-from optimum_gen_hpu.sampling.hooks import Change, Hooks
-from optimum_gen_hpu.sampling.processors import Processor, ProcessorGroup, name_of, run_processors
+from optimum_gen_hpu.sampling.hooks import Change, Hooks, Processor, ProcessorGroup, name_of, run_processors
 
 from .call import GenerateCall
 from .controls import IN_GRAPH

@@ -21,22 +21,19 @@ from optimum_gen_hpu.models.media import Media
 from optimum_gen_hpu.params import LONGEST_MATCH, check_range
 from optimum_gen_hpu.runtime import PassCounters
 from optimum_gen_hpu.runtime.device import Runtime
-from optimum_gen_hpu.sampling.rows import Row
+from optimum_gen_hpu.sampling.rows import Row, Variant
 from optimum_gen_hpu.sampling.stop_strings import StopAutomaton
-from optimum_gen_hpu.sampling.variant import Variant
 from optimum_gen_hpu.text.grammars.matcher import Matcher
 
 from . import processors, ranks
 from .assistant import Assistant
-from .call import GenerateCall
-from .chat.turn import Turn
-from .controls import ConfigReader
+from .cache_reuse import Turn
+from .call import GenerateCall, Options
+from .controls import ConfigReader, max_new_tokens
 from .grammars import make_matchers
 from .hypotheses import BeamSettings
 from .inputs import Prompts, pad_id, read_prompts
-from .lengths import max_new_tokens
 from .lora import LoraChoice
-from .options import Options
 from .prompt_scores import PromptScores, Scorer
 from .session import Session
 

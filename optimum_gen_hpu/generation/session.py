@@ -9,28 +9,27 @@ from typing import Any
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from optimum_gen_hpu.errors import Notices
 from optimum_gen_hpu.execution.drafts.backoff import Backoff
 from optimum_gen_hpu.execution.plans import CacheSize
 from optimum_gen_hpu.execution.runner import Decoder, cache_bytes
 from optimum_gen_hpu.models.backends.base import Adapter, Speedup
 from optimum_gen_hpu.models.backends.fp8_cache import refresh_scales, with_fp8_cache
 from optimum_gen_hpu.models.backends.select import make_adapter
-from optimum_gen_hpu.models.families import is_gaudi_class, uncompiled
+from optimum_gen_hpu.models.families import is_gaudi_class, uncompiled, without_adapter_names
 from optimum_gen_hpu.models.inspect.description import NotCapturable
 from optimum_gen_hpu.models.inspect.fingerprint import ChangeWatch
 from optimum_gen_hpu.models.inspect.weight_watch import PendingComparison, WeightWatch
-from optimum_gen_hpu.models.lora.peft_layers import is_adapter_state, lora_layers
-from optimum_gen_hpu.models.peft_hooks import without_adapter_names
-from optimum_gen_hpu.notices import Notices
+from optimum_gen_hpu.models.lora.layers import is_adapter_state, lora_layers
 from optimum_gen_hpu.runtime.device import Runtime
 from optimum_gen_hpu.sampling.stop_strings import StopAutomaton, Vocabulary
 from optimum_gen_hpu.text.grammars.compiler import GrammarCompiler
 from optimum_gen_hpu.text.token_bytes import TokenBytes
 
-from .chat.past import Past
 from .lora import LoraBanks, LoraChoice
 from .prefills import PrefillPlans
 from .ranks import free_memory
+from .returned_cache import Past
 from .stats import GenerationStats
 
 GRAPHS_PER_CACHE = 64

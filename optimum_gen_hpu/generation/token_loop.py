@@ -11,7 +11,7 @@ from optimum_gen_hpu.execution.results import Sampled
 from optimum_gen_hpu.execution.runner import Draw, Launch, Sampling
 from optimum_gen_hpu.models.backends.own_passes import OwnPassesAdapter
 from optimum_gen_hpu.runtime.device import Readback
-from optimum_gen_hpu.sampling.masking import Constrained, masks_for
+from optimum_gen_hpu.sampling.masks import Constrained, masks_for
 
 from .collector import Collector
 from .loop import Loop

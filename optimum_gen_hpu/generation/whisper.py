@@ -13,8 +13,7 @@ from transformers.generation.logits_process import WhisperNoSpeechDetection
 from optimum_gen_hpu.execution.plans import Chunk
 from optimum_gen_hpu.execution.results import Scored
 from optimum_gen_hpu.sampling.rows import Row
-from optimum_gen_hpu.sampling.rules import NEVER, Rule
-from optimum_gen_hpu.sampling.timestamps import TimestampRules
+from optimum_gen_hpu.sampling.rules import NEVER, Rule, TimestampRules
 
 from .call import GenerateCall
 

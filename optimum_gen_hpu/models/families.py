@@ -1,10 +1,14 @@
-"""Whose class a model has, and what is wrapped around it."""
+"""What a model object is: whose class it has, what is wrapped around it, and how many positions it has."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from torch import nn
+
+from optimum_gen_hpu.compat import versions
+
+from .code import home_of
 
 RANK_COUNT = "_optimum_gen_hpu_ranks"
 
@@ -60,3 +64,107 @@ def rank_count(model: nn.Module) -> int:
 def has_dtensors(model: nn.Module) -> bool:
     """Whether transformers has loaded it with a `tp_plan` over several ranks."""
     return (getattr(model, "tp_size", None) or 1) > 1
+
+
+# Those whose frequencies stay the same, and the two that change them at a known length.
+_ROPE_TYPES = {"default", "linear", "yarn", "llama3", "proportional", "mrope", "dynamic", "longrope"}
+# These take positions from the cache's length, or let padding into a recurrent state or past their mask.
+_COUNT_PADDING = {
+    *("bart", "bigbird_pegasus", "blenderbot", "blenderbot-small", "dory", "git", "marian", "mbart", "mvp"),
+    *("pegasus", "plbart", "prophetnet", "recurrent_gemma", "roformer", "rwkv", "trocr", "whisper", "xlnet"),
+    *(() if versions.IS_V5 else ("ctrl", "doge", "lfm2", "openai-gpt", "roc_bert", "xlm")),
+}
+
+
+def position_limit(config: Any) -> int | None:
+    """The most tokens that a sequence may hold; None where nothing limits it."""
+    config = versions.text_config(config)
+    limit = getattr(config, "max_target_positions", None) or getattr(config, "max_position_embeddings", None)
+    if limit is None or getattr(config, "alibi", False):
+        return None
+    rope = versions.rope_parameters(config)
+    if rope["rope_type"] in ("linear", "dynamic", "yarn"):
+        # Checkpoints often leave `max_position_embeddings` at its value before scaling.
+        unscaled = rope.get("original_max_position_embeddings") or limit
+        return max(limit, int(unscaled * (rope.get("factor") or 1)))
+    return int(limit)
+
+
+def static_limit(config: Any) -> int | None:
+    """The most tokens that a graph can serve."""
+    return rope_switch(config) or position_limit(config)
+
+
+def rope_switch(config: Any) -> int | None:
+    """The length past which dynamic or long rope, in any kind of layer, follows a pass's longest position."""
+    config = versions.text_config(config)
+    by_layer = (getattr(config, "rope_parameters", None) or {}).values()
+    limits = []
+    for rope in (versions.rope_parameters(config), *(each for each in by_layer if isinstance(each, dict))):
+        if rope.get("rope_type") == "dynamic":
+            limits.append(config.max_position_embeddings)
+        elif rope.get("rope_type") == "longrope":
+            limits.append(rope.get("original_max_position_embeddings") or config.max_position_embeddings)
+    return int(min(limits)) if limits else None
+
+
+def why_padding_counts(config: Any, width: int) -> str | None:
+    """What makes the model's own code give a row other logits in a padded batch of this width, or None."""
+    config = versions.text_config(config)
+    if config.is_encoder_decoder:
+        return None
+    if (limit := rope_switch(config)) and width > limit:
+        return f"the model's rotary frequencies follow the longest row past {limit} positions"
+    if config.model_type == "llama4_text":
+        limit = min(config.floor_scale, config.attention_chunk_size or width)
+        return f"the model counts padding as positions past {limit}" if width >= limit else None
+    return "the model counts padding as tokens" if config.model_type in _COUNT_PADDING else None
+
+
+def unknown_rope_type(config: Any) -> str | None:
+    kind = versions.rope_parameters(versions.text_config(config))["rope_type"]
+    return None if kind in _ROPE_TYPES else str(kind)
+
+
+def has_row_hooks(model: nn.Module) -> bool:
+    """Other than those for `adapter_names`."""
+    hooks = (hook for module in model.modules() for hook in module._forward_pre_hooks.values())
+    return any(home_of(hook).startswith("peft.") and not gives_adapter_names(hook) for hook in hooks)
+
+
+def adapter_names(model: nn.Module) -> dict[str, Sequence[str]]:
+    """What each hooked module would be given, by its path. Of several hooks, the last one counts."""
+    return {path: hook.keywords["adapter_names"] for path, _, _, hook in _name_hooks(model)}
+
+
+def remove_adapter_names(model: nn.Module) -> None:
+    """PEFT removes these hooks only after a call that returns. Left on, they choose later calls' adapters."""
+    for _, module, key, _ in _name_hooks(model):
+        del module._forward_pre_hooks[key]
+        module._forward_pre_hooks_with_kwargs.pop(key, None)
+
+
+@contextlib.contextmanager
+def without_adapter_names(model: nn.Module) -> Iterator[None]:
+    """For passes that look at the model, and have other rows than the call."""
+    hooks = _name_hooks(model)
+    remove_adapter_names(model)
+    try:
+        yield
+    finally:
+        for _, module, key, hook in hooks:
+            module._forward_pre_hooks[key] = hook
+            module._forward_pre_hooks_with_kwargs[key] = True
+
+
+def _name_hooks(model: nn.Module) -> list[tuple[str, nn.Module, int, Any]]:
+    return [
+        (path, module, key, hook)
+        for path, module in model.named_modules()
+        for key, hook in list(module._forward_pre_hooks.items())
+        if gives_adapter_names(hook)
+    ]
+
+
+def gives_adapter_names(hook: object) -> bool:
+    return home_of(hook).startswith("peft.") and "adapter_names" in getattr(hook, "keywords", ())

@@ -19,3 +19,7 @@ metrics = _OnFirstUse("hpu.metrics")
 kernels = _OnFirstUse("hpex.kernels")
 normalization = _OnFirstUse("hpex.normalization")
 experimental = _OnFirstUse("utils.experimental")
+
+
+def is_gaudi2() -> bool:
+    return experimental._get_device_type() == experimental.synDeviceType.synDeviceGaudi2

@@ -12,7 +12,7 @@ from optimum_gen_hpu import checks
 
 from .bridge import core, hpu, internal
 from .counters import PassCounters
-from .out_of_memory import explaining_out_of_memory
+from .failures import explaining_out_of_memory
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 

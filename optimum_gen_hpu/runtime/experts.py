@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from . import fp8
-from .chip import is_gaudi2
+from .bridge import is_gaudi2
 from .lone_op import run_compiled
 
 # The fastest in thediymaker/gaudi-cookbook's timings of the FP8 overload.

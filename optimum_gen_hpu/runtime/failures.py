@@ -1,9 +1,63 @@
-"""Leaves the card fit for another try after a pass has raised."""
+"""Recognises a full card, and leaves the card fit for another try after a pass has raised.
+
+The bridge reports a full card as a plain RuntimeError, often about something else.
+"""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
 
 from optimum_gen_hpu.errors import first_line
 
 from .bridge import core, hpu, internal
-from .out_of_memory import is_out_of_memory
+
+# For a tensor, and for a recipe's workspace. Both may follow a line about the launch thread.
+_FAILED_ALLOCATION = re.compile(r"Allocation failed for size|workspace Allocation of size")
+# A launch that could not allocate leaves its outputs unmade, and their next use finds that.
+_MISSING_OUTPUT = "tensor_data is empty"
+_ADVICE = (
+    "Lower `kv_cache_bytes`, the batch size or the length of prompts; "
+    "if the weights do not fit, quantize them or use more cards."
+)
+
+
+class DeviceOutOfMemoryError(torch.OutOfMemoryError):
+    """Its cause is the bridge's own error."""
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Whether it is certain that memory has run out. A faulty graph can leave a missing output too."""
+    if isinstance(error, DeviceOutOfMemoryError) and error.__cause__ is not None:
+        return is_out_of_memory(error.__cause__)
+    if isinstance(error, torch.OutOfMemoryError | MemoryError):
+        return True
+    return isinstance(error, RuntimeError) and bool(_FAILED_ALLOCATION.search(str(error)))
+
+
+@contextmanager
+def explaining_out_of_memory() -> Iterator[None]:
+    """Around device work, or as a decorator."""
+    try:
+        yield
+    except RuntimeError as error:
+        if isinstance(error, DeviceOutOfMemoryError) or not (diagnosis := _diagnosis(error)):
+            raise
+        raise DeviceOutOfMemoryError(f"{diagnosis} {_ADVICE}") from error
+
+
+def _diagnosis(error: BaseException) -> str | None:
+    text = str(error) if isinstance(error, RuntimeError) else ""
+    if _FAILED_ALLOCATION.search(text):
+        return "The card is out of memory."
+    if _MISSING_OUTPUT in text:
+        return (
+            "The card is probably out of memory. An earlier launch left no result. "
+            'If so, the logs in $HABANA_LOGS say "Allocation failed".'
+        )
+    return None
+
 
 # The lazy bridge puts two lines that end so before the cause of a failed launch.
 _PREAMBLE_END = "$HABANA_LOGS/ for details"

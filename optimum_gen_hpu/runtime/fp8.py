@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from .chip import is_gaudi2
+from .bridge import is_gaudi2
 
 E4M3 = torch.float8_e4m3fn
 _LARGEST_ON_GAUDI_2 = 240.0  # it reads the codes above as infinity or NaN

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from optimum_gen_hpu.notices import Notices
+from optimum_gen_hpu.errors import Notices
 
 from .bridge import hpu, internal
 from .compiled import compile_body

@@ -12,7 +12,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from optimum_gen_hpu.notices import Notices
+from optimum_gen_hpu.errors import Notices
 
 _notices = Notices()
 

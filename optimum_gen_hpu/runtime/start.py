@@ -10,12 +10,10 @@ import sys
 import threading
 from typing import TYPE_CHECKING
 
-from optimum_gen_hpu.notices import Notices
+from optimum_gen_hpu.errors import Notices
 
 from . import recipe_cache as recipes
-from .launcher import LAZY_COLLECTIVES, has_several_processes
-from .signals import block_sigpipe
-from .threads import limit_torch_threads
+from .process import LAZY_COLLECTIVES, block_sigpipe, has_several_processes, limit_torch_threads
 
 if TYPE_CHECKING:
     from .device import Runtime

@@ -17,9 +17,9 @@ from optimum_gen_hpu.runtime.kernels import gather
 from .draw import draw_distinct
 from .finish import SamplerKind, find_stops
 from .hooks import Hooks
+from .rows import UNLIKELY, Variant
 from .sampler import Branches, Sampler, SamplerInputs
 from .state import State
-from .variant import UNLIKELY, Variant
 
 
 class _Beams(NamedTuple):

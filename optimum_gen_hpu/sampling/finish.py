@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from .hooks import Hooks, StageTimer
+from .rows import Variant
 from .sampler import Branches, Choice, Sampler, SamplerInputs
 from .state import Progress, State
-from .variant import Variant
 
 
 class Finish(enum.IntEnum):

@@ -1,4 +1,4 @@
-"""One sequence's settings, and the one builder that `generate()` and the engine make them with."""
+"""One sequence's settings, their builder, and the features that a sampler graph needs for them."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -6,8 +6,7 @@ from dataclasses import dataclass, field
 
 from optimum_gen_hpu import checks, params
 
-from .rules import BAN, BIAS, FORCE, Rule, sequence_rule
-from .timestamps import TimestampRules
+from .rules import BAN, BIAS, FORCE, Rule, TimestampRules, sequence_rule
 
 
 @dataclass(frozen=True)
@@ -121,3 +120,57 @@ class RowBuilder:
             suppressed = [*controls.suppressed, *(controls.suppressed_first if at == first else ())]
             for token in tokens:
                 yield Rule(token, FORCE, -math.inf if token in suppressed else 0.0, start=at, end=at + 1)
+
+
+# What transformers adds to the sum of a beam that must not be chosen. Unlike -inf, it still fills a place.
+UNLIKELY = -1e9
+
+
+@dataclass(frozen=True)
+class Variant:
+    """Features, and the sizes of their tables; 0 is off. No option's value is in here."""
+
+    stop_ids: int = 8
+    sample: bool = False
+    truncate: bool = False
+    penalties: bool = False
+    ngram_size: int = 0
+    rule_count: int = 0
+    rule_width: int = 0
+    stop_table: int = 0
+    keep_scores: bool = False
+    drafts: int = 0  # the most that a step checks
+    timestamps: bool = False  # Whisper's rules
+    beams: int = 0
+    candidates: int = 0  # that each step of beam search chooses, for each prompt
+    beam_length: int = 0  # the bucket of new tokens
+    masked: bool = False  # by grammars
+
+    @classmethod
+    def of(cls, rows: Sequence[Row]) -> "Variant":
+        ngram_size = max(row.ngram_size for row in rows)
+        rule_count = max(len(row.rules) for row in rows)
+        rule_width = max((len(rule.prefix) for row in rows for rule in row.rules), default=0)
+        return cls(
+            stop_ids=table_size(max(len(row.stop_ids) for row in rows), 8),
+            sample=any(row.temperature > 0 for row in rows),
+            truncate=any(row.truncated for row in rows),
+            penalties=any(row.penalized for row in rows),
+            ngram_size=table_size(ngram_size, 8) if ngram_size else 0,
+            rule_count=table_size(rule_count, 256) if rule_count else 0,
+            rule_width=table_size(rule_width, 8) if rule_count else 0,
+            timestamps=any(row.timestamps for row in rows),
+        )
+
+    @property
+    def scores_need_history(self) -> bool:
+        return bool(self.penalties or self.ngram_size or self.rule_count or self.timestamps)
+
+    @property
+    def needs_history(self) -> bool:
+        return self.scores_need_history or bool(self.drafts)
+
+
+def table_size(needed: int, smallest: int) -> int:
+    """A power of two, so that few sizes occur, and with them few graphs."""
+    return max(smallest, 1 << (needed - 1).bit_length())

@@ -6,16 +6,20 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .draw import draw
+from .draw import draw, truncate
+from .history import (
+    block_ngrams,
+    count_tokens,
+    penalize_counts,
+    penalize_repetition,
+    repeating_columns,
+    without_stale,
+)
 from .hooks import BIAS, GRAMMAR, PENALTY, PROCESSORS, SAMPLE, TOTAL, Change, Hooks, StageTimer
 from .masks import apply_masks
-from .ngrams import block_ngrams, repeating_columns
-from .penalties import count_tokens, penalize_counts, penalize_repetition, without_stale
-from .rules import MatchedRules
+from .rows import Variant
+from .rules import MatchedRules, apply_timestamp_rules
 from .state import State
-from .timestamps import apply_timestamp_rules
-from .truncation import truncate
-from .variant import Variant
 
 
 class Branches(NamedTuple):

@@ -7,14 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from optimum_gen_hpu.execution.buckets import round_up
+from optimum_gen_hpu.cache.blocks import blocks_for
 from optimum_gen_hpu.runtime.device import Runtime
 
-from .rows import Row
-from .rules import HEADER, pack_rules
+from .rows import UNLIKELY, Row, Variant
+from .rules import HEADER, TimestampRules, pack_rules
 from .stop_strings import StopAutomaton
-from .timestamps import TimestampRules
-from .variant import UNLIKELY, Variant
 
 _COLDEST = 1e-10  # logits divided by less could overflow
 # Histories are uploaded in pieces of this many tokens, and read in this width times a power of 8. Work on
@@ -167,7 +165,8 @@ class State:
     def _insert_histories(self, rows: dict[int, Row]) -> None:
         """Pieces of one size need one recipe, and their number follows the tokens."""
         assert self._history is not None
-        total = round_up(sum(len(row.history) for row in rows.values()) or 1, _HISTORY_PIECE)
+        tokens = sum(len(row.history) for row in rows.values()) or 1
+        total = blocks_for(tokens, _HISTORY_PIECE) * _HISTORY_PIECE
         cells = np.full(total, self.spare_slot * self._history_width, np.int64)
         tokens = np.zeros(total, np.int64)
         start = 0

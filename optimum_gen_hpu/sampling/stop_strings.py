@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from optimum_gen_hpu.execution.buckets import doubling
+from .rows import table_size
 
 MAX_STOP_BYTES = 2048  # in all strings together; building takes this times the vocabulary in time and memory
 
@@ -40,7 +40,7 @@ class StopAutomaton:
         lines: dict[bytes, int] = {}
         line_of = [lines.setdefault(line.tobytes(), len(lines)) for line in entries]
         self.offsets = np.array(line_of, np.int64) * states
-        self.size = doubling(len(lines) * states, 2**16)
+        self.size = table_size(len(lines) * states, 2**16)
         self.table = np.zeros(self.size, np.int64)
         self.table[: len(lines) * states] = np.frombuffer(b"".join(lines), entries.dtype)
 

@@ -7,9 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 from jinja2 import TemplateSyntaxError
 
-from optimum_gen_hpu.errors import UsageError, first_line
+from optimum_gen_hpu.errors import UsageError, first_line, logger
 from optimum_gen_hpu.models.backends.media_encoder import placeholder_ids
-from optimum_gen_hpu.notices import logger
 from optimum_gen_hpu.text.chat import ChatEncoder
 
 if TYPE_CHECKING:

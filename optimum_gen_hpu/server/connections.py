@@ -14,7 +14,7 @@ from collections import OrderedDict
 import uvicorn
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
-from optimum_gen_hpu.notices import logger
+from optimum_gen_hpu.errors import logger
 
 from . import limits
 

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-from optimum_gen_hpu.notices import logger
+from optimum_gen_hpu.errors import logger
 from optimum_gen_hpu.params import SamplingParams
 
 _NAMES = {

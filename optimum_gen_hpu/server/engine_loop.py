@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 from optimum_gen_hpu.engine.engine import Engine
 from optimum_gen_hpu.engine.outputs import Completion, Delta
-from optimum_gen_hpu.notices import logger
+from optimum_gen_hpu.errors import logger
 from optimum_gen_hpu.params import MAX_STOP_IDS
 from optimum_gen_hpu.text.grammars.matcher import DEAD_END, FAILURE
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import uvicorn
 from starlette.middleware.cors import CORSMiddleware
 
-from optimum_gen_hpu.runtime.signals import block_sigpipe
+from optimum_gen_hpu.runtime.process import block_sigpipe
 
 from .app import Startup, create_app
 from .connections import ACCEPT_BATCH, Connection, Connections, HttpServer, connection_cap

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING
 
-from optimum_gen_hpu.structured import check_grammar_size
+from optimum_gen_hpu.params import check_grammar_size
 from optimum_gen_hpu.text.formats.parts import Wanted
 from optimum_gen_hpu.text.grammars.compiler import Grammar, GrammarCompiler
 from optimum_gen_hpu.text.grammars.source import GrammarSource

@@ -10,7 +10,7 @@ from starlette.requests import ClientDisconnect
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from optimum_gen_hpu.notices import logger
+from optimum_gen_hpu.errors import logger
 
 from .connections import Connections
 from .errors import ApiError

@@ -16,8 +16,7 @@ from optimum_gen_hpu.params import SamplingParams
 from optimum_gen_hpu.text.backend import KnownIds
 from optimum_gen_hpu.text.formats.parts import Wanted
 from optimum_gen_hpu.text.grammars.source import GrammarSource
-from optimum_gen_hpu.text.prompts import PromptEncoder
-from optimum_gen_hpu.text.words import SpeltWord
+from optimum_gen_hpu.text.prompts import PromptEncoder, SpeltWord
 
 from .chat_setup import ChatSetup
 from .chats import Chats, image_urls

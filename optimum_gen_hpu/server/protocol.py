@@ -7,8 +7,7 @@ from typing import Any, ClassVar, Literal
 
 from pydantic import Field, field_validator, model_validator
 
-from optimum_gen_hpu.params import MAX_RULES, MAX_STOP_IDS, SamplingParams
-from optimum_gen_hpu.structured import checked_constraint
+from optimum_gen_hpu.params import MAX_RULES, MAX_STOP_IDS, SamplingParams, checked_constraint
 
 from .errors import ApiError, invalid
 from .fields import Object, needs

@@ -1,4 +1,4 @@
-"""A request's prompt as token ids: from text, ids or chat messages."""
+"""Prompts and words as token ids: from text, ids or chat messages, alone or as a padded batch."""
 
 from __future__ import annotations
 
@@ -9,10 +9,51 @@ from optimum_gen_hpu import checks
 
 from .backend import backend_of, tokenize
 from .chat import ChatEncoder, ChatIds
-from .words import SpeltWord, spellings
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
+if TYPE_CHECKING:
+    from torch import Tensor
+    from transformers import PreTrainedTokenizerBase
+
+
+# SentencePiece puts a space before every text, so a word has no space only behind another character.
+_NEIGHBOURS = '("0-'
+
+
+class SpeltWord(str):
+    """A word that brings its `spellings` along, so that they can be found on another thread."""
+
+    spellings: list[list[int]]
+
+    def __new__(cls, word: str, spellings: list[list[int]]) -> SpeltWord:
+        spelt = super().__new__(cls, word)
+        spelt.spellings = spellings
+        return spelt
+
+
+def spellings(tokenizer: PreTrainedTokenizerBase, word: str) -> list[list[int]]:
+    """A word has other ids after a space than without one, and a ban must cover both."""
+    word = word.lstrip(" ")
+    joined = (_ids_after(tokenizer, neighbour, word) for neighbour in _NEIGHBOURS)
+    found = [tokenize(tokenizer, word), next(filter(None, joined), []), ids_after_space(tokenizer, word)]
+    return [list(ids) for ids in sorted(set(map(tuple, found))) if ids]
+
+
+def ids_after_space(tokenizer: PreTrainedTokenizerBase, word: str) -> list[int]:
+    # Behind another word, since some tokenizers make a leading space a token of its own.
+    return _ids_after(tokenizer, "a", f" {word}") or tokenize(tokenizer, f" {word}")
+
+
+def _ids_after(tokenizer: PreTrainedTokenizerBase, before: str, text: str) -> list[int]:
+    """Empty if the two merge into one token, or if the vocabulary cannot spell them."""
+    try:
+        head = tokenize(tokenizer, before)
+        ids = tokenize(tokenizer, before + text)
+    except ValueError:
+        return []
+    return ids[len(head) :] if ids[: len(head)] == head else []
+
 
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]] | Mapping[str, Any]
 
@@ -71,3 +112,36 @@ class PromptEncoder:
         if self._tokenizer is None:
             raise ValueError("This engine has no tokenizer, so it takes token ids only.")
         return self._tokenizer
+
+
+class BatchEncoder:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, as_chat: bool) -> None:
+        """With `as_chat`, each prompt is a user's message."""
+        self._tokenizer = tokenizer
+        self._chats = ChatEncoder(tokenizer) if as_chat else None
+
+    def rows(self, prompts: list[str]) -> list[list[int]]:
+        if self._chats is None:
+            return self._tokenizer(prompts)["input_ids"]
+        return [list(self._chats.encode([{"role": "user", "content": prompt}])) for prompt in prompts]
+
+    def padded(self, prompts: list[str], length: int) -> dict[str, Tensor]:
+        """To the longest row, or to `length` if that is above 0. Text is cut to it too, but a chat is not."""
+        if self._chats is not None:
+            return self._pad(self.rows(prompts), length)
+        padding = {"padding": "max_length", "max_length": length} if length > 0 else {"padding": True}
+        batch = self._tokenizer(prompts, return_tensors="pt", truncation=length > 0, **padding)
+        return {"input_ids": batch["input_ids"], "attention_mask": batch["attention_mask"]}
+
+    def _pad(self, rows: list[list[int]], length: int) -> dict[str, Tensor]:
+        """`tokenizer.pad` would print advice that does not apply here."""
+        import torch
+
+        width = max(length, *map(len, rows))
+        ids = torch.full((len(rows), width), self._tokenizer.pad_token_id)
+        mask = torch.zeros_like(ids)
+        for number, row in enumerate(rows):
+            start = width - len(row) if self._tokenizer.padding_side == "left" else 0
+            ids[number, start : start + len(row)] = torch.tensor(row)
+            mask[number, start : start + len(row)] = 1
+        return {"input_ids": ids, "attention_mask": mask}

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 import optimum_gen_hpu
 from optimum_gen_hpu.errors import UsageError
 from optimum_gen_hpu.params import DEFAULT_ASSISTANT_TOKENS
-from optimum_gen_hpu.runtime import launcher
+from optimum_gen_hpu.runtime import process
 
 from . import loading
 
@@ -32,9 +32,9 @@ def lora_paths(args: argparse.Namespace) -> dict[str, str]:
 
 def check_engine_arguments(args: argparse.Namespace) -> None:
     if loading.is_tensor_parallel(args):
-        launcher.check_launched(loading.TENSOR_PARALLEL)
-        launcher.rank_timeout()
-    elif launcher.has_several_processes():
+        process.check_launched(loading.TENSOR_PARALLEL)
+        process.rank_timeout()
+    elif process.has_several_processes():
         raise UsageError(
             f"WORLD_SIZE is above 1, as under torchrun, but {loading.TENSOR_PARALLEL} is not given, so every "
             "process would do the same work. Pass it, or unset WORLD_SIZE"
@@ -61,7 +61,7 @@ def load_for_engine(args: argparse.Namespace, check: Check) -> loading.LoadedMod
 
 def join_ranks(args: argparse.Namespace) -> Ranks | None:
     """None unless several processes share the model."""
-    if not (loading.is_tensor_parallel(args) and launcher.has_several_processes()):
+    if not (loading.is_tensor_parallel(args) and process.has_several_processes()):
         return None
     runtime = loading.start_runtime(args)
     from optimum_gen_hpu.runtime import ranks
@@ -70,12 +70,12 @@ def join_ranks(args: argparse.Namespace) -> Ranks | None:
 
 
 def is_follower(args: argparse.Namespace) -> bool:
-    return loading.is_tensor_parallel(args) and not launcher.is_first_rank()
+    return loading.is_tensor_parallel(args) and not process.is_first_rank()
 
 
 def follow(args: argparse.Namespace, on_ready: Callable[[Ranks], None] | None = None) -> None:
     """All that a rank after the first does. Rank 0 first says whether there is work."""
-    with launcher.silenced():
+    with process.silenced():
         ranks = join_ranks(args)
         if ranks is None or not ranks.receive():
             return

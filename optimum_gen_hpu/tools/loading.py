@@ -109,7 +109,7 @@ def is_tensor_parallel(args: argparse.Namespace) -> bool:
 
 
 def check_engine_fits(args: argparse.Namespace, config: PretrainedConfig) -> None:
-    from optimum_gen_hpu.models.positions import static_limit
+    from optimum_gen_hpu.models.families import static_limit
 
     name = args.model_name_or_path
     if config.is_encoder_decoder:

@@ -11,7 +11,7 @@ import regex
 import torch
 
 from optimum_gen_hpu import Engine, SamplingParams, emulator
-from optimum_gen_hpu.structured import MAX_GRAMMAR_CHARACTERS
+from optimum_gen_hpu.params import MAX_GRAMMAR_CHARACTERS
 from optimum_gen_hpu.text.grammars.compiler import GrammarCompiler
 from tests.support import oracle
 from tests.support.formats import line_breaks, tokenizer_for

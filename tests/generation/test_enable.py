@@ -10,7 +10,7 @@ import torch
 import transformers
 
 import optimum_gen_hpu
-from optimum_gen_hpu.models.bridge_marks import hooks
+from optimum_gen_hpu.models.code import hooks
 from tests.support.models import GPT2, load, tokenizer
 from tests.support.prompts import batch, generate, random_prompts
 

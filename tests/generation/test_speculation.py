@@ -5,7 +5,7 @@ import torch
 
 import optimum_gen_hpu
 from optimum_gen_hpu import Engine, SamplingParams, emulator
-from optimum_gen_hpu.sampling.lookup import draft_tokens
+from optimum_gen_hpu.sampling.history import draft_tokens
 from tests.support.models import load
 from tests.support.processors import Streamer
 from tests.support.prompts import generate, random_prompts

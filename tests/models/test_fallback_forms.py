@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from optimum_gen_hpu.models.patches.fallback_forms import WithoutFallbacks
+from optimum_gen_hpu.models.patches.forms import WithoutFallbacks
 from tests.support.counting import Dispatched
 from tests.support.images import CHANGES, processed
 

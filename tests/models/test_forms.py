@@ -7,10 +7,10 @@ from torch.nn.functional import silu
 from optimum_gen_hpu import emulator
 from optimum_gen_hpu.attention.functions import Scoring, attend_to_own_tokens
 from optimum_gen_hpu.cache.storage import Reach
-from optimum_gen_hpu.compat.recurrences import scalar_decay_scan, selective_scan
+from optimum_gen_hpu.compat.mixers import scalar_decay_scan, selective_scan
 from optimum_gen_hpu.models.moe import forms
 from optimum_gen_hpu.models.moe.experts import StackedBank, activation_kind, clamped_swiglu, gated
-from optimum_gen_hpu.models.patches.real_forms import invert_unit_lower
+from optimum_gen_hpu.models.patches.forms import invert_unit_lower
 from optimum_gen_hpu.runtime.experts import Routing
 from tests.support.counting import Dispatched
 

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from optimum_gen_hpu import Engine
 from optimum_gen_hpu.models.backends.select import make_adapter
+from optimum_gen_hpu.models.patches.forms import Complex, RealForms
 from optimum_gen_hpu.models.patches.overrides import Overrides
-from optimum_gen_hpu.models.patches.real_forms import Complex, RealForms
 from tests.support.models import load
 from tests.support.prompts import batch, generate, random_prompts
 from tests.support.traffic import greedy

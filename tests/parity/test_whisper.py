@@ -12,8 +12,8 @@ import torch
 import transformers
 
 from optimum_gen_hpu import emulator
-from optimum_gen_hpu.generation.chat.returned import DeferredCache
-from optimum_gen_hpu.sampling.timestamps import TimestampRules, apply_timestamp_rules
+from optimum_gen_hpu.generation.returned_cache import DeferredCache
+from optimum_gen_hpu.sampling.rules import TimestampRules, apply_timestamp_rules
 from tests.support.caches import prefilled, tensors_of
 from tests.support.models import WHISPER, load
 from tests.support.whisper import NO_TIMESTAMPS, TINY, transcribe

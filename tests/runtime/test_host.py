@@ -9,7 +9,7 @@ import joblib
 import pytest
 import torch
 
-from optimum_gen_hpu.runtime import threads
+from optimum_gen_hpu.runtime import process
 
 pytestmark = [pytest.mark.emulator, pytest.mark.classes("transformers")]
 
@@ -108,5 +108,5 @@ def test_ranks_share_a_quota_and_a_users_count_stands(before, variables, after, 
     monkeypatch.setattr(joblib, "cpu_count", lambda: 32)
     monkeypatch.setattr(torch, "get_num_threads", lambda: counts[-1])
     monkeypatch.setattr(torch, "set_num_threads", counts.append)
-    threads.limit_torch_threads()
+    process.limit_torch_threads()
     assert counts[-1] == after

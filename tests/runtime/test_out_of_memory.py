@@ -7,7 +7,7 @@ import torch
 from optimum_gen_hpu import Engine, quantize
 from optimum_gen_hpu.runtime import PassCounters
 from optimum_gen_hpu.runtime.bridge import hpu
-from optimum_gen_hpu.runtime.out_of_memory import explaining_out_of_memory, is_out_of_memory
+from optimum_gen_hpu.runtime.failures import explaining_out_of_memory, is_out_of_memory
 from tests.support.prompts import generate, random_prompts
 from tests.support.traffic import greedy
 

@@ -6,9 +6,8 @@ import pytest
 import torch
 from transformers import generation as hf
 
-from optimum_gen_hpu.sampling.draw import draw, uniforms
-from optimum_gen_hpu.sampling.ngrams import block_ngrams
-from optimum_gen_hpu.sampling.truncation import truncate
+from optimum_gen_hpu.sampling.draw import draw, truncate, uniforms
+from optimum_gen_hpu.sampling.history import block_ngrams
 
 pytestmark = pytest.mark.classes("transformers")
 

@@ -6,8 +6,8 @@ import openai
 import pytest
 from openai.types import ErrorObject
 
+from optimum_gen_hpu.params import MAX_GRAMMAR_CHARACTERS
 from optimum_gen_hpu.server import limits
-from optimum_gen_hpu.structured import MAX_GRAMMAR_CHARACTERS
 from tests.server.support import CHAT, HELLO, KEY, LENGTH, MARKS, NAME, TEXT
 
 pytestmark = MARKS

@@ -10,7 +10,7 @@ from optimum_gen_hpu.execution.plans import Step
 from optimum_gen_hpu.execution.runner import Launch
 from optimum_gen_hpu.models.backends.base import ModelOptions
 from optimum_gen_hpu.runtime import PassCounters
-from optimum_gen_hpu.sampling.variant import Variant
+from optimum_gen_hpu.sampling.rows import Variant
 
 UNCAPTURED = Launch({"bypass_hpu_graphs": True}, PassCounters())
 

@@ -13,7 +13,7 @@ import numpy as np
 from referencing import Registry
 from referencing.exceptions import Unresolvable
 
-from optimum_gen_hpu.structured import checked_constraint
+from optimum_gen_hpu.params import checked_constraint
 from optimum_gen_hpu.text.grammars.matcher import GrammarError, MaskedRow, fill_masks
 from optimum_gen_hpu.text.grammars.source import GrammarSource
 from tests.support.schemas import random_schema

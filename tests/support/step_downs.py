@@ -3,7 +3,7 @@
 import contextlib
 import logging
 
-from optimum_gen_hpu.notices import PLEASE_REPORT, logger
+from optimum_gen_hpu.errors import PLEASE_REPORT, logger
 
 
 @contextlib.contextmanager

@@ -13,8 +13,8 @@ from tokenizers import AddedToken
 
 from optimum_gen_hpu.compat import versions
 from optimum_gen_hpu.text import chat, control_tokens
-from optimum_gen_hpu.text.batches import BatchEncoder
 from optimum_gen_hpu.text.chat import ChatEncoder
+from optimum_gen_hpu.text.prompts import BatchEncoder
 from tests.text.support import KINDS, ids_of, of_kind
 
 pytestmark = pytest.mark.classes("transformers")

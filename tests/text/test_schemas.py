@@ -6,7 +6,7 @@ import random
 
 import pytest
 
-from optimum_gen_hpu.structured import (
+from optimum_gen_hpu.params import (
     MAX_OPTIONAL_PROPERTIES,
     MAX_PATTERN_OPERATORS,
     MAX_PROPERTIES,

@@ -1,6 +1,6 @@
 import pytest
 
-from optimum_gen_hpu.text.words import ids_after_space, spellings
+from optimum_gen_hpu.text.prompts import ids_after_space, spellings
 from tests.text.support import KINDS, ids_of, of_kind
 
 pytestmark = pytest.mark.classes("transformers")

@@ -10,12 +10,12 @@ import transformers
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from optimum_gen_hpu import emulator, quantize
-from optimum_gen_hpu.checkpoint.deferred import Deferred
 from optimum_gen_hpu.checkpoint.formats import Entry
 from optimum_gen_hpu.checkpoint.load import deferred_model
-from optimum_gen_hpu.checkpoint.placing import Placer
+from optimum_gen_hpu.checkpoint.placing import Deferred, Placer
 from optimum_gen_hpu.engine.follower import SharedDecoder
 from optimum_gen_hpu.engine.memory import fit_pool, pass_bytes
+from optimum_gen_hpu.errors import Notices
 from optimum_gen_hpu.execution.plans import CacheSize, Prefill, Shape, Step
 from optimum_gen_hpu.execution.runner import Decoder
 from optimum_gen_hpu.models.backends.fp8_cache import with_fp8_cache
@@ -23,7 +23,6 @@ from optimum_gen_hpu.models.backends.select import make_adapter
 from optimum_gen_hpu.models.moe.experts import StackedBank, gated
 from optimum_gen_hpu.models.parallel.plan import prepare_shares
 from optimum_gen_hpu.models.quant.weights import Int4Weight
-from optimum_gen_hpu.notices import Notices
 from optimum_gen_hpu.runtime.experts import Routing
 from tests.support.counting import UNCAPTURED, figure, step_work
 from tests.support.real_sizes import KV_BYTES, llama_8b, llama_70b

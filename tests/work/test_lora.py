@@ -10,7 +10,7 @@ from optimum_gen_hpu import emulator
 from optimum_gen_hpu.engine.lora import DEFAULT_CAPACITY
 from optimum_gen_hpu.execution.plans import CacheSize, Shape, Step
 from optimum_gen_hpu.models.lora.bank import LoraBank, LoraRows, bytes_per_line
-from optimum_gen_hpu.models.lora.targets import find_targets
+from optimum_gen_hpu.models.lora.layers import find_targets
 from tests.support.counting import UNCAPTURED, figure, step_work
 
 pytestmark = [pytest.mark.emulator, pytest.mark.classes("transformers")]

@@ -5,7 +5,7 @@ import pytest
 from optimum_gen_hpu import emulator
 from optimum_gen_hpu.execution.plans import CacheSize, Chunk, Prefill, Shape, Step
 from optimum_gen_hpu.execution.runner import Sampling
-from optimum_gen_hpu.sampling.variant import Variant
+from optimum_gen_hpu.sampling.rows import Variant
 from tests.support.counting import UNCAPTURED, figure, step_work
 from tests.support.models import GPT2, tokenizer
 from tests.support.prompts import generate

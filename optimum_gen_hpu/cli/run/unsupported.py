@@ -5,7 +5,7 @@ import os
 from typing import Any
 
 from optimum_gen_hpu.errors import UsageError
-from optimum_gen_hpu.runtime.launcher import has_several_processes
+from optimum_gen_hpu.runtime.process import has_several_processes
 from optimum_gen_hpu.tools.loading import QUANT_CONFIG_ADVICE
 
 _SWITCH: dict[str, Any] = {"action": "store_true", "default": False}

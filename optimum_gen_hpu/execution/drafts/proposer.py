@@ -11,9 +11,9 @@ from torch import Tensor
 from optimum_gen_hpu.cache.blocks import BlockCopy, BlockMoves
 from optimum_gen_hpu.execution.plans import Prefill, Step
 from optimum_gen_hpu.execution.runner import Decoder, Launch, Sampling
-from optimum_gen_hpu.sampling.lookup import draft_tokens
+from optimum_gen_hpu.sampling.history import draft_tokens
+from optimum_gen_hpu.sampling.rows import Variant
 from optimum_gen_hpu.sampling.state import State
-from optimum_gen_hpu.sampling.variant import Variant
 
 
 class Proposal(NamedTuple):

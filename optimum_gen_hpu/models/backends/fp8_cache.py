@@ -9,16 +9,14 @@ from torch import Tensor
 from optimum_gen_hpu.attention.access import FreshAccess, NewTokens
 from optimum_gen_hpu.cache.recurrent import RecurrentStates, StateAccess
 from optimum_gen_hpu.cache.storage import KVCache
-from optimum_gen_hpu.models.families import is_sharded
+from optimum_gen_hpu.errors import Notices
+from optimum_gen_hpu.models.families import is_sharded, without_adapter_names
 from optimum_gen_hpu.models.inspect.reference import check_tokens
-from optimum_gen_hpu.models.peft_hooks import without_adapter_names
-from optimum_gen_hpu.notices import Notices
 from optimum_gen_hpu.runtime import fp8
 from optimum_gen_hpu.runtime.device import Runtime
 from optimum_gen_hpu.runtime.tracing import end_region
 
-from .base import Adapter, ModelOptions
-from .batch import Batch
+from .base import Adapter, Batch, ModelOptions
 
 _TOKENS = 32
 # Real text may give larger numbers than the short pass does. FP8 keeps its full precision over 13 doublings

@@ -14,8 +14,7 @@ from optimum_gen_hpu.models.patches.overrides import Overrides
 from optimum_gen_hpu.runtime import kernels
 from optimum_gen_hpu.runtime.tracing import end_region
 
-from .base import DecoderOnlyAdapter, ModelOptions
-from .batch import Batch
+from .base import Batch, DecoderOnlyAdapter, ModelOptions
 
 
 class GaudiAdapter(DecoderOnlyAdapter):

@@ -17,7 +17,7 @@ from optimum_gen_hpu.models.code import is_plain_linear
 from optimum_gen_hpu.models.inspect.description import AttentionCall
 from optimum_gen_hpu.models.patches.overrides import Overrides
 
-from .batch import Batch
+from .base import Batch
 
 # A later chunk expands its whole context, for so many heads at a time.
 HEADS_AT_ONCE = 16

@@ -14,11 +14,10 @@ from torch import Tensor, nn
 from transformers import PretrainedConfig, PreTrainedModel
 
 from optimum_gen_hpu.models.inspect.description import NotCapturable
-from optimum_gen_hpu.models.inspect.mask_rules import MaskRecorder, MaskRule
+from optimum_gen_hpu.models.inspect.masks import MaskRecorder, MaskRule
 from optimum_gen_hpu.models.media import Media, Span
-from optimum_gen_hpu.models.patches.fallback_forms import WithoutFallbacks
+from optimum_gen_hpu.models.patches.forms import RealForms, WithoutFallbacks
 from optimum_gen_hpu.models.patches.overrides import Overrides
-from optimum_gen_hpu.models.patches.real_forms import RealForms
 from optimum_gen_hpu.models.patches.rewrites import inputs_reaching
 from optimum_gen_hpu.models.patches.rotary import LARGEST_SHIFT
 from optimum_gen_hpu.runtime import PassCounters

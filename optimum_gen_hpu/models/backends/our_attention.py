@@ -13,11 +13,10 @@ from optimum_gen_hpu.attention.access import CacheAccess
 from optimum_gen_hpu.attention.functions import Scoring
 from optimum_gen_hpu.cache.storage import KEYS, VALUES, LayerShape
 from optimum_gen_hpu.models.inspect.description import AttentionCall
-from optimum_gen_hpu.models.patches.attention_plug import plug
+from optimum_gen_hpu.models.patches.attention import plug
 from optimum_gen_hpu.models.patches.overrides import Overrides
 
-from .base import ModelOptions
-from .batch import Batch
+from .base import Batch, ModelOptions
 from .latent import LatentAttention, is_latent, latent_shape
 
 

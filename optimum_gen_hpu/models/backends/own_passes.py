@@ -13,8 +13,7 @@ from optimum_gen_hpu.models.inspect.description import NotCapturable
 from optimum_gen_hpu.models.patches.overrides import Overrides
 from optimum_gen_hpu.models.patches.rewrites import bypass_graph_wrappers
 
-from .base import Adapter, ModelOptions, Speedup
-from .batch import Batch
+from .base import Adapter, Batch, ModelOptions, Speedup
 
 
 class OwnPassesAdapter(Adapter):

@@ -9,8 +9,10 @@ from transformers import GenerationMixin, PreTrainedModel
 
 from optimum_gen_hpu.compat import versions
 from optimum_gen_hpu.compat.unpatched import loses_code, stock_class, stock_twin
+from optimum_gen_hpu.errors import PLEASE_REPORT, logger
 from optimum_gen_hpu.models import families
 from optimum_gen_hpu.models.code import forward_parameters, is_users_code
+from optimum_gen_hpu.models.families import has_row_hooks, unknown_rope_type
 from optimum_gen_hpu.models.inspect.code_needs import CodeNeeds, NeedsOwnPasses, find_needs
 from optimum_gen_hpu.models.inspect.description import Description, NotCapturable
 from optimum_gen_hpu.models.inspect.fingerprint import structure_of
@@ -19,12 +21,8 @@ from optimum_gen_hpu.models.inspect.survey import Survey
 from optimum_gen_hpu.models.inspect.users_code import UsersCode
 from optimum_gen_hpu.models.moe.layers import Block, find_blocks
 from optimum_gen_hpu.models.patches.rewrites import ExpertForms, Rewrites
-from optimum_gen_hpu.models.peft_hooks import has_row_hooks
-from optimum_gen_hpu.models.positions import unknown_rope_type
-from optimum_gen_hpu.notices import PLEASE_REPORT, logger
-from optimum_gen_hpu.runtime.failures import recover
+from optimum_gen_hpu.runtime.failures import DeviceOutOfMemoryError, recover
 from optimum_gen_hpu.runtime.guard import is_guard_trustworthy
-from optimum_gen_hpu.runtime.out_of_memory import DeviceOutOfMemoryError
 
 from .base import Adapter, Speedup
 from .gaudi import GaudiAdapter

@@ -23,8 +23,7 @@ from optimum_gen_hpu.models.patches.overrides import Overrides
 from optimum_gen_hpu.models.quant.weights import inputs_unrounded
 from optimum_gen_hpu.runtime.tracing import end_region
 
-from .base import Adapter, ModelOptions, Speedup
-from .batch import Batch
+from .base import Adapter, Batch, ModelOptions, Speedup
 
 KeysValues = tuple[Tensor, Tensor]
 

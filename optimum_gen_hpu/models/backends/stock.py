@@ -12,16 +12,15 @@ from optimum_gen_hpu.models.code import forward_parameters
 from optimum_gen_hpu.models.inspect.description import Description
 from optimum_gen_hpu.models.media import feed_media
 from optimum_gen_hpu.models.moe.forms import copied_bytes
+from optimum_gen_hpu.models.patches.attention import CausalBuffers
 from optimum_gen_hpu.models.patches.cache_view import CacheView
-from optimum_gen_hpu.models.patches.causal_buffers import CausalBuffers
 from optimum_gen_hpu.models.patches.overrides import Overrides
 from optimum_gen_hpu.models.patches.rewrites import Rewrites, call_arguments
 from optimum_gen_hpu.models.patches.rotary import RotaryTables
 from optimum_gen_hpu.models.patches.scans import Scans
 from optimum_gen_hpu.models.quant.weights import Int4Weight, sharing_rounded_inputs
 
-from .base import DecoderOnlyAdapter, ModelOptions, Speedup
-from .batch import Batch
+from .base import Batch, DecoderOnlyAdapter, ModelOptions, Speedup
 from .fused import FusedKernels
 from .our_attention import OurAttention
 

@@ -34,8 +34,7 @@ from optimum_gen_hpu.runtime.failures import recover
 from optimum_gen_hpu.runtime.guard import Guard, GuardError
 from optimum_gen_hpu.runtime.tracing import end_region
 
-from .base import Adapter, ModelOptions, Speedup
-from .batch import Batch
+from .base import Adapter, Batch, ModelOptions, Speedup
 from .stock import StockAdapter
 
 _MANY_COLUMNS = 2**14  # twice the longest window that we know of

@@ -12,18 +12,21 @@ from torch.nn.modules import module as every_module
 from transformers import PretrainedConfig, PreTrainedModel
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-from optimum_gen_hpu.models.bridge_marks import attributes, hooks, post_hooks, pre_hooks
 from optimum_gen_hpu.models.code import (
     address_of,
+    attributes,
     function_owners,
     home_of,
+    hooks,
     is_graph_plumbing,
     is_graph_wrapped,
     is_library_code,
+    post_hooks,
+    pre_hooks,
     replaced_forward,
     shared_functions,
 )
-from optimum_gen_hpu.models.peft_hooks import gives_adapter_names
+from optimum_gen_hpu.models.families import gives_adapter_names
 
 from .users_code import UsersCode, code_in_a_pass
 

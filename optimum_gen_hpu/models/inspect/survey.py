@@ -16,20 +16,18 @@ from transformers import PretrainedConfig, PreTrainedModel
 from optimum_gen_hpu.cache.recurrent import StateKey, StateShape
 from optimum_gen_hpu.cache.storage import LayerShape, Reach
 from optimum_gen_hpu.compat import versions
-from optimum_gen_hpu.models.bridge_marks import post_hooks
-from optimum_gen_hpu.models.code import is_library_code
-from optimum_gen_hpu.models.patches.attention_plug import hides_nothing, is_pluggable, plug
+from optimum_gen_hpu.models.code import is_library_code, post_hooks
+from optimum_gen_hpu.models.families import position_limit
+from optimum_gen_hpu.models.patches.attention import hides_nothing, is_pluggable, plug
 from optimum_gen_hpu.models.patches.cache_view import CacheView
 from optimum_gen_hpu.models.patches.overrides import Overrides
 from optimum_gen_hpu.models.patches.rewrites import TOKEN_ID, Rewrites, bypass_graph_wrappers, call_arguments
 from optimum_gen_hpu.models.patches.rotary import Rotaries
 from optimum_gen_hpu.models.patches.scans import Scans
-from optimum_gen_hpu.models.positions import position_limit
 from optimum_gen_hpu.runtime.tracing import end_region
 
 from .description import AttentionCall, Description, NotCapturable
-from .long_mask import check_mask_is_passed_on
-from .mask_rules import MaskRecorder, MaskRule
+from .masks import MaskRecorder, MaskRule, check_mask_is_passed_on
 
 _TOKENS = 2  # one would take a recurrent layer's path for a step
 # Tensors that an attention function may be given. Ours applies the sinks, and needs none of the others.

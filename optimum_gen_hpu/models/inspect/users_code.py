@@ -22,16 +22,16 @@ from torch.nn.modules import module as every_module
 from torch.utils.hooks import RemovableHandle
 from transformers import GenerationMixin, PreTrainedModel
 
-from optimum_gen_hpu.models.bridge_marks import hooks
 from optimum_gen_hpu.models.code import (
     address_of,
     forward_code,
     function_owners,
     functions_of,
     home_of,
+    hooks,
     is_users_code,
 )
-from optimum_gen_hpu.models.patches.attention_plug import attention_function
+from optimum_gen_hpu.models.patches.attention import attention_function
 from optimum_gen_hpu.models.patches.overrides import Overrides
 
 _PLAIN = (Number, str, bytes, type(None), type(...), range, slice, enum.Enum, torch.dtype, torch.device)

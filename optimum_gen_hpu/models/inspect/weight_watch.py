@@ -13,8 +13,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from optimum_gen_hpu.errors import PLEASE_REPORT, Notices
 from optimum_gen_hpu.models.code import is_plain_tensor
-from optimum_gen_hpu.notices import PLEASE_REPORT, Notices
 from optimum_gen_hpu.runtime import PassCounters
 from optimum_gen_hpu.runtime.device import Readback, Runtime
 from optimum_gen_hpu.runtime.graphs import GraphCache

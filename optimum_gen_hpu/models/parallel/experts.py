@@ -10,8 +10,7 @@ from torch import nn
 from optimum_gen_hpu.models.moe.experts import StackedBank, projection_names
 from optimum_gen_hpu.models.moe.layers import Block, Stacked
 
-from . import joins
-from .shares import ExpertShare, Shares
+from .shares import ExpertShare, Shares, sum_outputs
 
 _SHARED = ("shared_expert", "shared_experts")
 # Anything else might add a whole term on every rank.
@@ -43,7 +42,7 @@ def share_experts(block: Block, shares: Shares) -> None:
         shares.cut_outputs(gate)
         shares.cut_outputs(up)
         shares.cut_inputs(down)
-    module.register_forward_hook(joins.sum_outputs)
+    module.register_forward_hook(sum_outputs)
 
 
 def _can_share(mlp: nn.Module, ranks: int) -> bool:

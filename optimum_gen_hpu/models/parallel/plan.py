@@ -16,9 +16,17 @@ from optimum_gen_hpu.models.families import RANK_COUNT
 from optimum_gen_hpu.models.moe.layers import find_blocks
 from optimum_gen_hpu.models.quant.modules import Location, linear_sizes
 
-from . import joins
 from .experts import share_experts
-from .shares import Share, Shares, set_share, share_of
+from .shares import (
+    Share,
+    Shares,
+    gather_outputs,
+    set_share,
+    share_of,
+    sum_outputs,
+    take_own_inputs,
+    take_own_tokens,
+)
 
 _COLUMNS = {"colwise", "local_colwise", "unit_colwise"}
 _ROWS = {"rowwise", "local_rowwise"}
@@ -123,11 +131,11 @@ def _share_unit(parent: nn.Module, styles: Mapping[str, str], shares: Shares) ->
         if styles[name] in _GATHERED:
             shares.cut_outputs(linear)
             shares.lines[linear] = len(shares.part(linear.out_features))
-            linear.register_forward_hook(joins.gather_outputs)
+            linear.register_forward_hook(gather_outputs)
         elif styles[name] in _SPLIT and linear.in_features % shares.count == 0:
             shares.cut_inputs(linear)
-            linear.register_forward_pre_hook(joins.take_own_inputs)
-            linear.register_forward_hook(joins.sum_outputs)
+            linear.register_forward_pre_hook(take_own_inputs)
+            linear.register_forward_hook(sum_outputs)
     if {*styles.values()} <= _COLUMNS | _ROWS | _GATHERED | _SPLIT:
         columns = {name: linear for name, linear in linears.items() if styles[name] in _COLUMNS}
         rows = [linear for name, linear in linears.items() if styles[name] in _ROWS]
@@ -159,7 +167,7 @@ def _share_parts(
             shares.cut_outputs(linear)
     for linear in rows:
         shares.cut_inputs(linear)
-        linear.register_forward_hook(joins.sum_outputs)
+        linear.register_forward_hook(sum_outputs)
     for name in vectors:
         shares.vectors[Location(parent, name)] = shares.part(len(getattr(parent, name)))
     _share_norms_by_head(parent, columns, shares)
@@ -220,10 +228,10 @@ def _share_vocabulary(model: PreTrainedModel, shares: Shares) -> None:
         set_share(embedding, Share(tokens, range(size), embedding.num_embeddings, size))
         shares.lines[embedding] = (len(tokens) // _ALIGNMENT + 1) * _ALIGNMENT
         embedding.padding_idx = None
-        embedding.register_forward_pre_hook(joins.take_own_tokens)
-        embedding.register_forward_hook(joins.sum_outputs)
+        embedding.register_forward_pre_hook(take_own_tokens)
+        embedding.register_forward_hook(sum_outputs)
     is_tied = head.weight is embedding.weight
     if is_shared or not is_tied:
         shares.cut_outputs(head)
         shares.lines[head] = shares.lines[embedding] if is_tied else len(shares.part(head.out_features))
-        head.register_forward_hook(joins.gather_outputs)
+        head.register_forward_hook(gather_outputs)

@@ -7,8 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from optimum_gen_hpu.cache.storage import Reach
-from optimum_gen_hpu.models.bridge_marks import hooks
-from optimum_gen_hpu.models.code import is_library_code, plain_settings
+from optimum_gen_hpu.models.code import hooks, is_library_code, plain_settings
 from optimum_gen_hpu.runtime.device import mark_progress
 from optimum_gen_hpu.runtime.tracing import end_region
 

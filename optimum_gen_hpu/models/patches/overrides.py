@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import nn
 
-from optimum_gen_hpu.models.bridge_marks import let_the_bridge_go_first
+from optimum_gen_hpu.models.code import let_the_bridge_go_first
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 

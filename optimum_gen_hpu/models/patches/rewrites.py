@@ -12,8 +12,8 @@ from optimum_gen_hpu.models.moe.layers import Block, Reroute
 from optimum_gen_hpu.runtime.experts import Routing
 from optimum_gen_hpu.runtime.tracing import end_region
 
+from .forms import RealForms
 from .overrides import Arguments, Overrides
-from .real_forms import RealForms
 
 TOKEN_ID = 3  # for passes that read no value; a lower one is often padding, of which some models warn
 

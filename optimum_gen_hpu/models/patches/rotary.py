@@ -20,8 +20,8 @@ from transformers import PreTrainedModel
 from optimum_gen_hpu.models.code import forward_code, is_library_code
 from optimum_gen_hpu.runtime.kernels import without_autocast
 
+from .forms import Complex
 from .overrides import Overrides
-from .real_forms import Complex
 
 # A video can take more rotary positions than it has tokens. Tables with several axes allow for so many more.
 LARGEST_SHIFT = 2**17

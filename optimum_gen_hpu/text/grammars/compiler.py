@@ -10,7 +10,7 @@ from typing import TypeVar
 from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 from transformers import PreTrainedTokenizerBase
 
-from optimum_gen_hpu.structured import CompiledGrammar
+from optimum_gen_hpu.params import CompiledGrammar
 from optimum_gen_hpu.text.backend import added_tokens
 from optimum_gen_hpu.text.control_tokens import ControlTokens
 from optimum_gen_hpu.text.token_bytes import TokenBytes

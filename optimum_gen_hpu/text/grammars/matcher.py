@@ -10,7 +10,7 @@ import numpy as np
 from llguidance import LLExecutor, LLMatcher, LLTokenizer
 from llguidance.numpy import fill_next_token_bitmask_par, fill_next_token_bitmask_par_with_draft_tokens
 
-from optimum_gen_hpu.runtime.threads import cpu_share
+from optimum_gen_hpu.runtime.process import cpu_share
 
 WORD_BITS = 32
 _MOST_THREADS = 16

@@ -7,7 +7,7 @@ only afterwards. That may be in the middle of a text, where no trial reaches.
 import re
 from collections.abc import Iterable
 
-from optimum_gen_hpu.structured import MAX_PATTERN_OPERATORS
+from optimum_gen_hpu.params import MAX_PATTERN_OPERATORS
 
 _OPERATORS = "?*{("  # each such part has one
 _TERMINAL = re.compile(r"\b_?[A-Z][A-Z0-9_-]*")

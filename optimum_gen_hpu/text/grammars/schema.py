@@ -8,7 +8,7 @@ import re
 from collections.abc import Mapping
 from typing import Any, TypeGuard
 
-from optimum_gen_hpu.structured import MAX_OPTIONAL_PROPERTIES, MAX_PROPERTIES
+from optimum_gen_hpu.params import MAX_OPTIONAL_PROPERTIES, MAX_PROPERTIES
 
 from . import schema_numbers
 from .patterns import check_patterns

@@ -10,7 +10,7 @@ from llguidance import regex_to_lark
 from llguidance.gbnf_to_lark import gbnf_to_lark
 
 from optimum_gen_hpu.errors import first_line
-from optimum_gen_hpu.structured import MAX_GBNF_CHARACTERS, MAX_GRAMMAR_RULES
+from optimum_gen_hpu.params import MAX_GBNF_CHARACTERS, MAX_GRAMMAR_RULES
 
 from .patterns import check_patterns, check_terminals
 from .schema import enforceable, with_enforceable_schemas

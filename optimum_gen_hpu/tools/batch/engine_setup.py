@@ -9,8 +9,7 @@ from typing import TYPE_CHECKING
 
 from optimum_gen_hpu import checks
 from optimum_gen_hpu.errors import UsageError
-from optimum_gen_hpu.params import SamplingParams
-from optimum_gen_hpu.structured import checked_constraint
+from optimum_gen_hpu.params import SamplingParams, checked_constraint
 from optimum_gen_hpu.tools.engine_loading import load_for_engine, make_engine
 
 from .settings import sampling_defaults

@@ -8,8 +8,7 @@ import platform
 import re
 from pathlib import Path
 
-from optimum_gen_hpu.errors import UsageError
-from optimum_gen_hpu.notices import Notices
+from optimum_gen_hpu.errors import Notices, UsageError
 from optimum_gen_hpu.tools.loading import uses_card
 
 from . import chart, markdown

@@ -6,8 +6,8 @@ import statistics
 from optimum_gen_hpu.cache.blocks import blocks_for
 from optimum_gen_hpu.engine.memory import USABLE_SHARE, fit_pool, pass_bytes
 from optimum_gen_hpu.engine.sizes import EngineSizes
+from optimum_gen_hpu.errors import Notices
 from optimum_gen_hpu.execution.runner import Decoder, state_bytes
-from optimum_gen_hpu.notices import Notices
 
 from .run import Run
 

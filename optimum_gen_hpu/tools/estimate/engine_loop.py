@@ -12,12 +12,12 @@ from optimum_gen_hpu.engine.media import MediaReader
 from optimum_gen_hpu.engine.requests import RequestMaker
 from optimum_gen_hpu.engine.runner import Runner
 from optimum_gen_hpu.engine.sizes import EngineSizes
+from optimum_gen_hpu.errors import Notices
 from optimum_gen_hpu.execution.plans import CacheSize
 from optimum_gen_hpu.execution.runner import Decoder, Launch
 from optimum_gen_hpu.models.backends.base import Adapter
 from optimum_gen_hpu.models.families import is_sharded
 from optimum_gen_hpu.models.inspect.description import NotCapturable
-from optimum_gen_hpu.notices import Notices
 from optimum_gen_hpu.runtime import PassCounters
 from optimum_gen_hpu.runtime.device import Runtime
 

@@ -11,10 +11,9 @@ from torch import Tensor, nn
 from transformers import PretrainedConfig, PreTrainedModel
 
 from optimum_gen_hpu.checkpoint import convert
-from optimum_gen_hpu.checkpoint.deferred import Deferred
 from optimum_gen_hpu.checkpoint.formats import Entry
 from optimum_gen_hpu.checkpoint.load import auto_class, keep_complex_on_host, take_scheme
-from optimum_gen_hpu.checkpoint.placing import Placer
+from optimum_gen_hpu.checkpoint.placing import Deferred, Placer
 from optimum_gen_hpu.checkpoint.schemes import Scheme
 from optimum_gen_hpu.compat import versions
 from optimum_gen_hpu.errors import first_line

@@ -18,9 +18,8 @@ from optimum_gen_hpu.models.patches.overrides import Overrides
 from optimum_gen_hpu.runtime.device import Runtime
 from optimum_gen_hpu.sampling.finish import Finish
 from optimum_gen_hpu.sampling.hooks import Hooks
-from optimum_gen_hpu.sampling.masking import Masks
-from optimum_gen_hpu.sampling.rows import Row
-from optimum_gen_hpu.sampling.variant import Variant
+from optimum_gen_hpu.sampling.masks import Masks
+from optimum_gen_hpu.sampling.rows import Row, Variant
 
 from .limit import Need
 from .repeats import repeat_layers

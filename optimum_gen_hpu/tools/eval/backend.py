@@ -14,7 +14,7 @@ from lm_eval.api.registry import register_model
 from lm_eval.models.utils import has_bos_prefix, postprocess_generated_text, resolve_max_length
 
 import optimum_gen_hpu
-from optimum_gen_hpu.notices import Notices
+from optimum_gen_hpu.errors import Notices
 from optimum_gen_hpu.params import SamplingParams
 
 from .checkpoint import load_checkpoint

@@ -52,7 +52,7 @@ def _load_tokenizer(args: ModelArgs) -> PreTrainedTokenizerBase:
 
 
 def _check_config(args: ModelArgs, config: PretrainedConfig) -> None:
-    from optimum_gen_hpu.models.positions import static_limit
+    from optimum_gen_hpu.models.families import static_limit
 
     limit = static_limit(config)
     if limit and (args.max_length or 0) > limit:

@@ -15,7 +15,7 @@ import optimum_gen_hpu
 from optimum_gen_hpu import checks
 from optimum_gen_hpu.errors import UsageError
 from optimum_gen_hpu.params import KV_CACHE_DTYPES, QUANTIZATIONS, RANGES, check_choice
-from optimum_gen_hpu.runtime.launcher import has_several_processes
+from optimum_gen_hpu.runtime.process import has_several_processes
 from optimum_gen_hpu.tools.loading import check_folder, installed_version, start_runtime
 
 if TYPE_CHECKING:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from tqdm.auto import tqdm
 
 import optimum_gen_hpu
-from optimum_gen_hpu.notices import Notices
+from optimum_gen_hpu.errors import Notices
 from optimum_gen_hpu.params import SamplingParams
 
 from .model_args import ModelArgs
@@ -41,7 +41,7 @@ class RequestRunner:
     def __init__(
         self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, args: ModelArgs, max_length: int
     ) -> None:
-        from optimum_gen_hpu.models.positions import static_limit
+        from optimum_gen_hpu.models.families import static_limit
 
         self._model = model
         self._tokenizer = tokenizer

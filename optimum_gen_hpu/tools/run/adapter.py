@@ -63,8 +63,7 @@ def _with_own_paths(args: argparse.Namespace, model: PreTrainedModel, scratch: s
     from peft import PeftConfig, load_peft_weights
     from safetensors.torch import save_file
 
-    from optimum_gen_hpu.models.lora.files import setting_for
-    from optimum_gen_hpu.models.lora.names import paths_in
+    from optimum_gen_hpu.models.lora.files import paths_in, setting_for
 
     config: Any = PeftConfig.from_pretrained(args.peft_model, token=args.token)
     if config.peft_type != "LORA":

@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 from typing import Any
 
-from optimum_gen_hpu.text.words import ids_after_space, spellings
+from optimum_gen_hpu.text.prompts import ids_after_space, spellings
 from optimum_gen_hpu.tools.loading import LoadedModel
 
 # Passed even at their defaults, so that a checkpoint cannot turn a greedy benchmark into a sampled one.

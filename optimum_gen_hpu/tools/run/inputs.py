@@ -8,7 +8,7 @@ import logging
 from typing import TYPE_CHECKING, Any
 
 from optimum_gen_hpu.errors import UsageError
-from optimum_gen_hpu.text.batches import BatchEncoder
+from optimum_gen_hpu.text.prompts import BatchEncoder
 from optimum_gen_hpu.tools.loading import LoadedModel
 
 if TYPE_CHECKING:
@@ -49,7 +49,7 @@ def check_prompts(args: argparse.Namespace, tokenizer: PreTrainedTokenizerBase, 
 
 def check_room(args: argparse.Namespace, loaded: LoadedModel, prompts: list[str]) -> None:
     """`generate` would refuse a long prompt only on reaching it, and the batches before it would be lost."""
-    from optimum_gen_hpu.models.positions import position_limit
+    from optimum_gen_hpu.models.families import position_limit
 
     config = loaded.model.config
     limit = position_limit(config)

@@ -4,12 +4,12 @@ import argparse
 from contextlib import AbstractContextManager, nullcontext
 
 from optimum_gen_hpu.errors import UsageError
-from optimum_gen_hpu.runtime import launcher
+from optimum_gen_hpu.runtime import process
 from optimum_gen_hpu.tools.loading import TENSOR_PARALLEL
 
 
 def is_first_rank(args: argparse.Namespace) -> bool:
-    return args.parallel_strategy != "tp" or launcher.is_first_rank()
+    return args.parallel_strategy != "tp" or process.is_first_rank()
 
 
 def check_parallel(args: argparse.Namespace) -> None:
@@ -22,10 +22,10 @@ def check_parallel(args: argparse.Namespace) -> None:
     }
     if found := [flag for flag, given in conflicts.items() if given]:
         raise UsageError(f"{TENSOR_PARALLEL} does not support {', '.join(found)}")
-    launcher.check_launched(TENSOR_PARALLEL)
+    process.check_launched(TENSOR_PARALLEL)
     args.model_classes = "transformers"
 
 
 def as_worker(args: argparse.Namespace) -> AbstractContextManager[None]:
     """Frame one process's part in a run. An error is raised past this, so any rank can report one."""
-    return nullcontext() if is_first_rank(args) or args.verbose_workers else launcher.silenced()
+    return nullcontext() if is_first_rank(args) or args.verbose_workers else process.silenced()

@@ -7,8 +7,7 @@ import copy
 import os
 from typing import TYPE_CHECKING
 
-from optimum_gen_hpu.errors import UsageError
-from optimum_gen_hpu.notices import Notices
+from optimum_gen_hpu.errors import Notices, UsageError
 from optimum_gen_hpu.tools.loading import LoadedModel
 
 from .generate_options import generate_options

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from optimum_gen_hpu.text.batches import BatchEncoder
+from optimum_gen_hpu.text.prompts import BatchEncoder
 from optimum_gen_hpu.tools.loading import LoadedModel
 
 from .clocks import StepClock, TokenClock, latencies

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from optimum_gen_hpu.runtime.chip import is_gaudi2
+from optimum_gen_hpu.runtime.bridge import is_gaudi2
 from optimum_gen_hpu.runtime.device import Runtime
 from optimum_gen_hpu.runtime.experts import chunk_arguments
 from optimum_gen_hpu.runtime.lone_op import run_compiled

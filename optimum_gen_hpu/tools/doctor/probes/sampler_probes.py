@@ -3,8 +3,7 @@
 import numpy as np
 
 from optimum_gen_hpu.runtime.device import Runtime
-from optimum_gen_hpu.sampling.draw import draw
-from optimum_gen_hpu.sampling.truncation import truncate
+from optimum_gen_hpu.sampling.draw import draw, truncate
 
 from .probe import SAMPLE_OUTSIDE, as_graph, expect, probe, to_host, upload
 

@@ -1,8 +1,12 @@
-"""What torchrun tells a process, and our own settings for its ranks. Nothing here imports torch."""
+"""This process on its host: its rank under torchrun, its signals and its threads.
+
+Importing this does not import torch.
+"""
 
 import logging
 import math
 import os
+import signal
 import sys
 import warnings
 from collections.abc import Iterator
@@ -67,3 +71,32 @@ def silenced() -> Iterator[None]:
             yield
     finally:
         logging.disable(logging.NOTSET)
+
+
+def block_sigpipe() -> None:
+    """For this thread and those that it starts. A write to a closed pipe or socket still fails with EPIPE.
+
+    Ignoring the signal, as Python does, lasts only until the runtime installs its handler.
+    """
+    # A script that has restored the default wants to end quietly when its reader goes.
+    if signal.getsignal(signal.SIGPIPE) is not signal.SIG_DFL:
+        signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGPIPE})
+
+
+_USER_SETTINGS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS")
+
+
+def cpu_share() -> int:
+    """The CPUs that the cgroup's quota and the affinity allow, divided among this host's ranks."""
+    import joblib  # it loads numpy, whose threads must not start before SIGPIPE is blocked
+
+    ranks = os.environ.get("LOCAL_WORLD_SIZE", "")
+    return max(joblib.cpu_count() // max(int(ranks) if ranks.isdecimal() else 1, 1), 1)
+
+
+def limit_torch_threads() -> None:
+    """torch counts the host's cores, whatever the quota."""
+    import torch
+
+    if not any(map(os.environ.get, _USER_SETTINGS)) and (share := cpu_share()) < torch.get_num_threads():
+        torch.set_num_threads(share)

@@ -1,4 +1,4 @@
-"""Reads which tokens a layer attends to from the model's own mask functions.
+"""Reads which tokens a layer attends to from the model's own mask functions, and refuses other masks.
 
 A short pass cannot show a window of thousands of positions, but the function that would make the mask can.
 """
@@ -6,16 +6,22 @@ A short pass cannot show a window of thousands of positions, but the function th
 import contextlib
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 from transformers import PreTrainedModel
 from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 
 from optimum_gen_hpu.cache.storage import Reach
+from optimum_gen_hpu.models.code import forward_code, has_patches, is_library_code, pre_hooks
+from optimum_gen_hpu.models.families import position_limit
+from optimum_gen_hpu.models.patches.cache_view import CacheView
 from optimum_gen_hpu.models.patches.overrides import Overrides
+from optimum_gen_hpu.models.patches.rewrites import TOKEN_ID, Rewrites, call_arguments, run_as_far_as
+from optimum_gen_hpu.models.patches.rotary import Rotaries
 
 from .description import NotCapturable
 
@@ -111,3 +117,40 @@ def _unpack(function: Callable[..., Tensor]) -> tuple[str, dict[str, Any]]:
     if not inspect.isfunction(function) or not function.__module__.startswith("transformers."):
         return "a function of its own", {}
     return function.__qualname__.partition(".")[0], dict(inspect.getclosurevars(function).nonlocals)
+
+
+_LONG = 2**20  # positions
+
+
+def check_mask_is_passed_on(model: PreTrainedModel, first_layer: str, rewrites: Rewrites) -> None:
+    """Runs a step at the last position, as far as the first layer. Raises NotCapturable."""
+    names = first_layer.split(".")
+    holders = [model.get_submodule(".".join(names[:depth])) for depth in range(len(names))]
+    if all(map(is_library_code, _code_of(holders))) and not has_patches(holders[1:]):
+        return
+    length = min(position_limit(model.config.get_text_config()) or _LONG, _LONG)
+    mask = torch.ones(1, length, dtype=torch.long, device=model.device)
+    arguments = call_arguments(model, CacheView(1, length, None, None), mask[:, :1] * (length - 1))
+    inputs = {"input_ids": mask[:, :1] * TOKEN_ID, "attention_mask": mask, **arguments}
+    with Overrides() as overrides:
+        recorder = MaskRecorder(model, overrides)
+        Rotaries(model).apply(overrides, {})
+        rewrites.apply(overrides)
+        layer_inputs = tree_leaves(run_as_far_as(model.get_submodule(first_layer), model, inputs))
+    # A decoder that does not use transformers' mask functions has made its own, [1, 1, 1, length].
+    own_masks = [
+        value for value in layer_inputs if isinstance(value, Tensor) and value.shape == (1, 1, 1, length)
+    ]
+    if not all(_hides_no_column(passed, length) for passed in (*recorder.padding_masks, *own_masks)):
+        raise NotCapturable("its forward pass changes the attention mask")
+
+
+def _code_of(modules: list[nn.Module]) -> Iterator[object]:
+    for module in modules:
+        yield from forward_code(module)
+        yield from pre_hooks(module).values()
+
+
+def _hides_no_column(mask: Tensor, length: int) -> bool:
+    """The last column is the token's own, so its value means "visible" in any convention."""
+    return mask.shape[-1] == length and (mask.is_meta or bool((mask == mask[..., -1:]).all()))
