@@ -7,6 +7,10 @@ class UsageError(ValueError):
     """Flags that parse but cannot be honoured."""
 
 
+class Refusal(Exception):
+    """The step cannot run this model or this call. The message says why, and follows "because"."""
+
+
 def first_line(message: object) -> str:
     return str(message).strip().partition("\n")[0]
 

@@ -7,16 +7,16 @@ from transformers import PreTrainedModel
 
 from optimum_gen_hpu.errors import Notices, logger
 from optimum_gen_hpu.execution.plans import CacheSize
-from optimum_gen_hpu.execution.runner import Decoder, Launch
+from optimum_gen_hpu.execution.runner import Launch, ModelRunner
 from optimum_gen_hpu.execution.self_check import without_failed_graphs
-from optimum_gen_hpu.models.backends.base import Adapter, Speedup
+from optimum_gen_hpu.models.backends.base import ModelBackend, Speedup
 from optimum_gen_hpu.runtime.device import Runtime
 from optimum_gen_hpu.runtime.ranks import Ranks
 
 from .changes import Changes
-from .checked_model import draft_adapter, verified_adapter
+from .checked_model import draft_backend, verified_backend
 from .core import Core
-from .follower import LeadingDecoder, PoolSize, Setup
+from .follower import LeadingRunner, PoolSize, Setup
 from .lora import Loras
 from .memory import fit_pool, graph_allowance
 from .runner import Runner
@@ -47,8 +47,8 @@ class Builder:
         with self.runtime.launch(), self.ranks.in_step() if self.ranks else contextlib.nullcontext():
             changes = Changes(self.runtime, models)
             runner = self._make_runner()
-            has_graphs = self._captures and Speedup.GRAPHS not in self._adapters[0].turned_off
-            changes.start(self._adapters, has_graphs)
+            has_graphs = self._captures and Speedup.GRAPHS not in self._backends[0].turned_off
+            changes.start(self._backends, has_graphs)
         self._report(runner)
         return Core(Scheduler[Sample](runner.sizes), runner, self.step_launch.counters, changes)
 
@@ -69,29 +69,29 @@ class Builder:
                     self.loras.capacity or None,
                 )
             )
-        adapter = verified_adapter(self.model, self.step_launch, self.kv_cache_dtype, self.notices)
-        draft = draft_adapter(self.draft_model, adapter)
-        self.loras.attach(adapter)  # before the cache takes the memory that is left
+        backend = verified_backend(self.model, self.step_launch, self.kv_cache_dtype, self.notices)
+        draft = draft_backend(self.draft_model, backend)
+        self.loras.attach(backend)  # before the cache takes the memory that is left
         free = self.ranks.least(self.runtime.free_memory()) if self.ranks else self.runtime.free_memory()
-        sizes = self._fit(adapter, draft, free)
-        self._adapters = [adapter, draft] if draft else [adapter]
-        for_graphs = graph_allowance(adapter, sizes, free, draft)
+        sizes = self._fit(backend, draft, free)
+        self._backends = [backend, draft] if draft else [backend]
+        for_graphs = graph_allowance(backend, sizes, free, draft)
         if self.ranks:
             self.ranks.send(PoolSize(sizes.cache_size, sizes.drafts, for_graphs))
-            decoder: Decoder = LeadingDecoder(self.runtime, adapter, sizes.cache_size, self.ranks)
+            decoder: ModelRunner = LeadingRunner(self.runtime, backend, sizes.cache_size, self.ranks)
         else:
-            decoder = self._new_decoder(adapter, sizes.cache_size)
+            decoder = self._new_runner(backend, sizes.cache_size)
         decoder.graphs.byte_limit = for_graphs
-        return Runner(decoder, sizes, without_failed_graphs(self.step_launch, adapter), self.loras, draft)
+        return Runner(decoder, sizes, without_failed_graphs(self.step_launch, backend), self.loras, draft)
 
-    def _new_decoder(self, adapter: Adapter, size: CacheSize) -> Decoder:
-        return Decoder(self.runtime, adapter, size)
+    def _new_runner(self, backend: ModelBackend, size: CacheSize) -> ModelRunner:
+        return ModelRunner(self.runtime, backend, size)
 
-    def _fit(self, adapter: Adapter, draft: Adapter | None, free: int) -> EngineSizes:
-        sizes = self.wanted.for_model(adapter, self.notices)
-        if self.kv_cache_bytes is not None and not adapter.cache_shapes:
+    def _fit(self, backend: ModelBackend, draft: ModelBackend | None, free: int) -> EngineSizes:
+        sizes = self.wanted.for_model(backend, self.notices)
+        if self.kv_cache_bytes is not None and not backend.cache_shapes:
             self.notices.say("`kv_cache_bytes` has no effect, since this model has no keys and values.")
-        return fit_pool(adapter, sizes, self.kv_cache_bytes, free, draft)
+        return fit_pool(backend, sizes, self.kv_cache_bytes, free, draft)
 
     def _report(self, runner: Runner) -> None:
         sizes = runner.sizes

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from transformers import PreTrainedModel
 
-from optimum_gen_hpu.models.backends.base import Adapter
+from optimum_gen_hpu.models.backends.base import ModelBackend
 from optimum_gen_hpu.models.backends.fp8_cache import refresh_scales
 from optimum_gen_hpu.models.inspect.fingerprint import ChangeWatch
 from optimum_gen_hpu.models.inspect.weight_watch import PendingComparison, WeightWatch
@@ -20,11 +20,11 @@ class Changes:
         self._weights = WeightWatch(runtime)
         self._watches = [ChangeWatch(model) for model in models]
 
-    def start(self, adapters: Sequence[Adapter], captures: bool) -> None:
+    def start(self, backends: Sequence[ModelBackend], captures: bool) -> None:
         """`adapters` are the model's, then any draft model's."""
-        self._adapters = adapters
-        for watch, adapter in zip(self._watches, adapters, strict=False):
-            watch.ignores_code = not adapter.needs.is_in_graphs
+        self._backends = backends
+        for watch, backend in zip(self._watches, backends, strict=False):
+            watch.ignores_code = not backend.needs.is_in_graphs
         for watch in self._watches:
             watch.learn()
         # A draft model's stale keys cost drafts, and change no answer.
@@ -43,7 +43,7 @@ class Changes:
     def in_tables(self) -> str | None:
         """The name of a tensor that was written to after tables were made from it. It waits for the card."""
         with self._runtime.launch():
-            return next(filter(None, (adapter.overwritten() for adapter in self._adapters)), None)
+            return next(filter(None, (backend.overwritten() for backend in self._backends)), None)
 
     def was_written(self) -> bool:
         return self._weights.was_written()
@@ -55,7 +55,7 @@ class Changes:
         """The present values are those to compare with from now on."""
         self._weights.was_written()
         self.compare_weights(is_whole=True)
-        refresh_scales(self._adapters[0], self._runtime)
+        refresh_scales(self._backends[0], self._runtime)
 
     @contextlib.contextmanager
     def own_changes(self) -> Iterator[None]:

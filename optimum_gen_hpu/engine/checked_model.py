@@ -6,14 +6,13 @@ from transformers import PretrainedConfig, PreTrainedModel
 from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES, MODEL_MAPPING_NAMES
 
 from optimum_gen_hpu import runtime as runtimes
-from optimum_gen_hpu.errors import Notices
+from optimum_gen_hpu.errors import Notices, Refusal
 from optimum_gen_hpu.execution.runner import Launch
 from optimum_gen_hpu.execution.self_check import self_check
-from optimum_gen_hpu.models.backends.base import Adapter
+from optimum_gen_hpu.models.backends.base import ModelBackend
 from optimum_gen_hpu.models.backends.fp8_cache import with_fp8_cache
-from optimum_gen_hpu.models.backends.select import generating_model, make_adapter, why_not_static
+from optimum_gen_hpu.models.backends.select import generating_model, make_backend, why_not_static
 from optimum_gen_hpu.models.families import has_dtensors, is_gaudi_class, is_sharded
-from optimum_gen_hpu.models.inspect.description import NotCapturable
 from optimum_gen_hpu.runtime import ranks
 
 _ENCODER = "it is an encoder, which gives embeddings or classes and generates no text"
@@ -76,30 +75,30 @@ def engine_ranks(model: PreTrainedModel) -> ranks.Ranks | None:
     return ranks.joined()
 
 
-def verified_adapter(
+def verified_backend(
     model: PreTrainedModel, launch: Launch, kv_cache_dtype: str, notices: Notices
-) -> Adapter:
+) -> ModelBackend:
     """It has also passed the self-check with the steps' `launch`."""
     runtime = runtimes.current()
-    adapter = _verified(model, "this model")
-    adapter.check_options(launch.model_options)
+    backend = _verified(model, "this model")
+    backend.check_options(launch.model_options)
     try:
-        self_check(runtime, adapter, launch, is_paged=True, notices=notices)
-    except NotCapturable as refusal:
+        self_check(runtime, backend, launch, is_paged=True, notices=notices)
+    except Refusal as refusal:
         raise _refusal("this model", str(refusal)) from refusal
-    return with_fp8_cache(adapter, runtime, notices) if kv_cache_dtype == "fp8" else adapter
+    return with_fp8_cache(backend, runtime, notices) if kv_cache_dtype == "fp8" else backend
 
 
-def _verified(model: PreTrainedModel, role: str) -> Adapter:
+def _verified(model: PreTrainedModel, role: str) -> ModelBackend:
     try:
-        return make_adapter(model)
-    except NotCapturable as refusal:
+        return make_backend(model)
+    except Refusal as refusal:
         raise _refusal(role, str(refusal)) from refusal
 
 
-def draft_adapter(draft_model: PreTrainedModel | None, adapter: Adapter) -> Adapter | None:
+def draft_backend(draft_model: PreTrainedModel | None, backend: ModelBackend) -> ModelBackend | None:
     """None if there is no draft model, or if the model of `adapter` has no use for one."""
-    if draft_model is None or adapter.why_no_drafts:
+    if draft_model is None or backend.why_no_drafts:
         return None
     draft = _verified(draft_model, "`draft_model`")
     if draft.state_shapes:

@@ -58,7 +58,7 @@ class Core:
                 self._launch_and_read()
             elif self._is_unchanged(self.changes):
                 # transformers' own passes may store things on the model, as Qwen2-VL's do.
-                is_unverified = self.runner.decoder.adapter.needs.exact_passes
+                is_unverified = self.runner.decoder.backend.needs.exact_passes
                 with self.changes.own_changes() if is_unverified else contextlib.nullcontext():
                     self._launch_and_read()
 
@@ -204,7 +204,7 @@ class Core:
         scheduler = self.scheduler
         decoding = [sample.request.params for sample in scheduler.running.values() if sample.is_decoding]
         single = any(params.logits_processors or params.enable_latency_breakdown for params in decoding)
-        if single or self.runner.decoder.adapter.needs.exact_passes:
+        if single or self.runner.decoder.backend.needs.exact_passes:
             self._read(leave=0)  # a processor must see its newest token, and a user's code no surplus step
         speculation = self.runner.speculation
         drafts = speculation.next_count(len(decoding)) if speculation and not single else 0

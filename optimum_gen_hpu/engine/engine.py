@@ -307,18 +307,18 @@ class Engine:
         self._is_warm = False
         core = self._builder.build()
         sizes = core.runner.sizes
-        adapter = core.runner.decoder.adapter
+        backend = core.runner.decoder.backend
         self.max_sequence_len = sizes.max_length
-        self._media = MediaReader(adapter, sizes, self._runtime, self._counters, self._running_tower)
+        self._media = MediaReader(backend, sizes, self._runtime, self._counters, self._running_tower)
         self._built = core
         self._make_maker()
         return core
 
     def _make_maker(self) -> None:
         self._eos = checks.id_list(self._model.generation_config.eos_token_id)
-        adapter = self._core.runner.decoder.adapter
+        backend = self._core.runner.decoder.backend
         self._maker = RequestMaker(
-            adapter, self._tokenizer, self._media, self._loras, self.max_model_len, self.max_sequence_len
+            backend, self._tokenizer, self._media, self._loras, self.max_model_len, self.max_sequence_len
         )
 
     @contextlib.contextmanager
@@ -362,7 +362,7 @@ class Engine:
         if request_id in self._requests:
             raise ValueError(f"The request id {request_id!r} is in use.")
         if params.prompt_logprobs is not None and (
-            reason := self._core.runner.decoder.adapter.needs.exact_prompts
+            reason := self._core.runner.decoder.backend.needs.exact_prompts
         ):
             raise ValueError(f"`prompt_logprobs` is not supported when {reason}.")
         request = self._maker.make(request_id, prompt, params, grammar)

@@ -17,9 +17,9 @@ from optimum_gen_hpu.cache.blocks import BlockCopy, BlockMoves
 from optimum_gen_hpu.errors import Notices
 from optimum_gen_hpu.execution.plans import CacheSize, Prefill, Step
 from optimum_gen_hpu.execution.results import PendingCheck
-from optimum_gen_hpu.execution.runner import Decoder, Launch
+from optimum_gen_hpu.execution.runner import Launch, ModelRunner
 from optimum_gen_hpu.execution.self_check import without_failed_graphs
-from optimum_gen_hpu.models.backends.base import Adapter, ModelOptions
+from optimum_gen_hpu.models.backends.base import ModelBackend, ModelOptions
 from optimum_gen_hpu.models.lora.bank import Factors, LoraRows
 from optimum_gen_hpu.models.media import Media
 from optimum_gen_hpu.runtime import PassCounters
@@ -27,7 +27,7 @@ from optimum_gen_hpu.runtime.device import Runtime
 from optimum_gen_hpu.runtime.ranks import RankLost, Ranks
 from optimum_gen_hpu.sampling.rows import Variant
 
-from .checked_model import verified_adapter
+from .checked_model import verified_backend
 from .lora import Lora, Loras
 
 
@@ -59,15 +59,15 @@ class Pass(NamedTuple):
     media: Sequence[Media | None] = ()
 
 
-class SharedDecoder(Decoder):
+class SharedRunner(ModelRunner):
     one_rank_samples = True
 
 
-class LeadingDecoder(SharedDecoder):
+class LeadingRunner(SharedRunner):
     """Sends each pass before it launches its own part."""
 
-    def __init__(self, runtime: Runtime, adapter: Adapter, size: CacheSize, ranks: Ranks) -> None:
-        super().__init__(runtime, adapter, size)
+    def __init__(self, runtime: Runtime, backend: ModelBackend, size: CacheSize, ranks: Ranks) -> None:
+        super().__init__(runtime, backend, size)
         self._ranks = ranks
 
     def copy_blocks(self, copy: BlockCopy | BlockMoves, launch: Launch) -> None:
@@ -113,16 +113,16 @@ class Follower:
                 setup.model_options,
                 setup.sample_in_graph,
             )
-            adapter = verified_adapter(model, launch, setup.kv_cache_dtype, Notices())
+            backend = verified_backend(model, launch, setup.kv_cache_dtype, Notices())
             self._loras = Loras(runtime, setup.lora_capacity)
-            self._loras.attach(adapter)
+            self._loras.attach(backend)
             ranks.least(runtime.free_memory())
             pool = ranks.receive()
             assert isinstance(pool, PoolSize)
-            self._decoder = SharedDecoder(runtime, adapter, pool.size)
+            self._decoder = SharedRunner(runtime, backend, pool.size)
             self._decoder.state.allocate(Variant(drafts=pool.drafts))
             self._decoder.graphs.byte_limit = pool.graph_bytes
-        self._launch = without_failed_graphs(launch, adapter)
+        self._launch = without_failed_graphs(launch, backend)
         self._is_dismissed = False
 
     def follow(self) -> None:

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from optimum_gen_hpu.execution.buckets import doubling
-from optimum_gen_hpu.models.backends.base import Adapter
+from optimum_gen_hpu.models.backends.base import ModelBackend
 from optimum_gen_hpu.models.lora.bank import Factors, LoraBank, LoraRows, Target, bytes_per_line
 from optimum_gen_hpu.models.lora.files import paths_in, rank_of, read_lora
 from optimum_gen_hpu.models.lora.layers import find_targets, has_peft_layers, why_no_target
@@ -67,12 +67,12 @@ class Loras:
         self.bank: LoraBank | None = None
         self._lines: dict[Lora, list[int]] = {}  # also of unloaded ones, until the room is needed
 
-    def attach(self, adapter: Adapter) -> None:
+    def attach(self, backend: ModelBackend) -> None:
         """To a new or changed model. LoRAs are checked against it and copied again as they are used."""
-        self._adapter = adapter
+        self._backend = backend
         self.bank = None
         self._lines = {}
-        if self.capacity and not has_peft_layers(adapter.model):
+        if self.capacity and not has_peft_layers(backend.model):
             self._make_bank(self.capacity)
 
     def find(self, name: str) -> Lora:
@@ -96,11 +96,11 @@ class Loras:
         """
         if lora in self._lines:
             return
-        if has_peft_layers(self._adapter.model):
+        if has_peft_layers(self._backend.model):
             raise ValueError("the engine's model has PEFT's layers in it. Give the engine the base model")
-        targets = self.bank.targets if self.bank else find_targets(self._adapter)
+        targets = self.bank.targets if self.bank else find_targets(self._backend)
         weights = {
-            own: lora.weights[path] for path, own in paths_in(self._adapter.model, lora.weights).items()
+            own: lora.weights[path] for path, own in paths_in(self._backend.model, lora.weights).items()
         }
         # Training on text leaves a vision tower's matrices as they began, at zero.
         weights = {
@@ -108,7 +108,7 @@ class Loras:
         } or weights
         for path, (down, up) in weights.items():
             if path not in targets:
-                raise ValueError(f"it changes `{path}`, which {why_no_target(self._adapter, path)}")
+                raise ValueError(f"it changes `{path}`, which {why_no_target(self._backend, path)}")
             target = targets[path]
             share = share_of(target.module)
             inputs, outputs = (
@@ -172,7 +172,7 @@ class Loras:
 
     def _make_bank(self, lines: int) -> None:
         """The old bank goes only once the new one is whole, so a failure loses nothing."""
-        targets = find_targets(self._adapter)
+        targets = find_targets(self._backend)
         needed = lines * bytes_per_line(targets)
         free = self._runtime.free_memory()
         if needed > free:

@@ -7,10 +7,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from optimum_gen_hpu.errors import first_line
-from optimum_gen_hpu.models.backends.base import Adapter
+from optimum_gen_hpu.errors import Refusal, first_line
+from optimum_gen_hpu.models.backends.base import ModelBackend
 from optimum_gen_hpu.models.backends.media_encoder import MediaEncoder, is_media_input
-from optimum_gen_hpu.models.inspect.description import NotCapturable
 from optimum_gen_hpu.models.media import Media
 from optimum_gen_hpu.runtime import PassCounters
 from optimum_gen_hpu.runtime.device import Runtime
@@ -50,16 +49,16 @@ def _is_processed(prompt: object) -> bool:
 class MediaReader:
     def __init__(
         self,
-        adapter: Adapter,
+        backend: ModelBackend,
         sizes: EngineSizes,
         runtime: Runtime,
         counters: PassCounters,
         own_changes: Callable[[], AbstractContextManager[None]],
     ) -> None:
-        decoder = adapter.language_model
-        self._encoder = None if decoder is None else MediaEncoder(adapter.model, decoder, runtime)
+        decoder = backend.language_model
+        self._encoder = None if decoder is None else MediaEncoder(backend.model, decoder, runtime)
         self._widest = sizes.prefill_planner.widest
-        self._why_text_only = adapter.needs.exact_passes
+        self._why_text_only = backend.needs.exact_passes
         self._counters = counters
         self._own_changes = own_changes
         self._numbers = KeyNumbers()
@@ -76,7 +75,7 @@ class MediaReader:
         try:
             with self._own_changes():
                 (media,) = self._encoder.encode(ids, np.ones(ids.shape, bool), inputs, self._counters)
-        except NotCapturable as refusal:
+        except Refusal as refusal:
             raise ValueError(
                 f"Engine cannot run this prompt, because {refusal}. Use model.generate()."
             ) from None

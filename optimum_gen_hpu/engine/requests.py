@@ -7,7 +7,7 @@ from typing import Any
 from transformers import PreTrainedTokenizerBase
 
 from optimum_gen_hpu import checks
-from optimum_gen_hpu.models.backends.base import Adapter
+from optimum_gen_hpu.models.backends.base import ModelBackend
 from optimum_gen_hpu.params import SamplingParams
 from optimum_gen_hpu.text.grammars.compiler import Grammar, GrammarCompiler
 from optimum_gen_hpu.text.grammars.source import GrammarSource
@@ -43,21 +43,21 @@ class Grammars:
 class RequestMaker:
     def __init__(
         self,
-        adapter: Adapter,
+        backend: ModelBackend,
         tokenizer: PreTrainedTokenizerBase | None,
         media: MediaReader,
         loras: Loras,
         max_model_len: int,
         max_sequence_len: int,
     ) -> None:
-        vocab_size = adapter.text_config.vocab_size
+        vocab_size = backend.text_config.vocab_size
         self._has_tokenizer = tokenizer is not None
         self._media = media
         self._loras = loras
         self._salts = KeyNumbers()
         self._encoder = PromptEncoder(tokenizer, vocab_size)
         self._text_reader = TextReader(tokenizer)
-        eos = _ids_within(adapter.model.generation_config.eos_token_id, vocab_size)
+        eos = _ids_within(backend.model.generation_config.eos_token_id, vocab_size)
         tokenizer_eos = _ids_within(getattr(tokenizer, "eos_token_id", None), vocab_size)
         self._reader = ParamsReader(
             self._encoder, eos or tokenizer_eos, tokenizer_eos, vocab_size, max_model_len, max_sequence_len

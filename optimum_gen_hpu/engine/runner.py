@@ -12,8 +12,8 @@ from optimum_gen_hpu.execution.drafts.proposer import PromptLookup, Proposal, Pr
 from optimum_gen_hpu.execution.drafts.speculation import Speculation
 from optimum_gen_hpu.execution.plans import Prefill, Step
 from optimum_gen_hpu.execution.results import PendingCheck, PendingTokens, Sampled
-from optimum_gen_hpu.execution.runner import Decoder, Draw, Launch, Sampling
-from optimum_gen_hpu.models.backends.base import Adapter
+from optimum_gen_hpu.execution.runner import Draw, Launch, ModelRunner, Sampling
+from optimum_gen_hpu.models.backends.base import ModelBackend
 from optimum_gen_hpu.models.lora.bank import LoraRows
 from optimum_gen_hpu.params import LONGEST_MATCH
 from optimum_gen_hpu.runtime.device import Readback
@@ -31,11 +31,11 @@ from .sizes import EngineSizes
 class Runner:
     def __init__(
         self,
-        decoder: Decoder,
+        decoder: ModelRunner,
         sizes: EngineSizes,
         step_launch: Launch,
         loras: Loras,
-        draft: Adapter | None = None,
+        draft: ModelBackend | None = None,
     ) -> None:
         self._runtime = decoder.runtime
         self._loras = loras
@@ -121,7 +121,7 @@ class Runner:
             yield functools.partial(self.decoder.prefill, plan, launch, (), shape.rows)
         # Steps come last. A cache is reported to take its last writer's layout, for which they are compiled.
         launch = dataclasses.replace(self._step_launch, lora=lora)
-        for width in () if self.decoder.adapter.needs.exact_passes else sizes.step_widths:
+        for width in () if self.decoder.backend.needs.exact_passes else sizes.step_widths:
             for shape in sizes.step_planner.all_shapes(width):
                 yield functools.partial(self.decoder.step, Step([], shape), launch)
 
@@ -133,7 +133,7 @@ class Runner:
             for row, sample in enumerate(samples)
             if sample.matcher and sample.slot is not None and not sample.ended
         ]
-        masks = masks_for(constrained, plan.rows, plan.width, self.decoder.adapter.logits_size, drafts)
+        masks = masks_for(constrained, plan.rows, plan.width, self.decoder.backend.logits_size, drafts)
         return self.decoder.sample(plan, launch, hooks_for(samples, self._runtime), masks)
 
     def _with_loras(self, launch: Launch, samples: Sequence[Sample]) -> Launch:
@@ -155,7 +155,7 @@ class Runner:
         yield functools.partial(self.decoder.sample, single, self._prefill_launch)
         yield functools.partial(self.decoder.sample, single, self._step_launch, Hooks(timed=True))
 
-    def _make_proposer(self, draft: Adapter | None) -> Proposer:
+    def _make_proposer(self, draft: ModelBackend | None) -> Proposer:
         sizes = self.sizes
         if draft is None:
             return PromptLookup(self.decoder, sizes.drafts, LONGEST_MATCH)

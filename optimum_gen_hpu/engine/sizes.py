@@ -12,7 +12,7 @@ from optimum_gen_hpu.execution.planning import SHORT_ROW, PrefillPlanner, StepPl
 from optimum_gen_hpu.execution.plans import CacheSize
 
 if TYPE_CHECKING:  # it needs torch, and the scheduler does not
-    from optimum_gen_hpu.models.backends.base import Adapter
+    from optimum_gen_hpu.models.backends.base import ModelBackend
 
 # Tokens that one step gathers, over all its rows. For an 8B model that is four times its weights.
 _STEP_TOKENS = 2**19
@@ -71,38 +71,38 @@ class EngineSizes:
             buckets, self.block_size, self.by_blocks, self.window, most, self.drafts, pool, self.short_row
         )
 
-    def for_model(self, adapter: "Adapter", notices: Notices) -> "EngineSizes":
+    def for_model(self, backend: "ModelBackend", notices: Notices) -> "EngineSizes":
         """What the user asked for, as far as this model can do it."""
         sizes = dataclasses.replace(
             self,
-            by_blocks=adapter.attends_by_blocks or not adapter.cache_shapes,
-            window=adapter.windows_read[0],
-            most_columns=adapter.max_length,
-            reuses_prefixes=not adapter.state_shapes,
+            by_blocks=backend.attends_by_blocks or not backend.cache_shapes,
+            window=backend.windows_read[0],
+            most_columns=backend.max_length,
+            reuses_prefixes=not backend.state_shapes,
             # FP8 attention rounds by blocks, so a request's tokens would depend on whether it runs alone.
-            short_row=0 if any(shape.in_fp8 for shape in adapter.cache_shapes) else SHORT_ROW,
+            short_row=0 if any(shape.in_fp8 for shape in backend.cache_shapes) else SHORT_ROW,
         )
-        if reason := adapter.needs.exact_passes:
+        if reason := backend.needs.exact_passes:
             notices.say(f"the engine runs transformers' own passes, one sample at a time, because {reason}.")
             sizes = dataclasses.replace(sizes, slots=1, blocks=blocks_for(sizes.max_length, sizes.block_size))
-        elif reason := adapter.needs.exact_prompts:
+        elif reason := backend.needs.exact_prompts:
             notices.say(f"each prompt is fed whole and unpadded, and no prefix is reused, because {reason}.")
         if reason:
             sizes = dataclasses.replace(
                 sizes, exact_prompts=True, chunk_size=sizes.max_length, reuses_prefixes=False
             )
-        if not adapter.cache_shapes:
+        if not backend.cache_shapes:
             # With one empty block for each sequence, steps differ in their rows alone.
             sizes = dataclasses.replace(
                 sizes, blocks=sizes.slots, block_size=sizes.max_length, lines_up=False
             )
-        if sizes.drafts and adapter.why_no_drafts:
+        if sizes.drafts and backend.why_no_drafts:
             proposer = "the draft model" if sizes.has_draft_model else "prompt lookup"
-            notices.say(f"{proposer} is off, since {adapter.why_no_drafts}.")
+            notices.say(f"{proposer} is off, since {backend.why_no_drafts}.")
             sizes = dataclasses.replace(sizes, drafts=0, has_draft_model=False)
         return sizes
 
-    def for_draft_model(self, draft: "Adapter") -> "EngineSizes":
+    def for_draft_model(self, draft: "ModelBackend") -> "EngineSizes":
         """The same pool, as the draft model reads it."""
         return dataclasses.replace(
             self,

@@ -12,7 +12,7 @@ from optimum_gen_hpu.attention.beams import BeamAccess
 from optimum_gen_hpu.cache.blocks import blocks_for
 from optimum_gen_hpu.cache.recurrent import RecurrentStates, StateAccess
 from optimum_gen_hpu.cache.storage import KVCache
-from optimum_gen_hpu.models.backends.base import Adapter, Batch, ModelOptions
+from optimum_gen_hpu.models.backends.base import Batch, ModelBackend, ModelOptions
 from optimum_gen_hpu.models.backends.seq2seq import Source
 from optimum_gen_hpu.models.families import rank_count
 from optimum_gen_hpu.models.patches.head import HeadTap
@@ -76,24 +76,29 @@ class PrefillKind(NamedTuple):
 
 class Passes:
     def __init__(
-        self, adapter: Adapter, size: CacheSize, state: State, device: torch.device, one_rank_samples: bool
+        self,
+        backend: ModelBackend,
+        size: CacheSize,
+        state: State,
+        device: torch.device,
+        one_rank_samples: bool,
     ) -> None:
         self._one_rank_samples = one_rank_samples
-        self._adapter = adapter
+        self._backend = backend
         self._state = state
         self._device = device
-        shapes = adapter.cache_shapes
+        shapes = backend.cache_shapes
         blocks, block_size = (size.blocks, size.block_size) if size.blocks else (size.slots, size.capacity)
-        self.cache = KVCache(shapes, blocks, block_size, bool(size.blocks), device, adapter.cache_scales)
+        self.cache = KVCache(shapes, blocks, block_size, bool(size.blocks), device, backend.cache_scales)
         self.source = Source(shapes, size.slots, size.source_length, device) if size.source_length else None
-        self._windows = adapter.windows_read
-        self._rotary_tables = adapter.rotary_tables(size.capacity)
+        self._windows = backend.windows_read
+        self._rotary_tables = backend.rotary_tables(size.capacity)
         self._states = (
-            RecurrentStates(adapter.state_shapes, size.slots, device) if adapter.state_shapes else None
+            RecurrentStates(backend.state_shapes, size.slots, device) if backend.state_shapes else None
         )
         # By slot: how far images have moved a sequence's rotary positions. The last line is the spare slot's.
         self._shifts = None
-        if adapter.language_model is not None:
+        if backend.language_model is not None:
             self._shifts = torch.zeros(size.slots + 1, dtype=torch.long, device=device)
 
     def pack_prefill(self, plan: Prefill, shifts: Sequence[int] = ()) -> np.ndarray:
@@ -147,10 +152,10 @@ class Passes:
             rotary_tables=self._rotary_tables,
             is_paced=kind.is_paced,
         )
-        logits = self._adapter.forward(batch, access, kind.options, self.source)
+        logits = self._backend.forward(batch, access, kind.options, self.source)
         outputs = {} if logits is None else {"logits": logits.float()}
         end_region()
-        total = all_reduce(access.total()) if rank_count(self._adapter.model) > 1 else access.total()
+        total = all_reduce(access.total()) if rank_count(self._backend.model) > 1 else access.total()
         return outputs | {"finite": total.isfinite()}
 
     def pack_step(self, plan: Step) -> tuple[np.ndarray, ...]:
@@ -188,7 +193,7 @@ class Passes:
             access = BeamAccess(self.cache, tree, real, slots[:, None], shape.length)
         elif draft is not None:
             tokens, new = tokens_before_draft(self._state, slots, shape.width, shape.drafts, draft)
-            tokens = tokens.clamp(max=self._adapter.text_config.vocab_size - 1)
+            tokens = tokens.clamp(max=self._backend.text_config.vocab_size - 1)
             access = self._step_access(shape, new, slots, packed)
         else:
             tokens, new = newest_tokens(self._state, slots, shape.width, shape.drafts)
@@ -202,7 +207,7 @@ class Passes:
             batch.position_ids = (
                 new.positions + self._shifts.index_select(0, slots)[:, None] * new.real.long()
             )
-        result = self._adapter.forward(batch, access, options, self.source)
+        result = self._backend.forward(batch, access, options, self.source)
         assert result is not None
         return logits.copy_(result if draft is None else result.view(shape.rows, shape.width, -1)[:, -1])
 
@@ -213,7 +218,7 @@ class Passes:
             return BlockListAccess(self.cache, new, origins, lists, shape.in_place)
         table = slots[:, None] if packed is None else packed[shape.rows :].view(shape.rows, -1)
         access = RowAccess(self.cache, new, table, shape.length, in_place=packed is None)
-        if self._adapter.uses_our_attention:
+        if self._backend.uses_our_attention:
             access.share_masks()
         return access
 

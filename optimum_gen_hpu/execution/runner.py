@@ -15,8 +15,8 @@ import torch
 from torch import Tensor
 
 from optimum_gen_hpu.cache.blocks import MOVES_AT_ONCE, BlockCopy, BlockMoves
-from optimum_gen_hpu.models.backends.base import Adapter, ModelOptions
-from optimum_gen_hpu.models.backends.seq2seq import Seq2SeqAdapter
+from optimum_gen_hpu.models.backends.base import ModelBackend, ModelOptions
+from optimum_gen_hpu.models.backends.seq2seq import Seq2SeqBackend
 from optimum_gen_hpu.models.lora.bank import LoraRows
 from optimum_gen_hpu.models.media import Media, pack_media
 from optimum_gen_hpu.models.patches.head import HeadTap
@@ -69,22 +69,22 @@ class Sampling(NamedTuple):
     kept: Kept = Kept()
 
 
-def cache_bytes(runtime: Runtime, adapter: Adapter, size: CacheSize) -> int:
+def cache_bytes(runtime: Runtime, backend: ModelBackend, size: CacheSize) -> int:
     with runtime.launch():
-        per_token = sum(shape.bytes_per_token for shape in adapter.cache_shapes)
-    return size.tokens * per_token + state_bytes(adapter, size.slots)
+        per_token = sum(shape.bytes_per_token for shape in backend.cache_shapes)
+    return size.tokens * per_token + state_bytes(backend, size.slots)
 
 
-def state_bytes(adapter: Adapter, slots: int) -> int:
+def state_bytes(backend: ModelBackend, slots: int) -> int:
     """Of recurrent layers, with the spare slot."""
-    return (slots + 1) * sum(shape.bytes for shape in adapter.state_shapes.values())
+    return (slots + 1) * sum(shape.bytes for shape in backend.state_shapes.values())
 
 
 def _pass_key(key: Hashable, launch: Launch) -> Hashable:
     return key, launch.lora.kind if launch.lora else None
 
 
-class Decoder:
+class ModelRunner:
     """One KV cache, with its slots' state and the graphs that use them."""
 
     one_rank_samples = False  # or else each rank of a sharded model chooses the same tokens
@@ -92,18 +92,18 @@ class Decoder:
     def __init__(
         self,
         runtime: Runtime,
-        adapter: Adapter,
+        backend: ModelBackend,
         size: CacheSize,
         graph_limit: int | None = None,
         state: State | None = None,
     ) -> None:
         """A draft model's is given the `state` of the model that it drafts for."""
         self._graph_limit = graph_limit
-        self.draft: Decoder | None = None
+        self.draft: ModelRunner | None = None
         self.runtime = runtime
-        self.adapter = adapter
+        self.backend = backend
         self.size = size
-        self.bytes = cache_bytes(runtime, adapter, size)
+        self.bytes = cache_bytes(runtime, backend, size)
         if self.bytes > runtime.free_memory():
             raise MemoryError(
                 f"A KV cache of {size.tokens:,} tokens needs {self.bytes / 2**30:.2f} GiB, but only "
@@ -111,12 +111,12 @@ class Decoder:
             )
         with runtime.launch():
             self.state = state or State(runtime, size.slots, size.capacity)
-            self._passes = Passes(adapter, size, self.state, runtime.device, self.one_rank_samples)
+            self._passes = Passes(backend, size, self.state, runtime.device, self.one_rank_samples)
         self.cache = self._passes.cache
         # By block: the leading tokens that `draft` has stored too.
         self.drafted = np.zeros(size.blocks or size.slots, np.int64)
         self._logits: dict[int, Tensor] = {}  # by number of positions
-        self._masks = MaskBuffers(runtime, adapter.logits_size)
+        self._masks = MaskBuffers(runtime, backend.logits_size)
         self._uniforms: dict[int, UniformStream] = {}  # by slot
         self.graphs = GraphCache(runtime.device, graph_limit)  # of forward passes
         self.other_graphs = GraphCache(runtime.device, graph_limit)
@@ -127,13 +127,13 @@ class Decoder:
         if self.draft is not None:
             self.draft.drop_graphs()
 
-    def draft_decoder(self, adapter: Adapter) -> "Decoder":
+    def draft_runner(self, backend: ModelBackend) -> "ModelRunner":
         """A draft model's cache, with the same blocks and slots. Only the latest is kept."""
-        if self.draft is None or self.draft.adapter is not adapter:
+        if self.draft is None or self.draft.backend is not backend:
             with self.runtime.launch():  # destroying a graph would end another thread's capture
                 self.draft = None
             self.drafted[:] = 0
-            self.draft = Decoder(self.runtime, adapter, self.size, self._graph_limit, self.state)
+            self.draft = ModelRunner(self.runtime, backend, self.size, self._graph_limit, self.state)
         return self.draft
 
     @property
@@ -185,9 +185,9 @@ class Decoder:
 
     def encode(self, inputs: Tensor, visible: Tensor, encoded: bool, lora: LoraRows | None = None) -> None:
         """Fill the first slots' cross-attention buffers from bucketed host tensors. Never captured."""
-        assert isinstance(self.adapter, Seq2SeqAdapter) and self._passes.source is not None
+        assert isinstance(self.backend, Seq2SeqBackend) and self._passes.source is not None
         with self.runtime.launch():
-            fill = functools.partial(self.adapter.fill_source, self._passes.source, encoded=encoded)
+            fill = functools.partial(self.backend.fill_source, self._passes.source, encoded=encoded)
             body, extras = lora.attach(fill, len(inputs)) if lora else (fill, [])
             body(*map(self.runtime.upload, [*extras, inputs, visible]))
 
@@ -208,14 +208,14 @@ class Decoder:
             (given, chunk.start, len(chunk.tokens)) for given, chunk in zip(media, plan.chunks, strict=False)
         ]
         with self.runtime.launch():
-            extras = pack_media(parts, plan.shape.rows, plan.shape.width, self.adapter.windows_read)
+            extras = pack_media(parts, plan.shape.rows, plan.shape.width, self.backend.windows_read)
             if embeds is not None:
                 extras["inputs_embeds"] = embeds
             tap = HeadTap() if plan.scores else None
             # A replay would run no Python, and so leave the tap empty.
             wrapper_kwargs = launch.wrapper_kwargs if tap is None else {"bypass_hpu_graphs": True}
             shape = plan.shape
-            is_paced = bool(wrapper_kwargs.get("bypass_hpu_graphs")) and self.adapter.needs_pacing(
+            is_paced = bool(wrapper_kwargs.get("bypass_hpu_graphs")) and self.backend.needs_pacing(
                 shape.rows * shape.width, shape.rows * shape.length
             )
             kind = PrefillKind(
@@ -343,7 +343,7 @@ class Decoder:
     def logits_buffer(self, positions: int) -> Tensor:
         """One for all graphs of that size. Otherwise each would keep [positions, V] of its own."""
         if positions not in self._logits:
-            size = positions, self.adapter.logits_size
+            size = positions, self.backend.logits_size
             self._logits[positions] = torch.zeros(size, dtype=torch.float32, device=self.runtime.device)
             self.runtime.flush()
         return self._logits[positions]

@@ -14,11 +14,10 @@ from torch import Tensor
 
 from optimum_gen_hpu.cache.blocks import BlockMoves
 from optimum_gen_hpu.cache.storage import VALUES
-from optimum_gen_hpu.errors import PLEASE_REPORT, Notices
-from optimum_gen_hpu.models.backends.base import Adapter, Batch, Speedup
-from optimum_gen_hpu.models.backends.seq2seq import Seq2SeqAdapter
+from optimum_gen_hpu.errors import PLEASE_REPORT, Notices, Refusal
+from optimum_gen_hpu.models.backends.base import Batch, ModelBackend, Speedup
+from optimum_gen_hpu.models.backends.seq2seq import Seq2SeqBackend
 from optimum_gen_hpu.models.families import rank_count, without_adapter_names
-from optimum_gen_hpu.models.inspect.description import NotCapturable
 from optimum_gen_hpu.models.inspect.reference import LENGTH, Reference
 from optimum_gen_hpu.models.patches.overrides import Overrides
 from optimum_gen_hpu.runtime import PassCounters
@@ -32,7 +31,7 @@ from optimum_gen_hpu.sampling.rows import Row, Variant
 from .planning import unpadded
 from .plans import CacheSize, Chunk, Prefill, Shape, Step, StepRow
 from .results import PendingCheck, PendingTokens
-from .runner import Decoder, Draw, Launch, Sampling
+from .runner import Draw, Launch, ModelRunner, Sampling
 
 _PROMPTS = 4, 3  # the lengths of the reference's two sequences before their steps
 _SEQUENCES = 0, 1, 1  # by row. The last row samples, so only its tokens are judged.
@@ -49,85 +48,87 @@ _SHARE_OF_FIRST = 3 / 7
 _VARIANT = Variant(sample=True, truncate=True)
 
 
-def self_check(runtime: Runtime, adapter: Adapter, launch: Launch, is_paged: bool, notices: Notices) -> None:
-    """Adds to `adapter.turned_off`. Raises NotCapturable if it fails whatever is turned off.
+def self_check(
+    runtime: Runtime, backend: ModelBackend, launch: Launch, is_paged: bool, notices: Notices
+) -> None:
+    """Adds to `adapter.turned_off`. Raises Refusal if it fails whatever is turned off.
 
     Each rank of a sharded model must call it. What has passed, or any part of it, is not checked again.
     """
-    covered = _covered(adapter, launch, is_paged)
-    if adapter.model.device.type == "meta" or adapter.needs.exact_passes:
+    covered = _covered(backend, launch, is_paged)
+    if backend.model.device.type == "meta" or backend.needs.exact_passes:
         return
-    if any(covered <= passed for passed in adapter.passed_checks):
+    if any(covered <= passed for passed in backend.passed_checks):
         return
     settings = launch.model_options, covered
-    if settings in adapter.failed_checks:
-        raise NotCapturable(adapter.failed_checks[settings])
-    with runtime.launch(), without_adapter_names(adapter.model):
-        reference = adapter.reference(_PROMPTS)
+    if settings in backend.failed_checks:
+        raise Refusal(backend.failed_checks[settings])
+    with runtime.launch(), without_adapter_names(backend.model):
+        reference = backend.reference(_PROMPTS)
         faults: list[str | None] = []
 
         def find_fault() -> str | None:
-            faults.append(_find_fault(runtime, adapter, reference, launch, is_paged))
+            faults.append(_find_fault(runtime, backend, reference, launch, is_paged))
             return faults[-1]
 
         fault = find_fault() and find_fault()  # else one that passes by itself is blamed on a kernel
-        given_up = _step_down(adapter, list(_in_use(adapter, launch, is_paged)), find_fault) if fault else []
+        given_up = _step_down(backend, list(_in_use(backend, launch, is_paged)), find_fault) if fault else []
     if fault and not given_up:
         fault = faults[-1] or fault
         kind, _, message = fault.partition(": ")
         if kind == DeviceOutOfMemoryError.__name__:  # it was only probable, until nothing else helped
             raise DeviceOutOfMemoryError(message)
-        adapter.failed_checks[settings] = f"it fails the self-check, with no kernel or graph too ({fault})"
-        raise NotCapturable(adapter.failed_checks[settings])
+        backend.failed_checks[settings] = f"it fails the self-check, with no kernel or graph too ({fault})"
+        raise Refusal(backend.failed_checks[settings])
     if fault:
-        model = adapter.model
+        model = backend.model
         names = " and ".join(speedup.value for speedup in given_up)
         notices.say(
             f"the self-check of {model.config.model_type} in {model.dtype} failed in {runtime.mode} mode "
             f"({fault}), so the model runs without {names}, which is slower. {PLEASE_REPORT}."
         )
-    adapter.passed_checks.add(_covered(adapter, launch, is_paged))
+    backend.passed_checks.add(_covered(backend, launch, is_paged))
 
 
-def without_failed_graphs(launch: Launch, adapter: Adapter) -> Launch:
-    if Speedup.GRAPHS in adapter.turned_off:
+def without_failed_graphs(launch: Launch, backend: ModelBackend) -> Launch:
+    if Speedup.GRAPHS in backend.turned_off:
         return dataclasses.replace(launch, wrapper_kwargs={"bypass_hpu_graphs": True})
-    if Speedup.SAMPLER_GRAPH in adapter.turned_off:
+    if Speedup.SAMPLER_GRAPH in backend.turned_off:
         return dataclasses.replace(launch, sample_in_graph=False)
     return launch
 
 
-def _covered(adapter: Adapter, launch: Launch, is_paged: bool) -> frozenset[Speedup | str]:
-    return frozenset(["a paged cache" if is_paged else "a dense cache", *_in_use(adapter, launch, is_paged)])
+def _covered(backend: ModelBackend, launch: Launch, is_paged: bool) -> frozenset[Speedup | str]:
+    return frozenset(["a paged cache" if is_paged else "a dense cache", *_in_use(backend, launch, is_paged)])
 
 
-def _in_use(adapter: Adapter, launch: Launch, is_paged: bool) -> Iterator[Speedup]:
-    launch = without_failed_graphs(launch, adapter)
+def _in_use(backend: ModelBackend, launch: Launch, is_paged: bool) -> Iterator[Speedup]:
+    launch = without_failed_graphs(launch, backend)
     captures = not launch.wrapper_kwargs.get("bypass_hpu_graphs")
     options = launch.model_options
     narrows_softmax = options.attn_softmax_bf16 and not options.use_flash_attention  # in ordinary ops
     is_wanted = {
-        Speedup.NORM: options.use_fused_rms_norm and Speedup.NORM in adapter.speedups,
-        Speedup.ROTARY: options.use_fused_rope and Speedup.ROTARY in adapter.speedups,
-        Speedup.ATTENTION: not narrows_softmax and Speedup.ATTENTION in adapter.speedups,
-        Speedup.BLOCKS: is_paged and adapter.uses_our_attention,
+        Speedup.NORM: options.use_fused_rms_norm and Speedup.NORM in backend.speedups,
+        Speedup.ROTARY: options.use_fused_rope and Speedup.ROTARY in backend.speedups,
+        Speedup.ATTENTION: not narrows_softmax and Speedup.ATTENTION in backend.speedups,
+        Speedup.BLOCKS: is_paged and backend.uses_our_attention,
         Speedup.SAMPLER_GRAPH: captures and launch.sample_in_graph,
         Speedup.GRAPHS: captures,
     }
     for speedup in Speedup:
-        if is_wanted.get(speedup, speedup in adapter.speedups) and speedup not in adapter.turned_off:
+        if is_wanted.get(speedup, speedup in backend.speedups) and speedup not in backend.turned_off:
             yield speedup
 
 
 def _step_down(
-    adapter: Adapter, in_use: Sequence[Speedup], find_fault: Callable[[], str | None]
+    backend: ModelBackend, in_use: Sequence[Speedup], find_fault: Callable[[], str | None]
 ) -> list[Speedup]:
     """Turn off one more until no fault is left, then try each earlier one again. Returns what stays off."""
-    before = adapter.turned_off
+    before = backend.turned_off
 
     def passes_without(speedups: Sequence[Speedup]) -> bool:
         with Overrides() as overrides:
-            overrides.attribute(adapter, "turned_off", {*before, *speedups})
+            overrides.attribute(backend, "turned_off", {*before, *speedups})
             return not find_fault()
 
     counts = range(1, len(in_use) + 1)
@@ -140,23 +141,23 @@ def _step_down(
 
 
 def _find_fault(
-    runtime: Runtime, adapter: Adapter, reference: Reference, launch: Launch, is_paged: bool
+    runtime: Runtime, backend: ModelBackend, reference: Reference, launch: Launch, is_paged: bool
 ) -> str | None:
     def forward(own: Callable[..., Tensor | None], batch: Batch, *rest: Any) -> Tensor | None:
         reference.begin_pass(sequences, batch.positions)
         return own(batch, *rest)
 
-    launch = without_failed_graphs(dataclasses.replace(launch, counters=PassCounters(), lora=None), adapter)
+    launch = without_failed_graphs(dataclasses.replace(launch, counters=PassCounters(), lora=None), backend)
     try:
         sequences = runtime.upload(np.array(_SEQUENCES, np.int64)[:, None])
-        trial = _Trial(runtime, adapter, reference, launch, is_paged)
-        with explaining_out_of_memory(), reference.comparing(adapter.model), Overrides() as overrides:
-            overrides.around(adapter, "forward", forward)
+        trial = _Trial(runtime, backend, reference, launch, is_paged)
+        with explaining_out_of_memory(), reference.comparing(backend.model), Overrides() as overrides:
+            overrides.around(backend, "forward", forward)
             fault = trial.run()
     except Exception as error:  # a kernel can fail in any way
         fault = recover(error)
     if (
-        rank_count(adapter.model) > 1
+        rank_count(backend.model) > 1
         and all_reduce(runtime.upload(np.array([bool(fault)], np.float32))).item()
     ):
         return fault or "on another rank"
@@ -167,19 +168,19 @@ class _Trial:
     """Each pass's logits are kept, and then replaced, so that the sampler's right choices are known."""
 
     def __init__(
-        self, runtime: Runtime, adapter: Adapter, reference: Reference, launch: Launch, is_paged: bool
+        self, runtime: Runtime, backend: ModelBackend, reference: Reference, launch: Launch, is_paged: bool
     ) -> None:
         self._reference = reference
         self._launch = launch
         self._uncaptured = dataclasses.replace(launch, wrapper_kwargs={"bypass_hpu_graphs": True})
-        source_length = LENGTH if isinstance(adapter, Seq2SeqAdapter) else 0
+        source_length = LENGTH if isinstance(backend, Seq2SeqBackend) else 0
         size = CacheSize(_ROWS, LENGTH, source_length=source_length)
         self._blocks = [[row] for row in range(_ROWS)]
         if is_paged:
             size = size._replace(blocks=_ROWS * _BLOCKS_PER_ROW + 1, block_size=_BLOCK_SIZE)
             self._blocks = np.arange(size.blocks - 1).reshape(_ROWS, -1).tolist()  # the last one stays free
-        self._decoder = Decoder(runtime, adapter, size)
-        for layer in self._decoder.cache.layers:
+        self._runner = ModelRunner(runtime, backend, size)
+        for layer in self._runner.cache.layers:
             for values in layer[VALUES:]:
                 values.fill_(_JUNK)
             end_region()
@@ -192,13 +193,13 @@ class _Trial:
 
     def run(self) -> str | None:
         """What went wrong, or None."""
-        decoder = self._decoder
-        adapter = decoder.adapter
+        runner = self._runner
+        backend = runner.backend
         self._prefill()
         whole_rows = Shape(_ROWS, length=LENGTH)
         shape = whole_rows
-        if decoder.size.blocks and adapter.attends_by_blocks:
-            shape = Shape(_ROWS, blocks=decoder.size.blocks, in_place=True)
+        if runner.size.blocks and backend.attends_by_blocks:
+            shape = Shape(_ROWS, blocks=runner.size.blocks, in_place=True)
         self._step(shape)
         self._step(shape)
         if shape.in_place:
@@ -223,14 +224,14 @@ class _Trial:
         return None
 
     def _prefill(self) -> None:
-        decoder = self._decoder
+        runner = self._runner
         rows = [Row(text[:end], end, LENGTH) for text, end in zip(self._texts, self._prompts, strict=True)]
         rows[-1] = dataclasses.replace(_SAMPLED, history=rows[-1].history, positions=rows[-1].positions)
-        decoder.insert(dict(enumerate(rows)), _VARIANT)
-        if isinstance(decoder.adapter, Seq2SeqAdapter):
-            decoder.encode(*decoder.adapter.example_source(_ROWS), encoded=True)
-        is_exact = decoder.adapter.needs.exact_prompts
-        is_cut = decoder.adapter.takes_chunks and not is_exact
+        runner.insert(dict(enumerate(rows)), _VARIANT)
+        if isinstance(runner.backend, Seq2SeqBackend):
+            runner.encode(*runner.backend.example_source(_ROWS), encoded=True)
+        is_exact = runner.backend.needs.exact_prompts
+        is_cut = runner.backend.takes_chunks and not is_exact
         for start, end in [(0, _FIRST_CHUNK), (_FIRST_CHUNK, None)] if is_cut else [(0, None)]:
             chunks = [
                 Chunk(slot, self._blocks[slot], row.history[start:end], start, end is None)
@@ -239,27 +240,27 @@ class _Trial:
             plans = [Prefill(chunks, Shape(_ROWS, max(_PROMPTS), LENGTH if start else 0), end is None)]
             for plan in unpadded(chunks) if is_exact else plans:
                 slots = [chunk.slot for chunk in plan.chunks]
-                self._prefills.append(decoder.prefill(plan, self._uncaptured, slots, _ROWS))
+                self._prefills.append(runner.prefill(plan, self._uncaptured, slots, _ROWS))
         self._sample(self._uncaptured)
 
     def _step(self, shape: Shape) -> None:
         positions = [prompt + len(self._logits) - 1 for prompt in self._prompts]
         rows = [StepRow(slot, self._blocks[slot], at, at) for slot, at in enumerate(positions)]
-        self._decoder.step(Step(rows, shape), self._launch)
+        self._runner.step(Step(rows, shape), self._launch)
         self._sample(self._launch)
 
     def _move_first_blocks(self) -> None:
         """One takes the place that the other leaves."""
         first, second = self._blocks[:2]
-        targets = [second[0], self._decoder.size.blocks - 1]
-        self._decoder.copy_blocks(BlockMoves([first[0], second[0]], targets), self._launch)
+        targets = [second[0], self._runner.size.blocks - 1]
+        self._runner.copy_blocks(BlockMoves([first[0], second[0]], targets), self._launch)
         first[0], second[0] = targets
 
     def _sample(self, launch: Launch) -> None:
-        decoder = self._decoder
+        runner = self._runner
         generated = len(self._logits)
-        buffer = decoder.logits_buffer(_ROWS)
-        self._logits.append(decoder.runtime.start_read([buffer]))
+        buffer = runner.logits_buffer(_ROWS)
+        self._logits.append(runner.runtime.start_read([buffer]))
         # A sequence that has reached its end is given its first token.
         wanted = [self._texts[row][(self._prompts[row] + generated) % LENGTH] for row in range(2)]
         planted = np.full(buffer.shape, -20.0, np.float32)
@@ -268,4 +269,4 @@ class _Trial:
         wanted.append(int(uniforms(_SAMPLED.seed, generated + 1)[-1, 1] > _SHARE_OF_FIRST))
         buffer.copy_(torch.from_numpy(planted), non_blocking=True)
         plan = Sampling([Draw(slot, generated) for slot in range(_ROWS)], _ROWS, 1, _VARIANT, LENGTH)
-        self._choices.append((decoder.sample(plan, launch), wanted))
+        self._choices.append((runner.sample(plan, launch), wanted))

@@ -8,16 +8,16 @@ from transformers import PreTrainedModel
 from optimum_gen_hpu import checks
 from optimum_gen_hpu.cache.blocks import DEFAULT_BLOCK_SIZE
 from optimum_gen_hpu.compat import versions
+from optimum_gen_hpu.errors import Refusal
 from optimum_gen_hpu.execution.buckets import DEFAULT_CHUNK_SIZE, Buckets
 from optimum_gen_hpu.execution.drafts.backoff import Backoff
 from optimum_gen_hpu.execution.drafts.draft_model import DraftModel, DraftPlanners
 from optimum_gen_hpu.execution.drafts.speculation import Speculation
 from optimum_gen_hpu.execution.planning import PrefillPlanner, StepPlanner
-from optimum_gen_hpu.execution.runner import Decoder
-from optimum_gen_hpu.models.backends.base import Adapter
+from optimum_gen_hpu.execution.runner import ModelRunner
+from optimum_gen_hpu.models.backends.base import ModelBackend
 from optimum_gen_hpu.models.backends.select import generating_model, why_not_static
 from optimum_gen_hpu.models.families import is_sharded
-from optimum_gen_hpu.models.inspect.description import NotCapturable
 from optimum_gen_hpu.params import DEFAULT_ASSISTANT_TOKENS, MAX_DRAFT_TOKENS
 from optimum_gen_hpu.runtime import PassCounters
 from optimum_gen_hpu.runtime.device import Runtime
@@ -30,23 +30,23 @@ _STOCK_DEFAULT = 20  # which transformers cuts short where the assistant is unsu
 
 
 class Assistant(NamedTuple):
-    adapter: Adapter
+    backend: ModelBackend
     drafts: int
     backoffs: dict[int, Backoff]  # by `drafts`; they last from call to call
 
     def speculation(
-        self, decoder: Decoder, buckets: Buckets, rows: Sequence[Row], counters: PassCounters
+        self, runner: ModelRunner, buckets: Buckets, rows: Sequence[Row], counters: PassCounters
     ) -> Speculation:
-        proposer = self._proposer(decoder, buckets)
+        proposer = self._proposer(runner, buckets)
         backoff = self.backoffs.setdefault(self.drafts, Backoff(proposer.counts, proposer.draft_cost))
         backoff.start_call(sum(row.positions for row in rows), rows[0].max_new_tokens)
         return Speculation(proposer, counters, backoff)
 
-    def _proposer(self, decoder: Decoder, buckets: Buckets) -> DraftModel:
-        adapter = self.adapter
-        size = decoder.size
+    def _proposer(self, runner: ModelRunner, buckets: Buckets) -> DraftModel:
+        backend = self.backend
+        size = runner.size
         paged = bool(size.blocks)
-        columns = adapter.max_length if paged else min(size.capacity, adapter.max_length or size.capacity)
+        columns = backend.max_length if paged else min(size.capacity, backend.max_length or size.capacity)
         # Where it catches up depends on the text, so few buckets keep the recipes few.
         coarse = Buckets(buckets.step, columns, coarse=True)
         prefills = PrefillPlanner(
@@ -58,17 +58,17 @@ class Assistant(NamedTuple):
             steps = StepPlanner(
                 own,
                 DEFAULT_BLOCK_SIZE,
-                adapter.uses_our_attention,
-                adapter.windows_read[0],
+                backend.uses_our_attention,
+                backend.windows_read[0],
                 drafts=self.drafts,
             )
-        return DraftModel(decoder, adapter, self.drafts, DraftPlanners(prefills, steps))
+        return DraftModel(runner, backend, self.drafts, DraftPlanners(prefills, steps))
 
 
 def find_assistant(
     model: PreTrainedModel, call: GenerateCall, session: Session, runtime: Runtime
 ) -> Assistant | None:
-    """Raises NotCapturable if only a parent's loop can use the call's `assistant_model`."""
+    """Raises Refusal if only a parent's loop can use the call's `assistant_model`."""
     if "assistant_model" not in call.named:
         return None
     if call.options.get("prompt_lookup_num_tokens"):
@@ -76,14 +76,14 @@ def find_assistant(
         return None
     assistant = generating_model(call.named["assistant_model"])
     reason = _mismatch(model, assistant, call, runtime) or why_not_static(assistant)
-    adapter = reason or session.assistant_adapter(assistant, runtime)
-    if isinstance(adapter, str):
-        raise NotCapturable(f"the step cannot run `assistant_model` ({adapter})")
-    if adapter.needs.exact_passes:
-        raise NotCapturable(f"the step cannot run `assistant_model` ({adapter.needs.exact_passes})")
-    if adapter.state_shapes:
-        raise NotCapturable("the step cannot run `assistant_model` (it has recurrent layers)")
-    return Assistant(adapter, _draft_count(assistant, call), session.backoffs)
+    backend = reason or session.assistant_backend(assistant, runtime)
+    if isinstance(backend, str):
+        raise Refusal(f"the step cannot run `assistant_model` ({backend})")
+    if backend.needs.exact_passes:
+        raise Refusal(f"the step cannot run `assistant_model` ({backend.needs.exact_passes})")
+    if backend.state_shapes:
+        raise Refusal("the step cannot run `assistant_model` (it has recurrent layers)")
+    return Assistant(backend, _draft_count(assistant, call), session.backoffs)
 
 
 def _mismatch(

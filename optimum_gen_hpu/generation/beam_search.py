@@ -88,7 +88,7 @@ class BeamLoop(Loop[BeamCollector]):
         rows = [StepRow(slot, [slot], column, column) for slot, column in enumerate(columns)]
         shape = self._layout.step_shape(rows, variant.beams)._replace(beam_length=variant.beam_length)
         launch = self._launch()
-        self._decoder.step(Step(rows, shape), launch)
+        self._runner.step(Step(rows, shape), launch)
         self._sample(launch, variant.beams)
 
     def _sample_first(self, launch: Launch) -> None:
@@ -100,4 +100,4 @@ class BeamLoop(Loop[BeamCollector]):
         draws = [Draw(slot, steps) for slot in range(len(request.rows))]
         longest = request.longest_prompt + steps + 2
         plan = Sampling(draws, self._rows, width, self._variant, longest, kept=request.kept)
-        self._results.push(self._decoder.advance_beams(plan, launch), self._collector.take)
+        self._results.push(self._runner.advance_beams(plan, launch), self._collector.take)

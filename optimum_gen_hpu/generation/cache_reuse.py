@@ -14,11 +14,11 @@ from transformers.cache_utils import DynamicLayer
 
 from optimum_gen_hpu.cache.prefixes import as_key, shared_tokens
 from optimum_gen_hpu.cache.storage import Layers, Places, write_tokens
+from optimum_gen_hpu.errors import Refusal
 from optimum_gen_hpu.execution.planning import cut_before_groups
-from optimum_gen_hpu.execution.runner import Decoder
-from optimum_gen_hpu.models.backends.base import Adapter
+from optimum_gen_hpu.execution.runner import ModelRunner
+from optimum_gen_hpu.models.backends.base import ModelBackend
 from optimum_gen_hpu.models.backends.media_encoder import placeholder_ids
-from optimum_gen_hpu.models.inspect.description import NotCapturable
 from optimum_gen_hpu.models.media import Media
 
 from .call import GenerateCall
@@ -44,26 +44,26 @@ class Reuse:
     layers: Layers = ()  # or else, of a user's own
     fewest: Sequence[int] = ()  # as in `Past`
 
-    def stays_in(self, decoder: Decoder, blocks: Sequence[Sequence[int]]) -> bool:
+    def stays_in(self, runner: ModelRunner, blocks: Sequence[Sequence[int]]) -> bool:
         """Whether the tokens already lie where this call wants them."""
         past = self.past
-        return bool(past and past.home and past.is_in(decoder) and past.home.blocks == blocks)
+        return bool(past and past.home and past.is_in(runner) and past.home.blocks == blocks)
 
-    def move_into(self, decoder: Decoder, blocks: Sequence[Sequence[int]]) -> None:
+    def move_into(self, runner: ModelRunner, blocks: Sequence[Sequence[int]]) -> None:
         layers = self.layers if self.past is None else self.past.layers()
         assert layers is not None
         width = self.is_token.shape[1]
         firsts = [max(width - keys.shape[2], 0) for keys, *_ in layers]
-        places = Places.of_rows(self.is_token, self.starts, blocks, decoder.cache.block_size)
-        with decoder.runtime.launch():
-            write_tokens(decoder.cache, places, layers, firsts, decoder.runtime)
+        places = Places.of_rows(self.is_token, self.starts, blocks, runner.cache.block_size)
+        with runner.runtime.launch():
+            write_tokens(runner.cache, places, layers, firsts, runner.runtime)
 
 
 def reuse_past(past: Past, prompts: Prompts, origin: Origin) -> Reuse | None:
     """Each row reuses what it shares with the cache, so a chat template may rewrite an earlier turn."""
     old = past.origin
     rows = prompts.ids.lists()
-    is_alike = old.adapter() is origin.adapter() or (old.is_portable and origin.is_portable)
+    is_alike = old.backend() is origin.backend() or (old.is_portable and origin.is_portable)
     if len(rows) != len(past.stored) or old.version is not origin.version or not is_alike:
         return None
     starts = []
@@ -96,31 +96,31 @@ def media_of(past: Past, prompts: Prompts) -> list[Media | None]:
 
 
 def own_length(cache: DynamicCache) -> int:
-    """Raises NotCapturable unless it is one with plain tensors."""
+    """Raises Refusal unless it is one with plain tensors."""
     is_plain = all(
         isinstance(layer, DynamicLayer) and "Quant" not in type(layer).__name__ for layer in cache.layers
     )
     if not is_plain or getattr(cache, "offloading", False) or getattr(cache, "cache_processor", None):
-        raise NotCapturable("the call passes a cache that is offloaded, quantized or recurrent")
+        raise Refusal("the call passes a cache that is offloaded, quantized or recurrent")
     return max((int(layer.get_seq_length()) for layer in cache.layers), default=0)
 
 
-def reuse_own(cache: DynamicCache, prompts: Prompts, adapter: Adapter) -> Reuse:
+def reuse_own(cache: DynamicCache, prompts: Prompts, backend: ModelBackend) -> Reuse:
     """As in transformers, a cache that the user filled stands for the prompt's first columns."""
     length = own_length(cache)
     rows, width = prompts.ids.real.shape
     layers = [(layer.keys, layer.values) for layer in cache.layers]
-    expected = [[(rows, shape.heads, size) for size in shape[1:3]] for shape in adapter.cache_shapes]
-    if not adapter.stores_as_stock or not adapter.takes_chunks or any(keys is None for keys, _ in layers):
-        raise NotCapturable("the call passes a filled cache, and the step stores this model's in another way")
+    expected = [[(rows, shape.heads, size) for size in shape[1:3]] for shape in backend.cache_shapes]
+    if not backend.stores_as_stock or not backend.takes_chunks or any(keys is None for keys, _ in layers):
+        raise Refusal("the call passes a filled cache, and the step stores this model's in another way")
     if [[(*part.shape[:2], part.shape[3]) for part in parts] for parts in layers] != expected:
-        raise NotCapturable("the call passes a cache of other rows or layers than its own")
+        raise Refusal("the call passes a cache of other rows or layers than its own")
     is_token = prompts.ids.real[:, :length]
     starts = is_token.sum(1).tolist()
     if length >= width or any(np.greater_equal(starts, prompts.ids.lengths)):
-        raise NotCapturable("the call passes a cache that leaves no token of a prompt to feed")
-    if np.isin(prompts.ids.values.numpy(), placeholder_ids(adapter.model.config)).any():
-        raise NotCapturable("the call passes a cache of its own with a prompt that has images")
+        raise Refusal("the call passes a cache that leaves no token of a prompt to feed")
+    if np.isin(prompts.ids.values.numpy(), placeholder_ids(backend.model.config)).any():
+        raise Refusal("the call passes a cache of its own with a prompt that has images")
     has_forgotten = any(keys.shape[2] < length for keys, _ in layers)
     return Reuse(starts, is_token, layers=layers, fewest=starts if has_forgotten else ())
 
@@ -138,7 +138,7 @@ def _first_difference(old: Media | None, new: Media | None, otherwise: int) -> i
 
 class Turn:
     def __init__(self, model: PreTrainedModel, call: GenerateCall, session: Session) -> None:
-        """Raises NotCapturable, before any input is read, for a cache that the step cannot take."""
+        """Raises Refusal, before any input is read, for a cache that the step cannot take."""
         self._model = model
         self._call = call
         self._session = session
@@ -153,7 +153,7 @@ class Turn:
         return self._past is not None and any(self._past.origin.media)
 
     def plan(
-        self, prompts: Prompts, adapter: Adapter, media: Sequence[Media | None], lora: LoraChoice | None
+        self, prompts: Prompts, backend: ModelBackend, media: Sequence[Media | None], lora: LoraChoice | None
     ) -> Sequence[Media | None]:
         """Decides what is reused. Returns the rows' media, which may be those of an earlier turn."""
         inputs = self._call.media_inputs(self._model)
@@ -162,11 +162,11 @@ class Turn:
             media = media_of(past, prompts)
             inputs = dict(past.origin.media_inputs) if any(media) else inputs
         self._prompts = prompts
-        self._why_not_computed = adapter.needs.exact_prompts
+        self._why_not_computed = backend.needs.exact_prompts
         self._origin = Origin(
             weakref.ref(self._model),
-            weakref.ref(adapter),
-            adapter.stores_as_stock,
+            weakref.ref(backend),
+            backend.stores_as_stock,
             self._session.version if self.is_continued else None,  # asking waits for the card
             _loras_by_row(lora, len(prompts.ids.real)),
             () if lora is None or lora.shared else list(lora.layers),
@@ -182,36 +182,36 @@ class Turn:
         is_scored = self._call.options.get("prompt_logprobs") is not None  # which takes every token's logits
         if past is None:
             if is_scored:
-                raise NotCapturable("the call passes a filled cache of its own")
-            self.reuse = reuse_own(self._given, prompts, adapter)
+                raise Refusal("the call passes a filled cache of its own")
+            self.reuse = reuse_own(self._given, prompts, backend)
         elif "attention_mask" not in self._call.model_inputs and lacks_history(past, prompts):
-            raise NotCapturable("the call passes only the ids that its cache lacks")
-        elif adapter.takes_chunks and not is_scored:
+            raise Refusal("the call passes only the ids that its cache lacks")
+        elif backend.takes_chunks and not is_scored:
             self.reuse = reuse_past(past, prompts, self._origin)
         return media
 
-    def move_in(self, decoder: Decoder, blocks: Sequence[Sequence[int]]) -> None:
+    def move_in(self, runner: ModelRunner, blocks: Sequence[Sequence[int]]) -> None:
         """Make the decoder's cache this call's, with what it reuses in place."""
         reuse = self.reuse
-        if reuse is not None and reuse.past is not None and reuse.stays_in(decoder, blocks):
-            self._session.vacate(decoder, keep=reuse.past)
+        if reuse is not None and reuse.past is not None and reuse.stays_in(runner, blocks):
+            self._session.vacate(runner, keep=reuse.past)
             reuse.past.stored = reuse.starts  # the call writes over the rest
             return
-        self._session.vacate(decoder)
+        self._session.vacate(runner)
         if reuse is not None:
-            reuse.move_into(decoder, blocks)
+            reuse.move_into(runner, blocks)
 
     def finish(
-        self, decoder: Decoder, blocks: Sequence[Sequence[int]], new_ids: np.ndarray, counts: Sequence[int]
+        self, runner: ModelRunner, blocks: Sequence[Sequence[int]], new_ids: np.ndarray, counts: Sequence[int]
     ) -> ReturnedCache | None:
         """`new_ids` [B, N] are the output's new columns, of which each row has made `counts`."""
         if not self.keeps_cache:
             return None
         past = self._past_of(new_ids)
-        if not decoder.adapter.state_shapes:  # no block holds a recurrent state
+        if not runner.backend.state_shapes:  # no block holds a recurrent state
             lengths = zip(self._prompts.fed.lengths, counts, strict=True)
             past.stored = [length + count - 1 for length, count in lengths]
-            past.home = Home(weakref.ref(decoder.cache), blocks)
+            past.home = Home(weakref.ref(runner.cache), blocks)
             self._session.residents.add(past)
         if self._given is not None or self._why_not_computed:
             past.want()
@@ -247,7 +247,7 @@ class Turn:
     def _check_given(self, cache: DynamicCache) -> bool:
         """Whether it holds any tokens."""
         if type(cache) not in (DynamicCache, ReturnedCache):
-            raise NotCapturable(f"the call passes a cache of the class {type(cache).__name__}")
+            raise Refusal(f"the call passes a cache of the class {type(cache).__name__}")
         is_ours = isinstance(cache, ReturnedCache) and cache.past.origin.model() is self._model
         if isinstance(cache, ReturnedCache) and not is_ours and cache.past.known_columns():
             cache.fill(self._model)  # it is then trusted, as a user's own is
@@ -258,10 +258,10 @@ class Turn:
             return False
         inputs = self._call.model_inputs
         if "inputs_embeds" in inputs or (self._past and self._past.origin.embeds is not None):
-            raise NotCapturable("the call passes a filled cache, and a prompt of embeddings")
+            raise Refusal("the call passes a filled cache, and a prompt of embeddings")
         mask = inputs.get("attention_mask")
         if isinstance(mask, Tensor) and mask.shape[-1] > self._call.prompt_width(self._model):
-            raise NotCapturable("the call passes only the ids that its cache lacks")
+            raise Refusal("the call passes only the ids that its cache lacks")
         return True
 
 

@@ -11,7 +11,7 @@ from transformers.generation import GenerateDecoderOnlyOutput, GenerateEncoderDe
 
 from optimum_gen_hpu.compat import versions
 from optimum_gen_hpu.execution.results import Sampled, Token
-from optimum_gen_hpu.execution.runner import Decoder
+from optimum_gen_hpu.execution.runner import ModelRunner
 from optimum_gen_hpu.runtime.device import Runtime
 from optimum_gen_hpu.sampling.finish import Finish
 from optimum_gen_hpu.sampling.hooks import Breakdown
@@ -108,10 +108,10 @@ class Collector(Recorder):
                 del tokens[len(self._times) :]
                 self._reasons[row] = "time"
 
-    def note_decoder(self, decoder: Decoder, blocks: Sequence[Sequence[int]]) -> None:
+    def note_runner(self, runner: ModelRunner, blocks: Sequence[Sequence[int]]) -> None:
         if self._request.turn is not None:
             self._cache = self._request.turn.finish(
-                decoder, blocks, self.new_ids(), list(map(len, self._tokens))
+                runner, blocks, self.new_ids(), list(map(len, self._tokens))
             )
 
     def new_ids(self) -> np.ndarray:

@@ -8,8 +8,8 @@ from transformers.generation import MaxLengthCriteria
 
 from optimum_gen_hpu import checks
 from optimum_gen_hpu.compat import versions
+from optimum_gen_hpu.errors import Refusal
 from optimum_gen_hpu.models.families import position_limit
-from optimum_gen_hpu.models.inspect.description import NotCapturable
 from optimum_gen_hpu.params import RANGES, check_range
 from optimum_gen_hpu.sampling.rows import Controls, Row, RowBuilder
 
@@ -54,7 +54,7 @@ def _check_positions(model: Any, call: GenerateCall, prompts: Prompts, longest: 
         return
     if longest + new - call.spare_positions > limit:
         if not call.is_plain(model):  # transformers only warns, and an EOS may well come in time
-            raise NotCapturable(f"`max_new_tokens` reaches past the model's {limit} positions")
+            raise Refusal(f"`max_new_tokens` reaches past the model's {limit} positions")
         raise ValueError(
             f"The prompt's {longest} tokens plus {new} new tokens exceed the model's {limit} positions."
         )

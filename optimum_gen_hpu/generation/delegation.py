@@ -14,10 +14,9 @@ from transformers.utils import ModelOutput
 
 from optimum_gen_hpu.checks import id_list
 from optimum_gen_hpu.compat import gaudi_loop, unpatched, versions
-from optimum_gen_hpu.errors import Notices, first_line
+from optimum_gen_hpu.errors import Notices, Refusal, first_line
 from optimum_gen_hpu.models import families
 from optimum_gen_hpu.models.families import rope_switch, static_limit, why_padding_counts
-from optimum_gen_hpu.models.inspect.description import NotCapturable
 from optimum_gen_hpu.models.patches.forms import RealForms, WithoutFallbacks
 from optimum_gen_hpu.models.patches.overrides import Overrides
 from optimum_gen_hpu.models.patches.rewrites import bypass_graph_wrappers
@@ -49,7 +48,7 @@ _STATIC_ONLY = (
 def check_length(model: PreTrainedModel, call: GenerateCall, request: GenerateRequest) -> None:
     limit = static_limit(model.config)
     if limit is not None and request.longest_prompt + request.max_new_tokens - call.spare_positions > limit:
-        raise NotCapturable(f"the model's rotary frequencies change past {limit} positions")
+        raise Refusal(f"the model's rotary frequencies change past {limit} positions")
 
 
 class Delegation:

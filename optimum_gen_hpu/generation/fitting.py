@@ -1,19 +1,18 @@
-"""Fits a call to what the model's adapter can do, and says what then has no effect."""
+"""Fits a call to what the model's backend can do, and says what then has no effect."""
 
 import dataclasses
 
 from transformers import PreTrainedModel
 
 from optimum_gen_hpu.compat import gaudi_loop
-from optimum_gen_hpu.errors import Notices
+from optimum_gen_hpu.errors import Notices, Refusal
 from optimum_gen_hpu.execution.buckets import DEFAULT_CHUNK_SIZE
 from optimum_gen_hpu.execution.runner import Launch
 from optimum_gen_hpu.execution.self_check import self_check, without_failed_graphs
-from optimum_gen_hpu.models.backends.base import Adapter, ModelOptions
-from optimum_gen_hpu.models.backends.gaudi import GaudiAdapter
+from optimum_gen_hpu.models.backends.base import ModelBackend, ModelOptions
+from optimum_gen_hpu.models.backends.gaudi import GaudiBackend
 from optimum_gen_hpu.models.code import is_users_code
 from optimum_gen_hpu.models.inspect.code_needs import CodeNeeds
-from optimum_gen_hpu.models.inspect.description import NotCapturable
 from optimum_gen_hpu.runtime import PassCounters
 from optimum_gen_hpu.runtime.device import Runtime
 from optimum_gen_hpu.sampling.hooks import name_of
@@ -34,13 +33,13 @@ from .whisper import is_for_whisper_alone
 def fit_call(
     model: PreTrainedModel,
     call: GenerateCall,
-    adapter: Adapter,
+    backend: ModelBackend,
     session: Session,
     runtime: Runtime,
     stats: GenerationStats,
     lora: LoraChoice | None = None,
-) -> tuple[GenerateRequest, Adapter]:
-    """Raises NotCapturable if the step runs this model, but not this call."""
+) -> tuple[GenerateRequest, ModelBackend]:
+    """Raises Refusal if the step runs this model, but not this call."""
     options = parse_options(call.options, runtime, session.notices)
     has_cache = not model.config.is_encoder_decoder or (call.has_beams and not is_for_whisper_alone(call))
     turn = Turn(model, call, session) if has_cache else None
@@ -50,47 +49,47 @@ def fit_call(
     request.turn = turn
     delegation.check_length(model, call, request)
     request.assistant = find_assistant(model, call, session, runtime)
-    adapter = _adapter_for(model, request, adapter, session, runtime)
+    backend = _backend_for(model, request, backend, session, runtime)
     if options.kv_cache_dtype == "fp8":
-        adapter = session.with_fp8_cache(adapter, runtime)
-    if request.prompts.embeds is not None and not adapter.takes_embeds:
-        raise NotCapturable("the call passes `inputs_embeds` to a model whose layers need the ids")
-    _fit_users_code(call, request, adapter, session.notices)
+        backend = session.with_fp8_cache(backend, runtime)
+    if request.prompts.embeds is not None and not backend.takes_embeds:
+        raise Refusal("the call passes `inputs_embeds` to a model whose layers need the ids")
+    _fit_users_code(call, request, backend, session.notices)
     if request.beams is not None:
-        _check_takes_beams(request, adapter)
-    _fit_drafts(request, adapter, session.notices)
-    _fit_model_options(model, request, adapter, session.notices)
+        _check_takes_beams(request, backend)
+    _fit_drafts(request, backend, session.notices)
+    _fit_model_options(model, request, backend, session.notices)
     if lora is not None:
         if call.media_inputs(model):
-            lora.check_media(adapter)
+            lora.check_media(backend)
         beams = request.beams.beams if request.beams else 1
         request.lora = lora.for_rows(len(request.rows), call.copies, beams)
     try:
-        request.media = encode_media(call, request.prompts, adapter, runtime, stats)
+        request.media = encode_media(call, request.prompts, backend, runtime, stats)
     except (ValueError, RuntimeError) as error:
         if turn is None or not turn.has_earlier_media:
             raise
-        raise NotCapturable("the call passes only the images that its cache lacks") from error
+        raise Refusal("the call passes only the images that its cache lacks") from error
     if turn is not None:
-        request.media = turn.plan(request.prompts, adapter, request.media, request.lora)
-    _say_what_is_slower(request, adapter, session.notices)
-    return request, adapter
+        request.media = turn.plan(request.prompts, backend, request.media, request.lora)
+    _say_what_is_slower(request, backend, session.notices)
+    return request, backend
 
 
 def checked_layout(
-    request: GenerateRequest, adapter: Adapter, session: Session, runtime: Runtime
+    request: GenerateRequest, backend: ModelBackend, session: Session, runtime: Runtime
 ) -> CallLayout:
     """The self-check has passed for it, and the request does without the graphs that have failed."""
     options = request.options
     launch = Launch(
         {"bypass_hpu_graphs": not options.hpu_graphs}, PassCounters(), options.model, options.sample_in_graph
     )
-    layout = lay_out(request, adapter, session, runtime)
+    layout = lay_out(request, backend, session, runtime)
     is_paged = bool(layout.needed.blocks)
-    self_check(runtime, adapter.with_wide_cache or adapter, launch, is_paged, session.notices)
-    if is_paged and not adapter.attends_by_blocks:
-        return checked_layout(request, adapter, session, runtime)
-    launch = without_failed_graphs(launch, adapter)
+    self_check(runtime, backend.with_wide_cache or backend, launch, is_paged, session.notices)
+    if is_paged and not backend.attends_by_blocks:
+        return checked_layout(request, backend, session, runtime)
+    launch = without_failed_graphs(launch, backend)
     captures = not launch.wrapper_kwargs["bypass_hpu_graphs"]
     request.options = dataclasses.replace(
         options, hpu_graphs=captures, sample_in_graph=launch.sample_in_graph
@@ -98,25 +97,27 @@ def checked_layout(
     return layout
 
 
-def _adapter_for(
-    model: PreTrainedModel, request: GenerateRequest, own: Adapter, session: Session, runtime: Runtime
-) -> Adapter:
+def _backend_for(
+    model: PreTrainedModel, request: GenerateRequest, own: ModelBackend, session: Session, runtime: Runtime
+) -> ModelBackend:
     """optimum-habana's classes take no drafts, beams or chunks, so those run in transformers' code."""
     has_fp8_cache = request.options.kv_cache_dtype == "fp8"  # their attention would widen all of it
     needs_stock_code = bool(request.drafts or request.beams or request.chunk_size or has_fp8_cache)
     is_long = request.longest_prompt > DEFAULT_CHUNK_SIZE or bool(request.turn and request.turn.is_continued)
-    if not isinstance(own, GaudiAdapter) or not (needs_stock_code or is_long):
+    if not isinstance(own, GaudiBackend) or not (needs_stock_code or is_long):
         return own
-    stock = session.adapter(model, runtime, stock_code=True)
+    stock = session.backend(model, runtime, stock_code=True)
     if isinstance(stock, str):
         return own
     # A long or continued prompt alone is no reason to refuse an option that the class itself takes.
     return stock if needs_stock_code or not stock.refused_options(request.options.model) else own
 
 
-def _fit_users_code(call: GenerateCall, request: GenerateRequest, adapter: Adapter, notices: Notices) -> None:
+def _fit_users_code(
+    call: GenerateCall, request: GenerateRequest, backend: ModelBackend, notices: Notices
+) -> None:
     """Gives the call transformers' own shapes where the code needs them, or else leaves it to a parent."""
-    needs = adapter.needs
+    needs = backend.needs
     callback = next(filter(is_users_code, _callbacks(call)), None)
     if callback is not None and needs.is_in_graphs:
         needs = CodeNeeds.every_pass(f"{name_of(callback)} could change what your code in the model reads")
@@ -129,11 +130,11 @@ def _fit_users_code(call: GenerateCall, request: GenerateRequest, adapter: Adapt
         "a cache": call.cache is not None,
         "`prefill_chunk_size`": request.chunk_size,
         "scores for its prompt": request.scorer,
-        "a cache to return": adapter.needs.exact_passes and _may_want_its_cache(call),
+        "a cache to return": backend.needs.exact_passes and _may_want_its_cache(call),
         "padded rows": needs.exact_passes and not request.prompts.fed.real.all(),
     }
     for name in filter(asked.get, asked):
-        raise NotCapturable(f"the call has {name}, and {reason}")
+        raise Refusal(f"the call has {name}, and {reason}")
     if needs.exact_passes:
         request.options = dataclasses.replace(request.options, hpu_graphs=False)
         notices.say(f"every pass runs uncaptured and unpadded, because {reason}.")
@@ -153,22 +154,22 @@ def _callbacks(call: GenerateCall) -> list[object]:
     return [*named.get("logits_processor", ()), *named.get("stopping_criteria", ()), *filter(None, singles)]
 
 
-def _check_takes_beams(request: GenerateRequest, adapter: Adapter) -> None:
+def _check_takes_beams(request: GenerateRequest, backend: ModelBackend) -> None:
     for name in request.outside.names():
-        raise NotCapturable(f"the call asks for beam search with {name}")
-    if reason := adapter.why_no_beams(request.longest_row):
-        raise NotCapturable(f"the call asks for beam search, and {reason}")
+        raise Refusal(f"the call asks for beam search with {name}")
+    if reason := backend.why_no_beams(request.longest_row):
+        raise Refusal(f"the call asks for beam search, and {reason}")
 
 
-def _fit_drafts(request: GenerateRequest, adapter: Adapter, notices: Notices) -> None:
+def _fit_drafts(request: GenerateRequest, backend: ModelBackend, notices: Notices) -> None:
     if not request.drafts_wanted:
         return
     if not request.drafts:
         reason = "beams, processors, criteria and scores need single steps"
     elif request.needs.exact_prompts:
         reason = request.needs.exact_prompts
-    elif adapter.why_no_drafts or isinstance(adapter, GaudiAdapter):
-        reason = adapter.why_no_drafts or "this model cannot take back a draft"
+    elif backend.why_no_drafts or isinstance(backend, GaudiBackend):
+        reason = backend.why_no_drafts or "this model cannot take back a draft"
     elif request.assistant and request.prompts.embeds is not None:
         reason = "it cannot read the model's `inputs_embeds`"
     else:
@@ -179,20 +180,20 @@ def _fit_drafts(request: GenerateRequest, adapter: Adapter, notices: Notices) ->
 
 
 def _fit_model_options(
-    model: PreTrainedModel, request: GenerateRequest, adapter: Adapter, notices: Notices
+    model: PreTrainedModel, request: GenerateRequest, backend: ModelBackend, notices: Notices
 ) -> None:
     options = request.options.model
-    refused = adapter.refused_options(options)
+    refused = backend.refused_options(options)
     if refused and request.beams is None and gaudi_loop.is_its_family(model):
-        raise NotCapturable(f"the step has no `{refused[0]}` for this model")
+        raise Refusal(f"the step has no `{refused[0]}` for this model")
     for name in refused:  # they choose how to compute, and optimum-habana's loop passes over them too
         notices.say(f"`{name}` has no effect on this model.")
     options = dataclasses.replace(options, **{name: getattr(ModelOptions, name) for name in refused})
     request.options = dataclasses.replace(request.options, model=options)
 
 
-def _say_what_is_slower(request: GenerateRequest, adapter: Adapter, notices: Notices) -> None:
-    if request.chunk_size and not adapter.takes_chunks:
+def _say_what_is_slower(request: GenerateRequest, backend: ModelBackend, notices: Notices) -> None:
+    if request.chunk_size and not backend.takes_chunks:
         notices.say("`prefill_chunk_size` has no effect: this model takes its input whole.")
     for name in request.outside.names():
         notices.say(f"{name} runs outside the graph, which makes the host wait for every token.")

@@ -15,9 +15,9 @@ from transformers import PreTrainedModel
 from optimum_gen_hpu import checks
 from optimum_gen_hpu.checks import id_list
 from optimum_gen_hpu.compat import versions
-from optimum_gen_hpu.models.backends.base import Adapter
+from optimum_gen_hpu.errors import Refusal
+from optimum_gen_hpu.models.backends.base import ModelBackend
 from optimum_gen_hpu.models.backends.media_encoder import MediaEncoder, placeholder_ids
-from optimum_gen_hpu.models.inspect.description import NotCapturable
 from optimum_gen_hpu.models.media import Media
 from optimum_gen_hpu.runtime import PassCounters
 from optimum_gen_hpu.runtime.device import Runtime
@@ -94,16 +94,16 @@ def read_prompts(
 
 
 def encode_media(
-    call: GenerateCall, prompts: Prompts, adapter: Adapter, runtime: Runtime, counters: PassCounters
+    call: GenerateCall, prompts: Prompts, backend: ModelBackend, runtime: Runtime, counters: PassCounters
 ) -> list[Media | None]:
     """By row, or empty for a call without any. The copies of a prompt share its media."""
-    inputs = call.media_inputs(adapter.model)
+    inputs = call.media_inputs(backend.model)
     if not inputs:
         return []
-    if adapter.language_model is None:
-        raise NotCapturable(f"the call passes `{next(iter(inputs))}`")
+    if backend.language_model is None:
+        raise Refusal(f"the call passes `{next(iter(inputs))}`")
     copies = call.copies
-    encoder = MediaEncoder(adapter.model, adapter.language_model, runtime)
+    encoder = MediaEncoder(backend.model, backend.language_model, runtime)
     rows = encoder.encode(
         prompts.ids.values[::copies].contiguous(), prompts.ids.real[::copies], inputs, counters
     )
@@ -213,7 +213,7 @@ def _ids(name: str, ids: Tensor, mask: Tensor | None, model: Any) -> Ragged:
     size = versions.text_config(model.config).vocab_size
     for outside in real[(real < 0) | (real >= size)][:1]:
         if outside in placeholder_ids(model.config):
-            raise NotCapturable("its placeholder for media lies outside its vocabulary")
+            raise Refusal("its placeholder for media lies outside its vocabulary")
         raise ValueError(f"`{name}` holds the id {outside}, outside the vocabulary of {size} tokens.")
     return Ragged(ids.long(), ragged.real)
 

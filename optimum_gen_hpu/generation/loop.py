@@ -11,7 +11,7 @@ import torch
 
 from optimum_gen_hpu.execution.plans import Prefill
 from optimum_gen_hpu.execution.results import ResultQueue
-from optimum_gen_hpu.execution.runner import Decoder, Launch
+from optimum_gen_hpu.execution.runner import Launch, ModelRunner
 
 from .inputs import is_audio
 from .layout import CallLayout
@@ -31,21 +31,21 @@ class Loop(abc.ABC, Generic[R]):
         self,
         request: GenerateRequest,
         layout: CallLayout,
-        decoder: Decoder,
+        runner: ModelRunner,
         stats: GenerationStats,
         started: float,
         wrapper_kwargs: Callable[[], dict[str, Any]],
     ) -> None:
         self._request = request
         self._layout = layout
-        self._decoder = decoder
-        self._collector = self._collector_class(request, decoder.runtime, stats, started)
+        self._runner = runner
+        self._collector = self._collector_class(request, runner.runtime, stats, started)
         self._stats = stats
         self._wrapper_kwargs = wrapper_kwargs
         self._rows = layout.needed.slots
         self._variant = request.variant()
         self._results = ResultQueue(stats)
-        self._speculation = request.speculation(decoder, layout.buckets, stats)
+        self._speculation = request.speculation(runner, layout.buckets, stats)
 
     def run(self) -> R:
         request = self._request
@@ -60,15 +60,15 @@ class Loop(abc.ABC, Generic[R]):
             self._prefill()
             self._results.read()  # the first token does not wait for a second step
             self._decode()
-        self._collector.note_decoder(self._decoder, self._layout.blocks)
+        self._collector.note_runner(self._runner, self._layout.blocks)
         return self._collector
 
     def _prefill(self) -> None:
         request = self._request
         idle = range(len(request.rows), self._rows)
-        self._decoder.insert(dict(enumerate(request.rows)), self._variant, idle)
+        self._runner.insert(dict(enumerate(request.rows)), self._variant, idle)
         if request.automaton is not None:
-            self._decoder.use_stop_strings(request.automaton)
+            self._runner.use_stop_strings(request.automaton)
         if request.prompts.source is not None:
             self._encode()
         # The policy is asked once, since its first answer is the one for prefill.
@@ -81,7 +81,7 @@ class Loop(abc.ABC, Generic[R]):
             rows = [chunk.slot for chunk in prefill.chunks]
             media = [request.media[row] for row in rows] if request.media else []
             own = dataclasses.replace(launch, lora=launch.lora and launch.lora.select(rows))
-            check = self._decoder.prefill(prefill, own, rows, self._rows, self._embeds(prefill), media)
+            check = self._runner.prefill(prefill, own, rows, self._rows, self._embeds(prefill), media)
             self._results.push(check, functools.partial(self._collector.take_prefill, prefill))
         self._sample_first(launch)
 
@@ -116,13 +116,13 @@ class Loop(abc.ABC, Generic[R]):
     def _encode(self) -> None:
         source = self._request.prompts.source
         assert source is not None
-        length = self._decoder.size.source_length
-        audio = is_audio(self._decoder.adapter.model)
+        length = self._runner.size.source_length
+        audio = is_audio(self._runner.backend.model)
         lengths = [length] * len(source.lengths) if audio else source.lengths
         lengths += [1] * (self._rows - len(lengths))
         visible = torch.arange(length, device="cpu") < torch.tensor(lengths, device="cpu")[:, None]
         inputs = source.padded(self._rows, source.real.shape[1] if audio else length)
-        self._decoder.encode(inputs, visible, self._request.prompts.encoded, self._request.lora_rows)
+        self._runner.encode(inputs, visible, self._request.prompts.encoded, self._request.lora_rows)
         if self._request.assistant is not None:
-            assert self._decoder.draft is not None
-            self._decoder.draft.encode(inputs, visible, encoded=False)
+            assert self._runner.draft is not None
+            self._runner.draft.encode(inputs, visible, encoded=False)

@@ -7,10 +7,10 @@ from dataclasses import dataclass, replace
 import numpy as np
 from transformers import PreTrainedModel
 
+from optimum_gen_hpu.errors import Refusal
 from optimum_gen_hpu.execution.buckets import doubling
-from optimum_gen_hpu.models.backends.base import Adapter
+from optimum_gen_hpu.models.backends.base import ModelBackend
 from optimum_gen_hpu.models.families import adapter_names, is_sharded
-from optimum_gen_hpu.models.inspect.description import NotCapturable
 from optimum_gen_hpu.models.lora.bank import LoraBank, LoraRows
 from optimum_gen_hpu.models.lora.layers import (
     Layers,
@@ -46,7 +46,7 @@ class LoraChoice:
             return self
         if len(self.names) == rows * beams:  # PEFT has repeated them
             if any(name != self.names[at - at % beams] for at, name in enumerate(self.names)):
-                raise NotCapturable("`adapter_names` gives the beams of one prompt different adapters")
+                raise Refusal("`adapter_names` gives the beams of one prompt different adapters")
             return replace(self, names=self.names[::beams])
         if len(self.names) * copies != rows or beams > 1:
             given = len(self.names) if len(self.names) % beams else len(self.names) // beams
@@ -56,16 +56,16 @@ class LoraChoice:
             )
         return replace(self, names=[name for name in self.names for _ in range(copies)])
 
-    def check_media(self, adapter: Adapter) -> None:
+    def check_media(self, backend: ModelBackend) -> None:
         """A tower runs before prefill, on images and not on rows."""
-        decoder = set(adapter.language_model.modules()) if adapter.language_model else set()
+        decoder = set(backend.language_model.modules()) if backend.language_model else set()
         for path, layer in self.layers.items():
             if layer not in decoder and not self.shared:
-                raise NotCapturable(_refusal(path, "is outside the language model"))
+                raise Refusal(_refusal(path, "is outside the language model"))
 
 
 def choose_loras(model: PreTrainedModel) -> LoraChoice | None:
-    """None if PEFT's own layers are to run in the step. Raises NotCapturable if neither way will do."""
+    """None if PEFT's own layers are to run in the step. Raises Refusal if neither way will do."""
     layers = lora_layers(model)
     given = adapter_names(model)
     if not given:
@@ -73,16 +73,16 @@ def choose_loras(model: PreTrainedModel) -> LoraChoice | None:
     # With beams, an encoder gets the names once and a decoder once for each beam.
     names = max(given.values(), key=len)
     if is_sharded(model):
-        raise NotCapturable("the call passes `adapter_names` to a sharded model")
+        raise Refusal("the call passes `adapter_names` to a sharded model")
     for path in given:
         if path not in layers:
-            raise NotCapturable(_refusal(path, "is trained whole or in part, as with `modules_to_save`"))
+            raise Refusal(_refusal(path, "is trained whole or in part, as with `modules_to_save`"))
         if is_head(model, layers[path]):
-            raise NotCapturable(_refusal(path, "is the LM head"))
+            raise Refusal(_refusal(path, "is the LM head"))
         if layers[path].disable_adapters:
-            raise NotCapturable(_refusal(path, "has its adapters turned off"))
+            raise Refusal(_refusal(path, "has its adapters turned off"))
         if reason := why_not_plain(path, layers[path], set(names)):
-            raise NotCapturable(_refusal(path, reason))
+            raise Refusal(_refusal(path, reason))
     return LoraChoice(layers, names, shared=False)
 
 

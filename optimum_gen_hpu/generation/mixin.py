@@ -8,10 +8,10 @@ from transformers.generation import GenerationMixin
 
 from optimum_gen_hpu import runtime as runtimes
 from optimum_gen_hpu.compat import gaudi_loop
-from optimum_gen_hpu.models.backends.base import Adapter
+from optimum_gen_hpu.errors import Refusal
+from optimum_gen_hpu.models.backends.base import ModelBackend
 from optimum_gen_hpu.models.backends.select import why_not_static
 from optimum_gen_hpu.models.families import remove_adapter_names, uncompiled
-from optimum_gen_hpu.models.inspect.description import NotCapturable
 from optimum_gen_hpu.runtime.device import Runtime
 from optimum_gen_hpu.runtime.failures import explaining_out_of_memory
 
@@ -66,24 +66,24 @@ class StaticGenerationMixin(GenerationMixin):
             return self._generate_in_parent(call, reason, runtime)
         try:
             lora = choose_loras(self)
-        except NotCapturable as refusal:
+        except Refusal as refusal:
             return self._generate_in_parent(call, str(refusal), runtime)
         with session.exclusive(), uncompiled(self):
             session.notice_changes(self, runtime, lora)
-            adapter = session.adapter(self, runtime)
-            if not isinstance(adapter, str):
+            backend = session.backend(self, runtime)
+            if not isinstance(backend, str):
                 stats = GenerationStats(emulated=runtime.emulated)
                 try:
-                    request, adapter = fit_call(self, call, adapter, session, runtime, stats, lora)
-                    layout = checked_layout(request, adapter, session, runtime)
-                except NotCapturable as refusal:
+                    request, backend = fit_call(self, call, backend, session, runtime, stats, lora)
+                    layout = checked_layout(request, backend, session, runtime)
+                except Refusal as refusal:
                     reason = str(refusal)
                 else:
-                    return self._generate_static(request, layout, adapter, runtime, stats, started)
+                    return self._generate_static(request, layout, backend, runtime, stats, started)
         if reason is not None:
             return self._generate_in_parent(call, reason, runtime)
         try:
-            return self._generate_in_parent(call, str(adapter), runtime, is_refused=True)
+            return self._generate_in_parent(call, str(backend), runtime, is_refused=True)
         finally:
             with session.exclusive(), uncompiled(self):
                 session.note_passes(runtime, again=True)  # or else it would be verified at every call
@@ -107,7 +107,7 @@ class StaticGenerationMixin(GenerationMixin):
         self,
         request: GenerateRequest,
         layout: CallLayout,
-        adapter: Adapter,
+        backend: ModelBackend,
         runtime: Runtime,
         stats: GenerationStats,
         started: float,
@@ -119,15 +119,15 @@ class StaticGenerationMixin(GenerationMixin):
         # A NaN in the cache would outlast any mask, and `remove_invalid_values` hides that one is there.
         keep_cache = not (options.clear_hpu_graphs_cache or request.config.remove_invalid_values)
         try:
-            decoder = session.decoder(runtime, adapter, layout.needed, layout.allocated)
+            runner = session.runner(runtime, backend, layout.needed, layout.allocated)
             if request.turn is None:
-                session.vacate(decoder)
+                session.vacate(runner)
             else:
-                request.turn.move_in(decoder, layout.blocks)
+                request.turn.move_in(runner, layout.blocks)
             if request.lora is not None:
                 request.lora_rows = session.loras.fill(request.lora, layout.needed.slots, runtime)
             loop = loop_class(
-                request, layout, decoder, stats, started, lambda: self._get_hpu_graphs_kwargs(policy)
+                request, layout, runner, stats, started, lambda: self._get_hpu_graphs_kwargs(policy)
             )
             collector = loop.run()
         except InvalidScores:

@@ -8,7 +8,7 @@ from itertools import pairwise, zip_longest
 from optimum_gen_hpu.execution.buckets import DEFAULT_CHUNK_SIZE, Buckets
 from optimum_gen_hpu.execution.planning import PrefillPlanner, cost_of, cut_before_groups, unpadded
 from optimum_gen_hpu.execution.plans import Chunk, Prefill, Shape
-from optimum_gen_hpu.models.backends.base import Adapter
+from optimum_gen_hpu.models.backends.base import ModelBackend
 from optimum_gen_hpu.models.media import Media, Span
 from optimum_gen_hpu.sampling.rows import Row
 
@@ -36,13 +36,13 @@ class PrefillPlans:
         media: Sequence[Media | None],
         blocks: Sequence[Sequence[int]],
         chunk_size: int | None,
-        adapter: Adapter,
+        backend: ModelBackend,
         buckets: Buckets,
         paged: bool,
     ) -> list[Prefill]:
         length = max(row.positions for row in rows)
         longest = buckets.prompt(length)
-        widest = (chunk_size or DEFAULT_CHUNK_SIZE) if adapter.takes_chunks else longest
+        widest = (chunk_size or DEFAULT_CHUNK_SIZE) if backend.takes_chunks else longest
         groups = [group for given in media if given for group in given.groups]
         cuts = [_cuts(start, row.positions, widest, groups) for start, row in zip(reused, rows, strict=True)]
         sizes = [end - start for own in cuts for start, end in pairwise(own)]
@@ -53,11 +53,11 @@ class PrefillPlans:
             planner = PrefillPlanner(buckets, widest, _PASS_TOKENS)
             return [prefill for chunks in rounds for prefill in planner.group(chunks)]
         planner = PrefillPlanner(buckets, widest, _PASS_TOKENS, _LATER_STEP)
-        if adapter.model.config.is_encoder_decoder:
+        if backend.model.config.is_encoder_decoder:
             # Row i attends to row i of the encoder's output.
             return [Prefill(rounds[0], planner.shape(rounds[0]), is_last=True)]
 
-        used = self._used[adapter, planner, paged, buckets.rows(len(blocks)), longest]
+        used = self._used[backend, planner, paged, buckets.rows(len(blocks)), longest]
         prefills: list[Prefill] = []
         for chunks in rounds:
             cheapest = planner.group(chunks)

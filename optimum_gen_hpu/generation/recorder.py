@@ -11,7 +11,7 @@ from torch import Tensor
 
 from optimum_gen_hpu.execution.plans import Prefill
 from optimum_gen_hpu.execution.results import Prefilled
-from optimum_gen_hpu.execution.runner import Decoder
+from optimum_gen_hpu.execution.runner import ModelRunner
 from optimum_gen_hpu.runtime.device import Runtime
 
 from .inputs import pad_id
@@ -43,7 +43,7 @@ class Recorder(abc.ABC):
     def output(self) -> Any:
         """What transformers would return. It also completes the statistics."""
 
-    def note_decoder(self, decoder: Decoder, blocks: Sequence[Sequence[int]]) -> None:  # noqa: B027
+    def note_runner(self, runner: ModelRunner, blocks: Sequence[Sequence[int]]) -> None:  # noqa: B027
         """After the last step: where the rows' keys and values are."""
 
     def take_prefill(self, plan: Prefill, result: Prefilled) -> None:

@@ -14,7 +14,7 @@ from optimum_gen_hpu.execution.buckets import Buckets, doubling
 from optimum_gen_hpu.execution.drafts.proposer import PromptLookup
 from optimum_gen_hpu.execution.drafts.speculation import Speculation
 from optimum_gen_hpu.execution.results import Kept
-from optimum_gen_hpu.execution.runner import Decoder
+from optimum_gen_hpu.execution.runner import ModelRunner
 from optimum_gen_hpu.models.inspect.code_needs import CodeNeeds
 from optimum_gen_hpu.models.lora.bank import LoraRows
 from optimum_gen_hpu.models.media import Media
@@ -89,14 +89,16 @@ class GenerateRequest:
     def drafts_wanted(self) -> int:
         return self.assistant.drafts if self.assistant else self.options.prompt_lookup_num_tokens
 
-    def speculation(self, decoder: Decoder, buckets: Buckets, counters: PassCounters) -> Speculation | None:
+    def speculation(
+        self, runner: ModelRunner, buckets: Buckets, counters: PassCounters
+    ) -> Speculation | None:
         if not self.drafts:
             return None
         if self.assistant is not None:
-            return self.assistant.speculation(decoder, buckets, self.rows, counters)
+            return self.assistant.speculation(runner, buckets, self.rows, counters)
         longest_match = getattr(self.config, "max_matching_ngram_size", None) or LONGEST_MATCH
         longest_match = checks.integer("max_matching_ngram_size", longest_match, 1, 64)
-        return Speculation(PromptLookup(decoder, self.drafts, longest_match), counters)
+        return Speculation(PromptLookup(runner, self.drafts, longest_match), counters)
 
     @property
     def chunk_size(self) -> int | None:

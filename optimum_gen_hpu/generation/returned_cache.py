@@ -26,8 +26,8 @@ from optimum_gen_hpu import runtime as runtimes
 from optimum_gen_hpu.cache.storage import KVCache, Layers, Places, read_tokens
 from optimum_gen_hpu.compat import unpatched, versions
 from optimum_gen_hpu.execution.buckets import Buckets
-from optimum_gen_hpu.execution.runner import Decoder
-from optimum_gen_hpu.models.backends.base import Adapter
+from optimum_gen_hpu.execution.runner import ModelRunner
+from optimum_gen_hpu.models.backends.base import ModelBackend
 from optimum_gen_hpu.models.lora.layers import lora_layers
 from optimum_gen_hpu.models.media import Media
 from optimum_gen_hpu.models.patches.forms import WithoutFallbacks
@@ -52,8 +52,8 @@ class Origin:
     """All but the tokens that the keys and values depend on. It does not keep the model alive."""
 
     model: Callable[[], PreTrainedModel | None]
-    adapter: Callable[[], Adapter | None]
-    is_portable: bool  # the adapter stores what transformers' cache would
+    backend: Callable[[], ModelBackend | None]
+    is_portable: bool  # the backend stores what transformers' cache would
     version: object  # of the model, which differs after a change
     loras: Sequence[Hashable]  # by row
     named_layers: Sequence[str] = ()  # that were given `adapter_names`
@@ -95,8 +95,8 @@ class Past:
         self.is_wanted = True
         self._held = self.home.cache() if self.home else None
 
-    def is_in(self, decoder: Decoder) -> bool:
-        return self.home is not None and self.home.cache() is decoder.cache
+    def is_in(self, runner: ModelRunner) -> bool:
+        return self.home is not None and self.home.cache() is runner.cache
 
     def known_columns(self) -> int:
         """Those that it can give transformers' layout. A row that ended early lacks those of its padding."""
@@ -127,7 +127,7 @@ class Past:
 
     def tokens_only(self) -> "Past":
         """What can be pickled, and is enough for `generate()` to go on from."""
-        origin = replace(self.origin, model=_gone, adapter=_gone, version=None, loras=[()] * len(self.stored))
+        origin = replace(self.origin, model=_gone, backend=_gone, version=None, loras=[()] * len(self.stored))
         return Past(self.ids, origin, [0] * len(self.stored))
 
 

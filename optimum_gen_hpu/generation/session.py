@@ -9,15 +9,14 @@ from typing import Any
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from optimum_gen_hpu.errors import Notices
+from optimum_gen_hpu.errors import Notices, Refusal
 from optimum_gen_hpu.execution.drafts.backoff import Backoff
 from optimum_gen_hpu.execution.plans import CacheSize
-from optimum_gen_hpu.execution.runner import Decoder, cache_bytes
-from optimum_gen_hpu.models.backends.base import Adapter, Speedup
+from optimum_gen_hpu.execution.runner import ModelRunner, cache_bytes
+from optimum_gen_hpu.models.backends.base import ModelBackend, Speedup
 from optimum_gen_hpu.models.backends.fp8_cache import refresh_scales, with_fp8_cache
-from optimum_gen_hpu.models.backends.select import make_adapter
+from optimum_gen_hpu.models.backends.select import make_backend
 from optimum_gen_hpu.models.families import is_gaudi_class, uncompiled, without_adapter_names
-from optimum_gen_hpu.models.inspect.description import NotCapturable
 from optimum_gen_hpu.models.inspect.fingerprint import ChangeWatch
 from optimum_gen_hpu.models.inspect.weight_watch import PendingComparison, WeightWatch
 from optimum_gen_hpu.models.lora.layers import is_adapter_state, lora_layers
@@ -46,7 +45,7 @@ class Session:
         self.loras = LoraBanks()
         self._version = object()
         self._weights: WeightWatch | None = None  # from the first call that keeps a cache
-        self._scaled_at: weakref.WeakKeyDictionary[Adapter, object] = weakref.WeakKeyDictionary()
+        self._scaled_at: weakref.WeakKeyDictionary[ModelBackend, object] = weakref.WeakKeyDictionary()
         self._comparisons: list[PendingComparison] = []
         self.residents: weakref.WeakSet[Past] = weakref.WeakSet()  # of returned caches, in our decoders
         self._lock = threading.Lock()
@@ -55,8 +54,8 @@ class Session:
         self._has_failed = False  # verification, with an error
         self._has_run = False  # a whole call, since the watch began
         # By `stock_code`. A string is the reason that there is none.
-        self._adapters: dict[bool, Adapter | str] = {}
-        self._decoders: dict[Decoder, int] = {}  # oldest first, each with the call that last used it
+        self._backends: dict[bool, ModelBackend | str] = {}
+        self._runners: dict[ModelRunner, int] = {}  # oldest first, each with the call that last used it
         self._calls = 0
         self.backoffs: dict[int, Backoff] = {}  # of the latest assistant
         self._assistant: tuple[PreTrainedModel, Session] | None = None  # the latest
@@ -91,7 +90,7 @@ class Session:
         with runtime.launch():  # no other thread's forward pass has the model overridden meanwhile
             changed = self._watch and self._watch.change(ignores)
             changed = changed or next(filter(None, (each.overwritten() for each in self._verified)), None)
-            if changed and self._decoders:
+            if changed and self._runners:
                 self.notices.say(f"`{changed}` has changed, so the step is captured again.")
             if changed or self._watch is None:
                 self.free()
@@ -129,9 +128,9 @@ class Session:
             self.compare_weights(runtime, captures=False)
             return self.version is version
 
-    def with_fp8_cache(self, adapter: Adapter, runtime: Runtime) -> Adapter:
+    def with_fp8_cache(self, backend: ModelBackend, runtime: Runtime) -> ModelBackend:
         """Its scales follow the weights, so call `compare_weights` first."""
-        narrowed = with_fp8_cache(adapter, runtime, self.notices)
+        narrowed = with_fp8_cache(backend, runtime, self.notices)
         if self._scaled_at.setdefault(narrowed, self.version) is not self.version:
             refresh_scales(narrowed, runtime)
             self._scaled_at[narrowed] = self.version
@@ -144,24 +143,24 @@ class Session:
             with runtime.launch():
                 self._watch.learn()
 
-    def adapter(self, model: Any, runtime: Runtime, stock_code: bool = False) -> Adapter | str:
+    def backend(self, model: Any, runtime: Runtime, stock_code: bool = False) -> ModelBackend | str:
         """The model is verified on first use. A string is the reason that it failed."""
-        if stock_code in self._adapters:
-            return self._adapters[stock_code]
+        if stock_code in self._backends:
+            return self._backends[stock_code]
         assert self._watch is not None
         try:
             with runtime.launch(), without_adapter_names(model):
-                adapter = self._adapters[stock_code] = make_adapter(model, stock_code)
-            self._watch.ignores_code = not adapter.needs.is_in_graphs
-        except NotCapturable as refusal:
+                backend = self._backends[stock_code] = make_backend(model, stock_code)
+            self._watch.ignores_code = not backend.needs.is_in_graphs
+        except Refusal as refusal:
             # An error may pass, as a lack of memory does, so the next call tries once more.
             if refusal.__cause__ is not None and not self._has_failed:
                 self._has_failed = True
                 return str(refusal)
-            self._adapters[stock_code] = str(refusal)
-        return self._adapters[stock_code]
+            self._backends[stock_code] = str(refusal)
+        return self._backends[stock_code]
 
-    def assistant_adapter(self, assistant: PreTrainedModel, runtime: Runtime) -> Adapter | str:
+    def assistant_backend(self, assistant: PreTrainedModel, runtime: Runtime) -> ModelBackend | str:
         """It is verified and watched as the model is, whether or not it has been enabled itself."""
         if self._assistant is None or self._assistant[0] is not assistant:
             self._assistant = assistant, Session()
@@ -170,29 +169,31 @@ class Session:
         own.notice_changes(assistant, runtime)
         if own.version is not version:
             self.backoffs = {}
-        adapter = own.adapter(assistant, runtime, stock_code=is_gaudi_class(assistant))
+        backend = own.backend(assistant, runtime, stock_code=is_gaudi_class(assistant))
         own.note_passes(runtime)
-        return adapter
+        return backend
 
-    def decoder(self, runtime: Runtime, adapter: Adapter, needed: CacheSize, allocated: CacheSize) -> Decoder:
+    def runner(
+        self, runtime: Runtime, backend: ModelBackend, needed: CacheSize, allocated: CacheSize
+    ) -> ModelRunner:
         """The oldest cache that is large enough, so that a bucket keeps finding its graphs, or a new one."""
         self._calls += 1
-        decoder = next((d for d in self._decoders if d.adapter is adapter and d.size.holds(needed)), None)
-        if decoder is None:
-            self._make_room(runtime, adapter.model, cache_bytes(runtime, adapter, allocated))
-            decoder = self.new_decoder(runtime, adapter, allocated)
-        self._decoders[decoder] = self._calls
-        return decoder
+        runner = next((d for d in self._runners if d.backend is backend and d.size.holds(needed)), None)
+        if runner is None:
+            self._make_room(runtime, backend.model, cache_bytes(runtime, backend, allocated))
+            runner = self.new_runner(runtime, backend, allocated)
+        self._runners[runner] = self._calls
+        return runner
 
-    def new_decoder(self, runtime: Runtime, adapter: Adapter, size: CacheSize) -> Decoder:
-        return Decoder(runtime, adapter, size, GRAPHS_PER_CACHE)
+    def new_runner(self, runtime: Runtime, backend: ModelBackend, size: CacheSize) -> ModelRunner:
+        return ModelRunner(runtime, backend, size, GRAPHS_PER_CACHE)
 
-    def vacate(self, decoder: Decoder, keep: Past | None = None) -> None:
+    def vacate(self, runner: ModelRunner, keep: Past | None = None) -> None:
         """Before a decoder's cache is written over or freed."""
         if keep is None:
-            decoder.drafted[:] = 0
-        with decoder.runtime.launch():  # another thread may be reading a returned cache
-            for past in [past for past in self.residents if past.is_in(decoder) and past is not keep]:
+            runner.drafted[:] = 0
+        with runner.runtime.launch():  # another thread may be reading a returned cache
+            for past in [past for past in self.residents if past.is_in(runner) and past is not keep]:
                 past.leave_home()
                 self.residents.discard(past)
 
@@ -214,31 +215,31 @@ class Session:
 
     def held(self) -> tuple[int, int]:
         """Graphs, and bytes of KV cache."""
-        return sum(len(d.graphs) for d in self._decoders), sum(d.bytes_held for d in self._decoders)
+        return sum(len(d.graphs) for d in self._runners), sum(d.bytes_held for d in self._runners)
 
     def turned_off(self) -> set[Speedup]:
         """By the self-check."""
-        return {speedup for adapter in self._verified for speedup in adapter.turned_off}
+        return {speedup for backend in self._verified for speedup in backend.turned_off}
 
     @property
-    def _verified(self) -> list[Adapter]:
-        return [adapter for adapter in self._adapters.values() if isinstance(adapter, Adapter)]
+    def _verified(self) -> list[ModelBackend]:
+        return [backend for backend in self._backends.values() if isinstance(backend, ModelBackend)]
 
     def other_graphs_held(self) -> int:
-        return sum(decoder.other_graphs_held for decoder in self._decoders)
+        return sum(runner.other_graphs_held for runner in self._runners)
 
     def free_caches(self) -> None:
-        for decoder in self._decoders:
-            decoder.drop_graphs()
-            self.vacate(decoder)
-        self._decoders.clear()
+        for runner in self._runners:
+            runner.drop_graphs()
+            self.vacate(runner)
+        self._runners.clear()
         self.loras = LoraBanks()
         self.prefills = PrefillPlans()
 
     def free(self) -> None:
         """The model is looked at afresh, too."""
         self.free_caches()
-        self._adapters.clear()
+        self._backends.clear()
         self._assistant = None
         if self._weights is not None:
             self._weights.let_go()
@@ -246,11 +247,11 @@ class Session:
 
     def _make_room(self, runtime: Runtime, model: PreTrainedModel, needed: int) -> None:
         allowance = IDLE_MEMORY_SHARE * runtime.memory_stats()["Limit"]
-        while self._decoders and (self.held()[1] > allowance or free_memory(model, runtime) < 2 * needed):
+        while self._runners and (self.held()[1] > allowance or free_memory(model, runtime) < 2 * needed):
             with runtime.launch():  # destroying a graph would end another thread's capture
                 self._free_oldest()
 
     def _free_oldest(self) -> None:
-        oldest = min(self._decoders, key=self._decoders.__getitem__)
+        oldest = min(self._runners, key=self._runners.__getitem__)
         self.vacate(oldest)
-        del self._decoders[oldest]
+        del self._runners[oldest]

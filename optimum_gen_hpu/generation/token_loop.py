@@ -9,7 +9,7 @@ from optimum_gen_hpu.execution.drafts.proposer import Proposal
 from optimum_gen_hpu.execution.plans import Shape, Step, StepRow
 from optimum_gen_hpu.execution.results import Sampled
 from optimum_gen_hpu.execution.runner import Draw, Launch, Sampling
-from optimum_gen_hpu.models.backends.own_passes import OwnPassesAdapter
+from optimum_gen_hpu.models.backends.own_passes import OwnPassesBackend
 from optimum_gen_hpu.runtime.device import Readback
 from optimum_gen_hpu.sampling.masks import Constrained, masks_for
 
@@ -42,10 +42,10 @@ class TokenLoop(Loop[Collector]):
             judge = speculation.propose(Proposal(step, sampling, self._collector.token_ids), launch)
         fed_drafts = None
         if self._variant.masked and sampling.width > 1:
-            fed_drafts = self._decoder.start_reading_drafts(self._variant.drafts)
-        if isinstance(self._decoder.adapter, OwnPassesAdapter):
-            self._decoder.adapter.next_tokens = torch.from_numpy(self._collector.new_ids()[:, -1:].copy())
-        self._decoder.step(step, launch)
+            fed_drafts = self._runner.start_reading_drafts(self._variant.drafts)
+        if isinstance(self._runner.backend, OwnPassesBackend):
+            self._runner.backend.next_tokens = torch.from_numpy(self._collector.new_ids()[:, -1:].copy())
+        self._runner.step(step, launch)
         if self._variant.masked:
             self._results.read(is_busy=True)  # a mask needs its row's newest token
         self._sample(sampling, launch, judge, fed_drafts)
@@ -59,7 +59,7 @@ class TokenLoop(Loop[Collector]):
         if step.shape not in self._shapes_seen:
             self._shapes_seen.add(step.shape)
             for drafts in sorted({0, *counts} - {step.shape.width - 1}):
-                self._decoder.rehearse(*self._plan(in_flight, drafts), launch)
+                self._runner.rehearse(*self._plan(in_flight, drafts), launch)
 
     def _step_row(self, slot: int, in_flight: int, drafts: int) -> StepRow:
         if self._collector.has_finished(slot):
@@ -92,13 +92,13 @@ class TokenLoop(Loop[Collector]):
             for row, matcher in enumerate(request.matchers)
             if not self._collector.has_finished(row)
         ]
-        masks = masks_for(constrained, plan.rows, plan.width, self._decoder.adapter.logits_size, drafts)
+        masks = masks_for(constrained, plan.rows, plan.width, self._runner.backend.logits_size, drafts)
         self._results.push(
-            self._decoder.sample(plan, launch, hooks, masks), functools.partial(self._take, judge)
+            self._runner.sample(plan, launch, hooks, masks), functools.partial(self._take, judge)
         )
 
     def _take(self, judge: Callable[[Sampled], None] | None, result: Sampled) -> None:
         if judge is not None:
             judge(result)
         for slot in self._collector.take(result):
-            self._decoder.release(slot)
+            self._runner.release(slot)

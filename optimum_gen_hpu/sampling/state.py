@@ -165,8 +165,8 @@ class State:
     def _insert_histories(self, rows: dict[int, Row]) -> None:
         """Pieces of one size need one recipe, and their number follows the tokens."""
         assert self._history is not None
-        tokens = sum(len(row.history) for row in rows.values()) or 1
-        total = blocks_for(tokens, _HISTORY_PIECE) * _HISTORY_PIECE
+        count = sum(len(row.history) for row in rows.values()) or 1
+        total = blocks_for(count, _HISTORY_PIECE) * _HISTORY_PIECE
         cells = np.full(total, self.spare_slot * self._history_width, np.int64)
         tokens = np.zeros(total, np.int64)
         start = 0

@@ -259,7 +259,7 @@ def test_streamed_text_is_the_reported_text(run):
 def test_beam_search_is_counted_and_timed(takes_beams, run, monkeypatch):
     if not takes_beams:
         monkeypatch.setattr(
-            "optimum_gen_hpu.models.backends.stock.StockAdapter.why_no_beams", lambda *_: "it says so"
+            "optimum_gen_hpu.models.backends.stock.StockBackend.why_no_beams", lambda *_: "it says so"
         )
     results = run("--num_beams", 3, "--num_return_sequences", 2, "--suppress_tokens", 0, 1).results
     assert bool(results["delegated"]) != takes_beams

@@ -10,7 +10,7 @@ from optimum_gen_hpu import Engine, SamplingParams, emulator
 from optimum_gen_hpu.cache.blocks import BlockPool
 from optimum_gen_hpu.engine.memory import USABLE_SHARE, pass_bytes
 from optimum_gen_hpu.execution.drafts.draft_model import DraftModel
-from optimum_gen_hpu.models.backends.select import make_adapter
+from optimum_gen_hpu.models.backends.select import make_backend
 from tests.support.models import DECODERS
 from tests.support.prompts import random_prompts
 from tests.support.spying import spy
@@ -204,7 +204,7 @@ def test_a_bad_pool_is_named(settings, error, message, tiny):
 def test_the_default_pool_is_capped_by_free_memory(tiny, runtime, monkeypatch):
     model = tiny(num_hidden_layers=40)
     engine = Engine(model, max_batch_size=16)
-    wanted, passes = engine.stats, pass_bytes(make_adapter(model), engine._core.scheduler.sizes)
+    wanted, passes = engine.stats, pass_bytes(make_backend(model), engine._core.scheduler.sizes)
     monkeypatch.setattr(runtime, "free_memory", lambda: int((passes + wanted.cache_bytes / 2) / USABLE_SHARE))
     capped = Engine(model, max_batch_size=16).stats
     assert wanted.total_blocks == 16 * 4 and 0 < capped.cache_bytes < 0.9 * wanted.cache_bytes

@@ -6,7 +6,7 @@ import transformers
 from torch import Tensor
 
 from optimum_gen_hpu import Engine
-from optimum_gen_hpu.models.backends.select import make_adapter
+from optimum_gen_hpu.models.backends.select import make_backend
 from optimum_gen_hpu.models.patches.forms import Complex, RealForms
 from optimum_gen_hpu.models.patches.overrides import Overrides
 from tests.support.models import load
@@ -52,8 +52,8 @@ def test_long_positions_get_the_models_own_values(
     model = load(path).to(runtime.device)
     request.getfixturevalue("strict")
     with runtime.launch(), Overrides() as overrides:
-        adapter = make_adapter(model)
-        adapter._rotaries.apply(overrides, adapter.rotary_tables(2**18) if has_tables else {})
+        backend = make_backend(model)
+        backend._rotaries.apply(overrides, backend.rotary_tables(2**18) if has_tables else {})
         overrides.enter_context(RealForms())
         found = parts(rotary_of(model)(runtime.upload(torch.zeros(1)), runtime.upload(positions), *options))
     for ours, own in zip(found, expected, strict=True):

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import optimum_gen_hpu
-from optimum_gen_hpu.models.backends.gaudi import GaudiAdapter
-from optimum_gen_hpu.models.backends.select import make_adapter
+from optimum_gen_hpu.models.backends.gaudi import GaudiBackend
+from optimum_gen_hpu.models.backends.select import make_backend
 from tests.support.models import DECODERS, load
 from tests.support.prompts import batch, generate, random_prompts
 
@@ -112,5 +112,5 @@ def test_the_documented_classes_run_their_own_forward_pass(tiny, runtime):
     text = (Path(__file__).parents[2] / "docs" / "models.md").read_text()
     documented = re.findall(r"`(\w+)`", re.search(r"^\| Its own forward pass \|(.*)", text, re.M)[1])
     with runtime.launch():
-        found = [name for name in DECODERS if isinstance(make_adapter(tiny(name)), GaudiAdapter)]
+        found = [name for name in DECODERS if isinstance(make_backend(tiny(name)), GaudiBackend)]
     assert found == documented

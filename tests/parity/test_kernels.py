@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from optimum_gen_hpu.models.backends.gaudi import GaudiAdapter
-from optimum_gen_hpu.models.backends.select import make_adapter
+from optimum_gen_hpu.models.backends.gaudi import GaudiBackend
+from optimum_gen_hpu.models.backends.select import make_backend
 from tests.support.models import SMOL, tokenizer
 from tests.support.prompts import generate, random_prompts, verified
 
@@ -112,12 +112,12 @@ def test_optimum_habanas_classes_take_their_card_branches(family, says_hpu, tiny
     # The model's Python runs twice: in prefill, and to capture the step.
     assert (len(calls["norm"]), len(calls["rotary"])) == (2 * norms, 2 * rotations)
     # transformers' code would get the kernels from us, and prove nothing.
-    assert isinstance(make_adapter(model), GaudiAdapter)
+    assert isinstance(make_backend(model), GaudiBackend)
 
 
 @pytest.mark.classes("gaudi")
 def test_gpt_neox_in_bfloat16_runs_its_own_forward_pass_on_a_card(says_hpu, tiny):
-    assert isinstance(make_adapter(tiny("gpt_neox").to(torch.bfloat16)), GaudiAdapter)
+    assert isinstance(make_backend(tiny("gpt_neox").to(torch.bfloat16)), GaudiBackend)
 
 
 @pytest.mark.parametrize("family", ["bloom", "gemma2", "t5"])

@@ -12,8 +12,8 @@ import torch
 import transformers
 
 import optimum_gen_hpu
+from optimum_gen_hpu.errors import Refusal
 from optimum_gen_hpu.generation import session
-from optimum_gen_hpu.models.inspect.description import NotCapturable
 from tests.support import processors
 from tests.support.models import CONFIGS, DECODERS, EOS, GPT2, PAD, load, make_tiny, tokenizer
 from tests.support.prompts import batch, random_prompts
@@ -50,9 +50,9 @@ BROKEN = [
 @pytest.fixture(autouse=True)
 def _verification_fails(monkeypatch):
     def refuse(*_):
-        raise NotCapturable("it has failed verification")
+        raise Refusal("it has failed verification")
 
-    monkeypatch.setattr(session, "make_adapter", refuse)
+    monkeypatch.setattr(session, "make_backend", refuse)
 
 
 @pytest.fixture

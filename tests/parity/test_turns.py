@@ -62,7 +62,7 @@ def test_turns_move_between_dense_and_paged_caches(tiny, stock):
     for lengths in [(900, *[1] * 7), (1, 130, *[1] * 6)]:
         prompts = [row + more for row, more in zip(rows, random_prompts(*lengths), strict=True)]
         rows = assert_continues(model, stock, cache, prompts, [len(row) - 1 for row in rows])
-    assert any(decoder.size.blocks for decoder in model._session._decoders)
+    assert any(runner.size.blocks for runner in model._session._runners)
 
 
 def test_a_cache_stays_right_after_other_calls(tiny, stock):

@@ -15,10 +15,10 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 import optimum_gen_hpu
 from optimum_gen_hpu import emulator
+from optimum_gen_hpu.errors import Refusal
 from optimum_gen_hpu.execution.plans import Prefill, Step
-from optimum_gen_hpu.models.backends.select import make_adapter, why_not_static
+from optimum_gen_hpu.models.backends.select import make_backend, why_not_static
 from optimum_gen_hpu.models.families import is_gaudi_class
-from optimum_gen_hpu.models.inspect.description import NotCapturable
 
 from .drafts import restless_drafts
 from .models import load
@@ -58,9 +58,9 @@ def _examine(family, stock, thorough):
     runtime = optimum_gen_hpu.init()
     model = optimum_gen_hpu.enable(load(path).to(runtime.device))
     with runtime.launch():
-        adapter = _adapter_or_reason(model)
-    if isinstance(adapter, str):
-        return "Delegated: " + _without_details(adapter)
+        backend = _backend_or_reason(model)
+    if isinstance(backend, str):
+        return "Delegated: " + _without_details(backend)
     check_generate(model, expected)
     with _strict():
         tokens = [output["sequences"][0, -10:].tolist() for output in expected]
@@ -69,7 +69,7 @@ def _examine(family, stock, thorough):
         if thorough:
             check_last_positions(model, stock)
     check_bfloat16(path, runtime)
-    return "Captured" + "".join(f", {trait}" for trait in _traits(adapter))
+    return "Captured" + "".join(f", {trait}" for trait in _traits(backend))
 
 
 def check_generate(model, expected):
@@ -140,10 +140,10 @@ def _section(text):
     return re.search(rf"(<!-- sweep {STACK} -->\n)(.*?)<!-- end -->", text, re.S)
 
 
-def _adapter_or_reason(model):
+def _backend_or_reason(model):
     try:
-        return why_not_static(model) or make_adapter(model, stock_code=True)
-    except NotCapturable as refusal:
+        return why_not_static(model) or make_backend(model, stock_code=True)
+    except Refusal as refusal:
         return str(refusal)
 
 
@@ -152,14 +152,14 @@ def _without_details(reason):
     return re.sub(r" \((?!\w+\)$).*|, in transformers\..*|=\d+|, such as.*|, which a short.*", "", reason)
 
 
-def _traits(adapter):
-    shapes = adapter.cache_shapes
+def _traits(backend):
+    shapes = backend.cache_shapes
     traits = {
-        "own attention": shapes and not adapter.uses_our_attention,
+        "own attention": shapes and not backend.uses_our_attention,
         "latent cached": any(not shape.value_size for shape in shapes),
-        "recurrent state": adapter.state_shapes,
-        "experts in the op": any(use_kernel for _, use_kernel in adapter.rewrites.blocks),
-        "experts in a static form": not all(use_kernel for _, use_kernel in adapter.rewrites.blocks),
+        "recurrent state": backend.state_shapes,
+        "experts in the op": any(use_kernel for _, use_kernel in backend.rewrites.blocks),
+        "experts in a static form": not all(use_kernel for _, use_kernel in backend.rewrites.blocks),
     }
     return [name for name, applies in traits.items() if applies]
 

@@ -4,8 +4,8 @@ import copy
 import pytest
 import torch
 
-from optimum_gen_hpu.execution.runner import Decoder
-from optimum_gen_hpu.models.backends.select import make_adapter
+from optimum_gen_hpu.execution.runner import ModelRunner
+from optimum_gen_hpu.models.backends.select import make_backend
 
 
 @pytest.fixture
@@ -23,4 +23,4 @@ def meta(runtime, monkeypatch):
 @pytest.fixture
 def weightless(meta):
     """weightless(model, size) is a decoder whose passes can be counted, but not read."""
-    return lambda model, size: Decoder(meta, make_adapter(model), size)
+    return lambda model, size: ModelRunner(meta, make_backend(model), size)

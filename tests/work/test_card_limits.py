@@ -11,7 +11,7 @@ from optimum_gen_hpu.emulator.machine.emulated_device import device
 from optimum_gen_hpu.emulator.observing import reported_forms
 from optimum_gen_hpu.engine.memory import USABLE_SHARE, fit_pool, graph_allowance, pass_bytes
 from optimum_gen_hpu.execution.plans import Prefill, Shape
-from optimum_gen_hpu.models.backends.select import make_adapter
+from optimum_gen_hpu.models.backends.select import make_backend
 from optimum_gen_hpu.runtime import bridge
 from tests.support.counting import UNCAPTURED, figure
 from tests.support.prompts import generate, random_prompts
@@ -49,7 +49,7 @@ def test_steps_and_cut_offs_have_no_scatter_and_no_rank_above_four(drafts, tiny,
 
 
 def test_no_recipe_of_a_prefill_at_128k_outgrows_the_workspace(weightless, ops, monkeypatch):
-    decoder = weightless(llama_8b(), make_sizes(16, CONTEXT, 2048, 128, blocks=1024).cache_size)
+    runner = weightless(llama_8b(), make_sizes(16, CONTEXT, 2048, 128, blocks=1024).cache_size)
     flush, recipes = device.flush, []
 
     def end_recipe():
@@ -61,7 +61,7 @@ def test_no_recipe_of_a_prefill_at_128k_outgrows_the_workspace(weightless, ops, 
     monkeypatch.setattr(device, "flush", end_recipe)
     with emulator.measure():
         before = emulator.counters()
-        decoder.prefill(Prefill([], Shape(1, 2048, CONTEXT), is_last=True), UNCAPTURED, [], 1)
+        runner.prefill(Prefill([], Shape(1, 2048, CONTEXT), is_last=True), UNCAPTURED, [], 1)
     assert sum(recipes) == 2 * 4 * HEADS * 2048 * CONTEXT and max(recipes) == WORKSPACE_BYTES
     assert (emulator.counters() - before).compilations < 12  # the 16 tiles share one
 
@@ -77,30 +77,30 @@ def test_tiles_in_recipes_of_their_own_give_the_same_tokens(tiny, stock, strict,
 
 @pytest.mark.parametrize(("width", "waits"), [(32, 0), (2048, 7)])
 def test_the_host_stays_two_large_layers_ahead_at_most(width, waits, weightless, monkeypatch):
-    decoder = weightless(llama_8b(layers=8), make_sizes(1, 2048, 2048, 128).cache_size)
+    runner = weightless(llama_8b(layers=8), make_sizes(1, 2048, 2048, 128).cache_size)
     synchronize, waited = streams.Event.synchronize, []
     monkeypatch.setattr(streams.Event, "synchronize", lambda event: waited.append(synchronize(event)))
-    monkeypatch.setattr(decoder.adapter, "repeated_layers", {})
+    monkeypatch.setattr(runner.backend, "repeated_layers", {})
     with emulator.measure():
         before = emulator.counters()
-        decoder.prefill(Prefill([], Shape(1, width), is_last=False), UNCAPTURED, [], 1)
+        runner.prefill(Prefill([], Shape(1, width), is_last=False), UNCAPTURED, [], 1)
     assert len(waited) == waits and (emulator.counters() - before).blocking_syncs == 0
 
 
 @pytest.mark.usefixtures("weightless")
 def test_the_pool_leaves_room_for_workspace_graphs_and_layers_at_128k():
     model = llama_8b(layers=32)
-    adapter = make_adapter(model)
+    backend = make_backend(model)
     free = int(94.6 * GIB) - sum(weight.nbytes for weight in model.parameters())
-    sizes = fit_pool(adapter, make_sizes(16, CONTEXT, 2048, 128), None, free)
+    sizes = fit_pool(backend, make_sizes(16, CONTEXT, 2048, 128), None, free)
     figure("tokens in the pool", sizes.blocks * 128)
     left = USABLE_SHARE * free - sizes.blocks * 128 * 32 * KV_BYTES
     largest_graph = sizes.blocks * 32 * 20 * 2**10
-    layer = adapter.layer_bytes(2048) + CONTEXT * KV_BYTES
-    assert sizes.max_length == CONTEXT and left >= pass_bytes(adapter, sizes)
+    layer = backend.layer_bytes(2048) + CONTEXT * KV_BYTES
+    assert sizes.max_length == CONTEXT and left >= pass_bytes(backend, sizes)
     assert figure("GiB beside it", left / GIB) * GIB > WORKSPACE_BYTES + 2 * largest_graph + 2 * layer
     assert (
-        2 * largest_graph < graph_allowance(adapter, sizes, free, None) < left - WORKSPACE_BYTES - 2 * layer
+        2 * largest_graph < graph_allowance(backend, sizes, free, None) < left - WORKSPACE_BYTES - 2 * layer
     )
 
 

@@ -14,8 +14,8 @@ from optimum_gen_hpu import Engine, SamplingParams, emulator
 from optimum_gen_hpu.engine.memory import fit_pool, pass_bytes
 from optimum_gen_hpu.execution.passes import Passes
 from optimum_gen_hpu.execution.plans import CacheSize, Prefill, Shape, Step
-from optimum_gen_hpu.execution.runner import Decoder
-from optimum_gen_hpu.models.backends.select import make_adapter
+from optimum_gen_hpu.execution.runner import ModelRunner
+from optimum_gen_hpu.models.backends.select import make_backend
 from tests.support.counting import UNCAPTURED, figure, step_work
 from tests.support.prompts import generate, random_prompts
 from tests.support.real_sizes import HEAD_SIZE, HEADS, KV_BYTES, LONG, llama_8b, projection_flops
@@ -31,8 +31,8 @@ def log_normal(rng, median, sigma, low, high):
 
 def test_decode_attention_follows_the_live_tokens(weightless):
     model, sizes = llama_8b(), make_sizes(32, 8192, 2048, 128)
-    decoder = weightless(model, sizes.cache_size)
-    flops = functools.cache(lambda s: step_work(decoder, s).matrix_flops - projection_flops(model, s.rows))
+    runner = weightless(model, sizes.cache_size)
+    flops = functools.cache(lambda s: step_work(runner, s).matrix_flops - projection_flops(model, s.rows))
     ratios = []
     for seed in range(10):
         rng, simulation = random.Random(seed), Simulation(sizes, checked=False)
@@ -73,7 +73,7 @@ def test_a_request_left_over_from_a_full_batch_runs_alone(tiny):
 def test_a_card_holds_256_chats_at_a_context_of_128k():
     model = llama_8b(layers=32)
     free = 96 * 10**9 - sum(weight.nbytes for weight in model.parameters())
-    sizes = fit_pool(make_adapter(model), make_sizes(256, 2**17, 2048, 128), None, free)
+    sizes = fit_pool(make_backend(model), make_sizes(256, 2**17, 2048, 128), None, free)
     assert sizes.max_length == 2**17
     figure("tokens in the pool", sizes.blocks * 128)
     rng, simulation = random.Random(0), Simulation(sizes, checked=False)
@@ -86,12 +86,12 @@ def test_a_card_holds_256_chats_at_a_context_of_128k():
 
 def test_the_headroom_covers_the_largest_passes(weightless):
     model, sizes = llama_8b(), make_sizes(256, 2**17, 2048, 128, blocks=4000)
-    decoder = weightless(model, sizes.cache_size)
+    runner = weightless(model, sizes.cache_size)
     with emulator.measure() as work:
         for shape in (Shape(1, 2048, 2**17), Shape(64, 32, 1024), Shape(1, 2048)):
-            decoder.prefill(Prefill([], shape, is_last=True), UNCAPTURED, [], shape.rows)
-        decoder.step(Step([], next(sizes.step_planner.all_shapes(1))), UNCAPTURED)
-    assert work.peak_temporaries < pass_bytes(decoder.adapter, sizes) < 10 * 2**30
+            runner.prefill(Prefill([], shape, is_last=True), UNCAPTURED, [], shape.rows)
+        runner.step(Step([], next(sizes.step_planner.all_shapes(1))), UNCAPTURED)
+    assert work.peak_temporaries < pass_bytes(runner.backend, sizes) < 10 * 2**30
 
 
 @pytest.mark.parametrize(
@@ -102,7 +102,7 @@ def test_the_headroom_covers_a_whole_warm_up(family, tiny):
     engine = Engine(model, max_batch_size=2, max_model_len=400, prompt_lookup_num_tokens=2)
     with emulator.measure() as work:
         engine.warmup(progress=False)
-    assert work.peak_temporaries < pass_bytes(make_adapter(model), engine._core.scheduler.sizes)
+    assert work.peak_temporaries < pass_bytes(make_backend(model), engine._core.scheduler.sizes)
 
 
 def test_conversations_that_take_turns_keep_their_history(tiny):
@@ -145,17 +145,17 @@ def test_generates_memory_is_linear_in_the_prompt(family, tiny):
 
 
 def test_generates_prefill_follows_the_real_tokens(tiny, weightless, monkeypatch):
-    lengths, plans, prefill = [1025, *[125] * 7], [], Decoder.prefill
+    lengths, plans, prefill = [1025, *[125] * 7], [], ModelRunner.prefill
     with monkeypatch.context() as patch:
         patch.setattr(
-            Decoder, "prefill", lambda self, plan, *rest: plans.append(plan) or prefill(self, plan, *rest)
+            ModelRunner, "prefill", lambda self, plan, *rest: plans.append(plan) or prefill(self, plan, *rest)
         )
         generate(tiny(**LONG), random_prompts(*lengths), max_new_tokens=1)
     model = llama_8b()
-    decoder = weightless(model, CacheSize(8, 2048))
+    runner = weightless(model, CacheSize(8, 2048))
     with emulator.measure() as work:
         for plan in plans:
-            decoder.prefill(plan._replace(is_last=False), UNCAPTURED, [], 8)
+            runner.prefill(plan._replace(is_last=False), UNCAPTURED, [], 8)
     attention = sum(2 * 4 * HEADS * HEAD_SIZE * length * (length + 1) // 2 for length in lengths)
     needed = projection_flops(model.model, sum(lengths)) + attention
     assert 1 <= figure("prefill FLOPs against need", work.matrix_flops / needed) <= 1.3
@@ -224,7 +224,7 @@ def test_warm_up_at_256_rows_of_32k_tokens_captures_at_most_160_graphs(runs, tin
             "record": torch.zeros(1, 1, 2, dtype=torch.int32),
             "tokens": torch.zeros(1, 1, dtype=torch.long),
         }
-        monkeypatch.setattr(Decoder, "prefill", lambda *_, **__: None)
+        monkeypatch.setattr(ModelRunner, "prefill", lambda *_, **__: None)
         monkeypatch.setattr(Passes, "step", lambda *_: None)
         monkeypatch.setattr("optimum_gen_hpu.execution.runner.finish_pass", lambda *_: outputs)
         monkeypatch.setattr(

@@ -20,17 +20,17 @@ def test_a_grammar_costs_its_neighbours_little(weightless):
     config = transformers.LlamaConfig(num_hidden_layers=32, **sizes)
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(config).to(torch.bfloat16).eval()
-    decoder = weightless(model, CacheSize(256, 1024, 1024, 128))
+    runner = weightless(model, CacheSize(256, 1024, 1024, 128))
 
     def sampler_bytes(rows, variant):
-        decoder.insert({}, variant, padding=1)
-        decoder.sample(Sampling([], rows, 1, variant, 0), UNCAPTURED)  # it makes the buffers
+        runner.insert({}, variant, padding=1)
+        runner.sample(Sampling([], rows, 1, variant, 0), UNCAPTURED)  # it makes the buffers
         with emulator.measure() as work:
-            decoder.sample(Sampling([], rows, 1, variant, 0), UNCAPTURED)
+            runner.sample(Sampling([], rows, 1, variant, 0), UNCAPTURED)
         return work.bytes_moved
 
     for rows in (1, 32, 256):
-        forward = step_work(decoder, Shape(rows, blocks=4 * rows)).bytes_moved
+        forward = step_work(runner, Shape(rows, blocks=4 * rows)).bytes_moved
         unmasked = dataclasses.replace(SAMPLING, masked=False)
         greedy, drawn, masked = (forward + sampler_bytes(rows, kind) for kind in (GREEDY, unmasked, SAMPLING))
         assert 1 < figure(f"{rows} rows: a greedy step's bytes beside a grammar", masked / greedy) <= 1.1

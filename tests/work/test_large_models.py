@@ -13,13 +13,13 @@ from optimum_gen_hpu import emulator, quantize
 from optimum_gen_hpu.checkpoint.formats import Entry
 from optimum_gen_hpu.checkpoint.load import deferred_model
 from optimum_gen_hpu.checkpoint.placing import Deferred, Placer
-from optimum_gen_hpu.engine.follower import SharedDecoder
+from optimum_gen_hpu.engine.follower import SharedRunner
 from optimum_gen_hpu.engine.memory import fit_pool, pass_bytes
 from optimum_gen_hpu.errors import Notices
 from optimum_gen_hpu.execution.plans import CacheSize, Prefill, Shape, Step
-from optimum_gen_hpu.execution.runner import Decoder
+from optimum_gen_hpu.execution.runner import ModelRunner
 from optimum_gen_hpu.models.backends.fp8_cache import with_fp8_cache
-from optimum_gen_hpu.models.backends.select import make_adapter
+from optimum_gen_hpu.models.backends.select import make_backend
 from optimum_gen_hpu.models.moe.experts import StackedBank, gated
 from optimum_gen_hpu.models.parallel.plan import prepare_shares
 from optimum_gen_hpu.models.quant.weights import Int4Weight
@@ -53,28 +53,28 @@ def test_fp8_layers_take_half_and_a_step_reads_half(weightless):
 
 @pytest.mark.parametrize("is_paged", [True, False], ids=["blocks", "dense"])
 def test_an_fp8_cache_is_never_widened_in_a_step(is_paged, meta):
-    def moved_by_more_tokens(adapter, **options):
-        decoder = Decoder(meta, adapter, POOL if is_paged else CacheSize(32, 4096))
+    def moved_by_more_tokens(backend, **options):
+        runner = ModelRunner(meta, backend, POOL if is_paged else CacheSize(32, 4096))
         shapes = [Shape(32, blocks=n) if is_paged else Shape(32, length=4 * n) for n in (512, 1024)]
-        less, more = (step_work(decoder, shape, **options).bytes_moved for shape in shapes)
+        less, more = (step_work(runner, shape, **options).bytes_moved for shape in shapes)
         return (more - less) / (512 * 128 * 2 * KV_BYTES)
 
-    adapter = make_adapter(llama_8b())
-    wide = figure("bytes moved for each one of a 16-bit cache", moved_by_more_tokens(adapter))
-    narrow = moved_by_more_tokens(with_fp8_cache(adapter, meta, Notices()))
+    backend = make_backend(llama_8b())
+    wide = figure("bytes moved for each one of a 16-bit cache", moved_by_more_tokens(backend))
+    narrow = moved_by_more_tokens(with_fp8_cache(backend, meta, Notices()))
     assert figure("FP8 against that", narrow / wide) < 1
     # FusedSDPA, which counts no scores, takes no FP8. This is the cheapest 16-bit step that does without it.
-    unfused = moved_by_more_tokens(adapter, attn_softmax_bf16=True)
+    unfused = moved_by_more_tokens(backend, attn_softmax_bf16=True)
     assert figure("FP8 against a step without FusedSDPA", narrow / unfused) < 0.75
 
 
 def test_the_headroom_covers_passes_in_fp8(meta):
     sizes = make_sizes(256, 2**17, 2048, 128, blocks=8000)
-    decoder = Decoder(meta, with_fp8_cache(make_adapter(fp8_8b()), meta, Notices()), sizes.cache_size)
+    runner = ModelRunner(meta, with_fp8_cache(make_backend(fp8_8b()), meta, Notices()), sizes.cache_size)
     with emulator.measure() as work:
-        decoder.prefill(Prefill([], Shape(1, 2048, 2**17), is_last=True), UNCAPTURED, [], 1)
-        decoder.step(Step([], next(sizes.step_planner.all_shapes(1))), UNCAPTURED)
-    assert work.peak_temporaries < pass_bytes(decoder.adapter, sizes)
+        runner.prefill(Prefill([], Shape(1, 2048, 2**17), is_last=True), UNCAPTURED, [], 1)
+        runner.step(Step([], next(sizes.step_planner.all_shapes(1))), UNCAPTURED)
+    assert work.peak_temporaries < pass_bytes(runner.backend, sizes)
 
 
 def test_4_bit_experts_that_no_token_chose_are_not_unpacked():
@@ -122,10 +122,10 @@ def test_each_of_eight_ranks_does_an_eighth_of_a_70b_step(share_of_70b, meta, we
         whole = transformers.LlamaForCausalLM(llama_70b()).to(torch.bfloat16).eval()
     share = share_of_70b(8, layers=2)
     assert figure("weights against an eighth", 8 * size_of(share) / size_of(whole)) < 1.001
-    decoder = SharedDecoder(meta, make_adapter(share), POOL)
+    runner = SharedRunner(meta, make_backend(share), POOL)
     alone = weightless(whole, POOL)
-    assert 8 * decoder.bytes == alone.bytes
-    work, all_work = (step_work(each, Shape(32, blocks=512)) for each in (decoder, alone))
+    assert 8 * runner.bytes == alone.bytes
+    work, all_work = (step_work(each, Shape(32, blocks=512)) for each in (runner, alone))
     assert 8 * work.matrix_flops == pytest.approx(all_work.matrix_flops, rel=1e-5)
     assert figure("bytes moved against an eighth", 8 * work.bytes_moved / all_work.bytes_moved) < 1.1
     assert work.collectives == 2 * 2 + 3  # for each layer; then the tokens, the embedding and the logits
@@ -136,7 +136,7 @@ def test_each_of_eight_ranks_does_an_eighth_of_a_70b_step(share_of_70b, meta, we
 def test_a_70b_model_fits(ranks, to_fp8, share_of_70b, meta):
     """On cards of 96 GB, with 64 rows and a context of 32k."""
     model = share_of_70b(ranks, 80, to_fp8)
-    adapter = with_fp8_cache(make_adapter(model), meta, Notices()) if to_fp8 else make_adapter(model)
+    backend = with_fp8_cache(make_backend(model), meta, Notices()) if to_fp8 else make_backend(model)
     free = 96 * 10**9 - 10**9 * figure("GB of weights on each", size_of(model) / 10**9)
-    sizes = fit_pool(adapter, make_sizes(64, 2**15, 2048, 128), None, free)
+    sizes = fit_pool(backend, make_sizes(64, 2**15, 2048, 128), None, free)
     assert figure("tokens in the pool", sizes.blocks * 128) > 2**15

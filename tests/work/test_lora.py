@@ -22,17 +22,17 @@ def test_a_step_pays_for_the_lines_that_it_reads_and_not_for_its_rows(layers, we
     config = transformers.LlamaConfig(num_hidden_layers=layers, **sizes)
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(config).to(torch.bfloat16).eval()
-    decoder = weightless(model, CacheSize(32, 1024, 256, 128))
-    targets = find_targets(decoder.adapter)
+    runner = weightless(model, CacheSize(32, 1024, 256, 128))
+    targets = find_targets(runner.backend)
     line = figure("bytes for each unit of rank", bytes_per_line(targets))
     for rows in (1, 32):
         shape = Shape(rows, blocks=4 * rows)
-        plain = step_work(decoder, shape)
+        plain = step_work(runner, shape)
         for capacity in (16, DEFAULT_CAPACITY, 4096):
             bank = LoraBank(targets, capacity, torch.device("meta"))
             read = bank.read_sizes[0]
             with emulator.measure() as work:
-                decoder.step(Step([], shape), dataclasses.replace(UNCAPTURED, lora=LoraRows(bank, [], read)))
+                runner.step(Step([], shape), dataclasses.replace(UNCAPTURED, lora=LoraRows(bank, [], read)))
             figure(f"{rows} rows, capacity {capacity}: FLOPs", work.matrix_flops / plain.matrix_flops)
             figure(f"{rows} rows, capacity {capacity}: bytes", work.bytes_moved / plain.bytes_moved)
             assert read <= DEFAULT_CAPACITY

@@ -49,16 +49,16 @@ def test_expert_work_follows_the_experts_chosen(shape, tokens, weightless, monke
     if shape is GPT_OSS_120B:  # on a Gaudi 2 it takes the static form, which the next test prices
         monkeypatch.setenv("OPTIMUM_GEN_HPU_EMULATED_CARD", "gaudi3")
     model = one_layer(*shape)
-    decoder = weightless(model, CacheSize(32, 2048))
+    runner = weightless(model, CacheSize(32, 2048))
     block, works = find_blocks(model)[0].module, []
     mlp = next(module for module in model.model.layers[0].children() if block in module.modules())
     measuring = contextlib.ExitStack()
     mlp.register_forward_pre_hook(spy(lambda *_: works.append(measuring.enter_context(emulator.measure()))))
     mlp.register_forward_hook(spy(lambda *_: measuring.close()))
     if tokens == 2048:
-        decoder.prefill(Prefill([], Shape(1, tokens), is_last=False), UNCAPTURED, [], 1)
+        runner.prefill(Prefill([], Shape(1, tokens), is_last=False), UNCAPTURED, [], 1)
     else:
-        step_work(decoder, Shape(tokens, length=128))
+        step_work(runner, Shape(tokens, length=128))
     flops, moved = expert_need(model, tokens)
     shared = sum(weight.numel() for name, weight in mlp.named_parameters() if "shared" in name)
     assert 0.99 <= figure("FLOPs against need", works[0].matrix_flops / (flops + 2 * tokens * shared)) <= 1.2
@@ -81,10 +81,10 @@ def test_what_the_static_form_costs(tokens, most_flops, most_bytes):
 
 def test_a_step_reads_only_the_latent_and_the_headroom_covers_a_long_chunk(weightless):
     model, sizes = one_layer(*DEEPSEEK_V3), make_sizes(32, 2**17, 2048, 128, blocks=2048)
-    decoder = weightless(model, sizes.cache_size)
-    (shape,) = decoder.adapter.cache_shapes
+    runner = weightless(model, sizes.cache_size)
+    (shape,) = runner.backend.cache_shapes
     assert figure("bytes cached for each token and layer", shape.bytes_per_token) == (512 + 64) * 2
-    short, long = (step_work(decoder, Shape(32, blocks=blocks)) for blocks in (512, 1024))
+    short, long = (step_work(runner, Shape(32, blocks=blocks)) for blocks in (512, 1024))
     flops = (long.matrix_flops - short.matrix_flops) / (512 * 128)
     needed = 2 * 128 * (576 + 512)
     # The product that adds a block's results and masses into each of the 32 rows.
@@ -94,27 +94,27 @@ def test_a_step_reads_only_the_latent_and_the_headroom_covers_a_long_chunk(weigh
     moved = figure("bytes moved for each token", (long.bytes_moved - short.bytes_moved) / (512 * 128))
     assert moved < 128 * (192 + 128) * 2 / 3  # a third of what expanded keys and values hold
     with emulator.measure() as work:
-        decoder.prefill(Prefill([], Shape(1, 2048, 2**17), is_last=True), UNCAPTURED, [], 1)
-        step_work(decoder, next(sizes.step_planner.all_shapes(1)))
-    assert work.peak_temporaries < pass_bytes(decoder.adapter, sizes)
+        runner.prefill(Prefill([], Shape(1, 2048, 2**17), is_last=True), UNCAPTURED, [], 1)
+        step_work(runner, next(sizes.step_planner.all_shapes(1)))
+    assert work.peak_temporaries < pass_bytes(runner.backend, sizes)
 
 
 @pytest.mark.parametrize("shape", [Shape(64, 32), Shape(1, 2048)])
 def test_the_headroom_covers_mamba_2s_scan(shape, weightless):
-    decoder = weightless(one_layer("mamba2", {}), CacheSize(64, 2048))
+    runner = weightless(one_layer("mamba2", {}), CacheSize(64, 2048))
     with emulator.measure() as work:
-        decoder.prefill(Prefill([], shape, is_last=False), UNCAPTURED, [], shape.rows)
+        runner.prefill(Prefill([], shape, is_last=False), UNCAPTURED, [], shape.rows)
     assert (
         figure("GiB", work.peak_temporaries / 2**30)
-        < pass_bytes(decoder.adapter, make_sizes(64, 2048, 2048, 128)) / 2**30
+        < pass_bytes(runner.backend, make_sizes(64, 2048, 2048, 128)) / 2**30
     )
 
 
 def test_a_recurrent_chunk_has_far_fewer_ops_than_tokens_times_a_step(weightless):
     model = one_layer("mamba", {"hidden_size": 2560})
     sizes = make_sizes(32, 2**17, 2048, 128)
-    decoder = weightless(model, CacheSize(32, 2**17))
+    runner = weightless(model, CacheSize(32, 2**17))
     with emulator.measure() as work:
-        decoder.prefill(Prefill([], Shape(1, 2048), is_last=False), UNCAPTURED, [], 1)
+        runner.prefill(Prefill([], Shape(1, 2048), is_last=False), UNCAPTURED, [], 1)
     assert figure("ops in a layer's recipe for 2,048 tokens", work.ops) < 2048
-    assert work.peak_temporaries < pass_bytes(decoder.adapter, sizes)
+    assert work.peak_temporaries < pass_bytes(runner.backend, sizes)

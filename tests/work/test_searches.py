@@ -25,12 +25,12 @@ def test_beams_read_their_prompt_once_and_copy_no_cache(weightless):
     variant = Variant(beams=beams, candidates=2 * beams, beam_length=512)
 
     def bytes_moved(layers):
-        decoder = weightless(llama_8b(layers), CacheSize(rows, columns))
-        decoder.insert({}, variant, padding=1)
-        decoder.logits_buffer(rows * beams)
+        runner = weightless(llama_8b(layers), CacheSize(rows, columns))
+        runner.insert({}, variant, padding=1)
+        runner.logits_buffer(rows * beams)
         with emulator.measure() as work:
-            decoder.step(Step([], Shape(rows, beams, columns, beam_length=512)), UNCAPTURED)
-            decoder.advance_beams(Sampling([], rows, beams, variant, columns), UNCAPTURED)
+            runner.step(Step([], Shape(rows, beams, columns, beam_length=512)), UNCAPTURED)
+            runner.advance_beams(Sampling([], rows, beams, variant, columns), UNCAPTURED)
         plain = weightless(llama_8b(layers), CacheSize(rows * beams, columns))
         return work.bytes_moved, step_work(plain, Shape(rows * beams, length=3584 + 128)).bytes_moved
 
@@ -45,12 +45,12 @@ def test_beams_read_their_prompt_once_and_copy_no_cache(weightless):
 
 
 def test_scoring_holds_logits_for_one_tile(weightless):
-    decoder = weightless(llama_8b(), CacheSize(1, 2048))
+    runner = weightless(llama_8b(), CacheSize(1, 2048))
     chunk = Chunk(0, [0], [3] * 2048, is_last=False)
     peaks = []
     for chunks in ([chunk], [chunk.scoring([3] * 2049, first=1)]):
         with emulator.measure() as work:
-            decoder.prefill(Prefill(chunks, Shape(1, 2048), is_last=False), UNCAPTURED, [], 1)
+            runner.prefill(Prefill(chunks, Shape(1, 2048), is_last=False), UNCAPTURED, [], 1)
         peaks.append(figure("peak MB", work.peak_temporaries / 1e6))
     assert peaks[1] < 2048 * 128256 * 4 / 1e6 / 4
 

@@ -16,8 +16,8 @@ from torch import Tensor
 from optimum_gen_hpu.cache.blocks import BlockCopy, BlockMoves
 from optimum_gen_hpu.execution.planning import PrefillPlanner, StepPlanner
 from optimum_gen_hpu.execution.plans import Chunk, Prefill, Shape, Step, StepRow
-from optimum_gen_hpu.execution.runner import Decoder, Launch, Sampling
-from optimum_gen_hpu.models.backends.base import Adapter, ModelOptions
+from optimum_gen_hpu.execution.runner import Launch, ModelRunner, Sampling
+from optimum_gen_hpu.models.backends.base import ModelBackend, ModelOptions
 from optimum_gen_hpu.runtime import PassCounters
 from optimum_gen_hpu.sampling.finish import SamplerKind
 from optimum_gen_hpu.sampling.hooks import Hooks
@@ -38,12 +38,14 @@ class DraftPlanners(NamedTuple):
 
 
 class DraftModel(Proposer):
-    def __init__(self, target: Decoder, adapter: Adapter, drafts: int, planners: DraftPlanners) -> None:
+    def __init__(
+        self, target: ModelRunner, backend: ModelBackend, drafts: int, planners: DraftPlanners
+    ) -> None:
         size = target.size
         self.counts = draft_counts(drafts)
-        self.draft_cost = _weight_bytes(adapter) / _weight_bytes(target.adapter)
-        adapter.turned_off |= target.adapter.turned_off
-        self.decoder = target.draft_decoder(adapter)
+        self.draft_cost = _weight_bytes(backend) / _weight_bytes(target.backend)
+        backend.turned_off |= target.backend.turned_off
+        self.runner = target.draft_runner(backend)
         self._target = target
         self._planners = planners
         self._block_size = size.block_size or size.capacity
@@ -59,7 +61,7 @@ class DraftModel(Proposer):
         if not count:
             return [False] * len(proposal.step.rows)
         own = self._own_launch(launch)
-        limit = self.decoder.adapter.max_length or np.inf
+        limit = self.runner.backend.max_length or np.inf
         within = [row for row in rows if row.last < limit]
         if self._planners.steps is None and len(within) < len(rows):
             within = []
@@ -78,7 +80,7 @@ class DraftModel(Proposer):
             self._forget(chunk.blocks, chunk.start, chunk.start + len(chunk.tokens))
 
     def copy_blocks(self, copy: BlockCopy | BlockMoves, launch: Launch) -> None:
-        self.decoder.copy_blocks(copy, dataclasses.replace(launch, lora=None))
+        self.runner.copy_blocks(copy, dataclasses.replace(launch, lora=None))
         if isinstance(copy, BlockMoves):
             self._stored[copy.targets] = self._stored[copy.sources]
         elif copy.target < len(self._stored):  # or else it is the spare block
@@ -89,9 +91,7 @@ class DraftModel(Proposer):
         own = self._own_launch(launch)
         for shape in self._planners.steps.all_shapes(_FIRST_WIDTH):
             for width in (_FIRST_WIDTH, 1):
-                yield functools.partial(
-                    self.decoder.step, Step([], shape._replace(width=width), draft=0), own
-                )
+                yield functools.partial(self.runner.step, Step([], shape._replace(width=width), draft=0), own)
         for shape in self._planners.prefills.all_shapes():
             yield functools.partial(self._prefill, Prefill([], shape, is_last=False), own)
         for sampling in samplings:
@@ -143,7 +143,7 @@ class DraftModel(Proposer):
 
     def _next_chunks(self, rows: Sequence[StepRow], proposal: Proposal, room: float) -> list[Chunk]:
         planner = self._planners.prefills
-        largest_id = self.decoder.adapter.text_config.vocab_size - 1
+        largest_id = self.runner.backend.text_config.vocab_size - 1
         chunks = []
         for row in rows:
             start = self._filled(row)
@@ -156,7 +156,7 @@ class DraftModel(Proposer):
 
     def _group(self, chunks: Sequence[Chunk], proposal: Proposal) -> list[Prefill]:
         planner = self._planners.prefills
-        if not self.decoder.size.source_length:
+        if not self.runner.size.source_length:
             return planner.group(chunks)
         # Row i attends to row i of the encoder's output, so the rows without a chunk keep their places.
         by_slot = {chunk.slot: chunk for chunk in chunks}
@@ -165,13 +165,13 @@ class DraftModel(Proposer):
 
     def _prefill(self, plan: Prefill, launch: Launch) -> None:
         uncaptured = dataclasses.replace(launch, wrapper_kwargs={"bypass_hpu_graphs": True})
-        self.decoder.prefill(plan, uncaptured, (), plan.shape.rows)
+        self.runner.prefill(plan, uncaptured, (), plan.shape.rows)
 
     def _steps(self, rows: Sequence[StepRow], checking: Shape) -> list[Step]:
         fed = [row._replace(first=row.first - 1) for row in rows]
         if self._planners.steps is not None:
             return self._planners.steps.split(fed, _FIRST_WIDTH)
-        length = min(checking.length, self.decoder.adapter.max_length or checking.length)
+        length = min(checking.length, self.runner.backend.max_length or checking.length)
         return [Step(fed, checking._replace(width=_FIRST_WIDTH, length=length))]
 
     def _draft(self, step: Step, sampling: Sampling, count: int, launch: Launch) -> None:
@@ -180,20 +180,20 @@ class DraftModel(Proposer):
             sampling = sampling._replace(draws=[draws[row.slot] for row in step.rows], rows=step.shape.rows)
         for draft in range(count):
             shape = step.shape._replace(width=1 if draft else _FIRST_WIDTH)
-            self.decoder.step(Step(step.rows, shape, draft), launch)
+            self.runner.step(Step(step.rows, shape, draft), launch)
             self._pick(sampling, draft, launch)
 
     def _pick(self, sampling: Sampling, draft: int, launch: Launch) -> None:
         target = self._target
         kind = target.sampler_kind(sampling._replace(width=1))
         with target.runtime.launch():
-            logits = self.decoder.logits_buffer(sampling.rows)
+            logits = self.runner.logits_buffer(sampling.rows)
             arrays = [
                 np.array([draft], np.int64),
                 *target.pack_draws(sampling, 2 * sampling.variant.drafts + 1),
             ]
-            body = functools.partial(_pick_draft, target.state, kind, logits, target.adapter.logits_size)
-            self.decoder.run_sampler(kind, body, arrays, launch)
+            body = functools.partial(_pick_draft, target.state, kind, logits, target.backend.logits_size)
+            self.runner.run_sampler(kind, body, arrays, launch)
 
     @staticmethod
     def _own_launch(launch: Launch) -> Launch:
@@ -227,8 +227,8 @@ def _pick_draft(
     return {"drafts": drafts}
 
 
-def _weight_bytes(adapter: Adapter) -> int:
+def _weight_bytes(backend: ModelBackend) -> int:
     """Of what a step reads, which leaves out an encoder."""
-    model = adapter.model
+    model = backend.model
     encoder = set(model.get_encoder().parameters()) if model.config.is_encoder_decoder else set()
     return sum(weight.nbytes for weight in model.parameters() if weight not in encoder)

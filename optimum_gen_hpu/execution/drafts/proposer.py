@@ -10,7 +10,7 @@ from torch import Tensor
 
 from optimum_gen_hpu.cache.blocks import BlockCopy, BlockMoves
 from optimum_gen_hpu.execution.plans import Prefill, Step
-from optimum_gen_hpu.execution.runner import Decoder, Launch, Sampling
+from optimum_gen_hpu.execution.runner import Launch, ModelRunner, Sampling
 from optimum_gen_hpu.sampling.history import draft_tokens
 from optimum_gen_hpu.sampling.rows import Variant
 from optimum_gen_hpu.sampling.state import State
@@ -48,9 +48,9 @@ class Proposer(abc.ABC):
 class PromptLookup(Proposer):
     draft_cost = 0.0
 
-    def __init__(self, decoder: Decoder, count: int, longest_match: int) -> None:
+    def __init__(self, runner: ModelRunner, count: int, longest_match: int) -> None:
         self.counts = [count]
-        self._decoder = decoder
+        self._runner = runner
         self._longest_match = longest_match
 
     def propose(self, proposal: Proposal, launch: Launch) -> list[bool]:
@@ -62,13 +62,13 @@ class PromptLookup(Proposer):
             yield functools.partial(self._look_up, sampling, launch)
 
     def _look_up(self, sampling: Sampling, launch: Launch) -> None:
-        decoder = self._decoder
-        slots = np.full(sampling.rows, decoder.state.spare_slot, np.int64)
+        runner = self._runner
+        slots = np.full(sampling.rows, runner.state.spare_slot, np.int64)
         slots[: len(sampling.draws)] = [draw.slot for draw in sampling.draws]
-        settings = self.counts[0], self._longest_match, decoder.history_bucket(sampling.longest)
-        body = functools.partial(_look_up, decoder.state, *settings)
-        with decoder.runtime.launch():
-            decoder.run_sampler(("lookup", sampling.rows, *settings), body, [slots], launch)
+        settings = self.counts[0], self._longest_match, runner.history_bucket(sampling.longest)
+        body = functools.partial(_look_up, runner.state, *settings)
+        with runner.runtime.launch():
+            runner.run_sampler(("lookup", sampling.rows, *settings), body, [slots], launch)
 
 
 def _look_up(

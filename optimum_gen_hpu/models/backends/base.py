@@ -116,7 +116,7 @@ class ModelOptions:
         return [name for name, on in vars(self).items() if on and not getattr(ModelOptions, name)]
 
 
-class Adapter(abc.ABC):
+class ModelBackend(abc.ABC):
     """Runs one model's forward pass with static shapes and no host read."""
 
     takes_embeds = True  # in place of ids
@@ -131,8 +131,8 @@ class Adapter(abc.ABC):
         self.needs = CodeNeeds()  # of a user's code in it
         self.state_shapes: Mapping[StateKey, StateShape] = {}  # of recurrent layers
         self.cache_scales: Sequence[Sequence[Tensor]] = ()  # of an FP8 cache, as `KVCache` takes them
-        self.with_fp8_cache: Adapter | None = None  # once `fp8_cache` has made it
-        self.with_wide_cache: Adapter | None = None  # the one that it was made from
+        self.with_fp8_cache: ModelBackend | None = None  # once `fp8_cache` has made it
+        self.with_wide_cache: ModelBackend | None = None  # the one that it was made from
         self.language_model: nn.Module | None = None  # the decoder, if it can be fed images
         self.speedups: set[Speedup] = set()  # those of its own forward pass
         self.turned_off: set[Speedup] = set()
@@ -233,7 +233,7 @@ class _HeadReached(Exception):
     """Ends a forward pass whose logits nobody wants."""
 
 
-class DecoderOnlyAdapter(Adapter):
+class DecoderOnlyBackend(ModelBackend):
     def __init__(self, model: PreTrainedModel, description: Description) -> None:
         super().__init__(model)
         self.layers = [model.get_submodule(path) for path in description.layer_paths]

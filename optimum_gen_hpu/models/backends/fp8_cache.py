@@ -1,4 +1,4 @@
-"""The adapter for an FP8 cache, whose scales come from one short pass and need no calibration data."""
+"""The backend for an FP8 cache, whose scales come from one short pass and need no calibration data."""
 
 import copy
 from itertools import chain
@@ -16,7 +16,7 @@ from optimum_gen_hpu.runtime import fp8
 from optimum_gen_hpu.runtime.device import Runtime
 from optimum_gen_hpu.runtime.tracing import end_region
 
-from .base import Adapter, Batch, ModelOptions
+from .base import Batch, ModelBackend, ModelOptions
 
 _TOKENS = 32
 # Real text may give larger numbers than the short pass does. FP8 keeps its full precision over 13 doublings
@@ -24,50 +24,50 @@ _TOKENS = 32
 _HEADROOM = 16
 
 
-def with_fp8_cache(adapter: Adapter, runtime: Runtime, notices: Notices) -> Adapter:
+def with_fp8_cache(backend: ModelBackend, runtime: Runtime, notices: Notices) -> ModelBackend:
     """The same one on each call, so that it finds its caches again."""
-    if adapter.model.config.is_encoder_decoder:
+    if backend.model.config.is_encoder_decoder:
         raise ValueError("`kv_cache_dtype='fp8'` is not supported for encoder-decoder models.")
-    if not adapter.cache_shapes:
+    if not backend.cache_shapes:
         notices.say("`kv_cache_dtype` has no effect, since this model has no keys and values.")
-        return adapter
-    if not adapter.uses_our_attention:
+        return backend
+    if not backend.uses_our_attention:
         notices.say("this model keeps its own attention, so an FP8 cache saves memory but no time.")
-    if adapter.with_fp8_cache is None:
-        narrowed = copy.copy(adapter)
-        narrowed.with_wide_cache = adapter
-        narrowed.cache_shapes = [shape._replace(in_fp8=True) for shape in adapter.cache_shapes]
-        narrowed.cache_scales = _find_scales(adapter, runtime)
-        adapter.with_fp8_cache = narrowed
-    return adapter.with_fp8_cache
+    if backend.with_fp8_cache is None:
+        narrowed = copy.copy(backend)
+        narrowed.with_wide_cache = backend
+        narrowed.cache_shapes = [shape._replace(in_fp8=True) for shape in backend.cache_shapes]
+        narrowed.cache_scales = _find_scales(backend, runtime)
+        backend.with_fp8_cache = narrowed
+    return backend.with_fp8_cache
 
 
-def refresh_scales(adapter: Adapter, runtime: Runtime) -> None:
+def refresh_scales(backend: ModelBackend, runtime: Runtime) -> None:
     """For new weights, in place. It needs the other ranks, so a sharded model keeps its scales."""
-    if adapter.with_wide_cache is None or is_sharded(adapter.model):
+    if backend.with_wide_cache is None or is_sharded(backend.model):
         return
-    found = _find_scales(adapter.with_wide_cache, runtime)
+    found = _find_scales(backend.with_wide_cache, runtime)
     with runtime.launch():
-        for scale, new in zip(chain(*adapter.cache_scales), chain(*found), strict=True):
+        for scale, new in zip(chain(*backend.cache_scales), chain(*found), strict=True):
             scale.copy_(new)
 
 
-def _find_scales(adapter: Adapter, runtime: Runtime) -> list[list[Tensor]]:
-    model = adapter.model
+def _find_scales(backend: ModelBackend, runtime: Runtime) -> list[list[Tensor]]:
+    model = backend.model
     with runtime.launch(), without_adapter_names(model):
-        return _scales_of_a_pass(adapter)
+        return _scales_of_a_pass(backend)
 
 
-def _scales_of_a_pass(adapter: Adapter) -> list[list[Tensor]]:
-    device = adapter.model.device
-    width = min(_TOKENS, adapter.max_length or _TOKENS)
-    tokens = torch.tensor([check_tokens(adapter.model, width)], device=device)
+def _scales_of_a_pass(backend: ModelBackend) -> list[list[Tensor]]:
+    device = backend.model.device
+    width = min(_TOKENS, backend.max_length or _TOKENS)
+    tokens = torch.tensor([check_tokens(backend.model, width)], device=device)
     zero = tokens.new_zeros(1, 1)
     new = NewTokens.of_chunks(zero, zero + width, width)
-    cache = KVCache(adapter.cache_shapes, 1, width, paged=False, device=device)
-    states = StateAccess(RecurrentStates(adapter.state_shapes, 1, device), zero[0], new.real, fresh=True)
+    cache = KVCache(backend.cache_shapes, 1, width, paged=False, device=device)
+    states = StateAccess(RecurrentStates(backend.state_shapes, 1, device), zero[0], new.real, fresh=True)
     batch = Batch(tokens, new.positions, width, fresh=True, last=zero[0], states=states)
-    adapter.forward(batch, FreshAccess(cache, new, zero), ModelOptions())
+    backend.forward(batch, FreshAccess(cache, new, zero), ModelOptions())
     scales = []
     for parts in cache.layers:
         end_region()

@@ -1,4 +1,4 @@
-"""The adapter for optimum-habana's decoder-only classes."""
+"""The backend for optimum-habana's decoder-only classes."""
 
 from typing import Any
 
@@ -14,10 +14,10 @@ from optimum_gen_hpu.models.patches.overrides import Overrides
 from optimum_gen_hpu.runtime import kernels
 from optimum_gen_hpu.runtime.tracing import end_region
 
-from .base import Batch, DecoderOnlyAdapter, ModelOptions
+from .base import Batch, DecoderOnlyBackend, ModelOptions
 
 
-class GaudiAdapter(DecoderOnlyAdapter):
+class GaudiBackend(DecoderOnlyBackend):
     """Prefill returns keys and values, which we store. A decode step writes into the tensors it is given."""
 
     def __init__(self, model: PreTrainedModel, description: Description) -> None:

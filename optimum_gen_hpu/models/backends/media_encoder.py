@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PretrainedConfig, PreTrainedModel
 
-from optimum_gen_hpu.models.inspect.description import NotCapturable
+from optimum_gen_hpu.errors import Refusal
 from optimum_gen_hpu.models.inspect.masks import MaskRecorder, MaskRule
 from optimum_gen_hpu.models.media import Media, Span
 from optimum_gen_hpu.models.patches.forms import RealForms, WithoutFallbacks
@@ -85,9 +85,7 @@ class MediaEncoder:
             host = dict(zip(tensors, runtime.read(list(tensors.values()), counters), strict=True))
         rows = _split_rows(host, real, rules)
         if any(media and media.shift > LARGEST_SHIFT for media in rows):
-            raise NotCapturable(
-                f"a video takes over {LARGEST_SHIFT:,} rotary positions more than it has tokens"
-            )
+            raise Refusal(f"a video takes over {LARGEST_SHIFT:,} rotary positions more than it has tokens")
         return rows
 
     def _is_text(self, inputs: Mapping[str, Any], counters: PassCounters) -> bool:
@@ -108,10 +106,10 @@ class MediaEncoder:
             _DEEPSTACK if hasattr(self._language_model, "_deepstack_process") else set()
         )
         if inputs.get("inputs_embeds") is None:
-            raise NotCapturable("its images do not reach its decoder as embeddings")
+            raise Refusal("its images do not reach its decoder as embeddings")
         for name, value in inputs.items():
             if name not in known and isinstance(value, Tensor | list | tuple | Mapping):
-                raise NotCapturable(f"its decoder takes `{name}` beside an image's embeddings")
+                raise Refusal(f"its decoder takes `{name}` beside an image's embeddings")
 
 
 def _bucketed(
@@ -132,7 +130,7 @@ def _group_rules(given: object, masks: MaskRecorder) -> list[MaskRule]:
     made = list(given.values()) if isinstance(given, Mapping) else [given]
     rules = [masks.rule_of(mask) for mask in made if isinstance(mask, Tensor) and mask.dim() == 4]
     if None in rules:
-        raise NotCapturable("it makes a mask of its own for images")
+        raise Refusal("it makes a mask of its own for images")
     return [rule for rule in rules if rule is not None and rule.groups is not None]
 
 
@@ -186,4 +184,4 @@ def _check_groups_fit(groups: Sequence[Span], rules: Sequence[MaskRule]) -> None
         if rule.reach.window and (
             rule.reach.chunked or (rule.groups_outreach and longest > rule.reach.window)
         ):
-            raise NotCapturable("an image has more tokens than its attention's window")
+            raise Refusal("an image has more tokens than its attention's window")

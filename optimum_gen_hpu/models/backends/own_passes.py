@@ -1,4 +1,4 @@
-"""The adapter for a user's code that must see transformers' own passes, and no others."""
+"""The backend for a user's code that must see transformers' own passes, and no others."""
 
 import torch
 from torch import Tensor
@@ -6,17 +6,17 @@ from transformers import GenerationConfig, PreTrainedModel
 
 from optimum_gen_hpu.attention.access import Store
 from optimum_gen_hpu.compat import unpatched, versions
+from optimum_gen_hpu.errors import Refusal
 from optimum_gen_hpu.models.code import forward_parameters
 from optimum_gen_hpu.models.families import rank_count
 from optimum_gen_hpu.models.inspect.code_needs import CodeNeeds
-from optimum_gen_hpu.models.inspect.description import NotCapturable
 from optimum_gen_hpu.models.patches.overrides import Overrides
 from optimum_gen_hpu.models.patches.rewrites import bypass_graph_wrappers
 
-from .base import Adapter, Batch, ModelOptions, Speedup
+from .base import Batch, ModelBackend, ModelOptions, Speedup
 
 
-class OwnPassesAdapter(Adapter):
+class OwnPassesBackend(ModelBackend):
     """Each pass is one turn of transformers' loop, on transformers' cache, so there is nothing to verify.
 
     It holds one batch of rows of one length at a time, whose shapes grow with every token.
@@ -27,7 +27,7 @@ class OwnPassesAdapter(Adapter):
     def __init__(self, model: PreTrainedModel, needs: CodeNeeds) -> None:
         super().__init__(model)
         if versions.CACHE_NAME not in forward_parameters(model):  # that loop returns no other kind
-            raise NotCapturable(needs.exact_passes)
+            raise Refusal(needs.exact_passes)
         self.needs = needs
         self.turned_off = set(Speedup)
         self.cache_shapes = []

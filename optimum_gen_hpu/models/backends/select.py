@@ -1,4 +1,4 @@
-"""Finds the adapter that computes what a model does, or says why there is none."""
+"""Finds the backend that computes what a model does, or says why there is none."""
 
 import contextlib
 import functools
@@ -9,12 +9,12 @@ from transformers import GenerationMixin, PreTrainedModel
 
 from optimum_gen_hpu.compat import versions
 from optimum_gen_hpu.compat.unpatched import loses_code, stock_class, stock_twin
-from optimum_gen_hpu.errors import PLEASE_REPORT, logger
+from optimum_gen_hpu.errors import PLEASE_REPORT, Refusal, logger
 from optimum_gen_hpu.models import families
 from optimum_gen_hpu.models.code import forward_parameters, is_users_code
 from optimum_gen_hpu.models.families import has_row_hooks, unknown_rope_type
 from optimum_gen_hpu.models.inspect.code_needs import CodeNeeds, NeedsOwnPasses, find_needs
-from optimum_gen_hpu.models.inspect.description import Description, NotCapturable
+from optimum_gen_hpu.models.inspect.description import Description
 from optimum_gen_hpu.models.inspect.fingerprint import structure_of
 from optimum_gen_hpu.models.inspect.reference import Reference
 from optimum_gen_hpu.models.inspect.survey import Survey
@@ -24,16 +24,16 @@ from optimum_gen_hpu.models.patches.rewrites import ExpertForms, Rewrites
 from optimum_gen_hpu.runtime.failures import DeviceOutOfMemoryError, recover
 from optimum_gen_hpu.runtime.guard import is_guard_trustworthy
 
-from .base import Adapter, Speedup
-from .gaudi import GaudiAdapter
+from .base import ModelBackend, Speedup
+from .gaudi import GaudiBackend
 from .latent import is_latent
 from .our_attention import OurAttention
-from .own_passes import OwnPassesAdapter
-from .seq2seq import BartAdapter, T5Adapter, WhisperAdapter
-from .stock import StockAdapter
+from .own_passes import OwnPassesBackend
+from .seq2seq import BartBackend, T5Backend, WhisperBackend
+from .stock import StockBackend
 from .verification import PROMPTS, choose_expert_forms, verify
 
-_SEQ2SEQ: dict[str, Any] = {"bart": BartAdapter, "t5": T5Adapter, "whisper": WhisperAdapter}
+_SEQ2SEQ: dict[str, Any] = {"bart": BartBackend, "t5": T5Backend, "whisper": WhisperBackend}
 _LAYER_TYPES = {
     *("attention", "full_attention", "sliding_attention", "chunked_attention"),
     *("linear_attention", "conv", "mamba", "hybrid", "hybrid_sliding", "mlp", "moe"),
@@ -48,8 +48,8 @@ _LOOP_METHODS = (
 
 class _Choice(NamedTuple):
     name: str
-    adapter: Adapter
-    refusals: dict[str, NotCapturable]  # of the candidates before it
+    backend: ModelBackend
+    refusals: dict[str, Refusal]  # of the candidates before it
     is_conclusive: bool
 
 
@@ -95,8 +95,8 @@ def why_not_static(model: Any) -> str | None:
     return None
 
 
-def make_adapter(model: Any, stock_code: bool = False) -> Adapter:
-    """The first that passes verification. Raises NotCapturable.
+def make_backend(model: Any, stock_code: bool = False) -> ModelBackend:
+    """The first that passes verification. Raises Refusal.
 
     With `stock_code`, an optimum-habana class's weights run in transformers' code. Drafts and chunks need
     that: those classes take any pass of several tokens for a whole prompt.
@@ -106,29 +106,27 @@ def make_adapter(model: Any, stock_code: bool = False) -> Adapter:
         stock = stock_twin(model) if has_twin else model
     code = UsersCode(model, stock)
     if code and model.config.is_encoder_decoder:  # we run their layers' parts ourselves
-        raise NotCapturable(
-            f"it is an encoder-decoder model with your code on `{min(code.paths) or 'the model'}`"
-        )
+        raise Refusal(f"it is an encoder-decoder model with your code on `{min(code.paths) or 'the model'}`")
     if model.config.is_encoder_decoder:
-        return _seq2seq_adapter(model)
+        return _seq2seq_backend(model)
     try:
         with code.leaving_no_trace():
-            return _decoder_only_adapter(model, stock, code, stock_code)
+            return _decoder_only_backend(model, stock, code, stock_code)
     except NeedsOwnPasses as need:
         reason = str(need)
-    except NotCapturable as refusal:
+    except Refusal as refusal:
         # What a graph or a padded batch cannot take, such as a read on the host, may be the user's doing.
         if not code or isinstance(refusal.__cause__, DeviceOutOfMemoryError):
             raise
         reason = str(refusal)
     if has_twin and loses_code(stock, model):
-        raise NotCapturable(reason)
-    return OwnPassesAdapter(model, CodeNeeds.every_pass(reason))
+        raise Refusal(reason)
+    return OwnPassesBackend(model, CodeNeeds.every_pass(reason))
 
 
-def _decoder_only_adapter(
+def _decoder_only_backend(
     model: PreTrainedModel, stock: PreTrainedModel, code: UsersCode, stock_code: bool
-) -> Adapter:
+) -> ModelBackend:
     """`stock` is the model, or its twin in transformers' code."""
     if code.unseen:
         raise NeedsOwnPasses(f"your code uses `{code.unseen}`, which we cannot look into")
@@ -148,31 +146,31 @@ def _decoder_only_adapter(
     choose = functools.partial(_choose, model, stock, blocks, stock_code, guarded, code)
     try:
         choice = choose(forms, known.candidate if known else None)
-    except NotCapturable as refusal:
+    except Refusal as refusal:
         if not any(forms.values()) or refusal.__cause__ is None:
             raise
         forms = dict.fromkeys(forms, False)  # Intel's op may work by itself, and fail in a whole layer
         choice = _or_raise(refusal, functools.partial(choose, forms, None))
     if known:
-        choice.adapter.passed_checks = known.passed_checks
+        choice.backend.passed_checks = known.passed_checks
     if known or not has_values:
-        return choice.adapter
+        return choice.backend
     downgrades += _downgrades(choice.refusals, forms)
     for downgrade in downgrades:
         logger.warning("optimum-gen-hpu: %s.", downgrade)
     if structure is not None and choice.is_conclusive and not downgrades:  # the cause may pass
-        _passed[structure, stock_code] = _Verdict(forms, choice.name, choice.adapter.passed_checks)
-    return choice.adapter
+        _passed[structure, stock_code] = _Verdict(forms, choice.name, choice.backend.passed_checks)
+    return choice.backend
 
 
-def _seq2seq_adapter(model: PreTrainedModel) -> Adapter:
+def _seq2seq_backend(model: PreTrainedModel) -> ModelBackend:
     """Its passes are our own code, so only the self-check judges them."""
-    adapter: Adapter = _SEQ2SEQ[model.config.model_type](model)
+    backend: ModelBackend = _SEQ2SEQ[model.config.model_type](model)
     structure = None if model.device.type == "meta" or families.rank_count(model) > 1 else structure_of(model)
     if structure is not None:
         verdict = _passed.setdefault((structure, False), _Verdict({}, model.config.model_type, set()))
-        adapter.passed_checks = verdict.passed_checks
-    return adapter
+        backend.passed_checks = verdict.passed_checks
+    return backend
 
 
 def _choose(
@@ -199,28 +197,28 @@ def _choose(
     # optimum-habana's layers go around their attention's and their MLP's `forward`, and so skip hooks there.
     skips_hooks = bool(code) and not has_own_code
     if is_gaudi and not (stock_code or blocks or skips_hooks) and _may_run_its_own_pass(model, description):
-        candidates = {"gaudi": lambda: GaudiAdapter(model, description), **candidates}
+        candidates = {"gaudi": lambda: GaudiBackend(model, description), **candidates}
     if not candidates:
-        raise NotCapturable(description.own_attention_fault or "its own code is not in transformers' class")
+        raise Refusal(description.own_attention_fault or "its own code is not in transformers' class")
     make_reference = functools.partial(Reference.of, runs_code, description, rewrites)
     if known or model.device.type == "meta":
         name = known or next(iter(candidates))
-        adapter = candidates[name]()
-        adapter.make_reference = functools.partial(make_reference, False)
-        return _Choice(name, adapter, {}, is_conclusive=False)
+        backend = candidates[name]()
+        backend.make_reference = functools.partial(make_reference, False)
+        return _Choice(name, backend, {}, is_conclusive=False)
 
     stepwise = bool(needs.exact_prompts) and not has_own_code
     with _refusing("its own forward pass fails"):
         reference = make_reference(stepwise, PROMPTS)
     choice = _first_verified(candidates, reference, needs, guarded)
-    choice.adapter.make_reference = functools.partial(make_reference, stepwise)
+    choice.backend.make_reference = functools.partial(make_reference, stepwise)
     return choice
 
 
-def _or_raise(first: NotCapturable, second_chance: Callable[[], _Choice]) -> _Choice:
+def _or_raise(first: Refusal, second_chance: Callable[[], _Choice]) -> _Choice:
     try:
         return second_chance()
-    except NotCapturable:
+    except Refusal:
         raise first from first.__cause__
 
 
@@ -235,7 +233,7 @@ def generating_model(model: Any) -> Any:
 
 def _stock_candidates(
     model: PreTrainedModel, description: Description, rewrites: Rewrites
-) -> dict[str, Callable[[], Adapter]]:
+) -> dict[str, Callable[[], ModelBackend]]:
     """Cheapest first."""
     calls = description.attention_calls
     attentions: dict[str, OurAttention | None] = {}
@@ -246,7 +244,7 @@ def _stock_candidates(
     if description.own_attention_fault is None:
         attentions["own"] = None
     return {
-        name: lambda attention=attention: StockAdapter(model, description, rewrites, attention)  # type: ignore[misc]
+        name: lambda attention=attention: StockBackend(model, description, rewrites, attention)  # type: ignore[misc]
         for name, attention in attentions.items()
     }
 
@@ -261,23 +259,23 @@ def _may_run_its_own_pass(model: PreTrainedModel, description: Description) -> b
 
 
 def _first_verified(
-    candidates: dict[str, Callable[[], Adapter]], reference: Reference, needs: CodeNeeds, guarded: bool
+    candidates: dict[str, Callable[[], ModelBackend]], reference: Reference, needs: CodeNeeds, guarded: bool
 ) -> _Choice:
-    refusals: dict[str, NotCapturable] = {}
+    refusals: dict[str, Refusal] = {}
     for name, make in candidates.items():
         try:
             with _refusing("its forward pass fails on our cache"):
-                adapter = make()
-                adapter.needs = needs
-                verify(adapter, reference, guarded)
-        except NotCapturable as refusal:
+                backend = make()
+                backend.needs = needs
+                verify(backend, reference, guarded)
+        except Refusal as refusal:
             refusals[name] = refusal
         else:
-            return _Choice(name, adapter, refusals, reference.is_conclusive)
+            return _Choice(name, backend, refusals, reference.is_conclusive)
     raise refusals.get("ours") or list(refusals.values())[-1]
 
 
-def _downgrades(refusals: dict[str, NotCapturable], forms: ExpertForms) -> Iterator[str]:
+def _downgrades(refusals: dict[str, Refusal], forms: ExpertForms) -> Iterator[str]:
     """What makes the model slower than its kind should be."""
     if "ours" in refusals:
         yield f"this model keeps its own attention, which is slower, because with ours {refusals['ours']}"
@@ -292,7 +290,7 @@ def _refusing(what: str) -> Iterator[None]:
     """A model's code can fail in any way on inputs that it was not written for."""
     try:
         yield
-    except NotCapturable:
+    except Refusal:
         raise
     except Exception as error:
-        raise NotCapturable(f"{what} ({recover(error)})") from error
+        raise Refusal(f"{what} ({recover(error)})") from error

@@ -1,4 +1,4 @@
-"""The adapter for encoder-decoder models.
+"""The backend for encoder-decoder models.
 
 Their decoders take one position for the whole batch from a cache's length, and each release and
 optimum-habana do so differently. Their layers' weights are laid out alike everywhere, so we run those.
@@ -23,7 +23,7 @@ from optimum_gen_hpu.models.patches.overrides import Overrides
 from optimum_gen_hpu.models.quant.weights import inputs_unrounded
 from optimum_gen_hpu.runtime.tracing import end_region
 
-from .base import Adapter, Batch, ModelOptions, Speedup
+from .base import Batch, ModelBackend, ModelOptions, Speedup
 
 KeysValues = tuple[Tensor, Tensor]
 
@@ -90,7 +90,7 @@ class _Pass:
         return run
 
 
-class Seq2SeqAdapter(Adapter):
+class Seq2SeqBackend(ModelBackend):
     def __init__(self, model: PreTrainedModel) -> None:
         super().__init__(model)
         self.speedups = {Speedup.ATTENTION}
@@ -153,7 +153,7 @@ class Seq2SeqAdapter(Adapter):
         return self.model.get_output_embeddings()(states)
 
 
-class T5Adapter(Seq2SeqAdapter):
+class T5Backend(Seq2SeqBackend):
     def encode(self, inputs: Tensor, run: _Pass) -> Tensor:
         stack = self.model.encoder
         states = inputs if inputs.is_floating_point() else stack.embed_tokens(inputs)
@@ -206,7 +206,7 @@ class T5Adapter(Seq2SeqAdapter):
         return _Attention(module.q, module.k, module.v, module.o, module.key_value_proj_dim, scale=1.0)
 
 
-class BartAdapter(Seq2SeqAdapter):
+class BartBackend(Seq2SeqBackend):
     def encode(self, inputs: Tensor, run: _Pass) -> Tensor:
         stack = self.model.model.encoder
         states = inputs if inputs.is_floating_point() else stack.embed_tokens(inputs)
@@ -249,10 +249,10 @@ class BartAdapter(Seq2SeqAdapter):
         return _Attention(*projections, module.head_dim, module.scaling)
 
 
-class WhisperAdapter(BartAdapter):
+class WhisperBackend(BartBackend):
     """BART's layers with the norms first, behind an audio encoder whose input has a fixed length."""
 
-    head = Seq2SeqAdapter.head
+    head = Seq2SeqBackend.head
 
     def encode(self, inputs: Tensor, run: _Pass) -> Tensor:
         encoder = self.model.model.encoder

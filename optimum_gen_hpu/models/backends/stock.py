@@ -1,4 +1,4 @@
-"""The adapter for decoder-only models that take a transformers `Cache`."""
+"""The backend for decoder-only models that take a transformers `Cache`."""
 
 import functools
 from typing import Any
@@ -20,12 +20,12 @@ from optimum_gen_hpu.models.patches.rotary import RotaryTables
 from optimum_gen_hpu.models.patches.scans import Scans
 from optimum_gen_hpu.models.quant.weights import Int4Weight, sharing_rounded_inputs
 
-from .base import Batch, DecoderOnlyAdapter, ModelOptions, Speedup
+from .base import Batch, DecoderOnlyBackend, ModelOptions, Speedup
 from .fused import FusedKernels
 from .our_attention import OurAttention
 
 
-class StockAdapter(DecoderOnlyAdapter):
+class StockBackend(DecoderOnlyBackend):
     """Without `attention`, the model keeps its own."""
 
     takes_chunks = True

@@ -14,9 +14,9 @@ from torch.utils._pytree import tree_leaves
 from optimum_gen_hpu.attention.access import CacheAccess, FreshAccess, NewTokens, RowAccess
 from optimum_gen_hpu.cache.recurrent import RecurrentStates, StateAccess
 from optimum_gen_hpu.cache.storage import KVCache
+from optimum_gen_hpu.errors import Refusal
 from optimum_gen_hpu.models.code import has_patches
 from optimum_gen_hpu.models.inspect.code_needs import watching_modules
-from optimum_gen_hpu.models.inspect.description import NotCapturable
 from optimum_gen_hpu.models.inspect.fingerprint import has_foreign_code
 from optimum_gen_hpu.models.inspect.reference import (
     LENGTH,
@@ -34,8 +34,8 @@ from optimum_gen_hpu.runtime.failures import recover
 from optimum_gen_hpu.runtime.guard import Guard, GuardError
 from optimum_gen_hpu.runtime.tracing import end_region
 
-from .base import Adapter, Batch, ModelOptions, Speedup
-from .stock import StockAdapter
+from .base import Batch, ModelBackend, ModelOptions, Speedup
+from .stock import StockBackend
 
 _MANY_COLUMNS = 2**14  # twice the longest window that we know of
 _FAR = 2**20  # a position, for a model without a limit
@@ -93,42 +93,42 @@ def _block_agrees(block: Block, use_kernel: bool) -> bool:
     return not difference or difference[0] <= (_NARROW_BLOCK_TOLERANCE if is_rounded else WIDE_TOLERANCE)
 
 
-def verify(adapter: Adapter, reference: Reference, guarded: bool) -> None:
-    """Raises NotCapturable. Unless `guarded`, only the results count."""
-    prefills = [_FIRST_CHUNK, _LATER_CHUNK] if adapter.takes_chunks else [_WHOLE_PROMPTS]
+def verify(backend: ModelBackend, reference: Reference, guarded: bool) -> None:
+    """Raises Refusal. Unless `guarded`, only the results count."""
+    prefills = [_FIRST_CHUNK, _LATER_CHUNK] if backend.takes_chunks else [_WHOLE_PROMPTS]
     steps = _STEPS
-    if adapter.needs.exact_prompts:
+    if backend.needs.exact_prompts:
         prefills, steps = [_ONE_PROMPT], _ITS_STEPS
-    with reference.comparing(adapter.model), Overrides() as overrides:
-        overrides.attribute(adapter, "turned_off", _KERNELS)
-        idle = overrides.enter_context(watching_modules(adapter.model, adapter.needs.paths))
+    with reference.comparing(backend.model), Overrides() as overrides:
+        overrides.attribute(backend, "turned_off", _KERNELS)
+        idle = overrides.enter_context(watching_modules(backend.model, backend.needs.paths))
         try:
-            passes = _Passes(adapter, reference, guarded)
+            passes = _Passes(backend, reference, guarded)
             logits = [passes.run(feed)[0] for feed in prefills]
             near, near_number = passes.run(steps[0])
             far, far_number = passes.run(steps[1], is_far=True)
         except GuardError as error:
-            raise NotCapturable(f"its forward pass {error}") from None
+            raise Refusal(f"its forward pass {error}") from None
         if idle:
-            raise NotCapturable(f"your code on `{min(idle)}` would not run")
+            raise Refusal(f"your code on `{min(idle)}` would not run")
         if guarded and near_number != far_number:
-            raise NotCapturable(
+            raise Refusal(
                 "its forward pass depends on a Python value that changes from step to step, such as the "
                 "cache's length, which a graph would freeze"
             )
         if not reference.agrees(torch.cat([*logits, near, far]), _places([*prefills, *steps])):
-            raise NotCapturable("its logits on our cache differ from those of its own forward pass")
-        if _may_run_users_attention(adapter):
-            _check_many_columns(adapter, reference, steps[0])
+            raise Refusal("its logits on our cache differ from those of its own forward pass")
+        if _may_run_users_attention(backend):
+            _check_many_columns(backend, reference, steps[0])
 
 
-def _check_many_columns(adapter: Adapter, reference: Reference, step: _Feed) -> None:
+def _check_many_columns(backend: ModelBackend, reference: Reference, step: _Feed) -> None:
     """A window that counts back from the last key would count from our padding."""
-    passes = _Passes(adapter, reference, guarded=False)
-    passes.run(_ONE_PROMPT if adapter.needs.exact_prompts else _WHOLE_PROMPTS)
-    logits, _ = passes.run(step, columns=min(adapter.max_length or _FAR, _MANY_COLUMNS))
+    passes = _Passes(backend, reference, guarded=False)
+    passes.run(_ONE_PROMPT if backend.needs.exact_prompts else _WHOLE_PROMPTS)
+    logits, _ = passes.run(step, columns=min(backend.max_length or _FAR, _MANY_COLUMNS))
     if not reference.agrees(logits, _places([step])):
-        raise NotCapturable("its attention depends on the number of keys, which our cache pads")
+        raise Refusal("its attention depends on the number of keys, which our cache pads")
 
 
 def _places(feeds: Sequence[_Feed]) -> list[int]:
@@ -136,11 +136,11 @@ def _places(feeds: Sequence[_Feed]) -> list[int]:
     return [row * LENGTH + start + count - 1 for feed in feeds for row, start, count in feed.rows]
 
 
-def _may_run_users_attention(adapter: Adapter) -> bool:
+def _may_run_users_attention(backend: ModelBackend) -> bool:
     """optimum-habana's classes are left out: their keys are padded in its own loop too."""
-    if not isinstance(adapter, StockAdapter) or adapter.uses_our_attention or not adapter.cache_shapes:
+    if not isinstance(backend, StockBackend) or backend.uses_our_attention or not backend.cache_shapes:
         return False
-    return has_foreign_code(adapter.model) or has_patches(list(adapter.model.modules()))
+    return has_foreign_code(backend.model) or has_patches(list(backend.model.modules()))
 
 
 class _PaddedRows(RowAccess):
@@ -154,14 +154,14 @@ class _PaddedRows(RowAccess):
 class _Passes:
     """Guarded passes over a small dense cache. Each reads the same input tensors, as a replay does."""
 
-    def __init__(self, adapter: Adapter, reference: Reference, guarded: bool) -> None:
+    def __init__(self, backend: ModelBackend, reference: Reference, guarded: bool) -> None:
         self._guarded = guarded
-        self._adapter = adapter
+        self._backend = backend
         self._reference = reference
-        self._device = device = adapter.model.device
-        self._rotary_tables = adapter.rotary_tables(LENGTH)
-        self._cache = KVCache(adapter.cache_shapes, 2, LENGTH, paged=False, device=device)
-        self._states = RecurrentStates(adapter.state_shapes, 2, device)
+        self._device = device = backend.model.device
+        self._rotary_tables = backend.rotary_tables(LENGTH)
+        self._cache = KVCache(backend.cache_shapes, 2, LENGTH, paged=False, device=device)
+        self._states = RecurrentStates(backend.state_shapes, 2, device)
         self._inputs: dict[int, Tensor] = {}  # by width
         self._guards: list[Guard] = []
 
@@ -188,7 +188,7 @@ class _Passes:
         return logits, guard.number(logits)
 
     def _forward(self, feed: _Feed, packed: Tensor, is_far: bool, columns: int) -> Tensor:
-        adapter = self._adapter
+        backend = self._backend
         slots, start, count, tokens = packed.split([1, 1, 1, feed.width], dim=1)
         new = NewTokens.of_chunks(start, count, feed.width)
         self._reference.begin_pass(slots, new.positions)
@@ -206,7 +206,7 @@ class _Passes:
         batch = Batch(tokens.contiguous(), new.positions, length, fresh, last, states=states)
         batch.rotary_tables = self._rotary_tables
         if is_far:
-            batch.feigned_length = adapter.max_length or _FAR
-        logits = adapter.forward(batch, access, ModelOptions())
+            batch.feigned_length = backend.max_length or _FAR
+        logits = backend.forward(batch, access, ModelOptions())
         assert logits is not None
         return logits.float()

@@ -23,12 +23,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from transformers import PreTrainedModel
 
+from optimum_gen_hpu.errors import Refusal
 from optimum_gen_hpu.models.code import is_users_module
 from optimum_gen_hpu.models.patches.layers import separate_layers
 from optimum_gen_hpu.models.patches.overrides import Overrides
 from optimum_gen_hpu.models.patches.rewrites import Rewrites, bypass_graph_wrappers, call_arguments
 
-from .description import NotCapturable
 from .reference import check_tokens
 from .users_code import UsersCode
 
@@ -49,7 +49,7 @@ _HELPERS = ("torch.", "einops.", "contextlib", "functools", "habana_frameworks."
 Shapes = Sequence[tuple[int, ...]]
 
 
-class NeedsOwnPasses(NotCapturable):
+class NeedsOwnPasses(Refusal):
     """The code must see the very passes that transformers would run."""
 
 

@@ -11,10 +11,6 @@ from optimum_gen_hpu.cache.storage import LayerShape, Reach
 from optimum_gen_hpu.models.patches.rotary import Rotaries
 
 
-class NotCapturable(Exception):
-    """Its message completes "This model cannot run through the step, because"."""
-
-
 class AttentionCall(NamedTuple):
     """One call of transformers' attention function in a forward pass."""
 

@@ -16,14 +16,13 @@ from transformers import PreTrainedModel
 from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 
 from optimum_gen_hpu.cache.storage import Reach
+from optimum_gen_hpu.errors import Refusal
 from optimum_gen_hpu.models.code import forward_code, has_patches, is_library_code, pre_hooks
 from optimum_gen_hpu.models.families import position_limit
 from optimum_gen_hpu.models.patches.cache_view import CacheView
 from optimum_gen_hpu.models.patches.overrides import Overrides
 from optimum_gen_hpu.models.patches.rewrites import TOKEN_ID, Rewrites, call_arguments, run_as_far_as
 from optimum_gen_hpu.models.patches.rotary import Rotaries
-
-from .description import NotCapturable
 
 
 class MaskRule(NamedTuple):
@@ -51,7 +50,7 @@ class MaskRecorder:
         """Those that we know. Another matters only if a layer uses it."""
         rules = []
         for _, function in self._functions:
-            with contextlib.suppress(NotCapturable):
+            with contextlib.suppress(Refusal):
                 rules.append(_parse(function))
         return rules
 
@@ -86,7 +85,7 @@ def _parse(function: Callable[..., Tensor]) -> MaskRule:
             rule = _with_window(core, overlay) if name == "and_masks" else _with_groups(core, overlay)
             if rule is not None:
                 return rule
-    raise NotCapturable(f"its attention mask has a rule that we do not know ({name})")
+    raise Refusal(f"its attention mask has a rule that we do not know ({name})")
 
 
 def _with_window(core: Callable[..., Tensor], overlay: Callable[..., Tensor]) -> MaskRule | None:
@@ -123,7 +122,7 @@ _LONG = 2**20  # positions
 
 
 def check_mask_is_passed_on(model: PreTrainedModel, first_layer: str, rewrites: Rewrites) -> None:
-    """Runs a step at the last position, as far as the first layer. Raises NotCapturable."""
+    """Runs a step at the last position, as far as the first layer. Raises Refusal."""
     names = first_layer.split(".")
     holders = [model.get_submodule(".".join(names[:depth])) for depth in range(len(names))]
     if all(map(is_library_code, _code_of(holders))) and not has_patches(holders[1:]):
@@ -142,7 +141,7 @@ def check_mask_is_passed_on(model: PreTrainedModel, first_layer: str, rewrites: 
         value for value in layer_inputs if isinstance(value, Tensor) and value.shape == (1, 1, 1, length)
     ]
     if not all(_hides_no_column(passed, length) for passed in (*recorder.padding_masks, *own_masks)):
-        raise NotCapturable("its forward pass changes the attention mask")
+        raise Refusal("its forward pass changes the attention mask")
 
 
 def _code_of(modules: list[nn.Module]) -> Iterator[object]:

@@ -16,6 +16,7 @@ from transformers import PretrainedConfig, PreTrainedModel
 from optimum_gen_hpu.cache.recurrent import StateKey, StateShape
 from optimum_gen_hpu.cache.storage import LayerShape, Reach
 from optimum_gen_hpu.compat import versions
+from optimum_gen_hpu.errors import Refusal
 from optimum_gen_hpu.models.code import is_library_code, post_hooks
 from optimum_gen_hpu.models.families import position_limit
 from optimum_gen_hpu.models.patches.attention import hides_nothing, is_pluggable, plug
@@ -26,7 +27,7 @@ from optimum_gen_hpu.models.patches.rotary import Rotaries
 from optimum_gen_hpu.models.patches.scans import Scans
 from optimum_gen_hpu.runtime.tracing import end_region
 
-from .description import AttentionCall, Description, NotCapturable
+from .description import AttentionCall, Description
 from .masks import MaskRecorder, MaskRule, check_mask_is_passed_on
 
 _TOKENS = 2  # one would take a recurrent layer's path for a step
@@ -61,7 +62,7 @@ class _StateProbe:
 
     def write(self, key: StateKey, state: Tensor) -> None:
         if not self._is_scanned:
-            raise NotCapturable("it has a recurrent state that we cannot keep padding out of")
+            raise Refusal("it has a recurrent state that we cannot keep padding out of")
         self._is_scanned = False
         self.shapes[key] = StateShape(tuple(state.shape[1:]), state.dtype)
 
@@ -91,7 +92,7 @@ class Survey:
             self._masks = MaskRecorder(self._model, overrides)
             logits = self._run(tokens, states, overrides)
         if not (self._calls or self._updates or states.shapes):
-            raise NotCapturable("it keeps nothing in the cache that it is given")
+            raise Refusal("it keeps nothing in the cache that it is given")
         self._rotaries.learn()
         self._rewrites.isolates_experts = bool(states.shapes)
         paths = self._layer_paths()
@@ -174,7 +175,7 @@ class Survey:
         for path in self._layer_inputs:
             lists.setdefault(path.rpartition(".")[0], []).append(path)
         if not lists:
-            raise NotCapturable("it has no list of layers")
+            raise Refusal("it has no list of layers")
         return max(lists.values(), key=len)
 
     def _layer_reach(self, inputs: Sequence[object]) -> Reach:
@@ -216,13 +217,11 @@ class Survey:
         config = self._config
         windows = {reach.window for reach in reaches}
         if any(rule.reach.window not in {None, *windows} for rule in self._masks.rules) and not is_understood:
-            raise NotCapturable("it makes a mask for a window, and we cannot tell which layers use it")
+            raise Refusal("it makes a mask for a window, and we cannot tell which layers use it")
         limit = position_limit(config)
         for name, span in (versions.cache_spans(config) if is_understood else _spans(config)).items():
             if span not in windows and (limit is None or span < limit):
-                raise NotCapturable(
-                    f"its attention may act on `{name}={span}`, which a short check cannot show"
-                )
+                raise Refusal(f"its attention may act on `{name}={span}`, which a short check cannot show")
 
     def _decoder(self, layer_path: str) -> nn.Module | None:
         """The innermost model that holds the layers."""
@@ -238,7 +237,7 @@ def _check_each_has_a_state(layer_paths: Sequence[str], states: _StateProbe) -> 
     with_states = {key.layer for key in states.shapes}
     for layer, path in enumerate(layer_paths):
         if layer not in with_states:
-            raise NotCapturable(f"the recurrent layer `{path}` has been changed, so we cannot keep its state")
+            raise Refusal(f"the recurrent layer `{path}` has been changed, so we cannot keep its state")
 
 
 def _listed_modules(module: nn.Module, path: str = "") -> Iterator[tuple[str, nn.Module]]:
@@ -252,7 +251,7 @@ def _listed_modules(module: nn.Module, path: str = "") -> Iterator[tuple[str, nn
 
 def _shape_of(keys: Tensor, values: Tensor, reach: Reach = Reach()) -> LayerShape:  # noqa: B008
     if keys.dim() != 4 or keys.shape[:3] != values.shape[:3]:
-        raise NotCapturable("its keys and values are not [batch, heads, tokens, size]")
+        raise Refusal("its keys and values are not [batch, heads, tokens, size]")
     return LayerShape(keys.shape[1], keys.shape[3], values.shape[3], values.dtype, reach)
 
 

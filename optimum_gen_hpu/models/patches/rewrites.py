@@ -6,8 +6,8 @@ from typing import Any, NoReturn
 from torch import nn
 from transformers import PreTrainedModel
 
+from optimum_gen_hpu.errors import Refusal
 from optimum_gen_hpu.models.code import forward_parameters, is_graph_wrapped, plain_settings
-from optimum_gen_hpu.models.inspect.description import NotCapturable
 from optimum_gen_hpu.models.moe.layers import Block, Reroute
 from optimum_gen_hpu.runtime.experts import Routing
 from optimum_gen_hpu.runtime.tracing import end_region
@@ -84,7 +84,7 @@ def inputs_reaching(decoder: nn.Module, model: nn.Module, inputs: Mapping[str, A
     """Run a model as far as its decoder, and return the keywords that this would get."""
     call = run_as_far_as(decoder, model, inputs)
     if call is None:
-        raise NotCapturable("its forward pass goes around its decoder")
+        raise Refusal("its forward pass goes around its decoder")
     _, keywords = call
     return keywords
 

@@ -12,19 +12,18 @@ from optimum_gen_hpu.engine.media import MediaReader
 from optimum_gen_hpu.engine.requests import RequestMaker
 from optimum_gen_hpu.engine.runner import Runner
 from optimum_gen_hpu.engine.sizes import EngineSizes
-from optimum_gen_hpu.errors import Notices
+from optimum_gen_hpu.errors import Notices, Refusal
 from optimum_gen_hpu.execution.plans import CacheSize
-from optimum_gen_hpu.execution.runner import Decoder, Launch
-from optimum_gen_hpu.models.backends.base import Adapter
+from optimum_gen_hpu.execution.runner import Launch, ModelRunner
+from optimum_gen_hpu.models.backends.base import ModelBackend
 from optimum_gen_hpu.models.families import is_sharded
-from optimum_gen_hpu.models.inspect.description import NotCapturable
 from optimum_gen_hpu.runtime import PassCounters
 from optimum_gen_hpu.runtime.device import Runtime
 
 from .capacity import note_capacity
 from .model import not_modelled
 from .run import Run, Warmup
-from .runner import WeightlessDecoder
+from .runner import WeightlessRunner
 from .timeline import PREFILL, STEP
 
 
@@ -32,8 +31,8 @@ from .timeline import PREFILL, STEP
 class _WeightlessBuilder(Builder):
     run: Run
 
-    def _new_decoder(self, adapter: Adapter, size: CacheSize) -> Decoder:
-        return WeightlessDecoder(self.runtime, adapter, size, self.run, is_sharded(self.model))
+    def _new_runner(self, backend: ModelBackend, size: CacheSize) -> ModelRunner:
+        return WeightlessRunner(self.runtime, backend, size, self.run, is_sharded(self.model))
 
     def _report(self, runner: Runner) -> None:
         """The estimate says what the cache takes."""
@@ -51,7 +50,7 @@ def run_engine(
     try:
         core = builder.build()
     except ValueError as error:
-        if isinstance(error.__cause__, NotCapturable):
+        if isinstance(error.__cause__, Refusal):
             raise not_modelled(str(error.__cause__)) from error
         raise
     except MemoryError:
@@ -63,16 +62,16 @@ def run_engine(
     if longest > sizes.max_length:
         run.shortage = f"the KV cache holds {sizes.max_length:,} tokens, and one request has {longest:,}"
         return None
-    adapter = core.runner.decoder.adapter
+    backend = core.runner.decoder.backend
     core.changes = None  # as in the server
-    media = MediaReader(adapter, sizes, runtime, launch.counters, contextlib.nullcontext)
-    _serve(core, RequestMaker(adapter, None, media, loras, wanted.max_length, sizes.max_length), run)
+    media = MediaReader(backend, sizes, runtime, launch.counters, contextlib.nullcontext)
+    _serve(core, RequestMaker(backend, None, media, loras, wanted.max_length, sizes.max_length), run)
     return core
 
 
 def count_warmup(core: Core) -> Warmup:
     decoder = core.runner.decoder
-    assert isinstance(decoder, WeightlessDecoder)
+    assert isinstance(decoder, WeightlessRunner)
     run = decoder.run
     decoder.run = Run(run.card, run.load, run.memory)
     for launch in core.runner.warmup_passes():
@@ -88,7 +87,7 @@ def count_warmup(core: Core) -> Warmup:
 def _serve(core: Core, maker: RequestMaker, run: Run) -> None:
     load = run.load
     scheduler = core.scheduler
-    vocab_size = core.runner.decoder.adapter.text_config.vocab_size
+    vocab_size = core.runner.decoder.backend.text_config.vocab_size
     run.request_in = lambda slot: int(scheduler.running[slot].request.id)
     unsent = iter(range(len(load.lengths)))
 

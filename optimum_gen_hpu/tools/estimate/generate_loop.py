@@ -4,16 +4,16 @@ import torch
 from transformers import PreTrainedModel
 
 from optimum_gen_hpu.execution.plans import CacheSize
-from optimum_gen_hpu.execution.runner import Decoder
+from optimum_gen_hpu.execution.runner import ModelRunner
 from optimum_gen_hpu.generation.enable import enable
 from optimum_gen_hpu.generation.mixin import SESSION
 from optimum_gen_hpu.generation.session import Session
-from optimum_gen_hpu.models.backends.base import Adapter
+from optimum_gen_hpu.models.backends.base import ModelBackend
 from optimum_gen_hpu.runtime.device import Runtime
 
 from .model import not_modelled
 from .run import Run
-from .runner import WeightlessDecoder
+from .runner import WeightlessRunner
 
 
 class _WeightlessSession(Session):
@@ -21,18 +21,18 @@ class _WeightlessSession(Session):
         super().__init__()
         self._run = run
 
-    def new_decoder(self, runtime: Runtime, adapter: Adapter, size: CacheSize) -> Decoder:
-        decoder = WeightlessDecoder(runtime, adapter, size, self._run)
-        self._run.adapter = adapter
-        self._run.memory.kv_cache = max(self._run.memory.kv_cache, decoder.bytes)
-        return decoder
+    def new_runner(self, runtime: Runtime, backend: ModelBackend, size: CacheSize) -> ModelRunner:
+        runner = WeightlessRunner(runtime, backend, size, self._run)
+        self._run.backend = backend
+        self._run.memory.kv_cache = max(self._run.memory.kv_cache, runner.bytes)
+        return runner
 
 
 def run_generate(model: PreTrainedModel, runtime: Runtime, kv_cache_dtype: str, run: Run) -> None:
     session = _WeightlessSession(run)
     vars(enable(model))[SESSION] = session
     session.notice_changes(model, runtime)
-    if isinstance(refusal := session.adapter(model, runtime), str):
+    if isinstance(refusal := session.backend(model, runtime), str):
         raise not_modelled(refusal)
     load = run.load
     vocab_size = model.config.get_text_config().vocab_size

@@ -10,7 +10,7 @@ import numpy as np
 from optimum_gen_hpu.emulator.weightless.fusion import Fusion, Role
 from optimum_gen_hpu.engine.memory import query_heads
 from optimum_gen_hpu.execution.plans import Prefill, Shape, Step
-from optimum_gen_hpu.models.backends.base import Adapter
+from optimum_gen_hpu.models.backends.base import ModelBackend
 
 from .prices import Prices
 from .timeline import STEP, Work
@@ -36,13 +36,13 @@ class Need(NamedTuple):
         return cls(work, plan.shape, int((ends - starts).sum()), pairs)
 
 
-def limit_seconds(needs: Sequence[Need], adapter: Adapter, prices: Prices) -> float:
+def limit_seconds(needs: Sequence[Need], backend: ModelBackend, prices: Prices) -> float:
     """A step reads the weights and the live keys and values once, or does its FLOPs, whichever is slower.
 
     The prompts that were launched since the step before count as part of it, so they read no weights.
     """
-    layers = Counter(adapter.cache_shapes)
-    heads = query_heads(adapter) if layers else 0
+    layers = Counter(backend.cache_shapes)
+    heads = query_heads(backend) if layers else 0
     weight_products = functools.cache(functools.partial(_weight_products, prices=prices))
     total = 0.0
     computing = 0.0

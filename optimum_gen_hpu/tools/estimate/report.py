@@ -75,8 +75,8 @@ def price(setup: Setup, run: Run) -> Estimate:
             setattr(estimate, name, values[Fusion.ELEMENTWISE])
             estimate.ranges[name] = min(values.values()), max(values.values())
             estimate.bounds[name] = _bound([share for share in estimate.profile if counts(share.stage)])
-    if run.adapter is not None:
-        seconds = limit_seconds(run.needs, run.adapter, prices[Fusion.ELEMENTWISE])
+    if run.backend is not None:
+        seconds = limit_seconds(run.needs, run.backend, prices[Fusion.ELEMENTWISE])
         estimate.limit_tokens_per_s = run.load.new_tokens / seconds
     return estimate
 
@@ -104,7 +104,7 @@ def _per_token_s(run: Run, played: Played) -> float | None:
 
 def _token_clock(run: Run, played: Played) -> list[float]:
     """optimum-habana's host reads no token until the end, so its tokens count when the card has them."""
-    return played.finished if run.adapter is None else played.clock
+    return played.finished if run.backend is None else played.clock
 
 
 # Each with the stages whose time it follows.

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from optimum_gen_hpu.emulator.weightless.card import Card
-from optimum_gen_hpu.models.backends.base import Adapter
+from optimum_gen_hpu.models.backends.base import ModelBackend
 
 from .limit import Need
 from .loads import Load
@@ -45,7 +45,7 @@ class Run:
     # Of our own loops.
     request_in: Callable[[int], int] = int  # the request that a slot holds now
     needs: list[Need] = field(default_factory=list)
-    adapter: Adapter | None = None
+    backend: ModelBackend | None = None
 
     # Of the engine.
     cache_tokens: int | None = None

@@ -11,8 +11,8 @@ from torch import Tensor
 from optimum_gen_hpu.cache.blocks import BlockCopy, BlockMoves
 from optimum_gen_hpu.execution.plans import CacheSize, Prefill, Step
 from optimum_gen_hpu.execution.results import Prefilled, Sampled, Token
-from optimum_gen_hpu.execution.runner import Decoder, Launch, Sampling
-from optimum_gen_hpu.models.backends.base import Adapter, DecoderOnlyAdapter
+from optimum_gen_hpu.execution.runner import Launch, ModelRunner, Sampling
+from optimum_gen_hpu.models.backends.base import DecoderOnlyBackend, ModelBackend
 from optimum_gen_hpu.models.media import Media
 from optimum_gen_hpu.models.patches.overrides import Overrides
 from optimum_gen_hpu.runtime.device import Runtime
@@ -37,17 +37,22 @@ class _Pending(Generic[T]):
         return self.read()
 
 
-class WeightlessDecoder(Decoder):
+class WeightlessRunner(ModelRunner):
     """Each sequence ends after the new tokens that the load gives it, as if it had reached its EOS."""
 
     def __init__(
-        self, runtime: Runtime, adapter: Adapter, size: CacheSize, run: Run, one_rank_samples: bool = False
+        self,
+        runtime: Runtime,
+        backend: ModelBackend,
+        size: CacheSize,
+        run: Run,
+        one_rank_samples: bool = False,
     ) -> None:
         self.one_rank_samples = one_rank_samples
-        super().__init__(runtime, adapter, size)
+        super().__init__(runtime, backend, size)
         self.run = run
         self._works: dict[Hashable, Work] = {}
-        self._windows = adapter.windows_read
+        self._windows = backend.windows_read
         self._requests: dict[int, int] = {}  # by slot
         self._tokens_left: dict[int, int] = {}  # by slot
 
@@ -127,8 +132,8 @@ class WeightlessDecoder(Decoder):
             card = self.run.card
             card.take_recipes()
             with Overrides() as overrides:
-                if isinstance(self.adapter, DecoderOnlyAdapter):
-                    repeat_layers(card, self.adapter.repeated_layers, overrides)
+                if isinstance(self.backend, DecoderOnlyBackend):
+                    repeat_layers(card, self.backend.repeated_layers, overrides)
                 body()
             self._works[key] = Work(stage, card.take_recipes(), launch is not None and _captures(launch))
         self.run.timeline.launch(self._works[key])

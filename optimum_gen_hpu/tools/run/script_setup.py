@@ -85,16 +85,16 @@ def _check_own_passes(loaded: LoadedModel) -> None:
 
 
 def _takes_the_step(loaded: LoadedModel) -> bool:
-    from optimum_gen_hpu.models.backends.select import generating_model, make_adapter, why_not_static
-    from optimum_gen_hpu.models.inspect.description import NotCapturable
+    from optimum_gen_hpu.errors import Refusal
+    from optimum_gen_hpu.models.backends.select import generating_model, make_backend, why_not_static
 
     model = generating_model(loaded.model)
     if model is not loaded.model or why_not_static(model) is not None:
         return False
     try:
         with loaded.runtime.launch():
-            make_adapter(model)
-    except NotCapturable:
+            make_backend(model)
+    except Refusal:
         return False
     return True
 
