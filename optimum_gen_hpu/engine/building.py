@@ -16,11 +16,11 @@ from optimum_gen_hpu.runtime.ranks import Ranks
 from .changes import Changes
 from .checked_model import draft_backend, verified_backend
 from .core import Core
-from .follower import LeadingRunner, PoolSize, Setup
 from .lora import Loras
 from .memory import fit_pool, graph_allowance
+from .open_request import Sample
+from .ranks import LeadingRunner, PoolSize, Setup
 from .runner import Runner
-from .sample import Sample
 from .scheduler import Scheduler
 from .sizes import EngineSizes
 

@@ -14,9 +14,9 @@ from optimum_gen_hpu.runtime import PassCounters
 from optimum_gen_hpu.sampling.finish import Finish
 
 from .changes import Changes
+from .open_request import INVALID_SCORES, Request, Sample
 from .outputs import Delta
 from .runner import Runner
-from .sample import INVALID_SCORES, Request, Sample
 from .scheduler import Scheduler
 
 _NEW_WEIGHTS = "The model's weights changed while this request was open."

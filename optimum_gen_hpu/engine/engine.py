@@ -36,12 +36,12 @@ from optimum_gen_hpu.text.prompts import Prompt, is_one_prompt
 from .building import Builder
 from .checked_model import checked_draft_model, checked_model, engine_ranks
 from .core import Core
-from .follower import Follower, LoraPlace
 from .lora import Lora, Loras, load_refusal
 from .media import MediaReader, is_processed_list
+from .open_request import Request
 from .outputs import Delta, EngineStats, RequestOutput
+from .ranks import Follower, LoraPlace
 from .requests import Grammars, RequestMaker
-from .sample import Request
 from .sizes import EngineSizes
 
 _DEFAULT_LENGTH = 2048

@@ -57,7 +57,7 @@ class MediaReader:
     ) -> None:
         decoder = backend.language_model
         self._encoder = None if decoder is None else MediaEncoder(backend.model, decoder, runtime)
-        self._widest = sizes.prefill_planner.widest
+        self._widest = sizes.prefill_shapes.widest
         self._why_text_only = backend.needs.exact_passes
         self._counters = counters
         self._own_changes = own_changes

@@ -5,9 +5,9 @@ import dataclasses
 
 from optimum_gen_hpu.attention.functions import QUERY_TILE, WORKSPACE_BYTES
 from optimum_gen_hpu.cache.blocks import blocks_for
-from optimum_gen_hpu.execution.planning import PREFILL_CONTEXT
+from optimum_gen_hpu.execution.passes import SCORED_AT_ONCE
 from optimum_gen_hpu.execution.runner import state_bytes
-from optimum_gen_hpu.execution.scoring import SCORED_AT_ONCE
+from optimum_gen_hpu.execution.shapes import PREFILL_CONTEXT
 from optimum_gen_hpu.models.backends.base import QUEUED_BYTES, ModelBackend, Speedup
 from optimum_gen_hpu.models.backends.latent import HEADS_AT_ONCE
 from optimum_gen_hpu.models.families import rank_count
@@ -130,7 +130,7 @@ def _scan_bytes(backend: ModelBackend, sizes: EngineSizes) -> int:
 
 def _prefill_extent(sizes: EngineSizes) -> tuple[int, int, int]:
     """The most that a prefill has of tokens, of columns in one row, and of columns in all its rows."""
-    planner = sizes.prefill_planner
+    planner = sizes.prefill_shapes
     columns = planner.buckets.max_length or 0
     context = min(max(PREFILL_CONTEXT, columns), sizes.slots * columns)
     return min(sizes.chunk_size, sizes.slots * planner.widest), columns, context
@@ -158,7 +158,7 @@ def _rotary_bytes(backend: ModelBackend, sizes: EngineSizes) -> int:
 def _prefill_bytes(backend: ModelBackend, sizes: EngineSizes) -> int:
     """Of one layer."""
     tokens, columns, context = _prefill_extent(sizes)
-    widest = sizes.prefill_planner.widest
+    widest = sizes.prefill_shapes.widest
     # Pairs of a query and a key in one mask. Only unfused attention has scores for each of them.
     pairs = min(
         (min(QUERY_TILE, widest) if backend.uses_our_attention else widest) * context, tokens * columns
@@ -171,20 +171,20 @@ def _prefill_bytes(backend: ModelBackend, sizes: EngineSizes) -> int:
 
 
 def _step_bytes(backend: ModelBackend, sizes: EngineSizes) -> int:
-    blocks = min(sizes.step_planner.most_blocks, sizes.slots * blocks_for(sizes.max_length, sizes.block_size))
+    blocks = min(sizes.step_shapes.most_blocks, sizes.slots * blocks_for(sizes.max_length, sizes.block_size))
     width = 1 + sizes.drafts
     head_size = max(shape.key_size for shape in backend.cache_shapes)
     # Each block has scores, and a copy of its row's queries and results.
     per_block = 4 * _FLOAT32 * query_heads(backend) * width * (sizes.block_size + head_size)
     context = _context_bytes(backend, sizes, blocks * sizes.block_size)
-    in_place = sizes.step_planner.pool_blocks * per_block
+    in_place = sizes.step_shapes.pool_blocks * per_block
     return backend.layer_bytes(sizes.slots * width) + max(context + blocks * per_block, in_place)
 
 
 def _graph_bytes(backend: ModelBackend, sizes: EngineSizes) -> int:
     """Each graph keeps the hidden states between its layers' recipes, and more for the keys that it reads."""
     config = backend.text_config
-    shapes = [shape for width in sizes.step_widths for shape in sizes.step_planner.all_shapes(width)]
+    shapes = [shape for width in sizes.step_widths for shape in sizes.step_shapes.all_shapes(width)]
     per_position = config.num_hidden_layers * config.hidden_size * backend.model.dtype.itemsize
     read = [shape.blocks * sizes.block_size or shape.rows * shape.length for shape in shapes]
     kept = min(sum(read), _LARGEST_GRAPHS * max(read)) * len(backend.cache_shapes) * _GRAPH_BYTES_PER_TOKEN

@@ -12,7 +12,7 @@ from transformers import LogitsProcessor
 from optimum_gen_hpu.runtime.device import Runtime
 from optimum_gen_hpu.sampling.hooks import Hooks, Processor, ProcessorGroup, name_of, run_processors
 
-from .sample import Sample
+from .open_request import Sample
 
 
 def hooks_for(samples: Sequence[Sample], runtime: Runtime) -> Hooks | None:

@@ -18,7 +18,7 @@ from .controls import ParamsReader
 from .keys import KeyNumbers
 from .lora import Loras
 from .media import MediaReader, split_processed
-from .sample import Request, Sample
+from .open_request import Request, Sample
 
 
 class Grammars:

@@ -7,9 +7,8 @@ from collections.abc import Callable, Iterator, Sequence
 
 from optimum_gen_hpu.cache.blocks import BlockCopy, BlockMoves
 from optimum_gen_hpu.execution.buckets import all_buckets
-from optimum_gen_hpu.execution.drafts.draft_model import DraftModel, DraftPlanners
-from optimum_gen_hpu.execution.drafts.proposer import PromptLookup, Proposal, Proposer
-from optimum_gen_hpu.execution.drafts.speculation import Speculation
+from optimum_gen_hpu.execution.drafts.draft_model import DraftModel, DraftShapes
+from optimum_gen_hpu.execution.drafts.speculation import PromptLookup, Proposal, Proposer, Speculation
 from optimum_gen_hpu.execution.plans import Prefill, Step
 from optimum_gen_hpu.execution.results import PendingCheck, PendingTokens, Sampled
 from optimum_gen_hpu.execution.runner import Draw, Launch, ModelRunner, Sampling
@@ -23,8 +22,8 @@ from optimum_gen_hpu.sampling.rows import Variant
 
 from .controls import VARIANTS
 from .lora import Loras
+from .open_request import Sample
 from .processors import hooks_for
-from .sample import Sample
 from .sizes import EngineSizes
 
 
@@ -94,7 +93,7 @@ class Runner:
     def warmup_passes(self) -> Iterator[Callable[[], object]]:
         """Every shape that the scheduler can ask for, largest first. With no rows, they change nothing."""
         sizes = self.sizes
-        planner = sizes.step_planner
+        planner = sizes.step_shapes
         batches = all_buckets(planner.buckets.rows, sizes.slots)[::-1]
         for rows in batches:
             for variant in self._variants:
@@ -116,13 +115,13 @@ class Runner:
     def warmup_forward_passes(self, lora: LoraRows | None) -> Iterator[Callable[[], object]]:
         sizes = self.sizes
         launch = dataclasses.replace(self._prefill_launch, lora=lora)
-        for shape in sizes.prefill_planner.all_shapes():
+        for shape in sizes.prefill_shapes.all_shapes():
             plan = Prefill([], shape, is_last=True, rehearses_scoring=True)
             yield functools.partial(self.decoder.prefill, plan, launch, (), shape.rows)
         # Steps come last. A cache is reported to take its last writer's layout, for which they are compiled.
         launch = dataclasses.replace(self._step_launch, lora=lora)
         for width in () if self.decoder.backend.needs.exact_passes else sizes.step_widths:
-            for shape in sizes.step_planner.all_shapes(width):
+            for shape in sizes.step_shapes.all_shapes(width):
                 yield functools.partial(self.decoder.step, Step([], shape), launch)
 
     def _sample(
@@ -160,7 +159,7 @@ class Runner:
         if draft is None:
             return PromptLookup(self.decoder, sizes.drafts, LONGEST_MATCH)
         own = sizes.for_draft_model(draft)
-        planners = DraftPlanners(own.prefill_planner, own.step_planner, catch_up_tokens=sizes.chunk_size)
+        planners = DraftShapes(own.prefill_shapes, own.step_shapes, catch_up_tokens=sizes.chunk_size)
         return DraftModel(self.decoder, draft, sizes.drafts, planners)
 
     def _variant_for(self, samples: Sequence[Sample]) -> Variant:

@@ -6,19 +6,69 @@ The oldest always advances, and fits the pool alone, so nobody starves.
 """
 
 import itertools
-from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections import Counter, OrderedDict
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Generic, TypeVar
 
 from optimum_gen_hpu.cache.blocks import WORTH_REUSING, Block, BlockPool
 from optimum_gen_hpu.cache.prefixes import TOKEN_BYTES, PrefixIndex, as_key
 from optimum_gen_hpu.execution.buckets import PASS_OVERHEAD
-from optimum_gen_hpu.execution.planning import cut_before_groups
 from optimum_gen_hpu.execution.plans import Chunk, Prefill, Step, StepRow, blocks_read
+from optimum_gen_hpu.execution.shapes import cut_before_groups
 
+from .sequence import Task
 from .sizes import EngineSizes
-from .task import Task
-from .waiting import WaitingQueue
+
+T = TypeVar("T", bound=Task)
+
+
+class WaitingQueue(Generic[T]):
+    def __init__(self) -> None:
+        # A line for each group. The group that has gone longest without a turn is first.
+        self._lines: OrderedDict[Hashable, OrderedDict[T, None]] = OrderedDict()
+        self._count = 0
+
+    def __len__(self) -> int:
+        return self._count
+
+    def append(self, task: T) -> None:
+        self._lines.setdefault(task.group, OrderedDict())[task] = None
+        self._count += 1
+
+    def put_back(self, task: T) -> None:
+        """A preempted task has not had its whole turn."""
+        self.append(task)
+        self._lines[task.group].move_to_end(task, last=False)
+        self._lines.move_to_end(task.group, last=False)
+
+    def discard(self, task: T) -> None:
+        line = self._lines.get(task.group)
+        if line is None or task not in line:
+            return
+        del line[task]
+        self._count -= 1
+        if not line:
+            del self._lines[task.group]
+
+    def end_turn(self, group: Hashable) -> None:
+        if group in self._lines:
+            self._lines.move_to_end(group)
+
+    def in_turns(self, held: Counter[Hashable]) -> Iterator[T]:
+        """Each is of the group that would then hold the fewest slots. The cost follows the tasks taken."""
+        lines = ((held[group], iter(line)) for group, line in self._lines.items())
+        for level in itertools.count():
+            unfinished = []
+            for slots, line in lines:
+                if slots <= level:
+                    if (task := next(line, None)) is None:
+                        continue
+                    yield task
+                unfinished.append((slots, line))
+            if not unfinished:
+                return
+            lines = (pair for pair in unfinished)
+
 
 T = TypeVar("T", bound=Task)
 
@@ -30,8 +80,8 @@ class Scheduler(Generic[T]):
         self.waiting: WaitingQueue[T] = WaitingQueue()
         self.running: dict[int, T] = {}  # by slot
         self.preemptions = 0
-        self._prefill_planner = sizes.prefill_planner
-        self._step_planner = sizes.step_planner
+        self._prefill_shapes = sizes.prefill_shapes
+        self._step_shapes = sizes.step_shapes
         self._free_slots = list(reversed(range(sizes.slots)))
         self._prefilling: dict[T, None] = {}
         self._leaving: dict[T, None] = {}  # those that have ended or give way, and still hold a slot
@@ -143,7 +193,7 @@ class Scheduler(Generic[T]):
         oldest = min(self._prefilling, key=_seniority)
         tasks = sorted(self._prefilling, key=lambda task: (not self._is_owed(task, oldest), _urgency(task)))
         rank = {task.slot: place for place, task in enumerate(tasks)}
-        prefills = self._prefill_planner.group(self._choose_chunks(tasks))
+        prefills = self._prefill_shapes.group(self._choose_chunks(tasks))
         prefills.sort(key=lambda prefill: min(rank[chunk.slot] for chunk in prefill.chunks))
 
         before = oldest.prefilled
@@ -166,7 +216,7 @@ class Scheduler(Generic[T]):
         return task is oldest and self._oldest_is_owed
 
     def _choose_chunks(self, tasks: Sequence[T]) -> list[Chunk]:
-        planner = self._prefill_planner
+        planner = self._prefill_shapes
         room = self.sizes.chunk_size
         chunks = []
         for task in tasks:
@@ -283,9 +333,9 @@ class Scheduler(Generic[T]):
             task.draws_in_flight += 1
         if not rows:
             return []
-        shape = self._step_planner.usual_shape(rows, 1 + drafts)
+        shape = self._step_shapes.usual_shape(rows, 1 + drafts)
         usual = self._line_up(tasks, rows, shape.blocks) if shape and shape.in_place else rows
-        return [Step(usual, shape)] if shape and usual else self._step_planner.split(rows, 1 + drafts)
+        return [Step(usual, shape)] if shape and usual else self._step_shapes.split(rows, 1 + drafts)
 
     def _line_up(self, tasks: Sequence[T], rows: Sequence[StepRow], room: int) -> list[StepRow] | None:
         """The same rows, for a step that reads the pool's first `room` blocks in place."""

@@ -8,8 +8,8 @@ from optimum_gen_hpu.cache.blocks import blocks_for
 from optimum_gen_hpu.errors import Notices
 from optimum_gen_hpu.execution.buckets import Buckets
 from optimum_gen_hpu.execution.drafts.backoff import draft_counts
-from optimum_gen_hpu.execution.planning import SHORT_ROW, PrefillPlanner, StepPlanner
 from optimum_gen_hpu.execution.plans import CacheSize
+from optimum_gen_hpu.execution.shapes import SHORT_ROW, PrefillShapes, StepShapes
 
 if TYPE_CHECKING:  # it needs torch, and the scheduler does not
     from optimum_gen_hpu.models.backends.base import ModelBackend
@@ -33,7 +33,7 @@ class EngineSizes:
     reuses_prefixes: bool = True  # False with recurrent layers, whose state no block holds
     has_draft_model: bool = False
     lines_up: bool = True  # whether the pool lines a step's blocks up, so that it can read them in place
-    short_row: int = SHORT_ROW  # as in `StepPlanner`
+    short_row: int = SHORT_ROW  # as in `StepShapes`
     exact_prompts: bool = False  # as in `CodeNeeds`. No token may then be computed twice.
     most_columns: int | None = None  # that the model's own attention takes
 
@@ -54,20 +54,20 @@ class EngineSizes:
         return sorted({1, *(1 + count for count in counts)}, reverse=True)
 
     @property
-    def prefill_planner(self) -> PrefillPlanner:
+    def prefill_shapes(self) -> PrefillShapes:
         widest = min(self.chunk_size, self.max_length)
-        return PrefillPlanner(
+        return PrefillShapes(
             self._buckets(padding=widest), widest, self.chunk_size, is_exact=self.exact_prompts
         )
 
     @property
-    def step_planner(self) -> StepPlanner:
+    def step_shapes(self) -> StepShapes:
         buckets = self._buckets(padding=self.drafts)
         assert buckets.max_length is not None
         most = min(blocks_for(_STEP_TOKENS, self.block_size), _MOST_SHARING * self.blocks)
         most = max(most, blocks_for(buckets.max_length, self.block_size), self.slots)
         pool = self.blocks if self.lines_up and self.by_blocks else 0
-        return StepPlanner(
+        return StepShapes(
             buckets, self.block_size, self.by_blocks, self.window, most, self.drafts, pool, self.short_row
         )
 

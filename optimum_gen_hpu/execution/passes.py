@@ -1,6 +1,6 @@
 """The forward passes over one KV cache. Each plan becomes one upload, which the pass takes apart again."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -17,11 +17,14 @@ from optimum_gen_hpu.models.backends.seq2seq import Source
 from optimum_gen_hpu.models.families import rank_count
 from optimum_gen_hpu.models.patches.head import HeadTap
 from optimum_gen_hpu.runtime.collectives import all_reduce
+from optimum_gen_hpu.runtime.device import Readback, Runtime
 from optimum_gen_hpu.runtime.tracing import end_region
 from optimum_gen_hpu.sampling.beams import newest_beam_tokens
+from optimum_gen_hpu.sampling.draw import top_logprobs
 from optimum_gen_hpu.sampling.state import State
 
-from .plans import CacheSize, Prefill, Shape, Step, blocks_read
+from .buckets import round_up
+from .plans import CacheSize, Chunk, Prefill, Shape, Step, blocks_read
 
 
 def newest_tokens(state: State, slots: Tensor, width: int, drafts: int) -> tuple[Tensor, NewTokens]:
@@ -269,3 +272,27 @@ def _fill_table(line: np.ndarray, blocks: Sequence[int]) -> None:
     """Spare entries repeat the row's own first block: another row's might hold NaN."""
     line[:] = blocks[0]
     line[: len(blocks)] = blocks[: len(line)]
+
+
+# Logits exist for so many positions at once. Computing them takes about as long as reading the head does.
+SCORED_AT_ONCE = 128
+
+
+def score_chunks(runtime: Runtime, tap: HeadTap, chunks: Sequence[Chunk]) -> Iterator[Readback]:
+    """For each tile, what `top_logprobs` gives. The chunks' targets follow one another in the tiles."""
+    if tap.states is None:
+        raise ValueError("`prompt_logprobs` is not supported for this model, which never calls its LM head.")
+    width = tap.states.shape[1]
+    places = [
+        row * width + chunk.first_scored - chunk.start + offset
+        for row, chunk in enumerate(chunks)
+        for offset in range(len(chunk.targets))
+    ]
+    packed = np.zeros((round_up(len(places) or 1, SCORED_AT_ONCE), 2), np.int64)
+    packed[: len(places), 0] = places
+    packed[: len(places), 1] = [token for chunk in chunks for token in chunk.targets]
+    for tile in packed.reshape(-1, SCORED_AT_ONCE, 2):
+        runtime.flush()
+        index, targets = (runtime.start_upload(column.copy()) for column in tile.T)
+        logits = tap.run(tap.states.flatten(0, 1).index_select(0, index)[None])
+        yield runtime.start_read(top_logprobs(logits[0].float(), targets))

@@ -33,10 +33,9 @@ from optimum_gen_hpu.sampling.rows import Row, Variant
 from optimum_gen_hpu.sampling.state import State
 from optimum_gen_hpu.sampling.stop_strings import StopAutomaton
 
-from .passes import Passes, PrefillKind
+from .passes import Passes, PrefillKind, score_chunks
 from .plans import CacheSize, Prefill, Step
 from .results import Kept, PendingCandidates, PendingCheck, PendingTokens, SamplerOutputs
-from .scoring import score_chunks
 
 
 @dataclass(frozen=True)

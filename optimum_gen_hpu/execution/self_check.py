@@ -28,10 +28,10 @@ from optimum_gen_hpu.runtime.tracing import end_region
 from optimum_gen_hpu.sampling.draw import uniforms
 from optimum_gen_hpu.sampling.rows import Row, Variant
 
-from .planning import unpadded
 from .plans import CacheSize, Chunk, Prefill, Shape, Step, StepRow
 from .results import PendingCheck, PendingTokens
 from .runner import Draw, Launch, ModelRunner, Sampling
+from .shapes import unpadded
 
 _PROMPTS = 4, 3  # the lengths of the reference's two sequences before their steps
 _SEQUENCES = 0, 1, 1  # by row. The last row samples, so only its tokens are judged.

@@ -11,10 +11,10 @@ from optimum_gen_hpu.compat import versions
 from optimum_gen_hpu.errors import Refusal
 from optimum_gen_hpu.execution.buckets import DEFAULT_CHUNK_SIZE, Buckets
 from optimum_gen_hpu.execution.drafts.backoff import Backoff
-from optimum_gen_hpu.execution.drafts.draft_model import DraftModel, DraftPlanners
+from optimum_gen_hpu.execution.drafts.draft_model import DraftModel, DraftShapes
 from optimum_gen_hpu.execution.drafts.speculation import Speculation
-from optimum_gen_hpu.execution.planning import PrefillPlanner, StepPlanner
 from optimum_gen_hpu.execution.runner import ModelRunner
+from optimum_gen_hpu.execution.shapes import PrefillShapes, StepShapes
 from optimum_gen_hpu.models.backends.base import ModelBackend
 from optimum_gen_hpu.models.backends.select import generating_model, why_not_static
 from optimum_gen_hpu.models.families import is_sharded
@@ -49,20 +49,20 @@ class Assistant(NamedTuple):
         columns = backend.max_length if paged else min(size.capacity, backend.max_length or size.capacity)
         # Where it catches up depends on the text, so few buckets keep the recipes few.
         coarse = Buckets(buckets.step, columns, coarse=True)
-        prefills = PrefillPlanner(
+        prefills = PrefillShapes(
             coarse, min(DEFAULT_CHUNK_SIZE, columns or DEFAULT_CHUNK_SIZE), DEFAULT_CHUNK_SIZE
         )
         steps = None
         if paged:
             own = Buckets(buckets.step, columns)
-            steps = StepPlanner(
+            steps = StepShapes(
                 own,
                 DEFAULT_BLOCK_SIZE,
                 backend.uses_our_attention,
                 backend.windows_read[0],
                 drafts=self.drafts,
             )
-        return DraftModel(runner, backend, self.drafts, DraftPlanners(prefills, steps))
+        return DraftModel(runner, backend, self.drafts, DraftShapes(prefills, steps))
 
 
 def find_assistant(

@@ -13,9 +13,9 @@ from optimum_gen_hpu.execution.runner import Draw, Launch, Sampling
 from optimum_gen_hpu.runtime.device import Runtime
 
 from .hypotheses import Hypotheses
-from .loop import Loop
 from .recorder import Recorder
 from .request import GenerateRequest
+from .static_call import Loop
 from .stats import GenerationStats
 
 

@@ -15,8 +15,8 @@ from transformers.cache_utils import DynamicLayer
 from optimum_gen_hpu.cache.prefixes import as_key, shared_tokens
 from optimum_gen_hpu.cache.storage import Layers, Places, write_tokens
 from optimum_gen_hpu.errors import Refusal
-from optimum_gen_hpu.execution.planning import cut_before_groups
 from optimum_gen_hpu.execution.runner import ModelRunner
+from optimum_gen_hpu.execution.shapes import cut_before_groups
 from optimum_gen_hpu.models.backends.base import ModelBackend
 from optimum_gen_hpu.models.backends.media_encoder import placeholder_ids
 from optimum_gen_hpu.models.media import Media

@@ -19,8 +19,8 @@ from . import delegation, ranks
 from .beam_search import BeamLoop
 from .call import GenerateCall, parse_call
 from .fitting import checked_layout, fit_call
-from .layout import CallLayout
 from .lora import choose_loras
+from .planner import CallLayout
 from .recorder import InvalidScores
 from .request import GenerateRequest
 from .session import Session

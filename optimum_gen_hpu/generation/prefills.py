@@ -6,8 +6,8 @@ from dataclasses import replace
 from itertools import pairwise, zip_longest
 
 from optimum_gen_hpu.execution.buckets import DEFAULT_CHUNK_SIZE, Buckets
-from optimum_gen_hpu.execution.planning import PrefillPlanner, cost_of, cut_before_groups, unpadded
 from optimum_gen_hpu.execution.plans import Chunk, Prefill, Shape
+from optimum_gen_hpu.execution.shapes import PrefillShapes, cost_of, cut_before_groups, unpadded
 from optimum_gen_hpu.models.backends.base import ModelBackend
 from optimum_gen_hpu.models.media import Media, Span
 from optimum_gen_hpu.sampling.rows import Row
@@ -50,9 +50,9 @@ class PrefillPlans:
         rounds = list(_rounds(rows, blocks, cuts))
         if any(reused):
             # A turn's few new tokens are all of its prefill, and its rows start in different places.
-            planner = PrefillPlanner(buckets, widest, _PASS_TOKENS)
+            planner = PrefillShapes(buckets, widest, _PASS_TOKENS)
             return [prefill for chunks in rounds for prefill in planner.group(chunks)]
-        planner = PrefillPlanner(buckets, widest, _PASS_TOKENS, _LATER_STEP)
+        planner = PrefillShapes(buckets, widest, _PASS_TOKENS, _LATER_STEP)
         if backend.model.config.is_encoder_decoder:
             # Row i attends to row i of the encoder's output.
             return [Prefill(rounds[0], planner.shape(rounds[0]), is_last=True)]
@@ -76,7 +76,7 @@ def exact_prefills(rows: Sequence[Row], blocks: Sequence[Sequence[int]], togethe
     return [Prefill(prompts, Shape(len(rows), rows[0].positions), True)] if together else unpadded(prompts)
 
 
-def _tightened(prefills: list[Prefill], planner: PrefillPlanner) -> list[Prefill]:
+def _tightened(prefills: list[Prefill], planner: PrefillShapes) -> list[Prefill]:
     """Prompts of one length are hardly padded, if that saves a whole chunk. Such lengths tend to repeat."""
     chunks = [chunk for prefill in prefills for chunk in prefill.chunks]
     if planner.buckets.step > 0 or len({len(chunk.tokens) for chunk in chunks}) > 1:

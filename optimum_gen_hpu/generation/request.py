@@ -11,31 +11,47 @@ from transformers.generation import EosTokenCriteria
 from optimum_gen_hpu import checks
 from optimum_gen_hpu.compat import versions
 from optimum_gen_hpu.execution.buckets import Buckets, doubling
-from optimum_gen_hpu.execution.drafts.proposer import PromptLookup
-from optimum_gen_hpu.execution.drafts.speculation import Speculation
+from optimum_gen_hpu.execution.drafts.speculation import PromptLookup, Speculation
 from optimum_gen_hpu.execution.results import Kept
 from optimum_gen_hpu.execution.runner import ModelRunner
 from optimum_gen_hpu.models.inspect.code_needs import CodeNeeds
 from optimum_gen_hpu.models.lora.bank import LoraRows
 from optimum_gen_hpu.models.media import Media
-from optimum_gen_hpu.params import LONGEST_MATCH, check_range
+from optimum_gen_hpu.params import LONGEST_MATCH, check_range, checked_constraint
 from optimum_gen_hpu.runtime import PassCounters
 from optimum_gen_hpu.runtime.device import Runtime
 from optimum_gen_hpu.sampling.rows import Row, Variant
 from optimum_gen_hpu.sampling.stop_strings import StopAutomaton
 from optimum_gen_hpu.text.grammars.matcher import Matcher
+from optimum_gen_hpu.text.grammars.source import GrammarSource
 
 from . import processors, ranks
 from .assistant import Assistant
 from .cache_reuse import Turn
 from .call import GenerateCall, Options
 from .controls import ConfigReader, max_new_tokens
-from .grammars import make_matchers
 from .hypotheses import BeamSettings
 from .inputs import Prompts, pad_id, read_prompts
 from .lora import LoraChoice
 from .prompt_scores import PromptScores, Scorer
 from .session import Session
+
+
+def make_matchers(given: object, call: GenerateCall, rows: Sequence[Row], session: Session) -> list[Matcher]:
+    """One for each row. The new tokens are taken as a text of their own, as their reader decodes them."""
+    constraint = checked_constraint(given)
+    if "tokenizer" not in call.named:
+        raise ValueError("`structured_outputs` needs the model's tokenizer: pass `tokenizer=` to generate().")
+    if not rows[0].stop_ids:
+        raise ValueError(
+            "`structured_outputs` ends a text with EOS, so it needs an `eos_token_id`, and no `ignore_eos`."
+        )
+    for name in ("forced_bos_token_id", "forced_eos_token_id"):
+        if getattr(call.config, name) is not None:
+            raise ValueError(f"`structured_outputs` chooses every token, so it needs `{name}=None`.")
+    grammar = session.grammars(call.named["tokenizer"]).compile(GrammarSource.of(constraint))
+    return [grammar.matcher(row.stop_ids, begins_text=True) for row in rows]
+
 
 # The beams' tables are small beside their logits, so one size serves most calls.
 _SHORTEST_BEAMS = 512

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from optimum_gen_hpu.execution.drafts.proposer import Proposal
+from optimum_gen_hpu.execution.drafts.speculation import Proposal
 from optimum_gen_hpu.execution.plans import Shape, Step, StepRow
 from optimum_gen_hpu.execution.results import Sampled
 from optimum_gen_hpu.execution.runner import Draw, Launch, Sampling
@@ -14,7 +14,7 @@ from optimum_gen_hpu.runtime.device import Readback
 from optimum_gen_hpu.sampling.masks import Constrained, masks_for
 
 from .collector import Collector
-from .loop import Loop
+from .static_call import Loop
 
 
 class TokenLoop(Loop[Collector]):

@@ -4,8 +4,8 @@ import math
 
 from optimum_gen_hpu.cache.blocks import BlockMoves, blocks_for
 from optimum_gen_hpu.engine.scheduler import Scheduler
+from optimum_gen_hpu.engine.sequence import Task
 from optimum_gen_hpu.engine.sizes import EngineSizes
-from optimum_gen_hpu.engine.task import Task
 from optimum_gen_hpu.execution.plans import blocks_read
 
 POISON = 99  # a token whose keys and values are NaN
@@ -35,8 +35,8 @@ class Simulation:
         self.cells, self.texts, self.late = {}, {}, []
         self.prefills, self.steps, self.ticks, self.most_running = [], [], 0, 0
         self.moves = 0
-        self.prefill_shapes = set(sizes.prefill_planner.all_shapes())
-        self.step_shapes = set(sizes.step_planner.all_shapes(1))
+        self.prefill_shapes = set(sizes.prefill_shapes.all_shapes())
+        self.step_shapes = set(sizes.step_shapes.all_shapes(1))
 
     @property
     def computed(self):

@@ -168,7 +168,7 @@ def _warm_up_again(engine):
     """`warmup()`, for just the steps that have run and one prefill. Every shape would take minutes."""
     runner = engine._core.runner
     used = {key[0][0] for key in runner.decoder.graphs._graphs}
-    prefill = next(runner.sizes.prefill_planner.all_shapes())
+    prefill = next(runner.sizes.prefill_shapes.all_shapes())
     engine.reset_prefix_cache()
     runner.decoder.drop_graphs()
     for launch in runner.warmup_passes():

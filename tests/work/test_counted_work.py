@@ -90,7 +90,7 @@ def test_the_headroom_covers_the_largest_passes(weightless):
     with emulator.measure() as work:
         for shape in (Shape(1, 2048, 2**17), Shape(64, 32, 1024), Shape(1, 2048)):
             runner.prefill(Prefill([], shape, is_last=True), UNCAPTURED, [], shape.rows)
-        runner.step(Step([], next(sizes.step_planner.all_shapes(1))), UNCAPTURED)
+        runner.step(Step([], next(sizes.step_shapes.all_shapes(1))), UNCAPTURED)
     assert work.peak_temporaries < pass_bytes(runner.backend, sizes) < 10 * 2**30
 
 

@@ -13,8 +13,8 @@ from optimum_gen_hpu import emulator, quantize
 from optimum_gen_hpu.checkpoint.formats import Entry
 from optimum_gen_hpu.checkpoint.load import deferred_model
 from optimum_gen_hpu.checkpoint.placing import Deferred, Placer
-from optimum_gen_hpu.engine.follower import SharedRunner
 from optimum_gen_hpu.engine.memory import fit_pool, pass_bytes
+from optimum_gen_hpu.engine.ranks import SharedRunner
 from optimum_gen_hpu.errors import Notices
 from optimum_gen_hpu.execution.plans import CacheSize, Prefill, Shape, Step
 from optimum_gen_hpu.execution.runner import ModelRunner
@@ -73,7 +73,7 @@ def test_the_headroom_covers_passes_in_fp8(meta):
     runner = ModelRunner(meta, with_fp8_cache(make_backend(fp8_8b()), meta, Notices()), sizes.cache_size)
     with emulator.measure() as work:
         runner.prefill(Prefill([], Shape(1, 2048, 2**17), is_last=True), UNCAPTURED, [], 1)
-        runner.step(Step([], next(sizes.step_planner.all_shapes(1))), UNCAPTURED)
+        runner.step(Step([], next(sizes.step_shapes.all_shapes(1))), UNCAPTURED)
     assert work.peak_temporaries < pass_bytes(runner.backend, sizes)
 
 

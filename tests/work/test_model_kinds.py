@@ -95,7 +95,7 @@ def test_a_step_reads_only_the_latent_and_the_headroom_covers_a_long_chunk(weigh
     assert moved < 128 * (192 + 128) * 2 / 3  # a third of what expanded keys and values hold
     with emulator.measure() as work:
         runner.prefill(Prefill([], Shape(1, 2048, 2**17), is_last=True), UNCAPTURED, [], 1)
-        step_work(runner, next(sizes.step_planner.all_shapes(1)))
+        step_work(runner, next(sizes.step_shapes.all_shapes(1)))
     assert work.peak_temporaries < pass_bytes(runner.backend, sizes)
 
 

@@ -14,9 +14,9 @@ import torch
 from torch import Tensor
 
 from optimum_gen_hpu.cache.blocks import BlockCopy, BlockMoves
-from optimum_gen_hpu.execution.planning import PrefillPlanner, StepPlanner
 from optimum_gen_hpu.execution.plans import Chunk, Prefill, Shape, Step, StepRow
 from optimum_gen_hpu.execution.runner import Launch, ModelRunner, Sampling
+from optimum_gen_hpu.execution.shapes import PrefillShapes, StepShapes
 from optimum_gen_hpu.models.backends.base import ModelBackend, ModelOptions
 from optimum_gen_hpu.runtime import PassCounters
 from optimum_gen_hpu.sampling.finish import SamplerKind
@@ -25,21 +25,21 @@ from optimum_gen_hpu.sampling.sampler import Branches, Sampler, SamplerInputs
 from optimum_gen_hpu.sampling.state import State
 
 from .backoff import draft_counts
-from .proposer import Proposal, Proposer
+from .speculation import Proposal, Proposer
 
 # The first pass feeds the two newest tokens: after a step that accepted every draft, both are new to it.
 _FIRST_WIDTH = 2
 
 
-class DraftPlanners(NamedTuple):
-    prefills: PrefillPlanner
-    steps: StepPlanner | None  # None for a dense cache, whose steps cover every row
+class DraftShapes(NamedTuple):
+    prefills: PrefillShapes
+    steps: StepShapes | None  # None for a dense cache, whose steps cover every row
     catch_up_tokens: int | None = None  # the most for one step, if running rows must not wait long
 
 
 class DraftModel(Proposer):
     def __init__(
-        self, target: ModelRunner, backend: ModelBackend, drafts: int, planners: DraftPlanners
+        self, target: ModelRunner, backend: ModelBackend, drafts: int, planners: DraftShapes
     ) -> None:
         size = target.size
         self.counts = draft_counts(drafts)

@@ -1,14 +1,88 @@
-"""Joins a proposer to the backoff, for `generate()` and the engine alike."""
+"""What a source of drafts does, the one that needs no model, and their link to the backoff."""
 
+import abc
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
+import numpy as np
+from torch import Tensor
+
+from optimum_gen_hpu.cache.blocks import BlockCopy, BlockMoves
+from optimum_gen_hpu.execution.plans import Prefill, Step
 from optimum_gen_hpu.execution.results import Sampled
-from optimum_gen_hpu.execution.runner import Launch
+from optimum_gen_hpu.execution.runner import Launch, ModelRunner, Sampling
 from optimum_gen_hpu.runtime import PassCounters
+from optimum_gen_hpu.sampling.history import draft_tokens
+from optimum_gen_hpu.sampling.rows import Variant
+from optimum_gen_hpu.sampling.state import State
 
 from .backoff import Backoff
-from .proposer import Proposal, Proposer
+
+
+class Proposal(NamedTuple):
+    """The step that is about to be launched, with its sampler. It checks `step.shape.width - 1` drafts."""
+
+    step: Step
+    sampling: Sampling
+    known_tokens: Callable[[int], Sequence[int]]  # by slot: the prompt, and the new tokens that were read
+
+
+class Proposer(abc.ABC):
+    """Fills the slots' table of drafts. Wrong drafts cost time, and never change a token."""
+
+    counts: Sequence[int]  # the numbers of drafts that a step may check, ascending
+    draft_cost: float  # of one draft, in steps of the model
+
+    @abc.abstractmethod
+    def propose(self, proposal: Proposal, launch: Launch) -> list[bool]:
+        """It is called before every step. Returns, by row, whether the drafts are to be judged."""
+
+    @abc.abstractmethod
+    def warmup_passes(self, samplings: Sequence[Sampling], launch: Launch) -> Iterator[Callable[[], object]]:
+        """Every shape that it can run before steps with these samplers."""
+
+    def note_prefill(self, plan: Prefill) -> None:  # noqa: B027
+        """The model's cache gets these chunks."""
+
+    def copy_blocks(self, copy: BlockCopy | BlockMoves, launch: Launch) -> None:  # noqa: B027
+        """The model's cache gets this copy."""
+
+
+class PromptLookup(Proposer):
+    draft_cost = 0.0
+
+    def __init__(self, runner: ModelRunner, count: int, longest_match: int) -> None:
+        self.counts = [count]
+        self._runner = runner
+        self._longest_match = longest_match
+
+    def propose(self, proposal: Proposal, launch: Launch) -> list[bool]:
+        self._look_up(proposal.sampling, launch)
+        return [True] * len(proposal.step.rows)
+
+    def warmup_passes(self, samplings: Sequence[Sampling], launch: Launch) -> Iterator[Callable[[], object]]:
+        for sampling in {(sampling.rows, sampling.longest): sampling for sampling in samplings}.values():
+            yield functools.partial(self._look_up, sampling, launch)
+
+    def _look_up(self, sampling: Sampling, launch: Launch) -> None:
+        runner = self._runner
+        slots = np.full(sampling.rows, runner.state.spare_slot, np.int64)
+        slots[: len(sampling.draws)] = [draw.slot for draw in sampling.draws]
+        settings = self.counts[0], self._longest_match, runner.history_bucket(sampling.longest)
+        body = functools.partial(_look_up, runner.state, *settings)
+        with runner.runtime.launch():
+            runner.run_sampler(("lookup", sampling.rows, *settings), body, [slots], launch)
+
+
+def _look_up(
+    state: State, count: int, longest_match: int, history_width: int, slots: Tensor
+) -> dict[str, Tensor]:
+    drafts = draft_tokens(
+        state.history(slots, history_width), state.progress(slots).length, count, longest_match
+    )
+    state.write("drafts", slots, drafts, Variant(drafts=count))
+    return {"drafts": drafts}
 
 
 class Speculation:

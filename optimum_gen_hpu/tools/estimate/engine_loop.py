@@ -1,30 +1,68 @@
 """Runs a load through the engine's own pool sizing, scheduler and passes."""
 
+import bisect
 import contextlib
+import statistics
 from dataclasses import dataclass
 
 from transformers import PreTrainedModel
 
+from optimum_gen_hpu.cache.blocks import blocks_for
 from optimum_gen_hpu.engine.building import Builder
 from optimum_gen_hpu.engine.core import Core
 from optimum_gen_hpu.engine.lora import Loras
 from optimum_gen_hpu.engine.media import MediaReader
+from optimum_gen_hpu.engine.memory import USABLE_SHARE, fit_pool, pass_bytes
 from optimum_gen_hpu.engine.requests import RequestMaker
 from optimum_gen_hpu.engine.runner import Runner
 from optimum_gen_hpu.engine.sizes import EngineSizes
 from optimum_gen_hpu.errors import Notices, Refusal
 from optimum_gen_hpu.execution.plans import CacheSize
-from optimum_gen_hpu.execution.runner import Launch, ModelRunner
+from optimum_gen_hpu.execution.runner import Launch, ModelRunner, state_bytes
 from optimum_gen_hpu.models.backends.base import ModelBackend
 from optimum_gen_hpu.models.families import is_sharded
 from optimum_gen_hpu.runtime import PassCounters
 from optimum_gen_hpu.runtime.device import Runtime
 
-from .capacity import note_capacity
 from .model import not_modelled
 from .run import Run, Warmup
 from .runner import WeightlessRunner
 from .timeline import PREFILL, STEP
+
+_MOST_SEQUENCES = 2**20
+
+
+def note_capacity(runner: ModelRunner, wanted: EngineSizes, run: Run) -> None:
+    """A larger batch needs more for its passes too, so each size is tried as an engine of its own."""
+    load = run.load
+    backend = runner.backend
+    free = run.memory.total - run.memory.weights
+    block_size = wanted.block_size
+    shared = 0 if backend.state_shapes else load.shared_tokens // block_size
+    # The last new token is never fed, so it takes no room.
+    own = statistics.mean(blocks_for(sum(each) - 1, block_size) - shared for each in load.lengths)
+
+    def sized(slots: int) -> EngineSizes:
+        sizes = EngineSizes.wanted(slots, wanted.max_length, block_size, wanted.chunk_size)
+        return fit_pool(backend, sizes.for_model(backend, Notices()), None, free)
+
+    def is_too_many(slots: int) -> bool:
+        try:
+            sizes = sized(slots)
+        except MemoryError:
+            return True
+        if not backend.cache_shapes:
+            return pass_bytes(backend, sizes) > USABLE_SHARE * free
+        return sizes.blocks < shared + own * slots
+
+    run.backend = backend
+    run.memory.kv_cache = runner.bytes
+    run.memory.passes = pass_bytes(backend, sized(wanted.slots)) - state_bytes(backend, wanted.slots)
+    run.cache_tokens = runner.size.tokens if backend.cache_shapes else None
+    run.sequences = bisect.bisect_left(range(1, _MOST_SEQUENCES), True, key=is_too_many)
+    at_once = min(load.batch_size, len(load.lengths))
+    if run.sequences < at_once:
+        run.shortage = f"the largest batch that does is {run.sequences:,}, so some of the {at_once:,} wait"
 
 
 @dataclass

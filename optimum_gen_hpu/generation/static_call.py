@@ -14,7 +14,7 @@ from optimum_gen_hpu.execution.results import ResultQueue
 from optimum_gen_hpu.execution.runner import Launch, ModelRunner
 
 from .inputs import is_audio
-from .layout import CallLayout
+from .planner import CallLayout
 from .recorder import Recorder
 from .request import GenerateRequest
 from .stats import GenerationStats

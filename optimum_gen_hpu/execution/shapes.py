@@ -24,7 +24,7 @@ _ShapeSource = Callable[[Sequence[Chunk]], Iterable[Shape]]  # for a pass that b
 
 
 @dataclass(frozen=True)
-class PrefillPlanner:
+class PrefillShapes:
     """Chunks of like size share a pass. Each has a row to itself, so none needs a mask against another."""
 
     buckets: Buckets
@@ -133,7 +133,7 @@ def _divide(chunks: list[Chunk], shapes_for: _ShapeSource) -> list[Prefill]:
 
 
 @dataclass(frozen=True)
-class StepPlanner:
+class StepShapes:
     """Steps over a paged cache. They read a list of blocks, or whole rows for a model's own attention.
 
     With `pool_blocks`, the caller can line blocks up. Gathering is then the exception, with few shapes.

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 from optimum_gen_hpu.cache.blocks import DEFAULT_BLOCK_SIZE, blocks_for
 from optimum_gen_hpu.execution.buckets import Buckets
-from optimum_gen_hpu.execution.planning import StepPlanner
 from optimum_gen_hpu.execution.plans import CacheSize, Prefill, Shape, StepRow
 from optimum_gen_hpu.execution.runner import cache_bytes
+from optimum_gen_hpu.execution.shapes import StepShapes
 from optimum_gen_hpu.models.backends.base import ModelBackend
 from optimum_gen_hpu.runtime.device import Runtime
 
@@ -32,13 +32,13 @@ class CallLayout:
     blocks: list[Sequence[int]]  # by row
     prefills: list[Prefill]
     buckets: Buckets
-    step_planner: StepPlanner | None = None  # for a paged cache
+    step_shapes: StepShapes | None = None  # for a paged cache
     fixed_length: int = 0  # with `bucket_internal=False`
     drafts: int = 0
 
     def step_shape(self, rows: Sequence[StepRow], width: int) -> Shape:
-        if self.step_planner is not None:
-            return self.step_planner.shape(rows, width)
+        if self.step_shapes is not None:
+            return self.step_shapes.shape(rows, width)
         # Drafts that have no place in the cache still count as columns for a model's own attention.
         columns = max(row.last for row in rows) + width
         length = min(self.buckets.length(columns), self.needed.capacity)
@@ -79,7 +79,7 @@ def lay_out(
     ends = itertools.accumulate(block_counts, initial=0)
     blocks: list[Sequence[int]] = [range(start, end) for start, end in itertools.pairwise(ends)]
     prefills = _prefills(session, request, blocks, backend, buckets, paged=True)
-    planner = StepPlanner(buckets, DEFAULT_BLOCK_SIZE, window=backend.windows_read[0], drafts=request.drafts)
+    planner = StepShapes(buckets, DEFAULT_BLOCK_SIZE, window=backend.windows_read[0], drafts=request.drafts)
     return CallLayout(paged, allocated, blocks, prefills, buckets, planner)
 
 

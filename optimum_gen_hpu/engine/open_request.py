@@ -18,7 +18,7 @@ from optimum_gen_hpu.text.reader import TextReader, TextStream
 from .controls import variant_rank
 from .lora import Lora
 from .outputs import Completion, Delta, Logprob, RequestOutput
-from .task import Task
+from .sequence import Task
 
 INVALID_SCORES = "The scores hold NaN, or every token is banned."
 
