@@ -1,27 +1,31 @@
 """Builds what an engine runs on: it verifies the model, sizes the pool, and sets up the other ranks."""
 
 import contextlib
+from collections.abc import Callable
 from dataclasses import dataclass
 
-from transformers import PreTrainedModel
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from optimum_gen_hpu.errors import Notices, logger
-from optimum_gen_hpu.execution.plans import CacheSize
+from optimum_gen_hpu.errors import Notices
+from optimum_gen_hpu.execution.drafts.draft_model import DraftModel, DraftShapes
+from optimum_gen_hpu.execution.drafts.speculation import PromptLookup, Speculation
+from optimum_gen_hpu.execution.loop import Runner
 from optimum_gen_hpu.execution.runner import Launch, ModelRunner
 from optimum_gen_hpu.execution.self_check import without_failed_graphs
-from optimum_gen_hpu.models.backends.base import ModelBackend, Speedup
+from optimum_gen_hpu.models.backends.base import ModelBackend
+from optimum_gen_hpu.models.families import is_sharded
+from optimum_gen_hpu.params import LONGEST_MATCH
+from optimum_gen_hpu.runtime import PassCounters
 from optimum_gen_hpu.runtime.device import Runtime
 from optimum_gen_hpu.runtime.ranks import Ranks
+from optimum_gen_hpu.text.reader import TextReader
 
 from .changes import Changes
 from .checked_model import draft_backend, verified_backend
 from .core import Core
 from .lora import Loras
 from .memory import fit_pool, graph_allowance
-from .open_request import Sample
-from .ranks import LeadingRunner, PoolSize, Setup
-from .runner import Runner
-from .scheduler import Scheduler
+from .ranks import LeadingRunner, PoolSize, Setup, send
 from .sizes import EngineSizes
 
 
@@ -38,71 +42,58 @@ class Builder:
     step_launch: Launch
     loras: Loras
     notices: Notices
-    ranks: Ranks | None
+    ranks: Ranks | None = None
+    tokenizer: PreTrainedTokenizerBase | None = None
+    wrap_runner: Callable[[ModelRunner], Runner] | None = None  # an estimate prices the plans
 
     def build(self) -> Core:
+        runtime = self.runtime
         models = [self.model] if self.draft_model is None else [self.model, self.draft_model]
         for model in models:
-            self.runtime.check_holds(model)
-        with self.runtime.launch(), self.ranks.in_step() if self.ranks else contextlib.nullcontext():
-            changes = Changes(self.runtime, models)
-            runner = self._make_runner()
-            has_graphs = self._captures and Speedup.GRAPHS not in self._backends[0].turned_off
-            changes.start(self._backends, has_graphs)
-        self._report(runner)
-        return Core(Scheduler[Sample](runner.sizes), runner, self.step_launch.counters, changes)
+            runtime.check_holds(model)
+        with runtime.launch(), self.ranks.in_step() if self.ranks else contextlib.nullcontext():
+            changes = Changes(runtime, models)
+            if self.ranks:
+                self.ranks.is_leading = True
+                send(self.ranks, Setup.of(self.step_launch, self.kv_cache_dtype, self.loras.capacity or None))
+            backend = verified_backend(self.model, self.step_launch, self.kv_cache_dtype, self.notices)
+            draft = draft_backend(self.draft_model, backend)
+            launch = without_failed_graphs(self.step_launch, backend)
+            self.loras.attach(backend)  # before the cache takes the memory that is left
+            sizes, runner = self._make_runner(backend, draft)
+            speculation = _speculation(runner, sizes, draft, launch.counters) if sizes.drafts else None
+            changes.start([backend, draft] if draft else [backend], launch.captures)
+        return Core(
+            sizes, runner, self._wrapped(runner), launch, speculation, TextReader(self.tokenizer), changes
+        )
 
-    @property
-    def _captures(self) -> bool:
-        return not self.step_launch.wrapper_kwargs["bypass_hpu_graphs"]
-
-    def _make_runner(self) -> Runner:
-        launch = self.step_launch
-        if self.ranks:
-            self.ranks.is_leading = True
-            self.ranks.send(
-                Setup(
-                    self._captures,
-                    launch.sample_in_graph,
-                    launch.model_options,
-                    self.kv_cache_dtype,
-                    self.loras.capacity or None,
-                )
-            )
-        backend = verified_backend(self.model, self.step_launch, self.kv_cache_dtype, self.notices)
-        draft = draft_backend(self.draft_model, backend)
-        self.loras.attach(backend)  # before the cache takes the memory that is left
+    def _make_runner(
+        self, backend: ModelBackend, draft: ModelBackend | None
+    ) -> tuple[EngineSizes, ModelRunner]:
         free = self.ranks.least(self.runtime.free_memory()) if self.ranks else self.runtime.free_memory()
-        sizes = self._fit(backend, draft, free)
-        self._backends = [backend, draft] if draft else [backend]
-        for_graphs = graph_allowance(backend, sizes, free, draft)
-        if self.ranks:
-            self.ranks.send(PoolSize(sizes.cache_size, sizes.drafts, for_graphs))
-            decoder: ModelRunner = LeadingRunner(self.runtime, backend, sizes.cache_size, self.ranks)
-        else:
-            decoder = self._new_runner(backend, sizes.cache_size)
-        decoder.graphs.byte_limit = for_graphs
-        return Runner(decoder, sizes, without_failed_graphs(self.step_launch, backend), self.loras, draft)
-
-    def _new_runner(self, backend: ModelBackend, size: CacheSize) -> ModelRunner:
-        return ModelRunner(self.runtime, backend, size)
-
-    def _fit(self, backend: ModelBackend, draft: ModelBackend | None, free: int) -> EngineSizes:
         sizes = self.wanted.for_model(backend, self.notices)
         if self.kv_cache_bytes is not None and not backend.cache_shapes:
             self.notices.say("`kv_cache_bytes` has no effect, since this model has no keys and values.")
-        return fit_pool(backend, sizes, self.kv_cache_bytes, free, draft)
+        sizes = fit_pool(backend, sizes, self.kv_cache_bytes, free, draft)
+        for_graphs = graph_allowance(backend, sizes, free, draft)
+        if self.ranks:
+            send(self.ranks, PoolSize(sizes.cache_size, sizes.drafts, for_graphs))
+        runner = ModelRunner(self.runtime, backend, sizes.cache_size, one_rank_samples=is_sharded(self.model))
+        runner.graphs.byte_limit = for_graphs
+        runner.lora_bank = self.loras.bank
+        return sizes, runner
 
-    def _report(self, runner: Runner) -> None:
-        sizes = runner.sizes
-        logger.warning(
-            "optimum-gen-hpu: the KV cache of %s takes %.1f MiB%s.",
-            f"{sizes.blocks} blocks x {sizes.block_size} tokens",
-            runner.decoder.bytes_held / 2**20,
-            f" on each of {self.ranks.count} ranks" if self.ranks else "",
-        )
-        if sizes.max_length < self.wanted.max_length:
-            self.notices.say(
-                f"the KV cache holds a sequence of {sizes.max_length} tokens at most, which is less than "
-                f"`max_model_len={self.wanted.max_length}`."
-            )
+    def _wrapped(self, runner: ModelRunner) -> Runner:
+        if self.ranks:
+            return LeadingRunner(runner, self.ranks)
+        return self.wrap_runner(runner) if self.wrap_runner else runner
+
+
+def _speculation(
+    runner: ModelRunner, sizes: EngineSizes, draft: ModelBackend | None, counters: PassCounters
+) -> Speculation:
+    if draft is None:
+        return Speculation(runner, PromptLookup(runner, sizes.drafts, LONGEST_MATCH), counters)
+    own = sizes.for_draft_model(draft)
+    shapes = DraftShapes(own.prefill_shapes, own.step_shapes, catch_up_tokens=sizes.chunk_size)
+    return Speculation(runner, DraftModel(runner, draft, sizes.drafts, shapes), counters)

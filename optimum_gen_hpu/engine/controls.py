@@ -31,7 +31,7 @@ FULL = dataclasses.replace(
 VARIANTS = (GREEDY, SAMPLING, TRUNCATING, FULL)
 
 
-def variant_rank(row: Row, has_grammar: bool = False) -> int:
+def sampler_level(row: Row, has_grammar: bool) -> int:
     """The first of `VARIANTS` that can run this row. The later ones can too."""
     if row.needs_history:
         return VARIANTS.index(FULL)
@@ -50,7 +50,7 @@ class ParamsReader:
     max_sequence_len: int  # less than `max_model_len` if the pool is
 
     def rows(self, prompt: list[int], params: SamplingParams) -> list[Row]:
-        """A row per sample. Raises ValueError for what does not fit the model or the engine."""
+        """A row for each sequence. Raises ValueError for what does not fit the model or the engine."""
         # A chat model's turn ends with the tokenizer's EOS, which its generation config may leave out.
         # It gives way to a request that fills the tables of stop ids or of rules without it.
         if not set(self.tokenizer_eos_ids) <= set(self.eos_ids):
@@ -80,8 +80,8 @@ class ParamsReader:
         if seed is None:
             seed = fresh_seed() if params.temperature else 0
         rows = [
-            builder.build(prompt, len(prompt), fewest=params.min_tokens, most=most, seed=seed, sample=sample)
-            for sample in range(params.n)
+            builder.build(prompt, len(prompt), fewest=params.min_tokens, most=most, seed=seed, index=index)
+            for index in range(params.n)
         ]
         if len(rows[0].rules) > MAX_RULES:
             raise ValueError(

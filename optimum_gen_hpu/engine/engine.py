@@ -15,7 +15,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from optimum_gen_hpu import checks
 from optimum_gen_hpu import runtime as runtimes
 from optimum_gen_hpu.cache.blocks import DEFAULT_BLOCK_SIZE
-from optimum_gen_hpu.errors import Notices
+from optimum_gen_hpu.errors import Notices, logger
 from optimum_gen_hpu.execution.buckets import DEFAULT_CHUNK_SIZE
 from optimum_gen_hpu.execution.runner import Launch
 from optimum_gen_hpu.models.backends.base import ModelOptions
@@ -29,19 +29,20 @@ from optimum_gen_hpu.params import (
     check_range,
 )
 from optimum_gen_hpu.runtime import PassCounters
+from optimum_gen_hpu.runtime.graphs import CapturePolicy
 from optimum_gen_hpu.runtime.ranks import RankLost
 from optimum_gen_hpu.text.grammars.compiler import Grammar
 from optimum_gen_hpu.text.prompts import Prompt, is_one_prompt
 
+from . import warmup
 from .building import Builder
 from .checked_model import checked_draft_model, checked_model, engine_ranks
 from .core import Core
 from .lora import Lora, Loras, load_refusal
 from .media import MediaReader, is_processed_list
-from .open_request import Request
 from .outputs import Delta, EngineStats, RequestOutput
-from .ranks import Follower, LoraPlace
-from .requests import Grammars, RequestMaker
+from .ranks import Follower, LoraPlace, send
+from .requests import Grammars, Request, RequestMaker
 from .sizes import EngineSizes
 
 _DEFAULT_LENGTH = 2048
@@ -54,7 +55,7 @@ class Engine:
 
     def __init__(
         self,
-        model: Any,
+        model: PreTrainedModel,
         tokenizer: PreTrainedTokenizerBase | None = None,
         *,
         max_batch_size: int = 8,
@@ -105,7 +106,7 @@ class Engine:
         self._loras = Loras(self._runtime, lora_capacity)
         self._counters = PassCounters()
         step_launch = Launch(
-            {"bypass_hpu_graphs": not self._runtime.captures(hpu_graphs, torch_compile)},
+            CapturePolicy(self._runtime.captures(hpu_graphs, torch_compile)),
             self._counters,
             ModelOptions(
                 use_flash_attention=checks.flag("use_flash_attention", use_flash_attention),
@@ -135,6 +136,7 @@ class Engine:
             self._loras,
             self._notices,
             self._ranks,
+            tokenizer,
         )
         self._is_closed = False
         if self._ranks and self.rank:
@@ -198,8 +200,8 @@ class Engine:
         """End a request; its last delta says "abort". False if it is unknown or has finished."""
         with self._exclusive():
             request = self._requests.get(request_id)
-            for sample in list(request.samples) if request else ():
-                self._core.abort(sample)
+            if request is not None:
+                self._core.abort(request)
             return request is not None
 
     def generate(
@@ -235,7 +237,7 @@ class Engine:
                 raise RuntimeError("warmup() needs an idle engine, but requests are running.")
             self._notice_model_changes()
             self._core.scheduler.pool.forget()
-            passes = list(self._core.runner.warmup_passes())
+            passes = list(warmup.all_passes(self._core))
             # With None, tqdm draws only on a terminal or in a notebook.
             for launch in tqdm(passes, "Warming up", disable=None if progress else True):
                 launch()
@@ -277,14 +279,14 @@ class Engine:
     def stats(self) -> EngineStats:
         with self._lock:
             scheduler = self._core.scheduler
-            decoder = self._core.runner.decoder
+            runner = self._core.runner
             return EngineStats(
                 **dataclasses.asdict(self._counters),
                 waiting=len(scheduler.waiting),
                 running=len(scheduler.running),
-                graphs_held=len(decoder.graphs),
-                cache_bytes=decoder.bytes_held,
-                other_graphs_held=decoder.other_graphs_held,
+                graphs_held=len(runner.graphs),
+                cache_bytes=runner.bytes_held,
+                other_graphs_held=runner.other_graphs_held,
                 preemptions=scheduler.preemptions,
                 total_blocks=scheduler.pool.count,
                 used_blocks=scheduler.pool.count - scheduler.pool.available,
@@ -306,8 +308,19 @@ class Engine:
             self._built = None  # the old cache goes before the new one comes
         self._is_warm = False
         core = self._builder.build()
-        sizes = core.runner.sizes
-        backend = core.runner.decoder.backend
+        sizes = core.sizes
+        logger.warning(
+            "optimum-gen-hpu: the KV cache of %s takes %.1f MiB%s.",
+            f"{sizes.blocks} blocks x {sizes.block_size} tokens",
+            core.runner.bytes_held / 2**20,
+            f" on each of {self._ranks.count} ranks" if self._ranks else "",
+        )
+        if sizes.max_length < self.max_model_len:
+            self._notices.say(
+                f"the KV cache holds a sequence of {sizes.max_length} tokens at most, which is less than "
+                f"`max_model_len={self.max_model_len}`."
+            )
+        backend = core.runner.backend
         self.max_sequence_len = sizes.max_length
         self._media = MediaReader(backend, sizes, self._runtime, self._counters, self._running_tower)
         self._built = core
@@ -316,7 +329,7 @@ class Engine:
 
     def _make_maker(self) -> None:
         self._eos = checks.id_list(self._model.generation_config.eos_token_id)
-        backend = self._core.runner.decoder.backend
+        backend = self._core.runner.backend
         self._maker = RequestMaker(
             backend, self._tokenizer, self._media, self._loras, self.max_model_len, self.max_sequence_len
         )
@@ -352,7 +365,11 @@ class Engine:
             self._make_maker()
 
     def _prepare(
-        self, prompt: Any, params: Any, grammar: Grammar | None, request_id: str | None = None
+        self,
+        prompt: Prompt,
+        params: SamplingParams | None,
+        grammar: Grammar | None,
+        request_id: str | None = None,
     ) -> Request:
         params = SamplingParams() if params is None else params
         if not isinstance(params, SamplingParams):
@@ -361,9 +378,7 @@ class Engine:
             request_id = next(name for name in self._ids if name not in self._requests)
         if request_id in self._requests:
             raise ValueError(f"The request id {request_id!r} is in use.")
-        if params.prompt_logprobs is not None and (
-            reason := self._core.runner.decoder.backend.needs.exact_prompts
-        ):
+        if params.prompt_logprobs is not None and (reason := self._core.runner.backend.needs.exact_prompts):
             raise ValueError(f"`prompt_logprobs` is not supported when {reason}.")
         request = self._maker.make(request_id, prompt, params, grammar)
         if params.logits_processors:
@@ -372,28 +387,22 @@ class Engine:
 
     def _place(self, lora: Lora) -> None:
         """A new bank needs graphs of its own. An engine that was warm stays so."""
-        before = self._loras.bank
         lines = self._loras.place(lora, (request.lora for request in self._requests.values()))
         if lines and self._ranks is not None:
-            self._ranks.send(LoraPlace(lora.weights, lines, self._loras.capacity))
-        if self._loras.bank is before:
+            send(self._ranks, LoraPlace(lora.weights, lines, self._loras.capacity))
+        core = self._core
+        if self._loras.bank is core.runner.lora_bank:
             return
-        runner = self._core.runner
         self._notices.say(self._loras.room_notice())
-        self._runtime.synchronize()
-        with self._runtime.launch():
-            runner.decoder.drop_lora_graphs()
-        for rows in self._loras.warmup_rows() if self._is_warm else ():
-            for launch in runner.warmup_forward_passes(rows):
-                launch()
+        core.runner.replace_lora_bank(self._loras.bank)
+        for launch in warmup.lora_passes(core) if self._is_warm else ():
+            launch()
 
     def _add(self, request: Request, group: Hashable, is_streamed: bool = True) -> str:
         if request.lora is not None:
             self._place(request.lora)  # it may have been unloaded since the request was prepared
+        self._core.add(request, object() if group is None else group, is_streamed)
         self._requests[request.id] = request
-        request.group = object() if group is None else group
-        request.is_streamed = is_streamed
-        self._core.add(request)
         return request.id
 
     def _run_to_end(self, requests: list[Request], is_streamed: bool) -> Iterator[Delta]:
@@ -442,8 +451,7 @@ class Engine:
         if self._built is None:
             return
         while self._abandoned:
-            for sample in list(self._abandoned.pop().samples):
-                self._built.abort(sample)
+            self._built.abort(self._abandoned.pop())
         deltas = self._built.deltas
         self._built.deltas = []
         for delta in deltas:

@@ -1,7 +1,7 @@
 """An engine's LoRAs: their names, their lines in the bank, and their share of the prefix cache."""
 
 import os
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -9,7 +9,7 @@ import torch
 
 from optimum_gen_hpu.execution.buckets import doubling
 from optimum_gen_hpu.models.backends.base import ModelBackend
-from optimum_gen_hpu.models.lora.bank import Factors, LoraBank, LoraRows, Target, bytes_per_line
+from optimum_gen_hpu.models.lora.bank import Factors, LoraBank, Target, bytes_per_line
 from optimum_gen_hpu.models.lora.files import paths_in, rank_of, read_lora
 from optimum_gen_hpu.models.lora.layers import find_targets, has_peft_layers, why_no_target
 from optimum_gen_hpu.models.parallel.shares import share_of
@@ -64,14 +64,12 @@ class Loras:
             check_range("lora_capacity", capacity)
         self.capacity = int(capacity or 0)
         self.named: dict[str, Lora] = {}
-        self.bank: LoraBank | None = None
-        self._lines: dict[Lora, list[int]] = {}  # also of unloaded ones, until the room is needed
+        self.bank: LoraBank | None = None  # it also holds unloaded ones, until the room is needed
 
     def attach(self, backend: ModelBackend) -> None:
         """To a new or changed model. LoRAs are checked against it and copied again as they are used."""
         self._backend = backend
         self.bank = None
-        self._lines = {}
         if self.capacity and not has_peft_layers(backend.model):
             self._make_bank(self.capacity)
 
@@ -94,7 +92,7 @@ class Loras:
 
         The LoRA's weights then go by this model's own paths.
         """
-        if lora in self._lines:
+        if self.bank and lora in self.bank.placed:
             return
         if has_peft_layers(self._backend.model):
             raise ValueError("the engine's model has PEFT's layers in it. Give the engine the base model")
@@ -129,38 +127,29 @@ class Loras:
 
         Returns its lines, or none if it was there already.
         """
-        if lora in self._lines:
+        if self.bank and lora in self.bank.placed:
             return []
-        wanted = {*self.named.values(), *in_use}
-        self._lines = {kept: lines for kept, lines in self._lines.items() if kept in wanted}
-        taken = {line for lines in self._lines.values() for line in lines}
-        if self.bank is None or len(taken) + lora.rank > self.bank.lines:
-            self._make_bank(doubling(len(taken) + lora.rank, self.capacity or DEFAULT_CAPACITY))
+        taken = 0
+        if self.bank is not None:
+            self.bank.keep_only({*self.named.values(), *in_use})
+            taken = self.bank.lines - len(self.bank.free_lines())
+        if self.bank is None or taken + lora.rank > self.bank.lines:
+            self._make_bank(doubling(taken + lora.rank, self.capacity or DEFAULT_CAPACITY))
         assert self.bank is not None
-        lines = [line for line in range(self.bank.lines) if line not in taken][: lora.rank]
+        lines = self.bank.free_lines()[: lora.rank]
         self.place_at(lora, lines, self.bank.lines)
         return lines
 
     def place_at(self, lora: Lora, lines: Sequence[int], bank_lines: int) -> None:
         """It takes the place of whatever has these lines."""
-        self._lines = {kept: own for kept, own in self._lines.items() if set(own).isdisjoint(lines)}
+        if self.bank is not None:
+            self.bank.keep_only(
+                [kept for kept, own in self.bank.placed.items() if set(own).isdisjoint(lines)]
+            )
         if self.bank is None or self.bank.lines != bank_lines:
             self._make_bank(bank_lines)
         assert self.bank is not None
-        self._upload(self.bank, lora.weights, lines)
-        self._lines[lora] = list(lines)
-
-    def rows(self, loras: Collection[Lora | None]) -> LoraRows | None:
-        """For a pass with these rows. Without any LoRA, it is the model's plain pass."""
-        used = sum(len(self._lines[lora]) for lora in set(loras) if lora)
-        if not used:
-            return None
-        assert self.bank is not None
-        size = next(size for size in self.bank.read_sizes if size >= used)
-        return LoraRows(self.bank, [self._lines[lora] if lora else () for lora in loras], size)
-
-    def warmup_rows(self) -> list[LoraRows]:
-        return [LoraRows(self.bank, [], size) for size in self.bank.read_sizes] if self.bank else []
+        self._upload(self.bank, lora, lines)
 
     def room_notice(self) -> str:
         assert self.bank is not None
@@ -183,31 +172,35 @@ class Loras:
             )
         with self._runtime.launch():
             bank = LoraBank(targets, lines, self._runtime.device)
-        self._upload(bank, {}, [0])  # compiles the recipes of all later uploads
-        for lora, place in self._lines.items():
-            self._upload(bank, lora.weights, place)
+        self._upload(bank, Lora({}), [0])  # compiles the recipes of all later uploads
+        bank.keep_only(())
+        for lora, place in self.bank.placed.items() if self.bank else ():
+            assert isinstance(lora, Lora)
+            self._upload(bank, lora, place)
         self.bank = bank
         self.capacity = lines
 
-    def _upload(self, bank: LoraBank, weights: Mapping[str, Factors], lines: Sequence[int]) -> None:
+    def _upload(self, bank: LoraBank, lora: Lora, lines: Sequence[int]) -> None:
         runtime = self._runtime
         for start in range(0, len(lines), _PIECE):
             # A short piece writes its last line several times.
-            ranks = np.minimum(np.arange(start, start + _PIECE), len(lines) - 1)
+            indices = np.minimum(np.arange(start, start + _PIECE), len(lines) - 1)
 
-            def piece(path: str, ranks: np.ndarray = ranks) -> Factors:
-                return Factors(*map(runtime.upload, _piece(weights.get(path), bank.targets[path], ranks)))
+            def piece(path: str, indices: np.ndarray = indices) -> Factors:
+                parts = _piece(lora.weights.get(path), bank.targets[path], indices)
+                return Factors(*map(runtime.upload, parts))
 
             with runtime.launch():
-                bank.write(runtime.upload(np.array(lines, np.int64)[ranks]), piece)
+                bank.write(runtime.upload(np.array(lines, np.int64)[indices]), piece)
+        bank.placed[lora] = lines
 
 
-def _piece(factors: Factors | None, target: Target, ranks: np.ndarray) -> list[torch.Tensor]:
+def _piece(factors: Factors | None, target: Target, indices: np.ndarray) -> list[torch.Tensor]:
     """These lines of a LoRA's matrices, on the host. Past this module's own rank they are zero."""
-    parts = [np.zeros((len(ranks), size), np.float32) for size in (target.inputs, target.outputs)]
+    parts = [np.zeros((len(indices), size), np.float32) for size in (target.inputs, target.outputs)]
     share = share_of(target.module)
     outputs, inputs = share.slices if share else (slice(None), slice(None))
     for part, whole, own in zip(parts, factors or (), (inputs, outputs), strict=False):
-        values = whole.numpy()[ranks[ranks < len(whole)], own]
+        values = whole.numpy()[indices[indices < len(whole)], own]
         part[: len(values), : values.shape[1]] = values
     return [torch.from_numpy(part).to(target.dtype) for part in parts]

@@ -42,7 +42,7 @@ def fit_pool(
     """`wanted` with the blocks that it gets, and a `max_length` that one sequence can reach in them."""
     block_bytes = _block_bytes(backend, wanted) + (_block_bytes(draft, wanted) if draft else 0)
     if not block_bytes:
-        return wanted  # its layers are all recurrent, and `Decoder` checks that their states fit
+        return wanted  # its layers are all recurrent, and `ModelRunner` checks that their states fit
     if kv_cache_bytes is not None:
         blocks = kv_cache_bytes // block_bytes
         if not blocks:
@@ -130,10 +130,10 @@ def _scan_bytes(backend: ModelBackend, sizes: EngineSizes) -> int:
 
 def _prefill_extent(sizes: EngineSizes) -> tuple[int, int, int]:
     """The most that a prefill has of tokens, of columns in one row, and of columns in all its rows."""
-    planner = sizes.prefill_shapes
-    columns = planner.buckets.max_length or 0
+    shapes = sizes.prefill_shapes
+    columns = shapes.buckets.max_length or 0
     context = min(max(PREFILL_CONTEXT, columns), sizes.slots * columns)
-    return min(sizes.chunk_size, sizes.slots * planner.widest), columns, context
+    return min(sizes.chunk_size, sizes.slots * shapes.widest), columns, context
 
 
 def _is_fused(backend: ModelBackend) -> bool:

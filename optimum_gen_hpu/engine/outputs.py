@@ -16,7 +16,7 @@ class Logprob(NamedTuple):
 
 @dataclass
 class Completion:
-    """One of a request's `n` samples. A time is None if the sample ended before it was known."""
+    """One of a request's `n` sequences. A time is None if the sequence ended before it was known."""
 
     index: int
     text: str
@@ -36,7 +36,7 @@ class Completion:
 
 @dataclass
 class RequestOutput:
-    """A finished request. The first sample's fields, such as `text`, can be read from it directly."""
+    """A finished request. The first sequence's fields, such as `text`, can be read from it directly."""
 
     request_id: str
     prompt_token_ids: list[int]
@@ -51,7 +51,7 @@ class RequestOutput:
 
 @dataclass
 class Delta:
-    """What one sample gained. Its deltas add up to its `Completion`."""
+    """What one sequence gained. Its deltas add up to its `Completion`."""
 
     request_id: str
     index: int
@@ -60,7 +60,7 @@ class Delta:
     logprobs: list[Logprob] | None
     finish_reason: str | None = None
     output: RequestOutput | None = None  # on the last delta of the whole request
-    prompt_logprobs: list[Logprob | None] | None = None  # on the first delta of the first sample
+    prompt_logprobs: list[Logprob | None] | None = None  # on the first delta of the first sequence
 
 
 @dataclass

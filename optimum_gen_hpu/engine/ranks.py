@@ -10,21 +10,19 @@ import threading
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from torch import Tensor
 from transformers import PreTrainedModel
 
 from optimum_gen_hpu.cache.blocks import BlockCopy, BlockMoves
 from optimum_gen_hpu.errors import Notices
-from optimum_gen_hpu.execution.plans import CacheSize, Prefill, Step
-from optimum_gen_hpu.execution.results import PendingCheck
+from optimum_gen_hpu.execution.plans import CacheSize, Chunk, Prefill, Shape, Step, StepRow
+from optimum_gen_hpu.execution.results import PendingPrefill
 from optimum_gen_hpu.execution.runner import Launch, ModelRunner
 from optimum_gen_hpu.execution.self_check import without_failed_graphs
-from optimum_gen_hpu.models.backends.base import ModelBackend, ModelOptions
+from optimum_gen_hpu.models.backends.base import ModelOptions
 from optimum_gen_hpu.models.lora.bank import Factors, LoraRows
-from optimum_gen_hpu.models.media import Media
-from optimum_gen_hpu.runtime import PassCounters
 from optimum_gen_hpu.runtime.device import Runtime
-from optimum_gen_hpu.runtime.ranks import RankLost, Ranks
+from optimum_gen_hpu.runtime.graphs import CapturePolicy
+from optimum_gen_hpu.runtime.ranks import Ranks
 from optimum_gen_hpu.sampling.rows import Variant
 
 from .checked_model import verified_backend
@@ -36,9 +34,14 @@ class Setup(NamedTuple):
 
     captures: bool
     sample_in_graph: bool
-    model_options: ModelOptions
+    model_options: Mapping[str, bool]
     kv_cache_dtype: str
     lora_capacity: int | None
+
+    @classmethod
+    def of(cls, launch: Launch, kv_cache_dtype: str, lora_capacity: int | None) -> "Setup":
+        options = dataclasses.asdict(launch.model_options)
+        return cls(launch.captures, launch.sample_in_graph, options, kv_cache_dtype, lora_capacity)
 
 
 class PoolSize(NamedTuple):
@@ -53,49 +56,56 @@ class LoraPlace(NamedTuple):
     bank_lines: int
 
 
-class Pass(NamedTuple):
-    plan: Prefill | Step | BlockCopy | BlockMoves
-    loras: tuple[Sequence[Sequence[int]], int] | None = None  # each row's lines, and how many are read
-    media: Sequence[Media | None] = ()
+Message = Setup | PoolSize | LoraPlace | Prefill | Step | BlockCopy | BlockMoves
 
 
-class SharedRunner(ModelRunner):
-    one_rank_samples = True
+def send(ranks: Ranks, message: Message) -> None:
+    ranks.send([type(message).__name__, message])
 
 
-class LeadingRunner(SharedRunner):
-    """Sends each pass before it launches its own part."""
+def receive(ranks: Ranks) -> Message | None:
+    """None once rank 0 has closed its engine. Tuples travel as lists, so they are made again here."""
+    received = ranks.receive()
+    if received is None:
+        return None
+    kind, fields = received
+    message = next(each for each in Message.__args__ if each.__name__ == kind)(*fields)
+    if isinstance(message, PoolSize):
+        return message._replace(size=CacheSize(*message.size))
+    if isinstance(message, LoraPlace):
+        return message._replace(weights={path: Factors(*pair) for path, pair in message.weights.items()})
+    if isinstance(message, Prefill):
+        message = message._replace(chunks=[Chunk(*chunk) for chunk in message.chunks])
+    elif isinstance(message, Step):
+        message = message._replace(rows=[StepRow(*row) for row in message.rows])
+    else:
+        return message
+    return message._replace(shape=Shape(*message.shape), loras=message.loras and LoraRows(*message.loras))
 
-    def __init__(self, runtime: Runtime, backend: ModelBackend, size: CacheSize, ranks: Ranks) -> None:
-        super().__init__(runtime, backend, size)
+
+class LeadingRunner:
+    """Rank 0's runner. It sends each plan for the model before it launches its own part."""
+
+    def __init__(self, runner: ModelRunner, ranks: Ranks) -> None:
+        self._runner = runner
         self._ranks = ranks
+        self.insert = runner.insert
+        self.sample = runner.sample
 
     def copy_blocks(self, copy: BlockCopy | BlockMoves, launch: Launch) -> None:
         with self._ranks.in_step():
-            self._ranks.send(Pass(copy))
-            super().copy_blocks(copy, launch)
+            send(self._ranks, copy)
+            self._runner.copy_blocks(copy, launch)
 
-    def prefill(
-        self,
-        plan: Prefill,
-        launch: Launch,
-        targets: Sequence[int],
-        rows: int,
-        embeds: Tensor | None = None,
-        media: Sequence[Media | None] = (),
-    ) -> PendingCheck:
+    def prefill(self, plan: Prefill, launch: Launch) -> PendingPrefill:
         with self._ranks.in_step():
-            self._ranks.send(Pass(plan, _lora_lines(launch), media))
-            return super().prefill(plan, launch, targets, rows, embeds, media)
+            send(self._ranks, plan)
+            return self._runner.prefill(plan, launch)
 
     def step(self, plan: Step, launch: Launch) -> None:
         with self._ranks.in_step():
-            self._ranks.send(Pass(plan, _lora_lines(launch)))
-            super().step(plan, launch)
-
-
-def _lora_lines(launch: Launch) -> tuple[Sequence[Sequence[int]], int] | None:
-    return None if launch.lora is None else (launch.lora.rows, launch.lora.read_size)
+            send(self._ranks, plan)
+            self._runner.step(plan, launch)
 
 
 class Follower:
@@ -105,23 +115,23 @@ class Follower:
         self._runtime = runtime
         self._ranks = ranks
         with ranks.in_step(), runtime.launch():
-            setup = ranks.receive()
+            setup = receive(ranks)
             assert isinstance(setup, Setup)
             launch = Launch(
-                {"bypass_hpu_graphs": not setup.captures},
-                PassCounters(),
-                setup.model_options,
-                setup.sample_in_graph,
+                CapturePolicy(setup.captures),
+                model_options=ModelOptions(**setup.model_options),
+                sample_in_graph=setup.sample_in_graph,
             )
             backend = verified_backend(model, launch, setup.kv_cache_dtype, Notices())
             self._loras = Loras(runtime, setup.lora_capacity)
             self._loras.attach(backend)
             ranks.least(runtime.free_memory())
-            pool = ranks.receive()
+            pool = receive(ranks)
             assert isinstance(pool, PoolSize)
-            self._decoder = SharedRunner(runtime, backend, pool.size)
-            self._decoder.state.allocate(Variant(drafts=pool.drafts))
-            self._decoder.graphs.byte_limit = pool.graph_bytes
+            self._runner = ModelRunner(runtime, backend, pool.size, one_rank_samples=True)
+            self._runner.state.allocate(Variant(drafts=pool.drafts))
+            self._runner.graphs.byte_limit = pool.graph_bytes
+            self._runner.lora_bank = self._loras.bank
         self._launch = without_failed_graphs(launch, backend)
         self._is_dismissed = False
 
@@ -130,46 +140,33 @@ class Follower:
         if self._is_dismissed:
             return
         # Waiting in a queue, unlike waiting in gloo, lets signal handlers run.
-        inbox: queue.SimpleQueue[object] = queue.SimpleQueue()
+        inbox: queue.SimpleQueue[Message | Exception | None] = queue.SimpleQueue()
         threading.Thread(target=self._listen, args=(inbox,), name="plans", daemon=True).start()
         with self._ranks.in_step():
             while (message := inbox.get()) is not None:
-                if isinstance(message, RankLost):
+                if isinstance(message, Exception):
                     raise message
-                if isinstance(message, LoraPlace):
-                    self._place(message)
-                else:
-                    assert isinstance(message, Pass)
-                    self._run(message)
+                self._run(message)
             self._runtime.synchronize()
         self._is_dismissed = True
 
-    def _listen(self, inbox: queue.SimpleQueue[object]) -> None:
+    def _listen(self, inbox: queue.SimpleQueue[Message | Exception | None]) -> None:
         try:
-            while (message := self._ranks.receive()) is not None:
+            while (message := receive(self._ranks)) is not None:
                 inbox.put(message)
             inbox.put(None)
-        except RankLost as error:
+        except Exception as error:  # above all `RankLost`; the main thread must not wait for ever
             inbox.put(error)
 
-    def _run(self, message: Pass) -> None:
-        plan = message.plan
-        launch = self._launch
-        if message.loras is not None:
-            assert self._loras.bank is not None
-            launch = dataclasses.replace(launch, lora=LoraRows(self._loras.bank, *message.loras))
-        if isinstance(plan, Step):
-            self._decoder.step(plan, launch)
-        elif isinstance(plan, Prefill):
-            launch = dataclasses.replace(launch, wrapper_kwargs={"bypass_hpu_graphs": True})
-            self._decoder.prefill(plan, launch, (), plan.shape.rows, media=message.media)
+    def _run(self, message: Message) -> None:
+        if isinstance(message, Step):
+            self._runner.step(message, self._launch)
+        elif isinstance(message, Prefill):
+            self._runner.prefill(message, self._launch.uncaptured())
+        elif isinstance(message, BlockCopy | BlockMoves):
+            self._runner.copy_blocks(message, self._launch)
         else:
-            self._decoder.copy_blocks(plan, launch)
-
-    def _place(self, message: LoraPlace) -> None:
-        before = self._loras.bank
-        self._loras.place_at(Lora(message.weights), message.lines, message.bank_lines)
-        if self._loras.bank is not before:
-            self._runtime.synchronize()
-            with self._runtime.launch():
-                self._decoder.drop_lora_graphs()
+            assert isinstance(message, LoraPlace)
+            self._loras.place_at(Lora(message.weights), message.lines, message.bank_lines)
+            if self._loras.bank is not self._runner.lora_bank:
+                self._runner.replace_lora_bank(self._loras.bank)

@@ -1,24 +1,38 @@
 """Makes a checked request of a prompt and its settings, for one model on one pool."""
 
 import threading
+import time
 from collections.abc import Mapping, Sequence
-from typing import Any
+from dataclasses import dataclass
 
 from transformers import PreTrainedTokenizerBase
 
 from optimum_gen_hpu import checks
 from optimum_gen_hpu.models.backends.base import ModelBackend
+from optimum_gen_hpu.models.media import Media
 from optimum_gen_hpu.params import SamplingParams
+from optimum_gen_hpu.sampling.rows import Row
 from optimum_gen_hpu.text.grammars.compiler import Grammar, GrammarCompiler
 from optimum_gen_hpu.text.grammars.source import GrammarSource
-from optimum_gen_hpu.text.prompts import PromptEncoder
-from optimum_gen_hpu.text.reader import TextReader
+from optimum_gen_hpu.text.prompts import Prompt, PromptEncoder
 
 from .controls import ParamsReader
 from .keys import KeyNumbers
-from .lora import Loras
+from .lora import Lora, Loras
 from .media import MediaReader, split_processed
-from .open_request import Request, Sample
+
+
+@dataclass(frozen=True, eq=False)
+class Request:
+    id: str
+    prompt: list[int]
+    params: SamplingParams
+    rows: Sequence[Row]  # one for each of its `n` sequences
+    arrived: float
+    media: Media | None = None
+    keys: list[int] | None = None  # what the prefix cache knows the prompt by, if not by its ids
+    lora: Lora | None = None
+    grammar: Grammar | None = None
 
 
 class Grammars:
@@ -56,31 +70,31 @@ class RequestMaker:
         self._loras = loras
         self._salts = KeyNumbers()
         self._encoder = PromptEncoder(tokenizer, vocab_size)
-        self._text_reader = TextReader(tokenizer)
         eos = _ids_within(backend.model.generation_config.eos_token_id, vocab_size)
         tokenizer_eos = _ids_within(getattr(tokenizer, "eos_token_id", None), vocab_size)
         self._reader = ParamsReader(
             self._encoder, eos or tokenizer_eos, tokenizer_eos, vocab_size, max_model_len, max_sequence_len
         )
 
-    def make(self, request_id: str, prompt: Any, params: SamplingParams, grammar: Grammar | None) -> Request:
+    def make(
+        self, request_id: str, prompt: Prompt, params: SamplingParams, grammar: Grammar | None
+    ) -> Request:
         """Raises ValueError for what does not fit the model or the engine."""
         if params.stop and not self._has_tokenizer:
             raise ValueError("`stop` needs an engine with a tokenizer.")
         prompt, media_inputs = split_processed(prompt)
-        request = Request(request_id, self._encoder.encode(prompt), params, grammar=grammar)
-        rows = self._reader.rows(request.prompt, params)
+        ids = self._encoder.encode(prompt)
+        arrived = time.perf_counter()
+        rows = self._reader.rows(ids, params)
         if grammar is not None and not rows[0].stop_ids:
             raise ValueError("`structured_outputs` needs an EOS id or `stop_token_ids` to end its text with.")
-        if media_inputs:
-            request.media, request.keys = self._media.read(request.prompt, media_inputs)
-        if params.adapter is not None:
-            request.lora = self._loras.usable(params.adapter)
-            request.keys = request.lora.keys(request.keys or request.prompt)
+        media, keys = self._media.read(ids, media_inputs) if media_inputs else (None, None)
+        lora = None if params.adapter is None else self._loras.usable(params.adapter)
+        if lora is not None:
+            keys = lora.keys(keys or ids)
         if params.cache_salt is not None:
-            request.keys = self._salts.salted(request.keys or request.prompt, params.cache_salt)
-        request.samples = [Sample(request, index, row, self._text_reader) for index, row in enumerate(rows)]
-        return request
+            keys = self._salts.salted(keys or ids, params.cache_salt)
+        return Request(request_id, ids, params, rows, arrived, media, keys, lora, grammar)
 
 
 def _ids_within(ids: int | Sequence[int] | None, vocab_size: int) -> list[int]:

@@ -1,76 +1,80 @@
 """One sequence's progress, as the scheduler sees it. No tensors and no text."""
 
+from __future__ import annotations
+
 import functools
-from collections.abc import Hashable, Sequence
+from collections import abc
+from typing import TYPE_CHECKING
 
 from optimum_gen_hpu.cache.blocks import Block
+from optimum_gen_hpu.execution.planner import SequenceState
+
+if TYPE_CHECKING:  # these need torch, and the scheduler does not
+    from optimum_gen_hpu.models.media import Media
+    from optimum_gen_hpu.sampling.rows import Row
+    from optimum_gen_hpu.text.grammars.matcher import Matcher
 
 
-class Task:
+class Sequence(SequenceState):
     def __init__(
         self,
-        prompt: Sequence[int],
-        max_tokens: int,
-        keys: Sequence[int] | None = None,
-        spans: Sequence[tuple[int, int]] = (),
+        row: Row,
+        media: Media | None = None,
+        matcher: Matcher | None = None,
+        runs_ahead: bool = True,
+        *,
+        request_id: str = "",
+        keys: abc.Sequence[int] | None = None,
+        lora: abc.Hashable = None,
     ) -> None:
-        self.prompt = prompt
-        self.max_tokens = max_tokens
+        super().__init__(row, media, matcher, runs_ahead)
+        self.request_id = request_id
+        self.lora = lora
         self._prompt_keys = keys
-        self.spans = spans  # runs of positions that see each other, and so must share a chunk
-        self.group: Hashable = None  # the tasks that share one turn
-        self.seniority = 0  # its place in the order in which tasks were first offered a slot
+        self.group: abc.Hashable = None  # the sequences that share one turn
+        self.seniority = 0  # its place in the order in which sequences were first offered a slot
+        self.started: float | None = None  # when its first chunk was launched
         self.cached = 0  # prompt tokens that were reused when it first started
         self.preemptions = 0
-        self.ended = False
-        self.unscored = len(prompt)  # the first token of the prompt whose log-probability is still wanted
+        self.unscored = len(self.prompt)  # the first token of the prompt whose log-probability is wanted
 
-        # While it waits: another task that is computing a prefix of its tokens, and that prefix's length.
-        self.awaits: tuple[Task, int] | None = None
+        # While it waits: another sequence that is computing a prefix of its tokens, and that prefix's length.
+        self.awaits: tuple[Sequence, int] | None = None
 
         # While it runs. After a preemption, its prefill covers the new tokens too.
-        self.slot: int | None = None
         self.blocks: list[Block] = []
-        self.block_ids: list[int] = []
         self.prefill_key = b""  # the tokens to prefill, until they are verified
         self.prefill_end = 0
         self.prefilled = 0  # launched or reused
-        self.awaited = 0  # leading tokens that a waiting task will reuse
+        self.awaited = 0  # leading tokens that a waiting sequence will reuse
         self.verified = 0  # leading tokens whose keys and values are known to be stored and finite
         self.tainted = False  # the rest may hold NaN
         self.is_leaving = False  # it gives up its slot once its results are back
         self.chunks_in_flight = 0
-        self.draws_in_flight = 0  # each gives at least one token, unless the sequence has finished
-
-    @functools.cached_property
-    def tokens(self) -> list[int]:
-        """Those to feed, then the new ones that the host has read. Until its turn, a task holds no copy."""
-        # Only a new token needs the last one fed.
-        return list(self.prompt if self.max_tokens else self.prompt[:-1] or self.prompt)
 
     @functools.cached_property
     def keys(self) -> list[int]:
         """What the prefix cache knows the tokens by. An image's placeholders have a number of their own."""
         return self.tokens if self._prompt_keys is None else list(self._prompt_keys[: len(self.tokens)])
 
-    def extend(self, tokens: Sequence[int]) -> None:
+    def extend(self, tokens: abc.Sequence[int]) -> None:
         if self.keys is not self.tokens:
             self.keys.extend(tokens)
-        self.tokens.extend(tokens)
+        super().extend(tokens)
+
+    def set_blocks(self, blocks: list[Block]) -> None:
+        """Also whenever the pool may have moved them."""
+        self.blocks = blocks
+        self.block_ids = [block.id for block in blocks]
 
     @property
-    def generated(self) -> int:
-        return max(len(self.tokens) - len(self.prompt), 0)
+    def is_running(self) -> bool:
+        return self.slot >= 0
 
     @property
     def reusable(self) -> int:
         """The most tokens that a cached prefix may supply. Those whose logits are needed are computed."""
         return (self.unscored if self.unscored < len(self.prompt) else len(self.tokens)) - 1
-
-    @property
-    def positions(self) -> int:
-        """The most that it can fill. The last new token is never fed."""
-        return len(self.prompt) + self.max_tokens - 1
 
     @property
     def is_prefilling(self) -> bool:

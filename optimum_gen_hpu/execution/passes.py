@@ -26,44 +26,9 @@ from optimum_gen_hpu.sampling.state import State
 from .buckets import round_up
 from .plans import CacheSize, Chunk, Prefill, Shape, Step, blocks_read
 
-
-def newest_tokens(state: State, slots: Tensor, width: int, drafts: int) -> tuple[Tensor, NewTokens]:
-    """Each row's newest token, and the first of its `drafts`."""
-    progress = state.progress(slots)
-    # An idle row may lie beyond this pass's columns, so it feeds token 0 at position 0.
-    tokens = progress.token * progress.active
-    positions = progress.position * progress.active
-    real = progress.active > 0
-    if width > 1:
-        ahead = torch.arange(width, device=slots.device)
-        tokens = torch.cat([tokens, state.drafts(slots, drafts)[:, : width - 1] * progress.active], 1)
-        # A draft past the row's last token could never be accepted, and has no room in the cache.
-        real = real & (ahead < progress.end_length - progress.length)
-        positions = positions + ahead * real.long()
-    return tokens, NewTokens(positions, real)
-
-
-def from_first_rank(tokens: Tensor, new: NewTokens) -> tuple[Tensor, NewTokens]:
-    """Only rank 0 has active rows, and an idle row feeds zeros, so the sum is rank 0's on every rank."""
-    summed = all_reduce(torch.stack([tokens.float(), new.positions.float(), new.real.float()])).long()
-    return summed[0], NewTokens(summed[1], summed[2] > 0)
-
-
-def tokens_before_draft(
-    state: State, slots: Tensor, width: int, drafts: int, draft: Tensor
-) -> tuple[Tensor, NewTokens]:
-    """For a draft model: the one or two tokens that precede the draft of this [1] index."""
-    progress = state.progress(slots)
-    chain = torch.cat(
-        [state.previous_token(slots, progress.length), progress.token, state.drafts(slots, drafts)], 1
-    )
-    ahead = draft + torch.arange(1 - width, 1, device=slots.device)  # from the newest token
-    real = (progress.active > 0) & (ahead < progress.end_length - progress.length)
-    tokens = chain.index_select(1, ahead + 1)
-    return tokens * real.long(), NewTokens((progress.position + ahead) * real.long(), real)
-
-
 _HEADER = 4  # numbers before the tokens, in a line of a packed prefill
+# Logits exist for so many positions at once. Computing them takes about as long as reading the head does.
+SCORED_AT_ONCE = 128
 
 
 class PrefillKind(NamedTuple):
@@ -74,7 +39,7 @@ class PrefillKind(NamedTuple):
     wants_logits: bool
     rehearsal: bool
     is_paced: bool
-    extras: tuple[str, ...] = ()  # the names of further inputs: "inputs_embeds", or those of `pack_media`
+    extras: tuple[str, ...] = ()  # the names of the plan's `inputs`
 
 
 class Passes:
@@ -104,12 +69,12 @@ class Passes:
         if backend.language_model is not None:
             self._shifts = torch.zeros(size.slots + 1, dtype=torch.long, device=device)
 
-    def pack_prefill(self, plan: Prefill, shifts: Sequence[int] = ()) -> np.ndarray:
+    def pack_prefill(self, plan: Prefill) -> np.ndarray:
         """A line per row: its start, token count, slot and shift, then the tokens and the blocks."""
         width = plan.shape.width
         packed = np.zeros((plan.shape.rows, _HEADER + width + self._table_width(plan.shape)), np.int64)
         packed[:, 2] = self._state.spare_slot
-        packed[: len(shifts), 3] = shifts
+        packed[: len(plan.shifts), 3] = plan.shifts
         for line, chunk in zip(packed, plan.chunks, strict=False):
             line[:3] = chunk.start, len(chunk.tokens), chunk.slot
             line[_HEADER : _HEADER + len(chunk.tokens)] = chunk.tokens
@@ -195,13 +160,13 @@ class Passes:
             new = NewTokens(tree.positions, real)
             access = BeamAccess(self.cache, tree, real, slots[:, None], shape.length)
         elif draft is not None:
-            tokens, new = tokens_before_draft(self._state, slots, shape.width, shape.drafts, draft)
+            tokens, new = _tokens_before_draft(self._state, slots, shape.width, shape.drafts, draft)
             tokens = tokens.clamp(max=self._backend.text_config.vocab_size - 1)
             access = self._step_access(shape, new, slots, packed)
         else:
-            tokens, new = newest_tokens(self._state, slots, shape.width, shape.drafts)
+            tokens, new = _newest_tokens(self._state, slots, shape.width, shape.drafts)
             if self._one_rank_samples:
-                tokens, new = from_first_rank(tokens, new)
+                tokens, new = _from_first_rank(tokens, new)
             access = self._step_access(shape, new, slots, packed)
         batch = Batch(tokens, new.positions, shape.length or shape.width, tree=tree)
         batch.rotary_tables = self._rotary_tables
@@ -274,25 +239,57 @@ def _fill_table(line: np.ndarray, blocks: Sequence[int]) -> None:
     line[: len(blocks)] = blocks[: len(line)]
 
 
-# Logits exist for so many positions at once. Computing them takes about as long as reading the head does.
-SCORED_AT_ONCE = 128
-
-
 def score_chunks(runtime: Runtime, tap: HeadTap, chunks: Sequence[Chunk]) -> Iterator[Readback]:
-    """For each tile, what `top_logprobs` gives. The chunks' targets follow one another in the tiles."""
+    """For each tile, what `top_logprobs` gives. The chunks' scored tokens follow one another in the tiles."""
     if tap.states is None:
         raise ValueError("`prompt_logprobs` is not supported for this model, which never calls its LM head.")
     width = tap.states.shape[1]
     places = [
         row * width + chunk.first_scored - chunk.start + offset
         for row, chunk in enumerate(chunks)
-        for offset in range(len(chunk.targets))
+        for offset in range(len(chunk.scored))
     ]
     packed = np.zeros((round_up(len(places) or 1, SCORED_AT_ONCE), 2), np.int64)
     packed[: len(places), 0] = places
-    packed[: len(places), 1] = [token for chunk in chunks for token in chunk.targets]
+    packed[: len(places), 1] = [token for chunk in chunks for token in chunk.scored]
     for tile in packed.reshape(-1, SCORED_AT_ONCE, 2):
         runtime.flush()
-        index, targets = (runtime.start_upload(column.copy()) for column in tile.T)
+        index, tokens = (runtime.start_upload(column.copy()) for column in tile.T)
         logits = tap.run(tap.states.flatten(0, 1).index_select(0, index)[None])
-        yield runtime.start_read(top_logprobs(logits[0].float(), targets))
+        yield runtime.start_read(top_logprobs(logits[0].float(), tokens))
+
+
+def _newest_tokens(state: State, slots: Tensor, width: int, drafts: int) -> tuple[Tensor, NewTokens]:
+    """The [B, Q] tokens that a step feeds, which only the device knows: the newest, and then drafts."""
+    progress = state.progress(slots)
+    # An idle row may lie beyond this pass's columns, so it feeds token 0 at position 0.
+    tokens = progress.token * progress.active
+    positions = progress.position * progress.active
+    real = progress.active > 0
+    if width > 1:
+        ahead = torch.arange(width, device=slots.device)
+        tokens = torch.cat([tokens, state.drafts(slots, drafts)[:, : width - 1] * progress.active], 1)
+        # A draft past the row's last token could never be accepted, and has no room in the cache.
+        real = real & (ahead < progress.end_length - progress.length)
+        positions = positions + ahead * real.long()
+    return tokens, NewTokens(positions, real)
+
+
+def _from_first_rank(tokens: Tensor, new: NewTokens) -> tuple[Tensor, NewTokens]:
+    """Only rank 0 has active rows, and an idle row feeds zeros, so the sum is rank 0's on every rank."""
+    summed = all_reduce(torch.stack([tokens.float(), new.positions.float(), new.real.float()])).long()
+    return summed[0], NewTokens(summed[1], summed[2] > 0)
+
+
+def _tokens_before_draft(
+    state: State, slots: Tensor, width: int, drafts: int, draft: Tensor
+) -> tuple[Tensor, NewTokens]:
+    """For a draft model: the one or two tokens that precede the draft of this [1] index."""
+    progress = state.progress(slots)
+    chain = torch.cat(
+        [state.previous_token(slots, progress.length), progress.token, state.drafts(slots, drafts)], 1
+    )
+    ahead = draft + torch.arange(1 - width, 1, device=slots.device)  # from the newest token
+    real = (progress.active > 0) & (ahead < progress.end_length - progress.length)
+    tokens = chain.index_select(1, ahead + 1)
+    return tokens * real.long(), NewTokens((progress.position + ahead) * real.long(), real)

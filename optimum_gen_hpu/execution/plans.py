@@ -1,7 +1,18 @@
-"""What the host asks of a forward pass, in plain values: a plan can be sent, or priced without being run."""
+"""What the host asks of the device. A plan holds all that its pass needs, in plain values.
 
-from collections.abc import Sequence
-from typing import NamedTuple
+So it can be sent to other ranks, or priced without being run.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:  # these need torch, and planning does not
+    from torch import Tensor
+
+    from optimum_gen_hpu.models.lora.bank import LoraRows
+    from optimum_gen_hpu.sampling.rows import Variant
 
 
 class Shape(NamedTuple):
@@ -24,25 +35,39 @@ class Chunk(NamedTuple):
     tokens: Sequence[int]
     start: int = 0
     is_last: bool = True  # a new token is drawn after it
-    first_scored: int = 0  # the position whose logits score the first of `targets`
-    targets: Sequence[int] = ()
+    first_scored: int = 0  # the position whose logits score the first of `scored`
+    scored: Sequence[int] = ()  # the tokens whose log-probabilities are wanted
 
-    def scoring(self, prompt: Sequence[int], first: int) -> "Chunk":
+    @property
+    def end(self) -> int:
+        return self.start + len(self.tokens)
+
+    def scoring(self, prompt: Sequence[int], first: int) -> Chunk:
         """The same chunk, which also scores the tokens of the prompt that it predicts, from `first` on."""
         position = max(self.start, first - 1)
-        end = self.start + len(self.tokens)
-        return self._replace(first_scored=position, targets=prompt[position + 1 : end + 1])
+        return self._replace(first_scored=position, scored=prompt[position + 1 : self.end + 1])
 
 
 class Prefill(NamedTuple):
+    """One without chunks changes nothing, and only compiles its recipes."""
+
     chunks: Sequence[Chunk]
     shape: Shape
     is_last: bool  # every chunk ends its prompt, so the LM head runs
+    # Of a static batch, which is sampled as a whole: each chunk's logits go to the row of its slot.
+    batch_rows: int = 0
+    loras: LoraRows | None = None
+    inputs: Mapping[str, Tensor] = {}  # on the host: `inputs_embeds`, and what `pack_media` makes
+    shifts: Sequence[int] = ()  # by chunk: how far images have moved the rotary positions of later text
     rehearses_scoring: bool = False  # for a plan without chunks
 
     @property
+    def sampled_rows(self) -> int:
+        return self.batch_rows or self.shape.rows
+
+    @property
     def scores(self) -> bool:
-        return self.rehearses_scoring or any(chunk.targets for chunk in self.chunks)
+        return self.rehearses_scoring or any(chunk.scored for chunk in self.chunks)
 
 
 class StepRow(NamedTuple):
@@ -58,6 +83,33 @@ class Step(NamedTuple):
     rows: Sequence[StepRow]
     shape: Shape
     draft: int | None = None  # for a draft model: the one that it is to choose next, counted from 0
+    loras: LoraRows | None = None
+
+
+class Draw(NamedTuple):
+    """One row of the logits to sample from."""
+
+    slot: int
+    generated: int  # the fewest new tokens that the sequence has by now
+
+
+class Kept(NamedTuple):
+    """Which of "scores" and "logits" a call returns, for each step."""
+
+    names: tuple[str, ...] = ()
+    on_host: bool = False  # they then travel with the tokens
+
+
+class Sampling(NamedTuple):
+    """A plan for the sampler. It follows the forward pass that filled the same `rows` and `width`."""
+
+    draws: Sequence[Draw]
+    rows: int
+    width: int
+    variant: Variant
+    longest: int  # the most columns of a history that it may touch
+    logprobs: bool = False
+    kept: Kept = Kept()
 
 
 class CacheSize(NamedTuple):
@@ -72,7 +124,7 @@ class CacheSize(NamedTuple):
         own = self.blocks * self.block_size or self.slots * self.capacity
         return own + self.slots * self.source_length
 
-    def holds(self, needed: "CacheSize") -> bool:
+    def holds(self, needed: CacheSize) -> bool:
         alike = (self.block_size, self.source_length) == (needed.block_size, needed.source_length)
         return alike and all(have >= need for have, need in zip(self, needed, strict=True))
 

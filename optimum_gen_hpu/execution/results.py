@@ -14,6 +14,8 @@ from optimum_gen_hpu.runtime import PassCounters
 from optimum_gen_hpu.runtime.device import Readback, Runtime
 from optimum_gen_hpu.sampling.finish import Finish
 
+from .plans import Kept
+
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
 
@@ -28,12 +30,6 @@ class Token(NamedTuple):
     was_drafted: bool = False  # the proposer had guessed it
 
 
-class Sampled(NamedTuple):
-    tokens: list[list[Token]]  # by row: none for an idle row, several where drafts were accepted
-    kept: dict[str, Tensor]  # as `Kept` names them
-    stage_seconds: dict[str, float]  # empty unless the hooks asked for them
-
-
 class Candidates(NamedTuple):
     """One step of beam search, for B prompts with M candidates each."""
 
@@ -43,19 +39,26 @@ class Candidates(NamedTuple):
     stopped: np.ndarray  # [B, M] by an EOS or a stop string
     running: np.ndarray  # [B, beams] the candidates that are the next step's beams
     invalid: np.ndarray  # [B]
-    kept: dict[str, Tensor]
+
+
+class Sampled(NamedTuple):
+    # By row: none for an idle row, several where drafts were accepted. In beam search, the best candidate.
+    tokens: list[list[Token]]
+    kept: dict[str, Tensor]  # as `Kept` names them
+    stage_seconds: dict[str, float]  # empty unless the hooks asked for them
+    candidates: Candidates | None = None
 
 
 class Scored(NamedTuple):
-    """Of a chunk's N targets."""
+    """Of a chunk's N scored tokens."""
 
-    logprobs: np.ndarray  # [N, 1 + top]: the target's, then those of the best tokens
+    logprobs: np.ndarray  # [N, 1 + top]: the token's own, then those of the best tokens
     top_ids: np.ndarray  # [N, top]
 
 
 class Prefilled(NamedTuple):
     finite: list[bool]  # by row: whether all that it stored is
-    scores: list[Scored]  # by chunk, or empty if none has targets
+    scores: list[Scored]  # by chunk, or empty if none is scored
 
 
 class Pending(Protocol[T_co]):
@@ -65,61 +68,41 @@ class Pending(Protocol[T_co]):
 
 
 @dataclass
-class PendingCheck:
+class PendingPrefill:
     readback: Readback
     tiles: Sequence[Readback] = ()  # of the scores
-    targets: Sequence[int] = ()  # how many each chunk has
+    counts: Sequence[int] = ()  # of each chunk's scored tokens
 
     def wait(self) -> Prefilled:
         finite = self.readback.wait()[0].tolist()
         if not self.tiles:
             return Prefilled(finite, [])
         logprobs, ids = map(np.concatenate, zip(*(tile.wait() for tile in self.tiles), strict=True))
-        spans = itertools.pairwise(itertools.accumulate(self.targets, initial=0))
+        spans = itertools.pairwise(itertools.accumulate(self.counts, initial=0))
         return Prefilled(finite, [Scored(logprobs[start:end], ids[start:end]) for start, end in spans])
 
 
-class Kept(NamedTuple):
-    """Which of "scores" and "logits" a call returns, for each step."""
+class PendingTokens:
+    """A sampler's outputs on their way to the host."""
 
-    names: tuple[str, ...] = ()
-    on_host: bool = False  # they then travel with the tokens
-
-
-class SamplerOutputs:
-    """A sampler's results on their way to the host, by name."""
-
-    def __init__(self, runtime: Runtime, outputs: Mapping[str, Tensor], kept: Kept) -> None:
-        self._kept = kept
-        self._on_device = {} if kept.on_host else {name: outputs[name].clone() for name in kept.names}
-        self._names = [name for name in outputs if name not in ("scores", "logits")]
-        self._names += kept.names if kept.on_host else ()
+    def __init__(
+        self, runtime: Runtime, outputs: Mapping[str, Tensor], kept: Kept, stage_seconds: dict[str, float]
+    ) -> None:
+        self._stage_seconds = stage_seconds
+        self._kept_on_host = kept.names if kept.on_host else ()
+        self._kept_on_device = {} if kept.on_host else {name: outputs[name].clone() for name in kept.names}
+        self._names = [*(name for name in outputs if name not in ("scores", "logits")), *self._kept_on_host]
         self._readback = runtime.start_read([outputs[name] for name in self._names])
 
-    def wait(self) -> tuple[dict[str, np.ndarray], dict[str, Tensor]]:
-        """The plain results, and the kept ones."""
-        arrays = dict(zip(self._names, self._readback.wait(), strict=True))
-        if self._kept.on_host:
-            return arrays, {name: torch.from_numpy(arrays.pop(name)) for name in self._kept.names}
-        return arrays, self._on_device
-
-
-@dataclass
-class PendingCandidates:
-    outputs: SamplerOutputs
-
-    def wait(self) -> Candidates:
-        arrays, kept = self.outputs.wait()
-        return Candidates(**arrays, kept=kept)
-
-
-@dataclass
-class PendingTokens:
-    outputs: SamplerOutputs
-    stage_seconds: dict[str, float]
-
     def wait(self) -> Sampled:
-        arrays, kept = self.outputs.wait()
+        arrays = dict(zip(self._names, self._readback.wait(), strict=True))
+        kept = self._kept_on_device | {
+            name: torch.from_numpy(arrays.pop(name)) for name in self._kept_on_host
+        }
+        if "record" not in arrays:
+            candidates = Candidates(**arrays)
+            best = [[Token(id_, Finish.RUNNING)] for id_ in candidates.tokens[:, 0].tolist()]
+            return Sampled(best, kept, {}, candidates)
         lists = {name: array.tolist() for name, array in arrays.items()}
         record = lists["record"]
 
@@ -138,7 +121,7 @@ class PendingTokens:
             [token(row, column) for column, (id_, _) in enumerate(line) if id_ >= 0]
             for row, line in enumerate(record)
         ]
-        return Sampled(tokens, kept, self.stage_seconds)
+        return Sampled(tokens, kept, self._stage_seconds)
 
 
 class ResultQueue:

@@ -6,9 +6,10 @@ on the other's variants.
 """
 
 import functools
-from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+import time
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -17,55 +18,51 @@ from torch import Tensor
 from optimum_gen_hpu.cache.blocks import MOVES_AT_ONCE, BlockCopy, BlockMoves
 from optimum_gen_hpu.models.backends.base import ModelBackend, ModelOptions
 from optimum_gen_hpu.models.backends.seq2seq import Seq2SeqBackend
-from optimum_gen_hpu.models.lora.bank import LoraRows
-from optimum_gen_hpu.models.media import Media, pack_media
+from optimum_gen_hpu.models.lora.bank import LoraBank, LoraRows
 from optimum_gen_hpu.models.patches.head import HeadTap
 from optimum_gen_hpu.runtime import PassCounters
 from optimum_gen_hpu.runtime.device import Readback, Runtime
-from optimum_gen_hpu.runtime.graphs import GraphCache
+from optimum_gen_hpu.runtime.graphs import CapturePolicy, GraphCache
 from optimum_gen_hpu.runtime.kernels import without_autocast
 from optimum_gen_hpu.sampling.beams import advance_beams
 from optimum_gen_hpu.sampling.draw import UniformStream, top_logprobs
 from optimum_gen_hpu.sampling.finish import SamplerKind, finish_pass
 from optimum_gen_hpu.sampling.hooks import GRAMMAR, TOTAL, Hooks, StageTimer
-from optimum_gen_hpu.sampling.masks import MaskBuffers, Masks
+from optimum_gen_hpu.sampling.masks import MaskBuffers
 from optimum_gen_hpu.sampling.rows import Row, Variant
 from optimum_gen_hpu.sampling.state import State
 from optimum_gen_hpu.sampling.stop_strings import StopAutomaton
+from optimum_gen_hpu.text.grammars.matcher import MaskedRow, fill_masks
 
 from .passes import Passes, PrefillKind, score_chunks
-from .plans import CacheSize, Prefill, Step
-from .results import Kept, PendingCandidates, PendingCheck, PendingTokens, SamplerOutputs
+from .plans import CacheSize, Prefill, Sampling, Step
+from .results import PendingPrefill, PendingTokens
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
 class Launch:
     """How to run a pass."""
 
-    wrapper_kwargs: dict[str, Any]  # for the graph wrapper
-    counters: PassCounters
+    policy: CapturePolicy
+    counters: PassCounters = field(default_factory=PassCounters)
     model_options: ModelOptions = field(default_factory=ModelOptions)
     sample_in_graph: bool = True
-    lora: LoraRows | None = None  # in the order of the pass's rows
+
+    @property
+    def captures(self) -> bool:
+        return self.policy.captures
+
+    def uncaptured(self) -> "Launch":
+        return replace(self, policy=CapturePolicy(captures=False))
 
 
-class Draw(NamedTuple):
-    """One row of the logits to sample from."""
+class _PassKey(NamedTuple):
+    """All that decides the ops of a forward pass."""
 
-    slot: int
-    generated: int  # the fewest new tokens that the sequence has by now
-
-
-class Sampling(NamedTuple):
-    """A plan for the sampler. It follows the forward pass that filled the same `rows` and `width`."""
-
-    draws: Sequence[Draw]
-    rows: int
-    width: int
-    variant: Variant
-    longest: int  # the most tokens that a history may hold afterwards
-    logprobs: bool = False
-    kept: Kept = Kept()
+    kind: Hashable
+    loras: tuple[LoraBank, int, bool] | None  # the bank, the lines read, and whether the rows share them
 
 
 def cache_bytes(runtime: Runtime, backend: ModelBackend, size: CacheSize) -> int:
@@ -79,24 +76,24 @@ def state_bytes(backend: ModelBackend, slots: int) -> int:
     return (slots + 1) * sum(shape.bytes for shape in backend.state_shapes.values())
 
 
-def _pass_key(key: Hashable, launch: Launch) -> Hashable:
-    return key, launch.lora.kind if launch.lora else None
-
-
 class ModelRunner:
     """One KV cache, with its slots' state and the graphs that use them."""
-
-    one_rank_samples = False  # or else each rank of a sharded model chooses the same tokens
 
     def __init__(
         self,
         runtime: Runtime,
         backend: ModelBackend,
         size: CacheSize,
+        *,
         graph_limit: int | None = None,
         state: State | None = None,
+        one_rank_samples: bool = False,
     ) -> None:
-        """A draft model's is given the `state` of the model that it drafts for."""
+        """A draft model's runner is given the `state` of the model that it drafts for.
+
+        Unless `one_rank_samples`, each rank of a sharded model chooses the same tokens.
+        """
+        self.lora_bank: LoraBank | None = None  # the one that plans' `loras` refer to
         self._graph_limit = graph_limit
         self.draft: ModelRunner | None = None
         self.runtime = runtime
@@ -110,7 +107,7 @@ class ModelRunner:
             )
         with runtime.launch():
             self.state = state or State(runtime, size.slots, size.capacity)
-            self._passes = Passes(backend, size, self.state, runtime.device, self.one_rank_samples)
+            self._passes = Passes(backend, size, self.state, runtime.device, one_rank_samples)
         self.cache = self._passes.cache
         # By block: the leading tokens that `draft` has stored too.
         self.drafted = np.zeros(size.blocks or size.slots, np.int64)
@@ -132,7 +129,9 @@ class ModelRunner:
             with self.runtime.launch():  # destroying a graph would end another thread's capture
                 self.draft = None
             self.drafted[:] = 0
-            self.draft = ModelRunner(self.runtime, backend, self.size, self._graph_limit, self.state)
+            self.draft = ModelRunner(
+                self.runtime, backend, self.size, graph_limit=self._graph_limit, state=self.state
+            )
         return self.draft
 
     @property
@@ -145,15 +144,15 @@ class ModelRunner:
         draft = self.draft
         return len(self.other_graphs) + (len(draft.graphs) + len(draft.other_graphs) if draft else 0)
 
-    def drop_lora_graphs(self) -> None:
-        """They keep their bank alive."""
-        self.graphs.discard(lambda key: key[1] is not None)
-
-    def history_bucket(self, length: int) -> int:
-        return self.state.history_bucket(length)
+    def replace_lora_bank(self, bank: LoraBank | None) -> None:
+        """Drop the graphs that hold the old bank's weights, so that those can be freed."""
+        self.runtime.synchronize()
+        with self.runtime.launch():
+            self.graphs.discard(lambda key: key.loras is not None)
+            self.lora_bank = bank
 
     def insert(
-        self, rows: dict[int, Row], variant: Variant, idle: Sequence[int] = (), padding: int = 0
+        self, rows: Mapping[int, Row], variant: Variant, idle: Sequence[int] = (), padding: int = 0
     ) -> None:
         """`rows` is by slot, and the `idle` slots are emptied. `padding` fills the upload's bucket."""
         slots = [*rows, *idle, *[self.state.spare_slot] * padding]
@@ -182,56 +181,36 @@ class ModelRunner:
         with self.runtime.launch():
             self._run_other(body.__name__, body, [torch.from_numpy(numbers)], launch)
 
-    def encode(self, inputs: Tensor, visible: Tensor, encoded: bool, lora: LoraRows | None = None) -> None:
+    def encode(self, inputs: Tensor, visible: Tensor, encoded: bool, loras: LoraRows | None = None) -> None:
         """Fill the first slots' cross-attention buffers from bucketed host tensors. Never captured."""
         assert isinstance(self.backend, Seq2SeqBackend) and self._passes.source is not None
         with self.runtime.launch():
             fill = functools.partial(self.backend.fill_source, self._passes.source, encoded=encoded)
-            body, extras = lora.attach(fill, len(inputs)) if lora else (fill, [])
+            body, extras = self._with_loras(fill, loras, len(inputs))
             body(*map(self.runtime.upload, [*extras, inputs, visible]))
 
-    def prefill(
-        self,
-        plan: Prefill,
-        launch: Launch,
-        targets: Sequence[int],
-        rows: int,
-        embeds: Tensor | None = None,
-        media: Sequence[Media | None] = (),
-    ) -> PendingCheck:
-        """A last chunk's logits go to its row among `targets`, of the `rows` that will be sampled.
-
-        A plan without chunks changes nothing, and only compiles its recipes. `media` is by chunk.
-        """
-        parts = [
-            (given, chunk.start, len(chunk.tokens)) for given, chunk in zip(media, plan.chunks, strict=False)
-        ]
+    def prefill(self, plan: Prefill, launch: Launch) -> PendingPrefill:
+        """The logits that follow last chunks go to the buffer that the sampler reads."""
+        shape = plan.shape
+        tap = HeadTap() if plan.scores else None
+        if tap is not None:
+            launch = launch.uncaptured()  # a replay would run no Python, and so leave the tap empty
         with self.runtime.launch():
-            extras = pack_media(parts, plan.shape.rows, plan.shape.width, self.backend.windows_read)
-            if embeds is not None:
-                extras["inputs_embeds"] = embeds
-            tap = HeadTap() if plan.scores else None
-            # A replay would run no Python, and so leave the tap empty.
-            wrapper_kwargs = launch.wrapper_kwargs if tap is None else {"bypass_hpu_graphs": True}
-            shape = plan.shape
-            is_paced = bool(wrapper_kwargs.get("bypass_hpu_graphs")) and self.backend.needs_pacing(
+            is_paced = not launch.captures and self.backend.needs_pacing(
                 shape.rows * shape.width, shape.rows * shape.length
             )
             kind = PrefillKind(
-                shape, launch.model_options, plan.is_last, not plan.chunks, is_paced, tuple(extras)
+                shape, launch.model_options, plan.is_last, not plan.chunks, is_paced, tuple(plan.inputs)
             )
-            packed = self._passes.pack_prefill(plan, [given.shift if given else 0 for given in media])
-            inputs = [torch.from_numpy(packed), *extras.values()]
+            inputs = [torch.from_numpy(self._passes.pack_prefill(plan)), *plan.inputs.values()]
             forward = functools.partial(self._passes.prefill, kind, tap)
-            key = kind, *(values.shape for values in extras.values())
-            outputs = self._run_pass(key, forward, inputs, plan.shape.rows, launch, wrapper_kwargs)
-            check = PendingCheck(self.runtime.start_read([outputs["finite"]]))
+            key = kind, *(values.shape for values in plan.inputs.values())
+            outputs = self._run_pass(key, forward, inputs, plan, launch)
+            finite = self.runtime.start_read([outputs["finite"]])
             if plan.is_last:
-                self._place_logits(outputs["logits"], targets or [0], rows)
-            if tap is not None:
-                check.tiles = list(score_chunks(self.runtime, tap, plan.chunks))
-                check.targets = [len(chunk.targets) for chunk in plan.chunks]
-            return check
+                self._place_logits(outputs["logits"], plan)
+            tiles = [] if tap is None else list(score_chunks(self.runtime, tap, plan.chunks))
+            return PendingPrefill(finite, tiles, [len(chunk.scored) for chunk in plan.chunks])
 
     def step(self, plan: Step, launch: Launch) -> None:
         """Feed each active row its newest token and, at a width above 1, its drafts."""
@@ -244,14 +223,13 @@ class ModelRunner:
                 forward = functools.partial(forward, None)
             else:
                 inputs.insert(0, torch.from_numpy(np.array([plan.draft], np.int64)))
-            key = shape, launch.model_options
-            self._run_pass(key, forward, inputs, shape.rows, launch, launch.wrapper_kwargs)
+            self._run_pass((shape, launch.model_options), forward, inputs, plan, launch)
 
     def rehearse(self, step: Step, sampling: Sampling, launch: Launch) -> None:
         """Capture a step that may come later. It draws nothing, and what it stores is stored again."""
-        if launch.wrapper_kwargs.get("bypass_hpu_graphs"):
+        if not launch.captures:
             return
-        if _pass_key((step.shape, launch.model_options), launch) not in self.graphs:
+        if self._pass_key((step.shape, launch.model_options), step.loras) not in self.graphs:
             self.step(step, launch)
         if launch.sample_in_graph and self.sampler_kind(sampling) not in self.other_graphs:
             self.sample(sampling._replace(draws=[]), launch)
@@ -262,13 +240,20 @@ class ModelRunner:
             return self.runtime.start_read([self.state.all_drafts(count).int()])
 
     def sample(
-        self, plan: Sampling, launch: Launch, hooks: Hooks | None = None, masks: Masks | None = None
+        self, plan: Sampling, launch: Launch, hooks: Hooks | None = None, masked: Sequence[MaskedRow] = ()
     ) -> PendingTokens:
-        """It is captured if the forward pass was, unless Python has to run inside it."""
+        """It is captured if the forward pass was, unless Python has to run inside it.
+
+        The matchers of the `masked` rows must have seen every earlier token.
+        """
+        if plan.variant.beams:
+            return self._advance_beams(plan, launch)
         kind = self.sampler_kind(plan)
         timer = StageTimer(self.runtime, launch.counters)
-        if masks and hooks and hooks.timed:
-            timer.seconds |= dict.fromkeys((GRAMMAR, TOTAL), masks.seconds)
+        started = time.perf_counter()
+        masks = fill_masks(masked, plan.rows, plan.width, self.backend.logits_size) if masked else None
+        if masked and hooks and hooks.timed:
+            timer.seconds |= dict.fromkeys((GRAMMAR, TOTAL), time.perf_counter() - started)
         with self.runtime.launch():
             logits = self.logits_buffer(plan.rows * plan.width)
             allowed = self._masks.load(plan.rows * plan.width, masks) if plan.variant.masked else None
@@ -283,10 +268,9 @@ class ModelRunner:
             if plan.logprobs:
                 outputs["logprobs"], outputs["top_ids"] = top_logprobs(logits, tokens[:, 0])
             outputs["logits"] = logits
-            return PendingTokens(SamplerOutputs(self.runtime, outputs, plan.kept), timer.seconds)
+            return PendingTokens(self.runtime, outputs, plan.kept, timer.seconds)
 
-    def advance_beams(self, plan: Sampling, launch: Launch) -> PendingCandidates:
-        """Takes the sampler's place in beam search."""
+    def _advance_beams(self, plan: Sampling, launch: Launch) -> PendingTokens:
         kind = self.sampler_kind(plan)
         candidates = plan.variant.candidates
         with self.runtime.launch():
@@ -294,10 +278,10 @@ class ModelRunner:
             arrays = self.pack_draws(plan, candidates, per_token=candidates)
             body = functools.partial(advance_beams, self.state, kind, logits)
             outputs = self.run_sampler(kind, body, arrays, launch)
-            return PendingCandidates(SamplerOutputs(self.runtime, outputs, plan.kept))
+            return PendingTokens(self.runtime, outputs, plan.kept, {})
 
     def sampler_kind(self, plan: Sampling) -> SamplerKind:
-        history_width = self.history_bucket(plan.longest) if plan.variant.scores_need_history else 0
+        history_width = self.state.history_bucket(plan.longest) if plan.variant.scores_need_history else 0
         return SamplerKind(plan.rows, plan.width, plan.variant, history_width)
 
     def run_sampler(
@@ -318,24 +302,35 @@ class ModelRunner:
 
     def _run_pass(
         self,
-        key: Hashable,
-        body: Callable[..., Any],
+        kind: Hashable,
+        body: Callable[..., T],
         inputs: Sequence[Tensor],
-        rows: int,
+        plan: Prefill | Step,
         launch: Launch,
-        wrapper_kwargs: dict[str, Any],
-    ) -> Any:
-        lora = launch.lora
-        body, extras = lora.attach(body, rows) if lora else (body, [])
-        return self.graphs.run(
-            _pass_key(key, launch), body, [*extras, *inputs], wrapper_kwargs, launch.counters
-        )
+    ) -> T:
+        body, extras = self._with_loras(body, plan.loras, plan.shape.rows)
+        key = self._pass_key(kind, plan.loras)
+        return self.graphs.run(key, body, [*extras, *inputs], launch.policy, launch.counters)
+
+    def _with_loras(
+        self, body: Callable[..., T], loras: LoraRows | None, rows: int
+    ) -> tuple[Callable[..., T], list[Tensor]]:
+        if loras is None:
+            return body, []
+        assert self.lora_bank is not None
+        return self.lora_bank.attach(loras, body, rows)
+
+    def _pass_key(self, kind: Hashable, loras: LoraRows | None) -> _PassKey:
+        if loras is None:
+            return _PassKey(kind, None)
+        assert self.lora_bank is not None
+        return _PassKey(kind, (self.lora_bank, loras.read_size, loras.shared))
 
     def _run_other(
-        self, key: Hashable, body: Callable[..., Any], inputs: Sequence[Tensor], launch: Launch
-    ) -> Any:
+        self, key: Hashable, body: Callable[..., T], inputs: Sequence[Tensor], launch: Launch
+    ) -> T:
         counted = PassCounters()
-        output = self.other_graphs.run(key, body, inputs, launch.wrapper_kwargs, counted)
+        output = self.other_graphs.run(key, body, inputs, launch.policy, counted)
         launch.counters.other_captures += counted.graph_captures
         return output
 
@@ -347,11 +342,12 @@ class ModelRunner:
             self.runtime.flush()
         return self._logits[positions]
 
-    def _place_logits(self, logits: Tensor, targets: Sequence[int], rows: int) -> None:
+    def _place_logits(self, logits: Tensor, plan: Prefill) -> None:
         """Padding rows write the last real row's logits once more."""
-        buffer = self.logits_buffer(rows)
-        sources = np.minimum(np.arange(len(logits)), len(targets) - 1)
-        index = self.runtime.start_upload(np.stack([sources, np.array(targets, np.int64)[sources]]))
+        buffer = self.logits_buffer(plan.sampled_rows)
+        rows = [chunk.slot if plan.batch_rows else row for row, chunk in enumerate(plan.chunks)] or [0]
+        sources = np.minimum(np.arange(len(logits)), len(rows) - 1)
+        index = self.runtime.start_upload(np.stack([sources, np.array(rows, np.int64)[sources]]))
         buffer.index_copy_(0, index[1], logits.index_select(0, index[0]))
 
     def pack_draws(self, plan: Sampling, count: int, per_token: int = 1) -> list[np.ndarray]:

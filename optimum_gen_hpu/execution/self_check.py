@@ -1,12 +1,11 @@
 """Before a model's first answer: do the card's kernels and graphs give what the model's own code does?
 
-A few tokens go through a small decoder, as a request's would. If they come out wrong, or something raises,
+A few tokens go through a small runner, as a request's would. If they come out wrong, or something raises,
 speed-ups are turned off until they come out right.
 """
 
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
 import numpy as np
 import torch
@@ -28,9 +27,9 @@ from optimum_gen_hpu.runtime.tracing import end_region
 from optimum_gen_hpu.sampling.draw import uniforms
 from optimum_gen_hpu.sampling.rows import Row, Variant
 
-from .plans import CacheSize, Chunk, Prefill, Shape, Step, StepRow
-from .results import PendingCheck, PendingTokens
-from .runner import Draw, Launch, ModelRunner, Sampling
+from .plans import CacheSize, Chunk, Draw, Prefill, Sampling, Shape, Step, StepRow
+from .results import PendingPrefill, PendingTokens
+from .runner import Launch, ModelRunner
 from .shapes import unpadded
 
 _PROMPTS = 4, 3  # the lengths of the reference's two sequences before their steps
@@ -51,7 +50,7 @@ _VARIANT = Variant(sample=True, truncate=True)
 def self_check(
     runtime: Runtime, backend: ModelBackend, launch: Launch, is_paged: bool, notices: Notices
 ) -> None:
-    """Adds to `adapter.turned_off`. Raises Refusal if it fails whatever is turned off.
+    """Adds to `backend.turned_off`. Raises Refusal if it fails whatever is turned off.
 
     Each rank of a sharded model must call it. What has passed, or any part of it, is not checked again.
     """
@@ -92,7 +91,7 @@ def self_check(
 
 def without_failed_graphs(launch: Launch, backend: ModelBackend) -> Launch:
     if Speedup.GRAPHS in backend.turned_off:
-        return dataclasses.replace(launch, wrapper_kwargs={"bypass_hpu_graphs": True})
+        return launch.uncaptured()
     if Speedup.SAMPLER_GRAPH in backend.turned_off:
         return dataclasses.replace(launch, sample_in_graph=False)
     return launch
@@ -104,7 +103,6 @@ def _covered(backend: ModelBackend, launch: Launch, is_paged: bool) -> frozenset
 
 def _in_use(backend: ModelBackend, launch: Launch, is_paged: bool) -> Iterator[Speedup]:
     launch = without_failed_graphs(launch, backend)
-    captures = not launch.wrapper_kwargs.get("bypass_hpu_graphs")
     options = launch.model_options
     narrows_softmax = options.attn_softmax_bf16 and not options.use_flash_attention  # in ordinary ops
     is_wanted = {
@@ -112,8 +110,8 @@ def _in_use(backend: ModelBackend, launch: Launch, is_paged: bool) -> Iterator[S
         Speedup.ROTARY: options.use_fused_rope and Speedup.ROTARY in backend.speedups,
         Speedup.ATTENTION: not narrows_softmax and Speedup.ATTENTION in backend.speedups,
         Speedup.BLOCKS: is_paged and backend.uses_our_attention,
-        Speedup.SAMPLER_GRAPH: captures and launch.sample_in_graph,
-        Speedup.GRAPHS: captures,
+        Speedup.SAMPLER_GRAPH: launch.captures and launch.sample_in_graph,
+        Speedup.GRAPHS: launch.captures,
     }
     for speedup in Speedup:
         if is_wanted.get(speedup, speedup in backend.speedups) and speedup not in backend.turned_off:
@@ -143,11 +141,11 @@ def _step_down(
 def _find_fault(
     runtime: Runtime, backend: ModelBackend, reference: Reference, launch: Launch, is_paged: bool
 ) -> str | None:
-    def forward(own: Callable[..., Tensor | None], batch: Batch, *rest: Any) -> Tensor | None:
+    def forward(own: Callable[..., Tensor | None], batch: Batch, *rest: object) -> Tensor | None:
         reference.begin_pass(sequences, batch.positions)
         return own(batch, *rest)
 
-    launch = without_failed_graphs(dataclasses.replace(launch, counters=PassCounters(), lora=None), backend)
+    launch = without_failed_graphs(dataclasses.replace(launch, counters=PassCounters()), backend)
     try:
         sequences = runtime.upload(np.array(_SEQUENCES, np.int64)[:, None])
         trial = _Trial(runtime, backend, reference, launch, is_paged)
@@ -172,7 +170,6 @@ class _Trial:
     ) -> None:
         self._reference = reference
         self._launch = launch
-        self._uncaptured = dataclasses.replace(launch, wrapper_kwargs={"bypass_hpu_graphs": True})
         source_length = LENGTH if isinstance(backend, Seq2SeqBackend) else 0
         size = CacheSize(_ROWS, LENGTH, source_length=source_length)
         self._blocks = [[row] for row in range(_ROWS)]
@@ -187,7 +184,7 @@ class _Trial:
         self._texts = [reference.sequences[sequence] for sequence in _SEQUENCES]
         self._prompts = [_PROMPTS[sequence] for sequence in _SEQUENCES]
         # Nothing is waited for until all is launched, as in a call that runs ahead of the device.
-        self._prefills: list[PendingCheck] = []
+        self._prefills: list[PendingPrefill] = []
         self._logits: list[Readback] = []  # after each pass
         self._choices: list[tuple[PendingTokens, list[int]]] = []  # each with the right tokens
 
@@ -230,6 +227,7 @@ class _Trial:
         runner.insert(dict(enumerate(rows)), _VARIANT)
         if isinstance(runner.backend, Seq2SeqBackend):
             runner.encode(*runner.backend.example_source(_ROWS), encoded=True)
+        uncaptured = self._launch.uncaptured()
         is_exact = runner.backend.needs.exact_prompts
         is_cut = runner.backend.takes_chunks and not is_exact
         for start, end in [(0, _FIRST_CHUNK), (_FIRST_CHUNK, None)] if is_cut else [(0, None)]:
@@ -239,9 +237,8 @@ class _Trial:
             ]
             plans = [Prefill(chunks, Shape(_ROWS, max(_PROMPTS), LENGTH if start else 0), end is None)]
             for plan in unpadded(chunks) if is_exact else plans:
-                slots = [chunk.slot for chunk in plan.chunks]
-                self._prefills.append(runner.prefill(plan, self._uncaptured, slots, _ROWS))
-        self._sample(self._uncaptured)
+                self._prefills.append(runner.prefill(plan._replace(batch_rows=_ROWS), uncaptured))
+        self._sample(uncaptured)
 
     def _step(self, shape: Shape) -> None:
         positions = [prompt + len(self._logits) - 1 for prompt in self._prompts]
@@ -252,9 +249,9 @@ class _Trial:
     def _move_first_blocks(self) -> None:
         """One takes the place that the other leaves."""
         first, second = self._blocks[:2]
-        targets = [second[0], self._runner.size.blocks - 1]
-        self._runner.copy_blocks(BlockMoves([first[0], second[0]], targets), self._launch)
-        first[0], second[0] = targets
+        places = [second[0], self._runner.size.blocks - 1]
+        self._runner.copy_blocks(BlockMoves([first[0], second[0]], places), self._launch)
+        first[0], second[0] = places
 
     def _sample(self, launch: Launch) -> None:
         runner = self._runner

@@ -20,6 +20,7 @@ SHORT_ROW = 4096
 # A step gathers its blocks only from a full pool, when a few rows more are little work beside its attention.
 _FEWEST_GATHERING_ROWS = 32
 
+Span = tuple[int, int]  # the start and the end of a run of positions
 _ShapeSource = Callable[[Sequence[Chunk]], Iterable[Shape]]  # for a pass that begins with these chunks
 
 
@@ -32,6 +33,7 @@ class PrefillShapes:
     pass_tokens: int  # of one pass, padding included
     later_step: int = 1  # the widths of a prompt's later chunks are its multiples
     is_exact: bool = False  # each prompt is fed whole, alone and `unpadded`
+    fills_room: bool = True  # whether a shorter chunk may use up the room that a whole one would exceed
 
     def width(self, tokens: int) -> int:
         return tokens if self.is_exact else min(self.buckets.prompt(tokens), self.widest)
@@ -39,6 +41,27 @@ class PrefillShapes:
     def widths(self) -> list[int]:
         """Those that can be known beforehand."""
         return [] if self.is_exact else all_buckets(self.width, self.width(self.widest))
+
+    def chunk_end(self, start: int, end: int, groups: Sequence[Span] = (), room: float = math.inf) -> int:
+        """Where the next chunk of these positions ends. It is `start` if none fits in `room` padded tokens.
+
+        No chunk ends inside one of the `groups` of tokens that see each other, as an image's may.
+        """
+        if end - start <= self.widest and self.width(end - start) <= room:
+            return end
+        size = self.widest
+        if size > room:
+            # Part of a prompt fills its bucket, and is large enough to be worth a pass.
+            size = max((width for width in self.widths() if width <= room), default=0)
+            if not self.fills_room or size < min(PASS_OVERHEAD, self.widest):
+                return start
+        cut = cut_before_groups(start + size, groups)
+        if cut > start or room < math.inf:
+            return max(cut, start)
+        cut = start + size  # a group is wider than a chunk, so the chunk must grow
+        while cut_before_groups(cut, groups) < cut:
+            cut += 1
+        return min(cut, end)
 
     def group(self, chunks: Sequence[Chunk]) -> list[Prefill]:
         """The cheapest passes for chunks of different sequences."""
@@ -100,7 +123,7 @@ def unpadded(prompts: Sequence[Chunk]) -> list[Prefill]:
     return [Prefill([prompt], Shape(1, len(prompt.tokens)), prompt.is_last) for prompt in prompts]
 
 
-def cut_before_groups(end: int, groups: Sequence[tuple[int, int]]) -> int:
+def cut_before_groups(end: int, groups: Sequence[Span]) -> int:
     """The latest end of a chunk, up to this one, that splits none of these runs of positions."""
     for start, stop in sorted(groups, reverse=True):
         if start < end < stop:

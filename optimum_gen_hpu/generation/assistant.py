@@ -40,7 +40,7 @@ class Assistant(NamedTuple):
         proposer = self._proposer(runner, buckets)
         backoff = self.backoffs.setdefault(self.drafts, Backoff(proposer.counts, proposer.draft_cost))
         backoff.start_call(sum(row.positions for row in rows), rows[0].max_new_tokens)
-        return Speculation(proposer, counters, backoff)
+        return Speculation(runner, proposer, counters, backoff)
 
     def _proposer(self, runner: ModelRunner, buckets: Buckets) -> DraftModel:
         backend = self.backend

@@ -1,4 +1,6 @@
-"""The host's side of beam search: launch the steps, rank what finishes, and build transformers' output."""
+"""The host's side of beam search: rank the candidates that finish, and build transformers' output."""
+
+from typing import NamedTuple
 
 import numpy as np
 from torch import Tensor
@@ -7,16 +9,85 @@ from transformers.utils import ModelOutput
 
 from optimum_gen_hpu.checks import id_list
 from optimum_gen_hpu.compat import versions
-from optimum_gen_hpu.execution.plans import Step, StepRow
-from optimum_gen_hpu.execution.results import Candidates
-from optimum_gen_hpu.execution.runner import Draw, Launch, Sampling
+from optimum_gen_hpu.execution.results import Sampled
 from optimum_gen_hpu.runtime.device import Runtime
+from optimum_gen_hpu.sampling.rows import UNLIKELY
 
-from .hypotheses import Hypotheses
 from .recorder import Recorder
-from .request import GenerateRequest
-from .static_call import Loop
+from .request import BeamSettings, GenerateRequest
 from .stats import GenerationStats
+
+
+class Path(NamedTuple):
+    """A candidate, linked to the beam that it continues."""
+
+    token: int
+    beam: int  # the index of that beam in its step
+    before: "Path | None"
+
+    def steps(self) -> list["Path"]:
+        """From the first new token to this one."""
+        found = [self]
+        while found[-1].before is not None:
+            found.append(found[-1].before)
+        return found[::-1]
+
+
+class Hypothesis(NamedTuple):
+    score: float
+    path: Path
+    stopped: bool  # or else it reached the length limit
+
+
+class Hypotheses:
+    """The best finished candidates of one prompt, by transformers' rules."""
+
+    def __init__(self, settings: BeamSettings, max_new_tokens: int) -> None:
+        self.best: list[Hypothesis] = []  # best first
+        self.is_settled = False  # no later candidate may join them
+        self._settings = settings
+        self._max_new_tokens = max_new_tokens
+        self._running: list[Path | None] = [None] * settings.beams
+        self._length = 0
+
+    def take(
+        self,
+        tokens: list[int],
+        parents: list[int],
+        sums: list[float],
+        stopped: list[bool],
+        running: list[int],
+    ) -> None:
+        """One step's candidates, and which of them go on."""
+        if self.is_settled:
+            return
+        beams = self._settings.beams
+        self._length += 1
+        paths = [Path(token, beam, self._running[beam]) for token, beam in zip(tokens, parents, strict=True)]
+        self._running = [paths[index] for index in running]
+        is_last = self._length == self._max_new_tokens
+        for index in range(beams):
+            if stopped[index] or is_last:
+                score = self._score(sums[index], self._length)
+                self.best.append(Hypothesis(score, paths[index], stopped[index]))
+        self.best = sorted(self.best, key=lambda hypothesis: -hypothesis.score)[:beams]
+        self.is_settled = is_last or not self._may_improve(sums[running[0]] + stopped[running[0]] * UNLIKELY)
+
+    def _may_improve(self, best_running: float) -> bool:
+        settings = self._settings
+        # Beams that only fill places, as after a forced token, are no results.
+        if len(self.best) < settings.beams or self.best[-1].score <= UNLIKELY:
+            return True
+        if settings.early_stopping is True:
+            return False
+        rewards_length = settings.early_stopping == "never" and settings.length_penalty > 0
+        length = self._max_new_tokens if rewards_length else self._length
+        return self._score(best_running, length) > self.best[-1].score
+
+    def _score(self, total: float, length: int) -> float:
+        """In float32, so that near ties fall as they do in transformers."""
+        with np.errstate(all="ignore"):
+            return float(np.float32(total) / np.float32(np.float64(length) ** self._settings.length_penalty))
 
 
 class BeamCollector(Recorder):
@@ -32,14 +103,17 @@ class BeamCollector(Recorder):
     def done(self) -> bool:
         return all(prompt.is_settled for prompt in self._prompts)
 
-    def take(self, result: Candidates) -> None:
-        fields = result.tokens, result.parents, result.sums, result.stopped, result.running
+    def take(self, result: Sampled) -> list[int]:
+        found = result.candidates
+        assert found is not None
+        fields = found.tokens, found.parents, found.sums, found.stopped, found.running
         for row, prompt in enumerate(self._prompts):
-            if result.invalid[row]:
+            if found.invalid[row]:
                 raise self._invalid(row, len(self._times))
             prompt.take(*(field[row].tolist() for field in fields))
         self._keep(result.kept, len(self._prompts) * self._beams)
         self._tick()
+        return []
 
     def output(self) -> Tensor | ModelOutput:
         request = self._request
@@ -58,7 +132,10 @@ class BeamCollector(Recorder):
         sequences = self._hand_over(np.concatenate([prompts, tokens], axis=1))
         if not request.config.return_dict_in_generate:
             return sequences
-        fields = {"beam_indices": self._hand_over(beam_indices, is_detail=True), **self._kept_steps()}
+        fields: dict[str, object] = {
+            "beam_indices": self._hand_over(beam_indices, is_detail=True),
+            **self._kept_steps(),
+        }
         if "scores" in request.kept.names:
             scores = np.array([hypothesis.score for hypothesis in returned], np.float32)
             fields["sequences_scores"] = self._hand_over(scores, is_detail=True)
@@ -73,31 +150,3 @@ class BeamCollector(Recorder):
         config = self._request.config
         eos = id_list(config.eos_token_id)
         return (self._pad or eos[0]) if eos else -1
-
-
-class BeamLoop(Loop[BeamCollector]):
-    """A prompt's beams are the tokens that its row feeds."""
-
-    _collector_class = BeamCollector
-
-    def _step(self) -> None:
-        variant = self._variant
-        stored = self._stats.decode_steps * variant.beams
-        self._stats.decode_steps += 1
-        columns = [row.positions + stored for row in self._request.rows]
-        rows = [StepRow(slot, [slot], column, column) for slot, column in enumerate(columns)]
-        shape = self._layout.step_shape(rows, variant.beams)._replace(beam_length=variant.beam_length)
-        launch = self._launch()
-        self._runner.step(Step(rows, shape), launch)
-        self._sample(launch, variant.beams)
-
-    def _sample_first(self, launch: Launch) -> None:
-        self._sample(launch, width=1)
-
-    def _sample(self, launch: Launch, width: int) -> None:
-        request = self._request
-        steps = self._stats.decode_steps
-        draws = [Draw(slot, steps) for slot in range(len(request.rows))]
-        longest = request.longest_prompt + steps + 2
-        plan = Sampling(draws, self._rows, width, self._variant, longest, kept=request.kept)
-        self._results.push(self._runner.advance_beams(plan, launch), self._collector.take)

@@ -191,7 +191,7 @@ class Turn:
         return media
 
     def move_in(self, runner: ModelRunner, blocks: Sequence[Sequence[int]]) -> None:
-        """Make the decoder's cache this call's, with what it reuses in place."""
+        """Make the runner's cache this call's, with what it reuses in place."""
         reuse = self.reuse
         if reuse is not None and reuse.past is not None and reuse.stays_in(runner, blocks):
             self._session.vacate(runner, keep=reuse.past)

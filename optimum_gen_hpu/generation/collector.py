@@ -1,6 +1,6 @@
 """Gathers a call's tokens on the host, and builds what transformers would return."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 from transformers.generation import GenerateDecoderOnlyOutput, GenerateEncoderDecoderOutput
+from transformers.utils import ModelOutput
 
 from optimum_gen_hpu.compat import versions
 from optimum_gen_hpu.execution.results import Sampled, Token
@@ -54,33 +55,19 @@ class Collector(Recorder):
         super().__init__(request, runtime, stats, started)
         self._tokens: list[list[Token]] = [[] for _ in request.rows]
         self._reasons: dict[int, str] = {}
-        self._breakdown = Breakdown(request.rows, bool(request.outside.processors), bool(request.matchers))
+        self._breakdown = Breakdown(
+            request.rows, bool(request.host_processors.processors), bool(request.matchers)
+        )
         self._cache: ReturnedCache | None = None
 
     @property
     def done(self) -> bool:
         return len(self._reasons) == len(self._tokens)
 
-    @property
-    def running(self) -> int:
-        return len(self._tokens) - len(self._reasons)
-
-    @property
-    def most_tokens(self) -> int:
-        return max(map(len, self._tokens))
-
-    def generated(self, row: int) -> int:
-        return len(self._tokens[row])
-
-    def token_ids(self, row: int) -> list[int]:
-        """The prompt's, and the new ones."""
-        return [*self._request.rows[row].history, *(token.id for token in self._tokens[row])]
-
     def has_finished(self, row: int) -> bool:
         return row in self._reasons
 
     def take(self, result: Sampled) -> list[int]:
-        """One pass's tokens. Returns the rows that the host has stopped and the device has not."""
         for row, tokens in enumerate(result.tokens):
             for token in tokens:
                 self._append(row, token)
@@ -88,7 +75,7 @@ class Collector(Recorder):
         self._breakdown.add(result.stage_seconds)
         stopped = []
         running = [len(tokens) for row, tokens in enumerate(self._tokens) if row not in self._reasons]
-        for step in range(len(self._times), min(running, default=self.most_tokens)):
+        for step in range(len(self._times), min(running, default=max(map(len, self._tokens)))):
             stopped += self._publish(step)
         if self._request.config.max_time is not None and self._times[-1] > self._request.config.max_time:
             self._time_out()
@@ -100,7 +87,7 @@ class Collector(Recorder):
         self._tick()
         if self._request.streamer is not None:
             self._request.streamer.put(torch.from_numpy(column))
-        return self._ask_criteria(column) if self._request.outside.names() else []
+        return self._ask_criteria(column) if self._request.host_processors.names() else []
 
     def _time_out(self) -> None:
         for row, tokens in enumerate(self._tokens):
@@ -117,7 +104,7 @@ class Collector(Recorder):
     def new_ids(self) -> np.ndarray:
         return self._table(lambda token: token.id, self._pad, np.int64)
 
-    def output(self) -> Any:
+    def output(self) -> Tensor | ModelOutput:
         request = self._request
         reasons = [self._reasons[row] for row in range(len(self._tokens))]
         self._fill_stats(list(map(len, self._tokens)), reasons)
@@ -143,7 +130,7 @@ class Collector(Recorder):
 
     def _append(self, row: int, token: Token) -> None:
         if token.finish == Finish.INVALID:
-            raise self._invalid(row, self.generated(row))
+            raise self._invalid(row, len(self._tokens[row]))
         if self._request.matchers:
             self._request.matchers[row].advance(token.id)
         self._tokens[row].append(token)
@@ -154,15 +141,17 @@ class Collector(Recorder):
         return self._request.matchers[row].finish_reason() if self._request.matchers else "stop"
 
     def _ask_criteria(self, column: np.ndarray) -> list[int]:
-        self._request.outside.append(column)
+        self._request.host_processors.append(column)
         scores = tuple(self._kept["scores"]) if "scores" in self._kept else None
         stopped = [
-            r for r in self._request.outside.stopped_rows(scores, self._stats) if r not in self._reasons
+            r
+            for r in self._request.host_processors.stopped_rows(scores, self._stats)
+            if r not in self._reasons
         ]
         self._reasons.update({row: self._stop_reason(row) for row in stopped})
         return stopped
 
-    def _table(self, value: Any, filler: Any, dtype: type) -> np.ndarray:
+    def _table(self, value: Callable[[Token], object], filler: object, dtype: type) -> np.ndarray:
         """[rows, steps, ...] of `value(token)`."""
         steps = len(self._times)
         return np.array([[*map(value, row), *[filler] * (steps - len(row))] for row in self._tokens], dtype)
@@ -170,6 +159,8 @@ class Collector(Recorder):
     def _logprobs(self, top: int) -> dict[str, np.ndarray]:
         width = len(self._tokens[0][0].top_logprobs or ())
         chosen = self._table(lambda token: token.logprob, 0.0, np.float32)
-        values = self._table(lambda token: list(token.top_logprobs.values()), [0.0] * width, np.float32)
-        ids = self._table(lambda token: list(token.top_logprobs), [self._pad] * width, np.int64)
+        values = self._table(
+            lambda token: list((token.top_logprobs or {}).values()), [0.0] * width, np.float32
+        )
+        ids = self._table(lambda token: list(token.top_logprobs or ()), [self._pad] * width, np.int64)
         return {"token_logprobs": chosen, "top_logprobs": values[..., :top], "top_token_ids": ids[..., :top]}

@@ -126,7 +126,7 @@ class ConfigReader:
                 fewest=self._fewest(fed + prompts.unfed_ids),
                 most=max_new_tokens,
                 seed=seed,
-                sample=sample,
+                index=sample,
             )
             for history, fed, (seed, sample) in zip(histories, prompts.fed.lengths, seeds, strict=True)
         ]

@@ -1,6 +1,7 @@
 """Fits a call to what the model's backend can do, and says what then has no effect."""
 
-import dataclasses
+from collections.abc import Sequence
+from dataclasses import replace
 
 from transformers import PreTrainedModel
 
@@ -13,8 +14,10 @@ from optimum_gen_hpu.models.backends.base import ModelBackend, ModelOptions
 from optimum_gen_hpu.models.backends.gaudi import GaudiBackend
 from optimum_gen_hpu.models.code import is_users_code
 from optimum_gen_hpu.models.inspect.code_needs import CodeNeeds
+from optimum_gen_hpu.models.media import Media
 from optimum_gen_hpu.runtime import PassCounters
 from optimum_gen_hpu.runtime.device import Runtime
+from optimum_gen_hpu.runtime.graphs import CapturePolicy
 from optimum_gen_hpu.sampling.hooks import name_of
 
 from . import delegation
@@ -46,55 +49,48 @@ def fit_call(
     if (turn is not None and turn.keeps_cache) or options.kv_cache_dtype == "fp8":
         session.compare_weights(runtime, options.hpu_graphs)
     request = make_request(model, call, options, session, runtime, stats)
-    request.turn = turn
     delegation.check_length(model, call, request)
-    request.assistant = find_assistant(model, call, session, runtime)
+    request = replace(request, turn=turn, assistant=find_assistant(model, call, session, runtime))
     backend = _backend_for(model, request, backend, session, runtime)
     if options.kv_cache_dtype == "fp8":
         backend = session.with_fp8_cache(backend, runtime)
     if request.prompts.embeds is not None and not backend.takes_embeds:
         raise Refusal("the call passes `inputs_embeds` to a model whose layers need the ids")
-    _fit_users_code(call, request, backend, session.notices)
+    request = _fit_users_code(call, request, backend, session.notices)
     if request.beams is not None:
         _check_takes_beams(request, backend)
-    _fit_drafts(request, backend, session.notices)
-    _fit_model_options(model, request, backend, session.notices)
+    request = _fit_drafts(request, backend, session.notices)
+    request = _fit_model_options(model, request, backend, session.notices)
     if lora is not None:
         if call.media_inputs(model):
             lora.check_media(backend)
         beams = request.beams.beams if request.beams else 1
-        request.lora = lora.for_rows(len(request.rows), call.copies, beams)
+        lora = lora.for_rows(len(request.rows), call.copies, beams)
     try:
-        request.media = encode_media(call, request.prompts, backend, runtime, stats)
+        media: Sequence[Media | None] = encode_media(call, request.prompts, backend, runtime, stats)
     except (ValueError, RuntimeError) as error:
         if turn is None or not turn.has_earlier_media:
             raise
         raise Refusal("the call passes only the images that its cache lacks") from error
     if turn is not None:
-        request.media = turn.plan(request.prompts, backend, request.media, request.lora)
+        media = turn.plan(request.prompts, backend, media, lora)
     _say_what_is_slower(request, backend, session.notices)
-    return request, backend
+    return replace(request, lora=lora, media=media), backend
 
 
 def checked_layout(
     request: GenerateRequest, backend: ModelBackend, session: Session, runtime: Runtime
-) -> CallLayout:
-    """The self-check has passed for it, and the request does without the graphs that have failed."""
+) -> tuple[GenerateRequest, CallLayout]:
+    """The self-check has passed for the layout, and the request does without the graphs that have failed."""
     options = request.options
-    launch = Launch(
-        {"bypass_hpu_graphs": not options.hpu_graphs}, PassCounters(), options.model, options.sample_in_graph
-    )
+    launch = Launch(CapturePolicy(options.hpu_graphs), PassCounters(), options.model, options.sample_in_graph)
     layout = lay_out(request, backend, session, runtime)
     is_paged = bool(layout.needed.blocks)
     self_check(runtime, backend.with_wide_cache or backend, launch, is_paged, session.notices)
     if is_paged and not backend.attends_by_blocks:
         return checked_layout(request, backend, session, runtime)
     launch = without_failed_graphs(launch, backend)
-    captures = not launch.wrapper_kwargs["bypass_hpu_graphs"]
-    request.options = dataclasses.replace(
-        options, hpu_graphs=captures, sample_in_graph=launch.sample_in_graph
-    )
-    return layout
+    return request.with_options(hpu_graphs=launch.captures, sample_in_graph=launch.sample_in_graph), layout
 
 
 def _backend_for(
@@ -115,16 +111,16 @@ def _backend_for(
 
 def _fit_users_code(
     call: GenerateCall, request: GenerateRequest, backend: ModelBackend, notices: Notices
-) -> None:
+) -> GenerateRequest:
     """Gives the call transformers' own shapes where the code needs them, or else leaves it to a parent."""
     needs = backend.needs
     callback = next(filter(is_users_code, _callbacks(call)), None)
     if callback is not None and needs.is_in_graphs:
         needs = CodeNeeds.every_pass(f"{name_of(callback)} could change what your code in the model reads")
-    request.needs = needs
+    request = replace(request, needs=needs)
     reason = needs.exact_passes or needs.exact_prompts
     if reason is None:
-        return
+        return request
     asked = {
         "beam search": request.beams,
         "a cache": call.cache is not None,
@@ -133,13 +129,13 @@ def _fit_users_code(
         "a cache to return": backend.needs.exact_passes and _may_want_its_cache(call),
         "padded rows": needs.exact_passes and not request.prompts.fed.real.all(),
     }
-    for name in filter(asked.get, asked):
+    if name := next(filter(asked.get, asked), None):
         raise Refusal(f"the call has {name}, and {reason}")
     if needs.exact_passes:
-        request.options = dataclasses.replace(request.options, hpu_graphs=False)
         notices.say(f"every pass runs uncaptured and unpadded, because {reason}.")
-    else:
-        notices.say(f"each prompt is fed alone and unpadded, so a new length compiles, because {reason}.")
+        return request.with_options(hpu_graphs=False)
+    notices.say(f"each prompt is fed alone and unpadded, so a new length compiles, because {reason}.")
+    return request
 
 
 def _may_want_its_cache(call: GenerateCall) -> bool:
@@ -155,15 +151,15 @@ def _callbacks(call: GenerateCall) -> list[object]:
 
 
 def _check_takes_beams(request: GenerateRequest, backend: ModelBackend) -> None:
-    for name in request.outside.names():
-        raise Refusal(f"the call asks for beam search with {name}")
+    if names := request.host_processors.names():
+        raise Refusal(f"the call asks for beam search with {names[0]}")
     if reason := backend.why_no_beams(request.longest_row):
         raise Refusal(f"the call asks for beam search, and {reason}")
 
 
-def _fit_drafts(request: GenerateRequest, backend: ModelBackend, notices: Notices) -> None:
+def _fit_drafts(request: GenerateRequest, backend: ModelBackend, notices: Notices) -> GenerateRequest:
     if not request.drafts_wanted:
-        return
+        return request
     if not request.drafts:
         reason = "beams, processors, criteria and scores need single steps"
     elif request.needs.exact_prompts:
@@ -173,27 +169,26 @@ def _fit_drafts(request: GenerateRequest, backend: ModelBackend, notices: Notice
     elif request.assistant and request.prompts.embeds is not None:
         reason = "it cannot read the model's `inputs_embeds`"
     else:
-        return
+        return request
     notices.say(f"{'the assistant' if request.assistant else 'prompt lookup'} is off, since {reason}.")
-    request.assistant = None
-    request.options = dataclasses.replace(request.options, prompt_lookup_num_tokens=0)
+    return replace(request, assistant=None).with_options(prompt_lookup_num_tokens=0)
 
 
 def _fit_model_options(
     model: PreTrainedModel, request: GenerateRequest, backend: ModelBackend, notices: Notices
-) -> None:
+) -> GenerateRequest:
     options = request.options.model
     refused = backend.refused_options(options)
     if refused and request.beams is None and gaudi_loop.is_its_family(model):
         raise Refusal(f"the step has no `{refused[0]}` for this model")
     for name in refused:  # they choose how to compute, and optimum-habana's loop passes over them too
         notices.say(f"`{name}` has no effect on this model.")
-    options = dataclasses.replace(options, **{name: getattr(ModelOptions, name) for name in refused})
-    request.options = dataclasses.replace(request.options, model=options)
+    defaults = {name: getattr(ModelOptions, name) for name in refused}
+    return request.with_options(model=replace(options, **defaults))
 
 
 def _say_what_is_slower(request: GenerateRequest, backend: ModelBackend, notices: Notices) -> None:
     if request.chunk_size and not backend.takes_chunks:
         notices.say("`prefill_chunk_size` has no effect: this model takes its input whole.")
-    for name in request.outside.names():
+    for name in request.host_processors.names():
         notices.say(f"{name} runs outside the graph, which makes the host wait for every token.")

@@ -109,25 +109,24 @@ class LoraBanks:
         self._banks: dict[Hashable, LoraBank] = {}
         self._copied: set[Hashable] = set()  # banks, each with a layout that it has had
 
-    def fill(self, choice: LoraChoice, rows: int, runtime: Runtime) -> LoraRows:
+    def fill(self, choice: LoraChoice, rows: int, runtime: Runtime) -> tuple[LoraBank, LoraRows]:
         """For steps of so many rows, padding included."""
-        ranks = loaded_ranks(choice.layers)
-        by_row = [choice.names] if choice.shared else [[name] for name in choice.names]
-        lines: dict[str, range] = {}
-        used = 0
-        for name in filter(ranks.__contains__, dict.fromkeys(choice.names)):
-            lines[name] = range(used, used + ranks[name])
-            used += ranks[name]
-        # It holds any choice for so many rows, so that another choice finds the same graphs.
-        largest = sorted(ranks.values(), reverse=True)
-        size = max(used, *largest, 1) if choice.shared else doubling(sum(largest[:rows]), _FEWEST_LINES)
+        lora_ranks = loaded_ranks(choice.layers)
+        chosen = [name for name in dict.fromkeys(choice.names) if name in lora_ranks]
+        # It holds any choice for so many rows, and is read whole, so another choice finds the same graphs.
+        largest = sorted(lora_ranks.values(), reverse=True)
+        size = doubling(sum(largest[:rows]), _FEWEST_LINES)
+        if choice.shared:
+            size = max(sum(lora_ranks[name] for name in chosen), *largest, 1)
         with runtime.launch():
             bank = self._bank(choice, size, runtime)
-            self._rehearse(bank, choice.layers, ranks, runtime)
-            for name, place in lines.items():
-                _copy(bank, name, place, runtime)
-        owned = [[line for name in names for line in lines.get(name, ())] for names in by_row]
-        return LoraRows(bank, owned, bank.lines, choice.shared)
+            self._rehearse(bank, choice.layers, lora_ranks, runtime)
+            bank.keep_only(())
+            for name in chosen:
+                bank.placed[name] = bank.free_lines()[: lora_ranks[name]]
+                _copy(bank, name, bank.placed[name], runtime)
+        by_row = [choice.names] if choice.shared else [[name] for name in choice.names]
+        return bank, bank.rows(by_row)._replace(read_size=bank.lines, shared=choice.shared)
 
     def _bank(self, choice: LoraChoice, lines: int, runtime: Runtime) -> LoraBank:
         targets = {path: as_target(layer) for path, layer in choice.layers.items()}
@@ -136,12 +135,12 @@ class LoraBanks:
             self._banks[key] = LoraBank(targets, lines, runtime.device)
         return self._banks[key]
 
-    def _rehearse(self, bank: LoraBank, layers: Layers, ranks: dict[str, int], runtime: Runtime) -> None:
+    def _rehearse(self, bank: LoraBank, layers: Layers, lora_ranks: dict[str, int], runtime: Runtime) -> None:
         """Copy each kind of adapter once, so that switching to it later compiles no recipe."""
-        for name, rank in ranks.items():
+        for name, lora_rank in lora_ranks.items():
             key = bank, layout_of(layers, name)
             if key not in self._copied and _is_plain(layers, [name]):
-                _copy(bank, name, range(rank), runtime)
+                _copy(bank, name, range(lora_rank), runtime)
             self._copied.add(key)
 
 
@@ -149,6 +148,6 @@ def _is_plain(layers: Layers, names: Collection[str]) -> bool:
     return not any(why_not_plain(path, layer, names) for path, layer in layers.items())
 
 
-def _copy(bank: LoraBank, name: str, lines: range, runtime: Runtime) -> None:
-    factors = functools.partial(factors_of, name=name, rank=len(lines), device=runtime.device)
+def _copy(bank: LoraBank, name: str, lines: Sequence[int], runtime: Runtime) -> None:
+    factors = functools.partial(factors_of, name=name, lora_rank=len(lines), device=runtime.device)
     bank.write(runtime.start_upload(np.array(lines, np.int64)), lambda path: factors(bank.targets[path]))

@@ -14,9 +14,9 @@ from optimum_gen_hpu.models.backends.select import why_not_static
 from optimum_gen_hpu.models.families import remove_adapter_names, uncompiled
 from optimum_gen_hpu.runtime.device import Runtime
 from optimum_gen_hpu.runtime.failures import explaining_out_of_memory
+from optimum_gen_hpu.runtime.graphs import CapturePolicy
 
 from . import delegation, ranks
-from .beam_search import BeamLoop
 from .call import GenerateCall, parse_call
 from .fitting import checked_layout, fit_call
 from .lora import choose_loras
@@ -24,8 +24,8 @@ from .planner import CallLayout
 from .recorder import InvalidScores
 from .request import GenerateRequest
 from .session import Session
+from .static_call import StaticCall
 from .stats import GenerationStats
-from .token_loop import TokenLoop
 
 SESSION = "_static_generation_session"
 
@@ -75,7 +75,7 @@ class StaticGenerationMixin(GenerationMixin):
                 stats = GenerationStats(emulated=runtime.emulated)
                 try:
                     request, backend = fit_call(self, call, backend, session, runtime, stats, lora)
-                    layout = checked_layout(request, backend, session, runtime)
+                    request, layout = checked_layout(request, backend, session, runtime)
                 except Refusal as refusal:
                     reason = str(refusal)
                 else:
@@ -114,8 +114,11 @@ class StaticGenerationMixin(GenerationMixin):
     ) -> Any:
         session = self._session
         options = request.options
-        policy = {"hpu_graphs": options.hpu_graphs, "limit_hpu_graphs": options.limit_hpu_graphs}
-        loop_class = BeamLoop if request.beams else TokenLoop
+        model_kwargs = {"hpu_graphs": options.hpu_graphs, "limit_hpu_graphs": options.limit_hpu_graphs}
+
+        def next_policy() -> CapturePolicy:
+            return CapturePolicy.of_keywords(self._get_hpu_graphs_kwargs(model_kwargs))
+
         # A NaN in the cache would outlast any mask, and `remove_invalid_values` hides that one is there.
         keep_cache = not (options.clear_hpu_graphs_cache or request.config.remove_invalid_values)
         try:
@@ -124,12 +127,11 @@ class StaticGenerationMixin(GenerationMixin):
                 session.vacate(runner)
             else:
                 request.turn.move_in(runner, layout.blocks)
+            loras = None
             if request.lora is not None:
-                request.lora_rows = session.loras.fill(request.lora, layout.needed.slots, runtime)
-            loop = loop_class(
-                request, layout, runner, stats, started, lambda: self._get_hpu_graphs_kwargs(policy)
-            )
-            collector = loop.run()
+                runner.lora_bank, loras = session.loras.fill(request.lora, layout.needed.slots, runtime)
+            call = StaticCall(request, runner, loras, next_policy, stats, started)
+            collector = call.run(layout, session.wrap_runner(runner))
         except InvalidScores:
             keep_cache = False
             raise

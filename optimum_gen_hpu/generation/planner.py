@@ -1,4 +1,4 @@
-"""Decides where a call's keys and values go, and plans its passes. No device work happens here."""
+"""`generate()`'s planner: a static batch, which has all its room from the start."""
 
 import dataclasses
 import itertools
@@ -7,7 +7,8 @@ from dataclasses import dataclass
 
 from optimum_gen_hpu.cache.blocks import DEFAULT_BLOCK_SIZE, blocks_for
 from optimum_gen_hpu.execution.buckets import Buckets
-from optimum_gen_hpu.execution.plans import CacheSize, Prefill, Shape, StepRow
+from optimum_gen_hpu.execution.planner import Planner, SequenceState
+from optimum_gen_hpu.execution.plans import CacheSize, Prefill, Shape, Step, StepRow
 from optimum_gen_hpu.execution.runner import cache_bytes
 from optimum_gen_hpu.execution.shapes import StepShapes
 from optimum_gen_hpu.models.backends.base import ModelBackend
@@ -18,6 +19,7 @@ from .prefills import exact_prefills
 from .ranks import free_memory
 from .request import GenerateRequest
 from .session import Session
+from .stats import GenerationStats
 
 _SMALL_CACHE = CacheSize(slots=8, capacity=256)  # all calls within this size share one
 # A dense cache is read in place. Blocks are read, written by the gather, and read again.
@@ -25,8 +27,10 @@ _BLOCK_TRAFFIC = 3
 _CACHE_SHARE = 0.9  # of the memory that can be had; the passes need the rest
 
 
-@dataclass
+@dataclass(frozen=True)
 class CallLayout:
+    """Where a call's keys and values go, and the passes of its prefill."""
+
     needed: CacheSize
     allocated: CacheSize  # if no cache holds what is needed
     blocks: list[Sequence[int]]  # by row
@@ -34,15 +38,89 @@ class CallLayout:
     buckets: Buckets
     step_shapes: StepShapes | None = None  # for a paged cache
     fixed_length: int = 0  # with `bucket_internal=False`
-    drafts: int = 0
 
-    def step_shape(self, rows: Sequence[StepRow], width: int) -> Shape:
-        if self.step_shapes is not None:
-            return self.step_shapes.shape(rows, width)
+
+class StaticBatch(Planner[SequenceState]):
+    """Row i of the call has slot i, and is row i of every step, also after it has ended."""
+
+    def __init__(self, request: GenerateRequest, layout: CallLayout, stats: GenerationStats) -> None:
+        self._request = request
+        self._layout = layout
+        self._stats = stats
+        self._variant = request.variant()
+        self._prefills = list(map(self._completed, layout.prefills))
+        self._has_started = False
+        self._rehearsed: set[Shape] = set()
+        # Python processors and criteria must see each token before the next one is chosen, and code in the
+        # model that keeps state must see no surplus step.
+        runs_ahead = not (request.host_processors.names() or request.needs.exact_passes)
+        self.running = {}
+        for slot, row in enumerate(request.rows):
+            media = request.media[slot] if request.media else None
+            matcher = request.matchers[slot] if request.matchers else None
+            sequence = self.running[slot] = SequenceState(row, media, matcher, runs_ahead)
+            sequence.slot, sequence.block_ids = slot, layout.blocks[slot]
+
+    def next_prefills(self) -> list[Prefill]:
+        """All of them at once, since no running row waits."""
+        prefills = [] if self._has_started else self._prefills
+        self._has_started = True
+        return prefills
+
+    def sampled_after(self, prefill: Prefill) -> list[SequenceState]:
+        return list(self.running.values()) if prefill is self._prefills[-1] else []
+
+    def decoding(self) -> list[SequenceState]:
+        has_steps_left = self._has_started and self._stats.decode_steps < self._request.max_new_tokens - 1
+        return [each for each in self.running.values() if not each.ended] if has_steps_left else []
+
+    def next_steps(self, drafts: int) -> list[Step]:
+        if not self.decoding():
+            return []
+        step = self._beam_step() if self._variant.beams else self._step(drafts)
+        self._stats.decode_steps += 1
+        return [step]
+
+    def steps_to_rehearse(self, step: Step, draft_counts: Sequence[int]) -> list[Step]:
+        """The text decides how many drafts a step checks, and a call with other text must not capture."""
+        if step.shape in self._rehearsed:
+            return []
+        self._rehearsed.add(step.shape)
+        return [self._step(drafts) for drafts in sorted({0, *draft_counts} - {step.shape.width - 1})]
+
+    def _completed(self, prefill: Prefill) -> Prefill:
+        request = self._request
+        prefill = prefill._replace(batch_rows=self._layout.needed.slots)
+        if request.scorer is not None:
+            prefill = prefill._replace(chunks=list(map(request.scorer.scoring, prefill.chunks)))
+        if request.prompts.embeds is not None:
+            spans = [(chunk.slot, chunk.start, len(chunk.tokens)) for chunk in prefill.chunks]
+            embeds = request.prompts.embeds.parts(spans, prefill.shape.rows, prefill.shape.width)
+            prefill = prefill._replace(inputs={"inputs_embeds": embeds})
+        return prefill
+
+    def _step(self, drafts: int) -> Step:
+        rows = [
+            StepRow(slot, (), 0, 0) if sequence.ended else sequence.step_row(drafts, self._variant.drafts)
+            for slot, sequence in self.running.items()
+        ]
+        return Step(rows, self._shape(rows, 1 + drafts))
+
+    def _beam_step(self) -> Step:
+        """A prompt's beams are the tokens that its row feeds, and each step stores a column for each."""
+        beams = self._variant.beams
+        columns = [row.positions + self._stats.decode_steps * beams for row in self._request.rows]
+        rows = [StepRow(slot, [slot], column, column) for slot, column in enumerate(columns)]
+        return Step(rows, self._shape(rows, beams)._replace(beam_length=self._variant.beam_length))
+
+    def _shape(self, rows: Sequence[StepRow], width: int) -> Shape:
+        layout = self._layout
+        if layout.step_shapes is not None:
+            return layout.step_shapes.shape(rows, width)
         # Drafts that have no place in the cache still count as columns for a model's own attention.
         columns = max(row.last for row in rows) + width
-        length = min(self.buckets.length(columns), self.needed.capacity)
-        return Shape(self.needed.slots, width, self.fixed_length or length, drafts=self.drafts)
+        length = min(layout.buckets.length(columns), layout.needed.capacity)
+        return Shape(layout.needed.slots, width, layout.fixed_length or length, drafts=self._variant.drafts)
 
 
 def lay_out(
@@ -79,8 +157,8 @@ def lay_out(
     ends = itertools.accumulate(block_counts, initial=0)
     blocks: list[Sequence[int]] = [range(start, end) for start, end in itertools.pairwise(ends)]
     prefills = _prefills(session, request, blocks, backend, buckets, paged=True)
-    planner = StepShapes(buckets, DEFAULT_BLOCK_SIZE, window=backend.windows_read[0], drafts=request.drafts)
-    return CallLayout(paged, allocated, blocks, prefills, buckets, planner)
+    steps = StepShapes(buckets, DEFAULT_BLOCK_SIZE, window=backend.windows_read[0], drafts=request.drafts)
+    return CallLayout(paged, allocated, blocks, prefills, buckets, steps)
 
 
 def _for_beams(
@@ -124,9 +202,7 @@ def _dense(
     fixed_length = 0 if request.options.bucket_internal else size.capacity
     if not backend.cache_shapes:
         fixed_length = 1  # recurrent layers read no columns, so one graph serves every length
-    return CallLayout(
-        needed, allocated, blocks, prefills, buckets, fixed_length=fixed_length, drafts=request.drafts
-    )
+    return CallLayout(needed, allocated, blocks, prefills, buckets, fixed_length=fixed_length)
 
 
 def _prefills(

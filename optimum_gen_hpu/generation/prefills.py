@@ -7,9 +7,9 @@ from itertools import pairwise, zip_longest
 
 from optimum_gen_hpu.execution.buckets import DEFAULT_CHUNK_SIZE, Buckets
 from optimum_gen_hpu.execution.plans import Chunk, Prefill, Shape
-from optimum_gen_hpu.execution.shapes import PrefillShapes, cost_of, cut_before_groups, unpadded
+from optimum_gen_hpu.execution.shapes import PrefillShapes, cost_of, unpadded
 from optimum_gen_hpu.models.backends.base import ModelBackend
-from optimum_gen_hpu.models.media import Media, Span
+from optimum_gen_hpu.models.media import Media
 from optimum_gen_hpu.sampling.rows import Row
 
 # No running row waits for a prefill here, so a pass may be larger than the engine's.
@@ -44,26 +44,30 @@ class PrefillPlans:
         longest = buckets.prompt(length)
         widest = (chunk_size or DEFAULT_CHUNK_SIZE) if backend.takes_chunks else longest
         groups = [group for given in media if given for group in given.groups]
-        cuts = [_cuts(start, row.positions, widest, groups) for start, row in zip(reused, rows, strict=True)]
+        cutting = PrefillShapes(buckets, widest, _PASS_TOKENS)
+        cuts = [[start] for start in reused]
+        for own, row in zip(cuts, rows, strict=True):
+            while own[-1] < row.positions:
+                own.append(cutting.chunk_end(own[-1], row.positions, groups))
         sizes = [end - start for own in cuts for start, end in pairwise(own)]
         widest = max(widest, *(buckets.prompt(size) for size in sizes if size > widest), 0)
         rounds = list(_rounds(rows, blocks, cuts))
         if any(reused):
             # A turn's few new tokens are all of its prefill, and its rows start in different places.
-            planner = PrefillShapes(buckets, widest, _PASS_TOKENS)
-            return [prefill for chunks in rounds for prefill in planner.group(chunks)]
-        planner = PrefillShapes(buckets, widest, _PASS_TOKENS, _LATER_STEP)
+            shapes = PrefillShapes(buckets, widest, _PASS_TOKENS)
+            return [prefill for chunks in rounds for prefill in shapes.group(chunks)]
+        shapes = PrefillShapes(buckets, widest, _PASS_TOKENS, _LATER_STEP)
         if backend.model.config.is_encoder_decoder:
             # Row i attends to row i of the encoder's output.
-            return [Prefill(rounds[0], planner.shape(rounds[0]), is_last=True)]
+            return [Prefill(rounds[0], shapes.shape(rounds[0]), is_last=True)]
 
-        used = self._used[backend, planner, paged, buckets.rows(len(blocks)), longest]
+        used = self._used[backend, shapes, paged, buckets.rows(len(blocks)), longest]
         prefills: list[Prefill] = []
         for chunks in rounds:
-            cheapest = planner.group(chunks)
+            cheapest = shapes.group(chunks)
             if not used and len(rounds) == 1:
-                cheapest = _tightened(cheapest, planner)
-            familiar = planner.group_among(chunks, used)
+                cheapest = _tightened(cheapest, shapes)
+            familiar = shapes.group_among(chunks, used)
             bearable = max(2 * cost_of(cheapest), cost_of(cheapest) + DEFAULT_CHUNK_SIZE)
             prefills += familiar if familiar and cost_of(familiar) <= bearable else cheapest
         used.update((prefill.shape, prefill.is_last) for prefill in prefills)
@@ -76,26 +80,13 @@ def exact_prefills(rows: Sequence[Row], blocks: Sequence[Sequence[int]], togethe
     return [Prefill(prompts, Shape(len(rows), rows[0].positions), True)] if together else unpadded(prompts)
 
 
-def _tightened(prefills: list[Prefill], planner: PrefillShapes) -> list[Prefill]:
+def _tightened(prefills: list[Prefill], shapes: PrefillShapes) -> list[Prefill]:
     """Prompts of one length are hardly padded, if that saves a whole chunk. Such lengths tend to repeat."""
     chunks = [chunk for prefill in prefills for chunk in prefill.chunks]
-    if planner.buckets.step > 0 or len({len(chunk.tokens) for chunk in chunks}) > 1:
+    if shapes.buckets.step > 0 or len({len(chunk.tokens) for chunk in chunks}) > 1:
         return prefills
-    tight = replace(planner, buckets=replace(planner.buckets, step=_TIGHT_STEP)).group(chunks)
+    tight = replace(shapes, buckets=replace(shapes.buckets, step=_TIGHT_STEP)).group(chunks)
     return tight if cost_of(tight) + DEFAULT_CHUNK_SIZE <= cost_of(prefills) else prefills
-
-
-def _cuts(start: int, length: int, widest: int, groups: Sequence[Span]) -> list[int]:
-    """Where a row's chunks begin and end. None ends among tokens that see each other, as an image's may."""
-    cuts = [start]
-    while cuts[-1] < length:
-        end = cut_before_groups(cuts[-1] + widest, groups)
-        if end <= cuts[-1]:
-            end = cuts[-1] + widest
-            while cut_before_groups(end, groups) < end:
-                end += 1
-        cuts.append(end)
-    return cuts
 
 
 def _rounds(

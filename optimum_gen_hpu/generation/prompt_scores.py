@@ -14,7 +14,7 @@ from .inputs import Ragged
 class Scorer(Protocol):
     """Wants the prefill to score some tokens."""
 
-    def with_targets(self, chunk: Chunk) -> Chunk: ...
+    def scoring(self, chunk: Chunk) -> Chunk: ...
 
     def take(self, chunks: Sequence[Chunk], scores: Sequence[Scored]) -> None: ...
 
@@ -29,12 +29,12 @@ class PromptScores:
         self._logprobs = np.zeros((*ids.real.shape, 1 + top), np.float32)
         self._top_ids = np.full((*ids.real.shape, top), pad, np.int64)
 
-    def with_targets(self, chunk: Chunk) -> Chunk:
+    def scoring(self, chunk: Chunk) -> Chunk:
         return chunk.scoring(self._prompts[chunk.slot], first=1)
 
     def take(self, chunks: Sequence[Chunk], scores: Sequence[Scored]) -> None:
         for chunk, scored in zip(chunks, scores, strict=True):
-            columns = np.flatnonzero(self._real[chunk.slot])[chunk.first_scored + 1 :][: len(chunk.targets)]
+            columns = np.flatnonzero(self._real[chunk.slot])[chunk.first_scored + 1 :][: len(chunk.scored)]
             self._logprobs[chunk.slot, columns] = scored.logprobs[:, : 1 + self._top]
             self._top_ids[chunk.slot, columns] = scored.top_ids[:, : self._top]
 

@@ -3,14 +3,14 @@
 import abc
 import time
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from transformers.utils import ModelOutput
 
 from optimum_gen_hpu.execution.plans import Prefill
-from optimum_gen_hpu.execution.results import Prefilled
+from optimum_gen_hpu.execution.results import Prefilled, Sampled
 from optimum_gen_hpu.execution.runner import ModelRunner
 from optimum_gen_hpu.runtime.device import Runtime
 
@@ -40,7 +40,15 @@ class Recorder(abc.ABC):
     def done(self) -> bool: ...
 
     @abc.abstractmethod
-    def output(self) -> Any:
+    def take(self, result: Sampled) -> list[int]:
+        """One pass's tokens. Returns the rows that the host has stopped and the device has not."""
+
+    def has_finished(self, row: int) -> bool:
+        """Whether later steps may leave the row idle."""
+        return False
+
+    @abc.abstractmethod
+    def output(self) -> Tensor | ModelOutput:
         """What transformers would return. It also completes the statistics."""
 
     def note_runner(self, runner: ModelRunner, blocks: Sequence[Sequence[int]]) -> None:  # noqa: B027
@@ -65,7 +73,7 @@ class Recorder(abc.ABC):
             values = kept[name][:rows]
             steps.append(values if self._request.kept.on_host else values.to(self._request.prompts.device))
 
-    def _kept_steps(self) -> dict[str, Any]:
+    def _kept_steps(self) -> dict[str, tuple[Tensor, ...]]:
         return {name: tuple(steps) for name, steps in self._kept.items()}
 
     def _tick(self) -> None:

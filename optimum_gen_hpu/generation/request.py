@@ -5,17 +5,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from transformers import PreTrainedModel
+from transformers import GenerationConfig, PreTrainedModel
 from transformers.generation import EosTokenCriteria
+from transformers.generation.streamers import BaseStreamer
 
 from optimum_gen_hpu import checks
 from optimum_gen_hpu.compat import versions
 from optimum_gen_hpu.execution.buckets import Buckets, doubling
 from optimum_gen_hpu.execution.drafts.speculation import PromptLookup, Speculation
-from optimum_gen_hpu.execution.results import Kept
+from optimum_gen_hpu.execution.plans import Kept
 from optimum_gen_hpu.execution.runner import ModelRunner
 from optimum_gen_hpu.models.inspect.code_needs import CodeNeeds
-from optimum_gen_hpu.models.lora.bank import LoraRows
 from optimum_gen_hpu.models.media import Media
 from optimum_gen_hpu.params import LONGEST_MATCH, check_range, checked_constraint
 from optimum_gen_hpu.runtime import PassCounters
@@ -30,42 +30,37 @@ from .assistant import Assistant
 from .cache_reuse import Turn
 from .call import GenerateCall, Options
 from .controls import ConfigReader, max_new_tokens
-from .hypotheses import BeamSettings
 from .inputs import Prompts, pad_id, read_prompts
 from .lora import LoraChoice
 from .prompt_scores import PromptScores, Scorer
 from .session import Session
 
-
-def make_matchers(given: object, call: GenerateCall, rows: Sequence[Row], session: Session) -> list[Matcher]:
-    """One for each row. The new tokens are taken as a text of their own, as their reader decodes them."""
-    constraint = checked_constraint(given)
-    if "tokenizer" not in call.named:
-        raise ValueError("`structured_outputs` needs the model's tokenizer: pass `tokenizer=` to generate().")
-    if not rows[0].stop_ids:
-        raise ValueError(
-            "`structured_outputs` ends a text with EOS, so it needs an `eos_token_id`, and no `ignore_eos`."
-        )
-    for name in ("forced_bos_token_id", "forced_eos_token_id"):
-        if getattr(call.config, name) is not None:
-            raise ValueError(f"`structured_outputs` chooses every token, so it needs `{name}=None`.")
-    grammar = session.grammars(call.named["tokenizer"]).compile(GrammarSource.of(constraint))
-    return [grammar.matcher(row.stop_ids, begins_text=True) for row in rows]
-
-
 # The beams' tables are small beside their logits, so one size serves most calls.
 _SHORTEST_BEAMS = 512
 
 
-@dataclass
+@dataclass(frozen=True)
+class BeamSettings:
+    beams: int
+    eos_count: int
+    length_penalty: float
+    early_stopping: bool | str  # or "never"
+
+    @property
+    def candidates(self) -> int:
+        """So many that each beam can go on, even if each EOS is a candidate of every beam."""
+        return max(2, 1 + self.eos_count) * self.beams
+
+
+@dataclass(frozen=True)
 class GenerateRequest:
-    config: Any
+    config: GenerationConfig
     options: Options
     prompts: Prompts
     rows: list[Row]
     automaton: StopAutomaton | None
-    outside: processors.PythonObjects
-    streamer: Any
+    host_processors: processors.PythonObjects
+    streamer: BaseStreamer | None
     kept: Kept
     scorer: Scorer | None
     beams: BeamSettings | None
@@ -73,7 +68,6 @@ class GenerateRequest:
     assistant: Assistant | None = None
     turn: Turn | None = None  # if the call can take and return a cache
     lora: LoraChoice | None = None
-    lora_rows: LoraRows | None = None  # once a bank holds them
     matchers: Sequence[Matcher] = ()  # by row, with `structured_outputs`
     needs: CodeNeeds = dataclasses.field(default_factory=CodeNeeds)  # of a user's code, in this call
 
@@ -98,7 +92,7 @@ class GenerateRequest:
     @property
     def drafts(self) -> int:
         """Drafts make rows advance unevenly, which nothing that needs a step per token can follow."""
-        per_token = self.outside.names() or self.options.enable_latency_breakdown
+        per_token = self.host_processors.names() or self.options.enable_latency_breakdown
         return 0 if per_token or self.kept.names or self.beams else self.drafts_wanted
 
     @property
@@ -114,11 +108,14 @@ class GenerateRequest:
             return self.assistant.speculation(runner, buckets, self.rows, counters)
         longest_match = getattr(self.config, "max_matching_ngram_size", None) or LONGEST_MATCH
         longest_match = checks.integer("max_matching_ngram_size", longest_match, 1, 64)
-        return Speculation(PromptLookup(runner, self.drafts, longest_match), counters)
+        return Speculation(runner, PromptLookup(runner, self.drafts, longest_match), counters)
 
     @property
     def chunk_size(self) -> int | None:
         return getattr(self.config, "prefill_chunk_size", None) or None
+
+    def with_options(self, **changes: Any) -> "GenerateRequest":
+        return dataclasses.replace(self, options=dataclasses.replace(self.options, **changes))
 
     def variant(self) -> Variant:
         variant = Variant.of(self.rows)
@@ -139,7 +136,7 @@ class GenerateRequest:
 
 
 def make_request(
-    model: Any,
+    model: PreTrainedModel,
     call: GenerateCall,
     options: Options,
     session: Session,
@@ -171,14 +168,20 @@ def make_request(
     scorer: Scorer | None = stand_ins.no_speech_scorer(width)
     if options.prompt_logprobs is not None:
         scorer = PromptScores(prompts.ids, options.prompt_logprobs, pad_id(config))
-    streamer = call.named.get("streamer")
-    kept = _kept(model, call)
-    request = GenerateRequest(
-        config, options, prompts, rows, automaton, python_side, streamer, kept, scorer, beams
+    constraint = options.structured_outputs
+    return GenerateRequest(
+        config=config,
+        options=options,
+        prompts=prompts,
+        rows=rows,
+        automaton=automaton,
+        host_processors=python_side,
+        streamer=call.named.get("streamer"),
+        kept=_kept(model, call),
+        scorer=scorer,
+        beams=beams,
+        matchers=() if constraint is None else _matchers(constraint, call, rows, session),
     )
-    if options.structured_outputs is not None:
-        request.matchers = make_matchers(options.structured_outputs, call, rows, session)
-    return request
 
 
 def _kept(model: PreTrainedModel, call: GenerateCall) -> Kept:
@@ -221,3 +224,19 @@ def _automaton(call: GenerateCall, session: Session, vocab_size: int) -> StopAut
     if "tokenizer" not in call.named:
         raise ValueError("`stop_strings` needs the model's tokenizer: pass `tokenizer=` to generate().")
     return session.automaton(call.named["tokenizer"], strings, vocab_size)
+
+
+def _matchers(given: object, call: GenerateCall, rows: Sequence[Row], session: Session) -> list[Matcher]:
+    """One for each row. The new tokens are taken as a text of their own, as their reader decodes them."""
+    constraint = checked_constraint(given)
+    if "tokenizer" not in call.named:
+        raise ValueError("`structured_outputs` needs the model's tokenizer: pass `tokenizer=` to generate().")
+    if not rows[0].stop_ids:
+        raise ValueError(
+            "`structured_outputs` ends a text with EOS, so it needs an `eos_token_id`, and no `ignore_eos`."
+        )
+    for name in ("forced_bos_token_id", "forced_eos_token_id"):
+        if getattr(call.config, name) is not None:
+            raise ValueError(f"`structured_outputs` chooses every token, so it needs `{name}=None`.")
+    grammar = session.grammars(call.named["tokenizer"]).compile(GrammarSource.of(constraint))
+    return [grammar.matcher(row.stop_ids, begins_text=True) for row in rows]

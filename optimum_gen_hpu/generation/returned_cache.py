@@ -83,7 +83,7 @@ class Past:
     origin: Origin
     stored: Sequence[int]  # by row: the leading tokens whose keys and values are kept
     home: Home | None = None
-    copy: Layers | None = None  # in the columns of `ids`, once it has left its home
+    copy: Layers | None = None  # in the columns of `ids`, once it has been evicted
     is_wanted: bool = False
     # By row, if a user's sliding layers had forgotten early tokens: fewer than these cannot be reused.
     fewest: Sequence[int] = ()
@@ -118,7 +118,8 @@ class Past:
         with runtime.launch():
             return read_tokens(cache, places.window(0, buckets.rows(rows), buckets.length(width)), runtime)
 
-    def leave_home(self) -> None:
+    def evict(self) -> None:
+        """Another call needs its place in the runner's cache."""
         self.copy = self.layers() if self.is_wanted and any(self.stored) else None
         self.home = None
         self._held = None

@@ -11,6 +11,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from optimum_gen_hpu.errors import Notices, Refusal
 from optimum_gen_hpu.execution.drafts.backoff import Backoff
+from optimum_gen_hpu.execution.loop import Runner
 from optimum_gen_hpu.execution.plans import CacheSize
 from optimum_gen_hpu.execution.runner import ModelRunner, cache_bytes
 from optimum_gen_hpu.models.backends.base import ModelBackend, Speedup
@@ -43,6 +44,7 @@ class Session:
         self.read_stats: Callable[[], GenerationStats | None] = lambda: None
         self.prefills = PrefillPlans()
         self.loras = LoraBanks()
+        self.wrap_runner: Callable[[ModelRunner], Runner] = lambda runner: runner  # an estimate prices plans
         self._version = object()
         self._weights: WeightWatch | None = None  # from the first call that keeps a cache
         self._scaled_at: weakref.WeakKeyDictionary[ModelBackend, object] = weakref.WeakKeyDictionary()
@@ -181,12 +183,9 @@ class Session:
         runner = next((d for d in self._runners if d.backend is backend and d.size.holds(needed)), None)
         if runner is None:
             self._make_room(runtime, backend.model, cache_bytes(runtime, backend, allocated))
-            runner = self.new_runner(runtime, backend, allocated)
+            runner = ModelRunner(runtime, backend, allocated, graph_limit=GRAPHS_PER_CACHE)
         self._runners[runner] = self._calls
         return runner
-
-    def new_runner(self, runtime: Runtime, backend: ModelBackend, size: CacheSize) -> ModelRunner:
-        return ModelRunner(runtime, backend, size, GRAPHS_PER_CACHE)
 
     def vacate(self, runner: ModelRunner, keep: Past | None = None) -> None:
         """Before a decoder's cache is written over or freed."""
@@ -194,7 +193,7 @@ class Session:
             runner.drafted[:] = 0
         with runner.runtime.launch():  # another thread may be reading a returned cache
             for past in [past for past in self.residents if past.is_in(runner) and past is not keep]:
-                past.leave_home()
+                past.evict()
                 self.residents.discard(past)
 
     def automaton(self, tokenizer: Any, strings: tuple[str, ...], vocab_size: int) -> StopAutomaton:

@@ -1,55 +1,58 @@
-"""The host's side of a call: prefill, then launch each step before reading the one before it."""
+"""Runs one call through the host loop, from its first prefill until its last row has ended."""
 
-import abc
 import contextlib
-import dataclasses
-import functools
-from collections.abc import Callable
-from typing import Any, Generic, TypeVar
+from collections.abc import Callable, Sequence
 
 import torch
 
+from optimum_gen_hpu.execution.loop import HostLoop, Runner, SamplerSettings
+from optimum_gen_hpu.execution.planner import SequenceState
 from optimum_gen_hpu.execution.plans import Prefill
-from optimum_gen_hpu.execution.results import ResultQueue
+from optimum_gen_hpu.execution.results import Prefilled, Sampled
 from optimum_gen_hpu.execution.runner import Launch, ModelRunner
+from optimum_gen_hpu.models.backends.own_passes import OwnPassesBackend
+from optimum_gen_hpu.models.lora.bank import LoraRows
+from optimum_gen_hpu.runtime.graphs import CapturePolicy
 
+from .beam_search import BeamCollector
+from .collector import Collector
 from .inputs import is_audio
-from .planner import CallLayout
+from .planner import CallLayout, StaticBatch
 from .recorder import Recorder
 from .request import GenerateRequest
 from .stats import GenerationStats
 
-R = TypeVar("R", bound=Recorder)
 
-
-class Loop(abc.ABC, Generic[R]):
-    """Row i of the call has slot i, and is row i of every step."""
-
-    _collector_class: type[R]
+class StaticCall:
+    """The host loop's caller. `next_policy` is asked once for the prefill, and then once for each step."""
 
     def __init__(
         self,
         request: GenerateRequest,
-        layout: CallLayout,
         runner: ModelRunner,
+        loras: LoraRows | None,
+        next_policy: Callable[[], CapturePolicy],
         stats: GenerationStats,
         started: float,
-        wrapper_kwargs: Callable[[], dict[str, Any]],
     ) -> None:
         self._request = request
-        self._layout = layout
         self._runner = runner
-        self._collector = self._collector_class(request, runner.runtime, stats, started)
+        self._loras = loras
+        self._next_policy = next_policy
         self._stats = stats
-        self._wrapper_kwargs = wrapper_kwargs
-        self._rows = layout.needed.slots
         self._variant = request.variant()
-        self._results = ResultQueue(stats)
-        self._speculation = request.speculation(runner, layout.buckets, stats)
+        self._recorder = (BeamCollector if request.beams else Collector)(
+            request, runner.runtime, stats, started
+        )
 
-    def run(self) -> R:
-        request = self._request
+    def run(self, layout: CallLayout, plans_to: Runner) -> Recorder:
+        """`plans_to` is the runner itself, or something that passes its plans on."""
+        request, runner, stats = self._request, self._runner, self._stats
+        speculation = request.speculation(runner, layout.buckets, stats)
+        batch = StaticBatch(request, layout, stats)
+        loop = HostLoop(plans_to, batch, stats, speculation, runner.backend.windows_read)
         with contextlib.ExitStack() as cleanup:
+            cleanup.callback(loop.results.clear)  # nobody waits for the step that was launched ahead
             if request.options.profiler is not None:
                 request.options.profiler.start()
                 cleanup.callback(request.options.profiler.stop)
@@ -57,72 +60,54 @@ class Loop(abc.ABC, Generic[R]):
                 request.streamer.put(request.prompts.ids.values)
                 # After an error too, or its reader would wait for ever.
                 cleanup.callback(request.streamer.end)
-            self._prefill()
-            self._results.read()  # the first token does not wait for a second step
-            self._decode()
-        self._collector.note_runner(self._runner, self._layout.blocks)
-        return self._collector
+            if request.automaton is not None:
+                runner.use_stop_strings(request.automaton)
+            if request.prompts.source is not None:
+                self._encode(layout.needed.slots)
+            while not self._recorder.done:
+                loop.turn(self)
+        self._recorder.note_runner(runner, layout.blocks)
+        return self._recorder
 
-    def _prefill(self) -> None:
-        request = self._request
-        idle = range(len(request.rows), self._rows)
-        self._runner.insert(dict(enumerate(request.rows)), self._variant, idle)
-        if request.automaton is not None:
-            self._runner.use_stop_strings(request.automaton)
-        if request.prompts.source is not None:
-            self._encode()
-        # The policy is asked once, since its first answer is the one for prefill.
-        launch = self._launch()
-        for prefill in self._layout.prefills:
-            if request.scorer is not None:
-                prefill = prefill._replace(chunks=list(map(request.scorer.with_targets, prefill.chunks)))
-            if self._speculation is not None:
-                self._speculation.proposer.note_prefill(prefill)
-            rows = [chunk.slot for chunk in prefill.chunks]
-            media = [request.media[row] for row in rows] if request.media else []
-            own = dataclasses.replace(launch, lora=launch.lora and launch.lora.select(rows))
-            check = self._runner.prefill(prefill, own, rows, self._rows, self._embeds(prefill), media)
-            self._results.push(check, functools.partial(self._collector.take_prefill, prefill))
-        self._sample_first(launch)
-
-    def _decode(self) -> None:
-        # Python processors and criteria must see each token before the next one is chosen, and code in the
-        # model that keeps state must see no surplus step.
-        runs_ahead = not (self._request.outside.names() or self._request.needs.exact_passes)
-        while not self._collector.done:
-            more = self._stats.decode_steps < self._request.max_new_tokens - 1
-            if more:
-                self._step()
-            self._results.read(leave=1 if more and runs_ahead else 0)
-
-    @abc.abstractmethod
-    def _step(self) -> None: ...
-
-    @abc.abstractmethod
-    def _sample_first(self, launch: Launch) -> None: ...
-
-    def _launch(self) -> Launch:
+    def launch(self, is_prefill: bool) -> Launch:
         options = self._request.options
-        lora = self._request.lora_rows
-        return Launch(self._wrapper_kwargs(), self._stats, options.model, options.sample_in_graph, lora)
+        return Launch(self._next_policy(), self._stats, options.model, options.sample_in_graph)
 
-    def _embeds(self, prefill: Prefill) -> torch.Tensor | None:
-        embeds = self._request.prompts.embeds
-        if embeds is None:
-            return None
-        spans = [(chunk.slot, chunk.start, len(chunk.tokens)) for chunk in prefill.chunks]
-        return embeds.parts(spans, prefill.shape.rows, prefill.shape.width)
+    def lora_rows(self, sequences: Sequence[SequenceState]) -> LoraRows | None:
+        loras = self._loras
+        if loras is None or loras.shared:
+            return loras
+        return loras._replace(lines=[loras.lines[sequence.slot] for sequence in sequences])
 
-    def _encode(self) -> None:
-        source = self._request.prompts.source
+    def sampler_settings(self, sequences: Sequence[SequenceState]) -> SamplerSettings:
+        request = self._request
+        hooks = request.host_processors.hooks(timed=request.options.enable_latency_breakdown)
+        return SamplerSettings(self._variant, request.options.logprobs is not None, request.kept, hooks)
+
+    def take_prefill(self, plan: Prefill, sequences: Sequence[SequenceState], result: Prefilled) -> None:
+        self._recorder.take_prefill(plan, result)
+
+    def take_tokens(self, sequences: Sequence[SequenceState], result: Sampled) -> None:
+        recorder = self._recorder
+        for slot in recorder.take(result):
+            self._runner.release(slot)
+        for sequence in sequences:
+            sequence.ended = recorder.has_finished(sequence.slot)
+        backend = self._runner.backend
+        if isinstance(backend, OwnPassesBackend) and isinstance(recorder, Collector):
+            backend.next_tokens = torch.from_numpy(recorder.new_ids()[:, -1:].copy())
+
+    def _encode(self, rows: int) -> None:
+        prompts = self._request.prompts
+        source = prompts.source
         assert source is not None
         length = self._runner.size.source_length
         audio = is_audio(self._runner.backend.model)
         lengths = [length] * len(source.lengths) if audio else source.lengths
-        lengths += [1] * (self._rows - len(lengths))
+        lengths += [1] * (rows - len(lengths))
         visible = torch.arange(length, device="cpu") < torch.tensor(lengths, device="cpu")[:, None]
-        inputs = source.padded(self._rows, source.real.shape[1] if audio else length)
-        self._runner.encode(inputs, visible, self._request.prompts.encoded, self._request.lora_rows)
+        inputs = source.padded(rows, source.real.shape[1] if audio else length)
+        self._runner.encode(inputs, visible, prompts.encoded, self._loras)
         if self._request.assistant is not None:
             assert self._runner.draft is not None
             self._runner.draft.encode(inputs, visible, encoded=False)

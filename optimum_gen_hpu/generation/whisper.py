@@ -69,9 +69,9 @@ class NoSpeechScorer:
         self._detector = detector
         self._from_end = width - detector.begin_index + detector.start_of_trans_offset
 
-    def with_targets(self, chunk: Chunk) -> Chunk:
+    def scoring(self, chunk: Chunk) -> Chunk:
         position = max(len(chunk.tokens) - self._from_end, 0)
-        return chunk._replace(first_scored=position, targets=[self._detector.no_speech_token])
+        return chunk._replace(first_scored=position, scored=[self._detector.no_speech_token])
 
     def take(self, chunks: Sequence[Chunk], scores: Sequence[Scored]) -> None:
         """An encoder-decoder model's prompts are all in one prefill, in order."""

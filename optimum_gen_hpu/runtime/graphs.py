@@ -3,7 +3,7 @@
 import gc
 import math
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -14,6 +14,22 @@ from optimum_gen_hpu.errors import Notices
 from .bridge import hpu, internal
 from .compiled import compile_body
 from .counters import PassCounters
+
+
+class CapturePolicy(NamedTuple):
+    """Whether a pass runs in a graph."""
+
+    captures: bool
+    given: Mapping[str, object] | None = None  # the keywords that a user's policy has for the wrapper
+
+    @classmethod
+    def of_keywords(cls, keywords: Mapping[str, object]) -> "CapturePolicy":
+        return cls(not keywords.get("bypass_hpu_graphs"), keywords)
+
+    @property
+    def keywords(self) -> Mapping[str, object]:
+        """For the bridge's wrapper."""
+        return {"bypass_hpu_graphs": not self.captures} if self.given is None else self.given
 
 
 class _Graph:
@@ -80,18 +96,18 @@ class GraphCache:
         key: Hashable,
         body: Callable[..., Any],
         inputs: Sequence[Tensor],
-        wrapper_kwargs: dict[str, Any],
+        policy: CapturePolicy,
         counters: PassCounters,
     ) -> Any:
         """Pass the host tensors `inputs` to the body, on the device. The caller must not reuse them.
 
         A replay returns the same tensors as the capture did, with new contents.
         """
-        if wrapper_kwargs.get("bypass_hpu_graphs"):
+        wrapper_kwargs = policy.keywords if self._lazy else {}
+        if not policy.captures:
             counters.bypassed_calls += 1
             args = self._upload(inputs)
             return _Graph(body)(*args, **wrapper_kwargs) if self._lazy else body(*args)
-        wrapper_kwargs = wrapper_kwargs if self._lazy else {}
         if key in self._graphs:
             counters.graph_replays += 1
             self._graphs.move_to_end(key)

@@ -6,14 +6,16 @@ Tensors travel between the cards. Messages travel between the hosts, so they nev
 import atexit
 import contextlib
 import importlib
+import json
 import os
-import pickle
 import sys
 import threading
 from collections.abc import Callable, Iterator
 from datetime import timedelta
+from typing import Any
 
 import numpy as np
+import safetensors.torch
 import torch
 import torch.distributed as dist
 
@@ -66,11 +68,31 @@ _FOREVER = timedelta(days=3650)
 # After a failure, a process gets so long to tell its clients. Its main thread may be stuck on the card.
 _EXIT_AFTER_S = 5
 _JOINING_TIMEOUTS = 5  # for imports, and for a script's own start
+_TENSOR = "$tensor"
 _joined: "Ranks | None" = None
 
 
 class RankLost(RuntimeError):
     """The ranks are out of step for good."""
+
+
+def encode(message: object) -> bytes:
+    """A line of JSON, then any tensors in the safetensors format. Unlike a pickle, it cannot run code."""
+    tensors: dict[str, torch.Tensor] = {}
+
+    def set_aside(tensor: torch.Tensor) -> dict[str, str]:
+        name = str(len(tensors))
+        tensors[name] = tensor.clone(memory_format=torch.contiguous_format)
+        return {_TENSOR: name}
+
+    line = json.dumps(message, default=set_aside, separators=(",", ":")).encode()
+    return line + b"\n" + (safetensors.torch.save(tensors) if tensors else b"")
+
+
+def decode(data: bytes) -> Any:
+    line, _, rest = data.partition(b"\n")
+    tensors = safetensors.torch.load(rest) if rest else {}
+    return json.loads(line, object_hook=lambda found: tensors[found[_TENSOR]] if _TENSOR in found else found)
 
 
 class Ranks:
@@ -88,14 +110,15 @@ class Ranks:
         atexit.register(self._exit)
 
     def send(self, message: object) -> None:
-        """From rank 0 to all the others."""
-        data = np.frombuffer(bytearray(pickle.dumps(message)), np.uint8)
+        """From rank 0 to all the others: what JSON can hold, with host tensors anywhere in it."""
+        data = np.frombuffer(bytearray(encode(message)), np.uint8)
         self._broadcast(np.array([len(data)], np.int64))
         self._broadcast(data)
 
-    def receive(self) -> object:
+    def receive(self) -> Any:
+        """Tuples arrive as lists."""
         size = self._broadcast(np.zeros(1, np.int64))
-        return pickle.loads(self._broadcast(np.zeros(size[0], np.uint8)).data)
+        return decode(self._broadcast(np.zeros(size[0], np.uint8)).tobytes())
 
     def dismiss(self) -> None:
         if self.is_leading and self.failure is None:

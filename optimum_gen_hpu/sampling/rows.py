@@ -84,9 +84,9 @@ class RowBuilder:
         ]
 
     def build(
-        self, history: Sequence[int], positions: int, *, fewest: int, most: int, seed: int, sample: int
+        self, history: Sequence[int], positions: int, *, fewest: int, most: int, seed: int, index: int
     ) -> Row:
-        """`fewest` and `most` count new tokens. Each `sample` of a seed has its own random numbers."""
+        """`fewest` and `most` count new tokens. Each `index` of a seed has its own random numbers."""
         controls = self._controls
         params.check_range("seed", seed)
         return Row(
@@ -97,7 +97,7 @@ class RowBuilder:
             top_k=self._top_k,
             top_p=float(controls.top_p),
             min_p=float(controls.min_p),
-            seed=(int(seed) % 2**64 if seed < 0 else int(seed), sample),
+            seed=(int(seed) % 2**64 if seed < 0 else int(seed), index),
             repetition_penalty=float(controls.repetition_penalty),
             frequency_penalty=float(controls.frequency_penalty),
             presence_penalty=float(controls.presence_penalty),

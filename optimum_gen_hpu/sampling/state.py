@@ -67,7 +67,7 @@ class State:
     def __init__(self, runtime: Runtime, slots: int, capacity: int) -> None:
         self._runtime = runtime
         self.spare_slot = slots
-        self._history_width = capacity + _PAST_THE_CACHE
+        self.history_width = capacity + _PAST_THE_CACHE
         self._history: Tensor | None = None  # flat, so that single tokens can be written
         self._tables: dict[_Table, Tensor] = {}
         self._automata: dict[int, tuple[Tensor, Tensor]] = {}
@@ -80,7 +80,7 @@ class State:
             if table not in self._tables:
                 self._tables[table] = self._runtime.upload(np.zeros((lines, *table.line), table.dtype))
         if variant.needs_history and self._history is None:
-            self._history = self._runtime.upload(np.zeros(lines * self._history_width, np.int64))
+            self._history = self._runtime.upload(np.zeros(lines * self.history_width, np.int64))
 
     def read(self, name: str, slots: Tensor, variant: Variant) -> Tensor:
         return self._tables[_tables_of(variant)[name]].index_select(0, slots)
@@ -104,25 +104,25 @@ class State:
     def previous_token(self, slots: Tensor, length: Tensor) -> Tensor:
         """[B, 1]: the one before the newest, in histories of this `length`."""
         assert self._history is not None
-        cells = slots * self._history_width + (length[:, 0] - 2).clamp(min=0)
+        cells = slots * self.history_width + (length[:, 0] - 2).clamp(min=0)
         return self._history.index_select(0, cells)[:, None]
 
     def history_bucket(self, length: int) -> int:
         width = _HISTORY_PIECE
         while width + _PAST_THE_CACHE < length:
             width *= 8
-        return min(width + _PAST_THE_CACHE, self._history_width)
+        return min(width + _PAST_THE_CACHE, self.history_width)
 
     def history(self, slots: Tensor, width: int) -> Tensor:
         """[B, width]. Past a row's length it holds whatever was there before."""
         assert self._history is not None
-        return self._history.view(-1, self._history_width)[:, :width].index_select(0, slots)
+        return self._history.view(-1, self.history_width)[:, :width].index_select(0, slots)
 
     def extend_history(self, slots: Tensor, length: Tensor, tokens: Tensor) -> None:
         """Write [B, Q] tokens after each row's first `length`."""
         assert self._history is not None
         columns = length + torch.arange(tokens.shape[1], device=tokens.device)
-        cells = slots[:, None] * self._history_width + columns.clamp(max=self._history_width - 1)
+        cells = slots[:, None] * self.history_width + columns.clamp(max=self.history_width - 1)
         self._history.index_copy_(0, cells.flatten(), tokens.flatten())
 
     def insert(self, slots: Sequence[int], rows: Sequence[Row | None], variant: Variant) -> None:
@@ -167,12 +167,12 @@ class State:
         assert self._history is not None
         count = sum(len(row.history) for row in rows.values()) or 1
         total = blocks_for(count, _HISTORY_PIECE) * _HISTORY_PIECE
-        cells = np.full(total, self.spare_slot * self._history_width, np.int64)
+        cells = np.full(total, self.spare_slot * self.history_width, np.int64)
         tokens = np.zeros(total, np.int64)
         start = 0
         for slot, row in rows.items():
             end = start + len(row.history)
-            cells[start:end] = slot * self._history_width + np.arange(end - start)
+            cells[start:end] = slot * self.history_width + np.arange(end - start)
             tokens[start:end] = row.history
             start = end
         for start in range(0, total, _HISTORY_PIECE):

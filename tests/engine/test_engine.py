@@ -13,7 +13,7 @@ import torch
 import transformers
 
 from optimum_gen_hpu import Engine, SamplingParams, emulator
-from optimum_gen_hpu.engine.runner import Runner
+from optimum_gen_hpu.engine.core import Core
 from optimum_gen_hpu.sampling import sampler
 from tests.support.models import DECODERS, SMOL, chat, tokenizer
 from tests.support.prompts import generate, random_prompts
@@ -103,13 +103,13 @@ def test_five_thousand_requests_leave_memory_and_graphs_flat(tiny):
 
 def test_that_measurement_shows_a_planted_leak(tiny, monkeypatch):
     kept = []
-    first_tokens = Runner.first_tokens
+    take_prefill = Core.take_prefill
 
-    def leaking(runner, plan, samples):
-        kept.append((torch.zeros(256), [sample.request for sample in samples]))
-        return first_tokens(runner, plan, samples)
+    def leaking(core, plan, sequences, result):
+        kept.append((torch.zeros(256), sequences))
+        take_prefill(core, plan, sequences, result)
 
-    monkeypatch.setattr(Runner, "first_tokens", leaking)
+    monkeypatch.setattr(Core, "take_prefill", leaking)
     _, tensor_bytes, objects = growth_under_load(
         small_engine(tiny(num_hidden_layers=1)), rounds=3, requests=64
     )

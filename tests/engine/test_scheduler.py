@@ -24,25 +24,35 @@ def test_random_traffic_keeps_every_row_on_its_own_tokens_and_loses_no_block(see
         block_size=block_size,
         blocks=rng.choice([fewest_blocks, fewest_blocks + 2, 2 * fewest_blocks, None]),
     )
-    simulation, tasks, aborted = Simulation(sizes), [], set()
+    simulation, sequences, aborted = Simulation(sizes), [], set()
     for _ in range(150):
         if rng.random() < 0.4:
-            earlier = rng.choice([[], *(task.tokens for task in tasks)])[: rng.choice([0, 20, 64, 100, 140])]
+            earlier = rng.choice([[], *(sequence.tokens for sequence in sequences)])[
+                : rng.choice([0, 20, 64, 100, 140])
+            ]
             prompt = [token % POISON for token in earlier] + rng.choices(range(7), k=rng.randint(0, 20)) or [
                 1
             ]
             if rng.random() < 0.05:
                 prompt[rng.randrange(len(prompt))] = POISON
             group = rng.choice([None, None, 1, object()]) if seed % 3 else None
-            tasks += [simulation.add(prompt, rng.randint(1, 40), group) for _ in range(rng.choice([1, 1, 3]))]
-        if tasks and rng.random() < 0.1 and not (task := rng.choice(tasks[-5:])).ended:
-            simulation.scheduler.end(task)
-            aborted.add(task)
+            sequences += [
+                simulation.add(prompt, rng.randint(1, 40), group) for _ in range(rng.choice([1, 1, 3]))
+            ]
+        if sequences and rng.random() < 0.1 and not (sequence := rng.choice(sequences[-5:])).ended:
+            simulation.scheduler.end(sequence)
+            aborted.add(sequence)
         simulation.tick()
     simulation.run()
-    for task in tasks:
-        count = task.generated if task in aborted else 0 if POISON in task.prompt else task.max_tokens
-        assert task.ended and task.tokens[len(task.prompt) :] == alone(task.prompt, count)
+    for sequence in sequences:
+        count = (
+            sequence.generated
+            if sequence in aborted
+            else 0
+            if POISON in sequence.prompt
+            else sequence.max_tokens
+        )
+        assert sequence.ended and sequence.tokens[len(sequence.prompt) :] == alone(sequence.prompt, count)
 
 
 def ticks_until(simulation, condition):
@@ -55,7 +65,7 @@ def ticks_until(simulation, condition):
 
 @pytest.mark.parametrize("same_prompt", [True, False])
 @pytest.mark.parametrize("blocks", [None, 40], ids=["full slots", "a full pool"])
-def test_a_group_of_256_long_tasks_does_not_hold_up_another(same_prompt, blocks):
+def test_a_group_of_256_long_sequences_does_not_hold_up_another(same_prompt, blocks):
     simulation = Simulation(make_sizes(slots=8, blocks=blocks))
     many = [simulation.add([1] * 20 + [0 if same_prompt else n + 100], 170, "many") for n in range(256)]
     for _ in range(40):
@@ -63,12 +73,12 @@ def test_a_group_of_256_long_tasks_does_not_hold_up_another(same_prompt, blocks)
     other = simulation.add([2] * 40, 30, "other")
     assert ticks_until(simulation, lambda: other.generated) <= 4
     assert ticks_until(simulation, lambda: other.ended) <= 30 and not other.preemptions
-    for task in many[9:]:
-        simulation.scheduler.end(task)
+    for sequence in many[9:]:
+        simulation.scheduler.end(sequence)
     simulation.run()
-    assert any(task.preemptions for task in many)
-    for task in (other, *many[:9]):
-        assert task.tokens[len(task.prompt) :] == alone(task.prompt, task.max_tokens)
+    assert any(sequence.preemptions for sequence in many)
+    for sequence in (other, *many[:9]):
+        assert sequence.tokens[len(sequence.prompt) :] == alone(sequence.prompt, sequence.max_tokens)
 
 
 def test_groups_settle_on_equal_shares_and_then_preempt_no_more():
@@ -79,7 +89,7 @@ def test_groups_settle_on_equal_shares_and_then_preempt_no_more():
         for _ in range(4):
             simulation.tick()
     for _ in range(2):
-        groups = [task.group for task in simulation.scheduler.running.values()]
+        groups = [sequence.group for sequence in simulation.scheduler.running.values()]
         assert sorted(map(groups.count, range(3))) == [3, 3, 4]
         assert simulation.scheduler.preemptions == 5 + 3
         for _ in range(50):
@@ -87,24 +97,26 @@ def test_groups_settle_on_equal_shares_and_then_preempt_no_more():
 
 
 @pytest.mark.parametrize("sizes", [{"slots": 1}, {"blocks": 25}], ids=["one slot", "blocks for one"])
-def test_with_room_for_one_task_groups_alternate(sizes):
+def test_with_room_for_one_sequence_groups_alternate(sizes):
     simulation = Simulation(make_sizes(**sizes))
-    tasks = [simulation.add([group, number] * 60, 5, group) for group in range(2) for number in range(3)]
+    sequences = [simulation.add([group, number] * 60, 5, group) for group in range(2) for number in range(3)]
     order = []
-    while len(order) < len(tasks):
+    while len(order) < len(sequences):
         simulation.tick()
-        order += [number for number, task in enumerate(tasks) if task.ended and number not in order]
+        order += [
+            number for number, sequence in enumerate(sequences) if sequence.ended and number not in order
+        ]
     assert order == [0, 3, 1, 4, 2, 5] and not simulation.scheduler.preemptions
 
 
-def test_a_flood_of_single_tasks_does_not_starve_a_group():
+def test_a_flood_of_single_sequences_does_not_starve_a_group():
     simulation = Simulation(make_sizes(slots=2))
-    tasks = [simulation.add([1], 3, "several") for _ in range(5)]
+    sequences = [simulation.add([1], 3, "several") for _ in range(5)]
     for tick in range(60):
         while len(simulation.scheduler.waiting) < 8:
             simulation.add([2, tick], 3, object())
         simulation.tick()
-    assert all(task.ended for task in tasks)
+    assert all(sequence.ended for sequence in sequences)
 
 
 def test_a_groups_long_prompts_leave_steps_to_anothers():
@@ -121,15 +133,15 @@ def test_a_groups_long_prompts_leave_steps_to_anothers():
 
 def test_one_group_runs_in_order_of_arrival_and_never_gives_way_to_itself():
     simulation = Simulation(make_sizes())
-    tasks = [simulation.add([number], 5 + number % 7) for number in range(30)]
-    while not all(task.ended for task in tasks):
+    sequences = [simulation.add([number], 5 + number % 7) for number in range(30)]
+    while not all(sequence.ended for sequence in sequences):
         simulation.tick()
-        started = [bool(task.prefilled) for task in tasks]
+        started = [bool(sequence.prefilled) for sequence in sequences]
         assert started == sorted(started, reverse=True)
     assert not simulation.scheduler.preemptions
 
 
-def test_waiting_tasks_hold_no_copy_of_their_prompt():
+def test_waiting_sequences_hold_no_copy_of_their_prompt():
     simulation = Simulation(make_sizes(slots=1, max_length=20_000), checked=False)
     prompt = [1] * 10_000
     tracemalloc.start()
@@ -150,7 +162,7 @@ def test_a_long_prompt_does_not_stall_a_running_row():
     long = simulation.add([2] * 150)
     for ticks in range(1, 6):
         simulation.tick()
-        assert (running.generated, long.prefilled) == (1 + ticks, min(32 * ticks, 150))
+        assert (running.generated, long.prefilled) == (ticks, min(32 * ticks, 150))
 
 
 def test_a_flood_of_short_prompts_leaves_a_long_one_every_other_step():
@@ -173,9 +185,9 @@ def test_prompts_share_a_pass_unless_padding_costs_more():
 
 def test_a_shared_prefix_is_computed_and_stored_once_even_when_all_arrive_together():
     simulation = Simulation(make_sizes(slots=6, blocks=7 + 6 * 2))
-    tasks = [simulation.add([9] * 60 + [ending], max_tokens=9) for ending in range(6)]
+    sequences = [simulation.add([9] * 60 + [ending], max_tokens=9) for ending in range(6)]
     simulation.run()
-    assert [task.cached for task in tasks] == [0] + [60] * 5 and simulation.computed == 66
+    assert [sequence.cached for sequence in sequences] == [0] + [60] * 5 and simulation.computed == 66
     assert (simulation.most_running, simulation.scheduler.preemptions) == (6, 0)
 
 
@@ -202,9 +214,9 @@ def test_prefixes_are_evicted_least_recently_used_first():
     simulation = Simulation(make_sizes(slots=1, blocks=9))
 
     def reused(token):
-        task = simulation.add([token] * 24, max_tokens=1)
+        sequence = simulation.add([token] * 24, max_tokens=1)
         simulation.run()
-        return task.cached
+        return sequence.cached
 
     assert [reused(token) for token in (1, 2, 1, 3, 4, 1, 2)] == [0, 0, 23, 0, 0, 23, 0]
 
@@ -222,6 +234,7 @@ def test_a_slot_waits_for_its_last_result():
     simulation = Simulation(make_sizes(slots=1))
     first, second = simulation.add([1], max_tokens=9), simulation.add([2])
     simulation.tick()
+    simulation.tick()  # this one leaves a step in flight
     simulation.scheduler.end(first)
     simulation.scheduler.retire()
     assert simulation.scheduler.next_prefills() == []
@@ -237,9 +250,9 @@ def test_the_scheduler_needs_no_torch():
 
 def test_a_shrinking_batch_is_moved_to_the_front_of_the_pool_once():
     simulation = Simulation(make_sizes(slots=16, chunk_size=4096))
-    tasks = [simulation.add([token] * 100, 60 if token >= 14 else 3) for token in range(16)]
+    sequences = [simulation.add([token] * 100, 60 if token >= 14 else 3) for token in range(16)]
     simulation.run()
-    assert all(task.tokens[100:] == alone(task.prompt, task.max_tokens) for task in tasks)
+    assert all(sequence.tokens[100:] == alone(sequence.prompt, sequence.max_tokens) for sequence in sequences)
     assert all(step.shape.in_place for step in simulation.steps)
     assert [simulation.steps[at].shape.blocks for at in (0, -1)] == [256, 2 * 25]
     assert 0 < simulation.moves <= 2 * 2 * 20  # each block of the two long rows swaps with one other
@@ -248,22 +261,25 @@ def test_a_shrinking_batch_is_moved_to_the_front_of_the_pool_once():
 @pytest.mark.parametrize(("blocks", "in_place"), [(100, True), (30, False)])
 def test_shared_blocks_are_mirrored_if_there_is_room_and_else_gathered(blocks, in_place):
     simulation = Simulation(make_sizes(blocks=blocks))
-    tasks = [simulation.add([*[1] * 128, token], 20) for token in range(2, 6)]
+    sequences = [simulation.add([*[1] * 128, token], 20) for token in range(2, 6)]
     simulation.run()
-    assert all(task.tokens[129:] == alone(task.prompt, 20) for task in tasks)
+    assert all(sequence.tokens[129:] == alone(sequence.prompt, 20) for sequence in sequences)
     assert {step.shape.in_place for step in simulation.steps if len(step.rows) == 4} == {in_place}
     assert simulation.scheduler.preemptions == 0
 
 
 def test_mirrors_give_way_to_a_new_request():
     simulation = Simulation(make_sizes(blocks=56))
-    tasks = [simulation.add([*[1] * 128, token], 40) for token in range(2, 5)]
+    sequences = [simulation.add([*[1] * 128, token], 40) for token in range(2, 5)]
     while not simulation.steps or len(simulation.steps[-1].rows) < 3:
         simulation.tick()
     assert simulation.steps[-1].shape.in_place
-    tasks.append(simulation.add([6] * 150, 5))
+    sequences.append(simulation.add([6] * 150, 5))
     simulation.tick()
-    assert tasks[-1].slot is not None
+    assert sequences[-1].is_running
     simulation.run()
-    assert all(task.tokens[len(task.prompt) :] == alone(task.prompt, task.max_tokens) for task in tasks)
+    assert all(
+        sequence.tokens[len(sequence.prompt) :] == alone(sequence.prompt, sequence.max_tokens)
+        for sequence in sequences
+    )
     assert simulation.scheduler.preemptions == 0

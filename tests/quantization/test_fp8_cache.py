@@ -51,7 +51,7 @@ def test_it_takes_half_of_bfloat16(tiny):
     wide, narrow = (Engine(model, kv_cache_bytes=2**20, **options) for options in ({}, FP8))
     assert narrow.stats.total_blocks == 2 * wide.stats.total_blocks
     assert narrow.stats.cache_bytes == wide.stats.cache_bytes == 2**20
-    assert {part.itemsize for layer in narrow._core.runner.decoder.cache.layers for part in layer} == {1}
+    assert {part.itemsize for layer in narrow._core.runner.cache.layers for part in layer} == {1}
 
 
 def test_generate_keeps_a_cache_of_each_kind(tiny, stock):

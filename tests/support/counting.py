@@ -9,10 +9,10 @@ from optimum_gen_hpu.emulator.machine.thread_state import EmulatorMode
 from optimum_gen_hpu.execution.plans import Step
 from optimum_gen_hpu.execution.runner import Launch
 from optimum_gen_hpu.models.backends.base import ModelOptions
-from optimum_gen_hpu.runtime import PassCounters
+from optimum_gen_hpu.runtime.graphs import CapturePolicy
 from optimum_gen_hpu.sampling.rows import Variant
 
-UNCAPTURED = Launch({"bypass_hpu_graphs": True}, PassCounters())
+UNCAPTURED = Launch(CapturePolicy(captures=False))
 
 
 def figure(name, value):
@@ -20,12 +20,12 @@ def figure(name, value):
     return value
 
 
-def step_work(decoder, shape, **options):
-    decoder.insert({}, Variant(drafts=shape.width - 1), padding=1)
-    decoder.logits_buffer(shape.rows * shape.width)
+def step_work(runner, shape, **options):
+    runner.insert({}, Variant(drafts=shape.width - 1), padding=1)
+    runner.logits_buffer(shape.rows * shape.width)
     launch = dataclasses.replace(UNCAPTURED, model_options=ModelOptions(**options))
     with emulator.measure() as work:
-        decoder.step(Step([], shape._replace(drafts=shape.width - 1)), launch)
+        runner.step(Step([], shape._replace(drafts=shape.width - 1)), launch)
     return work
 
 

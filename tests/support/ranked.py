@@ -38,7 +38,7 @@ def traffic(path, draft_path=None, **settings):
 
     def work():
         served = random_traffic(engine, random.Random(1), ticks=70, stems=(17, 30, 44))
-        (heads,) = {shape.heads for shape in engine._core.runner.decoder.cache.shapes}
+        (heads,) = {shape.heads for shape in engine._core.runner.cache.shapes}
         return served, engine.stats, {"weights": model.num_parameters(), "heads": heads}
 
     with drafts.restless_drafts():

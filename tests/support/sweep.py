@@ -15,6 +15,8 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 import optimum_gen_hpu
 from optimum_gen_hpu import emulator
+from optimum_gen_hpu.cache.blocks import BlockCopy, BlockMoves
+from optimum_gen_hpu.engine import warmup
 from optimum_gen_hpu.errors import Refusal
 from optimum_gen_hpu.execution.plans import Prefill, Step
 from optimum_gen_hpu.models.backends.select import make_backend, why_not_static
@@ -166,14 +168,15 @@ def _traits(backend):
 
 def _warm_up_again(engine):
     """`warmup()`, for just the steps that have run and one prefill. Every shape would take minutes."""
-    runner = engine._core.runner
-    used = {key[0][0] for key in runner.decoder.graphs._graphs}
-    prefill = next(runner.sizes.prefill_shapes.all_shapes())
+    core = engine._core
+    used = {key.kind[0] for key in core.runner.graphs._graphs}
+    prefill = next(core.sizes.prefill_shapes.all_shapes())
     engine.reset_prefix_cache()
-    runner.decoder.drop_graphs()
-    for launch in runner.warmup_passes():
+    core.runner.drop_graphs()
+    for launch in warmup.all_passes(core):
         plan = launch.args[0]
-        if isinstance(plan, list) or (isinstance(plan, Prefill | Step) and plan.shape in {prefill, *used}):
+        is_used = isinstance(plan, Prefill | Step) and plan.shape in {prefill, *used}
+        if is_used or isinstance(plan, BlockCopy | BlockMoves):
             launch()
 
 

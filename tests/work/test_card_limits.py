@@ -61,7 +61,7 @@ def test_no_recipe_of_a_prefill_at_128k_outgrows_the_workspace(weightless, ops, 
     monkeypatch.setattr(device, "flush", end_recipe)
     with emulator.measure():
         before = emulator.counters()
-        runner.prefill(Prefill([], Shape(1, 2048, CONTEXT), is_last=True), UNCAPTURED, [], 1)
+        runner.prefill(Prefill([], Shape(1, 2048, CONTEXT), is_last=True), UNCAPTURED)
     assert sum(recipes) == 2 * 4 * HEADS * 2048 * CONTEXT and max(recipes) == WORKSPACE_BYTES
     assert (emulator.counters() - before).compilations < 12  # the 16 tiles share one
 
@@ -83,7 +83,7 @@ def test_the_host_stays_two_large_layers_ahead_at_most(width, waits, weightless,
     monkeypatch.setattr(runner.backend, "repeated_layers", {})
     with emulator.measure():
         before = emulator.counters()
-        runner.prefill(Prefill([], Shape(1, width), is_last=False), UNCAPTURED, [], 1)
+        runner.prefill(Prefill([], Shape(1, width), is_last=False), UNCAPTURED)
     assert len(waited) == waits and (emulator.counters() - before).blocking_syncs == 0
 
 
@@ -109,7 +109,7 @@ def test_graphs_that_keep_more_than_their_room_are_dropped(tiny, stock, runtime,
         pytest.skip("compiled regions keep nothing")
     model = tiny()
     engine = Engine(model, max_batch_size=4, block_size=4)
-    graphs = engine._core.runner.decoder.graphs
+    graphs = engine._core.runner.graphs
     each = int(graphs.byte_limit / 2.5)
     monkeypatch.setattr(bridge.hpu, "memory_allocated", lambda: each * emulator.counters().captures)
     for rows in (4, 2, 1, 4):

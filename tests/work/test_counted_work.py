@@ -89,7 +89,7 @@ def test_the_headroom_covers_the_largest_passes(weightless):
     runner = weightless(model, sizes.cache_size)
     with emulator.measure() as work:
         for shape in (Shape(1, 2048, 2**17), Shape(64, 32, 1024), Shape(1, 2048)):
-            runner.prefill(Prefill([], shape, is_last=True), UNCAPTURED, [], shape.rows)
+            runner.prefill(Prefill([], shape, is_last=True), UNCAPTURED)
         runner.step(Step([], next(sizes.step_shapes.all_shapes(1))), UNCAPTURED)
     assert work.peak_temporaries < pass_bytes(runner.backend, sizes) < 10 * 2**30
 
@@ -155,7 +155,7 @@ def test_generates_prefill_follows_the_real_tokens(tiny, weightless, monkeypatch
     runner = weightless(model, CacheSize(8, 2048))
     with emulator.measure() as work:
         for plan in plans:
-            runner.prefill(plan._replace(is_last=False), UNCAPTURED, [], 8)
+            runner.prefill(plan._replace(is_last=False), UNCAPTURED)
     attention = sum(2 * 4 * HEADS * HEAD_SIZE * length * (length + 1) // 2 for length in lengths)
     needed = projection_flops(model.model, sum(lengths)) + attention
     assert 1 <= figure("prefill FLOPs against need", work.matrix_flops / needed) <= 1.3

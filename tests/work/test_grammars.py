@@ -8,8 +8,7 @@ import transformers
 
 from optimum_gen_hpu import emulator
 from optimum_gen_hpu.engine.controls import GREEDY, SAMPLING
-from optimum_gen_hpu.execution.plans import CacheSize, Shape
-from optimum_gen_hpu.execution.runner import Sampling
+from optimum_gen_hpu.execution.plans import CacheSize, Sampling, Shape
 from tests.support.counting import UNCAPTURED, figure, step_work
 
 pytestmark = [pytest.mark.emulator, pytest.mark.classes("transformers")]

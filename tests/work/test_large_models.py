@@ -14,7 +14,6 @@ from optimum_gen_hpu.checkpoint.formats import Entry
 from optimum_gen_hpu.checkpoint.load import deferred_model
 from optimum_gen_hpu.checkpoint.placing import Deferred, Placer
 from optimum_gen_hpu.engine.memory import fit_pool, pass_bytes
-from optimum_gen_hpu.engine.ranks import SharedRunner
 from optimum_gen_hpu.errors import Notices
 from optimum_gen_hpu.execution.plans import CacheSize, Prefill, Shape, Step
 from optimum_gen_hpu.execution.runner import ModelRunner
@@ -72,7 +71,7 @@ def test_the_headroom_covers_passes_in_fp8(meta):
     sizes = make_sizes(256, 2**17, 2048, 128, blocks=8000)
     runner = ModelRunner(meta, with_fp8_cache(make_backend(fp8_8b()), meta, Notices()), sizes.cache_size)
     with emulator.measure() as work:
-        runner.prefill(Prefill([], Shape(1, 2048, 2**17), is_last=True), UNCAPTURED, [], 1)
+        runner.prefill(Prefill([], Shape(1, 2048, 2**17), is_last=True), UNCAPTURED)
         runner.step(Step([], next(sizes.step_shapes.all_shapes(1))), UNCAPTURED)
     assert work.peak_temporaries < pass_bytes(runner.backend, sizes)
 
@@ -122,7 +121,7 @@ def test_each_of_eight_ranks_does_an_eighth_of_a_70b_step(share_of_70b, meta, we
         whole = transformers.LlamaForCausalLM(llama_70b()).to(torch.bfloat16).eval()
     share = share_of_70b(8, layers=2)
     assert figure("weights against an eighth", 8 * size_of(share) / size_of(whole)) < 1.001
-    runner = SharedRunner(meta, make_backend(share), POOL)
+    runner = ModelRunner(meta, make_backend(share), POOL, one_rank_samples=True)
     alone = weightless(whole, POOL)
     assert 8 * runner.bytes == alone.bytes
     work, all_work = (step_work(each, Shape(32, blocks=512)) for each in (runner, alone))

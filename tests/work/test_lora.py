@@ -1,7 +1,5 @@
 """What LoRAs add to a step of Llama-3.1-8B's shape. `pytest -rP` prints the figures of docs/lora.md."""
 
-import dataclasses
-
 import pytest
 import torch
 import transformers
@@ -29,10 +27,10 @@ def test_a_step_pays_for_the_lines_that_it_reads_and_not_for_its_rows(layers, we
         shape = Shape(rows, blocks=4 * rows)
         plain = step_work(runner, shape)
         for capacity in (16, DEFAULT_CAPACITY, 4096):
-            bank = LoraBank(targets, capacity, torch.device("meta"))
+            bank = runner.lora_bank = LoraBank(targets, capacity, torch.device("meta"))
             read = bank.read_sizes[0]
             with emulator.measure() as work:
-                runner.step(Step([], shape), dataclasses.replace(UNCAPTURED, lora=LoraRows(bank, [], read)))
+                runner.step(Step([], shape, loras=LoraRows([], read)), UNCAPTURED)
             figure(f"{rows} rows, capacity {capacity}: FLOPs", work.matrix_flops / plain.matrix_flops)
             figure(f"{rows} rows, capacity {capacity}: bytes", work.bytes_moved / plain.bytes_moved)
             assert read <= DEFAULT_CAPACITY

@@ -56,7 +56,7 @@ def test_expert_work_follows_the_experts_chosen(shape, tokens, weightless, monke
     mlp.register_forward_pre_hook(spy(lambda *_: works.append(measuring.enter_context(emulator.measure()))))
     mlp.register_forward_hook(spy(lambda *_: measuring.close()))
     if tokens == 2048:
-        runner.prefill(Prefill([], Shape(1, tokens), is_last=False), UNCAPTURED, [], 1)
+        runner.prefill(Prefill([], Shape(1, tokens), is_last=False), UNCAPTURED)
     else:
         step_work(runner, Shape(tokens, length=128))
     flops, moved = expert_need(model, tokens)
@@ -94,7 +94,7 @@ def test_a_step_reads_only_the_latent_and_the_headroom_covers_a_long_chunk(weigh
     moved = figure("bytes moved for each token", (long.bytes_moved - short.bytes_moved) / (512 * 128))
     assert moved < 128 * (192 + 128) * 2 / 3  # a third of what expanded keys and values hold
     with emulator.measure() as work:
-        runner.prefill(Prefill([], Shape(1, 2048, 2**17), is_last=True), UNCAPTURED, [], 1)
+        runner.prefill(Prefill([], Shape(1, 2048, 2**17), is_last=True), UNCAPTURED)
         step_work(runner, next(sizes.step_shapes.all_shapes(1)))
     assert work.peak_temporaries < pass_bytes(runner.backend, sizes)
 
@@ -103,7 +103,7 @@ def test_a_step_reads_only_the_latent_and_the_headroom_covers_a_long_chunk(weigh
 def test_the_headroom_covers_mamba_2s_scan(shape, weightless):
     runner = weightless(one_layer("mamba2", {}), CacheSize(64, 2048))
     with emulator.measure() as work:
-        runner.prefill(Prefill([], shape, is_last=False), UNCAPTURED, [], shape.rows)
+        runner.prefill(Prefill([], shape, is_last=False), UNCAPTURED)
     assert (
         figure("GiB", work.peak_temporaries / 2**30)
         < pass_bytes(runner.backend, make_sizes(64, 2048, 2048, 128)) / 2**30
@@ -115,6 +115,6 @@ def test_a_recurrent_chunk_has_far_fewer_ops_than_tokens_times_a_step(weightless
     sizes = make_sizes(32, 2**17, 2048, 128)
     runner = weightless(model, CacheSize(32, 2**17))
     with emulator.measure() as work:
-        runner.prefill(Prefill([], Shape(1, 2048), is_last=False), UNCAPTURED, [], 1)
+        runner.prefill(Prefill([], Shape(1, 2048), is_last=False), UNCAPTURED)
     assert figure("ops in a layer's recipe for 2,048 tokens", work.ops) < 2048
     assert work.peak_temporaries < pass_bytes(runner.backend, sizes)

@@ -3,8 +3,7 @@
 import pytest
 
 from optimum_gen_hpu import emulator
-from optimum_gen_hpu.execution.plans import CacheSize, Chunk, Prefill, Shape, Step
-from optimum_gen_hpu.execution.runner import Sampling
+from optimum_gen_hpu.execution.plans import CacheSize, Chunk, Prefill, Sampling, Shape, Step
 from optimum_gen_hpu.sampling.rows import Variant
 from tests.support.counting import UNCAPTURED, figure, step_work
 from tests.support.models import GPT2, tokenizer
@@ -30,7 +29,7 @@ def test_beams_read_their_prompt_once_and_copy_no_cache(weightless):
         runner.logits_buffer(rows * beams)
         with emulator.measure() as work:
             runner.step(Step([], Shape(rows, beams, columns, beam_length=512)), UNCAPTURED)
-            runner.advance_beams(Sampling([], rows, beams, variant, columns), UNCAPTURED)
+            runner.sample(Sampling([], rows, beams, variant, columns), UNCAPTURED)
         plain = weightless(llama_8b(layers), CacheSize(rows * beams, columns))
         return work.bytes_moved, step_work(plain, Shape(rows * beams, length=3584 + 128)).bytes_moved
 
@@ -50,7 +49,7 @@ def test_scoring_holds_logits_for_one_tile(weightless):
     peaks = []
     for chunks in ([chunk], [chunk.scoring([3] * 2049, first=1)]):
         with emulator.measure() as work:
-            runner.prefill(Prefill(chunks, Shape(1, 2048), is_last=False), UNCAPTURED, [], 1)
+            runner.prefill(Prefill(chunks, Shape(1, 2048), is_last=False), UNCAPTURED)
         peaks.append(figure("peak MB", work.peak_temporaries / 1e6))
     assert peaks[1] < 2048 * 128256 * 4 / 1e6 / 4
 

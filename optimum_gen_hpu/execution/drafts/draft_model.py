@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 
 from optimum_gen_hpu.cache.blocks import BlockCopy, BlockMoves
-from optimum_gen_hpu.execution.plans import Chunk, Prefill, Shape, Step, StepRow
-from optimum_gen_hpu.execution.runner import Launch, ModelRunner, Sampling
+from optimum_gen_hpu.execution.plans import Chunk, Prefill, Sampling, Shape, Step, StepRow
+from optimum_gen_hpu.execution.runner import Launch, ModelRunner
 from optimum_gen_hpu.execution.shapes import PrefillShapes, StepShapes
 from optimum_gen_hpu.models.backends.base import ModelBackend, ModelOptions
 from optimum_gen_hpu.runtime import PassCounters
@@ -32,22 +32,22 @@ _FIRST_WIDTH = 2
 
 
 class DraftShapes(NamedTuple):
+    """The shapes of a draft model's passes."""
+
     prefills: PrefillShapes
     steps: StepShapes | None  # None for a dense cache, whose steps cover every row
     catch_up_tokens: int | None = None  # the most for one step, if running rows must not wait long
 
 
 class DraftModel(Proposer):
-    def __init__(
-        self, target: ModelRunner, backend: ModelBackend, drafts: int, planners: DraftShapes
-    ) -> None:
+    def __init__(self, target: ModelRunner, backend: ModelBackend, drafts: int, shapes: DraftShapes) -> None:
         size = target.size
         self.counts = draft_counts(drafts)
         self.draft_cost = _weight_bytes(backend) / _weight_bytes(target.backend)
         backend.turned_off |= target.backend.turned_off
         self.runner = target.draft_runner(backend)
         self._target = target
-        self._planners = planners
+        self._shapes = shapes._replace(prefills=dataclasses.replace(shapes.prefills, fills_room=False))
         self._block_size = size.block_size or size.capacity
         self._stored = target.drafted
         self._unmarked: dict[int, int] = {}  # by slot: where its last step drafted from, if it did
@@ -63,7 +63,7 @@ class DraftModel(Proposer):
         own = self._own_launch(launch)
         limit = self.runner.backend.max_length or np.inf
         within = [row for row in rows if row.last < limit]
-        if self._planners.steps is None and len(within) < len(rows):
+        if self._shapes.steps is None and len(within) < len(rows):
             within = []
         ready = self._catch_up(within, proposal, own)
         for step in self._steps(ready, proposal.step.shape) if ready else ():
@@ -77,23 +77,23 @@ class DraftModel(Proposer):
     def note_prefill(self, plan: Prefill) -> None:
         for chunk in plan.chunks:
             self._unmarked.pop(chunk.slot, None)
-            self._forget(chunk.blocks, chunk.start, chunk.start + len(chunk.tokens))
+            self._forget(chunk.blocks, chunk.start, chunk.end)
 
     def copy_blocks(self, copy: BlockCopy | BlockMoves, launch: Launch) -> None:
-        self.runner.copy_blocks(copy, dataclasses.replace(launch, lora=None))
+        self.runner.copy_blocks(copy, launch)
         if isinstance(copy, BlockMoves):
             self._stored[copy.targets] = self._stored[copy.sources]
         elif copy.target < len(self._stored):  # or else it is the spare block
             self._stored[copy.target] = min(self._stored[copy.source], copy.tokens)
 
     def warmup_passes(self, samplings: Sequence[Sampling], launch: Launch) -> Iterator[Callable[[], object]]:
-        assert self._planners.steps is not None
+        assert self._shapes.steps is not None
         own = self._own_launch(launch)
-        for shape in self._planners.steps.all_shapes(_FIRST_WIDTH):
+        for shape in self._shapes.steps.all_shapes(_FIRST_WIDTH):
             for width in (_FIRST_WIDTH, 1):
                 yield functools.partial(self.runner.step, Step([], shape._replace(width=width), draft=0), own)
-        for shape in self._planners.prefills.all_shapes():
-            yield functools.partial(self._prefill, Prefill([], shape, is_last=False), own)
+        for shape in self._shapes.prefills.all_shapes():
+            yield functools.partial(self.runner.prefill, Prefill([], shape, is_last=False), own.uncaptured())
         for sampling in samplings:
             yield functools.partial(self._pick, sampling, 0, own)
 
@@ -131,51 +131,47 @@ class DraftModel(Proposer):
 
     def _catch_up(self, rows: Sequence[StepRow], proposal: Proposal, launch: Launch) -> list[StepRow]:
         """Returns the rows that now lack only their two newest tokens."""
-        planner = self._planners.prefills
-        room = self._planners.catch_up_tokens or np.inf
+        shapes = self._shapes.prefills
+        room = self._shapes.catch_up_tokens or np.inf
         while chunks := self._next_chunks(rows, proposal, room):
-            room -= sum(planner.width(len(chunk.tokens)) for chunk in chunks)
+            room -= sum(shapes.width(len(chunk.tokens)) for chunk in chunks)
             for prefill in self._group(chunks, proposal):
-                self._prefill(prefill, launch)
+                self.runner.prefill(prefill, launch.uncaptured())
             for chunk in chunks:
-                self._mark(chunk.blocks, chunk.start, chunk.start + len(chunk.tokens))
+                self._mark(chunk.blocks, chunk.start, chunk.end)
         return [row for row in rows if self._filled(row) >= row.first - 1]
 
     def _next_chunks(self, rows: Sequence[StepRow], proposal: Proposal, room: float) -> list[Chunk]:
-        planner = self._planners.prefills
+        shapes = self._shapes.prefills
         largest_id = self.runner.backend.text_config.vocab_size - 1
         chunks = []
         for row in rows:
             start = self._filled(row)
-            end = min(row.first - 1, start + planner.widest)
-            if start < end and planner.width(end - start) <= room:
-                room -= planner.width(end - start)
-                tokens = np.minimum(proposal.known_tokens(row.slot)[start:end], largest_id).tolist()
+            end = shapes.chunk_end(start, row.first - 1, room=room) if start < row.first - 1 else start
+            if start < end:
+                room -= shapes.width(end - start)
+                tokens = np.minimum(proposal.known_tokens[row.slot][start:end], largest_id).tolist()
                 chunks.append(Chunk(row.slot, row.blocks, tokens, start, is_last=False))
         return chunks
 
     def _group(self, chunks: Sequence[Chunk], proposal: Proposal) -> list[Prefill]:
-        planner = self._planners.prefills
+        shapes = self._shapes.prefills
         if not self.runner.size.source_length:
-            return planner.group(chunks)
+            return shapes.group(chunks)
         # Row i attends to row i of the encoder's output, so the rows without a chunk keep their places.
         by_slot = {chunk.slot: chunk for chunk in chunks}
         rows = [by_slot.get(row.slot, Chunk(row.slot, [row.slot], [])) for row in proposal.step.rows]
-        return [Prefill(rows, planner.shape(rows), is_last=False)]
-
-    def _prefill(self, plan: Prefill, launch: Launch) -> None:
-        uncaptured = dataclasses.replace(launch, wrapper_kwargs={"bypass_hpu_graphs": True})
-        self.runner.prefill(plan, uncaptured, (), plan.shape.rows)
+        return [Prefill(rows, shapes.shape(rows), is_last=False)]
 
     def _steps(self, rows: Sequence[StepRow], checking: Shape) -> list[Step]:
         fed = [row._replace(first=row.first - 1) for row in rows]
-        if self._planners.steps is not None:
-            return self._planners.steps.split(fed, _FIRST_WIDTH)
+        if self._shapes.steps is not None:
+            return self._shapes.steps.split(fed, _FIRST_WIDTH)
         length = min(checking.length, self.runner.backend.max_length or checking.length)
         return [Step(fed, checking._replace(width=_FIRST_WIDTH, length=length))]
 
     def _draft(self, step: Step, sampling: Sampling, count: int, launch: Launch) -> None:
-        if self._planners.steps is not None:
+        if self._shapes.steps is not None:
             draws = {draw.slot: draw for draw in sampling.draws}
             sampling = sampling._replace(draws=[draws[row.slot] for row in step.rows], rows=step.shape.rows)
         for draft in range(count):
@@ -197,12 +193,12 @@ class DraftModel(Proposer):
 
     @staticmethod
     def _own_launch(launch: Launch) -> Launch:
-        """The model's LoRAs, attention options and counts of passes are not the draft model's."""
+        """The model's attention options and counts of passes are not the draft model's."""
         options = launch.model_options
         fused = ModelOptions(
             use_fused_rope=options.use_fused_rope, use_fused_rms_norm=options.use_fused_rms_norm
         )
-        return Launch(launch.wrapper_kwargs, PassCounters(), fused, launch.sample_in_graph)
+        return Launch(launch.policy, PassCounters(), fused, launch.sample_in_graph)
 
 
 def _pick_draft(

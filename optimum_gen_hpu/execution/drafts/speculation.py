@@ -2,16 +2,16 @@
 
 import abc
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 from torch import Tensor
 
 from optimum_gen_hpu.cache.blocks import BlockCopy, BlockMoves
-from optimum_gen_hpu.execution.plans import Prefill, Step
+from optimum_gen_hpu.execution.plans import Prefill, Sampling, Step
 from optimum_gen_hpu.execution.results import Sampled
-from optimum_gen_hpu.execution.runner import Launch, ModelRunner, Sampling
+from optimum_gen_hpu.execution.runner import Launch, ModelRunner
 from optimum_gen_hpu.runtime import PassCounters
 from optimum_gen_hpu.sampling.history import draft_tokens
 from optimum_gen_hpu.sampling.rows import Variant
@@ -25,7 +25,7 @@ class Proposal(NamedTuple):
 
     step: Step
     sampling: Sampling
-    known_tokens: Callable[[int], Sequence[int]]  # by slot: the prompt, and the new tokens that were read
+    known_tokens: Mapping[int, Sequence[int]]  # by slot: the prompt, and the new tokens that were read
 
 
 class Proposer(abc.ABC):
@@ -69,7 +69,7 @@ class PromptLookup(Proposer):
         runner = self._runner
         slots = np.full(sampling.rows, runner.state.spare_slot, np.int64)
         slots[: len(sampling.draws)] = [draw.slot for draw in sampling.draws]
-        settings = self.counts[0], self._longest_match, runner.history_bucket(sampling.longest)
+        settings = self.counts[0], self._longest_match, runner.state.history_bucket(sampling.longest)
         body = functools.partial(_look_up, runner.state, *settings)
         with runner.runtime.launch():
             runner.run_sampler(("lookup", sampling.rows, *settings), body, [slots], launch)
@@ -86,7 +86,12 @@ def _look_up(
 
 
 class Speculation:
-    def __init__(self, proposer: Proposer, counters: PassCounters, backoff: Backoff | None = None) -> None:
+    """Joins a proposer to the backoff. `runner` is that of the model which checks the drafts."""
+
+    def __init__(
+        self, runner: ModelRunner, proposer: Proposer, counters: PassCounters, backoff: Backoff | None = None
+    ) -> None:
+        self.runner = runner
         self.proposer = proposer
         self._counters = counters
         self._backoff = backoff or Backoff(proposer.counts, proposer.draft_cost)

@@ -17,7 +17,7 @@ from optimum_gen_hpu.errors import PLEASE_REPORT, Notices
 from optimum_gen_hpu.models.code import is_plain_tensor
 from optimum_gen_hpu.runtime import PassCounters
 from optimum_gen_hpu.runtime.device import Readback, Runtime
-from optimum_gen_hpu.runtime.graphs import GraphCache
+from optimum_gen_hpu.runtime.graphs import CapturePolicy, GraphCache
 from optimum_gen_hpu.runtime.kernels import without_autocast
 from optimum_gen_hpu.runtime.tracing import end_region
 
@@ -96,7 +96,7 @@ class WeightWatch:
         if kind not in self._digests:
             self._digests[kind] = [_digest(kind, tensors) for tensors in layers]
         body = functools.partial(_count_differences, kind, layers, self._digests[kind])
-        counts = self._graphs.run(kind, body, [], {"bypass_hpu_graphs": not captures}, PassCounters())
+        counts = self._graphs.run(kind, body, [], CapturePolicy(captures), PassCounters())
         return self._runtime.start_read([counts])
 
 

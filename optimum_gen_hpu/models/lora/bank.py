@@ -10,8 +10,8 @@ Shapes: B rows, N lines read, R one LoRA's rank, I and O a projection's inputs a
 import functools
 import itertools
 import re
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -23,6 +23,9 @@ from optimum_gen_hpu.runtime.tracing import end_region
 # A gather reads, writes and reads again, so it pays only for a small part of a large bank.
 _FEWEST_GATHERED = 128
 _GATHER_STEP = 4
+
+
+T = TypeVar("T")
 
 
 class Target(NamedTuple):
@@ -42,6 +45,14 @@ class Factors(NamedTuple):
     up: Tensor  # [R, O], scaled
 
 
+class LoraRows(NamedTuple):
+    """The LoRAs of one pass, as each row's lines in the bank. Rows past the last have none."""
+
+    lines: Sequence[Sequence[int]]
+    read_size: int  # one of the bank's, and enough for these rows
+    shared: bool = False  # the one entry is for every row
+
+
 def bytes_per_line(targets: Mapping[str, Target]) -> int:
     return sum((target.inputs + target.outputs) * target.dtype.itemsize for target in targets.values())
 
@@ -50,6 +61,7 @@ class LoraBank:
     def __init__(self, targets: Mapping[str, Target], lines: int, device: torch.device) -> None:
         self.targets = targets  # by the module's path
         self.lines = lines
+        self.placed: dict[Hashable, Sequence[int]] = {}  # each LoRA's lines, by whatever names it
         self._factors: dict[str, Factors] = {}
         for paths in _by_layer(list(targets)):
             for path in paths:
@@ -70,6 +82,20 @@ class LoraBank:
             size *= _GATHER_STEP
         return [*sizes, self.lines]
 
+    def keep_only(self, loras: Collection[Hashable]) -> None:
+        """The lines of all other LoRAs become free."""
+        self.placed = {lora: lines for lora, lines in self.placed.items() if lora in loras}
+
+    def free_lines(self) -> list[int]:
+        taken = {line for lines in self.placed.values() for line in lines}
+        return [line for line in range(self.lines) if line not in taken]
+
+    def rows(self, loras_by_row: Sequence[Collection[Hashable]]) -> LoraRows:
+        """For a pass that reads as few lines as it can. A name that is not in the bank stands for no LoRA."""
+        lines = [[line for lora in loras for line in self.placed.get(lora, ())] for loras in loras_by_row]
+        used = len(set().union(*lines))
+        return LoraRows(lines, next(size for size in self.read_sizes if size >= used))
+
     def write(self, lines: Tensor, factors_for: Callable[[str], Factors]) -> None:
         """Fill these lines of every target. `up` must be finite: a mask cannot hide it, as 0 x NaN is NaN."""
         for paths in _by_layer(list(self.targets)):
@@ -78,8 +104,23 @@ class LoraBank:
                     stored.index_copy_(0, lines, values)
             end_region()
 
-    def run(self, body: Callable[..., Any], gathers: bool, mask: Tensor, *inputs: Tensor) -> Any:
-        """`body(*inputs)` with the terms added. If it `gathers`, the first input lists the lines to read."""
+    def attach(
+        self, loras: LoraRows, body: Callable[..., T], rows: int
+    ) -> tuple[Callable[..., T], list[Tensor]]:
+        """A body with the terms added, and the host tensors that it takes before its own."""
+        owned = np.zeros((1 if loras.shared else rows, 1, self.lines), bool)
+        for row, lines in zip(owned, loras.lines, strict=False):
+            row[0, lines] = True
+        gathers = loras.read_size < self.lines
+        arrays: list[np.ndarray] = [owned]
+        if gathers:
+            # The lines in use come first. The others fill the list, and no row owns them.
+            listed = np.argsort(~owned.any((0, 1)), kind="stable")[: loras.read_size]
+            arrays = [np.ascontiguousarray(owned[:, :, listed]), listed]
+        return functools.partial(self._run, body, gathers), list(map(torch.from_numpy, arrays))
+
+    def _run(self, body: Callable[..., T], gathers: bool, mask: Tensor, *inputs: Tensor) -> T:
+        """If it `gathers`, the first input lists the lines to read."""
         listed = inputs[0] if gathers else None
         with Overrides() as overrides:
             for path, target in self.targets.items():
@@ -89,45 +130,14 @@ class LoraBank:
             return body(*inputs[gathers:])
 
 
-class LoraRows(NamedTuple):
-    """The LoRAs of one pass, as each row's lines in the bank. Rows past the last have none."""
-
-    bank: LoraBank
-    rows: Sequence[Sequence[int]]
-    read_size: int  # one of the bank's, and enough for these rows
-    shared: bool = False  # the one entry is for every row
-
-    def select(self, rows: Sequence[int]) -> "LoraRows":
-        """For a pass over some of the rows."""
-        return self if self.shared else self._replace(rows=[self.rows[row] for row in rows])
-
-    def attach(self, body: Callable[..., Any], rows: int) -> tuple[Callable[..., Any], list[Tensor]]:
-        """A body with the terms added, and the host tensors that it takes before its own."""
-        owned = np.zeros((1 if self.shared else rows, 1, self.bank.lines), bool)
-        for row, lines in zip(owned, self.rows, strict=False):
-            row[0, lines] = True
-        gathers = self.read_size < self.bank.lines
-        arrays: list[np.ndarray] = [owned]
-        if gathers:
-            # The lines in use come first. The others fill the list, and no row owns them.
-            listed = np.argsort(~owned.any((0, 1)), kind="stable")[: self.read_size]
-            arrays = [np.ascontiguousarray(owned[:, :, listed]), listed]
-        return functools.partial(self.bank.run, body, gathers), list(map(torch.from_numpy, arrays))
-
-    @property
-    def kind(self) -> tuple[LoraBank, int, bool]:
-        """All of it that decides a pass's ops."""
-        return self.bank, self.read_size, self.shared
-
-
 def _project(
     base: Callable[..., Tensor],
     factors: Factors,
     mask: Tensor,
     listed: Tensor | None,
     states: Tensor,
-    *args: Any,
-    **kwargs: Any,
+    *args: object,
+    **kwargs: object,
 ) -> Tensor:
     """`states` is [B, ..., I], or has its leading axes flattened. `mask` is [B, 1, N]."""
     kwargs.pop("adapter_names", None)  # from PEFT's hooks; the mask says the same

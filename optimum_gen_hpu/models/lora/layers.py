@@ -80,11 +80,11 @@ def lora_layers(model: nn.Module) -> dict[str, Any]:
 
 def loaded_ranks(layers: Layers) -> dict[str, int]:
     """Each adapter's largest."""
-    ranks: dict[str, int] = {}
+    lora_ranks: dict[str, int] = {}
     for layer in layers.values():
         for name in layer.lora_A:
-            ranks[name] = max(ranks.get(name, 0), layer.r[name])
-    return ranks
+            lora_ranks[name] = max(lora_ranks.get(name, 0), layer.r[name])
+    return lora_ranks
 
 
 def why_not_plain(path: str, layer: Any, names: Collection[str]) -> str | None:
@@ -116,18 +116,18 @@ def as_target(layer: Any) -> Target:
     return Target(layer, layer.in_features, layer.out_features, dtype, layer.base_layer)
 
 
-def factors_of(target: Target, name: str, rank: int, device: torch.device) -> Factors:
-    """Padded with zeros to `rank`, on the device."""
+def factors_of(target: Target, name: str, lora_rank: int, device: torch.device) -> Factors:
+    """Padded with zeros to `lora_rank`, on the device."""
     layer: Any = target.module
     if name not in layer.lora_A:
         sizes = target.inputs, target.outputs
-        return Factors(*(torch.zeros(rank, size, dtype=target.dtype, device=device) for size in sizes))
+        return Factors(*(torch.zeros(lora_rank, size, dtype=target.dtype, device=device) for size in sizes))
     down = layer.lora_A[name].weight.to(target.dtype)
     up = layer.lora_B[name].weight.to(target.dtype).T * layer.scaling[name]
     # A bank needs a finite `up`. A NaN in `down` spoils this LoRA's rows just as well, and no others.
     is_finite = (up * 0).sum(1, keepdim=True) == 0
     parts = torch.where(is_finite, down, torch.nan), torch.where(is_finite, up, 0.0)
-    return Factors(*(nn.functional.pad(part, (0, 0, 0, rank - len(part))) for part in parts))
+    return Factors(*(nn.functional.pad(part, (0, 0, 0, lora_rank - len(part))) for part in parts))
 
 
 def layout_of(layers: Layers, name: str) -> Sequence[object]:

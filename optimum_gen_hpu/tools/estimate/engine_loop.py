@@ -2,27 +2,24 @@
 
 import bisect
 import contextlib
+import functools
 import statistics
-from dataclasses import dataclass
 
 from transformers import PreTrainedModel
 
 from optimum_gen_hpu.cache.blocks import blocks_for
+from optimum_gen_hpu.engine import warmup
 from optimum_gen_hpu.engine.building import Builder
 from optimum_gen_hpu.engine.core import Core
 from optimum_gen_hpu.engine.lora import Loras
 from optimum_gen_hpu.engine.media import MediaReader
 from optimum_gen_hpu.engine.memory import USABLE_SHARE, fit_pool, pass_bytes
 from optimum_gen_hpu.engine.requests import RequestMaker
-from optimum_gen_hpu.engine.runner import Runner
 from optimum_gen_hpu.engine.sizes import EngineSizes
 from optimum_gen_hpu.errors import Notices, Refusal
-from optimum_gen_hpu.execution.plans import CacheSize
 from optimum_gen_hpu.execution.runner import Launch, ModelRunner, state_bytes
-from optimum_gen_hpu.models.backends.base import ModelBackend
-from optimum_gen_hpu.models.families import is_sharded
-from optimum_gen_hpu.runtime import PassCounters
 from optimum_gen_hpu.runtime.device import Runtime
+from optimum_gen_hpu.runtime.graphs import CapturePolicy
 
 from .model import not_modelled
 from .run import Run, Warmup
@@ -32,7 +29,80 @@ from .timeline import PREFILL, STEP
 _MOST_SEQUENCES = 2**20
 
 
-def note_capacity(runner: ModelRunner, wanted: EngineSizes, run: Run) -> None:
+def run_engine(
+    model: PreTrainedModel, runtime: Runtime, wanted: EngineSizes, kv_cache_dtype: str, run: Run
+) -> Core | None:
+    """Returns the idle engine, unless the load could not run."""
+    launch = Launch(CapturePolicy(captures=True))
+    loras = Loras(runtime, None)
+    wrap_runner = functools.partial(WeightlessRunner, run=run)
+    builder = Builder(
+        runtime, model, None, wanted, None, kv_cache_dtype, launch, loras, Notices(), wrap_runner=wrap_runner
+    )
+    try:
+        core = builder.build()
+    except ValueError as error:
+        if isinstance(error.__cause__, Refusal):
+            raise not_modelled(str(error.__cause__)) from error
+        raise
+    except MemoryError:
+        run.shortage = "the weights leave too little for the passes and a KV cache"
+        return None
+    _note_capacity(core.runner, wanted, run)
+    sizes = core.sizes
+    longest = max(map(sum, run.load.lengths))
+    if longest > sizes.max_length:
+        run.shortage = f"the KV cache holds {sizes.max_length:,} tokens, and one request has {longest:,}"
+        return None
+    backend = core.runner.backend
+    core.changes = None  # as in the server
+    media = MediaReader(backend, sizes, runtime, launch.counters, contextlib.nullcontext)
+    _serve(core, RequestMaker(backend, None, media, loras, wanted.max_length, sizes.max_length), run)
+    return core
+
+
+def count_warmup(core: Core) -> Warmup:
+    runner = core.loop.runner
+    assert isinstance(runner, WeightlessRunner)
+    run = runner.run
+    runner.run = Run(run.card, run.load, run.memory)
+    for launch in warmup.all_passes(core):
+        launch()
+    works = set(runner.run.timeline.launches)
+    graphs = [work.stage for work in works if work.is_captured]
+    prefills = {need.shape for need in runner.run.needs if need.work.stage == PREFILL}
+    recipes = {recipe.signature: recipe.ops for work in works for recipe in work.recipes}
+    steps = graphs.count(STEP)
+    return Warmup(steps, len(graphs) - steps, len(prefills), len(recipes), sum(recipes.values()))
+
+
+def _serve(core: Core, maker: RequestMaker, run: Run) -> None:
+    load = run.load
+    scheduler = core.scheduler
+    vocab_size = core.runner.backend.text_config.vocab_size
+    run.request_in = lambda slot: int(scheduler.running[slot].request_id)
+    unsent = iter(range(len(load.lengths)))
+
+    def send_next() -> None:
+        if (number := next(unsent, None)) is None:
+            return
+        prompt = load.prompt(number, vocab_size)
+        params = load.params(max_tokens=scheduler.sizes.max_length - len(prompt))
+        core.add(maker.make(str(number), prompt, params, None))
+        run.sent[number] = run.timeline.now
+
+    for _ in range(load.batch_size):
+        send_next()
+    while core.busy:
+        core.step()
+        for delta in core.deltas:
+            if delta.output is not None:
+                send_next()
+        core.deltas.clear()
+    run.preemptions = scheduler.preemptions
+
+
+def _note_capacity(runner: ModelRunner, wanted: EngineSizes, run: Run) -> None:
     """A larger batch needs more for its passes too, so each size is tried as an engine of its own."""
     load = run.load
     backend = runner.backend
@@ -63,86 +133,3 @@ def note_capacity(runner: ModelRunner, wanted: EngineSizes, run: Run) -> None:
     at_once = min(load.batch_size, len(load.lengths))
     if run.sequences < at_once:
         run.shortage = f"the largest batch that does is {run.sequences:,}, so some of the {at_once:,} wait"
-
-
-@dataclass
-class _WeightlessBuilder(Builder):
-    run: Run
-
-    def _new_runner(self, backend: ModelBackend, size: CacheSize) -> ModelRunner:
-        return WeightlessRunner(self.runtime, backend, size, self.run, is_sharded(self.model))
-
-    def _report(self, runner: Runner) -> None:
-        """The estimate says what the cache takes."""
-
-
-def run_engine(
-    model: PreTrainedModel, runtime: Runtime, wanted: EngineSizes, kv_cache_dtype: str, run: Run
-) -> Core | None:
-    """Returns the idle engine, unless the load could not run."""
-    launch = Launch({"bypass_hpu_graphs": False}, PassCounters())
-    loras = Loras(runtime, None)
-    builder = _WeightlessBuilder(
-        runtime, model, None, wanted, None, kv_cache_dtype, launch, loras, Notices(), None, run
-    )
-    try:
-        core = builder.build()
-    except ValueError as error:
-        if isinstance(error.__cause__, Refusal):
-            raise not_modelled(str(error.__cause__)) from error
-        raise
-    except MemoryError:
-        run.shortage = "the weights leave too little for the passes and a KV cache"
-        return None
-    note_capacity(core.runner.decoder, wanted, run)
-    sizes = core.runner.sizes
-    longest = max(map(sum, run.load.lengths))
-    if longest > sizes.max_length:
-        run.shortage = f"the KV cache holds {sizes.max_length:,} tokens, and one request has {longest:,}"
-        return None
-    backend = core.runner.decoder.backend
-    core.changes = None  # as in the server
-    media = MediaReader(backend, sizes, runtime, launch.counters, contextlib.nullcontext)
-    _serve(core, RequestMaker(backend, None, media, loras, wanted.max_length, sizes.max_length), run)
-    return core
-
-
-def count_warmup(core: Core) -> Warmup:
-    decoder = core.runner.decoder
-    assert isinstance(decoder, WeightlessRunner)
-    run = decoder.run
-    decoder.run = Run(run.card, run.load, run.memory)
-    for launch in core.runner.warmup_passes():
-        launch()
-    works = set(decoder.run.timeline.launches)
-    graphs = [work.stage for work in works if work.is_captured]
-    prefills = {need.shape for need in decoder.run.needs if need.work.stage == PREFILL}
-    recipes = {recipe.signature: recipe.ops for work in works for recipe in work.recipes}
-    steps = graphs.count(STEP)
-    return Warmup(steps, len(graphs) - steps, len(prefills), len(recipes), sum(recipes.values()))
-
-
-def _serve(core: Core, maker: RequestMaker, run: Run) -> None:
-    load = run.load
-    scheduler = core.scheduler
-    vocab_size = core.runner.decoder.backend.text_config.vocab_size
-    run.request_in = lambda slot: int(scheduler.running[slot].request.id)
-    unsent = iter(range(len(load.lengths)))
-
-    def send_next() -> None:
-        if (number := next(unsent, None)) is None:
-            return
-        prompt = load.prompt(number, vocab_size)
-        params = load.params(max_tokens=scheduler.sizes.max_length - len(prompt))
-        scheduler.add(maker.make(str(number), prompt, params, None).samples[0])
-        run.sent[number] = run.timeline.now
-
-    for _ in range(load.batch_size):
-        send_next()
-    while core.busy:
-        core.step()
-        for delta in core.deltas:
-            if delta.output is not None:
-                send_next()
-        core.deltas.clear()
-    run.preemptions = scheduler.preemptions

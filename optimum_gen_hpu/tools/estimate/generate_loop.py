@@ -1,14 +1,12 @@
 """Runs a load through our `generate()`, one batch after another."""
 
+import weakref
+
 import torch
 from transformers import PreTrainedModel
 
-from optimum_gen_hpu.execution.plans import CacheSize
 from optimum_gen_hpu.execution.runner import ModelRunner
 from optimum_gen_hpu.generation.enable import enable
-from optimum_gen_hpu.generation.mixin import SESSION
-from optimum_gen_hpu.generation.session import Session
-from optimum_gen_hpu.models.backends.base import ModelBackend
 from optimum_gen_hpu.runtime.device import Runtime
 
 from .model import not_modelled
@@ -16,21 +14,17 @@ from .run import Run
 from .runner import WeightlessRunner
 
 
-class _WeightlessSession(Session):
-    def __init__(self, run: Run) -> None:
-        super().__init__()
-        self._run = run
-
-    def new_runner(self, runtime: Runtime, backend: ModelBackend, size: CacheSize) -> ModelRunner:
-        runner = WeightlessRunner(runtime, backend, size, self._run)
-        self._run.backend = backend
-        self._run.memory.kv_cache = max(self._run.memory.kv_cache, runner.bytes)
-        return runner
-
-
 def run_generate(model: PreTrainedModel, runtime: Runtime, kv_cache_dtype: str, run: Run) -> None:
-    session = _WeightlessSession(run)
-    vars(enable(model))[SESSION] = session
+    wrapped: weakref.WeakKeyDictionary[ModelRunner, WeightlessRunner] = weakref.WeakKeyDictionary()
+
+    def wrap_runner(runner: ModelRunner) -> WeightlessRunner:
+        run.backend = runner.backend
+        run.memory.kv_cache = max(run.memory.kv_cache, runner.bytes)
+        # A cache that the session drops must free its memory on the card.
+        return wrapped.setdefault(runner, WeightlessRunner(weakref.proxy(runner), run))
+
+    session = enable(model)._session
+    session.wrap_runner = wrap_runner
     session.notice_changes(model, runtime)
     if isinstance(refusal := session.backend(model, runtime), str):
         raise not_modelled(refusal)

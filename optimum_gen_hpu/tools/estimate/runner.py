@@ -1,25 +1,20 @@
-"""The decoder on a weightless card. It runs each kind of launch once, and then only notes it."""
+"""Prices plans on a weightless card: it runs each kind of launch once, and from then on only notes it."""
 
-import dataclasses
 import functools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
-
-from torch import Tensor
+from typing import Generic, TypeVar
 
 from optimum_gen_hpu.cache.blocks import BlockCopy, BlockMoves
-from optimum_gen_hpu.execution.plans import CacheSize, Prefill, Step
-from optimum_gen_hpu.execution.results import Prefilled, Sampled, Token
-from optimum_gen_hpu.execution.runner import Launch, ModelRunner, Sampling
-from optimum_gen_hpu.models.backends.base import DecoderOnlyBackend, ModelBackend
-from optimum_gen_hpu.models.media import Media
+from optimum_gen_hpu.execution.plans import Prefill, Sampling, Step
+from optimum_gen_hpu.execution.results import Pending, Prefilled, Sampled, Token
+from optimum_gen_hpu.execution.runner import Launch, ModelRunner
+from optimum_gen_hpu.models.backends.base import DecoderOnlyBackend
 from optimum_gen_hpu.models.patches.overrides import Overrides
-from optimum_gen_hpu.runtime.device import Runtime
 from optimum_gen_hpu.sampling.finish import Finish
 from optimum_gen_hpu.sampling.hooks import Hooks
-from optimum_gen_hpu.sampling.masks import Masks
 from optimum_gen_hpu.sampling.rows import Row, Variant
+from optimum_gen_hpu.text.grammars.matcher import MaskedRow
 
 from .limit import Need
 from .repeats import repeat_layers
@@ -37,53 +32,40 @@ class _Pending(Generic[T]):
         return self.read()
 
 
-class WeightlessRunner(ModelRunner):
+class WeightlessRunner:
     """Each sequence ends after the new tokens that the load gives it, as if it had reached its EOS."""
 
-    def __init__(
-        self,
-        runtime: Runtime,
-        backend: ModelBackend,
-        size: CacheSize,
-        run: Run,
-        one_rank_samples: bool = False,
-    ) -> None:
-        self.one_rank_samples = one_rank_samples
-        super().__init__(runtime, backend, size)
+    def __init__(self, runner: ModelRunner, run: Run) -> None:
+        self._runner = runner
         self.run = run
         self._works: dict[Hashable, Work] = {}
-        self._windows = backend.windows_read
+        self._windows = runner.backend.windows_read
         self._requests: dict[int, int] = {}  # by slot
         self._tokens_left: dict[int, int] = {}  # by slot
 
     def insert(
-        self, rows: dict[int, Row], variant: Variant, idle: Sequence[int] = (), padding: int = 0
+        self, rows: Mapping[int, Row], variant: Variant, idle: Sequence[int] = (), padding: int = 0
     ) -> None:
         for slot, row in rows.items():
             self._requests[slot] = self.run.request_in(slot)
             self._tokens_left[slot] = self.run.load.lengths[self._requests[slot]].output - row.generated
         count = len(rows) + len(idle) + padding
-        self._launch(PREFILL, (count, variant), functools.partial(super().insert, {}, variant, (), count))
+        self._launch(
+            PREFILL, (count, variant), functools.partial(self._runner.insert, {}, variant, (), count)
+        )
 
     def copy_blocks(self, copy: BlockCopy | BlockMoves, launch: Launch) -> None:
         self._launch(
             CACHE,
             type(copy).__name__,
-            functools.partial(super().copy_blocks, copy, _uncaptured(launch)),
+            functools.partial(self._runner.copy_blocks, copy, launch.uncaptured()),
             launch,
         )
 
-    def prefill(
-        self,
-        plan: Prefill,
-        launch: Launch,
-        targets: Sequence[int],
-        rows: int,
-        embeds: Tensor | None = None,
-        media: Sequence[Media | None] = (),
-    ) -> Any:
-        body = functools.partial(super().prefill, plan, _uncaptured(launch), targets, rows)
-        work = self._launch(PREFILL, (plan.shape, plan.is_last, rows, bool(plan.chunks)), body, launch)
+    def prefill(self, plan: Prefill, launch: Launch) -> Pending[Prefilled]:
+        body = functools.partial(self._runner.prefill, plan, launch.uncaptured())
+        kind = plan.shape, plan.is_last, plan.sampled_rows, bool(plan.chunks)
+        work = self._launch(PREFILL, kind, body, launch)
         self.run.needs.append(Need.of(plan, work, self._windows))
         launched = self.run.timeline.now
 
@@ -95,16 +77,16 @@ class WeightlessRunner(ModelRunner):
 
     def step(self, plan: Step, launch: Launch) -> None:
         work = self._launch(
-            STEP, plan.shape, functools.partial(super().step, plan, _uncaptured(launch)), launch
+            STEP, plan.shape, functools.partial(self._runner.step, plan, launch.uncaptured()), launch
         )
         self.run.needs.append(Need.of(plan, work, self._windows))
 
     def sample(
-        self, plan: Sampling, launch: Launch, hooks: Hooks | None = None, masks: Masks | None = None
-    ) -> Any:
-        body = functools.partial(super().sample, plan._replace(draws=[]), _uncaptured(launch))
-        stage = SAMPLER if _captures(launch) else PREFILL
-        self._launch(stage, self.sampler_kind(plan), body, launch)
+        self, plan: Sampling, launch: Launch, hooks: Hooks | None = None, masked: Sequence[MaskedRow] = ()
+    ) -> Pending[Sampled]:
+        body = functools.partial(self._runner.sample, plan._replace(draws=[]), launch.uncaptured())
+        stage = SAMPLER if launch.captures else PREFILL
+        self._launch(stage, self._runner.sampler_kind(plan), body, launch)
         run = self.run
         launched = run.timeline.now
         tokens = [self._draw(draw.slot) for draw in plan.draws]
@@ -132,17 +114,9 @@ class WeightlessRunner(ModelRunner):
             card = self.run.card
             card.take_recipes()
             with Overrides() as overrides:
-                if isinstance(self.backend, DecoderOnlyBackend):
-                    repeat_layers(card, self.backend.repeated_layers, overrides)
+                if isinstance(self._runner.backend, DecoderOnlyBackend):
+                    repeat_layers(card, self._runner.backend.repeated_layers, overrides)
                 body()
-            self._works[key] = Work(stage, card.take_recipes(), launch is not None and _captures(launch))
+            self._works[key] = Work(stage, card.take_recipes(), launch is not None and launch.captures)
         self.run.timeline.launch(self._works[key])
         return self._works[key]
-
-
-def _captures(launch: Launch) -> bool:
-    return not launch.wrapper_kwargs.get("bypass_hpu_graphs")
-
-
-def _uncaptured(launch: Launch) -> Launch:
-    return dataclasses.replace(launch, wrapper_kwargs={"bypass_hpu_graphs": True})

@@ -1,0 +1,74 @@
+"""Every pass that the scheduler can ask for, largest first. They have no rows, so they change nothing."""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterator
+
+from optimum_gen_hpu.cache.blocks import BlockCopy, BlockMoves
+from optimum_gen_hpu.execution.buckets import all_buckets
+from optimum_gen_hpu.execution.plans import Prefill, Sampling, Step
+from optimum_gen_hpu.models.lora.bank import LoraRows
+from optimum_gen_hpu.sampling.hooks import Hooks
+from optimum_gen_hpu.sampling.rows import Variant
+
+from .core import Core
+
+Passes = Iterator[Callable[[], object]]
+
+
+def all_passes(core: Core) -> Passes:
+    sizes = core.sizes
+    loop = core.loop
+    kinds = list(
+        itertools.product(all_buckets(sizes.step_shapes.buckets.rows, sizes.slots)[::-1], core.variants)
+    )
+    for rows, variant in kinds:
+        yield functools.partial(loop.runner.insert, {}, variant, padding=rows)
+    yield from _forward_passes(core, None)
+    yield from lora_passes(core)
+    samplings = [sampling for rows, variant in kinds for sampling in _samplings(core, rows, variant)]
+    for sampling in samplings:
+        yield from _samplers(core, sampling)
+    if loop.speculation is not None:
+        yield functools.partial(core.runner.start_reading_drafts, sizes.drafts)
+        yield from loop.speculation.proposer.warmup_passes(samplings, core.step_launch)
+    spare = sizes.blocks
+    yield functools.partial(loop.copy_blocks, BlockCopy(spare, spare, 0), core.step_launch)
+    if sizes.step_shapes.pool_blocks:
+        yield functools.partial(loop.copy_blocks, BlockMoves([], []), core.step_launch)
+
+
+def lora_passes(core: Core) -> Passes:
+    """Those that read the bank of LoRAs."""
+    bank = core.runner.lora_bank
+    for read_size in bank.read_sizes if bank else ():
+        yield from _forward_passes(core, LoraRows([], read_size))
+
+
+def _forward_passes(core: Core, loras: LoraRows | None) -> Passes:
+    sizes = core.sizes
+    runner = core.loop.runner
+    for shape in sizes.prefill_shapes.all_shapes():
+        plan = Prefill([], shape, is_last=True, loras=loras, rehearses_scoring=True)
+        yield functools.partial(runner.prefill, plan, core.prefill_launch)
+    # Steps come last. A cache is reported to take its last writer's layout, for which they are compiled.
+    for width in () if core.runner.backend.needs.exact_passes else sizes.step_widths:
+        for shape in sizes.step_shapes.all_shapes(width):
+            yield functools.partial(runner.step, Step([], shape, loras=loras), core.step_launch)
+
+
+def _samplings(core: Core, rows: int, variant: Variant) -> Iterator[Sampling]:
+    """One for each bucket of the history."""
+    state = core.runner.state
+    longest = state.history_width if variant.needs_history else 1
+    for history in reversed(all_buckets(state.history_bucket, longest)):
+        yield Sampling([], rows, 1, variant, history)
+
+
+def _samplers(core: Core, single: Sampling) -> Passes:
+    sample = core.loop.runner.sample
+    for width, logprobs in itertools.product(core.sizes.step_widths, (False, True)):
+        yield functools.partial(sample, single._replace(width=width, logprobs=logprobs), core.step_launch)
+    # Uncaptured: after a prefill or around processors, and for the latency breakdown.
+    yield functools.partial(sample, single, core.prefill_launch)
+    yield functools.partial(sample, single, core.step_launch, Hooks(timed=True))

@@ -1,0 +1,52 @@
+"""What rank 0 sends is what the other ranks run."""
+
+import json
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from optimum_gen_hpu.cache.blocks import BlockCopy, BlockMoves
+from optimum_gen_hpu.engine.ranks import LoraPlace, PoolSize, Setup, receive, send
+from optimum_gen_hpu.execution.plans import CacheSize, Chunk, Prefill, Shape, Step, StepRow
+from optimum_gen_hpu.models.lora.bank import Factors, LoraRows
+from optimum_gen_hpu.runtime.ranks import decode, encode
+
+LORAS = LoraRows([[0, 1], []], 128)
+
+
+def travelled(message):
+    sent = []
+    send(SimpleNamespace(send=lambda value: sent.append(encode(value))), message)
+    json.loads(sent[0].partition(b"\n")[0])
+    return receive(SimpleNamespace(receive=lambda: decode(sent[0])))
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        Setup(True, False, {"use_fused_rope": False}, "fp8", None),
+        PoolSize(CacheSize(4, 96, 10, 8), 2, 2**40),
+        Prefill(
+            [Chunk(1, [3, 4], [7, 8], 8, False, 8, [8, 9])], Shape(1, 32, 128), False, 0, LORAS, {}, [-5]
+        ),
+        Step([StepRow(2, [5, 6], 9, 11)], Shape(2, 3, blocks=16, drafts=2, in_place=True), loras=LORAS),
+        Step([], Shape(1)),
+        BlockCopy(1, 2, 3),
+        BlockMoves([1, 2], [2, 1]),
+    ],
+    ids=lambda message: type(message).__name__,
+)
+def test_a_message_arrives_with_its_values_and_types(message):
+    assert repr(travelled(message)) == repr(message)
+
+
+def test_tensors_arrive_exactly_even_if_they_share_memory():
+    embeds = torch.randn(2, 4, 6, device="cpu").bfloat16()
+    inputs = {"embeds": embeds, "is_media": embeds[..., 0] > 0, "ends": torch.arange(3, device="cpu")}
+    found = travelled(Prefill([], Shape(2, 4), True, inputs=inputs)).inputs
+    assert list(found) == list(inputs)
+    torch.testing.assert_close(found, inputs, rtol=0, atol=0)
+    factors = Factors(embeds[0], embeds[0].T)
+    found = travelled(LoraPlace({"q": factors}, [0, 1], 256)).weights["q"]
+    assert torch.equal(found.down, factors.down) and torch.equal(found.up, factors.up)
