@@ -1,9 +1,8 @@
 """Tensor parallelism. Every rank makes the same call and gets the same logits, so all choose the same
 tokens and stop on the same step, provided that nothing rank-local enters the choice."""
 
-from typing import Any
-
 import torch
+from transformers import PreTrainedModel
 
 from optimum_gen_hpu.models.families import has_dtensors, is_sharded, rank_count
 from optimum_gen_hpu.runtime import ranks
@@ -13,7 +12,7 @@ from optimum_gen_hpu.sampling.draw import fresh_seed
 from .call import GenerateCall
 
 
-def check_call(model: Any, call: GenerateCall, runtime: Runtime) -> None:
+def check_call(model: PreTrainedModel, call: GenerateCall, runtime: Runtime) -> None:
     if not is_sharded(model):
         return
     if has_dtensors(model) and runtime.mode == "lazy":
@@ -27,13 +26,13 @@ def check_call(model: Any, call: GenerateCall, runtime: Runtime) -> None:
         raise ValueError("`max_time` is not supported with tensor parallelism: ranks would stop apart.")
 
 
-def free_memory(model: Any, runtime: Runtime) -> int:
+def free_memory(model: PreTrainedModel, runtime: Runtime) -> int:
     """The least of any rank, so that all lay a call out alike and keep the same graphs."""
     free = runtime.free_memory()
     return ranks.joined().least(free) if rank_count(model) > 1 else free
 
 
-def shared_seed(model: Any) -> int:
+def shared_seed(model: PreTrainedModel) -> int:
     """A fresh seed: the first rank's, for a sharded model."""
     seed = [fresh_seed()]
     if is_sharded(model):

@@ -1,7 +1,7 @@
 """Which of a model's projections can have another LoRA in each row, and PEFT's layers as their weights."""
 
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import nn
@@ -12,6 +12,9 @@ from optimum_gen_hpu.models.code import home_of, is_library_code, is_plain_linea
 from optimum_gen_hpu.models.quant.modules import linear_sizes
 
 from .bank import Factors, Target
+
+if TYPE_CHECKING:  # PEFT is optional
+    from peft.tuners.lora import LoraLayer
 
 
 def is_routed(path: str) -> bool:
@@ -67,10 +70,10 @@ _ADAPTER_STATE = frozenset(
 _ADAPTER_PARTS = ("lora_A", "lora_B", "lora_dropout")
 _DROPOUT_CLASSES = ("Identity", "Dropout", "_DropoutNd")  # an adapter may be the first to bring them
 
-Layers = Mapping[str, Any]  # PEFT's, by path
+Layers = Mapping[str, "LoraLayer"]  # by path
 
 
-def lora_layers(model: nn.Module) -> dict[str, Any]:
+def lora_layers(model: nn.Module) -> Layers:
     return {
         path: module
         for path, module in model.named_modules()
@@ -87,7 +90,7 @@ def loaded_ranks(layers: Layers) -> dict[str, int]:
     return lora_ranks
 
 
-def why_not_plain(path: str, layer: Any, names: Collection[str]) -> str | None:
+def why_not_plain(path: str, layer: "LoraLayer", names: Collection[str]) -> str | None:
     """Why a bank cannot stand in for the layer with these adapters. It continues "the layer ..."."""
     kind = type(layer)
     if (kind.__module__, kind.__name__) != ("peft.tuners.lora.layer", "Linear"):
@@ -109,7 +112,7 @@ def why_not_plain(path: str, layer: Any, names: Collection[str]) -> str | None:
     return None
 
 
-def as_target(layer: Any) -> Target:
+def as_target(layer: "LoraLayer") -> Target:
     """PEFT computes in the adapter's dtype, which is float32 by default even on a 16-bit model."""
     dtypes = {weight.dtype for weight in layer.lora_A.parameters()}
     dtype = dtypes.pop() if len(dtypes) == 1 else torch.float32
@@ -118,7 +121,7 @@ def as_target(layer: Any) -> Target:
 
 def factors_of(target: Target, name: str, lora_rank: int, device: torch.device) -> Factors:
     """Padded with zeros to `lora_rank`, on the device."""
-    layer: Any = target.module
+    layer: LoraLayer = target.module
     if name not in layer.lora_A:
         sizes = target.inputs, target.outputs
         return Factors(*(torch.zeros(lora_rank, size, dtype=target.dtype, device=device) for size in sizes))
