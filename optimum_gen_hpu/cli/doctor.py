@@ -3,9 +3,7 @@
 import argparse
 import json
 
-from optimum_gen_hpu.tools.doctor.checkup import examine
-from optimum_gen_hpu.tools.doctor.environment import settings, versions
-from optimum_gen_hpu.tools.doctor.findings import Findings, ProbeOutcome
+from optimum_gen_hpu.tools.doctor.checkup import Findings, ProbeOutcome, examine, settings, versions
 
 from .model_flags import add_runtime_arguments
 

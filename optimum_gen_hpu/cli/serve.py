@@ -177,10 +177,9 @@ def _listen(listener: socket.socket, args: argparse.Namespace, api_key: str | No
 
 
 def _start(args: argparse.Namespace, api_key: str | None, front: Front) -> Service:
-    from optimum_gen_hpu.server.chat_setup import ChatSetup, set_up_chats
-    from optimum_gen_hpu.server.defaults import checkpoint_defaults
-    from optimum_gen_hpu.server.service import Service
-    from optimum_gen_hpu.server.stall import StallWatch
+    from optimum_gen_hpu.server.chats import ChatSetup, set_up_chats
+    from optimum_gen_hpu.server.engine_loop import StallWatch
+    from optimum_gen_hpu.server.service import Service, checkpoint_defaults
 
     chat = ChatSetup()
 

@@ -9,9 +9,8 @@ from pydantic import Field, model_validator
 
 from optimum_gen_hpu.text.formats.parts import TOOL_NAME, Json
 
+from .body import Body, Object, needs, unsupported_type
 from .errors import ApiError
-from .fields import Object, needs, unsupported_type
-from .protocol import Body
 
 _NO_PARAMETERS: Json = {"type": "object", "properties": {}}
 

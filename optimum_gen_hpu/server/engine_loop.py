@@ -1,23 +1,140 @@
 """The loop of the one thread that calls the engine. It never waits for a client."""
 
+import asyncio
 import contextlib
 import functools
 import itertools
 import queue
 import time
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable, Mapping
 from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 from optimum_gen_hpu.engine.engine import Engine
-from optimum_gen_hpu.engine.outputs import Completion, Delta
+from optimum_gen_hpu.engine.outputs import Completion, Delta, RequestOutput
 from optimum_gen_hpu.errors import logger
-from optimum_gen_hpu.params import MAX_STOP_IDS
+from optimum_gen_hpu.params import MAX_STOP_IDS, SamplingParams
+from optimum_gen_hpu.text.formats.parser import ReplyParser
+from optimum_gen_hpu.text.formats.parts import Wanted
 from optimum_gen_hpu.text.grammars.matcher import DEAD_END, FAILURE
+from optimum_gen_hpu.text.prompts import Prompt
 
+from . import limits
 from .errors import ApiError, invalid
 from .metrics import Metrics
-from .stall import StallWatch
-from .submission import EncodedPrompt, Submission
+
+
+class EncodedPrompt(NamedTuple):
+    token_ids: list[int]
+    params: SamplingParams
+    wanted: Wanted
+    media: Mapping[str, Any] | None = None  # the processor's other outputs
+    make_parser: Callable[[], ReplyParser] | None = None  # for each sample, if a reply is more than its text
+    offsets: list[int] | None = None  # of the tokens in the prompt's text, for an echo
+    lacks_images: bool = False  # its ids have only their placeholders so far
+
+    @property
+    def rules(self) -> int:
+        """A bad word has two spellings."""
+        return len(self.params.logit_bias or ()) + 2 * len(self.params.bad_words or ())
+
+    @property
+    def for_engine(self) -> Prompt:
+        return self.token_ids if self.media is None else {"input_ids": self.token_ids, **self.media}
+
+
+class Submission:
+    """The device thread reads the fields set here, and has the event loop call the methods."""
+
+    def __init__(self, stream: bool, arrived: float, on_end: Callable[["Submission"], None]) -> None:
+        """`on_end` is called once, as soon as the submission needs no more of the engine."""
+        self.stream = stream
+        self.arrived = arrived
+        self._on_end: Callable[[Submission], None] | None = on_end
+        self.loop = asyncio.get_running_loop()
+        self.prompts: list[EncodedPrompt] = []
+        self.outputs: dict[int, RequestOutput] = {}  # by the prompt's position
+        self.queued = 0.0
+        self.ended = 0.0
+        self._unsent: list[tuple[int, Delta]] = []
+        self._error: ApiError | None = None
+        self._changed = asyncio.Event()
+
+    @property
+    def complete(self) -> bool:
+        return 0 < len(self.outputs) == len(self.prompts)
+
+    def accept(self, queued: float) -> None:
+        self.queued = queued
+        # The vision tower has read the pixel tensors, which are far larger than its results.
+        self.prompts = [prompt._replace(media=None) for prompt in self.prompts]
+        self._changed.set()
+
+    def push(self, position: int, delta: Delta) -> None:
+        if self.ended:
+            return
+        if self.stream:
+            self._unsent.append((position, delta))
+        if delta.output is not None:
+            self.outputs[position] = delta.output
+        if self.complete:
+            self.end()
+        elif len(self._unsent) > limits.MAX_UNSENT_TOKENS:
+            self._unsent.clear()
+            message = f"The client fell more than {limits.MAX_UNSENT_TOKENS} tokens behind the stream."
+            self.end(ApiError(408, message, code="slow_reader"))
+        self._changed.set()
+
+    def end(self, error: ApiError | None = None) -> None:
+        if (on_end := self._on_end) is not None:
+            self._on_end = None  # it refers back to this, so the request would wait for the garbage collector
+            self.ended = time.perf_counter()
+            self._error = error
+            on_end(self)
+            self._changed.set()
+
+    async def accepted(self) -> None:
+        await self._until(lambda: self.queued)
+
+    async def finished(self) -> None:
+        await self._until(lambda: self.complete)
+
+    async def deltas(self) -> AsyncIterator[list[tuple[int, Delta]]]:
+        """Whatever has come since the last time, each with its prompt's position."""
+        while self._unsent or not self.complete:
+            await self._until(lambda: self._unsent)
+            unsent, self._unsent = self._unsent, []
+            yield unsent
+
+    async def _until(self, ready: Callable[[], object]) -> None:
+        while not ready():
+            if self._error is not None:
+                raise self._error
+            self._changed.clear()
+            await self._changed.wait()
+
+
+class StallWatch:
+    """It takes no lock, so it answers while the engine's thread is stuck."""
+
+    def __init__(self, limit_s: float, clock: Callable[[], float] = time.monotonic) -> None:
+        self._limit_s = limit_s
+        self._clock = clock
+        self._working_since: float | None = None
+
+    def restart(self, has_work: bool) -> None:
+        """For the engine's thread, between steps and when work arrives."""
+        self._working_since = self._clock() if has_work else None
+
+    def check(self) -> None:
+        since = self._working_since
+        if since is not None and (waited := self._clock() - since) > self._limit_s:
+            message = (
+                f"The engine has had work for {waited:.0f} seconds without finishing a step, and the limit "
+                f"is {self._limit_s:g}. The card may hang, or a new shape may still be compiling."
+            )
+            raise ApiError(503, message, code="stalled")
+
 
 _IDLE_WAIT_S = 0.1  # new work ends the wait at once; this only lets the caller check for shutdown
 _WORK_PER_STEP = 2**18  # of one submission, in tokens; adding so many takes some tens of milliseconds

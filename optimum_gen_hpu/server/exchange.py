@@ -9,13 +9,12 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from . import limits
-from .engine_loop import EngineLoop
+from .body import Body
+from .engine_loop import EncodedPrompt, EngineLoop, Submission
 from .errors import ApiError
 from .intake import Intake
 from .metrics import Metrics
-from .protocol import Body
 from .replies import Reply
-from .submission import EncodedPrompt, Submission
 
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),

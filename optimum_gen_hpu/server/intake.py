@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import copy
 import functools
+import json
 import sys
 from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -12,25 +13,51 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from optimum_gen_hpu import checks
-from optimum_gen_hpu.params import SamplingParams
-from optimum_gen_hpu.text.backend import KnownIds
+from optimum_gen_hpu.params import SamplingParams, check_grammar_size
 from optimum_gen_hpu.text.formats.parts import Wanted
+from optimum_gen_hpu.text.grammars.compiler import Grammar, GrammarCompiler
 from optimum_gen_hpu.text.grammars.source import GrammarSource
 from optimum_gen_hpu.text.prompts import PromptEncoder, SpeltWord
+from optimum_gen_hpu.text.tokens import KnownIds
 
-from .chat_setup import ChatSetup
-from .chats import Chats, image_urls
+from .body import Body, TextBody
+from .chats import Chats, ChatSetup, image_urls
 from .conversation import Conversation
+from .engine_loop import EncodedPrompt
 from .errors import ApiError, invalid
-from .grammar_threads import GrammarThreads
 from .images import Expansion, ImageTokens, read_images
 from .limits import MAX_BODY_BYTES, Charge, check_prompt_size, prompt_bytes
-from .protocol import Body, TextBody
-from .submission import EncodedPrompt
-from .tokens_protocol import TokenizeChat, TokenizeText
+from .protocols.tokenize import TokenizeChat, TokenizeText
 
 if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase, ProcessorMixin
+
+
+_LONG_GRAMMAR = 2**15  # characters; a schema of this length takes some tens of milliseconds
+_SHORT_THREADS = 4  # a short grammar can be a slow one too
+
+
+class GrammarThreads:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
+        self._compiler = GrammarCompiler(tokenizer)
+        self._compiler.prepare()  # it holds the GIL, so not while requests run
+        self._short = ThreadPoolExecutor(_SHORT_THREADS, "grammar")
+        self._long = ThreadPoolExecutor(1, "grammar")
+
+    async def compile(self, wanted: Wanted, write: Callable[[Wanted], GrammarSource]) -> Grammar:
+        """Raises ValueError."""
+        schemas = json.dumps([tool.schema for tool in wanted.tools], ensure_ascii=False)
+        check_grammar_size("tools", schemas)
+        is_long = len(schemas) + len(json.dumps(wanted.answer)) > _LONG_GRAMMAR
+        threads = self._long if is_long else self._short
+        return await asyncio.wrap_future(threads.submit(lambda: self._compiler.compile(write(wanted))))
+
+    def close(self) -> None:
+        for threads in (self._short, self._long):
+            threads.shutdown(wait=False, cancel_futures=True)
+
 
 _LONG_PROMPT = 2**15  # characters or ids; prose of this length takes some tens of milliseconds
 _MANY_WORDS = 32  # of `bad_words`; likewise

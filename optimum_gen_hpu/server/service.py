@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 import socket
 import time
@@ -9,19 +10,20 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from optimum_gen_hpu.engine.engine import Engine
+from optimum_gen_hpu.errors import logger
+from optimum_gen_hpu.params import SamplingParams
 from optimum_gen_hpu.text.reader import TextReader
 
-from .app import ServedModel
-from .chat_setup import ChatSetup
-from .engine_loop import EngineLoop
+from .chats import ChatSetup
+from .engine_loop import EngineLoop, StallWatch
 from .exchange import Backend, ImagePlaces
-from .front import GRACE_S, Front
+from .front import GRACE_S, Front, ServedModel
 from .intake import Intake
 from .limits import AdmissionLimit
-from .stall import StallWatch
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
+
 
 _TEXT_ONLY = ChatSetup()
 
@@ -83,3 +85,34 @@ class Service:
         """Take no more connections, and give open requests so long to finish. Safe in a signal handler."""
         self._deadline = min(self._deadline, time.monotonic() + drain_s)
         self._front.stop()
+
+
+_NAMES = {
+    **{name: name for name in ("temperature", "top_k", "top_p", "min_p")},
+    **{name: name for name in ("repetition_penalty", "no_repeat_ngram_size")},
+    "max_new_tokens": "max_tokens",
+    "min_new_tokens": "min_tokens",
+}
+# These would change transformers' answer, unless they have the value given here.
+_NOT_APPLIED = {
+    **dict.fromkeys(["num_beams", "typical_p", "guidance_scale", "encoder_repetition_penalty"], 1),
+    **dict.fromkeys(["epsilon_cutoff", "eta_cutoff", "penalty_alpha", "min_length"], 0),
+    **dict.fromkeys(["bad_words_ids", "sequence_bias", "suppress_tokens", "begin_suppress_tokens"]),
+    **dict.fromkeys(["forced_bos_token_id", "forced_eos_token_id", "stop_strings", "max_length"]),
+    **dict.fromkeys(["exponential_decay_length_penalty", "watermarking_config"]),
+}
+
+
+def checkpoint_defaults(stated: Mapping[str, Any]) -> dict[str, Any]:
+    """SamplingParams fields, from what the checkpoint states. The rest keep OpenAI's defaults."""
+    defaults = {ours: stated[theirs] for theirs, ours in _NAMES.items() if stated.get(theirs) is not None}
+    if stated.get("do_sample") is False:
+        defaults["temperature"] = 0.0
+    try:
+        dataclasses.replace(SamplingParams(max_tokens=None), **defaults)
+    except ValueError as error:
+        raise ValueError(f"the checkpoint's generation config cannot be used: {error}") from None
+    left_out = [name for name, idle in _NOT_APPLIED.items() if stated.get(name) not in (None, idle, [])]
+    if left_out:
+        logger.warning("The server does not apply the checkpoint's %s.", ", ".join(left_out))
+    return defaults

@@ -12,9 +12,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from optimum_gen_hpu import checks
 
-from .backend import tokenize
-from .control_tokens import ControlTokens
-from .masking import Mask
+from .control_tokens import ControlTokens, Mask
+from .tokens import tokenize
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase

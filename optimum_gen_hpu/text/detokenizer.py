@@ -7,7 +7,7 @@ from typing import Protocol
 from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
 
-from .token_bytes import TokenBytes
+from .tokens import TokenBytes
 
 _INVALID = "\ufffd"  # what a tokenizer makes of bytes that are no character
 _CONTEXT = 4  # tokens decoded before a new one: a word's leading space may depend on them

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 from optimum_gen_hpu import checks
 
-from .backend import backend_of, tokenize
 from .chat import ChatEncoder, ChatIds
+from .tokens import backend_of, tokenize
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase

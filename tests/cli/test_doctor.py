@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import pytest
 
 from optimum_gen_hpu.tools.doctor import checkup
-from optimum_gen_hpu.tools.doctor.findings import ProbeOutcome
+from optimum_gen_hpu.tools.doctor.checkup import ProbeOutcome
 from optimum_gen_hpu.tools.doctor.isolation import ChildLost, Isolated
 
 pytestmark = pytest.mark.classes("transformers")

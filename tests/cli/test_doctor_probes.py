@@ -19,8 +19,8 @@ from optimum_gen_hpu.emulator.machine.thread_state import thread
 from optimum_gen_hpu.models.backends import select
 from optimum_gen_hpu.runtime import guard, recipe_cache
 from optimum_gen_hpu.runtime.device import Runtime
-from optimum_gen_hpu.tools.doctor.examination import Examination
-from optimum_gen_hpu.tools.doctor.probes import recipe_probes
+from optimum_gen_hpu.tools.doctor.checkup import Examination
+from optimum_gen_hpu.tools.doctor.probes import graphs as graph_probes
 
 pytestmark = [pytest.mark.emulator, pytest.mark.classes("transformers")]
 
@@ -225,7 +225,7 @@ def test_a_fault_that_the_self_check_goes_round_is_still_reported(examination, m
 EAGER_FAULTS = """
 from unittest import mock
 
-from optimum_gen_hpu.doctor.examination import Examination
+from optimum_gen_hpu.tools.doctor.checkup import Examination
 
 examination = Examination("cpu", "eager")
 import torch
@@ -269,7 +269,7 @@ def test_the_recipe_probe_is_skipped_here_and_wants_a_new_file(examination, tmp_
     [outcome] = [outcome for outcome in examination.list_probes() if outcome.name == "recipes_on_disk"]
     assert outcome.status == "skipped" and "not applicable" in outcome.detail
     monkeypatch.setenv(recipe_cache.VARIABLE, f"{tmp_path},false,1")
-    monkeypatch.setattr(recipe_probes, "_SECONDS_TO_WRITE", 0)
+    monkeypatch.setattr(graph_probes, "_SECONDS_TO_WRITE", 0)
     (tmp_path / "old.recipe").touch()
     assert examination.failure_of("recipes_on_disk") == f"no new file appeared in {tmp_path}"
     writing = _result(lambda _: (tmp_path / "new.recipe").touch())

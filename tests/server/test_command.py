@@ -10,7 +10,7 @@ import transformers
 from optimum_gen_hpu import Engine
 from optimum_gen_hpu.cli import serve, values
 from optimum_gen_hpu.cli.main import main
-from optimum_gen_hpu.server.defaults import checkpoint_defaults
+from optimum_gen_hpu.server.service import checkpoint_defaults
 from tests.server import support
 from tests.support.signals import sigpipe_masks
 

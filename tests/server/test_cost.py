@@ -14,7 +14,7 @@ from PIL import ExifTags, Image
 
 from optimum_gen_hpu import Engine
 from optimum_gen_hpu.server import engine_loop, limits
-from optimum_gen_hpu.server.chat_setup import set_up_chats
+from optimum_gen_hpu.server.chats import set_up_chats
 from optimum_gen_hpu.server.images import ImageTokens
 from optimum_gen_hpu.text.prompts import PromptEncoder
 from tests.server import vision

@@ -13,10 +13,9 @@ import transformers
 
 from optimum_gen_hpu import Engine
 from optimum_gen_hpu.server import intake, limits
-from optimum_gen_hpu.server.engine_loop import EngineLoop
+from optimum_gen_hpu.server.engine_loop import EngineLoop, StallWatch
 from optimum_gen_hpu.server.intake import Intake
 from optimum_gen_hpu.server.service import Service
-from optimum_gen_hpu.server.stall import StallWatch
 from tests.server.support import CHAT, MARKS, NAME, PATIENCE_S, TEXT, Client, events, outcome, token, wait_for
 from tests.support.models import load
 from tests.support.signals import sigpipe_masks

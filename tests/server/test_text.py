@@ -6,8 +6,8 @@ import pytest
 
 from optimum_gen_hpu import Engine
 from optimum_gen_hpu.engine.outputs import Logprob
-from optimum_gen_hpu.server.protocol import TextBody
-from optimum_gen_hpu.server.text_reply import TextReply
+from optimum_gen_hpu.server.body import TextBody
+from optimum_gen_hpu.server.protocols.completions import TextReply
 from optimum_gen_hpu.text.prompts import PromptEncoder
 from optimum_gen_hpu.text.reader import TextReader, TokenLabels
 from tests.server.support import CHAT, HELLO, MARKS, TEXT, events, serve_here

@@ -14,7 +14,7 @@ from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from openai.types.responses import Response, ResponseStreamEvent
 
 from optimum_gen_hpu import Engine
-from optimum_gen_hpu.server.chat_setup import ChatSetup
+from optimum_gen_hpu.server.chats import ChatSetup
 from tests.server.support import CHAT, HELLO, MARKS, NAME, events, serve_here, strictly
 from tests.support.formats import REASONING, TEMPLATES, tokenizer_for, written
 from tests.support.models import load

@@ -6,7 +6,7 @@ import pytest
 import tokenizers
 
 from optimum_gen_hpu.text.detokenizer import WindowDetokenizer
-from optimum_gen_hpu.text.stops import StopScanner
+from optimum_gen_hpu.text.reader import StopScanner
 from tests.support.models import FLAN, GPT2, SMOL, tokenizer
 
 pytestmark = pytest.mark.classes("transformers")

@@ -11,9 +11,8 @@ import pytest
 
 from optimum_gen_hpu.compat import versions
 from optimum_gen_hpu.text.chat import ChatEncoder, ChatIds
-from optimum_gen_hpu.text.formats.declared import DeclaredParser
 from optimum_gen_hpu.text.formats.detection import detect_formats
-from optimum_gen_hpu.text.formats.parser import FormatParser, ReplyParser
+from optimum_gen_hpu.text.formats.parser import DeclaredParser, FormatParser, ReplyParser
 from optimum_gen_hpu.text.formats.parts import Kind, Thinking, Tool, Wanted
 from optimum_gen_hpu.text.grammars.compiler import GrammarCompiler
 from optimum_gen_hpu.text.grammars.matcher import GrammarError, MaskedRow, fill_masks

@@ -12,7 +12,7 @@ from optimum_gen_hpu.params import (
     MAX_PROPERTIES,
     checked_constraint,
 )
-from optimum_gen_hpu.text.formats.json_calls import call_rule
+from optimum_gen_hpu.text.formats.format import call_rule
 from optimum_gen_hpu.text.formats.parts import Tool, Wanted
 from optimum_gen_hpu.text.grammars import trial
 from optimum_gen_hpu.text.grammars.compiler import GrammarCompiler

@@ -6,7 +6,7 @@ from transformers import PreTrainedTokenizerFast
 from transformers.generation import StopStringCriteria
 
 from optimum_gen_hpu.compat import versions
-from optimum_gen_hpu.text.token_bytes import TokenBytes
+from optimum_gen_hpu.text.tokens import TokenBytes
 from tests.support.models import FLAN, SMOL, tokenizer
 
 pytestmark = pytest.mark.classes("transformers")

@@ -8,13 +8,12 @@ from optimum_gen_hpu.compat import versions
 from optimum_gen_hpu.text.chat import ChatEncoder
 from optimum_gen_hpu.text.control_tokens import ControlTokens, all_templates
 
-from .declared import XML_SIGNATURE, XML_TEMPLATE
-from .format import Format
+from .format import Format, Markers
 from .harmony import Harmony
 from .hermes import Described, Hermes
 from .llama import Llama3
-from .markers import Markers
 from .mistral import Mistral
+from .parser import XML_SIGNATURE, XML_TEMPLATE
 from .parts import Json, Wanted
 
 _FORMATS: tuple[type[Format], ...] = (Harmony, Mistral, Hermes, Llama3)

@@ -9,8 +9,7 @@ from typing import ClassVar
 from optimum_gen_hpu.text.grammars.source import GrammarSource, literal
 
 from .cursor import Cursor, Reading
-from .format import ANY_TEXT, Format, one_call_a_turn, text_through
-from .markers import Markers
+from .format import ANY_TEXT, Format, Markers, one_call_a_turn, text_through
 from .parts import Json, Kind, Thinking, Wanted
 
 _RECIPIENT = re.compile(r"to=([\w.:/-]+)")

@@ -6,9 +6,7 @@ import re
 from optimum_gen_hpu.text.grammars.source import GrammarSource
 
 from .cursor import Cursor, Reading
-from .format import BLANKS, Format
-from .json_calls import call_rule, take_call
-from .markers import Markers
+from .format import BLANKS, Format, Markers, call_rule, take_call
 from .parts import Json, Wanted
 
 _OPEN = "<tool_call>"

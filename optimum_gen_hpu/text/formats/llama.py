@@ -5,9 +5,7 @@ import re
 from optimum_gen_hpu.text.grammars.source import GrammarSource
 
 from .cursor import Cursor, Reading
-from .format import Format, one_call_a_turn
-from .json_calls import CALL_KEYS, call_rule, take_call
-from .markers import Markers
+from .format import CALL_KEYS, Format, Markers, call_rule, one_call_a_turn, take_call
 from .parts import Json, Wanted
 
 

@@ -8,9 +8,7 @@ import string
 from optimum_gen_hpu.text.grammars.source import GrammarSource, literal
 
 from .cursor import Cursor, Reading
-from .format import Format
-from .json_calls import call_rule, take_call
-from .markers import Markers
+from .format import Format, Markers, call_rule, take_call
 from .parts import Json, Kind, Wanted
 
 # Its templates refuse any other id.

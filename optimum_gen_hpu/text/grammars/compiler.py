@@ -11,9 +11,8 @@ from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 from transformers import PreTrainedTokenizerBase
 
 from optimum_gen_hpu.params import CompiledGrammar
-from optimum_gen_hpu.text.backend import added_tokens
 from optimum_gen_hpu.text.control_tokens import ControlTokens
-from optimum_gen_hpu.text.token_bytes import TokenBytes
+from optimum_gen_hpu.text.tokens import TokenBytes, added_tokens
 
 from .matcher import Matcher, cause_of
 from .source import GrammarSource, serialize

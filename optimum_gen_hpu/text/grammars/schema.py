@@ -1,19 +1,23 @@
 """Rewrites a JSON schema wherever llguidance would admit a text that is not valid, or refuses it.
 
 A rewritten schema may admit fewer texts, never more. What is malformed is left for llguidance to name.
+
+It reads each into a float64, not always the nearest, and does the sums of `multipleOf` in 32 bits.
+
+One step through a run of them takes memory that grows with its square, and llguidance looks at its own limits
+only afterwards. That may be in the middle of a text, where no trial reaches.
 """
 
 import json
+import math
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable, Mapping
+from decimal import ROUND_CEILING, ROUND_FLOOR, Context, Decimal
 from typing import Any, TypeGuard
 
-from optimum_gen_hpu.params import MAX_OPTIONAL_PROPERTIES, MAX_PROPERTIES
+from optimum_gen_hpu.params import MAX_OPTIONAL_PROPERTIES, MAX_PATTERN_OPERATORS, MAX_PROPERTIES
 
-from . import schema_numbers
-from .patterns import check_patterns
-from .schema_numbers import Number
-
+Number = int | float
 Schema = dict[str, Any]
 OPTIONS_KEY = "x-guidance"  # at the root of a schema
 
@@ -41,7 +45,7 @@ def enforceable(schema: Mapping[str, Any], options: Mapping[str, object]) -> Sch
     rewriter = _Rewriter()
     rewritten = rewriter.schema({key: value for key, value in schema.items() if key != OPTIONS_KEY})
     if rewriter.combines and len(rewriter.multiples) > 1:
-        schema_numbers.check_multiples(rewriter.multiples)
+        check_multiples(rewriter.multiples)
     if rewriter.has_other_keys:
         # Or else "\u0061" would pass for another key than "a", and give that property any value.
         options = {**options, "json_allowed_escapes": _SHORT_ESCAPES}
@@ -66,7 +70,7 @@ class _Rewriter:
     def schema(self, given: Schema) -> Schema:
         node = {key: self._keyword(key, value) for key, value in given.items() if key not in _EXAMPLES}
         if _is_number(multiple := node.get("multipleOf")):
-            schema_numbers.check_multiples([multiple])
+            check_multiples([multiple])
             self.multiples.append(multiple)
         if isinstance(pattern := node.get("pattern"), str):
             self.patterns.add(pattern)
@@ -99,7 +103,7 @@ class _Rewriter:
             return [self._constant(item) for item in value]
         if isinstance(value, str) and _NEEDS_LONG_ESCAPE.search(value):
             self.has_control_character = True
-        return schema_numbers.constant(value) if _is_number(value) else value
+        return constant(value) if _is_number(value) else value
 
     def _note_shape(self, node: Schema) -> None:
         has_patterns = "patternProperties" in node
@@ -131,7 +135,7 @@ def _tighten_bounds(node: Schema) -> None:
         if node.get(exclusive) is True and _is_number(node.get(inclusive)):  # as draft 4 has it
             node[exclusive] = node.pop(inclusive)
         bounds = [
-            schema_numbers.bound(node.pop(key), inward, key == exclusive)
+            bound(node.pop(key), inward, key == exclusive)
             for key in (inclusive, exclusive)
             if _is_number(node.get(key))
         ]
@@ -184,3 +188,116 @@ def with_enforceable_schemas(lark: str) -> str:
             pieces.append(json.dumps(enforceable(schema, {}), ensure_ascii=False, allow_nan=False))
             copied = at
     return "".join(pieces) + lark[copied:]
+
+
+_MOST_EXACT = 2**53
+_MOST_DECIMALS = 22  # no higher power of ten is a float64
+_WIDEST_BOUND = 9_223_372_036_854_770_000  # its ranges are int64
+_WHOLE_STEPS_FROM = 10**14  # from here on, 15 digits leave no room for a decimal
+_MOST_MULTIPLE = 10**8
+_MOST_MULTIPLE_DECIMALS = 8
+# Both have 15 digits and no more than `_MOST_DECIMALS`. The key is the direction into the range.
+_INWARD = {
+    direction: Context(prec=15, rounding=rounding, Emin=14 - _MOST_DECIMALS)
+    for direction, rounding in ((1, ROUND_CEILING), (-1, ROUND_FLOOR))
+}
+
+
+def constant(number: Number) -> Number:
+    exact = Decimal(repr(number))
+    if not _is_read_exactly(exact):
+        raise ValueError(
+            f"the number {repr(number)[:40]} would be rounded. A constant may have 15 digits and "
+            f"{_MOST_DECIMALS} decimals, or be an integer up to 2**53. Write a longer one as a string."
+        )
+    return _plain(exact)
+
+
+def bound(number: Number, inward: int, is_exclusive: bool) -> tuple[Number, bool]:
+    """One that admits nothing more, and whether it is exclusive. `inward` is 1 for a minimum, or else -1."""
+    context = _INWARD[inward]
+    step = context.next_plus if inward > 0 else context.next_minus
+    if number * inward > _WIDEST_BOUND:
+        raise ValueError(f"the bound {repr(number)[:40]} leaves only numbers beyond 64 bits.")
+    if -number * inward > _WIDEST_BOUND:
+        number, is_exclusive = -inward * _WIDEST_BOUND, False
+    if is_exclusive and abs(number) >= _WHOLE_STEPS_FROM:
+        number, is_exclusive = inward * (math.floor(inward * number) + 1), False
+    exact = Decimal(number) if abs(number) > _MOST_EXACT else Decimal(repr(number))
+    if not _is_read_exactly(exact):
+        exact = context.plus(exact)
+        if abs(number) > _MOST_EXACT and (int(float(exact)) - int(number)) * inward < 0:
+            exact = step(exact)
+    if is_exclusive and exact == int(exact) and exact * inward >= 0:
+        exact = step(exact)  # it would admit 0 to the range (0, 0.5]
+    return _plain(exact), is_exclusive
+
+
+def check_multiples(multiples: Collection[Number]) -> None:
+    """Of the `multipleOf` that may apply to one value."""
+    exact = [abs(Decimal(repr(number))) for number in multiples]
+    decimals = max(map(_decimals, exact))
+    if decimals <= _MOST_MULTIPLE_DECIMALS and max(exact) <= _MOST_MULTIPLE:
+        scaled = [int(number.scaleb(decimals)) for number in exact]
+        common = 1
+        for factor in scaled:
+            common = min(math.lcm(common, factor), 2**32)
+        if common <= _MOST_MULTIPLE and (len(scaled) == 1 or common * max(scaled) < 2**32):
+            return
+    shown = " with ".join(repr(number)[:40] for number in list(multiples)[:4])
+    raise ValueError(f"`multipleOf` {shown} has too many digits. The limit is 8, or 4 where several combine.")
+
+
+def _is_read_exactly(number: Decimal) -> bool:
+    decimals = _decimals(number)
+    return (
+        -_MOST_EXACT <= number <= _MOST_EXACT
+        and decimals <= _MOST_DECIMALS
+        and abs(number.scaleb(decimals)) <= _MOST_EXACT
+    )
+
+
+def _decimals(number: Decimal) -> int:
+    return 0 if number == int(number) else -int(number.as_tuple().exponent)
+
+
+def _plain(number: Decimal) -> Number:
+    return int(number) if number == int(number) else float(number)
+
+
+_OPERATORS = "?*{("  # each such part has one
+_TERMINAL = re.compile(r"\b_?[A-Z][A-Z0-9_-]*")
+_DEFINITION = re.compile(r"^[ \t]*([?!]?[\w-]+)(?:\.-?\d+)?[ \t]*[:\[]", re.MULTILINE)
+
+
+def check_patterns(patterns: Iterable[str]) -> None:
+    _check(sum(pattern.count(mark) for pattern in patterns for mark in _OPERATORS))
+
+
+def check_terminals(lark: str) -> None:
+    """A terminal is one pattern, with a copy of each terminal that it names."""
+    _, *pieces = _DEFINITION.split(lark)
+    bodies = dict(zip(pieces[::2], pieces[1::2], strict=True))
+    counts: dict[str, int] = {}
+
+    def count(name: str) -> int:
+        if name not in counts:
+            counts[name] = 0  # for a circle, which llguidance refuses
+            total = sum(map(bodies[name].count, _OPERATORS + "["))
+            for inner in filter(bodies.__contains__, _TERMINAL.findall(bodies[name])):
+                total += max(count(inner), 1)
+            counts[name] = total
+        return counts[name]
+
+    for name, body in bodies.items():
+        if _TERMINAL.fullmatch(name):
+            _check(count(name))
+        elif not body.lstrip().startswith("%json"):  # a schema has a check of its own
+            check_patterns([body])
+
+
+def _check(operators: int) -> None:
+    if operators > MAX_PATTERN_OPERATORS:
+        raise ValueError(
+            f"its patterns have more than the limit of {MAX_PATTERN_OPERATORS} groups and repeats."
+        )

@@ -12,8 +12,7 @@ from llguidance.gbnf_to_lark import gbnf_to_lark
 from optimum_gen_hpu.errors import first_line
 from optimum_gen_hpu.params import MAX_GBNF_CHARACTERS, MAX_GRAMMAR_RULES
 
-from .patterns import check_patterns, check_terminals
-from .schema import enforceable, with_enforceable_schemas
+from .schema import check_patterns, check_terminals, enforceable, with_enforceable_schemas
 
 # Enough for any indented JSON. Without a bound, a model that wants to say something else writes
 # blanks for ever.

@@ -2,17 +2,96 @@
 
 import argparse
 import contextlib
+import dataclasses
 import functools
 import os
+import platform
 import tempfile
 from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
 
+import optimum_gen_hpu
 from optimum_gen_hpu.runtime import recipe_cache
-from optimum_gen_hpu.tools.loading import uses_card
+from optimum_gen_hpu.tools.loading import installed_version, uses_card
 
-from .examination import Examination
-from .findings import Findings, ProbeOutcome
 from .isolation import ChildLost, Isolated
+
+
+@dataclass
+class ProbeOutcome:
+    name: str
+    assumption: str
+    workaround: str
+    # "passed", "failed" or "skipped", and "pending" until the probe has run.
+    status: str
+    detail: str | None
+
+
+@dataclass
+class Findings:
+    versions: dict[str, str | None]
+    environment: dict[str, str]
+    runtime: dict[str, Any] = field(default_factory=dict)
+    probes: list[ProbeOutcome] = field(default_factory=list)
+    # Why the runtime did not start.
+    error: str | None = None
+
+    @property
+    def passed(self) -> bool:
+        return self.error is None and not self.names("failed")
+
+    def names(self, status: str) -> list[str]:
+        return [outcome.name for outcome in self.probes if outcome.status == status]
+
+    def as_dict(self) -> dict[str, Any]:
+        return {"passed": self.passed, **dataclasses.asdict(self)}
+
+
+_DISTRIBUTIONS = ("optimum-gen-hpu", "torch", "transformers", "optimum-habana", "habana-torch-plugin")
+# The bridge's own switches only: the report is meant to be posted, and other variables may hold secrets.
+_PREFIXES = ("PT_HPU", "PT_ENABLE_", "PT_COMPILE_", "HABANA_VISIBLE_")
+
+
+def versions() -> dict[str, str | None]:
+    return {"python": platform.python_version()} | {name: installed_version(name) for name in _DISTRIBUTIONS}
+
+
+def settings() -> dict[str, str]:
+    return {name: value for name, value in sorted(os.environ.items()) if name.startswith(_PREFIXES)}
+
+
+class Examination:
+    def __init__(self, device: str, mode: str, recipe_cache: str | None = None) -> None:
+        self._runtime = optimum_gen_hpu.init(device, mode=mode, recipe_cache=recipe_cache)
+        # These import the bridge, which `init` has only now chosen.
+        from .probes import PROBES, generation
+        from .probes.probe import probes_in
+
+        self._probes = {probe.name: probe for probe in [*PROBES, *probes_in(generation)]}
+
+    def describe_runtime(self) -> dict[str, Any]:
+        from .probes.graphs import wrapper_options
+
+        runtime = self._runtime
+        return {
+            "device": runtime.device_name,
+            "emulated": runtime.emulated,
+            "mode": runtime.mode,
+            "graph_options": wrapper_options() if runtime.mode == "lazy" else None,
+        }
+
+    def list_probes(self) -> list[ProbeOutcome]:
+        outcomes = []
+        for probe in self._probes.values():
+            detail = probe.why_skipped(self._runtime)
+            status = "pending" if detail is None else "skipped"
+            outcomes.append(ProbeOutcome(probe.name, probe.assumption, probe.workaround, status, detail))
+        return outcomes
+
+    def failure_of(self, name: str) -> str | None:
+        return self._probes[name].failure(self._runtime)
+
 
 # Generous: a card compiles a recipe for each new piece of work.
 _SECONDS_PER_PROBE = 600

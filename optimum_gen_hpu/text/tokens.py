@@ -1,15 +1,48 @@
-"""The bytes of single tokens, which `decode` loses when a token is part of a character."""
+"""Single tokens, for tokenizers written in Rust or in Python: which ids exist, and the bytes of each."""
+
+from __future__ import annotations
 
 import functools
 import json
 import re
+from typing import TYPE_CHECKING
 
-from tokenizers.decoders import Decoder
-from transformers import PreTrainedTokenizerBase
+if TYPE_CHECKING:
+    from tokenizers import AddedToken, Tokenizer
+    from tokenizers.decoders import Decoder
+    from transformers import PreTrainedTokenizerBase
 
-from optimum_gen_hpu.compat import versions
 
-from .backend import KnownIds, added_tokens, backend_of, tokenize
+def backend_of(tokenizer: PreTrainedTokenizerBase) -> Tokenizer | None:
+    return getattr(tokenizer, "backend_tokenizer", None)
+
+
+def added_tokens(tokenizer: PreTrainedTokenizerBase) -> dict[int, AddedToken]:
+    return dict(getattr(tokenizer, "added_tokens_decoder", {}))
+
+
+def tokenize(tokenizer: PreTrainedTokenizerBase, text: str, **options: bool) -> list[int]:
+    """Without the tokens that the tokenizer puts around a text, unless `add_special_tokens` asks for them."""
+    try:
+        return tokenizer(text, **{"add_special_tokens": False, "verbose": False, **options}).input_ids
+    except Exception as error:  # the Rust backend raises a bare Exception, as for a word that it cannot spell
+        raise ValueError(f"The tokenizer cannot encode this text: {error}") from error
+
+
+class KnownIds:
+    """The ids that have a token. A model's head may have more rows, and Python tokenizers fail on those."""
+
+    def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
+        self._backend = backend_of(tokenizer)
+        self._ids: set[int] | None = None
+        if self._backend is None and hasattr(tokenizer, "get_vocab"):
+            self._ids = set(tokenizer.get_vocab().values())
+
+    def __contains__(self, token: int) -> bool:
+        if self._backend is not None:
+            return token >= 0 and self._backend.id_to_token(token) is not None
+        return self._ids is None or token in self._ids
+
 
 # Byte-level BPE writes a printable byte as itself, and the others as the characters from U+0100 on.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
@@ -53,6 +86,8 @@ class TokenBytes:
 
     def for_stop_strings(self) -> dict[int, bytes]:
         """Every token as transformers' stop-string matcher sees it, which may be without its fragments."""
+        from optimum_gen_hpu.compat import versions  # the command line loads this module before torch
+
         keeps_fragments = versions.STOP_STRINGS_MATCH_BYTES and self._has_decoder
         read = self._exact if keeps_fragments else self._decoded
         return {token: read(piece) for piece, token in self._tokenizer.get_vocab().items()}

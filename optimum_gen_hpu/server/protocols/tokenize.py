@@ -2,8 +2,9 @@
 
 from pydantic import Field
 
-from .chat_protocol import ChatBody
-from .fields import Object
+from optimum_gen_hpu.server.body import Object
+
+from .chat_completions import ChatBody
 
 
 class TokenizeText(Object):

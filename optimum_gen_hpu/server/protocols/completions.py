@@ -5,13 +5,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from optimum_gen_hpu.engine.outputs import Completion, Delta, Logprob
+from optimum_gen_hpu.server.body import TextBody
+from optimum_gen_hpu.server.engine_loop import Submission
+from optimum_gen_hpu.server.replies import ChoicesReply, finite
 from optimum_gen_hpu.text.chat import ChatIds
 from optimum_gen_hpu.text.formats.parts import Json
 from optimum_gen_hpu.text.reader import TextReader, TextStream, TokenLabels
-
-from .protocol import TextBody
-from .replies import ChoicesReply, finite
-from .submission import Submission
 
 _LISTS = ("tokens", "token_logprobs", "top_logprobs", "text_offset")
 

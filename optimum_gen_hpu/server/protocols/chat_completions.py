@@ -1,0 +1,220 @@
+"""OpenAI's `/v1/chat/completions`."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, ClassVar, Literal
+
+from pydantic import Field, SkipValidation, field_validator, model_validator
+
+from optimum_gen_hpu.engine.outputs import Completion, Delta, Logprob
+from optimum_gen_hpu.server.body import Object, needs, unsupported_type
+from optimum_gen_hpu.server.conversation import (
+    Conversation,
+    Effort,
+    Function,
+    Image,
+    Parts,
+    Role,
+    ToolType,
+    call_for_template,
+    read_parts,
+    turn,
+)
+from optimum_gen_hpu.server.engine_loop import Submission
+from optimum_gen_hpu.server.limits import MAX_MESSAGES, MAX_TOOLS
+from optimum_gen_hpu.server.replies import ChoicesReply, SampleReading, finite
+from optimum_gen_hpu.text.formats.parts import Json, Kind
+from optimum_gen_hpu.text.reader import TextReader, TokenLabels
+
+
+class CalledFunction(Object):
+    ignored: ClassVar[set[str]] = {"parsed_arguments"}
+
+    name: str
+    arguments: str = ""
+
+
+class ToolCall(Object):
+    ignored: ClassVar[set[str]] = {"index"}
+
+    id: str = ""
+    type: Literal["function"] = "function"
+    function: CalledFunction
+
+
+class Message(Object):
+    # Clients send an earlier answer back whole.
+    ignored: ClassVar[set[str]] = {"annotations", "refusal", "parsed", "provider_specific_fields"}
+
+    role: Role
+    content: SkipValidation[Parts]
+    name: str | None = Field(None, pattern=r"^[\w .:/@'-]{0,128}$")
+    tool_calls: list[ToolCall] = Field([], max_length=MAX_TOOLS, fail_fast=True)
+    tool_call_id: str | None = None
+    reasoning: str | None = None
+    reasoning_content: str | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _allow_a_turn_without_text(cls, fields: Any) -> Any:
+        if (
+            isinstance(fields, dict)
+            and fields.get("role") in ("assistant", "tool")
+            and fields.get("content") is None
+        ):
+            return {**fields, "content": ""}
+        return fields
+
+    @field_validator("content", mode="before")
+    @classmethod
+    def _read_parts(cls, content: object) -> Parts:
+        return read_parts(content, _read_part)
+
+    @model_validator(mode="after")
+    def _check_role(self) -> "Message":
+        if self.tool_calls and self.role != "assistant":
+            raise ValueError("only an assistant's message may have `tool_calls`")
+        if self.role != "user" and any(isinstance(part, Image) for part in self.content):
+            raise ValueError("only a user's message may have an image")
+        return self
+
+    def for_template(self) -> Json:
+        calls = [call_for_template(c.id, c.function.name, c.function.arguments) for c in self.tool_calls]
+        optional = {
+            "name": self.name,
+            "tool_calls": calls or None,
+            "tool_call_id": self.tool_call_id,
+            "reasoning_content": self.reasoning or self.reasoning_content or None,
+        }
+        return turn(self.role, self.content) | {
+            key: value for key, value in optional.items() if value is not None
+        }
+
+
+class Tool(ToolType):
+    function: Function
+
+
+class ChatBody(Conversation):
+    prompt_field: ClassVar[str] = "messages"
+    alternatives_field: ClassVar[str] = "top_logprobs"
+
+    messages: list[Message] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
+    tools: list[Tool] = Field([], max_length=MAX_TOOLS, fail_fast=True)
+    reasoning_effort: Effort | None = None
+    logprobs: bool = False
+    top_logprobs: int = 0
+
+    def turns(self) -> list[Json]:
+        return [message.for_template() for message in self.messages]
+
+    def functions(self) -> list[Function]:
+        return [tool.function for tool in self.tools]
+
+    def effort(self) -> tuple[str, Effort] | None:
+        return ("reasoning_effort", self.reasoning_effort) if self.reasoning_effort else None
+
+    def alternatives(self) -> int | None:
+        return self.top_logprobs if self.logprobs else None
+
+    @model_validator(mode="after")
+    def _check_logprobs(self) -> "ChatBody":
+        if self.top_logprobs and not self.logprobs:
+            raise needs("top_logprobs", "`logprobs` to be true")
+        return self
+
+
+def _read_part(part: Any) -> str | Image:
+    kind = part.get("type") if isinstance(part, dict) else None
+    if kind == "image_url":
+        image = part.get(kind)
+        url = image.get("url") if isinstance(image, dict) else image
+        if not isinstance(url, str):
+            raise ValueError('an image must be {"type": "image_url", "image_url": {"url": "data:..."}}')
+        return Image(url)
+    if isinstance(kind, str) and kind != "text":
+        raise unsupported_type("messages", "a content part", kind, "`text` and `image_url`")
+    if kind != "text" or not isinstance(part.get("text"), str):
+        raise ValueError('each part must be {"type": "text", "text": "..."}')
+    return part["text"]
+
+
+class ChatReply(ChoicesReply):
+    """A whole message is what a stream would send if all came in one chunk."""
+
+    id_prefix = "chatcmpl"
+    whole_object = "chat.completion"
+    chunk_object = "chat.completion.chunk"
+    _body: ChatBody
+
+    def __init__(self, body: ChatBody, reader: TextReader, identity: Mapping[str, str]) -> None:
+        super().__init__(body, reader, identity)
+        self._readings: dict[int, SampleReading] = {}
+        self._calls = [0] * body.n  # that each choice has begun
+        self._no_content = None if body.offered() else ""
+
+    def whole(self, submission: Submission) -> Json:
+        return super().whole(submission) | self._prompt_logprobs(submission.outputs[0].prompt_logprobs)
+
+    def opening(self, submission: Submission) -> Iterator[Json]:
+        delta = {"role": "assistant", "content": self._no_content}
+        for index in range(self._body.n):
+            yield self._chunk({"index": index, "delta": delta, "logprobs": None, "finish_reason": None})
+
+    def chunks(self, submission: Submission, position: int, delta: Delta) -> Iterator[Json]:
+        gained = self._gained(submission, delta)
+        if gained or delta.logprobs or delta.finish_reason:
+            yield self._chunk(self._choice(submission, delta, delta=gained))
+
+    def _usage(self, submission: Submission) -> Json:
+        reasoning = sum(reading.reasoning_tokens for reading in self._readings.values())
+        return super()._usage(submission) | {"completion_tokens_details": {"reasoning_tokens": reasoning}}
+
+    def _whole_choice(self, submission: Submission, position: int, sample: Completion) -> Json:
+        gained = self._gained(submission, sample)
+        for call in gained.get("tool_calls", ()):
+            del call["index"]
+        message = {"role": "assistant", "content": self._no_content, "refusal": None} | gained
+        return self._choice(submission, sample, message=message)
+
+    def _gained(self, submission: Submission, part: Completion | Delta) -> Json:
+        if part.index not in self._readings:
+            self._readings[part.index] = SampleReading(submission.prompts[0], self._body.include_reasoning)
+        reading = self._readings[part.index]
+        gained: Json = {}
+        for kind, text in reading.pieces(part):
+            if kind is Kind.CONTENT:
+                gained["content"] = gained.get("content", "") + text
+            elif kind is Kind.REASONING:
+                # Clients know it by one name or the other.
+                gained["reasoning"] = gained["reasoning_content"] = gained.get("reasoning", "") + text
+            elif kind is Kind.CALL:
+                call = {"index": self._calls[part.index], "id": reading.new_call_id(), "type": "function"}
+                gained.setdefault("tool_calls", []).append(
+                    call | {"function": {"name": text, "arguments": ""}}
+                )
+                self._calls[part.index] += 1
+            else:
+                latest = {"index": self._calls[part.index] - 1, "function": {"arguments": ""}}
+                gained.setdefault("tool_calls", [latest])[-1]["function"]["arguments"] += text
+        return gained
+
+    def _choice(self, submission: Submission, part: Completion | Delta, **body: Json) -> Json:
+        logprobs = None
+        if part.logprobs is not None:
+            logprobs = self._logprobs(self._labels_of(submission, 0, part.index), part.logprobs)
+        has_called = part.finish_reason == "stop" and self._readings[part.index].has_called
+        reason = "tool_calls" if has_called else part.finish_reason
+        return {"index": part.index, **body, "logprobs": logprobs, "finish_reason": reason}
+
+    def _logprobs(self, labels: TokenLabels, entries: list[Logprob]) -> Json:
+        content = []
+        for entry in entries:
+            top = [_token(labels, *pair) for pair in entry.top.items()]
+            content.append(_token(labels, entry.token_id, entry.logprob) | {"top_logprobs": top})
+            labels.advance(entry.token_id)
+        return {"content": content, "refusal": None}
+
+
+def _token(labels: TokenLabels, token: int, logprob: float) -> Json:
+    label = labels.label(token)
+    return {"token": label.text, "logprob": finite(logprob), "bytes": list(label.raw)}
