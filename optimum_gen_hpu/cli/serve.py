@@ -11,9 +11,7 @@ import logging
 import os
 import re
 import signal
-import socket
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from optimum_gen_hpu.errors import UsageError
 from optimum_gen_hpu.tools.engine_loading import (
@@ -32,7 +30,7 @@ from .engine_flags import add_engine_arguments
 from .model_flags import add_model_arguments
 
 if TYPE_CHECKING:
-    from transformers import GenerationConfig, PretrainedConfig, PreTrainedTokenizerBase
+    from transformers import PretrainedConfig, PreTrainedTokenizerBase
 
     from optimum_gen_hpu.runtime.ranks import Ranks
     from optimum_gen_hpu.server.front import Front
@@ -54,7 +52,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--port", type=_port, default=8000, help="0 picks a free one (default: 8000)")
     add("--api_key", "--api-key", help=f"require this key; {KEY_VARIABLE} keeps it out of the process list")
     add("--served_model_name", type=values.words, help="the model's name in the API (default: MODEL)")
-    add("--max_queue_size", type=values.count, default=256, help="samples that may wait (default: 256)")
+    add("--max_queue_size", type=values.count, default=256, help="sequences that may wait (default: 256)")
     add(
         "--drain_timeout",
         type=values.non_negative_number,
@@ -111,11 +109,17 @@ def execute(args: argparse.Namespace) -> None:
         follow(args, _pass_signals_on)
         return
     api_key = _api_key(args)
-    # Bound now, so that a port in use is reported before the model loads.
-    with _bind(args.host, args.port) as listener:
-        front = _listen(listener, args, api_key)
+    from optimum_gen_hpu.server.connections import bind, url_of
+
+    # Bind now, so that a port in use is reported before the model loads.
+    with bind(args.host, args.port) as listener:
+        runtime = start_runtime(args)  # before anything imports torch
+        from optimum_gen_hpu.server.front import listen
+
+        front = listen(listener, runtime.emulated, api_key, args.allowed_origins)
+        logger.info("Listening at %s while the model loads", url_of(listener))
         try:
-            service = _start(args, api_key, front)
+            service = _start(args, front)
         except BaseException:
             front.give_up()
             raise
@@ -123,18 +127,20 @@ def execute(args: argparse.Namespace) -> None:
         if ranks := join_ranks(args):
             ranks.on_failure = service.abandon
             ranks.heartbeat.on_stop = lambda: service.stop(args.drain_timeout)
-        _announce(listener, args, api_key)
+        host = listener.getsockname()[0]
+        if api_key is None and not ipaddress.ip_address(host).is_loopback:
+            logger.warning("Anyone who can reach %s can use this server. Set %s.", host, KEY_VARIABLE)
+        logger.info(
+            "Serving %s at %s/v1", args.served_model_name or args.model_name_or_path, url_of(listener)
+        )
         service.run(listener)
     logger.info("Stopped.")
 
 
 def _api_key(args: argparse.Namespace) -> str | None:
     """An empty key, as from an unset shell variable, must not leave the server open."""
-    source = "--api_key"
-    key = args.api_key
-    if key is None:
-        source = KEY_VARIABLE
-        key = os.environ.get(KEY_VARIABLE)
+    source = KEY_VARIABLE if args.api_key is None else "--api_key"
+    key = os.environ.get(KEY_VARIABLE) if args.api_key is None else args.api_key
     if key is None:
         return None
     key = key.strip()
@@ -143,43 +149,10 @@ def _api_key(args: argparse.Namespace) -> str | None:
     return key
 
 
-def _bind(host: str, port: int) -> socket.socket:
-    listener = None
-    try:
-        family, kind, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
-        listener = socket.socket(family, kind, protocol)
-        try:
-            listener.bind(address)
-        except OSError:
-            # A stopped server's connections linger. The option is a last resort, because until we listen,
-            # it lets a second server bind this port too.
-            listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-            listener.bind(address)
-    except OSError as error:
-        if listener is not None:
-            listener.close()
-        raise OSError(f"cannot listen on {host} port {port}: {error.strerror}") from None
-    return listener
-
-
-def _listen(listener: socket.socket, args: argparse.Namespace, api_key: str | None) -> Front:
-    runtime = start_runtime(args)  # before anything imports torch
-    from optimum_gen_hpu.server.connections import raise_open_file_limit
-    from optimum_gen_hpu.server.front import Front
-
-    raise_open_file_limit()
-    front = Front(runtime.emulated, api_key, args.allowed_origins)
-    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # for a quick restart
-    listener.listen()
-    front.start(listener)
-    logger.info("Listening at %s while the model loads", _address(listener))
-    return front
-
-
-def _start(args: argparse.Namespace, api_key: str | None, front: Front) -> Service:
+def _start(args: argparse.Namespace, front: Front) -> Service:
     from optimum_gen_hpu.server.chats import ChatSetup, set_up_chats
     from optimum_gen_hpu.server.engine_loop import StallWatch
-    from optimum_gen_hpu.server.service import Service, checkpoint_defaults
+    from optimum_gen_hpu.server.service import Service, checkpoint_defaults, stated_settings
 
     chat = ChatSetup()
 
@@ -189,56 +162,38 @@ def _start(args: argparse.Namespace, api_key: str | None, front: Front) -> Servi
 
     logger.info("Loading %s", args.model_name_or_path)
     loaded = load_for_engine(args, before_the_weights)
-    defaults = checkpoint_defaults(_stated_settings(args, loaded.model.generation_config))
+    stated = stated_settings(args.model_name_or_path, args.model_revision, loaded.model.generation_config)
+    defaults = checkpoint_defaults(stated)
     if defaults:
         logger.info("Defaults from the checkpoint: %s", json.dumps(defaults))
     engine = make_engine(args, loaded)
     engine._keep_model_private()
     if args.warmup:
-        front.startup.stage = "warming up"
-        logger.info("Warming up")  # a log file gets no bar
+        front.stage = "warming up"
+        logger.info("Warming up")  # a log file gets no progress bar
         engine.warmup()
     service = Service(
         engine,
         loaded.tokenizer,
+        front,
         name=_served_name(args),
         vocab_size=loaded.model.config.get_text_config().vocab_size,
-        emulated=loaded.runtime.emulated,
         defaults=defaults,
         max_queue_size=args.max_queue_size,
-        api_key=api_key,
         adapters=list(lora_paths(args)),
         chat=dataclasses.replace(chat, separates_reasoning=args.separate_reasoning),
-        front=front,
         stall=StallWatch(args.stall_timeout or (_STALL_S if args.warmup else _STALL_WHILE_COMPILING_S)),
     )
     if loaded.tokenizer.chat_template:
         logger.info("Tool calls: %s", service.tool_format)
-    logger.info("Taking up to %d connections", service.connections.cap)
+    logger.info("Taking up to %d connections", front.connections.cap)
     return service
 
 
 def _served_name(args: argparse.Namespace) -> str:
-    return args.served_model_name or _as_text(args.model_name_or_path)
-
-
-def _as_text(path: str) -> str:
-    """JSON cannot hold the surrogates that stand for a path's bytes under an ASCII locale."""
-    return path.encode(errors="surrogateescape").decode(errors="replace")
-
-
-def _stated_settings(args: argparse.Namespace, generation_config: GenerationConfig) -> dict[str, Any]:
-    """From the file, since transformers 4 cannot tell a stated `top_k: 50` from its own default."""
-    from huggingface_hub import try_to_load_from_cache
-
-    name = args.model_name_or_path
-    file = "generation_config.json"
-    path: object = os.path.join(name, file)
-    if not os.path.isdir(name):
-        path = try_to_load_from_cache(name, file, revision=args.model_revision)
-    if isinstance(path, str) and os.path.isfile(path):
-        return json.loads(Path(path).read_bytes())
-    return generation_config.to_diff_dict()
+    # JSON cannot hold the surrogates that stand for a path's bytes under an ASCII locale.
+    path = args.model_name_or_path.encode(errors="surrogateescape").decode(errors="replace")
+    return args.served_model_name or path
 
 
 def _stop_on_signals(service: Service, drain_s: float) -> None:
@@ -252,16 +207,3 @@ def _pass_signals_on(ranks: Ranks) -> None:
     """Rank 0 needs this rank for its drain, and may be on a host that got no signal."""
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: ranks.heartbeat.ask_to_stop())
-
-
-def _announce(listener: socket.socket, args: argparse.Namespace, api_key: str | None) -> None:
-    host = listener.getsockname()[0]
-    if api_key is None and not ipaddress.ip_address(host).is_loopback:
-        logger.warning("Anyone who can reach %s can use this server. Set %s.", host, KEY_VARIABLE)
-    name = args.served_model_name or args.model_name_or_path
-    logger.info("Serving %s at %s/v1", name, _address(listener))
-
-
-def _address(listener: socket.socket) -> str:
-    host, port = listener.getsockname()[:2]
-    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"

@@ -1,15 +1,23 @@
-"""What all request bodies share."""
+"""What request bodies share. Each field is honoured, has no bearing on the answer, or is refused by name."""
 
 import functools
 import re
-import sys
 from typing import Any, ClassVar, Literal, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    SkipValidation,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
 
 from optimum_gen_hpu.params import MAX_RULES, MAX_STOP_IDS, SamplingParams, checked_constraint
+from optimum_gen_hpu.text.formats.parts import Json
 
-from .errors import ApiError, invalid, unsupported
+from .errors import ApiError, invalid, needs, unsupported
 from .limits import MAX_BAD_WORD_LENGTH, MAX_PROMPTS
 
 _NO_BEARING = {
@@ -25,9 +33,9 @@ _NO_BEARING = {
     "store",
     "user",
 }
-# For an object that does not have them itself. Clients often send them with a value that asks for nothing.
-# Those values are listed, and pass.
-_UNSUPPORTED: dict[str, list[Any]] = {
+# These are refused unless an object declares them. Clients often send one with a value that asks for nothing,
+# so the values listed here pass.
+_UNSUPPORTED: dict[str, list[object]] = {
     "audio": [],
     "best_of": [1],
     "echo": [False],
@@ -54,15 +62,17 @@ _UNSUPPORTED: dict[str, list[Any]] = {
 }
 
 
-class Object(BaseModel):
+class RequestObject(BaseModel):
+    """A JSON object in a request. `ignored` and `refused` name the fields that it does not declare."""
+
     model_config = ConfigDict(strict=True, extra="forbid")
     ignored: ClassVar[set[str]] = _NO_BEARING
-    refused: ClassVar[dict[str, list[Any]]] = _UNSUPPORTED
+    refused: ClassVar[dict[str, list[object]]] = _UNSUPPORTED
 
     @model_validator(mode="before")
     @classmethod
-    def _drop_idle_fields(cls, fields: Any) -> Any:
-        """Null means the default, everywhere."""
+    def _drop_idle_fields(cls, fields: object) -> object:
+        """A field that is null takes its default."""
         if not isinstance(fields, dict):
             return fields
         dropped = (cls.ignored | cls.refused.keys()) - cls.model_fields.keys()
@@ -72,28 +82,19 @@ class Object(BaseModel):
         return {name: value for name, value in fields.items() if value is not None and name not in dropped}
 
     def check_ranges(self) -> None:
-        """What is checked once all types are right."""
+        """Runs after validation, when every field has the right type."""
 
 
-T = TypeVar("T", bound=Object)
+T = TypeVar("T", bound=RequestObject)
 
 
-def parse(kind: type[T], fields: dict[str, Any]) -> T:
+def parse(kind: type[T], fields: Json) -> T:
     try:
         body = kind.model_validate(fields)
     except ValidationError as error:
         raise _refusal(error) from None
     body.check_ranges()
     return body
-
-
-def needs(param: str, what: str) -> ApiError:
-    return ApiError(400, f"`{param}` needs {what}.", param, "invalid_value")
-
-
-def unsupported_type(param: str, what: str, kind: object, known: str) -> ApiError:
-    message = f"`{param}` has {what} of type `{str(kind)[:64]}`, and this server takes only {known}."
-    return ApiError(400, message, param, "unsupported_value")
 
 
 def _refusal(error: ValidationError) -> ApiError:
@@ -119,18 +120,18 @@ _SAME_NAME = {
 _GUIDED_KINDS = ("json", "regex", "choice", "grammar")
 
 
-class JsonSchema(Object):
+class JsonSchema(RequestObject):
     ignored: ClassVar[set[str]] = {"strict"}  # a schema is always enforced
 
     name: str | None = None
     description: str | None = None
-    definition: dict[str, Any] = Field(alias="schema")
+    definition: Json = Field(alias="schema")
 
 
-class ResponseFormat(Object):
+class ResponseFormat(RequestObject):
     type: Literal["text", "json_object", "json_schema", "json", "regex"]
     json_schema: JsonSchema | None = None
-    value: Any = None  # huggingface_hub's client puts a schema or a pattern here
+    value: object = None  # huggingface_hub's client puts a schema or a pattern here
 
     @model_validator(mode="after")
     def _check_schema(self) -> "ResponseFormat":
@@ -140,7 +141,7 @@ class ResponseFormat(Object):
             raise ValueError('`value` goes with the types "json" and "regex", which need it')
         return self
 
-    def constraint(self) -> dict[str, Any] | None:
+    def constraint(self) -> Json | None:
         if self.json_schema is not None:
             return {"json": self.json_schema.definition}
         if self.value is not None:
@@ -148,22 +149,23 @@ class ResponseFormat(Object):
         return {"json_object": True} if self.type == "json_object" else None
 
 
-class StreamOptions(Object):
+class StreamOptions(RequestObject):
     include_usage: bool = False
 
 
-class WebLlmOptions(Object):
+class WebLlmOptions(RequestObject):
     enable_latency_breakdown: bool = False
 
 
-class Body(Object):
-    """The types are checked here, and the ranges by `SamplingParams`."""
+class Body(RequestObject):
+    """A request for new text. Its types are checked here, and its ranges by `SamplingParams`."""
 
+    # The protocol's names for the prompt and for the count of top log-probabilities, which errors cite.
     prompt_field: ClassVar[str]
-    default_max_tokens: ClassVar[int | None]
-    alternatives_field: ClassVar[str]
+    top_logprobs_field: ClassVar[str] = "top_logprobs"
+    default_max_tokens: ClassVar[int | None] = None  # None fills the context
 
-    model: str = ""  # none means the served one
+    model: str = ""  # empty means the served model
     stream: bool = False
     stream_options: StreamOptions | None = None
     n: int = 1
@@ -189,9 +191,9 @@ class Body(Object):
     cache_salt: str | None = None
     prompt_logprobs: int | None = None
     response_format: ResponseFormat | None = None
-    structured_outputs: dict[str, Any] | None = None
+    structured_outputs: Json | None = None
     # vLLM's older names for the keys of `structured_outputs`.
-    guided_json: Any = None
+    guided_json: object = None
     guided_regex: str | None = None
     guided_choice: list[str] | None = Field(None, fail_fast=True)
     guided_grammar: str | None = None
@@ -210,12 +212,9 @@ class Body(Object):
     def prompt_count(self) -> int:
         return 1
 
-    def prompts(self) -> list[Any]:
-        raise NotImplementedError
-
     @functools.cached_property
-    def constraint(self) -> tuple[str, dict[str, Any]] | None:
-        """What the text must look like, after the name of the field that says so."""
+    def constraint(self) -> tuple[str, Json] | None:
+        """The name of the field that asks for structured output, and the constraint that it gives."""
         given = {field: value for field, value in self._constraints().items() if value is not None}
         if len(given) > 1:
             first, second, *_ = given
@@ -227,7 +226,7 @@ class Body(Object):
                 raise invalid(error, {"structured_outputs": field}) from None
         return None
 
-    def _constraints(self) -> dict[str, dict[str, Any] | None]:
+    def _constraints(self) -> dict[str, Json | None]:
         guided = {kind: getattr(self, f"guided_{kind}") for kind in _GUIDED_KINDS}
         return {
             "response_format": self.response_format.constraint() if self.response_format else None,
@@ -235,26 +234,25 @@ class Body(Object):
             **{f"guided_{kind}": {kind: value} for kind, value in guided.items() if value is not None},
         }
 
-    def alternatives(self) -> int | None:
-        """How many to list beside each token's log-probability. None if that is not wanted."""
-        raise NotImplementedError
+    def top_logprobs_count(self) -> int | None:
+        """How many alternatives to list beside each token. None turns log-probabilities off."""
+        return None
 
     def settings(self) -> dict[str, Any]:
         """The SamplingParams fields that the client set."""
         given = self._given()
-        if self.top_p == 0:  # it leaves the likeliest token only, which the greedy sampler finds for less
+        if self.top_p == 0:  # only the likeliest token is left, and greedy decoding is cheaper
             given |= {"top_p": 1.0, "temperature": 0.0}
         return given
 
     def check_ranges(self) -> None:
-        """Before the request takes places in the queue, or the tokenizer's time."""
+        """Refuses bad settings before the request takes places in the queue or the tokenizer's time."""
         settings: dict[str, Any] = {"max_tokens": None, **self._given()}
         try:
             SamplingParams(**settings)
         except ValueError as error:
-            raise invalid(
-                error, {"max_tokens": self._length_field, "logprobs": self.alternatives_field}
-            ) from None
+            names = {"max_tokens": self._length_field, "logprobs": self.top_logprobs_field}
+            raise invalid(error, names) from None
 
     @property
     def _length_field(self) -> str:
@@ -264,14 +262,14 @@ class Body(Object):
         given = self.model_dump(include=_SAME_NAME, exclude_none=True) | {
             "max_tokens": getattr(self, self._length_field),
             "logit_bias": self.logit_bias,
-            "logprobs": self.alternatives(),
+            "logprobs": self.top_logprobs_count(),
             "enable_latency_breakdown": self.wants_breakdown or None,
         }
         return {name: value for name, value in given.items() if value is not None}
 
     @field_validator("stop", mode="before")
     @classmethod
-    def _list_stops(cls, stop: Any) -> Any:
+    def _list_stops(cls, stop: object) -> object:
         """Forms send an empty string for a box left blank."""
         stops = [stop] if isinstance(stop, str) else stop
         return [text for text in stops if text != ""] if isinstance(stops, list) else stops
@@ -285,7 +283,7 @@ class Body(Object):
 
     @field_validator("logit_bias", mode="before")
     @classmethod
-    def _read_biases(cls, biases: Any) -> dict[int, float]:
+    def _read_biases(cls, biases: object) -> dict[int, float]:
         if not isinstance(biases, dict) or len(biases) > MAX_RULES:
             raise ValueError(f"it must be an object of at most {MAX_RULES} entries")
         if not all(re.fullmatch("[0-9]{1,10}", key) for key in biases):
@@ -308,37 +306,25 @@ class Body(Object):
 
 
 class TextBody(Body):
-    prompt_field: ClassVar[str] = "prompt"
-    default_max_tokens: ClassVar[int | None] = 16
-    alternatives_field: ClassVar[str] = "logprobs"
+    """A request that continues prompts as they are. `Conversation` is the other kind of body."""
 
-    prompt: list[Any]
-    logprobs: int | None = None
-    echo: bool = False
+    prompt_field: ClassVar[str] = "prompt"
+
+    prompt: SkipValidation[list[str | list[int]]]
     add_special_tokens: bool = True
 
     @property
     def prompt_count(self) -> int:
         return len(self.prompt)
 
-    def prompts(self) -> list[Any]:
-        return self.prompt
-
-    def alternatives(self) -> int | None:
-        return self.logprobs
-
-    def _given(self) -> dict[str, Any]:
-        given = super()._given()
-        if self.echo and self.logprobs is not None and given.get("prompt_logprobs", 0) >= 0:
-            given["prompt_logprobs"] = max(self.logprobs, given.get("prompt_logprobs", 0))
-        if given.get("max_tokens") == 0 and "prompt_logprobs" not in given:
-            # To the engine, a request for no tokens is one that scores. This one scores nothing.
-            given |= {"prompt_logprobs": 0, "prompt_logprobs_start": sys.maxsize}
-        return given
+    @property
+    def wants_offsets(self) -> bool:
+        """Whether the reply shows where each token of a prompt begins."""
+        return False
 
     @field_validator("prompt", mode="before")
     @classmethod
-    def _list_prompts(cls, prompt: Any) -> list[Any]:
+    def _list_prompts(cls, prompt: object) -> object:
         prompts = [prompt] if _is_prompt(prompt) else prompt
         if not isinstance(prompts, list) or len(prompts) > MAX_PROMPTS or not all(map(_is_prompt, prompts)):
             raise ValueError(
@@ -347,5 +333,5 @@ class TextBody(Body):
         return prompts
 
 
-def _is_prompt(value: Any) -> bool:
+def _is_prompt(value: object) -> bool:
     return isinstance(value, str) or (isinstance(value, list) and all(type(item) is int for item in value))

@@ -1,11 +1,11 @@
-"""From a conversation to its prompt, and to what its reply may be."""
+"""From a conversation to its prompt, to what its reply may be, and to the parser of that reply."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from jinja2 import TemplateSyntaxError
 
@@ -27,8 +27,17 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 
+_CUE_TOKENS = 16  # enough for the marker that a prompt may end with, spelt byte by byte
+_ANY_ARGUMENTS = {"type": "object"}
+# If a schema has only these keywords, its properties are all the parameters that its function has.
+_ANNOTATIONS = ("title", "description", "$schema")
+_PLAIN_KEYWORDS = {"type", "properties", "required", "$defs", "definitions", *_ANNOTATIONS}
+
+
 @dataclass(frozen=True)
 class ChatSetup:
+    """What the server needs for chats, besides the tokenizer and its template."""
+
     processor: ProcessorMixin | None = None  # for images
     why_no_images: str = "this model takes text only"
     separates_reasoning: bool = True
@@ -36,13 +45,14 @@ class ChatSetup:
 
 def set_up_chats(
     name: str,
-    source: dict[str, Any],
+    source: Mapping[str, object],
     config: PretrainedConfig,
     tokenizer: PreTrainedTokenizerBase,
     template: str | None,
 ) -> ChatSetup:
-    """Also gives the tokenizer its template. `source` has the keywords of `from_pretrained`."""
-    setup = _load_processor(name, source) if _has_images(config) else ChatSetup()
+    """Loads the processor, and gives the tokenizer its template. `source` goes to `from_pretrained`."""
+    has_images = getattr(config, "vision_config", None) or placeholder_ids(config)
+    setup = _load_processor(name, source) if has_images else ChatSetup()
     if template is not None:
         tokenizer.chat_template = template
         _check_template(tokenizer)
@@ -54,17 +64,13 @@ def set_up_chats(
     return setup
 
 
-def _has_images(config: PretrainedConfig) -> bool:
-    return bool(getattr(config, "vision_config", None) or placeholder_ids(config))
-
-
-def _load_processor(name: str, source: dict[str, Any]) -> ChatSetup:
-    """Text is served without one, as where its package is missing."""
+def _load_processor(name: str, source: Mapping[str, object]) -> ChatSetup:
+    """If the processor does not load, as when it needs a missing package, text is still served."""
     from transformers import AutoProcessor
 
     try:
         processor = AutoProcessor.from_pretrained(name, **source)
-    except Exception as error:  # each model has its own, with needs of its own
+    except Exception as error:  # each model has a processor of its own, which may fail in any way
         why = f"the model's processor did not load ({first_line(error)})"
     else:
         if hasattr(processor, "image_processor"):
@@ -86,28 +92,13 @@ def _check_template(tokenizer: PreTrainedTokenizerBase) -> None:
         raise UsageError("--chat_template: what it renders does not have the user's message in it")
 
 
-_CUE_TOKENS = 16  # enough for the marker that a prompt may end with, spelt byte by byte
-_ANY_ARGUMENTS = {"type": "object"}
-# With only these, a schema's properties are all the parameters that its function has.
-_PLAIN_KEYWORDS = {
-    "type",
-    "properties",
-    "required",
-    "title",
-    "description",
-    "$defs",
-    "definitions",
-    "$schema",
-}
-
-
 def image_urls(turns: Sequence[Json]) -> list[str]:
     listed = (turn["content"] for turn in turns if isinstance(turn["content"], list))
     return [part.url for parts in listed for part in parts if isinstance(part, Image)]
 
 
 class Chats:
-    """It keeps nothing of a request, so any thread may use it, with an encoder of that thread's own."""
+    """This keeps nothing of a request, so any thread may use it with that thread's own encoder."""
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase, separates_reasoning: bool) -> None:
         self._tokenizer = tokenizer
@@ -135,16 +126,16 @@ class Chats:
         turns: list[Json],
         wanted: Wanted,
         encoder: ChatEncoder,
-        expand: Callable[[str], list[int]] | None,
+        expand: Callable[[str], list[int]] | None = None,
     ) -> list[int]:
         """`expand` is for images, as in `ChatEncoder.encode`. Raises ValueError."""
         messages = _with_names(list(map(_with_placeholders, turns)))
         tools = _tools_for_template(body)
         if not (self.formats.leaves_to_transformers(wanted) and self.formats.shows_tools):
-            messages, tools = self.formats.own.for_template(messages, tools)
+            messages, tools = self.formats.native.for_template(messages, tools)
         adds_prompt = body.add_generation_prompt
         options = ChatOptions(
-            _effort_variables(body, encoder, self.formats.own) | body.chat_template_kwargs,
+            _effort_variables(body, encoder, self.formats.native) | body.chat_template_kwargs,
             not body.continue_final_message if adds_prompt is None else adds_prompt,
             body.continue_final_message,
             body.add_special_tokens,
@@ -152,14 +143,17 @@ class Chats:
         return encoder.encode(messages, tools, options, expand)
 
     def after_prompt(self, body: Conversation, wanted: Wanted, ids: Sequence[int]) -> Wanted:
-        if body.continue_final_message or not self.formats.own.reasons:
+        """Adds whether the model may still reason, which depends on how the prompt ends."""
+        if body.continue_final_message or not self.formats.native.reasons:
             return replace(wanted, thinking=Thinking.OVER)
         cue = b"".join(map(self._reader.token_bytes.bytes_of, ids[-_CUE_TOKENS:]))
-        return replace(wanted, thinking=self.formats.own.thinking_after(cue.decode(errors="replace")))
+        return replace(wanted, thinking=self.formats.native.thinking_after(cue.decode(errors="replace")))
 
-    def parser(self, body: Conversation, wanted: Wanted, ids: list[int]) -> Callable[[], ReplyParser] | None:
-        """Makes one for each sample. None if the reply is its text and no more."""
-        own = self.formats.own
+    def parser_factory(
+        self, body: Conversation, wanted: Wanted, ids: list[int]
+    ) -> Callable[[], ReplyParser] | None:
+        """A function that makes a parser for each choice, or None if the reply is plain text."""
+        native = self.formats.native
         if not (self._separates_reasoning or wanted.tools or wanted.needs_grammar) and body.include_reasoning:
             return None
         make: Callable[[], FormatParser | DeclaredParser]
@@ -167,11 +161,11 @@ class Chats:
             make = functools.partial(
                 DeclaredParser, self._tokenizer, template, ids, _tools_for_template(body)
             )
-        elif wanted.tools or own.reasons:
-            make = functools.partial(FormatParser, own, wanted)
+        elif wanted.tools or native.reasons:
+            make = functools.partial(FormatParser, native, wanted)
         else:
             return None
-        return lambda: ReplyParser(make(), self._reader, ids, body.skip_special_tokens, own.new_call_id)
+        return lambda: ReplyParser(make(), self._reader, ids, body.skip_special_tokens, native.new_call_id)
 
 
 def _tools_for_template(body: Conversation) -> list[Json] | None:
@@ -179,6 +173,7 @@ def _tools_for_template(body: Conversation) -> list[Json] | None:
 
 
 def _arguments_schema(function: Function, must_call: bool) -> Json:
+    """What the grammar holds a call's arguments to. Only a strict or a forced call must fit its schema."""
     if not (function.strict or must_call):
         return _ANY_ARGUMENTS
     schema = {"type": "object", **(function.parameters or {"properties": {}})}
@@ -209,14 +204,14 @@ def _with_names(turns: list[Json]) -> list[Json]:
     return named
 
 
-def _effort_variables(body: Conversation, encoder: ChatEncoder, own: Format) -> Json:
+def _effort_variables(body: Conversation, encoder: ChatEncoder, native: Format) -> Json:
     given = body.effort()
     if given is None:
         return {}
     field, effort = given
     variables: Json = {"enable_thinking": effort != "none"}
     if effort == "none":
-        return variables | own.least_effort
+        return variables | native.least_effort
     variables["reasoning_effort"] = effort
     if not any(map(encoder.reads, variables)):
         message = f"`{field}` is not supported for this model, whose chat template has no switch for it."

@@ -1,7 +1,7 @@
-"""The cap on open connections, and the time limit for a request's headers.
+"""The listening socket, the cap on open connections, and the time limit for a request's headers.
 
-uvicorn has neither. Its `limit_concurrency` closes no idle connection, refuses `/health` too, and warns
-at every request.
+uvicorn has no such cap or limit. Its `limit_concurrency` closes no idle connection, refuses `/health` too,
+and warns at every request.
 """
 
 import asyncio
@@ -20,9 +20,34 @@ from . import limits
 
 # asyncio opens this many connections before it shows us one, and closing takes it a few more turns.
 ACCEPT_BATCH = 16
-_OTHER_FILES = 8 * ACCEPT_BATCH  # for those, and for what the process opens later
-_SPARE_CONNECTIONS = 64  # that requests cannot fill, so that a newcomer is always heard
+_OTHER_FILES = 8 * ACCEPT_BATCH  # for those connections, and for files that the process opens later
+_SPARE_CONNECTIONS = 64  # requests cannot fill these, so a new client always gets an answer
 _BACKLOG = 2048
+
+
+def bind(host: str, port: int) -> socket.socket:
+    """Holds the port without listening on it yet."""
+    listener = None
+    try:
+        family, kind, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        listener = socket.socket(family, kind, protocol)
+        try:
+            listener.bind(address)
+        except OSError:
+            # A stopped server's connections linger. The option is a last resort, because until we listen,
+            # it lets a second server bind this port too.
+            listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            listener.bind(address)
+    except OSError as error:
+        if listener is not None:
+            listener.close()
+        raise OSError(f"cannot listen on {host} port {port}: {error.strerror}") from None
+    return listener
+
+
+def url_of(listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
 def raise_open_file_limit() -> None:
@@ -59,7 +84,7 @@ class Connections:
         if len(self._open) <= self.cap:
             return
         self.warn_once()
-        # The new connection is idle too, so this ends.
+        # This loop ends, because the new connection is idle too.
         while (oldest := next(iter(self._open))).has_request:
             self._open.move_to_end(oldest)
         self.discard(oldest)

@@ -1,16 +1,16 @@
-"""What `/v1/chat/completions` and `/v1/responses` share: messages, tools and the template's switches."""
+"""The body of a request that goes through the chat template: messages, tools and the template's switches."""
 
 import json
 from collections.abc import Callable
-from typing import Any, ClassVar, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import pydantic_core
 from pydantic import Field, model_validator
 
 from optimum_gen_hpu.text.formats.parts import TOOL_NAME, Json
 
-from .body import Body, Object, needs, unsupported_type
-from .errors import ApiError
+from .body import Body, RequestObject
+from .errors import ApiError, invalid, needs, unsupported_type
 
 _NO_PARAMETERS: Json = {"type": "object", "properties": {}}
 
@@ -31,7 +31,7 @@ def read_parts(content: object, read_part: Callable[[object], str | Image]) -> P
     return [content] if isinstance(content, str) else list(map(read_part, content))
 
 
-class Function(Object):
+class Function(RequestObject):
     name: str = Field(pattern=f"^{TOOL_NAME}$")
     description: str | None = None
     parameters: Json | None = None
@@ -48,12 +48,12 @@ class Function(Object):
         return self
 
 
-class ToolType(Object):
+class ToolType(RequestObject):
     type: Literal["function"] = "function"
 
     @model_validator(mode="before")
     @classmethod
-    def _check_type(cls, fields: Any) -> Any:
+    def _check_type(cls, fields: object) -> object:
         if isinstance(fields, dict) and fields.get("type") not in ("function", None):
             raise unsupported_type("tools", "a tool", fields["type"], "`function`")
         return fields
@@ -62,11 +62,11 @@ class ToolType(Object):
 class ToolChoice(NamedTuple):
     mode: str  # "none", "auto" or "required"
     names: list[str] | None = None  # of the tools that may be called, if not all
-    is_single: bool = False
+    is_single: bool = False  # exactly one call is wanted
 
 
 def read_tool_choice(choice: object) -> ToolChoice:
-    """From either endpoint's form. A chat's has its details one level down, under the name of its type."""
+    """Reads the flat form of `/v1/responses`, and the form of a chat, which nests its details by type."""
     if choice in ("none", "auto", "required"):
         return ToolChoice(str(choice))
     kind = choice.get("type", "function") if isinstance(choice, dict) else None
@@ -107,9 +107,9 @@ def turn(role: Role, parts: Parts) -> Json:
 
 
 class Conversation(Body):
-    default_max_tokens: ClassVar[int | None] = None
+    """A protocol supplies `turns`, `functions` and `effort` from its own fields."""
 
-    tool_choice: Any = "auto"
+    tool_choice: object = "auto"
     parallel_tool_calls: bool = True
     chat_template_kwargs: Json = Field(default_factory=dict)
     add_generation_prompt: bool | None = None
@@ -118,33 +118,28 @@ class Conversation(Body):
     include_reasoning: bool = True
 
     def turns(self) -> list[Json]:
-        """As a template takes them, but that content with an image is `Parts`."""
+        """The messages as a template takes them, except that content with an image is `Parts`."""
         raise NotImplementedError
 
     def functions(self) -> list[Function]:
         raise NotImplementedError
 
     def effort(self) -> tuple[str, Effort] | None:
-        """After the name of its field."""
+        """The name of the field that sets the reasoning effort, and its value."""
         raise NotImplementedError
-
-    def prompts(self) -> list[Any]:
-        return [self.turns()]
 
     def choice(self) -> ToolChoice:
         try:
             return read_tool_choice(self.tool_choice)
         except ValueError as error:
-            raise ApiError(
-                400, f"`tool_choice` is invalid: {error}.", "tool_choice", "invalid_value"
-            ) from None
+            raise invalid(ValueError(f"`tool_choice` is invalid: {error}.")) from None
 
     def offered(self) -> list[Function]:
-        """Those that the prompt shows. A model that must not call sees none."""
+        """The functions that the prompt shows. A model that must not call is shown none."""
         return [] if self.choice().mode == "none" else self.functions()
 
     def size(self, turns: list[Json]) -> int:
-        """In characters, without images."""
+        """The prompt's length in characters, without its images."""
         size = 0
         for message in turns:
             parts = [message["content"]] if isinstance(message["content"], str) else message["content"]

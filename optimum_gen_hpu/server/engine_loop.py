@@ -1,4 +1,4 @@
-"""The loop of the one thread that calls the engine. It never waits for a client."""
+"""The one thread that calls the engine, and what the event loop hands to it. It never waits for a client."""
 
 import asyncio
 import contextlib
@@ -8,7 +8,7 @@ import queue
 import time
 from collections.abc import AsyncIterator, Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from optimum_gen_hpu.engine.engine import Engine
 from optimum_gen_hpu.engine.outputs import Completion, Delta, RequestOutput
@@ -23,19 +23,23 @@ from . import limits
 from .errors import ApiError, invalid
 from .metrics import Metrics
 
+_IDLE_WAIT_S = 0.1  # new work ends the wait at once; this only lets the caller check for shutdown
+_WORK_PER_STEP = 2**18  # of one submission, in tokens; adding so many takes some tens of milliseconds
+_TOKENS_PER_RULE = 40  # adding a bias or a banned word takes as long as adding so many tokens
+
 
 class EncodedPrompt(NamedTuple):
     token_ids: list[int]
     params: SamplingParams
     wanted: Wanted
-    media: Mapping[str, Any] | None = None  # the processor's other outputs
-    make_parser: Callable[[], ReplyParser] | None = None  # for each sample, if a reply is more than its text
+    media: Mapping[str, object] | None = None  # the processor's other outputs
+    make_parser: Callable[[], ReplyParser] | None = None  # None if a reply is plain text
     offsets: list[int] | None = None  # of the tokens in the prompt's text, for an echo
-    lacks_images: bool = False  # its ids have only their placeholders so far
+    lacks_images: bool = False  # the ids have only the images' placeholders so far
 
     @property
     def rules(self) -> int:
-        """A bad word has two spellings."""
+        """The number of biases and bans. A bad word has two spellings."""
         return len(self.params.logit_bias or ()) + 2 * len(self.params.bad_words or ())
 
     @property
@@ -44,7 +48,10 @@ class EncodedPrompt(NamedTuple):
 
 
 class Submission:
-    """The device thread reads the fields set here, and has the event loop call the methods."""
+    """One HTTP request's share of the engine.
+
+    The engine's thread only reads its fields. It has the event loop call `accept`, `push` and `end`.
+    """
 
     def __init__(self, stream: bool, arrived: float, on_end: Callable[["Submission"], None]) -> None:
         """`on_end` is called once, as soon as the submission needs no more of the engine."""
@@ -87,7 +94,7 @@ class Submission:
 
     def end(self, error: ApiError | None = None) -> None:
         if (on_end := self._on_end) is not None:
-            self._on_end = None  # it refers back to this, so the request would wait for the garbage collector
+            self._on_end = None  # break the cycle, so that the request is freed without a collection
             self.ended = time.perf_counter()
             self._error = error
             on_end(self)
@@ -100,7 +107,7 @@ class Submission:
         await self._until(lambda: self.complete)
 
     async def deltas(self) -> AsyncIterator[list[tuple[int, Delta]]]:
-        """Whatever has come since the last time, each with its prompt's position."""
+        """Yields the deltas that have come since the last yield, each with its prompt's position."""
         while self._unsent or not self.complete:
             await self._until(lambda: self._unsent)
             unsent, self._unsent = self._unsent, []
@@ -115,7 +122,10 @@ class Submission:
 
 
 class StallWatch:
-    """It takes no lock, so it answers while the engine's thread is stuck."""
+    """Notices an engine that has work and finishes no step. A hung card raises nothing, so only a clock can.
+
+    It takes no lock, so it answers while the engine's thread is stuck.
+    """
 
     def __init__(self, limit_s: float, clock: Callable[[], float] = time.monotonic) -> None:
         self._limit_s = limit_s
@@ -123,7 +133,7 @@ class StallWatch:
         self._working_since: float | None = None
 
     def restart(self, has_work: bool) -> None:
-        """For the engine's thread, between steps and when work arrives."""
+        """The engine's thread calls this between steps and when work arrives."""
         self._working_since = self._clock() if has_work else None
 
     def check(self) -> None:
@@ -136,11 +146,6 @@ class StallWatch:
             raise ApiError(503, message, code="stalled")
 
 
-_IDLE_WAIT_S = 0.1  # new work ends the wait at once; this only lets the caller check for shutdown
-_WORK_PER_STEP = 2**18  # of one submission, in tokens; adding so many takes some tens of milliseconds
-_TOKENS_PER_RULE = 40  # that take as long to add
-
-
 @dataclass
 class _InFlight:
     """One request in the engine."""
@@ -148,11 +153,11 @@ class _InFlight:
     submission: Submission
     position: int
     prompt: EncodedPrompt
-    latest: dict[int, float] = field(default_factory=dict)  # when each sample's last token came
+    latest: dict[int, float] = field(default_factory=dict)  # when each sequence's last token came
 
 
 class EngineLoop:
-    """Any thread may use `submit`, `cancel`, `abandon` and `stall`. The rest is for the owner only."""
+    """Only the engine's thread may call `run_once` and `close`. Any thread may use the rest."""
 
     def __init__(self, engine: Engine, metrics: Metrics, vocab_size: int, stall: StallWatch) -> None:
         self.stall = stall
@@ -163,27 +168,32 @@ class EngineLoop:
         self._ids = map(str, itertools.count())
         self._in_flight: dict[str, _InFlight] = {}
         self._submissions: dict[Submission, list[str]] = {}
-        self._open: set[Submission] = set()  # also those that the owner has not seen yet
+        self._open: set[Submission] = set()  # with those that are still in `_commands`
         self._callbacks: list[Callable[[], None]] = []
         self._call_on_event_loop: Callable[..., object] | None = None
-        self.refusal: str | None = None  # why no request can run any more
+        self._refusal: str | None = None  # why no request can run any more
         self.died = False
         metrics.stats = engine.stats
         metrics.is_ready = True
+
+    def check(self) -> None:
+        """Raises ApiError once the engine has died or closed."""
+        if self._refusal is not None:
+            raise ApiError(503, self._refusal)
 
     def submit(self, submission: Submission) -> None:
         self._open.add(submission)
         self._commands.put(functools.partial(self._add, submission))
 
     def cancel(self, submission: Submission) -> None:
-        """Also for a submission that has finished, so that it is forgotten."""
+        """A finished submission must be cancelled too, so that it is forgotten."""
         self._open.discard(submission)
         self._commands.put(functools.partial(self._remove, submission))
 
     def abandon(self, reason: str) -> None:
-        """As `close`, for an engine that has died while its owner may be waiting for the device."""
+        """Like `close`, for when the engine has died and its thread may be stuck waiting for the device."""
         self.died = True
-        self.refusal = self.refusal or reason
+        self._refusal = self._refusal or reason
         for submission in self._open.copy():
             with contextlib.suppress(RuntimeError):  # the loop has closed, so nobody waits
                 submission.loop.call_soon_threadsafe(submission.end, ApiError(503, reason))
@@ -204,7 +214,7 @@ class EngineLoop:
 
     def close(self, reason: str) -> None:
         """Fail every request, now and from now on. The engine is not touched again."""
-        self.refusal = self.refusal or reason
+        self._refusal = self._refusal or reason
         self._metrics.is_ready = False
         for submission in self._submissions:
             self._refuse(submission)
@@ -215,7 +225,7 @@ class EngineLoop:
         self._flush_callbacks()
 
     def _busy(self) -> bool:
-        return self.refusal is None and self._engine.has_unfinished_requests()
+        return self._refusal is None and self._engine.has_unfinished_requests()
 
     def _run_commands(self, wait: bool) -> None:
         self.stall.restart(has_work=not wait)
@@ -226,13 +236,13 @@ class EngineLoop:
                 return
             self.stall.restart(has_work=True)
             command()
-        # Only those that are here now, so that a flood cannot hold up the step.
+        # Run only the commands that are here now, so that a flood cannot hold up the step.
         for _ in range(self._commands.qsize()):
             self._commands.get()()
 
     def _add(self, submission: Submission) -> None:
         self._call_on_event_loop = submission.loop.call_soon_threadsafe
-        if self.refusal is not None:
+        if self._refusal is not None:
             self._refuse(submission)
             return
         self._submissions[submission] = []
@@ -242,7 +252,7 @@ class EngineLoop:
             self._callbacks.append(functools.partial(submission.accept, queued))
 
     def _add_prompts(self, submission: Submission, start: int, group: object) -> None:
-        """They share one turn in the engine. Those that would hold up the step are added after it."""
+        """The prompts share one turn in the engine. Any that would hold up the step are added after it."""
         if submission not in self._submissions:
             return
         work = 0
@@ -289,7 +299,7 @@ class EngineLoop:
     def _route(self, request: _InFlight, delta: Delta) -> None:
         if delta.output is not None:
             del self._in_flight[delta.request_id]
-            failed = [sample for sample in delta.output.outputs if sample.error]
+            failed = [completion for completion in delta.output.outputs if completion.error]
             if failed:
                 self._fail(request.submission, self._failure(request.prompt, failed[0]))
                 return
@@ -298,26 +308,26 @@ class EngineLoop:
         elif request.submission.stream or delta.output is not None:
             self._callbacks.append(functools.partial(request.submission.push, request.position, delta))
 
-    def _failure(self, prompt: EncodedPrompt, sample: Completion) -> ApiError:
-        """A request bans every token only with a grammar, or by using up the vocabulary. The rest is NaN."""
+    def _failure(self, prompt: EncodedPrompt, completion: Completion) -> ApiError:
+        """Blames the client if its settings can have banned every token. Otherwise the scores were NaN."""
         params = prompt.params
-        if str(sample.error).startswith(FAILURE):
-            return ApiError(400, str(sample.error))
-        is_early = sample.completion_tokens < params.min_tokens
+        if str(completion.error).startswith(FAILURE):
+            return ApiError(400, str(completion.error))
+        is_early = completion.completion_tokens < params.min_tokens
         if params.structured_outputs and (is_early or params.bad_words or params.no_repeat_ngram_size):
             return ApiError(400, DEAD_END)
-        unused = self._vocab_size - len({*prompt.token_ids, *sample.token_ids})
+        unused = self._vocab_size - len({*prompt.token_ids, *completion.token_ids})
         banned_early = MAX_STOP_IDS if is_early else 0
         if params.no_repeat_ngram_size and unused <= banned_early:
             return invalid(ValueError("`no_repeat_ngram_size` has banned every token."))
-        return ApiError(500, f"Generation failed: {sample.error}")
+        return ApiError(500, f"Generation failed: {completion.error}")
 
     def _fail(self, submission: Submission, error: ApiError) -> None:
         self._callbacks.append(functools.partial(submission.end, error))
         self._remove(submission)
 
     def _refuse(self, submission: Submission) -> None:
-        self._callbacks.append(functools.partial(submission.end, ApiError(503, str(self.refusal))))
+        self._callbacks.append(functools.partial(submission.end, ApiError(503, str(self._refusal))))
 
     def _flush_callbacks(self) -> None:
         """The event loop is woken once for a whole step, since each waking takes the GIL from this thread."""

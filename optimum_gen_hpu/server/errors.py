@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Mapping
-from typing import Any
 
 
 class ApiError(Exception):
@@ -13,7 +12,7 @@ class ApiError(Exception):
         self.param = param
         self.code = code
 
-    def body(self) -> dict[str, Any]:
+    def body(self) -> dict[str, object]:
         if self.status >= 500:
             kind = "server_error"
         elif self.status == 429:
@@ -29,7 +28,7 @@ class ApiError(Exception):
 
 
 def invalid(error: ValueError, fields: Mapping[str, str] | None = None) -> ApiError:
-    """The library's messages begin with the setting at fault. `fields` has the request's other names."""
+    """Blames the setting that the library's message begins with. `fields` maps it to the request's name."""
     named = re.match(r"`([\w.\[\]]+)`", str(error))
     if named is None:
         return ApiError(400, str(error))
@@ -39,3 +38,12 @@ def invalid(error: ValueError, fields: Mapping[str, str] | None = None) -> ApiEr
 
 def unsupported(param: str) -> ApiError:
     return ApiError(400, f"`{param}` is not supported.", param, "unsupported_parameter")
+
+
+def unsupported_type(param: str, what: str, kind: object, known: str) -> ApiError:
+    message = f"`{param}` has {what} of type `{str(kind)[:64]}`, and this server takes only {known}."
+    return ApiError(400, message, param, "unsupported_value")
+
+
+def needs(param: str, what: str) -> ApiError:
+    return ApiError(400, f"`{param}` needs {what}.", param, "invalid_value")

@@ -8,7 +8,7 @@ import io
 import re
 from collections import Counter
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 from PIL import ExifTags, Image, ImageOps
@@ -33,7 +33,7 @@ _USUAL_SIZE = (1024, 768)
 
 
 def read_images(urls: Sequence[str]) -> list[Image.Image]:
-    """Raises ValueError."""
+    """Decodes data URLs into RGB images. Raises ValueError."""
     return [_as_seen(image, f"Image {number}") for number, image in enumerate(_open_all(urls), 1)]
 
 
@@ -66,7 +66,7 @@ def _open(url: str, name: str) -> Image.Image:
         image = Image.open(io.BytesIO(raw), formats=_FORMATS)
     except Image.DecompressionBombError:
         raise ValueError(too_large) from None
-    except Exception:  # its parsers raise many kinds
+    except Exception:  # Pillow's parsers raise many kinds
         raise ValueError(f"{name} is not a PNG, JPEG, WebP or GIF file.") from None
     if image.width * image.height > limits.MAX_IMAGE_PIXELS:
         raise ValueError(too_large)
@@ -78,7 +78,7 @@ def _open(url: str, name: str) -> Image.Image:
 
 
 def _as_seen(image: Image.Image, name: str) -> Image.Image:
-    """As a viewer shows it: upright, and on white where it is transparent."""
+    """The image as a viewer shows it: upright, and on white where it is transparent."""
     try:
         image = ImageOps.exif_transpose(image)
         if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip to white
@@ -87,7 +87,7 @@ def _as_seen(image: Image.Image, name: str) -> Image.Image:
             return image.convert("RGB")
         white = Image.new("RGBA", image.size, "white")
         return Image.alpha_composite(white, image.convert("RGBA")).convert("RGB")
-    except Exception as error:  # as above
+    except Exception as error:  # Pillow's decoders raise many kinds
         raise ValueError(f"{name} is damaged: {first_line(error)}.") from None
 
 
@@ -95,7 +95,7 @@ def _size_as_seen(image: Image.Image) -> tuple[int, int]:
     try:
         # PNG's own method would decode the pixels, to look for a tag after them.
         is_turned = Image.Image.getexif(image).get(ExifTags.Base.Orientation) in _ON_ITS_SIDE
-    except Exception:  # `_as_seen` refuses it
+    except Exception:  # the file is damaged, and `_as_seen` will refuse it
         is_turned = False
     return (image.height, image.width) if is_turned else image.size
 
@@ -112,7 +112,7 @@ class ImageTokens:
         self._added = functools.lru_cache(_SIZES_KNOWN)(self._measure)
 
     def at_least(self, urls: Sequence[str], room: int) -> int:
-        """The tokens that they add to their placeholders. It stops once past `room`. Raises ValueError."""
+        """How many tokens the images add to their placeholders. Counting stops once it is past `room`."""
         sizes = list(map(_size_as_seen, _open_all(urls)))
         total = 0
         # A lone image costs no more to process than to measure.
@@ -129,46 +129,46 @@ class ImageTokens:
 
     def _measure(self, size: tuple[int, int], copies: int) -> int:
         chat = [{"role": "user", "content": [IMAGE_PART] * copies}]
-        expansion = Expansion(self._processor, [Image.new("RGB", size)] * copies, may_add_bos=False)
+        call = ProcessorCall(self._processor, [Image.new("RGB", size)] * copies, may_add_bos=False)
         encode = self._encoder.chats.encode
         try:
             plain = encode(chat, expand=lambda text: self._encoder.text(text, False))
-            added = Counter(encode(chat, expand=expansion.ids)) - Counter(plain)
+            added = Counter(encode(chat, expand=call.ids)) - Counter(plain)
         except ValueError:
             return 0  # the request's own chat may still pass, and is refused by name if not
         # Only the image's own token counts, since the markers around it may merge with a chat's text.
         return max(added.values(), default=0) // copies
 
 
-class Expansion:
-    """One chat's pass through the processor."""
+class ProcessorCall:
+    """One chat's pass through the processor. `ids` makes the pass, and `inputs` reads its other outputs."""
 
     def __init__(self, processor: ProcessorMixin, images: list[Image.Image], may_add_bos: bool) -> None:
         self._processor = processor
         self._images = images
         self._may_add_bos = may_add_bos
-        self._outputs: dict[str, Any] = {}
+        self._outputs: dict[str, torch.Tensor] = {}
 
     def ids(self, text: str) -> list[int]:
-        """As the processor's own `apply_chat_template` would call it."""
+        """Calls the processor as its own `apply_chat_template` would."""
         bos = self._processor.tokenizer.bos_token
         adds = self._may_add_bos and not (bos and text.startswith(bos))
         try:
             outputs = self._processor(
                 text=[text], images=[self._images], add_special_tokens=adds, return_tensors="pt"
             )
-        except Exception as error:  # each model has its own, with limits of its own
+        except Exception as error:  # each model has a processor of its own, which may fail in any way
             raise ValueError(f"The model's processor refuses these images: {first_line(error)}") from None
         self._outputs = dict(outputs)
         return self._outputs["input_ids"][0].tolist()
 
-    def inputs(self, ids: Sequence[int]) -> dict[str, Any]:
+    def inputs(self, ids: Sequence[int]) -> dict[str, torch.Tensor]:
         """The model's other inputs, for the final ids. A token's type follows from its id."""
         inputs = dict(self._outputs)
         expanded = inputs.pop("input_ids")[0].tolist()
         inputs.pop("attention_mask", None)
         if not torch.as_tensor(inputs.get("token_type_ids", 0)).any():
-            inputs.pop("token_type_ids", None)  # a tokenizer's, which the model does not take
+            inputs.pop("token_type_ids", None)  # they are the tokenizer's, and the model takes none
         for name in inputs:
             if name.endswith("token_type_ids") and ids != expanded:
                 types = dict(zip(expanded, torch.as_tensor(inputs[name])[0].tolist(), strict=True))

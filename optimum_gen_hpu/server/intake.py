@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import copy
 import functools
 import json
 import sys
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from optimum_gen_hpu import checks
 from optimum_gen_hpu.params import SamplingParams, check_grammar_size
-from optimum_gen_hpu.text.formats.parts import Wanted
+from optimum_gen_hpu.text.formats.parts import Json, Wanted
 from optimum_gen_hpu.text.grammars.compiler import Grammar, GrammarCompiler
 from optimum_gen_hpu.text.grammars.source import GrammarSource
 from optimum_gen_hpu.text.prompts import PromptEncoder, SpeltWord
@@ -25,99 +26,88 @@ from .chats import Chats, ChatSetup, image_urls
 from .conversation import Conversation
 from .engine_loop import EncodedPrompt
 from .errors import ApiError, invalid
-from .images import Expansion, ImageTokens, read_images
+from .images import ImageTokens, ProcessorCall, read_images
 from .limits import MAX_BODY_BYTES, Charge, check_prompt_size, prompt_bytes
-from .protocols.tokenize import TokenizeChat, TokenizeText
 
 if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
-if TYPE_CHECKING:
+    from torch import Tensor
     from transformers import PreTrainedTokenizerBase, ProcessorMixin
 
-
-_LONG_GRAMMAR = 2**15  # characters; a schema of this length takes some tens of milliseconds
-_SHORT_THREADS = 4  # a short grammar can be a slow one too
-
-
-class GrammarThreads:
-    def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
-        self._compiler = GrammarCompiler(tokenizer)
-        self._compiler.prepare()  # it holds the GIL, so not while requests run
-        self._short = ThreadPoolExecutor(_SHORT_THREADS, "grammar")
-        self._long = ThreadPoolExecutor(1, "grammar")
-
-    async def compile(self, wanted: Wanted, write: Callable[[Wanted], GrammarSource]) -> Grammar:
-        """Raises ValueError."""
-        schemas = json.dumps([tool.schema for tool in wanted.tools], ensure_ascii=False)
-        check_grammar_size("tools", schemas)
-        is_long = len(schemas) + len(json.dumps(wanted.answer)) > _LONG_GRAMMAR
-        threads = self._long if is_long else self._short
-        return await asyncio.wrap_future(threads.submit(lambda: self._compiler.compile(write(wanted))))
-
-    def close(self) -> None:
-        for threads in (self._short, self._long):
-            threads.shutdown(wait=False, cancel_futures=True)
-
-
-_LONG_PROMPT = 2**15  # characters or ids; prose of this length takes some tens of milliseconds
-_MANY_WORDS = 32  # of `bad_words`; likewise
+# Work of these sizes takes some tens of milliseconds. Larger work goes to other threads than the small.
+_LONG_PROMPT = 2**15  # characters or ids
+_LONG_GRAMMAR = 2**15  # characters
+_MANY_BAD_WORDS = 32
+_SHORT_GRAMMAR_THREADS = 4  # a short grammar can be a slow one too
 
 T = TypeVar("T")
 
 
-class _Lane:
+class _TokenizerThread:
     """Encoding changes a tokenizer's settings, so each thread has a copy to itself."""
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase, vocab_size: int, template: object = None) -> None:
         self.tokenizer = copy.deepcopy(tokenizer)
         self.tokenizer.chat_template = template or tokenizer.chat_template
         self.encoder = PromptEncoder(self.tokenizer, vocab_size)
-        self.thread = ThreadPoolExecutor(1, "tokenizer")
+        self.executor = ThreadPoolExecutor(1, "tokenizer")
+
+    async def run(self, work: Callable[..., T], *arguments: object) -> T:
+        job = [functools.partial(work, *arguments)]
+        try:
+            return await asyncio.get_running_loop().run_in_executor(self.executor, lambda: job[0]())
+        finally:
+            job.clear()  # a cancelled job stays in the thread's queue, and must not keep its request there
 
 
-class _ImageLane(_Lane):
+class _ProcessorThread(_TokenizerThread):
+    """The thread for chats with images."""
+
     def __init__(
         self, tokenizer: PreTrainedTokenizerBase, vocab_size: int, processor: ProcessorMixin
     ) -> None:
         super().__init__(tokenizer, vocab_size, processor.chat_template)
         self.processor = processor
-        self.tokens = ImageTokens(processor, self.encoder)
+        self.image_tokens = ImageTokens(processor, self.encoder)
 
 
 class Intake:
+    """The event loop awaits the public methods, which hand the work to the threads."""
+
     def __init__(
         self,
         tokenizer: PreTrainedTokenizerBase,
         vocab_size: int,
         max_sequence_len: int,
-        defaults: Mapping[str, Any],
+        defaults: Mapping[str, object],
         adapters: Collection[str],
         setup: ChatSetup,
     ) -> None:
         # A prompt of megabytes takes seconds, even to be refused, and short ones must not wait for that.
-        self._short = _Lane(tokenizer, vocab_size)
-        self._long = _Lane(tokenizer, vocab_size)
+        self._short = _TokenizerThread(tokenizer, vocab_size)
+        self._long = _TokenizerThread(tokenizer, vocab_size)
         processor = setup.processor
-        self._images = None if processor is None else _ImageLane(tokenizer, vocab_size, processor)
+        self._images = None if processor is None else _ProcessorThread(tokenizer, vocab_size, processor)
         self._why_no_images = setup.why_no_images
         self.chats = Chats(tokenizer, setup.separates_reasoning)
-        self._grammars = GrammarThreads(tokenizer)
+        self._compiler = GrammarCompiler(tokenizer)
+        self._compiler.prepare()  # this holds the GIL, so it must not happen while requests run
+        self._short_grammars = ThreadPoolExecutor(_SHORT_GRAMMAR_THREADS, "grammar")
+        self._long_grammars = ThreadPoolExecutor(1, "grammar")
         self._known = KnownIds(tokenizer)
         self._vocab_size = vocab_size
         self._max_sequence_len = max_sequence_len
         self._defaults = defaults
         self._adapters = adapters
 
-    async def encode(self, body: Body, charge: Charge) -> list[EncodedPrompt]:
-        """One per prompt. Images are only checked, and left to `process_images`."""
-        prompts = body.prompts()
-        for prompt in prompts:
-            self._check_size(body, prompt)
-        # One at a time, so that other clients' prompts get their turn in between.
+    async def encode(self, body: TextBody | Conversation, charge: Charge) -> list[EncodedPrompt]:
+        """Encodes each prompt of the body. Images are only checked, and left to `process_images`."""
         encoded = []
-        for prompt in prompts:
-            encoded.append(await _on(self._lane(body, prompt).thread, self._encode_one, body, prompt))
-            charge(prompt_bytes(len(encoded[-1].token_ids), encoded[-1].rules, body.n))
+        # The prompts go one at a time, so that other clients' prompts get their turn in between.
+        for thread, work in self._checked_jobs(body):
+            with _blaming(body.prompt_field):
+                prompt = await thread.run(work, thread)
+            charge(prompt_bytes(len(prompt.token_ids), prompt.rules, body.n))
+            encoded.append(prompt)
         try:
             shared = await self._shared_settings(body, encoded[0].wanted)
             if not shared:
@@ -126,160 +116,182 @@ class Intake:
         except ValueError as error:
             raise invalid(error) from None
 
-    async def process_images(self, body: Body, checked: EncodedPrompt) -> EncodedPrompt:
-        """The prompt that `encode` has made, with its images' tokens and pixel tensors."""
-        assert isinstance(body, Conversation)
-        turns = body.turns()
+    async def process_images(self, body: Conversation, checked: EncodedPrompt) -> EncodedPrompt:
+        """Completes the prompt that `encode` has made with its images' tokens and pixel tensors."""
+        thread = self._image_thread(body)
 
         def work() -> EncodedPrompt:
-            try:
-                wanted = self.chats.wanted(body)
-                ids, media = self._with_images(body, turns, wanted)
-                prompt = self._chat_prompt(body, wanted, self._lane(body, turns).encoder.encode(ids))
-            except ValueError as error:
-                raise _refusal(error, body.prompt_field) from None
-            own = prompt.params  # default lengths follow the prompt's
-            params = replace(checked.params, max_tokens=own.max_tokens, min_tokens=own.min_tokens)
+            wanted = self.chats.wanted(body)
+            ids, media = self._encode_with_images(body, body.turns(), wanted, thread)
+            prompt = self._chat_prompt(body, wanted, thread.encoder.encode(ids))
+            # The default lengths depend on the length of the prompt, which has grown.
+            lengths = prompt.params
+            params = replace(checked.params, max_tokens=lengths.max_tokens, min_tokens=lengths.min_tokens)
             return prompt._replace(params=params, media=media)
 
-        return await _on(self._lane(body, turns).thread, work)
+        with _blaming(body.prompt_field):
+            return await thread.run(work)
 
-    async def tokenize(self, body: TokenizeText | TokenizeChat) -> tuple[list[int], list[str] | None]:
-        """The ids, and their pieces if they are asked for. Only images must fit the context here."""
-        prompt: Any = body.prompt if isinstance(body, TokenizeText) else body.turns()
-        lane = self._lane(body, prompt)
-        if _size(body, prompt) > MAX_BODY_BYTES:
-            raise ApiError(413, f"The text has more than {MAX_BODY_BYTES} characters.")
+    async def tokenize_text(self, text: str, add_special_tokens: bool) -> list[int]:
+        """The text need not fit the context."""
+        _check_length(len(text))
+        thread = self._thread_for(len(text))
+        with _blaming("prompt"):
+            return await thread.run(thread.encoder.text, text, add_special_tokens)
 
-        def work() -> tuple[list[int], list[str] | None]:
-            try:
-                if isinstance(body, TokenizeText):
-                    ids = lane.encoder.text(body.prompt, body.add_special_tokens)
-                elif isinstance(lane, _ImageLane):
-                    self._check_images(lane, "messages", prompt, 0, 0)
-                    ids, _ = self._with_images(body, prompt, self.chats.wanted(body))
-                else:
-                    ids = self.chats.encode(body, prompt, self.chats.wanted(body), lane.encoder.chats, None)
-            except ValueError as error:
-                raise _refusal(error, "prompt" if isinstance(body, TokenizeText) else "messages") from None
-            return ids, lane.tokenizer.convert_ids_to_tokens(ids) if body.return_token_strs else None
+    async def tokenize_chat(self, body: Conversation) -> list[int]:
+        """Only the chat's images must fit the context."""
+        turns = body.turns()
+        size = body.size(turns)
+        thread = self._image_thread(body) if image_urls(turns) else self._thread_for(size)
+        _check_length(size)
 
-        return await _on(lane.thread, work)
+        def work() -> list[int]:
+            wanted = self.chats.wanted(body)
+            if not isinstance(thread, _ProcessorThread):
+                return self.chats.encode(body, turns, wanted, thread.encoder.chats)
+            self._check_images(thread, body.prompt_field, turns, text_tokens=0, new=0)
+            return self._encode_with_images(body, turns, wanted, thread)[0]
+
+        with _blaming(body.prompt_field):
+            return await thread.run(work)
+
+    async def pieces(self, ids: list[int]) -> list[str]:
+        thread = self._thread_for(len(ids))
+        return await thread.run(thread.tokenizer.convert_ids_to_tokens, ids)
 
     async def detokenize(self, ids: list[int]) -> str:
-        lane = self._long if len(ids) > _LONG_PROMPT else self._short
+        thread = self._thread_for(len(ids))
 
         def work() -> str:
-            try:
-                known = filter(self._known.__contains__, checks.token_ids("tokens", ids, self._vocab_size))
-            except ValueError as error:
-                raise invalid(error) from None
-            return lane.tokenizer.decode(list(known), clean_up_tokenization_spaces=False)
+            known = filter(self._known.__contains__, checks.token_ids("tokens", ids, self._vocab_size))
+            return thread.tokenizer.decode(list(known), clean_up_tokenization_spaces=False)
 
-        return await _on(lane.thread, work)
+        with _blaming("tokens"):
+            return await thread.run(work)
 
     def close(self) -> None:
-        self._grammars.close()
-        for lane in filter(None, (self._short, self._long, self._images)):
-            lane.thread.shutdown(wait=False, cancel_futures=True)
+        tokenizers = [thread.executor for thread in (self._short, self._long, self._images) if thread]
+        for executor in (self._short_grammars, self._long_grammars, *tokenizers):
+            executor.shutdown(wait=False, cancel_futures=True)
 
-    def _lane(self, body: Body | TokenizeText, prompt: Any) -> _Lane:
-        if not (isinstance(body, Conversation) and image_urls(prompt)):
-            return self._long if _size(body, prompt) > _LONG_PROMPT else self._short
+    def _thread_for(self, size: int) -> _TokenizerThread:
+        return self._long if size > _LONG_PROMPT else self._short
+
+    def _image_thread(self, body: Conversation) -> _ProcessorThread:
         if self._images is None:
             message = f"An `image_url` is not supported here, since {self._why_no_images}."
             raise ApiError(400, message, body.prompt_field, "unsupported_value")
         return self._images
 
-    def _check_size(self, body: Body, prompt: Any) -> None:
-        if isinstance(prompt, str) or isinstance(body, Conversation):
-            check_prompt_size(body.prompt_field, _size(body, prompt), self._max_sequence_len)
-        else:
-            fewest = 0 if body.max_tokens == 0 else 1
-            self._check_room(body.prompt_field, len(prompt), fewest)
+    def _checked_jobs(
+        self, body: TextBody | Conversation
+    ) -> list[tuple[_TokenizerThread, Callable[[_TokenizerThread], EncodedPrompt]]]:
+        """For each prompt, its thread and the work there. A prompt that cannot fit is refused first."""
+        if isinstance(body, Conversation):
+            turns = body.turns()
+            size = body.size(turns)
+            check_prompt_size(body.prompt_field, size, self._max_sequence_len)
+            thread = self._image_thread(body) if image_urls(turns) else self._thread_for(size)
+            return [(thread, functools.partial(self._encode_chat, body, turns))]
+        for prompt in body.prompt:
+            if isinstance(prompt, str):
+                check_prompt_size(body.prompt_field, len(prompt), self._max_sequence_len)
+            else:
+                self._check_room(body.prompt_field, len(prompt), new=0 if body.max_tokens == 0 else 1)
+        return [
+            (self._thread_for(len(prompt)), functools.partial(self._encode_text, body, prompt))
+            for prompt in body.prompt
+        ]
 
-    def _encode_one(self, body: Body, prompt: Any) -> EncodedPrompt:
-        lane = self._lane(body, prompt)
-        try:
-            if isinstance(body, TextBody):
-                return self._encode_text(body, prompt, lane.encoder)
-            assert isinstance(body, Conversation)
-            return self._encode_chat(body, prompt, lane)
-        except ValueError as error:
-            raise _refusal(error, body.prompt_field) from None
-
-    def _encode_text(self, body: TextBody, prompt: str | list[int], encoder: PromptEncoder) -> EncodedPrompt:
-        ids = encoder.encode(prompt, body.add_special_tokens)
+    def _encode_text(
+        self, body: TextBody, prompt: str | list[int], thread: _TokenizerThread
+    ) -> EncodedPrompt:
+        ids = thread.encoder.encode(prompt, body.add_special_tokens)
         origin, answer = body.constraint or ("", None)
         wanted = Wanted(answer=answer, answer_origin=f"`{origin}`")
         encoded = EncodedPrompt(ids, self._params(body, body.settings(), len(ids), wanted), wanted)
-        if body.echo and body.logprobs is not None and isinstance(prompt, str):
-            return encoded._replace(offsets=encoder.offsets(prompt, body.add_special_tokens))
+        if body.wants_offsets and isinstance(prompt, str):
+            return encoded._replace(offsets=thread.encoder.offsets(prompt, body.add_special_tokens))
         return encoded
 
-    def _encode_chat(self, body: Conversation, turns: list[Any], lane: _Lane) -> EncodedPrompt:
+    def _encode_chat(self, body: Conversation, turns: list[Json], thread: _TokenizerThread) -> EncodedPrompt:
         wanted = self.chats.wanted(body)
-        encoder = lane.encoder
-        if not isinstance(lane, _ImageLane):
-            ids = self.chats.encode(body, turns, wanted, encoder.chats, None)
+        encoder = thread.encoder
+        if not isinstance(thread, _ProcessorThread):
+            ids = self.chats.encode(body, turns, wanted, encoder.chats)
             return self._chat_prompt(body, wanted, encoder.encode(ids))
         ids = self.chats.encode(body, turns, wanted, encoder.chats, lambda text: encoder.text(text, False))
-        self._check_images(lane, body.prompt_field, turns, len(ids), body.settings().get("max_tokens", 1))
+        self._check_images(thread, body.prompt_field, turns, len(ids), body.settings().get("max_tokens", 1))
         return self._chat_prompt(body, wanted, ids)._replace(lacks_images=True)
 
-    def _check_images(self, lane: _ImageLane, field: str, turns: list[Any], text: int, new: int) -> None:
-        images = lane.tokens.at_least(image_urls(turns), self._max_sequence_len - text - new)
-        self._check_room(field, text + images, new, "at least ")
-
-    def _with_images(
-        self, body: Conversation, turns: list[Any], wanted: Wanted
-    ) -> tuple[list[int], dict[str, Any]]:
-        """The ids, and the model's other inputs."""
-        lane = self._images
-        assert lane is not None
+    def _encode_with_images(
+        self, body: Conversation, turns: list[Json], wanted: Wanted, thread: _ProcessorThread
+    ) -> tuple[list[int], dict[str, Tensor]]:
+        """Runs the processor. Returns the ids and the model's other inputs."""
         images = read_images(image_urls(turns))
-        expansion = Expansion(lane.processor, images, may_add_bos=not body.add_special_tokens)
-        ids = self.chats.encode(body, turns, wanted, lane.encoder.chats, expansion.ids)
-        return ids, expansion.inputs(ids)
+        call = ProcessorCall(thread.processor, images, may_add_bos=not body.add_special_tokens)
+        ids = self.chats.encode(body, turns, wanted, thread.encoder.chats, call.ids)
+        return ids, call.inputs(ids)
 
     def _chat_prompt(self, body: Conversation, wanted: Wanted, ids: list[int]) -> EncodedPrompt:
         wanted = self.chats.after_prompt(body, wanted, ids)
         given = body.settings()
         if wanted.tools and not body.ignore_eos:
-            given["stop_token_ids"] = [*given.get("stop_token_ids", ()), *self.chats.formats.own.stop_ids]
+            given["stop_token_ids"] = [*given.get("stop_token_ids", ()), *self.chats.formats.native.stop_ids]
         params = self._params(body, given, len(ids), wanted)
-        return EncodedPrompt(ids, params, wanted, make_parser=self.chats.parser(body, wanted, ids))
+        return EncodedPrompt(ids, params, wanted, make_parser=self.chats.parser_factory(body, wanted, ids))
 
     async def _shared_settings(self, body: Body, wanted: Wanted) -> dict[str, Any]:
-        """The work on settings that would otherwise fall to the device's thread."""
+        """Spells the bad words and compiles the grammar, which the engine's thread would otherwise do."""
         shared: dict[str, Any] = {}
         if words := body.bad_words:
-            lane = self._long if len(words) > _MANY_WORDS else self._short
-            spell = lane.encoder.spellings
-            shared["bad_words"] = await _on(lane.thread, lambda: [SpeltWord(w, spell(w)) for w in words])
+            thread = self._long if len(words) > _MANY_BAD_WORDS else self._short
+            spell = thread.encoder.spellings
+            shared["bad_words"] = await thread.run(lambda: [SpeltWord(word, spell(word)) for word in words])
         if wanted.needs_grammar:
-            write = self.chats.formats.own.grammar if isinstance(body, Conversation) else _plain_grammar
-            shared["structured_outputs"] = await self._grammars.compile(wanted, write)
+            schemas = json.dumps([tool.schema for tool in wanted.tools], ensure_ascii=False)
+            check_grammar_size("tools", schemas)
+            is_long = len(schemas) + len(json.dumps(wanted.answer)) > _LONG_GRAMMAR
+            executor = self._long_grammars if is_long else self._short_grammars
+            compiling = executor.submit(self._compile, wanted, isinstance(body, Conversation))
+            shared["structured_outputs"] = await asyncio.wrap_future(compiling)
         return shared
 
-    def _params(self, body: Body, given: dict[str, Any], prompt: int, wanted: Wanted) -> SamplingParams:
-        settings = {**self._defaults, **given}
+    def _compile(self, wanted: Wanted, is_chat: bool) -> Grammar:
+        if is_chat:
+            return self._compiler.compile(self.chats.formats.native.grammar(wanted))
+        assert wanted.answer is not None
+        return self._compiler.compile(GrammarSource.of(wanted.answer, wanted.answer_origin))
+
+    def _params(
+        self, body: Body, given: dict[str, Any], prompt_tokens: int, wanted: Wanted
+    ) -> SamplingParams:
+        settings: dict[str, Any] = {**self._defaults, **given}
         if body.model in self._adapters:
             settings["adapter"] = body.model
         if "max_tokens" not in given:
             # A default yields to the context's size and to the client's own minimum.
-            room = self._max_sequence_len - prompt
+            room = self._max_sequence_len - prompt_tokens
             usual = settings.get("max_tokens") or body.default_max_tokens or room
             settings["max_tokens"] = max(min(usual, room), given.get("min_tokens", 0), 1)
         if "min_tokens" not in given:
-            # And to a grammar, whose text may be shorter.
+            # The default minimum yields to a grammar, whose text may be shorter.
             fewest = 0 if wanted.needs_grammar else settings.get("min_tokens", 0)
             settings["min_tokens"] = min(fewest, settings["max_tokens"])
-        self._check_room(body.prompt_field, prompt, settings["max_tokens"])
+        self._check_room(body.prompt_field, prompt_tokens, settings["max_tokens"])
         try:
             return SamplingParams(**settings)
         except ValueError as error:
             raise invalid(error) from None
+
+    def _check_images(
+        self, thread: _ProcessorThread, field: str, turns: list[Json], text_tokens: int, new: int
+    ) -> None:
+        """Refuses a chat that its images make too long, before they are processed."""
+        room = self._max_sequence_len - text_tokens - new
+        image_tokens = thread.image_tokens.at_least(image_urls(turns), room)
+        self._check_room(field, text_tokens + image_tokens, new, "at least ")
 
     def _check_room(self, field: str, prompt: int, new: int, bound: str = "") -> None:
         if prompt + new > self._max_sequence_len:
@@ -292,26 +304,18 @@ class Intake:
             raise ApiError(400, message, field, "context_length_exceeded")
 
 
-async def _on(thread: ThreadPoolExecutor, work: Callable[..., T], *arguments: object) -> T:
-    job = [functools.partial(work, *arguments)]
+def _check_length(characters: int) -> None:
+    if characters > MAX_BODY_BYTES:
+        raise ApiError(413, f"The text has more than {MAX_BODY_BYTES} characters.")
+
+
+@contextlib.contextmanager
+def _blaming(prompt_field: str) -> Iterator[None]:
+    """Turns a ValueError into a 400 that blames the prompt, unless its message begins with another field."""
     try:
-        return await asyncio.get_running_loop().run_in_executor(thread, lambda: job[0]())
-    finally:
-        job.clear()  # a cancelled job stays in the thread's queue, and must not keep its request there
-
-
-def _plain_grammar(wanted: Wanted) -> GrammarSource:
-    assert wanted.answer is not None
-    return GrammarSource.of(wanted.answer, wanted.answer_origin)
-
-
-def _refusal(error: ValueError, prompt_field: str) -> ApiError:
-    """It is the prompt's fault, unless the message begins with another field."""
-    refusal = invalid(error)
-    is_other = refusal.param not in (None, "prompt", "text")
-    return refusal if is_other else ApiError(400, str(error), prompt_field)
-
-
-def _size(body: Body | TokenizeText, prompt: Any) -> int:
-    """In characters or ids."""
-    return body.size(prompt) if isinstance(body, Conversation) else len(prompt)
+        yield
+    except ValueError as error:
+        refusal = invalid(error)
+        if refusal.param in (None, "prompt", "text"):
+            refusal = ApiError(400, str(error), prompt_field)
+        raise refusal from None

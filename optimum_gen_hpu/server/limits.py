@@ -5,20 +5,20 @@ import contextlib
 import itertools
 import re
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import pydantic_core
 from fastapi import Request
 
 from optimum_gen_hpu import checks
+from optimum_gen_hpu.text.formats.parts import Json
 
 from .errors import ApiError
 
 Charge = Callable[[int], None]  # counts bytes towards a request, or raises ApiError
-CHARGE = "optimum_gen_hpu.charge"  # its key in the request's scope
+CHARGE = "optimum_gen_hpu.charge"  # the key of a request's `Charge` in its ASGI scope
 
 MAX_BODY_BYTES = 4 * 2**20
-MAX_BODY_BYTES_WITH_IMAGES = 64 * 2**20  # for a model that takes them
+MAX_BODY_BYTES_WITH_IMAGES = 64 * 2**20  # for a model that takes images
 MAX_NESTING = 64
 MAX_MESSAGES = 4096
 MAX_PROMPTS = 256
@@ -42,7 +42,7 @@ _BYTES_PER_VALUE = 256
 _BYTES_PER_PROMPT = 64 * 2**10  # with its connection and its coroutines
 _BYTES_PER_TOKEN = 96  # with an echo's offsets
 _BYTES_PER_RULE = 384
-_BYTES_PER_SAMPLE = 16 * 2**10
+_BYTES_PER_SEQUENCE = 16 * 2**10
 
 
 class MemoryBudget:
@@ -53,7 +53,7 @@ class MemoryBudget:
 
     @contextlib.contextmanager
     def account(self) -> Iterator[Charge]:
-        """For one request. It may take half of what the others leave, so that smaller ones still fit."""
+        """One request's account. It may take half of what the others leave, so that smaller ones fit."""
         own = 0
 
         def charge(size: int) -> None:
@@ -70,7 +70,41 @@ class MemoryBudget:
             self.held -= own
 
 
-async def read_object(request: Request, takes_images: bool = False) -> dict[str, Any]:
+def prompt_bytes(tokens: int, rules: int, n: int) -> int:
+    return _BYTES_PER_PROMPT + _BYTES_PER_TOKEN * tokens + _BYTES_PER_RULE * rules + _BYTES_PER_SEQUENCE * n
+
+
+class AdmissionLimit:
+    """Room for running and waiting sequences. Only the event loop uses it."""
+
+    def __init__(self, capacity: int) -> None:
+        self._capacity = capacity
+        self._taken = 0
+
+    @contextlib.contextmanager
+    def holding(self, count: int) -> Iterator[None]:
+        if count > self._capacity:
+            message = f"Prompts times `n` make {count} sequences, but this server holds {self._capacity}."
+            raise ApiError(400, message, "n")
+        places = min(count, (self._capacity + 1) // 2)  # so that no request fills the queue alone
+        if self._taken + places > self._capacity:
+            message = f"The queue is full: {self._taken} of {self._capacity} places are taken. Try again."
+            raise ApiError(429, message, code="queue_full")
+        self._taken += places
+        try:
+            yield
+        finally:
+            self._taken -= places
+
+
+def check_prompt_size(param: str, size: int, max_sequence_len: int) -> None:
+    """Tokenizing takes time in proportion to the text, so its size is bounded first."""
+    if size > (limit := max_sequence_len * CHARACTERS_PER_TOKEN):
+        message = f"`{param}` has {size} characters; a context of {max_sequence_len} tokens allows {limit}."
+        raise ApiError(400, message, param, "context_length_exceeded")
+
+
+async def read_object(request: Request, takes_images: bool = False) -> Json:
     limit = MAX_BODY_BYTES_WITH_IMAGES if takes_images else MAX_BODY_BYTES
     try:
         body = await asyncio.wait_for(_read_body(request, limit), CLIENT_TIMEOUT_S)
@@ -94,42 +128,6 @@ async def read_object(request: Request, takes_images: bool = False) -> dict[str,
     return value
 
 
-def check_prompt_size(param: str, size: int, max_sequence_len: int) -> None:
-    """Tokenizing takes time in proportion to the text, so its size is bounded first."""
-    if size > (limit := max_sequence_len * CHARACTERS_PER_TOKEN):
-        message = f"`{param}` has {size} characters; a context of {max_sequence_len} tokens allows {limit}."
-        raise ApiError(400, message, param, "context_length_exceeded")
-
-
-def prompt_bytes(tokens: int, rules: int, samples: int) -> int:
-    return (
-        _BYTES_PER_PROMPT + _BYTES_PER_TOKEN * tokens + _BYTES_PER_RULE * rules + _BYTES_PER_SAMPLE * samples
-    )
-
-
-class AdmissionLimit:
-    """Room for running and waiting samples. Only the event loop uses it."""
-
-    def __init__(self, capacity: int) -> None:
-        self._capacity = capacity
-        self._taken = 0
-
-    @contextlib.contextmanager
-    def holding(self, count: int) -> Iterator[None]:
-        if count > self._capacity:
-            message = f"Prompts times `n` make {count} samples, but this server holds {self._capacity}."
-            raise ApiError(400, message, "n")
-        places = min(count, (self._capacity + 1) // 2)  # so that no request fills the queue alone
-        if self._taken + places > self._capacity:
-            message = f"The queue is full: {self._taken} of {self._capacity} places are taken. Try again."
-            raise ApiError(429, message, code="queue_full")
-        self._taken += places
-        try:
-            yield
-        finally:
-            self._taken -= places
-
-
 async def _read_body(request: Request, limit: int) -> bytes:
     too_large = ApiError(413, f"The request body is larger than {limit} bytes.")
     if int(request.headers.get("content-length", 0)) > limit:
@@ -144,7 +142,7 @@ async def _read_body(request: Request, limit: int) -> bytes:
 
 
 def _size_without_images(body: bytes) -> int:
-    """Parsing holds the event loop for a time that follows the number of values, and an image is only one."""
+    """Images may exceed the limit, because parsing takes time for each value and an image is one value."""
     size = len(body)
     for found in itertools.islice(re.finditer(b";base64,", body), 4 * MAX_IMAGES):
         end = body.find(b'"', found.end())

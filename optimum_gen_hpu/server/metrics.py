@@ -19,7 +19,7 @@ _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.02, 0.04, 0.08, 0.15, 0.3, 0.6, 1, 2.5
 class Metrics:
     def __init__(self, emulated: bool, memory: MemoryBudget) -> None:
         self.stats = EngineStats()
-        self.held_back = 0  # samples that wait for their images to be processed
+        self.held_back = 0  # sequences that wait for their images to be processed
         self.is_ready = False
         self._emulated = emulated
         self._memory = memory
@@ -27,9 +27,9 @@ class Metrics:
         ours: dict[str, Any] = {"namespace": _PREFIX, "registry": self._registry}
         timed = {**ours, "buckets": _SECONDS}
         self.first_token = Histogram("time_to_first_token_seconds", "From a request's arrival.", **timed)
-        self.per_token = Histogram("time_per_output_token_seconds", "Between a sample's tokens.", **timed)
+        self.per_token = Histogram("time_per_output_token_seconds", "Since the previous token.", **timed)
         self.responses = Counter("responses", "HTTP responses begun, without probes.", ["status"], **ours)
-        self._finished = Counter("finished_samples", "Samples that have ended.", ["reason"], **ours)
+        self._finished = Counter("finished_samples", "Sequences that have ended.", ["reason"], **ours)
         self._steps = Counter("steps", "Engine steps.", **ours)
         self._generated = Counter("generated_tokens", "New tokens.", **ours)
         self._prompt = Counter("prompt_tokens", "Prompt tokens of finished requests.", **ours)
@@ -43,11 +43,11 @@ class Metrics:
         self._steps.inc()
 
     def count_finished(self, output: RequestOutput) -> None:
-        for sample in output.outputs:
-            self._finished.labels(sample.finish_reason).inc()
-        # Later samples always reuse the first one's prompt, which says nothing about the cache.
+        for sequence in output.outputs:
+            self._finished.labels(sequence.finish_reason).inc()
+        # Later sequences always reuse the first one's prompt, which says nothing about the cache.
         first = output.outputs[0]
-        if first.completion_tokens or first.finish_reason == "length":  # or else it never began
+        if first.completion_tokens or first.finish_reason == "length":  # otherwise the request never ran
             self._prompt.inc(first.prompt_tokens)
             self._hits.inc(first.cached_tokens > 0)
             self._reused.inc(first.cached_tokens)
@@ -58,14 +58,14 @@ class Metrics:
         waiting = stats.waiting + self.held_back
         usage = stats.used_blocks / (stats.total_blocks or 1)
         for kind, name, meaning, value in (
-            (GaugeMetricFamily, "queue_length", "Samples that wait for a slot.", waiting),
+            (GaugeMetricFamily, "queue_length", "Sequences that wait for a slot.", waiting),
             (GaugeMetricFamily, "request_bytes", "What open requests may hold.", self._memory.held),
-            (GaugeMetricFamily, "running_requests", "Samples that hold a slot.", stats.running),
+            (GaugeMetricFamily, "running_requests", "Sequences that hold a slot.", stats.running),
             (GaugeMetricFamily, "kv_blocks", "Blocks in the KV cache.", stats.total_blocks),
-            (GaugeMetricFamily, "kv_blocks_used", "Blocks of running samples.", stats.used_blocks),
+            (GaugeMetricFamily, "kv_blocks_used", "Blocks in use.", stats.used_blocks),
             (GaugeMetricFamily, "kv_blocks_cached", "Blocks that only hold a prefix.", stats.cached_blocks),
             (GaugeMetricFamily, "kv_cache_usage_ratio", "The share of blocks that are used.", usage),
-            (CounterMetricFamily, "preemptions", "Samples that gave up their blocks.", stats.preemptions),
+            (CounterMetricFamily, "preemptions", "Sequences preempted.", stats.preemptions),
             (GaugeMetricFamily, "ready", "1 from the end of warm-up until the engine stops.", self.is_ready),
             (GaugeMetricFamily, "emulated", "1 if times come from the CPU emulator.", self._emulated),
             (CounterMetricFamily, "graph_captures", "Graphs captured, with warm-up.", captures),

@@ -1,11 +1,12 @@
-"""What the answers of all endpoints share, whole and as a stream."""
+"""What the protocols' answers share: the writing of a whole answer or a stream, and the usage."""
 
 import itertools
 import json
 import time
 import uuid
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import ClassVar
 
 import pydantic_core
 
@@ -20,82 +21,90 @@ from .errors import ApiError
 _IMPOSSIBLE = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
 
 
+@dataclass
 class Reply:
-    """The answer to one request."""
+    """Writes the answer to a request that the engine has accepted.
 
-    def __init__(self, body: Body, reader: TextReader, identity: Mapping[str, str]) -> None:
-        self._body = body
-        self._reader = reader
-        self._identity = identity
+    Without a stream, only `whole` is called. A stream is `opening`, then `chunks` for each delta, and then
+    `closing` or `failure`. What those yield goes through `events`.
+    """
 
-    def whole(self, submission: Submission) -> Json:
+    body: Body
+    submission: Submission
+    reader: TextReader
+    model: str
+    fingerprint: str
+
+    def whole(self) -> Json:
         raise NotImplementedError
 
-    def opening(self, submission: Submission) -> Iterator[Json]:
+    def opening(self) -> Iterator[Json]:
         return iter(())
 
-    def chunks(self, submission: Submission, position: int, delta: Delta) -> Iterator[Json]:
+    def chunks(self, position: int, delta: Delta) -> Iterator[Json]:
+        """`position` is that of the delta's prompt among the request's prompts."""
         raise NotImplementedError
 
-    def closing(self, submission: Submission) -> Iterator[Json]:
+    def closing(self) -> Iterator[Json]:
         raise NotImplementedError
 
     def failure(self, error: ApiError) -> Iterator[Json]:
         yield error.body()
 
     def events(self, chunks: Iterable[Json], is_last: bool = False) -> bytes:
+        """Frames the chunks as server-sent events."""
         return b"".join(map(data_line, chunks)) + b"data: [DONE]\n\n" * is_last
 
 
+@dataclass
 class ChoicesReply(Reply):
-    """The choices of the second prompt follow those of the first."""
+    """OpenAI's answers with a list of `choices`. Those of the second prompt follow those of the first."""
 
-    id_prefix: str
-    whole_object: str
-    chunk_object: str
+    id_prefix: ClassVar[str]
+    whole_object: ClassVar[str]
+    chunk_object: ClassVar[str]
 
-    def __init__(self, body: Body, reader: TextReader, identity: Mapping[str, str]) -> None:
-        super().__init__(body, reader, identity)
+    def __post_init__(self) -> None:
         self._labels: dict[int, TokenLabels] = {}  # by choice
-        self._head = {"id": f"{self.id_prefix}-{uuid.uuid4().hex}", "created": int(time.time()), **identity}
-
-    def whole(self, submission: Submission) -> Json:
-        choices = [
-            self._whole_choice(submission, position, sample)
-            for position, output in sorted(submission.outputs.items())
-            for sample in output.outputs
-        ]
-        return {
-            **self._head,
-            "object": self.whole_object,
-            "choices": choices,
-            "usage": self._usage(submission),
+        self._head = {
+            "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
+            "created": int(time.time()),
+            "model": self.model,
+            "system_fingerprint": self.fingerprint,
         }
 
-    def closing(self, submission: Submission) -> Iterator[Json]:
-        if self._body.include_usage:
-            yield self._chunk() | {"usage": self._usage(submission)}
+    def whole(self) -> Json:
+        choices = [
+            self._whole_choice(position, completion)
+            for position, output in sorted(self.submission.outputs.items())
+            for completion in output.outputs
+        ]
+        return {**self._head, "object": self.whole_object, "choices": choices, "usage": self._usage()}
 
-    def _usage(self, submission: Submission) -> Json:
-        return usage(submission)
+    def closing(self) -> Iterator[Json]:
+        if self.body.include_usage:
+            yield self._chunk() | {"usage": self._usage()}
 
-    def _whole_choice(self, submission: Submission, position: int, sample: Completion) -> Json:
+    def _usage(self) -> Json:
+        return usage(self.submission)
+
+    def _whole_choice(self, position: int, completion: Completion) -> Json:
         raise NotImplementedError
 
     def _chunk(self, *choices: Json) -> Json:
         chunk = {**self._head, "object": self.chunk_object, "choices": choices}
-        return chunk | {"usage": None} if self._body.include_usage else chunk
+        return chunk | {"usage": None} if self.body.include_usage else chunk
 
-    def _labels_of(self, submission: Submission, position: int, index: int) -> TokenLabels:
-        choice = position * self._body.n + index
+    def _labels_of(self, position: int, index: int) -> TokenLabels:
+        choice = position * self.body.n + index
         if choice not in self._labels:
-            prompt = submission.prompts[position].token_ids
-            self._labels[choice] = TokenLabels(self._reader, prompt, self._body.skip_special_tokens)
+            prompt = self.submission.prompts[position].token_ids
+            self._labels[choice] = TokenLabels(self.reader, prompt, self.body.skip_special_tokens)
         return self._labels[choice]
 
     def _prompt_logprobs(self, entries: Sequence[Logprob | None] | None) -> Json:
-        """vLLM's field, if it was asked for."""
-        count = self._body.prompt_logprobs
+        """vLLM's field `prompt_logprobs`, or nothing if it was not asked for."""
+        count = self.body.prompt_logprobs
         if count is None or entries is None:
             return {}
         return {"prompt_logprobs": [entry and self._ranked(entry, count) for entry in entries]}
@@ -104,7 +113,7 @@ class ChoicesReply(Reply):
         """The prompt's own token comes first. Its rank is known only if it is among the best."""
         ranks = {token: rank for rank, token in enumerate(entry.top, 1)}
         listed = {entry.token_id: entry.logprob} | dict(list(entry.top.items())[:count])
-        text_of = self._reader.token_bytes.text_of
+        text_of = self.reader.token_bytes.text_of
         return {
             str(token): {
                 "logprob": finite(logprob),
@@ -124,7 +133,9 @@ def finite(logprob: float) -> float:
     return logprob if logprob > _IMPOSSIBLE else _IMPOSSIBLE
 
 
-class SampleReading:
+class ChoiceReader:
+    """Splits one choice of a conversation into reasoning, content and calls."""
+
     def __init__(self, prompt: EncodedPrompt, includes_reasoning: bool) -> None:
         self._parser = prompt.make_parser() if prompt.make_parser else None
         self._includes_reasoning = includes_reasoning
@@ -133,7 +144,7 @@ class SampleReading:
 
     @property
     def has_called(self) -> bool:
-        """Not if a stop string has ended the reply inside its last call."""
+        """Whether the choice has called a tool. It has not if a stop string has cut its last call short."""
         if self._arguments is None or not self._has_stops:
             return self._arguments is not None
         try:
@@ -151,6 +162,7 @@ class SampleReading:
         return self._parser.new_call_id()
 
     def pieces(self, part: Completion | Delta) -> list[Piece]:
+        """What this part of the choice adds. Neighbouring pieces of one kind are joined."""
         if self._parser is None:
             return [Piece(Kind.CONTENT, part.text)] if part.text else []
         found = self._parser.push(part.text, part.token_ids, part.finish_reason)
@@ -168,52 +180,51 @@ class SampleReading:
         return pieces
 
 
-def usage(submission: Submission) -> dict[str, Any]:
-    outputs = [submission.outputs[position].outputs for position in range(len(submission.prompts))]
-    firsts = [group[0] for group in outputs]
-    samples = [sample for group in outputs for sample in group]
-    prompt = sum(sample.prompt_tokens for sample in firsts)
-    completion = sum(sample.completion_tokens for sample in samples)
-    per_token = _time_per_token(samples)
-    extra: dict[str, Any] = {
+def usage(submission: Submission) -> Json:
+    """A finished submission's token counts and times. The times have WebLLM's names."""
+    by_prompt = [submission.outputs[position].outputs for position in range(len(submission.prompts))]
+    firsts = [of_prompt[0] for of_prompt in by_prompt]
+    choices = [choice for of_prompt in by_prompt for choice in of_prompt]
+    prompt_tokens = sum(first.prompt_tokens for first in firsts)
+    completion_tokens = sum(choice.completion_tokens for choice in choices)
+    per_token = _time_per_token(choices)
+    intake_s = submission.queued - submission.arrived  # the engine's clock starts only after the intake
+    extra: Json = {
         "e2e_latency_s": submission.ended - submission.arrived,
-        # The engine's clock starts once the prompt is tokenized and queued.
-        "time_to_first_token_s": submission.queued
-        - submission.arrived
-        + (firsts[0].time_to_first_token_s or 0),
+        "time_to_first_token_s": intake_s + (firsts[0].time_to_first_token_s or 0),
         "time_per_output_token_s": per_token,
         "prefill_tokens_per_s": _prefill_rate(firsts),
         "decode_tokens_per_s": 1 / per_token if per_token else None,
     }
     if submission.prompts[0].params.enable_latency_breakdown:
-        extra["latencyBreakdown"] = _breakdown(samples)
+        extra["latencyBreakdown"] = _breakdown(choices)
     return {
-        "prompt_tokens": prompt,
-        "completion_tokens": completion,
-        "total_tokens": prompt + completion,
-        "prompt_tokens_details": {"cached_tokens": sum(sample.cached_tokens for sample in firsts)},
+        "prompt_tokens": prompt_tokens,
+        "completion_tokens": completion_tokens,
+        "total_tokens": prompt_tokens + completion_tokens,
+        "prompt_tokens_details": {"cached_tokens": sum(first.cached_tokens for first in firsts)},
         "extra": extra,
     }
 
 
-def _time_per_token(samples: list[Completion]) -> float | None:
-    gaps = sum(max(sample.completion_tokens - 1, 0) for sample in samples)
+def _time_per_token(choices: list[Completion]) -> float | None:
+    gaps = sum(max(choice.completion_tokens - 1, 0) for choice in choices)
     seconds = sum(
-        (sample.time_per_output_token_s or 0) * (sample.completion_tokens - 1) for sample in samples
+        (choice.time_per_output_token_s or 0) * (choice.completion_tokens - 1) for choice in choices
     )
     return seconds / gaps if gaps else None
 
 
-def _prefill_rate(samples: list[Completion]) -> float | None:
+def _prefill_rate(choices: list[Completion]) -> float | None:
     """Neither reused tokens nor time in the queue count."""
-    tokens = sum(sample.prompt_tokens - sample.cached_tokens for sample in samples)
-    seconds = sum((sample.time_to_first_token_s or 0) - (sample.queue_time_s or 0) for sample in samples)
+    tokens = sum(choice.prompt_tokens - choice.cached_tokens for choice in choices)
+    seconds = sum((choice.time_to_first_token_s or 0) - (choice.queue_time_s or 0) for choice in choices)
     return tokens / seconds if seconds > 0 else None
 
 
-def _breakdown(samples: list[Completion]) -> dict[str, list[float]]:
+def _breakdown(choices: list[Completion]) -> dict[str, list[float]]:
     joined: dict[str, list[float]] = {}
-    for sample in samples:
-        for stage, seconds in (sample.latency_breakdown or {}).items():
+    for choice in choices:
+        for stage, seconds in (choice.latency_breakdown or {}).items():
             joined.setdefault(stage, []).extend(seconds)
     return joined

@@ -1,13 +1,19 @@
-"""The running server: the device on the caller's thread, behind the HTTP front, and the drain."""
+"""The running server: the engine on the caller's thread behind the HTTP front, and its defaults."""
 
 from __future__ import annotations
 
+import asyncio
 import dataclasses
+import json
 import math
+import os
 import socket
 import time
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
+
+from huggingface_hub import try_to_load_from_cache
 
 from optimum_gen_hpu.engine.engine import Engine
 from optimum_gen_hpu.errors import logger
@@ -16,16 +22,31 @@ from optimum_gen_hpu.text.reader import TextReader
 
 from .chats import ChatSetup
 from .engine_loop import EngineLoop, StallWatch
-from .exchange import Backend, ImagePlaces
-from .front import GRACE_S, Front, ServedModel
+from .exchange import ServedModel
+from .front import GRACE_S, Front
 from .intake import Intake
 from .limits import AdmissionLimit
 
 if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
+    from transformers import GenerationConfig, PreTrainedTokenizerBase
 
 
 _TEXT_ONLY = ChatSetup()
+# The generation config's settings that become defaults, and their names in `SamplingParams`.
+_NAMES = {
+    **{name: name for name in ("temperature", "top_k", "top_p", "min_p")},
+    **{name: name for name in ("repetition_penalty", "no_repeat_ngram_size")},
+    "max_new_tokens": "max_tokens",
+    "min_new_tokens": "min_tokens",
+}
+# These would change transformers' answer, unless they have the value given here.
+_NOT_APPLIED = {
+    **dict.fromkeys(["num_beams", "typical_p", "guidance_scale", "encoder_repetition_penalty"], 1),
+    **dict.fromkeys(["epsilon_cutoff", "eta_cutoff", "penalty_alpha", "min_length"], 0),
+    **dict.fromkeys(["bad_words_ids", "sequence_bias", "suppress_tokens", "begin_suppress_tokens"]),
+    **dict.fromkeys(["forced_bos_token_id", "forced_eos_token_id", "stop_strings", "max_length"]),
+    **dict.fromkeys(["exponential_decay_length_penalty", "watermarking_config"]),
+}
 
 
 class Service:
@@ -33,33 +54,37 @@ class Service:
         self,
         engine: Engine,
         tokenizer: PreTrainedTokenizerBase,
+        front: Front,
         *,
         name: str,
         vocab_size: int,
-        emulated: bool,
-        defaults: Mapping[str, Any],
+        defaults: Mapping[str, object],
         max_queue_size: int,
-        api_key: str | None,
         adapters: Sequence[str] = (),
         chat: ChatSetup = _TEXT_ONLY,
-        front: Front | None = None,
         stall: StallWatch | None = None,
     ) -> None:
-        """`adapters` are the names of those that the engine has loaded. A given `front` may be running."""
-        self._front = front or Front(emulated, api_key)
-        self.connections = self._front.connections
-        self._engine_loop = EngineLoop(engine, self._front.metrics, vocab_size, stall or StallWatch(math.inf))
+        """`adapters` names the LoRAs that the engine has loaded. `front` may be running already."""
+        self._front = front
+        self._engine_loop = EngineLoop(engine, front.metrics, vocab_size, stall or StallWatch(math.inf))
         self._intake = Intake(tokenizer, vocab_size, engine.max_sequence_len, defaults, adapters, chat)
         self.tool_format = self._intake.chats.formats.summary
         self._deadline = math.inf
-        admission = AdmissionLimit(engine.max_batch_size + max_queue_size)
-        images = ImagePlaces(engine.max_batch_size)
-        backend = Backend(admission, images, self._front.metrics, self._intake, self._engine_loop)
-        takes_images = chat.processor is not None
         served = ServedModel(
-            name, engine.max_sequence_len, TextReader(tokenizer), backend, adapters, takes_images
+            name=name,
+            adapters=adapters,
+            fingerprint="optimum-gen-hpu-emulated" if front.emulated else "optimum-gen-hpu",
+            max_sequence_len=engine.max_sequence_len,
+            takes_images=chat.processor is not None,
+            reader=TextReader(tokenizer),
+            metrics=front.metrics,
+            intake=self._intake,
+            engine_loop=self._engine_loop,
+            admission=AdmissionLimit(engine.max_batch_size + max_queue_size),
+            images_in_processor=asyncio.Semaphore(2),  # the second is on its way to the vision tower
+            images_in_engine=asyncio.Semaphore(2 * engine.max_batch_size),  # so a freed slot finds one
         )
-        self._front.startup.served.set_result(served)
+        front.served.set_result(served)
 
     def run(self, listener: socket.socket) -> None:
         """Serve until `stop`. The calling thread is the only one on the device."""
@@ -77,34 +102,29 @@ class Service:
             raise RuntimeError("the HTTP server stopped by itself")
 
     def abandon(self, reason: str) -> None:
-        """Fail every request and `/health`, and end soon after. For any thread, since ours may be stuck."""
+        """Fail every request and `/health`, and end soon. Any thread may call it, as ours may be stuck."""
         self._engine_loop.abandon(reason)
         self._deadline = min(self._deadline, time.monotonic())
 
     def stop(self, drain_s: float) -> None:
-        """Take no more connections, and give open requests so long to finish. Safe in a signal handler."""
+        """Take no more connections, and give open requests `drain_s` to end. Safe in a signal handler."""
         self._deadline = min(self._deadline, time.monotonic() + drain_s)
         self._front.stop()
 
 
-_NAMES = {
-    **{name: name for name in ("temperature", "top_k", "top_p", "min_p")},
-    **{name: name for name in ("repetition_penalty", "no_repeat_ngram_size")},
-    "max_new_tokens": "max_tokens",
-    "min_new_tokens": "min_tokens",
-}
-# These would change transformers' answer, unless they have the value given here.
-_NOT_APPLIED = {
-    **dict.fromkeys(["num_beams", "typical_p", "guidance_scale", "encoder_repetition_penalty"], 1),
-    **dict.fromkeys(["epsilon_cutoff", "eta_cutoff", "penalty_alpha", "min_length"], 0),
-    **dict.fromkeys(["bad_words_ids", "sequence_bias", "suppress_tokens", "begin_suppress_tokens"]),
-    **dict.fromkeys(["forced_bos_token_id", "forced_eos_token_id", "stop_strings", "max_length"]),
-    **dict.fromkeys(["exponential_decay_length_penalty", "watermarking_config"]),
-}
+def stated_settings(name: str, revision: str | None, config: GenerationConfig) -> dict[str, Any]:
+    """Reads the checkpoint's file, since transformers 4 cannot tell a stated `top_k: 50` from its default."""
+    file = "generation_config.json"
+    path: object = os.path.join(name, file)
+    if not os.path.isdir(name):
+        path = try_to_load_from_cache(name, file, revision=revision)
+    if isinstance(path, str) and os.path.isfile(path):
+        return json.loads(Path(path).read_bytes())
+    return config.to_diff_dict()
 
 
 def checkpoint_defaults(stated: Mapping[str, Any]) -> dict[str, Any]:
-    """SamplingParams fields, from what the checkpoint states. The rest keep OpenAI's defaults."""
+    """The `SamplingParams` fields that the checkpoint states. The others keep OpenAI's defaults."""
     defaults = {ours: stated[theirs] for theirs, ours in _NAMES.items() if stated.get(theirs) is not None}
     if stated.get("do_sample") is False:
         defaults["temperature"] = 0.0

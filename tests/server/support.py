@@ -19,6 +19,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
+from optimum_gen_hpu.server.front import Front
 from optimum_gen_hpu.server.service import Service
 from tests.support.models import save_tiny
 
@@ -144,10 +145,10 @@ def serve(checkpoint, log, *flags, **waiting):
 
 
 @contextlib.contextmanager
-def serve_here(engine, tokenizer, vocab_size, adapters=(), **more):
+def serve_here(engine, tokenizer, vocab_size, adapters=(), api_key=None, **more):
     """A server in this process, where a test can reach its engine and change its limits."""
-    options = {"emulated": True, "defaults": {}, "max_queue_size": 8, "api_key": None, **more}
-    service = Service(engine, tokenizer, name=NAME, vocab_size=vocab_size, adapters=adapters, **options)
+    options = {"defaults": {}, "max_queue_size": 8, "adapters": adapters, **more}
+    service = Service(engine, tokenizer, Front(True, api_key), name=NAME, vocab_size=vocab_size, **options)
     with socket.create_server(("127.0.0.1", 0)) as listener, ThreadPoolExecutor(1) as pool:
         client = Client(listener.getsockname()[1])
         running = pool.submit(service.run, listener)

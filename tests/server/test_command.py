@@ -10,6 +10,7 @@ import transformers
 from optimum_gen_hpu import Engine
 from optimum_gen_hpu.cli import serve, values
 from optimum_gen_hpu.cli.main import main
+from optimum_gen_hpu.server.connections import bind
 from optimum_gen_hpu.server.service import checkpoint_defaults
 from tests.server import support
 from tests.support.signals import sigpipe_masks
@@ -68,8 +69,8 @@ def test_a_port_in_use_is_reported_before_the_model_loads(capsys, tmp_path):
 
 
 def test_a_port_is_held_while_the_model_loads():
-    with serve._bind("127.0.0.1", 0) as loading, pytest.raises(OSError, match="cannot listen"):
-        serve._bind(*loading.getsockname())
+    with bind("127.0.0.1", 0) as loading, pytest.raises(OSError, match="cannot listen"):
+        bind(*loading.getsockname())
 
 
 def test_a_port_can_be_taken_again_right_after_a_stop():
@@ -77,7 +78,7 @@ def test_a_port_can_be_taken_again_right_after_a_stop():
         address = stopped.getsockname()
         with socket.create_connection(address):
             stopped.accept()[0].close()
-    with serve._bind(*address) as listener:
+    with bind(*address) as listener:
         assert listener.getsockname() == address
 
 

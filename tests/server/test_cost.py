@@ -165,18 +165,18 @@ def _tools(parameters):
         (CHAT, {**_tools({"examples": [{"a": {}}] * 20_000}), "tool_choice": "none"}),
         (CHAT, {**_tools({"description": "😀" + "a" * 10**6}), "tool_choice": "none"}),
     ],
-    ids=["prompts", "samples", "rules", "values", "wide text"],
+    ids=["prompts", "sequences", "rules", "values", "wide text"],
 )
 def test_a_waiting_request_holds_no_more_than_it_is_charged(held, path, body):
     data = json.dumps(body).encode()
-    samples = body.get("n", 1) * (len(body["prompt"]) if isinstance(body.get("prompt"), list) else 1)
+    sequences = body.get("n", 1) * (len(body["prompt"]) if isinstance(body.get("prompt"), list) else 1)
     with contextlib.ExitStack() as stack:
         stack.callback(held.send(path, data).close)  # it fills the caches
-        wait_for(lambda: held.engine.stats.waiting == samples)
+        wait_for(lambda: held.engine.stats.waiting == sequences)
         tracemalloc.start()
         stack.callback(tracemalloc.stop)
         stack.callback(held.send(path, data).close)
-        wait_for(lambda: held.engine.stats.waiting == 2 * samples)
+        wait_for(lambda: held.engine.stats.waiting == 2 * sequences)
         gc.collect()
         taken, _ = tracemalloc.get_traced_memory()
         assert taken <= held.metric("request_bytes") / 2

@@ -14,6 +14,7 @@ import transformers
 from optimum_gen_hpu import Engine
 from optimum_gen_hpu.server import intake, limits
 from optimum_gen_hpu.server.engine_loop import EngineLoop, StallWatch
+from optimum_gen_hpu.server.front import Front
 from optimum_gen_hpu.server.intake import Intake
 from optimum_gen_hpu.server.service import Service
 from tests.server.support import CHAT, MARKS, NAME, PATIENCE_S, TEXT, Client, events, outcome, token, wait_for
@@ -34,9 +35,9 @@ class Held(Client):
         self._step, self.engine.step = self.engine.step, self._held_step
         self._permits, self.steps, self.failure = threading.Semaphore(0), 0, None
         self.now, self.begun = 0, 0
-        options = {"emulated": True, "defaults": {}, "max_queue_size": 2, "api_key": None}
+        options = {"name": NAME, "vocab_size": len(tokenizer), "defaults": {}, "max_queue_size": 2}
         options["stall"] = StallWatch(180, lambda: self.now)
-        self.service = Service(self.engine, tokenizer, name=NAME, vocab_size=len(tokenizer), **options)
+        self.service = Service(self.engine, tokenizer, Front(emulated=True, api_key=None), **options)
         self.running = pool.submit(self.service.run, listener)
 
     def allow(self, steps=10_000):
@@ -179,7 +180,7 @@ def test_a_body_that_never_arrives_times_out(held, monkeypatch):
         assert connection.recv(100).startswith(b"HTTP/1.1 408")
 
 
-def test_a_sample_that_fails_is_an_error_for_its_request_only(held, model):
+def test_a_sequence_that_fails_is_an_error_for_its_request_only(held, model):
     model.get_input_embeddings().weight.data[token(ord("!"))] = float("nan")
     held.allow()
     with pytest.raises(openai.InternalServerError, match="NaN"):
@@ -225,16 +226,17 @@ def test_a_request_that_outlasts_the_drain_gets_an_error(held):
 def test_a_short_prompt_does_not_wait_while_a_long_one_is_tokenized(held, monkeypatch, path, body):
     began = threading.Event()
     answered = threading.Event()
-    encode_one = Intake._encode_one
+    method = "_encode_text" if path == TEXT else "_encode_chat"
+    encode = getattr(Intake, method)
 
-    def slow(self, body, prompt):
+    def slow(self, body, prompt, thread):
         if prompt != "short":
             began.set()
             answered.wait(2 * PATIENCE_S)
-        return encode_one(self, body, prompt)
+        return encode(self, body, prompt, thread)
 
     monkeypatch.setattr(intake, "_LONG_PROMPT", 100)
-    monkeypatch.setattr(Intake, "_encode_one", slow)
+    monkeypatch.setattr(Intake, method, slow)
     held.allow()
     long = held.send(path, body)
     try:
@@ -246,7 +248,7 @@ def test_a_short_prompt_does_not_wait_while_a_long_one_is_tokenized(held, monkey
 
 
 def test_a_bug_gives_a_500_and_logs_no_prompt(held, monkeypatch, caplog):
-    monkeypatch.setattr(Intake, "_encode_one", lambda self, body, prompt: {}[prompt])
+    monkeypatch.setattr(Intake, "_encode_text", lambda self, body, prompt, thread: {}[prompt])
     status, reply = held.call(TEXT, {"prompt": "private"})
     assert (status, reply["error"]["type"]) == (500, "server_error")
     assert "KeyError" in caplog.text and "private" not in caplog.text

@@ -6,8 +6,7 @@ import pytest
 
 from optimum_gen_hpu import Engine
 from optimum_gen_hpu.engine.outputs import Logprob
-from optimum_gen_hpu.server.body import TextBody
-from optimum_gen_hpu.server.protocols.completions import TextReply
+from optimum_gen_hpu.server.protocols.completions import _top_logprobs
 from optimum_gen_hpu.text.prompts import PromptEncoder
 from optimum_gen_hpu.text.reader import TextReader, TokenLabels
 from tests.server.support import CHAT, HELLO, MARKS, TEXT, events, serve_here
@@ -111,9 +110,8 @@ def test_a_completions_text_tokens_and_offsets_are_the_tokenizers(served):
 def test_of_tokens_that_read_alike_the_likeliest_is_listed():
     words = of_kind("byte fallback")
     piece, byte, chosen = words.convert_tokens_to_ids(["a", "<0x61>", "b"])
-    reply = TextReply(TextBody(model="", prompt="a"), TextReader(words), {})
     entry = Logprob(chosen, -3.0, {piece: -1.0, byte: -2.0})
-    assert reply._top(TokenLabels(TextReader(words), [piece]), entry) == {"a": -1.0, "b": -3.0}
+    assert _top_logprobs(TokenLabels(TextReader(words), [piece]), entry, 2) == {"a": -1.0, "b": -3.0}
 
 
 @pytest.mark.parametrize("kind", [kind for kind in KINDS if kind != "python"])

@@ -45,7 +45,7 @@ WORDS = [
 @functools.cache
 def model_of(name, has_tokens=True):
     words = tokenizer_for(name, has_tokens)
-    return words, detect_formats(words).own, TextReader(words), GrammarCompiler(words)
+    return words, detect_formats(words).native, TextReader(words), GrammarCompiler(words)
 
 
 def wanting(name, **changes):
@@ -328,7 +328,7 @@ def test_transformers_reads_qwens_xml_and_casts_its_values():
     words = copy.deepcopy(tokenizer_for("hermes"))
     words.chat_template = TEMPLATES["hermes"].replace("<tool_call>", "<tool_call><function=")
     formats = detect_formats(words)
-    assert formats.own.name == "described in the prompt"
+    assert formats.native.name == "described in the prompt"
     types = {"code": {"type": "string"}, "line": {"type": "integer"}}
     tools = [{"type": "function", "function": {"name": "edit", "parameters": {"properties": types}}}]
     values = "<parameter=code>\n    12\n\n</parameter>\n<parameter=line>\n12\n</parameter>"
@@ -350,7 +350,7 @@ def test_transformers_reads_qwens_xml_and_casts_its_values():
 def test_a_described_call_may_use_the_vocabularys_own_markers():
     words = copy.deepcopy(tokenizer_for("hermes"))
     words.chat_template = TEMPLATES["described"]
-    own = detect_formats(words).own
+    own = detect_formats(words).native
     wanted = wanting("described", checks_calls=True)
     text = written("hermes", content="So", calls=[("get", "{}")])
     for ids in (ids_of(words, text), ids_of(tokenizer_for("hermes", has_tokens=False), text)):

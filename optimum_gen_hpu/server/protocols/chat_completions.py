@@ -1,12 +1,14 @@
 """OpenAI's `/v1/chat/completions`."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
+from fastapi import APIRouter, Request, Response
 from pydantic import Field, SkipValidation, field_validator, model_validator
 
 from optimum_gen_hpu.engine.outputs import Completion, Delta, Logprob
-from optimum_gen_hpu.server.body import Object, needs, unsupported_type
+from optimum_gen_hpu.server.body import RequestObject
 from optimum_gen_hpu.server.conversation import (
     Conversation,
     Effort,
@@ -19,21 +21,29 @@ from optimum_gen_hpu.server.conversation import (
     read_parts,
     turn,
 )
-from optimum_gen_hpu.server.engine_loop import Submission
+from optimum_gen_hpu.server.errors import needs, unsupported_type
+from optimum_gen_hpu.server.exchange import complete
 from optimum_gen_hpu.server.limits import MAX_MESSAGES, MAX_TOOLS
-from optimum_gen_hpu.server.replies import ChoicesReply, SampleReading, finite
+from optimum_gen_hpu.server.replies import ChoiceReader, ChoicesReply, finite
 from optimum_gen_hpu.text.formats.parts import Json, Kind
-from optimum_gen_hpu.text.reader import TextReader, TokenLabels
+from optimum_gen_hpu.text.reader import TokenLabels
+
+router = APIRouter()
 
 
-class CalledFunction(Object):
+@router.post("/v1/chat/completions")
+async def create_chat_completion(request: Request) -> Response:
+    return await complete(request, ChatBody, ChatReply)
+
+
+class CalledFunction(RequestObject):
     ignored: ClassVar[set[str]] = {"parsed_arguments"}
 
     name: str
     arguments: str = ""
 
 
-class ToolCall(Object):
+class ToolCall(RequestObject):
     ignored: ClassVar[set[str]] = {"index"}
 
     id: str = ""
@@ -41,7 +51,7 @@ class ToolCall(Object):
     function: CalledFunction
 
 
-class Message(Object):
+class Message(RequestObject):
     # Clients send an earlier answer back whole.
     ignored: ClassVar[set[str]] = {"annotations", "refusal", "parsed", "provider_specific_fields"}
 
@@ -55,14 +65,10 @@ class Message(Object):
 
     @model_validator(mode="before")
     @classmethod
-    def _allow_a_turn_without_text(cls, fields: Any) -> Any:
-        if (
-            isinstance(fields, dict)
-            and fields.get("role") in ("assistant", "tool")
-            and fields.get("content") is None
-        ):
-            return {**fields, "content": ""}
-        return fields
+    def _allow_a_turn_without_text(cls, fields: object) -> object:
+        if not isinstance(fields, dict) or fields.get("content") is not None:
+            return fields
+        return fields | {"content": ""} if fields.get("role") in ("assistant", "tool") else fields
 
     @field_validator("content", mode="before")
     @classmethod
@@ -85,9 +91,8 @@ class Message(Object):
             "tool_call_id": self.tool_call_id,
             "reasoning_content": self.reasoning or self.reasoning_content or None,
         }
-        return turn(self.role, self.content) | {
-            key: value for key, value in optional.items() if value is not None
-        }
+        given = {key: value for key, value in optional.items() if value is not None}
+        return turn(self.role, self.content) | given
 
 
 class Tool(ToolType):
@@ -96,7 +101,6 @@ class Tool(ToolType):
 
 class ChatBody(Conversation):
     prompt_field: ClassVar[str] = "messages"
-    alternatives_field: ClassVar[str] = "top_logprobs"
 
     messages: list[Message] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
     tools: list[Tool] = Field([], max_length=MAX_TOOLS, fail_fast=True)
@@ -113,7 +117,7 @@ class ChatBody(Conversation):
     def effort(self) -> tuple[str, Effort] | None:
         return ("reasoning_effort", self.reasoning_effort) if self.reasoning_effort else None
 
-    def alternatives(self) -> int | None:
+    def top_logprobs_count(self) -> int | None:
         return self.top_logprobs if self.logprobs else None
 
     @model_validator(mode="after")
@@ -138,73 +142,75 @@ def _read_part(part: Any) -> str | Image:
     return part["text"]
 
 
+@dataclass
 class ChatReply(ChoicesReply):
     """A whole message is what a stream would send if all came in one chunk."""
 
     id_prefix = "chatcmpl"
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
-    _body: ChatBody
 
-    def __init__(self, body: ChatBody, reader: TextReader, identity: Mapping[str, str]) -> None:
-        super().__init__(body, reader, identity)
-        self._readings: dict[int, SampleReading] = {}
-        self._calls = [0] * body.n  # that each choice has begun
-        self._no_content = None if body.offered() else ""
+    body: ChatBody
 
-    def whole(self, submission: Submission) -> Json:
-        return super().whole(submission) | self._prompt_logprobs(submission.outputs[0].prompt_logprobs)
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._readers: dict[int, ChoiceReader] = {}
+        self._calls = [0] * self.body.n  # how many calls each choice has begun
+        self._no_content = None if self.body.offered() else ""
 
-    def opening(self, submission: Submission) -> Iterator[Json]:
+    def whole(self) -> Json:
+        return super().whole() | self._prompt_logprobs(self.submission.outputs[0].prompt_logprobs)
+
+    def opening(self) -> Iterator[Json]:
         delta = {"role": "assistant", "content": self._no_content}
-        for index in range(self._body.n):
+        for index in range(self.body.n):
             yield self._chunk({"index": index, "delta": delta, "logprobs": None, "finish_reason": None})
 
-    def chunks(self, submission: Submission, position: int, delta: Delta) -> Iterator[Json]:
-        gained = self._gained(submission, delta)
+    def chunks(self, position: int, delta: Delta) -> Iterator[Json]:
+        gained = self._gained(delta)
         if gained or delta.logprobs or delta.finish_reason:
-            yield self._chunk(self._choice(submission, delta, delta=gained))
+            yield self._chunk(self._choice(delta, delta=gained))
 
-    def _usage(self, submission: Submission) -> Json:
-        reasoning = sum(reading.reasoning_tokens for reading in self._readings.values())
-        return super()._usage(submission) | {"completion_tokens_details": {"reasoning_tokens": reasoning}}
+    def _usage(self) -> Json:
+        reasoning = sum(reader.reasoning_tokens for reader in self._readers.values())
+        return super()._usage() | {"completion_tokens_details": {"reasoning_tokens": reasoning}}
 
-    def _whole_choice(self, submission: Submission, position: int, sample: Completion) -> Json:
-        gained = self._gained(submission, sample)
+    def _whole_choice(self, position: int, completion: Completion) -> Json:
+        gained = self._gained(completion)
         for call in gained.get("tool_calls", ()):
             del call["index"]
         message = {"role": "assistant", "content": self._no_content, "refusal": None} | gained
-        return self._choice(submission, sample, message=message)
+        return self._choice(completion, message=message)
 
-    def _gained(self, submission: Submission, part: Completion | Delta) -> Json:
-        if part.index not in self._readings:
-            self._readings[part.index] = SampleReading(submission.prompts[0], self._body.include_reasoning)
-        reading = self._readings[part.index]
+    def _gained(self, part: Completion | Delta) -> Json:
+        """The fields that this part adds to its choice's message."""
+        if part.index not in self._readers:
+            self._readers[part.index] = ChoiceReader(self.submission.prompts[0], self.body.include_reasoning)
+        reader = self._readers[part.index]
         gained: Json = {}
-        for kind, text in reading.pieces(part):
+        for kind, text in reader.pieces(part):
             if kind is Kind.CONTENT:
                 gained["content"] = gained.get("content", "") + text
             elif kind is Kind.REASONING:
-                # Clients know it by one name or the other.
+                # Some clients look for one of these names, and some for the other.
                 gained["reasoning"] = gained["reasoning_content"] = gained.get("reasoning", "") + text
             elif kind is Kind.CALL:
-                call = {"index": self._calls[part.index], "id": reading.new_call_id(), "type": "function"}
-                gained.setdefault("tool_calls", []).append(
-                    call | {"function": {"name": text, "arguments": ""}}
-                )
+                call = {"index": self._calls[part.index], "id": reader.new_call_id(), "type": "function"}
+                call["function"] = {"name": text, "arguments": ""}
+                gained.setdefault("tool_calls", []).append(call)
                 self._calls[part.index] += 1
             else:
                 latest = {"index": self._calls[part.index] - 1, "function": {"arguments": ""}}
                 gained.setdefault("tool_calls", [latest])[-1]["function"]["arguments"] += text
         return gained
 
-    def _choice(self, submission: Submission, part: Completion | Delta, **body: Json) -> Json:
+    def _choice(self, part: Completion | Delta, **fields: Json) -> Json:
         logprobs = None
         if part.logprobs is not None:
-            logprobs = self._logprobs(self._labels_of(submission, 0, part.index), part.logprobs)
-        has_called = part.finish_reason == "stop" and self._readings[part.index].has_called
+            logprobs = self._logprobs(self._labels_of(0, part.index), part.logprobs)
+        has_called = part.finish_reason == "stop" and self._readers[part.index].has_called
         reason = "tool_calls" if has_called else part.finish_reason
-        return {"index": part.index, **body, "logprobs": logprobs, "finish_reason": reason}
+        return {"index": part.index, **fields, "logprobs": logprobs, "finish_reason": reason}
 
     def _logprobs(self, labels: TokenLabels, entries: list[Logprob]) -> Json:
         content = []

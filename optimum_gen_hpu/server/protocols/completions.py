@@ -1,18 +1,53 @@
-"""The answer of `/v1/completions`."""
+"""OpenAI's `/v1/completions`."""
 
+import sys
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple
+
+from fastapi import APIRouter, Request, Response
 
 from optimum_gen_hpu.engine.outputs import Completion, Delta, Logprob
 from optimum_gen_hpu.server.body import TextBody
-from optimum_gen_hpu.server.engine_loop import Submission
+from optimum_gen_hpu.server.exchange import complete
 from optimum_gen_hpu.server.replies import ChoicesReply, finite
 from optimum_gen_hpu.text.chat import ChatIds
 from optimum_gen_hpu.text.formats.parts import Json
-from optimum_gen_hpu.text.reader import TextReader, TextStream, TokenLabels
+from optimum_gen_hpu.text.reader import TextStream, TokenLabels
 
 _LISTS = ("tokens", "token_logprobs", "top_logprobs", "text_offset")
+
+router = APIRouter()
+
+
+@router.post("/v1/completions")
+async def create_completion(request: Request) -> Response:
+    return await complete(request, CompletionBody, CompletionReply)
+
+
+class CompletionBody(TextBody):
+    top_logprobs_field: ClassVar[str] = "logprobs"
+    default_max_tokens: ClassVar[int | None] = 16
+
+    logprobs: int | None = None
+    echo: bool = False
+
+    @property
+    def wants_offsets(self) -> bool:
+        return self.echo and self.logprobs is not None
+
+    def top_logprobs_count(self) -> int | None:
+        return self.logprobs
+
+    def _given(self) -> dict[str, Any]:
+        given = super()._given()
+        if self.echo and self.logprobs is not None and given.get("prompt_logprobs", 0) >= 0:
+            given["prompt_logprobs"] = max(self.logprobs, given.get("prompt_logprobs", 0))
+        if given.get("max_tokens") == 0 and "prompt_logprobs" not in given:
+            # The engine takes a request for no tokens only if it scores its prompt, so score an empty range.
+            given |= {"prompt_logprobs": 0, "prompt_logprobs_start": sys.maxsize}
+        return given
 
 
 class _Echo(NamedTuple):
@@ -20,48 +55,49 @@ class _Echo(NamedTuple):
     logprobs: Json | None
 
 
-class TextReply(ChoicesReply):
+@dataclass
+class CompletionReply(ChoicesReply):
     id_prefix = "cmpl"
     whole_object = "text_completion"
     chunk_object = "text_completion"
-    _body: TextBody
 
-    def __init__(self, body: TextBody, reader: TextReader, identity: Mapping[str, str]) -> None:
-        super().__init__(body, reader, identity)
+    body: CompletionBody
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
         self._echoes: dict[int, _Echo] = {}  # by prompt
-        self._echoed: set[int] = set()  # choices
+        self._echoed: set[int] = set()  # the choices whose text has begun with the echo
         self._early: defaultdict[int, list[Delta]] = defaultdict(list)  # by prompt, until it is scored
 
-    def chunks(self, submission: Submission, position: int, delta: Delta) -> Iterator[Json]:
-        if self._body.echo and position not in self._echoes:
-            # The first sample scores the prompt for all, and another may have a token before it.
+    def chunks(self, position: int, delta: Delta) -> Iterator[Json]:
+        if self.body.echo and position not in self._echoes:
+            # The first choice brings the prompt's scores for all, and another's token may come before them.
             if delta.index:
                 self._early[position].append(delta)
                 return
-            self._echoes[position] = self._echo(submission, position, delta.prompt_logprobs)
+            self._echoes[position] = self._echo(position, delta.prompt_logprobs)
         for part in (*self._early.pop(position, ()), delta):
-            choice = self._choice(submission, position, part)
+            choice = self._choice(position, part)
             if choice["text"] or part.logprobs or part.finish_reason:
                 yield self._chunk(choice)
 
-    def _whole_choice(self, submission: Submission, position: int, sample: Completion) -> Json:
-        scores = submission.outputs[position].prompt_logprobs
-        if self._body.echo and position not in self._echoes:
-            self._echoes[position] = self._echo(submission, position, scores)
-        return self._choice(submission, position, sample) | self._prompt_logprobs(scores)
+    def _whole_choice(self, position: int, completion: Completion) -> Json:
+        scores = self.submission.outputs[position].prompt_logprobs
+        if self.body.echo and position not in self._echoes:
+            self._echoes[position] = self._echo(position, scores)
+        return self._choice(position, completion) | self._prompt_logprobs(scores)
 
-    def _choice(self, submission: Submission, position: int, part: Completion | Delta) -> Json:
-        index = position * self._body.n + part.index
+    def _choice(self, position: int, part: Completion | Delta) -> Json:
+        index = position * self.body.n + part.index
         echo = self._echoes.get(position)
         text = part.text
         logprobs = None
         if part.logprobs is not None:
-            prompt = self._body.prompt[position]
+            prompt = self.body.prompt[position]
             start = len(echo.text) if echo else len(prompt) if isinstance(prompt, str) else 0
-            labels = self._labels_of(submission, position, part.index)
-            logprobs = self._logprobs(
-                labels, [entry.token_id for entry in part.logprobs], part.logprobs, start
-            )
+            labels = self._labels_of(position, part.index)
+            ids = [entry.token_id for entry in part.logprobs]
+            logprobs = self._logprobs(labels, ids, part.logprobs, start)
         if echo and index not in self._echoed:
             self._echoed.add(index)
             text = echo.text + text
@@ -69,16 +105,16 @@ class TextReply(ChoicesReply):
                 logprobs = {name: echo.logprobs[name] + logprobs[name] for name in _LISTS}
         return {"index": index, "text": text, "logprobs": logprobs, "finish_reason": part.finish_reason}
 
-    def _echo(self, submission: Submission, position: int, scores: Sequence[Logprob | None] | None) -> _Echo:
-        prompt = submission.prompts[position]
-        skips = self._body.skip_special_tokens
-        text = self._body.prompt[position]
+    def _echo(self, position: int, scores: Sequence[Logprob | None] | None) -> _Echo:
+        prompt = self.submission.prompts[position]
+        skips = self.body.skip_special_tokens
+        text = self.body.prompt[position]
         if not isinstance(text, str):
-            stream = TextStream(self._reader, ChatIds(), skip_special_tokens=skips)
+            stream = TextStream(self.reader, ChatIds(), skip_special_tokens=skips)
             text = "".join(map(stream.push, prompt.token_ids)) + stream.close()
-        if self._body.logprobs is None or scores is None:
+        if self.body.logprobs is None or scores is None:
             return _Echo(text, None)
-        logprobs = self._logprobs(TokenLabels(self._reader, ChatIds(), skips), prompt.token_ids, scores, 0)
+        logprobs = self._logprobs(TokenLabels(self.reader, ChatIds(), skips), prompt.token_ids, scores, 0)
         # A text is shown as it came, which may differ from what its tokens decode to.
         return _Echo(text, logprobs | {"text_offset": prompt.offsets or logprobs["text_offset"]})
 
@@ -89,14 +125,15 @@ class TextReply(ChoicesReply):
         for token, entry in zip(ids, entries, strict=True):
             fields["tokens"].append(labels.label(token).text)
             fields["token_logprobs"].append(entry and finite(entry.logprob))
-            fields["top_logprobs"].append(entry and self._top(labels, entry))
+            fields["top_logprobs"].append(entry and _top_logprobs(labels, entry, self.body.logprobs))
             fields["text_offset"].append(start + labels.advance(token))
         return fields
 
-    def _top(self, labels: TokenLabels, entry: Logprob) -> dict[str, float]:
-        """Of tokens that read alike, the likeliest is listed. The chosen token always is."""
-        top: dict[str, float] = {}
-        for token, logprob in list(entry.top.items())[: self._body.logprobs]:
-            top.setdefault(labels.label(token).text, finite(logprob))
-        top[labels.label(entry.token_id).text] = finite(entry.logprob)
-        return top
+
+def _top_logprobs(labels: TokenLabels, entry: Logprob, count: int | None) -> dict[str, float]:
+    """Of tokens that read alike, only the likeliest is listed. The chosen token is always listed."""
+    top: dict[str, float] = {}
+    for token, logprob in list(entry.top.items())[:count]:
+        top.setdefault(labels.label(token).text, finite(logprob))
+    top[labels.label(entry.token_id).text] = finite(entry.logprob)
+    return top

@@ -3,13 +3,15 @@
 import itertools
 import time
 import uuid
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
+from fastapi import APIRouter, Request, Response
 from pydantic import Field, SkipValidation, field_validator, model_validator
 
 from optimum_gen_hpu.engine.outputs import Completion, Delta
-from optimum_gen_hpu.server.body import Object, unsupported_type
+from optimum_gen_hpu.server.body import RequestObject
 from optimum_gen_hpu.server.conversation import (
     Conversation,
     Effort,
@@ -21,14 +23,13 @@ from optimum_gen_hpu.server.conversation import (
     read_parts,
     turn,
 )
-from optimum_gen_hpu.server.engine_loop import Submission
-from optimum_gen_hpu.server.errors import ApiError, unsupported
+from optimum_gen_hpu.server.errors import ApiError, unsupported, unsupported_type
+from optimum_gen_hpu.server.exchange import complete
 from optimum_gen_hpu.server.limits import MAX_MESSAGES, MAX_TOOLS
-from optimum_gen_hpu.server.replies import Reply, SampleReading, data_line, usage
+from optimum_gen_hpu.server.replies import ChoiceReader, Reply, data_line, usage
 from optimum_gen_hpu.text.formats.parts import Json, Kind, Piece
-from optimum_gen_hpu.text.reader import TextReader
 
-NOTHING_IS_STORED = "This server stores no responses or conversations. Send the earlier items in `input`."
+_NOTHING_IS_STORED = "This server stores no responses or conversations. Send the earlier items in `input`."
 _NEED_STORAGE = ("previous_response_id", "conversation", "background", "store", "prompt")
 _REQUIRED = {
     "message": ("role", "content"),
@@ -36,19 +37,27 @@ _REQUIRED = {
     "function_call_output": ("call_id", "output"),
     "reasoning": (),
 }
+_OUTPUT_ONLY = {"id", "status", "phase", "summary", "encrypted_content", "parsed_arguments"}
+_ECHOED = {"instructions", "max_output_tokens", "metadata", "parallel_tool_calls", "reasoning", "tools"}
 _TEXT_KEYS = {"input_text": "text", "output_text": "text", "reasoning_text": "text", "refusal": "refusal"}
 
+router = APIRouter()
 
-class Item(Object):
+
+@router.post("/v1/responses")
+async def create_response(request: Request) -> Response:
+    return await complete(request, ResponsesBody, ResponsesReply)
+
+
+@router.api_route("/v1/responses/{rest:path}", methods=["GET", "POST", "DELETE"])
+@router.api_route("/v1/conversations{rest:path}", methods=["GET", "POST", "DELETE"])
+async def refuse_storage(request: Request) -> Response:
+    raise ApiError(404, f"`{request.scope['path'][:200]}` is not supported. {_NOTHING_IS_STORED}")
+
+
+class Item(RequestObject):
     # Clients send an earlier response's items back whole.
-    ignored: ClassVar[set[str]] = {
-        "id",
-        "status",
-        "phase",
-        "summary",
-        "encrypted_content",
-        "parsed_arguments",
-    }
+    ignored: ClassVar[set[str]] = _OUTPUT_ONLY
 
     type: str = "message"
     role: Literal["system", "developer", "user", "assistant"] = "user"
@@ -60,7 +69,7 @@ class Item(Object):
 
     @model_validator(mode="before")
     @classmethod
-    def _check_type(cls, fields: Any) -> Any:
+    def _check_type(cls, fields: object) -> object:
         if not isinstance(fields, dict):
             return fields
         kind = fields.get("type") or ("item_reference" if set(fields) <= {"id", "type"} else "message")
@@ -80,19 +89,18 @@ class Item(Object):
 
     @model_validator(mode="after")
     def _check_images(self) -> "Item":
-        may_have_some = (self.type, self.role) == ("message", "user")
-        if any(
-            isinstance(part, Image) for part in (self.output if may_have_some else self.content + self.output)
-        ):
+        is_from_user = (self.type, self.role) == ("message", "user")
+        text_only = self.output if is_from_user else self.content + self.output
+        if any(isinstance(part, Image) for part in text_only):
             raise ValueError("only a user's message may have an image")
         return self
 
 
 class FunctionTool(ToolType, Function):
-    """Unlike a chat's, it has its function's fields beside its type."""
+    """Unlike a tool in a chat, this has its function's fields beside its type."""
 
 
-class TextFormat(Object):
+class TextFormat(RequestObject):
     type: Literal["text", "json_object", "json_schema"] = "text"
     name: str | None = None
     description: str | None = None
@@ -111,11 +119,11 @@ class TextFormat(Object):
         return {"json_object": True} if self.type == "json_object" else None
 
 
-class Text(Object):
+class Text(RequestObject):
     format: TextFormat = TextFormat.model_validate({})
 
 
-class Reasoning(Object):
+class Reasoning(RequestObject):
     ignored: ClassVar[set[str]] = {"summary", "generate_summary"}  # the reasoning itself comes back
 
     effort: Effort | None = None
@@ -123,12 +131,11 @@ class Reasoning(Object):
 
 class ResponsesBody(Conversation):
     prompt_field: ClassVar[str] = "input"
-    alternatives_field: ClassVar[str] = "top_logprobs"
     # `max_tool_calls` counts only the calls of built-in tools.
     ignored: ClassVar[set[str]] = Conversation.ignored | {*_NEED_STORAGE, "max_tool_calls"}
-    refused: ClassVar[dict[str, list[Any]]] = Conversation.refused | {
+    refused: ClassVar[dict[str, list[object]]] = Conversation.refused | {
         "context_management": [[]],
-        "include": [[], ["reasoning.encrypted_content"]],  # it comes back in the clear
+        "include": [[], ["reasoning.encrypted_content"]],  # reasoning comes back unencrypted
         "top_logprobs": [0],
         "truncation": ["disabled"],
     }
@@ -146,16 +153,15 @@ class ResponsesBody(Conversation):
         return True
 
     def turns(self) -> list[Json]:
-        """What the model wrote in one go is several items, and one turn."""
+        """The reasoning, text and calls of one reply come as several items, and make one turn."""
         turns = [turn("system", [self.instructions])] if self.instructions else []
         for item in self.input:
             last = turns[-1] if turns and turns[-1]["role"] == "assistant" else None
             if item.type == "function_call_output":
                 turns.append(turn("tool", item.output) | {"tool_call_id": item.call_id})
             elif item.type == "reasoning":
-                turns.append(
-                    turn("assistant", []) | {"reasoning_content": turn("assistant", item.content)["content"]}
-                )
+                reasoning = turn("assistant", item.content)["content"]
+                turns.append(turn("assistant", []) | {"reasoning_content": reasoning})
             elif item.type == "function_call":
                 if last is None:
                     turns.append(turn("assistant", []))
@@ -173,9 +179,6 @@ class ResponsesBody(Conversation):
     def effort(self) -> tuple[str, Effort] | None:
         return ("reasoning.effort", self.reasoning.effort) if self.reasoning.effort else None
 
-    def alternatives(self) -> int | None:
-        return None
-
     @property
     def _length_field(self) -> str:
         return "max_output_tokens"
@@ -185,7 +188,7 @@ class ResponsesBody(Conversation):
 
     @model_validator(mode="before")
     @classmethod
-    def _refuse_by_name(cls, fields: Any) -> Any:
+    def _refuse_by_name(cls, fields: Json) -> Json:
         for name in filter(fields.get, _NEED_STORAGE):
             raise _not_stored(name, name)
         # A response has no place for what these would give, or has a name of its own for them.
@@ -201,7 +204,7 @@ class ResponsesBody(Conversation):
 
 
 def _not_stored(param: str, name: str) -> ApiError:
-    return ApiError(400, f"`{name}` is not supported. {NOTHING_IS_STORED}", param, "unsupported_parameter")
+    return ApiError(400, f"`{name}` is not supported. {_NOTHING_IS_STORED}", param, "unsupported_parameter")
 
 
 def _read_part(part: Any) -> str | Image:
@@ -209,17 +212,16 @@ def _read_part(part: Any) -> str | Image:
     if not isinstance(kind, str):
         raise ValueError("each part must be an object with a `type`")
     if kind != "input_image" and kind not in _TEXT_KEYS:
-        raise unsupported_type(
-            "input", "a content part", kind, "`input_text`, `output_text` and `input_image`"
-        )
+        known = "`input_text`, `output_text` and `input_image`"
+        raise unsupported_type("input", "a content part", kind, known)
     key = _TEXT_KEYS.get(kind, "image_url")
     if not isinstance(part.get(key), str):
         raise ValueError(f"a part of type `{kind}` needs a string as `{key}`")
     return Image(part[key]) if kind == "input_image" else part[key]
 
 
-class _Item:
-    """One item of the output. Each method returns the events that tell of it."""
+class _OutputItem:
+    """One item of the output. `begin`, `grow` and `end` return the events for a stream."""
 
     def __init__(self, kind: Kind, index: int, call: Json | None = None) -> None:
         self.kind = kind
@@ -229,9 +231,9 @@ class _Item:
         prefix = {Kind.CONTENT: "msg", Kind.REASONING: "rs", Kind.ARGUMENTS: "fc"}[kind]
         self._id = f"{prefix}_{uuid.uuid4().hex}"
         self._index = index
-        self._place: Json = {"item_id": self._id, "output_index": index} | (
-            {} if call else {"content_index": 0}
-        )
+        self._place: Json = {"item_id": self._id, "output_index": index}
+        if call is None:
+            self._place["content_index"] = 0
 
     def as_json(self, has_part: bool = True) -> Json:
         head = {"id": self._id, "status": self._status}
@@ -263,11 +265,9 @@ class _Item:
         return {"type": "output_text", "text": self._text, "annotations": [], "logprobs": []}
 
     def _part_events(self, stage: str) -> list[Json]:
-        return (
-            []
-            if self._call
-            else [{"type": f"response.content_part.{stage}", **self._place, "part": self._part()}]
-        )
+        if self._call:
+            return []
+        return [{"type": f"response.content_part.{stage}", **self._place, "part": self._part()}]
 
     def _text_event(self, stage: str, **fields: str) -> Json:
         name = "function_call_arguments" if self._call else self._part()["type"]
@@ -275,41 +275,47 @@ class _Item:
         return event | {"logprobs": []} if self.kind is Kind.CONTENT else event
 
 
+@dataclass
 class ResponsesReply(Reply):
-    _body: ResponsesBody
+    """The output is a list of items, which begin, grow and end one after another."""
 
-    def __init__(self, body: ResponsesBody, reader: TextReader, identity: Mapping[str, str]) -> None:
-        super().__init__(body, reader, identity)
+    body: ResponsesBody
+
+    def __post_init__(self) -> None:
+        prompt = self.submission.prompts[0]
         self._id = f"resp_{uuid.uuid4().hex}"
         self._created = int(time.time())
-        self._items: list[_Item] = []
-        self._reading: SampleReading | None = None
+        self._items: list[_OutputItem] = []
+        self._choice = ChoiceReader(prompt, self.body.include_reasoning)
         self._status = "in_progress"
-        self._settings: Json = {}
         self._numbers = itertools.count()
+        self._settings = self.body.model_dump(include=_ECHOED) | {
+            "temperature": prompt.params.temperature,
+            "top_p": prompt.params.top_p,
+            "text": self.body.text.model_dump(by_alias=True, exclude_none=True),
+            "tool_choice": self.body.tool_choice,
+            "store": False,
+            "truncation": "disabled",
+        }
 
-    def whole(self, submission: Submission) -> Json:
-        self._begin(submission)
-        self._take(submission.outputs[0].outputs[0])
-        return self._final(submission)
+    def whole(self) -> Json:
+        self._take(self.submission.outputs[0].outputs[0])
+        return self._final()
 
-    def opening(self, submission: Submission) -> Iterator[Json]:
-        self._begin(submission)
+    def opening(self) -> Iterator[Json]:
         for name in ("created", "in_progress"):
             yield {"type": f"response.{name}", "response": self._response()}
 
-    def chunks(self, submission: Submission, position: int, delta: Delta) -> Iterator[Json]:
+    def chunks(self, position: int, delta: Delta) -> Iterator[Json]:
         return iter(self._take(delta))
 
-    def closing(self, submission: Submission) -> Iterator[Json]:
-        yield {"type": f"response.{self._status}", "response": self._final(submission)}
+    def closing(self) -> Iterator[Json]:
+        yield {"type": f"response.{self._status}", "response": self._final()}
 
     def failure(self, error: ApiError) -> Iterator[Json]:
         self._status = "failed"
-        cause = {
-            "code": "server_error" if error.status != 400 else "invalid_prompt",
-            "message": error.message,
-        }
+        code = "invalid_prompt" if error.status == 400 else "server_error"
+        cause = {"code": code, "message": error.message}
         yield {"type": "response.failed", "response": self._response() | {"error": cause}}
         # The official client raises only at an event with an `error`.
         yield {"type": "error", **cause, "param": error.param, **error.body()}
@@ -321,47 +327,28 @@ class ResponsesReply(Reply):
             for chunk in chunks
         )
 
-    def _begin(self, submission: Submission) -> None:
-        prompt = submission.prompts[0]
-        self._reading = SampleReading(prompt, self._body.include_reasoning)
-        echoed = {
-            "instructions",
-            "max_output_tokens",
-            "metadata",
-            "parallel_tool_calls",
-            "reasoning",
-            "tools",
-        }
-        self._settings = self._body.model_dump(include=echoed) | {
-            "temperature": prompt.params.temperature,
-            "top_p": prompt.params.top_p,
-            "text": self._body.text.model_dump(by_alias=True, exclude_none=True),
-            "tool_choice": self._body.tool_choice,
-            "store": False,
-            "truncation": "disabled",
-        }
-
     def _take(self, part: Completion | Delta) -> list[Json]:
-        assert self._reading is not None
         events = []
-        for piece in self._reading.pieces(part):
-            events += self._add(piece, self._reading)
+        for piece in self._choice.pieces(part):
+            events += self._add(piece)
         if part.finish_reason is not None:
             self._status = "incomplete" if part.finish_reason == "length" else "completed"
             events += [] if self._items else self._next_item(Kind.CONTENT)
             events += self._items[-1].end(self._status)
         return events
 
-    def _add(self, piece: Piece, reading: SampleReading) -> list[Json]:
+    def _add(self, piece: Piece) -> list[Json]:
         if piece.kind is Kind.CALL:
-            return self._next_item(Kind.ARGUMENTS, {"call_id": reading.new_call_id(), "name": piece.text})
+            return self._next_item(
+                Kind.ARGUMENTS, {"call_id": self._choice.new_call_id(), "name": piece.text}
+            )
         is_open = self._items and self._items[-1].kind is piece.kind
         events = [] if is_open else self._next_item(piece.kind)
         return events + self._items[-1].grow(piece.text)
 
     def _next_item(self, kind: Kind, call: Json | None = None) -> list[Json]:
         events = self._items[-1].end("completed") if self._items else []
-        self._items.append(_Item(kind, len(self._items), call))
+        self._items.append(_OutputItem(kind, len(self._items), call))
         return events + self._items[-1].begin()
 
     def _response(self) -> Json:
@@ -369,7 +356,7 @@ class ResponsesReply(Reply):
             "id": self._id,
             "object": "response",
             "created_at": self._created,
-            "model": self._identity["model"],
+            "model": self.model,
             "status": self._status,
             "error": None,
             "incomplete_details": {"reason": "max_output_tokens"} if self._status == "incomplete" else None,
@@ -378,15 +365,14 @@ class ResponsesReply(Reply):
             **self._settings,
         }
 
-    def _final(self, submission: Submission) -> Json:
-        assert self._reading is not None
-        counts = usage(submission)
+    def _final(self) -> Json:
+        counts = usage(self.submission)
         return self._response() | {
             "usage": {
                 "input_tokens": counts["prompt_tokens"],
                 "input_tokens_details": counts["prompt_tokens_details"] | {"cache_write_tokens": 0},
                 "output_tokens": counts["completion_tokens"],
-                "output_tokens_details": {"reasoning_tokens": self._reading.reasoning_tokens},
+                "output_tokens_details": {"reasoning_tokens": self._choice.reasoning_tokens},
                 "total_tokens": counts["total_tokens"],
                 "extra": counts["extra"],
             }

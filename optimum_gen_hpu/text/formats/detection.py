@@ -33,7 +33,7 @@ _CHAT: list[Json] = [
 
 @dataclass(frozen=True)
 class ModelFormats:
-    own: Format  # `Described` if the template's is none that we know
+    native: Format  # `Described` if the template's is none that we know
     response_template: Json | None  # by which transformers can parse the replies
     shows_tools: bool  # the template
 
@@ -46,8 +46,8 @@ class ModelFormats:
     @property
     def summary(self) -> str:
         if self.response_template is None or not self.shows_tools:
-            return self.own.name
-        return f"parsed by transformers, and under a grammar {self.own.name}"
+            return self.native.name
+        return f"parsed by transformers, and under a grammar {self.native.name}"
 
 
 def detect_formats(tokenizer: PreTrainedTokenizerBase) -> ModelFormats:
@@ -57,10 +57,10 @@ def detect_formats(tokenizer: PreTrainedTokenizerBase) -> ModelFormats:
     rendered = _rendered(encoder, _CHAT) or asked
     known = (kind for kind in _FORMATS if kind.signature.search(rendered))
     kind = next(known, Described) if shows_tools else Described
-    own = kind(Markers(ControlTokens.of(tokenizer).spellings), all_templates(tokenizer), rendered)
+    native = kind(Markers(ControlTokens.of(tokenizer).spellings), all_templates(tokenizer), rendered)
     declared = getattr(tokenizer, "response_template", None)
     declared = declared or (XML_TEMPLATE if XML_SIGNATURE.search(rendered) else None)
-    return ModelFormats(own, declared if versions.parses_responses(tokenizer) else None, shows_tools)
+    return ModelFormats(native, declared if versions.parses_responses(tokenizer) else None, shows_tools)
 
 
 def _rendered(encoder: ChatEncoder, messages: list[Json]) -> str:
