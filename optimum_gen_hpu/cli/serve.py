@@ -130,9 +130,8 @@ def execute(args: argparse.Namespace) -> None:
         host = listener.getsockname()[0]
         if api_key is None and not ipaddress.ip_address(host).is_loopback:
             logger.warning("Anyone who can reach %s can use this server. Set %s.", host, KEY_VARIABLE)
-        logger.info(
-            "Serving %s at %s/v1", args.served_model_name or args.model_name_or_path, url_of(listener)
-        )
+        name = args.served_model_name or args.model_name_or_path
+        logger.info("Serving %s at %s/v1", name, url_of(listener))
         service.run(listener)
     logger.info("Stopped.")
 

@@ -14,7 +14,7 @@ from optimum_gen_hpu.models.backends.media_encoder import placeholder_ids
 from optimum_gen_hpu.text.chat import IMAGE_PART, ChatEncoder, ChatOptions
 from optimum_gen_hpu.text.formats.detection import detect_formats
 from optimum_gen_hpu.text.formats.format import Format
-from optimum_gen_hpu.text.formats.parser import DeclaredParser, FormatParser, ReplyParser
+from optimum_gen_hpu.text.formats.parser import DeclaredParser, FormatParser, ReplyParser, TokenParser
 from optimum_gen_hpu.text.formats.parts import Json, Thinking, Tool, Wanted
 from optimum_gen_hpu.text.reader import TextReader
 
@@ -156,7 +156,7 @@ class Chats:
         native = self.formats.native
         if not (self._separates_reasoning or wanted.tools or wanted.needs_grammar) and body.include_reasoning:
             return None
-        make: Callable[[], FormatParser | DeclaredParser]
+        make: Callable[[], TokenParser]
         if (template := self.formats.response_template) and self.formats.leaves_to_transformers(wanted):
             make = functools.partial(
                 DeclaredParser, self._tokenizer, template, ids, _tools_for_template(body)

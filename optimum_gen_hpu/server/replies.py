@@ -110,14 +110,14 @@ class ChoicesReply(Reply):
         return {"prompt_logprobs": [entry and self._ranked(entry, count) for entry in entries]}
 
     def _ranked(self, entry: Logprob, count: int) -> Json:
-        """The prompt's own token comes first. Its rank is known only if it is among the best."""
-        ranks = {token: rank for rank, token in enumerate(entry.top, 1)}
+        """The prompt's own token comes first. Its `rank` is known only if it is among the best."""
+        places = {token: place for place, token in enumerate(entry.top, 1)}
         listed = {entry.token_id: entry.logprob} | dict(list(entry.top.items())[:count])
         text_of = self.reader.token_bytes.text_of
         return {
             str(token): {
                 "logprob": finite(logprob),
-                "rank": ranks.get(token),
+                "rank": places.get(token),
                 "decoded_token": text_of(token),
             }
             for token, logprob in listed.items()

@@ -8,7 +8,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, cast
 
 from optimum_gen_hpu import checks
 
@@ -30,9 +30,7 @@ class ChatIds(list[int]):
 
 @dataclass(frozen=True)
 class ChatOptions:
-    variables: Mapping[str, object] = field(
-        default_factory=dict
-    )  # for the template, such as `enable_thinking`
+    variables: Mapping[str, object] = field(default_factory=dict)  # such as `enable_thinking`
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     add_special_tokens: bool = False  # those that the tokenizer puts around any text
@@ -44,7 +42,7 @@ _USUAL = ChatOptions()
 class _Template(NamedTuple):
     controls: ControlTokens
     mask: Mask
-    words: set[str]
+    words: set[str]  # every word in its source
     takes_parts: bool  # a vision-language model's template may print only the parts of a list
 
 
@@ -60,10 +58,10 @@ class ChatEncoder:
         options: ChatOptions = _USUAL,
         expand: Callable[[str], list[int]] | None = None,
     ) -> list[int]:
-        """Unless a string makes a control token, `apply_chat_template`'s ids.
+        """The ids of `apply_chat_template`, except that no string of the chat makes a control token.
 
-        With `expand`, content may have parts of the type "image". It is called once, and gives the ids of a
-        text with each image's tokens in place of the template's placeholder.
+        With `expand`, content may have parts of the type "image". `expand` is called once, and gives the ids
+        of a text with each image's tokens in place of the template's placeholder.
         """
         chat = [_checked(message, has_images=expand is not None) for message in messages]
         source = self._source(tools)
@@ -99,7 +97,7 @@ class ChatEncoder:
         return self._finished(controls.join([mask.reveal(part) for part in texts], written), options)
 
     def render(self, messages: Sequence[Message], tools: Sequence[Message] | None) -> str:
-        """For our own messages. In a text, a user's words could pass for control tokens."""
+        """Use this only for our own messages, since a user's words could pass for control tokens in it."""
         source = self._source(tools)
         takes_parts = self._template(source).takes_parts
         return self._render(source, list(map(_with_parts, messages)) if takes_parts else messages, tools)
@@ -114,10 +112,10 @@ class ChatEncoder:
         return self._tokenizer.get_chat_template(None, tools)
 
     def _variables(self, given: Mapping[str, object], words: set[str]) -> dict[str, object]:
-        """transformers takes them among its own arguments."""
+        """The variables that the template reads. transformers takes them among its own arguments."""
         arguments = inspect.signature(self._tokenizer.apply_chat_template).parameters.keys() - {"documents"}
         taken = {*arguments, *self._tokenizer.special_tokens_map, "messages", "conversations"}
-        for name in filter(taken.__contains__, given):
+        if name := next(filter(taken.__contains__, given), None):
             raise ValueError(f"`chat_template_kwargs` cannot set `{name}`, which is not the template's own.")
         return {name: value for name, value in given.items() if name in words}
 
@@ -149,7 +147,7 @@ class ChatEncoder:
     def _takes_parts(self, source: str) -> bool:
         message = {"role": "user", "content": "Some words"}
 
-        def shows(given: Mapping[Any, object]) -> bool:
+        def shows(given: Message) -> bool:
             try:
                 return message["content"] in self._render(source, [given], None)
             except ValueError:
@@ -175,17 +173,20 @@ class ChatEncoder:
 
 
 def _has_stray_control(ids: list[int], written: list[int], strings: str, controls: ControlTokens) -> bool:
-    """Going by the ids also catches a spelling that only the tokenizer's normalizer completes."""
+    """Whether the ids hold a control token that the template did not write.
+
+    The ids are checked as well as the strings, since the tokenizer's normalizer may complete a spelling.
+    """
     found = Counter(filter(controls.spellings.__contains__, ids))
     if any(token != controls.unknown for token in found - Counter(written)):
         return True
     return any(controls.spellings[token] in strings for token in found)
 
 
-def _masked(message: Message, mask: Mask, seen: list[str]) -> dict[object, object]:
-    masked: dict[object, object] = {}
+def _masked(message: Message, mask: Mask, seen: list[str]) -> Message:
+    masked: dict[str, object] = {}
     for key, value in message.items():
-        name = key if key in ("role", "content") else mask.hide(key, seen)
+        name = key if key in ("role", "content") else cast(str, mask.hide(key, seen))
         if key == "content" and isinstance(value, list):
             masked[name] = [
                 part | {"text": mask.hide(part["text"], seen)} if "text" in part else part for part in value
@@ -195,12 +196,10 @@ def _masked(message: Message, mask: Mask, seen: list[str]) -> dict[object, objec
     return masked
 
 
-def _with_parts(message: Mapping[Any, object]) -> dict[Any, object]:
+def _with_parts(message: Message) -> Message:
     content = message["content"]
-    return {
-        **message,
-        "content": content if isinstance(content, list) else [{"type": "text", "text": content}],
-    }
+    parts = content if isinstance(content, list) else [{"type": "text", "text": content}]
+    return {**message, "content": parts}
 
 
 def _checked(message: object, has_images: bool) -> Message:

@@ -1,4 +1,8 @@
-"""The tokens that give a chat its structure, and tokenizing that makes one only where it is told to."""
+"""The tokens that give a chat its structure, and how a user's text is kept from making one.
+
+`Mask` disguises a chat's strings, so that every control token in the rendered text is the template's own.
+`ControlTokens.join` then tokenizes the real strings around exactly those tokens.
+"""
 
 from __future__ import annotations
 
@@ -13,7 +17,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from .tokens import added_tokens, backend_of, tokenize
+from .tokens import added_tokens, rust_tokenizer, tokenize
 
 if TYPE_CHECKING:
     from tokenizers import AddedToken, Tokenizer
@@ -26,6 +30,12 @@ _HTML = re.compile(
     r"</?(a|b|i|u|s|p|em|strong|su[bp]|code|pre|h[1-6]|blockquote|table|caption|t(head|body|foot|[rhd])"
     r"|html|body|img|span|div|[uo]l|li|iframe|footer)>"
 )
+# Where a template looks for a literal in a string, as it does to drop an earlier reply's reasoning.
+_SEARCHED_LITERAL = re.compile(
+    r"""\.(?:r?split|r?partition|startswith|endswith|replace)\(\s*(?:'[^']*'|"[^"]*")"""
+    r"""|(?:'[^'\n]*'|"[^"\n]*")\s+(?:not\s+)?in\b"""
+)
+_QUOTED = re.compile(r"""'[^']*'|"[^"]*\"""")
 
 
 class ControlTokens:
@@ -37,7 +47,7 @@ class ControlTokens:
         longest_first = sorted(self._ids, key=len, reverse=True)
         self._pattern = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
         self._secret = secrets.token_hex(8)
-        # Honest text makes this one too, from any character that the vocabulary lacks.
+        # Ordinary text makes this token too, from any character that the vocabulary lacks.
         self.unknown = getattr(tokenizer, "unk_token_id", None)
 
     @classmethod
@@ -45,36 +55,36 @@ class ControlTokens:
         return cls(tokenizer, all_templates(tokenizer))
 
     def split(self, text: str) -> tuple[list[str], list[int]]:
-        """The control tokens that the text spells, and the texts before, between and after them."""
+        """Returns the texts before, between and after the control tokens that are spelt, and their ids."""
         parts = self._pattern.split(text)
         return parts[::2], [self._ids[spelling] for spelling in parts[1::2]]
 
     def join(self, texts: Sequence[str], controls: Sequence[int]) -> list[int]:
         """The reverse of `split`, as ids. Whatever the texts spell stays text."""
-        if backend_of(self._tokenizer) is None:
+        if rust_tokenizer(self._tokenizer) is None:
             return list(self._join_in_python(texts, controls))
         twin, replacements = self._twin
         names = [*map(self._secret_name, controls), ""]
         text = "".join(part for pair in zip(texts, names, strict=True) for part in pair)
         try:
             ids = twin.encode_batch([text], add_special_tokens=False)[0].ids  # only a batch frees the GIL
-        except Exception as error:  # a bare one, as for a word that it cannot spell
+        except Exception as error:  # tokenizers raises a bare Exception, as for a word that it cannot spell
             raise ValueError(f"The tokenizer cannot encode this text: {error}") from error
         return [token for found in ids for token in replacements.get(found, (found,))]
 
     @functools.cached_property
     def _twin(self) -> tuple[Tokenizer, dict[int, list[int]]]:
-        """A tokenizer with the same model, whose control tokens have secret names; and what its ids mean.
+        """A copy of the tokenizer whose control tokens have secret names, and a map from its ids to ours.
 
-        One call of it gives the same spaces around control tokens as the real one, at the same cost.
+        One call of the copy treats the spaces around control tokens as the real one does, at the same cost.
         """
         from tokenizers import AddedToken, Tokenizer
 
-        backend = self._tokenizer.backend_tokenizer
-        twin = Tokenizer(backend.model)
+        rust = self._tokenizer.backend_tokenizer
+        twin = Tokenizer(rust.model)
         for step in ("normalizer", "pre_tokenizer"):
-            if getattr(backend, step) is not None:
-                setattr(twin, step, getattr(backend, step))
+            if getattr(rust, step) is not None:
+                setattr(twin, step, getattr(rust, step))
         renamed = dict(self._added)
         for token in self.spellings:
             sides = {"lstrip": renamed[token].lstrip, "rstrip": renamed[token].rstrip}
@@ -84,7 +94,7 @@ class ControlTokens:
         replacements = {
             token: self._letters(token)
             for token in self.spellings
-            if token != self.unknown and backend.model.id_to_token(token) is not None
+            if token != self.unknown and rust.model.id_to_token(token) is not None
         }
         replacements |= {twin.token_to_id(added.content): [token] for token, added in renamed.items()}
         return twin, replacements
@@ -113,7 +123,7 @@ class ControlTokens:
 
 
 def all_templates(tokenizer: PreTrainedTokenizerBase) -> str:
-    """It may have none, one, or several by name."""
+    """The text of all the tokenizer's templates. It may have none, one, or several by name."""
     templates = getattr(tokenizer, "chat_template", None) or ""
     return templates if isinstance(templates, str) else "".join(templates.values())
 
@@ -127,19 +137,11 @@ def _is_control(token: AddedToken, template: str) -> bool:
     return bool(_BRACKETED.fullmatch(token.content)) and not _HTML.fullmatch(token.content)
 
 
-# Where a template looks for a literal in a string, as it does to drop an earlier reply's reasoning.
-_SEARCHED_LITERAL = re.compile(
-    r"""\.(?:r?split|r?partition|startswith|endswith|replace)\(\s*(?:'[^']*'|"[^"]*")"""
-    r"""|(?:'[^'\n]*'|"[^"\n]*")\s+(?:not\s+)?in\b"""
-)
-_QUOTED = re.compile(r"""'[^']*'|"[^"]*\"""")
-
-
 class Mask:
     """Replaces each character that a control token begins with by a secret number.
 
-    That holds however the template joins, trims or cuts the strings. Digits pass unchanged through its
-    filters, such as `tojson` and `upper`.
+    So no string can spell a control token, however the template joins, trims or cuts it. Digits pass
+    unchanged through filters such as `tojson` and `upper`.
     """
 
     def __init__(self, spellings: Collection[str], template_words: Collection[str]) -> None:
@@ -199,7 +201,7 @@ class Mask:
         body = text.lstrip()
         if not self._may_continue_a_token(body):
             return text.translate(self._table)
-        # Behind the leading spaces, which the template may trim.
+        # A separator goes in front of the text, but behind the leading spaces, which the template may trim.
         spaces = text[: len(text) - len(body)]
         return spaces.translate(self._table) + self._codes[""] + body.translate(self._table)
 
@@ -212,7 +214,7 @@ class Mask:
 
 
 class _MaskedObject:
-    """Any other value, such as an object of OpenAI's client or an array from a Parquet file.
+    """Stands in for any other value, such as an object of OpenAI's client or a Parquet file's array.
 
     It cannot be copied in general, so whatever the template reads from it is disguised on the way out.
     """

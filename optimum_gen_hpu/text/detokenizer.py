@@ -32,12 +32,12 @@ class Detokenizer(Protocol):
 class StreamDetokenizer:
     """tokenizers' `DecodeStream`, which is kept away from bytes that are not whole characters.
 
-    It decodes a run of those again at every token, and raises once an invalid fallback byte follows a valid
-    one. So they go through Python's incremental UTF-8 decoder.
+    `DecodeStream` decodes a run of such bytes again at every token, and raises once an invalid fallback
+    byte follows a valid one. So those bytes go through Python's incremental UTF-8 decoder.
     """
 
-    def __init__(self, backend: Tokenizer, token_bytes: TokenBytes, prompt: Sequence[int]) -> None:
-        self._backend = backend
+    def __init__(self, rust: Tokenizer, token_bytes: TokenBytes, prompt: Sequence[int]) -> None:
+        self._rust = rust
         self._token_bytes = token_bytes
         self._stream = DecodeStream(skip_special_tokens=False)
         self._utf8 = _Utf8Decoder("replace")
@@ -77,16 +77,18 @@ class StreamDetokenizer:
 
     def _step(self, token: int) -> str:
         try:
-            return self._stream.step(self._backend, token) or ""
-        except Exception:  # a bare one, when a decoder rewrites text that has been given out
+            return self._stream.step(self._rust, token) or ""
+        except (
+            Exception
+        ):  # tokenizers raises a bare Exception when a decoder rewrites text that has been given out
             self._restart()
             return self._token_bytes.bytes_of(token).decode()
 
     def _restart(self) -> None:
-        """With a word behind it, so that the next token is not taken for the first of a text."""
+        """Feeds the new stream a word, so that the next token is not taken for the first of a text."""
         self._stream = DecodeStream(skip_special_tokens=False)
         for token in self._token_bytes.anchor_ids:
-            self._stream.step(self._backend, token)
+            self._stream.step(self._rust, token)
 
     def _push_fallback_byte(self, raw: bytes) -> str:
         """From its first invalid byte on, the tokenizer shows each byte of a run as invalid."""
@@ -114,7 +116,7 @@ class WindowDetokenizer:
         windows = (list(prompt[-size:]) for size in range(_CONTEXT, PROMPT_TAIL))
         self._window = next((window for window in windows if _INVALID not in decode(window)), [])
         self._settled = len(self._window)  # tokens of the window whose text has been given out
-        self._given = len(decode(self._window))  # characters, likewise
+        self._given = len(decode(self._window))  # characters of the window that have been given out
 
     def push(self, token: int) -> str:
         self._window.append(token)

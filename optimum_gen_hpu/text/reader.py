@@ -8,20 +8,20 @@ from transformers import PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
 from .chat import ChatIds
 from .detokenizer import PROMPT_TAIL, Detokenizer, StreamDetokenizer, WindowDetokenizer
-from .tokens import KnownIds, TokenBytes, added_tokens, backend_of
+from .tokens import KnownIds, TokenBytes, added_tokens, rust_tokenizer
 
 
 class TextReader:
-    """One for a tokenizer. Without a tokenizer, all text is empty."""
+    """What all the sequences of one tokenizer share. Without a tokenizer, all text is empty."""
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase | None) -> None:
         self._tokenizer = tokenizer
         self.known = () if tokenizer is None else KnownIds(tokenizer)
         self.special = {i: token.content for i, token in added_tokens(tokenizer).items() if token.special}
-        self._backend = backend_of(tokenizer)
-        # Making it encodes a word, which a Rust backend refuses while another thread uses it.
-        self._token_bytes = None if self._backend is None else TokenBytes(tokenizer)
-        # A subclass may add steps of its own to the backend's decoding.
+        self._rust = rust_tokenizer(tokenizer)
+        # Make this now: it encodes a word, which a Rust tokenizer refuses while another thread uses it.
+        self._token_bytes = None if self._rust is None else TokenBytes(tokenizer)
+        # A subclass may add steps of its own to the Rust tokenizer's decoding.
         self._decodes_in_rust = getattr(type(tokenizer), "_decode", None) is PreTrainedTokenizerFast._decode
 
     @property
@@ -31,7 +31,7 @@ class TextReader:
         return self._token_bytes
 
     def whole(self, ids: Sequence[int]) -> str:
-        """As the tokenizer's own settings have it, without special tokens."""
+        """Decodes with the tokenizer's own settings, and without special tokens."""
         if self._tokenizer is None:
             return ""
         return self._tokenizer.decode([i for i in ids if i in self.known], skip_special_tokens=True)
@@ -41,7 +41,7 @@ class TextReader:
         tail = [] if isinstance(prompt, ChatIds) else prompt[-PROMPT_TAIL:]
         context = [token for token in tail if token in self.known]
         if self._decodes_in_rust:
-            return StreamDetokenizer(self._backend, self.token_bytes, context)
+            return StreamDetokenizer(self._rust, self.token_bytes, context)
         return WindowDetokenizer(self._decode, context)
 
     def _decode(self, ids: list[int]) -> str:
@@ -51,7 +51,7 @@ class TextReader:
 
 
 class TextStream:
-    """One sample's text, up to its stop string. Each method returns what has become safe to show."""
+    """One sequence's text, up to its stop string. Each method returns what has become safe to show."""
 
     def __init__(
         self,
@@ -90,7 +90,7 @@ class Label(NamedTuple):
 
 
 class TokenLabels:
-    """Follows one sample, and says how each token reads at its place in the sample's text."""
+    """Follows one sequence, and says how each token reads at its place in the sequence's text."""
 
     def __init__(self, reader: TextReader, prompt: Sequence[int], skip_special_tokens: bool = True) -> None:
         self._hidden = reader.special if skip_special_tokens else {}
@@ -100,7 +100,7 @@ class TokenLabels:
         self._length = 0
 
     def label(self, token: int) -> Label:
-        """Of a token that may come next."""
+        """How this token would read if it came next."""
         token_bytes = self._reader.token_bytes
         return Label(token_bytes.text_of(token, self._is_first), token_bytes.bytes_of(token, self._is_first))
 
@@ -114,53 +114,17 @@ class TokenLabels:
         return offset
 
 
-class _Match(NamedTuple):
-    """Places count characters of the shown text. The match that ends first sorts first."""
-
-    end: int
-    start: int
-    stop: str
-
-
-class _Matcher:
-    """Keeps the end of a text for as long as a stop string may begin in it."""
-
-    def __init__(self, stops: Sequence[str]) -> None:
-        self._stops = stops
-        self._tail = ""
-        self._places = [0]  # in the shown text: of each character of the tail, and of its end
-
-    @property
-    def safe_until(self) -> int:
-        return self._places[0]
-
-    def push(self, new: str, is_shown: bool) -> list[_Match]:
-        """Each string's first match that ends in the new text."""
-        text = self._tail + new
-        end = self._places[-1]
-        places = self._places + [end + (i + 1) * is_shown for i in range(len(new))]
-        matches = []
-        for stop in self._stops:
-            start = text.find(stop, max(len(self._tail) - len(stop) + 1, 0))
-            if start >= 0:
-                matches.append(_Match(places[start + len(stop)], places[start], stop))
-        cut = next((i for i in range(len(text)) if self._may_begin(text[i:])), len(text))
-        self._tail = text[cut:]
-        self._places = places[cut:]
-        return matches
-
-    def _may_begin(self, text: str) -> bool:
-        return any(len(stop) > len(text) and stop.startswith(text) for stop in self._stops)
-
-
 class StopScanner:
-    """Matches in the text that is shown and, as transformers does, in the text with its special tokens."""
+    """Finds stop strings in text as it arrives, and holds back what may be the start of one.
+
+    It looks in the text that is shown and, as transformers does, in the text with its special tokens.
+    """
 
     def __init__(self, stops: Sequence[str], include_stop: bool) -> None:
         self._stops = stops
         self._include_stop = include_stop
-        self._shown = _Matcher(stops)
-        self._whole: _Matcher | None = None  # the same as `_shown` until something is hidden
+        self._shown = _StopMatcher(stops)
+        self._whole: _StopMatcher | None = None  # the same as `_shown` until something is hidden
         self._held = ""
         self._released = 0
         self.found: str | None = None
@@ -195,3 +159,42 @@ class StopScanner:
         self._held = self._held[count:]
         self._released = until
         return text
+
+
+class _Match(NamedTuple):
+    """`end` and `start` count characters of the shown text. The match that ends first sorts first."""
+
+    end: int
+    start: int
+    stop: str
+
+
+class _StopMatcher:
+    """Keeps the end of a text for as long as a stop string may begin in it."""
+
+    def __init__(self, stops: Sequence[str]) -> None:
+        self._stops = stops
+        self._tail = ""
+        self._places = [0]  # in the shown text: of each character of the tail, and of its end
+
+    @property
+    def safe_until(self) -> int:
+        return self._places[0]
+
+    def push(self, new: str, is_shown: bool) -> list[_Match]:
+        """Each string's first match that ends in the new text."""
+        text = self._tail + new
+        end = self._places[-1]
+        places = self._places + [end + (i + 1) * is_shown for i in range(len(new))]
+        matches = []
+        for stop in self._stops:
+            start = text.find(stop, max(len(self._tail) - len(stop) + 1, 0))
+            if start >= 0:
+                matches.append(_Match(places[start + len(stop)], places[start], stop))
+        cut = next((i for i in range(len(text)) if self._may_begin(text[i:])), len(text))
+        self._tail = text[cut:]
+        self._places = places[cut:]
+        return matches
+
+    def _may_begin(self, text: str) -> bool:
+        return any(len(stop) > len(text) and stop.startswith(text) for stop in self._stops)

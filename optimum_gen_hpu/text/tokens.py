@@ -12,8 +12,18 @@ if TYPE_CHECKING:
     from tokenizers.decoders import Decoder
     from transformers import PreTrainedTokenizerBase
 
+# Byte-level BPE writes a printable byte as itself, and the others as the characters from U+0100 on.
+_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(0x100 + number): byte for number, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
+}
+_FALLBACK_BYTE = re.compile("<0x([0-9A-Fa-f]{2})>")
+# Decoders treat a text's first token differently, so each token is decoded behind this word.
+_ANCHOR = "abcdef"
 
-def backend_of(tokenizer: PreTrainedTokenizerBase) -> Tokenizer | None:
+
+def rust_tokenizer(tokenizer: PreTrainedTokenizerBase) -> Tokenizer | None:
+    """The Rust tokenizer behind this one, or None if it is written in Python."""
     return getattr(tokenizer, "backend_tokenizer", None)
 
 
@@ -22,10 +32,10 @@ def added_tokens(tokenizer: PreTrainedTokenizerBase) -> dict[int, AddedToken]:
 
 
 def tokenize(tokenizer: PreTrainedTokenizerBase, text: str, **options: bool) -> list[int]:
-    """Without the tokens that the tokenizer puts around a text, unless `add_special_tokens` asks for them."""
+    """Adds no special tokens around the text unless `add_special_tokens` is given. Raises ValueError."""
     try:
         return tokenizer(text, **{"add_special_tokens": False, "verbose": False, **options}).input_ids
-    except Exception as error:  # the Rust backend raises a bare Exception, as for a word that it cannot spell
+    except Exception as error:  # a Rust tokenizer raises a bare Exception, as for a word that it cannot spell
         raise ValueError(f"The tokenizer cannot encode this text: {error}") from error
 
 
@@ -33,29 +43,22 @@ class KnownIds:
     """The ids that have a token. A model's head may have more rows, and Python tokenizers fail on those."""
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
-        self._backend = backend_of(tokenizer)
+        self._rust = rust_tokenizer(tokenizer)
         self._ids: set[int] | None = None
-        if self._backend is None and hasattr(tokenizer, "get_vocab"):
+        if self._rust is None and hasattr(tokenizer, "get_vocab"):
             self._ids = set(tokenizer.get_vocab().values())
 
     def __contains__(self, token: int) -> bool:
-        if self._backend is not None:
-            return token >= 0 and self._backend.id_to_token(token) is not None
+        if self._rust is not None:
+            return token >= 0 and self._rust.id_to_token(token) is not None
         return self._ids is None or token in self._ids
 
 
-# Byte-level BPE writes a printable byte as itself, and the others as the characters from U+0100 on.
-_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
-_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
-    chr(0x100 + rank): byte for rank, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
-}
-_FALLBACK_BYTE = re.compile("<0x([0-9A-Fa-f]{2})>")
-# Decoders treat a text's first token differently, so each token is decoded behind this word.
-_ANCHOR = "abcdef"
-
-
 class TokenBytes:
-    """What each token adds to a text that has already begun, or with `is_first`, to an empty one."""
+    """The bytes that each token adds to a text, which `decode` loses when a token is part of a character.
+
+    With `is_first` the token begins the text, so a decoder may drop its leading space.
+    """
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
         self._tokenizer = tokenizer
@@ -63,16 +66,16 @@ class TokenBytes:
         self._added = set(added_tokens(tokenizer))
         self.anchor_ids = _anchor_ids(tokenizer)
         self._anchor = tokenizer.convert_ids_to_tokens(self.anchor_ids)
-        backend = backend_of(tokenizer)
-        self._has_decoder = backend is not None and backend.decoder is not None
-        if backend is None:
+        rust = rust_tokenizer(tokenizer)
+        self._has_decoder = rust is not None and rust.decoder is not None
+        if rust is None:
             self._byte_level = hasattr(tokenizer, "byte_decoder")
             self.has_byte_fallback = not self._byte_level
         else:
-            steps = _decoder_steps(backend.decoder) if self._has_decoder else set()
+            steps = _decoder_steps(rust.decoder) if self._has_decoder else set()
             self.has_byte_fallback = "ByteFallback" in steps
             self._byte_level = "ByteLevel" in steps and not self.has_byte_fallback
-        # They are asked about every generated token, and hold no more than the vocabulary.
+        # These run for every generated token. The vocabulary's size bounds their caches.
         self.bytes_of = functools.cache(self._bytes_of)
         self.is_whole_text = functools.cache(self._is_whole_text)
 
@@ -85,7 +88,7 @@ class TokenBytes:
         return self.has_byte_fallback and _FALLBACK_BYTE.fullmatch(self._piece(token)) is not None
 
     def for_stop_strings(self) -> dict[int, bytes]:
-        """Every token as transformers' stop-string matcher sees it, which may be without its fragments."""
+        """Every token as transformers' stop-string matcher sees it. Some versions lose partial characters."""
         from optimum_gen_hpu.compat import versions  # the command line loads this module before torch
 
         keeps_fragments = versions.STOP_STRINGS_MATCH_BYTES and self._has_decoder
@@ -105,7 +108,7 @@ class TokenBytes:
         return piece.encode() if self._byte_level and token in self._added and len(piece) > 1 else raw
 
     def _is_whole_text(self, token: int) -> bool:
-        """Whether the tokenizer's decoder makes whole characters of it, whatever bytes come next to it."""
+        """Whether the tokenizer's decoder makes whole characters of the token, whatever its neighbours."""
         raw = self._exact(self._piece(token))
         return _is_utf8(raw) and not raw.endswith("\ufffd".encode()) and not self.is_fallback_byte(token)
 
@@ -120,7 +123,7 @@ class TokenBytes:
         return self._decoded(piece)
 
     def _decoded(self, piece: str) -> bytes:
-        """By the tokenizer's own rules for spaces. Part of a character comes out as U+FFFD."""
+        """Decodes by the tokenizer's own rules for spaces. Part of a character comes out as U+FFFD."""
         text = self._tokenizer.convert_tokens_to_string([*self._anchor, piece])
         if _ANCHOR in text:
             return text.partition(_ANCHOR)[2].encode()

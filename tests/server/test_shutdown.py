@@ -5,7 +5,7 @@ from tests.server.support import MARKS, PATIENCE_S
 pytestmark = MARKS
 
 
-def test_sigterm_lets_running_and_waiting_samples_finish(server):
+def test_sigterm_lets_running_and_waiting_sequences_finish(server):
     stream = server.text(n=12, max_tokens=50, stream=True, extra_body={"ignore_eos": True})
     server.process.terminate()
     reasons = [chunk.choices[0].finish_reason for chunk in stream]

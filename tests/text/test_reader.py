@@ -25,7 +25,7 @@ ROUNDS = [150, pytest.param(4000, marks=pytest.mark.slow)]
 PROMPTS = ["Say", "the sky ", "日本🙂", "a\n", "a<|end|>"]
 
 
-def samples(kind, rounds):
+def random_sequences(kind, rounds):
     """A prompt as the reader gets it, the ids that the text goes on from, and new ids."""
     words = of_kind(kind)
     rng = random.Random(kind)
@@ -47,7 +47,7 @@ def test_any_ids_read_as_the_tokenizer_decodes_them(kind, skip, rounds):
     words = of_kind(kind)
     reader = TextReader(words)
     full_stop = words.convert_tokens_to_ids(["."])
-    for prompt, context, ids in samples(kind, rounds):
+    for prompt, context, ids in random_sequences(kind, rounds):
         text = streamed(reader, prompt, ids, skip_special_tokens=skip)
         assert_is_the_text(text, decoded(words, context, ids, skip))
         text = streamed(reader, prompt, ids + full_stop, skip_special_tokens=skip)
@@ -62,7 +62,7 @@ def test_a_stop_string_ends_the_text_at_the_token_that_completes_it(kind, rounds
     reader = TextReader(words)
     rng = random.Random(0)
     stopped = 0
-    for prompt, context, ids in samples(kind, rounds):
+    for prompt, context, ids in random_sequences(kind, rounds):
         ids = shown_ids(words, ids)
         text = decoded(words, context, ids)
         start = rng.randrange(len(text) + 1)
@@ -86,7 +86,7 @@ def test_a_stop_string_ends_the_text_at_the_token_that_completes_it(kind, rounds
 def test_labels_and_offsets_agree_with_the_text(kind, rounds):
     words = of_kind(kind)
     reader = TextReader(words)
-    for prompt, context, ids in samples(kind, rounds):
+    for prompt, context, ids in random_sequences(kind, rounds):
         text = decoded(words, context, ids)
         labels = TokenLabels(reader, prompt)
         raw = b""

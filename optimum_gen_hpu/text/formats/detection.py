@@ -1,4 +1,4 @@
-"""Which format a model writes, found by letting its own template render a call."""
+"""Finds which format a model writes, by letting its own template render a call."""
 
 from dataclasses import dataclass
 
@@ -33,9 +33,9 @@ _CHAT: list[Json] = [
 
 @dataclass(frozen=True)
 class ModelFormats:
-    native: Format  # `Described` if the template's is none that we know
-    response_template: Json | None  # by which transformers can parse the replies
-    shows_tools: bool  # the template
+    native: Format  # `Described` if we do not know the template's format
+    response_template: Json | None  # transformers can parse the replies by this
+    shows_tools: bool  # whether the chat template puts tools into the prompt
 
     def leaves_to_transformers(self, wanted: Wanted) -> bool:
         """A grammar is written in our format, so our parser reads what it allows."""

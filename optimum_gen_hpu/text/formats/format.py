@@ -14,11 +14,18 @@ from .parts import TOOL_NAME, Json, Kind, Thinking, Wanted
 
 # No decoded text holds half of a surrogate pair, so one can stand for a token among the text.
 _FIRST_SIGN = 0xD800
+ANY_TEXT = "/(?s:.+)/"
+BLANKS = r"/[ \n]{1,2}/?"
+_THINK_MARKS = (("<think>", "</think>"), ("[THINK]", "[/THINK]"))
+_ARGUMENT_KEYS = ("arguments", "parameters")
+CALL_KEYS = ("name", "type", *_ARGUMENT_KEYS)
 
 
 class Marker(NamedTuple):
+    """A mark that gives a reply its structure, such as `<tool_call>`."""
+
     spelling: str
-    sign: str  # what the parser looks for
+    sign: str  # what the parser looks for: the spelling, or one character that stands for the token
     token: int | None = None
 
     @property
@@ -40,7 +47,7 @@ class Markers:
 
     def __init__(self, controls: Mapping[int, str]) -> None:
         self._ids = {spelling: token for token, spelling in controls.items()}
-        self.by_token: dict[int, Marker] = {}  # those that a format has asked for
+        self.by_token: dict[int, Marker] = {}  # the markers that the format has asked for
 
     def __contains__(self, spelling: str) -> bool:
         return spelling in self._ids
@@ -56,13 +63,11 @@ class Markers:
         return [self._ids[spelling] for spelling in spellings if spelling in self._ids]
 
 
-ANY_TEXT = "/(?s:.+)/"
-BLANKS = r"/[ \n]{1,2}/?"
-_THINK_MARKS = (("<think>", "</think>"), ("[THINK]", "[/THINK]"))
-
-
 class Format:
-    """A subclass supplies its calls, or else a whole `grammar` and `parse` of its own."""
+    """How one family of models writes its replies.
+
+    A subclass supplies `_calls_rule` and `_take_calls`, or else a whole `grammar` and `parse` of its own.
+    """
 
     name: ClassVar[str]
     # Matches the template's own rendering of a call of the tool `probe`.
@@ -72,7 +77,7 @@ class Format:
 
     def __init__(self, markers: Markers, template: str, rendered: str) -> None:
         self.markers = markers
-        self.stop_ids: Sequence[int] = ()  # that end a call, and that a generation config may leave out
+        self.stop_ids: Sequence[int] = ()  # these end a call, and a generation config may leave them out
         known = (pair for pair in _THINK_MARKS if any(mark in template or mark in markers for mark in pair))
         self._think = [markers.marker(spelling) for spelling in next(known, ())]
 
@@ -122,7 +127,7 @@ class Format:
         return f"({answer} | {self._calls_rule(source, wanted, self._opener.lark)})"
 
     def _calls_rule(self, source: GrammarSource, wanted: Wanted, opening: str) -> str:
-        """One call or more. `opening` is the expression for all up to and with the first one's opener."""
+        """An expression for one call or more. `opening` matches everything through the first opener."""
         raise NotImplementedError
 
     # The parser
@@ -164,7 +169,7 @@ class Format:
                 cursor.emit(Kind.CONTENT, cursor.text[start:opened])
 
     def _take_calls(self, cursor: Cursor, wanted: Wanted) -> Reading[bool]:
-        """After an opener. It emits nothing unless it returns True."""
+        """Reads the calls that follow an opener. It emits nothing unless it returns True."""
         raise NotImplementedError
 
 
@@ -203,8 +208,7 @@ def one_call_a_turn(messages: list[Json]) -> list[Json]:
     return [*turns, *waiting.values()]
 
 
-_ARGUMENT_KEYS = ("arguments", "parameters")
-CALL_KEYS = ("name", "type", *_ARGUMENT_KEYS)
+# Hermes, Llama 3 and older Mistrals write a call as one JSON object with a name and arguments.
 
 
 def call_rule(source: GrammarSource, wanted: Wanted, arguments_key: str) -> str:

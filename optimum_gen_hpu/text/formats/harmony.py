@@ -70,7 +70,7 @@ class Harmony(Format):
         )
         endings = [] if wanted.must_call else [f'{channel} "final" {body} {answer}']
         if calls:
-            # It may say what it is about to do. It stops after a call, so a reply has one at most.
+            # The model may say what it is about to do. It stops after a call, so a reply has one at most.
             preamble = "" if wanted.must_call or wanted.answer else f'({channel} "commentary" {rest})?'
             endings.append(f"{preamble} ({' | '.join(calls)})")
         source.rule("text", f'({channel} "analysis" {rest})? ({" | ".join(endings)})')

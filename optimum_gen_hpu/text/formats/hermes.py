@@ -47,7 +47,7 @@ class Hermes(Format):
 
 
 class Described(Hermes):
-    """For a template without tools, or with a format that we cannot read. All is in the messages' text."""
+    """Writes tools, calls and results into the messages' text, if the template has no format we know."""
 
     name = "described in the prompt"
     _markers_may_be_spelt = True

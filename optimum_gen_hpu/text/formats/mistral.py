@@ -11,7 +11,7 @@ from .cursor import Cursor, Reading
 from .format import Format, Markers, call_rule, take_call
 from .parts import Json, Kind, Wanted
 
-# Its templates refuse any other id.
+# Mistral's templates refuse a call's id of any other form.
 _ID_LENGTH = 9
 _ID = re.compile(f"[A-Za-z0-9]{{{_ID_LENGTH}}}")
 _NAME_CHARACTERS = string.ascii_letters + string.digits + "_-.:/"

@@ -1,10 +1,14 @@
-"""From a sample's text and tokens, as they come, to its reasoning, content and calls."""
+"""From a sequence's text and tokens, as they come, to its reasoning, content and calls.
+
+`ReplyParser` feeds one of two token parsers: `FormatParser` for our formats, or `DeclaredParser` for those
+that transformers 5 parses.
+"""
 
 import json
 import re
 from collections import deque
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Protocol
 
 from transformers import PreTrainedTokenizerBase
 
@@ -13,38 +17,42 @@ from optimum_gen_hpu.text.tokens import added_tokens, tokenize
 
 from .cursor import Cursor
 from .format import Format
-from .parts import Json, Kind, Piece, TokenParser, Wanted
+from .parts import Json, Kind, Piece, Wanted
+
+_KINDS = {
+    "content": Kind.CONTENT,
+    **dict.fromkeys(("reasoning_content", "reasoning", "thinking"), Kind.REASONING),
+}
+_CUE_TOKENS = 256  # of the prompt's end, where the parser looks for what the template has begun
+
+# Qwen3-Coder, Qwen3.5 and Nemotron. A value is raw text, and transformers casts it by the tool's schema.
+XML_SIGNATURE = re.compile(r"<tool_call>\s*<function=")
+XML_TEMPLATE: Json = {
+    "start_anchor": "<|im_start|>assistant\n",
+    "fields": {
+        "content": {"content": "text"},
+        "reasoning": {"open": "<think>", "close_pattern": r"\n*</think>", "content": "text"},
+        "tool_calls": {
+            "open_pattern": r"\s*<tool_call>\s*<function=(?P<tool>[^\s<>]+)>",
+            "close_pattern": r"</function>\s*</tool_call>",
+            "repeats": True,
+            "content": "xml-inline",
+            # One line break on each side belongs to the tags. Any other blank may be code's.
+            "content_args": {"tag_pattern": r"<parameter=(?P<key>[^<>]+)>\n?(?P<value>.*?)\n?</parameter>"},
+            "transform": {"function": {"name": "{tool}", "arguments": "{content}"}},
+        },
+    },
+}
 
 
-class FormatParser:
-    """Gives a format's parser the text, with a sign in place of each marker's token."""
-
-    def __init__(self, format: Format, wanted: Wanted) -> None:
-        self._markers = format.markers.by_token
-        self._cursor = Cursor()
-        self._reading = format.parse(self._cursor, wanted)
-        self._shown: dict[int, str] = {}  # by sign: how its token reads where it is out of place
+class TokenParser(Protocol):
+    """Reads one reply. Each method returns the pieces that have become certain."""
 
     def push(self, token: int | None, text: str) -> list[Piece]:
-        if token in self._markers:
-            marker = self._markers[token]
-            before = text.removesuffix(marker.spelling)
-            if not marker.may_be_spelt:
-                self._shown[ord(marker.sign)] = text[len(before) :]
-            text = before + marker.sign
-        self._cursor.text += text
-        return self._advance()
+        """`text` is what the token shows. Without a token, it is the start of one that a stop string cut."""
 
-    def close(self, is_cut: bool = False) -> list[Piece]:
-        self._cursor.is_closed = True
-        self._cursor.is_cut = is_cut
-        return self._advance()
-
-    def _advance(self) -> list[Piece]:
-        next(self._reading, None)
-        pieces = [Piece(kind, text.translate(self._shown)) for kind, text in self._cursor.pieces]
-        self._cursor.pieces.clear()
-        return [piece for piece in pieces if piece.text]
+    def close(self, is_cut: bool) -> list[Piece]:
+        """`is_cut` says that the model did not end the reply itself."""
 
 
 class ReplyParser:
@@ -95,34 +103,42 @@ class ReplyParser:
         return pieces
 
 
-_KINDS = {
-    "content": Kind.CONTENT,
-    **dict.fromkeys(("reasoning_content", "reasoning", "thinking"), Kind.REASONING),
-}
-_CUE_TOKENS = 256  # of the prompt's end, where the parser looks for what the template has begun
+class FormatParser:
+    """Gives a format's parser the text, with a sign in place of each marker's token."""
 
-# Qwen3-Coder, Qwen3.5 and Nemotron. A value is raw text, and transformers casts it by the tool's schema.
-XML_SIGNATURE = re.compile(r"<tool_call>\s*<function=")
-XML_TEMPLATE: Json = {
-    "start_anchor": "<|im_start|>assistant\n",
-    "fields": {
-        "content": {"content": "text"},
-        "reasoning": {"open": "<think>", "close_pattern": r"\n*</think>", "content": "text"},
-        "tool_calls": {
-            "open_pattern": r"\s*<tool_call>\s*<function=(?P<tool>[^\s<>]+)>",
-            "close_pattern": r"</function>\s*</tool_call>",
-            "repeats": True,
-            "content": "xml-inline",
-            # One line break on each side belongs to the tags. Any other blank may be code's.
-            "content_args": {"tag_pattern": r"<parameter=(?P<key>[^<>]+)>\n?(?P<value>.*?)\n?</parameter>"},
-            "transform": {"function": {"name": "{tool}", "arguments": "{content}"}},
-        },
-    },
-}
+    def __init__(self, format: Format, wanted: Wanted) -> None:
+        self._markers = format.markers.by_token
+        self._cursor = Cursor()
+        self._reading = format.parse(self._cursor, wanted)
+        self._shown: dict[int, str] = {}  # by sign: how its token reads where it is out of place
+
+    def push(self, token: int | None, text: str) -> list[Piece]:
+        if token in self._markers:
+            marker = self._markers[token]
+            before = text.removesuffix(marker.spelling)
+            if not marker.may_be_spelt:
+                self._shown[ord(marker.sign)] = text[len(before) :]
+            text = before + marker.sign
+        self._cursor.text += text
+        return self._advance()
+
+    def close(self, is_cut: bool = False) -> list[Piece]:
+        self._cursor.is_closed = True
+        self._cursor.is_cut = is_cut
+        return self._advance()
+
+    def _advance(self) -> list[Piece]:
+        next(self._reading, None)
+        pieces = [Piece(kind, text.translate(self._shown)) for kind, text in self._cursor.pieces]
+        self._cursor.pieces.clear()
+        return [piece for piece in pieces if piece.text]
 
 
 class DeclaredParser:
-    """A call comes whole, when it ends. From one that does not parse, the rest of the reply is text."""
+    """Parses by a response template: the checkpoint's own, or ours for Qwen's XML.
+
+    A call is returned whole, when it ends. If one does not parse, it and the rest of the reply become text.
+    """
 
     def __init__(
         self,
@@ -168,7 +184,7 @@ class DeclaredParser:
             return self._give_up("")
 
     def _is_idle(self, token: int) -> bool:
-        """A special token that the text leaves out, such as EOS, and that delimits nothing."""
+        """Whether this is a special token that delimits nothing, such as EOS."""
         added = self._added.get(token)
         return added is not None and added.content not in self._delimiters
 
@@ -196,7 +212,7 @@ class DeclaredParser:
         return [piece for piece in pieces if piece.text]
 
 
-def _calls(value: Any) -> list[Piece]:
+def _calls(value: Json | list[Json]) -> list[Piece]:
     pieces = []
     for call in value if isinstance(value, list) else [value]:
         function = call["function"]

@@ -3,7 +3,7 @@
 import enum
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 Json = dict[str, Any]
 TOOL_NAME = "[A-Za-z0-9_.:/-]{1,128}"  # OpenAI's names, and MCP's
@@ -11,12 +11,12 @@ TOOL_NAME = "[A-Za-z0-9_.:/-]{1,128}"  # OpenAI's names, and MCP's
 
 class Tool(NamedTuple):
     name: str
-    schema: Mapping[str, Any]  # that a grammar holds its arguments to
+    schema: Mapping[str, object]  # a grammar holds the call's arguments to this
     origin: str  # its place in the request
 
 
 class Thinking(enum.Enum):
-    """Where the prompt leaves the model."""
+    """Whether the model may still reason when its prompt ends."""
 
     POSSIBLE = enum.auto()
     BEGUN = enum.auto()
@@ -25,11 +25,13 @@ class Thinking(enum.Enum):
 
 @dataclass(frozen=True)
 class Wanted:
-    tools: Sequence[Tool] = ()  # that may be called
+    """What a request allows its reply to be. The grammar and the parser both follow from it."""
+
+    tools: Sequence[Tool] = ()  # those that may be called
     must_call: bool = False
     parallel: bool = True
-    checks_calls: bool = False  # by a grammar
-    answer: Mapping[str, Any] | None = None  # as `checked_constraint` returns it, for a reply without calls
+    checks_calls: bool = False  # a grammar must hold the calls to their names and schemas
+    answer: Mapping[str, Any] | None = None  # from `checked_constraint`, for a reply without calls
     answer_origin: str = ""
     thinking: Thinking = Thinking.POSSIBLE
 
@@ -48,13 +50,3 @@ class Kind(enum.Enum):
 class Piece(NamedTuple):
     kind: Kind
     text: str
-
-
-class TokenParser(Protocol):
-    """Reads one reply. Each method returns what has become certain."""
-
-    def push(self, token: int | None, text: str) -> list[Piece]:
-        """`text` is what the token shows. Without a token, it is the start of one that a stop string cut."""
-
-    def close(self, is_cut: bool) -> list[Piece]:
-        """`is_cut` says that the model did not end the reply itself."""

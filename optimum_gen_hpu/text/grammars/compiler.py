@@ -30,7 +30,7 @@ class Grammar(CompiledGrammar):
         self._vocabulary = vocabulary
 
     def matcher(self, stop_ids: Sequence[int], begins_text: bool) -> Matcher:
-        """For one sample. With `begins_text` it is decoded by itself, and not as the rest of its prompt."""
+        """`begins_text` says that the sequence is decoded by itself, and not as the rest of its prompt."""
         return Matcher(self._beginning if begins_text else self._continuing, self._vocabulary, stop_ids)
 
 
@@ -46,26 +46,26 @@ class GrammarCompiler:
         self._compiled = functools.lru_cache(GRAMMARS_KEPT)(self._compile)
 
     def prepare(self) -> LLTokenizer:
-        """Reads the vocabulary, which takes a second or so. The first grammar does it otherwise."""
+        """Reads the vocabulary, which takes a second or so. Otherwise the first `compile` does."""
         with self._lock:
             if self._vocabulary is None:
                 self._vocabulary = self._read_vocabulary()
             return self._vocabulary
 
     def compile(self, source: GrammarSource) -> Grammar:
-        """Raises ValueError for one that is invalid, unsupported or too complex."""
+        """Raises ValueError for a grammar that is invalid, unsupported or too complex."""
         serialized = source.serialized()
-        if not (danger := danger_in(serialized)):
-            try:
-                return self._grammar(source, self._compiled(serialized))
-            except BaseException as error:
-                danger = panic_cause(error)
-        raise ValueError(f"{source.origin} cannot be enforced: {danger}")
+        if danger := danger_in(serialized):
+            raise ValueError(f"{source.origin} cannot be enforced: {danger}")
+        try:
+            return self._grammar(source, self._compiled(serialized))
+        except BaseException as error:
+            raise ValueError(f"{source.origin} cannot be enforced: {panic_cause(error)}") from None
 
     def _grammar(self, source: GrammarSource, continuing: LLMatcher) -> Grammar:
         vocabulary = self.prepare()
         if continuing.is_error():
-            raise ValueError(_on_large_stack(lambda: self._refusal(source, continuing)))
+            raise ValueError(_on_large_stack(lambda: self._explain(source, continuing)))
         if self._space is None:
             return Grammar(continuing, continuing, vocabulary)
         # SentencePiece drops the space at the start of a text, so the model may write one more there.
@@ -82,7 +82,8 @@ class GrammarCompiler:
 
         return _on_large_stack(build)
 
-    def _refusal(self, source: GrammarSource, failed: LLMatcher) -> str:
+    def _explain(self, source: GrammarSource, failed: LLMatcher) -> str:
+        """The message for a grammar that has failed. It names the part at fault, if one fails alone."""
         for part in source.parts:
             alone = serialize(f"start: @{part.definition['name']}", [part.definition])
             if error := LLMatcher.validate_grammar(alone, self.prepare(), limits=LIMITS):
@@ -90,7 +91,7 @@ class GrammarCompiler:
         return f"{source.origin} cannot be enforced: {cause_of(failed.get_error())}"
 
     def _read_vocabulary(self) -> LLTokenizer:
-        """From our own bytes of each token, so that a grammar sees what the text will show."""
+        """Uses our own bytes of each token, so that a grammar sees what the text will show."""
         tokenizer = self._tokenizer
         bytes_of = self._token_bytes.bytes_of.__wrapped__  # its cache need not hold them a second time
         size = max([*tokenizer.get_vocab().values(), *added_tokens(tokenizer)]) + 1

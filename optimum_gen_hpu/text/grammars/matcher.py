@@ -1,4 +1,4 @@
-"""Follows samples through their grammars, and writes the masks of the tokens that may come next."""
+"""Follows sequences through their grammars, and writes the masks of the tokens that may come next."""
 
 import bisect
 import functools
@@ -18,10 +18,10 @@ _LONGEST_CAUSE = 300
 
 
 class GrammarError(ValueError):
-    """A sample cannot go on within its grammar."""
+    """A sequence cannot go on within its grammar."""
 
 
-FAILURE = "The grammar cannot be enforced"  # how each of its messages begins
+FAILURE = "The grammar cannot be enforced"  # every GrammarError begins with this
 DEAD_END = (
     f"{FAILURE}: other settings ban every token that it allows, such as `min_tokens`, `bad_words` or "
     "`stop_token_ids`."
@@ -29,6 +29,8 @@ DEAD_END = (
 
 
 class Matcher:
+    """One sequence's place in its grammar."""
+
     def __init__(self, start: LLMatcher, vocabulary: LLTokenizer, stop_ids: Sequence[int]) -> None:
         self._start = start
         self._vocabulary = vocabulary
@@ -38,11 +40,11 @@ class Matcher:
 
     @functools.cached_property
     def state(self) -> LLMatcher:
-        """A sample that is still waiting holds no copy."""
+        """Copied on first use, so that a waiting sequence holds none."""
         return self._start.deep_copy()
 
     def advance(self, token: int) -> None:
-        """Raises GrammarError. A matcher that has failed allows the end, which must not pass for a stop."""
+        """Raises GrammarError, also at a stop id that llguidance allows only because it has failed."""
         state = self.state
         is_stop = token in self.stop_ids
         fits = state.is_accepting() if is_stop else bool(self.fitting([token]))
@@ -55,7 +57,7 @@ class Matcher:
             raise GrammarError(DEAD_END)
 
     def finish_reason(self, stop: str | None = None, keeps_stop: bool = False) -> str:
-        """For a sample that has been told to stop: "length" if that leaves its text incomplete.
+        """For a sequence that has been told to stop: "length" if that leaves its text incomplete.
 
         `stop` is the string at which the text is cut, and which ends in the last token.
         """
@@ -73,9 +75,8 @@ class Matcher:
         whole = bisect.bisect_right(ends, cut) - 1
         rest = self._vocabulary.greedy_tokenize(text[ends[whole] : cut].decode(errors="replace"))
         state = self._start.deep_copy()
-        return (
-            "stop" if state.consume_tokens(self._tokens[:whole] + rest) and state.is_accepting() else "length"
-        )
+        is_complete = state.consume_tokens(self._tokens[:whole] + rest) and state.is_accepting()
+        return "stop" if is_complete else "length"
 
     def fitting(self, drafts: Sequence[int]) -> list[int]:
         """The leading drafts that the grammar allows. No later one can be accepted."""

@@ -1,11 +1,7 @@
 """Rewrites a JSON schema wherever llguidance would admit a text that is not valid, or refuses it.
 
 A rewritten schema may admit fewer texts, never more. What is malformed is left for llguidance to name.
-
-It reads each into a float64, not always the nearest, and does the sums of `multipleOf` in 32 bits.
-
-One step through a run of them takes memory that grows with its square, and llguidance looks at its own limits
-only afterwards. That may be in the middle of a text, where no trial reaches.
+Patterns, in schemas and in Lark grammars, are checked for their size here too.
 """
 
 import json
@@ -29,7 +25,7 @@ _BOUNDS = (("minimum", "exclusiveMinimum", 1), ("maximum", "exclusiveMaximum", -
 _SHORT_ESCAPES = 'nrbtf\\"'
 _NEEDS_LONG_ESCAPE = re.compile(r"[\x00-\x07\x0b\x0e-\x1f\x7f]")
 
-# llguidance's own have a year 0, a 29th of February in every year, and a leap second in every minute.
+# llguidance's own formats have a year 0, a 29th of February in every year, and a leap second in every minute.
 _FOURTH = "(0[48]|[2468][048]|[13579][26])"
 _YEAR = "([1-9][0-9]{3}|0[1-9][0-9]{2}|00[1-9][0-9]|000[1-9])"
 _DAY = "((0[1-9]|1[0-2])-(0[1-9]|1[0-9]|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31)"
@@ -40,12 +36,12 @@ _FORMATS = {"date": f"^{_DATE}$", "time": f"^{_TIME}$", "date-time": f"^{_DATE}[
 _LONGEST_HOSTNAME = 253
 
 
-def enforceable(schema: Mapping[str, Any], options: Mapping[str, object]) -> Schema:
-    """With llguidance's `options`, under those that the schema has. Raises ValueError."""
+def enforceable(schema: Mapping[str, object], options: Mapping[str, object]) -> Schema:
+    """Also adds llguidance's `options`, which the schema's own options override. Raises ValueError."""
     rewriter = _Rewriter()
     rewritten = rewriter.schema({key: value for key, value in schema.items() if key != OPTIONS_KEY})
     if rewriter.combines and len(rewriter.multiples) > 1:
-        check_multiples(rewriter.multiples)
+        _check_multiples(rewriter.multiples)
     if rewriter.has_other_keys:
         # Or else "\u0061" would pass for another key than "a", and give that property any value.
         options = {**options, "json_allowed_escapes": _SHORT_ESCAPES}
@@ -70,7 +66,7 @@ class _Rewriter:
     def schema(self, given: Schema) -> Schema:
         node = {key: self._keyword(key, value) for key, value in given.items() if key not in _EXAMPLES}
         if _is_number(multiple := node.get("multipleOf")):
-            check_multiples([multiple])
+            _check_multiples([multiple])
             self.multiples.append(multiple)
         if isinstance(pattern := node.get("pattern"), str):
             self.patterns.add(pattern)
@@ -103,7 +99,7 @@ class _Rewriter:
             return [self._constant(item) for item in value]
         if isinstance(value, str) and _NEEDS_LONG_ESCAPE.search(value):
             self.has_control_character = True
-        return constant(value) if _is_number(value) else value
+        return _exact_constant(value) if _is_number(value) else value
 
     def _note_shape(self, node: Schema) -> None:
         has_patterns = "patternProperties" in node
@@ -135,7 +131,7 @@ def _tighten_bounds(node: Schema) -> None:
         if node.get(exclusive) is True and _is_number(node.get(inclusive)):  # as draft 4 has it
             node[exclusive] = node.pop(inclusive)
         bounds = [
-            bound(node.pop(key), inward, key == exclusive)
+            _exact_bound(node.pop(key), inward, key == exclusive)
             for key in (inclusive, exclusive)
             if _is_number(node.get(key))
         ]
@@ -158,9 +154,10 @@ def _tighten_format(node: Schema) -> None:
 
 
 def _with_own_keywords_together(node: Schema) -> Schema:
-    """llguidance reads those on each side of an `allOf` or the like as two schemas, which parts pairs.
+    """llguidance reads the keywords on each side of an `allOf` or the like as two schemas.
 
-    They gather at `properties`, whose place decides the order of an object's keys.
+    That would separate keywords that work as a pair, such as `properties` and `additionalProperties`. So all
+    are gathered at `properties`, whose place decides the order of an object's keys.
     """
     keys = list(node)
     place = keys.index("properties") if "properties" in node else 0
@@ -172,38 +169,23 @@ def _is_number(value: object) -> TypeGuard[Number]:
     return isinstance(value, int | float) and not isinstance(value, bool)
 
 
-# Strings, patterns and comments are matched only to pass over them.
-_LARK_TOKEN = re.compile(r'"(?:\\.|[^"\\\n])*"?|(?:#|//).*|/(?:\\.|[^/\\])*/?|(%json\s*)(?=\{)')
-
-
-def with_enforceable_schemas(lark: str) -> str:
-    """A grammar may hold schemas, each after `%json`."""
-    pieces = []
-    copied = at = 0
-    while token := _LARK_TOKEN.search(lark, at):
-        at = token.end()
-        if token[1]:
-            pieces.append(lark[copied:at])
-            schema, at = json.JSONDecoder().raw_decode(lark, at)
-            pieces.append(json.dumps(enforceable(schema, {}), ensure_ascii=False, allow_nan=False))
-            copied = at
-    return "".join(pieces) + lark[copied:]
-
+# Numbers. llguidance reads each into a float64, not always the nearest, and does the sums of `multipleOf` in
+# 32 bits. So they are put into the forms that it handles exactly.
 
 _MOST_EXACT = 2**53
 _MOST_DECIMALS = 22  # no higher power of ten is a float64
-_WIDEST_BOUND = 9_223_372_036_854_770_000  # its ranges are int64
+_WIDEST_BOUND = 9_223_372_036_854_770_000  # llguidance's ranges are int64
 _WHOLE_STEPS_FROM = 10**14  # from here on, 15 digits leave no room for a decimal
 _MOST_MULTIPLE = 10**8
 _MOST_MULTIPLE_DECIMALS = 8
-# Both have 15 digits and no more than `_MOST_DECIMALS`. The key is the direction into the range.
+# These round to 15 digits and `_MOST_DECIMALS` decimals. The key is the direction into the range.
 _INWARD = {
     direction: Context(prec=15, rounding=rounding, Emin=14 - _MOST_DECIMALS)
     for direction, rounding in ((1, ROUND_CEILING), (-1, ROUND_FLOOR))
 }
 
 
-def constant(number: Number) -> Number:
+def _exact_constant(number: Number) -> Number:
     exact = Decimal(repr(number))
     if not _is_read_exactly(exact):
         raise ValueError(
@@ -213,8 +195,8 @@ def constant(number: Number) -> Number:
     return _plain(exact)
 
 
-def bound(number: Number, inward: int, is_exclusive: bool) -> tuple[Number, bool]:
-    """One that admits nothing more, and whether it is exclusive. `inward` is 1 for a minimum, or else -1."""
+def _exact_bound(number: Number, inward: int, is_exclusive: bool) -> tuple[Number, bool]:
+    """A bound that admits no more, and whether it is exclusive. `inward` is 1 for a minimum, else -1."""
     context = _INWARD[inward]
     step = context.next_plus if inward > 0 else context.next_minus
     if number * inward > _WIDEST_BOUND:
@@ -229,12 +211,12 @@ def bound(number: Number, inward: int, is_exclusive: bool) -> tuple[Number, bool
         if abs(number) > _MOST_EXACT and (int(float(exact)) - int(number)) * inward < 0:
             exact = step(exact)
     if is_exclusive and exact == int(exact) and exact * inward >= 0:
-        exact = step(exact)  # it would admit 0 to the range (0, 0.5]
+        exact = step(exact)  # llguidance would admit 0 to the range (0, 0.5]
     return _plain(exact), is_exclusive
 
 
-def check_multiples(multiples: Collection[Number]) -> None:
-    """Of the `multipleOf` that may apply to one value."""
+def _check_multiples(multiples: Collection[Number]) -> None:
+    """Checks the values of `multipleOf` that may apply to one number together."""
     exact = [abs(Decimal(repr(number))) for number in multiples]
     decimals = max(map(_decimals, exact))
     if decimals <= _MOST_MULTIPLE_DECIMALS and max(exact) <= _MOST_MULTIPLE:
@@ -265,13 +247,17 @@ def _plain(number: Decimal) -> Number:
     return int(number) if number == int(number) else float(number)
 
 
-_OPERATORS = "?*{("  # each such part has one
+# Patterns. One step through a run of parts that may match nothing takes memory that grows with the square of
+# the run, and llguidance looks at its own limits only afterwards. That step may come in the middle of a text,
+# which the grammar's trial never reaches.
+
+_OPERATORS = "?*{("  # each part that may match nothing has one of these
 _TERMINAL = re.compile(r"\b_?[A-Z][A-Z0-9_-]*")
 _DEFINITION = re.compile(r"^[ \t]*([?!]?[\w-]+)(?:\.-?\d+)?[ \t]*[:\[]", re.MULTILINE)
 
 
 def check_patterns(patterns: Iterable[str]) -> None:
-    _check(sum(pattern.count(mark) for pattern in patterns for mark in _OPERATORS))
+    _check_operators(sum(pattern.count(mark) for pattern in patterns for mark in _OPERATORS))
 
 
 def check_terminals(lark: str) -> None:
@@ -282,7 +268,7 @@ def check_terminals(lark: str) -> None:
 
     def count(name: str) -> int:
         if name not in counts:
-            counts[name] = 0  # for a circle, which llguidance refuses
+            counts[name] = 0  # this ends a circular definition, which llguidance refuses
             total = sum(map(bodies[name].count, _OPERATORS + "["))
             for inner in filter(bodies.__contains__, _TERMINAL.findall(bodies[name])):
                 total += max(count(inner), 1)
@@ -291,13 +277,31 @@ def check_terminals(lark: str) -> None:
 
     for name, body in bodies.items():
         if _TERMINAL.fullmatch(name):
-            _check(count(name))
+            _check_operators(count(name))
         elif not body.lstrip().startswith("%json"):  # a schema has a check of its own
             check_patterns([body])
 
 
-def _check(operators: int) -> None:
+def _check_operators(operators: int) -> None:
     if operators > MAX_PATTERN_OPERATORS:
         raise ValueError(
             f"its patterns have more than the limit of {MAX_PATTERN_OPERATORS} groups and repeats."
         )
+
+
+# Strings, patterns and comments are matched only to pass over them.
+_LARK_TOKEN = re.compile(r'"(?:\\.|[^"\\\n])*"?|(?:#|//).*|/(?:\\.|[^/\\])*/?|(%json\s*)(?=\{)')
+
+
+def with_enforceable_schemas(lark: str) -> str:
+    """A grammar may hold schemas, each after `%json`."""
+    pieces = []
+    copied = at = 0
+    while token := _LARK_TOKEN.search(lark, at):
+        at = token.end()
+        if token[1]:
+            pieces.append(lark[copied:at])
+            schema, at = json.JSONDecoder().raw_decode(lark, at)
+            pieces.append(json.dumps(enforceable(schema, {}), ensure_ascii=False, allow_nan=False))
+            copied = at
+    return "".join(pieces) + lark[copied:]

@@ -17,7 +17,7 @@ from .schema import check_patterns, check_terminals, enforceable, with_enforceab
 # Enough for any indented JSON. Without a bound, a model that wants to say something else writes
 # blanks for ever.
 _JSON_WHITESPACE = r"[ \t]|\r?\n{1,2}[ \t]{0,64}"
-# They take tokens back or change the sampler, and a mask can do neither.
+# These options take tokens back or change the sampler, and a mask can do neither.
 _LEXEME_OPTIONS = re.compile(
     r"^[ \t]*[?!]?[\w-]+[ \t]*\[.*?\b(stop|max_tokens|temperature)[ \t]*=", re.MULTILINE
 )
@@ -26,14 +26,14 @@ _RULE = re.compile(r"::=|^[ \t]*[?!]?[\w-]+[ \t]*[:\[](?!:=)", re.MULTILINE)
 
 
 class Part(NamedTuple):
-    """One thing that a user has written."""
+    """One schema, pattern or grammar that a user has written."""
 
-    origin: str  # begins the message that refuses it
-    definition: dict[str, Any]
+    origin: str  # where the request has it, for error messages
+    definition: dict[str, object]
 
 
 class GrammarSource:
-    """The whole text is the rule `text`, which its maker must define."""
+    """A grammar that is being built. The caller must define the rule `text`, which matches the whole."""
 
     def __init__(self, origin: str) -> None:
         self.origin = origin
@@ -47,7 +47,7 @@ class GrammarSource:
         return source
 
     def rule(self, name: str, expression: str, lazy: bool = False) -> str:
-        """Returns the name. A lazy rule ends at its first match."""
+        """Defines a rule and returns its name. A lazy rule ends at its first match."""
         self._rules[f"{name}[lazy]" if lazy else name] = expression
         return name
 
@@ -68,7 +68,9 @@ class GrammarSource:
             return self.json(schema, origin, whitespace=None)
         return self.json(schema, origin, constraint.get("whitespace_pattern", _JSON_WHITESPACE))
 
-    def json(self, schema: Mapping[str, Any], origin: str, whitespace: str | None = _JSON_WHITESPACE) -> str:
+    def json(
+        self, schema: Mapping[str, object], origin: str, whitespace: str | None = _JSON_WHITESPACE
+    ) -> str:
         options: dict[str, object] = (
             {"whitespace_pattern": whitespace} if whitespace else {"whitespace_flexible": False}
         )
@@ -86,7 +88,7 @@ class GrammarSource:
         return f"@{name}"
 
 
-def serialize(lark: str, definitions: list[dict[str, Any]]) -> str:
+def serialize(lark: str, definitions: list[dict[str, object]]) -> str:
     # Every token that fits is allowed. Forcing one spelling would need our tokenizer inside each mask.
     top = {"lark_grammar": f'%llguidance {{"no_forcing": true}}\n{lark}'}
     return json.dumps({"grammars": [top, *definitions]}, ensure_ascii=False)
@@ -101,7 +103,7 @@ def regex(pattern: str) -> str:
 
 
 def _as_lark(grammar: str, origin: str) -> str:
-    """From Lark or GBNF."""
+    """Checks a grammar in Lark or GBNF, and returns it in Lark."""
     if (rules := len(_RULE.findall(grammar))) > MAX_GRAMMAR_RULES:
         raise ValueError(f"{origin} has a grammar of {rules} rules; the limit is {MAX_GRAMMAR_RULES}.")
     if not _LARK.search(grammar):
@@ -128,7 +130,7 @@ def _from_gbnf(grammar: str, origin: str) -> str:
         )
     try:
         return gbnf_to_lark(grammar)
-    except Exception as error:  # its parser raises bare ones
+    except Exception as error:  # the GBNF parser raises bare Exceptions
         raise ValueError(
             f"{origin} has a grammar that is neither Lark nor GBNF: {first_line(error)}"
         ) from None

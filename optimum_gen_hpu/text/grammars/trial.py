@@ -47,7 +47,7 @@ def danger_in(serialized: str) -> str | None:
 
 
 def panic_cause(error: BaseException) -> str:
-    """Raises anything but a panic in Rust, which is no Exception, and whose class cannot be imported."""
+    """Describes a panic in Rust, and raises any other error again. A panic's class cannot be imported."""
     if type(error).__name__ != "PanicException":
         raise error
     return f"it is malformed in a way that llguidance fails on: {str(error)[:200]}"
@@ -72,7 +72,7 @@ def _start_process() -> subprocess.Popen[str]:
         stderr=subprocess.DEVNULL,  # a panic quotes the schema
         text=True,
         env=os.environ | {"PYTHONPATH": os.path.dirname(llguidance.__path__[0]), "RUST_BACKTRACE": "0"},
-        start_new_session=True,  # Ctrl-C is not for it
+        start_new_session=True,  # so that Ctrl-C does not reach it
     )
     assert process.stdout is not None
     if not process.stdout.readline():
