@@ -2,8 +2,9 @@
 
 import argparse
 import json
+from collections.abc import Mapping
 
-from optimum_gen_hpu.tools.doctor.checkup import Findings, ProbeOutcome, examine, settings, versions
+from optimum_gen_hpu.tools.doctor.checkup import Findings, ProbeOutcome, examine
 
 from .model_flags import add_runtime_arguments
 
@@ -21,30 +22,30 @@ def execute(args: argparse.Namespace) -> None:
         if not args.json:
             print(text, flush=True)
 
-    found = Findings(versions(), settings())
-    show(describe_installation(found))
+    found = Findings()
+    show(_describe_installation(found))
     examine(
         args,
         found,
-        on_start=lambda: show(describe_runtime(found)),
-        on_outcome=lambda outcome: show(describe_outcome(outcome)),
+        on_start=lambda: show(_describe_runtime(found)),
+        on_outcome=lambda outcome: show(_describe_outcome(outcome)),
     )
-    print(json.dumps(found.as_dict(), indent=2) if args.json else describe_totals(found))
+    print(json.dumps(found.as_dict(), indent=2) if args.json else _describe_totals(found))
     if not found.passed:
         raise RuntimeError(found.error or f"failed: {', '.join(found.names('failed'))}")
 
 
-def describe_installation(found: Findings) -> str:
+def _describe_installation(found: Findings) -> str:
     return _table(
         {name: version or "not installed" for name, version in found.versions.items()} | found.environment
     )
 
 
-def describe_runtime(found: Findings) -> str:
+def _describe_runtime(found: Findings) -> str:
     return _table({name: found.runtime[name] for name in ("device", "mode")}) + "\n"
 
 
-def describe_outcome(outcome: ProbeOutcome) -> str:
+def _describe_outcome(outcome: ProbeOutcome) -> str:
     head = f"{_MARKS[outcome.status]:<8}{outcome.name:<26}"
     if outcome.status == "skipped":
         return f"{head}{outcome.detail}"
@@ -55,11 +56,11 @@ def describe_outcome(outcome: ProbeOutcome) -> str:
     )
 
 
-def describe_totals(found: Findings) -> str:
+def _describe_totals(found: Findings) -> str:
     totals = ", ".join(f"{len(found.names(status))} {status}" for status in _MARKS)
     caveat = " They ran on the emulator, so they say nothing about a Gaudi."
     return f"\nProbes: {totals}.{caveat if found.runtime.get('emulated') else ''}"
 
 
-def _table(rows: dict[str, str]) -> str:
+def _table(rows: Mapping[str, object]) -> str:
     return "\n".join(f"{name:<21} {value}" for name, value in rows.items())

@@ -1,4 +1,7 @@
-"""Runs every probe, so that one which crashes or hangs does not stop the rest."""
+"""Finds what is installed, and runs every probe so that one which crashes or hangs does not stop the rest.
+
+Only `Examination` imports torch, so there is a report even where the bridge does not load.
+"""
 
 import argparse
 import contextlib
@@ -9,7 +12,7 @@ import platform
 import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Literal
 
 import optimum_gen_hpu
 from optimum_gen_hpu.runtime import recipe_cache
@@ -17,22 +20,36 @@ from optimum_gen_hpu.tools.loading import installed_version, uses_card
 
 from .isolation import ChildLost, Isolated
 
+Status = Literal["pending", "passed", "failed", "skipped"]
+
+_DISTRIBUTIONS = ("optimum-gen-hpu", "torch", "transformers", "optimum-habana", "habana-torch-plugin")
+# The bridge's own switches only: the report is meant to be posted, and other variables may hold secrets.
+_PREFIXES = ("PT_HPU", "PT_ENABLE_", "PT_COMPILE_", "HABANA_VISIBLE_")
+_SECONDS_PER_PROBE = 600  # a card compiles a recipe for each new piece of work
+
+
+def _versions() -> dict[str, str | None]:
+    return {"python": platform.python_version()} | {name: installed_version(name) for name in _DISTRIBUTIONS}
+
+
+def _bridge_settings() -> dict[str, str]:
+    return {name: value for name, value in sorted(os.environ.items()) if name.startswith(_PREFIXES)}
+
 
 @dataclass
 class ProbeOutcome:
     name: str
     assumption: str
     workaround: str
-    # "passed", "failed" or "skipped", and "pending" until the probe has run.
-    status: str
+    status: Status
     detail: str | None
 
 
 @dataclass
 class Findings:
-    versions: dict[str, str | None]
-    environment: dict[str, str]
-    runtime: dict[str, Any] = field(default_factory=dict)
+    versions: dict[str, str | None] = field(default_factory=_versions)
+    environment: dict[str, str] = field(default_factory=_bridge_settings)
+    runtime: dict[str, object] = field(default_factory=dict)
     probes: list[ProbeOutcome] = field(default_factory=list)
     # Why the runtime did not start.
     error: str | None = None
@@ -44,33 +61,20 @@ class Findings:
     def names(self, status: str) -> list[str]:
         return [outcome.name for outcome in self.probes if outcome.status == status]
 
-    def as_dict(self) -> dict[str, Any]:
+    def as_dict(self) -> dict[str, object]:
         return {"passed": self.passed, **dataclasses.asdict(self)}
 
 
-_DISTRIBUTIONS = ("optimum-gen-hpu", "torch", "transformers", "optimum-habana", "habana-torch-plugin")
-# The bridge's own switches only: the report is meant to be posted, and other variables may hold secrets.
-_PREFIXES = ("PT_HPU", "PT_ENABLE_", "PT_COMPILE_", "HABANA_VISIBLE_")
-
-
-def versions() -> dict[str, str | None]:
-    return {"python": platform.python_version()} | {name: installed_version(name) for name in _DISTRIBUTIONS}
-
-
-def settings() -> dict[str, str]:
-    return {name: value for name, value in sorted(os.environ.items()) if name.startswith(_PREFIXES)}
-
-
 class Examination:
-    def __init__(self, device: str, mode: str, recipe_cache: str | None = None) -> None:
-        self._runtime = optimum_gen_hpu.init(device, mode=mode, recipe_cache=recipe_cache)
-        # These import the bridge, which `init` has only now chosen.
-        from .probes import PROBES, generation
-        from .probes.probe import probes_in
+    """The part of the doctor that touches the device. It lives in the child process."""
 
-        self._probes = {probe.name: probe for probe in [*PROBES, *probes_in(generation)]}
+    def __init__(self, device: str, mode: str, recipe_folder: str | None = None) -> None:
+        self._runtime = optimum_gen_hpu.init(device, mode=mode, recipe_cache=recipe_folder)
+        from .probes import PROBES  # they import the bridge, which `init` has only now chosen
 
-    def describe_runtime(self) -> dict[str, Any]:
+        self._probes = PROBES
+
+    def describe_runtime(self) -> dict[str, object]:
         from .probes.graphs import wrapper_options
 
         runtime = self._runtime
@@ -85,16 +89,12 @@ class Examination:
         outcomes = []
         for probe in self._probes.values():
             detail = probe.why_skipped(self._runtime)
-            status = "pending" if detail is None else "skipped"
+            status: Status = "pending" if detail is None else "skipped"
             outcomes.append(ProbeOutcome(probe.name, probe.assumption, probe.workaround, status, detail))
         return outcomes
 
     def failure_of(self, name: str) -> str | None:
         return self._probes[name].failure(self._runtime)
-
-
-# Generous: a card compiles a recipe for each new piece of work.
-_SECONDS_PER_PROBE = 600
 
 
 def examine(

@@ -18,7 +18,7 @@ class ChildLost(RuntimeError):
 
 
 class Isolated:
-    def __init__(self, build: Callable[[], Any], timeout: float) -> None:
+    def __init__(self, build: Callable[[], object], timeout: float) -> None:
         self._build = build
         self._timeout = timeout
         self._process: BaseProcess | None = None
@@ -29,7 +29,7 @@ class Isolated:
     def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
         self._stop(patience=_SECONDS_TO_EXIT if kind is None else 0)
 
-    def call(self, method: str, *args: Any) -> Any:
+    def call(self, method: str, *args: object) -> Any:
         """Call a method of the object. An error in the child is raised here as a RuntimeError."""
         if self._process is None:
             self._start()
@@ -69,7 +69,7 @@ def _describe_end(status: int) -> str:
     return f"the process ended with {how}"
 
 
-def _serve(build: Callable[[], Any], connection: Connection) -> None:
+def _serve(build: Callable[[], object], connection: Connection) -> None:
     # Whatever a library prints must stay out of the JSON report. Ctrl-C is the parent's to handle.
     os.dup2(2, 1)
     signal.signal(signal.SIGINT, signal.SIG_IGN)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -30,40 +30,7 @@ if TYPE_CHECKING:
 
 
 _VOCABULARY = 100_003
-_WORKAROUND = f"{SAMPLE_OUTSIDE}; else do_sample=False"
-
-
-@probe("Top-k, top-p and min-p keep the tokens that a sort on the host keeps.", _WORKAROUND)
-def truncation(runtime: Runtime) -> None:
-    # Tokens share a rank in fours, so that ties are tested too.
-    ranks = np.random.default_rng(0).permutation(_VOCABULARY) // 4
-    # Probabilities fall by a fixed ratio from rank to rank, so no cut is a close call.
-    weights = np.exp(-0.25 * np.arange(_VOCABULARY))
-    before = (weights.cumsum() - weights) / weights.sum()
-    counts = np.array([[48 // 4], [(before < 0.9).sum()], [(weights >= 0.2).sum()]])
-    scores = upload(runtime, np.tile(-0.5 * ranks, (3, 1)))
-    temperature = upload(runtime, [[2]] * 3)
-    top_k = upload(runtime, [[48], [0], [0]], np.int64)
-    top_p = upload(runtime, [[1], [0.9], [1]])
-    min_p = upload(runtime, [[0], [0], [0.2]])
-    kept = as_graph(runtime, lambda: truncate(scores, temperature, top_k, top_p, min_p))()
-    expect("whether a token is kept", np.isfinite(to_host(kept)), ranks < counts)
-
-
-@probe("A draw picks the token that the host's uniform numbers point at, on each call.", _WORKAROUND)
-def token_draw(runtime: Runtime) -> None:
-    # Four equally likely tokens, each far enough from the others for the first number alone to decide.
-    tokens = np.array([3, 40_001, 70_000, _VOCABULARY - 1])
-    host = np.full((2, _VOCABULARY), -np.inf)
-    host[:, tokens] = 1.5
-    scores = upload(runtime, host)
-    uniform = upload(runtime, np.zeros((2, 2)))
-    step = as_graph(runtime, lambda: draw(scores, uniform))
-    for numbers in np.array([[[0.0, 0.0], [0.3, 0.999]], [[0.6, 0.5], [0.999, 0.1]]]):
-        uniform.copy_(upload(runtime, numbers))
-        expect("the tokens drawn", step(), tokens[(numbers[:, 0] * len(tokens)).astype(int)])
-
-
+_NO_SAMPLING = f"{SAMPLE_OUTSIDE}; else do_sample=False"
 _PROMPTS = [[5, 17, 42, 9, 30], [61, 3, 28, 11, 47]]
 _NEW_TOKENS = 6
 _NO_CAPTURE = {"hpu_graphs": False, "torch_compile": False}
@@ -76,6 +43,37 @@ _SAMPLING = {
     "no_repeat_ngram_size": 2,
     "suppress_tokens": [7],
 }
+
+
+@probe("Top-k, top-p and min-p keep the tokens that a sort on the host keeps.", _NO_SAMPLING)
+def truncation(runtime: Runtime) -> None:
+    # Tokens share a level in fours, so that ties are tested too.
+    levels = np.random.default_rng(0).permutation(_VOCABULARY) // 4
+    # Probabilities fall by a fixed ratio from level to level, so no cut is a close call.
+    weights = np.exp(-0.25 * np.arange(_VOCABULARY))
+    before = (weights.cumsum() - weights) / weights.sum()
+    counts = np.array([[48 // 4], [(before < 0.9).sum()], [(weights >= 0.2).sum()]])
+    scores = upload(runtime, np.tile(-0.5 * levels, (3, 1)))
+    temperature = upload(runtime, [[2]] * 3)
+    top_k = upload(runtime, [[48], [0], [0]], np.int64)
+    top_p = upload(runtime, [[1], [0.9], [1]])
+    min_p = upload(runtime, [[0], [0], [0.2]])
+    kept = as_graph(runtime, lambda: truncate(scores, temperature, top_k, top_p, min_p))()
+    expect("whether a token is kept", np.isfinite(to_host(kept)), levels < counts)
+
+
+@probe("A draw picks the token that the host's uniform numbers point at, on each call.", _NO_SAMPLING)
+def token_draw(runtime: Runtime) -> None:
+    # Four equally likely tokens, each far enough from the others for the first number alone to decide.
+    tokens = np.array([3, 40_001, 70_000, _VOCABULARY - 1])
+    host = np.full((2, _VOCABULARY), -np.inf)
+    host[:, tokens] = 1.5
+    scores = upload(runtime, host)
+    uniform = upload(runtime, np.zeros((2, 2)))
+    step = as_graph(runtime, lambda: draw(scores, uniform))
+    for numbers in np.array([[[0.0, 0.0], [0.3, 0.999]], [[0.6, 0.5], [0.999, 0.1]]]):
+        uniform.copy_(upload(runtime, numbers))
+        expect("the tokens drawn", step(), tokens[(numbers[:, 0] * len(tokens)).astype(int)])
 
 
 def _host_model() -> PreTrainedModel:
@@ -102,20 +100,20 @@ def _on_device(runtime: Runtime, model: PreTrainedModel) -> PreTrainedModel:
 
 
 def _generate(
-    runtime: Runtime, model: PreTrainedModel, prompts: list[list[int]], **options: Any
+    runtime: Runtime, model: PreTrainedModel, prompts: list[list[int]], **options: object
 ) -> torch.Tensor:
     ids = torch.tensor(prompts)
     inputs = {"input_ids": runtime.upload(ids), "attention_mask": runtime.upload(torch.ones_like(ids))}
     return model.generate(**inputs, max_new_tokens=_NEW_TOKENS, **options).cpu()
 
 
-def _check_greedy(runtime: Runtime, **options: Any) -> None:
+def _check_greedy(runtime: Runtime, **options: object) -> None:
     """The host scores the device's own tokens, so that rounding at a near tie is not a failure."""
     reference = _host_model()
     start = len(_PROMPTS[0])
     model = _on_device(runtime, reference)
     ids = _generate(runtime, model, _PROMPTS, do_sample=False, **options)
-    # A call that has found a fault and gone round it gives right tokens.
+    # A call that has found a fault and worked around it gives right tokens too, so ask whether it has.
     delegated = model.generation_stats.delegated
     require(delegated is None, f"the call ran in transformers' loop, because {delegated}")
     turned_off = sorted(speedup.value for speedup in model._session.turned_off())

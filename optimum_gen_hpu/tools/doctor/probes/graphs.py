@@ -27,10 +27,13 @@ from .probe import (
 )
 
 _ARGUMENTS = f"keep limit_hpu_graphs=True, since only prefill takes arguments; or {NO_GRAPHS}"
+_SLOW_START = "none: results stay right, but warm-up takes longer the more layers a model has"
+_SIZE = 4
+_SECONDS_TO_WRITE = 10
 
 
 def wrapper_options() -> list[str]:
-    """They tell releases of the bridge's graph code apart."""
+    """The options of the bridge's graph wrapper, which tell its releases apart."""
     return list(inspect.signature(hpu.wrap_in_hpu_graph_func).parameters)[1:]
 
 
@@ -192,7 +195,7 @@ def redirected_view_write(runtime: Runtime) -> None:
     expect("the view at step 2", step(), [[0, 1], [2, 0]])
 
 
-def _increment_twice(runtime: Runtime, **options: Any) -> tuple[Tensor, Tensor]:
+def _increment_twice(runtime: Runtime, **options: bool) -> tuple[Tensor, Tensor]:
     step = as_graph(runtime, lambda x: x.add_(1) * 2, **options)
     first, second = upload(runtime, [1]), upload(runtime, [10])
     expect("the first result", step(first), [4])
@@ -255,11 +258,6 @@ def failed_capture(runtime: Runtime) -> None:
         ("an old one", older, 212),
     ]:
         expect(name, step(), [expected])
-
-
-_SLOW_START = "none: results stay right, but warm-up takes longer the more layers a model has"
-_SIZE = 4
-_SECONDS_TO_WRITE = 10
 
 
 def _rotation(shift: int) -> np.ndarray:
@@ -340,7 +338,7 @@ def _without_disk_cache(runtime: Runtime) -> str | None:
 @probe(
     "A new recipe is written to the recipe cache's folder.",
     "use a folder on a local disk; else leave out recipe_cache, and each start compiles again",
-    excuse=_without_disk_cache,
+    skip_reason=_without_disk_cache,
 )
 def recipes_on_disk(runtime: Runtime) -> None:
     folder = Path(str(recipe_cache.configured_folder()))

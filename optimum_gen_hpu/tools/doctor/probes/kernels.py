@@ -47,47 +47,46 @@ def _states(queries: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     return _random(0, _ROWS, _HEADS, queries, _SIZE), keys, values
 
 
-@probe("FusedSDPA takes grouped-query heads, a scale and an additive mask.", _UNFUSED)
-def fused_attention_masked(runtime: Runtime) -> None:
+def _fused_sdpa(*arguments: object) -> Tensor:
+    """Each kernel is imported where it is used, so that a missing one fails only its own probes."""
     from habana_frameworks.torch.hpex.kernels import FusedSDPA
 
+    return FusedSDPA.apply(*arguments)
+
+
+@probe("FusedSDPA takes grouped-query heads, a scale and an additive mask.", _UNFUSED)
+def fused_attention_masked(runtime: Runtime) -> None:
     q, k, v = _states(queries=1)
     visible = np.arange(_LENGTH) < np.array([3, _LENGTH]).reshape(_ROWS, 1, 1, 1)
     for dtype, tolerance in _TOLERANCES.items():
         mask = np.where(visible, 0, torch.finfo(dtype).min)
-        result = FusedSDPA.apply(*_upload_as(runtime, dtype, q, k, v, mask), 0.0, False, 0.25)
+        result = _fused_sdpa(*_upload_as(runtime, dtype, q, k, v, mask), 0.0, False, 0.25)
         expect(str(dtype), result, _attention(q, k, v, visible, 0.25), tolerance)
 
 
 @probe("FusedSDPA with is_causal hides later keys.", _UNFUSED)
 def fused_attention_causal(runtime: Runtime) -> None:
-    from habana_frameworks.torch.hpex.kernels import FusedSDPA
-
     q, k, v = _states(queries=_LENGTH)
     for dtype, tolerance in _TOLERANCES.items():
-        result = FusedSDPA.apply(*_upload_as(runtime, dtype, q, k, v), None, 0.0, True, None)
+        result = _fused_sdpa(*_upload_as(runtime, dtype, q, k, v), None, 0.0, True, None)
         expect(str(dtype), result, _attention(q, k, v, np.tri(_LENGTH), _SIZE**-0.5), tolerance)
 
 
 @probe("FusedSDPA in recompute mode takes grouped heads, and is causal without a mask.", _UNFUSED)
 def fused_prefill_causal(runtime: Runtime) -> None:
-    from habana_frameworks.torch.hpex.kernels import FusedSDPA
-
     q, k, v = _states(queries=_LENGTH)
     for dtype, tolerance in _TOLERANCES.items():
-        result = FusedSDPA.apply(*_upload_as(runtime, dtype, q, k, v), None, 0.0, True, 0.25, "None", True)
+        result = _fused_sdpa(*_upload_as(runtime, dtype, q, k, v), None, 0.0, True, 0.25, "None", True)
         expect(str(dtype), result, _attention(q, k, v, np.tri(_LENGTH), 0.25), tolerance)
 
 
 def _check_chunk(runtime: Runtime, dtype: torch.dtype, softmax_mode: str) -> None:
     """Three queries behind a context whose length differs by row, under a [B, 1, Q, L] mask."""
-    from habana_frameworks.torch.hpex.kernels import FusedSDPA
-
     q, k, v = _states(queries=3)
     positions = np.array([[1, 2, 3], [5, 6, 7]])
     visible = np.arange(_LENGTH) <= positions[:, None, :, None]
     mask = np.where(visible, 0, torch.finfo(dtype).min)
-    result = FusedSDPA.apply(*_upload_as(runtime, dtype, q, k, v, mask), 0.0, False, 0.25, softmax_mode, True)
+    result = _fused_sdpa(*_upload_as(runtime, dtype, q, k, v, mask), 0.0, False, 0.25, softmax_mode, True)
     require(result.dtype == dtype, f"{dtype} inputs gave a {result.dtype} result")
     expect(str(dtype), result, _attention(q, k, v, visible, 0.25), _TOLERANCES[dtype])
 
@@ -100,11 +99,9 @@ def fused_prefill_chunk(runtime: Runtime) -> None:
 
 @probe('FusedSDPA takes softmax_mode "fp32" with bfloat16 inputs.', _UNFUSED)
 def fused_softmax_fp32(runtime: Runtime) -> None:
-    from habana_frameworks.torch.hpex.kernels import FusedSDPA
-
     q, k, v = _states(queries=_LENGTH)
     tensors = _upload_as(runtime, torch.bfloat16, q, k, v)
-    result = FusedSDPA.apply(*tensors, None, 0.0, True, 0.25, "fp32", True)
+    result = _fused_sdpa(*tensors, None, 0.0, True, 0.25, "fp32", True)
     expect("causal", result, _attention(q, k, v, np.tri(_LENGTH), 0.25), _TOLERANCES[torch.bfloat16])
     _check_chunk(runtime, torch.bfloat16, "fp32")
 
@@ -138,7 +135,7 @@ def fused_rotary(runtime: Runtime) -> None:
         expect(str(dtype), result, expected, tolerance)
 
 
-def routed_experts(
+def _routed_experts(
     states: np.ndarray, table: np.ndarray, shares: np.ndarray, weights: Sequence[np.ndarray], activation: str
 ) -> np.ndarray:
     """`weights` are the gates, ups and downs, as [experts, out, in]."""
@@ -161,9 +158,11 @@ def fused_experts(runtime: Runtime) -> None:
         tokens, weights, *on_device = _upload_as(runtime, dtype, states, shares, *stacks)
         routing = Routing(tokens, upload(runtime, table, np.int64), weights)
         result = mixture_of_experts(routing, [stack.unbind() for stack in on_device], True, activation)
-        expected = routed_experts(states, table, shares, apart, activation)
+        expected = _routed_experts(states, table, shares, apart, activation)
         expect(f"{activation} in {dtype}", result, expected, tolerance)
 
+
+# FP8. The codes are small integers, which FP8 holds exactly.
 
 _NO_FP8_WEIGHTS = "drop --quantization fp8, and use a checkpoint that is not in FP8"
 _NO_FP8_CACHE = 'drop kv_cache_dtype="fp8"'
@@ -286,7 +285,7 @@ def _check_experts(runtime: Runtime, fused: bool, wrap: Callable[..., Callable[.
     weights = [_codes(seed, _EXPERTS, _WIDTH, _WIDTH) for seed in (2, 3, 4)]
     scales = [_scales(seed, _EXPERTS, _WIDTH) for seed in (5, 6, 7)]
     real = [weight * scale[..., None] for weight, scale in zip(weights, scales, strict=True)]
-    expected = routed_experts(states * state_scales, table, shares, real, "silu")
+    expected = _routed_experts(states * state_scales, table, shares, real, "silu")
     if fused:
         weights = [np.concatenate(weights[:2], axis=1), weights[2]]
         scales = [np.concatenate(scales[:2], axis=1), scales[2]]
@@ -319,10 +318,12 @@ def fp8_experts_separate(runtime: Runtime) -> None:
 
 @probe("FP8 experts give the same outside a graph.", _NO_FP8_WEIGHTS)
 def fp8_experts_ungraphed(runtime: Runtime) -> None:
-    """Prefill runs them so. In eager mode the op is then compiled alone."""
+    """Prefill runs the experts outside a graph. In eager mode the op is then compiled alone."""
     for fused in (True, False):
         _check_experts(runtime, fused, lambda body: body)
 
+
+# 4-bit weights are (value - zero point) x scale, which is exact here.
 
 _NO_4_BIT = "use a checkpoint that is not in 4 bits"
 _NO_ACTIVATION_ORDER = "use a 4-bit checkpoint without activation ordering (desc_act), or one not in 4 bits"
@@ -337,7 +338,7 @@ def _pack(nibbles: np.ndarray) -> np.ndarray:
     return words.sum(axis=2).astype(np.uint32).view(np.int32)
 
 
-def _check(
+def _check_int4(
     runtime: Runtime, op: Callable[..., Tensor], lowest: int, dtype: torch.dtype, groups: np.ndarray | None
 ) -> None:
     random = np.random.default_rng(0)
@@ -357,17 +358,17 @@ def _check(
 @probe("convert_from_uint4 subtracts packed zero points by group, and may go below zero.", _NO_4_BIT)
 def int4_unsigned(runtime: Runtime) -> None:
     for dtype in (torch.float32, torch.bfloat16):
-        _check(runtime, torch.ops.hpu.convert_from_uint4, 0, dtype, None)
+        _check_int4(runtime, torch.ops.hpu.convert_from_uint4, 0, dtype, None)
 
 
 @probe("convert_from_int4 reads values and packed zero points as -8 to 7.", _NO_4_BIT)
 def int4_signed(runtime: Runtime) -> None:
     for dtype in (torch.float32, torch.bfloat16):
-        _check(runtime, torch.ops.hpu.convert_from_int4, -8, dtype, None)
+        _check_int4(runtime, torch.ops.hpu.convert_from_int4, -8, dtype, None)
 
 
 @probe("convert_from_uint4 takes each row's group from group_index, in any order.", _NO_ACTIVATION_ORDER)
 def int4_group_index(runtime: Runtime) -> None:
     # The groups differ in size, as in one rank's share of the rows.
     groups = np.random.default_rng(1).integers(0, _GROUPS, _INT4_ROWS)
-    _check(runtime, torch.ops.hpu.convert_from_uint4, 0, torch.bfloat16, groups)
+    _check_int4(runtime, torch.ops.hpu.convert_from_uint4, 0, torch.bfloat16, groups)

@@ -1,4 +1,4 @@
-"""The corners of single ops that sampling and stopping lean on. Most run inside a graph, as they do there."""
+"""Edge cases of single ops that sampling and stopping rely on. Most run in a graph, as in the step."""
 
 import math
 import warnings

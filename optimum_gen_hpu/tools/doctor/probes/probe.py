@@ -3,8 +3,7 @@
 import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass
-from types import ModuleType
-from typing import Any
+from typing import Any, TypeVar
 
 import habana_frameworks.torch.hpu as hpu
 import numpy as np
@@ -12,6 +11,7 @@ import torch
 from habana_frameworks.torch.hpu import metrics
 
 from optimum_gen_hpu import emulator
+from optimum_gen_hpu.errors import first_line
 from optimum_gen_hpu.runtime.compiled import compile_statically
 from optimum_gen_hpu.runtime.device import Runtime
 
@@ -20,6 +20,7 @@ SAMPLE_OUTSIDE = "generate(sample_in_graph=False), which helps only if the fault
 NO_SETTING = "none: every generate() call relies on this"
 NOT_RELIED_ON = "none needed: generate() does not rely on this, but other code tested on the emulator may"
 
+T = TypeVar("T")
 Check = Callable[[Runtime], None]
 
 
@@ -35,13 +36,13 @@ class Probe:
     check: Check
     # The only execution mode in which it applies, or None for both.
     mode: str | None
-    # Says why it does not apply, if there are further conditions.
-    excuse: Callable[[Runtime], str | None] | None = None
+    # If the probe has further conditions, this says why it does not apply, or returns None.
+    skip_reason: Callable[[Runtime], str | None] | None = None
 
     def why_skipped(self, runtime: Runtime) -> str | None:
         if self.mode not in (None, runtime.mode):
             return f"{self.mode} mode only"
-        return self.excuse(runtime) if self.excuse else None
+        return self.skip_reason(runtime) if self.skip_reason else None
 
     def failure(self, runtime: Runtime) -> str | None:
         """Run the check. Return what went wrong, in one line, or None."""
@@ -49,7 +50,7 @@ class Probe:
             with emulator.strict() if runtime.emulated else contextlib.nullcontext(), runtime.launch():
                 self.check(runtime)
         except Exception as error:
-            line = str(error).strip().partition("\n")[0]
+            line = first_line(error)
             return line if isinstance(error, Mismatch) else f"{type(error).__name__}: {line}"
         return None
 
@@ -58,13 +59,9 @@ def probe(
     assumption: str,
     workaround: str,
     mode: str | None = None,
-    excuse: Callable[[Runtime], str | None] | None = None,
+    skip_reason: Callable[[Runtime], str | None] | None = None,
 ) -> Callable[[Check], Probe]:
-    return lambda check: Probe(check.__name__, assumption, workaround, check, mode, excuse)
-
-
-def probes_in(*modules: ModuleType) -> list[Probe]:
-    return [value for module in modules for value in vars(module).values() if isinstance(value, Probe)]
+    return lambda check: Probe(check.__name__, assumption, workaround, check, mode, skip_reason)
 
 
 def require(holds: object, otherwise: str) -> None:
@@ -77,7 +74,7 @@ def to_host(tensor: torch.Tensor) -> np.ndarray:
     return (host.float() if host.dtype == torch.bfloat16 else host).numpy().copy()
 
 
-def expect(what: str, actual: torch.Tensor | np.ndarray, expected: Any, tolerance: float = 0.0) -> None:
+def expect(what: str, actual: torch.Tensor | np.ndarray, expected: object, tolerance: float = 0.0) -> None:
     """Compare with a value from the host. NaN equals NaN, and the tolerance is absolute."""
     got = to_host(actual) if isinstance(actual, torch.Tensor) else actual
     wanted = np.asarray(expected)
@@ -88,18 +85,18 @@ def expect(what: str, actual: torch.Tensor | np.ndarray, expected: Any, toleranc
         raise Mismatch(f"{what}: got {got[at]} at {list(at)}, expected {wanted[at]}")
 
 
-def upload(runtime: Runtime, values: Any, dtype: type = np.float32) -> torch.Tensor:
+def upload(runtime: Runtime, values: object, dtype: type = np.float32) -> torch.Tensor:
     # `np.array` copies, so the tensor shares no memory with the values that it is compared with.
     return runtime.upload(np.array(values, dtype))
 
 
-def as_graph(runtime: Runtime, body: Callable[..., Any], **wrapper_options: Any) -> Callable[..., Any]:
-    """The body as the decode step runs: an HPU graph in lazy mode, and compiled in eager mode."""
+def as_graph(runtime: Runtime, body: Callable[..., T], **wrapper_options: bool) -> Callable[..., T]:
+    """Wraps the body as the decode step is wrapped: in an HPU graph in lazy mode, else compiled."""
     if runtime.mode == "eager":
         return compile_statically(body)
     errors: list[Exception] = []
 
-    def guarded(*args: Any) -> Any:
+    def guarded(*args: torch.Tensor) -> T | None:
         # A capture left open would spoil the probes that follow.
         try:
             return body(*args)
@@ -109,7 +106,7 @@ def as_graph(runtime: Runtime, body: Callable[..., Any], **wrapper_options: Any)
 
     wrapped = hpu.wrap_in_hpu_graph_func(guarded, **wrapper_options)
 
-    def call(*args: Any, **kwargs: Any) -> Any:
+    def call(*args: torch.Tensor, **kwargs: bool) -> T:
         output = wrapped(*args, **kwargs)
         if errors:
             raise errors.pop()
@@ -127,10 +124,10 @@ def metric(runtime: Runtime, name: str) -> dict[str, Any]:
 
 
 def recipes_compiled(runtime: Runtime) -> int:
-    """So far in this process."""
+    """How many recipes this process has compiled so far."""
     return int(metric(runtime, "graph_compilation")["TotalNumber"])
 
 
 def unseen_constant() -> float:
-    """From 1 to 2. No cache of recipes, in memory or on disk, is likely to hold work that uses it."""
+    """A random number from 1 to 2, so that no cache of recipes is likely to hold work that uses it."""
     return float(np.random.default_rng().uniform(1, 2))

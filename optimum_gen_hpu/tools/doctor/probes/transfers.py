@@ -27,13 +27,13 @@ _MEBIBYTE = 2**20
 
 @probe("Integers, floats and flags come back from the device unchanged.", NO_SETTING)
 def round_trip(runtime: Runtime) -> None:
-    samples = {
+    examples = {
         np.int64: [0, -1, 2**24 + 1, 2**31 - 1],
         np.int32: [0, -1, 2**24 + 1, -(2**31)],
         np.float32: [0.0, -1.5, 2.0**-100, -np.inf],
         np.bool_: [True, False],
     }
-    for dtype, values in samples.items():
+    for dtype, values in examples.items():
         expect(dtype.__name__, upload(runtime, values, dtype), values)
 
 
