@@ -1,4 +1,4 @@
-"""One request's settings, and their limits. Each range is declared once, here."""
+"""One request's settings, and the limits on settings. Each range is declared once, here."""
 
 import json
 import math
@@ -7,93 +7,6 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from optimum_gen_hpu import checks
-
-MAX_GRAMMAR_CHARACTERS = 2**19  # OpenAI allows the names and values of a schema 120,000
-# A programming language has a few hundred. The time to compile a chain of rules grows with its square.
-MAX_GRAMMAR_RULES = 512
-MAX_GBNF_CHARACTERS = 2**16  # it is converted in Python, which shares the GIL with the steps
-MAX_SCHEMA_NESTING = 100
-# Of one object. The time to compile it grows with their square. OpenAI allows 5,000, and none optional.
-MAX_PROPERTIES = 5000
-MAX_OPTIONAL_PROPERTIES = 1000
-MAX_PATTERN_OPERATORS = 10_000  # a run of so many takes 200 MB
-KINDS = ("json", "regex", "choice", "grammar", "json_object")
-_JSON_OPTIONS = ("whitespace_pattern", "disable_any_whitespace")
-_NAME = "structured_outputs"
-
-
-class CompiledGrammar:
-    """It may take the place of the mapping, so that a server can compile on a thread of its own."""
-
-
-def checked_constraint(given: object) -> dict[str, Any]:
-    """A copy in plain JSON values, with one of `KINDS`. A schema that came as a string is parsed."""
-    if not isinstance(given, Mapping):
-        raise ValueError(
-            f"`{_NAME}` must be a mapping such as {{'json': schema}}, not {type(given).__name__}."
-        )
-    # vLLM's clients send every key, and null or false for those that they do not mean.
-    fields = {key: value for key, value in given.items() if value is not None and value is not False}
-    for key in fields:
-        if key not in (*KINDS, *_JSON_OPTIONS):
-            raise ValueError(f"`{_NAME}` does not support the key {str(key)[:40]!r}.")
-    kinds = [kind for kind in KINDS if kind in fields]
-    if len(kinds) != 1:
-        raise ValueError(f"`{_NAME}` needs exactly one of {', '.join(KINDS)}, but has {len(kinds)}.")
-    if "json" in fields:
-        fields["json"] = _schema(fields["json"])
-    text = _as_json(fields)
-    check_grammar_size(_NAME, text)
-    fields = json.loads(text)
-    if checks.is_nested_beyond(fields, MAX_SCHEMA_NESTING):
-        raise ValueError(f"`{_NAME}` is nested more than {MAX_SCHEMA_NESTING} levels deep.")
-    _check_values(fields, kinds[0])
-    return fields
-
-
-def check_grammar_size(name: str, text: str) -> None:
-    if len(text) > MAX_GRAMMAR_CHARACTERS:
-        raise ValueError(
-            f"`{name}` has {len(text)} characters as JSON; the limit is {MAX_GRAMMAR_CHARACTERS}."
-        )
-
-
-def _schema(schema: object) -> dict[str, Any]:
-    if isinstance(schema, str):
-        try:
-            schema = json.loads(schema)
-        except (ValueError, RecursionError) as error:
-            raise ValueError(f"`{_NAME}` has a schema that is not valid JSON: {error}.") from None
-    if not isinstance(schema, Mapping):
-        raise ValueError(
-            f"`{_NAME}` needs a JSON schema under 'json', as a mapping or a string. For a pydantic model, "
-            "pass its model_json_schema()."
-        )
-    return dict(schema)
-
-
-def _as_json(fields: Mapping[str, object]) -> str:
-    try:
-        text = json.dumps(fields, ensure_ascii=False, allow_nan=False)
-    except (TypeError, ValueError, RecursionError) as error:
-        raise ValueError(f"`{_NAME}` must hold JSON values only: {error}.") from None
-    return checks.strings(_NAME, text)[0]
-
-
-def _check_values(fields: Mapping[str, object], kind: str) -> None:
-    for key in ("regex", "grammar", "whitespace_pattern"):
-        if key in fields and not (isinstance(fields[key], str) and fields[key]):
-            raise ValueError(f"`{_NAME}` needs a non-empty string under {key!r}.")
-    for key in ("json_object", "disable_any_whitespace"):
-        if fields.get(key, True) is not True:
-            raise ValueError(f"`{_NAME}` needs true or false under {key!r}.")
-    choices = fields.get("choice", [""])
-    if not (isinstance(choices, list) and choices and all(isinstance(text, str) for text in choices)):
-        raise ValueError(f"`{_NAME}` needs a non-empty list of strings under 'choice'.")
-    options = [key for key in _JSON_OPTIONS if key in fields]
-    if len(options) > kind.startswith("json"):
-        raise ValueError(f"`{_NAME}` takes one of {' and '.join(_JSON_OPTIONS)}, and only for JSON.")
-
 
 # The engine's device tables have these fixed sizes, so that no request causes a capture.
 MAX_STOP_IDS = 32
@@ -105,9 +18,18 @@ MAX_DRAFT_TOKENS = 32
 DEFAULT_ASSISTANT_TOKENS = 4  # a good draft model has three in four accepted, so a fifth seldom counts
 LONGEST_MATCH = 8  # of prompt lookup, unless `max_matching_ngram_size` says otherwise
 MAX_LOGPROBS = 20
-MAX_SAMPLES = 128
 MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 1024
+
+MAX_GRAMMAR_CHARACTERS = 2**19  # OpenAI allows the names and values of a schema 120,000
+# A programming language has a few hundred rules. The time to compile a chain grows with its square.
+MAX_GRAMMAR_RULES = 512
+MAX_GBNF_CHARACTERS = 2**16  # GBNF is converted in Python, which shares the GIL with the steps
+MAX_SCHEMA_NESTING = 100
+# An object's time to compile grows with the square of its properties. OpenAI allows 5,000, none optional.
+MAX_PROPERTIES = 5000
+MAX_OPTIONAL_PROPERTIES = 1000
+MAX_PATTERN_OPERATORS = 10_000  # a run of so many optional parts takes 200 MB
 
 QUANTIZATIONS = ("fp8",)
 KV_CACHE_DTYPES = ("auto", "fp8")
@@ -127,14 +49,14 @@ class Range(NamedTuple):
             checks.number(name, value, self.low, self.high, above=self.above_low)
 
 
-# For `generate()`, the engine, the server and the flags alike.
+# These hold for `generate()`, the engine, the server and the flags alike.
 RANGES = {
-    "n": Range(1, MAX_SAMPLES, whole=True),
-    "temperature": Range(0, 1e30),
+    "n": Range(1, 128, whole=True),
+    "temperature": Range(0, checks.LARGEST),
     "top_k": Range(-1, whole=True),
     "top_p": Range(0, 1),
     "min_p": Range(0, 1),
-    "repetition_penalty": Range(0, 1e30, above_low=True),
+    "repetition_penalty": Range(0, checks.LARGEST, above_low=True),
     "frequency_penalty": Range(-2, 2),
     "presence_penalty": Range(-2, 2),
     "no_repeat_ngram_size": Range(0, 1024, whole=True),
@@ -168,6 +90,14 @@ def check_range(name: str, value: object) -> None:
 def check_choice(name: str, value: object, choices: Sequence[str | None]) -> None:
     if value not in choices:
         raise ValueError(f"`{name}` must be one of {', '.join(filter(None, choices))}, but is {value!r}.")
+
+
+class CompiledGrammar:
+    """`structured_outputs` may be one of these, so that a server can compile on a thread of its own."""
+
+
+_FLAGS = ("include_stop_str_in_output", "ignore_eos", "skip_special_tokens", "enable_latency_breakdown")
+_MAY_BE_NONE = ("seed", "logprobs", "prompt_logprobs", "max_tokens")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -204,18 +134,13 @@ class SamplingParams:
 
     def __post_init__(self) -> None:
         self._check_numbers()
-        for name in (
-            "include_stop_str_in_output",
-            "ignore_eos",
-            "skip_special_tokens",
-            "enable_latency_breakdown",
-        ):
+        for name in _FLAGS:
             checks.flag(name, getattr(self, name))
         if self.adapter is not None and not (isinstance(self.adapter, str) and self.adapter):
             raise ValueError(f"`adapter` must be a loaded adapter's name, but is {repr(self.adapter)[:40]}.")
         self._check_salt()
         self._check_structure()
-        # Copies, so that a caller who reuses a list cannot change a running request.
+        # Keep copies, so that a caller who reuses a list cannot change a running request.
         for name, value in self._collections().items():
             object.__setattr__(self, name, value or None)
 
@@ -241,15 +166,14 @@ class SamplingParams:
             allowed = REQUEST_RANGES[name]
             if name == "max_tokens" and self.prompt_logprobs is not None:
                 allowed = allowed._replace(low=0)  # the request then only scores its prompt
-            if value is not None or name not in ("seed", "logprobs", "prompt_logprobs", "max_tokens"):
+            if value is not None or name not in _MAY_BE_NONE:
                 allowed.check(name, value)
-        checks.integer(
-            "min_tokens", self.min_tokens, 0, 2**30 if self.max_tokens is None else self.max_tokens
-        )
+        most = 2**30 if self.max_tokens is None else self.max_tokens
+        checks.integer("min_tokens", self.min_tokens, 0, most)
         if self.prompt_logprobs_start and self.prompt_logprobs is None:
             raise ValueError("`prompt_logprobs_start` needs `prompt_logprobs`.")
 
-    def _collections(self) -> dict[str, Any]:
+    def _collections(self) -> dict[str, object]:
         stop = checks.strings("stop", self.stop)
         processors = self.logits_processors or ()
         if len(stop) > MAX_STOP_STRINGS or any(len(text) > MAX_STOP_LENGTH for text in stop):
@@ -263,3 +187,77 @@ class SamplingParams:
             "logit_bias": checks.logit_bias(self.logit_bias),
             "logits_processors": tuple(processors),
         }
+
+
+_KINDS = ("json", "regex", "choice", "grammar", "json_object")
+_JSON_OPTIONS = ("whitespace_pattern", "disable_any_whitespace")
+_NAME = "structured_outputs"
+
+
+def checked_constraint(given: object) -> dict[str, Any]:
+    """Checks `structured_outputs`, and returns a copy in plain JSON values with any schema parsed."""
+    if not isinstance(given, Mapping):
+        raise ValueError(
+            f"`{_NAME}` must be a mapping such as {{'json': schema}}, not {type(given).__name__}."
+        )
+    # vLLM's clients send every key, and null or false for those that they do not mean.
+    fields = {key: value for key, value in given.items() if value is not None and value is not False}
+    for key in fields:
+        if key not in (*_KINDS, *_JSON_OPTIONS):
+            raise ValueError(f"`{_NAME}` does not support the key {str(key)[:40]!r}.")
+    kinds = [kind for kind in _KINDS if kind in fields]
+    if len(kinds) != 1:
+        raise ValueError(f"`{_NAME}` needs exactly one of {', '.join(_KINDS)}, but has {len(kinds)}.")
+    if "json" in fields:
+        fields["json"] = _schema(fields["json"])
+    text = _as_json(fields)
+    check_grammar_size(_NAME, text)
+    fields = json.loads(text)
+    if checks.is_nested_beyond(fields, MAX_SCHEMA_NESTING):
+        raise ValueError(f"`{_NAME}` is nested more than {MAX_SCHEMA_NESTING} levels deep.")
+    _check_values(fields, kinds[0])
+    return fields
+
+
+def check_grammar_size(name: str, text: str) -> None:
+    if len(text) > MAX_GRAMMAR_CHARACTERS:
+        raise ValueError(
+            f"`{name}` has {len(text)} characters as JSON; the limit is {MAX_GRAMMAR_CHARACTERS}."
+        )
+
+
+def _schema(schema: object) -> dict[str, object]:
+    if isinstance(schema, str):
+        try:
+            schema = json.loads(schema)
+        except (ValueError, RecursionError) as error:
+            raise ValueError(f"`{_NAME}` has a schema that is not valid JSON: {error}.") from None
+    if not isinstance(schema, Mapping):
+        raise ValueError(
+            f"`{_NAME}` needs a JSON schema under 'json', as a mapping or a string. For a pydantic model, "
+            "pass its model_json_schema()."
+        )
+    return dict(schema)
+
+
+def _as_json(fields: Mapping[str, object]) -> str:
+    try:
+        text = json.dumps(fields, ensure_ascii=False, allow_nan=False)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise ValueError(f"`{_NAME}` must hold JSON values only: {error}.") from None
+    return checks.strings(_NAME, text)[0]
+
+
+def _check_values(fields: Mapping[str, object], kind: str) -> None:
+    for key in ("regex", "grammar", "whitespace_pattern"):
+        if key in fields and not (isinstance(fields[key], str) and fields[key]):
+            raise ValueError(f"`{_NAME}` needs a non-empty string under {key!r}.")
+    for key in ("json_object", "disable_any_whitespace"):
+        if fields.get(key, True) is not True:
+            raise ValueError(f"`{_NAME}` needs true or false under {key!r}.")
+    choices = fields.get("choice", [""])
+    if not (isinstance(choices, list) and choices and all(isinstance(text, str) for text in choices)):
+        raise ValueError(f"`{_NAME}` needs a non-empty list of strings under 'choice'.")
+    options = [key for key in _JSON_OPTIONS if key in fields]
+    if len(options) > kind.startswith("json"):
+        raise ValueError(f"`{_NAME}` takes one of {' and '.join(_JSON_OPTIONS)}, and only for JSON.")
