@@ -23,7 +23,7 @@ from optimum_gen_hpu.models.lora.layers import is_adapter_state, lora_layers
 from optimum_gen_hpu.runtime.device import Runtime
 from optimum_gen_hpu.sampling.stop_strings import StopAutomaton, Vocabulary
 from optimum_gen_hpu.text.grammars.compiler import GrammarCompiler
-from optimum_gen_hpu.text.token_bytes import TokenBytes
+from optimum_gen_hpu.text.tokens import TokenBytes
 
 from .lora import LoraBanks, LoraChoice
 from .prefills import PrefillPlans

@@ -12,7 +12,7 @@ from optimum_gen_hpu import Engine
 from optimum_gen_hpu.cli import values
 from optimum_gen_hpu.cli.main import make_parser
 from optimum_gen_hpu.tools import engine_loading, loading
-from optimum_gen_hpu.tools.doctor.examination import Examination
+from optimum_gen_hpu.tools.doctor.checkup import Examination
 
 pytestmark = pytest.mark.classes("transformers")
 

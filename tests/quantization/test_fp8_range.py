@@ -6,7 +6,7 @@ import torch
 from optimum_gen_hpu.emulator.machine.chip import VARIABLE
 from optimum_gen_hpu.models.quant.matrices import Fp8Matrix
 from optimum_gen_hpu.runtime import fp8
-from optimum_gen_hpu.tools.doctor.probes.fp8_probes import fp8_saturation
+from optimum_gen_hpu.tools.doctor.probes.kernels import fp8_saturation
 
 pytestmark = [pytest.mark.emulator, pytest.mark.classes("transformers")]
 

@@ -5,8 +5,8 @@ import random
 from statistics import NormalDist
 from typing import Any
 
-from optimum_gen_hpu.text.backend import tokenize
 from optimum_gen_hpu.text.chat import ChatEncoder
+from optimum_gen_hpu.text.tokens import tokenize
 from optimum_gen_hpu.tools.loading import naming
 
 from . import passages
