@@ -1,4 +1,4 @@
-"""Which format a model writes, found by letting its own template render a call."""
+"""Finds which format a model writes, by letting its own template render a call."""
 
 from dataclasses import dataclass
 
@@ -8,13 +8,12 @@ from optimum_gen_hpu.compat import versions
 from optimum_gen_hpu.text.chat import ChatEncoder
 from optimum_gen_hpu.text.control_tokens import ControlTokens, all_templates
 
-from .declared import XML_SIGNATURE, XML_TEMPLATE
-from .format import Format
+from .format import Format, Markers
 from .harmony import Harmony
 from .hermes import Described, Hermes
 from .llama import Llama3
-from .markers import Markers
 from .mistral import Mistral
+from .parser import XML_SIGNATURE, XML_TEMPLATE
 from .parts import Json, Wanted
 
 _FORMATS: tuple[type[Format], ...] = (Harmony, Mistral, Hermes, Llama3)
@@ -34,9 +33,9 @@ _CHAT: list[Json] = [
 
 @dataclass(frozen=True)
 class ModelFormats:
-    own: Format  # `Described` if the template's is none that we know
-    response_template: Json | None  # by which transformers can parse the replies
-    shows_tools: bool  # the template
+    native: Format  # `Described` if we do not know the template's format
+    response_template: Json | None  # transformers can parse the replies by this
+    shows_tools: bool  # whether the chat template puts tools into the prompt
 
     def leaves_to_transformers(self, wanted: Wanted) -> bool:
         """A grammar is written in our format, so our parser reads what it allows."""
@@ -47,8 +46,8 @@ class ModelFormats:
     @property
     def summary(self) -> str:
         if self.response_template is None or not self.shows_tools:
-            return self.own.name
-        return f"parsed by transformers, and under a grammar {self.own.name}"
+            return self.native.name
+        return f"parsed by transformers, and under a grammar {self.native.name}"
 
 
 def detect_formats(tokenizer: PreTrainedTokenizerBase) -> ModelFormats:
@@ -58,10 +57,10 @@ def detect_formats(tokenizer: PreTrainedTokenizerBase) -> ModelFormats:
     rendered = _rendered(encoder, _CHAT) or asked
     known = (kind for kind in _FORMATS if kind.signature.search(rendered))
     kind = next(known, Described) if shows_tools else Described
-    own = kind(Markers(ControlTokens.of(tokenizer).spellings), all_templates(tokenizer), rendered)
+    native = kind(Markers(ControlTokens.of(tokenizer).spellings), all_templates(tokenizer), rendered)
     declared = getattr(tokenizer, "response_template", None)
     declared = declared or (XML_TEMPLATE if XML_SIGNATURE.search(rendered) else None)
-    return ModelFormats(own, declared if versions.parses_responses(tokenizer) else None, shows_tools)
+    return ModelFormats(native, declared if versions.parses_responses(tokenizer) else None, shows_tools)
 
 
 def _rendered(encoder: ChatEncoder, messages: list[Json]) -> str:

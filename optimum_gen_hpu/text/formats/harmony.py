@@ -9,8 +9,7 @@ from typing import ClassVar
 from optimum_gen_hpu.text.grammars.source import GrammarSource, literal
 
 from .cursor import Cursor, Reading
-from .format import ANY_TEXT, Format, one_call_a_turn, text_through
-from .markers import Markers
+from .format import ANY_TEXT, Format, Markers, one_call_a_turn, text_through
 from .parts import Json, Kind, Thinking, Wanted
 
 _RECIPIENT = re.compile(r"to=([\w.:/-]+)")
@@ -71,7 +70,7 @@ class Harmony(Format):
         )
         endings = [] if wanted.must_call else [f'{channel} "final" {body} {answer}']
         if calls:
-            # It may say what it is about to do. It stops after a call, so a reply has one at most.
+            # The model may say what it is about to do. It stops after a call, so a reply has one at most.
             preamble = "" if wanted.must_call or wanted.answer else f'({channel} "commentary" {rest})?'
             endings.append(f"{preamble} ({' | '.join(calls)})")
         source.rule("text", f'({channel} "analysis" {rest})? ({" | ".join(endings)})')

@@ -6,9 +6,7 @@ import re
 from optimum_gen_hpu.text.grammars.source import GrammarSource
 
 from .cursor import Cursor, Reading
-from .format import BLANKS, Format
-from .json_calls import call_rule, take_call
-from .markers import Markers
+from .format import BLANKS, Format, Markers, call_rule, take_call
 from .parts import Json, Wanted
 
 _OPEN = "<tool_call>"
@@ -49,7 +47,7 @@ class Hermes(Format):
 
 
 class Described(Hermes):
-    """For a template without tools, or with a format that we cannot read. All is in the messages' text."""
+    """Writes tools, calls and results into the messages' text, if the template has no format we know."""
 
     name = "described in the prompt"
     _markers_may_be_spelt = True

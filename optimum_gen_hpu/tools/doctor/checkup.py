@@ -1,21 +1,100 @@
-"""Runs every probe, so that one which crashes or hangs does not stop the rest."""
+"""Finds what is installed, and runs every probe so that one which crashes or hangs does not stop the rest.
+
+Only `Examination` imports torch, so there is a report even where the bridge does not load.
+"""
 
 import argparse
 import contextlib
+import dataclasses
 import functools
 import os
+import platform
 import tempfile
 from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Literal
 
+import optimum_gen_hpu
 from optimum_gen_hpu.runtime import recipe_cache
-from optimum_gen_hpu.tools.loading import uses_card
+from optimum_gen_hpu.tools.loading import installed_version, uses_card
 
-from .examination import Examination
-from .findings import Findings, ProbeOutcome
 from .isolation import ChildLost, Isolated
 
-# Generous: a card compiles a recipe for each new piece of work.
-_SECONDS_PER_PROBE = 600
+Status = Literal["pending", "passed", "failed", "skipped"]
+
+_DISTRIBUTIONS = ("optimum-gen-hpu", "torch", "transformers", "optimum-habana", "habana-torch-plugin")
+# The bridge's own switches only: the report is meant to be posted, and other variables may hold secrets.
+_PREFIXES = ("PT_HPU", "PT_ENABLE_", "PT_COMPILE_", "HABANA_VISIBLE_")
+_SECONDS_PER_PROBE = 600  # a card compiles a recipe for each new piece of work
+
+
+def _versions() -> dict[str, str | None]:
+    return {"python": platform.python_version()} | {name: installed_version(name) for name in _DISTRIBUTIONS}
+
+
+def _bridge_settings() -> dict[str, str]:
+    return {name: value for name, value in sorted(os.environ.items()) if name.startswith(_PREFIXES)}
+
+
+@dataclass
+class ProbeOutcome:
+    name: str
+    assumption: str
+    workaround: str
+    status: Status
+    detail: str | None
+
+
+@dataclass
+class Findings:
+    versions: dict[str, str | None] = field(default_factory=_versions)
+    environment: dict[str, str] = field(default_factory=_bridge_settings)
+    runtime: dict[str, object] = field(default_factory=dict)
+    probes: list[ProbeOutcome] = field(default_factory=list)
+    # Why the runtime did not start.
+    error: str | None = None
+
+    @property
+    def passed(self) -> bool:
+        return self.error is None and not self.names("failed")
+
+    def names(self, status: str) -> list[str]:
+        return [outcome.name for outcome in self.probes if outcome.status == status]
+
+    def as_dict(self) -> dict[str, object]:
+        return {"passed": self.passed, **dataclasses.asdict(self)}
+
+
+class Examination:
+    """The part of the doctor that touches the device. It lives in the child process."""
+
+    def __init__(self, device: str, mode: str, recipe_folder: str | None = None) -> None:
+        self._runtime = optimum_gen_hpu.init(device, mode=mode, recipe_cache=recipe_folder)
+        from .probes import PROBES  # they import the bridge, which `init` has only now chosen
+
+        self._probes = PROBES
+
+    def describe_runtime(self) -> dict[str, object]:
+        from .probes.graphs import wrapper_options
+
+        runtime = self._runtime
+        return {
+            "device": runtime.device_name,
+            "emulated": runtime.emulated,
+            "mode": runtime.mode,
+            "graph_options": wrapper_options() if runtime.mode == "lazy" else None,
+        }
+
+    def list_probes(self) -> list[ProbeOutcome]:
+        outcomes = []
+        for probe in self._probes.values():
+            detail = probe.why_skipped(self._runtime)
+            status: Status = "pending" if detail is None else "skipped"
+            outcomes.append(ProbeOutcome(probe.name, probe.assumption, probe.workaround, status, detail))
+        return outcomes
+
+    def failure_of(self, name: str) -> str | None:
+        return self._probes[name].failure(self._runtime)
 
 
 def examine(

@@ -1,8 +1,12 @@
 """Small checks of what we assume of the bridge. Import this package after `init`."""
 
-from . import fp8_probes, graph_probes, int4_probes, kernel_probes, op_probes, recipe_probes, transfer_probes
-from .probe import probes_in
+from . import generation, graphs, kernels, ops, transfers
+from .probe import Probe
 
-PROBES = probes_in(
-    transfer_probes, graph_probes, recipe_probes, op_probes, kernel_probes, fp8_probes, int4_probes
-)
+# They run in this order, from the most basic to whole calls.
+PROBES = {
+    value.name: value
+    for module in (transfers, graphs, ops, kernels, generation)
+    for value in vars(module).values()
+    if isinstance(value, Probe)
+}
