@@ -10,13 +10,13 @@ from contextlib import closing
 import pytest
 
 from optimum_gen_hpu.tools.batch import records
+from optimum_gen_hpu.tools.batch.job import parser_for
 from optimum_gen_hpu.tools.batch.lines import MAX_LINE_LENGTH, LineParser
 from optimum_gen_hpu.tools.batch.output_file import OutputFile
-from optimum_gen_hpu.tools.batch.settings import parser_for
 from optimum_gen_hpu.tools.batch.worklist import Worklist
 from optimum_gen_hpu.tools.prompt_file.json_rows import parse_line
-from optimum_gen_hpu.tools.prompt_file.lines import Row
 from optimum_gen_hpu.tools.prompt_file.reader import open_prompts
+from optimum_gen_hpu.tools.prompt_file.rows import Row
 
 pytestmark = pytest.mark.classes("transformers")
 

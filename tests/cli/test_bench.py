@@ -5,11 +5,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from optimum_gen_hpu.cli.bench import flags
-from optimum_gen_hpu.tools.bench import markdown, selection
-from optimum_gen_hpu.tools.bench.comparison import summarize
+from optimum_gen_hpu.cli import bench
+from optimum_gen_hpu.tools.bench import markdown, scenarios
 from optimum_gen_hpu.tools.bench.processes import Unavailable
-from optimum_gen_hpu.tools.bench.results_folder import ResultsFolder
+from optimum_gen_hpu.tools.bench.results import ResultsFolder, summarize
 from optimum_gen_hpu.tools.bench.rounds import run_rounds
 from optimum_gen_hpu.tools.bench.spec import RANDOM_MODEL, Entry, EntryOutcome, Scenario, Target
 from optimum_gen_hpu.tools.bench.worker import admission
@@ -22,7 +21,7 @@ FAST, SLOW = "transformers-5", "transformers-4"
 
 def parse(*words):
     parser = argparse.ArgumentParser()
-    flags.add_arguments(parser)
+    bench.add_arguments(parser)
     return parser.parse_args(words)
 
 
@@ -119,16 +118,16 @@ def test_on_a_card_contenders_take_it_in_turn_and_a_broken_one_stops_nobody():
 
 def test_the_second_model_runs_its_share_of_the_selection():
     args = parse("--model", "a", "--second_model", "b", "--only", "decode-1", "engine", "prefill-memory")
-    assert selection.plan(args) == [("a", ["decode-1", "engine"]), ("b", ["decode-1", "prefill-memory"])]
+    assert scenarios.plan(args) == [("a", ["decode-1", "engine"]), ("b", ["decode-1", "prefill-memory"])]
 
 
 def test_beam_search_loads_only_its_own_model():
-    assert selection.plan(parse("--beam_model", "c", "--only", "beam-search")) == [("c", ["beam-search"])]
+    assert scenarios.plan(parse("--beam_model", "c", "--only", "beam-search")) == [("c", ["beam-search"])]
 
 
 def test_rows_on_a_random_model_load_no_checkpoint():
     names = ["scale-admission", "scale-depth"]
-    assert selection.plan(parse("--only", *names)) == [(RANDOM_MODEL, names)]
+    assert scenarios.plan(parse("--only", *names)) == [(RANDOM_MODEL, names)]
 
 
 def test_admission_is_timed_beside_full_rows_that_share_the_prefix(runtime):

@@ -6,14 +6,14 @@ import json
 import pytest
 
 import optimum_gen_hpu
-from optimum_gen_hpu.cli.bench import flags
+from optimum_gen_hpu.cli import bench
 from optimum_gen_hpu.execution.buckets import Buckets
 from optimum_gen_hpu.tools.bench.loads import Loads
 from optimum_gen_hpu.tools.bench.scenarios import SCENARIOS
 from optimum_gen_hpu.tools.bench.spec import CONTINUOUS, HABANA, OURS
-from optimum_gen_hpu.tools.bench.worker import beam_timing, conversations, generate_timing
-from optimum_gen_hpu.tools.bench.worker.batches import by_length
+from optimum_gen_hpu.tools.bench.worker import conversations, generate_timing
 from optimum_gen_hpu.tools.bench.worker.contender import Contender
+from optimum_gen_hpu.tools.bench.worker.generate_timing import by_length
 from optimum_gen_hpu.tools.loading import has_transformers_4, installed_version
 from tests.support.models import SMOL, make_tiny, save_tiny, tokenizer
 
@@ -32,7 +32,7 @@ TURNS = [
 
 def load_of(name, *words):
     parser = argparse.ArgumentParser()
-    flags.add_arguments(parser)
+    bench.add_arguments(parser)
     return SCENARIOS[name](Loads(parser.parse_args(words), SMOL)).entries[0].arguments
 
 
@@ -146,7 +146,7 @@ def test_the_manager_reuses_earlier_turns_and_not_an_earlier_round(runtime, each
 
 def test_beam_search_runs_to_its_length_and_agrees_with_stock(runtime):
     ours, stock = (
-        beam_timing.beam_search(contender(name, runtime, "t5"), [5, 6, 7, 2], length=6, beams=4)()
+        generate_timing.beam_search(contender(name, runtime, "t5"), [5, 6, 7, 2], length=6, beams=4)()
         for name in (OURS, STOCK)
     )
     assert ours["tokens"] == stock["tokens"]
@@ -155,7 +155,7 @@ def test_beam_search_runs_to_its_length_and_agrees_with_stock(runtime):
 
 def test_beam_search_refuses_a_model_without_an_encoder(runtime):
     with pytest.raises(RuntimeError, match="--beam_model"):
-        beam_timing.beam_search(contender(OURS, runtime), [5, 6, 7], length=6, beams=4)
+        generate_timing.beam_search(contender(OURS, runtime), [5, 6, 7], length=6, beams=4)
 
 
 @pytest.mark.emulator

@@ -11,7 +11,7 @@ import optimum_gen_hpu
 from optimum_gen_hpu import Engine
 from optimum_gen_hpu.cli import values
 from optimum_gen_hpu.cli.main import make_parser
-from optimum_gen_hpu.tools import engine_loading, loading
+from optimum_gen_hpu.tools import loading
 from optimum_gen_hpu.tools.doctor.examination import Examination
 
 pytestmark = pytest.mark.classes("transformers")
@@ -48,11 +48,9 @@ def options_from(request, monkeypatch):
     """What `Engine` is given for these flags."""
     parser = make_parser(request.param)
     monkeypatch.setattr(optimum_gen_hpu, "Engine", lambda model, tokenizer, **given: given, raising=False)
-    monkeypatch.setattr(engine_loading, "_load_draft_model", lambda args, loaded: int(args.draft_model))
+    monkeypatch.setattr(loading, "_load_draft_model", lambda args, loaded: int(args.draft_model))
     loaded = types.SimpleNamespace(model=None, tokenizer=None)
-    return lambda *flags: engine_loading.make_engine(
-        parser.parse_args([*REQUIRED[request.param], *flags]), loaded
-    )
+    return lambda *flags: loading.make_engine(parser.parse_args([*REQUIRED[request.param], *flags]), loaded)
 
 
 def flag_for(name, value):

@@ -10,9 +10,8 @@ from pathlib import Path
 import pytest
 
 from optimum_gen_hpu.cli.errors import OneLineParser
-from optimum_gen_hpu.cli.run import add_arguments, flag_checks, setup_parser
-from optimum_gen_hpu.cli.run.flags import fill_defaults
-from optimum_gen_hpu.cli.run.unsupported import UNSUPPORTED
+from optimum_gen_hpu.cli.run import add_arguments, checks, setup_parser
+from optimum_gen_hpu.cli.run.flags import UNSUPPORTED, fill_defaults
 from optimum_gen_hpu.tools import loading
 
 ROOT = Path(__file__).parents[2]
@@ -158,7 +157,7 @@ def test_compiling_selects_eager_mode_and_turns_graphs_off(parse, monkeypatch, c
     monkeypatch.delenv("PT_HPU_LAZY_MODE")
     args = parse(flag, "--use_hpu_graphs")
     fill_defaults(args)
-    flag_checks.check_arguments(args)
+    checks.check_arguments(args)
     assert (args.execution_mode, args.torch_compile, args.use_hpu_graphs) == ("eager", True, False)
     assert f"{flag} turns --use_hpu_graphs off" in caplog.text
 
@@ -181,7 +180,7 @@ def test_gaudi_classes_need_the_extra(command, monkeypatch):
 
 
 def test_searches_that_left_transformers_5_are_refused_there(command, monkeypatch):
-    monkeypatch.setattr(flag_checks, "has_transformers_4", lambda: False)
+    monkeypatch.setattr(checks, "has_transformers_4", lambda: False)
     outcome = command("run", *MODEL, "--penalty_alpha", "0.5", "--top_k", "4")
     assert "--penalty_alpha needs transformers 4" in outcome.only_line()
 

@@ -6,8 +6,8 @@ import pytest
 
 from optimum_gen_hpu.cli.main import make_parser
 from optimum_gen_hpu.errors import UsageError
+from optimum_gen_hpu.tools.batch.job import parser_for
 from optimum_gen_hpu.tools.batch.lines import BadLine
-from optimum_gen_hpu.tools.batch.settings import parser_for
 from optimum_gen_hpu.tools.prompt_file.reader import open_prompts
 from optimum_gen_hpu.tools.run.dataset import read_dataset
 

@@ -7,18 +7,16 @@ import logging
 import time
 from typing import TYPE_CHECKING
 
-from optimum_gen_hpu.tools.loading import LoadedModel
-from optimum_gen_hpu.tools.run.model_setup import load_assistant, load_main
+from optimum_gen_hpu.tools.loading import LoadedModel, load_assistant, load_main
+from optimum_gen_hpu.tools.run.observers import trace_folder
 from optimum_gen_hpu.tools.run.parallel import as_worker, is_first_rank
-from optimum_gen_hpu.tools.run.profiling import trace_folder
 from optimum_gen_hpu.tools.run.script_setup import prepare_for_scoring, record_choices, script_config
 from optimum_gen_hpu.tools.run.timed_run import TimedRun
 from optimum_gen_hpu.tools.run.workload import plan_workload
 
 from . import report
-from .flag_checks import check_arguments
+from .checks import adopt_if_foreign, check_arguments
 from .flags import add_arguments, fill_defaults
-from .foreign_args import adopt_if_foreign
 
 if TYPE_CHECKING:
     from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase

@@ -5,20 +5,19 @@ from __future__ import annotations
 import dataclasses
 import difflib
 import hashlib
+import json
 import math
 import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from optimum_gen_hpu.params import SamplingParams
-from optimum_gen_hpu.tools.prompt_file.columns import plain_name
-from optimum_gen_hpu.tools.prompt_file.lines import Row
-
-from .cells import setting_from_cell
+from optimum_gen_hpu.params import RANGES, SamplingParams
+from optimum_gen_hpu.tools.prompt_file.rows import Row, plain_name
 
 if TYPE_CHECKING:
     from optimum_gen_hpu.text.prompts import Prompt
+
 
 MAX_LINE_LENGTH = 2**21
 _MOST_UNUSED = 20
@@ -165,3 +164,33 @@ def _is_list_of(value: Any, kind: type) -> bool:
 
 def _whole(value: Any) -> Any:
     return int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 2**53 else value
+
+
+_TEXTS = ("stop", "bad_words")
+
+
+def setting_from_cell(name: str, cell: str) -> object:
+    """A cell that is no such value stays as it is, for `SamplingParams` to refuse."""
+    if name in ("adapter", "cache_salt"):
+        return cell.strip()
+    if name in _TEXTS:
+        listed = _json_or_text(cell)
+        is_list = isinstance(listed, list) and listed and all(isinstance(item, str) for item in listed)
+        return listed if is_list or cell == "[]" else cell
+    # In much of the world, 1.000 is a thousand.
+    if name in RANGES and RANGES[name].whole and re.fullmatch(r"[1-9]\d*\.\d{3}", cell.strip()):
+        return cell
+    for kind in (int, float):
+        try:
+            return kind(cell)
+        except ValueError:
+            pass
+    # Spreadsheets write TRUE, and pandas writes True.
+    return _json_or_text(cell.lower() if cell.strip().isalpha() else cell)
+
+
+def _json_or_text(cell: str) -> object:
+    try:
+        return json.loads(cell)
+    except (ValueError, RecursionError):
+        return cell

@@ -7,9 +7,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from optimum_gen_hpu.errors import UsageError
-from optimum_gen_hpu.tools.prompt_file.columns import plain_name
-from optimum_gen_hpu.tools.prompt_file.lines import Row
 from optimum_gen_hpu.tools.prompt_file.reader import PromptFile
+from optimum_gen_hpu.tools.prompt_file.rows import Row, plain_name
 
 from . import records
 from .lines import BadLine, LineParser, ValidLine, suggestion

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from . import markdown
-from .comparison import Comparison
+from .spec import Comparison
 
 _COLOURS = {"met": "#2a7f9e", "missed": "#d9822b", "no target": "#a0a0a0"}
 

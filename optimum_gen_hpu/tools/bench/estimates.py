@@ -13,8 +13,7 @@ from optimum_gen_hpu.tools.estimate.cards import CARDS
 from optimum_gen_hpu.tools.estimate.loads import ENGINE, GENERATE, Lengths, Load
 from optimum_gen_hpu.tools.estimate.start import start_emulator
 
-from .comparison import Comparison
-from .spec import Scenario
+from .spec import Comparison, Scenario
 
 # For each metric: the estimate's figure, and its factor.
 _FIGURES = {"tokens/s": ("tokens_per_s", 1), "ms/step": ("per_token_s", 1000), "ms": ("first_token_s", 1000)}
@@ -62,7 +61,7 @@ def _answer(question: _Question) -> dict[str, float]:
     from optimum_gen_hpu.tools.estimate.report import price
     from optimum_gen_hpu.tools.estimate.setup import Setup, count_work
 
-    from .worker.measurement import SLOTS
+    from .worker.contender import SLOTS
 
     lengths = [Lengths(*each) for each in question.lengths]
     context = sum(map(max, zip(*lengths, strict=True)))

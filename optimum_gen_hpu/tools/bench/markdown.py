@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from .comparison import Comparison, Standing
+from .spec import Comparison, Standing
 
 EMULATED = "Emulated on the CPU: timings and memory figures say nothing about a Gaudi."
 

@@ -6,10 +6,10 @@ import statistics
 import time
 from collections.abc import Generator, Iterator
 
-from .comparison import Comparison, summarize
 from .estimates import estimate_for
 from .processes import Unavailable, WorkerPool
-from .spec import PEERS, Entry, EntryOutcome, Scenario
+from .results import summarize
+from .spec import PEERS, Comparison, Entry, EntryOutcome, Scenario
 
 _SLOW = 1.15
 

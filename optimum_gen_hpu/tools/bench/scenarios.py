@@ -1,14 +1,29 @@
 """Every row of the benchmark, with its contenders and its target."""
 
+import argparse
+import shutil
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from optimum_gen_hpu.errors import UsageError
 from optimum_gen_hpu.execution.buckets import Buckets
+from optimum_gen_hpu.tools.loading import check_folder
 
-from . import passages
-from .loads import Load, Loads
-from .spec import CONTINUOUS, EAGER_LAUNCHER, HABANA, OURS, PEERS, SERVED, STOCK, Entry, Scenario, Target
+from .loads import COPY_TASK, OPEN_TASK, Load, Loads
+from .spec import (
+    CONTINUOUS,
+    EAGER_LAUNCHER,
+    HABANA,
+    OURS,
+    PEERS,
+    RANDOM_MODEL,
+    SERVED,
+    STOCK,
+    Entry,
+    Scenario,
+    Target,
+)
 
 _SAMPLING = {"top_p": 0.9, "repetition_penalty": 1.2}
 _PERSON = {
@@ -168,7 +183,7 @@ def _recompilations(loads: Loads) -> Scenario:
 
 
 def _speculation(loads: Loads, copying: bool, trial: str) -> Scenario:
-    load = loads.chat(passages.COPY_TASK if copying else passages.OPEN_TASK)
+    load = loads.chat(COPY_TASK if copying else OPEN_TASK)
     width = loads.args.prompt_lookup_num_tokens
     entries = [
         Entry("ours, prompt lookup", OURS, trial, {**load, "lookup": width}),
@@ -264,3 +279,31 @@ GROUPS = {name: list(group) for name, group in _GROUPED.items()}
 ON_RANDOM_MODEL = ("scale-admission", "scale-depth")
 ON_BEAM_MODEL = ("beam-search",)
 SECOND_MODEL = ("decode-1", "decode-8", "decode-sampled", "first-token", "prefill-memory")
+
+
+def plan(args: argparse.Namespace) -> list[tuple[str, list[str]]]:
+    """Each model with the names of its scenarios."""
+    if args.latest_python and not shutil.which(args.latest_python):
+        raise UsageError(f"--latest_python: there is no program {args.latest_python}")
+    check_folder("--model_name_or_path", args.model_name_or_path)
+    check_folder("--second_model", args.second_model)
+    check_folder("--beam_model", args.beam_model)
+    wanted = _expand(args.only or ["counts", "speed", "speculation", "scaling"]) - _expand(args.skip or [])
+    if not wanted:
+        raise UsageError("--only and --skip leave no scenario")
+    first = [name for name in SCENARIOS if name in wanted and name not in (*ON_BEAM_MODEL, *ON_RANDOM_MODEL)]
+    second = []
+    if args.second_model not in ("none", args.model_name_or_path):
+        second = [name for name in first if name in SECOND_MODEL]
+        first = [name for name in first if name != "prefill-memory"]
+    shares = [
+        (args.model_name_or_path, first),
+        (args.second_model, second),
+        (args.beam_model, [name for name in ON_BEAM_MODEL if name in wanted]),
+        (RANDOM_MODEL, [name for name in ON_RANDOM_MODEL if name in wanted]),
+    ]
+    return [(model, names) for model, names in shares if names]
+
+
+def _expand(names: list[str]) -> set[str]:
+    return {scenario for name in names for scenario in GROUPS.get(name, [name])}

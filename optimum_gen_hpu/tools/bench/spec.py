@@ -16,6 +16,9 @@ PEERS = (*STOCK, HABANA, CONTINUOUS)
 RANDOM_MODEL = "random Llama"
 
 Measurement = dict[str, Any]
+# Both as results.json stores them.
+Comparison = dict[str, Any]
+Standing = dict[str, Any]  # one contender's line in a comparison
 
 
 @dataclass(frozen=True)

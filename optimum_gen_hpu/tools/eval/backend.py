@@ -17,9 +17,8 @@ import optimum_gen_hpu
 from optimum_gen_hpu.errors import Notices
 from optimum_gen_hpu.params import SamplingParams
 
-from .checkpoint import load_checkpoint
 from .gen_kwargs import GenerationSettings
-from .model_args import start_with
+from .model_args import load_checkpoint, start_with
 from .runner import RequestRunner, TokenRequest
 
 if TYPE_CHECKING:

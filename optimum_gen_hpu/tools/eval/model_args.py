@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import dataclasses
+import functools
 import inspect
 import os
 import re
@@ -16,11 +17,20 @@ from optimum_gen_hpu import checks
 from optimum_gen_hpu.errors import UsageError
 from optimum_gen_hpu.params import KV_CACHE_DTYPES, QUANTIZATIONS, RANGES, check_choice
 from optimum_gen_hpu.runtime.process import has_several_processes
-from optimum_gen_hpu.tools.loading import check_folder, installed_version, start_runtime
+from optimum_gen_hpu.tools.loading import (
+    check_engine_fits,
+    check_folder,
+    installed_version,
+    load,
+    naming,
+    start_runtime,
+)
+from optimum_gen_hpu.tools.peft_adapter import with_adapter
 
 if TYPE_CHECKING:
     import torch
-    from transformers import PreTrainedModel, PreTrainedTokenizerBase
+    from transformers import PretrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
+
 
 # lm-eval passes "cuda" or "cuda:0" when no device was asked for.
 _DEVICES = {"auto": "auto", "cuda": "auto", "cuda:0": "auto", "hpu": "hpu", "hpu:0": "hpu", "cpu": "cpu"}
@@ -169,3 +179,47 @@ def _check_engine_arguments(given: Mapping[str, Any]) -> None:
         check_choice("kv_cache_dtype", given.get("kv_cache_dtype", "auto"), KV_CACHE_DTYPES)
     except ValueError as error:
         raise UsageError(str(error)) from None
+
+
+def load_checkpoint(args: ModelArgs) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
+    tokenizer = _load_tokenizer(args)
+    if not isinstance(args.pretrained, str):
+        _check_config(args, args.pretrained.config)
+        return args.pretrained, tokenizer
+    flags = args.as_flags()
+
+    def check(config: PretrainedConfig, _: PreTrainedTokenizerBase) -> None:
+        check_engine_fits(flags, config)
+        _check_config(args, config)
+
+    adapt = functools.partial(with_adapter, flags) if args.peft else None
+    loaded = load(flags, check, adapt=adapt, tokenizer=tokenizer, dtype=str(args.dtype))
+    return loaded.model, tokenizer
+
+
+def _load_tokenizer(args: ModelArgs) -> PreTrainedTokenizerBase:
+    from transformers import AutoTokenizer
+
+    if not isinstance(args.tokenizer, str | None):
+        return args.tokenizer
+    name = args.tokenizer or getattr(args.pretrained, "name_or_path", args.pretrained)
+    # Some tokenizers, GPT-2's among them, add a BOS token only if they are built to.
+    bos = {} if args.add_bos_token is None else {"add_bos_token": args.add_bos_token}
+    with naming(name):
+        return AutoTokenizer.from_pretrained(
+            name,
+            revision=args.revision,
+            token=args.token,
+            trust_remote_code=args.trust_remote_code,
+            use_fast=args.use_fast_tokenizer,
+            **bos,
+        )
+
+
+def _check_config(args: ModelArgs, config: PretrainedConfig) -> None:
+    from optimum_gen_hpu.models.families import static_limit
+
+    limit = static_limit(config)
+    if limit and (args.max_length or 0) > limit:
+        raise UsageError(f"`max_length={args.max_length}` is more than the {limit} that the model allows.")
+    checks.token_ids("prefix_token_id", args.prefix_token_id, config.get_text_config().vocab_size)

@@ -8,8 +8,7 @@ from collections.abc import Collection, Mapping
 
 from optimum_gen_hpu.errors import UsageError
 
-from .columns import RESERVED_NAMES, USUAL_NAMES
-from .lines import Row
+from .rows import RESERVED_NAMES, USUAL_NAMES, Row
 
 _NEXT_VALUE = re.compile(r"\S")
 logger = logging.getLogger(__name__)

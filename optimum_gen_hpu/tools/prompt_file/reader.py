@@ -14,8 +14,7 @@ from typing import IO
 from optimum_gen_hpu.errors import UsageError
 
 from . import json_rows
-from .columns import USUAL_NAMES, choose_column
-from .lines import Lines, Row
+from .rows import USUAL_NAMES, Lines, Row, choose_column
 from .table import read_table
 
 FORMATS = ("text", "jsonl", "json", "csv", "tsv")

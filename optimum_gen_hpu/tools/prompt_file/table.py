@@ -8,8 +8,7 @@ from collections.abc import Collection, Iterator
 
 from optimum_gen_hpu.errors import UsageError
 
-from .columns import USUAL_NAMES, choose_column, plain_name
-from .lines import Row
+from .rows import USUAL_NAMES, Row, choose_column, plain_name
 
 # No prompt holds the first, so it leaves a single column whole, and quotes still count.
 _DELIMITERS = "\x1f\t;,|"

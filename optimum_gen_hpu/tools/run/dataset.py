@@ -10,8 +10,8 @@ from typing import Any
 
 from optimum_gen_hpu.errors import UsageError
 from optimum_gen_hpu.tools.loading import installed_version, naming, start_runtime
-from optimum_gen_hpu.tools.prompt_file.columns import choose_column
 from optimum_gen_hpu.tools.prompt_file.reader import SUFFIXES, open_prompts
+from optimum_gen_hpu.tools.prompt_file.rows import choose_column
 
 logger = logging.getLogger(__name__)
 

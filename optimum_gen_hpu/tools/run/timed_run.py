@@ -11,14 +11,11 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from optimum_gen_hpu.text.prompts import BatchEncoder
-from optimum_gen_hpu.tools.loading import LoadedModel
+from optimum_gen_hpu.tools.loading import LoadedModel, is_prompt_tuned
 
-from .clocks import StepClock, TokenClock, latencies
 from .generate_options import generate_options, leaves_the_step
-from .inputs import check_prompts, check_room, embed, resize
-from .model_setup import is_prompt_tuned
-from .profiling import ProfilerSteps, tracing
-from .workload import PromptBatch, Workload
+from .observers import ProfilerSteps, StepClock, TextPrinter, TokenClock, latencies, tracing
+from .workload import PromptBatch, Workload, check_prompts, check_room, embed, resize
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -151,8 +148,6 @@ class TimedRun:
 
     def _observers(self, ticks: list[float], stream: bool) -> dict[str, Any]:
         from transformers import LogitsProcessorList
-
-        from .printer import TextPrinter
 
         observers: dict[str, Any] = {}
         if stream:

@@ -8,8 +8,7 @@ import time
 from optimum_gen_hpu import Engine, SamplingParams
 from optimum_gen_hpu.tools.bench.spec import Measurement
 
-from .contender import Contender
-from .measurement import Measure
+from .contender import Contender, Measure
 from .random_model import random_llama
 
 _VOCAB_SIZE = 1024

@@ -7,8 +7,7 @@ import transformers
 
 from optimum_gen_hpu.tools.bench.spec import Measurement
 
-from .contender import Contender
-from .measurement import SLOTS, WARMUP_TOKENS, Ids, Measure, check_lengths, timed_measurement
+from .contender import SLOTS, WARMUP_TOKENS, Contender, Ids, Measure, check_lengths, timed_measurement
 
 _PAGE = 32
 _SHARED_PAGE = 8  # it reuses only whole pages

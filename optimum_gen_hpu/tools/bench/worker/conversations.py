@@ -11,8 +11,7 @@ from optimum_gen_hpu.compat.versions import CACHE_NAME
 from optimum_gen_hpu.tools.bench.spec import Measurement
 
 from . import continuous, engine_timing, generate_timing
-from .contender import Contender
-from .measurement import SLOTS, WARMUP_TOKENS, Ids, Measure, check_lengths
+from .contender import SLOTS, WARMUP_TOKENS, Contender, Ids, Measure, check_lengths
 
 Reply = Callable[[Ids, list[int]], Ids]  # from the histories, and the lengths that their replies must have
 

@@ -10,8 +10,7 @@ import optimum_gen_hpu
 from optimum_gen_hpu.runtime import recipe_cache
 from optimum_gen_hpu.tools.bench.spec import Measurement
 
-from .contender import Contender
-from .measurement import Measure
+from .contender import Contender, Measure
 
 _ROWS = 2
 _LENGTH = 256

@@ -12,8 +12,7 @@ from optimum_gen_hpu.emulator.habana.hpu_graph import HPUGraph
 from optimum_gen_hpu.runtime.device import Readback
 from optimum_gen_hpu.tools.bench.spec import Measurement
 
-from .contender import Contender
-from .measurement import SLOTS, Ids, Measure, check_lengths, timed_measurement
+from .contender import SLOTS, Contender, Ids, Measure, check_lengths, timed_measurement
 
 _HOST_STEPS = 8
 

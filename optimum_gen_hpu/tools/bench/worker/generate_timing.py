@@ -7,14 +7,14 @@ from unittest import mock
 
 import torch
 from transformers import StoppingCriteria, StoppingCriteriaList
+from transformers.pytorch_utils import Conv1D
 
 from optimum_gen_hpu.execution.buckets import round_up
 from optimum_gen_hpu.generation.stats import GenerationStats
+from optimum_gen_hpu.runtime.bridge import hpu
 from optimum_gen_hpu.tools.bench.spec import HABANA, OURS, Measurement
 
-from .batches import by_length
-from .contender import Contender
-from .measurement import WARMUP_TOKENS, Ids, Measure, check_lengths, timed_measurement
+from .contender import SLOTS, WARMUP_TOKENS, Contender, Ids, Measure, check_lengths, timed_measurement
 
 _HABANA_FLAGS = ("lazy_mode", "hpu_graphs", "limit_hpu_graphs", "trim_logits", "reuse_cache")
 # `bucket_internal` keeps the new tokens' columns out of its prefill. The one bucket is the whole cache.
@@ -180,3 +180,72 @@ def own_stats(contender: Contender) -> GenerationStats:
     if stats.delegated:
         raise RuntimeError(f"a parent's loop ran the call: {stats.delegated}")
     return stats
+
+
+# On a CPU, prefilling this many tokens costs about as much as the decode steps of one more call.
+_MOST_PADDING = 1000
+
+
+def by_length(prompts: Ids) -> list[list[int]]:
+    """The indices of each batch, whose prompts are of like length. A caller cannot know the outputs'."""
+    batches: list[list[int]] = []
+    for index in sorted(range(len(prompts)), key=lambda index: -len(prompts[index])):
+        if batches and _fits([prompts[member] for member in (*batches[-1], index)]):
+            batches[-1].append(index)
+        else:
+            batches.append([index])
+    return batches[::-1]  # the shortest first, as a warm-up takes the first batch
+
+
+def _fits(batch: Ids) -> bool:
+    lengths = list(map(len, batch))
+    padding = len(lengths) * max(lengths) - sum(lengths)
+    return len(lengths) <= SLOTS and padding <= _MOST_PADDING
+
+
+def beam_search(contender: Contender, prompt: list[int], length: int, beams: int) -> Measure:
+    """EOS is banned and not ignored, since optimum-habana's search always takes it for a beam's end."""
+    if not contender.network.config.is_encoder_decoder:
+        raise RuntimeError("--beam_model must be an encoder-decoder model")
+    settings = options(contender, eos=True)
+    settings.update(num_beams=beams, min_new_tokens=length, max_new_tokens=length)
+
+    def run() -> Measurement:
+        started = time.perf_counter()
+        output = contender.network.generate(**inputs(contender, [prompt]), **settings).tolist()
+        total = time.perf_counter() - started
+        tokens = [row[1:] for row in output]  # after the decoder's start token
+        check_lengths(tokens, [length])
+        sample = {"ms": 1000 * total, "tokens": tokens}
+        if contender.name == OURS:
+            sample["decode steps"] = own_stats(contender).decode_steps
+        return sample
+
+    run()
+    return run
+
+
+_STEPS = 8
+
+
+def floor(contender: Contender, rows: int, replayed: bool) -> Measure:
+    """Replayed from a graph, the products get the kernels that a captured step gets."""
+    modules = [m for m in contender.network.modules() if isinstance(m, torch.nn.Linear | Conv1D)]
+    weights = [m.weight.detach() if isinstance(m, Conv1D) else m.weight.detach().t() for m in modules]
+    operands = [torch.randn(rows, w.shape[0], dtype=w.dtype).to(w.device) for w in weights]
+
+    def products() -> list[torch.Tensor]:
+        return [operand @ weight for operand, weight in zip(operands, weights, strict=True)]
+
+    step = hpu.wrap_in_hpu_graph_func(products) if replayed else products
+
+    def run(steps: int = _STEPS) -> Measurement:
+        started = time.perf_counter()
+        for _ in range(steps):
+            with contender.runtime.launch():
+                kept = step()  # lazy mode would skip products that nobody holds
+        contender.runtime.synchronize()
+        return {"ms/step": 1000 * (time.perf_counter() - started) / steps, "products": len(kept)}
+
+    run(2)
+    return run

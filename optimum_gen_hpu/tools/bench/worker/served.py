@@ -15,8 +15,7 @@ from typing import Any
 
 from optimum_gen_hpu.tools.bench.spec import Measurement
 
-from .contender import Contender
-from .measurement import SLOTS, Ids, Measure
+from .contender import SLOTS, Contender, Ids, Measure
 
 _HOST = "127.0.0.1"
 _KEY = "bench"  # given as a flag, it overrides any key in the environment

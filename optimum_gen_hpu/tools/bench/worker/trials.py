@@ -8,30 +8,26 @@ from optimum_gen_hpu.tools.bench.spec import HABANA, Measurement
 
 from . import (
     admission,
-    beam_timing,
     continuous,
     conversations,
     counts,
     eager_warmup,
     engine_timing,
-    floor,
     generate_timing,
-    peak_memory,
     served,
 )
-from .contender import Contender
-from .measurement import Measure
+from .contender import Contender, Measure
 
 _WARM: dict[str, Callable[..., Measure]] = {
     "generate": generate_timing.generate,
     "continuous": continuous.continuous,
-    "floor": floor.floor,
+    "floor": generate_timing.floor,
     "engine": engine_timing.engine,
     "chat_in_engine": conversations.in_engine,
     "chat_in_manager": conversations.in_manager,
     "chat_with_caches": conversations.with_caches,
     "chat_from_scratch": conversations.from_scratch,
-    "beam_search": beam_timing.beam_search,
+    "beam_search": generate_timing.beam_search,
     "served": served.served,
     "prefix": engine_timing.prefix,
     "host_time": engine_timing.host_time,
@@ -42,7 +38,7 @@ _AS_THEY_ARE: dict[str, Callable[..., Measure]] = {
     "ops": counts.ops,
     "lm_head": counts.lm_head,
     "recompilations": counts.recompilations,
-    "prefill_memory": peak_memory.prefill_memory,
+    "prefill_memory": counts.prefill_memory,
     "admission": admission.admission,
     "eager_warmup": eager_warmup.eager_warmup,
 }

@@ -1,14 +1,20 @@
-"""The command's flags."""
+"""`optimum-gen-hpu bench`: this package against its peers, in one run. See docs/benchmark.md."""
 
 import argparse
 import os
+from contextlib import closing
 from pathlib import Path
 
-from optimum_gen_hpu.cli import values
-from optimum_gen_hpu.cli.abbreviations import keep_abbreviations
 from optimum_gen_hpu.params import RANGES
-from optimum_gen_hpu.tools.bench.scenarios import GROUPS, SCENARIOS
+from optimum_gen_hpu.tools.bench import markdown
+from optimum_gen_hpu.tools.bench.loads import Loads
+from optimum_gen_hpu.tools.bench.results import ResultsFolder
+from optimum_gen_hpu.tools.bench.rounds import compare
+from optimum_gen_hpu.tools.bench.scenarios import GROUPS, SCENARIOS, plan
 from optimum_gen_hpu.tools.bench.spec import PEERS
+
+from . import values
+from .flags import keep_abbreviations
 
 # Those that the first release did not have.
 _NEWER_FLAGS = ("--beam_model",)
@@ -48,3 +54,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--timeout", type=values.positive_number, default=1800, help="seconds that one call may take")
     add("--output_dir", type=Path, default=Path("reports/bench"), help="rows of earlier runs are kept")
     keep_abbreviations(parser, _NEWER_FLAGS)
+
+
+def execute(args: argparse.Namespace) -> None:
+    selected = plan(args)
+    results = ResultsFolder(args)
+    loads = {model: Loads(args, model) for model, _ in selected}  # so that a wrong name fails now
+    for model, names in selected:
+        scenarios = {name: SCENARIOS[name](loads[model]) for name in names}
+        with closing(compare(args, model, scenarios)) as rows:
+            for row in rows:
+                results.add(row)
+                print(markdown.section(row), flush=True)
+    print(markdown.summary(results.rows))
+    print(f"Results are in {args.output_dir}.")
+    if results.faults:
+        raise RuntimeError(f"no valid result for {', '.join(results.faults)}")

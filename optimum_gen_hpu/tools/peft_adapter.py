@@ -9,7 +9,8 @@ import tempfile
 from typing import TYPE_CHECKING, Any
 
 from optimum_gen_hpu.errors import UsageError
-from optimum_gen_hpu.tools.loading import naming
+
+from .loading import naming
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel, PreTrainedTokenizerBase

@@ -9,7 +9,7 @@ from optimum_gen_hpu.tools.modes import settle_mode
 from optimum_gen_hpu.tools.run.generate_options import leaves_the_step
 from optimum_gen_hpu.tools.run.parallel import check_parallel
 
-from .unsupported import refuse_unsupported
+from .flags import add_arguments, fill_defaults, refuse_unsupported
 
 logger = logging.getLogger(__name__)
 
@@ -112,3 +112,16 @@ def _warn_of_unused(args: argparse.Namespace) -> None:
         logger.warning(
             "Only the first %d of %d prompts will run: raise --batch_size", args.batch_size, len(args.prompt)
         )
+
+
+def adopt_if_foreign(args: argparse.Namespace) -> None:
+    """Give `args` the flags that it lacks, at their defaults, and the checks that it has missed."""
+    if "execution_mode" in args and "model_classes" in args:
+        return
+    parser = argparse.ArgumentParser()
+    add_arguments(parser)
+    defaults = parser.parse_args([f"--model_name_or_path={args.model_name_or_path}"])
+    for name, value in vars(defaults).items():
+        vars(args).setdefault(name, value)
+    fill_defaults(args)
+    refuse_conflicts(args)

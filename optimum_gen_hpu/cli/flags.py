@@ -1,13 +1,100 @@
-"""The flags of the commands that run an engine: one for each argument of `Engine`."""
+"""The flags that several commands share."""
 
 import argparse
+import contextlib
+from collections.abc import Callable, Collection
+from typing import Any
 
 from optimum_gen_hpu.cache.blocks import DEFAULT_BLOCK_SIZE
 from optimum_gen_hpu.execution.buckets import DEFAULT_CHUNK_SIZE
-from optimum_gen_hpu.params import DEFAULT_ASSISTANT_TOKENS, PARALLEL_STRATEGIES
+from optimum_gen_hpu.params import (
+    DEFAULT_ASSISTANT_TOKENS,
+    KV_CACHE_DTYPES,
+    PARALLEL_STRATEGIES,
+    QUANTIZATIONS,
+)
+from optimum_gen_hpu.tools.prompt_file.reader import FORMATS
 
 from . import values
-from .abbreviations import keep_abbreviations
+
+
+def keep_abbreviations(parser: argparse.ArgumentParser, newer: Collection[str]) -> None:
+    """A prefix of one older flag goes on meaning that flag, whichever newer ones begin with it too."""
+    find_all = parser._get_option_tuples
+
+    def find(prefix: str) -> list[Any]:
+        matches = find_all(prefix)
+        older = [match for match in matches if match[1] not in newer]
+        return older if len(older) == 1 else matches
+
+    # argparse has no public hook for this, and `setup_parser` is handed a parser that we cannot subclass.
+    parser._get_option_tuples = find  # type: ignore[method-assign, assignment]
+
+
+def add_runtime_arguments(add: Callable[..., object]) -> None:
+    add(
+        "--device",
+        "-d",
+        choices=["auto", "hpu", "cpu"],
+        default="auto",
+        help="cpu is the emulator; auto (default) picks it only when Gaudi's software is not installed",
+    )
+    add(
+        "--execution_mode",
+        choices=["auto", "lazy", "eager"],
+        default="auto",
+        help="the Gaudi bridge's mode; HPU graphs need lazy (default: auto)",
+    )
+
+
+def add_model_arguments(parser: argparse.ArgumentParser, *, for_engine: bool = False) -> None:
+    """The engine runs stock classes only, so its commands have no --model_classes."""
+    add = parser.add_argument_group("model and device").add_argument
+    names = ["--model_name_or_path", "--model"] if for_engine else ["--model_name_or_path"]
+    add(*names, required=True, type=values.non_empty, metavar="MODEL", help="Hub id or folder (required)")
+    add("--model_revision", default="main", help="Hub branch, tag or commit (default: main)")
+    add("--token", help="Hub access token; HF_TOKEN keeps it out of the process list")
+    add("--trust_remote_code", action="store_true", help="run the checkpoint's model and tokenizer code")
+    add("--trust_remote_code_tokenizer", action="store_true", help="run its tokenizer code only")
+    add("--bf16", action="store_true", help="load the weights as bfloat16, not float32")
+    add("--quantization", choices=QUANTIZATIONS, help="round the layers' weights as they load")
+    add(
+        "--kv_cache_dtype",
+        choices=KV_CACHE_DTYPES,
+        default="auto",
+        help="auto (default) is the weights' dtype",
+    )
+    add("--attn_implementation", metavar="{eager,sdpa}", help="passed to from_pretrained")
+    add_runtime_arguments(add)
+    add(
+        "--recipe_cache",
+        type=values.recipe_folder,
+        metavar="DIR",
+        help="keep compiled recipes in this folder, so that the next start on a card is quicker",
+    )
+    if for_engine:
+        parser.set_defaults(model_classes="transformers")
+        return
+    add(
+        "--model_classes",
+        choices=["auto", "gaudi", "transformers"],
+        default="auto",
+        help="whose model code to run; auto (default) is gaudi when optimum-habana is installed",
+    )
+
+
+def add_file_arguments(add: Callable[..., object]) -> None:
+    add("--column_name", type=values.words, help="the prompts' column or key (default: chosen, and logged)")
+    # A script that hands its parser to `setup_parser` may have flags of its own by these names.
+    with contextlib.suppress(argparse.ArgumentError):
+        add("--input_format", choices=FORMATS, help="default: from the file's name and first line")
+    with contextlib.suppress(argparse.ArgumentError):
+        add(
+            "--encoding",
+            type=values.encoding,
+            help="the file's, such as cp1252 (default: UTF-8, or its BOM's)",
+        )
+
 
 _PAIR = argparse.BooleanOptionalAction
 # The flags of `serve` and `batch` that the first release did not have, in the groups that they came in.

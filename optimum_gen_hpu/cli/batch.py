@@ -1,19 +1,43 @@
-"""The command's flags, and what can be checked from them alone."""
+"""`optimum-gen-hpu batch`: run a file of prompts through the engine."""
 
 import argparse
 import json
+import logging
 import os
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import closing
 from typing import Any
 
-from optimum_gen_hpu.cli import values
-from optimum_gen_hpu.cli.engine_flags import add_engine_arguments
-from optimum_gen_hpu.cli.file_flags import add_file_arguments
-from optimum_gen_hpu.cli.model_flags import add_model_arguments
+from tqdm import tqdm
+
 from optimum_gen_hpu.errors import UsageError
 from optimum_gen_hpu.params import REQUEST_RANGES, SamplingParams
-from optimum_gen_hpu.tools.batch.settings import sampling_defaults
-from optimum_gen_hpu.tools.engine_loading import check_engine_arguments, lora_paths
-from optimum_gen_hpu.tools.loading import check_model_arguments
+from optimum_gen_hpu.tools.batch import records
+from optimum_gen_hpu.tools.batch.job import (
+    Tally,
+    feed,
+    parser_for,
+    run_settings,
+    sampling_defaults,
+    start_engine,
+)
+from optimum_gen_hpu.tools.batch.lines import MAX_LINE_LENGTH, BadLine
+from optimum_gen_hpu.tools.batch.output_file import OutputFile
+from optimum_gen_hpu.tools.batch.worklist import Worklist
+from optimum_gen_hpu.tools.loading import (
+    check_engine_arguments,
+    check_model_arguments,
+    follow,
+    is_follower,
+    join_ranks,
+    lora_paths,
+    release_followers,
+)
+from optimum_gen_hpu.tools.prompt_file.reader import open_prompts
+
+from . import values
+from .flags import add_engine_arguments, add_file_arguments, add_model_arguments
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -118,3 +142,77 @@ def _max_tokens(text: str) -> float | None:
     if text == "0":
         return 0
     return None if text.lower() == "none" else values.option("max_tokens")(text)
+
+
+__all__ = ["add_arguments", "execute"]
+
+SOME_LINES_FAILED = 3
+logger = logging.getLogger(__name__)
+
+
+def execute(args: argparse.Namespace) -> None:
+    check_arguments(args)
+    if is_follower(args):
+        follow(args)
+        return
+    join_ranks(args)  # the others would not wait while a long file is read
+    settings = run_settings(args)
+    with (
+        open_prompts(
+            args.input, args.input_format, args.encoding, args.column_name, MAX_LINE_LENGTH
+        ) as source,
+        OutputFile(args.output, may_exist=args.resume or args.overwrite) as output,
+        closing(Worklist(source, parser_for(source, args))) as worklist,
+    ):
+        if args.resume:
+            worklist.take_over(output, None if args.allow_changed_settings else settings)
+        worklist.survey()
+        if args.overwrite and not worklist.runnable and (bad := worklist.first_bad):
+            raise UsageError(f"no line is valid, so nothing is overwritten. Line {bad.line}: {bad.error}")
+        worklist.report()
+        # The output changes only once nothing else can refuse the run.
+        results = _results(args, worklist)
+        worklist.prune(output)
+        tally = _write(results, output, worklist, settings, args.progress)
+    logger.info("%s", tally.summary(args.output))
+    if tally.failed:
+        raise SystemExit(SOME_LINES_FAILED)
+
+
+def _results(args: argparse.Namespace, worklist: Worklist) -> Iterator[dict[str, Any]]:
+    if not worklist.runnable:
+        release_followers(args)
+        return (
+            records.failure(line, line.error) for line in worklist.remaining() if isinstance(line, BadLine)
+        )
+    return feed(start_engine(args), worklist.remaining())
+
+
+def _write(
+    results: Iterable[dict[str, Any]],
+    output: OutputFile,
+    worklist: Worklist,
+    settings: dict[str, Any],
+    progress: bool,
+) -> Tally:
+    tally = Tally(kept=worklist.done)
+    next_line = 0.0
+    try:
+        with tqdm(
+            total=worklist.total,
+            initial=worklist.done,
+            unit="line",
+            disable=None if progress else True,  # with None, it draws only on a terminal
+        ) as bar:
+            for done, record in enumerate(results, worklist.done + 1):
+                output.append(records.encode(record, settings))
+                tally.add(record)
+                bar.set_postfix(failed=tally.failed, refresh=False)
+                bar.update()
+                if progress and bar.disable and time.monotonic() >= next_line:
+                    next_line = time.monotonic() + 30
+                    logger.info("%d/%s lines, %d failed", done, worklist.total or "?", tally.failed)
+    except KeyboardInterrupt:
+        logger.info("Finished lines are saved in %s. Pass --resume to run the rest.", output.path)
+        raise
+    return tally
