@@ -4,40 +4,18 @@ import argparse
 import json
 import logging
 import os
-import time
-from collections.abc import Iterable, Iterator
-from contextlib import closing
 from typing import Any
-
-from tqdm import tqdm
 
 from optimum_gen_hpu.errors import UsageError
 from optimum_gen_hpu.params import REQUEST_RANGES, SamplingParams
-from optimum_gen_hpu.tools.batch import records
-from optimum_gen_hpu.tools.batch.job import (
-    Tally,
-    feed,
-    parser_for,
-    run_settings,
-    sampling_defaults,
-    start_engine,
-)
-from optimum_gen_hpu.tools.batch.lines import MAX_LINE_LENGTH, BadLine
-from optimum_gen_hpu.tools.batch.output_file import OutputFile
-from optimum_gen_hpu.tools.batch.worklist import Worklist
-from optimum_gen_hpu.tools.loading import (
-    check_engine_arguments,
-    check_model_arguments,
-    follow,
-    is_follower,
-    join_ranks,
-    lora_paths,
-    release_followers,
-)
-from optimum_gen_hpu.tools.prompt_file.reader import open_prompts
+from optimum_gen_hpu.tools.batch.job import run_job, sampling_defaults
+from optimum_gen_hpu.tools.loading import follow
 
 from . import values
-from .flags import add_engine_arguments, add_file_arguments, add_model_arguments
+from .flags import PAIR, add_engine_arguments, add_file_arguments, add_model_arguments, engine_settings
+
+SOME_LINES_FAILED = 3
+logger = logging.getLogger(__name__)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -48,10 +26,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     _add_sampling(parser)
 
 
-def check_arguments(args: argparse.Namespace) -> None:
-    check_model_arguments(args)
-    check_engine_arguments(args)
-    if "adapter" in args and args.adapter not in lora_paths(args):
+def execute(args: argparse.Namespace) -> None:
+    settings = engine_settings(args)
+    _check_arguments(args)
+    if settings.model.is_follower:
+        follow(settings.model)
+        return
+    tally = run_job(args, settings)
+    logger.info("%s", tally.summary(args.output))
+    if tally.failed:
+        raise SystemExit(SOME_LINES_FAILED)
+
+
+def _check_arguments(args: argparse.Namespace) -> None:
+    if "adapter" in args and args.adapter not in dict(args.lora):
         raise UsageError(f"--adapter: no --lora has the name {args.adapter}")
     try:
         SamplingParams(**sampling_defaults(args))
@@ -85,7 +73,7 @@ def _add_files(parser: argparse.ArgumentParser) -> None:
     existing("--resume", action="store_true", help="keep the output's results; run missing and failed lines")
     existing("--overwrite", action="store_true", help="replace an existing output")
     add("--allow_changed_settings", action="store_true", help="resume with another model or other settings")
-    add("--progress", action=argparse.BooleanOptionalAction, default=True, help="show the progress bar")
+    add("--progress", action=PAIR, default=True, help="show the progress bar")
 
 
 def _add_sampling(parser: argparse.ArgumentParser) -> None:
@@ -118,7 +106,7 @@ def _add_sampling(parser: argparse.ArgumentParser) -> None:
     add("--include_stop_str_in_output", action="store_true", help="keep the stop string in the text")
     add("--ignore_eos", action="store_true", help="go on past the end-of-sequence token")
     add_number("logprobs", help="record log-probabilities, with this many alternatives")
-    add("--skip_special_tokens", action=argparse.BooleanOptionalAction, help="default: on")
+    add("--skip_special_tokens", action=PAIR, help="default: on")
     add_number("prompt_logprobs", help="score the prompt's tokens, with this many alternatives")
     add_number("prompt_logprobs_start", help="the first of them to score (default: 0)")
     add("--adapter", type=values.words, metavar="NAME", help="use this one of --lora (default: none)")
@@ -138,81 +126,7 @@ def _json_value(text: str) -> object:
 
 
 def _max_tokens(text: str) -> float | None:
-    """`SamplingParams` takes 0 only with `prompt_logprobs`, which `check_arguments` sees to."""
+    """`SamplingParams` takes 0 only with `prompt_logprobs`, which `_check_arguments` makes sure of."""
     if text == "0":
         return 0
     return None if text.lower() == "none" else values.option("max_tokens")(text)
-
-
-__all__ = ["add_arguments", "execute"]
-
-SOME_LINES_FAILED = 3
-logger = logging.getLogger(__name__)
-
-
-def execute(args: argparse.Namespace) -> None:
-    check_arguments(args)
-    if is_follower(args):
-        follow(args)
-        return
-    join_ranks(args)  # the others would not wait while a long file is read
-    settings = run_settings(args)
-    with (
-        open_prompts(
-            args.input, args.input_format, args.encoding, args.column_name, MAX_LINE_LENGTH
-        ) as source,
-        OutputFile(args.output, may_exist=args.resume or args.overwrite) as output,
-        closing(Worklist(source, parser_for(source, args))) as worklist,
-    ):
-        if args.resume:
-            worklist.take_over(output, None if args.allow_changed_settings else settings)
-        worklist.survey()
-        if args.overwrite and not worklist.runnable and (bad := worklist.first_bad):
-            raise UsageError(f"no line is valid, so nothing is overwritten. Line {bad.line}: {bad.error}")
-        worklist.report()
-        # The output changes only once nothing else can refuse the run.
-        results = _results(args, worklist)
-        worklist.prune(output)
-        tally = _write(results, output, worklist, settings, args.progress)
-    logger.info("%s", tally.summary(args.output))
-    if tally.failed:
-        raise SystemExit(SOME_LINES_FAILED)
-
-
-def _results(args: argparse.Namespace, worklist: Worklist) -> Iterator[dict[str, Any]]:
-    if not worklist.runnable:
-        release_followers(args)
-        return (
-            records.failure(line, line.error) for line in worklist.remaining() if isinstance(line, BadLine)
-        )
-    return feed(start_engine(args), worklist.remaining())
-
-
-def _write(
-    results: Iterable[dict[str, Any]],
-    output: OutputFile,
-    worklist: Worklist,
-    settings: dict[str, Any],
-    progress: bool,
-) -> Tally:
-    tally = Tally(kept=worklist.done)
-    next_line = 0.0
-    try:
-        with tqdm(
-            total=worklist.total,
-            initial=worklist.done,
-            unit="line",
-            disable=None if progress else True,  # with None, it draws only on a terminal
-        ) as bar:
-            for done, record in enumerate(results, worklist.done + 1):
-                output.append(records.encode(record, settings))
-                tally.add(record)
-                bar.set_postfix(failed=tally.failed, refresh=False)
-                bar.update()
-                if progress and bar.disable and time.monotonic() >= next_line:
-                    next_line = time.monotonic() + 30
-                    logger.info("%d/%s lines, %d failed", done, worklist.total or "?", tally.failed)
-    except KeyboardInterrupt:
-        logger.info("Finished lines are saved in %s. Pass --resume to run the rest.", output.path)
-        raise
-    return tally

@@ -1,11 +1,14 @@
-"""The flags that several commands share."""
+"""The flags that several commands share, and the loader's settings that they stand for."""
 
 import argparse
 import contextlib
+import logging
+import os
 from collections.abc import Callable, Collection
 from typing import Any
 
 from optimum_gen_hpu.cache.blocks import DEFAULT_BLOCK_SIZE
+from optimum_gen_hpu.errors import UsageError
 from optimum_gen_hpu.execution.buckets import DEFAULT_CHUNK_SIZE
 from optimum_gen_hpu.params import (
     DEFAULT_ASSISTANT_TOKENS,
@@ -13,90 +16,14 @@ from optimum_gen_hpu.params import (
     PARALLEL_STRATEGIES,
     QUANTIZATIONS,
 )
+from optimum_gen_hpu.runtime import process
+from optimum_gen_hpu.tools.loading import TENSOR_PARALLEL, EngineSettings, ModelSettings, check_folder
 from optimum_gen_hpu.tools.prompt_file.reader import FORMATS
 
 from . import values
 
-
-def keep_abbreviations(parser: argparse.ArgumentParser, newer: Collection[str]) -> None:
-    """A prefix of one older flag goes on meaning that flag, whichever newer ones begin with it too."""
-    find_all = parser._get_option_tuples
-
-    def find(prefix: str) -> list[Any]:
-        matches = find_all(prefix)
-        older = [match for match in matches if match[1] not in newer]
-        return older if len(older) == 1 else matches
-
-    # argparse has no public hook for this, and `setup_parser` is handed a parser that we cannot subclass.
-    parser._get_option_tuples = find  # type: ignore[method-assign, assignment]
-
-
-def add_runtime_arguments(add: Callable[..., object]) -> None:
-    add(
-        "--device",
-        "-d",
-        choices=["auto", "hpu", "cpu"],
-        default="auto",
-        help="cpu is the emulator; auto (default) picks it only when Gaudi's software is not installed",
-    )
-    add(
-        "--execution_mode",
-        choices=["auto", "lazy", "eager"],
-        default="auto",
-        help="the Gaudi bridge's mode; HPU graphs need lazy (default: auto)",
-    )
-
-
-def add_model_arguments(parser: argparse.ArgumentParser, *, for_engine: bool = False) -> None:
-    """The engine runs stock classes only, so its commands have no --model_classes."""
-    add = parser.add_argument_group("model and device").add_argument
-    names = ["--model_name_or_path", "--model"] if for_engine else ["--model_name_or_path"]
-    add(*names, required=True, type=values.non_empty, metavar="MODEL", help="Hub id or folder (required)")
-    add("--model_revision", default="main", help="Hub branch, tag or commit (default: main)")
-    add("--token", help="Hub access token; HF_TOKEN keeps it out of the process list")
-    add("--trust_remote_code", action="store_true", help="run the checkpoint's model and tokenizer code")
-    add("--trust_remote_code_tokenizer", action="store_true", help="run its tokenizer code only")
-    add("--bf16", action="store_true", help="load the weights as bfloat16, not float32")
-    add("--quantization", choices=QUANTIZATIONS, help="round the layers' weights as they load")
-    add(
-        "--kv_cache_dtype",
-        choices=KV_CACHE_DTYPES,
-        default="auto",
-        help="auto (default) is the weights' dtype",
-    )
-    add("--attn_implementation", metavar="{eager,sdpa}", help="passed to from_pretrained")
-    add_runtime_arguments(add)
-    add(
-        "--recipe_cache",
-        type=values.recipe_folder,
-        metavar="DIR",
-        help="keep compiled recipes in this folder, so that the next start on a card is quicker",
-    )
-    if for_engine:
-        parser.set_defaults(model_classes="transformers")
-        return
-    add(
-        "--model_classes",
-        choices=["auto", "gaudi", "transformers"],
-        default="auto",
-        help="whose model code to run; auto (default) is gaudi when optimum-habana is installed",
-    )
-
-
-def add_file_arguments(add: Callable[..., object]) -> None:
-    add("--column_name", type=values.words, help="the prompts' column or key (default: chosen, and logged)")
-    # A script that hands its parser to `setup_parser` may have flags of its own by these names.
-    with contextlib.suppress(argparse.ArgumentError):
-        add("--input_format", choices=FORMATS, help="default: from the file's name and first line")
-    with contextlib.suppress(argparse.ArgumentError):
-        add(
-            "--encoding",
-            type=values.encoding,
-            help="the file's, such as cp1252 (default: UTF-8, or its BOM's)",
-        )
-
-
-_PAIR = argparse.BooleanOptionalAction
+logger = logging.getLogger(__name__)
+PAIR = argparse.BooleanOptionalAction  # --name and --no-name
 # The flags of `serve` and `batch` that the first release did not have, in the groups that they came in.
 _NEWER_FLAGS = (
     (
@@ -136,9 +63,114 @@ _NEWER_FLAGS = (
     ),
     ("--stall_timeout",),
 )
+# The keywords of `Engine` that a flag of the same name sets.
+_ENGINE_OPTIONS = (
+    "max_batch_size",
+    "max_model_len",
+    "prefill_chunk_size",
+    "prompt_lookup_num_tokens",
+    "torch_compile",
+    "sample_in_graph",
+    "use_flash_attention",
+    "kv_cache_bytes",
+    "kv_cache_dtype",
+    "block_size",
+    "use_fused_rope",
+    "use_fused_rms_norm",
+    "attn_softmax_bf16",
+    "lora_capacity",
+    "num_assistant_tokens",
+)
+
+
+def keep_abbreviations(parser: argparse.ArgumentParser, *additions: Collection[str]) -> None:
+    """Let a prefix keep the meaning that it had before newer flags began with it too.
+
+    argparse takes any unique prefix of a flag, so a new flag could break a command line that works today.
+    `additions` are the groups of flags that came after the first release, oldest first.
+    """
+    find_all = parser._get_option_tuples
+
+    def find(prefix: str) -> list[Any]:
+        matches = older = find_all(prefix)
+        for added in reversed(additions):
+            older = [match for match in older if match[1] not in added]
+            if len(older) == 1:
+                return older
+        return matches
+
+    # argparse has no public hook for this, and `setup_parser` is handed a parser that we cannot subclass.
+    parser._get_option_tuples = find  # type: ignore[method-assign, assignment]
+
+
+def add_runtime_arguments(add: Callable[..., object]) -> None:
+    add(
+        "--device",
+        "-d",
+        choices=["auto", "hpu", "cpu"],
+        default="auto",
+        help="cpu is the emulator; auto (default) picks it only when Gaudi's software is not installed",
+    )
+    add(
+        "--execution_mode",
+        choices=["auto", "lazy", "eager"],
+        default="auto",
+        help="the Gaudi bridge's mode; HPU graphs need lazy (default: auto)",
+    )
+
+
+def add_model_arguments(parser: argparse.ArgumentParser, *, for_engine: bool = False) -> None:
+    """The commands that run an engine load transformers' own classes, so they have no --model_classes."""
+    add = parser.add_argument_group("model and device").add_argument
+    names = ["--model_name_or_path", "--model"] if for_engine else ["--model_name_or_path"]
+    add(*names, required=True, type=values.non_empty, metavar="MODEL", help="Hub id or folder (required)")
+    add("--model_revision", default="main", help="Hub branch, tag or commit (default: main)")
+    add("--token", help="Hub access token; HF_TOKEN keeps it out of the process list")
+    add("--trust_remote_code", action="store_true", help="run the checkpoint's model and tokenizer code")
+    add("--trust_remote_code_tokenizer", action="store_true", help="run its tokenizer code only")
+    add("--bf16", action="store_true", help="load the weights as bfloat16, not float32")
+    add("--quantization", choices=QUANTIZATIONS, help="round the layers' weights as they load")
+    add(
+        "--kv_cache_dtype",
+        choices=KV_CACHE_DTYPES,
+        default="auto",
+        help="auto (default) is the weights' dtype",
+    )
+    add("--attn_implementation", metavar="{eager,sdpa}", help="passed to from_pretrained")
+    add_runtime_arguments(add)
+    add(
+        "--recipe_cache",
+        type=values.recipe_folder,
+        metavar="DIR",
+        help="keep compiled recipes in this folder, so that the next start on a card is quicker",
+    )
+    if for_engine:
+        parser.set_defaults(model_classes="transformers")
+        return
+    add(
+        "--model_classes",
+        choices=["auto", "gaudi", "transformers"],
+        default="auto",
+        help="whose model code to run; auto (default) is gaudi when optimum-habana is installed",
+    )
+
+
+def add_file_arguments(add: Callable[..., object]) -> None:
+    """Add the flags that say how to read a prompt file."""
+    add("--column_name", type=values.words, help="the prompts' column or key (default: chosen, and logged)")
+    # A script that hands its parser to `setup_parser` may have flags of its own by these names.
+    with contextlib.suppress(argparse.ArgumentError):
+        add("--input_format", choices=FORMATS, help="default: from the file's name and first line")
+    with contextlib.suppress(argparse.ArgumentError):
+        add(
+            "--encoding",
+            type=values.encoding,
+            help="the file's, such as cp1252 (default: UTF-8, or its BOM's)",
+        )
 
 
 def add_engine_arguments(parser: argparse.ArgumentParser) -> None:
+    """Add a flag for each argument of `Engine`."""
     add = parser.add_argument_group("engine").add_argument
 
     def add_size(name: str, default: int | None, help: str, *aliases: str) -> None:
@@ -158,12 +190,12 @@ def add_engine_arguments(parser: argparse.ArgumentParser) -> None:
     add_size(
         "prompt_lookup_num_tokens", 0, "drafts from the prompt to verify in each step", "--lookup_tokens"
     )
-    add("--use_hpu_graphs", action=_PAIR, help="capture the step (default: on in lazy mode)")
-    add("--torch_compile", action=_PAIR, help="select eager mode and compile the step (on in eager mode)")
-    add("--sample_in_graph", action=_PAIR, default=True, help="capture sampling too (default: on)")
+    add("--use_hpu_graphs", action=PAIR, help="capture the step (default: on in lazy mode)")
+    add("--torch_compile", action=PAIR, help="select eager mode and compile the step (on in eager mode)")
+    add("--sample_in_graph", action=PAIR, default=True, help="capture sampling too (default: on)")
     add("--use_flash_attention", action="store_true", help="use Gaudi's fused attention kernel")
-    add("--use_fused_rope", action=_PAIR, default=True, help="use Gaudi's rotary kernel (default: on)")
-    add("--use_fused_rms_norm", action=_PAIR, default=True, help="use Gaudi's norm kernel (default: on)")
+    add("--use_fused_rope", action=PAIR, default=True, help="use Gaudi's rotary kernel (default: on)")
+    add("--use_fused_rms_norm", action=PAIR, default=True, help="use Gaudi's norm kernel (default: on)")
     add("--attn_softmax_bf16", action="store_true", help="compute the attention softmax in bfloat16")
     add(
         "--lora",
@@ -182,7 +214,75 @@ def add_engine_arguments(parser: argparse.ArgumentParser) -> None:
         default="none",
         help="tp shards the model over torchrun's processes",
     )
-    newer: tuple[str, ...] = ()
-    for flags in reversed(_NEWER_FLAGS):
-        newer += flags
-        keep_abbreviations(parser, newer)
+    keep_abbreviations(parser, *_NEWER_FLAGS)
+
+
+def settle_mode(args: argparse.Namespace, regional_compile: bool = False) -> None:
+    """Write the mode that the compile flags imply into `args`, and refuse what contradicts it."""
+    if regional_compile and args.torch_compile is False:
+        raise UsageError("--regional_compile contradicts --no-torch_compile")
+    if args.torch_compile or regional_compile:
+        flag = "--torch_compile" if args.torch_compile else "--regional_compile"
+        if args.execution_mode == "lazy":
+            raise UsageError(f"{flag} needs eager mode, not --execution_mode lazy")
+        if os.environ.get("PT_HPU_LAZY_MODE") == "1":
+            raise UsageError(f"{flag} needs eager mode: unset PT_HPU_LAZY_MODE=1")
+        if args.use_hpu_graphs:
+            logger.warning("%s turns --use_hpu_graphs off: eager mode has no HPU graphs", flag)
+        args.execution_mode = "eager"
+        args.torch_compile = True
+        args.use_hpu_graphs = False
+    if args.use_hpu_graphs and args.execution_mode == "eager":
+        raise UsageError("--use_hpu_graphs needs lazy mode, not --execution_mode eager")
+
+
+def model_settings(args: argparse.Namespace) -> ModelSettings:
+    """Check the flags of `add_model_arguments`, and return what they say."""
+    check_folder("--model_name_or_path", args.model_name_or_path)
+    settle_mode(args)
+    if args.attn_implementation not in (None, "eager", "sdpa"):
+        raise UsageError(
+            f"--attn_implementation {args.attn_implementation} is not supported: choose eager or sdpa, "
+            "or pass --use_flash_attention for Gaudi's fused kernel"
+        )
+    return ModelSettings(
+        name=args.model_name_or_path,
+        revision=args.model_revision,
+        token=args.token,
+        trust_remote_code=args.trust_remote_code,
+        trust_remote_code_tokenizer=args.trust_remote_code_tokenizer,
+        dtype="bfloat16" if args.bf16 else "float32",
+        classes=args.model_classes,
+        attn_implementation=args.attn_implementation,
+        quantization=args.quantization,
+        tensor_parallel=args.parallel_strategy == "tp",
+        device=args.device,
+        execution_mode=args.execution_mode,
+        recipe_cache=args.recipe_cache,
+    )
+
+
+def engine_settings(args: argparse.Namespace) -> EngineSettings:
+    """Check the flags of `add_model_arguments` and `add_engine_arguments`, and return what they say."""
+    model = model_settings(args)
+    if model.tensor_parallel:
+        process.check_launched(TENSOR_PARALLEL)
+        process.rank_timeout()  # raises if its variable is malformed
+    elif process.has_several_processes():
+        raise UsageError(
+            f"WORLD_SIZE is above 1, as under torchrun, but {TENSOR_PARALLEL} is not given, so every "
+            "process would do the same work. Pass it, or unset WORLD_SIZE"
+        )
+    names = [name for name, _ in args.lora]
+    for name, path in args.lora:
+        if names.count(name) > 1:
+            raise UsageError(f"--lora: the name {name} is given twice")
+        check_folder("--lora", path)
+    if args.draft_model:
+        check_folder("--draft_model", args.draft_model)
+        if args.prompt_lookup_num_tokens:
+            raise UsageError("give either --draft_model or --prompt_lookup_num_tokens, not both")
+    elif args.num_assistant_tokens != DEFAULT_ASSISTANT_TOKENS:
+        raise UsageError("--num_assistant_tokens needs --draft_model")
+    options = {name: getattr(args, name) for name in _ENGINE_OPTIONS} | {"hpu_graphs": args.use_hpu_graphs}
+    return EngineSettings(model, options, dict(args.lora), args.draft_model)

@@ -1,63 +1,67 @@
-"""--peft_model: the model and the tokenizer that PEFT's own loader would give, on our base model."""
+"""Applies a PEFT adapter to our base model, with the result that PEFT's own loader would give."""
 
 from __future__ import annotations
 
-import argparse
 import os
 import re
 import tempfile
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from optimum_gen_hpu.errors import UsageError
 
-from .loading import naming
-
 if TYPE_CHECKING:
+    from peft import PeftModel
     from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+# A saved weight's key, as the path of its module and the rest.
 _KEY = re.compile(
-    r"(?:base_model\.model\.)?(?P<path>.+?)(?P<rest>\.(lora_|base_layer\.|modules_to_save\.|original_module\.|token_adapter\.).*|\.\w+)"
+    r"(?:base_model\.model\.)?(?P<path>.+?)"
+    r"(?P<rest>\.(lora_|base_layer\.|modules_to_save\.|original_module\.|token_adapter\.).*|\.\w+)"
 )
 
 
-def with_adapter(
-    args: argparse.Namespace, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase
-) -> PreTrainedModel:
+def attach(
+    model: PreTrainedModel,
+    tokenizer: PreTrainedTokenizerBase,
+    adapter: str,
+    base_name: str,
+    token: str | None,
+) -> PeftModel:
+    """Wrap `model` with the adapter in this folder or repository."""
     from peft import PeftModel
 
-    from optimum_gen_hpu.models.families import is_gaudi_class
-    from optimum_gen_hpu.models.quant.weights import is_quantized
-
-    with naming(args.peft_model), tempfile.TemporaryDirectory() as scratch:
-        source = _with_own_paths(args, model, scratch)
-        if tokenizer.name_or_path == args.peft_model:
-            _fit_embeddings(source, args.token, model, len(tokenizer))
+    with tempfile.TemporaryDirectory() as scratch:
+        source = _with_own_paths(model, adapter, token, scratch)
+        if tokenizer.name_or_path == adapter:
+            _fit_embeddings(source, token, model, len(tokenizer))
         try:
-            tuned = PeftModel.from_pretrained(model, source, token=args.token, torch_device="cpu")
+            return PeftModel.from_pretrained(model, source, token=token, torch_device="cpu")
         except RuntimeError as error:
             if "size mismatch" not in str(error):
                 raise
             raise ValueError(
-                f"its shapes do not fit {args.model_name_or_path}. "
+                f"its shapes do not fit {base_name}. "
                 "If it was trained with added tokens, save its tokenizer beside it"
             ) from error
+
+
+def merge_if_possible(tuned: PeftModel, base: PreTrainedModel) -> PreTrainedModel:
+    from optimum_gen_hpu.models.families import is_gaudi_class
+    from optimum_gen_hpu.models.quant.weights import is_quantized
+
     if hasattr(tuned, "merge_and_unload"):
-        if is_quantized(model):
+        if is_quantized(base):
             return tuned  # rounding a merged weight would lose most of the adapter
-        _untie_adapted_embeddings(model)
+        _untie_adapted_embeddings(base)
         return tuned.merge_and_unload()
     # Prompt learning adds inputs, not weights, and PEFT feeds them in a way that only stock classes expect.
-    if is_gaudi_class(model):
+    if is_gaudi_class(base):
         raise UsageError("--peft_model: an adapter that cannot be merged needs --model_classes transformers")
-    # PEFT feeds one new token per step, from ids, so it loses drafts and cannot take embeddings.
-    for name in ("assistant_model", "lookup_tokens", "input_embeds"):
-        if getattr(args, name, None):
-            raise UsageError(f"--peft_model: an adapter that cannot be merged does not work with --{name}")
     return tuned
 
 
-def _with_own_paths(args: argparse.Namespace, model: PreTrainedModel, scratch: str) -> str:
-    """The adapter, or a copy in `scratch` if it was trained on another class of the checkpoint.
+def _with_own_paths(model: PreTrainedModel, adapter: str, token: str | None, scratch: str) -> str:
+    """Return the adapter, or a renamed copy in `scratch` if it was trained on another class of the model.
 
     PEFT would pass over the weights whose paths it does not find, and give the base model's tokens.
     """
@@ -66,10 +70,10 @@ def _with_own_paths(args: argparse.Namespace, model: PreTrainedModel, scratch: s
 
     from optimum_gen_hpu.models.lora.files import paths_in, setting_for
 
-    config: Any = PeftConfig.from_pretrained(args.peft_model, token=args.token)
+    config = PeftConfig.from_pretrained(adapter, token=token)
     if config.peft_type != "LORA":
-        return str(args.peft_model)
-    weights = load_peft_weights(args.peft_model, "cpu", token=args.token)
+        return adapter
+    weights = load_peft_weights(adapter, "cpu", token=token)
     keys = [match for key in weights if (match := _KEY.fullmatch(key))]
     own = paths_in(model, {key["path"] for key in keys}) if keys else {}
     modules = dict(model.named_modules(remove_duplicate=False))
@@ -78,7 +82,7 @@ def _with_own_paths(args: argparse.Namespace, model: PreTrainedModel, scratch: s
         if path not in modules and not re.search("expert|moe", path):  # PEFT converts 4.55's experts itself
             raise ValueError(f"it changes `{path}`, which this model does not have")
     if all(key[0] == f"base_model.model.{own.get(key['path'])}{key['rest']}" for key in keys):
-        return str(args.peft_model)
+        return adapter
     keys = [key for key in keys if key["path"] in own]
     renamed = {f"base_model.model.{own[key['path']]}{key['rest']}": weights[key[0]] for key in keys}
     save_file(renamed, os.path.join(scratch, "adapter_model.safetensors"))
@@ -95,9 +99,9 @@ def _with_own_paths(args: argparse.Namespace, model: PreTrainedModel, scratch: s
 
 
 def _fit_embeddings(source: str, token: str | None, model: PreTrainedModel, tokens: int) -> None:
-    """To the size that the adapter was trained with, if it added tokens.
+    """Resize the embeddings to the size that the adapter was trained with, if it added tokens.
 
-    Only the embeddings that it brings can tell: training may drop a base's spare rows, or round the size up.
+    Only its saved embeddings can tell that size, since training may drop spare rows or round the size up.
     """
     from peft import load_peft_weights
 

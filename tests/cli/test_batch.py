@@ -92,7 +92,7 @@ def finished(batch, first_run):
 
 
 def forbid_weights(monkeypatch):
-    monkeypatch.setattr(loading, "_load_model", lambda *_: pytest.fail("the weights were loaded"))
+    monkeypatch.setattr(loading, "load_weights", lambda *_: pytest.fail("the weights were loaded"))
 
 
 def test_each_kind_of_line_gives_what_the_engine_gives(batch, checkpoint, device):

@@ -28,7 +28,9 @@ def requests(tmp_path):
     def run(data, name="in.txt", encoding=None, column=None):
         (tmp_path / name).write_bytes(data)
         with open_prompts(str(tmp_path / name), None, encoding, column, MAX_LINE_LENGTH) as source:
-            parser = parser_for(source, argparse.Namespace(column_name=column, use_chat_template=False))
+            parser = parser_for(
+                source, argparse.Namespace(column_name=column, use_chat_template=False, lora=[])
+            )
             return list(map(parser.parse, source.rows()))
 
     return run

@@ -4,12 +4,15 @@ import argparse
 import inspect
 import re
 import types
+from unittest import mock
 
 import pytest
+import transformers
 
 import optimum_gen_hpu
 from optimum_gen_hpu import Engine
 from optimum_gen_hpu.cli import values
+from optimum_gen_hpu.cli.flags import engine_settings
 from optimum_gen_hpu.cli.main import make_parser
 from optimum_gen_hpu.tools import loading
 from optimum_gen_hpu.tools.doctor.examination import Examination
@@ -47,10 +50,19 @@ def test_what_is_no_size_is_refused(text):
 def options_from(request, monkeypatch):
     """What `Engine` is given for these flags."""
     parser = make_parser(request.param)
-    monkeypatch.setattr(optimum_gen_hpu, "Engine", lambda model, tokenizer, **given: given, raising=False)
-    monkeypatch.setattr(loading, "_load_draft_model", lambda args, loaded: int(args.draft_model))
     loaded = types.SimpleNamespace(model=None, tokenizer=None)
-    return lambda *flags: loading.make_engine(parser.parse_args([*REQUIRED[request.param], *flags]), loaded)
+    monkeypatch.delenv("PT_HPU_LAZY_MODE")
+    monkeypatch.setattr(optimum_gen_hpu, "Engine", mock.create_autospec(Engine), raising=False)
+    monkeypatch.setattr(loading, "load", lambda checkpoint: loaded)
+    monkeypatch.setattr(loading, "load_config", lambda settings: transformers.LlamaConfig())
+    monkeypatch.setattr(loading, "load_draft_model", lambda main, name: int(name))
+
+    def options_from(*flags):
+        args = parser.parse_args([*REQUIRED[request.param], "--model", "m", *flags])
+        loading.load_engine(None, engine_settings(args))
+        return optimum_gen_hpu.Engine.call_args.kwargs
+
+    return options_from
 
 
 def flag_for(name, value):
@@ -68,7 +80,10 @@ def test_every_argument_of_the_engine_has_a_flag(options_from):
     for name, default in OPTIONS.items():
         is_switch = "bool" in str(inspect.signature(Engine).parameters[name].annotation)
         value = not default if is_switch else {"kv_cache_dtype": "fp8"}.get(name, 5)
-        assert options_from(flag_for(name, value)) == OPTIONS | {name: value}
+        needed = {"draft_model": 1} if name == "num_assistant_tokens" else {}
+        implied = {"hpu_graphs": False} if name == "torch_compile" else {}
+        given = needed | {name: value}
+        assert options_from(*map(flag_for, given, given.values())) == OPTIONS | given | implied
 
 
 def test_the_doctors_workarounds_have_flags(options_from, runtime):
@@ -85,5 +100,5 @@ def test_the_doctors_workarounds_have_flags(options_from, runtime):
 def test_compiling_selects_eager_mode(command, monkeypatch):
     monkeypatch.delenv("PT_HPU_LAZY_MODE")
     args = make_parser(command).parse_args([*REQUIRED[command], "--model", "m", "--torch_compile"])
-    loading.check_model_arguments(args)
-    assert (args.execution_mode, args.use_hpu_graphs) == ("eager", False)
+    settings = engine_settings(args)
+    assert (settings.model.execution_mode, settings.options["hpu_graphs"]) == ("eager", False)

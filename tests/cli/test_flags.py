@@ -171,7 +171,7 @@ def test_a_model_that_cannot_be_sharded_is_refused(monkeypatch, model_type, proc
 
     monkeypatch.setenv("WORLD_SIZE", processes)
     with pytest.raises(ValueError, match=cause):
-        loading._check_plan(argparse.Namespace(parallel_strategy="tp"), AutoConfig.for_model(model_type))
+        loading._check_plan(AutoConfig.for_model(model_type))
 
 
 def test_gaudi_classes_need_the_extra(command, monkeypatch):

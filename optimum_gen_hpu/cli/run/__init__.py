@@ -4,18 +4,19 @@ from __future__ import annotations
 
 import argparse
 import logging
-import time
+import os
+from contextlib import nullcontext
 from typing import TYPE_CHECKING
 
-from optimum_gen_hpu.tools.loading import LoadedModel, load_assistant, load_main
-from optimum_gen_hpu.tools.run.observers import trace_folder
-from optimum_gen_hpu.tools.run.parallel import as_worker, is_first_rank
+from optimum_gen_hpu.cli.flags import model_settings
+from optimum_gen_hpu.runtime import process
 from optimum_gen_hpu.tools.run.script_setup import prepare_for_scoring, record_choices, script_config
+from optimum_gen_hpu.tools.run.startup import start
 from optimum_gen_hpu.tools.run.timed_run import TimedRun
 from optimum_gen_hpu.tools.run.workload import plan_workload
 
 from . import report
-from .checks import adopt_if_foreign, check_arguments
+from .checks import check_arguments, complete_arguments
 from .flags import add_arguments, fill_defaults
 
 if TYPE_CHECKING:
@@ -25,10 +26,12 @@ __all__ = ["add_arguments", "execute", "initialize_model", "setup_parser"]
 
 
 def execute(args: argparse.Namespace) -> None:
-    with as_worker(args):
+    is_first_rank = args.parallel_strategy != "tp" or process.is_first_rank()
+    # An error is printed after this block has ended, so that any rank can report one.
+    with nullcontext() if is_first_rank or args.verbose_workers else process.silenced():
         fill_defaults(args)
         check_arguments(args)
-        _run(args)
+        _run(args, writes_files=is_first_rank)
 
 
 def setup_parser(parser: argparse.ArgumentParser) -> argparse.Namespace:
@@ -50,44 +53,28 @@ def initialize_model(
 
     `args` comes from this `setup_parser` or from optimum-habana's. The chosen device is written into it.
     """
-    adopt_if_foreign(args)
-    loaded, assistant = _start(args, logger)
+    complete_arguments(args)
+    loaded, assistant = start(args, model_settings(args), logger)
     config = script_config(args, loaded)
     record_choices(args, loaded, config)
     prepare_for_scoring(args, loaded)
     return loaded.model, assistant, loaded.tokenizer, config
 
 
-def _run(args: argparse.Namespace) -> None:
-    output_dir = args.output_dir if is_first_rank(args) else None
-    for flag, folder in (("--output_dir", output_dir), ("--profiling_steps", trace_folder(args))):
-        if folder is not None:
-            report.prepare_folder(flag, folder)
+def _run(args: argparse.Namespace, writes_files: bool) -> None:
+    output_dir = args.output_dir if writes_files else None
+    if output_dir is not None:
+        report.prepare_folder("--output_dir", output_dir)
+    trace_folder = None
+    if writes_files and args.profiling_steps:
+        trace_folder = os.path.join(args.output_dir or "", "hpu_profile", "generate")
+        report.prepare_folder("--profiling_steps", trace_folder)
     workload = plan_workload(args)
-    loaded, assistant = _start(args, logging.getLogger(__name__))
-    result = TimedRun(args, loaded, assistant, workload).run(report.print_batch)
+    loaded, assistant = start(args, model_settings(args), logging.getLogger(__name__))
+    result = TimedRun(args, loaded, assistant, workload).run(report.print_batch, trace_folder)
     # The file comes first, so that it is written even when the reader of stdout has gone.
     if output_dir is not None:
         report.write_results(output_dir, result, loaded)
     if not args.dataset_name:
         report.print_outputs(result.timed_calls[-1])
     report.print_stats(result, loaded, args)
-
-
-def _start(args: argparse.Namespace, logger: logging.Logger) -> tuple[LoadedModel, PreTrainedModel | None]:
-    started = time.perf_counter()
-    logger.info("Loading %s", args.model_name_or_path)
-    loaded = load_main(args)
-    assistant = load_assistant(args, loaded)
-
-    import torch
-    from transformers import set_seed
-
-    set_seed(args.seed)
-    if args.sdp_on_bf16:
-        # Despite its module, this switch governs the math kernel on every device.
-        torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp(True)
-    if args.use_hpu_graphs is None:
-        args.use_hpu_graphs = loaded.runtime.mode == "lazy"
-    logger.info("Model initialization took %.3fs", time.perf_counter() - started)
-    return loaded, assistant

@@ -2,14 +2,21 @@
 
 import argparse
 import logging
+import os
 
+from optimum_gen_hpu.cli.flags import settle_mode
 from optimum_gen_hpu.errors import UsageError
-from optimum_gen_hpu.tools.loading import check_folder, has_transformers_4, installed_version
-from optimum_gen_hpu.tools.modes import settle_mode
+from optimum_gen_hpu.runtime import process
+from optimum_gen_hpu.tools.loading import (
+    QUANT_CONFIG_ADVICE,
+    TENSOR_PARALLEL,
+    check_folder,
+    has_transformers_4,
+    installed_version,
+)
 from optimum_gen_hpu.tools.run.generate_options import leaves_the_step
-from optimum_gen_hpu.tools.run.parallel import check_parallel
 
-from .flags import add_arguments, fill_defaults, refuse_unsupported
+from .flags import UNSUPPORTED, add_arguments, fill_defaults
 
 logger = logging.getLogger(__name__)
 
@@ -28,15 +35,31 @@ _DEPENDENT = {
 
 
 def check_arguments(args: argparse.Namespace) -> None:
-    refuse_conflicts(args)
+    _refuse_conflicts(args)
     _warn_of_unused(args)
 
 
-def refuse_conflicts(args: argparse.Namespace) -> None:
-    """Also writes the mode and the classes that other flags imply into `args`."""
-    refuse_unsupported(args)
-    settle_mode(args)
-    check_parallel(args)
+def complete_arguments(args: argparse.Namespace) -> None:
+    """Give `args` the flags that it lacks, at their defaults, and check it if another parser made it.
+
+    A script may replace only `initialize_model`, and go on parsing with optimum-habana's `setup_parser`.
+    """
+    is_checked = "execution_mode" in args and "model_classes" in args
+    parser = argparse.ArgumentParser()
+    add_arguments(parser)
+    defaults = parser.parse_args([f"--model_name_or_path={args.model_name_or_path}"])
+    for name, value in vars(defaults).items():
+        vars(args).setdefault(name, value)
+    if not is_checked:
+        fill_defaults(args)
+        _refuse_conflicts(args)
+
+
+def _refuse_conflicts(args: argparse.Namespace) -> None:
+    """This also writes the mode and the classes that other flags imply into `args`."""
+    _refuse_unsupported(args)
+    settle_mode(args, args.regional_compile)
+    _check_parallel(args)
     _check_search(args)
     _check_prompt_source(args)
     _check_other_models(args)
@@ -48,6 +71,41 @@ def refuse_conflicts(args: argparse.Namespace) -> None:
         raise UsageError("--stream needs --batch_size, --num_return_sequences and --num_beams to be 1")
     if leaves_the_step(args):
         _check_parents_loop(args)
+
+
+def _refuse_unsupported(args: argparse.Namespace) -> None:
+    """Name everything unsupported at once, so that one edit fixes the command line."""
+    found = [
+        f"{flag} ({feature})"
+        for feature, flags in UNSUPPORTED.items()
+        for flag, parsing in flags.items()
+        if getattr(args, flag.removeprefix("--")) != parsing["default"]
+    ]
+    if args.parallel_strategy == "ep":
+        found.append("--parallel_strategy ep (expert parallelism)")
+    if args.dataset_name in ("mlcommons", "openorca"):
+        found.append(f"--dataset_name {args.dataset_name} (MLPerf's pickled prompts)")
+    # optimum-habana's script takes these two requests from the environment.
+    if os.environ.get("QUANT_CONFIG") and not args.quantization:
+        found.append(f"the variable QUANT_CONFIG ({QUANT_CONFIG_ADVICE})")
+    if process.has_several_processes() and args.parallel_strategy == "none":
+        found.append("the variable WORLD_SIZE above 1 without --parallel_strategy tp (DeepSpeed)")
+    if found:
+        raise UsageError(f"not supported: {', '.join(found)}")
+
+
+def _check_parallel(args: argparse.Namespace) -> None:
+    if args.parallel_strategy != "tp":
+        return
+    conflicts = {
+        "--model_classes gaudi": args.model_classes == "gaudi",
+        "--assistant_model": args.assistant_model,
+        "--peft_model": args.peft_model,
+    }
+    if found := [flag for flag, given in conflicts.items() if given]:
+        raise UsageError(f"{TENSOR_PARALLEL} does not support {', '.join(found)}")
+    process.check_launched(TENSOR_PARALLEL)
+    args.model_classes = "transformers"
 
 
 def _check_parents_loop(args: argparse.Namespace) -> None:
@@ -112,16 +170,3 @@ def _warn_of_unused(args: argparse.Namespace) -> None:
         logger.warning(
             "Only the first %d of %d prompts will run: raise --batch_size", args.batch_size, len(args.prompt)
         )
-
-
-def adopt_if_foreign(args: argparse.Namespace) -> None:
-    """Give `args` the flags that it lacks, at their defaults, and the checks that it has missed."""
-    if "execution_mode" in args and "model_classes" in args:
-        return
-    parser = argparse.ArgumentParser()
-    add_arguments(parser)
-    defaults = parser.parse_args([f"--model_name_or_path={args.model_name_or_path}"])
-    for name, value in vars(defaults).items():
-        vars(args).setdefault(name, value)
-    fill_defaults(args)
-    refuse_conflicts(args)

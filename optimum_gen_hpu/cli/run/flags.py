@@ -2,23 +2,38 @@
 
 import argparse
 import functools
-import os
 from typing import Any
 
 from optimum_gen_hpu.cli import values
-from optimum_gen_hpu.cli.flags import add_file_arguments, add_model_arguments, keep_abbreviations
-from optimum_gen_hpu.errors import UsageError
+from optimum_gen_hpu.cli.flags import PAIR, add_file_arguments, add_model_arguments, keep_abbreviations
 from optimum_gen_hpu.params import RUN_RANGES
-from optimum_gen_hpu.runtime.process import has_several_processes
-from optimum_gen_hpu.tools.loading import QUANT_CONFIG_ADVICE
 from optimum_gen_hpu.tools.run.dataset import is_local_file
 
-_PAIR = argparse.BooleanOptionalAction
 _option = functools.partial(values.option, ranges=RUN_RANGES)
-# Those that the first release did not have.
-_NEWER_FLAGS = ("--encoding", "--input_format", "--recipe_cache")
-# And those that came after these.
-_NEWEST_FLAGS = ("--kv_cache_dtype", "--quantization")
+# The flags that the first release did not have, in the groups that they came in.
+_NEWER_FLAGS = (("--encoding", "--input_format", "--recipe_cache"), ("--kv_cache_dtype", "--quantization"))
+
+_SWITCH: dict[str, Any] = {"action": "store_true", "default": False}
+_TEXT: dict[str, Any] = {"default": None}
+
+# optimum-habana's flags that parse here but are refused: by feature, each flag with how it parses. A flag
+# that is given its default asks for nothing, and passes. docs/run-generation.md mirrors this table.
+UNSUPPORTED: dict[str, dict[str, dict[str, Any]]] = {
+    "MLPerf's pickled prompts": {"--mlcommons_dataset": _TEXT},
+    "downloaded books": {"--book_source": _SWITCH},
+    "other libraries' quantization": {
+        "--load_quantized_model_with_inc": _SWITCH,
+        "--local_quantized_inc_model_path": _TEXT,
+        "--save_quantized_model_with_inc": _SWITCH,
+        "--saved_model_path": {"default": "inc_quantized_model"},
+        "--quantize_with_bnb": _SWITCH,
+        "--pt2e_save": _SWITCH,
+        "--pt2e_path": _TEXT,
+        "--pt2e_quant_dtype": {"choices": ["int8", "fp8_143", "fp8_152"], "default": "fp8_143"},
+    },
+    "offloading to disk": {"--disk_offload": _SWITCH, "--const_serialization_path": _TEXT},
+}
+_ALIASES = {"--const_serialization_path": ["--csp"]}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -35,9 +50,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     _add_measurement(parser)
     _add_profiling(parser)
     _add_without_effect(parser)
-    add_unsupported_arguments(parser)
-    keep_abbreviations(parser, _NEWEST_FLAGS)
-    keep_abbreviations(parser, _NEWER_FLAGS + _NEWEST_FLAGS)
+    _add_unsupported(parser)
+    keep_abbreviations(parser, *_NEWER_FLAGS)
 
 
 def fill_defaults(args: argparse.Namespace) -> None:
@@ -137,14 +151,14 @@ def _add_stopping(parser: argparse.ArgumentParser) -> None:
     add("--max_new_tokens", type=_option("max_tokens"), default=100, help="tokens per row (default: 100)")
     add("--min_new_tokens", type=_option("min_tokens"), help="hold EOS back for this many tokens")
     add("--stop_strings", nargs="+", type=values.words, help="end a row once its text holds one of these")
-    add("--ignore_eos", action=_PAIR, default=True, help="run on past EOS, as a benchmark does (default: on)")
+    add("--ignore_eos", action=PAIR, default=True, help="run on past EOS, as a benchmark does (default: on)")
     # In optimum-habana these abbreviate --no-ignore_eos, its only flag that starts that way.
     add("--no", "--no-", dest="ignore_eos", action="store_false", help=argparse.SUPPRESS)
 
 
 def _add_speed(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("speed", "Each switch with a --no- form is on by default.").add_argument
-    add("--use_hpu_graphs", action=_PAIR, help="capture the decode step and replay it (off in eager mode)")
+    add("--use_hpu_graphs", action=PAIR, help="capture the decode step and replay it (off in eager mode)")
     add(
         "--lookup_tokens",
         type=_option("prompt_lookup_num_tokens"),
@@ -152,12 +166,12 @@ def _add_speed(parser: argparse.ArgumentParser) -> None:
         help="verify K prompt-lookup drafts per step",
     )
     add("--enable_latency_breakdown", action="store_true", help="time the sampler's stages; slows the run")
-    add("--limit_hpu_graphs", action=_PAIR, default=True, help="keep prefill out of the graphs")
-    add("--sample_in_graph", action=_PAIR, default=True, help="capture sampling and stopping too")
-    add("--trim_logits", action=_PAIR, default=True, help="run the LM head on one position per row")
-    add("--use_kv_cache", action=_PAIR, default=True, help="keep keys and values between steps")
-    add("--reuse_cache", action=_PAIR, default=True, help="only for optimum-habana's own loop")
-    add("--bucket_internal", action=_PAIR, default=True, help="attend only to the buckets filled so far")
+    add("--limit_hpu_graphs", action=PAIR, default=True, help="keep prefill out of the graphs")
+    add("--sample_in_graph", action=PAIR, default=True, help="capture sampling and stopping too")
+    add("--trim_logits", action=PAIR, default=True, help="run the LM head on one position per row")
+    add("--use_kv_cache", action=PAIR, default=True, help="keep keys and values between steps")
+    add("--reuse_cache", action=PAIR, default=True, help="only for optimum-habana's own loop")
+    add("--bucket_internal", action=PAIR, default=True, help="attend only to the buckets filled so far")
     add(
         "--bucket_size",
         type=_option("bucket_size"),
@@ -169,7 +183,7 @@ def _add_speed(parser: argparse.ArgumentParser) -> None:
 
 def _add_eager_mode(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("eager mode and several cards").add_argument
-    add("--torch_compile", action=_PAIR, help="select eager mode and compile the step (on in eager mode)")
+    add("--torch_compile", action=PAIR, help="select eager mode and compile the step (on in eager mode)")
     add(
         "--regional_compile",
         action="store_true",
@@ -238,53 +252,10 @@ def _add_without_effect(parser: argparse.ArgumentParser) -> None:
     add("--dynamo_allow_unspec_int_on_nn_module", action="store_true", help="Dynamo sees no model's modules")
 
 
-_SWITCH: dict[str, Any] = {"action": "store_true", "default": False}
-_TEXT: dict[str, Any] = {"default": None}
-
-# Feature, then flag, then how it parses. A flag that is given its default asks for nothing, and passes.
-UNSUPPORTED: dict[str, dict[str, dict[str, Any]]] = {
-    "MLPerf's pickled prompts": {"--mlcommons_dataset": _TEXT},
-    "downloaded books": {"--book_source": _SWITCH},
-    "other libraries' quantization": {
-        "--load_quantized_model_with_inc": _SWITCH,
-        "--local_quantized_inc_model_path": _TEXT,
-        "--save_quantized_model_with_inc": _SWITCH,
-        "--saved_model_path": {"default": "inc_quantized_model"},
-        "--quantize_with_bnb": _SWITCH,
-        "--pt2e_save": _SWITCH,
-        "--pt2e_path": _TEXT,
-        "--pt2e_quant_dtype": {"choices": ["int8", "fp8_143", "fp8_152"], "default": "fp8_143"},
-    },
-    "offloading to disk": {"--disk_offload": _SWITCH, "--const_serialization_path": _TEXT},
-}
-_ALIASES = {"--const_serialization_path": ["--csp"]}
-
-
-def add_unsupported_arguments(parser: argparse.ArgumentParser) -> None:
+def _add_unsupported(parser: argparse.ArgumentParser) -> None:
     parser.add_argument_group("refused", f"optimum-habana's flags for {', '.join(UNSUPPORTED)}.")
     for flags in UNSUPPORTED.values():
         for flag, parsing in flags.items():
             parser.add_argument(flag, *_ALIASES.get(flag, []), help=argparse.SUPPRESS, **parsing)
     # Other scripts read the variable QUANT_CONFIG from here. Any other value of it is refused.
     parser.set_defaults(quant_config="")
-
-
-def refuse_unsupported(args: argparse.Namespace) -> None:
-    """Name everything unsupported at once, so that one edit fixes the command line."""
-    found = [
-        f"{flag} ({feature})"
-        for feature, flags in UNSUPPORTED.items()
-        for flag, parsing in flags.items()
-        if getattr(args, flag.removeprefix("--")) != parsing["default"]
-    ]
-    if args.parallel_strategy == "ep":
-        found.append("--parallel_strategy ep (expert parallelism)")
-    if args.dataset_name in ("mlcommons", "openorca"):
-        found.append(f"--dataset_name {args.dataset_name} (MLPerf's pickled prompts)")
-    # optimum-habana's script takes these two requests from the environment.
-    if os.environ.get("QUANT_CONFIG") and not args.quantization:
-        found.append(f"the variable QUANT_CONFIG ({QUANT_CONFIG_ADVICE})")
-    if has_several_processes() and args.parallel_strategy == "none":
-        found.append("the variable WORLD_SIZE above 1 without --parallel_strategy tp (DeepSpeed)")
-    if found:
-        raise UsageError(f"not supported: {', '.join(found)}")

@@ -39,7 +39,7 @@ def write_results(folder: str, result: RunResult, loaded: LoadedModel) -> None:
         "finish_reasons": [reason for call in calls for reason in call.stats.finish_reasons],
         "latency_breakdown": calls[-1].stats.latency_breakdown,
         "delegated": calls[-1].stats.delegated,
-        "model_classes": loaded.classes,
+        "model_classes": loaded.settings.classes,
         "device": loaded.runtime.device_name,
         "emulated": loaded.runtime.emulated,
     }
@@ -132,7 +132,7 @@ def _added_rows(result: RunResult, loaded: LoadedModel) -> dict[str, object]:
         rows["Run by the parent class's loop"] = reason
     emulated = "yes: times and memory are this CPU's, not a Gaudi's" if loaded.runtime.emulated else "no"
     return rows | {
-        "Model classes": loaded.classes,
+        "Model classes": loaded.settings.classes,
         "Device": loaded.runtime.device_name,
         "Emulated": emulated,
     }

@@ -8,34 +8,36 @@ from optimum_gen_hpu.engine.outputs import Completion, Logprob, RequestOutput
 
 from .lines import Origin
 
+Record = dict[str, Any]  # one line of the output, as JSON
+
 VERSION = 1
 _START = b'{"line": '
 # JSON allows these in a string, but many readers end a line at them.
 _LINE_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
 
 
-def result(origin: Origin, output: RequestOutput) -> dict[str, Any]:
-    for sample in output.outputs:
-        if sample.error is not None:
-            return failure(origin, sample.error)
-    samples = [_sample(sample) for sample in output.outputs]
-    fields = {"outputs": samples, "prompt_tokens": len(output.prompt_token_ids)}
+def result(origin: Origin, output: RequestOutput) -> Record:
+    for completion in output.outputs:
+        if completion.error is not None:
+            return failure(origin, completion.error)
+    completions = [_completion(completion) for completion in output.outputs]
+    fields = {"outputs": completions, "prompt_tokens": len(output.prompt_token_ids)}
     if output.prompt_logprobs is not None:
         fields["prompt_logprobs"] = [entry and _logprob(entry) for entry in output.prompt_logprobs]
     return _record(origin, **fields)
 
 
-def failure(origin: Origin, error: str) -> dict[str, Any]:
+def failure(origin: Origin, error: str) -> Record:
     return _record(origin, error=error)
 
 
-def encode(record: dict[str, Any], settings: dict[str, Any]) -> bytes:
+def encode(record: Record, settings: dict[str, Any]) -> bytes:
     text = json.dumps({**record, "settings": settings, "version": VERSION}, ensure_ascii=False)
     # Half a surrogate pair in an id goes back out as the JSON escape that it came in as.
     return f"{text.translate(_LINE_BREAKS)}\n".encode(errors="backslashreplace")
 
 
-def decode(row: bytes) -> dict[str, Any] | None:
+def decode(row: bytes) -> Record | None:
     """None if this is not a record that this version can build on."""
     try:
         record = json.loads(row)
@@ -54,19 +56,19 @@ def is_torn(row: bytes) -> bool:
     return not row.endswith(b"\n") and _START.startswith(written[: len(_START)]) and decode(row) is None
 
 
-def _record(origin: Origin, **fields: Any) -> dict[str, Any]:
+def _record(origin: Origin, **fields: object) -> Record:
     return {"line": origin.line, "id": origin.id, **fields, "input_hash": origin.input_hash}
 
 
-def _sample(sample: Completion) -> dict[str, Any]:
+def _completion(completion: Completion) -> dict[str, object]:
     names = ("text", "token_ids", "finish_reason", "stop_reason")
-    fields = {name: getattr(sample, name) for name in names}
-    if sample.logprobs is not None:
-        fields["logprobs"] = [_logprob(entry) for entry in sample.logprobs]
+    fields = {name: getattr(completion, name) for name in names}
+    if completion.logprobs is not None:
+        fields["logprobs"] = [_logprob(entry) for entry in completion.logprobs]
     return fields
 
 
-def _logprob(entry: Logprob) -> dict[str, Any]:
+def _logprob(entry: Logprob) -> dict[str, object]:
     top = [{"token_id": token, "logprob": _finite(value)} for token, value in entry.top.items()]
     return {"token_id": entry.token_id, "logprob": _finite(entry.logprob), "top": top}
 

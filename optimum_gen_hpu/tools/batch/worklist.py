@@ -101,7 +101,7 @@ class Worklist:
     def remaining(self) -> Iterator[ValidLine | BadLine]:
         return (self._parser.parse(line) for line in self._source.rows() if not self._is_done(line))
 
-    def _note_done(self, path: str, record: dict[str, Any]) -> None:
+    def _note_done(self, path: str, record: records.Record) -> None:
         try:
             self._index.execute("INSERT INTO done VALUES (?, ?)", (record["line"], record["input_hash"]))
         except sqlite3.IntegrityError:

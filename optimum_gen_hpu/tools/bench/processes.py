@@ -87,7 +87,7 @@ class WorkerPool:
         self._model = model
         self._workers: dict[tuple[str, str], WorkerProcess] = {}
         # A process holds its card until it exits, so there the contenders cannot wait side by side.
-        self.one_at_a_time = uses_card(args)
+        self.one_at_a_time = uses_card(args.device)
 
     def __enter__(self) -> "WorkerPool":
         return self
@@ -111,7 +111,7 @@ class WorkerPool:
                 worker.ask(do="ready")
 
     def get(self, entry: Entry) -> WorkerProcess:
-        on_card = uses_card(self._args) and not entry.needs_emulator
+        on_card = uses_card(self._args.device) and not entry.needs_emulator
         key = (entry.worker, "hpu" if on_card else "cpu")
         if key not in self._workers:
             python = self._python(entry.worker)

@@ -111,7 +111,7 @@ class ResultsFolder:
             "started": datetime.datetime.now(datetime.timezone.utc).isoformat(timespec="seconds"),
             "processor": _processor(),
             "cores": len(os.sched_getaffinity(0)),
-            "interleaved": not uses_card(args),
+            "interleaved": not uses_card(args.device),
             "flags": {name: value for name, value in vars(args).items() if name != "output_dir"},
         }
 

@@ -18,7 +18,7 @@ from optimum_gen_hpu.errors import Notices
 from optimum_gen_hpu.params import SamplingParams
 
 from .gen_kwargs import GenerationSettings
-from .model_args import load_checkpoint, start_with
+from .model_args import load_as_hf_would, start_with
 from .runner import RequestRunner, TokenRequest
 
 if TYPE_CHECKING:
@@ -41,7 +41,7 @@ class EngineLM(TemplateLM):
         super().__init__()
         self._args = start_with({"pretrained": pretrained, **model_args})
         self._notices = Notices()
-        self.model, self.tokenizer = load_checkpoint(self._args)
+        self.model, self.tokenizer = load_as_hf_would(self._args)
         self.config = self.model.config
         self.max_length: int = self._args.max_length or resolve_max_length(self.config, self.tokenizer)
         # lm-eval puts its own counters on this device, and reads them back at once.

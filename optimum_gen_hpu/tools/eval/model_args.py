@@ -1,10 +1,8 @@
-"""lm-eval's `model_args`, sorted and checked. Nothing imports torch until the runtime has started."""
+"""lm-eval's `model_args`, checked, and the model that they name. Importing this does not import torch."""
 
 from __future__ import annotations
 
-import argparse
 import dataclasses
-import functools
 import inspect
 import os
 import re
@@ -17,15 +15,7 @@ from optimum_gen_hpu import checks
 from optimum_gen_hpu.errors import UsageError
 from optimum_gen_hpu.params import KV_CACHE_DTYPES, QUANTIZATIONS, RANGES, check_choice
 from optimum_gen_hpu.runtime.process import has_several_processes
-from optimum_gen_hpu.tools.loading import (
-    check_engine_fits,
-    check_folder,
-    installed_version,
-    load,
-    naming,
-    start_runtime,
-)
-from optimum_gen_hpu.tools.peft_adapter import with_adapter
+from optimum_gen_hpu.tools import loading
 
 if TYPE_CHECKING:
     import torch
@@ -82,29 +72,21 @@ class ModelArgs:
             return self.max_batch_size or _AUTO_BATCH_SIZE
         return int(self.batch_size) if int(self.batch_size) > 1 else self.max_batch_size or 1
 
-    def as_flags(self) -> argparse.Namespace:
-        """For `loading`, which takes the commands' flags."""
-        return argparse.Namespace(
-            model_name_or_path=self.pretrained,
-            model_revision=self.revision,
-            model_classes="transformers",
-            peft_model=self.peft,
-            attn_implementation=self.attn_implementation,
-            quantization=self.quantization,
+    def model_settings(self) -> loading.ModelSettings:
+        compiles = self.engine_arguments.get("torch_compile")
+        return loading.ModelSettings(
+            name=getattr(self.pretrained, "name_or_path", self.pretrained),
+            revision=self.revision,
             token=self.token,
             trust_remote_code=self.trust_remote_code,
+            dtype=str(self.dtype),
+            attn_implementation=self.attn_implementation,
+            quantization=self.quantization,
+            peft_model=self.peft or None,
             device=_DEVICES[str(self.device)],
-            execution_mode=self._mode(),
+            execution_mode="eager" if compiles and self.execution_mode == "auto" else self.execution_mode,
             recipe_cache=self.recipe_cache,
-            # `_mode` has drawn the consequences of these two, and the engine checks them.
-            torch_compile=None,
-            use_hpu_graphs=None,
-            max_model_len=None,
         )
-
-    def _mode(self) -> str:
-        compiles = self.engine_arguments.get("torch_compile")
-        return "eager" if compiles and self.execution_mode == "auto" else self.execution_mode
 
     def _check_values(self) -> None:
         check_choice("dtype", self.dtype, _DTYPES)
@@ -134,8 +116,8 @@ class ModelArgs:
             if isinstance(getattr(self, name), os.PathLike):
                 setattr(self, name, os.fspath(getattr(self, name)))
             if isinstance(getattr(self, name), str):
-                check_folder(f"`{name}`", getattr(self, name))
-        if self.peft and installed_version("peft") is None:
+                loading.check_folder(f"`{name}`", getattr(self, name))
+        if self.peft and loading.installed_version("peft") is None:
             raise ValueError("`peft` needs the `peft` extra.")
         if isinstance(self.pretrained, str):
             return
@@ -163,7 +145,7 @@ def start_with(given: Mapping[str, Any]) -> ModelArgs:
     except ValueError as error:
         raise UsageError(str(error)) from None
     args.engine_arguments = given
-    start_runtime(args.as_flags())
+    loading.start_runtime(args.model_settings())
     _check_engine_arguments(given)
     return args
 
@@ -181,39 +163,22 @@ def _check_engine_arguments(given: Mapping[str, Any]) -> None:
         raise UsageError(str(error)) from None
 
 
-def load_checkpoint(args: ModelArgs) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
-    tokenizer = _load_tokenizer(args)
+def load_as_hf_would(args: ModelArgs) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
+    """The model and the tokenizer that lm-eval's `hf` back end would load for the same arguments."""
+    settings = args.model_settings()
+    tokenizer = args.tokenizer
+    if isinstance(tokenizer, str | None):
+        # Some tokenizers, GPT-2's among them, add a BOS token only if they are built to.
+        bos = {} if args.add_bos_token is None else {"add_bos_token": args.add_bos_token}
+        source = dataclasses.replace(settings, name=tokenizer or settings.name)
+        tokenizer = loading.load_tokenizer(source, use_fast=args.use_fast_tokenizer, **bos)
     if not isinstance(args.pretrained, str):
         _check_config(args, args.pretrained.config)
         return args.pretrained, tokenizer
-    flags = args.as_flags()
-
-    def check(config: PretrainedConfig, _: PreTrainedTokenizerBase) -> None:
-        check_engine_fits(flags, config)
-        _check_config(args, config)
-
-    adapt = functools.partial(with_adapter, flags) if args.peft else None
-    loaded = load(flags, check, adapt=adapt, tokenizer=tokenizer, dtype=str(args.dtype))
-    return loaded.model, tokenizer
-
-
-def _load_tokenizer(args: ModelArgs) -> PreTrainedTokenizerBase:
-    from transformers import AutoTokenizer
-
-    if not isinstance(args.tokenizer, str | None):
-        return args.tokenizer
-    name = args.tokenizer or getattr(args.pretrained, "name_or_path", args.pretrained)
-    # Some tokenizers, GPT-2's among them, add a BOS token only if they are built to.
-    bos = {} if args.add_bos_token is None else {"add_bos_token": args.add_bos_token}
-    with naming(name):
-        return AutoTokenizer.from_pretrained(
-            name,
-            revision=args.revision,
-            token=args.token,
-            trust_remote_code=args.trust_remote_code,
-            use_fast=args.use_fast_tokenizer,
-            **bos,
-        )
+    checkpoint = loading.read_checkpoint(settings, tokenizer)
+    loading.check_decoder_only(checkpoint)
+    _check_config(args, checkpoint.config)
+    return loading.load(checkpoint).model, tokenizer
 
 
 def _check_config(args: ModelArgs, config: PretrainedConfig) -> None:

@@ -8,8 +8,9 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+import optimum_gen_hpu
 from optimum_gen_hpu.errors import UsageError
-from optimum_gen_hpu.tools.loading import installed_version, naming, start_runtime
+from optimum_gen_hpu.tools.loading import installed_version, naming
 from optimum_gen_hpu.tools.prompt_file.reader import SUFFIXES, open_prompts
 from optimum_gen_hpu.tools.prompt_file.rows import choose_column
 
@@ -78,7 +79,7 @@ def _read_hub(args: argparse.Namespace) -> Iterable[str | None]:
             f"--dataset_name: {args.dataset_name} is not a file, and a Hub dataset needs the `datasets` extra"
         )
     # datasets imports torch, which may load the bridge, so the mode must be chosen first.
-    start_runtime(args)
+    optimum_gen_hpu.init(args.device, mode=args.execution_mode, recipe_cache=args.recipe_cache)
     from datasets import load_dataset
 
     with naming(args.dataset_name):

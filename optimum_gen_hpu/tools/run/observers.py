@@ -4,21 +4,22 @@ from __future__ import annotations
 
 import argparse
 import logging
-import os
 import time
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
-
-from .parallel import is_first_rank
+from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from torch import Tensor
-    from transformers import TextStreamer
+    from torch.profiler import profile as Profile
 
+    from optimum_gen_hpu.generation.stats import GenerationStats
     from optimum_gen_hpu.runtime.device import Runtime
     from optimum_gen_hpu.text.reader import TextReader, TextStream
+
+
+logger = logging.getLogger(__name__)
 
 
 class StepClock:
@@ -38,7 +39,7 @@ class StepClock:
 class TokenClock:
     """A streamer, for assisted decoding, where a processor would also see drafts that are thrown away."""
 
-    def __init__(self, ticks: list[float], streamer: TextStreamer | None) -> None:
+    def __init__(self, ticks: list[float], streamer: TextPrinter | None) -> None:
         self._ticks = ticks
         self._streamer = streamer
         self._past_prompt = False
@@ -55,7 +56,9 @@ class TokenClock:
             self._streamer.end()
 
 
-def latencies(stats: Any, ticks: list[float], started: float) -> tuple[float | None, float | None]:
+def latencies(
+    stats: GenerationStats, ticks: list[float], started: float
+) -> tuple[float | None, float | None]:
     """Seconds to the first token and per later token; None where they are unknown."""
     if not ticks or not stats.delegated:
         return stats.time_to_first_token_s, stats.time_per_output_token_s
@@ -85,20 +88,10 @@ class TextPrinter:
         self._stream = None
 
 
-logger = logging.getLogger(__name__)
-
-
-def trace_folder(args: argparse.Namespace) -> str | None:
-    """None if this process records no trace."""
-    if not args.profiling_steps or not is_first_rank(args):
-        return None
-    return os.path.join(args.output_dir or "", "hpu_profile", "generate")
-
-
 class ProfilerSteps:
     """What `generate` takes as its profiler. The trace spans several calls, so none starts or stops it."""
 
-    def __init__(self, profile: Any) -> None:
+    def __init__(self, profile: Profile) -> None:
         self.step = profile.step
 
     def start(self) -> None:
@@ -109,8 +102,8 @@ class ProfilerSteps:
 
 
 @contextmanager
-def tracing(args: argparse.Namespace, emulated: bool) -> Iterator[ProfilerSteps | None]:
-    folder = trace_folder(args)
+def tracing(args: argparse.Namespace, folder: str | None, emulated: bool) -> Iterator[ProfilerSteps | None]:
+    """Record one torch.profiler trace of the timed calls in `folder`, if that is given."""
     if folder is None:
         yield None
         return

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from optimum_gen_hpu.text.prompts import BatchEncoder
-from optimum_gen_hpu.tools.loading import LoadedModel, is_prompt_tuned
+from optimum_gen_hpu.tools.loading import LoadedModel
 
 from .generate_options import generate_options, leaves_the_step
 from .observers import ProfilerSteps, StepClock, TextPrinter, TokenClock, latencies, tracing
@@ -19,6 +19,8 @@ from .workload import PromptBatch, Workload, check_prompts, check_room, embed, r
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
+
+    from optimum_gen_hpu.generation.stats import GenerationStats
 
 logger = logging.getLogger(__name__)
 
@@ -29,7 +31,7 @@ class TimedCall:
 
     prompts: list[str]
     texts: list[str]
-    stats: Any
+    stats: GenerationStats
     first_token_s: float
     rest_token_s: float
     end_to_end_s: float
@@ -69,12 +71,12 @@ class TimedRun:
         if assistant is not None:
             self._options["assistant_model"] = assistant
 
-    def run(self, show_batch: Callable[[int, TimedCall], None]) -> RunResult:
+    def run(self, show_batch: Callable[[int, TimedCall], None], trace_folder: str | None) -> RunResult:
         """`show_batch` gets each of a dataset's calls as it ends, with its number."""
         started = self._now()
         warmup = [self._call(batch) for batch in self._workload.warmup]
         warmup_s = self._now() - started
-        with tracing(self._args, self._loaded.runtime.emulated) as steps:
+        with tracing(self._args, trace_folder, self._loaded.runtime.emulated) as steps:
             started = self._now()
             timed = self._timed_calls(steps, show_batch)
             timed_s = self._now() - started
@@ -154,7 +156,11 @@ class TimedRun:
             observers["streamer"] = TextPrinter(self._reader)
         if self._args.assistant_model:
             observers["streamer"] = TokenClock(ticks, observers.get("streamer"))
-        # Only there: in our own loop, a processor would move sampling out of the graph.
-        elif leaves_the_step(self._args) or is_prompt_tuned(self._loaded.model):
+        # Only a parent's loop gets a processor. In ours, it would move sampling out of the graph.
+        elif leaves_the_step(self._args) or _is_prompt_tuned(self._loaded.model):
             observers["logits_processor"] = LogitsProcessorList([StepClock(self._loaded.runtime, ticks)])
         return observers
+
+
+def _is_prompt_tuned(model: PreTrainedModel) -> bool:
+    return hasattr(model, "active_peft_config") and model.active_peft_config.is_prompt_learning

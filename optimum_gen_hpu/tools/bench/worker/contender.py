@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import argparse
 import contextlib
 import os
 from collections.abc import Callable
@@ -11,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import optimum_gen_hpu
 from optimum_gen_hpu.tools.bench.spec import EAGER_LAUNCHER, HABANA, OURS, RANDOM_MODEL, SERVED, Measurement
-from optimum_gen_hpu.tools.loading import installed_version, load_plain
+from optimum_gen_hpu.tools.loading import ModelSettings, installed_version, load_config, load_weights
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel, PreTrainedTokenizerBase
@@ -54,10 +53,8 @@ class Contender:
         }
 
     def load_network(self, classes: str = "transformers") -> PreTrainedModel:
-        flags = argparse.Namespace(
-            bf16=self.bf16, token=None, trust_remote_code=False, attn_implementation=None
-        )
-        return load_plain(flags, self.model, classes).to(self.runtime.device)
+        settings = ModelSettings(self.model, dtype="bfloat16" if self.bf16 else "float32", classes=classes)
+        return load_weights(settings, load_config(settings)).to(self.runtime.device)
 
     def captures(self) -> int:
         """So far, on the emulator."""
