@@ -2,21 +2,23 @@
 
 import argparse
 import os
+import shutil
 from contextlib import closing
 from pathlib import Path
 
-from optimum_gen_hpu.params import RANGES
+from optimum_gen_hpu.errors import UsageError
 from optimum_gen_hpu.tools.bench import markdown
 from optimum_gen_hpu.tools.bench.loads import Loads
 from optimum_gen_hpu.tools.bench.results import ResultsFolder
 from optimum_gen_hpu.tools.bench.rounds import compare
 from optimum_gen_hpu.tools.bench.scenarios import GROUPS, SCENARIOS, plan
 from optimum_gen_hpu.tools.bench.spec import PEERS
+from optimum_gen_hpu.tools.loading import check_folder
 
 from . import values
 from .flags import keep_abbreviations
 
-# Those that the first release did not have.
+# The flags that the first release did not have.
 _NEWER_FLAGS = ("--beam_model",)
 
 
@@ -43,20 +45,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--repeats", type=size, default=5, help="timed rounds")
     add("--peer_repeats", type=size, help="fewer rounds for all peers")
     add("--slow_peer_repeats", type=size, help="fewer rounds for peers over 15%% behind the fastest peer")
-    # Neither the prompt nor its sum with the new tokens fills a bucket, which would flatter us.
+    # Sizes that fill a bucket exactly would flatter us, so neither the prompt nor the whole row does.
     add("--prompt_tokens", type=size, default=100, help="per row")
     add("--new_tokens", type=values.ranged(int, "2 or more", lambda n: n >= 2), default=50, help="per row")
     add("--requests", type=size, default=32, help="in the mixed load")
-    # Without drafts, the lookup scenarios would measure nothing.
-    name = "prompt_lookup_num_tokens"
-    width = values.option(name, {name: RANGES[name]._replace(low=1)})
-    add("--prompt_lookup_num_tokens", type=width, default=7, help="the width of a draft")
     add("--timeout", type=values.positive_number, default=1800, help="seconds that one call may take")
     add("--output_dir", type=Path, default=Path("reports/bench"), help="rows of earlier runs are kept")
     keep_abbreviations(parser, _NEWER_FLAGS)
 
 
 def execute(args: argparse.Namespace) -> None:
+    if args.latest_python and not shutil.which(args.latest_python):
+        raise UsageError(f"--latest_python: there is no program {args.latest_python}")
+    for flag in ("model_name_or_path", "second_model", "beam_model"):
+        check_folder(f"--{flag}", getattr(args, flag))
     selected = plan(args)
     results = ResultsFolder(args)
     loads = {model: Loads(args, model) for model, _ in selected}  # so that a wrong name fails now

@@ -11,6 +11,7 @@ from optimum_gen_hpu.cli.run import setup_parser
 
 LISTS = (Path(__file__).parent / "released" / "flags.txt").read_text().strip().split("\n\n")
 RELEASED = {command: flags for command, *flags in map(str.split, LISTS)}
+RELEASED["bench"].remove("--prompt_lookup_num_tokens")  # it went with the scenarios that used it
 
 
 def meanings(parser, word):

@@ -1,7 +1,6 @@
 import argparse
 import json
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 
@@ -10,8 +9,7 @@ from optimum_gen_hpu.tools.bench import markdown, scenarios
 from optimum_gen_hpu.tools.bench.processes import Unavailable
 from optimum_gen_hpu.tools.bench.results import ResultsFolder, summarize
 from optimum_gen_hpu.tools.bench.rounds import run_rounds
-from optimum_gen_hpu.tools.bench.spec import RANDOM_MODEL, Entry, EntryOutcome, Scenario, Target
-from optimum_gen_hpu.tools.bench.worker import admission
+from optimum_gen_hpu.tools.bench.spec import Entry, EntryOutcome, Scenario
 from tests.support.models import SMOL, save_tiny, tokenizer
 
 pytestmark = pytest.mark.classes("transformers")
@@ -25,13 +23,13 @@ def parse(*words):
     return parser.parse_args(words)
 
 
-def scenario(metric="ms", target=None):
+def scenario(metric="ms"):
     peers = [Entry(name, name, "", role="rival") for name in (SLOW, FAST)]
     entries = [Entry("ours", "ours", ""), *peers, Entry("floor", "floor", "", role="reference")]
-    return Scenario("title", metric, entries, target)
+    return Scenario("title", metric, entries)
 
 
-def row_of(target, metric="ms", tokens=None, **given):
+def row_of(metric="ms", tokens=None, **given):
     def outcome(label, values):
         if isinstance(values, str):
             return EntryOutcome(error=values)
@@ -39,8 +37,8 @@ def row_of(target, metric="ms", tokens=None, **given):
         return EntryOutcome([{metric: value, "tokens": ids} for value in values], {"emulated": True})
 
     given = {"ours": [10, 11, 90], SLOW: [40], FAST: [22], "floor": [1], **given}
-    row = summarize(scenario(metric, target), {name: outcome(name, v) for name, v in given.items()})
-    return {"name": "name", "model": "model", "wall_s": 0, **row}
+    outcomes = {name: outcome(name, values) for name, values in given.items()}
+    return summarize("name", "model", scenario(metric), outcomes, wall_s=0)
 
 
 class FakePool:
@@ -66,39 +64,26 @@ class FakePool:
 
 
 def test_the_ratio_is_of_medians_and_against_the_fastest_peer_and_not_the_floor():
-    row = row_of(Target("ratio", 2))
-    assert (row["against"], row["contenders"][0]["ratio"], row["verdict"]) == (FAST, 2, "met")
-    assert row_of(Target("ratio", 2.01))["verdict"] == "missed"
+    row = row_of()
+    assert (row["against"], row["contenders"][0]["ratio"]) == (FAST, 2)
+    assert f"| 11 ms | 2.00x | {FAST} |" in markdown.summary([row])
 
 
 def test_the_best_throughput_is_the_highest():
-    row = row_of(Target("ratio", 1), "tokens/s")
-    assert (row["against"], row["contenders"][0]["ratio"], row["verdict"]) == (SLOW, 11 / 40, "missed")
+    row = row_of("tokens/s")
+    assert (row["against"], row["contenders"][0]["ratio"]) == (SLOW, 11 / 40)
 
 
-@pytest.mark.parametrize(("kind", "verdict"), [("at most", "met"), ("under", "missed")])
-def test_a_bound_that_is_reached_exactly(kind, verdict):
-    assert row_of(Target(kind, 11))["verdict"] == verdict
-
-
-@pytest.mark.parametrize(("cost", "verdict"), [(11, "met"), (33, "met"), (34, "missed")])
-def test_growth_is_the_cost_over_the_rivals(cost, verdict):
-    row = row_of(Target("growth", 1.5), ours=[cost])
-    assert (
-        f"{cost / 22:.2f}x the cost against {FAST} | at most 1.5x the cost | {verdict}"
-        in markdown.summary([row])
-    )
-
-
-def test_a_peer_that_cannot_run_stays_in_the_table_and_in_the_verdict():
-    row = row_of(Target("ratio", 3), **{FAST: "not installed"})
+def test_a_peer_that_cannot_run_stays_in_the_table_and_in_the_summary():
+    row = row_of(**{FAST: "not installed"})
     assert f"| {FAST} | did not run: not installed |" in markdown.section(row)
-    assert f"met (without {FAST})" in markdown.summary([row])
-    assert row_of(Target("ratio", 3), **{FAST: "no", SLOW: "no"})["verdict"] == "not measured"
+    assert f"| {SLOW} | without {FAST} |" in markdown.summary([row])
+    assert row_of(**{FAST: "no", SLOW: "no"})["against"] is None
+    assert "ours did not run" in markdown.summary([row_of(ours="broken")])
 
 
-def test_different_tokens_show_beside_the_verdict():
-    row = row_of(Target("ratio", 2), tokens={SLOW: [[1, 2, 4]]})
+def test_different_tokens_show_in_the_summary():
+    row = row_of(tokens={SLOW: [[1, 2, 4]]})
     assert "1 of 1 differ, from token 3" in markdown.section(row)
     assert f"tokens differ: {SLOW}" in markdown.summary([row])
 
@@ -125,17 +110,6 @@ def test_beam_search_loads_only_its_own_model():
     assert scenarios.plan(parse("--beam_model", "c", "--only", "beam-search")) == [("c", ["beam-search"])]
 
 
-def test_rows_on_a_random_model_load_no_checkpoint():
-    names = ["scale-admission", "scale-depth"]
-    assert scenarios.plan(parse("--only", *names)) == [(RANDOM_MODEL, names)]
-
-
-def test_admission_is_timed_beside_full_rows_that_share_the_prefix(runtime):
-    busy = admission._BusyEngine(SimpleNamespace(runtime=runtime), rows=3, prefix_tokens=200)
-    assert list(busy.measure()) == ["ms"]
-    assert len(busy._running) == 3
-
-
 @pytest.mark.parametrize(
     "words",
     [
@@ -145,7 +119,6 @@ def test_admission_is_timed_beside_full_rows_that_share_the_prefix(runtime):
         ["--second_model", "./absent"],
         ["--beam_model", "./absent"],
         ["--output_dir", __file__],
-        ["--prompt_lookup_num_tokens", "33"],
     ],
 )
 def test_mistakes_are_refused_in_one_line(command, words):
@@ -155,7 +128,7 @@ def test_mistakes_are_refused_in_one_line(command, words):
 def test_a_failed_rerun_keeps_the_earlier_row(tmp_path):
     results = ResultsFolder(parse("--output_dir", str(tmp_path)))
     for ours in ([7], [5], "broken"):
-        results.add(row_of(None, ours=ours))
+        results.add(row_of(ours=ours))
     [row] = json.loads((tmp_path / "results.json").read_text())["rows"]
     assert (row["contenders"][0]["median"], results.faults) == (5, ["name"])
 
@@ -166,7 +139,7 @@ def test_a_run_with_a_real_worker_keeps_earlier_rows(command, tmp_path):
     save_tiny(model, "llama", {"vocab_size": len(tokenizer(SMOL)), "hidden_size": 16})
     tokenizer(SMOL).save_pretrained(model)
     folder.mkdir()
-    (folder / "results.json").write_text(json.dumps({"rows": [row_of(None)]}))
+    (folder / "results.json").write_text(json.dumps({"rows": [row_of()]}))
     outcome = command(
         *("bench", "--model", model, "--second_model", "none", "--device", "cpu", "--threads", 1),
         *("--only", "first-token", "lm-head", "--peers", "--repeats", 2, "--output_dir", folder),
@@ -175,15 +148,28 @@ def test_a_run_with_a_real_worker_keeps_earlier_rows(command, tmp_path):
     assert markdown.EMULATED in outcome.out
     earlier, first_token, lm_head = json.loads((folder / "results.json").read_text())["rows"]
     assert earlier["name"] == "name"
-    assert (first_token["emulated"], first_token["verdict"]) == (True, "not measured")
+    assert (first_token["emulated"], first_token["against"]) == (True, None)
     assert len(first_token["contenders"][0]["samples"]) == 2
-    assert (lm_head["contenders"][0]["median"], lm_head["verdict"]) == (1, "met")
+    assert lm_head["contenders"][0]["median"] == 1
     assert "left out by --peers" in (folder / "results.md").read_text()
 
 
 def test_the_first_releases_results_are_kept_and_shown(tmp_path):
     released = (Path(__file__).parent / "released" / "bench_results.json").read_text()
     (tmp_path / "results.json").write_text(released)
-    ResultsFolder(parse("--output_dir", str(tmp_path))).add(row_of(None))
+    ResultsFolder(parse("--output_dir", str(tmp_path))).add(row_of())
     assert json.loads(released)["rows"][0] in json.loads((tmp_path / "results.json").read_text())["rows"]
-    assert "265 MiB" in (tmp_path / "results.md").read_text()
+    shown = (tmp_path / "results.md").read_text()
+    assert "| 265 MiB | 3.02x | optimum-habana |" in shown
+    assert "| optimum-habana | 799 |" in shown
+
+
+def test_a_stored_row_of_a_scenario_that_no_longer_exists_is_kept_and_shown(tmp_path):
+    old = row_of(ours=[33]) | {"name": "scale-depth", "model": "random Llama", "verdict": "met"}
+    old["contenders"][0]["growth"] = 1.5
+    (tmp_path / "results.json").write_text(json.dumps({"rows": [old]}))
+    ResultsFolder(parse("--output_dir", str(tmp_path))).add(row_of())
+    assert json.loads((tmp_path / "results.json").read_text())["rows"][0] == old
+    shown = (tmp_path / "results.md").read_text()
+    assert "## scale-depth: title (random Llama, emulated)" in shown
+    assert f"| 33 ms | 0.67x | {FAST} |" in shown

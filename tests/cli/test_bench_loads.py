@@ -37,10 +37,12 @@ def load_of(name, *words):
 
 
 def contender(name, runtime, family="llama"):
-    network = make_tiny(family, {}).eval().to(runtime.device)
+    model = make_tiny(family, {}).eval().to(runtime.device)
     if name == OURS:
-        optimum_gen_hpu.enable(network)
-    return Contender(name, family, "cpu", "auto", False, False, 1, runtime, network)
+        optimum_gen_hpu.enable(model)
+    made = Contender(name, family, "cpu", "auto", False, False, 1, model)
+    made.runtime = runtime
+    return made
 
 
 @pytest.fixture(scope="module")
@@ -115,7 +117,7 @@ def test_stock_generate_computes_no_history_twice(runtime, each_alone):
     stock = contender(STOCK, runtime)
     run = conversations.with_caches(stock, TURNS)
     widths = []
-    stock.network.get_input_embeddings().register_forward_pre_hook(
+    stock.model.get_input_embeddings().register_forward_pre_hook(
         lambda _, ids: widths.append(ids[0].shape[1])
     )
     assert run()["tokens"] == each_alone
@@ -134,7 +136,7 @@ def test_the_engine_reuses_earlier_turns_and_not_an_earlier_round(runtime, each_
 def test_the_manager_reuses_earlier_turns_and_not_an_earlier_round(runtime, each_alone):
     peer = contender(CONTINUOUS, runtime)
     fed = []
-    peer.network.get_input_embeddings().register_forward_pre_hook(lambda _, ids: fed.append(ids[0].numel()))
+    peer.model.get_input_embeddings().register_forward_pre_hook(lambda _, ids: fed.append(ids[0].numel()))
     messages = sum(len(message) for turn in TURNS for message in turn["messages"])
     with peer.cleanup:
         run = conversations.in_manager(peer, TURNS)

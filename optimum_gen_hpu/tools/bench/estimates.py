@@ -17,7 +17,6 @@ from .spec import Comparison, Scenario
 
 # For each metric: the estimate's figure, and its factor.
 _FIGURES = {"tokens/s": ("tokens_per_s", 1), "ms/step": ("per_token_s", 1000), "ms": ("first_token_s", 1000)}
-_PLAIN_ARGUMENTS = {"prompts", "lengths", "sampling"}
 
 
 class _Question(NamedTuple):
@@ -30,9 +29,9 @@ class _Question(NamedTuple):
 
 
 def estimate_for(args: argparse.Namespace, scenario: Scenario, row: Comparison) -> dict[str, object] | None:
-    """Its `value`, `low` and `high`, or an `error`. None on the emulator, and for special loads."""
+    """Return `value`, `low` and `high`, or an `error`. Only a card's plain loads have an estimate."""
     subject = scenario.entries[0]
-    is_plain = subject.trial in (ENGINE, GENERATE) and subject.arguments.keys() <= _PLAIN_ARGUMENTS
+    is_plain = subject.trial in (ENGINE, GENERATE)
     if row["emulated"] is not False or not is_plain or scenario.metric not in _FIGURES:
         return None
     card = row["contenders"][0]["device"].lower()

@@ -3,32 +3,23 @@
 import argparse
 import random
 from statistics import NormalDist
-from typing import Any
 
 from optimum_gen_hpu.text.backend import tokenize
-from optimum_gen_hpu.text.chat import ChatEncoder
-from optimum_gen_hpu.tools.loading import naming
+from optimum_gen_hpu.tools.loading import ModelSettings, load_tokenizer
 
-from .spec import RANDOM_MODEL
+from .spec import Load
 
-PASSAGE = (
-    "The ferry leaves the north pier at seven every morning, and it carries the post, the bread and about "
-    "forty passengers to the island. The crossing takes fifty minutes when the sea is calm. In winter the "
-    "captain often waits for the fog to lift, so the school on the island starts an hour later. Most "
-    "visitors walk straight to the lighthouse, which was built from granite that the islanders cut "
-    "themselves. The last boat returns at six, and anyone who misses it must sleep at the inn."
-)
+_SUMMARY_TASK = "Summarize this text:"
 
-_MISTAKES = {"carries": "carrys", "minutes": "minuts", "straight": "strait", "returns": "retruns"}
-_MISSPELT = " ".join(_MISTAKES.get(word, word) for word in PASSAGE.split())
-
-COPY_TASK = f"Correct the spelling mistakes in this passage. Reply with the whole passage.\n\n{_MISSPELT}"
-OPEN_TASK = "Write a short story about a gardener who finds something unexpected."
-SUMMARY_TASK = "Summarize this text:"
-
+# The text of every prompt. A model wrote it for this benchmark.
 PROSE = " ".join(
     [
-        PASSAGE,
+        "The ferry leaves the north pier at seven every morning, and it carries the post, the bread and "
+        "about forty passengers to the island. The crossing takes fifty minutes when the sea is calm. In "
+        "winter the captain often waits for the fog to lift, so the school on the island starts an hour "
+        "later. Most visitors walk straight to the lighthouse, which was built from granite that the "
+        "islanders cut themselves. The last boat returns at six, and anyone who misses it must sleep at "
+        "the inn.",
         "A river changes its course slowly. Water on the outside of a bend moves faster and wears the bank "
         "away, while sand settles on the inside. After some centuries the loop is so wide that a flood cuts "
         "across its neck and leaves a curved lake behind.",
@@ -46,18 +37,10 @@ PROSE = " ".join(
 )
 
 
-Load = dict[str, Any]
-
-
 class Loads:
     def __init__(self, args: argparse.Namespace, model: str) -> None:
         self.args = args
-        if model == RANDOM_MODEL:  # it has no tokenizer, and its trials draw their own ids
-            return
-        from transformers import AutoTokenizer
-
-        with naming(model):
-            self._tokenizer = AutoTokenizer.from_pretrained(model)
+        self._tokenizer = load_tokenizer(ModelSettings(model))
         self._prose = tokenize(self._tokenizer, PROSE)
 
     def prompt(self, length: int, number: int = 0) -> list[int]:
@@ -83,7 +66,7 @@ class Loads:
     def ragged(self, requests: int, shortest: int, longest: int) -> Load:
         """Prompt lengths at even quantiles of a log-normal curve, shuffled. Outputs are as in `mixed`."""
         draw = random.Random(0)
-        scores = [NormalDist().inv_cdf((rank + 0.5) / requests) for rank in range(requests)]
+        scores = [NormalDist().inv_cdf((index + 0.5) / requests) for index in range(requests)]
         shares = [(score - scores[0]) / (scores[-1] - scores[0]) for score in scores]
         sizes = [round(shortest * (longest / shortest) ** share) for share in shares]
         draw.shuffle(sizes)
@@ -105,16 +88,8 @@ class Loads:
     def summary(self) -> Load:
         """A task for an encoder-decoder model, whose input ends with EOS."""
         size = self.args.prompt_tokens
-        text = tokenize(self._tokenizer, SUMMARY_TASK) + self.prompt(size)
+        text = tokenize(self._tokenizer, _SUMMARY_TASK) + self.prompt(size)
         return {"prompt": [*text[: size - 1], self._tokenizer.eos_token_id], "length": self.args.new_tokens}
-
-    def chat(self, text: str) -> Load:
-        """It ends at EOS: past that a model tends to loop, which would flatter speculation."""
-        if self._tokenizer.chat_template:
-            prompt = list(ChatEncoder(self._tokenizer).encode([{"role": "user", "content": text}]))
-        else:
-            prompt = tokenize(self._tokenizer, text)
-        return {"prompts": [prompt], "lengths": [128], "eos": True}
 
 
 def _output_length(draw: random.Random) -> int:

@@ -12,17 +12,16 @@ def document(rows: list[Comparison]) -> str:
 
 
 def summary(rows: list[Comparison]) -> str:
-    header = ["Scenario", "Model", "Ran on", "Ours", "Ratio", "Target", "Verdict"]
+    header = ["Scenario", "Model", "Ran on", "Ours", "Times better", "Than", "Notes"]
     notice = f"{EMULATED}\n\n" if any(row["emulated"] for row in rows) else ""
     return notice + _table(header, [_summary_cells(row) for row in rows])
 
 
 def section(row: Comparison) -> str:
-    header = ["Contender", f"Median, {row['metric']}", "Range", "Rounds", "Ratio", "Greedy tokens"]
+    header = ["Contender", f"Median, {row['metric']}", "Range", "Rounds", "Times better", "Greedy tokens"]
     table = _table(header, [_cells(line) for line in row["contenders"]])
-    target = f"Target: {row['target']}, {verdict(row)}." if row["target"] else "No target."
     heading = f"## {row['name']}: {row['title']} ({model_name(row)}, {place(row)})"
-    return f"{heading}\n\n{table}\n{_modelled(row)}{target} Taking it took {row['wall_s']} s.\n"
+    return f"{heading}\n\n{table}\n{_modelled(row)}Taking it took {row['wall_s']} s.\n"
 
 
 def _modelled(row: Comparison) -> str:
@@ -41,8 +40,8 @@ def place(row: Comparison) -> str:
     if row["emulated"] is None:
         return "not run"
     ours = row["contenders"][0]
-    # One table may hold rows of several runs.
-    threads = ours.get("threads") and row["emulated"] and f"{ours['threads']} threads"
+    # One table may hold rows of several runs, so each row names its settings.
+    threads = f"{ours['threads']} threads" if row["emulated"] and "threads" in ours else None
     settings = [ours.get("dtype", "").removeprefix("torch."), ours.get("mode"), threads]
     return ", ".join(["emulated" if row["emulated"] else ours["device"], *filter(None, settings)])
 
@@ -51,10 +50,11 @@ def model_name(row: Comparison) -> str:
     return Path(row["model"]).name
 
 
-def verdict(row: Comparison) -> str:
-    notes = [f"without {', '.join(row['absent'])}"] if row["absent"] else []
+def _notes(row: Comparison) -> str:
+    notes = ["ours did not run"] if "error" in row["contenders"][0] else []
+    notes += [f"without {', '.join(row['absent'])}"] if row["absent"] else []
     notes += [f"tokens differ: {', '.join(row['tokens_differ'])}"] if row["tokens_differ"] else []
-    return row["verdict"] + (f" ({'; '.join(notes)})" if notes else "")
+    return "; ".join(notes)
 
 
 def number(value: float) -> str:
@@ -64,8 +64,7 @@ def number(value: float) -> str:
 def _summary_cells(row: Comparison) -> list[str]:
     ours = row["contenders"][0]
     value = f"{number(ours['median'])} {row['metric']}".removesuffix(" count") if "median" in ours else ""
-    against = ratio(ours) and f"{ratio(ours)} against {row['against']}"
-    return [row["title"], model_name(row), place(row), value, against, row["target"] or "", verdict(row)]
+    return [row["title"], model_name(row), place(row), value, ratio(ours), row["against"] or "", _notes(row)]
 
 
 def _cells(line: Standing) -> list[str]:
@@ -84,8 +83,6 @@ def _cells(line: Standing) -> list[str]:
 
 
 def ratio(line: Standing) -> str:
-    if "growth" in line:
-        return f"{line['growth']:.2f}x the cost"
     return "" if line.get("ratio") is None else f"{line['ratio']:.2f}x"
 
 

@@ -11,11 +11,11 @@ import subprocess
 import sys
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import cast
 
 from optimum_gen_hpu.tools.loading import uses_card
 
-from .spec import PEERS, Entry
+from .spec import PEERS, About, Entry, Measurement
 
 _SHARED = ("execution_mode", "bf16", "use_flash_attention", "threads")
 
@@ -25,10 +25,10 @@ class Unavailable(RuntimeError):
 
 
 class WorkerProcess:
-    def __init__(self, python: str, settings: dict[str, Any], log: Path, timeout: float) -> None:
+    def __init__(self, python: str, settings: dict[str, object], log: Path, timeout: float) -> None:
         self._log = log
         self._timeout = timeout
-        self._about: dict[str, Any] = {}
+        self._about: About = {}
         self._failure: str | None = None
         threads = dict.fromkeys(["OMP_NUM_THREADS", "MKL_NUM_THREADS"], str(settings["threads"]))
         with log.open("a") as errors:
@@ -42,17 +42,17 @@ class WorkerProcess:
                 start_new_session=True,  # so that its children end with it
             )
 
-    def about(self) -> dict[str, Any]:
+    def about(self) -> About:
         """Waits until the model is loaded."""
         if not self._about:
             try:
-                self._about = self._receive()
+                self._about = cast(About, self._receive())
             except Unavailable as error:
                 self._failure = str(error)
                 raise
         return self._about
 
-    def ask(self, **request: Any) -> dict[str, Any]:
+    def ask(self, **request: object) -> Measurement:
         self.about()
         with contextlib.suppress(OSError, ValueError):  # if it has ended, `_receive` says so
             print(json.dumps(request), file=self._process.stdin, flush=True)
@@ -64,7 +64,7 @@ class WorkerProcess:
                 os.killpg(self._process.pid, signal.SIGKILL)
             self._process.communicate()
 
-    def _receive(self) -> dict[str, Any]:
+    def _receive(self) -> Measurement:
         if self._failure:
             raise Unavailable(self._failure)
         assert self._process.stdout is not None
@@ -75,7 +75,7 @@ class WorkerProcess:
             what = "ended" if answered else f"gave no answer in {self._timeout:g} s"
             self._failure = f"its process {what}; see logs/{self._log.name}"
             raise Unavailable(self._failure)
-        reply: dict[str, Any] = json.loads(line)
+        reply: Measurement = json.loads(line)
         if "error" in reply:
             raise Unavailable(reply["error"])
         return reply
@@ -135,7 +135,7 @@ class WorkerPool:
 
     def _spawn(self, python: str, name: str, device: str) -> WorkerProcess:
         settings = {key: getattr(self._args, key) for key in _SHARED}
-        settings.update(name=name, device=device, model=self._model)
+        settings.update(name=name, device=device, checkpoint=self._model)
         logs = self._args.output_dir / "logs"
         logs.mkdir(parents=True, exist_ok=True)
         stem = re.sub(r"[^\w.-]", "_", f"{Path(self._model).name}-{name}")

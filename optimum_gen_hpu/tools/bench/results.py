@@ -13,12 +13,13 @@ from optimum_gen_hpu.errors import Notices, UsageError
 from optimum_gen_hpu.tools.loading import uses_card
 
 from . import chart, markdown
-from .spec import Comparison, Entry, EntryOutcome, Measurement, Scenario, Standing, Target
+from .spec import Comparison, Entry, EntryOutcome, Measurement, Scenario, Standing
 
 
-def summarize(scenario: Scenario, outcomes: dict[str, EntryOutcome]) -> Comparison:
+def summarize(
+    name: str, model: str, scenario: Scenario, outcomes: dict[str, EntryOutcome], wall_s: float
+) -> Comparison:
     lines = [_line(scenario, entry, outcomes[entry.label]) for entry in scenario.entries]
-    target = scenario.target
     subject = lines[0]
     measured = [line for line in lines if "median" in line]
     rivals = [line for line in measured if line["role"] == "rival"]
@@ -27,35 +28,37 @@ def summarize(scenario: Scenario, outcomes: dict[str, EntryOutcome]) -> Comparis
     for line in measured:
         if best is not None:
             line["ratio"] = _ratio(line["median"], best["median"], scenario.more_is_better)
-        if target and target.kind == "growth" and line.get("ratio"):
-            line["growth"] = 1 / line["ratio"]
         if scenario.same_tokens and "median" in subject:
-            line["tokens"] = _agreement(
-                outcomes[line["label"]].samples, outcomes[subject["label"]].samples[0]
-            )
+            line["tokens"] = _agreement(outcomes[line["label"]].rounds, outcomes[subject["label"]].rounds[0])
     return {
+        "name": name,
+        "model": model,
         "title": scenario.title,
         "metric": scenario.metric,
         "more_is_better": scenario.more_is_better,
         "emulated": subject.get("emulated"),
-        "against": best and best["label"],
+        "against": best["label"] if best else None,
         "absent": [line["label"] for line in lines if line["role"] == "rival" and "error" in line],
         "tokens_differ": [line["label"] for line in lines if line.get("tokens") not in (None, "same")],
-        "target": target and str(target),
-        "target_ratio": target and target.least_ratio,
-        "verdict": _verdict(target, subject),
         "contenders": lines,
+        "wall_s": wall_s,
     }
 
 
 def _line(scenario: Scenario, entry: Entry, outcome: EntryOutcome) -> Standing:
-    line = {"label": entry.label, "role": entry.role, **outcome.about}
+    line: Standing = {"label": entry.label, "role": entry.role, **outcome.about}
     if outcome.error is not None:
         return {**line, "error": outcome.error}
-    values = [sample[scenario.metric] for sample in outcome.samples]
-    samples = [{key: value for key, value in s.items() if key != "tokens"} for s in outcome.samples]
-    spread = {"median": statistics.median(values), "min": min(values), "max": max(values)}
-    return {**line, **spread, "samples": samples}
+    values = [each[scenario.metric] for each in outcome.rounds]
+    return {
+        **line,
+        "median": statistics.median(values),
+        "min": min(values),
+        "max": max(values),
+        "samples": [
+            {key: value for key, value in each.items() if key != "tokens"} for each in outcome.rounds
+        ],
+    }
 
 
 def _ratio(value: float, rival: float, more_is_better: bool) -> float | None:
@@ -63,12 +66,12 @@ def _ratio(value: float, rival: float, more_is_better: bool) -> float | None:
     return above / below if below > 0 else None
 
 
-def _agreement(samples: list[Measurement], reference: Measurement) -> str | None:
-    """Every round is held against the subject's first."""
-    if "tokens" not in reference or "tokens" not in samples[0]:
+def _agreement(rounds: list[Measurement], reference: Measurement) -> str | None:
+    """Compare the tokens of every round with those of the subject's first round."""
+    if "tokens" not in reference or "tokens" not in rounds[0]:
         return None
-    for sample in samples:
-        pairs = list(zip(sample["tokens"], reference["tokens"], strict=True))
+    for each in rounds:
+        pairs = list(zip(each["tokens"], reference["tokens"], strict=True))
         if places := [_first_difference(*pair) for pair in pairs if pair[0] != pair[1]]:
             return f"{len(places)} of {len(pairs)} differ, from token {min(places) + 1}"
     return "same"
@@ -79,21 +82,9 @@ def _first_difference(one: list[int], other: list[int]) -> int:
     return next((i for i in range(shared) if one[i] != other[i]), shared)
 
 
-def _verdict(target: Target | None, subject: Standing) -> str:
-    if "error" in subject:
-        return "not measured"
-    if target is None:
-        return "no target"
-    if target.least_ratio is not None:
-        if subject.get("ratio") is None:
-            return "not measured"
-        return "met" if subject["ratio"] >= target.least_ratio else "missed"
-    value = subject["median"]
-    met = value <= target.bound if target.kind == "at most" else value < target.bound
-    return "met" if met else "missed"
-
-
 class ResultsFolder:
+    """The output folder. It is rewritten after each scenario, so that an interrupted run loses only one."""
+
     def __init__(self, args: argparse.Namespace) -> None:
         self._folder: Path = args.output_dir
         try:
@@ -107,7 +98,7 @@ class ResultsFolder:
         self.rows = self._earlier_rows()
         self.faults: list[str] = []
         self._bf16: bool = args.bf16
-        self._run = {
+        self._run: dict[str, object] = {
             "started": datetime.datetime.now(datetime.timezone.utc).isoformat(timespec="seconds"),
             "processor": _processor(),
             "cores": len(os.sched_getaffinity(0)),
@@ -116,7 +107,10 @@ class ResultsFolder:
         }
 
     def add(self, row: Comparison) -> None:
-        """Unless it failed, it replaces the row of its name and model whole: no ratio spans two runs."""
+        """Replace the whole row of this name and model, so that no ratio spans two runs.
+
+        A row in which our side failed does not replace an earlier one.
+        """
         failed = "error" in row["contenders"][0]
         kept = [old for old in self.rows if (old["name"], old["model"]) != (row["name"], row["model"])]
         if not failed or len(kept) == len(self.rows):
@@ -129,7 +123,7 @@ class ResultsFolder:
         partial.replace(self._file)
         (self._folder / "results.md").write_text(markdown.document(self.rows), "utf-8", "surrogateescape")
         try:
-            chart.draw(self.rows, self._folder / "chart.png")
+            chart.draw_chart(self.rows, self._folder / "chart.png")
         except ImportError:
             self._notices.say("there is no chart without matplotlib: install the `bench` extra.")
 

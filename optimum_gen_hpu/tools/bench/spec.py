@@ -1,68 +1,39 @@
-"""What a scenario consists of."""
+"""The benchmark's data: a scenario, what its contenders measured, and its row in results.json."""
 
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, TypedDict
 
-# The workers.
+# The names of the worker processes.
 OURS = "ours"
 HABANA = "optimum-habana"
 CONTINUOUS = "transformers-5-continuous"
 SERVED = "served"
-EAGER_LAUNCHER = "eager"
 STOCK = ("transformers-4", "transformers-5")
 PEERS = (*STOCK, HABANA, CONTINUOUS)
 
-# In place of a checkpoint's name, for the scenarios whose trials build their own model.
-RANDOM_MODEL = "random Llama"
-
-Measurement = dict[str, Any]
-# Both as results.json stores them.
-Comparison = dict[str, Any]
-Standing = dict[str, Any]  # one contender's line in a comparison
+Load = dict[str, Any]  # a trial's arguments, as JSON
+Measurement = dict[str, Any]  # one round's figures by metric, and its new token ids under "tokens"
+# The subject is compared with the best rival. A reference is only shown.
+Role = Literal["subject", "rival", "reference"]
 
 
 @dataclass(frozen=True)
 class Entry:
-    """One line of a table: a trial of the worker package, and the process that runs it."""
+    """One contender in a scenario: the worker process that runs it, and the trial that it runs."""
 
     label: str
     worker: str
     trial: str
-    arguments: dict[str, Any] = field(default_factory=dict)
-    # The subject is compared with the best rival. A reference is only shown.
-    role: Literal["subject", "rival", "reference"] = "subject"
+    arguments: Load = field(default_factory=dict)
+    role: Role = "subject"
     needs_emulator: bool = False
-
-
-@dataclass(frozen=True)
-class Target:
-    """A bound on the subject's own value, or on how it compares with the best rival.
-
-    "ratio" is how many times better it must be. "growth" is how many times the rival's cost it may have.
-    """
-
-    kind: Literal["ratio", "growth", "at most", "under"]
-    bound: float
-
-    @property
-    def least_ratio(self) -> float | None:
-        """The bound as times better than the rival, if it is a relative one."""
-        if self.kind == "growth":
-            return 1 / self.bound
-        return self.bound if self.kind == "ratio" else None
-
-    def __str__(self) -> str:
-        if self.kind == "growth":
-            return f"at most {self.bound:g}x the cost"
-        return f"at least {self.bound:g}x" if self.kind == "ratio" else f"{self.kind} {self.bound:g}"
 
 
 @dataclass(frozen=True)
 class Scenario:
     title: str
-    metric: str  # a key of each sample
+    metric: str  # a key of each measurement
     entries: list[Entry]  # the subject comes first
-    target: Target | None = None
     timed: bool = True  # a count is taken once, and its trial does its own warm-up
     same_tokens: bool = True
 
@@ -71,10 +42,51 @@ class Scenario:
         return self.metric == "tokens/s"
 
 
+class About(TypedDict, total=False):
+    """What a worker says of itself once its model is loaded."""
+
+    emulated: bool
+    device: str
+    mode: str
+    dtype: str
+    threads: int
+    versions: dict[str, str | None]
+
+
 @dataclass
 class EntryOutcome:
-    """What became of one entry."""
-
-    samples: list[Measurement] = field(default_factory=list)
-    about: dict[str, Any] = field(default_factory=dict)  # the worker's versions and device
+    rounds: list[Measurement] = field(default_factory=list)
+    about: About = field(default_factory=About)
     error: str | None = None
+
+
+class Standing(About, total=False):
+    """One contender's line in a stored row. It has either an `error` or the figures."""
+
+    label: str
+    role: Role
+    error: str
+    median: float
+    min: float
+    max: float
+    samples: list[Measurement]  # one for each round
+    ratio: float | None  # how many times better it is than the best rival
+    tokens: str | None  # "same", or where its greedy tokens differ from the subject's
+
+
+class Comparison(TypedDict, total=False):
+    """One row of results.json. Rows of earlier releases have further keys, which are kept and not read."""
+
+    name: str
+    model: str
+    title: str
+    metric: str
+    more_is_better: bool
+    emulated: bool | None  # None if the subject did not run
+    against: str | None  # the best rival
+    absent: list[str]
+    tokens_differ: list[str]
+    contenders: list[Standing]
+    wall_s: float
+    estimate: dict[str, Any] | None
+    run: dict[str, object]

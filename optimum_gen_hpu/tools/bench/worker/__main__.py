@@ -4,8 +4,8 @@ import json
 import os
 import sys
 import traceback
-from collections.abc import Callable
-from typing import Any, TextIO
+from collections.abc import Callable, Mapping
+from typing import TextIO
 
 from optimum_gen_hpu.errors import first_line
 
@@ -19,7 +19,7 @@ def main() -> None:
     contender = Contender(**json.loads(sys.argv[1]))
     if not _answer(replies, contender.load):
         return
-    # Only now, because the runtime must start before torch is imported.
+    # This imports torch, which must wait until the runtime has started.
     from .trials import Trials
 
     trials = Trials(contender)
@@ -29,7 +29,7 @@ def main() -> None:
             _answer(replies, getattr(trials, request.pop("do")), **request)
 
 
-def _answer(replies: TextIO, action: Callable[..., Any], **arguments: Any) -> bool:
+def _answer(replies: TextIO, action: Callable[..., Mapping[str, object] | None], **arguments: object) -> bool:
     try:
         reply = action(**arguments) or {}
     except Exception as error:

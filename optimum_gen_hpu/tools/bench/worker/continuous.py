@@ -10,7 +10,7 @@ from optimum_gen_hpu.tools.bench.spec import Measurement
 from .contender import SLOTS, WARMUP_TOKENS, Contender, Ids, Measure, check_lengths, timed_measurement
 
 _PAGE = 32
-_SHARED_PAGE = 8  # it reuses only whole pages
+_SHARED_PAGE = 8  # the manager reuses only whole pages
 # With SDPA, each token of a pass is scored against the keys of all its requests, so passes are kept short.
 _PASS_TOKENS = 256
 
@@ -27,7 +27,7 @@ def continuous(
 
 
 class Manager:
-    """It stays up between rounds, so that its start is not timed."""
+    """transformers' continuous-batching manager. It stays up between rounds, so its start is not timed."""
 
     def __init__(
         self,
@@ -38,7 +38,7 @@ class Manager:
         sampling: dict[str, float] | None = None,
         shares_blocks: bool = False,
     ) -> None:
-        """Its cache has ample room for so many sequences of this length."""
+        """The cache gets ample room for `sequences` sequences of `length` tokens."""
         sampled = {"do_sample": True, "top_k": 0, **sampling} if sampling else {"do_sample": False}
         page = _SHARED_PAGE if shares_blocks else _PAGE
         config = transformers.ContinuousBatchingConfig(
@@ -49,7 +49,7 @@ class Manager:
             allow_block_sharing=shares_blocks,
             drop_unsupported_processors=False,  # leaving a penalty out would be another job
         )
-        running = contender.network.continuous_batching_context_manager(
+        running = contender.model.continuous_batching_context_manager(
             generation_config=transformers.GenerationConfig(eos_token_id=-1, pad_token_id=0, **sampled),
             continuous_batching_config=config,
             timeout=10,
@@ -70,10 +70,10 @@ class Manager:
         tokens = [list(done[name].generated_tokens) for name in ids]
         check_lengths(tokens, lengths)
         first = max(done[name].timestamps[0] for name in ids) - started
-        return timed_measurement(prompts, tokens, first, total)
+        return timed_measurement(tokens, first, total)
 
     def forget_prefixes(self) -> None:
-        """Or a round would reuse the last one's prompts. Ours forgets them too."""
+        """Keep a round from reusing the last one's prompts, as we do for our engine."""
         with self._manager.pause():
             self._manager.batch_processor.cache.evict_cached_blocks()
 

@@ -39,8 +39,8 @@ def converse(turns: list[Turn], reply: Reply) -> Measurement:
 
 
 def in_engine(contender: Contender, turns: list[Turn]) -> Measure:
-    """With the default `max_model_len`, and so the default pool."""
-    built = engine_timing.build(contender, SLOTS, None)
+    """Our engine, with the default `max_model_len` and so the default pool."""
+    built = engine_timing.make_engine(contender, SLOTS, None)
     cached: list[int] = []
 
     def reply(prompts: Ids, lengths: list[int]) -> Ids:
@@ -51,8 +51,8 @@ def in_engine(contender: Contender, turns: list[Turn]) -> Measure:
     def run() -> Measurement:
         built.reset_prefix_cache()  # or a round would reuse the last one's conversations
         cached.clear()
-        sample = converse(turns, reply)
-        return {**sample, "cached tokens": sum(cached)}
+        measurement = converse(turns, reply)
+        return {**measurement, "cached tokens": sum(cached)}
 
     return run
 
@@ -111,7 +111,7 @@ class _CachedBatch:
         for name, earlier in self._earlier.items():
             tensors[name] = torch.cat([earlier, tensors[name]], dim=1)
         steps = max(lengths)
-        output = self._contender.network.generate(**tensors, **self._settings, max_new_tokens=steps)
+        output = self._contender.model.generate(**tensors, **self._settings, max_new_tokens=steps)
         mask = tensors["attention_mask"]
         kept = mask.new_tensor([[step < length for step in range(steps)] for length in lengths])
         self._earlier = {"input_ids": output, "attention_mask": torch.cat([mask, kept], dim=1)}

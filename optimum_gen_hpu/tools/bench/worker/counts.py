@@ -1,30 +1,19 @@
-"""Counts, which do not depend on the machine's speed."""
+"""Figures that do not depend on the machine's speed: syncs, ops, LM head positions and peak memory."""
 
 import itertools
 import math
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import profiler
-from transformers import AutoConfig, AutoModelForCausalLM
 
-from optimum_gen_hpu import Engine, SamplingParams, emulator
+from optimum_gen_hpu import emulator
 from optimum_gen_hpu.emulator.machine.thread_state import EmulatorMode, thread
 from optimum_gen_hpu.runtime.bridge import hpu
 from optimum_gen_hpu.tools.bench.spec import OURS, Measurement
 
-from .contender import SLOTS, Contender, Ids, Measure
+from .contender import Contender, Ids, Measure
 from .generate_timing import FirstTokenStreamer, inputs, options
-
-_SETTINGS: list[dict[str, Any]] = [
-    {"temperature": 0},
-    {"temperature": 0.7, "top_p": 0.9},
-    {"top_k": 40, "repetition_penalty": 1.2},
-    {"temperature": 0, "stop": ["\n\n"], "no_repeat_ngram_size": 3},
-    {"min_p": 0.05, "logprobs": 2, "frequency_penalty": 0.5},
-]
-_LAYERS = 2
 
 
 def syncs(contender: Contender, prompts: Ids, lengths: list[int]) -> Measure:
@@ -34,7 +23,7 @@ def syncs(contender: Contender, prompts: Ids, lengths: list[int]) -> Measure:
         stream = FirstTokenStreamer()
         before = emulator.counters()
         with emulator.strict():
-            contender.network.generate(
+            contender.model.generate(
                 **inputs(contender, prompts), **settings, streamer=stream, max_new_tokens=lengths[0]
             )
         used = emulator.counters() - before
@@ -45,11 +34,13 @@ def syncs(contender: Contender, prompts: Ids, lengths: list[int]) -> Measure:
 
 
 class _Ops(EmulatorMode):
-    """Views count too. A replay's ops do not: the emulator stops observing while it runs them."""
+    """Counts the ops that Python issues, views included. The emulator observes none during a replay."""
 
     count = 0
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self, func: Callable[..., object], types: object, args: Any = (), kwargs: Any = None
+    ) -> object:
         self.count += bool(thread.observed)
         return func(*args, **(kwargs or {}))
 
@@ -61,9 +52,9 @@ def ops(contender: Contender, prompt: list[int]) -> Measure:
     def count(new_tokens: int) -> int:
         settings = {**inputs(contender, [prompt]), **options(contender), "max_new_tokens": new_tokens}
         with emulator.strict():
-            contender.network.generate(**settings)
+            contender.model.generate(**settings)
             with _Ops() as counted:
-                contender.network.generate(**settings)
+                contender.model.generate(**settings)
         return int(counted.count)
 
     return lambda: {"count": (count(long) - count(short)) / (long - short)}
@@ -74,11 +65,11 @@ def lm_head(contender: Contender, prompts: Ids, lengths: list[int]) -> Measure:
 
     def run() -> Measurement:
         positions: list[int] = []
-        head = contender.network.get_output_embeddings()
+        head = contender.model.get_output_embeddings()
         with head.register_forward_hook(lambda _, __, logits: positions.append(math.prod(logits.shape[:-1]))):
             for _ in range(2):  # a new hook makes our first call probe the model's cache shapes again
                 positions.clear()
-                contender.network.generate(**inputs(contender, prompts), **settings)
+                contender.model.generate(**inputs(contender, prompts), **settings)
         if not positions:
             raise RuntimeError("the hook on the LM head never ran")
         return {"count": sum(positions) / len(prompts)}
@@ -86,45 +77,17 @@ def lm_head(contender: Contender, prompts: Ids, lengths: list[int]) -> Measure:
     return run
 
 
-def recompilations(contender: Contender, prompts: Ids, lengths: list[int]) -> Measure:
-    """Depth adds no shapes, and strict mode is slow, so this runs the first layers only."""
-    config = AutoConfig.from_pretrained(contender.model)
-    config.num_hidden_layers = min(_LAYERS, config.num_hidden_layers)
-    if getattr(config, "layer_types", None):
-        config.layer_types = config.layer_types[:_LAYERS]
-    network = AutoModelForCausalLM.from_pretrained(contender.model, config=config)
-    network = network.to(contender.runtime.device, torch.bfloat16 if contender.bf16 else torch.float32)
-    params = [SamplingParams(max_tokens=n, **_SETTINGS[i % len(_SETTINGS)]) for i, n in enumerate(lengths)]
-
-    def run() -> Measurement:
-        with emulator.strict():
-            built = Engine(network, contender.tokenizer, max_batch_size=SLOTS, max_model_len=256)
-            built.warmup(progress=False)
-            before = emulator.counters()
-            outputs = built.generate(prompts, params)
-        used = emulator.counters() - before
-        if errors := [output.outputs[0].error for output in outputs if output.outputs[0].error]:
-            raise RuntimeError(errors[0])
-        return {
-            "count": used.captures + used.compilations,
-            "captures": used.captures,
-            "replays": used.replays,
-        }
-
-    return run
-
-
 def prefill_memory(contender: Contender, prompts: Ids, lengths: list[int]) -> Measure:
     """Each side allocates its KV cache during the call, and the size that the job needs is taken off."""
-    network = contender.network
+    model = contender.model
     ours = contender.name == OURS
 
     def run() -> Measurement:
         if ours:
-            network.free_generation_cache()
+            model.free_generation_cache()
         settings = {**inputs(contender, prompts), **options(contender), "max_new_tokens": lengths[0]}
         measure = _peak_on_cpu if contender.runtime.emulated else _peak_on_card
-        peak = measure(lambda: network.generate(**settings).tolist())
+        peak = measure(lambda: model.generate(**settings).tolist())
         tokens = len(prompts) * (len(prompts[0]) + lengths[0])
         cache = tokens * _bytes_per_token(contender)
         return {"MiB": (peak - cache) / 2**20, "peak MiB": peak / 2**20, "cache MiB": cache / 2**20}
@@ -151,7 +114,7 @@ def _peak_on_card(call: Callable[[], object]) -> int:
 
 
 def _bytes_per_token(contender: Contender) -> int:
-    config = contender.network.config
+    config = contender.model.config
     heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
     size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    return int(2 * config.num_hidden_layers * heads * size * contender.network.dtype.itemsize)
+    return int(2 * config.num_hidden_layers * heads * size * contender.model.dtype.itemsize)

@@ -46,11 +46,11 @@ def served(contender: Contender, prompts: Ids, lengths: list[int]) -> Measure:
 
 @contextlib.contextmanager
 def _server(contender: Contender, length: int, prompts: Ids) -> Iterator["subprocess.Popen[str]"]:
-    """Its own warm-up would capture many graphs that this load never uses."""
+    """The server gets no warm-up, which would capture many graphs that this load never uses."""
     flags = {"host": _HOST, "port": 0, "api_key": _KEY, "served_model_name": "model"}
     flags.update(device=contender.device, execution_mode=contender.execution_mode)
     flags.update(max_batch_size=SLOTS, max_model_len=length, max_queue_size=len(prompts))
-    command = [sys.executable, "-m", "optimum_gen_hpu.cli", "serve", contender.model, "--no-warmup"]
+    command = [sys.executable, "-m", "optimum_gen_hpu.cli", "serve", contender.checkpoint, "--no-warmup"]
     command += [f"--{name}={value}" for name, value in flags.items()]
     command += [f"--{name}" for name in ("bf16", "use_flash_attention") if getattr(contender, name)]
     process = subprocess.Popen(
@@ -76,6 +76,7 @@ def _port(process: "subprocess.Popen[str]") -> int:
 
 
 def _complete(port: int, prompt: list[int], length: int) -> dict[str, Any]:
+    """Stream one completion, and return its usage."""
     body = {"model": "model", "prompt": prompt, "max_tokens": length, "ignore_eos": True, "stream": True}
     body.update(temperature=0, repetition_penalty=1, stream_options={"include_usage": True})
     events = re.findall(r"^data: (\{.*)", _request(port, "POST", "/v1/completions", body), re.MULTILINE)
@@ -86,10 +87,10 @@ def _captures(port: int) -> float:
     return float(re.findall(r"^\w+_graph_captures_total (.*)", _request(port, "GET", "/metrics"), re.M)[0])
 
 
-def _request(port: int, method: str, path: str, body: Any = None) -> str:
+def _request(port: int, method: str, path: str, body: object = None) -> str:
     headers = {"Content-Type": "application/json", "Authorization": f"Bearer {_KEY}"}
     with contextlib.closing(http.client.HTTPConnection(_HOST, port)) as connection:
-        connection.request(method, path, body and json.dumps(body), headers)
+        connection.request(method, path, None if body is None else json.dumps(body), headers)
         response = connection.getresponse()
         text = response.read().decode()
     if response.status != 200:

@@ -2,50 +2,38 @@
 
 import gc
 from collections.abc import Callable
-from typing import Any
 
-from optimum_gen_hpu.tools.bench.spec import HABANA, Measurement
+from optimum_gen_hpu import emulator
+from optimum_gen_hpu.tools.bench.spec import HABANA, Load, Measurement
 
-from . import (
-    admission,
-    continuous,
-    conversations,
-    counts,
-    eager_warmup,
-    engine_timing,
-    generate_timing,
-    served,
-)
+from . import continuous, conversations, counts, engine_timing, generate_timing, served
 from .contender import Contender, Measure
 
-_WARM: dict[str, Callable[..., Measure]] = {
+_TIMED: dict[str, Callable[..., Measure]] = {
     "generate": generate_timing.generate,
-    "continuous": continuous.continuous,
+    "beam_search": generate_timing.beam_search,
     "floor": generate_timing.floor,
     "engine": engine_timing.engine,
-    "chat_in_engine": conversations.in_engine,
-    "chat_in_manager": conversations.in_manager,
-    "chat_with_caches": conversations.with_caches,
-    "chat_from_scratch": conversations.from_scratch,
-    "beam_search": generate_timing.beam_search,
+    "continuous": continuous.continuous,
+    "turns_in_engine": conversations.in_engine,
+    "turns_in_manager": conversations.in_manager,
+    "turns_with_caches": conversations.with_caches,
+    "turns_from_scratch": conversations.from_scratch,
     "served": served.served,
-    "prefix": engine_timing.prefix,
-    "host_time": engine_timing.host_time,
 }
-_AS_THEY_ARE: dict[str, Callable[..., Measure]] = {
-    "capture": generate_timing.capture,
+# Each of these does its own warm-up.
+_COUNTED: dict[str, Callable[..., Measure]] = {
     "syncs": counts.syncs,
     "ops": counts.ops,
     "lm_head": counts.lm_head,
-    "recompilations": counts.recompilations,
     "prefill_memory": counts.prefill_memory,
-    "admission": admission.admission,
-    "eager_warmup": eager_warmup.eager_warmup,
 }
 _ATTEMPTS = 3
 
 
 class Trials:
+    """Each public method is a request that the pool can send."""
+
     def __init__(self, contender: Contender) -> None:
         self._contender = contender
         self._runs: dict[str, Measure] = {}
@@ -53,13 +41,13 @@ class Trials:
     def ready(self) -> None:
         """The answer shows that the worker has finished its imports."""
 
-    def prepare(self, label: str, trial: str, arguments: dict[str, Any]) -> None:
-        if trial in _AS_THEY_ARE:
-            self._runs[label] = _AS_THEY_ARE[trial](self._contender, **arguments)
+    def prepare(self, label: str, trial: str, arguments: Load) -> None:
+        if trial in _COUNTED:
+            self._runs[label] = _COUNTED[trial](self._contender, **arguments)
             return
-        run = _WARM[trial](self._contender, **arguments)
+        run = _TIMED[trial](self._contender, **arguments)
         if self._contender.device == "cpu":
-            self._runs[label] = lambda: self._without_capture(run)
+            self._runs[label] = lambda: _without_capture(run)
         else:
             # A card compiles each new shape, so only whole calls warm it.
             run()
@@ -74,14 +62,16 @@ class Trials:
         self._contender.cleanup.close()
         if self._contender.name == HABANA:
             # Its graphs would go on reading a KV cache that the next scenario replaces.
-            self._contender.network.clear_cache()
+            self._contender.model.clear_cache()
         gc.collect()
 
-    def _without_capture(self, run: Measure) -> Measurement:
-        """A call that captured a graph was still warming up, whoever made it."""
-        for _ in range(_ATTEMPTS):
-            before = self._contender.captures()
-            sample = run()
-            if self._contender.captures() == before and not sample.get("server captures"):
-                return sample
-        raise RuntimeError(f"it still captured graphs in call {_ATTEMPTS}")
+
+def _without_capture(run: Measure) -> Measurement:
+    """On the emulator, repeat a call that captured or compiled, since it was still warming up."""
+    for _ in range(_ATTEMPTS):
+        before = emulator.counters()
+        measurement = run()
+        used = emulator.counters() - before
+        if not (used.captures or used.compilations or measurement.get("server captures")):
+            return measurement
+    raise RuntimeError(f"it still captured graphs in call {_ATTEMPTS}")
