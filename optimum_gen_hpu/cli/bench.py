@@ -7,7 +7,7 @@ from contextlib import closing
 from pathlib import Path
 
 from optimum_gen_hpu.errors import UsageError
-from optimum_gen_hpu.tools.bench import markdown
+from optimum_gen_hpu.tools.bench import report
 from optimum_gen_hpu.tools.bench.loads import Loads
 from optimum_gen_hpu.tools.bench.results import ResultsFolder
 from optimum_gen_hpu.tools.bench.rounds import compare
@@ -67,8 +67,8 @@ def execute(args: argparse.Namespace) -> None:
         with closing(compare(args, model, scenarios)) as rows:
             for row in rows:
                 results.add(row)
-                print(markdown.section(row), flush=True)
-    print(markdown.summary(results.rows))
+                print(report.section(row), flush=True)
+    print(report.summary(results.rows))
     print(f"Results are in {args.output_dir}.")
     if results.faults:
         raise RuntimeError(f"no valid result for {', '.join(results.faults)}")

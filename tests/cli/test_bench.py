@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from optimum_gen_hpu.cli import bench
-from optimum_gen_hpu.tools.bench import markdown, scenarios
+from optimum_gen_hpu.tools.bench import report, scenarios
 from optimum_gen_hpu.tools.bench.processes import Unavailable
 from optimum_gen_hpu.tools.bench.results import ResultsFolder, summarize
 from optimum_gen_hpu.tools.bench.rounds import run_rounds
@@ -66,7 +66,7 @@ class FakePool:
 def test_the_ratio_is_of_medians_and_against_the_fastest_peer_and_not_the_floor():
     row = row_of()
     assert (row["against"], row["contenders"][0]["ratio"]) == (FAST, 2)
-    assert f"| 11 ms | 2.00x | {FAST} |" in markdown.summary([row])
+    assert f"| 11 ms | 2.00x | {FAST} |" in report.summary([row])
 
 
 def test_the_best_throughput_is_the_highest():
@@ -76,16 +76,16 @@ def test_the_best_throughput_is_the_highest():
 
 def test_a_peer_that_cannot_run_stays_in_the_table_and_in_the_summary():
     row = row_of(**{FAST: "not installed"})
-    assert f"| {FAST} | did not run: not installed |" in markdown.section(row)
-    assert f"| {SLOW} | without {FAST} |" in markdown.summary([row])
+    assert f"| {FAST} | did not run: not installed |" in report.section(row)
+    assert f"| {SLOW} | without {FAST} |" in report.summary([row])
     assert row_of(**{FAST: "no", SLOW: "no"})["against"] is None
-    assert "ours did not run" in markdown.summary([row_of(ours="broken")])
+    assert "ours did not run" in report.summary([row_of(ours="broken")])
 
 
 def test_different_tokens_show_in_the_summary():
     row = row_of(tokens={SLOW: [[1, 2, 4]]})
-    assert "1 of 1 differ, from token 3" in markdown.section(row)
-    assert f"tokens differ: {SLOW}" in markdown.summary([row])
+    assert "1 of 1 differ, from token 3" in report.section(row)
+    assert f"tokens differ: {SLOW}" in report.summary([row])
 
 
 def test_rounds_go_back_and_forth_and_only_a_slow_peer_loses_repeats():
@@ -145,7 +145,7 @@ def test_a_run_with_a_real_worker_keeps_earlier_rows(command, tmp_path):
         *("--only", "first-token", "lm-head", "--peers", "--repeats", 2, "--output_dir", folder),
     )
     assert outcome.status == 0, outcome.err
-    assert markdown.EMULATED in outcome.out
+    assert report.EMULATED in outcome.out
     earlier, first_token, lm_head = json.loads((folder / "results.json").read_text())["rows"]
     assert earlier["name"] == "name"
     assert (first_token["emulated"], first_token["against"]) == (True, None)

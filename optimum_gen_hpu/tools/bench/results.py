@@ -12,7 +12,7 @@ from pathlib import Path
 from optimum_gen_hpu.errors import Notices, UsageError
 from optimum_gen_hpu.tools.loading import uses_card
 
-from . import chart, markdown
+from . import report
 from .spec import Comparison, Entry, EntryOutcome, Measurement, Scenario, Standing
 
 
@@ -121,9 +121,9 @@ class ResultsFolder:
         partial = self._file.with_suffix(".partial")
         partial.write_text(json.dumps({"rows": self.rows}, indent=2) + "\n")
         partial.replace(self._file)
-        (self._folder / "results.md").write_text(markdown.document(self.rows), "utf-8", "surrogateescape")
+        (self._folder / "results.md").write_text(report.document(self.rows), "utf-8", "surrogateescape")
         try:
-            chart.draw_chart(self.rows, self._folder / "chart.png")
+            report.draw_chart(self.rows, self._folder / "chart.png")
         except ImportError:
             self._notices.say("there is no chart without matplotlib: install the `bench` extra.")
 

@@ -10,7 +10,7 @@ from transformers import DynamicCache
 from optimum_gen_hpu.compat.versions import CACHE_NAME
 from optimum_gen_hpu.tools.bench.spec import Measurement
 
-from . import continuous, engine_timing, generate_timing
+from . import engine_timing, generate_timing
 from .contender import SLOTS, WARMUP_TOKENS, Contender, Ids, Measure, check_lengths
 
 Reply = Callable[[Ids, list[int]], Ids]  # from the histories, and the lengths that their replies must have
@@ -60,7 +60,7 @@ def in_engine(contender: Contender, turns: list[Turn]) -> Measure:
 def in_manager(contender: Contender, turns: list[Turn]) -> Measure:
     """transformers' continuous batching, with room to keep every conversation's blocks."""
     longest = sum(max(map(len, turn["messages"])) + max(turn["lengths"]) for turn in turns)
-    manager = continuous.Manager(contender, len(turns[0]["messages"]), longest, shares_blocks=True)
+    manager = engine_timing.Manager(contender, len(turns[0]["messages"]), longest, shares_blocks=True)
 
     def run() -> Measurement:
         manager.forget_prefixes()

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from optimum_gen_hpu import emulator
 from optimum_gen_hpu.tools.bench.spec import HABANA, Load, Measurement
 
-from . import continuous, conversations, counts, engine_timing, generate_timing, served
+from . import conversations, counts, engine_timing, generate_timing, served
 from .contender import Contender, Measure
 
 _TIMED: dict[str, Callable[..., Measure]] = {
@@ -14,7 +14,7 @@ _TIMED: dict[str, Callable[..., Measure]] = {
     "beam_search": generate_timing.beam_search,
     "floor": generate_timing.floor,
     "engine": engine_timing.engine,
-    "continuous": continuous.continuous,
+    "continuous": engine_timing.continuous,
     "turns_in_engine": conversations.in_engine,
     "turns_in_manager": conversations.in_manager,
     "turns_with_caches": conversations.with_caches,
