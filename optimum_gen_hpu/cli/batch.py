@@ -87,8 +87,8 @@ def _add_sampling(parser: argparse.ArgumentParser) -> None:
         add(f"--{name}", type=values.option(name, REQUEST_RANGES), help=help)
 
     add("--max_tokens", type=_max_tokens, help="new tokens, or none for as many as fit (default: 16)")
-    add_number("min_tokens", help="new tokens before anything may stop a sample")
-    add_number("n", help="samples a prompt (default: 1)")
+    add_number("min_tokens", help="new tokens before anything may stop a sequence")
+    add_number("n", help="sequences for each prompt (default: 1)")
     add_number("temperature", help="0 is greedy (default: 1)")
     add_number("top_k", help="sample from this many tokens (default: all)")
     add_number("top_p", help="sample from this much probability (default: 1)")
@@ -101,8 +101,8 @@ def _add_sampling(parser: argparse.ArgumentParser) -> None:
     several: dict[str, Any] = {"nargs": "+", "action": "extend"}
     add("--logit_bias", type=values.token_bias, metavar="ID=BIAS", help="added to those logits", **several)
     add("--bad_words", type=values.words, metavar="WORD", help="never generate these", **several)
-    add("--stop", type=values.words, metavar="TEXT", help="end a sample at any of these", **several)
-    add("--stop_token_ids", type=values.count, metavar="ID", help="end a sample at any of these", **several)
+    add("--stop", type=values.words, metavar="TEXT", help="end a sequence at any of these", **several)
+    add("--stop_token_ids", type=values.count, metavar="ID", help="end a sequence at any of these", **several)
     add("--include_stop_str_in_output", action="store_true", help="keep the stop string in the text")
     add("--ignore_eos", action="store_true", help="go on past the end-of-sequence token")
     add_number("logprobs", help="record log-probabilities, with this many alternatives")

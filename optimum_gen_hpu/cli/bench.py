@@ -30,14 +30,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     size = values.positive_int
     smol = "HuggingFaceTB/SmolLM2-135M-Instruct"
     add("--model_name_or_path", "--model", default=smol, type=values.non_empty, help="Hub id or folder")
-    add("--second_model", default="openai-community/gpt2", type=values.non_empty, help="or `none`")
-    add("--beam_model", default="google/flan-t5-small", type=values.non_empty, help="an encoder-decoder")
+    add(
+        "--second_model",
+        default="openai-community/gpt2",
+        type=values.non_empty,
+        help="also runs the decode scenarios; or none",
+    )
+    add("--beam_model", default="google/flan-t5-small", type=values.non_empty, help="for beam-search")
     add("--device", "-d", choices=["auto", "hpu", "cpu"], default="auto", help="cpu is the emulator")
     add("--execution_mode", choices=["auto", "lazy", "eager"], default="auto", help="our mode")
     add("--bf16", action="store_true", help="every contender loads bfloat16, not float32")
     add("--use_flash_attention", action="store_true", help="for us and for optimum-habana")
     add("--latest_python", metavar="PYTHON", help="an interpreter with transformers 5 and this package")
-    add("--threads", type=size, default=len(os.sched_getaffinity(0)), help="of each contender")
+    add("--threads", type=size, default=len(os.sched_getaffinity(0)), help="CPU threads of each contender")
     names = [*GROUPS, *SCENARIOS]
     add("--only", nargs="+", choices=names, metavar="NAME", help=f"some of: {', '.join(names)}")
     add("--skip", nargs="+", choices=names, metavar="NAME", help="scenarios or groups to leave out")
@@ -46,11 +51,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--peer_repeats", type=size, help="fewer rounds for all peers")
     add("--slow_peer_repeats", type=size, help="fewer rounds for peers over 15%% behind the fastest peer")
     # Sizes that fill a bucket exactly would flatter us, so neither the prompt nor the whole row does.
-    add("--prompt_tokens", type=size, default=100, help="per row")
-    add("--new_tokens", type=values.ranged(int, "2 or more", lambda n: n >= 2), default=50, help="per row")
-    add("--requests", type=size, default=32, help="in the mixed load")
+    add("--prompt_tokens", type=size, default=100, help="tokens in each prompt")
+    add(
+        "--new_tokens",
+        type=values.ranged(int, "2 or more", lambda n: n >= 2),
+        default=50,
+        help="tokens made for each",
+    )
+    add("--requests", type=size, default=32, help="requests in the mixed load")
     add("--timeout", type=values.positive_number, default=1800, help="seconds that one call may take")
-    add("--output_dir", type=Path, default=Path("reports/bench"), help="rows of earlier runs are kept")
+    add(
+        "--output_dir",
+        type=Path,
+        default=Path("reports/bench"),
+        help="for the results; earlier rows are kept",
+    )
     keep_abbreviations(parser, _NEWER_FLAGS)
 
 

@@ -60,5 +60,5 @@ def _print_traceback(error: BaseException, script: str) -> None:
 
 
 def _wait_for_threads() -> None:
-    """Python's own first step at exit. It also stops the idle threads of executors, which `join` does not."""
+    """Do what Python does first at exit. Unlike `join`, this also stops the idle threads of executors."""
     threading._shutdown()  # type: ignore[attr-defined]

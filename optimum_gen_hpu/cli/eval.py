@@ -19,7 +19,7 @@ def execute(args: argparse.Namespace) -> None:
     version = installed_version("lm-eval")
     if version is None:
         raise UsageError("this needs the `eval` extra: pip install 'optimum-gen-hpu[eval]'")
-    # optimum-habana's own evaluation script pins an older one.
+    # optimum-habana's own evaluation script pins an older lm-eval, so that may be what is installed.
     if tuple(map(int, re.findall(r"\d+", version))) < _LEAST_VERSION:
         raise UsageError(f"lm-eval {version} is too old: pip install 'optimum-gen-hpu[eval]'")
     from optimum_gen_hpu.tools.eval.harness import run_harness

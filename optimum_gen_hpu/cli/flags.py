@@ -177,16 +177,16 @@ def add_engine_arguments(parser: argparse.ArgumentParser) -> None:
         suffix = "" if default is None else f" (default: {default})"
         add(f"--{name}", *aliases, type=values.option(name), default=default, metavar="N", help=help + suffix)
 
-    add_size("max_batch_size", 8, "samples run at once")
+    add_size("max_batch_size", 8, "sequences run at once")
     add_size("max_model_len", None, "prompt plus new tokens (default: the model's, at most 2048)")
-    add_size("prefill_chunk_size", DEFAULT_CHUNK_SIZE, "prompt tokens a pass")
+    add_size("prefill_chunk_size", DEFAULT_CHUNK_SIZE, "prompt tokens in each pass")
     add(
         "--kv_cache_bytes",
         type=values.byte_size,
         metavar="SIZE",
         help="the KV cache's memory, such as 40GB or 512MiB (default: a full batch's, as far as it fits)",
     )
-    add_size("block_size", DEFAULT_BLOCK_SIZE, "tokens a block of it")
+    add_size("block_size", DEFAULT_BLOCK_SIZE, "tokens in each block of the KV cache")
     add_size(
         "prompt_lookup_num_tokens", 0, "drafts from the prompt to verify in each step", "--lookup_tokens"
     )
@@ -207,7 +207,7 @@ def add_engine_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add_size("lora_capacity", None, "room for LoRAs, as the sum of their ranks (default: what --lora needs)")
     add("--draft_model", type=values.non_empty, metavar="MODEL", help="a smaller model that drafts tokens")
-    add_size("num_assistant_tokens", DEFAULT_ASSISTANT_TOKENS, "its drafts to verify in each step, at most")
+    add_size("num_assistant_tokens", DEFAULT_ASSISTANT_TOKENS, "the most drafts of that model in each step")
     add(
         "--parallel_strategy",
         choices=PARALLEL_STRATEGIES,

@@ -69,7 +69,7 @@ def _command(name: str) -> ModuleType:
 
 
 def _let_streams_take_any_text() -> None:
-    """An ASCII locale is an unset one, so it gets UTF-8. Any other gets escapes for what it cannot show."""
+    """Treat an ASCII locale as unset, and write UTF-8. In any other, escape what it cannot show."""
     for stream in (sys.stdout, sys.stderr):
         if not isinstance(stream, io.TextIOWrapper):
             continue

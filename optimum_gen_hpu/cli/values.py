@@ -75,7 +75,7 @@ def non_empty(text: str) -> str:
 
 
 def words(word: str) -> str:
-    """Words for the model, not a path. Bytes that the locale cannot decode reach us as surrogates."""
+    """Text for the model, not a path. Bytes that the locale cannot decode reach us as surrogates."""
     try:
         return non_empty(word).encode(errors="surrogateescape").decode()
     except UnicodeError:
@@ -83,7 +83,7 @@ def words(word: str) -> str:
 
 
 def chat_template(text: str) -> str:
-    """A file's name, or the template itself."""
+    """Take the template itself, or the name of a file that holds it."""
     if "{{" in text or "{%" in text:
         return words(text)
     try:
@@ -101,7 +101,7 @@ def chat_template(text: str) -> str:
 
 
 def origin(text: str) -> str:
-    """As a browser sends it, which is without a path."""
+    """Spell an origin as a browser sends it, without a path."""
     if not re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[^/\s*,]+/?", text, re.IGNORECASE):
         raise argparse.ArgumentTypeError(f"must be * or an origin such as https://example.com, not {text!r}")
     return text.rstrip("/").lower()
@@ -147,7 +147,7 @@ def named_path(text: str) -> tuple[str, str]:
 
 
 def _number_or_text(text: str, kind: type[Number]) -> Number | str:
-    """What is no number goes to the library's check as it is, and gets that check's message."""
+    """Text that is not a number is passed on as it is, so that the library's check gives the message."""
     try:
         return kind(text)
     except ValueError:

@@ -17,7 +17,7 @@ _SWITCH: dict[str, Any] = {"action": "store_true", "default": False}
 _TEXT: dict[str, Any] = {"default": None}
 
 # optimum-habana's flags that parse here but are refused: by feature, each flag with how it parses. A flag
-# that is given its default asks for nothing, and passes. docs/run-generation.md mirrors this table.
+# that is given its default asks for nothing, and passes.
 UNSUPPORTED: dict[str, dict[str, dict[str, Any]]] = {
     "MLPerf's pickled prompts": {"--mlcommons_dataset": _TEXT},
     "downloaded books": {"--book_source": _SWITCH},
@@ -102,7 +102,7 @@ def _add_dataset(parser: argparse.ArgumentParser) -> None:
 def _add_other_models(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("adapter and assistant").add_argument
     add("--peft_model", type=values.non_empty, help="PEFT adapter to apply to the model; merged if it can be")
-    add("--assistant_model", type=values.non_empty, help="draft model for assisted decoding (one row only)")
+    add("--assistant_model", type=values.non_empty, help="draft model for assisted decoding")
 
 
 def _add_search(parser: argparse.ArgumentParser) -> None:

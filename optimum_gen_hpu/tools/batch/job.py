@@ -99,7 +99,7 @@ def run_job(args: argparse.Namespace, settings: loading.EngineSettings) -> Tally
 
 
 def sampling_defaults(args: argparse.Namespace) -> dict[str, Any]:
-    """The SamplingParams fields that flags set."""
+    """The fields of `SamplingParams` that flags set."""
     given = {name: getattr(args, name) for name in SETTINGS if name in args}
     if "logit_bias" in given:
         given["logit_bias"] = dict(given["logit_bias"])

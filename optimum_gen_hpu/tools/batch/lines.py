@@ -1,4 +1,4 @@
-"""One row of the input as a request, or as the reason why it is none."""
+"""Turns one row of the input into a request, or into the reason why it is invalid."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 
 MAX_LINE_LENGTH = 2**21
-_MOST_UNUSED = 20
+_MOST_UNUSED = 20  # columns to warn of
 _LIBRARY_ONLY = ("logits_processors", "enable_latency_breakdown")
 SETTINGS = [field.name for field in dataclasses.fields(SamplingParams) if field.name not in _LIBRARY_ONLY]
 _KEYS = ["id", "prompt", "messages", *SETTINGS]
@@ -29,6 +29,8 @@ _OTHER_NAMES = {"max_new_tokens": "max_tokens", "custom_id": "id", "text": "prom
 
 @dataclass(frozen=True)
 class Origin:
+    """Where a record comes from."""
+
     line: int
     input_hash: str
     id: str | int | float | None
@@ -46,7 +48,7 @@ class BadLine(Origin):
 
 
 class LineParser:
-    """With a `column`, rows are a dataset's: that field is the prompt, and unknown ones are left unused."""
+    """With a `column`, the rows are a dataset's: it holds the prompts, and unknown fields are unused."""
 
     def __init__(
         self,
@@ -66,7 +68,7 @@ class LineParser:
         self.unused: set[str] = set()
 
     def hash(self, row: Row) -> str:
-        """Stored in outputs, so a change here would keep them from being resumed."""
+        """Outputs store this hash, so changing it would keep them from being resumed."""
         return hashlib.sha256(f"{self._format}\n{row.text}".encode(errors="surrogatepass")).hexdigest()[:16]
 
     def parse(self, row: Row) -> ValidLine | BadLine:
@@ -92,7 +94,7 @@ class LineParser:
             elif name in fields and name in (*self._settings, "id"):
                 raise ValueError(f"Two columns give `{name}`.")
             elif name in self._settings and self._format == "csv":
-                fields[name] = setting_from_cell(name, str(value))
+                fields[name] = _setting_from_cell(name, str(value))
             elif name in self._settings or name == "id":
                 fields[name] = value
             elif len(self.unused) < _MOST_UNUSED:
@@ -114,7 +116,9 @@ class LineParser:
 
     def _params(self, fields: Mapping[str, Any]) -> SamplingParams:
         # Table exports write null for a missing value, and 8.0 for 8 in a column that has any.
-        given = {name: _whole(fields[name]) for name in SETTINGS if fields.get(name) is not None}
+        given: dict[str, Any] = {
+            name: _int_if_whole(fields[name]) for name in SETTINGS if fields.get(name) is not None
+        }
         if isinstance(biases := given.get("logit_bias"), dict):
             given["logit_bias"] = {int(key) if key.isdecimal() else key: bias for key, bias in biases.items()}
         params = SamplingParams(**self._defaults | given)
@@ -136,7 +140,7 @@ def _id(fields: Mapping[str, Any]) -> str | int | float | None:
     raise ValueError("`id` must be a string or a finite number.")
 
 
-def _check_fields(fields: Mapping[str, Any]) -> None:
+def _check_fields(fields: Mapping[str, object]) -> None:
     for key, value in fields.items():
         if key not in _KEYS:
             has_prompt = "prompt" in fields or "messages" in fields
@@ -158,22 +162,19 @@ def _checked_messages(messages: Any) -> list[dict[str, Any]]:
     return messages
 
 
-def _is_list_of(value: Any, kind: type) -> bool:
+def _is_list_of(value: object, kind: type) -> bool:
     return isinstance(value, list) and bool(value) and all(type(item) is kind for item in value)
 
 
-def _whole(value: Any) -> Any:
+def _int_if_whole(value: object) -> object:
     return int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 2**53 else value
 
 
-_TEXTS = ("stop", "bad_words")
-
-
-def setting_from_cell(name: str, cell: str) -> object:
-    """A cell that is no such value stays as it is, for `SamplingParams` to refuse."""
+def _setting_from_cell(name: str, cell: str) -> object:
+    """Read a table's cell as a setting's value. A bad one stays text, which `SamplingParams` refuses."""
     if name in ("adapter", "cache_salt"):
         return cell.strip()
-    if name in _TEXTS:
+    if name in ("stop", "bad_words"):
         listed = _json_or_text(cell)
         is_list = isinstance(listed, list) and listed and all(isinstance(item, str) for item in listed)
         return listed if is_list or cell == "[]" else cell

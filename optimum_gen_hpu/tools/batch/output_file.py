@@ -24,8 +24,8 @@ class OutputFile:
         self.path = path
         self._real_path = os.path.realpath(path)
         folder, name = os.path.split(self._real_path)
-        # The same name in each run, so that the next one finds what a kill has left. The lock covers it too.
-        self._draft = Path(folder, f".{name[:40]}.{hashlib.sha256(os.fsencode(name)).hexdigest()[:8]}.tmp")
+        # The copy has the same name in each run, so that the next run can delete one that a kill has left.
+        self._copy = Path(folder, f".{name[:40]}.{hashlib.sha256(os.fsencode(name)).hexdigest()[:8]}.tmp")
         self._is_new = not os.path.exists(path)
         self._synced = time.monotonic()
         try:
@@ -50,7 +50,7 @@ class OutputFile:
                 os.unlink(self._real_path)
 
     def rows(self) -> Iterator[bytes]:
-        """The file's lines. One that cannot be a record is not read to its end, however long it is."""
+        """Yield the file's lines. A long line that cannot be a record comes in pieces, to bound memory."""
         with open(os.dup(self._file.fileno()), "rb") as file:
             file.seek(0)
             while row := file.readline(_PIECE_BYTES):
@@ -65,14 +65,14 @@ class OutputFile:
     def replace(self, rows: Iterable[bytes]) -> None:
         """Swap in a finished copy, so that a kill leaves the old file or the new one."""
         with self._explaining(), contextlib.ExitStack() as undo:
-            with open(self._draft, "xb") as copy:
-                undo.callback(self._draft.unlink, missing_ok=True)
-                shutil.copymode(self._real_path, self._draft)
+            with open(self._copy, "xb") as copy:
+                undo.callback(self._copy.unlink, missing_ok=True)
+                shutil.copymode(self._real_path, self._copy)
                 copy.writelines(rows)
-            file = undo.enter_context(io.FileIO(self._draft, "a+"))
+            file = undo.enter_context(io.FileIO(self._copy, "a+"))
             self._lock(file)
             os.fsync(file.fileno())
-            os.replace(self._draft, self._real_path)
+            os.replace(self._copy, self._real_path)
             undo.pop_all()
         self._file.close()
         self._file = file
@@ -91,19 +91,19 @@ class OutputFile:
                 self._synced = time.monotonic()
 
     def _claim(self, may_exist: bool) -> None:
-        # A run that has just swapped the file holds the new one, and we would hold the old.
+        # If another run has just replaced the file, our lock is on the old one, and theirs on the new.
         if not self._lock(self._file) or not self._is_at_path():
             raise UsageError(f"another run is writing {self.path}")
         if self._size() and not may_exist:
             raise UsageError(
                 f"{self.path} exists: pass --resume to complete it, or --overwrite to replace it"
             )
-        if os.path.lexists(self._draft):
+        if os.path.lexists(self._copy):
             with self._explaining():
-                self._draft.unlink()
+                self._copy.unlink()
 
     def _lock(self, file: io.FileIO) -> bool:
-        """The kernel lets go when the process ends, so a kill leaves no stale lock."""
+        """The kernel releases this lock when the process ends, so a kill leaves no stale one."""
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:

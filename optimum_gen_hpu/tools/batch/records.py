@@ -38,7 +38,7 @@ def encode(record: Record, settings: dict[str, Any]) -> bytes:
 
 
 def decode(row: bytes) -> Record | None:
-    """None if this is not a record that this version can build on."""
+    """Return None if the row is not a record of this version."""
     try:
         record = json.loads(row)
     except (ValueError, RecursionError):

@@ -27,7 +27,7 @@ class Worklist:
         self.first_bad: BadLine | None = None
         self._kept_bytes = 0
         self._needs_copy = False
-        # A nameless database lives in a small cache and a file that vanishes, even after a kill.
+        # SQLite keeps a nameless database in a temporary file, so memory stays bounded for any input.
         self._index = sqlite3.connect("")
         self._index.execute("CREATE TABLE done (line INTEGER PRIMARY KEY, hash TEXT)")
         self._index.execute("CREATE TABLE ids (id TEXT, line INTEGER)")
@@ -58,7 +58,7 @@ class Worklist:
                 self._needs_copy = True
 
     def survey(self) -> None:
-        """Read the whole input, so that what is wrong with it shows before the model loads."""
+        """Read the whole input, so that its mistakes show before the model loads."""
         for line in self._source.rows():
             parsed = self._parser.parse(line)
             self.total += 1
@@ -91,7 +91,7 @@ class Worklist:
             )
 
     def prune(self, output: OutputFile) -> None:
-        """Leave only the results taken over. Failed lines run again, and must not appear twice."""
+        """Keep only what `take_over` noted, since failed lines run again and must not appear twice."""
         if self._needs_copy and self.done:
             kept = (row for row in output.rows() if "outputs" in (records.decode(row) or ()))
             output.replace(row.rstrip() + b"\n" for row in kept)
@@ -115,7 +115,7 @@ class Worklist:
         return found is not None
 
     def _check_none_gone(self) -> None:
-        """Every result still has its line. Both come in ascending order, so one pass compares them."""
+        """Check that every result still has its line. Both ascend, so one pass compares them."""
         present = (line.number for line in self._source.rows())
         for (number,) in self._index.execute("SELECT line FROM done ORDER BY line"):
             if number not in present:
@@ -129,7 +129,7 @@ class Worklist:
 
 
 def _check_settings(path: str, stored: dict[str, Any], wanted: dict[str, Any]) -> None:
-    # An adapter that has been added since has had no part in this record.
+    # A --lora that was added later had no effect on this record, so it is not a change.
     had = stored.get("lora", {})
     if "lora" in wanted and isinstance(had, dict) and had.items() <= wanted["lora"].items():
         stored = stored | {"lora": wanted["lora"]}

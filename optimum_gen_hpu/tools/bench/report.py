@@ -21,8 +21,8 @@ def summary(rows: list[Comparison]) -> str:
 def section(row: Comparison) -> str:
     header = ["Contender", f"Median, {row['metric']}", "Range", "Rounds", "Times better", "Greedy tokens"]
     table = _table(header, [_cells(line) for line in row["contenders"]])
-    heading = f"## {row['name']}: {row['title']} ({model_name(row)}, {place(row)})"
-    return f"{heading}\n\n{table}\n{_modelled(row)}Taking it took {row['wall_s']} s.\n"
+    heading = f"## {row['name']}: {row['title']} ({_model_name(row)}, {_place(row)})"
+    return f"{heading}\n\n{table}\n{_modelled(row)}The scenario took {row['wall_s']} s.\n"
 
 
 def _modelled(row: Comparison) -> str:
@@ -37,7 +37,7 @@ def _modelled(row: Comparison) -> str:
     return f"Ours is modelled at {value} {row['metric']} ({low} to {high}){beside}. "
 
 
-def place(row: Comparison) -> str:
+def _place(row: Comparison) -> str:
     if row["emulated"] is None:
         return "not run"
     ours = row["contenders"][0]
@@ -47,7 +47,7 @@ def place(row: Comparison) -> str:
     return ", ".join(["emulated" if row["emulated"] else ours["device"], *filter(None, settings)])
 
 
-def model_name(row: Comparison) -> str:
+def _model_name(row: Comparison) -> str:
     return Path(row["model"]).name
 
 
@@ -65,7 +65,15 @@ def number(value: float) -> str:
 def _summary_cells(row: Comparison) -> list[str]:
     ours = row["contenders"][0]
     value = f"{number(ours['median'])} {row['metric']}".removesuffix(" count") if "median" in ours else ""
-    return [row["title"], model_name(row), place(row), value, ratio(ours), row["against"] or "", _notes(row)]
+    return [
+        row["title"],
+        _model_name(row),
+        _place(row),
+        value,
+        _ratio(ours),
+        row["against"] or "",
+        _notes(row),
+    ]
 
 
 def _cells(line: Standing) -> list[str]:
@@ -78,12 +86,12 @@ def _cells(line: Standing) -> list[str]:
         number(line["median"]),
         spread,
         str(rounds),
-        ratio(line),
+        _ratio(line),
         line.get("tokens") or "",
     ]
 
 
-def ratio(line: Standing) -> str:
+def _ratio(line: Standing) -> str:
     return "" if line.get("ratio") is None else f"{line['ratio']:.2f}x"
 
 
@@ -109,16 +117,16 @@ def draw_chart(rows: list[Comparison], path: Path) -> None:
         # Bars start at parity, because a logarithmic axis has no zero.
         axes.barh(y, times - 1, left=1, height=0.6, color="#2a7f9e" if times >= 1 else "#d9822b")
         axes.plot(ends, [y, y], color="black", linewidth=1)
-        axes.text(1.01, y, ratio(ours), transform=axes.get_yaxis_transform(), va="center")
+        axes.text(1.01, y, _ratio(ours), transform=axes.get_yaxis_transform(), va="center")
     axes.set_yticks(range(len(rows)), [_label(row) for row in rows], fontsize=8)
     axes.invert_yaxis()
     axes.set_xscale("log", base=2)
     axes.xaxis.set_major_formatter("{x:g}x")
     axes.axvline(1, color="grey", linewidth=1)
     axes.set_xlabel("Times better than the best rival. The thin line is the range of our rounds.")
-    figure.suptitle(EMULATED if any(row["emulated"] for row in rows) else place(rows[0]))
+    figure.suptitle(EMULATED if any(row["emulated"] for row in rows) else _place(rows[0]))
     figure.savefig(path, dpi=110)
 
 
 def _label(row: Comparison) -> str:
-    return f"{row['name']}, {model_name(row)}, {place(row)}\nagainst {row['against']}"
+    return f"{row['name']}, {_model_name(row)}, {_place(row)}\nagainst {row['against']}"

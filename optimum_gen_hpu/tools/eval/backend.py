@@ -23,6 +23,7 @@ from .runner import RequestRunner, TokenRequest
 
 if TYPE_CHECKING:
     from lm_eval.api.instance import Instance
+    from transformers import PreTrainedModel
 
     from optimum_gen_hpu.engine.engine import Engine
     from optimum_gen_hpu.engine.outputs import RequestOutput
@@ -37,7 +38,7 @@ Pair = tuple[tuple[str, str] | None, list[int], list[int]]
 class EngineLM(TemplateLM):
     """Takes the `hf` back end's usual arguments, and `Engine`'s. It is warmed up when this returns."""
 
-    def __init__(self, pretrained: Any = None, **model_args: Any) -> None:
+    def __init__(self, pretrained: str | PreTrainedModel | None = None, **model_args: Any) -> None:
         super().__init__()
         self._args = start_with({"pretrained": pretrained, **model_args})
         self._notices = Notices()
@@ -82,7 +83,7 @@ class EngineLM(TemplateLM):
         return self.tokenizer.name_or_path.replace("/", "__")
 
     def get_model_info(self) -> dict[str, Any]:
-        """Goes into the results, under `config`."""
+        """lm-eval stores this in its results, under `config`."""
         runtime = optimum_gen_hpu.init()
         return {
             "model_num_parameters": self.model.num_parameters(),
@@ -169,7 +170,7 @@ class EngineLM(TemplateLM):
         return texts
 
     def _encode(self, text: str, prefix: str | None) -> list[int]:
-        """A text that begins with `prefix`, as a chat template's may, gets no second one."""
+        """A text that already begins with `prefix`, as a chat template's may, gets no BOS token."""
         is_bare = has_bos_prefix(text, prefix) or self._args.add_bos_token is False
         return self.tokenizer.encode(text, add_special_tokens=not is_bare)
 
@@ -179,7 +180,7 @@ class EngineLM(TemplateLM):
                 f"A continuation must have from 1 to `max_length={self.max_length}` tokens, but the one "
                 f"after {self.tokenizer.decode(context[-8:])!r} has {len(continuation)}."
             )
-        # A context of spaces alone has gone into the continuation.
+        # lm-eval moves a context's last spaces into the continuation, which may leave the context empty.
         context = context or [self.prefix_token_id]
         prompt = self._last(context + continuation, self.max_length + 1)
         start = len(prompt) - len(continuation)
@@ -203,7 +204,7 @@ class EngineLM(TemplateLM):
         return ids[-count:]
 
     def _reply(self, ids: list[int], until: list[str]) -> str:
-        """Decoded by the tokenizer, whose clean-up of spaces the engine's own text does not have."""
+        """Decode with the tokenizer, since the engine's own text lacks its clean-up of spaces."""
         marker = self._args.think_end_token
         if isinstance(marker, int) and marker in ids:
             ids = ids[len(ids) - ids[::-1].index(marker) :]

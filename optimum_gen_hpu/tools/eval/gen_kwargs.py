@@ -15,7 +15,8 @@ if TYPE_CHECKING:
     from transformers import GenerationConfig
 
 _DEFAULT_NEW_TOKENS = 256
-# With transformers' defaults. The checkpoint's generation config comes before those, and the task first.
+# The settings that the engine has, with transformers' defaults. A checkpoint's generation config overrides
+# those, and a task overrides both.
 _SETTINGS: dict[str, Any] = {
     "temperature": 1.0,
     "top_k": 50,
@@ -62,10 +63,10 @@ class GenerationSettings:
         checks.strings("until", self.until)
         self.new_tokens = checks.integer("max_gen_toks", given.pop("max_gen_toks"), 1)
         self._total_length = given.pop("max_length", None)
-        self._samples = checks.flag("do_sample", given.pop("do_sample"))
+        self._do_sample = checks.flag("do_sample", given.pop("do_sample"))
         _refuse_unknown(given)
         stored = {name: value for name, value in vars(config).items() if value is not None}
-        unused = _ONLY_WITH_BEAMS if self._samples else (*_ONLY_WITH_BEAMS, *_ONLY_WITH_SAMPLING)
+        unused = _ONLY_WITH_BEAMS if self._do_sample else (*_ONLY_WITH_BEAMS, *_ONLY_WITH_SAMPLING)
         for name, idle in _LACKING.items():
             if name not in gen_kwargs and name not in unused and stored.get(name, idle) != idle:
                 raise ValueError(
@@ -76,7 +77,7 @@ class GenerationSettings:
 
     def params(self, prompt_tokens: int, max_length: int) -> SamplingParams:
         values = dict(self._values)
-        if not self._samples:
+        if not self._do_sample:
             values = {name: value for name, value in values.items() if name not in _FILTERS}
             values["temperature"] = 0
         most = self.new_tokens
@@ -94,7 +95,7 @@ class GenerationSettings:
         )
 
     def _early_stops(self) -> list[str]:
-        """Those that the engine can watch for. The text is cut at all of them afterwards.
+        """The stop strings that the engine can watch for. The text is cut at all of them afterwards.
 
         The engine sees a reply's first space, which SentencePiece drops from the text that lm-eval gets.
         """

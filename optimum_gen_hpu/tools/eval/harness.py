@@ -24,7 +24,7 @@ def run_harness(words: Sequence[str]) -> None:
 
 
 def _parse(harness: HarnessCLI, words: Sequence[str]) -> argparse.Namespace:
-    """The harness reads `sys.argv`."""
+    """The harness parses only `sys.argv`, so that is replaced for a moment."""
     subcommand = [] if words and words[0] in _SUBCOMMANDS else ["run"]
     before = sys.argv
     sys.argv = ["lm-eval", *subcommand, *words]

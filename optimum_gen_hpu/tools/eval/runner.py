@@ -65,7 +65,7 @@ class RequestRunner:
         """`on_output` gets each request's index and result as soon as that is known."""
         self._make_room(max((request.positions for request in requests), default=0))
         engine = self.engine
-        # Sorted, prompts with the same beginning run one after the other, while that is still cached.
+        # Sorting lets prompts that share a prefix run one after the other, while it is still cached.
         queued = sorted(range(len(requests)), key=lambda index: requests[index].prompt, reverse=True)
         running: dict[str, int] = {}
         try:
@@ -96,7 +96,7 @@ class RequestRunner:
             )
         self._length = min(self._limit, 1 << (positions - 1).bit_length())
         Notices().say(f"a request has {positions} tokens, so the engine is made anew for {self._length}.")
-        self._engine = None  # the old cache goes before the new one comes
+        self._engine = None  # free the old KV cache before the new one is allocated
         gc.collect()
 
     def _build(self) -> Engine:

@@ -15,7 +15,7 @@ logger = logging.getLogger(__name__)
 
 
 def make_decoder(unique: Collection[str] | None = None) -> json.JSONDecoder:
-    """It refuses an object that repeats one of these keys, or with None, any key."""
+    """The decoder refuses an object that repeats a key in `unique`, or any key if that is None."""
 
     def without_repeats(pairs: list[tuple[str, object]]) -> dict[str, object]:
         fields = dict(pairs)
@@ -83,7 +83,7 @@ def _first_value_spans_lines(start: str) -> bool:
 
 
 def _list_key(fields: Mapping[str, object], wanted: str | None) -> str | None:
-    """Where an object such as {"data": [...]} keeps the rows. None if it is a row itself."""
+    """The key under which an object such as {"data": [...]} keeps the rows, or None if it is itself a row."""
     lists = [key for key, value in fields.items() if _may_hold_rows(value)]
     if wanted in lists:
         return wanted
@@ -99,7 +99,7 @@ def _may_hold_rows(value: object) -> bool:
 
 
 def _row(number: int, text: str, value: object) -> Row:
-    """A null among strings is a row without a prompt, as an empty cell is."""
+    """Among strings, a null is a row without a prompt, as an empty cell is in a table."""
     if not isinstance(value, str | dict | None):
         return Row(number, text, 'A row must be a string or a JSON object, such as {"prompt": "Hello"}.')
     return Row(number, text, fields=value if isinstance(value, dict) else {"prompt": value})

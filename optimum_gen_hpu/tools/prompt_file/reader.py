@@ -27,7 +27,7 @@ logger = logging.getLogger(__name__)
 
 
 class PromptFile:
-    """`format` is what it turns out to be: text, jsonl, json or csv."""
+    """`format` is the format that the file turned out to have: text, jsonl, json or csv."""
 
     def __init__(
         self, lines: Lines, input_format: str | None, column: str | None, only_prompts: bool
@@ -57,7 +57,7 @@ class PromptFile:
             self.format = "jsonl"
 
     def rows(self) -> Iterator[Row]:
-        """From the start. Text and JSON Lines are read again each time, in constant memory."""
+        """Start again from the first row. Text and JSON Lines are read anew, in constant memory."""
         if self.format == "text":
             return (line._replace(fields={"prompt": line.text}) for line in self._lines.filled())
         return self._by_line() if self.format == "jsonl" else iter(self._rows)

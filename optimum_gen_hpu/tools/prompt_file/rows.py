@@ -18,6 +18,11 @@ _INVALID = "\udfff"
 codecs.register_error(__name__, lambda error: (_INVALID, error.end))
 _BLANK = re.compile(r"[\s\ufeff\u200b\x1a]*")
 _REMEDY = "Save the file as UTF-8 text, or pass --encoding."
+USUAL_NAMES = ("prompt", "text")
+# Columns of these names hold a request's settings, so they are the last choice for its prompt. `seed` is not
+# among them, since some datasets keep their prompts under that name.
+RESERVED_NAMES = {"id", *(field.name for field in dataclasses.fields(SamplingParams))} - {"seed"}
+logger = logging.getLogger(__name__)
 
 
 class Row(NamedTuple):
@@ -30,6 +35,8 @@ class Row(NamedTuple):
 
 
 class Lines:
+    """A file's lines, which can be read more than once. One over `longest` characters gets a fault."""
+
     def __init__(self, name: str, file: IO[bytes], encoding: str | None, longest: int | None) -> None:
         self.name = name
         self._longest = longest
@@ -67,19 +74,13 @@ class Lines:
                 yield Row(number, text)
 
 
-USUAL_NAMES = ("prompt", "text")
-# These describe a request, so they are the last choice for its prompt. A `seed` of text is a prompt.
-RESERVED_NAMES = {"id", *(field.name for field in dataclasses.fields(SamplingParams))} - {"seed"}
-logger = logging.getLogger(__name__)
-
-
 def plain_name(name: str) -> str:
-    """`Max Tokens` is `max_tokens`."""
+    """Spell a column's name as a key: `Max Tokens` becomes `max_tokens`."""
     return "_".join(name.casefold().split())
 
 
 def choose_column(source: str, texts: Sequence[str], wanted: str | None, usual: Sequence[str] = ()) -> str:
-    """Of the columns that hold text: the wanted one, or else one with a usual name, or else the first."""
+    """Among the text columns, choose the wanted one, or else one with a usual name, or else the first."""
     if wanted:
         found = [name for name in texts if plain_name(name) == plain_name(wanted)]
         if not found:

@@ -10,9 +10,9 @@ from optimum_gen_hpu.errors import UsageError
 
 from .rows import USUAL_NAMES, Row, choose_column, plain_name
 
-# No prompt holds the first, so it leaves a single column whole, and quotes still count.
+# No prompt holds \x1f, so splitting at it reads a file of one column, and still honours quotes.
 _DELIMITERS = "\x1f\t;,|"
-_NO_CELLS = re.compile(r'[\s",;|]*|"?sep=."?', re.IGNORECASE)  # the second is a hint for Excel
+_NO_CELLS = re.compile(r'[\s",;|]*|"?sep=."?', re.IGNORECASE)  # "sep=;" is a hint for Excel
 _COMMON_NAMES = {*USUAL_NAMES, "id", "question", "instruction", "input", "query", "sentence", "content"}
 _LETTER = re.compile(r"(?<!\d)[^\W\d_]")  # but not the E of 1E+06
 _SHORT_NAME = re.compile(r"[^\W\d_][^\W_]*(_[^\W_]+)?")  # one or two words, as `plain_name` joins them
@@ -77,7 +77,7 @@ def _find_header(lines: list[str], head: list[int], sought: set[str], anywhere: 
 
 
 def _are_titles(above: list[list[str]], cells: list[str]) -> bool:
-    """If these rows are not, then the cell below them that says "text" is a value and not a column's name."""
+    """Whether the rows above are titles. If they are not, a cell that says "text" is only a value."""
     if len(above[0]) != 1 or above[0][0] in _COMMON_NAMES:
         return False
     filled = [cell for cell in cells if cell]
@@ -88,6 +88,7 @@ def _are_titles(above: list[list[str]], cells: list[str]) -> bool:
 
 
 def _is_header_in_doubt(column: str, names: list[str], rows: list[Row], lines: list[str]) -> bool:
+    """Whether the row that was taken for the header may be a title or a prompt instead."""
     prompts = [plain_name(str(row.fields.get(column))) for row in rows]
     if plain_name(column) in _COMMON_NAMES:
         return prompts[0] in _COMMON_NAMES
@@ -106,12 +107,13 @@ def _is_header_in_doubt(column: str, names: list[str], rows: list[Row], lines: l
 
 
 def _is_text(column: str, rows: list[Row]) -> bool:
-    """By the majority, since a column of numbers may hold a "Total" or an "n/a"."""
+    """Go by the majority, since a column of numbers may hold a "Total" or an "n/a"."""
     cells = [str(row.fields[column]) for row in rows if column in row.fields]
     return sum(bool(_LETTER.search(cell)) for cell in cells) > len(cells) / 2
 
 
 def _names_numbers(name: str, rows: list[Row]) -> bool:
+    """Whether this is a short name above a column of numbers or dates."""
     is_filled = any(name in row.fields for row in rows)
     return bool(_SHORT_NAME.fullmatch(plain_name(name))) and is_filled and not _is_text(name, rows)
 

@@ -6,7 +6,6 @@ import logging
 import os
 import re
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 import optimum_gen_hpu
 from optimum_gen_hpu.errors import UsageError
@@ -50,7 +49,7 @@ def _filled(cells: Iterable[str | None]) -> Iterator[str]:
 
 
 def _read_file(args: argparse.Namespace) -> list[str | None]:
-    """A run has no place for a failed row, so one refuses the file."""
+    """`run` cannot report a failed row as `batch` does, so a bad row refuses the whole file."""
     with open_prompts(
         args.dataset_name, args.input_format, args.encoding, args.column_name, only_prompts=True
     ) as source:
@@ -87,9 +86,9 @@ def _read_hub(args: argparse.Namespace) -> Iterable[str | None]:
     rows = splits[next(name for name in ("test", "validation", "train", *splits) if name in splits)]
     texts = [name for name, feature in rows.features.items() if _is_text(feature)]
     column = choose_column(args.dataset_name, texts, args.column_name)
-    # Seeded, so that every rank takes the same rows.
+    # The shuffle is seeded, so that every rank takes the same rows.
     return (row[column] for row in rows.select_columns([column]).shuffle(seed=args.seed))
 
 
-def _is_text(feature: Any) -> bool:
+def _is_text(feature: object) -> bool:
     return getattr(feature, "dtype", None) in ("string", "large_string")

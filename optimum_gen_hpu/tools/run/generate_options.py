@@ -8,7 +8,7 @@ from typing import Any
 from optimum_gen_hpu.text.prompts import ids_after_space, spellings
 from optimum_gen_hpu.tools.loading import LoadedModel
 
-# Passed even at their defaults, so that a checkpoint cannot turn a greedy benchmark into a sampled one.
+# These are passed even at their defaults, so that a checkpoint cannot turn a greedy run into a sampled one.
 _ALWAYS = (
     "max_new_tokens",
     "do_sample",
@@ -59,7 +59,7 @@ def generate_options(args: argparse.Namespace, loaded: LoadedModel) -> dict[str,
     if args.do_sample or args.penalty_alpha:
         # As in optimum-habana's script, no --top_k means no limit, rather than transformers' 50.
         options["top_k"] = args.top_k or 0
-    if flags.get("kv_cache_dtype", "auto") != "auto":
+    if args.kv_cache_dtype != "auto":
         options["kv_cache_dtype"] = args.kv_cache_dtype
     if args.penalty_alpha:
         options["penalty_alpha"] = args.penalty_alpha

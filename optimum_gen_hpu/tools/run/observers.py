@@ -23,7 +23,7 @@ logger = logging.getLogger(__name__)
 
 
 class StepClock:
-    """A logits processor, for loops that choose one token per step."""
+    """A logits processor that times a parent's loop, which reports no latencies, at one token per step."""
 
     def __init__(self, runtime: Runtime, ticks: list[float]) -> None:
         self._runtime = runtime
@@ -37,7 +37,7 @@ class StepClock:
 
 
 class TokenClock:
-    """A streamer, for assisted decoding, where a processor would also see drafts that are thrown away."""
+    """A streamer that times assisted decoding, where a processor would also see the rejected drafts."""
 
     def __init__(self, ticks: list[float], streamer: TextPrinter | None) -> None:
         self._ticks = ticks
@@ -66,7 +66,7 @@ def latencies(
 
 
 class TextPrinter:
-    """transformers' `TextStreamer` decodes the whole line again at each token, and prints half characters."""
+    """Prints one row's new text. transformers' `TextStreamer` is quadratic, and prints half characters."""
 
     def __init__(self, reader: TextReader) -> None:
         self._reader = reader

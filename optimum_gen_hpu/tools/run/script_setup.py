@@ -37,7 +37,7 @@ def script_config(args: argparse.Namespace, loaded: LoadedModel) -> GenerationCo
     # A script pads its own forward passes to a few lengths only if this is set.
     config.static_shapes = True
     config.valid_sequence_lengths = None
-    # On True, a script calls `allocate_kv_cache`, which few classes have. Unset, generate() keeps its cache.
+    # True would make a script call `allocate_kv_cache`, which few classes have. None keeps our cache too.
     config.reuse_cache = None if args.reuse_cache else False
     return config
 
@@ -55,9 +55,10 @@ def record_choices(args: argparse.Namespace, loaded: LoadedModel, config: Genera
 
 
 def prepare_for_scoring(args: argparse.Namespace, loaded: LoadedModel) -> None:
-    """For a script with a flag that limits the graphs of its own forward passes, as `run_lm_eval.py` has.
+    """Prepare the model for a script that calls it directly, as `run_lm_eval.py` does.
 
-    Such a script calls the model at a few fixed shapes. Any other might get a graph for every length.
+    A script with a --max_graphs flag keeps to a few fixed shapes, so its passes can be captured. Any other
+    script might get a graph for every length.
     """
     if "max_graphs" not in args:
         return

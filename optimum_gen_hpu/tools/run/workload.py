@@ -6,7 +6,7 @@ import argparse
 import itertools
 import logging
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from optimum_gen_hpu.errors import UsageError
 from optimum_gen_hpu.text.prompts import BatchEncoder
@@ -15,7 +15,22 @@ from optimum_gen_hpu.tools.loading import LoadedModel
 from .dataset import read_dataset
 
 if TYPE_CHECKING:
+    from torch import Tensor
     from transformers import PreTrainedTokenizerBase
+
+
+logger = logging.getLogger(__name__)
+
+BUILT_IN = (
+    "The lighthouse keeper opened the door and",
+    "A good loaf of bread needs",
+    "Rivers bend because",
+    "On the last train home, we",
+    "The simplest way to sort a list is",
+    "Long before there were maps, sailors",
+    "My neighbour's garden is",
+    "Every winter the village",
+)
 
 
 @dataclass(frozen=True)
@@ -36,13 +51,13 @@ class Workload:
 
 def plan_workload(args: argparse.Namespace) -> Workload:
     if args.simulate_dyn_prompt:
-        return _of_lengths(args, choose_prompts(args))
+        return _of_lengths(args, _choose_prompts(args))
     if args.dataset_name:
         prompts = read_dataset(args)
         size = args.batch_size
         timed = [PromptBatch(prompts[start : start + size]) for start in range(0, len(prompts), size)]
     else:
-        timed = [PromptBatch(choose_prompts(args))] * args.n_iterations
+        timed = [PromptBatch(_choose_prompts(args))] * args.n_iterations
     warmup = [
         PromptBatch(batch.prompts, f"Warming up iteration {number}/{args.warmup}")
         for number, batch in enumerate(itertools.islice(itertools.cycle(timed), args.warmup), 1)
@@ -62,21 +77,7 @@ def _of_lengths(args: argparse.Namespace, prompts: list[str]) -> Workload:
     )
 
 
-logger = logging.getLogger(__name__)
-
-BUILT_IN = (
-    "The lighthouse keeper opened the door and",
-    "A good loaf of bread needs",
-    "Rivers bend because",
-    "On the last train home, we",
-    "The simplest way to sort a list is",
-    "Long before there were maps, sailors",
-    "My neighbour's garden is",
-    "Every winter the village",
-)
-
-
-def choose_prompts(args: argparse.Namespace) -> list[str]:
+def _choose_prompts(args: argparse.Namespace) -> list[str]:
     return list(itertools.islice(itertools.cycle(args.prompt or BUILT_IN), args.batch_size))
 
 
@@ -114,7 +115,7 @@ def check_room(args: argparse.Namespace, loaded: LoadedModel, prompts: list[str]
             )
 
 
-def resize(inputs: dict[str, Any], length: int) -> dict[str, Any]:
+def resize(inputs: dict[str, Tensor], length: int) -> dict[str, Tensor]:
     """Give each row exactly `length` real tokens, by cutting it or by repeating its last one."""
     import torch
 
@@ -123,7 +124,7 @@ def resize(inputs: dict[str, Any], length: int) -> dict[str, Any]:
     return {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
 
 
-def embed(loaded: LoadedModel, inputs: dict[str, Any]) -> dict[str, Any]:
+def embed(loaded: LoadedModel, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
     with loaded.runtime.launch():
         embeds = loaded.model.get_input_embeddings()(loaded.runtime.upload(inputs["input_ids"]))
     if loaded.model.config.is_encoder_decoder:
