@@ -7,7 +7,7 @@ from optimum_gen_hpu.tools.doctor.checkup import examine
 from optimum_gen_hpu.tools.doctor.environment import settings, versions
 from optimum_gen_hpu.tools.doctor.findings import Findings, ProbeOutcome
 
-from .model_flags import add_runtime_arguments
+from .flags import add_runtime_arguments
 
 _MARKS = {"passed": "ok", "failed": "FAILED", "skipped": "skipped"}
 

@@ -16,7 +16,7 @@ from optimum_gen_hpu.params import KV_CACHE_DTYPES, QUANTIZATIONS
 from optimum_gen_hpu.tools.estimate import loads
 from optimum_gen_hpu.tools.estimate.cards import CARDS
 from optimum_gen_hpu.tools.estimate.start import start_emulator
-from optimum_gen_hpu.tools.loading import hub_options, installed_version, naming
+from optimum_gen_hpu.tools.loading import ModelSettings, installed_version, load_config
 
 from . import values
 
@@ -85,14 +85,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def execute(args: argparse.Namespace) -> None:
     _check_flags(args)
     start_emulator()
-    from transformers import AutoConfig
-
     from optimum_gen_hpu.models.families import static_limit
     from optimum_gen_hpu.tools.estimate.report import price
     from optimum_gen_hpu.tools.estimate.setup import Setup, count_work
 
-    with naming(args.model):
-        config = AutoConfig.from_pretrained(args.model, **hub_options(args))
+    config = load_config(ModelSettings(args.model, args.model_revision, args.token, args.trust_remote_code))
     load = _load(args, static_limit(config))
     setup = Setup(
         config,

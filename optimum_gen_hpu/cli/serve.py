@@ -16,23 +16,20 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from optimum_gen_hpu.errors import UsageError
-from optimum_gen_hpu.tools.engine_loading import (
-    check_engine_arguments,
+from optimum_gen_hpu.tools.loading import (
+    EngineSettings,
     follow,
-    is_follower,
     join_ranks,
-    load_for_engine,
-    lora_paths,
-    make_engine,
+    load_engine,
+    read_for_engine,
+    start_runtime,
 )
-from optimum_gen_hpu.tools.loading import check_model_arguments, hub_options, start_runtime
 
 from . import values
-from .engine_flags import add_engine_arguments
-from .model_flags import add_model_arguments
+from .flags import add_engine_arguments, add_model_arguments, engine_settings
 
 if TYPE_CHECKING:
-    from transformers import GenerationConfig, PretrainedConfig, PreTrainedTokenizerBase
+    from transformers import GenerationConfig
 
     from optimum_gen_hpu.runtime.ranks import Ranks
     from optimum_gen_hpu.server.front import Front
@@ -101,26 +98,25 @@ def execute(args: argparse.Namespace) -> None:
     if (args.model is None) == (args.model_name_or_path is None):
         raise UsageError("name the model once: serve MODEL")
     args.model_name_or_path = args.model or args.model_name_or_path
-    check_model_arguments(args)
-    check_engine_arguments(args)
-    if _served_name(args) in lora_paths(args):
+    settings = engine_settings(args)
+    if _served_name(args) in settings.adapters:
         raise UsageError(f"--lora: {_served_name(args)} is the model's own name")
     if missing := [name for name in _PACKAGES if importlib.util.find_spec(name) is None]:
         raise UsageError(f"{missing[0]} is not installed: pip install 'optimum-gen-hpu[serve]'")
-    if is_follower(args):
-        follow(args, _pass_signals_on)
+    if settings.model.is_follower:
+        follow(settings.model, _pass_signals_on)
         return
     api_key = _api_key(args)
     # Bound now, so that a port in use is reported before the model loads.
     with _bind(args.host, args.port) as listener:
-        front = _listen(listener, args, api_key)
+        front = _listen(listener, args, settings, api_key)
         try:
-            service = _start(args, api_key, front)
+            service = _start(args, settings, api_key, front)
         except BaseException:
             front.give_up()
             raise
         _stop_on_signals(service, args.drain_timeout)
-        if ranks := join_ranks(args):
+        if ranks := join_ranks(settings.model):
             ranks.on_failure = service.abandon
             ranks.heartbeat.on_stop = lambda: service.stop(args.drain_timeout)
         _announce(listener, args, api_key)
@@ -162,8 +158,10 @@ def _bind(host: str, port: int) -> socket.socket:
     return listener
 
 
-def _listen(listener: socket.socket, args: argparse.Namespace, api_key: str | None) -> Front:
-    runtime = start_runtime(args)  # before anything imports torch
+def _listen(
+    listener: socket.socket, args: argparse.Namespace, settings: EngineSettings, api_key: str | None
+) -> Front:
+    runtime = start_runtime(settings.model)  # before anything imports torch
     from optimum_gen_hpu.server.connections import raise_open_file_limit
     from optimum_gen_hpu.server.front import Front
 
@@ -176,25 +174,22 @@ def _listen(listener: socket.socket, args: argparse.Namespace, api_key: str | No
     return front
 
 
-def _start(args: argparse.Namespace, api_key: str | None, front: Front) -> Service:
-    from optimum_gen_hpu.server.chat_setup import ChatSetup, set_up_chats
+def _start(args: argparse.Namespace, settings: EngineSettings, api_key: str | None, front: Front) -> Service:
+    from optimum_gen_hpu.server.chat_setup import set_up_chats
     from optimum_gen_hpu.server.defaults import checkpoint_defaults
     from optimum_gen_hpu.server.service import Service
     from optimum_gen_hpu.server.stall import StallWatch
 
-    chat = ChatSetup()
-
-    def before_the_weights(config: PretrainedConfig, tokenizer: PreTrainedTokenizerBase) -> None:
-        nonlocal chat
-        chat = set_up_chats(args.model_name_or_path, hub_options(args), config, tokenizer, args.chat_template)
-
     logger.info("Loading %s", args.model_name_or_path)
-    loaded = load_for_engine(args, before_the_weights)
+    checkpoint = read_for_engine(settings)
+    model = settings.model
+    chat = set_up_chats(
+        model.name, model.hub_options, checkpoint.config, checkpoint.tokenizer, args.chat_template
+    )
+    loaded, engine = load_engine(checkpoint, settings)
     defaults = checkpoint_defaults(_stated_settings(args, loaded.model.generation_config))
     if defaults:
         logger.info("Defaults from the checkpoint: %s", json.dumps(defaults))
-    engine = make_engine(args, loaded)
-    engine._keep_model_private()
     if args.warmup:
         front.startup.stage = "warming up"
         logger.info("Warming up")  # a log file gets no bar
@@ -208,7 +203,7 @@ def _start(args: argparse.Namespace, api_key: str | None, front: Front) -> Servi
         defaults=defaults,
         max_queue_size=args.max_queue_size,
         api_key=api_key,
-        adapters=list(lora_paths(args)),
+        adapters=list(settings.adapters),
         chat=dataclasses.replace(chat, separates_reasoning=args.separate_reasoning),
         front=front,
         stall=StallWatch(args.stall_timeout or (_STALL_S if args.warmup else _STALL_WHILE_COMPILING_S)),

@@ -4,9 +4,9 @@ import json
 import pytest
 import transformers
 
-from optimum_gen_hpu.tools.bench import markdown
-from optimum_gen_hpu.tools.bench.comparison import summarize
+from optimum_gen_hpu.tools.bench import report
 from optimum_gen_hpu.tools.bench.estimates import estimate_for
+from optimum_gen_hpu.tools.bench.results import summarize
 from optimum_gen_hpu.tools.bench.spec import Entry, EntryOutcome, Scenario
 from tests.support.models import CONFIGS
 
@@ -75,13 +75,11 @@ def test_bench_gives_the_estimate_beside_a_cards_measurement(folder, command):
 
     def section(emulated, bf16=True):
         outcome = EntryOutcome([{"ms/step": 77}], {"emulated": emulated, "device": "GAUDI2"})
-        row = {"name": "name", "model": str(folder), "wall_s": 0, **summarize(scenario, {"ours": outcome})}
-        return markdown.section(
-            row | {"estimate": estimate_for(argparse.Namespace(bf16=bf16), scenario, row)}
-        )
+        row = summarize("name", str(folder), scenario, {"ours": outcome}, wall_s=0)
+        return report.section(row | {"estimate": estimate_for(argparse.Namespace(bf16=bf16), scenario, row)})
 
     flags = "--loop", "generate", "--batch_size", 2, "--input_tokens", 20, "--output_tokens", 4, "--json"
-    expected = markdown.number(1000 * json.loads(command("estimate", folder, *flags).out)["per_token_s"])
+    expected = report.number(1000 * json.loads(command("estimate", folder, *flags).out)["per_token_s"])
     on_card = section(emulated=False)
     assert f"modelled at {expected} ms/step" in on_card and "against 77 measured" in on_card
     assert "needs --bf16" in section(emulated=False, bf16=False)

@@ -11,8 +11,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from optimum_gen_hpu import Engine, load_model
-from optimum_gen_hpu.tools import loading
-from optimum_gen_hpu.tools.run.adapter import with_adapter
+from optimum_gen_hpu.tools import loading, peft_adapter
 from tests.support import images, loras
 from tests.support.models import CONFIGS, load
 from tests.support.prompts import batch, generate, random_prompts
@@ -64,8 +63,13 @@ def whole(stock, tmp_path):
 
 
 def as_the_tools_load(path):
-    flags = {"model_revision": "main", "token": None, "trust_remote_code": False, "attn_implementation": None}
-    return loading.load_plain(argparse.Namespace(**flags, bf16=False), str(path), "transformers")
+    settings = loading.ModelSettings(str(path))
+    return loading.load_weights(settings, loading.load_config(settings))
+
+
+def with_adapter(model, folder):
+    tuned = peft_adapter.attach(model, argparse.Namespace(name_or_path=""), str(folder), "base", None)
+    return peft_adapter.merge_if_possible(tuned, model)
 
 
 def served(engine, **settings):
@@ -189,8 +193,7 @@ def test_a_lora_of_another_class_gives_pefts_tokens(kind, trained, device, tmp_p
         folder = respelled(lora, tmp_path / str(index), prefix, tower=float(kind == "text"))
         engine.load_adapter(str(index), folder)
         assert served(engine, adapter=str(index)) == expected, prefix
-        flags = argparse.Namespace(peft_model=str(folder), token=None)
-        merged = with_adapter(flags, load(bases[kind]), argparse.Namespace(name_or_path=""))
+        merged = with_adapter(load(bases[kind]), folder)
         assert merged.generate(**batch(PROMPTS[:1]), **FULL)[0, 5:].tolist() == expected[0], prefix
 
 
@@ -199,6 +202,5 @@ def test_what_no_class_explains_is_refused(trained, device, tmp_path):
     engine = Engine(load(bases["whole"]).to(device), **SMALL)
     with pytest.raises(ValueError, match=r"vision_tower.* is outside the language model"):
         engine.load_adapter("sees", respelled(lora, tmp_path / "sees", "model.", tower=1.0))
-    flags = argparse.Namespace(peft_model=str(respelled(lora, tmp_path / "other", "encoder.")), token=None)
-    with pytest.raises(OSError, match="which this model does not have"):
-        with_adapter(flags, load(bases["text"]), argparse.Namespace(name_or_path=""))
+    with pytest.raises(ValueError, match="which this model does not have"):
+        with_adapter(load(bases["text"]), respelled(lora, tmp_path / "other", "encoder."))

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from optimum_gen_hpu import Engine, load_model
-from optimum_gen_hpu.tools.bench.passages import PROSE
+from optimum_gen_hpu.tools.bench.loads import PROSE
 from tests.support.counting import figure
 from tests.support.models import SMOL, tokenizer
 from tests.support.traffic import greedy

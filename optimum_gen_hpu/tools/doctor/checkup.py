@@ -40,7 +40,7 @@ def examine(
 
 def _scratch_recipe_cache(args: argparse.Namespace) -> contextlib.AbstractContextManager[str | None]:
     """A folder to probe on a card, unless the user has configured the cache."""
-    if uses_card(args) and not os.environ.get(recipe_cache.VARIABLE):
+    if uses_card(args.device) and not os.environ.get(recipe_cache.VARIABLE):
         return tempfile.TemporaryDirectory(prefix="recipes-")
     return contextlib.nullcontext()
 
