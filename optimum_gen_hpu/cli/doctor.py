@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 from optimum_gen_hpu.tools.doctor.checkup import Findings, ProbeOutcome, examine
 
-from .model_flags import add_runtime_arguments
+from .flags import add_runtime_arguments
 
 _MARKS = {"passed": "ok", "failed": "FAILED", "skipped": "skipped"}
 

@@ -10,13 +10,13 @@ from contextlib import closing
 import pytest
 
 from optimum_gen_hpu.tools.batch import records
+from optimum_gen_hpu.tools.batch.job import parser_for
 from optimum_gen_hpu.tools.batch.lines import MAX_LINE_LENGTH, LineParser
 from optimum_gen_hpu.tools.batch.output_file import OutputFile
-from optimum_gen_hpu.tools.batch.settings import parser_for
 from optimum_gen_hpu.tools.batch.worklist import Worklist
 from optimum_gen_hpu.tools.prompt_file.json_rows import parse_line
-from optimum_gen_hpu.tools.prompt_file.lines import Row
 from optimum_gen_hpu.tools.prompt_file.reader import open_prompts
+from optimum_gen_hpu.tools.prompt_file.rows import Row
 
 pytestmark = pytest.mark.classes("transformers")
 
@@ -28,7 +28,9 @@ def requests(tmp_path):
     def run(data, name="in.txt", encoding=None, column=None):
         (tmp_path / name).write_bytes(data)
         with open_prompts(str(tmp_path / name), None, encoding, column, MAX_LINE_LENGTH) as source:
-            parser = parser_for(source, argparse.Namespace(column_name=column, use_chat_template=False))
+            parser = parser_for(
+                source, argparse.Namespace(column_name=column, use_chat_template=False, lora=[])
+            )
             return list(map(parser.parse, source.rows()))
 
     return run

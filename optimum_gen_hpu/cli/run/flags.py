@@ -2,22 +2,38 @@
 
 import argparse
 import functools
+from typing import Any
 
 from optimum_gen_hpu.cli import values
-from optimum_gen_hpu.cli.abbreviations import keep_abbreviations
-from optimum_gen_hpu.cli.file_flags import add_file_arguments
-from optimum_gen_hpu.cli.model_flags import add_model_arguments
+from optimum_gen_hpu.cli.flags import PAIR, add_file_arguments, add_model_arguments, keep_abbreviations
 from optimum_gen_hpu.params import RUN_RANGES
 from optimum_gen_hpu.tools.run.dataset import is_local_file
 
-from .unsupported import add_unsupported_arguments
-
-_PAIR = argparse.BooleanOptionalAction
 _option = functools.partial(values.option, ranges=RUN_RANGES)
-# Those that the first release did not have.
-_NEWER_FLAGS = ("--encoding", "--input_format", "--recipe_cache")
-# And those that came after these.
-_NEWEST_FLAGS = ("--kv_cache_dtype", "--quantization")
+# The flags that the first release did not have, in the groups that they came in.
+_NEWER_FLAGS = (("--encoding", "--input_format", "--recipe_cache"), ("--kv_cache_dtype", "--quantization"))
+
+_SWITCH: dict[str, Any] = {"action": "store_true", "default": False}
+_TEXT: dict[str, Any] = {"default": None}
+
+# optimum-habana's flags that parse here but are refused: by feature, each flag with how it parses. A flag
+# that is given its default asks for nothing, and passes.
+UNSUPPORTED: dict[str, dict[str, dict[str, Any]]] = {
+    "MLPerf's pickled prompts": {"--mlcommons_dataset": _TEXT},
+    "downloaded books": {"--book_source": _SWITCH},
+    "other libraries' quantization": {
+        "--load_quantized_model_with_inc": _SWITCH,
+        "--local_quantized_inc_model_path": _TEXT,
+        "--save_quantized_model_with_inc": _SWITCH,
+        "--saved_model_path": {"default": "inc_quantized_model"},
+        "--quantize_with_bnb": _SWITCH,
+        "--pt2e_save": _SWITCH,
+        "--pt2e_path": _TEXT,
+        "--pt2e_quant_dtype": {"choices": ["int8", "fp8_143", "fp8_152"], "default": "fp8_143"},
+    },
+    "offloading to disk": {"--disk_offload": _SWITCH, "--const_serialization_path": _TEXT},
+}
+_ALIASES = {"--const_serialization_path": ["--csp"]}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -34,9 +50,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     _add_measurement(parser)
     _add_profiling(parser)
     _add_without_effect(parser)
-    add_unsupported_arguments(parser)
-    keep_abbreviations(parser, _NEWEST_FLAGS)
-    keep_abbreviations(parser, _NEWER_FLAGS + _NEWEST_FLAGS)
+    _add_unsupported(parser)
+    keep_abbreviations(parser, *_NEWER_FLAGS)
 
 
 def fill_defaults(args: argparse.Namespace) -> None:
@@ -87,7 +102,7 @@ def _add_dataset(parser: argparse.ArgumentParser) -> None:
 def _add_other_models(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("adapter and assistant").add_argument
     add("--peft_model", type=values.non_empty, help="PEFT adapter to apply to the model; merged if it can be")
-    add("--assistant_model", type=values.non_empty, help="draft model for assisted decoding (one row only)")
+    add("--assistant_model", type=values.non_empty, help="draft model for assisted decoding")
 
 
 def _add_search(parser: argparse.ArgumentParser) -> None:
@@ -136,14 +151,14 @@ def _add_stopping(parser: argparse.ArgumentParser) -> None:
     add("--max_new_tokens", type=_option("max_tokens"), default=100, help="tokens per row (default: 100)")
     add("--min_new_tokens", type=_option("min_tokens"), help="hold EOS back for this many tokens")
     add("--stop_strings", nargs="+", type=values.words, help="end a row once its text holds one of these")
-    add("--ignore_eos", action=_PAIR, default=True, help="run on past EOS, as a benchmark does (default: on)")
+    add("--ignore_eos", action=PAIR, default=True, help="run on past EOS, as a benchmark does (default: on)")
     # In optimum-habana these abbreviate --no-ignore_eos, its only flag that starts that way.
     add("--no", "--no-", dest="ignore_eos", action="store_false", help=argparse.SUPPRESS)
 
 
 def _add_speed(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("speed", "Each switch with a --no- form is on by default.").add_argument
-    add("--use_hpu_graphs", action=_PAIR, help="capture the decode step and replay it (off in eager mode)")
+    add("--use_hpu_graphs", action=PAIR, help="capture the decode step and replay it (off in eager mode)")
     add(
         "--lookup_tokens",
         type=_option("prompt_lookup_num_tokens"),
@@ -151,12 +166,12 @@ def _add_speed(parser: argparse.ArgumentParser) -> None:
         help="verify K prompt-lookup drafts per step",
     )
     add("--enable_latency_breakdown", action="store_true", help="time the sampler's stages; slows the run")
-    add("--limit_hpu_graphs", action=_PAIR, default=True, help="keep prefill out of the graphs")
-    add("--sample_in_graph", action=_PAIR, default=True, help="capture sampling and stopping too")
-    add("--trim_logits", action=_PAIR, default=True, help="run the LM head on one position per row")
-    add("--use_kv_cache", action=_PAIR, default=True, help="keep keys and values between steps")
-    add("--reuse_cache", action=_PAIR, default=True, help="only for optimum-habana's own loop")
-    add("--bucket_internal", action=_PAIR, default=True, help="attend only to the buckets filled so far")
+    add("--limit_hpu_graphs", action=PAIR, default=True, help="keep prefill out of the graphs")
+    add("--sample_in_graph", action=PAIR, default=True, help="capture sampling and stopping too")
+    add("--trim_logits", action=PAIR, default=True, help="run the LM head on one position per row")
+    add("--use_kv_cache", action=PAIR, default=True, help="keep keys and values between steps")
+    add("--reuse_cache", action=PAIR, default=True, help="only for optimum-habana's own loop")
+    add("--bucket_internal", action=PAIR, default=True, help="attend only to the buckets filled so far")
     add(
         "--bucket_size",
         type=_option("bucket_size"),
@@ -168,7 +183,7 @@ def _add_speed(parser: argparse.ArgumentParser) -> None:
 
 def _add_eager_mode(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("eager mode and several cards").add_argument
-    add("--torch_compile", action=_PAIR, help="select eager mode and compile the step (on in eager mode)")
+    add("--torch_compile", action=PAIR, help="select eager mode and compile the step (on in eager mode)")
     add(
         "--regional_compile",
         action="store_true",
@@ -235,3 +250,12 @@ def _add_without_effect(parser: argparse.ArgumentParser) -> None:
     add("--cache_size_limit", type=values.count, help="each region and shape is a function of its own")
     add("--dynamo_specialize_float", action="store_true", help="Dynamo sees no Python float variable")
     add("--dynamo_allow_unspec_int_on_nn_module", action="store_true", help="Dynamo sees no model's modules")
+
+
+def _add_unsupported(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument_group("refused", f"optimum-habana's flags for {', '.join(UNSUPPORTED)}.")
+    for flags in UNSUPPORTED.values():
+        for flag, parsing in flags.items():
+            parser.add_argument(flag, *_ALIASES.get(flag, []), help=argparse.SUPPRESS, **parsing)
+    # Other scripts read the variable QUANT_CONFIG from here. Any other value of it is refused.
+    parser.set_defaults(quant_config="")

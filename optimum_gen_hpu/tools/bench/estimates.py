@@ -13,12 +13,10 @@ from optimum_gen_hpu.tools.estimate.cards import CARDS
 from optimum_gen_hpu.tools.estimate.loads import ENGINE, GENERATE, Lengths, Load
 from optimum_gen_hpu.tools.estimate.start import start_emulator
 
-from .comparison import Comparison
-from .spec import Scenario
+from .spec import Comparison, Scenario
 
 # For each metric: the estimate's figure, and its factor.
 _FIGURES = {"tokens/s": ("tokens_per_s", 1), "ms/step": ("per_token_s", 1000), "ms": ("first_token_s", 1000)}
-_PLAIN_ARGUMENTS = {"prompts", "lengths", "sampling"}
 
 
 class _Question(NamedTuple):
@@ -31,9 +29,9 @@ class _Question(NamedTuple):
 
 
 def estimate_for(args: argparse.Namespace, scenario: Scenario, row: Comparison) -> dict[str, object] | None:
-    """Its `value`, `low` and `high`, or an `error`. None on the emulator, and for special loads."""
+    """Return `value`, `low` and `high`, or an `error`. Only a card's plain loads have an estimate."""
     subject = scenario.entries[0]
-    is_plain = subject.trial in (ENGINE, GENERATE) and subject.arguments.keys() <= _PLAIN_ARGUMENTS
+    is_plain = subject.trial in (ENGINE, GENERATE)
     if row["emulated"] is not False or not is_plain or scenario.metric not in _FIGURES:
         return None
     card = row["contenders"][0]["device"].lower()
@@ -62,7 +60,7 @@ def _answer(question: _Question) -> dict[str, float]:
     from optimum_gen_hpu.tools.estimate.report import price
     from optimum_gen_hpu.tools.estimate.setup import Setup, count_work
 
-    from .worker.measurement import SLOTS
+    from .worker.contender import SLOTS
 
     lengths = [Lengths(*each) for each in question.lengths]
     context = sum(map(max, zip(*lengths, strict=True)))

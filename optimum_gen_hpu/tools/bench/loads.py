@@ -3,28 +3,45 @@
 import argparse
 import random
 from statistics import NormalDist
-from typing import Any
 
-from optimum_gen_hpu.text.chat import ChatEncoder
 from optimum_gen_hpu.text.tokens import tokenize
-from optimum_gen_hpu.tools.loading import naming
+from optimum_gen_hpu.tools.loading import ModelSettings, load_tokenizer
 
-from . import passages
-from .spec import RANDOM_MODEL
+from .spec import Load
 
-Load = dict[str, Any]
+_SUMMARY_TASK = "Summarize this text:"
+
+# The text of every prompt. A model wrote it for this benchmark.
+PROSE = " ".join(
+    [
+        "The ferry leaves the north pier at seven every morning, and it carries the post, the bread and "
+        "about forty passengers to the island. The crossing takes fifty minutes when the sea is calm. In "
+        "winter the captain often waits for the fog to lift, so the school on the island starts an hour "
+        "later. Most visitors walk straight to the lighthouse, which was built from granite that the "
+        "islanders cut themselves. The last boat returns at six, and anyone who misses it must sleep at "
+        "the inn.",
+        "A river changes its course slowly. Water on the outside of a bend moves faster and wears the bank "
+        "away, while sand settles on the inside. After some centuries the loop is so wide that a flood cuts "
+        "across its neck and leaves a curved lake behind.",
+        "To make the soup, soften two onions in butter, then add carrots, barley and enough stock to cover "
+        "them. Keep the heat low and stir now and then. Salt goes in last, because the liquid reduces.",
+        "The committee met on Tuesday to discuss the library roof. Three builders had sent estimates, and "
+        "the cheapest could not begin before autumn. Members agreed to move the maps to the ground floor "
+        "and to ask the county for a grant.",
+        "When a program asks for a file, the operating system first looks in memory. Only if the pages are "
+        "absent does it go to the disk, which is why a second run is usually quicker than the first.",
+        "Marta had repaired clocks for thirty years before anyone brought her one that ran backwards. She "
+        "opened the case, counted the wheels twice, and put the kettle on. Its owner would not say where "
+        "it had come from.",
+    ]
+)
 
 
 class Loads:
     def __init__(self, args: argparse.Namespace, model: str) -> None:
         self.args = args
-        if model == RANDOM_MODEL:  # it has no tokenizer, and its trials draw their own ids
-            return
-        from transformers import AutoTokenizer
-
-        with naming(model):
-            self._tokenizer = AutoTokenizer.from_pretrained(model)
-        self._prose = tokenize(self._tokenizer, passages.PROSE)
+        self._tokenizer = load_tokenizer(ModelSettings(model))
+        self._prose = tokenize(self._tokenizer, PROSE)
 
     def prompt(self, length: int, number: int = 0) -> list[int]:
         """Prose from a place that depends on `number`, going round as often as needed."""
@@ -49,7 +66,7 @@ class Loads:
     def ragged(self, requests: int, shortest: int, longest: int) -> Load:
         """Prompt lengths at even quantiles of a log-normal curve, shuffled. Outputs are as in `mixed`."""
         draw = random.Random(0)
-        scores = [NormalDist().inv_cdf((rank + 0.5) / requests) for rank in range(requests)]
+        scores = [NormalDist().inv_cdf((index + 0.5) / requests) for index in range(requests)]
         shares = [(score - scores[0]) / (scores[-1] - scores[0]) for score in scores]
         sizes = [round(shortest * (longest / shortest) ** share) for share in shares]
         draw.shuffle(sizes)
@@ -71,16 +88,8 @@ class Loads:
     def summary(self) -> Load:
         """A task for an encoder-decoder model, whose input ends with EOS."""
         size = self.args.prompt_tokens
-        text = tokenize(self._tokenizer, passages.SUMMARY_TASK) + self.prompt(size)
+        text = tokenize(self._tokenizer, _SUMMARY_TASK) + self.prompt(size)
         return {"prompt": [*text[: size - 1], self._tokenizer.eos_token_id], "length": self.args.new_tokens}
-
-    def chat(self, text: str) -> Load:
-        """It ends at EOS: past that a model tends to loop, which would flatter speculation."""
-        if self._tokenizer.chat_template:
-            prompt = list(ChatEncoder(self._tokenizer).encode([{"role": "user", "content": text}]))
-        else:
-            prompt = tokenize(self._tokenizer, text)
-        return {"prompts": [prompt], "lengths": [128], "eos": True}
 
 
 def _output_length(draw: random.Random) -> int:

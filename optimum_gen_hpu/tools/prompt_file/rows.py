@@ -1,20 +1,28 @@
-"""A file as numbered lines of text."""
+"""What all formats share: a file's numbered lines, its rows, and the choice of the prompts' column."""
 
 import codecs
+import dataclasses
 import io
 import itertools
 import json
+import logging
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import IO, NamedTuple
 
 from optimum_gen_hpu.errors import UsageError
+from optimum_gen_hpu.params import SamplingParams
 
 # Bytes that do not decode become this mark, which valid text cannot hold, so they spoil one line only.
 _INVALID = "\udfff"
 codecs.register_error(__name__, lambda error: (_INVALID, error.end))
 _BLANK = re.compile(r"[\s\ufeff\u200b\x1a]*")
 _REMEDY = "Save the file as UTF-8 text, or pass --encoding."
+USUAL_NAMES = ("prompt", "text")
+# Columns of these names hold a request's settings, so they are the last choice for its prompt. `seed` is not
+# among them, since some datasets keep their prompts under that name.
+RESERVED_NAMES = {"id", *(field.name for field in dataclasses.fields(SamplingParams))} - {"seed"}
+logger = logging.getLogger(__name__)
 
 
 class Row(NamedTuple):
@@ -27,6 +35,8 @@ class Row(NamedTuple):
 
 
 class Lines:
+    """A file's lines, which can be read more than once. One over `longest` characters gets a fault."""
+
     def __init__(self, name: str, file: IO[bytes], encoding: str | None, longest: int | None) -> None:
         self.name = name
         self._longest = longest
@@ -62,3 +72,24 @@ class Lines:
                 yield Row(number, text, f"The line holds a NUL character. {_REMEDY}")
             else:
                 yield Row(number, text)
+
+
+def plain_name(name: str) -> str:
+    """Spell a column's name as a key: `Max Tokens` becomes `max_tokens`."""
+    return "_".join(name.casefold().split())
+
+
+def choose_column(source: str, texts: Sequence[str], wanted: str | None, usual: Sequence[str] = ()) -> str:
+    """Among the text columns, choose the wanted one, or else one with a usual name, or else the first."""
+    if wanted:
+        found = [name for name in texts if plain_name(name) == plain_name(wanted)]
+        if not found:
+            others = f", only {', '.join(map(repr, texts))}" if texts else ""
+            raise UsageError(f"--column_name: {source} has no text column {wanted!r}{others}")
+        return wanted if wanted in found else found[0]
+    found = [name for choice in usual for name in texts if plain_name(name) == choice]
+    found += sorted(texts, key=lambda name: plain_name(name) in RESERVED_NAMES)
+    if not found:
+        raise UsageError(f"{source} has no column of text to take prompts from")
+    logger.info("Taking prompts from the column %r; --column_name chooses another", found[0])
+    return found[0]

@@ -1,19 +1,21 @@
-"""The command's flags, and what can be checked from them alone."""
+"""`optimum-gen-hpu batch`: run a file of prompts through the engine."""
 
 import argparse
 import json
+import logging
 import os
 from typing import Any
 
-from optimum_gen_hpu.cli import values
-from optimum_gen_hpu.cli.engine_flags import add_engine_arguments
-from optimum_gen_hpu.cli.file_flags import add_file_arguments
-from optimum_gen_hpu.cli.model_flags import add_model_arguments
 from optimum_gen_hpu.errors import UsageError
 from optimum_gen_hpu.params import REQUEST_RANGES, SamplingParams
-from optimum_gen_hpu.tools.batch.settings import sampling_defaults
-from optimum_gen_hpu.tools.engine_loading import check_engine_arguments, lora_paths
-from optimum_gen_hpu.tools.loading import check_model_arguments
+from optimum_gen_hpu.tools.batch.job import run_job, sampling_defaults
+from optimum_gen_hpu.tools.loading import follow
+
+from . import values
+from .flags import PAIR, add_engine_arguments, add_file_arguments, add_model_arguments, engine_settings
+
+SOME_LINES_FAILED = 3
+logger = logging.getLogger(__name__)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,10 +26,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     _add_sampling(parser)
 
 
-def check_arguments(args: argparse.Namespace) -> None:
-    check_model_arguments(args)
-    check_engine_arguments(args)
-    if "adapter" in args and args.adapter not in lora_paths(args):
+def execute(args: argparse.Namespace) -> None:
+    settings = engine_settings(args)
+    _check_arguments(args)
+    if settings.model.is_follower:
+        follow(settings.model)
+        return
+    tally = run_job(args, settings)
+    logger.info("%s", tally.summary(args.output))
+    if tally.failed:
+        raise SystemExit(SOME_LINES_FAILED)
+
+
+def _check_arguments(args: argparse.Namespace) -> None:
+    if "adapter" in args and args.adapter not in dict(args.lora):
         raise UsageError(f"--adapter: no --lora has the name {args.adapter}")
     try:
         SamplingParams(**sampling_defaults(args))
@@ -61,7 +73,7 @@ def _add_files(parser: argparse.ArgumentParser) -> None:
     existing("--resume", action="store_true", help="keep the output's results; run missing and failed lines")
     existing("--overwrite", action="store_true", help="replace an existing output")
     add("--allow_changed_settings", action="store_true", help="resume with another model or other settings")
-    add("--progress", action=argparse.BooleanOptionalAction, default=True, help="show the progress bar")
+    add("--progress", action=PAIR, default=True, help="show the progress bar")
 
 
 def _add_sampling(parser: argparse.ArgumentParser) -> None:
@@ -75,8 +87,8 @@ def _add_sampling(parser: argparse.ArgumentParser) -> None:
         add(f"--{name}", type=values.option(name, REQUEST_RANGES), help=help)
 
     add("--max_tokens", type=_max_tokens, help="new tokens, or none for as many as fit (default: 16)")
-    add_number("min_tokens", help="new tokens before anything may stop a sample")
-    add_number("n", help="samples a prompt (default: 1)")
+    add_number("min_tokens", help="new tokens before anything may stop a sequence")
+    add_number("n", help="sequences for each prompt (default: 1)")
     add_number("temperature", help="0 is greedy (default: 1)")
     add_number("top_k", help="sample from this many tokens (default: all)")
     add_number("top_p", help="sample from this much probability (default: 1)")
@@ -89,12 +101,12 @@ def _add_sampling(parser: argparse.ArgumentParser) -> None:
     several: dict[str, Any] = {"nargs": "+", "action": "extend"}
     add("--logit_bias", type=values.token_bias, metavar="ID=BIAS", help="added to those logits", **several)
     add("--bad_words", type=values.words, metavar="WORD", help="never generate these", **several)
-    add("--stop", type=values.words, metavar="TEXT", help="end a sample at any of these", **several)
-    add("--stop_token_ids", type=values.count, metavar="ID", help="end a sample at any of these", **several)
+    add("--stop", type=values.words, metavar="TEXT", help="end a sequence at any of these", **several)
+    add("--stop_token_ids", type=values.count, metavar="ID", help="end a sequence at any of these", **several)
     add("--include_stop_str_in_output", action="store_true", help="keep the stop string in the text")
     add("--ignore_eos", action="store_true", help="go on past the end-of-sequence token")
     add_number("logprobs", help="record log-probabilities, with this many alternatives")
-    add("--skip_special_tokens", action=argparse.BooleanOptionalAction, help="default: on")
+    add("--skip_special_tokens", action=PAIR, help="default: on")
     add_number("prompt_logprobs", help="score the prompt's tokens, with this many alternatives")
     add_number("prompt_logprobs_start", help="the first of them to score (default: 0)")
     add("--adapter", type=values.words, metavar="NAME", help="use this one of --lora (default: none)")
@@ -114,7 +126,7 @@ def _json_value(text: str) -> object:
 
 
 def _max_tokens(text: str) -> float | None:
-    """`SamplingParams` takes 0 only with `prompt_logprobs`, which `check_arguments` sees to."""
+    """`SamplingParams` takes 0 only with `prompt_logprobs`, which `_check_arguments` makes sure of."""
     if text == "0":
         return 0
     return None if text.lower() == "none" else values.option("max_tokens")(text)
