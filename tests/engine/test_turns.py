@@ -48,10 +48,10 @@ def test_the_prompts_of_one_call_or_one_group_never_preempt_each_other(tiny):
     assert not engine._requests
 
 
-def test_a_finished_sample_is_freed_while_its_request_goes_on(tiny):
+def test_a_finished_sequence_is_freed_while_its_request_goes_on(tiny):
     engine = Engine(tiny(), max_batch_size=1, max_model_len=64)
     name = engine.add_request([5, 6], greedy(1, n=8))
-    first = weakref.ref(engine._requests[name].samples[0])
+    first = weakref.ref(next(iter(engine._core._open[name].unfinished)))
     for _ in range(3):
         engine.step()
     gc.collect()
