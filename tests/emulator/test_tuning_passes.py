@@ -172,7 +172,7 @@ def test_grouped_heads_are_copied_only_when_needed(rewrite, body, batch, queries
     ids=["linear", "strided rows", "conv1d", "expanded rows"],
 )
 def test_large_products_get_a_kernel(rewrite, body, rows, outputs):
-    if not onednn.available():
+    if not onednn.has_onednn():
         pytest.skip("needs oneDNN")
     state = [torch.ones(rows, 640), torch.ones(outputs, 320), torch.ones(outputs)]
     assert rewrite(body, state, products.choose_kernels, tolerance=1e-4)[-1].kernel
@@ -195,7 +195,7 @@ def test_other_products_stay_plain(rewrite, body):
 
 
 def test_products_stay_plain_without_onednn(rewrite, monkeypatch):
-    monkeypatch.setattr(onednn, "_works", lambda: False)
+    monkeypatch.setattr(onednn, "_onednn_works", lambda: False)
     assert rewrite(torch.mm, [torch.ones(4, 256), torch.ones(256, 256)], tuning.tune)[0].kernel is None
 
 

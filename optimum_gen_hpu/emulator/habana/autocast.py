@@ -16,7 +16,7 @@ _NARROWED = (
 
 
 @functools.cache
-def register() -> torch.library.Library:
+def register_autocast() -> torch.library.Library:
     """The cache keeps the library alive. Its kernels would go with it."""
     library = torch.library.Library("aten", "IMPL")
     for op in _NARROWED:

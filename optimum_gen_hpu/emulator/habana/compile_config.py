@@ -4,7 +4,7 @@ import sys
 
 from .switches import variable_is_on
 
-MODULE = "habana_frameworks.torch.dynamo.compile_backend.config"
+_CONFIG_MODULE = "habana_frameworks.torch.dynamo.compile_backend.config"
 
 # The settings of the bridge's 1.19 release, and one that later releases add.
 _ON = """
@@ -24,10 +24,10 @@ class ConfigurationFlags:
     """The module's attributes, by subscript."""
 
     def __getitem__(self, name: str) -> bool | str:
-        return getattr(sys.modules[MODULE], name)
+        return getattr(sys.modules[_CONFIG_MODULE], name)
 
     def __setitem__(self, name: str, value: bool | str) -> None:
-        setattr(sys.modules[MODULE], name, value)
+        setattr(sys.modules[_CONFIG_MODULE], name, value)
 
 
 configuration_flags = ConfigurationFlags()

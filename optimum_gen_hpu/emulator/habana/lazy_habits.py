@@ -15,7 +15,7 @@ def adopt() -> None:
     every_module.register_module_parameter_registration_hook(_on_parameter)
     hidden_ops.hide_from_other_modes()
     if device.has_mode and device.lazy:
-        weight_sharing.start_unless_switched_off()
+        weight_sharing.start_weight_sharing()
 
 
 def _on_child(parent: nn.Module, name: str, child: nn.Module | None) -> None:
@@ -25,4 +25,4 @@ def _on_child(parent: nn.Module, name: str, child: nn.Module | None) -> None:
 
 def _on_parameter(owner: nn.Module, name: str, parameter: nn.Parameter) -> None:
     if device.expects_lazy:
-        weight_sharing.start_unless_switched_off()
+        weight_sharing.start_weight_sharing()

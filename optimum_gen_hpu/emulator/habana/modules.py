@@ -122,7 +122,7 @@ _MODULES: dict[str, dict[str, Any]] = {
     "": {"EMULATED": True},
     ".torch": {},
     ".torch.core": _CORE,
-    ".torch.core.torch_overwrites": module_names.HOOKS,
+    ".torch.core.torch_overwrites": module_names.NAMING_HOOKS,
     ".torch.core.weight_sharing": _pick(weight_sharing, "HabanaParameterWrapper"),
     ".torch.hpu": _HPU,
     ".torch.hpu.graphs": _GRAPHS,
@@ -173,10 +173,10 @@ def install(defer_mode: bool = False) -> None:
         for suffix, members in _MODULES.items():
             _add_module(_ROOT + suffix, members)
         _link_hpu_module()
-        kernel_ops.register()
-        autocast.register()
-        quantized_ops.register()
-        fp8_index_copy.register()
+        kernel_ops.register_fused()
+        autocast.register_autocast()
+        quantized_ops.register_quantized()
+        fp8_index_copy.register_index_copy()
         compile_backend.register_on_first_use()
         optimum_habana.fix_on_import()
         if defer_mode or is_lazy():

@@ -20,7 +20,7 @@ def _keep(parameter: Tensor) -> None:
 
 
 @functools.cache
-def start_unless_switched_off() -> None:
+def start_weight_sharing() -> None:
     if any(os.environ.get(name, "1").lower() not in ("1", "on", "true", "y", "yes") for name in _SWITCHES):
         return
     read, move, make = nn.Module.__getattr__, nn.Module.to, nn.Parameter.__new__

@@ -38,7 +38,7 @@ _UNCHUNKED = Report(
 )
 
 
-def check(
+def check_limits(
     overload: str, states: Tensor, experts: int, chunk_size: int = 0, total_experts: int = 0, **_: object
 ) -> None:
     if isinstance(states, FakeTensor):

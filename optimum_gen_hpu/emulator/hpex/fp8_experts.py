@@ -18,7 +18,7 @@ _OP = "hpu.mixture_of_experts"
 _SMALLEST_MAGNITUDE = 1e-8
 
 
-def dynamic(
+def mixture_of_fp8_experts(
     states: Tensor,
     routing_table: Tensor,
     router_weights: Tensor,
@@ -59,7 +59,7 @@ def dynamic(
     return route(tokens, routing_table, router_weights, held, expert).bfloat16()
 
 
-def dynamic_fused(
+def mixture_of_fused_fp8_experts(
     states: Tensor,
     routing_table: Tensor,
     router_weights: Tensor,
@@ -78,7 +78,7 @@ def dynamic_fused(
     gates, ups = zip(*halves, strict=True)
     half_scales = [(scale, scale) if scale.numel() == 1 else scale.chunk(2, dim=-1) for scale in inner_scales]
     gate_scales, up_scales = zip(*half_scales, strict=True)
-    return dynamic(
+    return mixture_of_fp8_experts(
         states,
         routing_table,
         router_weights,
@@ -95,7 +95,7 @@ def dynamic_fused(
     )
 
 
-def refuse_static(overload: str, *operands: Any, **chunking: int) -> NoReturn:
+def refuse_static_fp8(overload: str, *operands: Any, **chunking: int) -> NoReturn:
     raise refusal(
         f"{_OP}.{overload}",
         "this overload is not emulated. Intel's code disagrees on whether d_scale_intermediate_hidden_states "

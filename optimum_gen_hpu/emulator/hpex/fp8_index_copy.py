@@ -26,7 +26,7 @@ def _index_copy(target: Tensor, dim: int, index: Tensor, source: Tensor) -> Tens
 
 
 @functools.cache
-def register() -> torch.library.Library:
+def register_index_copy() -> torch.library.Library:
     """torch picks a kernel by device and not by dtype, so these replace the CPU's for every dtype."""
     library = torch.library.Library("aten", "IMPL")
     with warnings.catch_warnings():

@@ -57,7 +57,7 @@ def cast_from_fp8(
     return (widen(op, codes).to(out_dtype) * factor.to(out_dtype)).contiguous()
 
 
-def gemm(
+def fp8_gemm(
     a: Tensor,
     transpose_a: bool,
     b: Tensor,

@@ -15,7 +15,7 @@ _PER_WORD = 8
 _MOST_DIMENSIONS = 4
 
 
-def convert(
+def convert_from_4_bits(
     signed: bool,
     packed: Tensor,
     scale: Tensor,
@@ -26,7 +26,7 @@ def convert(
     disable_fp8_clipping: bool = False,
 ) -> Tensor:
     op = "hpu.convert_from_int4" if signed else "hpu.convert_from_uint4"
-    _check_operands(op, packed, scale, zero_point, out_dtype)
+    _check_4_bit_operands(op, packed, scale, zero_point, out_dtype)
     if group_index is not None:
         _check_indexed_groups(op, packed, scale, zero_point, out_dtype, group_index)
     if disable_fp8_clipping and (group_index is not None or out_dtype in FP8):
@@ -47,12 +47,12 @@ def convert(
 
 def _unpack(packed: Tensor, signed: bool, dtype: torch.dtype) -> Tensor:
     octets = packed.flatten().contiguous().view(torch.uint8)
-    pairs = _pair_table(signed, dtype).index_select(0, octets.int())
+    pairs = _nibble_table(signed, dtype).index_select(0, octets.int())
     return pairs.view(dtype).view(_unpacked_shape(packed))
 
 
 @functools.cache
-def _pair_table(signed: bool, dtype: torch.dtype) -> Tensor:
+def _nibble_table(signed: bool, dtype: torch.dtype) -> Tensor:
     """For each byte, the values of its two nibbles as one integer of twice their width."""
     octets = torch.arange(256, device="cpu")
     nibbles = torch.stack((octets % 16, octets // 16), dim=1).flatten()
@@ -78,7 +78,7 @@ def _differing_axes(shape: Sequence[int], full: Sequence[int]) -> list[int]:
     return [axis for axis in range(len(full)) if shape[axis] != full[axis]]
 
 
-def _check_operands(
+def _check_4_bit_operands(
     op: str, packed: Tensor, scale: Tensor, zero_point: Tensor | None, out_dtype: torch.dtype
 ) -> None:
     require_dtype(op, "input", packed.dtype, (torch.int32,))

@@ -90,7 +90,7 @@ _DEFINITIONS = (
 
 
 @functools.cache
-def register() -> torch.library.Library:
+def register_fused() -> torch.library.Library:
     """The cache keeps the library alive. Its ops would go with it."""
     library = torch.library.Library("hpu", "FRAGMENT")
     for definition in _DEFINITIONS:
@@ -117,7 +117,7 @@ def within_expert_limits(
     overload: str, kernel: Callable[..., Tensor], *operands: Any, **options: Any
 ) -> Tensor:
     states, _, _, first_weights, *_ = operands
-    expert_limits.check(overload, states, len(first_weights), **options)
+    expert_limits.check_limits(overload, states, len(first_weights), **options)
     return kernel(*operands, **options)
 
 

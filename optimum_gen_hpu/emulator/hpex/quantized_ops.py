@@ -33,7 +33,7 @@ def _fp8_definitions() -> _Definitions:
             f"fp8_gemm_v2{overload}(Tensor A, bool trans_A, Tensor B, bool trans_B, Tensor? D, "
             f"ScalarType out_dtype, {kind} A_scale_inv{default}, {kind} B_scale_inv{default}, "
             "Tensor? bias=None, bool accumulate=False, int[]? B_scale_shape=None) -> Tensor",
-            fp8_ops.gemm,
+            fp8_ops.fp8_gemm,
         )
 
 
@@ -42,7 +42,7 @@ def _int4_definitions() -> _Definitions:
         yield (
             f"{name}(Tensor input, Tensor scale, Tensor? zero_point, ScalarType out_dtype, "
             "Tensor? group_index=None, *, bool disable_fp8_clipping=False) -> Tensor",
-            functools.partial(int4_ops.convert, signed),
+            functools.partial(int4_ops.convert_from_4_bits, signed),
         )
 
 
@@ -50,8 +50,8 @@ def _expert_definitions() -> _Definitions:
     fused = ("w12", "w3")
     separate = ("w1", "w2", "w3")
     for overload, weights, kernel in (
-        ("fp8_fused_weights_dynamic", fused, fp8_experts.dynamic_fused),
-        ("fp8_dynamic", separate, fp8_experts.dynamic),
+        ("fp8_fused_weights_dynamic", fused, fp8_experts.mixture_of_fused_fp8_experts),
+        ("fp8_dynamic", separate, fp8_experts.mixture_of_fp8_experts),
     ):
         yield (
             _expert_schema(overload, weights, weights),
@@ -59,7 +59,7 @@ def _expert_definitions() -> _Definitions:
         )
     for overload, weights in (("fp8_fused_weights", fused), ("fp8", separate)):
         schema = _expert_schema(overload, weights, ("intermediate_hidden_states", *weights))
-        yield schema, functools.partial(fp8_experts.refuse_static, overload)
+        yield schema, functools.partial(fp8_experts.refuse_static_fp8, overload)
 
 
 def _expert_schema(overload: str, weights: tuple[str, ...], scaled: tuple[str, ...]) -> str:
@@ -74,7 +74,7 @@ def _expert_schema(overload: str, weights: tuple[str, ...], scaled: tuple[str, .
 
 
 @functools.cache
-def register() -> torch.library.Library:
+def register_quantized() -> torch.library.Library:
     """The cache keeps the library alive. Its ops would go with it."""
     library = torch.library.Library("hpu", "FRAGMENT")
     for schema, compute in (*_fp8_definitions(), *_int4_definitions(), *_expert_definitions()):

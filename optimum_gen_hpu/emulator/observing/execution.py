@@ -31,7 +31,7 @@ class Execution:
         self.inputs = tensors_in((*args, *kwargs.values()))
         self.in_backward_pass = gradients.in_backward_pass()
         if self.in_backward_pass:
-            gradients.place(self.inputs)
+            gradients.place_gradients(self.inputs)
         self.device_inputs = [tensor for tensor in self.inputs if not on_host(tensor)]
 
     def run(self) -> Any:
@@ -170,7 +170,7 @@ class Execution:
         if thread.recorder is not None:
             op_checks.check_capturable(self.op, self.info, arguments)
         if self.info.collective:
-            collectives.check(self.op, self.info)
+            collectives.check_collective(self.op, self.info)
         if self.info.like:
             return
         if len(self.device_inputs) < len(self.inputs):

@@ -29,7 +29,7 @@ def all_unplaced(operands: Sequence[Tensor]) -> bool:
     return all(tensor.untyped_storage() in _unplaced for tensor in operands)
 
 
-def place(operands: Sequence[Tensor]) -> None:
+def place_gradients(operands: Sequence[Tensor]) -> None:
     if all(map(on_host, operands)):
         return
     for tensor in operands:
@@ -38,7 +38,7 @@ def place(operands: Sequence[Tensor]) -> None:
             mark_device(tensor)
 
 
-def send_back(source: Tensor, result: Tensor, move: Callable[[Tensor, bool], Tensor]) -> None:
+def send_gradient_back(source: Tensor, result: Tensor, move: Callable[[Tensor, bool], Tensor]) -> None:
     """`result` was computed from `source`, on the other side. `move(gradient, to_host)` copies across."""
     node = result.grad_fn
     if node is None:

@@ -95,7 +95,7 @@ def _run(func: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
 def _route_gradients(args: Args, result: Tensor) -> None:
     for source in args:
         if isinstance(source, Tensor) and source.requires_grad and on_host(source) != on_host(result):
-            gradients.send_back(source, result, _move)
+            gradients.send_gradient_back(source, result, _move)
 
 
 def _move(tensor: Tensor, to_host: bool) -> Tensor:

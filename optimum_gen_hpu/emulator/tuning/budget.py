@@ -6,7 +6,7 @@ from pathlib import Path
 from optimum_gen_hpu.emulator.machine.process_memory import mem_get_info
 
 
-def allows(extra: int, held: int) -> bool:
+def _has_room(extra: int, held: int) -> bool:
     """Packed weights take at most half of the memory that would be free without them."""
     return held + extra <= free_bytes() - extra
 

@@ -16,11 +16,11 @@ _TOP_EXPONENT = 15
 _MAX_SHIFT = 24
 
 
-def pack(weight: torch.Tensor) -> ProductKernel | None:
+def pack_in_16_bits(weight: torch.Tensor) -> ProductKernel | None:
     """The weight is (outputs, inputs). None unless FBGEMM is there and holds every element exactly."""
-    usable = torch.backends.quantized.engine in ("x86", "fbgemm") and _works()
+    usable = torch.backends.quantized.engine in ("x86", "fbgemm") and _fbgemm_works()
     # The first row turns away true float32 weights at almost no cost.
-    return _pack(weight) if usable and _scaled(weight[0]) else None
+    return _pack_for_fbgemm(weight) if usable and _scaled(weight[0]) else None
 
 
 def _scaled(weight: torch.Tensor) -> tuple[torch.Tensor, float] | None:
@@ -32,7 +32,7 @@ def _scaled(weight: torch.Tensor) -> tuple[torch.Tensor, float] | None:
     return (scaled, scale) if scaled.half().float().equal(scaled) else None
 
 
-def _pack(weight: torch.Tensor) -> ProductKernel | None:
+def _pack_for_fbgemm(weight: torch.Tensor) -> ProductKernel | None:
     if not (exact := _scaled(weight)):
         return None
     packed = torch.ops.quantized.linear_prepack_fp16(exact[0], None)
@@ -47,12 +47,12 @@ def _pack(weight: torch.Tensor) -> ProductKernel | None:
 
 
 @cache
-def _works() -> bool:
+def _fbgemm_works() -> bool:
     """The probe has a subnormal float16 weight, and inputs that 16 bits cannot hold."""
     weight = torch.tensor([[1.0, 3 * 2.0**-38], [-0.5, 0.0]], dtype=torch.float32, device="cpu")
     rows = torch.eye(2, dtype=torch.float32, device="cpu") * (1 + 2.0**-20)
     try:
-        multiply = _pack(weight)
+        multiply = _pack_for_fbgemm(weight)
         return multiply is not None and multiply(rows).equal(rows @ weight.t())
     except (AttributeError, RuntimeError, TypeError):
         return False

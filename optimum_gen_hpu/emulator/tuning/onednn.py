@@ -13,29 +13,33 @@ from .product_kernel import ProductKernel
 _TYPICAL_ROWS = 8
 
 
-def pack(weight: torch.Tensor) -> ProductKernel:
-    return in_place(torch.ops.mkldnn._reorder_linear_weight.default(weight, _TYPICAL_ROWS))
+def pack_for_onednn(weight: torch.Tensor) -> ProductKernel:
+    return onednn_in_place(torch.ops.mkldnn._reorder_linear_weight.default(weight, _TYPICAL_ROWS))
 
 
-def in_place(weight: torch.Tensor) -> ProductKernel:
+def onednn_in_place(weight: torch.Tensor) -> ProductKernel:
     """The weight is (outputs, inputs)."""
     linear = torch.ops.mkldnn._linear_pointwise.default
     return lambda rows, bias=None: linear(rows, weight, bias, "none", [], "")
 
 
-def available() -> bool:
+def has_onednn() -> bool:
     # Without these instructions oneDNN may fall back on a reference kernel, far slower than torch's own.
     vectorised = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
-    return vectorised and torch._C._get_mkldnn_enabled() and _works()
+    return vectorised and torch._C._get_mkldnn_enabled() and _onednn_works()
 
 
 @cache
-def _works() -> bool:
+def _onednn_works() -> bool:
     weight = torch.arange(64, dtype=torch.float32, device="cpu").view(8, 8)
     rows = weight[:2].clone()
     bias = weight[0].clone()
     try:
-        kernels = (in_place(weight), in_place(weight.t().contiguous().t()), pack(weight))
+        kernels = (
+            onednn_in_place(weight),
+            onednn_in_place(weight.t().contiguous().t()),
+            pack_for_onednn(weight),
+        )
         return all(kernel(rows, bias).equal(rows @ weight.t() + bias) for kernel in kernels)
     except (AttributeError, RuntimeError, TypeError):
         return False

@@ -65,14 +65,14 @@ def _count_rows(operand: object) -> int:
 def _can_join(op: Op) -> bool:
     """Joining pays only through a packed copy."""
     plain = op.target is aten.mm.default and isinstance(op.args[0], Ref)
-    return plain and onednn.available() and can_watch(op.args[1])
+    return plain and onednn.has_onednn() and can_watch(op.args[1])
 
 
 def _choose(op: Op) -> Op:
     *bias, rows, matrix = op.args
     if not (in_place := _in_place(op)):
         return op
-    if not onednn.available():
+    if not onednn.has_onednn():
         return replace(op, args=[rows, *bias], kernel=in_place)
     weight = Weight.shared([matrix.t()], _count_rows(rows) > 1)
     return replace(op, args=[rows, *bias], kernel=lambda *operands: (weight.packed() or in_place)(*operands))
@@ -94,5 +94,5 @@ def _join(ops: list[Op]) -> Op:
 
 def _in_place(op: Op) -> ProductKernel | None:
     *_, rows, matrix = op.args
-    sliced = split.in_place(matrix) if _count_rows(rows) == 1 else None
-    return sliced or (onednn.in_place(matrix.t()) if onednn.available() else None)
+    sliced = split.split_over_threads(matrix) if _count_rows(rows) == 1 else None
+    return sliced or (onednn.onednn_in_place(matrix.t()) if onednn.has_onednn() else None)

@@ -5,7 +5,7 @@ import torch
 from .product_kernel import ProductKernel
 
 
-def in_place(matrix: torch.Tensor) -> ProductKernel | None:
+def split_over_threads(matrix: torch.Tensor) -> ProductKernel | None:
     """The matrix is (inputs, outputs). MKL may give one row a single thread, but a batch gets them all."""
     parts = torch.get_num_threads()
     by_inputs = matrix.is_contiguous()

@@ -68,14 +68,14 @@ class Weight:
         self._packable = False
         tensors = [tensor for tensor, _ in self._parts]
         size = sum(tensor.nbytes for tensor in tensors)
-        if not all(map(can_watch, tensors)) or not budget.allows(size, packed_bytes()):
+        if not all(map(can_watch, tensors)) or not budget._has_room(size, packed_bytes()):
             return
         self._changes = self._count_changes()
         whole = torch.cat(tensors) if len(tensors) > 1 else tensors[0]
-        if packed := half.pack(whole):
+        if packed := half.pack_in_16_bits(whole):
             size //= 2
         elif self._many_rows:  # one row reads the original as fast as it would a copy of the same size
-            packed = onednn.pack(whole)
+            packed = onednn.pack_for_onednn(whole)
         # Packing may ask for a writable pointer, so the watch starts after it.
         if packed and all(watch.arm(tensor) for tensor, watch in self._parts):
             self._packed = packed
