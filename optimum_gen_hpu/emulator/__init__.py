@@ -1,8 +1,8 @@
 """A CPU stand-in for `habana_frameworks`, Intel Gaudi's PyTorch bridge. See docs/emulator.md."""
 
 from .habana.modules import install
+from .machine.counts import Work
 from .machine.emulated_device import Counters, counters
-from .machine.meter import Work
 from .machine.refusals import EmulationError
 from .observing.observer import measure, strict
 

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 import pytest
 
 from .habana.modules import install
-from .machine.ledger import Ledger
-from .posing.card import emulated_card
+from .machine.counts import Ledger
+from .posing import emulated_card
 
 # Test modules import habana_frameworks while they are collected, before any fixture runs.
 install(defer_mode=True)

@@ -10,7 +10,7 @@ import torch
 
 import optimum_gen_hpu
 from optimum_gen_hpu import emulator
-from optimum_gen_hpu.emulator.posing.card import emulated_card
+from optimum_gen_hpu.emulator.posing import emulated_card
 
 pytestmark = [pytest.mark.emulator, pytest.mark.classes("transformers")]
 

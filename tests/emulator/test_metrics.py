@@ -6,7 +6,7 @@ import json
 import pytest
 import torch
 
-from optimum_gen_hpu.emulator.posing.card import emulated_card
+from optimum_gen_hpu.emulator.posing import emulated_card
 
 pytestmark = [pytest.mark.emulator, pytest.mark.classes("transformers")]
 

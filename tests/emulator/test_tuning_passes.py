@@ -7,7 +7,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from optimum_gen_hpu import emulator
 from optimum_gen_hpu.emulator import tuning
 from optimum_gen_hpu.emulator.habana.codegen import compile_program
-from optimum_gen_hpu.emulator.tuning import grouped_heads, onednn, products, redundancy, scalars
+from optimum_gen_hpu.emulator.tuning import kernels, products, rewrites
 
 pytestmark = pytest.mark.emulator
 
@@ -58,7 +58,7 @@ def count(ops, name):
     ids=["same", "other view", "signed zero", "operand written", "result written", "outputs", "random"],
 )
 def test_only_true_duplicates_are_merged(rewrite, body, sines):
-    assert count(rewrite(body, [torch.ones(2, 3)], redundancy.merge_duplicates), "sin") == sines
+    assert count(rewrite(body, [torch.ones(2, 3)], rewrites.merge_duplicates), "sin") == sines
 
 
 def test_a_rebound_input_may_be_a_tensor_that_the_graph_writes(hpu):
@@ -81,7 +81,7 @@ def test_dead_ops_go_but_writes_and_random_draws_stay(rewrite):
         x.add_(x.tanh())
         return torch.rand_like(x)
 
-    ops = rewrite(body, [torch.ones(3)], redundancy.drop_dead_ops)
+    ops = rewrite(body, [torch.ones(3)], rewrites.drop_dead_ops)
     assert [count(ops, name) for name in ("cos", "sin", "tanh")] == [0, 0, 1]
 
 
@@ -96,7 +96,7 @@ def test_strict_mode_still_checks_an_unused_result(hpu):
 @pytest.mark.parametrize(("dtype", "left"), [(torch.float32, 0), (torch.bfloat16, 4)])
 def test_prebuilt_scalars_give_the_same_bits(rewrite, dtype, left):
     state = [torch.ones(999, dtype=dtype)]
-    ops = rewrite(lambda x: (x * 0.1 + 1e-5) / 0.7 - 0.3, state, scalars.prebuild_scalars)
+    ops = rewrite(lambda x: (x * 0.1 + 1e-5) / 0.7 - 0.3, state, rewrites.prebuild_scalars)
     assert sum(isinstance(op.args[1], float) for op in ops) == left
 
 
@@ -155,7 +155,7 @@ def overwritten(q, k, v, mask):
 def test_grouped_heads_are_copied_only_when_needed(rewrite, body, batch, queries, mask_heads, copies):
     shapes = [(6, queries, 8), (2, 8, 8), (2, 8, 8), (mask_heads, queries, 8)]
     state = [torch.ones(batch, *shape) for shape in shapes]
-    ops = rewrite(body, state, grouped_heads.share_heads, redundancy.drop_dead_ops, tolerance=1e-5)
+    ops = rewrite(body, state, rewrites.share_heads, rewrites.drop_dead_ops, tolerance=1e-5)
     assert count(ops, "clone") == copies
 
 
@@ -172,7 +172,7 @@ def test_grouped_heads_are_copied_only_when_needed(rewrite, body, batch, queries
     ids=["linear", "strided rows", "conv1d", "expanded rows"],
 )
 def test_large_products_get_a_kernel(rewrite, body, rows, outputs):
-    if not onednn.has_onednn():
+    if not kernels.has_onednn():
         pytest.skip("needs oneDNN")
     state = [torch.ones(rows, 640), torch.ones(outputs, 320), torch.ones(outputs)]
     assert rewrite(body, state, products.choose_kernels, tolerance=1e-4)[-1].kernel
@@ -195,7 +195,7 @@ def test_other_products_stay_plain(rewrite, body):
 
 
 def test_products_stay_plain_without_onednn(rewrite, monkeypatch):
-    monkeypatch.setattr(onednn, "_onednn_works", lambda: False)
+    monkeypatch.setattr(kernels, "_onednn_works", lambda: False)
     assert rewrite(torch.mm, [torch.ones(4, 256), torch.ones(256, 256)], tuning.tune)[0].kernel is None
 
 

@@ -7,10 +7,10 @@ import torch
 
 import optimum_gen_hpu
 from optimum_gen_hpu.emulator import tuning
-from optimum_gen_hpu.emulator.tuning import budget, half, onednn, watch, weights
+from optimum_gen_hpu.emulator.tuning import kernels, weights
 from tests.support.models import load, save_tiny
 
-pytestmark = [pytest.mark.emulator, pytest.mark.skipif(not onednn.has_onednn(), reason="needs oneDNN")]
+pytestmark = [pytest.mark.emulator, pytest.mark.skipif(not kernels.has_onednn(), reason="needs oneDNN")]
 WIDTH = 256
 
 
@@ -70,7 +70,7 @@ def test_every_graph_sees_a_changed_weight(graphed, layer, packed, change):
 @pytest.fixture
 def narrow(layer):
     """A layer as it is when loaded from a bfloat16 checkpoint."""
-    if not half._fbgemm_works():
+    if not kernels._fbgemm_works():
         pytest.skip("needs FBGEMM")
     layer.weight[0, :2] = torch.tensor([3e-9, 0.0])
     return layer.bfloat16().float()
@@ -113,13 +113,13 @@ def test_rows_written_between_two_products_keep_them_apart(graphed, layer):
 
 def test_a_16_bit_copy_is_exact(narrow):
     rows = torch.eye(WIDTH) * 1.2345678
-    assert half.pack_in_16_bits(narrow.weight)(rows).equal(rows @ narrow.weight.t())
+    assert kernels.pack_in_16_bits(narrow.weight)(rows).equal(rows @ narrow.weight.t())
 
 
 @pytest.mark.parametrize("value", [0.1, 2.0**-60, 2.0**20, float("inf"), float("nan")])
 def test_one_element_that_does_not_fit_rules_out_16_bits(narrow, value):
     narrow.weight[-1, -1] = value
-    assert half.pack_in_16_bits(narrow.weight) is None
+    assert kernels.pack_in_16_bits(narrow.weight) is None
 
 
 def test_one_row_does_not_copy_a_float32_weight(graphed, layer, packed):
@@ -155,7 +155,7 @@ def test_a_weight_that_another_graph_keeps_writing_ends_up_unpacked(hpu, graphed
 
 def test_reading_a_weight_does_not_repack_it(graphed, layer, packed, monkeypatch):
     checks = [graphed(layer), graphed(layer, 1), graphed(lambda x: x @ layer.weight)]
-    monkeypatch.setattr(onednn, "pack_for_onednn", lambda weight: pytest.fail("packed again"))
+    monkeypatch.setattr(kernels, "pack_for_onednn", lambda weight: pytest.fail("packed again"))
     for check in checks * 2:
         check()
     assert packed() == 2
@@ -190,7 +190,7 @@ def test_a_mapped_weight_is_read_in_place(graphed, packed, tmp_path):
 
 
 def test_nothing_is_packed_if_writes_cannot_be_noticed(graphed, layer, packed, monkeypatch):
-    monkeypatch.setattr(watch, "_mark_works", lambda: False)
+    monkeypatch.setattr(weights, "_mark_works", lambda: False)
     check = graphed(layer)
     layer.weight.data.mul_(2)
     check()
@@ -198,7 +198,7 @@ def test_nothing_is_packed_if_writes_cannot_be_noticed(graphed, layer, packed, m
 
 
 def test_copies_take_at_most_half_of_free_memory(graphed, packed, monkeypatch):
-    monkeypatch.setattr(budget, "free_bytes", lambda: 5 * 4 * WIDTH**2 - weights.packed_bytes())
+    monkeypatch.setattr(weights, "free_bytes", lambda: 5 * 4 * WIDTH**2 - weights.packed_bytes())
     check = graphed(torch.nn.Sequential(*(torch.nn.Linear(WIDTH, WIDTH) for _ in range(4))))
     check()
     assert packed() == 2

@@ -6,12 +6,11 @@ from typing import Any
 
 import torch
 
-from optimum_gen_hpu.emulator.hpex.fp8_index_copy import index_copy_
+from optimum_gen_hpu.emulator.hpex.quantized import index_copy_
 from optimum_gen_hpu.emulator.machine.refusals import EmulationError
 from optimum_gen_hpu.emulator.observing.op_checks import BEYOND_INT32, fits_int32
 from optimum_gen_hpu.emulator.observing.reported_forms import LARGE_ANGLE, is_large_angle
-from optimum_gen_hpu.emulator.program.ir import Buffer, Layout, Op, Program, Ref
-from optimum_gen_hpu.emulator.program.op_info import describe
+from optimum_gen_hpu.emulator.program.ir import Buffer, Layout, Op, Program, Ref, describe
 
 aten = torch.ops.aten
 

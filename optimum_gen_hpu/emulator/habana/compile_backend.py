@@ -14,12 +14,43 @@ from typing import Any
 
 import torch
 
-from optimum_gen_hpu.emulator.machine.emulated_device import device
+from optimum_gen_hpu.emulator.machine.emulated_device import device, variable_is_on
 from optimum_gen_hpu.emulator.machine.refusals import refusal
 from optimum_gen_hpu.emulator.machine.thread_state import thread
 from optimum_gen_hpu.emulator.observing.observer import hidden, strict
 
-from . import compile_config
+_CONFIG_MODULE = "habana_frameworks.torch.dynamo.compile_backend.config"
+
+# The settings of the bridge's 1.19 release, and one that later releases add.
+_ON = """
+    enable_allreduce_graph_split inference keep_input_mutations reassign_copy_ reassign_full_copy
+    reinplace_add remove_unnecessary_clones use_boxed_input use_compiled_recipes use_cpp_partitioner
+    use_eager_fallback use_inplace_allreduce use_inplace_index_copy
+"""
+_OFF = "discard_frozen_params enable_flex_attention enable_sfg force_static_compile use_graph_freezing"
+DEFAULTS: dict[str, bool | str] = {
+    **dict.fromkeys(_ON.split(), True),
+    **dict.fromkeys(_OFF.split(), False),
+    "decomposition_mode": "habana",
+}
+
+
+class ConfigurationFlags:
+    """The module's attributes, by subscript."""
+
+    def __getitem__(self, name: str) -> bool | str:
+        return getattr(sys.modules[_CONFIG_MODULE], name)
+
+    def __setitem__(self, name: str, value: bool | str) -> None:
+        setattr(sys.modules[_CONFIG_MODULE], name, value)
+
+
+configuration_flags = ConfigurationFlags()
+
+
+def forces_static_shapes() -> bool:
+    return bool(configuration_flags["force_static_compile"]) or variable_is_on("PT_HPU_FORCE_STATIC_COMPILE")
+
 
 NAME = "hpu_backend"
 _PLUMBING = tuple(sys.modules[name].__path__[0] + os.sep for name in ("torch", "optimum_gen_hpu.emulator"))
@@ -84,14 +115,14 @@ def hpu_backend(
 ) -> Callable[..., Any]:
     options = settings.get("options") or {}
     symbolic = any(isinstance(value, torch.SymInt) for value in example_inputs)
-    static = options.get("force_static_compile", compile_config.forces_static_shapes())
+    static = options.get("force_static_compile", forces_static_shapes())
     return _Recipes(graph, one_per_shape=symbolic and bool(static)).run
 
 
 def _check_request(options: dict[str, Any] | None) -> None:
     if device.lazy:
         raise refusal(NAME, "torch.compile needs eager mode. Set PT_HPU_LAZY_MODE=0, or use HPU graphs")
-    unknown = sorted(set(options or {}) - compile_config.DEFAULTS.keys())
+    unknown = sorted(set(options or {}) - DEFAULTS.keys())
     if unknown:
         raise refusal(NAME, f"there is no option named {unknown[0]!r}")
 

@@ -8,8 +8,8 @@ from contextlib import contextmanager
 import torch
 
 from optimum_gen_hpu.emulator.machine import storage_tags, streams
+from optimum_gen_hpu.emulator.machine.counts import Cost
 from optimum_gen_hpu.emulator.machine.emulated_device import device
-from optimum_gen_hpu.emulator.machine.meter import Cost
 from optimum_gen_hpu.emulator.machine.refusals import refusal
 from optimum_gen_hpu.emulator.machine.thread_state import thread, unobserved
 from optimum_gen_hpu.emulator.observing.observer import start_observing, stop_observing

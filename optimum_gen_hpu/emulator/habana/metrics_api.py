@@ -7,14 +7,16 @@ import json
 import os
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
-from typing import NamedTuple, TextIO
+from typing import Any, NamedTuple, TextIO
 
-from optimum_gen_hpu.emulator.machine.emulated_device import device
-from optimum_gen_hpu.emulator.observing.fallbacks import counting_fallbacks
+from torch._ops import OpOverload
 
-from .switches import variable_is_on
+from optimum_gen_hpu.emulator.machine.emulated_device import device, variable_is_on
+from optimum_gen_hpu.emulator.machine.thread_state import EmulatorMode, thread
+from optimum_gen_hpu.emulator.observing.op_checks import has_kernel
+from optimum_gen_hpu.emulator.program.ir import describe
 
 Statistics = dict[str, object]
 
@@ -162,3 +164,16 @@ def _new_file(path: Path) -> TextIO:
     path.parent.mkdir(parents=True, exist_ok=True)
     names = itertools.chain([path], (Path(f"{path}.{number}") for number in itertools.count(1)))
     return next(name for name in names if not name.exists()).open("x")
+
+
+class _FallbackCounter(EmulatorMode):
+    def __torch_dispatch__(self, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        info = describe(op)
+        if not (info.free or info.composite or op.namespace == "c10d" or has_kernel(op, info)):
+            device.count_fallback(str(op))
+        return op(*args, **(kwargs or {}))
+
+
+def counting_fallbacks() -> AbstractContextManager[object]:
+    """It refuses nothing, and takes every tensor for the device's."""
+    return nullcontext() if thread.observed else _FallbackCounter()

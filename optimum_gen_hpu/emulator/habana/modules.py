@@ -4,33 +4,55 @@ import enum
 import os
 import sys
 import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from importlib.machinery import ModuleSpec
 from importlib.util import module_from_spec
 from types import ModuleType
 from typing import Any
 
 import torch
+from torch import nn
 
-from optimum_gen_hpu.emulator.hpex import fp8_index_copy, kernel_classes, kernel_ops, quantized_ops
-from optimum_gen_hpu.emulator.machine import event_bus, process_memory, streams
+from optimum_gen_hpu.emulator.hpex import kernel_classes, ops, quantized
+from optimum_gen_hpu.emulator.machine import counts, process_memory, streams
 from optimum_gen_hpu.emulator.machine.chip import current_chip
 from optimum_gen_hpu.emulator.machine.emulated_device import device, is_lazy, mark_step
 from optimum_gen_hpu.emulator.machine.refusals import EmulationError
 
-from . import (
-    autocast,
-    compile_backend,
-    compile_config,
-    graph_wrappers,
-    hpu_graph,
-    lazy_habits,
-    metrics_api,
-    module_names,
-    optimum_habana,
-    switches,
-    weight_sharing,
-)
-from .switches import no_effect
+from . import compile_backend, graph_wrappers, hpu_graph, lazy_habits, metrics_api, optimum_habana
+
+
+def no_effect(names: str) -> dict[str, Callable[..., None]]:
+    return dict.fromkeys(names.split(), lambda *args, **kwargs: None)
+
+
+def set_inference_env(model: nn.Module | None = None) -> nn.Module | None:
+    """The bridge returns the model with its batch norms folded in, and scripts go on with that one."""
+    return model
+
+
+class _Recompute:
+    enabled = True
+
+
+def enable_recompute_sdp(enabled: bool) -> None:
+    _Recompute.enabled = enabled
+
+
+def recompute_sdp_enabled() -> bool:
+    return _Recompute.enabled
+
+
+@contextmanager
+def sdp_kernel(enable_recompute: bool = True) -> Iterator[None]:
+    previous = recompute_sdp_enabled()
+    enable_recompute_sdp(enable_recompute)
+    try:
+        yield
+    finally:
+        enable_recompute_sdp(previous)
+
 
 _ROOT = "habana_frameworks"
 _lock = threading.Lock()
@@ -69,9 +91,7 @@ _METRICS = _pick(
 _CORE = {
     **dict.fromkeys(("mark_step", "iter_mark_step"), mark_step),
     # Releases after 1.19 add the last name.
-    **dict.fromkeys(
-        ("hpu_set_env", "hpu_set_inference_env", "hpu_inference_set_env"), switches.set_inference_env
-    ),
+    **dict.fromkeys(("hpu_set_env", "hpu_set_inference_env", "hpu_inference_set_env"), set_inference_env),
     **no_effect("hpu_initialize hpu_inference_initialize hpu_reset_env hpu_teardown_inference_env"),
 }
 _DEBUG = {
@@ -106,7 +126,9 @@ _HPU = {
         "enable_quantization disable_quantization setDeterministic"
     ),
     **_pick(streams, "Event synchronize"),
-    **_pick(switches, "sdp_kernel enable_recompute_sdp recompute_sdp_enabled"),
+    "sdp_kernel": sdp_kernel,
+    "enable_recompute_sdp": enable_recompute_sdp,
+    "recompute_sdp_enabled": recompute_sdp_enabled,
     "is_available": lambda: True,
     "is_initialized": lambda: True,
     "is_bf16_supported": lambda: True,
@@ -122,8 +144,8 @@ _MODULES: dict[str, dict[str, Any]] = {
     "": {"EMULATED": True},
     ".torch": {},
     ".torch.core": _CORE,
-    ".torch.core.torch_overwrites": module_names.NAMING_HOOKS,
-    ".torch.core.weight_sharing": _pick(weight_sharing, "HabanaParameterWrapper"),
+    ".torch.core.torch_overwrites": lazy_habits.NAMING_HOOKS,
+    ".torch.core.weight_sharing": _pick(lazy_habits, "HabanaParameterWrapper"),
     ".torch.hpu": _HPU,
     ".torch.hpu.graphs": _GRAPHS,
     ".torch.hpu.streams": _STREAMS,
@@ -136,8 +158,8 @@ _MODULES: dict[str, dict[str, Any]] = {
     ".torch.dynamo": {},
     ".torch.dynamo.compile_backend": {},
     ".torch.dynamo.compile_backend.config": {
-        **compile_config.DEFAULTS,
-        **_pick(compile_config, "configuration_flags"),
+        **compile_backend.DEFAULTS,
+        **_pick(compile_backend, "configuration_flags"),
     },
     ".torch.hpex": {},
     ".torch.hpex.kernels": _pick(
@@ -148,7 +170,7 @@ _MODULES: dict[str, dict[str, Any]] = {
     ".torch.hpex.normalization": _pick(kernel_classes, "FusedRMSNorm RmsNormBwdMode"),
     ".torch.utils": {},
     ".torch.utils.debug": _DEBUG,
-    ".torch.utils.event_dispatcher": _pick(event_bus, "EventDispatcher EventId"),
+    ".torch.utils.event_dispatcher": _pick(counts, "EventDispatcher EventId"),
     ".torch.utils.internal": {"is_lazy": is_lazy},
     ".torch.utils.experimental": {
         "synDeviceType": synDeviceType,
@@ -173,10 +195,10 @@ def install(defer_mode: bool = False) -> None:
         for suffix, members in _MODULES.items():
             _add_module(_ROOT + suffix, members)
         _link_hpu_module()
-        kernel_ops.register_fused()
-        autocast.register_autocast()
-        quantized_ops.register_quantized()
-        fp8_index_copy.register_index_copy()
+        ops.register_fused()
+        ops.register_autocast()
+        ops.register_quantized()
+        quantized.register_index_copy()
         compile_backend.register_on_first_use()
         optimum_habana.fix_on_import()
         if defer_mode or is_lazy():

@@ -10,8 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from optimum_gen_hpu.emulator.machine.chip import COOKBOOK, Report
 from optimum_gen_hpu.emulator.machine.refusals import called_by_optimum_habana, refusal
-from optimum_gen_hpu.emulator.machine.reports import COOKBOOK, Report
 
 from . import kernel_math
 

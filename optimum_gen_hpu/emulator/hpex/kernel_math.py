@@ -1,18 +1,9 @@
 """What Intel's fused kernels compute, in ordinary ops. Each returns a new, contiguous tensor."""
 
-import functools
-from collections.abc import Callable, Sequence
-from typing import Any
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    "silu": F.silu,
-    "gelu": functools.partial(F.gelu, approximate="tanh"),  # as vllm-gaudi says of the card's
-    "relu": F.relu,
-}
 # A length becomes a mask. Building it for this many queries at a time keeps it linear in size.
 _QUERIES_PER_MASK = 256
 
@@ -134,96 +125,3 @@ def rotate_leading_pairs(p: Tensor, rope_cache: Tensor) -> Tensor:
     cos, sin = table.repeat_interleave(2, dim=-2).unbind(-1)
     rotated = rotate(p[..., : 2 * pairs], cos, sin, None, pairwise=True)
     return torch.cat((rotated, p[..., 2 * pairs :]), dim=-1).contiguous()
-
-
-def mixture_of_experts(
-    states: Tensor,
-    routing_table: Tensor,
-    router_weights: Tensor,
-    gates: Sequence[Tensor],
-    ups: Sequence[Tensor],
-    downs: Sequence[Tensor],
-    permuted_weights: bool,
-    activation: str,
-    experts_min: int,
-    experts_max: int,
-    **chunking: int,
-) -> Tensor:
-    project = _projection(permuted_weights)
-
-    def expert(index: int, tokens: Tensor) -> Tensor:
-        inner = ACTIVATIONS[activation](project(tokens, gates[index])) * project(tokens, ups[index])
-        return project(inner, downs[index])
-
-    return route(
-        states, routing_table, router_weights, range(experts_min, experts_max + 1)[: len(downs)], expert
-    )
-
-
-def mixture_of_biased_experts(
-    states: Tensor,
-    routing_table: Tensor,
-    router_weights: Tensor,
-    gates_and_ups: Sequence[Tensor],
-    downs: Sequence[Tensor],
-    inner_biases: Sequence[Tensor],
-    down_biases: Sequence[Tensor],
-    permuted_weights: bool,
-    experts_min: int,
-    experts_max: int,
-    chunk_size: int = 0,
-    total_experts: int = 0,
-    alpha: float = 1.702,
-    limit: float = 7.0,
-) -> Tensor:
-    project = _projection(permuted_weights)
-
-    def expert(index: int, tokens: Tensor) -> Tensor:
-        pairs = (project(tokens, gates_and_ups[index]) + inner_biases[index]).unflatten(1, (-1, 2))
-        gate = pairs[..., 0].clamp(max=limit)
-        inner = gate * torch.sigmoid(alpha * gate) * (pairs[..., 1].clamp(-limit, limit) + 1)
-        return project(inner, downs[index]) + down_biases[index]
-
-    return route(
-        states, routing_table, router_weights, range(experts_min, experts_max + 1)[: len(downs)], expert
-    )
-
-
-def _projection(permuted_weights: bool) -> Callable[[Tensor, Tensor], Tensor]:
-    return F.linear if permuted_weights else torch.matmul
-
-
-def route(
-    states: Tensor,
-    routing_table: Tensor,
-    router_weights: Tensor,
-    held: range,
-    expert: Callable[[int, Tensor], Tensor],
-) -> Tensor:
-    """`held` are the ids of the experts at hand. A route to any other adds nothing."""
-    tokens = states.reshape(-1, states.shape[-1])
-    routes = routing_table.reshape(-1, routing_table.shape[-1])
-    shares = router_weights.reshape(routes.shape).to(states.dtype)
-    total = tokens.new_zeros(tokens.shape)
-    for index, expert_id in enumerate(held):
-        rows, choices = torch.nonzero(routes == expert_id, as_tuple=True)
-        if len(rows):
-            total.index_add_(0, rows, expert(index, tokens[rows]) * shares[rows, choices, None])
-    return total.view(states.shape)
-
-
-def mixture_of_fused_experts(
-    states: Tensor,
-    routing_table: Tensor,
-    router_weights: Tensor,
-    gates_and_ups: Sequence[Tensor],
-    downs: Sequence[Tensor],
-    permuted_weights: bool,
-    *options: Any,
-    **chunking: int,
-) -> Tensor:
-    halves = [weight.chunk(2, dim=0 if permuted_weights else 1) for weight in gates_and_ups]
-    gates, ups = zip(*halves, strict=True)
-    return mixture_of_experts(
-        states, routing_table, router_weights, gates, ups, downs, permuted_weights, *options
-    )

@@ -1,11 +1,12 @@
-"""Which generation of Gaudi the emulator plays, and what that means for FP8."""
+"""What is known about real cards: the two generations, and the faults that their owners have reported."""
 
 import os
 from typing import NamedTuple
 
 import torch
 
-from .refusals import EmulationError, refusal
+from .emulated_device import device
+from .refusals import EmulationError, called_by_optimum_habana, refusal, user_line
 
 VARIABLE = "OPTIMUM_GEN_HPU_EMULATED_CARD"
 
@@ -54,3 +55,25 @@ def check_fp8_codes(what: object, tensor: torch.Tensor) -> None:
             "a float8_e4m3fn value is above 240, and Gaudi 2 silently reads it as infinity or NaN. "
             f"Halve the values and double their scale, or set {VARIABLE}=gaudi3",
         )
+
+
+COOKBOOK = "thediymaker/gaudi-cookbook"
+GAUDI2_SETUP = "richard-rhino/gaudi2-setup"
+SINGLE_CARD = "JChen-318/gaudi2-single-card-vllm"
+VLLM_GAUDI = "vllm-project/vllm-gaudi"
+
+
+class Report(NamedTuple):
+    fault: str
+    remedy: str
+    source: str
+
+    def __str__(self) -> str:
+        return f"{self.fault}. {self.remedy}. Source: {self.source}"
+
+    def refuse(self, what: object) -> None:
+        """Another project's script is only told, in the summary: it may well run on its owner's card."""
+        if device.ledger is not None and device.ledger.tolerant:
+            device.ledger.note("unreliable", f"{user_line()} ({what}: {self})")
+        elif not called_by_optimum_habana():  # its own CI ran it on cards
+            raise refusal(what, str(self))

@@ -12,8 +12,7 @@ import threading
 import time
 from collections import Counter
 
-from .event_bus import EventId, dispatcher
-from .ledger import Ledger
+from .counts import EventId, Ledger, dispatcher
 from .refusals import refusal, user_line
 from .thread_state import OpenRecipe, thread
 
@@ -155,3 +154,7 @@ def mark_step(device_str: str = "", sync: bool = False) -> None:
     # `sync` waits for the bridge's host threads only, never for the device.
     device.flush()
     dispatcher.announce(EventId.MARK_STEP)
+
+
+def variable_is_on(name: str) -> bool:
+    return os.environ.get(name, "").lower() in ("1", "on", "t", "true", "y", "yes")

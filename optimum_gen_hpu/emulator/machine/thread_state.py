@@ -1,17 +1,17 @@
-"""What the emulator knows about the calling thread."""
+"""What the emulator knows about the calling thread, and how it hides its own work from torch's tracers."""
 
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 from weakref import WeakSet
 
 import torch
 from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from .meter import Meter
+from .counts import Meter
 
 
 class EmulatorMode(TorchDispatchMode):
@@ -89,3 +89,19 @@ def unobserved() -> Iterator[None]:
     """Hide the emulator's own tensor work from strict mode and from capture."""
     with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
         yield
+
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def untraced(function: _Function) -> _Function:
+    """Dynamo compiles any frame that starts between its graphs, even one that the dispatcher calls.
+
+    `torch.compiler.disable` would prevent that too, but it imports dynamo, which takes seconds.
+    """
+    frames = torch._C._dynamo.eval_frame
+    # The hook is private to torch. Without it the results are the same, with more compilations.
+    if hasattr(frames, "set_code_exec_strategy"):
+        skip = frames._FrameAction.SKIP
+        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function

@@ -1,11 +1,14 @@
-"""Runs one observed ATen op: on the host, on the device, or as a copy between the two."""
+"""Runs one observed ATen op: on the host, on the device, as a copy between the two, or as a collective."""
 
 import functools
+import os
 from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch._ops import OpOverload
+from torch.utils import _pytree as pytree
 
 from optimum_gen_hpu.emulator.machine.chip import check_fp8_codes
 from optimum_gen_hpu.emulator.machine.emulated_device import device
@@ -14,9 +17,9 @@ from optimum_gen_hpu.emulator.machine.storage_tags import check_readable, mark_h
 from optimum_gen_hpu.emulator.machine.streams import queued_behind_download, start_download
 from optimum_gen_hpu.emulator.machine.thread_state import thread
 from optimum_gen_hpu.emulator.program import pricing
-from optimum_gen_hpu.emulator.program.op_info import OpInfo
+from optimum_gen_hpu.emulator.program.ir import OpInfo, describe
 
-from . import collectives, gradients, op_checks, op_table, reported_forms
+from . import op_checks, placement, reported_forms
 from .placement import running
 
 aten = torch.ops.aten
@@ -29,18 +32,18 @@ class Execution:
         self.args = args
         self.kwargs = kwargs
         self.inputs = tensors_in((*args, *kwargs.values()))
-        self.in_backward_pass = gradients.in_backward_pass()
+        self.in_backward_pass = placement.in_backward_pass()
         if self.in_backward_pass:
-            gradients.place_gradients(self.inputs)
+            placement.place_gradients(self.inputs)
         self.device_inputs = [tensor for tensor in self.inputs if not on_host(tensor)]
 
     def run(self) -> Any:
         if self._is_elsewhere():
             return self.op(*self.args, **self.kwargs)
-        if self.info.name == collectives.ASYNC_WRAPPER and thread.recorder is not None:
+        if self.info.name == ASYNC_WRAPPER and thread.recorder is not None:
             # The wrapper has no memory for a graph to refer to, and its collective has already finished.
             return self.args[0].detach()
-        if self.in_backward_pass and thread.recorder is None and gradients.all_unplaced(self.inputs):
+        if self.in_backward_pass and thread.recorder is None and placement.all_unplaced(self.inputs):
             return self._make_unplaced()
         to_host = self._result_on_host()
         is_transfer = self._is_transfer(to_host)
@@ -72,7 +75,7 @@ class Execution:
     def _make_unplaced(self) -> Any:
         result = self._run_on_host()
         for tensor in tensors_in([result]):
-            gradients.leave_unplaced(tensor)
+            placement.leave_unplaced(tensor)
         return result
 
     def _metered(self, run: Callable[[], Any]) -> Any:
@@ -170,7 +173,7 @@ class Execution:
         if thread.recorder is not None:
             op_checks.check_capturable(self.op, self.info, arguments)
         if self.info.collective:
-            collectives.check_collective(self.op, self.info)
+            check_collective(self.op, self.info)
         if self.info.like:
             return
         if len(self.device_inputs) < len(self.inputs):
@@ -191,7 +194,7 @@ class Execution:
         op_checks.check_dtype(self.op, self.info, self.inputs, outputs)
 
     def _run_recorded(self) -> Any:
-        kernel = functools.partial(collectives.communicate, self.op) if self.info.collective else None
+        kernel = functools.partial(communicate, self.op) if self.info.collective else None
         if thread.recorder is None:
             return (kernel or self.op)(*self.args, **self.kwargs)
         targets = self.info.targets(self.args, self.kwargs)
@@ -204,11 +207,11 @@ class Execution:
             thread.eager_ops += ops
             device.launch()
             return
-        if self.info.collective and collectives.runs_between_recipes():
+        if self.info.collective and runs_between_recipes():
             device.flush()
             device.launch()
             return
-        by_type = self.info.name in op_table.SCALARS_AS_TENSORS
+        by_type = self.info.name in op_checks.SCALARS_AS_TENSORS
         operands = [_signature(value, by_type) for value in (*self.args, *self.kwargs.values())]
         thread.pending_ops += [hash((self.op, *self.kwargs, *operands))] * ops
 
@@ -226,3 +229,65 @@ def _signature(value: Any, scalars_by_type: bool) -> Any:
     if is_handle or (scalars_by_type and isinstance(value, (int, float))):
         return type(value)
     return repr(value)
+
+
+# It wraps the result of a functional collective in a tensor subclass that waits on first use.
+ASYNC_WRAPPER = "_c10d_functional::_wrap_tensor_autograd"
+_LAZY_COLLECTIVES = "PT_HPU_ENABLE_LAZY_COLLECTIVES"
+_REDUCED_AS_THEY_ARE = (torch.float32, torch.bfloat16)
+_ALL_REDUCES = {
+    "c10d::allreduce",
+    "c10d::allreduce_coalesced",
+    "_c10d_functional::all_reduce",
+    "_c10d_functional::all_reduce_coalesced",
+}
+
+
+def runs_between_recipes() -> bool:
+    """Whether a collective ends the lazy graph, and is not one of its nodes."""
+    return device.lazy and os.environ.get(_LAZY_COLLECTIVES, "").lower() not in ("true", "1")
+
+
+def check_collective(op: OpOverload, info: OpInfo) -> None:
+    if runs_between_recipes():
+        if thread.recorder is not None:
+            raise refusal(op, f"a collective cannot be captured without {_LAZY_COLLECTIVES}=true")
+    elif device.lazy and info.name == "c10d::scatter":
+        raise refusal(op, f"the bridge has no scatter with {_LAZY_COLLECTIVES}=true")
+
+
+def communicate(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
+    """Run the collective to its end. Later ops of a card's queue would wait for it too."""
+    info = describe(op)
+    tensors = tensors_in(args[:1])
+    if any(tensor.is_meta for tensor in tensors):
+        return op(*args, **kwargs)
+    if info.name in _ALL_REDUCES and any(tensor.dtype not in _REDUCED_AS_THEY_ARE for tensor in tensors):
+        return _reduce_through_float32(op, args, kwargs)
+    return _wait_for(op, op(*args, **kwargs))
+
+
+def _reduce_through_float32(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """All three of the bridge's process groups do this, so integers beyond 2**24 lose bits."""
+    given = tensors_in(args[:1])
+    operand = pytree.tree_map_only(Tensor, _widen, args[0])
+    result = _wait_for(op, op(operand, *args[1:], **kwargs))
+    in_place = bool(describe(op).written)
+    narrowed = {}
+    for tensor, total in zip(given, tensors_in([operand if in_place else result]), strict=True):
+        narrowed[id(total)] = tensor.copy_(total) if in_place else total.to(tensor.dtype)
+    return pytree.tree_map_only(Tensor, lambda total: narrowed[id(total)], result)
+
+
+def _widen(tensor: Tensor) -> Tensor:
+    return tensor if tensor.dtype in _REDUCED_AS_THEY_ARE else tensor.float()
+
+
+def _wait_for(op: OpOverload, result: Any) -> Any:
+    if op.namespace == "c10d":
+        work = result[-1] if isinstance(result, tuple) else result
+        work.wait()
+    else:
+        for tensor in tensors_in([result]):
+            torch.ops._c10d_functional.wait_tensor(tensor)
+    return result

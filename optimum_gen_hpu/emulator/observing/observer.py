@@ -9,8 +9,8 @@ from torch import Tensor, overrides
 from torch._ops import OpOverload
 from torch.utils import _python_dispatch
 
+from optimum_gen_hpu.emulator.machine.counts import Meter, Work
 from optimum_gen_hpu.emulator.machine.emulated_device import device
-from optimum_gen_hpu.emulator.machine.meter import Meter, Work
 from optimum_gen_hpu.emulator.machine.storage_tags import (
     check_readable,
     mark_host,
@@ -19,9 +19,9 @@ from optimum_gen_hpu.emulator.machine.storage_tags import (
     tensors_in,
 )
 from optimum_gen_hpu.emulator.machine.thread_state import thread, unobserved
-from optimum_gen_hpu.emulator.program.op_info import COMPOSITE, describe
+from optimum_gen_hpu.emulator.program.ir import COMPOSITE, describe
 
-from . import gradients
+from . import placement
 from .execution import Execution
 from .placement import CARD, HOST, TorchCall, names_host, running
 from .reported_forms import UNFOLD
@@ -95,7 +95,7 @@ def _run(func: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
 def _route_gradients(args: Args, result: Tensor) -> None:
     for source in args:
         if isinstance(source, Tensor) and source.requires_grad and on_host(source) != on_host(result):
-            gradients.send_gradient_back(source, result, _move)
+            placement.send_gradient_back(source, result, _move)
 
 
 def _move(tensor: Tensor, to_host: bool) -> Tensor:

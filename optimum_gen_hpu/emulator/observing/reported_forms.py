@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 from torch._ops import OpOverload
 
+from optimum_gen_hpu.emulator.machine.chip import COOKBOOK, GAUDI2_SETUP, SINGLE_CARD, VLLM_GAUDI, Report
 from optimum_gen_hpu.emulator.machine.emulated_device import device
-from optimum_gen_hpu.emulator.machine.reports import COOKBOOK, GAUDI2_SETUP, SINGLE_CARD, VLLM_GAUDI, Report
 from optimum_gen_hpu.emulator.machine.thread_state import thread
-from optimum_gen_hpu.emulator.program.op_info import OpInfo
+from optimum_gen_hpu.emulator.program.ir import OpInfo
 
 from .op_checks import fits_int32
 

@@ -1,19 +1,19 @@
-"""Prices an op that has just run, or a recorded program, as a card would run it."""
+"""Prices an op that has just run, or a recorded program, as a card would run it: in FLOPs and in bytes."""
 
 import functools
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch._ops import OpOverload
 from torch.utils import _python_dispatch
 
-from optimum_gen_hpu.emulator.machine.meter import Cost, Meter
+from optimum_gen_hpu.emulator.machine.counts import Cost, Meter
+from optimum_gen_hpu.emulator.machine.emulated_device import device
 from optimum_gen_hpu.emulator.machine.storage_tags import tensors_in
 
-from . import op_costs
-from .ir import Buffer, Layout, Program, Ref
-from .op_info import COMPOSITE, describe
+from .ir import COMPOSITE, Buffer, Layout, OpInfo, Program, Ref, describe, flatten
 
 aten = torch.ops.aten
 _CPU_ATTENTION = aten._scaled_dot_product_flash_attention_for_cpu.default
@@ -84,10 +84,10 @@ def _price(
         tensors = [operands.get(name) for name in ("query", "key", "value", "attn_mask")]
         return _price_unfused_attention(*tensors, operands.get("is_causal", False))
     layouts = _as_layouts(results)
-    flops = op_costs.matrix_flops(info, operands, layouts)
-    cost = Cost(1, flops, op_costs.bytes_moved(info, operands, layouts), created_bytes)
+    flops = matrix_flops(info, operands, layouts)
+    cost = Cost(1, flops, bytes_moved(info, operands, layouts), created_bytes)
     if info.collective:
-        return cost._replace(collectives=1, collective_bytes=op_costs.collective_bytes(operands, layouts))
+        return cost._replace(collectives=1, collective_bytes=collective_bytes(operands, layouts))
     return cost
 
 
@@ -145,3 +145,152 @@ class _MetaCounter(_python_dispatch.TorchDispatchMode):
             created = storages_of(results) - storages_of(tensors_in((args, kwargs)))
             charge([self.meter], op, args, kwargs, results, created)
         return result
+
+
+# An op's arguments by name, in the schema's order, with a `Layout` in place of each tensor.
+Operands = dict[str, Any]
+
+# For each product, the position of its left factor. The right one comes next.
+_LEFT_FACTOR = {
+    **dict.fromkeys(("mm", "bmm", "mv", "dot", "vdot", "_scaled_mm"), 0),
+    **dict.fromkeys(("addmm", "addbmm", "baddbmm", "addmv", "_addmm_activation"), 1),
+}
+GATHERS = {"embedding", "gather", "index", "index_select", "take", "_unsafe_index"}
+# These replace their target without reading it.
+_OVERWRITES = {"copy", "fill", "zero", "bernoulli", "exponential", "geometric", "normal", "random", "uniform"}
+# Written parameters that are read too, unlike `out`. The second is that of a collective such as `all_reduce`.
+_UPDATED = {"self", "tensors"}
+_EXPERT_WEIGHTS = {"w1", "w2", "w12", "w3"}
+_EXPERT_BIASES = {"w12_bias", "w3_bias"}
+_EXPERT_SCALES = {f"d_scale_{name}" for name in _EXPERT_WEIGHTS}
+_ACCUMULATING_SCATTERS = {"index_add", "index_reduce", "scatter_add", "scatter_reduce"}
+
+
+def matrix_flops(info: OpInfo, operands: Operands, results: list[Layout]) -> int:
+    if info.name in _LEFT_FACTOR:
+        left, right, *_ = list(operands.values())[_LEFT_FACTOR[info.name] :]
+        columns = right.size[-1] if len(right.size) > 1 else 1
+        return 2 * left.numel * columns
+    if info.name == "addr":
+        return 2 * results[0].numel
+    if info.name == "convolution":
+        points = operands["input"] if operands["transposed"] else results[0]
+        return 2 * points.numel * math.prod(operands["weight"].size[1:])
+    if info.name == "hpu::fp8_gemm_v2":
+        left = operands["A"].size
+        depth = left[-2] if operands["trans_A"] and len(left) > 1 else left[-1]
+        return 2 * results[0].numel * depth
+    if info.name == "hpu::fused_sdpa":
+        return _attention_flops(operands)
+    if info.name == "hpu::mixture_of_experts":
+        weights_per_expert = sum(operands[name][0].numel for name in _EXPERT_WEIGHTS & set(operands))
+        return 2 * _routes(operands) * weights_per_expert
+    return 0
+
+
+def _routes(operands: Operands) -> int:
+    """Uncompiled, eager mode sends every token through every expert."""
+    table = operands["expert_routing_table"]
+    return math.prod(table.size[:-1]) * len(operands["w3"]) if device.runs_op_by_op() else table.numel
+
+
+def _attention_flops(operands: Operands) -> int:
+    *heads, queries, key_width = operands["q"].size
+    keys, value_width = operands["v"].size[-2:]
+    pairs = queries * keys - (_corner(keys - 1, queries) if operands["is_causal"] else 0)
+    return 2 * math.prod(heads) * pairs * (key_width + value_width)
+
+
+def _corner(side: int, lines: int) -> int:
+    """The cells in the first `lines` lines of a triangle whose lines hold `side`, `side` - 1, ... 1."""
+    lines = max(min(lines, side), 0)
+    return lines * side - lines * (lines - 1) // 2
+
+
+def bytes_moved(info: OpInfo, operands: Operands, results: list[Layout]) -> int:
+    reads, written = traffic(info, operands, results)
+    return sum(reads.values()) + written
+
+
+def traffic(info: OpInfo, operands: Operands, results: list[Layout]) -> tuple[dict[str, int], int]:
+    """The bytes read from each operand, and the bytes written."""
+    if info.written == ("self",) and info.name in _SCATTERED_ELEMENTS:
+        return _scatter_traffic(info, operands)
+    reads = {name: _bytes(value) for name, value in operands.items()}
+    reads |= _partial_reads(info, operands, results)
+    written = results or [operands[name] for name in info.written if name in operands]
+    return reads, _bytes(written)
+
+
+def collective_bytes(operands: Operands, results: list[Layout]) -> int:
+    """The size of the whole that the ranks share: what is summed, or what their parts make up."""
+    return max(map(_bytes, [*operands.values(), results]))
+
+
+def _partial_reads(info: OpInfo, operands: Operands, results: list[Layout]) -> dict[str, int]:
+    """The bytes read from each operand that the op does not read whole."""
+    reads = {name: 0 for name in info.written if name not in _UPDATED or info.name in _OVERWRITES}
+    if info.like:
+        reads["self"] = 0
+    elif info.name in GATHERS:
+        reads[info.parameters[0]] = _bytes(results)
+    elif info.name == "hpu::fused_rotary" and operands["position_ids"] is not None:
+        for name in ("cos", "sin"):
+            table = operands[name]
+            reads[name] = operands["position_ids"].numel * table.size[-1] * table.dtype.itemsize
+    elif info.name == "hpu::mixture_of_experts":
+        # Routing is data, so assume that it reaches as many experts as it can.
+        routes = _routes(operands)
+        # Uncompiled, the overload with biases first copies all weights into stacks, and then reads those.
+        passes = 3 if "w3_bias" in operands and device.runs_op_by_op() else 1
+        for name in (_EXPERT_WEIGHTS | _EXPERT_BIASES | _EXPERT_SCALES) & set(operands):
+            reads[name] = passes * _bytes(operands[name][:routes])
+    return reads
+
+
+def _bytes(operand: Any) -> int:
+    return sum(value.distinct_bytes for value in flatten([operand]) if isinstance(value, Layout))
+
+
+def _scatter_traffic(info: OpInfo, operands: Operands) -> tuple[dict[str, int], int]:
+    written = _SCATTERED_ELEMENTS[info.name](operands) * operands["self"].dtype.itemsize
+    reads = {name: _bytes(value) for name, value in operands.items()}
+    accumulates = info.name in _ACCUMULATING_SCATTERS or operands.get("accumulate") or operands.get("reduce")
+    reads["self"] = written if accumulates else 0
+    if "src" in reads:
+        reads["src"] = min(reads["src"], written)
+    return reads, written
+
+
+def _elements_in_slices(operands: Operands) -> int:
+    size = list(operands["self"].size) or [1]
+    size[operands["dim"]] = operands["index"].numel
+    return math.prod(size)
+
+
+def _elements_at_index(operands: Operands) -> int:
+    return operands["index"].numel
+
+
+def _elements_at_indices(operands: Operands) -> int:
+    """A boolean mask is data, so it counts as selecting everything."""
+    remaining = list(operands["self"].size)
+    whole_axes = []
+    index_shapes = []
+    for index in operands["indices"]:
+        if index is None:
+            whole_axes.append(remaining.pop(0))
+        elif index.dtype in (torch.bool, torch.uint8):
+            return operands["self"].numel
+        else:
+            index_shapes.append(index.size)
+            remaining.pop(0)
+    positions = math.prod(torch.broadcast_shapes(*index_shapes))
+    return positions * math.prod(whole_axes + remaining)
+
+
+_SCATTERED_ELEMENTS: dict[str, Callable[[Operands], int]] = {
+    **dict.fromkeys(("index_add", "index_copy", "index_fill", "index_reduce"), _elements_in_slices),
+    **dict.fromkeys(("put", "scatter", "scatter_add", "scatter_reduce"), _elements_at_index),
+    **dict.fromkeys(("index_put", "_index_put_impl"), _elements_at_indices),
+}

@@ -4,10 +4,8 @@ import os
 
 from optimum_gen_hpu.emulator.program.ir import Program
 
-from .grouped_heads import share_heads
 from .products import choose_kernels
-from .redundancy import drop_dead_ops, merge_duplicates
-from .scalars import prebuild_scalars
+from .rewrites import drop_dead_ops, merge_duplicates, prebuild_scalars, share_heads
 
 SWITCH = "OPTIMUM_GEN_HPU_REPLAY_TUNING"
 _PASSES = (merge_duplicates, share_heads, drop_dead_ops, prebuild_scalars, choose_kernels)

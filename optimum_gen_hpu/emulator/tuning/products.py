@@ -7,11 +7,10 @@ import torch
 
 from optimum_gen_hpu.emulator.program.ir import Op, Program, Ref, layout_of
 
-from . import onednn, split
-from .effects import FOREIGN, Versions, memory_of, written_by
-from .product_kernel import ProductKernel
-from .watch import can_watch
-from .weights import Weight
+from . import kernels
+from .kernels import ProductKernel
+from .rewrites import FOREIGN, Versions, memory_of, written_by
+from .weights import Weight, can_watch
 
 aten = torch.ops.aten
 # Below this, the fixed cost of these kernels is more than it saves.
@@ -65,14 +64,14 @@ def _count_rows(operand: object) -> int:
 def _can_join(op: Op) -> bool:
     """Joining pays only through a packed copy."""
     plain = op.target is aten.mm.default and isinstance(op.args[0], Ref)
-    return plain and onednn.has_onednn() and can_watch(op.args[1])
+    return plain and kernels.has_onednn() and can_watch(op.args[1])
 
 
 def _choose(op: Op) -> Op:
     *bias, rows, matrix = op.args
     if not (in_place := _in_place(op)):
         return op
-    if not onednn.has_onednn():
+    if not kernels.has_onednn():
         return replace(op, args=[rows, *bias], kernel=in_place)
     weight = Weight.shared([matrix.t()], _count_rows(rows) > 1)
     return replace(op, args=[rows, *bias], kernel=lambda *operands: (weight.packed() or in_place)(*operands))
@@ -94,5 +93,5 @@ def _join(ops: list[Op]) -> Op:
 
 def _in_place(op: Op) -> ProductKernel | None:
     *_, rows, matrix = op.args
-    sliced = split.split_over_threads(matrix) if _count_rows(rows) == 1 else None
-    return sliced or (onednn.onednn_in_place(matrix.t()) if onednn.has_onednn() else None)
+    sliced = kernels.split_over_threads(matrix) if _count_rows(rows) == 1 else None
+    return sliced or (kernels.onednn_in_place(matrix.t()) if kernels.has_onednn() else None)

@@ -1,24 +1,24 @@
 """Runs ops on meta tensors, which stand for the card's, and notes each recipe. CPU tensors are the host's."""
 
 import contextlib
+import functools
 import weakref
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, overrides
 from torch._ops import OpOverload
 from torch.utils._pytree import tree_map_only
 
 from optimum_gen_hpu.emulator.machine.storage_tags import tensors_in
 from optimum_gen_hpu.emulator.machine.thread_state import EmulatorMode, thread
-from optimum_gen_hpu.emulator.posing.torch_patches import autocast_on_cpu, replaced
-from optimum_gen_hpu.emulator.program import op_costs
-from optimum_gen_hpu.emulator.program.ir import Layout
-from optimum_gen_hpu.emulator.program.op_info import COMPOSITE, OpInfo, describe
+from optimum_gen_hpu.emulator.posing import autocast_on_cpu, names_hpu, patched_torch, replaced
+from optimum_gen_hpu.emulator.program import pricing
+from optimum_gen_hpu.emulator.program.ir import COMPOSITE, Layout, OpInfo, describe
+from optimum_gen_hpu.emulator.program.pricing import GATHERS
 
 from .fusion import Memory, Node, Read, Recipe, Role
-from .roles import role_of
 
 aten = torch.ops.aten
 Args = tuple[Any, ...]
@@ -154,19 +154,19 @@ def _describe(op: OpOverload, signature: int, args: Args, kwargs: Kwargs, result
     given = info.bind(args, kwargs)
     operands = {name: _as_stored(value) for name, value in given.items()}
     results = _as_stored(tensors_in([result]))
-    by_operand, written = op_costs.traffic(info, operands, results)
+    by_operand, written = pricing.traffic(info, operands, results)
     reads: list[int] = []
     for name, value in given.items():
         # What is read of a list, such as one of experts, is spread evenly over it.
         sizes = [layout.distinct_bytes for layout in _as_stored(tensors_in([value]))]
         reads += [by_operand[name] * size // max(sum(sizes), 1) for size in sizes]
-    flops = op_costs.matrix_flops(info, operands, results)
+    flops = pricing.matrix_flops(info, operands, results)
     node = Node(
         signature,
         Role.PRODUCT if flops else role_of(op),
         flops,
         is_fp8=any(tensor.dtype == torch.float8_e4m3fn for tensor in tensors_in((args, kwargs))),
-        collective_bytes=op_costs.collective_bytes(operands, results) if info.collective else 0,
+        collective_bytes=pricing.collective_bytes(operands, results) if info.collective else 0,
         reads=(),
         written=written,
         result=None,
@@ -209,3 +209,64 @@ def _wiring(nodes: list[Node]) -> Hashable:
         )
         for node in nodes
     )
+
+
+# torch tags the other elementwise ops itself.
+_ELEMENTWISE = """
+    _to_copy arange copy fill floor_divide full full_like lift_fresh masked_fill new_full new_ones new_zeros
+    ones ones_like scalar_tensor tril triu where zero zeros zeros_like
+    hpu::cast_from_fp8 hpu::cast_to_fp8_v2 hpu::convert_from_int4 hpu::convert_from_uint4
+"""
+_REDUCTIONS = """
+    _log_softmax _safe_softmax _softmax all amax amin any argmax argmin cumsum logsumexp max mean min
+    native_layer_norm sum var_mean
+"""
+_COPIES = "cat clone constant_pad_nd repeat stack"
+_BY_NAME = {
+    **dict.fromkeys(_ELEMENTWISE.split(), Role.ELEMENTWISE),
+    **dict.fromkeys(_REDUCTIONS.split(), Role.REDUCTION),
+    **dict.fromkeys([*_COPIES.split(), *GATHERS], Role.COPY),
+}
+
+
+@functools.cache
+def role_of(op: OpOverload) -> Role:
+    """For an op without matrix FLOPs."""
+    info = describe(op)
+    if info.collective:
+        return Role.COLLECTIVE
+    return _BY_NAME.get(info.name, Role.ELEMENTWISE if torch.Tag.pointwise in op.tags else Role.OTHER)
+
+
+_HPU = torch.device("hpu", 0)
+_META = torch.device("meta")
+_GET_DEVICE = vars(torch._C.TensorBase)["device"].__get__
+
+
+class _HpuIsMeta(overrides.TorchFunctionMode):
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: Any,
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        kwargs = dict(kwargs or {})
+        if func == _GET_DEVICE:
+            return _HPU
+        if func is torch.device:
+            return func(*args, **kwargs)
+        # The emulator's own fixes to optimum-habana write its card as a CPU device object.
+        if isinstance(kwargs.get("device"), torch.device) or names_hpu(kwargs.get("device")):
+            # A counter, such as `token_idx`, keeps its value, since the host reads it back.
+            is_counter = func is torch.tensor and isinstance(args[0], int)
+            kwargs["device"] = "cpu" if is_counter else _META
+        if func in (Tensor.to, torch._C._nn._parse_to):
+            args = tuple(_META if names_hpu(arg) else arg for arg in args)
+        return func(*args, **kwargs)
+
+
+@contextlib.contextmanager
+def spelled_hpu() -> Iterator[None]:
+    with patched_torch(), _HpuIsMeta():
+        yield

@@ -1,10 +1,10 @@
-"""Registers each fused kernel as one op of `torch.ops.hpu`, so that no mode or tracer sees inside it.
+"""Registers each of Intel's kernels as one op of `torch.ops.hpu`, so that no mode or tracer sees inside it.
 
 Only `mixture_of_experts` has the bridge's name and schema. The others are reached through their classes.
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -12,8 +12,9 @@ from torch import Tensor
 from torch._ops import OpOverload
 from torch.utils import _pytree as pytree
 
-from . import expert_limits, kernel_math
-from .untraced import untraced
+from optimum_gen_hpu.emulator.machine.thread_state import untraced
+
+from . import experts, kernel_math, quantized
 
 
 class _Definition(NamedTuple):
@@ -66,14 +67,14 @@ _DEFINITIONS = (
     _Definition(
         "mixture_of_experts",
         f"{ROUTING}, Tensor[] w1, Tensor[] w2, Tensor[] w3, {EXPERT_OPTIONS}",
-        kernel_math.mixture_of_experts,
+        experts.mixture_of_experts,
         _like_first,
         autocasts=True,
     ),
     _Definition(
         "mixture_of_experts.fused_weights",
         f"{ROUTING}, Tensor[] w12, Tensor[] w3, {EXPERT_OPTIONS}",
-        kernel_math.mixture_of_fused_experts,
+        experts.mixture_of_fused_experts,
         _like_first,
         autocasts=True,
     ),
@@ -82,7 +83,7 @@ _DEFINITIONS = (
         f"{ROUTING}, Tensor[] w12, Tensor[] w3, Tensor[] w12_bias, Tensor[] w3_bias, *, "
         f"bool permuted_weights, int experts_min, int experts_max, {_CHUNKING}, float alpha=1.702, "
         "float limit=7.0",
-        kernel_math.mixture_of_biased_experts,
+        experts.mixture_of_biased_experts,
         _like_first,
         autocasts=True,
     ),
@@ -106,7 +107,7 @@ def register_fused() -> torch.library.Library:
         torch.library.register_autograd(op, backward, setup_context=_save_operands, lib=library)
         if name in _LOOPS_WHEN_UNCOMPILED:
             for key in ("AutogradCPU", "AutogradMeta"):
-                library.impl(name, functools.partial(expert_limits.loop_or_kernel, op), key)
+                library.impl(name, functools.partial(experts.loop_or_kernel, op), key)
         if definition.autocasts:
             library.impl(name, functools.partial(_autocast, op), "AutocastCPU")
     return library
@@ -117,7 +118,7 @@ def within_expert_limits(
     overload: str, kernel: Callable[..., Tensor], *operands: Any, **options: Any
 ) -> Tensor:
     states, _, _, first_weights, *_ = operands
-    expert_limits.check_limits(overload, states, len(first_weights), **options)
+    experts.check_limits(overload, states, len(first_weights), **options)
     return kernel(*operands, **options)
 
 
@@ -166,3 +167,113 @@ def _backward(compute: Callable[..., Tensor], ctx: Any, gradient: Tensor) -> tup
     # A list of numbers, such as a window, is one operand to autograd. A list of tensors is several.
     by_operand = zip(pytree.tree_unflatten(gradients, ctx.structure), ctx.needs_input_grad, strict=True)
     return tuple(None if needed is False else value for value, needed in by_operand)
+
+
+_Definitions = Iterator[tuple[str, Callable[..., Any]]]
+
+# The tensor overload comes first, or a call through the packet would read a 0-d tensor as a float.
+_SCALE_TYPES = {"": "Tensor?", ".scalar": "float", ".scalar_list": "float[]"}
+
+
+def _fp8_definitions() -> _Definitions:
+    for overload, kind in _SCALE_TYPES.items():
+        default = "" if overload else "=None"
+        yield (
+            f"cast_to_fp8_v2{overload}(Tensor input, {kind} scale{default}, bool stochastic_rounding=False, "
+            "bool is_amax=False, ScalarType? dtype=None, int[]? scale_shape=None) -> (Tensor, Tensor)",
+            quantized.cast_to_fp8,
+        )
+        yield (
+            f"cast_from_fp8{overload}(Tensor input, {kind} scale, ScalarType out_dtype, "
+            "int[]? scale_shape=None) -> Tensor",
+            quantized.cast_from_fp8,
+        )
+        yield (
+            f"fp8_gemm_v2{overload}(Tensor A, bool trans_A, Tensor B, bool trans_B, Tensor? D, "
+            f"ScalarType out_dtype, {kind} A_scale_inv{default}, {kind} B_scale_inv{default}, "
+            "Tensor? bias=None, bool accumulate=False, int[]? B_scale_shape=None) -> Tensor",
+            quantized.fp8_gemm,
+        )
+
+
+def _int4_definitions() -> _Definitions:
+    for name, signed in (("convert_from_int4", True), ("convert_from_uint4", False)):
+        yield (
+            f"{name}(Tensor input, Tensor scale, Tensor? zero_point, ScalarType out_dtype, "
+            "Tensor? group_index=None, *, bool disable_fp8_clipping=False) -> Tensor",
+            functools.partial(quantized.convert_from_4_bits, signed),
+        )
+
+
+def _expert_definitions() -> _Definitions:
+    fused = ("w12", "w3")
+    separate = ("w1", "w2", "w3")
+    for overload, weights, kernel in (
+        ("fp8_fused_weights_dynamic", fused, experts.mixture_of_fused_fp8_experts),
+        ("fp8_dynamic", separate, experts.mixture_of_fp8_experts),
+    ):
+        yield (
+            _expert_schema(overload, weights, weights),
+            functools.partial(within_expert_limits, overload, kernel),
+        )
+    for overload, weights in (("fp8_fused_weights", fused), ("fp8", separate)):
+        schema = _expert_schema(overload, weights, ("intermediate_hidden_states", *weights))
+        yield schema, functools.partial(experts.refuse_static_fp8, overload)
+
+
+def _expert_schema(overload: str, weights: tuple[str, ...], scaled: tuple[str, ...]) -> str:
+    parameters = [
+        ROUTING,
+        *(f"Tensor[] {name}" for name in weights),
+        "Tensor d_scale_hidden_states",
+        *(f"Tensor[] d_scale_{name}" for name in scaled),
+        EXPERT_OPTIONS,
+    ]
+    return f"mixture_of_experts.{overload}({', '.join(parameters)}) -> Tensor"
+
+
+@functools.cache
+def register_quantized() -> torch.library.Library:
+    """The cache keeps the library alive. Its ops would go with it."""
+    library = torch.library.Library("hpu", "FRAGMENT")
+    for schema, compute in (*_fp8_definitions(), *_int4_definitions(), *_expert_definitions()):
+        library.define(schema)
+        name = schema.partition("(")[0]
+        for key in ("CPU", "Meta"):
+            library.impl(name, functools.partial(_without_autocast, compute), key)
+    return library
+
+
+@untraced
+def _without_autocast(compute: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """The operands name every dtype, and the float32 arithmetic inside must stay so."""
+    with torch._C._DisableAutocast():
+        return compute(*args, **kwargs)
+
+
+_aten = torch.ops.aten
+_NARROWED = (
+    *(_aten.mul.Tensor, _aten.mul.Scalar, _aten.mean.default, _aten.mean.dim),
+    *(_aten.softmax.int, _aten.log_softmax.int),
+)
+
+
+@functools.cache
+def register_autocast() -> torch.library.Library:
+    """The cache keeps the library alive. Its kernels would go with it."""
+    library = torch.library.Library("aten", "IMPL")
+    for op in _NARROWED:
+        library.impl(op, functools.partial(_narrowed, op), "AutocastCPU")
+    return library
+
+
+@untraced
+def _narrowed(op: OpOverload, *operands: object, **options: object) -> Tensor:
+    def narrow(value: object) -> object:
+        if isinstance(value, Tensor) and value.is_floating_point() and value.dtype != torch.float64:
+            return value.to(dtype)
+        return value
+
+    dtype = torch.get_autocast_dtype("cpu")
+    with torch._C._DisableAutocast():
+        return op(*map(narrow, operands), **options)

@@ -1,1 +1,0 @@
-"""Poses as a card, so that code which says "hpu" runs unchanged."""
