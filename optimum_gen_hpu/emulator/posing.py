@@ -12,6 +12,8 @@ from torch import Tensor, overrides
 from torch.utils import _device as default_device
 from torch.utils._pytree import tree_map_only
 
+from optimum_gen_hpu.emulator.machine.thread_state import Args, Kwargs
+
 from .habana.modules import install
 from .machine.counts import Ledger
 from .machine.emulated_device import device
@@ -20,7 +22,13 @@ from .machine.storage_tags import is_pinned, mark_host, mark_host_memory, mark_p
 from .machine.streams import record_stream
 from .machine.thread_state import thread
 from .observing.observer import strict, with_mode
-from .observing.placement import CARD, HOST
+from .observing.placement import CARD, GET_DEVICE, HOST
+
+Function = Callable[..., Any]
+HPU = torch.device("hpu", 0)
+_GET_IS_CPU = vars(torch._C.TensorBase)["is_cpu"].__get__
+_TAKE_A_POSITIONAL_DEVICE = (Tensor.to, torch._C._nn._parse_to)
+_OUR_PACKAGE = f"{__name__.partition('.')[0]}."
 
 
 @contextmanager
@@ -39,13 +47,13 @@ def emulated_card(tolerant: bool = True) -> Iterator[Ledger]:
 
 @contextmanager
 def _posing() -> Iterator[None]:
-    with strict(), with_mode(HpuSpelling()):
+    with strict(), with_mode(_HpuSpelling()):
         yield
 
 
 @contextmanager
 def _posing_in_new_threads() -> Iterator[None]:
-    """torch's modes belong to one thread."""
+    """torch's modes belong to one thread, so each new thread has to enter them too."""
     scope = thread.scope
     start = threading.Thread.start
 
@@ -65,33 +73,23 @@ def _posing_in_new_threads() -> Iterator[None]:
         yield
 
 
-Args = tuple[Any, ...]
-Kwargs = dict[str, Any]
-
-_HPU = torch.device("hpu", 0)
-_GET_DEVICE = vars(torch._C.TensorBase)["device"].__get__
-_GET_IS_CPU = vars(torch._C.TensorBase)["is_cpu"].__get__
-_TAKE_A_POSITIONAL_DEVICE = (Tensor.to, torch._C._nn._parse_to)
-_OUR_PACKAGE = f"{__name__.partition('.')[0]}."
-
-
-def names_hpu(target: Any) -> bool:
+def names_hpu(target: object) -> bool:
     if isinstance(target, torch.device):
         return target.type == "hpu"
     return isinstance(target, str) and target in ("hpu", "hpu:0")
 
 
-def _translate(target: Any) -> Any:
+def _translate(target: object) -> Any:
     # A bare index means the accelerator. A `device_map` names it so.
     is_first_accelerator = type(target) is int and target == 0
     return CARD if is_first_accelerator or names_hpu(target) else target
 
 
-class HpuSpelling(overrides.TorchFunctionMode):
-    """Sits above the observers and hands them the spelling that they know."""
+class _HpuSpelling(overrides.TorchFunctionMode):
+    """Turns "hpu" into the spelling of the card that the observers below it know."""
 
     def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Args = (), kwargs: Kwargs | None = None
+        self, func: Function, types: object, args: Args = (), kwargs: Kwargs | None = None
     ) -> Any:
         kwargs = dict(kwargs or {})
         if func is not torch.device:
@@ -109,7 +107,7 @@ class HpuSpelling(overrides.TorchFunctionMode):
         return _HANDLERS.get(func, _run)(func, args, kwargs)
 
 
-def _run(func: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
+def _run(func: Function, args: Args, kwargs: Kwargs) -> Any:
     # torch applies a default device in a mode that lies below the observers.
     by_default = names_hpu(default_device.CURRENT_DEVICE) and func in default_device._device_constructors()
     if by_default and kwargs.get("device") is None:
@@ -123,24 +121,24 @@ def _make_device(made: torch.device, caller: str) -> torch.device:
     if made.type != "cpu":
         return made
     # This package's own code writes the emulated card as a CPU device object. A script means the host.
-    return _HPU if caller.startswith(_OUR_PACKAGE) else HOST
+    return HPU if caller.startswith(_OUR_PACKAGE) else HOST
 
 
-def _device_of(func: Callable[..., Any], args: Args, kwargs: Kwargs) -> torch.device:
+def _device_of(func: Function, args: Args, kwargs: Kwargs) -> torch.device:
     real = func(*args)
     if real.type != "cpu":
         return real
-    return HOST if on_host(args[0]) else _HPU
+    return HOST if on_host(args[0]) else HPU
 
 
-def _adopt_storage(func: Callable[..., Any], args: Args, kwargs: Kwargs) -> Tensor:
+def _adopt_storage(func: Function, args: Args, kwargs: Kwargs) -> Tensor:
     """safetensors wraps a mapped file in a tensor. No op has made that memory, so it has no side yet."""
     if args and isinstance(args[0], torch.UntypedStorage):
         mark_host_memory(args[0])
     return _run(func, args, kwargs)
 
 
-def _pin(func: Callable[..., Any], args: Args, kwargs: Kwargs) -> Tensor:
+def _pin(func: Function, args: Args, kwargs: Kwargs) -> Tensor:
     tensor = args[0]
     if not on_host(tensor):
         raise RuntimeError("only a tensor on the host can be pinned")
@@ -148,7 +146,7 @@ def _pin(func: Callable[..., Any], args: Args, kwargs: Kwargs) -> Tensor:
 
 
 _HANDLERS: dict[Any, Callable[[Any, Args, Kwargs], Any]] = {
-    _GET_DEVICE: _device_of,
+    GET_DEVICE: _device_of,
     _GET_IS_CPU: lambda func, args, kwargs: func(*args) and on_host(args[0]),
     torch.asarray: _adopt_storage,
     Tensor.pin_memory: _pin,
@@ -156,11 +154,8 @@ _HANDLERS: dict[Any, Callable[[Any, Args, Kwargs], Any]] = {
 }
 
 
-Function = Callable[..., Any]
-
-
 @contextmanager
-def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+def replaced(owner: object, name: str, value: object) -> Iterator[None]:
     original = getattr(owner, name)
     setattr(owner, name, value)
     try:
@@ -169,7 +164,7 @@ def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
         setattr(owner, name, original)
 
 
-def _on_cpu(function: Function, names_card: Callable[[Any], bool] = names_hpu) -> Function:
+def _on_cpu(function: Function, names_card: Callable[[object], bool] = names_hpu) -> Function:
     """Autocast and generators are the CPU's on both sides."""
 
     @functools.wraps(function)
@@ -215,7 +210,7 @@ def _loads_to_either_side(load: Function) -> Function:
 
 
 @contextmanager
-def autocast_on_cpu(names_card: Callable[[Any], bool]) -> Iterator[None]:
+def autocast_on_cpu(names_card: Callable[[object], bool]) -> Iterator[None]:
     functions = "is_autocast_enabled set_autocast_enabled get_autocast_dtype set_autocast_dtype"
     with ExitStack() as stack:
         for owner, name in [(torch.autocast, "__init__"), *((torch, name) for name in functions.split())]:
@@ -225,6 +220,7 @@ def autocast_on_cpu(names_card: Callable[[Any], bool]) -> Iterator[None]:
 
 @contextmanager
 def patched_torch() -> Iterator[None]:
+    """Patch the parts of torch that take a device but that no torch mode can see."""
     wrappers: list[tuple[Any, str, Function]] = [
         (torch.hpu, "is_available", lambda original: lambda: True),  # type: ignore[attr-defined]
         (torch.hpu, "device_count", lambda original: lambda: 1),  # type: ignore[attr-defined]

@@ -137,7 +137,7 @@ def test_the_emulator_records_counts_and_checks_hidden_ops(hpu, device):
 
 MOVE = """
 import gc, os, weakref, torch
-from optimum_gen_hpu.emulator.posing.card import emulated_card
+from optimum_gen_hpu.emulator.posing import emulated_card
 
 with emulated_card():
     torch.nn.Sequential(torch.nn.Linear(1, 1))  # this must not fix the mode

@@ -11,7 +11,7 @@ pytestmark = [pytest.mark.emulator, pytest.mark.classes("transformers")]
 EAGER = """\
 import sys, pytest, torch
 from optimum_gen_hpu import emulator
-from optimum_gen_hpu.emulator.posing.card import emulated_card
+from optimum_gen_hpu.emulator.posing import emulated_card
 emulator.install()
 assert "torch._dynamo" not in sys.modules
 card, state = torch.device("cpu"), torch.zeros(1)

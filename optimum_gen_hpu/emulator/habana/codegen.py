@@ -1,7 +1,9 @@
 """Compiles a `Program` into one straight-line Python function."""
 
+import functools
 from collections import defaultdict
 from collections.abc import Callable
+from types import CodeType
 from typing import Any
 
 import torch
@@ -50,9 +52,15 @@ def compile_program(program: Program, check_values: bool) -> Callable[..., None]
         value = writer.operand(Ref(buffer, buffer.layout))
         writer.lines.append(f"{target}.copy_({value})")
     source = "\n    ".join([f"def replay({parameters}):", *writer.lines, "return"])
-    exec(compile(source, "<HPU graph>", "exec"), writer.constants)
+    exec(_compile(source), writer.constants)
     # Popped, or the function and its globals would form a cycle that keeps the tensors alive.
     return writer.constants.pop("replay")
+
+
+@functools.lru_cache(maxsize=128)
+def _compile(source: str) -> CodeType:
+    """Graphs with the same ops and layouts have the same source, whichever tensors they use."""
+    return compile(source, "<HPU graph>", "exec")
 
 
 class _Writer:
@@ -60,6 +68,7 @@ class _Writer:
         self.lines: list[str] = []
         self.constants: dict[str, Any] = {"__name__": __name__}
         self._variables: dict[Buffer, dict[Layout, str]] = defaultdict(dict)
+        self._constant_names: dict[int, str] = {}  # by id
         self._count = 0
 
     def define(self, buffer: Buffer, layout: Layout | None = None) -> str:
@@ -88,14 +97,14 @@ class _Writer:
             call = f"{names} = {call}"
         self.lines.append(call)
 
-    def operand(self, value: Any) -> str:
+    def operand(self, value: object) -> str:
         if isinstance(value, Ref):
             return self._variables[value.buffer].get(value.layout) or self._view(value)
         if isinstance(value, list):
             return f"[{', '.join(map(self.operand, value))}]"
         if value is None or type(value) in (int, bool):
             return repr(value)
-        name = f"c{id(value)}"
+        name = self._constant_names.setdefault(id(value), f"c{len(self._constant_names)}")
         self.constants[name] = value
         return name
 

@@ -16,7 +16,7 @@ import torch
 
 from optimum_gen_hpu.emulator.machine.emulated_device import device, variable_is_on
 from optimum_gen_hpu.emulator.machine.refusals import refusal
-from optimum_gen_hpu.emulator.machine.thread_state import thread
+from optimum_gen_hpu.emulator.machine.thread_state import Args, thread
 from optimum_gen_hpu.emulator.observing.observer import hidden, strict
 
 _CONFIG_MODULE = "habana_frameworks.torch.dynamo.compile_backend.config"
@@ -36,7 +36,7 @@ DEFAULTS: dict[str, bool | str] = {
 
 
 class ConfigurationFlags:
-    """The module's attributes, by subscript."""
+    """The attributes of the bridge's `dynamo.compile_backend.config`, by subscript."""
 
     def __getitem__(self, name: str) -> bool | str:
         return getattr(sys.modules[_CONFIG_MODULE], name)
@@ -103,7 +103,7 @@ class _Recipes:
         device.launch()
         return outputs
 
-    def _run_checked(self, args: tuple[Any, ...]) -> Any:
+    def _run_checked(self, args: Args) -> Any:
         interpreter = _Blaming(self._graph)
         interpreter.extra_traceback = False
         with strict():

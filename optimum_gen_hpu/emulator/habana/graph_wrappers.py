@@ -3,7 +3,7 @@
 import functools
 import os
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
@@ -13,7 +13,7 @@ import torch
 from optimum_gen_hpu.emulator.machine.emulated_device import device
 from optimum_gen_hpu.emulator.machine.refusals import refusal
 from optimum_gen_hpu.emulator.machine.storage_tags import is_view, on_host, tensors_in
-from optimum_gen_hpu.emulator.machine.thread_state import thread, unobserved
+from optimum_gen_hpu.emulator.machine.thread_state import Args, Kwargs, thread, unobserved
 
 from .hpu_graph import HPUGraph, capturing, copy_input, refuse_nesting, require_lazy_mode
 
@@ -21,15 +21,15 @@ _PLAIN = (type(None), bool, int, float, str, bytes, torch.Size, torch.dtype, tor
 _WHAT = "a graph argument"
 
 
-class GraphArguments:
+class _GraphArguments:
     """The bridge's cache key for a call, with the detail that the key leaves out."""
 
-    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self._details: list[tuple[str, Any]] = []
-        self._objects: list[Any] = []
+    def __init__(self, args: Args, kwargs: Kwargs) -> None:
+        self._details: list[tuple[str, object]] = []
+        self._objects: list[object] = []
         self.key = hash((self._key((args, kwargs)), torch.is_autocast_enabled("cpu")))
 
-    def _key(self, value: Any) -> Any:
+    def _key(self, value: object) -> Hashable:
         if isinstance(value, dict):
             return self._key(list(value.items()))
         if isinstance(value, (list, tuple)) and not isinstance(value, torch.Size):
@@ -42,14 +42,14 @@ class GraphArguments:
         self._details.append((type(value).__name__, value))
         return hash(value)
 
-    def _tensor_key(self, tensor: torch.Tensor) -> Any:
+    def _tensor_key(self, tensor: torch.Tensor) -> Hashable:
         if thread.strict and on_host(tensor):
             raise refusal(_WHAT, "a host tensor would be frozen at its first value. Upload it first")
         self._details.append(("tensor of", tensor.dtype))
         geometry = (tensor.stride(), tensor.storage_offset()) if is_view(tensor) else None
         return tensor.shape, geometry
 
-    def check_same_as(self, captured: "GraphArguments") -> None:
+    def check_same_as(self, captured: "_GraphArguments") -> None:
         for then, now in zip(captured._details, self._details, strict=True):
             if then != now:
                 raise refusal(
@@ -64,8 +64,8 @@ class GraphArguments:
             _refuse_if_holding_tensors(value)
 
 
-def _refuse_if_holding_tensors(value: Any) -> None:
-    if reachable_tensors(value):
+def _refuse_if_holding_tensors(value: object) -> None:
+    if _reachable_tensors(value):
         raise refusal(
             _WHAT,
             f"the bridge neither copies nor rebinds the tensors inside a {type(value).__name__}. Pass "
@@ -73,7 +73,7 @@ def _refuse_if_holding_tensors(value: Any) -> None:
         )
 
 
-def reachable_tensors(root: Any) -> list[torch.Tensor]:
+def _reachable_tensors(root: object) -> list[torch.Tensor]:
     """The tensors in `root`, through containers and attributes."""
     found: list[torch.Tensor] = []
     # Holds each object, so that its id is not reused.
@@ -89,7 +89,7 @@ def reachable_tensors(root: Any) -> list[torch.Tensor]:
     return found
 
 
-def _members(value: Any) -> list[Any]:
+def _members(value: object) -> list[object]:
     if isinstance(value, (list, tuple, set, frozenset, deque)):
         return list(value)
     slots = [getattr(value, name, None) for name in getattr(value, "__slots__", ())]
@@ -100,7 +100,7 @@ def _members(value: Any) -> list[Any]:
 @dataclass
 class _CapturedCall:
     graph: HPUGraph
-    arguments: GraphArguments
+    arguments: _GraphArguments
     outputs: Any
     # The first call's own tensors, by position. Later arguments are copied into them.
     static_inputs: dict[int, torch.Tensor]
@@ -123,13 +123,13 @@ class _GraphWrapper:
         self._max_graphs = max_graphs
         self._entries: dict[int, _CapturedCall] = {}
 
-    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def call(self, args: Args, kwargs: Kwargs) -> Any:
         warmup = kwargs.pop("warmup_mode", False)
         if kwargs.pop("bypass_hpu_graphs", False):
             return self._func(*args, **kwargs)
         refuse_nesting("a graph wrapper")
         with unobserved():
-            arguments = GraphArguments(args, kwargs)
+            arguments = _GraphArguments(args, kwargs)
         keep = kwargs.pop("cache_tensors_list", [])
         entry = self._entries.get(arguments.key)
         if entry is None:
@@ -148,9 +148,7 @@ class _GraphWrapper:
         for entry in self._entries.values():
             entry.graph.clear_inputs()
 
-    def _miss(
-        self, arguments: GraphArguments, args: tuple[Any, ...], kwargs: dict[str, Any], keep: Any
-    ) -> Any:
+    def _miss(self, arguments: _GraphArguments, args: Args, kwargs: Kwargs, keep: object) -> Any:
         if len(self._entries) == self._max_graphs:
             return self._func(*args, **kwargs)
         graph = HPUGraph()
@@ -162,7 +160,7 @@ class _GraphWrapper:
             outputs = self._func(*args, **kwargs)
             arguments.check_objects()
         if rebind:
-            graph.mark_user_outputs(reachable_tensors((outputs, keep)))
+            graph.mark_user_outputs(_reachable_tensors((outputs, keep)))
         rebound = graph.get_user_input_match_indices()
         ties = _first_positions(tensors)
         static = {i: t for i, t in enumerate(tensors) if i not in rebound and ties[i] == i}

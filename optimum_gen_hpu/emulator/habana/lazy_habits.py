@@ -1,6 +1,7 @@
-"""Gives torch the habits that importing the bridge in lazy mode does.
+"""Changes torch as importing the bridge in lazy mode does.
 
-A function mode stands for that level. It is on torch's stack only while there is a mode to hide from.
+The bridge names and hooks every submodule, keeps tied weights tied through `Module.to`, and hides a few ops
+from dispatch modes.
 """
 
 import contextlib
@@ -19,27 +20,27 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from optimum_gen_hpu.emulator.machine.emulated_device import device
 from optimum_gen_hpu.emulator.machine.storage_tags import on_host, tensors_in
-from optimum_gen_hpu.emulator.machine.thread_state import EmulatorMode, thread
+from optimum_gen_hpu.emulator.machine.thread_state import Args, EmulatorMode, Kwargs, thread
 from optimum_gen_hpu.emulator.observing.observer import set_function_modes
 
 
 def adopt() -> None:
-    """Each habit asks for the mode when its turn comes, since a script may not have chosen one yet."""
+    """Each change checks the mode when it is about to act, since a script may not have chosen one yet."""
     every_module.register_module_module_registration_hook(_on_child)
     every_module.register_module_parameter_registration_hook(_on_parameter)
-    hide_from_other_modes()
+    _hide_from_other_modes()
     if device.has_mode and device.lazy:
-        start_weight_sharing()
+        _start_weight_sharing()
 
 
 def _on_child(parent: nn.Module, name: str, child: nn.Module | None) -> None:
     if child is not None and device.expects_lazy:
-        name_child(child, name)
+        _name_child(child, name)
 
 
 def _on_parameter(owner: nn.Module, name: str, parameter: nn.Parameter) -> None:
     if device.expects_lazy:
-        start_weight_sharing()
+        _start_weight_sharing()
 
 
 _HOOKS_HOME = "habana_frameworks.torch.core.torch_overwrites"
@@ -62,7 +63,8 @@ NAMING_HOOKS = {
 }
 
 
-def name_child(child: nn.Module, name: str) -> None:
+def _name_child(child: nn.Module, name: str) -> None:
+    """The bridge does this to each module that becomes a child, to label ops in its logs."""
     if getattr(child, "names_hook", False):
         return
     with contextlib.suppress(RuntimeError):  # a scripted module takes no hooks
@@ -72,7 +74,7 @@ def name_child(child: nn.Module, name: str) -> None:
         child.names_hook = True  # type: ignore[assignment]
 
 
-_SWITCHES = ("PT_HPU_WEIGHT_SHARING", "EXPERIMENTAL_WEIGHT_SHARING")
+_SHARING_SWITCHES = ("PT_HPU_WEIGHT_SHARING", "EXPERIMENTAL_WEIGHT_SHARING")
 
 
 class HabanaParameterWrapper(nn.Parameter):
@@ -86,8 +88,11 @@ def _keep(parameter: Tensor) -> None:
 
 
 @functools.cache
-def start_weight_sharing() -> None:
-    if any(os.environ.get(name, "1").lower() not in ("1", "on", "true", "y", "yes") for name in _SWITCHES):
+def _start_weight_sharing() -> None:
+    """Keep tied weights tied through `Module.to`, unless it is switched off. No weight is then ever freed."""
+    if any(
+        os.environ.get(name, "1").lower() not in ("1", "on", "true", "y", "yes") for name in _SHARING_SWITCHES
+    ):
         return
     read, move, make = nn.Module.__getattr__, nn.Module.to, nn.Parameter.__new__
 
@@ -135,24 +140,29 @@ def _successor(old: nn.Parameter, new: nn.Parameter) -> nn.Parameter:
     return old
 
 
-_FUNCTIONS = {
+_HIDDEN_FUNCTIONS = {
     *(torch.matmul, torch.linalg.matmul, Tensor.matmul, Tensor.__matmul__, Tensor.__rmatmul__),
     # On a card this ends in a `matmul`. The CPU's kernel is one op, so all of it is hidden.
     torch.nn.functional.scaled_dot_product_attention,
 }
-_OPS = {
+_HIDDEN_OPS = {
     *("aten.matmul", "aten.matmul.default", "hpu.mixture_of_experts"),
     *("hpu.mixture_of_experts.default", "hpu.mixture_of_experts.fused_weights"),
 }
 
 
 class _AutogradLevel(overrides.TorchFunctionMode):
+    """Lazy mode does a few ops at the autograd level, where no dispatch mode sees them or their results.
+
+    This mode stands for that level. It is on torch's stack only while there is a mode to hide from.
+    """
+
     def __init__(self, blinded: TorchDispatchMode) -> None:
         super().__init__()
         self.blinded = blinded
 
     def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+        self, func: Callable[..., Any], types: object, args: Args = (), kwargs: Kwargs | None = None
     ) -> Any:
         kwargs = kwargs or {}
         if torch.compiler.is_dynamo_compiling() or not _is_hidden(func, args, kwargs):
@@ -165,9 +175,9 @@ class _AutogradLevel(overrides.TorchFunctionMode):
             _set_dispatch_modes(modes)
 
 
-def _is_hidden(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> bool:
+def _is_hidden(func: Callable[..., Any], args: Args, kwargs: Kwargs) -> bool:
     is_op = isinstance(func, torch._ops.OpOverload | torch._ops.OpOverloadPacket)
-    if not (str(func) in _OPS if is_op else func in _FUNCTIONS):
+    if not (str(func) in _HIDDEN_OPS if is_op else func in _HIDDEN_FUNCTIONS):
         return False
     if torch.is_inference_mode_enabled() or kwargs.get("out") is not None:
         return False
@@ -190,8 +200,8 @@ def _set_dispatch_modes(modes: list[TorchDispatchMode]) -> None:
         _python_dispatch._push_mode(mode)
 
 
-def hide_from_other_modes() -> None:
-    """torch's own tracing modes are spared, as are the emulator's."""
+def _hide_from_other_modes() -> None:
+    """Hide those ops from every dispatch mode but the emulator's and torch's own tracing modes."""
     enter, leave = TorchDispatchMode.__enter__, TorchDispatchMode.__exit__
 
     def enter_blind(mode: TorchDispatchMode) -> TorchDispatchMode:

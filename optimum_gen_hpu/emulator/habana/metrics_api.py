@@ -7,14 +7,14 @@ import json
 import os
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
 from torch._ops import OpOverload
 
 from optimum_gen_hpu.emulator.machine.emulated_device import device, variable_is_on
-from optimum_gen_hpu.emulator.machine.thread_state import EmulatorMode, thread
+from optimum_gen_hpu.emulator.machine.thread_state import Args, EmulatorMode, Kwargs, thread
 from optimum_gen_hpu.emulator.observing.op_checks import has_kernel
 from optimum_gen_hpu.emulator.program.ir import describe
 
@@ -122,7 +122,7 @@ def metric_localcontext(name: str) -> Iterator[Metric]:
         raise MetricNotFound(f"there is no metric named {name!r}{hint}")
     metric = Metric(name)
     try:
-        with counting_fallbacks() if name == "cpu_fallback" else nullcontext():
+        with _FallbackCounter() if name == "cpu_fallback" and not thread.observed else nullcontext():
             yield metric
     finally:
         metric.stop()
@@ -167,13 +167,15 @@ def _new_file(path: Path) -> TextIO:
 
 
 class _FallbackCounter(EmulatorMode):
-    def __torch_dispatch__(self, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    """Counts fallbacks to the CPU where nothing else observes ops, so that the metric is as a card's.
+
+    It refuses nothing, and takes every tensor for the device's.
+    """
+
+    def __torch_dispatch__(
+        self, op: OpOverload, types: object, args: Args = (), kwargs: Kwargs | None = None
+    ) -> Any:
         info = describe(op)
         if not (info.free or info.composite or op.namespace == "c10d" or has_kernel(op, info)):
             device.count_fallback(str(op))
         return op(*args, **(kwargs or {}))
-
-
-def counting_fallbacks() -> AbstractContextManager[object]:
-    """It refuses nothing, and takes every tensor for the device's."""
-    return nullcontext() if thread.observed else _FallbackCounter()

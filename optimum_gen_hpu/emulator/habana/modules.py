@@ -4,17 +4,16 @@ import enum
 import os
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from importlib.machinery import ModuleSpec
 from importlib.util import module_from_spec
 from types import ModuleType
-from typing import Any
 
 import torch
 from torch import nn
 
-from optimum_gen_hpu.emulator.hpex import kernel_classes, ops, quantized
+from optimum_gen_hpu.emulator.hpex import kernel_classes, ops
 from optimum_gen_hpu.emulator.machine import counts, process_memory, streams
 from optimum_gen_hpu.emulator.machine.chip import current_chip
 from optimum_gen_hpu.emulator.machine.emulated_device import device, is_lazy, mark_step
@@ -22,8 +21,12 @@ from optimum_gen_hpu.emulator.machine.refusals import EmulationError
 
 from . import compile_backend, graph_wrappers, hpu_graph, lazy_habits, metrics_api, optimum_habana
 
+_ROOT = "habana_frameworks"
+_lock = threading.Lock()
 
-def no_effect(names: str) -> dict[str, Callable[..., None]]:
+
+def _no_effect(names: str) -> dict[str, Callable[..., None]]:
+    """Switches for the card and its graph compiler change no result, so here they do nothing."""
     return dict.fromkeys(names.split(), lambda *args, **kwargs: None)
 
 
@@ -54,17 +57,13 @@ def sdp_kernel(enable_recompute: bool = True) -> Iterator[None]:
         enable_recompute_sdp(previous)
 
 
-_ROOT = "habana_frameworks"
-_lock = threading.Lock()
-
-
 class synDeviceType(enum.IntEnum):
     synDeviceGaudi = 2
     synDeviceGaudi2 = 4
     synDeviceGaudi3 = 5
 
 
-def _pick(module: ModuleType, names: str) -> dict[str, Any]:
+def _pick(module: ModuleType, names: str) -> dict[str, object]:
     return {name: getattr(module, name) for name in names.split()}
 
 
@@ -84,7 +83,7 @@ _MEMORY = _pick(
     process_memory,
     "memory_stats mem_get_info memory_allocated max_memory_allocated memory_reserved max_memory_reserved "
     "memory_summary reset_peak_memory_stats",
-) | no_effect("reset_accumulated_memory_stats")
+) | _no_effect("reset_accumulated_memory_stats")
 _METRICS = _pick(
     metrics_api, "metric_global metric_localcontext metrics_dump MetricNotFound MetricDumpFormat"
 )
@@ -92,12 +91,12 @@ _CORE = {
     **dict.fromkeys(("mark_step", "iter_mark_step"), mark_step),
     # Releases after 1.19 add the last name.
     **dict.fromkeys(("hpu_set_env", "hpu_set_inference_env", "hpu_inference_set_env"), set_inference_env),
-    **no_effect("hpu_initialize hpu_inference_initialize hpu_reset_env hpu_teardown_inference_env"),
+    **_no_effect("hpu_initialize hpu_inference_initialize hpu_reset_env hpu_teardown_inference_env"),
 }
 _DEBUG = {
     "_get_fallback_op_count": lambda: dict(device.fallbacks),
     # The compiler's passes, and the bridge's logs and files.
-    **no_effect(
+    **_no_effect(
         "_enable_eliminate_common_subexpression _enable_eliminate_dead_code _enable_constant_pooling "
         "_enable_peephole_optimization _enable_fuse_t_mm_optimization _enable_fuse_bn_relu_optimization "
         "_enable_bn_param_recalculation _enable_fuse_conv_bn_optimization _enable_permute_pass "
@@ -120,7 +119,7 @@ _HPU = {
     **_MEMORY,
     **_RANDOM,
     **_METRICS,
-    **no_effect(
+    **_no_effect(
         "init set_device enable_dynamic_shape disable_dynamic_shape enable_inference_mode "
         "disable_inference_mode enable_matmul3d_2d_reshape disable_matmul3d_2d_reshape "
         "enable_quantization disable_quantization setDeterministic"
@@ -140,7 +139,7 @@ _HPU = {
     "get_autocast_hpu_dtype": lambda: torch.get_autocast_dtype("cpu"),
 }
 # Parents come before their children.
-_MODULES: dict[str, dict[str, Any]] = {
+_MODULES: dict[str, Mapping[str, object]] = {
     "": {"EMULATED": True},
     ".torch": {},
     ".torch.core": _CORE,
@@ -195,17 +194,14 @@ def install(defer_mode: bool = False) -> None:
         for suffix, members in _MODULES.items():
             _add_module(_ROOT + suffix, members)
         _link_hpu_module()
-        ops.register_fused()
-        ops.register_autocast()
-        ops.register_quantized()
-        quantized.register_index_copy()
+        ops.register()
         compile_backend.register_on_first_use()
         optimum_habana.fix_on_import()
         if defer_mode or is_lazy():
             lazy_habits.adopt()
 
 
-def _add_module(name: str, members: dict[str, Any]) -> None:
+def _add_module(name: str, members: Mapping[str, object]) -> None:
     module = module_from_spec(ModuleSpec(name, None, origin="emulated", is_package=True))
     sys.modules[name] = module
     vars(module).update(members)

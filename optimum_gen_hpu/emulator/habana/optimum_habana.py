@@ -34,7 +34,7 @@ class _TorchWithoutHpu:
     def __getattr__(self, name: str) -> Any:
         return getattr(torch, name)
 
-    def arange(self, *args: Any, device: Any = None, **kwargs: Any) -> Tensor:
+    def arange(self, *args: Any, device: torch.device | str | None = None, **kwargs: Any) -> Tensor:
         return torch.arange(*args, device=torch.device("cpu") if device == "hpu" else device, **kwargs)
 
     def autocast(self, device_type: str, *args: Any, **kwargs: Any) -> torch.autocast:
@@ -104,7 +104,7 @@ class _FixingLoader(SourceFileLoader):
 
 
 class _Finder:
-    def find_spec(self, name: str, path: Sequence[str] | None, target: Any = None) -> ModuleSpec | None:
+    def find_spec(self, name: str, path: Sequence[str] | None, target: object = None) -> ModuleSpec | None:
         if name not in _BEFORE and name not in _AFTER:
             return None
         spec = PathFinder.find_spec(name, path)

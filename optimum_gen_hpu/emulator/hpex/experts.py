@@ -29,6 +29,8 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu": functools.partial(F.gelu, approximate="tanh"),  # as vllm-gaudi says of the card's
     "relu": F.relu,
 }
+_OP = "hpu.mixture_of_experts"
+_LOOP_ACTIVATIONS = ACTIVATIONS | {"gelu": F.gelu}  # the exact form, unlike the kernel's
 
 
 def mixture_of_experts(
@@ -50,7 +52,7 @@ def mixture_of_experts(
         inner = ACTIVATIONS[activation](project(tokens, gates[index])) * project(tokens, ups[index])
         return project(inner, downs[index])
 
-    return route(
+    return _route(
         states, routing_table, router_weights, range(experts_min, experts_max + 1)[: len(downs)], expert
     )
 
@@ -96,7 +98,7 @@ def mixture_of_biased_experts(
         inner = gate * torch.sigmoid(alpha * gate) * (pairs[..., 1].clamp(-limit, limit) + 1)
         return project(inner, downs[index]) + down_biases[index]
 
-    return route(
+    return _route(
         states, routing_table, router_weights, range(experts_min, experts_max + 1)[: len(downs)], expert
     )
 
@@ -105,7 +107,7 @@ def _projection(permuted_weights: bool) -> Callable[[Tensor, Tensor], Tensor]:
     return F.linear if permuted_weights else torch.matmul
 
 
-def route(
+def _route(
     states: Tensor,
     routing_table: Tensor,
     router_weights: Tensor,
@@ -147,7 +149,10 @@ def mixture_of_fp8_experts(
     chunk_size: int = 0,
     total_experts: int = 0,
 ) -> Tensor:
-    """The input of the down projection is quantized again, with a scale for each token."""
+    """Each expert is three FP8 products, in bfloat16.
+
+    The input of the down projection is quantized again, with a scale for each token.
+    """
     _check_states(states, router_weights, state_scale, activation)
     for weights, scales in ((gates, gate_scales), (ups, up_scales), (downs, down_scales)):
         _check_weights(weights, scales, len(downs), states.dtype, permuted_weights)
@@ -166,7 +171,7 @@ def mixture_of_fp8_experts(
 
     tokens = widen(_OP, states) * state_scale.reshape(-1, 1)  # [T, H], float32
     held = range(experts_min, experts_max + 1)[: len(downs)]
-    return route(tokens, routing_table, router_weights, held, expert).bfloat16()
+    return _route(tokens, routing_table, router_weights, held, expert).bfloat16()
 
 
 def mixture_of_fused_fp8_experts(
@@ -251,8 +256,6 @@ def _check_weights(
             )
 
 
-_OP = "hpu.mixture_of_experts"
-_LOOP_ACTIVATIONS = ACTIVATIONS | {"gelu": F.gelu}  # the exact form, unlike the kernel's
 # The one size that is reported not to build. Four tokens did.
 _UNCHUNKED_EXPERTS = 512
 _UNCHUNKED_TOKENS = 16
@@ -296,7 +299,10 @@ def _report_on(overload: str, states: Tensor, experts: int, is_chunked: bool) ->
 
 @untraced
 def loop_or_kernel(op: OpOverload, states: Tensor, *operands: object, **chunking: int) -> Tensor:
-    """The op as autograd meets it. Dispatch modes lie below, so of the loop they see only the parts."""
+    """The op at autograd's level, where uncompiled eager mode replaces it by a loop over all experts.
+
+    Dispatch modes lie below that level, so they see the loop's ops and not this one.
+    """
     if device.runs_op_by_op() and not isinstance(states, FakeTensor):
         named = dict(zip((argument.name for argument in op._schema.arguments[1:]), operands, strict=False))
         return _through_every_expert(states, **named)  # type: ignore[arg-type]

@@ -1,18 +1,21 @@
 """Registers each of Intel's kernels as one op of `torch.ops.hpu`, so that no mode or tracer sees inside it.
 
-Only `mixture_of_experts` has the bridge's name and schema. The others are reached through their classes.
+`mixture_of_experts` and the quantized ops have the bridge's names and schemas. The other kernels are reached
+through their classes.
 """
 
 import functools
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch._ops import OpOverload
+from torch.library import Library
 from torch.utils import _pytree as pytree
 
-from optimum_gen_hpu.emulator.machine.thread_state import untraced
+from optimum_gen_hpu.emulator.machine.thread_state import Args, untraced
 
 from . import experts, kernel_math, quantized
 
@@ -27,7 +30,7 @@ class _Definition(NamedTuple):
     autocasts: bool = False
 
 
-def _infer_attention(q: Tensor, k: Tensor, v: Tensor, *options: Any) -> Tensor:
+def _infer_attention(q: Tensor, k: Tensor, v: Tensor, *options: object) -> Tensor:
     return q.new_empty((*q.shape[:-1], v.shape[-1]))
 
 
@@ -39,9 +42,9 @@ def _like_first(first: Tensor, *others: Any, **options: object) -> Tensor:
     return first.new_empty(first.shape)
 
 
-ROUTING = "Tensor hidden_states, Tensor expert_routing_table, Tensor router_weights"
+_ROUTING = "Tensor hidden_states, Tensor expert_routing_table, Tensor router_weights"
 _CHUNKING = "int chunk_size=0, int total_experts=0"
-EXPERT_OPTIONS = f"bool permuted_weights, str activation, int experts_min, int experts_max, *, {_CHUNKING}"
+_EXPERT_OPTIONS = f"bool permuted_weights, str activation, int experts_min, int experts_max, *, {_CHUNKING}"
 _LOOPS_WHEN_UNCOMPILED = ("mixture_of_experts", "mixture_of_experts.fused_weights")
 _DEFINITIONS = (
     _Definition(
@@ -66,21 +69,21 @@ _DEFINITIONS = (
     ),
     _Definition(
         "mixture_of_experts",
-        f"{ROUTING}, Tensor[] w1, Tensor[] w2, Tensor[] w3, {EXPERT_OPTIONS}",
+        f"{_ROUTING}, Tensor[] w1, Tensor[] w2, Tensor[] w3, {_EXPERT_OPTIONS}",
         experts.mixture_of_experts,
         _like_first,
         autocasts=True,
     ),
     _Definition(
         "mixture_of_experts.fused_weights",
-        f"{ROUTING}, Tensor[] w12, Tensor[] w3, {EXPERT_OPTIONS}",
+        f"{_ROUTING}, Tensor[] w12, Tensor[] w3, {_EXPERT_OPTIONS}",
         experts.mixture_of_fused_experts,
         _like_first,
         autocasts=True,
     ),
     _Definition(
         "mixture_of_experts.bias_fused_weights",
-        f"{ROUTING}, Tensor[] w12, Tensor[] w3, Tensor[] w12_bias, Tensor[] w3_bias, *, "
+        f"{_ROUTING}, Tensor[] w12, Tensor[] w3, Tensor[] w12_bias, Tensor[] w3_bias, *, "
         f"bool permuted_weights, int experts_min, int experts_max, {_CHUNKING}, float alpha=1.702, "
         "float limit=7.0",
         experts.mixture_of_biased_experts,
@@ -91,16 +94,30 @@ _DEFINITIONS = (
 
 
 @functools.cache
-def register_fused() -> torch.library.Library:
-    """The cache keeps the library alive. Its ops would go with it."""
-    library = torch.library.Library("hpu", "FRAGMENT")
+def register() -> tuple[Library, Library]:
+    """The cache keeps the libraries alive. Their ops would go with them."""
+    hpu = Library("hpu", "FRAGMENT")
+    aten = Library("aten", "IMPL")
+    _define_fused(hpu)
+    _define_quantized(hpu)
+    for op in _NARROWED:
+        aten.impl(op, functools.partial(_narrowed, op), "AutocastCPU")
+    # torch picks a kernel by device and not by dtype, so these replace the CPU's for every dtype.
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", message="(?s).*Overriding a previously registered kernel")
+        aten.impl("index_copy_", quantized.index_copy_, "CPU")
+        aten.impl("index_copy", quantized.index_copy, "CPU")
+    return hpu, aten
+
+
+def _define_fused(library: Library) -> None:
     for definition in _DEFINITIONS:
         name = definition.name
         library.define(f"{name}({definition.parameters}) -> Tensor")
         packet, _, overload = name.partition(".")
         for key, kernel in (("CPU", definition.compute), ("Meta", definition.infer)):
             if packet == "mixture_of_experts":
-                kernel = functools.partial(within_expert_limits, overload or "default", kernel)
+                kernel = functools.partial(_within_expert_limits, overload or "default", kernel)
             library.impl(name, kernel, key)
         op = getattr(getattr(torch.ops.hpu, packet), overload or "default")
         backward = functools.partial(_backward, definition.compute)
@@ -110,11 +127,10 @@ def register_fused() -> torch.library.Library:
                 library.impl(name, functools.partial(experts.loop_or_kernel, op), key)
         if definition.autocasts:
             library.impl(name, functools.partial(_autocast, op), "AutocastCPU")
-    return library
 
 
 @untraced
-def within_expert_limits(
+def _within_expert_limits(
     overload: str, kernel: Callable[..., Tensor], *operands: Any, **options: Any
 ) -> Tensor:
     states, _, _, first_weights, *_ = operands
@@ -133,7 +149,7 @@ def _autocast(op: OpOverload, *operands: Any, **options: object) -> Tensor:
 
 
 def _save_operands(
-    ctx: Any, inputs: tuple[Any, ...], output: Tensor, keyword_only_inputs: dict[str, object] | None = None
+    ctx: Any, inputs: Args, output: Tensor, keyword_only_inputs: dict[str, object] | None = None
 ) -> None:
     ctx.options = keyword_only_inputs or {}
     leaves, ctx.structure = pytree.tree_flatten(inputs)
@@ -214,7 +230,7 @@ def _expert_definitions() -> _Definitions:
     ):
         yield (
             _expert_schema(overload, weights, weights),
-            functools.partial(within_expert_limits, overload, kernel),
+            functools.partial(_within_expert_limits, overload, kernel),
         )
     for overload, weights in (("fp8_fused_weights", fused), ("fp8", separate)):
         schema = _expert_schema(overload, weights, ("intermediate_hidden_states", *weights))
@@ -223,25 +239,21 @@ def _expert_definitions() -> _Definitions:
 
 def _expert_schema(overload: str, weights: tuple[str, ...], scaled: tuple[str, ...]) -> str:
     parameters = [
-        ROUTING,
+        _ROUTING,
         *(f"Tensor[] {name}" for name in weights),
         "Tensor d_scale_hidden_states",
         *(f"Tensor[] d_scale_{name}" for name in scaled),
-        EXPERT_OPTIONS,
+        _EXPERT_OPTIONS,
     ]
     return f"mixture_of_experts.{overload}({', '.join(parameters)}) -> Tensor"
 
 
-@functools.cache
-def register_quantized() -> torch.library.Library:
-    """The cache keeps the library alive. Its ops would go with it."""
-    library = torch.library.Library("hpu", "FRAGMENT")
+def _define_quantized(library: Library) -> None:
     for schema, compute in (*_fp8_definitions(), *_int4_definitions(), *_expert_definitions()):
         library.define(schema)
         name = schema.partition("(")[0]
         for key in ("CPU", "Meta"):
             library.impl(name, functools.partial(_without_autocast, compute), key)
-    return library
 
 
 @untraced
@@ -252,19 +264,11 @@ def _without_autocast(compute: Callable[..., Any], *args: Any, **kwargs: Any) ->
 
 
 _aten = torch.ops.aten
+# Ops that the bridge's autocast narrows, and the CPU's leaves alone.
 _NARROWED = (
     *(_aten.mul.Tensor, _aten.mul.Scalar, _aten.mean.default, _aten.mean.dim),
     *(_aten.softmax.int, _aten.log_softmax.int),
 )
-
-
-@functools.cache
-def register_autocast() -> torch.library.Library:
-    """The cache keeps the library alive. Its kernels would go with it."""
-    library = torch.library.Library("aten", "IMPL")
-    for op in _NARROWED:
-        library.impl(op, functools.partial(_narrowed, op), "AutocastCPU")
-    return library
 
 
 @untraced

@@ -1,11 +1,11 @@
 """What Intel's FP8 and 4-bit ops compute, and the operands that they refuse.
 
-Each function serves all three overloads of its op. On meta tensors it makes the same checks, and stops there.
+Every scale multiplies, whatever its name. One function serves all overloads of its op. On meta tensors it
+makes the same checks, and stops there.
 """
 
 import functools
 import math
-import warnings
 from collections.abc import Sequence
 
 import torch
@@ -17,6 +17,9 @@ from optimum_gen_hpu.emulator.machine.thread_state import untraced
 
 FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 WIDE_FLOATS = (torch.float32, torch.bfloat16)
+Scale = Tensor | float | Sequence[float] | None
+_PER_WORD = 8
+_MOST_DIMENSIONS = 4
 
 
 def require_dtype(op: str, name: str, dtype: torch.dtype | None, allowed: Sequence[torch.dtype]) -> None:
@@ -35,7 +38,7 @@ def require_broadcast(op: str, name: str, shape: Sequence[int], target: Sequence
 
 
 def widen(what: str, codes: Tensor) -> Tensor:
-    """To float32, by table. torch's own cast is not vectorized, and takes several times as long."""
+    """FP8 codes as float32, by table. torch's own cast is not vectorized, and takes several times as long."""
     if codes.dim() > 1 and codes.stride(-1) != 1 and codes.stride(-2) == 1:
         # A transposed weight is read in the order of its memory.
         return widen(what, codes.mT).mT
@@ -69,9 +72,6 @@ def _round_at_random(values: Tensor, limits: torch.finfo) -> Tensor:
     steps = values / spacing
     below = steps.floor()
     return (below + (torch.rand_like(steps) < steps - below)) * spacing
-
-
-Scale = Tensor | float | Sequence[float] | None
 
 
 def cast_to_fp8(
@@ -187,7 +187,10 @@ def _as_factor(op: str, name: str, scale: Scale, shape: Sequence[int] | None, op
 
 @untraced
 def index_copy_(target: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
-    """This goes through the `out=` overload, which keeps torch's own kernel."""
+    """`index_copy_` that also takes FP8 tensors, as a card's does and torch's CPU kernel does not.
+
+    It goes through the `out=` overload, which keeps torch's own kernel.
+    """
     if target.dtype in FP8 and source.dtype == target.dtype:
         codes = target.view(torch.uint8)
         torch.index_copy(codes, dim, index, source.view(torch.uint8), out=codes)
@@ -196,23 +199,8 @@ def index_copy_(target: Tensor, dim: int, index: Tensor, source: Tensor) -> Tens
 
 
 @untraced
-def _index_copy(target: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
+def index_copy(target: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
     return index_copy_(target.clone(memory_format=torch.contiguous_format), dim, index, source)
-
-
-@functools.cache
-def register_index_copy() -> torch.library.Library:
-    """torch picks a kernel by device and not by dtype, so these replace the CPU's for every dtype."""
-    library = torch.library.Library("aten", "IMPL")
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", message="(?s).*Overriding a previously registered kernel")
-        library.impl("index_copy_", index_copy_, "CPU")
-        library.impl("index_copy", _index_copy, "CPU")
-    return library
-
-
-_PER_WORD = 8
-_MOST_DIMENSIONS = 4
 
 
 def convert_from_4_bits(
@@ -225,6 +213,7 @@ def convert_from_4_bits(
     *,
     disable_fp8_clipping: bool = False,
 ) -> Tensor:
+    """(value - zero point) x scale. An int32 holds eight values, lowest nibble first."""
     op = "hpu.convert_from_int4" if signed else "hpu.convert_from_uint4"
     _check_4_bit_operands(op, packed, scale, zero_point, out_dtype)
     if group_index is not None:

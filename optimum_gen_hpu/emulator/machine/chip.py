@@ -10,6 +10,12 @@ from .refusals import EmulationError, called_by_optimum_habana, refusal, user_li
 
 VARIABLE = "OPTIMUM_GEN_HPU_EMULATED_CARD"
 
+# The repositories that reports come from.
+COOKBOOK = "thediymaker/gaudi-cookbook"
+GAUDI2_SETUP = "richard-rhino/gaudi2-setup"
+SINGLE_CARD = "JChen-318/gaudi2-single-card-vllm"
+VLLM_GAUDI = "vllm-project/vllm-gaudi"
+
 
 class Chip(NamedTuple):
     # Intel's code compares this name, so it cannot say that the card is emulated.
@@ -57,13 +63,9 @@ def check_fp8_codes(what: object, tensor: torch.Tensor) -> None:
         )
 
 
-COOKBOOK = "thediymaker/gaudi-cookbook"
-GAUDI2_SETUP = "richard-rhino/gaudi2-setup"
-SINGLE_CARD = "JChen-318/gaudi2-single-card-vllm"
-VLLM_GAUDI = "vllm-project/vllm-gaudi"
-
-
 class Report(NamedTuple):
+    """A fault that someone has seen on a card. Each has one source, and we have reproduced none of them."""
+
     fault: str
     remedy: str
     source: str
@@ -72,8 +74,11 @@ class Report(NamedTuple):
         return f"{self.fault}. {self.remedy}. Source: {self.source}"
 
     def refuse(self, what: object) -> None:
-        """Another project's script is only told, in the summary: it may well run on its owner's card."""
-        if device.ledger is not None and device.ledger.tolerant:
-            device.ledger.note("unreliable", f"{user_line()} ({what}: {self})")
+        """Raise, unless the code is another project's script, which may well run on its owner's card.
+
+        Such a script only finds the report in its summary.
+        """
+        if ledger := device.tolerant_ledger:
+            ledger.note("unreliable", f"{user_line()} ({what}: {self})")
         elif not called_by_optimum_habana():  # its own CI ran it on cards
             raise refusal(what, str(self))

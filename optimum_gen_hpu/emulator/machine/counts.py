@@ -1,4 +1,4 @@
-"""What the emulator counts: the cost of work, events by source line, and subscribers to those events."""
+"""What the emulator counts: the cost of work, events by source line, and the bridge's event dispatcher."""
 
 import datetime
 import enum
@@ -11,6 +11,17 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
+
+_SHOWN = 10
+_SECTIONS = {
+    "captures": "Graph captures",
+    "recompilations": "Recompilations (each compilation after a line's first)",
+    "syncs": "Host syncs",
+    "fallbacks": "CPU fallbacks, going by the emulator's op table",
+    "float64": "float64, which a Gaudi computes as float32",
+    "unreliable": "Ops that are sometimes wrong on a Gaudi",
+}
+Callback = Callable[[datetime.datetime, list[tuple[str, str]]], object]
 
 
 class Cost(NamedTuple):
@@ -39,6 +50,8 @@ class Work:
 
 
 class Meter:
+    """Adds up the cost of ops, and follows how much of the memory that they made is alive."""
+
     def __init__(self) -> None:
         self.work = Work()
         self._alive_bytes = 0
@@ -62,19 +75,8 @@ class Meter:
         self._alive_bytes -= self._sizes.pop(storage)
 
 
-_SHOWN = 10
-_SECTIONS = {
-    "captures": "Graph captures",
-    "recompilations": "Recompilations (each compilation after a line's first)",
-    "syncs": "Host syncs",
-    "fallbacks": "CPU fallbacks, going by the emulator's op table",
-    "float64": "float64, which a Gaudi computes as float32",
-    "unreliable": "Ops that are sometimes wrong on a Gaudi",
-}
-
-
 class Ledger:
-    """Counts by "file:line". The kinds are the fields of `Counters` and the sections of the summary."""
+    """Counts events by "file:line". A kind is a field of `Counters`, or a section of the summary."""
 
     def __init__(self, tolerant: bool = True) -> None:
         # Whether fallbacks, float64 and unreliable ops are noted here, and not refused.
@@ -116,12 +118,9 @@ def _section(title: str, counts: dict[str, int]) -> list[str]:
 
 
 def _shorten(line: str) -> str:
-    """Relative to the folder that the file is imported from."""
+    """The line, with its path relative to the folder that the file is imported from."""
     folders = [folder + os.sep for folder in sys.path if folder and line.startswith(folder + os.sep)]
     return line.removeprefix(max(folders, key=len, default=""))
-
-
-Callback = Callable[[datetime.datetime, list[tuple[str, str]]], object]
 
 
 class EventId(enum.Enum):
@@ -140,6 +139,8 @@ class Subscription:
 
 
 class EventDispatcher:
+    """The bridge's dispatcher, through which a program hears of compilations, fallbacks and flushes."""
+
     def __init__(self) -> None:
         self._subscriptions: list[Subscription] = []
 

@@ -49,7 +49,7 @@ class EmulatedDevice:
 
     @functools.cached_property
     def lazy(self) -> bool:
-        """Fixed at first use."""
+        """The mode is fixed the first time that this is read."""
         return self.expects_lazy
 
     @property
@@ -58,8 +58,13 @@ class EmulatedDevice:
 
     @property
     def expects_lazy(self) -> bool:
-        """Asking does not fix the mode. As in the bridge, any value but "0" means lazy."""
+        """Like `lazy`, without fixing the mode. As in the bridge, any value but "0" means lazy."""
         return self.lazy if self.has_mode else os.environ.get("PT_HPU_LAZY_MODE", "0") != "0"
+
+    @property
+    def tolerant_ledger(self) -> Ledger | None:
+        """The ledger, if a script is to be told of what a card would get through, and not stopped."""
+        return self.ledger if self.ledger is not None and self.ledger.tolerant else None
 
     def runs_op_by_op(self) -> bool:
         """Whether this thread is in eager mode, and outside any compiled graph."""

@@ -4,7 +4,6 @@ import os
 import resource
 import sys
 from pathlib import Path
-from typing import Any
 
 from .thread_state import thread
 
@@ -31,7 +30,7 @@ class _Peak:
     seen = 0
 
 
-def memory_reserved(device: Any = None) -> int:
+def memory_reserved(device: object = None) -> int:
     if thread.weightless is not None:
         return thread.weightless.memory
     total = os.sysconf("SC_PHYS_PAGES") * _PAGE
@@ -44,7 +43,7 @@ def memory_reserved(device: Any = None) -> int:
 max_memory_reserved = memory_reserved
 
 
-def memory_allocated(device: Any = None) -> int:
+def memory_allocated(device: object = None) -> int:
     if thread.weightless is not None:
         return thread.weightless.allocated
     try:
@@ -55,26 +54,26 @@ def memory_allocated(device: Any = None) -> int:
     return resident
 
 
-def max_memory_allocated(device: Any = None) -> int:
+def max_memory_allocated(device: object = None) -> int:
     peak = _process_peak()
     return max(memory_allocated(), _Peak.seen, peak if peak > _Peak.at_reset else 0)
 
 
-def reset_peak_memory_stats(device: Any = None) -> None:
+def reset_peak_memory_stats(device: object = None) -> None:
     _Peak.at_reset = _process_peak()
     _Peak.seen = 0
 
 
-def mem_get_info(device: Any = None) -> tuple[int, int]:
+def mem_get_info(device: object = None) -> tuple[int, int]:
     limit = memory_reserved()
     return max(limit - memory_allocated(), 0), limit
 
 
-def memory_stats(device: Any = None) -> dict[str, int]:
+def memory_stats(device: object = None) -> dict[str, int]:
     tracked = {"Limit": memory_reserved(), "InUse": memory_allocated(), "MaxInUse": max_memory_allocated()}
     return tracked | dict.fromkeys(_UNTRACKED, 0)
 
 
-def memory_summary(device: Any = None) -> str:
+def memory_summary(device: object = None) -> str:
     rows = (f"{name}: {value}" for name, value in memory_stats().items())
     return "\n".join(["Memory of the emulating process, in bytes", *rows])

@@ -1,5 +1,6 @@
 """The emulator's one error, and the line of the caller's code that it blames."""
 
+import functools
 import sys
 from types import FrameType
 
@@ -15,9 +16,14 @@ class EmulationError(RuntimeError):
 def user_frame() -> FrameType:
     """The innermost frame that belongs neither to the emulator nor to torch."""
     frame = sys._getframe(1)
-    while frame.f_back and f"{frame.f_globals.get('__name__')}.".startswith(_PLUMBING):
+    while frame.f_back and _is_plumbing(frame.f_globals.get("__name__")):
         frame = frame.f_back
     return frame
+
+
+@functools.cache
+def _is_plumbing(module: str | None) -> bool:
+    return f"{module}.".startswith(_PLUMBING)
 
 
 def called_by_optimum_habana() -> bool:

@@ -20,6 +20,8 @@ class Download:
 
 @dataclass
 class Tag:
+    """`host_in` is the thread's `scope` in which the memory was seen to be the host's."""
+
     host_in: object = None
     download: Download | None = None
     freed_by: str | None = None

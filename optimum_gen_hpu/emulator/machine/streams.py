@@ -6,7 +6,6 @@ import time
 import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import torch
 
@@ -28,7 +27,7 @@ class Stream:
     # The bridge gives the device here too, and not a number.
     device_index = device
 
-    def __init__(self, device: Any = None, priority: int = 0) -> None:
+    def __init__(self, device: object = None, priority: int = 0) -> None:
         self.stream_id = next(_stream_ids)
         # The copies that are complete once this stream has drained.
         self._downloads: list[Download] = []
@@ -81,7 +80,7 @@ class Event:
         (stream or current_stream()).wait_event(self)
 
     def query(self) -> bool:
-        """Always done, since the CPU is. Having asked entitles the host to read what the event covers."""
+        """Always true, since the CPU has finished. The host may then read the copies before the event."""
         device.finish(self._position)
         _land(self._downloads)
         return True
@@ -107,11 +106,11 @@ _selected = _SelectedStream()
 _default_stream = Stream()
 
 
-def default_stream(device: Any = None) -> Stream:
+def default_stream(device: object = None) -> Stream:
     return _default_stream
 
 
-def current_stream(device: Any = None) -> Stream:
+def current_stream(device: object = None) -> Stream:
     return _selected.stream or _default_stream
 
 
@@ -134,7 +133,7 @@ def get_stream_info(stream: Stream) -> tuple[torch.device, int]:
 
 
 def record_stream(tensor: torch.Tensor, stream: Stream) -> None:
-    """Would keep the tensor's memory from reuse until the stream is done with it, which it is already."""
+    """On a card this keeps the tensor's memory from reuse. Here the stream has finished with it already."""
     if not isinstance(stream, Stream):
         raise TypeError(f"record_stream needs a Stream, not a {type(stream).__name__}")
 

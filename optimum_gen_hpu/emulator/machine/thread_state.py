@@ -13,9 +13,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from .counts import Meter
 
+# Of a torch function or an ATen op.
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
 
 class EmulatorMode(TorchDispatchMode):
-    """A dispatch mode that counts for the card, and so sees the ops that lazy mode hides from others."""
+    """A dispatch mode of the emulator itself. Unlike a user's mode, it sees the ops that lazy mode hides."""
 
 
 class OpenCapture(Protocol):
@@ -31,9 +36,9 @@ class OpenCapture(Protocol):
     def run(
         self,
         op: OpOverload,
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-        targets: list[torch.Tensor],
+        args: Args,
+        kwargs: Kwargs,
+        written: list[torch.Tensor],
         kernel: Callable[..., Any] | None,
     ) -> Any: ...
 
@@ -49,12 +54,12 @@ class WeightlessCard(Protocol):
 
 @dataclass
 class OpenRecipe:
-    """What lazy mode has gathered since the last flush, as far as some ops do not go together."""
+    """What the ops since the last flush have in them that some later ops cannot share a recipe with."""
 
     joined: WeakSet[torch.UntypedStorage] = field(default_factory=WeakSet)  # int64 from `cat` or `stack`
     workspace: int = 0  # bytes, of its masked attention
     has_experts: bool = False
-    has_high_rank: bool = False
+    has_many_dimensions: bool = False
 
 
 class ThreadState(threading.local):
@@ -63,7 +68,7 @@ class ThreadState(threading.local):
         self.recorder: OpenCapture | None = None
         self.weightless: WeightlessCard | None = None
         self.observers = 0
-        # Identifies one unbroken stretch of observation. Host tags hold only within it.
+        # Identifies one unbroken stretch of observation. A tensor's host tag is valid only within it.
         self.scope = object()
         self.pending_ops: list[int] = []
         self.recipe = OpenRecipe()
@@ -71,7 +76,7 @@ class ThreadState(threading.local):
         self.eager_ops = 0
         # Whether a graph of `hpu_backend` is running.
         self.in_compiled_graph = False
-        # One for each open `measure()` block.
+        # One meter for each open `measure()` block.
         self.meters: list[Meter] = []
         # The line that a compiled graph's current op was traced from. The stack no longer shows it.
         self.traced_line: str | None = None
@@ -89,9 +94,6 @@ def unobserved() -> Iterator[None]:
     """Hide the emulator's own tensor work from strict mode and from capture."""
     with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
         yield
-
-
-_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 def untraced(function: _Function) -> _Function:

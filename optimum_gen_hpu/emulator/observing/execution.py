@@ -15,7 +15,7 @@ from optimum_gen_hpu.emulator.machine.emulated_device import device
 from optimum_gen_hpu.emulator.machine.refusals import refusal
 from optimum_gen_hpu.emulator.machine.storage_tags import check_readable, mark_host, on_host, tensors_in
 from optimum_gen_hpu.emulator.machine.streams import queued_behind_download, start_download
-from optimum_gen_hpu.emulator.machine.thread_state import thread
+from optimum_gen_hpu.emulator.machine.thread_state import Args, Kwargs, thread
 from optimum_gen_hpu.emulator.program import pricing
 from optimum_gen_hpu.emulator.program.ir import OpInfo, describe
 
@@ -23,10 +23,22 @@ from . import op_checks, placement, reported_forms
 from .placement import running
 
 aten = torch.ops.aten
+# This op wraps the result of a functional collective in a tensor subclass that waits on first use.
+_ASYNC_WRAPPER = "_c10d_functional::_wrap_tensor_autograd"
+_LAZY_COLLECTIVES = "PT_HPU_ENABLE_LAZY_COLLECTIVES"
+_REDUCED_AS_THEY_ARE = (torch.float32, torch.bfloat16)
+_ALL_REDUCES = {
+    "c10d::allreduce",
+    "c10d::allreduce_coalesced",
+    "_c10d_functional::all_reduce",
+    "_c10d_functional::all_reduce_coalesced",
+}
 
 
 class Execution:
-    def __init__(self, op: OpOverload, info: OpInfo, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    """One call of an ATen op, which `run` places, checks, counts and records."""
+
+    def __init__(self, op: OpOverload, info: OpInfo, args: Args, kwargs: Kwargs) -> None:
         self.op = op
         self.info = info
         self.args = args
@@ -40,7 +52,7 @@ class Execution:
     def run(self) -> Any:
         if self._is_elsewhere():
             return self.op(*self.args, **self.kwargs)
-        if self.info.name == ASYNC_WRAPPER and thread.recorder is not None:
+        if self.info.name == _ASYNC_WRAPPER and thread.recorder is not None:
             # The wrapper has no memory for a graph to refer to, and its collective has already finished.
             return self.args[0].detach()
         if self.in_backward_pass and thread.recorder is None and placement.all_unplaced(self.inputs):
@@ -148,14 +160,14 @@ class Execution:
         return to_int64 and device.lazy and self.args[0].is_cpu and not self.args[0].isfinite().all()
 
     def _cast_through_int32(self) -> torch.Tensor:
-        """The result is undefined anywhere, and T5 discards it. It must not count as a 64-bit value."""
+        """Infinity as an integer is undefined, and T5 discards it. It must not count as a 64-bit value."""
         narrow = Execution(self.op, self.info, self.args, self.kwargs | {"dtype": torch.int32}).run()
         return Execution(self.op, self.info, (narrow,), self.kwargs).run()
 
     def _run_on_device(self) -> Any:
         arguments = self.info.bind(self.args, self.kwargs)
         self._check_operands(arguments)
-        if op_checks.reads_value(self.info):
+        if self.info.name in op_checks.HOST_READS:
             device.wait(self.op)
             return self.op(*self.args, **self.kwargs)
         result = self._run_recorded()
@@ -168,12 +180,12 @@ class Execution:
             device.wait(self.op)
         return result
 
-    def _check_operands(self, arguments: dict[str, Any]) -> None:
+    def _check_operands(self, arguments: Kwargs) -> None:
         op_checks.check_supported(self.op, self.info, arguments)
         if thread.recorder is not None:
             op_checks.check_capturable(self.op, self.info, arguments)
         if self.info.collective:
-            check_collective(self.op, self.info)
+            _check_collective(self.op, self.info)
         if self.info.like:
             return
         if len(self.device_inputs) < len(self.inputs):
@@ -182,7 +194,7 @@ class Execution:
         op_checks.check_scalars(self.op, self.args, self.inputs)
 
     def _check_host_operands(self) -> None:
-        not_scalars = [t for t in self.inputs if t.dim()] + self.info.targets(self.args, self.kwargs)
+        not_scalars = [t for t in self.inputs if t.dim()] + self.info.written_tensors(self.args, self.kwargs)
         if any(map(on_host, not_scalars)):
             raise refusal(self.op, "host and device tensors are mixed. Upload with .to(device) first")
 
@@ -194,12 +206,12 @@ class Execution:
         op_checks.check_dtype(self.op, self.info, self.inputs, outputs)
 
     def _run_recorded(self) -> Any:
-        kernel = functools.partial(communicate, self.op) if self.info.collective else None
+        kernel = functools.partial(_communicate, self.op) if self.info.collective else None
         if thread.recorder is None:
             return (kernel or self.op)(*self.args, **self.kwargs)
-        targets = self.info.targets(self.args, self.kwargs)
-        op_checks.check_view_writes(self.op, targets)
-        return thread.recorder.run(self.op, self.args, self.kwargs, targets, kernel)
+        written = self.info.written_tensors(self.args, self.kwargs)
+        op_checks.check_view_writes(self.op, written)
+        return thread.recorder.run(self.op, self.args, self.kwargs, written, kernel)
 
     def _enqueue(self) -> None:
         ops = pricing.ops_on_card(self.op, self.args, self.kwargs)
@@ -207,7 +219,7 @@ class Execution:
             thread.eager_ops += ops
             device.launch()
             return
-        if self.info.collective and runs_between_recipes():
+        if self.info.collective and _runs_between_recipes():
             device.flush()
             device.launch()
             return
@@ -231,33 +243,21 @@ def _signature(value: Any, scalars_by_type: bool) -> Any:
     return repr(value)
 
 
-# It wraps the result of a functional collective in a tensor subclass that waits on first use.
-ASYNC_WRAPPER = "_c10d_functional::_wrap_tensor_autograd"
-_LAZY_COLLECTIVES = "PT_HPU_ENABLE_LAZY_COLLECTIVES"
-_REDUCED_AS_THEY_ARE = (torch.float32, torch.bfloat16)
-_ALL_REDUCES = {
-    "c10d::allreduce",
-    "c10d::allreduce_coalesced",
-    "_c10d_functional::all_reduce",
-    "_c10d_functional::all_reduce_coalesced",
-}
-
-
-def runs_between_recipes() -> bool:
+def _runs_between_recipes() -> bool:
     """Whether a collective ends the lazy graph, and is not one of its nodes."""
     return device.lazy and os.environ.get(_LAZY_COLLECTIVES, "").lower() not in ("true", "1")
 
 
-def check_collective(op: OpOverload, info: OpInfo) -> None:
-    if runs_between_recipes():
+def _check_collective(op: OpOverload, info: OpInfo) -> None:
+    if _runs_between_recipes():
         if thread.recorder is not None:
             raise refusal(op, f"a collective cannot be captured without {_LAZY_COLLECTIVES}=true")
     elif device.lazy and info.name == "c10d::scatter":
         raise refusal(op, f"the bridge has no scatter with {_LAZY_COLLECTIVES}=true")
 
 
-def communicate(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
-    """Run the collective to its end. Later ops of a card's queue would wait for it too."""
+def _communicate(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
+    """Run a collective to its end, over gloo. Later ops of a card's queue would wait for it too."""
     info = describe(op)
     tensors = tensors_in(args[:1])
     if any(tensor.is_meta for tensor in tensors):
@@ -267,8 +267,8 @@ def communicate(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
     return _wait_for(op, op(*args, **kwargs))
 
 
-def _reduce_through_float32(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """All three of the bridge's process groups do this, so integers beyond 2**24 lose bits."""
+def _reduce_through_float32(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
+    """All three of the bridge's process groups sum in float32, so integers beyond 2**24 lose bits."""
     given = tensors_in(args[:1])
     operand = pytree.tree_map_only(Tensor, _widen, args[0])
     result = _wait_for(op, op(operand, *args[1:], **kwargs))

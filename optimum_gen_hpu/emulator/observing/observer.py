@@ -18,16 +18,13 @@ from optimum_gen_hpu.emulator.machine.storage_tags import (
     on_host,
     tensors_in,
 )
-from optimum_gen_hpu.emulator.machine.thread_state import thread, unobserved
-from optimum_gen_hpu.emulator.program.ir import COMPOSITE, describe
+from optimum_gen_hpu.emulator.machine.thread_state import Args, Kwargs, thread, unobserved
+from optimum_gen_hpu.emulator.program.ir import decompose, describe
 
 from . import placement
 from .execution import Execution
-from .placement import CARD, HOST, TorchCall, names_host, running
+from .placement import CARD, GET_DEVICE, HOST, TorchCall, names_host, running
 from .reported_forms import UNFOLD
-
-Args = tuple[Any, ...]
-Kwargs = dict[str, Any]
 
 
 class _OpObserver(_python_dispatch.TorchDispatchMode):
@@ -37,7 +34,7 @@ class _OpObserver(_python_dispatch.TorchDispatchMode):
         return False
 
     def __torch_dispatch__(
-        self, op: OpOverload, types: Any, args: Args = (), kwargs: Kwargs | None = None
+        self, op: OpOverload, types: object, args: Args = (), kwargs: Kwargs | None = None
     ) -> Any:
         kwargs = kwargs or {}
         info = describe(op)
@@ -45,7 +42,7 @@ class _OpObserver(_python_dispatch.TorchDispatchMode):
             if not thread.observed:
                 return op(*args, **kwargs)
             if info.composite:
-                return self._decompose(op, args, kwargs)
+                return decompose(self, op, args, kwargs)
             if op is torch.ops.aten.set_.source_Storage and on_host(args[0]):
                 # `torch.ByteTensor(storage)`, in which `torch.distributed` sends objects.
                 mark_host_memory(args[1])
@@ -55,20 +52,12 @@ class _OpObserver(_python_dispatch.TorchDispatchMode):
                 return op(*args, **kwargs)
             return Execution(op, info, args, kwargs).run()
 
-    def _decompose(self, op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
-        """Autograd normally splits these ops up before they get here, but inference mode skips it."""
-        _python_dispatch._push_mode(self)
-        try:
-            return op._op_dk(COMPOSITE, *args, **kwargs)
-        finally:
-            _python_dispatch._pop_mode()
-
 
 class _CallObserver(overrides.TorchFunctionMode):
     """Sees what never reaches the dispatcher: some host reads, and how a device was spelled."""
 
     def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Args = (), kwargs: Kwargs | None = None
+        self, func: Callable[..., Any], types: object, args: Args = (), kwargs: Kwargs | None = None
     ) -> Any:
         if not thread.observed:
             return func(*args, **(kwargs or {}))
@@ -168,7 +157,7 @@ _READERS = (
 _HANDLERS: dict[Any, Callable[[Any, Args, Kwargs], Any]] = {
     **dict.fromkeys(_READERS, _read),
     **dict.fromkeys((torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor), _build),
-    vars(torch._C.TensorBase)["device"].__get__: _device_of,
+    GET_DEVICE: _device_of,
     torch._C._nn._parse_to: _parse_to,
     torch._has_compatible_shallow_copy_type: _can_take_data,
     Tensor.__deepcopy__: _deepcopy,
@@ -188,7 +177,7 @@ def _pop_modes() -> None:
 
 
 def _remove(kind: type, pop: Callable[[], Any], push: Callable[[Any], None]) -> None:
-    """The caller may have entered modes of its own since ours was pushed."""
+    """Take our mode off a stack, on which the caller may since have put modes of its own."""
     above = []
     while not isinstance(mode := pop(), kind):
         above.append(mode)
@@ -229,7 +218,7 @@ def hidden() -> Iterator[None]:
 
 
 def set_function_modes(stack: list[overrides.TorchFunctionMode]) -> None:
-    """Their order matters, so ours cannot just be pushed back on top."""
+    """Replace torch's whole stack of function modes. Their order matters, so a push would not do."""
     for _ in overrides._get_current_function_mode_stack():
         overrides._pop_mode()
     for mode in stack:

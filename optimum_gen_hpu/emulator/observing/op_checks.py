@@ -6,7 +6,6 @@ the in-place form.
 """
 
 import os
-from typing import Any
 
 import torch
 from torch._ops import OpOverload
@@ -15,7 +14,7 @@ from optimum_gen_hpu.emulator.machine.counts import Ledger
 from optimum_gen_hpu.emulator.machine.emulated_device import device
 from optimum_gen_hpu.emulator.machine.refusals import called_by_optimum_habana, refusal, user_line
 from optimum_gen_hpu.emulator.machine.storage_tags import is_partial
-from optimum_gen_hpu.emulator.machine.thread_state import thread
+from optimum_gen_hpu.emulator.machine.thread_state import Args, Kwargs, thread
 from optimum_gen_hpu.emulator.program.ir import OpInfo
 
 _KERNELS = """
@@ -81,7 +80,7 @@ _FUSED = """
     hpu::cast_from_fp8 hpu::cast_to_fp8_v2 hpu::convert_from_int4 hpu::convert_from_uint4 hpu::fp8_gemm_v2
 """
 
-SUPPORTED = frozenset(f"{_KERNELS} {_BACKWARD_KERNELS} {_DECOMPOSED} {_CPU_LOWERINGS} {_FUSED}".split())
+_SUPPORTED = frozenset(f"{_KERNELS} {_BACKWARD_KERNELS} {_DECOMPOSED} {_CPU_LOWERINGS} {_FUSED}".split())
 
 _WIDE_FLOATS = {torch.float32, torch.bfloat16}
 _FLOATS = _WIDE_FLOATS | {torch.float16}
@@ -91,7 +90,7 @@ _INT = {torch.int32, torch.int64}
 # The bridge treats bool as int8.
 _BYTE = {torch.int8, torch.bool}
 
-DEVICE_DTYPES = frozenset(_FLOATS | _FP8 | _INT | _BYTE | {torch.int16, torch.uint8})
+_DEVICE_DTYPES = frozenset(_FLOATS | _FP8 | _INT | _BYTE | {torch.int16, torch.uint8})
 
 _LIMITS = {
     "addmm mm": _FLOATS | _FP8,
@@ -101,7 +100,7 @@ _LIMITS = {
     "cholesky linalg_cholesky_ex": {torch.float32},
     "sort topk": _FLOATS | _INT | {torch.int16},
     "argmax cumsum index_put masked_fill where": _FLOATS | _INT | _BYTE,
-    "add": DEVICE_DTYPES - {torch.uint8},
+    "add": _DEVICE_DTYPES - {torch.uint8},
     "repeat sum": _FLOATS | _FP8 | _INT | _BYTE,
     "logical_or logical_xor": _FLOATS | _BYTE,
     "index_add searchsorted": _FLOATS | _INT,
@@ -109,12 +108,12 @@ _LIMITS = {
     "nonzero": _WIDE_FLOATS | _INT | {torch.bool},
     "_unique _unique2": _INT | {torch.float32},
     "floor_divide": _WIDE_FLOATS | _INT | _BYTE | {torch.uint8},
-    "roll": DEVICE_DTYPES - {torch.float16},
+    "roll": _DEVICE_DTYPES - {torch.float16},
 }
-DTYPES = {name: frozenset(dtypes) for names, dtypes in _LIMITS.items() for name in names.split()}
+_DTYPES = {name: frozenset(dtypes) for names, dtypes in _LIMITS.items() for name in names.split()}
 
 # For these the limit applies to the promoted type. For the others it applies to the first operand.
-PROMOTING = frozenset({"add", "floor_divide", "where", "mean", "sum"})
+_PROMOTING = frozenset({"add", "floor_divide", "where", "mean", "sum"})
 
 # The bridge passes these ops' scalars as device tensors, so a new value compiles nothing.
 SCALARS_AS_TENSORS = frozenset(
@@ -125,19 +124,15 @@ SCALARS_AS_TENSORS = frozenset(
 _INT32 = torch.iinfo(torch.int32)
 _LONGEST_STABLE_SORT = 37
 _FALLBACK = "falls back to the CPU on a Gaudi, which is slow, and an error inside a graph"
-_READS = {"_local_scalar_dense", "equal", "allclose"}
+HOST_READS = {"_local_scalar_dense", "equal", "allclose"}
 _DYNAMIC_SHAPES = {"nonzero", "masked_select", "_unique", "_unique2", "unique_dim", "bincount"}
 
 BEYOND_INT32 = "an int64 value does not fit in 32 bits, and lazy mode computes int64 as int32"
 
 
-def _tolerant_ledger() -> Ledger | None:
-    return device.ledger if device.ledger is not None and device.ledger.tolerant else None
-
-
 def _tolerating() -> Ledger | None:
     """Where to note what a card would get through. Only an unchanged script, outside capture, may go on."""
-    return _tolerant_ledger() if thread.recorder is None else None
+    return device.tolerant_ledger if thread.recorder is None else None
 
 
 def _fall_back(what: object, why: str) -> None:
@@ -157,10 +152,10 @@ def _narrow_float64(what: object) -> None:
 
 def has_kernel(op: OpOverload, info: OpInfo) -> bool:
     # The bridge's compile back end hands functional collectives to hccl.
-    return info.name in SUPPORTED or info.collective or op.namespace == "_c10d_functional"
+    return info.name in _SUPPORTED or info.collective or op.namespace == "_c10d_functional"
 
 
-def check_supported(op: OpOverload, info: OpInfo, arguments: dict[str, Any]) -> None:
+def check_supported(op: OpOverload, info: OpInfo, arguments: Kwargs) -> None:
     if not has_kernel(op, info):
         _fall_back(op, "this op has no known HPU kernel. Such an op")
     if info.name == "sort" and arguments.get("stable"):
@@ -175,7 +170,7 @@ def check_supported(op: OpOverload, info: OpInfo, arguments: dict[str, Any]) -> 
 
 def _check_in_place_scatter_add(op: OpOverload) -> None:
     # A card raises nothing, in a graph or outside one, so an unchanged script goes on in both.
-    ledger = _tolerant_ledger()
+    ledger = device.tolerant_ledger
     if ledger is None:
         raise refusal(
             op,
@@ -197,7 +192,7 @@ def check_storable(what: object, tensors: list[torch.Tensor]) -> None:
     for tensor in tensors:
         if tensor.dtype == torch.float64:
             _narrow_float64(what)
-        elif tensor.dtype not in DEVICE_DTYPES:
+        elif tensor.dtype not in _DEVICE_DTYPES:
             _fall_back(what, str(tensor.dtype))
         if device.lazy and not fits_int32(tensor):
             raise refusal(what, BEYOND_INT32)
@@ -206,16 +201,16 @@ def check_storable(what: object, tensors: list[torch.Tensor]) -> None:
 def check_dtype(
     op: OpOverload, info: OpInfo, inputs: list[torch.Tensor], outputs: list[torch.Tensor]
 ) -> None:
-    allowed = DTYPES.get(info.name)
+    allowed = _DTYPES.get(info.name)
     if allowed is None:
         return
-    deciding = outputs if info.name in PROMOTING else inputs
+    deciding = outputs if info.name in _PROMOTING else inputs
     dtype = deciding[0].dtype
-    if dtype in DEVICE_DTYPES and dtype not in allowed:
+    if dtype in _DEVICE_DTYPES and dtype not in allowed:
         _fall_back(op, f"in {dtype} this op")
 
 
-def check_scalars(op: OpOverload, args: tuple[Any, ...], inputs: list[torch.Tensor]) -> None:
+def check_scalars(op: OpOverload, args: Args, inputs: list[torch.Tensor]) -> None:
     """Catch a wide constant whose result is narrow, as in `x % 2**32`."""
     wide = any(type(arg) is int and not _INT32.min <= arg <= _INT32.max for arg in args)
     if wide and device.lazy and inputs and inputs[0].dtype == torch.int64:
@@ -229,11 +224,7 @@ def fits_int32(tensor: torch.Tensor) -> bool:
     return _INT32.min <= int(low) and int(high) <= _INT32.max
 
 
-def reads_value(info: OpInfo) -> bool:
-    return info.name in _READS
-
-
-def has_dynamic_shape(info: OpInfo, arguments: dict[str, Any]) -> bool:
+def has_dynamic_shape(info: OpInfo, arguments: Kwargs) -> bool:
     """Whether the host has to read device data to learn a size."""
     if info.name == "repeat_interleave":
         return arguments.get("output_size") is None
@@ -242,14 +233,14 @@ def has_dynamic_shape(info: OpInfo, arguments: dict[str, Any]) -> bool:
     return info.name in _DYNAMIC_SHAPES
 
 
-def check_capturable(op: OpOverload, info: OpInfo, arguments: dict[str, Any]) -> None:
+def check_capturable(op: OpOverload, info: OpInfo, arguments: Kwargs) -> None:
     if info.name == "resize" or has_dynamic_shape(info, arguments):
         raise refusal(op, "a data-dependent shape cannot be captured; a graph's shapes are fixed")
 
 
-def check_view_writes(op: OpOverload, targets: list[torch.Tensor]) -> None:
+def check_view_writes(op: OpOverload, written: list[torch.Tensor]) -> None:
     recorder = thread.recorder
-    if recorder is None or not any(is_partial(t) and not recorder.is_temporary(t) for t in targets):
+    if recorder is None or not any(is_partial(t) and not recorder.is_temporary(t) for t in written):
         return
     # optimum-habana's models do this in places, and its CI runs them on cards.
     if not called_by_optimum_habana():

@@ -3,7 +3,7 @@
 Both sides are CPU memory, so the spelling decides: the string "cpu" is the host, and a `torch.device`
 object is the emulated card.
 
-Autograd does that by device, and to it both sides are the CPU.
+Autograd keeps a gradient beside its tensor by device, and to it both sides are the CPU, so that is done here.
 """
 
 import threading
@@ -15,23 +15,25 @@ import torch
 from torch import Tensor
 
 from optimum_gen_hpu.emulator.machine.storage_tags import mark_device, on_host, tensors_in
-from optimum_gen_hpu.emulator.machine.thread_state import thread
+from optimum_gen_hpu.emulator.machine.thread_state import Args, Kwargs, thread
 
 # What `.device` gives for a host tensor, so that `device=ids.device` stays on the side of `ids`.
 HOST = torch.device("cpu")
 # Any other CPU device object is the card too.
 CARD = torch.device("cpu")
+# What a function mode is given when code reads `tensor.device`.
+GET_DEVICE = vars(torch._C.TensorBase)["device"].__get__
 
 
 class TorchCall(NamedTuple):
     func: Callable[..., Any]
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
+    args: Args
+    kwargs: Kwargs
     # True for the host, False for the device, None where the call names neither.
     to_host: bool | None
 
     @classmethod
-    def of(cls, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> "TorchCall":
+    def of(cls, func: Callable[..., Any], args: Args, kwargs: Kwargs) -> "TorchCall":
         return cls(func, args, kwargs, _destination(func, args, kwargs))
 
     def creates_on_host(self) -> bool:
@@ -54,7 +56,7 @@ class _RunningCall(threading.local):
 running = _RunningCall()
 
 
-def _destination(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool | None:
+def _destination(func: Callable[..., Any], args: Args, kwargs: Kwargs) -> bool | None:
     if func is torch.Tensor.cpu:
         return True
     if func in (torch.Tensor.to, torch.Tensor.type_as) and len(args) > 1:
@@ -64,7 +66,7 @@ def _destination(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[s
     return names_host(kwargs.get("device"))
 
 
-def names_host(target: Any) -> bool | None:
+def names_host(target: object) -> bool | None:
     if isinstance(target, torch.Tensor):
         return on_host(target)
     if isinstance(target, torch.device) and target.type == "cpu":
@@ -72,7 +74,7 @@ def names_host(target: Any) -> bool | None:
     return True if target in ("cpu", "cpu:0") else None
 
 
-# What backward formulas have made from nothing. They name the side by a device, which does not tell.
+# Tensors that backward formulas have made from no operand. Their device does not tell which side is meant.
 _unplaced: "weakref.WeakSet[torch.UntypedStorage]" = weakref.WeakSet()
 
 
@@ -90,6 +92,7 @@ def all_unplaced(operands: Sequence[Tensor]) -> bool:
 
 
 def place_gradients(operands: Sequence[Tensor]) -> None:
+    """Move the unplaced operands of an op to the device, if any other operand is there."""
     if all(map(on_host, operands)):
         return
     for tensor in operands:

@@ -9,6 +9,7 @@ from torch._ops import OpOverload
 
 from optimum_gen_hpu.emulator.machine.refusals import user_frame
 from optimum_gen_hpu.emulator.machine.storage_tags import is_view, on_host, poison, tensors_in
+from optimum_gen_hpu.emulator.machine.thread_state import Args, Kwargs
 from optimum_gen_hpu.emulator.program.ir import Buffer, Layout, Op, Program, Ref
 
 
@@ -42,18 +43,19 @@ class Recorder:
     def run(
         self,
         op: OpOverload,
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-        targets: list[torch.Tensor],
+        args: Args,
+        kwargs: Kwargs,
+        written: list[torch.Tensor],
         kernel: Callable[..., Any] | None,
     ) -> Any:
         """`kernel`, if given, is called in place of `op`, now and in each replay."""
         operands = self._operand(args)
         options = {name: self._operand(value) for name, value in kwargs.items()}
-        self._note_effects(targets, (*args, *kwargs.values()))
-        existing = {tensor.untyped_storage() for tensor in tensors_in((args, kwargs))}
+        if written or self._undo:
+            self._note_effects(written, (*args, *kwargs.values()))
+        existing = {tensor.untyped_storage() for tensor in tensors_in((*args, *kwargs.values()))}
         # An empty `out=` tensor is about to be resized, which makes it a new buffer.
-        existing -= {t.untyped_storage() for t in targets if not t.untyped_storage().nbytes()}
+        existing -= {t.untyped_storage() for t in written if not t.untyped_storage().nbytes()}
         result = (kernel or op)(*args, **kwargs)
         results: list[Buffer | None] = []
         for value in result if isinstance(result, (tuple, list)) else [result]:
@@ -77,7 +79,7 @@ class Recorder:
         self,
         op: OpOverload,
         args: list[Any],
-        kwargs: dict[str, Any],
+        kwargs: Kwargs,
         results: list[Buffer | None],
         kernel: Callable[..., Any] | None = None,
     ) -> None:
@@ -105,8 +107,8 @@ class Recorder:
         # An alias of its own sees writes to this memory, but not `weight.data = other`.
         return Ref(buffer, layout) if buffer else layout.over(storage)
 
-    def _note_effects(self, targets: list[torch.Tensor], operands: tuple[Any, ...]) -> None:
-        storages = [t.untyped_storage() for t in targets if not self.is_temporary(t)]
+    def _note_effects(self, written: list[torch.Tensor], operands: Args) -> None:
+        storages = [t.untyped_storage() for t in written if not self.is_temporary(t)]
         self.written.update(storages)
         if self._undo:
             self._undo.save(storages, [g for g in operands if isinstance(g, torch.Generator)])

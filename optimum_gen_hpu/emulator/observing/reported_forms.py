@@ -22,8 +22,8 @@ Operands = Mapping[str, Any]  # by their names in the op's schema
 _LARGEST_ANGLE = 150_000
 _LARGEST_MASK_BYTES = 2**31 - 1
 _LARGEST_WORKSPACE_BYTES = 15 * 2**30
-# Rank 7 failed and rank 4 worked. vllm-gaudi's paged attention has rank 5 in the same recipes.
-_HIGHEST_RANK_BESIDE_EXPERTS = 5
+# Seven dimensions failed and four worked. vllm-gaudi's paged attention has five in the same recipes.
+_MOST_DIMENSIONS_BESIDE_EXPERTS = 5
 
 JOINED_THEN_CAST = Report(
     "in lazy mode, int64 that is joined and then cast to int32 comes out wrong under load",
@@ -95,16 +95,16 @@ HUGE_WORKSPACE = Report(
     "Cut the queries into tiles, with mark_step between them",
     f"{COOKBOOK}, docs/ports/muse-spark-open.md",
 )
-RANK_BESIDE_EXPERTS = Report(
+DIMENSIONS_BESIDE_EXPERTS = Report(
     f"in lazy mode, a recipe with mixture_of_experts fails to compile at ranks above "
-    f"{_HIGHEST_RANK_BESIDE_EXPERTS}",
+    f"{_MOST_DIMENSIONS_BESIDE_EXPERTS}",
     "Call mark_step between them",
     f"{COOKBOOK}, docs/ports/glm-5-3-flash.md",
 )
 
 
 def check(op: OpOverload, info: OpInfo, operands: Operands, results: list[Tensor]) -> None:
-    """For an op that has just run on the device."""
+    """Refuse an op that has just run on the device, if it has one of the reported forms."""
     for report, applies in _FORMS.get(info.name, {}).items():
         if applies(operands, results):
             report.refuse(op)
@@ -121,11 +121,11 @@ def _add_to_recipe(op: OpOverload, info: OpInfo, results: list[Tensor]) -> None:
     if info.name in ("cat", "stack") and results[0].dtype == torch.int64:
         recipe.joined.add(results[0].untyped_storage())
     is_experts = info.name == "hpu::mixture_of_experts"
-    is_high = any(result.dim() > _HIGHEST_RANK_BESIDE_EXPERTS for result in results)
-    if (is_experts and recipe.has_high_rank) or (is_high and recipe.has_experts):
-        RANK_BESIDE_EXPERTS.refuse(op)
+    has_many = any(result.dim() > _MOST_DIMENSIONS_BESIDE_EXPERTS for result in results)
+    if (is_experts and recipe.has_many_dimensions) or (has_many and recipe.has_experts):
+        DIMENSIONS_BESIDE_EXPERTS.refuse(op)
     recipe.has_experts |= is_experts
-    recipe.has_high_rank |= is_high
+    recipe.has_many_dimensions |= has_many
 
 
 def _casts_joined(operands: Operands, results: list[Tensor]) -> bool:
@@ -164,7 +164,7 @@ def _sums_view(operands: Operands, _: list[Tensor]) -> bool:
 
 
 def _span(tensor: Tensor) -> int:
-    """The elements of memory from its first to its last."""
+    """How many elements of memory lie from the tensor's first to its last."""
     return 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
 
 

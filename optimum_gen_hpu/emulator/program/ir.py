@@ -8,15 +8,18 @@ A graph has no view ops. An operand is one of:
 """
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Any, NamedTuple
 
 import torch
 from torch._ops import OpOverload
+from torch.utils import _python_dispatch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from optimum_gen_hpu.emulator.machine.storage_tags import tensors_in
+from optimum_gen_hpu.emulator.machine.thread_state import Args, Kwargs
 
 COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _UNMARKED_VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "set"}
@@ -52,10 +55,10 @@ class OpInfo:
     parameters: tuple[str, ...]
     written: tuple[str, ...]
 
-    def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    def bind(self, args: Args, kwargs: Kwargs) -> dict[str, Any]:
         return dict(zip(self.parameters, args, strict=False), **kwargs)
 
-    def targets(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[torch.Tensor]:
+    def written_tensors(self, args: Args, kwargs: Kwargs) -> list[torch.Tensor]:
         """The tensors that the op writes in place."""
         return tensors_in(map(self.bind(args, kwargs).get, self.written)) if self.written else []
 
@@ -85,6 +88,18 @@ def describe(op: OpOverload) -> OpInfo:
 def _has_kernel(op: OpOverload, key: torch._C.DispatchKey) -> bool:
     name = op.name()
     return torch._C._dispatch_has_kernel(name) and torch._C._dispatch_has_kernel_for_dispatch_key(name, key)
+
+
+def decompose(mode: TorchDispatchMode, op: OpOverload, args: Sequence[Any], kwargs: Kwargs) -> Any:
+    """Run a composite op from inside `mode`, so that the mode sees its parts.
+
+    Autograd normally splits these ops up before a mode sees them, but inference mode skips autograd.
+    """
+    _python_dispatch._push_mode(mode)
+    try:
+        return op._op_dk(COMPOSITE, *args, **kwargs)
+    finally:
+        _python_dispatch._pop_mode()
 
 
 class Layout(NamedTuple):
@@ -154,9 +169,9 @@ class Ref(NamedTuple):
 
 @dataclass
 class Op:
-    target: torch._ops.OpOverload
+    target: OpOverload
     args: list[Any]
-    kwargs: dict[str, Any]
+    kwargs: Kwargs
     # One entry per returned value; None where that is not new memory, as with in-place ops.
     results: list[Buffer | None]
     # The caller's file and line, for errors that only show on replay.
@@ -195,7 +210,7 @@ class Program:
         return deaths
 
 
-def layout_of(operand: Any) -> Layout | None:
+def layout_of(operand: object) -> Layout | None:
     if isinstance(operand, Ref):
         return operand.layout
     return Layout.of(operand) if isinstance(operand, torch.Tensor) else None

@@ -12,14 +12,33 @@ from torch.utils import _python_dispatch
 from optimum_gen_hpu.emulator.machine.counts import Cost, Meter
 from optimum_gen_hpu.emulator.machine.emulated_device import device
 from optimum_gen_hpu.emulator.machine.storage_tags import tensors_in
+from optimum_gen_hpu.emulator.machine.thread_state import Args, Kwargs
 
-from .ir import COMPOSITE, Buffer, Layout, OpInfo, Program, Ref, describe, flatten
+from .ir import Buffer, Layout, OpInfo, Program, Ref, decompose, describe, flatten
 
 aten = torch.ops.aten
 _CPU_ATTENTION = aten._scaled_dot_product_flash_attention_for_cpu.default
 
+# An op's arguments by name, in the schema's order, with a `Layout` in place of each tensor.
+Operands = dict[str, Any]
 
-def ops_on_card(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> int:
+# For each product, the position of its left factor. The right one comes next.
+_LEFT_FACTOR = {
+    **dict.fromkeys(("mm", "bmm", "mv", "dot", "vdot", "_scaled_mm"), 0),
+    **dict.fromkeys(("addmm", "addbmm", "baddbmm", "addmv", "_addmm_activation"), 1),
+}
+GATHERS = {"embedding", "gather", "index", "index_select", "take", "_unsafe_index"}
+# These replace their target without reading it.
+_OVERWRITES = {"copy", "fill", "zero", "bernoulli", "exponential", "geometric", "normal", "random", "uniform"}
+# Written parameters that are read too, unlike `out`. The second is that of a collective such as `all_reduce`.
+_UPDATED = {"self", "tensors"}
+_EXPERT_WEIGHTS = {"w1", "w2", "w12", "w3"}
+_EXPERT_BIASES = {"w12_bias", "w3_bias"}
+_EXPERT_SCALES = {f"d_scale_{name}" for name in _EXPERT_WEIGHTS}
+_ACCUMULATING_SCATTERS = {"index_add", "index_reduce", "scatter_add", "scatter_reduce"}
+
+
+def ops_on_card(op: OpOverload, args: Sequence[Any], kwargs: Kwargs) -> int:
     """How many ops of a recipe this one stands for."""
     return _price(op, args, kwargs, [], 0).ops if op is _CPU_ATTENTION else 1
 
@@ -34,7 +53,7 @@ def charge(
     meters: Sequence[Meter],
     op: OpOverload,
     args: Sequence[Any],
-    kwargs: dict[str, Any],
+    kwargs: Kwargs,
     results: list[torch.Tensor],
     created: set[torch.UntypedStorage],
 ) -> None:
@@ -74,7 +93,7 @@ def _total(meter: Meter) -> Cost:
 
 
 def _price(
-    op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any], results: list[Any], created_bytes: int
+    op: OpOverload, args: Sequence[Any], kwargs: Kwargs, results: list[Any], created_bytes: int
 ) -> Cost:
     info = describe(op)
     if info.allocates_only or info.name == "_c10d_functional::wait_tensor":
@@ -84,8 +103,8 @@ def _price(
         tensors = [operands.get(name) for name in ("query", "key", "value", "attn_mask")]
         return _price_unfused_attention(*tensors, operands.get("is_causal", False))
     layouts = _as_layouts(results)
-    flops = matrix_flops(info, operands, layouts)
-    cost = Cost(1, flops, bytes_moved(info, operands, layouts), created_bytes)
+    reads, written = traffic(info, operands, layouts)
+    cost = Cost(1, matrix_flops(info, operands, layouts), sum(reads.values()) + written, created_bytes)
     if info.collective:
         return cost._replace(collectives=1, collective_bytes=collective_bytes(operands, layouts))
     return cost
@@ -110,7 +129,8 @@ def _price_unfused_attention(
     with _python_dispatch._disable_current_modes(), torch._C.DisableTorchFunction():
         tensors = [layout and _on_meta(layout) for layout in (query, key, value, mask)]
         grouped = query.size[-3] != key.size[-3]
-        counter.decompose(
+        decompose(
+            counter,
             aten._scaled_dot_product_attention_math.default,
             (*tensors, 0.0, is_causal),
             {"enable_gqa": grouped},
@@ -127,43 +147,19 @@ class _MetaCounter(_python_dispatch.TorchDispatchMode):
         super().__init__()
         self.meter = Meter()
 
-    def decompose(self, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        _python_dispatch._push_mode(self)
-        try:
-            return op._op_dk(COMPOSITE, *args, **kwargs)
-        finally:
-            _python_dispatch._pop_mode()
-
-    def __torch_dispatch__(self, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self, op: OpOverload, types: object, args: Args = (), kwargs: Kwargs | None = None
+    ) -> Any:
         kwargs = kwargs or {}
         info = describe(op)
         if info.composite:
-            return self.decompose(op, args, kwargs)
+            return decompose(self, op, args, kwargs)
         result = op(*args, **kwargs)
         if not info.free:
             results = tensors_in([result])
             created = storages_of(results) - storages_of(tensors_in((args, kwargs)))
             charge([self.meter], op, args, kwargs, results, created)
         return result
-
-
-# An op's arguments by name, in the schema's order, with a `Layout` in place of each tensor.
-Operands = dict[str, Any]
-
-# For each product, the position of its left factor. The right one comes next.
-_LEFT_FACTOR = {
-    **dict.fromkeys(("mm", "bmm", "mv", "dot", "vdot", "_scaled_mm"), 0),
-    **dict.fromkeys(("addmm", "addbmm", "baddbmm", "addmv", "_addmm_activation"), 1),
-}
-GATHERS = {"embedding", "gather", "index", "index_select", "take", "_unsafe_index"}
-# These replace their target without reading it.
-_OVERWRITES = {"copy", "fill", "zero", "bernoulli", "exponential", "geometric", "normal", "random", "uniform"}
-# Written parameters that are read too, unlike `out`. The second is that of a collective such as `all_reduce`.
-_UPDATED = {"self", "tensors"}
-_EXPERT_WEIGHTS = {"w1", "w2", "w12", "w3"}
-_EXPERT_BIASES = {"w12_bias", "w3_bias"}
-_EXPERT_SCALES = {f"d_scale_{name}" for name in _EXPERT_WEIGHTS}
-_ACCUMULATING_SCATTERS = {"index_add", "index_reduce", "scatter_add", "scatter_reduce"}
 
 
 def matrix_flops(info: OpInfo, operands: Operands, results: list[Layout]) -> int:
@@ -189,7 +185,7 @@ def matrix_flops(info: OpInfo, operands: Operands, results: list[Layout]) -> int
 
 
 def _routes(operands: Operands) -> int:
-    """Uncompiled, eager mode sends every token through every expert."""
+    """The pairs of a token and an expert. Uncompiled, eager mode sends every token through every expert."""
     table = operands["expert_routing_table"]
     return math.prod(table.size[:-1]) * len(operands["w3"]) if device.runs_op_by_op() else table.numel
 
@@ -207,11 +203,6 @@ def _corner(side: int, lines: int) -> int:
     return lines * side - lines * (lines - 1) // 2
 
 
-def bytes_moved(info: OpInfo, operands: Operands, results: list[Layout]) -> int:
-    reads, written = traffic(info, operands, results)
-    return sum(reads.values()) + written
-
-
 def traffic(info: OpInfo, operands: Operands, results: list[Layout]) -> tuple[dict[str, int], int]:
     """The bytes read from each operand, and the bytes written."""
     if info.written == ("self",) and info.name in _SCATTERED_ELEMENTS:
@@ -223,7 +214,7 @@ def traffic(info: OpInfo, operands: Operands, results: list[Layout]) -> tuple[di
 
 
 def collective_bytes(operands: Operands, results: list[Layout]) -> int:
-    """The size of the whole that the ranks share: what is summed, or what their parts make up."""
+    """The size of the tensor that is summed, or of the one that the ranks' parts make up."""
     return max(map(_bytes, [*operands.values(), results]))
 
 
@@ -248,7 +239,7 @@ def _partial_reads(info: OpInfo, operands: Operands, results: list[Layout]) -> d
     return reads
 
 
-def _bytes(operand: Any) -> int:
+def _bytes(operand: object) -> int:
     return sum(value.distinct_bytes for value in flatten([operand]) if isinstance(value, Layout))
 
 

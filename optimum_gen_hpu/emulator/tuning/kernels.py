@@ -1,10 +1,4 @@
-"""CPU kernels for a product with one float32 weight: oneDNN's, one on 16 bits, and one over all threads.
-
-MKL's packed kernel needs at least twice the weight's memory, and on an AMD EPYC is slower from two rows up.
-
-Most checkpoints are published in 16 bits and widened on loading. A product with few rows is bound by
-memory bandwidth, so reading half the bytes nearly halves its time.
-"""
+"""CPU kernels for a product with one float32 weight: oneDNN's, one on 16 bits, and one over all threads."""
 
 import math
 from functools import cache
@@ -23,11 +17,15 @@ _TYPICAL_ROWS = 8
 
 
 def pack_for_onednn(weight: torch.Tensor) -> ProductKernel:
+    """MKL's packed kernel would need at least twice the weight's memory.
+
+    On an AMD EPYC it is also slower than this one from two rows up.
+    """
     return onednn_in_place(torch.ops.mkldnn._reorder_linear_weight.default(weight, _TYPICAL_ROWS))
 
 
 def onednn_in_place(weight: torch.Tensor) -> ProductKernel:
-    """The weight is (outputs, inputs)."""
+    """oneDNN's linear kernel, which torch exposes only as private ops. The weight is (outputs, inputs)."""
     linear = torch.ops.mkldnn._linear_pointwise.default
     return lambda rows, bias=None: linear(rows, weight, bias, "none", [], "")
 
@@ -60,7 +58,11 @@ _MAX_SHIFT = 24
 
 
 def pack_in_16_bits(weight: torch.Tensor) -> ProductKernel | None:
-    """The weight is (outputs, inputs). None unless FBGEMM is there and holds every element exactly."""
+    """Store an (outputs, inputs) weight in 16 bits. None unless FBGEMM holds every element exactly.
+
+    Most checkpoints are published in 16 bits and widened on loading. A product with few rows is bound by
+    memory bandwidth, so reading half the bytes nearly halves its time. The arithmetic stays in float32.
+    """
     usable = torch.backends.quantized.engine in ("x86", "fbgemm") and _fbgemm_works()
     # The first row turns away true float32 weights at almost no cost.
     return _pack_for_fbgemm(weight) if usable and _scaled(weight[0]) else None
@@ -102,7 +104,10 @@ def _fbgemm_works() -> bool:
 
 
 def split_over_threads(matrix: torch.Tensor) -> ProductKernel | None:
-    """The matrix is (inputs, outputs). MKL may give one row a single thread, but a batch gets them all."""
+    """Spread a product of one row and an (inputs, outputs) matrix over all threads, without a copy.
+
+    MKL may give one row a single thread, but a batch gets them all.
+    """
     parts = torch.get_num_threads()
     by_inputs = matrix.is_contiguous()
     if parts == 1 or matrix.shape[0 if by_inputs else 1] % parts:

@@ -1,9 +1,4 @@
-"""Rewrites of a program that save work: repeated and dead ops, Python scalars, and copies of key heads.
-
-Models expand (batch, heads, 1, rows, columns) along the third axis and clone it. Stacking the queries of
-a group as extra rows gives the same products from the original. A plain copy of a slice of the cache is
-the same case, with groups of one.
-"""
+"""Rewrites of a program that save work: repeated and dead ops, Python scalars, and copies of key heads."""
 
 from collections import Counter
 from collections.abc import Hashable
@@ -14,6 +9,8 @@ from typing import Any, NamedTuple
 import torch
 
 from optimum_gen_hpu.emulator.program.ir import Buffer, Layout, Op, Program, Ref, describe, flatten, layout_of
+
+aten = torch.ops.aten
 
 # Storages that torch does not own, or has shown to NumPy, may overlap. They count as one piece of memory.
 FOREIGN = "foreign"
@@ -32,8 +29,8 @@ def writes(op: Op) -> list[Hashable]:
     names = ("running_mean", "running_var") if "batch_norm" in info.name else ()
     if not info.written and not names:
         return []
-    targets = flatten(map(info.bind(tuple(op.args), op.kwargs).get, info.written + names))
-    return [memory_of(target) for target in targets if isinstance(target, (Ref, torch.Tensor))]
+    written = flatten(map(info.bind(tuple(op.args), op.kwargs).get, info.written + names))
+    return [memory_of(target) for target in written if isinstance(target, (Ref, torch.Tensor))]
 
 
 def written_by(program: Program) -> set[Hashable]:
@@ -54,7 +51,7 @@ class Versions:
             self._input_writes += memory in self._inputs
             self._lasting_writes += memory in self._inputs or not isinstance(memory, Buffer)
 
-    def of(self, operand: Any) -> int:
+    def of(self, operand: Ref | torch.Tensor) -> int:
         # A replay may bind any tensor as an input, even one that the graph also reaches another way.
         memory = memory_of(operand)
         if memory in self._inputs:
@@ -77,9 +74,10 @@ def merge_duplicates(program: Program) -> Program:
     ops = []
     first: dict[Hashable, Op] = {}
     merged: dict[Any, Any] = {}
-    for recorded in program.ops:
-        options = {name: _redirect(value, merged) for name, value in recorded.kwargs.items()}
-        op = replace(recorded, args=_redirect(recorded.args, merged), kwargs=options)
+    for op in program.ops:
+        if any(isinstance(operand, Ref) and operand.buffer in merged for operand in op.operands()):
+            options = {name: _redirect(value, merged) for name, value in op.kwargs.items()}
+            op = replace(op, args=_redirect(op.args, merged), kwargs=options)
         earlier = op
         if _is_pure(op) and distinct.isdisjoint(op.results):
             earlier = first.setdefault(_signature(op, versions), op)
@@ -127,7 +125,7 @@ def _signature(op: Op, versions: Versions) -> Hashable:
     return op.target, tuple(op.kwargs), operands, tuple(buffer.layout for buffer in op.results if buffer)
 
 
-def _identity(operand: Any, versions: Versions) -> Hashable:
+def _identity(operand: object, versions: Versions) -> Hashable:
     if isinstance(operand, list):
         return tuple(_identity(item, versions) for item in operand)
     if isinstance(operand, Ref):
@@ -138,11 +136,11 @@ def _identity(operand: Any, versions: Versions) -> Hashable:
     return repr(operand)
 
 
-aten = torch.ops.aten
 _ARITHMETIC = {aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor, aten.div.Tensor}
 
 
 def prebuild_scalars(program: Program) -> Program:
+    """Turn Python numbers into tensors once, which torch would otherwise do, with a cast, on every call."""
     return replace(program, ops=[_prebuild(op) if op.target in _ARITHMETIC else op for op in program.ops])
 
 
@@ -155,7 +153,6 @@ def _prebuild(op: Op) -> Op:
     return replace(op, args=[tensor, torch.tensor(number, dtype=torch.float32, device="cpu")])
 
 
-aten = torch.ops.aten
 _ATTENTION = aten._scaled_dot_product_flash_attention_for_cpu.default
 
 
@@ -166,13 +163,18 @@ class _Repeat(NamedTuple):
 
 
 def share_heads(program: Program) -> Program:
-    """Leaves the clones unused, for `drop_dead_ops`."""
+    """Do grouped-query attention without copying each key and value head once per query head.
+
+    Models expand (batch, heads, 1, rows, columns) along the third axis and clone it. Stacking the queries of
+    a group as extra rows gives the same products from the original. A plain copy of a slice of the cache is
+    the same case, with groups of one. The clones are left unused, for `drop_dead_ops`.
+    """
     written = written_by(program)
     versions = Versions(program)
     ops = []
     repeats: dict[Buffer | None, _Repeat] = {}
 
-    def find(operand: Any) -> _Repeat | None:
+    def find(operand: object) -> _Repeat | None:
         repeat = repeats.get(operand.buffer) if isinstance(operand, Ref) else None
         return repeat if repeat and repeat.version == versions.of(repeat.source) else None
 

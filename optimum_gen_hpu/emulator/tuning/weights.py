@@ -1,8 +1,4 @@
-"""Packed copies of weights, shared by the graphs that use them and freed with the last one.
-
-It uses torch's copy-on-write mark. A lazy clone marks the storage, and torch clears the mark whenever
-anything asks for a writable pointer. The clone is dropped at once, so clearing the mark copies nothing.
-"""
+"""Packed copies of weights, shared by the graphs that use them and freed with the last one."""
 
 import re
 import threading
@@ -96,7 +92,12 @@ def packed_bytes() -> int:
 
 
 class Watch:
-    """There is one mark per storage, so all who watch a storage share one count."""
+    """Notices writes to a tensor's memory, including those through `.data`, which no version counter sees.
+
+    It uses torch's copy-on-write mark. A lazy clone marks the storage, and torch clears the mark whenever
+    anything asks for a writable pointer. The clone is dropped at once, so clearing the mark copies nothing.
+    There is one mark per storage, so all who watch a storage share one count.
+    """
 
     def __init__(self) -> None:
         self._changes = 0
@@ -126,7 +127,7 @@ class Watch:
 
 
 def can_watch(tensor: torch.Tensor) -> bool:
-    """Not memory that others can write behind torch's back: mapped files, shared memory, NumPy arrays."""
+    """False for memory that can be written without torch: mapped files, shared memory and NumPy arrays."""
     storage = tensor.untyped_storage()
     return _mark_works() and storage.resizable() and not storage.is_shared()
 

@@ -12,8 +12,9 @@ from torch._ops import OpOverload
 from torch.utils._pytree import tree_map_only
 
 from optimum_gen_hpu.emulator.machine.storage_tags import tensors_in
-from optimum_gen_hpu.emulator.machine.thread_state import EmulatorMode, thread
-from optimum_gen_hpu.emulator.posing import autocast_on_cpu, names_hpu, patched_torch, replaced
+from optimum_gen_hpu.emulator.machine.thread_state import Args, EmulatorMode, Kwargs, thread
+from optimum_gen_hpu.emulator.observing.placement import GET_DEVICE
+from optimum_gen_hpu.emulator.posing import HPU, autocast_on_cpu, names_hpu, patched_torch, replaced
 from optimum_gen_hpu.emulator.program import pricing
 from optimum_gen_hpu.emulator.program.ir import COMPOSITE, Layout, OpInfo, describe
 from optimum_gen_hpu.emulator.program.pricing import GATHERS
@@ -21,8 +22,7 @@ from optimum_gen_hpu.emulator.program.pricing import GATHERS
 from .fusion import Memory, Node, Read, Recipe, Role
 
 aten = torch.ops.aten
-Args = tuple[Any, ...]
-Kwargs = dict[str, Any]
+_META = torch.device("meta")
 
 
 class _Known(NamedTuple):
@@ -34,7 +34,7 @@ class _Known(NamedTuple):
 
 
 class Card(EmulatorMode):
-    """A value that the host reads from it is 0."""
+    """A card with `memory` bytes, whose tensors have no values. Any value that the host reads is 0."""
 
     def __init__(self, memory: int) -> None:
         super().__init__()
@@ -77,7 +77,7 @@ class Card(EmulatorMode):
         return recipes
 
     def __torch_dispatch__(
-        self, op: OpOverload, types: Any, args: Args = (), kwargs: Kwargs | None = None
+        self, op: OpOverload, types: object, args: Args = (), kwargs: Kwargs | None = None
     ) -> Any:
         kwargs = kwargs or {}
         info = describe(op)
@@ -163,7 +163,7 @@ def _describe(op: OpOverload, signature: int, args: Args, kwargs: Kwargs, result
     flops = pricing.matrix_flops(info, operands, results)
     node = Node(
         signature,
-        Role.PRODUCT if flops else role_of(op),
+        Role.PRODUCT if flops else _role_of(op),
         flops,
         is_fp8=any(tensor.dtype == torch.float8_e4m3fn for tensor in tensors_in((args, kwargs))),
         collective_bytes=pricing.collective_bytes(operands, results) if info.collective else 0,
@@ -176,7 +176,7 @@ def _describe(op: OpOverload, signature: int, args: Args, kwargs: Kwargs, result
 
 
 def _as_stored(value: Any) -> Any:
-    """With a layout for each tensor. Lazy mode keeps int64 in 32 bits."""
+    """The value with a layout in place of each tensor. Lazy mode keeps int64 in 32 bits."""
     if isinstance(value, list | tuple):
         return list(map(_as_stored, value))
     if not isinstance(value, Tensor):
@@ -184,7 +184,7 @@ def _as_stored(value: Any) -> Any:
     return Layout.of(value)._replace(dtype=torch.int32 if value.dtype == torch.int64 else value.dtype)
 
 
-def _signature(value: Any) -> Hashable:
+def _signature(value: object) -> Hashable:
     if isinstance(value, Tensor):
         return value.dtype, value.shape, value.stride()
     if isinstance(value, list | tuple):
@@ -194,7 +194,7 @@ def _signature(value: Any) -> Hashable:
 
 
 def _wiring(nodes: list[Node]) -> Hashable:
-    """Equal for recipes with the same kernels."""
+    """A key that is equal for recipes with the same kernels."""
     numbers: dict[Memory | None, int] = {}
 
     def number(memory: Memory | None) -> int:
@@ -230,30 +230,25 @@ _BY_NAME = {
 
 
 @functools.cache
-def role_of(op: OpOverload) -> Role:
-    """For an op without matrix FLOPs."""
+def _role_of(op: OpOverload) -> Role:
+    """What a compiler may do with an op that has no matrix FLOPs."""
     info = describe(op)
     if info.collective:
         return Role.COLLECTIVE
     return _BY_NAME.get(info.name, Role.ELEMENTWISE if torch.Tag.pointwise in op.tags else Role.OTHER)
 
 
-_HPU = torch.device("hpu", 0)
-_META = torch.device("meta")
-_GET_DEVICE = vars(torch._C.TensorBase)["device"].__get__
-
-
 class _HpuIsMeta(overrides.TorchFunctionMode):
     def __torch_function__(
         self,
         func: Callable[..., Any],
-        types: Any,
-        args: tuple[Any, ...] = (),
-        kwargs: dict[str, Any] | None = None,
+        types: object,
+        args: Args = (),
+        kwargs: Kwargs | None = None,
     ) -> Any:
         kwargs = dict(kwargs or {})
-        if func == _GET_DEVICE:
-            return _HPU
+        if func == GET_DEVICE:
+            return HPU
         if func is torch.device:
             return func(*args, **kwargs)
         # The emulator's own fixes to optimum-habana write its card as a CPU device object.
@@ -268,5 +263,6 @@ class _HpuIsMeta(overrides.TorchFunctionMode):
 
 @contextlib.contextmanager
 def spelled_hpu() -> Iterator[None]:
+    """Let code that spells its card "hpu" run on meta tensors, and take its branches for a Gaudi."""
     with patched_torch(), _HpuIsMeta():
         yield
