@@ -13,7 +13,8 @@ from optimum_gen_hpu.cache.storage import KVCache, Reach
 from optimum_gen_hpu.runtime.kernels import gather
 
 from . import functions
-from .access import NewTokens, RowAccess
+from .access import NewTokens
+from .dense import RowAccess
 from .functions import Context, Queries, Scoring
 
 

@@ -5,8 +5,7 @@ A query is [B, H, Q, D], and so is each result.
 """
 
 import functools
-import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -14,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from optimum_gen_hpu.cache.storage import KEYS, VALUES, Reach, Stored
+from optimum_gen_hpu.cache.storage import Reach, Stored
 from optimum_gen_hpu.runtime import kernels
 from optimum_gen_hpu.runtime.tracing import end_region
 
@@ -23,14 +22,10 @@ QUERY_TILE = 256
 # Masked attention is reported to hold a float32 for each head, query and key of a recipe, and never to give
 # that memory back. Others keep it within this size.
 WORKSPACE_BYTES = 2**31
-# It takes the place of the mass of a block that is not finite. No row's other blocks weigh as much.
-_POISON = -(2.0**80)
 # A head grows by so many numbers to carry a sink. One would do, but eight keep its size aligned.
 _SINK_LANES = 8
 
 Context = Tensor | Stored
-
-warnings.filterwarnings("ignore", r"index_reduce\(\) is in beta")
 
 
 @dataclass(frozen=True)
@@ -45,16 +40,6 @@ class Scoring:
     fast_softmax: bool = False
     is_step: bool = False  # few queries read a long context
     sinks: Tensor | None = None  # [H] scores that join the softmax, and have no value
-
-
-class BlockList(NamedTuple):
-    """The blocks of all rows in one list. Padding belongs to row B, which does not exist."""
-
-    ids: Tensor | slice  # [N], or the pool's first N
-    owners: Tensor  # [N] rows
-    askers: Tensor  # [N] the rows whose queries they meet, which exist for padding too
-    visible: Tensor  # [N, Q, block_size] bool
-    members: Tensor  # [B, N] float32: 1 where the row owns the block, and else 0
 
 
 class Queries(NamedTuple):
@@ -90,7 +75,7 @@ def attend(query: Tensor, keys: Context, values: Context, mask: Tensor, scoring:
     if scoring.fused and (not scoring.is_step or kernels.takes_in_place(keys.tensor, is_step=True)):
         return _fused(query, keys.widened(), values.widened(), mask.expand(len(query), -1, -1, -1), scoring)
     groups = keys.tensor.shape[1]
-    scores = _scores(_fold_heads(query, groups), keys, scoring)  # [B, G, H/G x Q, L]
+    scores = attention_scores(fold_heads(query, groups), keys, scoring)  # [B, G, H/G x Q, L]
     if not scoring.narrow_softmax:
         scores = scores.float()
     masked = scores.view(*query.shape[:3], -1) + mask
@@ -99,7 +84,7 @@ def attend(query: Tensor, keys: Context, values: Context, mask: Tensor, scoring:
     else:
         sinks = scoring.sinks.to(masked.dtype)[:, None, None].expand(*query.shape[:3], 1)
         weights = torch.softmax(torch.cat([masked, sinks], dim=-1), dim=-1)[..., :-1]
-    return values.mixed(_fold_heads(weights, groups)).to(values.dtype).view(*query.shape[:3], -1)
+    return values.mixed(fold_heads(weights, groups)).to(values.dtype).view(*query.shape[:3], -1)
 
 
 def attend_to_own_tokens(
@@ -140,58 +125,12 @@ def attend_to_rows(
     return _by_tiles(attend_tile, query, queries, columns.shape[1])
 
 
-def attend_to_blocks(query: Tensor, stored: Sequence[Stored], blocks: BlockList, scoring: Scoring) -> Tensor:
-    """The cost follows the number of blocks. `stored` is the layer's whole cache, [blocks, G, block_size, D].
-
-    That is its keys and its values, or one latent that serves as both. Blocks are combined by row as in
-    vllm-gaudi: their maxima with one index for each block, and their sums by a product.
-    """
-    rows, heads, width, _ = query.shape
-    groups = stored[KEYS].tensor.shape[1]
-    queries = _fold_heads(query, groups).index_select(0, blocks.askers)
-    fetched = stored[KEYS].select(blocks.ids)
-    scores = _scores(queries, fetched, scoring).float()
-    latents = fetched if len(stored) == 1 else None
-    del fetched  # keys are freed before the values are fetched
-    lowest = torch.finfo(torch.float32).min
-    # [N, H, Q, block_size]
-    scores = torch.where(blocks.visible[:, None], scores.view(len(scores), heads, width, -1), lowest)
-
-    block_best = scores.amax(3).flatten(1)
-    row_best = block_best.new_full((rows + 1, heads * width), lowest)
-    row_best = row_best.index_reduce_(0, blocks.owners, block_best, "amax").view(-1, heads, width, 1)
-    weights = (scores - row_best.index_select(0, blocks.owners)).exp()
-    del scores
-    values = stored[VALUES].select(blocks.ids) if latents is None else latents
-    parts = values.mixed(_fold_heads(weights, groups)).view(*weights.shape[:3], -1)
-    del values
-
-    # The product would carry one row's NaN into all the others, because 0 x NaN is NaN. So what is not
-    # finite becomes zero, and only its block's mass tells the row that owns it.
-    masses = weights.sum(3, keepdim=True)
-    is_finite = (masses + parts.sum(3, keepdim=True, dtype=torch.float32)).isfinite()
-    mass = _sum_by_row(torch.where(is_finite, masses, _POISON), blocks)
-    mixed = _sum_by_row(torch.where(is_finite, parts, 0), blocks)
-    is_poisoned = mass < 0
-    if scoring.sinks is not None:
-        mass = mass + (scoring.sinks.float()[:, None, None] - row_best[:rows]).exp()
-    # A row's best score alone weighs 1, so the floor only touches idle rows, which have no block.
-    return (mixed / torch.where(is_poisoned, torch.nan, mass.clamp(min=1.0))).to(query.dtype)
-
-
-def _sum_by_row(parts: Tensor, blocks: BlockList) -> Tensor:
-    """[N, ...] to [B, ...]. A product adds up in float32, but its result could overflow float16."""
-    dtype = torch.bfloat16 if parts.dtype == torch.bfloat16 else torch.float32
-    with kernels.without_autocast():
-        return torch.mm(blocks.members.to(dtype), parts.flatten(1).to(dtype)).view(-1, *parts.shape[1:])
-
-
-def _fold_heads(query: Tensor, groups: int) -> Tensor:
+def fold_heads(query: Tensor, groups: int) -> Tensor:
     """[B, G, H/G x Q, D]. Broadcasting the keys over a group's heads would copy them."""
     return query.reshape(len(query), groups, -1, query.shape[3])
 
 
-def _scores(folded: Tensor, keys: Stored, scoring: Scoring) -> Tensor:
+def attention_scores(folded: Tensor, keys: Stored, scoring: Scoring) -> Tensor:
     if scoring.wide_scores:
         folded = folded.float()
     # The scale fuses with the rounding of FP8 queries, or else with the ops that follow the product. In
