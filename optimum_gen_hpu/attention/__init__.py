@@ -1,1 +1,11 @@
-"""How a forward pass reads and writes the cache: dense rows, lists of blocks, and beams."""
+"""How a forward pass writes the KV cache and attends to it.
+
+- `access`: `CacheAccess`, the base class. It stores a pass's new keys and values.
+- `dense`: each row's context side by side, for prefills and for the steps of a dense cache.
+- `paged`: one list of all rows' blocks, for the steps of a paged cache.
+- `beams`: the beams of a prompt as a tree in one row.
+- `functions`: masks, scores and softmax, as pure tensor functions that the kinds share.
+
+A new kind of attention is a subclass of `CacheAccess` in a file of its own. `execution` chooses the kind for
+each pass.
+"""

@@ -1,7 +1,7 @@
-"""The cache as one forward pass sees it.
+"""The base of every kind of attention: the cache as one forward pass sees it.
 
 Every index is worked out when the access is made. All layers of a kind then run the same ops, and so
-share a recipe. Shapes are named as in `attention`.
+share a recipe. Shapes are named as in `functions`.
 """
 
 import abc
@@ -41,12 +41,14 @@ class NewTokens(NamedTuple):
 
     @classmethod
     def of_chunks(cls, start: Tensor, count: Tensor, width: int) -> "NewTokens":
-        """Both are [B, 1]. Padding repeats the last position, since the model may have none beyond it."""
+        """`start` and `count` are [B, 1]. Padding repeats the last position, which may be the model's last."""
         columns = torch.arange(width, device=start.device)
         return cls(start + torch.minimum(columns, (count - 1).clamp(min=0)), columns < count)
 
 
 class CacheAccess(abc.ABC):
+    """Stores one pass's new keys and values. A subclass says how they are read."""
+
     def __init__(self, cache: KVCache, new: NewTokens, blocks: Tensor) -> None:
         """`blocks` [B, Q] holds each new token's block."""
         self._cache = cache
@@ -70,11 +72,11 @@ class CacheAccess(abc.ABC):
             self._total = self._total + states.sum((1, 2, 3), dtype=torch.float32)
 
     def watch(self) -> None:
-        """Call it before the pass, to ask for `total` after it."""
+        """Call this before the pass, to be able to ask for `total` after it."""
         self._total = self._positions.new_zeros(len(self._positions), dtype=torch.float32)
 
     def total(self) -> Tensor:
-        """[B], and finite if all that the row has stored is.
+        """[B] sums of what each row has stored, which are finite only if all of that is.
 
         The logits cannot tell: most chunks have none, and a window may hide a NaN from them.
         """
@@ -82,7 +84,7 @@ class CacheAccess(abc.ABC):
         return self._total
 
     def attend(self, layer: int, query: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
-        """Over the layer's context. The new `keys` and `values` have been written."""
+        """Attend to the layer's whole context. The new `keys` and `values` must have been written."""
         # Under autocast, rotary embedding leaves queries and keys wider than values.
         return self._attend(layer, query.to(values.dtype), keys, values, scoring)
 
@@ -95,9 +97,9 @@ class CacheAccess(abc.ABC):
         return Queries(self._positions, self._ends.get(shape.window))
 
     @abc.abstractmethod
-    def _attend(
-        self, layer: int, query: Tensor, keys: Tensor, values: Tensor, scoring: Scoring
-    ) -> Tensor: ...
+    def _attend(self, layer: int, query: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
+        """[B, H, Q, D]. `keys` and `values` are the new ones, which the cache holds already."""
 
     def _context(self, layer: int, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        """The keys and values for a model's own attention. Only some kinds can lay them out in rows."""
         raise TypeError(f"{type(self).__name__} serves only our own attention.")

@@ -35,7 +35,7 @@ class FreshAccess(CacheAccess):
         )
 
     def _context(self, layer: int, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-        """As a later pass would read them, so that it does not matter where a prompt is cut."""
+        """Rounded as a later pass would read them, so that it does not matter where a prompt is cut."""
         cache = self._cache
         shape = cache.shapes[layer]
         if not shape.in_fp8 or not shape.value_size:
@@ -56,13 +56,13 @@ class RowAccess(CacheAccess):
         self._in_place = in_place
         self._columns: dict[LayerShape, Tensor] = {}
         self._window_cells: dict[LayerShape, Tensor] = {}
-        self._lanes: dict[LayerShape, Tensor] = {}
+        self._head_block_ids: dict[LayerShape, Tensor] = {}  # among a paged cache's blocks x heads
         self._masks: dict[LayerShape, Tensor] = {}
         for shape in dict.fromkeys(cache.shapes):
             self._find_context(shape)
 
     def share_masks(self) -> None:
-        """Call it before a step, whose few queries have small masks, so that no layer makes its own."""
+        """Make each mask once for all layers. That is for a step, whose few queries have small masks."""
         for shape, columns in self._columns.items():
             visible = functions.sees(self._queries(shape), columns, shape.reach)
             self._masks[shape] = functions.additive(visible, shape.dtype)[:, None]
@@ -83,8 +83,8 @@ class RowAccess(CacheAccess):
             return flat.index_select(0, self._window_cells[shape]).view(rows, shape.heads, -1, flat.shape[1])
         if cache.paged:
             # Fetching each head's part of a block by itself puts the columns in order with no second copy.
-            lanes = cache.as_blocks(layer, part).flatten(0, 1).index_select(0, self._lanes[shape])
-            return lanes.view(rows, shape.heads, -1, flat.shape[1])[:, :, : self._length]
+            parts = cache.as_blocks(layer, part).flatten(0, 1).index_select(0, self._head_block_ids[shape])
+            return parts.view(rows, shape.heads, -1, flat.shape[1])[:, :, : self._length]
         columns = cache.as_blocks(layer, part)[:, :, : self._length]
         return columns[:rows] if self._in_place else columns.index_select(0, self._table[:, 0])
 
@@ -97,7 +97,7 @@ class RowAccess(CacheAccess):
             self._columns[shape] = torch.arange(self._length, device=device)[None]
             if cache.paged:
                 heads = torch.arange(shape.heads, device=device)[:, None]
-                self._lanes[shape] = (self._table[:, None, :] * shape.heads + heads).flatten()
+                self._head_block_ids[shape] = (self._table[:, None, :] * shape.heads + heads).flatten()
             return
         first = (self._positions[:, :1] - back).clamp(0, self._length - span)
         columns = self._columns[shape] = first + torch.arange(span, device=device)
@@ -105,13 +105,13 @@ class RowAccess(CacheAccess):
         self._window_cells[shape] = cache.cells(shape.heads, blocks, columns % cache.block_size).flatten()
 
     def _columns_back(self, window: int) -> int:
-        """Those before a row's first new token that its window covers."""
+        """How many columns before a row's first new token its window covers."""
         return window - 1
 
     def attend_to_context(
         self, layer: int, query: Tensor, keys: Context, values: Context, scoring: Scoring
     ) -> Tensor:
-        """`keys` and `values` have a column for each that `read` gives."""
+        """`keys` and `values` must have the same columns as what `read` returns."""
         shape = self._cache.shapes[layer]
         if shape in self._masks and query.dtype == shape.dtype:
             return functions.attend(query, keys, values, self._masks[shape], scoring)

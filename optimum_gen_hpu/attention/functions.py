@@ -20,10 +20,10 @@ from optimum_gen_hpu.runtime.tracing import end_region
 # A mask covers at most so many queries at a time, so that it grows with the context and not with its square.
 QUERY_TILE = 256
 # Masked attention is reported to hold a float32 for each head, query and key of a recipe, and never to give
-# that memory back. Others keep it within this size.
+# that memory back. Other engines keep it within this size.
 WORKSPACE_BYTES = 2**31
 # A head grows by so many numbers to carry a sink. One would do, but eight keep its size aligned.
-_SINK_LANES = 8
+_SINK_WIDTH = 8
 
 Context = Tensor | Stored
 
@@ -163,21 +163,21 @@ def _fused(query: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, sco
 
 
 def _with_sink_token(query: Tensor, keys: Tensor, values: Tensor, products: Tensor) -> tuple[Tensor, ...]:
-    """Put first a key whose product with each head's queries is given, [H], and whose value is zero.
+    """Prepend a token with a value of zero, whose key has the [H] `products` with each head's queries.
 
     Only recent releases of the kernel take sinks themselves.
     """
-    lanes = pad(products.to(query.dtype)[:, None, None], (0, _SINK_LANES - 1))  # [H, 1, lanes]
-    query = torch.cat([query, lanes.expand(*query.shape[:3], -1)], dim=3)
-    sink_key = pad(keys.new_ones(*keys.shape[:2], 1, _SINK_LANES), (keys.shape[3], 0))
-    keys = torch.cat([sink_key, pad(keys, (0, _SINK_LANES))], dim=2)
-    return query, keys, pad(values, (0, _SINK_LANES, 1, 0))
+    extra = pad(products.to(query.dtype)[:, None, None], (0, _SINK_WIDTH - 1))  # [H, 1, _SINK_WIDTH]
+    query = torch.cat([query, extra.expand(*query.shape[:3], -1)], dim=3)
+    sink_key = pad(keys.new_ones(*keys.shape[:2], 1, _SINK_WIDTH), (keys.shape[3], 0))
+    keys = torch.cat([sink_key, pad(keys, (0, _SINK_WIDTH))], dim=2)
+    return query, keys, pad(values, (0, _SINK_WIDTH, 1, 0))
 
 
 def _by_tiles(
     attend_tile: Callable[[slice, Tensor, Queries], Tensor], query: Tensor, queries: Queries, keys: int
 ) -> Tensor:
-    """Each tile of queries meets at most so many keys. No recipe gets more than the workspace holds."""
+    """Attend tile by tile, each to at most `keys` keys, so that no recipe needs more than the workspace."""
     rows, heads, width, _ = query.shape
     at_once = max(WORKSPACE_BYTES // (4 * rows * heads * keys), 1)
     size = min(QUERY_TILE, 2 ** (at_once.bit_length() - 1))

@@ -19,7 +19,7 @@ from .functions import Queries, Scoring, attention_scores, fold_heads
 
 warnings.filterwarnings("ignore", r"index_reduce\(\) is in beta")
 
-# It takes the place of the mass of a block that is not finite. No row's other blocks weigh as much.
+# Replaces the mass of a block that is not finite. It outweighs the other blocks, so its row's mass is < 0.
 _POISON = -(2.0**80)
 
 
@@ -28,7 +28,7 @@ class BlockList(NamedTuple):
 
     ids: Tensor | slice  # [N], or the pool's first N
     owners: Tensor  # [N] rows
-    askers: Tensor  # [N] the rows whose queries they meet, which exist for padding too
+    query_rows: Tensor  # [N] the row whose query each block meets; padding meets the last row's
     visible: Tensor  # [N, Q, block_size] bool
     members: Tensor  # [B, N] float32: 1 where the row owns the block, and else 0
 
@@ -59,12 +59,12 @@ class BlockListAccess(CacheAccess):
         self._lists: dict[Reach, BlockList] = {}
         for reach in dict.fromkeys(shape.reach for shape in cache.shapes):
             ids, owners, starts = lists[reach.window]
-            askers = owners.clamp(max=len(origins) - 1)
-            positions = new.positions.index_select(0, askers)
+            query_rows = owners.clamp(max=len(origins) - 1)
+            positions = new.positions.index_select(0, query_rows)
             visible = functions.sees(Queries(positions), starts[:, None] + offsets, reach)
             read = slice(len(ids)) if in_place and reach.window == widest_window else ids
             members = (owners == torch.arange(len(origins), device=owners.device)[:, None]).float()
-            self._lists[reach] = BlockList(read, owners, askers, visible, members)
+            self._lists[reach] = BlockList(read, owners, query_rows, visible, members)
 
     def _attend(self, layer: int, query: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
         cache = self._cache
@@ -81,7 +81,7 @@ def attend_to_blocks(query: Tensor, stored: Sequence[Stored], blocks: BlockList,
     """
     rows, heads, width, _ = query.shape
     groups = stored[KEYS].tensor.shape[1]
-    queries = fold_heads(query, groups).index_select(0, blocks.askers)
+    queries = fold_heads(query, groups).index_select(0, blocks.query_rows)
     fetched = stored[KEYS].select(blocks.ids)
     scores = attention_scores(queries, fetched, scoring).float()
     latents = fetched if len(stored) == 1 else None

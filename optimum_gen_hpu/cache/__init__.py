@@ -1,1 +1,1 @@
-"""The KV cache: block accounting without tensors, the storage, and attention over it."""
+"""The KV cache: block accounting without tensors, the tensors themselves, and recurrent states."""

@@ -134,7 +134,7 @@ class BlockPool:
                 blocks[index] = self._insert(blocks[index], blocks[index - 1] if index else self._root, key)
 
     def release(self, blocks: list[Block], clean_tokens: int | None = None) -> None:
-        """`clean_tokens` is given if the positions from there on may hold NaN."""
+        """Give up the blocks. With `clean_tokens`, the positions from there on may hold NaN."""
         for block in blocks[clean_tokens // self.block_size :] if clean_tokens is not None else ():
             self._unlink(block)
             block.dirty = True
@@ -205,7 +205,7 @@ class BlockPool:
             self._copies.append(BlockMoves(sources[part], targets[part]))
 
     def _insert(self, block: Block, parent: Block, key: bytes) -> Block:
-        """Returns the block to go on with, which is another if that one holds the same tokens."""
+        """Enter the block in the tree. If one there holds the same tokens, that one is returned instead."""
         self._unlink(block)
         twin, shared = parent.children.nearest(key)
         if twin is not None and shared == self.block_size:
@@ -213,7 +213,7 @@ class BlockPool:
             self._drop(block)
             return twin
         if shared * TOKEN_BYTES == len(key):
-            return block  # the twin has all that it could offer
+            return block  # the twin already offers all of this block's tokens
         if twin is not None and shared * TOKEN_BYTES == len(twin.key) and not twin.users:
             self._free.append(self._evict(twin))
         block.key = key

@@ -45,7 +45,7 @@ class StateAccess:
         self._tensors = states.tensors
         self._slots = slots
         self._fresh = fresh
-        self._targets = torch.where(real[:, 0], slots, states.spare_slot)
+        self._written_slots = torch.where(real[:, 0], slots, states.spare_slot)
         self._counts = real.long().sum(1)
 
     def read(self, key: StateKey) -> Tensor | None:
@@ -54,7 +54,7 @@ class StateAccess:
 
     def write(self, key: StateKey, state: Tensor) -> None:
         stored = self._tensors[key]
-        stored.index_copy_(0, self._targets, state.to(stored.dtype))
+        stored.index_copy_(0, self._written_slots, state.to(stored.dtype))
 
     def extend(self, key: StateKey, inputs: Tensor, kept: int) -> Tensor:
         """Put the `kept` earlier inputs of a convolution before these, [B, C, Q], and keep the latest."""

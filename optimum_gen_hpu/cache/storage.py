@@ -27,7 +27,7 @@ class LayerShape(NamedTuple):
     value_size: int  # 0 for a latent, which is stored once and serves as both
     dtype: torch.dtype
     reach: Reach = Reach()
-    in_fp8: bool = False  # it is stored so, and `dtype` is what the model computes in
+    in_fp8: bool = False  # stored as FP8 codes; `dtype` is then only what the model computes in
 
     @property
     def stored_dtype(self) -> torch.dtype:
@@ -63,13 +63,13 @@ class Stored(NamedTuple):
         return self.tensor if self.scale is None else fp8.decode(self.tensor, self.scale, self.dtype)
 
     def scores(self, queries: Tensor) -> Tensor:
-        """Of these keys. Widening codes first would move more bytes than a cache of 16 bits does."""
+        """The queries' products with these keys. Widening FP8 first would move more bytes than 16 bits do."""
         if self.scale is not None:
             return fp8.matmul(queries, self.tensor, self.scale, transposed=True)
         return queries @ self.tensor.to(queries.dtype).transpose(-2, -1)
 
     def mixed(self, weights: Tensor) -> Tensor:
-        """These values, by weights that are never negative."""
+        """The weighted sums of these values. The weights must not be negative."""
         if self.scale is not None:
             return fp8.matmul(weights, self.tensor, self.scale, transposed=False, is_signed=False)
         return weights.to(self.dtype) @ self.tensor
@@ -111,11 +111,11 @@ class KVCache:
             end_region()
 
     def stored(self, layer: int, part: int, tensor: Tensor) -> Stored:
-        """For any selection from the layer's keys or values."""
+        """Pair any selection from the layer's keys or values with their scale."""
         return Stored(tensor, self._scales[layer][part] if self._scales else None, self.shapes[layer].dtype)
 
     def narrow(self, layer: int, part: int, states: Tensor) -> Tensor:
-        """What is stored for these keys or values."""
+        """These keys or values in the dtype that the layer stores."""
         if self._scales:
             return fp8.encode(states, self._scales[layer][part])
         return states.to(self.shapes[layer].dtype)
@@ -131,18 +131,18 @@ class KVCache:
 
     def cells(self, heads: int, blocks: Tensor, offsets: Tensor) -> Tensor:
         """[B, heads, N] places in a flat tensor, for [B, N] or [B, 1] blocks and [B, N] offsets in them."""
-        lanes = blocks[:, None, :] * heads + torch.arange(heads, device=blocks.device)[:, None]
-        return lanes * self.block_size + offsets[:, None, :]
+        head_blocks = blocks[:, None, :] * heads + torch.arange(heads, device=blocks.device)[:, None]
+        return head_blocks * self.block_size + offsets[:, None, :]
 
     def spare_cell(self, heads: int) -> int:
         return self.blocks * heads * self.block_size
 
     def move_blocks(self, numbers: Tensor) -> None:
-        """`numbers` is [2, N]: the sources, then the targets."""
-        sources, targets = numbers
-        offsets = torch.arange(self.block_size, device=numbers.device).expand(len(targets), -1)
+        """`numbers` is [2, N]: the sources, then the destinations."""
+        sources, destinations = numbers
+        offsets = torch.arange(self.block_size, device=numbers.device).expand(len(destinations), -1)
         all_heads = {shape.heads for shape in self.shapes}
-        cells = {heads: self.cells(heads, targets[:, None], offsets).flatten() for heads in all_heads}
+        cells = {heads: self.cells(heads, destinations[:, None], offsets).flatten() for heads in all_heads}
         for layer, shape in enumerate(self.shapes):
             end_region()
             for part, flat in enumerate(self.layers[layer]):
@@ -150,12 +150,12 @@ class KVCache:
                 flat.index_copy_(0, cells[shape.heads], moved.flatten(0, 2))
 
     def copy_block(self, numbers: Tensor) -> None:
-        """`numbers` is [3]: the source, the target, and how many tokens to copy. The rest become zero."""
-        source, target, count = numbers.split(1)
+        """`numbers` is [3]: the source, the destination, and the tokens to copy. The rest become zero."""
+        source, destination, count = numbers.split(1)
         offsets = torch.arange(self.block_size, device=numbers.device)
         unused = offsets[:, None] >= count
         all_heads = {shape.heads for shape in self.shapes}
-        cells = {heads: self.cells(heads, target[None], offsets[None]).flatten() for heads in all_heads}
+        cells = {heads: self.cells(heads, destination[None], offsets[None]).flatten() for heads in all_heads}
         for layer, shape in enumerate(self.shapes):
             end_region()
             for part, flat in enumerate(self.layers[layer]):
@@ -194,7 +194,7 @@ class Places(NamedTuple):
 
 
 def read_tokens(cache: KVCache, places: Places, runtime: Runtime) -> Layers:
-    """A column without a place gets finite numbers that mean nothing."""
+    """Copy tokens out, as [B, heads, W, size]. A column without a place gets finite numbers of no meaning."""
     rows, width = places.real.shape
     cells = {
         heads: _cells(cache, heads, places, runtime) for heads in {shape.heads for shape in cache.shapes}
