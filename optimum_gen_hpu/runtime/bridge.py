@@ -23,3 +23,9 @@ experimental = _OnFirstUse("utils.experimental")
 
 def is_gaudi2() -> bool:
     return experimental._get_device_type() == experimental.synDeviceType.synDeviceGaudi2
+
+
+def flush() -> None:
+    """Launch the ops that lazy mode has gathered. Eager mode has launched them already."""
+    if internal.is_lazy():
+        core.mark_step()

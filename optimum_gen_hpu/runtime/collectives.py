@@ -31,7 +31,7 @@ def all_gather(tensor: Tensor) -> Tensor:
 
 
 def _unviewed(tensor: Tensor) -> Tensor:
-    """The same numbers in the same order. Lazy mode spends several recipes on writing through a view."""
+    """The same numbers in a tensor that is no view. Lazy mode spends recipes on writing through a view."""
     base = tensor._base
     if base is None:
         return tensor.contiguous()

@@ -10,9 +10,9 @@ import operator
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
-from unittest import mock
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch._ops import OpOverload
 from torch.fx.node import Argument
@@ -23,12 +23,11 @@ from .tracing import TracedOp, Tracer, Value, values_in
 aten = torch.ops.aten
 T = TypeVar("T")
 Function = Callable[..., Sequence[Tensor]]
-# torch 2.13 has renamed it.
-_GATHER_NAME = (
-    "all_gather_single" if hasattr(torch.distributed, "all_gather_single") else "all_gather_into_tensor"
-)
+Group = dist.ProcessGroup | None
+# torch 2.13 has renamed `all_gather_into_tensor`.
+_GATHER_NAME = "all_gather_single" if hasattr(dist, "all_gather_single") else "all_gather_into_tensor"
 _FUNCTIONS_KEPT = 1024
-# By `_describe`, the latest last. They hold no tensors, so bodies of any cache or model share them.
+# Compiled regions, keyed by `_describe`, in order of use. They hold no tensors, so all models share them.
 _functions: dict[str, Function] = {}
 _SELECTIONS = (aten.where, aten.masked_fill, aten.masked_fill_)
 
@@ -43,7 +42,7 @@ class _Region:
 
 class CompiledBody:
     def __init__(
-        self, arguments: list[Value], regions: list[_Region], returned: Any, device: torch.device
+        self, arguments: list[Value], regions: list[_Region], returned: object, device: torch.device
     ) -> None:
         self._device = device
         self._arguments = arguments
@@ -110,7 +109,7 @@ def compile_statically(function: Callable[..., T]) -> Callable[..., T]:
 
 
 def _live_ops(ops: list[TracedOp], needed_later: set[Value]) -> list[TracedOp]:
-    """Those that write in place, talk to other ranks, or lead to something that is needed."""
+    """The ops that write in place, talk to other ranks, or lead to something that is needed."""
     needed: set[Value] = set()
     live = []
     for op in reversed(ops):
@@ -139,7 +138,7 @@ def _with_own_views(ops: list[TracedOp]) -> list[TracedOp]:
 
 
 def _describe(ops: list[TracedOp], inputs: list[Value], outputs: list[Value]) -> str:
-    """Equal for regions that compute the same function of their inputs."""
+    """A key that is equal for regions that compute the same function of their inputs."""
     values = [*inputs, *(value for op in ops for value in op.results if value)]
     names = {value: f"%{number}" for number, value in enumerate(values)}
     steps = [(op.target, tree_map_only(Value, names.__getitem__, op.operands)) for op in ops]
@@ -194,26 +193,31 @@ def _select_by_arithmetic(
 
 @contextlib.contextmanager
 def _functional_collectives() -> Iterator[None]:
-    """torch.distributed's own calls record a process group object, which cannot be compiled."""
-    if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
+    """Make collectives functional. torch.distributed's own record a group, which cannot be compiled.
+
+    Our own code only sums. The gathers are for other code in a model, such as DeepSpeed's or a user's hook.
+    """
+    if not (dist.is_available() and dist.is_initialized()):
         yield
         return
     functional = importlib.import_module("torch.distributed._functional_collectives")
 
-    def all_reduce(tensor: torch.Tensor, op: Any = None, group: Any = None, async_op: bool = False) -> None:
-        name = functional.REDUCE_OP_TO_STR[op or torch.distributed.ReduceOp.SUM]
-        tensor.copy_(functional.all_reduce(tensor, name, group or torch.distributed.group.WORLD))
+    def all_reduce(tensor: Tensor, op: object = None, group: Group = None, async_op: bool = False) -> None:
+        name = functional.REDUCE_OP_TO_STR[op or dist.ReduceOp.SUM]
+        tensor.copy_(functional.all_reduce(tensor, name, group or dist.group.WORLD))
 
-    def all_gather(parts: Any, tensor: torch.Tensor, group: Any = None, async_op: bool = False) -> None:
-        functional.all_gather_inplace(parts, tensor, group or torch.distributed.group.WORLD)
+    def all_gather(parts: list[Tensor], tensor: Tensor, group: Group = None, async_op: bool = False) -> None:
+        functional.all_gather_inplace(parts, tensor, group or dist.group.WORLD)
 
     def all_gather_into_tensor(
-        joined: torch.Tensor, tensor: torch.Tensor, group: Any = None, async_op: bool = False
+        joined: Tensor, tensor: Tensor, group: Group = None, async_op: bool = False
     ) -> None:
-        functional.all_gather_tensor_inplace(joined, tensor, group or torch.distributed.group.WORLD)
+        functional.all_gather_tensor_inplace(joined, tensor, group or dist.group.WORLD)
 
-    with (
-        mock.patch.multiple(torch.distributed, all_reduce=all_reduce, all_gather=all_gather),
-        mock.patch.object(torch.distributed, _GATHER_NAME, all_gather_into_tensor),
-    ):
+    replacements = {"all_reduce": all_reduce, "all_gather": all_gather, _GATHER_NAME: all_gather_into_tensor}
+    originals = {name: getattr(dist, name) for name in replacements}
+    vars(dist).update(replacements)
+    try:
         yield
+    finally:
+        vars(dist).update(originals)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 @dataclass
 class PassCounters:
-    """The first three say how each forward pass ran."""
+    """Each forward pass counts once: as a capture, a replay, or a call that bypassed the graphs."""
 
     graph_captures: int = 0
     graph_replays: int = 0

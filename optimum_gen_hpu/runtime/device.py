@@ -3,16 +3,19 @@
 import contextlib
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 import torch
 
 from optimum_gen_hpu import checks
 
-from .bridge import core, hpu, internal
+from .bridge import flush, hpu, internal
 from .counters import PassCounters
 from .failures import explaining_out_of_memory
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 
@@ -23,8 +26,7 @@ class Readback:
     def __init__(self, tensors: Sequence[torch.Tensor], side_stream: Any) -> None:
         # The next replay overwrites a graph's outputs, perhaps while they are still being copied.
         self._snapshots = [tensor.clone() for tensor in tensors]
-        if internal.is_lazy():
-            core.mark_step()
+        flush()
         self._copied = hpu.Event()
         side_stream.wait_stream(hpu.current_stream())
         with hpu.stream(side_stream):
@@ -39,8 +41,7 @@ class Readback:
 
 def mark_progress() -> Callable[[], None]:
     """Launch the work so far. Returns a function that waits until the card has done that much."""
-    if internal.is_lazy():
-        core.mark_step()
+    flush()
     event = hpu.Event()
     event.record()
     return event.synchronize
@@ -82,11 +83,13 @@ class Runtime:
 
     @explaining_out_of_memory()
     def flush(self) -> None:
-        if self.mode == "lazy":
-            core.mark_step()
+        flush()
 
     def captures(self, hpu_graphs: bool | None, torch_compile: bool | None) -> bool:
-        """Whether to capture the step. Each mode has one way to, which is on unless it is turned off."""
+        """Whether to capture the step: with HPU graphs in lazy mode, by compiling in eager mode.
+
+        Each is on by default in its mode, and refused in the other.
+        """
         for name, wanted, mode in (
             ("hpu_graphs", hpu_graphs, "lazy"),
             ("torch_compile", torch_compile, "eager"),
@@ -95,7 +98,7 @@ class Runtime:
                 raise ValueError(f"`{name}=True` needs {mode} mode, but the runtime is in {self.mode} mode.")
         return (hpu_graphs if self.mode == "lazy" else torch_compile) is not False
 
-    def check_holds(self, model: Any) -> None:
+    def check_holds(self, model: "PreTrainedModel") -> None:
         if model.device.type != self.device.type:
             raise ValueError(f"The model is on {model.device}. Move it first: model.to(runtime.device).")
 

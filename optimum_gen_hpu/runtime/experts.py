@@ -43,9 +43,9 @@ def mixture_of_experts(
 
 
 def has_biased_experts() -> bool:
-    """That overload is reported to hang a Gaudi 2 in bfloat16, and nobody reports on another dtype.
+    """False on a Gaudi 2, which the overload with biases is reported to hang in bfloat16.
 
-    No check can recover from a hang, so it is never tried there.
+    Nobody reports on another dtype, and no check can recover from a hang, so it is never tried there.
     """
     return not is_gaudi2()
 
@@ -87,14 +87,17 @@ def mixture_of_fp8_experts(
 
 
 def chunk_arguments(overload: str, experts: int) -> dict[str, int]:
-    """Without them the op is slower, and fails to build for many experts. Older releases lack them."""
+    """The op's arguments for chunking, unless this release lacks them.
+
+    Without them the op is slower, and fails to build for many experts.
+    """
     schema = torch._C._get_schema("hpu::mixture_of_experts", "" if overload == "default" else overload)
     known = {argument.name for argument in schema.arguments}
     return {"chunk_size": _CHUNK_SIZE, "total_experts": experts} if "total_experts" in known else {}
 
 
 def _call(overload: str, experts: int, *operands: object, **options: object) -> Tensor:
-    """Uncompiled, eager mode sends every token through every expert, and in FP8 gets a scale wrong."""
+    """Always compiled: uncompiled eager mode sends every token through every expert, and misscales FP8."""
     op = getattr(torch.ops.hpu.mixture_of_experts, overload)
     return run_compiled(op, *operands, **options, **chunk_arguments(overload, experts))
 

@@ -11,12 +11,15 @@ import torch
 
 from optimum_gen_hpu.errors import first_line
 
-from .bridge import core, hpu, internal
+from .bridge import flush, hpu
 
-# For a tensor, and for a recipe's workspace. Both may follow a line about the launch thread.
+# The messages for a tensor and for a recipe's workspace. Both may follow a line about the launch thread.
 _FAILED_ALLOCATION = re.compile(r"Allocation failed for size|workspace Allocation of size")
 # A launch that could not allocate leaves its outputs unmade, and their next use finds that.
 _MISSING_OUTPUT = "tensor_data is empty"
+# The lazy bridge puts two lines with this ending before the cause of a failed launch.
+_PREAMBLE_END = "$HABANA_LOGS/ for details"
+_MOST_WAITS = 8  # eager mode has three queues, and each keeps one error at a time
 _ADVICE = (
     "Lower `kv_cache_bytes`, the batch size or the length of prompts; "
     "if the weights do not fit, quantize them or use more cards."
@@ -24,7 +27,7 @@ _ADVICE = (
 
 
 class DeviceOutOfMemoryError(torch.OutOfMemoryError):
-    """Its cause is the bridge's own error."""
+    """The card is full. The bridge's own error is this one's `__cause__`."""
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -38,7 +41,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 @contextmanager
 def explaining_out_of_memory() -> Iterator[None]:
-    """Around device work, or as a decorator."""
+    """Turn the bridge's errors for a full card into `DeviceOutOfMemoryError`. It is also a decorator."""
     try:
         yield
     except RuntimeError as error:
@@ -59,23 +62,18 @@ def _diagnosis(error: BaseException) -> str | None:
     return None
 
 
-# The lazy bridge puts two lines that end so before the cause of a failed launch.
-_PREAMBLE_END = "$HABANA_LOGS/ for details"
-_MOST_WAITS = 8  # eager mode has three queues, and each keeps one error at a time
-
-
 def recover(error: Exception) -> str:
-    """Returns its cause in one line. A lack of memory is no fault of the pass, and is raised again.
+    """Drain the card's queues after a failed pass, and return the error's cause in one line.
 
     The bridge compiles and runs in other threads, and raises their errors at some later op. A kernel that
-    fails in each layer would otherwise fail the next try too.
+    fails in each layer would otherwise fail the next try too. A lack of memory is no fault of the pass, and
+    is raised again.
     """
     if is_out_of_memory(error):
         raise error
     for _ in range(_MOST_WAITS):
         try:
-            if internal.is_lazy():
-                core.mark_step()
+            flush()
             hpu.synchronize()
             break
         except RuntimeError as later:

@@ -6,7 +6,7 @@ from torch import Tensor
 from .bridge import is_gaudi2
 
 E4M3 = torch.float8_e4m3fn
-_LARGEST_ON_GAUDI_2 = 240.0  # it reads the codes above as infinity or NaN
+_LARGEST_ON_GAUDI_2 = 240.0  # Gaudi 2 reads larger codes as infinity or NaN
 _SMALLEST_SCALE = 2.0**-64  # for a row of zeros
 
 
@@ -24,7 +24,7 @@ def scales_for(magnitudes: Tensor) -> Tensor:
 
 
 def row_scales(values: Tensor) -> Tensor:
-    """[..., 1]"""
+    """[..., 1]: a scale for each row of the values."""
     return scales_for(values.abs().amax(-1, keepdim=True))
 
 
@@ -38,13 +38,6 @@ def decode(codes: Tensor, scales: Tensor | None, dtype: torch.dtype) -> Tensor:
     return torch.ops.hpu.cast_from_fp8(codes, scales, op_dtype(dtype)).to(dtype)
 
 
-def linear(
-    inputs: Tensor, input_scales: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None
-) -> Tensor:
-    """[T, N], from [T, K] inputs and an [N, K] weight with [N] scales. `input_scales` is [T, 1] or [1]."""
-    return product(encode(inputs, input_scales), input_scales, codes, scales, bias, inputs.dtype)
-
-
 def product(
     rounded: Tensor,
     input_scales: Tensor,
@@ -53,7 +46,7 @@ def product(
     bias: Tensor | None,
     dtype: torch.dtype,
 ) -> Tensor:
-    """As `linear`, for inputs that are encoded already."""
+    """[T, N], from [T, K] codes with [T, 1] or [1] scales, and an [N, K] weight with [N] scales."""
     wide = op_dtype(dtype)
     bias = None if bias is None else bias.to(wide)
     result = torch.ops.hpu.fp8_gemm_v2(rounded, False, codes, True, None, wide, input_scales, scales, bias)

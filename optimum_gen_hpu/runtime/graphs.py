@@ -110,7 +110,7 @@ class GraphCache:
         return output
 
     def _make_room(self) -> None:
-        """For a graph as large as the largest so far."""
+        """Drop graphs until there is room for one more, as large as the largest so far."""
         if len(self._graphs) == self._limit:
             self._graphs.popitem(last=False)
         largest = max((held.bytes for held in self._graphs.values()), default=0)
@@ -119,11 +119,11 @@ class GraphCache:
                 "the graphs have filled the memory beside the KV cache, so some are dropped, and captured "
                 "again when they are needed. A lower `kv_cache_bytes` leaves room for more."
             )
-            hpu.synchronize()  # it may still be running
+            hpu.synchronize()  # the graph that is dropped may still be running
             self._graphs.popitem(last=False)
 
     def _bytes_in_use(self) -> int:
-        """Compiled regions keep nothing. Without a limit, nobody asks."""
+        """0 where it does not matter: compiled regions keep no memory, and there may be no limit."""
         return int(hpu.memory_allocated()) if self._lazy and self.byte_limit < math.inf else 0
 
     def _upload(self, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:

@@ -2,7 +2,7 @@
 
 import contextlib
 import sys
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -17,10 +17,10 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from .bridge import metrics
 from .failures import recover
+from .tracing import PLAIN_TENSORS, Args, Kwargs
 
 aten = torch.ops.aten
 
-_PLAIN = (Tensor, torch.nn.Parameter)
 # The first six never reach the dispatcher as a read, and a bridge may hide the others from it.
 _READERS = frozenset(
     {Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__format__, Tensor.__repr__, Tensor.cpu}
@@ -48,7 +48,7 @@ class Guard:
     def __init__(self, device: torch.device) -> None:
         self._device_type = device.type
         self._error: GuardError | None = None
-        self._trusting = False
+        self._allows_read = False
         self._numbers = WeakIdKeyDictionary()  # of the tensors made under the guard
         self._bases = WeakIdKeyDictionary()  # of views
         self._writes = WeakIdKeyDictionary()  # of tensors written in place
@@ -70,7 +70,7 @@ class Guard:
         own = self._numbers.get(tensor, id(tensor))
         return hash((own, self._writes.get(self._bases.get(tensor, tensor))))
 
-    def _call(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    def _call(self, func: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
         if func in _READERS or (func is Tensor.to and "cpu" in _names_in(args, kwargs)):
             self._check_read(args[:1])
         if func in _LITERALS and not isinstance(data := args[-1] if args else kwargs["data"], Tensor):
@@ -80,7 +80,7 @@ class Guard:
             return result
         # A CPU reads the labels to validate them, and a card does not.
         classes = kwargs.get("num_classes", args[-1]) if func is torch.nn.functional.one_hot else None
-        self._trusting = isinstance(classes, int) and classes > 0
+        self._allows_read = isinstance(classes, int) and classes > 0
         # An attribute, such as `grad`, may be a lasting tensor.
         is_getter = getattr(func, "__name__", None) == "__get__"
         outer, self._open_call = self._open_call, [] if is_getter else [func, args, *kwargs.items()]
@@ -89,7 +89,7 @@ class Guard:
             self._number_hidden(result)
             return result
         finally:
-            self._trusting = False
+            self._allows_read = False
             self._open_call = outer
 
     def _number_hidden(self, values: object) -> None:
@@ -107,9 +107,9 @@ class Guard:
                 self._numbers[tensor] = number
                 self._open_call.append(number)  # so that the call's next hidden result gets another
 
-    def _op(self, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _op(self, op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
         operands = tree_leaves((args, kwargs))
-        if torch.Tag.data_dependent_output in op.tags and not self._trusting:
+        if torch.Tag.data_dependent_output in op.tags and not self._allows_read:
             self._check_read(operands)
         if _has_dynamic_shape(op, args, kwargs):
             self._refuse(f"makes a shape that depends on the data ({op})")
@@ -148,7 +148,7 @@ class Guard:
             return None  # a process group, whose text holds the address of a new wrapper
         return self.number(operand) if isinstance(operand, Tensor) else repr(operand)
 
-    def _check_read(self, operands: Any) -> None:
+    def _check_read(self, operands: Iterable[object]) -> None:
         if any(isinstance(value, Tensor) and value.device.type == self._device_type for value in operands):
             self._refuse("reads a tensor on the host")
 
@@ -162,7 +162,9 @@ class _Calls(TorchFunctionMode):
         super().__init__()
         self._handle = handle
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Sequence[type], args: Args = (), kwargs: Args = None
+    ) -> Any:
         return self._handle(func, args, kwargs or {})
 
 
@@ -171,16 +173,18 @@ class _Ops(TorchDispatchMode):
         super().__init__()
         self._handle = handle
 
-    def __torch_dispatch__(self, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self, op: OpOverload, types: Sequence[type], args: Args = (), kwargs: Args = None
+    ) -> Any:
         if FakeTensor in types or op.namespace == "profiler":
             return op(*args, **(kwargs or {}))
-        if any(kind not in _PLAIN for kind in types):
+        if any(kind not in PLAIN_TENSORS for kind in types):
             return NotImplemented  # a sharded tensor comes back as local ops and collectives
         return self._handle(op, args, kwargs or {})
 
 
 def _leaves(tree: object) -> list[object]:
-    """As a dispatch mode gets them: without the wrappers of vmap and of sharded tensors."""
+    """The tree's leaves as a dispatch mode gets them: without the wrappers of vmap and of sharded tensors."""
     leaves: list[object] = []
     for leaf in tree_leaves(tree):
         if isinstance(leaf, Tensor) and is_functorch_wrapped_tensor(leaf):
@@ -192,11 +196,11 @@ def _leaves(tree: object) -> list[object]:
     return leaves
 
 
-def _names_in(args: Any, kwargs: dict[str, Any]) -> list[str]:
+def _names_in(args: Args, kwargs: Kwargs) -> list[str]:
     return [value for value in (*args, *kwargs.values()) if isinstance(value, str)]
 
 
-def _has_dynamic_shape(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> bool:
+def _has_dynamic_shape(op: OpOverload, args: Args, kwargs: Kwargs) -> bool:
     if op in _INDEXING:
         has_mask = any(index is not None and index.dtype in (torch.bool, torch.uint8) for index in args[1])
         return has_mask and (op is aten.index.Tensor or args[2].numel() != 1)
@@ -211,7 +215,7 @@ def _culprit() -> str:
 
 
 def is_guard_trustworthy(device: torch.device) -> bool:
-    """Whether it judges a small control rightly. A bridge may hide more from it than we know."""
+    """Whether the guard judges a small control rightly. A bridge may hide more ops than we know of."""
     try:
         return _judges_control(device)
     except Exception as error:  # its own checks rest on the bridge's metrics
@@ -232,7 +236,7 @@ def _judges_control(device: torch.device) -> bool:
                 result = (hidden @ hidden.softmax(2)).add_(1)
         except GuardError:
             return None
-        kept.append(guard)  # it holds the tensors that it knows by their identity, so none is mistaken
+        kept.append(guard)  # it keeps tensors alive that it numbers by id, so no id is reused
         return guard.number(result)
 
     kept: list[Guard] = []

@@ -39,7 +39,7 @@ def takes_in_place(states: Tensor, is_step: bool) -> bool:
 
 
 def gather(values: Tensor, dim: int, index: Tensor) -> Tensor:
-    """For integers that fit 32 bits. In eager mode, a gather of int64 does not compile."""
+    """`torch.gather`, for integers that fit 32 bits. In eager mode, a gather of int64 does not compile."""
     if values.dtype != torch.int64 or internal.is_lazy():
         return torch.gather(values, dim, index)
     return torch.gather(values.int(), dim, index).long()
@@ -50,13 +50,14 @@ def rms_norm(states: Tensor, weight: Tensor, epsilon: float) -> Tensor:
 
 
 def table_lines(rows: int, width: int, device: torch.device) -> Tensor:
+    """[rows, width]: the line of each token in the tables that `rotate` gives to the kernel."""
     return torch.arange(rows * width, device=device).view(rows, width)
 
 
 def rotate(states: Tensor, cos: Tensor, sin: Tensor, lines: Tensor | None = None) -> Tensor:
     """`states` is [B, heads, Q, size], and `cos` and `sin` [B, Q, size]: the kernel takes them as a table.
 
-    Given its `table_lines`, each layer has a kernel less to run.
+    A caller that makes `table_lines` once saves each layer a kernel.
     """
     rows, width, size = cos.shape
     if lines is None or lines.shape != (rows, width):

@@ -20,7 +20,7 @@ _STRICT_MODE = "optimum_gen_hpu.emulator.observing.observer"
 
 
 def run_compiled(op: OpOverload, *args: object, **kwargs: object) -> Tensor:
-    """To a dispatch mode, such as our tracer, this is the op itself. Autocast does not act on it."""
+    """Run the op, without autocast. A dispatch mode, such as our tracer, sees just the op itself."""
     if torch.compiler.is_dynamo_compiling():
         return op(*args, **kwargs)
     with without_autocast():
@@ -66,7 +66,7 @@ class _Answer(dispatch.TorchDispatchMode):
 
 
 def _describe(leaf: object) -> Hashable:
-    """A constant as it is, and of a tensor, as a tuple, what dynamo guards on."""
+    """A constant stays as it is. A tensor becomes a tuple of what dynamo guards on."""
     if not isinstance(leaf, Tensor):
         return leaf
     return (
@@ -84,7 +84,7 @@ def _describe(leaf: object) -> Hashable:
 def _compiled(
     op: OpOverload, structure: TreeSpec, leaves: tuple[Hashable, ...], with_gradients: bool
 ) -> Callable[..., Tensor]:
-    """Each has code of its own, since dynamo compiles one piece of code only a few times."""
+    """Each function gets code of its own, since dynamo compiles one piece of code only a few times."""
     graph = torch.fx.Graph()
     operands = [
         graph.placeholder(f"input_{number}") if isinstance(leaf, tuple) else leaf
@@ -95,7 +95,7 @@ def _compiled(
 
 
 def _of_the_device(modes: Sequence[_Mode]) -> list[_Mode]:
-    """The emulator's strict mode must see the work that really runs, and it keeps out of dynamo's way."""
+    """The emulator's strict modes. They must see the work that really runs, and keep out of dynamo's way."""
     return [mode for mode in modes if type(mode).__module__ == _STRICT_MODE]
 
 

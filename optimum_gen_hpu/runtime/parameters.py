@@ -18,7 +18,7 @@ _notices = Notices()
 
 
 def manage_parameters() -> None:
-    """Once, after the bridge has loaded in lazy mode, with weight sharing or without."""
+    """Call this once, after the bridge has loaded in lazy mode, with weight sharing or without."""
     _keep_parameters_through_moves()
     sharing = sys.modules.get("habana_frameworks.torch.core.weight_sharing")
     if sharing is None:

@@ -17,6 +17,7 @@ from optimum_gen_hpu.errors import UsageError
 LAZY_COLLECTIVES = "PT_HPU_ENABLE_LAZY_COLLECTIVES"
 TIMEOUT_VARIABLE = "OPTIMUM_GEN_HPU_RANK_TIMEOUT"
 _DEFAULT_TIMEOUT_S = 60
+_THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS")
 _has_failed = False
 
 
@@ -29,7 +30,7 @@ def is_first_rank() -> bool:
 
 
 def note_failure() -> None:
-    """For a command that has caught its error, and will exit with it."""
+    """Record a failure that a command has caught, and will exit with."""
     global _has_failed
     _has_failed = True
 
@@ -58,7 +59,7 @@ def rank_timeout() -> float:
 
 @contextmanager
 def silenced() -> Iterator[None]:
-    """For the ranks after the first, which would repeat its every line. Errors still get through."""
+    """Silence a rank after the first, which would repeat the first's every line. Errors still get through."""
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     logging.disable(logging.WARNING)
     try:
@@ -74,16 +75,13 @@ def silenced() -> Iterator[None]:
 
 
 def block_sigpipe() -> None:
-    """For this thread and those that it starts. A write to a closed pipe or socket still fails with EPIPE.
+    """Block SIGPIPE in this thread and those that it starts. A write to a closed pipe still gives EPIPE.
 
     Ignoring the signal, as Python does, lasts only until the runtime installs its handler.
     """
     # A script that has restored the default wants to end quietly when its reader goes.
     if signal.getsignal(signal.SIGPIPE) is not signal.SIG_DFL:
         signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGPIPE})
-
-
-_USER_SETTINGS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS")
 
 
 def cpu_share() -> int:
@@ -95,8 +93,8 @@ def cpu_share() -> int:
 
 
 def limit_torch_threads() -> None:
-    """torch counts the host's cores, whatever the quota."""
+    """Keep torch to this process's CPUs. By itself it counts the host's cores, whatever the quota."""
     import torch
 
-    if not any(map(os.environ.get, _USER_SETTINGS)) and (share := cpu_share()) < torch.get_num_threads():
+    if not any(map(os.environ.get, _THREAD_VARIABLES)) and (share := cpu_share()) < torch.get_num_threads():
         torch.set_num_threads(share)

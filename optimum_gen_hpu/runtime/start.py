@@ -80,7 +80,7 @@ def _emulator_poses_as_card() -> bool:
 
 
 def _configure_posing_emulator(mode: str, recipe_folder: str | None) -> None:
-    """`emulate` loads it before the script starts, but it reads its mode only when it is first used."""
+    """`emulate` loads the emulator before the script starts, but its mode can be set until its first use."""
     if mode != "auto":
         os.environ.setdefault(_MODE_VARIABLE, "1" if mode == "lazy" else "0")
     if recipe_folder is not None:

@@ -4,6 +4,7 @@ make_fx would do this too, but its cost per op makes tracing a deep model as slo
 """
 
 import threading
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,7 +18,11 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from .bridge import core, internal
 
-_PLAIN = (Tensor, torch.nn.Parameter)
+# Of a torch function or an ATen op.
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
+
+PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
 _thread = threading.local()
 
 
@@ -41,7 +46,7 @@ class Value:
 @dataclass(eq=False)
 class TracedOp:
     target: OpOverload
-    operands: tuple[tuple[Any, ...], dict[str, Any]]  # args and kwargs, with a Value for each tensor
+    operands: tuple[Args, Kwargs]  # args and kwargs, with a Value for each tensor
     # One entry for each thing returned. None stands for what is no new tensor, as after an in-place op.
     results: list[Value | None] = field(default_factory=list)
     returns_several: bool = False
@@ -83,10 +88,12 @@ class Tracer(TorchDispatchMode):
             self.add_argument(tensor).closed_over = tensor
         return self._values[tensor]
 
-    def __torch_dispatch__(self, target: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self, target: OpOverload, types: Sequence[type], args: Args = (), kwargs: Kwargs | None = None
+    ) -> Any:
         if FakeTensor in types:
             return target(*args, **(kwargs or {}))  # a sharded tensor is working out its result's shape
-        if any(kind not in _PLAIN for kind in types):
+        if any(kind not in PLAIN_TENSORS for kind in types):
             return NotImplemented  # a sharded tensor comes back as local ops and collectives
         if target is torch.ops.aten._local_scalar_dense.default:
             raise RuntimeError("The step reads a tensor on the host, so it cannot be compiled.")
@@ -99,7 +106,7 @@ class Tracer(TorchDispatchMode):
         self.regions[-1].append(op)
         return result
 
-    def _run(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _run(self, op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
         schema = op._schema
         if not schema.is_mutable or torch.Tag.inplace_view in op.tags:
             return op(*args, **kwargs)
@@ -124,7 +131,7 @@ class Tracer(TorchDispatchMode):
         return source is None
 
     def _note_result(self, op: TracedOp, item: object) -> Value | None:
-        if not isinstance(item, Tensor) or type(item) not in _PLAIN or item in self._values:
+        if not isinstance(item, Tensor) or type(item) not in PLAIN_TENSORS or item in self._values:
             return None
         value = self.add_argument(item)
         value.made_by = op

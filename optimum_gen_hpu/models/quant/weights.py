@@ -141,11 +141,12 @@ class Fp8Weight(QuantizedWeight):
             return super().forward(inputs, bias)
         shared = _shared_inputs.get()
         if shared is not None and self.input_scale is None and not inputs.is_inference():
-            result = fp8.product(*shared.of(inputs), self.codes, self.scales, bias, inputs.dtype)
+            rounded, input_scales = shared.of(inputs)
         else:
             tokens = inputs.reshape(-1, inputs.shape[-1])
             input_scales = fp8.row_scales(tokens) if self.input_scale is None else self.input_scale
-            result = fp8.linear(tokens, input_scales, self.codes, self.scales, bias)
+            rounded = fp8.encode(tokens, input_scales)
+        result = fp8.product(rounded, input_scales, self.codes, self.scales, bias, inputs.dtype)
         if result.requires_grad:
             result.register_hook(_refuse_gradient)
         return result.view(*inputs.shape[:-1], -1)
