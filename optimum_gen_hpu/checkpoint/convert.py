@@ -13,7 +13,7 @@ from optimum_gen_hpu.errors import logger
 from optimum_gen_hpu.models.backends.select import generating_model
 from optimum_gen_hpu.models.code import is_plain_tensor
 from optimum_gen_hpu.models.families import has_dtensors, is_gaudi_class
-from optimum_gen_hpu.models.moe.layers import Stacked, Stacks, find_blocks
+from optimum_gen_hpu.models.moe.layers import StackedMoE, Stacks, find_moe_layers
 from optimum_gen_hpu.models.quant.matrices import Fp8Matrix, Int4Matrix, Matrix, PlainMatrix
 from optimum_gen_hpu.models.quant.modules import is_only_a_product, quantize_linear, quantize_stack
 from optimum_gen_hpu.models.quant.weights import Fp8Weight, Int4Weight, QuantizedWeight
@@ -69,8 +69,8 @@ def can_stay_quantized(name: str, module: nn.Module) -> bool:
 
 def quantizable_stacks(model: PreTrainedModel) -> list[Stacks]:
     """optimum-habana's classes lend their stacks to transformers' code, which would get them widened."""
-    blocks = [] if is_gaudi_class(model) else find_blocks(model)
-    return [block.stacks() for block in blocks if isinstance(block, Stacked)]
+    moe_layers = [] if is_gaudi_class(model) else find_moe_layers(model)
+    return [layer.stacks() for layer in moe_layers if isinstance(layer, StackedMoE)]
 
 
 def weight_of(matrix: Matrix, dtype: torch.dtype) -> QuantizedWeight | None:

@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from optimum_gen_hpu.models.moe.layers import Stacked, Stacks, find_blocks
+from optimum_gen_hpu.models.moe.layers import StackedMoE, Stacks, find_moe_layers
 from optimum_gen_hpu.models.parallel.shares import ExpertShare, Shares, share_of
 from optimum_gen_hpu.models.quant.matrices import WHOLE, Fp8Matrix, Matrix, PlainMatrix, joined
 from optimum_gen_hpu.models.quant.modules import Location, linear_sizes, quantize_linear, quantize_stack
@@ -119,9 +119,9 @@ class Placer:
         self._placed: dict[int, tuple[Deferred, nn.Parameter]] = {}
 
     def place_all(self) -> None:
-        for block in find_blocks(self._model):
-            if isinstance(block, Stacked):
-                self._place_experts(block.stacks())
+        for layer in find_moe_layers(self._model):
+            if isinstance(layer, StackedMoE):
+                self._place_experts(layer.stacks())
         for path, module in list(self._model.named_modules()):
             weight = module._parameters.get("weight")
             if isinstance(weight, Deferred) and (share_of(module) or _is_projection(module, weight)):

@@ -31,7 +31,7 @@ _KERNEL_ACTIVATIONS: dict[str, Activation] = {
 _PROJECTION_NAMES = (("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2"))
 
 
-class Bank(abc.ABC):
+class Experts(abc.ABC):
     @property
     @abc.abstractmethod
     def count(self) -> int: ...
@@ -51,7 +51,7 @@ class Bank(abc.ABC):
 
 
 @dataclass(frozen=True)
-class StackedBank(Bank):
+class StackedExperts(Experts):
     """Each projection is one stack of [E, out, in]. A plain one is [E, in, out] unless `out_first`."""
 
     inner: Stack  # gates and ups together, or ups alone
@@ -125,7 +125,7 @@ class StackedBank(Bank):
         inner, down = (self._matrices(stack, pick) for stack in (self.inner, self.down))
         is_out_first = inner.is_contiguous()  # 4-bit weights unpack with their inputs first
         inner, down = (stack if is_out_first else stack.mT for stack in (inner, down))
-        return StackedBank(inner, down, self.activate, self.kind, is_out_first, biases)._mix(routing)
+        return StackedExperts(inner, down, self.activate, self.kind, is_out_first, biases)._mix(routing)
 
     def _matrices(self, stack: Stack, pick: Pick) -> Tensor:
         """[..., out, in]"""
@@ -143,7 +143,7 @@ class StackedBank(Bank):
 
 
 @dataclass(frozen=True)
-class ListedBank(Bank):
+class ListedExperts(Experts):
     """Each expert is a module."""
 
     experts: Sequence[nn.Module]

@@ -21,9 +21,9 @@ from optimum_gen_hpu.runtime.experts import Routing
 
 from .experts import (
     Activation,
-    Bank,
-    ListedBank,
-    StackedBank,
+    Experts,
+    ListedExperts,
+    StackedExperts,
     activation_kind,
     clamped_swiglu,
     gated,
@@ -36,7 +36,7 @@ Reroute = Callable[[Routing], Routing]
 
 
 class Stacks(NamedTuple):
-    """Where a block keeps its stacked weights, with the fields of `StackedBank`."""
+    """Where a layer keeps its stacked weights, with the fields of `StackedExperts`."""
 
     inner: Location
     down: Location
@@ -44,7 +44,7 @@ class Stacks(NamedTuple):
     biases: tuple[Location, Location] | None = None
 
 
-class Block(abc.ABC):
+class MoELayer(abc.ABC):
     """`run(mix, ...)` takes the place of the module's `method`."""
 
     method = "forward"
@@ -57,7 +57,7 @@ class Block(abc.ABC):
     def matches(module: Any) -> bool: ...
 
     @abc.abstractmethod
-    def bank(self) -> Bank:
+    def experts(self) -> Experts:
         """Made for each pass, since an adapter may compute a weight whenever it is read."""
 
     @abc.abstractmethod
@@ -68,7 +68,7 @@ class Block(abc.ABC):
         return is_library_code(getattr(type(self.module), self.method))
 
     def replacement(self, use_kernel: bool, reroute: Reroute = lambda routing: routing) -> Callable[..., Any]:
-        return functools.partial(self.run, lambda routing: mix(self.bank(), reroute(routing), use_kernel))
+        return functools.partial(self.run, lambda routing: mix(self.experts(), reroute(routing), use_kernel))
 
     def own_method(self) -> Callable[..., Any]:
         """The plain loop, and not another implementation that the config may ask for."""
@@ -79,9 +79,9 @@ class Block(abc.ABC):
         return (self._example_tokens()[None],)
 
     def _example_tokens(self) -> Tensor:
-        bank = self.bank()
-        if isinstance(bank, StackedBank):
-            weight, size = bank.inner, bank.hidden_size
+        experts = self.experts()
+        if isinstance(experts, StackedExperts):
+            weight, size = experts.inner, experts.hidden_size
         else:
             first = next(part for part in self.module.experts[0].modules() if isinstance(part, nn.Linear))
             weight = weight_in(first)
@@ -90,13 +90,13 @@ class Block(abc.ABC):
 
     def _example_routing(self) -> Routing:
         tokens = self._example_tokens()
-        last = self.bank().count - 1
+        last = self.experts().count - 1
         experts = torch.tensor([[0, last], [last, last // 2]], device=tokens.device)
         weights = torch.tensor([[0.75, 0.25], [0.5, 1.0]], device=tokens.device, dtype=tokens.dtype)
         return Routing(tokens, experts, weights)
 
 
-class Stacked(Block):
+class StackedMoE(MoELayer):
     def __init__(self, module: nn.Module) -> None:
         super().__init__(module)
         # The op applies an activation of its own, so one with a hook or a patch needs the static form.
@@ -106,10 +106,12 @@ class Stacked(Block):
     @abc.abstractmethod
     def stacks(self) -> Stacks: ...
 
-    def bank(self) -> StackedBank:
+    def experts(self) -> StackedExperts:
         inner, down, out_first, biases = self.stacks()
         bias_tensors = biases and (getattr(*biases[0]), getattr(*biases[1]))
-        return StackedBank(inner.get(), down.get(), self._activation(), self._kind, out_first, bias_tensors)
+        return StackedExperts(
+            inner.get(), down.get(), self._activation(), self._kind, out_first, bias_tensors
+        )
 
     def hides_nothing(self) -> bool:
         return super().hides_nothing() and all(map(is_untouched, self._bypassed()))
@@ -124,16 +126,16 @@ class Stacked(Block):
     def _activation(self) -> Activation: ...
 
 
-class Listed(Block):
+class ListedMoE(MoELayer):
     def __init__(self, module: nn.Module) -> None:
         super().__init__(module)
         self._kind = listed_kind(self.module.experts)
 
-    def bank(self) -> Bank:
-        return ListedBank(self.module.experts, self._kind)
+    def experts(self) -> Experts:
+        return ListedExperts(self.module.experts, self._kind)
 
 
-class Interface(Stacked):
+class FusedExperts(StackedMoE):
     """transformers 5's experts, which declare their layout and are handed their routing."""
 
     @staticmethod
@@ -142,12 +144,12 @@ class Interface(Stacked):
         is_special = any(
             getattr(module, name, False) for name in ("has_post_expert_norm", "_is_expert_parallel")
         )
-        return is_declared and not is_special and _has_stack(module, "down_proj")
+        return is_declared and not is_special and has_stack(module, "down_proj")
 
     def stacks(self) -> Stacks:
         module = self.module
         inner = "gate_up_proj" if module.has_gate else "up_proj"
-        return _stacks_of(module, inner, not module.is_transposed, module.has_bias)
+        return stacks_of(module, inner, not module.is_transposed, module.has_bias)
 
     def run(self, mix: Mix, *args: Tensor, **kwargs: Tensor) -> Tensor:
         return mix(Routing(*inspect.signature(self.own_method()).bind(*args, **kwargs).args))
@@ -168,17 +170,17 @@ class Interface(Stacked):
         return self.module._apply_gate if self.module.has_gate else self.module.act_fn
 
 
-class ScaledInputs(Stacked):
+class Llama4MoE(StackedMoE):
     """Llama 4: a route's weight scales the expert's input, and not its output."""
 
     @staticmethod
     def matches(module: Any) -> bool:
         experts = getattr(module, "experts", None)
         has_parts = all(hasattr(module, name) for name in ("router", "shared_expert", "top_k"))
-        return has_parts and _has_stack(experts, "gate_up_proj") and not Interface.matches(experts)
+        return has_parts and has_stack(experts, "gate_up_proj") and not FusedExperts.matches(experts)
 
     def stacks(self) -> Stacks:
-        return _stacks_of(self.module.experts, "gate_up_proj", out_first=False, has_biases=False)
+        return stacks_of(self.module.experts, "gate_up_proj", out_first=False, has_biases=False)
 
     def run(self, mix: Mix, hidden_states: Tensor) -> tuple[Tensor, Tensor]:
         tokens = hidden_states.flatten(0, -2)
@@ -199,16 +201,16 @@ class ScaledInputs(Stacked):
         return gated(self.module.experts.act_fn)
 
 
-class Biased(Stacked):
+class GptOssMoE(StackedMoE):
     """gpt-oss on 4.55, whose routing weights have a column for every expert."""
 
     @staticmethod
     def matches(module: Any) -> bool:
         has_parts = all(hasattr(module, name) for name in ("gate_up_proj_bias", "alpha", "limit"))
-        return has_parts and _has_stack(module, "down_proj")
+        return has_parts and has_stack(module, "down_proj")
 
     def stacks(self) -> Stacks:
-        return _stacks_of(self.module, "gate_up_proj", out_first=False, has_biases=True)
+        return stacks_of(self.module, "gate_up_proj", out_first=False, has_biases=True)
 
     def run(self, mix: Mix, hidden_states: Tensor, router_indices: Tensor, routing_weights: Tensor) -> Tensor:
         weights = routing_weights.gather(1, router_indices)
@@ -216,20 +218,20 @@ class Biased(Stacked):
 
     def example(self) -> tuple[Tensor, ...]:
         tokens, experts, weights = self._example_routing()
-        chosen = experts[:, :, None] == torch.arange(self.bank().count, device=experts.device)
+        chosen = experts[:, :, None] == torch.arange(self.experts().count, device=experts.device)
         return tokens[None], experts, (chosen * weights[:, :, None]).sum(1)
 
     def _activation(self) -> Activation:
         return functools.partial(clamped_swiglu, alpha=self.module.alpha, limit=self.module.limit)
 
 
-class ParallelLinears(Stacked):
+class GraniteMoE(StackedMoE):
     """Granite on 4.55."""
 
     @staticmethod
     def matches(module: Any) -> bool:
         return (
-            _has_stack(getattr(module, "input_linear", None), "weight")
+            has_stack(getattr(module, "input_linear", None), "weight")
             and hasattr(module, "activation")
             and hasattr(getattr(module, "router", None), "layer")
         )
@@ -252,7 +254,7 @@ class ParallelLinears(Stacked):
         return gated(self.module.activation)
 
 
-class Dispatch(Listed):
+class DeepseekMoE(ListedMoE):
     """DeepSeek and its kin on 4.55, which dispatch in a method of its own."""
 
     method = "moe"
@@ -268,7 +270,7 @@ class Dispatch(Listed):
         return self._example_routing()
 
 
-class Softmax(Listed):
+class MixtralMoE(ListedMoE):
     """Mixtral, Qwen and their kin on 4.55."""
 
     @staticmethod
@@ -301,10 +303,17 @@ class Softmax(Listed):
         return weights, experts
 
 
-_LAYOUTS: tuple[type[Block], ...] = (Interface, ScaledInputs, Biased, ParallelLinears, Dispatch, Softmax)
+_LAYOUTS: tuple[type[MoELayer], ...] = (
+    FusedExperts,
+    Llama4MoE,
+    GptOssMoE,
+    GraniteMoE,
+    DeepseekMoE,
+    MixtralMoE,
+)
 
 
-def find_blocks(model: nn.Module) -> list[Block]:
+def find_moe_layers(model: nn.Module) -> list[MoELayer]:
     blocks = []
     for module in model.modules():
         layout = next((layout for layout in _LAYOUTS if layout.matches(module)), None)
@@ -318,12 +327,12 @@ def _lists_experts(module: nn.Module) -> bool:
     return isinstance(experts, nn.ModuleList) and len(experts) > 0 and None not in list(experts)
 
 
-def _stacks_of(module: nn.Module, inner: str, out_first: bool, has_biases: bool) -> Stacks:
+def stacks_of(module: nn.Module, inner: str, out_first: bool, has_biases: bool) -> Stacks:
     biases = (Location(module, f"{inner}_bias"), Location(module, "down_proj_bias")) if has_biases else None
     return Stacks(Location(module, inner), Location(module, "down_proj"), out_first, biases)
 
 
-def _has_stack(module: object, name: str) -> bool:
+def has_stack(module: object, name: str) -> bool:
     """Of plain values, or quantized by us."""
     stack = stack_in(module, name)
     if isinstance(stack, QuantizedWeight):

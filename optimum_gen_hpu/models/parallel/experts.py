@@ -1,14 +1,14 @@
-"""Shares a block of experts between the ranks, along each expert's inner features.
+"""Shares an MoE layer between the ranks, along each expert's inner features.
 
-It goes by the block's structure, since most plans leave experts out. All that the block adds up is then a
+It goes by the layer's structure, since most plans leave experts out. All that the layer adds up is then a
 partial sum, so one collective on its result serves the routed and the shared experts together.
 """
 
 import torch
 from torch import nn
 
-from optimum_gen_hpu.models.moe.experts import StackedBank, projection_names
-from optimum_gen_hpu.models.moe.layers import Block, Stacked
+from optimum_gen_hpu.models.moe.experts import StackedExperts, projection_names
+from optimum_gen_hpu.models.moe.layers import MoELayer, StackedMoE
 
 from .shares import ExpertShare, Shares, sum_outputs
 
@@ -22,21 +22,21 @@ _KNOWN_PARTS = {
 }
 
 
-def share_experts(block: Block, shares: Shares) -> None:
-    """A block that cannot be shared stays whole."""
-    module = block.module
+def share_experts(layer: MoELayer, shares: Shares) -> None:
+    """A layer that cannot be shared stays whole."""
+    module = layer.module
     if not {*module._modules, *module._parameters} <= _KNOWN_PARTS:
         return
     mlps = [mlp for name in _SHARED if (mlp := getattr(module, name, None)) is not None]
-    if not isinstance(block, Stacked):
+    if not isinstance(layer, StackedMoE):
         mlps += module.experts
     if not all(_can_share(mlp, shares.count) for mlp in mlps):
         return
-    if isinstance(block, Stacked):
-        share = _share_of_stacks(block.bank(), shares)
+    if isinstance(layer, StackedMoE):
+        share = _share_of_stacks(layer.experts(), shares)
         if share is None:
             return
-        shares.experts[block.stacks()] = share
+        shares.experts[layer.stacks()] = share
     for mlp in mlps:
         gate, up, down = (getattr(mlp, name) for name in projection_names(mlp))
         shares.cut_outputs(gate)
@@ -57,10 +57,10 @@ def _can_share(mlp: nn.Module, ranks: int) -> bool:
     return linears[0].out_features % ranks == 0
 
 
-def _share_of_stacks(bank: StackedBank, shares: Shares) -> ExpertShare | None:
+def _share_of_stacks(experts: StackedExperts, shares: Shares) -> ExpertShare | None:
     """The activation shows which inner outputs belong together: neighbours, or those of two halves."""
-    inner_size = bank.inner.shape[1 if bank.out_first else 2]
-    size = bank.down.shape[2 if bank.out_first else 1]
+    inner_size = experts.inner.shape[1 if experts.out_first else 2]
+    size = experts.down.shape[2 if experts.out_first else 1]
     if size % shares.count:
         return None
     own = shares.part(size)
@@ -71,9 +71,9 @@ def _share_of_stacks(bank: StackedBank, shares: Shares) -> ExpertShare | None:
     inner = (torch.arange(inner_size, dtype=torch.float32, device="cpu") * 2.4).sin()[None]
     for parts in (halves, neighbours):
         try:
-            found = bank.activate(torch.cat([inner[:, part] for part in parts], dim=1))
+            found = experts.activate(torch.cat([inner[:, part] for part in parts], dim=1))
         except (RuntimeError, TypeError):  # it has weights of its own
             return None
-        if torch.allclose(found, bank.activate(inner)[:, down_inputs], 1e-4, 1e-6):
+        if torch.allclose(found, experts.activate(inner)[:, down_inputs], 1e-4, 1e-6):
             return ExpertShare(parts, down_inputs)
     return None

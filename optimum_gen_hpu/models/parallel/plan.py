@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from transformers import PretrainedConfig, PreTrainedModel
 
 from optimum_gen_hpu.models.families import RANK_COUNT
-from optimum_gen_hpu.models.moe.layers import find_blocks
+from optimum_gen_hpu.models.moe.layers import find_moe_layers
 from optimum_gen_hpu.models.quant.modules import Location, linear_sizes
 
 from .experts import share_experts
@@ -88,12 +88,12 @@ def prepare_shares(model: PreTrainedModel, rank: int, count: int) -> Shares:
     plan = plan_of(model.config)
     check_heads(model.config, count)
     vars(model)[RANK_COUNT] = count
-    blocks = find_blocks(model)
-    for block in blocks:
-        share_experts(block, shares)
-    in_blocks = {module for block in blocks for module in block.module.modules()}
+    moe_layers = find_moe_layers(model)
+    for layer in moe_layers:
+        share_experts(layer, shares)
+    in_moe_layers = {module for layer in moe_layers for module in layer.module.modules()}
     for parent, styles in _planned(model, plan).items():
-        if parent not in in_blocks:
+        if parent not in in_moe_layers:
             _share_unit(parent, styles, shares)
     _share_vocabulary(model, shares)
     return shares

@@ -73,7 +73,7 @@ def _sizes(module: nn.Module) -> tuple[int, int]:
 
 
 def sum_outputs(module: nn.Module, args: object, output: Tensor | tuple[Tensor, ...]) -> object:
-    """A block of experts may also return its router's logits, which every rank has whole."""
+    """An MoE layer may also return its router's logits, which every rank has whole."""
     return (all_reduce(output[0]), *output[1:]) if isinstance(output, tuple) else all_reduce(output)
 
 

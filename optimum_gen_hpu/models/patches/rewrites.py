@@ -8,7 +8,7 @@ from transformers import PreTrainedModel
 
 from optimum_gen_hpu.errors import Refusal
 from optimum_gen_hpu.models.code import forward_parameters, is_graph_wrapped, plain_settings
-from optimum_gen_hpu.models.moe.layers import Block, Reroute
+from optimum_gen_hpu.models.moe.layers import MoELayer, Reroute
 from optimum_gen_hpu.runtime.experts import Routing
 from optimum_gen_hpu.runtime.tracing import end_region
 
@@ -18,20 +18,20 @@ from .overrides import Arguments, Overrides
 TOKEN_ID = 3  # for passes that read no value; a lower one is often padding, of which some models warn
 
 # Our layout, the model's class and its settings, and whether the op can express it.
-BlockKind = tuple[type, type, tuple[object, ...], bool]
-# For each kind of block that we stand in for: whether with Intel's op, or else with ordinary ones.
-ExpertForms = Mapping[BlockKind, bool]
+MoEKind = tuple[type, type, tuple[object, ...], bool]
+# For each kind of layer that we stand in for: whether with Intel's op, or else with ordinary ones.
+ExpertForms = Mapping[MoEKind, bool]
 
 
-def block_kind(block: Block) -> BlockKind:
-    return type(block), type(block.module), plain_settings(block.module), block.bank().kernel() is not None
+def moe_kind(layer: MoELayer) -> MoEKind:
+    return type(layer), type(layer.module), plain_settings(layer.module), layer.experts().kernel() is not None
 
 
 class Rewrites:
-    def __init__(self, blocks: list[Block], forms: ExpertForms) -> None:
-        kinds = [block_kind(block) for block in blocks]
-        self.blocks = [
-            (block, forms[kind]) for block, kind in zip(blocks, kinds, strict=True) if kind in forms
+    def __init__(self, moe_layers: list[MoELayer], forms: ExpertForms) -> None:
+        kinds = [moe_kind(layer) for layer in moe_layers]
+        self.moe_layers = [
+            (layer, forms[kind]) for layer, kind in zip(moe_layers, kinds, strict=True) if kind in forms
         ]
         # Watching each torch call takes time, so the survey turns this off for a model that has no need.
         self.needs_real_forms = True
@@ -45,9 +45,9 @@ class Rewrites:
                 end_region()
             return self.reroute(routing)
 
-        for block, use_kernel in self.blocks:
+        for layer, use_kernel in self.moe_layers:
             overrides.function(
-                block.module, block.method, block.replacement(use_kernel and allows_kernel, reroute)
+                layer.module, layer.method, layer.replacement(use_kernel and allows_kernel, reroute)
             )
         real_forms = RealForms()
         if self.needs_real_forms:
