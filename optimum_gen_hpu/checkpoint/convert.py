@@ -13,7 +13,8 @@ from optimum_gen_hpu.errors import logger
 from optimum_gen_hpu.models.backends.select import generating_model
 from optimum_gen_hpu.models.code import is_plain_tensor
 from optimum_gen_hpu.models.families import has_dtensors, is_gaudi_class
-from optimum_gen_hpu.models.moe.layers import StackedMoE, Stacks, find_moe_layers
+from optimum_gen_hpu.models.moe.layers import StackedMoE, Stacks
+from optimum_gen_hpu.models.moe.layouts import find_moe_layers
 from optimum_gen_hpu.models.quant.matrices import Fp8Matrix, Int4Matrix, Matrix, PlainMatrix
 from optimum_gen_hpu.models.quant.modules import is_only_a_product, quantize_linear, quantize_stack
 from optimum_gen_hpu.models.quant.weights import Fp8Weight, Int4Weight, QuantizedWeight

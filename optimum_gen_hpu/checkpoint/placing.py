@@ -14,7 +14,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from optimum_gen_hpu.models.moe.layers import StackedMoE, Stacks, find_moe_layers
+from optimum_gen_hpu.models.moe.layers import StackedMoE, Stacks
+from optimum_gen_hpu.models.moe.layouts import find_moe_layers
 from optimum_gen_hpu.models.parallel.shares import ExpertShare, Shares, share_of
 from optimum_gen_hpu.models.quant.matrices import WHOLE, Fp8Matrix, Matrix, PlainMatrix, joined
 from optimum_gen_hpu.models.quant.modules import Location, linear_sizes, quantize_linear, quantize_stack

@@ -5,7 +5,7 @@ Shapes: E experts, T tokens with k routes each, H the hidden size.
 
 import abc
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,8 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from optimum_gen_hpu.models.code import is_plain_linear, is_plain_tensor, is_untouched
-from optimum_gen_hpu.models.quant.modules import QuantizedLinear, weight_in
+from optimum_gen_hpu.models.code import is_plain_tensor
 from optimum_gen_hpu.models.quant.weights import Pick, QuantizedWeight, runs_in_fp8
 from optimum_gen_hpu.runtime import experts as expert_op
 from optimum_gen_hpu.runtime.experts import Routing
@@ -40,6 +39,20 @@ class Experts(abc.ABC):
     @abc.abstractmethod
     def runs_in_fp8(self) -> bool:
         """Whether its kernel, if it has one, rounds the tokens."""
+
+    @property
+    @abc.abstractmethod
+    def first_weight(self) -> Stack:
+        """A weight that the tokens meet first. They have its dtype and device."""
+
+    @property
+    @abc.abstractmethod
+    def hidden_size(self) -> int: ...
+
+    @property
+    @abc.abstractmethod
+    def widened_bytes(self) -> int:
+        """What the quantized weights take when they are widened."""
 
     @abc.abstractmethod
     def run_one(self, expert: int, tokens: Tensor) -> Tensor:
@@ -68,6 +81,14 @@ class StackedExperts(Experts):
     @property
     def is_quantized(self) -> bool:
         return isinstance(self.inner, QuantizedWeight) or isinstance(self.down, QuantizedWeight)
+
+    @property
+    def first_weight(self) -> Stack:
+        return self.inner
+
+    @property
+    def widened_bytes(self) -> int:
+        return self.inner.nbytes + self.down.nbytes if self.is_quantized else 0
 
     @property
     def hidden_size(self) -> int:
@@ -142,54 +163,11 @@ class StackedExperts(Experts):
         return project(self.activate(project(tokens, self.inner, inner_bias)), self.down, down_bias)
 
 
-@dataclass(frozen=True)
-class ListedExperts(Experts):
-    """Each expert is a module."""
-
-    experts: Sequence[nn.Module]
-    kind: str | None  # as `listed_kind` gives it
-
-    @property
-    def count(self) -> int:
-        return len(self.experts)
-
-    @property
-    def runs_in_fp8(self) -> bool:
-        return all(runs_in_fp8(weight) for weights in self.weights() for weight in weights)
-
-    def weights(self) -> list[list[Stack]]:
-        """Gates, ups and downs, each by expert. Empty for another layout."""
-        if self.kind is None:
-            return []
-        names = projection_names(self.experts[0])
-        return [[weight_in(getattr(expert, name)) for expert in self.experts] for name in names]
-
-    def run_one(self, expert: int, tokens: Tensor) -> Tensor:
-        return self.experts[expert](tokens)
-
-    def kernel(self) -> Kernel | None:
-        return None if self.kind is None else self._mix
-
-    def _mix(self, routing: Routing) -> Tensor:
-        assert self.kind is not None
-        listed: list[list[Any]] = self.weights()
-        if self.runs_in_fp8:
-            codes = [[weight.codes for weight in weights] for weights in listed]
-            scales = [[weight.scales for weight in weights] for weights in listed]
-            return expert_op.mixture_of_fp8_experts(routing, codes, scales, self.kind)
-        widened = [
-            [w.widened() if isinstance(w, QuantizedWeight) else w for w in weights] for weights in listed
-        ]
-        return expert_op.mixture_of_experts(routing, widened, True, self.kind)
-
-
 def activation_kind(activate: Activation) -> str | None:
     """Which of the op's activations this is, going by its results on the host. None for any other."""
     # Magnitudes from 0.01 to 10,000, since a clamp may be set high.
-    inner = torch.linspace(-40, 40, 1024, device="cpu").sin() * torch.logspace(
-        -2, 4, 512, device="cpu"
-    ).repeat(2)
-    inner = inner[None]
+    magnitudes = torch.logspace(-2, 4, 512, device="cpu").repeat(2)
+    inner = (torch.linspace(-40, 40, 1024, device="cpu").sin() * magnitudes)[None]
     gate, up = inner.chunk(2, dim=1)
     known = {name: function(gate) * up for name, function in _KERNEL_ACTIVATIONS.items()}
     known["squared_relu"] = inner.relu() * inner
@@ -200,26 +178,6 @@ def activation_kind(activate: Activation) -> str | None:
         return None
     alike = (name for name, values in known.items() if values.shape == found.shape)
     return next((name for name in alike if torch.allclose(found, known[name], 1e-5, 1e-5)), None)
-
-
-def listed_kind(experts: Sequence[nn.Module]) -> str | None:
-    """The op's activation for these modules. None if one has an adapter, a hook or another layout."""
-    names = projection_names(experts[0])
-    activation = getattr(experts[0], "act_fn", None)
-    if not names or activation is None:
-        return None
-    for expert in experts:
-        if type(expert) is not type(experts[0]) or not all(map(is_untouched, expert.modules())):
-            return None
-        own = getattr(expert, "act_fn", None)
-        is_alike = own is activation or (isinstance(own, nn.Module) and repr(own) == repr(activation))
-        if not is_alike or not all(_is_bare_product(getattr(expert, name, None)) for name in names):
-            return None
-    return activation_kind(gated(activation))
-
-
-def _is_bare_product(module: object) -> bool:
-    return module.bias is None if isinstance(module, QuantizedLinear) else is_plain_linear(module)
 
 
 def gated(activation: Activation) -> Activation:
@@ -237,5 +195,5 @@ def clamped_swiglu(inner: Tensor, alpha: float = 1.702, limit: float = 7.0) -> T
 
 
 def projection_names(expert: nn.Module) -> tuple[str, ...]:
-    """Gate, up and down."""
+    """The names of its gate, up and down projections, or none for another layout."""
     return next((names for names in _PROJECTION_NAMES if all(hasattr(expert, name) for name in names)), ())

@@ -3,11 +3,10 @@
 import torch
 from torch import Tensor
 
-from optimum_gen_hpu.models.quant.weights import QuantizedWeight
 from optimum_gen_hpu.runtime.experts import Routing
 from optimum_gen_hpu.runtime.tracing import end_region
 
-from .experts import Experts, ListedExperts, StackedExperts
+from .experts import Experts, StackedExperts
 
 # Modelled from a Gaudi 2's published peaks: reading a weight takes as long as using it on so many tokens.
 _TOKENS_PER_READ = 176
@@ -84,14 +83,9 @@ def copied_bytes(experts: Experts, use_kernel: bool) -> int:
     """The most that a pass copies or widens of these weights at once."""
     if use_kernel and experts.runs_in_fp8:
         return 0
-    if isinstance(experts, ListedExperts):
-        listed = (weight for weights in experts.weights() for weight in weights)
-        return sum(weight.nbytes for weight in listed if isinstance(weight, QuantizedWeight))
-    assert isinstance(experts, StackedExperts)
-    whole = experts.inner.nbytes + experts.down.nbytes
-    if use_kernel:
-        return whole if experts.is_quantized else 0
-    return _TILES_AT_ONCE * whole // experts.count
+    if not use_kernel and isinstance(experts, StackedExperts):
+        return _TILES_AT_ONCE * (experts.inner.nbytes + experts.down.nbytes) // experts.count
+    return experts.widened_bytes
 
 
 def _tiling(routes: int, experts: int) -> tuple[int, int]:

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from transformers import PretrainedConfig, PreTrainedModel
 
 from optimum_gen_hpu.models.families import RANK_COUNT
-from optimum_gen_hpu.models.moe.layers import find_moe_layers
+from optimum_gen_hpu.models.moe.layouts import find_moe_layers
 from optimum_gen_hpu.models.quant.modules import Location, linear_sizes
 
 from .experts import share_experts
