@@ -41,7 +41,10 @@ class NewTokens(NamedTuple):
 
     @classmethod
     def of_chunks(cls, start: Tensor, count: Tensor, width: int) -> "NewTokens":
-        """`start` and `count` are [B, 1]. Padding repeats the last position, which may be the model's last."""
+        """`start` and `count` are [B, 1].
+
+        Padding repeats the last position, since the model may have none beyond it.
+        """
         columns = torch.arange(width, device=start.device)
         return cls(start + torch.minimum(columns, (count - 1).clamp(min=0)), columns < count)
 

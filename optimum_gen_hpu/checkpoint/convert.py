@@ -69,20 +69,20 @@ def can_stay_quantized(name: str, module: nn.Module) -> bool:
 
 
 def quantizable_stacks(model: PreTrainedModel) -> list[Stacks]:
-    """optimum-habana's classes lend their stacks to transformers' code, which would get them widened."""
+    """None of optimum-habana's: its classes lend their stacks to transformers' code, which widens them."""
     moe_layers = [] if is_gaudi_class(model) else find_moe_layers(model)
     return [layer.stacks() for layer in moe_layers if isinstance(layer, StackedMoE)]
 
 
 def weight_of(matrix: Matrix, dtype: torch.dtype) -> QuantizedWeight | None:
-    """None for a plain matrix. An FP8 one must come from `as_fp8`."""
+    """The device's form of a quantized matrix, or None for a plain one. FP8 must come from `as_fp8`."""
     if isinstance(matrix, Fp8Matrix):
         return Fp8Weight.of(matrix, dtype)
     return Int4Weight.of(matrix, dtype) if isinstance(matrix, Int4Matrix) else None
 
 
 def stack_of(matrices: Sequence[Matrix], dtype: torch.dtype) -> QuantizedWeight | None:
-    """None unless all have one quantized format."""
+    """The matrices as one quantized stack, or None unless all have one quantized format."""
     fp8_matrices = [matrix for matrix in matrices if isinstance(matrix, Fp8Matrix)]
     if len(fp8_matrices) == len(matrices):
         return Fp8Weight.stacked(fp8_matrices, dtype)
@@ -91,7 +91,7 @@ def stack_of(matrices: Sequence[Matrix], dtype: torch.dtype) -> QuantizedWeight 
 
 
 def finish(model: PreTrainedModel) -> None:
-    """After quantizing. Says so if much is left wide, and keeps the model from being saved."""
+    """Keep a quantized model from being saved, and warn if many of its weights were left wide."""
     vars(model)["save_pretrained"] = refuse_saving
     layers = [module for _, module in _in_layers(model)]
     quantized = sum(module.shape.numel() for module in layers if isinstance(module, QuantizedWeight))
@@ -122,7 +122,7 @@ def _round_stacks(stacks: Stacks) -> None:
 
 
 def _on_host(weight: Tensor) -> Tensor:
-    """Rounding there compiles nothing, and gives the codes that loading would."""
+    """Rounding on the host compiles nothing, and gives the codes that loading would."""
     return weight.detach() if weight.is_meta else weight.detach().cpu()
 
 

@@ -14,9 +14,30 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 from transformers import utils
 
-from optimum_gen_hpu.models.quant.matrices import Fp8Matrix, Int4Matrix, Matrix, PlainMatrix, unpack_nibbles
+from optimum_gen_hpu.models.quant.matrices import (
+    NIBBLES_PER_WORD,
+    Fp8Matrix,
+    Int4Matrix,
+    Matrix,
+    PlainMatrix,
+    unpack_nibbles,
+)
 
 from .schemes import Scheme
+
+_FP8 = (torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz)
+_AWQ_ORDER = [0, 4, 1, 5, 2, 6, 3, 7]  # the nibble that holds each of a word's outputs
+_SYMMETRIC_ZERO = 8
+_E2M1 = [0, 0.5, 1, 1.5, 2, 3, 4, 6]
+_E8M0_BIAS = 127
+_ONE_IN_EACH_NIBBLE = 0x11111111
+_COMPANIONS = (
+    *("qzeros", "scales", "g_idx", "weight_shape", "weight_zero_point", "weight_g_idx"),
+    *("weight_scale", "weight_scale_inv", "input_scale", "input_scale_ub", "input_zero_point"),
+    "activation_scale",
+)
+# Some checkpoints have these for an FP8 cache. Our cache finds its own scales.
+_CACHE_SCALES = ("k_scale", "v_scale", "q_scale", "kv_scale", "k_zero_point", "v_zero_point")
 
 
 class TensorFiles:
@@ -32,7 +53,7 @@ class TensorFiles:
             self._paths |= dict.fromkeys(layouts, path)
 
     def read(self, key: str) -> Tensor:
-        """Its pages leave the process when the tensor and its views are gone."""
+        """Map one tensor. Its pages leave the process when the tensor and its views are gone."""
         if key not in self._paths:
             raise ValueError(f"the checkpoint lacks `{key}`")
         return _map_file(self._paths[key], key)[key]
@@ -66,22 +87,6 @@ def _find_files(name: str, hub_options: Mapping[str, object]) -> list[str]:
     )
 
 
-_FP8 = (torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz)
-_PER_WORD = 8
-_AWQ_ORDER = [0, 4, 1, 5, 2, 6, 3, 7]  # the nibble that holds each of a word's outputs
-_SYMMETRIC_ZERO = 8
-_E2M1 = [0, 0.5, 1, 1.5, 2, 3, 4, 6]
-_E8M0_BIAS = 127
-_ONE_IN_EACH_NIBBLE = 0x11111111
-_COMPANIONS = (
-    *("qzeros", "scales", "g_idx", "weight_shape", "weight_zero_point", "weight_g_idx"),
-    *("weight_scale", "weight_scale_inv", "input_scale", "input_scale_ub", "input_zero_point"),
-    "activation_scale",
-)
-# Calibrated for an FP8 cache. Ours finds its own scales.
-_CACHE_SCALES = ("k_scale", "v_scale", "q_scale", "kv_scale", "k_zero_point", "v_zero_point")
-
-
 class Entry(NamedTuple):
     """One tensor of the plain checkpoint."""
 
@@ -92,7 +97,7 @@ class Entry(NamedTuple):
 
 
 def read_entries(files: TensorFiles, scheme: Scheme | None) -> dict[str, Entry]:
-    """By their names in the plain checkpoint. No value is read yet."""
+    """The tensors, by their names in the plain checkpoint. No value is read yet."""
     reader = _Reader(files, scheme or Scheme("fp8"))
     entries = {}
     used = set()
@@ -144,9 +149,9 @@ class _Reader:
     def qweight_entry(self, module: str) -> Entry:
         lines, columns = self._files.layouts[f"{module}.qweight"].shape
         if self._scheme.method == "awq":
-            return _entry((columns * _PER_WORD, lines), functools.partial(self._awq, module))
+            return _entry((columns * NIBBLES_PER_WORD, lines), functools.partial(self._awq, module))
         if self._scheme.method == "gptq":
-            return _entry((columns, lines * _PER_WORD), functools.partial(self._gptq, module))
+            return _entry((columns, lines * NIBBLES_PER_WORD), functools.partial(self._gptq, module))
         raise ValueError(f"it has `{module}.qweight`, but no quantization_config for GPTQ or AWQ")
 
     def packed_entry(self, module: str) -> Entry:
@@ -161,7 +166,7 @@ class _Reader:
 
     def fp8(self, key: str, *expert: int) -> Fp8Matrix:
         codes = self._files.read(key)[expert]
-        # Despite its name, this one multiplies too.
+        # Despite its name, `scale_inv` multiplies too.
         scales = self._optional(f"{key}_scale_inv")
         scales = (self._files.read(f"{key}_scale") if scales is None else scales).float()
         scales = scales[expert] if scales.dim() else scales
@@ -171,7 +176,7 @@ class _Reader:
         outputs, inputs = codes.shape
         if scales.numel() == 1 or scales.shape in ((outputs,), (outputs, 1)):
             return Fp8Matrix(codes, scales.reshape(-1, 1).expand(outputs, 1), None, input_scale)
-        height, width = self._scheme.block or (outputs, inputs)
+        height, width = self._scheme.fp8_tile or (outputs, inputs)
         grid = -(-outputs // height), -(-inputs // width)
         if scales.squeeze().shape != tuple(size for size in grid if size > 1):
             raise ValueError(
@@ -201,7 +206,7 @@ class _Reader:
     def _awq(self, module: str) -> Int4Matrix:
         def unpack(name: str) -> Tensor:
             nibbles = unpack_nibbles(self._files.read(f"{module}.{name}"))
-            return nibbles.unflatten(1, (-1, _PER_WORD))[:, :, _AWQ_ORDER].flatten(1).T
+            return nibbles.unflatten(1, (-1, NIBBLES_PER_WORD))[:, :, _AWQ_ORDER].flatten(1).T
 
         scales = self._files.read(f"{module}.scales").T
         return self._int4(unpack("qweight"), unpack("qzeros"), scales, f"{module}.g_idx")

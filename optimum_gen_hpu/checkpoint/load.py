@@ -98,7 +98,7 @@ def quantization_settings(config: PretrainedConfig) -> Mapping[str, Any] | None:
 
 
 def auto_class(config: PretrainedConfig) -> Any:
-    """It gives the class that the checkpoint names, or else one with a vision tower if there is any."""
+    """The auto class for the model that the checkpoint names, or else for one with a vision tower, if any."""
     if config.is_encoder_decoder:
         return transformers.AutoModelForSeq2SeqLM
     hub_classes = getattr(config, "auto_map", None) or {}
@@ -150,7 +150,7 @@ def _chosen_dtype(dtype: torch.dtype | str, config: PretrainedConfig) -> torch.d
 
 
 def take_scheme(config: PretrainedConfig) -> Scheme | None:
-    """The config is left as that of the plain model, or transformers would look for its own kernels."""
+    """Take the quantization out of the config, where it would make transformers look for its own kernels."""
     settings = quantization_settings(config)
     for part in (config, versions.text_config(config)):
         vars(part).pop("quantization_config", None)
@@ -158,7 +158,7 @@ def take_scheme(config: PretrainedConfig) -> Scheme | None:
 
 
 def _join(config: PretrainedConfig) -> ranks.Ranks | None:
-    """None for a single process. What the config rules out is refused before the weights are fetched."""
+    """Join the other ranks, if there are any. What the config rules out is refused before any download."""
     check_launched("`parallel_strategy='tp'`")
     count = int(os.environ["WORLD_SIZE"])
     plan_of(config)
@@ -174,7 +174,7 @@ def deferred_model(
     attn_implementation: str | None = None,
     has_scheme: bool = False,
 ) -> PreTrainedModel:
-    """As `from_pretrained` makes it, with a deferred tensor for each weight."""
+    """The model as `from_pretrained` makes it, with a deferred tensor for each weight."""
     is_speech = config.is_encoder_decoder and type(config) in transformers.MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING
     options: dict[str, object] = {versions.DTYPE_NAME: dtype, "attn_implementation": attn_implementation}
     options["use_kernels"] = False  # version 5 would look on the Hub for kernels, and refuse a Gaudi

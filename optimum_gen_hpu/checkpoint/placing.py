@@ -20,6 +20,7 @@ from optimum_gen_hpu.models.parallel.shares import ExpertShare, Shares, share_of
 from optimum_gen_hpu.models.quant.matrices import WHOLE, Fp8Matrix, Matrix, PlainMatrix, joined
 from optimum_gen_hpu.models.quant.modules import Location, linear_sizes, quantize_linear, quantize_stack
 from optimum_gen_hpu.runtime.device import Runtime
+from optimum_gen_hpu.runtime.tracing import Args, Kwargs
 
 from . import convert
 from .formats import Entry, matrix_of
@@ -28,16 +29,19 @@ aten = torch.ops.aten
 _NEW_TENSORS = (aten.empty_like.default, aten.zeros_like.default)
 _INITIALIZERS = (aten.zero_.default, aten.normal_.default)
 _SAME_VALUES = (aten.detach.default, aten.alias.default, aten.clone.default, aten._to_copy.default)
+_UNSHARED = ExpertShare([WHOLE], WHOLE)
 
 
 class _Call(NamedTuple):
     op: OpOverload
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
+    args: Args
+    kwargs: Kwargs
     result: int  # which of the op's tensors
 
 
 class Deferred(Tensor):
+    """A tensor without values. Its `source` is a checkpoint's entry, or an op on other deferred tensors."""
+
     source: Entry | _Call
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
@@ -51,7 +55,9 @@ class Deferred(Tensor):
         return f"Deferred({list(self.shape)}, {self.dtype})"
 
     @classmethod
-    def __torch_dispatch__(cls, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, op: OpOverload, types: object, args: Args = (), kwargs: Kwargs | None = None
+    ) -> Any:
         kwargs = kwargs or {}
         if torch.Tag.data_dependent_output in op.tags:
             args, kwargs = tree_map_only(Deferred, Deferred.read, (args, kwargs))
@@ -72,7 +78,7 @@ class Deferred(Tensor):
         )
 
     def read(self) -> Tensor:
-        """It may be a view of the file."""
+        """Its values, which may be a view of the mapped file."""
         source = self.source
         if isinstance(source, Entry):
             return source.values().to(self.dtype)
@@ -80,7 +86,7 @@ class Deferred(Tensor):
         return tree_leaves(source.op(*args, **kwargs))[source.result].to(self.dtype)
 
     def matrix(self, *expert: int) -> Matrix:
-        """Of a matrix, or of one expert of a stack. A quantized one stays so, unless it was rearranged."""
+        """It, or one expert of it, as a matrix. A quantized one stays quantized unless it was rearranged."""
         source = self.source
         if isinstance(source, Entry):
             return matrix_of(source, *expert)
@@ -105,10 +111,9 @@ def _read_whole(tensor: Deferred) -> Tensor:
     return tensor.read().contiguous()
 
 
-_UNSHARED = ExpertShare([WHOLE], WHOLE)
-
-
 class Placer:
+    """Replaces a model's deferred tensors by this rank's share of their values, on the device."""
+
     def __init__(self, model: PreTrainedModel, shares: Shares, to_fp8: bool, runtime: Runtime) -> None:
         self._model = model
         self._shares = shares
@@ -204,7 +209,7 @@ class Placer:
         location.put(self._upload(values, getattr(*location).dtype))
 
     def _upload(self, values: Tensor, dtype: torch.dtype) -> Tensor:
-        """A view would keep its file mapped, and the other ranks' shares with it."""
+        """Always copies. A view would keep its file mapped, and the other ranks' shares with it."""
         return self._runtime.upload(values.to(dtype, copy=True, memory_format=torch.contiguous_format))
 
     @staticmethod

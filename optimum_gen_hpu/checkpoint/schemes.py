@@ -20,7 +20,7 @@ class Scheme:
     zero_offset: int = 0
     offsets_words: bool = False
     group_sizes: tuple[int, ...] = ()  # of inputs that share a 4-bit scale, where not all of them do
-    block: tuple[int, int] | None = None  # outputs and inputs that share an FP8 scale
+    fp8_tile: tuple[int, int] | None = None  # outputs and inputs that share an FP8 scale
 
 
 def scheme_of(settings: Settings) -> Scheme:
@@ -36,8 +36,8 @@ def scheme_of(settings: Settings) -> Scheme:
     if method == "mxfp4":
         return Scheme(method)
     if method in ("fp8", "fbgemm_fp8"):
-        block = settings.get("weight_block_size")
-        return Scheme("fp8", block=(block[0], block[1]) if block else None)
+        tile = settings.get("weight_block_size")
+        return Scheme("fp8", fp8_tile=(tile[0], tile[1]) if tile else None)
     raise UnknownScheme(
         f"its quantization method {method!r} is not supported: "
         "only fp8, gptq, awq, compressed-tensors and mxfp4 are"
@@ -62,19 +62,19 @@ def _compressed_tensors(settings: Settings) -> Scheme:
     _require(method, settings, format=formats, transform_config=(None, {}))
     _require(f"{method} sparsity", settings.get("sparsity_config") or {}, format=("dense", None))
     with_4_bits = []
-    block = None
+    tile = None
     for group in (settings.get("config_groups") or {}).values():
         weights = group.get("weights") or {}
         if weights.get("type") == "float":
             _require(f"{method} float", weights, num_bits=(8,), symmetric=(True, None))
             if weights.get("strategy") in ("block", "group"):
                 outputs, inputs = weights.get("block_structure") or (1, weights["group_size"])
-                block = outputs, inputs
+                tile = outputs, inputs
         else:
             _require(f"{method} int", weights, num_bits=(4,))
             _require(f"{method} 4-bit", group, input_activations=(None,))
             with_4_bits.append(weights)
-    return Scheme(method, bool(with_4_bits), group_sizes=_group_sizes(with_4_bits), block=block)
+    return Scheme(method, bool(with_4_bits), group_sizes=_group_sizes(with_4_bits), fp8_tile=tile)
 
 
 def _group_sizes(stated: Iterable[Settings]) -> tuple[int, ...]:

@@ -149,7 +149,7 @@ class GraniteMoE(StackedMoE):
 
 
 class DeepseekMoE(ListedMoE):
-    """DeepSeek and its kin, which dispatch in a method of its own."""
+    """DeepSeek and its kin, which dispatch in a method of their own."""
 
     method = "moe"
 

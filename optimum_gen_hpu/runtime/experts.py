@@ -97,7 +97,7 @@ def chunk_arguments(overload: str, experts: int) -> dict[str, int]:
 
 
 def _call(overload: str, experts: int, *operands: object, **options: object) -> Tensor:
-    """Always compiled: uncompiled eager mode sends every token through every expert, and misscales FP8."""
+    """Uncompiled, eager mode sends every token through every expert, and in FP8 gets a scale wrong."""
     op = getattr(torch.ops.hpu.mixture_of_experts, overload)
     return run_compiled(op, *operands, **options, **chunk_arguments(overload, experts))
 

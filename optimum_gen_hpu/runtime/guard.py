@@ -163,7 +163,7 @@ class _Calls(TorchFunctionMode):
         self._handle = handle
 
     def __torch_function__(
-        self, func: Callable[..., Any], types: Sequence[type], args: Args = (), kwargs: Args = None
+        self, func: Callable[..., Any], types: Sequence[type], args: Args = (), kwargs: Kwargs | None = None
     ) -> Any:
         return self._handle(func, args, kwargs or {})
 
@@ -174,7 +174,7 @@ class _Ops(TorchDispatchMode):
         self._handle = handle
 
     def __torch_dispatch__(
-        self, op: OpOverload, types: Sequence[type], args: Args = (), kwargs: Args = None
+        self, op: OpOverload, types: Sequence[type], args: Args = (), kwargs: Kwargs | None = None
     ) -> Any:
         if FakeTensor in types or op.namespace == "profiler":
             return op(*args, **(kwargs or {}))

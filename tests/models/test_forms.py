@@ -9,7 +9,7 @@ from optimum_gen_hpu.attention.functions import Scoring, attend_to_own_tokens
 from optimum_gen_hpu.cache.storage import Reach
 from optimum_gen_hpu.compat.mixers import scalar_decay_scan, selective_scan
 from optimum_gen_hpu.models.moe import forms
-from optimum_gen_hpu.models.moe.experts import StackedBank, activation_kind, clamped_swiglu, gated
+from optimum_gen_hpu.models.moe.experts import StackedExperts, activation_kind, clamped_swiglu, gated
 from optimum_gen_hpu.models.patches.forms import invert_unit_lower
 from optimum_gen_hpu.runtime.experts import Routing
 from tests.support.counting import Dispatched
@@ -23,7 +23,7 @@ def _seeded():
 
 
 @pytest.mark.parametrize(
-    "form", [forms.mix_densely, forms.mix_in_tiles, lambda bank, routing: bank.kernel()(routing)]
+    "form", [forms.mix_densely, forms.mix_in_tiles, lambda stacked, routing: stacked.kernel()(routing)]
 )
 @pytest.mark.parametrize(
     ("tokens", "count", "chosen"), [(1, 8, 8), (7, 5, 5), (40, 16, 16), (40, 16, 2), (33, 6, 3), (600, 3, 3)]
@@ -35,7 +35,7 @@ def test_each_form_of_experts_is_exact_however_uneven_the_routing(form, tokens, 
         torch.randn(count, 4, 6),
         (torch.randn(count, 8), torch.randn(count, 6)),
     )
-    bank = StackedBank(inner, down, clamped_swiglu, "clamped", out_first=False, biases=biases)
+    stacked = StackedExperts(inner, down, clamped_swiglu, "clamped", out_first=False, biases=biases)
     routing = Routing(
         torch.randn(tokens, 6),
         torch.rand(tokens, chosen).topk(2).indices + count - chosen,
@@ -48,32 +48,32 @@ def test_each_form_of_experts_is_exact_however_uneven_the_routing(form, tokens, 
         )
         for x, *route in zip(*routing, strict=True)
     ]
-    torch.testing.assert_close(form(bank, routing), torch.stack(expected), atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(form(stacked, routing), torch.stack(expected), atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize("form", [forms.mix_densely, forms.mix_in_tiles])
 def test_a_nan_stays_with_its_token(form):
-    bank = StackedBank(torch.randn(4, 8, 6), torch.randn(4, 6, 4), gated(silu), None)
-    bank.down[3] = torch.nan
+    stacked = StackedExperts(torch.randn(4, 8, 6), torch.randn(4, 6, 4), gated(silu), None)
+    stacked.down[3] = torch.nan
     tokens = torch.randn(5, 6)
     tokens[0] = torch.nan
-    mixed = form(bank, Routing(tokens, torch.tensor([[0, 1]] * 5), torch.ones(5, 2)))
+    mixed = form(stacked, Routing(tokens, torch.tensor([[0, 1]] * 5), torch.ones(5, 2)))
     assert mixed.isfinite().all(1).tolist() == [False, True, True, True, True]
 
 
 def test_tiles_use_no_integer_op_that_cards_get_wrong():
-    bank = StackedBank(torch.randn(4, 8, 6), torch.randn(4, 6, 4), gated(silu), None)
+    stacked = StackedExperts(torch.randn(4, 8, 6), torch.randn(4, 6, 4), gated(silu), None)
     routing = Routing(torch.randn(5, 6), torch.tensor([[0, 1]] * 5), torch.ones(5, 2))
     with Dispatched() as seen:
-        forms.mix_in_tiles(bank, routing)
+        forms.mix_in_tiles(stacked, routing)
     assert "bmm" in seen.names and not seen.names & {"gather", "scatter", "where"}
 
 
 def test_a_dense_pass_over_a_long_prompt_is_cut_into_equal_recipes():
-    bank = StackedBank(torch.randn(9, 8, 6), torch.randn(9, 6, 4), gated(silu), None)
+    stacked = StackedExperts(torch.randn(9, 8, 6), torch.randn(9, 6, 4), gated(silu), None)
     routing = Routing(torch.randn(2048, 6), torch.tensor([[0, 1]] * 2048), torch.ones(2048, 2))
     with emulator.measure() as work, Dispatched() as seen:
-        forms.mix_densely(bank, routing)
+        forms.mix_densely(stacked, routing)
     assert {len(args[0]) for name, args, _ in seen.calls if name == "mm"} == {512}
     assert work.ops_compiled < work.ops / 3
 

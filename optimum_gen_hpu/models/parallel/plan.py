@@ -51,9 +51,8 @@ _LATENT_HEADS = {
 _AMENDMENTS = {
     # Its mask is made from all heads' values.
     "doge": {f"layers.*.self_attn.{name}_proj": "replicate" for name in ("o", "dt")},
-    "gemma3n_text": {
-        "layers.*.mlp.down_proj": "replicate"
-    },  # its gate's cutoff is a statistic of all features
+    # Its gate's cutoff is a statistic of all features.
+    "gemma3n_text": {"layers.*.mlp.down_proj": "replicate"},
     "starcoder2": {"layers.*.mlp.c_proj": "rowwise"},
     "deepseek_v2": _LATENT_HEADS,
     "deepseek_v3": _LATENT_HEADS,
@@ -63,7 +62,7 @@ _ALIGNMENT = 8  # of the lines of a rank's embedding
 
 
 def plan_of(config: PretrainedConfig) -> dict[str, str]:
-    """Raises ValueError if there is none."""
+    """transformers' plan for this config, with our amendments. Raises ValueError if there is none."""
     text = config.get_text_config()
     plan = getattr(text, "base_model_tp_plan", None)
     if not plan or config.is_encoder_decoder:
@@ -100,7 +99,7 @@ def prepare_shares(model: PreTrainedModel, rank: int, count: int) -> Shares:
 
 
 def whole_weights(model: PreTrainedModel, shares: Shares) -> Iterator[tuple[str, Tensor]]:
-    """Those that every rank holds whole, with their names."""
+    """The weights that every rank holds whole, with their names."""
     stacks = {location.module for stacks in shares.experts for location in (stacks.inner, stacks.down)}
     shared = {weight for module in model.modules() if share_of(module) for weight in module.parameters()}
     shared |= {weight for module in stacks for weight in module.parameters(recurse=False)}
@@ -123,7 +122,7 @@ def _planned(model: PreTrainedModel, plan: Mapping[str, str]) -> dict[nn.Module,
 
 
 def _share_unit(parent: nn.Module, styles: Mapping[str, str], shares: Shares) -> None:
-    """An attention or an MLP. Between its column and row projections, each rank works on its own part."""
+    """Share an attention or an MLP. Between its column and row projections, each rank works alone."""
     linears = {name: getattr(parent, name) for name in styles if name not in parent._parameters}
     if not all(type(linear) is nn.Linear for linear in linears.values()):
         return
@@ -175,7 +174,7 @@ def _share_parts(
 
 
 def _share_norms_by_head(attention: nn.Module, columns: Mapping[str, nn.Linear], shares: Shares) -> None:
-    """Cohere's have a line for each head, which no plan mentions."""
+    """Cohere's query and key norms have a line for each head, which no plan mentions."""
     for kind in "qk":
         norm: Any = getattr(attention, f"{kind}_norm", None)
         weight = getattr(norm, "weight", None)
@@ -198,7 +197,7 @@ def _has_whole_heads(attention: nn.Module, columns: Mapping[str, nn.Linear], ran
 
 
 def _recount_heads(attention: nn.Module, groups: int | None, ranks: int) -> None:
-    """Most attention code takes these from its tensors, and the rest from here."""
+    """Most attention code takes its counts of heads from its tensors. The rest reads these attributes."""
     settings = vars(attention)
     change = functools.partial(_change, settings)
     if "num_heads" in settings:  # older code joins the heads into this size

@@ -44,7 +44,7 @@ class ExpertShare(NamedTuple):
 
 @dataclass
 class Shares:
-    """This rank's. A projection's or an embedding's is on its module, as `share_of` gives it."""
+    """What this rank holds. The share of a projection or an embedding is on its module: see `share_of`."""
 
     rank: int = 0
     count: int = 1
@@ -78,7 +78,7 @@ def sum_outputs(module: nn.Module, args: object, output: Tensor | tuple[Tensor, 
 
 
 def gather_outputs(module: nn.Module, args: object, output: Tensor) -> Tensor:
-    """Without the padding that makes the ranks' parts equal."""
+    """Join the ranks' outputs, without the padding that makes their parts equal."""
     share = vars(module)[SHARE]
     return all_gather(output[..., : len(share.outputs)])[..., : share.all_outputs]
 

@@ -1,8 +1,4 @@
-"""Puts our attention, or our mask, in place of a model's own.
-
-That code cuts its mask as if the queries were the last columns. Ours are not, in a padded chunk that ends
-near the model's last position, and the cut would hide keys that they must see.
-"""
+"""Puts our attention, or our mask, in place of a model's own."""
 
 import inspect
 import threading
@@ -58,7 +54,7 @@ def is_pluggable(module: nn.Module) -> bool:
 
 
 def attention_function(module: nn.Module) -> object | None:
-    """The one that its forward pass would look up, if we can tell."""
+    """The attention function that the module's forward pass would look up, if we can tell."""
     scope = _lookup_scope(module)
     if scope is None:
         return None
@@ -69,7 +65,7 @@ def attention_function(module: nn.Module) -> object | None:
 
 
 def hides_nothing(module: nn.Module) -> bool:
-    """A user's function may do more at long positions, so ours stands in only for the library's."""
+    """Whether its attention function is the library's. A user's may do more at long positions."""
     function = attention_function(module)
     if function is None:
         return (_lookup_scope(module) or {}).get("__name__", "").startswith("transformers.")
@@ -88,6 +84,12 @@ def _lookup_scope(module: nn.Module) -> dict[str, Any] | None:
 
 
 class CausalBuffers:
+    """Opens the causal masks that older models keep as buffers, so that only our mask applies.
+
+    Their code cuts such a mask as if the queries were the last columns. Ours are not, in a padded chunk that
+    ends near the model's last position, and the cut would hide keys that they must see.
+    """
+
     def __init__(self, model: nn.Module) -> None:
         self._names = {
             module: names
@@ -117,7 +119,7 @@ def _first_value(mask: Tensor) -> Tensor:
 
 
 def _is_causal(buffer: Tensor | None) -> bool:
-    """One value on and below the diagonal, and another above it."""
+    """Whether the buffer has one value on and below the diagonal, and another above it."""
     if buffer is None or buffer.dim() < 2 or buffer.is_meta:
         return False
     size = buffer.shape[-1]

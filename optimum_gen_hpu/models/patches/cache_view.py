@@ -1,7 +1,7 @@
 """Our stores behind the interface of transformers' `Cache`."""
 
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Protocol
 
 from torch import Tensor
 from transformers.cache_utils import Cache
@@ -12,7 +12,7 @@ Update = Callable[[int, Tensor, Tensor], tuple[Tensor, Tensor]]
 
 
 class States(Protocol):
-    """As `StateAccess`."""
+    """The recurrent states of one pass, such as a `StateAccess`."""
 
     real: Tensor
 
@@ -24,7 +24,7 @@ class States(Protocol):
 
 
 class CacheView(Cache):
-    """It claims that the `new` tokens fill the last of `length` columns.
+    """A cache which says that the `new` tokens fill the last of `length` columns.
 
     Without `update` it hands the new keys and values on to our attention, which stores them itself.
     """
@@ -33,26 +33,28 @@ class CacheView(Cache):
     offloading = False
 
     def __init__(self, new: int, length: int, update: Update | None, states: States | None) -> None:
-        self.layers: list[Any] = []
+        self.layers: list[object] = []
         self._new = new
         self._length = max(length, new)
         self._update = update
         self._states = states
 
-    def update(self, keys: Tensor, values: Tensor, layer_idx: int, *_: Any, **__: Any) -> Any:
+    def update(
+        self, keys: Tensor, values: Tensor, layer_idx: int, *_: object, **__: object
+    ) -> tuple[Tensor, Tensor]:
         return (keys, values) if self._update is None else self._update(layer_idx, keys, values)
 
-    def get_seq_length(self, *_: Any, **__: Any) -> int:
+    def get_seq_length(self, *_: object, **__: object) -> int:
         return self._length - self._new
 
-    def get_mask_sizes(self, *_: Any, **__: Any) -> tuple[int, int]:
+    def get_mask_sizes(self, *_: object, **__: object) -> tuple[int, int]:
         return self._length, 0
 
     def get_conv_state(self, layer_idx: int, state_idx: int = 0) -> None:
-        """Given none, a layer calls `update_conv_state` even for one token, and writes nothing in place."""
+        """Always None, so that a layer calls `update_conv_state` for one token too, not writing in place."""
 
     def update_conv_state(
-        self, inputs: Tensor, layer_idx: int, state_idx: int = 0, *, conv_kernel_size: int, **_: Any
+        self, inputs: Tensor, layer_idx: int, state_idx: int = 0, *, conv_kernel_size: int, **_: object
     ) -> Tensor:
         assert self._states is not None
         return self._states.extend(StateKey("conv", layer_idx, state_idx), inputs, conv_kernel_size)
@@ -61,13 +63,15 @@ class CacheView(Cache):
         assert self._states is not None
         return self._states.read(StateKey("scan", layer_idx, state_idx))
 
-    def update_recurrent_state(self, state: Tensor, layer_idx: int, state_idx: int = 0, **_: Any) -> Tensor:
+    def update_recurrent_state(
+        self, state: Tensor, layer_idx: int, state_idx: int = 0, **_: object
+    ) -> Tensor:
         assert self._states is not None
         self._states.write(StateKey("scan", layer_idx, state_idx), state)
         return state
 
-    def get_recurrent_states_to_keep(self, *_: Any, **__: Any) -> int:
+    def get_recurrent_states_to_keep(self, *_: object, **__: object) -> int:
         return 0
 
-    def is_recording_past(self, *_: Any, **__: Any) -> bool:
+    def is_recording_past(self, *_: object, **__: object) -> bool:
         return False

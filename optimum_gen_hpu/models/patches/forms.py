@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
 from optimum_gen_hpu.runtime import kernels
+from optimum_gen_hpu.runtime.tracing import Args, Kwargs
 
 
 @dataclass(frozen=True)
@@ -55,18 +56,27 @@ class Complex:
         return Complex(function(self.real), function(self.imag))
 
     @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        cls, func: Callable[..., Any], types: object, args: Args = (), kwargs: Kwargs | None = None
+    ) -> Any:
         if func is not torch.view_as_real:
             return NotImplemented
         return torch.stack([args[0].real, args[0].imag], dim=-1)
 
 
 class RealForms(TorchFunctionMode):
+    """Replaces complex arithmetic, a triangular solve and gathers of int64 in a model's own layers.
+
+    `used` says whether the code has needed any of them.
+    """
+
     def __init__(self) -> None:
         super().__init__()
         self.used = False
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: Callable[..., Any], types: object, args: Args = (), kwargs: Kwargs | None = None
+    ) -> Any:
         kwargs = kwargs or {}
         if func is torch.polar:
             result: Any = Complex(args[0] * args[1].cos(), args[0] * args[1].sin())
@@ -104,18 +114,22 @@ def invert_unit_lower(matrix: Tensor) -> Tensor:
 
 
 class WithoutFallbacks(TorchFunctionMode):
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    """Replaces the ops of media code and of transformers' own loops that cards are reported to fail on."""
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: object, args: Args = (), kwargs: Kwargs | None = None
+    ) -> Any:
         return _FORMS.get(func, func)(*args, **(kwargs or {}))
 
 
 def _unique_consecutive(input: Tensor, *args: Any, **kwargs: Any) -> Tensor | tuple[Tensor, ...]:
-    """Qwen2.5-VL asks for it of a few window sizes."""
+    """Runs on the host. Qwen2.5-VL calls it on a few window sizes."""
     result = torch.unique_consecutive(input.cpu(), *args, **kwargs)
     return tree_map_only(Tensor, lambda tensor: tensor.to(input.device), result)
 
 
 def _get(tensor: Tensor, index: object) -> Tensor:
-    """Qwen2.5-VL's indices are on the host."""
+    """Uploads the indices first. Qwen2.5-VL leaves its own on the host."""
     return tensor[tree_map_only(Tensor, lambda part: part.to(tensor.device), index)]
 
 
@@ -154,8 +168,11 @@ def _unfold(input: Tensor, dimension: int, size: int, step: int) -> Tensor:
     return input.index_select(axis, places.flatten()).unflatten(axis, places.shape).movedim(axis + 1, -1)
 
 
-def _gather(input: Tensor, dim: int, index: Tensor, **options: Any) -> Tensor:
-    """Of int64 data it does not compile, so each element is fetched by its place in the flat tensor."""
+def _gather_by_index_select(input: Tensor, dim: int, index: Tensor, **options: Any) -> Tensor:
+    """A gather of int64 does not compile, so each element is fetched by its place in the flat tensor.
+
+    Unlike `kernels.gather`, this keeps all 64 bits, since nothing is known of other code's values.
+    """
     if input.dtype != torch.int64 or not input.dim() or options:
         return torch.gather(input, dim, index, **options)
     places = torch.zeros_like(index)
@@ -173,6 +190,6 @@ _FORMS: dict[object, Callable[..., object]] = {
     Tensor.masked_scatter: _masked_scatter,
     Tensor.masked_scatter_: lambda input, mask, source: input.copy_(_masked_scatter(input, mask, source)),
     Tensor.unfold: _unfold,
-    torch.gather: _gather,
-    Tensor.gather: _gather,
+    torch.gather: _gather_by_index_select,
+    Tensor.gather: _gather_by_index_select,
 }

@@ -13,7 +13,7 @@ from .rewrites import bypass_graph_wrappers
 
 
 class HeadTap:
-    """An adapter fills it in during a pass."""
+    """What it takes to run the LM head again. The backend fills it in during a pass."""
 
     states: Tensor | None = None  # [B, Q, hidden], the head's input
     run: Callable[[Tensor], Tensor]  # [1, T, hidden] to [1, T, V]

@@ -2,14 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import Any
 
 from torch import Tensor, nn
 
 from optimum_gen_hpu.cache.storage import Reach
 from optimum_gen_hpu.models.code import hooks, is_library_code, plain_settings
 from optimum_gen_hpu.runtime.device import mark_progress
-from optimum_gen_hpu.runtime.tracing import end_region
+from optimum_gen_hpu.runtime.tracing import Args, Kwargs, end_region
 
 from .overrides import Arguments, Overrides
 
@@ -39,8 +38,11 @@ def pace_layers(layers: Sequence[nn.Module], overrides: Overrides) -> None:
         overrides.after(layer, wait_for_previous)
 
 
-def _begin_layer(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
-    """Gemma 4 hands each layer its own slice of a tensor, and a slice's bounds are constants in a recipe."""
+def _begin_layer(args: Args, kwargs: Kwargs) -> Arguments:
+    """Start a region, with copies of any slices among the arguments.
+
+    Gemma 4 hands each layer its own slice of a tensor, and a slice's bounds are constants in a recipe.
+    """
 
     def is_slice(value: object) -> bool:
         return isinstance(value, Tensor) and value.is_floating_point() and value.storage_offset() > 0
@@ -54,7 +56,10 @@ def _begin_layer(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
 
 
 def repeated_layers(layers: Sequence[nn.Module], reaches: Sequence[Reach]) -> dict[nn.Module, nn.Module]:
-    """Each layer that runs the same ops as an earlier one, with that one. A mistake here changes no token."""
+    """Maps each layer that runs the same ops as an earlier one to that one. Warm-up may skip the former.
+
+    A mistake here changes no token.
+    """
     rehearsed: defaultdict[Hashable, list[nn.Module]] = defaultdict(list)
     repeated = {}
     for layer, reach in zip(layers, reaches, strict=True):
@@ -68,7 +73,7 @@ def repeated_layers(layers: Sequence[nn.Module], reaches: Sequence[Reach]) -> di
 
 def skip_layers(layers: Sequence[nn.Module], skipped: Iterable[nn.Module], overrides: Overrides) -> None:
     """A skipped layer returns what the layer before it did."""
-    latest: dict[str, Any] = {}
+    latest: dict[str, object] = {}
     for layer in layers:
         overrides.after(layer, lambda output: latest.update(output=output))
     for layer in skipped:

@@ -10,8 +10,9 @@ from typing import Any
 from torch import nn
 
 from optimum_gen_hpu.models.code import let_the_bridge_go_first
+from optimum_gen_hpu.runtime.tracing import Args, Kwargs
 
-Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+Arguments = tuple[Args, Kwargs]
 
 
 @functools.lru_cache(64)
@@ -27,14 +28,14 @@ class Overrides(contextlib.ExitStack):
     def arguments(self, module: nn.Module, change: Callable[..., Arguments]) -> None:
         """`change(args, kwargs)` runs before the module and before users' hooks on it."""
 
-        def hook(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments | None:
+        def hook(_: nn.Module, args: Args, kwargs: Kwargs) -> Arguments | None:
             return change(args, kwargs) if threading.get_ident() == self._thread else None
 
         self.callback(module.register_forward_pre_hook(hook, prepend=True, with_kwargs=True).remove)
         let_the_bridge_go_first(module)
 
     def before(self, module: nn.Module, action: Callable[[], object]) -> None:
-        def act(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
+        def act(args: Args, kwargs: Kwargs) -> Arguments:
             action()
             return args, kwargs
 
@@ -43,7 +44,7 @@ class Overrides(contextlib.ExitStack):
     def after(self, module: nn.Module, action: Callable[[Any], None]) -> None:
         """`action(output)` runs after the module and after users' hooks on it."""
 
-        def hook(_: nn.Module, args: tuple[Any, ...], output: Any) -> None:
+        def hook(_: nn.Module, args: Args, output: object) -> None:
             if threading.get_ident() == self._thread:
                 action(output)
 
@@ -52,7 +53,7 @@ class Overrides(contextlib.ExitStack):
     def argument(self, module: nn.Module, name: str, change: Callable[[Any], Any]) -> None:
         """Replace one argument, whether it comes by position or by keyword."""
 
-        def replace(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
+        def replace(args: Args, kwargs: Kwargs) -> Arguments:
             names = _parameter_names(type(module).forward)[1 : len(args) + 1]
             if name not in names:
                 return args, {**kwargs, name: change(kwargs.get(name))}
@@ -61,7 +62,7 @@ class Overrides(contextlib.ExitStack):
 
         self.arguments(module, replace)
 
-    def function(self, owner: Any, name: str, replacement: Callable[..., Any]) -> None:
+    def function(self, owner: object, name: str, replacement: Callable[..., Any]) -> None:
         self.attribute(owner, name, self.in_this_thread(replacement, getattr(owner, name)))
 
     def in_this_thread(
@@ -76,7 +77,7 @@ class Overrides(contextlib.ExitStack):
         """Calls of a method become `wrapper(method, ...)`."""
         self.function(owner, name, functools.partial(wrapper, getattr(owner, name)))
 
-    def attribute(self, module: Any, name: str, value: Any) -> None:
+    def attribute(self, module: object, name: str, value: object) -> None:
         """Every thread sees `value`, so it must behave as the original does for the others."""
         if name in vars(module):
             self.callback(vars(module).__setitem__, name, vars(module)[name])

@@ -10,7 +10,7 @@ from optimum_gen_hpu.errors import Refusal
 from optimum_gen_hpu.models.code import forward_parameters, is_graph_wrapped, plain_settings
 from optimum_gen_hpu.models.moe.layers import MoELayer, Reroute
 from optimum_gen_hpu.runtime.experts import Routing
-from optimum_gen_hpu.runtime.tracing import end_region
+from optimum_gen_hpu.runtime.tracing import Args, Kwargs, end_region
 
 from .forms import RealForms
 from .overrides import Arguments, Overrides
@@ -19,7 +19,7 @@ TOKEN_ID = 3  # for passes that read no value; a lower one is often padding, of 
 
 # Our layout, the model's class and its settings, and whether the op can express it.
 MoEKind = tuple[type, type, tuple[object, ...], bool]
-# For each kind of layer that we stand in for: whether with Intel's op, or else with ordinary ones.
+# The kinds of MoE layer that we stand in for. True means with Intel's op, and False with ordinary ops.
 ExpertForms = Mapping[MoEKind, bool]
 
 
@@ -28,6 +28,8 @@ def moe_kind(layer: MoELayer) -> MoEKind:
 
 
 class Rewrites:
+    """Our forms for a model's MoE layers and for its complex arithmetic."""
+
     def __init__(self, moe_layers: list[MoELayer], forms: ExpertForms) -> None:
         kinds = [moe_kind(layer) for layer in moe_layers]
         self.moe_layers = [
@@ -35,7 +37,7 @@ class Rewrites:
         ]
         # Watching each torch call takes time, so the survey turns this off for a model that has no need.
         self.needs_real_forms = True
-        # Scans over many tokens have high ranks, which are reported not to compile beside Intel's op.
+        # Scans over many tokens have many dimensions, which are reported not to compile beside Intel's op.
         self.isolates_experts = True
         self.reroute: Reroute = lambda routing: routing  # verification looks at each routing, or imposes one
 
@@ -64,10 +66,10 @@ class _Reached(Exception):
     pass
 
 
-def run_as_far_as(module: nn.Module, model: nn.Module, inputs: Mapping[str, Any]) -> Arguments | None:
+def run_as_far_as(module: nn.Module, model: nn.Module, inputs: Mapping[str, object]) -> Arguments | None:
     """The arguments and keywords that `module` would get, or None if the pass goes around it."""
 
-    def stop(args: tuple[Any, ...], kwargs: dict[str, Any]) -> NoReturn:
+    def stop(args: Args, kwargs: Kwargs) -> NoReturn:
         raise _Reached((args, kwargs))
 
     with Overrides() as overrides:
@@ -80,7 +82,7 @@ def run_as_far_as(module: nn.Module, model: nn.Module, inputs: Mapping[str, Any]
     return None
 
 
-def inputs_reaching(decoder: nn.Module, model: nn.Module, inputs: Mapping[str, Any]) -> dict[str, Any]:
+def inputs_reaching(decoder: nn.Module, model: nn.Module, inputs: Mapping[str, object]) -> dict[str, Any]:
     """Run a model as far as its decoder, and return the keywords that this would get."""
     call = run_as_far_as(decoder, model, inputs)
     if call is None:
@@ -90,7 +92,7 @@ def inputs_reaching(decoder: nn.Module, model: nn.Module, inputs: Mapping[str, A
 
 
 def call_arguments(model: PreTrainedModel, cache: object, positions: object) -> dict[str, Any]:
-    """The keywords under which its forward pass takes them."""
+    """The cache and the positions, under the keywords by which the model's forward pass takes them."""
     parameters = forward_parameters(model)
     arguments = {"position_ids": positions} if "position_ids" in parameters else {}
     if getattr(model.config.get_text_config(), "output_router_logits", False):

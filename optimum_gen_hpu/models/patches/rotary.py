@@ -19,13 +19,14 @@ from transformers import PreTrainedModel
 
 from optimum_gen_hpu.models.code import forward_code, is_library_code
 from optimum_gen_hpu.runtime.kernels import without_autocast
+from optimum_gen_hpu.runtime.tracing import Args, Kwargs
 
 from .forms import Complex
 from .overrides import Overrides
 
 # A video can take more rotary positions than it has tokens. Tables with several axes allow for so many more.
 LARGEST_SHIFT = 2**17
-_SAMPLED = (1, 7, 1000)  # positions
+_PROBED = (1, 7, 1000)  # positions
 _FAR = 2**24
 # 2 pi in parts, of which the first two have so few bits that their products with a count of turns are exact.
 _TURN = (6.25, 17 / 512, math.tau - 6.25 - 17 / 512)
@@ -60,9 +61,9 @@ class _OnHost:
         self._dtype = dtype
         self._buffers = {name: (_values(buffer), buffer.dtype) for name, buffer in module.named_buffers()}
         self.axes = axes
-        near, self._is_complex = self._run(np.array(_SAMPLED))
-        with_far, _ = self._run(np.array([*_SAMPLED, _FAR]))
-        first, _ = self._run(np.array(_SAMPLED[:1]))
+        near, self._is_complex = self._run(np.array(_PROBED))
+        with_far, _ = self._run(np.array([*_PROBED, _FAR]))
+        first, _ = self._run(np.array(_PROBED[:1]))
         for part, far in zip((*near, *first), with_far * 2, strict=True):
             if not torch.allclose(part, far[..., : part.shape[-2], :], 0, 1e-2):
                 raise ValueError("its frequencies follow the longest position")
@@ -71,7 +72,7 @@ class _OnHost:
         self.key = axes, near[0].dtype, *(part.float().numpy().tobytes() for part in near)
 
     def is_stale(self) -> bool:
-        """The values are read, since a write through `.data` leaves no other trace."""
+        """Whether the module's buffers have changed. They are read, as a write to `.data` leaves no trace."""
         now = {name: _values(buffer).tobytes() for name, buffer in self._module.named_buffers()}
         return now != {name: values.tobytes() for name, (values, _) in self._buffers.items()}
 
@@ -85,7 +86,7 @@ class _OnHost:
 
     def _find_columns(self) -> np.ndarray:
         """A column follows the axis at whose positions alone it has the values that it has at all of them."""
-        positions = np.array(_SAMPLED) + 3 * np.arange(self.axes)[:, None]
+        positions = np.array(_PROBED) + 3 * np.arange(self.axes)[:, None]
         mixed, *alone = (torch.cat(self._run(each)[0], 1).float().numpy() for each in (positions, *positions))
         errors = np.abs(np.stack(alone) - mixed).max((1, 2))  # [A, D]
         if errors.min(0).max() > 1e-2:
@@ -114,7 +115,10 @@ class _OnHost:
 
 
 class Rotaries:
-    """A model's rotary modules. `watch` a pass, `learn` from it, and there are `tables` for what it ran."""
+    """A model's rotary modules.
+
+    Call `watch` before a pass and `learn` after it. `tables` then has a table for each call that it made.
+    """
 
     def __init__(self, model: PreTrainedModel) -> None:
         self._modules = {
@@ -139,7 +143,7 @@ class Rotaries:
             overrides.around(module, "forward", functools.partial(note, module))
 
     def learn(self) -> None:
-        """Call it after the watched pass."""
+        """Find out which of the watched calls a table can stand for."""
         for (module, options), (dtype, axes) in self._seen.items():
             if not all(map(is_library_code, forward_code(module))):
                 continue  # a user's code may read values that change
@@ -149,7 +153,7 @@ class Rotaries:
                 continue
 
     def tables(self, length: int, device: torch.device, takes_media: bool = False) -> RotaryTables:
-        """For positions below `length`."""
+        """Tables for the positions below `length`."""
         distinct = {source.key: source for source in self._on_host.values()}
         made = {
             key: source.table(length + LARGEST_SHIFT * (takes_media and source.axes > 0), device)
@@ -176,7 +180,9 @@ class Rotaries:
 
 
 class _SmallAngles(TorchFunctionMode):
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: Callable[..., Any], types: object, args: Args = (), kwargs: Kwargs | None = None
+    ) -> Any:
         if (func in _WAVES or func is torch.polar) and args[-1].dtype == torch.float32:
             angles = args[-1]
             turns = (angles * (1 / math.tau)).round()
@@ -248,7 +254,7 @@ def _parse(
 
 
 def _values(buffer: Tensor) -> np.ndarray:
-    """A model without weights gets some that differ from each other."""
+    """The buffer's values on the host. A meta buffer gets made-up ones, which differ from each other."""
     if buffer.is_meta:
         return np.linspace(1, 0.01, buffer.numel(), dtype=np.float32).reshape(buffer.shape)
     return buffer.cpu().float().numpy().copy()

@@ -1,7 +1,7 @@
 """Keeps padding out of recurrent states. Prompts are padded on the right, where transformers expects none.
 
 transformers 5 calls a few scan functions, with the parameters of the well-known GPU kernels. Each has an
-input that makes a token change nothing. 4.55 has no such functions, so `mixers` restates its layers.
+input that makes a token change nothing. 4.55 has no such functions, so `compat.mixers` restates its layers.
 """
 
 import functools
@@ -75,7 +75,7 @@ def _delta_rule(states: States, function: Callable[..., Any], arguments: Argumen
 
 
 def _mamba2_scan(states: States, function: Callable[..., Any], arguments: Arguments) -> Any:
-    """So does a time step of zero, which the function's own floor would raise."""
+    """A time step of zero leaves the state alone. The function's own floor would raise it, so is lifted."""
     steps = arguments["dt"]
     if arguments.get("dt_bias") is not None:
         steps = steps + arguments["dt_bias"].to(steps.dtype)

@@ -14,6 +14,7 @@ from torch import Tensor
 from optimum_gen_hpu.runtime import fp8
 
 WHOLE = slice(None)
+NIBBLES_PER_WORD = 8  # in an int32
 _WIDENED_AT_ONCE = 2**20  # numbers
 
 
@@ -35,7 +36,7 @@ class Matrix(abc.ABC):
         return any(isinstance(part, Tensor) and part.is_meta for part in vars(self).values())
 
     def as_fp8(self) -> "Fp8Matrix":
-        """With one scale for each output, and no code that the card lacks."""
+        """The matrix in FP8, with one scale for each output, and no code that the card lacks."""
         outputs, inputs = self.shape
         step = outputs if self.is_meta else max(_WIDENED_AT_ONCE // inputs, 1)
         parts = [self.take(slice(start, start + step))._rounded() for start in range(0, outputs, step)]
@@ -122,7 +123,7 @@ class Int4Matrix(Matrix):
 
 
 def joined(parts: Sequence[Matrix]) -> Matrix:
-    """One after another, along the outputs. Parts that are not alike are widened."""
+    """The matrices one after another along the outputs. Parts that are not alike are widened."""
     first = parts[0]
     if len(parts) == 1:
         return first
@@ -138,7 +139,7 @@ def joined(parts: Sequence[Matrix]) -> Matrix:
 
 
 def _halved(codes: Tensor) -> Tensor:
-    """By looking each byte up, since a CPU's casts to and from FP8 are slow."""
+    """Halve each code by looking its byte up, since a CPU's casts to and from FP8 are slow."""
     every_code = torch.arange(256, dtype=torch.uint8, device=codes.device).view(fp8.E4M3)
     table = (every_code.float() / 2).to(fp8.E4M3).view(torch.uint8)
     halves = table.index_select(0, codes.view(torch.uint8).flatten().int())

@@ -36,7 +36,7 @@ def stack_in(module: object, name: str) -> Any:
 
 
 class _Copy(Tensor):
-    """A write to it would be lost without a word. PEFT merges an adapter by writing to `weight.data`."""
+    """A widened weight. It refuses writes, which would be lost: PEFT merges a LoRA through `weight.data`."""
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
@@ -72,12 +72,12 @@ class QuantizedLinear(nn.Linear):
 
 
 def weight_in(linear: nn.Module) -> Tensor | QuantizedWeight:
-    """Without widening it."""
+    """A linear layer's weight, without widening it."""
     return linear.quantized if isinstance(linear, QuantizedLinear) else linear.get_parameter("weight")
 
 
 def linear_sizes(module: nn.Module) -> tuple[int, int] | None:
-    """Inputs and outputs. Some routers derive from `Linear` too, but return more than a product."""
+    """Its inputs and outputs. None for routers that derive from `Linear` but return more than a product."""
     if isinstance(module, Conv1D):
         return module.weight.shape[0], module.weight.shape[1]
     if isinstance(module, nn.Linear) and type(module).__name__.endswith("Linear"):

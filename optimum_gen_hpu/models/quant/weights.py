@@ -17,11 +17,10 @@ from torch.nn.functional import linear, pad
 
 from optimum_gen_hpu.runtime import fp8, kernels
 
-from .matrices import Fp8Matrix, Int4Matrix, pack_nibbles
+from .matrices import NIBBLES_PER_WORD, Fp8Matrix, Int4Matrix, pack_nibbles
 
 Pick = Callable[[Tensor], Tensor]  # chooses among a stack's experts
 
-_PER_WORD = 8
 _SMALLEST_GROUP = 8  # below it, a scale for each run of inputs would take as much room as their codes
 _rounds_inputs = contextvars.ContextVar("rounds_inputs", default=True)
 
@@ -55,7 +54,7 @@ _shared_inputs = contextvars.ContextVar[_RoundedInputs | None]("shared_inputs", 
 
 @contextlib.contextmanager
 def sharing_rounded_inputs() -> Iterator[None]:
-    """For one pass. A later one may find new values in the same tensor, which a replay has written."""
+    """Share rounded inputs for one pass. A later pass may find a replay's new values in the same tensor."""
     token = _shared_inputs.set(_RoundedInputs())
     try:
         yield
@@ -65,7 +64,7 @@ def sharing_rounded_inputs() -> Iterator[None]:
 
 @contextlib.contextmanager
 def inputs_unrounded() -> Iterator[None]:
-    """FP8 weights are widened instead. Rounding would magnify the last bits in which two passes differ."""
+    """Widen FP8 weights instead of rounding inputs, which would magnify tiny differences between passes."""
     token = _rounds_inputs.set(False)
     try:
         yield
@@ -101,7 +100,7 @@ class QuantizedWeight(nn.Module, abc.ABC):
 
     @property
     def nbytes(self) -> int:
-        """Of its values."""
+        """The size of its values when they are widened."""
         return self.shape.numel() * self.dtype.itemsize
 
     @abc.abstractmethod
@@ -112,7 +111,7 @@ class QuantizedWeight(nn.Module, abc.ABC):
         return linear(inputs, self.widened(), bias)
 
     def _apply(self, convert: Callable[[Tensor], Tensor], recurse: bool = True) -> "QuantizedWeight":
-        """`model.to(dtype)` would widen the codes and round the scales."""
+        """Move it, but only note a new dtype. `model.to(dtype)` would widen codes and round scales."""
         example = convert(self.scales.new_empty(0, dtype=self.dtype))
         self.dtype = example.dtype
         return super()._apply(lambda tensor: tensor.to(example.device), recurse)
@@ -207,7 +206,7 @@ def _for_the_op(matrix: Int4Matrix, size: int, dtype: torch.dtype) -> dict[str, 
     groups = matrix.scales.shape[1]
     # The op wants a number of groups that divides K, even where it is told each input's group.
     spare_groups = next(count for count in range(groups, inputs + 1) if inputs % count == 0) - groups
-    spare_outputs = -outputs % _PER_WORD
+    spare_outputs = -outputs % NIBBLES_PER_WORD
     codes = pad(matrix.codes.T, (0, spare_outputs))
     zeros, scales = (
         pad(part.T, (0, spare_outputs, 0, spare_groups)) for part in (matrix.zeros, matrix.scales)
