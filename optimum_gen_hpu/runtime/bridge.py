@@ -1,6 +1,7 @@
 """The bridge's modules, imported on first use: our own names may be imported before `init` has run."""
 
 import importlib
+import sys
 from typing import Any
 
 
@@ -9,7 +10,8 @@ class _OnFirstUse:
         self._name = f"habana_frameworks.torch.{name}"
 
     def __getattr__(self, attribute: str) -> Any:
-        return getattr(importlib.import_module(self._name), attribute)
+        module = sys.modules.get(self._name) or importlib.import_module(self._name)
+        return getattr(module, attribute)
 
 
 core = _OnFirstUse("core")

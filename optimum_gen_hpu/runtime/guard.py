@@ -12,12 +12,11 @@ from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, is_traceable_wrapper_subclass
-from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
 from .bridge import metrics
 from .failures import recover
-from .tracing import PLAIN_TENSORS, Args, Kwargs
+from .tracing import PLAIN_TENSORS, Args, Kwargs, leaves_of
 
 aten = torch.ops.aten
 
@@ -74,7 +73,7 @@ class Guard:
         if func in _READERS or (func is Tensor.to and "cpu" in _names_in(args, kwargs)):
             self._check_read(args[:1])
         if func in _LITERALS and not isinstance(data := args[-1] if args else kwargs["data"], Tensor):
-            self._check_read(tree_leaves(data))
+            self._check_read(leaves_of(data))
             result = func(*args, **kwargs)
             self._numbers[result] = hash(repr(data))
             return result
@@ -96,10 +95,14 @@ class Guard:
         """A tensor that no op was seen to make, and that the running call was not given, was made by it."""
         if not self._open_call:
             return
-        unseen = [leaf for leaf in _leaves(values) if isinstance(leaf, Tensor) and leaf not in self._numbers]
+        unseen = [
+            leaf
+            for leaf in _unwrapped_leaves(values)
+            if isinstance(leaf, Tensor) and leaf not in self._numbers
+        ]
         if not unseen:
             return
-        operands = _leaves(self._open_call[1:])
+        operands = _unwrapped_leaves(self._open_call[1:])
         given = {id(operand) for operand in operands if isinstance(operand, Tensor)}
         for tensor in unseen if given else ():
             if id(tensor) not in given:
@@ -108,7 +111,7 @@ class Guard:
                 self._open_call.append(number)  # so that the call's next hidden result gets another
 
     def _op(self, op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
-        operands = tree_leaves((args, kwargs))
+        operands = leaves_of((args, kwargs))
         if torch.Tag.data_dependent_output in op.tags and not self._allows_read:
             self._check_read(operands)
         if _has_dynamic_shape(op, args, kwargs):
@@ -118,11 +121,11 @@ class Guard:
         self._number_hidden(operands)
         number = hash((op, *map(self._describe, operands)))
         result = op(*args, **kwargs)
-        results = [leaf for leaf in tree_leaves(result) if isinstance(leaf, Tensor)]
+        results = [leaf for leaf in leaves_of(result) if isinstance(leaf, Tensor)]
         if op in (aten._to_copy.default, aten.copy_.default) and results[0].device.type != self._device_type:
             self._check_read(operands)
         if op.namespace == "c10d":  # its schema does not say that it writes its first operand
-            for target in tree_leaves(args[0]):
+            for target in leaves_of(args[0]):
                 if isinstance(target, Tensor):
                     self._note_write(op, target, number)
             return result
@@ -183,14 +186,14 @@ class _Ops(TorchDispatchMode):
         return self._handle(op, args, kwargs or {})
 
 
-def _leaves(tree: object) -> list[object]:
+def _unwrapped_leaves(tree: object) -> list[object]:
     """The tree's leaves as a dispatch mode gets them: without the wrappers of vmap and of sharded tensors."""
     leaves: list[object] = []
-    for leaf in tree_leaves(tree):
+    for leaf in leaves_of(tree):
         if isinstance(leaf, Tensor) and is_functorch_wrapped_tensor(leaf):
-            leaves += _leaves(get_unwrapped(leaf))
+            leaves += _unwrapped_leaves(get_unwrapped(leaf))
         elif is_traceable_wrapper_subclass(leaf):
-            leaves += _leaves([getattr(leaf, name) for name in leaf.__tensor_flatten__()[0]])
+            leaves += _unwrapped_leaves([getattr(leaf, name) for name in leaf.__tensor_flatten__()[0]])
         else:
             leaves.append(leaf)
     return leaves

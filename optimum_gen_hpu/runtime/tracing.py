@@ -55,8 +55,22 @@ class TracedOp:
         return values_in(self.operands)
 
 
+_LEAVES = (Tensor, Value, int, float, str, type(None), torch.dtype, torch.device)
+
+
+def leaves_of(tree: object) -> list[Any]:
+    """As torch's `tree_leaves`, which is slow on the plain containers that every op's operands come in."""
+    if isinstance(tree, _LEAVES):
+        return [tree]
+    if type(tree) is tuple or type(tree) is list:
+        return [leaf for item in tree for leaf in leaves_of(item)]
+    if type(tree) is dict:
+        return leaves_of(list(tree.values()))
+    return tree_leaves(tree)
+
+
 def values_in(tree: object) -> list[Value]:
-    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Value)]
+    return [leaf for leaf in leaves_of(tree) if isinstance(leaf, Value)]
 
 
 class Tracer(TorchDispatchMode):

@@ -70,7 +70,7 @@ sys.exit(main.main(["doctor"]))
 
 def test_a_script_that_wants_to_die_of_sigpipe_still_does():
     done = run_without_reader("""
-from optimum_gen_hpu.runtime.signals import block_sigpipe
+from optimum_gen_hpu.runtime.process import block_sigpipe
 signal.signal(signal.SIGPIPE, signal.SIG_DFL)
 block_sigpipe()
 print("token", flush=True)
