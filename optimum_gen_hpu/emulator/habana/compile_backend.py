@@ -19,6 +19,9 @@ from optimum_gen_hpu.emulator.machine.refusals import refusal
 from optimum_gen_hpu.emulator.machine.thread_state import Args, thread
 from optimum_gen_hpu.emulator.observing.observer import hidden, strict
 
+NAME = "hpu_backend"
+_PLUMBING = tuple(sys.modules[name].__path__[0] + os.sep for name in ("torch", "optimum_gen_hpu.emulator"))
+
 _CONFIG_MODULE = "habana_frameworks.torch.dynamo.compile_backend.config"
 
 # The settings of the bridge's 1.19 release, and one that later releases add.
@@ -50,10 +53,6 @@ configuration_flags = ConfigurationFlags()
 
 def forces_static_shapes() -> bool:
     return bool(configuration_flags["force_static_compile"]) or variable_is_on("PT_HPU_FORCE_STATIC_COMPILE")
-
-
-NAME = "hpu_backend"
-_PLUMBING = tuple(sys.modules[name].__path__[0] + os.sep for name in ("torch", "optimum_gen_hpu.emulator"))
 
 
 class _Blaming(torch.fx.Interpreter):

@@ -31,6 +31,8 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 _OP = "hpu.mixture_of_experts"
 _LOOP_ACTIVATIONS = ACTIVATIONS | {"gelu": F.gelu}  # the exact form, unlike the kernel's
+# Keeps the scale of an all-zero row above zero.
+_SMALLEST_MAGNITUDE = 1e-8
 
 
 def mixture_of_experts(
@@ -124,10 +126,6 @@ def _route(
         if len(rows):
             total.index_add_(0, rows, expert(index, tokens[rows]) * shares[rows, choices, None])
     return total.view(states.shape)
-
-
-# Keeps the scale of an all-zero row above zero.
-_SMALLEST_MAGNITUDE = 1e-8
 
 
 def mixture_of_fp8_experts(

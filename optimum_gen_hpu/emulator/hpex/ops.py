@@ -19,6 +19,20 @@ from optimum_gen_hpu.emulator.machine.thread_state import Args, untraced
 
 from . import experts, kernel_math, quantized
 
+_ROUTING = "Tensor hidden_states, Tensor expert_routing_table, Tensor router_weights"
+_CHUNKING = "int chunk_size=0, int total_experts=0"
+_EXPERT_OPTIONS = f"bool permuted_weights, str activation, int experts_min, int experts_max, *, {_CHUNKING}"
+_LOOPS_WHEN_UNCOMPILED = ("mixture_of_experts", "mixture_of_experts.fused_weights")
+_Schemas = Iterator[tuple[str, Callable[..., Any]]]
+# The tensor overload comes first, or a call through the packet would read a 0-d tensor as a float.
+_SCALE_TYPES = {"": "Tensor?", ".scalar": "float", ".scalar_list": "float[]"}
+_aten = torch.ops.aten
+# Ops that the bridge's autocast narrows, and the CPU's leaves alone.
+_NARROWED = (
+    *(_aten.mul.Tensor, _aten.mul.Scalar, _aten.mean.default, _aten.mean.dim),
+    *(_aten.softmax.int, _aten.log_softmax.int),
+)
+
 
 class _Definition(NamedTuple):
     name: str
@@ -42,10 +56,6 @@ def _like_first(first: Tensor, *others: Any, **options: object) -> Tensor:
     return first.new_empty(first.shape)
 
 
-_ROUTING = "Tensor hidden_states, Tensor expert_routing_table, Tensor router_weights"
-_CHUNKING = "int chunk_size=0, int total_experts=0"
-_EXPERT_OPTIONS = f"bool permuted_weights, str activation, int experts_min, int experts_max, *, {_CHUNKING}"
-_LOOPS_WHEN_UNCOMPILED = ("mixture_of_experts", "mixture_of_experts.fused_weights")
 _DEFINITIONS = (
     _Definition(
         "fused_sdpa",
@@ -148,6 +158,18 @@ def _autocast(op: OpOverload, *operands: Any, **options: object) -> Tensor:
         return op(*pytree.tree_map_only(Tensor, narrow, operands), **options)
 
 
+@untraced
+def _narrowed(op: OpOverload, *operands: object, **options: object) -> Tensor:
+    def narrow(value: object) -> object:
+        if isinstance(value, Tensor) and value.is_floating_point() and value.dtype != torch.float64:
+            return value.to(dtype)
+        return value
+
+    dtype = torch.get_autocast_dtype("cpu")
+    with torch._C._DisableAutocast():
+        return op(*map(narrow, operands), **options)
+
+
 def _save_operands(
     ctx: Any, inputs: Args, output: Tensor, keyword_only_inputs: dict[str, object] | None = None
 ) -> None:
@@ -185,13 +207,7 @@ def _backward(compute: Callable[..., Tensor], ctx: Any, gradient: Tensor) -> tup
     return tuple(None if needed is False else value for value, needed in by_operand)
 
 
-_Definitions = Iterator[tuple[str, Callable[..., Any]]]
-
-# The tensor overload comes first, or a call through the packet would read a 0-d tensor as a float.
-_SCALE_TYPES = {"": "Tensor?", ".scalar": "float", ".scalar_list": "float[]"}
-
-
-def _fp8_definitions() -> _Definitions:
+def _fp8_schemas() -> _Schemas:
     for overload, kind in _SCALE_TYPES.items():
         default = "" if overload else "=None"
         yield (
@@ -212,7 +228,7 @@ def _fp8_definitions() -> _Definitions:
         )
 
 
-def _int4_definitions() -> _Definitions:
+def _int4_schemas() -> _Schemas:
     for name, signed in (("convert_from_int4", True), ("convert_from_uint4", False)):
         yield (
             f"{name}(Tensor input, Tensor scale, Tensor? zero_point, ScalarType out_dtype, "
@@ -221,7 +237,7 @@ def _int4_definitions() -> _Definitions:
         )
 
 
-def _expert_definitions() -> _Definitions:
+def _expert_schemas() -> _Schemas:
     fused = ("w12", "w3")
     separate = ("w1", "w2", "w3")
     for overload, weights, kernel in (
@@ -249,7 +265,7 @@ def _expert_schema(overload: str, weights: tuple[str, ...], scaled: tuple[str, .
 
 
 def _define_quantized(library: Library) -> None:
-    for schema, compute in (*_fp8_definitions(), *_int4_definitions(), *_expert_definitions()):
+    for schema, compute in (*_fp8_schemas(), *_int4_schemas(), *_expert_schemas()):
         library.define(schema)
         name = schema.partition("(")[0]
         for key in ("CPU", "Meta"):
@@ -261,23 +277,3 @@ def _without_autocast(compute: Callable[..., Any], *args: Any, **kwargs: Any) ->
     """The operands name every dtype, and the float32 arithmetic inside must stay so."""
     with torch._C._DisableAutocast():
         return compute(*args, **kwargs)
-
-
-_aten = torch.ops.aten
-# Ops that the bridge's autocast narrows, and the CPU's leaves alone.
-_NARROWED = (
-    *(_aten.mul.Tensor, _aten.mul.Scalar, _aten.mean.default, _aten.mean.dim),
-    *(_aten.softmax.int, _aten.log_softmax.int),
-)
-
-
-@untraced
-def _narrowed(op: OpOverload, *operands: object, **options: object) -> Tensor:
-    def narrow(value: object) -> object:
-        if isinstance(value, Tensor) and value.is_floating_point() and value.dtype != torch.float64:
-            return value.to(dtype)
-        return value
-
-    dtype = torch.get_autocast_dtype("cpu")
-    with torch._C._DisableAutocast():
-        return op(*map(narrow, operands), **options)

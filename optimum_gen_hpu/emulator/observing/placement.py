@@ -3,7 +3,7 @@
 Both sides are CPU memory, so the spelling decides: the string "cpu" is the host, and a `torch.device`
 object is the emulated card.
 
-Autograd keeps a gradient beside its tensor by device, and to it both sides are the CPU, so that is done here.
+Autograd puts each gradient on its tensor's device. It cannot tell the two sides apart, so this module does.
 """
 
 import threading
