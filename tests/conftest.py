@@ -32,7 +32,7 @@ def pytest_configure(config):
 
 def pose_as_card(config):
     """For the whole process, since transformers remembers its first answer to whether there is a card."""
-    from optimum_gen_hpu.emulator.posing.card import emulated_card
+    from optimum_gen_hpu.emulator.posing import emulated_card
 
     posing = contextlib.ExitStack()
     config.add_cleanup(posing.close)

@@ -24,7 +24,7 @@ def execute(args: argparse.Namespace) -> None:
     if not os.path.isfile(args.words[0]):
         raise UsageError(f"there is no file {args.words[0]}")
     os.environ.setdefault("PT_HPU_AUTOLOAD", "0")  # or importing torch may load a real bridge
-    from optimum_gen_hpu.emulator.posing.card import emulated_card
+    from optimum_gen_hpu.emulator.posing import emulated_card
 
     with emulated_card() as ledger:
         status = _run_script(args.words)

@@ -22,7 +22,7 @@ from optimum_gen_hpu.generation.controls import IN_GRAPH, default_new_tokens
 from optimum_gen_hpu.generation.endings import Criterion, Endings, Verdict, WrappedCriterion, is_a
 from optimum_gen_hpu.models import families
 from optimum_gen_hpu.models.code import is_graph_wrapped
-from optimum_gen_hpu.models.moe.layers import find_blocks
+from optimum_gen_hpu.models.moe.layouts import find_moe_layers
 from optimum_gen_hpu.models.patches.overrides import Arguments, Overrides
 from optimum_gen_hpu.runtime.device import Runtime
 
@@ -50,7 +50,7 @@ def has_no_other_loop(model: PreTrainedModel) -> bool:
         twin = unpatched.stock_twin(model)
     except AttributeError:  # it lacks one of the weights of transformers' class
         return True
-    if families.is_split_by_deepspeed(model) and find_blocks(twin):
+    if families.is_split_by_deepspeed(model) and find_moe_layers(twin):
         return True  # its experts add up the ranks' parts in code that the twin lacks
     return unpatched.loses_code(twin, model)
 

@@ -7,8 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from optimum_gen_hpu.attention.access import BlockListAccess, CacheAccess, FreshAccess, NewTokens, RowAccess
+from optimum_gen_hpu.attention.access import CacheAccess, NewTokens
 from optimum_gen_hpu.attention.beams import BeamAccess
+from optimum_gen_hpu.attention.dense import FreshAccess, RowAccess
+from optimum_gen_hpu.attention.paged import BlockListAccess
 from optimum_gen_hpu.cache.blocks import blocks_for
 from optimum_gen_hpu.cache.recurrent import RecurrentStates, StateAccess
 from optimum_gen_hpu.cache.storage import KVCache

@@ -7,7 +7,7 @@ from torch.nn.functional import silu
 from optimum_gen_hpu import emulator
 from optimum_gen_hpu.models.backends import select
 from optimum_gen_hpu.models.moe import forms
-from optimum_gen_hpu.models.moe.experts import StackedBank, gated
+from optimum_gen_hpu.models.moe.experts import StackedExperts, gated
 from optimum_gen_hpu.runtime import experts
 from optimum_gen_hpu.runtime.experts import Routing
 from tests.support.counting import Dispatched
@@ -23,7 +23,7 @@ def layer(count, tokens, device):
     inner, down, states = torch.randn(count, 8, 6), torch.randn(count, 6, 4), torch.randn(tokens, 6)
     chosen = torch.rand(tokens, count).topk(2)
     routing = Routing(*(tensor.to(device) for tensor in (states, chosen.indices, chosen.values)))
-    return StackedBank(inner.to(device), down.to(device), gated(silu), "silu"), routing
+    return StackedExperts(inner.to(device), down.to(device), gated(silu), "silu"), routing
 
 
 @pytest.mark.emulator

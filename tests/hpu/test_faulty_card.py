@@ -9,11 +9,10 @@ from torch import Tensor
 
 from optimum_gen_hpu import Engine, emulator
 from optimum_gen_hpu.cache.storage import KVCache
-from optimum_gen_hpu.emulator.habana import compile_backend, hpu_graph
+from optimum_gen_hpu.emulator.habana import compile_backend, hpu_graph, lazy_habits
 from optimum_gen_hpu.emulator.hpex import kernel_classes
 from optimum_gen_hpu.emulator.machine import streams
 from optimum_gen_hpu.emulator.machine.thread_state import thread
-from optimum_gen_hpu.emulator.observing import hidden_ops
 from optimum_gen_hpu.execution import self_check
 from optimum_gen_hpu.models.backends import select, verification
 from optimum_gen_hpu.runtime import compiled, guard, tracing
@@ -246,7 +245,7 @@ def test_without_sums_over_blocks_steps_read_whole_rows(tiny, stock, said, monke
 def plant_blind_guard(monkeypatch, runtime):
     """A bridge that hides every op. Eager mode hides none, and could not be traced if it did."""
     if runtime.mode == "lazy":
-        monkeypatch.setattr(hidden_ops, "_is_hidden", lambda *_: True)
+        monkeypatch.setattr(lazy_habits, "_is_hidden", lambda *_: True)
     else:
         monkeypatch.setattr(guard.Guard, "_op", lambda _, op, args, kwargs: op(*args, **kwargs))
 

@@ -8,7 +8,7 @@ import torch
 
 import optimum_gen_hpu
 from optimum_gen_hpu import Engine, emulator
-from optimum_gen_hpu.models.moe.layers import find_blocks
+from optimum_gen_hpu.models.moe.layouts import find_moe_layers
 from tests.support import sweep
 from tests.support.models import load
 from tests.support.prompts import generate, random_prompts, verified
@@ -223,4 +223,4 @@ def test_the_bridges_class_for_parameters_keeps_the_expert_op(tiny):
     wrapper = type("HabanaParameterWrapper", (torch.nn.Parameter,), {})
     for weight in model.parameters():
         weight.__class__ = wrapper
-    assert [block.bank().kernel() is not None for block in find_blocks(model)] == [True, True]
+    assert [block.experts().kernel() is not None for block in find_moe_layers(model)] == [True, True]

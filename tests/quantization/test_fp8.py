@@ -8,7 +8,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from optimum_gen_hpu import Engine, emulator, load_model, quantize
-from optimum_gen_hpu.models.moe.layers import find_blocks
+from optimum_gen_hpu.models.moe.layouts import find_moe_layers
 from optimum_gen_hpu.models.quant.weights import inputs_unrounded
 from optimum_gen_hpu.runtime import PassCounters
 from optimum_gen_hpu.runtime.graphs import GraphCache
@@ -76,7 +76,7 @@ def test_the_weights_of_experts_are_rounded_too(family, tiny, stock, caplog):
 @pytest.mark.parametrize("family", [family for family in WITH_EXPERTS if family != "gpt_oss"])
 def test_captured_experts_multiply_in_fp8(family, tiny, runtime):
     """Rounding to three bits of mantissa, twice, moves a result by some hundredths."""
-    block = find_blocks(quantize(tiny(family), "fp8"))[-1]
+    block = find_moe_layers(quantize(tiny(family), "fp8"))[-1]
     run = block.replacement(use_kernel=True)
     with runtime.launch():
         example = block.example()

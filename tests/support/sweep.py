@@ -158,8 +158,8 @@ def _traits(backend):
         "own attention": shapes and not backend.uses_our_attention,
         "latent cached": any(not shape.value_size for shape in shapes),
         "recurrent state": backend.state_shapes,
-        "experts in the op": any(use_kernel for _, use_kernel in backend.rewrites.blocks),
-        "experts in a static form": not all(use_kernel for _, use_kernel in backend.rewrites.blocks),
+        "experts in the op": any(use_kernel for _, use_kernel in backend.rewrites.moe_layers),
+        "experts in a static form": not all(use_kernel for _, use_kernel in backend.rewrites.moe_layers),
     }
     return [name for name, applies in traits.items() if applies]
 

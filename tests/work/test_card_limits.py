@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from optimum_gen_hpu import Engine, SamplingParams, emulator
-from optimum_gen_hpu.attention import functions
+from optimum_gen_hpu.attention import functions, paged
 from optimum_gen_hpu.attention.functions import WORKSPACE_BYTES
 from optimum_gen_hpu.emulator.machine import streams
 from optimum_gen_hpu.emulator.machine.emulated_device import device
@@ -131,11 +131,11 @@ def test_what_is_not_finite_in_a_block_reaches_its_row_and_no_other(part, poison
     cache = torch.randn(2, 6, 2, 4, 8, generator=generator).to(dtype)
     owners = torch.tensor([0, 1, 0, 2, 3, 1])  # the fifth block is padding
     members = (owners == torch.arange(3)[:, None]).float()
-    blocks = functions.BlockList(slice(6), owners, owners.clamp(max=2), torch.ones(6, 2, 4) > 0, members)
+    blocks = paged.BlockList(slice(6), owners, owners.clamp(max=2), torch.ones(6, 2, 4) > 0, members)
 
     def attend():
         stored = [functions.Stored.plain(states) for states in cache]
-        return functions.attend_to_blocks(query, stored, blocks, functions.Scoring(0.3, fused=False))
+        return paged.attend_to_blocks(query, stored, blocks, functions.Scoring(0.3, fused=False))
 
     clean = attend()
     cache[part, 4:] = poison

@@ -20,7 +20,7 @@ from optimum_gen_hpu.execution.plans import CacheSize, Prefill, Shape, Step
 from optimum_gen_hpu.execution.runner import ModelRunner
 from optimum_gen_hpu.models.backends.fp8_cache import with_fp8_cache
 from optimum_gen_hpu.models.backends.select import make_backend
-from optimum_gen_hpu.models.moe.experts import StackedBank, gated
+from optimum_gen_hpu.models.moe.experts import StackedExperts, gated
 from optimum_gen_hpu.models.parallel.plan import prepare_shares
 from optimum_gen_hpu.models.quant.weights import Int4Weight
 from optimum_gen_hpu.runtime.experts import Routing
@@ -89,7 +89,7 @@ def test_4_bit_experts_that_no_token_chose_are_not_unpacked():
         scales = torch.empty(128, inputs // 128, outputs, dtype=torch.bfloat16, device="meta")
         return Int4Weight((128, outputs, inputs), torch.bfloat16, scales=scales, **tensors)
 
-    bank = StackedBank(stack(1536, 2048), stack(2048, 768), gated(torch.nn.functional.silu), "silu")
+    bank = StackedExperts(stack(1536, 2048), stack(2048, 768), gated(torch.nn.functional.silu), "silu")
     empty = functools.partial(torch.empty, device="meta")
     routing = Routing(empty(1, 2048, dtype=torch.bfloat16), empty(1, 8, dtype=torch.long), empty(1, 8))
     with emulator.measure() as work:

@@ -10,7 +10,7 @@ from optimum_gen_hpu import emulator
 from optimum_gen_hpu.engine.memory import pass_bytes
 from optimum_gen_hpu.execution.plans import CacheSize, Prefill, Shape
 from optimum_gen_hpu.models.moe.forms import mix
-from optimum_gen_hpu.models.moe.layers import find_blocks
+from optimum_gen_hpu.models.moe.layouts import find_moe_layers
 from optimum_gen_hpu.runtime.experts import Routing
 from tests.support.counting import UNCAPTURED, figure, step_work
 from tests.support.simulation import make_sizes
@@ -33,8 +33,8 @@ def one_layer(family, changes):
 
 def expert_need(model, tokens):
     """FLOPs and bytes of the routed experts, if the routes reach as many of them as they can."""
-    (block,) = find_blocks(model)
-    count = block.bank().count
+    (block,) = find_moe_layers(model)
+    count = block.experts().count
     routed = [weight for name, weight in model.named_parameters() if ".experts." in name]
     each = sum(weight.numel() for weight in routed) / count
     routes = tokens * model.config.num_experts_per_tok
@@ -50,7 +50,7 @@ def test_expert_work_follows_the_experts_chosen(shape, tokens, weightless, monke
         monkeypatch.setenv("OPTIMUM_GEN_HPU_EMULATED_CARD", "gaudi3")
     model = one_layer(*shape)
     runner = weightless(model, CacheSize(32, 2048))
-    block, works = find_blocks(model)[0].module, []
+    block, works = find_moe_layers(model)[0].module, []
     mlp = next(module for module in model.model.layers[0].children() if block in module.modules())
     measuring = contextlib.ExitStack()
     mlp.register_forward_pre_hook(spy(lambda *_: works.append(measuring.enter_context(emulator.measure()))))
@@ -73,7 +73,7 @@ def test_what_the_static_form_costs(tokens, most_flops, most_bytes):
     with emulator.measure() as work, torch.device("meta"), torch.no_grad():
         weights = torch.empty(tokens, 4, dtype=torch.bfloat16)
         routing = Routing(weights.new_empty(tokens, 2880), torch.empty(tokens, 4, dtype=torch.long), weights)
-        mix(find_blocks(model)[0].bank(), routing, use_kernel=False)
+        mix(find_moe_layers(model)[0].experts(), routing, use_kernel=False)
     flops, moved = expert_need(model, tokens)
     assert figure("FLOPs against need", work.matrix_flops / flops) <= most_flops
     assert figure("bytes against need", work.bytes_moved / moved) <= most_bytes

@@ -6,7 +6,8 @@ from itertools import chain
 import torch
 from torch import Tensor
 
-from optimum_gen_hpu.attention.access import FreshAccess, NewTokens
+from optimum_gen_hpu.attention.access import NewTokens
+from optimum_gen_hpu.attention.dense import FreshAccess
 from optimum_gen_hpu.cache.recurrent import RecurrentStates, StateAccess
 from optimum_gen_hpu.cache.storage import KVCache
 from optimum_gen_hpu.errors import Notices

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from optimum_gen_hpu.attention.access import RowAccess, Store
+from optimum_gen_hpu.attention.access import Store
+from optimum_gen_hpu.attention.dense import RowAccess
 from optimum_gen_hpu.cache.storage import KEYS, VALUES
 from optimum_gen_hpu.models.code import forward_parameters
 from optimum_gen_hpu.models.inspect.description import Description

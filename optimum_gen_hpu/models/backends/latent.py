@@ -10,7 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
-from optimum_gen_hpu.attention.access import CacheAccess, RowAccess
+from optimum_gen_hpu.attention.access import CacheAccess
+from optimum_gen_hpu.attention.dense import RowAccess
 from optimum_gen_hpu.attention.functions import Scoring
 from optimum_gen_hpu.cache.storage import KEYS, LayerShape
 from optimum_gen_hpu.models.code import is_plain_linear

@@ -19,7 +19,8 @@ from optimum_gen_hpu.models.inspect.fingerprint import structure_of
 from optimum_gen_hpu.models.inspect.reference import Reference
 from optimum_gen_hpu.models.inspect.survey import Survey
 from optimum_gen_hpu.models.inspect.users_code import UsersCode
-from optimum_gen_hpu.models.moe.layers import Block, find_blocks
+from optimum_gen_hpu.models.moe.layers import MoELayer
+from optimum_gen_hpu.models.moe.layouts import find_moe_layers
 from optimum_gen_hpu.models.patches.rewrites import ExpertForms, Rewrites
 from optimum_gen_hpu.runtime.failures import DeviceOutOfMemoryError, recover
 from optimum_gen_hpu.runtime.guard import is_guard_trustworthy
@@ -134,7 +135,7 @@ def _decoder_only_backend(
     structure = structure_of(model) if has_values else None
     # Verification runs collectives, so no rank may skip it by itself.
     known = None if families.rank_count(model) > 1 else _passed.get((structure, stock_code))
-    blocks = find_blocks(stock)
+    blocks = find_moe_layers(stock)
     forms = known.expert_forms if known else choose_expert_forms(blocks)
     downgrades = []
     guarded = not has_values or bool(known) or is_guard_trustworthy(model.device)
@@ -176,7 +177,7 @@ def _seq2seq_backend(model: PreTrainedModel) -> ModelBackend:
 def _choose(
     model: PreTrainedModel,
     stock: PreTrainedModel,
-    blocks: list[Block],
+    blocks: list[MoELayer],
     stock_code: bool,
     guarded: bool,
     code: UsersCode,

@@ -60,13 +60,15 @@ class StockBackend(DecoderOnlyBackend):
         self._fused = FusedKernels(model, [call.module for call in description.attention_calls])
         self._scans = Scans(list(model.modules()))
         self.speedups = self._fused.speedups | ({Speedup.ATTENTION} if attention else set())
-        if any(use_kernel for _, use_kernel in rewrites.blocks):
+        if any(use_kernel for _, use_kernel in rewrites.moe_layers):
             self.speedups.add(Speedup.EXPERTS)
 
     @property
     def copied_bytes(self) -> int:
         allows_kernel = Speedup.EXPERTS not in self.turned_off
-        copies = [copied_bytes(block.bank(), use and allows_kernel) for block, use in self.rewrites.blocks]
+        copies = [
+            copied_bytes(block.experts(), use and allows_kernel) for block, use in self.rewrites.moe_layers
+        ]
         copies += [module.nbytes for module in self.model.modules() if isinstance(module, Int4Weight)]
         return max(copies, default=0)
 

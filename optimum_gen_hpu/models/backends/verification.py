@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from optimum_gen_hpu.attention.access import CacheAccess, FreshAccess, NewTokens, RowAccess
+from optimum_gen_hpu.attention.access import CacheAccess, NewTokens
+from optimum_gen_hpu.attention.dense import FreshAccess, RowAccess
 from optimum_gen_hpu.cache.recurrent import RecurrentStates, StateAccess
 from optimum_gen_hpu.cache.storage import KVCache
 from optimum_gen_hpu.errors import Refusal
@@ -26,9 +27,9 @@ from optimum_gen_hpu.models.inspect.reference import (
     evaluating,
     is_narrow,
 )
-from optimum_gen_hpu.models.moe.layers import Block
+from optimum_gen_hpu.models.moe.layers import MoELayer
 from optimum_gen_hpu.models.patches.overrides import Overrides
-from optimum_gen_hpu.models.patches.rewrites import ExpertForms, block_kind
+from optimum_gen_hpu.models.patches.rewrites import ExpertForms, moe_kind
 from optimum_gen_hpu.models.quant.weights import has_fp8_weights
 from optimum_gen_hpu.runtime.failures import recover
 from optimum_gen_hpu.runtime.guard import Guard, GuardError
@@ -62,18 +63,18 @@ _ONE_PROMPT = _Feed([(0, 0, 6)], width=6)
 _ITS_STEPS = (_Feed([(0, 6, 1)], width=1), _Feed([(0, 7, 1)], width=1))
 
 
-def choose_expert_forms(blocks: Sequence[Block]) -> ExpertForms:
+def choose_expert_forms(blocks: Sequence[MoELayer]) -> ExpertForms:
     """The first block of each kind runs beside its own code. A kind that no form matches keeps that code."""
     forms = {}
-    for kind, block in {block_kind(block): block for block in reversed(blocks)}.items():
-        candidates = (True, False) if block.bank().kernel() else (False,)
+    for kind, block in {moe_kind(block): block for block in reversed(blocks)}.items():
+        candidates = (True, False) if block.experts().kernel() else (False,)
         use_kernel = next((candidate for candidate in candidates if _block_agrees(block, candidate)), None)
         if use_kernel is not None:
             forms[kind] = use_kernel
     return forms
 
 
-def _block_agrees(block: Block, use_kernel: bool) -> bool:
+def _block_agrees(block: MoELayer, use_kernel: bool) -> bool:
     try:
         with evaluating(block.module):
             example = block.example()

@@ -91,7 +91,7 @@ class Reference:
     ) -> "Reference":
         """From one uncached pass, or else `stepwise` on the model's own cache, after prompts so long."""
         sequences = check_sequences(model)
-        imposes = is_narrow(model.dtype, model.device) and not stepwise and rewrites.blocks
+        imposes = is_narrow(model.dtype, model.device) and not stepwise and rewrites.moe_layers
         routings = _Routings(rewrites) if imposes else None
         with evaluating(model), inputs_unrounded(), Overrides() as overrides:
             separate_layers([model.get_submodule(path) for path in description.layer_paths], overrides)

@@ -14,7 +14,7 @@ from transformers import PretrainedConfig, PreTrainedModel
 
 from optimum_gen_hpu.cache.storage import Reach
 from optimum_gen_hpu.checkpoint.load import quantization_settings
-from optimum_gen_hpu.emulator.weightless.spelling import spelled_hpu
+from optimum_gen_hpu.emulator.weightless.card import spelled_hpu
 from optimum_gen_hpu.models.patches.layers import repeated_layers
 from optimum_gen_hpu.models.patches.overrides import Overrides
 
