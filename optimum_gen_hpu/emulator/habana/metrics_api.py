@@ -9,12 +9,14 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
-from typing import NamedTuple, TextIO
+from typing import Any, NamedTuple, TextIO
 
-from optimum_gen_hpu.emulator.machine.emulated_device import device
-from optimum_gen_hpu.emulator.observing.fallbacks import counting_fallbacks
+from torch._ops import OpOverload
 
-from .switches import variable_is_on
+from optimum_gen_hpu.emulator.machine.emulated_device import device, variable_is_on
+from optimum_gen_hpu.emulator.machine.thread_state import Args, EmulatorMode, Kwargs, thread
+from optimum_gen_hpu.emulator.observing.op_checks import has_kernel
+from optimum_gen_hpu.emulator.program.ir import describe
 
 Statistics = dict[str, object]
 
@@ -120,7 +122,7 @@ def metric_localcontext(name: str) -> Iterator[Metric]:
         raise MetricNotFound(f"there is no metric named {name!r}{hint}")
     metric = Metric(name)
     try:
-        with counting_fallbacks() if name == "cpu_fallback" else nullcontext():
+        with _FallbackCounter() if name == "cpu_fallback" and not thread.observed else nullcontext():
             yield metric
     finally:
         metric.stop()
@@ -162,3 +164,18 @@ def _new_file(path: Path) -> TextIO:
     path.parent.mkdir(parents=True, exist_ok=True)
     names = itertools.chain([path], (Path(f"{path}.{number}") for number in itertools.count(1)))
     return next(name for name in names if not name.exists()).open("x")
+
+
+class _FallbackCounter(EmulatorMode):
+    """Counts fallbacks to the CPU where nothing else observes ops, so that the metric is as a card's.
+
+    It refuses nothing, and takes every tensor for the device's.
+    """
+
+    def __torch_dispatch__(
+        self, op: OpOverload, types: object, args: Args = (), kwargs: Kwargs | None = None
+    ) -> Any:
+        info = describe(op)
+        if not (info.free or info.composite or op.namespace == "c10d" or has_kernel(op, info)):
+            device.count_fallback(str(op))
+        return op(*args, **(kwargs or {}))

@@ -1,13 +1,20 @@
-"""Which generation of Gaudi the emulator plays, and what that means for FP8."""
+"""What is known about real cards: the two generations, and the faults that their owners have reported."""
 
 import os
 from typing import NamedTuple
 
 import torch
 
-from .refusals import EmulationError, refusal
+from .emulated_device import device
+from .refusals import EmulationError, called_by_optimum_habana, refusal, user_line
 
 VARIABLE = "OPTIMUM_GEN_HPU_EMULATED_CARD"
+
+# The repositories that reports come from.
+COOKBOOK = "thediymaker/gaudi-cookbook"
+GAUDI2_SETUP = "richard-rhino/gaudi2-setup"
+SINGLE_CARD = "JChen-318/gaudi2-single-card-vllm"
+VLLM_GAUDI = "vllm-project/vllm-gaudi"
 
 
 class Chip(NamedTuple):
@@ -54,3 +61,24 @@ def check_fp8_codes(what: object, tensor: torch.Tensor) -> None:
             "a float8_e4m3fn value is above 240, and Gaudi 2 silently reads it as infinity or NaN. "
             f"Halve the values and double their scale, or set {VARIABLE}=gaudi3",
         )
+
+
+class Report(NamedTuple):
+    """A fault that someone has seen on a card. Each has one source, and we have reproduced none of them."""
+
+    fault: str
+    remedy: str
+    source: str
+
+    def __str__(self) -> str:
+        return f"{self.fault}. {self.remedy}. Source: {self.source}"
+
+    def refuse(self, what: object) -> None:
+        """Raise, unless the code is another project's script, which may well run on its owner's card.
+
+        Such a script only finds the report in its summary.
+        """
+        if ledger := device.tolerant_ledger:
+            ledger.note("unreliable", f"{user_line()} ({what}: {self})")
+        elif not called_by_optimum_habana():  # its own CI ran it on cards
+            raise refusal(what, str(self))
