@@ -1,4 +1,4 @@
-"""`python -m tests.sweep [FAMILY ...]` rewrites this stack's table in docs/models.md."""
+"""`python -m tests.sweep [FAMILY ...]` rewrites this stack's table in docs/sweep.md."""
 
 import sys
 import textwrap
