@@ -105,16 +105,17 @@ def dense_error(rows: Sequence[Counted]) -> float:
 
 
 def table(rows: Sequence[Counted]) -> str:
-    titles = [title for spec in CARDS.values() for title in (f"{spec.title}, published", "Modelled", "Error")]
-    lines = [["Model", "Batch", "Tokens", *titles], ["---"] * (3 + len(titles))]
+    titles = ["Model", "Batch", "Tokens in", "Tokens out"]
+    for spec in CARDS.values():
+        titles += [f"{spec.title}, published", "Modelled", "Low", "High", "Error"]
+    lines = [titles, ["---"] * len(titles)]
     for row, run in rows:
         name = row.model + (", FP8" if row.quantization else "")
-        cells = [name, f"{row.batch_size:,}", f"{row.lengths.prompt:,} + {row.lengths.output:,}"]
+        cells = [name, f"{row.batch_size:,}", f"{row.lengths.prompt:,}", f"{row.lengths.output:,}"]
         for card, spec in CARDS.items():
             high, middle, low = (modelled(run, spec, fusion) for fusion in Fusion)
             published = getattr(row, card)
-            cells.append(f"{published:,}")
-            cells.append(f"{middle:,.0f} ({low:,.0f} to {high:,.0f})")
+            cells += [f"{rate:,.0f}" for rate in (published, middle, low, high)]
             cells.append(f"{middle / published - 1:+.0%}")
         lines.append(cells)
     return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
