@@ -124,7 +124,7 @@ test-slow: install install-latest
 	.venv/bin/python $(PYTEST) --junitxml $(REPORTS)/$@-eager.xml --mode eager -m '' $(EAGER_SWEEPS)
 	.venv-latest/bin/python $(PYTEST) --junitxml $(REPORTS)/$@-eager-latest.xml --mode eager -m '' $(EAGER_SWEEPS)
 
-# Rewrites the tables in docs/models.md, and fails if a model is admitted and wrong.
+# Rewrites the tables in docs/sweep.md, and fails if a model is admitted and wrong.
 models-table: install install-latest
 	.venv/bin/python -m tests.sweep
 	.venv-latest/bin/python -m tests.sweep
@@ -140,7 +140,7 @@ calibrate: install
 	.venv/bin/python scripts/estimates/calibrate.py
 
 modelled: install
-	.venv/bin/python scripts/estimates/targets.py --chart docs/modelled.png
+	.venv/bin/python scripts/estimates/modelled.py --chart docs/modelled.png
 
 bench: install install-latest
 	.venv/bin/optimum-gen-hpu bench --model $(MODEL) --latest_python .venv-latest/bin/python $(BENCH_ARGS)

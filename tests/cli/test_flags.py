@@ -84,14 +84,12 @@ def test_a_launcher_and_a_strategy_need_each_other(command, monkeypatch, words):
 
 
 def test_the_manual_lists_the_refused_flags():
-    section = (ROOT / "docs/run-generation.md").read_text().split("## Refused flags")[1].split("\n## ")[0]
-    rows = re.findall(r"^\| (.+?) \| (`--.+) \|$", section, re.MULTILINE)
-    listed = {feature: re.findall(r"`(.+?)`", flags) for feature, flags in rows}
-    assert listed == {feature: list(flags) for feature, flags in UNSUPPORTED.items()}
+    [line] = re.findall(r"^\*\*Refused.*", (ROOT / "docs/flags.md").read_text(), re.MULTILINE)
+    assert re.findall(r"`(.+?)`", line) == [flag for flags in UNSUPPORTED.values() for flag in flags]
 
 
 def test_the_manual_lists_the_added_flags(command):
-    manual = (ROOT / "docs/run-generation.md").read_text()
+    manual = (ROOT / "docs/flags.md").read_text()
     added = set(re.findall(r"--[a-z][\w-]*\w", command("run", "--help").out)) - {*ORIGINAL, "--help", "--no"}
     assert "--stream" in added
     assert [flag for flag in added if f"`{flag}" not in manual] == []

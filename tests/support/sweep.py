@@ -1,4 +1,4 @@
-"""Runs a tiny random model of each causal architecture against stock, for the tables in docs/models.md.
+"""Runs a tiny random model of each causal architecture against stock, for the tables in docs/sweep.md.
 
 `make models-table` runs it, and `make test-slow` checks that the tables are true.
 """
@@ -27,7 +27,7 @@ from .shrinking import POSITIONS
 from .step_downs import step_downs
 from .traffic import greedy
 
-DOCUMENT = Path(__file__).parents[2] / "docs" / "models.md"
+DOCUMENT = Path(__file__).parents[2] / "docs" / "sweep.md"
 STACK = "4.55" if transformers.__version__.startswith("4.") else "5"
 FAMILIES = sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
 UNTESTED = "Not swept: no tiny config of ours generates in transformers"
@@ -115,7 +115,7 @@ def check_bfloat16(path, runtime):
 
 
 def read_table():
-    """Each family's result, as docs/models.md has it for this stack."""
+    """Each family's result, as docs/sweep.md has it for this stack."""
     rows = re.findall(r"^\| (.+) \| \d+ \| (.+) \|$", _section(DOCUMENT.read_text("utf-8"))[2], re.M)
     return {family: result for result, families in rows for family in re.findall(r"`([\w-]+)`", families)}
 

@@ -1,4 +1,4 @@
-"""What LoRAs add to a step of Llama-3.1-8B's shape. `pytest -rP` prints the figures of docs/lora.md."""
+"""What LoRAs add to a step of Llama-3.1-8B. `pytest -rP` prints the figures of docs/performance.md."""
 
 import dataclasses
 

@@ -87,7 +87,7 @@ def _add_dataset(parser: argparse.ArgumentParser) -> None:
 def _add_other_models(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("adapter and assistant").add_argument
     add("--peft_model", type=values.non_empty, help="PEFT adapter to apply to the model; merged if it can be")
-    add("--assistant_model", type=values.non_empty, help="draft model for assisted decoding (one row only)")
+    add("--assistant_model", type=values.non_empty, help="draft model for assisted decoding")
 
 
 def _add_search(parser: argparse.ArgumentParser) -> None:

@@ -1,4 +1,4 @@
-"""optimum-habana's flags that parse here but are refused. docs/run-generation.md mirrors this table."""
+"""optimum-habana's flags that parse here but are refused."""
 
 import argparse
 import os
