@@ -44,7 +44,7 @@ def _with_mixin(original: type, gaudi: bool) -> type:
     """
     mixin = StaticGenerationMixin
     if gaudi:
-        from .hpu_mixin import HpuGenerationMixin
+        from optimum_gen_hpu.compat.hpu_mixin import HpuGenerationMixin
 
         mixin = HpuGenerationMixin
     namespace = {

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import optimum_gen_hpu
-from optimum_gen_hpu.models.backends.gaudi import GaudiBackend
+from optimum_gen_hpu.compat.gaudi_backend import GaudiBackend
 from optimum_gen_hpu.models.backends.select import make_backend
 from tests.support.models import DECODERS, load
 from tests.support.prompts import batch, generate, random_prompts

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from optimum_gen_hpu.models.backends.gaudi import GaudiBackend
+from optimum_gen_hpu.compat.gaudi_backend import GaudiBackend
 from optimum_gen_hpu.models.backends.select import make_backend
 from tests.support.models import SMOL, tokenizer
 from tests.support.prompts import generate, random_prompts, verified

@@ -20,8 +20,8 @@ from optimum_gen_hpu.cache.storage import LayerShape, Reach
 from optimum_gen_hpu.compat import versions
 from optimum_gen_hpu.models.families import is_gaudi_class, static_limit, without_adapter_names
 from optimum_gen_hpu.models.inspect.code_needs import CodeNeeds
-from optimum_gen_hpu.models.inspect.description import Description
 from optimum_gen_hpu.models.inspect.reference import Reference
+from optimum_gen_hpu.models.inspect.survey import Description
 from optimum_gen_hpu.models.patches.head import HeadTap, tap_head
 from optimum_gen_hpu.models.patches.layers import pace_layers, repeated_layers, separate_layers, skip_layers
 from optimum_gen_hpu.models.patches.overrides import Overrides

@@ -14,7 +14,7 @@ from optimum_gen_hpu.attention.access import CacheAccess, RowAccess
 from optimum_gen_hpu.attention.functions import Scoring
 from optimum_gen_hpu.cache.storage import KEYS, LayerShape
 from optimum_gen_hpu.models.code import is_plain_linear
-from optimum_gen_hpu.models.inspect.description import AttentionCall
+from optimum_gen_hpu.models.inspect.survey import AttentionCall
 from optimum_gen_hpu.models.patches.overrides import Overrides
 
 from .base import Batch

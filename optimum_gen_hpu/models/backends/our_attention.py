@@ -12,7 +12,7 @@ from transformers import PreTrainedModel
 from optimum_gen_hpu.attention.access import CacheAccess
 from optimum_gen_hpu.attention.functions import Scoring
 from optimum_gen_hpu.cache.storage import KEYS, VALUES, LayerShape
-from optimum_gen_hpu.models.inspect.description import AttentionCall
+from optimum_gen_hpu.models.inspect.survey import AttentionCall
 from optimum_gen_hpu.models.patches.attention import plug
 from optimum_gen_hpu.models.patches.overrides import Overrides
 

@@ -8,16 +8,16 @@ from typing import Any, NamedTuple
 from transformers import GenerationMixin, PreTrainedModel
 
 from optimum_gen_hpu.compat import versions
+from optimum_gen_hpu.compat.gaudi_backend import GaudiBackend
 from optimum_gen_hpu.compat.unpatched import loses_code, stock_class, stock_twin
 from optimum_gen_hpu.errors import PLEASE_REPORT, Refusal, logger
 from optimum_gen_hpu.models import families
 from optimum_gen_hpu.models.code import forward_parameters, is_users_code
 from optimum_gen_hpu.models.families import has_row_hooks, unknown_rope_type
 from optimum_gen_hpu.models.inspect.code_needs import CodeNeeds, NeedsOwnPasses, find_needs
-from optimum_gen_hpu.models.inspect.description import Description
 from optimum_gen_hpu.models.inspect.fingerprint import structure_of
 from optimum_gen_hpu.models.inspect.reference import Reference
-from optimum_gen_hpu.models.inspect.survey import Survey
+from optimum_gen_hpu.models.inspect.survey import Description, Survey
 from optimum_gen_hpu.models.inspect.users_code import UsersCode
 from optimum_gen_hpu.models.moe.layers import Block, find_blocks
 from optimum_gen_hpu.models.patches.rewrites import ExpertForms, Rewrites
@@ -25,7 +25,6 @@ from optimum_gen_hpu.runtime.failures import DeviceOutOfMemoryError, recover
 from optimum_gen_hpu.runtime.guard import is_guard_trustworthy
 
 from .base import ModelBackend, Speedup
-from .gaudi import GaudiBackend
 from .latent import is_latent
 from .our_attention import OurAttention
 from .own_passes import OwnPassesBackend

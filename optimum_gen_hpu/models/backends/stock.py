@@ -9,7 +9,7 @@ from transformers import PreTrainedModel
 
 from optimum_gen_hpu.attention.access import CacheAccess, Store
 from optimum_gen_hpu.models.code import forward_parameters
-from optimum_gen_hpu.models.inspect.description import Description
+from optimum_gen_hpu.models.inspect.survey import Description
 from optimum_gen_hpu.models.media import feed_media
 from optimum_gen_hpu.models.moe.forms import copied_bytes
 from optimum_gen_hpu.models.patches.attention import CausalBuffers

@@ -15,7 +15,7 @@ from optimum_gen_hpu.models.patches.rewrites import Rewrites, bypass_graph_wrapp
 from optimum_gen_hpu.models.quant.weights import inputs_unrounded
 from optimum_gen_hpu.runtime.experts import Routing
 
-from .description import Description
+from .survey import Description
 
 LENGTH = 8  # of the two sequences
 # Differences, relative to the spread of the values. In 16 bits the mean over positions counts, not the worst.

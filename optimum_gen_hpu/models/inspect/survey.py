@@ -1,11 +1,12 @@
-"""Derives a model's description by watching it run two tokens. It reads no value, so it needs no weights.
+"""Describes a decoder-only model by watching it run two tokens. It reads no value, so it needs no weights.
 
 What a short pass cannot show comes from the config, and what we do not understand there is refused.
 """
 
 import functools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -27,8 +28,38 @@ from optimum_gen_hpu.models.patches.rotary import Rotaries
 from optimum_gen_hpu.models.patches.scans import Scans
 from optimum_gen_hpu.runtime.tracing import end_region
 
-from .description import AttentionCall, Description
 from .masks import MaskRecorder, MaskRule, check_mask_is_passed_on
+
+
+class AttentionCall(NamedTuple):
+    """One call of transformers' attention function in a forward pass."""
+
+    module: nn.Module
+    shape: LayerShape  # of the keys and values that it is given
+    source: int | None  # an earlier call whose keys and values these are
+    softcap: bool
+    sinks: bool
+
+
+@dataclass(frozen=True)
+class Description:
+    layer_paths: Sequence[str]  # the names of the decoder's layers
+    reaches: Sequence[Reach]  # by layer
+    logits_size: int
+    # Empty unless our attention can take the place of all of the model's.
+    attention_calls: Sequence[AttentionCall]
+    # What the model's own attention hands to its cache, by the index that it gives.
+    own_shapes: Mapping[int, LayerShape]
+    own_attention_fault: str | None  # why that attention cannot run on our cache
+    states: Mapping[StateKey, StateShape]  # of recurrent layers
+    language_model: nn.Module | None  # the decoder, if a wrapper feeds it images or sounds
+    attends_to_cache: bool  # each call gets the very keys and values that a layer of its own has just cached
+    rotaries: Rotaries
+
+    @property
+    def has_attention(self) -> bool:
+        return bool(self.attention_calls or self.own_shapes)
+
 
 _TOKENS = 2  # one would take a recurrent layer's path for a step
 # Tensors that an attention function may be given. Ours applies the sinks, and needs none of the others.

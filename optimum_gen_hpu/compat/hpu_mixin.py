@@ -11,7 +11,7 @@ except ModuleNotFoundError as error:
         raise
     raise ImportError("HpuGenerationMixin needs optimum-habana: install the `optimum` extra.") from error
 
-from .mixin import StaticGenerationMixin  # noqa: E402
+from optimum_gen_hpu.generation.mixin import StaticGenerationMixin  # noqa: E402
 
 
 class HpuGenerationMixin(StaticGenerationMixin, GaudiGenerationMixin):

@@ -8,13 +8,12 @@ from transformers import PreTrainedModel
 
 from optimum_gen_hpu.attention.access import RowAccess, Store
 from optimum_gen_hpu.cache.storage import KEYS, VALUES
+from optimum_gen_hpu.models.backends.base import Batch, DecoderOnlyBackend, ModelOptions
 from optimum_gen_hpu.models.code import forward_parameters
-from optimum_gen_hpu.models.inspect.description import Description
+from optimum_gen_hpu.models.inspect.survey import Description
 from optimum_gen_hpu.models.patches.overrides import Overrides
 from optimum_gen_hpu.runtime import kernels
 from optimum_gen_hpu.runtime.tracing import end_region
-
-from .base import Batch, DecoderOnlyBackend, ModelOptions
 
 
 class GaudiBackend(DecoderOnlyBackend):
