@@ -1,7 +1,5 @@
 """The backend for optimum-habana's decoder-only classes."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
@@ -9,11 +7,23 @@ from transformers import PreTrainedModel
 from optimum_gen_hpu.attention.access import RowAccess, Store
 from optimum_gen_hpu.cache.storage import KEYS, VALUES
 from optimum_gen_hpu.models.backends.base import Batch, DecoderOnlyBackend, ModelOptions
+from optimum_gen_hpu.models.backends.latent import is_latent
 from optimum_gen_hpu.models.code import forward_parameters
 from optimum_gen_hpu.models.inspect.survey import Description
 from optimum_gen_hpu.models.patches.overrides import Overrides
 from optimum_gen_hpu.runtime import kernels
 from optimum_gen_hpu.runtime.tracing import end_region
+
+from . import versions
+
+
+def suits(model: PreTrainedModel, description: Description) -> bool:
+    """Whether an optimum-habana class is a plain decoder with static shapes, as this backend needs."""
+    if description.states or description.language_model or any(map(is_latent, description.attention_calls)):
+        return False
+    # Its Llama applies a linear factor twice, which few tokens barely show, and the dynamic kinds keep state.
+    has_plain_rope = versions.rope_parameters(model.config)["rope_type"] in ("default", "llama3", "yarn")
+    return has_plain_rope and "token_idx" in forward_parameters(model)
 
 
 class GaudiBackend(DecoderOnlyBackend):
@@ -38,8 +48,8 @@ class GaudiBackend(DecoderOnlyBackend):
     def why_no_beams(self, columns: int) -> str | None:
         return "its own code takes one token for each row"
 
-    def forward(self, batch: Batch, store: Store, options: ModelOptions, source: Any = None) -> Tensor:
-        kwargs: dict[str, Any] = dict.fromkeys(["use_cache", *options.kernel_options()], True)
+    def forward(self, batch: Batch, store: Store, options: ModelOptions, source: object = None) -> Tensor:
+        kwargs: dict[str, object] = dict.fromkeys(["use_cache", *options.kernel_options()], True)
         if self._has_windows:
             kwargs.pop("flash_attention_causal_mask", None)  # the kernel's own mask has no window
         if "position_ids" in self._parameters:
@@ -49,29 +59,24 @@ class GaudiBackend(DecoderOnlyBackend):
         if batch.fresh:
             kwargs["attention_mask"] = torch.ones_like(batch.tokens)  # causality hides padding on the right
         else:
-            kwargs.update(self._step_arguments(batch, store))
-            if not kernels.takes_in_place(kwargs["past_key_values"][0][KEYS], is_step=True):
+            assert isinstance(store, RowAccess)
+            layers = range(len(self.layers))
+            cache = tuple((_writable(store, i, KEYS), _writable(store, i, VALUES)) for i in layers)
+            kwargs["past_key_values"] = cache
+            kwargs["attention_mask"] = batch.visible()[:, 0, 0].long()
+            kwargs["token_idx"] = batch.positions[0, 0] + 1  # only selects the in-place path; see `_writable`
+            if not kernels.takes_in_place(cache[0][KEYS], is_step=True):
                 kwargs.pop("use_flash_attention", None)
         with Overrides() as overrides:
             self._correct(batch, overrides)
             output = self.call_model(batch, options, overrides, **kwargs)
+        assert output is not None  # it takes prompts whole, so every pass wants logits
         logits = batch.pick_last(output.logits).flatten(0, 1)
         if batch.fresh:
             for layer, (keys, values) in enumerate(output.past_key_values):
                 end_region()
                 store.update(layer, keys, values)
         return logits
-
-    def _step_arguments(self, batch: Batch, cache: Store) -> dict[str, Any]:
-        assert isinstance(cache, RowAccess)
-        layers = range(len(self.layers))
-        return {
-            "past_key_values": tuple(
-                (_writable(cache, i, KEYS), _writable(cache, i, VALUES)) for i in layers
-            ),
-            "attention_mask": batch.visible()[:, 0, 0].long(),
-            "token_idx": batch.positions[0, 0] + 1,  # only selects the in-place path; see `_writable`
-        }
 
     def _correct(self, batch: Batch, overrides: Overrides) -> None:
         """Mend the places where these classes depart from transformers."""

@@ -17,15 +17,15 @@ from .unpatched import stock_module
 
 # LLaVA skips its LM head, and the other two raise.
 _BROKEN = frozenset({"codegen", "llava", "xglm"})
-# These give other logits too: Gemma in every pass, and the others in their steps.
+# These give other logits than transformers: Gemma in every pass, and the others in their steps.
 _MISCOMPUTED = frozenset({"gemma", "gemma3_text", "opt"})
-# Their faults need a cache or static shapes.
+# The faults of these families show only with a cache or static shapes.
 RIGHT_WITHOUT_A_CACHE = frozenset({"falcon_mamba", "mamba", "opt"})
 # Given text alone, these raise or give other tokens.
 _NEED_IMAGES = frozenset(
     {"llava_next", "llava_onevision", "mllama", "paligemma", "qwen2_5_vl", "qwen2_vl", "video_llava"}
 )
-# The families whose faults in that loop are all listed here. It takes their calls that the step does not.
+# All faults of these families in that loop are listed here, so it takes the calls that the step refuses.
 LOOP_IS_TESTED = frozenset(
     {
         *("deepseek_v2", "deepseek_v3", "falcon_mamba", "gemma3", "gpt_neo", "gpt_oss", "gptj", "idefics2"),
@@ -40,7 +40,7 @@ _LLAMAS_ROTARY = "GaudiLlamaRotaryEmbedding"  # it applies a linear factor twice
 
 
 def check_layers(model: PreTrainedModel) -> None:
-    """Its classes build experts in Qwen's `mlp_only_layers` too, and loading leaves those at random."""
+    """optimum-habana builds experts in Qwen's `mlp_only_layers` too, and loading leaves those at random."""
     for index in getattr(model.config, "mlp_only_layers", None) or ():
         if any(f".layers.{index}.mlp.experts." in f".{path}" for path, _ in model.named_modules()):
             raise ValueError(
@@ -101,7 +101,7 @@ def forward_fault(model: PreTrainedModel) -> str | None:
 
 
 def correct(model: PreTrainedModel, length: int, overrides: Overrides) -> None:
-    """The corrections are tensor ops, so the user's graphs capture them too."""
+    """Corrects the faults that we can. The corrections are tensor ops, so a user's graphs capture them."""
     kind = model.config.model_type
     if kind in _WIDEN_WINDOWS:
         _narrow_windows(model, length, overrides)

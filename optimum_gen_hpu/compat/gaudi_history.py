@@ -19,11 +19,9 @@ from transformers import generation as hf
 from transformers.generation.streamers import BaseStreamer
 
 from optimum_gen_hpu.generation.endings import Criterion, Verdict, WrappedCriterion, is_a
-from optimum_gen_hpu.generation.padding import without_padding
+from optimum_gen_hpu.generation.padding import Processor, without_padding
 from optimum_gen_hpu.runtime.device import Runtime
 from optimum_gen_hpu.sampling.history import block_ngrams
-
-Processor = Callable[[Tensor, Tensor], Tensor]
 
 # These read only the newest tokens, or which tokens occur.
 _NEED_NO_POSITIONS = (
@@ -36,6 +34,8 @@ _NEED_NO_POSITIONS = (
 
 
 class History:
+    """Wraps the processors and criteria of one call, and counts how far the loop has filled its buffer."""
+
     def __init__(self, start: int, runtime: Runtime) -> None:
         self.mask: Tensor | None = None  # of the prompts
         self._start = start
@@ -49,25 +49,31 @@ class History:
         generation_config: GenerationConfig,
         encoder_input_ids: Tensor,
         is_encoder_decoder: bool,
+        logits_processor: hf.LogitsProcessorList | None = None,
         **arguments: object,
     ) -> hf.LogitsProcessorList:
-        """In the place of `_get_logits_processor`, which the loop tells that the buffer is the prompt."""
+        """Wraps `_get_logits_processor`, to which the loop passes its whole buffer as the prompt."""
         config = copy.copy(generation_config)
         if config.min_new_tokens is not None:
             config.min_length = self._start + config.min_new_tokens
         if encoder_input_ids.dim() == 2 and not is_encoder_decoder:
             encoder_input_ids = _Prefix.of(encoder_input_ids, self._start, self._runtime)
         arguments["input_ids_seq_length"] = self._start
-        built = build(generation_config=config, encoder_input_ids=encoder_input_ids, **arguments)
-        own: Any = arguments.get("logits_processor") or ()
-        shown = [self._processor(each, each in own, not config.min_new_tokens) for each in built]
+        built = build(
+            generation_config=config,
+            encoder_input_ids=encoder_input_ids,
+            logits_processor=logits_processor,
+            **arguments,
+        )
+        users = logits_processor or ()
+        shown = [self._processor(each, each in users, not config.min_new_tokens) for each in built]
         return hf.LogitsProcessorList([self._begin, *shown])
 
     def criterion(self, criterion: Criterion) -> Criterion:
         if is_a(criterion, "MaxLengthCriteria", "MaxTimeCriteria"):
             return criterion
 
-        def judge(buffer: Tensor, scores: object, **kwargs: Any) -> Verdict:
+        def judge(buffer: Tensor, scores: object, **kwargs: object) -> Verdict:
             if type(criterion) is hf.EosTokenCriteria:
                 kwargs["token_idx"] = None  # the newest token is now the last
             return criterion(self._shown_to(criterion, buffer), scores, **kwargs)
@@ -175,3 +181,16 @@ class PromptFirstStreamer:
 
     def end(self) -> None:
         self._streamer.end()
+
+
+def with_stock_signature(criterion: Criterion) -> Criterion:
+    """optimum-habana replaces the call of transformers' criteria with one that needs another keyword."""
+    if "optimum.habana" not in getattr(type(criterion).__call__, "__module__", ""):
+        return criterion
+
+    def judge(input_ids: Tensor, scores: object, **kwargs: object) -> Verdict:
+        verdict = criterion(input_ids, scores, needs_tensor_output=True, **kwargs)
+        # It answers in bytes, and beam search negates a verdict with `~`.
+        return verdict.bool() if isinstance(verdict, Tensor) else verdict
+
+    return WrappedCriterion(criterion, judge)

@@ -8,7 +8,7 @@ import copy
 import functools
 import inspect
 from collections.abc import Callable, Mapping
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,7 +16,7 @@ from transformers import Cache, GenerationConfig, PreTrainedModel
 from transformers.generation import StoppingCriteriaList
 from transformers.utils import ModelOutput
 
-from optimum_gen_hpu.errors import Notices
+from optimum_gen_hpu.errors import Notices, Refusal, first_line
 from optimum_gen_hpu.generation.call import CACHE_NAMES, ONE_TOKEN_A_STEP, GenerateCall
 from optimum_gen_hpu.generation.controls import IN_GRAPH, default_new_tokens
 from optimum_gen_hpu.generation.endings import Criterion, Endings, Verdict, WrappedCriterion, is_a
@@ -39,20 +39,18 @@ _IDLE = ("sample_in_graph", "torch_compile", "use_fused_rms_norm")
 _SPECIAL_TOKENS = ("bos", "eos", "pad", "decoder_start")
 
 
-def has_no_other_loop(model: PreTrainedModel) -> bool:
+def _has_no_other_loop(model: PreTrainedModel) -> bool:
     """Whether only optimum-habana's class computes what this model does."""
-    if not families.is_gaudi_class(model):
+    if not unpatched.is_gaudi_class(model):
         return False
     is_plain = families.is_library_class(model) and not families.has_wrapped_inputs(model)
-    if not is_plain or unpatched.stock_class(model) is None:
+    if not is_plain or unpatched.stock_class(type(model)) is None:
         return True
     try:
         twin = unpatched.stock_twin(model)
     except AttributeError:  # it lacks one of the weights of transformers' class
         return True
-    if families.is_split_by_deepspeed(model) and find_blocks(twin):
-        return True  # its experts add up the ranks' parts in code that the twin lacks
-    return unpatched.loses_code(twin, model)
+    return unpatched.twin_differs(twin, model, has_experts=bool(find_blocks(twin)))
 
 
 def is_its_family(model: PreTrainedModel, is_refused: bool = False) -> bool:
@@ -66,21 +64,22 @@ def is_its_family(model: PreTrainedModel, is_refused: bool = False) -> bool:
     if not is_refused and config.model_type not in gaudi_faults.LOOP_IS_TESTED:
         return False
     prepares_inputs = type(model).prepare_inputs_for_generation.__module__
-    return families.is_gaudi_class(model) or prepares_inputs.startswith("optimum.habana.transformers.models.")
+    return unpatched.is_gaudi_class(model) or prepares_inputs.startswith(
+        "optimum.habana.transformers.models."
+    )
 
 
-def why_only_there(model: PreTrainedModel, call: GenerateCall) -> str | None:
-    """What the call asks for that this loop has for the model, and that the step would refuse."""
+def check_call(model: PreTrainedModel, call: GenerateCall) -> None:
+    """Raises Refusal if the call works in optimum-habana's loop, and would be an error in the step."""
     if not is_its_family(model):
-        return None
+        return
     for criterion in call.named.get("stopping_criteria", ()):
         parameter = inspect.signature(criterion).parameters.get("token_idx")
         if parameter is not None and parameter.default is parameter.empty:
-            return "a stopping criterion takes `token_idx`"
-    return None
+            raise Refusal("a stopping criterion takes `token_idx`")
 
 
-def check_prompt_tuning(model: PreTrainedModel, call: GenerateCall) -> None:
+def _check_prompt_tuning(model: PreTrainedModel, call: GenerateCall) -> None:
     """optimum-habana's own patches for PEFT pass `num_virtual_tokens`. Without it, its buffer overflows."""
     is_static = call.options.get("static_shapes", True)
     if families.has_wrapped_inputs(model) and is_static and not call.options.get("num_virtual_tokens"):
@@ -90,11 +89,10 @@ def check_prompt_tuning(model: PreTrainedModel, call: GenerateCall) -> None:
         )
 
 
-def known_fault(model: PreTrainedModel, call: GenerateCall) -> str | None:
+def _known_fault(model: PreTrainedModel, call: GenerateCall) -> str | None:
     """What optimum-habana's loop would get wrong in this call, or None."""
     config = call.config
     mode = call.mode
-    gaudi_faults.check_layers(model)  # no loop is right for such a model
     if call.has_beams:
         return "beam search"  # it prefers any finished beam, and knows only the EOS of the model's config
     if mode not in ONE_TOKEN_A_STEP:
@@ -113,27 +111,26 @@ def known_fault(model: PreTrainedModel, call: GenerateCall) -> str | None:
     return _model_fault(model, call)
 
 
-def without_a_cache(
+def _do_without_a_cache(
     model: PreTrainedModel, call: GenerateCall, arguments: dict[str, Any], fault: str
-) -> dict[str, Any]:
-    """The arguments with which transformers' loop is right on optimum-habana's own forward pass.
+) -> None:
+    """Changes the arguments so that transformers' loop is right on optimum-habana's own forward pass.
 
-    That pass takes no cache of transformers' kind. A call that needs one, or a pass at fault, is refused.
+    That pass takes no cache of transformers' kind. A call that needs one, or a pass at fault, is an error.
     """
     needs_cache = (
         not (call.has_beams or call.mode in ONE_TOKEN_A_STEP) or "inputs_embeds" in call.model_inputs
     )
-    stays = (
-        None if model.config.model_type in gaudi_faults.RIGHT_WITHOUT_A_CACHE else _model_fault(model, call)
-    )
-    if stays or needs_cache:
+    is_cured = model.config.model_type in gaudi_faults.RIGHT_WITHOUT_A_CACHE
+    remaining = None if is_cured else _model_fault(model, call)
+    if remaining or needs_cache:
         raise ValueError(
-            f"optimum-habana's loop mishandles {stays or fault}, and only its class has this model's code. "
-            "If transformers has the model, load it without `adapt_transformers_to_gaudi()`."
+            f"optimum-habana's loop mishandles {remaining or fault}, and only its class has this model's "
+            "code. If transformers has the model, load it without `adapt_transformers_to_gaudi()`."
         )
-    return {name: value for name, value in arguments.items() if name not in CACHE_NAMES} | {
-        "use_cache": False
-    }
+    for name in CACHE_NAMES:
+        arguments.pop(name, None)
+    arguments["use_cache"] = False
 
 
 def _model_fault(model: PreTrainedModel, call: GenerateCall) -> str | None:
@@ -142,7 +139,7 @@ def _model_fault(model: PreTrainedModel, call: GenerateCall) -> str | None:
 
 
 def _fed_width(model: PreTrainedModel, call: GenerateCall) -> int:
-    """The positions of the decoder's first pass."""
+    """The number of positions in the decoder's first pass."""
     embeds = None if model.config.is_encoder_decoder else call.model_inputs.get("inputs_embeds")
     return call.prompt_width(model) if embeds is None else int(embeds.shape[1])
 
@@ -151,7 +148,7 @@ def _max_new_tokens(model: PreTrainedModel, call: GenerateCall) -> int | None:
     """None where `max_length` decides. The loop would count the prompt against the default length."""
     if call.config.max_new_tokens is None and call.default_max_length and call.prompt_width(model):
         return default_new_tokens(model.config, call.prompt_width(model))
-    return cast(int | None, call.config.max_new_tokens)
+    return call.config.max_new_tokens
 
 
 def _longest_output(model: PreTrainedModel, call: GenerateCall) -> int:
@@ -165,6 +162,7 @@ class GaudiLoop:
     def __init__(
         self, model: PreTrainedModel, call: GenerateCall, endings: Endings, runtime: Runtime
     ) -> None:
+        self.is_the_only_loop = _has_no_other_loop(model)  # then transformers' loop must keep the class
         self._model = model
         self._call = call
         self._endings = endings
@@ -173,12 +171,48 @@ class GaudiLoop:
         self._history = History(self._start, runtime) if call.mode in ONE_TOKEN_A_STEP else None
         self._in_graph = False
 
-    @property
-    def can_start_over(self) -> bool:
-        """After a failure: none of the user's callbacks has run, and the bridge has no capture left open."""
-        return not self._in_graph and not (self._history is not None and self._history.has_begun)
+    def is_wanted(self, is_refused: bool) -> bool:
+        """Whether to try this loop before transformers'. `is_refused` is as in `is_its_family`."""
+        return self.is_the_only_loop or is_its_family(self._model, is_refused)
 
-    def run(self, parent_generate: Callable[..., Any], arguments: dict[str, Any], notices: Notices) -> Any:
+    def check(self, arguments: dict[str, Any], is_past_rope_switch: bool, runs_apart: bool) -> None:
+        """Raises Refusal if this loop would answer wrongly, having fitted `arguments` to transformers' loop.
+
+        `runs_apart` says that the prompts are padded, and that this family counts padding.
+        """
+        _check_prompt_tuning(self._model, self._call)
+        gaudi_faults.check_layers(self._model)  # no loop is right for such a model
+        fault = _known_fault(self._model, self._call)
+        if is_past_rope_switch or runs_apart:
+            fault = "rotary frequencies that change" if is_past_rope_switch else "padding in this family"
+            if self.is_the_only_loop:
+                raise ValueError(
+                    f"optimum-habana's loop mishandles {fault}, and no other can run this model."
+                )
+        if fault is not None:
+            if self.is_the_only_loop:
+                _do_without_a_cache(self._model, self._call, arguments, fault)
+            raise Refusal(f"optimum-habana's loop mishandles {fault}")
+
+    def run(
+        self, parent_generate: Callable[..., object], arguments: dict[str, Any], reason: str, notices: Notices
+    ) -> object:
+        """The call's output. Raises Refusal if the loop fails so early that transformers' can start over."""
+        try:
+            output = self._generate(parent_generate, arguments, notices)
+        except Exception as error:
+            # It is too late once a user's callback has run, or the bridge has a capture left open.
+            has_begun = self._in_graph or (self._history is not None and self._history.has_begun)
+            if self.is_the_only_loop or has_begun:
+                raise
+            failure = f"{type(error).__name__}: {first_line(error)}"
+            raise Refusal(f"optimum-habana's loop fails on this call ({failure})") from None
+        notices.say(f"generate() runs in optimum-habana's own loop, because {reason}.")
+        return output
+
+    def _generate(
+        self, parent_generate: Callable[..., object], arguments: dict[str, Any], notices: Notices
+    ) -> object:
         model = self._model
         arguments = {**arguments, **self._options()}
         # A padded buffer does not say how far it is filled, and the ids hold the same history.
@@ -197,9 +231,8 @@ class GaudiLoop:
             overrides.around(model, "_get_stopping_criteria", self._criteria)
             overrides.arguments(model, self._enter_pass)
             overrides.after(model, self._leave_pass)
-            if is_graph_wrapped(model) and (
-                self._call.config.output_logits or self._call.config.output_scores
-            ):
+            keeps_logits = self._call.config.output_logits or self._call.config.output_scores
+            if keeps_logits and is_graph_wrapped(model):
                 copying = functools.partial(_with_own_logits, model.forward)
                 overrides.attribute(model, "forward", functools.update_wrapper(copying, model.forward))
             gaudi_faults.correct(model, _longest_output(model, self._call), overrides)
@@ -235,7 +268,7 @@ class GaudiLoop:
         self,
         build: Callable[..., StoppingCriteriaList],
         generation_config: GenerationConfig,
-        **arguments: Any,
+        **arguments: object,
     ) -> StoppingCriteriaList:
         criteria = build(generation_config=generation_config, **arguments)
         if self._history is None:
@@ -249,8 +282,8 @@ class GaudiLoop:
             watched = list(map(_for_whole_batch, watched))
         return StoppingCriteriaList([self._history.count_token, *watched])
 
-    def _trimmed(self, output: Any) -> Any:
-        """The loop pads to the longest output that was possible."""
+    def _trimmed(self, output: ModelOutput) -> object:
+        """The loop pads to the longest output that was possible. `output` may also be a tensor."""
         sequences = getattr(output, "sequences", output)
         if self._history is None or not self._start < self._history.length < sequences.shape[1]:
             return output
@@ -285,9 +318,8 @@ def _for_whole_batch(criterion: Criterion) -> Criterion:
         verdict = criterion(buffer, scores, **kwargs)
         if not isinstance(verdict, Tensor) or verdict.numel() == 1:
             return verdict
-        stopped = verdict.bool() | (
-            stopped if isinstance(stopped, Tensor) else torch.zeros_like(verdict.bool())
-        )
+        before = stopped if isinstance(stopped, Tensor) else torch.zeros_like(verdict.bool())
+        stopped = verdict.bool() | before
         return stopped.all()
 
     return WrappedCriterion(criterion, judge)

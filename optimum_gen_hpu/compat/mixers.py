@@ -1,13 +1,13 @@
 """The recurrent layers of transformers 4.55, restated on our states.
 
 There, each family has a cache class of its own, takes one position for all rows, and forgets its state before
-a second chunk. Shapes: B rows, Q tokens, C channels.
+a second chunk.
 
 Shapes: B rows, Q tokens, C channels, N the state's size; H heads of P channels, in G groups.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.nn.functional import conv1d, pad, silu, softplus
 
 from optimum_gen_hpu.cache.recurrent import StateKey
+from optimum_gen_hpu.errors import Refusal
 from optimum_gen_hpu.models.code import forward_parameters, is_library_code, is_untouched
 from optimum_gen_hpu.models.patches.cache_view import States
 
@@ -91,7 +92,7 @@ _METHODS = ("forward", "slow_forward", "torch_forward")
 
 
 def restated_forward(module: nn.Module) -> Callable[..., Tensor] | None:
-    """It takes the states and the module, and then the module's own arguments. None for a user's code."""
+    """A function of the states, the module and the module's own arguments. None if a user has changed it."""
     forward = _FORWARDS.get(type(module).__name__)
     if forward is None or "cache_position" not in forward_parameters(module):
         return None
@@ -101,8 +102,16 @@ def restated_forward(module: nn.Module) -> Callable[..., Tensor] | None:
     return forward if is_plain and all(map(is_library_code, methods)) else None
 
 
+def check_each_has_a_state(layer_paths: Sequence[str], states: Iterable[StateKey]) -> None:
+    """For a model that is given no cache, as Mamba is. A layer that is not restated would forget its past."""
+    with_states = {key.layer for key in states}
+    for layer, path in enumerate(layer_paths):
+        if layer not in with_states:
+            raise Refusal(f"the recurrent layer `{path}` has been changed, so we cannot keep its state")
+
+
 def without_padding(values: Tensor, real: Tensor) -> Tensor:
-    """`values` is [B, Q, ...]."""
+    """Zeroes the padding of `values`, which is [B, Q, ...]."""
     if real.shape[1] == 1:
         return values  # such a row is real, or else its state is not kept
     return torch.where(real.view(*real.shape, *[1] * (values.dim() - 2)), values, 0)
@@ -124,7 +133,7 @@ def gated_scan(
 
 
 def _convolve(states: States, layer: int, conv: nn.Conv1d, inputs: Tensor) -> Tensor:
-    """[B, Q, C], each token with those before it."""
+    """Convolves each token of [B, Q, C] with those before it."""
     joined = states.extend(StateKey("conv", layer), inputs.mT, conv.kernel_size[0] - 1)
     return conv1d(joined, conv.weight, conv.bias, groups=conv.groups).mT
 
@@ -169,7 +178,7 @@ def _mamba2(states: States, mixer: Any, hidden_states: Tensor, **_: object) -> T
     return mixer.out_proj(mixer.norm(outputs.flatten(2), gate).to(hidden_states.dtype))
 
 
-# By name, since others have the same parts and differ by a factor or a floor, which 16 bits could hide.
+# By class name, because other layers have the same parts but differ by a factor that 16 bits could hide.
 _FORWARDS: dict[str, Callable[..., Tensor]] = {
     "Lfm2ShortConv": _short_convolution,
     "MambaMixer": _mamba,

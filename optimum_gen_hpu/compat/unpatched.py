@@ -1,6 +1,7 @@
 """transformers' own model classes and loops, in a process where optimum-habana has replaced them.
 
-It patches them in place and keeps no originals, so their modules are executed again under other names.
+optimum-habana patches them in place and keeps no originals, so their modules are executed again under other
+names. A *twin* is a model of transformers' class that shares the weights of one of optimum-habana's.
 """
 
 import copy
@@ -8,14 +9,14 @@ import functools
 import importlib.util
 import sys
 from types import ModuleType, SimpleNamespace
-from typing import Any
-from unittest import mock
 
+import torch
 import transformers.utils
 from torch import nn
 from transformers import PretrainedConfig, PreTrainedModel
 from transformers.generation import GenerationMixin, utils
 
+from optimum_gen_hpu.errors import Refusal
 from optimum_gen_hpu.models.code import (
     attributes,
     copy_hooks,
@@ -26,9 +27,16 @@ from optimum_gen_hpu.models.code import (
     is_library_code,
     is_users_code,
 )
-from optimum_gen_hpu.models.families import is_gaudi_class, is_library_class
+from optimum_gen_hpu.models.families import is_library_class, is_split_by_deepspeed
+from optimum_gen_hpu.models.patches.overrides import Overrides
 
 _SUFFIX = "_unpatched"
+# What optimum-habana's own loop and passes store on its modules.
+_LOOP_STATE = (
+    *("cache", "inp_seq_len", "kv_cache_len", "q_absorb", "out_absorb", "mask_value"),
+    *("cos_cached", "sin_cached", "_cos_cached", "_sin_cached", "max_seq_len_cached"),
+    *("_attn_implementation", "_use_sdpa"),
+)
 _REPLACED_CRITERIA = ("StoppingCriteriaList", "MaxLengthCriteria", "MaxTimeCriteria", "EosTokenCriteria")
 
 
@@ -36,8 +44,19 @@ def is_patched() -> bool:
     return bool(GenerationMixin.generate.__module__.startswith("optimum.habana"))
 
 
+def is_gaudi_class(model: PreTrainedModel) -> bool:
+    """Whether optimum-habana supplies the class, or a wrapper's decoder, or has replaced a forward pass."""
+    parts = model.base_model.children() if hasattr(getattr(model, "config", None), "text_config") else ()
+    return any(map(_is_from_optimum_habana, (model, *parts)))
+
+
+def _is_from_optimum_habana(model: nn.Module) -> bool:
+    homes = [cls.__module__ for cls in type(model).__mro__ if issubclass(cls, nn.Module)]
+    return any(home.startswith("optimum.habana.") for home in (*homes, type(model).forward.__module__))
+
+
 @functools.cache
-def generation_mixin() -> Any:
+def generation_mixin() -> type[GenerationMixin]:
     """A `GenerationMixin` whose methods are all transformers' own."""
     if not is_patched():
         return GenerationMixin
@@ -50,7 +69,7 @@ def generation_mixin() -> Any:
 
 
 @functools.cache
-def with_stock_loops(cls: type) -> type:
+def _with_stock_loops(cls: type) -> type:
     if generation_mixin() is GenerationMixin:
         return cls
     namespace = {"__module__": cls.__module__, "__qualname__": cls.__qualname__}
@@ -62,35 +81,39 @@ def with_stock_loops(cls: type) -> type:
     return type(cls.__name__, (cls, generation_mixin()), namespace)
 
 
-def stock_class(model: nn.Module) -> Any:
+def check_has_stock_class(model: PreTrainedModel) -> None:
+    if is_gaudi_class(model) and stock_class(type(model)) is None:
+        name = type(model).__name__
+        raise Refusal(f"only optimum-habana has {name}, so there is nothing to check it against")
+
+
+def stock_class(cls: type) -> type | None:
     """The transformers class that optimum-habana's stands in for, or None if there is none."""
-    return _stock_class_of(type(model))
-
-
-def _stock_class_of(cls: type) -> Any:
     homes = ("transformers.models.", "optimum.habana.")
     name = next(base.__name__ for base in cls.__mro__ if base.__module__.startswith(homes))
     modules = (base.__module__ for base in cls.__mro__ if base.__module__.startswith(homes[0]))
     home = next((module for module in modules if ".modeling_" in module), None)
     if home is None:  # its DeepSeek classes derive from none of transformers'
         kind = getattr(getattr(cls, "config_class", None), "model_type", None)
-        home = (
-            f"transformers.models.{kind}.modeling_{kind}" if hasattr(transformers.models, str(kind)) else None
-        )
-    return home and getattr(_execute_again(home), name.removeprefix("Gaudi"), None)
+        if not hasattr(transformers.models, str(kind)):
+            return None
+        home = f"transformers.models.{kind}.modeling_{kind}"
+    return getattr(_execute_again(home), name.removeprefix("Gaudi"), None)
 
 
 def stock_module(model_type: str) -> ModuleType:
     return _execute_again(f"transformers.models.{model_type}.modeling_{model_type}")
 
 
-def stock_twin(model: Any) -> Any:
+def stock_twin(model: PreTrainedModel) -> PreTrainedModel:
     """A stock model that shares this one's weights and plain layers, adapters included, and has its hooks."""
     from accelerate import init_empty_weights  # comes with optimum-habana
 
-    cls = stock_class(model)
+    cls = stock_class(type(model))
+    if cls is None:
+        raise TypeError(f"transformers has no class for {type(model).__name__}.")
     with init_empty_weights(include_buffers=False):
-        twin = with_stock_loops(cls)(_stock_config(model.config))
+        twin = _with_stock_loops(cls)(_stock_config(model.config))
     _share(twin, model, model.device)
     twin.generation_config = copy.deepcopy(model.generation_config)
     for module in twin.modules():
@@ -99,7 +122,7 @@ def stock_twin(model: Any) -> Any:
     return twin
 
 
-def scratch_copy(model: Any) -> Any:
+def scratch_copy(model: PreTrainedModel) -> PreTrainedModel:
     """The same model with attributes of its own. optimum-habana writes a call's options onto the model."""
     twin = object.__new__(type(model))
     vars(twin).update(vars(model), generation_config=copy.deepcopy(model.generation_config))
@@ -114,7 +137,7 @@ def on_stock_loops(model: PreTrainedModel, keeps_class: bool = False) -> PreTrai
     if is_gaudi_class(model) and not keeps_class:
         return stock_twin(model)
     twin = scratch_copy(model)
-    twin.__class__ = with_stock_loops(getattr(model, "_original_class", None) or model.__class__)
+    twin.__class__ = _with_stock_loops(getattr(model, "_original_class", None) or model.__class__)
     if keeps_class:
         prepare = twin.prepare_inputs_for_generation
 
@@ -125,6 +148,18 @@ def on_stock_loops(model: PreTrainedModel, keeps_class: bool = False) -> PreTrai
 
         twin.prepare_inputs_for_generation = given_only
     return twin
+
+
+def loop_state(twin: nn.Module, model: nn.Module) -> list[tuple[str, str]]:
+    """The paths and names of attributes that the model's own `generate()` sets, and the twin never reads."""
+    shared = set(twin.modules())
+    replaced = (path for path, module in model.named_modules() if module not in shared)
+    return [(path, name) for path in replaced for name in _LOOP_STATE]
+
+
+def twin_differs(twin: nn.Module, model: nn.Module, has_experts: bool) -> bool:
+    """Whether the twin computes something else. Under DeepSpeed, it lacks the sum over the ranks' experts."""
+    return loses_code(twin, model) or (has_experts and is_split_by_deepspeed(model))
 
 
 def loses_code(twin: nn.Module, model: nn.Module) -> bool:
@@ -148,7 +183,7 @@ def loses_code(twin: nn.Module, model: nn.Module) -> bool:
 
 
 def _is_swapped(module: nn.Module, stand_in: nn.Module) -> bool:
-    """As a `LayerNorm` in place of an RMS norm, which would lend the twin no more than its weight."""
+    """Whether the user has put in another kind of module, of which the twin would get only the weights."""
     if isinstance(module, nn.ModuleList) and isinstance(stand_in, nn.ModuleList):
         return len(module) != len(stand_in)
     if type(stand_in).__name__ == "BloomGelu" and type(module) is nn.GELU:
@@ -161,7 +196,7 @@ def _is_swapped(module: nn.Module, stand_in: nn.Module) -> bool:
 
 
 def _stock_config(config: PretrainedConfig) -> PretrainedConfig:
-    """A copy. optimum-habana's own config for DeepSeek lacks settings that transformers' code reads."""
+    """A copy for the twin. optimum-habana's own config for DeepSeek lacks settings that the twin reads."""
     cls = type(config)
     if not cls.__module__.startswith("optimum.habana.") or cls.__base__ is not PretrainedConfig:
         return copy.deepcopy(config)
@@ -174,7 +209,8 @@ def _is_stock_code(module: nn.Module) -> bool:
     return type(module).__module__.endswith(_SUFFIX)
 
 
-def _share(twin: nn.Module, original: nn.Module | None, device: Any) -> None:
+def _share(twin: nn.Module, original: nn.Module | None, device: torch.device) -> None:
+    """Gives a module of the twin, and all below it, the original's tensors and plain layers."""
     if original is not None:
         _copy_settings(twin, original)
     if isinstance(twin, nn.ModuleList) and isinstance(original, nn.ModuleList):
@@ -199,7 +235,7 @@ def _share(twin: nn.Module, original: nn.Module | None, device: Any) -> None:
 
 
 def _copy_settings(twin: nn.Module, original: nn.Module) -> None:
-    """Hooks, and numbers such as an attention's `scaling`, which the user may have changed since loading."""
+    """Copies hooks, and numbers such as an attention's `scaling`, which the user may have changed."""
     copy_hooks(original, twin, is_users_code)
     vars(twin).update(
         (name, value) for name, value in attributes(original).items() if isinstance(value, int | float)
@@ -212,7 +248,8 @@ def _execute_again(name: str) -> ModuleType:
     assert spec is not None and spec.loader is not None
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     # Building docstrings fails on optimum-habana's configs, and nobody reads these.
-    with mock.patch.object(transformers.utils, "auto_docstring", _no_docstring):
+    with Overrides() as overrides:
+        overrides.attribute(transformers.utils, "auto_docstring", _no_docstring)
         spec.loader.exec_module(module)
     if "AutoModel" in vars(module):
         vars(module)["AutoModel"] = SimpleNamespace(from_config=_stock_part)
@@ -222,8 +259,10 @@ def _execute_again(name: str) -> ModuleType:
 def _stock_part(config: PretrainedConfig, **options: object) -> nn.Module:
     """A multimodal model builds its parts with `AutoModel`, which would find optimum-habana's classes."""
     registered = transformers.MODEL_MAPPING[type(config)]
-    return (_stock_class_of(registered) or registered)._from_config(config, **options)
+    cls: type[PreTrainedModel] = stock_class(registered) or registered
+    return cls._from_config(config, **options)
 
 
-def _no_docstring(target: Any = None, **_: Any) -> Any:
+def _no_docstring(target: object = None, **_: object) -> object:
+    """Stands in for a decorator that is used with arguments and without."""
     return target or (lambda decorated: decorated)

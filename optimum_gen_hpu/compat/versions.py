@@ -4,12 +4,15 @@ import importlib.util
 from typing import Any
 
 import transformers
-from transformers import PreTrainedTokenizerBase
+from transformers import GenerationConfig, PretrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 from transformers.generation import GenerateDecoderOnlyOutput, StopStringCriteria
 
 IS_V5 = int(transformers.__version__.split(".")[0]) >= 5
 
-# Positional parameters of `generate`, in order.
+# The parameters of `generate` that it passes on when it merges generation configs.
+MERGE_PARAMETERS = () if IS_V5 else ("use_model_defaults",)
+
+# The positional parameters of `generate`, in order.
 GENERATE_PARAMETERS = (
     "inputs",
     "generation_config",
@@ -21,14 +24,14 @@ GENERATE_PARAMETERS = (
     "streamer",
     "negative_prompt_ids",
     "negative_prompt_attention_mask",
-    *(() if IS_V5 else ("use_model_defaults",)),
+    *MERGE_PARAMETERS,
     "custom_generate",
 )
 
-# Of the cache, among `generate`'s arguments and in its output. Version 5 still takes the old name too.
+# The cache's name among `generate`'s arguments and in its output. Version 5 also takes the old name.
 CACHE_NAME = "cache" if "cache" in GenerateDecoderOnlyOutput.__dataclass_fields__ else "past_key_values"
 
-# Of the weights' dtype, in a config and among the arguments of `from_pretrained`.
+# The name of the weights' dtype in a config and among the arguments of `from_pretrained`.
 DTYPE_NAME = "dtype" if IS_V5 else "torch_dtype"
 
 # Version 4.55 applies a multi-token bias only once the history is longer than the bias's prefix.
@@ -46,13 +49,16 @@ SORTS_SAMPLED_BEAMS = IS_V5
 # Whether a stop string can match a character that is split over tokens. If not, each part reads as U+FFFD.
 STOP_STRINGS_MATCH_BYTES = hasattr(StopStringCriteria, "_get_stop_string_matching_mode")
 
+# The families that count padding as tokens in version 4.55 only.
+ALSO_COUNT_PADDING = () if IS_V5 else ("ctrl", "doge", "lfm2", "openai-gpt", "roc_bert", "xlm")
 
-def text_config(config: Any) -> Any:
+
+def text_config(config: PretrainedConfig) -> PretrainedConfig:
     """The decoder's part of a multimodal model's config, and any other config itself."""
     return config if config.is_encoder_decoder else config.get_text_config()
 
 
-def cache_spans(config: Any) -> dict[str, int]:
+def cache_spans(config: PretrainedConfig) -> dict[str, int]:
     """The settings by which stock's default cache drops old keys, whatever the model's masks say."""
     kinds = getattr(config, "layer_types", None)
     settings = {"sliding_window": "sliding_attention", "attention_chunk_size": "chunked_attention"}
@@ -60,7 +66,12 @@ def cache_spans(config: Any) -> dict[str, int]:
     return {name: vars(config)[name] for name in used if vars(config).get(name)}
 
 
-def has_default_max_length(model: Any, given: Any, merged: Any, kwargs: dict[str, Any]) -> bool:
+def has_default_max_length(
+    model: PreTrainedModel,
+    given: GenerationConfig | None,
+    merged: GenerationConfig,
+    kwargs: dict[str, object],
+) -> bool:
     """Whether `max_length` is the library's default, which counts new tokens and not the total."""
     if kwargs.get("max_length") is not None:
         return False
@@ -69,7 +80,12 @@ def has_default_max_length(model: Any, given: Any, merged: Any, kwargs: dict[str
     return merged.max_length in (None, 20)
 
 
-def rope_parameters(config: Any) -> dict[str, Any]:
+def no_eos(config: PretrainedConfig, has_drafts: bool) -> int | None:
+    """An `eos_token_id` that ends no row. Prompt lookup in version 4.55 fails with None."""
+    return config.get_text_config().vocab_size if has_drafts else None
+
+
+def rope_parameters(config: PretrainedConfig) -> dict[str, Any]:
     """The rotary scaling settings, with `rope_type` always present."""
     found = getattr(config, "rope_parameters" if IS_V5 else "rope_scaling", None) or {}
     found = dict(found.get("full_attention") or found)
@@ -79,11 +95,11 @@ def rope_parameters(config: Any) -> dict[str, Any]:
     return found
 
 
-def t5_scales_output(config: Any) -> bool:
+def t5_scales_output(config: PretrainedConfig) -> bool:
     return bool(getattr(config, "scale_decoder_outputs", config.tie_word_embeddings))
 
 
-def repair_tied_head(model: Any) -> None:
+def repair_tied_head(model: PreTrainedModel) -> None:
     """Version 4.55 hooks a sharded model's LM head as a shard even when tying leaves it whole, and fails."""
     head = model.get_output_embeddings()
     embeddings = model.get_input_embeddings()

@@ -1,48 +1,52 @@
-"""Which models an engine takes."""
+"""Which models an engine takes, and which backends it runs them with."""
 
-from typing import Any
+import contextlib
+from collections.abc import Iterator
 
+from torch import nn
 from transformers import PretrainedConfig, PreTrainedModel
 from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES, MODEL_MAPPING_NAMES
 
 from optimum_gen_hpu import runtime as runtimes
+from optimum_gen_hpu.compat.unpatched import is_gaudi_class
 from optimum_gen_hpu.errors import Notices, Refusal
 from optimum_gen_hpu.execution.runner import Launch
 from optimum_gen_hpu.execution.self_check import self_check
 from optimum_gen_hpu.models.backends.base import ModelBackend
-from optimum_gen_hpu.models.backends.fp8_cache import with_fp8_cache
-from optimum_gen_hpu.models.backends.select import generating_model, make_backend, why_not_static
-from optimum_gen_hpu.models.families import has_dtensors, is_gaudi_class, is_sharded
+from optimum_gen_hpu.models.backends.select import check_model, generating_model
+from optimum_gen_hpu.models.families import has_dtensors, is_sharded
+from optimum_gen_hpu.models.verified import VerifiedModel
 from optimum_gen_hpu.runtime import ranks
 
 _ENCODER = "it is an encoder, which gives embeddings or classes and generates no text"
 
 
-def checked_model(model: Any, role: str = "this model") -> PreTrainedModel:
+def checked_model(given: nn.Module, role: str = "this model") -> PreTrainedModel:
     """The model inside any wrapper. Raises ValueError for what needs no pass to find."""
-    if getattr(getattr(model, "active_peft_config", None), "is_prompt_learning", False):
+    if getattr(getattr(given, "active_peft_config", None), "is_prompt_learning", False):
         raise ValueError("Engine cannot run PEFT's prompt or prefix tuning. Use model.generate().")
-    model = generating_model(model)
+    model = generating_model(given)
     if _is_encoder(model.config):
         raise ValueError(f"Engine cannot run {role}, because {_ENCODER}.")
-    if is_gaudi_class(model):
-        raise ValueError(
-            f"Engine needs transformers' own model classes, but {type(model).__name__} is optimum-habana's. "
-            "Load the model without calling adapt_transformers_to_gaudi() (--model_classes transformers)."
-        )
-    reason = "it is an encoder-decoder model" if model.config.is_encoder_decoder else why_not_static(model)
     if has_dtensors(model):
         raise ValueError(
             f"Engine cannot run {role}, because transformers has sharded it over several ranks. "
             "Load it with optimum_gen_hpu.load_model(..., parallel_strategy='tp')."
         )
-    if reason is not None:
-        raise _refusal(role, reason)
+    if is_gaudi_class(model) and is_sharded(model):
+        raise ValueError(
+            f"Engine cannot run optimum-habana's {type(model).__name__} on several ranks. "
+            "Load the model without calling adapt_transformers_to_gaudi()."
+        )
+    with _refusing(role):
+        if model.config.is_encoder_decoder:
+            raise Refusal("it is an encoder-decoder model")
+        check_model(model)
     return model
 
 
 def why_no_text(config: PretrainedConfig) -> str | None:
-    """Of a checkpoint. transformers would load these with a random LM head."""
+    """Why a checkpoint generates no text, or None. transformers would load it with a random LM head."""
     if _is_encoder(config):
         return _ENCODER
     saved = (config.architectures or [""])[0]
@@ -59,15 +63,15 @@ def _is_encoder(config: PretrainedConfig) -> bool:
     return is_masked or getattr(config, "use_bidirectional_attention", None) is True
 
 
-def checked_draft_model(model: Any) -> PreTrainedModel:
-    model = checked_model(model, "`draft_model`")
+def checked_draft_model(given: nn.Module) -> PreTrainedModel:
+    model = checked_model(given, "`draft_model`")
     if is_sharded(model):
         raise ValueError("`draft_model` runs on rank 0 alone, so load it without `parallel_strategy`.")
     return model
 
 
 def engine_ranks(model: PreTrainedModel) -> ranks.Ranks | None:
-    """Those that share the model, if several do."""
+    """The ranks that share the model, or None if it is not sharded."""
     if not is_sharded(model):
         return None
     if ranks.joined().is_leading:
@@ -76,37 +80,34 @@ def engine_ranks(model: PreTrainedModel) -> ranks.Ranks | None:
 
 
 def verified_backend(
-    model: PreTrainedModel, launch: Launch, kv_cache_dtype: str, notices: Notices
+    verified: VerifiedModel, launch: Launch, kv_cache_dtype: str, notices: Notices
 ) -> ModelBackend:
-    """It has also passed the self-check with the steps' `launch`."""
-    runtime = runtimes.current()
-    backend = _verified(model, "this model")
-    backend.check_options(launch.model_options)
-    try:
-        self_check(runtime, backend, launch, is_paged=True, notices=notices)
-    except Refusal as refusal:
-        raise _refusal("this model", str(refusal)) from refusal
-    return with_fp8_cache(backend, runtime, notices) if kv_cache_dtype == "fp8" else backend
+    """The model's backend, once it has also passed the self-check with the steps' `launch`."""
+    with _refusing("this model"):
+        backend = verified.backend(stock_code=True)  # chunks and paged caches need transformers' code
+        if refused := backend.refused_options(launch.model_options):
+            raise ValueError(f"`{refused[0]}` is not supported for {type(verified.model).__name__}.")
+        self_check(runtimes.current(), backend, launch, is_paged=True, notices=notices)
+    return verified.with_fp8_cache(backend, notices) if kv_cache_dtype == "fp8" else backend
 
 
-def _verified(model: PreTrainedModel, role: str) -> ModelBackend:
-    try:
-        return make_backend(model)
-    except Refusal as refusal:
-        raise _refusal(role, str(refusal)) from refusal
-
-
-def draft_backend(draft_model: PreTrainedModel | None, backend: ModelBackend) -> ModelBackend | None:
-    """None if there is no draft model, or if the model of `adapter` has no use for one."""
-    if draft_model is None or backend.why_no_drafts:
+def draft_backend(draft: VerifiedModel | None, target: ModelBackend) -> ModelBackend | None:
+    """None if there is no draft model, or if the `target` takes no drafts."""
+    if draft is None or target.why_no_drafts:
         return None
-    draft = _verified(draft_model, "`draft_model`")
-    if draft.state_shapes:
-        raise ValueError("`draft_model` has recurrent layers, which cannot take back a rejected draft.")
-    if draft.needs.exact_passes:
-        raise _refusal("`draft_model`", draft.needs.exact_passes)
-    return draft
+    with _refusing("`draft_model`"):
+        backend = draft.backend(stock_code=True)
+        if backend.state_shapes:
+            raise ValueError("`draft_model` has recurrent layers, which cannot take back a rejected draft.")
+        if backend.needs.exact_passes:
+            raise Refusal(backend.needs.exact_passes)
+    return backend
 
 
-def _refusal(role: str, reason: str) -> ValueError:
-    return ValueError(f"Engine cannot run {role}, because {reason}. Use model.generate().")
+@contextlib.contextmanager
+def _refusing(role: str) -> Iterator[None]:
+    """An engine has no slower loop to fall back on, so a refusal becomes the user's error."""
+    try:
+        yield
+    except Refusal as refusal:
+        raise ValueError(f"Engine cannot run {role}, because {refusal}. Use model.generate().") from refusal

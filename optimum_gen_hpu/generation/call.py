@@ -1,27 +1,39 @@
 """One call of `generate()`: transformers' arguments, optimum-habana's and ours, sorted and merged."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 from torch import Tensor
-from transformers import DynamicCache, PreTrainedModel
+from transformers import DynamicCache, GenerationConfig, PreTrainedModel
 from transformers.generation import GenerationMode
 
 from optimum_gen_hpu import checks
 from optimum_gen_hpu.compat import unpatched, versions
-from optimum_gen_hpu.errors import Notices
+from optimum_gen_hpu.errors import Notices, Refusal
 from optimum_gen_hpu.models.backends.base import ModelOptions
 from optimum_gen_hpu.models.backends.media_encoder import is_media_input
 from optimum_gen_hpu.models.families import adapter_names
-from optimum_gen_hpu.models.inspect.fingerprint import has_foreign_code
+from optimum_gen_hpu.models.inspect.users_code import has_foreign_code
 from optimum_gen_hpu.params import KV_CACHE_DTYPES, RANGES, UNLIMITED_IN_STOCK, check_choice, check_range
 from optimum_gen_hpu.runtime.device import Runtime
 
 
+class Profiler(Protocol):
+    """What a call needs of its `profiler`. It steps once for each token."""
+
+    def start(self) -> None: ...
+
+    def step(self) -> None: ...
+
+    def stop(self) -> None: ...
+
+
 @dataclass(frozen=True)
 class Options:
+    """The arguments of `generate()` that transformers lacks, checked and with their defaults."""
+
     hpu_graphs: bool = True  # or, in eager mode, `torch_compile`
     limit_hpu_graphs: bool = True
     sample_in_graph: bool = True
@@ -29,7 +41,7 @@ class Options:
     bucket_size: int = -1
     bucket_internal: bool = True
     ignore_eos: bool = False
-    seed: Any = None
+    seed: int | Sequence[int] | None = None
     frequency_penalty: float = 0.0
     presence_penalty: float = 0.0
     logit_bias: Mapping[int, float] | None = None
@@ -38,7 +50,7 @@ class Options:
     prompt_lookup_num_tokens: int = 0
     enable_latency_breakdown: bool = False
     iteration_times: list[float] | None = None
-    profiler: Any = None
+    profiler: Profiler | None = None
     kv_cache_dtype: str = "auto"
     structured_outputs: Mapping[str, Any] | None = None
     model: ModelOptions = field(default_factory=ModelOptions)
@@ -48,7 +60,7 @@ _MODEL_NAMES = [entry.name for entry in dataclasses.fields(ModelOptions)]
 _OWN_NAMES = [entry.name for entry in dataclasses.fields(Options) if entry.name != "model"]
 _FLAGS = [entry.name for entry in dataclasses.fields(Options) if entry.type is bool] + _MODEL_NAMES
 
-# What these ask for always holds here: inputs are padded on the host, and lengths come from the mask.
+# What these options ask for always holds here: inputs are padded on the host, and lengths come from the mask.
 # Graphs outlast a call with or without `reuse_cache`, as in optimum-habana, and ours hold their cache.
 _IMPLIED = ("reduce_recompile", "valid_sequence_lengths", "reuse_cache")
 # Other ways to compute the same tokens, each with the value that turns it off. The step has none of them.
@@ -60,13 +72,13 @@ _UNUSED = {
 }
 _OTHERS = ("lazy_mode", "static_shapes", "torch_compile", "disable_compile", "num_virtual_tokens")
 
-NAMES = (*_OWN_NAMES, *_MODEL_NAMES, *_IMPLIED, *_UNUSED, *_OTHERS)
+_NAMES = (*_OWN_NAMES, *_MODEL_NAMES, *_IMPLIED, *_UNUSED, *_OTHERS)
 
 
-def take_options(kwargs: dict[str, Any], configs: list[Any]) -> dict[str, Any]:
+def _take_options(kwargs: dict[str, Any], configs: Sequence[GenerationConfig | None]) -> dict[str, Any]:
     """Remove our arguments from `kwargs`. One that is not there comes from the first config that sets it."""
     found = {}
-    for name in NAMES:
+    for name in _NAMES:
         stored = (getattr(config, name, None) for config in configs)
         unset = -1 if name == "bucket_size" else None
         value = kwargs.pop(name, None)
@@ -102,7 +114,7 @@ def parse_options(given: dict[str, Any], runtime: Runtime, notices: Notices) -> 
 
 
 def _clears_graphs(given: dict[str, Any], notices: Notices) -> bool:
-    """Only where optimum-habana does. Elsewhere, a script that has it on would now capture at every call."""
+    """Graphs are cleared only where optimum-habana clears them, so that no script captures more often."""
     if not given.get("clear_hpu_graphs_cache"):
         return False
     if given.get("limit_hpu_graphs") and given.get("bucket_internal") and not given.get("reuse_cache"):
@@ -138,15 +150,9 @@ ONE_TOKEN_A_STEP = (GenerationMode.GREEDY_SEARCH, GenerationMode.SAMPLE)
 _BEAMS = (GenerationMode.BEAM_SEARCH, GenerationMode.BEAM_SAMPLE)
 # What beam search in the step lacks.
 _NOT_WITH_BEAMS = (
-    *(
-        "streamer",
-        "max_time",
-        "low_memory",
-        "assistant_model",
-        "stopping_criteria",
-        "prefix_allowed_tokens_fn",
-    ),
-    *("logprobs", "prompt_logprobs", "enable_latency_breakdown", "structured_outputs"),
+    *("streamer", "max_time", "low_memory", "assistant_model", "stopping_criteria"),
+    *("prefix_allowed_tokens_fn", "logprobs", "prompt_logprobs", "enable_latency_breakdown"),
+    "structured_outputs",
 )
 
 # The model's arguments that the static step handles. With any other, the parent class runs the call.
@@ -154,12 +160,7 @@ _DECODER_INPUTS = {"input_ids", "attention_mask", "inputs_embeds"}
 _SEQ2SEQ_INPUTS = {"input_features", "encoder_outputs", "decoder_input_ids", "decoder_attention_mask"}
 CACHE_NAMES = ("past_key_values", "cache")
 _PLAIN_CACHES = (None, "dynamic", "static", "hybrid", "sliding_window", "dynamic_full")
-_PARENT_ONLY = (
-    "output_attentions",
-    "output_hidden_states",
-    "token_healing",
-    "is_assistant",
-)
+_PARENT_ONLY = ("output_attentions", "output_hidden_states", "token_healing", "is_assistant")
 _NUMBERS = ("max_new_tokens", "num_beams", "num_return_sequences", "top_k", "penalty_alpha")
 _NAMED = (*versions.GENERATE_PARAMETERS, "tokenizer", "assistant_tokenizer", "trust_remote_code")
 
@@ -169,13 +170,13 @@ class GenerateCall:
     named: dict[str, Any]  # generate()'s own parameters, such as `streamer`; only those given
     keywords: dict[str, Any]  # the rest as given, without `options`
     options: dict[str, Any]  # optimum-habana's and ours
-    config: Any  # the generation config with the keywords merged in
+    config: GenerationConfig  # the generation config with the keywords merged in
     model_inputs: dict[str, Any]  # keywords that are left for the model
     default_max_length: bool
 
     @property
     def mode(self) -> GenerationMode:
-        """As a parent class sees it. For the step, prompt lookup is no mode of its own."""
+        """The mode as a parent class sees it. For the step, prompt lookup is no mode of its own."""
         mode = self.config.get_generation_mode(self.named.get("assistant_model"))
         drafts = self.options.get("prompt_lookup_num_tokens")
         return GenerationMode.ASSISTED_GENERATION if drafts and mode in ONE_TOKEN_A_STEP else mode
@@ -189,7 +190,11 @@ class GenerateCall:
         return self.mode in _BEAMS
 
     def is_plain(self, model: PreTrainedModel) -> bool:
-        """Whether it has no beams, assistant, cache or `adapter_names`. With those, it is refused less."""
+        """Whether the call has no beams, assistant, cache or `adapter_names`.
+
+        A plain call raises if it exceeds the model's positions or a limit in `UNLIMITED_IN_STOCK`. Any other
+        call then falls back to a parent's loop.
+        """
         return not (
             self.has_beams
             or "assistant_model" in self.named
@@ -223,32 +228,40 @@ class GenerateCall:
             return 0 if "inputs_embeds" in inputs else 1  # the BOS token
         return int(prompt.shape[-1])
 
-    def why_not_static(self, model: Any) -> str | None:
-        """The reason that the parent class must run this call, or None."""
-        config = self.config
-        mode = config.get_generation_mode()  # for the step, drafts are no mode of their own
+    def check_supported(self, model: PreTrainedModel) -> None:
+        """Raises Refusal if only a parent class can run this call."""
+        mode = self.config.get_generation_mode()  # for the step, drafts are no mode of their own
         if mode not in (*ONE_TOKEN_A_STEP, *_BEAMS):
-            return f"the call asks for {mode.value.replace('_', ' ')}"
-        for name in _NOT_WITH_BEAMS if self.has_beams else ():
-            value = {**vars(config), **self.named, **self.options}.get(name)
-            if value or type(value) in (int, float):
-                return f"the call asks for beam search with `{name}`"
+            raise Refusal(f"the call asks for {mode.value.replace('_', ' ')}")
+        given = {**vars(self.config), **self.named, **self.options} if self.has_beams else {}
+        for name in _NOT_WITH_BEAMS:
+            if given.get(name) or type(given.get(name)) in (int, float):  # 0 is a value too
+                raise Refusal(f"the call asks for beam search with `{name}`")
         if self._outruns_embeds(model):
-            return "`input_ids` is longer than `inputs_embeds`"
-        handled = _DECODER_INPUTS | (_SEQ2SEQ_INPUTS if model.config.is_encoder_decoder else set())
-        handled |= self.media_inputs(model).keys()
-        if isinstance(self.cache, DynamicCache) and not (model.config.is_encoder_decoder or self.has_beams):
+            raise Refusal("`input_ids` is longer than `inputs_embeds`")
+        if argument := next(self._unsupported_arguments(model), None):
+            raise Refusal(f"the call passes `{argument}`")
+
+    def _unsupported_arguments(self, model: PreTrainedModel) -> Iterator[str]:
+        config = self.config
+        handled = _DECODER_INPUTS | self.media_inputs(model).keys()
+        if model.config.is_encoder_decoder:
+            handled |= _SEQ2SEQ_INPUTS
+        elif isinstance(self.cache, DynamicCache) and not self.has_beams:
             handled |= {*CACHE_NAMES}
-        asked = [name for name in self.model_inputs if name not in handled]
-        asked += [name for name in ("custom_generate", "synced_gpus") if self.named.get(name)]
-        asked += [name for name in _PARENT_ONLY if getattr(config, name, None)]
-        asked += ["num_virtual_tokens"] if self.options.get("num_virtual_tokens") else []
-        asked += ["guidance_scale"] if config.guidance_scale not in (None, 1) else []  # it runs the model too
-        asked += ["use_cache=False"] if config.use_cache is False and not self._may_use_a_cache(model) else []
-        asked += [] if self.is_plain(model) else list(filter(self._exceeds_the_step, UNLIMITED_IN_STOCK))
+        yield from (name for name in self.model_inputs if name not in handled)
+        yield from (name for name in ("custom_generate", "synced_gpus") if self.named.get(name))
+        yield from (name for name in _PARENT_ONLY if getattr(config, name, None))
+        if self.options.get("num_virtual_tokens"):
+            yield "num_virtual_tokens"
+        if config.guidance_scale not in (None, 1):  # its processor runs the model too
+            yield "guidance_scale"
+        if config.use_cache is False and not self._may_use_a_cache(model):
+            yield "use_cache=False"
+        if not self.is_plain(model):
+            yield from filter(self._exceeds_the_step, UNLIMITED_IN_STOCK)
         if config.cache_implementation not in _PLAIN_CACHES:
-            asked.append(f"cache_implementation={config.cache_implementation!r}")
-        return f"the call passes `{asked[0]}`" if asked else None
+            yield f"cache_implementation={config.cache_implementation!r}"
 
     def _may_use_a_cache(self, model: PreTrainedModel) -> bool:
         """optimum-habana's script asks for static shapes and no cache by default. Only the step has those.
@@ -269,20 +282,20 @@ class GenerateCall:
         return 0 < embeds.shape[1] < self.prompt_width(model)
 
 
-def parse_call(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> GenerateCall:
+def parse_call(model: PreTrainedModel, args: tuple[object, ...], kwargs: dict[str, Any]) -> GenerateCall:
     if len(args) > len(versions.GENERATE_PARAMETERS):
         raise TypeError(f"generate() takes at most {len(versions.GENERATE_PARAMETERS)} positional arguments.")
     named = dict(zip(versions.GENERATE_PARAMETERS, args, strict=False))
-    for name in named.keys() & kwargs.keys():
-        raise TypeError(f"generate() got multiple values for argument {name!r}.")
+    if twice := named.keys() & kwargs.keys():
+        raise TypeError(f"generate() got multiple values for argument {min(twice)!r}.")
     named.update({name: kwargs.pop(name) for name in _NAMED if name in kwargs})
     named = {name: value for name, value in named.items() if value is not None}
     given = named.get("generation_config")
-    options = take_options(kwargs, [given, model.generation_config])
+    options = _take_options(kwargs, [given, model.generation_config])
     for name in _NUMBERS:  # transformers compares these while merging, and its TypeError would not name them
         if isinstance(kwargs.get(name), str):
             raise ValueError(f"`{name}` must be a number, but is the string {kwargs[name]!r}.")
-    merging = {name: named[name] for name in ("use_model_defaults",) if name in named}
+    merging = {name: named[name] for name in versions.MERGE_PARAMETERS if name in named}
     config, rest = unpatched.scratch_copy(model)._prepare_generation_config(given, **merging, **kwargs)
     config.prompt_lookup_num_tokens = None  # it is among our options, and does not change the mode here
     _tolerate(config)
@@ -298,8 +311,8 @@ def parse_call(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Gen
     return call
 
 
-def _tolerate(config: Any) -> None:
-    """Spellings that transformers lets through and that are in common use, such as TRL's `top_k=0.0`."""
+def _tolerate(config: GenerationConfig) -> None:
+    """Normalises common spellings that transformers lets through, such as TRL's `top_k=0.0`."""
     for name in ("max_new_tokens", "max_length", "min_new_tokens", "min_length", "top_k"):
         value = getattr(config, name)
         value = value.item() if getattr(value, "ndim", None) == 0 else value

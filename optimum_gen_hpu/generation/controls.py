@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from transformers import GenerationConfig, PretrainedConfig
+from transformers import GenerationConfig, PretrainedConfig, PreTrainedModel
 from transformers.generation import MaxLengthCriteria
 
 from optimum_gen_hpu import checks
@@ -17,7 +17,7 @@ from .call import GenerateCall, Options
 from .inputs import Prompts
 
 
-def max_new_tokens(model: Any, call: GenerateCall, prompts: Prompts) -> int:
+def max_new_tokens(model: PreTrainedModel, call: GenerateCall, prompts: Prompts) -> int:
     """`max_length` bounds the output's width, so it counts padding, as in transformers."""
     config = call.config
     width = prompts.fed.real.shape[1] + prompts.unfed_ids
@@ -48,7 +48,9 @@ def default_new_tokens(config: PretrainedConfig, width: int) -> int:
     return 20 if limit is None else max(min(20, limit - width), 1)
 
 
-def _check_positions(model: Any, call: GenerateCall, prompts: Prompts, longest: int, new: int) -> None:
+def _check_positions(
+    model: PreTrainedModel, call: GenerateCall, prompts: Prompts, longest: int, new: int
+) -> None:
     limit = position_limit(model.config)
     if limit is None:
         return
@@ -86,6 +88,8 @@ IN_GRAPH = {
 
 
 class ConfigReader:
+    """Checks the options that the step computes, and builds the sampler's rows from them."""
+
     def __init__(
         self, config: GenerationConfig, options: Options, vocab_size: int, stop_at_eos: bool
     ) -> None:
@@ -149,6 +153,7 @@ class ConfigReader:
         return checks.number("temperature", temperature, 0, above=True)
 
     def _fewest(self, fed: int) -> int:
+        """The fewest new tokens after a prompt of `fed` tokens."""
         by_length = checks.integer("min_length", self._value("min_length", 0), 0) - fed
         new = self._value("min_new_tokens", max(by_length, 0))
         RANGES["min_tokens"].check("min_new_tokens", new)

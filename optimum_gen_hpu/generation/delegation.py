@@ -14,7 +14,8 @@ from transformers.utils import ModelOutput
 
 from optimum_gen_hpu.checks import id_list
 from optimum_gen_hpu.compat import gaudi_loop, unpatched, versions
-from optimum_gen_hpu.errors import Notices, Refusal, first_line
+from optimum_gen_hpu.compat.gaudi_history import with_stock_signature
+from optimum_gen_hpu.errors import Notices, Refusal
 from optimum_gen_hpu.models import families
 from optimum_gen_hpu.models.families import rope_switch, static_limit, why_padding_counts
 from optimum_gen_hpu.models.patches.forms import RealForms, WithoutFallbacks
@@ -27,22 +28,16 @@ from optimum_gen_hpu.runtime.device import Runtime
 from .call import GenerateCall, Options, parse_options
 from .endings import Criterion, Endings
 from .padding import RowsApart, unsplittable_input, without_padding
-from .processors import with_extras
 from .request import GenerateRequest
 from .returned_cache import DeferredCache
 from .stats import GenerationStats
 
+# The options that only the step has.
 _STATIC_ONLY = (
-    "seed",
-    "frequency_penalty",
-    "presence_penalty",
-    "logit_bias",
-    "logprobs",
-    "prompt_logprobs",
-    "enable_latency_breakdown",
-    "kv_cache_dtype",
-    "structured_outputs",
+    *("seed", "frequency_penalty", "presence_penalty", "logit_bias", "logprobs", "prompt_logprobs"),
+    *("enable_latency_breakdown", "kv_cache_dtype", "structured_outputs"),
 )
+_COMPLEX_ROPE = ("deepseek_v2", "llama4_text")  # these families rotate with complex numbers
 
 
 def check_length(model: PreTrainedModel, call: GenerateCall, request: GenerateRequest) -> None:
@@ -52,8 +47,9 @@ def check_length(model: PreTrainedModel, call: GenerateCall, request: GenerateRe
 
 
 class Delegation:
-    """`parent_generate(model, **arguments)` is the next `generate` in the model's method order.
+    """One call that the step has refused, for the given `reason`.
 
+    `parent_generate(model, **arguments)` is the next `generate` in the model's method order.
     `is_refused` says that the model has failed verification.
     """
 
@@ -62,7 +58,7 @@ class Delegation:
         model: PreTrainedModel,
         call: GenerateCall,
         reason: str,
-        parent_generate: Callable[..., Any],
+        parent_generate: Callable[..., object],
         runtime: Runtime,
         notices: Notices,
         is_refused: bool,
@@ -84,7 +80,7 @@ class Delegation:
         if call.config.do_sample and families.is_sharded(model):  # each rank would draw its own tokens
             raise ValueError(f"`do_sample` is not supported when {reason}.")
 
-    def run(self) -> tuple[Any, Callable[[], GenerationStats]]:
+    def run(self) -> tuple[object, Callable[[], GenerationStats]]:
         """The output, and a function that reads the statistics from the device."""
         call = self._call
         device = self._model.device
@@ -102,7 +98,7 @@ class Delegation:
         return output, functools.partial(_read_stats, endings, sequences, self._reason, self._runtime)
 
     def _fill(self, cache: DeferredCache, prompts: int) -> None:
-        """Ours has a row for each sequence, and a parent's loop wants one for each of its beams."""
+        """Gives a returned cache its tensors, with a row for each beam, as a parent's loop expects."""
         rows = len(cache.past.stored)
         cache.fill(self._model)
         if self._call.has_beams and rows == prompts:
@@ -110,7 +106,7 @@ class Delegation:
                 self._call.cache.batch_repeat_interleave(self._call.config.num_beams)
 
     def _mask(self, arguments: dict[str, Any]) -> Tensor | None:
-        """As the loop will take it. None for an encoder-decoder model, whose mask is the encoder's."""
+        """The prompts' mask, as the loop will infer it. None for an encoder-decoder model."""
         ids = arguments.get("inputs", arguments.get("input_ids"))
         mask = arguments.get("attention_mask")
         pad = self._call.config.pad_token_id
@@ -120,7 +116,7 @@ class Delegation:
         return mask if is_plain and not self._model.config.is_encoder_decoder else None
 
     def _padded_rows(self) -> np.ndarray | None:
-        """[prompts, width]: which tokens are no padding. None if all. Raises if the rows cannot run apart."""
+        """Which tokens are real, [prompts, width], or None if all are. Raises if rows cannot run apart."""
         call = self._call
         inputs = call.model_inputs | ({"input_ids": call.named["inputs"]} if "inputs" in call.named else {})
         mask = self._mask(inputs)
@@ -143,41 +139,22 @@ class Delegation:
             )
         return real
 
-    def _run_in_a_loop(self, arguments: dict[str, Any], real: np.ndarray | None) -> tuple[Any, Endings]:
-        model = self._model
-        has_no_other = gaudi_loop.has_no_other_loop(model)
-        if not has_no_other and not gaudi_loop.is_its_family(model, self._is_refused):
-            return self._run_in_transformers(arguments, self._reason, real)
-        gaudi_loop.check_prompt_tuning(model, self._call)
-        fault = gaudi_loop.known_fault(model, self._call)
-        if self._is_past_switch or real is not None:
-            fault = "rotary frequencies that change" if self._is_past_switch else "padding in this family"
-            if has_no_other:
-                raise ValueError(
-                    f"optimum-habana's loop mishandles {fault}, and no other can run this model."
-                )
-        if fault is not None:
-            if has_no_other:
-                arguments = gaudi_loop.without_a_cache(model, self._call, arguments, fault)
-            why = f"{self._reason}, and optimum-habana's loop mishandles {fault}"
-            return self._run_in_transformers(arguments, why, real, keeps_class=has_no_other)
+    def _run_in_a_loop(self, arguments: dict[str, Any], real: np.ndarray | None) -> tuple[object, Endings]:
+        """Tries optimum-habana's loop if the model belongs there, and otherwise takes transformers'."""
         endings = self._new_endings()
-        loop = gaudi_loop.GaudiLoop(model, self._call, endings, self._runtime)
-        try:
-            output = loop.run(self._parent_generate, arguments, self._notices)
-        except Exception as error:
-            if has_no_other or not loop.can_start_over:
-                raise
-            failure = f"{type(error).__name__}: {first_line(error)}"
-        else:
-            self._notices.say(f"generate() runs in optimum-habana's own loop, because {self._reason}.")
-            return output, endings
-        why = f"{self._reason}, and optimum-habana's loop fails on this call ({failure})"
-        return self._run_in_transformers(arguments, why)
+        loop = gaudi_loop.GaudiLoop(self._model, self._call, endings, self._runtime)
+        why = self._reason
+        if loop.is_wanted(self._is_refused):
+            try:
+                loop.check(arguments, self._is_past_switch, runs_apart=real is not None)
+                return loop.run(self._parent_generate, arguments, why, self._notices), endings
+            except Refusal as refusal:
+                why = f"{why}, and {refusal}"
+        return self._run_in_transformers(arguments, why, real, keeps_class=loop.is_the_only_loop)
 
     def _run_in_transformers(
-        self, arguments: dict[str, Any], why: str, real: np.ndarray | None = None, keeps_class: bool = False
-    ) -> tuple[Any, Endings]:
+        self, arguments: dict[str, Any], why: str, real: np.ndarray | None, keeps_class: bool
+    ) -> tuple[object, Endings]:
         options = parse_options(self._call.options, self._runtime, self._notices)
         self._notices.say(f"generate() runs in transformers' own loop, because {why}.")
         for name in options.model.kernel_options():
@@ -191,9 +168,8 @@ class Delegation:
         if drafts:
             arguments["prompt_lookup_num_tokens"] = drafts
         if options.ignore_eos:
-            # Prompt lookup in transformers 4.55 fails without an EOS id, so it gets one that never comes.
-            arguments["eos_token_id"] = model.config.get_text_config().vocab_size if drafts else None
-        if unpatched.is_patched() or families.is_gaudi_class(model):
+            arguments["eos_token_id"] = versions.no_eos(model.config, has_drafts=bool(drafts))
+        if unpatched.is_patched() or unpatched.is_gaudi_class(model):
             model = unpatched.on_stock_loops(model, keeps_class)
             generate = unpatched.generation_mixin().generate
             if "assistant_model" in arguments:
@@ -204,10 +180,7 @@ class Delegation:
                 bypass_graph_wrappers(runs, overrides)  # a graph would freeze transformers' growing cache
             if drafts or self._call.media_inputs(model):
                 overrides.enter_context(WithoutFallbacks())
-            if versions.text_config(model.config).model_type in (
-                "deepseek_v2",
-                "llama4_text",
-            ):  # complex rope
+            if versions.text_config(model.config).model_type in _COMPLEX_ROPE:
                 overrides.enter_context(RealForms())
             if rope_switch(model.config):
                 forget_earlier_passes(model, overrides)
@@ -227,7 +200,7 @@ class Delegation:
             return generate(model, **arguments), endings
 
     def _without_wider_passes(self, arguments: dict[str, Any], drafts: int) -> None:
-        """A pass of several drafts, or of part of a prompt, would have another longest position."""
+        """Turns off drafts and chunks, whose passes would have another longest position."""
         is_on = {
             "assistant_model": arguments.pop("assistant_model", None) is not None,
             "prompt_lookup_num_tokens": drafts,
@@ -244,7 +217,7 @@ class Delegation:
 
 
 def _most_columns(model: PreTrainedModel, call: GenerateCall) -> int:
-    """An upper bound. A mask also covers what a cache holds, and the default length counts new tokens."""
+    """An upper bound on a row's length. A mask also covers what a cache holds."""
     given = (call.model_inputs.get(name) for name in ("attention_mask", "inputs_embeds"))
     widths = [each.shape[1] for each in given if isinstance(each, Tensor) and each.dim() > 1]
     width = max([call.prompt_width(model), *widths])
@@ -254,7 +227,7 @@ def _most_columns(model: PreTrainedModel, call: GenerateCall) -> int:
     return width + int(new or 20)
 
 
-def _without_cache(generate: Callable[..., Any], model: PreTrainedModel, **arguments: Any) -> Any:
+def _without_cache(generate: Callable[..., object], model: PreTrainedModel, **arguments: object) -> object:
     output = generate(model, **arguments)
     if not isinstance(output, ModelOutput):
         return output
@@ -264,7 +237,7 @@ def _without_cache(generate: Callable[..., Any], model: PreTrainedModel, **argum
 def _unpadded(
     mask: Tensor, counts_prompt: bool, build: Callable[..., LogitsProcessorList], **arguments: Any
 ) -> LogitsProcessorList:
-    """The user's own processors see the batch as it is."""
+    """Builds processors that ignore padding. The user's own see the batch as it is."""
     built = build(**arguments)
     own = arguments.get("logits_processor") or ()
     if arguments["input_ids_seq_length"] == mask.shape[1]:  # or else the model is drafting for itself
@@ -273,7 +246,7 @@ def _unpadded(
 
 
 def _watch(model: PreTrainedModel, endings: Endings, extras: list[Criterion], overrides: Overrides) -> None:
-    """Only the outermost call counts: a model that drafts for itself calls `generate` again."""
+    """Shows `endings` the criteria of the outermost call. A model that drafts for itself makes inner ones."""
     outermost = True
 
     def processors(build: Callable[..., LogitsProcessorList], **arguments: Any) -> LogitsProcessorList:
@@ -285,7 +258,7 @@ def _watch(model: PreTrainedModel, endings: Endings, extras: list[Criterion], ov
         nonlocal outermost
         built = build(**arguments)
         if outermost:
-            built[:] = [*(endings.watch(with_extras(criterion)) for criterion in built), *extras]
+            built[:] = [*(endings.watch(with_stock_signature(criterion)) for criterion in built), *extras]
         outermost = False
         return built
 
@@ -320,7 +293,7 @@ def _read_stats(endings: Endings, sequences: object, reason: str, runtime: Runti
     return stats
 
 
-def _moved(value: Any, device: torch.device) -> Any:
+def _moved(value: object, device: torch.device) -> object:
     if isinstance(value, ModelOutput):
         return type(value)(**{name: _moved(field, device) for name, field in value.items()})
     if type(value) is tuple:

@@ -1,12 +1,12 @@
 """Gives one model the mixin, and takes it away again."""
 
 import functools
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from optimum_gen_hpu import runtime
-from optimum_gen_hpu.compat import versions
+from optimum_gen_hpu.compat import unpatched, versions
 from optimum_gen_hpu.models.backends.select import generating_model
-from optimum_gen_hpu.models.families import has_dtensors, is_gaudi_class
+from optimum_gen_hpu.models.families import has_dtensors
 
 from .mixin import SESSION, StaticGenerationMixin
 from .whisper import averaging_on_host, noting_who_asks
@@ -21,7 +21,7 @@ def enable(model: Model) -> Model:
     if not isinstance(target, StaticGenerationMixin):
         if has_dtensors(target):
             versions.repair_tied_head(target)
-        target.__class__ = _with_mixin(target.__class__, is_gaudi_class(target))
+        target.__class__ = _with_mixin(target.__class__, unpatched.is_gaudi_class(target))
     return model
 
 
@@ -60,6 +60,6 @@ def _with_mixin(original: type, gaudi: bool) -> type:
     return type(original.__name__, (original, mixin), namespace)
 
 
-def _new_model(original: type, gaudi: bool) -> Any:
+def _new_model(original: type, gaudi: bool) -> object:
     """For pickle, which cannot find the class by its name."""
     return object.__new__(_with_mixin(original, gaudi))

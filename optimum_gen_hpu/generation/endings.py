@@ -14,7 +14,7 @@ from optimum_gen_hpu.runtime.device import Runtime
 from .call import ONE_TOKEN_A_STEP
 from .stats import GenerationStats
 
-Verdict = Tensor | bool  # of a stopping criterion: for each row, or for all
+Verdict = Tensor | bool  # a stopping criterion's answer, for each row or for all
 Criterion = Callable[..., Verdict]
 
 # In the other modes, criteria judge candidates, of which only some become rows of the output.
@@ -31,12 +31,12 @@ class WrappedCriterion:
     def __call__(self, input_ids: Tensor, scores: object, **kwargs: object) -> Verdict:
         return self._judge(input_ids, scores, **kwargs)
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         return getattr(object.__getattribute__(self, "criterion"), name)
 
 
 def is_a(item: object, *class_names: str) -> bool:
-    """By name, since transformers' criteria exist twice where optimum-habana has patched them."""
+    """Compares classes by name, since transformers' criteria exist twice under optimum-habana."""
     while isinstance(item, WrappedCriterion):
         item = item.criterion
     return any(cls.__name__ in class_names for cls in type(item).__mro__)
@@ -61,7 +61,7 @@ class Endings:
 
     def watch(self, criterion: Criterion) -> Criterion:
         if is_a(criterion, "MaxLengthCriteria") or (is_a(criterion, "EosTokenCriteria") and self._eos):
-            return criterion  # the tokens show these
+            return criterion  # the output itself shows where these have stopped a row
 
         def judge(input_ids: Tensor, scores: object, **kwargs: Any) -> Verdict:
             verdict = criterion(input_ids, scores, **kwargs)
@@ -76,6 +76,8 @@ class Endings:
         return WrappedCriterion(criterion, judge)
 
     def fill(self, stats: GenerationStats, sequences: Tensor, runtime: Runtime) -> None:
+        """Reads the verdicts, and adds each row's length and finish reason to `stats`."""
+
         def read(value: Verdict) -> np.ndarray:
             return np.asarray(
                 runtime.read([value], stats)[0].tolist() if isinstance(value, Tensor) else value

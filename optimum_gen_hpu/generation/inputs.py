@@ -5,12 +5,11 @@ All work on them happens on the host: on the device, every new input shape would
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from transformers import PreTrainedModel
+from transformers import GenerationConfig, PreTrainedModel
 
 from optimum_gen_hpu import checks
 from optimum_gen_hpu.checks import id_list
@@ -77,7 +76,11 @@ class Prompts:
 
 
 def read_prompts(
-    model: Any, call: GenerateCall, extras: Sequence[Tensor], runtime: Runtime, counters: PassCounters
+    model: PreTrainedModel,
+    call: GenerateCall,
+    extras: Sequence[Tensor],
+    runtime: Runtime,
+    counters: PassCounters,
 ) -> tuple[Prompts, list[Tensor]]:
     """`extras` are other tensors that the call needs on the host; they share the wait."""
     given = _named_tensors(model, call)
@@ -96,7 +99,7 @@ def read_prompts(
 def encode_media(
     call: GenerateCall, prompts: Prompts, backend: ModelBackend, runtime: Runtime, counters: PassCounters
 ) -> list[Media | None]:
-    """By row, or empty for a call without any. The copies of a prompt share its media."""
+    """Each row's media, or an empty list for a call without any. A prompt's copies share its media."""
     inputs = call.media_inputs(backend.model)
     if not inputs:
         return []
@@ -114,7 +117,7 @@ def is_audio(model: PreTrainedModel) -> bool:
     return model.main_input_name == "input_features"
 
 
-def pad_id(config: Any) -> int:
+def pad_id(config: GenerationConfig) -> int:
     """What fills a row after its end."""
     for candidate in (config.pad_token_id, config.eos_token_id):
         if ids := id_list(candidate):
@@ -122,7 +125,7 @@ def pad_id(config: Any) -> int:
     return 0
 
 
-def _named_tensors(model: Any, call: GenerateCall) -> dict[str, Tensor]:
+def _named_tensors(model: PreTrainedModel, call: GenerateCall) -> dict[str, Tensor]:
     media = call.media_inputs(model)
     given = {name: value for name, value in call.model_inputs.items() if name not in (*media, *CACHE_NAMES)}
     if "inputs" in call.named:
@@ -138,7 +141,9 @@ def _named_tensors(model: Any, call: GenerateCall) -> dict[str, Tensor]:
     return given
 
 
-def _for_decoder(model: Any, config: Any, host: dict[str, Tensor], device: torch.device) -> Prompts:
+def _for_decoder(
+    model: PreTrainedModel, config: GenerationConfig, host: dict[str, Tensor], device: torch.device
+) -> Prompts:
     mask = host.get("attention_mask")
     ids = host.get("input_ids")
     if "inputs_embeds" not in host:
@@ -157,7 +162,9 @@ def _for_decoder(model: Any, config: Any, host: dict[str, Tensor], device: torch
     return Prompts(history, device, embeds)
 
 
-def _for_encoder_decoder(model: Any, config: Any, host: dict[str, Tensor], device: torch.device) -> Prompts:
+def _for_encoder_decoder(
+    model: PreTrainedModel, config: GenerationConfig, host: dict[str, Tensor], device: torch.device
+) -> Prompts:
     source = _source(model, config, host)
     rows = len(source.real)
     start = id_list(config.decoder_start_token_id) or id_list(config.bos_token_id)
@@ -174,15 +181,15 @@ def _for_encoder_decoder(model: Any, config: Any, host: dict[str, Tensor], devic
     return Prompts(ids, device, source=source, encoded="encoder_outputs" in host)
 
 
-def _lacks_start(model: Any, ids: Ragged, start_ids: Tensor) -> bool:
-    """Whisper's and Donut's prompts begin with tokens of their own."""
+def _lacks_start(model: PreTrainedModel, ids: Ragged, start_ids: Tensor) -> bool:
+    """Whether to put the start id first. Whisper's and Donut's prompts begin with tokens of their own."""
     encoder = getattr(getattr(model.config, "encoder", None), "model_type", "")
     if model.config.model_type == "whisper" or "donut" in f"{type(model).__name__} {encoder}".lower():
         return False
     return all(row[0] != start for row, (start,) in zip(ids.lists(), start_ids.tolist(), strict=True))
 
 
-def _source(model: Any, config: Any, host: dict[str, Tensor]) -> Ragged:
+def _source(model: PreTrainedModel, config: GenerationConfig, host: dict[str, Tensor]) -> Ragged:
     audio = is_audio(model)
     mask = None if audio else host.get("attention_mask")  # Whisper attends to its padding
     if "encoder_outputs" in host:
@@ -199,32 +206,32 @@ def _source(model: Any, config: Any, host: dict[str, Tensor]) -> Ragged:
     return _ids("input_ids", host["input_ids"], mask, model)
 
 
-def _mask_or_guess(ids: Tensor, mask: Tensor | None, config: Any) -> Tensor | None:
+def _mask_or_guess(ids: Tensor, mask: Tensor | None, config: GenerationConfig) -> Tensor | None:
     """Without a mask, the pad id marks padding, unless it is also an EOS."""
     pad = id_list(config.pad_token_id)
     return ids != pad[0] if mask is None and pad and pad[0] not in id_list(config.eos_token_id) else mask
 
 
-def _ids(name: str, ids: Tensor, mask: Tensor | None, model: Any) -> Ragged:
+def _ids(name: str, ids: Tensor, mask: Tensor | None, model: PreTrainedModel) -> Ragged:
     ragged = _ragged(name, ids, mask, dims=2)
     if ids.dtype not in (torch.int32, torch.int64):
         raise TypeError(f"`{name}` must hold integers, but its dtype is {ids.dtype}.")
     real = ids.numpy()[ragged.real]
     size = versions.text_config(model.config).vocab_size
-    for outside in real[(real < 0) | (real >= size)][:1]:
-        if outside in placeholder_ids(model.config):
+    outside = real[(real < 0) | (real >= size)]
+    if outside.size:
+        if outside[0] in placeholder_ids(model.config):
             raise Refusal("its placeholder for media lies outside its vocabulary")
-        raise ValueError(f"`{name}` holds the id {outside}, outside the vocabulary of {size} tokens.")
+        raise ValueError(f"`{name}` holds the id {outside[0]}, outside the vocabulary of {size} tokens.")
     return Ragged(ids.long(), ragged.real)
 
 
-def _embeds(embeds: Tensor, mask: Tensor | None, model: Any, name: str = "inputs_embeds") -> Ragged:
+def _embeds(
+    embeds: Tensor, mask: Tensor | None, model: PreTrainedModel, name: str = "inputs_embeds"
+) -> Ragged:
     ragged = _ragged(name, embeds, mask, dims=3)
-    size = (
-        model.config.hidden_size
-        if name == "encoder_outputs"
-        else model.get_input_embeddings().weight.shape[1]
-    )
+    is_encoded = name == "encoder_outputs"
+    size = model.config.hidden_size if is_encoded else model.get_input_embeddings().weight.shape[1]
     if embeds.shape[2] != size or not embeds.is_floating_point():
         raise ValueError(f"`{name}` must hold {size} real numbers per token, but is {tuple(embeds.shape)}.")
     return Ragged(embeds.to(model.dtype), ragged.real)
@@ -238,8 +245,8 @@ def _ragged(name: str, values: Tensor, mask: Tensor | None, dims: int) -> Ragged
     if mask is not None and mask.shape != values.shape[:2]:
         raise ValueError(f"The attention mask is {tuple(mask.shape)}, but `{name}` is {tuple(values.shape)}.")
     real = np.ones(values.shape[:2], bool) if mask is None else (mask != 0).numpy()
-    for row in np.flatnonzero(~real.any(1))[:1]:
-        raise ValueError(f"The prompt in row {row} is empty: it is all padding.")
+    if not real.any(1).all():
+        raise ValueError(f"The prompt in row {real.any(1).argmin()} is empty: it is all padding.")
     return Ragged(values, real)
 
 

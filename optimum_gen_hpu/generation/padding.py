@@ -38,7 +38,7 @@ def _whole_width(ids: Tensor) -> Tensor:
 def without_padding(
     processor: Processor, mask: Tensor, counts_prompt: bool, filled: Callable[[Tensor], Tensor] = _whole_width
 ) -> Processor:
-    """For those of transformers' processors that would take padding for history. None reads on the host.
+    """Wraps a processor of transformers' that would take padding for history. It adds no host read.
 
     `mask` is the prompts'. `counts_prompt` says that the minimum length is not one of new tokens.
     `filled(ids)` is [B, 1]: the columns that hold the history.
@@ -110,14 +110,14 @@ class RowsApart:
 
         # The loop reads both signatures, to learn what the model takes.
         @functools.wraps(model.prepare_inputs_for_generation)
-        def prepare(input_ids: Tensor, **arguments: Any) -> dict[str, Any]:
+        def prepare(input_ids: Tensor, **arguments: object) -> dict[str, Tensor]:
             if not self._groups:
                 self._start = input_ids.shape[1]
                 self._split(len(input_ids), arguments)
             return {"whole_batch": input_ids}
 
         @functools.wraps(model.forward)
-        def forward(*args: Any, whole_batch: Tensor | None = None, **options: Any) -> Any:
+        def forward(*args: object, whole_batch: Tensor | None = None, **options: object) -> ModelOutput:
             # Guidance runs the model on a prompt of its own.
             return model(*args, **options) if whole_batch is None else self._step(whole_batch, options)
 
@@ -153,16 +153,16 @@ class RowsApart:
         cells = self._runtime.upload((rows[:, None] * values.shape[1] + columns).ravel(), values.device)
         return values.flatten(0, 1).index_select(0, cells).view(*columns.shape, *values.shape[2:])
 
-    def _step(self, ids: Tensor, options: dict[str, Any]) -> ModelOutput:
+    def _step(self, ids: Tensor, options: dict[str, object]) -> ModelOutput:
         outputs = [self._run(group, ids, options) for group in self._groups]
         order = self._runtime.upload(np.concatenate([group.rows for group in self._groups]).argsort())
-        merged: dict[str, Any] = {"logits": _joined([output.logits[:, -1:] for output in outputs], order)}
+        merged: dict[str, object] = {"logits": _joined([output.logits[:, -1:] for output in outputs], order)}
         for name in filter(outputs[0].get, _PER_STEP):
             layers = zip(*(output[name] for output in outputs), strict=True)
             merged[name] = tuple(None if parts[0] is None else _joined(parts, order) for parts in layers)
         return type(outputs[0])(**merged)
 
-    def _run(self, group: _Group, ids: Tensor, options: dict[str, Any]) -> Any:
+    def _run(self, group: _Group, ids: Tensor, options: dict[str, object]) -> ModelOutput:
         model = self._model
         columns = np.arange(self._start, ids.shape[1])[None].repeat(len(group.rows), 0)
         if self._start:
@@ -199,7 +199,7 @@ class RowsApart:
 
 
 def unsplittable_input(inputs: dict[str, Any], shape: Sequence[int]) -> str | None:
-    """The name of one that has no value for each token, as images have not."""
+    """The name of an input that has no value for each token, such as an image, or None."""
     for name, value in inputs.items():
         is_by_token = name in (*_BY_TOKEN, "input_ids") and tuple(value.shape[:2]) == tuple(shape)
         if not (is_by_token or name in ALL_CACHE_NAMES or isinstance(value, int | float | str)):
@@ -217,7 +217,7 @@ def _states(model: nn.Module) -> _States:
 
 
 def _joined(parts: Sequence[Tensor], order: Tensor) -> Tensor:
-    """With zeros on the left of those that have fewer queries or keys."""
+    """The groups' rows in the batch's order, padded on the left to the most queries and keys."""
     sizes = np.array([part.shape[:0:-1] for part in parts])
     gaps = np.stack([sizes.max(0) - sizes, 0 * sizes], 2).reshape(len(parts), -1).tolist()
     return torch.cat([pad(part, gap) for part, gap in zip(parts, gaps, strict=True)]).index_select(0, order)

@@ -3,22 +3,21 @@
 import copy
 import functools
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from transformers import GenerationConfig
+from transformers import GenerationConfig, PreTrainedModel
 from transformers import generation as hf
 
 from optimum_gen_hpu.checks import id_list
+from optimum_gen_hpu.compat.gaudi_history import with_stock_signature
 from optimum_gen_hpu.runtime import PassCounters
 from optimum_gen_hpu.runtime.device import Runtime
 from optimum_gen_hpu.sampling.hooks import Change, Hooks, Processor, ProcessorGroup, name_of, run_processors
 
 from .call import GenerateCall
 from .controls import IN_GRAPH
-from .endings import Criterion, Verdict, WrappedCriterion
 from .inputs import Prompts, Ragged
 from .whisper import SUPPRESSORS, StandIns
 
@@ -64,15 +63,21 @@ def _handed_over(call: GenerateCall) -> set[str]:
 
 
 def _before_suppression(config: GenerationConfig) -> bool:
-    """These two come after every ban but suppression, and would make NaN or a number of its -inf."""
+    """Whether a processor must run before suppression, whose -inf it would turn into NaN or a number."""
     return bool(config.remove_invalid_values or config.exponential_decay_length_penalty)
 
 
 class PythonObjects:
-    """Runs them on the history that transformers would show: the batch, padded on the left only."""
+    """Runs a call's processors and criteria on the history as transformers shows it, padded on the left."""
 
     def __init__(
-        self, model: Any, call: GenerateCall, config: Any, prompts: Prompts, new_tokens: int, runtime: Runtime
+        self,
+        model: PreTrainedModel,
+        call: GenerateCall,
+        config: GenerationConfig,
+        prompts: Prompts,
+        new_tokens: int,
+        runtime: Runtime,
     ) -> None:
         self._runtime = runtime
         self._history = _padding_left(prompts.ids)
@@ -108,11 +113,11 @@ class PythonObjects:
         self._history = np.concatenate([self._history, tokens[:, None]], axis=1)
         self._uploaded = None
 
-    def stopped_rows(self, scores: Any, counters: PassCounters) -> list[int]:
+    def stopped_rows(self, scores: object, counters: PassCounters) -> list[int]:
         if not self.criteria:
             return []
         with self._runtime.launch():
-            verdicts = [with_extras(criterion)(self._ids(), scores) for criterion in self.criteria]
+            verdicts = [with_stock_signature(criterion)(self._ids(), scores) for criterion in self.criteria]
             tensors = self._runtime.read([v for v in verdicts if isinstance(v, Tensor)], counters)
         stopped = np.zeros(len(self._history), bool)
         for verdict in [v for v in verdicts if not isinstance(v, Tensor)] + [t.tolist() for t in tensors]:
@@ -127,17 +132,19 @@ class PythonObjects:
             self._uploaded = self._runtime.upload(self._history.copy())
         return self._uploaded
 
-    def _stage(self, processors: Sequence[Any]) -> Change | None:
+    def _stage(self, processors: Sequence[hf.LogitsProcessor]) -> Change | None:
         if not processors:
             return None
         bound = [Processor(name_of(item), functools.partial(self._call, item)) for item in processors]
         batch = ProcessorGroup(range(len(self._history)), bound)
         return functools.partial(run_processors, [batch], self._runtime)
 
-    def _call(self, processor: Any, scores: Tensor) -> object:
+    def _call(self, processor: hf.LogitsProcessor, scores: Tensor) -> object:
         return processor(self._ids(), scores)
 
-    def _build_processors(self, model: Any, call: GenerateCall, config: Any, prompts: Prompts) -> Any:
+    def _build_processors(
+        self, model: PreTrainedModel, call: GenerateCall, config: GenerationConfig, prompts: Prompts
+    ) -> hf.LogitsProcessorList:
         eos = id_list(config.eos_token_id)
         config._eos_token_tensor = self._runtime.upload(np.array(eos, np.int64)) if eos else None
         built = model._get_logits_processor(
@@ -156,7 +163,7 @@ class PythonObjects:
                 processor.begin_index += 1
         return built
 
-    def _encoder_ids(self, config: Any, prompts: Prompts) -> Tensor | None:
+    def _encoder_ids(self, config: GenerationConfig, prompts: Prompts) -> Tensor | None:
         if config.encoder_repetition_penalty in (None, 1.0) and not config.encoder_no_repeat_ngram_size:
             return None
         source = prompts.source or prompts.fed
@@ -166,7 +173,9 @@ class PythonObjects:
         firsts = [row[:1] for row in source.lists()]
         return self._runtime.upload(np.where(source.real, source.values.numpy(), firsts))
 
-    def _without_padding(self, processor: Any, call: GenerateCall, prompts: Prompts) -> Any:
+    def _without_padding(
+        self, processor: hf.LogitsProcessor, call: GenerateCall, prompts: Prompts
+    ) -> hf.LogitsProcessor:
         if type(processor) is not hf.EncoderNoRepeatNGramLogitsProcessor or self._is_users(processor):
             return processor
         rows = (self._runtime.upload(np.array([row])) for row in (prompts.source or prompts.fed).lists())
@@ -186,7 +195,7 @@ class _RowByRow:
 
 
 def _set_lengths(config: GenerationConfig, prompts: Prompts, new_tokens: int) -> None:
-    """As `generate` does before it builds processors, which count the columns of the ids."""
+    """Sets the lengths as `generate` does before it builds processors, which count the ids' columns."""
     width = prompts.ids.real.shape[1]
     config.max_length = width + new_tokens
     if config.min_new_tokens is not None:
@@ -195,16 +204,3 @@ def _set_lengths(config: GenerationConfig, prompts: Prompts, new_tokens: int) ->
 
 def _padding_left(ids: Ragged) -> np.ndarray:
     return np.take_along_axis(ids.values.numpy(), np.argsort(ids.real, axis=1, kind="stable"), axis=1)
-
-
-def with_extras(criterion: Criterion) -> Criterion:
-    """optimum-habana replaces the call of transformers' criteria with one that needs another keyword."""
-    if "optimum.habana" not in getattr(type(criterion).__call__, "__module__", ""):
-        return criterion
-
-    def judge(input_ids: Tensor, scores: object, **kwargs: object) -> Verdict:
-        verdict = criterion(input_ids, scores, needs_tensor_output=True, **kwargs)
-        # It answers in bytes, and beam search negates a verdict with `~`.
-        return verdict.bool() if isinstance(verdict, Tensor) else verdict
-
-    return WrappedCriterion(criterion, judge)

@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 import torch
@@ -58,7 +57,7 @@ class StandIns:
         detector = self._of_class(WhisperNoSpeechDetection)
         return detector and NoSpeechScorer(detector, width)
 
-    def _of_class(self, kind: type) -> Any:
+    def _of_class(self, kind: type) -> hf.LogitsProcessor | None:
         return next((processor for processor in self.processors if type(processor) is kind), None)
 
 
@@ -95,7 +94,7 @@ def noting_who_asks(set_outputs: Callable[..., bool]) -> Callable[..., bool]:
 
 
 def is_for_whisper_alone(call: GenerateCall) -> bool:
-    """Such an output gets no cache, which Whisper would compute by looking inside, and then drop."""
+    """Whether only Whisper reads the full output. It gets no cache, which it would fill and then drop."""
     return getattr(call.config, "_is_for_whisper_alone", False)
 
 

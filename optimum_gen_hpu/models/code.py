@@ -11,8 +11,24 @@ from transformers import PreTrainedModel
 
 Hooks = dict[int, Callable[..., object]]  # by the ids of their handles, in the order in which they run
 
-_HOME = "habana_frameworks.torch.core.torch_overwrites"
-_ATTRIBUTES = ("custom_name", "names_hook", "checked_parameters")
+_LIBRARIES = (
+    *("torch.", "transformers.", "accelerate.", "peft.", "optimum.habana.", "habana_frameworks."),
+    "kernels.",  # Hugging Face's, which wraps most attention layers of transformers 5
+    *(f"{__package__}.{part}." for part in ("quant", "parallel")),  # what we leave in a model
+)
+# A model's source file also imports functions from these packages.
+_OTHER_PACKAGES = {*sys.stdlib_module_names, "safetensors", __name__.partition(".")[0]}
+# Code from these modules defines a model, as a library's does, so only verification judges it.
+_PUBLISHED = ("transformers_modules.", "deepspeed.", "neural_compressor.")
+_BRIDGES = ("habana_frameworks.", "optimum_gen_hpu.emulator.")
+_PLAIN_VALUES = (bool, int, float, str, type(None))
+_signature = functools.lru_cache(256)(inspect.signature)
+# In lazy mode, the bridge puts hooks from this module, and these attributes, on a model's modules.
+_BRIDGE_HOOKS = "habana_frameworks.torch.core.torch_overwrites"
+_BRIDGE_ATTRIBUTES = ("custom_name", "names_hook", "checked_parameters")
+
+
+# A module's hooks and attributes, without those of the bridge
 
 
 def pre_hooks(module: nn.Module) -> Hooks:
@@ -29,13 +45,13 @@ def hooks(module: nn.Module) -> Hooks:
 
 def attributes(module: nn.Module) -> dict[str, object]:
     found = vars(module).copy()
-    for name in _ATTRIBUTES:
+    for name in _BRIDGE_ATTRIBUTES:
         found.pop(name, None)
     return found
 
 
 def copy_hooks(source: nn.Module, target: nn.Module, may_remove_itself: Callable[[object], bool]) -> None:
-    """Each keeps the bridge's own, which fail on a module that has no name."""
+    """Gives `target` the hooks of `source`, but for the bridge's, which fail on a module without a name."""
 
     def copies(found: Hooks, registered: Mapping[int, object]) -> Hooks:
         """A hook removes itself from the module that it was put on, and its copy must then stop too."""
@@ -60,27 +76,16 @@ def _call_while_in(
 
 
 def let_the_bridge_go_first(module: nn.Module) -> None:
-    """Its second hook runs even after an error, and fails if an earlier hook kept its first from running."""
+    """Moves the bridge's pre-hook to the front. Its post-hook runs after an error too, and needs it."""
     for key in module._forward_pre_hooks.keys() - pre_hooks(module).keys():
         module._forward_pre_hooks.move_to_end(key, last=False)  # type: ignore[attr-defined]
 
 
 def _without_the_bridges(found: Mapping[int, Callable[..., object]]) -> Hooks:
-    return {key: hook for key, hook in found.items() if getattr(hook, "__module__", None) != _HOME}
+    return {key: hook for key, hook in found.items() if getattr(hook, "__module__", None) != _BRIDGE_HOOKS}
 
 
-_LIBRARIES = (
-    *("torch.", "transformers.", "accelerate.", "peft.", "optimum.habana.", "habana_frameworks."),
-    "kernels.",  # Hugging Face's, which wraps most attention layers of transformers 5
-    *(f"{__package__}.{part}." for part in ("quant", "parallel")),  # what we leave in a model
-)
-# A model's source file also imports functions from these.
-_OTHER_PACKAGES = {*sys.stdlib_module_names, "safetensors", __name__.partition(".")[0]}
-# Like the libraries', this code is a model's definition. Only verification judges it.
-_PUBLISHED = ("transformers_modules.", "deepspeed.", "neural_compressor.")
-_BRIDGES = ("habana_frameworks.", "optimum_gen_hpu.emulator.")
-_PLAIN_VALUES = (bool, int, float, str, type(None))
-_signature = functools.lru_cache(256)(inspect.signature)
+# Whose code it is
 
 
 def home_of(code: object) -> str:
@@ -97,12 +102,12 @@ def is_library_code(code: object) -> bool:
 
 
 def is_graph_wrapped(module: nn.Module) -> bool:
-    """Whether `wrap_in_hpu_graph` was applied to it."""
+    """Whether `wrap_in_hpu_graph` was applied to the module."""
     return {"forward", "clear_cache", "clear_inputs"} <= vars(module).keys()
 
 
 def is_graph_plumbing(value: object) -> bool:
-    """What `wrap_in_hpu_graph` sets on a module. Our passes go around it."""
+    """Whether `wrap_in_hpu_graph` has set this value on a module. Our passes bypass such values."""
     return callable(value) and _module_of(value).startswith(_BRIDGES)
 
 
@@ -116,12 +121,12 @@ def replaced_forward(module: nn.Module) -> object | None:
 
 
 def forward_code(module: nn.Module) -> list[object]:
-    """Its class's forward pass, and one that was set on the module itself."""
+    """The forward pass of the module's class, and any that was set on the module itself."""
     return [type(module).forward, *filter(None, [replaced_forward(module)])]
 
 
 def homes_of(modules: Iterable[nn.Module]) -> list[ModuleType]:
-    """The Python modules in which their forward passes look up helper functions."""
+    """The Python modules in which these layers' forward passes look up helper functions."""
     classes = (
         base for cls in dict.fromkeys(map(type, modules)) for base in cls.__mro__ if "forward" in vars(base)
     )
@@ -130,7 +135,7 @@ def homes_of(modules: Iterable[nn.Module]) -> list[ModuleType]:
 
 
 def function_owners(modules: Sequence[nn.Module]) -> list[type | ModuleType]:
-    """Their classes, and the Python modules that have those classes' helpers."""
+    """The layers' classes, and the Python modules that hold those classes' helper functions."""
     classes = dict.fromkeys(base for cls in dict.fromkeys(map(type, modules)) for base in cls.__mro__)
     layers = [cls for cls in classes if issubclass(cls, nn.Module) and cls not in PreTrainedModel.__mro__]
     return [*layers, *homes_of(modules), nn.functional]
@@ -144,13 +149,13 @@ def functions_of(owner: type | ModuleType) -> Iterator[tuple[str, FunctionType]]
 
 
 def shared_functions(modules: Sequence[nn.Module]) -> Iterator[tuple[str, str, FunctionType]]:
-    """The methods of their classes and the helpers beside those, each with its owner's name and its own."""
+    """The functions of all `function_owners`, each after its owner's name and its own."""
     for owner in function_owners(modules):
         yield from ((owner.__name__, *named) for named in functions_of(owner))
 
 
 def has_patches(modules: Sequence[nn.Module]) -> bool:
-    """Whether any method of theirs, or a helper function beside those, is not the libraries'."""
+    """Whether any method of these layers, or any helper function of theirs, is not the libraries'."""
     shared = (function for _, name, function in shared_functions(modules) if name != "__init__")
     own = (value for module in modules for value in vars(module).values() if callable(value))
     return any(map(_is_foreign_code, (*shared, *own)))
@@ -178,7 +183,7 @@ def is_users_module(name: str) -> bool:
 
 
 def is_users_code(code: object) -> bool:
-    """A function, class, module or callable object that is neither a library's nor a published model's."""
+    """Whether a function, class, module or callable is neither a library's nor a published model's."""
     if is_users_module(_module_of(code)):
         return True
     if isinstance(code, functools.partial):
@@ -186,6 +191,9 @@ def is_users_code(code: object) -> bool:
     function = getattr(code, "__func__", code)
     # A library's decorator, such as `no_grad`, keeps the function that it calls here.
     return isinstance(function, FunctionType) and is_users_code(vars(function).get("__wrapped__"))
+
+
+# What a layer takes and does
 
 
 def forward_parameters(module: nn.Module) -> frozenset[str]:
@@ -202,7 +210,7 @@ def forward_parameters(module: nn.Module) -> frozenset[str]:
 
 
 def plain_settings(module: nn.Module) -> tuple[tuple[str, object], ...]:
-    """Its numbers, flags and strings, but for its place in the model."""
+    """The module's numbers, flags and strings, without its index in the model."""
     return tuple(
         (name, value)
         for name, value in attributes(module).items()
@@ -211,19 +219,19 @@ def plain_settings(module: nn.Module) -> tuple[tuple[str, object], ...]:
 
 
 def is_plain_tensor(tensor: object) -> bool:
-    """No library's subclass. In lazy mode, the bridge changes each parameter's class to follow ties."""
+    """False for a library's subclass, but for the one that the lazy bridge gives every parameter."""
     return type(tensor) in (Tensor, nn.Parameter) or type(tensor).__name__ == "HabanaParameterWrapper"
 
 
 def is_plain_linear(module: object) -> bool:
-    """Whether a product with its weight is all that it does."""
+    """Whether the module does nothing but multiply by its weight."""
     if type(module) is not nn.Linear or module.bias is not None or not is_plain_tensor(module.weight):
         return False
     return is_untouched(module)
 
 
 def is_untouched(module: nn.Module) -> bool:
-    """Whether it is the library's, with no hook, adapter or patch, so that we may stand in for it."""
+    """Whether the module is a library's, with no hook, adapter or patch, so that we may stand in for it."""
     if hooks(module) or "forward" in vars(module):
         return False
     return is_library_code(type(module).forward) and not home_of(type(module)).startswith("peft.")

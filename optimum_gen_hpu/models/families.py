@@ -5,23 +5,23 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from torch import nn
+from transformers import PretrainedConfig
 
 from optimum_gen_hpu.compat import versions
+from optimum_gen_hpu.errors import Refusal
 
 from .code import home_of
 
 RANK_COUNT = "_optimum_gen_hpu_ranks"
 
-
-def is_gaudi_class(model: Any) -> bool:
-    """Whether optimum-habana supplies the class, or a wrapper's decoder, or has replaced a forward pass."""
-    parts = model.base_model.children() if hasattr(getattr(model, "config", None), "text_config") else ()
-    return any(map(_is_from_optimum_habana, (model, *parts)))
-
-
-def _is_from_optimum_habana(model: nn.Module) -> bool:
-    homes = [cls.__module__ for cls in type(model).__mro__ if issubclass(cls, nn.Module)]
-    return any(home.startswith("optimum.habana.") for home in (*homes, type(model).forward.__module__))
+# The frequencies of these stay the same, but for the last two, which change them at a known length.
+_ROPE_TYPES = {"default", "linear", "yarn", "llama3", "proportional", "mrope", "dynamic", "longrope"}
+# These families take positions from the cache's length, or let padding into a state or past their mask.
+_COUNT_PADDING = {
+    *("bart", "bigbird_pegasus", "blenderbot", "blenderbot-small", "dory", "git", "marian", "mbart", "mvp"),
+    *("pegasus", "plbart", "prophetnet", "recurrent_gemma", "roformer", "rwkv", "trocr", "whisper", "xlnet"),
+    *versions.ALSO_COUNT_PADDING,
+}
 
 
 def is_library_class(model: nn.Module) -> bool:
@@ -37,7 +37,7 @@ def has_wrapped_inputs(model: nn.Module) -> bool:
 
 @contextlib.contextmanager
 def uncompiled(model: nn.Module) -> Iterator[None]:
-    """Put the parts that `torch.compile` has wrapped in their wrappers' places. We compile whole steps."""
+    """Takes `torch.compile`'s wrappers off the model's parts meanwhile, because we compile whole steps."""
     with contextlib.ExitStack() as restore:
         for parent in list(model.modules()):
             for name, child in parent._modules.items():
@@ -66,17 +66,7 @@ def has_dtensors(model: nn.Module) -> bool:
     return (getattr(model, "tp_size", None) or 1) > 1
 
 
-# Those whose frequencies stay the same, and the two that change them at a known length.
-_ROPE_TYPES = {"default", "linear", "yarn", "llama3", "proportional", "mrope", "dynamic", "longrope"}
-# These take positions from the cache's length, or let padding into a recurrent state or past their mask.
-_COUNT_PADDING = {
-    *("bart", "bigbird_pegasus", "blenderbot", "blenderbot-small", "dory", "git", "marian", "mbart", "mvp"),
-    *("pegasus", "plbart", "prophetnet", "recurrent_gemma", "roformer", "rwkv", "trocr", "whisper", "xlnet"),
-    *(() if versions.IS_V5 else ("ctrl", "doge", "lfm2", "openai-gpt", "roc_bert", "xlm")),
-}
-
-
-def position_limit(config: Any) -> int | None:
+def position_limit(config: PretrainedConfig) -> int | None:
     """The most tokens that a sequence may hold; None where nothing limits it."""
     config = versions.text_config(config)
     limit = getattr(config, "max_target_positions", None) or getattr(config, "max_position_embeddings", None)
@@ -90,12 +80,12 @@ def position_limit(config: Any) -> int | None:
     return int(limit)
 
 
-def static_limit(config: Any) -> int | None:
+def static_limit(config: PretrainedConfig) -> int | None:
     """The most tokens that a graph can serve."""
     return rope_switch(config) or position_limit(config)
 
 
-def rope_switch(config: Any) -> int | None:
+def rope_switch(config: PretrainedConfig) -> int | None:
     """The length past which dynamic or long rope, in any kind of layer, follows a pass's longest position."""
     config = versions.text_config(config)
     by_layer = (getattr(config, "rope_parameters", None) or {}).values()
@@ -108,7 +98,7 @@ def rope_switch(config: Any) -> int | None:
     return int(min(limits)) if limits else None
 
 
-def why_padding_counts(config: Any, width: int) -> str | None:
+def why_padding_counts(config: PretrainedConfig, width: int) -> str | None:
     """What makes the model's own code give a row other logits in a padded batch of this width, or None."""
     config = versions.text_config(config)
     if config.is_encoder_decoder:
@@ -121,19 +111,20 @@ def why_padding_counts(config: Any, width: int) -> str | None:
     return "the model counts padding as tokens" if config.model_type in _COUNT_PADDING else None
 
 
-def unknown_rope_type(config: Any) -> str | None:
+def check_rope_type(config: PretrainedConfig) -> None:
     kind = versions.rope_parameters(versions.text_config(config))["rope_type"]
-    return None if kind in _ROPE_TYPES else str(kind)
+    if kind not in _ROPE_TYPES:
+        raise Refusal(f"it has a rope type that we do not know ({kind})")
 
 
 def has_row_hooks(model: nn.Module) -> bool:
-    """Other than those for `adapter_names`."""
+    """Whether PEFT has hooks that give its layers an argument for each row, other than `adapter_names`."""
     hooks = (hook for module in model.modules() for hook in module._forward_pre_hooks.values())
     return any(home_of(hook).startswith("peft.") and not gives_adapter_names(hook) for hook in hooks)
 
 
 def adapter_names(model: nn.Module) -> dict[str, Sequence[str]]:
-    """What each hooked module would be given, by its path. Of several hooks, the last one counts."""
+    """The `adapter_names` that PEFT's hooks give each module, by its path. The last hook counts."""
     return {path: hook.keywords["adapter_names"] for path, _, _, hook in _name_hooks(model)}
 
 
@@ -146,7 +137,7 @@ def remove_adapter_names(model: nn.Module) -> None:
 
 @contextlib.contextmanager
 def without_adapter_names(model: nn.Module) -> Iterator[None]:
-    """For passes that look at the model, and have other rows than the call."""
+    """Takes PEFT's hooks off for passes that only inspect the model, whose rows are not the call's."""
     hooks = _name_hooks(model)
     remove_adapter_names(model)
     try:

@@ -1,6 +1,6 @@
 """A prompt's images, videos and sounds, as inputs for the decoder.
 
-They wait on the host, from where any chunk takes its part without a new recipe.
+They are kept on the host, where any chunk can take its part without compiling a new recipe.
 Shapes: B rows, W padded columns, M media tokens, Q a chunk's width, H the hidden size.
 """
 
@@ -20,7 +20,7 @@ Span = tuple[int, int]
 
 @dataclass(frozen=True)
 class Media:
-    """One prompt's, on the host."""
+    """One prompt's media, on the host."""
 
     places: np.ndarray  # [M] ascending positions whose embedding is given
     embeds: Tensor  # [M, layers, H]: the embedding, then what Qwen3-VL adds after each of its first layers
@@ -32,12 +32,12 @@ class Media:
 
     @property
     def end(self) -> int:
-        """From here on, tokens are text again, at `position + shift`."""
+        """The position from which all tokens are text, and have the rotary position `position + shift`."""
         return max([int(self.places.max(initial=-1)) + 1, *(end for _, end in self.groups)])
 
     @property
     def shift(self) -> int:
-        """An image takes fewer rotary positions than it has tokens."""
+        """What later text adds to its positions. An image takes fewer rotary ones than it has tokens."""
         ids = self.position_ids
         return 0 if ids is None else int(ids[-3:].max()) + 1 - ids.shape[1]
 

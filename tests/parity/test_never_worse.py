@@ -13,7 +13,7 @@ import transformers
 
 import optimum_gen_hpu
 from optimum_gen_hpu.errors import Refusal
-from optimum_gen_hpu.generation import session
+from optimum_gen_hpu.models import verified
 from tests.support import processors
 from tests.support.models import CONFIGS, DECODERS, EOS, GPT2, PAD, load, make_tiny, tokenizer
 from tests.support.prompts import batch, random_prompts
@@ -52,7 +52,7 @@ def _verification_fails(monkeypatch):
     def refuse(*_):
         raise Refusal("it has failed verification")
 
-    monkeypatch.setattr(session, "make_backend", refuse)
+    monkeypatch.setattr(verified, "make_backend", refuse)
 
 
 @pytest.fixture

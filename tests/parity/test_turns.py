@@ -182,7 +182,7 @@ def test_a_cache_remembers_its_images(family, tiny, stock):
 
 
 @pytest.mark.emulator
-def test_a_cache_that_is_never_used_costs_only_a_look_at_the_weights(tiny, runtime):
+def test_a_cache_that_is_never_used_costs_only_a_look_at_the_weights(tiny):
     model, inputs = tiny(), batch(random_prompts(9, 4))
     works, outputs = [], []
     for returns in (True, False, True, True):
@@ -190,7 +190,7 @@ def test_a_cache_that_is_never_used_costs_only_a_look_at_the_weights(tiny, runti
             outputs.append(model.generate(**inputs, **RETURNING | {"return_dict_in_generate": returns}))
         works.append(work)
     with emulator.measure() as look:
-        model._session.compare_weights(runtime, captures=True)
+        model._session.verified.update_version(captures=True)
     assert works[2] == works[3]
     assert works[2].bytes_moved == works[1].bytes_moved + look.bytes_moved
 

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
+from transformers.utils import ModelOutput
 
 from optimum_gen_hpu.attention.access import ShapeProbe, Store
 from optimum_gen_hpu.attention.beams import BeamTree
@@ -18,23 +19,25 @@ from optimum_gen_hpu.attention.functions import Queries, additive, sees
 from optimum_gen_hpu.cache.recurrent import StateAccess, StateKey, StateShape
 from optimum_gen_hpu.cache.storage import LayerShape, Reach
 from optimum_gen_hpu.compat import versions
-from optimum_gen_hpu.models.families import is_gaudi_class, static_limit, without_adapter_names
+from optimum_gen_hpu.models.families import static_limit, without_adapter_names
 from optimum_gen_hpu.models.inspect.code_needs import CodeNeeds
 from optimum_gen_hpu.models.inspect.reference import Reference
 from optimum_gen_hpu.models.inspect.survey import Description
 from optimum_gen_hpu.models.patches.head import HeadTap, tap_head
 from optimum_gen_hpu.models.patches.layers import pace_layers, repeated_layers, separate_layers, skip_layers
-from optimum_gen_hpu.models.patches.overrides import Overrides
+from optimum_gen_hpu.models.patches.overrides import Arguments, Overrides
 from optimum_gen_hpu.models.patches.rewrites import bypass_graph_wrappers
 from optimum_gen_hpu.models.patches.rotary import RotaryTables
 from optimum_gen_hpu.runtime.tracing import end_region
 
+# The bytes that layers may hold while they are queued on the card. Past that, the host waits for them.
+QUEUED_BYTES = 2**30
 _WHOLE_CONTEXT = Reach()
 
 
 @dataclass
 class Batch:
-    """Rows are padded on the right, and a token's column is its position, except in a `tree`."""
+    """A pass's inputs. Rows are padded on the right. A token's column is its position, but in a `tree`."""
 
     tokens: Tensor  # [B, Q]
     positions: Tensor  # [B, Q]
@@ -45,13 +48,13 @@ class Batch:
     wants_logits: bool = True
     rehearsal: bool = False  # only the recipes matter, so layers that repeat one are skipped
     feigned_length: int | None = None  # what the cache says in place of `length`, to see whether that matters
-    states: StateAccess | None = None  # of recurrent layers
+    states: StateAccess | None = None  # the states of recurrent layers
     position_ids: Tensor | None = None  # [B, Q] or [axes, B, Q], if images make them differ from `positions`
     media: Mapping[str, Tensor] | None = None  # as `pack_media` makes them
     head_tap: HeadTap | None = None  # to be filled in, if the prompt is scored
     tree: BeamTree | None = None  # a row's tokens are then its beams' newest
     rotary_tables: RotaryTables = field(default_factory=dict)
-    is_paced: bool = False  # the host waits for each layer but the last two that it has launched
+    is_paced: bool = False  # the host runs at most two layers ahead of the card
 
     @property
     def is_prefill(self) -> bool:
@@ -80,10 +83,6 @@ class Batch:
             return states
         index = torch.arange(rows, device=states.device) * width + self.last
         return states.reshape(rows * width, size).index_select(0, index).view(rows, 1, size)
-
-
-# The layers that the host has launched and the card has yet to run may hold so much. Past it, the host waits.
-QUEUED_BYTES = 2**30
 
 
 class Speedup(enum.Enum):
@@ -119,39 +118,38 @@ class ModelOptions:
 class ModelBackend(abc.ABC):
     """Runs one model's forward pass with static shapes and no host read."""
 
-    takes_embeds = True  # in place of ids
+    takes_embeds = True  # whether embeddings can be fed in place of ids
     takes_chunks = False  # whether a prompt can be fed in parts
-    uses_our_attention = False  # or else it asks the store for whole rows of keys and values
+    uses_our_attention = False  # if not, the model's own attention reads whole rows from the store
     stores_as_stock = False  # each layer of our cache holds what that layer of transformers' would
 
     def __init__(self, model: PreTrainedModel) -> None:
         self.model = model
         self.text_config = versions.text_config(model.config)
         self.max_length = static_limit(model.config)
-        self.needs = CodeNeeds()  # of a user's code in it
+        self.needs = CodeNeeds()  # what a user's code in the model needs
         self.state_shapes: Mapping[StateKey, StateShape] = {}  # of recurrent layers
         self.cache_scales: Sequence[Sequence[Tensor]] = ()  # of an FP8 cache, as `KVCache` takes them
-        self.with_fp8_cache: ModelBackend | None = None  # once `fp8_cache` has made it
-        self.with_wide_cache: ModelBackend | None = None  # the one that it was made from
+        self.with_wide_cache: ModelBackend | None = None  # the original, if this is a copy for FP8
         self.language_model: nn.Module | None = None  # the decoder, if it can be fed images
-        self.speedups: set[Speedup] = set()  # those of its own forward pass
-        self.turned_off: set[Speedup] = set()
+        self.speedups: set[Speedup] = set()  # those that its forward pass has
+        self.turned_off: set[Speedup] = set()  # by the self-check
         self.make_reference: Callable[[Sequence[int]], Reference] | None = None  # as verification made it
         self.passed_checks: set[frozenset[Speedup | str]] = set()  # what each self-check that passed covered
         self.failed_checks: dict[Hashable, str] = {}  # the settings with which nothing helped, and why
 
     @property
     def copied_bytes(self) -> int:
-        """Of weights that a pass may gather or widen at once."""
+        """The most bytes of weights that a pass gathers or widens at once."""
         return 0
 
     def reference(self, prompts: Sequence[int]) -> Reference:
-        """For two sequences that begin with prompts of these lengths."""
+        """The model's own logits for two sequences that begin with prompts of these lengths."""
         assert self.make_reference is not None
         return self.make_reference(prompts)
 
     def rotary_tables(self, length: int) -> RotaryTables:
-        """For `Batch`, and for positions below `length`."""
+        """The tables that a `Batch` with positions below `length` needs."""
         return {}
 
     def overwritten(self) -> str | None:
@@ -199,11 +197,6 @@ class ModelBackend(abc.ABC):
         """The names of those that are on but that this model cannot honour."""
         return options.kernel_options()
 
-    def check_options(self, options: ModelOptions) -> None:
-        for name in self.refused_options(options):
-            hint = " Try transformers' own model class." if is_gaudi_class(self.model) else ""
-            raise ValueError(f"`{name}` is not supported for {type(self.model).__name__}.{hint}")
-
     @functools.cached_property
     def cache_shapes(self) -> Sequence[LayerShape]:
         return self._probed[0]
@@ -220,7 +213,7 @@ class ModelBackend(abc.ABC):
 
     @functools.cached_property
     def _probed(self) -> tuple[list[LayerShape], int]:
-        """Found by running one token."""
+        """The cache's shapes and the logits' size, found by running one token."""
         zero = torch.zeros(1, 1, dtype=torch.long, device=self.model.device)
         probe = ShapeProbe()
         with without_adapter_names(self.model):
@@ -234,6 +227,8 @@ class _HeadReached(Exception):
 
 
 class DecoderOnlyBackend(ModelBackend):
+    """Calls the model's own forward pass, with overrides on its layers."""
+
     def __init__(self, model: PreTrainedModel, description: Description) -> None:
         super().__init__(model)
         self.layers = [model.get_submodule(path) for path in description.layer_paths]
@@ -257,10 +252,12 @@ class DecoderOnlyBackend(ModelBackend):
             overrides.argument(layer, "attention_mask", lambda _, mask=masks[reach]: mask)  # type: ignore[misc]
         return masks
 
-    def call_model(self, batch: Batch, options: ModelOptions, overrides: Overrides, **kwargs: Any) -> Any:
+    def call_model(
+        self, batch: Batch, options: ModelOptions, overrides: Overrides, **kwargs: object
+    ) -> ModelOutput | None:
         """The model's output, or None if no logits are wanted."""
 
-        def at_head(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        def at_head(args: tuple[Tensor, ...], kwargs: dict[str, object]) -> Arguments:
             if batch.is_prefill:
                 end_region()  # so that a chunk's recipes are the same with and without the head
             if batch.head_tap is not None:

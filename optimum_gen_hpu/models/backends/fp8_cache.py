@@ -25,7 +25,7 @@ _HEADROOM = 16
 
 
 def with_fp8_cache(backend: ModelBackend, runtime: Runtime, notices: Notices) -> ModelBackend:
-    """The same one on each call, so that it finds its caches again."""
+    """A copy of the backend that stores keys and values in FP8, or the backend itself if it stores none."""
     if backend.model.config.is_encoder_decoder:
         raise ValueError("`kv_cache_dtype='fp8'` is not supported for encoder-decoder models.")
     if not backend.cache_shapes:
@@ -33,17 +33,15 @@ def with_fp8_cache(backend: ModelBackend, runtime: Runtime, notices: Notices) ->
         return backend
     if not backend.uses_our_attention:
         notices.say("this model keeps its own attention, so an FP8 cache saves memory but no time.")
-    if backend.with_fp8_cache is None:
-        narrowed = copy.copy(backend)
-        narrowed.with_wide_cache = backend
-        narrowed.cache_shapes = [shape._replace(in_fp8=True) for shape in backend.cache_shapes]
-        narrowed.cache_scales = _find_scales(backend, runtime)
-        backend.with_fp8_cache = narrowed
-    return backend.with_fp8_cache
+    narrowed = copy.copy(backend)
+    narrowed.with_wide_cache = backend
+    narrowed.cache_shapes = [shape._replace(in_fp8=True) for shape in backend.cache_shapes]
+    narrowed.cache_scales = _find_scales(backend, runtime)
+    return narrowed
 
 
 def refresh_scales(backend: ModelBackend, runtime: Runtime) -> None:
-    """For new weights, in place. It needs the other ranks, so a sharded model keeps its scales."""
+    """Fits the scales to new weights, in place. A sharded model keeps them, as the pass needs all ranks."""
     if backend.with_wide_cache is None or is_sharded(backend.model):
         return
     found = _find_scales(backend.with_wide_cache, runtime)
@@ -53,24 +51,20 @@ def refresh_scales(backend: ModelBackend, runtime: Runtime) -> None:
 
 
 def _find_scales(backend: ModelBackend, runtime: Runtime) -> list[list[Tensor]]:
-    model = backend.model
-    with runtime.launch(), without_adapter_names(model):
-        return _scales_of_a_pass(backend)
-
-
-def _scales_of_a_pass(backend: ModelBackend) -> list[list[Tensor]]:
+    """For each layer, the scales of its keys and its values."""
     device = backend.model.device
     width = min(_TOKENS, backend.max_length or _TOKENS)
-    tokens = torch.tensor([check_tokens(backend.model, width)], device=device)
-    zero = tokens.new_zeros(1, 1)
-    new = NewTokens.of_chunks(zero, zero + width, width)
-    cache = KVCache(backend.cache_shapes, 1, width, paged=False, device=device)
-    states = StateAccess(RecurrentStates(backend.state_shapes, 1, device), zero[0], new.real, fresh=True)
-    batch = Batch(tokens, new.positions, width, fresh=True, last=zero[0], states=states)
-    backend.forward(batch, FreshAccess(cache, new, zero), ModelOptions())
-    scales = []
-    for parts in cache.layers:
-        end_region()
-        largest = (flat.abs().nan_to_num(0, 0).amax().view(1).float() for flat in parts)
-        scales.append([fp8.scales_for(magnitude * _HEADROOM) for magnitude in largest])
+    with runtime.launch(), without_adapter_names(backend.model):
+        tokens = torch.tensor([check_tokens(backend.model, width)], device=device)
+        zero = tokens.new_zeros(1, 1)
+        new = NewTokens.of_chunks(zero, zero + width, width)
+        cache = KVCache(backend.cache_shapes, 1, width, paged=False, device=device)
+        states = StateAccess(RecurrentStates(backend.state_shapes, 1, device), zero[0], new.real, fresh=True)
+        batch = Batch(tokens, new.positions, width, fresh=True, last=zero[0], states=states)
+        backend.forward(batch, FreshAccess(cache, new, zero), ModelOptions())
+        scales = []
+        for parts in cache.layers:
+            end_region()
+            largest = (flat.abs().nan_to_num(0, 0).amax().view(1).float() for flat in parts)
+            scales.append([fp8.scales_for(magnitude * _HEADROOM) for magnitude in largest])
     return scales

@@ -57,7 +57,9 @@ def _normalize(norm: Any, hidden_states: Tensor) -> Tensor:
     return kernels.rms_norm(hidden_states, norm.weight, norm.variance_epsilon)
 
 
-def _rotate(lines: Tensor, own: Callable[..., Any], *args: Tensor, **kwargs: Any) -> Any:
+def _rotate(
+    lines: Tensor, own: Callable[..., Sequence[Tensor]], *args: Tensor, **kwargs: object
+) -> Sequence[Tensor]:
     if kwargs or len(args) != 4:
         return own(*args, **kwargs)
     query, key, cos, sin = args
@@ -66,28 +68,20 @@ def _rotate(lines: Tensor, own: Callable[..., Any], *args: Tensor, **kwargs: Any
     return kernels.rotate(query, cos, sin, lines), kernels.rotate(key, cos, sin, lines)
 
 
-def _may_be_a_norm(module: Any) -> bool:
-    if (
-        "variance_epsilon" not in vars(module)
-        or "forward" in vars(module)
-        or module._modules
-        or module._buffers
-    ):
+def _may_be_a_norm(module: nn.Module) -> bool:
+    """Whether it is a library's layer with an epsilon, one vector of weights and nothing else."""
+    if "variance_epsilon" not in vars(module) or "forward" in vars(module):
         return False
-    if (
-        list(module._parameters) != ["weight"]
-        or not is_plain_tensor(module.weight)
-        or module.weight.dim() != 1
-    ):
+    if module._modules or module._buffers or list(module._parameters) != ["weight"]:
         return False
-    return is_library_code(type(module).forward) and forward_parameters(module) == {
-        "self",
-        "hidden_states",
-    }
+    weight = module._parameters["weight"]
+    if weight is None or not is_plain_tensor(weight) or weight.dim() != 1:
+        return False
+    return is_library_code(type(module).forward) and forward_parameters(module) == {"self", "hidden_states"}
 
 
 def _is_rms_norm(norm: Any) -> bool:
-    """Gemma's, for one, scales by one plus its weight."""
+    """Whether it computes what the kernel does. Gemma's norm, for one, scales by one plus its weight."""
     size = len(norm.weight)
     weight = _numbers(size) + 2
     states = _numbers(2, size) + 0.5
@@ -99,7 +93,7 @@ def _is_rms_norm(norm: Any) -> bool:
 
 
 def _rotates_halves(function: Callable[..., Sequence[Tensor]] | None) -> bool:
-    """Others rotate neighbouring pairs."""
+    """Whether it rotates the two halves of a head, as the kernel does, and not neighbouring pairs."""
     if function is None or not is_library_code(function):
         return False
     query, key = _numbers(2, 2, 4, 3, 8)
@@ -122,7 +116,6 @@ def _gives(compute: Callable[[], Sequence[Tensor]], expected: Sequence[Tensor]) 
 
 
 def _numbers(*shape: int) -> Tensor:
-    """Without a pattern that could hide a difference, and without drawing from the user's generator."""
-    return (
-        (torch.arange(torch.Size(shape).numel(), dtype=torch.float32, device="cpu") * 2.4).sin().view(shape)
-    )
+    """Values with no pattern that could hide a difference. They leave the user's generator alone."""
+    counts = torch.arange(torch.Size(shape).numel(), dtype=torch.float32, device="cpu")
+    return (counts * 2.4).sin().view(shape)

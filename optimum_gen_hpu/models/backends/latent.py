@@ -4,6 +4,7 @@ Shapes: B rows, H heads, Q new tokens, L columns, R the latent's size, P the rot
 """
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -24,7 +25,7 @@ HEADS_AT_ONCE = 16
 
 
 def is_latent(call: AttentionCall) -> bool:
-    """An adapter or a hook on the expansion would be bypassed, so such a layer caches what it expands."""
+    """Whether the layer can cache its latent. We would bypass an adapter or a hook on its expansion."""
     module: Any = call.module
     shape = call.shape
     if not is_plain_linear(getattr(module, "kv_b_proj", None)) or not hasattr(module, "qk_nope_head_dim"):
@@ -39,7 +40,7 @@ def latent_shape(call: AttentionCall) -> LayerShape:
 
 
 class LatentAttention:
-    """One layer, for one pass. It takes the latent from the input of the model's own expansion."""
+    """One layer's attention in one pass. It takes the latent from the input of the model's own expansion."""
 
     def __init__(self, module: Any, batch: Batch, overrides: Overrides) -> None:
         self._expansion: nn.Linear = module.kv_b_proj
@@ -64,7 +65,7 @@ class LatentAttention:
             return self._attend_expanded(store, layer, query.to(values.dtype), weights, scoring)
         return self._attend_absorbed(store, layer, query, latent, weights, scoring)
 
-    def _expand(self, expand: Any, latent: Tensor) -> Tensor:
+    def _expand(self, expand: Callable[[Tensor], Tensor], latent: Tensor) -> Tensor:
         self._latent = latent
         if self._batch.fresh:
             return expand(latent)

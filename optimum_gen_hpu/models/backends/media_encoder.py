@@ -27,7 +27,7 @@ from optimum_gen_hpu.runtime.tracing import end_region
 _MEDIA_INPUT = re.compile(
     r"pixel_|image|video|audio|_grid|spatial_shapes|token_type_ids|input_features|feature_"
 )
-# What a wrapper may hand to its decoder. It makes the last from the ids, in our passes too.
+# What a wrapper may hand to its decoder. It makes `per_layer_inputs` from the ids, in our passes too.
 _DECODER_TENSORS = {"inputs_embeds", "position_ids", "attention_mask", "cache_position", "per_layer_inputs"}
 _WIDTH_STEP = 256
 _DEEPSTACK = {"visual_pos_masks", "deepstack_visual_embeds"}
@@ -60,7 +60,7 @@ class MediaEncoder:
         ]
 
     def encode(
-        self, ids: Tensor, real: np.ndarray, inputs: Mapping[str, Any], counters: PassCounters
+        self, ids: Tensor, real: np.ndarray, inputs: Mapping[str, object], counters: PassCounters
     ) -> list[Media | None]:
         """`ids` and `real` are [B, W], and `inputs` the processor's other outputs. None for a row of text."""
         runtime = self._runtime
@@ -88,7 +88,7 @@ class MediaEncoder:
             raise Refusal(f"a video takes over {LARGEST_SHIFT:,} rotary positions more than it has tokens")
         return rows
 
-    def _is_text(self, inputs: Mapping[str, Any], counters: PassCounters) -> bool:
+    def _is_text(self, inputs: Mapping[str, object], counters: PassCounters) -> bool:
         """Some processors give text alone its token types, all of them 0."""
         if not all(name.endswith("token_type_ids") for name in inputs):
             return False
@@ -98,13 +98,12 @@ class MediaEncoder:
     def _on_device(self, value: object) -> object:
         return self._runtime.upload(value) if isinstance(value, Tensor) else value
 
-    def _decoder_inputs(self, inputs: dict[str, Any]) -> dict[str, Any]:
-        return inputs_reaching(self._language_model, self._model, inputs | {"use_cache": False})
+    def _decoder_inputs(self, inputs: Mapping[str, object]) -> dict[str, Any]:
+        return inputs_reaching(self._language_model, self._model, {**inputs, "use_cache": False})
 
-    def _check_known(self, inputs: dict[str, Any]) -> None:
-        known = _DECODER_TENSORS | (
-            _DEEPSTACK if hasattr(self._language_model, "_deepstack_process") else set()
-        )
+    def _check_known(self, inputs: Mapping[str, object]) -> None:
+        has_deepstack = hasattr(self._language_model, "_deepstack_process")
+        known = _DECODER_TENSORS | _DEEPSTACK if has_deepstack else _DECODER_TENSORS
         if inputs.get("inputs_embeds") is None:
             raise Refusal("its images do not reach its decoder as embeddings")
         for name, value in inputs.items():
@@ -115,7 +114,7 @@ class MediaEncoder:
 def _bucketed(
     ids: Tensor, real: np.ndarray, inputs: Mapping[str, Any]
 ) -> tuple[Tensor, np.ndarray, dict[str, Any]]:
-    """Padded on the right, so that the ops that merge media into a prompt have few shapes."""
+    """Pads the inputs on the right, so that the ops that merge media into a prompt have few shapes."""
     padding = (0, -ids.shape[1] % _WIDTH_STEP)
     by_token = {
         name: nn.functional.pad(value, padding)
@@ -126,7 +125,7 @@ def _bucketed(
 
 
 def _group_rules(given: object, masks: MaskRecorder) -> list[MaskRule]:
-    """Of the masks that the wrapper has made for its decoder, those in which some tokens see later ones."""
+    """The rules of those of the decoder's masks in which some tokens see later ones."""
     made = list(given.values()) if isinstance(given, Mapping) else [given]
     rules = [masks.rule_of(mask) for mask in made if isinstance(mask, Tensor) and mask.dim() == 4]
     if None in rules:
@@ -137,7 +136,7 @@ def _group_rules(given: object, masks: MaskRecorder) -> list[MaskRule]:
 def _wanted_on_host(
     full: dict[str, Any], plain: dict[str, Any], rules: Sequence[MaskRule]
 ) -> dict[str, Tensor]:
-    """From the decoder's inputs with the media and without. Where their embeddings differ, media stand."""
+    """`full` and `plain` are the decoder's inputs with and without media. They differ at media tokens."""
     tensors = {"embeds": full["inputs_embeds"], "is_media": full.get("visual_pos_masks")}
     if tensors["is_media"] is None:
         tensors["is_media"] = (full["inputs_embeds"] != plain["inputs_embeds"]).any(2)
@@ -168,6 +167,7 @@ def _split_rows(host: dict[str, Tensor], real: np.ndarray, rules: Sequence[MaskR
 
 
 def _runs(numbers: np.ndarray) -> list[Span]:
+    """The spans of equal numbers, without the negative ones."""
     runs = []
     start = 0
     for number, members in itertools.groupby(numbers.tolist()):

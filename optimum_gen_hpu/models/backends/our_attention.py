@@ -36,9 +36,8 @@ class OurAttention:
         layers: list[int] = []
         for call in calls:
             if call.source is None:
-                self.cache_shapes.append(
-                    latent_shape(call) if call.module in self._latent_modules else call.shape
-                )
+                has_latent = call.module in self._latent_modules
+                self.cache_shapes.append(latent_shape(call) if has_latent else call.shape)
             layers.append(len(self.cache_shapes) - 1 if call.source is None else layers[call.source])
             self._turns[call.module].append((layers[-1], call.source is None))
 

@@ -26,7 +26,7 @@ class OwnPassesBackend(ModelBackend):
 
     def __init__(self, model: PreTrainedModel, needs: CodeNeeds) -> None:
         super().__init__(model)
-        if versions.CACHE_NAME not in forward_parameters(model):  # that loop returns no other kind
+        if versions.CACHE_NAME not in forward_parameters(model):  # transformers' loop returns no other cache
             raise Refusal(needs.exact_passes)
         self.needs = needs
         self.turned_off = set(Speedup)
@@ -39,7 +39,7 @@ class OwnPassesBackend(ModelBackend):
         )
         self._ids = torch.empty(0)
         self._cache: object = None
-        # [B, 1] on the host, in place of the step's own, which are 0 for a row that has ended.
+        # [B, 1] on the host. If set, they are fed in place of the step's tokens, which are 0 in ended rows.
         self.next_tokens: Tensor | None = None
 
     def forward(self, batch: Batch, store: Store, options: ModelOptions, source: object = None) -> Tensor:

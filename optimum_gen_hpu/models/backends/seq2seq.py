@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from optimum_gen_hpu.attention.access import Store
@@ -43,10 +43,10 @@ class Source:
 class _Attention:
     """One attention module's projections."""
 
-    query: Any
-    key: Any
-    value: Any
-    output: Any
+    query: nn.Module
+    key: nn.Module
+    value: nn.Module
+    output: nn.Module
     head_size: int
     scale: float
 
@@ -69,7 +69,7 @@ class _Pass:
     mask: Tensor
     store: Store | None = None
     source: Source | None = None
-    fused: bool = True  # for all but a decode step
+    fused: bool = True  # whether attention uses the kernel, which a decode step does not
 
     def self_attention(self, layer: int, attention: _Attention) -> Callable[[Tensor], Tensor]:
         def run(states: Tensor) -> Tensor:
@@ -96,7 +96,7 @@ class Seq2SeqBackend(ModelBackend):
         self.speedups = {Speedup.ATTENTION}
 
     def reference(self, prompts: Sequence[int]) -> Reference:
-        """With no cache and no kernel. Each row attends to `example_source`."""
+        """Runs the decoder with no cache and no kernel. Each row attends to `example_source`."""
         device = self.model.device
         sequences = check_sequences(self.model)
         source = Source(self.cache_shapes, 2, LENGTH, device)
@@ -105,9 +105,8 @@ class Seq2SeqBackend(ModelBackend):
             self.fill_source(source, states.to(device), visible.to(device), encoded=True)
             positions = torch.arange(LENGTH, device=device).repeat(2, 1)
             batch = Batch(torch.tensor(sequences, device=device), positions, LENGTH, fresh=True)
-            logits = self.head(
-                self.decode(batch, _Pass(batch.mask(self.model.dtype), None, source, fused=False))
-            )
+            run = _Pass(batch.mask(self.model.dtype), None, source, fused=False)
+            logits = self.head(self.decode(batch, run))
         return Reference(self.model, sequences, logits)
 
     def example_source(self, rows: int) -> tuple[Tensor, Tensor]:
@@ -116,7 +115,9 @@ class Seq2SeqBackend(ModelBackend):
         visible = torch.ones(rows, LENGTH, dtype=torch.bool, device="cpu")
         return states.view(1, LENGTH, -1).repeat(rows, 1, 1).to(self.model.dtype), visible
 
-    def forward(self, batch: Batch, store: Store, options: ModelOptions, source: Any = None) -> Tensor:
+    def forward(
+        self, batch: Batch, store: Store, options: ModelOptions, source: Source | None = None
+    ) -> Tensor:
         fused = batch.is_prefill and Speedup.ATTENTION not in self.turned_off
         states = self.decode(batch, _Pass(batch.mask(self.model.dtype), store, source, fused))
         if batch.head_tap is not None:
@@ -128,11 +129,8 @@ class Seq2SeqBackend(ModelBackend):
     def fill_source(self, source: Source, inputs: Tensor, visible: Tensor, encoded: bool) -> None:
         """Run the encoder, unless `inputs` is its output, and project that for every decoder layer."""
         mask = additive(visible[:, None, None, :], self.model.dtype)
-        states = (
-            inputs
-            if encoded
-            else self.encode(inputs, _Pass(mask, fused=Speedup.ATTENTION not in self.turned_off))
-        )
+        fused = Speedup.ATTENTION not in self.turned_off
+        states = inputs if encoded else self.encode(inputs, _Pass(mask, fused=fused))
         slots = torch.arange(states.shape[0], device=states.device)
         source.mask.index_copy_(0, slots, mask.to(source.mask.dtype))
         for buffers, attention in zip(source.layers, self.cross_attentions(), strict=True):
@@ -172,7 +170,7 @@ class T5Backend(Seq2SeqBackend):
         config = self.model.config
         return super().head(states * config.d_model**-0.5 if versions.t5_scales_output(config) else states)
 
-    def _run_stack(self, stack: Any, states: Tensor, distances: Tensor, run: _Pass) -> Tensor:
+    def _run_stack(self, stack: PreTrainedModel, states: Tensor, distances: Tensor, run: _Pass) -> Tensor:
         """`distances` [B, Q, length] go from each query to each key."""
         bias = self._position_bias(stack, distances)
         run = dataclasses.replace(run, mask=run.mask + bias)
@@ -190,7 +188,7 @@ class T5Backend(Seq2SeqBackend):
         return stack.final_layer_norm(states)
 
     @staticmethod
-    def _position_bias(stack: Any, distances: Tensor) -> Tensor:
+    def _position_bias(stack: PreTrainedModel, distances: Tensor) -> Tensor:
         """[B, heads, Q, length]"""
         owner = stack.block[0].layer[0].SelfAttention
         buckets = owner._relative_position_bucket(
@@ -223,23 +221,23 @@ class BartBackend(Seq2SeqBackend):
     def head(self, states: Tensor) -> Tensor:
         return super().head(states) + self.model.final_logits_bias
 
-    def _run_stack(self, stack: Any, states: Tensor, positions: Tensor, run: _Pass) -> Tensor:
+    def _run_stack(self, stack: PreTrainedModel, states: Tensor, positions: Tensor, run: _Pass) -> Tensor:
         table = stack.embed_positions
         states = stack.layernorm_embedding(states + torch.embedding(table.weight, positions + table.offset))
         for norm, sublayer in self._sublayers(stack, run):
             states = norm(states + sublayer(states))
         return states
 
-    def _sublayers(self, stack: Any, run: _Pass) -> Iterator[tuple[Any, Callable[[Tensor], Tensor]]]:
+    def _sublayers(
+        self, stack: PreTrainedModel, run: _Pass
+    ) -> Iterator[tuple[nn.Module, Callable[[Tensor], Tensor]]]:
         """Each sublayer with its norm. The caller runs one before it asks for the next."""
         for i, layer in enumerate(stack.layers):
             end_region()
             yield layer.self_attn_layer_norm, run.self_attention(i, self._attention(layer.self_attn))
             if run.source is not None:
-                yield (
-                    layer.encoder_attn_layer_norm,
-                    run.cross_attention(i, self._attention(layer.encoder_attn)),
-                )
+                cross_attention = run.cross_attention(i, self._attention(layer.encoder_attn))
+                yield layer.encoder_attn_layer_norm, cross_attention
             yield layer.final_layer_norm, _feed_forward(layer)
         end_region()
 
@@ -260,7 +258,7 @@ class WhisperBackend(BartBackend):
             separate_layers(encoder.layers, overrides)
             return encoder(inputs)[0]
 
-    def _run_stack(self, stack: Any, states: Tensor, positions: Tensor, run: _Pass) -> Tensor:
+    def _run_stack(self, stack: PreTrainedModel, states: Tensor, positions: Tensor, run: _Pass) -> Tensor:
         states = states + torch.embedding(stack.embed_positions.weight, positions)
         for norm, sublayer in self._sublayers(stack, run):
             states = states + sublayer(norm(states))

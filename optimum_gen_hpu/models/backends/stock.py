@@ -1,7 +1,6 @@
 """The backend for decoder-only models that take a transformers `Cache`."""
 
 import functools
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -26,7 +25,7 @@ from .our_attention import OurAttention
 
 
 class StockBackend(DecoderOnlyBackend):
-    """Without `attention`, the model keeps its own."""
+    """Runs transformers' code with our `attention`, or with the model's own if that is None."""
 
     takes_chunks = True
 
@@ -54,7 +53,9 @@ class StockBackend(DecoderOnlyBackend):
         has_windows = any(reach.window for reach in self.reaches)
         self._has_alibi = bool(has_alibi and attention is None and self.cache_shapes and not has_windows)
         if self._has_alibi:
-            self.max_length = None  # it takes the fed tokens for the last columns, so padding needs its own
+            self.max_length = (
+                None  # ALiBi takes the fed tokens for the last columns, so padding needs room too
+            )
         self._rotaries = description.rotaries
         self._causal_buffers = None if attention else CausalBuffers(model)
         self._fused = FusedKernels(model, [call.module for call in description.attention_calls])
@@ -82,12 +83,14 @@ class StockBackend(DecoderOnlyBackend):
     def why_no_beams(self, columns: int) -> str | None:
         if self._has_alibi and self.model.config.model_type != "bloom":
             return "it folds ALiBi into its mask"
-        # Some keep a causal mask of their own, with a column for each position.
+        # Some models keep a causal mask of their own, with a column for each position.
         if self._attention is None and columns > (self.max_length or columns):
             return f"its own attention takes {self.max_length} keys at most"
         return super().why_no_beams(columns)
 
-    def forward(self, batch: Batch, store: Store, options: ModelOptions, source: Any = None) -> Tensor | None:
+    def forward(
+        self, batch: Batch, store: Store, options: ModelOptions, source: object = None
+    ) -> Tensor | None:
         def update(index: int, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
             return store.update(self._cache_layers[index], keys, values)
 

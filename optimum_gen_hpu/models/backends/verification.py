@@ -17,7 +17,6 @@ from optimum_gen_hpu.cache.storage import KVCache
 from optimum_gen_hpu.errors import Refusal
 from optimum_gen_hpu.models.code import has_patches
 from optimum_gen_hpu.models.inspect.code_needs import watching_modules
-from optimum_gen_hpu.models.inspect.fingerprint import has_foreign_code
 from optimum_gen_hpu.models.inspect.reference import (
     LENGTH,
     WIDE_TOLERANCE,
@@ -26,6 +25,7 @@ from optimum_gen_hpu.models.inspect.reference import (
     evaluating,
     is_narrow,
 )
+from optimum_gen_hpu.models.inspect.users_code import has_foreign_code
 from optimum_gen_hpu.models.moe.layers import Block
 from optimum_gen_hpu.models.patches.overrides import Overrides
 from optimum_gen_hpu.models.patches.rewrites import ExpertForms, block_kind
@@ -37,7 +37,7 @@ from optimum_gen_hpu.runtime.tracing import end_region
 from .base import Batch, ModelBackend, ModelOptions, Speedup
 from .stock import StockBackend
 
-_MANY_COLUMNS = 2**14  # twice the longest window that we know of
+_MANY_COLUMNS = 2**14  # twice the longest attention window that we know of
 _FAR = 2**20  # a position, for a model without a limit
 _NARROW_BLOCK_TOLERANCE = 0.2  # Intel's own tests ask its op for a cosine of 0.98
 # The self-check tries these later, and can do without one that fails.
@@ -63,7 +63,7 @@ _ITS_STEPS = (_Feed([(0, 6, 1)], width=1), _Feed([(0, 7, 1)], width=1))
 
 
 def choose_expert_forms(blocks: Sequence[Block]) -> ExpertForms:
-    """The first block of each kind runs beside its own code. A kind that no form matches keeps that code."""
+    """Compares each kind of MoE layer with our forms of it. A kind that none matches keeps its own code."""
     forms = {}
     for kind, block in {block_kind(block): block for block in reversed(blocks)}.items():
         candidates = (True, False) if block.bank().kernel() else (False,)
@@ -94,7 +94,7 @@ def _block_agrees(block: Block, use_kernel: bool) -> bool:
 
 
 def verify(backend: ModelBackend, reference: Reference, guarded: bool) -> None:
-    """Raises Refusal. Unless `guarded`, only the results count."""
+    """Raises Refusal unless the backend agrees with the reference. `guarded` also looks for host reads."""
     prefills = [_FIRST_CHUNK, _LATER_CHUNK] if backend.takes_chunks else [_WHOLE_PROMPTS]
     steps = _STEPS
     if backend.needs.exact_prompts:
@@ -132,7 +132,7 @@ def _check_many_columns(backend: ModelBackend, reference: Reference, step: _Feed
 
 
 def _places(feeds: Sequence[_Feed]) -> list[int]:
-    """Of each row's last token."""
+    """The place in the reference of each row's last token."""
     return [row * LENGTH + start + count - 1 for feed in feeds for row, start, count in feed.rows]
 
 
@@ -167,16 +167,10 @@ class _Passes:
 
     def run(self, feed: _Feed, is_far: bool = False, columns: int = LENGTH) -> tuple[Tensor, int]:
         """Each row's logits, and the guard's number for them. With `is_far`, the cache claims to be long."""
-        lines = [
-            [
-                row,
-                start,
-                count,
-                *self._reference.sequences[row][start : start + count],
-                *[0] * (feed.width - count),
-            ]
-            for row, start, count in feed.rows
-        ]
+        lines = []
+        for row, start, count in feed.rows:
+            tokens = self._reference.sequences[row][start : start + count]
+            lines.append([row, start, count, *tokens, *[0] * (feed.width - count)])
         values = torch.tensor(lines, device=self._device)
         packed = self._inputs.setdefault(feed.width, torch.empty_like(values)).copy_(values)
         end_region()

@@ -1,4 +1,4 @@
-"""Which of our liberties a user's code allows: padding, chunks, drafts, shared prefixes, batches, capture.
+"""Finds out whether a user's code allows padding, chunks, drafts, shared prefixes, batches and capture.
 
 The model's own forward pass runs at two sizes, and what the code does is compared. No value is looked at, so
 the answer also holds for a steering vector that is still zero.
@@ -55,14 +55,14 @@ class NeedsOwnPasses(Refusal):
 
 @dataclass(frozen=True)
 class CodeNeeds:
-    """Each reason continues a sentence that begins with "because"."""
+    """What a user's code needs. Each reason continues a sentence that begins with "because"."""
 
     # A prompt must be fed whole, alone and unpadded, and a new token by itself. Steps may share a graph.
     exact_prompts: str | None = None
     # Besides, each pass must have transformers' own rows, and run its Python.
     exact_passes: str | None = None
-    paths: frozenset[str] = frozenset()  # of the modules on which a pass of text runs it
-    is_in_graphs: bool = False  # and so are the values that it reads
+    paths: frozenset[str] = frozenset()  # the modules on which a pass of text runs the code
+    is_in_graphs: bool = False  # graphs capture the code, and so freeze the values that it reads
 
     @classmethod
     def every_pass(cls, reason: str) -> "CodeNeeds":
@@ -77,12 +77,12 @@ class _Event(NamedTuple):
     constants: Sequence[object] = ()
     inputs: Shapes = ()
     outputs: Shapes = ()
-    dims: Sequence[int] | None = ()  # of the first input, along which it picks or mixes. None is any.
-    outcome: object = None  # of a decision by a size
+    dims: Sequence[int] | None = ()  # the first input's dimensions that it picks or mixes; None for any
+    outcome: object = None  # the result, if the event is a decision by a size
 
 
 def find_needs(code: UsersCode, model: PreTrainedModel, rewrites: Rewrites) -> CodeNeeds:
-    """Call it while the code is `leaving_no_trace`. Raises NeedsOwnPasses."""
+    """Call it inside `code.leaving_no_trace()`. Raises NeedsOwnPasses."""
     if not code:
         return CodeNeeds()
     traces = []
@@ -91,7 +91,7 @@ def find_needs(code: UsersCode, model: PreTrainedModel, rewrites: Rewrites) -> C
             if changed := code.change():
                 raise NeedsOwnPasses(f"your code changes `{changed}`")
             traces.append(events)
-    if idle == code.paths:  # all of it is in a tower, which always runs as transformers would run it
+    if idle == code.paths:  # all of the code is in a tower, which always runs as transformers would run it
         return CodeNeeds()
     if idle:
         raise NeedsOwnPasses(f"your code is also on `{min(idle)}`, which a pass of text does not run")
@@ -117,7 +117,7 @@ def watching_modules(model: PreTrainedModel, paths: Collection[str]) -> Iterator
 
 
 def _traces(code: UsersCode, model: PreTrainedModel, rewrites: Rewrites) -> Iterator[list[_Event]]:
-    """Of a prompt and a step after it, at each size."""
+    """The events of a prompt and of a step after it, at each size."""
     lists = [list(module) for module in model.modules() if isinstance(module, torch.nn.ModuleList)]
     for rows, length in _SIZES:
         tokens = torch.tensor(check_tokens(model, rows * (length + 1)), device=model.device).view(rows, -1)
@@ -302,12 +302,12 @@ class _Ops(TorchDispatchMode):
 
 
 def _is_whole_slice(name: str, operands: Mapping[str, object]) -> bool:
-    """As `[:, :, 3]` takes of its first two dimensions."""
+    """Whether the op slices all of a dimension, as `[:, :, 3]` does with the first two."""
     return name == "slice" and operands["start"] in (0, None) and operands["end"] in (sys.maxsize, None)
 
 
 def _indexed_dims(index: object) -> list[int]:
-    """Those of which the index does not take all."""
+    """The dimensions of which the index takes only a part."""
     parts = [part for part in (index if isinstance(index, tuple) else [index]) if part is not None]
     cut = next((at for at, part in enumerate(parts) if part is ...), len(parts))
     places = [*enumerate(parts[:cut]), *zip(itertools.count(-1, -1), reversed(parts[cut + 1 :]))]

@@ -2,7 +2,6 @@
 
 import operator
 from collections.abc import Callable, Hashable, Iterable, Iterator
-from inspect import isfunction
 from itertools import chain
 from numbers import Number
 
@@ -16,11 +15,10 @@ from optimum_gen_hpu.models.code import (
     address_of,
     attributes,
     function_owners,
+    functions_of,
     home_of,
     hooks,
     is_graph_plumbing,
-    is_graph_wrapped,
-    is_library_code,
     post_hooks,
     pre_hooks,
     replaced_forward,
@@ -28,9 +26,10 @@ from optimum_gen_hpu.models.code import (
 )
 from optimum_gen_hpu.models.families import gives_adapter_names
 
-from .users_code import UsersCode, code_in_a_pass
+from .users_code import UsersCode, has_foreign_code
 
-Fingerprint = dict[tuple[str, str], Hashable]  # by the name of a module or a class, and of something in it
+Key = tuple[str, str]  # the name of a module or a class, and of something in it
+Fingerprint = dict[Key, Hashable]
 
 # What every module has. Of that, only `training`, the tensors and the forward hooks bear on a pass.
 _BOOKKEEPING = frozenset(
@@ -47,44 +46,51 @@ class ChangeWatch:
     def __init__(self, model: PreTrainedModel) -> None:
         self._model = model
         self._code = UsersCode(model)
-        self.ignores_code = False  # the values that a user's code reads, when no graph holds them
-        self._known = _fingerprint(model)
-        self._scratch: set[tuple[str, str]] = set()
+        self.ignores_code = False  # set it if no graph holds the values that a user's code reads
+        self._known = _Reading(model).fingerprint
+        self._scratch: set[Key] = set()  # attributes that passes set
         self._parameters = {key for key, tensor in _tensors(model) if isinstance(tensor, nn.Parameter)}
         self._versions = _versions(model)
-        self._written: set[tuple[str, str]] = set()  # by passes
-        self._glance: _Glance | None = None
+        self._written: set[Key] = set()  # buffers that passes write to
+        self._glance: _Glance | None = None  # kept from the first quick look on
 
     def learn(self) -> None:
         """Call after passes. What a pass stores on a module or in a buffer is no change by the user."""
-        before, self._known = self._known, _fingerprint(self._model)
+        before, self._known = self._known, _Reading(self._model).fingerprint
         stored = {(path, name) for path, module in self._model.named_modules() for name in vars(module)}
         self._scratch |= stored.intersection(_differences(before, self._known))
         before, self._versions = self._versions, _versions(self._model)
         self._written.update(_differences(before, self._versions))
         self._code.remember()
 
-    def change(self, ignores: Callable[[tuple[str, str]], bool] | None = None) -> str | None:
+    def ignore(self, keys: Iterable[Key]) -> None:
+        self._scratch.update(keys)
+
+    def change(self, ignores: Callable[[Key], bool] | None = None) -> str | None:
         """The name of something that has changed, such as `model.layers.0.self_attn.scaling`, or None."""
-        changed = _differences(self._known, _fingerprint(self._model))
-        counted = (key for key in changed if not self._is_scratch(key) and not (ignores and ignores(key)))
-        if (key := next(counted, None)) is not None:
-            return ".".join(filter(None, key))
-        name = None if self.ignores_code else self._code.change()
-        if name is None and self._glance is not None and not self._glance.is_current():
-            self._glance = _Glance(self._model)
-        return name
+        return self._compare(ignores, keeps_glance=self._glance is not None)
 
     def looks_the_same(self) -> bool:
         """Many times quicker than `change`. It misses only the calling thread's autocast."""
         if self._glance is None:
-            self._glance = _Glance(self._model) if self.change() is None else None
-        return bool(self._glance and self._glance.is_current()) and (
-            self.ignores_code or not self._code.change()
-        )
+            return self._compare(None, keeps_glance=True) is None
+        return self._glance.is_current() and not self._change_in_code()
+
+    def _compare(self, ignores: Callable[[Key], bool] | None, keeps_glance: bool) -> str | None:
+        reading = _Reading(self._model)
+        for key in _differences(self._known, reading.fingerprint):
+            if not self._is_scratch(key) and not (ignores and ignores(key)):
+                return ".".join(filter(None, key))
+        name = self._change_in_code()
+        if name is None and keeps_glance:
+            self._glance = _Glance(reading)
+        return name
+
+    def _change_in_code(self) -> str | None:
+        return None if self.ignores_code else self._code.change()
 
     def tensors(self) -> dict[str, torch.Tensor]:
-        """Those on the device that a pass reads and does not write, by name."""
+        """The tensors on the device that a pass reads and does not write, by name."""
         device = self._model.device.type
         found = {
             id(tensor): (".".join(key), tensor)
@@ -95,52 +101,106 @@ class ChangeWatch:
             found = {key: (str(key), tensor) for key, tensor in self._code.tensors.items()} | found
         return dict(found.values())
 
-    def _is_scratch(self, key: tuple[str, str]) -> bool:
+    def _is_scratch(self, key: Key) -> bool:
         is_the_codes = self.ignores_code and key[1] in self._code.attributes and key not in self._parameters
         return is_the_codes or key in self._scratch
 
 
-class _Glance:
-    """The very objects that the model's dictionaries and lists hold."""
+class _Snapshots:
+    """Makes values comparable: plain ones by their contents, and code and tensors by their identity."""
+
+    def __init__(self) -> None:
+        self.containers: list[Iterable[object]] = []  # live views of all that it has looked into
+        self._configs: dict[int, Hashable] = {}  # by id, because most layers hold the same config
+
+    def of(self, value: object, depth: int = _DEEPEST) -> Hashable:
+        """None for an object of any other kind."""
+        if value is None or isinstance(value, (int, str, torch.dtype)):
+            return value
+        if isinstance(value, torch.Tensor):
+            return id(value), address_of(value), value.dtype, value.shape
+        if isinstance(value, Number):
+            return repr(value)  # NaN would differ from itself
+        if isinstance(value, PretrainedConfig) and depth:
+            if id(value) not in self._configs:
+                self._configs[id(value)] = self._of_dict(vars(value), depth, skipped=_SET_BY_SAVING)
+            return self._configs[id(value)]
+        if isinstance(value, dict) and depth:
+            return self._of_dict(value, depth)
+        if isinstance(value, list | tuple | set | frozenset) and depth:
+            self.containers.append(value)
+            return tuple(self.of(item, depth - 1) for item in value)
+        return id(value) if callable(value) else None
+
+    def _of_dict(self, items: dict[str, object], depth: int, skipped: tuple[str, ...] = ()) -> Hashable:
+        self.containers.append(items.values())
+        return tuple((key, self.of(item, depth - 1)) for key, item in items.items() if key not in skipped)
+
+
+class _Reading:
+    """One walk over a model.
+
+    Its `fingerprint` stays equal for as long as old graphs stay right. A graph sees writes to a weight, but
+    not a new weight. The other attributes are the places that the fingerprint was read from.
+    """
 
     def __init__(self, model: PreTrainedModel) -> None:
-        self._modules = list(model.modules())
-        self._holders: list[Iterable[object]] = [
-            every_module._global_forward_pre_hooks.values(),
-            every_module._global_forward_hooks.values(),
-            ALL_ATTENTION_FUNCTIONS._global_mapping.values(),
-            *(vars(owner).values() for owner in function_owners(self._modules)),
-        ]
-        seen: set[int] = set()
-        for module in self._modules:
-            self._holders += [vars(module).values(), *(vars(module)[name].values() for name in _REGISTERS)]
-            for name, value in attributes(module).items():
-                self._holders += () if name in _BOOKKEEPING else _holders_in(value, seen, _DEEPEST)
+        device = model.device.type
+        global_hooks = every_module._global_forward_pre_hooks, every_module._global_forward_hooks
+        self.fingerprint: Fingerprint = {
+            ("", "autocast"): torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device),
+            ("", "global hooks"): tuple(chain(*global_hooks)),
+            ("", "the attention function"): ALL_ATTENTION_FUNCTIONS.get("sdpa"),
+        }
+        self.modules: list[nn.Module] = []
+        self.tensors: list[torch.Tensor] = []
+        self._snapshots = _Snapshots()
+        self.containers = self._snapshots.containers
+        self.containers += (
+            each.values() for each in (*global_hooks, ALL_ATTENTION_FUNCTIONS._global_mapping)
+        )
+        for path, module in model.named_modules():
+            self._read_module(path, module)
+        for owner in function_owners(self.modules):
+            self.containers.append(vars(owner).values())
+            for name, function in functions_of(owner):
+                key = owner.__name__, name
+                self.fingerprint[key] = self.fingerprint.get(key), function  # two classes may have one name
+
+    def _read_module(self, path: str, module: nn.Module) -> None:
+        parts = self.fingerprint
+        self.modules.append(module)
+        self.containers += [vars(module).values(), *(vars(module)[name].values() for name in _REGISTERS)]
+        parts[path, "forward"] = id(module), id(type(module).forward), id(replaced_forward(module))
+        parts[path, "hooks"] = tuple(key for key, hook in hooks(module).items() if _changes_a_pass(hook))
+        for name, value in attributes(module).items():
+            is_ours = name in _BOOKKEEPING or is_graph_plumbing(value)
+            if not is_ours and (snapshot := self._snapshots.of(value)) is not None:
+                parts[path, name] = snapshot
+        for name, tensor in (*module._parameters.items(), *module._buffers.items()):
+            parts[path, name] = self._snapshots.of(tensor)
+            if tensor is not None:
+                self.tensors.append(tensor)
+
+
+class _Glance:
+    """Tells, without a new walk, whether the places of a reading still hold the very same objects."""
+
+    def __init__(self, reading: _Reading) -> None:
+        self._reading = reading
         self._held = self._read()
-        self._tensors = [tensor for _, tensor in _tensors(model)]
-        self._addresses = list(map(address_of, self._tensors))
+        self._addresses = list(map(address_of, reading.tensors))
 
     def is_current(self) -> bool:
         held = self._read()
         is_same = len(held) == len(self._held) and all(map(operator.is_, held, self._held))
-        return is_same and self._addresses == list(map(address_of, self._tensors))
+        return is_same and self._addresses == list(map(address_of, self._reading.tensors))
 
     def _read(self) -> list[object]:
-        return [*map(type, self._modules), *chain.from_iterable(self._holders)]
+        return [*map(type, self._reading.modules), *chain.from_iterable(self._reading.containers)]
 
 
-def _holders_in(value: object, seen: set[int], depth: int) -> Iterator[Iterable[object]]:
-    """As deep as `_snapshot` looks."""
-    value = vars(value) if isinstance(value, PretrainedConfig) else value
-    if depth and isinstance(value, dict | list | tuple | set) and id(value) not in seen:
-        seen.add(id(value))
-        items = value.values() if isinstance(value, dict) else value
-        yield items
-        for item in items:
-            yield from _holders_in(item, seen, depth - 1)
-
-
-def _tensors(model: PreTrainedModel) -> Iterator[tuple[tuple[str, str], torch.Tensor]]:
+def _tensors(model: PreTrainedModel) -> Iterator[tuple[Key, torch.Tensor]]:
     for path, module in model.named_modules():
         for name, value in (*module._parameters.items(), *module._buffers.items()):
             if value is not None:
@@ -148,7 +208,7 @@ def _tensors(model: PreTrainedModel) -> Iterator[tuple[tuple[str, str], torch.Te
 
 
 def _versions(model: PreTrainedModel) -> Fingerprint:
-    """Of all but the weights, which no pass writes to."""
+    """The version counters of the buffers. No pass writes to a weight."""
     return {
         key: tensor._version
         for key, tensor in _tensors(model)
@@ -157,16 +217,16 @@ def _versions(model: PreTrainedModel) -> Fingerprint:
 
 
 def structure_of(model: PreTrainedModel) -> Hashable | None:
-    """Equal for models that differ in their weights' values alone. None if a user's code is part of it."""
-    if has_foreign_code(model) or UsersCode(model):
+    """Equal for models that differ in their weights' values alone. None if it has foreign code."""
+    if has_foreign_code(model):
         return None
     parts: list[object] = [model.device, torch.is_autocast_enabled(model.device.type)]
-    configs: dict[int, Hashable] = {}
+    snapshots = _Snapshots()
     for path, module in model.named_modules():
         tensors = (*module._parameters.values(), *module._buffers.values())
         values = {name: value for name, value in attributes(module).items() if name not in _BOOKKEEPING}
         settings = [
-            (name, _origin(value) if callable(value) else _snapshot(value, configs, _DEEPEST))
+            (name, _origin(value) if callable(value) else snapshots.of(value))
             for name, value in values.items()
             if not isinstance(value, torch.Tensor)
         ]
@@ -177,74 +237,17 @@ def structure_of(model: PreTrainedModel) -> Hashable | None:
     return (*parts, *shared_functions(list(model.modules())))
 
 
-def has_foreign_code(model: PreTrainedModel) -> bool:
-    """Whether a pass may run code that is not the libraries': a hook, a class, or a function on a module."""
-    values = (
-        value for module in model.modules() if not is_graph_wrapped(module) for value in vars(module).values()
-    )
-    codes = [*(code for _, code in code_in_a_pass(model)), *filter(isfunction, values)]
-    return not all(map(is_library_code, codes))
-
-
 def _origin(function: object) -> tuple[object, ...]:
-    """Not the function itself, which may be bound to a model and would keep that alive."""
+    """Identifies a function without holding it, since it may be bound to a model and keep that alive."""
     return type(function), getattr(function, "__code__", None), getattr(function, "__qualname__", None)
 
 
-def _fingerprint(model: PreTrainedModel) -> Fingerprint:
-    """Equal for as long as old graphs stay right. A graph sees writes to a weight, but not a new weight."""
-    device = model.device.type
-    parts: Fingerprint = {
-        ("", "autocast"): torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device),
-        ("", "global hooks"): (*every_module._global_forward_pre_hooks, *every_module._global_forward_hooks),
-        ("", "the attention function"): ALL_ATTENTION_FUNCTIONS.get("sdpa"),
-    }
-    configs: dict[int, Hashable] = {}  # most layers hold the same one
-    modules = dict(model.named_modules())
-    for path, module in modules.items():
-        parts[path, "forward"] = id(module), id(type(module).forward), id(replaced_forward(module))
-        parts[path, "hooks"] = tuple(
-            key
-            for key, hook in hooks(module).items()
-            if not (gives_adapter_names(hook) or _records_outputs(hook))
-        )
-        for name, value in attributes(module).items():
-            is_ours = name in _BOOKKEEPING or is_graph_plumbing(value)
-            if not is_ours and (snapshot := _snapshot(value, configs, _DEEPEST)) is not None:
-                parts[path, name] = snapshot
-        for name, tensor in (*module._parameters.items(), *module._buffers.items()):
-            parts[path, name] = _snapshot(tensor, configs, _DEEPEST)
-    for owner, name, function in shared_functions(list(modules.values())):
-        parts[owner, name] = parts.get((owner, name)), function  # two classes may have one name
-    return parts
+def _changes_a_pass(hook: object) -> bool:
+    """False for PEFT's `adapter_names`, and for what transformers 5 leaves after `output_hidden_states`."""
+    return not gives_adapter_names(hook) and home_of(hook) != "transformers.utils.output_capturing"
 
 
-def _records_outputs(hook: object) -> bool:
-    """transformers 5 leaves such hooks behind after a pass with `output_hidden_states`."""
-    return home_of(hook) == "transformers.utils.output_capturing"
-
-
-def _differences(old: Fingerprint, new: Fingerprint) -> list[tuple[str, str]]:
+def _differences(old: Fingerprint, new: Fingerprint) -> list[Key]:
     if old == new:
         return []
     return [key for key in {**new, **old} if key not in old or key not in new or old[key] != new[key]]
-
-
-def _snapshot(value: object, configs: dict[int, Hashable], depth: int) -> Hashable:
-    """Plain values by their contents, and code and tensors by their identity. Other objects are opaque."""
-    if value is None or isinstance(value, (int, str, torch.dtype)):
-        return value
-    if isinstance(value, torch.Tensor):
-        return id(value), address_of(value), value.dtype, value.shape
-    if isinstance(value, Number):
-        return repr(value)  # NaN would differ from itself
-    if isinstance(value, PretrainedConfig) and depth:
-        if id(value) not in configs:
-            settings = {name: item for name, item in vars(value).items() if name not in _SET_BY_SAVING}
-            configs[id(value)] = _snapshot(settings, configs, depth)
-        return configs[id(value)]
-    if isinstance(value, dict) and depth:
-        return tuple((key, _snapshot(item, configs, depth - 1)) for key, item in value.items())
-    if isinstance(value, list | tuple | set | frozenset) and depth:
-        return tuple(_snapshot(item, configs, depth - 1) for item in value)
-    return id(value) if callable(value) else None

@@ -24,6 +24,8 @@ from optimum_gen_hpu.models.patches.overrides import Overrides
 from optimum_gen_hpu.models.patches.rewrites import TOKEN_ID, Rewrites, call_arguments, run_as_far_as
 from optimum_gen_hpu.models.patches.rotary import Rotaries
 
+_LONG = 2**20  # positions, for a model without a limit
+
 
 class MaskRule(NamedTuple):
     reach: Reach = Reach()
@@ -47,7 +49,7 @@ class MaskRecorder:
 
     @property
     def rules(self) -> list[MaskRule]:
-        """Those that we know. Another matters only if a layer uses it."""
+        """The rules that we can read. An unknown one matters only if a layer uses its mask."""
         rules = []
         for _, function in self._functions:
             with contextlib.suppress(Refusal):
@@ -75,7 +77,7 @@ class MaskRecorder:
 
 
 def _parse(function: Callable[..., Tensor]) -> MaskRule:
-    """transformers builds these from pieces. We know a causal core, one window and one set of groups."""
+    """transformers composes a mask function. We can read a causal core, a window and a set of groups."""
     name, values = _unpack(function)
     if name == "causal_mask_function":
         return MaskRule()
@@ -118,11 +120,8 @@ def _unpack(function: Callable[..., Tensor]) -> tuple[str, dict[str, Any]]:
     return function.__qualname__.partition(".")[0], dict(inspect.getclosurevars(function).nonlocals)
 
 
-_LONG = 2**20  # positions
-
-
 def check_mask_is_passed_on(model: PreTrainedModel, first_layer: str, rewrites: Rewrites) -> None:
-    """Runs a step at the last position, as far as the first layer. Raises Refusal."""
+    """Raises Refusal if code before the first layer changes the mask of a step at the last position."""
     names = first_layer.split(".")
     holders = [model.get_submodule(".".join(names[:depth])) for depth in range(len(names))]
     if all(map(is_library_code, _code_of(holders))) and not has_patches(holders[1:]):

@@ -89,7 +89,7 @@ class Reference:
         stepwise: bool,
         prompts: Sequence[int],
     ) -> "Reference":
-        """From one uncached pass, or else `stepwise` on the model's own cache, after prompts so long."""
+        """Runs one uncached pass, or if `stepwise`, `prompts` and then steps on the model's own cache."""
         sequences = check_sequences(model)
         imposes = is_narrow(model.dtype, model.device) and not stepwise and rewrites.blocks
         routings = _Routings(rewrites) if imposes else None
@@ -105,7 +105,7 @@ class Reference:
                 )
             else:
                 logits = _uncached_logits(model, sequences)
-        # A second chance, on the model's own cache, is judged by the worst position in any dtype.
+        # A stepwise reference is judged by the worst position in any dtype.
         return cls(model, sequences, logits, routings, goes_by_worst=stepwise)
 
     @contextlib.contextmanager
@@ -117,7 +117,7 @@ class Reference:
             yield
 
     def begin_pass(self, sequences: Tensor, positions: Tensor) -> None:
-        """[B, 1] and [B, Q], of the tokens that it feeds."""
+        """Takes the [B, 1] sequences and [B, Q] positions of the tokens that the pass feeds."""
         if self._routings:
             self._routings.begin_pass(sequences * LENGTH + positions)
 
@@ -153,7 +153,7 @@ def _stepwise_logits(model: PreTrainedModel, sequence: Sequence[int], prompt: in
 
 
 def differences(found: Tensor, expected: Tensor) -> list[float]:
-    """One for each line of [N, X] whose expected values are finite. What rounding them costs is let off."""
+    """The relative error, beyond rounding, of each line of [N, X] whose expected values are finite."""
     rounding = torch.finfo(expected.dtype).eps
     found = found.float()
     expected = expected.float()

@@ -7,7 +7,7 @@ import functools
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -16,19 +16,27 @@ from transformers import PretrainedConfig, PreTrainedModel
 
 from optimum_gen_hpu.cache.recurrent import StateKey, StateShape
 from optimum_gen_hpu.cache.storage import LayerShape, Reach
-from optimum_gen_hpu.compat import versions
+from optimum_gen_hpu.compat import mixers, versions
 from optimum_gen_hpu.errors import Refusal
 from optimum_gen_hpu.models.code import is_library_code, post_hooks
 from optimum_gen_hpu.models.families import position_limit
 from optimum_gen_hpu.models.patches.attention import hides_nothing, is_pluggable, plug
 from optimum_gen_hpu.models.patches.cache_view import CacheView
-from optimum_gen_hpu.models.patches.overrides import Overrides
+from optimum_gen_hpu.models.patches.overrides import Arguments, Overrides
 from optimum_gen_hpu.models.patches.rewrites import TOKEN_ID, Rewrites, bypass_graph_wrappers, call_arguments
 from optimum_gen_hpu.models.patches.rotary import Rotaries
 from optimum_gen_hpu.models.patches.scans import Scans
 from optimum_gen_hpu.runtime.tracing import end_region
 
 from .masks import MaskRecorder, MaskRule, check_mask_is_passed_on
+
+_TOKENS = 2  # one would take a recurrent layer's path for a step
+# Tensors that an attention function may be given. Ours applies the sinks, and needs none of the others.
+_KNOWN_TENSORS = {"s_aux", "position_ids", "cache_position"}
+# With these settings, a model's own attention function does more than its arguments say.
+_UNUSUAL_SCORING = ("reorder_and_upcast_attn", "scale_attn_by_inverse_layer_idx")
+_SHARED_CACHE = "its layers share or reuse their cache in a way that we cannot follow"
+_SPAN_SETTING = re.compile(r"window|(?<!mamba_)chunk|index_top|max_seq_len")
 
 
 class AttentionCall(NamedTuple):
@@ -38,11 +46,12 @@ class AttentionCall(NamedTuple):
     shape: LayerShape  # of the keys and values that it is given
     source: int | None  # an earlier call whose keys and values these are
     softcap: bool
-    sinks: bool
 
 
 @dataclass(frozen=True)
 class Description:
+    """What the step needs to know about a decoder-only model."""
+
     layer_paths: Sequence[str]  # the names of the decoder's layers
     reaches: Sequence[Reach]  # by layer
     logits_size: int
@@ -56,25 +65,13 @@ class Description:
     attends_to_cache: bool  # each call gets the very keys and values that a layer of its own has just cached
     rotaries: Rotaries
 
-    @property
-    def has_attention(self) -> bool:
-        return bool(self.attention_calls or self.own_shapes)
-
-
-_TOKENS = 2  # one would take a recurrent layer's path for a step
-# Tensors that an attention function may be given. Ours applies the sinks, and needs none of the others.
-_KNOWN_TENSORS = {"s_aux", "position_ids", "cache_position"}
-# With these settings, a model's own attention function does more than its arguments say.
-_UNUSUAL_SCORING = ("reorder_and_upcast_attn", "scale_attn_by_inverse_layer_idx")
-_SPAN_SETTING = re.compile(r"window|(?<!mamba_)chunk|index_top|max_seq_len")
-
 
 class _Call(NamedTuple):
     module: nn.Module
     keys: Tensor
     values: Tensor
     mask: Tensor | None
-    settings: dict[str, Any]
+    settings: dict[str, object]
 
 
 class _StateProbe:
@@ -108,10 +105,10 @@ class Survey:
         self._config = model.config.get_text_config()
         self._rewrites = rewrites
         self._rotaries = Rotaries(model)
-        self._layer_inputs: dict[str, list[object]] = {}  # of the members of module lists that ran
+        self._layer_inputs: dict[str, list[object]] = {}  # by path, for each listed module that ran
         self._calls: list[_Call] = []
         self._updates: list[tuple[int, LayerShape]] = []
-        self._updates_attended = 0  # by the attention function
+        self._updates_attended = 0  # those that a call of the attention function has followed
         self._is_update_pending = False
         self._is_cache_given = False
         self._cached: list[tuple[Tensor, Tensor]] = []
@@ -128,29 +125,28 @@ class Survey:
         self._rewrites.isolates_experts = bool(states.shapes)
         paths = self._layer_paths()
         if not self._is_cache_given:
-            _check_each_has_a_state(paths, states)
+            mixers.check_each_has_a_state(paths, states.shapes)
         reaches = [self._layer_reach(self._layer_inputs[path]) for path in paths]
         calls = self._attention_calls() if self._can_plug() else []
         if self._calls or self._updates:
-            is_understood = bool(calls and self._masks.rules) and all(
-                is_library_code(type(c.module)) for c in calls
-            )
+            is_library = all(is_library_code(type(call.module)) for call in calls)
+            is_understood = is_library and bool(calls and self._masks.rules)
             self._check_spans([*reaches, *(call.shape.reach for call in calls)], is_understood)
             check_mask_is_passed_on(self._model, paths[0], self._rewrites)
         own_shapes = dict(self._updates)
         is_one_to_one = len(own_shapes) == len(self._updates) >= len(self._calls)
+        attended = [(id(call.keys), id(call.values)) for call in self._calls]
         return Description(
-            paths,
-            reaches,
-            logits.shape[-1],
-            calls,
-            own_shapes,
-            None if is_one_to_one else "its layers share or reuse their cache in a way that we cannot follow",
-            states.shapes,
-            None if self._config is self._model.config else self._decoder(paths[0]),
-            [(id(call.keys), id(call.values)) for call in self._calls]
-            == [tuple(map(id, pair)) for pair in self._cached],
-            self._rotaries,
+            layer_paths=paths,
+            reaches=reaches,
+            logits_size=logits.shape[-1],
+            attention_calls=calls,
+            own_shapes=own_shapes,
+            own_attention_fault=None if is_one_to_one else _SHARED_CACHE,
+            states=states.shapes,
+            language_model=None if self._config is self._model.config else self._decoder(paths[0]),
+            attends_to_cache=attended == [(id(keys), id(values)) for keys, values in self._cached],
+            rotaries=self._rotaries,
         )
 
     def _run(self, tokens: Tensor, states: _StateProbe, overrides: Overrides) -> Tensor:
@@ -175,7 +171,7 @@ class Survey:
         self._rewrites.needs_real_forms = real_forms.used
         return output.logits
 
-    def _enter_layer(self, path: str, args: Any, kwargs: Any) -> tuple[Any, Any]:
+    def _enter_layer(self, path: str, args: tuple[object, ...], kwargs: dict[str, object]) -> Arguments:
         end_region()
         self._layer_inputs[path] = tree_leaves((args, kwargs))
         return args, kwargs
@@ -192,8 +188,8 @@ class Survey:
         query: Tensor,
         keys: Tensor,
         values: Tensor,
-        mask: Any,
-        settings: dict[str, Any],
+        mask: Tensor | None,
+        settings: dict[str, object],
     ) -> Tensor:
         self._calls.append(_Call(module, keys, values, mask, settings))
         self._updates_attended += self._is_update_pending
@@ -210,11 +206,11 @@ class Survey:
         return max(lists.values(), key=len)
 
     def _layer_reach(self, inputs: Sequence[object]) -> Reach:
-        # The first: a mask for cross-attention may follow it.
+        # The first mask counts, because one for cross-attention may follow it.
         return next(filter(None, map(self._masks.rule_of, inputs)), MaskRule()).reach
 
     def _can_plug(self) -> bool:
-        """Whether all of its attention goes through the function, which does nothing that ours does not."""
+        """Whether all attention goes through transformers' attention function, in a form that ours has."""
         config = self._config
         if self._updates_attended < len(self._updates) or not getattr(config, "scale_attn_weights", True):
             return False
@@ -236,8 +232,7 @@ class Survey:
                 for earlier, known in zip(self._calls, calls, strict=False)
             )
             source = next((index for index, is_shared in enumerate(shares) if is_shared), None)
-            softcap, sinks = (call.settings.get(name) is not None for name in ("softcap", "s_aux"))
-            calls.append(AttentionCall(call.module, shape, source, softcap, sinks))
+            calls.append(AttentionCall(call.module, shape, source, call.settings.get("softcap") is not None))
         return calls
 
     def _check_spans(self, reaches: Sequence[Reach], is_understood: bool) -> None:
@@ -263,14 +258,6 @@ class Survey:
         return next((parent for parent in parents if isinstance(parent, PreTrainedModel)), None)
 
 
-def _check_each_has_a_state(layer_paths: Sequence[str], states: _StateProbe) -> None:
-    """Mamba on 4.55 is given no cache, so a layer that we have not restated would forget its past."""
-    with_states = {key.layer for key in states.shapes}
-    for layer, path in enumerate(layer_paths):
-        if layer not in with_states:
-            raise Refusal(f"the recurrent layer `{path}` has been changed, so we cannot keep its state")
-
-
 def _listed_modules(module: nn.Module, path: str = "") -> Iterator[tuple[str, nn.Module]]:
     """The members of the outermost module lists."""
     for name, child in module.named_children():
@@ -287,11 +274,9 @@ def _shape_of(keys: Tensor, values: Tensor, reach: Reach = Reach()) -> LayerShap
 
 
 def _spans(config: PretrainedConfig) -> dict[str, int]:
+    """The settings whose names suggest that they limit how far attention reaches."""
     settings = {name: value for name, value in vars(config).items() if type(value) is int and value > 0}
     if getattr(config, "use_sliding_window", None) is False:
-        settings = {
-            name: value
-            for name, value in settings.items()
-            if name not in ("sliding_window", "max_window_layers")
-        }
+        settings.pop("sliding_window", None)
+        settings.pop("max_window_layers", None)
     return {name: value for name, value in settings.items() if _SPAN_SETTING.search(name)}

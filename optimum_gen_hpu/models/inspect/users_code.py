@@ -29,25 +29,27 @@ from optimum_gen_hpu.models.code import (
     functions_of,
     home_of,
     hooks,
+    is_graph_wrapped,
+    is_library_code,
     is_users_code,
 )
 from optimum_gen_hpu.models.patches.attention import attention_function
 from optimum_gen_hpu.models.patches.overrides import Overrides
 
 _PLAIN = (Number, str, bytes, type(None), type(...), range, slice, enum.Enum, torch.dtype, torch.device)
-# Their functions depend on their arguments alone, and leave nothing behind.
+# The functions of these packages depend on their arguments alone, and leave nothing behind.
 _PURE_PACKAGES = {
     *("torch", "transformers", "peft", "optimum", "habana_frameworks", "numpy", "einops", "builtins"),
     *("math", "operator", "_operator", "functools", "_functools", "itertools", "collections", "copy"),
     *("contextlib", "dataclasses", "typing", "types", "abc", "re", "warnings"),
 }
 _IMPURE_BUILTINS = ("print", "open", "input", "eval", "exec", "globals", "__import__", "breakpoint")
-# Using one changes it in a way that cannot be undone.
+# To use an object of these types changes it in a way that cannot be undone.
 _USED_UP = (Iterator, np.random.Generator, np.random.RandomState, torch.Generator)
 _SET_BY_US = {"forward", "config", "training"}  # on a model's modules, for the length of a pass
 _OUTSIDE_PASSES = ("__init__", "__post_init__", "__enter__", "__exit__", "__del__", "__repr__", "__str__")
 _COMPUTE_NAMES = ("getattr", "vars", "__dict__")  # with these, code can reach any attribute
-_MOST_ITEMS = 10_000  # of one container. More are a record of something, which a graph cannot add to.
+_MOST_ITEMS = 10_000  # in one container. A larger one is likely a log, which a graph cannot add to.
 
 _Container = dict[object, object] | list[object] | deque[object] | set[object]
 
@@ -61,16 +63,16 @@ class _Place(NamedTuple):
 
 
 class UsersCode:
-    """As it is when this object is made. It is false for a model that has none."""
+    """The user's code as it is when this object is made. The object is false if the model has none."""
 
     def __init__(self, model: PreTrainedModel, twin: PreTrainedModel | None = None) -> None:
-        """A `twin` has its hooks too, on modules of its own."""
+        """The model's `twin` has copies of the hooks, on modules of its own."""
         self._model = model
         self._models = [model] if twin in (None, model) else [model, twin]
-        self._functions = _functions_in(model)
-        self._names: set[str] = set()  # all that it spells
+        self._functions = _users_functions(model)
+        self._names: set[str] = set()  # every name that the code spells
         self.tensors: dict[int, Tensor] = {}  # on the device, by id
-        self.unseen: str | None = None  # something that it uses, and that we cannot look into
+        self.unseen: str | None = None  # something that the code uses, and that we cannot look into
         self._places: list[_Place] = []
         self._aliases: dict[int, tuple[Tensor, Tensor]] = {}
         known = -1
@@ -85,12 +87,12 @@ class UsersCode:
 
     @property
     def paths(self) -> set[str]:
-        """Of the modules that have it. Other places, such as a library's function, are named too."""
+        """The modules that have such code, and other places that do, such as a library's function."""
         return {path for path, _ in self._functions}
 
     @property
     def attributes(self) -> set[str]:
-        """Those of the model's modules that it may read or set."""
+        """The attributes of the model's modules that the code may read or set."""
         return self._names - _SET_BY_US
 
     def remember(self) -> None:
@@ -111,12 +113,12 @@ class UsersCode:
         return self._aliases.get(id(base), (base, base))[1]
 
     def outlasts(self, tensor: Tensor) -> bool:
-        """Whether it shares its values with one that is there before and after a pass."""
+        """Whether the tensor shares its values with one that is there before and after a pass."""
         return id(self._origin_of(tensor)) in self.tensors
 
     @contextlib.contextmanager
     def leaving_no_trace(self) -> Iterator[None]:
-        """For passes that only look at the model. Each finds the code's Python values as they were."""
+        """Restores the code's Python values before each pass in here, and at the end."""
         with Overrides() as overrides:
             if self:
                 for model in self._models:
@@ -245,7 +247,7 @@ class UsersCode:
             self._pending += ((name, item) for item in (items.values() if isinstance(items, dict) else items))
 
     def _add_host_values(self, name: str, values: Tensor | np.ndarray) -> None:
-        """A graph would keep a copy of them."""
+        """Values on the host are compared by their contents, because a graph keeps a copy of them."""
         if isinstance(values, Tensor):
             values = values.detach().view(torch.int16) if values.dtype == torch.bfloat16 else values.detach()
         array = np.asarray(values)
@@ -257,7 +259,7 @@ class UsersCode:
 
 
 class _Attributes(MutableMapping[str, object]):
-    """Those of a class or a Python module. A class's own `__dict__` cannot be written to."""
+    """The attributes of a class or a Python module. A class's own `__dict__` cannot be written to."""
 
     def __init__(self, owner: type | ModuleType) -> None:
         self._owner = owner
@@ -278,7 +280,16 @@ class _Attributes(MutableMapping[str, object]):
         return len(vars(self._owner))
 
 
-def code_in_a_pass(model: PreTrainedModel) -> Iterator[tuple[str, object]]:
+def has_foreign_code(model: PreTrainedModel) -> bool:
+    """Whether a pass may run code that is not the libraries': a user's, or a published model's own."""
+    unwrapped = (module for module in model.modules() if not is_graph_wrapped(module))
+    stored = (value for module in unwrapped for value in vars(module).values())
+    found = [code for _, code in _hooks_and_forwards(model)]
+    found += (value for value in stored if isinstance(value, FunctionType))
+    return not all(map(is_library_code, found)) or bool(_users_functions(model))
+
+
+def _hooks_and_forwards(model: PreTrainedModel) -> Iterator[tuple[str, object]]:
     """Hooks, forward passes and attention functions, each with its place in the model."""
     for hook in (
         *every_module._global_forward_pre_hooks.values(),
@@ -292,10 +303,10 @@ def code_in_a_pass(model: PreTrainedModel) -> Iterator[tuple[str, object]]:
             yield path, function
 
 
-def _functions_in(model: PreTrainedModel) -> list[tuple[str, object]]:
-    """Those that the library's code calls, each with its place in the model. They name any others."""
+def _users_functions(model: PreTrainedModel) -> list[tuple[str, object]]:
+    """The user's functions that the library's code calls, each with its place. They lead to any others."""
     modules = dict(model.named_modules())
-    found = list(code_in_a_pass(model))
+    found = list(_hooks_and_forwards(model))
     for path, module in modules.items():
         own = {} if module is model else vars(module)
         found += [(path, value) for name, value in own.items() if callable(value) and _is_in_a_pass(name)]
@@ -307,7 +318,7 @@ def _functions_in(model: PreTrainedModel) -> list[tuple[str, object]]:
 
 
 def _is_in_a_pass(name: str) -> bool:
-    """`code_in_a_pass` has the forward passes, and the other methods of a model are no part of one."""
+    """False for the methods that every model has. Of those, a pass runs only `forward`, listed apart."""
     return not any(hasattr(kind, name) for kind in (PreTrainedModel, GenerationMixin))
 
 

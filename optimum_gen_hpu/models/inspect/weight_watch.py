@@ -49,7 +49,7 @@ class WeightWatch:
         self._layers: defaultdict[str, list[Tensor]] = defaultdict(list)
 
     def follow(self, tensors: Mapping[str, Tensor]) -> bool:
-        """Returns whether they can be compared with those before."""
+        """Watches these tensors from now on. Returns whether they have the earlier ones' names and shapes."""
         if [*map(id, tensors.values())] != [*map(id, self._tensors)]:
             self.let_go()
             self._tensors = list(tensors.values())
@@ -64,13 +64,13 @@ class WeightWatch:
         return before == self._layouts
 
     def let_go(self) -> None:
-        """Of all that keeps the weights on the card. The digests stay."""
+        """Drops all that keeps the weights on the card. The digests stay."""
         self._graphs.clear()
         self._tensors = []
         self._layers.clear()
 
     def was_written(self) -> bool:
-        """By the version counters, since the last call. It needs no work on the card."""
+        """Whether a version counter has moved since the last call. It needs no work on the card."""
         versions = [tensor._version for tensor in self._tensors if not tensor.is_inference()]
         before, self._versions = self._versions, versions
         return before != versions
