@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from .checkpoint.convert import quantize
     from .checkpoint.load import load_model
+    from .compat.hpu_mixin import HpuGenerationMixin  # noqa: F401
     from .engine.engine import Engine
     from .generation.enable import disable, enable
-    from .generation.hpu_mixin import HpuGenerationMixin  # noqa: F401
     from .generation.mixin import StaticGenerationMixin
     from .params import SamplingParams
     from .runtime import init
@@ -25,7 +25,7 @@ _HOMES = {
     "load_model": ".checkpoint.load",
     "quantize": ".checkpoint.convert",
     "StaticGenerationMixin": ".generation.mixin",
-    "HpuGenerationMixin": ".generation.hpu_mixin",
+    "HpuGenerationMixin": ".compat.hpu_mixin",
 }
 
 # HpuGenerationMixin needs optimum-habana, so `import *` leaves it out.

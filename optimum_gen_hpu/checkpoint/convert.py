@@ -9,10 +9,11 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from optimum_gen_hpu import runtime as runtimes
+from optimum_gen_hpu.compat.unpatched import is_gaudi_class
 from optimum_gen_hpu.errors import logger
 from optimum_gen_hpu.models.backends.select import generating_model
 from optimum_gen_hpu.models.code import is_plain_tensor
-from optimum_gen_hpu.models.families import has_dtensors, is_gaudi_class
+from optimum_gen_hpu.models.families import has_dtensors
 from optimum_gen_hpu.models.moe.layers import Stacked, Stacks, find_blocks
 from optimum_gen_hpu.models.quant.matrices import Fp8Matrix, Int4Matrix, Matrix, PlainMatrix
 from optimum_gen_hpu.models.quant.modules import is_only_a_product, quantize_linear, quantize_stack

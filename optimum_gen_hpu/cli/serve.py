@@ -194,7 +194,6 @@ def _start(args: argparse.Namespace, api_key: str | None, front: Front) -> Servi
     if defaults:
         logger.info("Defaults from the checkpoint: %s", json.dumps(defaults))
     engine = make_engine(args, loaded)
-    engine._keep_model_private()
     if args.warmup:
         front.startup.stage = "warming up"
         logger.info("Warming up")  # a log file gets no bar

@@ -9,11 +9,11 @@ from optimum_gen_hpu.errors import Notices, logger
 from optimum_gen_hpu.execution.plans import CacheSize
 from optimum_gen_hpu.execution.runner import Launch, ModelRunner
 from optimum_gen_hpu.execution.self_check import without_failed_graphs
-from optimum_gen_hpu.models.backends.base import ModelBackend, Speedup
+from optimum_gen_hpu.models.backends.base import ModelBackend
+from optimum_gen_hpu.models.verified import VerifiedModel
 from optimum_gen_hpu.runtime.device import Runtime
 from optimum_gen_hpu.runtime.ranks import Ranks
 
-from .changes import Changes
 from .checked_model import draft_backend, verified_backend
 from .core import Core
 from .follower import LeadingRunner, PoolSize, Setup
@@ -40,15 +40,18 @@ class Builder:
     notices: Notices
     ranks: Ranks | None
 
-    def build(self) -> Core:
+    def build(self, watches_model: bool = True) -> Core:
         models = [self.model] if self.draft_model is None else [self.model, self.draft_model]
         for model in models:
             self.runtime.check_holds(model)
         with self.runtime.launch(), self.ranks.in_step() if self.ranks else contextlib.nullcontext():
-            changes = Changes(self.runtime, models)
-            runner = self._make_runner()
-            has_graphs = self._captures and Speedup.GRAPHS not in self._backends[0].turned_off
-            changes.start(self._backends, has_graphs)
+            draft = None if self.draft_model is None else VerifiedModel(self.draft_model, self.runtime)
+            verified = VerifiedModel(self.model, self.runtime, draft)
+            runner = self._make_runner(verified)
+            if watches_model:
+                verified.note_passes()
+                verified.watch_weights(self._captures)
+        changes = verified if watches_model else None
         self._report(runner)
         return Core(Scheduler[Sample](runner.sizes), runner, self.step_launch.counters, changes)
 
@@ -56,7 +59,7 @@ class Builder:
     def _captures(self) -> bool:
         return not self.step_launch.wrapper_kwargs["bypass_hpu_graphs"]
 
-    def _make_runner(self) -> Runner:
+    def _make_runner(self, verified: VerifiedModel) -> Runner:
         launch = self.step_launch
         if self.ranks:
             self.ranks.is_leading = True
@@ -69,12 +72,11 @@ class Builder:
                     self.loras.capacity or None,
                 )
             )
-        backend = verified_backend(self.model, self.step_launch, self.kv_cache_dtype, self.notices)
-        draft = draft_backend(self.draft_model, backend)
+        backend = verified_backend(verified, self.step_launch, self.kv_cache_dtype, self.notices)
+        draft = draft_backend(verified.draft, backend)
         self.loras.attach(backend)  # before the cache takes the memory that is left
         free = self.ranks.least(self.runtime.free_memory()) if self.ranks else self.runtime.free_memory()
         sizes = self._fit(backend, draft, free)
-        self._backends = [backend, draft] if draft else [backend]
         for_graphs = graph_allowance(backend, sizes, free, draft)
         if self.ranks:
             self.ranks.send(PoolSize(sizes.cache_size, sizes.drafts, for_graphs))

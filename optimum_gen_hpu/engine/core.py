@@ -10,10 +10,10 @@ import numpy as np
 
 from optimum_gen_hpu.execution.plans import Prefill
 from optimum_gen_hpu.execution.results import Prefilled, ResultQueue, Sampled
+from optimum_gen_hpu.models.verified import VerifiedModel
 from optimum_gen_hpu.runtime import PassCounters
 from optimum_gen_hpu.sampling.finish import Finish
 
-from .changes import Changes
 from .outputs import Delta
 from .runner import Runner
 from .sample import INVALID_SCORES, Request, Sample
@@ -30,7 +30,11 @@ class _WeightsChanged(Exception):
 
 class Core:
     def __init__(
-        self, scheduler: Scheduler[Sample], runner: Runner, counters: PassCounters, changes: Changes | None
+        self,
+        scheduler: Scheduler[Sample],
+        runner: Runner,
+        counters: PassCounters,
+        changes: VerifiedModel | None,
     ) -> None:
         self.scheduler = scheduler
         self.runner = runner
@@ -85,7 +89,7 @@ class Core:
         for sample in request.samples:
             self.scheduler.add(sample, request.group)
 
-    def _is_unchanged(self, changes: Changes) -> bool:
+    def _is_unchanged(self, changes: VerifiedModel) -> bool:
         """As far as the host can tell. The card's verdict comes before the results of this step."""
         # Autocast acts on a prefill, and not on a replay.
         if changed := changes.in_structure(is_quick=not self.scheduler.has_prefills):
@@ -107,7 +111,7 @@ class Core:
             self._compare_weights(changes, is_whole)
         return True
 
-    def _compare_weights(self, changes: Changes, is_whole: bool) -> None:
+    def _compare_weights(self, changes: VerifiedModel, is_whole: bool) -> None:
         def judge(has_changed: bool) -> None:
             if has_changed:
                 raise _WeightsChanged
@@ -127,7 +131,7 @@ class Core:
             self._results.clear()
             self._take_new_weights(self.changes)
 
-    def _take_new_weights(self, changes: Changes) -> None:
+    def _take_new_weights(self, changes: VerifiedModel) -> None:
         self._release(_NEW_WEIGHTS)
         # New tables need new graphs, which the next request to the idle engine makes.
         self._start_over(_NEW_WEIGHTS, keeps_unbegun=not changes.in_tables())

@@ -50,7 +50,9 @@ T = TypeVar("T")
 
 
 class Engine:
-    """Continuous batching on a stock decoder-only model. Its methods may be called from any thread."""
+    """Continuous batching on a decoder-only model. Its methods may be called from any thread."""
+
+    _watches_model = True
 
     def __init__(
         self,
@@ -147,10 +149,6 @@ class Engine:
         if not self.rank:
             raise RuntimeError("Rank 0 takes the requests. Only the other ranks call follow().")
         self._follower.follow()
-
-    def _keep_model_private(self) -> None:
-        """For our own tools, in which no other code can reach the model. The engine stops watching it."""
-        self._core.changes = None
 
     def close(self) -> None:
         """Take no more requests, drop the open ones, and let the other ranks return from `follow`."""
@@ -305,7 +303,7 @@ class Engine:
         with self._runtime.launch():
             self._built = None  # the old cache goes before the new one comes
         self._is_warm = False
-        core = self._builder.build()
+        core = self._builder.build(self._watches_model)
         sizes = core.runner.sizes
         backend = core.runner.decoder.backend
         self.max_sequence_len = sizes.max_length
@@ -318,7 +316,13 @@ class Engine:
         self._eos = checks.id_list(self._model.generation_config.eos_token_id)
         backend = self._core.runner.decoder.backend
         self._maker = RequestMaker(
-            backend, self._tokenizer, self._media, self._loras, self.max_model_len, self.max_sequence_len
+            backend,
+            self._tokenizer,
+            self._media,
+            self._loras,
+            self.max_model_len,
+            self.max_sequence_len,
+            self._eos,
         )
 
     @contextlib.contextmanager
@@ -337,7 +341,7 @@ class Engine:
         changes = self._core.changes
         if changes is None:
             return
-        changed = changes.in_structure(is_quick=not is_idle) or (changes.in_tables() if is_idle else None)
+        changed = changes.change() if is_idle else changes.in_structure(is_quick=True)
         if changed and self._ranks is not None:
             raise RuntimeError(
                 f"`{changed}` has changed. Close this engine, and make a new one on each rank."
@@ -451,6 +455,12 @@ class Engine:
             if delta.output is not None:
                 del self._requests[delta.request_id]
                 self._inboxes.pop(delta.request_id, None)
+
+
+class PrivateEngine(Engine):
+    """For our own tools, in which no other code can reach the model. It does not watch for changes."""
+
+    _watches_model = False
 
 
 def _numbered(number: int, make: Callable[..., T], *arguments: object) -> T:

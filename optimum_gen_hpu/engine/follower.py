@@ -22,6 +22,7 @@ from optimum_gen_hpu.execution.self_check import without_failed_graphs
 from optimum_gen_hpu.models.backends.base import ModelBackend, ModelOptions
 from optimum_gen_hpu.models.lora.bank import Factors, LoraRows
 from optimum_gen_hpu.models.media import Media
+from optimum_gen_hpu.models.verified import VerifiedModel
 from optimum_gen_hpu.runtime import PassCounters
 from optimum_gen_hpu.runtime.device import Runtime
 from optimum_gen_hpu.runtime.ranks import RankLost, Ranks
@@ -113,7 +114,7 @@ class Follower:
                 setup.model_options,
                 setup.sample_in_graph,
             )
-            backend = verified_backend(model, launch, setup.kv_cache_dtype, Notices())
+            backend = verified_backend(VerifiedModel(model, runtime), launch, setup.kv_cache_dtype, Notices())
             self._loras = Loras(runtime, setup.lora_capacity)
             self._loras.attach(backend)
             ranks.least(runtime.free_memory())

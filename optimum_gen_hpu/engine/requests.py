@@ -49,6 +49,7 @@ class RequestMaker:
         loras: Loras,
         max_model_len: int,
         max_sequence_len: int,
+        model_eos: int | Sequence[int] | None,
     ) -> None:
         vocab_size = backend.text_config.vocab_size
         self._has_tokenizer = tokenizer is not None
@@ -57,7 +58,7 @@ class RequestMaker:
         self._salts = KeyNumbers()
         self._encoder = PromptEncoder(tokenizer, vocab_size)
         self._text_reader = TextReader(tokenizer)
-        eos = _ids_within(backend.model.generation_config.eos_token_id, vocab_size)
+        eos = _ids_within(model_eos, vocab_size)
         tokenizer_eos = _ids_within(getattr(tokenizer, "eos_token_id", None), vocab_size)
         self._reader = ParamsReader(
             self._encoder, eos or tokenizer_eos, tokenizer_eos, vocab_size, max_model_len, max_sequence_len

@@ -16,7 +16,7 @@ from optimum_gen_hpu.execution.drafts.speculation import Speculation
 from optimum_gen_hpu.execution.planning import PrefillPlanner, StepPlanner
 from optimum_gen_hpu.execution.runner import ModelRunner
 from optimum_gen_hpu.models.backends.base import ModelBackend
-from optimum_gen_hpu.models.backends.select import generating_model, why_not_static
+from optimum_gen_hpu.models.backends.select import check_model, generating_model
 from optimum_gen_hpu.models.families import is_sharded
 from optimum_gen_hpu.params import DEFAULT_ASSISTANT_TOKENS, MAX_DRAFT_TOKENS
 from optimum_gen_hpu.runtime import PassCounters
@@ -75,10 +75,13 @@ def find_assistant(
         session.notices.say("`assistant_model` has no effect beside `prompt_lookup_num_tokens`.")
         return None
     assistant = generating_model(call.named["assistant_model"])
-    reason = _mismatch(model, assistant, call, runtime) or why_not_static(assistant)
-    backend = reason or session.assistant_backend(assistant, runtime)
-    if isinstance(backend, str):
-        raise Refusal(f"the step cannot run `assistant_model` ({backend})")
+    try:
+        if reason := _mismatch(model, assistant, call, runtime):
+            raise Refusal(reason)
+        check_model(assistant)
+        backend = session.assistant_backend(assistant, runtime)
+    except Refusal as refusal:
+        raise Refusal(f"the step cannot run `assistant_model` ({refusal})") from None
     if backend.needs.exact_passes:
         raise Refusal(f"the step cannot run `assistant_model` ({backend.needs.exact_passes})")
     if backend.state_shapes:

@@ -167,7 +167,7 @@ class Turn:
             weakref.ref(self._model),
             weakref.ref(backend),
             backend.stores_as_stock,
-            self._session.version if self.is_continued else None,  # asking waits for the card
+            self._session.verified.version if self.is_continued else None,  # asking waits for the card
             _loras_by_row(lora, len(prompts.ids.real)),
             () if lora is None or lora.shared else list(lora.layers),
             () if lora is None or lora.shared else lora.names,
@@ -239,7 +239,7 @@ class Turn:
         origin = dataclasses.replace(
             self._origin.repeated(copies),
             mode=mode_of(self._model),
-            version=self._session.version,
+            version=self._session.verified.version,
             why_not_computed=self._why_not_computed,
         )
         return Past(Ragged(torch.from_numpy(values), real), origin, [0] * len(values))

@@ -5,12 +5,12 @@ import dataclasses
 from transformers import PreTrainedModel
 
 from optimum_gen_hpu.compat import gaudi_loop
+from optimum_gen_hpu.compat.gaudi_backend import GaudiBackend
 from optimum_gen_hpu.errors import Notices, Refusal
 from optimum_gen_hpu.execution.buckets import DEFAULT_CHUNK_SIZE
 from optimum_gen_hpu.execution.runner import Launch
 from optimum_gen_hpu.execution.self_check import self_check, without_failed_graphs
 from optimum_gen_hpu.models.backends.base import ModelBackend, ModelOptions
-from optimum_gen_hpu.models.backends.gaudi import GaudiBackend
 from optimum_gen_hpu.models.code import is_users_code
 from optimum_gen_hpu.models.inspect.code_needs import CodeNeeds
 from optimum_gen_hpu.runtime import PassCounters
@@ -44,14 +44,14 @@ def fit_call(
     has_cache = not model.config.is_encoder_decoder or (call.has_beams and not is_for_whisper_alone(call))
     turn = Turn(model, call, session) if has_cache else None
     if (turn is not None and turn.keeps_cache) or options.kv_cache_dtype == "fp8":
-        session.compare_weights(runtime, options.hpu_graphs)
+        session.verified.update_version(options.hpu_graphs)
     request = make_request(model, call, options, session, runtime, stats)
     request.turn = turn
     delegation.check_length(model, call, request)
     request.assistant = find_assistant(model, call, session, runtime)
-    backend = _backend_for(model, request, backend, session, runtime)
+    backend = _backend_for(request, backend, session)
     if options.kv_cache_dtype == "fp8":
-        backend = session.with_fp8_cache(backend, runtime)
+        backend = session.verified.with_fp8_cache(backend, session.notices)
     if request.prompts.embeds is not None and not backend.takes_embeds:
         raise Refusal("the call passes `inputs_embeds` to a model whose layers need the ids")
     _fit_users_code(call, request, backend, session.notices)
@@ -97,17 +97,16 @@ def checked_layout(
     return layout
 
 
-def _backend_for(
-    model: PreTrainedModel, request: GenerateRequest, own: ModelBackend, session: Session, runtime: Runtime
-) -> ModelBackend:
+def _backend_for(request: GenerateRequest, own: ModelBackend, session: Session) -> ModelBackend:
     """optimum-habana's classes take no drafts, beams or chunks, so those run in transformers' code."""
     has_fp8_cache = request.options.kv_cache_dtype == "fp8"  # their attention would widen all of it
     needs_stock_code = bool(request.drafts or request.beams or request.chunk_size or has_fp8_cache)
     is_long = request.longest_prompt > DEFAULT_CHUNK_SIZE or bool(request.turn and request.turn.is_continued)
     if not isinstance(own, GaudiBackend) or not (needs_stock_code or is_long):
         return own
-    stock = session.backend(model, runtime, stock_code=True)
-    if isinstance(stock, str):
+    try:
+        stock = session.verified.backend(stock_code=True)
+    except Refusal:
         return own
     # A long or continued prompt alone is no reason to refuse an option that the class itself takes.
     return stock if needs_stock_code or not stock.refused_options(request.options.model) else own

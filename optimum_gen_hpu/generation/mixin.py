@@ -1,5 +1,6 @@
 """`generate()` on the static step, for any transformers model class."""
 
+import contextlib
 import functools
 import time
 from typing import Any
@@ -10,7 +11,7 @@ from optimum_gen_hpu import runtime as runtimes
 from optimum_gen_hpu.compat import gaudi_loop
 from optimum_gen_hpu.errors import Refusal
 from optimum_gen_hpu.models.backends.base import ModelBackend
-from optimum_gen_hpu.models.backends.select import why_not_static
+from optimum_gen_hpu.models.backends.select import check_model
 from optimum_gen_hpu.models.families import remove_adapter_names, uncompiled
 from optimum_gen_hpu.runtime.device import Runtime
 from optimum_gen_hpu.runtime.failures import explaining_out_of_memory
@@ -57,36 +58,32 @@ class StaticGenerationMixin(GenerationMixin):
         runtime = runtimes.current()
         ranks.check_call(self, call, runtime)
         session = self._session
-        reason = why_not_static(self)
-        if reason is not None:
-            return self._generate_in_parent(call, reason, runtime)
-        runtime.check_holds(self)
-        reason = call.why_not_static(self) or gaudi_loop.why_only_there(self, call)
-        if reason is not None:
-            return self._generate_in_parent(call, reason, runtime)
-        try:
-            lora = choose_loras(self)
-        except Refusal as refusal:
-            return self._generate_in_parent(call, str(refusal), runtime)
-        with session.exclusive(), uncompiled(self):
-            session.notice_changes(self, runtime, lora)
-            backend = session.backend(self, runtime)
-            if not isinstance(backend, str):
+        verified = backend = None
+        with contextlib.ExitStack() as held:
+            try:
+                check_model(self)
+                runtime.check_holds(self)
+                call.check_supported(self)
+                gaudi_loop.check_call(self, call)
+                lora = choose_loras(self)
+                held.enter_context(session.exclusive())
+                held.enter_context(uncompiled(self))
+                verified = session.notice_changes(self, runtime, lora)
+                backend = verified.backend()
                 stats = GenerationStats(emulated=runtime.emulated)
-                try:
-                    request, backend = fit_call(self, call, backend, session, runtime, stats, lora)
-                    layout = checked_layout(request, backend, session, runtime)
-                except Refusal as refusal:
-                    reason = str(refusal)
-                else:
-                    return self._generate_static(request, layout, backend, runtime, stats, started)
-        if reason is not None:
-            return self._generate_in_parent(call, reason, runtime)
+                request, backend = fit_call(self, call, backend, session, runtime, stats, lora)
+                layout = checked_layout(request, backend, session, runtime)
+            except Refusal as refusal:
+                reason = str(refusal)  # the parent runs outside this block, which holds the failed frames
+            else:
+                return self._generate_static(request, layout, backend, runtime, stats, started)
+        is_refused = verified is not None and backend is None  # the model has failed verification
         try:
-            return self._generate_in_parent(call, str(backend), runtime, is_refused=True)
+            return self._generate_in_parent(call, reason, runtime, is_refused)
         finally:
-            with session.exclusive(), uncompiled(self):
-                session.note_passes(runtime, again=True)  # or else it would be verified at every call
+            if is_refused:
+                with session.exclusive(), uncompiled(self):
+                    session.verified.note_passes(again=True)  # or else it would be verified at every call
 
     def _get_hpu_graphs_kwargs(self, model_kwargs: dict[str, Any]) -> dict[str, Any]:
         """The keywords for the graph wrapper on a call's next forward pass.
@@ -137,16 +134,14 @@ class StaticGenerationMixin(GenerationMixin):
             with runtime.launch():
                 if not keep_cache:
                     session.free_caches()
-        session.note_passes(runtime)
+        session.verified.note_passes()
         output = collector.output()
         stats.graphs_held, stats.cache_bytes = session.held()
         stats.other_graphs_held = session.other_graphs_held()
         session.read_stats = lambda: stats
         return output
 
-    def _generate_in_parent(
-        self, call: GenerateCall, reason: str, runtime: Runtime, is_refused: bool = False
-    ) -> Any:
+    def _generate_in_parent(self, call: GenerateCall, reason: str, runtime: Runtime, is_refused: bool) -> Any:
         def parent_generate(model: "StaticGenerationMixin", **arguments: Any) -> Any:
             return super().generate(**arguments)
 

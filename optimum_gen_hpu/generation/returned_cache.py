@@ -231,7 +231,7 @@ def _real_cache(past: Past, caller: PreTrainedModel | None) -> Cache:
 def _is_current(past: Past, model: PreTrainedModel, runtime: Runtime) -> bool:
     """A model that has been disabled since is no longer watched."""
     session = getattr(model, "_session", None)
-    return session is None or session.is_as_at(past.origin.version, model, runtime)
+    return session is None or session.verified.is_as_at(past.origin.version)
 
 
 def _own_model(past: Past, runtime: Runtime) -> PreTrainedModel:

@@ -92,7 +92,9 @@ def release_followers(args: argparse.Namespace) -> None:
 
 
 def make_engine(args: argparse.Namespace, loaded: loading.LoadedModel) -> Engine:
-    engine = optimum_gen_hpu.Engine(
+    from optimum_gen_hpu.engine.engine import PrivateEngine
+
+    engine = PrivateEngine(
         loaded.model,
         loaded.tokenizer,
         max_batch_size=args.max_batch_size,

@@ -7,7 +7,6 @@ import types
 
 import pytest
 
-import optimum_gen_hpu
 from optimum_gen_hpu import Engine
 from optimum_gen_hpu.cli import values
 from optimum_gen_hpu.cli.main import make_parser
@@ -47,7 +46,9 @@ def test_what_is_no_size_is_refused(text):
 def options_from(request, monkeypatch):
     """What `Engine` is given for these flags."""
     parser = make_parser(request.param)
-    monkeypatch.setattr(optimum_gen_hpu, "Engine", lambda model, tokenizer, **given: given, raising=False)
+    monkeypatch.setattr(
+        "optimum_gen_hpu.engine.engine.PrivateEngine", lambda model, tokenizer, **given: given
+    )
     monkeypatch.setattr(engine_loading, "_load_draft_model", lambda args, loaded: int(args.draft_model))
     loaded = types.SimpleNamespace(model=None, tokenizer=None)
     return lambda *flags: engine_loading.make_engine(

@@ -10,12 +10,6 @@ from tests.support.models import SMOL, tokenizer
 stock_classes = pytest.mark.classes("transformers")
 
 
-@pytest.mark.classes("gaudi")
-def test_optimum_habanas_classes_are_told_what_to_do(tiny):
-    with pytest.raises(ValueError, match="without calling adapt_transformers_to_gaudi"):
-        Engine(tiny())
-
-
 @stock_classes
 @pytest.mark.parametrize(
     "bad",

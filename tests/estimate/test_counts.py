@@ -12,6 +12,7 @@ import transformers
 
 from optimum_gen_hpu import Engine, emulator, enable, quantize
 from optimum_gen_hpu.emulator.weightless.fusion import Fusion
+from optimum_gen_hpu.engine.engine import PrivateEngine
 from optimum_gen_hpu.tools.estimate.loads import Lengths, Load, draw_lengths
 from optimum_gen_hpu.tools.estimate.timeline import STEP
 from optimum_gen_hpu.tools.loading import installed_version
@@ -43,8 +44,9 @@ def test_the_engines_flops_and_bytes_are_the_emulators(family, quantization, sma
     config = small(family, **FAMILIES[family])
     result, run = estimate(config, 3, quantization=quantization)
     model = quantize(real_model(config), quantization) if quantization else real_model(config)
-    engine = Engine(model, max_batch_size=3, max_model_len=46)
-    engine._keep_model_private()  # the estimate is of the server's engine
+    engine = PrivateEngine(
+        model, max_batch_size=3, max_model_len=46
+    )  # the estimate is of the server's engine
     prompts = [run.load.prompt(request, 1024) for request in range(3)]
     engine.generate(prompts, greedy(6, ignore_eos=True))
     engine.reset_prefix_cache()

@@ -12,7 +12,7 @@ import pytest
 import transformers
 from PIL import ExifTags, Image
 
-from optimum_gen_hpu import Engine
+from optimum_gen_hpu.engine.engine import PrivateEngine
 from optimum_gen_hpu.server import engine_loop, limits
 from optimum_gen_hpu.server.chat_setup import set_up_chats
 from optimum_gen_hpu.server.images import ImageTokens
@@ -38,8 +38,7 @@ def held(folder, device, monkeypatch):
     model = load(folder).to(device)
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     chat = set_up_chats(str(folder), {}, model.config, tokenizer, vision.TEMPLATE)
-    engine = Engine(model, tokenizer, max_batch_size=SLOTS, max_model_len=vision.CONTEXT)
-    engine._keep_model_private()  # as `serve` does
+    engine = PrivateEngine(model, tokenizer, max_batch_size=SLOTS, max_model_len=vision.CONTEXT)
     step = engine.step
     process = type(chat.processor).__call__
 

@@ -15,10 +15,10 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 import optimum_gen_hpu
 from optimum_gen_hpu import emulator
+from optimum_gen_hpu.compat.unpatched import is_gaudi_class
 from optimum_gen_hpu.errors import Refusal
 from optimum_gen_hpu.execution.plans import Prefill, Step
-from optimum_gen_hpu.models.backends.select import make_backend, why_not_static
-from optimum_gen_hpu.models.families import is_gaudi_class
+from optimum_gen_hpu.models.backends.select import check_model, make_backend
 
 from .drafts import restless_drafts
 from .models import load
@@ -142,7 +142,8 @@ def _section(text):
 
 def _backend_or_reason(model):
     try:
-        return why_not_static(model) or make_backend(model, stock_code=True)
+        check_model(model)
+        return make_backend(model, stock_code=True)
     except Refusal as refusal:
         return str(refusal)
 

@@ -28,7 +28,6 @@ def start_engine(args: argparse.Namespace) -> Engine:
     loaded = load_for_engine(args, functools.partial(_check_checkpoint, args))
     _mention_unused_settings(args, loaded.model.generation_config)
     engine = make_engine(args, loaded)
-    engine._keep_model_private()
     _check_room(args, engine)
     return engine
 

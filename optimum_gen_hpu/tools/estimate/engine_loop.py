@@ -48,7 +48,7 @@ def run_engine(
         runtime, model, None, wanted, None, kv_cache_dtype, launch, loras, Notices(), None, run
     )
     try:
-        core = builder.build()
+        core = builder.build(watches_model=False)  # as in the server
     except ValueError as error:
         if isinstance(error.__cause__, Refusal):
             raise not_modelled(str(error.__cause__)) from error
@@ -63,9 +63,9 @@ def run_engine(
         run.shortage = f"the KV cache holds {sizes.max_length:,} tokens, and one request has {longest:,}"
         return None
     backend = core.runner.decoder.backend
-    core.changes = None  # as in the server
     media = MediaReader(backend, sizes, runtime, launch.counters, contextlib.nullcontext)
-    _serve(core, RequestMaker(backend, None, media, loras, wanted.max_length, sizes.max_length), run)
+    eos = model.generation_config.eos_token_id
+    _serve(core, RequestMaker(backend, None, media, loras, wanted.max_length, sizes.max_length, eos), run)
     return core
 
 

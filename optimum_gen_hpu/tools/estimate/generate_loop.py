@@ -3,6 +3,7 @@
 import torch
 from transformers import PreTrainedModel
 
+from optimum_gen_hpu.errors import Refusal
 from optimum_gen_hpu.execution.plans import CacheSize
 from optimum_gen_hpu.execution.runner import ModelRunner
 from optimum_gen_hpu.generation.enable import enable
@@ -31,9 +32,10 @@ class _WeightlessSession(Session):
 def run_generate(model: PreTrainedModel, runtime: Runtime, kv_cache_dtype: str, run: Run) -> None:
     session = _WeightlessSession(run)
     vars(enable(model))[SESSION] = session
-    session.notice_changes(model, runtime)
-    if isinstance(refusal := session.backend(model, runtime), str):
-        raise not_modelled(refusal)
+    try:
+        session.notice_changes(model, runtime).backend()
+    except Refusal as refusal:
+        raise not_modelled(str(refusal)) from None
     load = run.load
     vocab_size = model.config.get_text_config().vocab_size
     for batch in load.batches:

@@ -11,8 +11,9 @@ from optimum_gen_hpu import runtime as runtimes
 from optimum_gen_hpu.cache.blocks import DEFAULT_BLOCK_SIZE
 from optimum_gen_hpu.emulator.weightless.card import weightless_card
 from optimum_gen_hpu.engine.sizes import EngineSizes
+from optimum_gen_hpu.errors import Refusal
 from optimum_gen_hpu.execution.buckets import DEFAULT_CHUNK_SIZE
-from optimum_gen_hpu.models.backends.select import why_not_static
+from optimum_gen_hpu.models.backends.select import check_model
 from optimum_gen_hpu.runtime.device import Runtime
 
 from .cards import CARDS
@@ -49,8 +50,10 @@ def count_work(setup: Setup, load: Load, with_warmup: bool = False) -> Run:
             model = habana_model(setup.config, to_fp8, setup.trust_remote_code)
         else:
             model = placed_model(setup.config, runtime, setup.cards, to_fp8, setup.trust_remote_code)
-            if reason := why_not_static(model):
-                raise not_modelled(reason)
+            try:
+                check_model(model)
+            except Refusal as refusal:
+                raise not_modelled(str(refusal)) from None
         card.start(weights=[*model.parameters(), *model.buffers()])
         memory.weights = card.allocated
         run = Run(card, load, memory)

@@ -24,7 +24,7 @@ def with_adapter(
 ) -> PreTrainedModel:
     from peft import PeftModel
 
-    from optimum_gen_hpu.models.families import is_gaudi_class
+    from optimum_gen_hpu.compat.unpatched import is_gaudi_class
     from optimum_gen_hpu.models.quant.weights import is_quantized
 
     with naming(args.peft_model), tempfile.TemporaryDirectory() as scratch:

@@ -73,8 +73,8 @@ def prepare_for_scoring(args: argparse.Namespace, loaded: LoadedModel) -> None:
 def _check_own_passes(loaded: LoadedModel) -> None:
     """The script calls the model itself, so nothing of ours corrects those passes."""
     from optimum_gen_hpu.compat.gaudi_faults import forward_fault
+    from optimum_gen_hpu.compat.unpatched import is_gaudi_class
     from optimum_gen_hpu.models.backends.select import generating_model
-    from optimum_gen_hpu.models.families import is_gaudi_class
 
     model = generating_model(loaded.model)
     if is_gaudi_class(model) and (fault := forward_fault(model)):
@@ -86,12 +86,13 @@ def _check_own_passes(loaded: LoadedModel) -> None:
 
 def _takes_the_step(loaded: LoadedModel) -> bool:
     from optimum_gen_hpu.errors import Refusal
-    from optimum_gen_hpu.models.backends.select import generating_model, make_backend, why_not_static
+    from optimum_gen_hpu.models.backends.select import check_model, generating_model, make_backend
 
     model = generating_model(loaded.model)
-    if model is not loaded.model or why_not_static(model) is not None:
+    if model is not loaded.model:
         return False
     try:
+        check_model(model)
         with loaded.runtime.launch():
             make_backend(model)
     except Refusal:
@@ -100,7 +101,7 @@ def _takes_the_step(loaded: LoadedModel) -> bool:
 
 
 def _capture_forward(args: argparse.Namespace, loaded: LoadedModel) -> None:
-    from optimum_gen_hpu.models.families import is_gaudi_class
+    from optimum_gen_hpu.compat.unpatched import is_gaudi_class
     from optimum_gen_hpu.runtime.bridge import hpu
 
     if args.use_hpu_graphs and is_gaudi_class(loaded.model):
