@@ -14,13 +14,13 @@ from optimum_gen_hpu.execution.runner import Launch, ModelRunner
 from optimum_gen_hpu.execution.self_check import without_failed_graphs
 from optimum_gen_hpu.models.backends.base import ModelBackend
 from optimum_gen_hpu.models.families import is_sharded
+from optimum_gen_hpu.models.verified import VerifiedModel
 from optimum_gen_hpu.params import LONGEST_MATCH
 from optimum_gen_hpu.runtime import PassCounters
 from optimum_gen_hpu.runtime.device import Runtime
 from optimum_gen_hpu.runtime.ranks import Ranks
 from optimum_gen_hpu.text.reader import TextReader
 
-from .changes import Changes
 from .checked_model import draft_backend, verified_backend
 from .core import Core
 from .lora import Loras
@@ -46,26 +46,29 @@ class Builder:
     tokenizer: PreTrainedTokenizerBase | None = None
     wrap_runner: Callable[[ModelRunner], Runner] | None = None  # an estimate prices the plans
 
-    def build(self) -> Core:
+    def build(self, watches_model: bool = True) -> Core:
         runtime = self.runtime
         models = [self.model] if self.draft_model is None else [self.model, self.draft_model]
         for model in models:
             runtime.check_holds(model)
         with runtime.launch(), self.ranks.in_step() if self.ranks else contextlib.nullcontext():
-            changes = Changes(runtime, models)
+            verified_draft = None if self.draft_model is None else VerifiedModel(self.draft_model, runtime)
+            verified = VerifiedModel(self.model, runtime, verified_draft)
             if self.ranks:
                 self.ranks.is_leading = True
                 send(self.ranks, Setup.of(self.step_launch, self.kv_cache_dtype, self.loras.capacity or None))
-            backend = verified_backend(self.model, self.step_launch, self.kv_cache_dtype, self.notices)
-            draft = draft_backend(self.draft_model, backend)
+            backend = verified_backend(verified, self.step_launch, self.kv_cache_dtype, self.notices)
+            draft = draft_backend(verified_draft, backend)
             launch = without_failed_graphs(self.step_launch, backend)
             self.loras.attach(backend)  # before the cache takes the memory that is left
             sizes, runner = self._make_runner(backend, draft)
             speculation = _speculation(runner, sizes, draft, launch.counters) if sizes.drafts else None
-            changes.start([backend, draft] if draft else [backend], launch.captures)
-        return Core(
-            sizes, runner, self._wrapped(runner), launch, speculation, TextReader(self.tokenizer), changes
-        )
+            if watches_model:
+                verified.note_passes()
+                verified.watch_weights(launch.captures)
+        reader = TextReader(self.tokenizer)
+        changes = verified if watches_model else None
+        return Core(sizes, runner, self._wrapped(runner), launch, speculation, reader, changes)
 
     def _make_runner(
         self, backend: ModelBackend, draft: ModelBackend | None

@@ -14,10 +14,10 @@ from optimum_gen_hpu.execution.plans import Prefill
 from optimum_gen_hpu.execution.results import Prefilled, Sampled
 from optimum_gen_hpu.execution.runner import Launch, ModelRunner
 from optimum_gen_hpu.models.lora.bank import LoraRows
+from optimum_gen_hpu.models.verified import VerifiedModel
 from optimum_gen_hpu.sampling.hooks import Hooks, run_processors
 from optimum_gen_hpu.text.reader import TextReader
 
-from .changes import Changes
 from .controls import VARIANTS
 from .open_request import INVALID_SCORES, OpenRequest
 from .outputs import Delta
@@ -47,7 +47,7 @@ class Core:
         step_launch: Launch,
         speculation: Speculation | None,
         reader: TextReader,
-        changes: Changes | None,
+        changes: VerifiedModel | None,
     ) -> None:
         self.sizes = sizes
         self.runner = runner
@@ -203,7 +203,7 @@ class Core:
 
     # Changes to the model
 
-    def _is_unchanged(self, changes: Changes) -> bool:
+    def _is_unchanged(self, changes: VerifiedModel) -> bool:
         """As far as the host can tell. The card's verdict comes before the results of this step."""
         # Autocast acts on a prefill, and not on a replay.
         if changed := changes.in_structure(is_quick=not self.scheduler.has_prefills):
@@ -225,7 +225,7 @@ class Core:
             self._compare_weights(changes, is_whole)
         return True
 
-    def _compare_weights(self, changes: Changes, is_whole: bool) -> None:
+    def _compare_weights(self, changes: VerifiedModel, is_whole: bool) -> None:
         def judge(has_changed: bool) -> None:
             if has_changed:
                 raise _WeightsChanged
@@ -245,7 +245,7 @@ class Core:
             self.loop.results.clear()
             self._take_new_weights(self.changes)
 
-    def _take_new_weights(self, changes: Changes) -> None:
+    def _take_new_weights(self, changes: VerifiedModel) -> None:
         self._release(_NEW_WEIGHTS)
         # New tables need new graphs, which the next request to the idle engine makes.
         self._start_over(_NEW_WEIGHTS, keeps_unbegun=not changes.in_tables())

@@ -20,6 +20,7 @@ from optimum_gen_hpu.execution.runner import Launch, ModelRunner
 from optimum_gen_hpu.execution.self_check import without_failed_graphs
 from optimum_gen_hpu.models.backends.base import ModelOptions
 from optimum_gen_hpu.models.lora.bank import Factors, LoraRows
+from optimum_gen_hpu.models.verified import VerifiedModel
 from optimum_gen_hpu.runtime.device import Runtime
 from optimum_gen_hpu.runtime.graphs import CapturePolicy
 from optimum_gen_hpu.runtime.ranks import Ranks
@@ -122,7 +123,7 @@ class Follower:
                 model_options=ModelOptions(**setup.model_options),
                 sample_in_graph=setup.sample_in_graph,
             )
-            backend = verified_backend(model, launch, setup.kv_cache_dtype, Notices())
+            backend = verified_backend(VerifiedModel(model, runtime), launch, setup.kv_cache_dtype, Notices())
             self._loras = Loras(runtime, setup.lora_capacity)
             self._loras.attach(backend)
             ranks.least(runtime.free_memory())

@@ -303,6 +303,7 @@ def check_decoder_only(checkpoint: Checkpoint) -> None:
 
 def load_engine(checkpoint: Checkpoint, settings: EngineSettings) -> tuple[LoadedModel, Engine]:
     """Make an engine with its draft model and its adapters. The caller must not change the model."""
+    from optimum_gen_hpu.engine.engine import PrivateEngine
     from optimum_gen_hpu.engine.lora import Lora
 
     draft = settings.draft_model
@@ -315,11 +316,10 @@ def load_engine(checkpoint: Checkpoint, settings: EngineSettings) -> tuple[Loade
     loaded = load(checkpoint)
     options = {**settings.options, "lora_capacity": capacity}
     options["draft_model"] = load_draft_model(loaded, draft) if draft else None
-    engine = optimum_gen_hpu.Engine(loaded.model, loaded.tokenizer, **options)
+    engine = PrivateEngine(loaded.model, loaded.tokenizer, **options)
     with _naming_lora_flag():
         for name, path in settings.adapters.items():
             engine.load_adapter(name, path)
-    engine._keep_model_private()
     return loaded, engine
 
 

@@ -46,7 +46,7 @@ def attach(
 
 
 def merge_if_possible(tuned: PeftModel, base: PreTrainedModel) -> PreTrainedModel:
-    from optimum_gen_hpu.models.families import is_gaudi_class
+    from optimum_gen_hpu.compat.unpatched import is_gaudi_class
     from optimum_gen_hpu.models.quant.weights import is_quantized
 
     if hasattr(tuned, "merge_and_unload"):

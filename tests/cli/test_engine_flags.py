@@ -9,7 +9,6 @@ from unittest import mock
 import pytest
 import transformers
 
-import optimum_gen_hpu
 from optimum_gen_hpu import Engine
 from optimum_gen_hpu.cli import values
 from optimum_gen_hpu.cli.flags import engine_settings
@@ -52,7 +51,8 @@ def options_from(request, monkeypatch):
     parser = make_parser(request.param)
     loaded = types.SimpleNamespace(model=None, tokenizer=None)
     monkeypatch.delenv("PT_HPU_LAZY_MODE")
-    monkeypatch.setattr(optimum_gen_hpu, "Engine", mock.create_autospec(Engine), raising=False)
+    engine_class = mock.create_autospec(Engine)
+    monkeypatch.setattr("optimum_gen_hpu.engine.engine.PrivateEngine", engine_class)
     monkeypatch.setattr(loading, "load", lambda checkpoint: loaded)
     monkeypatch.setattr(loading, "load_config", lambda settings: transformers.LlamaConfig())
     monkeypatch.setattr(loading, "load_draft_model", lambda main, name: int(name))
@@ -60,7 +60,7 @@ def options_from(request, monkeypatch):
     def options_from(*flags):
         args = parser.parse_args([*REQUIRED[request.param], "--model", "m", *flags])
         loading.load_engine(None, engine_settings(args))
-        return optimum_gen_hpu.Engine.call_args.kwargs
+        return engine_class.call_args.kwargs
 
     return options_from
 

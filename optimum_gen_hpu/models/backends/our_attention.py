@@ -12,7 +12,7 @@ from transformers import PreTrainedModel
 from optimum_gen_hpu.attention.access import CacheAccess
 from optimum_gen_hpu.attention.functions import Scoring
 from optimum_gen_hpu.cache.storage import KEYS, VALUES, LayerShape
-from optimum_gen_hpu.models.inspect.description import AttentionCall
+from optimum_gen_hpu.models.inspect.survey import AttentionCall
 from optimum_gen_hpu.models.patches.attention import plug
 from optimum_gen_hpu.models.patches.overrides import Overrides
 
@@ -36,9 +36,8 @@ class OurAttention:
         layers: list[int] = []
         for call in calls:
             if call.source is None:
-                self.cache_shapes.append(
-                    latent_shape(call) if call.module in self._latent_modules else call.shape
-                )
+                has_latent = call.module in self._latent_modules
+                self.cache_shapes.append(latent_shape(call) if has_latent else call.shape)
             layers.append(len(self.cache_shapes) - 1 if call.source is None else layers[call.source])
             self._turns[call.module].append((layers[-1], call.source is None))
 

@@ -5,6 +5,7 @@ import weakref
 import torch
 from transformers import PreTrainedModel
 
+from optimum_gen_hpu.errors import Refusal
 from optimum_gen_hpu.execution.runner import ModelRunner
 from optimum_gen_hpu.generation.enable import enable
 from optimum_gen_hpu.runtime.device import Runtime
@@ -25,9 +26,10 @@ def run_generate(model: PreTrainedModel, runtime: Runtime, kv_cache_dtype: str, 
 
     session = enable(model)._session
     session.wrap_runner = wrap_runner
-    session.notice_changes(model, runtime)
-    if isinstance(refusal := session.backend(model, runtime), str):
-        raise not_modelled(refusal)
+    try:
+        session.notice_changes(model, runtime).backend()
+    except Refusal as refusal:
+        raise not_modelled(str(refusal)) from None
     load = run.load
     vocab_size = model.config.get_text_config().vocab_size
     for batch in load.batches:
