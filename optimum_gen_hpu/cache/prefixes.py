@@ -1,7 +1,9 @@
-"""Finds, among many token sequences, the one that shares the longest prefix with a new one."""
+"""The keys of the prefix cache, and the search for the sequence that shares the most with a new one."""
 
 import array
 import bisect
+import hashlib
+import itertools
 from collections.abc import Sequence
 from typing import Generic, TypeVar
 
@@ -53,3 +55,26 @@ class PrefixIndex(Generic[T]):
             if shared > best[1]:
                 best = self._items[neighbour], shared
         return best
+
+
+# One that is forgotten gets a new number, so its cached blocks are missed, and never mistaken.
+_NUMBERS_KNOWN = 2**16
+# No token has a negative id. There is one series, since a request may outlast the reader that prepared it.
+unused_keys = itertools.count(-1, -1)
+
+
+class KeyNumbers:
+    """Keys that are no token's: they stand for an image or a tenant."""
+
+    def __init__(self) -> None:
+        self._numbers: dict[bytes, int] = {}  # by digest, oldest first
+
+    def number(self, digest: bytes) -> int:
+        number = self._numbers[digest] = self._numbers.pop(digest, 0) or next(unused_keys)
+        if len(self._numbers) > _NUMBERS_KNOWN:
+            del self._numbers[next(iter(self._numbers))]
+        return number
+
+    def salted(self, keys: Sequence[int], salt: str) -> list[int]:
+        """A first key that is this salt's own leads to a branch of its own."""
+        return [self.number(hashlib.sha256(f"{keys[0]} {salt}".encode()).digest()), *keys[1:]]

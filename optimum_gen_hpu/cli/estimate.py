@@ -14,8 +14,7 @@ from optimum_gen_hpu.errors import UsageError
 from optimum_gen_hpu.execution.buckets import DEFAULT_CHUNK_SIZE
 from optimum_gen_hpu.params import KV_CACHE_DTYPES, QUANTIZATIONS
 from optimum_gen_hpu.tools.estimate import loads
-from optimum_gen_hpu.tools.estimate.cards import CARDS
-from optimum_gen_hpu.tools.estimate.start import start_emulator
+from optimum_gen_hpu.tools.estimate.cards import CARDS, start_emulator
 from optimum_gen_hpu.tools.loading import ModelSettings, installed_version, load_config
 
 from . import values

@@ -12,15 +12,13 @@ from torch import Tensor, overrides
 from torch.utils import _device as default_device
 from torch.utils._pytree import tree_map_only
 
-from optimum_gen_hpu.emulator.machine.thread_state import Args, Kwargs
-
 from .habana.modules import install
 from .machine.counts import Ledger
 from .machine.emulated_device import device
 from .machine.refusals import EmulationError
 from .machine.storage_tags import is_pinned, mark_host, mark_host_memory, mark_pinned, on_host
 from .machine.streams import record_stream
-from .machine.thread_state import thread
+from .machine.thread_state import Args, Kwargs, thread
 from .observing.observer import strict, with_mode
 from .observing.placement import CARD, GET_DEVICE, HOST
 

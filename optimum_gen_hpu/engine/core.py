@@ -19,9 +19,8 @@ from optimum_gen_hpu.sampling.hooks import Hooks, run_processors
 from optimum_gen_hpu.text.reader import TextReader
 
 from .controls import VARIANTS
-from .open_request import INVALID_SCORES, OpenRequest
+from .open_request import INVALID_SCORES, OpenRequest, processor_group
 from .outputs import Delta
-from .processors import processor_group
 from .requests import Request
 from .scheduler import Scheduler
 from .sequence import Sequence

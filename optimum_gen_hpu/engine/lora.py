@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import torch
 
+from optimum_gen_hpu.cache.prefixes import unused_keys
 from optimum_gen_hpu.execution.buckets import doubling
 from optimum_gen_hpu.models.backends.base import ModelBackend
 from optimum_gen_hpu.models.lora.bank import Factors, LoraBank, Target, bytes_per_line
@@ -15,8 +16,6 @@ from optimum_gen_hpu.models.lora.layers import find_targets, has_peft_layers, wh
 from optimum_gen_hpu.models.parallel.shares import share_of
 from optimum_gen_hpu.params import check_range
 from optimum_gen_hpu.runtime.device import Runtime
-
-from .keys import unused_keys
 
 # Sixteen LoRAs of rank 16, or four of rank 64. On an 8B model, a twelfth of the size of its weights.
 DEFAULT_CAPACITY = 256

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from optimum_gen_hpu.cache.prefixes import KeyNumbers
 from optimum_gen_hpu.errors import Refusal, first_line
 from optimum_gen_hpu.models.backends.base import ModelBackend
 from optimum_gen_hpu.models.backends.media_encoder import MediaEncoder, is_media_input
@@ -15,7 +16,6 @@ from optimum_gen_hpu.runtime import PassCounters
 from optimum_gen_hpu.runtime.device import Runtime
 from optimum_gen_hpu.text.chat import ChatIds
 
-from .keys import KeyNumbers
 from .sizes import EngineSizes
 
 
@@ -63,7 +63,9 @@ class MediaReader:
         self._own_changes = own_changes
         self._numbers = KeyNumbers()
 
-    def read(self, prompt: Sequence[int], inputs: Mapping[str, Any]) -> tuple[Media | None, list[int] | None]:
+    def read(
+        self, prompt: Sequence[int], inputs: Mapping[str, object]
+    ) -> tuple[Media | None, list[int] | None]:
         """Runs the vision tower. Returns the prompt's media, and its keys for the prefix cache."""
         if self._why_text_only:
             raise ValueError(

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from transformers import PreTrainedTokenizerBase
 
 from optimum_gen_hpu import checks
+from optimum_gen_hpu.cache.prefixes import KeyNumbers
 from optimum_gen_hpu.models.backends.base import ModelBackend
 from optimum_gen_hpu.models.media import Media
 from optimum_gen_hpu.params import SamplingParams
@@ -17,7 +18,6 @@ from optimum_gen_hpu.text.grammars.source import GrammarSource
 from optimum_gen_hpu.text.prompts import Prompt, PromptEncoder
 
 from .controls import ParamsReader
-from .keys import KeyNumbers
 from .lora import Lora, Loras
 from .media import MediaReader, split_processed
 

@@ -17,9 +17,9 @@ import optimum_gen_hpu
 from optimum_gen_hpu.emulator.weightless.fusion import Fusion
 from optimum_gen_hpu.tools.estimate.cards import CARDS, CardSpec
 from optimum_gen_hpu.tools.estimate.loads import HABANA, Lengths, Load
-from optimum_gen_hpu.tools.estimate.prices import Prices
 from optimum_gen_hpu.tools.estimate.run import Run
 from optimum_gen_hpu.tools.estimate.setup import Setup, count_work
+from optimum_gen_hpu.tools.estimate.timeline import Prices
 
 FITTED = ("memory_efficiency", "matrix_efficiency", "kernel_seconds")
 _SHORT = Lengths(8, 100)  # the script's own prompts have about so many tokens

@@ -11,11 +11,10 @@ import optimum_gen_hpu
 from optimum_gen_hpu.emulator.weightless.fusion import Fusion
 from optimum_gen_hpu.tools.estimate.cards import CARDS
 from optimum_gen_hpu.tools.estimate.loads import ENGINE, GENERATE, HABANA, Lengths, Load, draw_lengths
-from optimum_gen_hpu.tools.estimate.prices import Prices
 from optimum_gen_hpu.tools.estimate.report import Estimate, price
 from optimum_gen_hpu.tools.estimate.run import Run
 from optimum_gen_hpu.tools.estimate.setup import Setup, count_work
-from optimum_gen_hpu.tools.estimate.timeline import SAMPLER, STEP, Work
+from optimum_gen_hpu.tools.estimate.timeline import SAMPLER, STEP, Prices, Work
 
 MEDIAN = Lengths(300, 180)
 CHAT = Load(draw_lengths(MEDIAN, spread=1, requests=1500, context=8192), batch_size=256, context=8192)

@@ -9,8 +9,7 @@ from optimum_gen_hpu.emulator.weightless.card import weightless_card
 from optimum_gen_hpu.emulator.weightless.fusion import Fusion
 from optimum_gen_hpu.tools.estimate import cards
 from optimum_gen_hpu.tools.estimate.loads import Lengths, draw_lengths
-from optimum_gen_hpu.tools.estimate.prices import Prices
-from optimum_gen_hpu.tools.estimate.timeline import STEP, WAITING, Timeline, Work
+from optimum_gen_hpu.tools.estimate.timeline import STEP, WAITING, Prices, Timeline, Work
 
 pytestmark = pytest.mark.classes("transformers")
 

@@ -9,8 +9,7 @@ import pytest
 from optimum_gen_hpu.emulator.weightless.fusion import Fusion, Role
 from optimum_gen_hpu.tools.estimate.cards import CARDS
 from optimum_gen_hpu.tools.estimate.loads import Lengths, Load, draw_lengths
-from optimum_gen_hpu.tools.estimate.prices import Prices
-from optimum_gen_hpu.tools.estimate.timeline import CACHE, SAMPLER, STEP
+from optimum_gen_hpu.tools.estimate.timeline import CACHE, SAMPLER, STEP, Prices
 from optimum_gen_hpu.tools.loading import installed_version
 from scripts.estimates.shapes import config_of
 from tests.support.counting import figure

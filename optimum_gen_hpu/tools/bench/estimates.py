@@ -9,9 +9,8 @@ import subprocess
 import sys
 from typing import NamedTuple
 
-from optimum_gen_hpu.tools.estimate.cards import CARDS
+from optimum_gen_hpu.tools.estimate.cards import CARDS, start_emulator
 from optimum_gen_hpu.tools.estimate.loads import ENGINE, GENERATE, Lengths, Load
-from optimum_gen_hpu.tools.estimate.start import start_emulator
 
 from .spec import Comparison, Scenario
 

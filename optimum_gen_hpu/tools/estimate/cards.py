@@ -1,6 +1,12 @@
-"""The cards' published limits, and the constants that turn counted work into time. See docs/estimate.md."""
+"""The cards' published limits, the constants that turn counted work into time, and the card's stand-in.
 
+Importing this does not import torch. docs/estimate.md has the method.
+"""
+
+import os
 from dataclasses import dataclass
+
+from optimum_gen_hpu.runtime import init
 
 CARDS_IN_A_SERVER = 8
 
@@ -33,3 +39,9 @@ CARDS = {
     "gaudi2": CardSpec("Gaudi 2", 96 * 10**9, 2.46e12, 432e12, 865e12, 37.5e9, 0.985, 0.724, 3.11e-6),
     "gaudi3": CardSpec("Gaudi 3", 128 * 10**9, 3.67e12, 1835e12, 1835e12, 75e9, 0.858, 0.571, 3.31e-6),
 }
+
+
+def start_emulator() -> None:
+    """Call it before torch is imported. Lazy mode is the one that is modelled, whatever this host runs in."""
+    os.environ["PT_HPU_LAZY_MODE"] = "1"
+    init("cpu", "lazy")

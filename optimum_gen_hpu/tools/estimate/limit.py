@@ -12,8 +12,7 @@ from optimum_gen_hpu.engine.memory import query_heads
 from optimum_gen_hpu.execution.plans import Prefill, Shape, Step
 from optimum_gen_hpu.models.backends.base import ModelBackend
 
-from .prices import Prices
-from .timeline import STEP, Work
+from .timeline import STEP, Prices, Work
 
 
 class Need(NamedTuple):

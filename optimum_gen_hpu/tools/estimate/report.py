@@ -12,10 +12,9 @@ from optimum_gen_hpu.emulator.weightless.fusion import Fusion
 from .cards import CARDS, CARDS_IN_A_SERVER
 from .limit import limit_seconds
 from .loads import HABANA
-from .prices import Prices
 from .run import Memory, Run, Warmup
 from .setup import Setup
-from .timeline import PREFILL, Played
+from .timeline import PREFILL, Played, Prices
 
 
 class Share(NamedTuple):

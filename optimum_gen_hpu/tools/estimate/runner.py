@@ -3,9 +3,13 @@
 import functools
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
+
+from torch import nn
 
 from optimum_gen_hpu.cache.blocks import BlockCopy, BlockMoves
+from optimum_gen_hpu.emulator.weightless.card import Card
+from optimum_gen_hpu.emulator.weightless.fusion import Recipe
 from optimum_gen_hpu.execution.plans import Prefill, Sampling, Step
 from optimum_gen_hpu.execution.results import Pending, Prefilled, Sampled, Token
 from optimum_gen_hpu.execution.runner import Launch, ModelRunner
@@ -17,7 +21,6 @@ from optimum_gen_hpu.sampling.rows import Row, Variant
 from optimum_gen_hpu.text.grammars.matcher import MaskedRow
 
 from .limit import Need
-from .repeats import repeat_layers
 from .run import Run
 from .timeline import CACHE, PREFILL, SAMPLER, STEP, Work
 
@@ -120,3 +123,27 @@ class WeightlessRunner:
             self._works[key] = Work(stage, card.take_recipes(), launch is not None and launch.captures)
         self.run.timeline.launch(self._works[key])
         return self._works[key]
+
+
+def repeat_layers(card: Card, repeated: Mapping[nn.Module, nn.Module], overrides: Overrides) -> None:
+    """Spares a deep model most of its layers: one that repeats another is given that layer's recipes."""
+    results: dict[nn.Module, tuple[Any, list[Recipe]]] = {}
+
+    def run(layer: nn.Module, forward: Callable[..., Any], *args: object, **kwargs: object) -> Any:
+        card.end_recipe()
+        start = len(card.recipes)
+        output = forward(*args, **kwargs)
+        card.end_recipe()
+        results[layer] = output, card.recipes[start:]
+        return output
+
+    def repeat(original: nn.Module, *_: object, **__: object) -> Any:
+        output, recipes = results[original]
+        card.end_recipe()
+        card.recipes += recipes
+        return output
+
+    for original in set(repeated.values()):
+        overrides.around(original, "forward", functools.partial(run, original))
+    for layer, original in repeated.items():
+        overrides.function(layer, "forward", functools.partial(repeat, original))
