@@ -50,6 +50,9 @@ _ADJUSTMENTS = {
     "dbrx": {"attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0}},
     "gemma2": {"attn_logit_softcapping": 2.0},
     "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
+    # It loops over its layers, so four would make 32 steps. Random weights then magnify rounding so much that
+    # in bfloat16 even transformers' own eager attention and SDPA differ by 15% of the logits' spread.
+    "hrm_text": {"num_hidden_layers": 2, "L_cycles": 2},
     "jamba": {"use_mamba_kernels": False},
     "falcon_h1": {"mamba_d_ssm": 64},
     "gemma3n_text": _SHARING | {"activation_sparsity_pattern": [0.9, 0.0, 0.0, 0.0]},
