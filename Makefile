@@ -7,9 +7,15 @@ BENCH_ARGS ?=
 # Used only where Intel's build of torch is absent. An index of CPU builds saves gigabytes of CUDA.
 TORCH ?= torch==2.13.0
 TORCH_INDEX_URL ?=
+# Of `doctor`, `compare` and `test-hpu`. The other tests always run on the emulator.
+DEVICE = hpu
+LOAD = --batch_size 8
+REPORTS = reports/$(DEVICE)
+# The number of pytest runs at a time on the emulator.
+JOBS = 2
 
-.PHONY: install install-latest run lint test test-transformers test-gaudi test-latest test-eager \
-	test-gaudi-parity test-gaudi-rest test-eager-gaudi test-eager-latest test-slow models-table test-hpu doctor compare bench calibrate modelled
+.PHONY: install install-latest run lint test test-stack-5 test-stack-4.55 test-slow test-hpu quick-doctor \
+	slow-compare doctor compare models-table calibrate modelled bench
 .DELETE_ON_ERROR:
 
 install: .venv/installed
@@ -38,40 +44,72 @@ lint: install
 	.venv/bin/mypy
 	.venv/bin/lint-imports
 
-# `make test` runs each of these in another setting, and `make test-slow` repeats them in this one.
-STOCK_REPEATS = tests/cli tests/server tests/generation tests/hpu tests/ranks \
-	tests/quantization/test_perplexity.py tests/work/test_loading.py \
-	$(patsubst %,tests/engine/test_%.py,paging scheduler lora model_changes) \
-	$(patsubst %,tests/parity/test_%.py,beams turns whisper delegated images real_models options kernels)
-GAUDI_REPEATS = tests/parity/test_real_models.py
-LATEST_REPEATS = tests/runtime tests/engine/test_engine.py tests/engine/test_structured.py tests/work/test_large_models.py \
-	tests/estimate/test_real_sizes.py tests/estimate/test_counts.py
-EAGER_IN_CI = $(filter-out %/test_faulty_card.py,$(wildcard tests/hpu/test_*.py)) \
-	tests/hpu/test_faulty_card.py::test_stale_replays_end_all_graphs \
-	tests/emulator/test_collectives.py tests/emulator/test_fp8.py tests/emulator/test_reported_forms.py \
-	tests/engine/test_model_changes.py::test_every_answer_is_stocks_for_the_model_as_it_was[1] \
-	tests/engine/test_paging.py::test_a_short_run_of_random_traffic_equals_solo_runs \
-	tests/ranks/test_engine.py::test_random_traffic_in_a_tiny_pool_equals_solo_runs[2-odd]
-EAGER_SWEEPS = tests/models/test_kinds.py tests/engine/test_paging.py tests/engine/test_model_changes.py tests/hpu
-EAGER_REPEATS = tests/generation/test_users_code.py tests/engine/test_model_changes.py tests/quantization tests/ranks/test_engine.py
+# The settings, as <stack>-<mode>-<classes>. A process has one mode, and optimum-habana patches transformers for
+# all of it, so each row is a pytest run. With `card`, emulated tensors say "hpu". The first setting runs most
+# tests, so it is divided between two cores. Long runs come first, so that both cores finish together.
+SETTINGS = \
+	5-lazy-transformers-half1 \
+	5-lazy-transformers-half2 \
+	4.55-lazy-gaudi-card \
+	4.55-lazy-transformers \
+	5-eager-transformers \
+	4.55-lazy-gaudi \
+	4.55-eager-transformers \
+	4.55-eager-gaudi
 
-# The Gaudi job's own steps, on the emulator, so that they cannot rot. They run side by side there.
-test: install install-latest
-	@OMP_NUM_THREADS=1 $(MAKE) --no-print-directory test-hpu DEVICE=cpu JOBS=2 EAGER_TESTS='$(EAGER_IN_CI)' \
-		STOCK_IGNORED='$(STOCK_REPEATS)' GAUDI_IGNORED='$(GAUDI_REPEATS)' LATEST_IGNORED='$(LATEST_REPEATS)' \
-		LOAD='--batch_size 2 --max_new_tokens 4 --n_iterations 1'
+# Each row has three targets: quick-<row>, slow-<row> and card-<row>. A test's markers say which of them run it.
+QUICK = $(SETTINGS:%=quick-%)
+SLOW = $(SETTINGS:%=slow-%)
+CARD = $(SETTINGS:%=card-%)
+.PHONY: $(QUICK) $(SLOW) $(CARD) card-eager-parity
 
-DEVICE = hpu
+KEEP_GOING = --no-print-directory --keep-going --output-sync=target
+
+test:
+	@$(MAKE) $(KEEP_GOING) --jobs=$(JOBS) $(QUICK) quick-doctor
+
+# The two parts of `make test` that need one environment each.
+test-stack-5:
+	@$(MAKE) $(KEEP_GOING) --jobs=$(JOBS) $(filter quick-5-%,$(QUICK))
+
+test-stack-4.55:
+	@$(MAKE) $(KEEP_GOING) --jobs=$(JOBS) $(filter quick-4.55-%,$(QUICK)) quick-doctor
+
+# Here the eager runs are the longest.
+test-slow:
+	@$(MAKE) $(KEEP_GOING) --jobs=$(JOBS) $(filter %-eager-transformers,$(SLOW)) \
+		$(filter-out %-eager-transformers,$(SLOW)) slow-compare
+
 # One at a time: a process holds its card until it exits.
-JOBS = 1
-LOAD = --batch_size 8
-EAGER_TESTS = tests/hpu tests/parity tests/engine tests/quantization
-REPORTS = reports/$(DEVICE)
+test-hpu:
+	@$(MAKE) $(KEEP_GOING) --jobs=1 doctor $(CARD) card-eager-parity compare
 
+$(QUICK) $(SLOW) quick-doctor slow-compare: override DEVICE = cpu
+$(QUICK) $(SLOW) quick-doctor slow-compare: export OMP_NUM_THREADS = 1
+# Without bytecode files, each of the many processes would compile the package and the tests again.
+$(QUICK) $(SLOW): export PYTHONDONTWRITEBYTECODE =
 # The variable turns every fallback to the CPU into an error.
-test-hpu: install install-latest
-	@PT_HPU_PLACE_ON_CPU=none $(MAKE) --no-print-directory --keep-going --jobs=$(JOBS) --output-sync=target \
-		doctor test-latest test-transformers test-gaudi test-eager compare
+$(QUICK) $(SLOW) quick-doctor slow-compare test-hpu $(CARD) card-eager-parity: export PT_HPU_PLACE_ON_CPU = none
+
+PYTEST = -m pytest -q --device $(DEVICE) -o cache_dir=.pytest_cache/$@ --junitxml $(REPORTS)/$@.xml
+column = $(word $1,$(subst -, ,$@))
+SETTING = -m '' --suite $(call column,1) --mode $(call column,3) --classes $(call column,4) \
+	$(patsubst half%,--half %,$(patsubst card,--as-card,$(call column,5)))
+
+$(filter quick-5-% slow-5-% card-5-%,$(QUICK) $(SLOW) $(CARD)): install-latest
+	.venv-latest/bin/python $(PYTEST) $(SETTING) $(PYTEST_ARGS)
+
+$(filter quick-4.55-% slow-4.55-% card-4.55-%,$(QUICK) $(SLOW) $(CARD)): install
+	.venv/bin/python $(PYTEST) $(SETTING) $(PYTEST_ARGS)
+
+# A card's compiler is not the emulator's, so there eager mode also gets tests that do not ask for it.
+card-eager-parity: install-latest
+	.venv-latest/bin/python $(PYTEST) --mode eager -m 'not slow or slow_except' tests/parity tests/engine $(PYTEST_ARGS)
+
+# The Gaudi job's other steps, on the emulator, so that they cannot rot.
+quick-doctor: doctor
+slow-compare: LOAD = --batch_size 2 --max_new_tokens 4 --n_iterations 1
+slow-compare: compare
 
 # One mode's failure must not cost the other's report.
 doctor: install
@@ -81,50 +119,7 @@ doctor: install
 			> $(REPORTS)/doctor-$$mode.json || status=1; \
 	done; exit $$status
 
-# optimum-habana patches transformers for the whole process, and a process has one mode, so each setting is
-# a pytest run of its own.
-PYTEST = -m pytest -q --device $(DEVICE) -o cache_dir=.pytest_cache/$@ --junitxml $(REPORTS)/$@.xml $(PYTEST_ARGS)
-
-# The emulator does not depend on the model classes, so one run covers it, as one does the counts of work.
-test-transformers: install
-	.venv/bin/python $(PYTEST) --classes transformers $(STOCK_IGNORED:%=--ignore %)
-
-# In two parts, so that neither core waits for the other at the end.
-test-gaudi: test-gaudi-parity test-gaudi-rest
-
-# optimum-habana's classes take a card's branches only for tensors that say hpu.
-test-gaudi-parity: install
-	.venv/bin/python $(PYTEST) --classes gaudi --as-card tests/parity $(GAUDI_IGNORED:%=--ignore %)
-
-test-gaudi-rest: install
-	.venv/bin/python $(PYTEST) --classes gaudi --ignore tests/emulator --ignore tests/parity
-
-test-latest: install-latest
-	.venv-latest/bin/python $(PYTEST) --classes transformers --ignore tests/emulator --ignore tests/work/test_counted_work.py \
-		$(LATEST_IGNORED:%=--ignore %)
-
-test-eager: test-eager-gaudi test-eager-latest
-
-test-eager-gaudi: install
-	.venv/bin/python $(PYTEST) --mode eager --classes gaudi tests/hpu
-
-test-eager-latest: install-latest
-	.venv-latest/bin/python $(PYTEST) --mode eager $(EAGER_TESTS)
-
-# Long sweeps and repeats, which CI leaves out.
-test-slow: DEVICE = cpu
-test-slow: install install-latest
-	.venv/bin/python $(PYTEST) -m slow
-	.venv/bin/python $(PYTEST) -m slow --junitxml $(REPORTS)/$@-gaudi.xml --classes gaudi --as-card tests/parity
-	.venv-latest/bin/python $(PYTEST) -m slow --junitxml $(REPORTS)/$@-latest.xml --ignore tests/emulator
-	.venv/bin/python $(PYTEST) --junitxml $(REPORTS)/$@-repeats.xml $(STOCK_REPEATS)
-	.venv/bin/python $(PYTEST) --junitxml $(REPORTS)/$@-gaudi-repeats.xml --classes gaudi --as-card $(GAUDI_REPEATS)
-	.venv-latest/bin/python $(PYTEST) --junitxml $(REPORTS)/$@-latest-repeats.xml $(LATEST_REPEATS)
-	.venv-latest/bin/python $(PYTEST) --junitxml $(REPORTS)/$@-eager-repeats.xml --mode eager $(EAGER_REPEATS)
-	.venv/bin/python $(PYTEST) --junitxml $(REPORTS)/$@-eager.xml --mode eager -m '' $(EAGER_SWEEPS)
-	.venv-latest/bin/python $(PYTEST) --junitxml $(REPORTS)/$@-eager-latest.xml --mode eager -m '' $(EAGER_SWEEPS)
-
-# Rewrites the tables in docs/models.md, and fails if a model is admitted and wrong.
+# Rewrites the tables in docs/sweep.md, and fails if a model is admitted and wrong.
 models-table: install install-latest
 	.venv/bin/python -m tests.sweep
 	.venv-latest/bin/python -m tests.sweep
@@ -140,7 +135,7 @@ calibrate: install
 	.venv/bin/python scripts/estimates/calibrate.py
 
 modelled: install
-	.venv/bin/python scripts/estimates/targets.py --chart docs/modelled.png
+	.venv/bin/python scripts/estimates/modelled.py --chart docs/modelled.png
 
 bench: install install-latest
 	.venv/bin/optimum-gen-hpu bench --model $(MODEL) --latest_python .venv-latest/bin/python $(BENCH_ARGS)

@@ -1,26 +1,21 @@
-"""One pytest process tests one setting: a device, a mode, and stock or optimum-habana's classes."""
+"""One pytest process tests one setting: a stack, a mode, and transformers' or optimum-habana's classes."""
 
 import contextlib
 import functools
+import gc
 
 import pytest
 
 import optimum_gen_hpu
 
+pytest_plugins = ["tests.support.selection"]
+
 
 def pytest_addoption(parser):
     parser.addoption("--device", choices=["auto", "cpu", "hpu"], default="auto")
-    parser.addoption("--mode", choices=["lazy", "eager"], default="lazy")
-    parser.addoption("--classes", choices=["transformers", "gaudi"], default="transformers")
-    parser.addoption("--as-card", action="store_true", help='emulated tensors say "hpu", as under `emulate`')
 
 
 def pytest_configure(config):
-    config.addinivalue_line("markers", "emulator: needs the emulator, and is skipped on a card")
-    config.addinivalue_line("markers", "slow: a long sweep, which only `make test-slow` runs")
-    config.addinivalue_line("markers", "classes(name): runs only with these model classes")
-    config.addinivalue_line("markers", "faulty_card: plants a fault, so a self-check may fail")
-    config.addinivalue_line("filterwarnings", r"ignore:index_reduce\(\) is in beta")
     runtime = optimum_gen_hpu.init(config.getoption("--device"), config.getoption("--mode"))
     if runtime.emulated and config.getoption("--as-card"):
         pose_as_card(config)
@@ -39,15 +34,16 @@ def pose_as_card(config):
     posing.enter_context(emulated_card(tolerant=False))
 
 
-def pytest_collection_modifyitems(config, items):
-    def applies(item):
-        return all(mark.args[0] == config.getoption("--classes") for mark in item.iter_markers("classes"))
-
-    config.hook.pytest_deselected(items=[item for item in items if not applies(item)])
-    items[:] = filter(applies, items)
+def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("emulator") and not optimum_gen_hpu.init().emulated:
             item.add_marker(pytest.mark.skip(reason="needs the emulator"))
+
+
+def pytest_collection_finish():
+    """The imported modules live to the end, and each full garbage collection would visit them again."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -1,4 +1,4 @@
-# Lint and the emulated tests, on ordinary runners.
+# `make lint`, and `make test` in its two parts, on ordinary runners.
 # Optional repository variable TORCH_INDEX_URL: an index of CPU builds of torch, which install faster.
 name: Tests
 
@@ -24,7 +24,7 @@ jobs:
       fail-fast: false
       matrix:
         # One environment per job: two CUDA builds of torch would not fit a runner's disk.
-        target: [lint, test-transformers, test-gaudi, test-latest, test-eager-gaudi, test-eager-latest]
+        target: [lint, test-stack-5, test-stack-4.55]
     env:
       TORCH_INDEX_URL: ${{ vars.TORCH_INDEX_URL }}
       PIP_NO_CACHE_DIR: "1"

@@ -8,6 +8,8 @@ from optimum_gen_hpu.runtime import PassCounters
 from optimum_gen_hpu.runtime.graphs import GraphCache
 from tests.support.prompts import generate, random_prompts
 
+pytestmark = pytest.mark.depends_on("mode", "classes", "stack", slow=True)
+
 
 @pytest.fixture
 def compilations():
@@ -16,6 +18,7 @@ def compilations():
     return lambda: dict(metric_global("graph_compilation").stats())["TotalNumber"]
 
 
+@pytest.mark.depends_on("mode", "classes", "stack")
 @pytest.mark.parametrize("family", ["llama", "t5"])
 def test_generate_equals_stock_and_compiles_nothing_after_warm_up(family, tiny, stock, strict, compilations):
     # With a size of its own, the model finds no recipe that another test has left.
@@ -29,6 +32,7 @@ def test_generate_equals_stock_and_compiles_nothing_after_warm_up(family, tiny, 
     assert counts[0] < counts[1] == counts[2]
 
 
+@pytest.mark.depends_on("mode")
 def test_sampling_does_not_depend_on_capture(tiny, capture):
     model, prompts = tiny(num_hidden_layers=1), random_prompts(5)
     options = {"do_sample": True, "top_p": 0.9, "seed": 3, "max_new_tokens": 10, "use_flash_attention": True}
@@ -36,6 +40,7 @@ def test_sampling_does_not_depend_on_capture(tiny, capture):
     assert model.generation_stats.graph_replays == 0
 
 
+@pytest.mark.depends_on("mode")
 @pytest.mark.classes("transformers")
 def test_the_engine_equals_stock(tiny, stock):
     model, prompts = tiny(num_hidden_layers=1), random_prompts(40, 3, 8)
@@ -45,6 +50,8 @@ def test_the_engine_equals_stock(tiny, stock):
     assert engine.stats.graph_captures == 1
 
 
+@pytest.mark.slow_except("llama")
+@pytest.mark.depends_on("mode")
 @pytest.mark.parametrize("family", ["llama", "t5"])
 def test_a_deeper_model_compiles_no_more(family, tiny, stock, strict, compilations):
     counts, prompts = [], random_prompts(6, 3)
@@ -60,6 +67,7 @@ def test_a_deeper_model_compiles_no_more(family, tiny, stock, strict, compilatio
     assert 0 < counts[1] <= counts[0]
 
 
+@pytest.mark.depends_on("mode")
 @pytest.mark.classes("transformers")
 @pytest.mark.usefixtures("restless_drafts")
 def test_beams_drafts_and_scores_equal_stock_whatever_lazy_mode_says(tiny, stock):
@@ -72,6 +80,7 @@ def test_beams_drafts_and_scores_equal_stock_whatever_lazy_mode_says(tiny, stock
     assert drafted == stock.solo(model, prompts, **options) and model.generation_stats.acceptance_rate > 0.6
 
 
+@pytest.mark.depends_on("mode")
 @pytest.mark.usefixtures("restless_drafts")
 def test_layers_that_differ_get_functions_of_their_own(tiny, stock):
     """Every other layer of this model has no rotary embedding."""
@@ -81,6 +90,7 @@ def test_layers_that_differ_get_functions_of_their_own(tiny, stock):
     assert [output.token_ids for output in outputs] == stock.solo(model, prompts, max_new_tokens=6)
 
 
+@pytest.mark.depends_on("mode")
 def test_autocast_acts_once_in_a_captured_step(tiny, capture, device):
     """A second time, it would round the rotary angles, which the model keeps in float32."""
     model, ids = tiny(num_hidden_layers=1), torch.tensor(random_prompts(300))
@@ -106,6 +116,7 @@ def test_autocast_leaves_the_sampler_alone(tiny, device):
     assert set(output.token_ids) <= set(tokens) and len(output.token_ids) == 8
 
 
+@pytest.mark.depends_on("mode")
 def test_a_users_processor_keeps_its_autocast(tiny, device):
     seen = []
 
@@ -126,12 +137,14 @@ def test_a_users_processor_keeps_its_autocast(tiny, device):
     assert seen == [True, True] and output.scores[0].dtype == torch.float32
 
 
+@pytest.mark.depends_on("mode")
 def test_the_other_modes_way_of_capturing_is_refused(tiny, runtime):
     name, needed = ("torch_compile", "eager") if runtime.mode == "lazy" else ("hpu_graphs", "lazy")
     with pytest.raises(ValueError, match=f"`{name}=True` needs {needed} mode"):
         generate(tiny(num_hidden_layers=1), random_prompts(3), max_new_tokens=2, **{name: True})
 
 
+@pytest.mark.depends_on("mode")
 @pytest.mark.parametrize("family", ["mamba", "gpt_oss", "deepseek_v3"])
 def test_recurrent_states_experts_and_latents_equal_stock(family, tiny, stock):
     model, prompts, options = tiny(family), random_prompts(9, 3), {"max_new_tokens": 5, "eos_token_id": None}
@@ -139,6 +152,7 @@ def test_recurrent_states_experts_and_latents_equal_stock(family, tiny, stock):
     assert model.generation_stats.graph_replays == 3
 
 
+@pytest.mark.depends_on("mode")
 @pytest.mark.classes("transformers")
 def test_blocks_that_swap_before_any_warm_up_stay_swapped(tiny, stock):
     """The first swap is traced or captured as it runs. A second run of its body would undo it."""
@@ -150,6 +164,7 @@ def test_blocks_that_swap_before_any_warm_up_stay_swapped(tiny, stock):
         assert [output.token_ids for output in outputs] == stock.solo(model, prompts, max_new_tokens=4)
 
 
+@pytest.mark.depends_on("mode")
 def test_a_body_takes_effect_once_however_it_writes(runtime):
     def zeros(*shape):
         return runtime.upload(torch.zeros(*shape))

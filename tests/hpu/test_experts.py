@@ -13,7 +13,7 @@ from optimum_gen_hpu.runtime.experts import Routing
 from tests.support.counting import Dispatched
 from tests.support.prompts import generate, random_prompts
 
-pytestmark = pytest.mark.classes("transformers")
+pytestmark = [pytest.mark.classes("transformers"), pytest.mark.depends_on("mode", "stack", slow=True)]
 
 PROMPTS = random_prompts(9, 3)
 OPTIONS = {"max_new_tokens": 5, "eos_token_id": None}
@@ -39,6 +39,7 @@ def test_work_does_not_grow_with_the_experts_that_no_token_chose(captures, captu
     assert flops[1] < 1.1 * flops[0]  # the router grows
 
 
+@pytest.mark.depends_on("mode")
 @pytest.mark.emulator
 def test_layers_share_a_compilation_and_shapes_never_run_out(device):
     """Dynamo compiles one function for at most eight shapes."""
@@ -52,6 +53,7 @@ def test_layers_share_a_compilation_and_shapes_never_run_out(device):
             assert emulator.counters().compilations - before == is_first
 
 
+@pytest.mark.depends_on("mode")
 def test_a_dispatch_mode_sees_nothing_of_a_loop(device):
     bank, routing = layer(7, 3, device)
     with Dispatched() as seen:

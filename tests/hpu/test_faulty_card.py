@@ -23,7 +23,12 @@ from tests.support.spying import spy
 from tests.support.step_downs import step_downs
 from tests.support.traffic import greedy
 
-pytestmark = [pytest.mark.emulator, pytest.mark.faulty_card, pytest.mark.classes("transformers")]
+pytestmark = [
+    pytest.mark.emulator,
+    pytest.mark.faulty_card,
+    pytest.mark.classes("transformers"),
+    pytest.mark.depends_on("mode", "stack", slow=True),
+]
 
 PROMPTS = random_prompts(9, 4)
 FULL = {"max_new_tokens": 6, "eos_token_id": None}
@@ -212,6 +217,7 @@ def plant_stale_replays(monkeypatch):
     monkeypatch.setattr(compile_backend._Recipes, "run", run_once)
 
 
+@pytest.mark.depends_on("mode")
 def test_stale_replays_end_all_graphs(tiny, stock, said, monkeypatch):
     plant_stale_replays(monkeypatch)
     model = tiny(num_hidden_layers=1)

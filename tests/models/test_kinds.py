@@ -14,7 +14,7 @@ from tests.support.models import load
 from tests.support.prompts import generate, random_prompts, verified
 from tests.support.traffic import assert_equal_solo_runs, greedy, random_traffic
 
-pytestmark = pytest.mark.classes("transformers")
+pytestmark = [pytest.mark.classes("transformers"), pytest.mark.depends_on("mode", "stack", slow=True)]
 
 IS_V5 = sweep.STACK == "5"
 KINDS = ["qwen3_moe", "gpt_oss", "deepseek_v2", "deepseek_v3", "mamba", "lfm2", "granitemoehybrid"]
@@ -33,6 +33,8 @@ HYBRID = "qwen3_5_text" if IS_V5 else "bamba"
 FULL = {"max_new_tokens": 6, "eos_token_id": None}
 
 
+@pytest.mark.depends_on("stack")
+@pytest.mark.slow_except("qwen3_moe", "deepseek_v3", "granitemoehybrid", "gemma4_text")
 @pytest.mark.parametrize("family", KINDS)
 def test_one_model_of_each_kind_equals_stock(family, stock, caplog):
     assert sweep.examine(family, stock, thorough=False) == sweep.read_table()[family]
@@ -46,6 +48,7 @@ def test_no_architecture_is_admitted_and_wrong(family, stock):
     assert result == sweep.read_table().get(family, result)  # a newer transformers has more
 
 
+@pytest.mark.depends_on("stack")
 def test_the_table_has_the_named_families_and_enough_others():
     captured = {family for family, result in sweep.read_table().items() if result.startswith("Captured")}
     assert captured >= set(NAMED) and len(captured) >= (120 if IS_V5 else 50)
@@ -57,12 +60,13 @@ def test_only_the_latent_is_cached(family, tiny):
     assert engine.stats.cache_bytes == 128 * 2 * (8 + 8) * 4  # two layers of a latent and a rotated key
 
 
-@pytest.mark.skipif(not IS_V5, reason="transformers 4.55 has no Gemma 4")
+@pytest.mark.stack("5")  # 4.55 has no Gemma 4
 def test_layers_that_share_keys_and_values_store_none(tiny):
     engine = Engine(tiny("gemma4_text"), max_batch_size=1, max_model_len=128)
     assert engine.stats.cache_bytes == 128 * 2 * 2 * (8 + 16) * 4  # the first two of four layers
 
 
+@pytest.mark.depends_on("stack")
 @pytest.mark.parametrize(
     ("family", "target"), [("deepseek_v3", "kv_b_proj"), *([] if IS_V5 else [("qwen3_moe", "up_proj")])]
 )
@@ -106,6 +110,7 @@ def test_recurrent_states_survive_random_traffic(family, tiny, stock, caplog):
     assert "prompt lookup is off" in caplog.text
 
 
+@pytest.mark.depends_on("stack")
 @pytest.mark.parametrize(
     ("family", "changes"),
     [
@@ -121,6 +126,7 @@ def test_recurrent_layers_with_other_settings_equal_stock(family, changes, tiny,
     assert model.generation_stats.delegated is None
 
 
+@pytest.mark.depends_on("stack")
 def test_a_limit_on_the_time_step_is_captured_where_stock_always_applies_it(tiny, stock):
     """transformers 5 leaves it out of its steps, so a preempted sequence would come back changed."""
     model, prompts = tiny("mamba2", time_step_limit=(0.02, 0.3)), random_prompts(21)
@@ -138,7 +144,7 @@ MIXERS = [
 ]
 
 
-@pytest.mark.skipif(IS_V5, reason="its layers run their own code")
+@pytest.mark.stack("4.55")  # on 5, the layers run their own code
 @pytest.mark.usefixtures("as_hub_code")
 @pytest.mark.parametrize("on_class", [False, True])
 @pytest.mark.parametrize(("family", "path", "method", "conv"), MIXERS)
@@ -164,7 +170,7 @@ def test_a_users_code_in_a_recurrent_layer_is_never_passed_over(
         assert "`backbone.layers.1` has been changed" in model.generation_stats.delegated
 
 
-@pytest.mark.skipif(IS_V5, reason="its layers run their own code")
+@pytest.mark.stack("4.55")  # on 5, the layers run their own code
 @pytest.mark.usefixtures("as_hub_code")
 @pytest.mark.parametrize(("family", "path", "method", "conv"), MIXERS)
 def test_a_hook_on_a_recurrent_layers_convolution_runs(family, path, method, conv, tiny):
@@ -192,6 +198,7 @@ def test_a_nan_in_a_recurrent_state_does_not_reach_the_slots_next_sequence(tiny,
     assert spoilt.finish_reason == "error" and [clean.token_ids] == expected
 
 
+@pytest.mark.slow_except("qwen3_moe")
 @pytest.mark.emulator
 @pytest.mark.parametrize("family", ["qwen3_moe", "mamba", *(["gemma4_text"] if IS_V5 else [])])
 def test_the_ops_that_are_compiled_barely_grow_with_depth(family, tiny, runtime):
@@ -209,7 +216,7 @@ def test_the_ops_that_are_compiled_barely_grow_with_depth(family, tiny, runtime)
     assert ops_compiled(16) < 1.25 * ops_compiled(8)
 
 
-@pytest.mark.skipif(not IS_V5, reason="transformers 4.55 has no Gemma 4")
+@pytest.mark.stack("5")  # 4.55 has no Gemma 4
 def test_embeddings_are_delegated_where_the_layers_need_ids(tiny, stock):
     model, prompts = tiny("gemma4_text"), random_prompts(5)
     embeds = model.get_input_embeddings()(torch.tensor(prompts).to(model.device)).detach()

@@ -18,6 +18,8 @@ from tests.support.models import load
 from tests.support.prompts import generate, random_prompts
 from tests.support.traffic import greedy
 
+pytestmark = pytest.mark.depends_on("mode", slow=True)
+
 FOLDER = Path(__file__).with_name("checkpoints")
 NAMES = sorted(path.name for path in FOLDER.iterdir() if path.is_dir())
 FP8 = [name for name in NAMES if "fp8" in name]
@@ -48,6 +50,8 @@ def bits_per_weight(model):
     return 8 * sum(part.nbytes for weight in weights for part in weight.parameters()) / count
 
 
+@pytest.mark.depends_on("classes")
+@pytest.mark.slow_except("awq", "gptq-act-order", "gptq-experts", "ct-w4a16-asymmetric")
 @pytest.mark.parametrize("name", FOUR_BITS)
 def test_4_bits_equal_stock_on_the_dequantized_weights(name, classes):
     model, (prompt, _, tokens) = load_model(FOLDER / name, dtype=torch.float32), expected(name)
@@ -236,6 +240,7 @@ def test_4_bits_are_not_quantized_again():
         quantize(load_model(FOLDER / "awq"), "fp8")
 
 
+@pytest.mark.depends_on("stack")
 @pytest.mark.parametrize(
     ("family", "changes"),
     [

@@ -12,6 +12,8 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from optimum_gen_hpu.cli.main import main
 from tests.support import loras, rounding
 
+pytestmark = pytest.mark.depends_on("mode", slow=True)
+
 CHECKPOINTS = Path(__file__).with_name("checkpoints")
 GPTQ, AWQ = "--load_quantized_model_with_autogptq", "--load_quantized_model_with_autoawq"
 

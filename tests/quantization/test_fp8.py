@@ -17,12 +17,15 @@ from tests.support.models import DECODERS
 from tests.support.prompts import generate, random_prompts
 from tests.support.traffic import greedy, random_traffic
 
+pytestmark = pytest.mark.depends_on("mode", slow=True)
+
 PROMPTS = random_prompts(9, 3, 21)
 OPTIONS = {"max_new_tokens": 8, "do_sample": False}
 WITH_EXPERTS = ["mixtral", "qwen2_moe", "deepseek_v3", "gpt_oss", "granitemoe"]
 IN_CI = ("llama", "gpt2")
 
 
+@pytest.mark.depends_on("classes")
 @pytest.mark.parametrize(
     "family",
     [
@@ -58,6 +61,7 @@ def test_gaudi_3_uses_its_larger_codes(tiny, stock, monkeypatch):
     assert generate(model, PROMPTS, **OPTIONS) == expected
 
 
+@pytest.mark.slow_except("mixtral", "deepseek_v3", "gpt_oss")
 @pytest.mark.classes("transformers")
 @pytest.mark.parametrize("family", WITH_EXPERTS)
 def test_the_weights_of_experts_are_rounded_too(family, tiny, stock, caplog):

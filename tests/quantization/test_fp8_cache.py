@@ -10,6 +10,8 @@ from optimum_gen_hpu import Engine
 from tests.support.prompts import generate, random_prompts
 from tests.support.traffic import drain, greedy
 
+pytestmark = pytest.mark.depends_on("mode", slow=True)
+
 FP8 = {"kv_cache_dtype": "fp8"}
 (PROMPT,) = random_prompts(50)
 engines = pytest.mark.classes("transformers")
@@ -28,6 +30,7 @@ def assert_near_stock(model, stock):
     assert 1e-4 < np.median(errors[32:49]) < 0.12 and 1e-4 < np.median(errors[49:]) < 0.12
 
 
+@pytest.mark.slow_except("llama", "gemma2", "deepseek_v3")
 @engines
 @pytest.mark.parametrize("family", ["llama", "qwen2", "gemma2", "gpt_oss", "deepseek_v3", "bloom"])
 def test_prefill_and_steps_stay_near_stock(family, tiny, stock):

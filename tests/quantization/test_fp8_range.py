@@ -8,7 +8,11 @@ from optimum_gen_hpu.models.quant.matrices import Fp8Matrix
 from optimum_gen_hpu.runtime import fp8
 from optimum_gen_hpu.tools.doctor.probes.fp8_probes import fp8_saturation
 
-pytestmark = [pytest.mark.emulator, pytest.mark.classes("transformers")]
+pytestmark = [
+    pytest.mark.emulator,
+    pytest.mark.classes("transformers"),
+    pytest.mark.depends_on("mode", slow=True),
+]
 
 
 @pytest.mark.parametrize(("card", "name", "largest"), [("gaudi2", "GAUDI2B", 240), ("gaudi3", "GAUDI2", 448)])

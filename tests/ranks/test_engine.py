@@ -1,7 +1,7 @@
 """Engines on two and four gloo processes, against one process and against stock.
 
-In lazy mode, starting the processes takes most of the time, so one launch for each number of them runs all
-its cases. In eager mode compiling does, so each case has a launch of its own.
+In lazy mode, starting the processes takes most of the time, so one launch runs a whole group of cases.
+In eager mode compiling does, so each case has a launch of its own.
 """
 
 import functools
@@ -16,7 +16,11 @@ from tests.support.models import load
 from tests.support.prompts import random_prompts
 from tests.support.traffic import assert_equal_solo_runs
 
-pytestmark = [pytest.mark.emulator, pytest.mark.classes("transformers")]
+pytestmark = [
+    pytest.mark.emulator,
+    pytest.mark.classes("transformers"),
+    pytest.mark.depends_on("mode", slow=True),
+]
 
 CHECKPOINTS = Path(__file__).parents[1] / "quantization" / "checkpoints"
 PROMPTS = random_prompts(9, 3, 37)
@@ -59,37 +63,42 @@ def quantized_job(name, paths):
 def results(runtime, paths, lora_tokens, tmp_path_factory):
     """results(ranks, case) has what each rank returned."""
     job = functools.partial
-    common = {
-        "odd": job(ranked.traffic, paths["odd"], prompt_lookup_num_tokens=2),
-        "qwen3_moe": job(ranked.traffic, paths["qwen3_moe"], draft_path=paths["llama"]),
+    odd = job(ranked.traffic, paths["odd"], prompt_lookup_num_tokens=2)
+    with_experts = job(ranked.traffic, paths["qwen3_moe"], draft_path=paths["llama"])
+    quick_on_two = {
+        "odd": odd,
+        "generate": job(ranked.generated, paths["odd"], PROMPTS),
+        "loras": job(ranked.with_loras, paths["llama"], paths["loras"], PROMPTS),
+        "image": job(ranked.served, paths["llava"], [IMAGE_PROMPT]),
+        "nan": job(ranked.with_nan_on_the_last_rank, paths["llama"], PROMPTS),
+        "misuse": job(ranked.misuse, paths["llama"]),
     }
-    more = {
-        2: {
-            "generate": job(ranked.generated, paths["odd"], PROMPTS),
-            "loras": job(ranked.with_loras, paths["llama"], paths["loras"], PROMPTS),
-            "image": job(ranked.served, paths["llava"], [IMAGE_PROMPT]),
-            "nan": job(ranked.with_nan_on_the_last_rank, paths["llama"], PROMPTS),
-            "misuse": job(ranked.misuse, paths["llama"]),
-            "warm": job(ranked.compiled_after_warm_up, paths["llama"]),
-        },
-        4: {
-            **{family: job(ranked.served, paths[family], PROMPTS) for family in PLAIN},
-            **{name: quantized_job(name, paths) for name in QUANTIZED},
-        },
+    slow_on_two = {"qwen3_moe": with_experts, "warm": job(ranked.compiled_after_warm_up, paths["llama"])}
+    on_four = {
+        "odd": odd,
+        "qwen3_moe": with_experts,
+        **{family: job(ranked.served, paths[family], PROMPTS) for family in PLAIN},
+        **{name: quantized_job(name, paths) for name in QUANTIZED},
     }
+    groups = {2: [quick_on_two, slow_on_two], 4: [on_four]}
+    found = {}
 
-    @functools.cache
-    def launch(ranks, only):
-        jobs = {name: job for name, job in (common | more[ranks]).items() if only in (None, name)}
-        return on_ranks(ranks, runtime.mode, tmp_path_factory.mktemp("ranks"), jobs)
+    def result(ranks, case):
+        if (ranks, case) not in found:
+            group = next(jobs for jobs in groups[ranks] if case in jobs)
+            jobs = group if runtime.mode == "lazy" else {case: group[case]}
+            returned = on_ranks(ranks, runtime.mode, tmp_path_factory.mktemp("ranks"), jobs)
+            found.update({(ranks, name): value for name, value in returned.items()})
+        return found[ranks, case]
 
-    return lambda ranks, case: launch(ranks, None if runtime.mode == "lazy" else case)[case]
+    return result
 
 
 def prompt_logprobs(outputs):
     return np.array([entry.logprob for output in outputs for entry in output.prompt_logprobs[1:]])
 
 
+@pytest.mark.slow_except("2-odd")
 @pytest.mark.parametrize("model", ["odd", "qwen3_moe"])
 @pytest.mark.parametrize("ranks", [2, 4])
 def test_random_traffic_in_a_tiny_pool_equals_solo_runs(ranks, model, results, paths, stock):
@@ -102,6 +111,7 @@ def test_random_traffic_in_a_tiny_pool_equals_solo_runs(ranks, model, results, p
     assert share["weights"] < 1.3 * whole.num_parameters() / ranks and share["heads"] == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name in QUANTIZED if name != "fp8 experts"])
 def test_quantized_shares_equal_the_whole(name, results, paths):
     outputs, alone = results(4, name)[0], quantized_job(name, paths)(is_shared=False)
@@ -109,6 +119,7 @@ def test_quantized_shares_equal_the_whole(name, results, paths):
     assert np.median(abs(prompt_logprobs(outputs) - prompt_logprobs(alone))) < 1e-4
 
 
+@pytest.mark.slow
 def test_fp8_experts_stay_near_the_whole(results, paths):
     """Intel's op finds a scale for each rank's part of an expert's inner results."""
     found = prompt_logprobs(results(4, "fp8 experts")[0])
@@ -116,6 +127,7 @@ def test_fp8_experts_stay_near_the_whole(results, paths):
     assert np.median(abs(found - alone)) < 0.1 * alone.std()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", PLAIN)
 def test_other_kinds_of_model(family, results, paths, stock):
     outputs = results(4, family)[0]
@@ -157,6 +169,7 @@ def test_what_would_hang_is_refused(results):
     assert follower == ["Rank 0 takes the requests. Call follow() on this one, rank 1."]
 
 
+@pytest.mark.slow
 def test_no_rank_compiles_after_warm_up(results, runtime):
     for cold, only_warm_up, with_traffic in results(2, "warm"):
         assert cold.compilations > 0
