@@ -18,8 +18,10 @@ def compilations():
     return lambda: dict(metric_global("graph_compilation").stats())["TotalNumber"]
 
 
-@pytest.mark.depends_on("mode", "classes", "stack")
-@pytest.mark.parametrize("family", ["llama", "t5"])
+@pytest.mark.depends_on("mode")
+@pytest.mark.parametrize(
+    "family", [pytest.param("llama", marks=pytest.mark.depends_on("mode", "classes", "stack")), "t5"]
+)
 def test_generate_equals_stock_and_compiles_nothing_after_warm_up(family, tiny, stock, strict, compilations):
     # With a size of its own, the model finds no recipe that another test has left.
     model, counts = tiny(family, vocab_size=101), [compilations()]
