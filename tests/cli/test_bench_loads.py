@@ -160,6 +160,7 @@ def test_beam_search_refuses_a_model_without_an_encoder(runtime):
         generate_timing.beam_search(contender(OURS, runtime), [5, 6, 7], length=6, beams=4)
 
 
+@pytest.mark.depends_on("stack")
 @pytest.mark.emulator
 @pytest.mark.skipif(installed_version(HABANA) is None, reason="needs optimum-habana")
 def test_optimum_habana_keeps_its_tokens_with_a_graph_for_each_batch(command, tmp_path):

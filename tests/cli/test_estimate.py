@@ -69,6 +69,7 @@ def test_a_model_that_cannot_be_estimated_is_refused(tmp_path, command):
         assert "would run in a parent's loop" in command("estimate", tmp_path, "--loop", loop).only_line()
 
 
+@pytest.mark.slow
 def test_bench_gives_the_estimate_beside_a_cards_measurement(folder, command):
     load = {"prompts": [[1] * 20] * 2, "lengths": [4, 4]}
     scenario = Scenario("title", "ms/step", [Entry("ours", "ours", "generate", load)])

@@ -38,6 +38,7 @@ def start(stock, classes, tmp_path, monkeypatch):
     return start
 
 
+@pytest.mark.depends_on("classes")
 def test_args_hold_what_was_chosen(start, device):
     args, _, config = start("--do_sample", "--top_p", "0.5")
     assert (args.device, args.quant_config) == (device.type, "")
@@ -46,6 +47,7 @@ def test_args_hold_what_was_chosen(start, device):
     assert [getattr(config, name) for name in ATTENTION] == [False] * len(ATTENTION)
 
 
+@pytest.mark.depends_on("classes")
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
 def test_a_script_scores_with_its_own_padded_passes_and_then_generates(
     family, start, stock, classes, runtime
@@ -95,6 +97,7 @@ def test_the_config_keeps_graphs_from_call_to_call_unless_told_not_to(start):
     assert start("--no-reuse_cache")[2].reuse_cache is False
 
 
+@pytest.mark.depends_on("classes")
 def test_args_from_optimum_habanas_own_parser_are_completed(stock, classes, tmp_path, monkeypatch):
     # That parser has no flag for the classes, and this process must keep its own.
     monkeypatch.setattr("optimum_gen_hpu.tools.loading._choose_classes", lambda wanted: classes)

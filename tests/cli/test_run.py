@@ -173,6 +173,7 @@ def test_an_emulated_run_says_so(run):
     assert re.search(r"^Emulated += yes", outcome.out, re.MULTILINE)
 
 
+@pytest.mark.depends_on("classes")
 @pytest.mark.parametrize(
     "flags",
     [
@@ -267,11 +268,13 @@ def test_beam_search_is_counted_and_timed(takes_beams, run, monkeypatch):
     assert 0 < results["avg_first_token_latency"] < results["avg_e2e_latency"]
 
 
+@pytest.mark.depends_on("classes")
 @only_transformers_4
 def test_forced_words_appear(run):
     assert "w50" in new_words(run("--num_beams", 3, "--force_words", "w50"))
 
 
+@pytest.mark.depends_on("classes")
 @only_transformers_4
 def test_contrastive_search_departs_from_greedy(run):
     assert run("--penalty_alpha", 0.95, "--top_k", 8).texts != run().texts
@@ -439,6 +442,7 @@ def test_any_locale_takes_the_output(base_flags, tmp_path, monkeypatch, encoding
     assert shown in sys.stdout.buffer.getvalue()
 
 
+@pytest.mark.slow
 @pytest.mark.emulator
 @pytest.mark.classes("gaudi")
 def test_a_process_under_an_ascii_locale_imports_the_model_classes_and_runs(base_flags, tmp_path):
@@ -460,6 +464,7 @@ def test_a_long_prompt_in_a_dataset_is_refused_before_the_first_call(command, ru
     assert len(run(*flags, "--dataset_max_samples", 2).texts) == 2
 
 
+@pytest.mark.slow
 @pytest.mark.emulator
 @pytest.mark.classes("transformers")
 @pytest.mark.parametrize(
@@ -533,6 +538,7 @@ def test_padding_leaves_no_filler_and_the_same_continuation(run):
     assert "assistant\nThe capital of France is Paris." in padded
 
 
+@pytest.mark.slow
 def test_tokens_never_produced_are_not_counted(run):
     flags = ("--model_name_or_path", SMOL, "--use_chat_template", "--prompt", "Say hi.")
     outcome = run(*flags, "--no-ignore_eos", "--max_new_tokens", 200)
@@ -544,6 +550,7 @@ def test_tokens_never_produced_are_not_counted(run):
     assert 0 < results["avg_first_token_latency"] < results["avg_e2e_latency"]
 
 
+@pytest.mark.slow
 def test_a_stop_string_ends_the_text(run):
     flags = ("--model_name_or_path", SMOL, "--prompt", "The capital of France is", "--stop_strings", "Pari")
     assert run(*flags).texts == ["The capital of France is Paris"]

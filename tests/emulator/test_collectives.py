@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-pytestmark = [pytest.mark.emulator, pytest.mark.classes("transformers")]
+pytestmark = [pytest.mark.emulator, pytest.mark.classes("transformers"), pytest.mark.depends_on("mode")]
 
 # At step s, rank r holds [s, r + 1]. Doubled and summed that is [4s, 6], and each rank adds r to its part.
 # Each call sums 2 floats and gathers 4.

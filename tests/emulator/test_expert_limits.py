@@ -8,7 +8,7 @@ from optimum_gen_hpu import emulator
 from optimum_gen_hpu.emulator import EmulationError
 from tests.support.counting import Dispatched
 
-pytestmark = [pytest.mark.emulator, pytest.mark.classes("transformers")]
+pytestmark = [pytest.mark.emulator, pytest.mark.classes("transformers"), pytest.mark.depends_on("mode")]
 
 moe = torch.ops.hpu.mixture_of_experts
 HIDDEN = 4

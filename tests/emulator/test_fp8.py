@@ -7,7 +7,7 @@ import torch
 from optimum_gen_hpu import emulator
 from optimum_gen_hpu.emulator import EmulationError
 
-pytestmark = pytest.mark.emulator
+pytestmark = [pytest.mark.emulator, pytest.mark.depends_on("mode")]
 
 CARD = "OPTIMUM_GEN_HPU_EMULATED_CARD"
 E4M3 = torch.float8_e4m3fn

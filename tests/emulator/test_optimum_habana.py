@@ -14,6 +14,7 @@ pytestmark = [
     pytest.mark.skipif(
         not list(importlib.metadata.distributions(name="optimum-habana")), reason="needs optimum-habana"
     ),
+    pytest.mark.stack("4.55"),
 ]
 
 CASES = [

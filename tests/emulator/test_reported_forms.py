@@ -6,7 +6,7 @@ import torch
 from optimum_gen_hpu.emulator import EmulationError, measure, strict
 from optimum_gen_hpu.emulator.posing import emulated_card
 
-pytestmark = [pytest.mark.emulator, pytest.mark.classes("transformers")]
+pytestmark = [pytest.mark.emulator, pytest.mark.classes("transformers"), pytest.mark.depends_on("mode")]
 
 CARD = torch.device("cpu")
 BOTH = ("lazy", "eager")

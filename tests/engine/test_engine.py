@@ -23,6 +23,7 @@ from tests.support.traffic import assert_equal_solo_runs, drain, greedy, random_
 pytestmark = pytest.mark.classes("transformers")
 
 
+@pytest.mark.depends_on("stack")
 @pytest.mark.parametrize(
     ("family", "drafts"),
     [
@@ -43,6 +44,7 @@ def test_under_random_traffic_each_request_equals_its_solo_run(family, drafts, t
     assert any(output.cached_tokens for *_, output in served)
 
 
+@pytest.mark.slow_except("llama", "gemma2", "gpt2", "bloom")
 @pytest.mark.parametrize("family", DECODERS)
 def test_every_family_takes_chunks_and_reused_prefixes(family, tiny, stock):
     model, (stem, *endings) = tiny(family), random_prompts(21, 3, 30)
@@ -91,6 +93,7 @@ def small_engine(model):
     return Engine(model, max_batch_size=16, max_model_len=64, prefill_chunk_size=512)
 
 
+@pytest.mark.slow
 def test_five_thousand_requests_leave_memory_and_graphs_flat(tiny):
     engine = small_engine(tiny(num_hidden_layers=1))
     engine.warmup(progress=False)
@@ -238,6 +241,7 @@ def test_new_weights_are_noticed(tiny):
     )
 
 
+@pytest.mark.slow
 def test_text_chat_stops_and_streaming_on_a_real_model(real, stock):
     words, question = tokenizer(SMOL), "What is the capital of France?"
     engine, messages = Engine(real(SMOL), words, max_model_len=128), [{"role": "user", "content": question}]

@@ -14,7 +14,7 @@ from tests.support.prompts import batch, random_prompts
 from tests.support.steering import FULL, each_alone
 from tests.support.traffic import drain, greedy
 
-pytestmark = pytest.mark.classes("transformers")
+pytestmark = [pytest.mark.classes("transformers"), pytest.mark.depends_on("mode", "stack", slow=True)]
 
 (P, OTHER) = random_prompts(40, 33)
 SIZES = {"max_batch_size": 2, "max_model_len": 64, "block_size": 8}
@@ -32,6 +32,7 @@ def after(change, stock, model, prompt=P):
     return stock.run(answer)
 
 
+@pytest.mark.slow_except("load_state", "one_element", "merge_a_lora")
 @pytest.mark.parametrize("change", [*WRITES.values(), changing.new_storage, changing.merge_a_lora])
 def test_new_weights_leave_no_stale_prefix(change, tiny, stock):
     model = tiny(**WIDE)
@@ -191,6 +192,7 @@ def test_a_cache_that_lacks_its_tensors_is_not_computed_with_other_weights(tiny)
         output["cache" if "cache" in output else "past_key_values"].fill()
 
 
+@pytest.mark.slow_except(1)
 @pytest.mark.parametrize(
     "seed", [0, 1, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(2, 14))]
 )

@@ -16,7 +16,7 @@ from tests.support.prompts import random_prompts
 from tests.support.spying import spy
 from tests.support.traffic import assert_equal_solo_runs, drain, greedy, random_traffic
 
-pytestmark = pytest.mark.classes("transformers")
+pytestmark = [pytest.mark.classes("transformers"), pytest.mark.depends_on("mode", "stack", slow=True)]
 
 
 def small_engine(model, blocks, block_size, **settings):
@@ -34,6 +34,7 @@ def assert_accounted_for(engine):
     ]
 
 
+@pytest.mark.slow_except("gemma2")
 @pytest.mark.parametrize(
     ("family", "block_size", "drafts"),
     [("gemma2", 3, 2), ("bloom", 5, 3)],
@@ -90,6 +91,7 @@ def run_in_a_tiny_pool(family, block_size, drafts, tiny, stock, is_warm=False):
     assert_accounted_for(engine)
 
 
+@pytest.mark.slow_except(3)
 @pytest.mark.parametrize("drafts", [0, 3])
 @pytest.mark.usefixtures("restless_drafts")
 def test_preemption_changes_no_seeded_token_logprob_or_processor_call(drafts, tiny):
@@ -109,6 +111,7 @@ def test_preemption_changes_no_seeded_token_logprob_or_processor_call(drafts, ti
     assert engine.stats.preemptions > 4 and seen == [*range(30)] * 2
 
 
+@pytest.mark.slow
 @pytest.mark.emulator
 @pytest.mark.parametrize(
     ("family", "drafts"),
@@ -156,6 +159,7 @@ def test_a_prefix_of_sixteen_tokens_is_reused_at_any_block_size(shared, block_si
     assert [output.token_ids] == stock.solo(model, [output.prompt_token_ids], max_new_tokens=8)
 
 
+@pytest.mark.slow_except("mistral")
 @pytest.mark.parametrize("family", ["llama", "mistral", "bloom"])
 @pytest.mark.parametrize("where", ["prompt", "output"])
 @pytest.mark.usefixtures("restless_drafts")
@@ -248,6 +252,7 @@ def test_an_interrupt_while_an_aborted_request_is_cleared_away_loses_no_block(ti
     assert_accounted_for(engine)
 
 
+@pytest.mark.slow_except("llama")
 @pytest.mark.parametrize(("family", "has_draft_model"), [("qwen3", False), ("llama", True)])
 @pytest.mark.usefixtures("restless_drafts")
 def test_blocks_that_move_and_are_mirrored_change_no_token(family, has_draft_model, tiny, stock, monkeypatch):

@@ -13,6 +13,7 @@ from tests.support.simulation import POISON, Simulation, alone, make_sizes
 pytestmark = pytest.mark.classes("transformers")
 
 
+@pytest.mark.slow_except(*range(20))
 @pytest.mark.parametrize("seed", range(60))
 def test_random_traffic_keeps_every_row_on_its_own_tokens_and_loses_no_block(seed):
     rng = random.Random(seed)

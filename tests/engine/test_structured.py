@@ -59,6 +59,7 @@ def expected(stock):
     return stock.run(search, stock.tiny("llama", **CONFIG))
 
 
+@pytest.mark.slow_except("lookup")
 @ENGINE_ONLY
 @pytest.mark.usefixtures("restless_drafts")
 @pytest.mark.parametrize("proposer", ["none", "lookup", "model"])
@@ -94,6 +95,7 @@ def test_generate_gives_stocks_tokens_and_does_not_wait_for_them(model, expected
         assert model.generation_stats.blocking_syncs <= 3 and model.generation_stats.delegated is None
 
 
+@pytest.mark.slow
 @ENGINE_ONLY
 def test_500_sampled_replies_all_validate_or_run_out_of_tokens(tiny):
     model = tiny("llama", num_hidden_layers=1, **CONFIG)
@@ -134,6 +136,7 @@ def test_a_grammar_adds_no_wait_and_nothing_to_compile_after_warm_up(model):
     assert all(with_one <= without <= 3 for without, with_one in zip(*counts, strict=True)), counts
 
 
+@pytest.mark.slow_except("byte fallback")
 @ENGINE_ONLY
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_text_is_what_the_grammar_allows_with_every_kind_of_tokenizer(kind, tiny):

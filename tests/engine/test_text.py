@@ -28,6 +28,7 @@ def engine_of(tmp_path_factory, device):
     return make
 
 
+@pytest.mark.slow_except("byte fallback", "python")
 @pytest.mark.parametrize("kind", [*KINDS[:3], "python"])
 def test_deltas_outputs_and_records_hold_the_tokenizers_text(kind, engine_of):
     words = of_kind(kind)

@@ -38,6 +38,7 @@ def unfused(run, field):
     )
 
 
+@pytest.mark.slow_except("gemma2", "mixtral")
 @pytest.mark.parametrize(("family", "quantization"), [*((name, None) for name in FAMILIES), ("llama", "fp8")])
 def test_the_engines_flops_and_bytes_are_the_emulators(family, quantization, small, estimate):
     """The emulator's run has real weights and every layer. Its int64 has 64 bits, and moves a little more."""
@@ -98,6 +99,7 @@ def test_a_ragged_load_gets_each_of_its_tokens_in_order(small, estimate):
     assert sum(share.share for share in result.profile) == pytest.approx(1, abs=0.02)
 
 
+@pytest.mark.slow_except("llama")
 @pytest.mark.parametrize("family", ["llama", "mixtral"])
 def test_a_4_bit_checkpoint_has_a_quarter_of_the_layers_bytes(family, small, estimate):
     def layer_bytes(**config):

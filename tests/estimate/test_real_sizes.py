@@ -50,6 +50,7 @@ def test_what_does_not_fit_says_why(estimate):
     )
 
 
+@pytest.mark.slow
 def test_the_largest_batch_that_is_said_to_fit_does_and_the_next_does_not(estimate):
     def at(rows):
         return estimate(config_of("Llama-3.1-8B"), rows, lengths=(1000, 2))[0]

@@ -21,9 +21,12 @@ pytestmark = pytest.mark.classes("transformers")
 PAIRS = [("", "the inn"), ("<s>One", " two"), *((text, " and so on") for text in TEXTS)]
 
 
-def same(expected):
+def same(expected, absolute=None):
     """Numbers within float32's rounding, and texts and flags exactly."""
-    return [pytest.approx(leaf, rel=2e-5) if isinstance(leaf, float) else leaf for leaf in leaves(expected)]
+    return [
+        pytest.approx(leaf, rel=2e-5, abs=absolute) if isinstance(leaf, float) else leaf
+        for leaf in leaves(expected)
+    ]
 
 
 def cold(pretrained, **model_args):
@@ -224,5 +227,12 @@ def test_gpt2_scores_equal_hf_and_nothing_is_compiled_after_warm_up(tasks, stock
     expected = stock.run(lambda: evaluate(hf(**given), tasks))
     gpt2 = EngineLM(**given)
     before = emulator.counters()
-    assert leaves(evaluate(gpt2, tasks)) == same(expected)
+    # A log-probability is a difference of logits, so it has their absolute error however near 0 it is.
+    # GPT-2's logits reach 160 on these texts, and each is a sum of 768 products. Each addition rounds by at
+    # most 2**-24 of the sum, and independent roundings add up as the square root of their number.
+    rounding = 160 * 2**-24 * 768**0.5  # 2.6e-4
+    for task, (metrics, answers) in evaluate(gpt2, tasks).items():
+        assert leaves(answers) == same(expected[task][1], absolute=rounding)
+        # A perplexity is an exponential, which turns that absolute error into a relative one.
+        assert metrics == pytest.approx(expected[task][0], rel=rounding)
     assert (emulator.counters() - before).compilations == 0

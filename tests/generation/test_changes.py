@@ -10,6 +10,7 @@ from tests.support.spying import spy
 PROMPTS = random_prompts(6, 3)
 
 
+@pytest.mark.slow_except("llama")
 @pytest.mark.classes("transformers")
 @pytest.mark.parametrize(
     ("family", "name", "value"),

@@ -27,6 +27,7 @@ def imitation(model, noise):
     return draft
 
 
+@pytest.mark.slow_except("llama", "t5")
 @pytest.mark.parametrize("family", ["llama", "gemma2", "bloom", "t5", "bart"])
 def test_a_perfect_assistant_has_every_draft_accepted(family, tiny, stock):
     model, prompts = tiny(family), random_prompts(9, 1, 40)
@@ -39,6 +40,7 @@ def test_a_perfect_assistant_has_every_draft_accepted(family, tiny, stock):
     assert stats.decode_steps <= 10 and stats.acceptance_rate > 0.85
 
 
+@pytest.mark.slow_except("dense-False", "paged-True")
 @pytest.mark.usefixtures("restless_drafts")
 @pytest.mark.parametrize("sampled", [False, True])
 @pytest.mark.parametrize("lengths", [(5, 30), (900, 3, 2, 4, 5, 3, 4, 2)], ids=["dense", "paged"])
@@ -53,6 +55,7 @@ def test_an_assistant_catches_up_after_any_pause(lengths, sampled, tiny):
     assert rows == generate(model, prompts, **options)
 
 
+@pytest.mark.slow_except("paged")
 @pytest.mark.usefixtures("restless_drafts")
 @pytest.mark.parametrize("lengths", [(5, 30), (900, 3, 2, 4, 5, 3, 4, 2)], ids=["dense", "paged"])
 def test_wrong_drafts_change_no_token(lengths, tiny, stock):
@@ -98,6 +101,7 @@ def test_a_changed_assistant_is_noticed(tiny):
     assert model.generation_stats.acceptance_rate > 0.85
 
 
+@pytest.mark.slow_except("lookup")
 @pytest.mark.emulator
 @pytest.mark.parametrize("proposer", ["lookup", "assistant"])
 def test_rejected_drafts_cost_a_tenth_at_most(proposer, tiny):
@@ -162,6 +166,7 @@ def test_the_engine_is_exact_under_random_traffic(draft, tiny, stock):
     assert engine.stats.draft_tokens
 
 
+@pytest.mark.slow
 @in_the_engine
 @pytest.mark.emulator
 @pytest.mark.usefixtures("restless_drafts")

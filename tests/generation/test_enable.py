@@ -17,6 +17,7 @@ from tests.support.prompts import batch, generate, random_prompts
 PROMPTS = random_prompts(6, 3)
 
 
+@pytest.mark.depends_on("classes")
 def test_enable_changes_one_model_and_disable_undoes_it(stock, device):
     model, other = load(stock.tiny("llama")).to(device), load(stock.tiny("llama"))
     original, attributes = type(model), set(vars(model))
@@ -61,6 +62,7 @@ def test_iteration_times_gets_one_entry_per_token(tiny):
     assert len(times) == 4 and times[0] == model.generation_stats.time_to_first_token_s
 
 
+@pytest.mark.depends_on("classes")
 def test_saving_writes_the_original_architecture(tiny, stock, tmp_path):
     tiny().save_pretrained(tmp_path / "enabled")
     load(stock.tiny("llama")).save_pretrained(tmp_path / "plain")
@@ -96,6 +98,7 @@ def test_pipeline(real, stock, device):
     assert model.generation_stats.graph_replays == 4
 
 
+@pytest.mark.depends_on("classes")
 def test_lora_through_peft(stock, device, tmp_path):
     base, folder, options = stock.tiny("llama"), str(tmp_path), {**batch(PROMPTS), "max_new_tokens": 8}
 

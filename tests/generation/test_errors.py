@@ -100,6 +100,7 @@ def test_a_cache_that_cannot_fit_is_refused(tiny):
         tiny("bloom").generate(IDS.expand(4096, -1), max_new_tokens=10**6)
 
 
+@pytest.mark.slow_except("prefill-RuntimeError", "capture-KeyboardInterrupt", "streamer-RuntimeError")
 @pytest.mark.parametrize("error", [RuntimeError, KeyboardInterrupt])
 @pytest.mark.parametrize("place", ["prefill", "capture", "streamer"])
 def test_an_error_in_mid_call_leaves_the_model_usable(place, error, tiny, stock):

@@ -32,6 +32,7 @@ def everything(rng):
     }
 
 
+@pytest.mark.depends_on("classes")
 @pytest.mark.emulator
 @pytest.mark.parametrize("family", ["gpt2", "llama", "bart"])
 def test_after_warm_up_new_prompts_and_values_capture_and_compile_nothing(family, tiny, strict):
@@ -45,6 +46,7 @@ def test_after_warm_up_new_prompts_and_values_capture_and_compile_nothing(family
     assert (used.captures, used.compilations) == (0, 0) and used.replays > 0
 
 
+@pytest.mark.slow_except("llama", "t5")
 @pytest.mark.emulator
 @pytest.mark.parametrize("family", ["gpt2", "llama", "t5"])
 @pytest.mark.parametrize("options", [{}, {"sample_in_graph": False}, everything(random.Random(1))])
@@ -89,6 +91,7 @@ def test_without_the_limit_prefill_is_captured_per_prompt_bucket(tiny):
     assert captures == [1, 0, 1, 0]
 
 
+@pytest.mark.depends_on("classes")
 def test_the_policys_answer_is_what_reaches_the_wrapper(tiny, monkeypatch):
     from habana_frameworks.torch import hpu
 
@@ -109,6 +112,7 @@ def test_the_policys_answer_is_what_reaches_the_wrapper(tiny, monkeypatch):
     assert (model.generation_stats.graph_captures, model.generation_stats.bypassed_calls) == (2, 1)
 
 
+@pytest.mark.slow_except("llama", "opt")
 @pytest.mark.parametrize("family", ["gpt2", "opt", "llama", "bloom", "gemma2"])
 def test_prefill_runs_over_the_prompt_bucket_and_projects_one_position(family, tiny):
     model, fed, projected = tiny(family), [], []
@@ -168,6 +172,7 @@ def test_memory_can_be_freed(tiny):
     assert (stats.graph_captures, stats.graphs_held, stats.cache_bytes) == (1, 0, 0)
 
 
+@pytest.mark.depends_on("classes")
 @pytest.mark.parametrize("tensor_cache", [True, False])
 def test_a_model_that_is_already_wrapped_works(tensor_cache, tiny, stock, monkeypatch):
     from habana_frameworks.torch.hpu import wrap_in_hpu_graph

@@ -21,6 +21,7 @@ def slow(*values):
     return [pytest.param(value, marks=pytest.mark.slow) for value in values]
 
 
+@pytest.mark.slow_except("llama", "gemma2", "gpt2", "bloom")
 @pytest.mark.parametrize("family", DECODERS)
 def test_every_family_takes_a_prefill_chunk_size(family, tiny, stock):
     model, prompts = tiny(family), random_prompts(30, 7, 12, 25)

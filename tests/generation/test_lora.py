@@ -46,6 +46,7 @@ def captures(model):
     return model.generation_stats.graph_captures + model.generation_stats.other_captures
 
 
+@pytest.mark.depends_on("classes")
 @pytest.mark.parametrize("options", [{}, {"prompt_lookup_num_tokens": 2, "prefill_chunk_size": 8}])
 def test_each_row_equals_its_adapter_alone(options, tuned, expected, restless_drafts):
     assert in_the_step(tuned(), adapter_names=MIXED, **options) == by_row(expected, MIXED)

@@ -31,6 +31,7 @@ def assert_scores(output, model, stock, start=1):
     assert values == pytest.approx(best.values.flatten().tolist(), abs=2e-4)
 
 
+@pytest.mark.slow_except("llama", "gemma2", "bloom")
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize("chunks", [{}, {"prefill_chunk_size": 64, "limit_hpu_graphs": False}])
 def test_generate_scores_each_prompt_in_its_columns(family, chunks, tiny, stock):

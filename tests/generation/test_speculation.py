@@ -21,6 +21,7 @@ def test_a_draft_follows_the_longest_and_then_the_latest_match(device):
     assert draft_tokens(history, torch.tensor([[8], [8]]).to(device), 2, 4).tolist() == [[7, 8], [7, 8]]
 
 
+@pytest.mark.slow_except("gemma2", "t5")
 @pytest.mark.parametrize("family", ["llama", "gemma2", "bloom", "t5"])
 def test_greedy_tokens_equal_stock_in_fewer_steps(family, tiny, stock, strict):
     model, streamer = tiny(family), Streamer()

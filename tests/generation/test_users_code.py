@@ -22,12 +22,15 @@ from tests.support.steering import (
 )
 from tests.support.traffic import greedy
 
+pytestmark = pytest.mark.depends_on("mode", slow=True)
+
 RAGGED = random_prompts(40, 1, 9)
 EVEN = random_prompts(40, 40)
 REPLACING = "method", "subclass"  # the MLP's `forward`, which optimum-habana's layers do not call
 on_stock_classes = pytest.mark.classes("transformers")
 
 
+@pytest.mark.slow_except("tensor", "closure", "method", "subclass", "last")
 @pytest.mark.parametrize(
     "name",
     [
@@ -190,6 +193,7 @@ def test_a_users_own_preparation_of_inputs_is_used(tiny, stock):
     assert shifted(model) == stock.run(lambda: shifted(load(path))) != plain
 
 
+@pytest.mark.slow_except("tensor", "reply", "once")
 @on_stock_classes
 @pytest.mark.parametrize(
     "name", ["tensor", "closure", "last", "reply", "long", "first-row", "iterator", "once"]

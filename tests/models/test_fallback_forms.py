@@ -53,6 +53,7 @@ def test_a_form_gives_torchs_values(case, device):
     assert own.names & DOUBTFUL and not ours.names & DOUBTFUL
 
 
+@pytest.mark.slow_except("llava", "idefics3", "qwen3_vl")
 @pytest.mark.parametrize("family", CHANGES)
 def test_several_images_are_merged_by_index(family, tiny):
     model, inputs = tiny(family, **CHANGES[family]), processed(family, [5, ("image", 1), 7, ("image", 2), 9])

@@ -76,6 +76,7 @@ def served(engine, **settings):
     return [output.token_ids for output in engine.generate(PROMPTS, greedy(6, ignore_eos=True, **settings))]
 
 
+@pytest.mark.depends_on("stack")
 @pytest.mark.parametrize(
     "family", ["llama4", *(pytest.param(name, marks=pytest.mark.slow) for name in TOWERS if name != "llama4")]
 )

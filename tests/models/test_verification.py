@@ -101,6 +101,7 @@ def planted(model, fault):
     return model
 
 
+@pytest.mark.slow_except(torch.bfloat16)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("name", FAULTS)
 def test_a_planted_fault_is_delegated_with_its_reason(name, dtype, tiny, caplog):
@@ -140,6 +141,7 @@ def test_a_patched_helper_function_is_checked_although_the_same_architecture_has
         assert "reads a tensor on the host" in model.generation_stats.delegated
 
 
+@pytest.mark.depends_on("stack")
 @pytest.mark.skipif(IS_V5, reason="transformers 5 has an interface for experts")
 def test_a_patched_method_is_checked_although_the_same_architecture_has_passed(tiny, monkeypatch, caplog):
     used = tiny("deepseek_v3")
@@ -332,6 +334,7 @@ def without_an_expert(block):
     block.__class__ = Own
 
 
+@pytest.mark.depends_on("stack")
 @pytest.mark.skipif(IS_V5, reason="transformers 5 has an interface for experts")
 @pytest.mark.parametrize(
     ("family", "change", "is_captured"),
@@ -385,6 +388,7 @@ def test_a_users_loop_over_experts_is_never_passed_over(install, tiny, monkeypat
     assert compare_logits_without_us(model).delegated
 
 
+@pytest.mark.depends_on("stack")
 @pytest.mark.parametrize(
     ("family", "path"),
     [("qwen3_moe", "mlp.experts.act_fn") if IS_V5 else ("granitemoe", "block_sparse_moe.activation")],

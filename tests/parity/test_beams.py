@@ -61,6 +61,8 @@ def assert_equal_searches(model, stock, inputs, **options):
             )
 
 
+@pytest.mark.slow_except("llama", "gemma2", "t5")
+@pytest.mark.depends_on("classes")
 @pytest.mark.parametrize("family", FAMILIES)
 def test_ragged_prompts_equal_stock(family, tiny, stock, strict):
     model = tiny(family)

@@ -26,6 +26,7 @@ OTHERS = [
 FULL = {"max_new_tokens": 8, "eos_token_id": None}
 
 
+@pytest.mark.slow_except("qwen3_moe", "deepseek_v3", "mamba", "llava")
 @pytest.mark.parametrize(
     "family", [*COMMON, *(pytest.param(name, marks=pytest.mark.slow) for name in OTHERS)]
 )
@@ -55,6 +56,7 @@ def test_experts_in_an_hpu_graph_replay_and_wait_as_seldom_as_without_us(wrapped
     assert first.blocking_syncs <= later.blocking_syncs + 16
 
 
+@pytest.mark.slow_except("qwen3_moe")
 @pytest.mark.parametrize("family", ["qwen3_moe", "qwen2_moe"])
 @pytest.mark.parametrize("name", ["kernels", "kept-cache", "dynamic"])
 def test_a_working_script_still_works(family, name, wrapped):

@@ -26,6 +26,8 @@ def sequences(output):
     return (output if isinstance(output, torch.Tensor) else output["sequences"]).tolist()
 
 
+@pytest.mark.slow_except("llama", "gpt2", "t5")
+@pytest.mark.depends_on("classes", "stack")
 @pytest.mark.parametrize("family", ["gpt2", "llama", "opt", "gemma2", "phi3", "t5", "bart"])
 def test_delegated_modes_equal_stock(family, tiny, stock):
     model = tiny(family)
@@ -101,6 +103,7 @@ def test_a_subclass_with_its_own_forward_pass_is_not_bypassed(family, tiny):
     assert generate(optimum_gen_hpu.enable(model), random_prompts(4), max_new_tokens=3) == [[7, 7, 7]]
 
 
+@pytest.mark.depends_on("classes")
 @pytest.mark.parametrize(("family", "options"), [("gemma", {}), ("llama", {"num_beams": 2})])
 def test_hooks_and_pruning_survive_the_move_to_transformers_code(family, options, tiny, stock):
     model, prompts, calls = tiny(family), random_prompts(4), []
@@ -116,6 +119,7 @@ def test_hooks_and_pruning_survive_the_move_to_transformers_code(family, options
     assert calls
 
 
+@pytest.mark.depends_on("classes")
 def test_prompt_tuning_works_or_is_refused(stock, device, classes):
     def tuned(path=stock.tiny("llama")):  # noqa: B008
         torch.manual_seed(0)

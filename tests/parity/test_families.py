@@ -51,11 +51,15 @@ def assert_equals_stock(model, stock):
         assert output.sequences[row, -10:].tolist() == expected["sequences"][0, -10:].tolist()
 
 
+@pytest.mark.depends_on("stack", "classes")
 @pytest.mark.parametrize("family", TEXT_FAMILIES)
 def test_family_equals_stock(family, tiny, stock, strict):
     assert_equals_stock(tiny(family), stock)
 
 
+@pytest.mark.slow_except(
+    "falcon-alibi", "falcon-grouped", "t5-gated", "rope-dynamic", "rope-yarn", "rope-long"
+)
 @pytest.mark.parametrize("name", VARIANTS)
 def test_variant_equals_stock(name, tiny, stock, strict):
     family, config = VARIANTS[name]
@@ -68,6 +72,7 @@ def test_eager_attention_equals_stock(family, stock, device):
     assert_equals_stock(optimum_gen_hpu.enable(model), stock)
 
 
+@pytest.mark.slow_except("llama", "gemma2", "mixtral", "gpt2", "bloom", "t5")
 @pytest.mark.parametrize("family", TEXT_FAMILIES)
 def test_family_captures_prefill_and_runs_in_bfloat16(family, tiny, capture):
     model = tiny(family).to(torch.bfloat16)
@@ -107,6 +112,7 @@ def test_rope_that_switches_frequencies_goes_to_the_parent_past_the_switch(tiny,
     assert model.generation_stats.delegated is None
 
 
+@pytest.mark.slow
 @pytest.mark.classes("gaudi")
 def test_the_documented_classes_run_their_own_forward_pass(tiny, runtime):
     text = (Path(__file__).parents[2] / "docs" / "models.md").read_text()

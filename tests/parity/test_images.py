@@ -28,6 +28,8 @@ def new_tokens(stock):
     return alone
 
 
+@pytest.mark.slow_except("llava", "gemma3", "qwen2_5_vl")
+@pytest.mark.depends_on("classes")
 @pytest.mark.parametrize("options", [{}, {"prefill_chunk_size": 3}])
 @pytest.mark.parametrize("family", CHANGES)
 def test_each_row_of_a_batch_equals_stock(family, options, tiny, stock):
@@ -41,6 +43,7 @@ def test_each_row_of_a_batch_equals_stock(family, options, tiny, stock):
         assert (logits[index] - torch.cat(expected)).abs().max() < 2e-4
 
 
+@pytest.mark.slow_except("llava", "idefics3", "qwen3_vl")
 @pytest.mark.parametrize("family", CHANGES)
 def test_a_tower_uses_no_op_that_a_card_lacks(family, tiny, new_tokens, request):
     model, inputs = tiny(family, **CHANGES[family]), processed(family, ROWS[0])
@@ -93,6 +96,7 @@ def test_a_wrong_number_of_images_is_an_error_that_leaves_the_model_usable(tiny,
     assert model.generate(**inputs, **FULL)[0, -8:].tolist() == new_tokens(model, "llava", ROWS[0])
 
 
+@pytest.mark.slow_except("idefics3", "qwen3_vl")
 @pytest.mark.classes("transformers")
 @pytest.mark.parametrize("family", CHANGES)
 def test_the_engine_reuses_a_prefix_only_as_far_as_its_images_are_the_same(family, tiny, new_tokens):

@@ -41,6 +41,7 @@ def calls(monkeypatch):
     return dict(zip(("attention", "rotary", "norm"), map(spy, found), strict=True))
 
 
+@pytest.mark.depends_on("classes")
 @pytest.mark.parametrize("family", ["llama", "qwen3", "starcoder2", "gpt_bigcode", "gemma", "phi3"])
 def test_flash_attention_equals_stock(family, tiny, stock, calls):
     model = verified(tiny(family))
@@ -66,6 +67,7 @@ def test_the_causal_kernel_does_not_widen_a_window(family, tiny, stock):
     assert generate(model, PROMPTS, max_new_tokens=5, **EVERY_FLASH_OPTION) == expected
 
 
+@pytest.mark.slow
 def test_fused_attention_does_not_read_padding(real, stock):
     model, prompts = real(SMOL), [tokenizer(SMOL)("The capital of France is")["input_ids"]]
     expected = stock.solo(SMOL, prompts, max_new_tokens=20)

@@ -87,6 +87,7 @@ def test_every_causal_family_of_optimum_habana_is_here():
     assert uncaptured <= {*WORK, *BROKEN}
 
 
+@pytest.mark.slow_except("deepseek_v3", "gemma3", "gpt_neo", "gpt_oss", "qwen3_moe", "chatglm")
 @pytest.mark.parametrize("family", WORK)
 def test_a_plain_script_is_no_worse(family, build):
     graphs = family not in NO_GRAPHS
@@ -159,6 +160,7 @@ def test_prompt_tuning_is_no_worse(build):
     assert_no_worse(tuned, static_shapes=False, ignore_eos=True)
 
 
+@pytest.mark.slow_except("codegen", "mamba", "llava", "mllama", "qwen2_5_vl")
 @pytest.mark.parametrize("family", BROKEN)
 def test_a_family_that_its_loop_gets_wrong_equals_stock(family, build, stock, caplog):
     model = build(family)

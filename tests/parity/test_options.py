@@ -58,6 +58,8 @@ def random_settings(rng, capture):
     }
 
 
+@pytest.mark.slow_except("llama")
+@pytest.mark.depends_on("classes")
 @pytest.mark.parametrize(
     "family",
     ["llama", "t5", *(pytest.param(name, marks=pytest.mark.slow) for name in ("gpt2", "gemma2", "bart"))],
@@ -279,6 +281,7 @@ def test_a_processor_sees_what_stock_would_show_it(side, tiny, stock, strict):
     assert recorder.seen == [expected[:, :width].tolist() for width in range(5, 9)]
 
 
+@pytest.mark.slow_except("llama")
 @pytest.mark.parametrize(
     "length", [{"max_length": 15}, {"min_length": 14, "eos_token_id": list(range(2, 60))}]
 )
@@ -305,6 +308,7 @@ def test_embeddings_with_only_a_bos_token_beside_them(length, tiny, stock):
     assert model.generate(**options).tolist() == stock.generate(model, **options).tolist()
 
 
+@pytest.mark.slow_except("truncation0-extreme0", "truncation1-extreme3", "truncation1-extreme6")
 @pytest.mark.parametrize(
     "extreme",
     [

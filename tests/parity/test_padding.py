@@ -141,6 +141,7 @@ def test_no_family_counts_padding(family, tiny, stock):
     assert_padding_does_not_count(tiny(family, shrunk=True), stock)
 
 
+@pytest.mark.depends_on("stack")
 @pytest.mark.classes("transformers")
 @pytest.mark.parametrize(
     "options",

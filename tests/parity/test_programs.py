@@ -144,6 +144,7 @@ def test_a_hook_still_sees_the_whole_sequence_without_a_cache(tiny):
     assert widths == [7, 8, 9]
 
 
+@pytest.mark.depends_on("classes")
 def test_buckets_grow_without_bucket_internal(tiny):
     model = tiny("llama")
     generate(model, PROMPTS, **FULL, bucket_size=8, bucket_internal=False)

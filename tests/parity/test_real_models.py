@@ -31,6 +31,7 @@ def test_padding_with_eos_does_not_stop_a_row(real, stock):
     assert [len(row) for row in rows] == [20, 20]
 
 
+@pytest.mark.slow
 def test_a_row_that_ends_early_does_not_erase_its_neighbour(real, stock):
     model, prompts = real(SMOL), encode(SMOL, chat("Hi"), chat("Explain in detail how rain forms."))
     expected = stock.solo(SMOL, prompts, max_new_tokens=40)
@@ -39,11 +40,13 @@ def test_a_row_that_ends_early_does_not_erase_its_neighbour(real, stock):
     assert run(model, prompts, max_new_tokens=40, bucket_size=8) == expected
 
 
+@pytest.mark.slow
 def test_heavy_padding_changes_nothing(real, stock):
     prompts = encode(SMOL, "The capital of France is")
     assert run(real(SMOL), prompts, width=64, max_new_tokens=8) == stock.solo(SMOL, prompts, max_new_tokens=8)
 
 
+@pytest.mark.slow
 def test_stop_strings_stop_on_the_token_that_completes_them(real, stock):
     model, prompts = real(SMOL), encode(SMOL, chat("What is the capital of France?"))
     lengths = []
@@ -63,6 +66,7 @@ def test_growing_buckets_lose_no_context(real, stock):
         assert run(model, prompts * 2, max_new_tokens=40, bucket_size=size, bucket_internal=True) == expected
 
 
+@pytest.mark.slow
 def test_another_max_new_tokens_does_not_replay_an_old_answer(real, stock):
     model, prompts = real(SMOL), encode(SMOL, "Once upon a time")
     (expected,) = stock.solo(SMOL, prompts, max_new_tokens=30)
@@ -71,6 +75,7 @@ def test_another_max_new_tokens_does_not_replay_an_old_answer(real, stock):
         assert model.generation_stats.graph_captures == captures
 
 
+@pytest.mark.slow
 def test_a_reused_cache_leaves_no_trace(real, stock):
     (story,) = encode(SMOL, "The old lighthouse keeper climbed the stairs to watch the storm come in. " * 5)
     model, prompts = real(SMOL), [story[:60], story[20:25]]
@@ -79,6 +84,7 @@ def test_a_reused_cache_leaves_no_trace(real, stock):
         assert run(model, [prompt], max_new_tokens=6, reuse_cache=True) == [expected]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("limit", [True, False])
 def test_repeated_calls_grow_nothing(limit, real):
     model, held = real(GPT2), set()
@@ -88,6 +94,7 @@ def test_repeated_calls_grow_nothing(limit, real):
     assert held == {(1 if limit else 2, 8 * 256 * 12 * 2 * 768 * 4)}
 
 
+@pytest.mark.slow
 def test_prefill_is_neither_captured_nor_projected_whole(real, stock):
     model, seen = real(GPT2), []
     (text,) = encode(GPT2, "A river runs through the valley and past the mill. " * 60)
@@ -101,6 +108,7 @@ def test_prefill_is_neither_captured_nor_projected_whole(real, stock):
     assert set(seen) == {(1, 1)}
 
 
+@pytest.mark.slow
 def test_sampling_in_the_graph_is_repeatable_and_keeps_its_scores(real, capture):
     model, inputs = real(GPT2), batch(encode(GPT2, "Why is the sky blue?"))
     options = {"do_sample": True, "temperature": 0.9, "max_new_tokens": 10}

@@ -45,6 +45,7 @@ def in_stock_code(model):
     return unpatched.stock_twin(model) if unpatched.is_patched() else model
 
 
+@pytest.mark.depends_on("stack", "classes")
 @pytest.mark.parametrize("family", FAMILIES)
 def test_each_turn_prefills_only_its_new_tokens(family, tiny, stock, strict):
     model = tiny(family)
@@ -106,6 +107,7 @@ def test_nothing_is_reused_from_before_a_change_of_the_model(tiny, stock):
     assert_continues(model, stock, cache, [row], [0])
 
 
+@pytest.mark.depends_on("stack")
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize("from_config", [False, True] if versions.IS_V5 else [False])
 def test_a_users_own_cache_is_continued_and_updated(family, from_config, tiny, stock):
@@ -120,6 +122,7 @@ def test_a_users_own_cache_is_continued_and_updated(family, from_config, tiny, s
     assert_continues(model, stock, cache, [[*row, 7] for row in rows], [18, 15])
 
 
+@pytest.mark.slow_except("llama", "in place")
 @pytest.mark.parametrize("family", ["llama", "gemma2", "deepseek_v3"])
 @pytest.mark.parametrize("fate", ["in place", "dropped", "a row ended early", "of embeddings"])
 def test_the_models_own_forward_pass_can_use_a_returned_cache(family, fate, tiny, stock):

@@ -37,6 +37,7 @@ def test_the_rules_ban_what_transformers_bans(device):
         history[:, length] = expected.argmax(1)
 
 
+@pytest.mark.slow_except(100)
 @pytest.mark.classes("transformers")
 @pytest.mark.parametrize("beams", [1, 3])
 @pytest.mark.parametrize("frames", [40, 100])
@@ -53,6 +54,7 @@ def test_windows_of_a_tiny_model_equal_stock(beams, frames, options, tiny, stock
     assert model.generation_stats.delegated is None and model.generation_stats.blocking_syncs <= 3
 
 
+@pytest.mark.depends_on("classes")
 @pytest.mark.emulator
 @pytest.mark.parametrize("beams", [1, 3])
 def test_waits_do_not_grow_with_the_tokens(beams, tiny, says_hpu):
@@ -70,6 +72,7 @@ def test_waits_do_not_grow_with_the_tokens(beams, tiny, says_hpu):
     assert waits[2] == waits[1]
 
 
+@pytest.mark.depends_on("stack")
 @pytest.mark.parametrize("threshold", [None, -9.0])
 def test_beam_search_computes_its_cache_only_for_a_user_who_asks(threshold, tiny, stock):
     model = tiny("whisper")

@@ -36,6 +36,7 @@ def use(model, ways):
         Engine(model).generate(PROMPTS, greedy())
 
 
+@pytest.mark.slow_except("llama-generate", "mixtral-engine")
 @pytest.mark.parametrize("ways", ["", "generate", "engine"])
 @pytest.mark.parametrize("family", ["llama", "mixtral"])
 def test_a_dropped_model_frees_its_weights(family, ways, tiny):
@@ -47,6 +48,7 @@ def test_a_dropped_model_frees_its_weights(family, ways, tiny):
     assert alive(weights) == 0
 
 
+@pytest.mark.slow_except("llama-engine", "mixtral-generate")
 @pytest.mark.parametrize("ways", ["", "generate", "engine"])
 @pytest.mark.parametrize("family", ["llama", "mixtral"])
 def test_quantize_frees_the_wide_weights_and_keeps_the_head_tied(family, ways, tiny):
@@ -123,6 +125,7 @@ print("freed" if weight() is None else "kept")
 """
 
 
+@pytest.mark.slow_except("by default")
 @pytest.mark.emulator
 @pytest.mark.parametrize(
     ("first", "kind"),

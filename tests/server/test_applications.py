@@ -216,6 +216,7 @@ def answer(server, number, stream):
     ]
 
 
+@pytest.mark.slow
 def test_a_mixed_load_loses_and_crosses_nothing_and_captures_nothing(server):
     captures = server.metric("graph_captures_total")
     alone = [answer(server, number, stream=False) for number in range(CLIENTS)]

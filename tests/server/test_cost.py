@@ -155,6 +155,7 @@ def _tools(parameters):
     return {"messages": HELLO, "tools": [{"function": {"name": "f", "parameters": parameters}}]}
 
 
+@pytest.mark.slow_except("prompts", "rules")
 @pytest.mark.parametrize(
     ("path", "body"),
     [

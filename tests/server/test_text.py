@@ -66,6 +66,7 @@ def served(request, tmp_path_factory, device):
         yield Served(client, words, outputs)
 
 
+@pytest.mark.slow_except("byte fallback")
 def test_a_chats_content_and_bytes_are_the_tokenizers(served):
     words = served.words
     rng = random.Random(0)

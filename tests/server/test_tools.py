@@ -99,6 +99,7 @@ def both_ways(server, **body):
     return whole
 
 
+@pytest.mark.slow_except("hermes", "mistral", "gpt-oss")
 @pytest.mark.parametrize("name", TEMPLATES)
 def test_a_whole_tool_loop(speaking, name):
     reasoning = "Hm" if name in REASONING else ""

@@ -17,7 +17,7 @@ from optimum_gen_hpu.text.chat import ChatEncoder
 from optimum_gen_hpu.text.prompts import BatchEncoder
 from tests.text.support import KINDS, ids_of, of_kind
 
-pytestmark = pytest.mark.classes("transformers")
+pytestmark = [pytest.mark.classes("transformers"), pytest.mark.depends_on("stack")]
 CONTROLS = ["<|turn|>", "<|end|>", "<call>", "</call>", "<|spare|>", "</s>"]
 ORDINARY = [
     "Blue",

@@ -290,6 +290,7 @@ def test_every_call_and_result_of_a_conversation_reaches_the_prompt(name):
         assert text.index("tool2") < text.index("second") < text.index("tool1") < text.index("first")
 
 
+@pytest.mark.depends_on("stack")
 def test_transformers_reads_a_format_that_the_checkpoint_declares():
     words = copy.deepcopy(tokenizer_for("hermes"))
     call = {"open_pattern": r"\s*<tool_call>", "close": "</tool_call>", "repeats": True, "content": "json"}

@@ -131,6 +131,7 @@ def test_a_short_prompt_does_not_wait_for_a_long_one(shared, tiny):
     assert figure(f"steps to the first token, with {shared} tokens shared", steps) <= 4
 
 
+@pytest.mark.slow_except("mistral")
 @pytest.mark.parametrize("family", ["llama", "mistral"])
 def test_generates_memory_is_linear_in_the_prompt(family, tiny):
     def peak(tokens):
@@ -177,6 +178,7 @@ def test_attentions_temporaries_are_small_beside_what_it_reads(size, shape, toke
     )
 
 
+@pytest.mark.slow_except(True)
 @pytest.mark.parametrize("paged", [False, True])
 def test_a_sliding_window_reads_only_its_window(paged, tiny):
     def flops(family, tokens):
@@ -200,6 +202,7 @@ def test_a_sliding_window_reads_only_its_window(paged, tiny):
     assert flops("qwen3", 2000) < 0.6 * flops("llama", 2000)
 
 
+@pytest.mark.slow
 def test_warm_up_compiles_as_many_ops_for_twelve_times_the_layers(tiny, runtime):
     def ops_compiled(layers, hidden_size):
         """A size of its own keeps each model from finding the other's recipes."""

@@ -31,6 +31,7 @@ def checkpoint(tmp_path_factory):
     shutil.rmtree(root)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "ranks", "options"),
     [
