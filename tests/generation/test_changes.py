@@ -1,8 +1,12 @@
 """What changes on a model between two calls reaches the second one."""
 
+import functools
+
 import pytest
+import torch
 
 from optimum_gen_hpu import Engine, SamplingParams
+from optimum_gen_hpu.models.inspect.fingerprint import ChangeWatch
 from tests.support.models import load, set_everywhere
 from tests.support.prompts import batch, generate, random_prompts
 from tests.support.spying import spy
@@ -88,3 +92,15 @@ def test_the_engine_notices_a_number_and_not_what_a_hook_stores(tiny, stock, cap
     assert tokens() == before and caplog.text.count("the KV cache of") == 1
     set_everywhere(model, "scaling", 0.01)
     assert tokens() == stock.run(changed) != before
+
+
+def test_a_function_at_the_address_of_a_freed_one_is_noticed(tiny):
+    model = tiny()
+    mlp = model.model.layers[0].mlp
+    del mlp.act_fn
+    mlp.act_fn = functools.partial(torch.relu)
+    watch, address = ChangeWatch(model), id(mlp.act_fn)
+    del mlp.act_fn
+    others = [functools.partial(torch.tanh) for _ in range(1000)]
+    (mlp.act_fn,) = [function for function in others if id(function) == address]
+    assert watch.change() == "model.layers.0.mlp.act_fn"

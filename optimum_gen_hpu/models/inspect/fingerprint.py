@@ -1,6 +1,7 @@
 """Notices the changes to a model that a captured graph would miss."""
 
 import operator
+import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from itertools import chain
 from numbers import Number
@@ -106,6 +107,23 @@ class ChangeWatch:
         return is_the_codes or key in self._scratch
 
 
+class _Identity:
+    """Equal for the very same object. An id alone would also match a new object at a freed one's address."""
+
+    def __init__(self, value: object) -> None:
+        self._id = id(value)
+        try:
+            self._get: Callable[[], object] = weakref.ref(value)  # it may be bound to a model
+        except TypeError:
+            self._get = lambda: value
+
+    def __hash__(self) -> int:
+        return self._id
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Identity) and self._id == other._id and self._get() is other._get()
+
+
 class _Snapshots:
     """Makes values comparable: plain ones by their contents, and code and tensors by their identity."""
 
@@ -130,7 +148,7 @@ class _Snapshots:
         if isinstance(value, list | tuple | set | frozenset) and depth:
             self.containers.append(value)
             return tuple(self.of(item, depth - 1) for item in value)
-        return id(value) if callable(value) else None
+        return _Identity(value) if callable(value) else None
 
     def _of_dict(self, items: dict[str, object], depth: int, skipped: tuple[str, ...] = ()) -> Hashable:
         self.containers.append(items.values())
@@ -171,7 +189,7 @@ class _Reading:
         parts = self.fingerprint
         self.modules.append(module)
         self.containers += [vars(module).values(), *(vars(module)[name].values() for name in _REGISTERS)]
-        parts[path, "forward"] = id(module), id(type(module).forward), id(replaced_forward(module))
+        parts[path, "forward"] = _Identity(module), type(module).forward, _Identity(replaced_forward(module))
         parts[path, "hooks"] = tuple(key for key, hook in hooks(module).items() if _changes_a_pass(hook))
         for name, value in attributes(module).items():
             is_ours = name in _BOOKKEEPING or is_graph_plumbing(value)
