@@ -5,7 +5,7 @@ import torch
 
 from optimum_gen_hpu import Engine, SamplingParams
 from optimum_gen_hpu.runtime import PassCounters
-from optimum_gen_hpu.runtime.graphs import GraphCache
+from optimum_gen_hpu.runtime.graphs import CapturePolicy, GraphCache
 from tests.support.prompts import generate, random_prompts
 
 pytestmark = pytest.mark.depends_on("mode", "classes", "stack", slow=True)
@@ -182,6 +182,9 @@ def test_a_body_takes_effect_once_however_it_writes(runtime):
 
     graphs = GraphCache(runtime.device)
     with runtime.launch():
-        results = [graphs.run("body", body, [torch.ones(1)], {}, PassCounters()).item() for _ in range(3)]
+        results = [
+            graphs.run("body", body, [torch.ones(1)], CapturePolicy(captures=True), PassCounters()).item()
+            for _ in range(3)
+        ]
     assert results == [10, 20, 30]
     assert [tensor.tolist() for tensor in (counter, pair, total, mean)] == [[3], [2, 1], [3], [1.5 * 7 / 8]]

@@ -11,7 +11,7 @@ from optimum_gen_hpu import Engine, emulator, load_model, quantize
 from optimum_gen_hpu.models.moe.layouts import find_moe_layers
 from optimum_gen_hpu.models.quant.weights import inputs_unrounded
 from optimum_gen_hpu.runtime import PassCounters
-from optimum_gen_hpu.runtime.graphs import GraphCache
+from optimum_gen_hpu.runtime.graphs import CapturePolicy, GraphCache
 from tests.support import loras, rounding
 from tests.support.models import DECODERS
 from tests.support.prompts import generate, random_prompts
@@ -85,7 +85,9 @@ def test_captured_experts_multiply_in_fp8(family, tiny, runtime):
     with runtime.launch():
         example = block.example()
         graphs = GraphCache(runtime.device)
-        found = tree_leaves(graphs.run("experts", lambda: run(*example), [], {}, PassCounters()))[0]
+        found = tree_leaves(
+            graphs.run("experts", lambda: run(*example), [], CapturePolicy(captures=True), PassCounters())
+        )[0]
         with inputs_unrounded():
             expected = tree_leaves(block.own_method()(*example))[0]
         assert 0.005 < ((found - expected).std() / expected.std()).item() < 0.1
