@@ -14,7 +14,7 @@ from optimum_gen_hpu.execution.runner import Launch
 from optimum_gen_hpu.execution.self_check import self_check
 from optimum_gen_hpu.models.backends.base import ModelBackend
 from optimum_gen_hpu.models.backends.select import check_model, generating_model
-from optimum_gen_hpu.models.families import has_dtensors, is_sharded
+from optimum_gen_hpu.models.families import has_dtensors, is_sharded, is_split_by_deepspeed
 from optimum_gen_hpu.models.verified import VerifiedModel
 from optimum_gen_hpu.runtime import ranks
 
@@ -28,9 +28,10 @@ def checked_model(given: nn.Module, role: str = "this model") -> PreTrainedModel
     model = generating_model(given)
     if _is_encoder(model.config):
         raise ValueError(f"Engine cannot run {role}, because {_ENCODER}.")
-    if has_dtensors(model):
+    if has_dtensors(model) or is_split_by_deepspeed(model):
+        cause = "transformers has sharded it" if has_dtensors(model) else "DeepSpeed has split it"
         raise ValueError(
-            f"Engine cannot run {role}, because transformers has sharded it over several ranks. "
+            f"Engine cannot run {role}, because {cause} over several ranks. "
             "Load it with optimum_gen_hpu.load_model(..., parallel_strategy='tp')."
         )
     if is_gaudi_class(model) and is_sharded(model):

@@ -80,9 +80,11 @@ def encode(message: object) -> bytes:
     """A line of JSON, then any tensors in the safetensors format. Unlike a pickle, it cannot run code."""
     tensors: dict[str, torch.Tensor] = {}
 
-    def set_aside(tensor: torch.Tensor) -> dict[str, str]:
+    def set_aside(value: torch.Tensor | np.generic) -> object:
+        if isinstance(value, np.generic):
+            return value.item()
         name = str(len(tensors))
-        tensors[name] = tensor.clone(memory_format=torch.contiguous_format)
+        tensors[name] = value.clone(memory_format=torch.contiguous_format)
         return {_TENSOR: name}
 
     line = json.dumps(message, default=set_aside, separators=(",", ":")).encode()

@@ -3,6 +3,7 @@
 import json
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 
@@ -50,3 +51,9 @@ def test_tensors_arrive_exactly_even_if_they_share_memory():
     factors = Factors(embeds[0], embeds[0].T)
     found = travelled(LoraPlace({"q": factors}, [0, 1], 256)).weights["q"]
     assert torch.equal(found.down, factors.down) and torch.equal(found.up, factors.up)
+
+
+def test_numpys_scalars_arrive_as_pythons():
+    """`SamplingParams` takes them, and what is computed from one is one too."""
+    plan = Prefill([Chunk(0, [1], [np.int64(7)], is_last=np.True_)], Shape(1, 32), np.True_)
+    assert repr(travelled(plan).chunks) == repr([Chunk(0, [1], [7], scored=[])])

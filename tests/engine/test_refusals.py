@@ -95,3 +95,12 @@ def test_prompt_tuning_and_a_lone_message_are_refused(tiny):
         Engine(peft.get_peft_model(tiny(), config))
     with pytest.raises(ValueError, match="not dict"):
         Engine(tiny()).generate({"role": "user", "content": "Hi"})
+
+
+def test_a_model_that_deepspeed_has_split_is_refused(tiny):
+    """Each process would schedule and sample by itself, while their layers add up one another's parts."""
+    model = tiny()
+    projection = model.model.layers[0].mlp.down_proj
+    projection.__class__ = type("LinearAllreduce", (type(projection),), {"__module__": "deepspeed.layers"})
+    with pytest.raises(ValueError, match="DeepSpeed has split it"):
+        Engine(model)
