@@ -101,7 +101,7 @@ class ParamsReader:
             raise ValueError(
                 f"{too_many} the {self.max_sequence_len} that the whole KV cache holds (`kv_cache_bytes`)."
             )
-        return wanted
+        return int(wanted)  # a NumPy integer would spread into plans, which travel as JSON
 
     def _stop_ids(self, params: SamplingParams, eos_ids: Sequence[int]) -> list[int]:
         ids = set(checks.token_ids("stop_token_ids", params.stop_token_ids, self.vocab_size))

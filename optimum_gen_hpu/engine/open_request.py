@@ -47,7 +47,7 @@ class OpenRequest:
                 lora=request.lora,
             )
             if params.prompt_logprobs is not None and index == 0:  # it scores the prompt for all of them
-                sequence.unscored = min(max(params.prompt_logprobs_start, 1), len(request.prompt))
+                sequence.unscored = min(max(int(params.prompt_logprobs_start), 1), len(request.prompt))
                 self._prompt_logprobs = [None] * sequence.unscored
             self.unfinished[sequence] = CompletionBuilder(request, index, sequence, reader)
 

@@ -3,14 +3,17 @@
 import json
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 
+from optimum_gen_hpu import Engine
 from optimum_gen_hpu.cache.blocks import BlockCopy, BlockMoves
 from optimum_gen_hpu.engine.ranks import LoraPlace, PoolSize, Setup, receive, send
 from optimum_gen_hpu.execution.plans import CacheSize, Chunk, Prefill, Shape, Step, StepRow
 from optimum_gen_hpu.models.lora.bank import Factors, LoraRows
 from optimum_gen_hpu.runtime.ranks import decode, encode
+from tests.support.traffic import greedy
 
 LORAS = LoraRows([[0, 1], []], 128)
 
@@ -50,3 +53,22 @@ def test_tensors_arrive_exactly_even_if_they_share_memory():
     factors = Factors(embeds[0], embeds[0].T)
     found = travelled(LoraPlace({"q": factors}, [0, 1], 256)).weights["q"]
     assert torch.equal(found.down, factors.down) and torch.equal(found.up, factors.up)
+
+
+@pytest.mark.classes("transformers")
+def test_the_plans_of_a_request_with_numpy_integers_travel(tiny, monkeypatch):
+    engine = Engine(tiny(), max_model_len=32, prompt_lookup_num_tokens=3)
+
+    def answer(number):
+        params = greedy(
+            number(4), ignore_eos=True, prompt_logprobs=number(0), prompt_logprobs_start=number(2)
+        )
+        (output,) = engine.generate(list(map(number, [5, 6, 7, 5, 6])), params)
+        return output.token_ids, [each and each.token_id for each in output.prompt_logprobs]
+
+    expected = answer(int)
+    runner = engine._core.runner
+    for name in ("prefill", "step"):
+        run = getattr(runner, name)
+        monkeypatch.setattr(runner, name, lambda plan, launch, run=run: run(travelled(plan), launch))
+    assert answer(np.int64) == expected
