@@ -202,7 +202,9 @@ class ModelRunner:
             kind = PrefillKind(
                 shape, launch.model_options, plan.is_last, not plan.chunks, is_paced, tuple(plan.inputs)
             )
-            inputs = [torch.from_numpy(self._passes.pack_prefill(plan)), *plan.inputs.values()]
+            # A graph may keep its inputs and write to them, which those made under inference_mode forbid.
+            extras = [values.clone() if values.is_inference() else values for values in plan.inputs.values()]
+            inputs = [torch.from_numpy(self._passes.pack_prefill(plan)), *extras]
             forward = functools.partial(self._passes.prefill, kind, tap)
             key = kind, *(values.shape for values in plan.inputs.values())
             outputs = self._run_pass(key, forward, inputs, plan, launch)

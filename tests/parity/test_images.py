@@ -78,6 +78,14 @@ def test_a_new_prompt_length_compiles_nothing_with_an_image_or_without(tiny):
     assert ops_compiled([5, 6, 7]) == 0 and ops_compiled([5, 6, DOG, 7, 8]) <= 1  # it pads the token types
 
 
+def test_a_prefill_that_was_captured_under_inference_mode_takes_other_images(tiny, new_tokens):
+    model = tiny("gemma3", **CHANGES["gemma3"])
+    for image, is_inference in [(CAT, True), (DOG, False)]:
+        with torch.inference_mode(is_inference):
+            output = model.generate(**processed("gemma3", [5, image, 6]), **FULL, limit_hpu_graphs=False)
+        assert output[0, -8:].tolist() == new_tokens(model, "gemma3", [5, image, 6])
+
+
 def test_a_hook_on_the_model_sees_the_image(tiny, new_tokens):
     model, other = tiny("llava", **CHANGES["llava"]), processed("llava", [5, DOG, 6])["pixel_values"]
 
