@@ -161,6 +161,8 @@ class Engine:
             if self._ranks is not None:
                 self._ranks.dismiss()
             with self._runtime.launch():
+                if self._built is not None:
+                    self._built.loop.results.clear()  # they refer to the core, and would keep its cache
                 self._built = None
 
     def add_request(

@@ -71,7 +71,7 @@ class Caller(Protocol[S_contra]):
 
 
 class HostLoop(Generic[S]):
-    """It keeps no reference to its caller, so that a dropped engine frees its cache at once."""
+    """Only the `results` in flight refer to the caller. Clear them to free its cache without a collection."""
 
     def __init__(
         self,

@@ -6,6 +6,7 @@ import gc
 import math
 import random
 import sys
+import weakref
 
 import numpy as np
 import pytest
@@ -226,6 +227,20 @@ def test_closing_a_stream_frees_its_slot(tiny):
     assert len([next(stream) for _ in range(3)]) == 3 and engine.stats.running == 1
     stream.close()
     assert engine.step() == [] and not engine.has_unfinished_requests()
+
+
+def test_closing_the_engine_frees_its_cache_at_once_with_a_step_in_flight(tiny):
+    engine = Engine(tiny(), max_model_len=32)
+    engine.add_request([5, 6, 7], greedy(8, ignore_eos=True))
+    for _ in range(3):
+        engine.step()
+    runner = weakref.ref(engine._core.runner)
+    gc.disable()
+    try:
+        engine.close()
+        assert runner() is None
+    finally:
+        gc.enable()
 
 
 def test_new_weights_are_noticed(tiny):
