@@ -150,11 +150,13 @@ def on_stock_loops(model: PreTrainedModel, keeps_class: bool = False) -> PreTrai
     return twin
 
 
-def loop_state(twin: nn.Module, model: nn.Module) -> list[tuple[str, str]]:
+def loop_state(twin: nn.Module, model: PreTrainedModel) -> list[tuple[str, str]]:
     """The paths and names of attributes that the model's own `generate()` sets, and the twin never reads."""
     shared = set(twin.modules())
     replaced = (path for path, module in model.named_modules() if module not in shared)
-    return [(path, name) for path in replaced for name in _LOOP_STATE]
+    # Each pass of its StarCoder2 sets the config to eager attention. The twin has a config of its own.
+    in_config = ["config._attn_implementation"] if model.config.model_type == "starcoder2" else []
+    return [(path, name) for path in replaced for name in (*_LOOP_STATE, *in_config)]
 
 
 def twin_differs(twin: nn.Module, model: nn.Module, has_experts: bool) -> bool:

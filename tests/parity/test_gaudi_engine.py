@@ -124,3 +124,18 @@ def test_a_family_that_transformers_lacks_is_refused_by_name(family, device):
 def test_a_family_that_the_step_cannot_run_is_refused(family, build):
     with pytest.raises(ValueError, match=REFUSED[family]):
         Engine(build(family))
+
+
+def test_starcoder2s_own_pass_edits_its_config_and_ends_no_request(build, stock, device):
+    model = build("starcoder2")
+    model.config._attn_implementation = "sdpa"
+    engine = Engine(model, **SIZES)
+    name = engine.add_request(PROMPTS[0], EIGHT)
+    engine.step()
+    model(torch.tensor(PROMPTS[1:], device=device), use_flash_attention=True)
+    assert model.config._attn_implementation == "eager"
+    assert [drain(engine)[name].token_ids] == stock.solo(model, PROMPTS[:1], **FULL)
+
+    name = engine.add_request(PROMPTS[0], EIGHT)
+    model.config.sliding_window += 1
+    assert drain(engine)[name].error == "`config` changed while this request was open."

@@ -195,10 +195,20 @@ class _Reading:
             is_ours = name in _BOOKKEEPING or is_graph_plumbing(value)
             if not is_ours and (snapshot := self._snapshots.of(value)) is not None:
                 parts[path, name] = snapshot
+                if isinstance(value, PretrainedConfig):
+                    parts[path, name], parts[path, f"{name}._attn_implementation"] = _split_config(snapshot)
         for name, tensor in (*module._parameters.items(), *module._buffers.items()):
             parts[path, name] = self._snapshots.of(tensor)
             if tensor is not None:
                 self.tensors.append(tensor)
+
+
+def _split_config(snapshot: Hashable) -> tuple[Hashable, Hashable]:
+    """A config's other settings, and its kind of attention, so that a watch can ignore that one alone."""
+    assert isinstance(snapshot, tuple)
+    settings = dict(snapshot)
+    attention = settings.pop("_attn_implementation_internal", None)
+    return tuple(settings.items()), attention
 
 
 class _Glance:
