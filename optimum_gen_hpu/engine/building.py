@@ -67,8 +67,8 @@ class Builder:
                 verified.note_passes()
                 verified.watch_weights(launch.captures)
         reader = TextReader(self.tokenizer)
-        changes = verified if watches_model else None
-        return Core(sizes, runner, self._wrapped(runner), launch, speculation, reader, changes)
+        watched = verified if watches_model else None
+        return Core(sizes, runner, self._wrapped(runner), launch, speculation, reader, watched)
 
     def _make_runner(
         self, backend: ModelBackend, draft: ModelBackend | None

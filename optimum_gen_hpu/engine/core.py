@@ -27,7 +27,8 @@ from .sequence import Sequence
 from .sizes import EngineSizes
 
 _NEW_WEIGHTS = "The model's weights changed while this request was open."
-# Unless somebody waits for it, an answer is confirmed after so many steps. That costs about one step.
+# A finished answer is held back until a comparison of all weights confirms that they did not change under it.
+# That costs about one step, so it waits so many steps, unless the engine goes idle or a user's code can run.
 _CONFIRMING_STEPS = 32
 
 
@@ -46,7 +47,7 @@ class Core:
         step_launch: Launch,
         speculation: Speculation | None,
         reader: TextReader,
-        changes: VerifiedModel | None,
+        watched: VerifiedModel | None,
     ) -> None:
         self.sizes = sizes
         self.runner = runner
@@ -57,13 +58,13 @@ class Core:
         self.loop = HostLoop(
             plans_to, self.scheduler, step_launch.counters, speculation, runner.backend.windows_read
         )
-        self.changes = changes  # None if nobody else can reach the model
+        self.watched = watched  # None if nobody else can reach the model
         self.deltas: list[Delta] = []  # for the engine to take
         self._reader = reader
         self._open: dict[str, OpenRequest] = {}  # by id
         self._has_arrivals = False  # since all of the weights were last compared
-        self._is_watching = False  # each step compares the weights
-        self._unconfirmed: list[Delta] = []  # requests' last ones, until all weights are seen to be unchanged
+        self._compares_each_step = False  # a user's code may write to the weights between steps
+        self._unconfirmed: list[Delta] = []  # the last deltas of the answers that are held back
         self._steps_unconfirmed = 0
 
     @property
@@ -74,24 +75,24 @@ class Core:
         """A streamed request's caller gets each delta, and may touch the model in between."""
         self._has_arrivals = True
         lets_user_code_run = is_streamed or bool(request.params.logits_processors)
-        self._is_watching = (self._is_watching and self.busy) or lets_user_code_run
+        self._compares_each_step = (self._compares_each_step and self.busy) or lets_user_code_run
         self._queue(request, group)
 
     def step(self) -> None:
         with self._failing_running_on_error(), self._starting_over_on_new_weights():
-            if self.changes is None:
+            if self.watched is None:
                 self._turn()
-            elif self._is_unchanged(self.changes):
+            elif self._is_unchanged(self.watched):
                 # transformers' own passes may store things on the model, as Qwen2-VL's do.
-                is_unverified = self.runner.backend.needs.exact_passes
-                with self.changes.own_changes() if is_unverified else contextlib.nullcontext():
+                runs_own_passes = self.runner.backend.needs.exact_passes
+                with self.watched.own_changes() if runs_own_passes else contextlib.nullcontext():
                     self._turn()
 
     def look_at_weights(self) -> None:
-        """Compare all of them now. It waits for the card."""
+        """Compare all weights now. It waits for the card."""
         with self._failing_running_on_error(), self._starting_over_on_new_weights():
-            if self.changes is not None:
-                self._compare_weights(self.changes, is_whole=True)
+            if self.watched is not None:
+                self._compare_weights(self.watched, is_whole=True)
                 self.loop.read()
 
     def settle(self) -> bool:
@@ -175,7 +176,7 @@ class Core:
 
     def _deliver(self, sequence: Sequence, delta: Delta) -> None:
         is_answer = delta.output is not None and delta.finish_reason in ("stop", "length")
-        (self._unconfirmed if is_answer and self.changes else self.deltas).append(delta)
+        (self._unconfirmed if is_answer and self.watched else self.deltas).append(delta)
         if delta.output is not None:
             del self._open[sequence.request_id]
         if delta.finish_reason is not None:
@@ -202,55 +203,56 @@ class Core:
 
     # Changes to the model
 
-    def _is_unchanged(self, changes: VerifiedModel) -> bool:
+    def _is_unchanged(self, watched: VerifiedModel) -> bool:
         """As far as the host can tell. The card's verdict comes before the results of this step."""
         # Autocast acts on a prefill, and not on a replay.
-        if changed := changes.in_structure(is_quick=not self.scheduler.has_prefills):
+        if changed := watched.in_structure(is_quick=not self.scheduler.has_prefills):
             self.loop.read()  # these were launched before the change
-            self._release()
+            self._release_answers()
             self._start_over(f"`{changed}` changed while this request was open.", keeps_unbegun=False)
             return False
-        if changes.was_written():
+        if watched.was_written():
             self.loop.read()
-            self._release()
-            self._take_new_weights(changes)
+            self._release_answers()
+            self._take_new_weights(watched)
         only_reads = not self.scheduler.has_prefills and not any(
             sequence.needs_step for sequence in self.scheduler.running.values()
         )
         self._steps_unconfirmed += bool(self._unconfirmed)
-        is_due = self._steps_unconfirmed > (0 if self._is_watching else _CONFIRMING_STEPS)
+        is_due = self._steps_unconfirmed > (0 if self._compares_each_step else _CONFIRMING_STEPS)
         is_whole = self._has_arrivals or only_reads or is_due
-        if is_whole or self._is_watching:
-            self._compare_weights(changes, is_whole)
+        if is_whole or self._compares_each_step:
+            self._compare_weights(watched, is_whole)
         return True
 
-    def _compare_weights(self, changes: VerifiedModel, is_whole: bool) -> None:
+    def _compare_weights(self, watched: VerifiedModel, is_whole: bool) -> None:
         def judge(has_changed: bool) -> None:
             if has_changed:
                 raise _WeightsChanged
             if is_whole:
-                self._release()
+                self._release_answers()
 
         if is_whole:
             self._has_arrivals, self._steps_unconfirmed = False, 0
-        self.loop.results.push(changes.compare_weights(is_whole), judge)
+        self.loop.results.push(watched.compare_weights(is_whole), judge)
 
     @contextlib.contextmanager
     def _starting_over_on_new_weights(self) -> Iterator[None]:
         try:
             yield
         except _WeightsChanged:
-            assert self.changes is not None
+            assert self.watched is not None
             self.loop.results.clear()
-            self._take_new_weights(self.changes)
+            self._take_new_weights(self.watched)
 
-    def _take_new_weights(self, changes: VerifiedModel) -> None:
-        self._release(_NEW_WEIGHTS)
+    def _take_new_weights(self, watched: VerifiedModel) -> None:
+        self._release_answers(_NEW_WEIGHTS)
         # New tables need new graphs, which the next request to the idle engine makes.
-        self._start_over(_NEW_WEIGHTS, keeps_unbegun=not changes.in_tables())
-        changes.accept_weights()
+        self._start_over(_NEW_WEIGHTS, keeps_unbegun=not watched.in_tables())
+        watched.accept_weights()
 
-    def _release(self, error: str | None = None) -> None:
+    def _release_answers(self, error: str | None = None) -> None:
+        """Those that were held back. With an `error`, they become failures."""
         for delta in self._unconfirmed:
             assert delta.output is not None
             for ended in delta.output.outputs if error else ():
@@ -260,8 +262,8 @@ class Core:
         self._unconfirmed = []
 
     def _drain(self) -> None:
-        if self._unconfirmed and self.changes is not None:
-            self._compare_weights(self.changes, is_whole=True)
+        if self._unconfirmed and self.watched is not None:
+            self._compare_weights(self.watched, is_whole=True)
         self.loop.read()
 
     def _start_over(self, error: str, keeps_unbegun: bool) -> None:

@@ -38,7 +38,7 @@ from . import warmup
 from .building import Builder
 from .checked_model import checked_draft_model, checked_model, engine_ranks
 from .core import Core
-from .lora import Lora, Loras, load_refusal
+from .lora import Lora, Loras, load_error
 from .media import MediaReader, is_processed_list
 from .outputs import Delta, EngineStats, RequestOutput
 from .ranks import Follower, LoraPlace, send
@@ -258,7 +258,7 @@ class Engine:
                 try:
                     self._loras.check(lora)
                 except ValueError as error:
-                    raise load_refusal(name, path, error) from None
+                    raise load_error(name, path, error) from None
                 self._place(lora)
                 self._loras.named[name] = lora
 
@@ -342,21 +342,21 @@ class Engine:
 
     @contextlib.contextmanager
     def _running_tower(self) -> Iterator[None]:
-        """Its results belong to the weights of this moment."""
+        """Frames a vision tower's pass. An earlier write to the weights must not end its request."""
         with self._exclusive():
             self._core.look_at_weights()
-        changes = self._core.changes
-        with changes.own_changes() if changes else contextlib.nullcontext():
+        watched = self._core.watched
+        with watched.own_changes() if watched else contextlib.nullcontext():
             yield
 
     def _notice_model_changes(self) -> None:
         """Before a request. Graphs and cached prefixes would go on with the old modules, adapter or hooks."""
         is_idle = self._core.settle()
         self._route()
-        changes = self._core.changes
-        if changes is None:
+        watched = self._core.watched
+        if watched is None:
             return
-        changed = changes.change() if is_idle else changes.in_structure(is_quick=True)
+        changed = watched.change() if is_idle else watched.in_structure(is_quick=True)
         if changed and self._ranks is not None:
             raise RuntimeError(
                 f"`{changed}` has changed. Close this engine, and make a new one on each rank."

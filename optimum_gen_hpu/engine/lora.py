@@ -37,7 +37,7 @@ class Lora:
         try:
             return cls(read_lora(path))
         except ValueError as error:
-            raise load_refusal(name, path, error) from None
+            raise load_error(name, path, error) from None
 
     @property
     def rank(self) -> int:
@@ -50,7 +50,7 @@ class Lora:
         return [self._first_keys[keys[0]], *keys[1:]]
 
 
-def load_refusal(name: str, path: str | os.PathLike[str], error: ValueError) -> ValueError:
+def load_error(name: str, path: str | os.PathLike[str], error: ValueError) -> ValueError:
     return ValueError(f"Cannot load the adapter {name!r} from {path}: {str(error).rstrip('.')}.")
 
 

@@ -83,7 +83,9 @@ class EngineSizes:
             short_row=0 if any(shape.in_fp8 for shape in backend.cache_shapes) else SHORT_ROW,
         )
         if reason := backend.needs.exact_passes:
-            notices.say(f"the engine runs transformers' own passes, one sample at a time, because {reason}.")
+            notices.say(
+                f"the engine runs transformers' own passes, one sequence at a time, because {reason}."
+            )
             sizes = dataclasses.replace(sizes, slots=1, blocks=blocks_for(sizes.max_length, sizes.block_size))
         elif reason := backend.needs.exact_prompts:
             notices.say(f"each prompt is fed whole and unpadded, and no prefix is reused, because {reason}.")

@@ -13,10 +13,10 @@ from optimum_gen_hpu.sampling.rows import Variant
 
 from .core import Core
 
-Passes = Iterator[Callable[[], object]]
+_Launches = Iterator[Callable[[], object]]
 
 
-def all_passes(core: Core) -> Passes:
+def all_passes(core: Core) -> _Launches:
     sizes = core.sizes
     loop = core.loop
     kinds = list(
@@ -38,14 +38,14 @@ def all_passes(core: Core) -> Passes:
         yield functools.partial(loop.copy_blocks, BlockMoves([], []), core.step_launch)
 
 
-def lora_passes(core: Core) -> Passes:
+def lora_passes(core: Core) -> _Launches:
     """Those that read the bank of LoRAs."""
     bank = core.runner.lora_bank
     for read_size in bank.read_sizes if bank else ():
         yield from _forward_passes(core, LoraRows([], read_size))
 
 
-def _forward_passes(core: Core, loras: LoraRows | None) -> Passes:
+def _forward_passes(core: Core, loras: LoraRows | None) -> _Launches:
     sizes = core.sizes
     runner = core.loop.runner
     for shape in sizes.prefill_shapes.all_shapes():
@@ -65,7 +65,7 @@ def _samplings(core: Core, rows: int, variant: Variant) -> Iterator[Sampling]:
         yield Sampling([], rows, 1, variant, history)
 
 
-def _samplers(core: Core, single: Sampling) -> Passes:
+def _samplers(core: Core, single: Sampling) -> _Launches:
     sample = core.loop.runner.sample
     for width, logprobs in itertools.product(core.sizes.step_widths, (False, True)):
         yield functools.partial(sample, single._replace(width=width, logprobs=logprobs), core.step_launch)

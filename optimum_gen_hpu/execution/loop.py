@@ -99,12 +99,12 @@ class HostLoop(Generic[S]):
             launch = caller.launch(is_prefill=True)
             for prefill in prefills:
                 self._prefill(prefill, launch, caller)
-        # With nobody to keep waiting, a first token goes out before the next one is begun.
+        # If nothing was decoding, the first tokens are read at once, and the first step is the next turn's.
         steps = self._decode(caller) if was_decoding else 0
         if steps:
             self.read(leave=steps)
         elif prefills and not any(prefill.is_last for prefill in prefills):
-            self.read(leave=1)
+            self.read(leave=1)  # the device runs this chunk while the host plans the next
         else:
             self.read()
 

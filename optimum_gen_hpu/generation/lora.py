@@ -61,7 +61,7 @@ class LoraChoice:
         decoder = set(backend.language_model.modules()) if backend.language_model else set()
         for path, layer in self.layers.items():
             if layer not in decoder and not self.shared:
-                raise Refusal(_refusal(path, "is outside the language model"))
+                raise _refusal(path, "is outside the language model")
 
 
 def choose_loras(model: PreTrainedModel) -> LoraChoice | None:
@@ -76,13 +76,13 @@ def choose_loras(model: PreTrainedModel) -> LoraChoice | None:
         raise Refusal("the call passes `adapter_names` to a sharded model")
     for path in given:
         if path not in layers:
-            raise Refusal(_refusal(path, "is trained whole or in part, as with `modules_to_save`"))
+            raise _refusal(path, "is trained whole or in part, as with `modules_to_save`")
         if is_head(model, layers[path]):
-            raise Refusal(_refusal(path, "is the LM head"))
+            raise _refusal(path, "is the LM head")
         if layers[path].disable_adapters:
-            raise Refusal(_refusal(path, "has its adapters turned off"))
+            raise _refusal(path, "has its adapters turned off")
         if reason := why_not_plain(path, layers[path], set(names)):
-            raise Refusal(_refusal(path, reason))
+            raise _refusal(path, reason)
     return LoraChoice(layers, names, shared=False)
 
 
@@ -98,8 +98,8 @@ def _active_choice(layers: Layers) -> LoraChoice | None:
     return LoraChoice(plain, names, shared=True) if plain else None
 
 
-def _refusal(path: str, reason: str) -> str:
-    return f"the call passes `adapter_names`, and `{path}` {reason}"
+def _refusal(path: str, reason: str) -> Refusal:
+    return Refusal(f"the call passes `adapter_names`, and `{path}` {reason}")
 
 
 class LoraBanks:
