@@ -147,7 +147,7 @@ class Core:
                 continue
             if chunk.scored:
                 self._open[sequence.request_id].take_scores(result.scores[row])
-            if not sequence.max_tokens and sequence.verified == sequence.prefill_end:
+            if not sequence.max_tokens and sequence.stored == sequence.prefill_end:
                 self._close(sequence, "length")
 
     def take_tokens(self, sequences: abc.Sequence[Sequence], result: Sampled) -> None:

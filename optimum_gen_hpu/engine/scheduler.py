@@ -81,7 +81,7 @@ class Scheduler(Planner[Sequence]):
         self._free_slots = list(reversed(range(sizes.slots)))
         self._prefilling: dict[Sequence, None] = {}
         self._leaving: dict[Sequence, None] = {}  # those that have ended or give way, and still hold a slot
-        self._unverified: PrefixIndex[Sequence] = PrefixIndex()  # the prefills under way
+        self._under_way: PrefixIndex[Sequence] = PrefixIndex()  # the prefills under way
         self._seniorities = itertools.count(1)
         self._oldest_is_owed = False
 
@@ -117,7 +117,7 @@ class Scheduler(Planner[Sequence]):
         self._free_slots = list(reversed(range(self.sizes.slots)))
         self._prefilling.clear()
         self._leaving.clear()
-        self._unverified = PrefixIndex()
+        self._under_way = PrefixIndex()
 
     # Blocks for decoding
 
@@ -177,8 +177,8 @@ class Scheduler(Planner[Sequence]):
 
     def _vacate(self, sequence: Sequence) -> None:
         """One that has not ended is preempted."""
-        self._publish(sequence, sequence.verified)  # the last block, which is only partly filled
-        self.pool.release(sequence.blocks, sequence.verified if sequence.tainted else None)
+        self._publish(sequence, sequence.stored)  # the last block, which is only partly filled
+        self.pool.release(sequence.blocks, sequence.stored if sequence.tainted else None)
         del self.running[sequence.slot]
         self._free_slots.append(sequence.slot)
         sequence.slot = -1
@@ -276,8 +276,8 @@ class Scheduler(Planner[Sequence]):
             key = as_key(sequence.keys) if self.sizes.reuses_prefixes else b""
             reusable = key[: sequence.reusable * TOKEN_BYTES]
             prefix = self.pool.find(reusable)
-            leader, shared = self._unverified.nearest(reusable)
-            if leader is not None and shared >= max(prefix.tokens + WORTH_REUSING, leader.verified + 1):
+            leader, shared = self._under_way.nearest(reusable)
+            if leader is not None and shared >= max(prefix.tokens + WORTH_REUSING, leader.stored + 1):
                 sequence.awaits = leader, shared
                 leader.awaited = shared
                 continue
@@ -315,17 +315,17 @@ class Scheduler(Planner[Sequence]):
         sequence.prefill_key = key
         sequence.prefill_end = len(sequence.tokens)
         sequence.prefilled = reused
-        sequence.verified = reused
+        sequence.stored = reused
         if not sequence.preemptions:
             sequence.cached = reused
         self.running[sequence.slot] = sequence
         self._prefilling[sequence] = None
         if key:
-            self._unverified.add(key, sequence)
+            self._under_way.add(key, sequence)
 
     def _stop_offering(self, sequence: Sequence) -> None:
         if sequence.prefill_key:
-            self._unverified.remove(sequence.prefill_key, sequence)
+            self._under_way.remove(sequence.prefill_key, sequence)
             sequence.prefill_key = b""
 
     # Decoding
@@ -372,8 +372,8 @@ class Scheduler(Planner[Sequence]):
         sequence.tainted = sequence.tainted or not is_finite
         if sequence.tainted:
             return
-        start = sequence.verified
-        sequence.verified = end
+        start = sequence.stored
+        sequence.stored = end
         self._publish(sequence, start)
         if end == sequence.prefill_end:
             self._stop_offering(sequence)
@@ -383,14 +383,14 @@ class Scheduler(Planner[Sequence]):
         if sequence.tainted:
             return
         sequence.extend(tokens)
-        start = sequence.verified
-        sequence.verified = len(sequence.tokens) - 1
-        if sequence.verified // self.sizes.block_size > start // self.sizes.block_size:
+        start = sequence.stored
+        sequence.stored = len(sequence.tokens) - 1
+        if sequence.stored // self.sizes.block_size > start // self.sizes.block_size:
             self._publish(sequence, start)
 
     def _publish(self, sequence: Sequence, start: int) -> None:
         if self.sizes.reuses_prefixes:
-            self.pool.publish(sequence.blocks, sequence.keys, start, sequence.verified)
+            self.pool.publish(sequence.blocks, sequence.keys, start, sequence.stored)
             sequence.set_blocks(sequence.blocks)
 
 
@@ -408,4 +408,4 @@ def _is_still_coming(awaits: tuple[Sequence, int] | None) -> bool:
     if awaits is None:
         return False
     leader, tokens = awaits
-    return bool(leader.prefill_key) and not leader.ended and leader.verified < tokens
+    return bool(leader.prefill_key) and not leader.ended and leader.stored < tokens

@@ -43,11 +43,11 @@ class Sequence(SequenceState):
 
         # While it runs. After a preemption, its prefill covers the new tokens too.
         self.blocks: list[Block] = []
-        self.prefill_key = b""  # the tokens to prefill, until they are verified
+        self.prefill_key = b""  # the tokens to prefill, until they are known to be stored
         self.prefill_end = 0
         self.prefilled = 0  # launched or reused
         self.awaited = 0  # leading tokens that a waiting sequence will reuse
-        self.verified = 0  # leading tokens whose keys and values are known to be stored and finite
+        self.stored = 0  # leading tokens whose keys and values are known to be stored and finite
         self.tainted = False  # the rest may hold NaN
         self.is_leaving = False  # it gives up its slot once its results are back
         self.chunks_in_flight = 0

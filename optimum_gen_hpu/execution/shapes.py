@@ -20,7 +20,6 @@ SHORT_ROW = 4096
 # A step gathers its blocks only from a full pool, when a few rows more are little work beside its attention.
 _FEWEST_GATHERING_ROWS = 32
 
-Span = tuple[int, int]  # the start and the end of a run of positions
 _ShapeSource = Callable[[Sequence[Chunk]], Iterable[Shape]]  # for a pass that begins with these chunks
 
 
@@ -42,7 +41,9 @@ class PrefillShapes:
         """Those that can be known beforehand."""
         return [] if self.is_exact else all_buckets(self.width, self.width(self.widest))
 
-    def chunk_end(self, start: int, end: int, groups: Sequence[Span] = (), room: float = math.inf) -> int:
+    def chunk_end(
+        self, start: int, end: int, groups: Sequence[tuple[int, int]] = (), room: float = math.inf
+    ) -> int:
         """Where the next chunk of these positions ends. It is `start` if none fits in `room` padded tokens.
 
         No chunk ends inside one of the `groups` of tokens that see each other, as an image's may.
@@ -123,7 +124,7 @@ def unpadded(prompts: Sequence[Chunk]) -> list[Prefill]:
     return [Prefill([prompt], Shape(1, len(prompt.tokens)), prompt.is_last) for prompt in prompts]
 
 
-def cut_before_groups(end: int, groups: Sequence[Span]) -> int:
+def cut_before_groups(end: int, groups: Sequence[tuple[int, int]]) -> int:
     """The latest end of a chunk, up to this one, that splits none of these runs of positions."""
     for start, stop in sorted(groups, reverse=True):
         if start < end < stop:

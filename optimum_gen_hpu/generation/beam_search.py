@@ -13,7 +13,7 @@ from optimum_gen_hpu.execution.results import Sampled
 from optimum_gen_hpu.runtime.device import Runtime
 from optimum_gen_hpu.sampling.rows import UNLIKELY
 
-from .recorder import Recorder
+from .collector import Collector
 from .request import BeamSettings, GenerateRequest
 from .stats import GenerationStats
 
@@ -90,7 +90,7 @@ class Hypotheses:
             return float(np.float32(total) / np.float32(np.float64(length) ** self._settings.length_penalty))
 
 
-class BeamCollector(Recorder):
+class BeamCollector(Collector):
     def __init__(
         self, request: GenerateRequest, runtime: Runtime, stats: GenerationStats, started: float
     ) -> None:

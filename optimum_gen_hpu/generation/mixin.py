@@ -19,10 +19,10 @@ from optimum_gen_hpu.runtime.graphs import CapturePolicy
 
 from . import delegation, ranks
 from .call import GenerateCall, parse_call
+from .collector import InvalidScores
 from .fitting import checked_layout, fit_call
 from .lora import choose_loras
 from .planner import CallLayout
-from .recorder import InvalidScores
 from .request import GenerateRequest
 from .session import Session
 from .static_call import StaticCall

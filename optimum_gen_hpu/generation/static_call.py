@@ -15,10 +15,9 @@ from optimum_gen_hpu.models.lora.bank import LoraRows
 from optimum_gen_hpu.runtime.graphs import CapturePolicy
 
 from .beam_search import BeamCollector
-from .collector import Collector
+from .collector import Collector, TokenCollector
 from .inputs import is_audio
 from .planner import CallLayout, StaticBatch
-from .recorder import Recorder
 from .request import GenerateRequest
 from .stats import GenerationStats
 
@@ -41,11 +40,11 @@ class StaticCall:
         self._next_policy = next_policy
         self._stats = stats
         self._variant = request.variant()
-        self._recorder = (BeamCollector if request.beams else Collector)(
+        self._collector = (BeamCollector if request.beams else TokenCollector)(
             request, runner.runtime, stats, started
         )
 
-    def run(self, layout: CallLayout, plans_to: Runner) -> Recorder:
+    def run(self, layout: CallLayout, plans_to: Runner) -> Collector:
         """`plans_to` is the runner itself, or something that passes its plans on."""
         request, runner, stats = self._request, self._runner, self._stats
         speculation = request.speculation(runner, layout.buckets, stats)
@@ -64,10 +63,10 @@ class StaticCall:
                 runner.use_stop_strings(request.automaton)
             if request.prompts.source is not None:
                 self._encode(layout.needed.slots)
-            while not self._recorder.done:
+            while not self._collector.done:
                 loop.turn(self)
-        self._recorder.note_runner(runner, layout.blocks)
-        return self._recorder
+        self._collector.note_runner(runner, layout.blocks)
+        return self._collector
 
     def launch(self, is_prefill: bool) -> Launch:
         options = self._request.options
@@ -85,17 +84,17 @@ class StaticCall:
         return SamplerSettings(self._variant, request.options.logprobs is not None, request.kept, hooks)
 
     def take_prefill(self, plan: Prefill, sequences: Sequence[SequenceState], result: Prefilled) -> None:
-        self._recorder.take_prefill(plan, result)
+        self._collector.take_prefill(plan, result)
 
     def take_tokens(self, sequences: Sequence[SequenceState], result: Sampled) -> None:
-        recorder = self._recorder
-        for slot in recorder.take(result):
+        collector = self._collector
+        for slot in collector.take(result):
             self._runner.release(slot)
         for sequence in sequences:
-            sequence.ended = recorder.has_finished(sequence.slot)
+            sequence.ended = collector.has_finished(sequence.slot)
         backend = self._runner.backend
-        if isinstance(backend, OwnPassesBackend) and isinstance(recorder, Collector):
-            backend.next_tokens = torch.from_numpy(recorder.new_ids()[:, -1:].copy())
+        if isinstance(backend, OwnPassesBackend) and isinstance(collector, TokenCollector):
+            backend.next_tokens = torch.from_numpy(collector.new_ids()[:, -1:].copy())
 
     def _encode(self, rows: int) -> None:
         prompts = self._request.prompts
