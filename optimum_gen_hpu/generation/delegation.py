@@ -1,5 +1,6 @@
 """Calls that a parent class runs: transformers' loops, or optimum-habana's for its own families."""
 
+import dataclasses
 import functools
 import time
 from collections.abc import Callable
@@ -32,11 +33,12 @@ from .request import GenerateRequest
 from .returned_cache import DeferredCache
 from .stats import GenerationStats
 
-# The options that only the step has.
-_STATIC_ONLY = (
-    *("seed", "frequency_penalty", "presence_penalty", "logit_bias", "logprobs", "prompt_logprobs"),
-    *("enable_latency_breakdown", "kv_cache_dtype", "structured_outputs"),
+# A parent's loop has these options too, or they change no token. A delegated call refuses all others.
+_DELEGABLE = (
+    *("hpu_graphs", "limit_hpu_graphs", "sample_in_graph", "clear_hpu_graphs_cache", "model", "profiler"),
+    *("bucket_size", "bucket_internal", "ignore_eos", "prompt_lookup_num_tokens", "iteration_times"),
 )
+_STATIC_ONLY = [option.name for option in dataclasses.fields(Options) if option.name not in _DELEGABLE]
 _COMPLEX_ROPE = ("deepseek_v2", "llama4_text")  # these families rotate with complex numbers
 
 

@@ -115,8 +115,8 @@ def test_rope_that_switches_frequencies_goes_to_the_parent_past_the_switch(tiny,
 @pytest.mark.slow
 @pytest.mark.classes("gaudi")
 def test_the_documented_classes_run_their_own_forward_pass(tiny, runtime):
-    text = (Path(__file__).parents[2] / "docs" / "models.md").read_text()
-    documented = re.findall(r"`(\w+)`", re.search(r"^\| Its own forward pass \|(.*)", text, re.M)[1])
+    text = (Path(__file__).parents[2] / "docs" / "migrating.md").read_text()
+    documented = re.findall(r"`(\w+)`", re.search(r"own forward pass runs for (.*?), with", text, re.S)[1])
     with runtime.launch():
         found = [name for name in DECODERS if isinstance(make_backend(tiny(name)), GaudiBackend)]
     assert found == documented
