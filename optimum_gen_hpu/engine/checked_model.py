@@ -46,16 +46,15 @@ def checked_model(given: nn.Module, role: str = "this model") -> PreTrainedModel
     return model
 
 
-def why_no_text(config: PretrainedConfig) -> str | None:
-    """Why a checkpoint generates no text, or None. transformers would load it with a random LM head."""
+def check_generates_text(config: PretrainedConfig) -> None:
+    """Raises Refusal for a checkpoint that transformers would load with a random LM head."""
     if _is_encoder(config):
-        return _ENCODER
+        raise Refusal(_ENCODER)
     saved = (config.architectures or [""])[0]
     is_headless = saved == MODEL_MAPPING_NAMES.get(config.model_type) or saved.endswith("Classification")
     is_tied = any(getattr(own, "tie_word_embeddings", False) for own in (config, config.get_text_config()))
     if is_headless and not is_tied and not getattr(config, "auto_map", None):
-        return f"it was saved as a {saved}, which gives embeddings or classes and has no LM head"
-    return None
+        raise Refusal(f"it was saved as a {saved}, which gives embeddings or classes and has no LM head")
 
 
 def _is_encoder(config: PretrainedConfig) -> bool:

@@ -22,7 +22,7 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 import optimum_gen_hpu
-from optimum_gen_hpu.errors import UsageError, first_line
+from optimum_gen_hpu.errors import Refusal, UsageError, first_line
 from optimum_gen_hpu.runtime import process
 
 from . import peft_adapter
@@ -281,12 +281,14 @@ def read_for_engine(settings: EngineSettings) -> Checkpoint:
     if ranks := join_ranks(settings.model):
         ranks.send(True)
     checkpoint = read_checkpoint(settings.model)
-    from optimum_gen_hpu.engine.checked_model import why_no_text
+    from optimum_gen_hpu.engine.checked_model import check_generates_text
     from optimum_gen_hpu.models.families import static_limit
 
     name = settings.model.name
-    if reason := why_no_text(checkpoint.config):
-        raise UsageError(f"cannot run {name}, because {reason}")
+    try:
+        check_generates_text(checkpoint.config)
+    except Refusal as refusal:
+        raise UsageError(f"cannot run {name}, because {refusal}") from None
     check_decoder_only(checkpoint)
     length = settings.options["max_model_len"]
     limit = static_limit(checkpoint.config)
