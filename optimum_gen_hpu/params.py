@@ -73,6 +73,7 @@ RANGES = {
     "max_batch_size": Range(1, whole=True),
     "max_model_len": Range(2, whole=True),
     "kv_cache_bytes": Range(1, whole=True),
+    "kv_offload_bytes": Range(0, whole=True),
     "block_size": Range(1, whole=True),
     "lora_capacity": Range(1, 2**20, whole=True),
 }

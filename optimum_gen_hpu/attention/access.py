@@ -5,13 +5,14 @@ share a recipe. Shapes are named as in `functions`.
 """
 
 import abc
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
-from optimum_gen_hpu.cache.storage import KEYS, VALUES, KVCache, LayerShape
+from optimum_gen_hpu.cache.layout import LayerShape
+from optimum_gen_hpu.cache.storage import KEYS, VALUES, KVCache, PageTable
 
 from .functions import Queries, Scoring
 
@@ -52,25 +53,22 @@ class NewTokens(NamedTuple):
 class CacheAccess(abc.ABC):
     """Stores one pass's new keys and values. A subclass says how they are read."""
 
-    def __init__(self, cache: KVCache, new: NewTokens, blocks: Tensor) -> None:
-        """`blocks` [B, Q] holds each new token's block."""
+    def __init__(self, cache: KVCache, new: NewTokens, tables: Sequence[PageTable]) -> None:
+        """`tables` has the blocks of the new tokens, for each group."""
         self._cache = cache
         self.in_fp8 = any(shape.in_fp8 for shape in cache.shapes)
         self._positions = new.positions
         self._ends = new.ends or {}
         self._total: Tensor | None = None  # [B], of all that each row has stored
-        offsets = new.positions % cache.block_size
         self._written = {
-            heads: torch.where(
-                new.real[:, None], cache.cells(heads, blocks, offsets), cache.spare_cell(heads)
+            placement: cache.cells(
+                placement, cache.lines(placement, tables[placement.group], new.positions), new.real
             )
-            for heads in {shape.heads for shape in cache.shapes}
+            for placement in dict.fromkeys(cache.placements)
         }
 
     def write(self, layer: int, part: int, states: Tensor) -> None:
-        flat = self._cache.layers[layer][part]
-        cells = self._written[states.shape[1]].flatten()
-        flat.index_copy_(0, cells, self._cache.narrow(layer, part, states.reshape(-1, flat.shape[1])))
+        self._cache.write(layer, part, self._written[self._cache.placements[layer]], states)
         if self._total is not None:
             self._total = self._total + states.sum((1, 2, 3), dtype=torch.float32)
 

@@ -9,13 +9,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from optimum_gen_hpu.cache.storage import KVCache, Reach
+from optimum_gen_hpu.cache.groups import Reach
+from optimum_gen_hpu.cache.storage import KVCache, PageTable
 from optimum_gen_hpu.runtime.kernels import gather
 
 from . import functions
 from .access import NewTokens
 from .dense import RowAccess
-from .functions import Context, Queries, Scoring
+from .functions import Queries
 
 
 class BeamTree(NamedTuple):
@@ -49,18 +50,13 @@ class BeamTree(NamedTuple):
 class BeamAccess(RowAccess):
     """The beams are a row's K queries, so they read its keys and values once for all."""
 
-    def __init__(self, cache: KVCache, tree: BeamTree, real: Tensor, table: Tensor, length: int) -> None:
+    def __init__(self, cache: KVCache, tree: BeamTree, real: Tensor, table: PageTable, length: int) -> None:
         self._beams = tree.beams
-        super().__init__(cache, NewTokens(tree.columns(), real), table, length, in_place=True)
+        super().__init__(cache, NewTokens(tree.columns(), real), [table], length, in_place=True)
         self._masks = {
             shape: functions.additive(tree.sees(columns, shape.reach), shape.dtype)[:, None]
             for shape, columns in self._columns.items()
         }
-
-    def attend_to_context(
-        self, layer: int, query: Tensor, keys: Context, values: Context, scoring: Scoring
-    ) -> Tensor:
-        return functions.attend(query, keys, values, self._masks[self._cache.shapes[layer]], scoring)
 
     def _columns_back(self, window: int) -> int:
         return (window - 1) * self._beams

@@ -13,7 +13,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from optimum_gen_hpu.cache.storage import Reach, Stored
+from optimum_gen_hpu.cache.groups import Reach
+from optimum_gen_hpu.cache.storage import Stored
 from optimum_gen_hpu.runtime import kernels
 from optimum_gen_hpu.runtime.tracing import end_region
 
@@ -34,6 +35,7 @@ class Scoring:
 
     scale: float
     fused: bool  # use FusedSDPA where the keys lie in rows
+    fuses_tiles: bool = True  # also for the tiles of a long context, which need its softmax statistics
     softcap: float | None = None
     wide_scores: bool = False  # multiply in float32
     narrow_softmax: bool = False  # keep an unfused softmax in the model's dtype
@@ -88,41 +90,33 @@ def attend(query: Tensor, keys: Context, values: Context, mask: Tensor, scoring:
 
 
 def attend_to_own_tokens(
-    query: Tensor, keys: Tensor, values: Tensor, reach: Reach, scoring: Scoring
+    query: Tensor, keys: Tensor, values: Tensor, reach: Reach, ends: Tensor | None, scoring: Scoring
 ) -> Tensor:
-    """For prompts that start at position 0. They are padded on the right, where no real token looks."""
+    """For prompts that start at position 0. They are padded on the right, where no real token looks.
+
+    `ends` is as in `Queries`.
+    """
     width = query.shape[2]
     window = reach.window
-    if scoring.fused and (window is None or window >= width):
+    if scoring.fused and ends is None and (window is None or window >= width):
         return _fused(query, keys, values, None, scoring)
     columns = torch.arange(width, device=query.device)[None]
 
     def attend_tile(tile: slice, part: Tensor, queries: Queries) -> Tensor:
-        seen = slice(0 if window is None else max(tile.start - window + 1, 0), tile.stop)
+        seen = slice(Reach(window).oldest(tile.start), tile.stop if ends is None else width)
         mask = additive(sees(queries, columns[:, seen], reach), query.dtype)[:, None]
         return attend(part, keys[:, :, seen], values[:, :, seen], mask, scoring)
 
-    return _by_tiles(attend_tile, query, Queries(columns), min((window or width) + QUERY_TILE, width))
+    keys_seen = min((window or width) + QUERY_TILE, width) if ends is None else width
+    return _by_tiles(attend_tile, query, Queries(columns, ends), keys_seen)
 
 
-def attend_to_rows(
-    query: Tensor,
-    keys: Context,
-    values: Context,
-    queries: Queries,
-    columns: Tensor,
-    reach: Reach,
-    scoring: Scoring,
-) -> Tensor:
-    """`columns` [B, L] or [1, L] are the positions of the keys."""
-    if scoring.fused and not scoring.is_step:  # once, and not for each tile
-        keys, values = (part.contiguous() if isinstance(part, Tensor) else part for part in (keys, values))
-
-    def attend_tile(_: slice, part: Tensor, queries: Queries) -> Tensor:
-        mask = additive(sees(queries, columns, reach), query.dtype)[:, None]
-        return attend(part, keys, values, mask, scoring)
-
-    return _by_tiles(attend_tile, query, queries, columns.shape[1])
+def attend_under_mask(query: Tensor, keys: Tensor, values: Tensor, mask: Tensor, scoring: Scoring) -> Tensor:
+    """As `attend`, for a chunk. Without the kernel, its scores exist for a tile of queries at a time."""
+    if scoring.fused:
+        return attend(query, keys, values, mask.to(query.dtype), scoring)
+    pairs = zip(query.split(QUERY_TILE, 2), mask.split(QUERY_TILE, 2), strict=True)
+    return torch.cat([attend(part, keys, values, own, scoring) for part, own in pairs], dim=2)
 
 
 def fold_heads(query: Tensor, groups: int) -> Tensor:

@@ -1,11 +1,13 @@
 """The states of recurrent layers: a fixed size for each sequence, whatever its length."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+
+from .groups import StateLines
 
 
 class StateKey(NamedTuple):
@@ -24,37 +26,75 @@ class StateShape(NamedTuple):
 
 
 class RecurrentStates:
-    """Each state is [slots + 1, ...]. Rows without a real token write to the last line."""
+    """Each state is [lines, ...]. See `StateLines` for what the lines hold."""
 
-    def __init__(self, shapes: Mapping[StateKey, StateShape], slots: int, device: torch.device) -> None:
-        self.spare_slot = slots
+    def __init__(
+        self, shapes: Mapping[StateKey, StateShape], lines: StateLines, device: torch.device
+    ) -> None:
+        self.lines = lines
         self.tensors = {
-            key: torch.zeros(slots + 1, *shape.size, dtype=shape.dtype, device=device)
+            key: torch.zeros(lines.total, *shape.size, dtype=shape.dtype, device=device)
             for key, shape in shapes.items()
         }
 
+    @property
+    def parts(self) -> list[tuple[torch.dtype, int]]:
+        """The dtype and the size of each tensor that `read_lines` gives for one line."""
+        return [(tensor.dtype, tensor.shape[1:].numel()) for tensor in self.tensors.values()]
+
+    def read_lines(self, lines: Tensor) -> list[Tensor]:
+        return [tensor.index_select(0, lines) for tensor in self.tensors.values()]
+
+    def write_lines(self, lines: Tensor, states: Sequence[Tensor]) -> None:
+        for tensor, state in zip(self.tensors.values(), states, strict=True):
+            tensor.index_copy_(0, lines, state.view(-1, *tensor.shape[1:]))
+
+    def copy_line(self, numbers: Tensor) -> None:
+        """`numbers` is [2]: the source and the target."""
+        source, target = numbers.split(1)
+        self.write_lines(target, self.read_lines(source))
+
 
 class StateAccess:
-    """The states as one forward pass sees them. `slots` is [B], and `real` [B, Q] marks each row's tokens.
+    """The states as one forward pass sees them. `slots` is [B], and `positions` and `real` are [B, Q].
 
-    A `fresh` pass starts its sequences, so what earlier ones left in their slots is never read.
+    A `fresh` pass starts its sequences, so what earlier ones left in their slots is never read. A step that
+    checks drafts keeps the state after each token (`by_token`), since any of them may be the last to count.
     """
 
-    def __init__(self, states: RecurrentStates, slots: Tensor, real: Tensor, fresh: bool) -> None:
+    def __init__(
+        self,
+        states: RecurrentStates,
+        slots: Tensor,
+        positions: Tensor,
+        real: Tensor,
+        fresh: bool,
+        by_token: bool = False,
+    ) -> None:
         self.real = real
+        self.by_token = by_token and real.shape[1] > 1
         self._tensors = states.tensors
-        self._slots = slots
         self._fresh = fresh
-        self._written_slots = torch.where(real[:, 0], slots, states.spare_slot)
         self._counts = real.long().sum(1)
+        lines = states.lines
+        self._read_lines = written = slots
+        if lines.per_slot > 1:
+            firsts = slots * lines.per_slot
+            self._read_lines = firsts + positions[:, 0] % lines.per_slot
+            ends = positions.T + 1 if self.by_token else positions[:, 0] + self._counts
+            written = firsts + ends % lines.per_slot
+        is_kept = real.T if self.by_token else real[:, 0]
+        self._written_lines = torch.where(is_kept, written, lines.spare).flatten()
 
     def read(self, key: StateKey) -> Tensor | None:
         """[B, ...], or None at a sequence's start."""
-        return None if self._fresh else self._tensors[key].index_select(0, self._slots)
+        return None if self._fresh else self._tensors[key].index_select(0, self._read_lines)
 
-    def write(self, key: StateKey, state: Tensor) -> None:
+    def write(self, key: StateKey, state: Tensor | Sequence[Tensor]) -> None:
+        """[B, ...], or with `by_token` one of those for each token."""
         stored = self._tensors[key]
-        stored.index_copy_(0, self._written_slots, state.to(stored.dtype))
+        joined = state if isinstance(state, Tensor) else torch.cat(list(state))
+        stored.index_copy_(0, self._written_lines, joined.to(stored.dtype))
 
     def extend(self, key: StateKey, inputs: Tensor, kept: int) -> Tensor:
         """Put the `kept` earlier inputs of a convolution before these, [B, C, Q], and keep the latest."""
@@ -64,6 +104,8 @@ class StateAccess:
         joined = torch.cat([earlier.to(inputs.dtype), inputs], dim=2)
         if inputs.shape[2] == 1:
             self.write(key, joined[:, :, 1:])
+        elif self.by_token:
+            self.write(key, [joined[:, :, fed : fed + kept] for fed in range(1, inputs.shape[2] + 1)])
         else:
             latest = self._counts[:, None, None] + torch.arange(kept, device=inputs.device)
             self.write(key, joined.gather(2, latest.expand(-1, inputs.shape[1], -1)))

@@ -1,45 +1,25 @@
-"""The persistent tensors that hold keys and values, and copies to and from transformers' layout."""
+"""The persistent tensors that hold keys and values, and the copies within them."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from optimum_gen_hpu.runtime import fp8
-from optimum_gen_hpu.runtime.device import Runtime
+from optimum_gen_hpu.runtime.kernels import gather
 from optimum_gen_hpu.runtime.tracing import end_region
+
+from .groups import MAIN, StateLines
+from .layout import LayerKind, LayerShape, Layout, Placement
+from .recurrent import RecurrentStates, StateKey, StateShape
 
 KEYS, VALUES = 0, 1
 
 
-class Reach(NamedTuple):
-    """How far back a layer attends."""
-
-    window: int | None = None  # positions, a token's own included; None for all of them
-    chunked: bool = False  # the window does not slide: it starts at a multiple of its size
-
-
-class LayerShape(NamedTuple):
-    heads: int
-    key_size: int
-    value_size: int  # 0 for a latent, which is stored once and serves as both
-    dtype: torch.dtype
-    reach: Reach = Reach()
-    in_fp8: bool = False  # stored as FP8 codes; `dtype` is then only what the model computes in
-
-    @property
-    def stored_dtype(self) -> torch.dtype:
-        return fp8.E4M3 if self.in_fp8 else self.dtype
-
-    @property
-    def window(self) -> int | None:
-        return self.reach.window
-
-    @property
-    def bytes_per_token(self) -> int:
-        return self.heads * (self.key_size + self.value_size) * self.stored_dtype.itemsize
+# Tokens are fetched in runs of at most so many, where they lie side by side.
+_LONGEST_RUN = 128
 
 
 class Stored(NamedTuple):
@@ -52,12 +32,6 @@ class Stored(NamedTuple):
     @classmethod
     def plain(cls, states: Tensor) -> "Stored":
         return cls(states, None, states.dtype)
-
-    def select(self, blocks: Tensor | slice) -> "Stored":
-        """A slice copies nothing."""
-        if isinstance(blocks, slice):
-            return self._replace(tensor=self.tensor[blocks])
-        return self._replace(tensor=self.tensor.index_select(0, blocks))
 
     def widened(self) -> Tensor:
         return self.tensor if self.scale is None else fp8.decode(self.tensor, self.scale, self.dtype)
@@ -75,13 +49,29 @@ class Stored(NamedTuple):
         return weights.to(self.dtype) @ self.tensor
 
 
+class PageTable(NamedTuple):
+    """Some blocks of B rows in one group."""
+
+    pages: Tensor  # [B, N, the pages of a block]
+    first: Tensor | None = None  # [B, 1]: the index of each row's first block here, if not 0
+
+    def at(self, positions: Tensor, block_size: int) -> Tensor:
+        """The pages of [B, L] positions. A position that the table does not cover gets its nearest block."""
+        _, blocks, pages = self.pages.shape
+        if blocks == 1:
+            return self.pages
+        index = positions // block_size
+        index = (index if self.first is None else index - self.first).clamp(0, blocks - 1)
+        return gather(self.pages, 1, index[:, :, None].expand(len(self.pages), -1, pages))
+
+
 class KVCache:
-    """Per layer, keys and values of [blocks, heads, block_size, size].
+    """Keys and values of [pages, heads, block_size, size], where `layout` says, and the recurrent states.
 
-    A paged cache has many small blocks. A dense one has a single block for each row, as long as the row.
+    A paged cache has many small pages. A dense one has a single page for each row, as long as the row.
 
-    Each tensor is kept flat, as cells of `size` numbers, so that one `index_copy_` on the tensor itself can
-    write anywhere: HPU graphs do not support writes through views. Padding is written to a spare cell.
+    Each tensor is kept flat, as cells, so that one `index_copy_` on the tensor itself can write anywhere: HPU
+    graphs do not support writes through views. Padding is written to a spare cell.
 
     An FP8 cache has `scales`: for each layer, a [1] tensor for its keys and one for its values.
     """
@@ -89,26 +79,48 @@ class KVCache:
     def __init__(
         self,
         shapes: Sequence[LayerShape],
-        blocks: int,
-        block_size: int,
+        layout: Layout,
+        pages: int,
         paged: bool,
+        states: RecurrentStates,
         device: torch.device,
         scales: Sequence[Sequence[Tensor]] = (),
     ) -> None:
         self._scales = scales
         self.shapes = shapes
-        self.blocks = blocks
-        self.block_size = block_size
+        self.layout = layout
+        self.placements = layout.placements
+        self.kinds = [
+            LayerKind(each.group, shape.reach) for each, shape in zip(self.placements, shapes, strict=True)
+        ]
+        self.pages = pages
         self.paged = paged
-        self.layers: list[list[Tensor]] = []
-        for shape in shapes:
-            # With a whole spare block, a paged cache is gathered from without being sliced first.
-            spare = shape.heads * block_size if paged else 1
-            cells = blocks * shape.heads * block_size + spare
-            sizes = filter(None, (shape.key_size, shape.value_size))
-            dtype = shape.stored_dtype
-            self.layers.append([torch.zeros(cells, size, dtype=dtype, device=device) for size in sizes])
+        self.states = states
+        self.run = math.gcd(_LONGEST_RUN, *(placement.block_size for placement in self.placements))
+        self._tensors: dict[int, list[Tensor]] = {}
+        for layer in layout.owners:
+            shape, placement = shapes[layer], self.placements[layer]
+            # With a whole spare page or run, the cache is gathered from without being sliced first.
+            spare = shape.heads * placement.block_size if paged else self.run
+            cells = (self.spare_line(placement) + spare) * placement.cells
+            self._tensors[layer] = [
+                torch.zeros(cells, size // placement.cells, dtype=shape.stored_dtype, device=device)
+                for size in shape.sizes
+            ]
             end_region()
+        self.layers = [self._tensors[home] for home in layout.homes]
+
+    @classmethod
+    def dense(
+        cls,
+        shapes: Sequence[LayerShape],
+        state_shapes: Mapping[StateKey, StateShape],
+        rows: int,
+        length: int,
+        device: torch.device,
+    ) -> "KVCache":
+        states = RecurrentStates(state_shapes, StateLines(rows), device)
+        return cls(shapes, Layout.plain(shapes, length), rows, False, states, device)
 
     def stored(self, layer: int, part: int, tensor: Tensor) -> Stored:
         """Pair any selection from the layer's keys or values with their scale."""
@@ -123,107 +135,113 @@ class KVCache:
     def rounded(self, layer: int, part: int, states: Tensor) -> Tensor:
         return self.stored(layer, part, self.narrow(layer, part, states)).widened()
 
-    def as_blocks(self, layer: int, part: int) -> Tensor:
-        """A view of [blocks, heads, block_size, size]. `part` is KEYS or VALUES."""
+    # Where tokens lie. One head of one token is a *line* of `size` numbers.
+
+    def as_pages(self, layer: int, part: int) -> Tensor:
+        """A view of [pages, heads, block_size, size], for a layer of the main group."""
         flat = self.layers[layer][part]
-        whole_blocks = flat if self.paged else flat[:-1]
-        return whole_blocks.view(-1, self.shapes[layer].heads, self.block_size, flat.shape[1])
+        placement = self.placements[layer]
+        whole_pages = flat if self.paged else flat[: -self.run]
+        return whole_pages.view(-1, placement.heads, placement.block_size, self.shapes[layer].sizes[part])
 
-    def cells(self, heads: int, blocks: Tensor, offsets: Tensor) -> Tensor:
-        """[B, heads, N] places in a flat tensor, for [B, N] or [B, 1] blocks and [B, N] offsets in them."""
-        head_blocks = blocks[:, None, :] * heads + torch.arange(heads, device=blocks.device)[:, None]
-        return head_blocks * self.block_size + offsets[:, None, :]
+    def head_blocks(self, placement: Placement, pages: Tensor) -> Tensor:
+        """[..., heads]: for the [..., pages] of blocks, where each head's run of `block_size` lines is."""
+        heads = torch.arange(placement.page_heads, device=pages.device)
+        return (
+            (pages[..., None] * placement.page_heads + heads)
+            .flatten(-2)
+            .narrow(-1, placement.first_head, placement.heads)
+        )
 
-    def spare_cell(self, heads: int) -> int:
-        return self.blocks * heads * self.block_size
+    def lines(self, placement: Placement, table: PageTable, positions: Tensor) -> Tensor:
+        """[B, heads, L], for [B, L] or [1, L] positions."""
+        size = placement.block_size
+        head_blocks = self.head_blocks(placement, table.at(positions, size))
+        return head_blocks.transpose(1, 2) * size + (positions % size)[:, None]
 
-    def move_blocks(self, numbers: Tensor) -> None:
-        """`numbers` is [2, N]: the sources, then the destinations."""
-        sources, destinations = numbers
-        offsets = torch.arange(self.block_size, device=numbers.device).expand(len(destinations), -1)
-        all_heads = {shape.heads for shape in self.shapes}
-        cells = {heads: self.cells(heads, destinations[:, None], offsets).flatten() for heads in all_heads}
-        for layer, shape in enumerate(self.shapes):
+    def spare_line(self, placement: Placement) -> int:
+        return self.pages * placement.page_heads * placement.block_size
+
+    def cells(self, placement: Placement, lines: Tensor, real: Tensor) -> Tensor:
+        """What `write` takes, for [B, heads, L] lines of which only the [B, L] `real` ones are written."""
+        lines = torch.where(real[:, None], lines, self.spare_line(placement)).flatten()
+        if placement.cells == 1:
+            return lines
+        return (
+            lines[:, None] * placement.cells + torch.arange(placement.cells, device=lines.device)
+        ).flatten()
+
+    def write(self, layer: int, part: int, cells: Tensor, states: Tensor) -> None:
+        flat = self.layers[layer][part]
+        flat.index_copy_(0, cells, self.narrow(layer, part, states.reshape(-1, flat.shape[1])))
+
+    def fetch(self, layer: int, part: int, runs: Tensor, run: int, rows: int) -> Stored:
+        """[rows, heads, L, size]. `runs` is flat, and counts in runs of so many lines.
+
+        Fetching each head's run by itself puts the columns in order with no second copy.
+        """
+        shape = self.shapes[layer]
+        size = shape.sizes[part]
+        fetched = self.layers[layer][part].view(-1, run, size).index_select(0, runs)
+        return self.stored(layer, part, fetched.view(rows, shape.heads, -1, size))
+
+    # Whole pages
+
+    def move_pages(self, numbers: Tensor) -> None:
+        """`numbers` is [2, N]: the sources, then the targets."""
+        sources, targets = numbers
+        cells = self._page_cells(targets)
+        for layer, parts in self._tensors.items():
             end_region()
-            for part, flat in enumerate(self.layers[layer]):
-                moved = self.as_blocks(layer, part).index_select(0, sources)
-                flat.index_copy_(0, cells[shape.heads], moved.flatten(0, 2))
+            for part, flat in enumerate(parts):
+                moved = self.as_pages(layer, part).index_select(0, sources)
+                flat.index_copy_(0, cells[layer], moved.view(-1, flat.shape[1]))
 
-    def copy_block(self, numbers: Tensor) -> None:
-        """`numbers` is [3]: the source, the destination, and the tokens to copy. The rest become zero."""
-        source, destination, count = numbers.split(1)
-        offsets = torch.arange(self.block_size, device=numbers.device)
-        unused = offsets[:, None] >= count
-        all_heads = {shape.heads for shape in self.shapes}
-        cells = {heads: self.cells(heads, destination[None], offsets[None]).flatten() for heads in all_heads}
-        for layer, shape in enumerate(self.shapes):
+    def copy_page(self, group: int, numbers: Tensor) -> None:
+        """`numbers` is [3]: the source, the target, and the tokens to copy. The rest become zero."""
+        source, target, count = numbers.split(1)
+        cells = self._page_cells(target)
+        # In another group's page, a head has the size of that group's heads.
+        guest = next((each for each in self.placements if each.group == group != MAIN), None)
+        for layer, parts in self._tensors.items():
             end_region()
-            for part, flat in enumerate(self.layers[layer]):
-                block = self.stored(layer, part, self.as_blocks(layer, part).index_select(0, source))
-                kept = self.narrow(layer, part, block.widened().masked_fill(unused, 0))
-                flat.index_copy_(0, cells[shape.heads], kept.flatten(0, 2))
+            placement = self.placements[layer]
+            is_host = guest is not None and self.layout.homes.count(layer) > 1
+            heads = guest.page_heads if guest and is_host else placement.heads
+            unused = torch.arange(placement.block_size, device=numbers.device)[:, None] >= count
+            for part in range(len(parts)):
+                page = (
+                    self.as_pages(layer, part).index_select(0, source).view(heads, placement.block_size, -1)
+                )
+                if self._scales:  # whichever layer's codes they are, a power of two leaves them as they were
+                    page = fp8.decode(page, self._scales[layer][part], torch.float32)
+                self.write(layer, part, cells[layer], page.masked_fill(unused, 0))
 
+    @property
+    def page_parts(self) -> list[tuple[torch.dtype, int]]:
+        """The dtype and the size of each tensor that `read_page` gives."""
+        flats = (flat for parts in self._tensors.values() for flat in parts)
+        return [(flat.dtype, flat.numel() // (self.pages + 1)) for flat in flats]
 
-Layers = Sequence[Sequence[Tensor]]  # by layer: its keys and its values, or its latent
-
-
-class Places(NamedTuple):
-    """Where in a cache the token of each of [B, W] columns lies."""
-
-    blocks: np.ndarray
-    offsets: np.ndarray
-    real: np.ndarray  # the other columns have no place
-
-    @classmethod
-    def of_rows(
-        cls, is_token: np.ndarray, counts: Sequence[int], blocks: Sequence[Sequence[int]], block_size: int
-    ) -> "Places":
-        """For the first `counts` of the tokens that [B, W] `is_token` marks in each row."""
-        positions = is_token.cumsum(1) - 1
-        real = is_token & (positions < np.array(counts)[:, None])
-        positions = positions * real
-        ids = [
-            np.array(own, np.int64)[line // block_size] for own, line in zip(blocks, positions, strict=True)
+    def read_page(self, page: Tensor) -> list[Tensor]:
+        """`page` is [1]. `write_page` takes the result."""
+        return [
+            self.as_pages(layer, part).index_select(0, page)
+            for layer, parts in self._tensors.items()
+            for part in range(len(parts))
         ]
-        return cls(np.stack(ids), positions % block_size, real)
 
-    def window(self, start: int, rows: int, width: int) -> "Places":
-        """[rows, width] from a column on, padded with columns that have no place."""
-        parts = (array[:, start : start + width] for array in self)
-        return Places(*(np.pad(part, [(0, rows - len(part)), (0, width - part.shape[1])]) for part in parts))
+    def write_page(self, page: Tensor, contents: Sequence[Tensor]) -> None:
+        cells = self._page_cells(page)
+        flats = ((layer, flat) for layer, parts in self._tensors.items() for flat in parts)
+        for (layer, flat), values in zip(flats, contents, strict=True):
+            flat.index_copy_(0, cells[layer], values.view(-1, flat.shape[1]))
 
-
-def read_tokens(cache: KVCache, places: Places, runtime: Runtime) -> Layers:
-    """Copy tokens out, as [B, heads, W, size]. A column without a place gets finite numbers of no meaning."""
-    rows, width = places.real.shape
-    cells = {
-        heads: _cells(cache, heads, places, runtime) for heads in {shape.heads for shape in cache.shapes}
-    }
-    layers = []
-    for layer, shape in enumerate(cache.shapes):
-        runtime.flush()
-        parts = (cache.stored(layer, part, flat) for part, flat in enumerate(cache.layers[layer]))
-        selected = (stored.select(cells[shape.heads]).widened() for stored in parts)
-        layers.append([states.view(rows, shape.heads, width, -1) for states in selected])
-    return layers
-
-
-def write_tokens(
-    cache: KVCache, places: Places, layers: Layers, starts: Sequence[int], runtime: Runtime
-) -> None:
-    """A layer's tensors begin at its column of `starts`: a sliding layer may have kept only its last."""
-    cells: dict[tuple[int, ...], Tensor] = {}
-    for layer, (parts, given, start) in enumerate(zip(cache.layers, layers, starts, strict=True)):
-        rows, heads, width, _ = given[0].shape
-        key = start, rows, heads, width
-        if key not in cells:
-            cells[key] = _cells(cache, heads, places.window(start, rows, width), runtime)
-        runtime.flush()
-        for part, (flat, states) in enumerate(zip(parts, given, strict=True)):
-            lines = states.to(flat.device).reshape(-1, flat.shape[1])
-            flat.index_copy_(0, cells[key], cache.narrow(layer, part, lines))
-
-
-def _cells(cache: KVCache, heads: int, places: Places, runtime: Runtime) -> Tensor:
-    blocks, offsets, real = map(runtime.start_upload, places)
-    return torch.where(real[:, None], cache.cells(heads, blocks, offsets), cache.spare_cell(heads)).flatten()
+    def _page_cells(self, pages: Tensor) -> dict[int, Tensor]:
+        """By layer that has tensors: all the cells of these pages."""
+        counts = {layer: len(parts[0]) // (self.pages + 1) for layer, parts in self._tensors.items()}
+        by_count = {
+            count: (pages[:, None] * count + torch.arange(count, device=pages.device)).flatten()
+            for count in dict.fromkeys(counts.values())
+        }
+        return {layer: by_count[count] for layer, count in counts.items()}

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import functools
 import json
 import sys
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from optimum_gen_hpu.cache.blocks import DEFAULT_BLOCK_SIZE
+from optimum_gen_hpu.cache.groups import DEFAULT_BLOCK_SIZE
 from optimum_gen_hpu.errors import UsageError
 from optimum_gen_hpu.execution.buckets import DEFAULT_CHUNK_SIZE
 from optimum_gen_hpu.params import KV_CACHE_DTYPES, QUANTIZATIONS
@@ -26,7 +27,15 @@ _MOST_REQUESTS = 100_000
 _MOST_CARDS = 64
 _REQUESTS_PER_CLIENT = 6  # with uneven lengths, so that the batch's ragged end is not most of the run
 _SHARES_SHOWN = 8
-_ENGINE_ONLY = {"cards": 1, "block_size": DEFAULT_BLOCK_SIZE, "prefill_chunk_size": DEFAULT_CHUNK_SIZE}
+_MOST_TURNS = 1000
+_ENGINE_ONLY = {
+    "cards": 1,
+    "block_size": DEFAULT_BLOCK_SIZE,
+    "prefill_chunk_size": DEFAULT_CHUNK_SIZE,
+    "turns": 1,
+    "kv_cache_bytes": None,
+    "kv_offload_bytes": 0,
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -57,8 +66,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--spread", type=spread, default=0, help="log-normal lengths: the deviation of their logarithms")
     add(
         "--requests",
+        "--sessions",
         type=up_to(_MOST_REQUESTS),
-        help=f"in all (default: the batch size, or with --spread {_REQUESTS_PER_CLIENT} times that)",
+        help="in all, each with its later turns "
+        f"(default: the batch size, or with --spread {_REQUESTS_PER_CLIENT} times that)",
     )
     add(
         "--shared_tokens",
@@ -66,6 +77,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=0,
         help="that begin every prompt, as a system prompt does",
     )
+    add("--turns", type=up_to(_MOST_TURNS), default=1, help="of each session; each continues the one before")
+    add("--message_tokens", type=length, default=300, help="that each later turn adds to the prompt")
     add("--sampler", choices=list(loads.SAMPLERS), default="greedy", help="each includes those before it")
     add(
         "--max_model_len",
@@ -75,6 +88,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--block_size", type=values.option("block_size"), default=DEFAULT_BLOCK_SIZE, help="as for serve")
     chunk = values.option("prefill_chunk_size")
     add("--prefill_chunk_size", type=chunk, default=DEFAULT_CHUNK_SIZE, help="as for serve")
+    add("--kv_cache_bytes", type=values.byte_size, metavar="SIZE", help="as for serve")
+    offload = functools.partial(values.byte_size, fewest=0)
+    add("--kv_offload_bytes", type=offload, default=0, metavar="SIZE", help="as for serve")
     add("--model_revision", default="main", help="Hub branch, tag or commit")
     add("--token", help="Hub access token; HF_TOKEN keeps it out of the process list")
     add("--trust_remote_code", action="store_true", help="run the checkpoint's own model code")
@@ -100,6 +116,8 @@ def execute(args: argparse.Namespace) -> None:
         args.block_size,
         args.prefill_chunk_size,
         args.trust_remote_code,
+        kv_cache_bytes=args.kv_cache_bytes,
+        kv_offload_bytes=args.kv_offload_bytes,
     )
     with contextlib.redirect_stdout(sys.stderr):  # optimum-habana prints as it is imported
         estimate = price(setup, count_work(setup, load, with_warmup=True))
@@ -130,8 +148,16 @@ def _load(args: argparse.Namespace, limit: int | None) -> loads.Load:
     requests = args.requests or args.batch_size * (_REQUESTS_PER_CLIENT if args.spread else 1)
     longest = args.max_model_len or limit or sys.maxsize
     lengths = loads.draw_lengths(median, args.spread, requests, longest, args.shared_tokens)
-    context = args.max_model_len or max(map(sum, lengths))
-    load = loads.Load(lengths, args.batch_size, context, args.shared_tokens, args.sampler)
+    if requests * args.turns > _MOST_REQUESTS * (_REQUESTS_PER_CLIENT if args.turns == 1 else 1):
+        raise UsageError(f"--sessions times --turns must be {_MOST_REQUESTS:,} at most")
+    later = loads.Lengths(args.message_tokens, args.output_tokens)
+    lengths = loads.with_later_turns(lengths, later, args.spread, args.turns)
+    if (needed := max(map(sum, lengths))) > longest:
+        raise UsageError(
+            f"a session grows to {needed:,} tokens, and the context has {longest:,}. Lower --turns."
+        )
+    context = args.max_model_len or needed
+    load = loads.Load(lengths, args.batch_size, context, args.shared_tokens, args.sampler, args.turns)
     if args.loop != loads.ENGINE and limit is not None and load.widest_batch > limit:
         raise UsageError(
             f"one batch's longest prompt and longest reply add up to {load.widest_batch:,} tokens, and the "
@@ -145,6 +171,8 @@ def _lines(args: argparse.Namespace, load: loads.Load, estimate: Estimate) -> It
     yield f"{args.model} on {args.cards} x {CARDS[args.card].title}, through {args.loop}"
     yield f"Requests: {len(load.lengths):,}, up to {load.batch_size:,} at once; context: {load.context:,}"
     yield f"Tokens: {args.input_tokens:,} in and {args.output_tokens:,} out{kind}"
+    if args.turns > 1:
+        yield f"Sessions: {load.sessions:,} of {args.turns:,} turns; messages: {args.message_tokens:,}"
     yield "Every time is modelled from counted work. Nothing here was measured on a card."
     yield "\nIt fits." if estimate.fits else f"\nIt does not fit: {estimate.shortage}."
     yield from _memory_lines(estimate)
@@ -168,10 +196,14 @@ def _memory_lines(estimate: Estimate) -> Iterator[str]:
             yield f"  {use:<12}{size / 1e9:8.2f} GB"
     if estimate.kv_cache_tokens is not None:
         yield f"  The cache holds {estimate.kv_cache_tokens:,} tokens."
+    if estimate.snapshots:
+        yield f"  It has room for {estimate.snapshots:,} snapshots of recurrent states."
     if estimate.sequences_that_fit is not None:
         yield f"  The largest batch of such sequences that fits is {estimate.sequences_that_fit:,}."
     if estimate.preemptions:
         yield f"  Sequences are preempted {estimate.preemptions:,} times."
+    if estimate.history_recomputed is not None:
+        yield f"  Of the sessions' history, {estimate.history_recomputed:.1%} is computed again."
 
 
 def _time_lines(estimate: Estimate) -> Iterator[str]:

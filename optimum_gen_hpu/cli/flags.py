@@ -2,12 +2,13 @@
 
 import argparse
 import contextlib
+import functools
 import logging
 import os
 from collections.abc import Callable, Collection
 from typing import Any
 
-from optimum_gen_hpu.cache.blocks import DEFAULT_BLOCK_SIZE
+from optimum_gen_hpu.cache.groups import DEFAULT_BLOCK_SIZE
 from optimum_gen_hpu.errors import UsageError
 from optimum_gen_hpu.execution.buckets import DEFAULT_CHUNK_SIZE
 from optimum_gen_hpu.params import (
@@ -62,6 +63,7 @@ _NEWER_FLAGS = (
         "--structured_outputs",
     ),
     ("--stall_timeout",),
+    ("--kv_offload_bytes",),
 )
 # The keywords of `Engine` that a flag of the same name sets.
 _ENGINE_OPTIONS = (
@@ -73,6 +75,7 @@ _ENGINE_OPTIONS = (
     "sample_in_graph",
     "use_flash_attention",
     "kv_cache_bytes",
+    "kv_offload_bytes",
     "kv_cache_dtype",
     "block_size",
     "use_fused_rope",
@@ -185,6 +188,13 @@ def add_engine_arguments(parser: argparse.ArgumentParser) -> None:
         type=values.byte_size,
         metavar="SIZE",
         help="the KV cache's memory, such as 40GB or 512MiB (default: a full batch's, as far as it fits)",
+    )
+    add(
+        "--kv_offload_bytes",
+        type=functools.partial(values.byte_size, fewest=0),
+        default=0,
+        metavar="SIZE",
+        help="the host's memory, for each card, that keeps prefixes which leave the KV cache (default: none)",
     )
     add_size("block_size", DEFAULT_BLOCK_SIZE, "tokens in each block of the KV cache")
     add_size(

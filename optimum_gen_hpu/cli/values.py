@@ -115,13 +115,13 @@ def encoding(name: str) -> str:
     return name
 
 
-def byte_size(text: str) -> int:
+def byte_size(text: str, fewest: int = 1) -> int:
     found = re.fullmatch(r"([0-9]{1,30}(?:\.[0-9]{1,30})?) ?([a-z]*)", text.lower())
     if found and found[2] in _BYTE_UNITS:
         unit = _BYTE_UNITS[found[2]]
         size = Fraction(found[1]) * unit
         # A fraction without a unit is likelier a share of the memory, or gigabytes.
-        if size >= RANGES["kv_cache_bytes"].low and (unit > 1 or "." not in found[1]):
+        if size >= fewest and (unit > 1 or "." not in found[1]):
             return int(size)
     raise argparse.ArgumentTypeError(f"expected bytes, or a size such as 40GB or 512MiB, got {text!r}")
 

@@ -127,9 +127,29 @@ def gated_scan(
     if state is None:
         state = rates.new_zeros(len(inputs), *rates.shape)
     steps = without_padding(softplus(steps).float(), states.real)
-    outputs, state = selective_scan(state, rates, steps, inputs.float(), writes.float(), reads.float())
-    states.write(key, state)
+    tokens = steps, inputs.float(), writes.float(), reads.float()
+    outputs = _scan_in_runs(states, key, selective_scan, state, rates, tokens, inputs.shape[1])
     return ((outputs + inputs * mixer.D.float()) * silu(gate)).to(inputs.dtype)
+
+
+def _scan_in_runs(
+    states: States,
+    key: StateKey,
+    scan: Callable[..., tuple[Tensor, Tensor]],
+    state: Tensor,
+    rates: Tensor,
+    tokens: Sequence[Tensor],
+    longest: int,
+) -> Tensor:
+    """Scans the [B, Q, ...] `tokens` in runs of the `longest` at most, and writes the state."""
+    runs = []
+    kept = []
+    for run in zip(*(each.split(1 if states.by_token else longest, dim=1) for each in tokens), strict=True):
+        outputs, state = scan(state, rates, *run)
+        runs.append(outputs)
+        kept += [state] if states.by_token else []
+    states.write(key, kept or state)
+    return runs[0] if len(runs) == 1 else torch.cat(runs, dim=1)
 
 
 def _convolve(states: States, layer: int, conv: nn.Conv1d, inputs: Tensor) -> Tensor:
@@ -169,12 +189,9 @@ def _mamba2(states: States, mixer: Any, hidden_states: Tensor, **_: object) -> T
     state = states.read(key)
     if state is None:
         state = rates.new_zeros(len(inputs), *inputs.shape[2:], size)
-    runs = []
-    for run in zip(*(x.split(mixer.chunk_size, dim=1) for x in (steps, inputs, writes, reads)), strict=True):
-        outputs, state = scalar_decay_scan(state, rates, *run)
-        runs.append(outputs)
-    states.write(key, state)
-    outputs = torch.cat(runs, dim=1) + inputs * mixer.D[:, None]
+    tokens = steps, inputs, writes, reads
+    outputs = _scan_in_runs(states, key, scalar_decay_scan, state, rates, tokens, mixer.chunk_size)
+    outputs = outputs + inputs * mixer.D[:, None]
     return mixer.out_proj(mixer.norm(outputs.flatten(2), gate).to(hidden_states.dtype))
 
 

@@ -31,6 +31,9 @@ GENERATE_PARAMETERS = (
 # The cache's name among `generate`'s arguments and in its output. Version 5 also takes the old name.
 CACHE_NAME = "cache" if "cache" in GenerateDecoderOnlyOutput.__dataclass_fields__ else "past_key_values"
 
+# Whether a `DynamicCache` that is given a model's config has sliding layers, as `generate` then returns it.
+CACHE_SLIDES_BY_CONFIG = IS_V5
+
 # The name of the weights' dtype in a config and among the arguments of `from_pretrained`.
 DTYPE_NAME = "dtype" if IS_V5 else "torch_dtype"
 

@@ -12,6 +12,7 @@ from optimum_gen_hpu.execution.drafts.speculation import PromptLookup, Speculati
 from optimum_gen_hpu.execution.loop import Runner
 from optimum_gen_hpu.execution.runner import Launch, ModelRunner
 from optimum_gen_hpu.execution.self_check import without_failed_graphs
+from optimum_gen_hpu.execution.step_shapes import StepShapes
 from optimum_gen_hpu.models.backends.base import ModelBackend
 from optimum_gen_hpu.models.families import is_sharded
 from optimum_gen_hpu.models.verified import VerifiedModel
@@ -75,9 +76,22 @@ class Builder:
     ) -> tuple[EngineSizes, ModelRunner]:
         free = self.ranks.least(self.runtime.free_memory()) if self.ranks else self.runtime.free_memory()
         sizes = self.wanted.for_model(backend, self.notices)
-        if self.kv_cache_bytes is not None and not backend.cache_shapes:
+        if self.kv_cache_bytes is not None and not (backend.cache_shapes or backend.state_shapes):
             self.notices.say("`kv_cache_bytes` has no effect, since this model has no keys and values.")
+        could_reuse = sizes.reuses_prefixes
         sizes = fit_pool(backend, sizes, self.kv_cache_bytes, free, draft)
+        if could_reuse and not sizes.reuses_prefixes:
+            self.notices.say(
+                f"no prefix is reused, since the KV cache has no room for a snapshot of the recurrent "
+                f"states, which takes {sizes.state_bytes:,} bytes. A lower `max_model_len` leaves more."
+            )
+        if sizes.host_bytes and not sizes.reuses_prefixes:
+            self.notices.say("`kv_offload_bytes` has no effect, since no prefix is reused.")
+        elif 0 < sizes.host_bytes < max(sizes.page_bytes, sizes.state_bytes):
+            raise ValueError(
+                f"`kv_offload_bytes={sizes.host_bytes}` is less than one block or snapshot, which takes "
+                f"{max(sizes.page_bytes, sizes.state_bytes)} bytes."
+            )
         for_graphs = graph_allowance(backend, sizes, free, draft)
         if self.ranks:
             send(self.ranks, PoolSize(sizes.cache_size, sizes.drafts, for_graphs))
@@ -98,5 +112,7 @@ def _speculation(
     if draft is None:
         return Speculation(runner, PromptLookup(runner, sizes.drafts, LONGEST_MATCH), counters)
     own = sizes.for_draft_model(draft)
-    shapes = DraftShapes(own.prefill_shapes, own.step_shapes, catch_up_tokens=sizes.chunk_size)
+    steps = own.step_shapes
+    assert isinstance(steps, StepShapes)
+    shapes = DraftShapes(own.prefill_shapes, steps, catch_up_tokens=sizes.chunk_size)
     return Speculation(runner, DraftModel(runner, draft, sizes.drafts, shapes), counters)

@@ -97,8 +97,8 @@ def draft_backend(draft: VerifiedModel | None, target: ModelBackend) -> ModelBac
         return None
     with _refusing("`draft_model`"):
         backend = draft.backend(stock_code=True)
-        if backend.state_shapes:
-            raise ValueError("`draft_model` has recurrent layers, which cannot take back a rejected draft.")
+        if not backend.takes_back_drafts:
+            raise ValueError("`draft_model` has recurrent layers that cannot take back a rejected draft.")
         if backend.needs.exact_passes:
             raise Refusal(backend.needs.exact_passes)
     return backend

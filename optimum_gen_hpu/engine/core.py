@@ -103,6 +103,12 @@ class Core:
             self._drain()
         return True
 
+    def forget_prefixes(self) -> None:
+        """It must be idle."""
+        self.scheduler.pool.forget()
+        with self._failing_running_on_error():
+            self.loop.run_copies(self)  # which frees the host's memory
+
     def abort(self, request: Request) -> None:
         opened = self._open.get(request.id)
         if opened is not None and opened.request is request:

@@ -14,7 +14,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from optimum_gen_hpu import checks
 from optimum_gen_hpu import runtime as runtimes
-from optimum_gen_hpu.cache.blocks import DEFAULT_BLOCK_SIZE
+from optimum_gen_hpu.cache.groups import DEFAULT_BLOCK_SIZE
 from optimum_gen_hpu.errors import Notices, logger
 from optimum_gen_hpu.execution.buckets import DEFAULT_CHUNK_SIZE
 from optimum_gen_hpu.execution.runner import Launch
@@ -77,6 +77,7 @@ class Engine:
         draft_model: PreTrainedModel | None = None,
         num_assistant_tokens: int = DEFAULT_ASSISTANT_TOKENS,
         kv_cache_dtype: str = "auto",
+        kv_offload_bytes: int = 0,
     ) -> None:
         self._runtime = runtimes.current()
         self._model = checked_model(model)
@@ -92,12 +93,14 @@ class Engine:
         if draft_model is not None and prompt_lookup_num_tokens:
             raise ValueError("Give either `draft_model` or `prompt_lookup_num_tokens`, not both.")
         check_range("block_size", block_size)
+        check_range("kv_offload_bytes", kv_offload_bytes)
         wanted = dataclasses.replace(
             EngineSizes.wanted(
                 self.max_batch_size, self.max_model_len, int(block_size), int(prefill_chunk_size)
             ),
             drafts=int(prompt_lookup_num_tokens if draft_model is None else num_assistant_tokens),
             has_draft_model=draft_model is not None,
+            host_bytes=int(kv_offload_bytes),
         )
         check_choice("kv_cache_dtype", kv_cache_dtype, KV_CACHE_DTYPES)
         if kv_cache_bytes is not None:
@@ -236,7 +239,7 @@ class Engine:
             if not self._core.settle():
                 raise RuntimeError("warmup() needs an idle engine, but requests are running.")
             self._notice_model_changes()
-            self._core.scheduler.pool.forget()
+            self._core.forget_prefixes()
             passes = list(warmup.all_passes(self._core))
             # With None, tqdm draws only on a terminal or in a notebook.
             for launch in tqdm(passes, "Warming up", disable=None if progress else True):
@@ -273,13 +276,14 @@ class Engine:
         with self._exclusive():
             if not self._core.settle():
                 raise RuntimeError("reset_prefix_cache() needs an idle engine, but requests are running.")
-            self._core.scheduler.pool.forget()
+            self._core.forget_prefixes()
 
     @property
     def stats(self) -> EngineStats:
         with self._lock:
             scheduler = self._core.scheduler
             runner = self._core.runner
+            pages = scheduler.pool.pages
             return EngineStats(
                 **dataclasses.asdict(self._counters),
                 waiting=len(scheduler.waiting),
@@ -288,9 +292,10 @@ class Engine:
                 cache_bytes=runner.bytes_held,
                 other_graphs_held=runner.other_graphs_held,
                 preemptions=scheduler.preemptions,
-                total_blocks=scheduler.pool.count,
-                used_blocks=scheduler.pool.count - scheduler.pool.available,
-                cached_blocks=scheduler.pool.cached,
+                total_blocks=pages.count,
+                used_blocks=pages.count - pages.available,
+                cached_blocks=pages.cached_pages,
+                offloaded_bytes=scheduler.pool.host.bytes,
             )
 
     @property
@@ -311,7 +316,8 @@ class Engine:
         sizes = core.sizes
         logger.warning(
             "optimum-gen-hpu: the KV cache of %s takes %.1f MiB%s.",
-            f"{sizes.blocks} blocks x {sizes.block_size} tokens",
+            f"{sizes.blocks} blocks x {sizes.block_size} tokens"
+            + (f" and {sizes.snapshots} snapshots" if sizes.snapshots else ""),
             core.runner.bytes_held / 2**20,
             f" on each of {self._ranks.count} ranks" if self._ranks else "",
         )

@@ -2,15 +2,16 @@
 
 import bisect
 import dataclasses
+from collections import Counter
 
 from optimum_gen_hpu.attention.functions import QUERY_TILE, WORKSPACE_BYTES
-from optimum_gen_hpu.cache.blocks import blocks_for
+from optimum_gen_hpu.cache.groups import blocks_for
+from optimum_gen_hpu.cache.offload import BYTES_IN_FLIGHT
 from optimum_gen_hpu.execution.passes import SCORED_AT_ONCE
-from optimum_gen_hpu.execution.runner import state_bytes
-from optimum_gen_hpu.execution.shapes import PREFILL_CONTEXT
+from optimum_gen_hpu.execution.plans import Shape
+from optimum_gen_hpu.execution.prefill_shapes import PREFILL_CONTEXT
+from optimum_gen_hpu.execution.step_shapes import window_blocks
 from optimum_gen_hpu.models.backends.base import QUEUED_BYTES, ModelBackend, Speedup
-from optimum_gen_hpu.models.backends.latent import HEADS_AT_ONCE
-from optimum_gen_hpu.models.families import rank_count
 from optimum_gen_hpu.models.patches.rotary import LARGEST_SHIFT
 from optimum_gen_hpu.params import MAX_BAD_WORD_TOKENS, MAX_RULES
 
@@ -21,6 +22,7 @@ _INT64 = 8
 # Float32 copies of [rows, vocabulary] that the fullest sampler has at once.
 _SAMPLER_COPIES = 20
 _STATE_COPIES = 8
+_READER_COPIES = 2
 _SHORTEST_SCAN_RUN = 32
 _LONGEST_SCAN_RUN = 256
 # A card is reported to keep so much in a graph, for each block of 128 tokens that it reads in each layer.
@@ -30,6 +32,11 @@ _LARGEST_GRAPHS = 2
 _LAYERS_IN_FLIGHT = 2  # of a paced prefill
 # The bridge's allocator and recipes need room too, and nothing here can count that.
 USABLE_SHARE = 0.9
+# Snapshots for each slot. A conversation needs two, and one more while it runs. Where memory is short, they
+# take from an eighth to a quarter of the pool's.
+_FEWEST_SNAPSHOTS = 3
+_MOST_SNAPSHOTS = 8
+_MOST_SNAPSHOTS_OF_ALL = 4096
 
 
 def fit_pool(
@@ -39,53 +46,106 @@ def fit_pool(
     free_bytes: int,
     draft: ModelBackend | None = None,
 ) -> EngineSizes:
-    """`wanted` with the blocks that it gets, and a `max_length` that one sequence can reach in them."""
-    block_bytes = _block_bytes(backend, wanted) + (_block_bytes(draft, wanted) if draft else 0)
-    if not block_bytes:
-        return wanted  # its layers are all recurrent, and `ModelRunner` checks that their states fit
+    """`wanted` with the pages and snapshots that it gets, and a `max_length` that one sequence can reach."""
+    page_bytes = _page_bytes(wanted, draft)
+    snapshot_bytes = wanted.state_bytes if wanted.reuses_prefixes else 0
+    snapshots = _MOST_SNAPSHOTS * wanted.slots if snapshot_bytes else 0
     if kv_cache_bytes is not None:
-        blocks = kv_cache_bytes // block_bytes
-        if not blocks:
+        budget = kv_cache_bytes
+    else:
+        budget = _free_for_pool(backend, wanted, snapshots * snapshot_bytes, free_bytes, draft)
+    if not backend.cache_shapes:
+        # A page only stands for a sequence's tokens. `ModelRunner` checks that the states fit.
+        snapshots = budget // snapshot_bytes if snapshot_bytes else 0
+        snapshots = min(snapshots, _MOST_SNAPSHOTS_OF_ALL)
+        return _with_snapshots(dataclasses.replace(wanted, blocks=wanted.slots + snapshots), snapshots)
+
+    if snapshot_bytes and (
+        kv_cache_bytes is not None or budget < wanted.blocks * page_bytes + snapshots * snapshot_bytes
+    ):
+        fitting = budget // snapshot_bytes
+        snapshots = min(
+            max(_FEWEST_SNAPSHOTS * wanted.slots, fitting // 8), fitting // 4, _MOST_SNAPSHOTS_OF_ALL
+        )
+        # They never shorten the longest sequence.
+        left = budget - wanted.pages_for(wanted.max_length - 1) * page_bytes
+        snapshots = max(min(snapshots, left // snapshot_bytes), 0)
+    blocks = (budget - snapshots * snapshot_bytes) // page_bytes
+    # The last new token is never fed, so it takes no room.
+    longest = bisect.bisect_right(range(1, wanted.max_length), blocks, key=wanted.pages_for)
+    if not blocks or blocks < wanted.pages_for(1):
+        needed = wanted.pages_for(1) * page_bytes
+        if kv_cache_bytes is not None:
             raise ValueError(
                 f"`kv_cache_bytes={kv_cache_bytes}` is less than one block of {wanted.block_size} tokens, "
-                f"which takes {block_bytes} bytes."
+                f"which takes {needed} bytes."
             )
-    else:
+        needed += _beside_pool(backend, dataclasses.replace(wanted, blocks=1), draft)
+        raise MemoryError(
+            f"The passes alone need {needed / 2**30:.2f} GiB, but only {free_bytes / 2**30:.2f} GiB "
+            "is free. Lower `max_batch_size`, `max_model_len` or `prefill_chunk_size`."
+        )
+    return _with_snapshots(dataclasses.replace(wanted, blocks=blocks, max_length=longest + 1), snapshots)
 
-        def needed(blocks: int) -> int:
-            """A step may read the whole pool, so the passes need more beside a larger one."""
-            sizes = dataclasses.replace(wanted, blocks=blocks)
-            return blocks * block_bytes + pass_bytes(backend, sizes) + _draft_bytes(draft, sizes)
 
-        blocks = bisect.bisect_right(range(1, wanted.blocks + 1), free_bytes * USABLE_SHARE, key=needed)
-        if not blocks:
-            raise MemoryError(
-                f"The passes alone need {needed(1) / 2**30:.2f} GiB, but only {free_bytes / 2**30:.2f} GiB "
-                "is free. Lower `max_batch_size`, `max_model_len` or `prefill_chunk_size`."
-            )
-    # The last new token is never fed, so it takes no room.
-    max_length = min(wanted.max_length, blocks * wanted.block_size + 1)
-    return dataclasses.replace(wanted, blocks=blocks, max_length=max_length)
+def _with_snapshots(sizes: EngineSizes, snapshots: int) -> EngineSizes:
+    reuses_prefixes = sizes.reuses_prefixes and bool(snapshots or not sizes.state_bytes)
+    return dataclasses.replace(sizes, snapshots=snapshots, reuses_prefixes=reuses_prefixes)
+
+
+def _free_for_pool(
+    backend: ModelBackend,
+    wanted: EngineSizes,
+    for_snapshots: int,
+    free_bytes: int,
+    draft: ModelBackend | None,
+) -> int:
+    """A step may read the whole pool, so the passes need more beside a larger one."""
+    page_bytes = _page_bytes(wanted, draft)
+
+    def left(blocks: int) -> int:
+        return int(free_bytes * USABLE_SHARE) - _beside_pool(
+            backend, dataclasses.replace(wanted, blocks=blocks), draft
+        )
+
+    blocks = bisect.bisect_left(
+        range(1, wanted.blocks + 1), True, key=lambda count: count * page_bytes > left(count)
+    )
+    if blocks < wanted.blocks:
+        return blocks * page_bytes
+    return min(left(blocks), blocks * page_bytes + for_snapshots)
 
 
 def graph_allowance(
     backend: ModelBackend, sizes: EngineSizes, free_bytes: int, draft: ModelBackend | None
 ) -> int:
     """What the steps' graphs may hold: their share of `pass_bytes`, and whatever the pool has left over."""
-    pool = sizes.blocks * (_block_bytes(backend, sizes) + (_block_bytes(draft, sizes) if draft else 0))
-    left_over = (
-        int(free_bytes * USABLE_SHARE) - pool - pass_bytes(backend, sizes) - _draft_bytes(draft, sizes)
-    )
+    pool = sizes.blocks * _page_bytes(sizes, draft) + sizes.snapshots * sizes.state_bytes
+    left_over = int(free_bytes * USABLE_SHARE) - pool - _beside_pool(backend, sizes, draft)
     return _graph_bytes(backend, sizes) + max(left_over, 0)
 
 
-def _draft_bytes(draft: ModelBackend | None, sizes: EngineSizes) -> int:
-    """Its passes take turns with the model's, but its graphs and tables stay."""
-    return _graph_bytes(draft, sizes.for_draft_model(draft)) + _rotary_bytes(draft, sizes) if draft else 0
+def _beside_pool(backend: ModelBackend, sizes: EngineSizes, draft: ModelBackend | None) -> int:
+    """A draft model's passes take turns with the model's, but its graphs, tables and states stay."""
+    own = pass_bytes(backend, sizes)
+    if draft is None:
+        return own
+    return (
+        own
+        + _graph_bytes(draft, sizes.for_draft_model(draft))
+        + _rotary_bytes(draft, sizes)
+        + live_state_bytes(draft, sizes)
+    )
 
 
-def _block_bytes(backend: ModelBackend, sizes: EngineSizes) -> int:
-    return sizes.block_size * sum(shape.bytes_per_token for shape in backend.cache_shapes)
+def _page_bytes(sizes: EngineSizes, draft: ModelBackend | None) -> int:
+    shapes = draft.cache_shapes if draft else ()
+    return sizes.page_bytes + sizes.block_size * sum(shape.bytes_per_token for shape in shapes)
+
+
+def live_state_bytes(backend: ModelBackend, sizes: EngineSizes) -> int:
+    """Of the slots' recurrent states, which are no part of the pool."""
+    return (sizes.cache_size.state_lines.spare + 1) * backend.state_bytes
 
 
 def pass_bytes(backend: ModelBackend, sizes: EngineSizes) -> int:
@@ -99,9 +159,9 @@ def pass_bytes(backend: ModelBackend, sizes: EngineSizes) -> int:
     histories = rows * sizes.max_length * _INT64
     rules = rows * MAX_RULES * (MAX_BAD_WORD_TOKENS + 4) * _INT64
     # The logits have a buffer for each bucket of rows.
-    tables = (
-        3 * logits + histories + rules + state_bytes(backend, sizes.slots) + _rotary_bytes(backend, sizes)
-    )
+    tables = 3 * logits + histories + rules + live_state_bytes(backend, sizes) + _rotary_bytes(backend, sizes)
+    if sizes.host_bytes:  # what is on its way, and the graphs' own copy for each direction
+        tables += min(BYTES_IN_FLIGHT, sizes.host_bytes) + 3 * (sizes.page_bytes + sizes.state_bytes)
     sampler = _SAMPLER_COPIES * logits + 7 * histories + 3 * rules
     # A tile's logits in the model's dtype and in float32, and their logarithms.
     scoring = 3 * SCORED_AT_ONCE * backend.logits_size * _FLOAT32
@@ -121,7 +181,7 @@ def pass_bytes(backend: ModelBackend, sizes: EngineSizes) -> int:
 def _scan_bytes(backend: ModelBackend, sizes: EngineSizes) -> int:
     """One recurrent layer's copies of its states: a few for each row, or for each run of a scan."""
     largest = max((shape.bytes for shape in backend.state_shapes.values()), default=0)
-    copies = _STATE_COPIES * (sizes.slots + sizes.chunk_size // _SHORTEST_SCAN_RUN)
+    copies = _STATE_COPIES * (sizes.slots * (1 + sizes.drafts) + sizes.chunk_size // _SHORTEST_SCAN_RUN)
     # A scan by heads relates each token to the others of its chunk.
     heads = max((shape.size[0] for shape in backend.state_shapes.values() if len(shape.size) == 3), default=0)
     pairs = _STATE_COPIES * sizes.chunk_size * _LONGEST_SCAN_RUN * heads * _FLOAT32
@@ -133,6 +193,9 @@ def _prefill_extent(sizes: EngineSizes) -> tuple[int, int, int]:
     shapes = sizes.prefill_shapes
     columns = shapes.buckets.max_length or 0
     context = min(max(PREFILL_CONTEXT, columns), sizes.slots * columns)
+    if sizes.query_heads and not sizes.exact_prompts:  # it has only one tile of them at a time
+        columns = min(columns, max(shapes.largest_tile(1, 1), shapes.widest))
+        context = min(context, max(shape.rows * shape.length for shape in shapes.all_shapes()))
     return min(sizes.chunk_size, sizes.slots * shapes.widest), columns, context
 
 
@@ -145,7 +208,7 @@ def _masked_attention_bytes(backend: ModelBackend, sizes: EngineSizes) -> int:
     """The workspace of FusedSDPA under a mask, which no count of tensors shows."""
     tokens, columns, _ = _prefill_extent(sizes)
     return (
-        min(_FLOAT32 * query_heads(backend) * tokens * columns, WORKSPACE_BYTES) if _is_fused(backend) else 0
+        min(_FLOAT32 * backend.query_heads * tokens * columns, WORKSPACE_BYTES) if _is_fused(backend) else 0
     )
 
 
@@ -163,31 +226,52 @@ def _prefill_bytes(backend: ModelBackend, sizes: EngineSizes) -> int:
     pairs = min(
         (min(QUERY_TILE, widest) if backend.uses_our_attention else widest) * context, tokens * columns
     )
-    scores = 0 if _is_fused(backend) else _FLOAT32 * query_heads(backend) * pairs
+    scores = 0 if _is_fused(backend) else _FLOAT32 * backend.query_heads * pairs
     if backend.uses_our_attention:
         scores = min(scores, WORKSPACE_BYTES)
     held = backend.layer_bytes(tokens) + _context_bytes(backend, sizes, context)
+    if latents := [shape for shape in backend.cache_shapes if not shape.value_size]:  # which a tile expands
+        held += context * backend.query_heads * latents[0].key_size * latents[0].dtype.itemsize
     return held + 2 * _FLOAT32 * pairs + 4 * scores
 
 
 def _step_bytes(backend: ModelBackend, sizes: EngineSizes) -> int:
-    blocks = min(sizes.step_shapes.most_blocks, sizes.slots * blocks_for(sizes.max_length, sizes.block_size))
     width = 1 + sizes.drafts
     head_size = max(shape.key_size for shape in backend.cache_shapes)
-    # Each block has scores, and a copy of its row's queries and results.
-    per_block = 4 * _FLOAT32 * query_heads(backend) * width * (sizes.block_size + head_size)
-    context = _context_bytes(backend, sizes, blocks * sizes.block_size)
-    in_place = sizes.step_shapes.pool_blocks * per_block
-    return backend.layer_bytes(sizes.slots * width) + max(context + blocks * per_block, in_place)
+    # Each reader of a block has scores, and a copy of its row's queries and results.
+    per_reader = _READER_COPIES * _FLOAT32 * backend.query_heads * width * (sizes.block_size + head_size)
+    needs = []
+    for shape in sizes.step_shapes.all_shapes(width):
+        read = _blocks_by_layer(backend, sizes, shape)
+        gathered = max(blocks * is_gathered for blocks, is_gathered in read)
+        readers = max(shape.readers, gathered)
+        needs.append(_context_bytes(backend, sizes, gathered * sizes.block_size) + readers * per_reader)
+    return backend.layer_bytes(sizes.slots * width) + max(needs)
+
+
+def _blocks_by_layer(backend: ModelBackend, sizes: EngineSizes, shape: Shape) -> Counter[tuple[int, bool]]:
+    """How many layers read so many blocks in this step, with whether they gather them."""
+    whole_rows = shape.rows * blocks_for(shape.length, sizes.block_size)
+    counts: Counter[tuple[int, bool]] = Counter()
+    for window, layers in Counter(each.window for each in backend.cache_shapes).items():
+        if window is None or window == sizes.window or not shape.blocks:
+            counts[shape.blocks or whole_rows, not shape.in_place] += layers
+        else:
+            counts[window_blocks(shape, window, sizes.block_size), True] += layers
+    return counts
 
 
 def _graph_bytes(backend: ModelBackend, sizes: EngineSizes) -> int:
     """Each graph keeps the hidden states between its layers' recipes, and more for the keys that it reads."""
     config = backend.text_config
-    shapes = [shape for width in sizes.step_widths for shape in sizes.step_shapes.all_shapes(width)]
+    step_shapes = sizes.step_shapes
+    shapes = [shape for width in sizes.step_widths for shape in step_shapes.all_shapes(width)]
     per_position = config.num_hidden_layers * config.hidden_size * backend.model.dtype.itemsize
-    read = [shape.blocks * sizes.block_size or shape.rows * shape.length for shape in shapes]
-    kept = min(sum(read), _LARGEST_GRAPHS * max(read)) * len(backend.cache_shapes) * _GRAPH_BYTES_PER_TOKEN
+    read = [
+        sum(blocks * layers for (blocks, _), layers in _blocks_by_layer(backend, sizes, shape).items())
+        for shape in shapes
+    ]
+    kept = min(sum(read), _LARGEST_GRAPHS * max(read)) * sizes.block_size * _GRAPH_BYTES_PER_TOKEN
     return int(per_position * sum(shape.rows * shape.width for shape in shapes) + kept)
 
 
@@ -197,16 +281,6 @@ def _context_bytes(backend: ModelBackend, sizes: EngineSizes, tokens: int) -> in
     codes = tokens * shape.bytes_per_token if shape.in_fp8 else 0
     shape = shape._replace(in_fp8=False)  # a prefill widens them
     gathered = codes + 2 * tokens * shape.bytes_per_token
-    if not shape.value_size:  # a latent, which a later chunk expands for some heads at a time
-        return gathered + HEADS_AT_ONCE * tokens * shape.bytes_per_token
-    if sizes.by_blocks:
+    if sizes.by_blocks or not shape.value_size:
         return gathered
-    return gathered + 2 * tokens * query_heads(backend) * (shape.key_size + shape.value_size) * _FLOAT32
-
-
-def query_heads(backend: ModelBackend) -> int:
-    """This rank's. Some plans leave every head on every rank, and the cache then shows them all."""
-    config = backend.text_config
-    groups = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
-    is_shared = all(shape.heads < groups for shape in backend.cache_shapes if shape.value_size)
-    return int(config.num_attention_heads) // (rank_count(backend.model) if is_shared else 1)
+    return gathered + 2 * tokens * backend.query_heads * (shape.key_size + shape.value_size) * _FLOAT32

@@ -76,3 +76,4 @@ class EngineStats(PassCounters):
     total_blocks: int = 0
     used_blocks: int = 0  # by running requests
     cached_blocks: int = 0  # that only hold a reusable prefix
+    offloaded_bytes: int = 0  # of prefixes in the host's memory

@@ -12,9 +12,9 @@ from typing import NamedTuple
 
 from transformers import PreTrainedModel
 
-from optimum_gen_hpu.cache.blocks import BlockCopy, BlockMoves
+from optimum_gen_hpu.cache.copies import Copy
 from optimum_gen_hpu.errors import Notices
-from optimum_gen_hpu.execution.plans import CacheSize, Chunk, Prefill, Shape, Step, StepRow
+from optimum_gen_hpu.execution.plans import CacheSize, Chunk, Prefill, Shape, Step, StepRow, Tier
 from optimum_gen_hpu.execution.results import PendingPrefill
 from optimum_gen_hpu.execution.runner import Launch, ModelRunner
 from optimum_gen_hpu.execution.self_check import without_failed_graphs
@@ -57,7 +57,7 @@ class LoraPlace(NamedTuple):
     bank_lines: int
 
 
-Message = Setup | PoolSize | LoraPlace | Prefill | Step | BlockCopy | BlockMoves
+Message = Setup | PoolSize | LoraPlace | Prefill | Step | Copy
 
 
 def send(ranks: Ranks, message: Message) -> None:
@@ -81,7 +81,9 @@ def receive(ranks: Ranks) -> Message | None:
         message = message._replace(rows=[StepRow(*row) for row in message.rows])
     else:
         return message
-    return message._replace(shape=Shape(*message.shape), loras=message.loras and LoraRows(*message.loras))
+    shape = Shape(*message.shape)
+    shape = shape._replace(tiers=tuple(Tier(*tier) for tier in shape.tiers))
+    return message._replace(shape=shape, loras=message.loras and LoraRows(*message.loras))
 
 
 class LeadingRunner:
@@ -93,7 +95,7 @@ class LeadingRunner:
         self.insert = runner.insert
         self.sample = runner.sample
 
-    def copy_blocks(self, copy: BlockCopy | BlockMoves, launch: Launch) -> None:
+    def copy_blocks(self, copy: Copy, launch: Launch) -> None:
         with self._ranks.in_step():
             send(self._ranks, copy)
             self._runner.copy_blocks(copy, launch)
@@ -164,7 +166,7 @@ class Follower:
             self._runner.step(message, self._launch)
         elif isinstance(message, Prefill):
             self._runner.prefill(message, self._launch.uncaptured())
-        elif isinstance(message, BlockCopy | BlockMoves):
+        elif isinstance(message, Copy):
             self._runner.copy_blocks(message, self._launch)
         else:
             assert isinstance(message, LoraPlace)

@@ -7,77 +7,35 @@ recomputed later. The oldest always advances, and fits the pool alone, so nobody
 
 import itertools
 import time
-from collections import Counter, OrderedDict, abc
-from collections.abc import Callable, Hashable, Iterator
+from collections import Counter, abc
+from collections.abc import Callable, Hashable
 
-from optimum_gen_hpu.cache.blocks import WORTH_REUSING, BlockCopy, BlockMoves, BlockPool
+from optimum_gen_hpu.cache.copies import Copy
+from optimum_gen_hpu.cache.groups import MAIN, Reach, blocks_for
+from optimum_gen_hpu.cache.pool import BlockPool
 from optimum_gen_hpu.cache.prefixes import TOKEN_BYTES, PrefixIndex, as_key
+from optimum_gen_hpu.cache.tree import WORTH_REUSING, CachedPrefix
 from optimum_gen_hpu.execution.planner import Planner
-from optimum_gen_hpu.execution.plans import Chunk, Prefill, Step, StepRow, blocks_read
+from optimum_gen_hpu.execution.plans import Chunk, Prefill, Shape, Step, StepRow, blocks_read
+from optimum_gen_hpu.execution.step_shapes import InPlaceShapes, tier_ends
 
+from . import resume_points
 from .sequence import Sequence
 from .sizes import EngineSizes
-
-
-class WaitingQueue:
-    """The sequences that wait for a slot, and the order in which their groups take turns."""
-
-    def __init__(self) -> None:
-        # A line for each group. The group that has gone longest without a turn is first.
-        self._lines: OrderedDict[Hashable, OrderedDict[Sequence, None]] = OrderedDict()
-        self._count = 0
-
-    def __len__(self) -> int:
-        return self._count
-
-    def append(self, sequence: Sequence) -> None:
-        self._lines.setdefault(sequence.group, OrderedDict())[sequence] = None
-        self._count += 1
-
-    def put_back(self, sequence: Sequence) -> None:
-        """A preempted sequence has not had its whole turn."""
-        self.append(sequence)
-        self._lines[sequence.group].move_to_end(sequence, last=False)
-        self._lines.move_to_end(sequence.group, last=False)
-
-    def discard(self, sequence: Sequence) -> None:
-        line = self._lines.get(sequence.group)
-        if line is None or sequence not in line:
-            return
-        del line[sequence]
-        self._count -= 1
-        if not line:
-            del self._lines[sequence.group]
-
-    def end_turn(self, group: Hashable) -> None:
-        if group in self._lines:
-            self._lines.move_to_end(group)
-
-    def in_turns(self, held: Counter[Hashable]) -> Iterator[Sequence]:
-        """Each is of the group that would then hold the fewest slots. Those not taken cost nothing."""
-        lines = ((held[group], iter(line)) for group, line in self._lines.items())
-        for level in itertools.count():
-            unfinished = []
-            for slots, line in lines:
-                if slots <= level:
-                    if (sequence := next(line, None)) is None:
-                        continue
-                    yield sequence
-                unfinished.append((slots, line))
-            if not unfinished:
-                return
-            lines = (pair for pair in unfinished)
+from .waiting import WaitingQueue
 
 
 class Scheduler(Planner[Sequence]):
     def __init__(self, sizes: EngineSizes) -> None:
         self.sizes = sizes
-        self.pool = BlockPool(sizes.blocks, sizes.block_size)
+        self.pool = BlockPool(sizes.pool_sizes)
         self.waiting = WaitingQueue()
         self.running: dict[int, Sequence] = {}  # by slot
         self.preemptions = 0
         self._prefill_shapes = sizes.prefill_shapes
         self._step_shapes = sizes.step_shapes
+        self._state_lines = sizes.cache_size.state_lines
+        self._has_windows = any(group.keeps.window for group in sizes.groups)
         self._free_slots = list(reversed(range(sizes.slots)))
         self._prefilling: dict[Sequence, None] = {}
         self._leaving: dict[Sequence, None] = {}  # those that have ended or give way, and still hold a slot
@@ -113,7 +71,7 @@ class Scheduler(Planner[Sequence]):
             sequence.ended = True
             sequence.slot = -1
         self.running.clear()
-        self.pool = BlockPool(self.sizes.blocks, self.sizes.block_size, dirty=True)
+        self.pool = BlockPool(self.sizes.pool_sizes, dirty=True)
         self._free_slots = list(reversed(range(self.sizes.slots)))
         self._prefilling.clear()
         self._leaving.clear()
@@ -126,7 +84,7 @@ class Scheduler(Planner[Sequence]):
             wait()  # a sequence that has just finished may spare us a preemption
             self._preempt_until_grown()
 
-    def take_copies(self) -> abc.Sequence[BlockCopy | BlockMoves]:
+    def take_copies(self) -> abc.Sequence[Copy]:
         return self.pool.take_copies()
 
     def _grow(self) -> bool:
@@ -137,7 +95,7 @@ class Scheduler(Planner[Sequence]):
         near = [
             sequence
             for sequence in self.running.values()
-            if len(sequence.tokens) + reach > len(sequence.blocks) * size
+            if len(sequence.tokens) + reach > len(sequence.block_ids) * size
         ]
         return all(self._reserve(sequence) for sequence in near if sequence.needs_step)
 
@@ -161,11 +119,13 @@ class Scheduler(Planner[Sequence]):
         return sorted(numbered, key=lambda pair: pair[0])
 
     def _reserve(self, sequence: Sequence) -> bool:
-        tokens = sequence.step_row(self.sizes.drafts, self.sizes.drafts).last + 1
-        if tokens <= len(sequence.blocks) * self.sizes.block_size:
+        return self._extend(sequence, sequence.step_row(self.sizes.drafts, self.sizes.drafts).last + 1)
+
+    def _extend(self, sequence: Sequence, tokens: int) -> bool:
+        if tokens <= sequence.table.end(MAIN) * self.sizes.block_size:
             return True
-        grown = self.pool.extend(sequence.blocks, tokens)
-        sequence.set_blocks(sequence.blocks)
+        grown = self.pool.extend(sequence.table, tokens)
+        sequence.read_table()
         return grown
 
     def _leave(self, sequence: Sequence) -> None:
@@ -177,8 +137,14 @@ class Scheduler(Planner[Sequence]):
 
     def _vacate(self, sequence: Sequence) -> None:
         """One that has not ended is preempted."""
-        self._publish(sequence, sequence.stored)  # the last block, which is only partly filled
-        self.pool.release(sequence.blocks, sequence.stored if sequence.tainted else None)
+        self._publish(sequence)  # the last block, which is only partly filled
+        has_news = sequence.stored > sequence.resumed and not sequence.tainted
+        if self.sizes.snapshots and has_news:
+            snapshot = self.pool.take_snapshot(self._state_lines.after(sequence.slot, sequence.stored))
+            if snapshot is not None:
+                self.pool.publish_snapshot(sequence.table, sequence.keys, snapshot, sequence.stored)
+        self.pool.close(sequence.table, sequence.stored if sequence.tainted else None)
+        del sequence.table
         del self.running[sequence.slot]
         self._free_slots.append(sequence.slot)
         sequence.slot = -1
@@ -197,6 +163,7 @@ class Scheduler(Planner[Sequence]):
         self._admit_waiting()
         if not self._prefilling:
             return []
+        has_loaded = self._load_prefixes()
         oldest = min(self._prefilling, key=_seniority)
         sequences = sorted(
             self._prefilling, key=lambda sequence: (not self._is_owed(sequence, oldest), _urgency(sequence))
@@ -215,6 +182,8 @@ class Scheduler(Planner[Sequence]):
                 launched.append(prefill)
                 for chunk in prefill.chunks:
                     self._mark_launched(chunk)
+        if not launched and not has_loaded:
+            self._break_deadlock()
         # Short prompts go first, but never in two steps running at the oldest one's expense.
         self._oldest_is_owed = (
             oldest.is_prefilling and 2 * (oldest.prefilled - before) < self.sizes.chunk_size
@@ -223,6 +192,32 @@ class Scheduler(Planner[Sequence]):
 
     def sampled_after(self, prefill: Prefill) -> list[Sequence]:
         return [self.running[chunk.slot] for chunk in prefill.chunks if chunk.is_last]
+
+    def note_launched(self, prefill: Prefill) -> None:
+        for chunk in prefill.chunks if self.sizes.snapshots else ():
+            sequence = self.running[chunk.slot]
+            is_wanted = chunk.end in sequence.snapshot_points
+            if is_wanted or resume_points.takes_spare_snapshot(chunk, bool(self.pool.snapshots.free)):
+                line = self._state_lines.after(chunk.slot, chunk.end)
+                if (snapshot := self.pool.take_snapshot(line, evicts_cached=is_wanted)) is not None:
+                    sequence.snapshots_in_flight[chunk.end] = snapshot
+
+    def _load_prefixes(self) -> bool:
+        """Bring back a chunk's worth of what the host has kept, so that no step waits for more than that."""
+        most = room = blocks_for(self.sizes.chunk_size, self.sizes.block_size)
+        for sequence in (
+            sorted(self._prefilling, key=_seniority) if self.pool.sizes.host_bytes else self._prefilling
+        ):
+            if not sequence.table.is_loaded:
+                room -= self.pool.load(sequence.table, room)
+                sequence.read_table()
+        return room < most
+
+    def _break_deadlock(self) -> None:
+        """Prompts get their pages a chunk at a time. If each waits for another's, the weakest gives way."""
+        running = self.running.values()
+        if not any(each.is_decoding or each.is_leaving or each.chunks_in_flight for each in running):
+            self._leave(self._by_claim()[-1][1])
 
     def _is_owed(self, sequence: Sequence, oldest: Sequence) -> bool:
         return sequence is oldest and self._oldest_is_owed
@@ -233,13 +228,15 @@ class Scheduler(Planner[Sequence]):
         chunks = []
         for sequence in sequences:
             start = sequence.prefilled
-            end = shapes.chunk_end(
-                start, sequence.prefill_end, sequence.media.groups if sequence.media else (), room
+            goal = min(
+                (point for point in sequence.snapshot_points if point > start), default=sequence.prefill_end
             )
-            if end == start:
+            end = shapes.chunk_end(start, goal, sequence.media.groups if sequence.media else (), room)
+            if end == start or not sequence.table.is_loaded or not self._extend(sequence, end):
                 continue
             is_last = end == sequence.prefill_end and sequence.max_tokens > 0
-            chunk = Chunk(sequence.slot, sequence.block_ids, sequence.tokens[start:end], start, is_last)
+            tokens = sequence.tokens[start:end]
+            chunk = Chunk(sequence.slot, sequence.block_ids, tokens, start, is_last, windows=sequence.windows)
             chunks.append(chunk.scoring(sequence.prompt, sequence.unscored))
             room -= shapes.width(end - start)
             if room < shapes.width(1):
@@ -264,6 +261,7 @@ class Scheduler(Planner[Sequence]):
         coming = len(self._leaving)
         # No more can get a slot, since no group gives up its only one.
         in_turns = list(itertools.islice(self.waiting.in_turns(held), self.sizes.slots - len(held)))
+        promised = None  # the pages that the prefills under way have yet to take
         for place, sequence in enumerate(in_turns):
             if place >= free + coming and not self._make_way(sequence, held):
                 return
@@ -276,21 +274,43 @@ class Scheduler(Planner[Sequence]):
             key = as_key(sequence.keys) if self.sizes.reuses_prefixes else b""
             reusable = key[: sequence.reusable * TOKEN_BYTES]
             prefix = self.pool.find(reusable)
-            leader, shared = self._under_way.nearest(reusable)
-            if leader is not None and shared >= max(prefix.tokens + WORTH_REUSING, leader.stored + 1):
-                sequence.awaits = leader, shared
-                leader.awaited = shared
+            if self._awaits_leader(sequence, reusable, prefix):
                 continue
             # With all its room from the start, it is never preempted.
             tokens = max(sequence.positions if self.sizes.exact_prompts else 0, len(sequence.tokens))
-            blocks = self.pool.allocate(prefix, tokens)
-            if blocks is None:
+            if promised is None:
+                promised = sum(map(self._pages_to_go_on, self._prefilling))
+            if (
+                self.pool.pages_to_start(prefix, tokens, self.sizes.most_fed) + promised
+                > self.pool.pages.available
+            ):
                 held[sequence.group] -= 1
                 if not self._leaving:
                     self._make_way(sequence, held)
                 return
-            self._start(sequence, key, prefix.tokens)
-            sequence.set_blocks(blocks)
+            self._start(sequence, key, prefix)
+            if self.sizes.exact_prompts:
+                self._extend(sequence, tokens)
+            promised += self._pages_to_go_on(sequence)
+
+    def _pages_to_go_on(self, sequence: Sequence) -> int:
+        return self.pool.pages_to_go_on(sequence.table, sequence.prefill_end, self.sizes.most_fed)
+
+    def _awaits_leader(self, sequence: Sequence, reusable: bytes, prefix: CachedPrefix) -> bool:
+        """Whether a prefill under way is about to offer more of these tokens than the pool does."""
+        offers = [self._under_way.nearest(reusable)]
+        if prefix.known > prefix.tokens:  # the one that shares the most may have passed that place
+            known = reusable[: prefix.known * TOKEN_BYTES]
+            offers += [
+                (each, prefix.known) for each in self._prefilling if each.prefill_key.startswith(known)
+            ]
+        for leader, shared in offers:
+            if leader is not None and shared >= max(prefix.tokens + WORTH_REUSING, leader.stored + 1):
+                sequence.awaits = leader, shared
+                leader.awaited = shared
+                resume_points.add(leader, shared, bool(self.sizes.snapshots))
+                return True
+        return False
 
     def _make_way(self, sequence: Sequence, held: Counter[Hashable]) -> bool:
         """The largest group gives up a slot for this sequence, unless it would then be the smaller one."""
@@ -307,17 +327,20 @@ class Scheduler(Planner[Sequence]):
         self._leave(weakest)
         return True
 
-    def _start(self, sequence: Sequence, key: bytes, reused: int) -> None:
+    def _start(self, sequence: Sequence, key: bytes, prefix: CachedPrefix) -> None:
         self.waiting.discard(sequence)
         self.waiting.end_turn(sequence.group)
         sequence.awaits = None
         sequence.slot = self._free_slots.pop()
         sequence.prefill_key = key
         sequence.prefill_end = len(sequence.tokens)
-        sequence.prefilled = reused
-        sequence.stored = reused
+        sequence.prefilled = sequence.stored = sequence.resumed = prefix.tokens
         if not sequence.preemptions:
-            sequence.cached = reused
+            sequence.cached = prefix.tokens
+        sequence.table = self.pool.open(prefix, self._state_lines.after(sequence.slot, prefix.tokens))
+        self.pool.load(sequence.table, most_pages=0)
+        sequence.read_table()
+        resume_points.plan(sequence, prefix, bool(self.sizes.snapshots))
         self.running[sequence.slot] = sequence
         self._prefilling[sequence] = None
         if key:
@@ -341,42 +364,55 @@ class Scheduler(Planner[Sequence]):
         rows = [sequence.step_row(drafts, self.sizes.drafts) for sequence in sequences]
         if not rows:
             return []
-        shape = self._step_shapes.usual_shape(rows, 1 + drafts)
-        usual = self._line_up(sequences, rows, shape.blocks) if shape and shape.in_place else rows
-        return [Step(usual, shape)] if shape and usual else self._step_shapes.split(rows, 1 + drafts)
+        shapes = self._step_shapes
+        if not isinstance(shapes, InPlaceShapes):
+            return shapes.split(rows, 1 + drafts)
+        shape = shapes.whole_row(rows, 1 + drafts) or self._line_up(shapes, sequences, rows, 1 + drafts)
+        rows = [
+            row._replace(blocks=sequence.block_ids, windows=sequence.windows)
+            for row, sequence in zip(rows, sequences, strict=True)
+        ]
+        return [Step(rows[start : start + shape.rows], shape) for start in range(0, len(rows), shape.rows)]
 
     def _line_up(
-        self, sequences: abc.Sequence[Sequence], rows: abc.Sequence[StepRow], room: int
-    ) -> list[StepRow] | None:
-        """The same rows, for a step that reads the pool's first `room` blocks in place."""
-        spans = [blocks_read(row, self.sizes.block_size, self.sizes.window) for row in rows]
-        reads = [
-            sequence.blocks[span.start : span.stop] for sequence, span in zip(sequences, spans, strict=True)
-        ]
-        own_blocks = self.pool.line_up(reads, room)
-        if own_blocks is None:
-            return None
-        for sequence in self.running.values():
-            sequence.set_blocks(sequence.blocks)  # any of them may have moved
-        lined_up = []
-        for sequence, row, span, own in zip(sequences, rows, spans, own_blocks, strict=True):
-            ids = list(sequence.block_ids)
-            ids[span.start : span.stop] = [block.id for block in own]
-            lined_up.append(StepRow(row.slot, ids, row.first, row.last))
-        return lined_up
+        self,
+        shapes: InPlaceShapes,
+        sequences: abc.Sequence[Sequence],
+        rows: abc.Sequence[StepRow],
+        width: int,
+    ) -> Shape:
+        """Move the rows' blocks to the front of the pool, those with the most readers first."""
+        reach = Reach(self.sizes.window)
+        read = []
+        for sequence, row in zip(sequences, rows, strict=True):
+            span = blocks_read(row, self.sizes.block_size, reach)
+            first = sequence.table.firsts[MAIN]
+            read += sequence.table.blocks[MAIN][span.start - first : span.stop - first]
+        readers = Counter(read)
+        shared = {block: count for block, count in readers.items() if count > 1}
+        shape = shapes.shape(len(rows), width, len(readers), sorted(shared.values()))
+        has_moved = False
+        for few, end in tier_ends(shape):
+            has_moved |= self.pool.line_up([block for block, count in shared.items() if count > few], end)
+        if self.pool.line_up(list(readers), shape.blocks) or has_moved:
+            for sequence in self.running.values():
+                sequence.read_table()
+        return shape
 
     # Results
 
     def answer_chunk(self, sequence: Sequence, end: int, is_finite: bool) -> None:
         sequence.chunks_in_flight -= 1
         sequence.tainted = sequence.tainted or not is_finite
-        if sequence.tainted:
-            return
-        start = sequence.stored
-        sequence.stored = end
-        self._publish(sequence, start)
-        if end == sequence.prefill_end:
-            self._stop_offering(sequence)
+        if not sequence.tainted:
+            sequence.stored = end
+            self._publish(sequence)
+            self._slide(sequence)
+            if end == sequence.prefill_end:
+                self._stop_offering(sequence)
+        if (snapshot := sequence.snapshots_in_flight.pop(end, None)) is not None:
+            is_spare = end not in sequence.snapshot_points
+            self.pool.publish_snapshot(sequence.table, sequence.keys, snapshot, end, is_spare)
 
     def answer_draw(self, sequence: Sequence, tokens: abc.Sequence[int], is_valid: bool) -> None:
         sequence.tainted = sequence.tainted or not is_valid
@@ -386,12 +422,17 @@ class Scheduler(Planner[Sequence]):
         start = sequence.stored
         sequence.stored = len(sequence.tokens) - 1
         if sequence.stored // self.sizes.block_size > start // self.sizes.block_size:
-            self._publish(sequence, start)
+            self._publish(sequence)
+        self._slide(sequence)
 
-    def _publish(self, sequence: Sequence, start: int) -> None:
+    def _publish(self, sequence: Sequence) -> None:
         if self.sizes.reuses_prefixes:
-            self.pool.publish(sequence.blocks, sequence.keys, start, sequence.stored)
-            sequence.set_blocks(sequence.blocks)
+            self.pool.publish(sequence.table, sequence.keys, sequence.stored)
+            sequence.read_table()
+
+    def _slide(self, sequence: Sequence) -> None:
+        if self._has_windows and self.pool.slide(sequence.table, sequence.stored):
+            sequence.read_table()
 
 
 def _seniority(sequence: Sequence) -> int:

@@ -6,7 +6,9 @@ import functools
 from collections import abc
 from typing import TYPE_CHECKING
 
-from optimum_gen_hpu.cache.blocks import Block
+from optimum_gen_hpu.cache.groups import MAIN
+from optimum_gen_hpu.cache.pool import BlockTable
+from optimum_gen_hpu.cache.tree import Block
 from optimum_gen_hpu.execution.planner import SequenceState
 
 if TYPE_CHECKING:  # these need torch, and the scheduler does not
@@ -42,7 +44,10 @@ class Sequence(SequenceState):
         self.awaits: tuple[Sequence, int] | None = None
 
         # While it runs. After a preemption, its prefill covers the new tokens too.
-        self.blocks: list[Block] = []
+        self.table: BlockTable
+        self.resumed = 0  # leading tokens that it has started after
+        self.snapshot_points: set[int] = set()  # where its prefill takes snapshots of recurrent states
+        self.snapshots_in_flight: dict[int, Block] = {}  # by the end of their chunk
         self.prefill_key = b""  # the tokens to prefill, until they are known to be stored
         self.prefill_end = 0
         self.prefilled = 0  # launched or reused
@@ -62,10 +67,14 @@ class Sequence(SequenceState):
             self.keys.extend(tokens)
         super().extend(tokens)
 
-    def set_blocks(self, blocks: list[Block]) -> None:
-        """Also whenever the pool may have moved them."""
-        self.blocks = blocks
-        self.block_ids = [block.id for block in blocks]
+    def read_table(self) -> None:
+        """Whenever the table has changed, or the pool has moved its blocks."""
+        table = self.table
+        pages = table.page_ids(MAIN)
+        self.block_ids = pages[:1] * table.firsts[MAIN] + pages
+        self.windows = [
+            (first, table.page_ids(group)) for group, first in enumerate(table.firsts) if group != MAIN
+        ]
 
     @property
     def is_running(self) -> bool:

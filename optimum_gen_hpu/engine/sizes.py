@@ -4,38 +4,49 @@ import dataclasses
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from optimum_gen_hpu.cache.blocks import blocks_for
+from optimum_gen_hpu.cache.groups import CacheGroup, Reach, blocks_for, most_pages
+from optimum_gen_hpu.cache.pool import PoolSizes
+from optimum_gen_hpu.cache.prefixes import TOKEN_BYTES
 from optimum_gen_hpu.errors import Notices
 from optimum_gen_hpu.execution.buckets import Buckets
 from optimum_gen_hpu.execution.drafts.backoff import draft_counts
-from optimum_gen_hpu.execution.plans import CacheSize
-from optimum_gen_hpu.execution.shapes import SHORT_ROW, PrefillShapes, StepShapes
+from optimum_gen_hpu.execution.plans import CacheSize, positions_fed
+from optimum_gen_hpu.execution.prefill_shapes import PrefillShapes
+from optimum_gen_hpu.execution.step_shapes import SHORT_ROW, InPlaceShapes, StepShapes
 
 if TYPE_CHECKING:  # it needs torch, and the scheduler does not
     from optimum_gen_hpu.models.backends.base import ModelBackend
 
 # Tokens that one step gathers, over all its rows. For an 8B model that is four times its weights.
 _STEP_TOKENS = 2**19
-# A shared block is read once for each owner, so a step may read more blocks than the pool has.
+# A step that gathers reads a shared block once for each owner, and so may read more than the pool has.
 _MOST_SHARING = 3
+# The scores of one layer against shared blocks. In float32 they fill a quarter of attention's workspace.
+_MOST_SHARED_SCORES = 2**27
 
 
 @dataclass(frozen=True)
 class EngineSizes:
     slots: int
     max_length: int  # of a sequence
-    blocks: int
+    blocks: int  # the pool's pages
     block_size: int
     chunk_size: int
     drafts: int = 0
     by_blocks: bool = True  # False if the model has its own attention
     window: int | None = None  # the widest of any layer
-    reuses_prefixes: bool = True  # False with recurrent layers, whose state no block holds
+    reuses_prefixes: bool = True
     has_draft_model: bool = False
     lines_up: bool = True  # whether the pool lines a step's blocks up, so that it can read them in place
-    short_row: int = SHORT_ROW  # as in `StepShapes`
+    short_row: int = SHORT_ROW  # as in `InPlaceShapes`
     exact_prompts: bool = False  # as in `CodeNeeds`. No token may then be computed twice.
     most_columns: int | None = None  # that the model's own attention takes
+    query_heads: int = 0  # as in `PrefillShapes`
+    groups: tuple[CacheGroup, ...] = (CacheGroup(),)
+    page_bytes: int = 0  # without a draft model's
+    state_bytes: int = 0  # of one sequence's recurrent states
+    snapshots: int = 0  # of those
+    host_bytes: int = 0
 
     @classmethod
     def wanted(cls, slots: int, max_length: int, block_size: int, chunk_size: int) -> "EngineSizes":
@@ -45,7 +56,27 @@ class EngineSizes:
 
     @property
     def cache_size(self) -> CacheSize:
-        return CacheSize(self.slots, self.max_length, self.blocks, self.block_size)
+        size = CacheSize(self.slots, self.max_length, self.blocks, self.block_size)
+        margin = self.most_fed if len(self.groups) > 1 else 0
+        return size._replace(window_margin=margin, drafts=self.drafts, snapshots=self.snapshots)
+
+    @property
+    def pool_sizes(self) -> PoolSizes:
+        lines = self.cache_size.state_lines.of_snapshots if self.state_bytes else None
+        page_bytes = self.page_bytes or self.block_size * TOKEN_BYTES  # the tree holds its tokens at least
+        return PoolSizes(
+            self.blocks, self.block_size, self.groups, lines, self.host_bytes, page_bytes, self.state_bytes
+        )
+
+    @property
+    def most_fed(self) -> int:
+        """The tokens of a sequence that can be on their way, and whose windows it must all hold."""
+        return max(self.chunk_size, positions_fed(self.drafts) + 1)
+
+    def pages_for(self, tokens: int, is_prefilling: bool = True) -> int:
+        """The most that a sequence of so many tokens holds."""
+        fed = self.most_fed if is_prefilling else positions_fed(self.drafts) + 1
+        return most_pages(self.groups, tokens, fed, self.block_size)
 
     @property
     def step_widths(self) -> list[int]:
@@ -57,19 +88,29 @@ class EngineSizes:
     def prefill_shapes(self) -> PrefillShapes:
         widest = min(self.chunk_size, self.max_length)
         return PrefillShapes(
-            self._buckets(padding=widest), widest, self.chunk_size, is_exact=self.exact_prompts
+            self._buckets(padding=widest),
+            widest,
+            self.chunk_size,
+            is_exact=self.exact_prompts,
+            query_heads=self.query_heads,
         )
 
     @property
-    def step_shapes(self) -> StepShapes:
+    def step_shapes(self) -> StepShapes | InPlaceShapes:
         buckets = self._buckets(padding=self.drafts)
         assert buckets.max_length is not None
+        if self.lines_up and self.by_blocks:
+            row_blocks = Reach(self.window).most_blocks(
+                buckets.max_length, positions_fed(self.drafts), self.block_size
+            )
+            scores = max(self.query_heads, 1) * (1 + self.drafts) * self.block_size  # of a reader
+            readers = max(_MOST_SHARED_SCORES // scores, 2 * self.blocks)
+            return InPlaceShapes(
+                buckets, self.block_size, self.blocks, row_blocks, readers, self.drafts, self.short_row
+            )
         most = min(blocks_for(_STEP_TOKENS, self.block_size), _MOST_SHARING * self.blocks)
         most = max(most, blocks_for(buckets.max_length, self.block_size), self.slots)
-        pool = self.blocks if self.lines_up and self.by_blocks else 0
-        return StepShapes(
-            buckets, self.block_size, self.by_blocks, self.window, most, self.drafts, pool, self.short_row
-        )
+        return StepShapes(buckets, self.block_size, self.by_blocks, self.window, most, self.drafts)
 
     def for_model(self, backend: "ModelBackend", notices: Notices) -> "EngineSizes":
         """What the user asked for, as far as this model can do it."""
@@ -78,7 +119,8 @@ class EngineSizes:
             by_blocks=backend.attends_by_blocks or not backend.cache_shapes,
             window=backend.windows_read[0],
             most_columns=backend.max_length,
-            reuses_prefixes=not backend.state_shapes,
+            query_heads=backend.query_heads if backend.uses_our_attention else 0,
+            state_bytes=backend.state_bytes,
             # FP8 attention rounds by blocks, so a request's tokens would depend on whether it runs alone.
             short_row=0 if any(shape.in_fp8 for shape in backend.cache_shapes) else SHORT_ROW,
         )
@@ -102,7 +144,29 @@ class EngineSizes:
             proposer = "the draft model" if sizes.has_draft_model else "prompt lookup"
             notices.say(f"{proposer} is off, since {backend.why_no_drafts}.")
             sizes = dataclasses.replace(sizes, drafts=0, has_draft_model=False)
-        return sizes
+        return sizes._with_groups(backend)
+
+    def _with_groups(self, backend: "ModelBackend") -> "EngineSizes":
+        """Layers with windows get groups of their own if a sequence of the full length then takes less."""
+        from optimum_gen_hpu.cache.layout import Layout  # it needs torch
+
+        shapes = backend.cache_shapes
+        plain = dataclasses.replace(
+            self, page_bytes=Layout.plain(shapes, self.block_size).block_bytes(shapes)
+        )
+        if self.exact_prompts or not any(shape.window for shape in shapes):
+            return plain
+        layout = Layout.with_groups(shapes, self.block_size)
+        main, *others = layout.groups
+        # A draft model's keys and values lie in the main group's pages, and it may see further back.
+        groups = CacheGroup() if self.has_draft_model else main, *others
+        grouped = dataclasses.replace(self, groups=groups, page_bytes=layout.block_bytes(shapes))
+        each = grouped.pages_for(self.max_length, is_prefilling=False)
+        if each * grouped.page_bytes >= plain.pages_for(self.max_length) * plain.page_bytes:
+            return plain
+        return dataclasses.replace(
+            grouped, blocks=(self.slots - 1) * each + grouped.pages_for(self.max_length)
+        )
 
     def for_draft_model(self, draft: "ModelBackend") -> "EngineSizes":
         """The same pool, as the draft model reads it."""
@@ -113,6 +177,7 @@ class EngineSizes:
             window=draft.windows_read[0],
             lines_up=False,
             most_columns=draft.max_length,
+            query_heads=draft.query_heads if draft.uses_our_attention else 0,
         )
 
     def _buckets(self, padding: int) -> Buckets:

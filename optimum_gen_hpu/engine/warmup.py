@@ -4,15 +4,18 @@ import functools
 import itertools
 from collections.abc import Callable, Iterator
 
-from optimum_gen_hpu.cache.blocks import BlockCopy, BlockMoves
+from optimum_gen_hpu.cache.copies import Copy, Discard, Offload, PageCopy, PageMoves, Reload, StateCopy
 from optimum_gen_hpu.execution.buckets import all_buckets
 from optimum_gen_hpu.execution.plans import Prefill, Sampling, Step
+from optimum_gen_hpu.execution.step_shapes import InPlaceShapes
 from optimum_gen_hpu.models.lora.bank import LoraRows
 from optimum_gen_hpu.sampling.hooks import Hooks
 from optimum_gen_hpu.sampling.rows import Variant
 
 from .core import Core
+from .sizes import EngineSizes
 
+_UNUSED_KEY = -1
 _Launches = Iterator[Callable[[], object]]
 
 
@@ -22,6 +25,7 @@ def all_passes(core: Core) -> _Launches:
     kinds = list(
         itertools.product(all_buckets(sizes.step_shapes.buckets.rows, sizes.slots)[::-1], core.variants)
     )
+    yield core.runner.allocate_all_histories
     for rows, variant in kinds:
         yield functools.partial(loop.runner.insert, {}, variant, padding=rows)
     yield from _forward_passes(core, None)
@@ -32,10 +36,25 @@ def all_passes(core: Core) -> _Launches:
     if loop.speculation is not None:
         yield functools.partial(core.runner.start_reading_drafts, sizes.drafts)
         yield from loop.speculation.proposer.warmup_passes(samplings, core.step_launch)
-    spare = sizes.blocks
-    yield functools.partial(loop.copy_blocks, BlockCopy(spare, spare, 0), core.step_launch)
-    if sizes.step_shapes.pool_blocks:
-        yield functools.partial(loop.copy_blocks, BlockMoves([], []), core.step_launch)
+    for copy in _copies(sizes):
+        yield functools.partial(loop.copy_blocks, copy, core.step_launch)
+
+
+def _copies(sizes: EngineSizes) -> Iterator[Copy]:
+    """Each kind, on the spare page or line."""
+    page, line = sizes.blocks, sizes.cache_size.state_lines.spare
+    yield from (PageCopy(page, page, 0, group) for group in range(len(sizes.groups)))
+    if isinstance(sizes.step_shapes, InPlaceShapes):
+        yield PageMoves([], [])
+    if sizes.snapshots:
+        yield StateCopy(line, line)
+    places = {False: page, True: line} if sizes.snapshots else {False: page}
+    for is_state, place in places.items() if sizes.host_bytes else ():
+        yield from (
+            Offload(place, is_state, _UNUSED_KEY),
+            Reload(place, is_state, _UNUSED_KEY),
+            Discard([_UNUSED_KEY]),
+        )
 
 
 def lora_passes(core: Core) -> _Launches:
@@ -59,9 +78,9 @@ def _forward_passes(core: Core, loras: LoraRows | None) -> _Launches:
 
 def _samplings(core: Core, rows: int, variant: Variant) -> Iterator[Sampling]:
     """One for each bucket of the history."""
-    state = core.runner.state
-    longest = state.history_width if variant.needs_history else 1
-    for history in reversed(all_buckets(state.history_bucket, longest)):
+    histories = core.runner.state.histories
+    longest = histories.width if variant.needs_history else 1
+    for history in reversed(all_buckets(histories.bucket, longest)):
         yield Sampling([], rows, 1, variant, history)
 
 

@@ -8,7 +8,7 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
-from optimum_gen_hpu.cache.blocks import BlockCopy, BlockMoves
+from optimum_gen_hpu.cache.copies import Copy
 from optimum_gen_hpu.models.lora.bank import LoraRows
 from optimum_gen_hpu.models.media import pack_media
 from optimum_gen_hpu.runtime import PassCounters
@@ -34,7 +34,7 @@ class Runner(Protocol):
         self, rows: Mapping[int, Row], variant: Variant, idle: Sequence[int] = (), padding: int = 0
     ) -> None: ...
 
-    def copy_blocks(self, copy: BlockCopy | BlockMoves, launch: Launch) -> None: ...
+    def copy_blocks(self, copy: Copy, launch: Launch) -> None: ...
 
     def prefill(self, plan: Prefill, launch: Launch) -> Pending[Prefilled]: ...
 
@@ -94,11 +94,13 @@ class HostLoop(Generic[S]):
         planner.make_room(self.read)
         was_decoding = bool(planner.decoding())
         prefills = planner.next_prefills()
-        self._copy_planned_blocks(caller)
+        self.run_copies(caller)
         if prefills:
             launch = caller.launch(is_prefill=True)
             for prefill in prefills:
                 self._prefill(prefill, launch, caller)
+                planner.note_launched(prefill)
+                self.run_copies(caller)
         # If nothing was decoding, the first tokens are read at once, and the first step is the next turn's.
         steps = self._decode(caller) if was_decoding else 0
         if steps:
@@ -113,12 +115,13 @@ class HostLoop(Generic[S]):
         self.results.read(leave)
         self._planner.retire()
 
-    def copy_blocks(self, copy: BlockCopy | BlockMoves, launch: Launch) -> None:
+    def copy_blocks(self, copy: Copy, launch: Launch) -> None:
         self.runner.copy_blocks(copy, launch)
         if self.speculation is not None:
             self.speculation.proposer.copy_blocks(copy, launch)
 
-    def _copy_planned_blocks(self, caller: Caller[S]) -> None:
+    def run_copies(self, caller: Caller[S]) -> None:
+        """Those that the planner has asked for."""
         for copy in self._planner.take_copies():
             self.copy_blocks(copy, caller.launch(is_prefill=False))
 
@@ -129,7 +132,9 @@ class HostLoop(Generic[S]):
         if self.speculation is not None:
             self.speculation.proposer.note_prefill(plan)
         pending = self.runner.prefill(plan, launch)
-        self.results.push(pending, functools.partial(self._take_prefill, caller, plan, sequences))
+        self.results.push(
+            pending, functools.partial(self._take_prefill, caller, plan._replace(inputs={}), sequences)
+        )
         if not drawing:
             return
         settings = caller.sampler_settings(drawing)
@@ -159,7 +164,7 @@ class HostLoop(Generic[S]):
         elif self.speculation is not None:
             drafts = self.speculation.next_count(len(decoding))
         steps = self._planner.next_steps(drafts)
-        self._copy_planned_blocks(caller)
+        self.run_copies(caller)
         for step in steps:
             self._step(step, caller)
         return len(steps)
@@ -176,7 +181,8 @@ class HostLoop(Generic[S]):
             for other in self._planner.steps_to_rehearse(plan, speculation.proposer.counts):
                 other_sampling = _sampling(sequences, settings, other.shape.rows, other.shape.width)
                 speculation.runner.rehearse(other._replace(loras=plan.loras), other_sampling, launch)
-            judge = speculation.propose(self._proposal(plan, sampling, sequences), launch)
+            known_tokens = {sequence.slot: sequence.tokens for sequence in sequences}
+            judge = speculation.propose(Proposal(plan, sampling, known_tokens), launch)
             if has_grammar and plan.shape.width > 1:
                 drafts = speculation.runner.start_reading_drafts(settings.variant.drafts)
         self.runner.step(plan, launch)
@@ -185,14 +191,6 @@ class HostLoop(Generic[S]):
             # So the host reads that token now, and has the whole of the pass to fill the mask in.
             self.results.read(is_busy=True)
         self._sample(sampling, sequences, launch, settings.hooks, caller, judge, drafts)
-
-    def _proposal(self, plan: Step, sampling: Sampling, sequences: Sequence[S]) -> Proposal:
-        # A draft model gathers its blocks, so it fills a shared one once, and not each of its mirrors.
-        rows = [
-            row._replace(blocks=sequence.block_ids) if row.blocks else row
-            for row, sequence in zip(plan.rows, sequences, strict=True)
-        ]
-        return Proposal(plan._replace(rows=rows), sampling, {each.slot: each.tokens for each in sequences})
 
     def _sample(
         self,
@@ -238,7 +236,8 @@ def _sampling(
     variant = settings.variant
     drafts = 0 if variant.beams else width - 1
     draws = [Draw(each.slot, each.generated + each.draws_in_flight) for each in sequences]
-    longest = max(each.history_bound(drafts, variant.drafts) for each in sequences)
+    readers = (each for each in sequences if variant.drafts or each.row.needs_history)
+    longest = max((each.history_bound(drafts, variant.drafts) for each in readers), default=0)
     return Sampling(draws, rows, width, variant, longest, settings.logprobs, settings.kept)
 
 

@@ -11,9 +11,10 @@ from optimum_gen_hpu.attention.access import CacheAccess, NewTokens
 from optimum_gen_hpu.attention.beams import BeamAccess
 from optimum_gen_hpu.attention.dense import FreshAccess, RowAccess
 from optimum_gen_hpu.attention.paged import BlockListAccess
-from optimum_gen_hpu.cache.blocks import blocks_for
+from optimum_gen_hpu.attention.tiled import TiledAccess
+from optimum_gen_hpu.cache.layout import LayerShape, Layout
 from optimum_gen_hpu.cache.recurrent import RecurrentStates, StateAccess
-from optimum_gen_hpu.cache.storage import KVCache
+from optimum_gen_hpu.cache.storage import KVCache, PageTable
 from optimum_gen_hpu.models.backends.base import Batch, ModelBackend, ModelOptions
 from optimum_gen_hpu.models.backends.seq2seq import Source
 from optimum_gen_hpu.models.families import rank_count
@@ -26,7 +27,8 @@ from optimum_gen_hpu.sampling.draw import top_logprobs
 from optimum_gen_hpu.sampling.state import State
 
 from .buckets import round_up
-from .plans import CacheSize, Chunk, Prefill, Shape, Step, blocks_read
+from .packing import Packer
+from .plans import CacheSize, Chunk, Prefill, Shape, Step
 
 _HEADER = 4  # numbers before the tokens, in a line of a packed prefill
 # Logits exist for so many positions at once. Computing them takes about as long as reading the head does.
@@ -44,6 +46,14 @@ class PrefillKind(NamedTuple):
     extras: tuple[str, ...] = ()  # the names of the plan's `inputs`
 
 
+def layout_of(shapes: Sequence[LayerShape], size: CacheSize) -> Layout:
+    if not size.window_margin:
+        return Layout.plain(shapes, size.block_size or size.capacity)
+    if size.blocks:
+        return Layout.with_groups(shapes, size.block_size)
+    return Layout.with_rings(shapes, size.capacity, size.window_margin)
+
+
 class Passes:
     def __init__(
         self,
@@ -58,40 +68,53 @@ class Passes:
         self._state = state
         self._device = device
         shapes = backend.cache_shapes
-        blocks, block_size = (size.blocks, size.block_size) if size.blocks else (size.slots, size.capacity)
-        self.cache = KVCache(shapes, blocks, block_size, bool(size.blocks), device, backend.cache_scales)
+        states = RecurrentStates(backend.state_shapes, size.state_lines, device)
+        pages, paged = size.blocks or size.slots, bool(size.blocks)
+        self.cache = KVCache(
+            shapes, layout_of(shapes, size), pages, paged, states, device, backend.cache_scales
+        )
+        self._packer = Packer(self.cache, size)
         self.source = Source(shapes, size.slots, size.source_length, device) if size.source_length else None
         self._windows = backend.windows_read
         self._rotary_tables = backend.rotary_tables(size.capacity)
-        self._states = (
-            RecurrentStates(backend.state_shapes, size.slots, device) if backend.state_shapes else None
-        )
         # By slot: how far images have moved a sequence's rotary positions. The last line is the spare slot's.
         self._shifts = None
         if backend.language_model is not None:
             self._shifts = torch.zeros(size.slots + 1, dtype=torch.long, device=device)
 
-    def pack_prefill(self, plan: Prefill) -> np.ndarray:
-        """A line per row: its start, token count, slot and shift, then the tokens and the blocks."""
-        width = plan.shape.width
-        packed = np.zeros((plan.shape.rows, _HEADER + width + self._table_width(plan.shape)), np.int64)
+    def pack_prefill(self, plan: Prefill) -> list[np.ndarray]:
+        """A line per row: its start, token count, slot, shift, tokens and blocks. Then any tiles."""
+        shape = plan.shape
+        is_tiled = self._is_tiled(shape)
+        # Tiles bring their own blocks, so the table then has only those that are written.
+        blocks = self._packer.table_blocks(
+            shape.width if is_tiled else shape.length or shape.width, not is_tiled
+        )
+        packed = np.zeros((shape.rows, _HEADER + shape.width + self._packer.tables_width(blocks)), np.int64)
         packed[:, 2] = self._state.spare_slot
         packed[: len(plan.shifts), 3] = plan.shifts
         for line, chunk in zip(packed, plan.chunks, strict=False):
             line[:3] = chunk.start, len(chunk.tokens), chunk.slot
             line[_HEADER : _HEADER + len(chunk.tokens)] = chunk.tokens
-            _fill_table(line[_HEADER + width :], chunk.blocks)
-        return packed
+            line[_HEADER + shape.width :] = self._packer.pack_tables(chunk, chunk.start * is_tiled, blocks)
+        return [packed, *(self._packer.pack_tiles(plan.chunks, shape) if is_tiled else ())]
+
+    def _is_tiled(self, shape: Shape) -> bool:
+        return bool(shape.length) and self._backend.uses_our_attention
 
     def prefill(
         self, kind: PrefillKind, tap: HeadTap | None, packed: Tensor, *extras: Tensor
     ) -> dict[str, Tensor]:
-        """`finite` [B] says which rows stored no NaN. `logits` [B, V] follow each row's last token."""
+        """`finite` [B] says which rows stored no NaN. `logits` [B, V] follow each row's last token.
+
+        The `extras` are the plan's inputs, and then the tiles.
+        """
         width = kind.shape.width
         length = kind.shape.length
         sizes = [1] * _HEADER + [width, packed.shape[1] - _HEADER - width]
-        start, count, slots, shifts, tokens, table = packed.split(sizes, dim=1)
-        media = dict(zip(kind.extras, extras, strict=True))
+        start, count, slots, shifts, tokens, blocks = packed.split(sizes, dim=1)
+        tables = self._packer.tables(blocks)
+        media = dict(zip(kind.extras, extras, strict=False))
         embeds = media.pop("inputs_embeds", None)
         new = NewTokens.of_chunks(start, count, width)
         if "ends" in media:
@@ -101,15 +124,18 @@ class Passes:
             self._shifts.index_copy_(0, slots[:, 0], shifts[:, 0])
             position_ids = media.get("position_ids", new.positions + shifts)
         access: CacheAccess
-        if length:
-            access = RowAccess(self.cache, new, table, length, in_place=False)
+        if self._is_tiled(kind.shape):
+            tilings = self._packer.tilings(kind.shape, kind.rehearsal, extras[len(kind.extras) :])
+            access = TiledAccess(self.cache, new, tables, tilings)
+        elif length:
+            access = RowAccess(self.cache, new, tables, length, in_place=False)
         else:
-            access = FreshAccess(self.cache, new, table)
+            access = FreshAccess(self.cache, new, tables)
         access.watch()
         batch = Batch(
             tokens.contiguous(),
             new.positions,
-            length or width,
+            (kind.shape.compiled.length if self._is_tiled(kind.shape) else length) or width,
             fresh=not length,
             last=(count[:, 0] - 1).clamp(min=0),
             embeds=embeds,
@@ -135,12 +161,17 @@ class Passes:
             return ()
         slots = np.full(shape.rows, self._state.spare_slot, np.int64)
         slots[: len(plan.rows)] = [row.slot for row in plan.rows]
-        if shape.blocks:
-            return (np.concatenate([slots, *self._pack_lists(plan)]),)
-        table = np.zeros((shape.rows, self._table_width(shape)), np.int64)
-        for line, row in zip(table, plan.rows, strict=False):
-            _fill_table(line, row.blocks)
-        return (np.concatenate([slots, table.ravel()]),)
+        blocks = self._step_table_blocks(shape)
+        tables = np.zeros((shape.rows, self._packer.tables_width(blocks)), np.int64)
+        for number, row in enumerate(plan.rows):
+            if row.blocks:
+                tables[number] = self._packer.pack_tables(row, row.first if shape.blocks else 0, blocks)
+        lists = self._packer.pack_lists(plan.rows, shape) if shape.blocks else ()
+        return (np.concatenate([slots, tables.ravel(), *lists]),)
+
+    def _step_table_blocks(self, shape: Shape) -> int:
+        """Beside lists, the tables have only the blocks that may be written."""
+        return self._packer.table_blocks(shape.length or shape.positions_fed, is_aligned=not shape.blocks)
 
     def step(
         self,
@@ -160,7 +191,7 @@ class Passes:
         if shape.beam_length:
             tokens, real, tree = newest_beam_tokens(self._state, slots, shape.width, shape.beam_length)
             new = NewTokens(tree.positions, real)
-            access = BeamAccess(self.cache, tree, real, slots[:, None], shape.length)
+            access = BeamAccess(self.cache, tree, real, PageTable(slots[:, None, None]), shape.length)
         elif draft is not None:
             tokens, new = _tokens_before_draft(self._state, slots, shape.width, shape.drafts, draft)
             tokens = tokens.clamp(max=self._backend.text_config.vocab_size - 1)
@@ -172,7 +203,7 @@ class Passes:
             access = self._step_access(shape, new, slots, packed)
         batch = Batch(tokens, new.positions, shape.length or shape.width, tree=tree)
         batch.rotary_tables = self._rotary_tables
-        batch.states = self._state_access(slots, new, fresh=False)
+        batch.states = self._state_access(slots, new, fresh=False, by_token=True)
         if self._shifts is not None:
             batch.position_ids = (
                 new.positions + self._shifts.index_select(0, slots)[:, None] * new.real.long()
@@ -182,63 +213,23 @@ class Passes:
         return logits.copy_(result if draft is None else result.view(shape.rows, shape.width, -1)[:, -1])
 
     def _step_access(self, shape: Shape, new: NewTokens, slots: Tensor, packed: Tensor | None) -> CacheAccess:
-        if packed is not None and shape.blocks:
-            _, origins, *parts = packed.split([shape.rows] * 2 + [3 * n for n in self._list_sizes(shape)])
-            lists = {window: part.view(3, -1) for window, part in zip(self._windows, parts, strict=True)}
-            return BlockListAccess(self.cache, new, origins, lists, shape.in_place)
-        table = slots[:, None] if packed is None else packed[shape.rows :].view(shape.rows, -1)
-        access = RowAccess(self.cache, new, table, shape.length, in_place=packed is None)
+        tables = [PageTable(slots[:, None, None])]
+        if packed is not None:
+            end = shape.rows * (1 + self._packer.tables_width(self._step_table_blocks(shape)))
+            tables = self._packer.tables(packed[shape.rows : end].view(shape.rows, -1))
+            if shape.blocks:
+                return BlockListAccess(self.cache, new, tables, self._packer.lists(shape, packed[end:]))
+        access = RowAccess(self.cache, new, tables, shape.length, in_place=packed is None)
         if self._backend.uses_our_attention:
-            access.share_masks()
+            access.make_masks()
         return access
 
-    def _state_access(self, slots: Tensor, new: NewTokens, fresh: bool) -> StateAccess | None:
-        return None if self._states is None else StateAccess(self._states, slots, new.real, fresh)
-
-    def _table_width(self, shape: Shape) -> int:
-        return blocks_for(shape.length or shape.width, self.cache.block_size)
-
-    def _list_sizes(self, shape: Shape) -> list[int]:
-        """The entries of each window's list. They follow from the shape, so windows add no graphs."""
-        sizes = [shape.blocks]
-        for window in self._windows[1:]:
-            assert window is not None
-            # The step in flight and this one may each add drafts, a draft model feeds one token again, and
-            # the span may start inside a block.
-            span = window + 2 * shape.drafts + bool(shape.drafts)
-            sizes.append(min(shape.blocks, shape.rows * (blocks_for(span - 1, self.cache.block_size) + 1)))
-        return sizes
-
-    def _pack_lists(self, plan: Step) -> list[np.ndarray]:
-        """The origins, then each window's list, as `BlockListAccess` takes them."""
-        size = self.cache.block_size
-        origins = np.zeros(plan.shape.rows, np.int64)
-        lists: list[np.ndarray] = []
-        for window, entries in zip(self._windows, self._list_sizes(plan.shape), strict=True):
-            ids: list[int] = []
-            owners: list[int] = []
-            indices: list[int] = []
-            for owner, row in enumerate(plan.rows):
-                read = blocks_read(row, size, window)
-                if not lists:
-                    origins[owner] = len(ids) - read.start
-                ids += row.blocks[read.start : read.stop]
-                owners += [owner] * len(read)
-                indices += read
-            listed = np.zeros((3, entries), np.int64)
-            listed[1] = plan.shape.rows
-            listed[0, : len(ids)] = ids
-            places = ids if plan.shape.in_place and not lists else slice(len(ids))
-            listed[1:, places] = owners, indices
-            listed[2] *= size
-            lists.append(listed.ravel())
-        return [origins, *lists]
-
-
-def _fill_table(line: np.ndarray, blocks: Sequence[int]) -> None:
-    """Spare entries repeat the row's own first block: another row's might hold NaN."""
-    line[:] = blocks[0]
-    line[: len(blocks)] = blocks[: len(line)]
+    def _state_access(
+        self, slots: Tensor, new: NewTokens, fresh: bool, by_token: bool = False
+    ) -> StateAccess | None:
+        if not self._backend.state_shapes:
+            return None
+        return StateAccess(self.cache.states, slots, new.positions, new.real, fresh, by_token)
 
 
 def score_chunks(runtime: Runtime, tap: HeadTap, chunks: Sequence[Chunk]) -> Iterator[Readback]:
@@ -289,7 +280,8 @@ def _tokens_before_draft(
     """For a draft model: the one or two tokens that precede the draft of this [1] index."""
     progress = state.progress(slots)
     chain = torch.cat(
-        [state.previous_token(slots, progress.length), progress.token, state.drafts(slots, drafts)], 1
+        [state.histories.previous_token(slots, progress.length), progress.token, state.drafts(slots, drafts)],
+        1,
     )
     ahead = draft + torch.arange(1 - width, 1, device=slots.device)  # from the newest token
     real = (progress.active > 0) & (ahead < progress.end_length - progress.length)

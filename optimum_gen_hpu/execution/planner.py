@@ -11,7 +11,8 @@ import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Generic, TypeVar
 
-from optimum_gen_hpu.cache.blocks import BlockCopy, BlockMoves
+from optimum_gen_hpu.cache.copies import Copy
+from optimum_gen_hpu.cache.groups import Window
 
 from .plans import Prefill, Step, StepRow
 
@@ -35,7 +36,8 @@ class SequenceState:
         self.prompt = row.history
         self.max_tokens = row.max_new_tokens
         self.slot = -1  # while it runs
-        self.block_ids: Sequence[int] = ()
+        self.block_ids: Sequence[int] = ()  # and `windows`, as in `Chunk`
+        self.windows: Sequence[Window] = ()
         self.generated = 0  # the new tokens that the host has read
         self.draws_in_flight = 0  # each gives at least one token, unless the sequence has finished
         self.ended = False
@@ -67,7 +69,7 @@ class SequenceState:
         first = self.row.positions + self.generated + self.draws_in_flight - 1
         last = first + self.draws_in_flight * most_drafts + drafts
         end = self.positions - 1
-        return StepRow(self.slot, self.block_ids, min(first, end), min(last, end))
+        return StepRow(self.slot, self.block_ids, min(first, end), min(last, end), self.windows)
 
     def history_bound(self, drafts: int, most_drafts: int) -> int:
         """The columns of the history that the sampler may touch after such a step.
@@ -111,8 +113,11 @@ class Planner(abc.ABC, Generic[S]):
     def make_room(self, wait: Callable[[], None]) -> None:
         """For the next step's tokens. `wait` reads every result in flight."""
 
-    def take_copies(self) -> Sequence[BlockCopy | BlockMoves]:
-        """The copies of blocks that must come before the passes that were just planned."""
+    def note_launched(self, prefill: Prefill) -> None:
+        """Copies that are planned now come after this pass."""
+
+    def take_copies(self) -> Sequence[Copy]:
+        """Those that must come before the next pass."""
         return ()
 
     def answer_chunk(self, sequence: S, end: int, is_finite: bool) -> None:

@@ -8,11 +8,20 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
+from optimum_gen_hpu.cache.groups import Reach, StateLines, Window
+
 if TYPE_CHECKING:  # these need torch, and planning does not
     from torch import Tensor
 
     from optimum_gen_hpu.models.lora.bank import LoraRows
     from optimum_gen_hpu.sampling.rows import Variant
+
+
+class Tier(NamedTuple):
+    """A run of the pool's pages, each of which so many rows of a step may share."""
+
+    pages: int
+    readers: int
 
 
 class Shape(NamedTuple):
@@ -24,19 +33,45 @@ class Shape(NamedTuple):
     blocks: int = 0  # or else, in a step, blocks read in all
     beam_length: int = 0  # in beam search, whose `width` is the number of beams: the bucket of new tokens
     drafts: int = 0  # the most that any step of these rows checks, and so the size of their table
-    in_place: bool = False  # the `blocks` are the pool's first, and none has two readers
+    in_place: bool = False  # the `blocks` are the pool's first pages
+    tiers: tuple[Tier, ...] = ()  # the first of those, most readers first. Each of the others has one.
+    tile: int = 0  # in a prefill that attends in tiles: the keys of the largest
+    common: int = 0  # and the leading columns that all of its queries see
+
+    @property
+    def compiled(self) -> Shape:
+        """The shape that stands for all with the same recipes. Tiles make those independent of the length."""
+        return self._replace(length=self.tile, common=0) if self.tile else self
+
+    @property
+    def readers(self) -> int:
+        """The pairs of a block and a row that a step has room for."""
+        return self.blocks + sum(tier.pages * (tier.readers - 1) for tier in self.tiers)
+
+    @property
+    def positions_fed(self) -> int:
+        return positions_fed(self.drafts)
+
+
+def positions_fed(drafts: int) -> int:
+    """Those that the host must allow for in a step's row.
+
+    The step in flight and this one may each add drafts, and a draft model feeds one token again.
+    """
+    return 2 * drafts + 2 if drafts else 1
 
 
 class Chunk(NamedTuple):
     """Part of a prompt."""
 
     slot: int
-    blocks: Sequence[int]  # the sequence's, from its first
+    blocks: Sequence[int]  # the sequence's pages in the main group, from its first
     tokens: Sequence[int]
     start: int = 0
     is_last: bool = True  # a new token is drawn after it
     first_scored: int = 0  # the position whose logits score the first of `scored`
     scored: Sequence[int] = ()  # the tokens whose log-probabilities are wanted
+    windows: Sequence[Window] = ()
 
     @property
     def end(self) -> int:
@@ -74,9 +109,10 @@ class StepRow(NamedTuple):
     """One sequence in a step. With drafts in flight, only the device knows just where it has got to."""
 
     slot: int
-    blocks: Sequence[int]  # from its first; empty if it is known to have finished
+    blocks: Sequence[int]  # as in `Chunk`; empty if it is known to have finished
     first: int  # the lowest position that the step may feed
     last: int  # and the highest
+    windows: Sequence[Window] = ()
 
 
 class Step(NamedTuple):
@@ -107,7 +143,7 @@ class Sampling(NamedTuple):
     rows: int
     width: int
     variant: Variant
-    longest: int  # the most columns of a history that it may touch
+    longest: int  # the most columns that it may touch, among the histories that it needs
     logprobs: bool = False
     kept: Kept = Kept()
 
@@ -118,20 +154,32 @@ class CacheSize(NamedTuple):
     blocks: int = 0  # 0 for a dense cache, which has `capacity` columns for each slot
     block_size: int = 0
     source_length: int = 0  # of an encoder's output
+    # If layers with a window store only that: the most tokens beyond it that they need. 0 if they store all.
+    window_margin: int = 0
+    drafts: int = 0  # that recurrent layers can take back
+    snapshots: int = 0
+
+    @property
+    def state_lines(self) -> StateLines:
+        return StateLines(self.slots, self.drafts, self.snapshots)
 
     @property
     def tokens(self) -> int:
+        """Of the layers that store every position."""
         own = self.blocks * self.block_size or self.slots * self.capacity
         return own + self.slots * self.source_length
 
+    def for_draft_model(self) -> CacheSize:
+        """It stores every position in the main group's pages, and takes no snapshots."""
+        return self._replace(window_margin=0, snapshots=0)
+
     def holds(self, needed: CacheSize) -> bool:
-        alike = (self.block_size, self.source_length) == (needed.block_size, needed.source_length)
-        return alike and all(have >= need for have, need in zip(self, needed, strict=True))
+        kinds = {(size.block_size, size.source_length, not size.window_margin) for size in (self, needed)}
+        return len(kinds) == 1 and all(have >= need for have, need in zip(self, needed, strict=True))
 
 
-def blocks_read(row: StepRow, block_size: int, window: int | None) -> range:
-    """Which of the row's blocks a layer with this window may look into."""
+def blocks_read(row: StepRow, block_size: int, reach: Reach) -> range:
+    """Which of the row's blocks a layer with this reach may look into."""
     if not row.blocks:
         return range(0)
-    oldest = 0 if window is None else max(row.first - window + 1, 0)
-    return range(oldest // block_size, row.last // block_size + 1)
+    return range(reach.oldest(row.first) // block_size, row.last // block_size + 1)

@@ -5,9 +5,10 @@ A forward pass leaves its logits in a buffer that the sampler's own graph reads,
 on the other's variants.
 """
 
+import contextlib
 import functools
 import time
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple, TypeVar
 
@@ -15,7 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from optimum_gen_hpu.cache.blocks import MOVES_AT_ONCE, BlockCopy, BlockMoves
+from optimum_gen_hpu.cache.copies import Copy
 from optimum_gen_hpu.models.backends.base import ModelBackend, ModelOptions
 from optimum_gen_hpu.models.backends.seq2seq import Seq2SeqBackend
 from optimum_gen_hpu.models.lora.bank import LoraBank, LoraRows
@@ -34,7 +35,8 @@ from optimum_gen_hpu.sampling.state import State
 from optimum_gen_hpu.sampling.stop_strings import StopAutomaton
 from optimum_gen_hpu.text.grammars.matcher import MaskedRow, fill_masks
 
-from .passes import Passes, PrefillKind, score_chunks
+from .copier import Copier
+from .passes import Passes, PrefillKind, layout_of, score_chunks
 from .plans import CacheSize, Prefill, Sampling, Step
 from .results import PendingPrefill, PendingTokens
 
@@ -67,13 +69,10 @@ class _PassKey(NamedTuple):
 
 def cache_bytes(runtime: Runtime, backend: ModelBackend, size: CacheSize) -> int:
     with runtime.launch():
-        per_token = sum(shape.bytes_per_token for shape in backend.cache_shapes)
-    return size.tokens * per_token + state_bytes(backend, size.slots)
-
-
-def state_bytes(backend: ModelBackend, slots: int) -> int:
-    """Of recurrent layers, with the spare slot."""
-    return (slots + 1) * sum(shape.bytes for shape in backend.state_shapes.values())
+        shapes = backend.cache_shapes
+    own = (size.blocks or size.slots) * layout_of(shapes, size).block_bytes(shapes)
+    source = size.slots * size.source_length * sum(shape.bytes_per_token for shape in shapes)
+    return own + source + size.state_lines.total * backend.state_bytes
 
 
 class ModelRunner:
@@ -109,6 +108,7 @@ class ModelRunner:
             self.state = state or State(runtime, size.slots, size.capacity)
             self._passes = Passes(backend, size, self.state, runtime.device, one_rank_samples)
         self.cache = self._passes.cache
+        self.copier = Copier(runtime, self.cache)
         # By block: the leading tokens that `draft` has stored too.
         self.drafted = np.zeros(size.blocks or size.slots, np.int64)
         self._logits: dict[int, Tensor] = {}  # by number of positions
@@ -129,8 +129,9 @@ class ModelRunner:
             with self.runtime.launch():  # destroying a graph would end another thread's capture
                 self.draft = None
             self.drafted[:] = 0
+            size = self.size.for_draft_model()
             self.draft = ModelRunner(
-                self.runtime, backend, self.size, graph_limit=self._graph_limit, state=self.state
+                self.runtime, backend, size, graph_limit=self._graph_limit, state=self.state
             )
         return self.draft
 
@@ -158,8 +159,26 @@ class ModelRunner:
         slots = [*rows, *idle, *[self.state.spare_slot] * padding]
         for slot, row in rows.items():
             self._uniforms[slot] = UniformStream(row.seed)
-        with self.runtime.launch():
+        with self._changing_histories():
             self.state.insert(slots, [rows.get(slot) for slot in slots], variant)
+
+    def allocate_all_histories(self) -> None:
+        """Then their table never grows, and no graph has to be captured again."""
+        with self._changing_histories():
+            self.state.histories.allocate(in_full=True)
+
+    @contextlib.contextmanager
+    def _changing_histories(self) -> Iterator[None]:
+        with self.runtime.launch():
+            before = self.state.histories.version
+            try:
+                yield
+            finally:
+                if self.state.histories.version != before:
+                    self.runtime.synchronize()  # the graphs that hold the old table may still be running
+                    self.other_graphs.clear()
+                    if self.draft is not None:
+                        self.draft.drop_graphs()
 
     def release(self, slot: int) -> None:
         """Stop a row that later passes still include."""
@@ -170,16 +189,9 @@ class ModelRunner:
         with self.runtime.launch():
             self.state.load_automaton(automaton)
 
-    def copy_blocks(self, copy: BlockCopy | BlockMoves, launch: Launch) -> None:
-        if isinstance(copy, BlockCopy):
-            body = self.cache.copy_block
-            numbers = np.array(copy, np.int64)
-        else:
-            body = self.cache.move_blocks
-            numbers = np.full((2, MOVES_AT_ONCE), self.size.blocks, np.int64)  # the spare block, onto itself
-            numbers[:, : len(copy.sources)] = copy
+    def copy_blocks(self, copy: Copy, launch: Launch) -> None:
         with self.runtime.launch():
-            self._run_other(body.__name__, body, [torch.from_numpy(numbers)], launch)
+            self.copier.run(copy, functools.partial(self._run_other, launch=launch))
 
     def encode(self, inputs: Tensor, visible: Tensor, encoded: bool, loras: LoraRows | None = None) -> None:
         """Fill the first slots' cross-attention buffers from bucketed host tensors. Never captured."""
@@ -204,15 +216,16 @@ class ModelRunner:
             )
             # A graph may keep its inputs and write to them, which those made under inference_mode forbid.
             extras = [values.clone() if values.is_inference() else values for values in plan.inputs.values()]
-            inputs = [torch.from_numpy(self._passes.pack_prefill(plan)), *extras]
+            packed, *tiles = map(torch.from_numpy, self._passes.pack_prefill(plan))
+            inputs = [packed, *extras, *tiles]
             forward = functools.partial(self._passes.prefill, kind, tap)
             key = kind, *(values.shape for values in plan.inputs.values())
             outputs = self._run_pass(key, forward, inputs, plan, launch)
             finite = self.runtime.start_read([outputs["finite"]])
             if plan.is_last:
                 self._place_logits(outputs["logits"], plan)
-            tiles = [] if tap is None else list(score_chunks(self.runtime, tap, plan.chunks))
-            return PendingPrefill(finite, tiles, [len(chunk.scored) for chunk in plan.chunks])
+            scores = [] if tap is None else list(score_chunks(self.runtime, tap, plan.chunks))
+            return PendingPrefill(finite, scores, [len(chunk.scored) for chunk in plan.chunks])
 
     def step(self, plan: Step, launch: Launch) -> None:
         """Feed each active row its newest token and, at a width above 1, its drafts."""
@@ -250,6 +263,9 @@ class ModelRunner:
         """
         if plan.variant.beams:
             return self._advance_beams(plan, launch)
+        if plan.variant.needs_history:
+            with self._changing_histories():
+                self.state.reserve_histories(plan.draws, plan.variant.drafts + plan.width + 1)
         kind = self.sampler_kind(plan)
         timer = StageTimer(self.runtime, launch.counters)
         started = time.perf_counter()
@@ -283,7 +299,7 @@ class ModelRunner:
             return PendingTokens(self.runtime, outputs, plan.kept, {})
 
     def sampler_kind(self, plan: Sampling) -> SamplerKind:
-        history_width = self.state.history_bucket(plan.longest) if plan.variant.scores_need_history else 0
+        history_width = self.state.histories.bucket(plan.longest) if plan.variant.scores_need_history else 0
         return SamplerKind(plan.rows, plan.width, plan.variant, history_width)
 
     def run_sampler(

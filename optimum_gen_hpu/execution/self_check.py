@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from optimum_gen_hpu.cache.blocks import BlockMoves
+from optimum_gen_hpu.cache.copies import PageMoves
 from optimum_gen_hpu.cache.storage import VALUES
 from optimum_gen_hpu.errors import PLEASE_REPORT, Notices, Refusal
 from optimum_gen_hpu.models.backends.base import Batch, ModelBackend, Speedup
@@ -27,10 +27,10 @@ from optimum_gen_hpu.runtime.tracing import end_region
 from optimum_gen_hpu.sampling.draw import uniforms
 from optimum_gen_hpu.sampling.rows import Row, Variant
 
-from .plans import CacheSize, Chunk, Draw, Prefill, Sampling, Shape, Step, StepRow
+from .plans import CacheSize, Chunk, Draw, Prefill, Sampling, Shape, Step, StepRow, Tier
+from .prefill_shapes import unpadded
 from .results import PendingPrefill, PendingTokens
 from .runner import Launch, ModelRunner
-from .shapes import unpadded
 
 _PROMPTS = 4, 3  # the lengths of the reference's two sequences before their steps
 _SEQUENCES = 0, 1, 1  # by row. The last row samples, so only its tokens are judged.
@@ -38,6 +38,7 @@ _ROWS = len(_SEQUENCES)
 _FIRST_CHUNK = 2  # tokens
 _BLOCK_SIZE = 4
 _BLOCKS_PER_ROW = LENGTH // _BLOCK_SIZE
+_TIERS = Tier(1, _ROWS), Tier(2, 2)  # so that each way to read a block is tried
 # The values of tokens that are not there. If attention reads any, no tolerance for rounding hides it.
 _JUNK = 256.0
 # The sampled row is given these weights for its first tokens. Top-k drops the last, and top-p the one before.
@@ -108,6 +109,7 @@ def _in_use(backend: ModelBackend, launch: Launch, is_paged: bool) -> Iterator[S
     is_wanted = {
         Speedup.NORM: options.use_fused_rms_norm and Speedup.NORM in backend.speedups,
         Speedup.ROTARY: options.use_fused_rope and Speedup.ROTARY in backend.speedups,
+        Speedup.TILES: not narrows_softmax and Speedup.TILES in backend.speedups,
         Speedup.ATTENTION: not narrows_softmax and Speedup.ATTENTION in backend.speedups,
         Speedup.BLOCKS: is_paged and backend.uses_our_attention,
         Speedup.SAMPLER_GRAPH: launch.captures and launch.sample_in_graph,
@@ -196,7 +198,7 @@ class _Trial:
         whole_rows = Shape(_ROWS, length=LENGTH)
         shape = whole_rows
         if runner.size.blocks and backend.attends_by_blocks:
-            shape = Shape(_ROWS, blocks=runner.size.blocks, in_place=True)
+            shape = Shape(_ROWS, blocks=runner.size.blocks, in_place=True, tiers=_TIERS)
         self._step(shape)
         self._step(shape)
         if shape.in_place:
@@ -235,7 +237,8 @@ class _Trial:
                 Chunk(slot, self._blocks[slot], row.history[start:end], start, end is None)
                 for slot, row in enumerate(rows)
             ]
-            plans = [Prefill(chunks, Shape(_ROWS, max(_PROMPTS), LENGTH if start else 0), end is None)]
+            later = Shape(_ROWS, max(_PROMPTS), LENGTH, tile=_FIRST_CHUNK, common=_FIRST_CHUNK)
+            plans = [Prefill(chunks, later if start else Shape(_ROWS, max(_PROMPTS)), end is None)]
             for plan in unpadded(chunks) if is_exact else plans:
                 self._prefills.append(runner.prefill(plan._replace(batch_rows=_ROWS), uncaptured))
         self._sample(uncaptured)
@@ -250,7 +253,7 @@ class _Trial:
         """One takes the place that the other leaves."""
         first, second = self._blocks[:2]
         places = [second[0], self._runner.size.blocks - 1]
-        self._runner.copy_blocks(BlockMoves([first[0], second[0]], places), self._launch)
+        self._runner.copy_blocks(PageMoves([first[0], second[0]], places), self._launch)
         first[0], second[0] = places
 
     def _sample(self, launch: Launch) -> None:

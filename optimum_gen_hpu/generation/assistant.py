@@ -6,15 +6,16 @@ from typing import NamedTuple
 from transformers import PreTrainedModel
 
 from optimum_gen_hpu import checks
-from optimum_gen_hpu.cache.blocks import DEFAULT_BLOCK_SIZE
+from optimum_gen_hpu.cache.groups import DEFAULT_BLOCK_SIZE
 from optimum_gen_hpu.compat import versions
 from optimum_gen_hpu.errors import Refusal
 from optimum_gen_hpu.execution.buckets import DEFAULT_CHUNK_SIZE, Buckets
 from optimum_gen_hpu.execution.drafts.backoff import Backoff
 from optimum_gen_hpu.execution.drafts.draft_model import DraftModel, DraftShapes
 from optimum_gen_hpu.execution.drafts.speculation import Speculation
+from optimum_gen_hpu.execution.prefill_shapes import PrefillShapes
 from optimum_gen_hpu.execution.runner import ModelRunner
-from optimum_gen_hpu.execution.shapes import PrefillShapes, StepShapes
+from optimum_gen_hpu.execution.step_shapes import StepShapes
 from optimum_gen_hpu.models.backends.base import ModelBackend
 from optimum_gen_hpu.models.backends.select import check_model, generating_model
 from optimum_gen_hpu.models.families import is_sharded
@@ -49,9 +50,9 @@ class Assistant(NamedTuple):
         columns = backend.max_length if paged else min(size.capacity, backend.max_length or size.capacity)
         # Where it catches up depends on the text, so few buckets keep the recipes few.
         coarse = Buckets(buckets.step, columns, coarse=True)
-        prefills = PrefillShapes(
-            coarse, min(DEFAULT_CHUNK_SIZE, columns or DEFAULT_CHUNK_SIZE), DEFAULT_CHUNK_SIZE
-        )
+        widest = min(DEFAULT_CHUNK_SIZE, columns or DEFAULT_CHUNK_SIZE)
+        heads = backend.query_heads if backend.uses_our_attention else 0
+        prefills = PrefillShapes(coarse, widest, DEFAULT_CHUNK_SIZE, query_heads=heads)
         steps = None
         if paged:
             own = Buckets(buckets.step, columns)
@@ -84,8 +85,8 @@ def find_assistant(
         raise Refusal(f"the step cannot run `assistant_model` ({refusal})") from None
     if backend.needs.exact_passes:
         raise Refusal(f"the step cannot run `assistant_model` ({backend.needs.exact_passes})")
-    if backend.state_shapes:
-        raise Refusal("the step cannot run `assistant_model` (it has recurrent layers)")
+    if not backend.takes_back_drafts:
+        raise Refusal("the step cannot run `assistant_model` (its recurrent layers cannot take back a draft)")
     return Assistant(backend, _draft_count(assistant, call), session.backoffs)
 
 

@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 import weakref
-from collections.abc import Hashable, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,11 +12,14 @@ from torch import Tensor
 from transformers import DynamicCache, PreTrainedModel
 from transformers.cache_utils import DynamicLayer
 
+from optimum_gen_hpu.cache.groups import RowPages
 from optimum_gen_hpu.cache.prefixes import as_key, shared_tokens
-from optimum_gen_hpu.cache.storage import Layers, Places, write_tokens
+from optimum_gen_hpu.cache.transfer import Columns, Contents, write_rows
+from optimum_gen_hpu.compat import versions
 from optimum_gen_hpu.errors import Refusal
+from optimum_gen_hpu.execution.plans import positions_fed
+from optimum_gen_hpu.execution.prefill_shapes import cut_before_groups
 from optimum_gen_hpu.execution.runner import ModelRunner
-from optimum_gen_hpu.execution.shapes import cut_before_groups
 from optimum_gen_hpu.models.backends.base import ModelBackend
 from optimum_gen_hpu.models.backends.media_encoder import placeholder_ids
 from optimum_gen_hpu.models.media import Media
@@ -41,22 +44,26 @@ class Reuse:
     starts: Sequence[int]  # by row: the leading tokens that need no prefill
     is_token: np.ndarray  # [B, W]: the cache's columns that are no padding
     past: Past | None = None  # of a cache that a call returned
-    layers: Layers = ()  # or else, of a user's own
+    contents: Contents | None = None  # or else, of a user's own
     fewest: Sequence[int] = ()  # as in `Past`
 
-    def stays_in(self, runner: ModelRunner, blocks: Sequence[Sequence[int]]) -> bool:
-        """Whether the tokens already lie where this call wants them."""
+    def stays_in(self, runner: ModelRunner, rows: Sequence[RowPages]) -> bool:
+        """Whether the tokens lie where this call wants them, and no copy of the cache needs them."""
         past = self.past
-        return bool(past and past.home and past.is_in(runner) and past.home.blocks == blocks)
+        if past is None or past.home is None or not past.is_in(runner) or past.home.rows != rows:
+            return False
+        return not (past.is_shared and _overwrites_its_past(runner))
 
-    def move_into(self, runner: ModelRunner, blocks: Sequence[Sequence[int]]) -> None:
-        layers = self.layers if self.past is None else self.past.layers()
-        assert layers is not None
-        width = self.is_token.shape[1]
-        firsts = [max(width - keys.shape[2], 0) for keys, *_ in layers]
-        places = Places.of_rows(self.is_token, self.starts, blocks, runner.cache.block_size)
+    def move_into(self, runner: ModelRunner, rows: Sequence[RowPages]) -> None:
+        contents = self.contents if self.past is None else self.past.contents()
+        assert contents is not None
+        columns = Columns.of_rows(self.is_token, self.starts, rows)
         with runner.runtime.launch():
-            write_tokens(runner.cache, places, layers, firsts, runner.runtime)
+            write_rows(runner.cache, columns, runner.size.window_margin, contents, runner.runtime)
+
+
+def _overwrites_its_past(runner: ModelRunner) -> bool:
+    return bool(runner.size.window_margin or runner.backend.state_shapes)
 
 
 def reuse_past(past: Past, prompts: Prompts, origin: Origin) -> Reuse | None:
@@ -121,8 +128,8 @@ def reuse_own(cache: DynamicCache, prompts: Prompts, backend: ModelBackend) -> R
         raise Refusal("the call passes a cache that leaves no token of a prompt to feed")
     if np.isin(prompts.ids.values.numpy(), placeholder_ids(backend.model.config)).any():
         raise Refusal("the call passes a cache of its own with a prompt that has images")
-    has_forgotten = any(keys.shape[2] < length for keys, _ in layers)
-    return Reuse(starts, is_token, layers=layers, fewest=starts if has_forgotten else ())
+    firsts = [max(length - keys.shape[2], 0) for keys, _ in layers]
+    return Reuse(starts, is_token, contents=Contents(layers, firsts), fewest=starts if any(firsts) else ())
 
 
 def _first_difference(old: Media | None, new: Media | None, otherwise: int) -> int:
@@ -190,39 +197,52 @@ class Turn:
             self.reuse = reuse_past(past, prompts, self._origin)
         return media
 
-    def move_in(self, runner: ModelRunner, blocks: Sequence[Sequence[int]]) -> None:
+    def move_in(self, runner: ModelRunner, rows: Sequence[RowPages]) -> None:
         """Make the runner's cache this call's, with what it reuses in place."""
         reuse = self.reuse
-        if reuse is not None and reuse.past is not None and reuse.stays_in(runner, blocks):
+        if reuse is not None and reuse.past is not None and reuse.stays_in(runner, rows):
             self._session.vacate(runner, keep=reuse.past)
-            reuse.past.stored = reuse.starts  # the call writes over the rest
+            # The call writes over the rest, and in windows and states over all of it.
+            reuse.past.stored = [0] * len(rows) if _overwrites_its_past(runner) else reuse.starts
             return
         self._session.vacate(runner)
         if reuse is not None:
-            reuse.move_into(runner, blocks)
+            reuse.move_into(runner, rows)
 
     def finish(
-        self, runner: ModelRunner, blocks: Sequence[Sequence[int]], new_ids: np.ndarray, counts: Sequence[int]
+        self,
+        runner: ModelRunner,
+        rows: Sequence[RowPages],
+        new_ids: np.ndarray,
+        counts: Sequence[int],
+        overrun: Collection[int],
+        drafts: int,
     ) -> ReturnedCache | None:
-        """`new_ids` [B, N] are the output's new columns, of which each row has made `counts`."""
+        """`new_ids` [B, N] are the output's new columns, of which each row has made `counts`.
+
+        The device has gone on further with the `overrun` rows.
+        """
         if not self.keeps_cache:
             return None
         past = self._past_of(new_ids)
-        if not runner.backend.state_shapes:  # no block holds a recurrent state
-            lengths = zip(self._prompts.fed.lengths, counts, strict=True)
-            past.stored = [length + count - 1 for length, count in lengths]
-            past.home = Home(weakref.ref(runner.cache), blocks)
-            self._session.residents.add(past)
-        if self._given is not None or self._why_not_computed:
-            past.want()
-        if self._given is None:
-            return ReturnedCache(past)
-        past.fewest = self.reuse.fewest if self.reuse else ()
+        past.stored = [
+            0 if row in overrun and _overwrites_its_past(runner) else length + count - 1
+            for row, (length, count) in enumerate(zip(self._prompts.fed.lengths, counts, strict=True))
+        ]
+        past.home = Home(weakref.ref(runner.cache), rows, runner.size.window_margin)
+        self._session.residents.add(past)
+        past.fewest = _fewest_reusable(runner, past.stored, drafts)
+        if self.reuse is not None and self.reuse.fewest:
+            past.fewest = np.maximum(past.fewest, np.minimum(self.reuse.fewest, self.reuse.starts)).tolist()
         if self._past is not None:
             past.sliding_config = self._past.sliding_config
-        elif any(layer.is_sliding for layer in self._given.layers):
+        elif self._given is not None and any(layer.is_sliding for layer in self._given.layers):
             past.sliding_config = self._model.config
-        return ReturnedCache.adopt(self._given, past)
+        if any(past.fewest) and versions.CACHE_SLIDES_BY_CONFIG:
+            past.sliding_config = self._model.config
+        if self._given is not None or self._why_not_computed:
+            past.want()
+        return ReturnedCache(past) if self._given is None else ReturnedCache.adopt(self._given, past)
 
     def finish_beams(self, new_ids: np.ndarray) -> DeferredCache:
         """The beams lie mixed in their row, so this cache is computed if it is used."""
@@ -263,6 +283,18 @@ class Turn:
         if isinstance(mask, Tensor) and mask.shape[-1] > self._call.prompt_width(self._model):
             raise Refusal("the call passes only the ids that its cache lacks")
         return True
+
+
+def _fewest_reusable(runner: ModelRunner, stored: Sequence[int], drafts: int) -> list[int]:
+    """By row. A recurrent state cannot go back at all, and a window only by its margin."""
+    if runner.backend.state_shapes:
+        return list(stored)
+    if not runner.size.window_margin:
+        return [0] * len(stored)
+    back = runner.size.window_margin - positions_fed(drafts)  # rejected drafts have taken some of it
+    narrowest = runner.backend.windows_read[-1]
+    assert narrowest is not None
+    return [count - back if count > narrowest + back else 0 for count in stored]
 
 
 def _loras_by_row(lora: LoraChoice | None, rows: int) -> list[Hashable]:

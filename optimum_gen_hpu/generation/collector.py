@@ -12,6 +12,7 @@ from torch import Tensor
 from transformers.generation import GenerateDecoderOnlyOutput, GenerateEncoderDecoderOutput
 from transformers.utils import ModelOutput
 
+from optimum_gen_hpu.cache.groups import RowPages
 from optimum_gen_hpu.compat import versions
 from optimum_gen_hpu.execution.plans import Prefill
 from optimum_gen_hpu.execution.results import Prefilled, Sampled, Token
@@ -61,7 +62,7 @@ class Collector(abc.ABC):
     def output(self) -> Tensor | ModelOutput:
         """What transformers would return. It also completes the statistics."""
 
-    def note_runner(self, runner: ModelRunner, blocks: Sequence[Sequence[int]]) -> None:  # noqa: B027
+    def note_runner(self, runner: ModelRunner, rows: Sequence[RowPages]) -> None:  # noqa: B027
         """After the last step: where the rows' keys and values are."""
 
     def take_prefill(self, plan: Prefill, result: Prefilled) -> None:
@@ -185,10 +186,12 @@ class TokenCollector(Collector):
                 del tokens[len(self._times) :]
                 self._reasons[row] = "time"
 
-    def note_runner(self, runner: ModelRunner, blocks: Sequence[Sequence[int]]) -> None:
+    def note_runner(self, runner: ModelRunner, rows: Sequence[RowPages]) -> None:
         if self._request.turn is not None:
+            counts = list(map(len, self._tokens))
+            overrun = [row for row, reason in self._reasons.items() if reason == "time"]
             self._cache = self._request.turn.finish(
-                runner, blocks, self.new_ids(), list(map(len, self._tokens))
+                runner, rows, self.new_ids(), counts, overrun, self._request.drafts
             )
 
     def new_ids(self) -> np.ndarray:

@@ -25,8 +25,8 @@ from .assistant import find_assistant
 from .cache_reuse import Turn
 from .call import GenerateCall, parse_options
 from .inputs import encode_media
+from .layout import CallLayout, lay_out
 from .lora import LoraChoice
-from .planner import CallLayout, lay_out
 from .request import GenerateRequest, make_request
 from .session import Session
 from .stats import GenerationStats

@@ -21,8 +21,8 @@ from . import delegation, ranks
 from .call import GenerateCall, parse_call
 from .collector import InvalidScores
 from .fitting import checked_layout, fit_call
+from .layout import CallLayout
 from .lora import choose_loras
-from .planner import CallLayout
 from .request import GenerateRequest
 from .session import Session
 from .static_call import StaticCall
@@ -123,7 +123,7 @@ class StaticGenerationMixin(GenerationMixin):
             if request.turn is None:
                 session.vacate(runner)
             else:
-                request.turn.move_in(runner, layout.blocks)
+                request.turn.move_in(runner, layout.rows)
             loras = None
             if request.lora is not None:
                 runner.lora_bank, loras = session.loras.fill(request.lora, layout.needed.slots, runtime)

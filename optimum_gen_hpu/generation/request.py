@@ -64,6 +64,7 @@ class GenerateRequest:
     kept: Kept
     scorer: Scorer | None
     beams: BeamSettings | None
+    copies: int  # the rows of each prompt
     media: Sequence[Media | None] = ()  # by row, if any has some
     assistant: Assistant | None = None
     turn: Turn | None = None  # if the call can take and return a cache
@@ -180,6 +181,7 @@ def make_request(
         kept=_kept(model, call),
         scorer=scorer,
         beams=beams,
+        copies=call.copies,
         matchers=() if constraint is None else _matchers(constraint, call, rows, session),
     )
 

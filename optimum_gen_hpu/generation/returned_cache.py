@@ -23,7 +23,9 @@ from transformers import (
 from transformers.modeling_outputs import BaseModelOutput
 
 from optimum_gen_hpu import runtime as runtimes
-from optimum_gen_hpu.cache.storage import KVCache, Layers, Places, read_tokens
+from optimum_gen_hpu.cache.groups import RowPages
+from optimum_gen_hpu.cache.storage import KVCache
+from optimum_gen_hpu.cache.transfer import Columns, Contents, read_rows
 from optimum_gen_hpu.compat import unpatched, versions
 from optimum_gen_hpu.execution.buckets import Buckets
 from optimum_gen_hpu.execution.runner import ModelRunner
@@ -40,7 +42,8 @@ from .inputs import Ragged, is_audio
 
 class Home(NamedTuple):
     cache: weakref.ref[KVCache]
-    blocks: Sequence[Sequence[int]]  # by row
+    rows: Sequence[RowPages]
+    window_margin: int
 
 
 def _gone() -> None:
@@ -83,11 +86,12 @@ class Past:
     origin: Origin
     stored: Sequence[int]  # by row: the leading tokens whose keys and values are kept
     home: Home | None = None
-    copy: Layers | None = None  # in the columns of `ids`, once it has been evicted
+    copy: Contents | None = None  # in the columns of `ids`, once it has been evicted
     is_wanted: bool = False
-    # By row, if a user's sliding layers had forgotten early tokens: fewer than these cannot be reused.
+    is_shared: bool = False  # by copies of its cache
+    # By row, if windows or recurrent states have moved on: fewer tokens than these cannot be reused.
     fewest: Sequence[int] = ()
-    sliding_config: PretrainedConfig | None = None  # if the user's cache had such layers
+    sliding_config: PretrainedConfig | None = None  # if transformers' cache is to have sliding layers
     _held: KVCache | None = None
 
     def want(self) -> None:
@@ -104,23 +108,27 @@ class Past:
         # After an image, a model keeps state of its own, such as the shift of its positions.
         if not has_tensors or not self.origin.is_portable or any(self.origin.media):
             return 0
-        return int((self.ids.real.cumsum(1) <= np.array(self.stored)[:, None]).all(0).sum())
+        known = int((self.ids.real.cumsum(1) <= np.array(self.stored)[:, None]).all(0).sum())
+        if not any(self.fewest):
+            return known
+        has_windows = (self.ids.real[:, :known].sum(1) >= self.fewest).all()
+        return known if has_windows and self.sliding_config is not None else 0
 
-    def layers(self) -> Layers | None:
-        """[rows, G, width, D] with a bucket of each, or None if they are gone."""
+    def contents(self) -> Contents | None:
+        """With a bucket of rows and of columns, or None if they are gone."""
         cache = self.home.cache() if self.home else None
         if self.home is None or cache is None:
             return self.copy
-        rows, width = self.ids.real.shape
-        places = Places.of_rows(self.ids.real, self.stored, self.home.blocks, cache.block_size)
+        columns = Columns.of_rows(self.ids.real, self.stored, self.home.rows)
         buckets = Buckets()
         runtime = runtimes.current()
         with runtime.launch():
-            return read_tokens(cache, places.window(0, buckets.rows(rows), buckets.length(width)), runtime)
+            rows = buckets.rows(len(self.stored))
+            return read_rows(cache, columns, self.home.window_margin, rows, buckets.length, runtime)
 
     def evict(self) -> None:
         """Another call needs its place in the runner's cache."""
-        self.copy = self.layers() if self.is_wanted and any(self.stored) else None
+        self.copy = self.contents() if self.is_wanted and any(self.stored) else None
         self.home = None
         self._held = None
         if self.copy is None:
@@ -171,6 +179,7 @@ class DeferredCache:
     def __copy__(self) -> "DeferredCache":
         """A past is never changed, only replaced, so copies share it."""
         self.past.want()
+        self.past.is_shared = True
         twin = type(self)(self.past)
         twin.__dict__.update(self.__dict__)
         return twin
@@ -215,13 +224,15 @@ def _real_cache(past: Past, caller: PreTrainedModel | None) -> Cache:
         known = past.known_columns()
         if caller is past.origin.model() and caller is not None and not _is_current(past, caller, runtime):
             known = 0  # all of it comes from the model as it is now
-        layers = past.layers() if known else None
+        contents = past.contents() if known else None
         settings = {} if past.sliding_config is None else {"config": past.sliding_config}
         cache = DynamicCache(**settings) if past.origin.is_portable and not past.origin.source else None
-        for index, (keys, values) in enumerate(layers or ()):
-            assert cache is not None
+        for index, parts in enumerate(contents.layers if contents else ()):
+            assert cache is not None and contents is not None
             runtime.flush()
-            cache.update(keys[:rows, :, :known], values[:rows, :, :known], index)
+            if first := contents.firsts[index]:  # a sliding layer counts the columns before its window too
+                parts = [torch.nn.functional.pad(part, (0, 0, first, 0)) for part in parts]
+            cache.update(*(part[:rows, :, :known] for part in parts), index)
         if known == width:
             return cache
         if past.origin.why_not_computed:

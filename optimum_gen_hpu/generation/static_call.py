@@ -17,7 +17,8 @@ from optimum_gen_hpu.runtime.graphs import CapturePolicy
 from .beam_search import BeamCollector
 from .collector import Collector, TokenCollector
 from .inputs import is_audio
-from .planner import CallLayout, StaticBatch
+from .layout import CallLayout
+from .planner import StaticBatch
 from .request import GenerateRequest
 from .stats import GenerationStats
 
@@ -48,7 +49,7 @@ class StaticCall:
         """`plans_to` is the runner itself, or something that passes its plans on."""
         request, runner, stats = self._request, self._runner, self._stats
         speculation = request.speculation(runner, layout.buckets, stats)
-        batch = StaticBatch(request, layout, stats)
+        batch = StaticBatch(request, layout, runner, stats)
         loop = HostLoop(plans_to, batch, stats, speculation, runner.backend.windows_read)
         with contextlib.ExitStack() as cleanup:
             cleanup.callback(loop.results.clear)  # nobody waits for the step that was launched ahead
@@ -65,7 +66,7 @@ class StaticCall:
                 self._encode(layout.needed.slots)
             while not self._collector.done:
                 loop.turn(self)
-        self._collector.note_runner(runner, layout.blocks)
+        self._collector.note_runner(runner, layout.rows)
         return self._collector
 
     def launch(self, is_prefill: bool) -> Launch:

@@ -33,10 +33,20 @@ class Readback:
             self._copies = [tensor.to("cpu", non_blocking=True) for tensor in self._snapshots]
             self._copied.record()
 
+    @property
+    def bytes(self) -> int:
+        return sum(copy.nbytes for copy in self._copies)
+
+    def has_arrived(self) -> bool:
+        return bool(self._copied.query())
+
     @explaining_out_of_memory()
-    def wait(self) -> list[np.ndarray]:
+    def wait_for_tensors(self) -> list[torch.Tensor]:
         self._copied.synchronize()
-        return [copy.numpy() for copy in self._copies]
+        return self._copies
+
+    def wait(self) -> list[np.ndarray]:
+        return [copy.numpy() for copy in self.wait_for_tensors()]
 
 
 def mark_progress() -> Callable[[], None]:

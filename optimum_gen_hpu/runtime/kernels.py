@@ -29,6 +29,26 @@ def attention(
     return kernels.FusedSDPA.apply(query, key, value, mask, 0.0, mask is None, scale, softmax, recompute)
 
 
+def attention_with_statistics(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float, softmax: str
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Also each query's largest score, and its sum of exp(score - largest), as [B, heads, Q, 1] float32.
+
+    No mask means that all keys are seen. The op behind `FusedSDPA` gives the two when it is told that a
+    backward pass will follow, which is how vllm-gaudi merges its slices. Grouped heads get a fifth axis.
+    """
+    rows, heads, width, _ = query.shape
+    key, value = key.contiguous(), value.contiguous()
+    if 1 < key.shape[1] < heads:
+        query, key, value = query.unflatten(1, (key.shape[1], -1)), key[:, :, None], value[:, :, None]
+        mask = None if mask is None else mask[:, None]
+    results = torch.ops.hpu.sdpa_recomp_fwd(
+        query, key, value, mask, 0.0, scale, False, True, softmax, None, "right"
+    )
+    mixed, largest, inverse_sum = (result.reshape(rows, heads, width, -1) for result in results[:3])
+    return mixed, largest.float(), inverse_sum.float().reciprocal()
+
+
 def takes_in_place(states: Tensor, is_step: bool) -> bool:
     """Whether `attention` reads these keys or values without a copy.
 

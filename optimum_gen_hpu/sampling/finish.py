@@ -91,7 +91,7 @@ class _Rows:
         invalid = choice.invalid.view_as(tokens)
         if self._variant.needs_history:
             # Those that do not count land past the history's length, where nothing reads.
-            self._state.extend_history(self._slots, self.progress.length, tokens)
+            self._state.histories.extend(self._slots, self.progress.length, tokens)
         counts = self.progress.active > 0
         records = []
         for i in range(tokens.shape[1]):

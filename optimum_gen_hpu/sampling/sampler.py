@@ -99,7 +99,7 @@ class Sampler:
 
     def _branch_history(self) -> Tensor:
         branches = self._inputs.branches
-        history = self._state.history(self._slots, self._inputs.history_width)
+        history = self._state.histories.read(self._slots, self._inputs.history_width)
         if branches is None:
             return history
         columns = self._progress.length + torch.arange(branches.tokens.shape[2], device=history.device)

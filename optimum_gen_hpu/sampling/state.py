@@ -1,25 +1,19 @@
 """The slots' state on the device: persistent tensors that graphs close over and update in place."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
 
-from optimum_gen_hpu.cache.blocks import blocks_for
 from optimum_gen_hpu.runtime.device import Runtime
 
+from .history_table import HistoryTable
 from .rows import UNLIKELY, Row, Variant
 from .rules import HEADER, TimestampRules, pack_rules
 from .stop_strings import StopAutomaton
 
 _COLDEST = 1e-10  # logits divided by less could overflow
-# Histories are uploaded in pieces of this many tokens, and read in this width times a power of 8. Work on
-# a history is small beside work on the vocabulary, so few buckets do.
-_HISTORY_PIECE = 4096
-# A history's last token has no place in the cache, and an idle row writes just past it.
-_PAST_THE_CACHE = 2
 
 
 class Progress(NamedTuple):
@@ -67,8 +61,8 @@ class State:
     def __init__(self, runtime: Runtime, slots: int, capacity: int) -> None:
         self._runtime = runtime
         self.spare_slot = slots
-        self.history_width = capacity + _PAST_THE_CACHE
-        self._history: Tensor | None = None  # flat, so that single tokens can be written
+        self.histories = HistoryTable(runtime, slots, capacity)
+        self._prompt_lengths: dict[int, int] = {}  # by slot, of the rows that need their history
         self._tables: dict[_Table, Tensor] = {}
         self._automata: dict[int, tuple[Tensor, Tensor]] = {}
         self._loaded: StopAutomaton | None = None
@@ -79,8 +73,8 @@ class State:
         for table in _tables_of(variant).values():
             if table not in self._tables:
                 self._tables[table] = self._runtime.upload(np.zeros((lines, *table.line), table.dtype))
-        if variant.needs_history and self._history is None:
-            self._history = self._runtime.upload(np.zeros(lines * self.history_width, np.int64))
+        if variant.needs_history:
+            self.histories.allocate()
 
     def read(self, name: str, slots: Tensor, variant: Variant) -> Tensor:
         return self._tables[_tables_of(variant)[name]].index_select(0, slots)
@@ -101,29 +95,12 @@ class State:
         """[slots + 1, count]"""
         return self._tables[_tables_of(Variant(drafts=count))["drafts"]]
 
-    def previous_token(self, slots: Tensor, length: Tensor) -> Tensor:
-        """[B, 1]: the one before the newest, in histories of this `length`."""
-        assert self._history is not None
-        cells = slots * self.history_width + (length[:, 0] - 2).clamp(min=0)
-        return self._history.index_select(0, cells)[:, None]
-
-    def history_bucket(self, length: int) -> int:
-        width = _HISTORY_PIECE
-        while width + _PAST_THE_CACHE < length:
-            width *= 8
-        return min(width + _PAST_THE_CACHE, self.history_width)
-
-    def history(self, slots: Tensor, width: int) -> Tensor:
-        """[B, width]. Past a row's length it holds whatever was there before."""
-        assert self._history is not None
-        return self._history.view(-1, self.history_width)[:, :width].index_select(0, slots)
-
-    def extend_history(self, slots: Tensor, length: Tensor, tokens: Tensor) -> None:
-        """Write [B, Q] tokens after each row's first `length`."""
-        assert self._history is not None
-        columns = length + torch.arange(tokens.shape[1], device=tokens.device)
-        cells = slots[:, None] * self.history_width + columns.clamp(max=self.history_width - 1)
-        self._history.index_copy_(0, cells.flatten(), tokens.flatten())
+    def reserve_histories(self, generated: Iterable[tuple[int, int]], ahead: int) -> None:
+        """For pairs of a slot and its new tokens, which the next pass may exceed by `ahead`."""
+        lengths = self._prompt_lengths
+        self.histories.reserve(
+            {slot: lengths[slot] + count + ahead for slot, count in generated if slot in lengths}
+        )
 
     def insert(self, slots: Sequence[int], rows: Sequence[Row | None], variant: Variant) -> None:
         """Write rows into slots. They can then run in this variant or a larger one. None is an idle row."""
@@ -138,10 +115,15 @@ class State:
         index = self._runtime.start_upload(np.array(slots, np.int64))
         for name, values in host.items():
             self.write(name, index, self._runtime.start_upload(values), variant)
-        if variant.needs_history:
-            pairs = zip(slots, rows, strict=True)
-            wanted = {slot: row for slot, row in pairs if row and (row.needs_history or variant.drafts)}
-            self._insert_histories(wanted)
+        histories: dict[int, Sequence[int]] = {}
+        for slot, row in zip(slots, rows, strict=True):
+            if self._prompt_lengths.pop(slot, None) is not None:
+                histories[slot] = ()
+            if row is not None and (row.needs_history or variant.drafts):
+                histories[slot] = row.history
+                self._prompt_lengths[slot] = len(row.history) - row.generated
+        if histories or variant.needs_history:
+            self.histories.insert(histories)
 
     def release(self, slot: int) -> None:
         idle = self._runtime.start_upload(np.zeros((1, *_PROGRESS.line), np.int64))
@@ -161,25 +143,6 @@ class State:
         for tensor, array in zip(self._automata[automaton.size], arrays, strict=True):
             tensor.copy_(self._runtime.upload(array))
         self._loaded = automaton
-
-    def _insert_histories(self, rows: dict[int, Row]) -> None:
-        """Pieces of one size need one recipe, and their number follows the tokens."""
-        assert self._history is not None
-        count = sum(len(row.history) for row in rows.values()) or 1
-        total = blocks_for(count, _HISTORY_PIECE) * _HISTORY_PIECE
-        cells = np.full(total, self.spare_slot * self.history_width, np.int64)
-        tokens = np.zeros(total, np.int64)
-        start = 0
-        for slot, row in rows.items():
-            end = start + len(row.history)
-            cells[start:end] = slot * self.history_width + np.arange(end - start)
-            tokens[start:end] = row.history
-            start = end
-        for start in range(0, total, _HISTORY_PIECE):
-            self._runtime.flush()
-            piece = slice(start, start + _HISTORY_PIECE)
-            index, values = (self._runtime.start_upload(array[piece]) for array in (cells, tokens))
-            self._history.index_copy_(0, index, values)
 
 
 def _tables_of(variant: Variant) -> dict[str, _Table]:

@@ -8,9 +8,9 @@ import pytest
 import torch
 
 from optimum_gen_hpu import Engine
-from optimum_gen_hpu.cache.blocks import BlockCopy, BlockMoves
+from optimum_gen_hpu.cache.copies import Discard, Offload, PageCopy, PageMoves, Reload, StateCopy
 from optimum_gen_hpu.engine.ranks import LoraPlace, PoolSize, Setup, receive, send
-from optimum_gen_hpu.execution.plans import CacheSize, Chunk, Prefill, Shape, Step, StepRow
+from optimum_gen_hpu.execution.plans import CacheSize, Chunk, Prefill, Shape, Step, StepRow, Tier
 from optimum_gen_hpu.models.lora.bank import Factors, LoraRows
 from optimum_gen_hpu.runtime.ranks import decode, encode
 from tests.support.traffic import greedy
@@ -31,12 +31,27 @@ def travelled(message):
         Setup(True, False, {"use_fused_rope": False}, "fp8", None),
         PoolSize(CacheSize(4, 96, 10, 8), 2, 2**40),
         Prefill(
-            [Chunk(1, [3, 4], [7, 8], 8, False, 8, [8, 9])], Shape(1, 32, 128), False, 0, LORAS, {}, [-5]
+            [Chunk(1, [3, 4], [7, 8], 8, False, 8, [8, 9], [[1, [5, 6]]])],
+            Shape(1, 32, 128),
+            False,
+            0,
+            LORAS,
+            {},
+            [-5],
         ),
-        Step([StepRow(2, [5, 6], 9, 11)], Shape(2, 3, blocks=16, drafts=2, in_place=True), loras=LORAS),
+        Step(
+            [StepRow(2, [5, 6], 9, 11, [[0, [1]]])],
+            Shape(2, 3, blocks=16, drafts=2, in_place=True, tiers=(Tier(4, 2),)),
+            loras=LORAS,
+        ),
         Step([], Shape(1)),
-        BlockCopy(1, 2, 3),
-        BlockMoves([1, 2], [2, 1]),
+        PageCopy(1, 2, 3, 1),
+        StateCopy(4, 9),
+        Offload(3, True, 7),
+        Reload(2, False, 7),
+        Discard([7]),
+        Discard(),
+        PageMoves([1, 2], [2, 1]),
     ],
     ids=lambda message: type(message).__name__,
 )
@@ -58,7 +73,7 @@ def test_tensors_arrive_exactly_even_if_they_share_memory():
 def test_numpys_scalars_arrive_as_pythons():
     """`SamplingParams` takes them, and what is computed from one is one too."""
     plan = Prefill([Chunk(0, [1], [np.int64(7)], is_last=np.True_)], Shape(1, 32), np.True_)
-    assert repr(travelled(plan).chunks) == repr([Chunk(0, [1], [7], scored=[])])
+    assert repr(travelled(plan).chunks) == repr([Chunk(0, [1], [7], scored=[], windows=[])])
 
 
 @pytest.mark.classes("transformers")

@@ -7,14 +7,13 @@ import random
 import pytest
 
 from optimum_gen_hpu import Engine, SamplingParams, emulator
-from optimum_gen_hpu.cache.blocks import BlockPool
+from optimum_gen_hpu.cache.allocator import Allocator
 from optimum_gen_hpu.engine.memory import USABLE_SHARE, pass_bytes
-from optimum_gen_hpu.execution.drafts.draft_model import DraftModel
 from optimum_gen_hpu.models.backends.select import make_backend
 from tests.support.models import DECODERS
 from tests.support.prompts import random_prompts
 from tests.support.spying import spy
-from tests.support.traffic import assert_equal_solo_runs, drain, greedy, random_traffic
+from tests.support.traffic import assert_accounted_for, assert_equal_solo_runs, drain, greedy, random_traffic
 
 pytestmark = [pytest.mark.classes("transformers"), pytest.mark.depends_on("mode", "stack", slow=True)]
 
@@ -22,16 +21,6 @@ pytestmark = [pytest.mark.classes("transformers"), pytest.mark.depends_on("mode"
 def small_engine(model, blocks, block_size, **settings):
     per_token = Engine(model, max_batch_size=1, max_model_len=2).stats.cache_bytes // 2
     return Engine(model, block_size=block_size, kv_cache_bytes=blocks * block_size * per_token, **settings)
-
-
-def assert_accounted_for(engine):
-    stats, pool = engine.stats, engine._core.scheduler.pool
-    assert (stats.running, stats.waiting, stats.used_blocks) == (0, 0, 0)
-    engine.reset_prefix_cache()
-    assert engine.stats.cached_blocks == 0
-    assert sorted((block.id, block.users) for block in pool._free) == [
-        (i, 0) for i in range(stats.total_blocks)
-    ]
 
 
 @pytest.mark.slow_except("gemma2")
@@ -255,9 +244,11 @@ def test_an_interrupt_while_an_aborted_request_is_cleared_away_loses_no_block(ti
 @pytest.mark.slow_except("llama")
 @pytest.mark.parametrize(("family", "has_draft_model"), [("qwen3", False), ("llama", True)])
 @pytest.mark.usefixtures("restless_drafts")
-def test_blocks_that_move_and_are_mirrored_change_no_token(family, has_draft_model, tiny, stock, monkeypatch):
-    moved, move = [], BlockPool._move
-    monkeypatch.setattr(BlockPool, "_move", lambda *args: moved.append(args[1:]) or move(*args))
+def test_blocks_that_move_change_no_token(family, has_draft_model, tiny, stock, monkeypatch):
+    moved, swap = [], Allocator._swap
+    monkeypatch.setattr(
+        Allocator, "_swap", lambda *args: moved.append(args[2] in args[0].free) or swap(*args)
+    )
     model = tiny(family)
     engine = Engine(
         model,
@@ -267,8 +258,7 @@ def test_blocks_that_move_and_are_mirrored_change_no_token(family, has_draft_mod
         draft_model=tiny() if has_draft_model else None,
     )
     assert_equal_solo_runs(random_traffic(engine, random.Random(1), ticks=50, stems=(17, 44)), model, stock)
-    is_swap = {sorted(sources) == sorted(targets) for sources, targets in moved if sources}
-    assert is_swap == {True, False}
+    assert set(moved) == {True, False}  # into free pages, and into those of other blocks
     assert_accounted_for(engine)
 
 
@@ -278,15 +268,3 @@ def test_a_request_on_an_fp8_cache_gets_the_same_tokens_alone_and_in_a_batch(tin
     alone = [engine.generate(prompt, params)[0].token_ids for prompt in prompts]
     engine.reset_prefix_cache()
     assert [output.token_ids for output in engine.generate(prompts, params)] == alone
-
-
-def test_a_draft_model_fills_a_shared_block_once_however_many_mirrors_it_has(tiny, monkeypatch):
-    proposals, propose = [], DraftModel.propose
-    monkeypatch.setattr(DraftModel, "propose", lambda *args: proposals.append(args[1]) or propose(*args))
-    engine = Engine(tiny(), max_batch_size=4, max_model_len=96, block_size=8, draft_model=tiny())
-    (shared,) = random_prompts(32)
-    engine.generate([[*shared, token] for token in range(4, 8)], greedy(12, ignore_eos=True))
-    steps = [proposal.step for proposal in proposals if len(proposal.step.rows) == 4]
-    assert steps and all(
-        step.shape.in_place and len({row.blocks[0] for row in step.rows}) == 1 for step in steps
-    )

@@ -1,5 +1,7 @@
 """The scheduler's policy, with no tensors."""
 
+import dataclasses
+import itertools
 import random
 import subprocess
 import sys
@@ -7,24 +9,38 @@ import tracemalloc
 
 import pytest
 
+from optimum_gen_hpu.cache.copies import Offload, Reload
+from optimum_gen_hpu.cache.groups import CacheGroup, Reach
 from optimum_gen_hpu.execution.plans import Shape
 from tests.support.simulation import POISON, Simulation, alone, make_sizes
 
 pytestmark = pytest.mark.classes("transformers")
 
 
-@pytest.mark.slow_except(*range(20))
-@pytest.mark.parametrize("seed", range(60))
+LAYERS = {
+    "full": {},
+    "windows": {"groups": (CacheGroup(), CacheGroup(Reach(9), 2), CacheGroup(Reach(24, chunked=True)))},
+    "only a window": {"groups": (CacheGroup(Reach(30)),), "window": 30},
+    "recurrent": {"state_bytes": 3, "snapshots": 5},
+    "all": {"groups": (CacheGroup(), CacheGroup(Reach(20), 3)), "state_bytes": 3, "snapshots": 2},
+}
+
+
+@pytest.mark.slow_except(*range(40))
+@pytest.mark.parametrize("seed", range(400))
 def test_random_traffic_keeps_every_row_on_its_own_tokens_and_loses_no_block(seed):
     rng = random.Random(seed)
-    block_size = rng.choice([1, 3, 8, 32, 200])
-    fewest_blocks = -(-200 // block_size)
     sizes = make_sizes(
-        slots=rng.choice([1, 3, 8]),
+        slots=rng.choice([1, 3, 8, 20]),
         chunk_size=rng.choice([20, 64, 256]),
-        block_size=block_size,
-        blocks=rng.choice([fewest_blocks, fewest_blocks + 2, 2 * fewest_blocks, None]),
+        block_size=rng.choice([1, 3, 8, 32, 200]),
+        page_bytes=1,
+        short_row=rng.choice([0, 4096]),
+        **list(LAYERS.values())[seed % len(LAYERS)],
     )
+    fewest = sizes.pages_for(200)
+    blocks = rng.choice([fewest, fewest + 2, 2 * fewest, sizes.slots * fewest])
+    sizes = dataclasses.replace(sizes, blocks=blocks, host_bytes=rng.choice([0, 5, fewest, 9 * fewest]))
     simulation, sequences, aborted = Simulation(sizes), [], set()
     for _ in range(150):
         if rng.random() < 0.4:
@@ -222,13 +238,12 @@ def test_prefixes_are_evicted_least_recently_used_first():
     assert [reused(token) for token in (1, 2, 1, 3, 4, 1, 2)] == [0, 0, 23, 0, 0, 23, 0]
 
 
-def test_a_step_that_reads_too_many_blocks_is_split():
-    simulation = Simulation(make_sizes(slots=16, blocks=40))
-    for ending in range(16):
-        simulation.add([9] * 160 + [ending], max_tokens=7)
+def test_rows_take_turns_where_they_share_more_than_a_step_has_room_for():
+    simulation = Simulation(make_sizes(slots=16, blocks=40, query_heads=2**18))
+    sequences = [simulation.add([9] * 160 + [ending], max_tokens=7) for ending in range(16)]
     simulation.run()
-    assert simulation.most_running == 16
-    assert max(step.shape.blocks for step in simulation.steps) <= 120 < 16 * 20
+    assert all(sequence.tokens[161:] == alone(sequence.prompt, 7) for sequence in sequences)
+    assert simulation.most_running == 16 and max(step.shape.rows for step in simulation.steps) == 2
 
 
 def test_a_slot_waits_for_its_last_result():
@@ -259,28 +274,107 @@ def test_a_shrinking_batch_is_moved_to_the_front_of_the_pool_once():
     assert 0 < simulation.moves <= 2 * 2 * 20  # each block of the two long rows swaps with one other
 
 
-@pytest.mark.parametrize(("blocks", "in_place"), [(100, True), (30, False)])
-def test_shared_blocks_are_mirrored_if_there_is_room_and_else_gathered(blocks, in_place):
-    simulation = Simulation(make_sizes(blocks=blocks))
-    sequences = [simulation.add([*[1] * 128, token], 20) for token in range(2, 6)]
+@pytest.mark.parametrize(("groups", "size"), [(1, 64), (16, 4), (4, 16)])
+def test_a_steps_attention_follows_the_different_blocks_however_rows_share_them(groups, size):
+    simulation = Simulation(make_sizes(64, 4096, 2048, 8, blocks=6000), checked=False)
+    for group, ending in itertools.product(range(groups), range(size)):
+        simulation.add([0] * 64 + [group + 1] * 1600 + [ending], 40)
     simulation.run()
-    assert all(sequence.tokens[129:] == alone(sequence.prompt, 20) for sequence in sequences)
-    assert {step.shape.in_place for step in simulation.steps if len(step.rows) == 4} == {in_place}
-    assert simulation.scheduler.preemptions == 0
+    steps = [step for step in simulation.steps if len(step.rows) == 64]
+    different = 8 + groups * 200 + 64 * 5
+    assert steps and not simulation.scheduler.preemptions
+    # Room for 64 x 213 pairs of a block and a row is needed. Each block is in the step once.
+    assert all(step.shape.blocks <= 4 * different and step.shape.readers <= 2 * 64 * 213 for step in steps)
 
 
-def test_mirrors_give_way_to_a_new_request():
-    simulation = Simulation(make_sizes(blocks=56))
-    sequences = [simulation.add([*[1] * 128, token], 40) for token in range(2, 5)]
-    while not simulation.steps or len(simulation.steps[-1].rows) < 3:
-        simulation.tick()
-    assert simulation.steps[-1].shape.in_place
-    sequences.append(simulation.add([6] * 150, 5))
+def converse(
+    simulation, sessions, turns, start=(), message=40, reply=12, rewrite=lambda sequence: sequence.tokens
+):
+    """All sessions take each turn together. Returns the share of their history that was computed again."""
+    rng = random.Random(0)
+    chats, history, again = [list(start)] * sessions, 0, 0
+    for turn in range(turns):
+        sequences = [simulation.add(chat + rng.choices(range(7, 90), k=message), reply) for chat in chats]
+        simulation.run()
+        assert all(
+            sequence.tokens[len(sequence.prompt) :] == alone(sequence.prompt, reply) for sequence in sequences
+        )
+        history += sum(map(len, chats)) if turn else 0
+        again += sum(
+            max(len(chat) - each.cached, 0) for chat, each in zip(chats, sequences, strict=True) if turn
+        )
+        chats = [list(rewrite(sequence)) for sequence in sequences]
+    return again / history
+
+
+def without_reasoning(sequence):
+    """As templates do that drop the opening of a reply, and the thoughts in it."""
+    return [*sequence.prompt[:-3], 8, *sequence.tokens[-4:]]
+
+
+@pytest.mark.parametrize("layers", LAYERS)
+@pytest.mark.parametrize("is_rewritten", [False, True])
+def test_sessions_resume_their_history(layers, is_rewritten):
+    sizes = make_sizes(8, 800, 64, 8, blocks=2000, **LAYERS[layers])
+    sizes = dataclasses.replace(sizes, snapshots=sizes.snapshots and 24)
+    options = {"rewrite": without_reasoning} if is_rewritten else {}
+    assert converse(Simulation(sizes), 8, 12, start=[1] * 100, **options) < (0.1 if is_rewritten else 0.01)
+
+
+@pytest.mark.parametrize("layers", LAYERS)
+def test_conversations_worth_four_pools_come_back_from_the_host(layers):
+    def again(host_bytes):
+        sizes = make_sizes(2, 330, 64, 8, page_bytes=1, host_bytes=host_bytes, **LAYERS[layers])
+        sizes = dataclasses.replace(sizes, blocks=2 * sizes.pages_for(330))
+        return converse(Simulation(sizes), 16, 6)
+
+    assert again(10_000) < 0.01 and again(0) > 0.5
+
+
+def test_a_prefix_returns_from_the_host_a_chunk_at_a_time_while_others_decode():
+    simulation = Simulation(make_sizes(2, 2000, 64, 8, blocks=280, page_bytes=1, host_bytes=1000))
+    for token in (1, 2):
+        simulation.add([token] * 1900)
+        simulation.run()
+    running = simulation.add([3], 90)
     simulation.tick()
-    assert sequences[-1].is_running
+    back = simulation.add([1] * 1900)
+    while not back.generated:
+        before, simulation.copies = running.generated, []
+        simulation.tick()
+        assert running.generated >= before + 1 - (before == 1)
+        assert all(
+            sum(isinstance(copy, kind) for copy in simulation.copies) <= 8 + 2 for kind in (Offload, Reload)
+        )
+    assert back.cached == 1899 and running.generated > 20
+
+
+def test_a_long_prompts_windows_do_not_push_out_another_conversation():
+    sizes = make_sizes(2, 2000, 64, 8, blocks=400, groups=(CacheGroup(), CacheGroup(Reach(16), 6)))
+    simulation = Simulation(sizes)
+    first = simulation.add([1] * 200)
     simulation.run()
-    assert all(
-        sequence.tokens[len(sequence.prompt) :] == alone(sequence.prompt, sequence.max_tokens)
-        for sequence in sequences
-    )
-    assert simulation.scheduler.preemptions == 0
+    simulation.add([2] * 1900)  # its windows pass through 1,400 pages
+    simulation.run()
+    again = simulation.add([*first.tokens, 5])
+    simulation.run()
+    assert again.cached == len(first.tokens) - 1
+
+
+@pytest.mark.parametrize("layers", ["recurrent", "all"])
+@pytest.mark.parametrize("are_together", [False, True])
+def test_branches_from_a_shared_start_compute_it_twice_at_most(layers, are_together):
+    simulation = Simulation(make_sizes(8, chunk_size=256, blocks=900, **LAYERS[layers] | {"snapshots": 24}))
+    first = simulation.add([1] * 150 + [2] * 20)
+    if not are_together:
+        simulation.run()
+    later = [simulation.add([1] * 150 + [ending] * 20) for ending in range(3, 8)]
+    simulation.run()
+    assert [sequence.cached for sequence in (first, *later)] == [0, 150 * are_together, *[150] * 4]
+
+
+def test_a_preempted_recurrent_sequence_resumes_from_a_snapshot():
+    simulation = Simulation(make_sizes(blocks=12, state_bytes=1, snapshots=8))
+    _, new = simulation.add([1] * 30, max_tokens=25), simulation.add([2] * 30, max_tokens=25)
+    simulation.run()
+    assert new.preemptions == 1 and new.resumed >= 30

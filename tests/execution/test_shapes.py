@@ -5,7 +5,7 @@ import dataclasses
 import pytest
 
 from optimum_gen_hpu.execution.buckets import Buckets
-from optimum_gen_hpu.execution.shapes import PrefillShapes
+from optimum_gen_hpu.execution.prefill_shapes import PrefillShapes
 
 SHAPES = PrefillShapes(Buckets(), widest=1024, pass_tokens=1024)
 

@@ -6,7 +6,7 @@ from torch.nn.functional import silu
 
 from optimum_gen_hpu import emulator
 from optimum_gen_hpu.attention.functions import Scoring, attend_to_own_tokens
-from optimum_gen_hpu.cache.storage import Reach
+from optimum_gen_hpu.cache.groups import Reach
 from optimum_gen_hpu.compat.mixers import scalar_decay_scan, selective_scan
 from optimum_gen_hpu.models.moe import forms
 from optimum_gen_hpu.models.moe.experts import StackedExperts, activation_kind, clamped_swiglu, gated

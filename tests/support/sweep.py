@@ -15,7 +15,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 import optimum_gen_hpu
 from optimum_gen_hpu import emulator
-from optimum_gen_hpu.cache.blocks import BlockCopy, BlockMoves
+from optimum_gen_hpu.cache.copies import Copy
 from optimum_gen_hpu.compat.unpatched import is_gaudi_class
 from optimum_gen_hpu.engine import warmup
 from optimum_gen_hpu.errors import Refusal
@@ -177,7 +177,7 @@ def _warm_up_again(engine):
     for launch in warmup.all_passes(core):
         plan = launch.args[0]
         is_used = isinstance(plan, Prefill | Step) and plan.shape in {prefill, *used}
-        if is_used or isinstance(plan, BlockCopy | BlockMoves):
+        if is_used or isinstance(plan, Copy):
             launch()
 
 

@@ -2,6 +2,7 @@
 
 from optimum_gen_hpu import Engine, SamplingParams
 
+from . import simulation
 from .models import EOS
 from .prompts import random_prompts
 
@@ -74,3 +75,16 @@ def assert_equal_solo_runs(served, model, stock):
             assert sample.token_ids == (
                 tokens[: len(sample.token_ids)] if sample.finish_reason == "abort" else tokens
             )
+
+
+def assert_accounted_for(engine):
+    """For an idle engine: every page, snapshot and copy on the host is cached, and then free."""
+    core = engine._core
+    stats, pool, on_host = engine.stats, core.scheduler.pool, core.runner.copier.on_host
+    assert (stats.running, stats.waiting, stats.used_blocks) == (0, 0, 0)
+    core.loop.run_copies(core)
+    simulation.assert_accounted_for(pool, on_host.bytes if core.sizes.page_bytes else None)
+    engine.reset_prefix_cache()
+    assert (engine.stats.cached_blocks, engine.stats.offloaded_bytes, on_host.bytes) == (0, 0, 0)
+    assert sorted(pool.pages.free) == list(range(stats.total_blocks)) and not pool.root.children
+    assert len(pool.snapshots.free) == core.sizes.snapshots

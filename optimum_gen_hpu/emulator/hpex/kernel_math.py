@@ -4,8 +4,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from optimum_gen_hpu.emulator.machine.refusals import refusal
+
 # A length becomes a mask. Building it for this many queries at a time keeps it linear in size.
 _QUERIES_PER_MASK = 256
+_LARGEST_EXPONENT = 40
 
 
 def attention(
@@ -31,6 +34,54 @@ def attention(
         visible = is_real & (keys <= positions[rows, None])  # lengths come only with `is_causal`
         pieces.append(_attend(q[..., rows, :], k, v, visible, False, scale, dropout_p))
     return torch.cat(pieces, dim=-2).contiguous()
+
+
+def attention_with_statistics(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    attention_mask: Tensor | None,
+    p: float,
+    scale: float,
+    is_causal: bool,
+    requires_backward: bool,
+    softmax_mode: str,
+    valid_seq_len: Tensor | None,
+    seq_padding_type: str,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The result, each query's largest score in its own dtype, 1 / its sum of exponentials, and a seed."""
+    if (
+        p
+        or is_causal
+        or not requires_backward
+        or valid_seq_len is not None
+        or softmax_mode not in ("none", "fp32")
+    ):
+        raise refusal(
+            "sdpa_recomp_fwd", "only vllm-gaudi's call for slices is emulated, without the fast softmax"
+        )
+    if softmax_mode == "fp32" and q.dtype != torch.bfloat16:
+        raise refusal("sdpa_recomp_fwd", f"softmax_mode 'fp32' needs bfloat16 inputs, not {q.dtype}")
+    if any(
+        each.dtype != q.dtype or each.dim() != q.dim() for each in (k, v, attention_mask) if each is not None
+    ):
+        raise refusal("sdpa_recomp_fwd", "its tensors must have one dtype, and one number of dimensions")
+    pieces = []
+    for start in range(0, q.shape[-2], _QUERIES_PER_MASK):
+        rows = slice(start, start + _QUERIES_PER_MASK)
+        scores = q[..., rows, :].float() @ k.float().mT * scale
+        if attention_mask is not None:
+            scores = scores + attention_mask.expand(*q.shape[:-1], -1)[..., rows, :]
+        exact = scores.amax(-1, keepdim=True)
+        weights = (scores - exact).exp()
+        total = weights.sum(-1, keepdim=True)
+        # Rounding moves a masked query's largest score by more than an exponent can undo.
+        moved = (exact - exact.to(q.dtype).float()).clamp(-_LARGEST_EXPONENT, _LARGEST_EXPONENT)
+        pieces.append(
+            ((weights / total @ v.float()).to(q.dtype), exact.to(q.dtype), 1 / (total * moved.exp()))
+        )
+    mixed, largest, inverse_sum = (torch.cat(each, dim=-2) for each in zip(*pieces, strict=True))
+    return mixed, largest, inverse_sum, q.new_zeros(1, dtype=torch.int32)
 
 
 def _attend(

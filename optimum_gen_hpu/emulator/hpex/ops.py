@@ -1,7 +1,7 @@
 """Registers each of Intel's kernels as one op of `torch.ops.hpu`, so that no mode or tracer sees inside it.
 
-`mixture_of_experts` and the quantized ops have the bridge's names and schemas. The other kernels are reached
-through their classes.
+`mixture_of_experts`, `sdpa_recomp_fwd` and the quantized ops have the bridge's names and schemas.
+The other kernels are reached through their classes.
 """
 
 import functools
@@ -109,6 +109,7 @@ def register() -> tuple[Library, Library]:
     hpu = Library("hpu", "FRAGMENT")
     aten = Library("aten", "IMPL")
     _define_fused(hpu)
+    _define_statistics(hpu)
     _define_quantized(hpu)
     for op in _NARROWED:
         aten.impl(op, functools.partial(_narrowed, op), "AutocastCPU")
@@ -262,6 +263,21 @@ def _expert_schema(overload: str, weights: tuple[str, ...], scaled: tuple[str, .
         _EXPERT_OPTIONS,
     ]
     return f"mixture_of_experts.{overload}({', '.join(parameters)}) -> Tensor"
+
+
+def _define_statistics(library: Library) -> None:
+    def infer(q: Tensor, k: Tensor, v: Tensor, *options: object) -> tuple[Tensor, ...]:
+        each_query = q.new_empty((*q.shape[:-1], 1))
+        seed = q.new_empty(1, dtype=torch.int32)
+        return _infer_attention(q, k, v), each_query, torch.empty_like(each_query, dtype=torch.float32), seed
+
+    library.define(
+        "sdpa_recomp_fwd(Tensor q, Tensor k, Tensor v, Tensor? attention_mask, float p, float scale, "
+        "bool is_causal, bool requires_backward, str softmax_mode, Tensor? valid_seq_len, "
+        "str seq_padding_type) -> (Tensor, Tensor, Tensor, Tensor)"
+    )
+    for key, compute in (("CPU", kernel_math.attention_with_statistics), ("Meta", infer)):
+        library.impl("sdpa_recomp_fwd", functools.partial(_without_autocast, compute), key)
 
 
 def _define_quantized(library: Library) -> None:

@@ -78,6 +78,7 @@ _CPU_LOWERINGS = """
 _FUSED = """
     hpu::fused_rms_norm hpu::fused_rotary hpu::fused_rotary_pairs hpu::fused_sdpa hpu::mixture_of_experts
     hpu::cast_from_fp8 hpu::cast_to_fp8_v2 hpu::convert_from_int4 hpu::convert_from_uint4 hpu::fp8_gemm_v2
+    hpu::sdpa_recomp_fwd
 """
 
 _SUPPORTED = frozenset(f"{_KERNELS} {_BACKWARD_KERNELS} {_DECOMPOSED} {_CPU_LOWERINGS} {_FUSED}".split())

@@ -145,13 +145,17 @@ def _has_sliced_keys(operands: Operands, _: list[Tensor]) -> bool:
     return not device.lazy and any(_span(operands[name]) > operands[name].numel() for name in "kv")
 
 
+def _mask_of(operands: Operands) -> Tensor | None:
+    return operands.get("attn_mask", operands.get("attention_mask"))
+
+
 def _has_huge_mask(operands: Operands, _: list[Tensor]) -> bool:
-    mask = operands["attn_mask"]
+    mask = _mask_of(operands)
     return mask is not None and mask.shape[-2:].numel() * mask.itemsize > _LARGEST_MASK_BYTES
 
 
 def _overfills_workspace(operands: Operands, _: list[Tensor]) -> bool:
-    if operands["attn_mask"] is None:
+    if _mask_of(operands) is None:
         return False
     size = 4 * operands["q"].shape[:-1].numel() * operands["k"].shape[-2]
     recipe = thread.recipe
@@ -181,10 +185,9 @@ _FORMS: dict[str, dict[Report, Callable[[Operands, list[Tensor]], bool]]] = {
     "cos": {LARGE_ANGLE: lambda operands, _: is_large_angle(operands["self"])},
     "scatter_reduce": {SCATTER_REDUCE: lambda *_: device.lazy},
     "masked_scatter": {BROADCAST_MASK: _has_broadcast_mask},
-    "hpu::fused_sdpa": {
-        SLICED_KEYS: _has_sliced_keys,
-        HUGE_MASK: _has_huge_mask,
-        HUGE_WORKSPACE: _overfills_workspace,
+    **{
+        name: {SLICED_KEYS: _has_sliced_keys, HUGE_MASK: _has_huge_mask, HUGE_WORKSPACE: _overfills_workspace}
+        for name in ("hpu::fused_sdpa", "hpu::sdpa_recomp_fwd")
     },
     "c10d::allreduce": {SUMMED_VIEW: _sums_view},
     **{name: {CAPTURED_GATHER: lambda *_: thread.recorder is not None} for name in _GATHERS},

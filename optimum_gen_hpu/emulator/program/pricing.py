@@ -176,7 +176,7 @@ def matrix_flops(info: OpInfo, operands: Operands, results: list[Layout]) -> int
         left = operands["A"].size
         depth = left[-2] if operands["trans_A"] and len(left) > 1 else left[-1]
         return 2 * results[0].numel * depth
-    if info.name == "hpu::fused_sdpa":
+    if info.name in ("hpu::fused_sdpa", "hpu::sdpa_recomp_fwd"):
         return _attention_flops(operands)
     if info.name == "hpu::mixture_of_experts":
         weights_per_expert = sum(operands[name][0].numel for name in _EXPERT_WEIGHTS & set(operands))

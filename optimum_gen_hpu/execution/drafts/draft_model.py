@@ -13,10 +13,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from optimum_gen_hpu.cache.blocks import BlockCopy, BlockMoves
+from optimum_gen_hpu.cache.copies import Copy, PageCopy, PageMoves, Reload
+from optimum_gen_hpu.cache.groups import MAIN
 from optimum_gen_hpu.execution.plans import Chunk, Prefill, Sampling, Shape, Step, StepRow
+from optimum_gen_hpu.execution.prefill_shapes import PrefillShapes
 from optimum_gen_hpu.execution.runner import Launch, ModelRunner
-from optimum_gen_hpu.execution.shapes import PrefillShapes, StepShapes
+from optimum_gen_hpu.execution.step_shapes import StepShapes
 from optimum_gen_hpu.models.backends.base import ModelBackend, ModelOptions
 from optimum_gen_hpu.runtime import PassCounters
 from optimum_gen_hpu.sampling.finish import SamplerKind
@@ -51,6 +53,7 @@ class DraftModel(Proposer):
         self._block_size = size.block_size or size.capacity
         self._stored = target.drafted
         self._unmarked: dict[int, int] = {}  # by slot: where its last step drafted from, if it did
+        self._scanned: dict[int, int] = {}  # by slot: the tokens that any recurrent states have seen
 
     def propose(self, proposal: Proposal, launch: Launch) -> list[bool]:
         rows = [row for row in proposal.step.rows if row.blocks]
@@ -77,14 +80,20 @@ class DraftModel(Proposer):
     def note_prefill(self, plan: Prefill) -> None:
         for chunk in plan.chunks:
             self._unmarked.pop(chunk.slot, None)
+            self._scanned.pop(chunk.slot, None)
             self._forget(chunk.blocks, chunk.start, chunk.end)
 
-    def copy_blocks(self, copy: BlockCopy | BlockMoves, launch: Launch) -> None:
-        self.runner.copy_blocks(copy, launch)
-        if isinstance(copy, BlockMoves):
+    def copy_blocks(self, copy: Copy, launch: Launch) -> None:
+        """What the host has kept is the model's alone, so the draft model computes that again."""
+        if isinstance(copy, PageMoves):
+            self.runner.copy_blocks(copy, launch)
             self._stored[copy.targets] = self._stored[copy.sources]
-        elif copy.target < len(self._stored):  # or else it is the spare block
-            self._stored[copy.target] = min(self._stored[copy.source], copy.tokens)
+        elif isinstance(copy, PageCopy) and copy.group == MAIN:
+            self.runner.copy_blocks(copy, launch)
+            if copy.target < len(self._stored):  # or else it is the spare page
+                self._stored[copy.target] = min(self._stored[copy.source], copy.tokens)
+        elif isinstance(copy, Reload) and not copy.is_state and copy.place < len(self._stored):
+            self._stored[copy.place] = 0
 
     def warmup_passes(self, samplings: Sequence[Sampling], launch: Launch) -> Iterator[Callable[[], object]]:
         assert self._shapes.steps is not None
@@ -100,7 +109,9 @@ class DraftModel(Proposer):
     # What its cache holds
 
     def _filled(self, row: StepRow) -> int:
-        """The row's leading tokens that are stored."""
+        """The row's leading tokens that are stored. Recurrent states are a slot's own, and in no block."""
+        if self.runner.backend.state_shapes:
+            return self._scanned.get(row.slot, 0)
         stored = self._stored[row.blocks[: row.first // self._block_size + 1]]
         partial = int((stored < self._block_size).argmax())
         return partial * self._block_size + int(stored[partial])
@@ -126,6 +137,7 @@ class DraftModel(Proposer):
         start = self._unmarked.pop(row.slot, None)
         if start is not None:
             self._mark(row.blocks, start, row.first - 1)
+            self._scanned[row.slot] = row.first - 1
 
     # Passes
 
@@ -139,6 +151,7 @@ class DraftModel(Proposer):
                 self.runner.prefill(prefill, launch.uncaptured())
             for chunk in chunks:
                 self._mark(chunk.blocks, chunk.start, chunk.end)
+                self._scanned[chunk.slot] = chunk.end
         return [row for row in rows if self._filled(row) >= row.first - 1]
 
     def _next_chunks(self, rows: Sequence[StepRow], proposal: Proposal, room: float) -> list[Chunk]:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
-from optimum_gen_hpu.cache.blocks import BlockCopy, BlockMoves
+from optimum_gen_hpu.cache.copies import Copy
 from optimum_gen_hpu.execution.plans import Prefill, Sampling, Step
 from optimum_gen_hpu.execution.results import Sampled
 from optimum_gen_hpu.execution.runner import Launch, ModelRunner
@@ -45,7 +45,7 @@ class Proposer(abc.ABC):
     def note_prefill(self, plan: Prefill) -> None:  # noqa: B027
         """The model's cache gets these chunks."""
 
-    def copy_blocks(self, copy: BlockCopy | BlockMoves, launch: Launch) -> None:  # noqa: B027
+    def copy_blocks(self, copy: Copy, launch: Launch) -> None:  # noqa: B027
         """The model's cache gets this copy."""
 
 
@@ -69,7 +69,7 @@ class PromptLookup(Proposer):
         runner = self._runner
         slots = np.full(sampling.rows, runner.state.spare_slot, np.int64)
         slots[: len(sampling.draws)] = [draw.slot for draw in sampling.draws]
-        settings = self.counts[0], self._longest_match, runner.state.history_bucket(sampling.longest)
+        settings = self.counts[0], self._longest_match, runner.state.histories.bucket(sampling.longest)
         body = functools.partial(_look_up, runner.state, *settings)
         with runner.runtime.launch():
             runner.run_sampler(("lookup", sampling.rows, *settings), body, [slots], launch)
@@ -79,7 +79,7 @@ def _look_up(
     state: State, count: int, longest_match: int, history_width: int, slots: Tensor
 ) -> dict[str, Tensor]:
     drafts = draft_tokens(
-        state.history(slots, history_width), state.progress(slots).length, count, longest_match
+        state.histories.read(slots, history_width), state.progress(slots).length, count, longest_match
     )
     state.write("drafts", slots, drafts, Variant(drafts=count))
     return {"drafts": drafts}

@@ -16,10 +16,11 @@ from transformers.utils import ModelOutput
 from optimum_gen_hpu.attention.access import ShapeProbe, Store
 from optimum_gen_hpu.attention.beams import BeamTree
 from optimum_gen_hpu.attention.functions import Queries, additive, sees
+from optimum_gen_hpu.cache.groups import Reach
+from optimum_gen_hpu.cache.layout import LayerShape
 from optimum_gen_hpu.cache.recurrent import StateAccess, StateKey, StateShape
-from optimum_gen_hpu.cache.storage import LayerShape, Reach
 from optimum_gen_hpu.compat import versions
-from optimum_gen_hpu.models.families import static_limit, without_adapter_names
+from optimum_gen_hpu.models.families import rank_count, static_limit, without_adapter_names
 from optimum_gen_hpu.models.inspect.code_needs import CodeNeeds
 from optimum_gen_hpu.models.inspect.reference import Reference
 from optimum_gen_hpu.models.inspect.survey import Description
@@ -90,6 +91,7 @@ class Speedup(enum.Enum):
 
     NORM = "the fused norm kernel"
     ROTARY = "the fused rotary kernel"
+    TILES = "the fused attention kernel for later chunks"
     ATTENTION = "the fused attention kernel"
     EXPERTS = "the expert kernel"
     BLOCKS = "attention over lists of blocks"
@@ -121,6 +123,7 @@ class ModelBackend(abc.ABC):
     takes_embeds = True  # whether embeddings can be fed in place of ids
     takes_chunks = False  # whether a prompt can be fed in parts
     uses_our_attention = False  # if not, the model's own attention reads whole rows from the store
+    takes_back_drafts = True  # False if a recurrent layer gives only its last state
     stores_as_stock = False  # each layer of our cache holds what that layer of transformers' would
 
     def __init__(self, model: PreTrainedModel) -> None:
@@ -183,7 +186,7 @@ class ModelBackend(abc.ABC):
 
     @property
     def why_no_drafts(self) -> str | None:
-        return "this model cannot take back a draft" if self.state_shapes else self.needs.exact_prompts
+        return self.needs.exact_prompts if self.takes_back_drafts else "this model cannot take back a draft"
 
     def why_no_beams(self, columns: int) -> str | None:
         """The reason that beams cannot share a row of so many columns, or None."""
@@ -204,6 +207,21 @@ class ModelBackend(abc.ABC):
     @functools.cached_property
     def logits_size(self) -> int:
         return self._probed[1]
+
+    @property
+    def state_bytes(self) -> int:
+        """Of all recurrent layers, for one sequence."""
+        return sum(shape.bytes for shape in self.state_shapes.values())
+
+    @property
+    def query_heads(self) -> int:
+        """This rank's. Some plans leave every head on every rank, and the cache then shows them all."""
+        if not self.cache_shapes:
+            return 1
+        config = self.text_config
+        groups = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
+        is_shared = all(shape.heads < groups for shape in self.cache_shapes if shape.value_size)
+        return int(config.num_attention_heads) // (rank_count(self.model) if is_shared else 1)
 
     @property
     def windows_read(self) -> list[int | None]:

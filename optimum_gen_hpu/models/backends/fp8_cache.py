@@ -8,8 +8,8 @@ from torch import Tensor
 
 from optimum_gen_hpu.attention.access import NewTokens
 from optimum_gen_hpu.attention.dense import FreshAccess
-from optimum_gen_hpu.cache.recurrent import RecurrentStates, StateAccess
-from optimum_gen_hpu.cache.storage import KVCache
+from optimum_gen_hpu.cache.recurrent import StateAccess
+from optimum_gen_hpu.cache.storage import KVCache, PageTable
 from optimum_gen_hpu.errors import Notices
 from optimum_gen_hpu.models.families import is_sharded, without_adapter_names
 from optimum_gen_hpu.models.inspect.reference import check_tokens
@@ -59,10 +59,10 @@ def _find_scales(backend: ModelBackend, runtime: Runtime) -> list[list[Tensor]]:
         tokens = torch.tensor([check_tokens(backend.model, width)], device=device)
         zero = tokens.new_zeros(1, 1)
         new = NewTokens.of_chunks(zero, zero + width, width)
-        cache = KVCache(backend.cache_shapes, 1, width, paged=False, device=device)
-        states = StateAccess(RecurrentStates(backend.state_shapes, 1, device), zero[0], new.real, fresh=True)
+        cache = KVCache.dense(backend.cache_shapes, backend.state_shapes, 1, width, device)
+        states = StateAccess(cache.states, zero[0], new.positions, new.real, fresh=True)
         batch = Batch(tokens, new.positions, width, fresh=True, last=zero[0], states=states)
-        backend.forward(batch, FreshAccess(cache, new, zero), ModelOptions())
+        backend.forward(batch, FreshAccess(cache, new, [PageTable(zero[None])]), ModelOptions())
         scales = []
         for parts in cache.layers:
             end_region()

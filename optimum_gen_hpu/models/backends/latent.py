@@ -4,6 +4,7 @@ Shapes: B rows, H heads, Q new tokens, L columns, R the latent's size, P the rot
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -12,17 +13,15 @@ from torch import Tensor, nn
 from torch.nn.functional import linear
 
 from optimum_gen_hpu.attention.access import CacheAccess
-from optimum_gen_hpu.attention.dense import RowAccess
 from optimum_gen_hpu.attention.functions import Scoring
-from optimum_gen_hpu.cache.storage import KEYS, LayerShape
+from optimum_gen_hpu.attention.tiled import TiledAccess
+from optimum_gen_hpu.cache.layout import LayerShape
+from optimum_gen_hpu.cache.storage import KEYS
 from optimum_gen_hpu.models.code import is_plain_linear
 from optimum_gen_hpu.models.inspect.survey import AttentionCall
 from optimum_gen_hpu.models.patches.overrides import Overrides
 
 from .base import Batch
-
-# A later chunk expands its whole context, for so many heads at a time.
-HEADS_AT_ONCE = 16
 
 
 def is_latent(call: AttentionCall) -> bool:
@@ -62,8 +61,10 @@ class LatentAttention:
             return store.attend(layer, query, keys, values, scoring)
         weights = self._expansion.weight.unflatten(0, (query.shape[1], -1))  # [H, key + value, R]
         if self._batch.is_prefill:
-            assert isinstance(store, RowAccess)
-            return self._attend_expanded(store, layer, query.to(values.dtype), weights, scoring)
+            # For many queries, scoring against the wider latent would cost more than expanding it.
+            assert isinstance(store, TiledAccess)
+            expand = functools.partial(self._expand_tile, weights)
+            return store.attend_to_tiles(layer, query.to(values.dtype), values.shape[3], scoring, expand)
         return self._attend_absorbed(store, layer, query, latent, weights, scoring)
 
     def _expand(self, expand: Callable[[Tensor], Tensor], latent: Tensor) -> Tensor:
@@ -82,20 +83,13 @@ class LatentAttention:
         mixed = store.attend(layer, query, latent, latent, dataclasses.replace(scoring, fused=False))
         return torch.einsum("bhqr,hvr->bhqv", mixed[..., : weights.shape[2]], weights[:, size:])
 
-    def _attend_expanded(
-        self, store: RowAccess, layer: int, query: Tensor, weights: Tensor, scoring: Scoring
-    ) -> Tensor:
-        """For many queries, where scoring against the wider latent would cost more than expanding it."""
-        context = store.read(layer, KEYS)
-        latent = context[:, 0, :, : weights.shape[2]]  # [B, L, R]
-        rotated = context[..., weights.shape[2] :]  # [B, 1, L, P]
-        results = []
-        for heads, part in zip(query.split(HEADS_AT_ONCE, dim=1), weights.split(HEADS_AT_ONCE), strict=True):
-            expanded = linear(latent, part.flatten(0, 1)).unflatten(2, part.shape[:2]).transpose(1, 2)
-            keys = torch.cat(
-                [expanded[..., : self._plain_size], rotated.expand(-1, len(part), -1, -1)], dim=3
-            )
-            results.append(
-                store.attend_to_context(layer, heads, keys, expanded[..., self._plain_size :], scoring)
-            )
-        return torch.cat(results, dim=1)
+    def _expand_tile(self, weights: Tensor, tile: Tensor) -> tuple[Tensor, Tensor]:
+        """Every head's keys and values, from [B, 1, L, R + P]."""
+        heads, _, size = weights.shape
+        expanded = (
+            linear(tile[:, 0, :, :size], weights.flatten(0, 1)).unflatten(2, (heads, -1)).transpose(1, 2)
+        )
+        rotated = tile[..., size:].expand(-1, heads, -1, -1).to(expanded.dtype)
+        return torch.cat([expanded[..., : self._plain_size], rotated], dim=3), expanded[
+            ..., self._plain_size :
+        ]

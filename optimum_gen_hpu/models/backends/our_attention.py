@@ -3,7 +3,7 @@
 import dataclasses
 import threading
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from torch import Tensor, nn
@@ -11,12 +11,13 @@ from transformers import PreTrainedModel
 
 from optimum_gen_hpu.attention.access import CacheAccess
 from optimum_gen_hpu.attention.functions import Scoring
-from optimum_gen_hpu.cache.storage import KEYS, VALUES, LayerShape
+from optimum_gen_hpu.cache.layout import LayerShape
+from optimum_gen_hpu.cache.storage import KEYS, VALUES
 from optimum_gen_hpu.models.inspect.survey import AttentionCall
 from optimum_gen_hpu.models.patches.attention import plug
 from optimum_gen_hpu.models.patches.overrides import Overrides
 
-from .base import Batch, ModelOptions
+from .base import Batch, ModelOptions, Speedup
 from .latent import LatentAttention, is_latent, latent_shape
 
 
@@ -47,7 +48,7 @@ class OurAttention:
         batch: Batch,
         store: CacheAccess,
         options: ModelOptions,
-        allows_kernel: bool,
+        turned_off: Collection[Speedup],
     ) -> None:
         turns = {module: iter(listed) for module, listed in self._turns.items()}
         latents = {module: LatentAttention(module, batch, overrides) for module in self._latent_modules}
@@ -63,8 +64,8 @@ class OurAttention:
         ) -> Tensor:
             layer, writes = next(turns[module])
             scoring = self._scoring(options, batch.is_prefill, store.in_fp8, query, settings)
-            if not allows_kernel:
-                scoring = dataclasses.replace(scoring, fused=False)
+            fused = scoring.fused and Speedup.ATTENTION not in turned_off
+            scoring = dataclasses.replace(scoring, fused=fused, fuses_tiles=Speedup.TILES not in turned_off)
             if module in tempered:
                 query = _with_temperature(module, query, batch.positions)
             if module in latents:

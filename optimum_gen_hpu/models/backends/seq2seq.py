@@ -15,7 +15,7 @@ from transformers import PreTrainedModel
 
 from optimum_gen_hpu.attention.access import Store
 from optimum_gen_hpu.attention.functions import Scoring, additive, attend
-from optimum_gen_hpu.cache.storage import LayerShape
+from optimum_gen_hpu.cache.layout import LayerShape
 from optimum_gen_hpu.compat import versions
 from optimum_gen_hpu.models.inspect.reference import LENGTH, Reference, check_sequences
 from optimum_gen_hpu.models.patches.layers import separate_layers

@@ -40,6 +40,7 @@ class StockBackend(DecoderOnlyBackend):
         self.uses_our_attention = attention is not None
         self.cache_shapes = attention.cache_shapes if attention else list(description.own_shapes.values())
         self.state_shapes = description.states
+        self.takes_back_drafts = description.keeps_each_state
         is_passed_on = attention is None or description.attends_to_cache
         self.stores_as_stock = is_passed_on and self._has_stock_shapes(description)
         self.language_model = description.language_model if attention else None
@@ -60,7 +61,7 @@ class StockBackend(DecoderOnlyBackend):
         self._causal_buffers = None if attention else CausalBuffers(model)
         self._fused = FusedKernels(model, [call.module for call in description.attention_calls])
         self._scans = Scans(list(model.modules()))
-        self.speedups = self._fused.speedups | ({Speedup.ATTENTION} if attention else set())
+        self.speedups = self._fused.speedups | ({Speedup.TILES, Speedup.ATTENTION} if attention else set())
         if any(use_kernel for _, use_kernel in rewrites.moe_layers):
             self.speedups.add(Speedup.EXPERTS)
 
@@ -105,9 +106,7 @@ class StockBackend(DecoderOnlyBackend):
         with Overrides() as overrides:
             if self._attention is not None:
                 assert isinstance(store, CacheAccess)
-                self._attention.apply(
-                    overrides, batch, store, options, Speedup.ATTENTION not in self.turned_off
-                )
+                self._attention.apply(overrides, batch, store, options, self.turned_off)
                 # A model builds no mask if it is given one of four dimensions. Nothing reads this one.
                 kwargs["attention_mask"] = batch.tokens.new_zeros(
                     len(batch.tokens), 1, 1, 1, dtype=self.model.dtype
@@ -123,7 +122,8 @@ class StockBackend(DecoderOnlyBackend):
             self._fused.apply(overrides, options, batch.positions, self.turned_off)
             overrides.enter_context(sharing_rounded_inputs())
             self._rotaries.apply(overrides, batch.rotary_tables)
-            self.rewrites.apply(overrides, Speedup.EXPERTS not in self.turned_off, not batch.is_prefill)
+            is_one_token = not batch.is_prefill and batch.tokens.shape[1] == 1
+            self.rewrites.apply(overrides, Speedup.EXPERTS not in self.turned_off, is_one_token)
             output = self.call_model(batch, options, overrides, **kwargs)
         return None if output is None else batch.pick_last(output.logits).flatten(0, 1)
 

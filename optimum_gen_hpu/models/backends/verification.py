@@ -13,8 +13,9 @@ from torch.utils._pytree import tree_leaves
 
 from optimum_gen_hpu.attention.access import CacheAccess, NewTokens
 from optimum_gen_hpu.attention.dense import FreshAccess, RowAccess
-from optimum_gen_hpu.cache.recurrent import RecurrentStates, StateAccess
-from optimum_gen_hpu.cache.storage import KVCache
+from optimum_gen_hpu.attention.tiled import Tile, TiledAccess, Tiling
+from optimum_gen_hpu.cache.recurrent import StateAccess
+from optimum_gen_hpu.cache.storage import KVCache, PageTable
 from optimum_gen_hpu.errors import Refusal
 from optimum_gen_hpu.models.code import has_patches
 from optimum_gen_hpu.models.inspect.code_needs import watching_modules
@@ -42,7 +43,7 @@ _MANY_COLUMNS = 2**14  # twice the longest attention window that we know of
 _FAR = 2**20  # a position, for a model without a limit
 _NARROW_BLOCK_TOLERANCE = 0.2  # Intel's own tests ask its op for a cosine of 0.98
 # The self-check tries these later, and can do without one that fails.
-_KERNELS = {Speedup.NORM, Speedup.ROTARY, Speedup.ATTENTION}
+_KERNELS = {Speedup.NORM, Speedup.ROTARY, Speedup.TILES, Speedup.ATTENTION}
 
 
 class _Feed(NamedTuple):
@@ -164,8 +165,7 @@ class _Passes:
         self._reference = reference
         self._device = device = backend.model.device
         self._rotary_tables = backend.rotary_tables(LENGTH)
-        self._cache = KVCache(backend.cache_shapes, 2, LENGTH, paged=False, device=device)
-        self._states = RecurrentStates(backend.state_shapes, 2, device)
+        self._cache = KVCache.dense(backend.cache_shapes, backend.state_shapes, 2, LENGTH, device)
         self._inputs: dict[int, Tensor] = {}  # by width
         self._guards: list[Guard] = []
 
@@ -193,14 +193,21 @@ class _Passes:
         fresh = feed.rows[0][1] == 0
         is_step = feed.width == 1
         access: CacheAccess
+        table = PageTable(slots[:, :, None])
         if fresh:
-            access = FreshAccess(self._cache, new, slots)
+            access = FreshAccess(self._cache, new, [table])
+        elif backend.uses_our_attention and not is_step:
+            tiling = Tiling([Tile(LENGTH, torch.zeros_like(start), table)], merges=False)
+            access = TiledAccess(self._cache, new, [table], dict.fromkeys(self._cache.kinds, tiling))
         else:
-            kind = _PaddedRows if columns > LENGTH else RowAccess
-            access = kind(self._cache, new, slots, columns, in_place=is_step)
+            access = (_PaddedRows if columns > LENGTH else RowAccess)(
+                self._cache, new, [table], columns, is_step
+            )
+            if backend.uses_our_attention:
+                access.make_masks()
         length = feed.width if fresh else columns
         last = None if is_step else count[:, 0] - 1
-        states = StateAccess(self._states, slots[:, 0], new.real, fresh)
+        states = StateAccess(self._cache.states, slots[:, 0], new.positions, new.real, fresh)
         batch = Batch(tokens.contiguous(), new.positions, length, fresh, last, states=states)
         batch.rotary_tables = self._rotary_tables
         if is_far:

@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_leaves
 from transformers import PreTrainedModel
 from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 
-from optimum_gen_hpu.cache.storage import Reach
+from optimum_gen_hpu.cache.groups import Reach
 from optimum_gen_hpu.errors import Refusal
 from optimum_gen_hpu.models.code import forward_code, has_patches, is_library_code, pre_hooks
 from optimum_gen_hpu.models.families import position_limit

@@ -14,8 +14,9 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 from transformers import PretrainedConfig, PreTrainedModel
 
+from optimum_gen_hpu.cache.groups import Reach
+from optimum_gen_hpu.cache.layout import LayerShape
 from optimum_gen_hpu.cache.recurrent import StateKey, StateShape
-from optimum_gen_hpu.cache.storage import LayerShape, Reach
 from optimum_gen_hpu.compat import mixers, versions
 from optimum_gen_hpu.errors import Refusal
 from optimum_gen_hpu.models.code import is_library_code, post_hooks
@@ -61,6 +62,7 @@ class Description:
     own_shapes: Mapping[int, LayerShape]
     own_attention_fault: str | None  # why that attention cannot run on our cache
     states: Mapping[StateKey, StateShape]  # of recurrent layers
+    keeps_each_state: bool  # all of those can give the state after each token, as drafts need
     language_model: nn.Module | None  # the decoder, if a wrapper feeds it images or sounds
     attends_to_cache: bool  # each call gets the very keys and values that a layer of its own has just cached
     rotaries: Rotaries
@@ -79,6 +81,8 @@ class _StateProbe:
 
     def __init__(self, real: Tensor) -> None:
         self.real = real
+        self.by_token = True
+        self.keeps_each_state = True
         self.shapes: dict[StateKey, StateShape] = {}
         self._is_scanned = False
 
@@ -88,7 +92,10 @@ class _StateProbe:
     def read(self, key: StateKey) -> None:
         return None
 
-    def write(self, key: StateKey, state: Tensor) -> None:
+    def write(self, key: StateKey, state: Tensor | Sequence[Tensor]) -> None:
+        if isinstance(state, Tensor) or len(state) != _TOKENS:
+            self.keeps_each_state = False
+        state = state if isinstance(state, Tensor) else state[-1]
         if not self._is_scanned:
             raise Refusal("it has a recurrent state that we cannot keep padding out of")
         self._is_scanned = False
@@ -144,6 +151,7 @@ class Survey:
             own_shapes=own_shapes,
             own_attention_fault=None if is_one_to_one else _SHARED_CACHE,
             states=states.shapes,
+            keeps_each_state=states.keeps_each_state,
             language_model=None if self._config is self._model.config else self._decoder(paths[0]),
             attends_to_cache=attended == [(id(keys), id(values)) for keys, values in self._cached],
             rotaries=self._rotaries,

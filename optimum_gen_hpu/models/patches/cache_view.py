@@ -1,6 +1,6 @@
 """Our stores behind the interface of transformers' `Cache`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
 from torch import Tensor
@@ -15,10 +15,11 @@ class States(Protocol):
     """The recurrent states of one pass, such as a `StateAccess`."""
 
     real: Tensor
+    by_token: bool  # `write` wants the state after each token
 
     def read(self, key: StateKey) -> Tensor | None: ...
 
-    def write(self, key: StateKey, state: Tensor) -> None: ...
+    def write(self, key: StateKey, state: Tensor | Sequence[Tensor]) -> None: ...
 
     def extend(self, key: StateKey, inputs: Tensor, kept: int) -> Tensor: ...
 
@@ -64,14 +65,15 @@ class CacheView(Cache):
         return self._states.read(StateKey("scan", layer_idx, state_idx))
 
     def update_recurrent_state(
-        self, state: Tensor, layer_idx: int, state_idx: int = 0, **_: object
+        self, state: Tensor | Sequence[Tensor], layer_idx: int, state_idx: int = 0, **_: object
     ) -> Tensor:
         assert self._states is not None
         self._states.write(StateKey("scan", layer_idx, state_idx), state)
-        return state
+        return state if isinstance(state, Tensor) else state[-1]
 
     def get_recurrent_states_to_keep(self, *_: object, **__: object) -> int:
-        return 0
+        """A layer takes so many last tokens one at a time, and also returns the state before them."""
+        return self._new - 1 if self._states is not None and self._states.by_token else 0
 
     def is_recording_past(self, *_: object, **__: object) -> bool:
         return False

@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 
 from torch import Tensor, nn
 
-from optimum_gen_hpu.cache.storage import Reach
+from optimum_gen_hpu.cache.groups import Reach
 from optimum_gen_hpu.models.code import hooks, is_library_code, plain_settings
 from optimum_gen_hpu.runtime.device import mark_progress
 from optimum_gen_hpu.runtime.tracing import Args, Kwargs, end_region

@@ -41,9 +41,11 @@ class Rewrites:
         self.isolates_experts = True
         self.reroute: Reroute = lambda routing: routing  # verification looks at each routing, or imposes one
 
-    def apply(self, overrides: Overrides, allows_kernel: bool = True, is_step: bool = False) -> RealForms:
+    def apply(
+        self, overrides: Overrides, allows_kernel: bool = True, is_one_token: bool = False
+    ) -> RealForms:
         def reroute(routing: Routing) -> Routing:
-            if self.isolates_experts and not is_step:
+            if self.isolates_experts and not is_one_token:
                 end_region()
             return self.reroute(routing)
 

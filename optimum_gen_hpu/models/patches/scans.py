@@ -69,9 +69,12 @@ def _parameters(function: Callable[..., Any]) -> list[str]:
 
 def _delta_rule(states: States, function: Callable[..., Any], arguments: Arguments) -> Any:
     """With no decay and no write, a token leaves the state alone."""
-    return function(
-        **arguments | {name: without_padding(arguments[name], states.real) for name in ("g", "beta")}
-    )
+    if not states.by_token:
+        return function(
+            **arguments | {name: without_padding(arguments[name], states.real) for name in ("g", "beta")}
+        )
+    # Each token's state is kept apart, so padding spoils none. One token need not be padded to a chunk.
+    return function(**arguments | ({"chunk_size": 1} if "chunk_size" in _parameters(function) else {}))
 
 
 def _mamba2_scan(states: States, function: Callable[..., Any], arguments: Arguments) -> Any:
@@ -81,7 +84,8 @@ def _mamba2_scan(states: States, function: Callable[..., Any], arguments: Argume
         steps = steps + arguments["dt_bias"].to(steps.dtype)
     if arguments.get("dt_softplus"):
         steps = softplus(steps)
-    steps = without_padding(steps.clamp(*arguments.get("dt_limit", (0.0, math.inf))), states.real)
+    steps = steps.clamp(*arguments.get("dt_limit", (0.0, math.inf)))
+    steps = steps if states.by_token else without_padding(steps, states.real)
     # It would pad each row to a whole chunk, and its memory follows the square of that.
     arguments = arguments | {"chunk_size": min(arguments["chunk_size"], steps.shape[1])}
     return function(

@@ -28,6 +28,7 @@ class CardSpec:
     matrix_rate: float  # FLOPs a second, in bfloat16
     fp8_rate: float
     link_bandwidth: float  # bytes a second, one way, of the 3 ports in 24 that go to each other card
+    host_bandwidth: float  # bytes a second, one way, of its 16 lanes of PCIe
 
     # Fitted to half of optimum-habana's published baselines by `make calibrate`, and used for every loop.
     memory_efficiency: float
@@ -36,8 +37,8 @@ class CardSpec:
 
 
 CARDS = {
-    "gaudi2": CardSpec("Gaudi 2", 96 * 10**9, 2.46e12, 432e12, 865e12, 37.5e9, 0.985, 0.724, 3.11e-6),
-    "gaudi3": CardSpec("Gaudi 3", 128 * 10**9, 3.67e12, 1835e12, 1835e12, 75e9, 0.858, 0.571, 3.31e-6),
+    "gaudi2": CardSpec("Gaudi 2", 96 * 10**9, 2.46e12, 432e12, 865e12, 37.5e9, 32e9, 0.985, 0.724, 3.11e-6),
+    "gaudi3": CardSpec("Gaudi 3", 128 * 10**9, 3.67e12, 1835e12, 1835e12, 75e9, 64e9, 0.858, 0.571, 3.31e-6),
 }
 
 

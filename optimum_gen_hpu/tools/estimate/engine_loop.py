@@ -2,22 +2,25 @@
 
 import bisect
 import contextlib
+import dataclasses
 import functools
+import itertools
 import statistics
+from collections import deque
 
 from transformers import PreTrainedModel
 
-from optimum_gen_hpu.cache.blocks import blocks_for
+from optimum_gen_hpu.cache.groups import MAIN
 from optimum_gen_hpu.engine import warmup
 from optimum_gen_hpu.engine.building import Builder
 from optimum_gen_hpu.engine.core import Core
 from optimum_gen_hpu.engine.lora import Loras
 from optimum_gen_hpu.engine.media import MediaReader
-from optimum_gen_hpu.engine.memory import USABLE_SHARE, fit_pool, pass_bytes
+from optimum_gen_hpu.engine.memory import USABLE_SHARE, fit_pool, live_state_bytes, pass_bytes
 from optimum_gen_hpu.engine.requests import RequestMaker
 from optimum_gen_hpu.engine.sizes import EngineSizes
 from optimum_gen_hpu.errors import Notices, Refusal
-from optimum_gen_hpu.execution.runner import Launch, ModelRunner, state_bytes
+from optimum_gen_hpu.execution.runner import Launch
 from optimum_gen_hpu.runtime.device import Runtime
 from optimum_gen_hpu.runtime.graphs import CapturePolicy
 
@@ -30,14 +33,28 @@ _MOST_SEQUENCES = 2**20
 
 
 def run_engine(
-    model: PreTrainedModel, runtime: Runtime, wanted: EngineSizes, kv_cache_dtype: str, run: Run
+    model: PreTrainedModel,
+    runtime: Runtime,
+    wanted: EngineSizes,
+    kv_cache_bytes: int | None,
+    kv_cache_dtype: str,
+    run: Run,
 ) -> Core | None:
     """Returns the idle engine, unless the load could not run."""
     launch = Launch(CapturePolicy(captures=True))
     loras = Loras(runtime, None)
     wrap_runner = functools.partial(WeightlessRunner, run=run)
     builder = Builder(
-        runtime, model, None, wanted, None, kv_cache_dtype, launch, loras, Notices(), wrap_runner=wrap_runner
+        runtime,
+        model,
+        None,
+        wanted,
+        kv_cache_bytes,
+        kv_cache_dtype,
+        launch,
+        loras,
+        Notices(),
+        wrap_runner=wrap_runner,
     )
     try:
         core = builder.build(watches_model=False)  # as in the server
@@ -48,7 +65,7 @@ def run_engine(
     except MemoryError:
         run.shortage = "the weights leave too little for the passes and a KV cache"
         return None
-    _note_capacity(core.runner, wanted, run)
+    _note_capacity(core, wanted, kv_cache_bytes, run)
     sizes = core.sizes
     longest = max(map(sum, run.load.lengths))
     if longest > sizes.max_length:
@@ -70,7 +87,7 @@ def count_warmup(core: Core) -> Warmup:
         launch()
     works = set(runner.run.timeline.launches)
     graphs = [work.stage for work in works if work.is_captured]
-    prefills = {need.shape for need in runner.run.needs if need.work.stage == PREFILL}
+    prefills = {need.shape.compiled for need in runner.run.needs if need.work.stage == PREFILL}
     recipes = {recipe.signature: recipe.ops for work in works for recipe in work.recipes}
     steps = graphs.count(STEP)
     return Warmup(steps, len(graphs) - steps, len(prefills), len(recipes), sum(recipes.values()))
@@ -81,11 +98,12 @@ def _serve(core: Core, maker: RequestMaker, run: Run) -> None:
     scheduler = core.scheduler
     vocab_size = core.runner.backend.text_config.vocab_size
     run.request_in = lambda slot: int(scheduler.running[slot].request_id)
-    unsent = iter(range(len(load.lengths)))
+    unsent = deque(range(load.sessions))
 
     def send_next() -> None:
-        if (number := next(unsent, None)) is None:
+        if not unsent:
             return
+        number = unsent.popleft()
         prompt = load.prompt(number, vocab_size)
         params = load.params(max_tokens=scheduler.sizes.max_length - len(prompt))
         core.add(maker.make(str(number), prompt, params, None))
@@ -97,39 +115,47 @@ def _serve(core: Core, maker: RequestMaker, run: Run) -> None:
         core.step()
         for delta in core.deltas:
             if delta.output is not None:
+                number = int(delta.request_id)
+                run.recomputed += max(load.history(number) - delta.output.cached_tokens, 0)
+                if number + load.sessions < len(load.lengths):
+                    unsent.append(number + load.sessions)
                 send_next()
         core.deltas.clear()
     run.preemptions = scheduler.preemptions
 
 
-def _note_capacity(runner: ModelRunner, wanted: EngineSizes, run: Run) -> None:
+def _note_capacity(core: Core, wanted: EngineSizes, kv_cache_bytes: int | None, run: Run) -> None:
     """A larger batch needs more for its passes too, so each size is tried as an engine of its own."""
     load = run.load
-    backend = runner.backend
+    backend = core.runner.backend
     free = run.memory.total - run.memory.weights
-    block_size = wanted.block_size
-    shared = 0 if backend.state_shapes else load.shared_tokens // block_size
     # The last new token is never fed, so it takes no room.
-    own = statistics.mean(blocks_for(sum(each) - 1, block_size) - shared for each in load.lengths)
-
-    def sized(slots: int) -> EngineSizes:
-        sizes = EngineSizes.wanted(slots, wanted.max_length, block_size, wanted.chunk_size)
-        return fit_pool(backend, sizes.for_model(backend, Notices()), None, free)
+    lengths = [sum(each) - 1 for each in load.lengths[-load.sessions :]]
 
     def is_too_many(slots: int) -> bool:
+        sizes = dataclasses.replace(wanted, slots=slots, blocks=wanted.blocks // wanted.slots * slots)
         try:
-            sizes = sized(slots)
+            sizes = fit_pool(backend, sizes.for_model(backend, Notices()), kv_cache_bytes, free)
         except MemoryError:
             return True
         if not backend.cache_shapes:
             return pass_bytes(backend, sizes) > USABLE_SHARE * free
-        return sizes.blocks < shared + own * slots
+        is_shared = sizes.reuses_prefixes and sizes.groups[MAIN].keeps.window is None
+        shared = load.shared_tokens // sizes.block_size * is_shared
+        decoding = statistics.mean(sizes.pages_for(length, is_prefilling=False) for length in lengths)
+        # One at a time also holds the windows of a whole chunk.
+        prefilling = statistics.mean(map(sizes.pages_for, lengths))
+        return sizes.blocks < prefilling + (decoding - shared) * (slots - 1)
 
     run.backend = backend
-    run.memory.kv_cache = runner.bytes
-    run.memory.passes = pass_bytes(backend, sized(wanted.slots)) - state_bytes(backend, wanted.slots)
-    run.cache_tokens = runner.size.tokens if backend.cache_shapes else None
-    run.sequences = bisect.bisect_left(range(1, _MOST_SEQUENCES), True, key=is_too_many)
-    at_once = min(load.batch_size, len(load.lengths))
+    run.memory.kv_cache = core.runner.bytes
+    run.memory.passes = pass_bytes(backend, core.sizes) - live_state_bytes(backend, core.sizes)
+    run.cache_tokens = core.runner.size.tokens if backend.cache_shapes else None
+    run.snapshots = core.sizes.snapshots
+    most = next(
+        2**power for power in itertools.count() if 2**power >= _MOST_SEQUENCES or is_too_many(2**power)
+    )
+    run.sequences = bisect.bisect_left(range(1, most), True, lo=most // 2, key=is_too_many) if most > 1 else 0
+    at_once = min(load.batch_size, load.sessions)
     if run.sequences < at_once:
         run.shortage = f"the largest batch that does is {run.sequences:,}, so some of the {at_once:,} wait"

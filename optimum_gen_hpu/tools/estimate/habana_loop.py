@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 from transformers import PretrainedConfig, PreTrainedModel
 
-from optimum_gen_hpu.cache.storage import Reach
+from optimum_gen_hpu.cache.groups import Reach
 from optimum_gen_hpu.checkpoint.load import quantization_settings
 from optimum_gen_hpu.emulator.weightless.card import spelled_hpu
 from optimum_gen_hpu.models.patches.layers import repeated_layers

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from optimum_gen_hpu.cache.groups import Reach, blocks_for
 from optimum_gen_hpu.emulator.weightless.fusion import Fusion, Role
-from optimum_gen_hpu.engine.memory import query_heads
 from optimum_gen_hpu.execution.plans import Prefill, Shape, Step
 from optimum_gen_hpu.models.backends.base import ModelBackend
 
@@ -22,9 +22,10 @@ class Need(NamedTuple):
     shape: Shape
     tokens: int
     pairs: dict[int | None, int]  # of a query and a key that it attends to, in one layer with this window
+    read: dict[int | None, int]  # the different keys among those of a step
 
     @classmethod
-    def of(cls, plan: Prefill | Step, work: Work, windows: Collection[int | None]) -> "Need":
+    def of(cls, plan: Prefill | Step, work: Work, windows: Collection[int | None], block_size: int) -> "Need":
         if isinstance(plan, Prefill):
             starts = np.array([chunk.start for chunk in plan.chunks], np.int64)
             ends = np.array([chunk.start + len(chunk.tokens) for chunk in plan.chunks], np.int64)
@@ -32,16 +33,32 @@ class Need(NamedTuple):
             starts = np.array([row.first for row in plan.rows if row.blocks], np.int64)
             ends = starts + 1
         pairs = {window: _pairs(ends, window) - _pairs(starts, window) for window in windows}
-        return cls(work, plan.shape, int((ends - starts).sum()), pairs)
+        read = dict.fromkeys(windows, 0)
+        if isinstance(plan, Step):
+            read = {window: pairs[window] - _read_again(plan, window, block_size) for window in windows}
+        return cls(work, plan.shape, int((ends - starts).sum()), pairs, read)
+
+
+def _read_again(step: Step, window: int | None, block_size: int) -> int:
+    """The keys of whole blocks that an earlier row of the step reads too."""
+    pages = [
+        page
+        for row in (step.rows if step.shape.tiers else ())
+        for page in row.blocks[
+            blocks_for(Reach(window).oldest(row.first), block_size) : row.first // block_size
+        ]
+    ]
+    return (len(pages) - len(set(pages))) * block_size
 
 
 def limit_seconds(needs: Sequence[Need], backend: ModelBackend, prices: Prices) -> float:
     """A step reads the weights and the live keys and values once, or does its FLOPs, whichever is slower.
 
-    The prompts that were launched since the step before count as part of it, so they read no weights.
+    A shared prefix counts once. The prompts that were launched since the step before count as part of
+    it, so they read no weights.
     """
     layers = Counter(backend.cache_shapes)
-    heads = query_heads(backend) if layers else 0
+    heads = backend.query_heads
     weight_products = functools.cache(functools.partial(_weight_products, prices=prices))
     total = 0.0
     computing = 0.0
@@ -52,7 +69,7 @@ def limit_seconds(needs: Sequence[Need], backend: ModelBackend, prices: Prices) 
             pairs = count * need.pairs[shape.window]
             flops = 2 * heads * (shape.key_size + (shape.value_size or shape.key_size)) * pairs
             computing += prices.matrix_seconds(flops, shape.in_fp8)
-            read_bytes += shape.bytes_per_token * pairs if need.work.stage == STEP else 0
+            read_bytes += shape.bytes_per_token * count * need.read[shape.window]
         if need.work.stage == STEP or number == len(needs):
             total += max(computing, prices.memory_seconds(read_bytes))
             computing = 0.0

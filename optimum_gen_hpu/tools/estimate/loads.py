@@ -29,13 +29,26 @@ class Lengths(NamedTuple):
 
 @dataclass(frozen=True)
 class Load:
-    """`batch_size` clients each send their next request as soon as their last one is answered."""
+    """`batch_size` clients each send their next request as soon as their last one is answered.
+
+    With several `turns`, the lengths list every session's first request, then every second, and so on. Each
+    prompt begins with the session's last prompt and reply, and the sessions take turns.
+    """
 
     lengths: Sequence[Lengths] = field(repr=False)
     batch_size: int
     context: int  # the most tokens that one sequence may have
     shared_tokens: int = 0  # that every prompt begins with
     sampler: str = "greedy"
+    turns: int = 1
+
+    @property
+    def sessions(self) -> int:
+        return len(self.lengths) // self.turns
+
+    def history(self, request: int) -> int:
+        """The tokens of its prompt that its session has computed before. A reply's last was never fed."""
+        return sum(self.lengths[request - self.sessions]) - 1 if request >= self.sessions else 0
 
     @property
     def new_tokens(self) -> int:
@@ -66,8 +79,11 @@ class Load:
         return SamplingParams(**{"temperature": 0, **SAMPLERS[self.sampler]}, max_tokens=max_tokens)  # type: ignore[arg-type]
 
     def prompt(self, request: int, vocab_size: int) -> list[int]:
-        """Random ids, so that no two prompts share more than they are meant to."""
-        ids = np.random.default_rng(request).integers(vocab_size, size=self.lengths[request].prompt)
+        """Random ids, so that no two prompts share more than they are meant to. A reply's are all 0."""
+        session = request % self.sessions
+        ids = np.random.default_rng(session).integers(vocab_size, size=self.lengths[request].prompt)
+        for earlier in self.lengths[session : request : self.sessions]:
+            ids[earlier.prompt : sum(earlier)] = 0
         ids[: self.shared_tokens] = 0
         return ids.tolist()
 
@@ -84,3 +100,12 @@ def draw_lengths(
     prompts = np.minimum(shared + own_prompts, context - 1)
     outputs = np.minimum(outputs, context - prompts)
     return [Lengths(int(prompt), int(output)) for prompt, output in zip(prompts, outputs, strict=True)]
+
+
+def with_later_turns(first: Sequence[Lengths], median: Lengths, spread: float, turns: int) -> list[Lengths]:
+    """Each turn adds a message to its session's history. The `median` is of that message and its reply."""
+    lengths = list(first)
+    factors = np.random.default_rng(1).lognormal(0, spread, (len(first) * (turns - 1), 2))
+    for message, output in (factors * median).round().clip(min=1).astype(int).tolist():
+        lengths.append(Lengths(sum(lengths[-len(first)]) + message, output))
+    return lengths

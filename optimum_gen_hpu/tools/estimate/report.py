@@ -39,6 +39,8 @@ class Estimate:
     warmup: Warmup | None
     caveats: list[str]
     modelled: bool = True
+    snapshots: int = 0
+    history_recomputed: float | None = None  # a share, if the load has turns
     tokens_per_s: float | None = None
     first_token_s: float | None = None
     per_token_s: float | None = None
@@ -61,10 +63,13 @@ def price(setup: Setup, run: Run) -> Estimate:
         sequences_that_fit=run.sequences,
         preemptions=run.preemptions,
         warmup=run.warmup,
+        snapshots=run.snapshots,
         caveats=list(_caveats(setup)),
     )
     if not run.is_complete:
         return estimate
+    if history := sum(map(run.load.history, range(len(run.load.lengths)))):
+        estimate.history_recomputed = run.recomputed / history
     prices = {fusion: Prices(CARDS[setup.card], fusion, setup.cards) for fusion in Fusion}
     played = {fusion: run.timeline.play(each) for fusion, each in prices.items()}
     estimate.profile = _profile(played[Fusion.ELEMENTWISE])
@@ -141,5 +146,7 @@ def _caveats(setup: Setup) -> Iterator[str]:
         yield "The time of collectives is assumed, and was checked against no published figure."
     if setup.cards > CARDS_IN_A_SERVER:
         yield "The links between servers are taken to be as fast as those inside one."
+    if setup.kv_offload_bytes:
+        yield "The link to the host is taken to reach its published rate, and to overlap with nothing."
     if setup.loop == HABANA:
         yield "optimum-habana ignores EOS here, and is not charged for compiling each new shape."

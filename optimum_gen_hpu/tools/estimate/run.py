@@ -51,6 +51,8 @@ class Run:
     cache_tokens: int | None = None
     sequences: int | None = None  # the largest batch that fits, at the load's mean length
     preemptions: int = 0
+    snapshots: int = 0  # that the pool has room for
+    recomputed: int = 0  # tokens of the sessions' histories
     warmup: Warmup | None = None
 
     @property

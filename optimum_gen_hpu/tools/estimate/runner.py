@@ -7,7 +7,7 @@ from typing import Any, Generic, TypeVar
 
 from torch import nn
 
-from optimum_gen_hpu.cache.blocks import BlockCopy, BlockMoves
+from optimum_gen_hpu.cache.copies import Copy, Discard, Offload, PageCopy, Reload
 from optimum_gen_hpu.emulator.weightless.card import Card
 from optimum_gen_hpu.emulator.weightless.fusion import Recipe
 from optimum_gen_hpu.execution.plans import Prefill, Sampling, Step
@@ -57,19 +57,23 @@ class WeightlessRunner:
             PREFILL, (count, variant), functools.partial(self._runner.insert, {}, variant, (), count)
         )
 
-    def copy_blocks(self, copy: BlockCopy | BlockMoves, launch: Launch) -> None:
-        self._launch(
-            CACHE,
-            type(copy).__name__,
-            functools.partial(self._runner.copy_blocks, copy, launch.uncaptured()),
-            launch,
+    def copy_blocks(self, copy: Copy, launch: Launch) -> None:
+        if isinstance(copy, Discard):
+            return
+        kind: tuple[object, ...] = type(copy), copy.group if isinstance(copy, PageCopy) else None
+        if isinstance(copy, Offload | Reload):  # the first copy of its kind stands for all
+            kind, copy = (type(copy), copy.is_state), copy._replace(key=copy.is_state)
+        work = self._launch(
+            CACHE, kind, functools.partial(self._runner.copy_blocks, copy, launch.uncaptured()), launch
         )
+        if isinstance(copy, Offload | Reload):
+            work.host_bytes = sum(part.nbytes for part in self._runner.copier.on_host.get(copy.key))
 
     def prefill(self, plan: Prefill, launch: Launch) -> Pending[Prefilled]:
         body = functools.partial(self._runner.prefill, plan, launch.uncaptured())
         kind = plan.shape, plan.is_last, plan.sampled_rows, bool(plan.chunks)
         work = self._launch(PREFILL, kind, body, launch)
-        self.run.needs.append(Need.of(plan, work, self._windows))
+        self.run.needs.append(Need.of(plan, work, self._windows, self._runner.size.block_size))
         launched = self.run.timeline.now
 
         def read() -> Prefilled:
@@ -82,7 +86,7 @@ class WeightlessRunner:
         work = self._launch(
             STEP, plan.shape, functools.partial(self._runner.step, plan, launch.uncaptured()), launch
         )
-        self.run.needs.append(Need.of(plan, work, self._windows))
+        self.run.needs.append(Need.of(plan, work, self._windows, self._runner.size.block_size))
 
     def sample(
         self, plan: Sampling, launch: Launch, hooks: Hooks | None = None, masked: Sequence[MaskedRow] = ()

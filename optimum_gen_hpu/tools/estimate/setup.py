@@ -2,13 +2,13 @@
 
 import contextlib
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from transformers import PretrainedConfig
 
 from optimum_gen_hpu import runtime as runtimes
-from optimum_gen_hpu.cache.blocks import DEFAULT_BLOCK_SIZE
+from optimum_gen_hpu.cache.groups import DEFAULT_BLOCK_SIZE
 from optimum_gen_hpu.emulator.weightless.card import weightless_card
 from optimum_gen_hpu.engine.sizes import EngineSizes
 from optimum_gen_hpu.errors import Refusal
@@ -37,6 +37,8 @@ class Setup:
     chunk_size: int = DEFAULT_CHUNK_SIZE
     trust_remote_code: bool = False
     habana_flags: Mapping[str, int] | None = None
+    kv_cache_bytes: int | None = None
+    kv_offload_bytes: int = 0
 
 
 def count_work(setup: Setup, load: Load, with_warmup: bool = False) -> Run:
@@ -65,7 +67,8 @@ def count_work(setup: Setup, load: Load, with_warmup: bool = False) -> Run:
             run_generate(model, runtime, setup.kv_cache_dtype, run)
         else:
             wanted = EngineSizes.wanted(load.batch_size, load.context, setup.block_size, setup.chunk_size)
-            core = run_engine(model, runtime, wanted, setup.kv_cache_dtype, run)
+            wanted = replace(wanted, host_bytes=setup.kv_offload_bytes)
+            core = run_engine(model, runtime, wanted, setup.kv_cache_bytes, setup.kv_cache_dtype, run)
             run.warmup = count_warmup(core) if core and with_warmup else None
     return run
 

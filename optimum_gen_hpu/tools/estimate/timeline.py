@@ -84,6 +84,7 @@ class Work:
     stage: str
     recipes: Sequence[Recipe]
     is_captured: bool
+    host_bytes: int = 0  # of blocks that travel to or from the host
 
 
 class _Wait(NamedTuple):
@@ -126,6 +127,7 @@ class Timeline:
         durations = {}
         for work, count in Counter(self.launches).items():
             costs = prices.seconds(work.recipes)
+            costs[Cost("offload", "the link to the host")] = work.host_bytes / prices.spec.host_bandwidth
             for cost, amount in costs.items():
                 seconds[work.stage][cost] += count * amount
             issuing = sum(recipe.ops for recipe in work.recipes) * HOST_OP_SECONDS

@@ -1,0 +1,151 @@
+"""Attention for a chunk that continues a prompt: over tiles of keys, which are merged by their softmax sums.
+
+Tiles have a few fixed sizes, and each is a region of its own. So the context decides only how many times a
+recipe runs, and neither its shapes nor its workspace. Shapes are named as in `functions`.
+"""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from optimum_gen_hpu.cache.layout import LayerKind, Placement
+from optimum_gen_hpu.cache.storage import KEYS, VALUES, KVCache, PageTable, Stored
+from optimum_gen_hpu.runtime import kernels
+from optimum_gen_hpu.runtime.tracing import end_region
+
+from . import functions
+from .access import CacheAccess, NewTokens
+from .functions import QUERY_TILE, Scoring, attention_scores, fold_heads
+
+
+class Tile(NamedTuple):
+    size: int
+    first: Tensor  # [B, 1] positions
+    table: PageTable
+    is_masked: bool = True  # False if every query sees every key
+
+
+class Tiling(NamedTuple):
+    """The tiles that cover what one kind of layer sees."""
+
+    tiles: Sequence[Tile]
+    merges: bool  # False if one tile covers it at any length
+
+
+class _Fetch(NamedTuple):
+    run: int
+    runs: Mapping[Placement, Tensor]
+    mask: Tensor | None
+
+
+class _Partial(NamedTuple):
+    """Attention over some of the keys."""
+
+    mixed: Tensor  # [B, H, Q, D]
+    best: Tensor  # [B, H, Q, 1] float32, the largest score
+    mass: Tensor  # [B, H, Q, 1] float32, the sum of exp(score - best)
+
+
+class TiledAccess(CacheAccess):
+    def __init__(
+        self, cache: KVCache, new: NewTokens, tables: Sequence[PageTable], tilings: Mapping[LayerKind, Tiling]
+    ) -> None:
+        super().__init__(cache, new, tables)
+        self._merges = {kind: tiling.merges for kind, tiling in tilings.items()}
+        self._fetches = {
+            kind: [self._prepare(kind, tile) for tile in tiling.tiles] for kind, tiling in tilings.items()
+        }
+        end_region()
+
+    def _prepare(self, kind: LayerKind, tile: Tile) -> _Fetch:
+        end_region()
+        cache = self._cache
+        layers = [layer for layer, own in enumerate(cache.kinds) if own == kind]
+        run = math.gcd(cache.run, tile.size)
+        columns = tile.first + torch.arange(tile.size, device=tile.first.device)
+        runs = {
+            placement: cache.lines(placement, tile.table, columns[:, ::run]).flatten() // run
+            for placement in dict.fromkeys(cache.placements[layer] for layer in layers)
+        }
+        if not tile.is_masked:
+            return _Fetch(run, runs, None)
+        shape = cache.shapes[layers[0]]
+        visible = functions.sees(self._queries(shape), columns, kind.reach)
+        # A query may see no key of a tile. With half of the lowest number, its best score is still finite.
+        return _Fetch(run, runs, functions.additive(visible, shape.dtype)[:, None] * 0.5)
+
+    def _attend(self, layer: int, query: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
+        return self.attend_to_tiles(layer, query, values.shape[3], scoring)
+
+    def attend_to_tiles(
+        self,
+        layer: int,
+        query: Tensor,
+        value_size: int,
+        scoring: Scoring,
+        expand: Callable[[Tensor], tuple[Tensor, Tensor]] | None = None,
+    ) -> Tensor:
+        """`expand` makes the keys and values of a tile of latents."""
+        cache = self._cache
+        kind = cache.kinds[layer]
+
+        def context(fetch: _Fetch) -> tuple[Tensor, Tensor]:
+            runs = fetch.runs[cache.placements[layer]]
+            keys = cache.fetch(layer, KEYS, runs, fetch.run, len(query)).widened()
+            if expand is not None:
+                return expand(keys)
+            return keys, cache.fetch(layer, VALUES, runs, fetch.run, len(query)).widened()
+
+        if not self._merges[kind]:
+            (fetch,) = self._fetches[kind]
+            assert fetch.mask is not None
+            return functions.attend_under_mask(query, *context(fetch), fetch.mask, scoring)
+
+        query = query.contiguous()
+        mixed, best, mass = _before_any_key(query, value_size, scoring.sinks)
+        for fetch in self._fetches[kind]:
+            end_region()
+            tile = _attend_to_tile(query, *context(fetch), fetch.mask, scoring)
+            with kernels.without_autocast():
+                both = torch.maximum(best, tile.best)
+                kept = (best - both).exp()
+                added = (tile.best - both).exp() * tile.mass
+                mixed, best, mass = mixed * kept + tile.mixed * added, both, mass * kept + added
+            del tile, kept, added  # or else the recipe would have to return them
+        end_region()
+        return (mixed / mass).to(query.dtype)
+
+
+def _before_any_key(query: Tensor, value_size: int, sinks: Tensor | None) -> _Partial:
+    """A sink is a score without a value."""
+    size = *query.shape[:3], 1
+    mixed = query.new_zeros(*query.shape[:3], value_size, dtype=torch.float32)
+    if sinks is None:
+        return _Partial(mixed, mixed.new_full(size, torch.finfo(torch.float32).min), mixed.new_zeros(size))
+    return _Partial(mixed, sinks.float()[:, None, None] + mixed.new_zeros(size), mixed.new_ones(size))
+
+
+def _attend_to_tile(
+    query: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, scoring: Scoring
+) -> _Partial:
+    if scoring.fused and scoring.fuses_tiles:
+        softmax = "fp32" if scoring.wide_scores and query.dtype == torch.bfloat16 else "none"
+        mask = None if mask is None else mask.to(query.dtype)
+        return _Partial(*kernels.attention_with_statistics(query, keys, values, mask, scoring.scale, softmax))
+    groups = keys.shape[1]
+    parts = []
+    for start in range(0, query.shape[2], QUERY_TILE):
+        queries = query[:, :, start : start + QUERY_TILE]
+        scores = attention_scores(fold_heads(queries, groups), Stored.plain(keys), scoring)
+        scores = scores.float().view(*queries.shape[:3], -1)
+        if mask is not None:
+            scores = scores + mask[:, :, start : start + QUERY_TILE]
+        best = scores.amax(3, keepdim=True)
+        weights = (scores - best).exp()
+        mass = weights.sum(3, keepdim=True)
+        mixed = Stored.plain(values).mixed(fold_heads(weights / mass, groups))
+        parts.append((mixed.view(*queries.shape[:3], -1), best, mass))
+    return _Partial(*(torch.cat(each, dim=2) for each in zip(*parts, strict=True)))
