@@ -35,7 +35,7 @@ class Scoring:
 
     scale: float
     fused: bool  # use FusedSDPA where the keys lie in rows
-    fuses_tiles: bool = True  # also for the tiles of a long context, which need its softmax statistics
+    fuses_partials: bool = False  # use the op behind it for tiles and shared blocks, with its statistics
     softcap: float | None = None
     wide_scores: bool = False  # multiply in float32
     narrow_softmax: bool = False  # keep an unfused softmax in the model's dtype
@@ -66,8 +66,10 @@ def sees(queries: Queries, columns: Tensor, reach: Reach) -> Tensor:
     return causal & (keys > positions - reach.window)
 
 
-def additive(visible: Tensor, dtype: torch.dtype) -> Tensor:
-    return torch.where(visible, visible.new_zeros((), dtype=dtype), torch.finfo(dtype).min)
+def additive(visible: Tensor, dtype: torch.dtype, is_partial: bool = False) -> Tensor:
+    """A partial mask may hide all its keys from a query, whose best score must then still be finite."""
+    lowest = torch.finfo(dtype).min / (2 if is_partial else 1)
+    return torch.where(visible, visible.new_zeros((), dtype=dtype), lowest)
 
 
 def attend(query: Tensor, keys: Context, values: Context, mask: Tensor, scoring: Scoring) -> Tensor:

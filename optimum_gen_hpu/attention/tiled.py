@@ -5,14 +5,14 @@ recipe runs, and neither its shapes nor its workspace. Shapes are named as in `f
 """
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from optimum_gen_hpu.cache.layout import LayerKind, Placement
-from optimum_gen_hpu.cache.storage import KEYS, VALUES, KVCache, PageTable, Stored
+from optimum_gen_hpu.cache.storage import KVCache, PageTable, Stored
 from optimum_gen_hpu.runtime import kernels
 from optimum_gen_hpu.runtime.tracing import end_region
 
@@ -33,6 +33,8 @@ class Tiling(NamedTuple):
 
     tiles: Sequence[Tile]
     merges: bool  # False if one tile covers it at any length
+    # They end before the chunk, all of whose tokens see all of them. It then attends to itself apart.
+    ends_before_chunk: bool = False
 
 
 class _Fetch(NamedTuple):
@@ -54,7 +56,16 @@ class TiledAccess(CacheAccess):
         self, cache: KVCache, new: NewTokens, tables: Sequence[PageTable], tilings: Mapping[LayerKind, Tiling]
     ) -> None:
         super().__init__(cache, new, tables)
-        self._merges = {kind: tiling.merges for kind, tiling in tilings.items()}
+        self._tilings = tilings
+        self._own_masks: dict[LayerKind, Tensor] = {}
+        for kind, tiling in tilings.items():
+            if tiling.ends_before_chunk:
+                shape = cache.shapes[cache.kinds.index(kind)]
+                columns = new.positions[:, :1] + torch.arange(
+                    new.positions.shape[1], device=new.positions.device
+                )
+                visible = functions.sees(self._queries(shape), columns, kind.reach)
+                self._own_masks[kind] = functions.additive(visible, shape.dtype, is_partial=True)[:, None]
         self._fetches = {
             kind: [self._prepare(kind, tile) for tile in tiling.tiles] for kind, tiling in tilings.items()
         }
@@ -73,50 +84,64 @@ class TiledAccess(CacheAccess):
         if not tile.is_masked:
             return _Fetch(run, runs, None)
         shape = cache.shapes[layers[0]]
-        visible = functions.sees(self._queries(shape), columns, kind.reach)
-        # A query may see no key of a tile. With half of the lowest number, its best score is still finite.
-        return _Fetch(run, runs, functions.additive(visible, shape.dtype)[:, None] * 0.5)
+        if self._tilings[kind].ends_before_chunk:
+            visible = (columns < self._positions[:, :1])[:, None]
+        else:
+            visible = functions.sees(self._queries(shape), columns, kind.reach)
+        return _Fetch(run, runs, functions.additive(visible, shape.dtype, is_partial=True)[:, None])
 
     def _attend(self, layer: int, query: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
-        return self.attend_to_tiles(layer, query, values.shape[3], scoring)
+        return self.attend_to_tiles(layer, query, [keys, values], values.shape[3], scoring)
 
     def attend_to_tiles(
         self,
         layer: int,
         query: Tensor,
+        new: Sequence[Tensor],
         value_size: int,
         scoring: Scoring,
-        expand: Callable[[Tensor], tuple[Tensor, Tensor]] | None = None,
+        expand: Callable[[Tensor], Sequence[Tensor]] | None = None,
     ) -> Tensor:
-        """`expand` makes the keys and values of a tile of latents."""
+        """`new` has the chunk's keys and values, or its latents, which `expand` makes keys and values of."""
         cache = self._cache
         kind = cache.kinds[layer]
 
-        def context(fetch: _Fetch) -> tuple[Tensor, Tensor]:
-            runs = fetch.runs[cache.placements[layer]]
-            keys = cache.fetch(layer, KEYS, runs, fetch.run, len(query)).widened()
-            if expand is not None:
-                return expand(keys)
-            return keys, cache.fetch(layer, VALUES, runs, fetch.run, len(query)).widened()
+        def expanded(parts: Iterable[Tensor]) -> Sequence[Tensor]:
+            narrowed = [part.to(query.dtype) for part in parts]
+            return narrowed if expand is None else expand(*narrowed)
 
-        if not self._merges[kind]:
+        def fetched(fetch: _Fetch) -> Sequence[Tensor]:
+            runs = fetch.runs[cache.placements[layer]]
+            return expanded(
+                cache.fetch(layer, part, runs, fetch.run, len(query)).widened() for part in range(len(new))
+            )
+
+        if not self._tilings[kind].merges:
             (fetch,) = self._fetches[kind]
             assert fetch.mask is not None
-            return functions.attend_under_mask(query, *context(fetch), fetch.mask, scoring)
+            keys, values = fetched(fetch)
+            return functions.attend_under_mask(query, keys, values, fetch.mask, scoring)
 
         query = query.contiguous()
-        mixed, best, mass = _before_any_key(query, value_size, scoring.sinks)
+        so_far = _before_any_key(query, value_size, scoring.sinks)
+        if kind in self._own_masks:
+            # Rounded as a later pass would read them, so that it does not matter where a prompt is cut.
+            own = (cache.rounded(layer, part, states) for part, states in enumerate(new))
+            so_far = _merged(so_far, _attend_to_tile(query, expanded(own), self._own_masks[kind], scoring))
         for fetch in self._fetches[kind]:
             end_region()
-            tile = _attend_to_tile(query, *context(fetch), fetch.mask, scoring)
-            with kernels.without_autocast():
-                both = torch.maximum(best, tile.best)
-                kept = (best - both).exp()
-                added = (tile.best - both).exp() * tile.mass
-                mixed, best, mass = mixed * kept + tile.mixed * added, both, mass * kept + added
-            del tile, kept, added  # or else the recipe would have to return them
+            so_far = _merged(so_far, _attend_to_tile(query, fetched(fetch), fetch.mask, scoring))
         end_region()
-        return (mixed / mass).to(query.dtype)
+        return (so_far.mixed / so_far.mass).to(query.dtype)
+
+
+def _merged(so_far: _Partial, tile: _Partial) -> _Partial:
+    """The tile's `mixed` has been divided by its mass, and the result's has not."""
+    with kernels.without_autocast():
+        best = torch.maximum(so_far.best, tile.best)
+        kept = (so_far.best - best).exp()
+        added = (tile.best - best).exp() * tile.mass
+        return _Partial(so_far.mixed * kept + tile.mixed * added, best, so_far.mass * kept + added)
 
 
 def _before_any_key(query: Tensor, value_size: int, sinks: Tensor | None) -> _Partial:
@@ -128,10 +153,9 @@ def _before_any_key(query: Tensor, value_size: int, sinks: Tensor | None) -> _Pa
     return _Partial(mixed, sinks.float()[:, None, None] + mixed.new_zeros(size), mixed.new_ones(size))
 
 
-def _attend_to_tile(
-    query: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, scoring: Scoring
-) -> _Partial:
-    if scoring.fused and scoring.fuses_tiles:
+def _attend_to_tile(query: Tensor, tile: Sequence[Tensor], mask: Tensor | None, scoring: Scoring) -> _Partial:
+    keys, values = tile
+    if scoring.fuses_partials:
         softmax = "fp32" if scoring.wide_scores and query.dtype == torch.bfloat16 else "none"
         mask = None if mask is None else mask.to(query.dtype)
         return _Partial(*kernels.attention_with_statistics(query, keys, values, mask, scoring.scale, softmax))
@@ -142,7 +166,7 @@ def _attend_to_tile(
         scores = attention_scores(fold_heads(queries, groups), Stored.plain(keys), scoring)
         scores = scores.float().view(*queries.shape[:3], -1)
         if mask is not None:
-            scores = scores + mask[:, :, start : start + QUERY_TILE]
+            scores = scores + mask.expand(-1, -1, query.shape[2], -1)[:, :, start : start + QUERY_TILE]
         best = scores.amax(3, keepdim=True)
         weights = (scores - best).exp()
         mass = weights.sum(3, keepdim=True)

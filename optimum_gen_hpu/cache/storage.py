@@ -18,7 +18,7 @@ from .recurrent import RecurrentStates, StateKey, StateShape
 KEYS, VALUES = 0, 1
 
 
-# Tokens are fetched in runs of at most so many, where they lie side by side.
+# Tokens are fetched in runs of at most so many, where they lie side by side. Tiles start at its multiples.
 _LONGEST_RUN = 128
 
 

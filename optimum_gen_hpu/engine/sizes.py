@@ -23,6 +23,7 @@ _STEP_TOKENS = 2**19
 _MOST_SHARING = 3
 # The scores of one layer against shared blocks. In float32 they fill a quarter of attention's workspace.
 _MOST_SHARED_SCORES = 2**27
+_LARGE_BATCH = 128  # it gets twice as many, since its sampler needs that much room anyway
 
 
 @dataclass(frozen=True)
@@ -104,7 +105,7 @@ class EngineSizes:
                 buckets.max_length, positions_fed(self.drafts), self.block_size
             )
             scores = max(self.query_heads, 1) * (1 + self.drafts) * self.block_size  # of a reader
-            readers = max(_MOST_SHARED_SCORES // scores, 2 * self.blocks)
+            readers = max(_MOST_SHARED_SCORES * (1 + (self.slots >= _LARGE_BATCH)) // scores, 2 * self.blocks)
             return InPlaceShapes(
                 buckets, self.block_size, self.blocks, row_blocks, readers, self.drafts, self.short_row
             )

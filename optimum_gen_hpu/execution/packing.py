@@ -14,13 +14,8 @@ from optimum_gen_hpu.cache.layout import LayerKind
 from optimum_gen_hpu.cache.storage import KVCache, PageTable
 
 from .plans import CacheSize, Chunk, Shape, StepRow, Tier, blocks_read
-from .prefill_shapes import TILE_STEP, tiles_for, window_tiles
+from .prefill_shapes import tile_plan
 from .step_shapes import window_blocks
-
-
-class _TileSize(NamedTuple):
-    keys: int
-    is_masked: bool
 
 
 class _ListSize(NamedTuple):
@@ -72,45 +67,27 @@ class Packer:
 
     def pack_tiles(self, chunks: Sequence[Chunk], shape: Shape) -> Iterator[np.ndarray]:
         for kind in self._kinds:
-            sizes, _, span = self._tile_sizes(shape, kind.reach, is_rehearsal=not chunks)
-            firsts = [
-                0 if span is None else _align(Reach(kind.reach.window).oldest(chunk.start))
-                for chunk in chunks
-            ]
-            for size in sizes:
-                blocks = self.table_blocks(size.keys)
+            plan = tile_plan(shape, kind.reach.window, self._capacity, is_rehearsal=not chunks)
+            firsts = [plan.first(chunk.start) for chunk in chunks]
+            for keys in plan.sizes:
+                blocks = self.table_blocks(keys)
                 packed = np.zeros((shape.rows, 1 + self.tables_width(blocks)), np.int64)
                 for line, chunk, first in zip(packed, chunks, firsts, strict=False):
                     line[:] = first, *self.pack_tables(chunk, first, blocks)
-                firsts = [first + size.keys for first in firsts]
+                firsts = [first + keys for first in firsts]
                 yield packed
 
     def tilings(self, shape: Shape, is_rehearsal: bool, arrays: Sequence[Tensor]) -> dict[LayerKind, Tiling]:
         remaining = iter(arrays)
         tilings = {}
         for kind in self._kinds:
-            sizes, merges, _ = self._tile_sizes(shape, kind.reach, is_rehearsal)
+            plan = tile_plan(shape, kind.reach.window, self._capacity, is_rehearsal)
             tiles = [
-                Tile(size.keys, packed[:, :1], self.tables(packed[:, 1:])[kind.group], size.is_masked)
-                for size, packed in zip(sizes, remaining, strict=False)
+                Tile(keys, packed[:, :1], self.tables(packed[:, 1:])[kind.group], number >= plan.unmasked)
+                for number, (keys, packed) in enumerate(zip(plan.sizes, remaining, strict=False))
             ]
-            tilings[kind] = Tiling(tiles, merges)
+            tilings[kind] = Tiling(tiles, plan.merges, plan.ends_before_chunk)
         return tilings
-
-    def _tile_sizes(
-        self, shape: Shape, reach: Reach, is_rehearsal: bool
-    ) -> tuple[list[_TileSize], bool, int | None]:
-        """Also whether they are merged, and the keys that they cover if they follow a window."""
-        span = None if reach.window is None else _align(reach.window + shape.width + 2 * TILE_STEP - 3)
-        if span is not None and span < (self._capacity if shape.tile else shape.length):
-            keys, most = window_tiles(span, shape.tile)
-            count = 1 if is_rehearsal else min(blocks_for(shape.length, keys), most)
-            return [_TileSize(keys, True)] * count, most > 1, span
-        if not shape.tile:
-            return [_TileSize(shape.length, True)], False, None
-        sizes = tiles_for(shape, is_rehearsal)
-        whole = 0 if reach.window else 1 if is_rehearsal else shape.common // shape.tile
-        return [_TileSize(keys, number >= whole) for number, keys in enumerate(sizes)], True, None
 
     # Lists of blocks, for a step
 
@@ -167,10 +144,6 @@ class Packer:
 
     def _line_width(self, size: _ListSize, kind: LayerKind) -> int:
         return 1 + size.readers + (self._group_pages[kind.group] if size.first_page is None else 0)
-
-
-def _align(position: int) -> int:
-    return position - position % TILE_STEP
 
 
 def _reader_places(lines: np.ndarray, owners: np.ndarray, room: int, rows: int) -> np.ndarray | int:

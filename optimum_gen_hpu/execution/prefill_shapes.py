@@ -5,6 +5,9 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
+
+from optimum_gen_hpu.cache.groups import Reach, blocks_for
 
 from .buckets import PASS_OVERHEAD, Buckets, all_buckets, doubling, round_up
 from .plans import Chunk, Prefill, Shape
@@ -13,7 +16,7 @@ from .plans import Chunk, Prefill, Shape
 PREFILL_CONTEXT = 2**16
 
 # FusedSDPA is reported to be slower unless its keys are a multiple of this.
-TILE_STEP = 128
+_TILE_STEP = 128
 # The largest tile of keys has at most so many pairs of a query and a key. For a whole chunk that is 8,192
 # keys, which others have run on cards. Modelled, it takes the card longer than the host needs to launch it.
 _TILE_PAIRS = 2**24
@@ -112,25 +115,25 @@ class PrefillShapes:
     def _shape(self, rows: int, width: int, starts: Sequence[int]) -> Shape:
         if not any(starts):
             return Shape(rows, width)
-        end = max(starts) + width
-        length = self.buckets.context(end)
+        length = self.buckets.context(max(starts) + width)
+        tile = self.largest_tile(rows, width)
         # An engine warms all its shapes up, so it has one form or the other.
         longest = self.buckets.max_length if self.buckets.coarse else length
-        if not self.query_heads or (longest or math.inf) <= _SHORT_CONTEXT:
+        if not self.query_heads or (longest or math.inf) <= min(_SHORT_CONTEXT, tile):
             return Shape(rows, width, length)
-        tile = self.largest_tile(rows, width)
         step = _SMALLEST_TILE
-        while 8 * 4 * step <= end:  # few lengths, each within an eighth of what it stands for
+        while 8 * 4 * step <= max(starts):  # few tiles, which pad a long context by an eighth at most
             step *= 4
-        end = min(end, self.buckets.max_length or end)
-        return Shape(rows, width, round_up(end, step), tile=tile, common=min(starts) // tile * tile)
+        return Shape(
+            rows, width, round_up(max(starts), step) + width, tile=tile, common=min(starts) // tile * tile
+        )
 
     def largest_tile(self, rows: int, width: int) -> int:
         keys = (
             min(_TILE_PAIRS // width, _TILE_KEYS) * _TILE_HEADS // max(self.query_heads, _TILE_HEADS) // rows
         )
-        keys = max(keys, TILE_STEP)
-        return min(2 ** (keys.bit_length() - 1), doubling(self.buckets.max_length or keys, TILE_STEP))
+        keys = max(keys, _TILE_STEP)
+        return min(2 ** (keys.bit_length() - 1), doubling(self.buckets.max_length or keys, _TILE_STEP))
 
     def _fits(self, shape: Shape) -> bool:
         if shape.rows == 1:
@@ -182,23 +185,43 @@ def _divide(chunks: list[Chunk], shapes_for: _ShapeSource) -> list[Prefill]:
     return prefills
 
 
-def tiles_for(shape: Shape, is_rehearsal: bool) -> list[int]:
-    """The keys of each tile, largest first. A rehearsal has each size, and the largest twice."""
+class TilePlan(NamedTuple):
+    """The tiles in which one kind of layer attends. The flags are as in `Tiling`."""
+
+    sizes: Sequence[int]
+    merges: bool
+    ends_before_chunk: bool = False
+    unmasked: int = 0  # so many of the first
+    window: int | None = None  # if they begin where that does
+
+    def first(self, start: int) -> int:
+        """The position of their first key, for a chunk with this start."""
+        oldest = Reach(self.window).oldest(start)
+        return oldest - oldest % _TILE_STEP
+
+
+def tile_plan(shape: Shape, window: int | None, capacity: int, is_rehearsal: bool) -> TilePlan:
+    """A rehearsal has one tile of each kind that the shape can have."""
+    if window is not None and window < capacity:
+        span = round_up(window - 1 + shape.width + _TILE_STEP - 1, _TILE_STEP)
+        if not shape.tile:
+            return TilePlan(
+                [min(span, shape.length)], merges=False, window=window if span < shape.length else None
+            )
+        largest = min(shape.tile, _LARGEST_WINDOW_TILE)
+        keys = min(round_up(blocks_for(span, blocks_for(span, largest)), _TILE_STEP), largest)
+        count = 1 if is_rehearsal else blocks_for(min(shape.length, span), keys)
+        return TilePlan([keys] * count, merges=span > keys, window=window)
+    if not shape.tile:
+        return TilePlan([shape.length], merges=False)
     sizes = [shape.tile]
     while sizes[-1] // 4 >= _SMALLEST_TILE:
         sizes.append(sizes[-1] // 4)
     if is_rehearsal:
-        return [shape.tile, *sizes]
+        return TilePlan([shape.tile, *sizes], merges=True, ends_before_chunk=True, unmasked=1)
     tiles = []
-    left = round_up(shape.length, sizes[-1])
+    left = round_up(shape.length - shape.width, sizes[-1])
     for size in sizes:
         count, left = divmod(left, size)
         tiles += [size] * count
-    return tiles
-
-
-def window_tiles(span: int, largest: int) -> tuple[int, int]:
-    """The size and the number of equal tiles that cover a window's `span`. `largest` is 0 for no limit."""
-    limit = min(largest, _LARGEST_WINDOW_TILE) or span
-    size = min(round_up(-(-span // -(-span // limit)), TILE_STEP), limit)
-    return size, -(-span // size)
+    return TilePlan(tiles, merges=True, ends_before_chunk=True, unmasked=shape.common // shape.tile)

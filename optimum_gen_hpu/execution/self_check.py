@@ -109,7 +109,7 @@ def _in_use(backend: ModelBackend, launch: Launch, is_paged: bool) -> Iterator[S
     is_wanted = {
         Speedup.NORM: options.use_fused_rms_norm and Speedup.NORM in backend.speedups,
         Speedup.ROTARY: options.use_fused_rope and Speedup.ROTARY in backend.speedups,
-        Speedup.TILES: not narrows_softmax and Speedup.TILES in backend.speedups,
+        Speedup.STATISTICS: not narrows_softmax and Speedup.STATISTICS in backend.speedups,
         Speedup.ATTENTION: not narrows_softmax and Speedup.ATTENTION in backend.speedups,
         Speedup.BLOCKS: is_paged and backend.uses_our_attention,
         Speedup.SAMPLER_GRAPH: launch.captures and launch.sample_in_graph,

@@ -15,18 +15,19 @@ from .plans import Shape, Step, StepRow, Tier, blocks_read
 # model on a Gaudi 2, gathering a row this long costs a third of that, and without grouped heads as much.
 SHORT_ROW = 4096
 
-# What a reader's scores and results move, against the bytes of its block, counted for an 8B model. They are
-# more if its queries must be gathered and its results sorted back into rows.
-_READER_COST = 1 / 8
-_GATHERED_READER_COST = 1 / 4
-# Each shape is a graph to warm up. So a shape with tiers is kept only where the next larger one would cost so
-# much more in attention alone, or the lesser factor more with the rest of the step, which is given in blocks.
-_WORTH_A_SHAPE = 3
-_WORTH_A_SHAPE_IN_ALL = 4 / 3
-_REST_OF_A_STEP = 512
-# For a batch in which many groups of rows each share a prefix: the most rows of one, and by what the step's
-# pages are divided to give those for such prefixes.
+# What a reader's queries and results move, against the bytes of its block, counted for an 8B model. They are
+# more if they must be gathered, and sorted back into rows.
+_READER_COST = 1 / 14
+_GATHERED_READER_COST = 1 / 5
+_REST_OF_A_STEP = 1024  # that model's weights, in blocks
+# Each shape is a graph to warm up. So one with tiers is kept only if the next larger would make the step so
+# many times slower, or attention alone so many times.
+_WORTH_A_SHAPE = 1.25
+_WORTH_A_SHAPE_IN_ATTENTION = 4
+# For a large batch in which many groups of rows each share a prefix: the most rows of a group, and by what
+# the step's pages are divided to give those for such prefixes.
 _GROUPS = (4, 1), (16, 4), (16, 1)
+_FEWEST_GROUPS = 8  # with fewer, it costs little more if all rows meet their blocks
 
 
 @dataclass(frozen=True)
@@ -159,16 +160,20 @@ class InPlaceShapes:
 
     def _candidates(self, rows: int) -> Iterator[Shape]:
         """Some part of the pages is for all rows. With many rows, a second part may be for groups of them."""
-        for blocks in self._counts(rows):
-            parts = [*itertools.takewhile(rows.__gt__, (4**power for power in itertools.count())), rows]
-            choices: list[tuple[Tier, ...]] = [(Tier(max(blocks // part, 1), rows),) for part in parts]
-            (common,) = choices[-1]
-            for size, part in _GROUPS:
-                pages = min(blocks // part, blocks - common.pages)
-                choices += [(common, Tier(pages, size))] if pages and 4 * size <= rows else []
-            for tiers in choices:
-                if sum(tier.pages * tier.readers for tier in tiers) <= self.most_readers:
-                    yield self._plain(rows, blocks)._replace(tiers=tiers)
+        parts = [*itertools.takewhile(rows.__gt__, (4**power for power in itertools.count())), rows]
+        counts = self._counts(rows)
+        for blocks in counts:
+            plain = self._plain(rows, blocks)
+            # The buckets between powers of two are only for the usual case, which is a short system prompt.
+            is_between = blocks.bit_count() > 1 and blocks < counts[-1]
+            for part in parts[-1:] if is_between else parts:
+                common = Tier(max(min(blocks // part, self.most_readers // rows), 1), rows)
+                yield plain._replace(tiers=(common,))
+            room = self.most_readers - common.pages * rows
+            for size, part in () if is_between else _GROUPS:
+                pages = min(blocks // part, blocks - common.pages, room // size)
+                if pages > 0 and _FEWEST_GROUPS * size <= rows:
+                    yield plain._replace(tiers=(common, Tier(pages, size)))
 
 
 def tier_ends(shape: Shape) -> list[tuple[int, int]]:
@@ -199,11 +204,11 @@ def _thinned(candidates: Iterator[Shape]) -> list[Shape]:
             for tier, (_, end) in zip(shape.tiers, tier_ends(shape), strict=True)
         )
         own, other = _cost(shape), _cost(larger)
-        is_near = other + _REST_OF_A_STEP <= _WORTH_A_SHAPE_IN_ALL * (own + _REST_OF_A_STEP)
-        return has_room and is_near and other <= _WORTH_A_SHAPE * own
+        is_near = other + _REST_OF_A_STEP <= _WORTH_A_SHAPE * (own + _REST_OF_A_STEP)
+        return has_room and is_near and other <= _WORTH_A_SHAPE_IN_ATTENTION * own
 
     kept: list[Shape] = []
-    for shape in sorted(candidates, key=_cost, reverse=True):
+    for shape in sorted(dict.fromkeys(candidates), key=_cost, reverse=True):
         if not any(stands_in(larger, shape) for larger in kept):
             kept.append(shape)
     return kept[::-1]

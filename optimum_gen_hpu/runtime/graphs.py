@@ -99,7 +99,7 @@ class GraphCache:
         policy: CapturePolicy,
         counters: PassCounters,
     ) -> Any:
-        """Pass the host tensors `inputs` to the body, on the device. The caller must not reuse them.
+        """Pass the host tensors `inputs` to the body, on the device. The caller must not change them.
 
         A replay returns the same tensors as the capture did, with new contents.
         """
@@ -118,7 +118,7 @@ class GraphCache:
             return graph(*args, **wrapper_kwargs)
         self._make_room()
         in_use = self._bytes_in_use()
-        args = self._upload(inputs)
+        args = self._upload(inputs, copy=True)  # replays write to them
         graph = _Graph(body) if self._lazy else compile_body(body, args, self._device)
         output = _without_collection(lambda: graph(*args, **wrapper_kwargs))
         self._graphs[key] = _Held(graph, args, max(self._bytes_in_use() - in_use, 0))
@@ -142,8 +142,8 @@ class GraphCache:
         """0 where it does not matter: compiled regions keep no memory, and there may be no limit."""
         return int(hpu.memory_allocated()) if self._lazy and self.byte_limit < math.inf else 0
 
-    def _upload(self, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
-        return tuple(values.to(self._device, non_blocking=True) for values in inputs)
+    def _upload(self, inputs: Sequence[Tensor], copy: bool = False) -> tuple[Tensor, ...]:
+        return tuple(values.to(self._device, non_blocking=True, copy=copy) for values in inputs)
 
 
 def _without_collection(capture: Callable[[], Any]) -> Any:

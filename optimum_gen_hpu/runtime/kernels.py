@@ -30,7 +30,7 @@ def attention(
 
 
 def attention_with_statistics(
-    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float, softmax: str
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float, softmax: str = "none"
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Also each query's largest score, and its sum of exp(score - largest), as [B, heads, Q, 1] float32.
 
@@ -38,7 +38,7 @@ def attention_with_statistics(
     backward pass will follow, which is how vllm-gaudi merges its slices. Grouped heads get a fifth axis.
     """
     rows, heads, width, _ = query.shape
-    key, value = key.contiguous(), value.contiguous()
+    query, key, value = query.contiguous(), key.contiguous(), value.contiguous()
     if 1 < key.shape[1] < heads:
         query, key, value = query.unflatten(1, (key.shape[1], -1)), key[:, :, None], value[:, :, None]
         mask = None if mask is None else mask[:, None]

@@ -13,14 +13,16 @@ from optimum_gen_hpu.models.backends.select import make_backend
 from tests.support.models import DECODERS
 from tests.support.prompts import random_prompts
 from tests.support.spying import spy
-from tests.support.traffic import assert_accounted_for, assert_equal_solo_runs, drain, greedy, random_traffic
+from tests.support.traffic import (
+    assert_accounted_for,
+    assert_equal_solo_runs,
+    drain,
+    greedy,
+    random_traffic,
+    small_engine,
+)
 
 pytestmark = [pytest.mark.classes("transformers"), pytest.mark.depends_on("mode", "stack", slow=True)]
-
-
-def small_engine(model, blocks, block_size, **settings):
-    per_token = Engine(model, max_batch_size=1, max_model_len=2).stats.cache_bytes // 2
-    return Engine(model, block_size=block_size, kv_cache_bytes=blocks * block_size * per_token, **settings)
 
 
 @pytest.mark.slow_except("gemma2")

@@ -188,3 +188,13 @@ def test_a_body_takes_effect_once_however_it_writes(runtime):
         ]
     assert results == [10, 20, 30]
     assert [tensor.tolist() for tensor in (counter, pair, total, mean)] == [[3], [2, 1], [3], [1.5 * 7 / 8]]
+
+
+def test_a_replay_leaves_the_inputs_of_the_capture_alone(runtime):
+    graphs, inputs = GraphCache(runtime.device), [torch.ones(1), torch.zeros(1)]
+    with runtime.launch():
+        for values in inputs:
+            graphs.run(
+                "double", lambda each: each * 2, [values], CapturePolicy(captures=True), PassCounters()
+            )
+    assert [values.item() for values in inputs] == [1, 0]

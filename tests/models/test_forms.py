@@ -148,5 +148,5 @@ def test_sinks_and_reaches_over_several_tiles(fused, reach):
     expected = (
         scores / (scores.sum(3, keepdim=True) + sinks.exp()[:, None, None]) @ values.repeat_interleave(2, 1)
     )
-    found = attend_to_own_tokens(query, keys, values, reach, Scoring(0.3, fused, sinks=sinks))
+    found = attend_to_own_tokens(query, keys, values, reach, None, Scoring(0.3, fused, sinks=sinks))
     torch.testing.assert_close(found, expected)

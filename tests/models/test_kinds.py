@@ -96,18 +96,17 @@ def test_an_adapter_on_a_weight_that_we_would_read_directly_is_applied(family, t
     "family",
     [HYBRID, *(pytest.param(name, marks=pytest.mark.slow) for name in ["granitemoehybrid", "lfm2", "mamba"])],
 )
-def test_recurrent_states_survive_random_traffic(family, tiny, stock, caplog):
+@pytest.mark.usefixtures("restless_drafts")
+def test_recurrent_states_survive_random_traffic(family, tiny, stock):
     model = tiny(family)
     sizes = {"max_model_len": 72, "block_size": 4, "prefill_chunk_size": 24}
-    one_sequence = Engine(model, max_batch_size=1, **sizes).stats.cache_bytes
-    no_sequence = Engine(model, max_batch_size=1, **sizes | {"max_model_len": 4}).stats.cache_bytes
-    pool = one_sequence - no_sequence or None
+    one_sequence = Engine(model, max_batch_size=1, **sizes)._core.sizes
+    pool = one_sequence.blocks * one_sequence.page_bytes or None
     engine = Engine(model, max_batch_size=4, kv_cache_bytes=pool, prompt_lookup_num_tokens=3, **sizes)
     served = random_traffic(engine, random.Random(1), ticks=45, stems=(8, 17))
     assert_equal_solo_runs(served, model, stock)
     assert engine.stats.preemptions > 0 or pool is None
-    assert not any(output.cached_tokens for *_, output in served)
-    assert "prompt lookup is off" in caplog.text
+    assert engine.stats.draft_tokens > 0
 
 
 @pytest.mark.depends_on("stack")
@@ -180,13 +179,11 @@ def test_a_hook_on_a_recurrent_layers_convolution_runs(family, path, method, con
     assert widths[-1] == 11 and model.generation_stats.delegated
 
 
-def test_a_recurrent_state_has_one_size_and_one_graph_at_any_length(tiny, stock, caplog):
+def test_a_recurrent_state_has_one_size_and_one_graph_at_any_length(tiny, stock):
     model = tiny("mamba")
     for prompts in (random_prompts(3, 9), random_prompts(250, 9)):
-        assert generate(model, prompts, prompt_lookup_num_tokens=3, **FULL) == stock.solo(
-            model, prompts, **FULL
-        )
-    assert model.generation_stats.graphs_held == 1 and "prompt lookup is off" in caplog.text
+        assert generate(model, prompts, **FULL) == stock.solo(model, prompts, **FULL)
+    assert model.generation_stats.graphs_held == 1
     assert len({Engine(model, max_model_len=length).stats.cache_bytes for length in (64, 10**5)}) == 1
 
 

@@ -155,11 +155,11 @@ def test_a_cropped_cache_and_a_delegated_call_continue_too(tiny, stock):
 
 
 @pytest.mark.classes("transformers")
-@pytest.mark.parametrize(("family", "cached"), [("deepseek_v3", 13), ("mamba", 0)])
-def test_latent_and_recurrent_models_take_their_caches_back(family, cached, tiny, stock):
+@pytest.mark.parametrize("family", ["deepseek_v3", "mamba"])
+def test_latent_and_recurrent_models_take_their_caches_back(family, tiny, stock):
     model = tiny(family)
     cache, (row,) = first_turn(model, random_prompts(9))
-    assert_continues(model, stock, cache, [[*row, 5]], [cached])
+    assert_continues(model, stock, cache, [[*row, 5]], [13])
 
 
 @pytest.mark.parametrize("family", ["qwen2_5_vl", "gemma3"])

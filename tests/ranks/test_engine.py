@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tests.support import images, loras, ranked
+from tests.support import agents, images, loras, ranked
 from tests.support.launching import on_ranks
 from tests.support.models import load
 from tests.support.prompts import random_prompts
@@ -40,6 +40,7 @@ QUANTIZED = {
 @pytest.fixture(scope="module")
 def paths(stock, tmp_path_factory):
     named = {family: stock.tiny(family) for family in (*PLAIN, "llama", "qwen3_moe")}
+    named |= {family: stock.tiny(family, **agents.changes(family)) for family in agents.ON_RANKS}
     named["cohere"] = stock.tiny("cohere", use_qk_norm=True)
     named |= {"odd": stock.tiny("llama", **ODD), "llava": stock.tiny("llava", **images.CHANGES["llava"])}
     return (
@@ -73,6 +74,7 @@ def results(runtime, paths, lora_tokens, tmp_path_factory):
         "nan": job(ranked.with_nan_on_the_last_rank, paths["llama"], PROMPTS),
         "misuse": job(ranked.misuse, paths["llama"]),
     }
+    agents_on_two = [{family: job(ranked.with_agents, paths[family], family)} for family in agents.ON_RANKS]
     slow_on_two = {"qwen3_moe": with_experts, "warm": job(ranked.compiled_after_warm_up, paths["llama"])}
     on_four = {
         "odd": odd,
@@ -80,7 +82,7 @@ def results(runtime, paths, lora_tokens, tmp_path_factory):
         **{family: job(ranked.served, paths[family], PROMPTS) for family in PLAIN},
         **{name: quantized_job(name, paths) for name in QUANTIZED},
     }
-    groups = {2: [quick_on_two, slow_on_two], 4: [on_four]}
+    groups = {2: [quick_on_two | agents_on_two[0], slow_on_two, *agents_on_two[1:]], 4: [on_four]}
     found = {}
 
     def result(ranks, case):
@@ -109,6 +111,14 @@ def test_random_traffic_in_a_tiny_pool_equals_solo_runs(ranks, model, results, p
     assert any(output.cached_tokens for *_, output in served)
     assert any(params.temperature for _, params, _ in served)
     assert share["weights"] < 1.3 * whole.num_parameters() / ranks and share["heads"] == 1
+
+
+@pytest.mark.slow_except(agents.ON_RANKS[0])
+@pytest.mark.parametrize("family", agents.ON_RANKS)
+def test_agents_in_a_tiny_pool_equal_solo_runs(family, results, paths, stock):
+    (served, seen, share), left_on_host = results(2, family)
+    assert_equal_solo_runs(served, load(paths[family]), stock)
+    assert seen == agents.expected(family) and share == 1 and left_on_host == 0
 
 
 @pytest.mark.slow

@@ -9,7 +9,7 @@ import transformers
 
 from optimum_gen_hpu import Engine, emulator, load_model
 
-from . import drafts, loras
+from . import agents, drafts, loras
 from .prompts import generate
 from .spying import spy
 from .traffic import drain, greedy, random_traffic
@@ -44,6 +44,19 @@ def traffic(path, draft_path=None, **settings):
     with drafts.restless_drafts():
         engine = Engine(model, kv_cache_bytes=96 * per_token, draft_model=draft_model, **sizes, **settings)
         return lead(engine, work)
+
+
+def with_agents(path, family):
+    """The other rank returns what it still holds in the host's memory."""
+
+    def work():
+        heads = min(shape.heads for shape in engine._core.runner.cache.shapes)
+        return *agents.run(engine, random.Random(family)), heads
+
+    with agents.small_tiles(), drafts.restless_drafts():
+        engine = agents.engine_for(shard(path))
+        found = lead(engine, work)
+    return engine._follower._runner.copier.on_host.bytes if engine.rank else found
 
 
 def served(path, prompts, loading=None, is_shared=True, **settings):

@@ -5,6 +5,8 @@ import functools
 import torch
 import transformers
 
+from optimum_gen_hpu.execution.plans import Chunk, Prefill
+
 HEADS, HEAD_SIZE, KV_BYTES = 32, 128, 2 * 8 * 128 * 2  # the last per token and layer
 LONG = {"max_position_embeddings": 2**17}
 
@@ -34,3 +36,9 @@ def llama_70b(layers=2):
 
 def projection_flops(model, rows):
     return 2 * rows * sum(m.weight.numel() for m in model.modules() if isinstance(m, torch.nn.Linear))
+
+
+def later_chunk(sizes, width, context):
+    """A plan for the shape that an engine gives the last chunk of so long a prompt."""
+    chunk = Chunk(0, range(sizes.blocks), [0] * width, context - width)
+    return Prefill([chunk], sizes.prefill_shapes.shape([chunk]), is_last=True)

@@ -11,6 +11,18 @@ def greedy(max_tokens=8, **settings):
     return SamplingParams(temperature=0, max_tokens=max_tokens, **settings)
 
 
+def small_engine(model, blocks, block_size, **settings):
+    """With so many blocks of every layer, or with what a sequence of those needs for its windows."""
+    per_token = Engine(model, max_batch_size=1, max_model_len=2)._core.sizes.page_bytes // 2
+    most = blocks * block_size * per_token
+    engine = Engine(model, block_size=block_size, kv_cache_bytes=most, **settings)
+    sizes = engine._core.sizes
+    if not any(group.keeps.window for group in sizes.groups):
+        return engine
+    needed = sizes.pages_for(blocks * block_size) * most // sizes.blocks + 1
+    return Engine(model, block_size=block_size, kv_cache_bytes=min(needed, most), **settings)
+
+
 def drain(engine):
     outputs = {}
     while engine.has_unfinished_requests():

@@ -1,21 +1,27 @@
 """What cards are reported to hold beside the cache, and the forms that their hot paths have precedent for."""
 
+import random
+
+import numpy as np
 import pytest
 import torch
 
 from optimum_gen_hpu import Engine, SamplingParams, emulator
 from optimum_gen_hpu.attention import functions, paged
 from optimum_gen_hpu.attention.functions import WORKSPACE_BYTES
+from optimum_gen_hpu.cache.layout import LayerShape
 from optimum_gen_hpu.emulator.machine import streams
 from optimum_gen_hpu.emulator.machine.emulated_device import device
 from optimum_gen_hpu.emulator.observing import reported_forms
 from optimum_gen_hpu.engine.memory import USABLE_SHARE, fit_pool, graph_allowance, pass_bytes
-from optimum_gen_hpu.execution.plans import Prefill, Shape
+from optimum_gen_hpu.errors import Notices
+from optimum_gen_hpu.execution.plans import Chunk, Prefill, Shape
+from optimum_gen_hpu.execution.prefill_shapes import tile_plan
 from optimum_gen_hpu.models.backends.select import make_backend
 from optimum_gen_hpu.runtime import bridge
 from tests.support.counting import UNCAPTURED, figure
 from tests.support.prompts import generate, random_prompts
-from tests.support.real_sizes import HEADS, KV_BYTES, llama_8b
+from tests.support.real_sizes import HEADS, KV_BYTES, later_chunk, llama_8b
 from tests.support.simulation import make_sizes
 from tests.support.traffic import greedy
 
@@ -49,21 +55,53 @@ def test_steps_and_cut_offs_have_no_scatter_and_no_rank_above_four(drafts, tiny,
 
 
 def test_no_recipe_of_a_prefill_at_128k_outgrows_the_workspace(weightless, ops, monkeypatch):
-    runner = weightless(llama_8b(), make_sizes(16, CONTEXT, 2048, 128, blocks=1024).cache_size)
+    sizes = make_sizes(16, CONTEXT, 2048, 128, blocks=1024)
+    runner = weightless(llama_8b(), sizes.cache_size)
     flush, recipes = device.flush, []
 
     def end_recipe():
-        calls = [operands for name, operands, _ in ops if name == "hpu::fused_sdpa"]
-        recipes.append(sum(4 * call["q"].shape[:3].numel() * call["k"].shape[2] for call in calls))
+        calls = [operands for name, operands, _ in ops if "sdpa" in name]
+        recipes.append(sum(4 * call["q"].shape[:-1].numel() * call["k"].shape[-2] for call in calls))
         ops.clear()
         flush()
 
     monkeypatch.setattr(device, "flush", end_recipe)
     with emulator.measure():
-        before = emulator.counters()
-        runner.prefill(Prefill([], Shape(1, 2048, CONTEXT), is_last=True), UNCAPTURED)
-    assert sum(recipes) == 2 * 4 * HEADS * 2048 * CONTEXT and max(recipes) == WORKSPACE_BYTES
-    assert (emulator.counters() - before).compilations < 12  # the 16 tiles share one
+        runner.prefill(later_chunk(sizes, 2048, CONTEXT), UNCAPTURED)
+    assert 1 <= sum(recipes) / (2 * 4 * HEADS * 2048 * CONTEXT) < 1.02 and max(recipes) == WORKSPACE_BYTES
+
+
+@pytest.mark.parametrize("width", [2048, 100])
+def test_a_chunks_recipes_and_memory_do_not_follow_its_context(width, weightless):
+    sizes = make_sizes(16, CONTEXT, 2048, 128, blocks=1024)
+    runner = weightless(llama_8b(), sizes.cache_size)
+
+    runner.logits_buffer(1)
+
+    def run(plan):
+        with emulator.measure() as work:
+            before = emulator.counters()
+            runner.prefill(plan, UNCAPTURED)
+            return (emulator.counters() - before).compilations, work
+
+    compiled, _ = run(Prefill([], later_chunk(sizes, width, CONTEXT).shape.compiled, is_last=True))
+    later = [run(later_chunk(sizes, width, context)) for context in (2500, 11_111, 50_000, 100_000, CONTEXT)]
+    assert compiled and [compilations for compilations, _ in later] == [0] * 5
+    peaks = [work.peak_temporaries for _, work in later]
+    assert figure("MB at 100,000 tokens", peaks[3] / 1e6) * 1e6 <= 1.001 * peaks[2] >= peaks[4]
+
+
+def test_warm_up_at_128k_has_few_prefill_shapes_with_little_padding():
+    shapes = make_sizes(16, CONTEXT, 2048, 128).prefill_shapes
+    assert figure("prefill shapes", len(list(shapes.all_shapes()))) <= 80
+    rng, ratios = random.Random(0), []
+    for _ in range(2000):
+        start, count = int(CONTEXT ** rng.uniform(0.6, 1)), rng.randint(256, 2048)
+        shape = shapes.shape([Chunk(0, [], [0] * count, start)])
+        keys = sum(tile_plan(shape, None, CONTEXT, is_rehearsal=False).sizes) + shape.width
+        ratios.append((shape.width / count, keys / (start + count)))
+    tokens, keys = np.mean(ratios, 0)
+    assert figure("tokens against need", tokens) * figure("keys against need", keys) <= 1.25
 
 
 def test_tiles_in_recipes_of_their_own_give_the_same_tokens(tiny, stock, strict, monkeypatch):
@@ -92,11 +130,11 @@ def test_the_pool_leaves_room_for_workspace_graphs_and_layers_at_128k():
     model = llama_8b(layers=32)
     backend = make_backend(model)
     free = int(94.6 * GIB) - sum(weight.nbytes for weight in model.parameters())
-    sizes = fit_pool(backend, make_sizes(16, CONTEXT, 2048, 128), None, free)
+    sizes = fit_pool(backend, make_sizes(16, CONTEXT, 2048, 128).for_model(backend, Notices()), None, free)
     figure("tokens in the pool", sizes.blocks * 128)
     left = USABLE_SHARE * free - sizes.blocks * 128 * 32 * KV_BYTES
     largest_graph = sizes.blocks * 32 * 20 * 2**10
-    layer = backend.layer_bytes(2048) + CONTEXT * KV_BYTES
+    layer = backend.layer_bytes(2048) + 2**15 * KV_BYTES  # with the largest tile
     assert sizes.max_length == CONTEXT and left >= pass_bytes(backend, sizes)
     assert figure("GiB beside it", left / GIB) * GIB > WORKSPACE_BYTES + 2 * largest_graph + 2 * layer
     assert (
@@ -125,19 +163,28 @@ def test_graphs_that_keep_more_than_their_room_are_dropped(tiny, stock, runtime,
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("poison", [torch.nan, torch.inf])
 @pytest.mark.parametrize("part", [0, 1])
-def test_what_is_not_finite_in_a_block_reaches_its_row_and_no_other(part, poison, dtype):
+@pytest.mark.parametrize(("room", "fused"), [(1, False), (2, False), (2, True), (3, False), (3, True)])
+def test_what_is_not_finite_in_a_block_reaches_its_row_and_no_other(room, fused, part, poison, dtype):
     generator = torch.Generator().manual_seed(0)
     query = torch.randn(3, 4, 2, 8, generator=generator).abs().to(dtype)
     cache = torch.randn(2, 6, 2, 4, 8, generator=generator).to(dtype)
     owners = torch.tensor([0, 1, 0, 2, 3, 1])  # the fifth block is padding
-    members = (owners == torch.arange(3)[:, None]).float()
-    blocks = paged.BlockList(slice(6), owners, owners.clamp(max=2), torch.ones(6, 2, 4) > 0, members)
+    readers = torch.full((6, room + 1), 3).scatter(1, owners[:, None] * (room == 3), owners[:, None])[
+        :, :room
+    ]
+    blocks = paged.BlockList(slice(6), torch.zeros(6, dtype=torch.long), readers)
+    readers = paged.Readers.of(blocks, torch.full((3, 2), 9), 4, LayerShape(2, 8, 8, dtype))
 
     def attend():
-        stored = [functions.Stored.plain(states) for states in cache]
-        return paged.attend_to_blocks(query, stored, blocks, functions.Scoring(0.3, fused=False))
+        scoring = functions.Scoring(0.3, fused, fuses_partials=fused)
+        found = paged.attend_to_blocks(
+            query, readers, lambda i: functions.Stored.plain(cache[i]), False, scoring
+        )
+        return paged.combine_blocks([found], None)
 
     clean = attend()
     cache[part, 4:] = poison
     found = attend()
-    assert torch.equal(found[[0, 2]], clean[[0, 2]]) and clean.isfinite().all() and found[1].isnan().all()
+    assert (
+        torch.equal(found[[0, 2]], clean[[0, 2]]) and clean.isfinite().all() and not found[1].isfinite().any()
+    )

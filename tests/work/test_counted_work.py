@@ -12,13 +12,14 @@ import torch
 
 from optimum_gen_hpu import Engine, SamplingParams, emulator
 from optimum_gen_hpu.engine.memory import fit_pool, pass_bytes
+from optimum_gen_hpu.errors import Notices
 from optimum_gen_hpu.execution.passes import Passes
 from optimum_gen_hpu.execution.plans import CacheSize, Prefill, Shape, Step
 from optimum_gen_hpu.execution.runner import ModelRunner
 from optimum_gen_hpu.models.backends.select import make_backend
 from tests.support.counting import UNCAPTURED, figure, step_work
 from tests.support.prompts import generate, random_prompts
-from tests.support.real_sizes import HEAD_SIZE, HEADS, KV_BYTES, LONG, llama_8b, projection_flops
+from tests.support.real_sizes import HEAD_SIZE, HEADS, KV_BYTES, LONG, later_chunk, llama_8b, projection_flops
 from tests.support.simulation import Simulation, make_sizes
 from tests.support.traffic import drain, greedy
 
@@ -73,7 +74,8 @@ def test_a_request_left_over_from_a_full_batch_runs_alone(tiny):
 def test_a_card_holds_256_chats_at_a_context_of_128k():
     model = llama_8b(layers=32)
     free = 96 * 10**9 - sum(weight.nbytes for weight in model.parameters())
-    sizes = fit_pool(make_backend(model), make_sizes(256, 2**17, 2048, 128), None, free)
+    backend = make_backend(model)
+    sizes = fit_pool(backend, make_sizes(256, 2**17, 2048, 128).for_model(backend, Notices()), None, free)
     assert sizes.max_length == 2**17
     figure("tokens in the pool", sizes.blocks * 128)
     rng, simulation = random.Random(0), Simulation(sizes, checked=False)
@@ -88,9 +90,12 @@ def test_the_headroom_covers_the_largest_passes(weightless):
     model, sizes = llama_8b(), make_sizes(256, 2**17, 2048, 128, blocks=4000)
     runner = weightless(model, sizes.cache_size)
     with emulator.measure() as work:
-        for shape in (Shape(1, 2048, 2**17), Shape(64, 32, 1024), Shape(1, 2048)):
+        for width in (2048, 512):
+            runner.prefill(later_chunk(sizes, width, 2**17), UNCAPTURED)
+        for shape in (next(sizes.prefill_shapes.all_shapes()), Shape(1, 2048)):
             runner.prefill(Prefill([], shape, is_last=True), UNCAPTURED)
-        runner.step(Step([], next(sizes.step_shapes.all_shapes(1))), UNCAPTURED)
+        for size in (lambda shape: shape.blocks, lambda shape: shape.readers):
+            runner.step(Step([], max(sizes.step_shapes.all_shapes(1), key=size)), UNCAPTURED)
     assert work.peak_temporaries < pass_bytes(runner.backend, sizes) < 10 * 2**30
 
 
@@ -218,7 +223,9 @@ def test_warm_up_compiles_as_many_ops_for_twelve_times_the_layers(tiny, runtime)
 
 
 @pytest.mark.parametrize("runs", [False, pytest.param(True, marks=pytest.mark.slow)])
-def test_warm_up_at_256_rows_of_32k_tokens_captures_at_most_160_graphs(runs, tiny, runtime, monkeypatch):
+def test_warm_up_at_256_rows_of_32k_tokens_captures_at_most_160_graphs_beside_those_for_sharing(
+    runs, tiny, runtime, monkeypatch
+):
     """The quick form captures the same graphs, with nothing in the model's and the sampler's."""
     model = tiny(num_hidden_layers=1, num_attention_heads=1, num_key_value_heads=1, hidden_size=4, **LONG)
     engine = Engine(model, max_batch_size=256, max_model_len=32768)
@@ -236,7 +243,9 @@ def test_warm_up_at_256_rows_of_32k_tokens_captures_at_most_160_graphs(runs, tin
     before = emulator.counters()
     engine.warmup(progress=False)
     graphs = engine.stats.graphs_held + engine.stats.other_graphs_held
-    assert figure("graphs", graphs) <= 160
+    for_sharing = sum(bool(shape.tiers) for shape in engine._core.sizes.step_shapes.all_shapes(1))
+    assert figure("graphs", graphs - for_sharing) <= 160
+    assert figure("more for shared prefixes", for_sharing) <= 220
     assert (emulator.counters() - before).captures == (graphs if runtime.mode == "lazy" else 0)
 
 

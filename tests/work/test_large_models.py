@@ -15,7 +15,7 @@ from optimum_gen_hpu.checkpoint.load import deferred_model
 from optimum_gen_hpu.checkpoint.placing import Deferred, Placer
 from optimum_gen_hpu.engine.memory import fit_pool, pass_bytes
 from optimum_gen_hpu.errors import Notices
-from optimum_gen_hpu.execution.plans import CacheSize, Prefill, Shape, Step
+from optimum_gen_hpu.execution.plans import CacheSize, Shape, Step
 from optimum_gen_hpu.execution.runner import ModelRunner
 from optimum_gen_hpu.models.backends.fp8_cache import with_fp8_cache
 from optimum_gen_hpu.models.backends.select import make_backend
@@ -24,7 +24,7 @@ from optimum_gen_hpu.models.parallel.plan import prepare_shares
 from optimum_gen_hpu.models.quant.weights import Int4Weight
 from optimum_gen_hpu.runtime.experts import Routing
 from tests.support.counting import UNCAPTURED, figure, step_work
-from tests.support.real_sizes import KV_BYTES, llama_8b, llama_70b
+from tests.support.real_sizes import KV_BYTES, later_chunk, llama_8b, llama_70b
 from tests.support.simulation import make_sizes
 
 pytestmark = [pytest.mark.emulator, pytest.mark.classes("transformers")]
@@ -71,7 +71,7 @@ def test_the_headroom_covers_passes_in_fp8(meta):
     sizes = make_sizes(256, 2**17, 2048, 128, blocks=8000)
     runner = ModelRunner(meta, with_fp8_cache(make_backend(fp8_8b()), meta, Notices()), sizes.cache_size)
     with emulator.measure() as work:
-        runner.prefill(Prefill([], Shape(1, 2048, 2**17), is_last=True), UNCAPTURED)
+        runner.prefill(later_chunk(sizes, 2048, 2**17), UNCAPTURED)
         runner.step(Step([], next(sizes.step_shapes.all_shapes(1))), UNCAPTURED)
     assert work.peak_temporaries < pass_bytes(runner.backend, sizes)
 
@@ -137,5 +137,5 @@ def test_a_70b_model_fits(ranks, to_fp8, share_of_70b, meta):
     model = share_of_70b(ranks, 80, to_fp8)
     backend = with_fp8_cache(make_backend(model), meta, Notices()) if to_fp8 else make_backend(model)
     free = 96 * 10**9 - 10**9 * figure("GB of weights on each", size_of(model) / 10**9)
-    sizes = fit_pool(backend, make_sizes(64, 2**15, 2048, 128), None, free)
+    sizes = fit_pool(backend, make_sizes(64, 2**15, 2048, 128).for_model(backend, Notices()), None, free)
     assert figure("tokens in the pool", sizes.blocks * 128) > 2**15

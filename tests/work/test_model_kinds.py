@@ -13,6 +13,7 @@ from optimum_gen_hpu.models.moe.forms import mix
 from optimum_gen_hpu.models.moe.layouts import find_moe_layers
 from optimum_gen_hpu.runtime.experts import Routing
 from tests.support.counting import UNCAPTURED, figure, step_work
+from tests.support.real_sizes import later_chunk
 from tests.support.simulation import make_sizes
 from tests.support.spying import spy
 
@@ -80,7 +81,7 @@ def test_what_the_static_form_costs(tokens, most_flops, most_bytes):
 
 
 def test_a_step_reads_only_the_latent_and_the_headroom_covers_a_long_chunk(weightless):
-    model, sizes = one_layer(*DEEPSEEK_V3), make_sizes(32, 2**17, 2048, 128, blocks=2048)
+    model, sizes = one_layer(*DEEPSEEK_V3), make_sizes(32, 2**17, 2048, 128, blocks=2048, query_heads=128)
     runner = weightless(model, sizes.cache_size)
     (shape,) = runner.backend.cache_shapes
     assert figure("bytes cached for each token and layer", shape.bytes_per_token) == (512 + 64) * 2
@@ -94,7 +95,7 @@ def test_a_step_reads_only_the_latent_and_the_headroom_covers_a_long_chunk(weigh
     moved = figure("bytes moved for each token", (long.bytes_moved - short.bytes_moved) / (512 * 128))
     assert moved < 128 * (192 + 128) * 2 / 3  # a third of what expanded keys and values hold
     with emulator.measure() as work:
-        runner.prefill(Prefill([], Shape(1, 2048, 2**17), is_last=True), UNCAPTURED)
+        runner.prefill(later_chunk(sizes, 2048, 2**17), UNCAPTURED)
         step_work(runner, next(sizes.step_shapes.all_shapes(1)))
     assert work.peak_temporaries < pass_bytes(runner.backend, sizes)
 

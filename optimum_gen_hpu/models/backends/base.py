@@ -91,7 +91,7 @@ class Speedup(enum.Enum):
 
     NORM = "the fused norm kernel"
     ROTARY = "the fused rotary kernel"
-    TILES = "the fused attention kernel for later chunks"
+    STATISTICS = "the fused attention kernel for tiles and shared blocks"
     ATTENTION = "the fused attention kernel"
     EXPERTS = "the expert kernel"
     BLOCKS = "attention over lists of blocks"

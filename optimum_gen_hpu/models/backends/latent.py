@@ -64,7 +64,9 @@ class LatentAttention:
             # For many queries, scoring against the wider latent would cost more than expanding it.
             assert isinstance(store, TiledAccess)
             expand = functools.partial(self._expand_tile, weights)
-            return store.attend_to_tiles(layer, query.to(values.dtype), values.shape[3], scoring, expand)
+            return store.attend_to_tiles(
+                layer, query.to(values.dtype), [latent], values.shape[3], scoring, expand
+            )
         return self._attend_absorbed(store, layer, query, latent, weights, scoring)
 
     def _expand(self, expand: Callable[[Tensor], Tensor], latent: Tensor) -> Tensor:

@@ -1,6 +1,5 @@
 """Our attention over the cache, for each call that a model makes of transformers' attention function."""
 
-import dataclasses
 import threading
 from collections import defaultdict
 from collections.abc import Collection, Sequence
@@ -63,9 +62,7 @@ class OurAttention:
             settings: dict[str, Any],
         ) -> Tensor:
             layer, writes = next(turns[module])
-            scoring = self._scoring(options, batch.is_prefill, store.in_fp8, query, settings)
-            fused = scoring.fused and Speedup.ATTENTION not in turned_off
-            scoring = dataclasses.replace(scoring, fused=fused, fuses_tiles=Speedup.TILES not in turned_off)
+            scoring = self._scoring(options, turned_off, batch.is_prefill, store.in_fp8, query, settings)
             if module in tempered:
                 query = _with_temperature(module, query, batch.positions)
             if module in latents:
@@ -81,7 +78,13 @@ class OurAttention:
             overrides.attribute(module, "attn_temperature_tuning", _TrueElsewhere())
 
     def _scoring(
-        self, options: ModelOptions, prefill: bool, in_fp8: bool, query: Tensor, settings: dict[str, Any]
+        self,
+        options: ModelOptions,
+        turned_off: Collection[Speedup],
+        prefill: bool,
+        in_fp8: bool,
+        query: Tensor,
+        settings: dict[str, Any],
     ) -> Scoring:
         flash = options.use_flash_attention
         narrow_softmax = options.attn_softmax_bf16 and not flash
@@ -90,10 +93,12 @@ class OurAttention:
         sinks = settings.get("s_aux")
         # The kernel would need a copy of the context with a sink, or widened from FP8. Its float32 softmax is
         # known to work in prefill only.
-        suits_a_step = not (in_fp8 or wide_scores) and sinks is None
+        suits_a_step = not (in_fp8 or wide_scores)
+        has_kernel = not narrow_softmax and softcap is None and Speedup.ATTENTION not in turned_off
         return Scoring(
             settings.get("scaling") or query.shape[3] ** -0.5,
-            fused=(prefill or flash or suits_a_step) and not narrow_softmax and softcap is None,
+            fused=has_kernel and (prefill or flash or (suits_a_step and sinks is None)),
+            fuses_partials=has_kernel and (prefill or suits_a_step) and Speedup.STATISTICS not in turned_off,
             softcap=softcap,
             wide_scores=wide_scores,
             narrow_softmax=narrow_softmax,

@@ -61,7 +61,9 @@ class StockBackend(DecoderOnlyBackend):
         self._causal_buffers = None if attention else CausalBuffers(model)
         self._fused = FusedKernels(model, [call.module for call in description.attention_calls])
         self._scans = Scans(list(model.modules()))
-        self.speedups = self._fused.speedups | ({Speedup.TILES, Speedup.ATTENTION} if attention else set())
+        self.speedups = self._fused.speedups | (
+            {Speedup.STATISTICS, Speedup.ATTENTION} if attention else set()
+        )
         if any(use_kernel for _, use_kernel in rewrites.moe_layers):
             self.speedups.add(Speedup.EXPERTS)
 

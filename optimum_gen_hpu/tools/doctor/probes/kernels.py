@@ -11,11 +11,13 @@ from torch import Tensor
 from optimum_gen_hpu.runtime.bridge import is_gaudi2
 from optimum_gen_hpu.runtime.device import Runtime
 from optimum_gen_hpu.runtime.experts import Routing, chunk_arguments, mixture_of_experts
+from optimum_gen_hpu.runtime.kernels import attention_with_statistics
 from optimum_gen_hpu.runtime.lone_op import run_compiled
 
 from .probe import as_graph, expect, probe, require, upload
 
 _UNFUSED = "generate(attn_softmax_bf16=True, use_flash_attention=False): unfused attention"
+_UNFUSED_TILES = "none needed: a model whose tiles differ in the op gets slower, plain ops for them"
 _NO_FUSED_NORM = "generate(use_fused_rms_norm=False) with transformers' model classes"
 _NO_FUSED_ROPE = "generate(use_fused_rope=False) with transformers' model classes"
 _STATIC_EXPERTS = "none needed: a model whose experts differ in the op gets a slower static form"
@@ -104,6 +106,20 @@ def fused_softmax_fp32(runtime: Runtime) -> None:
     result = _fused_sdpa(*tensors, None, 0.0, True, 0.25, "fp32", True)
     expect("causal", result, _attention(q, k, v, np.tri(_LENGTH), 0.25), _TOLERANCES[torch.bfloat16])
     _check_chunk(runtime, torch.bfloat16, "fp32")
+
+
+@probe("sdpa_recomp_fwd also gives each query's largest score, and 1 / its softmax sum.", _UNFUSED_TILES)
+def fused_attention_statistics(runtime: Runtime) -> None:
+    q, k, v = _states(queries=3)
+    scores = q @ np.repeat(k, _HEADS // _KEY_HEADS, axis=1).swapaxes(2, 3) * 0.25
+    ragged = np.arange(_LENGTH) < np.array([3, _LENGTH]).reshape(_ROWS, 1, 1, 1)
+    for (dtype, tolerance), visible in itertools.product(_TOLERANCES.items(), (ragged, ragged | True)):
+        tensors = _upload_as(runtime, dtype, q, k, v, np.where(visible, 0, torch.finfo(dtype).min))
+        mask = None if visible.all() else tensors[3]
+        mixed, largest, total = attention_with_statistics(tensors[0], tensors[1], tensors[2], mask, 0.25)
+        expect(f"the result in {dtype}", mixed, _attention(q, k, v, visible, 0.25), tolerance)
+        expected = np.log((np.exp(scores) * visible).sum(3, keepdims=True))
+        expect(f"the sums' logarithms in {dtype}", largest + total.log(), expected, tolerance)
 
 
 @probe("FusedRMSNorm divides by the root mean square and multiplies by the weight.", _NO_FUSED_NORM)
