@@ -144,6 +144,7 @@ FAULTS = {
     "fused_prefill_causal": (kernels.FusedSDPA, "apply", _without_argument(5, False)),
     "fused_prefill_chunk": (kernels.FusedSDPA, "apply", lambda f, *a: f(*a[:3], a[3][:, :, -1:], *a[4:])),
     "fused_softmax_fp32": (kernels.FusedSDPA, "apply", _result(Tensor.float)),
+    "fused_attention_statistics": (OPS, "sdpa_recomp_fwd", _result(lambda r: (*r[:2], 1 / r[2], r[3]))),
     "fused_rms_norm": (kernels.FusedRMSNorm, "apply", _without_argument(2, 0.0)),
     "fused_rotary": (kernels.RotaryPosEmbeddingHelperV2, "apply", lambda f, *a: f(*a[:3], a[3].flip(0))),
     "fp8_casts": (OPS, "cast_from_fp8", _divides_by_scale),
