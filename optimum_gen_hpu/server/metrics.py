@@ -64,6 +64,12 @@ class Metrics:
             (GaugeMetricFamily, "kv_blocks", "Blocks in the KV cache.", stats.total_blocks),
             (GaugeMetricFamily, "kv_blocks_used", "Blocks in use.", stats.used_blocks),
             (GaugeMetricFamily, "kv_blocks_cached", "Blocks that only hold a prefix.", stats.cached_blocks),
+            (
+                GaugeMetricFamily,
+                "kv_offloaded_bytes",
+                "Prefixes in the host's memory.",
+                stats.offloaded_bytes,
+            ),
             (GaugeMetricFamily, "kv_cache_usage_ratio", "The share of blocks that are used.", usage),
             (CounterMetricFamily, "preemptions", "Sequences preempted.", stats.preemptions),
             (GaugeMetricFamily, "ready", "1 from the end of warm-up until the engine stops.", self.is_ready),

@@ -27,6 +27,14 @@ _SHAPES = {
     "Qwen3-8B": ("qwen3", _decoder(4096, 12288, 36, 32, 8, 151936, 40960)),
     "gpt-neox-20b": ("gpt_neox", {}),
     "gemma-2-27b": ("gemma2", _decoder(4608, 36864, 46, 32, 16, 256000, 8192) | {"head_dim": 128}),
+    "gemma-3-27b": (
+        "gemma3_text",
+        _decoder(5376, 21504, 62, 32, 16, 262208, 2**17) | {"head_dim": 128, "sliding_window": 1024},
+    ),
+    "Qwen3.5-27B": (
+        "qwen3_5_text",
+        _decoder(5120, 17408, 64, 24, 4, 248320, 2**18) | {"head_dim": 256, "linear_num_value_heads": 48},
+    ),
     "Mixtral-8x7B": ("mixtral", _decoder(4096, 14336, 32, 32, 8, 32000, 2**15)),
     "Qwen3-30B-A3B": ("qwen3_moe", _decoder(2048, 6144, 48, 32, 4, 151936, 40960) | {"head_dim": 128}),
 }

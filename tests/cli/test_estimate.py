@@ -32,6 +32,15 @@ def test_the_text_and_the_json_agree_and_say_that_they_are_modelled(folder, comm
     assert float(printed.replace(",", "")) == pytest.approx(found["tokens_per_s"], rel=0.005)
 
 
+def test_sessions_that_outgrow_the_pool_are_computed_again_unless_the_host_keeps_them(folder, command):
+    load = "--sessions", 8, "--turns", 3, "--batch_size", 1, "--input_tokens", 200, "--output_tokens", 2
+    pool = "--message_tokens", 20, "--block_size", 16, "--kv_cache_bytes", 3 * 2 * 256 * 2 * 500
+    alone = json.loads(command("estimate", folder, *load, *pool, "--json").out)
+    assert alone["kv_cache_tokens"] == 496 and alone["history_recomputed"] == 1
+    text = command("estimate", folder, *load, *pool, "--kv_offload_bytes", "1GB").out
+    assert "history, 0.0% is computed again" in text
+
+
 def test_cards_share_a_weight_that_has_an_entry_for_each_head(tmp_path, command):
     """gpt-oss's sinks."""
     transformers.AutoConfig.for_model("gpt_oss", **CONFIGS["gpt_oss"]).save_pretrained(tmp_path)
@@ -48,6 +57,9 @@ def test_cards_share_a_weight_that_has_an_entry_for_each_head(tmp_path, command)
         (["--input_tokens", 500], "512 tokens at most, not 680"),
         (["--max_model_len", 400], "exceed --max_model_len"),
         (["--shared_tokens", 300], "less than --input_tokens"),
+        (["--turns", 2], "a session grows to 960 tokens, and the context has 512"),
+        (["--turns", 2, "--loop", "generate"], "--turns needs --loop engine"),
+        (["--kv_offload_bytes", "0.5"], "a size such as 40GB"),
         (["--cards", 3], "num_attention_heads of 4"),
         (["--cards", 2, "--loop", "generate"], "--cards needs --loop engine"),
         (["--loop", "optimum-habana", "--quantization", "fp8"], "give both"),

@@ -36,6 +36,16 @@ def test_grouped_attention(bridge, device, qkv, is_causal):
 
 
 @pytest.mark.emulator
+@pytest.mark.parametrize(
+    ("causal", "backward", "softmax"), [(True, True, "none"), (False, False, "none"), (False, True, "fast")]
+)
+def test_statistics_that_nobody_has_used_are_refused(causal, backward, softmax, bridge, qkv):
+    q = qkv[0]
+    with pytest.raises(EmulationError, match="only vllm-gaudi's call"):
+        torch.ops.hpu.sdpa_recomp_fwd(q, q, q, None, 0.0, 0.3, causal, backward, softmax, None, "right")
+
+
+@pytest.mark.emulator
 def test_attention_with_lengths(bridge, qkv):
     fused = bridge.hpex.kernels.FusedSDPA.apply
     padded = fused(*qkv, None, 0.0, True, 0.3, "None", None, torch.tensor([5, 3]), "left")

@@ -125,6 +125,14 @@ def test_a_small_pool_is_the_context_length(tmp_path, checkpoint):
             server.chat(max_tokens=room)
 
 
+def test_a_prefix_that_has_left_a_small_pool_comes_back_from_the_host(tmp_path, checkpoint):
+    flags = ["--kv_cache_bytes", "5KiB", "--kv_offload_bytes", "1MB", "--block_size", 4, "--no-warmup"]
+    with support.serve(checkpoint, tmp_path / "log", *flags) as server:
+        first, _, again = (server.text([token] * 24, max_tokens=1, temperature=0) for token in (7, 8, 7))
+        assert again.usage.prompt_tokens_details.cached_tokens == 23 and again.choices == first.choices
+        assert 0 < server.metric("kv_offloaded_bytes") <= 10**6
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_template_file_reads_the_same_however_it_was_saved(encoding, tmp_path):
     (tmp_path / "t").write_text("{{ messages }} é", encoding=encoding)
