@@ -194,14 +194,16 @@ def attend_to_blocks(
     """`fetch` gives the list's KEYS or VALUES, as [N, G, block_size, D]. A latent serves as both."""
     queries = readers.spread(query)
     keys = fetch(KEYS)
+    groups, size = keys.tensor.shape[1:3]
     # With several readers, a block's scores would move more bytes than its keys and values do.
     if readers.mask is not None and scoring.fuses_partials and not is_latent:
-        mask = readers.mask.to(query.dtype)
+        # Folded heads make fewer and larger matrices, and no fifth axis, which is unsafe beside experts.
+        mask = readers.mask.to(query.dtype).repeat(1, 1, query.shape[1] // groups, 1)
         found = kernels.attention_with_statistics(
-            queries, keys.tensor, fetch(VALUES).tensor, mask, scoring.scale
+            fold_heads(queries, groups), keys.tensor, fetch(VALUES).tensor, mask, scoring.scale
         )
-        return BlockResults(readers, *found, is_divided=True)
-    groups, size = keys.tensor.shape[1:3]
+        parts, best, masses = (each.reshape(*queries.shape[:3], -1) for each in found)
+        return BlockResults(readers, parts, best, masses, is_divided=True)
     scores = attention_scores(fold_heads(queries, groups), keys, scoring).float()
     latents = keys if is_latent else None
     del keys  # they are freed before the values are fetched

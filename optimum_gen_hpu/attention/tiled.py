@@ -141,7 +141,8 @@ def _merged(so_far: _Partial, tile: _Partial) -> _Partial:
         best = torch.maximum(so_far.best, tile.best)
         kept = (so_far.best - best).exp()
         added = (tile.best - best).exp() * tile.mass
-        return _Partial(so_far.mixed * kept + tile.mixed * added, best, so_far.mass * kept + added)
+        # In place, because each tile that the host has launched ahead would otherwise hold a result.
+        return _Partial(so_far.mixed.mul_(kept).add_(tile.mixed * added), best, so_far.mass * kept + added)
 
 
 def _before_any_key(query: Tensor, value_size: int, sinks: Tensor | None) -> _Partial:
@@ -156,9 +157,10 @@ def _before_any_key(query: Tensor, value_size: int, sinks: Tensor | None) -> _Pa
 def _attend_to_tile(query: Tensor, tile: Sequence[Tensor], mask: Tensor | None, scoring: Scoring) -> _Partial:
     keys, values = tile
     if scoring.fuses_partials:
-        softmax = "fp32" if scoring.wide_scores and query.dtype == torch.bfloat16 else "none"
         mask = None if mask is None else mask.to(query.dtype)
-        return _Partial(*kernels.attention_with_statistics(query, keys, values, mask, scoring.scale, softmax))
+        return _Partial(
+            *kernels.attention_with_statistics(query, keys, values, mask, scoring.scale, scoring.wide_scores)
+        )
     groups = keys.shape[1]
     parts = []
     for start in range(0, query.shape[2], QUERY_TILE):

@@ -27,7 +27,8 @@ class HostCopies:
 
     def get(self, key: int) -> list[Tensor]:
         if key in self._coming:
-            self._arrived[key] = self._coming[key].wait_for_tensors()
+            # They arrive in pinned memory, whose allocator hands out more than is asked for, and keeps it.
+            self._arrived[key] = [tensor.clone() for tensor in self._coming[key].wait_for_tensors()]
             self._bytes_coming -= self._coming.pop(key).bytes
         return self._arrived[key]
 

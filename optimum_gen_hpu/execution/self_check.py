@@ -23,6 +23,7 @@ from optimum_gen_hpu.runtime import PassCounters
 from optimum_gen_hpu.runtime.collectives import all_reduce
 from optimum_gen_hpu.runtime.device import Readback, Runtime
 from optimum_gen_hpu.runtime.failures import DeviceOutOfMemoryError, explaining_out_of_memory, recover
+from optimum_gen_hpu.runtime.kernels import attention_with_statistics
 from optimum_gen_hpu.runtime.tracing import end_region
 from optimum_gen_hpu.sampling.draw import uniforms
 from optimum_gen_hpu.sampling.rows import Row, Variant
@@ -39,6 +40,8 @@ _FIRST_CHUNK = 2  # tokens
 _BLOCK_SIZE = 4
 _BLOCKS_PER_ROW = LENGTH // _BLOCK_SIZE
 _TIERS = Tier(1, _ROWS), Tier(2, 2)  # so that each way to read a block is tried
+_TILE = 128  # queries, keys and a head's size, in the check of softmax sums
+_LOG_TOLERANCE = 0.1  # a few steps of bfloat16, at those scores
 # The values of tokens that are not there. If attention reads any, no tolerance for rounding hides it.
 _JUNK = 256.0
 # The sampled row is given these weights for its first tokens. Top-k drops the last, and top-p the one before.
@@ -154,6 +157,8 @@ def _find_fault(
         with explaining_out_of_memory(), reference.comparing(backend.model), Overrides() as overrides:
             overrides.around(backend, "forward", forward)
             fault = trial.run()
+            if Speedup.STATISTICS in _in_use(backend, launch, is_paged):
+                fault = fault or _fault_in_statistics(runtime, backend)
     except Exception as error:  # a kernel can fail in any way
         fault = recover(error)
     if (
@@ -162,6 +167,20 @@ def _find_fault(
     ):
         return fault or "on another rank"
     return fault
+
+
+def _fault_in_statistics(runtime: Runtime, backend: ModelBackend) -> str | None:
+    """The logits may not show one: a factor in all softmax sums cancels unless they meet unfused ones."""
+    rng = np.random.default_rng(0)
+    query, keys = (rng.integers(-8, 9, (1, heads, _TILE, _TILE)).astype(np.float32) / 4 for heads in (4, 2))
+    scale = _TILE**-0.5
+    expected = np.log(np.exp(query @ keys.repeat(2, axis=1).swapaxes(2, 3) * scale).sum(3, keepdims=True))
+    tensors = [runtime.upload(values).to(backend.model.dtype) for values in (query, keys, keys)]
+    _, largest, total = attention_with_statistics(
+        tensors[0], tensors[1], tensors[2], None, scale, backend.has_wide_scores
+    )
+    (found,) = runtime.start_read([largest + total.log()]).wait()
+    return None if np.allclose(found, expected, rtol=0, atol=_LOG_TOLERANCE) else "its softmax sums are wrong"
 
 
 class _Trial:

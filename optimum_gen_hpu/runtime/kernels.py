@@ -30,18 +30,20 @@ def attention(
 
 
 def attention_with_statistics(
-    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float, softmax: str = "none"
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float, is_wide: bool = False
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Also each query's largest score, and its sum of exp(score - largest), as [B, heads, Q, 1] float32.
 
     No mask means that all keys are seen. The op behind `FusedSDPA` gives the two when it is told that a
     backward pass will follow, which is how vllm-gaudi merges its slices. Grouped heads get a fifth axis.
+    With `is_wide`, the softmax is in float32.
     """
     rows, heads, width, _ = query.shape
     query, key, value = query.contiguous(), key.contiguous(), value.contiguous()
     if 1 < key.shape[1] < heads:
         query, key, value = query.unflatten(1, (key.shape[1], -1)), key[:, :, None], value[:, :, None]
         mask = None if mask is None else mask[:, None]
+    softmax = "fp32" if is_wide and query.dtype == torch.bfloat16 else "none"
     results = torch.ops.hpu.sdpa_recomp_fwd(
         query, key, value, mask, 0.0, scale, False, True, softmax, None, "right"
     )

@@ -106,6 +106,22 @@ def test_only_the_faulty_kernel_is_given_up(name, fault, tiny, stock, said, monk
     assert assert_engine_is_right(model, stock, said, name).stats.graph_replays > 0
 
 
+@pytest.mark.slow_except("sum")
+@pytest.mark.parametrize("part", ["largest", "sum"])
+def test_softmax_sums_in_another_convention_are_noticed_in_16_bits(part, tiny, said, monkeypatch):
+    def scaled(results):
+        mixed, largest, inverse_sum, seed = results
+        return (
+            (mixed, largest * 1.44, inverse_sum, seed)
+            if part == "largest"
+            else (mixed, largest, inverse_sum / 128, seed)
+        )
+
+    change_result(monkeypatch, torch.ops.hpu, "sdpa_recomp_fwd", scaled)
+    generate(tiny().to(torch.bfloat16), PROMPTS, **FULL)
+    assert len(said) == 1 and "without the fused attention kernel for tiles and shared blocks," in said[0]
+
+
 def plant_deferred_errors(monkeypatch, owner, name):
     """Each call leaves an error, which some later wait for the card raises."""
     pending = []

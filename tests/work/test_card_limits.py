@@ -15,7 +15,7 @@ from optimum_gen_hpu.emulator.machine.emulated_device import device
 from optimum_gen_hpu.emulator.observing import reported_forms
 from optimum_gen_hpu.engine.memory import USABLE_SHARE, fit_pool, graph_allowance, pass_bytes
 from optimum_gen_hpu.errors import Notices
-from optimum_gen_hpu.execution.plans import Chunk, Prefill, Shape
+from optimum_gen_hpu.execution.plans import Chunk, Prefill, Shape, Step, Tier
 from optimum_gen_hpu.execution.prefill_shapes import tile_plan
 from optimum_gen_hpu.models.backends.select import make_backend
 from optimum_gen_hpu.runtime import bridge
@@ -51,6 +51,14 @@ def test_steps_and_cut_offs_have_no_scatter_and_no_rank_above_four(drafts, tiny,
     names = {name for name, *_ in ops}
     assert {"index_reduce", "hpu::mixture_of_experts"} <= names
     assert not names & {"scatter_add", "scatter_reduce", "sin", "cos"}
+    assert max(result.dim() for *_, results in ops for result in results) == 4
+
+
+def test_a_step_with_shared_blocks_has_no_rank_above_four(tiny, ops, strict):
+    runner = Engine(tiny("qwen3_moe"), max_batch_size=4, block_size=4)._core.runner
+    ops.clear()
+    runner.step(Step([], Shape(4, blocks=8, in_place=True, tiers=(Tier(2, 4), Tier(2, 2)))), UNCAPTURED)
+    assert "hpu::sdpa_recomp_fwd" in {name for name, *_ in ops}
     assert max(result.dim() for *_, results in ops for result in results) == 4
 
 

@@ -49,7 +49,7 @@ def attention_with_statistics(
     valid_seq_len: Tensor | None,
     seq_padding_type: str,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """The result, each query's largest score in its own dtype, 1 / its sum of exponentials, and a seed."""
+    """The result, each query's largest score, 1 / its sum of exponentials, and a seed."""
     if (
         p
         or is_causal
@@ -76,12 +76,15 @@ def attention_with_statistics(
         weights = (scores - exact).exp()
         total = weights.sum(-1, keepdim=True)
         # Rounding moves a masked query's largest score by more than an exponent can undo.
-        moved = (exact - exact.to(q.dtype).float()).clamp(-_LARGEST_EXPONENT, _LARGEST_EXPONENT)
-        pieces.append(
-            ((weights / total @ v.float()).to(q.dtype), exact.to(q.dtype), 1 / (total * moved.exp()))
-        )
+        largest = exact.to(statistics_dtype(q, softmax_mode))
+        moved = (exact - largest.float()).clamp(-_LARGEST_EXPONENT, _LARGEST_EXPONENT)
+        pieces.append(((weights / total @ v.float()).to(q.dtype), largest, 1 / (total * moved.exp())))
     mixed, largest, inverse_sum = (torch.cat(each, dim=-2) for each in zip(*pieces, strict=True))
     return mixed, largest, inverse_sum, q.new_zeros(1, dtype=torch.int32)
+
+
+def statistics_dtype(q: Tensor, softmax_mode: str) -> torch.dtype:
+    return torch.float32 if softmax_mode == "fp32" else q.dtype
 
 
 def _attend(

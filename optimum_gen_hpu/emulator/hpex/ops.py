@@ -267,7 +267,8 @@ def _expert_schema(overload: str, weights: tuple[str, ...], scaled: tuple[str, .
 
 def _define_statistics(library: Library) -> None:
     def infer(q: Tensor, k: Tensor, v: Tensor, *options: object) -> tuple[Tensor, ...]:
-        each_query = q.new_empty((*q.shape[:-1], 1))
+        softmax_mode = str(options[5])
+        each_query = q.new_empty((*q.shape[:-1], 1), dtype=kernel_math.statistics_dtype(q, softmax_mode))
         seed = q.new_empty(1, dtype=torch.int32)
         return _infer_attention(q, k, v), each_query, torch.empty_like(each_query, dtype=torch.float32), seed
 

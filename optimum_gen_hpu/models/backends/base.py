@@ -123,6 +123,7 @@ class ModelBackend(abc.ABC):
     takes_embeds = True  # whether embeddings can be fed in place of ids
     takes_chunks = False  # whether a prompt can be fed in parts
     uses_our_attention = False  # if not, the model's own attention reads whole rows from the store
+    has_wide_scores = False  # our attention computes them in float32
     takes_back_drafts = True  # False if a recurrent layer gives only its last state
     stores_as_stock = False  # each layer of our cache holds what that layer of transformers' would
 

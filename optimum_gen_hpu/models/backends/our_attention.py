@@ -29,7 +29,7 @@ class OurAttention:
         self.cache_shapes: list[LayerShape] = []
         self._caps_scores = config._attn_implementation == "eager"  # transformers' SDPA ignores a soft cap
         # Qwen2's scores are too large for 16 bits, and vllm-gaudi keeps them in float32 too.
-        self._wide_scores = config.model_type.startswith("qwen2")
+        self.wide_scores = config.model_type.startswith("qwen2")
         self._latent_modules = {call.module for call in calls if caches_latents and is_latent(call)}
         # For each of a module's calls, its layer of the cache and whether it writes there.
         self._turns: defaultdict[nn.Module, list[tuple[int, bool]]] = defaultdict(list)
@@ -89,7 +89,7 @@ class OurAttention:
         flash = options.use_flash_attention
         narrow_softmax = options.attn_softmax_bf16 and not flash
         softcap = settings.get("softcap") if self._caps_scores else None  # the kernel has none
-        wide_scores = self._wide_scores and not narrow_softmax
+        wide_scores = self.wide_scores and not narrow_softmax
         sinks = settings.get("s_aux")
         # The kernel would need a copy of the context with a sink, or widened from FP8. Its float32 softmax is
         # known to work in prefill only.

@@ -38,6 +38,7 @@ class StockBackend(DecoderOnlyBackend):
     ) -> None:
         super().__init__(model, description)
         self.uses_our_attention = attention is not None
+        self.has_wide_scores = attention is not None and attention.wide_scores
         self.cache_shapes = attention.cache_shapes if attention else list(description.own_shapes.values())
         self.state_shapes = description.states
         self.takes_back_drafts = description.keeps_each_state

@@ -113,10 +113,13 @@ def fused_attention_statistics(runtime: Runtime) -> None:
     q, k, v = _states(queries=3)
     scores = q @ np.repeat(k, _HEADS // _KEY_HEADS, axis=1).swapaxes(2, 3) * 0.25
     ragged = np.arange(_LENGTH) < np.array([3, _LENGTH]).reshape(_ROWS, 1, 1, 1)
-    for (dtype, tolerance), visible in itertools.product(_TOLERANCES.items(), (ragged, ragged | True)):
+    cases = itertools.product(_TOLERANCES.items(), (ragged, ragged | True), (False, True))
+    for (dtype, tolerance), visible, is_wide in cases:
         tensors = _upload_as(runtime, dtype, q, k, v, np.where(visible, 0, torch.finfo(dtype).min))
         mask = None if visible.all() else tensors[3]
-        mixed, largest, total = attention_with_statistics(tensors[0], tensors[1], tensors[2], mask, 0.25)
+        mixed, largest, total = attention_with_statistics(
+            tensors[0], tensors[1], tensors[2], mask, 0.25, is_wide
+        )
         expect(f"the result in {dtype}", mixed, _attention(q, k, v, visible, 0.25), tolerance)
         expected = np.log((np.exp(scores) * visible).sum(3, keepdims=True))
         expect(f"the sums' logarithms in {dtype}", largest + total.log(), expected, tolerance)
