@@ -108,12 +108,16 @@ def _free_for_pool(
             backend, dataclasses.replace(wanted, blocks=blocks), draft
         )
 
-    blocks = bisect.bisect_left(
-        range(1, wanted.blocks + 1), True, key=lambda count: count * page_bytes > left(count)
+    beside_all = max(left(wanted.blocks), 0)
+    if beside_all >= wanted.blocks * page_bytes:
+        return min(beside_all, wanted.blocks * page_bytes + for_snapshots)
+    # What fits beside the passes of too large a pool is a lower bound, which gives an upper one in turn.
+    fewest = beside_all // page_bytes
+    most = min(left(max(fewest, 1)) // page_bytes, wanted.blocks)
+    more = bisect.bisect_left(
+        range(fewest + 1, most + 1), True, key=lambda count: count * page_bytes > left(count)
     )
-    if blocks < wanted.blocks:
-        return blocks * page_bytes
-    return min(left(blocks), blocks * page_bytes + for_snapshots)
+    return (fewest + more) * page_bytes
 
 
 def graph_allowance(

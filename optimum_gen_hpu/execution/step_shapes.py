@@ -132,7 +132,7 @@ class InPlaceShapes:
                 shapes += [Shape(1, length=length, drafts=self.drafts) for length in lengths]
             if rows > 1 or self.buckets.max_length > self.short_row:
                 shapes += [self._plain(rows, blocks) for blocks in self._counts(rows)]
-            yield from (shape._replace(width=width) for shape in reversed(shapes + self._with_tiers[rows]))
+            yield from (shape._replace(width=width) for shape in reversed([*shapes, *self._with_tiers[rows]]))
 
     def _plain(self, rows: int, blocks: int) -> Shape:
         return Shape(rows, blocks=blocks, drafts=self.drafts, in_place=True)
@@ -146,16 +146,16 @@ class InPlaceShapes:
         return min(bucket, rows * self.row_blocks, self.pages)
 
     @functools.cached_property
-    def _with_tiers(self) -> dict[int, list[Shape]]:
+    def _with_tiers(self) -> dict[int, tuple[Shape, ...]]:
         """By rows, cheapest first."""
         assert self.buckets.max_rows
         counts = all_buckets(self.buckets.rows, self.buckets.max_rows)
-        shapes = {rows: _thinned(self._candidates(rows)) if rows > 1 else [] for rows in counts}
+        shapes = {rows: _thinned(tuple(self._candidates(rows))) if rows > 1 else () for rows in counts}
         # With this one, any step can run, though perhaps for only so many of its rows at a time.
         rows = max(rows for rows in counts if rows * self.pages <= self.most_readers)
         last_resort = self._plain(rows, self.pages)._replace(tiers=(Tier(self.pages, rows),))
         if rows < counts[-1] and last_resort not in shapes[rows]:
-            shapes[rows].append(last_resort)
+            shapes[rows] += (last_resort,)
         return shapes
 
     def _candidates(self, rows: int) -> Iterator[Shape]:
@@ -197,18 +197,22 @@ def _cost(shape: Shape) -> float:
     return shape.blocks + for_all * _READER_COST + (shape.readers - for_all) * _GATHERED_READER_COST
 
 
-def _thinned(candidates: Iterator[Shape]) -> list[Shape]:
-    def stands_in(larger: Shape, shape: Shape) -> bool:
-        has_room = larger.blocks >= shape.blocks and all(
-            end <= sum(each.pages for each in larger.tiers if each.readers >= tier.readers)
-            for tier, (_, end) in zip(shape.tiers, tier_ends(shape), strict=True)
-        )
-        own, other = _cost(shape), _cost(larger)
-        is_near = other + _REST_OF_A_STEP <= _WORTH_A_SHAPE * (own + _REST_OF_A_STEP)
-        return has_room and is_near and other <= _WORTH_A_SHAPE_IN_ATTENTION * own
-
+@functools.lru_cache(maxsize=256)  # a pool is sized by trying many, which differ in few of their shapes
+def _thinned(candidates: tuple[Shape, ...]) -> tuple[Shape, ...]:
+    costs = {shape: _cost(shape) for shape in candidates}
     kept: list[Shape] = []
-    for shape in sorted(dict.fromkeys(candidates), key=_cost, reverse=True):
-        if not any(stands_in(larger, shape) for larger in kept):
+    for shape in sorted(costs, key=costs.__getitem__, reverse=True):
+        own = costs[shape]
+        most = min(
+            _WORTH_A_SHAPE * (own + _REST_OF_A_STEP) - _REST_OF_A_STEP, _WORTH_A_SHAPE_IN_ATTENTION * own
+        )
+        if not any(costs[larger] <= most and _holds(larger, shape) for larger in kept):
             kept.append(shape)
-    return kept[::-1]
+    return tuple(reversed(kept))
+
+
+def _holds(larger: Shape, shape: Shape) -> bool:
+    return larger.blocks >= shape.blocks and all(
+        end <= sum(each.pages for each in larger.tiers if each.readers >= tier.readers)
+        for tier, (_, end) in zip(shape.tiers, tier_ends(shape), strict=True)
+    )

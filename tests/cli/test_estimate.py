@@ -25,7 +25,8 @@ def test_the_text_and_the_json_agree_and_say_that_they_are_modelled(folder, comm
     load = "--card", "gaudi3", "--batch_size", 2, "--input_tokens", 20, "--output_tokens", 4
     found = json.loads(command("estimate", folder, *load, "--json").out)
     assert found["fits"] is True and found["modelled"] is True
-    assert found["memory_bytes"]["total"] == 128 * 10**9 and found["warmup"]["step_graphs"] == 2
+    assert found["memory_bytes"]["total"] == 128 * 10**9
+    assert found["warmup"]["step_graphs"] == 2 + 2  # without and with shared blocks
     text = command("estimate", folder / "config.json", *load).out
     assert "It fits." in text and "Nothing here was measured on a card." in text
     printed = next(line for line in text.splitlines() if "throughput" in line).split()[1]

@@ -260,6 +260,8 @@ def test_blocks_that_move_change_no_token(family, has_draft_model, tiny, stock, 
         draft_model=tiny() if has_draft_model else None,
     )
     assert_equal_solo_runs(random_traffic(engine, random.Random(1), ticks=50, stems=(17, 44)), model, stock)
+    engine.reset_prefix_cache()  # the pages that were used last are now handed out first
+    assert_equal_solo_runs(random_traffic(engine, random.Random(1), ticks=12, stems=(17, 44)), model, stock)
     assert set(moved) == {True, False}  # into free pages, and into those of other blocks
     assert_accounted_for(engine)
 

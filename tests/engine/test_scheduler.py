@@ -12,6 +12,7 @@ import pytest
 from optimum_gen_hpu.cache.copies import Offload, Reload
 from optimum_gen_hpu.cache.groups import CacheGroup, Reach
 from optimum_gen_hpu.execution.plans import Shape
+from optimum_gen_hpu.execution.step_shapes import _cost
 from tests.support.simulation import POISON, Simulation, alone, make_sizes
 
 pytestmark = pytest.mark.classes("transformers")
@@ -243,7 +244,7 @@ def test_rows_take_turns_where_they_share_more_than_a_step_has_room_for():
     sequences = [simulation.add([9] * 160 + [ending], max_tokens=7) for ending in range(16)]
     simulation.run()
     assert all(sequence.tokens[161:] == alone(sequence.prompt, 7) for sequence in sequences)
-    assert simulation.most_running == 16 and max(step.shape.rows for step in simulation.steps) == 2
+    assert simulation.most_running == 16 and max(step.shape.rows for step in simulation.steps) == 4
 
 
 def test_a_slot_waits_for_its_last_result():
@@ -283,8 +284,8 @@ def test_a_steps_attention_follows_the_different_blocks_however_rows_share_them(
     steps = [step for step in simulation.steps if len(step.rows) == 64]
     different = 8 + groups * 200 + 64 * 5
     assert steps and not simulation.scheduler.preemptions
-    # Room for 64 x 213 pairs of a block and a row is needed. Each block is in the step once.
-    assert all(step.shape.blocks <= 4 * different and step.shape.readers <= 2 * 64 * 213 for step in steps)
+    # With its readers, a step costs less than a copy of each row's 213 blocks would, even if read in place.
+    assert all(step.shape.blocks <= 4 * different and _cost(step.shape) < 0.7 * 64 * 213 for step in steps)
 
 
 def converse(

@@ -5,6 +5,7 @@ import contextlib
 import dataclasses
 import functools
 import itertools
+import math
 import statistics
 from collections import deque
 
@@ -132,20 +133,27 @@ def _note_capacity(core: Core, wanted: EngineSizes, kv_cache_bytes: int | None, 
     # The last new token is never fed, so it takes no room.
     lengths = [sum(each) - 1 for each in load.lengths[-load.sessions :]]
 
-    def is_too_many(slots: int) -> bool:
-        sizes = dataclasses.replace(wanted, slots=slots, blocks=wanted.blocks // wanted.slots * slots)
-        try:
-            sizes = fit_pool(backend, sizes.for_model(backend, Notices()), kv_cache_bytes, free)
-        except MemoryError:
-            return True
-        if not backend.cache_shapes:
-            return pass_bytes(backend, sizes) > USABLE_SHARE * free
+    def pages_needed(sizes: EngineSizes) -> int:
         is_shared = sizes.reuses_prefixes and sizes.groups[MAIN].keeps.window is None
         shared = load.shared_tokens // sizes.block_size * is_shared
         decoding = statistics.mean(sizes.pages_for(length, is_prefilling=False) for length in lengths)
         # One at a time also holds the windows of a whole chunk.
         prefilling = statistics.mean(map(sizes.pages_for, lengths))
-        return sizes.blocks < prefilling + (decoding - shared) * (slots - 1)
+        return math.ceil(prefilling + (decoding - shared) * (sizes.slots - 1))
+
+    def is_too_many(slots: int) -> bool:
+        sizes = dataclasses.replace(wanted, slots=slots, blocks=wanted.blocks // wanted.slots * slots)
+        sizes = sizes.for_model(backend, Notices())
+        if kv_cache_bytes is None and not sizes.state_bytes:  # this spares the search for the pool's size
+            sizes = dataclasses.replace(sizes, blocks=pages_needed(sizes))
+            return sizes.blocks * sizes.page_bytes + pass_bytes(backend, sizes) > USABLE_SHARE * free
+        try:
+            sizes = fit_pool(backend, sizes, kv_cache_bytes, free)
+        except MemoryError:
+            return True
+        if not backend.cache_shapes:
+            return pass_bytes(backend, sizes) > USABLE_SHARE * free
+        return sizes.blocks < pages_needed(sizes)
 
     run.backend = backend
     run.memory.kv_cache = core.runner.bytes
