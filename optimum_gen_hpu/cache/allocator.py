@@ -11,7 +11,7 @@ from .tree import Block
 class Allocator:
     """Hands out the pool's pages, or the lines for snapshots. Each is free, in use, or cached.
 
-    Spare blocks are cached too, but are unlikely to be wanted again, and so are evicted first.
+    Expendable blocks are cached too, but are unlikely to be wanted again, and so are evicted first.
     """
 
     def __init__(self, pages: range) -> None:
@@ -19,7 +19,7 @@ class Allocator:
         self.free = dict.fromkeys(reversed(pages))
         self.owners: dict[int, Block] = {}  # by page
         self.cached_pages = 0
-        self.spare: OrderedDict[Block, None] = OrderedDict()
+        self.expendable: OrderedDict[Block, None] = OrderedDict()
         self.cached: OrderedDict[Block, None] = OrderedDict()  # least recently used first
 
     @property
@@ -37,13 +37,13 @@ class Allocator:
             self.free[page] = None
         block.pages = []
 
-    def cache(self, block: Block, is_spare: bool) -> None:
+    def cache(self, block: Block, is_expendable: bool) -> None:
         self.uncache(block)
-        (self.spare if is_spare else self.cached)[block] = None
+        (self.expendable if is_expendable else self.cached)[block] = None
         self.cached_pages += len(block.pages)
 
     def uncache(self, block: Block) -> None:
-        for queue in (self.spare, self.cached):
+        for queue in (self.expendable, self.cached):
             if block in queue:
                 del queue[block]
                 self.cached_pages -= len(block.pages)

@@ -124,7 +124,7 @@ class BlockPool:
             else:
                 self._copies.append(Reload(state_line, True, snapshot.host_keys[0]))
             # A conversation that has only grown will not come back to it.
-            self._drop(snapshot, is_spare=not prefix.is_branch)
+            self._drop(snapshot, is_expendable=not prefix.is_branch)
         return table
 
     def load(self, table: BlockTable, most_pages: int) -> int:
@@ -238,7 +238,7 @@ class BlockPool:
                     group.keeps.oldest(point.start) // size <= index < blocks_for(point.stop, size)
                     for point in table.resume_points
                 )
-                self._drop(block, is_spare=not is_wanted)
+                self._drop(block, is_expendable=not is_wanted)
             del blocks[: len(passed)]
             table.firsts[number] += len(passed)
         return sum(table.firsts) > before
@@ -246,7 +246,7 @@ class BlockPool:
     def take_snapshot(self, state_line: int, evicts_cached: bool = True) -> Block | None:
         """A copy of the states in this line, if there is room. Pass it to `publish_snapshot`."""
         lines = self.snapshots
-        if not (lines.free or lines.spare or (evicts_cached and lines.cached)):
+        if not (lines.free or lines.expendable or (evicts_cached and lines.cached)):
             return None
         snapshot = Block(b"", users=1)
         self._give_pages(snapshot, 1)
@@ -254,16 +254,16 @@ class BlockPool:
         return snapshot
 
     def publish_snapshot(
-        self, table: BlockTable, keys: Sequence[int], snapshot: Block, end: int, is_spare: bool = False
+        self, table: BlockTable, keys: Sequence[int], snapshot: Block, end: int, is_expendable: bool = False
     ) -> None:
         """It follows `end` tokens, and is dropped unless the table has published just those."""
         if end == table.published:
             snapshot.key = as_key(keys[end - end % self.sizes.block_size : end])
             if (twin := table.node.blocks.get(snapshot.key)) is not None:
-                is_spare = is_spare and twin in self.snapshots.spare
+                is_expendable = is_expendable and twin in self.snapshots.expendable
                 self._delete(twin)
             table.node.attach(snapshot)
-        self._drop(snapshot, is_spare)
+        self._drop(snapshot, is_expendable)
 
     def line_up(self, blocks: Sequence[Block], room: int) -> bool:
         """Move these blocks of the main group into the first `room` pages. Returns whether any has moved.
@@ -303,7 +303,7 @@ class BlockPool:
     def _give_pages(self, block: Block, count: int) -> None:
         allocator = self._allocator(block)
         while len(allocator.free) < count:
-            self._evict(next(iter(allocator.spare or allocator.cached)))
+            self._evict(next(iter(allocator.expendable or allocator.cached)))
         allocator.give(block, count)
         for page in self._dirty.intersection(block.pages) if allocator is self.pages else ():
             self._copies.append(PageCopy(page, page, 0))
@@ -311,7 +311,7 @@ class BlockPool:
 
     def _evict(self, block: Block) -> None:
         allocator = self._allocator(block)
-        given_up = self.host.keep(block) if block.host_keys or block not in allocator.spare else []
+        given_up = self.host.keep(block) if block.host_keys or block not in allocator.expendable else []
         allocator.take_back(block)
         for each in (*given_up, block):
             if not (each.pages or each.host_keys):
@@ -322,7 +322,7 @@ class BlockPool:
         self._allocator(block).uncache(block)
         self.host.evictable.pop(block, None)
 
-    def _drop(self, block: Block, is_spare: bool = False) -> None:
+    def _drop(self, block: Block, is_expendable: bool = False) -> None:
         block.users -= 1
         if block.users:
             return
@@ -330,7 +330,7 @@ class BlockPool:
             self._dirty.update(block.pages if block.is_dirty else ())
             self._delete(block)
         elif block.pages:
-            self._allocator(block).cache(block, is_spare)
+            self._allocator(block).cache(block, is_expendable)
         else:
             self.host.evictable[block] = None
 

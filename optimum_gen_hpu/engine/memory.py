@@ -55,8 +55,10 @@ def fit_pool(
     else:
         budget = _free_for_pool(backend, wanted, snapshots * snapshot_bytes, free_bytes, draft)
     if not backend.cache_shapes:
-        # A page only stands for a sequence's tokens. `ModelRunner` checks that the states fit.
-        snapshots = budget // snapshot_bytes if snapshot_bytes else 0
+        # A page only stands for a sequence's tokens, and holds a draft model's keys and values. `ModelRunner`
+        # checks that the states fit.
+        left = max(budget - wanted.slots * page_bytes, 0)
+        snapshots = left // (snapshot_bytes + page_bytes) if snapshot_bytes else 0
         snapshots = min(snapshots, _MOST_SNAPSHOTS_OF_ALL)
         return _with_snapshots(dataclasses.replace(wanted, blocks=wanted.slots + snapshots), snapshots)
 

@@ -15,7 +15,7 @@ from .sequence import Sequence
 _REWRITTEN_TOKENS = 16
 # A pass for those tokens alone adds a quarter at most to a prompt with so many new ones.
 _WORTH_A_PASS = 4 * PASS_OVERHEAD
-_SPARE_SNAPSHOTS_APART = 8192  # tokens
+_EXPENDABLE_APART = 8192  # tokens
 
 
 def plan(sequence: Sequence, prefix: CachedPrefix, takes_snapshots: bool) -> None:
@@ -47,7 +47,7 @@ def add(sequence: Sequence, position: int, takes_snapshot: bool) -> None:
         )
 
 
-def takes_spare_snapshot(chunk: Chunk, has_free_line: bool) -> bool:
+def takes_expendable_snapshot(chunk: Chunk, has_free_line: bool) -> bool:
     """For a branch that nothing foretells. They cost no pass, and are the first to be evicted."""
-    is_due = chunk.end // _SPARE_SNAPSHOTS_APART > chunk.start // _SPARE_SNAPSHOTS_APART
+    is_due = chunk.end // _EXPENDABLE_APART > chunk.start // _EXPENDABLE_APART
     return not chunk.is_last and (has_free_line or is_due)

@@ -197,7 +197,7 @@ class Scheduler(Planner[Sequence]):
         for chunk in prefill.chunks if self.sizes.snapshots else ():
             sequence = self.running[chunk.slot]
             is_wanted = chunk.end in sequence.snapshot_points
-            if is_wanted or resume_points.takes_spare_snapshot(chunk, bool(self.pool.snapshots.free)):
+            if is_wanted or resume_points.takes_expendable_snapshot(chunk, bool(self.pool.snapshots.free)):
                 line = self._state_lines.after(chunk.slot, chunk.end)
                 if (snapshot := self.pool.take_snapshot(line, evicts_cached=is_wanted)) is not None:
                     sequence.snapshots_in_flight[chunk.end] = snapshot
@@ -411,8 +411,8 @@ class Scheduler(Planner[Sequence]):
             if end == sequence.prefill_end:
                 self._stop_offering(sequence)
         if (snapshot := sequence.snapshots_in_flight.pop(end, None)) is not None:
-            is_spare = end not in sequence.snapshot_points
-            self.pool.publish_snapshot(sequence.table, sequence.keys, snapshot, end, is_spare)
+            is_expendable = end not in sequence.snapshot_points
+            self.pool.publish_snapshot(sequence.table, sequence.keys, snapshot, end, is_expendable)
 
     def answer_draw(self, sequence: Sequence, tokens: abc.Sequence[int], is_valid: bool) -> None:
         sequence.tainted = sequence.tainted or not is_valid

@@ -174,7 +174,15 @@ class CacheSize(NamedTuple):
         return self._replace(window_margin=0, snapshots=0)
 
     def holds(self, needed: CacheSize) -> bool:
-        kinds = {(size.block_size, size.source_length, not size.window_margin) for size in (self, needed)}
+        # A paged window's ring is sized by the call that lays it out, so the margins must be equal.
+        kinds = {
+            (
+                size.block_size,
+                size.source_length,
+                size.window_margin if size.blocks else not size.window_margin,
+            )
+            for size in (self, needed)
+        }
         return len(kinds) == 1 and all(have >= need for have, need in zip(self, needed, strict=True))
 
 

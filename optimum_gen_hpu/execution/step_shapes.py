@@ -28,6 +28,7 @@ _WORTH_A_SHAPE_IN_ATTENTION = 4
 # the step's pages are divided to give those for such prefixes.
 _GROUPS = (4, 1), (16, 4), (16, 1)
 _FEWEST_GROUPS = 8  # with fewer, it costs little more if all rows meet their blocks
+_LONG_PREFIXES = 4, 8  # groups that get a tier even so, where not all rows can meet all blocks
 
 
 @dataclass(frozen=True)
@@ -169,10 +170,12 @@ class InPlaceShapes:
             for part in parts[-1:] if is_between else parts:
                 common = Tier(max(min(blocks // part, self.most_readers // rows), 1), rows)
                 yield plain._replace(tiers=(common,))
+            groups = [(size, part) for size, part in _GROUPS if _FEWEST_GROUPS * size <= rows]
+            if blocks * rows > self.most_readers:  # or else rows with long prefixes would take turns
+                groups += [(rows // count, 1) for count in _LONG_PREFIXES if rows >= 2 * count]
             room = self.most_readers - common.pages * rows
-            for size, part in () if is_between else _GROUPS:
-                pages = min(blocks // part, blocks - common.pages, room // size)
-                if pages > 0 and _FEWEST_GROUPS * size <= rows:
+            for size, part in () if is_between else groups:
+                if (pages := min(blocks // part, blocks - common.pages, room // size)) > 0:
                     yield plain._replace(tiers=(common, Tier(pages, size)))
 
 

@@ -147,7 +147,9 @@ def _window_margin(request: GenerateRequest, backend: ModelBackend, buckets: Buc
     if not windows or request.needs.exact_prompts:
         return 0
     chunk = request.chunk_size or DEFAULT_CHUNK_SIZE
-    chunk += max((end - start for media in request.media if media for start, end in media.groups), default=0)
+    # No chunk ends inside any row's image, so images that overlap across rows count as one.
+    groups = [group for media in request.media if media for group in media.groups]
+    chunk += max((end - cut_before_groups(end - 1, groups) for _, end in groups), default=0)
     # The margin is also how far back the next turn can rewrite a cache that it is given.
     if not (request.turn and request.turn.keeps_cache):
         chunk = min(chunk, buckets.prompt(request.longest_prompt))

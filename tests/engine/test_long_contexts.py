@@ -173,14 +173,37 @@ def test_changed_weights_empty_the_host(tiny):
 
 
 def test_a_nan_reaches_no_snapshot_and_no_copy_on_the_host(tiny, stock):
-    model, (stem, tail) = tiny(HYBRID), random_prompts(40, 30)
+    model, (stem, tail, *others) = tiny(HYBRID), random_prompts(40, 30, 100, 100)
     expected = stock.solo(model, [stem + tail], suppress_tokens=[1], **FULL)
     model.get_input_embeddings().weight.data[1] = math.nan
     engine, params = agents.engine_for(model), greedy(6, ignore_eos=True, logit_bias={1: -math.inf})
+    others = [[max(token, 2) for token in prompt] for prompt in others]  # they push the rest to the host
     for _ in range(2):
-        spoilt, clean = engine.generate([[*stem, 1, *tail], stem + tail], params)
+        spoilt, clean, *_ = engine.generate([[*stem, 1, *tail], stem + tail, *others], params)
         assert spoilt.finish_reason == "error" and [clean.token_ids] == expected
+    runner, pool = engine._core.runner, engine._core.scheduler.pool
+    engine._core.loop.run_copies(engine._core)
+    kept = [
+        tensor
+        for block in pool.host.evictable
+        for key in block.host_keys
+        for tensor in runner.copier.on_host.get(key)
+    ]
+    assert any(block.is_snapshot for block in pool.host.evictable) and clean.cached_tokens >= len(stem)
+    kept += runner.cache.states.read_lines(torch.tensor(list(pool.snapshots.owners), device=model.device))
+    assert all(tensor.isfinite().all() for tensor in kept)
     assert_accounted_for(engine)
+
+
+def test_a_draft_models_keys_count_towards_a_recurrent_models_pool(tiny):
+    engine = Engine(
+        tiny("mamba"), draft_model=tiny(), max_batch_size=2, max_model_len=256, kv_cache_bytes=10**6
+    )
+    sizes = engine._core.sizes
+    assert (
+        sizes.snapshots
+        and engine._core.runner.draft.bytes + sizes.snapshots * sizes.state_bytes < 1.1 * 10**6
+    )
 
 
 @pytest.mark.parametrize(

@@ -288,6 +288,13 @@ def test_a_steps_attention_follows_the_different_blocks_however_rows_share_them(
     assert all(step.shape.blocks <= 4 * different and _cost(step.shape) < 0.7 * 64 * 213 for step in steps)
 
 
+@pytest.mark.parametrize(("rows", "groups", "tokens"), [(16, 4, 100_000), (64, 4, 50_000), (256, 8, 30_000)])
+def test_a_few_long_prefixes_fit_one_step(rows, groups, tokens):
+    shapes = make_sizes(rows, 2**17, 2048, 128, blocks=4000, query_heads=32).step_shapes
+    shared = [rows // groups] * (groups * tokens // 128)
+    assert shapes.shape(rows, 1, len(shared) + 2 * rows, shared).rows == rows
+
+
 def converse(
     simulation, sessions, turns, start=(), message=40, reply=12, rewrite=lambda sequence: sequence.tokens
 ):

@@ -8,7 +8,7 @@ from transformers import DynamicCache
 
 from optimum_gen_hpu import emulator
 from tests.parity.test_turns import FIVE, assert_continues, first_turn
-from tests.support import agents
+from tests.support import agents, images
 from tests.support.prompts import batch, generate, random_prompts
 
 pytestmark = [pytest.mark.classes("transformers"), pytest.mark.depends_on("mode", "stack", slow=True)]
@@ -65,6 +65,32 @@ def test_a_cache_with_windows_goes_back_as_far_as_its_margin(others, family, tin
         )
         rows = [prompt + own for prompt, own in zip(prompts, new, strict=True)]
         generate(model, random_prompts(*map(len, rows), seed=3), max_new_tokens=1)  # which takes its place
+
+
+def test_a_cache_does_not_claim_the_margin_of_an_earlier_call(tiny, stock):
+    model = long_model(tiny, "mistral")
+    first_turn(model, random_prompts(1500, *[4] * 7, seed=9), prefill_chunk_size=512)
+    cache, rows = first_turn(model, random_prompts(1500, *[4] * 7), prefill_chunk_size=64)
+    prompts = [[*rows[0][:-450], 9], *([*row, 5] for row in rows[1:])]
+    found = generate(model, prompts, past_key_values=cache, prefill_chunk_size=64, **FIVE)
+    assert found[:1] == stock.solo(model, prompts[:1], **FIVE)
+
+
+def test_images_that_overlap_across_rows_fit_a_windows_ring(tiny, stock):
+    changes = images.CHANGES["gemma3"]
+    model = tiny("gemma3", **changes | {"text_config": changes["text_config"] | LONG})
+    pictures = [("image", number) for number in range(45)]
+    rows = [[*(token % 60 + 5 for token in text), *pictures, 7] for text in random_prompts(100, 103)]
+    options = {
+        "max_new_tokens": 2,
+        "eos_token_id": None,
+        "return_dict_in_generate": True,
+        "output_logits": True,
+    }
+    found = model.generate(**images.processed("gemma3", *rows), **options, prefill_chunk_size=64)
+    for logits, row in zip(torch.stack(found.logits, 1).cpu(), rows, strict=True):
+        expected = stock.generate(model, **images.processed("gemma3", row), **options)["logits"]
+        torch.testing.assert_close(logits, torch.cat(expected), atol=1e-4, rtol=0)
 
 
 def test_a_cache_with_windows_serves_transformers_own_forward_pass(tiny, stock):

@@ -53,7 +53,7 @@ def assert_accounted_for(pool, host_bytes=None):
     ):
         own = [block for block in blocks if block.is_snapshot == is_snapshot and block.pages]
         assert sorted([*allocator.free, *(page for block in own for page in block.pages)]) == list(places)
-        assert {*allocator.cached, *allocator.spare} == set(own) and allocator.available == len(places)
+        assert {*allocator.cached, *allocator.expendable} == set(own) and allocator.available == len(places)
         assert allocator.owners == {page: block for block in own for page in block.pages}
     assert set(pool.host.evictable) == {block for block in blocks if not block.pages}
     sizes = pool.sizes
