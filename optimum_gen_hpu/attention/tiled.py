@@ -66,13 +66,16 @@ class TiledAccess(CacheAccess):
                 )
                 visible = functions.sees(self._queries(shape), columns, kind.reach)
                 self._own_masks[kind] = functions.additive(visible, shape.dtype, is_partial=True)[:, None]
-        self._fetches = {
-            kind: [self._prepare(kind, tile) for tile in tiling.tiles] for kind, tiling in tilings.items()
-        }
-        end_region()
+        self._fetches: dict[LayerKind, list[_Fetch]] = {kind: [] for kind in tilings}
+        for kind, tiling in tilings.items():
+            for tile in tiling.tiles:
+                if tiling.merges:  # their number varies, so each needs a region of its own
+                    end_region()
+                self._fetches[kind].append(self._prepare(kind, tile))
+            if tiling.merges:
+                end_region()
 
     def _prepare(self, kind: LayerKind, tile: Tile) -> _Fetch:
-        end_region()
         cache = self._cache
         layers = [layer for layer, own in enumerate(cache.kinds) if own == kind]
         run = math.gcd(cache.run, tile.size)

@@ -25,7 +25,7 @@ _TILE_KEYS = 2**15  # over all rows
 _TILE_HEADS = 32
 _SMALLEST_TILE = 512
 _LARGEST_WINDOW_TILE = 4096
-_SHORT_CONTEXT = 1024  # columns; merging tiles takes more ops than padding to so many does
+_SHORT_CONTEXT = 4096  # columns; up to so many, a shape for each bucket takes fewer recipes than tiles do
 
 _ShapeSource = Callable[[Sequence[Chunk]], Iterable[Shape]]  # for a pass that begins with these chunks
 
