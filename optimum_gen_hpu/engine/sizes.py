@@ -165,9 +165,8 @@ class EngineSizes:
         each = grouped.pages_for(self.max_length, is_prefilling=False)
         if each * grouped.page_bytes >= plain.pages_for(self.max_length) * plain.page_bytes:
             return plain
-        return dataclasses.replace(
-            grouped, blocks=(self.slots - 1) * each + grouped.pages_for(self.max_length)
-        )
+        # What the windows free is wanted too: it keeps the conversations that wait for their next turn.
+        return dataclasses.replace(grouped, blocks=self.blocks * sum(group.pages for group in groups))
 
     def for_draft_model(self, draft: "ModelBackend") -> "EngineSizes":
         """The same pool, as the draft model reads it."""

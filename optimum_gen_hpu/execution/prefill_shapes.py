@@ -41,6 +41,7 @@ class PrefillShapes:
     is_exact: bool = False  # each prompt is fed whole, alone and `unpadded`
     fills_room: bool = True  # whether a shorter chunk may use up the room that a whole one would exceed
     query_heads: int = 0  # of our attention, with which later chunks attend in tiles; 0 for a model's own
+    longest_prompt: int = 0  # of one call, whose shapes are not warmed up
 
     def width(self, tokens: int) -> int:
         return tokens if self.is_exact else min(self.buckets.prompt(tokens), self.widest)
@@ -117,8 +118,8 @@ class PrefillShapes:
             return Shape(rows, width)
         length = self.buckets.context(max(starts) + width)
         tile = self.largest_tile(rows, width)
-        # An engine warms all its shapes up, so it has one form or the other.
-        longest = self.buckets.max_length if self.buckets.coarse else length
+        # Where some chunk needs tiles, all use them, which spares the recipes of the other form.
+        longest = self.buckets.max_length if self.buckets.coarse else max(length, self.longest_prompt)
         if not self.query_heads or (longest or math.inf) <= min(_SHORT_CONTEXT, tile):
             return Shape(rows, width, length)
         step = _SMALLEST_TILE

@@ -61,7 +61,7 @@ class PrefillPlans:
         widest = max(widest, *(buckets.prompt(size) for size in sizes if size > widest), 0)
         rounds = list(_rounds(rows, cuts))
         heads = backend.query_heads if backend.uses_our_attention else 0
-        shapes = PrefillShapes(buckets, widest, _PASS_TOKENS, query_heads=heads)
+        shapes = PrefillShapes(buckets, widest, _PASS_TOKENS, query_heads=heads, longest_prompt=longest)
         if any(span.start for span in spans):
             # A turn's few new tokens are all of its prefill, and its rows start in different places.
             return [prefill for chunks in rounds for prefill in shapes.group(chunks)]

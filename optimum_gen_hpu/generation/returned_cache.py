@@ -188,11 +188,13 @@ class DeferredCache:
         return self.__copy__()
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
-        """Saving an output never runs the model."""
+        """Saving an output never runs the model, and leaves this cache its tokens."""
         if self.past.known_columns() < self.get_seq_length():
             return type(self), (self.past.tokens_only(),)
-        self.fill()
-        return self.__reduce_ex__(protocol)
+        self.past.want()
+        real = _real_cache(self.past, None)
+        own = {name: value for name, value in vars(self).items() if name != "past"}
+        return type(real), (), own | vars(real)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}(rows={len(self.past.stored)}, tokens={self.get_seq_length()})"

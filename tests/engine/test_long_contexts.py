@@ -94,6 +94,15 @@ def test_a_window_lets_a_long_sequence_into_a_small_pool(tiny, stock):
     assert second.cached_tokens == 395
 
 
+@pytest.mark.parametrize("family", ["mistral", "gemma2"])
+def test_the_default_pool_of_a_model_with_windows_remembers_more_chats_than_rows(family, tiny):
+    engine = Engine(tiny(family), max_batch_size=2, max_model_len=400, block_size=8, prefill_chunk_size=32)
+    prompts = random_prompts(*[30] * 12)
+    firsts = engine.generate(prompts, SIX)
+    later = engine.generate([[*first.prompt_token_ids, *first.token_ids, 5] for first in firsts], SIX)
+    assert [output.cached_tokens for output in later] == [35] * 12
+
+
 @pytest.mark.parametrize("is_rewritten", [False, True])
 def test_a_hybrids_sessions_resume_from_snapshots(is_rewritten, tiny, stock):
     model = tiny(HYBRID)

@@ -86,6 +86,17 @@ def test_copies_go_their_own_ways(tiny, stock):
     assert_continues(model, stock, cache, [[*row, 20, 21]], [13])
 
 
+def test_saving_a_cache_does_not_change_it(tiny, stock):
+    model = tiny()
+    cache, rows = first_turn(model, random_prompts(9, 4))
+    cache.owner = "a user"
+    saved = pickle.loads(pickle.dumps(cache))
+    assert (type(saved), saved.owner, saved.get_seq_length()) == (DynamicCache, "a user", 13)
+    # The rows' padding changes, which a plain cache could not follow.
+    prompts = [row + more for row, more in zip(rows, random_prompts(1, 20, seed=1), strict=True)]
+    assert_continues(model, stock, cache, prompts, [13, 8])
+
+
 def test_a_rewritten_turn_is_computed_from_where_it_differs(tiny, stock):
     model = tiny()
     cache, (row,) = first_turn(
