@@ -93,7 +93,7 @@ class Engine:
         if draft_model is not None and prompt_lookup_num_tokens:
             raise ValueError("Give either `draft_model` or `prompt_lookup_num_tokens`, not both.")
         check_range("block_size", block_size)
-        check_range("kv_offload_bytes", kv_offload_bytes)
+        _check_host_bytes(kv_offload_bytes)
         wanted = dataclasses.replace(
             EngineSizes.wanted(
                 self.max_batch_size, self.max_model_len, int(block_size), int(prefill_chunk_size)
@@ -484,6 +484,16 @@ def _numbered(number: int, make: Callable[..., T], *arguments: object) -> T:
         return make(*arguments)
     except ValueError as error:
         raise ValueError(f"Prompt {number}: {error}") from None
+
+
+def _check_host_bytes(kv_offload_bytes: int) -> None:
+    """The host's memory is taken as prefixes arrive, so too large a size would kill the process later."""
+    check_range("kv_offload_bytes", kv_offload_bytes)
+    installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    if kv_offload_bytes > installed:
+        raise ValueError(
+            f"`kv_offload_bytes={kv_offload_bytes}` is more than the {installed} that the host has."
+        )
 
 
 def _checked_length(wanted: int | None, limit: int | None) -> int:

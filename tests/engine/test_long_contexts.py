@@ -217,7 +217,11 @@ def test_a_draft_models_keys_count_towards_a_recurrent_models_pool(tiny):
 
 @pytest.mark.parametrize(
     ("value", "message"),
-    [(-1, "`kv_offload_bytes` must be an integer"), (40, "less than one block or snapshot")],
+    [
+        (-1, "`kv_offload_bytes` must be an integer"),
+        (40, "less than one block or snapshot"),
+        (10**15, "that the host has"),
+    ],
 )
 def test_a_bad_size_for_the_host_is_named(value, message, tiny):
     with pytest.raises(ValueError, match=message):

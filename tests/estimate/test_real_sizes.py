@@ -39,6 +39,8 @@ def test_what_does_not_fit_says_why(estimate):
         None,
         "the weights take 141.1 GB",
     )
+    too_much, _ = estimate(config_of("Llama-2-7B"), kv_cache_bytes=500 * 10**9)
+    assert not too_much.fits and "`kv_cache_bytes` of 500.0 GB" in too_much.shortage
     too_many, _ = estimate(config_of("Llama-2-7B"), 40, lengths=(4000, 2))
     assert not too_many.fits and too_many.tokens_per_s and "some of the 40 wait" in too_many.shortage
     assert too_many.sequences_that_fit == pytest.approx(

@@ -64,7 +64,10 @@ def run_engine(
             raise not_modelled(str(error.__cause__)) from error
         raise
     except MemoryError:
-        run.shortage = "the weights leave too little for the passes and a KV cache"
+        pool = (
+            "a KV cache" if kv_cache_bytes is None else f"`kv_cache_bytes` of {kv_cache_bytes / 1e9:.1f} GB"
+        )
+        run.shortage = f"the weights leave too little for the passes and {pool}"
         return None
     _note_capacity(core, wanted, kv_cache_bytes, run)
     sizes = core.sizes
