@@ -3,6 +3,7 @@
 import bisect
 import functools
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -20,10 +21,15 @@ SHORT_ROW = 4096
 _READER_COST = 1 / 14
 _GATHERED_READER_COST = 1 / 5
 _REST_OF_A_STEP = 1024  # that model's weights, in blocks
+_ROW_COST = 6  # a row's products with those weights, by the figures in `buckets`
+_TIER_COST = 100  # starting the kernels that a tier adds to each layer
 # Each shape is a graph to warm up. So one with tiers is kept only if the next larger would make the step so
 # many times slower, or attention alone so many times.
 _WORTH_A_SHAPE = 1.25
 _WORTH_A_SHAPE_IN_ATTENTION = 4
+# Tiers raise the number of shapes to this at most. With the samplers', 256 rows then have 160 graphs.
+_MOST_SHAPES = 112
+_PLAIN_WEIGHT = 4  # we assume that a shape without tiers is asked for so many times as often as one with
 # For a large batch in which many groups of rows each share a prefix: the most rows of a group, and by what
 # the step's pages are divided to give those for such prefixes.
 _GROUPS = (4, 1), (16, 4), (16, 1)
@@ -109,31 +115,47 @@ class InPlaceShapes:
     def shape(self, rows: int, width: int, blocks: int, readers: Sequence[int]) -> Shape:
         """For so many different blocks, of which the shared ones have these `readers`, ascending.
 
-        If the shape has fewer rows than were asked for, they must take turns.
+        It is the cheapest that holds them. If it has fewer rows than were asked for, they must take turns.
         """
-        count = self.buckets.rows(rows)
-        if not readers:
-            return self._plain(count, self._round(blocks, count))._replace(width=width)
         fitting = (
             shape
-            for fewer in reversed(all_buckets(self.buckets.rows, count))
-            for shape in self._with_tiers[fewer]
-            if shape.blocks >= blocks
-            and all(len(readers) - bisect.bisect_right(readers, few) <= end for few, end in tier_ends(shape))
+            for fewer in reversed(all_buckets(self.buckets.rows, self.buckets.rows(rows)))
+            for shape in self._kept
+            if shape.blocks >= blocks and _serves(shape, fewer) and _seats(shape, readers)
         )
         return next(fitting)._replace(width=width)
 
     def all_shapes(self, width: int) -> Iterator[Shape]:
         """Every shape that `whole_row` and `shape` can give, those with the most rows first."""
+        by_rows = sorted([*self._whole_rows(), *self._kept], key=lambda shape: shape.rows)
+        return (shape._replace(width=width) for shape in reversed(by_rows))
+
+    def _whole_rows(self) -> list[Shape]:
+        assert self.buckets.max_length
+        if not self.short_row:
+            return []
+        lengths = all_buckets(self.buckets.length, min(self.short_row, self.buckets.max_length))
+        return [Shape(1, length=length, drafts=self.drafts) for length in lengths]
+
+    @functools.cached_property
+    def _kept(self) -> tuple[Shape, ...]:
+        """Those that `shape` chooses from, cheapest first."""
         assert self.buckets.max_rows and self.buckets.max_length
-        for rows in reversed(all_buckets(self.buckets.rows, self.buckets.max_rows)):
-            shapes = []
-            if rows == 1 and self.short_row:
-                lengths = all_buckets(self.buckets.length, min(self.short_row, self.buckets.max_length))
-                shapes += [Shape(1, length=length, drafts=self.drafts) for length in lengths]
-            if rows > 1 or self.buckets.max_length > self.short_row:
-                shapes += [self._plain(rows, blocks) for blocks in self._counts(rows)]
-            yield from (shape._replace(width=width) for shape in reversed([*shapes, *self._with_tiers[rows]]))
+        counts = all_buckets(self.buckets.rows, self.buckets.max_rows)
+        plain = [
+            self._plain(rows, blocks)
+            for rows in counts
+            if rows > 1 or self.buckets.max_length > self.short_row
+            for blocks in self._counts(rows)
+        ]
+        with_tiers = [shape for rows in counts[1:] for shape in _thinned(tuple(self._candidates(rows)))]
+        # With this one, any step can run, though perhaps for only so many of its rows at a time.
+        rows = max(rows for rows in counts if rows * self.pages <= self.most_readers)
+        last_resort = self._plain(rows, self.pages)._replace(tiers=(Tier(self.pages, rows),))
+        if rows < counts[-1] and last_resort not in with_tiers:
+            with_tiers.append(last_resort)
+        limit = max(_MOST_SHAPES - len(self._whole_rows()), len(plain))
+        return _most_useful((*plain, *with_tiers), limit)
 
     def _plain(self, rows: int, blocks: int) -> Shape:
         return Shape(rows, blocks=blocks, drafts=self.drafts, in_place=True)
@@ -145,19 +167,6 @@ class InPlaceShapes:
         fewest = rows if rows > 1 else blocks_for(self.short_row + 1, self.block_size)
         bucket = self.buckets.blocks_in_place(max(count, fewest), self.block_size, rows)
         return min(bucket, rows * self.row_blocks, self.pages)
-
-    @functools.cached_property
-    def _with_tiers(self) -> dict[int, tuple[Shape, ...]]:
-        """By rows, cheapest first."""
-        assert self.buckets.max_rows
-        counts = all_buckets(self.buckets.rows, self.buckets.max_rows)
-        shapes = {rows: _thinned(tuple(self._candidates(rows))) if rows > 1 else () for rows in counts}
-        # With this one, any step can run, though perhaps for only so many of its rows at a time.
-        rows = max(rows for rows in counts if rows * self.pages <= self.most_readers)
-        last_resort = self._plain(rows, self.pages)._replace(tiers=(Tier(self.pages, rows),))
-        if rows < counts[-1] and last_resort not in shapes[rows]:
-            shapes[rows] += (last_resort,)
-        return shapes
 
     def _candidates(self, rows: int) -> Iterator[Shape]:
         """Some part of the pages is for all rows. With many rows, a second part may be for groups of them."""
@@ -183,6 +192,18 @@ def tier_ends(shape: Shape) -> list[tuple[int, int]]:
     """For each tier: a number of readers, and the page before which a block with more than that must lie."""
     following = [*(tier.readers for tier in shape.tiers[1:]), 1]
     return list(zip(following, itertools.accumulate(tier.pages for tier in shape.tiers), strict=False))
+
+
+def _serves(shape: Shape, rows: int) -> bool:
+    """A bucket of rows may use the next, but no larger: experts, states and windows make idle rows dear."""
+    return rows <= shape.rows <= (2 * rows if rows > 1 else 1)
+
+
+def _seats(shape: Shape, readers: Sequence[int]) -> bool:
+    """Whether its tiers have room for shared blocks with these `readers`, ascending."""
+    if not shape.tiers:
+        return not readers
+    return all(len(readers) - bisect.bisect_right(readers, few) <= end for few, end in tier_ends(shape))
 
 
 def window_blocks(shape: Shape, window: int, block_size: int) -> int:
@@ -212,6 +233,36 @@ def _thinned(candidates: tuple[Shape, ...]) -> tuple[Shape, ...]:
         if not any(costs[larger] <= most and _holds(larger, shape) for larger in kept):
             kept.append(shape)
     return tuple(reversed(kept))
+
+
+def _step_cost(shape: Shape) -> float:
+    return _REST_OF_A_STEP + shape.rows * _ROW_COST + len(shape.tiers) * _TIER_COST + _cost(shape)
+
+
+@functools.lru_cache(maxsize=64)
+def _most_useful(shapes: tuple[Shape, ...], limit: int) -> tuple[Shape, ...]:
+    """Cheapest first. While there are too many, the one goes whose steps lose least by running in another."""
+    costs = {shape: _step_cost(shape) for shape in sorted(shapes, key=_step_cost)}
+    kept = list(costs)
+    if len(kept) <= limit:
+        return tuple(kept)
+    holders = {
+        shape: [each for each in kept if _serves(each, shape.rows) and _holds(each, shape)] for shape in kept
+    }
+    while len(kept) > limit:
+        losses = dict.fromkeys(kept, 0.0)
+        for shape, (first, *others) in holders.items():
+            # Slowdowns are squared, so that many steps lose a little before one loses much.
+            slower = (costs[others[0]] if others else math.inf) ** 2 - costs[first] ** 2
+            losses[first] += (1 if shape.tiers else _PLAIN_WEIGHT) * slower / costs[shape] ** 2
+        dropped = min(kept, key=losses.__getitem__)
+        if losses[dropped] == math.inf:  # each of the rest is the only one for some step
+            break
+        kept.remove(dropped)
+        for each in holders.values():
+            if dropped in each:
+                each.remove(dropped)
+    return tuple(kept)
 
 
 def _holds(larger: Shape, shape: Shape) -> bool:

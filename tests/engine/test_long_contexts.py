@@ -49,6 +49,23 @@ def test_agents_with_a_draft_model_equal_solo_runs(family, drafter, tiny, stock)
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(("family", "drafter"), [("gemma3_text", None), (HYBRID, None), (HYBRID, "llama")])
+@pytest.mark.usefixtures("restless_drafts")
+def test_steps_in_a_larger_bucket_of_rows_equal_solo_runs(family, drafter, tiny, stock, monkeypatch):
+    monkeypatch.setattr("optimum_gen_hpu.execution.step_shapes._serves", lambda shape, _: shape.rows == 4)
+    model = tiny(family, **agents.changes(family))
+    engine = agents.engine_for(model, **({"draft_model": tiny(drafter)} if drafter else {}))
+    runner, rows = engine._core.runner, set()
+    step = runner.step
+    monkeypatch.setattr(
+        runner, "step", lambda plan, launch: rows.add((len(plan.rows), plan.shape.rows)) or step(plan, launch)
+    )
+    served, _ = agents.run(engine, random.Random(family), ticks=50)
+    assert_equal_solo_runs(served, model, stock)
+    assert (2, 4) in rows
+
+
+@pytest.mark.slow
 @pytest.mark.emulator
 @pytest.mark.parametrize("family", [agents.FAMILIES[0], "gemma3_text"][: 1 + agents.IS_V5])
 @pytest.mark.usefixtures("restless_drafts", "small_tiles")

@@ -12,7 +12,7 @@ import pytest
 from optimum_gen_hpu.cache.copies import Offload, Reload
 from optimum_gen_hpu.cache.groups import CacheGroup, Reach
 from optimum_gen_hpu.execution.plans import Shape
-from optimum_gen_hpu.execution.step_shapes import _cost
+from optimum_gen_hpu.execution.step_shapes import _cost, _step_cost
 from tests.support.simulation import POISON, Simulation, alone, make_sizes
 
 pytestmark = pytest.mark.classes("transformers")
@@ -293,6 +293,30 @@ def test_a_few_long_prefixes_fit_one_step(rows, groups, tokens):
     shapes = make_sizes(rows, 2**17, 2048, 128, blocks=4000, query_heads=32).step_shapes
     shared = [rows // groups] * (groups * tokens // 128)
     assert shapes.shape(rows, 1, len(shared) + 2 * rows, shared).rows == rows
+
+
+@pytest.mark.parametrize("slots", [16, 100, 256])
+def test_the_limit_on_shapes_slows_no_step_by_much(slots, monkeypatch):
+    def shapes_for(loads):
+        shapes = make_sizes(slots, 2**17, 2048, 128, blocks=4000, query_heads=32).step_shapes
+        return [shapes.shape(rows, 1, *blocks) for rows, *blocks in loads], set(shapes.all_shapes(1))
+
+    rng, loads = random.Random(slots), []
+    while len(loads) < 300:
+        rows, groups = round(slots ** rng.random()), rng.choice([0, 0, 1, 1, 2, 8])
+        own, shared = (round(500 ** rng.random()) for _ in range(2))
+        if rows >= 2 * groups and (blocks := rows * own + groups * shared) <= 4000:
+            loads.append((rows, blocks, [rows // groups for _ in range(groups * shared)]))
+    chosen, kept = shapes_for(loads)
+    monkeypatch.setattr("optimum_gen_hpu.execution.step_shapes._MOST_SHAPES", 1000)
+    best, wanted = shapes_for(loads)
+    assert set(chosen) <= kept < wanted and len(kept) == max(112, sum(not shape.tiers for shape in wanted))
+    slowdowns = [_step_cost(each) / _step_cost(other) for each, other in zip(chosen, best, strict=True)]
+    assert max(slowdowns) < 2 and sum(slowdowns) < 1.15 * len(loads)
+    assert all(
+        min(rows, other.rows) <= each.rows < 4 * rows
+        for (rows, *_), each, other in zip(loads, chosen, best, strict=True)
+    )
 
 
 def converse(

@@ -223,9 +223,7 @@ def test_warm_up_compiles_as_many_ops_for_twelve_times_the_layers(tiny, runtime)
 
 
 @pytest.mark.parametrize("runs", [False, pytest.param(True, marks=pytest.mark.slow)])
-def test_warm_up_at_256_rows_of_32k_tokens_captures_at_most_160_graphs_beside_those_for_sharing(
-    runs, tiny, runtime, monkeypatch
-):
+def test_warm_up_at_256_rows_of_32k_tokens_captures_at_most_160_graphs(runs, tiny, runtime, monkeypatch):
     """The quick form captures the same graphs, with nothing in the model's and the sampler's."""
     model = tiny(num_hidden_layers=1, num_attention_heads=1, num_key_value_heads=1, hidden_size=4, **LONG)
     engine = Engine(model, max_batch_size=256, max_model_len=32768)
@@ -243,9 +241,7 @@ def test_warm_up_at_256_rows_of_32k_tokens_captures_at_most_160_graphs_beside_th
     before = emulator.counters()
     engine.warmup(progress=False)
     graphs = engine.stats.graphs_held + engine.stats.other_graphs_held
-    for_sharing = sum(bool(shape.tiers) for shape in engine._core.sizes.step_shapes.all_shapes(1))
-    assert figure("graphs", graphs - for_sharing) <= 160
-    assert figure("more for shared prefixes", for_sharing) <= 220
+    assert figure("graphs", graphs) <= 160
     assert (emulator.counters() - before).captures == (graphs if runtime.mode == "lazy" else 0)
 
 
