@@ -156,9 +156,10 @@ def _find_fault(
         trial = _Trial(runtime, backend, reference, launch, is_paged)
         with explaining_out_of_memory(), reference.comparing(backend.model), Overrides() as overrides:
             overrides.around(backend, "forward", forward)
-            fault = trial.run()
-            if Speedup.STATISTICS in _in_use(backend, launch, is_paged):
-                fault = fault or _fault_in_statistics(runtime, backend)
+            # This goes first, so that the trial's wait for the device serves both.
+            has_statistics = Speedup.STATISTICS in _in_use(backend, launch, is_paged)
+            statistics = _StatisticsTrial(runtime, backend) if has_statistics else None
+            fault = trial.run() or (statistics.judge() if statistics else None)
     except Exception as error:  # a kernel can fail in any way
         fault = recover(error)
     if (
@@ -169,18 +170,27 @@ def _find_fault(
     return fault
 
 
-def _fault_in_statistics(runtime: Runtime, backend: ModelBackend) -> str | None:
-    """The logits may not show one: a factor in all softmax sums cancels unless they meet unfused ones."""
-    rng = np.random.default_rng(0)
-    query, keys = (rng.integers(-8, 9, (1, heads, _TILE, _TILE)).astype(np.float32) / 4 for heads in (4, 2))
-    scale = _TILE**-0.5
-    expected = np.log(np.exp(query @ keys.repeat(2, axis=1).swapaxes(2, 3) * scale).sum(3, keepdims=True))
-    tensors = [runtime.upload(values).to(backend.model.dtype) for values in (query, keys, keys)]
-    _, largest, total = attention_with_statistics(
-        tensors[0], tensors[1], tensors[2], None, scale, backend.has_wide_scores
-    )
-    (found,) = runtime.start_read([largest + total.log()]).wait()
-    return None if np.allclose(found, expected, rtol=0, atol=_LOG_TOLERANCE) else "its softmax sums are wrong"
+class _StatisticsTrial:
+    """The logits may not show a fault: a factor in all softmax sums cancels unless they meet unfused ones."""
+
+    def __init__(self, runtime: Runtime, backend: ModelBackend) -> None:
+        rng = np.random.default_rng(0)
+        query, keys = (
+            rng.integers(-8, 9, (1, heads, _TILE, _TILE)).astype(np.float32) / 4 for heads in (4, 2)
+        )
+        scale = _TILE**-0.5
+        scores = query @ keys.repeat(2, axis=1).swapaxes(2, 3) * scale
+        self._expected = np.log(np.exp(scores).sum(3, keepdims=True))
+        tensors = [runtime.upload(values).to(backend.model.dtype) for values in (query, keys, keys)]
+        _, largest, total = attention_with_statistics(
+            tensors[0], tensors[1], tensors[2], None, scale, backend.has_wide_scores
+        )
+        self._found = runtime.start_read([largest + total.log()])
+
+    def judge(self) -> str | None:
+        (found,) = self._found.wait()
+        is_right = np.allclose(found, self._expected, rtol=0, atol=_LOG_TOLERANCE)
+        return None if is_right else "its softmax sums are wrong"
 
 
 class _Trial:

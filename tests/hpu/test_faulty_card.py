@@ -195,7 +195,7 @@ def test_a_mask_that_is_ignored_shows_on_real_weights_in_16_bits(real, said, mon
 
 @pytest.mark.slow
 def test_where_blocks_do_not_move_steps_read_whole_rows(tiny, stock, said, monkeypatch):
-    monkeypatch.setattr(KVCache, "move_blocks", lambda *_: None)
+    monkeypatch.setattr(KVCache, "move_pages", lambda *_: None)
     assert_engine_is_right(tiny(), stock, said, "attention over lists of blocks")
 
 
