@@ -31,6 +31,7 @@ MODULE = "optimum_gen_hpu.cli"
 STAND_INS = {
     r"HuggingFaceTB/SmolLM2-\w+-Instruct|Qwen/Qwen3-\w+|(?<!/)gpt2": "{tiny}",
     r"\./sql-adapter": "{tiny}/sql",
+    r"--input_tokens 9000 --shared_tokens 8000": "--input_tokens 900 --shared_tokens 800",
     r"\b8000\b": "{port}",
     r"max_batch_size=8, max_model_len=512": "max_batch_size=2, max_model_len=128",
     r"optimum-gen-hpu serve": "optimum-gen-hpu serve --no-warmup --max_model_len 512",

@@ -63,18 +63,24 @@ def test_every_family_under_random_traffic_in_a_tiny_pool(family, tiny, stock):
 
 def run_in_a_tiny_pool(family, block_size, drafts, tiny, stock, is_warm=False):
     model = tiny(family)
+    # The smallest pool has room for a chunk beside a window. With a long chunk, no row would be preempted.
+    has_windows = any(shape.window for shape in make_backend(model).cache_shapes)
     engine = small_engine(
         model,
         -(-96 // block_size),
         block_size,
         max_batch_size=5,
         max_model_len=96,
-        prefill_chunk_size=40,
+        prefill_chunk_size=8 if has_windows else 40,
         prompt_lookup_num_tokens=drafts,
     )
     if is_warm:
         engine.warmup(progress=False)
-    served = random_traffic(engine, random.Random(family), ticks=130, stems=(17, 30, 44))
+    rng, served = random.Random(family), []
+    for _ in range(6):  # a row with windows seldom needs another page, so one round may preempt none
+        served += random_traffic(engine, rng, ticks=130, stems=(17, 30, 44))
+        if engine.stats.preemptions:
+            break
     assert_equal_solo_runs(served, model, stock)
     assert engine.stats.preemptions > 0 and any(output.cached_tokens for *_, output in served)
     assert any(params.n > 1 for _, params, _ in served)
