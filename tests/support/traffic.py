@@ -82,7 +82,11 @@ def assert_equal_solo_runs(served, model, stock):
             alone.reset_prefix_cache()
             expected = [sample.token_ids for sample in alone.generate([prompt], params)[0].outputs]
         else:
-            expected = stock.solo(model, [prompt], **as_stock_options(params))
+            options = as_stock_options(params)
+            # On 4.55, Mamba's own cache misplaces tokens until it has seen a convolution's worth.
+            if len(prompt) < getattr(model.config, "conv_kernel", 0) - 1:
+                options["use_cache"] = False
+            expected = stock.solo(model, [prompt], **options)
         for sample, tokens in zip(output.outputs, expected, strict=True):
             assert sample.token_ids == (
                 tokens[: len(sample.token_ids)] if sample.finish_reason == "abort" else tokens
