@@ -103,7 +103,7 @@ def test_recurrent_states_survive_random_traffic(family, tiny, stock):
     one_sequence = Engine(model, max_batch_size=1, **sizes)._core.sizes
     pool = one_sequence.blocks * one_sequence.page_bytes or None
     engine = Engine(model, max_batch_size=4, kv_cache_bytes=pool, prompt_lookup_num_tokens=3, **sizes)
-    served = random_traffic(engine, random.Random(1), ticks=45, stems=(8, 17))
+    served = random_traffic(engine, random.Random(1), ticks=80, stems=(8, 17))
     assert_equal_solo_runs(served, model, stock)
     assert engine.stats.preemptions > 0 or pool is None
     assert engine.stats.draft_tokens > 0

@@ -5,6 +5,7 @@
 
 import collections
 import contextlib
+import functools
 import re
 from concurrent.futures.process import BrokenProcessPool
 from pathlib import Path
@@ -175,7 +176,7 @@ def _warm_up_again(engine):
     engine.reset_prefix_cache()
     core.runner.drop_graphs()
     for launch in warmup.all_passes(core):
-        plan = launch.args[0]
+        plan = launch.args[0] if isinstance(launch, functools.partial) else None
         is_used = isinstance(plan, Prefill | Step) and plan.shape in {prefill, *used}
         if is_used or isinstance(plan, Copy):
             launch()
