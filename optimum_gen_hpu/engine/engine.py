@@ -30,6 +30,7 @@ from optimum_gen_hpu.params import (
 )
 from optimum_gen_hpu.runtime import PassCounters
 from optimum_gen_hpu.runtime.graphs import CapturePolicy
+from optimum_gen_hpu.runtime.process import memory_share
 from optimum_gen_hpu.runtime.ranks import RankLost
 from optimum_gen_hpu.text.grammars.compiler import Grammar
 from optimum_gen_hpu.text.prompts import Prompt, is_one_prompt
@@ -489,10 +490,9 @@ def _numbered(number: int, make: Callable[..., T], *arguments: object) -> T:
 def _check_host_bytes(kv_offload_bytes: int) -> None:
     """The host's memory is taken as prefixes arrive, so too large a size would kill the process later."""
     check_range("kv_offload_bytes", kv_offload_bytes)
-    installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    if kv_offload_bytes > installed:
+    if kv_offload_bytes > (share := memory_share()):
         raise ValueError(
-            f"`kv_offload_bytes={kv_offload_bytes}` is more than the {installed} that the host has."
+            f"`kv_offload_bytes={kv_offload_bytes}` is more than the {share} that the host has for each card."
         )
 
 

@@ -1,4 +1,4 @@
-"""This process on its host: its rank under torchrun, its signals and its threads.
+"""This process on its host: its rank under torchrun, its signals, its threads and its memory.
 
 Importing this does not import torch.
 """
@@ -88,8 +88,17 @@ def cpu_share() -> int:
     """The CPUs that the cgroup's quota and the affinity allow, divided among this host's ranks."""
     import joblib  # it loads numpy, whose threads must not start before SIGPIPE is blocked
 
+    return max(joblib.cpu_count() // _ranks_on_host(), 1)
+
+
+def memory_share() -> int:
+    """The bytes of memory that the host has, divided among its ranks."""
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // _ranks_on_host()
+
+
+def _ranks_on_host() -> int:
     ranks = os.environ.get("LOCAL_WORLD_SIZE", "")
-    return max(joblib.cpu_count() // max(int(ranks) if ranks.isdecimal() else 1, 1), 1)
+    return max(int(ranks) if ranks.isdecimal() else 1, 1)
 
 
 def limit_torch_threads() -> None:

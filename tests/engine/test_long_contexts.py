@@ -1,6 +1,7 @@
 """Windows, recurrent layers, shared prefixes and the host's memory, against unpatched transformers."""
 
 import math
+import os
 import random
 
 import pytest
@@ -243,6 +244,14 @@ def test_a_draft_models_keys_count_towards_a_recurrent_models_pool(tiny):
 def test_a_bad_size_for_the_host_is_named(value, message, tiny):
     with pytest.raises(ValueError, match=message):
         Engine(tiny(), kv_offload_bytes=value)
+
+
+def test_a_hosts_ranks_share_its_memory(tiny, monkeypatch):
+    half = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
+    Engine(tiny(), kv_offload_bytes=half).close()
+    with pytest.raises(ValueError, match=f"more than the {half} that the host has for each card"):
+        Engine(tiny(), kv_offload_bytes=half + 1)
 
 
 def test_snapshots_come_out_of_the_pools_bytes(tiny, caplog):
