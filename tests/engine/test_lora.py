@@ -12,7 +12,7 @@ from optimum_gen_hpu import Engine, SamplingParams, emulator
 from tests.support import loras
 from tests.support.loras import BASE, VARIED
 from tests.support.prompts import random_prompts
-from tests.support.traffic import drain, greedy
+from tests.support.traffic import drain, greedy, step_outputs
 
 pytestmark = pytest.mark.classes("transformers")
 
@@ -252,5 +252,5 @@ def test_random_traffic_with_loading_and_unloading(seed, tiny, folder, expected)
         if name in holds and rng.random() < 0.5:
             row = rng.randrange(len(PROMPTS))
             wanted[engine.add_request(PROMPTS[row], using(name))] = expected[holds[name]][row]
-        outputs.update({delta.request_id: delta.output for delta in engine.step() if delta.output})
+        outputs.update(step_outputs(engine))
     assert {name: output.token_ids for name, output in (outputs | drain(engine)).items()} == wanted

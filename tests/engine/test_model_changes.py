@@ -12,7 +12,7 @@ from tests.support.changing import CHANGES, WRITES, Changing, answers_in_turn
 from tests.support.models import load
 from tests.support.prompts import batch, random_prompts
 from tests.support.steering import FULL, each_alone
-from tests.support.traffic import drain, greedy
+from tests.support.traffic import drain, greedy, step_outputs
 
 pytestmark = [pytest.mark.classes("transformers"), pytest.mark.depends_on("mode", "stack", slow=True)]
 
@@ -207,7 +207,7 @@ def test_every_answer_is_stocks_for_the_model_as_it_was(seed, tiny, stock):
     def step():
         for name in asked.keys() - outputs.keys():
             lives[name].add(len(changes))
-        outputs.update({delta.request_id: delta.output for delta in engine.step() if delta.output})
+        outputs.update(step_outputs(engine))
 
     while len(changes) < 2 * len(CHANGES):
         if rng.random() < 0.4:

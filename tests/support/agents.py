@@ -4,17 +4,15 @@ import contextlib
 import dataclasses
 from unittest import mock
 
-import transformers
-
 from optimum_gen_hpu import Engine, SamplingParams
 from optimum_gen_hpu.cache import storage
 from optimum_gen_hpu.cache.copies import Offload, Reload, StateCopy
+from optimum_gen_hpu.compat.versions import IS_V5
 from optimum_gen_hpu.execution import prefill_shapes
 
 from .prompts import random_prompts
-from .traffic import assert_accounted_for, drain, greedy, random_params
+from .traffic import assert_accounted_for, drain, greedy, random_params, step_outputs
 
-IS_V5 = int(transformers.__version__.split(".")[0]) >= 5
 # The first has windows, recurrent layers and full attention, where transformers has such a model.
 WITH_BOTH = ["lara_mini"] if IS_V5 else []
 WITH_WINDOWS = [
@@ -97,10 +95,6 @@ def run(engine, rng, ticks=110):
     with contextlib.ExitStack() as patches:
         for name, note in (("copy_blocks", note_copy), ("step", note_step), ("prefill", note_prefill)):
             patches.enter_context(mock.patch.object(runner, name, _noting(getattr(runner, name), note)))
-
-        def step():
-            outputs.update({delta.request_id: delta.output for delta in engine.step() if delta.output})
-
         for _ in range(ticks):
             if rng.random() < 0.3:
                 histories = (output.prompt_token_ids + output.token_ids for output in outputs.values())
@@ -112,7 +106,7 @@ def run(engine, rng, ticks=110):
                 requests[engine.add_request(prompt, params)] = prompt, params
             if requests and rng.random() < 0.04:
                 engine.abort(rng.choice(list(requests)[-4:]))
-            step()
+            outputs.update(step_outputs(engine))
         outputs.update(drain(engine))
         if not engine._core.sizes.page_bytes:
             # Without attention nothing runs out of pages, so only a request with every slot gives way.
@@ -120,7 +114,7 @@ def run(engine, rng, ticks=110):
             for prompt, params in ((system, four_samples), (tasks[0], greedy())):
                 requests[engine.add_request(prompt, params)] = prompt, params
                 for _ in range(4):
-                    step()
+                    outputs.update(step_outputs(engine))
             outputs.update(drain(engine))
     stats = engine.stats
     counts = {"preemptions": stats.preemptions, "drafts": stats.draft_tokens}

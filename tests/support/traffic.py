@@ -23,10 +23,15 @@ def small_engine(model, blocks, block_size, **settings):
     return Engine(model, block_size=block_size, kv_cache_bytes=min(needed, most), **settings)
 
 
+def step_outputs(engine):
+    """Runs one step, and returns the outputs of the requests that it ended."""
+    return {delta.request_id: delta.output for delta in engine.step() if delta.output}
+
+
 def drain(engine):
     outputs = {}
     while engine.has_unfinished_requests():
-        outputs.update({delta.request_id: delta.output for delta in engine.step() if delta.output})
+        outputs.update(step_outputs(engine))
     return outputs
 
 
@@ -68,7 +73,7 @@ def random_traffic(engine, rng, ticks, stems=(25, 70, 130)):
             requests[engine.add_request(prompt, params)] = prompt, params
         if requests and rng.random() < 0.08:
             engine.abort(rng.choice(list(requests)[-4:]))
-        outputs.update({delta.request_id: delta.output for delta in engine.step() if delta.output})
+        outputs.update(step_outputs(engine))
     outputs.update(drain(engine))
     assert outputs.keys() == requests.keys()
     return [(*requests[name], outputs[name]) for name in requests]
