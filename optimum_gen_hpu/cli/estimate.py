@@ -29,7 +29,10 @@ _MOST_CARDS = 64
 _REQUESTS_PER_CLIENT = 6  # with uneven lengths, so that the batch's ragged end is not most of the run
 _SHARES_SHOWN = 8
 _MOST_TURNS = 1000
-_NEWER_FLAGS = ("--sessions", "--turns", "--message_tokens", "--kv_cache_bytes", "--kv_offload_bytes")
+_NEWER_FLAGS = (
+    ("--sessions", "--turns", "--message_tokens", "--kv_cache_bytes", "--kv_offload_bytes"),
+    ("--execution_mode",),
+)
 _ENGINE_ONLY = {
     "cards": 1,
     "block_size": DEFAULT_BLOCK_SIZE,
@@ -62,6 +65,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--quantization", choices=QUANTIZATIONS, help="of the layers' weights, which are otherwise bfloat16")
     add("--kv_cache_dtype", choices=KV_CACHE_DTYPES, default="auto", help="auto is bfloat16")
     add("--loop", choices=loads.LOOPS, default=loads.ENGINE, help="what runs the load")
+    add("--execution_mode", choices=("lazy", "eager"), default="lazy", help="the bridge's mode")
     add("--batch_size", "--max_batch_size", type=up_to(_MOST_REQUESTS), default=1, help="requests at once")
     add("--input_tokens", type=length, default=300, help="of a prompt; with --spread, the median")
     add("--output_tokens", type=length, default=180, help="of a reply; with --spread, the median")
@@ -97,12 +101,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--token", help="Hub access token; HF_TOKEN keeps it out of the process list")
     add("--trust_remote_code", action="store_true", help="run the checkpoint's own model code")
     add("--json", action="store_true", help="print JSON")
-    keep_abbreviations(parser, _NEWER_FLAGS)
+    keep_abbreviations(parser, *_NEWER_FLAGS)
 
 
 def execute(args: argparse.Namespace) -> None:
     _check_flags(args)
-    start_emulator()
+    start_emulator(args.execution_mode)
     from optimum_gen_hpu.models.families import static_limit
     from optimum_gen_hpu.tools.estimate.report import price
     from optimum_gen_hpu.tools.estimate.setup import Setup, count_work
@@ -139,6 +143,8 @@ def _check_flags(args: argparse.Namespace) -> None:
         raise UsageError(
             "for optimum-habana, give both --quantization fp8 and --kv_cache_dtype fp8, or neither"
         )
+    if args.loop == loads.HABANA and args.execution_mode != "lazy":
+        raise UsageError("--loop optimum-habana is modelled in lazy mode only")
     if args.loop == loads.HABANA and installed_version(loads.HABANA) is None:
         raise UsageError("--loop optimum-habana needs the `optimum` extra")
 
@@ -171,7 +177,7 @@ def _load(args: argparse.Namespace, limit: int | None) -> loads.Load:
 
 def _lines(args: argparse.Namespace, load: loads.Load, estimate: Estimate) -> Iterator[str]:
     kind = ", as the medians of log-normal lengths" if args.spread else ""
-    yield f"{args.model} on {args.cards} x {CARDS[args.card].title}, through {args.loop}"
+    yield f"{args.model} on {args.cards} x {CARDS[args.card].title}, through {args.loop}, in {args.execution_mode} mode"
     yield f"Requests: {len(load.lengths):,}, up to {load.batch_size:,} at once; context: {load.context:,}"
     yield f"Tokens: {args.input_tokens:,} in and {args.output_tokens:,} out{kind}"
     if args.turns > 1:

@@ -18,7 +18,7 @@ from torch._ops import OpOverload
 from torch.fx.node import Argument
 from torch.utils._pytree import tree_map_only
 
-from .tracing import TracedOp, Tracer, Value, values_in
+from .tracing import TracedOp, Tracer, Value, noting_regions, values_in
 
 aten = torch.ops.aten
 T = TypeVar("T")
@@ -73,7 +73,12 @@ def compile_body(body: Callable[..., Any], args: tuple[Tensor, ...], device: tor
     tracer = Tracer()
     arguments = [tracer.add_argument(tensor) for tensor in args]
     # The user may have compiled part of the model.
-    with torch.compiler.set_stance("force_eager"), _functional_collectives(), tracer:
+    with (
+        torch.compiler.set_stance("force_eager"),
+        _functional_collectives(),
+        noting_regions(tracer.end_region),
+        tracer,
+    ):
         output = body(*args)
     returned = tree_map_only(Tensor, tracer.value_of, output)
 

@@ -3,8 +3,9 @@
 make_fx would do this too, but its cost per op makes tracing a deep model as slow as compiling it.
 """
 
+import contextlib
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -30,8 +31,18 @@ def end_region() -> None:
     """Close the ops since the last call into one unit of compilation. Equal regions are compiled once."""
     if internal.is_lazy():
         core.mark_step()
-    elif tracer := getattr(_thread, "tracer", None):
-        tracer.regions.append([])
+    elif on_end := getattr(_thread, "on_region_end", None):
+        on_end()
+
+
+@contextlib.contextmanager
+def noting_regions(on_end: Callable[[], None]) -> Iterator[None]:
+    """In eager mode, `end_region` then calls this."""
+    _thread.on_region_end = on_end
+    try:
+        yield
+    finally:
+        _thread.on_region_end = None
 
 
 @dataclass(eq=False)
@@ -85,13 +96,8 @@ class Tracer(TorchDispatchMode):
         self.regions: list[list[TracedOp]] = [[]]
         self._values = WeakIdKeyDictionary()
 
-    def __enter__(self) -> "Tracer":
-        _thread.tracer = self
-        return super().__enter__()
-
-    def __exit__(self, *details: Any) -> None:
-        _thread.tracer = None
-        super().__exit__(*details)
+    def end_region(self) -> None:
+        self.regions.append([])
 
     def add_argument(self, tensor: Tensor) -> Value:
         value = self._values[tensor] = Value((tensor.dtype, tensor.shape, tensor.stride()))

@@ -67,8 +67,11 @@ class EmulatedDevice:
         return self.ledger if self.ledger is not None and self.ledger.tolerant else None
 
     def runs_op_by_op(self) -> bool:
-        """Whether this thread is in eager mode, and outside any compiled graph."""
-        return not self.lazy and not thread.in_compiled_graph
+        """Whether this thread is in eager mode, and outside any compiled graph.
+
+        A weightless card compiles nothing, so it is shown the ops that a compiled graph would have.
+        """
+        return not self.lazy and not thread.in_compiled_graph and thread.weightless is None
 
     def count(self, name: str, amount: int = 1) -> None:
         with self._lock:

@@ -28,13 +28,14 @@ _LEFT_FACTOR = {
     **dict.fromkeys(("addmm", "addbmm", "baddbmm", "addmv", "_addmm_activation"), 1),
 }
 GATHERS = {"embedding", "gather", "index", "index_select", "take", "_unsafe_index"}
+ATTENTIONS = {"hpu::fused_sdpa", "hpu::sdpa_recomp_fwd"}
 # These replace their target without reading it.
 _OVERWRITES = {"copy", "fill", "zero", "bernoulli", "exponential", "geometric", "normal", "random", "uniform"}
 # Written parameters that are read too, unlike `out`. The second is that of a collective such as `all_reduce`.
 _UPDATED = {"self", "tensors"}
-_EXPERT_WEIGHTS = {"w1", "w2", "w12", "w3"}
+EXPERT_WEIGHTS = {"w1", "w2", "w12", "w3"}
 _EXPERT_BIASES = {"w12_bias", "w3_bias"}
-_EXPERT_SCALES = {f"d_scale_{name}" for name in _EXPERT_WEIGHTS}
+_EXPERT_SCALES = {f"d_scale_{name}" for name in EXPERT_WEIGHTS}
 _ACCUMULATING_SCATTERS = {"index_add", "index_reduce", "scatter_add", "scatter_reduce"}
 
 
@@ -176,10 +177,10 @@ def matrix_flops(info: OpInfo, operands: Operands, results: list[Layout]) -> int
         left = operands["A"].size
         depth = left[-2] if operands["trans_A"] and len(left) > 1 else left[-1]
         return 2 * results[0].numel * depth
-    if info.name in ("hpu::fused_sdpa", "hpu::sdpa_recomp_fwd"):
-        return _attention_flops(operands)
+    if info.name in ATTENTIONS:
+        return 2 * attention_pairs(operands) * (operands["q"].size[-1] + operands["v"].size[-1])
     if info.name == "hpu::mixture_of_experts":
-        weights_per_expert = sum(operands[name][0].numel for name in _EXPERT_WEIGHTS & set(operands))
+        weights_per_expert = sum(operands[name][0].numel for name in EXPERT_WEIGHTS & set(operands))
         return 2 * _routes(operands) * weights_per_expert
     return 0
 
@@ -190,11 +191,11 @@ def _routes(operands: Operands) -> int:
     return math.prod(table.size[:-1]) * len(operands["w3"]) if device.runs_op_by_op() else table.numel
 
 
-def _attention_flops(operands: Operands) -> int:
-    *heads, queries, key_width = operands["q"].size
-    keys, value_width = operands["v"].size[-2:]
-    pairs = queries * keys - (_corner(keys - 1, queries) if operands["is_causal"] else 0)
-    return 2 * math.prod(heads) * pairs * (key_width + value_width)
+def attention_pairs(operands: Operands) -> int:
+    """Of a query and a key that it sees, over all heads."""
+    *heads, queries, _ = operands["q"].size
+    keys = operands["v"].size[-2]
+    return math.prod(heads) * (queries * keys - (_corner(keys - 1, queries) if operands["is_causal"] else 0))
 
 
 def _corner(side: int, lines: int) -> int:
@@ -205,7 +206,7 @@ def _corner(side: int, lines: int) -> int:
 
 def traffic(info: OpInfo, operands: Operands, results: list[Layout]) -> tuple[dict[str, int], int]:
     """The bytes read from each operand, and the bytes written."""
-    if info.written == ("self",) and info.name in _SCATTERED_ELEMENTS:
+    if info.written == ("self",) and info.name in SCATTERED_ELEMENTS:
         return _scatter_traffic(info, operands)
     reads = {name: _bytes(value) for name, value in operands.items()}
     reads |= _partial_reads(info, operands, results)
@@ -234,7 +235,7 @@ def _partial_reads(info: OpInfo, operands: Operands, results: list[Layout]) -> d
         routes = _routes(operands)
         # Uncompiled, the overload with biases first copies all weights into stacks, and then reads those.
         passes = 3 if "w3_bias" in operands and device.runs_op_by_op() else 1
-        for name in (_EXPERT_WEIGHTS | _EXPERT_BIASES | _EXPERT_SCALES) & set(operands):
+        for name in (EXPERT_WEIGHTS | _EXPERT_BIASES | _EXPERT_SCALES) & set(operands):
             reads[name] = passes * _bytes(operands[name][:routes])
     return reads
 
@@ -244,7 +245,7 @@ def _bytes(operand: object) -> int:
 
 
 def _scatter_traffic(info: OpInfo, operands: Operands) -> tuple[dict[str, int], int]:
-    written = _SCATTERED_ELEMENTS[info.name](operands) * operands["self"].dtype.itemsize
+    written = SCATTERED_ELEMENTS[info.name](operands) * operands["self"].dtype.itemsize
     reads = {name: _bytes(value) for name, value in operands.items()}
     accumulates = info.name in _ACCUMULATING_SCATTERS or operands.get("accumulate") or operands.get("reduce")
     reads["self"] = written if accumulates else 0
@@ -280,7 +281,7 @@ def _elements_at_indices(operands: Operands) -> int:
     return positions * math.prod(whole_axes + remaining)
 
 
-_SCATTERED_ELEMENTS: dict[str, Callable[[Operands], int]] = {
+SCATTERED_ELEMENTS: dict[str, Callable[[Operands], int]] = {
     **dict.fromkeys(("index_add", "index_copy", "index_fill", "index_reduce"), _elements_in_slices),
     **dict.fromkeys(("put", "scatter", "scatter_add", "scatter_reduce"), _elements_at_index),
     **dict.fromkeys(("index_put", "_index_put_impl"), _elements_at_indices),

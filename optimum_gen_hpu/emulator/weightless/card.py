@@ -1,7 +1,6 @@
 """Runs ops on meta tensors, which stand for the card's, and notes each recipe. CPU tensors are the host's."""
 
 import contextlib
-import functools
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any, NamedTuple
@@ -17,9 +16,9 @@ from optimum_gen_hpu.emulator.observing.placement import GET_DEVICE
 from optimum_gen_hpu.emulator.posing import HPU, autocast_on_cpu, names_hpu, patched_torch, replaced
 from optimum_gen_hpu.emulator.program import pricing
 from optimum_gen_hpu.emulator.program.ir import COMPOSITE, Layout, OpInfo, describe
-from optimum_gen_hpu.emulator.program.pricing import GATHERS
 
 from .fusion import Memory, Node, Read, Recipe, Role
+from .nodes import expert_matrices, piece_bytes, role_of, vector_adds
 
 aten = torch.ops.aten
 _META = torch.device("meta")
@@ -161,12 +160,16 @@ def _describe(op: OpOverload, signature: int, args: Args, kwargs: Kwargs, result
         sizes = [layout.distinct_bytes for layout in _as_stored(tensors_in([value]))]
         reads += [by_operand[name] * size // max(sum(sizes), 1) for size in sizes]
     flops = pricing.matrix_flops(info, operands, results)
+    role = Role.PRODUCT if flops else role_of(op)
     node = Node(
         signature,
-        Role.PRODUCT if flops else _role_of(op),
+        role,
         flops,
         is_fp8=any(tensor.dtype == torch.float8_e4m3fn for tensor in tensors_in((args, kwargs))),
         collective_bytes=pricing.collective_bytes(operands, results) if info.collective else 0,
+        vector_adds=vector_adds(info, role, operands, results),
+        piece_bytes=piece_bytes(info, operands),
+        expert_matrices=expert_matrices(info, operands),
         reads=(),
         written=written,
         result=None,
@@ -209,33 +212,6 @@ def _wiring(nodes: list[Node]) -> Hashable:
         )
         for node in nodes
     )
-
-
-# torch tags the other elementwise ops itself.
-_ELEMENTWISE = """
-    _to_copy arange copy fill floor_divide full full_like lift_fresh masked_fill new_full new_ones new_zeros
-    ones ones_like scalar_tensor tril triu where zero zeros zeros_like
-    hpu::cast_from_fp8 hpu::cast_to_fp8_v2 hpu::convert_from_int4 hpu::convert_from_uint4
-"""
-_REDUCTIONS = """
-    _log_softmax _safe_softmax _softmax all amax amin any argmax argmin cumsum logsumexp max mean min
-    native_layer_norm sum var_mean
-"""
-_COPIES = "cat clone constant_pad_nd repeat stack"
-_BY_NAME = {
-    **dict.fromkeys(_ELEMENTWISE.split(), Role.ELEMENTWISE),
-    **dict.fromkeys(_REDUCTIONS.split(), Role.REDUCTION),
-    **dict.fromkeys([*_COPIES.split(), *GATHERS], Role.COPY),
-}
-
-
-@functools.cache
-def _role_of(op: OpOverload) -> Role:
-    """What a compiler may do with an op that has no matrix FLOPs."""
-    info = describe(op)
-    if info.collective:
-        return Role.COLLECTIVE
-    return _BY_NAME.get(info.name, Role.ELEMENTWISE if torch.Tag.pointwise in op.tags else Role.OTHER)
 
 
 class _HpuIsMeta(overrides.TorchFunctionMode):

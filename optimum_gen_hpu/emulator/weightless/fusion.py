@@ -1,6 +1,7 @@
 """Turns a recipe's ops into kernels. Intel's graph compiler is closed, so there are three guesses at how."""
 
 import enum
+import itertools
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
@@ -59,6 +60,9 @@ class Node(NamedTuple):
     flops: int
     is_fp8: bool
     collective_bytes: int
+    vector_adds: int  # these three are as in `nodes`
+    piece_bytes: int
+    expert_matrices: tuple[int, int]
     reads: Sequence[Read]
     written: int
     result: Memory | None  # if it makes just one new tensor
@@ -73,18 +77,25 @@ class Kernel(NamedTuple):
     flops: int
     is_fp8: bool
     collective_bytes: int
+    vector_adds: int
+    piece_bytes: int
+    expert_matrices: tuple[int, int]
 
 
 @dataclass(eq=False)
 class Recipe:
     signature: int
     ops: int
+    launches: int  # that the host makes: one for each collective, and one for each run of other ops
     kernels: dict[Fusion, Counter[Kernel]]
 
     @classmethod
     def of(cls, nodes: Sequence[Node]) -> "Recipe":
         signature = hash(tuple(node.signature for node in nodes))
-        return cls(signature, len(nodes), {fusion: Counter(_kernels(nodes, fusion)) for fusion in Fusion})
+        runs = itertools.groupby(nodes, lambda node: node.role is Role.COLLECTIVE)
+        launches = sum(len(list(run)) if is_collective else 1 for is_collective, run in runs)
+        kernels = {fusion: Counter(_kernels(nodes, fusion)) for fusion in Fusion}
+        return cls(signature, len(nodes), launches, kernels)
 
 
 def _kernels(nodes: Sequence[Node], fusion: Fusion) -> Iterator[Kernel]:
@@ -95,19 +106,31 @@ def _kernels(nodes: Sequence[Node], fusion: Fusion) -> Iterator[Kernel]:
             readers[read.memory].append((node.role, read.bytes))
 
     fused: dict[Memory, list[Read]] = {}  # for each result that is never written: what it is computed from
-    for node in nodes:
+    inside: dict[Memory, dict[int, int]] = {}  # and the ops that do so, as the `vector_adds` of each by place
+    for place, node in enumerate(nodes):
         reads = [source for read in node.reads for source in fused.get(read.memory, [read])]
         if fusion is not Fusion.NONE:
             reads = list(dict.fromkeys(reads))
+        adds = {place: node.vector_adds}
+        for read in node.reads:
+            adds |= inside.get(read.memory, {})
         read_bytes = sum(read.bytes for read in reads)
         result = node.result
         is_temporary = result is not None and not result.is_alive and node.role in rule.producers
         if result is not None and is_temporary and _fuses(rule, readers[result], read_bytes, node.written):
-            fused[result] = reads
+            fused[result], inside[result] = reads, adds
             continue
-        weight_bytes = sum(read.bytes for read in reads if read.memory.is_weight)
-        moved = read_bytes + node.written
-        yield Kernel(node.role, moved, weight_bytes, node.flops, node.is_fp8, node.collective_bytes)
+        yield Kernel(
+            node.role,
+            bytes=read_bytes + node.written,
+            weight_bytes=sum(read.bytes for read in reads if read.memory.is_weight),
+            flops=node.flops,
+            is_fp8=node.is_fp8,
+            collective_bytes=node.collective_bytes,
+            vector_adds=sum(adds.values()),
+            piece_bytes=node.piece_bytes,
+            expert_matrices=node.expert_matrices,
+        )
 
 
 def _fuses(rule: _Rule, readers: Sequence[tuple[Role, int]], read_bytes: int, written: int) -> bool:

@@ -21,6 +21,7 @@ _FIGURES = {"tokens/s": ("tokens_per_s", 1), "ms/step": ("per_token_s", 1000), "
 class _Question(NamedTuple):
     model: str
     card: str
+    mode: str
     loop: str
     lengths: list[tuple[int, int]]
     sampler: str
@@ -39,7 +40,8 @@ def estimate_for(args: argparse.Namespace, scenario: Scenario, row: Comparison) 
     load = subject.arguments
     lengths = list(zip(map(len, load["prompts"]), load["lengths"], strict=True))
     sampler = "penalties" if load.get("sampling") else "greedy"
-    question = _Question(row["model"], card, subject.trial, lengths, sampler, scenario.metric)
+    mode = row["contenders"][0]["mode"]
+    question = _Question(row["model"], card, mode, subject.trial, lengths, sampler, scenario.metric)
     done = subprocess.run(
         [sys.executable, "-m", __name__],
         input=json.dumps(question),
@@ -53,7 +55,7 @@ def estimate_for(args: argparse.Namespace, scenario: Scenario, row: Comparison) 
 
 
 def _answer(question: _Question) -> dict[str, float]:
-    start_emulator()
+    start_emulator(question.mode)
     from transformers import AutoConfig
 
     from optimum_gen_hpu.tools.estimate.report import price

@@ -10,10 +10,18 @@ from optimum_gen_hpu.runtime import init
 
 CARDS_IN_A_SERVER = 8
 
-# These are assumed. The published baselines all use one card, and none waits for its host.
-COLLECTIVE_SECONDS = 30e-6  # beyond a collective's bytes
-HOST_OP_SECONDS = 20e-6  # to issue one op outside a graph
-HOST_REPLAY_SECONDS = 200e-6  # to plan a pass and replay its graph
+# Others measured these on a Gaudi 2, and we use them for both cards. docs/estimate.md credits each.
+GATHER_EFFICIENCY = 0.64  # the share of the bandwidth that gathers and scatters reach
+SMALL_GATHER_EFFICIENCY = 0.15  # with pieces of less than `SMALL_PIECE` bytes
+SMALL_PIECE = 256
+EXPERT_MATRIX_SECONDS = 2.2e-6  # for each weight that the op for experts is given, used or not
+COLLECTIVE_SECONDS = 20e-6  # beyond a collective's bytes
+HOST_REGION_SECONDS = 56e-6  # to call a compiled region, beyond its launches
+HOST_EAGER_OP_SECONDS = 170e-6  # for an op that is not compiled
+
+# These are assumed.
+HOST_LAZY_OP_SECONDS = 20e-6  # to record an op outside a graph
+HOST_PLAN_SECONDS = 200e-6  # to plan a captured pass, and upload its inputs
 # To schedule, read and detokenize one new token. `make modelled` measures it, on its own CPU.
 HOST_TOKEN_SECONDS = 55e-6
 
@@ -27,6 +35,7 @@ class CardSpec:
     bandwidth: float  # bytes a second
     matrix_rate: float  # FLOPs a second, in bfloat16
     fp8_rate: float
+    vector_rate: float  # additions a second in bfloat16, which is half of the FLOPs
     link_bandwidth: float  # bytes a second, one way, of the 3 ports in 24 that go to each other card
     host_bandwidth: float  # bytes a second, one way, of its 16 lanes of PCIe
 
@@ -34,15 +43,31 @@ class CardSpec:
     memory_efficiency: float
     matrix_efficiency: float
     kernel_seconds: float  # beyond a kernel's bytes or FLOPs
+    launch_seconds: float  # of the host, for each recipe and each collective
 
 
 CARDS = {
-    "gaudi2": CardSpec("Gaudi 2", 96 * 10**9, 2.46e12, 432e12, 865e12, 37.5e9, 32e9, 0.985, 0.724, 3.11e-6),
-    "gaudi3": CardSpec("Gaudi 3", 128 * 10**9, 3.67e12, 1835e12, 1835e12, 75e9, 64e9, 0.858, 0.571, 3.31e-6),
+    "gaudi2": CardSpec(
+        "Gaudi 2", 96 * 10**9, 2.46e12, 432e12, 865e12, 5.5e12, 37.5e9, 32e9, 0.851, 0.952, 1.16e-6, 48.9e-6
+    ),
+    "gaudi3": CardSpec(
+        "Gaudi 3",
+        128 * 10**9,
+        3.67e12,
+        1835e12,
+        1835e12,
+        14.35e12,
+        75e9,
+        64e9,
+        0.796,
+        0.677,
+        1.04e-6,
+        63.3e-6,
+    ),
 }
 
 
-def start_emulator() -> None:
-    """Call it before torch is imported. Lazy mode is the one that is modelled, whatever this host runs in."""
-    os.environ["PT_HPU_LAZY_MODE"] = "1"
-    init("cpu", "lazy")
+def start_emulator(mode: str) -> None:
+    """Call it before torch is imported. The mode is the one to be modelled, whatever this host runs in."""
+    os.environ["PT_HPU_LAZY_MODE"] = str(int(mode == "lazy"))
+    init("cpu", mode)

@@ -14,9 +14,11 @@ from transformers import PretrainedConfig, PreTrainedModel
 from optimum_gen_hpu.cache.groups import Reach
 from optimum_gen_hpu.checkpoint.load import quantization_settings
 from optimum_gen_hpu.emulator.weightless.card import spelled_hpu
+from optimum_gen_hpu.models.parallel.shares import sum_outputs
 from optimum_gen_hpu.models.patches.layers import repeated_layers
 from optimum_gen_hpu.models.patches.overrides import Overrides
 from optimum_gen_hpu.runtime import fp8
+from optimum_gen_hpu.runtime.experts import Routing, mixture_of_fp8_experts
 
 from .model import empty_model
 from .run import Run
@@ -36,8 +38,10 @@ _WITH_A_REUSED_CACHE = {
 }
 
 
-def habana_model(config: PretrainedConfig, to_fp8: bool, trust_remote_code: bool) -> PreTrainedModel:
-    """This patches transformers for the whole process."""
+def habana_model(
+    config: PretrainedConfig, cards: int, to_fp8: bool, trust_remote_code: bool
+) -> PreTrainedModel:
+    """One card's share. This patches transformers for the whole process."""
     from optimum.habana.checkpoint_utils import model_is_optimized
     from optimum.habana.transformers.modeling_utils import adapt_transformers_to_gaudi
 
@@ -53,11 +57,30 @@ def habana_model(config: PretrainedConfig, to_fp8: bool, trust_remote_code: bool
     from transformers import AutoConfig  # it has replaced some classes of configs too
 
     own_config = AutoConfig.for_model(**config.to_dict() | {"torch_dtype": torch.bfloat16})
+    if cards > 1:
+        own_config.head_dim = (
+            getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+        )
+        for name in ("num_attention_heads", "num_key_value_heads", "intermediate_size"):
+            setattr(own_config, name, getattr(config, name) // cards)
     with spelled_hpu():
         model = empty_model(own_config, trust_remote_code)
+    if cards > 1:
+        _join_as_deepspeed(model, cards)
     if to_fp8:
         quantize_as_neural_compressor(model)
     return model
+
+
+def _join_as_deepspeed(model: PreTrainedModel, cards: int) -> None:
+    """Stands in for DeepSpeed, under which the published baselines ran. Its LM head has a part of the inputs."""
+    head = model.get_output_embeddings()
+    inputs = head.in_features // cards
+    head.weight = nn.Parameter(head.weight[:, :inputs].clone(), requires_grad=False)
+    head.register_forward_pre_hook(lambda _, args: args[0][..., :inputs])
+    for path, module in model.named_modules():
+        if path.endswith(("lm_head", "o_proj", "down_proj", "block_sparse_moe")):
+            module.register_forward_hook(sum_outputs)
 
 
 def run_habana(model: PreTrainedModel, flags: Flags | None, run: Run) -> None:
@@ -153,8 +176,8 @@ def quantize_as_neural_compressor(model: PreTrainedModel) -> None:
     As with its default settings, every linear layer, the KV cache and attention are in FP8 with static
     scales. Attention reads the cache without widening it, which is the best case.
     """
-    if model.config.model_type != "llama":
-        raise ValueError("optimum-habana's FP8 can be estimated for Llama models only.")
+    if model.config.model_type not in ("llama", "mixtral"):
+        raise ValueError("optimum-habana's FP8 can be estimated for Llama and Mixtral models only.")
     scale = torch.ones(1, device="meta")
     for module in model.modules():
         replaced = vars(module)
@@ -166,6 +189,10 @@ def quantize_as_neural_compressor(model: PreTrainedModel) -> None:
             replaced["allocate"] = functools.partial(_allocate_cache, module.allocate)
         elif type(module).__name__ == "ModuleFusedSDPA":
             replaced["forward"] = functools.partial(_attend, module.forward, scale)
+        elif type(module).__name__ == "Matmul":
+            replaced["forward"] = functools.partial(_matmul, scale)
+        elif hasattr(module, "call_dynamic_moe_op"):
+            replaced["call_dynamic_moe_op"] = functools.partial(_mix, module.experts, scale)
         elif hasattr(module, "get_k_proj_weight_dtype"):
             replaced["get_k_proj_weight_dtype"] = lambda: fp8.E4M3
 
@@ -180,6 +207,16 @@ def _linear(module: nn.Linear, scale: Tensor, inputs: Tensor) -> Tensor:
     codes = _encoded(inputs, scale).flatten(0, -2)
     product = torch.ops.hpu.fp8_gemm_v2(codes, False, module.weight, True, None, inputs.dtype, scale, scale)
     return product.view(*inputs.shape[:-1], -1)
+
+
+def _matmul(scale: Tensor, left: Tensor, right: Tensor) -> Tensor:
+    left, right = _encoded(left, scale), _encoded(right, scale)
+    return torch.ops.hpu.fp8_gemm_v2(left, False, right, False, None, torch.bfloat16, scale, scale)
+
+
+def _mix(experts: nn.ModuleList, scale: Tensor, *routing: Tensor) -> Tensor:
+    codes = [[expert.get_parameter(f"{name}.weight") for expert in experts] for name in ("w1", "w3", "w2")]
+    return mixture_of_fp8_experts(Routing(*routing), codes, [[scale] * len(experts)] * 3, "silu")
 
 
 def _allocate_cache(allocate: Callable[..., None], tokens: int, _: torch.dtype, *others: object) -> None:

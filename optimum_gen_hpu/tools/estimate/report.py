@@ -70,7 +70,7 @@ def price(setup: Setup, run: Run) -> Estimate:
         return estimate
     if history := sum(map(run.load.history, range(len(run.load.lengths)))):
         estimate.history_recomputed = run.recomputed / history
-    prices = {fusion: Prices(CARDS[setup.card], fusion, setup.cards) for fusion in Fusion}
+    prices = {fusion: Prices(CARDS[setup.card], fusion, setup.cards, run.mode) for fusion in Fusion}
     played = {fusion: run.timeline.play(each) for fusion, each in prices.items()}
     estimate.profile = _profile(played[Fusion.ELEMENTWISE])
     for name, measure, counts in _FIGURES:

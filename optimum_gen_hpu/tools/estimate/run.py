@@ -35,6 +35,7 @@ class Run:
     card: Card
     load: Load
     memory: Memory
+    mode: str = "lazy"
     timeline: Timeline = field(default_factory=Timeline)
     # By request: the moments at which it was sent, and at which the host had its first and its last token.
     sent: dict[int, int] = field(default_factory=dict)

@@ -15,6 +15,7 @@ from optimum_gen_hpu.errors import Refusal
 from optimum_gen_hpu.execution.buckets import DEFAULT_CHUNK_SIZE
 from optimum_gen_hpu.models.backends.select import check_model
 from optimum_gen_hpu.runtime.device import Runtime
+from optimum_gen_hpu.runtime.tracing import noting_regions
 
 from .cards import CARDS
 from .engine_loop import count_warmup, run_engine
@@ -42,14 +43,19 @@ class Setup:
 
 
 def count_work(setup: Setup, load: Load, with_warmup: bool = False) -> Run:
-    """The runtime must be the emulator, in lazy mode."""
+    """The runtime must be the emulator, in the mode that is to be modelled."""
     if setup.config.is_encoder_decoder:
         raise ValueError("Only decoders can be estimated, and this is an encoder-decoder model.")
     memory = Memory(CARDS[setup.card].memory)
     to_fp8 = setup.quantization == "fp8"
-    with first_of(setup.cards), _on_meta() as runtime, weightless_card(memory.total) as card:
+    with (
+        first_of(setup.cards),
+        _on_meta() as runtime,
+        weightless_card(memory.total) as card,
+        noting_regions(card.end_recipe),
+    ):
         if setup.loop == HABANA:
-            model = habana_model(setup.config, to_fp8, setup.trust_remote_code)
+            model = habana_model(setup.config, setup.cards, to_fp8, setup.trust_remote_code)
         else:
             model = placed_model(setup.config, runtime, setup.cards, to_fp8, setup.trust_remote_code)
             try:
@@ -58,7 +64,7 @@ def count_work(setup: Setup, load: Load, with_warmup: bool = False) -> Run:
                 raise not_modelled(str(refusal)) from None
         card.start(weights=[*model.parameters(), *model.buffers()])
         memory.weights = card.allocated
-        run = Run(card, load, memory)
+        run = Run(card, load, memory, runtime.mode)
         if memory.weights > memory.total:
             run.shortage = f"the weights take {memory.weights / 1e9:.1f} GB"
         elif setup.loop == HABANA:
@@ -75,7 +81,7 @@ def count_work(setup: Setup, load: Load, with_warmup: bool = False) -> Run:
 
 @contextlib.contextmanager
 def _on_meta() -> Iterator[Runtime]:
-    runtime = runtimes.init("cpu", "lazy")
+    runtime = runtimes.init("cpu")
     runtime.device = torch.device("meta")
     try:
         yield runtime

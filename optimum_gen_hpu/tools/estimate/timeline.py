@@ -10,14 +10,8 @@ from typing import NamedTuple
 
 from optimum_gen_hpu.emulator.weightless.fusion import Fusion, Kernel, Recipe, Role
 
-from .cards import (
-    CARDS_IN_A_SERVER,
-    COLLECTIVE_SECONDS,
-    HOST_OP_SECONDS,
-    HOST_REPLAY_SECONDS,
-    HOST_TOKEN_SECONDS,
-    CardSpec,
-)
+from . import cards
+from .cards import CardSpec
 
 
 class Cost(NamedTuple):
@@ -29,38 +23,64 @@ class Cost(NamedTuple):
 
 @dataclass(frozen=True)
 class Prices:
-    """Kernels run one after another, each bound by its bytes or its FLOPs."""
+    """Kernels run one after another, each bound by its bytes, its FLOPs or its vector work."""
 
     spec: CardSpec
     fusion: Fusion = Fusion.ELEMENTWISE
     cards: int = 1
+    mode: str = "lazy"
 
-    def memory_seconds(self, size: float) -> float:
-        return size / (self.spec.bandwidth * self.spec.memory_efficiency)
+    def memory_seconds(self, size: float, piece_bytes: int = 0) -> float:
+        """`piece_bytes` is for a gather or a scatter."""
+        efficiency = self.spec.memory_efficiency
+        if piece_bytes:
+            is_small = piece_bytes < cards.SMALL_PIECE
+            efficiency = cards.SMALL_GATHER_EFFICIENCY if is_small else cards.GATHER_EFFICIENCY
+        return size / (self.spec.bandwidth * efficiency)
 
     def matrix_seconds(self, flops: float, is_fp8: bool) -> float:
         rate = self.spec.fp8_rate if is_fp8 else self.spec.matrix_rate
         return flops / (rate * self.spec.matrix_efficiency)
 
-    def seconds(self, recipes: Iterable[Recipe]) -> dict[Cost, float]:
+    def seconds(self, recipes: Iterable[Recipe], is_captured: bool = True) -> dict[Cost, float]:
+        """The card's. Eager mode fuses nothing that is not compiled."""
+        fusion = self.fusion if is_captured or self.mode == "lazy" else Fusion.NONE
         seconds: defaultdict[Cost, float] = defaultdict(float)
         for recipe, launches in Counter(recipes).items():
-            for kernel, count in recipe.kernels[self.fusion].items():
+            for kernel, count in recipe.kernels[fusion].items():
                 for bound, amount in self._kernel_seconds(kernel).items():
                     seconds[Cost(_use_of(kernel), bound)] += launches * count * amount
         return seconds
 
+    def host_seconds(self, recipes: Sequence[Recipe], is_captured: bool) -> tuple[float, int]:
+        """The host's, and the launches among which they are spread."""
+        ops = sum(recipe.ops for recipe in recipes)
+        if self.mode == "eager" and not is_captured:
+            return ops * cards.HOST_EAGER_OP_SECONDS, ops
+        launches = sum(recipe.launches for recipe in recipes)
+        seconds = cards.HOST_PLAN_SECONDS if is_captured else ops * cards.HOST_LAZY_OP_SECONDS
+        if self.mode == "eager":
+            seconds += len(recipes) * cards.HOST_REGION_SECONDS
+        return seconds + launches * self.spec.launch_seconds, launches
+
     def _kernel_seconds(self, kernel: Kernel) -> dict[str, float]:
         if kernel.role is Role.COLLECTIVE:
-            return {"the network": COLLECTIVE_SECONDS + self._link_seconds(kernel.collective_bytes)}
-        memory = self.memory_seconds(kernel.bytes)
-        matrix = self.matrix_seconds(kernel.flops, kernel.is_fp8)
-        work = {"memory bandwidth": memory} if memory >= matrix else {"matrix rate": matrix}
-        return work | {"kernel starts": self.spec.kernel_seconds}
+            return {"the network": cards.COLLECTIVE_SECONDS + self._link_seconds(kernel.collective_bytes)}
+        limits = {
+            "memory bandwidth": self.memory_seconds(kernel.bytes, kernel.piece_bytes),
+            "matrix rate": self.matrix_seconds(kernel.flops, kernel.is_fp8),
+            "vector rate": kernel.vector_adds / self.spec.vector_rate,
+        }
+        bound = max(limits, key=limits.__getitem__)
+        given, reached = kernel.expert_matrices  # each that is reached is a product of its own
+        seconds = {bound: limits[bound], "kernel starts": max(reached, 1) * self.spec.kernel_seconds}
+        return seconds | (
+            {"the expert op's fixed cost": given * cards.EXPERT_MATRIX_SECONDS} if given else {}
+        )
 
     def _link_seconds(self, size: int) -> float:
         """A sum sends each card's part of the whole to its owner, and then the owner's total to all."""
-        links = max(min(self.cards, CARDS_IN_A_SERVER) - 1, 1)
+        links = max(min(self.cards, cards.CARDS_IN_A_SERVER) - 1, 1)
         return 2 * size * (self.cards - 1) / self.cards / (links * self.spec.link_bandwidth)
 
 
@@ -126,23 +146,22 @@ class Timeline:
         seconds: defaultdict[str, defaultdict[Cost, float]] = defaultdict(lambda: defaultdict(float))
         durations = {}
         for work, count in Counter(self.launches).items():
-            costs = prices.seconds(work.recipes)
+            costs = prices.seconds(work.recipes, work.is_captured)
             costs[Cost("offload", "the link to the host")] = work.host_bytes / prices.spec.host_bandwidth
             for cost, amount in costs.items():
                 seconds[work.stage][cost] += count * amount
-            issuing = sum(recipe.ops for recipe in work.recipes) * HOST_OP_SECONDS
-            durations[work] = HOST_REPLAY_SECONDS if work.is_captured else issuing, sum(costs.values())
+            durations[work] = *prices.host_seconds(work.recipes, work.is_captured), sum(costs.values())
 
         clock = [0.0]
         finished = [0.0]
         for event in self._events:
             if isinstance(event, _Wait):
-                clock.append(max(clock[-1], finished[event.launch]) + event.tokens * HOST_TOKEN_SECONDS)
+                clock.append(max(clock[-1], finished[event.launch]) + event.tokens * cards.HOST_TOKEN_SECONDS)
                 finished.append(finished[-1])
                 continue
-            on_host, on_card = durations[event]
+            on_host, launches, on_card = durations[event]
             # The card starts on the first recipe while the host issues the others.
-            first_issued = clock[-1] + on_host / (1 if event.is_captured else max(len(event.recipes), 1))
+            first_issued = clock[-1] + on_host / max(launches, 1)
             clock.append(clock[-1] + on_host)
             end = max(max(finished[-1], first_issued) + on_card, clock[-1])
             seconds[event.stage][WAITING] += end - finished[-1] - on_card
