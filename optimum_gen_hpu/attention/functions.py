@@ -15,7 +15,7 @@ from torch.nn.functional import pad
 
 from optimum_gen_hpu.cache.groups import Reach
 from optimum_gen_hpu.cache.storage import Stored
-from optimum_gen_hpu.runtime import kernels
+from optimum_gen_hpu.runtime import fp8, kernels
 from optimum_gen_hpu.runtime.tracing import end_region
 
 # A mask covers at most so many queries at a time, so that it grows with the context and not with its square.
@@ -25,6 +25,8 @@ QUERY_TILE = 256
 WORKSPACE_BYTES = 2**31
 # A head grows by so many numbers to carry a sink. One would do, but eight keep its size aligned.
 _SINK_WIDTH = 8
+# The FP8 code of the best key's weight. That weight is always 1, so the weights need no scale of their own.
+_LARGEST_WEIGHT = 128
 
 Context = Tensor | Stored
 
@@ -78,17 +80,19 @@ def attend(query: Tensor, keys: Context, values: Context, mask: Tensor, scoring:
     # Copying a step's context for the kernel would triple its bytes.
     if scoring.fused and (not scoring.is_step or kernels.takes_in_place(keys.tensor, is_step=True)):
         return _fused(query, keys.widened(), values.widened(), mask.expand(len(query), -1, -1, -1), scoring)
-    groups = keys.tensor.shape[1]
-    scores = attention_scores(fold_heads(query, groups), keys, scoring)  # [B, G, H/G x Q, L]
-    if not scoring.narrow_softmax:
-        scores = scores.float()
-    masked = scores.view(*query.shape[:3], -1) + mask
+    scores = attention_scores(query, keys, scoring)
+    if values.scale is not None:
+        parts, best, mass = weigh_values(scores + mask, values)
+        if scoring.sinks is not None:
+            mass = mass + (scoring.sinks.float()[:, None, None] - best).exp()
+        return (parts / mass).to(values.dtype)
+    masked = (scores if scoring.narrow_softmax else scores.float()) + mask
     if scoring.sinks is None:
         weights = torch.softmax(masked, dim=-1)
     else:
         sinks = scoring.sinks.to(masked.dtype)[:, None, None].expand(*query.shape[:3], 1)
         weights = torch.softmax(torch.cat([masked, sinks], dim=-1), dim=-1)[..., :-1]
-    return values.mixed(fold_heads(weights, groups)).to(values.dtype).view(*query.shape[:3], -1)
+    return by_groups(torch.matmul, weights.to(values.dtype), values.tensor)
 
 
 def attend_to_own_tokens(
@@ -126,18 +130,45 @@ def fold_heads(query: Tensor, groups: int) -> Tensor:
     return query.reshape(len(query), groups, -1, query.shape[3])
 
 
-def attention_scores(folded: Tensor, keys: Stored, scoring: Scoring) -> Tensor:
-    if scoring.wide_scores:
-        folded = folded.float()
-    # The scale fuses with the rounding of FP8 queries, or else with the ops that follow the product. In
-    # float16, that product might overflow.
-    if keys.scale is not None or folded.dtype == torch.float16:
-        scores = keys.scores(folded * scoring.scale)
+def by_groups(multiply: Callable[[Tensor, Tensor], Tensor], left: Tensor, right: Tensor) -> Tensor:
+    """[B, H, Q, Y], from [B, H, Q, X] and a matrix for each of G groups of heads."""
+    return multiply(fold_heads(left, right.shape[1]), right).view(*left.shape[:3], -1)
+
+
+def attention_scores(
+    query: Tensor, keys: Stored, scoring: Scoring, spread: Callable[[Tensor], Tensor] = lambda by_row: by_row
+) -> Tensor:
+    """[B, H, Q, L]. With keys in blocks, `spread` takes each row's values to the blocks that it reads."""
+    dtype = torch.float32 if scoring.wide_scores else query.dtype
+    if keys.scale is not None:  # widening the keys first would move more bytes than 16 bits do
+        codes, scales = fp8.encode_rows(query.to(dtype) * scoring.scale)
+        multiply = functools.partial(fp8.matmul, scale=keys.scale, transposed=True, dtype=dtype)
+        scores = by_groups(multiply, spread(codes), keys.tensor)
+        scores = scores * spread(scales).to(scores.dtype)
+    elif dtype == torch.float16:  # in which the product might overflow before it is scaled
+        scores = by_groups(torch.matmul, spread(query * scoring.scale), keys.tensor.to(dtype).mT)
     else:
-        scores = keys.scores(folded) * scoring.scale
+        scores = by_groups(torch.matmul, spread(query).to(dtype), keys.tensor.to(dtype).mT) * scoring.scale
     if scoring.softcap is None:
         return scores
     return torch.tanh(scores / scoring.softcap) * scoring.softcap
+
+
+def weigh_values(scores: Tensor, values: Stored) -> tuple[Tensor, Tensor, Tensor]:
+    """The values' sums with the weights exp(score - best), each query's best score, and its weights' sum.
+
+    That sum is of the weights as they were rounded, so that no exponential is computed twice.
+    """
+    best = scores.amax(3, keepdim=True)
+    weights = (scores - best).exp()
+    if values.scale is None:
+        weights = weights.to(values.dtype)
+        mass = weights.sum(3, keepdim=True, dtype=torch.float32)
+        return by_groups(torch.matmul, weights, values.tensor), best, mass
+    codes = fp8.encode(weights * _LARGEST_WEIGHT, None)
+    multiply = functools.partial(fp8.matmul, scale=values.scale, transposed=False, dtype=values.dtype)
+    mass = fp8.decode(codes, None, values.dtype).sum(3, keepdim=True, dtype=torch.float32)
+    return by_groups(multiply, codes, values.tensor) / _LARGEST_WEIGHT, best, mass / _LARGEST_WEIGHT
 
 
 def _fused(query: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, scoring: Scoring) -> Tensor:

@@ -19,14 +19,13 @@ from optimum_gen_hpu.runtime import kernels
 
 from . import functions
 from .access import CacheAccess, NewTokens
-from .functions import Queries, Scoring, attention_scores, fold_heads
+from .functions import Queries, Scoring, attention_scores, fold_heads, weigh_values
 
 warnings.filterwarnings("ignore", r"index_reduce\(\) is in beta")
 
-# Replaces the mass of a block that is not finite. It outweighs the other blocks, so its row's mass is < 0.
+# Stands for a number that is not finite while blocks are added up. It outweighs any that is.
 _POISON = -(2.0**80)
 _SMALLEST_MASS = 2.0**-60
-_LOWEST = torch.finfo(torch.float32).min
 
 
 class BlockList(NamedTuple):
@@ -81,18 +80,18 @@ class _SomeRows(Readers):
     def largest(self, by_block: Tensor) -> Tensor:
         by_reader = self._by_reader(by_block)
         rows = len(self._members)
-        best = by_reader.new_full((rows + 1, by_reader.shape[1:].numel()), _LOWEST)
+        best = by_reader.new_full((rows + 1, by_reader.shape[1:].numel()), _lowest(by_reader))
         best = best.index_reduce_(0, self._owners, by_reader.flatten(1), "amax")
         return best[:rows].view(rows, *by_reader.shape[1:])
 
     def totals(self, parts: Tensor, weights: Tensor, masses: Tensor) -> tuple[Tensor, Tensor]:
-        # The product would carry one row's NaN into all the others, because 0 x NaN is NaN. So what is not
-        # finite becomes zero, and only its block's mass tells the row that owns it.
-        is_finite = (masses + parts.sum(3, keepdim=True, dtype=torch.float32)).isfinite()
         # A product adds up in float32, but its result could overflow float16.
         dtype = torch.bfloat16 if parts.dtype == torch.bfloat16 else torch.float32
-        mixed = self._sum_by_row(torch.where(is_finite, parts * weights.to(dtype), 0))
-        return mixed, self._sum_by_row(torch.where(is_finite, masses, _POISON))
+        weighted = parts * weights.to(dtype)
+        # The product would carry one row's NaN into all the others, because 0 x NaN is NaN. A mass that is
+        # not finite comes with such parts, so those alone can tell the row.
+        mixed = self._sum_by_row(weighted.nan_to_num(_POISON, _POISON, _POISON))
+        return mixed, self._sum_by_row(masses.nan_to_num(0, 0, 0))
 
     def _sum_by_row(self, by_block: Tensor) -> Tensor:
         by_reader = self._by_reader(by_block)
@@ -124,7 +123,7 @@ class _AllRows(Readers):
         return by_head.expand(self.blocks, -1, -1, -1).reshape(self.blocks, heads, -1, size)
 
     def largest(self, by_block: Tensor) -> Tensor:
-        return self._by_row(torch.where(self._is_reader, by_block, _LOWEST).amax(0))
+        return self._by_row(torch.where(self._is_reader, by_block, _lowest(by_block)).amax(0))
 
     def totals(self, parts: Tensor, weights: Tensor, masses: Tensor) -> tuple[Tensor, Tensor]:
         mixed, mass = (torch.where(self._is_reader, each, 0).sum(0) for each in (parts * weights, masses))
@@ -192,11 +191,10 @@ def attend_to_blocks(
     query: Tensor, readers: Readers, fetch: Callable[[int], Stored], is_latent: bool, scoring: Scoring
 ) -> BlockResults:
     """`fetch` gives the list's KEYS or VALUES, as [N, G, block_size, D]. A latent serves as both."""
-    queries = readers.spread(query)
     keys = fetch(KEYS)
-    groups, size = keys.tensor.shape[1:3]
     # With several readers, a block's scores would move more bytes than its keys and values do.
     if readers.mask is not None and scoring.fuses_partials and not is_latent:
+        queries, groups = readers.spread(query), keys.tensor.shape[1]
         # Folded heads make fewer and larger matrices, and no fifth axis, which is unsafe beside experts.
         mask = readers.mask.to(query.dtype).repeat(1, 1, query.shape[1] // groups, 1)
         found = kernels.attention_with_statistics(
@@ -204,17 +202,11 @@ def attend_to_blocks(
         )
         parts, best, masses = (each.reshape(*queries.shape[:3], -1) for each in found)
         return BlockResults(readers, parts, best, masses, is_divided=True)
-    scores = attention_scores(fold_heads(queries, groups), keys, scoring).float()
+    scores = attention_scores(query, keys, scoring, readers.spread)
     latents = keys if is_latent else None
     del keys  # they are freed before the values are fetched
-    scores = torch.where(readers.visible, scores.view(*queries.shape[:3], size), _LOWEST)
-    best = scores.amax(3, keepdim=True)
-    weights = (scores - best).exp()
-    del scores
-    parts = (fetch(VALUES) if latents is None else latents).mixed(fold_heads(weights, groups))
-    return BlockResults(
-        readers, parts.view(*queries.shape[:3], -1), best, weights.sum(3, keepdim=True), False
-    )
+    scores = torch.where(readers.visible, scores, _lowest(scores))
+    return BlockResults(readers, *weigh_values(scores, latents or fetch(VALUES)), is_divided=False)
 
 
 def combine_blocks(lists: Sequence[BlockResults], sinks: Tensor | None) -> Tensor:
@@ -223,12 +215,15 @@ def combine_blocks(lists: Sequence[BlockResults], sinks: Tensor | None) -> Tenso
         best = functools.reduce(torch.maximum, (each.readers.largest(each.best) for each in lists))
         totals = []
         for each in lists:
-            scales = (each.best - each.readers.spread(best)).exp()
+            scales = (each.best.float() - each.readers.spread(best)).exp()
             masses = each.masses * scales
             totals.append(each.readers.totals(each.parts, masses if each.is_divided else scales, masses))
         mixed, mass = (functools.reduce(torch.add, parts) for parts in zip(*totals, strict=True))
-        is_poisoned = mass < 0
         if sinks is not None:
             mass = mass + (sinks.float()[:, None, None] - best).exp()
         # The floor only touches idle rows, which have no block.
-        return mixed / torch.where(is_poisoned, torch.nan, mass.clamp(min=_SMALLEST_MASS))
+        return torch.where(mixed < _POISON / 2, torch.nan, mixed) / mass.clamp(min=_SMALLEST_MASS)
+
+
+def _lowest(scores: Tensor) -> float:
+    return torch.finfo(scores.dtype).min

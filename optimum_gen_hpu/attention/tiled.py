@@ -18,7 +18,7 @@ from optimum_gen_hpu.runtime.tracing import end_region
 
 from . import functions
 from .access import CacheAccess, NewTokens
-from .functions import QUERY_TILE, Scoring, attention_scores, fold_heads
+from .functions import QUERY_TILE, Scoring, attention_scores, by_groups
 
 
 class Tile(NamedTuple):
@@ -130,22 +130,26 @@ class TiledAccess(CacheAccess):
         if kind in self._own_masks:
             # Rounded as a later pass would read them, so that it does not matter where a prompt is cut.
             own = (cache.rounded(layer, part, states) for part, states in enumerate(new))
-            so_far = _merged(so_far, _attend_to_tile(query, expanded(own), self._own_masks[kind], scoring))
+            _merge(so_far, _attend_to_tile(query, expanded(own), self._own_masks[kind], scoring))
         for fetch in self._fetches[kind]:
             end_region()
-            so_far = _merged(so_far, _attend_to_tile(query, fetched(fetch), fetch.mask, scoring))
+            _merge(so_far, _attend_to_tile(query, fetched(fetch), fetch.mask, scoring))
         end_region()
         return (so_far.mixed / so_far.mass).to(query.dtype)
 
 
-def _merged(so_far: _Partial, tile: _Partial) -> _Partial:
-    """The tile's `mixed` has been divided by its mass, and the result's has not."""
+def _merge(so_far: _Partial, tile: _Partial) -> None:
+    """The tile's `mixed` has been divided by its mass, and that of `so_far` has not.
+
+    In place, so that a compiled pass can repeat a tile's region, and no queued tile holds a result.
+    """
     with kernels.without_autocast():
         best = torch.maximum(so_far.best, tile.best)
         kept = (so_far.best - best).exp()
         added = (tile.best - best).exp() * tile.mass
-        # In place, because each tile that the host has launched ahead would otherwise hold a result.
-        return _Partial(so_far.mixed.mul_(kept).add_(tile.mixed * added), best, so_far.mass * kept + added)
+        so_far.mixed.mul_(kept).add_(tile.mixed * added)
+        so_far.mass.copy_(so_far.mass * kept + added)
+        so_far.best.copy_(best)
 
 
 def _before_any_key(query: Tensor, value_size: int, sinks: Tensor | None) -> _Partial:
@@ -164,17 +168,14 @@ def _attend_to_tile(query: Tensor, tile: Sequence[Tensor], mask: Tensor | None, 
         return _Partial(
             *kernels.attention_with_statistics(query, keys, values, mask, scoring.scale, scoring.wide_scores)
         )
-    groups = keys.shape[1]
     parts = []
     for start in range(0, query.shape[2], QUERY_TILE):
         queries = query[:, :, start : start + QUERY_TILE]
-        scores = attention_scores(fold_heads(queries, groups), Stored.plain(keys), scoring)
-        scores = scores.float().view(*queries.shape[:3], -1)
+        scores = attention_scores(queries, Stored.plain(keys), scoring).float()
         if mask is not None:
             scores = scores + mask.expand(-1, -1, query.shape[2], -1)[:, :, start : start + QUERY_TILE]
         best = scores.amax(3, keepdim=True)
         weights = (scores - best).exp()
         mass = weights.sum(3, keepdim=True)
-        mixed = Stored.plain(values).mixed(fold_heads(weights / mass, groups))
-        parts.append((mixed.view(*queries.shape[:3], -1), best, mass))
+        parts.append((by_groups(torch.matmul, (weights / mass).to(values.dtype), values), best, mass))
     return _Partial(*(torch.cat(each, dim=2) for each in zip(*parts, strict=True)))

@@ -1,7 +1,7 @@
 """The persistent tensors that hold keys and values, and the copies within them."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -20,6 +20,8 @@ KEYS, VALUES = 0, 1
 
 # Tokens are fetched in runs of at most so many, where they lie side by side. Tiles start at its multiples.
 _LONGEST_RUN = 128
+# So many layers share a region in a copy of pages. The host launches one slower than the card copies a layer.
+_LAYERS_IN_A_COPY = 8
 
 
 class Stored(NamedTuple):
@@ -35,18 +37,6 @@ class Stored(NamedTuple):
 
     def widened(self) -> Tensor:
         return self.tensor if self.scale is None else fp8.decode(self.tensor, self.scale, self.dtype)
-
-    def scores(self, queries: Tensor) -> Tensor:
-        """The queries' products with these keys. Widening FP8 first would move more bytes than 16 bits do."""
-        if self.scale is not None:
-            return fp8.matmul(queries, self.tensor, self.scale, transposed=True)
-        return queries @ self.tensor.to(queries.dtype).transpose(-2, -1)
-
-    def mixed(self, weights: Tensor) -> Tensor:
-        """The weighted sums of these values. The weights must not be negative."""
-        if self.scale is not None:
-            return fp8.matmul(weights, self.tensor, self.scale, transposed=False, is_signed=False)
-        return weights.to(self.dtype) @ self.tensor
 
 
 class PageTable(NamedTuple):
@@ -129,7 +119,7 @@ class KVCache:
     def narrow(self, layer: int, part: int, states: Tensor) -> Tensor:
         """These keys or values in the dtype that the layer stores."""
         if self._scales:
-            return fp8.encode(states, self._scales[layer][part])
+            return fp8.encode(states, self._scales[layer][part].reciprocal())
         return states.to(self.shapes[layer].dtype)
 
     def rounded(self, layer: int, part: int, states: Tensor) -> Tensor:
@@ -191,8 +181,7 @@ class KVCache:
         """`numbers` is [2, N]: the sources, then the targets."""
         sources, targets = numbers
         cells = self._page_cells(targets)
-        for layer, parts in self._tensors.items():
-            end_region()
+        for layer, parts in self._in_regions():
             for part, flat in enumerate(parts):
                 moved = self.as_pages(layer, part).index_select(0, sources)
                 flat.index_copy_(0, cells[layer], moved.view(-1, flat.shape[1]))
@@ -203,8 +192,7 @@ class KVCache:
         cells = self._page_cells(target)
         # In another group's page, a head has the size of that group's heads.
         guest = next((each for each in self.placements if each.group == group != MAIN), None)
-        for layer, parts in self._tensors.items():
-            end_region()
+        for layer, parts in self._in_regions():
             placement = self.placements[layer]
             is_host = guest is not None and self.layout.homes.count(layer) > 1
             heads = guest.page_heads if guest and is_host else placement.heads
@@ -216,6 +204,12 @@ class KVCache:
                 if self._scales:  # whichever layer's codes they are, a power of two leaves them as they were
                     page = fp8.decode(page, self._scales[layer][part], torch.float32)
                 self.write(layer, part, cells[layer], page.masked_fill(unused, 0))
+
+    def _in_regions(self) -> Iterator[tuple[int, list[Tensor]]]:
+        for number, layer_and_parts in enumerate(self._tensors.items()):
+            if number % _LAYERS_IN_A_COPY == 0:
+                end_region()
+            yield layer_and_parts
 
     @property
     def page_parts(self) -> list[tuple[torch.dtype, int]]:

@@ -57,7 +57,7 @@ class ListedExperts(Experts):
 
     @property
     def widened_bytes(self) -> int:
-        listed = (weight for weights in self.weights() for weight in weights)
+        listed = () if self.runs_in_fp8 else (weight for weights in self.weights() for weight in weights)
         return sum(weight.nbytes for weight in listed if isinstance(weight, QuantizedWeight))
 
     def weights(self) -> list[list[Stack]]:
@@ -67,8 +67,8 @@ class ListedExperts(Experts):
         names = projection_names(self.modules[0])
         return [[weight_in(getattr(expert, name)) for expert in self.modules] for name in names]
 
-    def run_one(self, expert: int, tokens: Tensor) -> Tensor:
-        return self.modules[expert](tokens)
+    def run_each(self, experts: slice, tokens: Tensor) -> Tensor:
+        return torch.stack([module(tokens) for module in list(self.modules)[experts]])
 
     def kernel(self) -> Kernel | None:
         return None if self.kind is None else self._mix

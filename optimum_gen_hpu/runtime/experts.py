@@ -72,15 +72,8 @@ def mixture_of_fp8_experts(
 ) -> Tensor:
     """As `mixture_of_experts`, for [out, in] codes and [out] scales. The op rounds its inner results."""
     tokens, experts, weights = _for_the_op(routing, fp8.op_dtype(routing.tokens.dtype))
-    token_scales = fp8.row_scales(tokens)
-    operands = (
-        fp8.encode(tokens, token_scales),
-        experts,
-        weights,
-        *map(list, codes),
-        token_scales,
-        *map(list, scales),
-    )
+    rounded, token_scales = fp8.encode_rows(tokens)
+    operands = rounded, experts, weights, *map(list, codes), token_scales, *map(list, scales)
     overload = "fp8_dynamic" if len(codes) == 3 else "fp8_fused_weights_dynamic"
     count = len(codes[0])
     return _call(overload, count, *operands, True, activation, 0, count - 1).to(routing.tokens.dtype)

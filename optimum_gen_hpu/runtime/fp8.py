@@ -28,10 +28,16 @@ def row_scales(values: Tensor) -> Tensor:
     return scales_for(values.abs().amax(-1, keepdim=True))
 
 
-def encode(values: Tensor, scales: Tensor) -> Tensor:
+def encode(values: Tensor, inverse_scales: Tensor | None) -> Tensor:
     """Rounds to the nearest code. What is too large gets the largest."""
     values = values.to(op_dtype(values.dtype))
-    return torch.ops.hpu.cast_to_fp8_v2(values, scales.reciprocal(), False, False, E4M3)[0]
+    return torch.ops.hpu.cast_to_fp8_v2(values, inverse_scales, False, False, E4M3)[0]
+
+
+def encode_rows(values: Tensor) -> tuple[Tensor, Tensor]:
+    """The codes, and the [..., 1] scales that each row gets."""
+    scales = row_scales(values)
+    return encode(values, scales.reciprocal()), scales
 
 
 def decode(codes: Tensor, scales: Tensor | None, dtype: torch.dtype) -> Tensor:
@@ -53,13 +59,9 @@ def product(
     return result.to(dtype)
 
 
-def matmul(left: Tensor, codes: Tensor, scale: Tensor, transposed: bool, is_signed: bool = True) -> Tensor:
-    """A batched product in float32, for a right side with one scale. The left is rounded row by row."""
-    left_scales = row_scales(left) if is_signed else scales_for(left.amax(-1, keepdim=True))
-    rounded = encode(left, left_scales)
-    # Intel documents a scale for each row only for products without a batch.
-    result = torch.ops.hpu.fp8_gemm_v2(rounded, False, codes, transposed, None, torch.float32, None, scale)
-    return result * left_scales
+def matmul(left: Tensor, right: Tensor, scale: Tensor | None, transposed: bool, dtype: torch.dtype) -> Tensor:
+    """A batched product of codes. Intel documents a scale for each row only for products without a batch."""
+    return torch.ops.hpu.fp8_gemm_v2(left, False, right, transposed, None, op_dtype(dtype), None, scale)
 
 
 def op_dtype(dtype: torch.dtype) -> torch.dtype:

@@ -88,3 +88,17 @@ def test_gpt_oss_keeps_off_the_op_that_hangs_a_gaudi_2(card, takes_the_op, dtype
     generate(model, PROMPTS, **OPTIONS)
     assert bool(calls) == takes_the_op
     assert model.generation_stats.graph_replays == 3 and "slower" not in caplog.text
+
+
+@pytest.mark.depends_on("mode")
+@pytest.mark.slow_except("granitemoe")
+@pytest.mark.parametrize("family", ["granitemoe", "gpt_oss"])
+def test_many_experts_give_the_same_tokens_in_every_form(family, tiny, stock, monkeypatch):
+    """One row gathers its experts, and six meet every expert."""
+    model, used = tiny(family, num_local_experts=24, num_hidden_layers=1), set()
+    for name in ("mix_densely", "mix_in_tiles"):
+        form = getattr(forms, name)
+        monkeypatch.setattr(forms, name, lambda *args, form=form: used.add(form.__name__) or form(*args))
+    for prompts in random_prompts(200), random_prompts(*[4] * 6):
+        assert generate(model, prompts, **OPTIONS) == stock.solo(model, prompts, **OPTIONS)
+    assert used == {"mix_densely", "mix_in_tiles"} and model.generation_stats.graph_replays > 0

@@ -11,6 +11,8 @@ from optimum_gen_hpu.compat.mixers import scalar_decay_scan, selective_scan
 from optimum_gen_hpu.models.moe import forms
 from optimum_gen_hpu.models.moe.experts import StackedExperts, activation_kind, clamped_swiglu, gated
 from optimum_gen_hpu.models.patches.forms import invert_unit_lower
+from optimum_gen_hpu.models.quant.matrices import PlainMatrix
+from optimum_gen_hpu.models.quant.weights import Fp8Weight
 from optimum_gen_hpu.runtime.experts import Routing
 from tests.support.counting import Dispatched
 
@@ -61,6 +63,22 @@ def test_a_nan_stays_with_its_token(form):
     assert mixed.isfinite().all(1).tolist() == [False, True, True, True, True]
 
 
+@pytest.mark.parametrize("form", [forms.mix_densely, forms.mix_in_tiles])
+@pytest.mark.parametrize("tokens", [1, 40])
+def test_fp8_experts_are_multiplied_without_being_widened(form, tokens):
+    matrices = (
+        [PlainMatrix(each).as_fp8() for each in torch.randn(20, *size)] for size in ((64, 48), (48, 32))
+    )
+    stacks = [Fp8Weight.stacked(each, torch.float32) for each in matrices]
+    states = torch.randn(tokens, 48) * torch.logspace(0, 3, tokens)[:, None]
+    routing = Routing(states, torch.rand(tokens, 20).topk(2).indices, torch.rand(tokens, 2))
+    with Dispatched() as seen:
+        found = form(StackedExperts(*stacks, gated(silu), None), routing)
+    expected = form(StackedExperts(*(stack.widened() for stack in stacks), gated(silu), None), routing)
+    errors = (found - expected).norm(dim=1) / expected.norm(dim=1)
+    assert errors.min() > 0.005 and errors.max() < 0.15 and "cast_from_fp8" not in seen.names
+
+
 def test_tiles_use_no_integer_op_that_cards_get_wrong():
     stacked = StackedExperts(torch.randn(4, 8, 6), torch.randn(4, 6, 4), gated(silu), None)
     routing = Routing(torch.randn(5, 6), torch.tensor([[0, 1]] * 5), torch.ones(5, 2))
@@ -71,10 +89,10 @@ def test_tiles_use_no_integer_op_that_cards_get_wrong():
 
 def test_a_dense_pass_over_a_long_prompt_is_cut_into_equal_recipes():
     stacked = StackedExperts(torch.randn(9, 8, 6), torch.randn(9, 6, 4), gated(silu), None)
-    routing = Routing(torch.randn(2048, 6), torch.tensor([[0, 1]] * 2048), torch.ones(2048, 2))
+    routing = Routing(torch.randn(4096, 6), torch.tensor([[0, 1]] * 4096), torch.ones(4096, 2))
     with emulator.measure() as work, Dispatched() as seen:
         forms.mix_densely(stacked, routing)
-    assert {len(args[0]) for name, args, _ in seen.calls if name == "mm"} == {512}
+    assert {args[0].shape[1] for name, args, _ in seen.calls if name == "bmm"} == {512}
     assert work.ops_compiled < work.ops / 3
 
 

@@ -44,6 +44,30 @@ def test_tokens_equal_plain_rounding(family, tiny, stock, classes):
         assert [output.token_ids for output in Engine(model).generate(PROMPTS, greedy())] == expected
 
 
+@pytest.mark.classes("transformers")
+def test_the_largest_number_that_a_norm_can_give_is_not_clipped(tiny):
+    """Every token has one number alone, under the norm's largest weight, which is written after a call."""
+    model = tiny(num_hidden_layers=1)
+    embeddings = model.get_input_embeddings().weight.data
+    embeddings.copy_(torch.eye(*embeddings.shape)[3] * embeddings[:, :1])
+    options = {"max_new_tokens": 1, "output_logits": True, "return_dict_in_generate": True}
+    ids = torch.tensor(PROMPTS[:1], device=quantize(model, "fp8").device)
+    for factor in (1, 16):
+        model.model.layers[0].input_layernorm.weight.data *= factor
+        torch.testing.assert_close(model.generate(ids, **options).logits[0], model(ids).logits[:, -1])
+        assert model._session.verified.backend()._static_scales._scales
+
+
+@pytest.mark.classes("transformers")
+def test_a_norm_with_a_huge_weight_leaves_each_token_its_own_scale(tiny):
+    """The number under that weight is always 0, so a static scale would flush all the others."""
+    model = tiny(num_hidden_layers=1)
+    model.get_input_embeddings().weight.data[:, 0] = 0
+    model.model.layers[0].input_layernorm.weight.data[0] = 2**16
+    quantize(model, "fp8")
+    assert generate(model, PROMPTS, **OPTIONS) == generate(model, PROMPTS, use_cache=False, **OPTIONS)
+
+
 def test_a_model_that_has_generated_is_captured_again(tiny, stock):
     model = tiny()
     before = generate(model, PROMPTS, **OPTIONS)

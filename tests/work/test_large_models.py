@@ -20,6 +20,7 @@ from optimum_gen_hpu.execution.runner import ModelRunner
 from optimum_gen_hpu.models.backends.fp8_cache import with_fp8_cache
 from optimum_gen_hpu.models.backends.select import make_backend
 from optimum_gen_hpu.models.moe.experts import StackedExperts, gated
+from optimum_gen_hpu.models.moe.forms import mix
 from optimum_gen_hpu.models.parallel.plan import prepare_shares
 from optimum_gen_hpu.models.quant.weights import Int4Weight
 from optimum_gen_hpu.runtime.experts import Routing
@@ -92,7 +93,7 @@ def test_4_bit_experts_that_no_token_chose_are_not_unpacked():
     empty = functools.partial(torch.empty, device="meta")
     routing = Routing(empty(1, 2048, dtype=torch.bfloat16), empty(1, 8, dtype=torch.long), empty(1, 8))
     with emulator.measure() as work:
-        bank.kernel()(routing)
+        mix(bank, routing, use_kernel=True, may_skip_kernel=True)
     chosen = (bank.inner.nbytes + bank.down.nbytes) * 8 / 128
     assert figure("bytes moved against those experts in bfloat16", work.bytes_moved / chosen) < 3
 

@@ -9,6 +9,7 @@ import transformers
 from optimum_gen_hpu import emulator
 from optimum_gen_hpu.engine.memory import pass_bytes
 from optimum_gen_hpu.execution.plans import CacheSize, Prefill, Shape
+from optimum_gen_hpu.models.backends.base import Speedup
 from optimum_gen_hpu.models.moe.forms import mix
 from optimum_gen_hpu.models.moe.layouts import find_moe_layers
 from optimum_gen_hpu.runtime.experts import Routing
@@ -51,6 +52,7 @@ def test_expert_work_follows_the_experts_chosen(shape, tokens, weightless, monke
         monkeypatch.setenv("OPTIMUM_GEN_HPU_EMULATED_CARD", "gaudi3")
     model = one_layer(*shape)
     runner = weightless(model, CacheSize(32, 2048))
+    runner.backend.turned_off.add(Speedup.EXPERT_PRODUCTS)  # so that every size takes the op
     block, works = find_moe_layers(model)[0].module, []
     mlp = next(module for module in model.model.layers[0].children() if block in module.modules())
     measuring = contextlib.ExitStack()

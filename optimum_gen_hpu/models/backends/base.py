@@ -93,8 +93,10 @@ class Speedup(enum.Enum):
     ROTARY = "the fused rotary kernel"
     STATISTICS = "the fused attention kernel for tiles and shared blocks"
     ATTENTION = "the fused attention kernel"
+    EXPERT_PRODUCTS = "ordinary products in place of the expert kernel"
     EXPERTS = "the expert kernel"
     BLOCKS = "attention over lists of blocks"
+    PREFILL_GRAPHS = "graphs for prefills"
     SAMPLER_GRAPH = "the sampler's graph"
     GRAPHS = "the step's graphs"
 

@@ -29,21 +29,21 @@ class FusedKernels:
         norms = [module for module in model.modules() if _may_be_a_norm(module)]
         kinds = [(type(norm), norm.weight.shape, plain_settings(norm)) for norm in norms]
         is_plain = {kind: _is_rms_norm(norm) for kind, norm in dict(zip(kinds, norms, strict=True)).items()}
-        self._norms = [norm for norm, kind in zip(norms, kinds, strict=True) if is_plain[kind]]
+        self.norms = [norm for norm, kind in zip(norms, kinds, strict=True) if is_plain[kind]]
         self._rotary_homes = [
             home for home in homes_of(attentions) if _rotates_halves(getattr(home, _ROTARY, None))
         ]
 
     @property
     def speedups(self) -> set[Speedup]:
-        places = {Speedup.NORM: self._norms, Speedup.ROTARY: self._rotary_homes}
+        places = {Speedup.NORM: self.norms, Speedup.ROTARY: self._rotary_homes}
         return {speedup for speedup, found in places.items() if found}
 
     def apply(
         self, overrides: Overrides, options: ModelOptions, positions: Tensor, off: set[Speedup]
     ) -> None:
         if options.use_fused_rms_norm and Speedup.NORM not in off:
-            for norm in self._norms:
+            for norm in self.norms:
                 overrides.function(norm, "forward", functools.partial(_normalize, norm))
         if options.use_fused_rope and self._rotary_homes and Speedup.ROTARY not in off:
             lines = kernels.table_lines(len(positions), positions.shape[1], positions.device)

@@ -10,18 +10,19 @@ from optimum_gen_hpu.attention.access import CacheAccess, Store
 from optimum_gen_hpu.models.code import forward_parameters
 from optimum_gen_hpu.models.inspect.survey import Description
 from optimum_gen_hpu.models.media import feed_media
-from optimum_gen_hpu.models.moe.forms import copied_bytes
+from optimum_gen_hpu.models.moe.forms import can_skip_kernel, copied_bytes
 from optimum_gen_hpu.models.patches.attention import CausalBuffers
 from optimum_gen_hpu.models.patches.cache_view import CacheView
 from optimum_gen_hpu.models.patches.overrides import Overrides
 from optimum_gen_hpu.models.patches.rewrites import Rewrites, call_arguments
 from optimum_gen_hpu.models.patches.rotary import RotaryTables
 from optimum_gen_hpu.models.patches.scans import Scans
-from optimum_gen_hpu.models.quant.weights import Int4Weight, sharing_rounded_inputs
+from optimum_gen_hpu.models.quant.weights import Int4Weight, has_fp8_weights, sharing_rounded_inputs
 
 from .base import Batch, DecoderOnlyBackend, ModelOptions, Speedup
 from .fused import FusedKernels
 from .our_attention import OurAttention
+from .static_scales import StaticScales
 
 
 class StockBackend(DecoderOnlyBackend):
@@ -61,12 +62,17 @@ class StockBackend(DecoderOnlyBackend):
         self._rotaries = description.rotaries
         self._causal_buffers = None if attention else CausalBuffers(model)
         self._fused = FusedKernels(model, [call.module for call in description.attention_calls])
+        norms = self._fused.norms if has_fp8_weights(model) else ()
+        size = (self.text_config.hidden_size,)
+        self._static_scales = StaticScales([norm for norm in norms if norm.weight.shape == size])
         self._scans = Scans(list(model.modules()))
         self.speedups = self._fused.speedups | (
             {Speedup.STATISTICS, Speedup.ATTENTION} if attention else set()
         )
         if any(use_kernel for _, use_kernel in rewrites.moe_layers):
             self.speedups.add(Speedup.EXPERTS)
+        if any(use_kernel and can_skip_kernel(layer.experts()) for layer, use_kernel in rewrites.moe_layers):
+            self.speedups.add(Speedup.EXPERT_PRODUCTS)
 
     @property
     def copied_bytes(self) -> int:
@@ -82,7 +88,9 @@ class StockBackend(DecoderOnlyBackend):
         return self._rotaries.tables(length, self.model.device, takes_media=self.language_model is not None)
 
     def overwritten(self) -> str | None:
-        return "inv_freq" if self._rotaries.are_stale() else None
+        if self._rotaries.are_stale():
+            return "inv_freq"
+        return "norm.weight" if self._static_scales.are_stale() else None
 
     def refused_options(self, options: ModelOptions) -> list[str]:
         return [] if self._attention and self._attention.takes_kernel_options else options.kernel_options()
@@ -123,10 +131,14 @@ class StockBackend(DecoderOnlyBackend):
                 assert self.language_model is not None
                 feed_media(self.language_model, batch.media, overrides)
             self._fused.apply(overrides, options, batch.positions, self.turned_off)
-            overrides.enter_context(sharing_rounded_inputs())
+            self._static_scales.apply(overrides, overrides.enter_context(sharing_rounded_inputs()))
             self._rotaries.apply(overrides, batch.rotary_tables)
-            is_one_token = not batch.is_prefill and batch.tokens.shape[1] == 1
-            self.rewrites.apply(overrides, Speedup.EXPERTS not in self.turned_off, is_one_token)
+            self.rewrites.apply(
+                overrides,
+                allows_kernel=Speedup.EXPERTS not in self.turned_off,
+                may_skip_kernel=Speedup.EXPERT_PRODUCTS not in self.turned_off,
+                is_one_token=not batch.is_prefill and batch.tokens.shape[1] == 1,
+            )
             output = self.call_model(batch, options, overrides, **kwargs)
         return None if output is None else batch.pick_last(output.logits).flatten(0, 1)
 

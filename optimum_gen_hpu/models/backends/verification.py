@@ -43,7 +43,7 @@ _MANY_COLUMNS = 2**14  # twice the longest attention window that we know of
 _FAR = 2**20  # a position, for a model without a limit
 _NARROW_BLOCK_TOLERANCE = 0.2  # Intel's own tests ask its op for a cosine of 0.98
 # The self-check tries these later, and can do without one that fails.
-_KERNELS = {Speedup.NORM, Speedup.ROTARY, Speedup.STATISTICS, Speedup.ATTENTION}
+_KERNELS = {Speedup.NORM, Speedup.ROTARY, Speedup.STATISTICS, Speedup.ATTENTION, Speedup.EXPERT_PRODUCTS}
 
 
 class _Feed(NamedTuple):

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from optimum_gen_hpu.models.code import is_plain_tensor
-from optimum_gen_hpu.models.quant.weights import Pick, QuantizedWeight, runs_in_fp8
+from optimum_gen_hpu.models.quant.weights import Fp8Weight, Pick, QuantizedWeight, runs_in_fp8
 from optimum_gen_hpu.runtime import experts as expert_op
 from optimum_gen_hpu.runtime.experts import Routing
 
@@ -37,11 +37,6 @@ class Experts(abc.ABC):
 
     @property
     @abc.abstractmethod
-    def runs_in_fp8(self) -> bool:
-        """Whether its kernel, if it has one, rounds the tokens."""
-
-    @property
-    @abc.abstractmethod
     def first_weight(self) -> Stack:
         """A weight that the tokens meet first. They have its dtype and device."""
 
@@ -52,11 +47,11 @@ class Experts(abc.ABC):
     @property
     @abc.abstractmethod
     def widened_bytes(self) -> int:
-        """What the quantized weights take when they are widened."""
+        """What the weights take when a pass widens them, or 0 if none does."""
 
     @abc.abstractmethod
-    def run_one(self, expert: int, tokens: Tensor) -> Tensor:
-        """[T, H] to [T, H]"""
+    def run_each(self, experts: slice, tokens: Tensor) -> Tensor:
+        """[T, H] to [experts, T, H]"""
 
     @abc.abstractmethod
     def kernel(self) -> Kernel | None:
@@ -88,21 +83,26 @@ class StackedExperts(Experts):
 
     @property
     def widened_bytes(self) -> int:
-        return self.inner.nbytes + self.down.nbytes if self.is_quantized else 0
+        return self.inner.nbytes + self.down.nbytes if self.is_quantized and not self._is_fp8 else 0
+
+    @property
+    def stored_bytes(self) -> int:
+        stacks = self.inner, self.down
+        parts = (stack.parameters() if isinstance(stack, QuantizedWeight) else [stack] for stack in stacks)
+        return sum(tensor.nbytes for part in parts for tensor in part)
 
     @property
     def hidden_size(self) -> int:
         return self.inner.shape[2 if self.out_first or isinstance(self.inner, QuantizedWeight) else 1]
 
     @property
-    def runs_in_fp8(self) -> bool:
-        """Intel's FP8 overload with biases needs a fixed scale for its inner results, which we lack."""
-        return runs_in_fp8(self.inner) and runs_in_fp8(self.down) and not self.biases
+    def _is_fp8(self) -> bool:
+        return runs_in_fp8(self.inner) and runs_in_fp8(self.down)
 
-    def run_one(self, expert: int, tokens: Tensor) -> Tensor:
-        return self._run(lambda stacked: stacked[expert], tokens)
+    def run_each(self, experts: slice, tokens: Tensor) -> Tensor:
+        return self._run(lambda stacked: stacked[experts], tokens)
 
-    def run_many(self, experts: Tensor, tiles: Tensor) -> Tensor:
+    def run_gathered(self, experts: Tensor, tiles: Tensor) -> Tensor:
         """`tiles` [N, tokens, H] each go through one of `experts` [N], whose weights are copied for it."""
         return self._run(lambda stacked: stacked.index_select(0, experts), tiles)
 
@@ -110,9 +110,10 @@ class StackedExperts(Experts):
         is_known = isinstance(self.inner, QuantizedWeight) or is_plain_tensor(self.inner)
         if self.kind is None or not is_known or (self.kind == "clamped") != bool(self.biases):
             return None
-        if self.biases and not expert_op.has_biased_experts():
+        # Intel's FP8 overload with biases needs a fixed scale for its inner results, which we lack.
+        if self.biases and (isinstance(self.inner, Fp8Weight) or not expert_op.has_biased_experts()):
             return None
-        return self._mix_widened if self.is_quantized and not self.runs_in_fp8 else self._mix
+        return self._mix_widened if self.widened_bytes else self._mix
 
     def _mix(self, routing: Routing) -> Tensor:
         assert self.kind is not None
@@ -132,21 +133,10 @@ class StackedExperts(Experts):
         return expert_op.mixture_of_experts(routing, weights, self.out_first, activation)
 
     def _mix_widened(self, routing: Routing) -> Tensor:
-        """With fewer routes than experts, each route gets its expert widened, and the others are not read."""
-        routes = routing.experts.flatten().long()
-        gathers = len(routes) < self.count
-
-        def pick(stacked: Tensor) -> Tensor:
-            return stacked.index_select(0, routes) if gathers else stacked
-
-        if gathers:
-            places = torch.arange(len(routes), device=routes.device)
-            routing = routing._replace(experts=places.view(routing.experts.shape))
-        biases = self.biases and (pick(self.biases[0]), pick(self.biases[1]))
-        inner, down = (self._matrices(stack, pick) for stack in (self.inner, self.down))
+        inner, down = (self._matrices(stack, lambda stacked: stacked) for stack in (self.inner, self.down))
         is_out_first = inner.is_contiguous()  # 4-bit weights unpack with their inputs first
         inner, down = (stack if is_out_first else stack.mT for stack in (inner, down))
-        return StackedExperts(inner, down, self.activate, self.kind, is_out_first, biases)._mix(routing)
+        return StackedExperts(inner, down, self.activate, self.kind, is_out_first, self.biases)._mix(routing)
 
     def _matrices(self, stack: Stack, pick: Pick) -> Tensor:
         """[..., out, in]"""
@@ -156,7 +146,11 @@ class StackedExperts(Experts):
 
     def _run(self, pick: Pick, tokens: Tensor) -> Tensor:
         def project(states: Tensor, stack: Stack, bias: Tensor | None) -> Tensor:
-            states = states @ self._matrices(stack, pick).mT
+            if isinstance(stack, Fp8Weight) and self._is_fp8:
+                states = stack.batched_product(states, pick)
+            else:
+                matrices = self._matrices(stack, pick)
+                states = torch.bmm(states.expand(len(matrices), -1, -1), matrices.mT)
             return states if bias is None else states + pick(bias).unsqueeze(-2)
 
         inner_bias, down_bias = self.biases or (None, None)

@@ -1,4 +1,10 @@
-"""Sends tokens through their experts with no host read. Shapes are named as in `experts`."""
+"""Sends tokens through their experts with no host read, in the form that is modelled to be the fastest.
+
+Shapes are named as in `experts`.
+"""
+
+import functools
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -8,27 +14,52 @@ from optimum_gen_hpu.runtime.tracing import end_region
 
 from .experts import Experts, StackedExperts
 
-# Modelled from a Gaudi 2's published peaks: reading a weight takes as long as using it on so many tokens.
-_TOKENS_PER_READ = 176
-# A gathered weight is read, written and read again.
-_GATHER_TRAFFIC = 3
-_TILES_AT_ONCE = 16  # bounds the memory that the copied weights take
-# Intel's graph compiler fails on a dense pass over a long prompt. vllm-gaudi cuts its own to this size.
+# Costs are in bytes that a Gaudi 2 could read in the same time, by the constants of docs/estimate.md.
+_TOKENS_PER_READ = 176  # reading a weight takes as long as using it on so many tokens
+_GATHER_COST = 2.7  # for each byte, which is read and written at two thirds of the bandwidth
+_KERNEL_COST_FOR_EACH_EXPERT = 9_200_000  # chosen or not
+_KERNEL_COST_FOR_EACH_CHOSEN = 4_900_000  # starting its two products
+# Intel's op is reported to be fast with so few experts, so they never leave it.
+_FEW_EXPERTS = 16
+
+_TILES_AT_ONCE = 16  # bounds the memory that copied or widened weights take
+# Intel's graph compiler fails on a dense pass over a long prompt. vllm-gaudi cuts its own to these sizes.
 _DENSE_TOKENS = 512
+_DENSE_PAIRS = 32 * _DENSE_TOKENS  # of an expert and a token, in one product
 
 
-def mix(experts: Experts, routing: Routing, use_kernel: bool) -> Tensor:
+def mix(experts: Experts, routing: Routing, use_kernel: bool, may_skip_kernel: bool = False) -> Tensor:
     """[T, H]: each token's weighted sum over its experts."""
     kernel = experts.kernel() if use_kernel else None
-    if kernel is not None:
+    if kernel is not None and not (may_skip_kernel and can_skip_kernel(experts)):
         return kernel(routing)
-    routes = routing.experts.numel()
+    if not isinstance(experts, StackedExperts):
+        return mix_densely(experts, routing)
+    tokens, routes = len(routing.tokens), routing.experts.numel()
+    stored, widened = experts.stored_bytes / experts.count, experts.widened_bytes / experts.count
+    widening = widened and stored + widened
+
+    def product(rows: float) -> float:
+        return (widened or stored) * (1 + rows / _TOKENS_PER_READ)
+
     tile_size, tiles = _tiling(routes, experts.count)
-    tiled_cost = tiles * max(_GATHER_TRAFFIC * _TOKENS_PER_READ, tile_size)
-    dense_cost = experts.count * max(_TOKENS_PER_READ, len(routing.tokens))
-    if isinstance(experts, StackedExperts) and tiled_cost < dense_cost:
-        return mix_in_tiles(experts, routing)
-    return mix_densely(experts, routing)
+    costs: dict[Callable[[Routing], Tensor], float] = {
+        functools.partial(mix_densely, experts): experts.count * (widening + product(tokens)),
+        functools.partial(mix_in_tiles, experts): tiles
+        * (_GATHER_COST * stored + widening + product(tile_size)),
+    }
+    if kernel is not None:
+        chosen = min(routes, experts.count)
+        costs[kernel] = experts.count * (_KERNEL_COST_FOR_EACH_EXPERT + widening)
+        costs[kernel] += chosen * (_KERNEL_COST_FOR_EACH_CHOSEN + product(routes / chosen))
+    return min(costs, key=costs.__getitem__)(routing)
+
+
+def can_skip_kernel(experts: Experts) -> bool:
+    """Whether ordinary products may beat the op. Experts that are modules of their own cannot be gathered."""
+    return isinstance(experts, StackedExperts) and (
+        experts.count > _FEW_EXPERTS or bool(experts.widened_bytes)
+    )
 
 
 def mix_densely(experts: Experts, routing: Routing) -> Tensor:
@@ -47,45 +78,57 @@ def mix_densely(experts: Experts, routing: Routing) -> Tensor:
 
 def _mix_piece(experts: Experts, routing: Routing) -> Tensor:
     tokens, chosen_ids, weights = routing
-    mixed = torch.zeros_like(tokens, dtype=torch.float32)
-    for expert in range(experts.count):
-        chosen = chosen_ids == expert
-        share = torch.where(chosen, weights, 0).sum(1, keepdim=True)
+    chosen = chosen_ids == torch.arange(experts.count, device=tokens.device)[:, None, None]  # [E, T, k]
+    shares = torch.where(chosen, weights.float(), 0).sum(2, keepdim=True)
+    at_once = _TILES_AT_ONCE if experts.widened_bytes else _DENSE_PAIRS // len(tokens)
+    sums = []
+    for start in range(0, experts.count, at_once):
+        run = slice(start, start + at_once)
         # Not a product with zero: an expert may overflow on a token that it was never meant to see.
-        mixed = mixed + torch.where(chosen.any(1, keepdim=True), experts.run_one(expert, tokens) * share, 0)
-    return mixed.to(tokens.dtype)
+        sums.append(torch.where(shares[run] != 0, experts.run_each(run, tokens) * shares[run], 0).sum(0))
+    return functools.reduce(torch.add, sums).to(tokens.dtype)
 
 
 def mix_in_tiles(experts: StackedExperts, routing: Routing) -> Tensor:
     """Routes are laid out by expert in tiles of one size, enough of them for the most uneven routing."""
     tokens, chosen_ids, weights = routing
-    device = tokens.device
     routes = chosen_ids.flatten().long()
-    tile_size, tiles = _tiling(len(routes), experts.count)
+    if len(routes) <= experts.count:  # each route is a tile
+        laid_out = tokens[:, None].expand(*chosen_ids.shape, -1).reshape(len(routes), 1, -1)
+        results = _run_tiles(experts, routes, laid_out)
+    else:
+        tile_experts, sources, places = _lay_out(routes, experts.count, chosen_ids.shape[1])
+        laid_out = tokens.index_select(0, sources).view(len(tile_experts), -1, tokens.shape[1])
+        results = _run_tiles(experts, tile_experts, laid_out).flatten(0, 1).index_select(0, places)
+    return (results.view(*chosen_ids.shape, -1) * weights[:, :, None]).sum(1).to(tokens.dtype)
 
-    is_routed = (routes[:, None] == torch.arange(experts.count, device=device)).long()  # [T x k, E]
+
+def _run_tiles(experts: StackedExperts, tile_experts: Tensor, tiles: Tensor) -> Tensor:
+    groups = zip(tile_experts.split(_TILES_AT_ONCE), tiles.split(_TILES_AT_ONCE), strict=True)
+    results = [experts.run_gathered(*group) for group in groups]
+    return results[0] if len(results) == 1 else torch.cat(results)
+
+
+def _lay_out(routes: Tensor, experts: int, routes_per_token: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Each tile's expert, the token of each place in the tiles, and the place of each route."""
+    device = routes.device
+    tile_size, tiles = _tiling(len(routes), experts)
+    is_routed = (routes[:, None] == torch.arange(experts, device=device)).long()  # [T x k, E]
     order = (is_routed.cumsum(0) * is_routed).sum(1) - 1  # of each route among those to its expert
     tile_counts = (is_routed.sum(0) + tile_size - 1) // tile_size
     first_tiles = tile_counts.cumsum(0) - tile_counts
     places = first_tiles.index_select(0, routes) * tile_size + order
     tile_experts = (torch.arange(tiles, device=device)[:, None] >= first_tiles).long().sum(1) - 1
-
-    sources = torch.arange(len(routes), device=device) // chosen_ids.shape[1]
-    sources = sources.new_zeros(tiles * tile_size).index_copy(0, places, sources)
-    laid_out = tokens.index_select(0, sources).view(tiles, tile_size, -1)
-    groups = zip(tile_experts.split(_TILES_AT_ONCE), laid_out.split(_TILES_AT_ONCE), strict=True)
-    results = torch.cat([experts.run_many(*group) for group in groups]).flatten(0, 1)
-    results = results.index_select(0, places).view(*chosen_ids.shape, -1)
-    return (results * weights[:, :, None]).sum(1).to(tokens.dtype)
+    sources = torch.arange(len(routes), device=device) // routes_per_token
+    return tile_experts, sources.new_zeros(tiles * tile_size).index_copy(0, places, sources), places
 
 
 def copied_bytes(experts: Experts, use_kernel: bool) -> int:
     """The most that a pass copies or widens of these weights at once."""
-    if use_kernel and experts.runs_in_fp8:
-        return 0
-    if not use_kernel and isinstance(experts, StackedExperts):
-        return _TILES_AT_ONCE * (experts.inner.nbytes + experts.down.nbytes) // experts.count
-    return experts.widened_bytes
+    if not isinstance(experts, StackedExperts) or (use_kernel and not can_skip_kernel(experts)):
+        return experts.widened_bytes
+    gathered = _TILES_AT_ONCE * (experts.stored_bytes + experts.widened_bytes) // experts.count
+    return max(gathered, experts.widened_bytes if use_kernel else 0)
 
 
 def _tiling(routes: int, experts: int) -> tuple[int, int]:

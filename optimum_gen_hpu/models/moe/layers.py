@@ -58,8 +58,12 @@ class MoELayer(abc.ABC):
         """Whether the code is the library's. Two tokens cannot show all that a user's routing does."""
         return is_library_code(getattr(type(self.module), self.method))
 
-    def replacement(self, use_kernel: bool, reroute: Reroute = lambda routing: routing) -> Callable[..., Any]:
-        return functools.partial(self.run, lambda routing: mix(self.experts(), reroute(routing), use_kernel))
+    def replacement(
+        self, use_kernel: bool, may_skip_kernel: bool = False, reroute: Reroute = lambda routing: routing
+    ) -> Callable[..., Any]:
+        return functools.partial(
+            self.run, lambda routing: mix(self.experts(), reroute(routing), use_kernel, may_skip_kernel)
+        )
 
     def own_method(self) -> Callable[..., Any]:
         """The module's plain loop, and not another implementation that the config may ask for."""

@@ -42,7 +42,12 @@ class Rewrites:
         self.reroute: Reroute = lambda routing: routing  # verification looks at each routing, or imposes one
 
     def apply(
-        self, overrides: Overrides, allows_kernel: bool = True, is_one_token: bool = False
+        self,
+        overrides: Overrides,
+        *,
+        allows_kernel: bool = True,
+        may_skip_kernel: bool = False,
+        is_one_token: bool = False,
     ) -> RealForms:
         def reroute(routing: Routing) -> Routing:
             if self.isolates_experts and not is_one_token:
@@ -50,9 +55,8 @@ class Rewrites:
             return self.reroute(routing)
 
         for layer, use_kernel in self.moe_layers:
-            overrides.function(
-                layer.module, layer.method, layer.replacement(use_kernel and allows_kernel, reroute)
-            )
+            replacement = layer.replacement(use_kernel and allows_kernel, may_skip_kernel, reroute)
+            overrides.function(layer.module, layer.method, replacement)
         real_forms = RealForms()
         if self.needs_real_forms:
             overrides.enter_context(real_forms)

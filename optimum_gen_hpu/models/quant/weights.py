@@ -9,7 +9,7 @@ import contextvars
 import math
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -25,39 +25,62 @@ _SMALLEST_GROUP = 8  # below it, a scale for each run of inputs would take as mu
 _rounds_inputs = contextvars.ContextVar("rounds_inputs", default=True)
 
 
-class _RoundedInputs:
+class StaticScale(NamedTuple):
+    """[1] each. Inputs that have one need a cast and no reduction."""
+
+    scale: Tensor
+    inverse: Tensor
+
+
+class _Seen(NamedTuple):
+    """A tensor as it was. A reference that kept it alive at a flush would make it a result of the recipe."""
+
+    tensor: "weakref.ref[Tensor]"
+    version: int
+
+    def is_still(self, tensor: Tensor) -> bool:
+        return self.tensor() is tensor and self.version == tensor._version
+
+
+class RoundedInputs:
     """The latest inputs that were rounded. A layer gives the same ones to two or three projections."""
 
     def __init__(self) -> None:
-        self._inputs: weakref.ref[Tensor] | None = None
-        self._version = 0
-        self._rounded: tuple[Tensor, Tensor] | None = None
+        self._announced: tuple[_Seen, StaticScale] | None = None
+        self._latest: tuple[_Seen, tuple[Tensor, Tensor]] | None = None
+
+    def announce(self, inputs: Tensor, scale: StaticScale) -> None:
+        """None of these inputs is too large for the scale, so long as nobody changes them."""
+        if not inputs.is_inference():
+            self._announced = _Seen(weakref.ref(inputs), inputs._version), scale
 
     def of(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
-        """[T, K] codes and [T, 1] scales."""
-        is_known = self._inputs is not None and self._inputs() is inputs and self._version == inputs._version
-        if self._rounded is None or not is_known:
-            tokens = inputs.reshape(-1, inputs.shape[-1])
-            scales = fp8.row_scales(tokens)
-            self._rounded = fp8.encode(tokens, scales), scales
-            # What is still alive at a flush would be a result of the recipe.
-            self._inputs = weakref.ref(inputs, self._forget)
-            self._version = inputs._version
-        return self._rounded
+        """[T, K] codes, and [T, 1] or [1] scales."""
+        if self._latest is None or not self._latest[0].is_still(inputs):
+            announced = self._announced
+            static = announced[1] if announced and announced[0].is_still(inputs) else None
+            self._latest = _Seen(weakref.ref(inputs, self._forget), inputs._version), _rounded(inputs, static)
+        return self._latest[1]
 
     def _forget(self, _: object) -> None:
-        self._rounded = None
+        self._latest = None
 
 
-_shared_inputs = contextvars.ContextVar[_RoundedInputs | None]("shared_inputs", default=None)
+def _rounded(inputs: Tensor, static: StaticScale | None) -> tuple[Tensor, Tensor]:
+    tokens = inputs.reshape(-1, inputs.shape[-1])
+    return fp8.encode_rows(tokens) if static is None else (fp8.encode(tokens, static.inverse), static.scale)
+
+
+_shared_inputs = contextvars.ContextVar[RoundedInputs | None]("shared_inputs", default=None)
 
 
 @contextlib.contextmanager
-def sharing_rounded_inputs() -> Iterator[None]:
+def sharing_rounded_inputs() -> Iterator[RoundedInputs]:
     """Share rounded inputs for one pass. A later pass may find a replay's new values in the same tensor."""
-    token = _shared_inputs.set(_RoundedInputs())
+    shared = RoundedInputs()
+    token = _shared_inputs.set(shared)
     try:
-        yield
+        yield shared
     finally:
         _shared_inputs.reset(token)
 
@@ -139,16 +162,25 @@ class Fp8Weight(QuantizedWeight):
         if not runs_in_fp8(self):
             return super().forward(inputs, bias)
         shared = _shared_inputs.get()
-        if shared is not None and self.input_scale is None and not inputs.is_inference():
+        if self.input_scale is not None:
+            rounded, input_scales = _rounded(
+                inputs, StaticScale(self.input_scale, self.input_scale.reciprocal())
+            )
+        elif shared is not None and not inputs.is_inference():
             rounded, input_scales = shared.of(inputs)
         else:
-            tokens = inputs.reshape(-1, inputs.shape[-1])
-            input_scales = fp8.row_scales(tokens) if self.input_scale is None else self.input_scale
-            rounded = fp8.encode(tokens, input_scales)
+            rounded, input_scales = _rounded(inputs, None)
         result = fp8.product(rounded, input_scales, self.codes, self.scales, bias, inputs.dtype)
         if result.requires_grad:
             result.register_hook(_refuse_gradient)
         return result.view(*inputs.shape[:-1], -1)
+
+    def batched_product(self, inputs: Tensor, pick: Pick) -> Tensor:
+        """[experts, T, N], for a stack. The inputs are [experts, T, K], or [T, K] for all alike."""
+        codes = pick(self.codes)
+        rounded, input_scales = fp8.encode_rows(inputs)
+        result = fp8.matmul(rounded.expand(len(codes), -1, -1), codes, None, True, inputs.dtype)
+        return (result * input_scales * pick(self.scales)[:, None]).to(inputs.dtype)
 
 
 class Int4Weight(QuantizedWeight):

@@ -257,21 +257,29 @@ def fp8_linear(runtime: Runtime) -> None:
         expect(str(dtype), result, expected, tolerance * np.abs(expected).max())
 
 
-@probe("A batched FP8 product takes one scale for B and none for A, and gives float32.", _NO_FP8_CACHE)
+@probe(
+    "A batched FP8 product takes one scale for B and none for A, and gives float32 or bfloat16.",
+    _NO_FP8_CACHE,
+)
 def fp8_batched_product(runtime: Runtime) -> None:
     left = _codes(0, 3, 2, _TOKENS, _WIDTH)
     right = _codes(1, 3, 2, _WIDTH, _WIDTH)
     scale = upload(runtime, [0.375])
 
-    def body(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
-        plain = torch.ops.hpu.fp8_gemm_v2(a, False, b, False, None, torch.float32, None, scale)
-        return plain, torch.ops.hpu.fp8_gemm_v2(a, False, b, True, None, torch.float32, None, scale)
+    def body(a: Tensor, b: Tensor) -> list[Tensor]:
+        forms = (False, torch.float32), (True, torch.float32), (False, torch.bfloat16)
+        return [
+            torch.ops.hpu.fp8_gemm_v2(a, False, b, flag, None, dtype, None, scale) for flag, dtype in forms
+        ]
 
-    plain, transposed = as_graph(runtime, body)(_upload_codes(runtime, left), _upload_codes(runtime, right))
+    plain, transposed, narrow = as_graph(runtime, body)(
+        _upload_codes(runtime, left), _upload_codes(runtime, right)
+    )
     require(plain.dtype == torch.float32, f"the result is {plain.dtype}")
     # Rounding to bfloat16 on the way would move the larger of these by 0.5.
     expect("A @ B", plain, left @ right * 0.375, 0.05)
     expect("A @ B transposed", transposed, left @ right.swapaxes(2, 3) * 0.375, 0.05)
+    expect("A @ B in bfloat16", narrow, left @ right * 0.375, 2**-7 * np.abs(left @ right * 0.375).max())
 
 
 @probe("In one graph, blocks gathered from an FP8 pool show what index_copy_ just wrote.", _NO_FP8_CACHE)
