@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
@@ -13,7 +13,7 @@ from optimum_gen_hpu.execution.loop import Runner
 from optimum_gen_hpu.execution.runner import Launch, ModelRunner
 from optimum_gen_hpu.execution.self_check import without_failed_graphs
 from optimum_gen_hpu.execution.step_shapes import StepShapes
-from optimum_gen_hpu.models.backends.base import ModelBackend
+from optimum_gen_hpu.models.backends.base import ModelBackend, Speedup
 from optimum_gen_hpu.models.families import is_sharded
 from optimum_gen_hpu.models.verified import VerifiedModel
 from optimum_gen_hpu.params import LONGEST_MATCH
@@ -25,7 +25,7 @@ from optimum_gen_hpu.text.reader import TextReader
 from .checked_model import draft_backend, verified_backend
 from .core import Core
 from .lora import Loras
-from .memory import fit_pool, graph_allowance
+from .memory import fit_pool, graph_allowance, with_prefill_graphs
 from .ranks import LeadingRunner, PoolSize, Setup, send
 from .sizes import EngineSizes
 
@@ -60,9 +60,8 @@ class Builder:
                 send(self.ranks, Setup.of(self.step_launch, self.kv_cache_dtype, self.loras.capacity or None))
             backend = verified_backend(verified, self.step_launch, self.kv_cache_dtype, self.notices)
             draft = draft_backend(verified_draft, backend)
-            launch = without_failed_graphs(self.step_launch, backend)
             self.loras.attach(backend)  # before the cache takes the memory that is left
-            sizes, runner = self._make_runner(backend, draft)
+            sizes, runner, launch = self._make_runner(backend, draft)
             speculation = _speculation(runner, sizes, draft, launch.counters) if sizes.drafts else None
             if watches_model:
                 verified.note_passes()
@@ -73,11 +72,19 @@ class Builder:
 
     def _make_runner(
         self, backend: ModelBackend, draft: ModelBackend | None
-    ) -> tuple[EngineSizes, ModelRunner]:
+    ) -> tuple[EngineSizes, ModelRunner, Launch]:
         free = self.ranks.least(self.runtime.free_memory()) if self.ranks else self.runtime.free_memory()
         sizes = self.wanted.for_model(backend, self.notices)
         if self.kv_cache_bytes is not None and not (backend.cache_shapes or backend.state_shapes):
             self.notices.say("`kv_cache_bytes` has no effect, since this model has no keys and values.")
+        launch = without_failed_graphs(self.step_launch, backend)
+        if not launch.captures or sizes.exact_prompts or Speedup.PREFILL_GRAPHS in backend.turned_off:
+            prefill_tokens = 0
+        elif self.runtime.mode == "eager":  # compiled regions keep no memory
+            prefill_tokens = sizes.chunk_size
+        else:
+            sizes = with_prefill_graphs(backend, sizes, free)
+            prefill_tokens = sizes.captured_tokens
         could_reuse = sizes.reuses_prefixes
         sizes = fit_pool(backend, sizes, self.kv_cache_bytes, free, draft)
         if could_reuse and not sizes.reuses_prefixes:
@@ -94,11 +101,11 @@ class Builder:
             )
         for_graphs = graph_allowance(backend, sizes, free, draft)
         if self.ranks:
-            send(self.ranks, PoolSize(sizes.cache_size, sizes.drafts, for_graphs))
+            send(self.ranks, PoolSize(sizes.cache_size, sizes.drafts, for_graphs, prefill_tokens))
         runner = ModelRunner(self.runtime, backend, sizes.cache_size, one_rank_samples=is_sharded(self.model))
         runner.graphs.byte_limit = for_graphs
         runner.lora_bank = self.loras.bank
-        return sizes, runner
+        return sizes, runner, replace(launch, prefill_tokens=prefill_tokens)
 
     def _wrapped(self, runner: ModelRunner) -> Runner:
         if self.ranks:

@@ -1,6 +1,7 @@
 """Which models an engine takes, and which backends it runs them with."""
 
 import contextlib
+import dataclasses
 from collections.abc import Iterator
 
 from torch import nn
@@ -10,6 +11,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_N
 from optimum_gen_hpu import runtime as runtimes
 from optimum_gen_hpu.compat.unpatched import is_gaudi_class
 from optimum_gen_hpu.errors import Notices, Refusal
+from optimum_gen_hpu.execution.buckets import DEFAULT_CHUNK_SIZE
 from optimum_gen_hpu.execution.runner import Launch
 from optimum_gen_hpu.execution.self_check import self_check
 from optimum_gen_hpu.models.backends.base import ModelBackend
@@ -87,7 +89,8 @@ def verified_backend(
         backend = verified.backend(stock_code=True)  # chunks and paged caches need transformers' code
         if refused := backend.refused_options(launch.model_options):
             raise ValueError(f"`{refused[0]}` is not supported for {type(verified.model).__name__}.")
-        self_check(runtimes.current(), backend, launch, is_paged=True, notices=notices)
+        with_prefills = dataclasses.replace(launch, prefill_tokens=DEFAULT_CHUNK_SIZE)
+        self_check(runtimes.current(), backend, with_prefills, is_paged=True, notices=notices)
     return verified.with_fp8_cache(backend, notices) if kv_cache_dtype == "fp8" else backend
 
 

@@ -52,7 +52,6 @@ class Core:
         self.sizes = sizes
         self.runner = runner
         self.step_launch = step_launch
-        self.prefill_launch = step_launch.uncaptured()
         self.variants = [dataclasses.replace(variant, drafts=sizes.drafts) for variant in VARIANTS]
         self.scheduler = Scheduler(sizes)
         self.loop = HostLoop(
@@ -118,7 +117,7 @@ class Core:
     # What the host loop asks of its caller
 
     def launch(self, is_prefill: bool) -> Launch:
-        return self.prefill_launch if is_prefill else self.step_launch
+        return self.step_launch
 
     def lora_rows(self, sequences: abc.Sequence[Sequence]) -> LoraRows | None:
         """Without any LoRA, it is the model's plain pass."""

@@ -29,6 +29,10 @@ _LONGEST_SCAN_RUN = 256
 _GRAPH_BYTES_PER_TOKEN = 20 * 2**10 // 128
 # There is room for so many of the largest graphs. If all of them take more, `GraphCache` drops some.
 _LARGEST_GRAPHS = 2
+# Prefills get graphs, the smallest first, within this share of the free memory. Beyond so many tokens, the
+# card is modelled to take longer for an 8B model's layer than the host does, even in FP8.
+_PREFILL_GRAPHS_SHARE = 1 / 32
+_MOST_CAPTURED_TOKENS = 1024
 _LAYERS_IN_FLIGHT = 2  # of a paced prefill
 # The bridge's allocator and recipes need room too, and nothing here can count that.
 USABLE_SHARE = 0.9
@@ -37,6 +41,17 @@ USABLE_SHARE = 0.9
 _FEWEST_SNAPSHOTS = 3
 _MOST_SNAPSHOTS = 8
 _MOST_SNAPSHOTS_OF_ALL = 4096
+
+
+def with_prefill_graphs(backend: ModelBackend, sizes: EngineSizes, free_bytes: int) -> EngineSizes:
+    """For an engine that captures HPU graphs."""
+    candidates = (
+        dataclasses.replace(sizes, captured_tokens=tokens)
+        for tokens in reversed(sizes.prefill_shapes.widths())
+        if tokens <= _MOST_CAPTURED_TOKENS
+    )
+    most = _PREFILL_GRAPHS_SHARE * free_bytes
+    return next((each for each in candidates if _prefill_graph_bytes(backend, each) <= most), sizes)
 
 
 def fit_pool(
@@ -125,7 +140,7 @@ def _free_for_pool(
 def graph_allowance(
     backend: ModelBackend, sizes: EngineSizes, free_bytes: int, draft: ModelBackend | None
 ) -> int:
-    """What the steps' graphs may hold: their share of `pass_bytes`, and whatever the pool has left over."""
+    """What the model's graphs may hold: their share of `pass_bytes`, and whatever the pool has left over."""
     pool = sizes.blocks * _page_bytes(sizes, draft) + sizes.snapshots * sizes.state_bytes
     left_over = int(free_bytes * USABLE_SHARE) - pool - _beside_pool(backend, sizes, draft)
     return _graph_bytes(backend, sizes) + max(left_over, 0)
@@ -269,16 +284,30 @@ def _blocks_by_layer(backend: ModelBackend, sizes: EngineSizes, shape: Shape) ->
 
 def _graph_bytes(backend: ModelBackend, sizes: EngineSizes) -> int:
     """Each graph keeps the hidden states between its layers' recipes, and more for the keys that it reads."""
-    config = backend.text_config
     step_shapes = sizes.step_shapes
     shapes = [shape for width in sizes.step_widths for shape in step_shapes.all_shapes(width)]
-    per_position = config.num_hidden_layers * config.hidden_size * backend.model.dtype.itemsize
     read = [
         sum(blocks * layers for (blocks, _), layers in _blocks_by_layer(backend, sizes, shape).items())
         for shape in shapes
     ]
     kept = min(sum(read), _LARGEST_GRAPHS * max(read)) * sizes.block_size * _GRAPH_BYTES_PER_TOKEN
-    return int(per_position * sum(shape.rows * shape.width for shape in shapes) + kept)
+    positions = sum(shape.tokens for shape in shapes)
+    return positions * _hidden_bytes(backend) + kept + _prefill_graph_bytes(backend, sizes)
+
+
+def _prefill_graph_bytes(backend: ModelBackend, sizes: EngineSizes) -> int:
+    shapes = sizes.prefill_shapes.all_shapes() if sizes.captured_tokens else ()
+    return sum(
+        shape.tokens * _hidden_bytes(backend) + shape.rows * backend.logits_size * _FLOAT32
+        for shape in shapes
+        if not shape.length and shape.tokens <= sizes.captured_tokens
+    )
+
+
+def _hidden_bytes(backend: ModelBackend) -> int:
+    """Of one position, after every layer."""
+    config = backend.text_config
+    return int(config.num_hidden_layers * config.hidden_size * backend.model.dtype.itemsize)
 
 
 def _context_bytes(backend: ModelBackend, sizes: EngineSizes, tokens: int) -> int:

@@ -49,6 +49,7 @@ class PoolSize(NamedTuple):
     size: CacheSize
     drafts: int
     graph_bytes: int
+    prefill_tokens: int  # as in `Launch`
 
 
 class LoraPlace(NamedTuple):
@@ -135,7 +136,9 @@ class Follower:
             self._runner.state.allocate(Variant(drafts=pool.drafts))
             self._runner.graphs.byte_limit = pool.graph_bytes
             self._runner.lora_bank = self._loras.bank
-        self._launch = without_failed_graphs(launch, backend)
+        self._launch = dataclasses.replace(
+            without_failed_graphs(launch, backend), prefill_tokens=pool.prefill_tokens
+        )
         self._is_dismissed = False
 
     def follow(self) -> None:
@@ -165,7 +168,7 @@ class Follower:
         if isinstance(message, Step):
             self._runner.step(message, self._launch)
         elif isinstance(message, Prefill):
-            self._runner.prefill(message, self._launch.uncaptured())
+            self._runner.prefill(message, self._launch)
         elif isinstance(message, Copy):
             self._runner.copy_blocks(message, self._launch)
         else:

@@ -48,6 +48,7 @@ class EngineSizes:
     state_bytes: int = 0  # of one sequence's recurrent states
     snapshots: int = 0  # of those
     host_bytes: int = 0
+    captured_tokens: int = 0  # of the largest prefill that gets an HPU graph
 
     @classmethod
     def wanted(cls, slots: int, max_length: int, block_size: int, chunk_size: int) -> "EngineSizes":

@@ -68,8 +68,10 @@ def _forward_passes(core: Core, loras: LoraRows | None) -> _Launches:
     sizes = core.sizes
     runner = core.loop.runner
     for shape in sizes.prefill_shapes.all_shapes():
-        plan = Prefill([], shape, is_last=True, loras=loras, rehearses_scoring=True)
-        yield functools.partial(runner.prefill, plan, core.prefill_launch)
+        plan = Prefill([], shape, is_last=True, loras=loras)
+        yield functools.partial(runner.prefill, plan._replace(rehearses_scoring=True), core.step_launch)
+        if core.runner.captures(plan, core.step_launch):
+            yield functools.partial(runner.prefill, plan, core.step_launch)
     # Steps come last. A cache is reported to take its last writer's layout, for which they are compiled.
     for width in () if core.runner.backend.needs.exact_passes else sizes.step_widths:
         for shape in sizes.step_shapes.all_shapes(width):
@@ -88,6 +90,6 @@ def _samplers(core: Core, single: Sampling) -> _Launches:
     sample = core.loop.runner.sample
     for width, logprobs in itertools.product(core.sizes.step_widths, (False, True)):
         yield functools.partial(sample, single._replace(width=width, logprobs=logprobs), core.step_launch)
-    # Uncaptured: after a prefill or around processors, and for the latency breakdown.
-    yield functools.partial(sample, single, core.prefill_launch)
+    # Uncaptured: around processors, and for the latency breakdown.
+    yield functools.partial(sample, single, core.step_launch.uncaptured())
     yield functools.partial(sample, single, core.step_launch, Hooks(timed=True))

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from optimum_gen_hpu.attention.paged import BlockList
@@ -12,6 +13,8 @@ from optimum_gen_hpu.attention.tiled import Tile, Tiling
 from optimum_gen_hpu.cache.groups import Reach, blocks_for, pages_of
 from optimum_gen_hpu.cache.layout import LayerKind
 from optimum_gen_hpu.cache.storage import KVCache, PageTable
+from optimum_gen_hpu.runtime.compiled import Input, Repeated
+from optimum_gen_hpu.runtime.tracing import leaves_of
 
 from .plans import CacheSize, Chunk, Shape, StepRow, Tier, blocks_read
 from .prefill_shapes import tile_plan
@@ -65,26 +68,32 @@ class Packer:
 
     # Tiles of keys: an array for each, so that no recipe sees how many there are
 
-    def pack_tiles(self, chunks: Sequence[Chunk], shape: Shape) -> Iterator[np.ndarray]:
+    def pack_tiles(self, chunks: Sequence[Chunk], shape: Shape) -> Iterator[Tensor | Repeated]:
+        """An input for each run of tiles. A pass without chunks has one tile in each."""
         for kind in self._kinds:
-            plan = tile_plan(shape, kind.reach.window, self._capacity, is_rehearsal=not chunks)
+            plan = tile_plan(shape, kind.reach.window, self._capacity)
             firsts = [plan.first(chunk.start) for chunk in chunks]
-            for keys in plan.sizes:
-                blocks = self.table_blocks(keys)
-                packed = np.zeros((shape.rows, 1 + self.tables_width(blocks)), np.int64)
-                for line, chunk, first in zip(packed, chunks, firsts, strict=False):
-                    line[:] = first, *self.pack_tables(chunk, first, blocks)
-                firsts = [first + keys for first in firsts]
-                yield packed
+            for run in plan.runs:
+                blocks = self.table_blocks(run.keys)
+                empty = np.zeros((shape.rows, 1 + self.tables_width(blocks)), np.int64)
+                tiles = []
+                for _ in range(run.tiles if chunks else 1):
+                    packed = empty.copy()
+                    for line, chunk, first in zip(packed, chunks, firsts, strict=False):
+                        line[:] = first, *self.pack_tables(chunk, first, blocks)
+                    firsts = [first + run.keys for first in firsts]
+                    tiles.append(torch.from_numpy(packed))
+                yield Repeated(torch.from_numpy(empty), tiles) if plan.merges else tiles[0]
 
-    def tilings(self, shape: Shape, is_rehearsal: bool, arrays: Sequence[Tensor]) -> dict[LayerKind, Tiling]:
-        remaining = iter(arrays)
+    def tilings(self, shape: Shape, inputs: Sequence[Input]) -> dict[LayerKind, Tiling]:
+        remaining = iter(inputs)
         tilings = {}
         for kind in self._kinds:
-            plan = tile_plan(shape, kind.reach.window, self._capacity, is_rehearsal)
+            plan = tile_plan(shape, kind.reach.window, self._capacity)
             tiles = [
-                Tile(keys, packed[:, :1], self.tables(packed[:, 1:])[kind.group], number >= plan.unmasked)
-                for number, (keys, packed) in enumerate(zip(plan.sizes, remaining, strict=False))
+                Tile(run.keys, packed[:, :1], self.tables(packed[:, 1:])[kind.group], run.is_masked)
+                for run, given in zip(plan.runs, remaining, strict=False)
+                for packed in leaves_of(given)
             ]
             tilings[kind] = Tiling(tiles, plan.merges, plan.ends_before_chunk)
         return tilings

@@ -20,8 +20,9 @@ from optimum_gen_hpu.models.backends.seq2seq import Source
 from optimum_gen_hpu.models.families import rank_count
 from optimum_gen_hpu.models.patches.head import HeadTap
 from optimum_gen_hpu.runtime.collectives import all_reduce
+from optimum_gen_hpu.runtime.compiled import Input, Repeated
 from optimum_gen_hpu.runtime.device import Readback, Runtime
-from optimum_gen_hpu.runtime.tracing import end_region
+from optimum_gen_hpu.runtime.tracing import end_region, leaves_of
 from optimum_gen_hpu.sampling.beams import newest_beam_tokens
 from optimum_gen_hpu.sampling.draw import top_logprobs
 from optimum_gen_hpu.sampling.state import State
@@ -82,8 +83,8 @@ class Passes:
         if backend.language_model is not None:
             self._shifts = torch.zeros(size.slots + 1, dtype=torch.long, device=device)
 
-    def pack_prefill(self, plan: Prefill) -> list[np.ndarray]:
-        """A line per row: its start, token count, slot, shift, tokens and blocks. Then any tiles."""
+    def pack_prefill(self, plan: Prefill) -> list[Tensor | Repeated]:
+        """A line per row: its start, token count, slot, shift, tokens and blocks. Then inputs and tiles."""
         shape = plan.shape
         is_tiled = self._is_tiled(shape)
         # Tiles bring their own blocks, so the table then has only those that are written.
@@ -97,13 +98,16 @@ class Passes:
             line[:3] = chunk.start, len(chunk.tokens), chunk.slot
             line[_HEADER : _HEADER + len(chunk.tokens)] = chunk.tokens
             line[_HEADER + shape.width :] = self._packer.pack_tables(chunk, chunk.start * is_tiled, blocks)
-        return [packed, *(self._packer.pack_tiles(plan.chunks, shape) if is_tiled else ())]
+        # A graph may keep its inputs and write to them, which those made under inference_mode forbid.
+        inputs = [values.clone() if values.is_inference() else values for values in plan.inputs.values()]
+        tiles = self._packer.pack_tiles(plan.chunks, shape) if is_tiled else ()
+        return [torch.from_numpy(packed), *inputs, *tiles]
 
     def _is_tiled(self, shape: Shape) -> bool:
         return bool(shape.length) and self._backend.uses_our_attention
 
     def prefill(
-        self, kind: PrefillKind, tap: HeadTap | None, packed: Tensor, *extras: Tensor
+        self, kind: PrefillKind, tap: HeadTap | None, packed: Tensor, *extras: Input
     ) -> dict[str, Tensor]:
         """`finite` [B] says which rows stored no NaN. `logits` [B, V] follow each row's last token.
 
@@ -114,7 +118,7 @@ class Passes:
         sizes = [1] * _HEADER + [width, packed.shape[1] - _HEADER - width]
         start, count, slots, shifts, tokens, blocks = packed.split(sizes, dim=1)
         tables = self._packer.tables(blocks)
-        media = dict(zip(kind.extras, extras, strict=False))
+        media = dict(zip(kind.extras, leaves_of(extras), strict=False))
         embeds = media.pop("inputs_embeds", None)
         new = NewTokens.of_chunks(start, count, width)
         if "ends" in media:
@@ -125,7 +129,7 @@ class Passes:
             position_ids = media.get("position_ids", new.positions + shifts)
         access: CacheAccess
         if self._is_tiled(kind.shape):
-            tilings = self._packer.tilings(kind.shape, kind.rehearsal, extras[len(kind.extras) :])
+            tilings = self._packer.tilings(kind.shape, extras[len(kind.extras) :])
             access = TiledAccess(self.cache, new, tables, tilings)
         elif length:
             access = RowAccess(self.cache, new, tables, length, in_place=False)

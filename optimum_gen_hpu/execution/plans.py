@@ -44,6 +44,11 @@ class Shape(NamedTuple):
         return self._replace(length=self.tile, common=0) if self.tile else self
 
     @property
+    def tokens(self) -> int:
+        """Those that it feeds, padding included."""
+        return self.rows * self.width
+
+    @property
     def readers(self) -> int:
         """The pairs of a block and a row that a step has room for."""
         return self.blocks + sum(tier.pages * (tier.readers - 1) for tier in self.tiers)

@@ -186,13 +186,23 @@ def _divide(chunks: list[Chunk], shapes_for: _ShapeSource) -> list[Prefill]:
     return prefills
 
 
-class TilePlan(NamedTuple):
-    """The tiles in which one kind of layer attends. The flags are as in `Tiling`."""
+class TileRun(NamedTuple):
+    """Tiles of one kind, one after another."""
 
-    sizes: Sequence[int]
+    keys: int
+    tiles: int = 1
+    is_masked: bool = True
+
+
+class TilePlan(NamedTuple):
+    """The tiles in which one kind of layer attends. The flags are as in `Tiling`.
+
+    Shapes with the same `compiled` form differ only in how many tiles each run has.
+    """
+
+    runs: Sequence[TileRun]
     merges: bool
     ends_before_chunk: bool = False
-    unmasked: int = 0  # so many of the first
     window: int | None = None  # if they begin where that does
 
     def first(self, start: int) -> int:
@@ -201,28 +211,24 @@ class TilePlan(NamedTuple):
         return oldest - oldest % _TILE_STEP
 
 
-def tile_plan(shape: Shape, window: int | None, capacity: int, is_rehearsal: bool) -> TilePlan:
-    """A rehearsal has one tile of each kind that the shape can have."""
+def tile_plan(shape: Shape, window: int | None, capacity: int) -> TilePlan:
     if window is not None and window < capacity:
         span = round_up(window - 1 + shape.width + _TILE_STEP - 1, _TILE_STEP)
         if not shape.tile:
-            return TilePlan(
-                [min(span, shape.length)], merges=False, window=window if span < shape.length else None
-            )
+            runs = [TileRun(min(span, shape.length))]
+            return TilePlan(runs, merges=False, window=window if span < shape.length else None)
         largest = min(shape.tile, _LARGEST_WINDOW_TILE)
         keys = min(round_up(blocks_for(span, blocks_for(span, largest)), _TILE_STEP), largest)
-        count = 1 if is_rehearsal else blocks_for(min(shape.length, span), keys)
-        return TilePlan([keys] * count, merges=span > keys, window=window)
+        runs = [TileRun(keys, blocks_for(min(shape.length, span), keys))]
+        return TilePlan(runs, merges=span > keys, window=window)
     if not shape.tile:
-        return TilePlan([shape.length], merges=False)
+        return TilePlan([TileRun(shape.length)], merges=False)
     sizes = [shape.tile]
     while sizes[-1] // 4 >= _SMALLEST_TILE:
         sizes.append(sizes[-1] // 4)
-    if is_rehearsal:
-        return TilePlan([shape.tile, *sizes], merges=True, ends_before_chunk=True, unmasked=1)
-    tiles = []
-    left = round_up(shape.length - shape.width, sizes[-1])
+    runs = [TileRun(shape.tile, shape.common // shape.tile, is_masked=False)]
+    left = round_up(max(shape.length - shape.width, 0), sizes[-1]) - runs[0].tiles * shape.tile
     for size in sizes:
         count, left = divmod(left, size)
-        tiles += [size] * count
-    return TilePlan(tiles, merges=True, ends_before_chunk=True, unmasked=shape.common // shape.tile)
+        runs.append(TileRun(size, count))
+    return TilePlan(runs, merges=True, ends_before_chunk=True)

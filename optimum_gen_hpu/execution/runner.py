@@ -22,6 +22,7 @@ from optimum_gen_hpu.models.backends.seq2seq import Seq2SeqBackend
 from optimum_gen_hpu.models.lora.bank import LoraBank, LoraRows
 from optimum_gen_hpu.models.patches.head import HeadTap
 from optimum_gen_hpu.runtime import PassCounters
+from optimum_gen_hpu.runtime.compiled import Repeated
 from optimum_gen_hpu.runtime.device import Readback, Runtime
 from optimum_gen_hpu.runtime.graphs import CapturePolicy, GraphCache
 from optimum_gen_hpu.runtime.kernels import without_autocast
@@ -51,6 +52,8 @@ class Launch:
     counters: PassCounters = field(default_factory=PassCounters)
     model_options: ModelOptions = field(default_factory=ModelOptions)
     sample_in_graph: bool = True
+    # An engine captures only what it can warm up: prefills of at most so many tokens, and not all of those.
+    prefill_tokens: int | None = None
 
     @property
     def captures(self) -> bool:
@@ -201,26 +204,32 @@ class ModelRunner:
             body, extras = self._with_loras(fill, loras, len(inputs))
             body(*map(self.runtime.upload, [*extras, inputs, visible]))
 
+    def captures(self, plan: Prefill, launch: Launch) -> bool:
+        """Never a prefill that is scored: a replay would run no Python, and so leave its tap empty."""
+        if plan.scores or launch.prefill_tokens is None:
+            return launch.captures and not plan.scores
+        # Each HPU graph keeps its tensors, so there cannot be one for each context and each bank of LoRAs.
+        is_too_varied = plan.inputs or (self.runtime.mode == "lazy" and (plan.shape.length or plan.loras))
+        return launch.captures and not is_too_varied and plan.shape.tokens <= launch.prefill_tokens
+
     def prefill(self, plan: Prefill, launch: Launch) -> PendingPrefill:
         """The logits that follow last chunks go to the buffer that the sampler reads."""
         shape = plan.shape
         tap = HeadTap() if plan.scores else None
-        if tap is not None:
-            launch = launch.uncaptured()  # a replay would run no Python, and so leave the tap empty
+        captures = self.captures(plan, launch)
         with self.runtime.launch():
-            is_paced = not launch.captures and self.backend.needs_pacing(
-                shape.rows * shape.width, shape.rows * shape.length
-            )
             kind = PrefillKind(
-                shape, launch.model_options, plan.is_last, not plan.chunks, is_paced, tuple(plan.inputs)
+                shape.compiled if self.runtime.mode == "eager" else shape,
+                launch.model_options,
+                wants_logits=plan.is_last or captures,  # which halves the graphs
+                rehearsal=not (plan.chunks or captures),
+                is_paced=not captures and self.backend.needs_pacing(shape.tokens, shape.rows * shape.length),
+                extras=tuple(plan.inputs),
             )
-            # A graph may keep its inputs and write to them, which those made under inference_mode forbid.
-            extras = [values.clone() if values.is_inference() else values for values in plan.inputs.values()]
-            packed, *tiles = map(torch.from_numpy, self._passes.pack_prefill(plan))
-            inputs = [packed, *extras, *tiles]
             forward = functools.partial(self._passes.prefill, kind, tap)
             key = kind, *(values.shape for values in plan.inputs.values())
-            outputs = self._run_pass(key, forward, inputs, plan, launch)
+            inputs = self._passes.pack_prefill(plan)
+            outputs = self._run_pass(key, forward, inputs, plan, launch if captures else launch.uncaptured())
             finite = self.runtime.start_read([outputs["finite"]])
             if plan.is_last:
                 self._place_logits(outputs["logits"], plan)
@@ -322,7 +331,7 @@ class ModelRunner:
         self,
         kind: Hashable,
         body: Callable[..., T],
-        inputs: Sequence[Tensor],
+        inputs: Sequence[Tensor | Repeated],
         plan: Prefill | Step,
         launch: Launch,
     ) -> T:

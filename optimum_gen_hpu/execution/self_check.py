@@ -115,6 +115,9 @@ def _in_use(backend: ModelBackend, launch: Launch, is_paged: bool) -> Iterator[S
         Speedup.STATISTICS: not narrows_softmax and Speedup.STATISTICS in backend.speedups,
         Speedup.ATTENTION: not narrows_softmax and Speedup.ATTENTION in backend.speedups,
         Speedup.BLOCKS: is_paged and backend.uses_our_attention,
+        Speedup.PREFILL_GRAPHS: launch.captures
+        and bool(launch.prefill_tokens)
+        and not backend.needs.exact_prompts,
         Speedup.SAMPLER_GRAPH: launch.captures and launch.sample_in_graph,
         Speedup.GRAPHS: launch.captures,
     }
@@ -217,6 +220,7 @@ class _Trial:
         # Nothing is waited for until all is launched, as in a call that runs ahead of the device.
         self._prefills: list[PendingPrefill] = []
         self._logits: list[Readback] = []  # after each pass
+        self._replayed: Readback | None = None  # the prompts' logits once more, from graphs
         self._choices: list[tuple[PendingTokens, list[int]]] = []  # each with the right tokens
 
     def run(self) -> str | None:
@@ -233,18 +237,24 @@ class _Trial:
         if shape.in_place:
             self._move_first_blocks()
         self._step(shape)
-        self._step(whole_rows)  # an engine reads a single short row so
+        with Overrides() as overrides:  # a larger step than these has Intel's op for experts in its graph
+            overrides.attribute(backend, "turned_off", backend.turned_off | {Speedup.EXPERT_PRODUCTS})
+            self._step(whole_rows)  # an engine reads a single short row so
         return self._judge()
 
     def _judge(self) -> str | None:
         chosen = [(pending.wait().tokens, wanted) for pending, wanted in reversed(self._choices)]
         for prefill in self._prefills:
             prefill.wait()
-        logits = [torch.from_numpy(readback.wait()[0][:2]) for readback in self._logits]  # the greedy rows'
         # The replays are judged apart, or else the passes before them would halve their error.
-        for passes, what in ((range(2), "prefill and a first step"), (range(2, 5), "later steps")):
-            places = [row * LENGTH + _PROMPTS[row] - 1 + number for number in passes for row in range(2)]
-            if not self._reference.agrees(torch.cat([logits[number] for number in passes]), places):
+        first, later = enumerate(self._logits[:2]), enumerate(self._logits[2:], 2)
+        trials = {"prefill and a first step": list(first), "later steps": list(later)}
+        if self._replayed is not None:
+            trials["a captured prefill and a first step"] = [(0, self._replayed), (1, self._logits[1])]
+        for what, passes in trials.items():
+            places = [row * LENGTH + _PROMPTS[row] - 1 + number for number, _ in passes for row in range(2)]
+            logits = [torch.from_numpy(readback.wait()[0][:2]) for _, readback in passes]  # the greedy rows'
+            if not self._reference.agrees(torch.cat(logits), places):
                 return f"the logits of {what} differ from the model's own"
         for rows, wanted in chosen:
             if [[token.id for token in row] for row in rows] != [[id_] for id_ in wanted]:
@@ -258,9 +268,20 @@ class _Trial:
         runner.insert(dict(enumerate(rows)), _VARIANT)
         if isinstance(runner.backend, Seq2SeqBackend):
             runner.encode(*runner.backend.example_source(_ROWS), encoded=True)
+        if Speedup.PREFILL_GRAPHS in _in_use(runner.backend, self._launch, bool(runner.size.blocks)):
+            for plan in self._prefill_plans(rows):
+                if runner.captures(plan, self._launch):  # as in a warm-up, so that what follows is a replay
+                    runner.prefill(plan._replace(chunks=[]), self._launch)
+                self._prefills.append(runner.prefill(plan, self._launch))
+            self._replayed = runner.runtime.start_read([runner.logits_buffer(_ROWS)])
         uncaptured = self._launch.uncaptured()
-        is_exact = runner.backend.needs.exact_prompts
-        is_cut = runner.backend.takes_chunks and not is_exact
+        self._prefills += [runner.prefill(plan, uncaptured) for plan in self._prefill_plans(rows)]
+        self._sample(uncaptured)
+
+    def _prefill_plans(self, rows: Sequence[Row]) -> Iterator[Prefill]:
+        backend = self._runner.backend
+        is_exact = backend.needs.exact_prompts
+        is_cut = backend.takes_chunks and not is_exact
         for start, end in [(0, _FIRST_CHUNK), (_FIRST_CHUNK, None)] if is_cut else [(0, None)]:
             chunks = [
                 Chunk(slot, self._blocks[slot], row.history[start:end], start, end is None)
@@ -268,9 +289,7 @@ class _Trial:
             ]
             later = Shape(_ROWS, max(_PROMPTS), LENGTH, tile=_FIRST_CHUNK, common=_FIRST_CHUNK)
             plans = [Prefill(chunks, later if start else Shape(_ROWS, max(_PROMPTS)), end is None)]
-            for plan in unpadded(chunks) if is_exact else plans:
-                self._prefills.append(runner.prefill(plan._replace(batch_rows=_ROWS), uncaptured))
-        self._sample(uncaptured)
+            yield from (plan._replace(batch_rows=_ROWS) for plan in (unpadded(chunks) if is_exact else plans))
 
     def _step(self, shape: Shape) -> None:
         positions = [prompt + len(self._logits) - 1 for prompt in self._prompts]

@@ -27,7 +27,9 @@ _TIER_COST = 100  # starting the kernels that a tier adds to each layer
 # many times slower, or attention alone so many times.
 _WORTH_A_SHAPE = 1.25
 _WORTH_A_SHAPE_IN_ATTENTION = 4
-# Tiers raise the number of shapes to this at most. With the samplers', 256 rows then have 160 graphs.
+_WORTH_A_FINER_BUCKET = 1.1  # the same, for one more bucket of blocks between two others
+# Tiers and finer buckets raise the number of shapes to this at most. With the samplers', 256 rows then have
+# 160 graphs.
 _MOST_SHAPES = 112
 _PLAIN_WEIGHT = 4  # we assume that a shape without tiers is asked for so many times as often as one with
 # For a large batch in which many groups of rows each share a prefix: the most rows of a group, and by what
@@ -155,7 +157,7 @@ class InPlaceShapes:
         if rows < counts[-1] and last_resort not in with_tiers:
             with_tiers.append(last_resort)
         limit = max(_MOST_SHAPES - len(self._whole_rows()), len(plain))
-        return _most_useful((*plain, *with_tiers), limit)
+        return _with_finer_buckets(_most_useful((*plain, *with_tiers), limit), limit)
 
     def _plain(self, rows: int, blocks: int) -> Shape:
         return Shape(rows, blocks=blocks, drafts=self.drafts, in_place=True)
@@ -233,6 +235,21 @@ def _thinned(candidates: tuple[Shape, ...]) -> tuple[Shape, ...]:
         if not any(costs[larger] <= most and _holds(larger, shape) for larger in kept):
             kept.append(shape)
     return tuple(reversed(kept))
+
+
+def _with_finer_buckets(kept: Sequence[Shape], limit: int) -> tuple[Shape, ...]:
+    """Cheapest first. While there is room, the gap between buckets of blocks that costs most is halved."""
+    shapes = list(kept)
+    while len(shapes) < limit:
+        gaps = {
+            low._replace(blocks=(low.blocks + high.blocks) // 2): _step_cost(high) / _step_cost(low)
+            for low, high in itertools.pairwise(sorted(shape for shape in shapes if not shape.tiers))
+            if low.rows == high.rows
+        }
+        if max(gaps.values(), default=1) <= _WORTH_A_FINER_BUCKET:
+            break
+        shapes.append(max(gaps, key=gaps.__getitem__))
+    return tuple(sorted(shapes, key=_step_cost))
 
 
 def _step_cost(shape: Shape) -> float:

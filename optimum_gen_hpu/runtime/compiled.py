@@ -9,7 +9,7 @@ import importlib
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -26,10 +26,24 @@ Function = Callable[..., Sequence[Tensor]]
 Group = dist.ProcessGroup | None
 # torch 2.13 has renamed `all_gather_into_tensor`.
 _GATHER_NAME = "all_gather_single" if hasattr(dist, "all_gather_single") else "all_gather_into_tensor"
-_FUNCTIONS_KEPT = 1024
+_FUNCTIONS_KEPT = 4096
 # Compiled regions, keyed by `_describe`, in order of use. They hold no tensors, so all models share them.
 _functions: dict[str, Function] = {}
 _SELECTIONS = (aten.where, aten.masked_fill, aten.masked_fill_)
+
+
+class Repeated(NamedTuple):
+    """Any number of arguments, which a body is given as a list. A trace sees only the `example`.
+
+    The regions that read one, or what was made of one, run again for each of the `tensors`. So they must hold
+    no other work, and must pass on their results to the rest of the body by writing in place.
+    """
+
+    example: Tensor
+    tensors: list[Tensor]
+
+
+Input = Tensor | list[Tensor]
 
 
 @dataclass
@@ -53,25 +67,39 @@ class CompiledBody:
         for value in used:
             value.made_by = None  # the trace has done its work
 
-    def __call__(self, *args: Tensor) -> Any:
+    def __call__(self, *args: Input) -> Any:
         # Autocast's casts were traced as ops, so it must not act a second time.
         with torch.autocast(self._device.type, enabled=False):
             return self._run(args)
 
-    def _run(self, args: tuple[Tensor, ...]) -> Any:
-        tensors = self._closed_over | dict(zip(self._arguments, args, strict=True))
+    def _run(self, args: tuple[Input, ...]) -> Any:
+        tensors: dict[Value, Input] = {**self._closed_over, **dict(zip(self._arguments, args, strict=True))}
         for region in self._regions:
-            results = region.function(*[tensors[value] for value in region.inputs])
+            results = _run_region(region, [tensors[value] for value in region.inputs])
             tensors.update(zip(region.outputs, results, strict=True))
             for value in region.spent:
                 del tensors[value]
         return tree_map_only(Value, tensors.__getitem__, self._returned)
 
 
-def compile_body(body: Callable[..., Any], args: tuple[Tensor, ...], device: torch.device) -> CompiledBody:
-    """Tracing runs the body's Python, and changes no tensor that was there before."""
+def _run_region(region: _Region, inputs: Sequence[Input]) -> Sequence[Input]:
+    repeated = next((each for each in inputs if isinstance(each, list)), None)
+    if repeated is None:
+        return region.function(*inputs)
+    runs = [
+        region.function(*[each[number] if isinstance(each, list) else each for each in inputs])
+        for number in range(len(repeated))
+    ]
+    return [[results[place] for results in runs] for place in range(len(region.outputs))]
+
+
+def compile_body(body: Callable[..., Any], args: Sequence[Input], device: torch.device) -> CompiledBody:
+    """Tracing runs the body's Python, and changes no tensor that was there before.
+
+    A list among the `args` holds the example of a `Repeated`.
+    """
     tracer = Tracer()
-    arguments = [tracer.add_argument(tensor) for tensor in args]
+    arguments = [tracer.add_argument(each[0] if isinstance(each, list) else each) for each in args]
     # The user may have compiled part of the model.
     with (
         torch.compiler.set_stance("force_eager"),

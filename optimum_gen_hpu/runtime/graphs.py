@@ -12,8 +12,9 @@ from torch import Tensor
 from optimum_gen_hpu.errors import Notices
 
 from .bridge import hpu, internal
-from .compiled import compile_body
+from .compiled import Input, Repeated, compile_body
 from .counters import PassCounters
+from .tracing import leaves_of
 
 
 class CapturePolicy(NamedTuple):
@@ -59,7 +60,7 @@ class _Graph:
 
 class _Held(NamedTuple):
     graph: Callable[..., Any]
-    args: tuple[Tensor, ...]
+    args: tuple[Input, ...]
     bytes: int
 
 
@@ -95,13 +96,14 @@ class GraphCache:
         self,
         key: Hashable,
         body: Callable[..., Any],
-        inputs: Sequence[Tensor],
+        inputs: Sequence[Tensor | Repeated],
         policy: CapturePolicy,
         counters: PassCounters,
     ) -> Any:
         """Pass the host tensors `inputs` to the body, on the device. The caller must not change them.
 
-        A replay returns the same tensors as the capture did, with new contents.
+        A replay returns the same tensors as the capture did, with new contents. Only in eager mode can it
+        have another number of `Repeated` inputs.
         """
         wrapper_kwargs = policy.keywords if self._lazy else {}
         if not policy.captures:
@@ -112,18 +114,26 @@ class GraphCache:
             counters.graph_replays += 1
             self._graphs.move_to_end(key)
             graph, args, _ = self._graphs[key]
+            if not self._lazy:
+                return graph(*self._upload(inputs))
             # Given the tensors of its capture, the wrapper has nothing to copy and no recipe to compile.
-            for tensor, values in zip(args, inputs, strict=True):
+            for tensor, values in zip(leaves_of(args), leaves_of(_listed(inputs)), strict=True):
                 tensor.copy_(values, non_blocking=True)
             return graph(*args, **wrapper_kwargs)
         self._make_room()
         in_use = self._bytes_in_use()
         args = self._upload(inputs, copy=True)  # replays write to them
-        graph = _Graph(body) if self._lazy else compile_body(body, args, self._device)
+        graph = _Graph(body) if self._lazy else self._compile(body, inputs)
         output = _without_collection(lambda: graph(*args, **wrapper_kwargs))
-        self._graphs[key] = _Held(graph, args, max(self._bytes_in_use() - in_use, 0))
+        self._graphs[key] = _Held(graph, args if self._lazy else (), max(self._bytes_in_use() - in_use, 0))
         counters.graph_captures += 1
         return output
+
+    def _compile(self, body: Callable[..., Any], inputs: Sequence[Tensor | Repeated]) -> Callable[..., Any]:
+        examples = [
+            each._replace(tensors=[each.example]) if isinstance(each, Repeated) else each for each in inputs
+        ]
+        return compile_body(body, self._upload(examples, copy=True), self._device)
 
     def _make_room(self) -> None:
         """Drop graphs until there is room for one more, as large as the largest so far."""
@@ -142,8 +152,17 @@ class GraphCache:
         """0 where it does not matter: compiled regions keep no memory, and there may be no limit."""
         return int(hpu.memory_allocated()) if self._lazy and self.byte_limit < math.inf else 0
 
-    def _upload(self, inputs: Sequence[Tensor], copy: bool = False) -> tuple[Tensor, ...]:
-        return tuple(values.to(self._device, non_blocking=True, copy=copy) for values in inputs)
+    def _upload(self, inputs: Sequence[Tensor | Repeated], copy: bool = False) -> tuple[Input, ...]:
+        def upload(values: Tensor) -> Tensor:
+            return values.to(self._device, non_blocking=True, copy=copy)
+
+        return tuple(
+            list(map(upload, each)) if isinstance(each, list) else upload(each) for each in _listed(inputs)
+        )
+
+
+def _listed(inputs: Sequence[Tensor | Repeated]) -> list[Input]:
+    return [each.tensors if isinstance(each, Repeated) else each for each in inputs]
 
 
 def _without_collection(capture: Callable[[], Any]) -> Any:

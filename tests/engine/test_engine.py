@@ -163,7 +163,7 @@ def test_a_processor_sees_only_its_own_request_and_the_forward_pass_stays_captur
     expected[1] = stock.solo(model, prompts[1:2], max_new_tokens=20, no_repeat_ngram_size=1)[0]
     assert [output.token_ids for output in outputs] == expected
     assert seen == [(prompts[0], expected[0][:i], (96,)) for i in range(len(expected[0]))]
-    assert engine.stats.bypassed_calls == 1 and engine.stats.graph_replays > 10
+    assert engine.stats.bypassed_calls == 0 and engine.stats.graph_replays > 10
 
 
 @pytest.mark.parametrize(

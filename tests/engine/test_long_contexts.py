@@ -9,6 +9,7 @@ import torch
 
 from optimum_gen_hpu import Engine, SamplingParams, emulator
 from tests.support import agents, loras
+from tests.support.graphs import step_shapes
 from tests.support.prompts import random_prompts
 from tests.support.traffic import assert_accounted_for, assert_equal_solo_runs, greedy
 
@@ -98,7 +99,7 @@ def test_groups_of_rows_share_prefixes_inside_a_common_one(group, tiny, stock):
     prompts = [[*common, *task, ending + 3] for task in tasks for ending in range(group)]
     outputs = engine.generate(prompts, SIX)
     assert [output.token_ids for output in outputs[::7]] == stock.solo(model, prompts[::7], **FULL)
-    assert any(len(key.kind[0].tiers) == 2 for key in engine._core.runner.graphs._graphs)
+    assert any(len(shape.tiers) == 2 for shape in step_shapes(engine))
 
 
 def test_a_window_lets_a_long_sequence_into_a_small_pool(tiny, stock):

@@ -29,7 +29,7 @@ def travelled(message):
     "message",
     [
         Setup(True, False, {"use_fused_rope": False}, "fp8", None),
-        PoolSize(CacheSize(4, 96, 10, 8), 2, 2**40),
+        PoolSize(CacheSize(4, 96, 10, 8), 2, 2**40, 512),
         Prefill(
             [Chunk(1, [3, 4], [7, 8], 8, False, 8, [8, 9], [[1, [5, 6]]])],
             Shape(1, 32, 128),

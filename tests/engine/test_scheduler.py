@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import math
 import random
 import subprocess
 import sys
@@ -309,6 +310,7 @@ def test_the_limit_on_shapes_slows_no_step_by_much(slots, monkeypatch):
             loads.append((rows, blocks, [rows // groups for _ in range(groups * shared)]))
     chosen, kept = shapes_for(loads)
     monkeypatch.setattr("optimum_gen_hpu.execution.step_shapes._MOST_SHAPES", 1000)
+    monkeypatch.setattr("optimum_gen_hpu.execution.step_shapes._WORTH_A_FINER_BUCKET", math.inf)
     best, wanted = shapes_for(loads)
     assert set(chosen) <= kept < wanted and len(kept) == max(112, sum(not shape.tiers for shape in wanted))
     slowdowns = [_step_cost(each) / _step_cost(other) for each, other in zip(chosen, best, strict=True)]
@@ -317,6 +319,16 @@ def test_the_limit_on_shapes_slows_no_step_by_much(slots, monkeypatch):
         min(rows, other.rows) <= each.rows < 4 * rows
         for (rows, *_), each, other in zip(loads, chosen, best, strict=True)
     )
+
+
+@pytest.mark.parametrize(("slots", "context"), [(8, 2**16), (32, 6000)])
+def test_room_under_the_limit_goes_to_finer_buckets_of_blocks(slots, context):
+    shapes = make_sizes(slots, context, 2048, 128, blocks=slots * context // 128, query_heads=32).step_shapes
+    for blocks in range(slots, shapes.pages, 7):
+        assert _step_cost(shapes.shape(slots, 1, blocks, [])) <= 1.15 * _step_cost(
+            Shape(slots, blocks=blocks)
+        )
+    assert len(list(shapes.all_shapes(1))) <= 112
 
 
 def converse(

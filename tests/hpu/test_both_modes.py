@@ -44,12 +44,13 @@ def test_sampling_does_not_depend_on_capture(tiny, capture):
 
 @pytest.mark.depends_on("mode")
 @pytest.mark.classes("transformers")
-def test_the_engine_equals_stock(tiny, stock):
+def test_the_engine_equals_stock(tiny, stock, runtime):
     model, prompts = tiny(num_hidden_layers=1), random_prompts(40, 3, 8)
     engine = Engine(model, max_batch_size=1, prefill_chunk_size=32)
     outputs = engine.generate(prompts, SamplingParams(temperature=0, max_tokens=6))
     assert [output.token_ids for output in outputs] == stock.solo(model, prompts, max_new_tokens=6)
-    assert engine.stats.graph_captures == 1
+    # A step, and a prompt's first chunk. Only eager mode compiles the later one.
+    assert engine.stats.graph_captures == (2 if runtime.mode == "lazy" else 3)
 
 
 @pytest.mark.slow_except("llama")

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from optimum_gen_hpu import Engine, emulator
+from optimum_gen_hpu.attention.dense import FreshAccess
 from optimum_gen_hpu.cache.storage import KVCache
 from optimum_gen_hpu.emulator.habana import compile_backend, hpu_graph, lazy_habits
 from optimum_gen_hpu.emulator.hpex import kernel_classes
@@ -15,6 +16,7 @@ from optimum_gen_hpu.emulator.machine import streams
 from optimum_gen_hpu.emulator.machine.thread_state import thread
 from optimum_gen_hpu.execution import self_check
 from optimum_gen_hpu.models.backends import select, verification
+from optimum_gen_hpu.models.moe.experts import StackedExperts
 from optimum_gen_hpu.runtime import compiled, guard, tracing
 from tests.support.models import GPT2
 from tests.support.prompts import generate, random_prompts
@@ -66,7 +68,7 @@ def failing(result):
 
 def in_graphs(change):
     def is_recorded():
-        return thread.recorder is not None or getattr(tracing._thread, "tracer", None) is not None
+        return thread.recorder is not None or getattr(tracing._thread, "on_region_end", None) is not None
 
     return lambda result: change(result) if is_recorded() else result
 
@@ -169,6 +171,25 @@ def test_an_encoder_decoder_model_is_checked_too(tiny, stock, said, monkeypatch)
 def test_experts_that_are_wrong_only_in_a_graph_leave_the_op(tiny, stock, said, monkeypatch):
     change_result(monkeypatch, "optimum_gen_hpu.runtime.experts", "mixture_of_experts", in_graphs(wrong))
     assert_generate_is_right(tiny("qwen3_moe"), stock, said, "the expert kernel")
+
+
+@pytest.mark.slow_except("ordinary products in place of the expert kernel")
+@pytest.mark.parametrize("part", ["ordinary products in place of the expert kernel", "the expert kernel"])
+def test_with_many_experts_both_the_op_and_the_products_are_checked(part, tiny, stock, said, monkeypatch):
+    """The check's few tokens would never take the op by themselves."""
+    if part == "the expert kernel":
+        change_result(monkeypatch, "optimum_gen_hpu.runtime.experts", "mixture_of_experts", in_graphs(wrong))
+    else:
+        change_result(monkeypatch, StackedExperts, "run_gathered", failing)
+    model = tiny("granitemoe", num_local_experts=64, num_hidden_layers=1)
+    assert_generate_is_right(model, stock, said, part)
+
+
+@pytest.mark.depends_on("mode")
+def test_a_prefill_that_is_wrong_in_its_graph_runs_outside(tiny, stock, said, monkeypatch):
+    change_result(monkeypatch, FreshAccess, "_attend", in_graphs(wrong))
+    stats = assert_engine_is_right(tiny(num_hidden_layers=1), stock, said, "graphs for prefills").stats
+    assert stats.graph_replays > 0 and stats.bypassed_calls == 1
 
 
 @pytest.mark.slow

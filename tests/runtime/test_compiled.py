@@ -1,10 +1,13 @@
-"""Eager mode's compiled bodies, where other code than ours calls torch.distributed."""
+"""Eager mode's compiled bodies: with collectives that are not ours, and with repeated regions."""
 
 import pytest
 import torch
 import torch.distributed as dist
 
-from optimum_gen_hpu.runtime.compiled import compile_body
+from optimum_gen_hpu.runtime import PassCounters
+from optimum_gen_hpu.runtime.compiled import Repeated, compile_body
+from optimum_gen_hpu.runtime.graphs import CapturePolicy, GraphCache
+from optimum_gen_hpu.runtime.tracing import end_region
 
 pytestmark = pytest.mark.emulator
 
@@ -30,3 +33,26 @@ def test_collectives_compile_and_are_restored(one_rank, device):
     compiled = compile_body(body, (torch.zeros(3, device=device),), device)
     assert (dist.all_reduce, dist.all_gather, dist.all_gather_into_tensor) == originals
     assert compiled(torch.arange(3.0, device=device)).tolist() == [3, 9, 15]
+
+
+@pytest.mark.depends_on("mode")
+def test_regions_that_read_a_repeated_input_run_once_for_each(runtime):
+    if runtime.mode != "eager":
+        pytest.skip("needs eager mode")
+
+    def body(start, parts):
+        total, doubled = start + 1, []
+        for part in parts:
+            end_region()
+            doubled.append(part * 2)
+        for each in doubled:
+            end_region()
+            total.mul_(10).add_(each)
+        end_region()
+        return -total
+
+    graphs, counters = GraphCache(runtime.device), PassCounters()
+    for digits, expected in ([], -1), ([1, 2, 3], -1246), ([4], -18):
+        inputs = [torch.zeros(1), Repeated(torch.zeros(1), [torch.tensor([float(n)]) for n in digits])]
+        assert graphs.run("key", body, inputs, CapturePolicy(True), counters).item() == expected
+    assert counters.graph_captures == 1

@@ -24,6 +24,7 @@ from optimum_gen_hpu.execution.plans import Prefill, Step
 from optimum_gen_hpu.models.backends.select import check_model, make_backend
 
 from .drafts import restless_drafts
+from .graphs import prefill_shapes, step_shapes
 from .models import load
 from .prompts import batch, generate, random_prompts
 from .shrinking import POSITIONS
@@ -171,7 +172,7 @@ def _traits(backend):
 def _warm_up_again(engine):
     """`warmup()`, for just the steps that have run and one prefill. Every shape would take minutes."""
     core = engine._core
-    used = {key.kind[0] for key in core.runner.graphs._graphs}
+    used = {*step_shapes(engine), *prefill_shapes(engine)}
     prefill = next(core.sizes.prefill_shapes.all_shapes())
     engine.reset_prefix_cache()
     core.runner.drop_graphs()

@@ -106,7 +106,7 @@ def test_warm_up_at_128k_has_few_prefill_shapes_with_little_padding():
     for _ in range(2000):
         start, count = int(CONTEXT ** rng.uniform(0.6, 1)), rng.randint(256, 2048)
         shape = shapes.shape([Chunk(0, [], [0] * count, start)])
-        keys = sum(tile_plan(shape, None, CONTEXT, is_rehearsal=False).sizes) + shape.width
+        keys = sum(run.keys * run.tiles for run in tile_plan(shape, None, CONTEXT).runs) + shape.width
         ratios.append((shape.width / count, keys / (start + count)))
     tokens, keys = np.mean(ratios, 0)
     assert figure("tokens against need", tokens) * figure("keys against need", keys) <= 1.25
@@ -153,6 +153,7 @@ def test_the_pool_leaves_room_for_workspace_graphs_and_layers_at_128k():
 def test_graphs_that_keep_more_than_their_room_are_dropped(tiny, stock, runtime, monkeypatch, caplog):
     if runtime.mode != "lazy":
         pytest.skip("compiled regions keep nothing")
+    monkeypatch.setattr("optimum_gen_hpu.engine.memory._MOST_CAPTURED_TOKENS", 0)  # so only steps count
     model = tiny()
     engine = Engine(model, max_batch_size=4, block_size=4)
     graphs = engine._core.runner.graphs

@@ -25,6 +25,7 @@ class Memory:
 class Warmup:
     step_graphs: int
     other_graphs: int
+    prefill_graphs: int
     prefill_shapes: int
     recipes: int
     ops: int  # in those recipes

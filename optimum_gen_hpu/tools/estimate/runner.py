@@ -70,9 +70,11 @@ class WeightlessRunner:
             work.host_bytes = sum(part.nbytes for part in self._runner.copier.on_host.get(copy.key))
 
     def prefill(self, plan: Prefill, launch: Launch) -> Pending[Prefilled]:
-        body = functools.partial(self._runner.prefill, plan, launch.uncaptured())
-        kind = plan.shape, plan.is_last, plan.sampled_rows, bool(plan.chunks)
-        work = self._launch(PREFILL, kind, body, launch)
+        captures = self._runner.captures(plan, launch)
+        priced = plan._replace(is_last=plan.is_last or captures)
+        body = functools.partial(self._runner.prefill, priced, launch.uncaptured())
+        kind = plan.shape, priced.is_last, plan.sampled_rows, bool(plan.chunks), captures
+        work = self._launch(PREFILL, kind, body, launch if captures else None)
         self.run.needs.append(Need.of(plan, work, self._windows, self._runner.size.block_size))
         launched = self.run.timeline.now
 
