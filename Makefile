@@ -134,8 +134,8 @@ compare: install
 calibrate: install
 	.venv/bin/python scripts/estimates/calibrate.py
 
-modelled: install
-	.venv/bin/python scripts/estimates/modelled.py --chart docs/modelled.png
+modelled: install install-latest
+	.venv/bin/python scripts/estimates/modelled.py --latest_python .venv-latest/bin/python --chart docs/modelled.png
 
 bench: install install-latest
 	.venv/bin/optimum-gen-hpu bench --model $(MODEL) --latest_python .venv-latest/bin/python $(BENCH_ARGS)

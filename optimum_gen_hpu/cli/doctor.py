@@ -4,7 +4,7 @@ import argparse
 import json
 from collections.abc import Mapping
 
-from optimum_gen_hpu.tools.doctor.checkup import Findings, ProbeOutcome, examine
+from optimum_gen_hpu.tools.doctor.checkup import Findings, ProbeOutcome, TimingOutcome, examine
 
 from .flags import add_runtime_arguments
 
@@ -30,6 +30,9 @@ def execute(args: argparse.Namespace) -> None:
         on_start=lambda: show(_describe_runtime(found)),
         on_outcome=lambda outcome: show(_describe_outcome(outcome)),
     )
+    if found.timings:
+        show("\nThis card, and what `estimate` assumes of one")
+        show(_table({timing.name: _describe_timing(timing) for timing in found.timings}))
     print(json.dumps(found.as_dict(), indent=2) if args.json else _describe_totals(found))
     if not found.passed:
         raise RuntimeError(found.error or f"failed: {', '.join(found.names('failed'))}")
@@ -54,6 +57,13 @@ def _describe_outcome(outcome: ProbeOutcome) -> str:
     return (
         f"{head}{outcome.assumption}\n{'':8}Found: {outcome.detail}\n{'':8}Workaround: {outcome.workaround}"
     )
+
+
+def _describe_timing(timing: TimingOutcome) -> str:
+    found = (
+        f"not timed ({timing.error})" if timing.measured is None else f"{timing.measured:.3g} {timing.unit}"
+    )
+    return f"{found}; assumed {timing.assumed:.3g} {timing.unit}"
 
 
 def _describe_totals(found: Findings) -> str:

@@ -15,7 +15,7 @@ from optimum_gen_hpu.errors import UsageError
 from optimum_gen_hpu.execution.buckets import DEFAULT_CHUNK_SIZE
 from optimum_gen_hpu.params import KV_CACHE_DTYPES, QUANTIZATIONS
 from optimum_gen_hpu.tools.estimate import loads
-from optimum_gen_hpu.tools.estimate.cards import CARDS, start_emulator
+from optimum_gen_hpu.tools.estimate.cards import CARDS, MOST_CARDS, start_emulator
 from optimum_gen_hpu.tools.loading import ModelSettings, installed_version, load_config
 
 from . import values
@@ -25,7 +25,6 @@ if TYPE_CHECKING:
     from optimum_gen_hpu.tools.estimate.report import Estimate
 
 _MOST_REQUESTS = 100_000
-_MOST_CARDS = 64
 _REQUESTS_PER_CLIENT = 6  # with uneven lengths, so that the batch's ragged end is not most of the run
 _SHARES_SHOWN = 8
 _MOST_TURNS = 1000
@@ -58,7 +57,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--card", type=str.lower, choices=list(CARDS), default="gaudi2", help="the kind of card")
     add(
         "--cards",
-        type=up_to(_MOST_CARDS),
+        type=up_to(MOST_CARDS),
         default=1,
         help="that share the model, as with --parallel_strategy",
     )
@@ -108,6 +107,7 @@ def execute(args: argparse.Namespace) -> None:
     _check_flags(args)
     start_emulator(args.execution_mode)
     from optimum_gen_hpu.models.families import static_limit
+    from optimum_gen_hpu.tools.estimate.remedies import cheapest_fit
     from optimum_gen_hpu.tools.estimate.report import price
     from optimum_gen_hpu.tools.estimate.setup import Setup, count_work
 
@@ -127,7 +127,10 @@ def execute(args: argparse.Namespace) -> None:
         kv_offload_bytes=args.kv_offload_bytes,
     )
     with contextlib.redirect_stdout(sys.stderr):  # optimum-habana prints as it is imported
-        estimate = price(setup, count_work(setup, load, with_warmup=True))
+        run = count_work(setup, load, with_warmup=True)
+        estimate = price(setup, run)
+        if not estimate.fits:
+            estimate.fits_with = cheapest_fit(setup, run)
     print(json.dumps(estimate.as_json(), indent=2) if args.json else "\n".join(_lines(args, load, estimate)))
 
 
@@ -177,23 +180,33 @@ def _load(args: argparse.Namespace, limit: int | None) -> loads.Load:
 
 def _lines(args: argparse.Namespace, load: loads.Load, estimate: Estimate) -> Iterator[str]:
     kind = ", as the medians of log-normal lengths" if args.spread else ""
-    yield f"{args.model} on {args.cards} x {CARDS[args.card].title}, through {args.loop}, in {args.execution_mode} mode"
+    cards = f"{args.cards} x {CARDS[args.card].title}"
+    yield f"{args.model} on {cards} in {args.execution_mode} mode, through {args.loop}"
     yield f"Requests: {len(load.lengths):,}, up to {load.batch_size:,} at once; context: {load.context:,}"
     yield f"Tokens: {args.input_tokens:,} in and {args.output_tokens:,} out{kind}"
     if args.turns > 1:
         yield f"Sessions: {load.sessions:,} of {args.turns:,} turns; messages: {args.message_tokens:,}"
     yield "Every time is modelled from counted work. Nothing here was measured on a card."
-    yield "\nIt fits." if estimate.fits else f"\nIt does not fit: {estimate.shortage}."
+    shortage = f"It does not fit: {estimate.shortage}. {_remedy(estimate)}"
+    yield "\nIt fits." if estimate.fits else f"\n{shortage}"
     yield from _memory_lines(estimate)
     if estimate.tokens_per_s is not None:
         yield from _time_lines(estimate)
     if warmup := estimate.warmup:
         yield "\nWarm-up"
         yield f"  graphs          {warmup.step_graphs} of the model, {warmup.other_graphs} of the rest"
-        yield f"  prefill shapes  {warmup.prefill_shapes}"
+        yield f"  prefill shapes  {warmup.prefill_shapes}, of which {warmup.prefill_graphs} get a graph"
         yield f"  recipes         about {warmup.recipes:,}, of {warmup.ops:,} ops in all"
     for caveat in estimate.caveats:
         yield f"\nNote: {caveat}"
+
+
+def _remedy(estimate: Estimate) -> str:
+    if estimate.fits_with is None:
+        return "Neither FP8 nor as many cards as this loop can use would be enough."
+    flags = " ".join(f"--{name} {value}" for name, value in estimate.fits_with.items() if value is not None)
+    dropped = "without --kv_cache_bytes" if "kv_cache_bytes" in estimate.fits_with else ""
+    return f"It would {' and '.join(filter(None, (flags and f'with {flags}', dropped)))}."
 
 
 def _memory_lines(estimate: Estimate) -> Iterator[str]:

@@ -1,5 +1,7 @@
 import argparse
 import json
+import subprocess
+import sys
 
 import pytest
 import transformers
@@ -33,6 +35,29 @@ def test_the_text_and_the_json_agree_and_say_that_they_are_modelled(folder, comm
     assert float(printed.replace(",", "")) == pytest.approx(found["tokens_per_s"], rel=0.005)
 
 
+def test_what_does_not_fit_names_the_cheapest_change(folder, command):
+    load = "--input_tokens", 400, "--output_tokens", 2, "--kv_cache_bytes", "1MB"
+    assert "It would without --kv_cache_bytes." in command("estimate", folder, *load).out
+    sizes = {"hidden_size": 2**14, "intermediate_size": 2**19, "num_hidden_layers": 2}  # 107 GB
+    transformers.LlamaConfig(**sizes).save_pretrained(folder)
+    load = "--input_tokens", 8, "--output_tokens", 2
+    assert "GB. It would with --quantization fp8." in command("estimate", folder, *load).out
+    assert json.loads(command("estimate", folder, *load, "--json").out)["fits_with"] == {
+        "quantization": "fp8"
+    }
+
+
+def test_an_engine_in_eager_mode_compiles_the_prefill_that_generate_runs_op_by_op(folder):
+    """Each in a process of its own, since a process has one mode."""
+
+    def first_token(loop):
+        words = [sys.executable, "-m", "optimum_gen_hpu.cli", "estimate", folder, "--loop", loop, "--json"]
+        done = subprocess.run([*words, "--execution_mode", "eager"], capture_output=True, check=True)
+        return json.loads(done.stdout)["first_token_s"]
+
+    assert 3 * first_token("engine") < first_token("generate")
+
+
 def test_sessions_that_outgrow_the_pool_are_computed_again_unless_the_host_keeps_them(folder, command):
     load = "--sessions", 8, "--turns", 3, "--batch_size", 1, "--input_tokens", 200, "--output_tokens", 2
     pool = "--message_tokens", 20, "--block_size", 16, "--kv_cache_bytes", 3 * 2 * 256 * 2 * 500
@@ -64,6 +89,7 @@ def test_cards_share_a_weight_that_has_an_entry_for_each_head(tmp_path, command)
         (["--cards", 3], "num_attention_heads of 4"),
         (["--cards", 2, "--loop", "generate"], "--cards needs --loop engine"),
         (["--loop", "optimum-habana", "--quantization", "fp8"], "give both"),
+        (["--loop", "optimum-habana", "--execution_mode", "eager"], "lazy mode only"),
         (["--loop", "generate", "--spread", 1, "--batch_size", 8], "Lower --spread"),
     ],
 )

@@ -16,6 +16,7 @@ from optimum_gen_hpu.engine.engine import PrivateEngine
 from optimum_gen_hpu.tools.estimate.loads import Lengths, Load, draw_lengths
 from optimum_gen_hpu.tools.estimate.timeline import STEP
 from optimum_gen_hpu.tools.loading import installed_version
+from tests.support.graphs import prefill_shapes, step_shapes
 from tests.support.traffic import greedy
 
 pytestmark = pytest.mark.classes("transformers")
@@ -76,8 +77,9 @@ def test_the_warm_up_is_the_engines(small, estimate):
     before = emulator.counters()
     with emulator.strict():
         engine.warmup(progress=False)
-    assert (warmup.step_graphs, warmup.other_graphs) == (
-        engine.stats.graphs_held,
+    assert (warmup.step_graphs, warmup.prefill_graphs, warmup.other_graphs) == (
+        len(step_shapes(engine)),
+        len(prefill_shapes(engine)),
         engine.stats.other_graphs_held,
     )
     # It leaves out the small recipes of log-probabilities and of the latency breakdown.

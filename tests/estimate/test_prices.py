@@ -7,8 +7,10 @@ import torch
 
 from optimum_gen_hpu.emulator.weightless.card import weightless_card
 from optimum_gen_hpu.emulator.weightless.fusion import Fusion
+from optimum_gen_hpu.runtime.experts import Routing, mixture_of_experts
 from optimum_gen_hpu.tools.estimate import cards
 from optimum_gen_hpu.tools.estimate.loads import Lengths, draw_lengths
+from optimum_gen_hpu.tools.estimate.model import first_of
 from optimum_gen_hpu.tools.estimate.timeline import STEP, WAITING, Prices, Timeline, Work
 
 pytestmark = pytest.mark.classes("transformers")
@@ -22,6 +24,7 @@ SLOW = dataclasses.replace(
     matrix_rate=4 * 64**3,
     matrix_efficiency=0.5,
     kernel_seconds=1,
+    launch_seconds=0,
 )
 
 
@@ -69,6 +72,54 @@ def test_a_kernel_takes_its_start_and_the_longer_of_its_bytes_and_its_flops():
     }
     weak = dataclasses.replace(SLOW, matrix_efficiency=0.1)
     assert Prices(weak).seconds(recipes)["weight products", "matrix rate"] == pytest.approx(5)
+
+
+def test_a_gather_is_slower_than_a_copy_and_slowest_in_small_pieces():
+    def seconds(function):
+        costs = Prices(SLOW).seconds(recipes_of(function))
+        return costs["gathers and copies", "memory bandwidth"]
+
+    assert seconds(lambda x, y, _: x.clone()) == 2
+    assert seconds(lambda x, y, index: x.index_select(0, index)) == pytest.approx(1 / 0.64, rel=0.01)
+    assert seconds(lambda x, y, index: x.index_select(1, index)) == pytest.approx(1 / 0.15, rel=0.01)
+
+
+def test_fused_ops_add_up_their_work_on_the_vector_engines():
+    """An addition in float32 counts for two, and an exponential for fifteen."""
+    weak = dataclasses.replace(SLOW, vector_rate=64 * 64)
+    recipes = recipes_of(lambda x, y, _: (x + y).exp())
+    assert Prices(weak).seconds(recipes) == {
+        ("vector ops", "vector rate"): 17,
+        ("vector ops", "kernel starts"): 1,
+    }
+
+
+def test_the_expert_op_pays_for_every_expert_and_starts_those_that_it_reaches():
+    def mix(x, y, index):
+        weights = [x.new_empty(40, 8, 64).unbind(), x.new_empty(40, 64, 4).unbind()]
+        return mixture_of_experts(Routing(x[:1], index[None, :3], y[:1, :3]), weights, True, "silu")
+
+    costs = Prices(SLOW).seconds(recipes_of(mix))
+    assert costs["weight products", "kernel starts"] == 2 * 3
+    assert costs["weight products", "the expert op's fixed cost"] == 2 * 40 * cards.EXPERT_MATRIX_SECONDS
+
+
+def test_the_host_pays_for_each_launch_and_a_collective_ends_a_recipe():
+    def summed(x, y, _):
+        product = x @ y
+        torch.distributed.all_reduce(product)
+        return (product + y).exp()
+
+    with first_of(2):
+        recipes = recipes_of(summed)
+    slow_host = dataclasses.replace(SLOW, launch_seconds=1)
+    lazy, eager = (Prices(slow_host, mode=mode) for mode in ("lazy", "eager"))
+    assert lazy.host_seconds(recipes, True) == (3 + cards.HOST_PLAN_SECONDS, 3)
+    assert lazy.host_seconds(recipes, False) == (3 + 4 * cards.HOST_LAZY_OP_SECONDS, 3)
+    assert eager.host_seconds(recipes, True)[0] == pytest.approx(3.000256, abs=1e-7)
+    assert eager.host_seconds(recipes, False) == (4 * cards.HOST_EAGER_OP_SECONDS, 4)
+    starts = [eager.seconds(recipes, compiled)["vector ops", "kernel starts"] for compiled in (True, False)]
+    assert starts == [1, 2]
 
 
 @pytest.mark.parametrize(("runs_ahead", "total"), [(True, 3 * 4 + 1), (False, 3 * (4 + 1))])

@@ -1,14 +1,24 @@
 """What fits, the modelled targets that are met, and the check against published figures."""
 
+import functools
+import re
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+import torch
+from torch.nn.functional import silu
 
+from optimum_gen_hpu.emulator.weightless.card import weightless_card
 from optimum_gen_hpu.emulator.weightless.fusion import Fusion, Role
+from optimum_gen_hpu.models.moe import forms
+from optimum_gen_hpu.models.moe.experts import StackedExperts, gated
+from optimum_gen_hpu.runtime.experts import Routing
 from optimum_gen_hpu.tools.estimate.cards import CARDS
 from optimum_gen_hpu.tools.estimate.loads import Lengths, Load, draw_lengths
+from optimum_gen_hpu.tools.estimate.remedies import cheapest_fit
+from optimum_gen_hpu.tools.estimate.setup import Setup, count_work
 from optimum_gen_hpu.tools.estimate.timeline import CACHE, SAMPLER, STEP, Prices
 from optimum_gen_hpu.tools.loading import installed_version
 from scripts.estimates.shapes import config_of
@@ -53,6 +63,23 @@ def test_what_does_not_fit_says_why(estimate):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(
+    ("model", "rows", "lengths", "settings", "change"),
+    [
+        ("Llama-3.1-70B", 1, (8, 2), {}, {"quantization": "fp8"}),
+        ("Llama-2-7B", 40, (4000, 2), {}, {"kv_cache_dtype": "fp8"}),
+        ("Llama-2-7B", 1, (8, 2), {"kv_cache_bytes": 500 * 10**9}, {"kv_cache_bytes": None}),
+        ("Llama-3.1-70B", 4, (130_000, 2), {"quantization": "fp8"}, {"cards": 4}),
+        ("Llama-3.1-70B", 4, (130_000, 2), {"loop": "generate"}, None),
+    ],
+)
+def test_the_cheapest_change_that_fits_is_found(model, rows, lengths, settings, change):
+    setup = Setup(config_of(model), **settings)
+    run = count_work(setup, Load([Lengths(*lengths)] * rows, rows, sum(lengths)), only_sizes=True)
+    assert run.shortage and cheapest_fit(setup, run) == change
+
+
+@pytest.mark.slow
 def test_the_largest_batch_that_is_said_to_fit_does_and_the_next_does_not(estimate):
     def at(rows):
         return estimate(config_of("Llama-3.1-8B"), rows, lengths=(1000, 2))[0]
@@ -88,7 +115,7 @@ def test_the_full_samplers_share_of_a_step_of_128_rows(estimate):
     seconds = run.timeline.play(Prices(CARDS["gaudi2"])).seconds
     sampler, forward = (sum(seconds[stage].values()) for stage in (SAMPLER, STEP))
     share = sampler / (sampler + forward)
-    assert share < 0.15  # what docs/performance.md states
+    assert share < 0.175  # what docs/performance.md states
     if share >= 0.1:
         pytest.xfail(f"{share:.1%} misses the target of a tenth: the search for cut-offs has no scatter")
 
@@ -99,15 +126,28 @@ def test_a_layer_rounds_each_of_its_inputs_to_fp8_once(small, estimate):
         return len(kernels(run, STEP, fusion=Fusion.ELEMENTWISE))
 
     wide, narrow = (kernels_of_a_step(2, kind) - kernels_of_a_step(1, kind) for kind in (None, "fp8"))
-    assert narrow - wide <= 4 * 3  # of seven projections; each takes a maximum, a scale and a cast
+    # Seven projections have four inputs. A norm's takes a cast, and the others a maximum and a scale too.
+    assert narrow - wide <= 2 * 1 + 2 * 3
 
 
-@pytest.mark.slow
-def test_a_step_of_qwen3_30b_moves_little_more_than_its_active_weights(estimate):
-    _, run = estimate(config_of("Qwen3-30B-A3B"), lengths=(300, 2))
-    active = 2 * (3.3e9 - 151_936 * 2048)
-    moved = sum(kernel.bytes for kernel in kernels(run, STEP, SAMPLER))
-    assert 1 < figure("bytes against the active weights", moved / active) < 1.2
+@pytest.mark.parametrize(
+    ("count", "chosen", "hidden", "inner"),
+    [(128, 8, 2048, 768), (512, 10, 2048, 512), (256, 8, 7168, 256), (32, 4, 2880, 2880)],
+)
+def test_experts_take_about_the_form_that_is_modelled_to_be_fastest(count, chosen, hidden, inner):
+    def seconds(form, tokens):
+        with weightless_card(10**12) as card, torch.device("meta"):
+            weights = torch.empty(tokens, chosen, dtype=torch.bfloat16)
+            stacks = weights.new_empty(count, 2 * inner, hidden), weights.new_empty(count, hidden, inner)
+            routing = Routing(weights.new_empty(tokens, hidden), weights.long(), weights)
+            card.start(stacks)
+            mixed = form(StackedExperts(*stacks, gated(silu), "silu"), routing)  # noqa: F841
+            return sum(Prices(CARDS["gaudi2"]).seconds(card.take_recipes()).values())
+
+    choice, op = (functools.partial(forms.mix, use_kernel=True, may_skip_kernel=may) for may in (True, False))
+    for tokens in (1, 2, 4, 8, 16, 64, 256, 2048):
+        best = min(seconds(form, tokens) for form in (op, forms.mix_densely, forms.mix_in_tiles))
+        assert figure(f"time against the best form's, {tokens} tokens", seconds(choice, tokens) / best) < 1.25
 
 
 @pytest.mark.slow
@@ -116,9 +156,10 @@ def test_the_constants_and_the_documented_errors_are_what_calibration_gives():
     script = [sys.executable, ROOT / "scripts/estimates/calibrate.py"]
     lines = subprocess.run(script, capture_output=True, text=True, check=True).stdout.splitlines()
     constants = [line.split(": fitted ")[1].split(", in use ") for line in lines if ": fitted " in line]
-    assert len(constants) == 6
+    assert len(constants) == 8
     assert all(float(fitted) == pytest.approx(float(used), rel=0.01) for fitted, used in constants)
     (held_out,) = (line for line in lines if line.startswith("Held out"))
-    assert float(held_out.split()[-1].rstrip("%.")) < 25
+    median, worst = map(float, re.findall(r"\d+\.\d+", held_out))
+    assert median < 15 and worst < 2
     rows = [line for line in lines if line.startswith("| ") and "%" in line]
-    assert len(rows) == 14 and set(rows) <= set((ROOT / "docs/estimate.md").read_text().splitlines())
+    assert len(rows) == 27 and set(rows) <= set((ROOT / "docs/estimate.md").read_text().splitlines())

@@ -65,8 +65,8 @@ def vector_adds(info: OpInfo, role: Role, operands: Operands, results: list[Layo
 
 
 def piece_bytes(info: OpInfo, operands: Operands) -> int:
-    """Of what a gather or a scatter moves for each index. 0 for any other op."""
-    if info.name not in GATHERS and info.name not in pricing.SCATTERED_ELEMENTS:
+    """Of what a gather or a scatter moves for each index, or else 0, as for a scatter into a copy."""
+    if info.name not in GATHERS and not (info.name in pricing.SCATTERED_ELEMENTS and info.written):
         return 0
     indexed = operands[info.parameters[0]]
     if info.name == "embedding":

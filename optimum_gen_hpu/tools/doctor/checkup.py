@@ -46,11 +46,21 @@ class ProbeOutcome:
 
 
 @dataclass
+class TimingOutcome:
+    name: str
+    unit: str
+    assumed: float  # by `estimate`
+    measured: float | None = None
+    error: str | None = None
+
+
+@dataclass
 class Findings:
     versions: dict[str, str | None] = field(default_factory=_versions)
     environment: dict[str, str] = field(default_factory=_bridge_settings)
     runtime: dict[str, object] = field(default_factory=dict)
     probes: list[ProbeOutcome] = field(default_factory=list)
+    timings: list[TimingOutcome] = field(default_factory=list)  # only on a card
     # Why the runtime did not start.
     error: str | None = None
 
@@ -70,9 +80,12 @@ class Examination:
 
     def __init__(self, device: str, mode: str, recipe_folder: str | None = None) -> None:
         self._runtime = optimum_gen_hpu.init(device, mode=mode, recipe_cache=recipe_folder)
-        from .probes import PROBES  # they import the bridge, which `init` has only now chosen
+        # They import the bridge, which `init` has only now chosen.
+        from .probes import PROBES
+        from .timings import timings
 
         self._probes = PROBES
+        self._timings = {} if self._runtime.emulated else timings(self._runtime)
 
     def describe_runtime(self) -> dict[str, object]:
         from .probes.graphs import wrapper_options
@@ -96,6 +109,12 @@ class Examination:
     def failure_of(self, name: str) -> str | None:
         return self._probes[name].failure(self._runtime)
 
+    def list_timings(self) -> list[TimingOutcome]:
+        return [TimingOutcome(name, each.unit, each.assumed) for name, each in self._timings.items()]
+
+    def measure(self, name: str) -> float:
+        return self._timings[name].measure()
+
 
 def examine(
     args: argparse.Namespace,
@@ -113,6 +132,7 @@ def examine(
                 for outcome in child.call("list_probes"):
                     found.probes.append(_complete(outcome, child))
                     on_outcome(outcome)
+                found.timings = [_measured(timing, child) for timing in child.call("list_timings")]
     except RuntimeError as error:
         found.error = str(error)
 
@@ -122,6 +142,15 @@ def _scratch_recipe_cache(args: argparse.Namespace) -> contextlib.AbstractContex
     if uses_card(args.device) and not os.environ.get(recipe_cache.VARIABLE):
         return tempfile.TemporaryDirectory(prefix="recipes-")
     return contextlib.nullcontext()
+
+
+def _measured(timing: TimingOutcome, child: Isolated) -> TimingOutcome:
+    """A timing that fails is no fault of the machine: nothing but an estimate rests on it."""
+    try:
+        timing.measured = child.call("measure", timing.name)
+    except RuntimeError as error:
+        timing.error = str(error)
+    return timing
 
 
 def _complete(outcome: ProbeOutcome, child: Isolated) -> ProbeOutcome:

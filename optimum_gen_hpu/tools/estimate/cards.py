@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from optimum_gen_hpu.runtime import init
 
 CARDS_IN_A_SERVER = 8
+MOST_CARDS = 64
 
 # Others measured these on a Gaudi 2, and we use them for both cards. docs/estimate.md credits each.
 GATHER_EFFICIENCY = 0.64  # the share of the bandwidth that gathers and scatters reach

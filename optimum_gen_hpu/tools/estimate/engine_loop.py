@@ -17,7 +17,13 @@ from optimum_gen_hpu.engine.building import Builder
 from optimum_gen_hpu.engine.core import Core
 from optimum_gen_hpu.engine.lora import Loras
 from optimum_gen_hpu.engine.media import MediaReader
-from optimum_gen_hpu.engine.memory import USABLE_SHARE, fit_pool, live_state_bytes, pass_bytes
+from optimum_gen_hpu.engine.memory import (
+    USABLE_SHARE,
+    fit_pool,
+    live_state_bytes,
+    pass_bytes,
+    with_prefill_graphs,
+)
 from optimum_gen_hpu.engine.requests import RequestMaker
 from optimum_gen_hpu.engine.sizes import EngineSizes
 from optimum_gen_hpu.errors import Notices, Refusal
@@ -33,7 +39,7 @@ from .timeline import PREFILL, STEP
 _MOST_SEQUENCES = 2**20
 
 
-def run_engine(
+def build_engine(
     model: PreTrainedModel,
     runtime: Runtime,
     wanted: EngineSizes,
@@ -41,9 +47,7 @@ def run_engine(
     kv_cache_dtype: str,
     run: Run,
 ) -> Core | None:
-    """Returns the idle engine, unless the load could not run."""
-    launch = Launch(CapturePolicy(captures=True))
-    loras = Loras(runtime, None)
+    """None if the load cannot run at all."""
     wrap_runner = functools.partial(WeightlessRunner, run=run)
     builder = Builder(
         runtime,
@@ -52,8 +56,8 @@ def run_engine(
         wanted,
         kv_cache_bytes,
         kv_cache_dtype,
-        launch,
-        loras,
+        Launch(CapturePolicy(captures=True)),
+        Loras(runtime, None),
         Notices(),
         wrap_runner=wrap_runner,
     )
@@ -75,10 +79,6 @@ def run_engine(
     if longest > sizes.max_length:
         run.shortage = f"the KV cache holds {sizes.max_length:,} tokens, and one request has {longest:,}"
         return None
-    backend = core.runner.backend
-    media = MediaReader(backend, sizes, runtime, launch.counters, contextlib.nullcontext)
-    eos = model.generation_config.eos_token_id
-    _serve(core, RequestMaker(backend, None, media, loras, wanted.max_length, sizes.max_length, eos), run)
     return core
 
 
@@ -86,21 +86,27 @@ def count_warmup(core: Core) -> Warmup:
     runner = core.loop.runner
     assert isinstance(runner, WeightlessRunner)
     run = runner.run
-    runner.run = Run(run.card, run.load, run.memory)
+    runner.run = Run(run.card, run.load, run.memory, run.mode)
     for launch in warmup.all_passes(core):
         launch()
     works = set(runner.run.timeline.launches)
     graphs = [work.stage for work in works if work.is_captured]
     prefills = {need.shape.compiled for need in runner.run.needs if need.work.stage == PREFILL}
     recipes = {recipe.signature: recipe.ops for work in works for recipe in work.recipes}
-    steps = graphs.count(STEP)
-    return Warmup(steps, len(graphs) - steps, len(prefills), len(recipes), sum(recipes.values()))
+    steps, captured = graphs.count(STEP), graphs.count(PREFILL)
+    return Warmup(
+        steps, len(graphs) - steps - captured, captured, len(prefills), len(recipes), sum(recipes.values())
+    )
 
 
-def _serve(core: Core, maker: RequestMaker, run: Run) -> None:
+def serve(core: Core, runtime: Runtime, max_length: int, run: Run) -> None:
+    backend = core.runner.backend
+    media = MediaReader(backend, core.sizes, runtime, core.step_launch.counters, contextlib.nullcontext)
+    eos = backend.model.generation_config.eos_token_id
+    maker = RequestMaker(backend, None, media, Loras(runtime, None), max_length, core.sizes.max_length, eos)
     load = run.load
     scheduler = core.scheduler
-    vocab_size = core.runner.backend.text_config.vocab_size
+    vocab_size = backend.text_config.vocab_size
     run.request_in = lambda slot: int(scheduler.running[slot].request_id)
     unsent = deque(range(load.sessions))
 
@@ -147,6 +153,8 @@ def _note_capacity(core: Core, wanted: EngineSizes, kv_cache_bytes: int | None, 
     def is_too_many(slots: int) -> bool:
         sizes = dataclasses.replace(wanted, slots=slots, blocks=wanted.blocks // wanted.slots * slots)
         sizes = sizes.for_model(backend, Notices())
+        if core.sizes.captured_tokens:
+            sizes = with_prefill_graphs(backend, sizes, free)
         if kv_cache_bytes is None and not sizes.state_bytes:  # this spares the search for the pool's size
             sizes = dataclasses.replace(sizes, blocks=pages_needed(sizes))
             return sizes.blocks * sizes.page_bytes + pass_bytes(backend, sizes) > USABLE_SHARE * free

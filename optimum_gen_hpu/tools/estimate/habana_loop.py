@@ -73,7 +73,7 @@ def habana_model(
 
 
 def _join_as_deepspeed(model: PreTrainedModel, cards: int) -> None:
-    """Stands in for DeepSpeed, under which the published baselines ran. Its LM head has a part of the inputs."""
+    """Stands in for DeepSpeed, under which published baselines ran. It splits the LM head's inputs."""
     head = model.get_output_embeddings()
     inputs = head.in_features // cards
     head.weight = nn.Parameter(head.weight[:, :inputs].clone(), requires_grad=False)

@@ -3,7 +3,7 @@
 import dataclasses
 import statistics
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -39,6 +39,7 @@ class Estimate:
     warmup: Warmup | None
     caveats: list[str]
     modelled: bool = True
+    fits_with: Mapping[str, object] | None = None  # the cheapest change of flags, if it does not fit
     snapshots: int = 0
     history_recomputed: float | None = None  # a share, if the load has turns
     tokens_per_s: float | None = None
@@ -64,7 +65,7 @@ def price(setup: Setup, run: Run) -> Estimate:
         preemptions=run.preemptions,
         warmup=run.warmup,
         snapshots=run.snapshots,
-        caveats=list(_caveats(setup)),
+        caveats=list(_caveats(setup, run)),
     )
     if not run.is_complete:
         return estimate
@@ -135,18 +136,20 @@ def _bound(shares: list[Share]) -> str:
     return max(totals, key=totals.__getitem__)
 
 
-def _caveats(setup: Setup) -> Iterator[str]:
+def _caveats(setup: Setup, run: Run) -> Iterator[str]:
     config = setup.config.get_text_config()
     if any("expert" in name and value for name, value in vars(config).items()):
         yield (
-            "Intel's kernel for experts is closed. With 8 experts the published throughputs are near the "
-            "modelled ones, but with 128 they are under a quarter of them."
+            "Intel's op for experts is closed, and reports of its fixed cost disagree. `doctor` times it "
+            "on a card."
         )
     if setup.cards > 1:
-        yield "The time of collectives is assumed, and was checked against no published figure."
+        yield "On several cards, the model was off by up to 40% from published rates."
     if setup.cards > CARDS_IN_A_SERVER:
         yield "The links between servers are taken to be as fast as those inside one."
     if setup.kv_offload_bytes:
         yield "The link to the host is taken to reach its published rate, and to overlap with nothing."
+    if run.mode == "eager":
+        yield "Eager mode rests on two reports of the host's costs, and no published rate tests it."
     if setup.loop == HABANA:
         yield "optimum-habana ignores EOS here, and is not charged for compiling each new shape."

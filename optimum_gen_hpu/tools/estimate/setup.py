@@ -18,7 +18,7 @@ from optimum_gen_hpu.runtime.device import Runtime
 from optimum_gen_hpu.runtime.tracing import noting_regions
 
 from .cards import CARDS
-from .engine_loop import count_warmup, run_engine
+from .engine_loop import build_engine, count_warmup, serve
 from .generate_loop import run_generate
 from .habana_loop import habana_model, run_habana
 from .loads import ENGINE, GENERATE, HABANA, Load
@@ -42,8 +42,11 @@ class Setup:
     kv_offload_bytes: int = 0
 
 
-def count_work(setup: Setup, load: Load, with_warmup: bool = False) -> Run:
-    """The runtime must be the emulator, in the mode that is to be modelled."""
+def count_work(setup: Setup, load: Load, with_warmup: bool = False, only_sizes: bool = False) -> Run:
+    """The runtime must be the emulator, in the mode that is to be modelled.
+
+    With `only_sizes`, an engine finds out whether the load fits, and does not run it.
+    """
     if setup.config.is_encoder_decoder:
         raise ValueError("Only decoders can be estimated, and this is an encoder-decoder model.")
     memory = Memory(CARDS[setup.card].memory)
@@ -74,7 +77,9 @@ def count_work(setup: Setup, load: Load, with_warmup: bool = False) -> Run:
         else:
             wanted = EngineSizes.wanted(load.batch_size, load.context, setup.block_size, setup.chunk_size)
             wanted = replace(wanted, host_bytes=setup.kv_offload_bytes)
-            core = run_engine(model, runtime, wanted, setup.kv_cache_bytes, setup.kv_cache_dtype, run)
+            core = build_engine(model, runtime, wanted, setup.kv_cache_bytes, setup.kv_cache_dtype, run)
+            if core and not only_sizes:
+                serve(core, runtime, wanted.max_length, run)
             run.warmup = count_warmup(core) if core and with_warmup else None
     return run
 
