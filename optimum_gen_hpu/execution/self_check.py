@@ -269,19 +269,21 @@ class _Trial:
         if isinstance(runner.backend, Seq2SeqBackend):
             runner.encode(*runner.backend.example_source(_ROWS), encoded=True)
         if Speedup.PREFILL_GRAPHS in _in_use(runner.backend, self._launch, bool(runner.size.blocks)):
-            for plan in self._prefill_plans(rows):
-                if runner.captures(plan, self._launch):  # as in a warm-up, so that what follows is a replay
-                    runner.prefill(plan._replace(chunks=[]), self._launch)
+            # Lazy mode captures no later chunk, so there only a whole prompt gets its logits from a graph.
+            for plan in self._prefill_plans(rows, may_cut=runner.runtime.mode == "eager"):
+                runner.prefill(plan._replace(chunks=[]), self._launch)  # so that what follows is a replay
                 self._prefills.append(runner.prefill(plan, self._launch))
             self._replayed = runner.runtime.start_read([runner.logits_buffer(_ROWS)])
         uncaptured = self._launch.uncaptured()
-        self._prefills += [runner.prefill(plan, uncaptured) for plan in self._prefill_plans(rows)]
+        self._prefills += [
+            runner.prefill(plan, uncaptured) for plan in self._prefill_plans(rows, may_cut=True)
+        ]
         self._sample(uncaptured)
 
-    def _prefill_plans(self, rows: Sequence[Row]) -> Iterator[Prefill]:
+    def _prefill_plans(self, rows: Sequence[Row], may_cut: bool) -> Iterator[Prefill]:
         backend = self._runner.backend
         is_exact = backend.needs.exact_prompts
-        is_cut = backend.takes_chunks and not is_exact
+        is_cut = may_cut and backend.takes_chunks and not is_exact
         for start, end in [(0, _FIRST_CHUNK), (_FIRST_CHUNK, None)] if is_cut else [(0, None)]:
             chunks = [
                 Chunk(slot, self._blocks[slot], row.history[start:end], start, end is None)

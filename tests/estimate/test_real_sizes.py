@@ -115,7 +115,7 @@ def test_the_full_samplers_share_of_a_step_of_128_rows(estimate):
     seconds = run.timeline.play(Prices(CARDS["gaudi2"])).seconds
     sampler, forward = (sum(seconds[stage].values()) for stage in (SAMPLER, STEP))
     share = sampler / (sampler + forward)
-    assert share < 0.175  # what docs/performance.md states
+    assert share < 0.172  # what docs/performance.md states
     if share >= 0.1:
         pytest.xfail(f"{share:.1%} misses the target of a tenth: the search for cut-offs has no scatter")
 

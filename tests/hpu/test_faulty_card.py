@@ -188,7 +188,7 @@ def test_with_many_experts_both_the_op_and_the_products_are_checked(part, tiny, 
 @pytest.mark.depends_on("mode")
 def test_a_prefill_that_is_wrong_in_its_graph_runs_outside(tiny, stock, said, monkeypatch):
     change_result(monkeypatch, FreshAccess, "_attend", in_graphs(wrong))
-    stats = assert_engine_is_right(tiny(num_hidden_layers=1), stock, said, "graphs for prefills").stats
+    stats = assert_engine_is_right(tiny(), stock, said, "graphs for prefills").stats
     assert stats.graph_replays > 0 and stats.bypassed_calls == 1
 
 
