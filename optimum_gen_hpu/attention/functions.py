@@ -157,7 +157,7 @@ def attention_scores(
 def weigh_values(scores: Tensor, values: Stored) -> tuple[Tensor, Tensor, Tensor]:
     """The values' sums with the weights exp(score - best), each query's best score, and its weights' sum.
 
-    That sum is of the weights as they were rounded, so that no exponential is computed twice.
+    That sum reads the rounded weights, which the product needs anyway, so no exponential is computed twice.
     """
     best = scores.amax(3, keepdim=True)
     weights = (scores - best).exp()

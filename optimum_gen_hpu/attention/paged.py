@@ -78,7 +78,8 @@ class _SomeRows(Readers):
         return grouped.transpose(1, 2).reshape(self.blocks, heads, -1, size)
 
     def largest(self, by_block: Tensor) -> Tensor:
-        by_reader = self._by_reader(by_block)
+        # Intel's `index_reduce_` takes no float16.
+        by_reader = self._by_reader(by_block.float() if by_block.dtype == torch.float16 else by_block)
         rows = len(self._members)
         best = by_reader.new_full((rows + 1, by_reader.shape[1:].numel()), _lowest(by_reader))
         best = best.index_reduce_(0, self._owners, by_reader.flatten(1), "amax")
@@ -120,7 +121,7 @@ class _AllRows(Readers):
     def spread(self, by_row: Tensor) -> Tensor:
         _, heads, _, size = by_row.shape
         by_head = by_row.flatten(2).transpose(0, 1)  # [H, B, Q x X]
-        return by_head.expand(self.blocks, -1, -1, -1).reshape(self.blocks, heads, -1, size)
+        return by_head.repeat(self.blocks, 1, 1, 1).view(self.blocks, heads, -1, size)  # FP8 has no `expand`
 
     def largest(self, by_block: Tensor) -> Tensor:
         return self._by_row(torch.where(self._is_reader, by_block, _lowest(by_block)).amax(0))

@@ -11,9 +11,10 @@ from optimum_gen_hpu.execution.passes import SCORED_AT_ONCE
 from optimum_gen_hpu.execution.plans import Shape
 from optimum_gen_hpu.execution.prefill_shapes import PREFILL_CONTEXT
 from optimum_gen_hpu.execution.step_shapes import window_blocks
-from optimum_gen_hpu.models.backends.base import QUEUED_BYTES, ModelBackend, Speedup
+from optimum_gen_hpu.models.backends.base import ModelBackend, Speedup
 from optimum_gen_hpu.models.patches.rotary import LARGEST_SHIFT
 from optimum_gen_hpu.params import MAX_BAD_WORD_TOKENS, MAX_RULES
+from optimum_gen_hpu.runtime.device import QUEUED_BYTES
 
 from .sizes import EngineSizes
 

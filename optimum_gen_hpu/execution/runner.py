@@ -217,13 +217,20 @@ class ModelRunner:
         shape = plan.shape
         tap = HeadTap() if plan.scores else None
         captures = self.captures(plan, launch)
+        is_traced = captures and self.runtime.mode == "eager"
+        if is_traced:
+            shape = shape.compiled
         with self.runtime.launch():
+            # A trace runs its ops one by one too. The capture of an HPU graph cannot wait.
+            is_paced = (is_traced or not captures) and self.backend.needs_pacing(
+                shape.tokens, shape.rows * shape.length
+            )
             kind = PrefillKind(
-                shape.compiled if self.runtime.mode == "eager" else shape,
+                shape,
                 launch.model_options,
                 wants_logits=plan.is_last or captures,  # which halves the graphs
                 rehearsal=not (plan.chunks or captures),
-                is_paced=not captures and self.backend.needs_pacing(shape.tokens, shape.rows * shape.length),
+                is_paced=is_paced,
                 extras=tuple(plan.inputs),
             )
             forward = functools.partial(self._passes.prefill, kind, tap)

@@ -5,6 +5,7 @@ speed-ups are turned off until they come out right.
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
@@ -156,13 +157,17 @@ def _find_fault(
     launch = without_failed_graphs(dataclasses.replace(launch, counters=PassCounters()), backend)
     try:
         sequences = runtime.upload(np.array(_SEQUENCES, np.int64)[:, None])
-        trial = _Trial(runtime, backend, reference, launch, is_paged)
+        trial = functools.partial(_Trial, runtime, backend, reference, launch, is_paged)
+        trials = [trial(captures_prefill=False)]
+        if Speedup.PREFILL_GRAPHS in _in_use(backend, launch, is_paged):
+            trials.append(trial(captures_prefill=True))
         with explaining_out_of_memory(), reference.comparing(backend.model), Overrides() as overrides:
             overrides.around(backend, "forward", forward)
             # This goes first, so that the trial's wait for the device serves both.
             has_statistics = Speedup.STATISTICS in _in_use(backend, launch, is_paged)
             statistics = _StatisticsTrial(runtime, backend) if has_statistics else None
-            fault = trial.run() or (statistics.judge() if statistics else None)
+            fault = next(filter(None, (each.run() for each in trials)), None)
+            fault = fault or (statistics.judge() if statistics else None)
     except Exception as error:  # a kernel can fail in any way
         fault = recover(error)
     if (
@@ -200,8 +205,15 @@ class _Trial:
     """Each pass's logits are kept, and then replaced, so that the sampler's right choices are known."""
 
     def __init__(
-        self, runtime: Runtime, backend: ModelBackend, reference: Reference, launch: Launch, is_paged: bool
+        self,
+        runtime: Runtime,
+        backend: ModelBackend,
+        reference: Reference,
+        launch: Launch,
+        is_paged: bool,
+        captures_prefill: bool,
     ) -> None:
+        self._captures_prefill = captures_prefill
         self._reference = reference
         self._launch = launch
         source_length = LENGTH if isinstance(backend, Seq2SeqBackend) else 0
@@ -220,7 +232,6 @@ class _Trial:
         # Nothing is waited for until all is launched, as in a call that runs ahead of the device.
         self._prefills: list[PendingPrefill] = []
         self._logits: list[Readback] = []  # after each pass
-        self._replayed: Readback | None = None  # the prompts' logits once more, from graphs
         self._choices: list[tuple[PendingTokens, list[int]]] = []  # each with the right tokens
 
     def run(self) -> str | None:
@@ -246,15 +257,11 @@ class _Trial:
         chosen = [(pending.wait().tokens, wanted) for pending, wanted in reversed(self._choices)]
         for prefill in self._prefills:
             prefill.wait()
+        logits = [torch.from_numpy(readback.wait()[0][:2]) for readback in self._logits]  # the greedy rows'
         # The replays are judged apart, or else the passes before them would halve their error.
-        first, later = enumerate(self._logits[:2]), enumerate(self._logits[2:], 2)
-        trials = {"prefill and a first step": list(first), "later steps": list(later)}
-        if self._replayed is not None:
-            trials["a captured prefill and a first step"] = [(0, self._replayed), (1, self._logits[1])]
-        for what, passes in trials.items():
-            places = [row * LENGTH + _PROMPTS[row] - 1 + number for number, _ in passes for row in range(2)]
-            logits = [torch.from_numpy(readback.wait()[0][:2]) for _, readback in passes]  # the greedy rows'
-            if not self._reference.agrees(torch.cat(logits), places):
+        for passes, what in ((range(2), "prefill and a first step"), (range(2, 5), "later steps")):
+            places = [row * LENGTH + _PROMPTS[row] - 1 + number for number in passes for row in range(2)]
+            if not self._reference.agrees(torch.cat([logits[number] for number in passes]), places):
                 return f"the logits of {what} differ from the model's own"
         for rows, wanted in chosen:
             if [[token.id for token in row] for row in rows] != [[id_] for id_ in wanted]:
@@ -268,17 +275,15 @@ class _Trial:
         runner.insert(dict(enumerate(rows)), _VARIANT)
         if isinstance(runner.backend, Seq2SeqBackend):
             runner.encode(*runner.backend.example_source(_ROWS), encoded=True)
-        if Speedup.PREFILL_GRAPHS in _in_use(runner.backend, self._launch, bool(runner.size.blocks)):
-            # Lazy mode captures no later chunk, so there only a whole prompt gets its logits from a graph.
-            for plan in self._prefill_plans(rows, may_cut=runner.runtime.mode == "eager"):
-                runner.prefill(plan._replace(chunks=[]), self._launch)  # so that what follows is a replay
-                self._prefills.append(runner.prefill(plan, self._launch))
-            self._replayed = runner.runtime.start_read([runner.logits_buffer(_ROWS)])
-        uncaptured = self._launch.uncaptured()
-        self._prefills += [
-            runner.prefill(plan, uncaptured) for plan in self._prefill_plans(rows, may_cut=True)
-        ]
-        self._sample(uncaptured)
+        launch = self._launch if self._captures_prefill else self._launch.uncaptured()
+        # Lazy mode captures no later chunk, so there only a whole prompt gets its logits from a graph.
+        has_hpu_graph = self._captures_prefill and runner.runtime.mode == "lazy"
+        for plan in self._prefill_plans(rows, may_cut=not has_hpu_graph):
+            if has_hpu_graph:  # a replay is reported to go wrong once a second shape has been captured
+                for shape in (plan.shape, plan.shape._replace(width=LENGTH)):
+                    runner.prefill(plan._replace(chunks=[], shape=shape), launch)
+            self._prefills.append(runner.prefill(plan, launch))
+        self._sample(self._launch.uncaptured())
 
     def _prefill_plans(self, rows: Sequence[Row], may_cut: bool) -> Iterator[Prefill]:
         backend = self._runner.backend

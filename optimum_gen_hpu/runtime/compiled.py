@@ -18,6 +18,7 @@ from torch._ops import OpOverload
 from torch.fx.node import Argument
 from torch.utils._pytree import tree_map_only
 
+from .device import QUEUED_BYTES, mark_progress
 from .tracing import TracedOp, Tracer, Value, noting_regions, values_in
 
 aten = torch.ops.aten
@@ -52,6 +53,7 @@ class _Region:
     inputs: list[Value]
     outputs: list[Value]
     spent: list[Value]  # inputs that no later region reads
+    result_bytes: int
 
 
 class CompiledBody:
@@ -74,7 +76,14 @@ class CompiledBody:
 
     def _run(self, args: tuple[Input, ...]) -> Any:
         tensors: dict[Value, Input] = {**self._closed_over, **dict(zip(self._arguments, args, strict=True))}
+        queued, wait_for_earlier = 0, None
         for region in self._regions:
+            # A region's results last until the card has used them, and the host launches faster than that.
+            if queued > QUEUED_BYTES // 2:
+                wait, wait_for_earlier, queued = wait_for_earlier, mark_progress(), 0
+                if wait is not None:
+                    wait()
+            queued += region.result_bytes
             results = _run_region(region, [tensors[value] for value in region.inputs])
             tensors.update(zip(region.outputs, results, strict=True))
             for value in region.spent:
@@ -120,7 +129,8 @@ def compile_body(body: Callable[..., Any], args: Sequence[Input], device: torch.
         inputs = list(dict.fromkeys(v for op in ops for v in op.inputs() if v not in made))
         outputs = [value for op in traced for value in op.results if value and value in needed]
         spent = [value for value in inputs if value not in needed]
-        regions.append(_Region(_function(ops, inputs, outputs), inputs, outputs, spent))
+        size = sum(shape.numel() * dtype.itemsize for dtype, shape, _ in (value.layout for value in outputs))
+        regions.append(_Region(_function(ops, inputs, outputs), inputs, outputs, spent, size))
         needed.update(inputs)
     return CompiledBody(arguments, regions[::-1], returned, device)
 

@@ -19,6 +19,9 @@ if TYPE_CHECKING:
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 
+# The bytes that launched work may hold while it is queued on the card. Past that, the host waits for it.
+QUEUED_BYTES = 2**30
+
 
 class Readback:
     """Device tensors on their way to the host."""

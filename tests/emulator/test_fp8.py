@@ -279,3 +279,15 @@ def test_dynamo_sees_each_op_whole_and_never_compiles_a_kernel(runtime):
     torch.compile(skipped, backend="hpu_backend")()
     assert pool.float().tolist() == [[1, 1], [2, 3]]
     assert (emulator.counters() - before).compilations == 0
+
+
+def test_ops_that_lack_a_narrow_dtype_on_a_card_are_refused(device):
+    with emulator.strict():
+        codes, halves = (
+            torch.zeros(1, 2, device=device).to(each) for each in (torch.float8_e4m3fn, torch.float16)
+        )
+        assert codes.repeat(3, 1).shape == halves.expand(3, 2).shape
+        with pytest.raises(EmulationError, match=r"expand.*float8"):
+            codes.expand(3, 2)
+        with pytest.raises(EmulationError, match=r"index_reduce.*float16"):
+            halves.index_reduce_(0, torch.zeros(1, dtype=torch.long, device=device), halves.clone(), "amax")

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from optimum_gen_hpu import Engine, emulator
+from optimum_gen_hpu.attention.access import CacheAccess
 from optimum_gen_hpu.attention.dense import FreshAccess
 from optimum_gen_hpu.cache.storage import KVCache
 from optimum_gen_hpu.emulator.habana import compile_backend, hpu_graph, lazy_habits
@@ -186,8 +187,18 @@ def test_with_many_experts_both_the_op_and_the_products_are_checked(part, tiny, 
 
 
 @pytest.mark.depends_on("mode")
-def test_a_prefill_that_is_wrong_in_its_graph_runs_outside(tiny, stock, said, monkeypatch):
-    change_result(monkeypatch, FreshAccess, "_attend", in_graphs(wrong))
+@pytest.mark.slow_except("write")
+@pytest.mark.parametrize("method", ["write", "_attend"])
+def test_a_prefill_that_is_wrong_in_its_graph_runs_outside(method, tiny, stock, said, monkeypatch):
+    """A whole prompt's logits do not show what it has stored."""
+    if method == "write":
+        monkeypatch.setattr(
+            FreshAccess,
+            "write",
+            lambda self, *args: CacheAccess.write(self, *args[:2], in_graphs(wrong)(args[2])),
+        )
+    else:
+        change_result(monkeypatch, FreshAccess, method, in_graphs(wrong))
     stats = assert_engine_is_right(tiny(), stock, said, "graphs for prefills").stats
     assert stats.graph_replays > 0 and stats.bypassed_calls == 1
 

@@ -1,5 +1,6 @@
 """`kv_cache_dtype="fp8"`."""
 
+import copy
 import math
 
 import numpy as np
@@ -7,6 +8,7 @@ import pytest
 import torch
 
 from optimum_gen_hpu import Engine
+from tests.support.graphs import step_shapes
 from tests.support.prompts import generate, random_prompts
 from tests.support.traffic import drain, greedy
 
@@ -126,3 +128,19 @@ def test_where_it_cannot_be_had_it_says_so(tiny, caplog):
         generate(tiny(), [PROMPT], use_cache=False, **FP8)
     Engine(tiny("mamba"), **FP8)
     assert "`kv_cache_dtype` has no effect" in caplog.text
+
+
+@engines
+@pytest.mark.parametrize(
+    ("dtype", "options"), [(torch.bfloat16, FP8), (torch.float16, FP8), (torch.float16, {})]
+)
+def test_shared_and_own_blocks_use_only_ops_that_a_card_has_in_that_dtype(
+    dtype, options, tiny, stock, strict
+):
+    model, prompts = tiny(num_hidden_layers=1), [[*PROMPT, ending] for ending in (3, 4)]
+    engine = Engine(copy.deepcopy(model).to(dtype), max_batch_size=2, block_size=8, **options)
+    outputs = engine.generate(prompts, greedy(4, ignore_eos=True, logprobs=0))
+    assert any(shape.tiers for shape in step_shapes(engine))
+    for prompt, output in zip(prompts, outputs, strict=True):
+        expected = -stock.losses(model, prompt + output.token_ids).numpy()[-4:]
+        assert [entry.logprob for entry in output.outputs[0].logprobs] == pytest.approx(expected, abs=0.5)

@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from optimum_gen_hpu import emulator
 from optimum_gen_hpu.runtime import PassCounters
 from optimum_gen_hpu.runtime.compiled import Repeated, compile_body
 from optimum_gen_hpu.runtime.graphs import CapturePolicy, GraphCache
@@ -56,3 +57,23 @@ def test_regions_that_read_a_repeated_input_run_once_for_each(runtime):
         inputs = [torch.zeros(1), Repeated(torch.zeros(1), [torch.tensor([float(n)]) for n in digits])]
         assert graphs.run("key", body, inputs, CapturePolicy(True), counters).item() == expected
     assert counters.graph_captures == 1
+
+
+@pytest.mark.depends_on("mode")
+def test_the_host_stays_only_so_far_ahead_of_the_regions_that_it_launches(runtime, device, monkeypatch):
+    if runtime.mode != "eager":
+        pytest.skip("needs eager mode")
+
+    def body(x):
+        for _ in range(12):
+            end_region()
+            x = x + 1
+        return x
+
+    run = compile_body(body, (torch.zeros(100, device=device),), device)
+    for limit, waits in (2**30, 0), (1600, 2):  # then an event after each third region of 400 bytes
+        monkeypatch.setattr("optimum_gen_hpu.runtime.compiled.QUEUED_BYTES", limit)
+        before = emulator.counters()
+        result = run(torch.zeros(100, device=device))
+        used = emulator.counters() - before
+        assert (used.syncs, used.blocking_syncs, result[0].item()) == (waits, 0, 12)

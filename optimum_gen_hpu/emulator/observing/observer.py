@@ -23,6 +23,7 @@ from optimum_gen_hpu.emulator.program.ir import decompose, describe
 
 from . import placement
 from .execution import Execution
+from .op_checks import check_dtype
 from .placement import CARD, GET_DEVICE, HOST, TorchCall, names_host, running
 from .reported_forms import UNFOLD
 
@@ -48,6 +49,8 @@ class _OpObserver(_python_dispatch.TorchDispatchMode):
                 mark_host_memory(args[1])
             if op is torch.ops.aten.unfold.default and device.lazy and not on_host(args[0]):
                 UNFOLD.refuse(op)
+            if op is torch.ops.aten.expand.default and not on_host(args[0]):  # on a card it is a kernel
+                check_dtype(op, info, [args[0]], [])
             if info.free and op is not torch.ops.aten.lift_fresh.default:
                 return op(*args, **kwargs)
             return Execution(op, info, args, kwargs).run()

@@ -105,10 +105,11 @@ _LIMITS = {
     "repeat sum": _FLOATS | _FP8 | _INT | _BYTE,
     "logical_or logical_xor": _FLOATS | _BYTE,
     "index_add searchsorted": _FLOATS | _INT,
-    "masked_select nan_to_num unique_dim": _WIDE_FLOATS | _INT,
+    "index_reduce masked_select nan_to_num unique_dim": _WIDE_FLOATS | _INT,
     "nonzero": _WIDE_FLOATS | _INT | {torch.bool},
     "_unique _unique2": _INT | {torch.float32},
     "floor_divide": _WIDE_FLOATS | _INT | _BYTE | {torch.uint8},
+    "expand": _DEVICE_DTYPES - _FP8,
     "roll": _DEVICE_DTYPES - {torch.float16},
 }
 _DTYPES = {name: frozenset(dtypes) for names, dtypes in _LIMITS.items() for name in names.split()}

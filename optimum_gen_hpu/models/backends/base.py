@@ -29,10 +29,9 @@ from optimum_gen_hpu.models.patches.layers import pace_layers, repeated_layers, 
 from optimum_gen_hpu.models.patches.overrides import Arguments, Overrides
 from optimum_gen_hpu.models.patches.rewrites import bypass_graph_wrappers
 from optimum_gen_hpu.models.patches.rotary import RotaryTables
+from optimum_gen_hpu.runtime.device import QUEUED_BYTES
 from optimum_gen_hpu.runtime.tracing import end_region
 
-# The bytes that layers may hold while they are queued on the card. Past that, the host waits for them.
-QUEUED_BYTES = 2**30
 _WHOLE_CONTEXT = Reach()
 
 

@@ -66,6 +66,6 @@ def _find_scales(backend: ModelBackend, runtime: Runtime) -> list[list[Tensor]]:
         scales = []
         for parts in cache.layers:
             end_region()
-            largest = (flat.abs().nan_to_num(0, 0).amax().view(1).float() for flat in parts)
+            largest = (flat.float().abs().nan_to_num(0, 0).amax().view(1) for flat in parts)
             scales.append([fp8.scales_for(magnitude * _HEADROOM) for magnitude in largest])
     return scales

@@ -25,7 +25,7 @@ _FEW_EXPERTS = 16
 _TILES_AT_ONCE = 16  # bounds the memory that copied or widened weights take
 # Intel's graph compiler fails on a dense pass over a long prompt. vllm-gaudi cuts its own to these sizes.
 _DENSE_TOKENS = 512
-_DENSE_PAIRS = 32 * _DENSE_TOKENS  # of an expert and a token, in one product
+_DENSE_EXPERTS = 32
 
 
 def mix(experts: Experts, routing: Routing, use_kernel: bool, may_skip_kernel: bool = False) -> Tensor:
@@ -80,7 +80,7 @@ def _mix_piece(experts: Experts, routing: Routing) -> Tensor:
     tokens, chosen_ids, weights = routing
     chosen = chosen_ids == torch.arange(experts.count, device=tokens.device)[:, None, None]  # [E, T, k]
     shares = torch.where(chosen, weights.float(), 0).sum(2, keepdim=True)
-    at_once = _TILES_AT_ONCE if experts.widened_bytes else _DENSE_PAIRS // len(tokens)
+    at_once = _TILES_AT_ONCE if experts.widened_bytes else _DENSE_EXPERTS
     sums = []
     for start in range(0, experts.count, at_once):
         run = slice(start, start + at_once)

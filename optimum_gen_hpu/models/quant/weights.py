@@ -177,9 +177,8 @@ class Fp8Weight(QuantizedWeight):
 
     def batched_product(self, inputs: Tensor, pick: Pick) -> Tensor:
         """[experts, T, N], for a stack. The inputs are [experts, T, K], or [T, K] for all alike."""
-        codes = pick(self.codes)
         rounded, input_scales = fp8.encode_rows(inputs)
-        result = fp8.matmul(rounded.expand(len(codes), -1, -1), codes, None, True, inputs.dtype)
+        result = fp8.matmul(rounded, pick(self.codes), None, True, inputs.dtype)
         return (result * input_scales * pick(self.scales)[:, None]).to(inputs.dtype)
 
 

@@ -21,7 +21,7 @@ SIDE = 8192  # of a matrix. In bfloat16 it is larger than a card's cache.
 _SMALL_SIDE = 128
 _REPEATS = 20
 _MATRICES = 8
-_CHAIN = 128  # of small ops
+_CHAIN = 512  # of small ops, which then take much longer than a replay's start
 _EXPERTS = 64
 _MICROSECONDS = 1e6
 
@@ -38,6 +38,7 @@ def timings(runtime: Runtime) -> dict[str, Timing]:
     is_lazy = runtime.mode == "lazy"
     launch = spec.launch_seconds + (0 if is_lazy else cards.HOST_REGION_SECONDS)
     op = cards.HOST_LAZY_OP_SECONDS if is_lazy else cards.HOST_EAGER_OP_SECONDS
+    per_matrix = cards.EXPERT_MATRIX_SECONDS * _MICROSECONDS
     terabytes = spec.bandwidth / 1e12
     return {
         "reading_weights": Timing("TB/s", terabytes * spec.memory_efficiency, clock.reading_weights),
@@ -50,7 +51,9 @@ def timings(runtime: Runtime) -> dict[str, Timing]:
             "TB/s", terabytes * cards.SMALL_GATHER_EFFICIENCY, functools.partial(clock.gathers, 32)
         ),
         "kernel_start": Timing("us", spec.kernel_seconds * _MICROSECONDS, clock.kernel_start),
-        "expert_op_per_matrix": Timing("us", cards.EXPERT_MATRIX_SECONDS * _MICROSECONDS, clock.expert_op),
+        # If the two differ, the op reads the experts that no token chose.
+        "small_expert_matrix": Timing("us", per_matrix, lambda: clock.expert_op(_SMALL_SIDE, _SMALL_SIDE)),
+        "large_expert_matrix": Timing("us", per_matrix, lambda: clock.expert_op(SIDE // 4, SIDE // 8)),
         "recipe_launch": Timing("us", launch * _MICROSECONDS, clock.recipe_launch),
         "uncaptured_op": Timing("us", op * _MICROSECONDS, clock.uncaptured_op),
     }
@@ -89,10 +92,10 @@ class _Clock:
         chain = functools.partial(_chain, lambda row: (row @ weight).relu(), _CHAIN)
         return self._seconds(chain, self._numbers(1, _SMALL_SIDE)) / (2 * _CHAIN) * _MICROSECONDS
 
-    def expert_op(self) -> float:
-        """One token goes to one small expert, so nearly all the time is the op's fixed cost."""
-        inner = self._numbers(_EXPERTS, 2 * _SMALL_SIDE, _SMALL_SIDE)
-        down = self._numbers(_EXPERTS, _SMALL_SIDE, _SMALL_SIDE)
+    def expert_op(self, hidden: int, inner_size: int) -> float:
+        """One token goes to one expert, so nearly all the time is what the op spends on the others."""
+        inner = self._numbers(_EXPERTS, 2 * inner_size, hidden)
+        down = self._numbers(_EXPERTS, hidden, inner_size)
         chosen = self._runtime.upload(torch.zeros(1, 1, dtype=torch.long, device="cpu"))
         share = self._numbers(1, 1)
 
@@ -100,7 +103,7 @@ class _Clock:
             weights = [inner.unbind(), down.unbind()]
             return token + mixture_of_experts(Routing(token, chosen, share), weights, True, "silu")
 
-        seconds = self._seconds(functools.partial(_chain, mix, _MATRICES), self._numbers(1, _SMALL_SIDE))
+        seconds = self._seconds(functools.partial(_chain, mix, _MATRICES), self._numbers(1, hidden))
         return seconds / (_MATRICES * 2 * _EXPERTS) * _MICROSECONDS
 
     def recipe_launch(self) -> float:

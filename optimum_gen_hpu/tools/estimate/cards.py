@@ -11,7 +11,8 @@ from optimum_gen_hpu.runtime import init
 CARDS_IN_A_SERVER = 8
 MOST_CARDS = 64
 
-# Others measured these on a Gaudi 2, and we use them for both cards. docs/estimate.md credits each.
+# These follow from others' measurements on a Gaudi 2, and we use them for both cards.
+# docs/estimate.md credits each.
 GATHER_EFFICIENCY = 0.64  # the share of the bandwidth that gathers and scatters reach
 SMALL_GATHER_EFFICIENCY = 0.15  # with pieces of less than `SMALL_PIECE` bytes
 SMALL_PIECE = 256
@@ -31,7 +32,7 @@ HOST_TOKEN_SECONDS = 55e-6
 class CardSpec:
     title: str
 
-    # From Intel's talk on Gaudi 3's architecture, August 2024.
+    # Published limits.
     memory: int  # bytes
     bandwidth: float  # bytes a second
     matrix_rate: float  # FLOPs a second, in bfloat16

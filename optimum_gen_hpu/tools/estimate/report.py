@@ -150,6 +150,6 @@ def _caveats(setup: Setup, run: Run) -> Iterator[str]:
     if setup.kv_offload_bytes:
         yield "The link to the host is taken to reach its published rate, and to overlap with nothing."
     if run.mode == "eager":
-        yield "Eager mode rests on two reports of the host's costs, and no published rate tests it."
+        yield "Eager mode rests on two reports of the host's costs, and was checked against no rate."
     if setup.loop == HABANA:
         yield "optimum-habana ignores EOS here, and is not charged for compiling each new shape."
