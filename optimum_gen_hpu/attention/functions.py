@@ -165,7 +165,7 @@ def weigh_values(scores: Tensor, values: Stored) -> tuple[Tensor, Tensor, Tensor
         weights = weights.to(values.dtype)
         mass = weights.sum(3, keepdim=True, dtype=torch.float32)
         return by_groups(torch.matmul, weights, values.tensor), best, mass
-    codes = fp8.encode(weights * _LARGEST_WEIGHT, None)
+    codes = fp8.encode(weights * _LARGEST_WEIGHT, inverse_scales=None)
     multiply = functools.partial(fp8.matmul, scale=values.scale, transposed=False, dtype=values.dtype)
     mass = fp8.decode(codes, None, values.dtype).sum(3, keepdim=True, dtype=torch.float32)
     return by_groups(multiply, codes, values.tensor) / _LARGEST_WEIGHT, best, mass / _LARGEST_WEIGHT

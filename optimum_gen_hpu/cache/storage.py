@@ -119,7 +119,7 @@ class KVCache:
     def narrow(self, layer: int, part: int, states: Tensor) -> Tensor:
         """These keys or values in the dtype that the layer stores."""
         if self._scales:
-            return fp8.encode(states, self._scales[layer][part].reciprocal())
+            return fp8.encode(states, inverse_scales=self._scales[layer][part].reciprocal())
         return states.to(self.shapes[layer].dtype)
 
     def rounded(self, layer: int, part: int, states: Tensor) -> Tensor:

@@ -187,7 +187,7 @@ def _lines(args: argparse.Namespace, load: loads.Load, estimate: Estimate) -> It
     if args.turns > 1:
         yield f"Sessions: {load.sessions:,} of {args.turns:,} turns; messages: {args.message_tokens:,}"
     yield "Every time is modelled from counted work. Nothing here was measured on a card."
-    shortage = f"It does not fit: {estimate.shortage}. {_remedy(estimate)}"
+    shortage = f"It does not fit: {estimate.shortage}. {_remedy(args, estimate)}"
     yield "\nIt fits." if estimate.fits else f"\n{shortage}"
     yield from _memory_lines(estimate)
     if estimate.tokens_per_s is not None:
@@ -201,9 +201,10 @@ def _lines(args: argparse.Namespace, load: loads.Load, estimate: Estimate) -> It
         yield f"\nNote: {caveat}"
 
 
-def _remedy(estimate: Estimate) -> str:
+def _remedy(args: argparse.Namespace, estimate: Estimate) -> str:
     if estimate.fits_with is None:
-        return "Neither FP8 nor as many cards as this loop can use would be enough."
+        others = "neither would more cards" if args.loop == loads.ENGINE else "this loop has only one card"
+        return f"FP8 would not be enough, and {others}. Lower --batch_size or the lengths."
     flags = " ".join(f"--{name} {value}" for name, value in estimate.fits_with.items() if value is not None)
     dropped = "without --kv_cache_bytes" if "kv_cache_bytes" in estimate.fits_with else ""
     return f"It would {' and '.join(filter(None, (flags and f'with {flags}', dropped)))}."

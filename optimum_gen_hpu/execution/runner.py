@@ -52,7 +52,7 @@ class Launch:
     counters: PassCounters = field(default_factory=PassCounters)
     model_options: ModelOptions = field(default_factory=ModelOptions)
     sample_in_graph: bool = True
-    # An engine captures only what it can warm up: prefills of at most so many tokens, and not all of those.
+    # The most tokens of a prefill that an engine captures. With None, the policy alone decides.
     prefill_tokens: int | None = None
 
     @property
@@ -218,7 +218,7 @@ class ModelRunner:
         tap = HeadTap() if plan.scores else None
         captures = self.captures(plan, launch)
         is_traced = captures and self.runtime.mode == "eager"
-        if is_traced:
+        if is_traced and self.backend.uses_our_attention:  # one trace serves any number of tiles
             shape = shape.compiled
         with self.runtime.launch():
             # A trace runs its ops one by one too. The capture of an HPU graph cannot wait.
@@ -228,7 +228,7 @@ class ModelRunner:
             kind = PrefillKind(
                 shape,
                 launch.model_options,
-                wants_logits=plan.is_last or captures,  # which halves the graphs
+                wants_logits=plan.is_last or captures,  # an idle LM head costs less than a second graph
                 rehearsal=not (plan.chunks or captures),
                 is_paced=is_paced,
                 extras=tuple(plan.inputs),

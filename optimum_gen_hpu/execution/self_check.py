@@ -157,16 +157,17 @@ def _find_fault(
     launch = without_failed_graphs(dataclasses.replace(launch, counters=PassCounters()), backend)
     try:
         sequences = runtime.upload(np.array(_SEQUENCES, np.int64)[:, None])
+        in_use = set(_in_use(backend, launch, is_paged))
         trial = functools.partial(_Trial, runtime, backend, reference, launch, is_paged)
-        trials = [trial(captures_prefill=False)]
-        if Speedup.PREFILL_GRAPHS in _in_use(backend, launch, is_paged):
-            trials.append(trial(captures_prefill=True))
         with explaining_out_of_memory(), reference.comparing(backend.model), Overrides() as overrides:
             overrides.around(backend, "forward", forward)
             # This goes first, so that the trial's wait for the device serves both.
-            has_statistics = Speedup.STATISTICS in _in_use(backend, launch, is_paged)
-            statistics = _StatisticsTrial(runtime, backend) if has_statistics else None
-            fault = next(filter(None, (each.run() for each in trials)), None)
+            statistics = _StatisticsTrial(runtime, backend) if Speedup.STATISTICS in in_use else None
+            fault = trial(captures_prefill=False).run()
+            # Larger passes than these have Intel's op for experts in their graphs.
+            overrides.attribute(backend, "turned_off", backend.turned_off | {Speedup.EXPERT_PRODUCTS})
+            if not fault and in_use & {Speedup.PREFILL_GRAPHS, Speedup.EXPERT_PRODUCTS}:
+                fault = trial(captures_prefill=Speedup.PREFILL_GRAPHS in in_use).run()
             fault = fault or (statistics.judge() if statistics else None)
     except Exception as error:  # a kernel can fail in any way
         fault = recover(error)
@@ -248,9 +249,7 @@ class _Trial:
         if shape.in_place:
             self._move_first_blocks()
         self._step(shape)
-        with Overrides() as overrides:  # a larger step than these has Intel's op for experts in its graph
-            overrides.attribute(backend, "turned_off", backend.turned_off | {Speedup.EXPERT_PRODUCTS})
-            self._step(whole_rows)  # an engine reads a single short row so
+        self._step(whole_rows)  # an engine reads a single short row so
         return self._judge()
 
     def _judge(self) -> str | None:

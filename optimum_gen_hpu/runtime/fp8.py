@@ -28,7 +28,7 @@ def row_scales(values: Tensor) -> Tensor:
     return scales_for(values.abs().amax(-1, keepdim=True))
 
 
-def encode(values: Tensor, inverse_scales: Tensor | None) -> Tensor:
+def encode(values: Tensor, *, inverse_scales: Tensor | None) -> Tensor:
     """Rounds to the nearest code. What is too large gets the largest."""
     values = values.to(op_dtype(values.dtype))
     return torch.ops.hpu.cast_to_fp8_v2(values, inverse_scales, False, False, E4M3)[0]
@@ -37,7 +37,7 @@ def encode(values: Tensor, inverse_scales: Tensor | None) -> Tensor:
 def encode_rows(values: Tensor) -> tuple[Tensor, Tensor]:
     """The codes, and the [..., 1] scales that each row gets."""
     scales = row_scales(values)
-    return encode(values, scales.reciprocal()), scales
+    return encode(values, inverse_scales=scales.reciprocal()), scales
 
 
 def decode(codes: Tensor, scales: Tensor | None, dtype: torch.dtype) -> Tensor:

@@ -45,6 +45,9 @@ def test_what_does_not_fit_names_the_cheapest_change(folder, command):
     assert json.loads(command("estimate", folder, *load, "--json").out)["fits_with"] == {
         "quantization": "fp8"
     }
+    heads = {"hidden_size": 3 * 2**13, "num_attention_heads": 96, "intermediate_size": 3 * 2**19}
+    transformers.LlamaConfig(**sizes | heads).save_pretrained(folder)
+    assert "It would with --cards 3 --quantization fp8." in command("estimate", folder, *load).out
 
 
 def test_an_engine_in_eager_mode_compiles_the_prefill_that_generate_runs_op_by_op(folder):

@@ -27,6 +27,15 @@ def test_prompts_of_one_bucket_replay_one_graph_unless_they_are_scored(tiny, sto
     assert engine.stats.bypassed_calls == 1
 
 
+@pytest.mark.slow_except("bloom")
+@pytest.mark.parametrize("family", ["bloom", "gptj", "mamba"])
+def test_later_chunks_of_models_without_our_attention(family, tiny, stock):
+    model, prompts = tiny(family), random_prompts(50)
+    engine = Engine(model, max_batch_size=1, max_model_len=64, prefill_chunk_size=32)
+    assert tokens_of(engine, prompts) == stock.solo(model, prompts, **FULL)
+    assert prefill_shapes(engine)
+
+
 @pytest.mark.emulator
 @pytest.mark.slow_except("llama")
 @pytest.mark.parametrize("family", ["llama", "gemma2", "deepseek_v3"])

@@ -10,6 +10,7 @@ import pytest
 import torch
 from torch.nn.functional import silu
 
+from optimum_gen_hpu.compat.versions import IS_V5
 from optimum_gen_hpu.emulator.weightless.card import weightless_card
 from optimum_gen_hpu.emulator.weightless.fusion import Fusion, Role
 from optimum_gen_hpu.models.moe import forms
@@ -148,6 +149,16 @@ def test_experts_take_about_the_form_that_is_modelled_to_be_fastest(count, chose
     for tokens in (1, 2, 4, 8, 16, 64, 256, 2048):
         best = min(seconds(form, tokens) for form in (op, forms.mix_densely, forms.mix_in_tiles))
         assert figure(f"time against the best form's, {tokens} tokens", seconds(choice, tokens) / best) < 1.25
+
+
+@pytest.mark.slow
+@pytest.mark.depends_on("stack", slow=True)
+def test_a_step_of_qwen3_30b_moves_little_more_than_its_active_weights_and_their_copy(estimate):
+    _, run = estimate(config_of("Qwen3-30B-A3B"), lengths=(300, 2))
+    active = 2 * (3.3e9 - 151_936 * 2048)
+    chosen = 2 * 48 * 8 * 3 * 2048 * 768 * IS_V5  # written and read again, where the experts are stacked
+    moved = sum(kernel.bytes for kernel in kernels(run, STEP, SAMPLER))
+    assert 1 < figure("bytes against the active weights", (moved - 2 * chosen) / active) < 1.2
 
 
 @pytest.mark.slow

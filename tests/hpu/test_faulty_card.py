@@ -174,7 +174,6 @@ def test_experts_that_are_wrong_only_in_a_graph_leave_the_op(tiny, stock, said, 
     assert_generate_is_right(tiny("qwen3_moe"), stock, said, "the expert kernel")
 
 
-@pytest.mark.slow_except("ordinary products in place of the expert kernel")
 @pytest.mark.parametrize("part", ["ordinary products in place of the expert kernel", "the expert kernel"])
 def test_with_many_experts_both_the_op_and_the_products_are_checked(part, tiny, stock, said, monkeypatch):
     """The check's few tokens would never take the op by themselves."""

@@ -68,7 +68,9 @@ class RoundedInputs:
 
 def _rounded(inputs: Tensor, static: StaticScale | None) -> tuple[Tensor, Tensor]:
     tokens = inputs.reshape(-1, inputs.shape[-1])
-    return fp8.encode_rows(tokens) if static is None else (fp8.encode(tokens, static.inverse), static.scale)
+    if static is None:
+        return fp8.encode_rows(tokens)
+    return fp8.encode(tokens, inverse_scales=static.inverse), static.scale
 
 
 _shared_inputs = contextvars.ContextVar[RoundedInputs | None]("shared_inputs", default=None)

@@ -46,6 +46,7 @@ def build_engine(
     kv_cache_bytes: int | None,
     kv_cache_dtype: str,
     run: Run,
+    only_sizes: bool,
 ) -> Core | None:
     """None if the load cannot run at all."""
     wrap_runner = functools.partial(WeightlessRunner, run=run)
@@ -73,7 +74,7 @@ def build_engine(
         )
         run.shortage = f"the weights leave too little for the passes and {pool}"
         return None
-    _note_capacity(core, wanted, kv_cache_bytes, run)
+    _note_capacity(core, wanted, kv_cache_bytes, run, only_sizes)
     sizes = core.sizes
     longest = max(map(sum, run.load.lengths))
     if longest > sizes.max_length:
@@ -134,7 +135,9 @@ def serve(core: Core, runtime: Runtime, max_length: int, run: Run) -> None:
     run.preemptions = scheduler.preemptions
 
 
-def _note_capacity(core: Core, wanted: EngineSizes, kv_cache_bytes: int | None, run: Run) -> None:
+def _note_capacity(
+    core: Core, wanted: EngineSizes, kv_cache_bytes: int | None, run: Run, only_sizes: bool
+) -> None:
     """A larger batch needs more for its passes too, so each size is tried as an engine of its own."""
     load = run.load
     backend = core.runner.backend
@@ -171,10 +174,13 @@ def _note_capacity(core: Core, wanted: EngineSizes, kv_cache_bytes: int | None, 
     run.memory.passes = pass_bytes(backend, core.sizes) - live_state_bytes(backend, core.sizes)
     run.cache_tokens = core.runner.size.tokens if backend.cache_shapes else None
     run.snapshots = core.sizes.snapshots
+    at_once = min(load.batch_size, load.sessions)
+    if only_sizes:  # the search for the largest batch takes seconds
+        run.shortage = "the batch is too large" if is_too_many(at_once) else None
+        return
     most = next(
         2**power for power in itertools.count() if 2**power >= _MOST_SEQUENCES or is_too_many(2**power)
     )
     run.sequences = bisect.bisect_left(range(1, most), True, lo=most // 2, key=is_too_many) if most > 1 else 0
-    at_once = min(load.batch_size, load.sessions)
     if run.sequences < at_once:
         run.shortage = f"the largest batch that does is {run.sequences:,}, so some of the {at_once:,} wait"

@@ -1,7 +1,6 @@
 """Finds the cheapest change with which a load that does not fit would."""
 
 import dataclasses
-from collections.abc import Iterator
 from typing import Any
 
 from .cards import MOST_CARDS
@@ -16,30 +15,38 @@ _CACHE, _WEIGHTS = {"kv_cache_dtype": "fp8"}, {"quantization": "fp8"}
 
 def cheapest_fit(setup: Setup, run: Run) -> Change | None:
     """The fewest cards, and on those the least rounding. None if nothing helps."""
-    for change in _changes(setup):
-        changed = dataclasses.replace(setup, **change)
-        # Most changes are ruled out by the least that the weights could take, without building a model.
-        halves = 2 if "quantization" in change else 1
-        if run.memory.weights * setup.cards / changed.cards / halves > run.memory.total:
-            continue
-        try:
-            if count_work(changed, run.load, only_sizes=True).shortage is None:
-                return change
-        except ValueError:  # such as heads that these cards cannot share, or weights that have 4 bits
-            continue
+    heads = getattr(setup.config.get_text_config(), "num_attention_heads", 1)
+    more = range(setup.cards + 1, MOST_CARDS + 1) if setup.loop == ENGINE else ()
+    for cards in [setup.cards, *(count for count in more if heads % count == 0)]:
+        changes = _changes(setup, cards)
+        # If the most rounding that is possible is not enough, then less is not either.
+        verdicts = (_fits(setup, run, change) for change in reversed(changes))
+        if next((verdict for verdict in verdicts if verdict is not None), False):
+            return next(change for change in changes if _fits(setup, run, change))
     return None
 
 
-def _changes(setup: Setup) -> Iterator[Change]:
-    counts = [setup.cards]
-    if setup.loop == ENGINE:
-        counts += [2**power for power in range(MOST_CARDS.bit_length()) if 2**power > setup.cards]
-    roundings = [_WEIGHTS | _CACHE] if setup.loop == HABANA else [{}, _CACHE, _WEIGHTS, _WEIGHTS | _CACHE]
-    tried: list[Change] = [{}]
-    for cards in counts:
-        for rounding in roundings:
-            wanted: Change = {"cards": cards, **rounding, "kv_cache_bytes": None}
-            change = {name: value for name, value in wanted.items() if value != getattr(setup, name)}
-            if change not in tried:
-                tried.append(change)
-                yield change
+def _changes(setup: Setup, cards: int) -> list[Change]:
+    """Those for so many cards, with the least rounding first."""
+    changes: list[Change] = []
+    for rounding in (
+        [_WEIGHTS | _CACHE] if setup.loop == HABANA else [{}, _CACHE, _WEIGHTS, _WEIGHTS | _CACHE]
+    ):
+        wanted: Change = {"cards": cards, **rounding, "kv_cache_bytes": None}
+        change = {name: value for name, value in wanted.items() if value != getattr(setup, name)}
+        if change and change not in changes:
+            changes.append(change)
+    return changes
+
+
+def _fits(setup: Setup, run: Run, change: Change) -> bool | None:
+    """None if the change cannot be made, as for weights that have 4 bits."""
+    changed = dataclasses.replace(setup, **change)
+    # The least that the weights could take rules out many changes, without building a model.
+    halves = 2 if "quantization" in change else 1
+    if run.memory.weights * setup.cards / changed.cards / halves > run.memory.total:
+        return False
+    try:
+        return count_work(changed, run.load, only_sizes=True).shortage is None
+    except ValueError:
+        return None

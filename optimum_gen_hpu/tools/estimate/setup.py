@@ -77,7 +77,9 @@ def count_work(setup: Setup, load: Load, with_warmup: bool = False, only_sizes: 
         else:
             wanted = EngineSizes.wanted(load.batch_size, load.context, setup.block_size, setup.chunk_size)
             wanted = replace(wanted, host_bytes=setup.kv_offload_bytes)
-            core = build_engine(model, runtime, wanted, setup.kv_cache_bytes, setup.kv_cache_dtype, run)
+            core = build_engine(
+                model, runtime, wanted, setup.kv_cache_bytes, setup.kv_cache_dtype, run, only_sizes
+            )
             if core and not only_sizes:
                 serve(core, runtime, wanted.max_length, run)
             run.warmup = count_warmup(core) if core and with_warmup else None
