@@ -105,16 +105,17 @@ def draw_chart(results: list[dict[str, Any]], path: Path) -> None:
         axes.errorbar(ratio, place - 0.19, xerr=[[ratio - low], [high - ratio]], capsize=3, color="black")
         theirs = axes.barh(place + 0.19, 1, 0.36, color="#999999")
         for text, at in (
-            (f"{rate:,.0f}", (high, place - 0.19)),
+            (f"{rate:,.0f} ({ratio:.2f}x)", (high, place - 0.19)),
             (f"{case.measured:,}, {case.peer}", (1, place + 0.19)),
         ):
             axes.annotate(text, at, (6, -3), textcoords="offset points", fontsize=8)
     axes.set_yticks(range(len(results)), [case.title for case in AGAINST_PEERS])
     axes.invert_yaxis()
-    axes.margins(x=0.08)
+    axes.margins(x=0.17)
     axes.spines[["top", "right"]].set_visible(False)
     axes.set_xlabel("new tokens a second, against the peer's;\nwhiskers go from no fusion to the most")
-    axes.legend([ours, theirs], ["Ours: modelled, never run on a card", "The peer: measured by others"])
+    titles = ["Ours: modelled, never run on a card", "The peer: measured by others"]
+    figure.legend([ours, theirs], titles, loc="outside upper center", ncols=2)
     figure.savefig(path, dpi=110)
 
 
