@@ -77,12 +77,12 @@ def run_in_a_tiny_pool(family, block_size, drafts, tiny, stock, is_warm=False):
     if is_warm:
         engine.warmup(progress=False)
     rng, served = random.Random(family), []
-    for _ in range(6):  # a row with windows seldom needs another page, so one round may preempt none
+    for _ in range(6):  # with windows, one round may preempt no row, or reuse no prefix
         served += random_traffic(engine, rng, ticks=130, stems=(17, 30, 44))
-        if engine.stats.preemptions:
+        if is_covered := engine.stats.preemptions and any(output.cached_tokens for *_, output in served):
             break
     assert_equal_solo_runs(served, model, stock)
-    assert engine.stats.preemptions > 0 and any(output.cached_tokens for *_, output in served)
+    assert is_covered
     assert any(params.n > 1 for _, params, _ in served)
     assert "abort" in {output.finish_reason for *_, output in served}
     assert_accounted_for(engine)

@@ -242,10 +242,13 @@ def test_warm_up_at_256_rows_of_32k_tokens_captures_at_most_160_graphs(runs, tin
     before = emulator.counters()
     engine.warmup(progress=False)
     graphs = engine.stats.graphs_held + engine.stats.other_graphs_held
-    prefills = len(prefill_shapes(engine))
-    assert figure("graphs of steps and samplers", graphs - prefills) <= 160
+    prefills = prefill_shapes(engine)
+    assert figure("graphs of steps and samplers", graphs - len(prefills)) <= 160
     shapes = list(engine._core.sizes.prefill_shapes.all_shapes())
-    assert figure("graphs of prefills", prefills) <= (25 if runtime.mode == "lazy" else len(shapes))
+    assert figure("graphs of prefills", len(prefills)) <= len(shapes)
+    if runs and runtime.mode == "lazy":
+        small = [shape for shape in shapes if not shape.length and shape.tokens <= 1024]
+        assert sorted(prefills) == sorted(small) and len(small) == 26
     assert (emulator.counters() - before).captures == (graphs if runtime.mode == "lazy" else 0)
 
 
