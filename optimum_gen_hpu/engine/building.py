@@ -78,9 +78,10 @@ class Builder:
         if self.kv_cache_bytes is not None and not (backend.cache_shapes or backend.state_shapes):
             self.notices.say("`kv_cache_bytes` has no effect, since this model has no keys and values.")
         launch = without_failed_graphs(self.step_launch, backend)
+        sizes = replace(sizes, has_hpu_graphs=launch.captures and self.runtime.mode == "lazy")
         if not launch.captures or sizes.exact_prompts or Speedup.PREFILL_GRAPHS in backend.turned_off:
             prefill_tokens = 0
-        elif self.runtime.mode == "eager":  # compiled regions keep no memory
+        elif not sizes.has_hpu_graphs:
             prefill_tokens = sizes.chunk_size
         else:
             sizes = with_prefill_graphs(backend, sizes, free)

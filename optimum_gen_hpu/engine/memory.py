@@ -285,6 +285,8 @@ def _blocks_by_layer(backend: ModelBackend, sizes: EngineSizes, shape: Shape) ->
 
 def _graph_bytes(backend: ModelBackend, sizes: EngineSizes) -> int:
     """Each graph keeps the hidden states between its layers' recipes, and more for the keys that it reads."""
+    if not sizes.has_hpu_graphs:
+        return 0
     step_shapes = sizes.step_shapes
     shapes = [shape for width in sizes.step_widths for shape in step_shapes.all_shapes(width)]
     read = [

@@ -48,6 +48,7 @@ class EngineSizes:
     state_bytes: int = 0  # of one sequence's recurrent states
     snapshots: int = 0  # of those
     host_bytes: int = 0
+    has_hpu_graphs: bool = True  # which keep memory, unlike eager mode's compiled regions
     captured_tokens: int = 0  # of the largest prefill that gets an HPU graph
 
     @classmethod
@@ -177,6 +178,7 @@ class EngineSizes:
             by_blocks=draft.attends_by_blocks,
             window=draft.windows_read[0],
             lines_up=False,
+            captured_tokens=0,
             most_columns=draft.max_length,
             query_heads=draft.query_heads if draft.uses_our_attention else 0,
         )

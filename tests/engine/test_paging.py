@@ -211,6 +211,18 @@ def test_the_default_pool_is_capped_by_free_memory(tiny, runtime, monkeypatch):
     assert wanted.total_blocks == 16 * 4 and 0 < capped.cache_bytes < 0.9 * wanted.cache_bytes
 
 
+@pytest.mark.depends_on("mode")
+def test_the_pool_leaves_room_for_graphs_only_if_they_keep_memory(tiny, runtime, monkeypatch):
+    model = tiny(num_hidden_layers=40)
+    uncaptured = {"max_batch_size": 16, "hpu_graphs": False, "torch_compile": False}
+    plain = Engine(model, **uncaptured)
+    needed = pass_bytes(make_backend(model), plain._core.sizes) + 0.9 * plain.stats.cache_bytes
+    monkeypatch.setattr(runtime, "free_memory", lambda: int(needed / USABLE_SHARE))
+    without = Engine(model, **uncaptured).stats.total_blocks
+    captured = Engine(model, max_batch_size=16).stats.total_blocks
+    assert captured < without if runtime.mode == "lazy" else captured == without
+
+
 @pytest.mark.parametrize("layer", [0, 1])
 @pytest.mark.parametrize("projection", ["k_proj", "v_proj"])
 def test_an_overflow_in_any_keys_or_values_reaches_no_later_request(layer, projection, tiny, stock):

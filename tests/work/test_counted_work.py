@@ -88,7 +88,7 @@ def test_a_card_holds_256_chats_at_a_context_of_128k():
 
 
 def test_the_headroom_covers_the_largest_passes(weightless):
-    model, sizes = llama_8b(), make_sizes(256, 2**17, 2048, 128, blocks=4000)
+    model, sizes = llama_8b(), make_sizes(256, 2**17, 2048, 128, blocks=4000, has_hpu_graphs=False)
     runner = weightless(model, sizes.cache_size)
     with emulator.measure() as work:
         for width in (2048, 512):

@@ -69,7 +69,7 @@ def test_an_fp8_cache_is_never_widened_in_a_step(is_paged, meta):
 
 
 def test_the_headroom_covers_passes_in_fp8(meta):
-    sizes = make_sizes(256, 2**17, 2048, 128, blocks=8000)
+    sizes = make_sizes(256, 2**17, 2048, 128, blocks=8000, has_hpu_graphs=False)
     runner = ModelRunner(meta, with_fp8_cache(make_backend(fp8_8b()), meta, Notices()), sizes.cache_size)
     with emulator.measure() as work:
         runner.prefill(later_chunk(sizes, 2048, 2**17), UNCAPTURED)

@@ -83,7 +83,8 @@ def test_what_the_static_form_costs(tokens, most_flops, most_bytes):
 
 
 def test_a_step_reads_only_the_latent_and_the_headroom_covers_a_long_chunk(weightless):
-    model, sizes = one_layer(*DEEPSEEK_V3), make_sizes(32, 2**17, 2048, 128, blocks=2048, query_heads=128)
+    model = one_layer(*DEEPSEEK_V3)
+    sizes = make_sizes(32, 2**17, 2048, 128, blocks=2048, query_heads=128, has_hpu_graphs=False)
     runner = weightless(model, sizes.cache_size)
     (shape,) = runner.backend.cache_shapes
     assert figure("bytes cached for each token and layer", shape.bytes_per_token) == (512 + 64) * 2
@@ -109,13 +110,13 @@ def test_the_headroom_covers_mamba_2s_scan(shape, weightless):
         runner.prefill(Prefill([], shape, is_last=False), UNCAPTURED)
     assert (
         figure("GiB", work.peak_temporaries / 2**30)
-        < pass_bytes(runner.backend, make_sizes(64, 2048, 2048, 128)) / 2**30
+        < pass_bytes(runner.backend, make_sizes(64, 2048, 2048, 128, has_hpu_graphs=False)) / 2**30
     )
 
 
 def test_a_recurrent_chunk_has_far_fewer_ops_than_tokens_times_a_step(weightless):
     model = one_layer("mamba", {"hidden_size": 2560})
-    sizes = make_sizes(32, 2**17, 2048, 128)
+    sizes = make_sizes(32, 2**17, 2048, 128, has_hpu_graphs=False)
     runner = weightless(model, CacheSize(32, 2**17))
     with emulator.measure() as work:
         runner.prefill(Prefill([], Shape(1, 2048), is_last=False), UNCAPTURED)
