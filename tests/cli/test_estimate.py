@@ -116,8 +116,8 @@ def test_bench_gives_the_estimate_beside_a_cards_measurement(folder, command):
     load = {"prompts": [[1] * 20] * 2, "lengths": [4, 4]}
     scenario = Scenario("title", "ms/step", [Entry("ours", "ours", "generate", load)])
 
-    def section(emulated, bf16=True):
-        outcome = EntryOutcome([{"ms/step": 77}], {"emulated": emulated, "device": "GAUDI2"})
+    def section(emulated, bf16=True, mode="lazy"):
+        outcome = EntryOutcome([{"ms/step": 77}], {"emulated": emulated, "device": "GAUDI2", "mode": mode})
         row = summarize("name", str(folder), scenario, {"ours": outcome}, wall_s=0)
         return report.section(row | {"estimate": estimate_for(argparse.Namespace(bf16=bf16), scenario, row)})
 
@@ -125,5 +125,7 @@ def test_bench_gives_the_estimate_beside_a_cards_measurement(folder, command):
     expected = report.number(1000 * json.loads(command("estimate", folder, *flags).out)["per_token_s"])
     on_card = section(emulated=False)
     assert f"modelled at {expected} ms/step" in on_card and "against 77 measured" in on_card
+    in_eager_mode = section(emulated=False, mode="eager")
+    assert "modelled at" in in_eager_mode and f"modelled at {expected} ms/step" not in in_eager_mode
     assert "needs --bf16" in section(emulated=False, bf16=False)
     assert "modelled" not in section(emulated=True)
