@@ -206,8 +206,10 @@ def _remedy(args: argparse.Namespace, estimate: Estimate) -> str:
         others = "neither would more cards" if args.loop == loads.ENGINE else "this loop has only one card"
         return f"FP8 would not be enough, and {others}. Lower --batch_size or the lengths."
     flags = " ".join(f"--{name} {value}" for name, value in estimate.fits_with.items() if value is not None)
-    dropped = "without --kv_cache_bytes" if "kv_cache_bytes" in estimate.fits_with else ""
-    return f"It would {' and '.join(filter(None, (flags and f'with {flags}', dropped)))}."
+    changes = [f"with {flags}"] if flags else []
+    if "kv_cache_bytes" in estimate.fits_with:
+        changes.append("without --kv_cache_bytes")
+    return f"It would {' and '.join(changes)}."
 
 
 def _memory_lines(estimate: Estimate) -> Iterator[str]:

@@ -176,7 +176,7 @@ class Scheduler(Planner[Sequence]):
         room = self.sizes.chunk_size
         launched = []
         for prefill in prefills:
-            tokens = prefill.shape.rows * prefill.shape.width
+            tokens = prefill.shape.tokens
             if tokens <= room:
                 room -= tokens
                 launched.append(prefill)

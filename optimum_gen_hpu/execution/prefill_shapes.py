@@ -139,7 +139,7 @@ class PrefillShapes:
     def _fits(self, shape: Shape) -> bool:
         if shape.rows == 1:
             return True
-        return shape.rows * shape.width <= self.pass_tokens and shape.rows * shape.length <= PREFILL_CONTEXT
+        return shape.tokens <= self.pass_tokens and shape.rows * shape.length <= PREFILL_CONTEXT
 
     def _group(self, chunks: Sequence[Chunk], shapes_for: _ShapeSource) -> list[Prefill]:
         alike: defaultdict[tuple[bool, int], list[Chunk]] = defaultdict(list)
@@ -164,7 +164,7 @@ def cut_before_groups(end: int, groups: Sequence[tuple[int, int]]) -> int:
 
 def cost_of(prefills: Iterable[Prefill]) -> int:
     """In tokens: those fed, padding included, and the overhead of each pass."""
-    return sum(prefill.shape.rows * prefill.shape.width + PASS_OVERHEAD for prefill in prefills)
+    return sum(prefill.shape.tokens + PASS_OVERHEAD for prefill in prefills)
 
 
 def _divide(chunks: list[Chunk], shapes_for: _ShapeSource) -> list[Prefill]:

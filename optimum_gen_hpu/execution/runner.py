@@ -247,7 +247,7 @@ class ModelRunner:
         """Feed each active row its newest token and, at a width above 1, its drafts."""
         shape = plan.shape
         with self.runtime.launch():
-            logits = self.logits_buffer(shape.rows * shape.width if plan.draft is None else shape.rows)
+            logits = self.logits_buffer(shape.tokens if plan.draft is None else shape.rows)
             forward = functools.partial(self._passes.step, shape, launch.model_options, logits)
             inputs = [torch.from_numpy(array) for array in self._passes.pack_step(plan)]
             if plan.draft is None:

@@ -18,7 +18,7 @@ from torch._ops import OpOverload
 from torch.fx.node import Argument
 from torch.utils._pytree import tree_map_only
 
-from .device import QUEUED_BYTES, mark_progress
+from .device import QUEUED_BYTES, Pacer
 from .tracing import TracedOp, Tracer, Value, noting_regions, values_in
 
 aten = torch.ops.aten
@@ -76,13 +76,12 @@ class CompiledBody:
 
     def _run(self, args: tuple[Input, ...]) -> Any:
         tensors: dict[Value, Input] = {**self._closed_over, **dict(zip(self._arguments, args, strict=True))}
-        queued, wait_for_earlier = 0, None
+        queued, pacer = 0, Pacer()
         for region in self._regions:
             # A region's results last until the card has used them, and the host launches faster than that.
             if queued > QUEUED_BYTES // 2:
-                wait, wait_for_earlier, queued = wait_for_earlier, mark_progress(), 0
-                if wait is not None:
-                    wait()
+                pacer.mark()
+                queued = 0
             queued += region.result_bytes
             results = _run_region(region, [tensors[value] for value in region.inputs])
             tensors.update(zip(region.outputs, results, strict=True))

@@ -52,12 +52,19 @@ class Readback:
         return [copy.numpy() for copy in self.wait_for_tensors()]
 
 
-def mark_progress() -> Callable[[], None]:
-    """Launch the work so far. Returns a function that waits until the card has done that much."""
-    flush()
-    event = hpu.Event()
-    event.record()
-    return event.synchronize
+class Pacer:
+    """Keeps the host from running far ahead of the card, and still leaves the card busy."""
+
+    def __init__(self) -> None:
+        self._wait: Callable[[], None] = lambda: None
+
+    def mark(self) -> None:
+        """Launch the work so far, and wait until the card has reached the mark before this one."""
+        flush()
+        event = hpu.Event()
+        event.record()
+        self._wait()
+        self._wait = event.synchronize
 
 
 class Runtime:

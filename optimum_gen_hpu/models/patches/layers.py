@@ -1,13 +1,13 @@
 """Makes a decoder's layers regions of their own, so that compiling takes no longer for a deeper model."""
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 
 from torch import Tensor, nn
 
 from optimum_gen_hpu.cache.groups import Reach
 from optimum_gen_hpu.models.code import hooks, is_library_code, plain_settings
-from optimum_gen_hpu.runtime.device import mark_progress
+from optimum_gen_hpu.runtime.device import Pacer
 from optimum_gen_hpu.runtime.tracing import Args, Kwargs, end_region
 
 from .overrides import Arguments, Overrides
@@ -27,15 +27,9 @@ def pace_layers(layers: Sequence[nn.Module], overrides: Overrides) -> None:
 
     So after each layer the host waits for the one before it, which leaves the card busy.
     """
-    ends: list[Callable[[], None]] = []
-
-    def wait_for_previous(_: object) -> None:
-        ends.append(mark_progress())
-        if len(ends) > 1:
-            ends.pop(0)()
-
+    pacer = Pacer()
     for layer in layers:
-        overrides.after(layer, wait_for_previous)
+        overrides.after(layer, lambda _: pacer.mark())
 
 
 def _begin_layer(args: Args, kwargs: Kwargs) -> Arguments:

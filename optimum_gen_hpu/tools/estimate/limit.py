@@ -64,7 +64,7 @@ def limit_seconds(needs: Sequence[Need], backend: ModelBackend, prices: Prices) 
     computing = 0.0
     for number, need in enumerate(needs, 1):
         read_bytes, seconds = weight_products(need.work)
-        computing += seconds * need.tokens / (need.shape.rows * need.shape.width)
+        computing += seconds * need.tokens / need.shape.tokens
         for shape, count in layers.items():
             pairs = count * need.pairs[shape.window]
             flops = 2 * heads * (shape.key_size + (shape.value_size or shape.key_size)) * pairs
