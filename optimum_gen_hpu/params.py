@@ -15,6 +15,7 @@ MAX_BAD_WORD_TOKENS = 17
 MAX_NGRAM_SIZE = 16
 
 MAX_DRAFT_TOKENS = 32
+DEFAULT_IMAGE_TOKENS = 16384  # the most that Qwen's processors make of an image, however large it is
 DEFAULT_ASSISTANT_TOKENS = 4  # a good draft model has three in four accepted, so a fifth seldom counts
 LONGEST_MATCH = 8  # of prompt lookup, unless `max_matching_ngram_size` says otherwise
 MAX_LOGPROBS = 20
@@ -75,6 +76,7 @@ RANGES = {
     "kv_cache_bytes": Range(1, whole=True),
     "kv_offload_bytes": Range(0, whole=True),
     "block_size": Range(1, whole=True),
+    "max_image_tokens": Range(0, whole=True),
     "lora_capacity": Range(1, 2**20, whole=True),
 }
 # A request to the engine must also fit its device tables.

@@ -64,6 +64,7 @@ _NEWER_FLAGS = (
     ),
     ("--stall_timeout",),
     ("--kv_offload_bytes",),
+    ("--max_image_tokens",),
 )
 # The keywords of `Engine` that a flag of the same name sets.
 _ENGINE_OPTIONS = (

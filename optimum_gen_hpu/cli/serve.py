@@ -14,6 +14,7 @@ import signal
 from typing import TYPE_CHECKING
 
 from optimum_gen_hpu.errors import UsageError
+from optimum_gen_hpu.params import DEFAULT_IMAGE_TOKENS
 from optimum_gen_hpu.tools.loading import (
     EngineSettings,
     follow,
@@ -73,6 +74,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action=argparse.BooleanOptionalAction,
         default=True,
         help="return a model's reasoning in a field of its own (default: on; always with tools or a format)",
+    )
+    add(
+        "--max_image_tokens",
+        type=values.option("max_image_tokens"),
+        default=DEFAULT_IMAGE_TOKENS,
+        metavar="N",
+        help=f"of one image; 0 serves only text, and warms up sooner (default: {DEFAULT_IMAGE_TOKENS})",
     )
     add(
         "--allowed_origins",
@@ -143,7 +151,7 @@ def _api_key(args: argparse.Namespace) -> str | None:
 
 
 def _start(args: argparse.Namespace, settings: EngineSettings, front: Front) -> Service:
-    from optimum_gen_hpu.server.chats import set_up_chats
+    from optimum_gen_hpu.server.chats import ChatSetup, set_up_chats
     from optimum_gen_hpu.server.engine_loop import StallWatch
     from optimum_gen_hpu.server.service import Service, checkpoint_defaults, stated_settings
 
@@ -153,7 +161,10 @@ def _start(args: argparse.Namespace, settings: EngineSettings, front: Front) -> 
     chat = set_up_chats(
         model.name, model.hub_options, checkpoint.config, checkpoint.tokenizer, args.chat_template
     )
-    loaded, engine = load_engine(checkpoint, settings)
+    if chat.processor and not args.max_image_tokens:
+        chat = ChatSetup(why_no_images="the server was started with --max_image_tokens 0")
+    options = {**settings.options, "max_image_tokens": args.max_image_tokens if chat.processor else 0}
+    loaded, engine = load_engine(checkpoint, dataclasses.replace(settings, options=options))
     stated = stated_settings(args.model_name_or_path, args.model_revision, loaded.model.generation_config)
     defaults = checkpoint_defaults(stated)
     if defaults:

@@ -22,6 +22,7 @@ from optimum_gen_hpu.models.backends.base import ModelOptions
 from optimum_gen_hpu.models.families import static_limit
 from optimum_gen_hpu.params import (
     DEFAULT_ASSISTANT_TOKENS,
+    DEFAULT_IMAGE_TOKENS,
     KV_CACHE_DTYPES,
     RANGES,
     SamplingParams,
@@ -79,6 +80,7 @@ class Engine:
         num_assistant_tokens: int = DEFAULT_ASSISTANT_TOKENS,
         kv_cache_dtype: str = "auto",
         kv_offload_bytes: int = 0,
+        max_image_tokens: int = DEFAULT_IMAGE_TOKENS,
     ) -> None:
         self._runtime = runtimes.current()
         self._model = checked_model(model)
@@ -94,6 +96,7 @@ class Engine:
         if draft_model is not None and prompt_lookup_num_tokens:
             raise ValueError("Give either `draft_model` or `prompt_lookup_num_tokens`, not both.")
         check_range("block_size", block_size)
+        check_range("max_image_tokens", max_image_tokens)
         _check_host_bytes(kv_offload_bytes)
         wanted = dataclasses.replace(
             EngineSizes.wanted(
@@ -102,6 +105,7 @@ class Engine:
             drafts=int(prompt_lookup_num_tokens if draft_model is None else num_assistant_tokens),
             has_draft_model=draft_model is not None,
             host_bytes=int(kv_offload_bytes),
+            image_tokens=min(int(max_image_tokens), self.max_model_len),
         )
         check_choice("kv_cache_dtype", kv_cache_dtype, KV_CACHE_DTYPES)
         if kv_cache_bytes is not None:

@@ -48,6 +48,7 @@ class EngineSizes:
     state_bytes: int = 0  # of one sequence's recurrent states
     snapshots: int = 0  # of those
     host_bytes: int = 0
+    image_tokens: int = 0  # of the largest image that it takes
     has_hpu_graphs: bool = True  # which keep memory, unlike eager mode's compiled regions
     captured_tokens: int = 0  # of the largest prefill that gets an HPU graph
 
