@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from .checkpoint.convert import quantize
-    from .checkpoint.load import load_model
     from .compat.hpu_mixin import HpuGenerationMixin  # noqa: F401
     from .engine.engine import Engine
     from .generation.enable import disable, enable
+    from .generation.load import load_model
     from .generation.mixin import StaticGenerationMixin
     from .params import SamplingParams
     from .runtime import init
@@ -22,7 +22,7 @@ _HOMES = {
     "SamplingParams": ".params",
     "enable": ".generation.enable",
     "disable": ".generation.enable",
-    "load_model": ".checkpoint.load",
+    "load_model": ".generation.load",
     "quantize": ".checkpoint.convert",
     "StaticGenerationMixin": ".generation.mixin",
     "HpuGenerationMixin": ".compat.hpu_mixin",

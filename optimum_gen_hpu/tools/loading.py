@@ -233,9 +233,10 @@ def load_weights(settings: ModelSettings, config: PretrainedConfig) -> PreTraine
     """Load the model alone. It stays on the host, unless it is quantized or sharded."""
     import torch
 
-    from optimum_gen_hpu.checkpoint.load import load_model, load_named_class, quantization_settings
+    from optimum_gen_hpu.checkpoint.load import load_named_class, quantization_settings
     from optimum_gen_hpu.checkpoint.schemes import UnknownScheme
     from optimum_gen_hpu.compat.versions import DTYPE_NAME
+    from optimum_gen_hpu.generation.load import load_model
 
     name, dtype = settings.name, settings.dtype
     # optimum-habana's classes are written for eager attention, which is also its script's default.
