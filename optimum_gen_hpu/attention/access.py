@@ -5,16 +5,16 @@ share a recipe. Shapes are named as in `functions`.
 """
 
 import abc
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
-from optimum_gen_hpu.cache.layout import LayerShape
-from optimum_gen_hpu.cache.storage import KEYS, VALUES, KVCache, PageTable
+from optimum_gen_hpu.cache.layout import LayerShape, Placement
+from optimum_gen_hpu.cache.storage import KEYS, VALUES, KVCache, PageTable, Stored
 
-from .functions import Queries, Scoring
+from .functions import Queries, Scoring, additive, sees
 
 
 class Store(Protocol):
@@ -50,6 +50,22 @@ class NewTokens(NamedTuple):
         return cls(start + torch.minimum(columns, (count - 1).clamp(min=0)), columns < count)
 
 
+class Piece(NamedTuple):
+    """Some of the entries that a pass's queries attend to."""
+
+    parts: Sequence[Stored]  # their keys and values, or their latents, as [B, G, L, D]
+    mask: Tensor | None  # additive, [B, 1, Q or 1, L]. None if every query sees them all.
+    first: Tensor | None = None  # [B, 1]: the number of the first in its sequence, if they are consecutive
+    ranks: int = 1  # if `parts` has only this rank's entries, which are every so-manyth of the mask's
+
+
+def entry_positions(start: Tensor, tokens: int, stride: int) -> Tensor:
+    """[B, L]: the position of the last token of each entry that may end among so many tokens from `start`."""
+    if stride == 1:
+        return start + torch.arange(tokens, device=start.device)
+    return start - start % stride + torch.arange(stride - 1, tokens + stride - 1, stride, device=start.device)
+
+
 class CacheAccess(abc.ABC):
     """Stores one pass's new keys and values. A subclass says how they are read."""
 
@@ -60,12 +76,18 @@ class CacheAccess(abc.ABC):
         self._positions = new.positions
         self._ends = new.ends or {}
         self._total: Tensor | None = None  # [B], of all that each row has stored
-        self._written = {
-            placement: cache.cells(
-                placement, cache.lines(placement, tables[placement.group], new.positions), new.real
-            )
-            for placement in dict.fromkeys(cache.placements)
-        }
+        self._tables = tables
+        self._written = {each: self._cells_to_write(each, new) for each in dict.fromkeys(cache.placements)}
+
+    def _cells_to_write(self, placement: Placement, new: NewTokens) -> Tensor:
+        cache = self._cache
+        positions, real = new.positions, new.real
+        if placement.stride > 1:  # an entry is stored once it is complete
+            positions = entry_positions(new.positions[:, :1], real.shape[1], placement.stride)
+            real = real[:, :1] & (positions < new.positions[:, :1] + real.long().sum(1, keepdim=True))
+        if placement.ranks > 1:
+            real = real & cache.holds(placement, positions)
+        return cache.cells(placement, cache.lines(placement, self._tables[placement.group], positions), real)
 
     def write(self, layer: int, part: int, states: Tensor) -> None:
         self._cache.write(layer, part, self._written[self._cache.placements[layer]], states)
@@ -93,6 +115,22 @@ class CacheAccess(abc.ABC):
         self.write(layer, KEYS, keys)
         self.write(layer, VALUES, values)
         return self._context(layer, keys, values)
+
+    def pieces(self, layer: int, new: Sequence[Tensor]) -> Iterator[Piece]:
+        """All that the layer has, the `new` entries included, which must have been written."""
+        raise TypeError(f"{type(self).__name__} gives no pieces.")
+
+    def _own_piece(self, layer: int, new: Sequence[Tensor], mask: Tensor) -> Piece:
+        """Rounded as a later pass would read them, so that it does not matter where a prompt is cut."""
+        cache = self._cache
+        parts = [Stored.plain(cache.rounded(layer, part, states)) for part, states in enumerate(new)]
+        return Piece(parts, mask, self._positions[:, :1] // cache.shapes[layer].stride)
+
+    def _own_mask(self, shape: LayerShape) -> Tensor:
+        columns = entry_positions(self._positions[:, :1], self._positions.shape[1], shape.stride)
+        return additive(sees(self._queries(shape), columns, shape.reach), shape.dtype, is_partial=True)[
+            :, None
+        ]
 
     def _queries(self, shape: LayerShape) -> Queries:
         return Queries(self._positions, self._ends.get(shape.window))

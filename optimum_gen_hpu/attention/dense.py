@@ -4,16 +4,19 @@ That is a dense cache read in place, a row gathered from its blocks, or a prompt
 Shapes are named as in `functions`.
 """
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
 
+from optimum_gen_hpu.cache.groups import blocks_for
 from optimum_gen_hpu.cache.layout import LayerShape, Placement
-from optimum_gen_hpu.cache.storage import KEYS, VALUES, KVCache, PageTable, Stored
+from optimum_gen_hpu.cache.storage import KEYS, VALUES, KVCache, PageTable, Runs, Stored
+from optimum_gen_hpu.runtime.collectives import all_gather
 
 from . import functions
-from .access import CacheAccess, NewTokens
+from .access import CacheAccess, NewTokens, Piece
 from .functions import Scoring
 
 # A gather reads and writes what attention then reads again, so it pays only if it leaves out enough.
@@ -37,6 +40,9 @@ class FreshAccess(CacheAccess):
             return keys, values
         return cache.rounded(layer, KEYS, keys), cache.rounded(layer, VALUES, values)
 
+    def pieces(self, layer: int, new: Sequence[Tensor]) -> Iterator[Piece]:
+        yield self._own_piece(layer, new, self._own_mask(self._cache.shapes[layer]))
+
 
 class RowAccess(CacheAccess):
     """Reads `length` columns for every row, or only the window of a layer that has one.
@@ -48,13 +54,10 @@ class RowAccess(CacheAccess):
         self, cache: KVCache, new: NewTokens, tables: Sequence[PageTable], length: int, in_place: bool
     ) -> None:
         super().__init__(cache, new, tables)
-        self._tables = tables
         self._length = length
         self._in_place = in_place
         self._columns: dict[LayerShape, Tensor] = {}
-        self._runs: dict[
-            tuple[LayerShape, Placement], tuple[Tensor, int]
-        ] = {}  # as `KVCache.fetch` takes them
+        self._runs: dict[tuple[LayerShape, Placement], Runs] = {}
         self._masks: dict[LayerShape, Tensor] = {}
         for shape, placement in dict.fromkeys(zip(cache.shapes, cache.placements, strict=True)):
             self._find_context(shape, placement)
@@ -69,13 +72,29 @@ class RowAccess(CacheAccess):
         """[B, G, L, D]"""
         return self._fetch(layer, part).widened()
 
+    def pieces(self, layer: int, new: Sequence[Tensor]) -> Iterator[Piece]:
+        parts = [self._fetch(layer, part) for part in range(len(new))]
+        yield Piece(parts, self._masks[self._cache.shapes[layer]], ranks=self._cache.placements[layer].ranks)
+
+    def pick(self, layer: int, entries: Tensor) -> list[Stored]:
+        """The keys and values, or the latents, of the entries with these [B, L] numbers."""
+        cache = self._cache
+        placement = cache.placements[layer]
+        positions = entries if placement.stride == 1 else (entries + 1) * placement.stride - 1
+        runs = cache.find(placement, self._tables[placement.group], positions)
+        return [
+            cache.fetch(layer, part, runs, len(entries)) for part in range(len(cache.shapes[layer].sizes))
+        ]
+
     def _fetch(self, layer: int, part: int) -> Stored:
+        """Only the entries that this rank holds."""
         cache = self._cache
         rows = len(self._positions)
-        if found := self._runs.get((cache.shapes[layer], cache.placements[layer])):
-            fetched = cache.fetch(layer, part, *found, rows)
-            return fetched._replace(tensor=fetched.tensor[:, :, : self._length])
-        columns = cache.as_pages(layer, part)[:, :, : self._length]
+        entries = blocks_for(self._length, cache.placements[layer].spacing)
+        if runs := self._runs.get((cache.shapes[layer], cache.placements[layer])):
+            fetched = cache.fetch(layer, part, runs, rows)
+            return fetched._replace(tensor=fetched.tensor[:, :, :entries])
+        columns = cache.as_pages(layer, part)[:, :, :entries]
         slots = self._tables[0].pages.flatten()
         return cache.stored(layer, part, columns[:rows] if self._in_place else columns.index_select(0, slots))
 
@@ -89,12 +108,18 @@ class RowAccess(CacheAccess):
         if has_wrapped or span * (_WORTH_GATHERING if self._in_place else 1) < self._length:
             first = (self._positions[:, :1] - back).clamp(0, self._length - span)
             columns = self._columns[shape] = first + torch.arange(span, device=device)
-            self._runs[shape, placement] = cache.lines(placement, table, columns).flatten(), 1
+            self._runs[shape, placement] = cache.find(placement, table, columns)
             return
-        columns = self._columns[shape] = torch.arange(self._length, device=device)[None]
+        entries = blocks_for(self._length, placement.spacing)
+        own = self._columns[shape] = cache.own_positions(placement, entries, device)[None]
+        if placement.ranks > 1:
+            self._columns[shape] = torch.arange(entries * placement.ranks, device=device)[None]
         if cache.paged:
-            lines = cache.lines(placement, table, columns[:, :: cache.run])
-            self._runs[shape, placement] = lines.flatten() // cache.run, cache.run
+            is_even = placement.block_size % placement.spacing == 0
+            run = math.gcd(cache.run, placement.block_entries) if is_even else 1
+            self._runs[shape, placement] = Runs(
+                cache.lines(placement, table, own[:, ::run]).flatten() // run, run
+            )
 
     def _columns_back(self, window: int) -> int:
         """How many columns before a row's first new token its window covers."""
@@ -103,10 +128,13 @@ class RowAccess(CacheAccess):
     def _attend(self, layer: int, query: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
         shape = self._cache.shapes[layer]
         stored = [self._fetch(layer, part) for part in range(len(shape.sizes))]
+        if self._cache.placements[layer].ranks > 1:  # for a short row, one sum beats merging the results
+            stored = [
+                Stored.plain(all_gather(stored[KEYS].widened()).view(len(query), 1, -1, shape.key_size))
+            ]
         mask = self._masks[shape]
-        if (
-            mask.dtype != query.dtype
-        ):  # under autocast, where the lowest number of one dtype is not the other's
+        # Under autocast, where the lowest number of one dtype is not the other's.
+        if mask.dtype != query.dtype:
             mask = functions.additive(mask == 0, query.dtype)
         return functions.attend(query, stored[KEYS], stored[-1], mask, scoring)
 

@@ -14,8 +14,9 @@ import torch
 from torch import Tensor
 
 from optimum_gen_hpu.cache.layout import LayerKind, LayerShape, Placement
-from optimum_gen_hpu.cache.storage import KEYS, VALUES, KVCache, PageTable, Stored
+from optimum_gen_hpu.cache.storage import KEYS, VALUES, KVCache, PageTable, Runs, Stored
 from optimum_gen_hpu.runtime import kernels
+from optimum_gen_hpu.runtime.collectives import all_gather, all_reduce, own_share
 
 from . import functions
 from .access import CacheAccess, NewTokens
@@ -43,8 +44,9 @@ class Readers(abc.ABC):
         self.mask = functions.additive(self.visible, dtype, is_partial=True) if self.room > 1 else None
 
     @staticmethod
-    def of(blocks: BlockList, positions: Tensor, block_size: int, shape: LayerShape) -> "Readers":
-        columns = blocks.starts[:, None] + torch.arange(block_size, device=positions.device)
+    def of(blocks: BlockList, positions: Tensor, offsets: Tensor, shape: LayerShape) -> "Readers":
+        """`offsets` has the positions within a block that this rank holds."""
+        columns = blocks.starts[:, None] + offsets
         is_for_all = blocks.readers.shape[1] == len(positions) > 1
         return (_AllRows if is_for_all else _SomeRows)(blocks, positions, columns, shape)
 
@@ -150,9 +152,9 @@ class BlockListAccess(CacheAccess):
         self._head_blocks: dict[tuple[LayerKind, Placement], Tensor] = {}  # of the lists that are gathered
         for kind, placement, shape in zip(cache.kinds, cache.placements, cache.shapes, strict=True):
             if kind not in self._readers:
-                size = placement.block_size
+                offsets = cache.own_positions(placement, placement.block_entries, new.positions.device)
                 self._readers[kind] = [
-                    Readers.of(blocks, new.positions, size, shape) for blocks in lists[kind]
+                    Readers.of(each, new.positions, offsets, shape) for each in lists[kind]
                 ]
             pages = lists[kind][0].pages
             if isinstance(pages, Tensor) and (kind, placement) not in self._head_blocks:
@@ -161,13 +163,16 @@ class BlockListAccess(CacheAccess):
     def _attend(self, layer: int, query: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
         kind = self._cache.kinds[layer]
         is_latent = not self._cache.shapes[layer].value_size
+        is_shared = self._cache.placements[layer].ranks > 1
+        if is_shared:  # the heads of all ranks attend to this rank's tokens
+            query = all_gather(query, dim=1)
         partials = [
             attend_to_blocks(
                 query, readers, functools.partial(self._fetch, layer, blocks), is_latent, scoring
             )
             for readers, blocks in zip(self._readers[kind], self._lists[kind], strict=True)
         ]
-        return combine_blocks(partials, scoring.sinks).to(query.dtype)
+        return combine_blocks(partials, scoring.sinks, is_shared).to(query.dtype)
 
     def _fetch(self, layer: int, blocks: BlockList, part: int) -> Stored:
         cache = self._cache
@@ -175,7 +180,7 @@ class BlockListAccess(CacheAccess):
             return cache.stored(layer, part, cache.as_pages(layer, part)[blocks.pages])
         placement = cache.placements[layer]
         head_blocks = self._head_blocks[cache.kinds[layer], placement]
-        return cache.fetch(layer, part, head_blocks, placement.block_size, len(blocks.pages))
+        return cache.fetch(layer, part, Runs(head_blocks, placement.block_entries), len(blocks.pages))
 
 
 class BlockResults(NamedTuple):
@@ -210,16 +215,24 @@ def attend_to_blocks(
     return BlockResults(readers, *weigh_values(scores, latents or fetch(VALUES)), is_divided=False)
 
 
-def combine_blocks(lists: Sequence[BlockResults], sinks: Tensor | None) -> Tensor:
-    """[B, H, Q, D] float32: each row's attention over all its blocks."""
+def combine_blocks(lists: Sequence[BlockResults], sinks: Tensor | None, is_shared: bool = False) -> Tensor:
+    """[B, H, Q, D] float32: each row's attention over all its blocks.
+
+    If `is_shared`, the results are for the heads of all ranks, and each rank ends with the sum for its own.
+    """
     with kernels.without_autocast():
         best = functools.reduce(torch.maximum, (each.readers.largest(each.best) for each in lists))
+        if is_shared:
+            best = all_gather(best.float()).amax(3, keepdim=True)
         totals = []
         for each in lists:
             scales = (each.best.float() - each.readers.spread(best)).exp()
             masses = each.masses * scales
             totals.append(each.readers.totals(each.parts, masses if each.is_divided else scales, masses))
         mixed, mass = (functools.reduce(torch.add, parts) for parts in zip(*totals, strict=True))
+        if is_shared:
+            summed = own_share(all_reduce(torch.cat([mixed.float(), mass], dim=3)), dim=1)
+            mixed, mass, best = summed[..., :-1], summed[..., -1:], own_share(best, dim=1)
         if sinks is not None:
             mass = mass + (sinks.float()[:, None, None] - best).exp()
         # The floor only touches idle rows, which have no block.

@@ -5,20 +5,23 @@ recipe runs, and neither its shapes nor its workspace. Shapes are named as in `f
 """
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from optimum_gen_hpu.cache.layout import LayerKind, Placement
-from optimum_gen_hpu.cache.storage import KVCache, PageTable, Stored
+from optimum_gen_hpu.cache.layout import LayerKind, LayerShape, Placement
+from optimum_gen_hpu.cache.storage import KVCache, PageTable, Runs, Stored
 from optimum_gen_hpu.runtime import kernels
 from optimum_gen_hpu.runtime.tracing import end_region
 
 from . import functions
-from .access import CacheAccess, NewTokens
+from .access import CacheAccess, NewTokens, Piece, entry_positions
 from .functions import QUERY_TILE, Scoring, attention_scores, by_groups
+
+# Makes every head's keys and values of [B, 1, L, D] latents.
+Expand = Callable[[Tensor], Sequence[Tensor]]
 
 
 class Tile(NamedTuple):
@@ -38,9 +41,9 @@ class Tiling(NamedTuple):
 
 
 class _Fetch(NamedTuple):
-    run: int
-    runs: Mapping[Placement, Tensor]
+    runs: Mapping[Placement, Runs]
     mask: Tensor | None
+    first: Tensor  # as in `Piece`
 
 
 class _Partial(NamedTuple):
@@ -57,41 +60,63 @@ class TiledAccess(CacheAccess):
     ) -> None:
         super().__init__(cache, new, tables)
         self._tilings = tilings
-        self._own_masks: dict[LayerKind, Tensor] = {}
-        for kind, tiling in tilings.items():
-            if tiling.ends_before_chunk:
-                shape = cache.shapes[cache.kinds.index(kind)]
-                columns = new.positions[:, :1] + torch.arange(
-                    new.positions.shape[1], device=new.positions.device
-                )
-                visible = functions.sees(self._queries(shape), columns, kind.reach)
-                self._own_masks[kind] = functions.additive(visible, shape.dtype, is_partial=True)[:, None]
-        self._fetches: dict[LayerKind, list[_Fetch]] = {kind: [] for kind in tilings}
-        for kind, tiling in tilings.items():
+        # Layers of one kind and one stride see the same entries.
+        examples = dict(zip(map(self._view_of, range(len(cache.shapes))), cache.shapes, strict=True))
+        self._own_masks = {
+            view: self._own_mask(shape)
+            for view, shape in examples.items()
+            if tilings[view[0]].ends_before_chunk
+        }
+        self._fetches: dict[tuple[LayerKind, int], list[_Fetch]] = {view: [] for view in examples}
+        for (kind, stride), shape in examples.items():
+            tiling = tilings[kind]
             for tile in tiling.tiles:
                 if tiling.merges:  # their number varies, so each needs a region of its own
                     end_region()
-                self._fetches[kind].append(self._prepare(kind, tile))
+                self._fetches[kind, stride].append(self._prepare(kind, shape, tile))
             if tiling.merges:
                 end_region()
 
-    def _prepare(self, kind: LayerKind, tile: Tile) -> _Fetch:
+    def _view_of(self, layer: int) -> tuple[LayerKind, int]:
+        return self._cache.kinds[layer], self._cache.shapes[layer].stride
+
+    def _prepare(self, kind: LayerKind, shape: LayerShape, tile: Tile) -> _Fetch:
         cache = self._cache
-        layers = [layer for layer, own in enumerate(cache.kinds) if own == kind]
-        run = math.gcd(cache.run, tile.size)
-        columns = tile.first + torch.arange(tile.size, device=tile.first.device)
+        stride = shape.stride
+        columns = entry_positions(tile.first, tile.size, stride)
+        placements = (
+            each for layer, each in enumerate(cache.placements) if self._view_of(layer) == (kind, stride)
+        )
         runs = {
-            placement: cache.lines(placement, tile.table, columns[:, ::run]).flatten() // run
-            for placement in dict.fromkeys(cache.placements[layer] for layer in layers)
+            placement: cache.find(placement, tile.table, columns, math.gcd(cache.run, tile.size))
+            for placement in dict.fromkeys(placements)
         }
-        if not tile.is_masked:
-            return _Fetch(run, runs, None)
-        shape = cache.shapes[layers[0]]
+        first = tile.first if stride == 1 else tile.first // stride
+        if not tile.is_masked and tile.size % stride == 0:
+            return _Fetch(runs, None, first)
         if self._tilings[kind].ends_before_chunk:
             visible = (columns < self._positions[:, :1])[:, None]
         else:
             visible = functions.sees(self._queries(shape), columns, kind.reach)
-        return _Fetch(run, runs, functions.additive(visible, shape.dtype, is_partial=True)[:, None])
+        if tile.size % stride:  # its last entry may end in the next tile
+            visible = visible & (columns < tile.first + tile.size)[:, None]
+        return _Fetch(runs, functions.additive(visible, shape.dtype, is_partial=True)[:, None], first)
+
+    def pieces(self, layer: int, new: Sequence[Tensor]) -> Iterator[Piece]:
+        """Each tile is read in a region that a compiled pass repeats, so add its results in place."""
+        cache = self._cache
+        view = self._view_of(layer)
+        merges = self._tilings[cache.kinds[layer]].merges
+        if view in self._own_masks:
+            yield self._own_piece(layer, new, self._own_masks[view])
+        for fetch in self._fetches[view]:
+            if merges:
+                end_region()
+            runs = fetch.runs[cache.placements[layer]]
+            parts = [cache.fetch(layer, part, runs, len(self._positions)) for part in range(len(new))]
+            yield Piece(parts, fetch.mask, fetch.first)
+        if merges:
+            end_region()
 
     def _attend(self, layer: int, query: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
         return self.attend_to_tiles(layer, query, [keys, values], values.shape[3], scoring)
@@ -103,39 +128,34 @@ class TiledAccess(CacheAccess):
         new: Sequence[Tensor],
         value_size: int,
         scoring: Scoring,
-        expand: Callable[[Tensor], Sequence[Tensor]] | None = None,
+        expand: Expand | None = None,
     ) -> Tensor:
-        """`new` has the chunk's keys and values, or its latents, which `expand` makes keys and values of."""
-        cache = self._cache
-        kind = cache.kinds[layer]
+        """`new` has the chunk's keys and values, or its latents."""
+        pieces = self.pieces(layer, new)
+        if self._tilings[self._cache.kinds[layer]].merges:
+            return attend_to_pieces(query, pieces, value_size, scoring, expand)
+        (piece,) = pieces
+        assert piece.mask is not None
+        return functions.attend_under_mask(
+            query, *_keys_and_values(piece, query, expand), piece.mask, scoring
+        )
 
-        def expanded(parts: Iterable[Tensor]) -> Sequence[Tensor]:
-            narrowed = [part.to(query.dtype) for part in parts]
-            return narrowed if expand is None else expand(*narrowed)
 
-        def fetched(fetch: _Fetch) -> Sequence[Tensor]:
-            runs = fetch.runs[cache.placements[layer]]
-            return expanded(
-                cache.fetch(layer, part, runs, fetch.run, len(query)).widened() for part in range(len(new))
-            )
+def attend_to_pieces(
+    query: Tensor, pieces: Iterable[Piece], value_size: int, scoring: Scoring, expand: Expand | None = None
+) -> Tensor:
+    query = query.contiguous()
+    so_far = _before_any_key(query, value_size, scoring.sinks)
+    for piece in pieces:
+        _merge(so_far, _attend_to_tile(query, *_keys_and_values(piece, query, expand), piece.mask, scoring))
+    return (so_far.mixed / so_far.mass).to(query.dtype)
 
-        if not self._tilings[kind].merges:
-            (fetch,) = self._fetches[kind]
-            assert fetch.mask is not None
-            keys, values = fetched(fetch)
-            return functions.attend_under_mask(query, keys, values, fetch.mask, scoring)
 
-        query = query.contiguous()
-        so_far = _before_any_key(query, value_size, scoring.sinks)
-        if kind in self._own_masks:
-            # Rounded as a later pass would read them, so that it does not matter where a prompt is cut.
-            own = (cache.rounded(layer, part, states) for part, states in enumerate(new))
-            _merge(so_far, _attend_to_tile(query, expanded(own), self._own_masks[kind], scoring))
-        for fetch in self._fetches[kind]:
-            end_region()
-            _merge(so_far, _attend_to_tile(query, fetched(fetch), fetch.mask, scoring))
-        end_region()
-        return (so_far.mixed / so_far.mass).to(query.dtype)
+def _keys_and_values(piece: Piece, query: Tensor, expand: Expand | None) -> tuple[Tensor, Tensor]:
+    """A latent that is not expanded serves as both."""
+    parts: Sequence[Tensor] = [part.widened().to(query.dtype) for part in piece.parts]
+    parts = parts if expand is None else expand(*parts)
+    return parts[0], parts[-1]
 
 
 def _merge(so_far: _Partial, tile: _Partial) -> None:
@@ -161,8 +181,9 @@ def _before_any_key(query: Tensor, value_size: int, sinks: Tensor | None) -> _Pa
     return _Partial(mixed, sinks.float()[:, None, None] + mixed.new_zeros(size), mixed.new_ones(size))
 
 
-def _attend_to_tile(query: Tensor, tile: Sequence[Tensor], mask: Tensor | None, scoring: Scoring) -> _Partial:
-    keys, values = tile
+def _attend_to_tile(
+    query: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, scoring: Scoring
+) -> _Partial:
     if scoring.fuses_partials:
         mask = None if mask is None else mask.to(query.dtype)
         return _Partial(

@@ -25,6 +25,9 @@ class LayerShape(NamedTuple):
     dtype: torch.dtype
     reach: Reach = Reach()
     in_fp8: bool = False  # stored as FP8 codes; `dtype` is then only what the model computes in
+    stride: int = 1  # so many tokens are compressed into one entry, which the last of them stores
+    chosen: int = 0  # the most entries that one query attends to, if an indexer chooses them
+    index_heads: int = 0  # of the indexer whose keys these are
 
     @property
     def stored_dtype(self) -> torch.dtype:
@@ -40,8 +43,16 @@ class LayerShape(NamedTuple):
         return [size for size in (self.key_size, self.value_size) if size]
 
     @property
-    def bytes_per_token(self) -> int:
+    def is_latent(self) -> bool:
+        return not (self.value_size or self.index_heads)
+
+    @property
+    def entry_bytes(self) -> int:
         return self.heads * sum(self.sizes) * self.stored_dtype.itemsize
+
+    @property
+    def bytes_per_token(self) -> int:
+        return blocks_for(self.entry_bytes, self.stride)
 
 
 class Placement(NamedTuple):
@@ -52,7 +63,18 @@ class Placement(NamedTuple):
     page_heads: int  # of this layer's size, that a page has room for in one tensor
     block_size: int
     first_head: int = 0  # counted through the pages of a block
-    cells: int = 1  # of the tensor, for one head of one token
+    cells: int = 1  # of the tensor, for one head of one entry
+    stride: int = 1  # as in `LayerShape`
+    ranks: int = 1  # that share the layer. A rank holds the positions that leave its number as the remainder.
+
+    @property
+    def spacing(self) -> int:
+        """The positions from one entry that this rank holds to the next."""
+        return self.stride * self.ranks
+
+    @property
+    def block_entries(self) -> int:
+        return blocks_for(self.block_size, self.spacing)
 
 
 class LayerKind(NamedTuple):
@@ -68,9 +90,12 @@ class Layout(NamedTuple):
     homes: Sequence[int]  # by layer: the layer whose tensors it is stored in
 
     @classmethod
-    def plain(cls, shapes: Sequence[LayerShape], block_size: int) -> "Layout":
-        """Each layer stores every position."""
-        placements = [Placement(MAIN, shape.heads, shape.heads, block_size) for shape in shapes]
+    def plain(cls, shapes: Sequence[LayerShape], block_size: int, ranks: int = 1) -> "Layout":
+        """Each layer stores every position. If `can_share`, a block may be spread over several ranks."""
+        placements = [
+            Placement(MAIN, shape.heads, shape.heads, block_size, stride=shape.stride, ranks=ranks)
+            for shape in shapes
+        ]
         return cls([CacheGroup()], placements, range(len(shapes)))
 
     @classmethod
@@ -86,7 +111,7 @@ class Layout(NamedTuple):
     @classmethod
     def with_groups(cls, shapes: Sequence[LayerShape], block_size: int) -> "Layout":
         """For a paged cache. A layer that fits no page stays in the main group."""
-        widest = max(shapes, key=lambda shape: shape.window or math.inf)
+        widest = max(shapes, key=lambda shape: (shape.window or math.inf, shape.chosen))
         hosts = [layer for layer, shape in enumerate(shapes) if shape == widest]
         guests = Counter(shape for shape in shapes if shape.window != widest.window and _fits(shape, widest))
         cell = math.gcd(widest.key_size, *(shape.key_size for shape in guests))
@@ -113,7 +138,14 @@ class Layout(NamedTuple):
 
     def block_bytes(self, shapes: Sequence[LayerShape]) -> int:
         """Of a page, or of a row of a dense cache."""
-        return sum(shapes[layer].bytes_per_token * self.placements[layer].block_size for layer in self.owners)
+        return sum(shapes[layer].entry_bytes * self.placements[layer].block_entries for layer in self.owners)
+
+
+def can_share(shapes: Sequence[LayerShape]) -> bool:
+    """Whether every rank would store the same for every token, as with latents and an indexer's keys."""
+    return bool(shapes) and all(
+        shape.stride == 1 and not (shape.value_size or shape.window) for shape in shapes
+    )
 
 
 # A ring's size is a multiple of this, so that its tokens can be fetched in runs.
@@ -128,4 +160,4 @@ def _fits(guest: LayerShape, host: LayerShape) -> bool:
     """Whether whole heads of the guest fill the host's tensors, for keys and values alike."""
     is_alike = guest.key_size * host.value_size == host.key_size * guest.value_size
     fills = host.heads * host.key_size % guest.key_size == 0
-    return guest.stored_dtype == host.stored_dtype and is_alike and fills
+    return guest.stored_dtype == host.stored_dtype and is_alike and fills and host.stride == 1

@@ -11,7 +11,7 @@ from .groups import StateLines
 
 
 class StateKey(NamedTuple):
-    kind: str  # "conv" for a convolution's latest inputs, or "scan"
+    kind: str  # "scan", or what keeps its latest inputs: "conv", "window", "indexer" or "compressor"
     layer: int
     number: int = 0  # a layer may have several of a kind
 

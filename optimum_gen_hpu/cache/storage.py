@@ -5,9 +5,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from optimum_gen_hpu.runtime import fp8
+from optimum_gen_hpu.runtime.collectives import all_reduce
 from optimum_gen_hpu.runtime.kernels import gather
 from optimum_gen_hpu.runtime.tracing import end_region
 
@@ -22,6 +24,8 @@ KEYS, VALUES = 0, 1
 _LONGEST_RUN = 128
 # So many layers share a region in a copy of pages. The host launches one slower than the card copies a layer.
 _LAYERS_IN_A_COPY = 8
+# A gather of several gigabytes is reported to hang a card. Those who saw that stay within this size.
+LARGEST_GATHER_BYTES = 512 * 10**6
 
 
 class Stored(NamedTuple):
@@ -55,6 +59,14 @@ class PageTable(NamedTuple):
         return gather(self.pages, 1, index[:, :, None].expand(len(self.pages), -1, pages))
 
 
+class Runs(NamedTuple):
+    """Where the entries of [B, heads, L] lie, for `KVCache.fetch`."""
+
+    starts: Tensor  # flat, and counted in runs
+    length: int  # the lines of a run
+    held: Tensor | None = None  # [B, 1, L, 1]: the entries that this rank has. The other ranks add theirs.
+
+
 class KVCache:
     """Keys and values of [pages, heads, block_size, size], where `layout` says, and the recurrent states.
 
@@ -86,12 +98,13 @@ class KVCache:
         self.pages = pages
         self.paged = paged
         self.states = states
+        self.rank = dist.get_rank() if any(each.ranks > 1 for each in self.placements) else 0
         self.run = math.gcd(_LONGEST_RUN, *(placement.block_size for placement in self.placements))
         self._tensors: dict[int, list[Tensor]] = {}
         for layer in layout.owners:
             shape, placement = shapes[layer], self.placements[layer]
             # With a whole spare page or run, the cache is gathered from without being sliced first.
-            spare = shape.heads * placement.block_size if paged else self.run
+            spare = shape.heads * placement.block_entries if paged else self.run
             cells = (self.spare_line(placement) + spare) * placement.cells
             self._tensors[layer] = [
                 torch.zeros(cells, size // placement.cells, dtype=shape.stored_dtype, device=device)
@@ -114,28 +127,29 @@ class KVCache:
 
     def stored(self, layer: int, part: int, tensor: Tensor) -> Stored:
         """Pair any selection from the layer's keys or values with their scale."""
-        return Stored(tensor, self._scales[layer][part] if self._scales else None, self.shapes[layer].dtype)
+        shape = self.shapes[layer]
+        return Stored(tensor, self._scales[layer][part] if shape.in_fp8 else None, shape.dtype)
 
     def narrow(self, layer: int, part: int, states: Tensor) -> Tensor:
         """These keys or values in the dtype that the layer stores."""
-        if self._scales:
+        if self.shapes[layer].in_fp8:
             return fp8.encode(states, inverse_scales=self._scales[layer][part].reciprocal())
         return states.to(self.shapes[layer].dtype)
 
     def rounded(self, layer: int, part: int, states: Tensor) -> Tensor:
         return self.stored(layer, part, self.narrow(layer, part, states)).widened()
 
-    # Where tokens lie. One head of one token is a *line* of `size` numbers.
+    # Where tokens lie. One head of one entry is a *line* of `size` numbers.
 
     def as_pages(self, layer: int, part: int) -> Tensor:
-        """A view of [pages, heads, block_size, size], for a layer of the main group."""
+        """A view of [pages, heads, a block's entries, size], for a layer of the main group."""
         flat = self.layers[layer][part]
         placement = self.placements[layer]
         whole_pages = flat if self.paged else flat[: -self.run]
-        return whole_pages.view(-1, placement.heads, placement.block_size, self.shapes[layer].sizes[part])
+        return whole_pages.view(-1, placement.heads, placement.block_entries, self.shapes[layer].sizes[part])
 
     def head_blocks(self, placement: Placement, pages: Tensor) -> Tensor:
-        """[..., heads]: for the [..., pages] of blocks, where each head's run of `block_size` lines is."""
+        """[..., heads]: for the [..., pages] of blocks, where each head's run of lines is."""
         heads = torch.arange(placement.page_heads, device=pages.device)
         return (
             (pages[..., None] * placement.page_heads + heads)
@@ -147,10 +161,26 @@ class KVCache:
         """[B, heads, L], for [B, L] or [1, L] positions."""
         size = placement.block_size
         head_blocks = self.head_blocks(placement, table.at(positions, size))
-        return head_blocks.transpose(1, 2) * size + (positions % size)[:, None]
+        offsets = positions % size if placement.spacing == 1 else positions % size // placement.spacing
+        return head_blocks.transpose(1, 2) * placement.block_entries + offsets[:, None]
+
+    def own_positions(self, placement: Placement, count: int, device: torch.device) -> Tensor:
+        """Those of the first `count` entries that this rank holds."""
+        first = placement.stride - 1 + self.rank
+        return torch.arange(first, first + count * placement.spacing, placement.spacing, device=device)
+
+    def holds(self, placement: Placement, positions: Tensor) -> Tensor:
+        return positions % placement.ranks == self.rank
+
+    def find(self, placement: Placement, table: PageTable, positions: Tensor, run: int = 1) -> Runs:
+        """The entries at [B, L] positions, whichever rank has them. They come in runs of `run`."""
+        run = run if placement.spacing == 1 else 1
+        lines = self.lines(placement, table, positions[:, ::run]).flatten()
+        held = self.holds(placement, positions)[:, None, :, None] if placement.ranks > 1 else None
+        return Runs(lines // run if run > 1 else lines, run, held)
 
     def spare_line(self, placement: Placement) -> int:
-        return self.pages * placement.page_heads * placement.block_size
+        return self.pages * placement.page_heads * placement.block_entries
 
     def cells(self, placement: Placement, lines: Tensor, real: Tensor) -> Tensor:
         """What `write` takes, for [B, heads, L] lines of which only the [B, L] `real` ones are written."""
@@ -165,15 +195,20 @@ class KVCache:
         flat = self.layers[layer][part]
         flat.index_copy_(0, cells, self.narrow(layer, part, states.reshape(-1, flat.shape[1])))
 
-    def fetch(self, layer: int, part: int, runs: Tensor, run: int, rows: int) -> Stored:
-        """[rows, heads, L, size]. `runs` is flat, and counts in runs of so many lines.
-
-        Fetching each head's run by itself puts the columns in order with no second copy.
-        """
+    def fetch(self, layer: int, part: int, runs: Runs, rows: int) -> Stored:
+        """[rows, heads, L, size]. Fetching each head's run by itself orders them with no second copy."""
         shape = self.shapes[layer]
         size = shape.sizes[part]
-        fetched = self.layers[layer][part].view(-1, run, size).index_select(0, runs)
-        return self.stored(layer, part, fetched.view(rows, shape.heads, -1, size))
+        source = self.layers[layer][part].view(-1, runs.length, size)
+        most = LARGEST_GATHER_BYTES // (runs.length * size * source.itemsize)
+        if len(runs.starts) <= most:
+            fetched = source.index_select(0, runs.starts)
+        else:
+            fetched = torch.cat([source.index_select(0, some) for some in runs.starts.split(most)])
+        stored = self.stored(layer, part, fetched.view(rows, shape.heads, -1, size))
+        if runs.held is None:
+            return stored
+        return Stored.plain(all_reduce(torch.where(runs.held, stored.widened(), 0)))
 
     # Whole pages
 
@@ -196,12 +231,12 @@ class KVCache:
             placement = self.placements[layer]
             is_host = guest is not None and self.layout.homes.count(layer) > 1
             heads = guest.page_heads if guest and is_host else placement.heads
-            unused = torch.arange(placement.block_size, device=numbers.device)[:, None] >= count
+            entries = placement.block_entries
+            unused = self.own_positions(placement, entries, numbers.device)[:, None] >= count
             for part in range(len(parts)):
-                page = (
-                    self.as_pages(layer, part).index_select(0, source).view(heads, placement.block_size, -1)
-                )
-                if self._scales:  # whichever layer's codes they are, a power of two leaves them as they were
+                page = self.as_pages(layer, part).index_select(0, source).view(heads, entries, -1)
+                # Whichever layer's codes they are, a power of two leaves them as they were.
+                if self.shapes[layer].in_fp8:
                     page = fp8.decode(page, self._scales[layer][part], torch.float32)
                 self.write(layer, part, cells[layer], page.masked_fill(unused, 0))
 

@@ -62,7 +62,23 @@ def fit_pool(
     free_bytes: int,
     draft: ModelBackend | None = None,
 ) -> EngineSizes:
-    """`wanted` with the pages and snapshots that it gets, and a `max_length` that one sequence can reach."""
+    """`wanted` with the pages and snapshots that it gets, and a `max_length` that one sequence can reach.
+
+    Sharing a cache costs each layer two or three collectives, so ranks do it only if they are short of room.
+    """
+    fitted = _fit_pages(backend, wanted, kv_cache_bytes, free_bytes, draft)
+    if fitted.blocks >= wanted.blocks or backend.sharing_ranks == wanted.ranks:
+        return fitted
+    return _fit_pages(backend, wanted.shared_by(backend.sharing_ranks), kv_cache_bytes, free_bytes, draft)
+
+
+def _fit_pages(
+    backend: ModelBackend,
+    wanted: EngineSizes,
+    kv_cache_bytes: int | None,
+    free_bytes: int,
+    draft: ModelBackend | None,
+) -> EngineSizes:
     page_bytes = _page_bytes(wanted, draft)
     snapshot_bytes = wanted.state_bytes if wanted.reuses_prefixes else 0
     snapshots = _MOST_SNAPSHOTS * wanted.slots if snapshot_bytes else 0
@@ -252,22 +268,34 @@ def _prefill_bytes(backend: ModelBackend, sizes: EngineSizes) -> int:
     if backend.uses_our_attention:
         scores = min(scores, WORKSPACE_BYTES)
     held = backend.layer_bytes(tokens) + _context_bytes(backend, sizes, context)
-    if latents := [shape for shape in backend.cache_shapes if not shape.value_size]:  # which a tile expands
+    if latents := [shape for shape in backend.cache_shapes if shape.is_latent]:  # which a tile expands
         held += context * backend.query_heads * latents[0].key_size * latents[0].dtype.itemsize
+    if chosen := max(shape.chosen for shape in backend.cache_shapes):
+        # The best scores so far beside a tile's, with their places; then a mask for the tile.
+        held += tokens * (chosen + columns) * (3 * _FLOAT32 + 2 * _INT64) + pairs * _index_bytes(backend)
     return held + 2 * _FLOAT32 * pairs + 4 * scores
+
+
+def _index_bytes(backend: ModelBackend) -> int:
+    """What an indexer's heads hold for a query and a token: their products, and those with their weights."""
+    return max(3 * _FLOAT32 * shape.index_heads // shape.stride for shape in backend.cache_shapes)
 
 
 def _step_bytes(backend: ModelBackend, sizes: EngineSizes) -> int:
     width = 1 + sizes.drafts
     head_size = max(shape.key_size for shape in backend.cache_shapes)
     # Each reader of a block has scores, and a copy of its row's queries and results.
-    per_reader = _READER_COPIES * _FLOAT32 * backend.query_heads * width * (sizes.block_size + head_size)
+    per_head = sizes.block_size + head_size * sizes.ranks  # a shared block meets the heads of all ranks
+    per_reader = _READER_COPIES * _FLOAT32 * backend.query_heads * width * per_head
     needs = []
     for shape in sizes.step_shapes.all_shapes(width):
         read = _blocks_by_layer(backend, sizes, shape)
         gathered = max(blocks * is_gathered for blocks, is_gathered in read)
         readers = max(shape.readers, gathered)
-        needs.append(_context_bytes(backend, sizes, gathered * sizes.block_size) + readers * per_reader)
+        scores = shape.tokens * shape.length // sizes.ranks * _index_bytes(backend)
+        needs.append(
+            _context_bytes(backend, sizes, gathered * sizes.block_size) + readers * per_reader + scores
+        )
     return backend.layer_bytes(sizes.slots * width) + max(needs)
 
 
@@ -275,8 +303,20 @@ def _blocks_by_layer(backend: ModelBackend, sizes: EngineSizes, shape: Shape) ->
     """How many layers read so many blocks in this step, with whether they gather them."""
     whole_rows = shape.rows * blocks_for(shape.length, sizes.block_size)
     counts: Counter[tuple[int, bool]] = Counter()
-    for window, layers in Counter(each.window for each in backend.cache_shapes).items():
-        if window is None or window == sizes.window or not shape.blocks:
+    widest = max((each.entry_bytes for each in backend.cache_shapes), default=1)
+    for layer, layers in Counter(backend.cache_shapes).items():
+        window = layer.window
+        if layer.chosen:
+            counts[blocks_for(shape.tokens * min(layer.chosen, shape.length), sizes.block_size), True] += (
+                layers
+            )
+        elif layer.index_heads or layer.stride > 1:  # in blocks of the widest layer
+            counts[blocks_for(whole_rows * layer.bytes_per_token, widest * sizes.ranks), True] += layers
+        elif window and not shape.blocks and sizes.is_sparse:
+            counts[
+                min(whole_rows, shape.rows * blocks_for(window + shape.width, sizes.block_size)), True
+            ] += layers
+        elif window is None or window == sizes.window or not shape.blocks:
             counts[shape.blocks or whole_rows, not shape.in_place] += layers
         else:
             counts[window_blocks(shape, window, sizes.block_size), True] += layers
@@ -293,7 +333,8 @@ def _graph_bytes(backend: ModelBackend, sizes: EngineSizes) -> int:
         sum(blocks * layers for (blocks, _), layers in _blocks_by_layer(backend, sizes, shape).items())
         for shape in shapes
     ]
-    kept = min(sum(read), _LARGEST_GRAPHS * max(read)) * sizes.block_size * _GRAPH_BYTES_PER_TOKEN
+    tokens = sizes.block_size // (1 if sizes.is_sparse else sizes.ranks)
+    kept = min(sum(read), _LARGEST_GRAPHS * max(read)) * tokens * _GRAPH_BYTES_PER_TOKEN
     positions = sum(shape.tokens for shape in shapes)
     return positions * _hidden_bytes(backend) + kept + _prefill_graph_bytes(backend, sizes)
 
@@ -315,10 +356,10 @@ def _hidden_bytes(backend: ModelBackend) -> int:
 
 def _context_bytes(backend: ModelBackend, sizes: EngineSizes, tokens: int) -> int:
     """One layer's keys and values, gathered. A model's own attention repeats and widens them."""
-    shape = max(backend.cache_shapes, key=lambda shape: shape.bytes_per_token)
-    codes = tokens * shape.bytes_per_token if shape.in_fp8 else 0
+    shape = max(backend.cache_shapes, key=lambda shape: shape.entry_bytes)
+    codes = tokens * shape.entry_bytes if shape.in_fp8 else 0
     shape = shape._replace(in_fp8=False)  # a prefill widens them
-    gathered = codes + 2 * tokens * shape.bytes_per_token
-    if sizes.by_blocks or not shape.value_size:
+    gathered = codes + 2 * tokens * shape.entry_bytes
+    if sizes.by_blocks or sizes.is_sparse or not shape.value_size:
         return gathered
     return gathered + 2 * tokens * backend.query_heads * (shape.key_size + shape.value_size) * _FLOAT32

@@ -1,6 +1,7 @@
 """An engine's fixed sizes, and the shapes of the passes that follow from them. No tensors."""
 
 import dataclasses
+import math
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -8,7 +9,7 @@ from optimum_gen_hpu.cache.groups import CacheGroup, Reach, blocks_for, most_pag
 from optimum_gen_hpu.cache.pool import PoolSizes
 from optimum_gen_hpu.cache.prefixes import TOKEN_BYTES
 from optimum_gen_hpu.errors import Notices
-from optimum_gen_hpu.execution.buckets import Buckets
+from optimum_gen_hpu.execution.buckets import Buckets, round_up
 from optimum_gen_hpu.execution.drafts.backoff import draft_counts
 from optimum_gen_hpu.execution.plans import CacheSize, positions_fed
 from optimum_gen_hpu.execution.prefill_shapes import PrefillShapes
@@ -19,6 +20,7 @@ if TYPE_CHECKING:  # it needs torch, and the scheduler does not
 
 # Tokens that one step gathers, over all its rows. For an 8B model that is four times its weights.
 _STEP_TOKENS = 2**19
+_SPARSE_STEP_TOKENS = 2**21  # of which it gathers only an indexer's keys, which are far smaller
 # A step that gathers reads a shared block once for each owner, and so may read more than the pool has.
 _MOST_SHARING = 3
 # The scores of one layer against shared blocks. In float32 they fill a quarter of attention's workspace.
@@ -49,6 +51,8 @@ class EngineSizes:
     snapshots: int = 0  # of those
     host_bytes: int = 0
     image_tokens: int = 0  # of the largest image that it takes
+    is_sparse: bool = False
+    ranks: int = 1  # as in `CacheSize`
     has_hpu_graphs: bool = True  # which keep memory, unlike eager mode's compiled regions
     captured_tokens: int = 0  # of the largest prefill that gets an HPU graph
 
@@ -60,7 +64,7 @@ class EngineSizes:
 
     @property
     def cache_size(self) -> CacheSize:
-        size = CacheSize(self.slots, self.max_length, self.blocks, self.block_size)
+        size = CacheSize(self.slots, self.max_length, self.blocks, self.block_size, ranks=self.ranks)
         margin = self.most_fed if len(self.groups) > 1 else 0
         return size._replace(window_margin=margin, drafts=self.drafts, snapshots=self.snapshots)
 
@@ -112,9 +116,18 @@ class EngineSizes:
             return InPlaceShapes(
                 buckets, self.block_size, self.blocks, row_blocks, readers, self.drafts, self.short_row
             )
-        most = min(blocks_for(_STEP_TOKENS, self.block_size), _MOST_SHARING * self.blocks)
+        tokens = (_SPARSE_STEP_TOKENS if self.is_sparse else _STEP_TOKENS) * self.ranks
+        most = min(blocks_for(tokens, self.block_size), _MOST_SHARING * self.blocks)
         most = max(most, blocks_for(buckets.max_length, self.block_size), self.slots)
-        return StepShapes(buckets, self.block_size, self.by_blocks, self.window, most, self.drafts)
+        return StepShapes(
+            buckets,
+            self.block_size,
+            self.by_blocks,
+            self.window,
+            most,
+            self.drafts,
+            _STEP_TOKENS * self.ranks,
+        )
 
     def for_model(self, backend: "ModelBackend", notices: Notices) -> "EngineSizes":
         """What the user asked for, as far as this model can do it."""
@@ -125,9 +138,17 @@ class EngineSizes:
             most_columns=backend.max_length,
             query_heads=backend.query_heads if backend.uses_our_attention else 0,
             state_bytes=backend.state_bytes,
+            is_sparse=backend.is_sparse,
             # FP8 attention rounds by blocks, so a request's tokens would depend on whether it runs alone.
             short_row=0 if any(shape.in_fp8 for shape in backend.cache_shapes) else SHORT_ROW,
         )
+        stride = math.lcm(*(shape.stride for shape in backend.cache_shapes))
+        if self.block_size % stride:
+            sizes = sizes._with_block_size(round_up(self.block_size, stride))
+            if self.block_size < self.max_length:
+                notices.say(
+                    f"`block_size` is {sizes.block_size}, since the model compresses {stride} tokens at once."
+                )
         if reason := backend.needs.exact_passes:
             notices.say(
                 f"the engine runs transformers' own passes, one sequence at a time, because {reason}."
@@ -149,6 +170,15 @@ class EngineSizes:
             notices.say(f"{proposer} is off, since {backend.why_no_drafts}.")
             sizes = dataclasses.replace(sizes, drafts=0, has_draft_model=False)
         return sizes._with_groups(backend)
+
+    def shared_by(self, ranks: int) -> "EngineSizes":
+        """A page keeps its size, and its block gets that many times the tokens, so products stay as large."""
+        return dataclasses.replace(self._with_block_size(self.block_size * ranks), ranks=ranks)
+
+    def _with_block_size(self, size: int) -> "EngineSizes":
+        return dataclasses.replace(
+            self, block_size=size, blocks=self.slots * blocks_for(self.max_length, size)
+        )
 
     def _with_groups(self, backend: "ModelBackend") -> "EngineSizes":
         """Layers with windows get groups of their own if a sequence of the full length then takes less."""
@@ -179,6 +209,8 @@ class EngineSizes:
             by_blocks=draft.attends_by_blocks,
             window=draft.windows_read[0],
             lines_up=False,
+            is_sparse=draft.is_sparse,
+            ranks=1,
             captured_tokens=0,
             most_columns=draft.max_length,
             query_heads=draft.query_heads if draft.uses_our_attention else 0,

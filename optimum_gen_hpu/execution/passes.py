@@ -49,7 +49,7 @@ class PrefillKind(NamedTuple):
 
 def layout_of(shapes: Sequence[LayerShape], size: CacheSize) -> Layout:
     if not size.window_margin:
-        return Layout.plain(shapes, size.block_size or size.capacity)
+        return Layout.plain(shapes, size.block_size or size.capacity, size.ranks)
     if size.blocks:
         return Layout.with_groups(shapes, size.block_size)
     return Layout.with_rings(shapes, size.capacity, size.window_margin)

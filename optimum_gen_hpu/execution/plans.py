@@ -163,6 +163,7 @@ class CacheSize(NamedTuple):
     window_margin: int = 0
     drafts: int = 0  # that recurrent layers can take back
     snapshots: int = 0
+    ranks: int = 1  # over which each block's tokens are spread
 
     @property
     def state_lines(self) -> StateLines:
@@ -176,7 +177,7 @@ class CacheSize(NamedTuple):
 
     def for_draft_model(self) -> CacheSize:
         """It stores every position in the main group's pages, and takes no snapshots."""
-        return self._replace(window_margin=0, snapshots=0)
+        return self._replace(window_margin=0, snapshots=0, ranks=1)
 
     def holds(self, needed: CacheSize) -> bool:
         # A paged window's ring is sized by the call that lays it out, so the margins must be equal.

@@ -115,7 +115,8 @@ def _in_use(backend: ModelBackend, launch: Launch, is_paged: bool) -> Iterator[S
         Speedup.ROTARY: options.use_fused_rope and Speedup.ROTARY in backend.speedups,
         Speedup.STATISTICS: not narrows_softmax and Speedup.STATISTICS in backend.speedups,
         Speedup.ATTENTION: not narrows_softmax and Speedup.ATTENTION in backend.speedups,
-        Speedup.BLOCKS: is_paged and backend.uses_our_attention,
+        Speedup.BLOCKS: is_paged and backend.attends_by_blocks,
+        Speedup.SHARED_CACHE: is_paged and backend.sharing_ranks > 1,
         Speedup.PREFILL_GRAPHS: launch.captures
         and bool(launch.prefill_tokens)
         and not backend.needs.exact_prompts,
@@ -164,6 +165,8 @@ def _find_fault(
             # This goes first, so that the trial's wait for the device serves both.
             statistics = _StatisticsTrial(runtime, backend) if Speedup.STATISTICS in in_use else None
             fault = trial(captures_prefill=False).run()
+            if not fault and Speedup.SHARED_CACHE in in_use:
+                fault = trial(captures_prefill=False, ranks=backend.sharing_ranks).run()
             # Larger passes than these have Intel's op for experts in their graphs.
             overrides.attribute(backend, "turned_off", backend.turned_off | {Speedup.EXPERT_PRODUCTS})
             if not fault and in_use & {Speedup.PREFILL_GRAPHS, Speedup.EXPERT_PRODUCTS}:
@@ -213,6 +216,7 @@ class _Trial:
         launch: Launch,
         is_paged: bool,
         captures_prefill: bool,
+        ranks: int = 1,
     ) -> None:
         self._captures_prefill = captures_prefill
         self._reference = reference
@@ -221,7 +225,9 @@ class _Trial:
         size = CacheSize(_ROWS, LENGTH, source_length=source_length)
         self._blocks = [[row] for row in range(_ROWS)]
         if is_paged:
-            size = size._replace(blocks=_ROWS * _BLOCKS_PER_ROW + 1, block_size=_BLOCK_SIZE)
+            size = size._replace(
+                blocks=_ROWS * _BLOCKS_PER_ROW + 1, block_size=_BLOCK_SIZE * ranks, ranks=ranks
+            )
             self._blocks = np.arange(size.blocks - 1).reshape(_ROWS, -1).tolist()  # the last one stays free
         self._runner = ModelRunner(runtime, backend, size)
         for layer in self._runner.cache.layers:

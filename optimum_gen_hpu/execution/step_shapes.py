@@ -41,7 +41,7 @@ _LONG_PREFIXES = 4, 8  # groups that get a tier even so, where not all rows can 
 
 @dataclass(frozen=True)
 class StepShapes:
-    """Steps that gather a list of blocks, or whole rows for a model's own attention."""
+    """Steps that gather a list of blocks, or whole rows for sparse attention or a model's own."""
 
     buckets: Buckets
     block_size: int
@@ -49,15 +49,28 @@ class StepShapes:
     window: int | None = None  # the widest of any layer
     most_blocks: int = 2**30  # that one pass gathers; at least those of the longest sequence
     drafts: int = 0  # as in `Shape`
+    pass_columns: float = math.inf  # gathering so many takes as long as one more pass does
 
     def split(self, rows: Sequence[StepRow], width: int) -> list[Step]:
         """Usually one step. Past `most_blocks`, reading the weights again is a small part of the cost."""
         shape = self.shape(rows, width)
-        if len(rows) == 1 or (self._blocks(rows) <= self.most_blocks and self._fits(shape)):
-            return [Step(rows, shape)]
         by_length = sorted(rows, key=lambda row: row.last)
-        half = self.buckets.rows(blocks_for(len(rows), 2))
-        return self.split(by_length[:half], width) + self.split(by_length[half:], width)
+        cut = self._cut_to_pad_less(by_length, shape)
+        if not cut:
+            if len(rows) == 1 or (self._blocks(rows) <= self.most_blocks and self._fits(shape)):
+                return [Step(rows, shape)]
+            cut = self.buckets.rows(blocks_for(len(rows), 2))
+        return self.split(by_length[:cut], width) + self.split(by_length[cut:], width)
+
+    def _cut_to_pad_less(self, by_length: Sequence[StepRow], shape: Shape) -> int:
+        """How many of the shortest rows to take apart, or 0 if that would save less than a pass costs."""
+        if shape.rows * shape.length <= self.pass_columns:
+            return 0
+        columns = {0: shape.rows * shape.length - self.pass_columns}
+        for cut, row in enumerate(by_length[:-1], 1):
+            shorter = self.buckets.rows(cut) * self.buckets.length(row.last + shape.width)
+            columns[cut] = shorter + self.buckets.rows(len(by_length) - cut) * shape.length
+        return min(columns, key=columns.__getitem__)
 
     def shape(self, rows: Sequence[StepRow], width: int) -> Shape:
         count = self.buckets.rows(len(rows))

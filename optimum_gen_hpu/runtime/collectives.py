@@ -20,14 +20,21 @@ def all_reduce(tensor: Tensor) -> Tensor:
     return whole.view(tensor.shape)
 
 
-def all_gather(tensor: Tensor) -> Tensor:
-    """The ranks' [..., N] tensors side by side, as [..., ranks x N].
+def all_gather(tensor: Tensor, dim: int = -1) -> Tensor:
+    """The ranks' tensors side by side along `dim`.
 
     It is a sum of padded parts, since a captured all_gather is reported to replay stale values.
     """
-    size = tensor.shape[-1]
+    size = tensor.shape[dim]
     rank = dist.get_rank()
-    return all_reduce(pad(tensor, (rank * size, (dist.get_world_size() - 1 - rank) * size)))
+    later_dims = (0, 0) * (tensor.dim() - 1 - dim % tensor.dim())
+    return all_reduce(pad(tensor, (*later_dims, rank * size, (dist.get_world_size() - 1 - rank) * size)))
+
+
+def own_share(tensor: Tensor, dim: int) -> Tensor:
+    """This rank's part of what `all_gather` would give."""
+    size = tensor.shape[dim] // dist.get_world_size()
+    return tensor.narrow(dim, dist.get_rank() * size, size)
 
 
 def _unviewed(tensor: Tensor) -> Tensor:

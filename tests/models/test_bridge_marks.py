@@ -11,6 +11,7 @@ from optimum_gen_hpu.models.code import is_plain_linear
 from optimum_gen_hpu.models.inspect.fingerprint import ChangeWatch, structure_of
 from optimum_gen_hpu.models.inspect.survey import Survey
 from optimum_gen_hpu.models.inspect.users_code import UsersCode
+from optimum_gen_hpu.models.patches.indexers import Indexers
 from optimum_gen_hpu.models.patches.layers import repeated_layers
 from optimum_gen_hpu.models.patches.rewrites import Rewrites, run_as_far_as
 from tests.support.models import load
@@ -50,7 +51,7 @@ def test_stopping_at_a_layer_leaves_the_bridges_hooks_in_pairs(tiny):
 def test_eager_attention_is_replaced_by_ours(stock, device):
     model = load(stock.tiny("llama"), attn_implementation="eager").to(device)
     with torch.no_grad():
-        assert len(Survey(model, Rewrites([], {})).describe().attention_calls) == 2
+        assert len(Survey(model, Rewrites([], {}, Indexers(model))).describe().attention_calls) == 2
 
 
 @pytest.mark.classes("gaudi")

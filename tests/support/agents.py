@@ -23,8 +23,11 @@ WITH_WINDOWS = [
     *(["gemma4_text", "llama4_text"] if IS_V5 else []),
 ]
 RECURRENT = ["bamba", "mamba", "lfm2", *(["qwen3_5_text", "kimi_linear"] if IS_V5 else [])]
-FAMILIES = [*WITH_BOTH, *WITH_WINDOWS, *RECURRENT, "deepseek_v3"]
-ON_RANKS = [*WITH_BOTH, "gemma3_text", "qwen3_5_text" if IS_V5 else "bamba"]
+SPARSE = ["deepseek_v32", "glm_moe_dsa", "dots3_note_text", "qwen4_text", "deepseek_v4"] if IS_V5 else []
+FAMILIES = [*WITH_BOTH, *WITH_WINDOWS, *RECURRENT, "deepseek_v3", *SPARSE]
+# Ranks share the caches of these.
+SHARED = ["deepseek_v3", *(["glm_moe_dsa", "hy_v4"] if IS_V5 else [])]
+ON_RANKS = [*WITH_BOTH, "gemma3_text", "qwen3_5_text" if IS_V5 else "bamba", *SHARED, *SPARSE[-3:]]
 LENGTH, BLOCK_SIZE, CHUNK_SIZE, DRAFTS = 112, 4, 32, 2
 _SLIDING = "sliding_attention"
 
@@ -33,6 +36,8 @@ def changes(family):
     """Three layers with a window beside two without, so that a block of theirs takes two pages."""
     if family == "gemma3_text":
         return {"num_hidden_layers": 5, "layer_types": [_SLIDING, "full_attention"] * 2 + [_SLIDING]}
+    if family == "glm_moe_dsa":
+        return {"indexer_types": ["full", "shared"] * 2}
     return {"sliding_window": 6} if family == "gpt_oss" else {}
 
 
@@ -47,7 +52,7 @@ def small_tiles():
 def engine_for(model, **settings):
     """Its pool holds one sequence at its longest, and a third more. The host has room for four pools."""
     drafts = {} if "draft_model" in settings else {"prompt_lookup_num_tokens": DRAFTS}
-    with mock.patch("optimum_gen_hpu.engine.building.fit_pool", lambda _, sizes, *__: _sized(sizes)):
+    with mock.patch("optimum_gen_hpu.engine.building.fit_pool", _sized):
         return Engine(
             model,
             max_batch_size=4,
@@ -59,8 +64,9 @@ def engine_for(model, **settings):
         )
 
 
-def _sized(sizes):
+def _sized(backend, sizes, *_):
     """A tiny model's states are large beside its pages, and a pool of so few bytes would get no snapshot."""
+    sizes = sizes.shared_by(backend.sharing_ranks) if backend.sharing_ranks > 1 else sizes
     pages = sizes.pages_for(LENGTH) * 4 // 3 if sizes.page_bytes else sizes.slots + 3
     snapshots = 3 if sizes.state_bytes else 0
     on_host = 4 * (pages * sizes.page_bytes + snapshots * sizes.state_bytes) + 2**12
@@ -131,8 +137,10 @@ def expected(family):
     seen = {"drafts", "reuse", "preemptions", "Offload of pages", "Reload of pages"}
     if family != "mamba":
         seen |= {"shared blocks", "tiles"}
-    if family in (*WITH_BOTH, *WITH_WINDOWS):
+    if family in (*SPARSE, "hy_v4"):
+        seen.remove("shared blocks")
+    if family in (*WITH_BOTH, *WITH_WINDOWS, "dots3_note_text"):
         seen.add("freed windows")
-    if family in (*WITH_BOTH, *RECURRENT):
+    if family in (*WITH_BOTH, *RECURRENT, "qwen4_text", "deepseek_v4"):
         seen |= {"snapshots", "Offload of states", "Reload of states"}
     return seen

@@ -51,6 +51,7 @@ def with_agents(path, family):
 
     def work():
         heads = min(shape.heads for shape in engine._core.runner.cache.shapes)
+        assert engine._core.sizes.ranks == 1 + (family in agents.SHARED)
         return *agents.run(engine, random.Random(family)), heads
 
     with agents.small_tiles(), drafts.restless_drafts():

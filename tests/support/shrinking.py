@@ -21,14 +21,15 @@ _SIZES = {
     8: "head_dim kv_lora_rank q_lora_rank qk_nope_head_dim qk_rope_head_dim v_head_dim linear_key_head_dim "
     "linear_value_head_dim linear_head_dim mamba_n_heads mamba_num_heads mamba_d_head mamba_head_dim "
     "hidden_size_per_layer_input global_head_dim swa_head_dim swa_v_head_dim kv_channels "
-    "laurel_rank adapter_rank query_pre_attn_scalar floor_scale",
+    "index_head_dim indexer_head_dim o_lora_rank laurel_rank adapter_rank query_pre_attn_scalar floor_scale",
     48: "intermediate_size ffn_dim decoder_ffn_dim encoder_ffn_dim n_inner dff d_inner ffn_hidden_size "
     "intermediate_size_mlp dense_intermediate_size block_ff_dim",
     16: "moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size "
     "expert_ffn_hidden_size moe_shared_expert_intermediate_size expert_intermediate_size",
     6: "sliding_window attention_chunk_size window_size attention_window_size local_attention "
     "sliding_window_size",
-    12: "keep_window_size",
+    12: "keep_window_size indexer_budget",
+    7: "index_topk",
     96: "vocab_size vocab_size_per_layer_input unpadded_vocab_size decoder_vocab_size",
     POSITIONS: "max_position_embeddings n_positions max_seq_len max_target_positions "
     "original_max_position_embeddings",
@@ -37,6 +38,8 @@ _SMALL = {name: size for size, names in _SIZES.items() for name in names.split()
 _SMALL |= {"bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0, "tie_word_embeddings": False}
 _HYBRID = ["linear_attention", "full_attention"] * 2
 _SLIDING = ["sliding_attention", "full_attention"] * 2
+_COMPRESSED = "compressed_sparse_attention"
+_SMALL_TOWER = {"num_hidden_layers": 2, "hidden_size": 32, "num_attention_heads": 4, "intermediate_size": 48}
 _SHARING = {"num_kv_shared_layers": 2, "layer_types": _SLIDING}
 # What the names alone do not give.
 _ADJUSTMENTS = {
@@ -48,6 +51,14 @@ _ADJUSTMENTS = {
         }
     },
     "dbrx": {"attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0}},
+    "deepseek_v4": {
+        "layer_types": ["sliding_attention", _COMPRESSED, "heavily_compressed_attention", _COMPRESSED],
+        "compress_rates": {_COMPRESSED: 2, "heavily_compressed_attention": 4},
+        "num_key_value_heads": 1,
+        "o_groups": 2,
+        "partial_rotary_factor": 0.5,
+    },
+    "dots3_note": {"vision_config": _SMALL_TOWER | {"pyramid_num_routed": [-1, 4]}},
     "gemma2": {"attn_logit_softcapping": 2.0},
     "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
     # It loops over its layers, so four would make 32 steps. Random weights then magnify rounding so much that
@@ -63,6 +74,7 @@ _ADJUSTMENTS = {
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
     "longcat_flash": {"head_dim": 8},
     "mamba2": {"num_heads": 8},
+    "qwen4_exp_text": {"indexer_n_heads": 16, "indexer_kv_heads": 1, "indexer_compress_ratio": 4},
     "zamba": {"use_mamba_kernels": False},
     "xmod": {"default_language": "en_XX"},
     "zaya": {"num_experts_per_tok": 1},

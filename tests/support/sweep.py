@@ -161,7 +161,8 @@ def _traits(backend):
     shapes = backend.cache_shapes
     traits = {
         "own attention": shapes and not backend.uses_our_attention,
-        "latent cached": any(not shape.value_size for shape in shapes),
+        "latent cached": any(shape.is_latent for shape in shapes),
+        "sparse": backend.is_sparse,
         "recurrent state": backend.state_shapes,
         "experts in the op": any(use_kernel for _, use_kernel in backend.rewrites.moe_layers),
         "experts in a static form": not all(use_kernel for _, use_kernel in backend.rewrites.moe_layers),

@@ -182,7 +182,7 @@ def test_what_is_not_finite_in_a_block_reaches_its_row_and_no_other(room, fused,
         :, :room
     ]
     blocks = paged.BlockList(slice(6), torch.zeros(6, dtype=torch.long), readers)
-    readers = paged.Readers.of(blocks, torch.full((3, 2), 9), 4, LayerShape(2, 8, 8, dtype))
+    readers = paged.Readers.of(blocks, torch.full((3, 2), 9), torch.arange(4), LayerShape(2, 8, 8, dtype))
 
     def attend():
         scoring = functions.Scoring(0.3, fused, fuses_partials=fused)

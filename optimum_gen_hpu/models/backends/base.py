@@ -17,7 +17,7 @@ from optimum_gen_hpu.attention.access import ShapeProbe, Store
 from optimum_gen_hpu.attention.beams import BeamTree
 from optimum_gen_hpu.attention.functions import Queries, additive, sees
 from optimum_gen_hpu.cache.groups import Reach
-from optimum_gen_hpu.cache.layout import LayerShape
+from optimum_gen_hpu.cache.layout import LayerShape, can_share
 from optimum_gen_hpu.cache.recurrent import StateAccess, StateKey, StateShape
 from optimum_gen_hpu.compat import versions
 from optimum_gen_hpu.models.families import rank_count, static_limit, without_adapter_names
@@ -95,6 +95,7 @@ class Speedup(enum.Enum):
     EXPERT_PRODUCTS = "ordinary products in place of the expert kernel"
     EXPERTS = "the expert kernel"
     BLOCKS = "attention over lists of blocks"
+    SHARED_CACHE = "a cache that the ranks share"
     PREFILL_GRAPHS = "graphs for prefills"
     SAMPLER_GRAPH = "the sampler's graph"
     GRAPHS = "the step's graphs"
@@ -184,7 +185,18 @@ class ModelBackend(abc.ABC):
     @property
     def attends_by_blocks(self) -> bool:
         """Whether its steps can read a list of blocks, and not only whole rows."""
-        return self.uses_our_attention and Speedup.BLOCKS not in self.turned_off
+        return self.uses_our_attention and not self.is_sparse and Speedup.BLOCKS not in self.turned_off
+
+    @property
+    def sharing_ranks(self) -> int:
+        """Those over which a paged cache may be spread, because each would otherwise store the same."""
+        is_possible = can_share(self.cache_shapes) and Speedup.SHARED_CACHE not in self.turned_off
+        return rank_count(self.model) if is_possible else 1
+
+    @property
+    def is_sparse(self) -> bool:
+        """Whether some layer attends to chosen or to compressed entries. Its steps then read whole rows."""
+        return any(shape.chosen or shape.stride > 1 for shape in self.cache_shapes)
 
     @property
     def why_no_drafts(self) -> str | None:
@@ -192,6 +204,8 @@ class ModelBackend(abc.ABC):
 
     def why_no_beams(self, columns: int) -> str | None:
         """The reason that beams cannot share a row of so many columns, or None."""
+        if self.is_sparse:
+            return "it has sparse attention"
         return "it has recurrent layers" if self.state_shapes else self.needs.exact_prompts
 
     @abc.abstractmethod

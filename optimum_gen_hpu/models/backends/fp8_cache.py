@@ -36,7 +36,8 @@ def with_fp8_cache(backend: ModelBackend, runtime: Runtime, notices: Notices) ->
         notices.say("this model keeps its own attention, so an FP8 cache saves memory but no time.")
     narrowed = copy.copy(backend)
     narrowed.with_wide_cache = backend
-    narrowed.cache_shapes = [shape._replace(in_fp8=True) for shape in backend.cache_shapes]
+    # Compressed entries are few, and the short pass may complete none to take a scale from.
+    narrowed.cache_shapes = [shape._replace(in_fp8=shape.stride == 1) for shape in backend.cache_shapes]
     narrowed.cache_scales = _find_scales(backend, runtime)
     return narrowed
 

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
+from optimum_gen_hpu.attention import sparse
 from optimum_gen_hpu.attention.access import CacheAccess
 from optimum_gen_hpu.attention.functions import Scoring
 from optimum_gen_hpu.attention.tiled import TiledAccess
@@ -50,24 +51,35 @@ class LatentAttention:
         overrides.around(self._expansion, "forward", self._expand)
 
     def attend(
-        self, store: CacheAccess, layer: int, query: Tensor, keys: Tensor, values: Tensor, scoring: Scoring
+        self,
+        store: CacheAccess,
+        layer: int,
+        query: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        chosen: Tensor | None,
+        scoring: Scoring,
     ) -> Tensor:
+        """`chosen` has the tokens that each query attends to, in a sparse layer."""
         assert self._latent is not None
         rotated = keys[:, :1, :, self._plain_size :]
         latent = self._latent.reshape(*rotated.shape[:3], -1)
         latent = torch.cat([latent, rotated.to(latent.dtype)], dim=3).to(values.dtype)  # [B, 1, Q, R + P]
         store.write(layer, KEYS, latent)
-        if self._batch.fresh:
+        if self._batch.fresh and chosen is None:
             return store.attend(layer, query, keys, values, scoring)
         weights = self._expansion.weight.unflatten(0, (query.shape[1], -1))  # [H, key + value, R]
-        if self._batch.is_prefill:
-            # For many queries, scoring against the wider latent would cost more than expanding it.
-            assert isinstance(store, TiledAccess)
-            expand = functools.partial(self._expand_tile, weights)
-            return store.attend_to_tiles(
-                layer, query.to(values.dtype), [latent], values.shape[3], scoring, expand
+        if not self._batch.is_prefill:
+            return self._attend_absorbed(store, layer, query, latent, weights, chosen, scoring)
+        # For many queries, scoring against the wider latent would cost more than expanding it.
+        expand = functools.partial(self._expand_tile, weights)
+        size = values.shape[3]
+        if chosen is not None:
+            return sparse.attend(
+                store, layer, query, [latent], chosen, scoring, value_size=size, expand=expand
             )
-        return self._attend_absorbed(store, layer, query, latent, weights, scoring)
+        assert isinstance(store, TiledAccess)
+        return store.attend_to_tiles(layer, query.to(values.dtype), [latent], size, scoring, expand)
 
     def _expand(self, expand: Callable[[Tensor], Tensor], latent: Tensor) -> Tensor:
         self._latent = latent
@@ -76,13 +88,24 @@ class LatentAttention:
         return latent.new_zeros(*latent.shape[:-1], self._expansion.out_features)  # nothing reads it
 
     def _attend_absorbed(
-        self, store: CacheAccess, layer: int, query: Tensor, latent: Tensor, weights: Tensor, scoring: Scoring
+        self,
+        store: CacheAccess,
+        layer: int,
+        query: Tensor,
+        latent: Tensor,
+        weights: Tensor,
+        chosen: Tensor | None,
+        scoring: Scoring,
     ) -> Tensor:
         """For few queries: they are projected to the latent, so the context is never expanded."""
         size = self._plain_size
         projected = torch.einsum("bhqk,hkr->bhqr", query[..., :size].to(weights.dtype), weights[:, :size])
         query = torch.cat([projected, query[..., size:].to(projected.dtype)], dim=3)
-        mixed = store.attend(layer, query, latent, latent, dataclasses.replace(scoring, fused=False))
+        scoring = dataclasses.replace(scoring, fused=False)
+        if chosen is None:
+            mixed = store.attend(layer, query, latent, latent, scoring)
+        else:
+            mixed = sparse.attend(store, layer, query, [latent], chosen, scoring, value_size=latent.shape[3])
         return torch.einsum("bhqr,hvr->bhqv", mixed[..., : weights.shape[2]], weights[:, size:])
 
     def _expand_tile(self, weights: Tensor, tile: Tensor) -> tuple[Tensor, Tensor]:

@@ -18,6 +18,7 @@ from optimum_gen_hpu.models.inspect.survey import Description, Survey
 from optimum_gen_hpu.models.inspect.users_code import UsersCode
 from optimum_gen_hpu.models.moe.layers import MoELayer
 from optimum_gen_hpu.models.moe.layouts import find_moe_layers
+from optimum_gen_hpu.models.patches.indexers import SPARSE_LAYER_TYPES, Indexers
 from optimum_gen_hpu.models.patches.rewrites import ExpertForms, Rewrites
 from optimum_gen_hpu.runtime.failures import DeviceOutOfMemoryError, recover
 from optimum_gen_hpu.runtime.guard import is_guard_trustworthy
@@ -34,6 +35,7 @@ _SEQ2SEQ: dict[str, type[Seq2SeqBackend]] = {"bart": BartBackend, "t5": T5Backen
 _LAYER_TYPES = {
     *("attention", "full_attention", "sliding_attention", "chunked_attention"),
     *("linear_attention", "conv", "mamba", "hybrid", "hybrid_sliding", "mlp", "moe"),
+    *SPARSE_LAYER_TYPES,
 }
 # The methods of transformers' loop that decide what a pass is given, or what becomes of its logits.
 _LOOP_METHODS = (
@@ -190,7 +192,7 @@ def _choose(
     """Lists the candidates, and takes the first that is verified. A `known` one is not verified again."""
     has_twin = stock is not model
     has_experts = bool(moe_layers)
-    rewrites = Rewrites(moe_layers, forms)
+    rewrites = Rewrites(moe_layers, forms, Indexers(stock))
     twin_differs = has_twin and unpatched.twin_differs(stock, model, has_experts)
     original = model if twin_differs else stock  # the one whose forward pass defines the right logits
     with _refusing("its own forward pass fails on our short prompts"):

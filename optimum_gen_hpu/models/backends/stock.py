@@ -13,6 +13,7 @@ from optimum_gen_hpu.models.media import feed_media
 from optimum_gen_hpu.models.moe.forms import can_skip_kernel, copied_bytes
 from optimum_gen_hpu.models.patches.attention import CausalBuffers
 from optimum_gen_hpu.models.patches.cache_view import CacheView
+from optimum_gen_hpu.models.patches.indexers import Indexing
 from optimum_gen_hpu.models.patches.overrides import Overrides
 from optimum_gen_hpu.models.patches.rewrites import Rewrites, call_arguments
 from optimum_gen_hpu.models.patches.rotary import RotaryTables
@@ -75,13 +76,18 @@ class StockBackend(DecoderOnlyBackend):
             self.speedups.add(Speedup.EXPERT_PRODUCTS)
 
     @property
+    def query_heads(self) -> int:
+        return self._attention.query_heads if self._attention else super().query_heads
+
+    @property
     def copied_bytes(self) -> int:
         allows_kernel = Speedup.EXPERTS not in self.turned_off
         copies = [
             copied_bytes(moe_layer.experts(), use and allows_kernel)
             for moe_layer, use in self.rewrites.moe_layers
         ]
-        copies += [module.nbytes for module in self.model.modules() if isinstance(module, Int4Weight)]
+        packed = (module for module in self.model.modules() if isinstance(module, Int4Weight))
+        copies += [weight.nbytes for weight in packed if len(weight.shape) == 2]  # stacks are counted above
         return max(copies, default=0)
 
     def rotary_tables(self, length: int) -> RotaryTables:
@@ -115,13 +121,20 @@ class StockBackend(DecoderOnlyBackend):
         positions = batch.positions if batch.position_ids is None else batch.position_ids
         kwargs = call_arguments(self.model, cache, positions)
         with Overrides() as overrides:
+            self.rewrites.apply(
+                overrides,
+                allows_kernel=Speedup.EXPERTS not in self.turned_off,
+                may_skip_kernel=Speedup.EXPERT_PRODUCTS not in self.turned_off,
+                is_one_token=not batch.is_prefill and batch.tokens.shape[1] == 1,
+            )
             if self._attention is not None:
                 assert isinstance(store, CacheAccess)
-                self._attention.apply(overrides, batch, store, options, self.turned_off)
+                indexing = Indexing(self.rewrites.indexers, overrides, cache, batch.positions, batch.states)
+                self._attention.apply(overrides, batch, store, options, self.turned_off, indexing)
                 # A model builds no mask if it is given one of four dimensions. Nothing reads this one.
                 kwargs["attention_mask"] = batch.tokens.new_zeros(
                     len(batch.tokens), 1, 1, 1, dtype=self.model.dtype
-                )
+                ).expand(-1, -1, batch.tokens.shape[1], -1)
             elif self.cache_shapes:
                 kwargs["attention_mask"] = self._set_masks(batch, overrides)
             if self._causal_buffers is not None:
@@ -132,13 +145,7 @@ class StockBackend(DecoderOnlyBackend):
                 feed_media(self.language_model, batch.media, overrides)
             self._fused.apply(overrides, options, batch.positions, self.turned_off)
             self._static_scales.apply(overrides, overrides.enter_context(sharing_rounded_inputs()))
-            self._rotaries.apply(overrides, batch.rotary_tables)
-            self.rewrites.apply(
-                overrides,
-                allows_kernel=Speedup.EXPERTS not in self.turned_off,
-                may_skip_kernel=Speedup.EXPERT_PRODUCTS not in self.turned_off,
-                is_one_token=not batch.is_prefill and batch.tokens.shape[1] == 1,
-            )
+            self._rotaries.apply(overrides, batch.rotary_tables, clamps=self.is_sparse)
             output = self.call_model(batch, options, overrides, **kwargs)
         return None if output is None else batch.pick_last(output.logits).flatten(0, 1)
 

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 from transformers import PretrainedConfig, PreTrainedModel
 
+from optimum_gen_hpu.attention.sparse import Search
 from optimum_gen_hpu.cache.groups import Reach
 from optimum_gen_hpu.cache.layout import LayerShape
 from optimum_gen_hpu.cache.recurrent import StateKey, StateShape
@@ -23,6 +24,7 @@ from optimum_gen_hpu.models.code import is_library_code, post_hooks
 from optimum_gen_hpu.models.families import position_limit
 from optimum_gen_hpu.models.patches.attention import hides_nothing, is_pluggable, plug
 from optimum_gen_hpu.models.patches.cache_view import CacheView
+from optimum_gen_hpu.models.patches.indexers import SPARSE_LAYER_TYPES, Compressed, Indexing
 from optimum_gen_hpu.models.patches.overrides import Arguments, Overrides
 from optimum_gen_hpu.models.patches.rewrites import TOKEN_ID, Rewrites, bypass_graph_wrappers, call_arguments
 from optimum_gen_hpu.models.patches.rotary import Rotaries
@@ -44,9 +46,11 @@ class AttentionCall(NamedTuple):
     """One call of transformers' attention function in a forward pass."""
 
     module: nn.Module
+    query_heads: int
     shape: LayerShape  # of the keys and values that it is given
     source: int | None  # an earlier call whose keys and values these are
     softcap: bool
+    index_keys: LayerShape | None = None  # of its own indexer. A sparse layer may use an earlier layer's.
 
 
 @dataclass(frozen=True)
@@ -70,10 +74,17 @@ class Description:
 
 class _Call(NamedTuple):
     module: nn.Module
+    query_heads: int
     keys: Tensor
     values: Tensor
     mask: Tensor | None
     settings: dict[str, object]
+    search: Search | None
+    compressed: Compressed | None
+
+    @property
+    def is_sparse(self) -> bool:
+        return self.search is not None or self.compressed is not None
 
 
 class _StateProbe:
@@ -130,6 +141,11 @@ class Survey:
             raise Refusal("it keeps nothing in the cache that it is given")
         self._rotaries.learn()
         self._rewrites.isolates_experts = bool(states.shapes)
+        sparse = sum(call.is_sparse for call in self._calls)
+        if sparse != sum(
+            kind in SPARSE_LAYER_TYPES for kind in getattr(self._config, "layer_types", None) or ()
+        ):
+            raise Refusal("it has sparse attention of a kind that we do not know")
         paths = self._layer_paths()
         if not self._is_cache_given:
             mixers.check_each_has_a_state(paths, states.shapes)
@@ -137,11 +153,12 @@ class Survey:
         calls = self._attention_calls() if self._can_plug() else []
         if self._calls or self._updates:
             is_library = all(is_library_code(type(call.module)) for call in calls)
-            is_understood = is_library and bool(calls and self._masks.rules)
+            is_understood = is_library and bool(calls and (self._masks.rules or sparse))
             self._check_spans([*reaches, *(call.shape.reach for call in calls)], is_understood)
             check_mask_is_passed_on(self._model, paths[0], self._rewrites)
         own_shapes = dict(self._updates)
         is_one_to_one = len(own_shapes) == len(self._updates) >= len(self._calls)
+        fault = None if is_one_to_one else _SHARED_CACHE
         attended = [(id(call.keys), id(call.values)) for call in self._calls]
         return Description(
             layer_paths=paths,
@@ -149,7 +166,9 @@ class Survey:
             logits_size=logits.shape[-1],
             attention_calls=calls,
             own_shapes=own_shapes,
-            own_attention_fault=None if is_one_to_one else _SHARED_CACHE,
+            own_attention_fault="our attention cannot take the place of its sparse attention"
+            if sparse
+            else fault,
             states=states.shapes,
             keeps_each_state=states.keeps_each_state,
             language_model=None if self._config is self._model.config else self._decoder(paths[0]),
@@ -173,6 +192,7 @@ class Survey:
         real_forms = self._rewrites.apply(overrides)
         cache = CacheView(_TOKENS, _TOKENS, self._update, states)
         positions = torch.arange(_TOKENS, device=tokens.device)[None]
+        self._indexing = Indexing(self._rewrites.indexers, overrides, cache, positions, states, checks=True)
         arguments = call_arguments(model, cache, positions)
         self._is_cache_given = arguments["use_cache"]
         output = model(input_ids=tokens, return_dict=True, **arguments)
@@ -199,7 +219,9 @@ class Survey:
         mask: Tensor | None,
         settings: dict[str, object],
     ) -> Tensor:
-        self._calls.append(_Call(module, keys, values, mask, settings))
+        self._calls.append(
+            _Call(module, query.shape[1], keys, values, mask, settings, *self._indexing.take(keys, settings))
+        )
         self._updates_attended += self._is_update_pending
         self._is_update_pending = False
         return values.new_zeros(*query.shape[:3], values.shape[3])
@@ -226,21 +248,30 @@ class Survey:
             return False
         for call in self._calls:
             tensors = {name for name, value in call.settings.items() if isinstance(value, Tensor)}
-            has_own_mask = self._masks.rules and self._masks.rule_of(call.mask) is None
+            has_own_mask = self._masks.rules and self._masks.rule_of(call.mask) is None and not call.is_sparse
             if tensors - _KNOWN_TENSORS or has_own_mask or call.settings.get("dropout"):
                 return False
-        return all(call.keys.shape[2] == _TOKENS for call in self._calls)
+        return all(call.keys.shape[2] == _TOKENS or call.compressed for call in self._calls)
 
     def _attention_calls(self) -> list[AttentionCall]:
         calls: list[AttentionCall] = []
         for call in self._calls:
             shape = _shape_of(call.keys, call.values, (self._masks.rule_of(call.mask) or MaskRule()).reach)
+            index_keys = None
+            if call.compressed is not None:
+                shape = shape._replace(value_size=0, stride=call.compressed.stride)
+            if (search := call.search) is not None:
+                shape = shape._replace(chosen=search.most_chosen)
+                if not any(earlier.search is search for earlier in self._calls[: len(calls)]):
+                    _, heads, _, size = search.query.shape
+                    index_keys = LayerShape(1, size, 0, shape.dtype, stride=search.stride, index_heads=heads)
             shares = (
                 earlier.keys is call.keys and earlier.values is call.values and known.shape == shape
                 for earlier, known in zip(self._calls, calls, strict=False)
             )
             source = next((index for index, is_shared in enumerate(shares) if is_shared), None)
-            calls.append(AttentionCall(call.module, shape, source, call.settings.get("softcap") is not None))
+            has_softcap = call.settings.get("softcap") is not None
+            calls.append(AttentionCall(call.module, call.query_heads, shape, source, has_softcap, index_keys))
         return calls
 
     def _check_spans(self, reaches: Sequence[Reach], is_understood: bool) -> None:
@@ -250,6 +281,7 @@ class Survey:
         """
         config = self._config
         windows = {reach.window for reach in reaches}
+        windows |= {call.compressed.window for call in self._calls if call.compressed}
         if any(rule.reach.window not in {None, *windows} for rule in self._masks.rules) and not is_understood:
             raise Refusal("it makes a mask for a window, and we cannot tell which layers use it")
         limit = position_limit(config)

@@ -57,7 +57,7 @@ def _obstacle(backend: ModelBackend, path: str, module: nn.Module) -> str | None
         return "is the LM head"
     if is_routed(path):
         return "belongs to a routed expert"
-    if path.endswith(".kv_b_proj") and any(not shape.value_size for shape in backend.cache_shapes):
+    if path.endswith(".kv_b_proj") and any(shape.is_latent for shape in backend.cache_shapes):
         return "is folded into the attention over the cached latent"
     return None
 

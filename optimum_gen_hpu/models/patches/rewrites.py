@@ -13,6 +13,7 @@ from optimum_gen_hpu.runtime.experts import Routing
 from optimum_gen_hpu.runtime.tracing import Args, Kwargs, end_region
 
 from .forms import RealForms
+from .indexers import Indexers
 from .overrides import Arguments, Overrides
 
 TOKEN_ID = 3  # for passes that read no value; a lower one is often padding, of which some models warn
@@ -28,9 +29,10 @@ def moe_kind(layer: MoELayer) -> MoEKind:
 
 
 class Rewrites:
-    """Our forms for a model's MoE layers and for its complex arithmetic."""
+    """Our forms for a model's MoE layers, its complex arithmetic and its indexers' helpers."""
 
-    def __init__(self, moe_layers: list[MoELayer], forms: ExpertForms) -> None:
+    def __init__(self, moe_layers: list[MoELayer], forms: ExpertForms, indexers: Indexers) -> None:
+        self.indexers = indexers
         kinds = [moe_kind(layer) for layer in moe_layers]
         self.moe_layers = [
             (layer, forms[kind]) for layer, kind in zip(moe_layers, kinds, strict=True) if kind in forms
@@ -57,6 +59,7 @@ class Rewrites:
         for layer, use_kernel in self.moe_layers:
             replacement = layer.replacement(use_kernel and allows_kernel, may_skip_kernel, reroute)
             overrides.function(layer.module, layer.method, replacement)
+        self.indexers.run_on_host(overrides)
         real_forms = RealForms()
         if self.needs_real_forms:
             overrides.enter_context(real_forms)

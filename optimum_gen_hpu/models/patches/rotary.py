@@ -164,14 +164,20 @@ class Rotaries:
     def are_stale(self) -> bool:
         return any(source.is_stale() for source in self._on_host.values())
 
-    def apply(self, overrides: Overrides, tables: RotaryTables) -> None:
-        """A call that has no table computes on the device, from angles that are made small first."""
+    def apply(self, overrides: Overrides, tables: RotaryTables, clamps: bool = False) -> None:
+        """A call that has no table computes on the device, from angles that are made small first.
+
+        `clamps` is for a model that works out positions of its own, which in padding may lie past the tables.
+        """
 
         def rotate(module: nn.Module, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
             parsed = _parse(module, args, kwargs) if tables else None
             with without_autocast():
                 if parsed and parsed[0] in tables:
-                    return tables[parsed[0]].look_up(parsed[2])
+                    table, positions = tables[parsed[0]], parsed[2]
+                    return table.look_up(
+                        positions.clamp(max=len(table.parts[0]) - 1) if clamps else positions
+                    )
                 with _SmallAngles():
                     return forward(*args, **kwargs)
 

@@ -156,6 +156,7 @@ def _note_capacity(
     def is_too_many(slots: int) -> bool:
         sizes = dataclasses.replace(wanted, slots=slots, blocks=wanted.blocks // wanted.slots * slots)
         sizes = sizes.for_model(backend, Notices())
+        sizes = sizes.shared_by(backend.sharing_ranks) if backend.sharing_ranks > 1 else sizes
         sizes = dataclasses.replace(sizes, has_hpu_graphs=core.sizes.has_hpu_graphs)
         if core.sizes.captured_tokens:
             sizes = with_prefill_graphs(backend, sizes, free)

@@ -1,6 +1,7 @@
 """The least time that a run's passes could take at the same efficiencies, with no padding and no copy."""
 
 import functools
+import math
 from collections import Counter
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
@@ -11,6 +12,7 @@ from optimum_gen_hpu.cache.groups import Reach, blocks_for
 from optimum_gen_hpu.emulator.weightless.fusion import Fusion, Role
 from optimum_gen_hpu.execution.plans import Prefill, Shape, Step
 from optimum_gen_hpu.models.backends.base import ModelBackend
+from optimum_gen_hpu.models.families import rank_count
 
 from .timeline import STEP, Prices, Work
 
@@ -66,10 +68,13 @@ def limit_seconds(needs: Sequence[Need], backend: ModelBackend, prices: Prices) 
         read_bytes, seconds = weight_products(need.work)
         computing += seconds * need.tokens / need.shape.tokens
         for shape, count in layers.items():
-            pairs = count * need.pairs[shape.window]
-            flops = 2 * heads * (shape.key_size + (shape.value_size or shape.key_size)) * pairs
-            computing += prices.matrix_seconds(flops, shape.in_fp8)
-            read_bytes += shape.bytes_per_token * count * need.read[shape.window]
+            most = need.tokens * shape.chosen or math.inf
+            pairs, read = (min(each[shape.window] / shape.stride, most) for each in (need.pairs, need.read))
+            per_pair = shape.index_heads * shape.key_size / rank_count(backend.model) or heads * (
+                shape.key_size + shape.sizes[-1]
+            )
+            computing += prices.matrix_seconds(int(2 * per_pair * pairs * count), shape.in_fp8)
+            read_bytes += int(shape.entry_bytes * count * read / backend.sharing_ranks)
         if need.work.stage == STEP or number == len(needs):
             total += max(computing, prices.memory_seconds(read_bytes))
             computing = 0.0

@@ -1,0 +1,83 @@
+"""Sparse and compressed attention against stock, far past the indexers' budgets of 7 to 12 tokens."""
+
+import importlib
+
+import pytest
+import torch
+
+from optimum_gen_hpu import Engine
+from tests.support import agents
+from tests.support.prompts import batch, generate, random_prompts
+from tests.support.traffic import greedy
+
+pytestmark = [pytest.mark.stack("5"), pytest.mark.depends_on("mode", slow=True)]
+
+FULL = {"max_new_tokens": 8, "eos_token_id": None}
+PROMPTS = random_prompts(150, 41, 2)
+KINDS = ["deepseek_v32", "qwen4_text", "deepseek_v4"]
+# As in the real model, whose entries are then larger than a test's blocks and tiles.
+REAL_RATES = {"compress_rates": {"compressed_sparse_attention": 4, "heavily_compressed_attention": 128}}
+
+
+def engine_tokens(engine):
+    return [output.token_ids for output in engine.generate(PROMPTS, greedy(8, ignore_eos=True))]
+
+
+@pytest.mark.slow_except("deepseek_v32")
+@pytest.mark.parametrize("family", KINDS)
+def test_whole_prompts_and_tiles_equal_stock_where_the_choice_matters(family, tiny, stock, strict):
+    model = tiny(family)
+    expected = stock.solo(model, PROMPTS, **FULL)
+    budget = "indexer_budget" if family == "qwen4_text" else "index_topk"
+    assert expected[:2] != stock.solo(stock.tiny(family, **{budget: 400}), PROMPTS[:2], **FULL)
+    assert generate(model, PROMPTS, **FULL) == expected
+    assert model.generation_stats.delegated is None
+    with agents.small_tiles():
+        assert generate(model, PROMPTS, prefill_chunk_size=64, **FULL) == expected
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", KINDS)
+@pytest.mark.usefixtures("restless_drafts")
+def test_drafts_and_a_returned_cache_equal_stock(family, tiny, stock):
+    model, (prompt, more) = tiny(family), random_prompts(45, 270)
+    output = model.generate(
+        **batch([prompt]), **FULL, return_dict_in_generate=True, prompt_lookup_num_tokens=3
+    )
+    assert model.generation_stats.draft_tokens > 0
+    history = output.sequences[0].tolist()
+    assert [history[45:]] == stock.solo(model, [prompt], **FULL)
+    output = model.generate(**batch([prompt]), **FULL, return_dict_in_generate=True)
+    found = generate(model, [history + more], past_key_values=output.past_key_values, **FULL)
+    assert found == stock.solo(model, [history + more], **FULL)
+    assert model.generation_stats.cached_tokens == [len(history) - 1]
+
+
+@pytest.mark.slow
+def test_blocks_grow_to_hold_whole_entries(tiny, stock, caplog):
+    model = tiny("deepseek_v4", **REAL_RATES)
+    with agents.small_tiles():
+        engine = Engine(model, max_batch_size=2, max_model_len=200, block_size=24, prefill_chunk_size=40)
+        assert engine_tokens(engine) == stock.solo(model, PROMPTS, **FULL)
+    assert "`block_size` is 128" in caplog.text
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", KINDS)
+def test_an_fp8_cache_gives_the_same_tokens_wherever_a_prompt_is_cut(family, tiny):
+    model = tiny(family)
+    engines = [
+        Engine(model, max_batch_size=1, max_model_len=256, kv_cache_dtype=dtype, prefill_chunk_size=size)
+        for dtype, size in (("fp8", 32), ("fp8", 64), ("auto", 64))
+    ]
+    assert engine_tokens(engines[0]) == engine_tokens(engines[1])
+    assert engines[0].stats.cache_bytes < engines[2].stats.cache_bytes
+
+
+def test_an_indexer_that_scores_in_another_way_is_refused(tiny, monkeypatch):
+    """Verification's eight tokens are all chosen whatever their scores, so the logits could not show this."""
+    home = importlib.import_module("transformers.models.deepseek_v32.modeling_deepseek_v32")
+    model = tiny("deepseek_v32", index_topk=64)
+    monkeypatch.setattr(home.F, "relu", torch.abs)
+    with pytest.raises(ValueError, match="its indexer scores tokens in a way that we do not know"):
+        Engine(model)
