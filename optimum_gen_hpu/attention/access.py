@@ -5,7 +5,7 @@ share a recipe. Shapes are named as in `functions`.
 """
 
 import abc
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 import torch
@@ -116,15 +116,16 @@ class CacheAccess(abc.ABC):
         self.write(layer, VALUES, values)
         return self._context(layer, keys, values)
 
-    def pieces(self, layer: int, new: Sequence[Tensor]) -> Iterator[Piece]:
-        """All that the layer has, the `new` entries included, which must have been written."""
-        raise TypeError(f"{type(self).__name__} gives no pieces.")
+    def read_in_pieces(self, layer: int, new: Sequence[Tensor], take: Callable[[Piece], None]) -> None:
+        """In a prefill: all that the layer has, the `new` entries included, which must have been written."""
+        take(self._own_piece(layer, new, self._own_mask(self._cache.shapes[layer])))
 
     def _own_piece(self, layer: int, new: Sequence[Tensor], mask: Tensor) -> Piece:
         """Rounded as a later pass would read them, so that it does not matter where a prompt is cut."""
         cache = self._cache
-        parts = [Stored.plain(cache.rounded(layer, part, states)) for part, states in enumerate(new)]
-        return Piece(parts, mask, self._positions[:, :1] // cache.shapes[layer].stride)
+        parts = [cache.stored(layer, part, cache.narrow(layer, part, each)) for part, each in enumerate(new)]
+        stride = cache.shapes[layer].stride
+        return Piece(parts, mask, self._positions[:, :1] if stride == 1 else self._positions[:, :1] // stride)
 
     def _own_mask(self, shape: LayerShape) -> Tensor:
         columns = entry_positions(self._positions[:, :1], self._positions.shape[1], shape.stride)

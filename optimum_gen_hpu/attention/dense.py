@@ -5,7 +5,7 @@ Shapes are named as in `functions`.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -40,9 +40,6 @@ class FreshAccess(CacheAccess):
             return keys, values
         return cache.rounded(layer, KEYS, keys), cache.rounded(layer, VALUES, values)
 
-    def pieces(self, layer: int, new: Sequence[Tensor]) -> Iterator[Piece]:
-        yield self._own_piece(layer, new, self._own_mask(self._cache.shapes[layer]))
-
 
 class RowAccess(CacheAccess):
     """Reads `length` columns for every row, or only the window of a layer that has one.
@@ -72,9 +69,10 @@ class RowAccess(CacheAccess):
         """[B, G, L, D]"""
         return self._fetch(layer, part).widened()
 
-    def pieces(self, layer: int, new: Sequence[Tensor]) -> Iterator[Piece]:
-        parts = [self._fetch(layer, part) for part in range(len(new))]
-        yield Piece(parts, self._masks[self._cache.shapes[layer]], ranks=self._cache.placements[layer].ranks)
+    def whole_rows(self, layer: int) -> Piece:
+        shape = self._cache.shapes[layer]
+        parts = [self._fetch(layer, part) for part in range(len(shape.sizes))]
+        return Piece(parts, self._masks[shape], ranks=self._cache.placements[layer].ranks)
 
     def pick(self, layer: int, entries: Tensor) -> list[Stored]:
         """The keys and values, or the latents, of the entries with these [B, L] numbers."""

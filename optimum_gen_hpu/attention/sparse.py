@@ -6,7 +6,7 @@ queries choose too many between them for that, so it attends in tiles under a ma
 Shapes are named as in `functions`, with I for an indexer's heads and K for the entries that a query chooses.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -21,7 +21,7 @@ from . import functions
 from .access import CacheAccess, Piece
 from .dense import RowAccess
 from .functions import QUERY_TILE, Queries, Scoring, additive, sees
-from .tiled import Expand, attend_to_pieces
+from .tiled import Expand, MergedAttention
 
 _HIDDEN = torch.finfo(torch.float32).min
 _PRODUCTS = Scoring(scale=1.0, fused=False)
@@ -47,20 +47,20 @@ def choose(store: CacheAccess, layer: int, search: Search, positions: Tensor, ra
 
     `layer` has the indexer's keys. Each of the model's `ranks` takes some of a prefill's queries.
     """
-    pieces = store.pieces(layer, [search.keys])
     with without_autocast():
         if isinstance(store, RowAccess):
-            (piece,) = pieces
-            scores = _scores(search.query, search.weights, piece)
+            scores = _scores(search.query, search.weights, store.whole_rows(layer))
             best, entries = scores.topk(min(search.budget, scores.shape[2]))
         else:
-            best, entries = _best_of_pieces(search, pieces, ranks if positions.shape[1] % ranks == 0 else 1)
+            best, entries = _best_of_pieces(
+                store, layer, search, ranks if positions.shape[1] % ranks == 0 else 1
+            )
         chosen = (entries + 1) * (best > _HIDDEN).to(entries.dtype) - 1
         chosen = (chosen if chosen.shape[1] == positions.shape[1] else all_gather(chosen, dim=1)).long()
     return _spread(chosen, positions, search.stride) if search.spreads else chosen
 
 
-def _best_of_pieces(search: Search, pieces: Iterable[Piece], ranks: int) -> tuple[Tensor, Tensor]:
+def _best_of_pieces(store: CacheAccess, layer: int, search: Search, ranks: int) -> tuple[Tensor, Tensor]:
     """Their scores and their numbers, both in float32, in which ranks can exchange them."""
 
     def own(by_query: Tensor, dim: int) -> Tensor:
@@ -69,7 +69,8 @@ def _best_of_pieces(search: Search, pieces: Iterable[Piece], ranks: int) -> tupl
     query, weights = own(search.query, 2).contiguous(), own(search.weights, 1).contiguous()
     best = weights.new_full((*weights.shape[:2], search.budget), _HIDDEN)
     entries = torch.zeros_like(best)
-    for piece in pieces:
+
+    def take(piece: Piece) -> None:
         assert piece.first is not None
         scores = _scores(
             query, weights, piece._replace(mask=None if piece.mask is None else own(piece.mask, 2))
@@ -79,6 +80,8 @@ def _best_of_pieces(search: Search, pieces: Iterable[Piece], ranks: int) -> tupl
         added = (piece.first[:, :, None] + places - search.budget).float()
         entries.copy_(torch.where(places < search.budget, kept, added))
         best.copy_(top)
+
+    store.read_in_pieces(layer, [search.keys], take)
     return best, entries
 
 
@@ -127,10 +130,12 @@ def attend(
     """
     query = query.to(new[-1].dtype)
     if not isinstance(store, RowAccess):
-        return attend_to_pieces(
-            query, _masked(store.pieces(layer, new), chosen, window), value_size, scoring, expand
-        )
-    (piece,) = store.pieces(layer, new) if chosen is None else [_picked(store, layer, chosen, query.dtype)]
+        merged = MergedAttention(query, value_size, scoring, expand)
+        if window is not None:
+            merged.add(window)
+        store.read_in_pieces(layer, new, lambda piece: merged.add(_masked(piece, chosen)))
+        return merged.result()
+    piece = store.whole_rows(layer) if chosen is None else _picked(store, layer, chosen, query.dtype)
     parts, mask = piece.parts, piece.mask
     assert mask is not None
     if window is not None:
@@ -150,20 +155,14 @@ def _picked(store: RowAccess, layer: int, chosen: Tensor, dtype: torch.dtype) ->
     return Piece(store.pick(layer, chosen.clamp(min=0).flatten(1)), additive(visible, dtype)[:, None])
 
 
-def _masked(pieces: Iterable[Piece], chosen: Tensor | None, window: Piece | None) -> Iterator[Piece]:
-    if window is not None:
-        yield window
-    for piece in pieces:
-        if chosen is not None:
-            assert piece.first is not None
-            keys = piece.parts[KEYS]
-            size = keys.tensor.shape[2]
-            # What lies outside the piece lands in a spare column at either end. Booleans cannot be scattered.
-            places = (chosen - piece.first[:, :, None] + 1).clamp(0, size + 1)
-            marks = places.new_zeros(*places.shape[:2], size + 2, dtype=keys.dtype)
-            is_chosen = (
-                marks.scatter(2, places, torch.ones_like(places, dtype=keys.dtype))[:, None, :, 1:-1] > 0
-            )
-            visible = is_chosen if piece.mask is None else is_chosen & (piece.mask == 0)
-            piece = piece._replace(mask=additive(visible, keys.dtype, is_partial=True))
-        yield piece
+def _masked(piece: Piece, chosen: Tensor | None) -> Piece:
+    if chosen is None:
+        return piece
+    assert piece.first is not None
+    size, dtype = piece.parts[KEYS].tensor.shape[2], piece.parts[KEYS].dtype
+    # What lies outside the piece lands in a spare column at either end. Booleans cannot be scattered.
+    places = (chosen - piece.first[:, :, None] + 1).clamp(0, size + 1)
+    marks = places.new_zeros(*places.shape[:2], size + 2, dtype=dtype)
+    is_chosen = marks.scatter(2, places, torch.ones_like(places, dtype=dtype))[:, None, :, 1:-1] > 0
+    visible = is_chosen if piece.mask is None else is_chosen & (piece.mask == 0)
+    return piece._replace(mask=additive(visible, dtype, is_partial=True))

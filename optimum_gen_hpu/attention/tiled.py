@@ -5,7 +5,7 @@ recipe runs, and neither its shapes nor its workspace. Shapes are named as in `f
 """
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -102,21 +102,24 @@ class TiledAccess(CacheAccess):
             visible = visible & (columns < tile.first + tile.size)[:, None]
         return _Fetch(runs, functions.additive(visible, shape.dtype, is_partial=True)[:, None], first)
 
-    def pieces(self, layer: int, new: Sequence[Tensor]) -> Iterator[Piece]:
-        """Each tile is read in a region that a compiled pass repeats, so add its results in place."""
-        cache = self._cache
+    def read_in_pieces(self, layer: int, new: Sequence[Tensor], take: Callable[[Piece], None]) -> None:
+        """A compiled pass repeats a tile's region, so `take` must keep its results by writing in place."""
         view = self._view_of(layer)
-        merges = self._tilings[cache.kinds[layer]].merges
+        merges = self._tilings[self._cache.kinds[layer]].merges
         if view in self._own_masks:
-            yield self._own_piece(layer, new, self._own_masks[view])
+            take(self._own_piece(layer, new, self._own_masks[view]))
         for fetch in self._fetches[view]:
             if merges:
                 end_region()
-            runs = fetch.runs[cache.placements[layer]]
-            parts = [cache.fetch(layer, part, runs, len(self._positions)) for part in range(len(new))]
-            yield Piece(parts, fetch.mask, fetch.first)
+            take(self._piece(layer, fetch))
         if merges:
             end_region()
+
+    def _piece(self, layer: int, fetch: _Fetch) -> Piece:
+        cache = self._cache
+        runs, rows = fetch.runs[cache.placements[layer]], len(self._positions)
+        parts = [cache.fetch(layer, part, runs, rows) for part in range(len(cache.shapes[layer].sizes))]
+        return Piece(parts, fetch.mask, fetch.first)
 
     def _attend(self, layer: int, query: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
         return self.attend_to_tiles(layer, query, [keys, values], values.shape[3], scoring)
@@ -131,24 +134,31 @@ class TiledAccess(CacheAccess):
         expand: Expand | None = None,
     ) -> Tensor:
         """`new` has the chunk's keys and values, or its latents."""
-        pieces = self.pieces(layer, new)
         if self._tilings[self._cache.kinds[layer]].merges:
-            return attend_to_pieces(query, pieces, value_size, scoring, expand)
-        (piece,) = pieces
-        assert piece.mask is not None
-        return functions.attend_under_mask(
-            query, *_keys_and_values(piece, query, expand), piece.mask, scoring
-        )
+            merged = MergedAttention(query, value_size, scoring, expand)
+            self.read_in_pieces(layer, new, merged.add)
+            return merged.result()
+        (fetch,) = self._fetches[self._view_of(layer)]
+        assert fetch.mask is not None
+        keys, values = _keys_and_values(self._piece(layer, fetch), query, expand)
+        return functions.attend_under_mask(query, keys, values, fetch.mask, scoring)
 
 
-def attend_to_pieces(
-    query: Tensor, pieces: Iterable[Piece], value_size: int, scoring: Scoring, expand: Expand | None = None
-) -> Tensor:
-    query = query.contiguous()
-    so_far = _before_any_key(query, value_size, scoring.sinks)
-    for piece in pieces:
-        _merge(so_far, _attend_to_tile(query, *_keys_and_values(piece, query, expand), piece.mask, scoring))
-    return (so_far.mixed / so_far.mass).to(query.dtype)
+class MergedAttention:
+    """Attention over the pieces that have been added so far."""
+
+    def __init__(self, query: Tensor, value_size: int, scoring: Scoring, expand: Expand | None) -> None:
+        self._query = query.contiguous()
+        self._scoring = scoring
+        self._expand = expand
+        self._so_far = _before_any_key(self._query, value_size, scoring.sinks)
+
+    def add(self, piece: Piece) -> None:
+        keys, values = _keys_and_values(piece, self._query, self._expand)
+        _merge(self._so_far, _attend_to_tile(self._query, keys, values, piece.mask, self._scoring))
+
+    def result(self) -> Tensor:
+        return (self._so_far.mixed / self._so_far.mass).to(self._query.dtype)
 
 
 def _keys_and_values(piece: Piece, query: Tensor, expand: Expand | None) -> tuple[Tensor, Tensor]:

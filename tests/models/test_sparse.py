@@ -8,6 +8,7 @@ import torch
 from optimum_gen_hpu import Engine
 from tests.support import agents
 from tests.support.prompts import batch, generate, random_prompts
+from tests.support.sweep import LOGITS
 from tests.support.traffic import greedy
 
 pytestmark = [pytest.mark.stack("5"), pytest.mark.depends_on("mode", slow=True)]
@@ -26,14 +27,18 @@ def engine_tokens(engine):
 @pytest.mark.slow_except("deepseek_v32")
 @pytest.mark.parametrize("family", KINDS)
 def test_whole_prompts_and_tiles_equal_stock_where_the_choice_matters(family, tiny, stock, strict):
+    def stock_logits(model, prompt):
+        return torch.cat(stock.generate(model, **batch([prompt]), **FULL, **LOGITS)["logits"])
+
     model = tiny(family)
-    expected = stock.solo(model, PROMPTS, **FULL)
-    budget = "indexer_budget" if family == "qwen4_text" else "index_topk"
-    assert expected[:2] != stock.solo(stock.tiny(family, **{budget: 400}), PROMPTS[:2], **FULL)
-    assert generate(model, PROMPTS, **FULL) == expected
-    assert model.generation_stats.delegated is None
-    with agents.small_tiles():
-        assert generate(model, PROMPTS, prefill_chunk_size=64, **FULL) == expected
+    expected = torch.stack([stock_logits(model, prompt) for prompt in PROMPTS])
+    dense = stock.tiny(family, **{"indexer_budget" if family == "qwen4_text" else "index_topk": 400})
+    assert (stock_logits(dense, PROMPTS[0]) - expected[0]).abs().max() > 0.05
+    for chunk_size in (None, 64):
+        with agents.small_tiles():
+            output = model.generate(**batch(PROMPTS), **FULL, **LOGITS, prefill_chunk_size=chunk_size)
+        assert model.generation_stats.delegated is None
+        torch.testing.assert_close(torch.stack(output.logits, 1).cpu(), expected, atol=5e-4, rtol=1e-4)
 
 
 @pytest.mark.slow
