@@ -1,6 +1,7 @@
 """Which of a model's weights become FP8, and `quantize`, which rounds them in place."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from operator import itemgetter
 from typing import NoReturn, TypeVar
 
 import torch
@@ -9,16 +10,16 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from optimum_gen_hpu import runtime as runtimes
-from optimum_gen_hpu.compat.unpatched import is_gaudi_class
+from optimum_gen_hpu.compat.moe_layouts import projections, put_in_stacks, stackable_lists
 from optimum_gen_hpu.errors import logger
 from optimum_gen_hpu.models.backends.select import generating_model
 from optimum_gen_hpu.models.code import is_plain_tensor
 from optimum_gen_hpu.models.families import has_dtensors
 from optimum_gen_hpu.models.moe.layers import StackedMoE, Stacks
 from optimum_gen_hpu.models.moe.layouts import find_moe_layers
-from optimum_gen_hpu.models.quant.matrices import Fp8Matrix, Int4Matrix, Matrix, PlainMatrix
+from optimum_gen_hpu.models.quant.matrices import Fp8Matrix, Int4Matrix, Matrix, Mxfp4Matrix, PlainMatrix
 from optimum_gen_hpu.models.quant.modules import is_only_a_product, quantize_linear, quantize_stack
-from optimum_gen_hpu.models.quant.weights import Fp8Weight, Int4Weight, QuantizedWeight
+from optimum_gen_hpu.models.quant.weights import Fp8Weight, Int4Weight, Mxfp4Weight, QuantizedWeight
 from optimum_gen_hpu.params import QUANTIZATIONS, check_choice
 from optimum_gen_hpu.runtime.failures import explaining_out_of_memory
 
@@ -39,11 +40,15 @@ def quantize(model: Model, method: str) -> Model:
     runtimes.current()
     if has_dtensors(target):
         raise ValueError("transformers has sharded this model. Use load_model(quantization=...) instead.")
-    if any(isinstance(module, Int4Weight) for module in target.modules()):
+    if any(type(module) is Int4Weight for module in target.modules()):
         raise ValueError("This model has 4-bit weights already.")
     if hasattr(target, "free_generation_cache"):
         target.free_generation_cache()  # its graphs would keep the wide weights
     with torch.no_grad(), explaining_out_of_memory():
+        rounded = set(fp8_linears(target))
+        for experts in stackable_lists(target):
+            if rounded.issuperset(projections(experts[0])):
+                _round_listed(experts)
         for module in fp8_linears(target):
             weight = module.get_parameter("weight")
             matrix = PlainMatrix(_on_host(weight.T if isinstance(module, Conv1D) else weight))
@@ -70,9 +75,7 @@ def can_stay_quantized(name: str, module: nn.Module) -> bool:
 
 
 def quantizable_stacks(model: PreTrainedModel) -> list[Stacks]:
-    """None of optimum-habana's: its classes lend their stacks to transformers' code, which widens them."""
-    moe_layers = [] if is_gaudi_class(model) else find_moe_layers(model)
-    return [layer.stacks() for layer in moe_layers if isinstance(layer, StackedMoE)]
+    return [layer.stacks() for layer in find_moe_layers(model) if isinstance(layer, StackedMoE)]
 
 
 def weight_of(matrix: Matrix, dtype: torch.dtype) -> QuantizedWeight | None:
@@ -88,7 +91,9 @@ def stack_of(matrices: Sequence[Matrix], dtype: torch.dtype) -> QuantizedWeight 
     if len(fp8_matrices) == len(matrices):
         return Fp8Weight.stacked(fp8_matrices, dtype)
     int4_matrices = [matrix for matrix in matrices if isinstance(matrix, Int4Matrix)]
-    return Int4Weight.stacked(int4_matrices, dtype) if len(int4_matrices) == len(matrices) else None
+    if len(int4_matrices) < len(matrices):
+        return None
+    return (Mxfp4Weight if isinstance(matrices[0], Mxfp4Matrix) else Int4Weight).stacked(int4_matrices, dtype)
 
 
 def finish(model: PreTrainedModel) -> None:
@@ -114,12 +119,24 @@ def refuse_saving(*_: object, **__: object) -> NoReturn:
 def _round_stacks(stacks: Stacks) -> None:
     for location in (stacks.inner, stacks.down):
         weight = location.get()
-        if isinstance(weight, Tensor) and is_plain_tensor(weight):
+        experts: Iterable[Tensor]
+        if isinstance(weight, Mxfp4Weight):
+            experts = (_on_host(weight.widened(itemgetter(expert))) for expert in range(weight.shape[0]))
+        elif isinstance(weight, Tensor) and is_plain_tensor(weight):
             experts = _on_host(weight if stacks.out_first else weight.mT)
-            matrices = [PlainMatrix(expert).as_fp8() for expert in experts]
-            quantize_stack(
-                location, Fp8Weight.stacked(matrices, weight.dtype).to(weight.device), stacks.out_first
-            )
+        else:
+            continue
+        rounded = Fp8Weight.stacked([PlainMatrix(expert).as_fp8() for expert in experts], weight.dtype)
+        quantize_stack(location, rounded.to(weight.device), stacks.out_first)
+
+
+def _round_listed(experts: Sequence[nn.Module]) -> None:
+    weights = [[linear.get_parameter("weight") for linear in projections(expert)] for expert in experts]
+    rounded = [[PlainMatrix(_on_host(weight)).as_fp8() for weight in own] for own in weights]
+    first = weights[0][0]
+    inner = Fp8Weight.stacked([Fp8Matrix.joined([gate, up]) for gate, up, _ in rounded], first.dtype)
+    down = Fp8Weight.stacked([down for *_, down in rounded], first.dtype)
+    put_in_stacks(experts, inner.to(first.device), down.to(first.device))
 
 
 def _on_host(weight: Tensor) -> Tensor:

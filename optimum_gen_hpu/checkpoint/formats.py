@@ -15,10 +15,13 @@ from torch import Tensor
 from transformers import utils
 
 from optimum_gen_hpu.models.quant.matrices import (
+    MXFP4_GROUP,
     NIBBLES_PER_WORD,
+    SYMMETRIC_ZERO,
     Fp8Matrix,
     Int4Matrix,
     Matrix,
+    Mxfp4Matrix,
     PlainMatrix,
     unpack_nibbles,
 )
@@ -27,9 +30,8 @@ from .schemes import Scheme
 
 _FP8 = (torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz)
 _AWQ_ORDER = [0, 4, 1, 5, 2, 6, 3, 7]  # the nibble that holds each of a word's outputs
-_SYMMETRIC_ZERO = 8
-_E2M1 = [0, 0.5, 1, 1.5, 2, 3, 4, 6]
 _E8M0_BIAS = 127
+_E8M0_NAN = 255
 _ONE_IN_EACH_NIBBLE = 0x11111111
 _COMPANIONS = (
     *("qzeros", "scales", "g_idx", "weight_shape", "weight_zero_point", "weight_g_idx"),
@@ -161,8 +163,12 @@ class _Reader:
         return _entry((outputs, inputs), functools.partial(self._packed, module, outputs, inputs))
 
     def mxfp4_entry(self, stack: str) -> Entry:
-        experts, outputs, groups, pairs = self._files.layouts[f"{stack}_blocks"].shape
-        return _entry((experts, 2 * groups * pairs, outputs), functools.partial(self._mxfp4, stack))
+        blocks, scales = self._files.layouts[f"{stack}_blocks"], self._files.read(f"{stack}_scales")
+        is_sound = scales.dim() == 3 and blocks.shape == (*scales.shape, MXFP4_GROUP // 2)
+        if not is_sound or scales.dtype != torch.uint8:
+            raise ValueError(f"the blocks and scales of `{stack}` do not fit each other as MXFP4")
+        experts, outputs, groups = scales.shape
+        return _entry((experts, groups * MXFP4_GROUP, outputs), functools.partial(self._mxfp4, stack))
 
     def fp8(self, key: str, *expert: int) -> Fp8Matrix:
         codes = self._files.read(key)[expert]
@@ -186,13 +192,13 @@ class _Reader:
             codes, scales.reshape(grid)[_runs(outputs, height)], _runs(inputs, width), input_scale
         )
 
-    def _mxfp4(self, stack: str, expert: int) -> PlainMatrix:
-        """[K, N]. No op of Intel's that we know takes this format, and bfloat16 holds its values exactly."""
-        codes = unpack_nibbles(self._files.read(f"{stack}_blocks")[expert])  # [N, G, 32]
-        scales = (self._files.read(f"{stack}_scales")[expert].float() - _E8M0_BIAS).exp2()
-        magnitudes = torch.tensor(_E2M1, device="cpu")
-        values = torch.cat([magnitudes, -magnitudes])[codes.int()] * scales[:, :, None]
-        return PlainMatrix(values.flatten(1).T.to(torch.bfloat16))
+    def _mxfp4(self, stack: str, expert: int) -> Matrix:
+        """[K, N], as the model keeps it."""
+        scales = self._files.read(f"{stack}_scales")[expert]
+        if scales.max() == _E8M0_NAN:
+            raise ValueError(f"`{stack}_scales` holds NaN")
+        pairs = self._files.read(f"{stack}_blocks")[expert].flatten(1)
+        return Mxfp4Matrix.of(pairs, (scales.short() - _E8M0_BIAS).to(torch.int8)).transposed()
 
     def _gptq(self, module: str) -> Int4Matrix:
         codes = unpack_nibbles(self._files.read(f"{module}.qweight").T)
@@ -217,11 +223,11 @@ class _Reader:
         scales = scales.reshape(-1, 1).expand(outputs, 1) if scales.dim() < 2 else scales
         zeros = self._optional(f"{module}.weight_zero_point")
         if zeros is None:
-            zeros = torch.full(scales.shape, _SYMMETRIC_ZERO, dtype=torch.uint8, device="cpu")
+            zeros = torch.full(scales.shape, SYMMETRIC_ZERO, dtype=torch.uint8, device="cpu")
         elif zeros.dtype == torch.int32:
             zeros = unpack_nibbles(zeros.T).T[:outputs]
         else:
-            zeros = (zeros + _SYMMETRIC_ZERO).to(torch.uint8).expand(scales.shape)
+            zeros = (zeros + SYMMETRIC_ZERO).to(torch.uint8).expand(scales.shape)
         return self._int4(codes, zeros, scales, f"{module}.weight_g_idx")
 
     def _int4(self, codes: Tensor, zeros: Tensor, scales: Tensor, groups_key: str) -> Int4Matrix:

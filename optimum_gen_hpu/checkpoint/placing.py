@@ -4,6 +4,7 @@ transformers loads these in place of the weights. So it renames, merges and ties
 checkpoint, and reads nothing. Each parameter can then be read by itself, or one expert of it.
 """
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -14,6 +15,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
+from optimum_gen_hpu.compat.moe_layouts import projections, put_in_stacks, stackable_lists
+from optimum_gen_hpu.models.moe.forms import FEW_EXPERTS
 from optimum_gen_hpu.models.moe.layers import StackedMoE, Stacks
 from optimum_gen_hpu.models.moe.layouts import find_moe_layers
 from optimum_gen_hpu.models.parallel.shares import ExpertShare, Shares, share_of
@@ -98,7 +101,7 @@ class Deferred(Tensor):
             if source.op is aten.cat.default and dim == self.dim() - 2:
                 return joined([part.matrix(*expert) for part in parts])
         if source.op is aten.transpose.int and expert and {dim % 3 for dim in source.args[1:]} == {1, 2}:
-            return PlainMatrix(source.args[0].matrix(*expert).values().T)
+            return source.args[0].matrix(*expert).transposed()
         return PlainMatrix(self.read()[expert])
 
 
@@ -128,6 +131,8 @@ class Placer:
         for layer in find_moe_layers(self._model):
             if isinstance(layer, StackedMoE):
                 self._place_experts(layer.stacks())
+        for experts in stackable_lists(self._model):
+            self._place_listed(experts)
         for path, module in list(self._model.named_modules()):
             weight = module._parameters.get("weight")
             if isinstance(weight, Deferred) and (share_of(module) or _is_projection(module, weight)):
@@ -142,7 +147,7 @@ class Placer:
         is_transposed = isinstance(module, Conv1D)
         matrix = weight.matrix()
         if is_transposed:
-            matrix = PlainMatrix(matrix.values().T)
+            matrix = matrix.transposed()
         matrix = matrix.take(outputs, inputs)
         padding = self._shares.lines.get(module, matrix.shape[0]) - matrix.shape[0]
         if padding:
@@ -172,12 +177,15 @@ class Placer:
     def _place_stack(self, stacks: Stacks, location: Location, outputs: list[slice], inputs: slice) -> None:
         stack = getattr(*location)
         may_quantize = stacks in self._quantizable
-        matrices = []
+        matrices: list[Matrix] = []
         for expert in range(len(stack)):
+            if matrices and matrices[0].is_meta:  # an estimate's experts are all alike
+                matrices.append(matrices[0])
+                continue
             matrix = stack.matrix(expert)
             to_fp8 = self._to_fp8 or isinstance(matrix, Fp8Matrix)
             if not stacks.out_first:  # any scales lie along the other axis, so FP8 is rounded again
-                matrix = PlainMatrix(matrix.values().T)
+                matrix = matrix.transposed()
             matrix = joined([matrix.take(part, inputs) for part in outputs])
             matrices.append(self._for_the_card(matrix, to_fp8) if may_quantize else matrix)
         quantized = convert.stack_of(matrices, stack.dtype) if may_quantize else None
@@ -186,6 +194,29 @@ class Placer:
             return
         experts = [matrix.values().to(stack.dtype) for matrix in matrices]
         self._put(location, torch.stack([values if stacks.out_first else values.T for values in experts]))
+
+    def _place_listed(self, experts: Sequence[nn.Module]) -> None:
+        """Stack them. A few plain ones gain nothing by it, and mixed formats would have to be widened."""
+
+        def read(linear: Any) -> Matrix:
+            share = share_of(linear)
+            matrix = linear.weight.matrix().take(*share.slices if share else ())
+            return self._for_the_card(matrix, linear in self._rounded)
+
+        dtype = projections(experts[0])[0].get_parameter("weight").dtype
+        inners, downs, is_plain = [], [], True
+        for expert in experts:
+            gate, up, down = parts = [read(linear) for linear in projections(expert)]
+            is_plain &= all(isinstance(part, PlainMatrix) for part in parts)
+            if is_plain and len(experts) <= FEW_EXPERTS:
+                return
+            inners.append(joined([gate, up]))
+            downs.append(down)
+        if is_plain:
+            stacks = (torch.stack([matrix.values() for matrix in each]) for each in (inners, downs))
+            put_in_stacks(experts, *(self._upload(stack, dtype) for stack in stacks))
+        elif (inner := convert.stack_of(inners, dtype)) and (outer := convert.stack_of(downs, dtype)):
+            put_in_stacks(experts, inner.to(self._runtime.device), outer.to(self._runtime.device))
 
     def _place_rest(self, module: nn.Module) -> None:
         for name, tensor in module._parameters.items():

@@ -20,32 +20,28 @@ from optimum_gen_hpu.models.moe.experts import (
     Experts,
     Kernel,
     Stack,
+    StackedExperts,
     activation_kind,
     clamped_swiglu,
     gated,
     projection_names,
 )
 from optimum_gen_hpu.models.moe.layers import Mix, MoELayer, StackedMoE, Stacks, has_stack, stacks_of
-from optimum_gen_hpu.models.quant.modules import Location, QuantizedLinear, weight_in
-from optimum_gen_hpu.models.quant.weights import QuantizedWeight, runs_in_fp8
+from optimum_gen_hpu.models.quant.modules import Location, put_in_stack, stack_part, weight_in
 from optimum_gen_hpu.runtime import experts as expert_op
 from optimum_gen_hpu.runtime.experts import Routing
 
 
 @dataclass(frozen=True)
 class ListedExperts(Experts):
-    """Each expert is a module."""
+    """Each expert is a module with weights of its own, so they cannot be gathered."""
 
     modules: Sequence[nn.Module]
-    kind: str | None  # as `_listed_kind` gives it
+    kind: str | None  # None unless the op can stand in for the modules
 
     @property
     def count(self) -> int:
         return len(self.modules)
-
-    @property
-    def runs_in_fp8(self) -> bool:
-        return all(runs_in_fp8(weight) for weights in self.weights() for weight in weights)
 
     @property
     def first_weight(self) -> Stack:
@@ -53,19 +49,7 @@ class ListedExperts(Experts):
 
     @property
     def hidden_size(self) -> int:
-        return self.first_weight.shape[1]
-
-    @property
-    def widened_bytes(self) -> int:
-        listed = () if self.runs_in_fp8 else (weight for weights in self.weights() for weight in weights)
-        return sum(weight.nbytes for weight in listed if isinstance(weight, QuantizedWeight))
-
-    def weights(self) -> list[list[Stack]]:
-        """Gates, ups and downs, each by expert. Empty for another layout."""
-        if self.kind is None:
-            return []
-        names = projection_names(self.modules[0])
-        return [[weight_in(getattr(expert, name)) for expert in self.modules] for name in names]
+        return self.first_weight.shape[-1]
 
     def run_each(self, experts: slice, tokens: Tensor) -> Tensor:
         return torch.stack([module(tokens) for module in list(self.modules)[experts]])
@@ -75,24 +59,27 @@ class ListedExperts(Experts):
 
     def _mix(self, routing: Routing) -> Tensor:
         assert self.kind is not None
-        listed: list[list[Any]] = self.weights()
-        if self.runs_in_fp8:
-            codes = [[weight.codes for weight in weights] for weights in listed]
-            scales = [[weight.scales for weight in weights] for weights in listed]
-            return expert_op.mixture_of_fp8_experts(routing, codes, scales, self.kind)
-        widened = [
-            [w.widened() if isinstance(w, QuantizedWeight) else w for w in weights] for weights in listed
-        ]
-        return expert_op.mixture_of_experts(routing, widened, True, self.kind)
+        names = projection_names(self.modules[0])
+        weights = [[getattr(expert, name).weight for expert in self.modules] for name in names]
+        return expert_op.mixture_of_experts(routing, weights, True, self.kind)
 
 
 class ListedMoE(MoELayer):
     def __init__(self, module: nn.Module) -> None:
         super().__init__(module)
-        self._kind = _listed_kind(self.module.experts)
+        experts = self.module.experts
+        stacks = _stacks_behind(experts)
+        activation = _common_activation(experts)
+        self._experts: Experts = ListedExperts(experts, None)
+        if activation is None:
+            return
+        if stacks is not None:
+            self._experts = StackedExperts(*stacks, activation, activation_kind(activation))
+        elif all(is_plain_linear(linear) for expert in experts for linear in projections(expert)):
+            self._experts = ListedExperts(experts, activation_kind(activation))
 
     def experts(self) -> Experts:
-        return ListedExperts(self.module.experts, self._kind)
+        return self._experts
 
 
 class GptOssMoE(StackedMoE):
@@ -205,21 +192,55 @@ def _lists_experts(module: nn.Module) -> bool:
     return isinstance(experts, nn.ModuleList) and len(experts) > 0 and None not in list(experts)
 
 
-def _listed_kind(experts: Sequence[nn.Module]) -> str | None:
-    """The op's activation for these modules. None if one has a LoRA, a hook or another layout."""
-    names = projection_names(experts[0])
+def _common_activation(experts: Sequence[nn.Module]) -> Activation | None:
+    """None if an expert has a LoRA, a hook or another layout."""
     activation = getattr(experts[0], "act_fn", None)
-    if not names or activation is None:
+    if not projection_names(experts[0]) or activation is None:
         return None
     for expert in experts:
         if type(expert) is not type(experts[0]) or not all(map(is_untouched, expert.modules())):
             return None
         own = getattr(expert, "act_fn", None)
-        is_alike = own is activation or (isinstance(own, nn.Module) and repr(own) == repr(activation))
-        if not is_alike or not all(_is_bare_product(getattr(expert, name, None)) for name in names):
+        if own is not activation and not (isinstance(own, nn.Module) and repr(own) == repr(activation)):
             return None
-    return activation_kind(gated(activation))
+    return gated(activation)
 
 
-def _is_bare_product(module: object) -> bool:
-    return module.bias is None if isinstance(module, QuantizedLinear) else is_plain_linear(module)
+def projections(expert: nn.Module) -> list[nn.Module]:
+    """Its gate, up and down projections."""
+    return [getattr(expert, name) for name in projection_names(expert)]
+
+
+def stackable_lists(model: nn.Module) -> list[Sequence[nn.Module]]:
+    """The lists of experts that are three products of the same sizes each, and an activation."""
+
+    def sizes(expert: nn.Module) -> tuple[torch.Size, ...]:
+        linears: list[Any] = projections(expert)
+        is_bare = all(type(linear) is nn.Linear and linear.bias is None for linear in linears)
+        has_no_more = {*expert.children()} <= {*linears, getattr(expert, "act_fn", None)}
+        return tuple(linear.weight.shape for linear in linears if is_bare and has_no_more)
+
+    lists: dict[Any, None] = dict.fromkeys(part.experts for part in model.modules() if _lists_experts(part))
+    return [experts for experts in lists if sizes(experts[0]) and len({*map(sizes, experts)}) == 1]
+
+
+def put_in_stacks(experts: Sequence[nn.Module], inner: Stack, down: Stack) -> None:
+    """Make the experts' weights parts of these, so that a pass can gather the chosen ones."""
+    size = down.shape[2]
+    places = (inner, slice(0, size)), (inner, slice(size, 2 * size)), (down, slice(0, down.shape[1]))
+    for number, expert in enumerate(experts):
+        for linear, (stack, outputs) in zip(projections(expert), places, strict=True):
+            put_in_stack(linear, stack, number, outputs)
+
+
+def _stacks_behind(experts: Sequence[nn.Module]) -> tuple[Stack, Stack] | None:
+    """Those of `put_in_stacks`, unless the user has since replaced, moved or pruned anything."""
+    parts = [[stack_part(linear) for linear in projections(expert)] for expert in experts]
+    first = [part for part in parts[0] if part is not None]
+    if len(first) != 3 or first[0].stack is not first[1].stack or first[0].stack.shape[0] != len(experts):
+        return None
+    for number, own in enumerate(parts):
+        found = [part and (id(part.stack), part.expert, part.outputs) for part in own]
+        if found != [(id(part.stack), number, part.outputs) for part in first]:
+            return None
+    return first[0].stack, first[2].stack

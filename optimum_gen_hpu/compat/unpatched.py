@@ -29,6 +29,8 @@ from optimum_gen_hpu.models.code import (
 )
 from optimum_gen_hpu.models.families import is_library_class, is_split_by_deepspeed
 from optimum_gen_hpu.models.patches.overrides import Overrides
+from optimum_gen_hpu.models.quant.modules import Location, quantize_stack, stack_in
+from optimum_gen_hpu.models.quant.weights import QuantizedWeight
 
 _SUFFIX = "_unpatched"
 # What optimum-habana's own loop and passes store on its modules.
@@ -217,8 +219,10 @@ def _share(twin: nn.Module, original: nn.Module | None, device: torch.device) ->
         _copy_settings(twin, original)
     if isinstance(twin, nn.ModuleList) and isinstance(original, nn.ModuleList):
         del twin[len(original) :]  # the user may have pruned layers
-    for name, parameter in twin._parameters.items():
-        if parameter is not None:
+    for name, parameter in list(twin._parameters.items()):
+        if isinstance(stack := stack_in(original, name), QuantizedWeight):
+            quantize_stack(Location(twin, name), stack, stack.is_read_out_first)
+        elif parameter is not None:
             twin._parameters[name] = getattr(original, name)
     for name, buffer in twin._buffers.items():
         if buffer is not None:

@@ -6,12 +6,11 @@ from pathlib import Path
 
 import pytest
 import torch
-import transformers
 from safetensors.numpy import load_file as load_arrays
 from safetensors.torch import load_file, save_file
 
 from optimum_gen_hpu import Engine, load_model, quantize
-from optimum_gen_hpu.checkpoint import convert
+from optimum_gen_hpu.checkpoint import convert, placing
 from optimum_gen_hpu.models.quant.weights import QuantizedWeight, inputs_unrounded, is_quantized
 from tests.support import rounding
 from tests.support.models import load
@@ -91,6 +90,7 @@ def test_fp8_codes_are_kept_unless_scaled_by_block(name, card, largest, monkeypa
     model = load_model(FOLDER / name, dtype=torch.float32)
     monkeypatch.setattr(convert, "can_stay_quantized", lambda *_: False)
     monkeypatch.setattr(convert, "quantizable_stacks", lambda _: [])
+    monkeypatch.setattr(placing, "stackable_lists", lambda _: [])
     widened = load_model(FOLDER / name, dtype=torch.float32)
     assert error_of(widened, name) < 1e-5 and not is_quantized(widened)
 
@@ -189,33 +189,6 @@ INT8 = {"config_groups": {"all": {"weights": {"type": "int", "num_bits": 8}}}}
 def test_what_we_would_misread_is_refused_by_name(name, settings, change, cause, tmp_path):
     with pytest.raises(ValueError, match=cause):
         load_model(changed(name, tmp_path, settings, change))
-
-
-@pytest.mark.classes("transformers")
-def test_mxfp4_experts_are_widened_as_transformers_widens_them(stock, tmp_path):
-    folder = shutil.copytree(stock.tiny("gpt_oss", intermediate_size=64), tmp_path / "mxfp4")
-    tensors, generator = load_file(folder / "model.safetensors"), torch.Generator().manual_seed(0)
-    stacks = [key for key in tensors if key.endswith(("gate_up_proj", "down_proj"))]
-    for key in stacks:
-        experts, inputs, outputs = tensors.pop(key).shape
-        groups = experts, outputs, inputs // 32
-        tensors[f"{key}_blocks"] = torch.randint(256, (*groups, 16), generator=generator, dtype=torch.uint8)
-        tensors[f"{key}_scales"] = torch.randint(120, 125, groups, generator=generator, dtype=torch.uint8)
-    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
-    config = json.loads((folder / "config.json").read_text()) | {
-        "quantization_config": {"quant_method": "mxfp4"}
-    }
-    (folder / "config.json").write_text(json.dumps(config))
-
-    def widen(path):
-        options = {"quantization_config": transformers.Mxfp4Config(dequantize=True)}
-        weights = transformers.AutoModelForCausalLM.from_pretrained(path, **options).state_dict()
-        return {key: weights[key].float() for key in stacks}
-
-    model = load_model(folder, dtype=torch.float32)
-    found = {key: model.get_parameter(key).cpu() for key in stacks}
-    torch.testing.assert_close(found, stock.run(widen, str(folder)), rtol=0, atol=0)
-    assert len(stacks) == 4 and generate(load_model(folder, quantization="fp8"), [[5, 6]], **FULL)
 
 
 def test_a_last_group_may_be_short(tmp_path):

@@ -45,9 +45,9 @@ class Experts(abc.ABC):
     def hidden_size(self) -> int: ...
 
     @property
-    @abc.abstractmethod
     def widened_bytes(self) -> int:
         """What the weights take when a pass widens them, or 0 if none does."""
+        return 0
 
     @abc.abstractmethod
     def run_each(self, experts: slice, tokens: Tensor) -> Tensor:

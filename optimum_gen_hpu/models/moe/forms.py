@@ -20,9 +20,10 @@ _GATHER_COST = 2.7  # for each byte, which is read and written at two thirds of 
 _KERNEL_COST_FOR_EACH_EXPERT = 9_200_000  # chosen or not
 _KERNEL_COST_FOR_EACH_CHOSEN = 4_900_000  # starting its two products
 # Intel's op is reported to be fast with so few experts, so they never leave it.
-_FEW_EXPERTS = 16
+FEW_EXPERTS = 16
 
 _TILES_AT_ONCE = 16  # bounds the memory that copied or widened weights take
+_LARGEST_GATHER = 512 * 10**6  # bytes. One of several GB is reported to hang cards, and this size not to.
 # Intel's graph compiler fails on a dense pass over a long prompt. vllm-gaudi cuts its own to these sizes.
 _DENSE_TOKENS = 512
 _DENSE_EXPERTS = 32
@@ -42,7 +43,7 @@ def mix(experts: Experts, routing: Routing, use_kernel: bool, may_skip_kernel: b
     def product(rows: float) -> float:
         return (widened or stored) * (1 + rows / _TOKENS_PER_READ)
 
-    tile_size, tiles = _tiling(routes, experts.count)
+    tile_size, tiles = _tiling(routes, experts)
     costs: dict[Callable[[Routing], Tensor], float] = {
         functools.partial(mix_densely, experts): experts.count * (widening + product(tokens)),
         functools.partial(mix_in_tiles, experts): tiles
@@ -58,7 +59,7 @@ def mix(experts: Experts, routing: Routing, use_kernel: bool, may_skip_kernel: b
 def can_skip_kernel(experts: Experts) -> bool:
     """Whether ordinary products may beat the op. Experts that are modules of their own cannot be gathered."""
     return isinstance(experts, StackedExperts) and (
-        experts.count > _FEW_EXPERTS or bool(experts.widened_bytes)
+        experts.count > FEW_EXPERTS or bool(experts.widened_bytes)
     )
 
 
@@ -97,23 +98,28 @@ def mix_in_tiles(experts: StackedExperts, routing: Routing) -> Tensor:
         laid_out = tokens[:, None].expand(*chosen_ids.shape, -1).reshape(len(routes), 1, -1)
         results = _run_tiles(experts, routes, laid_out)
     else:
-        tile_experts, sources, places = _lay_out(routes, experts.count, chosen_ids.shape[1])
+        tile_experts, sources, places = _lay_out(routes, experts, chosen_ids.shape[1])
         laid_out = tokens.index_select(0, sources).view(len(tile_experts), -1, tokens.shape[1])
         results = _run_tiles(experts, tile_experts, laid_out).flatten(0, 1).index_select(0, places)
     return (results.view(*chosen_ids.shape, -1) * weights[:, :, None]).sum(1).to(tokens.dtype)
 
 
 def _run_tiles(experts: StackedExperts, tile_experts: Tensor, tiles: Tensor) -> Tensor:
-    groups = zip(tile_experts.split(_TILES_AT_ONCE), tiles.split(_TILES_AT_ONCE), strict=True)
+    at_once = _tiles_at_once(experts)
+    groups = zip(tile_experts.split(at_once), tiles.split(at_once), strict=True)
     results = [experts.run_gathered(*group) for group in groups]
     return results[0] if len(results) == 1 else torch.cat(results)
 
 
-def _lay_out(routes: Tensor, experts: int, routes_per_token: int) -> tuple[Tensor, Tensor, Tensor]:
+def _tiles_at_once(experts: StackedExperts) -> int:
+    return max(min(_LARGEST_GATHER * experts.count // experts.stored_bytes, _TILES_AT_ONCE), 1)
+
+
+def _lay_out(routes: Tensor, experts: StackedExperts, routes_per_token: int) -> tuple[Tensor, Tensor, Tensor]:
     """Each tile's expert, the token of each place in the tiles, and the place of each route."""
     device = routes.device
     tile_size, tiles = _tiling(len(routes), experts)
-    is_routed = (routes[:, None] == torch.arange(experts, device=device)).long()  # [T x k, E]
+    is_routed = (routes[:, None] == torch.arange(experts.count, device=device)).long()  # [T x k, E]
     order = (is_routed.cumsum(0) * is_routed).sum(1) - 1  # of each route among those to its expert
     tile_counts = (is_routed.sum(0) + tile_size - 1) // tile_size
     first_tiles = tile_counts.cumsum(0) - tile_counts
@@ -131,7 +137,9 @@ def copied_bytes(experts: Experts, use_kernel: bool) -> int:
     return max(gathered, experts.widened_bytes if use_kernel else 0)
 
 
-def _tiling(routes: int, experts: int) -> tuple[int, int]:
+def _tiling(routes: int, experts: StackedExperts) -> tuple[int, int]:
     """A tile's size, and the most tiles that the routes can need: each expert leaves one partly filled."""
-    size = -(-routes // experts)
-    return size, min(routes, (routes + experts * (size - 1)) // size)
+    size = -(-routes // experts.count)
+    if size > 1 and experts.widened_bytes:
+        size *= 2  # each tile unpacks its expert, which costs more than the padding
+    return size, min(routes, (routes + experts.count * (size - 1)) // size)

@@ -15,6 +15,8 @@ from optimum_gen_hpu.runtime import fp8
 
 WHOLE = slice(None)
 NIBBLES_PER_WORD = 8  # in an int32
+SYMMETRIC_ZERO = 8  # the code of zero, where a format has no zero points
+MXFP4_GROUP = 32  # inputs that share an exponent
 _WIDENED_AT_ONCE = 2**20  # numbers
 
 
@@ -34,6 +36,9 @@ class Matrix(abc.ABC):
     @property
     def is_meta(self) -> bool:
         return any(isinstance(part, Tensor) and part.is_meta for part in vars(self).values())
+
+    def transposed(self) -> "Matrix":
+        return TransposedMatrix(self)
 
     def as_fp8(self) -> "Fp8Matrix":
         """The matrix in FP8, with one scale for each output, and no code that the card lacks."""
@@ -61,6 +66,30 @@ class PlainMatrix(Matrix):
 
     def values(self) -> Tensor:
         return self.weight
+
+
+@dataclass(frozen=True)
+class TransposedMatrix(Matrix):
+    """It counts as plain, since any scales lie along the wrong axis, until it is transposed again."""
+
+    original: Matrix
+
+    @property
+    def shape(self) -> torch.Size:
+        return torch.Size(reversed(self.original.shape))
+
+    @property
+    def is_meta(self) -> bool:
+        return self.original.is_meta
+
+    def take(self, outputs: slice = WHOLE, inputs: slice = WHOLE) -> "TransposedMatrix":
+        return TransposedMatrix(self.original.take(inputs, outputs))
+
+    def values(self) -> Tensor:
+        return self.original.values().T
+
+    def transposed(self) -> Matrix:
+        return self.original
 
 
 @dataclass(frozen=True)
@@ -110,7 +139,7 @@ class Int4Matrix(Matrix):
 
     def take(self, outputs: slice = WHOLE, inputs: slice = WHOLE) -> "Int4Matrix":
         codes = self.codes[outputs, inputs]
-        return Int4Matrix(codes, self.zeros[outputs], self.scales[outputs], self.groups[inputs])
+        return type(self)(codes, self.zeros[outputs], self.scales[outputs], self.groups[inputs])
 
     def values(self) -> Tensor:
         return (self.codes.float() - self.zeros[:, self.groups]) * self.scales[:, self.groups].float()
@@ -119,7 +148,36 @@ class Int4Matrix(Matrix):
         """With a group for each `size` inputs in turn. Each such run must lie in one of its own groups."""
         kept = self.groups[::size]
         groups = torch.arange(self.shape[1], device="cpu") // size
-        return Int4Matrix(self.codes, self.zeros[:, kept], self.scales[:, kept], groups)
+        return type(self)(self.codes, self.zeros[:, kept], self.scales[:, kept], groups)
+
+
+class Mxfp4Matrix(Int4Matrix):
+    """Its `scales` are int8 exponents of two, and its codes count E2M1's values outward from `zeros`.
+
+    Intel's op for 4-bit integers can then unpack them, and `e2m1_values` spaces them out.
+    """
+
+    @classmethod
+    def of(cls, pairs: Tensor, exponents: Tensor) -> "Mxfp4Matrix":
+        """From a checkpoint's [N, K / 2] bytes, each of which has two signs and two magnitudes."""
+        magnitudes = pairs & 0x77
+        negatives = magnitudes & (pairs >> 3 & 0x11) * 7
+        codes = unpack_nibbles(SYMMETRIC_ZERO * 0x11 + magnitudes - 2 * negatives)
+        zeros = pairs.new_full(exponents.shape, SYMMETRIC_ZERO)
+        return cls(codes, zeros, exponents, torch.arange(codes.shape[1], device="cpu") // MXFP4_GROUP)
+
+    def values(self) -> Tensor:
+        evenly_spaced = 2 * (self.codes.float() - SYMMETRIC_ZERO)
+        return e2m1_values(evenly_spaced) * self.scales.float().exp2().index_select(1, self.groups)
+
+
+def e2m1_values(evenly_spaced: Tensor) -> Tensor:
+    """0, 2, 4, ... 14 become 0, 0.5, 1, 1.5, 2, 3, 4 and 6, with their signs. No step rounds in bfloat16.
+
+    A lookup would be a gather of single numbers, which a card is slow at.
+    """
+    up_to_2, up_to_4 = evenly_spaced.clamp(-8, 8), evenly_spaced.clamp(-12, 12)  # where the spacing doubles
+    return evenly_spaced.sub(up_to_2, alpha=0.25).sub(up_to_4, alpha=0.5)
 
 
 def joined(parts: Sequence[Matrix]) -> Matrix:
@@ -134,7 +192,7 @@ def joined(parts: Sequence[Matrix]) -> Matrix:
     if len(int4_parts) == len(parts):
         tables = [(part.codes, part.zeros, part.scales) for part in int4_parts]
         codes, zeros, scales = map(torch.cat, zip(*tables, strict=True))
-        return Int4Matrix(codes, zeros, scales, int4_parts[0].groups)
+        return type(int4_parts[0])(codes, zeros, scales, int4_parts[0].groups)
     return PlainMatrix(torch.cat([part.values() for part in parts]))
 
 
@@ -147,6 +205,8 @@ def _halved(codes: Tensor) -> Tensor:
 
 
 def _has_groups_of(part: Fp8Matrix | Int4Matrix, other: Matrix) -> bool:
+    if type(part) is not type(other):
+        return False
     groups = getattr(other, "groups", None)
     if part.groups is None or groups is None:
         return part.groups is groups

@@ -6,15 +6,19 @@ still works, and our passes go to the quantized weight itself.
 
 import functools
 import re
+from dataclasses import dataclass
 from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from optimum_gen_hpu.models.code import address_of
+
 from .weights import QuantizedWeight
 
 _SUFFIX = "_quantized"
+_PART = "stack_part"
 
 
 class Location(NamedTuple):
@@ -71,9 +75,56 @@ class QuantizedLinear(nn.Linear):
         return _read_only(self.quantized.widened())
 
 
+@dataclass(frozen=True)
+class StackPart:
+    """Where the weight of a linear layer lies in a stack of [E, N, K]."""
+
+    stack: Tensor | QuantizedWeight
+    expert: int
+    outputs: slice
+    address: int | None  # of a plain weight, which is a view
+
+
+class StackedLinear(nn.Linear):
+    """Its weight is a part of a quantized stack."""
+
+    quantized: QuantizedWeight  # the whole stack
+
+    @property
+    def weight(self) -> Tensor:  # type: ignore[override]
+        part = vars(self)[_PART]
+        return _read_only(self.quantized.widened(lambda stacked: stacked[part.expert])[part.outputs])
+
+
+def put_in_stack(linear: nn.Module, stack: Tensor | QuantizedWeight, expert: int, outputs: slice) -> None:
+    """A plain weight stays a parameter under its own name, so that it can be saved and written to."""
+    address = None
+    if isinstance(stack, Tensor):
+        Location(linear, "weight").put(stack[expert, outputs])
+        address = address_of(linear.get_parameter("weight"))
+    else:
+        del linear._parameters["weight"]
+        linear.__class__ = StackedLinear
+        linear.quantized = stack.train(linear.training)
+    vars(linear).update(out_features=outputs.stop - outputs.start, in_features=stack.shape[2])
+    vars(linear)[_PART] = StackPart(stack, expert, outputs, address)
+
+
+def stack_part(linear: nn.Module) -> StackPart | None:
+    """None once the weight has been moved or replaced. The stack is then let go."""
+    part = vars(linear).get(_PART)
+    if part is not None and part.address is not None:
+        weight = linear._parameters.get("weight")
+        if weight is None or address_of(weight) != part.address:
+            del vars(linear)[_PART]
+            return None
+    return part
+
+
 def weight_in(linear: nn.Module) -> Tensor | QuantizedWeight:
-    """A linear layer's weight, without widening it."""
-    return linear.quantized if isinstance(linear, QuantizedLinear) else linear.get_parameter("weight")
+    """A linear layer's weight without widening it, or the quantized stack that has it."""
+    is_quantized = isinstance(linear, QuantizedLinear | StackedLinear)
+    return linear.quantized if is_quantized else linear.get_parameter("weight")  # type: ignore[return-value]
 
 
 def linear_sizes(module: nn.Module) -> tuple[int, int] | None:
@@ -99,16 +150,17 @@ def quantize_linear(module: nn.Module, weight: QuantizedWeight) -> None:
 
 def quantize_stack(location: Location, weight: QuantizedWeight, out_first: bool) -> None:
     module, name = location
-    del module._parameters[name]
+    module._parameters.pop(name, None)
+    weight.is_read_out_first = out_first
     module.add_module(name + _SUFFIX, weight.train(module.training))
     cls: type = type(module)
-    module.__class__ = _widening(cls, name, out_first)
+    module.__class__ = _widening(cls, name)
 
 
 @functools.cache
-def _widening(cls: type, name: str, out_first: bool) -> type:
+def _widening(cls: type, name: str) -> type:
     def read(module: nn.Module) -> Tensor:
-        values = getattr(module, name + _SUFFIX).widened()
-        return _read_only(values if out_first else values.mT)
+        weight = getattr(module, name + _SUFFIX)
+        return _read_only(weight.widened() if weight.is_read_out_first else weight.widened().mT)
 
     return type(cls.__name__, (cls,), {"__module__": cls.__module__, name: property(read)})

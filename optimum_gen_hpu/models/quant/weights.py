@@ -17,7 +17,7 @@ from torch.nn.functional import linear, pad
 
 from optimum_gen_hpu.runtime import fp8, kernels
 
-from .matrices import NIBBLES_PER_WORD, Fp8Matrix, Int4Matrix, pack_nibbles
+from .matrices import NIBBLES_PER_WORD, Fp8Matrix, Int4Matrix, e2m1_values, pack_nibbles
 
 Pick = Callable[[Tensor], Tensor]  # chooses among a stack's experts
 
@@ -111,6 +111,7 @@ def has_fp8_weights(module: nn.Module) -> bool:
 
 class QuantizedWeight(nn.Module, abc.ABC):
     scales: Tensor
+    is_read_out_first = True  # False for a stack that its model's own code reads as [E, K, N]
 
     def __init__(self, shape: Sequence[int], dtype: torch.dtype, **tensors: Tensor | None) -> None:
         super().__init__()
@@ -219,6 +220,30 @@ class Int4Weight(QuantizedWeight):
         )
         values = values.view(*packed.shape[:-1], -1)[..., : self.shape[-2]]
         return values.to(self.dtype).mT
+
+
+class Mxfp4Weight(Int4Weight):
+    """A stack. Intel's own op for MXFP4 is left alone: docs/quantization.md says why."""
+
+    exponents: Tensor  # [E, G, N] int8
+
+    @classmethod
+    def stacked(cls, matrices: Sequence[Int4Matrix], dtype: torch.dtype) -> "Mxfp4Weight":
+        size = math.gcd(*map(group_size, matrices))
+        exponents = torch.stack([matrix.regrouped(size).scales.T for matrix in matrices])
+        codes = Int4Weight.stacked(list(map(_evenly_spaced, matrices)), dtype)
+        return cls(codes.shape, dtype, exponents=exponents, **dict(codes.named_parameters()))
+
+    def widened(self, pick: Pick = lambda stacked: stacked) -> Tensor:
+        scales = pick(self.exponents).float().exp2().to(self.dtype).unsqueeze(-2)  # [..., G, 1, N]
+        values = e2m1_values(super().widened(pick).mT).unflatten(-2, (scales.shape[-3], -1))
+        return (values * scales).flatten(-3, -2).mT
+
+
+def _evenly_spaced(matrix: Int4Matrix) -> Int4Matrix:
+    """The codes of an MXFP4 matrix, scaled as `e2m1_values` takes them."""
+    zeros = matrix.zeros[:, :1]
+    return Int4Matrix(matrix.codes, zeros, torch.full_like(zeros, 2), torch.zeros_like(matrix.groups))
 
 
 def _refuse_gradient(_: Tensor) -> NoReturn:

@@ -3,11 +3,11 @@
 import contextlib
 import copy
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import PretrainedConfig, PreTrainedModel
 
 from optimum_gen_hpu.checkpoint import convert
@@ -19,7 +19,7 @@ from optimum_gen_hpu.compat import versions
 from optimum_gen_hpu.errors import first_line
 from optimum_gen_hpu.models.parallel.plan import prepare_shares
 from optimum_gen_hpu.models.parallel.shares import Shares
-from optimum_gen_hpu.models.quant.matrices import Int4Matrix
+from optimum_gen_hpu.models.quant.matrices import MXFP4_GROUP, Int4Matrix, Matrix, Mxfp4Matrix
 from optimum_gen_hpu.runtime.device import Runtime
 
 
@@ -39,12 +39,11 @@ def empty_model(config: PretrainedConfig, trust_remote_code: bool = False) -> Pr
 def placed_model(
     config: PretrainedConfig, runtime: Runtime, cards: int, to_fp8: bool, trust_remote_code: bool
 ) -> PreTrainedModel:
-    """A quantized checkpoint is taken to have every projection of its layers quantized."""
+    """A quantized checkpoint is taken to have every projection quantized, or in MXFP4 every expert."""
     config = copy.deepcopy(config)
     scheme = take_scheme(config)
     if to_fp8 and scheme and scheme.has_4_bits:
         raise ValueError("its weights have 4 bits already, so it cannot be quantized to fp8")
-    # MXFP4 is widened as it loads.
     to_fp8 = to_fp8 or bool(scheme and not scheme.has_4_bits and scheme.method != "mxfp4")
     model = empty_model(config, trust_remote_code)
     _defer_weights(model, scheme)
@@ -74,18 +73,18 @@ def first_of(cards: int) -> Iterator[None]:
 
 
 def _defer_weights(model: PreTrainedModel, scheme: Scheme | None) -> None:
-    with_4_bits: set[Tensor | nn.Module] = set()
+    matrices: dict[object, Callable[..., Matrix]] = {}  # by weight
     if scheme and scheme.has_4_bits:
-        with_4_bits = {module.weight for module in convert.fp8_linears(model)}
-        stacks = convert.quantizable_stacks(model)
-        with_4_bits |= {getattr(*location) for each in stacks for location in (each.inner, each.down)}
+        for weight in (module.get_parameter("weight") for module in convert.fp8_linears(model)):
+            matrices[weight] = functools.partial(_packed_matrix, weight, scheme, True)
+    if scheme and (scheme.has_4_bits or scheme.method == "mxfp4"):
+        for stacks in convert.quantizable_stacks(model):
+            for weight in (getattr(*stacks.inner), getattr(*stacks.down)):
+                matrices[weight] = functools.partial(_packed_matrix, weight, scheme, stacks.out_first)
 
     @functools.cache  # tied weights stay tied
     def deferred(weight: Tensor) -> Deferred:
-        entry = Entry(weight, weight.detach)
-        if scheme and weight in with_4_bits:
-            entry = entry._replace(matrix=lambda *_: _int4_matrix(weight, scheme))
-        return Deferred(weight, entry)
+        return Deferred(weight, Entry(weight, weight.detach, matrices.get(weight)))
 
     for module in model.modules():
         for name, weight in module._parameters.items():
@@ -93,9 +92,13 @@ def _defer_weights(model: PreTrainedModel, scheme: Scheme | None) -> None:
                 module._parameters[name] = deferred(weight)
 
 
-def _int4_matrix(weight: Tensor, scheme: Scheme) -> Int4Matrix:
-    outputs, inputs = weight.shape[-2:]
-    groups = torch.arange(inputs, device="cpu") // min(scheme.group_sizes, default=inputs)
+def _packed_matrix(weight: Tensor, scheme: Scheme, out_first: bool, *_: int) -> Matrix:
+    outputs, inputs = weight.shape[-2:][:: 1 if out_first else -1]
+    is_mxfp4 = scheme.method == "mxfp4"
+    size = MXFP4_GROUP if is_mxfp4 else min(scheme.group_sizes, default=inputs)
+    groups = torch.arange(inputs, device="cpu") // size
     codes = weight.new_empty(outputs, inputs, dtype=torch.uint8)
-    tables = outputs, int(groups[-1]) + 1
-    return Int4Matrix(codes, codes.new_empty(tables), weight.new_empty(tables), groups)
+    zeros = codes.new_empty(outputs, int(groups[-1]) + 1)
+    scales = weight.new_empty(zeros.shape, dtype=torch.int8 if is_mxfp4 else None)
+    matrix = (Mxfp4Matrix if is_mxfp4 else Int4Matrix)(codes, zeros, scales, groups)
+    return matrix if out_first else matrix.transposed()

@@ -1,0 +1,193 @@
+"""MXFP4 experts, and experts that are modules of their own, stay packed and are gathered from stacks."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from optimum_gen_hpu import Engine, load_model, quantize
+from optimum_gen_hpu.models.moe import forms
+from optimum_gen_hpu.models.moe.experts import StackedExperts
+from optimum_gen_hpu.models.moe.forms import mix
+from optimum_gen_hpu.models.moe.layouts import find_moe_layers
+from optimum_gen_hpu.models.quant.weights import QuantizedWeight, inputs_unrounded
+from optimum_gen_hpu.runtime.experts import Routing
+from tests.support import mxfp4
+from tests.support.counting import Dispatched
+from tests.support.prompts import generate, random_prompts
+from tests.support.traffic import greedy
+
+pytestmark = pytest.mark.depends_on("mode", slow=True)
+
+FULL = {"max_new_tokens": 6, "eos_token_id": None}
+DOWN = "model.layers.0.mlp.experts.down_proj"
+MANY = {"num_experts": 24, "num_hidden_layers": 1}
+
+
+@pytest.fixture(scope="module")
+def folders(stock, tmp_path_factory):
+    return mxfp4.write(stock, tmp_path_factory.mktemp("mxfp4"), num_local_experts=12)
+
+
+def assert_same_experts(model, plain, dtype=torch.float32):
+    wanted = load_file(plain / "model.safetensors")
+    for number, layer in enumerate(model.model.layers):
+        for name in ("gate_up_proj", "down_proj"):
+            found = getattr(layer.mlp.experts, name).cpu().as_subclass(torch.Tensor)
+            assert torch.equal(found, wanted[f"model.layers.{number}.mlp.experts.{name}"].to(dtype))
+
+
+@pytest.mark.slow_except("bfloat16")
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
+def test_mxfp4_stays_packed_and_has_transformers_values(dtype, folders):
+    model = load_model(folders[0], dtype=dtype)
+    assert_same_experts(model, folders[1], model.dtype)
+    stacks = [weight for name, weight in model.named_parameters() if "_quantized" in name]
+    stored = load_file(folders[0] / "model.safetensors")
+    published = sum(tensor.nbytes for tensor in stored.values() if tensor.dtype == torch.uint8)
+    assert published <= sum(weight.nbytes for weight in stacks) < 1.25 * published
+
+
+@pytest.mark.slow
+def test_mxfp4_is_exact_at_any_magnitude(stock, tmp_path):
+    packed, plain = mxfp4.write(stock, tmp_path, exponents=(2, 253))
+    assert_same_experts(load_model(packed), plain, torch.bfloat16)
+
+
+@pytest.mark.depends_on("classes")
+@pytest.mark.slow_except("gaudi2")
+@pytest.mark.parametrize("card", ["gaudi2", "gaudi3"])
+def test_mxfp4_generates_as_stock_does(card, folders, stock, classes, monkeypatch, caplog):
+    """A step gathers, the short prompts meet every expert, and the long one lies in tiles."""
+    monkeypatch.setenv("OPTIMUM_GEN_HPU_EMULATED_CARD", card)
+    model, prompts = load_model(folders[0], dtype=torch.float32), random_prompts(3, 9)
+    assert generate(model, prompts, **FULL) == stock.solo(folders[1], prompts, **FULL)
+    assert model.generation_stats.graph_replays > 0 and "slower" not in caplog.text
+    if classes == "transformers":
+        prompts = random_prompts(60)
+        (output,) = Engine(model).generate(prompts, greedy(6, ignore_eos=True))
+        assert [output.token_ids] == stock.solo(folders[1], prompts, **FULL)
+
+
+@pytest.mark.classes("transformers")
+@pytest.mark.parametrize("tokens", [1, 7, 3000])
+def test_each_form_of_mxfp4_equals_the_plain_experts(tokens, folders, device):
+    packed, plain = (find_moe_layers(load_model(each, dtype=torch.float32))[0].experts() for each in folders)
+    generator = torch.Generator().manual_seed(0)
+    chosen = (torch.rand(tokens, 12, generator=generator) * torch.arange(12)).topk(2)
+    parts = torch.randn(tokens, packed.hidden_size, generator=generator), chosen.indices, chosen.values
+    routing = Routing(*(part.to(device) for part in parts))
+    expected = mix(plain, routing, use_kernel=False)
+    for form in (forms.mix_densely, forms.mix_in_tiles):
+        torch.testing.assert_close(form(packed, routing), expected, atol=1e-3, rtol=1e-4)
+
+
+@pytest.mark.emulator
+@pytest.mark.slow_except("gaudi2")
+@pytest.mark.parametrize("card", ["gaudi2", "gaudi3"])
+def test_mxfp4_becomes_fp8_exactly(card, stock, tmp_path, monkeypatch):
+    """A row's scales span ten doublings here. Below that lie FP8's subnormals, which a card may flush."""
+    monkeypatch.setenv("OPTIMUM_GEN_HPU_EMULATED_CARD", card)
+    packed, plain = mxfp4.write(stock, tmp_path, exponents=(114, 125))
+    loaded = load_model(packed, dtype=torch.float32, quantization="fp8")
+    for model in (loaded, quantize(load_model(packed, dtype=torch.float32), "fp8")):
+        assert_same_experts(model, plain)
+        assert find_moe_layers(model)[0].experts().widened_bytes == 0
+    assert len(generate(loaded, [[5, 6]], **FULL)[0]) == 6
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (lambda tensors: tensors.pop(f"{DOWN}_scales"), f"lacks `{DOWN}_scales`"),
+        (lambda tensors: tensors.update({f"{DOWN}_scales": tensors[f"{DOWN}_scales"][1:]}), "do not fit"),
+        (lambda tensors: tensors[f"{DOWN}_scales"][3, 1].fill_(255), "holds NaN"),
+    ],
+)
+def test_damaged_mxfp4_is_refused(change, cause, folders, tmp_path):
+    folder = shutil.copytree(folders[0], tmp_path / "damaged")
+    tensors = load_file(folders[0] / "model.safetensors")
+    change(tensors)
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    with pytest.raises(ValueError, match=cause):
+        load_model(folder)
+
+
+@pytest.mark.depends_on("stack")
+@pytest.mark.depends_on("classes")
+@pytest.mark.parametrize("name", ["mxfp4", "gptq-experts"])
+def test_a_step_unpacks_only_the_chosen_experts(name, folders, capture):
+    model = load_model(folders[0] if name == "mxfp4" else Path(__file__).with_name("checkpoints") / name)
+
+    def unpacked(new_tokens):
+        with Dispatched() as seen:
+            generate(model, [[5]], max_new_tokens=new_tokens, eos_token_id=None, **{capture: False})
+        return sum(8 * args[0].numel() for op, args, _ in seen.calls if op == "convert_from_uint4")
+
+    unpacked(2)  # with verification
+    shapes = [module.shape for module in model.modules() if isinstance(module, QuantizedWeight)]
+    routes = model.config.num_experts_per_tok
+    needed = sum(shape[-2:].numel() * (routes if len(shape) == 3 else 1) for shape in shapes)
+    assert unpacked(3) - unpacked(2) == needed < sum(shape.numel() for shape in shapes)
+
+
+def is_stacked(model):
+    return [isinstance(layer.experts(), StackedExperts) for layer in find_moe_layers(model)] == [True]
+
+
+@pytest.mark.stack("4.55")
+@pytest.mark.depends_on("classes")
+def test_many_listed_experts_are_stacked_and_stay_parameters(stock, tmp_path):
+    path, prompts = stock.tiny("qwen3_moe", **MANY), random_prompts(9, 3)
+    model = load_model(path, dtype=torch.float32)
+    assert generate(model, prompts, **FULL) == stock.solo(path, prompts, **FULL)
+    assert is_stacked(model) and model.generation_stats.graph_replays > 0
+    model.save_pretrained(tmp_path)
+    saved, original = (load_file(Path(folder) / "model.safetensors") for folder in (tmp_path, path))
+    torch.testing.assert_close(saved, original, rtol=0, atol=0)
+
+
+def scale_in_place(experts):
+    for expert in experts:
+        expert.down_proj.weight.mul_(-30)
+
+
+def replace_data(experts):
+    for expert in experts[1:]:
+        expert.down_proj.weight.data = expert.down_proj.weight * -30
+
+
+def swap_experts(experts):
+    for number in range(12):
+        experts[number], experts[23 - number] = experts[23 - number], experts[number]
+    scale_in_place(experts)
+
+
+@pytest.mark.stack("4.55")
+@pytest.mark.classes("transformers")
+@pytest.mark.slow_except("replace_data")
+@pytest.mark.parametrize("change", [scale_in_place, replace_data, swap_experts])
+def test_a_change_to_a_stacked_expert_is_seen(change, stock):
+    path, prompts = stock.tiny("qwen3_moe", **MANY), random_prompts(9)
+    model = load_model(path, dtype=torch.float32)
+    before = generate(model, prompts, **FULL)
+    with torch.no_grad():
+        change(model.model.layers[0].mlp.experts)
+    found = generate(model, prompts, **FULL)
+    assert before != found == generate(model, prompts, use_cache=False, **FULL)
+    assert is_stacked(model) == (change is scale_in_place)
+
+
+@pytest.mark.slow
+@pytest.mark.stack("4.55")
+@pytest.mark.classes("transformers")
+def test_a_hook_on_a_quantized_listed_expert_runs(stock):
+    path, prompts = stock.tiny("qwen3_moe"), random_prompts(9)
+    model = load_model(path, dtype=torch.float32, quantization="fp8")
+    with inputs_unrounded():
+        before = generate(model, prompts, **FULL)
+        for expert in model.model.layers[0].mlp.experts:
+            expert.down_proj.register_forward_hook(lambda _, args, output: output * -30)
+        assert before != generate(model, prompts, **FULL) == generate(model, prompts, use_cache=False, **FULL)
