@@ -32,7 +32,6 @@ aten = torch.ops.aten
 _NEW_TENSORS = (aten.empty_like.default, aten.zeros_like.default)
 _INITIALIZERS = (aten.zero_.default, aten.normal_.default)
 _SAME_VALUES = (aten.detach.default, aten.alias.default, aten.clone.default, aten._to_copy.default)
-_UNSHARED = ExpertShare([WHOLE], WHOLE)
 
 
 class _Call(NamedTuple):
@@ -166,19 +165,21 @@ class Placer:
                 self._put(Location(module, "bias"), bias if share.inputs.start == 0 else bias * 0)
 
     def _place_experts(self, stacks: Stacks) -> None:
-        share = self._shares.experts.get(stacks, _UNSHARED)
-        self._place_stack(stacks, stacks.inner, list(share.inner_outputs), WHOLE)
-        self._place_stack(stacks, stacks.down, [WHOLE], share.down_inputs)
-        if stacks.biases and share is not _UNSHARED:
-            inner, down = (getattr(*location).read() for location in stacks.biases)
+        share = self._shares.experts.get(stacks, ExpertShare())
+        self._place_stack(stacks, stacks.inner, share.experts, share.inner_outputs, WHOLE)
+        self._place_stack(stacks, stacks.down, share.experts, [WHOLE], share.down_inputs)
+        if stacks.biases:
+            inner, down = (getattr(*location).read()[share.experts] for location in stacks.biases)
             self._put(stacks.biases[0], torch.cat([inner[:, part] for part in share.inner_outputs], dim=1))
-            self._put(stacks.biases[1], down if self._shares.rank == 0 else down * 0)
+            self._put(stacks.biases[1], down * 0 if share.down_inputs.start else down)
 
-    def _place_stack(self, stacks: Stacks, location: Location, outputs: list[slice], inputs: slice) -> None:
+    def _place_stack(
+        self, stacks: Stacks, location: Location, experts: slice, outputs: Sequence[slice], inputs: slice
+    ) -> None:
         stack = getattr(*location)
         may_quantize = stacks in self._quantizable
         matrices: list[Matrix] = []
-        for expert in range(len(stack)):
+        for expert in range(len(stack))[experts]:
             if matrices and matrices[0].is_meta:  # an estimate's experts are all alike
                 matrices.append(matrices[0])
                 continue
@@ -192,8 +193,8 @@ class Placer:
         if quantized is not None:
             quantize_stack(location, quantized.to(self._runtime.device), stacks.out_first)
             return
-        experts = [matrix.values().to(stack.dtype) for matrix in matrices]
-        self._put(location, torch.stack([values if stacks.out_first else values.T for values in experts]))
+        plain = [matrix.values().to(stack.dtype) for matrix in matrices]
+        self._put(location, torch.stack([values if stacks.out_first else values.T for values in plain]))
 
     def _place_listed(self, experts: Sequence[nn.Module]) -> None:
         """Stack them. A few plain ones gain nothing by it, and mixed formats would have to be widened."""

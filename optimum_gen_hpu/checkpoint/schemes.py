@@ -22,6 +22,10 @@ class Scheme:
     group_sizes: tuple[int, ...] = ()  # of inputs that share a 4-bit scale, where not all of them do
     fp8_tile: tuple[int, int] | None = None  # outputs and inputs that share an FP8 scale
 
+    def packs_experts(self, to_fp8: bool) -> bool:
+        """Whether its experts have 4 bits on the device."""
+        return self.has_4_bits or (self.method == "mxfp4" and not to_fp8)
+
 
 def scheme_of(settings: Settings) -> Scheme:
     method = str(settings.get("quant_method", "")).lower()

@@ -107,7 +107,7 @@ def execute(args: argparse.Namespace) -> None:
     _check_flags(args)
     start_emulator(args.execution_mode)
     from optimum_gen_hpu.models.families import static_limit
-    from optimum_gen_hpu.tools.estimate.remedies import cheapest_fit
+    from optimum_gen_hpu.tools.estimate.remedies import cheapest_fit, faster_in_fp8
     from optimum_gen_hpu.tools.estimate.report import price
     from optimum_gen_hpu.tools.estimate.setup import Setup, count_work
 
@@ -131,6 +131,7 @@ def execute(args: argparse.Namespace) -> None:
         estimate = price(setup, run)
         if not estimate.fits:
             estimate.fits_with = cheapest_fit(setup, run)
+        estimate.tokens_per_s_in_fp8 = faster_in_fp8(setup, run, estimate)
     print(json.dumps(estimate.as_json(), indent=2) if args.json else "\n".join(_lines(args, load, estimate)))
 
 
@@ -207,8 +208,7 @@ def _remedy(args: argparse.Namespace, estimate: Estimate) -> str:
         return f"FP8 would not be enough, and {others}. Lower --batch_size or the lengths."
     flags = " ".join(f"--{name} {value}" for name, value in estimate.fits_with.items() if value is not None)
     changes = [f"with {flags}"] if flags else []
-    if "kv_cache_bytes" in estimate.fits_with:
-        changes.append("without --kv_cache_bytes")
+    changes += [f"without --{name}" for name, value in estimate.fits_with.items() if value is None]
     return f"It would {' and '.join(changes)}."
 
 
@@ -244,6 +244,8 @@ def _time_lines(estimate: Estimate) -> Iterator[str]:
             yield f"  {title:<16}{figure}, bound by {estimate.bounds[name]}"
     if estimate.limit_tokens_per_s is not None:
         yield f"  {'the limit':<16}{_rounded(estimate.limit_tokens_per_s)} new tokens/s"
+    if rate := estimate.tokens_per_s_in_fp8:
+        yield f"  It also fits with --quantization fp8, which is modelled at {_rounded(rate)} new tokens/s."
     yield "\nWhere the modelled time goes"
     for share in estimate.profile[:_SHARES_SHOWN]:
         yield f"  {share.share:6.1%}  {share.stage}: {share.use} ({share.bound})"

@@ -67,7 +67,8 @@ def load_model(
     if scheme is not None:
         model.generation_config.use_cache = True  # calibration turns it off, and AutoAWQ leaves it so
 
-    shares = Shares() if group is None else prepare_shares(model, group.rank, group.count)
+    is_packed = scheme is not None and scheme.packs_experts(quantization == "fp8")
+    shares = Shares() if group is None else prepare_shares(model, group.rank, group.count, is_packed)
     if group is not None:
         _mention_whole_weights(model, shares)
         vars(model)["save_pretrained"] = convert.refuse_saving

@@ -22,24 +22,28 @@ class Routing(NamedTuple):
     weights: Tensor  # [T, k]
 
 
+class Held(NamedTuple):
+    """Which of a layer's experts this rank has. A route to any other adds nothing."""
+
+    ids: range
+    total: int
+
+
 def mixture_of_experts(
-    routing: Routing, weights: Sequence[Sequence[Tensor]], out_first: bool, activation: str
+    routing: Routing,
+    weights: Sequence[Sequence[Tensor]],
+    out_first: bool,
+    activation: str,
+    held: Held | None = None,
 ) -> Tensor:
     """`weights` lists gates, ups and downs, or joined gates and ups and then downs, each by expert.
 
     With `out_first`, a weight is [out, in], as in `nn.Linear`.
     """
     overload = "default" if len(weights) == 3 else "fused_weights"
-    count = len(weights[0])
-    operands = (
-        *_for_the_op(routing, weights[0][0].dtype),
-        *map(list, weights),
-        out_first,
-        activation,
-        0,
-        count - 1,
-    )
-    return _call(overload, count, *operands).to(routing.tokens.dtype)
+    ids, total = held or _all_of(weights[0])
+    operands = *_for_the_op(routing, weights[0][0].dtype), *map(list, weights), out_first, activation
+    return _call(overload, total, *operands, ids[0], ids[-1]).to(routing.tokens.dtype)
 
 
 def has_biased_experts() -> bool:
@@ -51,32 +55,40 @@ def has_biased_experts() -> bool:
 
 
 def mixture_of_biased_experts(
-    routing: Routing, weights: Sequence[Sequence[Tensor]], biases: Sequence[Sequence[Tensor]], out_first: bool
+    routing: Routing,
+    weights: Sequence[Sequence[Tensor]],
+    biases: Sequence[Sequence[Tensor]],
+    out_first: bool,
+    held: Held | None = None,
 ) -> Tensor:
     """gpt-oss's experts: gates and ups interleaved, and its clamped activation. Older releases lack it."""
-    count = len(weights[0])
+    ids, total = held or _all_of(weights[0])
     operands = (*_for_the_op(routing, weights[0][0].dtype), *map(list, (*weights, *biases)))
     mixed = _call(
         "bias_fused_weights",
-        count,
+        total,
         *operands,
         permuted_weights=out_first,
-        experts_min=0,
-        experts_max=count - 1,
+        experts_min=ids[0],
+        experts_max=ids[-1],
     )
     return mixed.to(routing.tokens.dtype)
 
 
 def mixture_of_fp8_experts(
-    routing: Routing, codes: Sequence[Sequence[Tensor]], scales: Sequence[Sequence[Tensor]], activation: str
+    routing: Routing,
+    codes: Sequence[Sequence[Tensor]],
+    scales: Sequence[Sequence[Tensor]],
+    activation: str,
+    held: Held | None = None,
 ) -> Tensor:
     """As `mixture_of_experts`, for [out, in] codes and [out] scales. The op rounds its inner results."""
     tokens, experts, weights = _for_the_op(routing, fp8.op_dtype(routing.tokens.dtype))
     rounded, token_scales = fp8.encode_rows(tokens)
     operands = rounded, experts, weights, *map(list, codes), token_scales, *map(list, scales)
     overload = "fp8_dynamic" if len(codes) == 3 else "fp8_fused_weights_dynamic"
-    count = len(codes[0])
-    return _call(overload, count, *operands, True, activation, 0, count - 1).to(routing.tokens.dtype)
+    ids, total = held or _all_of(codes[0])
+    return _call(overload, total, *operands, True, activation, ids[0], ids[-1]).to(routing.tokens.dtype)
 
 
 def chunk_arguments(overload: str, experts: int) -> dict[str, int]:
@@ -93,6 +105,10 @@ def _call(overload: str, experts: int, *operands: object, **options: object) -> 
     """Uncompiled, eager mode sends every token through every expert, and in FP8 gets a scale wrong."""
     op = getattr(torch.ops.hpu.mixture_of_experts, overload)
     return run_compiled(op, *operands, **options, **chunk_arguments(overload, experts))
+
+
+def _all_of(weights: Sequence[Tensor]) -> Held:
+    return Held(range(len(weights)), len(weights))
 
 
 def _for_the_op(routing: Routing, dtype: torch.dtype) -> Routing:

@@ -1,4 +1,8 @@
-"""The shapes of published models, as their configs give them."""
+"""The shapes of published models, as their configs give them.
+
+Gemma 4 31B's are from copies of its config in public repositories, and Qwen3-235B's from its model card and
+the training arguments of the slime project.
+"""
 
 from transformers import AutoConfig, PretrainedConfig
 
@@ -17,6 +21,17 @@ def _decoder(
     }
 
 
+_MXFP4 = {"quantization_config": {"quant_method": "mxfp4"}}
+_FP8 = {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}}
+_GEMMA_4 = {
+    "head_dim": 256,
+    "global_head_dim": 512,
+    "num_global_key_value_heads": 4,
+    "attention_k_eq_v": True,
+    "sliding_window": 1024,
+    "hidden_size_per_layer_input": 0,
+    "final_logit_softcapping": 30.0,
+}
 _SHAPES = {
     "gpt2-xl": ("gpt2", {"n_embd": 1600, "n_layer": 48, "n_head": 25}),
     "phi-2": ("phi", _decoder(2560, 10240, 32, 32, 32, 51200, 2048) | {"partial_rotary_factor": 0.4}),
@@ -40,10 +55,22 @@ _SHAPES = {
     ),
     "Mixtral-8x7B": ("mixtral", _decoder(4096, 14336, 32, 32, 8, 32000, 2**15)),
     "Qwen3-30B-A3B": ("qwen3_moe", _decoder(2048, 6144, 48, 32, 4, 151936, 40960) | {"head_dim": 128}),
+    "Qwen3-235B-A22B": (
+        "qwen3_moe",
+        _decoder(4096, 12288, 94, 64, 4, 151936, 40960) | {"head_dim": 128, "moe_intermediate_size": 1536},
+    ),
+    "Qwen3.5-35B-A3B": ("qwen3_5_moe_text", {}),
+    "gemma-4-31B": ("gemma4_text", _decoder(5376, 21504, 60, 32, 16, 262144, 2**18) | _GEMMA_4),
+    "gpt-oss-120b": ("gpt_oss", _MXFP4),
+    "MiniMax-M2": ("minimax_m2", _FP8),
+    "DeepSeek-V3": ("deepseek_v3", _FP8 | {"max_position_embeddings": 163840}),
+    "DeepSeek-V3.2": ("deepseek_v32", _FP8),
+    "GLM-5-FP8": ("glm_moe_dsa", _FP8),
 }
+_SHAPES["Llama-3.3-70B"] = _SHAPES["Llama-3.1-70B"]
 
 
-def config_of(name: str) -> PretrainedConfig:
+def config_of(name: str, **changes: object) -> PretrainedConfig:
     """What a shape leaves out is the default of transformers, which is that model's."""
     model_type, settings = _SHAPES[name]
-    return AutoConfig.for_model(model_type, **settings)
+    return AutoConfig.for_model(model_type, **settings | changes)

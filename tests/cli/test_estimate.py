@@ -78,6 +78,22 @@ def test_cards_share_a_weight_that_has_an_entry_for_each_head(tmp_path, command)
     assert two["memory_bytes"]["weights"] == pytest.approx(one["memory_bytes"]["weights"] / 2, rel=0.02)
 
 
+@pytest.mark.slow
+def test_mxfp4_is_offered_fp8_only_where_that_fits(tmp_path, command):
+    def estimate(experts, *flags):
+        shape = {"num_hidden_layers": 2, "num_local_experts": experts, "intermediate_size": 4 * 2880}
+        packed = {"quantization_config": {"quant_method": "mxfp4"}}
+        transformers.AutoConfig.for_model("gpt_oss", **shape, **packed).save_pretrained(tmp_path)
+        return command("estimate", tmp_path, "--input_tokens", 8, "--output_tokens", 8, *flags).out
+
+    packed, in_fp8 = (json.loads(estimate(8, "--json", *flags)) for flags in ([], ["--quantization", "fp8"]))
+    assert packed["tokens_per_s"] < packed["tokens_per_s_in_fp8"] == in_fp8["tokens_per_s"]
+    assert "It also fits with --quantization fp8" in estimate(8)
+    text = estimate(512)
+    assert "It fits." in text and "--quantization" not in text
+    assert "It would without --quantization." in estimate(512, "--quantization", "fp8")
+
+
 @pytest.mark.parametrize(
     ("words", "cause"),
     [

@@ -10,11 +10,11 @@ import pytest
 import torch
 from torch.nn.functional import silu
 
-from optimum_gen_hpu.compat.versions import IS_V5
 from optimum_gen_hpu.emulator.weightless.card import weightless_card
 from optimum_gen_hpu.emulator.weightless.fusion import Fusion, Role
 from optimum_gen_hpu.models.moe import forms
 from optimum_gen_hpu.models.moe.experts import StackedExperts, gated
+from optimum_gen_hpu.models.parallel import experts as sharing
 from optimum_gen_hpu.runtime.experts import Routing
 from optimum_gen_hpu.tools.estimate.cards import CARDS
 from optimum_gen_hpu.tools.estimate.loads import Lengths, Load, draw_lengths
@@ -152,11 +152,30 @@ def test_experts_take_about_the_form_that_is_modelled_to_be_fastest(count, chose
 
 
 @pytest.mark.slow
+def test_gpt_oss_120b_fits_a_gaudi_2_with_four_sequences_of_32k(estimate):
+    found, _ = estimate(config_of("gpt-oss-120b"), 4, lengths=(32_766, 2))
+    assert found.fits and found.preemptions == 0 and found.kv_cache_tokens >= 4 * 2**15
+    assert 65 < figure("GB of weights", found.memory_bytes.weights / 1e9) < 66
+
+
+@pytest.mark.slow
+@pytest.mark.stack("5")
+@pytest.mark.parametrize("model", ["Qwen3-30B-A3B", "gpt-oss-120b"])
+def test_ranks_hold_experts_in_the_layout_that_is_modelled_to_be_faster(model, estimate, monkeypatch):
+    def rate():
+        return estimate(config_of(model, num_hidden_layers=3), 4, lengths=(2048, 64), cards=4)[0].tokens_per_s
+
+    chosen, favours = rate(), sharing.favours_whole_experts
+    monkeypatch.setattr(sharing, "favours_whole_experts", lambda *args: not favours(*args))
+    assert figure("the rate against the other layout's", chosen / rate()) > 1.02
+
+
+@pytest.mark.slow
 @pytest.mark.depends_on("stack", slow=True)
 def test_a_step_of_qwen3_30b_moves_little_more_than_its_active_weights_and_their_copy(estimate):
     _, run = estimate(config_of("Qwen3-30B-A3B"), lengths=(300, 2))
     active = 2 * (3.3e9 - 151_936 * 2048)
-    chosen = 2 * 48 * 8 * 3 * 2048 * 768 * IS_V5  # written and read again, where the experts are stacked
+    chosen = 2 * 48 * 8 * 3 * 2048 * 768  # written and read again
     moved = sum(kernel.bytes for kernel in kernels(run, STEP, SAMPLER))
     assert 1 < figure("bytes against the active weights", (moved - 2 * chosen) / active) < 1.2
 

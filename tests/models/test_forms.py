@@ -13,7 +13,7 @@ from optimum_gen_hpu.models.moe.experts import StackedExperts, activation_kind, 
 from optimum_gen_hpu.models.patches.forms import invert_unit_lower
 from optimum_gen_hpu.models.quant.matrices import PlainMatrix
 from optimum_gen_hpu.models.quant.weights import Fp8Weight
-from optimum_gen_hpu.runtime.experts import Routing
+from optimum_gen_hpu.runtime.experts import Held, Routing
 from tests.support.counting import Dispatched
 
 pytestmark = [pytest.mark.classes("transformers"), pytest.mark.emulator]
@@ -51,6 +51,23 @@ def test_each_form_of_experts_is_exact_however_uneven_the_routing(form, tokens, 
         for x, *route in zip(*routing, strict=True)
     ]
     torch.testing.assert_close(form(stacked, routing), torch.stack(expected), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "form", [forms.mix_densely, forms.mix_in_tiles, lambda stacked, routing: stacked.kernel()(routing)]
+)
+@pytest.mark.parametrize("tokens", [1, 40])
+def test_the_ranks_whole_experts_add_up_and_skip_each_others_routes(form, tokens):
+    inner, down = torch.randn(12, 8, 6), torch.randn(12, 6, 4)
+    down[[0, 4, 8]] = torch.inf  # no route leads there, but the other ranks' routes are clamped to them
+    chosen = (torch.rand(tokens, 12) * (torch.arange(12) % 4 > 0)).topk(3)
+    routing = Routing(torch.randn(tokens, 6), chosen.indices, chosen.values)
+    parts = [
+        form(StackedExperts(inner[ids], down[ids], gated(silu), "silu", held=Held(ids, 12)), routing)
+        for ids in (range(4), range(4, 8), range(8, 12))
+    ]
+    whole = forms.mix_densely(StackedExperts(inner, down, gated(silu), None), routing)
+    torch.testing.assert_close(sum(parts), whole, atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize("form", [forms.mix_densely, forms.mix_in_tiles])

@@ -8,6 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from optimum_gen_hpu import Engine, load_model, quantize
+from optimum_gen_hpu.compat.unpatched import is_gaudi_class, stock_twin
 from optimum_gen_hpu.models.moe import forms
 from optimum_gen_hpu.models.moe.experts import StackedExperts
 from optimum_gen_hpu.models.moe.forms import mix
@@ -139,11 +140,15 @@ def is_stacked(model):
 
 @pytest.mark.stack("4.55")
 @pytest.mark.depends_on("classes")
-def test_many_listed_experts_are_stacked_and_stay_parameters(stock, tmp_path):
-    path, prompts = stock.tiny("qwen3_moe", **MANY), random_prompts(9, 3)
+@pytest.mark.slow_except("qwen3_moe")
+@pytest.mark.parametrize("family", ["qwen3_moe", "qwen2_moe", "deepseek_v3"])
+def test_many_listed_experts_are_stacked_and_stay_parameters(family, stock, tmp_path):
+    many = {"n_routed_experts": 24} if family == "deepseek_v3" else MANY
+    path, prompts = stock.tiny(family, **many), random_prompts(9, 3)
     model = load_model(path, dtype=torch.float32)
     assert generate(model, prompts, **FULL) == stock.solo(path, prompts, **FULL)
-    assert is_stacked(model) and model.generation_stats.graph_replays > 0
+    assert is_stacked(stock_twin(model) if is_gaudi_class(model) else model)
+    assert model.generation_stats.graph_replays > 0
     model.save_pretrained(tmp_path)
     saved, original = (load_file(Path(folder) / "model.safetensors") for folder in (tmp_path, path))
     torch.testing.assert_close(saved, original, rtol=0, atol=0)

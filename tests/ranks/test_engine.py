@@ -10,10 +10,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tests.support import agents, images, loras, ranked
+from tests.support import agents, images, loras, mxfp4, ranked
 from tests.support.launching import on_ranks
 from tests.support.models import load
 from tests.support.prompts import random_prompts
+from tests.support.selection import STACK
 from tests.support.traffic import assert_equal_solo_runs
 
 pytestmark = [
@@ -41,6 +42,9 @@ QUANTIZED = {
 def paths(stock, tmp_path_factory):
     named = {family: stock.tiny(family) for family in (*PLAIN, "llama", "qwen3_moe")}
     named |= {family: stock.tiny(family, **agents.changes(family)) for family in agents.ON_RANKS}
+    named["many experts"] = stock.tiny("qwen2_moe", num_experts=20)
+    # Half of its three groups of inner features ends inside a group.
+    named["mxfp4"], named["dequantized"] = mxfp4.write(stock, tmp_path_factory.mktemp("mxfp4"))
     named["cohere"] = stock.tiny("cohere", use_qk_norm=True)
     named |= {"odd": stock.tiny("llama", **ODD), "llava": stock.tiny("llava", **images.CHANGES["llava"])}
     return (
@@ -73,10 +77,16 @@ def results(runtime, paths, lora_tokens, tmp_path_factory):
         "image": job(ranked.served, paths["llava"], [IMAGE_PROMPT]),
         "nan": job(ranked.with_nan_on_the_last_rank, paths["llama"], PROMPTS),
         "misuse": job(ranked.misuse, paths["llama"]),
+        "many experts": job(ranked.with_experts, paths["many experts"], PROMPTS),
     }
     agents_on_two = [{family: job(ranked.with_agents, paths[family], family)} for family in agents.ON_RANKS]
     slow_on_two = {"qwen3_moe": with_experts, "warm": job(ranked.compiled_after_warm_up, paths["llama"])}
+    slow_on_two["many fp8 experts"] = job(ranked.with_experts, paths["many experts"], PROMPTS, **FP8)
+    slow_on_two["mxfp4"] = job(ranked.with_experts, paths["mxfp4"], PROMPTS)
+    slow_on_two["mxfp4 as fp8"] = job(ranked.with_experts, paths["mxfp4"], PROMPTS, **FP8)
     on_four = {
+        "many experts": quick_on_two["many experts"],
+        "mxfp4": slow_on_two["mxfp4"],
         "odd": odd,
         "qwen3_moe": with_experts,
         **{family: job(ranked.served, paths[family], PROMPTS) for family in PLAIN},
@@ -144,6 +154,28 @@ def test_other_kinds_of_model(family, results, paths, stock):
     assert [output.token_ids for output in outputs] == stock.solo(paths[family], PROMPTS, **ranked.FULL)
     expected = -stock.losses(paths[family], PROMPTS[2]).numpy()
     assert prompt_logprobs(outputs[2:]) == pytest.approx(expected, abs=1e-4)
+
+
+@pytest.mark.slow_except("many experts-many experts-2")
+@pytest.mark.parametrize("ranks", [2, 4])
+@pytest.mark.parametrize(("case", "plain"), [("many experts", "many experts"), ("mxfp4", "dequantized")])
+def test_whole_experts_and_packed_slices_equal_stock(case, plain, ranks, results, paths, stock):
+    found = results(ranks, case)
+    assert found[0]["tokens"] == stock.solo(paths[plain], PROMPTS, **ranked.FULL)
+    expected = stock.logprobs(paths[plain], PROMPTS[0]).numpy()
+    assert all(np.allclose(rank["own logprobs"], expected, atol=1e-4) for rank in found)
+    is_whole = case == "many experts" and STACK == "5"
+    shares = [range(rank * 20 // ranks, (rank + 1) * 20 // ranks) for rank in range(ranks)]
+    assert [rank["held"] for rank in found] == (shares if is_whole else [None] * ranks)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("case", "model"), [("many fp8 experts", "many experts"), ("mxfp4 as fp8", "mxfp4")])
+def test_fp8_experts_on_two_ranks_have_the_weights_of_one(case, model, results, paths):
+    alone = ranked.with_experts(paths[model], PROMPTS, is_shared=False, **FP8)
+    found = results(2, case)[0]
+    assert found["tokens"] == alone["tokens"]
+    assert np.allclose(found["own logprobs"], alone["own logprobs"], atol=1e-4)
 
 
 def test_every_rank_generates_the_same(results, paths, stock):

@@ -8,6 +8,8 @@ import torch
 import transformers
 
 from optimum_gen_hpu import Engine, emulator, load_model
+from optimum_gen_hpu.models.moe.layouts import find_moe_layers
+from optimum_gen_hpu.models.quant.weights import inputs_unrounded
 
 from . import agents, drafts, loras
 from .prompts import generate
@@ -63,6 +65,19 @@ def with_agents(path, family):
 def served(path, prompts, loading=None, is_shared=True, **settings):
     engine = Engine(shard(path, is_shared, **loading or {}), prefill_chunk_size=32, **settings)
     return lead(engine, lambda: engine.generate(prompts, greedy(ignore_eos=True, prompt_logprobs=0)))
+
+
+@inputs_unrounded()
+def with_experts(path, prompts, **loading):
+    """Through the engine, and through the model's own forward pass."""
+    model = shard(path, **loading)
+    with torch.no_grad():
+        own = model(torch.tensor(prompts[:1])).logits[0].log_softmax(1).tolist()
+    held = find_moe_layers(model)[0].experts().held
+    engine = Engine(model, prefill_chunk_size=32)
+    outputs = lead(engine, lambda: engine.generate(prompts, greedy(ignore_eos=True)))
+    tokens = [output.token_ids for output in outputs or ()]
+    return {"tokens": tokens, "own logprobs": own, "held": held and held.ids}
 
 
 def generated(path, prompts):

@@ -181,14 +181,24 @@ def matrix_flops(info: OpInfo, operands: Operands, results: list[Layout]) -> int
         return 2 * attention_pairs(operands) * (operands["q"].size[-1] + operands["v"].size[-1])
     if info.name == "hpu::mixture_of_experts":
         weights_per_expert = sum(operands[name][0].numel for name in EXPERT_WEIGHTS & set(operands))
-        return 2 * _routes(operands) * weights_per_expert
+        return 2 * expert_routes(operands) * weights_per_expert
     return 0
 
 
-def _routes(operands: Operands) -> int:
-    """The pairs of a token and an expert. Uncompiled, eager mode sends every token through every expert."""
-    table = operands["expert_routing_table"]
-    return math.prod(table.size[:-1]) * len(operands["w3"]) if device.runs_op_by_op() else table.numel
+def expert_routes(operands: Operands) -> int:
+    """The pairs of a token and an expert. Uncompiled, eager mode sends every token through every expert.
+
+    Where ranks have different experts, all wait for the busiest. These are its routes, if routing is even.
+    """
+    table, held = operands["expert_routing_table"], len(operands["w3"])
+    most = math.prod(table.size[:-1]) * held
+    if device.runs_op_by_op():
+        return most
+    ranks = max(operands.get("total_experts", 0) / held, 1)
+    mean = table.numel / ranks
+    # The largest of n normal counts lies about sqrt(2 ln n) deviations above their mean.
+    busiest = mean + math.sqrt(2 * math.log(ranks) * mean * (1 - 1 / ranks))
+    return table.numel if ranks == 1 else min(round(busiest), table.numel, most)
 
 
 def attention_pairs(operands: Operands) -> int:
@@ -232,7 +242,7 @@ def _partial_reads(info: OpInfo, operands: Operands, results: list[Layout]) -> d
             reads[name] = operands["position_ids"].numel * table.size[-1] * table.dtype.itemsize
     elif info.name == "hpu::mixture_of_experts":
         # Routing is data, so assume that it reaches as many experts as it can.
-        routes = _routes(operands)
+        routes = expert_routes(operands)
         # Uncompiled, the overload with biases first copies all weights into stacks, and then reads those.
         passes = 3 if "w3_bias" in operands and device.runs_op_by_op() else 1
         for name in (EXPERT_WEIGHTS | _EXPERT_BIASES | _EXPERT_SCALES) & set(operands):

@@ -85,5 +85,5 @@ def expert_matrices(info: OpInfo, operands: Operands) -> tuple[int, int]:
     if info.name != "hpu::mixture_of_experts":
         return 0, 0
     lists = [operands[name] for name in pricing.EXPERT_WEIGHTS & set(operands)]
-    routes = operands["expert_routing_table"].numel
+    routes = pricing.expert_routes(operands)
     return sum(map(len, lists)), sum(len(weights[:routes]) for weights in lists)

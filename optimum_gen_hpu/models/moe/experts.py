@@ -6,7 +6,7 @@ Shapes: E experts, T tokens with k routes each, H the hidden size.
 import abc
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -16,7 +16,7 @@ from torch.nn import functional
 from optimum_gen_hpu.models.code import is_plain_tensor
 from optimum_gen_hpu.models.quant.weights import Fp8Weight, Pick, QuantizedWeight, runs_in_fp8
 from optimum_gen_hpu.runtime import experts as expert_op
-from optimum_gen_hpu.runtime.experts import Routing
+from optimum_gen_hpu.runtime.experts import Held, Routing
 
 Activation = Callable[[Tensor], Tensor]
 Kernel = Callable[[Routing], Tensor]
@@ -31,6 +31,8 @@ _PROJECTION_NAMES = (("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2"))
 
 
 class Experts(abc.ABC):
+    held: Held | None = None  # if the other ranks have the rest
+
     @property
     @abc.abstractmethod
     def count(self) -> int: ...
@@ -68,6 +70,7 @@ class StackedExperts(Experts):
     kind: str | None  # what `activation_kind` makes of that
     out_first: bool = True
     biases: tuple[Tensor, Tensor] | None = None  # [E, out], inner and down
+    held: Held | None = None
 
     @property
     def count(self) -> int:
@@ -125,18 +128,18 @@ class StackedExperts(Experts):
         if self.is_quantized:
             codes = [stack.codes.unbind() for stack in stacks]
             scales = [stack.scales.unbind() for stack in stacks]
-            return expert_op.mixture_of_fp8_experts(routing, codes, scales, activation)
+            return expert_op.mixture_of_fp8_experts(routing, codes, scales, activation, self.held)
         weights = [stack.unbind() for stack in stacks]
         if self.biases:
             biases = [bias.unbind() for bias in self.biases]
-            return expert_op.mixture_of_biased_experts(routing, weights, biases, self.out_first)
-        return expert_op.mixture_of_experts(routing, weights, self.out_first, activation)
+            return expert_op.mixture_of_biased_experts(routing, weights, biases, self.out_first, self.held)
+        return expert_op.mixture_of_experts(routing, weights, self.out_first, activation, self.held)
 
     def _mix_widened(self, routing: Routing) -> Tensor:
         inner, down = (self._matrices(stack, lambda stacked: stacked) for stack in (self.inner, self.down))
         is_out_first = inner.is_contiguous()  # 4-bit weights unpack with their inputs first
         inner, down = (stack if is_out_first else stack.mT for stack in (inner, down))
-        return StackedExperts(inner, down, self.activate, self.kind, is_out_first, self.biases)._mix(routing)
+        return replace(self, inner=inner, down=down, out_first=is_out_first)._mix(routing)
 
     def _matrices(self, stack: Stack, pick: Pick) -> Tensor:
         """[..., out, in]"""
@@ -155,6 +158,13 @@ class StackedExperts(Experts):
 
         inner_bias, down_bias = self.biases or (None, None)
         return project(self.activate(project(tokens, self.inner, inner_bias)), self.down, down_bias)
+
+
+def own_routes(routing: Routing, held: Held) -> Routing:
+    """With ids into this rank's stacks. A route to another rank's expert goes to any, and weighs nothing."""
+    ids = routing.experts - held.ids.start
+    own = ids.clamp(0, len(held.ids) - 1)
+    return Routing(routing.tokens, own, routing.weights * (own == ids))
 
 
 def activation_kind(activate: Activation) -> str | None:

@@ -12,7 +12,7 @@ from torch import Tensor
 from optimum_gen_hpu.runtime.experts import Routing
 from optimum_gen_hpu.runtime.tracing import end_region
 
-from .experts import Experts, StackedExperts
+from .experts import Experts, StackedExperts, own_routes
 
 # Costs are in bytes that a Gaudi 2 could read in the same time, by the constants of docs/estimate.md.
 _TOKENS_PER_READ = 176  # reading a weight takes as long as using it on so many tokens
@@ -50,6 +50,8 @@ def mix(experts: Experts, routing: Routing, use_kernel: bool, may_skip_kernel: b
         * (_GATHER_COST * stored + widening + product(tile_size)),
     }
     if kernel is not None:
+        if experts.held:  # only the op skips the other ranks' routes
+            routes = -(-routes * experts.count // experts.held.total)
         chosen = min(routes, experts.count)
         costs[kernel] = experts.count * (_KERNEL_COST_FOR_EACH_EXPERT + widening)
         costs[kernel] += chosen * (_KERNEL_COST_FOR_EACH_CHOSEN + product(routes / chosen))
@@ -58,9 +60,8 @@ def mix(experts: Experts, routing: Routing, use_kernel: bool, may_skip_kernel: b
 
 def can_skip_kernel(experts: Experts) -> bool:
     """Whether ordinary products may beat the op. Experts that are modules of their own cannot be gathered."""
-    return isinstance(experts, StackedExperts) and (
-        experts.count > FEW_EXPERTS or bool(experts.widened_bytes)
-    )
+    total = experts.held.total if experts.held else experts.count
+    return isinstance(experts, StackedExperts) and (total > FEW_EXPERTS or bool(experts.widened_bytes))
 
 
 def mix_densely(experts: Experts, routing: Routing) -> Tensor:
@@ -78,7 +79,7 @@ def mix_densely(experts: Experts, routing: Routing) -> Tensor:
 
 
 def _mix_piece(experts: Experts, routing: Routing) -> Tensor:
-    tokens, chosen_ids, weights = routing
+    tokens, chosen_ids, weights = own_routes(routing, experts.held) if experts.held else routing
     chosen = chosen_ids == torch.arange(experts.count, device=tokens.device)[:, None, None]  # [E, T, k]
     shares = torch.where(chosen, weights.float(), 0).sum(2, keepdim=True)
     at_once = _TILES_AT_ONCE if experts.widened_bytes else _DENSE_EXPERTS
@@ -92,7 +93,7 @@ def _mix_piece(experts: Experts, routing: Routing) -> Tensor:
 
 def mix_in_tiles(experts: StackedExperts, routing: Routing) -> Tensor:
     """Routes are laid out by expert in tiles of one size, enough of them for the most uneven routing."""
-    tokens, chosen_ids, weights = routing
+    tokens, chosen_ids, weights = own_routes(routing, experts.held) if experts.held else routing
     routes = chosen_ids.flatten().long()
     if len(routes) <= experts.count:  # each route is a tile
         laid_out = tokens[:, None].expand(*chosen_ids.shape, -1).reshape(len(routes), 1, -1)
@@ -101,7 +102,10 @@ def mix_in_tiles(experts: StackedExperts, routing: Routing) -> Tensor:
         tile_experts, sources, places = _lay_out(routes, experts, chosen_ids.shape[1])
         laid_out = tokens.index_select(0, sources).view(len(tile_experts), -1, tokens.shape[1])
         results = _run_tiles(experts, tile_experts, laid_out).flatten(0, 1).index_select(0, places)
-    return (results.view(*chosen_ids.shape, -1) * weights[:, :, None]).sum(1).to(tokens.dtype)
+    weighted = results.view(*chosen_ids.shape, -1) * weights[:, :, None]
+    if experts.held:  # an expert may overflow on a token that it was never meant to see
+        weighted = torch.where(weights[:, :, None] != 0, weighted, 0)
+    return weighted.sum(1).to(tokens.dtype)
 
 
 def _run_tiles(experts: StackedExperts, tile_experts: Tensor, tiles: Tensor) -> Tensor:

@@ -22,6 +22,8 @@ from .experts import (
 )
 from .forms import mix
 
+HELD = "held_experts"  # the attribute of a module that has only some of its experts
+
 Mix = Callable[[Routing], Tensor]
 Reroute = Callable[[Routing], Routing]
 
@@ -81,8 +83,11 @@ class MoELayer(abc.ABC):
 
     def _example_routing(self) -> Routing:
         tokens = self._example_tokens()
-        last = self.experts().count - 1
-        experts = torch.tensor([[0, last], [last, last // 2]], device=tokens.device)
+        held, count = self.experts().held, self.experts().count
+        first = held.ids.start if held else 0
+        last = first + count - 1
+        other = (last + 1) % held.total if held else last // 2
+        experts = torch.tensor([[first, last], [last, other]], device=tokens.device)
         weights = torch.tensor([[0.75, 0.25], [0.5, 1.0]], device=tokens.device, dtype=tokens.dtype)
         return Routing(tokens, experts, weights)
 
@@ -102,8 +107,9 @@ class StackedMoE(MoELayer):
     def experts(self) -> StackedExperts:
         inner, down, out_first, biases = self.stacks()
         bias_tensors = biases and (getattr(*biases[0]), getattr(*biases[1]))
+        held = vars(self.module).get(HELD)
         return StackedExperts(
-            inner.get(), down.get(), self._activation(), self._kind, out_first, bias_tensors
+            inner.get(), down.get(), self._activation(), self._kind, out_first, bias_tensors, held
         )
 
     def hides_nothing(self) -> bool:

@@ -16,7 +16,7 @@ from .experts import (
     Activation,
     gated,
 )
-from .layers import Mix, MoELayer, StackedMoE, Stacks, has_stack, stacks_of
+from .layers import HELD, Mix, MoELayer, StackedMoE, Stacks, has_stack, stacks_of
 
 
 class FusedExperts(StackedMoE):
@@ -44,6 +44,8 @@ class FusedExperts(StackedMoE):
     def hides_nothing(self) -> bool:
         """Hub code may declare the interface too. What counts is the code that transformers would run."""
         forward = type(self.module).forward
+        if HELD in vars(self.module):  # it was judged before its ranks shared it
+            return is_library_code(forward)
         if not inspect.isfunction(forward) or "experts_interface" not in forward.__code__.co_freevars:
             return False
         implementations = inspect.getclosurevars(forward).nonlocals["experts_interface"]

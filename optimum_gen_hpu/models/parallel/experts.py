@@ -1,14 +1,20 @@
-"""Shares an MoE layer between the ranks, along each expert's inner features.
+"""Shares an MoE layer between the ranks: as whole experts, or as a slice of each expert's inner features.
 
 It goes by the layer's structure, since most plans leave experts out. All that the layer adds up is then a
 partial sum, so one collective on its result serves the routed and the shared experts together.
 """
 
-import torch
-from torch import nn
+import functools
+import inspect
 
-from optimum_gen_hpu.models.moe.experts import StackedExperts, projection_names
-from optimum_gen_hpu.models.moe.layers import MoELayer, StackedMoE
+import torch
+from torch import Tensor, nn
+
+from optimum_gen_hpu.models.moe.experts import StackedExperts, own_routes, projection_names
+from optimum_gen_hpu.models.moe.forms import FEW_EXPERTS
+from optimum_gen_hpu.models.moe.layers import HELD, MoELayer, StackedMoE
+from optimum_gen_hpu.models.moe.layouts import FusedExperts
+from optimum_gen_hpu.runtime.experts import Held, Routing
 
 from .shares import ExpertShare, Shares, sum_outputs
 
@@ -22,8 +28,8 @@ _KNOWN_PARTS = {
 }
 
 
-def share_experts(layer: MoELayer, shares: Shares) -> None:
-    """A layer that cannot be shared stays whole."""
+def share_experts(layer: MoELayer, shares: Shares, is_packed: bool) -> None:
+    """A layer that cannot be shared stays whole. `is_packed` says that its weights will have 4 bits."""
     module = layer.module
     if not {*module._modules, *module._parameters} <= _KNOWN_PARTS:
         return
@@ -33,7 +39,11 @@ def share_experts(layer: MoELayer, shares: Shares) -> None:
     if not all(_can_share(mlp, shares.count) for mlp in mlps):
         return
     if isinstance(layer, StackedMoE):
-        share = _share_of_stacks(layer.experts(), shares)
+        experts = layer.experts()
+        share = _share_of_stacks(experts, shares)
+        can_be_whole = isinstance(layer, FusedExperts) and experts.count % shares.count == 0
+        if can_be_whole and (share is None or favours_whole_experts(experts, is_packed)):
+            share = _hold_whole_experts(module, experts.count, shares)
         if share is None:
             return
         shares.experts[layer.stacks()] = share
@@ -43,6 +53,38 @@ def share_experts(layer: MoELayer, shares: Shares) -> None:
         shares.cut_outputs(up)
         shares.cut_inputs(down)
     module.register_forward_hook(sum_outputs)
+
+
+def favours_whole_experts(experts: StackedExperts, is_packed: bool) -> bool:
+    """Whole experts divide the fixed cost of Intel's op, which is large only for many experts.
+
+    Without the op, shapes are static, so each rank would work as if every route were its own.
+    `scripts/estimates/expert_layouts.py` prices both layouts.
+    """
+    takes_the_op = experts.kind is not None and not experts.biases and not is_packed
+    return takes_the_op and experts.count > FEW_EXPERTS
+
+
+def _hold_whole_experts(module: nn.Module, total: int, shares: Shares) -> ExpertShare:
+    ids = shares.part(total)
+    vars(module).update({HELD: Held(ids, total), "num_experts": len(ids)})
+    cls: type = type(module)
+    module.__class__ = _with_own_routes(cls)
+    return ExpertShare(experts=slice(ids.start, ids.stop))
+
+
+@functools.cache
+def _with_own_routes(cls: type[nn.Module]) -> type:
+    """The module's own forward pass must stay right: verification compares ours with it."""
+    plain_loop = inspect.unwrap(cls.forward)
+    signature = inspect.signature(plain_loop)
+
+    def forward(module: nn.Module, *args: Tensor, **kwargs: Tensor) -> Tensor:
+        routing = Routing(*signature.bind(module, *args, **kwargs).args[1:])
+        return plain_loop(module, *own_routes(routing, vars(module)[HELD]))
+
+    vars(forward)["__signature__"] = signature
+    return type(cls.__name__, (cls,), {"__module__": cls.__module__, "forward": forward})
 
 
 def _can_share(mlp: nn.Module, ranks: int) -> bool:

@@ -81,7 +81,7 @@ def check_heads(config: PretrainedConfig, ranks: int) -> None:
         raise ValueError(f"{ranks} processes cannot share the model's num_key_value_heads of {groups}")
 
 
-def prepare_shares(model: PreTrainedModel, rank: int, count: int) -> Shares:
+def prepare_shares(model: PreTrainedModel, rank: int, count: int, has_packed_experts: bool = False) -> Shares:
     """Adds the hooks and changes the counts of heads. The caller must then cut the weights."""
     shares = Shares(rank, count)
     plan = plan_of(model.config)
@@ -89,7 +89,7 @@ def prepare_shares(model: PreTrainedModel, rank: int, count: int) -> Shares:
     vars(model)[RANK_COUNT] = count
     moe_layers = find_moe_layers(model)
     for layer in moe_layers:
-        share_experts(layer, shares)
+        share_experts(layer, shares, has_packed_experts)
     in_moe_layers = {module for layer in moe_layers for module in layer.module.modules()}
     for parent, styles in _planned(model, plan).items():
         if parent not in in_moe_layers:

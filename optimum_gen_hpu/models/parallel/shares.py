@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from optimum_gen_hpu.models.moe.layers import Stacks
+from optimum_gen_hpu.models.quant.matrices import WHOLE
 from optimum_gen_hpu.models.quant.modules import Location, linear_sizes
 from optimum_gen_hpu.runtime.collectives import all_gather, all_reduce
 
@@ -36,10 +37,11 @@ def share_of(module: nn.Module) -> Share | None:
 
 
 class ExpertShare(NamedTuple):
-    """Every rank has a part of every expert, so the work is even whatever the routing."""
+    """A rank has either a slice of every expert, or some experts whole."""
 
-    inner_outputs: Sequence[slice]  # one after another
-    down_inputs: slice
+    inner_outputs: Sequence[slice] = (WHOLE,)  # one after another
+    down_inputs: slice = WHOLE
+    experts: slice = WHOLE
 
 
 @dataclass

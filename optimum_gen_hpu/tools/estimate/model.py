@@ -47,7 +47,8 @@ def placed_model(
     to_fp8 = to_fp8 or bool(scheme and not scheme.has_4_bits and scheme.method != "mxfp4")
     model = empty_model(config, trust_remote_code)
     _defer_weights(model, scheme)
-    shares = prepare_shares(model, 0, cards) if cards > 1 else Shares()
+    is_packed = scheme is not None and scheme.packs_experts(to_fp8)
+    shares = prepare_shares(model, 0, cards, is_packed) if cards > 1 else Shares()
     with runtime.launch():
         Placer(model, shares, to_fp8, runtime).place_all()
     return model

@@ -1,16 +1,18 @@
-"""Finds the cheapest change with which a load that does not fit would."""
+"""Finds the cheapest change with which a load that does not fit would, and whether FP8 would beat MXFP4."""
 
 import dataclasses
 from typing import Any
 
 from .cards import MOST_CARDS
 from .loads import ENGINE, HABANA
+from .report import Estimate, price
 from .run import Run
 from .setup import Setup, count_work
 
 Change = dict[str, Any]  # of the fields of `Setup`, which are named as the flags are
 
-_CACHE, _WEIGHTS = {"kv_cache_dtype": "fp8"}, {"quantization": "fp8"}
+_CACHE: Change = {"kv_cache_dtype": "fp8"}
+_WEIGHTS: Change = {"quantization": "fp8"}
 
 
 def cheapest_fit(setup: Setup, run: Run) -> Change | None:
@@ -26,12 +28,21 @@ def cheapest_fit(setup: Setup, run: Run) -> Change | None:
     return None
 
 
+def faster_in_fp8(setup: Setup, run: Run, packed: Estimate) -> float | None:
+    """The rate of an MXFP4 checkpoint in FP8, if that fits too and is modelled to be faster."""
+    if not setup.is_mxfp4 or setup.quantization or setup.loop == HABANA or not packed.tokens_per_s:
+        return None
+    converted = dataclasses.replace(setup, **_WEIGHTS)
+    estimate = price(converted, count_work(converted, run.load))
+    rate = estimate.tokens_per_s
+    return rate if estimate.fits and rate and rate > packed.tokens_per_s else None
+
+
 def _changes(setup: Setup, cards: int) -> list[Change]:
     """Those for so many cards, with the least rounding first."""
     changes: list[Change] = []
-    for rounding in (
-        [_WEIGHTS | _CACHE] if setup.loop == HABANA else [{}, _CACHE, _WEIGHTS, _WEIGHTS | _CACHE]
-    ):
+    weights = {"quantization": None} if setup.is_mxfp4 else _WEIGHTS  # FP8 takes more room than MXFP4
+    for rounding in [_WEIGHTS | _CACHE] if setup.loop == HABANA else [{}, _CACHE, weights, weights | _CACHE]:
         wanted: Change = {"cards": cards, **rounding, "kv_cache_bytes": None}
         change = {name: value for name, value in wanted.items() if value != getattr(setup, name)}
         if change and change not in changes:

@@ -40,6 +40,7 @@ class Estimate:
     caveats: list[str]
     modelled: bool = True
     fits_with: Mapping[str, object] | None = None  # the cheapest change of flags, if it does not fit
+    tokens_per_s_in_fp8: float | None = None  # if that fits, and beats the MXFP4 of the checkpoint
     snapshots: int = 0
     history_recomputed: float | None = None  # a share, if the load has turns
     tokens_per_s: float | None = None
@@ -143,6 +144,8 @@ def _caveats(setup: Setup, run: Run) -> Iterator[str]:
             "Intel's op for experts is closed, and reports of its fixed cost disagree. `doctor` times it "
             "on a card."
         )
+    if setup.is_mxfp4 and not setup.quantization:
+        yield "Unpacking MXFP4 takes six elementwise ops, so its rate depends on the compiler's fusion."
     if setup.cards > 1:
         yield "On several cards, the model was off by up to 40% from published rates."
     if setup.cards > CARDS_IN_A_SERVER:

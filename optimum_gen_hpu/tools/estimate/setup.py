@@ -1,14 +1,18 @@
 """What is to be estimated, and the run that counts its work."""
 
 import contextlib
+import os
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from unittest import mock
 
 import torch
 from transformers import PretrainedConfig
 
 from optimum_gen_hpu import runtime as runtimes
 from optimum_gen_hpu.cache.groups import DEFAULT_BLOCK_SIZE
+from optimum_gen_hpu.checkpoint.load import quantization_settings
+from optimum_gen_hpu.emulator.machine import chip
 from optimum_gen_hpu.emulator.weightless.card import weightless_card
 from optimum_gen_hpu.engine.sizes import EngineSizes
 from optimum_gen_hpu.errors import Refusal
@@ -41,6 +45,10 @@ class Setup:
     kv_cache_bytes: int | None = None
     kv_offload_bytes: int = 0
 
+    @property
+    def is_mxfp4(self) -> bool:
+        return (quantization_settings(self.config) or {}).get("quant_method") == "mxfp4"
+
 
 def count_work(setup: Setup, load: Load, with_warmup: bool = False, only_sizes: bool = False) -> Run:
     """The runtime must be the emulator, in the mode that is to be modelled.
@@ -52,6 +60,7 @@ def count_work(setup: Setup, load: Load, with_warmup: bool = False, only_sizes: 
     memory = Memory(CARDS[setup.card].memory)
     to_fp8 = setup.quantization == "fp8"
     with (
+        mock.patch.dict(os.environ, {chip.VARIABLE: setup.card}),  # some forms depend on the kind of card
         first_of(setup.cards),
         _on_meta() as runtime,
         weightless_card(memory.total) as card,
