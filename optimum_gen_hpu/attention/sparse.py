@@ -20,9 +20,11 @@ from optimum_gen_hpu.runtime.kernels import without_autocast
 from . import functions
 from .access import CacheAccess, Piece
 from .dense import RowAccess
-from .functions import QUERY_TILE, Queries, Scoring, additive, sees
+from .functions import Queries, Scoring, additive, sees
 from .tiled import Expand, MergedAttention
 
+# So many products of an indexer's heads exist at a time, or those of one query in each row.
+MOST_PRODUCTS = 2**26
 _HIDDEN = torch.finfo(torch.float32).min
 _PRODUCTS = Scoring(scale=1.0, fused=False)
 
@@ -86,10 +88,12 @@ def _best_of_pieces(store: CacheAccess, layer: int, search: Search, ranks: int) 
 
 
 def _scores(query: Tensor, weights: Tensor, piece: Piece) -> Tensor:
-    """[B, Q, L] float32. The products of all heads exist for a tile of queries at a time."""
+    """[B, Q, L] float32"""
+    keys = piece.parts[KEYS]
+    at_once = max(MOST_PRODUCTS // (query.shape[:2].numel() * keys.tensor.shape[2]), 1)
     tiles = []
-    for some, own in zip(query.split(QUERY_TILE, 2), weights.split(QUERY_TILE, 1), strict=True):
-        products = functions.attention_scores(some.to(piece.parts[KEYS].dtype), piece.parts[KEYS], _PRODUCTS)
+    for some, own in zip(query.split(at_once, 2), weights.split(at_once, 1), strict=True):
+        products = functions.attention_scores(some.to(keys.dtype), keys, _PRODUCTS)
         tiles.append((products.relu().float() * own.mT[..., None]).sum(1))
     scores = tiles[0] if len(tiles) == 1 else torch.cat(tiles, dim=1)
     if piece.ranks > 1:

@@ -5,6 +5,7 @@ import dataclasses
 from collections import Counter
 
 from optimum_gen_hpu.attention.functions import QUERY_TILE, WORKSPACE_BYTES
+from optimum_gen_hpu.attention.sparse import MOST_PRODUCTS
 from optimum_gen_hpu.cache.groups import blocks_for
 from optimum_gen_hpu.cache.offload import BYTES_IN_FLIGHT
 from optimum_gen_hpu.execution.passes import SCORED_AT_ONCE
@@ -271,14 +272,17 @@ def _prefill_bytes(backend: ModelBackend, sizes: EngineSizes) -> int:
     if latents := [shape for shape in backend.cache_shapes if shape.is_latent]:  # which a tile expands
         held += context * backend.query_heads * latents[0].key_size * latents[0].dtype.itemsize
     if chosen := max(shape.chosen for shape in backend.cache_shapes):
+        shapes = sizes.prefill_shapes.all_shapes()
+        ranked = max(shape.tokens * (chosen + max(shape.length, shape.width)) for shape in shapes)
         # The best scores so far beside a tile's, with their places; then a mask for the tile.
-        held += tokens * (chosen + columns) * (3 * _FLOAT32 + 2 * _INT64) + pairs * _index_bytes(backend)
+        held += ranked * (3 * _FLOAT32 + 2 * _INT64) + _index_bytes(backend, ranked, is_prefill=True)
     return held + 2 * _FLOAT32 * pairs + 4 * scores
 
 
-def _index_bytes(backend: ModelBackend) -> int:
-    """What an indexer's heads hold for a query and a token: their products, and those with their weights."""
-    return max(3 * _FLOAT32 * shape.index_heads // shape.stride for shape in backend.cache_shapes)
+def _index_bytes(backend: ModelBackend, pairs: int, is_prefill: bool) -> int:
+    """An indexer's products for so many pairs of a query and a token, and those with its heads' weights."""
+    products = max(pairs * shape.index_heads // shape.stride for shape in backend.cache_shapes)
+    return 3 * _FLOAT32 * (min(products, MOST_PRODUCTS) if is_prefill else products)
 
 
 def _step_bytes(backend: ModelBackend, sizes: EngineSizes) -> int:
@@ -292,7 +296,7 @@ def _step_bytes(backend: ModelBackend, sizes: EngineSizes) -> int:
         read = _blocks_by_layer(backend, sizes, shape)
         gathered = max(blocks * is_gathered for blocks, is_gathered in read)
         readers = max(shape.readers, gathered)
-        scores = shape.tokens * shape.length // sizes.ranks * _index_bytes(backend)
+        scores = _index_bytes(backend, shape.tokens * shape.length // sizes.ranks, is_prefill=False)
         needs.append(
             _context_bytes(backend, sizes, gathered * sizes.block_size) + readers * per_reader + scores
         )

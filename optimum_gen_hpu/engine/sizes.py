@@ -51,6 +51,7 @@ class EngineSizes:
     snapshots: int = 0  # of those
     host_bytes: int = 0
     image_tokens: int = 0  # of the largest image that it takes
+    latent_size: int = 0
     is_sparse: bool = False
     ranks: int = 1  # as in `CacheSize`
     has_hpu_graphs: bool = True  # which keep memory, unlike eager mode's compiled regions
@@ -111,10 +112,24 @@ class EngineSizes:
             row_blocks = Reach(self.window).most_blocks(
                 buckets.max_length, positions_fed(self.drafts), self.block_size
             )
-            scores = max(self.query_heads, 1) * (1 + self.drafts) * self.block_size  # of a reader
+            # Those of a reader. Against a latent, its queries are larger still, and count too.
+            scores = (
+                max(self.query_heads, 1)
+                * (1 + self.drafts)
+                * (self.block_size + self.latent_size * self.ranks)
+            )
             readers = max(_MOST_SHARED_SCORES * (1 + (self.slots >= _LARGE_BATCH)) // scores, 2 * self.blocks)
+            # Ranks share a cache because they are short of memory, and each HPU graph takes some.
+            is_frugal = self.ranks > 1 and self.has_hpu_graphs
             return InPlaceShapes(
-                buckets, self.block_size, self.blocks, row_blocks, readers, self.drafts, self.short_row
+                buckets,
+                self.block_size,
+                self.blocks,
+                row_blocks,
+                readers,
+                self.drafts,
+                self.short_row,
+                is_frugal,
             )
         tokens = (_SPARSE_STEP_TOKENS if self.is_sparse else _STEP_TOKENS) * self.ranks
         most = min(blocks_for(tokens, self.block_size), _MOST_SHARING * self.blocks)
@@ -138,6 +153,7 @@ class EngineSizes:
             most_columns=backend.max_length,
             query_heads=backend.query_heads if backend.uses_our_attention else 0,
             state_bytes=backend.state_bytes,
+            latent_size=max((shape.key_size * shape.is_latent for shape in backend.cache_shapes), default=0),
             is_sparse=backend.is_sparse,
             # FP8 attention rounds by blocks, so a request's tokens would depend on whether it runs alone.
             short_row=0 if any(shape.in_fp8 for shape in backend.cache_shapes) else SHORT_ROW,

@@ -121,6 +121,7 @@ class InPlaceShapes:
     most_readers: int  # that the tiers of a step have room for in all; at least two for each page
     drafts: int = 0  # as in `Shape`
     short_row: int = 0  # the longest single row that is gathered and read as a whole
+    is_frugal: bool = False  # it has no more shapes than it would without tiers and finer buckets
 
     def whole_row(self, rows: Sequence[StepRow], width: int) -> Shape | None:
         if len(rows) > 1 or rows[0].last >= self.short_row:
@@ -169,7 +170,7 @@ class InPlaceShapes:
         last_resort = self._plain(rows, self.pages)._replace(tiers=(Tier(self.pages, rows),))
         if rows < counts[-1] and last_resort not in with_tiers:
             with_tiers.append(last_resort)
-        limit = max(_MOST_SHAPES - len(self._whole_rows()), len(plain))
+        limit = max(0 if self.is_frugal else _MOST_SHAPES - len(self._whole_rows()), len(plain))
         return _with_finer_buckets(_most_useful((*plain, *with_tiers), limit), limit)
 
     def _plain(self, rows: int, blocks: int) -> Shape:

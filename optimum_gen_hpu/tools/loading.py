@@ -99,6 +99,15 @@ def installed_version(distribution: str) -> str | None:
         return None
 
 
+def _lists_many_experts(settings: ModelSettings, config: PretrainedConfig) -> bool:
+    """transformers 4 keeps a module for each expert. `load_model` stacks them, so that a step can gather."""
+    from optimum_gen_hpu.models.moe.forms import FEW_EXPERTS
+
+    counts = (vars(config).get(name) for name in ("num_experts", "n_routed_experts", "moe_num_experts"))
+    has_many = any(isinstance(count, int) and count > FEW_EXPERTS for count in counts)
+    return has_transformers_4() and has_many and not settings.trust_remote_code
+
+
 def has_transformers_4() -> bool:
     return importlib.metadata.version("transformers").startswith("4.")
 
@@ -230,7 +239,7 @@ def load_draft_model(main: Checkpoint, name: str) -> PreTrainedModel:
 
 
 def load_weights(settings: ModelSettings, config: PretrainedConfig) -> PreTrainedModel:
-    """Load the model alone. It stays on the host, unless it is quantized or sharded."""
+    """Load the model alone. It stays on the host, unless `load_model` takes it."""
     import torch
 
     from optimum_gen_hpu.checkpoint.load import load_named_class, quantization_settings
@@ -244,7 +253,7 @@ def load_weights(settings: ModelSettings, config: PretrainedConfig) -> PreTraine
     options = {"attn_implementation": attention, **settings.hub_options}
     needs_our_loader = settings.quantization or settings.tensor_parallel
     with naming(name):
-        if needs_our_loader or quantization_settings(config):
+        if needs_our_loader or quantization_settings(config) or _lists_many_experts(settings, config):
             strategy = "tp" if settings.tensor_parallel else None
             try:
                 return load_model(
