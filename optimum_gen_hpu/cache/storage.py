@@ -1,5 +1,6 @@
 """The persistent tensors that hold keys and values, and the copies within them."""
 
+import copy
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
@@ -124,6 +125,13 @@ class KVCache:
     ) -> "KVCache":
         states = RecurrentStates(state_shapes, StateLines(rows), device)
         return cls(shapes, Layout.plain(shapes, length), rows, False, states, device)
+
+    def last_layers(self, count: int) -> "KVCache":
+        """The same tensors, for the passes of a model that has only these layers."""
+        part = copy.copy(self)
+        for name in ("shapes", "placements", "kinds", "layers", "_scales"):
+            setattr(part, name, getattr(self, name)[-count:])
+        return part
 
     def stored(self, layer: int, part: int, tensor: Tensor) -> Stored:
         """Pair any selection from the layer's keys or values with their scale."""

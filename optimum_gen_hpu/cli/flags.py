@@ -65,6 +65,7 @@ _NEWER_FLAGS = (
     ("--stall_timeout",),
     ("--kv_offload_bytes",),
     ("--max_image_tokens",),
+    ("--use_mtp",),
 )
 # The keywords of `Engine` that a flag of the same name sets.
 _ENGINE_OPTIONS = (
@@ -72,6 +73,7 @@ _ENGINE_OPTIONS = (
     "max_model_len",
     "prefill_chunk_size",
     "prompt_lookup_num_tokens",
+    "use_mtp",
     "torch_compile",
     "sample_in_graph",
     "use_flash_attention",
@@ -219,6 +221,7 @@ def add_engine_arguments(parser: argparse.ArgumentParser) -> None:
     add_size("lora_capacity", None, "room for LoRAs, as the sum of their ranks (default: what --lora needs)")
     add("--draft_model", type=values.non_empty, metavar="MODEL", help="a smaller model that drafts tokens")
     add_size("num_assistant_tokens", DEFAULT_ASSISTANT_TOKENS, "the most drafts of that model in each step")
+    add("--use_mtp", action="store_true", help="draft with the checkpoint's own prediction head")
     add(
         "--parallel_strategy",
         choices=PARALLEL_STRATEGIES,
@@ -289,6 +292,8 @@ def engine_settings(args: argparse.Namespace) -> EngineSettings:
         if names.count(name) > 1:
             raise UsageError(f"--lora: the name {name} is given twice")
         check_folder("--lora", path)
+    if args.use_mtp and (args.draft_model or args.prompt_lookup_num_tokens):
+        raise UsageError("--use_mtp cannot be combined with --draft_model or --prompt_lookup_num_tokens")
     if args.draft_model:
         check_folder("--draft_model", args.draft_model)
         if args.prompt_lookup_num_tokens:

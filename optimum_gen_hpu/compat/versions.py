@@ -52,6 +52,8 @@ SORTS_SAMPLED_BEAMS = IS_V5
 # Whether a stop string can match a character that is split over tokens. If not, each part reads as U+FFFD.
 STOP_STRINGS_MATCH_BYTES = hasattr(StopStringCriteria, "_get_stop_string_matching_mode")
 
+NO_HEADS = "`use_mtp` needs transformers 5, which has the code for prediction heads."
+
 # The families that count padding as tokens in version 4.55 only.
 ALSO_COUNT_PADDING = () if IS_V5 else ("ctrl", "doge", "lfm2", "openai-gpt", "roc_bert", "xlm")
 

@@ -8,6 +8,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from optimum_gen_hpu.errors import Notices
 from optimum_gen_hpu.execution.drafts.draft_model import DraftModel, DraftShapes
+from optimum_gen_hpu.execution.drafts.prediction_head import HeadDrafts
 from optimum_gen_hpu.execution.drafts.speculation import PromptLookup, Speculation
 from optimum_gen_hpu.execution.loop import Runner
 from optimum_gen_hpu.execution.runner import Launch, ModelRunner
@@ -49,6 +50,7 @@ class Builder:
 
     def build(self, watches_model: bool = True) -> Core:
         runtime = self.runtime
+        use_mtp = self.wanted.has_head
         models = [self.model] if self.draft_model is None else [self.model, self.draft_model]
         for model in models:
             runtime.check_holds(model)
@@ -57,18 +59,24 @@ class Builder:
             verified = VerifiedModel(self.model, runtime, verified_draft)
             if self.ranks:
                 self.ranks.is_leading = True
-                send(self.ranks, Setup.of(self.step_launch, self.kv_cache_dtype, self.loras.capacity or None))
-            backend = verified_backend(verified, self.step_launch, self.kv_cache_dtype, self.notices)
+                send(
+                    self.ranks,
+                    Setup.of(self.step_launch, self.kv_cache_dtype, self.loras.capacity or None, use_mtp),
+                )
+            backend = verified_backend(verified, self.step_launch, self.kv_cache_dtype, self.notices, use_mtp)
             draft = draft_backend(verified_draft, backend)
             self.loras.attach(backend)  # before the cache takes the memory that is left
             sizes, runner, launch = self._make_runner(backend, draft)
-            speculation = _speculation(runner, sizes, draft, launch.counters) if sizes.drafts else None
+            plans_to = self._wrapped(runner)
+            speculation = (
+                _speculation(runner, plans_to, sizes, draft, launch.counters) if sizes.drafts else None
+            )
             if watches_model:
                 verified.note_passes()
                 verified.watch_weights(launch.captures)
         reader = TextReader(self.tokenizer)
         watched = verified if watches_model else None
-        return Core(sizes, runner, self._wrapped(runner), launch, speculation, reader, watched)
+        return Core(sizes, runner, plans_to, launch, speculation, reader, watched)
 
     def _make_runner(
         self, backend: ModelBackend, draft: ModelBackend | None
@@ -115,8 +123,15 @@ class Builder:
 
 
 def _speculation(
-    runner: ModelRunner, sizes: EngineSizes, draft: ModelBackend | None, counters: PassCounters
+    runner: ModelRunner,
+    plans_to: Runner,
+    sizes: EngineSizes,
+    draft: ModelBackend | None,
+    counters: PassCounters,
 ) -> Speculation:
+    if sizes.has_head:
+        checking = list(sizes.step_shapes.all_shapes(1 + sizes.drafts))
+        return Speculation(runner, HeadDrafts(runner, plans_to.step, checking), counters)
     if draft is None:
         return Speculation(runner, PromptLookup(runner, sizes.drafts, LONGEST_MATCH), counters)
     own = sizes.for_draft_model(draft)

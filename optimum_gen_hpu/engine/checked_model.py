@@ -9,6 +9,7 @@ from transformers import PretrainedConfig, PreTrainedModel
 from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES, MODEL_MAPPING_NAMES
 
 from optimum_gen_hpu import runtime as runtimes
+from optimum_gen_hpu.checkpoint.prediction_head import load_head
 from optimum_gen_hpu.compat.unpatched import is_gaudi_class
 from optimum_gen_hpu.errors import Notices, Refusal
 from optimum_gen_hpu.execution.buckets import DEFAULT_CHUNK_SIZE
@@ -16,11 +17,13 @@ from optimum_gen_hpu.execution.runner import Launch
 from optimum_gen_hpu.execution.self_check import self_check
 from optimum_gen_hpu.models.backends.base import ModelBackend
 from optimum_gen_hpu.models.backends.select import check_model, generating_model
+from optimum_gen_hpu.models.backends.with_head import with_head
 from optimum_gen_hpu.models.families import has_dtensors, is_sharded, is_split_by_deepspeed
 from optimum_gen_hpu.models.verified import VerifiedModel
 from optimum_gen_hpu.runtime import ranks
 
 _ENCODER = "it is an encoder, which gives embeddings or classes and generates no text"
+_HEAD = "the prediction head of `use_mtp`"
 
 
 def checked_model(given: nn.Module, role: str = "this model") -> PreTrainedModel:
@@ -82,16 +85,22 @@ def engine_ranks(model: PreTrainedModel) -> ranks.Ranks | None:
 
 
 def verified_backend(
-    verified: VerifiedModel, launch: Launch, kv_cache_dtype: str, notices: Notices
+    verified: VerifiedModel, launch: Launch, kv_cache_dtype: str, notices: Notices, use_mtp: bool
 ) -> ModelBackend:
     """The model's backend, once it has also passed the self-check with the steps' `launch`."""
+    with _refusing(_HEAD):
+        head = load_head(verified.model, runtimes.current()) if use_mtp else None
     with _refusing("this model"):
         backend = verified.backend(stock_code=True)  # chunks and paged caches need transformers' code
         if refused := backend.refused_options(launch.model_options):
             raise ValueError(f"`{refused[0]}` is not supported for {type(verified.model).__name__}.")
         with_prefills = dataclasses.replace(launch, prefill_tokens=DEFAULT_CHUNK_SIZE)
         self_check(runtimes.current(), backend, with_prefills, is_paged=True, notices=notices)
-    return verified.with_fp8_cache(backend, notices) if kv_cache_dtype == "fp8" else backend
+    backend = verified.with_fp8_cache(backend, notices) if kv_cache_dtype == "fp8" else backend
+    with _refusing(_HEAD):
+        return (
+            backend if head is None or backend.why_no_drafts else with_head(backend, head, runtimes.current())
+        )
 
 
 def draft_backend(draft: VerifiedModel | None, target: ModelBackend) -> ModelBackend | None:

@@ -81,6 +81,7 @@ class Engine:
         kv_cache_dtype: str = "auto",
         kv_offload_bytes: int = 0,
         max_image_tokens: int = DEFAULT_IMAGE_TOKENS,
+        use_mtp: bool = False,
     ) -> None:
         self._runtime = runtimes.current()
         self._model = checked_model(model)
@@ -95,6 +96,9 @@ class Engine:
         check_range("num_assistant_tokens", num_assistant_tokens)
         if draft_model is not None and prompt_lookup_num_tokens:
             raise ValueError("Give either `draft_model` or `prompt_lookup_num_tokens`, not both.")
+        if checks.flag("use_mtp", use_mtp) and (draft_model is not None or prompt_lookup_num_tokens):
+            raise ValueError("`use_mtp` cannot be combined with `draft_model` or `prompt_lookup_num_tokens`.")
+        drafts = prompt_lookup_num_tokens if draft_model is None else num_assistant_tokens
         check_range("block_size", block_size)
         check_range("max_image_tokens", max_image_tokens)
         _check_host_bytes(kv_offload_bytes)
@@ -102,8 +106,9 @@ class Engine:
             EngineSizes.wanted(
                 self.max_batch_size, self.max_model_len, int(block_size), int(prefill_chunk_size)
             ),
-            drafts=int(prompt_lookup_num_tokens if draft_model is None else num_assistant_tokens),
+            drafts=1 if use_mtp else int(drafts),
             has_draft_model=draft_model is not None,
+            has_head=bool(use_mtp),
             host_bytes=int(kv_offload_bytes),
             image_tokens=min(int(max_image_tokens), self.max_model_len),
         )

@@ -8,6 +8,7 @@ from optimum_gen_hpu.attention.functions import QUERY_TILE, WORKSPACE_BYTES
 from optimum_gen_hpu.attention.sparse import MOST_PRODUCTS
 from optimum_gen_hpu.cache.groups import blocks_for
 from optimum_gen_hpu.cache.offload import BYTES_IN_FLIGHT
+from optimum_gen_hpu.execution.head_passes import STATES_KEPT
 from optimum_gen_hpu.execution.passes import SCORED_AT_ONCE
 from optimum_gen_hpu.execution.plans import Shape
 from optimum_gen_hpu.execution.prefill_shapes import PREFILL_CONTEXT
@@ -199,6 +200,8 @@ def pass_bytes(backend: ModelBackend, sizes: EngineSizes) -> int:
     rules = rows * MAX_RULES * (MAX_BAD_WORD_TOKENS + 4) * _INT64
     # The logits have a buffer for each bucket of rows.
     tables = 3 * logits + histories + rules + live_state_bytes(backend, sizes) + _rotary_bytes(backend, sizes)
+    if sizes.has_head:
+        tables += (sizes.slots + 1) * STATES_KEPT * backend.text_config.hidden_size * _FLOAT32
     if sizes.host_bytes:  # what is on its way, and the graphs' own copy for each direction
         tables += min(BYTES_IN_FLIGHT, sizes.host_bytes) + 3 * (sizes.page_bytes + sizes.state_bytes)
     sampler = _SAMPLER_COPIES * logits + 7 * histories + 3 * rules

@@ -38,11 +38,12 @@ class Setup(NamedTuple):
     model_options: Mapping[str, bool]
     kv_cache_dtype: str
     lora_capacity: int | None
+    use_mtp: bool
 
     @classmethod
-    def of(cls, launch: Launch, kv_cache_dtype: str, lora_capacity: int | None) -> "Setup":
+    def of(cls, launch: Launch, kv_cache_dtype: str, lora_capacity: int | None, use_mtp: bool) -> "Setup":
         options = dataclasses.asdict(launch.model_options)
-        return cls(launch.captures, launch.sample_in_graph, options, kv_cache_dtype, lora_capacity)
+        return cls(launch.captures, launch.sample_in_graph, options, kv_cache_dtype, lora_capacity, use_mtp)
 
 
 class PoolSize(NamedTuple):
@@ -126,7 +127,8 @@ class Follower:
                 model_options=ModelOptions(**setup.model_options),
                 sample_in_graph=setup.sample_in_graph,
             )
-            backend = verified_backend(VerifiedModel(model, runtime), launch, setup.kv_cache_dtype, Notices())
+            verified = VerifiedModel(model, runtime)
+            backend = verified_backend(verified, launch, setup.kv_cache_dtype, Notices(), setup.use_mtp)
             self._loras = Loras(runtime, setup.lora_capacity)
             self._loras.attach(backend)
             ranks.least(runtime.free_memory())

@@ -18,8 +18,11 @@ _WORTH_A_PASS = 4 * PASS_OVERHEAD
 _EXPENDABLE_APART = 8192  # tokens
 
 
-def plan(sequence: Sequence, prefix: CachedPrefix, takes_snapshots: bool) -> None:
-    """For a sequence that starts: where it branches from an earlier one, and the end of its prompt."""
+def plan(sequence: Sequence, prefix: CachedPrefix, takes_snapshots: bool, keyed: int) -> None:
+    """For a sequence that starts: where it branches from an earlier one, and the end of its prompt.
+
+    The pool can know only its first `keyed` positions until it has drawn a token.
+    """
     end = len(sequence.prompt)
     opening = max(end - _REWRITTEN_TOKENS, 0)
     sequence.snapshot_points = set()
@@ -34,7 +37,9 @@ def plan(sequence: Sequence, prefix: CachedPrefix, takes_snapshots: bool) -> Non
     if saved >= (WORTH_REUSING if is_rewritten else _WORTH_A_PASS):
         add(sequence, opening, takes_snapshots)
     if not any(point >= opening for point in sequence.snapshot_points):
-        sequence.snapshot_points.add(sequence.prefill_end)
+        sequence.snapshot_points.add(
+            cut_before_groups(keyed, sequence.media.groups if sequence.media else ())
+        )
 
 
 def add(sequence: Sequence, position: int, takes_snapshot: bool) -> None:

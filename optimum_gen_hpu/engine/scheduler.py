@@ -13,7 +13,7 @@ from collections.abc import Callable, Hashable
 from optimum_gen_hpu.cache.copies import Copy
 from optimum_gen_hpu.cache.groups import MAIN, Reach, blocks_for
 from optimum_gen_hpu.cache.pool import BlockPool
-from optimum_gen_hpu.cache.prefixes import TOKEN_BYTES, PrefixIndex, as_key
+from optimum_gen_hpu.cache.prefixes import TOKEN_BYTES, KeyNumbers, PrefixIndex, as_key
 from optimum_gen_hpu.cache.tree import WORTH_REUSING, CachedPrefix
 from optimum_gen_hpu.execution.planner import Planner
 from optimum_gen_hpu.execution.plans import Chunk, Prefill, Shape, Step, StepRow, blocks_read
@@ -40,6 +40,7 @@ class Scheduler(Planner[Sequence]):
         self._prefilling: dict[Sequence, None] = {}
         self._leaving: dict[Sequence, None] = {}  # those that have ended or give way, and still hold a slot
         self._under_way: PrefixIndex[Sequence] = PrefixIndex()  # the prefills under way
+        self._first_keys = KeyNumbers()
         self._seniorities = itertools.count(1)
         self._oldest_is_owed = False
 
@@ -142,7 +143,7 @@ class Scheduler(Planner[Sequence]):
         if self.sizes.snapshots and has_news:
             snapshot = self.pool.take_snapshot(self._state_lines.after(sequence.slot, sequence.stored))
             if snapshot is not None:
-                self.pool.publish_snapshot(sequence.table, sequence.keys, snapshot, sequence.stored)
+                self.pool.publish_snapshot(sequence.table, self._keys(sequence), snapshot, sequence.stored)
         self.pool.close(sequence.table, sequence.stored if sequence.tainted else None)
         del sequence.table
         del self.running[sequence.slot]
@@ -271,7 +272,7 @@ class Scheduler(Planner[Sequence]):
             sequence.seniority = sequence.seniority or next(self._seniorities)
             if _is_still_coming(sequence.awaits):
                 continue
-            key = as_key(sequence.keys) if self.sizes.reuses_prefixes else b""
+            key = as_key(self._keys(sequence)) if self.sizes.reuses_prefixes else b""
             reusable = key[: sequence.reusable * TOKEN_BYTES]
             prefix = self.pool.find(reusable)
             if self._awaits_leader(sequence, reusable, prefix):
@@ -340,7 +341,7 @@ class Scheduler(Planner[Sequence]):
         sequence.table = self.pool.open(prefix, self._state_lines.after(sequence.slot, prefix.tokens))
         self.pool.load(sequence.table, most_pages=0)
         sequence.read_table()
-        resume_points.plan(sequence, prefix, bool(self.sizes.snapshots))
+        resume_points.plan(sequence, prefix, bool(self.sizes.snapshots), len(key) // TOKEN_BYTES)
         self.running[sequence.slot] = sequence
         self._prefilling[sequence] = None
         if key:
@@ -412,26 +413,34 @@ class Scheduler(Planner[Sequence]):
                 self._stop_offering(sequence)
         if (snapshot := sequence.snapshots_in_flight.pop(end, None)) is not None:
             is_expendable = end not in sequence.snapshot_points
-            self.pool.publish_snapshot(sequence.table, sequence.keys, snapshot, end, is_expendable)
+            self.pool.publish_snapshot(sequence.table, self._keys(sequence), snapshot, end, is_expendable)
 
     def answer_draw(self, sequence: Sequence, tokens: abc.Sequence[int], is_valid: bool) -> None:
         sequence.tainted = sequence.tainted or not is_valid
         if sequence.tainted:
             return
         sequence.extend(tokens)
-        start = sequence.stored
         sequence.stored = len(sequence.tokens) - 1
-        if sequence.stored // self.sizes.block_size > start // self.sizes.block_size:
+        if sequence.stored // self.sizes.block_size > sequence.table.published // self.sizes.block_size:
             self._publish(sequence)
         self._slide(sequence)
 
+    def _keys(self, sequence: Sequence) -> abc.Sequence[int]:
+        """What the pool knows its positions by. With a prediction head, that is the token after each."""
+        keys = sequence.keys
+        if not self.sizes.has_head:
+            return keys
+        return self._first_keys.salted(keys[1:], str(keys[0])) if len(keys) > 1 else []
+
     def _publish(self, sequence: Sequence) -> None:
         if self.sizes.reuses_prefixes:
-            self.pool.publish(sequence.table, sequence.keys, sequence.stored)
+            keys = self._keys(sequence)
+            self.pool.publish(sequence.table, keys, min(sequence.stored, len(keys)))
             sequence.read_table()
 
     def _slide(self, sequence: Sequence) -> None:
-        if self._has_windows and self.pool.slide(sequence.table, sequence.stored):
+        """A head is one position behind the model."""
+        if self._has_windows and self.pool.slide(sequence.table, sequence.stored - self.sizes.has_head):
             sequence.read_table()
 
 

@@ -40,6 +40,7 @@ class EngineSizes:
     window: int | None = None  # the widest of any layer
     reuses_prefixes: bool = True
     has_draft_model: bool = False
+    has_head: bool = False  # a prediction head, whose column at a position depends on the next token too
     lines_up: bool = True  # whether the pool lines a step's blocks up, so that it can read them in place
     short_row: int = SHORT_ROW  # as in `InPlaceShapes`
     exact_prompts: bool = False  # as in `CodeNeeds`. No token may then be computed twice.
@@ -80,7 +81,7 @@ class EngineSizes:
     @property
     def most_fed(self) -> int:
         """The tokens of a sequence that can be on their way, and whose windows it must all hold."""
-        return max(self.chunk_size, positions_fed(self.drafts) + 1)
+        return max(self.chunk_size + self.has_head, positions_fed(self.drafts) + 1)
 
     def pages_for(self, tokens: int, is_prefilling: bool = True) -> int:
         """The most that a sequence of so many tokens holds."""
@@ -183,8 +184,9 @@ class EngineSizes:
             )
         if sizes.drafts and backend.why_no_drafts:
             proposer = "the draft model" if sizes.has_draft_model else "prompt lookup"
+            proposer = "`use_mtp`" if sizes.has_head else proposer
             notices.say(f"{proposer} is off, since {backend.why_no_drafts}.")
-            sizes = dataclasses.replace(sizes, drafts=0, has_draft_model=False)
+            sizes = dataclasses.replace(sizes, drafts=0, has_draft_model=False, has_head=False)
         return sizes._with_groups(backend)
 
     def shared_by(self, ranks: int) -> "EngineSizes":

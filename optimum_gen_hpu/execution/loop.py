@@ -130,6 +130,11 @@ class HostLoop(Generic[S]):
         drawing = self._planner.sampled_after(plan)
         plan = self._with_media(plan, sequences)._replace(loras=caller.lora_rows(sequences))
         if self.speculation is not None:
+            following = (
+                each.tokens[chunk.end : chunk.end + 1]
+                for each, chunk in zip(sequences, plan.chunks, strict=True)
+            )
+            plan = plan._replace(following=[tokens[0] if tokens else 0 for tokens in following])
             self.speculation.proposer.note_prefill(plan)
         pending = self.runner.prefill(plan, launch)
         self.results.push(
@@ -203,6 +208,9 @@ class HostLoop(Generic[S]):
         drafts: Readback | None = None,
     ) -> None:
         pending = self.runner.sample(plan, launch, hooks, _masked_rows(sequences, plan.width, drafts))
+        if self.speculation is not None:
+            rows = [each.step_row(plan.width - 1, plan.variant.drafts) for each in sequences]
+            self.speculation.proposer.note_draws(rows, plan, launch)
         for sequence in sequences:
             sequence.draws_in_flight += 1
         self.results.push(pending, functools.partial(self._take_tokens, caller, sequences, judge))

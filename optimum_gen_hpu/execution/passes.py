@@ -1,5 +1,6 @@
 """The forward passes over one KV cache. Each plan becomes one upload, which the pass takes apart again."""
 
+import contextlib
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -28,10 +29,11 @@ from optimum_gen_hpu.sampling.draw import top_logprobs
 from optimum_gen_hpu.sampling.state import State
 
 from .buckets import round_up
+from .head_passes import HeadPasses
 from .packing import Packer
 from .plans import CacheSize, Chunk, Prefill, Shape, Step
 
-_HEADER = 4  # numbers before the tokens, in a line of a packed prefill
+_HEADER = 5  # numbers before the tokens, in a line of a packed prefill
 # Logits exist for so many positions at once. Computing them takes about as long as reading the head does.
 SCORED_AT_ONCE = 128
 
@@ -82,9 +84,12 @@ class Passes:
         self._shifts = None
         if backend.language_model is not None:
             self._shifts = torch.zeros(size.slots + 1, dtype=torch.long, device=device)
+        self._head = (
+            HeadPasses(backend, self.cache, state, self._rotary_tables) if backend.prediction_head else None
+        )
 
     def pack_prefill(self, plan: Prefill) -> list[Tensor | Repeated]:
-        """A line per row: its start, token count, slot, shift, tokens and blocks. Then inputs and tiles."""
+        """A line per row: start, count, slot, shift, following token, tokens, blocks. Then inputs, tiles."""
         shape = plan.shape
         is_tiled = self._is_tiled(shape)
         # Tiles bring their own blocks, so the table then has only those that are written.
@@ -94,6 +99,7 @@ class Passes:
         packed = np.zeros((shape.rows, _HEADER + shape.width + self._packer.tables_width(blocks)), np.int64)
         packed[:, 2] = self._state.spare_slot
         packed[: len(plan.shifts), 3] = plan.shifts
+        packed[: len(plan.following), 4] = plan.following
         for line, chunk in zip(packed, plan.chunks, strict=False):
             line[:3] = chunk.start, len(chunk.tokens), chunk.slot
             line[_HEADER : _HEADER + len(chunk.tokens)] = chunk.tokens
@@ -116,7 +122,7 @@ class Passes:
         width = kind.shape.width
         length = kind.shape.length
         sizes = [1] * _HEADER + [width, packed.shape[1] - _HEADER - width]
-        start, count, slots, shifts, tokens, blocks = packed.split(sizes, dim=1)
+        start, count, slots, shifts, following, tokens, blocks = packed.split(sizes, dim=1)
         tables = self._packer.tables(blocks)
         media = dict(zip(kind.extras, leaves_of(extras), strict=False))
         embeds = media.pop("inputs_embeds", None)
@@ -152,7 +158,11 @@ class Passes:
             rotary_tables=self._rotary_tables,
             is_paced=kind.is_paced,
         )
-        logits = self._backend.forward(batch, access, kind.options, self.source)
+        head = self._head and self._head.after_prefill(
+            slots[:, 0], batch, new, following, tables, kind.options
+        )
+        with head or contextlib.nullcontext():
+            logits = self._backend.forward(batch, access, kind.options, self.source)
         outputs = {} if logits is None else {"logits": logits.float()}
         end_region()
         total = all_reduce(access.total()) if rank_count(self._backend.model) > 1 else access.total()
@@ -169,13 +179,13 @@ class Passes:
         tables = np.zeros((shape.rows, self._packer.tables_width(blocks)), np.int64)
         for number, row in enumerate(plan.rows):
             if row.blocks:
-                tables[number] = self._packer.pack_tables(row, row.first if shape.blocks else 0, blocks)
+                tables[number] = self._packer.pack_tables(row, 0 if shape.length else row.first, blocks)
         lists = self._packer.pack_lists(plan.rows, shape) if shape.blocks else ()
         return (np.concatenate([slots, tables.ravel(), *lists]),)
 
     def _step_table_blocks(self, shape: Shape) -> int:
-        """Beside lists, the tables have only the blocks that may be written."""
-        return self._packer.table_blocks(shape.length or shape.positions_fed, is_aligned=not shape.blocks)
+        """Unless whole rows are read, the tables have only the blocks that may be written."""
+        return self._packer.table_blocks(shape.length or shape.positions_fed, is_aligned=bool(shape.length))
 
     def step(
         self,
@@ -189,7 +199,7 @@ class Passes:
 
         A draft model is given which `draft` is next, and fills only the [B, V] of its last tokens.
         """
-        slots = torch.arange(shape.rows, device=self._device) if packed is None else packed[: shape.rows]
+        slots = self._step_slots(shape, packed)
         access: CacheAccess
         tree = None
         if shape.beam_length:
@@ -201,9 +211,7 @@ class Passes:
             tokens = tokens.clamp(max=self._backend.text_config.vocab_size - 1)
             access = self._step_access(shape, new, slots, packed)
         else:
-            tokens, new = _newest_tokens(self._state, slots, shape.width, shape.drafts)
-            if self._one_rank_samples:
-                tokens, new = _from_first_rank(tokens, new)
+            tokens, new = self._on_all_ranks(*_newest_tokens(self._state, slots, shape.width, shape.drafts))
             access = self._step_access(shape, new, slots, packed)
         batch = Batch(tokens, new.positions, shape.length or shape.width, tree=tree)
         batch.rotary_tables = self._rotary_tables
@@ -212,18 +220,55 @@ class Passes:
             batch.position_ids = (
                 new.positions + self._shifts.index_select(0, slots)[:, None] * new.real.long()
             )
-        result = self._backend.forward(batch, access, options, self.source)
+        with self._head.after_step(slots, new) if self._head else contextlib.nullcontext():
+            result = self._backend.forward(batch, access, options, self.source)
         assert result is not None
         return logits.copy_(result if draft is None else result.view(shape.rows, shape.width, -1)[:, -1])
 
-    def _step_access(self, shape: Shape, new: NewTokens, slots: Tensor, packed: Tensor | None) -> CacheAccess:
-        tables = [PageTable(slots[:, None, None])]
-        if packed is not None:
-            end = shape.rows * (1 + self._packer.tables_width(self._step_table_blocks(shape)))
-            tables = self._packer.tables(packed[shape.rows : end].view(shape.rows, -1))
-            if shape.blocks:
-                return BlockListAccess(self.cache, new, tables, self._packer.lists(shape, packed[end:]))
-        access = RowAccess(self.cache, new, tables, shape.length, in_place=packed is None)
+    def head_step(
+        self, shape: Shape, options: ModelOptions, logits: Tensor | None, packed: Tensor | None = None
+    ) -> Tensor | None:
+        """The prediction head fills `logits` [B, V]. Without those, it stores what the sampler has drawn."""
+        head = self._head
+        assert head is not None
+        slots = self._step_slots(shape, packed)
+        if logits is None:
+            tokens, new = self._on_all_ranks(*head.drawn_tokens(slots, shape.width))
+            head.store(slots, tokens, new, self._step_tables(shape, slots, packed), options)
+            return None
+        tokens, new = self._on_all_ranks(*_newest_tokens(self._state, slots, 1, shape.drafts))
+        # That column is stored already, in a block that others may share by now.
+        new = NewTokens(new.positions - new.real.long(), torch.zeros_like(new.real))
+        access = self._step_access(shape, new, slots, packed, head.cache)
+        return logits.copy_(head.predict(slots, tokens, new, access, options))
+
+    def _on_all_ranks(self, tokens: Tensor, new: NewTokens) -> tuple[Tensor, NewTokens]:
+        """Where only rank 0 has active rows, the sum is rank 0's, since an idle row feeds zeros."""
+        if not self._one_rank_samples:
+            return tokens, new
+        summed = all_reduce(torch.stack([tokens.float(), new.positions.float(), new.real.float()])).long()
+        return summed[0], NewTokens(summed[1], summed[2] > 0)
+
+    def _step_slots(self, shape: Shape, packed: Tensor | None) -> Tensor:
+        return torch.arange(shape.rows, device=self._device) if packed is None else packed[: shape.rows]
+
+    def _step_tables(self, shape: Shape, slots: Tensor, packed: Tensor | None) -> list[PageTable]:
+        if packed is None:
+            return [PageTable(slots[:, None, None])]
+        return self._packer.tables(packed[shape.rows : self._tables_end(shape)].view(shape.rows, -1))
+
+    def _tables_end(self, shape: Shape) -> int:
+        return shape.rows * (1 + self._packer.tables_width(self._step_table_blocks(shape)))
+
+    def _step_access(
+        self, shape: Shape, new: NewTokens, slots: Tensor, packed: Tensor | None, cache: KVCache | None = None
+    ) -> CacheAccess:
+        cache = cache or self.cache
+        tables = self._step_tables(shape, slots, packed)
+        if packed is not None and shape.blocks:
+            lists = self._packer.lists(shape, packed[self._tables_end(shape) :])
+            return BlockListAccess(cache, new, tables, lists)
+        access = RowAccess(cache, new, tables, shape.length, in_place=packed is None)
         if self._backend.uses_our_attention:
             access.make_masks()
         return access
@@ -270,12 +315,6 @@ def _newest_tokens(state: State, slots: Tensor, width: int, drafts: int) -> tupl
         real = real & (ahead < progress.end_length - progress.length)
         positions = positions + ahead * real.long()
     return tokens, NewTokens(positions, real)
-
-
-def _from_first_rank(tokens: Tensor, new: NewTokens) -> tuple[Tensor, NewTokens]:
-    """Only rank 0 has active rows, and an idle row feeds zeros, so the sum is rank 0's on every rank."""
-    summed = all_reduce(torch.stack([tokens.float(), new.positions.float(), new.real.float()])).long()
-    return summed[0], NewTokens(summed[1], summed[2] > 0)
 
 
 def _tokens_before_draft(

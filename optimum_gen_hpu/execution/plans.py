@@ -6,7 +6,7 @@ So it can be sent to other ranks, or priced without being run.
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from optimum_gen_hpu.cache.groups import Reach, StateLines, Window
 
@@ -100,6 +100,7 @@ class Prefill(NamedTuple):
     inputs: Mapping[str, Tensor] = {}  # on the host: `inputs_embeds`, and what `pack_media` makes
     shifts: Sequence[int] = ()  # by chunk: how far images have moved the rotary positions of later text
     rehearses_scoring: bool = False  # for a plan without chunks
+    following: Sequence[int] = ()  # by chunk, for a prediction head: the next token, or 0 until it is drawn
 
     @property
     def sampled_rows(self) -> int:
@@ -125,6 +126,7 @@ class Step(NamedTuple):
     shape: Shape
     draft: int | None = None  # for a draft model: the one that it is to choose next, counted from 0
     loras: LoraRows | None = None
+    head: Literal["store", "predict"] | None = None  # what the prediction head does, in place of the model
 
 
 class Draw(NamedTuple):

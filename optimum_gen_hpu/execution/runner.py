@@ -247,9 +247,14 @@ class ModelRunner:
         """Feed each active row its newest token and, at a width above 1, its drafts."""
         shape = plan.shape
         with self.runtime.launch():
+            inputs = [torch.from_numpy(array) for array in self._passes.pack_step(plan)]
+            if plan.head is not None:
+                predicted = self.logits_buffer(shape.rows) if plan.head == "predict" else None
+                body = functools.partial(self._passes.head_step, shape, launch.model_options, predicted)
+                self._run_other((plan.head, shape, launch.model_options), body, inputs, launch)
+                return
             logits = self.logits_buffer(shape.tokens if plan.draft is None else shape.rows)
             forward = functools.partial(self._passes.step, shape, launch.model_options, logits)
-            inputs = [torch.from_numpy(array) for array in self._passes.pack_step(plan)]
             if plan.draft is None:
                 forward = functools.partial(forward, None)
             else:

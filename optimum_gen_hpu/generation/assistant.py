@@ -70,10 +70,15 @@ def find_assistant(
     model: PreTrainedModel, call: GenerateCall, session: Session, runtime: Runtime
 ) -> Assistant | None:
     """Raises Refusal if only a parent's loop can use the call's `assistant_model`."""
-    if "assistant_model" not in call.named:
-        return None
-    if call.options.get("prompt_lookup_num_tokens"):
-        session.notices.say("`assistant_model` has no effect beside `prompt_lookup_num_tokens`.")
+    given = {  # in transformers' order of precedence
+        "prompt_lookup_num_tokens": call.options.get("prompt_lookup_num_tokens"),
+        "use_mtp": call.use_mtp,
+        "assistant_model": "assistant_model" in call.named,
+    }
+    asked = list(filter(given.get, given))
+    for name in asked[1:]:
+        session.notices.say(f"`{name}` has no effect beside `{asked[0]}`.")
+    if asked != ["assistant_model"]:
         return None
     assistant = generating_model(call.named["assistant_model"])
     try:

@@ -173,12 +173,13 @@ class GenerateCall:
     config: GenerationConfig  # the generation config with the keywords merged in
     model_inputs: dict[str, Any]  # keywords that are left for the model
     default_max_length: bool
+    use_mtp: bool = False  # it is not in `config`, but stays among the `keywords` for a parent's loop
 
     @property
     def mode(self) -> GenerationMode:
-        """The mode as a parent class sees it. For the step, prompt lookup is no mode of its own."""
+        """The mode as a parent class sees it. For the step, drafts are no mode of their own."""
         mode = self.config.get_generation_mode(self.named.get("assistant_model"))
-        drafts = self.options.get("prompt_lookup_num_tokens")
+        drafts = self.options.get("prompt_lookup_num_tokens") or self.use_mtp
         return GenerationMode.ASSISTED_GENERATION if drafts and mode in ONE_TOKEN_A_STEP else mode
 
     @property
@@ -190,7 +191,7 @@ class GenerateCall:
         return self.mode in _BEAMS
 
     def is_plain(self, model: PreTrainedModel) -> bool:
-        """Whether the call has no beams, assistant, cache or `adapter_names`.
+        """Whether the call has no beams, assistant, head, cache or `adapter_names`.
 
         A plain call raises if it exceeds the model's positions or a limit in `UNLIMITED_IN_STOCK`. Any other
         call then falls back to a parent's loop.
@@ -198,6 +199,7 @@ class GenerateCall:
         return not (
             self.has_beams
             or "assistant_model" in self.named
+            or self.use_mtp
             or self.cache is not None
             or adapter_names(model)
         )
@@ -295,16 +297,20 @@ def parse_call(model: PreTrainedModel, args: tuple[object, ...], kwargs: dict[st
     for name in _NUMBERS:  # transformers compares these while merging, and its TypeError would not name them
         if isinstance(kwargs.get(name), str):
             raise ValueError(f"`{name}` must be a number, but is the string {kwargs[name]!r}.")
+    if not versions.IS_V5 and kwargs.pop("use_mtp", getattr(given, "use_mtp", None)):
+        raise ValueError(versions.NO_HEADS)
     merging = {name: named[name] for name in versions.MERGE_PARAMETERS if name in named}
     config, rest = unpatched.scratch_copy(model)._prepare_generation_config(given, **merging, **kwargs)
     config.prompt_lookup_num_tokens = None  # it is among our options, and does not change the mode here
+    use_mtp = checks.flag("use_mtp", config.use_mtp or False) if versions.IS_V5 else False
+    config.use_mtp = None
     _tolerate(config)
     inputs = {name: value for name, value in rest.items() if value is not None}
     if "custom_generate" not in named:
         model._validate_model_kwargs({k: v for k, v in inputs.items() if k != "past_key_values"})
     inputs.pop("labels", None)  # trainers pass their whole batch, and no loop gives these to the model
     default_max_length = versions.has_default_max_length(model, given, config, kwargs)
-    call = GenerateCall(named, kwargs, options, config, inputs, default_max_length)
+    call = GenerateCall(named, kwargs, options, config, inputs, default_max_length, use_mtp)
     if call.has_beams:
         # As in optimum-habana, whose trainer sets it by default, and expects summaries that end.
         options.pop("ignore_eos", None)

@@ -60,6 +60,8 @@ def fit_call(
     if request.beams is not None:
         _check_takes_beams(request, backend)
     request = _fit_drafts(request, backend, session.notices)
+    if request.use_mtp:
+        backend = session.with_head(backend, runtime)
     request = _fit_model_options(model, request, backend, session.notices)
     if lora is not None:
         if call.media_inputs(model):
@@ -165,12 +167,13 @@ def _fit_drafts(request: GenerateRequest, backend: ModelBackend, notices: Notice
         reason = request.needs.exact_prompts
     elif backend.why_no_drafts or isinstance(backend, GaudiBackend):
         reason = backend.why_no_drafts or "this model cannot take back a draft"
-    elif request.assistant and request.prompts.embeds is not None:
+    elif (request.assistant or request.use_mtp) and request.prompts.embeds is not None:
         reason = "it cannot read the model's `inputs_embeds`"
     else:
         return request
-    notices.say(f"{'the assistant' if request.assistant else 'prompt lookup'} is off, since {reason}.")
-    return replace(request, assistant=None).with_options(prompt_lookup_num_tokens=0)
+    proposer = "the assistant" if request.assistant else "`use_mtp`" if request.use_mtp else "prompt lookup"
+    notices.say(f"{proposer} is off, since {reason}.")
+    return replace(request, assistant=None, use_mtp=False).with_options(prompt_lookup_num_tokens=0)
 
 
 def _fit_model_options(

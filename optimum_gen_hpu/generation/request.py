@@ -12,6 +12,7 @@ from transformers.generation.streamers import BaseStreamer
 from optimum_gen_hpu import checks
 from optimum_gen_hpu.compat import versions
 from optimum_gen_hpu.execution.buckets import Buckets, doubling
+from optimum_gen_hpu.execution.drafts.prediction_head import HeadDrafts
 from optimum_gen_hpu.execution.drafts.speculation import PromptLookup, Speculation
 from optimum_gen_hpu.execution.plans import Kept
 from optimum_gen_hpu.execution.runner import ModelRunner
@@ -67,6 +68,7 @@ class GenerateRequest:
     copies: int  # the rows of each prompt
     media: Sequence[Media | None] = ()  # by row, if any has some
     assistant: Assistant | None = None
+    use_mtp: bool = False
     turn: Turn | None = None  # if the call can take and return a cache
     lora: LoraChoice | None = None
     matchers: Sequence[Matcher] = ()  # by row, with `structured_outputs`
@@ -98,7 +100,11 @@ class GenerateRequest:
 
     @property
     def drafts_wanted(self) -> int:
-        return self.assistant.drafts if self.assistant else self.options.prompt_lookup_num_tokens
+        return (
+            self.assistant.drafts
+            if self.assistant
+            else self.options.prompt_lookup_num_tokens or int(self.use_mtp)
+        )
 
     def speculation(
         self, runner: ModelRunner, buckets: Buckets, counters: PassCounters
@@ -107,6 +113,8 @@ class GenerateRequest:
             return None
         if self.assistant is not None:
             return self.assistant.speculation(runner, buckets, self.rows, counters)
+        if self.use_mtp:
+            return Speculation(runner, HeadDrafts(runner, runner.step), counters)
         longest_match = getattr(self.config, "max_matching_ngram_size", None) or LONGEST_MATCH
         longest_match = checks.integer("max_matching_ngram_size", longest_match, 1, 64)
         return Speculation(runner, PromptLookup(runner, self.drafts, longest_match), counters)
@@ -182,6 +190,7 @@ def make_request(
         scorer=scorer,
         beams=beams,
         copies=call.copies,
+        use_mtp=call.use_mtp and not options.prompt_lookup_num_tokens,
         matchers=() if constraint is None else _matchers(constraint, call, rows, session),
     )
 

@@ -7,12 +7,14 @@ from collections.abc import Callable, Iterator
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from optimum_gen_hpu.errors import Notices
+from optimum_gen_hpu.checkpoint.prediction_head import load_head
+from optimum_gen_hpu.errors import Notices, Refusal
 from optimum_gen_hpu.execution.drafts.backoff import Backoff
 from optimum_gen_hpu.execution.loop import Runner
 from optimum_gen_hpu.execution.plans import CacheSize
 from optimum_gen_hpu.execution.runner import ModelRunner, cache_bytes
 from optimum_gen_hpu.models.backends.base import ModelBackend, Speedup
+from optimum_gen_hpu.models.backends.with_head import with_head
 from optimum_gen_hpu.models.verified import VerifiedModel
 from optimum_gen_hpu.runtime.device import Runtime
 from optimum_gen_hpu.sampling.stop_strings import StopAutomaton, Vocabulary
@@ -46,6 +48,7 @@ class Session:
         self._calls = 0
         self.backoffs: dict[int, Backoff] = {}  # of the latest assistant
         self._assistant: VerifiedModel | None = None  # the latest
+        self._with_head: dict[ModelBackend, ModelBackend] = {}
         self._vocabulary: tuple[PreTrainedTokenizerBase, int, Vocabulary] | None = None
         self._automata: dict[tuple[str, ...], StopAutomaton] = {}
         self._grammars: tuple[PreTrainedTokenizerBase, int, GrammarCompiler] | None = None
@@ -100,6 +103,15 @@ class Session:
             return self._assistant.backend(stock_code=True)
         finally:
             self._assistant.note_passes()
+
+    def with_head(self, backend: ModelBackend, runtime: Runtime) -> ModelBackend:
+        """Always the same object for a backend, so that it finds its caches. Raises Refusal."""
+        if backend not in self._with_head:
+            try:
+                self._with_head[backend] = with_head(backend, load_head(backend.model, runtime), runtime)
+            except Refusal as refusal:
+                raise Refusal(f"the step cannot run the prediction head of `use_mtp` ({refusal})") from None
+        return self._with_head[backend]
 
     def runner(
         self, runtime: Runtime, backend: ModelBackend, needed: CacheSize, allocated: CacheSize
@@ -165,6 +177,7 @@ class Session:
         """Frees the caches, and has the next call verify the model again."""
         self.free_caches()
         self._assistant = None
+        self._with_head.clear()
         if self._verified is not None:
             self._verified.free()
 

@@ -15,6 +15,7 @@ _LIBRARIES = (
     *("torch.", "transformers.", "accelerate.", "peft.", "optimum.habana.", "habana_frameworks."),
     "kernels.",  # Hugging Face's, which wraps most attention layers of transformers 5
     *(f"{__package__}.{part}." for part in ("quant", "parallel")),  # what we leave in a model
+    f"{__package__}.prediction_head",
 )
 # A model's source file also imports functions from these packages.
 _OTHER_PACKAGES = {*sys.stdlib_module_names, "safetensors", __name__.partition(".")[0]}

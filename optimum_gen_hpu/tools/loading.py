@@ -242,7 +242,7 @@ def load_weights(settings: ModelSettings, config: PretrainedConfig) -> PreTraine
     """Load the model alone. It stays on the host, unless `load_model` takes it."""
     import torch
 
-    from optimum_gen_hpu.checkpoint.load import load_named_class, quantization_settings
+    from optimum_gen_hpu.checkpoint.load import REVISION, load_named_class, quantization_settings
     from optimum_gen_hpu.checkpoint.schemes import UnknownScheme
     from optimum_gen_hpu.compat.versions import DTYPE_NAME
     from optimum_gen_hpu.generation.load import load_model
@@ -268,9 +268,11 @@ def load_weights(settings: ModelSettings, config: PretrainedConfig) -> PreTraine
                     raise
                 logger.warning("transformers' own loader takes %s, since %s.", name, error)
         options[DTYPE_NAME] = dtype if dtype == "auto" else getattr(torch, dtype)
-        return load_named_class(
+        model, _ = load_named_class(
             config, lambda auto: auto.from_pretrained(name, output_loading_info=True, **options)
-        )[0]
+        )
+    vars(model)[REVISION] = settings.revision
+    return model
 
 
 def _check_plan(config: PretrainedConfig) -> None:
@@ -304,7 +306,19 @@ def read_for_engine(settings: EngineSettings) -> Checkpoint:
     limit = static_limit(checkpoint.config)
     if limit and length and length > limit:
         raise UsageError(f"--max_model_len {length} is more than the {limit} that {name} allows")
+    if settings.options.get("use_mtp"):
+        check_has_head(checkpoint)
     return checkpoint
+
+
+def check_has_head(checkpoint: Checkpoint) -> None:
+    from optimum_gen_hpu.checkpoint.prediction_head import head_files
+
+    settings = checkpoint.settings
+    try:
+        head_files(settings.name, checkpoint.config, {"revision": settings.revision, "token": settings.token})
+    except ValueError as error:
+        raise UsageError(str(error).replace("`use_mtp`", "--use_mtp").rstrip(".")) from None
 
 
 def check_decoder_only(checkpoint: Checkpoint) -> None:

@@ -10,7 +10,8 @@ from optimum_gen_hpu import Engine, SamplingParams, emulator
 from optimum_gen_hpu.cache.allocator import Allocator
 from optimum_gen_hpu.engine.memory import USABLE_SHARE, pass_bytes
 from optimum_gen_hpu.models.backends.select import make_backend
-from tests.support.models import DECODERS
+from tests.support import heads
+from tests.support.models import DECODERS, load
 from tests.support.prompts import random_prompts
 from tests.support.spying import spy
 from tests.support.traffic import (
@@ -32,7 +33,18 @@ pytestmark = [pytest.mark.classes("transformers"), pytest.mark.depends_on("mode"
 )
 @pytest.mark.usefixtures("restless_drafts")
 def test_random_traffic_in_a_tiny_pool_equals_solo_runs(family, block_size, drafts, tiny, stock):
-    run_in_a_tiny_pool(family, block_size, drafts, tiny, stock)
+    run_in_a_tiny_pool(tiny(family), family, block_size, stock, prompt_lookup_num_tokens=drafts)
+
+
+@pytest.mark.stack("5")
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["deepseek_v3", "glm4_moe", "mellum"])
+@pytest.mark.usefixtures("restless_drafts")
+def test_a_prediction_head_drafts_as_in_transformers_under_random_traffic(family, stock, device):
+    path = heads.checkpoint(stock, family)
+    with heads.watching_drafts() as seen:
+        run_in_a_tiny_pool(load(path).to(device), family, 4, stock, use_mtp=True, kv_offload_bytes=2**15)
+    heads.assert_drafts_as_stock(seen, path, stock, at_least=100)
 
 
 @pytest.mark.parametrize("is_warm", [False, pytest.param(True, marks=pytest.mark.slow)])
@@ -51,18 +63,18 @@ def test_a_short_run_of_random_traffic_equals_solo_runs(is_warm, tiny, stock, st
 @pytest.mark.slow
 @pytest.mark.usefixtures("restless_drafts")
 def test_random_traffic_in_a_tiny_pool_equals_solo_runs_after_warm_up(tiny, stock):
-    run_in_a_tiny_pool("gemma2", 8, 1, tiny, stock, is_warm=True)
+    run_in_a_tiny_pool(tiny("gemma2"), "gemma2", 8, stock, is_warm=True, prompt_lookup_num_tokens=1)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("family", DECODERS)
 def test_every_family_under_random_traffic_in_a_tiny_pool(family, tiny, stock):
     rng = random.Random(family)
-    run_in_a_tiny_pool(family, rng.choice([1, 2, 7, 16]), rng.choice([0, 1, 5]), tiny, stock)
+    block_size, drafts = rng.choice([1, 2, 7, 16]), rng.choice([0, 1, 5])
+    run_in_a_tiny_pool(tiny(family), family, block_size, stock, prompt_lookup_num_tokens=drafts)
 
 
-def run_in_a_tiny_pool(family, block_size, drafts, tiny, stock, is_warm=False):
-    model = tiny(family)
+def run_in_a_tiny_pool(model, seed, block_size, stock, is_warm=False, **settings):
     # The smallest pool has room for a chunk beside a window. With a long chunk, no row would be preempted.
     has_windows = any(shape.window for shape in make_backend(model).cache_shapes)
     engine = small_engine(
@@ -72,11 +84,11 @@ def run_in_a_tiny_pool(family, block_size, drafts, tiny, stock, is_warm=False):
         max_batch_size=5,
         max_model_len=96,
         prefill_chunk_size=8 if has_windows else 40,
-        prompt_lookup_num_tokens=drafts,
+        **settings,
     )
     if is_warm:
         engine.warmup(progress=False)
-    rng, served = random.Random(family), []
+    rng, served = random.Random(seed), []
     for _ in range(6):  # with windows, one round may preempt no row, or reuse no prefix
         served += random_traffic(engine, rng, ticks=130, stems=(17, 30, 44))
         if is_covered := engine.stats.preemptions and any(output.cached_tokens for *_, output in served):

@@ -104,3 +104,12 @@ def test_a_model_that_deepspeed_has_split_is_refused(tiny):
     projection.__class__ = type("LinearAllreduce", (type(projection),), {"__module__": "deepspeed.layers"})
     with pytest.raises(ValueError, match="DeepSpeed has split it"):
         Engine(model)
+
+
+@pytest.mark.stack("4.55")
+def test_prediction_heads_need_transformers_5(tiny):
+    model = tiny()
+    for ask in (Engine, type(model).generate):
+        with pytest.raises(ValueError, match="`use_mtp` needs transformers 5"):
+            ask(model, use_mtp=True)
+    assert model.generate(use_mtp=False, max_new_tokens=1).shape == (1, 2)

@@ -28,8 +28,8 @@ LAYERS = {
 }
 
 
-@pytest.mark.slow_except(*range(40))
-@pytest.mark.parametrize("seed", range(400))
+@pytest.mark.slow_except(*range(40), *range(400, 410))
+@pytest.mark.parametrize("seed", range(600))
 def test_random_traffic_keeps_every_row_on_its_own_tokens_and_loses_no_block(seed):
     rng = random.Random(seed)
     sizes = make_sizes(
@@ -38,6 +38,7 @@ def test_random_traffic_keeps_every_row_on_its_own_tokens_and_loses_no_block(see
         block_size=rng.choice([1, 3, 8, 32, 200]),
         page_bytes=1,
         short_row=rng.choice([0, 4096]),
+        has_head=seed >= 400,
         **list(LAYERS.values())[seed % len(LAYERS)],
     )
     fewest = sizes.pages_for(200)

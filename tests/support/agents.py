@@ -51,7 +51,7 @@ def small_tiles():
 
 def engine_for(model, **settings):
     """Its pool holds one sequence at its longest, and a third more. The host has room for four pools."""
-    drafts = {} if "draft_model" in settings else {"prompt_lookup_num_tokens": DRAFTS}
+    drafts = {} if {"draft_model", "use_mtp"} & settings.keys() else {"prompt_lookup_num_tokens": DRAFTS}
     with mock.patch("optimum_gen_hpu.engine.building.fit_pool", _sized):
         return Engine(
             model,

@@ -11,7 +11,7 @@ from optimum_gen_hpu import Engine, emulator, load_model
 from optimum_gen_hpu.models.moe.layouts import find_moe_layers
 from optimum_gen_hpu.models.quant.weights import inputs_unrounded
 
-from . import agents, drafts, loras
+from . import agents, drafts, heads, loras
 from .prompts import generate
 from .spying import spy
 from .traffic import drain, greedy, random_traffic
@@ -60,6 +60,22 @@ def with_agents(path, family):
         engine = agents.engine_for(shard(path))
         found = lead(engine, work)
     return engine._follower._runner.copier.on_host.bytes if engine.rank else found
+
+
+def with_head(path, prompts, **settings):
+    """The tokens of `generate()` and of an engine, the drafts of both, and the ranks that share the cache."""
+
+    def work():
+        outputs = engine.generate(2 * prompts, greedy(ignore_eos=True))
+        return [output.token_ids for output in outputs], seen, engine._core.sizes.ranks
+
+    model = shard(path)
+    with drafts.restless_drafts(), heads.watching_drafts() as seen:
+        generated = generate(model, prompts, use_mtp=True, **FULL)
+        engine = Engine(
+            model, use_mtp=True, max_batch_size=2, block_size=4, prefill_chunk_size=16, **settings
+        )
+        return generated, lead(engine, work)
 
 
 def served(path, prompts, loading=None, is_shared=True, **settings):

@@ -160,7 +160,7 @@ class Simulation:
             assert shape.common <= chunk.start and chunk.end <= (shape.length or shape.width)
             known = self.scheduler.running[chunk.slot].tokens
             self.texts[chunk.slot] = known[: chunk.start] + list(chunk.tokens)
-            self._feed(chunk, chunk.start)
+            self._feed(chunk, chunk.start, known[chunk.end : chunk.end + 1])
         return pending(Prefilled([self.finite[chunk.slot] for chunk in plan.chunks], []))
 
     def step(self, plan, launch):
@@ -188,12 +188,13 @@ class Simulation:
             tokens.append([Token(text[-1], Finish.RUNNING if self.finite[draw.slot] else Finish.INVALID)])
         return pending(Sampled(tokens, {}, {}))
 
-    def _feed(self, row, start):
+    def _feed(self, row, start, following=()):
         """Store the positions from `start` on, and check all that each kind of layer then reads."""
         size, text = self.sizes.block_size, self.texts[row.slot]
         finite = self.finite[row.slot] = not self.checked or POISON not in text
         if not self.checked:
             return
+        whole = [*text, *(following or [next_token(text)])]  # a head's cell depends on the next token too
         if self.sizes.state_bytes:
             assert not start or self.states[row.slot] == text[:start], "the row goes on from another's state"
             self.states[row.slot] = list(text)
@@ -201,7 +202,7 @@ class Simulation:
 
             def cells(position, number=number, group=group):
                 pages = pages_of(row, number, group.pages, range(position // size, position // size + 1))
-                prefix = hash(tuple(text[: position + 1]))
+                prefix = hash(tuple(whole[: position + 1 + self.sizes.has_head]))
                 return [
                     (self.cells.setdefault(page, {}), (number, part, prefix))
                     for part, page in enumerate(pages)

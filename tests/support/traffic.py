@@ -13,7 +13,8 @@ def greedy(max_tokens=8, **settings):
 
 def small_engine(model, blocks, block_size, **settings):
     """With so many blocks of every layer, or with what a sequence of those needs for its windows."""
-    per_token = Engine(model, max_batch_size=1, max_model_len=2)._core.sizes.page_bytes // 2
+    use_mtp = settings.get("use_mtp", False)
+    per_token = Engine(model, max_batch_size=1, max_model_len=2, use_mtp=use_mtp)._core.sizes.page_bytes // 2
     most = blocks * block_size * per_token
     engine = Engine(model, block_size=block_size, kv_cache_bytes=most, **settings)
     sizes = engine._core.sizes

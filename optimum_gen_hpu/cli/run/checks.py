@@ -27,6 +27,7 @@ _EXCLUSIVE = (
     ("assistant_model", "input_embeds"),  # the draft model has embeddings of its own
     ("assistant_model", "penalty_alpha"),
     ("lookup_tokens", "assistant_model"),
+    *(("use_mtp", other) for other in ("lookup_tokens", "assistant_model", "input_embeds")),
 )
 _DEPENDENT = {
     "dataset_name": ("column_name", "input_format", "encoding", "dataset_max_samples", "run_partial_dataset"),
@@ -112,7 +113,7 @@ def _check_parents_loop(args: argparse.Namespace) -> None:
     causes = "--force_words, --penalty_alpha or --no-use_kv_cache"
     if args.profiling_steps and not args.profile_whole_sequences:
         raise UsageError(f"--profiling_steps needs --profile_whole_sequences with {causes}")
-    for name in ("lookup_tokens", "enable_latency_breakdown"):
+    for name in ("lookup_tokens", "use_mtp", "enable_latency_breakdown"):
         if getattr(args, name):
             raise UsageError(f"--{name} cannot be combined with {causes}")
     if args.kv_cache_dtype != "auto":
@@ -123,7 +124,7 @@ def _check_search(args: argparse.Namespace) -> None:
     for name in ("penalty_alpha", "force_words"):
         if getattr(args, name) and not has_transformers_4():
             raise UsageError(f"--{name} needs transformers 4: version 5 no longer includes that search")
-    for name in ("lookup_tokens", "assistant_model", "enable_latency_breakdown"):
+    for name in ("lookup_tokens", "assistant_model", "use_mtp", "enable_latency_breakdown"):
         if getattr(args, name) and args.num_beams > 1:
             raise UsageError(f"--{name} cannot be combined with --num_beams")
     if args.penalty_alpha and ((args.top_k or 0) < 2 or args.do_sample or args.num_beams > 1):

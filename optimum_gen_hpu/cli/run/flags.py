@@ -11,7 +11,11 @@ from optimum_gen_hpu.tools.run.dataset import is_local_file
 
 _option = functools.partial(values.option, ranges=RUN_RANGES)
 # The flags that the first release did not have, in the groups that they came in.
-_NEWER_FLAGS = (("--encoding", "--input_format", "--recipe_cache"), ("--kv_cache_dtype", "--quantization"))
+_NEWER_FLAGS = (
+    ("--encoding", "--input_format", "--recipe_cache"),
+    ("--kv_cache_dtype", "--quantization"),
+    ("--use_mtp",),
+)
 
 _SWITCH: dict[str, Any] = {"action": "store_true", "default": False}
 _TEXT: dict[str, Any] = {"default": None}
@@ -165,6 +169,7 @@ def _add_speed(parser: argparse.ArgumentParser) -> None:
         metavar="K",
         help="verify K prompt-lookup drafts per step",
     )
+    add("--use_mtp", action="store_true", help="draft with the checkpoint's own prediction head")
     add("--enable_latency_breakdown", action="store_true", help="time the sampler's stages; slows the run")
     add("--limit_hpu_graphs", action=PAIR, default=True, help="keep prefill out of the graphs")
     add("--sample_in_graph", action=PAIR, default=True, help="capture sampling and stopping too")

@@ -45,7 +45,7 @@ class DraftModel(Proposer):
     def __init__(self, target: ModelRunner, backend: ModelBackend, drafts: int, shapes: DraftShapes) -> None:
         size = target.size
         self.counts = draft_counts(drafts)
-        self.draft_cost = _weight_bytes(backend) / _weight_bytes(target.backend)
+        self.draft_cost = weight_bytes(backend) / weight_bytes(target.backend)
         backend.turned_off |= target.backend.turned_off
         self.runner = target.draft_runner(backend)
         self._target = target
@@ -104,7 +104,7 @@ class DraftModel(Proposer):
         for shape in self._shapes.prefills.all_shapes():
             yield functools.partial(self.runner.prefill, Prefill([], shape, is_last=False), own.uncaptured())
         for sampling in samplings:
-            yield functools.partial(self._pick, sampling, 0, own)
+            yield functools.partial(pick_draft, self._target, self.runner, sampling, 0, own)
 
     # What its cache holds
 
@@ -190,19 +190,7 @@ class DraftModel(Proposer):
         for draft in range(count):
             shape = step.shape._replace(width=1 if draft else _FIRST_WIDTH)
             self.runner.step(Step(step.rows, shape, draft), launch)
-            self._pick(sampling, draft, launch)
-
-    def _pick(self, sampling: Sampling, draft: int, launch: Launch) -> None:
-        target = self._target
-        kind = target.sampler_kind(sampling._replace(width=1))
-        with target.runtime.launch():
-            logits = self.runner.logits_buffer(sampling.rows)
-            arrays = [
-                np.array([draft], np.int64),
-                *target.pack_draws(sampling, 2 * sampling.variant.drafts + 1),
-            ]
-            body = functools.partial(_pick_draft, target.state, kind, logits, target.backend.logits_size)
-            self.runner.run_sampler(kind, body, arrays, launch)
+            pick_draft(self._target, self.runner, sampling, draft, launch)
 
     @staticmethod
     def _own_launch(launch: Launch) -> Launch:
@@ -212,6 +200,16 @@ class DraftModel(Proposer):
             use_fused_rope=options.use_fused_rope, use_fused_rms_norm=options.use_fused_rms_norm
         )
         return Launch(launch.policy, PassCounters(), fused, launch.sample_in_graph)
+
+
+def pick_draft(target: ModelRunner, own: ModelRunner, sampling: Sampling, draft: int, launch: Launch) -> None:
+    """From the logits in the proposer's `own` runner, into the table of drafts of the `target`."""
+    kind = target.sampler_kind(sampling._replace(width=1))
+    with target.runtime.launch():
+        logits = own.logits_buffer(sampling.rows)
+        arrays = [np.array([draft], np.int64), *target.pack_draws(sampling, 2 * sampling.variant.drafts + 1)]
+        body = functools.partial(_pick_draft, target.state, kind, logits, target.backend.logits_size)
+        own.run_sampler(("draft", kind), body, arrays, launch)
 
 
 def _pick_draft(
@@ -236,7 +234,7 @@ def _pick_draft(
     return {"drafts": drafts}
 
 
-def _weight_bytes(backend: ModelBackend) -> int:
+def weight_bytes(backend: ModelBackend) -> int:
     """Of what a step reads, which leaves out an encoder."""
     model = backend.model
     encoder = set(model.get_encoder().parameters()) if model.config.is_encoder_decoder else set()

@@ -9,7 +9,7 @@ import numpy as np
 from torch import Tensor
 
 from optimum_gen_hpu.cache.copies import Copy
-from optimum_gen_hpu.execution.plans import Prefill, Sampling, Step
+from optimum_gen_hpu.execution.plans import Prefill, Sampling, Step, StepRow
 from optimum_gen_hpu.execution.results import Sampled
 from optimum_gen_hpu.execution.runner import Launch, ModelRunner
 from optimum_gen_hpu.runtime import PassCounters
@@ -44,6 +44,9 @@ class Proposer(abc.ABC):
 
     def note_prefill(self, plan: Prefill) -> None:  # noqa: B027
         """The model's cache gets these chunks."""
+
+    def note_draws(self, rows: Sequence[StepRow], sampling: Sampling, launch: Launch) -> None:  # noqa: B027
+        """The sampler has just been launched, after a pass that fed these rows."""
 
     def copy_blocks(self, copy: Copy, launch: Launch) -> None:  # noqa: B027
         """The model's cache gets this copy."""

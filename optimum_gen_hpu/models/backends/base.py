@@ -137,6 +137,7 @@ class ModelBackend(abc.ABC):
         self.state_shapes: Mapping[StateKey, StateShape] = {}  # of recurrent layers
         self.cache_scales: Sequence[Sequence[Tensor]] = ()  # of an FP8 cache, as `KVCache` takes them
         self.with_wide_cache: ModelBackend | None = None  # the original, if this is a copy for FP8
+        self.prediction_head: ModelBackend | None = None  # it has the cache's last layers
         self.language_model: nn.Module | None = None  # the decoder, if it can be fed images
         self.speedups: set[Speedup] = set()  # those that its forward pass has
         self.turned_off: set[Speedup] = set()  # by the self-check

@@ -26,6 +26,7 @@ _ALWAYS = (
 _WHEN_ON = (
     "clear_hpu_graphs_cache",
     "enable_latency_breakdown",
+    "use_mtp",
     "attn_softmax_bf16",
     "use_flex_attention",
     "use_flash_attention",

@@ -9,7 +9,14 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from optimum_gen_hpu.errors import UsageError
-from optimum_gen_hpu.tools.loading import LoadedModel, ModelSettings, load, load_draft_model, read_checkpoint
+from optimum_gen_hpu.tools.loading import (
+    LoadedModel,
+    ModelSettings,
+    check_has_head,
+    load,
+    load_draft_model,
+    read_checkpoint,
+)
 
 if TYPE_CHECKING:
     from transformers import PretrainedConfig, PreTrainedModel
@@ -23,6 +30,8 @@ def start(
     logger.info("Loading %s", settings.name)
     checkpoint = read_checkpoint(replace(settings, peft_model=args.peft_model))
     _check_quant_method(args, checkpoint.config)
+    if args.use_mtp:
+        check_has_head(checkpoint)
     loaded = load(checkpoint)
     _check_unmerged_adapter(args, loaded.model)
     assistant = None
@@ -58,7 +67,7 @@ def _check_quant_method(args: argparse.Namespace, config: PretrainedConfig) -> N
 def _check_unmerged_adapter(args: argparse.Namespace, model: PreTrainedModel) -> None:
     """PEFT feeds such a model one new token per step, from ids, so it loses drafts and embeddings."""
     if hasattr(model, "active_peft_config") and not hasattr(model, "merge_and_unload"):
-        for name in ("assistant_model", "lookup_tokens", "input_embeds"):
+        for name in ("assistant_model", "lookup_tokens", "use_mtp", "input_embeds"):
             if getattr(args, name):
                 raise UsageError(
                     f"--peft_model: an adapter that cannot be merged does not work with --{name}"
