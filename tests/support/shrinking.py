@@ -39,7 +39,6 @@ _SMALL |= {"bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0, "tie_word_em
 _HYBRID = ["linear_attention", "full_attention"] * 2
 _SLIDING = ["sliding_attention", "full_attention"] * 2
 _COMPRESSED = "compressed_sparse_attention"
-_SMALL_TOWER = {"num_hidden_layers": 2, "hidden_size": 32, "num_attention_heads": 4, "intermediate_size": 48}
 _SHARING = {"num_kv_shared_layers": 2, "layer_types": _SLIDING}
 # What the names alone do not give.
 _ADJUSTMENTS = {
@@ -58,7 +57,6 @@ _ADJUSTMENTS = {
         "o_groups": 2,
         "partial_rotary_factor": 0.5,
     },
-    "dots3_note": {"vision_config": _SMALL_TOWER | {"pyramid_num_routed": [-1, 4]}},
     "gemma2": {"attn_logit_softcapping": 2.0},
     "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
     # It loops over its layers, so four would make 32 steps. Random weights then magnify rounding so much that
