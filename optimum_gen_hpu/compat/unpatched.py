@@ -202,8 +202,11 @@ def _is_swapped(module: nn.Module, stand_in: nn.Module) -> bool:
 def _stock_config(config: PretrainedConfig) -> PretrainedConfig:
     """A copy for the twin. optimum-habana's own config for DeepSeek lacks settings that the twin reads."""
     cls = type(config)
+    config = copy.deepcopy(config)
+    if config._attn_implementation == "gaudi_fused_sdpa":  # transformers makes no causal mask for it
+        config._attn_implementation = None
     if not cls.__module__.startswith("optimum.habana.") or cls.__base__ is not PretrainedConfig:
-        return copy.deepcopy(config)
+        return config
     kind = config.model_type
     stock = getattr(_execute_again(f"transformers.models.{kind}.configuration_{kind}"), cls.__name__)
     return stock(**config.to_dict(), attn_implementation=config._attn_implementation)
