@@ -76,6 +76,7 @@ def results(runtime, paths, lora_tokens, tmp_path_factory):
         "loras": job(ranked.with_loras, paths["llama"], paths["loras"], PROMPTS),
         "image": job(ranked.served, paths["llava"], [IMAGE_PROMPT]),
         "nan": job(ranked.with_nan_on_the_last_rank, paths["llama"], PROMPTS),
+        "latent": job(ranked.in_a_pool_for_one, paths["deepseek_v3"], PROMPTS),
         "misuse": job(ranked.misuse, paths["llama"]),
         "many experts": job(ranked.with_experts, paths["many experts"], PROMPTS),
     }
@@ -89,6 +90,7 @@ def results(runtime, paths, lora_tokens, tmp_path_factory):
         "mxfp4": slow_on_two["mxfp4"],
         "odd": odd,
         "qwen3_moe": with_experts,
+        "latent": quick_on_two["latent"],
         **{family: job(ranked.served, paths[family], PROMPTS) for family in PLAIN},
         **{name: quantized_job(name, paths) for name in QUANTIZED},
     }
@@ -121,6 +123,13 @@ def test_random_traffic_in_a_tiny_pool_equals_solo_runs(ranks, model, results, p
     assert any(output.cached_tokens for *_, output in served)
     assert any(params.temperature for _, params, _ in served)
     assert share["weights"] < 1.3 * whole.num_parameters() / ranks and share["heads"] == 1
+
+
+@pytest.mark.parametrize("ranks", [2, pytest.param(4, marks=pytest.mark.slow)])
+def test_ranks_share_a_latent_cache_where_room_is_short(ranks, results, paths, stock):
+    (short, tokens), (ample, same_tokens) = results(ranks, "latent")[0]
+    assert tokens == same_tokens == stock.solo(paths["deepseek_v3"], PROMPTS, **ranked.FULL)
+    assert (short.ranks, short.tokens, ample.ranks, ample.tokens) == (ranks, 64 * ranks, 1, 64 * 4)
 
 
 @pytest.mark.slow_except(agents.ON_RANKS[0])

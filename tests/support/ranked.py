@@ -78,6 +78,24 @@ def with_head(path, prompts, **settings):
         return generated, lead(engine, work)
 
 
+def in_a_pool_for_one(path, prompts):
+    """Then in one for all four rows, which the ranks have no need to share."""
+    model = shard(path)
+    sizes = {"max_batch_size": 4, "max_model_len": 64, "block_size": 8, "prefill_chunk_size": 32}
+
+    def work():
+        outputs = engine.generate(prompts, greedy(ignore_eos=True))
+        return engine._core.runner.size, [output.token_ids for output in outputs]
+
+    found = []
+    for sequences in (1, 4):
+        engine = Engine(
+            model, kv_cache_bytes=sequences * 64 * 2 * (8 + 8) * 4, **sizes
+        )  # two layers' latents
+        found.append(lead(engine, work))
+    return found
+
+
 def served(path, prompts, loading=None, is_shared=True, **settings):
     engine = Engine(shard(path, is_shared, **loading or {}), prefill_chunk_size=32, **settings)
     return lead(engine, lambda: engine.generate(prompts, greedy(ignore_eos=True, prompt_logprobs=0)))
