@@ -31,6 +31,9 @@ GENERATE_PARAMETERS = (
 # The cache's name among `generate`'s arguments and in its output. Version 5 also takes the old name.
 CACHE_NAME = "cache" if "cache" in GenerateDecoderOnlyOutput.__dataclass_fields__ else "past_key_values"
 
+# The parameter by which a position embedding is told how many tokens the cache holds.
+PAST_NAME = "cache_length" if CACHE_NAME == "cache" else "past_key_values_length"
+
 # Whether a `DynamicCache` that is given a model's config has sliding layers, as `generate` then returns it.
 CACHE_SLIDES_BY_CONFIG = IS_V5
 
@@ -98,10 +101,6 @@ def rope_parameters(config: PretrainedConfig) -> dict[str, Any]:
     if getattr(config, "original_max_position_embeddings", None):
         found["original_max_position_embeddings"] = config.original_max_position_embeddings
     return found
-
-
-def t5_scales_output(config: PretrainedConfig) -> bool:
-    return bool(getattr(config, "scale_decoder_outputs", config.tie_word_embeddings))
 
 
 def repair_tied_head(model: PreTrainedModel) -> None:

@@ -279,7 +279,7 @@ class _Trial:
         rows[-1] = dataclasses.replace(_SAMPLED, history=rows[-1].history, positions=rows[-1].positions)
         runner.insert(dict(enumerate(rows)), _VARIANT)
         if isinstance(runner.backend, Seq2SeqBackend):
-            runner.encode(*runner.backend.example_source(_ROWS), encoded=True)
+            runner.encode(*runner.backend.example_source(_ROWS))
         launch = self._launch if self._captures_prefill else self._launch.uncaptured()
         # Lazy mode captures no later chunk, so there only a whole prompt gets its logits from a graph.
         has_hpu_graph = self._captures_prefill and runner.runtime.mode == "lazy"

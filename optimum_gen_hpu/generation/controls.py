@@ -55,12 +55,15 @@ def _check_positions(
     if limit is None:
         return
     if longest + new - call.spare_positions > limit:
-        if not call.is_plain(model):  # transformers only warns, and an EOS may well come in time
+        # transformers only warns, and an EOS may well come in time.
+        if prompts.source or not call.is_plain(model):
             raise Refusal(f"`max_new_tokens` reaches past the model's {limit} positions")
         raise ValueError(
             f"The prompt's {longest} tokens plus {new} new tokens exceed the model's {limit} positions."
         )
     if prompts.source and model.main_input_name == "input_ids" and max(prompts.source.lengths) > limit:
+        if any(hasattr(module, "make_weights") for module in model.modules()):  # as M2M100's table grows
+            raise Refusal(f"the encoder's input reaches past the model's {limit} positions")
         raise ValueError(
             f"The encoder's input of {max(prompts.source.lengths)} tokens exceeds "
             f"the model's {limit} positions."
@@ -84,6 +87,7 @@ IN_GRAPH = {
     "top_k": None,
     "top_p": None,
     "min_p": None,
+    "renormalize_logits": None,
 }
 
 
@@ -115,6 +119,7 @@ class ConfigReader:
             suppressed_first=self._known_ids("begin_suppress_tokens"),
             forced_first=checks.token_ids("forced_bos_token_id", config.forced_bos_token_id, vocab_size),
             forced_last=checks.token_ids("forced_eos_token_id", config.forced_eos_token_id, vocab_size),
+            renormalized=config.renormalize_logits is True,
         )
         self._builder = RowBuilder(controls, vocab_size)
 

@@ -23,7 +23,7 @@ from .whisper import SUPPRESSORS, StandIns
 
 # Where transformers' rarer processors stand in relation to the step's own. The rest stand in the middle.
 _FIRST = ("SequenceBias", "Encoder", "PrefixConstrained")
-_LAST = ("Typical", "Epsilon", "Eta", "Watermark", "SynthID", "LogitNormalization")
+_LAST = ("Typical", "Epsilon", "Eta", "Watermark", "SynthID")
 
 
 def stand_ins_for(call: GenerateCall) -> StandIns:

@@ -1,11 +1,12 @@
 """What a model object is: whose class it has, what is wrapped around it, and how many positions it has."""
 
 import contextlib
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from torch import nn
-from transformers import PretrainedConfig
+from transformers import PretrainedConfig, PreTrainedModel
 
 from optimum_gen_hpu.compat import versions
 from optimum_gen_hpu.errors import Refusal
@@ -22,12 +23,31 @@ _COUNT_PADDING = {
     *("pegasus", "plbart", "prophetnet", "recurrent_gemma", "roformer", "rwkv", "trocr", "whisper", "xlnet"),
     *versions.ALSO_COUNT_PADDING,
 }
+# A setting with such a name may make a layer act on how many tokens there are, or on how far apart.
+# SeamlessM4T's text model shares its config with a speech encoder that it lacks.
+_LENGTH_SETTING = re.compile(r"^(?!speech_).*(window|chunk|block_size|radius|capacity)")
 
 
 def is_library_class(model: nn.Module) -> bool:
     """False for Hub code and subclasses with a forward pass of their own, whatever their `model_type`."""
     owner = next(cls for cls in type(model).__mro__ if "forward" in vars(cls))
     return owner.__module__.startswith(("transformers.models.", "optimum.habana.transformers.models."))
+
+
+def check_encoder_decoder(model: PreTrainedModel) -> None:
+    """Raises Refusal for what a short comparison with the model's own forward pass cannot judge."""
+    config = model.config
+    if not is_library_class(model):
+        raise Refusal(f"{type(model).__name__} is an encoder-decoder model with custom code")
+    if any(isinstance(value, PretrainedConfig) for value in vars(config).values()):
+        raise Refusal("its encoder or its decoder has a config of its own")
+    # Whisper's input is a window of so many bins and frames, whatever the sound's length.
+    has_fixed_input = hasattr(config, "num_mel_bins") and hasattr(config, "max_source_positions")
+    if model.main_input_name != "input_ids" and not has_fixed_input:
+        raise Refusal("its encoder takes neither text nor a sound of a fixed length")
+    for name, value in vars(config).items():
+        if value and _LENGTH_SETTING.search(name):
+            raise Refusal(f"its layers may act on `{name}`, which a short check cannot show")
 
 
 def has_wrapped_inputs(model: nn.Module) -> bool:

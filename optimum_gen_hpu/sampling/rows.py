@@ -30,6 +30,7 @@ class Row:
     stop_state: int = 0  # of the stop-string automaton, after the prompt
     generated: int = 0  # new tokens at the end of the history, after a preemption
     timestamps: TimestampRules | None = None
+    renormalized: bool = False  # the last scores are log-probabilities; the same for all rows
 
     @property
     def truncated(self) -> bool:
@@ -65,6 +66,7 @@ class Controls:
     suppressed_first: Sequence[int] = ()
     forced_first: Sequence[int] = ()  # after a history of one token
     forced_last: Sequence[int] = ()
+    renormalized: bool = False
 
 
 class RowBuilder:
@@ -104,6 +106,7 @@ class RowBuilder:
             ngram_size=controls.no_repeat_ngram_size,
             rules=[*self._shared_rules, *self._timed_rules(len(history), fewest, most)],
             stop_ids=controls.stop_ids,
+            renormalized=controls.renormalized,
         )
 
     def _timed_rules(self, length: int, fewest: int, most: int) -> Iterator[Rule]:
@@ -145,6 +148,7 @@ class Variant:
     candidates: int = 0  # that each step of beam search chooses, for each prompt
     beam_length: int = 0  # the bucket of new tokens
     masked: bool = False  # by grammars
+    renormalize: bool = False
 
     @classmethod
     def of(cls, rows: Sequence[Row]) -> "Variant":
@@ -160,6 +164,7 @@ class Variant:
             rule_count=table_size(rule_count, 256) if rule_count else 0,
             rule_width=table_size(rule_width, 8) if rule_count else 0,
             timestamps=any(row.timestamps for row in rows),
+            renormalize=rows[0].renormalized,
         )
 
     @property

@@ -95,6 +95,8 @@ class Sampler:
             invalid = scores.isnan().any(1, keepdim=True)
             warped = self._warp(scores)
         final = self._run_hook(hooks.last, warped)
+        if self._variant.renormalize:
+            final = final.log_softmax(1)
         return final, scores if hooks.last is None else final, invalid
 
     def _branch_history(self) -> Tensor:

@@ -124,7 +124,8 @@ def test_lora_through_peft(stock, device, tmp_path):
 @pytest.mark.classes("gaudi")
 def test_beams_that_the_step_cannot_take_give_transformers_tokens(stock, device, caplog):
     path = stock.tiny("qwen3_moe")
-    options = {**batch(random_prompts(7, 7)), "max_new_tokens": 8, "num_beams": 2, "renormalize_logits": True}
+    options = {**batch(random_prompts(7, 7)), "max_new_tokens": 8, "num_beams": 2}
+    options["encoder_repetition_penalty"] = 1.2
     model = optimum_gen_hpu.enable(load(path).to(device))
     assert model.generate(**options, lazy_mode=True).tolist() == stock.generate(path, **options).tolist()
     assert "runs in transformers' own loop" in caplog.text

@@ -163,9 +163,10 @@ def test_two_faulty_kernels_are_both_given_up(tiny, stock, said, monkeypatch):
 
 
 @pytest.mark.slow
-def test_an_encoder_decoder_model_is_checked_too(tiny, stock, said, monkeypatch):
+@pytest.mark.parametrize("family", ["bart", pytest.param("t5", marks=pytest.mark.stack("5"))])
+def test_an_encoder_decoder_model_is_checked_too(family, tiny, stock, said, monkeypatch):
     change_result(monkeypatch, kernel_classes.FusedSDPA, "apply", wrong)
-    assert_generate_is_right(tiny("t5"), stock, said, "the fused attention kernel")
+    assert_generate_is_right(tiny(family), stock, said, "the fused attention kernel")
 
 
 @pytest.mark.slow

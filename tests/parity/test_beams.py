@@ -38,6 +38,7 @@ PROCESSORS = {
     "bad_words_ids": [[20, 20], [30]],
     "suppress_tokens": [31, 32],
     "begin_suppress_tokens": [20],
+    "renormalize_logits": True,
 }
 
 

@@ -15,7 +15,7 @@ from tests.support.prompts import batch, generate, random_prompts
 MANY_EOS = list(range(2, 12))
 MODES = {
     "beams-criterion": {"num_beams": 4, "num_return_sequences": 2, "max_time": 1000.0},
-    "beams-processor": {"num_beams": 3, "eos_token_id": MANY_EOS, "renormalize_logits": True},
+    "beams-processor": {"num_beams": 3, "eos_token_id": MANY_EOS, "remove_invalid_values": True},
     "no-cache": {"use_cache": False, "eos_token_id": MANY_EOS, "begin_suppress_tokens": [45]},
     "guidance": {"guidance_scale": 3.0},
     "hidden-states": {"output_hidden_states": True, "return_dict_in_generate": True},

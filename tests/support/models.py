@@ -6,7 +6,7 @@ import functools
 import torch
 import transformers
 
-from .shrinking import shrunk_settings
+from .shrinking import shrunk_seq2seq_settings, shrunk_settings
 
 GPT2 = "openai-community/gpt2"
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -180,7 +180,7 @@ DECODERS = list(CONFIGS)[: list(CONFIGS).index("bart")]
 
 
 def auto_class(config):
-    if config.model_type == "whisper" and config.is_encoder_decoder:
+    if config.is_encoder_decoder and type(config) not in transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING:
         return transformers.AutoModelForSpeechSeq2Seq
     is_causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and config.model_type != "mllama"
     if hasattr(config, "vision_config") and not is_causal:
@@ -223,11 +223,13 @@ def save_tiny(path, family, changes):
 def make_tiny(family, changes):
     """transformers' own initialisation is so small that a model just repeats its last token.
 
-    With `shrunk=True` among the changes, a family that has a config above gets the sweep's instead.
+    With `shrunk=True` among the changes, a family that has a config above gets the sweep's instead. With
+    `shrunk="seq2seq"` it is an encoder-decoder model.
     """
     changes = dict(changes)
     is_shrunk = changes.pop("shrunk", family not in CONFIGS)
-    settings = shrunk_settings(family) if is_shrunk else CONFIGS[family]
+    shrink = shrunk_seq2seq_settings if is_shrunk == "seq2seq" else shrunk_settings
+    settings = shrink(family) if is_shrunk else CONFIGS[family]
     config = transformers.AutoConfig.for_model(family, **copy.deepcopy(_IDS | settings | changes))
     if is_shrunk:
         with torch.device("meta"):
@@ -239,7 +241,7 @@ def make_tiny(family, changes):
     with torch.no_grad():
         for name, weight in model.named_parameters():
             if weight.dim() > 1:
-                weight.normal_(std=(0.7 if family == "t5" and ".q." in name else 1.5) * 32**-0.5)
+                weight.normal_(std=(0.7 if family.endswith("t5") and ".q." in name else 1.5) * 32**-0.5)
             else:
                 if family == "baichuan":
                     weight.fill_(1)  # it leaves its norms uninitialised

@@ -78,6 +78,26 @@ _ADJUSTMENTS = {
     "zaya": {"num_experts_per_tok": 1},
     "zamba2": {"layers_block_type": ["linear_attention", "hybrid"] * 2},
 }
+# The same for encoder-decoder models. T5's distances share buckets from 4 on.
+_BY_DISTANCE = {"d_kv": 8, "d_ff": 48, "relative_attention_num_buckets": 8}
+_SEQ2SEQ_ADJUSTMENTS = {
+    **dict.fromkeys(["longt5", "mt5", "switch_transformers", "t5", "umt5"], _BY_DISTANCE),
+    "blenderbot": {"encoder_no_repeat_ngram_size": 0},
+    "fsmt": {"src_vocab_size": 96, "tgt_vocab_size": 96},
+    "pop2piano": _BY_DISTANCE | {"composer_vocab_size": 1},
+    "whisper": {"num_mel_bins": 8, "max_source_positions": 20, "begin_suppress_tokens": None},
+}
+
+
+def shrunk_seq2seq_settings(family):
+    settings = _shrink(transformers.CONFIG_MAPPING[family])
+    settings.pop("is_decoder", None)
+    if family.endswith("encoder-decoder"):
+        parts = {"encoder": "wav2vec2" if family.startswith("speech") else "bert", "decoder": "bert"}
+        for part, kind in parts.items():
+            settings[part] = _shrink(transformers.CONFIG_MAPPING[kind]) | {"model_type": kind}
+    settings |= {"is_encoder_decoder": True, "decoder_start_token_id": 1}
+    return settings | _SEQ2SEQ_ADJUSTMENTS.get(family, {})
 
 
 def shrunk_settings(family):
@@ -99,7 +119,7 @@ def _shrink(cls):
         settings |= {"decoder_start_token_id": 1, "forced_eos_token_id": None}
     if "add_cross_attention" in names or "classifier_dropout" in names or "is_decoder" in names:
         settings["is_decoder"] = True
-    if cls.sub_configs:
+    if cls.sub_configs and not cls.model_type.endswith("encoder-decoder"):
         default = cls()
         for name in cls.sub_configs:
             part = getattr(default, name, None)

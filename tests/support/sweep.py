@@ -1,4 +1,4 @@
-"""Runs a tiny random model of each causal architecture against stock, for the tables in docs/sweep.md.
+"""Runs a tiny random model of each architecture against stock, for the tables in docs/sweep.md.
 
 `make models-table` runs it, and `make test-slow` checks that the tables are true.
 """
@@ -12,7 +12,7 @@ from pathlib import Path
 
 import torch
 import transformers
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+from transformers.models.auto import modeling_auto
 
 import optimum_gen_hpu
 from optimum_gen_hpu import emulator
@@ -33,7 +33,7 @@ from .traffic import greedy
 
 DOCUMENT = Path(__file__).parents[2] / "docs" / "sweep.md"
 STACK = "4.55" if transformers.__version__.startswith("4.") else "5"
-FAMILIES = sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
+FAMILIES = sorted(modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
 UNTESTED = "Not swept: no tiny config of ours generates in transformers"
 
 # Windows are 6 long, and blocks 4 or 128. The first two prompts share a prefix.
@@ -62,11 +62,11 @@ def _examine(family, stock, thorough):
     runtime = optimum_gen_hpu.init()
     model = optimum_gen_hpu.enable(load(path).to(runtime.device))
     with runtime.launch():
-        backend = _backend_or_reason(model)
+        backend = backend_or_reason(model)
     if isinstance(backend, str):
-        return "Delegated: " + _without_details(backend)
+        return "Delegated: " + without_details(backend)
     check_generate(model, expected)
-    with _strict():
+    with strict():
         tokens = [output["sequences"][0, -10:].tolist() for output in expected]
         if not is_gaudi_class(model):
             check_engine(model, tokens, warm_up=thorough)
@@ -77,7 +77,7 @@ def _examine(family, stock, thorough):
 
 
 def check_generate(model, expected):
-    with _strict():
+    with strict():
         output = model.generate(**batch(PROMPTS), **FULL, **LOGITS, prefill_chunk_size=16)
     stats = model.generation_stats
     assert (stats.delegated, stats.graph_captures, stats.graph_replays) == (None, 1, 8)
@@ -118,13 +118,13 @@ def check_bfloat16(path, runtime):
     assert model.generation_stats.delegated is None, model.generation_stats.delegated
 
 
-def read_table():
+def read_table(name=STACK):
     """Each family's result, as docs/sweep.md has it for this stack."""
-    rows = re.findall(r"^\| (.+) \| \d+ \| (.+) \|$", _section(DOCUMENT.read_text("utf-8"))[2], re.M)
+    rows = re.findall(r"^\| (.+) \| \d+ \| (.+) \|$", _section(DOCUMENT.read_text("utf-8"), name)[2], re.M)
     return {family: result for result, families in rows for family in re.findall(r"`([\w-]+)`", families)}
 
 
-def write_table(results):
+def write_table(results, name=STACK):
     groups = collections.defaultdict(list)
     for family, result in results.items():
         groups[result].append(f"`{family}`")
@@ -136,15 +136,15 @@ def write_table(results):
     lines += ["| Result | Count | `model_type` |", "|---|---|---|"]
     lines += [f"| {result} | {len(names)} | {', '.join(names)} |" for result, names in sorted(groups.items())]
     text = DOCUMENT.read_text("utf-8")
-    start, end = _section(text).span(2)
+    start, end = _section(text, name).span(2)
     DOCUMENT.write_text(text[:start] + "\n".join(lines) + "\n" + text[end:], "utf-8")
 
 
-def _section(text):
-    return re.search(rf"(<!-- sweep {STACK} -->\n)(.*?)<!-- end -->", text, re.S)
+def _section(text, name):
+    return re.search(rf"(<!-- sweep {name} -->\n)(.*?)<!-- end -->", text, re.S)
 
 
-def _backend_or_reason(model):
+def backend_or_reason(model):
     try:
         check_model(model)
         return make_backend(model, stock_code=True)
@@ -152,7 +152,7 @@ def _backend_or_reason(model):
         return str(refusal)
 
 
-def _without_details(reason):
+def without_details(reason):
     """So that families with one cause share a row, which no change of a line number outdates."""
     return re.sub(r" \((?!\w+\)$).*|, in transformers\..*|=\d+|, such as.*|, which a short.*", "", reason)
 
@@ -184,5 +184,5 @@ def _warm_up_again(engine):
             launch()
 
 
-def _strict():
+def strict():
     return emulator.strict() if optimum_gen_hpu.init().emulated else contextlib.nullcontext()

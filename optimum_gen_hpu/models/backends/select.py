@@ -27,11 +27,10 @@ from .base import ModelBackend, Speedup
 from .latent import is_latent
 from .our_attention import OurAttention
 from .own_passes import OwnPassesBackend
-from .seq2seq import BartBackend, Seq2SeqBackend, T5Backend, WhisperBackend
+from .seq2seq import Seq2SeqBackend
 from .stock import StockBackend
 from .verification import PROMPTS, choose_expert_forms, verify
 
-_SEQ2SEQ: dict[str, type[Seq2SeqBackend]] = {"bart": BartBackend, "t5": T5Backend, "whisper": WhisperBackend}
 _LAYER_TYPES = {
     *("attention", "full_attention", "sliding_attention", "chunked_attention"),
     *("linear_attention", "conv", "mamba", "hybrid", "hybrid_sliding", "mlp", "moe"),
@@ -75,16 +74,12 @@ def generating_model(model: object) -> PreTrainedModel:
 def check_model(model: PreTrainedModel) -> None:
     """Raises Refusal if the step cannot run this model, for a reason that takes no pass to find."""
     config = model.config
-    name = type(model).__name__
-    if config.is_encoder_decoder and config.model_type not in _SEQ2SEQ:
-        raise Refusal(f"{name} is an encoder-decoder model other than BART, T5 and Whisper")
-    if config.is_encoder_decoder and not families.is_library_class(model):
-        raise Refusal(f"{name} is an encoder-decoder model with custom code")
-    # We run the layers of an encoder-decoder model ourselves, and optimum-habana's in a twin.
-    is_restated = config.is_encoder_decoder or unpatched.is_gaudi_class(model)
-    if config._attn_implementation not in (None, "eager", "sdpa") and not is_restated:
+    if config.is_encoder_decoder:
+        families.check_encoder_decoder(model)
+    has_twin = unpatched.is_gaudi_class(model)
+    if config._attn_implementation not in (None, "eager", "sdpa") and not has_twin:
         raise Refusal(f"the attention implementation {config._attn_implementation!r} takes no ready mask")
-    if model.training and (is_restated or model.is_gradient_checkpointing):
+    if model.training and (has_twin or config.is_encoder_decoder or model.is_gradient_checkpointing):
         raise Refusal("the model is in training mode (call model.eval())")
     if families.has_wrapped_inputs(model):
         raise Refusal("a wrapper, such as PEFT's prompt tuning, prepares the model's inputs")
@@ -106,12 +101,12 @@ def make_backend(model: PreTrainedModel, stock_code: bool = False) -> ModelBacke
     With `stock_code`, the weights of an optimum-habana class run in transformers' code. Drafts and chunks
     need that, because those classes take any pass of several tokens for a whole prompt.
     """
-    if model.config.is_encoder_decoder:
-        return _seq2seq_backend(model)
     has_twin = unpatched.is_gaudi_class(model)
     with _refusing("its weights do not fit transformers' class"):
         stock = unpatched.stock_twin(model) if has_twin else model
     code = UsersCode(model, stock)
+    if model.config.is_encoder_decoder:
+        return _seq2seq_backend(model, stock, code)
     try:
         with code.leaving_no_trace():
             return _decoder_only_backend(model, stock, code, stock_code and has_twin)
@@ -127,15 +122,23 @@ def make_backend(model: PreTrainedModel, stock_code: bool = False) -> ModelBacke
     return OwnPassesBackend(model, CodeNeeds.every_pass(reason))
 
 
-def _seq2seq_backend(model: PreTrainedModel) -> ModelBackend:
-    """Its passes are our own code, so they would skip a user's, and only the self-check judges them."""
-    if code := UsersCode(model):
-        raise Refusal(f"it is an encoder-decoder model with your code on `{min(code.paths) or 'the model'}`")
-    backend = _SEQ2SEQ[model.config.model_type](model)
-    structure = None if model.device.type == "meta" or families.rank_count(model) > 1 else structure_of(model)
-    if structure is not None:
-        verdict = _passed.setdefault((structure, False), _Verdict({}, model.config.model_type, set()))
-        backend.passed_checks = verdict.passed_checks
+def _seq2seq_backend(model: PreTrainedModel, stock: PreTrainedModel, code: UsersCode) -> ModelBackend:
+    """`stock` is the model, or its twin. A user's code is refused, since we do not watch it in an encoder."""
+    if code or (stock is not model and unpatched.loses_code(stock, model)):
+        path = min(code.paths, default=None) or "the model"
+        raise Refusal(f"it is an encoder-decoder model with your code on `{path}`")
+    structure = None if model.device.type == "meta" else structure_of(model)
+    known = _passed.get((structure, False))
+    with _refusing("its forward pass fails on our cache"):
+        backend = Seq2SeqBackend(stock)
+        if known:
+            backend.passed_checks = known.passed_checks
+        if known or model.device.type == "meta":
+            return backend
+        guarded = is_guard_trustworthy(model.device)
+        reference = backend.reference(PROMPTS)
+        verify(backend, reference, guarded)
+    _remember(structure, False, _Choice("seq2seq", backend, {}, reference.is_conclusive), {}, guarded)
     return backend
 
 
@@ -167,15 +170,20 @@ def _decoder_only_backend(
             raise refusal from refusal.__cause__
     if known:
         choice.backend.passed_checks = known.passed_checks
-    if known or not has_values:
-        return choice.backend
+    elif has_values:
+        _remember(structure, stock_code, choice, forms, guarded)
+    return choice.backend
+
+
+def _remember(
+    structure: Hashable | None, stock_code: bool, choice: _Choice, forms: ExpertForms, guarded: bool
+) -> None:
+    """A downgrade is reported and not remembered, because its cause may pass."""
     downgrades = list(_downgrades(choice.reasons, forms, guarded))
     for downgrade in downgrades:
         logger.warning("optimum-gen-hpu: %s.", downgrade)
-    # A downgrade is not remembered, because its cause may pass.
     if structure is not None and choice.is_conclusive and not downgrades:
         _passed[structure, stock_code] = _Verdict(forms, choice.name, choice.backend.passed_checks)
-    return choice.backend
 
 
 def _choose(

@@ -1,31 +1,37 @@
-"""The backend for encoder-decoder models.
+"""The backend for encoder-decoder models. Their own code runs, on our cache and on a stored `Source`."""
 
-Their decoders take one position for the whole batch from a cache's length, and each release and
-optimum-habana do so differently. Their layers' weights are laid out alike everywhere, so we run those.
-"""
-
-import abc
-import dataclasses
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+import contextlib
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedModel
+from transformers import EncoderDecoderCache, PreTrainedModel
 
-from optimum_gen_hpu.attention.access import Store
+from optimum_gen_hpu.attention.access import ShapeProbe, Store
 from optimum_gen_hpu.attention.functions import Scoring, additive, attend
 from optimum_gen_hpu.cache.layout import LayerShape
 from optimum_gen_hpu.compat import versions
+from optimum_gen_hpu.errors import Refusal
+from optimum_gen_hpu.models.code import forward_parameters
 from optimum_gen_hpu.models.inspect.reference import LENGTH, Reference, check_sequences
+from optimum_gen_hpu.models.patches.attention import hides_nothing, is_pluggable, plug
+from optimum_gen_hpu.models.patches.cache_view import CacheView, Update
+from optimum_gen_hpu.models.patches.head import HeadTap, tap_head
 from optimum_gen_hpu.models.patches.layers import separate_layers
-from optimum_gen_hpu.models.patches.overrides import Overrides
+from optimum_gen_hpu.models.patches.overrides import Arguments, Overrides
+from optimum_gen_hpu.models.patches.positions import PositionEmbeddings, feed_distances, relative_biases
+from optimum_gen_hpu.models.patches.rewrites import bypass_graph_wrappers
 from optimum_gen_hpu.models.quant.weights import inputs_unrounded
-from optimum_gen_hpu.runtime.tracing import end_region
+from optimum_gen_hpu.runtime.tracing import Args, Kwargs, end_region
 
 from .base import Batch, ModelBackend, ModelOptions, Speedup
+from .fused import FusedKernels
 
-KeysValues = tuple[Tensor, Tensor]
+_SOURCE_TOKENS = 5  # of the example's LENGTH columns; the others are padding
+# What an attention function may be given beside its mask and its bias, and ours can do without.
+_PLAIN_SETTINGS = {"scaling", "position_bias", "use_cache", "is_causal", "return_dict"}
 
 
 class Source:
@@ -39,237 +45,244 @@ class Source:
         self.mask = torch.zeros(slots, 1, 1, length, dtype=shapes[0].dtype, device=device)
 
 
-@dataclasses.dataclass
-class _Attention:
-    """One attention module's projections."""
+class _SourceLayer(NamedTuple):
+    """As a layer of transformers' cache. Its rows are cut only in the region that reads them."""
 
-    query: nn.Module
-    key: nn.Module
-    value: nn.Module
-    output: nn.Module
-    head_size: int
-    scale: float
+    buffers: tuple[Tensor, Tensor]
+    rows: int
 
-    def keys_values(self, states: Tensor) -> KeysValues:
-        return self._split(self.key(states)), self._split(self.value(states))
+    @property
+    def keys(self) -> Tensor:
+        return self.buffers[0][: self.rows]
 
-    def attend(self, states: Tensor, keys_values: KeysValues, mask: Tensor, fused: bool) -> Tensor:
-        query = self._split(self.query(states))
-        mixed = attend(query, *keys_values, mask.to(query.dtype), Scoring(self.scale, fused))
-        return self.output(mixed.transpose(1, 2).flatten(2))
-
-    def _split(self, states: Tensor) -> Tensor:
-        return states.unflatten(2, (-1, self.head_size)).transpose(1, 2)
+    @property
+    def values(self) -> Tensor:
+        return self.buffers[1][: self.rows]
 
 
-@dataclasses.dataclass
-class _Pass:
-    """One pass over a stack. An encoder has no store and no source."""
+class _CrossAttention(NamedTuple):
+    module: nn.Module
+    states_name: str  # the keywords by which it takes the encoder's output, and the cache
+    cache_name: str
 
-    mask: Tensor
-    store: Store | None = None
-    source: Source | None = None
-    fused: bool = True  # whether attention uses the kernel, which a decode step does not
 
-    def self_attention(self, layer: int, attention: _Attention) -> Callable[[Tensor], Tensor]:
-        def run(states: Tensor) -> Tensor:
-            keys_values = attention.keys_values(states)
-            if self.store is not None:
-                keys_values = self.store.update(layer, *keys_values)
-            return attention.attend(states, keys_values, self.mask, self.fused)
+class _Stack:
+    """An encoder or a decoder."""
 
-        return run
+    def __init__(self, module: nn.Module) -> None:
+        self.module = module
+        self.layers = list(next(each for each in module.modules() if isinstance(each, nn.ModuleList)))
+        self.attentions = [each for each in module.modules() if is_pluggable(each) and hides_nothing(each)]
+        self.biased = relative_biases(module)
 
-    def cross_attention(self, layer: int, attention: _Attention) -> Callable[[Tensor], Tensor]:
-        def run(states: Tensor) -> Tensor:
-            assert self.source is not None
-            rows = states.shape[0]
-            keys, values = self.source.layers[layer]
-            return attention.attend(states, (keys[:rows], values[:rows]), self.source.mask[:rows], self.fused)
+    def apply(self, overrides: Overrides, mask: Tensor, source_mask: Tensor | None, fused: bool) -> None:
+        """Gives the layers our attention where they can take it, and these additive masks."""
+        width = mask.shape[3] if source_mask is None else mask.shape[2]
+        arguments = {"attention_mask": mask, "encoder_attention_mask": source_mask}
+        # T5's first layer would make the biases for all, and so have a recipe of its own.
+        shares_biases = "position_bias" in forward_parameters(self.layers[0])
+        if shares_biases:
+            bias = self.biased[0].compute_bias(width, mask.shape[3])
+            arguments |= {"position_bias": bias + mask, "encoder_decoder_position_bias": source_mask}
+        for name, value in arguments.items():
+            if value is not None:
+                given = value if self.attentions else value.expand(-1, -1, width, -1)  # some check its shape
+                for layer in self.layers:
+                    overrides.argument(layer, name, lambda _, given=given: given)  # type: ignore[misc]
+        for module in self.attentions:
+            plug(module, functools.partial(_attend, fused, shares_biases), overrides)
 
-        return run
+
+def _attend(
+    fused: bool,
+    bias_has_mask: bool,
+    _: nn.Module,
+    query: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    mask: Any,
+    settings: dict[str, Any],
+) -> Tensor:
+    for name, value in settings.items():
+        if name not in _PLAIN_SETTINGS and (isinstance(value, Tensor) or value):
+            raise Refusal(f"its attention takes `{name}`")
+    if (bias := settings.get("position_bias")) is not None:
+        mask = bias if bias_has_mask else bias + mask
+    scoring = Scoring(settings.get("scaling") or query.shape[3] ** -0.5, fused)
+    return attend(query, keys, values, mask.to(query.dtype), scoring)
+
+
+class _Projected(Exception):
+    """Ends a cross-attention that has made its keys and values."""
 
 
 class Seq2SeqBackend(ModelBackend):
     def __init__(self, model: PreTrainedModel) -> None:
         super().__init__(model)
-        self.speedups = {Speedup.ATTENTION}
+        self._takes_text = model.main_input_name == "input_ids"
+        self._encoder = _Stack(model.get_encoder())
+        self._decoder = _Stack(model.get_decoder())
+        self._positions = PositionEmbeddings(self._decoder.module)
+        self._fused = FusedKernels(self._decoder.module, attentions=())
+        self.speedups = self._fused.speedups | ({Speedup.ATTENTION} if self._decoder.attentions else set())
+        self._cross_attentions: list[_CrossAttention] = []
+        self._survey()
+
+    def _survey(self) -> None:
+        """Watches one token, for the cache's shapes and for the modules that project the encoder's output."""
+        model = self.model
+        states = torch.zeros(1, 1, self.text_config.hidden_size, dtype=model.dtype, device=model.device)
+        readers: list[_CrossAttention] = []  # the last one to begin is the innermost
+        own, cross = ShapeProbe(), ShapeProbe()
+
+        def note_reader(module: nn.Module, args: Args, kwargs: Kwargs) -> Arguments:
+            names = {id(value): name for name, value in kwargs.items()}
+            if id(states) in names and id(cache) in names:
+                readers.append(_CrossAttention(module, names[id(states)], names[id(cache)]))
+            return args, kwargs
+
+        def note_projection(layer: int, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+            self._cross_attentions += readers[-1:]
+            return cross.update(layer, keys, values)
+
+        cache = _cache(CacheView(1, 1, own.update, None), note_projection)
+        with Overrides() as overrides:
+            for module in self._decoder.module.modules():
+                overrides.arguments(module, functools.partial(note_reader, module))
+            tokens = torch.zeros(1, 1, dtype=torch.long, device=model.device)
+            mask = states.new_zeros(1, 1, 1, 1)
+            self.logits_size = self._call(overrides, tokens, states, mask, cache).shape[-1]
+        self.cache_shapes = own.shapes
+        if own.shapes != cross.shapes or not len(own.shapes) == len(self._cross_attentions) > 0:
+            raise Refusal("its layers do not each cache their own tokens and the encoder's output alike")
+        if self.logits_size != self.text_config.vocab_size:
+            raise Refusal("its encoder and its decoder have vocabularies of different sizes")
 
     def reference(self, prompts: Sequence[int]) -> Reference:
-        """Runs the decoder with no cache and no kernel. Each row attends to `example_source`."""
+        """The model's own passes with no cache. Each row attends to `example_source`, without its padding."""
         device = self.model.device
-        sequences = check_sequences(self.model)
-        source = Source(self.cache_shapes, 2, LENGTH, device)
-        states, visible = self.example_source(2)
-        with inputs_unrounded():
-            self.fill_source(source, states.to(device), visible.to(device), encoded=True)
-            positions = torch.arange(LENGTH, device=device).repeat(2, 1)
-            batch = Batch(torch.tensor(sequences, device=device), positions, LENGTH, fresh=True)
-            run = _Pass(batch.mask(self.model.dtype), None, source, fused=False)
-            logits = self.head(self.decode(batch, run))
+        sequences = [
+            self._with_token(each, 0, "decoder_start_token_id") for each in check_sequences(self.model)
+        ]
+        inputs, _, encoded = self.example_source(2)
+        inputs = inputs[:, :_SOURCE_TOKENS].contiguous().to(device)
+        with inputs_unrounded(), Overrides() as overrides:
+            states = inputs if encoded else self.encode(inputs, None)
+            logits = self._call(overrides, torch.tensor(sequences, device=device), states, None, None)
         return Reference(self.model, sequences, logits)
 
-    def example_source(self, rows: int) -> tuple[Tensor, Tensor]:
-        """On the host: a made-up output of the encoder, and which of its columns are visible."""
+    def example_source(self, rows: int) -> tuple[Tensor, Tensor, bool]:
+        """The arguments of `fill_source`, on the host, for rows that are alike.
+
+        A sound would be long, and we change nothing in its encoder, so that one's output is made up.
+        """
+        visible = (torch.arange(LENGTH, device="cpu") < _SOURCE_TOKENS).repeat(rows, 1)
+        if self._takes_text:
+            text = self._with_token(check_sequences(self.model)[1], _SOURCE_TOKENS - 1, "eos_token_id")
+            return torch.tensor([text] * rows, device="cpu"), visible, False
         states = (torch.arange(LENGTH * self.text_config.hidden_size, device="cpu") * 2.4).sin()
-        visible = torch.ones(rows, LENGTH, dtype=torch.bool, device="cpu")
-        return states.view(1, LENGTH, -1).repeat(rows, 1, 1).to(self.model.dtype), visible
+        return states.view(1, LENGTH, -1).repeat(rows, 1, 1).to(self.model.dtype), visible, True
+
+    def _with_token(self, tokens: list[int], at: int, name: str) -> list[int]:
+        """Without the special tokens that it was trained with, BART magnifies rounding several times."""
+        token = getattr(self.text_config, name, None)
+        if isinstance(token, int) and 0 <= token < self.logits_size:
+            return [*tokens[:at], token, *tokens[at + 1 :]]
+        return tokens
 
     def forward(
         self, batch: Batch, store: Store, options: ModelOptions, source: Source | None = None
     ) -> Tensor:
-        fused = batch.is_prefill and Speedup.ATTENTION not in self.turned_off
-        states = self.decode(batch, _Pass(batch.mask(self.model.dtype), store, source, fused))
-        if batch.head_tap is not None:
-            batch.head_tap.states = states
-            batch.head_tap.run = self.head
-        logits = self.head(batch.pick_last(states) if options.trim_logits else states)
+        def at_head(args: Args, kwargs: Kwargs) -> Arguments:
+            if batch.head_tap is not None:
+                batch.head_tap.states = args[0]
+            return (batch.pick_last(args[0]) if options.trim_logits else args[0], *args[1:]), kwargs
+
+        assert source is not None
+        rows, width = batch.tokens.shape
+        length = batch.feigned_length or batch.length
+        cache = _cache(CacheView(width, length, store.update, None), None, source, rows)
+        mask = batch.mask(self.model.dtype)
+        # The layers read neither of these, but the model checks their shapes.
+        states = mask.new_zeros(()).expand(rows, 1, self.text_config.hidden_size)
+        blank = mask.new_zeros(()).expand(rows, 1, width, length)
+        with Overrides() as overrides:
+            self._feed_positions(batch, overrides)
+            fused = batch.is_prefill and Speedup.ATTENTION not in self.turned_off
+            self._decoder.apply(overrides, mask, source.mask[:rows], fused)
+            self._fused.apply(overrides, options, batch.positions, self.turned_off)
+            overrides.arguments(self.model.get_output_embeddings(), at_head)
+            logits = self._call(overrides, batch.tokens, states, blank, cache, batch.head_tap)
         return batch.pick_last(logits).flatten(0, 1)
+
+    def _feed_positions(self, batch: Batch, overrides: Overrides) -> None:
+        self._positions.feed(overrides, batch.positions)
+        if not batch.fresh:
+            self._positions.feed_counters(overrides, batch.positions)
+        if self._decoder.biased:
+            distances = (batch.positions[:, :, None] - batch.key_positions()[:, None]).clamp(min=0)
+            for module in self._decoder.biased:
+                feed_distances(module, overrides, distances)
+
+    def _call(
+        self,
+        overrides: Overrides,
+        tokens: Tensor,
+        states: Tensor,
+        mask: Tensor | None,
+        cache: EncoderDecoderCache | None,
+        tap: HeadTap | None = None,
+    ) -> Tensor:
+        """The decoder's logits."""
+        arguments = {
+            "decoder_input_ids": tokens,
+            "decoder_attention_mask": mask,
+            "encoder_outputs": (states,),
+            versions.CACHE_NAME: cache,
+            "use_cache": cache is not None,
+            "return_dict": True,
+        }
+        separate_layers(self._decoder.layers, overrides)
+        bypass_graph_wrappers(self.model, overrides)
+        if tap is not None:
+            tap_head(tap, self.model, self._decoder.layers, arguments, overrides)
+        return self.model(**arguments).logits
+
+    def encode(self, inputs: Tensor, mask: Tensor | None) -> Tensor:
+        """`mask` is additive, [B, 1, 1, S]. The model would read one of its own on the host."""
+        name = (
+            "inputs_embeds" if self._takes_text and inputs.is_floating_point() else self.model.main_input_name
+        )
+        with Overrides() as overrides:
+            if mask is not None:
+                self._encoder.apply(overrides, mask, None, Speedup.ATTENTION not in self.turned_off)
+            separate_layers(self._encoder.layers, overrides)
+            bypass_graph_wrappers(self.model, overrides)
+            return self._encoder.module(**{name: inputs})[0]
 
     def fill_source(self, source: Source, inputs: Tensor, visible: Tensor, encoded: bool) -> None:
         """Run the encoder, unless `inputs` is its output, and project that for every decoder layer."""
+
+        def keep(layer: int, *projected: Tensor) -> NoReturn:
+            for buffer, part in zip(source.layers[layer], projected, strict=True):
+                buffer.index_copy_(0, slots, part)
+            raise _Projected
+
         mask = additive(visible[:, None, None, :], self.model.dtype)
-        fused = Speedup.ATTENTION not in self.turned_off
-        states = inputs if encoded else self.encode(inputs, _Pass(mask, fused=fused))
+        states = inputs if encoded else self.encode(inputs, mask if self._takes_text else None)
         slots = torch.arange(states.shape[0], device=states.device)
         source.mask.index_copy_(0, slots, mask.to(source.mask.dtype))
-        for buffers, attention in zip(source.layers, self.cross_attentions(), strict=True):
+        for module, states_name, cache_name in self._cross_attentions:
             end_region()
-            for buffer, projected in zip(buffers, attention.keys_values(states), strict=True):
-                buffer.index_copy_(0, slots, projected)
-
-    @abc.abstractmethod
-    def encode(self, inputs: Tensor, run: _Pass) -> Tensor: ...
-
-    @abc.abstractmethod
-    def decode(self, batch: Batch, run: _Pass) -> Tensor: ...
-
-    @abc.abstractmethod
-    def cross_attentions(self) -> list[_Attention]: ...
-
-    def head(self, states: Tensor) -> Tensor:
-        return self.model.get_output_embeddings()(states)
+            cache = _cache(CacheView(1, 1, None, None), keep)
+            with contextlib.suppress(_Projected):
+                module(states[:, :1], **{states_name: states, cache_name: cache})
 
 
-class T5Backend(Seq2SeqBackend):
-    def encode(self, inputs: Tensor, run: _Pass) -> Tensor:
-        stack = self.model.encoder
-        states = inputs if inputs.is_floating_point() else stack.embed_tokens(inputs)
-        positions = torch.arange(states.shape[1], device=states.device)[None]
-        return self._run_stack(stack, states, positions[:, None] - positions[:, :, None], run)
-
-    def decode(self, batch: Batch, run: _Pass) -> Tensor:
-        stack = self.model.decoder
-        distances = batch.key_positions()[:, None] - batch.positions[:, :, None]
-        return self._run_stack(stack, stack.embed_tokens(batch.tokens), distances, run)
-
-    def cross_attentions(self) -> list[_Attention]:
-        return [self._attention(block.layer[1].EncDecAttention) for block in self.model.decoder.block]
-
-    def head(self, states: Tensor) -> Tensor:
-        config = self.model.config
-        return super().head(states * config.d_model**-0.5 if versions.t5_scales_output(config) else states)
-
-    def _run_stack(self, stack: PreTrainedModel, states: Tensor, distances: Tensor, run: _Pass) -> Tensor:
-        """`distances` [B, Q, length] go from each query to each key."""
-        bias = self._position_bias(stack, distances)
-        run = dataclasses.replace(run, mask=run.mask + bias)
-        for i, block in enumerate(stack.block):
-            end_region()
-            own = block.layer[0]
-            sublayer = run.self_attention(i, self._attention(own.SelfAttention))
-            states = _clamp_half(states + sublayer(own.layer_norm(states)))
-            if run.source is not None:
-                cross = block.layer[1]
-                sublayer = run.cross_attention(i, self._attention(cross.EncDecAttention))
-                states = _clamp_half(states + sublayer(cross.layer_norm(states)))
-            states = _clamp_half(block.layer[-1](states))
-        end_region()
-        return stack.final_layer_norm(states)
-
-    @staticmethod
-    def _position_bias(stack: PreTrainedModel, distances: Tensor) -> Tensor:
-        """[B, heads, Q, length]"""
-        owner = stack.block[0].layer[0].SelfAttention
-        buckets = owner._relative_position_bucket(
-            distances,
-            bidirectional=not owner.is_decoder,
-            num_buckets=owner.relative_attention_num_buckets,
-            max_distance=owner.relative_attention_max_distance,
-        )
-        return owner.relative_attention_bias(buckets).permute(0, 3, 1, 2)
-
-    @staticmethod
-    def _attention(module: Any) -> _Attention:
-        return _Attention(module.q, module.k, module.v, module.o, module.key_value_proj_dim, scale=1.0)
-
-
-class BartBackend(Seq2SeqBackend):
-    def encode(self, inputs: Tensor, run: _Pass) -> Tensor:
-        stack = self.model.model.encoder
-        states = inputs if inputs.is_floating_point() else stack.embed_tokens(inputs)
-        positions = torch.arange(states.shape[1], device=states.device)
-        return self._run_stack(stack, states, positions, run)
-
-    def decode(self, batch: Batch, run: _Pass) -> Tensor:
-        stack = self.model.model.decoder
-        return self._run_stack(stack, stack.embed_tokens(batch.tokens), batch.positions, run)
-
-    def cross_attentions(self) -> list[_Attention]:
-        return [self._attention(layer.encoder_attn) for layer in self.model.model.decoder.layers]
-
-    def head(self, states: Tensor) -> Tensor:
-        return super().head(states) + self.model.final_logits_bias
-
-    def _run_stack(self, stack: PreTrainedModel, states: Tensor, positions: Tensor, run: _Pass) -> Tensor:
-        table = stack.embed_positions
-        states = stack.layernorm_embedding(states + torch.embedding(table.weight, positions + table.offset))
-        for norm, sublayer in self._sublayers(stack, run):
-            states = norm(states + sublayer(states))
-        return states
-
-    def _sublayers(
-        self, stack: PreTrainedModel, run: _Pass
-    ) -> Iterator[tuple[nn.Module, Callable[[Tensor], Tensor]]]:
-        """Each sublayer with its norm. The caller runs one before it asks for the next."""
-        for i, layer in enumerate(stack.layers):
-            end_region()
-            yield layer.self_attn_layer_norm, run.self_attention(i, self._attention(layer.self_attn))
-            if run.source is not None:
-                cross_attention = run.cross_attention(i, self._attention(layer.encoder_attn))
-                yield layer.encoder_attn_layer_norm, cross_attention
-            yield layer.final_layer_norm, _feed_forward(layer)
-        end_region()
-
-    @staticmethod
-    def _attention(module: Any) -> _Attention:
-        projections = module.q_proj, module.k_proj, module.v_proj, module.out_proj
-        return _Attention(*projections, module.head_dim, module.scaling)
-
-
-class WhisperBackend(BartBackend):
-    """BART's layers with the norms first, behind an audio encoder whose input has a fixed length."""
-
-    head = Seq2SeqBackend.head
-
-    def encode(self, inputs: Tensor, run: _Pass) -> Tensor:
-        encoder = self.model.model.encoder
-        with Overrides() as overrides:
-            separate_layers(encoder.layers, overrides)
-            return encoder(inputs)[0]
-
-    def _run_stack(self, stack: PreTrainedModel, states: Tensor, positions: Tensor, run: _Pass) -> Tensor:
-        states = states + torch.embedding(stack.embed_positions.weight, positions)
-        for norm, sublayer in self._sublayers(stack, run):
-            states = states + sublayer(norm(states))
-        return stack.layer_norm(states)
-
-
-def _feed_forward(layer: Any) -> Callable[[Tensor], Tensor]:
-    return lambda states: layer.fc2(layer.activation_fn(layer.fc1(states)))
-
-
-def _clamp_half(states: Tensor) -> Tensor:
-    """T5's activations overflow float16."""
-    limit = torch.finfo(torch.float16).max - 1000
-    return states.clamp(-limit, limit) if states.dtype == torch.float16 else states
+def _cache(
+    own: CacheView, project: Update | None, source: Source | None = None, rows: int = 0
+) -> EncoderDecoderCache:
+    """Cross-attention reads the `source` if there is one, and else hands its keys and values to `project`."""
+    cross = CacheView(0, 1, project, None)
+    cross.layers = [_SourceLayer(buffers, rows) for buffers in (source.layers if source else ())]
+    return EncoderDecoderCache(own, cross)

@@ -37,6 +37,7 @@ from optimum_gen_hpu.runtime.guard import Guard, GuardError
 from optimum_gen_hpu.runtime.tracing import end_region
 
 from .base import Batch, ModelBackend, ModelOptions, Speedup
+from .seq2seq import Seq2SeqBackend, Source
 from .stock import StockBackend
 
 _MANY_COLUMNS = 2**14  # twice the longest attention window that we know of
@@ -166,6 +167,11 @@ class _Passes:
         self._device = device = backend.model.device
         self._rotary_tables = backend.rotary_tables(LENGTH)
         self._cache = KVCache.dense(backend.cache_shapes, backend.state_shapes, 2, LENGTH, device)
+        self._source = None
+        if isinstance(backend, Seq2SeqBackend):
+            self._source = Source(backend.cache_shapes, 2, LENGTH, device)
+            inputs, visible, encoded = backend.example_source(2)
+            backend.fill_source(self._source, inputs.to(device), visible.to(device), encoded)
         self._inputs: dict[int, Tensor] = {}  # by width
         self._guards: list[Guard] = []
 
@@ -212,6 +218,6 @@ class _Passes:
         batch.rotary_tables = self._rotary_tables
         if is_far:
             batch.feigned_length = backend.max_length or _FAR
-        logits = backend.forward(batch, access, ModelOptions())
+        logits = backend.forward(batch, access, ModelOptions(), self._source)
         assert logits is not None
         return logits.float()
