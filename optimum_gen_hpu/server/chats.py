@@ -20,6 +20,7 @@ from optimum_gen_hpu.text.reader import TextReader
 
 from .conversation import Conversation, Function, Image
 from .errors import ApiError
+from .images import load_processor
 
 if TYPE_CHECKING:
     from transformers import PretrainedConfig, PreTrainedTokenizerBase, ProcessorMixin
@@ -52,7 +53,7 @@ def set_up_chats(
 ) -> ChatSetup:
     """Loads the processor, and gives the tokenizer its template. `source` goes to `from_pretrained`."""
     has_images = getattr(config, "vision_config", None) or placeholder_ids(config)
-    setup = _load_processor(name, source) if has_images else ChatSetup()
+    setup = _load_processor(name, source, config) if has_images else ChatSetup()
     if template is not None:
         tokenizer.chat_template = template
         _check_template(tokenizer)
@@ -64,12 +65,10 @@ def set_up_chats(
     return setup
 
 
-def _load_processor(name: str, source: Mapping[str, object]) -> ChatSetup:
+def _load_processor(name: str, source: Mapping[str, object], config: PretrainedConfig) -> ChatSetup:
     """If the processor does not load, as when it needs a missing package, text is still served."""
-    from transformers import AutoProcessor
-
     try:
-        processor = AutoProcessor.from_pretrained(name, **source)
+        processor = load_processor(name, source, config)
     except Exception as error:  # each model has a processor of its own, which may fail in any way
         why = f"the model's processor did not load ({first_line(error)})"
     else:

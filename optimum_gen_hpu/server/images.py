@@ -7,7 +7,7 @@ import functools
 import io
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 import torch
@@ -19,7 +19,7 @@ from optimum_gen_hpu.text.chat import IMAGE_PART
 from . import limits
 
 if TYPE_CHECKING:
-    from transformers import ProcessorMixin
+    from transformers import PretrainedConfig, ProcessorMixin
 
     from optimum_gen_hpu.text.prompts import PromptEncoder
 
@@ -30,6 +30,30 @@ _BLANKS = str.maketrans("", "", " \t\r\n")  # the base64 command breaks its line
 _ON_ITS_SIDE = (5, 6, 7, 8)  # of EXIF's orientations
 _SIZES_KNOWN = 4096
 _USUAL_SIZE = (1024, 768)
+
+
+def load_processor(name: str, source: Mapping[str, object], config: PretrainedConfig) -> ProcessorMixin:
+    """Without torchvision, transformers 5 processes images with Pillow, but cannot load a part for videos.
+
+    The server takes no videos, so that part is then left empty.
+    """
+    from transformers import PROCESSOR_MAPPING, AutoProcessor
+
+    try:
+        return AutoProcessor.from_pretrained(name, **source)
+    except (ImportError, ValueError) as error:
+        if "torchvision" not in str(error).lower() or type(config) not in PROCESSOR_MAPPING:
+            raise
+        missing = error
+
+    class WithoutVideos(PROCESSOR_MAPPING[type(config)]):  # type: ignore[misc]
+        def check_argument_for_proper_class(self, part: str, given: object) -> object:
+            return None if part == "video_processor" else super().check_argument_for_proper_class(part, given)
+
+    try:
+        return WithoutVideos.from_pretrained(name, **source, video_processor={})
+    except Exception:  # it needs torchvision for images too, or this transformers takes no given part
+        raise missing from None
 
 
 def read_images(urls: Sequence[str]) -> list[Image.Image]:
