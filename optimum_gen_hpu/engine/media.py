@@ -1,5 +1,7 @@
 """Prompts that a processor has made, with images, videos or sounds in them."""
 
+import functools
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
@@ -8,9 +10,11 @@ import numpy as np
 import torch
 
 from optimum_gen_hpu.cache.prefixes import KeyNumbers
-from optimum_gen_hpu.errors import Refusal, first_line
+from optimum_gen_hpu.errors import Notices, Refusal, first_line
 from optimum_gen_hpu.models.backends.base import ModelBackend
+from optimum_gen_hpu.models.backends.bucketed_encoder import Verified, verify_buckets
 from optimum_gen_hpu.models.backends.media_encoder import MediaEncoder, is_media_input
+from optimum_gen_hpu.models.inspect.tower import describe_tower
 from optimum_gen_hpu.models.media import Media
 from optimum_gen_hpu.runtime import PassCounters
 from optimum_gen_hpu.runtime.device import Runtime
@@ -57,6 +61,10 @@ class MediaReader:
     ) -> None:
         decoder = backend.language_model
         self._encoder = None if decoder is None else MediaEncoder(backend.model, decoder, runtime)
+        self._tower = describe_tower(backend.model, sizes.image_tokens)
+        self._image_id = getattr(backend.model.config, "image_token_id", None)
+        self._most_tokens = sizes.image_tokens
+        self._notices = Notices()
         self._widest = sizes.prefill_shapes.widest
         self._why_text_only = backend.needs.exact_passes
         self._counters = counters
@@ -73,10 +81,14 @@ class MediaReader:
             )
         if self._encoder is None:
             raise ValueError(f"This model takes text only, but the prompt has `{next(iter(inputs))}`.")
+        if self._encoder.is_text(inputs, self._counters):
+            return None, None
+        self._check_size(prompt)
         ids = torch.from_numpy(np.array([prompt], np.int64))
         try:
             with self._own_changes():
-                (media,) = self._encoder.encode(ids, np.ones(ids.shape, bool), inputs, self._counters)
+                encoder = self._bucketed_encoder(inputs) or self._encoder
+                (media,) = encoder.encode(ids, np.ones(ids.shape, bool), inputs, self._counters)
         except Refusal as refusal:
             raise ValueError(
                 f"Engine cannot run this prompt, because {refusal}. Use model.generate()."
@@ -99,3 +111,38 @@ class MediaReader:
             number = self._numbers.number(digest + repr(prompt[start:end]).encode())
             keys[start:end] = [number] * (end - start)
         return media, keys
+
+    def sample(self) -> Media | None:
+        """Media of the form that images have, for warming prefills up. The first call runs the tower."""
+        return self._verified.media if self._tower else None
+
+    def warm_up_tower(self) -> None:
+        if self._tower and (encoder := self._verified.encoder):
+            for pixels in self._tower.all_sizes():
+                encoder.count_tokens(pixels, self._counters)
+
+    @functools.cached_property
+    def _verified(self) -> Verified:
+        assert self._encoder is not None
+        verified = verify_buckets(self._encoder, self._tower, self._counters)
+        if verified.encoder is None:
+            self._notices.say(f"each new size of this model's media compiles, because {verified.why_not}.")
+        return verified
+
+    def _bucketed_encoder(self, inputs: Mapping[str, object]) -> MediaEncoder | None:
+        """None unless it was verified on inputs of these names."""
+        if self._verified.encoder and (other := sorted(inputs.keys() - self._verified.names)):
+            self._notices.say(f"each new size of `{other[0]}` compiles, because that input has no buckets.")
+            return None
+        return self._verified.encoder
+
+    def _check_size(self, prompt: Sequence[int]) -> None:
+        """No memory is set aside for a larger image."""
+        if not self._most_tokens:
+            raise ValueError("This engine takes text only, because `max_image_tokens` is 0.")
+        runs = (len(list(run)) for token, run in itertools.groupby(prompt) if token == self._image_id)
+        if (tokens := max(runs, default=0)) > self._most_tokens:
+            raise ValueError(
+                f"An image has {tokens} tokens, but `max_image_tokens` is {self._most_tokens}. "
+                "Raise that, or scale the image down."
+            )

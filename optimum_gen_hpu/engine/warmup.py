@@ -1,5 +1,6 @@
 """Every pass that the scheduler can ask for, largest first. They have no rows, so they change nothing."""
 
+import contextlib
 import functools
 import itertools
 from collections.abc import Callable, Iterator
@@ -9,17 +10,19 @@ from optimum_gen_hpu.execution.buckets import all_buckets
 from optimum_gen_hpu.execution.plans import Prefill, Sampling, Step
 from optimum_gen_hpu.execution.step_shapes import InPlaceShapes
 from optimum_gen_hpu.models.lora.bank import LoraRows
+from optimum_gen_hpu.models.media import Media, pack_media
 from optimum_gen_hpu.sampling.hooks import Hooks
 from optimum_gen_hpu.sampling.rows import Variant
 
 from .core import Core
+from .media import MediaReader
 from .sizes import EngineSizes
 
 _UNUSED_KEY = -1
 _Launches = Iterator[Callable[[], object]]
 
 
-def all_passes(core: Core) -> _Launches:
+def all_passes(core: Core, media: MediaReader | None = None) -> _Launches:
     sizes = core.sizes
     loop = core.loop
     kinds = list(
@@ -28,8 +31,12 @@ def all_passes(core: Core) -> _Launches:
     yield core.runner.allocate_all_histories
     for rows, variant in kinds:
         yield functools.partial(loop.runner.insert, {}, variant, padding=rows)
-    yield from _forward_passes(core, None)
-    yield from lora_passes(core)
+    if media is not None:
+        with core.watched.own_changes() if core.watched else contextlib.nullcontext():
+            media.sample()  # on its first run, a tower installs hooks
+        yield media.warm_up_tower
+    yield from _forward_passes(core, None, media)
+    yield from lora_passes(core, media)
     samplings = [sampling for rows, variant in kinds for sampling in _samplings(core, rows, variant)]
     for sampling in samplings:
         yield from _samplers(core, sampling)
@@ -57,25 +64,34 @@ def _copies(sizes: EngineSizes) -> Iterator[Copy]:
         )
 
 
-def lora_passes(core: Core) -> _Launches:
+def lora_passes(core: Core, media: MediaReader | None = None) -> _Launches:
     """Those that read the bank of LoRAs."""
     bank = core.runner.lora_bank
     for read_size in bank.read_sizes if bank else ():
-        yield from _forward_passes(core, LoraRows([], read_size))
+        yield from _forward_passes(core, LoraRows([], read_size), media)
 
 
-def _forward_passes(core: Core, loras: LoraRows | None) -> _Launches:
+def _forward_passes(core: Core, loras: LoraRows | None, media: MediaReader | None) -> _Launches:
     sizes = core.sizes
     runner = core.loop.runner
+    sample = media and media.sample()
     for shape in sizes.prefill_shapes.all_shapes():
         plan = Prefill([], shape, is_last=True, loras=loras)
         yield functools.partial(runner.prefill, plan._replace(rehearses_scoring=True), core.step_launch)
         if core.runner.captures(plan, core.step_launch):
             yield functools.partial(runner.prefill, plan, core.step_launch)
+        if sample:
+            yield functools.partial(_prefill_with_media, core, plan, sample)
     # Steps come last. A cache is reported to take its last writer's layout, for which they are compiled.
     for width in () if core.runner.backend.needs.exact_passes else sizes.step_widths:
         for shape in sizes.step_shapes.all_shapes(width):
             yield functools.partial(runner.step, Step([], shape, loras=loras), core.step_launch)
+
+
+def _prefill_with_media(core: Core, plan: Prefill, sample: Media) -> None:
+    """Its inputs are large, so they are made only now."""
+    inputs = pack_media([(sample, 0, 1)], plan.shape.rows, plan.shape.width, core.runner.backend.windows_read)
+    core.loop.runner.prefill(plan._replace(inputs=inputs), core.step_launch)
 
 
 def _samplings(core: Core, rows: int, variant: Variant) -> Iterator[Sampling]:

@@ -13,6 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from optimum_gen_hpu.runtime.tracing import end_region
+
 from .patches.overrides import Overrides
 
 Span = tuple[int, int]
@@ -84,7 +86,8 @@ def pack_media(
     embeds = torch.zeros(rows, width, *first.embeds.shape[1:], dtype=first.embeds.dtype, device="cpu")
     arrays = {
         "is_media": np.zeros((rows, width), bool),
-        "position_ids": np.tile(positions + shifts, (axes, 1, 1)),
+        # The padding of a chunk that ends before its images do may be shifted below 0.
+        "position_ids": np.tile(np.maximum(positions + shifts, 0), (axes, 1, 1)),
         "ends": np.tile(positions, (len(windows) * any(media.groups for _, media, _, _ in active), 1, 1)),
     }
     for row, media, start, count in active:
@@ -105,7 +108,7 @@ def pack_media(
 
 def feed_media(language_model: nn.Module, media: Mapping[str, Tensor], overrides: Overrides) -> None:
     """Hand the decoder what `pack_media` has made, once it is on the device."""
-    embeds, *added = media["embeds"].unbind(2)
+    embeds, *added = (layer.contiguous() for layer in media["embeds"].unbind(2))
     is_media = media["is_media"][:, :, None]
     overrides.argument(
         language_model, "inputs_embeds", lambda text: torch.where(is_media, embeds.to(text.dtype), text)
@@ -113,4 +116,9 @@ def feed_media(language_model: nn.Module, media: Mapping[str, Tensor], overrides
     if added:
         # The model's own method picks the image's tokens by a mask, which gives a new shape each time.
         overrides.argument(language_model, "deepstack_visual_embeds", lambda _: added)
-        overrides.function(language_model, "_deepstack_process", lambda states, _, more: states + more)
+        overrides.function(language_model, "_deepstack_process", _add_to_states)
+
+
+def _add_to_states(states: Tensor, _: object, more: Tensor) -> Tensor:
+    end_region()  # so that the layer's recipe is the one that text has
+    return states + more

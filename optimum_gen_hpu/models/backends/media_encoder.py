@@ -3,9 +3,10 @@
 Shapes are named as in `media`.
 """
 
+import contextlib
 import itertools
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from torch import Tensor, nn
 from transformers import PretrainedConfig, PreTrainedModel
 
 from optimum_gen_hpu.errors import Refusal
-from optimum_gen_hpu.models.inspect.masks import MaskRecorder, MaskRule
+from optimum_gen_hpu.models.inspect.masks import MaskRecorder, MaskRule, make_masks_with
 from optimum_gen_hpu.models.media import Media, Span
 from optimum_gen_hpu.models.patches.forms import RealForms, WithoutFallbacks
 from optimum_gen_hpu.models.patches.overrides import Overrides
@@ -46,9 +47,9 @@ def is_media_input(name: str) -> bool:
 
 class MediaEncoder:
     def __init__(self, model: PreTrainedModel, language_model: nn.Module, runtime: Runtime) -> None:
-        self._model = model
-        self._language_model = language_model
-        self._runtime = runtime
+        self.model = model
+        self.language_model = language_model
+        self.runtime = runtime
         # A tower's recipes must not hold ops on the prompt, whose length varies, and its layers share theirs.
         decoder = set(language_model.modules())
         others = [module for module in model.modules() if module not in decoder]
@@ -58,51 +59,87 @@ class MediaEncoder:
         self._separated += [
             layer for module in others if isinstance(module, nn.ModuleList) for layer in module
         ]
+        # The modules with weights that the wrapper calls: towers, projectors and the tokens' embeddings.
+        wrappers = [module for module in others if language_model in module.modules()]
+        self._parts = [
+            *(
+                part
+                for each in wrappers
+                for part in each.children()
+                if part not in {*wrappers, language_model}
+            ),
+            *(part for part in language_model.children() if isinstance(part, nn.Embedding)),
+        ]
 
     def encode(
         self, ids: Tensor, real: np.ndarray, inputs: Mapping[str, object], counters: PassCounters
     ) -> list[Media | None]:
         """`ids` and `real` are [B, W], and `inputs` the processor's other outputs. None for a row of text."""
-        runtime = self._runtime
-        if self._is_text(inputs, counters):
+        if self.is_text(inputs, counters):
             return [None] * len(ids)
         ids, real, inputs = _bucketed(ids, real, inputs)
-        with runtime.launch(), Overrides() as overrides, WithoutFallbacks(), RealForms():
-            text = {"input_ids": runtime.upload(ids), "attention_mask": runtime.upload(real.astype(np.int64))}
-            given = {name: self._on_device(value) for name, value in inputs.items()}
-            masks = MaskRecorder(self._model, overrides)
-            for module in self._separated:
-                overrides.before(module, end_region)
-                overrides.after(module, lambda _: end_region())
-            for module in self._model.modules():
-                if "rope_deltas" in vars(module):
-                    overrides.attribute(module, "rope_deltas", None)  # it is left over from another call
-            full = self._decoder_inputs(text | given)
+        with self._running(counters) as masks:
+            text = self._all_placed(
+                {"input_ids": ids, "attention_mask": torch.from_numpy(real.astype(np.int64))}
+            )
+            full = self._decoder_inputs(text | self._all_placed(inputs))
             plain = self._decoder_inputs(text)
             self._check_known(full)
             rules = _group_rules(full.get("attention_mask"), masks)
             tensors = _wanted_on_host(full, plain, rules)
-            host = dict(zip(tensors, runtime.read(list(tensors.values()), counters), strict=True))
+            host = dict(zip(tensors, self.runtime.read(list(tensors.values()), counters), strict=True))
         rows = _split_rows(host, real, rules)
         if any(media and media.shift > LARGEST_SHIFT for media in rows):
             raise Refusal(f"a video takes over {LARGEST_SHIFT:,} rotary positions more than it has tokens")
         return rows
 
-    def _is_text(self, inputs: Mapping[str, object], counters: PassCounters) -> bool:
+    def count_tokens(self, pixels: Mapping[str, Tensor], counters: PassCounters) -> list[int]:
+        """Runs the tower, and returns the tokens that it makes of each image."""
+        with self._running(counters):
+            output = self.model.base_model.get_image_features(**self._all_placed(pixels))
+            return [image.shape[:-1].numel() for image in getattr(output, "pooler_output", output)]
+
+    def is_text(self, inputs: Mapping[str, object], counters: PassCounters) -> bool:
         """Some processors give text alone its token types, all of them 0."""
         if not all(name.endswith("token_type_ids") for name in inputs):
             return False
-        types = self._runtime.read([torch.as_tensor(value) for value in inputs.values()], counters)
+        types = self.runtime.read([torch.as_tensor(value) for value in inputs.values()], counters)
         return not any(values.numpy().any() for values in types)
 
-    def _on_device(self, value: object) -> object:
-        return self._runtime.upload(value) if isinstance(value, Tensor) else value
+    @contextlib.contextmanager
+    def _running(self, counters: PassCounters) -> Iterator[MaskRecorder]:
+        with self.runtime.launch(), WithoutFallbacks(), RealForms(), Overrides() as overrides:
+            self._patch_parts(overrides, counters)
+            for module in self._separated:
+                overrides.before(module, end_region)
+                overrides.after(module, lambda _: end_region())
+            for module in self.model.modules():
+                if "rope_deltas" in vars(module):
+                    overrides.attribute(module, "rope_deltas", None)  # it is left over from another call
+            yield MaskRecorder(self.model, overrides)
+
+    def _patch_parts(self, overrides: Overrides, counters: PassCounters) -> None:
+        """The recorder's blank masks are for the decoder. Under one, a tower would attend to its padding."""
+
+        def with_own_masks(forward: Callable[..., object], *args: object, **kwargs: object) -> object:
+            with Overrides() as inner:
+                make_masks_with(None, inner)
+                return forward(*args, **kwargs)
+
+        for part in self._parts:
+            overrides.around(part, "forward", with_own_masks)
+
+    def _placed(self, values: Tensor) -> Tensor:
+        return self.runtime.upload(values)
+
+    def _all_placed(self, inputs: Mapping[str, object]) -> dict[str, object]:
+        return {name: self._placed(own) if isinstance(own, Tensor) else own for name, own in inputs.items()}
 
     def _decoder_inputs(self, inputs: Mapping[str, object]) -> dict[str, Any]:
-        return inputs_reaching(self._language_model, self._model, {**inputs, "use_cache": False})
+        return inputs_reaching(self.language_model, self.model, {**inputs, "use_cache": False})
 
     def _check_known(self, inputs: Mapping[str, object]) -> None:
-        has_deepstack = hasattr(self._language_model, "_deepstack_process")
+        has_deepstack = hasattr(self.language_model, "_deepstack_process")
         known = _DECODER_TENSORS | _DEEPSTACK if has_deepstack else _DECODER_TENSORS
         if inputs.get("inputs_embeds") is None:
             raise Refusal("its images do not reach its decoder as embeddings")

@@ -34,6 +34,16 @@ class MaskRule(NamedTuple):
     groups_outreach: bool = False  # a group also sees those of its tokens that lie before the window
 
 
+def make_masks_with(make: Callable[..., Tensor | None] | None, overrides: Overrides) -> None:
+    """In place of transformers' own functions. None brings those back."""
+    makers = {
+        name: overrides.in_this_thread(make, ALL_MASK_ATTENTION_FUNCTIONS[name])
+        for name in ("eager", "sdpa")
+        if make
+    }
+    overrides.attribute(ALL_MASK_ATTENTION_FUNCTIONS, "_local_mapping", makers)
+
+
 class MaskRecorder:
     """In place of each mask, the model gets a blank one, by which its rule can be looked up."""
 
@@ -41,11 +51,7 @@ class MaskRecorder:
         self._functions: list[tuple[Tensor, Callable[..., Tensor]]] = []
         self.padding_masks: list[Tensor] = []  # [B, W], as the model has passed them on
         self._zero = functools.partial(torch.zeros, (), dtype=model.dtype, device=model.device)
-        makers = {
-            name: overrides.in_this_thread(self._make, ALL_MASK_ATTENTION_FUNCTIONS[name])
-            for name in ("eager", "sdpa")
-        }
-        overrides.attribute(ALL_MASK_ATTENTION_FUNCTIONS, "_local_mapping", makers)
+        make_masks_with(self._make, overrides)
 
     @property
     def rules(self) -> list[MaskRule]:
@@ -98,7 +104,7 @@ def _with_window(core: Callable[..., Tensor], overlay: Callable[..., Tensor]) ->
     reach = (
         Reach(values["chunk_size"], True) if name == "chunked_overlay" else Reach(values["sliding_window"])
     )
-    return rule._replace(reach=reach) if rule.reach == Reach() else None
+    return rule._replace(reach=reach, groups_outreach=False) if rule.reach == Reach() else None
 
 
 def _with_groups(core: Callable[..., Tensor], overlay: Callable[..., Tensor]) -> MaskRule | None:

@@ -20,7 +20,7 @@ from .survey import Description
 LENGTH = 8  # of the two sequences
 # Differences, relative to the spread of the values. In 16 bits the mean over positions counts, not the worst.
 WIDE_TOLERANCE = 2e-3
-_NARROW_TOLERANCE = 0.15
+NARROW_TOLERANCE = 0.15
 
 
 def check_tokens(model: PreTrainedModel, count: int) -> list[int]:
@@ -128,7 +128,7 @@ class Reference:
         if not found:
             return True
         difference = max(found) if self._goes_by_worst else sum(found) / len(found)
-        return difference <= (_NARROW_TOLERANCE if self._is_narrow else WIDE_TOLERANCE)
+        return difference <= (NARROW_TOLERANCE if self._is_narrow else WIDE_TOLERANCE)
 
 
 def _uncached_logits(model: PreTrainedModel, sequences: Sequence[Sequence[int]]) -> Tensor:
