@@ -15,6 +15,7 @@ from optimum_gen_hpu.models.patches.attention import CausalBuffers
 from optimum_gen_hpu.models.patches.cache_view import CacheView
 from optimum_gen_hpu.models.patches.indexers import Indexing
 from optimum_gen_hpu.models.patches.overrides import Overrides
+from optimum_gen_hpu.models.patches.positions import PositionEmbeddings
 from optimum_gen_hpu.models.patches.rewrites import Rewrites, call_arguments
 from optimum_gen_hpu.models.patches.rotary import RotaryTables
 from optimum_gen_hpu.models.patches.scans import Scans
@@ -53,7 +54,10 @@ class StockBackend(DecoderOnlyBackend):
         self.takes_embeds = not any(hasattr(module, "get_per_layer_inputs") for module in model.modules())
         self._attention = attention
         self._cache_layers = {index: layer for layer, index in enumerate(description.own_shapes)}
-        has_alibi = getattr(model.config, "alibi", "position_ids" not in forward_parameters(model))
+        takes_positions = "position_ids" in forward_parameters(model)
+        self._positions = None if takes_positions else PositionEmbeddings(model)
+        has_positions = self._positions is None or self._positions.taking_positions
+        has_alibi = getattr(model.config, "alibi", not has_positions)
         has_windows = any(reach.window for reach in self.reaches)
         self._has_alibi = bool(has_alibi and attention is None and self.cache_shapes and not has_windows)
         if self._has_alibi:
@@ -137,6 +141,8 @@ class StockBackend(DecoderOnlyBackend):
                 ).expand(-1, -1, batch.tokens.shape[1], -1)
             elif self.cache_shapes:
                 kwargs["attention_mask"] = self._set_masks(batch, overrides)
+            if self._positions is not None:
+                self._positions.feed(overrides, positions)
             if self._causal_buffers is not None:
                 self._causal_buffers.apply(overrides)
             self._scans.apply(overrides, batch.states)
