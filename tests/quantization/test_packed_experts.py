@@ -9,10 +9,11 @@ from safetensors.torch import load_file, save_file
 
 from optimum_gen_hpu import Engine, load_model, quantize
 from optimum_gen_hpu.compat.unpatched import is_gaudi_class, stock_twin
-from optimum_gen_hpu.models.moe import forms
+from optimum_gen_hpu.models.moe import experts, forms
 from optimum_gen_hpu.models.moe.experts import StackedExperts
-from optimum_gen_hpu.models.moe.forms import mix
 from optimum_gen_hpu.models.moe.layouts import find_moe_layers
+from optimum_gen_hpu.models.quant import modules
+from optimum_gen_hpu.models.quant.matrices import Mxfp4Matrix
 from optimum_gen_hpu.models.quant.weights import QuantizedWeight, inputs_unrounded
 from optimum_gen_hpu.runtime.experts import Routing
 from tests.support import mxfp4
@@ -42,7 +43,9 @@ def assert_same_experts(model, plain, dtype=torch.float32):
 
 @pytest.mark.slow_except("bfloat16")
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
-def test_mxfp4_stays_packed_and_has_transformers_values(dtype, folders):
+def test_mxfp4_stays_packed_and_has_transformers_values(dtype, folders, monkeypatch):
+    monkeypatch.setattr(Mxfp4Matrix, "values", lambda _: pytest.fail("the host has widened an expert"))
+    monkeypatch.setattr(modules, "_EXPERTS_AT_ONCE", 5)
     model = load_model(folders[0], dtype=dtype)
     assert_same_experts(model, folders[1], model.dtype)
     stacks = [weight for name, weight in model.named_parameters() if "_quantized" in name]
@@ -72,16 +75,19 @@ def test_mxfp4_generates_as_stock_does(card, folders, stock, classes, monkeypatc
         assert [output.token_ids] == stock.solo(folders[1], prompts, **FULL)
 
 
+@pytest.mark.emulator
 @pytest.mark.classes("transformers")
 @pytest.mark.parametrize("tokens", [1, 7, 3000])
-def test_each_form_of_mxfp4_equals_the_plain_experts(tokens, folders, device):
+def test_each_form_of_mxfp4_equals_the_plain_experts(tokens, folders, device, monkeypatch):
+    monkeypatch.setenv("OPTIMUM_GEN_HPU_EMULATED_CARD", "gaudi3")  # a Gaudi 2 gets no op for these experts
     packed, plain = (find_moe_layers(load_model(each, dtype=torch.float32))[0].experts() for each in folders)
     generator = torch.Generator().manual_seed(0)
     chosen = (torch.rand(tokens, 12, generator=generator) * torch.arange(12)).topk(2)
     parts = torch.randn(tokens, packed.hidden_size, generator=generator), chosen.indices, chosen.values
     routing = Routing(*(part.to(device) for part in parts))
-    expected = mix(plain, routing, use_kernel=False)
-    for form in (forms.mix_densely, forms.mix_in_tiles):
+    expected = forms.mix(plain, routing, use_kernel=False)
+    monkeypatch.setattr(experts, "WIDENED_AT_ONCE", packed.widened_bytes * 5 // 12)
+    for form in (forms.mix_densely, forms.mix_in_tiles, lambda stacked, routing: stacked.kernel()(routing)):
         torch.testing.assert_close(form(packed, routing), expected, atol=1e-3, rtol=1e-4)
 
 
@@ -154,20 +160,20 @@ def test_many_listed_experts_are_stacked_and_stay_parameters(family, stock, tmp_
     torch.testing.assert_close(saved, original, rtol=0, atol=0)
 
 
-def scale_in_place(experts):
-    for expert in experts:
+def scale_in_place(listed):
+    for expert in listed:
         expert.down_proj.weight.mul_(-30)
 
 
-def replace_data(experts):
-    for expert in experts[1:]:
+def replace_data(listed):
+    for expert in listed[1:]:
         expert.down_proj.weight.data = expert.down_proj.weight * -30
 
 
-def swap_experts(experts):
+def swap_experts(listed):
     for number in range(12):
-        experts[number], experts[23 - number] = experts[23 - number], experts[number]
-    scale_in_place(experts)
+        listed[number], listed[23 - number] = listed[23 - number], listed[number]
+    scale_in_place(listed)
 
 
 @pytest.mark.stack("4.55")

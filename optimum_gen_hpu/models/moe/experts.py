@@ -6,7 +6,8 @@ Shapes: E experts, T tokens with k routes each, H the hidden size.
 import abc
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -27,6 +28,7 @@ _KERNEL_ACTIVATIONS: dict[str, Activation] = {
     "gelu": functools.partial(functional.gelu, approximate="tanh"),
     "relu": functional.relu,
 }
+WIDENED_AT_ONCE = 2 * 10**9  # bytes, for one call of the op
 _PROJECTION_NAMES = (("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2"))
 
 
@@ -136,10 +138,21 @@ class StackedExperts(Experts):
         return expert_op.mixture_of_experts(routing, weights, self.out_first, activation, self.held)
 
     def _mix_widened(self, routing: Routing) -> Tensor:
-        inner, down = (self._matrices(stack, lambda stacked: stacked) for stack in (self.inner, self.down))
-        is_out_first = inner.is_contiguous()  # 4-bit weights unpack with their inputs first
-        inner, down = (stack if is_out_first else stack.mT for stack in (inner, down))
-        return replace(self, inner=inner, down=down, out_first=is_out_first)._mix(routing)
+        """The op gets a run of experts at a time, as if other ranks had the rest."""
+        ids, total = self.held or Held(range(self.count), self.count)
+        at_once = max(WIDENED_AT_ONCE * self.count // self.widened_bytes, 1)
+        sums = []
+        for start in range(0, self.count, at_once):
+            run = slice(start, start + at_once)
+            inner, down = (self._matrices(stack, itemgetter(run)) for stack in (self.inner, self.down))
+            is_out_first = inner.is_contiguous()  # 4-bit weights unpack with their inputs first
+            inner, down = (stack if is_out_first else stack.mT for stack in (inner, down))
+            biases = self.biases and (self.biases[0][run], self.biases[1][run])
+            plain = StackedExperts(
+                inner, down, self.activate, self.kind, is_out_first, biases, Held(ids[run], total)
+            )
+            sums.append(plain._mix(routing))
+        return functools.reduce(torch.add, sums)
 
     def _matrices(self, stack: Stack, pick: Pick) -> Tensor:
         """[..., out, in]"""

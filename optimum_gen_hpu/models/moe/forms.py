@@ -12,7 +12,7 @@ from torch import Tensor
 from optimum_gen_hpu.runtime.experts import Routing
 from optimum_gen_hpu.runtime.tracing import end_region
 
-from .experts import Experts, StackedExperts, own_routes
+from .experts import WIDENED_AT_ONCE, Experts, StackedExperts, own_routes
 
 # Costs are in bytes that a Gaudi 2 could read in the same time, by the constants of docs/estimate.md.
 _TOKENS_PER_READ = 176  # reading a weight takes as long as using it on so many tokens
@@ -136,9 +136,9 @@ def _lay_out(routes: Tensor, experts: StackedExperts, routes_per_token: int) -> 
 def copied_bytes(experts: Experts, use_kernel: bool) -> int:
     """The most that a pass copies or widens of these weights at once."""
     if not isinstance(experts, StackedExperts) or (use_kernel and not can_skip_kernel(experts)):
-        return experts.widened_bytes
+        return 0
     gathered = _TILES_AT_ONCE * (experts.stored_bytes + experts.widened_bytes) // experts.count
-    return max(gathered, experts.widened_bytes if use_kernel else 0)
+    return max(gathered, min(experts.widened_bytes, WIDENED_AT_ONCE) if use_kernel else 0)
 
 
 def _tiling(routes: int, experts: StackedExperts) -> tuple[int, int]:

@@ -7,6 +7,7 @@ still works, and our passes go to the quantized weight itself.
 import functools
 import re
 from dataclasses import dataclass
+from operator import itemgetter
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -14,11 +15,13 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from optimum_gen_hpu.models.code import address_of
+from optimum_gen_hpu.runtime.bridge import flush
 
 from .weights import QuantizedWeight
 
 _SUFFIX = "_quantized"
 _PART = "stack_part"
+_EXPERTS_AT_ONCE = 16  # unpacking a whole stack at once could take five times its widened size
 
 
 class Location(NamedTuple):
@@ -161,6 +164,11 @@ def quantize_stack(location: Location, weight: QuantizedWeight, out_first: bool)
 def _widening(cls: type, name: str) -> type:
     def read(module: nn.Module) -> Tensor:
         weight = getattr(module, name + _SUFFIX)
-        return _read_only(weight.widened() if weight.is_read_out_first else weight.widened().mT)
+        runs = []
+        for start in range(0, weight.shape[0], _EXPERTS_AT_ONCE):
+            values = weight.widened(itemgetter(slice(start, start + _EXPERTS_AT_ONCE)))
+            runs.append(values if weight.is_read_out_first else values.mT)
+            flush()
+        return _read_only(torch.cat(runs))
 
     return type(cls.__name__, (cls,), {"__module__": cls.__module__, name: property(read)})
