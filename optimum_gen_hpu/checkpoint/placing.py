@@ -204,7 +204,7 @@ class Placer:
             matrix = linear.weight.matrix().take(*share.slices if share else ())
             return self._for_the_card(matrix, linear in self._rounded)
 
-        dtype = projections(experts[0])[0].get_parameter("weight").dtype
+        dtype = next(experts[0].parameters()).dtype
         inners, downs, is_plain = [], [], True
         for expert in experts:
             gate, up, down = parts = [read(linear) for linear in projections(expert)]

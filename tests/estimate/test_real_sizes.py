@@ -151,6 +151,20 @@ def test_experts_take_about_the_form_that_is_modelled_to_be_fastest(count, chose
         assert figure(f"time against the best form's, {tokens} tokens", seconds(choice, tokens) / best) < 1.25
 
 
+@pytest.mark.depends_on("stack")
+@pytest.mark.slow_except("plain")
+@pytest.mark.parametrize("packing", [None, {"quant_method": "gptq", "bits": 4}], ids=["plain", "gptq"])
+def test_a_step_does_not_grow_with_the_experts_that_it_leaves_out(packing, small, estimate):
+    def step_seconds(count):
+        config = small("qwen3_moe", num_hidden_layers=1, num_experts=count, quantization_config=packing)
+        step = next(
+            work for work in estimate(config, lengths=(4, 2))[1].timeline.launches if work.stage == STEP
+        )
+        return sum(Prices(CARDS["gaudi2"]).seconds(step.recipes).values())
+
+    assert step_seconds(80) < 1.01 * step_seconds(40)
+
+
 @pytest.mark.slow
 def test_gpt_oss_120b_fits_a_gaudi_2_with_four_sequences_of_32k(estimate):
     found, _ = estimate(config_of("gpt-oss-120b"), 4, lengths=(32_766, 2))
