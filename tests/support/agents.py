@@ -101,7 +101,9 @@ def run(engine, rng, ticks=110):
     with contextlib.ExitStack() as patches:
         for name, note in (("copy_blocks", note_copy), ("step", note_step), ("prefill", note_prefill)):
             patches.enter_context(mock.patch.object(runner, name, _noting(getattr(runner, name), note)))
-        for _ in range(ticks):
+        for tick in range(2 * ticks):
+            if tick >= ticks and (engine.stats.preemptions or not engine._core.sizes.page_bytes):
+                break
             if rng.random() < 0.3:
                 histories = (output.prompt_token_ids + output.token_ids for output in outputs.values())
                 earlier = [history for history in histories if len(history) < LENGTH - 34]

@@ -57,6 +57,10 @@ _ADJUSTMENTS = {
         "o_groups": 2,
         "partial_rotary_factor": 0.5,
     },
+    "dots3_note_text": {
+        **{f"swa_{name}": 8 for name in ("q_lora_rank", "kv_lora_rank", "qk_nope_head_dim", "v_head_dim")},
+        **{"swa_num_attention_heads": 2, "swa_num_key_value_heads": 2, "swa_head_dim": 16},
+    },
     "gemma2": {"attn_logit_softcapping": 2.0},
     "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
     # It loops over its layers, so four would make 32 steps. Random weights then magnify rounding so much that
