@@ -94,7 +94,7 @@ def _scores(query: Tensor, weights: Tensor, piece: Piece) -> Tensor:
     tiles = []
     for some, own in zip(query.split(at_once, 2), weights.split(at_once, 1), strict=True):
         products = functions.attention_scores(some.to(keys.dtype), keys, _PRODUCTS)
-        tiles.append((products.relu().float() * own.mT[..., None]).sum(1))
+        tiles.append((products.relu() * own.mT[..., None]).sum(1))
     scores = tiles[0] if len(tiles) == 1 else torch.cat(tiles, dim=1)
     if piece.ranks > 1:
         scores = all_gather(scores[..., None]).flatten(2)

@@ -142,7 +142,8 @@ class EngineSizes:
             self.window,
             most,
             self.drafts,
-            _STEP_TOKENS * self.ranks,
+            pass_columns=_STEP_TOKENS * self.ranks,
+            is_sparse=self.is_sparse,
         )
 
     def for_model(self, backend: "ModelBackend", notices: Notices) -> "EngineSizes":

@@ -50,6 +50,7 @@ class StepShapes:
     most_blocks: int = 2**30  # that one pass gathers; at least those of the longest sequence
     drafts: int = 0  # as in `Shape`
     pass_columns: float = math.inf  # gathering so many takes as long as one more pass does
+    is_sparse: bool = False
 
     def split(self, rows: Sequence[StepRow], width: int) -> list[Step]:
         """Usually one step. Past `most_blocks`, reading the weights again is a small part of the cost."""
@@ -68,7 +69,7 @@ class StepShapes:
             return 0
         columns = {0: shape.rows * shape.length - self.pass_columns}
         for cut, row in enumerate(by_length[:-1], 1):
-            shorter = self.buckets.rows(cut) * self.buckets.length(row.last + shape.width)
+            shorter = self.buckets.rows(cut) * self._length(row.last + shape.width)
             columns[cut] = shorter + self.buckets.rows(len(by_length) - cut) * shape.length
         return min(columns, key=columns.__getitem__)
 
@@ -77,9 +78,7 @@ class StepShapes:
         if self.by_blocks:
             return Shape(count, width, blocks=self._round(self._blocks(rows), count), drafts=self.drafts)
         # ALiBi models take the new tokens for the last columns at the latest, so all must have one.
-        return Shape(
-            count, width, self.buckets.length(max(row.last for row in rows) + width), drafts=self.drafts
-        )
+        return Shape(count, width, self._length(max(row.last for row in rows) + width), drafts=self.drafts)
 
     def all_shapes(self, width: int) -> Iterator[Shape]:
         """Every shape that `split` can give, largest first."""
@@ -90,8 +89,12 @@ class StepShapes:
                 counts = all_buckets(functools.partial(self._round, rows=rows), self._limit(rows))
                 yield from (plain._replace(blocks=count) for count in reversed(counts))
             else:
-                lengths = all_buckets(self.buckets.length, self.buckets.max_length)
+                lengths = all_buckets(self._length, self.buckets.max_length)
                 yield from filter(self._fits, (plain._replace(length=length) for length in reversed(lengths)))
+
+    def _length(self, columns: int) -> int:
+        """A sparse layer's columns cost little, but come in great numbers, so the buckets are a prefill's."""
+        return self.buckets.context(columns) if self.is_sparse else self.buckets.length(columns)
 
     def _blocks(self, rows: Sequence[StepRow]) -> int:
         return sum(len(blocks_read(row, self.block_size, Reach(self.window))) for row in rows)
