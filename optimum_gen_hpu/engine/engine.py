@@ -140,6 +140,7 @@ class Engine:
         self._unclaimed: list[Delta] = []
         self._abandoned: list[Request] = []
         self._built: Core | None = None
+        self._media: MediaReader
         self._builder = Builder(
             self._runtime,
             self._model,
@@ -250,7 +251,7 @@ class Engine:
                 raise RuntimeError("warmup() needs an idle engine, but requests are running.")
             self._notice_model_changes()
             self._core.forget_prefixes()
-            passes = list(warmup.all_passes(self._core))
+            passes = list(warmup.all_passes(self._core, self._media))
             # With None, tqdm draws only on a terminal or in a notebook.
             for launch in tqdm(passes, "Warming up", disable=None if progress else True):
                 launch()
@@ -417,7 +418,7 @@ class Engine:
             return
         self._notices.say(self._loras.room_notice())
         core.runner.replace_lora_bank(self._loras.bank)
-        for launch in warmup.lora_passes(core) if self._is_warm else ():
+        for launch in warmup.lora_passes(core, self._media) if self._is_warm else ():
             launch()
 
     def _add(self, request: Request, group: Hashable, is_streamed: bool = True) -> str:

@@ -14,6 +14,7 @@ from optimum_gen_hpu.execution.plans import Shape
 from optimum_gen_hpu.execution.prefill_shapes import PREFILL_CONTEXT
 from optimum_gen_hpu.execution.step_shapes import window_blocks
 from optimum_gen_hpu.models.backends.base import ModelBackend, Speedup
+from optimum_gen_hpu.models.inspect.tower import describe_tower
 from optimum_gen_hpu.models.patches.rotary import LARGEST_SHIFT
 from optimum_gen_hpu.params import MAX_BAD_WORD_TOKENS, MAX_RULES
 from optimum_gen_hpu.runtime.device import QUEUED_BYTES
@@ -119,7 +120,8 @@ def _fit_pages(
         needed += _beside_pool(backend, dataclasses.replace(wanted, blocks=1), draft)
         raise MemoryError(
             f"The passes alone need {needed / 2**30:.2f} GiB, but only {free_bytes / 2**30:.2f} GiB "
-            "is free. Lower `max_batch_size`, `max_model_len` or `prefill_chunk_size`."
+            "is free. Lower `max_batch_size`, `max_model_len` or `prefill_chunk_size`"
+            + (", or `max_image_tokens`." if describe_tower(backend.model, wanted.image_tokens) else ".")
         )
     return _with_snapshots(dataclasses.replace(wanted, blocks=blocks, max_length=longest + 1), snapshots)
 
@@ -217,6 +219,9 @@ def pass_bytes(backend: ModelBackend, sizes: EngineSizes) -> int:
         layer += backend.layer_bytes(sizes.chunk_size)
     unpaced = min(backend.text_config.num_hidden_layers * layer, QUEUED_BYTES)
     in_flight = max(_LAYERS_IN_FLIGHT * layer, unpaced)
+    if tower := describe_tower(backend.model, sizes.image_tokens):  # it takes turns with the passes
+        masked = max(masked, tower.attention_bytes)
+        in_flight = max(in_flight, _LAYERS_IN_FLIGHT * tower.layer_bytes)
     return tables + max(masked, step, sampler, scoring) + in_flight + _graph_bytes(backend, sizes)
 
 

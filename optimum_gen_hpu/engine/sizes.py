@@ -148,6 +148,7 @@ class EngineSizes:
 
     def for_model(self, backend: "ModelBackend", notices: Notices) -> "EngineSizes":
         """What the user asked for, as far as this model can do it."""
+        takes_images = backend.language_model is not None and not backend.needs.exact_passes
         sizes = dataclasses.replace(
             self,
             by_blocks=backend.attends_by_blocks or not backend.cache_shapes,
@@ -157,6 +158,7 @@ class EngineSizes:
             state_bytes=backend.state_bytes,
             latent_size=max((shape.key_size * shape.is_latent for shape in backend.cache_shapes), default=0),
             is_sparse=backend.is_sparse,
+            image_tokens=self.image_tokens if takes_images else 0,
             # FP8 attention rounds by blocks, so a request's tokens would depend on whether it runs alone.
             short_row=0 if any(shape.in_fp8 for shape in backend.cache_shapes) else SHORT_ROW,
         )
