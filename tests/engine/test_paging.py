@@ -41,9 +41,10 @@ def test_random_traffic_in_a_tiny_pool_equals_solo_runs(family, block_size, draf
 @pytest.mark.parametrize("family", ["deepseek_v3", "glm4_moe", "mellum"])
 @pytest.mark.usefixtures("restless_drafts")
 def test_a_prediction_head_drafts_as_in_transformers_under_random_traffic(family, stock, device):
+    """If one text alone differs, look for two experts that its router scores the same, to seven digits."""
     path = heads.checkpoint(stock, family)
     with heads.watching_drafts() as seen:
-        run_in_a_tiny_pool(load(path).to(device), family, 4, stock, use_mtp=True, kv_offload_bytes=2**15)
+        run_in_a_tiny_pool(load(path).to(device), 0, 4, stock, use_mtp=True, kv_offload_bytes=2**15)
     heads.assert_drafts_as_stock(seen, path, stock, at_least=100)
 
 
