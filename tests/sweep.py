@@ -1,4 +1,4 @@
-"""`python -m tests.sweep [--seq2seq] [FAMILY ...]` rewrites one of this stack's tables in docs/sweep.md."""
+"""`python -m tests.sweep [--seq2seq] [FAMILY ...]` rewrites this stack's tables in docs/sweep.md."""
 
 import argparse
 import sys
@@ -31,5 +31,8 @@ def main(families, seq2seq):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("families", nargs="*", metavar="FAMILY")
-    parser.add_argument("--seq2seq", action="store_true", help="the table of encoder-decoder models")
-    main(**vars(parser.parse_args()))
+    parser.add_argument("--seq2seq", action="store_true", help="only encoder-decoder models")
+    given = parser.parse_args()
+    main(given.families, given.seq2seq)
+    if not given.families and not given.seq2seq:
+        main([], seq2seq=True)

@@ -20,7 +20,8 @@ _ROPE_TYPES = {"default", "linear", "yarn", "llama3", "proportional", "mrope", "
 # These families take positions from the cache's length, or let padding into a state or past their mask.
 _COUNT_PADDING = {
     *("bart", "bigbird_pegasus", "blenderbot", "blenderbot-small", "dory", "git", "marian", "mbart", "mvp"),
-    *("pegasus", "plbart", "prophetnet", "recurrent_gemma", "roformer", "rwkv", "trocr", "whisper", "xlnet"),
+    *("pegasus", "plbart", "prophetnet", "recurrent_gemma", "reformer", "roformer", "rwkv", "trocr"),
+    *("whisper", "xlnet", "xlstm"),
     *versions.ALSO_COUNT_PADDING,
 }
 # A setting with such a name may make a layer act on how many tokens there are, or on how far apart.

@@ -18,6 +18,7 @@ pytestmark = [pytest.mark.classes("transformers"), pytest.mark.depends_on("mode"
 
 IS_V5 = sweep.STACK == "5"
 KINDS = ["qwen3_moe", "gpt_oss", "deepseek_v2", "deepseek_v3", "mamba", "lfm2", "granitemoehybrid"]
+KINDS += ["marian", "mvp"]  # they take their positions from the cache's length
 if IS_V5:
     KINDS += ["llama4_text", "gemma4_text", "qwen3_5_text", "minimax_m3_vl_text"]
 else:
@@ -34,7 +35,7 @@ FULL = {"max_new_tokens": 6, "eos_token_id": None}
 
 
 @pytest.mark.depends_on("stack")
-@pytest.mark.slow_except("qwen3_moe", "deepseek_v3", "granitemoehybrid", "gemma4_text")
+@pytest.mark.slow_except("qwen3_moe", "deepseek_v3", "granitemoehybrid", "gemma4_text", "marian")
 @pytest.mark.parametrize("family", KINDS)
 def test_one_model_of_each_kind_equals_stock(family, stock, caplog):
     assert sweep.examine(family, stock, thorough=False) == sweep.read_table()[family]
@@ -52,6 +53,13 @@ def test_no_architecture_is_admitted_and_wrong(family, stock):
 def test_the_table_has_the_named_families_and_enough_others():
     captured = {family for family, result in sweep.read_table().items() if result.startswith("Captured")}
     assert captured >= set(NAMED) and len(captured) >= (120 if IS_V5 else 50)
+
+
+@pytest.mark.stack("5")  # 4.55 has no Dory
+def test_loops_that_share_one_cache_are_delegated(tiny, stock):
+    model, prompts = tiny("dory", recurrent_kv_cache_mode="last_loop"), random_prompts(9)
+    assert generate(model, prompts, **FULL) == stock.solo(model, prompts, **FULL)
+    assert "last loop" in model.generation_stats.delegated
 
 
 @pytest.mark.parametrize("family", ["deepseek_v2", "deepseek_v3"])

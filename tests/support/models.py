@@ -180,7 +180,9 @@ DECODERS = list(CONFIGS)[: list(CONFIGS).index("bart")]
 
 
 def auto_class(config):
-    if config.is_encoder_decoder and type(config) not in transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING:
+    takes_text = type(config) in transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING
+    takes_speech = type(config) in transformers.MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING
+    if config.is_encoder_decoder and takes_speech and not takes_text:
         return transformers.AutoModelForSpeechSeq2Seq
     is_causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and config.model_type != "mllama"
     if hasattr(config, "vision_config") and not is_causal:

@@ -61,6 +61,7 @@ _ADJUSTMENTS = {
         **{f"swa_{name}": 8 for name in ("q_lora_rank", "kv_lora_rank", "qk_nope_head_dim", "v_head_dim")},
         **{"swa_num_attention_heads": 2, "swa_num_key_value_heads": 2, "swa_head_dim": 16},
     },
+    "dory": {"n_input_layers": 1, "n_output_layers": 1},
     "gemma2": {"attn_logit_softcapping": 2.0},
     "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
     # It loops over its layers, so four would make 32 steps. Random weights then magnify rounding so much that
@@ -72,12 +73,30 @@ _ADJUSTMENTS = {
     "gemma4_text": _SHARING | {"enable_moe_block": True, "global_head_dim": 16},
     "granitemoehybrid": {"layer_types": ["mamba", "attention"] * 2},
     "kimi_linear": {"layer_types": _HYBRID},
+    "kolibri1_1": {
+        "layer_types": ["sliding_attention", "indexed_attention"] * 2,
+        **{"head_dim": 16, "mlp_only_intermediate_size": 48, "index_topk": 8, "index_pool_size": 16},
+        **{
+            "index_compression": 2,
+            "index_num_heads": 2,
+            "index_num_local_tokens": 2,
+            "index_num_sink_tokens": 1,
+        },
+    },
     "lfm2": {"full_attn_idxs": [1, 3]},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
     "longcat_flash": {"head_dim": 8},
     "mamba2": {"num_heads": 8},
     "qwen4_exp_text": {"indexer_n_heads": 16, "indexer_kv_heads": 1, "indexer_compress_ratio": 4},
-    "zamba": {"use_mamba_kernels": False},
+    "reformer": {
+        **{"axial_pos_embds": False, "attn_layers": ["local"] * 2, "attention_head_size": 8},
+        **{"feed_forward_size": 48, "local_attn_chunk_length": 4},
+    },
+    "xlstm": {"hidden_size": 128, "num_heads": 2},
+    "zamba": {
+        **{"use_mamba_kernels": False, "attention_hidden_size": 64, "num_key_value_heads": 4},
+        **{"layers_block_type": ["linear_attention", "hybrid"] * 2, "tie_word_embeddings": True},
+    },
     "xmod": {"default_language": "en_XX"},
     "zaya": {"num_experts_per_tok": 1},
     "zamba2": {"layers_block_type": ["linear_attention", "hybrid"] * 2},
@@ -120,7 +139,9 @@ def _shrink(cls):
     if "is_encoder_decoder" in names or "decoder_layers" in names:
         settings["is_encoder_decoder"] = False
     if "decoder_start_token_id" in names:
-        settings |= {"decoder_start_token_id": 1, "forced_eos_token_id": None}
+        settings["decoder_start_token_id"] = 1
+    if "decoder_start_token_id" in names or "forced_eos_token_id" in names:
+        settings["forced_eos_token_id"] = None  # the engine, which has no such option, is compared too
     if "add_cross_attention" in names or "classifier_dropout" in names or "is_decoder" in names:
         settings["is_decoder"] = True
     if cls.sub_configs and not cls.model_type.endswith("encoder-decoder"):

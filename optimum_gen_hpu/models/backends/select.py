@@ -92,6 +92,9 @@ def check_model(model: PreTrainedModel) -> None:
     for kind in getattr(config.get_text_config(), "layer_types", None) or ():
         if kind not in _LAYER_TYPES:
             raise Refusal(f"it has a layer type that we do not know ({kind})")
+    # Without a cache, as verification runs it, such a model computes what the other mode does.
+    if getattr(config, "recurrent_kv_cache_mode", None) == "last_loop":
+        raise Refusal("its earlier loops read what its last loop has cached")
     families.check_rope_type(config)
 
 
