@@ -177,7 +177,7 @@ def test_gpt_oss_120b_fits_a_gaudi_2_with_four_sequences_of_32k(estimate):
 @pytest.mark.parametrize("model", ["Qwen3-30B-A3B", "gpt-oss-120b"])
 def test_ranks_hold_experts_in_the_layout_that_is_modelled_to_be_faster(model, estimate, monkeypatch):
     def rate():
-        return estimate(config_of(model, num_hidden_layers=3), 4, lengths=(2048, 64), cards=4)[0].tokens_per_s
+        return estimate(config_of(model, num_hidden_layers=3), 8, lengths=(2048, 64), cards=8)[0].tokens_per_s
 
     chosen, favours = rate(), sharing.favours_whole_experts
     monkeypatch.setattr(sharing, "favours_whole_experts", lambda *args: not favours(*args))

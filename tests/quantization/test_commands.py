@@ -10,7 +10,7 @@ from safetensors.numpy import load_file
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from optimum_gen_hpu.cli.main import main
-from tests.support import loras, rounding
+from tests.support import loras, mxfp4, rounding
 
 pytestmark = pytest.mark.depends_on("mode", slow=True)
 
@@ -54,6 +54,15 @@ def test_optimum_habanas_flags_for_4_bits(name, flag, other, run, tmp_path):
     assert run(model, prompt, flag).strip() == run(model, prompt).strip() == words(expected["tokens"])
     assert f"{other}: the config of {model} says {name!r}" in run(model, prompt, other)
     assert "4 bits already" in run(model, prompt, "--quantization", "fp8")
+
+
+@pytest.mark.slow
+def test_run_in_mxfp4(run, stock, tmp_path):
+    packed, plain = mxfp4.write(stock, tmp_path)
+    (expected,) = stock.solo(plain, [[5, 9, 33, 8]], max_new_tokens=8, eos_token_id=None)
+    model = with_a_word_for_each_id(packed, tmp_path / "model")
+    assert run(model, words([5, 9, 33, 8])).strip() == words(expected)
+    assert run(model, words([5, 9, 33, 8]), "--bf16", "--quantization", "fp8").startswith(" w")
 
 
 def test_run_in_fp8(run, stock, tmp_path, monkeypatch):
