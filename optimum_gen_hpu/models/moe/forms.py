@@ -22,7 +22,8 @@ _KERNEL_COST_FOR_EACH_CHOSEN = 4_900_000  # starting its two products
 # Intel's op is reported to be fast with so few experts, so they never leave it.
 FEW_EXPERTS = 16
 
-_TILES_AT_ONCE = 16  # bounds the memory that copied or widened weights take
+_TILES_AT_ONCE = 16  # bounds the memory that copied weights take
+_UNPACKED_AT_ONCE = 2**30  # bytes, with the packed copy
 _LARGEST_GATHER = 512 * 10**6  # bytes. One of several GB is reported to hang cards, and this size not to.
 # Intel's graph compiler fails on a dense pass over a long prompt. vllm-gaudi cuts its own to these sizes.
 _DENSE_TOKENS = 512
@@ -82,7 +83,9 @@ def _mix_piece(experts: Experts, routing: Routing) -> Tensor:
     tokens, chosen_ids, weights = own_routes(routing, experts.held) if experts.held else routing
     chosen = chosen_ids == torch.arange(experts.count, device=tokens.device)[:, None, None]  # [E, T, k]
     shares = torch.where(chosen, weights.float(), 0).sum(2, keepdim=True)
-    at_once = _TILES_AT_ONCE if experts.widened_bytes else _DENSE_EXPERTS
+    at_once = _DENSE_EXPERTS
+    if isinstance(experts, StackedExperts) and experts.widened_bytes:
+        at_once = min(_tiles_at_once(experts), at_once)
     sums = []
     for start in range(0, experts.count, at_once):
         run = slice(start, start + at_once)
@@ -116,7 +119,11 @@ def _run_tiles(experts: StackedExperts, tile_experts: Tensor, tiles: Tensor) -> 
 
 
 def _tiles_at_once(experts: StackedExperts) -> int:
-    return max(min(_LARGEST_GATHER * experts.count // experts.stored_bytes, _TILES_AT_ONCE), 1)
+    most = _TILES_AT_ONCE
+    if experts.widened_bytes:  # unpacking takes the host many ops for each group of tiles, however small
+        fitting = _UNPACKED_AT_ONCE * experts.count // (experts.stored_bytes + experts.widened_bytes)
+        most = min(fitting, 2 * experts.count)  # no routing needs more tiles
+    return max(min(_LARGEST_GATHER * experts.count // experts.stored_bytes, most), 1)
 
 
 def _lay_out(routes: Tensor, experts: StackedExperts, routes_per_token: int) -> tuple[Tensor, Tensor, Tensor]:
@@ -137,7 +144,7 @@ def copied_bytes(experts: Experts, use_kernel: bool) -> int:
     """The most that a pass copies or widens of these weights at once."""
     if not isinstance(experts, StackedExperts) or (use_kernel and not can_skip_kernel(experts)):
         return 0
-    gathered = _TILES_AT_ONCE * (experts.stored_bytes + experts.widened_bytes) // experts.count
+    gathered = _tiles_at_once(experts) * (experts.stored_bytes + experts.widened_bytes) // experts.count
     return max(gathered, min(experts.widened_bytes, WIDENED_AT_ONCE) if use_kernel else 0)
 
 
