@@ -5,7 +5,7 @@ A query is [B, H, Q, D], and so is each result.
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -125,6 +125,29 @@ def attend_under_mask(query: Tensor, keys: Tensor, values: Tensor, mask: Tensor,
     return torch.cat([attend(part, keys, values, own, scoring) for part, own in pairs], dim=2)
 
 
+def within_workspace(
+    attend_some: Callable[[Tensor, Tensor], Sequence[Tensor]], query: Tensor, keys: int, mask: Tensor
+) -> Sequence[Tensor]:
+    """Calls a kernel on as many queries at a time as its workspace allows under a mask for so many `keys`."""
+    mask = mask.to(query.dtype)
+    at_once = _queries_at_once(query, keys)
+    if query.shape[2] <= at_once:
+        return attend_some(query, mask)
+    # A slice's bounds would give each part its own recipe.
+    queries = [some.clone() for some in query.split(at_once, 2)]
+    masks = [own.clone() for own in mask.split(at_once, 2)] if mask.shape[2] > 1 else [mask] * len(queries)
+    results = []
+    for some, own in zip(queries, masks, strict=True):
+        end_region()
+        results.append(attend_some(some, own))
+    end_region()
+    return [torch.cat(each, dim=2) for each in zip(*results, strict=True)]
+
+
+def _queries_at_once(query: Tensor, keys: int) -> int:
+    return max(WORKSPACE_BYTES // (4 * query.shape[:2].numel() * keys), 1)
+
+
 def fold_heads(query: Tensor, groups: int) -> Tensor:
     """[B, G, H/G x Q, D]. Broadcasting the keys over a group's heads would copy them."""
     return query.reshape(len(query), groups, -1, query.shape[3])
@@ -205,8 +228,8 @@ def _by_tiles(
     attend_tile: Callable[[slice, Tensor, Queries], Tensor], query: Tensor, queries: Queries, keys: int
 ) -> Tensor:
     """Attend tile by tile, each to at most `keys` keys, so that no recipe needs more than the workspace."""
-    rows, heads, width, _ = query.shape
-    at_once = max(WORKSPACE_BYTES // (4 * rows * heads * keys), 1)
+    width = query.shape[2]
+    at_once = _queries_at_once(query, keys)
     size = min(QUERY_TILE, 2 ** (at_once.bit_length() - 1))
     is_split = width > at_once
 

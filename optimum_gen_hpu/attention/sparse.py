@@ -11,11 +11,12 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
-from optimum_gen_hpu.cache.groups import Reach
+from optimum_gen_hpu.cache.groups import Reach, blocks_for
 from optimum_gen_hpu.cache.storage import KEYS, Stored
 from optimum_gen_hpu.runtime.collectives import all_gather, own_share
-from optimum_gen_hpu.runtime.kernels import without_autocast
+from optimum_gen_hpu.runtime.kernels import gather, without_autocast
 
 from . import functions
 from .access import CacheAccess, Piece
@@ -25,6 +26,8 @@ from .tiled import Expand, MergedAttention
 
 # So many products of an indexer's heads exist at a time, or those of one query in each row.
 MOST_PRODUCTS = 2**26
+# Ranking a row in groups of this size, and then their best, is reported to be several times faster.
+_RANKED_AT_ONCE = 2**14
 _HIDDEN = torch.finfo(torch.float32).min
 _PRODUCTS = Scoring(scale=1.0, fused=False)
 
@@ -51,19 +54,43 @@ def choose(store: CacheAccess, layer: int, search: Search, positions: Tensor, ra
     """
     with without_autocast():
         if isinstance(store, RowAccess):
-            scores = _scores(search.query, search.weights, store.whole_rows(layer))
-            best, entries = scores.topk(min(search.budget, scores.shape[2]))
+            chosen = _best_of_rows(search, store.whole_rows(layer))
         else:
-            best, entries = _best_of_pieces(
-                store, layer, search, ranks if positions.shape[1] % ranks == 0 else 1
-            )
-        chosen = (entries + 1) * (best > _HIDDEN).to(entries.dtype) - 1
-        chosen = (chosen if chosen.shape[1] == positions.shape[1] else all_gather(chosen, dim=1)).long()
+            chosen = _best_of_pieces(store, layer, search, ranks if positions.shape[1] % ranks == 0 else 1)
     return _spread(chosen, positions, search.stride) if search.spreads else chosen
 
 
-def _best_of_pieces(store: CacheAccess, layer: int, search: Search, ranks: int) -> tuple[Tensor, Tensor]:
-    """Their scores and their numbers, both in float32, in which ranks can exchange them."""
+def _best_of_rows(search: Search, piece: Piece) -> Tensor:
+    """In a shared cache, one rank chooses for each query. Cards are reported to order ties differently."""
+    scores = _scores(search.query, search.weights, piece)
+    rows, width, length = scores.shape
+    scores = scores.flatten(0, 1)
+    if piece.ranks > 1:
+        scores = own_share(pad(scores, (0, 0, 0, -len(scores) % piece.ranks)), dim=0)
+    chosen = _or_none(*_top(scores, min(search.budget, length)))
+    if piece.ranks > 1:
+        chosen = all_gather(chosen.float(), dim=0)[: rows * width].long()
+    return chosen.view(rows, width, -1)
+
+
+def _top(scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """The largest of each line of [N, L], and their places."""
+    lines, length = scores.shape
+    groups = blocks_for(length, _RANKED_AT_ONCE)
+    if groups <= 2 or 2 * count > _RANKED_AT_ONCE:
+        return scores.topk(count)
+    padded = pad(scores, (0, -length % _RANKED_AT_ONCE), value=_HIDDEN)
+    best, places = padded.view(-1, _RANKED_AT_ONCE).topk(count)
+    best, finalists = best.view(lines, -1).topk(count)
+    return best, gather(places.view(lines, -1), 1, finalists) + finalists // count * _RANKED_AT_ONCE
+
+
+def _or_none(scores: Tensor, entries: Tensor) -> Tensor:
+    return (entries + 1) * (scores > _HIDDEN).to(entries.dtype) - 1
+
+
+def _best_of_pieces(store: CacheAccess, layer: int, search: Search, ranks: int) -> Tensor:
+    """It keeps the best so far, with their numbers in float32, in which ranks can exchange them."""
 
     def own(by_query: Tensor, dim: int) -> Tensor:
         return own_share(by_query, dim) if ranks > 1 and by_query.shape[dim] > 1 else by_query
@@ -84,7 +111,8 @@ def _best_of_pieces(store: CacheAccess, layer: int, search: Search, ranks: int) 
         best.copy_(top)
 
     store.read_in_pieces(layer, [search.keys], take)
-    return best, entries
+    chosen = _or_none(best, entries)
+    return (all_gather(chosen, dim=1) if ranks > 1 else chosen).long()
 
 
 def _scores(query: Tensor, weights: Tensor, piece: Piece) -> Tensor:
@@ -167,6 +195,6 @@ def _masked(piece: Piece, chosen: Tensor | None) -> Piece:
     # What lies outside the piece lands in a spare column at either end. Booleans cannot be scattered.
     places = (chosen - piece.first[:, :, None] + 1).clamp(0, size + 1)
     marks = places.new_zeros(*places.shape[:2], size + 2, dtype=dtype)
-    is_chosen = marks.scatter(2, places, torch.ones_like(places, dtype=dtype))[:, None, :, 1:-1] > 0
+    is_chosen = marks.scatter_(2, places, torch.ones_like(places, dtype=dtype))[:, None, :, 1:-1] > 0
     visible = is_chosen if piece.mask is None else is_chosen & (piece.mask == 0)
     return piece._replace(mask=additive(visible, dtype, is_partial=True))

@@ -194,11 +194,13 @@ def _before_any_key(query: Tensor, value_size: int, sinks: Tensor | None) -> _Pa
 def _attend_to_tile(
     query: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, scoring: Scoring
 ) -> _Partial:
+    def fused(some: Tensor, own: Tensor | None) -> Sequence[Tensor]:
+        return kernels.attention_with_statistics(some, keys, values, own, scoring.scale, scoring.wide_scores)
+
     if scoring.fuses_partials:
-        mask = None if mask is None else mask.to(query.dtype)
-        return _Partial(
-            *kernels.attention_with_statistics(query, keys, values, mask, scoring.scale, scoring.wide_scores)
-        )
+        if mask is None:
+            return _Partial(*fused(query, None))
+        return _Partial(*functions.within_workspace(fused, query, keys.shape[2], mask))
     parts = []
     for start in range(0, query.shape[2], QUERY_TILE):
         queries = query[:, :, start : start + QUERY_TILE]

@@ -35,7 +35,7 @@ class _StoreOnly(CacheAccess):
 
     def write(self, layer: int, part: int, states: Tensor) -> None:
         """The pool learns only of the model's NaN, so the head must leave none in a page."""
-        super().write(layer, part, states.nan_to_num(0, 0, 0))
+        super().write(layer, part, torch.where(states.isfinite(), states, 0))  # `nan_to_num` takes no float16
         self._unwritten -= 1
         if not self._unwritten:
             raise _Stored

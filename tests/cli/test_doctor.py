@@ -99,6 +99,7 @@ def test_each_timing_divides_the_work_that_it_runs_by_its_time(runtime, monkeypa
     for name in ("kernel_start", "recipe_launch", "uncaptured_op"):
         found, ops = figure_and_work(name, "ops")
         assert 1e6 / found == pytest.approx(ops)
+    assert timed("ranking", 1)[0] * 1e9 == pytest.approx(4 * 128)
     assert timed("exponentials", 1)[0] * 1e9 == pytest.approx(8 * 128**2)
     assert {timed(f"{size}_expert_matrix", 1)[0] for size in ("small", "large")} == {1e6 / (8 * 2 * 4)}
 

@@ -131,6 +131,7 @@ FAULTS = {
     "layers_share_recipes": (Runtime, "flush", _nothing),
     "duplicate_indices": (Tensor, "index_copy_", _first_write_only),
     "scatter_add_sums": (Tensor, "scatter_add", lambda _, *args: Tensor.scatter(*args)),
+    "long_topk": (Tensor, "topk", _result(lambda found: (found[0], found[1] % 2**14))),
     "grouped_maxima": (Tensor, "index_reduce_", _spreads_nan),
     "minus_infinity": (Tensor, "masked_fill", _without_argument(2, -1e30)),
     "nan_handling": (Tensor, "isnan", _result(torch.zeros_like)),

@@ -240,6 +240,14 @@ def test_a_head_of_nan_changes_no_token(stock, device, tmp_path):
     assert served(engine, 3 * PROMPTS) == 3 * stock.solo(path, PROMPTS, **FULL)
 
 
+@pytest.mark.slow
+def test_a_head_drafts_in_float16(stock, device):
+    model = enable(load(heads.checkpoint(stock, "glm4_moe"), torch.float16).to(device))
+    plain = generate(model, [[5, 9, 33]], max_new_tokens=4, eos_token_id=None)
+    assert generate(model, [[5, 9, 33]], max_new_tokens=4, eos_token_id=None, use_mtp=True) == plain
+    assert model.generation_stats.draft_tokens > 0
+
+
 def test_what_has_no_usable_head_is_refused_by_name(headed, tiny, stock, device, tmp_path):
     without = tiny("deepseek_v3")  # its config says that it has one
     for ask in (lambda: Engine(without, use_mtp=True), lambda: generate(without, [[5]], use_mtp=True)):

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from optimum_gen_hpu import Engine
+from optimum_gen_hpu.attention import functions, sparse
 from tests.support import agents
 from tests.support.prompts import batch, generate, random_prompts
 from tests.support.sweep import LOGITS
@@ -77,6 +78,16 @@ def test_an_fp8_cache_gives_the_same_tokens_wherever_a_prompt_is_cut(family, tin
     ]
     assert engine_tokens(engines[0]) == engine_tokens(engines[1])
     assert engines[0].stats.cache_bytes < engines[2].stats.cache_bytes
+
+
+@pytest.mark.slow
+def test_long_rows_and_wide_chunks_are_taken_in_parts(tiny, stock, strict, monkeypatch):
+    monkeypatch.setattr(sparse, "_RANKED_AT_ONCE", 20)
+    monkeypatch.setattr(sparse, "MOST_PRODUCTS", 2**17)
+    monkeypatch.setattr(functions, "WORKSPACE_BYTES", 2**17)
+    model = tiny("deepseek_v32")
+    assert generate(model, PROMPTS, **FULL) == stock.solo(model, PROMPTS, **FULL)
+    assert model.generation_stats.delegated is None
 
 
 def test_an_indexer_that_scores_in_another_way_is_refused(tiny, monkeypatch):

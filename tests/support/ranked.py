@@ -2,12 +2,14 @@
 
 import math
 import random
+from unittest import mock
 
 import pytest
 import torch
 import transformers
 
 from optimum_gen_hpu import Engine, emulator, load_model
+from optimum_gen_hpu.attention import sparse
 from optimum_gen_hpu.models.moe.layouts import find_moe_layers
 from optimum_gen_hpu.models.quant.weights import inputs_unrounded
 
@@ -56,7 +58,11 @@ def with_agents(path, family):
         assert engine._core.sizes.ranks == 1 + (family in agents.SHARED)
         return *agents.run(engine, random.Random(family)), heads
 
-    with agents.small_tiles(), drafts.restless_drafts():
+    def top(*arguments, own=sparse._top):
+        """Cards may order ties differently, so here the other rank orders everything differently."""
+        return [each.flip(1) if torch.distributed.get_rank() else each for each in own(*arguments)]
+
+    with agents.small_tiles(), drafts.restless_drafts(), mock.patch.object(sparse, "_top", top):
         engine = agents.engine_for(shard(path))
         found = lead(engine, work)
     return engine._follower._runner.copier.on_host.bytes if engine.rank else found

@@ -30,9 +30,9 @@ def one_layer():
 
 @pytest.fixture
 def engine_of(meta):
-    def make(rows):
+    def make(rows, chunk_size=2048):
         backend = make_backend(one_layer())
-        sizes = make_sizes(rows, CONTEXT, 2048, 128, has_hpu_graphs=False).for_model(backend, Notices())
+        sizes = make_sizes(rows, CONTEXT, chunk_size, 128, has_hpu_graphs=False).for_model(backend, Notices())
         return sizes, ModelRunner(meta, backend, sizes.cache_size)
 
     return make
@@ -77,6 +77,14 @@ def test_short_rows_are_not_padded_to_a_long_one(engine_of):
     steps = sizes.step_shapes.split(rows_at(CONTEXT, *[1000] * 15), 1)
     assert [(step.shape.rows, step.shape.length) for step in steps] == [(16, 1024), (1, CONTEXT)]
     assert len(sizes.step_shapes.split(rows_at(CONTEXT, 1000), 1)) == 1  # a second pass would cost more
+
+
+def test_a_wide_chunk_stays_within_the_kernels_workspace(engine_of):
+    sizes, runner = engine_of(1, chunk_size=8192)
+    with Dispatched() as ops:
+        runner.prefill(later_chunk(sizes, 8192, 8192), UNCAPTURED)
+    calls = [args for name, args, _ in ops.calls if name == "sdpa_recomp_fwd"]
+    assert max(4 * query.shape[:-1].numel() * keys.shape[-2] for query, keys, *_ in calls) == 2**31
 
 
 def test_the_headroom_covers_the_passes(engine_of):

@@ -35,6 +35,9 @@ _LIKE_EXP = """
     _log_softmax _safe_softmax _softmax cos erf exp exp2 gelu log log1p log2 logsumexp sigmoid silu sin
     softplus tanh
 """
+# It is also reported to rank 2 to 3 billion numbers a second, in rows of 8,192 or more.
+ADDS_PER_RANKED = 2200
+_LONG_ROW = 2048
 _ADDS_PER_KERNEL = 4  # for each number of a norm or a rotation
 
 
@@ -51,6 +54,8 @@ def vector_adds(info: OpInfo, role: Role, operands: Operands, results: list[Layo
     """The vector engines' work, in bfloat16 additions. A vector holds half as many numbers of 32 bits."""
     if info.name in pricing.ATTENTIONS:
         return pricing.attention_pairs(operands) * ADDS_PER_EXP
+    if info.name == "topk" and operands["self"].size[-1] >= _LONG_ROW:
+        return operands["self"].numel * ADDS_PER_RANKED
     is_kernel = info.name in ("hpu::fused_rms_norm", "hpu::fused_rotary")
     if role not in (Role.ELEMENTWISE, Role.REDUCTION) and not is_kernel:
         return 0

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from transformers import EncoderDecoderCache, PreTrainedModel
 
 from optimum_gen_hpu.attention.access import ShapeProbe, Store
-from optimum_gen_hpu.attention.functions import Scoring, additive, attend
+from optimum_gen_hpu.attention.functions import Scoring, additive, attend, within_workspace
 from optimum_gen_hpu.cache.layout import LayerShape
 from optimum_gen_hpu.compat import versions
 from optimum_gen_hpu.errors import Refusal
@@ -109,7 +109,9 @@ def _attend(
     if (bias := settings.get("position_bias")) is not None:
         mask = bias if bias_has_mask else bias + mask
     scoring = Scoring(settings.get("scaling") or query.shape[3] ** -0.5, fused)
-    return attend(query, keys, values, mask.to(query.dtype), scoring)
+    return within_workspace(
+        lambda some, own: [attend(some, keys, values, own, scoring)], query, keys.shape[2], mask
+    )[0]
 
 
 class _Projected(Exception):

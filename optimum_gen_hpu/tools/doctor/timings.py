@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from optimum_gen_hpu.emulator.weightless.nodes import ADDS_PER_EXP
+from optimum_gen_hpu.emulator.weightless.nodes import ADDS_PER_EXP, ADDS_PER_RANKED
 from optimum_gen_hpu.runtime import PassCounters
 from optimum_gen_hpu.runtime.bridge import is_gaudi2
 from optimum_gen_hpu.runtime.device import Runtime
@@ -44,6 +44,7 @@ def timings(runtime: Runtime) -> dict[str, Timing]:
         "reading_weights": Timing("TB/s", terabytes * spec.memory_efficiency, clock.reading_weights),
         "large_products": Timing("TFLOP/s", spec.matrix_rate * spec.matrix_efficiency / 1e12, clock.products),
         "exponentials": Timing("a nanosecond", spec.vector_rate / ADDS_PER_EXP / 1e9, clock.exponentials),
+        "ranking": Timing("a nanosecond", spec.vector_rate / ADDS_PER_RANKED / 1e9, clock.ranking),
         "gathers": Timing(
             "TB/s", terabytes * cards.GATHER_EFFICIENCY, functools.partial(clock.gathers, SIDE)
         ),
@@ -79,6 +80,11 @@ class _Clock:
         """Several in a row, so that memory is not the limit if the compiler fuses them."""
         chain = functools.partial(_chain, lambda values: (-values).exp(), _MATRICES)
         return _MATRICES * SIDE**2 / self._seconds(chain, self._numbers(SIDE, SIDE)) / 1e9
+
+    def ranking(self) -> float:
+        """As an indexer does for a tile of a prefill."""
+        scores = self._numbers(SIDE // 32, SIDE).float()
+        return scores.numel() / self._seconds(lambda rows: rows.topk(SIDE // 4).values, scores) / 1e9
 
     def gathers(self, numbers_in_piece: int) -> float:
         pieces = self._numbers(SIDE**2 // numbers_in_piece, numbers_in_piece)

@@ -63,6 +63,16 @@ def grouped_maxima(runtime: Runtime) -> None:
         expect("the maxima", to_host(step())[:3], expected)
 
 
+@probe("topk finds the largest 2,048 of a long row, each once, despite ties.", "none, for sparse attention")
+def long_topk(runtime: Runtime) -> None:
+    values = np.random.default_rng(0).integers(-9999, 9999, (2, 2**15)).astype(float)
+    scores = upload(runtime, values)
+    best, places = map(to_host, as_graph(runtime, lambda: tuple(scores.topk(2048)))())
+    expect("the largest", best, -np.sort(-values)[:, :2048])
+    expect("the values at their places", np.take_along_axis(values, places.astype(int), 1), best)
+    expect("the different places", np.array([len(set(row)) for row in places]), [2048, 2048])
+
+
 @probe("-inf survives masking and arithmetic, weighs nothing, and is never the maximum.", SAMPLE_OUTSIDE)
 def minus_infinity(runtime: Runtime) -> None:
     scores = upload(runtime, [[9, -2, -1]])
