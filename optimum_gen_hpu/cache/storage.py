@@ -11,7 +11,7 @@ from torch import Tensor
 
 from optimum_gen_hpu.runtime import fp8
 from optimum_gen_hpu.runtime.collectives import all_reduce
-from optimum_gen_hpu.runtime.kernels import gather
+from optimum_gen_hpu.runtime.kernels import LARGEST_GATHER_BYTES, gather
 from optimum_gen_hpu.runtime.tracing import end_region
 
 from .groups import MAIN, StateLines
@@ -25,8 +25,6 @@ KEYS, VALUES = 0, 1
 _LONGEST_RUN = 128
 # So many layers share a region in a copy of pages. The host launches one slower than the card copies a layer.
 _LAYERS_IN_A_COPY = 8
-# A gather of several gigabytes is reported to hang a card. Those who saw that stay within this size.
-LARGEST_GATHER_BYTES = 512 * 10**6
 
 
 class Stored(NamedTuple):

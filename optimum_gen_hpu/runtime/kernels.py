@@ -7,6 +7,9 @@ from torch import Tensor
 
 from .bridge import internal, kernels, normalization
 
+# A gather of several gigabytes is reported to hang a card. Those who saw that stay within this size.
+LARGEST_GATHER_BYTES = 512 * 10**6
+
 
 def without_autocast() -> AbstractContextManager[None]:
     """For arithmetic that must be exact. A card's autocast also rounds `mul`, `mean` and `softmax`."""

@@ -88,7 +88,10 @@ def test_each_form_of_mxfp4_equals_the_plain_experts(tokens, folders, device, mo
     expected = forms.mix(plain, routing, use_kernel=False)
     monkeypatch.setattr(experts, "WIDENED_AT_ONCE", packed.widened_bytes * 5 // 12)
     for form in (forms.mix_densely, forms.mix_in_tiles, lambda stacked, routing: stacked.kernel()(routing)):
+        ends = []
+        monkeypatch.setattr(experts, "end_region", lambda ends=ends: ends.append(1))
         torch.testing.assert_close(form(packed, routing), expected, atol=1e-3, rtol=1e-4)
+    assert len(ends) == 2  # the op's three runs of experts are never unpacked at once
 
 
 @pytest.mark.emulator

@@ -5,10 +5,10 @@ Shapes: E experts, T tokens with k routes each, H the hidden size.
 
 import abc
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from operator import itemgetter
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -18,7 +18,9 @@ from optimum_gen_hpu.models.code import is_plain_tensor
 from optimum_gen_hpu.models.quant.weights import Fp8Weight, Pick, QuantizedWeight, runs_in_fp8
 from optimum_gen_hpu.runtime import experts as expert_op
 from optimum_gen_hpu.runtime.experts import Held, Routing
+from optimum_gen_hpu.runtime.tracing import end_region
 
+Group = TypeVar("Group")
 Activation = Callable[[Tensor], Tensor]
 Kernel = Callable[[Routing], Tensor]
 Stack = Tensor | QuantizedWeight
@@ -52,6 +54,15 @@ class Experts(abc.ABC):
     def widened_bytes(self) -> int:
         """What the weights take when a pass widens them, or 0 if none does."""
         return 0
+
+    def in_turn(self, run: Callable[[Group], Tensor], groups: Sequence[Group]) -> list[Tensor]:
+        """A group that is unpacked gets a region, since a recipe is reported to hold all its temporaries."""
+        results = []
+        for group in groups:
+            if results and self.widened_bytes:
+                end_region()
+            results.append(run(group))
+        return results
 
     @abc.abstractmethod
     def run_each(self, experts: slice, tokens: Tensor) -> Tensor:
@@ -141,8 +152,8 @@ class StackedExperts(Experts):
         """The op gets a run of experts at a time, as if other ranks had the rest."""
         ids, total = self.held or Held(range(self.count), self.count)
         at_once = max(WIDENED_AT_ONCE * self.count // self.widened_bytes, 1)
-        sums = []
-        for start in range(0, self.count, at_once):
+
+        def mix_from(start: int) -> Tensor:
             run = slice(start, start + at_once)
             inner, down = (self._matrices(stack, itemgetter(run)) for stack in (self.inner, self.down))
             is_out_first = inner.is_contiguous()  # 4-bit weights unpack with their inputs first
@@ -151,8 +162,9 @@ class StackedExperts(Experts):
             plain = StackedExperts(
                 inner, down, self.activate, self.kind, is_out_first, biases, Held(ids[run], total)
             )
-            sums.append(plain._mix(routing))
-        return functools.reduce(torch.add, sums)
+            return plain._mix(routing)
+
+        return functools.reduce(torch.add, self.in_turn(mix_from, range(0, self.count, at_once)))
 
     def _matrices(self, stack: Stack, pick: Pick) -> Tensor:
         """[..., out, in]"""

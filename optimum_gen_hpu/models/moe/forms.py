@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from optimum_gen_hpu.runtime.experts import Routing
+from optimum_gen_hpu.runtime.kernels import LARGEST_GATHER_BYTES
 from optimum_gen_hpu.runtime.tracing import end_region
 
 from .experts import WIDENED_AT_ONCE, Experts, StackedExperts, own_routes
@@ -24,7 +25,6 @@ FEW_EXPERTS = 16
 
 _TILES_AT_ONCE = 16  # bounds the memory that copied weights take
 _UNPACKED_AT_ONCE = 2**30  # bytes, with the packed copy
-_LARGEST_GATHER = 512 * 10**6  # bytes. One of several GB is reported to hang cards, and this size not to.
 # Intel's graph compiler fails on a dense pass over a long prompt. vllm-gaudi cuts its own to these sizes.
 _DENSE_TOKENS = 512
 _DENSE_EXPERTS = 32
@@ -86,11 +86,13 @@ def _mix_piece(experts: Experts, routing: Routing) -> Tensor:
     at_once = _DENSE_EXPERTS
     if isinstance(experts, StackedExperts) and experts.widened_bytes:
         at_once = min(_tiles_at_once(experts), at_once)
-    sums = []
-    for start in range(0, experts.count, at_once):
+
+    def mix_from(start: int) -> Tensor:
         run = slice(start, start + at_once)
         # Not a product with zero: an expert may overflow on a token that it was never meant to see.
-        sums.append(torch.where(shares[run] != 0, experts.run_each(run, tokens) * shares[run], 0).sum(0))
+        return torch.where(shares[run] != 0, experts.run_each(run, tokens) * shares[run], 0).sum(0)
+
+    sums = experts.in_turn(mix_from, range(0, experts.count, at_once))
     return functools.reduce(torch.add, sums).to(tokens.dtype)
 
 
@@ -113,8 +115,8 @@ def mix_in_tiles(experts: StackedExperts, routing: Routing) -> Tensor:
 
 def _run_tiles(experts: StackedExperts, tile_experts: Tensor, tiles: Tensor) -> Tensor:
     at_once = _tiles_at_once(experts)
-    groups = zip(tile_experts.split(at_once), tiles.split(at_once), strict=True)
-    results = [experts.run_gathered(*group) for group in groups]
+    groups = list(zip(tile_experts.split(at_once), tiles.split(at_once), strict=True))
+    results = experts.in_turn(lambda group: experts.run_gathered(*group), groups)
     return results[0] if len(results) == 1 else torch.cat(results)
 
 
@@ -123,7 +125,7 @@ def _tiles_at_once(experts: StackedExperts) -> int:
     if experts.widened_bytes:  # unpacking takes the host many ops for each group of tiles, however small
         fitting = _UNPACKED_AT_ONCE * experts.count // (experts.stored_bytes + experts.widened_bytes)
         most = min(fitting, 2 * experts.count)  # no routing needs more tiles
-    return max(min(_LARGEST_GATHER * experts.count // experts.stored_bytes, most), 1)
+    return max(min(LARGEST_GATHER_BYTES * experts.count // experts.stored_bytes, most), 1)
 
 
 def _lay_out(routes: Tensor, experts: StackedExperts, routes_per_token: int) -> tuple[Tensor, Tensor, Tensor]:
