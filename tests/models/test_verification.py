@@ -472,6 +472,19 @@ def test_a_forward_pass_that_narrows_a_long_mask_is_refused(path, install, tiny)
         Engine(model)
 
 
+@pytest.mark.slow
+@pytest.mark.stack("5")
+@pytest.mark.parametrize("family", ["deepseek_v32", "qwen4_text", "deepseek_v4"])
+def test_a_sparse_models_mask_is_watched_too(family, tiny):
+    model = tiny(family)
+    harmless = model.model.register_forward_pre_hook(lambda *_: None)
+    assert Engine(model, max_batch_size=1)._core.sizes.is_sparse
+    harmless.remove()
+    in_a_hook(model.model)
+    with pytest.raises(ValueError, match="changes the attention mask"):
+        Engine(model)
+
+
 def test_a_decoder_that_passes_its_mask_on_is_captured(tiny):
     model = tiny()
     model.model.register_forward_pre_hook(lambda *_: None)

@@ -140,6 +140,7 @@ def check_mask_is_passed_on(model: PreTrainedModel, first_layer: str, rewrites: 
         recorder = MaskRecorder(model, overrides)
         Rotaries(model).apply(overrides, {})
         rewrites.apply(overrides)
+        rewrites.indexers.note_masks(overrides, recorder.padding_masks)
         layer_inputs = tree_leaves(run_as_far_as(model.get_submodule(first_layer), model, inputs))
     # A decoder that does not use transformers' mask functions has made its own, [1, 1, 1, length].
     own_masks = [

@@ -25,15 +25,10 @@ from .cache_view import CacheView, States
 from .overrides import Overrides
 
 SPARSE_LAYER_TYPES = {"indexed_attention", "compressed_sparse_attention", "heavily_compressed_attention"}
-_HELPERS = (
-    *(
-        "create_compression_mask",
-        "prepare_indexer_keys",
-        "prepare_compression_groups",
-        "select_indexer_tokens",
-    ),
-    *("select_compression_indices", "build_attention_mask_from_topk", "build_selection_mask"),
-)
+_HELPERS = """
+    create_compression_mask prepare_indexer_keys prepare_compression_groups select_indexer_tokens
+    select_compression_indices build_attention_mask_from_topk build_selection_mask
+"""
 _UNKNOWN_INDEXER = "it has an indexer of a kind that we do not know"
 _TOLERANCE = 0.02  # of the sum of the heads' weights. Autocast may round them.
 
@@ -53,8 +48,21 @@ class Indexers:
             home for home in homes_of(model.modules()) if home.__name__.startswith("transformers.models.")
         ]
         self.helpers = [
-            (home, name, vars(home)[name]) for home in homes for name in _HELPERS if name in vars(home)
+            (home, name, vars(home)[name])
+            for home in homes
+            for name in _HELPERS.split()
+            if name in vars(home)
         ]
+
+    def note_masks(self, overrides: Overrides, masks: list[Tensor]) -> None:
+        """For a pass that ends before the first layer: adds the padding masks that the model passes on."""
+
+        def note(*, attention_mask: Tensor | None, **_: object) -> None:
+            masks.extend([] if attention_mask is None else [attention_mask])
+
+        for home, name, _ in self.helpers:
+            if name == "create_compression_mask":
+                overrides.function(home, name, note)
 
     def run_on_host(self, overrides: Overrides) -> None:
         """For the pass that we compare with. Their `cummax` and scatters are reported not to compile."""
