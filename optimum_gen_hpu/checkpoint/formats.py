@@ -36,7 +36,7 @@ _ONE_IN_EACH_NIBBLE = 0x11111111
 _COMPANIONS = (
     *("qzeros", "scales", "g_idx", "weight_shape", "weight_zero_point", "weight_g_idx"),
     *("weight_scale", "weight_scale_inv", "input_scale", "input_scale_ub", "input_zero_point"),
-    "activation_scale",
+    *("activation_scale", "scale"),
 )
 # Some checkpoints have these for an FP8 cache. Our cache finds its own scales.
 _CACHE_SCALES = ("k_scale", "v_scale", "q_scale", "kv_scale", "k_zero_point", "v_zero_point")
@@ -113,6 +113,9 @@ def read_entries(files: TensorFiles, scheme: Scheme | None) -> dict[str, Entry]:
             stack = key.removesuffix("_blocks")
             entries[stack] = reader.mxfp4_entry(stack)
             used.add(f"{stack}_scales")
+        elif name == "weight" and layout.dtype == torch.int8 and scheme and scheme.has_mxfp4:
+            outputs, pairs = layout.shape
+            entries[key] = _entry((outputs, 2 * pairs), functools.partial(reader.mxfp4, key))
         elif layout.dtype in _FP8:
             entries[key] = _entry(layout.shape, functools.partial(reader.fp8, key))
         else:
@@ -172,9 +175,7 @@ class _Reader:
 
     def fp8(self, key: str, *expert: int) -> Fp8Matrix:
         codes = self._files.read(key)[expert]
-        # Despite its name, `scale_inv` multiplies too.
-        scales = self._optional(f"{key}_scale_inv")
-        scales = (self._files.read(f"{key}_scale") if scales is None else scales).float()
+        scales = self._scales(key)
         scales = scales[expert] if scales.dim() else scales
         module = key.rpartition(".")[0]
         input_scale = self._optional(f"{module}.input_scale", f"{module}.activation_scale")
@@ -191,6 +192,19 @@ class _Reader:
         return Fp8Matrix(
             codes, scales.reshape(grid)[_runs(outputs, height)], _runs(inputs, width), input_scale
         )
+
+    def mxfp4(self, key: str) -> Matrix:
+        pairs, scales = self._files.read(key).view(torch.uint8), self._scales(key)
+        mantissas, exponents = scales.frexp()
+        if scales.shape != (len(pairs), 2 * pairs.shape[1] / MXFP4_GROUP) or (mantissas != 0.5).any():
+            raise ValueError(f"the scales of `{key}` are not those of MXFP4")
+        return Mxfp4Matrix.of(pairs, (exponents - 1).to(torch.int8))
+
+    def _scales(self, key: str) -> Tensor:
+        """In float32. Despite its name, `scale_inv` multiplies too. A byte is an exponent of two."""
+        scales = self._optional(f"{key}_scale_inv", f"{key.removesuffix('.weight')}.scale")
+        scales = self._files.read(f"{key}_scale") if scales is None else scales
+        return (scales.float() - _E8M0_BIAS).exp2() if scales.dtype == torch.uint8 else scales.float()
 
     def _mxfp4(self, stack: str, expert: int) -> Matrix:
         """[K, N], as the model keeps it."""

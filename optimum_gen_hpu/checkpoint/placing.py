@@ -122,7 +122,6 @@ class Placer:
         self._runtime = runtime
         self._to_fp8 = to_fp8
         self._rounded = set(convert.fp8_linears(model) if to_fp8 else ())
-        self._quantizable = convert.quantizable_stacks(model)
         # By the identity of the deferred tensor, which is kept alive with it. Tied weights stay tied.
         self._placed: dict[int, tuple[Deferred, nn.Parameter]] = {}
 
@@ -177,7 +176,6 @@ class Placer:
         self, stacks: Stacks, location: Location, experts: slice, outputs: Sequence[slice], inputs: slice
     ) -> None:
         stack = getattr(*location)
-        may_quantize = stacks in self._quantizable
         matrices: list[Matrix] = []
         for expert in range(len(stack))[experts]:
             if matrices and matrices[0].is_meta:  # an estimate's experts are all alike
@@ -188,8 +186,8 @@ class Placer:
             if not stacks.out_first:  # any scales lie along the other axis, so FP8 is rounded again
                 matrix = matrix.transposed()
             matrix = joined([matrix.take(part, inputs) for part in outputs])
-            matrices.append(self._for_the_card(matrix, to_fp8) if may_quantize else matrix)
-        quantized = convert.stack_of(matrices, stack.dtype) if may_quantize else None
+            matrices.append(self._for_the_card(matrix, to_fp8))
+        quantized = convert.stack_of(matrices, stack.dtype)
         if quantized is not None:
             quantize_stack(location, quantized.to(self._runtime.device), stacks.out_first)
             return

@@ -21,10 +21,11 @@ class Scheme:
     offsets_words: bool = False
     group_sizes: tuple[int, ...] = ()  # of inputs that share a 4-bit scale, where not all of them do
     fp8_tile: tuple[int, int] | None = None  # outputs and inputs that share an FP8 scale
+    has_mxfp4: bool = False  # in its experts
 
     def packs_experts(self, to_fp8: bool) -> bool:
         """Whether its experts have 4 bits on the device."""
-        return self.has_4_bits or (self.method == "mxfp4" and not to_fp8)
+        return self.has_4_bits or (self.has_mxfp4 and not to_fp8)
 
 
 def scheme_of(settings: Settings) -> Scheme:
@@ -38,10 +39,11 @@ def scheme_of(settings: Settings) -> Scheme:
     if method == "compressed-tensors":
         return _compressed_tensors(settings)
     if method == "mxfp4":
-        return Scheme(method)
+        return Scheme(method, has_mxfp4=True)
     if method in ("fp8", "fbgemm_fp8"):
         tile = settings.get("weight_block_size")
-        return Scheme("fp8", fp8_tile=(tile[0], tile[1]) if tile else None)
+        has_mxfp4 = settings.get("expert_dtype") == "fp4"  # as in DeepSeek V4
+        return Scheme("fp8", fp8_tile=(tile[0], tile[1]) if tile else None, has_mxfp4=has_mxfp4)
     raise UnknownScheme(
         f"its quantization method {method!r} is not supported: "
         "only fp8, gptq, awq, compressed-tensors and mxfp4 are"

@@ -14,7 +14,7 @@ from optimum_gen_hpu.errors import Notices, Refusal, first_line
 from optimum_gen_hpu.models.backends.base import ModelBackend
 from optimum_gen_hpu.models.backends.bucketed_encoder import Verified, verify_buckets
 from optimum_gen_hpu.models.backends.media_encoder import MediaEncoder, is_media_input
-from optimum_gen_hpu.models.inspect.tower import describe_tower
+from optimum_gen_hpu.models.inspect.tower import TiledTower, describe_tower
 from optimum_gen_hpu.models.media import Media
 from optimum_gen_hpu.runtime import PassCounters
 from optimum_gen_hpu.runtime.device import Runtime
@@ -140,6 +140,8 @@ class MediaReader:
         """No memory is set aside for a larger image."""
         if not self._most_tokens:
             raise ValueError("This engine takes text only, because `max_image_tokens` is 0.")
+        if isinstance(self._tower, TiledTower):
+            return  # it takes a few tiles at a time, however many there are
         runs = (len(list(run)) for token, run in itertools.groupby(prompt) if token == self._image_id)
         if (tokens := max(runs, default=0)) > self._most_tokens:
             raise ValueError(

@@ -173,7 +173,7 @@ class GenerateCall:
     config: GenerationConfig  # the generation config with the keywords merged in
     model_inputs: dict[str, Any]  # keywords that are left for the model
     default_max_length: bool
-    use_mtp: bool = False  # it is not in `config`, but stays among the `keywords` for a parent's loop
+    use_mtp: bool = False  # it is taken out of `config`
 
     @property
     def mode(self) -> GenerationMode:

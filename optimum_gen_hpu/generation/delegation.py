@@ -94,6 +94,9 @@ class Delegation:
             self._fill(call.cache, prompts=len(given[0]) if given else 1)
         with self._runtime.launch():
             arguments = {name: _moved(v, device) for name, v in {**call.named, **call.keywords}.items()}
+            if call.use_mtp:  # transformers' loop takes few of the heads that we do, and only one row
+                self._notices.say(f"`use_mtp` is off, since {self._reason}.")
+                arguments["use_mtp"] = False
             output, endings = self._run_in_a_loop(arguments, real)
             output = _moved(output, home)
         sequences = getattr(output, "sequences", output)

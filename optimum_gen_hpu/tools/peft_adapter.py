@@ -67,8 +67,10 @@ def _with_own_paths(model: PreTrainedModel, adapter: str, token: str | None, scr
     """
     from peft import PeftConfig, load_peft_weights
     from safetensors.torch import save_file
+    from torch.nn import ModuleList
 
     from optimum_gen_hpu.models.lora.files import paths_in, setting_for
+    from optimum_gen_hpu.models.quant.weights import is_quantized
 
     config = PeftConfig.from_pretrained(adapter, token=token)
     if config.peft_type != "LORA":
@@ -79,6 +81,9 @@ def _with_own_paths(model: PreTrainedModel, adapter: str, token: str | None, scr
     modules = dict(model.named_modules(remove_duplicate=False))
     adapted = {key["path"] for key in keys if key["rest"].startswith(".lora_")} & own.keys()
     for path in sorted(own[path] for path in adapted):
+        experts = modules.get(path.partition(".experts")[0] + ".experts")
+        if experts is not None and not isinstance(experts, ModuleList) and is_quantized(experts):
+            raise ValueError(f"it changes `{path}` among the experts, which are quantized")
         if path not in modules and not re.search("expert|moe", path):  # PEFT converts 4.55's experts itself
             raise ValueError(f"it changes `{path}`, which this model does not have")
     if all(key[0] == f"base_model.model.{own.get(key['path'])}{key['rest']}" for key in keys):

@@ -177,6 +177,12 @@ def test_an_image_beyond_the_limit_is_refused_before_the_tower_runs(model_of):
 
 
 @pytest.mark.slow
+def test_tiles_side_by_side_are_not_one_image(model_of, stock):
+    model, inputs = model_of("llava"), processed("llava", [5, ("image", 0), ("image", 1), 6])
+    assert_answers(Engine(model, **SMALL, max_image_tokens=4), inputs, stocks(stock, model, inputs))
+
+
+@pytest.mark.slow
 def test_an_engine_for_text_never_runs_the_tower(model_of):
     model, towers = model_of("gemma3"), []
     model.model.vision_tower.register_forward_pre_hook(lambda *_: towers.append(None))

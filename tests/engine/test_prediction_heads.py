@@ -271,6 +271,16 @@ def test_a_head_that_transformers_cannot_run_is_refused(headed):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("family", ["glm_moe_dsa", "qwen3_5_text"])
+def test_a_delegated_call_runs_without_the_head(family, headed, stock, caplog):
+    model = headed(family)
+    found = generate(
+        model, PROMPTS[1:2], use_mtp=True, output_hidden_states=True, return_dict_in_generate=True, **FULL
+    )
+    assert found == stock.solo(model, PROMPTS[1:2], **FULL) and "`use_mtp` is off, since" in caplog.text
+
+
+@pytest.mark.slow
 def test_a_call_that_takes_no_drafts_says_so_and_later_calls_capture_nothing(headed, stock, caplog):
     model = headed("glm4_moe", is_right=True)
     expected = stock.solo(model, PROMPTS, **FULL)

@@ -7,7 +7,7 @@ import torch
 
 from optimum_gen_hpu import Engine
 from optimum_gen_hpu.attention import functions, sparse
-from tests.support import agents
+from tests.support import agents, loras
 from tests.support.prompts import batch, generate, random_prompts
 from tests.support.sweep import LOGITS
 from tests.support.traffic import greedy
@@ -88,6 +88,18 @@ def test_long_rows_and_wide_chunks_are_taken_in_parts(tiny, stock, strict, monke
     model = tiny("deepseek_v32")
     assert generate(model, PROMPTS, **FULL) == stock.solo(model, PROMPTS, **FULL)
     assert model.generation_stats.delegated is None
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", KINDS)
+def test_a_lora_equals_pefts(family, tiny, stock, tmp_path):
+    path, folder = stock.tiny(family), str(tmp_path)
+    stock.run(loras.save_loras, path, folder, {"a": {"r": 2, "target_modules": ["q_a_proj", "q_proj"]}})
+    expected = stock.run(loras.alone, path, folder, ["a"], PROMPTS[1:2], **FULL)
+    engine = Engine(tiny(family), max_batch_size=1, max_model_len=64)
+    engine.load_adapter("a", tmp_path / "a")
+    (output,) = engine.generate(PROMPTS[1:2], greedy(8, ignore_eos=True, adapter="a"))
+    assert [output.token_ids] == expected["a"]
 
 
 def test_an_indexer_that_scores_in_another_way_is_refused(tiny, monkeypatch):

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
 
 from optimum_gen_hpu import Engine, load_model, quantize
@@ -16,7 +17,8 @@ from optimum_gen_hpu.models.quant import modules
 from optimum_gen_hpu.models.quant.matrices import Mxfp4Matrix
 from optimum_gen_hpu.models.quant.weights import QuantizedWeight, inputs_unrounded
 from optimum_gen_hpu.runtime.experts import Routing
-from tests.support import mxfp4
+from optimum_gen_hpu.tools import peft_adapter
+from tests.support import loras, mxfp4
 from tests.support.counting import Dispatched
 from tests.support.prompts import generate, random_prompts
 from tests.support.traffic import greedy
@@ -73,6 +75,40 @@ def test_mxfp4_generates_as_stock_does(card, folders, stock, classes, monkeypatc
         prompts = random_prompts(60)
         (output,) = Engine(model).generate(prompts, greedy(6, ignore_eos=True))
         assert [output.token_ids] == stock.solo(folders[1], prompts, **FULL)
+
+
+@pytest.mark.slow
+@pytest.mark.emulator
+@pytest.mark.stack("5")
+@pytest.mark.parametrize(("expert_dtype", "kind"), [("fp4", "Mxfp4Weight"), ("fp8", "Fp8Weight")])
+def test_deepseek_v4s_formats_load_as_transformers_dequantizes_them(
+    expert_dtype, kind, stock, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("OPTIMUM_GEN_HPU_EMULATED_CARD", "gaudi3")  # a Gaudi 2 rounds the smallest codes
+    folder = mxfp4.write_as_deepseek_v4(stock, tmp_path / "model", expert_dtype)
+    (prompt,) = random_prompts(30)
+
+    def dequantized():
+        settings = {"quantization_config": transformers.FineGrainedFP8Config(dequantize=True)}
+        model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, **settings)
+        tokens = model.generate(torch.tensor([prompt]), **FULL)[:, 30:].tolist()
+        return model.model.layers[1].mlp.experts.down_proj.detach(), tokens
+
+    weights, tokens = stock.run(dequantized)
+    model = load_model(folder, dtype=torch.float32)
+    stacked = find_moe_layers(model)[1].experts()
+    assert type(stacked.down).__name__ == kind
+    torch.testing.assert_close(stacked.down.widened().cpu(), weights, rtol=0, atol=0)
+    assert expert_dtype == "fp8" or generate(model, [prompt], **FULL) == tokens
+
+
+@pytest.mark.slow
+@pytest.mark.stack("5")
+def test_an_adapter_on_packed_experts_is_refused(folders, stock, tmp_path):
+    settings = {"r": 2, "target_modules": [], "target_parameters": ["mlp.experts.gate_up_proj"]}
+    stock.run(loras.save_loras, str(folders[1]), str(tmp_path), {"experts": settings})
+    with pytest.raises(ValueError, match="experts, which are quantized"):
+        peft_adapter.attach(load_model(folders[0]), None, str(tmp_path / "experts"), "", None)  # no tokenizer
 
 
 @pytest.mark.emulator

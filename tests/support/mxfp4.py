@@ -14,6 +14,32 @@ def _dequantized(path):
     return {key: weight.float() for key, weight in weights.items() if key.endswith(("up_proj", "down_proj"))}
 
 
+def write_as_deepseek_v4(stock, folder, expert_dtype):
+    """Its scales are exponents, under a name of their own."""
+    plain = stock.tiny("deepseek_v4", moe_intermediate_size=32)
+    shutil.copytree(plain, folder)
+    tensors = load_file(folder / "model.safetensors")
+    generator = torch.Generator().manual_seed(0)
+    for key, weight in list(tensors.items()):
+        outputs, inputs = weight.shape if ".experts." in key else (0, 0)
+        if outputs and expert_dtype == "fp4":
+            tensors[key] = torch.randint(-128, 128, (outputs, inputs // 2), generator=generator).to(
+                torch.int8
+            )
+            exponents = torch.randint(-6, -2, (outputs, inputs // 32), generator=generator)
+        elif outputs:
+            tensors[key], exponents = (weight * 16).to(torch.float8_e4m3fn), torch.full((1, 1), -4)
+        else:
+            continue
+        tensors[key.removesuffix("weight") + "scale"] = (2.0**exponents).to(torch.float8_e8m0fnu)
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    config = json.loads((folder / "config.json").read_text())
+    settings = {"quant_method": "fp8", "scale_fmt": "ue8m0", "weight_block_size": [128, 128]}
+    config |= {"quantization_config": settings, "expert_dtype": expert_dtype}
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
 def write(stock, folder, exponents=(120, 125), **changes):
     """The two folders. Every byte is as likely as any other."""
     source = stock.tiny("gpt_oss", **{"intermediate_size": 96} | changes)

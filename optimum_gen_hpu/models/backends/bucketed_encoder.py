@@ -189,6 +189,8 @@ def _by_pieces(card: _Card, images_at_once: int, forward: Forward, *args: object
     first = next((leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)), None)
     if first is None:
         raise TypeError("it got no tensor")
+    if not len(first):
+        raise ValueError("An input for the vision tower is empty.")
     outputs = []
     start = 0
     while left := max(len(first) - start, 0):

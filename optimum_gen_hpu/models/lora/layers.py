@@ -57,6 +57,8 @@ def _obstacle(backend: ModelBackend, path: str, module: nn.Module) -> str | None
         return "is the LM head"
     if is_routed(path):
         return "belongs to a routed expert"
+    if type(module).__name__.endswith("GroupedLinear"):
+        return "multiplies each group of its inputs apart"
     if path.endswith(".kv_b_proj") and any(shape.is_latent for shape in backend.cache_shapes):
         return "is folded into the attention over the cached latent"
     return None

@@ -57,7 +57,7 @@ class Experts(abc.ABC):
 
     def in_turn(self, run: Callable[[Group], Tensor], groups: Sequence[Group]) -> list[Tensor]:
         """A group that is unpacked gets a region, since a recipe is reported to hold all its temporaries."""
-        results = []
+        results: list[Tensor] = []
         for group in groups:
             if results and self.widened_bytes:
                 end_region()

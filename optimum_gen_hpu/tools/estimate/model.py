@@ -39,12 +39,12 @@ def empty_model(config: PretrainedConfig, trust_remote_code: bool = False) -> Pr
 def placed_model(
     config: PretrainedConfig, runtime: Runtime, cards: int, to_fp8: bool, trust_remote_code: bool
 ) -> PreTrainedModel:
-    """A quantized checkpoint is taken to have every projection quantized, or in MXFP4 every expert."""
+    """A quantized checkpoint is taken to have every projection quantized, or in MXFP4 only its experts."""
     config = copy.deepcopy(config)
     scheme = take_scheme(config)
     if to_fp8 and scheme and scheme.has_4_bits:
         raise ValueError("its weights have 4 bits already, so it cannot be quantized to fp8")
-    to_fp8 = to_fp8 or bool(scheme and not scheme.has_4_bits and scheme.method != "mxfp4")
+    to_fp8 = to_fp8 or bool(scheme and not scheme.has_4_bits and not scheme.has_mxfp4)
     model = empty_model(config, trust_remote_code)
     _defer_weights(model, scheme)
     is_packed = scheme is not None and scheme.packs_experts(to_fp8)
@@ -78,7 +78,7 @@ def _defer_weights(model: PreTrainedModel, scheme: Scheme | None) -> None:
     if scheme and scheme.has_4_bits:
         for weight in (module.get_parameter("weight") for module in convert.fp8_linears(model)):
             matrices[weight] = functools.partial(_packed_matrix, weight, scheme, True)
-    if scheme and (scheme.has_4_bits or scheme.method == "mxfp4"):
+    if scheme and (scheme.has_4_bits or scheme.has_mxfp4):
         for stacks in convert.quantizable_stacks(model):
             for weight in (getattr(*stacks.inner), getattr(*stacks.down)):
                 matrices[weight] = functools.partial(_packed_matrix, weight, scheme, stacks.out_first)
@@ -95,7 +95,7 @@ def _defer_weights(model: PreTrainedModel, scheme: Scheme | None) -> None:
 
 def _packed_matrix(weight: Tensor, scheme: Scheme, out_first: bool, *_: int) -> Matrix:
     outputs, inputs = weight.shape[-2:][:: 1 if out_first else -1]
-    is_mxfp4 = scheme.method == "mxfp4"
+    is_mxfp4 = scheme.has_mxfp4
     size = MXFP4_GROUP if is_mxfp4 else min(scheme.group_sizes, default=inputs)
     groups = torch.arange(inputs, device="cpu") // size
     codes = weight.new_empty(outputs, inputs, dtype=torch.uint8)
