@@ -28,7 +28,11 @@ NAMED = [
     "gemma3",
     "mixtral",
     "mamba2",
-    *(["gemma4", "llama4", "qwen3_5", "qwen3_next"] if IS_V5 else []),
+    *(
+        ["gemma4", "llama4", "qwen3_5", "qwen3_next", "deepseek_v32", "deepseek_v4", "glm_moe_dsa", "qwen4"]
+        if IS_V5
+        else []
+    ),
 ]
 HYBRID = "qwen3_5_text" if IS_V5 else "bamba"
 FULL = {"max_new_tokens": 6, "eos_token_id": None}
@@ -52,7 +56,7 @@ def test_no_architecture_is_admitted_and_wrong(family, stock):
 @pytest.mark.depends_on("stack")
 def test_the_table_has_the_named_families_and_enough_others():
     captured = {family for family, result in sweep.read_table().items() if result.startswith("Captured")}
-    assert captured >= set(NAMED) and len(captured) >= (120 if IS_V5 else 50)
+    assert captured >= set(NAMED) and len(captured) >= (165 if IS_V5 else 50)
 
 
 @pytest.mark.stack("5")  # 4.55 has no Dory
