@@ -28,7 +28,7 @@ def travelled(message):
 @pytest.mark.parametrize(
     "message",
     [
-        Setup(True, False, {"use_fused_rope": False}, "fp8", None),
+        Setup(True, False, {"use_fused_rope": False}, "fp8", None, True),
         PoolSize(CacheSize(4, 96, 10, 8), 2, 2**40, 512),
         Prefill(
             [Chunk(1, [3, 4], [7, 8], 8, False, 8, [8, 9], [[1, [5, 6]]])],
