@@ -301,4 +301,5 @@ def engine_settings(args: argparse.Namespace) -> EngineSettings:
     elif args.num_assistant_tokens != DEFAULT_ASSISTANT_TOKENS:
         raise UsageError("--num_assistant_tokens needs --draft_model")
     options = {name: getattr(args, name) for name in _ENGINE_OPTIONS} | {"hpu_graphs": args.use_hpu_graphs}
+    options["max_image_tokens"] = getattr(args, "max_image_tokens", 0)  # only `serve` takes images
     return EngineSettings(model, options, dict(args.lora), args.draft_model)

@@ -340,8 +340,7 @@ def load_engine(checkpoint: Checkpoint, settings: EngineSettings) -> tuple[Loade
     # No adapter can be added later, so the engine needs no room to spare.
     capacity = max(settings.options["lora_capacity"] or 0, needed) or None
     loaded = load(checkpoint)
-    # Only `serve` takes images.
-    options = {"max_image_tokens": 0, **settings.options, "lora_capacity": capacity}
+    options = {**settings.options, "lora_capacity": capacity}
     options["draft_model"] = load_draft_model(loaded, draft) if draft else None
     engine = PrivateEngine(loaded.model, loaded.tokenizer, **options)
     with _naming_lora_flag():

@@ -62,6 +62,8 @@ def options_from(request, monkeypatch):
         loading.load_engine(None, engine_settings(args))
         return engine_class.call_args.kwargs
 
+    # `batch` reads only text, so it has no flag for images, and sets no memory aside for them.
+    options_from.fixed = {"max_image_tokens": 0} if request.param == "batch" else {}
     return options_from
 
 
@@ -73,17 +75,19 @@ def flag_for(name, value):
 
 
 def test_the_defaults_are_the_engines(options_from):
-    assert options_from() == OPTIONS
+    assert options_from() == OPTIONS | options_from.fixed
 
 
 def test_every_argument_of_the_engine_has_a_flag(options_from):
-    for name, default in OPTIONS.items():
+    for name in OPTIONS.keys() - options_from.fixed:
+        default = OPTIONS[name]
         is_switch = "bool" in str(inspect.signature(Engine).parameters[name].annotation)
         value = not default if is_switch else {"kv_cache_dtype": "fp8"}.get(name, 5)
         needed = {"draft_model": 1} if name == "num_assistant_tokens" else {}
         implied = {"hpu_graphs": False} if name == "torch_compile" else {}
         given = needed | {name: value}
-        assert options_from(*map(flag_for, given, given.values())) == OPTIONS | given | implied
+        expected = OPTIONS | options_from.fixed | given | implied
+        assert options_from(*map(flag_for, given, given.values())) == expected
 
 
 def test_the_doctors_workarounds_have_flags(options_from, runtime):

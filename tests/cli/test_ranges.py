@@ -82,9 +82,10 @@ def test_engine_flags_and_the_engine(name, tiny, monkeypatch):
     monkeypatch.setattr(
         Engine, "_build", lambda engine: None
     )  # a pool of one byte is in range, but too small
+    commands = "serve", "serve" if name == "max_image_tokens" else "batch"  # `batch` reads only text
     verdicts = [
         (
-            *(flag_takes(c, name, value) for c in ("serve", "batch")),
+            *(flag_takes(command, name, value) for command in commands),
             library_takes(Engine, model, **{name: value}),
         )
         for value in around(RANGES[name])

@@ -38,6 +38,7 @@ def travelled(message):
             LORAS,
             {},
             [-5],
+            following=[9],
         ),
         Step(
             [StepRow(2, [5, 6], 9, 11, [[0, [1]]])],
