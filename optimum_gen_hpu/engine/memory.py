@@ -67,7 +67,7 @@ def fit_pool(
 ) -> EngineSizes:
     """`wanted` with the pages and snapshots that it gets, and a `max_length` that one sequence can reach.
 
-    Sharing a cache costs each layer two or three collectives, so ranks do it only if they are short of room.
+    Sharing a cache costs each layer up to three collectives, so ranks do it only if they are short of room.
     """
     fitted = _fit_pages(backend, wanted, kv_cache_bytes, free_bytes, draft)
     if fitted.blocks >= wanted.blocks or backend.sharing_ranks == wanted.ranks:
