@@ -14,6 +14,7 @@ from optimum_gen_hpu.cache.groups import blocks_for
 from optimum_gen_hpu.cache.layout import LayerShape, Placement
 from optimum_gen_hpu.cache.storage import KEYS, VALUES, KVCache, PageTable, Runs, Stored
 from optimum_gen_hpu.runtime.collectives import all_gather
+from optimum_gen_hpu.runtime.kernels import take_lines
 
 from . import functions
 from .access import CacheAccess, NewTokens, Piece
@@ -94,7 +95,7 @@ class RowAccess(CacheAccess):
             return fetched._replace(tensor=fetched.tensor[:, :, :entries])
         columns = cache.as_pages(layer, part)[:, :, :entries]
         slots = self._tables[0].pages.flatten()
-        return cache.stored(layer, part, columns[:rows] if self._in_place else columns.index_select(0, slots))
+        return cache.stored(layer, part, columns[:rows] if self._in_place else take_lines(columns, slots))
 
     def _find_context(self, shape: LayerShape, placement: Placement) -> None:
         cache = self._cache

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from optimum_gen_hpu.cache.groups import Reach
+from optimum_gen_hpu.cache.groups import Reach, power_of_two_within
 from optimum_gen_hpu.cache.storage import Stored
 from optimum_gen_hpu.runtime import fp8, kernels
 from optimum_gen_hpu.runtime.tracing import end_region
@@ -128,11 +128,13 @@ def attend_under_mask(query: Tensor, keys: Tensor, values: Tensor, mask: Tensor,
 def within_workspace(
     attend_some: Callable[[Tensor, Tensor], Sequence[Tensor]], query: Tensor, keys: int, mask: Tensor
 ) -> Sequence[Tensor]:
-    """Calls a kernel on as many queries at a time as its workspace allows under a mask for so many `keys`."""
-    mask = mask.to(query.dtype)
-    at_once = _queries_at_once(query, keys)
-    if query.shape[2] <= at_once:
+    """Calls a kernel on as many queries at a time as its workspace allows under a mask for so many `keys`.
+
+    `attend_some` gets those queries, and their lines of the `mask`, or of what it makes one from.
+    """
+    if query.shape[2] <= _queries_at_once(query, keys):
         return attend_some(query, mask)
+    at_once = power_of_two_within(_queries_at_once(query, keys))  # so that most parts have one shape
     # A slice's bounds would give each part its own recipe.
     queries = [some.clone() for some in query.split(at_once, 2)]
     masks = [own.clone() for own in mask.split(at_once, 2)] if mask.shape[2] > 1 else [mask] * len(queries)
@@ -230,7 +232,7 @@ def _by_tiles(
     """Attend tile by tile, each to at most `keys` keys, so that no recipe needs more than the workspace."""
     width = query.shape[2]
     at_once = _queries_at_once(query, keys)
-    size = min(QUERY_TILE, 2 ** (at_once.bit_length() - 1))
+    size = min(QUERY_TILE, power_of_two_within(at_once))
     is_split = width > at_once
 
     def cut(tile: slice, tensor: Tensor, dim: int = 1) -> Tensor:

@@ -200,7 +200,7 @@ def _attend_to_tile(
     if scoring.fuses_partials:
         if mask is None:
             return _Partial(*fused(query, None))
-        return _Partial(*functions.within_workspace(fused, query, keys.shape[2], mask))
+        return _Partial(*functions.within_workspace(fused, query, keys.shape[2], mask.to(query.dtype)))
     parts = []
     for start in range(0, query.shape[2], QUERY_TILE):
         queries = query[:, :, start : start + QUERY_TILE]

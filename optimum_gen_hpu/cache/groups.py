@@ -11,6 +11,10 @@ DEFAULT_BLOCK_SIZE = 128  # as in vllm-gaudi
 MAIN = 0
 
 
+def power_of_two_within(count: int) -> int:
+    return 1 << max(count.bit_length() - 1, 0)
+
+
 def blocks_for(tokens: int, block_size: int) -> int:
     return -(-tokens // block_size)
 

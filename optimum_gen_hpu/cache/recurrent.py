@@ -7,6 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from optimum_gen_hpu.runtime.kernels import take_lines
+
 from .groups import StateLines
 
 
@@ -43,7 +45,7 @@ class RecurrentStates:
         return [(tensor.dtype, tensor.shape[1:].numel()) for tensor in self.tensors.values()]
 
     def read_lines(self, lines: Tensor) -> list[Tensor]:
-        return [tensor.index_select(0, lines) for tensor in self.tensors.values()]
+        return [take_lines(tensor, lines) for tensor in self.tensors.values()]
 
     def write_lines(self, lines: Tensor, states: Sequence[Tensor]) -> None:
         for tensor, state in zip(self.tensors.values(), states, strict=True):
@@ -88,7 +90,7 @@ class StateAccess:
 
     def read(self, key: StateKey) -> Tensor | None:
         """[B, ...], or None at a sequence's start."""
-        return None if self._fresh else self._tensors[key].index_select(0, self._read_lines)
+        return None if self._fresh else take_lines(self._tensors[key], self._read_lines)
 
     def write(self, key: StateKey, state: Tensor | Sequence[Tensor]) -> None:
         """[B, ...], or with `by_token` one of those for each token."""

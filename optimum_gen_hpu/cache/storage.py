@@ -11,7 +11,7 @@ from torch import Tensor
 
 from optimum_gen_hpu.runtime import fp8
 from optimum_gen_hpu.runtime.collectives import all_reduce
-from optimum_gen_hpu.runtime.kernels import LARGEST_GATHER_BYTES, gather
+from optimum_gen_hpu.runtime.kernels import gather, take_lines
 from optimum_gen_hpu.runtime.tracing import end_region
 
 from .groups import MAIN, StateLines
@@ -205,12 +205,7 @@ class KVCache:
         """[rows, heads, L, size]. Fetching each head's run by itself orders them with no second copy."""
         shape = self.shapes[layer]
         size = shape.sizes[part]
-        source = self.layers[layer][part].view(-1, runs.length, size)
-        most = LARGEST_GATHER_BYTES // (runs.length * size * source.itemsize)
-        if len(runs.starts) <= most:
-            fetched = source.index_select(0, runs.starts)
-        else:
-            fetched = torch.cat([source.index_select(0, some) for some in runs.starts.split(most)])
+        fetched = take_lines(self.layers[layer][part].view(-1, runs.length, size), runs.starts)
         stored = self.stored(layer, part, fetched.view(rows, shape.heads, -1, size))
         if runs.held is None:
             return stored
@@ -224,7 +219,7 @@ class KVCache:
         cells = self._page_cells(targets)
         for layer, parts in self._in_regions():
             for part, flat in enumerate(parts):
-                moved = self.as_pages(layer, part).index_select(0, sources)
+                moved = take_lines(self.as_pages(layer, part), sources)
                 flat.index_copy_(0, cells[layer], moved.view(-1, flat.shape[1]))
 
     def copy_page(self, group: int, numbers: Tensor) -> None:

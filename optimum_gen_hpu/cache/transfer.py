@@ -7,6 +7,7 @@ import numpy as np
 from torch import Tensor
 
 from optimum_gen_hpu.runtime.device import Runtime
+from optimum_gen_hpu.runtime.kernels import take_lines
 
 from .groups import RowPages, blocks_for, pages_of
 from .layout import Placement
@@ -65,7 +66,7 @@ def read_rows(
         runtime.flush()
         first, cells = found[key]
         stored = (
-            cache.stored(layer, part, flat.index_select(0, cells))
+            cache.stored(layer, part, take_lines(flat, cells))
             for part, flat in enumerate(cache.layers[layer])
         )
         sizes = cache.shapes[layer].sizes

@@ -1,6 +1,7 @@
 """Finds a checkpoint's class, and makes its model with tensors that only name their source."""
 
 import copy
+import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -14,7 +15,7 @@ from optimum_gen_hpu.compat import versions
 from .placing import Deferred
 from .schemes import Scheme, UnknownScheme, scheme_of
 
-REVISION = "_optimum_gen_hpu_revision"  # of a model's checkpoint, which is read again for a prediction head
+_FOLDER = "_optimum_gen_hpu_folder"
 _TEXT = "AutoModelForCausalLM"
 _IMAGES = "AutoModelForImageTextToText"
 _AUTO_CLASSES = {
@@ -66,6 +67,17 @@ def load_named_class(config: PretrainedConfig, load: Callable[[Any], _Loaded]) -
         raise ValueError(f"the checkpoint lacks {name_some(sorted(report['missing_keys']))}")
     keep_complex_on_host(model)
     return model, report
+
+
+def note_folder(model: PreTrainedModel, name: str, revision: str, token: str | None) -> None:
+    """A prediction head is read later from the same files. That needs no Hub, so no token is kept."""
+    config = transformers.utils.cached_file(name, transformers.CONFIG_NAME, revision=revision, token=token)
+    vars(model)[_FOLDER] = os.path.abspath(os.path.dirname(config))
+
+
+def folder_of(model: PreTrainedModel) -> str:
+    """Of its checkpoint. A model that we did not load has only its name, which may be a Hub id."""
+    return vars(model).get(_FOLDER, model.name_or_path)
 
 
 def keep_complex_on_host(model: PreTrainedModel) -> None:

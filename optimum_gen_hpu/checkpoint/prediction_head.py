@@ -20,7 +20,7 @@ from optimum_gen_hpu.models.quant.weights import has_fp8_weights
 from optimum_gen_hpu.runtime.device import Runtime
 
 from .formats import TensorFiles, read_entries
-from .load import REVISION, take_scheme
+from .load import folder_of, take_scheme
 from .placing import Deferred, Placer
 
 
@@ -39,12 +39,11 @@ def head_files(name: str, config: PretrainedConfig, hub_options: Mapping[str, ob
 
 def load_head(model: PreTrainedModel, runtime: Runtime) -> PredictionHead:
     """Raises ValueError if the checkpoint has none, and Refusal if transformers cannot build it."""
-    name = model.name_or_path
-    hub_options = {"revision": vars(model).get(REVISION, "main")}
-    files = head_files(name, model.config, hub_options)
+    folder = folder_of(model)
+    files = head_files(folder, model.config, {})
     from transformers import conversion_mapping  # version 4.55 has none
 
-    scheme = take_scheme(AutoConfig.from_pretrained(name, trust_remote_code=False, **hub_options))
+    scheme = take_scheme(AutoConfig.from_pretrained(folder, trust_remote_code=False))
     wanted = re.compile(
         "|".join([_head_keys(model.config).pattern, *getattr(model, "_keys_shared_with_mtp", ())])
     )

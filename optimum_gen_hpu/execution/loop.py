@@ -209,7 +209,7 @@ class HostLoop(Generic[S]):
     ) -> None:
         pending = self.runner.sample(plan, launch, hooks, _masked_rows(sequences, plan.width, drafts))
         if self.speculation is not None:
-            rows = [each.step_row(plan.width - 1, plan.variant.drafts) for each in sequences]
+            rows = (each.step_row(plan.width - 1, plan.variant.drafts) for each in sequences)
             self.speculation.proposer.note_draws(rows, plan, launch)
         for sequence in sequences:
             sequence.draws_in_flight += 1

@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from optimum_gen_hpu.cache.groups import Reach, blocks_for
+from optimum_gen_hpu.cache.groups import Reach, blocks_for, power_of_two_within
 
 from .buckets import PASS_OVERHEAD, Buckets, all_buckets, doubling, round_up
 from .plans import Chunk, Prefill, Shape
@@ -134,7 +134,7 @@ class PrefillShapes:
             min(_TILE_PAIRS // width, _TILE_KEYS) * _TILE_HEADS // max(self.query_heads, _TILE_HEADS) // rows
         )
         keys = max(keys, _TILE_STEP)
-        return min(2 ** (keys.bit_length() - 1), doubling(self.buckets.max_length or keys, _TILE_STEP))
+        return min(power_of_two_within(keys), doubling(self.buckets.max_length or keys, _TILE_STEP))
 
     def _fits(self, shape: Shape) -> bool:
         if shape.rows == 1:

@@ -10,7 +10,7 @@ from transformers import AutoConfig, PretrainedConfig, PreTrainedModel
 from optimum_gen_hpu import runtime as runtimes
 from optimum_gen_hpu.checkpoint import convert
 from optimum_gen_hpu.checkpoint.formats import TensorFiles, read_entries
-from optimum_gen_hpu.checkpoint.load import REVISION, deferred_model, name_some, take_scheme
+from optimum_gen_hpu.checkpoint.load import deferred_model, name_some, note_folder, take_scheme
 from optimum_gen_hpu.checkpoint.placing import Deferred, Placer
 from optimum_gen_hpu.compat import versions
 from optimum_gen_hpu.errors import logger
@@ -61,7 +61,7 @@ def load_model(
     )
     model.name_or_path = name
     model.config.name_or_path = name
-    vars(model)[REVISION] = revision
+    note_folder(model, name, revision, token)
     with suppress(OSError):  # it has no file for this, and keeps what its config says
         model.generation_config = type(model.generation_config).from_pretrained(name, **hub_options)
     if scheme is not None:

@@ -23,7 +23,7 @@ _OTHER_PACKAGES = {*sys.stdlib_module_names, "safetensors", __name__.partition("
 _PUBLISHED = ("transformers_modules.", "deepspeed.", "neural_compressor.")
 _BRIDGES = ("habana_frameworks.", "optimum_gen_hpu.emulator.")
 _PLAIN_VALUES = (bool, int, float, str, type(None))
-_signature = functools.lru_cache(256)(inspect.signature)
+signature_of = functools.lru_cache(256)(inspect.signature)
 # In lazy mode, the bridge puts hooks from this module, and these attributes, on a model's modules.
 _BRIDGE_HOOKS = "habana_frameworks.torch.core.torch_overwrites"
 _BRIDGE_ATTRIBUTES = ("custom_name", "names_hook", "checked_parameters")
@@ -197,12 +197,17 @@ def is_users_code(code: object) -> bool:
 # What a layer takes and does
 
 
+def positional_names(module: nn.Module) -> list[str]:
+    """Of the arguments of its class's `forward`, in order."""
+    return list(signature_of(type(module).forward).parameters)[1:]
+
+
 def forward_parameters(module: nn.Module) -> frozenset[str]:
     """A subclass's `**kwargs` are taken to reach its parent, up to the first of the libraries' classes."""
     names: set[str] = set()
     for base in type(module).__mro__:
         if "forward" in vars(base):
-            parameters = _signature(vars(base)["forward"]).parameters
+            parameters = signature_of(vars(base)["forward"]).parameters
             names |= parameters.keys()
             passes_on = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
             if is_library_code(base) or not passes_on:

@@ -1,5 +1,6 @@
 """Intel's kernels, called in the ways that are known to work. An `apply` takes positional arguments only."""
 
+import math
 from contextlib import AbstractContextManager
 
 import torch
@@ -68,6 +69,18 @@ def gather(values: Tensor, dim: int, index: Tensor) -> Tensor:
     if values.dtype != torch.int64 or internal.is_lazy():
         return torch.gather(values, dim, index)
     return torch.gather(values.int(), dim, index).long()
+
+
+def take_lines(source: Tensor, index: Tensor) -> Tensor:
+    """`source.index_select(0, index)`, in parts if it is too large for one gather."""
+    line = source.shape[1:]
+    most = LARGEST_GATHER_BYTES // max(math.prod(line) * source.itemsize, 1)
+    if len(index) <= most:
+        return source.index_select(0, index)
+    if most:
+        return torch.cat([source.index_select(0, some) for some in index.split(most)])
+    dim = 1 + line.index(max(line))
+    return torch.cat([take_lines(half, index) for half in source.chunk(2, dim)], dim)
 
 
 def rms_norm(states: Tensor, weight: Tensor, epsilon: float) -> Tensor:

@@ -242,7 +242,7 @@ def load_weights(settings: ModelSettings, config: PretrainedConfig) -> PreTraine
     """Load the model alone. It stays on the host, unless `load_model` takes it."""
     import torch
 
-    from optimum_gen_hpu.checkpoint.load import REVISION, load_named_class, quantization_settings
+    from optimum_gen_hpu.checkpoint.load import load_named_class, note_folder, quantization_settings
     from optimum_gen_hpu.checkpoint.schemes import UnknownScheme
     from optimum_gen_hpu.compat.versions import DTYPE_NAME
     from optimum_gen_hpu.generation.load import load_model
@@ -271,7 +271,7 @@ def load_weights(settings: ModelSettings, config: PretrainedConfig) -> PreTraine
         model, _ = load_named_class(
             config, lambda auto: auto.from_pretrained(name, output_loading_info=True, **options)
         )
-    vars(model)[REVISION] = settings.revision
+        note_folder(model, name, settings.revision, settings.token)
     return model
 
 

@@ -94,6 +94,16 @@ def test_mxfp4_is_offered_fp8_only_where_that_fits(tmp_path, command):
     assert "It would without --quantization." in estimate(512, "--quantization", "fp8")
 
 
+@pytest.mark.slow
+@pytest.mark.stack("5")
+def test_fp8_is_also_offered_where_only_the_experts_are_in_mxfp4(tmp_path, command):
+    packed = {"quantization_config": {"quant_method": "fp8", "expert_dtype": "fp4"}}
+    shape = {"num_hidden_layers": 2, "n_routed_experts": 16}
+    transformers.AutoConfig.for_model("deepseek_v4", **shape, **packed).save_pretrained(tmp_path)
+    text = command("estimate", tmp_path, "--input_tokens", 8, "--output_tokens", 8).out
+    assert "It also fits with --quantization fp8" in text and "Unpacking MXFP4" in text
+
+
 @pytest.mark.parametrize(
     ("words", "cause"),
     [

@@ -7,6 +7,7 @@ import torch
 import transformers
 
 from optimum_gen_hpu import Engine, emulator
+from optimum_gen_hpu.attention import functions
 from optimum_gen_hpu.emulator.machine import emulated_device
 from optimum_gen_hpu.emulator.observing.execution import Execution
 from optimum_gen_hpu.models.backends import bucketed_encoder
@@ -117,7 +118,7 @@ def test_images_that_share_their_prefills_with_text_compile_nothing(family, mode
 
 def test_windows_and_tiles_of_queries_change_nothing(model_of, stock, monkeypatch, caplog):
     model, inputs = model_of("qwen2_5_vl"), processed("qwen2_5_vl", LARGE)
-    monkeypatch.setattr(bucketed_encoder, "WORKSPACE_BYTES", 2**19)
+    monkeypatch.setattr(functions, "WORKSPACE_BYTES", 2**19)
     calls, attend = [], bucketed_encoder.attend
     monkeypatch.setattr(
         bucketed_encoder, "attend", lambda *args: calls.append(args[3].shape) or attend(*args)

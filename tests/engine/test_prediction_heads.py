@@ -5,6 +5,7 @@ import random
 import shutil
 from unittest import mock
 
+import huggingface_hub
 import pytest
 import torch
 import transformers
@@ -195,6 +196,19 @@ def test_the_heads_layer_is_paid_for_from_the_pool(headed):
         Engine(model, kv_cache_bytes=6 * 2**12, use_mtp=on, **SMALL).stats for on in (False, True)
     )
     assert drafting.cache_bytes == plain.cache_bytes and 3 * drafting.total_blocks == 2 * plain.total_blocks
+
+
+def test_a_private_models_head_needs_neither_the_hub_nor_the_token_again(stock, tmp_path, monkeypatch):
+    """Only a revision other than `main` is cached here, and the Hub is out of reach."""
+    repo, commit = tmp_path / "models--owner--private", "a" * 40
+    shutil.copytree(heads.checkpoint(stock, "glm4_moe", is_right=True), repo / "snapshots" / commit)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    model = load_model("owner/private", dtype=torch.float32, revision=commit, token="hf_secret")
+    assert "hf_secret" not in str(vars(model))
+    with mock.patch.object(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "empty")):
+        generate(model, PROMPTS[1:2], use_mtp=True, **FULL)
+    assert model.generation_stats.accepted_draft_tokens
 
 
 @pytest.mark.slow

@@ -109,3 +109,9 @@ def test_an_indexer_that_scores_in_another_way_is_refused(tiny, monkeypatch):
     monkeypatch.setattr(home.F, "relu", torch.abs)
     with pytest.raises(ValueError, match="its indexer scores tokens in a way that we do not know"):
         Engine(model)
+
+
+def test_an_indexer_that_does_more_with_its_keys_is_refused(tiny):
+    model = tiny("minimax_m3_vl_text", layer_types=["indexed_attention"] * 4)
+    with pytest.raises(ValueError, match="it has an indexer of a kind that we do not know"):
+        Engine(model)

@@ -18,8 +18,8 @@ from optimum_gen_hpu.errors import Notices
 from optimum_gen_hpu.execution.plans import Chunk, Prefill, Shape, Step, Tier
 from optimum_gen_hpu.execution.prefill_shapes import tile_plan
 from optimum_gen_hpu.models.backends.select import make_backend
-from optimum_gen_hpu.runtime import bridge
-from tests.support.counting import UNCAPTURED, figure
+from optimum_gen_hpu.runtime import bridge, kernels
+from tests.support.counting import UNCAPTURED, Dispatched, figure
 from tests.support.prompts import generate, random_prompts
 from tests.support.real_sizes import HEADS, KV_BYTES, later_chunk, llama_8b
 from tests.support.simulation import make_sizes
@@ -119,6 +119,27 @@ def test_tiles_in_recipes_of_their_own_give_the_same_tokens(tiny, stock, strict,
         model = tiny(family)
         found = generate(model, prompts, max_new_tokens=3, prefill_chunk_size=50)
         assert found == stock.solo(model, prompts, max_new_tokens=3)
+
+
+@pytest.mark.parametrize("most", [8, 100, 200, 1000])
+def test_a_gather_stays_within_its_limit_even_if_one_line_exceeds_it(most, monkeypatch):
+    monkeypatch.setattr(kernels, "LARGEST_GATHER_BYTES", most)
+    source, index = torch.arange(7 * 30.0).view(7, 2, 5, 3), torch.tensor([6, 0, 3, 3, 1])
+    with Dispatched() as ops:
+        taken = kernels.take_lines(source, index)
+    assert torch.equal(taken, source[index])
+    sizes = [args[0][0].nbytes * len(args[2]) for name, args, _ in ops.calls if name == "index_select"]
+    assert max(sizes) <= most and sum(sizes) == taken.nbytes
+
+
+@pytest.mark.depends_on("mode", slow=True)
+@pytest.mark.parametrize("family", ["llama", "granitemoehybrid"])
+def test_gathers_in_parts_give_the_same_tokens(family, tiny, stock, strict, monkeypatch):
+    monkeypatch.setattr(kernels, "LARGEST_GATHER_BYTES", 2000)
+    model, prompts = tiny(family), random_prompts(37, 20, 5)
+    engine = Engine(model, max_batch_size=2, max_model_len=64, block_size=32, prefill_chunk_size=16)
+    found = [output.token_ids for output in engine.generate(prompts, greedy(4, ignore_eos=True))]
+    assert found == stock.solo(model, prompts, max_new_tokens=4, eos_token_id=None)
 
 
 @pytest.mark.parametrize(("width", "waits"), [(32, 0), (2048, 7)])

@@ -5,7 +5,7 @@ every pass, and backing off spares the rest of it.
 """
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from optimum_gen_hpu.execution.plans import Sampling, Shape, Step, StepRow
 from optimum_gen_hpu.execution.runner import Launch, ModelRunner
@@ -38,8 +38,8 @@ class HeadDrafts(Proposer):
             self._pick(proposal.sampling, launch)
         return [has_draft] * len(step.rows)
 
-    def note_draws(self, rows: Sequence[StepRow], sampling: Sampling, launch: Launch) -> None:
-        self._step(Step(rows, Shape(sampling.rows, sampling.width, drafts=1), head="store"), launch)
+    def note_draws(self, rows: Iterable[StepRow], sampling: Sampling, launch: Launch) -> None:
+        self._step(Step(list(rows), Shape(sampling.rows, sampling.width, drafts=1), head="store"), launch)
 
     def warmup_passes(self, samplings: Sequence[Sampling], launch: Launch) -> Iterator[Callable[[], object]]:
         for sampling in {sampling.rows: sampling for sampling in samplings}.values():

@@ -2,7 +2,7 @@
 
 import abc
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -45,7 +45,7 @@ class Proposer(abc.ABC):
     def note_prefill(self, plan: Prefill) -> None:  # noqa: B027
         """The model's cache gets these chunks."""
 
-    def note_draws(self, rows: Sequence[StepRow], sampling: Sampling, launch: Launch) -> None:  # noqa: B027
+    def note_draws(self, rows: Iterable[StepRow], sampling: Sampling, launch: Launch) -> None:  # noqa: B027
         """The sampler has just been launched, after a pass that fed these rows."""
 
     def copy_blocks(self, copy: Copy, launch: Launch) -> None:  # noqa: B027

@@ -18,7 +18,8 @@ from torch.nn.functional import pad
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
-from optimum_gen_hpu.attention.functions import WORKSPACE_BYTES, Scoring, additive, attend
+from optimum_gen_hpu.attention.functions import Scoring, additive, attend, within_workspace
+from optimum_gen_hpu.cache.groups import power_of_two_within
 from optimum_gen_hpu.errors import Refusal
 from optimum_gen_hpu.models.code import forward_parameters
 from optimum_gen_hpu.models.inspect.masks import make_masks_with
@@ -29,7 +30,7 @@ from optimum_gen_hpu.models.inspect.reference import (
     evaluating,
     is_narrow,
 )
-from optimum_gen_hpu.models.inspect.tower import PackedTower, Tower, grid_functions, power_of_two_within
+from optimum_gen_hpu.models.inspect.tower import PackedTower, Tower, grid_functions
 from optimum_gen_hpu.models.media import Media
 from optimum_gen_hpu.models.patches.attention import is_pluggable, plug
 from optimum_gen_hpu.models.patches.layers import pace_layers
@@ -38,7 +39,7 @@ from optimum_gen_hpu.models.patches.rewrites import TOKEN_ID
 from optimum_gen_hpu.runtime import PassCounters
 from optimum_gen_hpu.runtime.device import Runtime
 from optimum_gen_hpu.runtime.failures import recover
-from optimum_gen_hpu.runtime.tracing import Args, Kwargs, end_region
+from optimum_gen_hpu.runtime.tracing import Args, Kwargs
 
 from .media_encoder import MediaEncoder
 
@@ -277,20 +278,9 @@ def _with_neighbours(states: Tensor) -> Tensor:
 def _attend_by_labels(
     query: Tensor, labels: Tensor, keys: Tensor, values: Tensor, seen: Tensor, scoring: Scoring
 ) -> Tensor:
-    """In tiles of queries, so that no recipe needs more than the workspace."""
+    keys, values = keys.contiguous(), values.contiguous()  # once, and not for each part of the queries
 
-    def attend_tile(part: Tensor, own: Tensor) -> Tensor:
-        return attend(part, keys, values, additive(own == seen.mT, query.dtype), scoring)
+    def attend_some(some: Tensor, own: Tensor) -> list[Tensor]:
+        return [attend(some, keys, values, additive(own == seen.mT, query.dtype), scoring)]
 
-    at_once = power_of_two_within(WORKSPACE_BYTES // (4 * len(query) * query.shape[1] * keys.shape[2]))
-    if query.shape[2] <= at_once:
-        return attend_tile(query, labels)
-    keys, values = keys.contiguous(), values.contiguous()
-    # They are copied, since a slice's bounds would give each tile its own recipe.
-    parts, own = ([tile.clone() for tile in each.split(at_once, 2)] for each in (query, labels))
-    results = []
-    for tile in zip(parts, own, strict=True):
-        end_region()
-        results.append(attend_tile(*tile))
-    end_region()
-    return torch.cat(results, dim=2)
+    return within_workspace(attend_some, query, keys.shape[2], labels)[0]

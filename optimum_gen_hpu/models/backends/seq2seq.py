@@ -109,6 +109,7 @@ def _attend(
     if (bias := settings.get("position_bias")) is not None:
         mask = bias if bias_has_mask else bias + mask
     scoring = Scoring(settings.get("scaling") or query.shape[3] ** -0.5, fused)
+    mask = mask.to(query.dtype)
     return within_workspace(
         lambda some, own: [attend(some, keys, values, own, scoring)], query, keys.shape[2], mask
     )[0]

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from optimum_gen_hpu.attention.functions import WORKSPACE_BYTES
+from optimum_gen_hpu.cache.groups import power_of_two_within
 from optimum_gen_hpu.models.code import forward_parameters
 
 Pixels = dict[str, Tensor]  # what a processor makes of some images, without their prompt
@@ -161,10 +162,6 @@ def grid_functions(tower: nn.Module) -> list[str]:
     """The names of transformers' functions by which the tower makes positions and segments of its grids."""
     scope = vars(inspect.getmodule(type(tower)))
     return [name for name in scope if getattr(scope[name], "__module__", "") == "transformers.vision_utils"]
-
-
-def power_of_two_within(count: int) -> int:
-    return 1 << max(count.bit_length() - 1, 0)
 
 
 def _noise(*shape: int) -> Tensor:

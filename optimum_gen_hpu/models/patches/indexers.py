@@ -5,7 +5,6 @@ context. We stand in for those and for the cache. The projections, the norms and
 """
 
 import functools
-import inspect
 from collections.abc import Callable, Mapping
 from typing import NamedTuple, NoReturn
 
@@ -17,7 +16,7 @@ from torch.utils._pytree import tree_map_only
 from optimum_gen_hpu.attention.sparse import Search
 from optimum_gen_hpu.cache.recurrent import StateKey
 from optimum_gen_hpu.errors import Refusal
-from optimum_gen_hpu.models.code import homes_of
+from optimum_gen_hpu.models.code import homes_of, signature_of
 from optimum_gen_hpu.runtime.kernels import without_autocast
 from optimum_gen_hpu.runtime.tracing import Args, Kwargs
 
@@ -166,7 +165,7 @@ class Indexing:
         if keys is None or keys.query is None or settings.get("include_tail") is False:
             raise Refusal(_UNKNOWN_INDEXER)
         # With a tail, the budget counts tokens. Without, it counts compressed entries.
-        spreads = "include_tail" in _signature(own).parameters
+        spreads = "include_tail" in signature_of(own).parameters
         count = budget // keys.stride if spreads else budget
         return Search(keys.new, keys.stride, keys.query, keys.weights(scores), count, spreads)
 
@@ -182,9 +181,6 @@ class Indexing:
     def _build_selection_mask(self, _: object, search: Search, entries: int) -> Tensor:
         self._build_attention_mask_from_topk(None, topk_indices=search)
         return self._positions.new_zeros(*self._positions.shape, entries, dtype=torch.bool)
-
-
-_signature = functools.cache(inspect.signature)
 
 
 class _Keys:
@@ -208,6 +204,9 @@ class _Keys:
     @classmethod
     def __torch_function__(cls, *_: object, **__: object) -> NoReturn:
         raise Refusal(_UNKNOWN_INDEXER)
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(name) if name.startswith("_") else Refusal(_UNKNOWN_INDEXER)
 
     def multiply(self, query: Tensor) -> Tensor:
         """`query` is [B, Q, heads, D]."""

@@ -2,22 +2,16 @@
 
 import contextlib
 import functools
-import inspect
 import threading
 from collections.abc import Callable
 from typing import Any
 
 from torch import nn
 
-from optimum_gen_hpu.models.code import let_the_bridge_go_first
+from optimum_gen_hpu.models.code import let_the_bridge_go_first, positional_names
 from optimum_gen_hpu.runtime.tracing import Args, Kwargs
 
 Arguments = tuple[Args, Kwargs]
-
-
-@functools.lru_cache(64)
-def _parameter_names(function: Callable[..., Any]) -> tuple[str, ...]:
-    return tuple(inspect.signature(function).parameters)
 
 
 class Overrides(contextlib.ExitStack):
@@ -54,7 +48,7 @@ class Overrides(contextlib.ExitStack):
         """Replace one argument, whether it comes by position or by keyword."""
 
         def replace(args: Args, kwargs: Kwargs) -> Arguments:
-            names = _parameter_names(type(module).forward)[1 : len(args) + 1]
+            names = positional_names(module)[: len(args)]
             if name not in names:
                 return args, {**kwargs, name: change(kwargs.get(name))}
             at = names.index(name)

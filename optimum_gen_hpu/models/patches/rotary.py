@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from transformers import PreTrainedModel
 
-from optimum_gen_hpu.models.code import forward_code, is_library_code
+from optimum_gen_hpu.models.code import forward_code, is_library_code, positional_names
 from optimum_gen_hpu.runtime.kernels import without_autocast
 from optimum_gen_hpu.runtime.tracing import Args, Kwargs
 
@@ -242,14 +242,11 @@ def _fixed(module: nn.Module, device: torch.device) -> nn.Module:
     return twin
 
 
-_signature = functools.cache(inspect.signature)
-
-
 def _parse(
     module: nn.Module, args: Sequence[object], kwargs: dict[str, object]
 ) -> tuple[Call, Tensor, Tensor] | None:
     """The call, its hidden states and its positions. None if it takes other tensors, or no positions."""
-    arguments = dict(zip(list(_signature(type(module).forward).parameters)[1:], args, strict=False)) | kwargs
+    arguments = dict(zip(positional_names(module), args, strict=False)) | kwargs
     positions = arguments.pop("position_ids", None)
     states = arguments.pop(next(iter(arguments), ""), None)
     if not isinstance(positions, Tensor) or not isinstance(states, Tensor) or positions.is_floating_point():

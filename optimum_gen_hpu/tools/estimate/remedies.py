@@ -30,7 +30,7 @@ def cheapest_fit(setup: Setup, run: Run) -> Change | None:
 
 def faster_in_fp8(setup: Setup, run: Run, packed: Estimate) -> float | None:
     """The rate of an MXFP4 checkpoint in FP8, if that fits too and is modelled to be faster."""
-    if not setup.is_mxfp4 or setup.quantization or setup.loop == HABANA or not packed.tokens_per_s:
+    if not setup.has_mxfp4 or setup.quantization or setup.loop == HABANA or not packed.tokens_per_s:
         return None
     converted = dataclasses.replace(setup, **_WEIGHTS)
     estimate = price(converted, count_work(converted, run.load))
@@ -41,7 +41,7 @@ def faster_in_fp8(setup: Setup, run: Run, packed: Estimate) -> float | None:
 def _changes(setup: Setup, cards: int) -> list[Change]:
     """Those for so many cards, with the least rounding first."""
     changes: list[Change] = []
-    weights = {"quantization": None} if setup.is_mxfp4 else _WEIGHTS  # FP8 takes more room than MXFP4
+    weights = {"quantization": None} if setup.has_mxfp4 else _WEIGHTS  # FP8 takes more room than MXFP4
     for rounding in [_WEIGHTS | _CACHE] if setup.loop == HABANA else [{}, _CACHE, weights, weights | _CACHE]:
         wanted: Change = {"cards": cards, **rounding, "kv_cache_bytes": None}
         change = {name: value for name, value in wanted.items() if value != getattr(setup, name)}

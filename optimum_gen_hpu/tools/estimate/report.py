@@ -144,7 +144,7 @@ def _caveats(setup: Setup, run: Run) -> Iterator[str]:
             "Intel's op for experts is closed, and reports of its fixed cost disagree. `doctor` times it "
             "on a card."
         )
-    if setup.is_mxfp4 and not setup.quantization:
+    if setup.has_mxfp4 and not setup.quantization:
         yield "Unpacking MXFP4 takes six elementwise ops, so its rate depends on the compiler's fusion."
     if setup.cards > 1:
         yield "On several cards, the model was off by up to 40% from published rates."

@@ -12,6 +12,7 @@ from transformers import PretrainedConfig
 from optimum_gen_hpu import runtime as runtimes
 from optimum_gen_hpu.cache.groups import DEFAULT_BLOCK_SIZE
 from optimum_gen_hpu.checkpoint.load import quantization_settings
+from optimum_gen_hpu.checkpoint.schemes import scheme_of
 from optimum_gen_hpu.emulator.machine import chip
 from optimum_gen_hpu.emulator.weightless.card import weightless_card
 from optimum_gen_hpu.engine.sizes import EngineSizes
@@ -46,8 +47,9 @@ class Setup:
     kv_offload_bytes: int = 0
 
     @property
-    def is_mxfp4(self) -> bool:
-        return (quantization_settings(self.config) or {}).get("quant_method") == "mxfp4"
+    def has_mxfp4(self) -> bool:
+        settings = quantization_settings(self.config)
+        return settings is not None and scheme_of(settings).has_mxfp4
 
 
 def count_work(setup: Setup, load: Load, with_warmup: bool = False, only_sizes: bool = False) -> Run:
