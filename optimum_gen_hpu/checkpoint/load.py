@@ -15,7 +15,8 @@ from optimum_gen_hpu.compat import versions
 from .placing import Deferred
 from .schemes import Scheme, UnknownScheme, scheme_of
 
-_FOLDER = "_optimum_gen_hpu_folder"
+# Where a model's files are. A prediction head is read from there later, with no Hub and no token.
+FOLDER = "_optimum_gen_hpu_folder"
 _TEXT = "AutoModelForCausalLM"
 _IMAGES = "AutoModelForImageTextToText"
 _AUTO_CLASSES = {
@@ -69,15 +70,10 @@ def load_named_class(config: PretrainedConfig, load: Callable[[Any], _Loaded]) -
     return model, report
 
 
-def note_folder(model: PreTrainedModel, name: str, revision: str, token: str | None) -> None:
-    """A prediction head is read later from the same files. That needs no Hub, so no token is kept."""
+def find_folder(name: str, revision: str, token: str | None) -> str:
+    """Call it before the weights are fetched, which may take so long that the revision moves on."""
     config = transformers.utils.cached_file(name, transformers.CONFIG_NAME, revision=revision, token=token)
-    vars(model)[_FOLDER] = os.path.abspath(os.path.dirname(config))
-
-
-def folder_of(model: PreTrainedModel) -> str:
-    """Of its checkpoint. A model that we did not load has only its name, which may be a Hub id."""
-    return vars(model).get(_FOLDER, model.name_or_path)
+    return os.path.abspath(os.path.dirname(config))
 
 
 def keep_complex_on_host(model: PreTrainedModel) -> None:

@@ -20,7 +20,7 @@ from optimum_gen_hpu.models.quant.weights import has_fp8_weights
 from optimum_gen_hpu.runtime.device import Runtime
 
 from .formats import TensorFiles, read_entries
-from .load import folder_of, take_scheme
+from .load import FOLDER, take_scheme
 from .placing import Deferred, Placer
 
 
@@ -39,7 +39,7 @@ def head_files(name: str, config: PretrainedConfig, hub_options: Mapping[str, ob
 
 def load_head(model: PreTrainedModel, runtime: Runtime) -> PredictionHead:
     """Raises ValueError if the checkpoint has none, and Refusal if transformers cannot build it."""
-    folder = folder_of(model)
+    folder = vars(model).get(FOLDER, model.name_or_path)
     files = head_files(folder, model.config, {})
     from transformers import conversion_mapping  # version 4.55 has none
 

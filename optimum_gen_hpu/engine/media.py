@@ -83,10 +83,10 @@ class MediaReader:
             raise ValueError(f"This model takes text only, but the prompt has `{next(iter(inputs))}`.")
         if self._encoder.is_text(inputs, self._counters):
             return None, None
-        self._check_size(prompt)
         ids = torch.from_numpy(np.array([prompt], np.int64))
         try:
             with self._own_changes():
+                self._check_size(prompt, inputs)
                 encoder = self._bucketed_encoder(inputs) or self._encoder
                 (media,) = encoder.encode(ids, np.ones(ids.shape, bool), inputs, self._counters)
         except Refusal as refusal:
@@ -136,11 +136,11 @@ class MediaReader:
             return None
         return self._verified.encoder
 
-    def _check_size(self, prompt: Sequence[int]) -> None:
+    def _check_size(self, prompt: Sequence[int], inputs: Mapping[str, object]) -> None:
         """No memory is set aside for a larger image."""
         if not self._most_tokens:
             raise ValueError("This engine takes text only, because `max_image_tokens` is 0.")
-        if isinstance(self._tower, TiledTower):
+        if isinstance(self._tower, TiledTower) and self._bucketed_encoder(inputs):
             return  # it takes a few tiles at a time, however many there are
         runs = (len(list(run)) for token, run in itertools.groupby(prompt) if token == self._image_id)
         if (tokens := max(runs, default=0)) > self._most_tokens:

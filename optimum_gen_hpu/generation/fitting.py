@@ -61,7 +61,8 @@ def fit_call(
         _check_takes_beams(request, backend)
     request = _fit_drafts(request, backend, session.notices)
     if request.use_mtp:
-        backend = session.with_head(backend, runtime)
+        headed = session.with_head(backend, runtime)
+        request, backend = replace(request, use_mtp=headed is not None), headed or backend
     request = _fit_model_options(model, request, backend, session.notices)
     if lora is not None:
         if call.media_inputs(model):

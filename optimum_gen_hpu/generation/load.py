@@ -10,7 +10,7 @@ from transformers import AutoConfig, PretrainedConfig, PreTrainedModel
 from optimum_gen_hpu import runtime as runtimes
 from optimum_gen_hpu.checkpoint import convert
 from optimum_gen_hpu.checkpoint.formats import TensorFiles, read_entries
-from optimum_gen_hpu.checkpoint.load import deferred_model, name_some, note_folder, take_scheme
+from optimum_gen_hpu.checkpoint.load import FOLDER, deferred_model, find_folder, name_some, take_scheme
 from optimum_gen_hpu.checkpoint.placing import Deferred, Placer
 from optimum_gen_hpu.compat import versions
 from optimum_gen_hpu.errors import logger
@@ -54,6 +54,7 @@ def load_model(
         raise ValueError(f"its weights have 4 bits already, so it cannot be quantized to {quantization}")
     group = _join(config) if parallel_strategy == "tp" else None
 
+    folder = find_folder(name, revision, token)
     entries = read_entries(TensorFiles(name, hub_options), scheme)
     deferred = {key: Deferred(entry.layout, entry) for key, entry in entries.items()}
     model = deferred_model(
@@ -61,7 +62,7 @@ def load_model(
     )
     model.name_or_path = name
     model.config.name_or_path = name
-    note_folder(model, name, revision, token)
+    vars(model)[FOLDER] = folder
     with suppress(OSError):  # it has no file for this, and keeps what its config says
         model.generation_config = type(model.generation_config).from_pretrained(name, **hub_options)
     if scheme is not None:

@@ -48,7 +48,7 @@ class Session:
         self._calls = 0
         self.backoffs: dict[int, Backoff] = {}  # of the latest assistant
         self._assistant: VerifiedModel | None = None  # the latest
-        self._with_head: dict[ModelBackend, ModelBackend] = {}
+        self._with_head: dict[ModelBackend, ModelBackend | None] = {}
         self._vocabulary: tuple[PreTrainedTokenizerBase, int, Vocabulary] | None = None
         self._automata: dict[tuple[str, ...], StopAutomaton] = {}
         self._grammars: tuple[PreTrainedTokenizerBase, int, GrammarCompiler] | None = None
@@ -104,13 +104,14 @@ class Session:
         finally:
             self._assistant.note_passes()
 
-    def with_head(self, backend: ModelBackend, runtime: Runtime) -> ModelBackend:
-        """Always the same object for a backend, so that it finds its caches. Raises Refusal."""
+    def with_head(self, backend: ModelBackend, runtime: Runtime) -> ModelBackend | None:
+        """Always the same object for a backend, so that it finds its caches. None if the head cannot run."""
         if backend not in self._with_head:
             try:
                 self._with_head[backend] = with_head(backend, load_head(backend.model, runtime), runtime)
             except Refusal as refusal:
-                raise Refusal(f"the step cannot run the prediction head of `use_mtp` ({refusal})") from None
+                self.notices.say(f"`use_mtp` is off, since the step cannot run the head ({refusal}).")
+                self._with_head[backend] = None
         return self._with_head[backend]
 
     def runner(

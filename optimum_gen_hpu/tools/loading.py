@@ -242,7 +242,7 @@ def load_weights(settings: ModelSettings, config: PretrainedConfig) -> PreTraine
     """Load the model alone. It stays on the host, unless `load_model` takes it."""
     import torch
 
-    from optimum_gen_hpu.checkpoint.load import load_named_class, note_folder, quantization_settings
+    from optimum_gen_hpu.checkpoint.load import FOLDER, find_folder, load_named_class, quantization_settings
     from optimum_gen_hpu.checkpoint.schemes import UnknownScheme
     from optimum_gen_hpu.compat.versions import DTYPE_NAME
     from optimum_gen_hpu.generation.load import load_model
@@ -268,10 +268,11 @@ def load_weights(settings: ModelSettings, config: PretrainedConfig) -> PreTraine
                     raise
                 logger.warning("transformers' own loader takes %s, since %s.", name, error)
         options[DTYPE_NAME] = dtype if dtype == "auto" else getattr(torch, dtype)
+        folder = find_folder(name, settings.revision, settings.token)
         model, _ = load_named_class(
             config, lambda auto: auto.from_pretrained(name, output_loading_info=True, **options)
         )
-        note_folder(model, name, settings.revision, settings.token)
+    vars(model)[FOLDER] = folder
     return model
 
 

@@ -184,6 +184,14 @@ def test_tiles_side_by_side_are_not_one_image(model_of, stock):
 
 
 @pytest.mark.slow
+def test_tiles_that_have_no_buckets_are_within_the_limit(tiny):
+    engine = Engine(tiny("llava_next", image_token_index=90), **SMALL, max_image_tokens=4)
+    inputs = {"pixel_values": torch.zeros(1, 5, 3, 16, 16), "image_sizes": torch.tensor([[32, 32]])}
+    with pytest.raises(ValueError, match="has 24 tokens, but `max_image_tokens` is 4"):
+        engine.add_request(inputs | {"input_ids": torch.tensor([[5, *[90] * 24, 6]])})
+
+
+@pytest.mark.slow
 def test_an_engine_for_text_never_runs_the_tower(model_of):
     model, towers = model_of("gemma3"), []
     model.model.vision_tower.register_forward_pre_hook(lambda *_: towers.append(None))

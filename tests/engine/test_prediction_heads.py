@@ -279,9 +279,14 @@ def test_what_has_no_usable_head_is_refused_by_name(headed, tiny, stock, device,
 
 
 @pytest.mark.slow
-def test_a_head_that_transformers_cannot_run_is_refused(headed):
+def test_a_head_that_transformers_cannot_run_is_refused_or_left_out(headed, stock, caplog):
+    model = headed("glm_moe_dsa")
     with pytest.raises(ValueError, match="cannot run the prediction head of `use_mtp`, because its forward"):
-        Engine(headed("glm_moe_dsa"), use_mtp=True)
+        Engine(model, use_mtp=True)
+    for _ in range(2):
+        assert generate(model, PROMPTS, use_mtp=True, **FULL) == stock.solo(model, PROMPTS, **FULL)
+        assert (model.generation_stats.delegated, model.generation_stats.draft_tokens) == (None, 0)
+    assert caplog.text.count("`use_mtp` is off, since the step cannot run the head") == 1
 
 
 @pytest.mark.slow

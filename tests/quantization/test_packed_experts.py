@@ -15,9 +15,10 @@ from optimum_gen_hpu.models.moe.experts import StackedExperts
 from optimum_gen_hpu.models.moe.layouts import find_moe_layers
 from optimum_gen_hpu.models.quant import modules
 from optimum_gen_hpu.models.quant.matrices import Mxfp4Matrix
-from optimum_gen_hpu.models.quant.weights import QuantizedWeight, inputs_unrounded
+from optimum_gen_hpu.models.quant.weights import QuantizedWeight, has_fp8_weights, inputs_unrounded
 from optimum_gen_hpu.runtime.experts import Routing
 from optimum_gen_hpu.tools import peft_adapter
+from optimum_gen_hpu.tools.estimate.model import placed_model
 from tests.support import loras, mxfp4
 from tests.support.counting import Dispatched
 from tests.support.prompts import generate, random_prompts
@@ -103,6 +104,21 @@ def test_deepseek_v4s_formats_load_as_transformers_dequantizes_them(
 
 
 @pytest.mark.slow
+@pytest.mark.emulator
+@pytest.mark.stack("5")
+def test_deepseek_v4s_projections_stay_in_fp8_beside_packed_experts_also_in_an_estimate(
+    stock, tmp_path, runtime, monkeypatch
+):
+    folder = mxfp4.write_as_deepseek_v4(stock, tmp_path / "model", "fp4", also_in_fp8="shared_experts")
+    models = [load_model(folder)]
+    monkeypatch.setattr(runtime, "device", torch.device("meta"))
+    models.append(placed_model(transformers.AutoConfig.from_pretrained(folder), runtime, 1, False, False))
+    for model in models:
+        assert has_fp8_weights(model.model.layers[1].mlp.shared_experts)
+        assert type(find_moe_layers(model)[1].experts().down).__name__ == "Mxfp4Weight"
+
+
+@pytest.mark.slow
 @pytest.mark.stack("5")
 def test_an_adapter_on_packed_experts_is_refused(folders, stock, tmp_path):
     settings = {"r": 2, "target_modules": [], "target_parameters": ["mlp.experts.gate_up_proj"]}
@@ -123,10 +139,12 @@ def test_each_form_of_mxfp4_equals_the_plain_experts(tokens, folders, device, mo
     routing = Routing(*(part.to(device) for part in parts))
     expected = forms.mix(plain, routing, use_kernel=False)
     monkeypatch.setattr(experts, "WIDENED_AT_ONCE", packed.widened_bytes * 5 // 12)
+    monkeypatch.setattr(forms, "_UNPACKED_AT_ONCE", (packed.stored_bytes + packed.widened_bytes) * 5 // 12)
     for form in (forms.mix_densely, forms.mix_in_tiles, lambda stacked, routing: stacked.kernel()(routing)):
         ends = []
         monkeypatch.setattr(experts, "end_region", lambda ends=ends: ends.append(1))
         torch.testing.assert_close(form(packed, routing), expected, atol=1e-3, rtol=1e-4)
+        assert len(ends) >= 2 or (form is forms.mix_in_tiles and tokens == 1)  # two tiles are one group
     assert len(ends) == 2  # the op's three runs of experts are never unpacked at once
 
 

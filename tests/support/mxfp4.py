@@ -14,7 +14,7 @@ def _dequantized(path):
     return {key: weight.float() for key, weight in weights.items() if key.endswith(("up_proj", "down_proj"))}
 
 
-def write_as_deepseek_v4(stock, folder, expert_dtype):
+def write_as_deepseek_v4(stock, folder, expert_dtype, also_in_fp8=None):
     """Its scales are exponents, under a name of their own."""
     plain = stock.tiny("deepseek_v4", moe_intermediate_size=32)
     shutil.copytree(plain, folder)
@@ -27,7 +27,7 @@ def write_as_deepseek_v4(stock, folder, expert_dtype):
                 torch.int8
             )
             exponents = torch.randint(-6, -2, (outputs, inputs // 32), generator=generator)
-        elif outputs:
+        elif outputs or also_in_fp8 in key.split("."):
             tensors[key], exponents = (weight * 16).to(torch.float8_e4m3fn), torch.full((1, 1), -4)
         else:
             continue

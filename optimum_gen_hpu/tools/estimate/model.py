@@ -19,7 +19,7 @@ from optimum_gen_hpu.compat import versions
 from optimum_gen_hpu.errors import first_line
 from optimum_gen_hpu.models.parallel.plan import prepare_shares
 from optimum_gen_hpu.models.parallel.shares import Shares
-from optimum_gen_hpu.models.quant.matrices import MXFP4_GROUP, Int4Matrix, Matrix, Mxfp4Matrix
+from optimum_gen_hpu.models.quant.matrices import MXFP4_GROUP, Int4Matrix, Matrix, Mxfp4Matrix, PlainMatrix
 from optimum_gen_hpu.runtime.device import Runtime
 
 
@@ -39,7 +39,7 @@ def empty_model(config: PretrainedConfig, trust_remote_code: bool = False) -> Pr
 def placed_model(
     config: PretrainedConfig, runtime: Runtime, cards: int, to_fp8: bool, trust_remote_code: bool
 ) -> PreTrainedModel:
-    """A quantized checkpoint is taken to have every projection quantized, or in MXFP4 only its experts."""
+    """A quantized checkpoint is taken to have every projection quantized, or as gpt-oss only its experts."""
     config = copy.deepcopy(config)
     scheme = take_scheme(config)
     if to_fp8 and scheme and scheme.has_4_bits:
@@ -78,6 +78,9 @@ def _defer_weights(model: PreTrainedModel, scheme: Scheme | None) -> None:
     if scheme and scheme.has_4_bits:
         for weight in (module.get_parameter("weight") for module in convert.fp8_linears(model)):
             matrices[weight] = functools.partial(_packed_matrix, weight, scheme, True)
+    if scheme and scheme.method == "fp8" and scheme.has_mxfp4:
+        for weight in (module.get_parameter("weight") for module in convert.fp8_linears(model)):
+            matrices[weight] = PlainMatrix(weight.detach()).as_fp8
     if scheme and (scheme.has_4_bits or scheme.has_mxfp4):
         for stacks in convert.quantizable_stacks(model):
             for weight in (getattr(*stacks.inner), getattr(*stacks.down)):
