@@ -225,10 +225,7 @@ def test_no_rank_compiles_after_warm_up(results, runtime):
     for cold, only_warm_up, with_traffic in results(2, "warm"):
         assert cold.compilations > 0
         assert with_traffic.captures == only_warm_up.captures
-        assert with_traffic.compilations == only_warm_up.compilations
+        assert with_traffic.compilations == only_warm_up.compilations == 0
         if runtime.mode == "lazy":
             assert with_traffic.captures == cold.captures > 0
-            assert with_traffic.compilations == 0
             assert with_traffic.replays > only_warm_up.replays
-        else:
-            assert with_traffic.compilations > 0

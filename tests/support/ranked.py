@@ -205,7 +205,7 @@ def compiled_after_warm_up(path):
         return emulator.counters() - before
 
     with emulator.strict():
-        cold = counts(0)  # lazy mode keeps its recipes from one engine to the next
+        cold = counts(0)  # recipes and compiled regions last from one engine to the next
         return cold, counts(0), counts(12)
 
 
