@@ -26,6 +26,7 @@ from .metrics import Metrics
 _IDLE_WAIT_S = 0.1  # new work ends the wait at once; this only lets the caller check for shutdown
 _WORK_PER_STEP = 2**18  # of one submission, in tokens; adding so many takes some tens of milliseconds
 _TOKENS_PER_RULE = 40  # adding a bias or a banned word takes as long as adding so many tokens
+_CUT_OFF = ("error", "abort")
 
 
 class EncodedPrompt(NamedTuple):
@@ -153,7 +154,7 @@ class _InFlight:
     submission: Submission
     position: int
     prompt: EncodedPrompt
-    latest: dict[int, float] = field(default_factory=dict)  # when each sequence's last token came
+    latest: dict[int, float] = field(default_factory=dict)  # when each sequence's last delta came
 
 
 class EngineLoop:
@@ -278,23 +279,32 @@ class EngineLoop:
     def _step(self) -> None:
         deltas = self._engine.step()
         now = time.perf_counter()
+        prompt_tokens = 0
         for delta in deltas:
             if delta.output is not None:
                 self._metrics.count_finished(delta.output)
             request = self._in_flight.get(delta.request_id)
-            if request is not None:
+            if request is None:
+                continue
+            if delta.finish_reason not in _CUT_OFF:
+                if not request.latest:
+                    prompt_tokens += len(request.prompt.token_ids)
                 self._record_latency(request, delta, now)
-                self._route(request, delta)
-        self._metrics.count_step(sum(len(delta.token_ids) for delta in deltas), self._engine.stats)
+            self._route(request, delta)
+        new_tokens = sum(len(delta.token_ids) for delta in deltas)
+        self._metrics.count_step(prompt_tokens, new_tokens, self._engine.stats)
 
     def _record_latency(self, request: _InFlight, delta: Delta, now: float) -> None:
-        if not delta.token_ids:
-            return
-        if delta.index in request.latest:
+        arrived = request.submission.arrived
+        if delta.token_ids and delta.index in request.latest:
             self._metrics.per_token.observe(now - request.latest[delta.index])
-        else:
-            self._metrics.first_token.observe(now - request.submission.arrived)
+        elif delta.token_ids:
+            self._metrics.first_token.observe(now - arrived)
         request.latest[delta.index] = now
+        sequences = delta.output.outputs if delta.output else []
+        if sequences and not any(sequence.finish_reason in _CUT_OFF for sequence in sequences):
+            latencies = [request.latest[sequence.index] - arrived for sequence in sequences]
+            self._metrics.observe_answer(sequences, latencies)
 
     def _route(self, request: _InFlight, delta: Delta) -> None:
         if delta.output is not None:
@@ -303,7 +313,7 @@ class EngineLoop:
             if failed:
                 self._fail(request.submission, self._failure(request.prompt, failed[0]))
                 return
-        if delta.finish_reason in ("error", "abort"):
+        if delta.finish_reason in _CUT_OFF:
             self._engine.abort(delta.request_id)  # the cause comes with the request's last delta
         elif request.submission.stream or delta.output is not None:
             self._callbacks.append(functools.partial(request.submission.push, request.position, delta))
