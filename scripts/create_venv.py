@@ -36,13 +36,15 @@ def install_torch(folder: Path, requirement: str, index_url: str) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--torch", required=True, help="what to install on a host without Gaudi software")
+    parser.add_argument("--torch", help="what to install on a host without Gaudi software (default: fail)")
     parser.add_argument("--torch_index_url", default="", help="where to get it, if not from pip's index")
     args = parser.parse_args()
     if importlib.util.find_spec("habana_frameworks"):
         pin = inherit_torch(args.folder)
-    else:
+    elif args.torch:
         pin = install_torch(args.folder, args.torch, args.torch_index_url)
+    else:
+        parser.error("this interpreter has no habana_frameworks: use one of Intel's images, or pass --torch")
     (args.folder / "constraints.txt").write_text(pin + "\n")
 
 
