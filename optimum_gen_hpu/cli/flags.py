@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import dataclasses
 import functools
 import logging
 import os
@@ -66,7 +67,9 @@ _NEWER_FLAGS = (
     ("--kv_offload_bytes",),
     ("--max_image_tokens",),
     ("--use_mtp",),
+    ("--dtype", "--gpu_memory_utilization"),
 )
+_DTYPE_SYNONYMS = {"half": "float16", "float": "float32"}
 # The keywords of `Engine` that a flag of the same name sets.
 _ENGINE_OPTIONS = (
     "max_batch_size",
@@ -134,7 +137,15 @@ def add_model_arguments(parser: argparse.ArgumentParser, *, for_engine: bool = F
     add("--token", help="Hub access token; HF_TOKEN keeps it out of the process list")
     add("--trust_remote_code", action="store_true", help="run the checkpoint's model and tokenizer code")
     add("--trust_remote_code_tokenizer", action="store_true", help="run its tokenizer code only")
-    add("--bf16", action="store_true", help="load the weights as bfloat16, not float32")
+    if for_engine:
+        add(
+            "--dtype",
+            type=lambda name: _DTYPE_SYNONYMS.get(name, name),
+            choices=["auto", "bfloat16", "float16", "float32"],
+            default="auto",
+            help="auto (default): the checkpoint's, but bfloat16 for float16; float32 on the emulator",
+        )
+    add("--bf16", action="store_true", help="load the weights as bfloat16")
     add("--quantization", choices=QUANTIZATIONS, help="round the layers' weights as they load")
     add(
         "--kv_cache_dtype",
@@ -183,14 +194,24 @@ def add_engine_arguments(parser: argparse.ArgumentParser) -> None:
         suffix = "" if default is None else f" (default: {default})"
         add(f"--{name}", *aliases, type=values.option(name), default=default, metavar="N", help=help + suffix)
 
-    add_size("max_batch_size", 8, "sequences run at once")
-    add_size("max_model_len", None, "prompt plus new tokens (default: the model's, at most 2048)")
+    add_size("max_batch_size", None, "sequences run at once (default: by memory; 8 on the emulator)")
+    add_size(
+        "max_model_len",
+        None,
+        "prompt plus new tokens (default: the model's, as far as it fits; at most 2048 on the emulator)",
+    )
     add_size("prefill_chunk_size", DEFAULT_CHUNK_SIZE, "prompt tokens in each pass")
     add(
         "--kv_cache_bytes",
         type=values.byte_size,
         metavar="SIZE",
         help="the KV cache's memory, such as 40GB or 512MiB (default: a full batch's, as far as it fits)",
+    )
+    add(
+        "--gpu_memory_utilization",
+        type=values.ranged(float, "a number above 0 and at most 1", lambda value: 0 < value <= 1),
+        metavar="SHARE",
+        help="of the memory that the weights leave, for the KV cache and the passes (default: 0.9)",
     )
     add(
         "--kv_offload_bytes",
@@ -278,7 +299,9 @@ def model_settings(args: argparse.Namespace) -> ModelSettings:
 
 def engine_settings(args: argparse.Namespace) -> EngineSettings:
     """Check the flags of `add_model_arguments` and `add_engine_arguments`, and return what they say."""
-    model = model_settings(args)
+    if args.bf16 and args.dtype not in ("auto", "bfloat16"):
+        raise UsageError(f"--bf16 contradicts --dtype {args.dtype}")
+    model = dataclasses.replace(model_settings(args), dtype="bfloat16" if args.bf16 else args.dtype)
     if model.tensor_parallel:
         process.check_launched(TENSOR_PARALLEL)
         process.rank_timeout()  # raises if its variable is malformed
@@ -302,4 +325,4 @@ def engine_settings(args: argparse.Namespace) -> EngineSettings:
         raise UsageError("--num_assistant_tokens needs --draft_model")
     options = {name: getattr(args, name) for name in _ENGINE_OPTIONS} | {"hpu_graphs": args.use_hpu_graphs}
     options["max_image_tokens"] = getattr(args, "max_image_tokens", 0)  # only `serve` takes images
-    return EngineSettings(model, options, dict(args.lora), args.draft_model)
+    return EngineSettings(model, options, dict(args.lora), args.draft_model, args.gpu_memory_utilization)

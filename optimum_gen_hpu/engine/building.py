@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
@@ -25,8 +25,9 @@ from optimum_gen_hpu.text.reader import TextReader
 
 from .checked_model import draft_backend, verified_backend
 from .core import Core
+from .defaults import Sizing
 from .lora import Loras
-from .memory import fit_pool, graph_allowance, with_prefill_graphs
+from .memory import USABLE_SHARE, fit_pool, graph_allowance, left_over, with_prefill_graphs
 from .ranks import LeadingRunner, PoolSize, Setup, send
 from .sizes import EngineSizes
 
@@ -47,6 +48,7 @@ class Builder:
     ranks: Ranks | None = None
     tokenizer: PreTrainedTokenizerBase | None = None
     wrap_runner: Callable[[ModelRunner], Runner] | None = None  # an estimate prices the plans
+    sizing: Sizing = field(default_factory=Sizing)
 
     def build(self, watches_model: bool = True) -> Core:
         runtime = self.runtime
@@ -82,21 +84,30 @@ class Builder:
         self, backend: ModelBackend, draft: ModelBackend | None
     ) -> tuple[EngineSizes, ModelRunner, Launch]:
         free = self.ranks.least(self.runtime.free_memory()) if self.ranks else self.runtime.free_memory()
-        sizes = self.wanted.for_model(backend, self.notices)
+        free = int(free * (self.sizing.memory_share / USABLE_SHARE))
         if self.kv_cache_bytes is not None and not (backend.cache_shapes or backend.state_shapes):
             self.notices.say("`kv_cache_bytes` has no effect, since this model has no keys and values.")
         launch = without_failed_graphs(self.step_launch, backend)
-        sizes = replace(sizes, has_hpu_graphs=launch.captures and self.runtime.mode == "lazy")
-        if not launch.captures or sizes.exact_prompts or Speedup.PREFILL_GRAPHS in backend.turned_off:
-            prefill_tokens = 0
-        elif not sizes.has_hpu_graphs:
-            prefill_tokens = sizes.chunk_size
-        else:
-            sizes = with_prefill_graphs(backend, sizes, free)
-            prefill_tokens = sizes.captured_tokens
-        could_reuse = sizes.reuses_prefixes
-        sizes = fit_pool(backend, sizes, self.kv_cache_bytes, free, draft)
-        if could_reuse and not sizes.reuses_prefixes:
+        has_hpu_graphs = launch.captures and self.runtime.mode == "lazy"
+        unfitted = self.wanted.for_model(backend, self.notices)
+        captures_prefills = (
+            launch.captures
+            and not unfitted.exact_prompts
+            and Speedup.PREFILL_GRAPHS not in backend.turned_off
+        )
+
+        def fit(rows: int, context: int) -> EngineSizes:
+            sizes = self.wanted.resized(rows, context).for_model(backend, self.notices)
+            sizes = replace(sizes, has_hpu_graphs=has_hpu_graphs)
+            if captures_prefills and has_hpu_graphs:
+                sizes = with_prefill_graphs(backend, sizes, free)
+            return fit_pool(backend, sizes, self.kv_cache_bytes, free, draft, self.sizing.row_tokens)
+
+        sizes = self.sizing.choose(self.wanted, fit, lambda each: left_over(backend, each, free, draft) >= 0)
+        prefill_tokens = (
+            sizes.chunk_size if captures_prefills and not has_hpu_graphs else sizes.captured_tokens
+        )
+        if unfitted.reuses_prefixes and not sizes.reuses_prefixes:
             self.notices.say(
                 f"no prefix is reused, since the KV cache has no room for a snapshot of the recurrent "
                 f"states, which takes {sizes.state_bytes:,} bytes. A lower `max_model_len` leaves more."

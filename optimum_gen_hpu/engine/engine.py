@@ -40,14 +40,13 @@ from . import warmup
 from .building import Builder
 from .checked_model import checked_draft_model, checked_model, engine_ranks
 from .core import Core
+from .defaults import DEFAULT_LENGTH, DEFAULT_ROWS, Sizing
 from .lora import Lora, Loras, load_error
 from .media import MediaReader, is_processed_list
 from .outputs import Delta, EngineStats, RequestOutput
 from .ranks import Follower, LoraPlace, send
 from .requests import Grammars, Request, RequestMaker
 from .sizes import EngineSizes
-
-_DEFAULT_LENGTH = 2048
 
 T = TypeVar("T")
 
@@ -56,13 +55,14 @@ class Engine:
     """Continuous batching on a decoder-only model. Its methods may be called from any thread."""
 
     _watches_model = True
+    _sizing = Sizing()
 
     def __init__(
         self,
         model: PreTrainedModel,
         tokenizer: PreTrainedTokenizerBase | None = None,
         *,
-        max_batch_size: int = 8,
+        max_batch_size: int = DEFAULT_ROWS,
         max_model_len: int | None = None,
         prefill_chunk_size: int = DEFAULT_CHUNK_SIZE,
         prompt_lookup_num_tokens: int = 0,
@@ -153,6 +153,7 @@ class Engine:
             self._notices,
             self._ranks,
             tokenizer,
+            sizing=self._sizing,
         )
         self._is_closed = False
         if self._ranks and self.rank:
@@ -332,7 +333,9 @@ class Engine:
             core.runner.bytes_held / 2**20,
             f" on each of {self._ranks.count} ranks" if self._ranks else "",
         )
-        if sizes.max_length < self.max_model_len:
+        if self._sizing.picks_rows:
+            self.max_batch_size = sizes.slots
+        if sizes.max_length < self.max_model_len and not self._sizing.picks_context:
             self._notices.say(
                 f"the KV cache holds a sequence of {sizes.max_length} tokens at most, which is less than "
                 f"`max_model_len={self.max_model_len}`."
@@ -489,6 +492,17 @@ class PrivateEngine(Engine):
 
     _watches_model = False
 
+    def __init__(
+        self,
+        model: PreTrainedModel,
+        tokenizer: PreTrainedTokenizerBase | None = None,
+        *,
+        sizing: Sizing = Engine._sizing,
+        **options: Any,
+    ) -> None:
+        self._sizing = sizing
+        super().__init__(model, tokenizer, **options)
+
 
 def _numbered(number: int, make: Callable[..., T], *arguments: object) -> T:
     try:
@@ -508,6 +522,6 @@ def _check_host_bytes(kv_offload_bytes: int) -> None:
 
 def _checked_length(wanted: int | None, limit: int | None) -> int:
     if wanted is None:
-        return min(limit or _DEFAULT_LENGTH, _DEFAULT_LENGTH)
+        return min(limit or DEFAULT_LENGTH, DEFAULT_LENGTH)
     RANGES["max_model_len"]._replace(high=limit or 2**24).check("max_model_len", wanted)
     return int(wanted)

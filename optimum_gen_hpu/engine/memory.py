@@ -64,13 +64,19 @@ def fit_pool(
     kv_cache_bytes: int | None,
     free_bytes: int,
     draft: ModelBackend | None = None,
+    row_tokens: int | None = None,
 ) -> EngineSizes:
     """`wanted` with the pages and snapshots that it gets, and a `max_length` that one sequence can reach.
 
-    Sharing a cache costs each layer up to three collectives, so ranks do it only if they are short of room.
+    Sharing a cache costs each layer up to three collectives, so ranks do it only if they are short of room:
+    for a full batch at its full length, or else for one such sequence and for rows of `row_tokens` each.
     """
     fitted = _fit_pages(backend, wanted, kv_cache_bytes, free_bytes, draft)
-    if fitted.blocks >= wanted.blocks or backend.sharing_ranks == wanted.ranks:
+    needed = wanted.blocks
+    if row_tokens is not None:
+        batch = wanted.slots * wanted.pages_for(row_tokens, is_prefilling=False)
+        needed = min(needed, max(batch, wanted.pages_for(wanted.max_length - 1)))
+    if fitted.blocks >= needed or backend.sharing_ranks == wanted.ranks:
         return fitted
     return _fit_pages(backend, wanted.shared_by(backend.sharing_ranks), kv_cache_bytes, free_bytes, draft)
 
@@ -162,9 +168,13 @@ def graph_allowance(
     backend: ModelBackend, sizes: EngineSizes, free_bytes: int, draft: ModelBackend | None
 ) -> int:
     """What the model's graphs may hold: their share of `pass_bytes`, and whatever the pool has left over."""
+    return _graph_bytes(backend, sizes) + max(left_over(backend, sizes, free_bytes, draft), 0)
+
+
+def left_over(backend: ModelBackend, sizes: EngineSizes, free_bytes: int, draft: ModelBackend | None) -> int:
+    """The bytes that the pool and the passes leave. It is negative if they do not fit."""
     pool = sizes.blocks * _page_bytes(sizes, draft) + sizes.snapshots * sizes.state_bytes
-    left_over = int(free_bytes * USABLE_SHARE) - pool - _beside_pool(backend, sizes, draft)
-    return _graph_bytes(backend, sizes) + max(left_over, 0)
+    return int(free_bytes * USABLE_SHARE) - pool - _beside_pool(backend, sizes, draft)
 
 
 def _beside_pool(backend: ModelBackend, sizes: EngineSizes, draft: ModelBackend | None) -> int:

@@ -64,6 +64,17 @@ class EngineSizes:
         block_size = min(block_size, max_length)
         return cls(slots, max_length, slots * blocks_for(max_length, block_size), block_size, chunk_size)
 
+    def resized(self, slots: int, max_length: int) -> "EngineSizes":
+        """Of sizes that are only wanted so far."""
+        sizes = dataclasses.replace(
+            self, slots=slots, max_length=max_length, image_tokens=min(self.image_tokens, max_length)
+        )
+        return sizes._with_block_size(min(self.block_size, max_length))
+
+    @property
+    def pool_bytes(self) -> int:
+        return self.blocks * self.page_bytes + self.snapshots * self.state_bytes
+
     @property
     def cache_size(self) -> CacheSize:
         size = CacheSize(self.slots, self.max_length, self.blocks, self.block_size, ranks=self.ranks)

@@ -3,7 +3,7 @@
 import contextlib
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -21,6 +21,22 @@ Model = TypeVar("Model", bound=torch.nn.Module)
 
 # The bytes that launched work may hold while it is queued on the card. Past that, the host waits for it.
 QUEUED_BYTES = 2**30
+
+
+class Offer(NamedTuple):
+    """What a command may take by default, as far as the model and the memory allow."""
+
+    device: str  # as a message names it
+    dtypes: tuple[str, ...]  # a checkpoint in none of these runs in the first
+    rows: int
+    context: int | None
+
+
+# float16 is left out: the FP8 and 4-bit ops take none, and vllm-gaudi too runs such checkpoints in bfloat16.
+# By `PASS_OVERHEAD`, a step of more rows is bound by its products, so they would add little but latency.
+CARD_OFFER = Offer("a card", ("bfloat16", "float32"), rows=256, context=None)
+# Warm-up runs every shape, which is slow on a CPU. Only in float32 are the tokens exactly transformers'.
+EMULATOR_OFFER = Offer("the emulator", ("float32",), rows=8, context=2048)
 
 
 class Readback:
@@ -74,6 +90,7 @@ class Runtime:
         if not emulated and not hpu.is_available():
             raise RuntimeError("it finds no Gaudi card")
         self.emulated = emulated
+        self.offer = EMULATOR_OFFER if emulated else CARD_OFFER
         self._assigned_device: torch.device | None = None
         self.mode = "lazy" if internal.is_lazy() else "eager"
         self.device_name: str = hpu.get_device_name() + (" (emulated on the CPU)" if emulated else "")

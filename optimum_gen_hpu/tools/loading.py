@@ -30,8 +30,9 @@ from . import peft_adapter
 if TYPE_CHECKING:
     from transformers import PretrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
+    from optimum_gen_hpu.engine.defaults import Sizing
     from optimum_gen_hpu.engine.engine import Engine
-    from optimum_gen_hpu.runtime.device import Runtime
+    from optimum_gen_hpu.runtime.device import Offer, Runtime
     from optimum_gen_hpu.runtime.ranks import Ranks
 
 TENSOR_PARALLEL = "--parallel_strategy tp"
@@ -46,7 +47,7 @@ class ModelSettings:
     token: str | None = field(default=None, repr=False)
     trust_remote_code: bool = False
     trust_remote_code_tokenizer: bool = False
-    dtype: str = "float32"  # a name in torch, or "auto" for the checkpoint's
+    dtype: str = "float32"  # a name in torch, or "auto" for the checkpoint's, which `read_for_engine` settles
     classes: str = "transformers"  # or "gaudi" for optimum-habana's, or "auto" for those if installed
     attn_implementation: str | None = None
     quantization: str | None = None
@@ -69,9 +70,12 @@ class ModelSettings:
 @dataclass(frozen=True)
 class EngineSettings:
     model: ModelSettings
-    options: Mapping[str, Any]  # the keywords of `Engine`, without `draft_model`
+    # The keywords of `Engine`, without `draft_model`. `max_batch_size` and `max_model_len` are None unless
+    # they were given, and `load_engine` then chooses them.
+    options: Mapping[str, Any]
     adapters: Mapping[str, str]  # each LoRA's path, by its name
     draft_model: str | None
+    memory_share: float | None = None  # as in `Sizing`
 
 
 @dataclass(frozen=True)
@@ -292,8 +296,8 @@ def _check_plan(config: PretrainedConfig) -> None:
 def read_for_engine(settings: EngineSettings) -> Checkpoint:
     """Let the other ranks start loading, read the checkpoint, and refuse one that no engine can run."""
     if ranks := join_ranks(settings.model):
-        ranks.send(True)
-    checkpoint = read_checkpoint(settings.model)
+        ranks.send(settings.model.dtype)  # a resumed job may have replaced the flag's
+    checkpoint = _with_dtype(read_checkpoint(settings.model))
     from optimum_gen_hpu.engine.checked_model import check_generates_text
     from optimum_gen_hpu.models.families import static_limit
 
@@ -310,6 +314,23 @@ def read_for_engine(settings: EngineSettings) -> Checkpoint:
     if settings.options.get("use_mtp"):
         check_has_head(checkpoint)
     return checkpoint
+
+
+def _stated_dtype(config: PretrainedConfig) -> str | None:
+    from optimum_gen_hpu.compat.versions import DTYPE_NAME
+
+    dtype = getattr(config, DTYPE_NAME, None) or getattr(config.get_text_config(), DTYPE_NAME, None)
+    return dtype and str(dtype).removeprefix("torch.")
+
+
+def _with_dtype(checkpoint: Checkpoint) -> Checkpoint:
+    """Settle "auto": the checkpoint's dtype, if the runtime offers it."""
+    if checkpoint.settings.dtype != "auto":
+        return checkpoint
+    offered = checkpoint.runtime.offer.dtypes
+    stated = _stated_dtype(checkpoint.config)
+    dtype = stated if stated and stated in offered else offered[0]
+    return replace(checkpoint, settings=replace(checkpoint.settings, dtype=dtype))
 
 
 def check_has_head(checkpoint: Checkpoint) -> None:
@@ -330,8 +351,10 @@ def check_decoder_only(checkpoint: Checkpoint) -> None:
 
 def load_engine(checkpoint: Checkpoint, settings: EngineSettings) -> tuple[LoadedModel, Engine]:
     """Make an engine with its draft model and its adapters. The caller must not change the model."""
+    from optimum_gen_hpu.engine.defaults import Sizing
     from optimum_gen_hpu.engine.engine import PrivateEngine
     from optimum_gen_hpu.engine.lora import Lora
+    from optimum_gen_hpu.models.families import static_limit
 
     draft = settings.draft_model
     if draft and load_config(replace(settings.model, name=draft, revision="main")).is_encoder_decoder:
@@ -340,14 +363,61 @@ def load_engine(checkpoint: Checkpoint, settings: EngineSettings) -> tuple[Loade
         needed = sum(Lora.read(name, path).rank for name, path in settings.adapters.items())
     # No adapter can be added later, so the engine needs no room to spare.
     capacity = max(settings.options["lora_capacity"] or 0, needed) or None
+    dtype = _dtype_and_why(checkpoint, settings)  # loading writes the new one into the config
     loaded = load(checkpoint)
     options = {**settings.options, "lora_capacity": capacity}
     options["draft_model"] = load_draft_model(loaded, draft) if draft else None
-    engine = PrivateEngine(loaded.model, loaded.tokenizer, **options)
+    sizing = Sizing(options["max_batch_size"] is None, options["max_model_len"] is None)
+    if settings.memory_share is not None:
+        sizing = replace(sizing, memory_share=settings.memory_share)
+    offer, limit = checkpoint.runtime.offer, static_limit(checkpoint.config)
+    if sizing.picks_rows:
+        options["max_batch_size"] = offer.rows
+    if sizing.picks_context and limit:
+        options["max_model_len"] = min(limit, offer.context or limit)
+    engine = PrivateEngine(loaded.model, loaded.tokenizer, sizing=sizing, **options)
+    logger.info("Dtype (--dtype): %s", dtype)
+    logger.info("Context (--max_model_len): %s", _context_and_why(engine, sizing, offer, limit))
+    logger.info("Rows (--max_batch_size): %s", _rows_and_why(engine, sizing, offer))
     with _naming_lora_flag():
         for name, path in settings.adapters.items():
             engine.load_adapter(name, path)
     return loaded, engine
+
+
+def _dtype_and_why(checkpoint: Checkpoint, settings: EngineSettings) -> str:
+    dtype, stated = checkpoint.settings.dtype, _stated_dtype(checkpoint.config)
+    if settings.model.dtype != "auto":
+        return f"{dtype}, as given"
+    if dtype == stated:
+        return f"{dtype}, the checkpoint's"
+    return (
+        f"{dtype}, the default of {checkpoint.runtime.offer.device}; the checkpoint states {stated or 'none'}"
+    )
+
+
+def _context_and_why(engine: Engine, sizing: Sizing, offer: Offer, limit: int | None) -> str:
+    if engine.max_sequence_len < engine.max_model_len:
+        why = f"as many of {engine.max_model_len} as the KV cache holds"
+    elif not sizing.picks_context:
+        why = "as given"
+    elif limit is None:
+        why = "since the model states no limit"
+    elif engine.max_model_len < limit:
+        why = f"the default of {offer.device}; the model allows {limit}"
+    else:
+        why = "all that the model allows"
+    return f"{engine.max_sequence_len} tokens, {why}"
+
+
+def _rows_and_why(engine: Engine, sizing: Sizing, offer: Offer) -> str:
+    if not sizing.picks_rows:
+        why = "as given"
+    elif engine.max_batch_size == offer.rows:
+        why = f"the most that {offer.device} takes by default"
+    else:
+        why = "as many as the memory and the model allow"
+    return f"{engine.max_batch_size}, {why}"
 
 
 @contextmanager
@@ -375,9 +445,9 @@ def follow(settings: ModelSettings, on_ready: Callable[[Ranks], None] | None = N
     """Run a rank after the first: if rank 0 says that there is work, load the model and follow its passes."""
     with process.silenced():
         ranks = join_ranks(settings)
-        if ranks is None or not ranks.receive():
+        if ranks is None or not (dtype := ranks.receive()):
             return
-        model = load(read_checkpoint(settings)).model
+        model = load(_with_dtype(read_checkpoint(replace(settings, dtype=dtype)))).model
         engine = optimum_gen_hpu.Engine(model)
         if on_ready is not None:
             on_ready(ranks)
@@ -387,4 +457,4 @@ def follow(settings: ModelSettings, on_ready: Callable[[Ranks], None] | None = N
 def release_followers(settings: ModelSettings) -> None:
     """Let the other ranks exit. Rank 0 calls this in place of `read_for_engine` when it has no work."""
     if ranks := join_ranks(settings):
-        ranks.send(False)
+        ranks.send(None)

@@ -13,6 +13,7 @@ from optimum_gen_hpu import Engine
 from optimum_gen_hpu.cli import values
 from optimum_gen_hpu.cli.flags import engine_settings
 from optimum_gen_hpu.cli.main import make_parser
+from optimum_gen_hpu.engine.engine import PrivateEngine
 from optimum_gen_hpu.tools import loading
 from optimum_gen_hpu.tools.doctor.checkup import Examination
 
@@ -46,12 +47,13 @@ def test_what_is_no_size_is_refused(text):
 
 
 @pytest.fixture(params=REQUIRED)
-def options_from(request, monkeypatch):
+def options_from(request, monkeypatch, runtime):
     """What `Engine` is given for these flags."""
     parser = make_parser(request.param)
     loaded = types.SimpleNamespace(model=None, tokenizer=None)
     monkeypatch.delenv("PT_HPU_LAZY_MODE")
-    engine_class = mock.create_autospec(Engine)
+    engine_class = mock.create_autospec(PrivateEngine)
+    engine_class.return_value = mock.Mock(max_batch_size=1, max_model_len=2, max_sequence_len=2)
     monkeypatch.setattr("optimum_gen_hpu.engine.engine.PrivateEngine", engine_class)
     monkeypatch.setattr(loading, "load", lambda checkpoint: loaded)
     monkeypatch.setattr(loading, "load_config", lambda settings: transformers.LlamaConfig())
@@ -59,8 +61,10 @@ def options_from(request, monkeypatch):
 
     def options_from(*flags):
         args = parser.parse_args([*REQUIRED[request.param], "--model", "m", *flags])
-        loading.load_engine(None, engine_settings(args))
-        return engine_class.call_args.kwargs
+        settings = engine_settings(args)
+        unlimited = transformers.BloomConfig()
+        loading.load_engine(loading.Checkpoint(settings.model, runtime, unlimited, None), settings)
+        return {name: value for name, value in engine_class.call_args.kwargs.items() if name != "sizing"}
 
     # `batch` reads only text, so it has no flag for images, and sets no memory aside for them.
     options_from.fixed = {"max_image_tokens": 0} if request.param == "batch" else {}
@@ -74,10 +78,12 @@ def flag_for(name, value):
     return f"--{name}={value}"
 
 
+@pytest.mark.emulator
 def test_the_defaults_are_the_engines(options_from):
     assert options_from() == OPTIONS | options_from.fixed
 
 
+@pytest.mark.emulator
 def test_every_argument_of_the_engine_has_a_flag(options_from):
     for name in OPTIONS.keys() - options_from.fixed:
         default = OPTIONS[name]
