@@ -342,6 +342,7 @@ class Engine:
             )
         backend = core.runner.backend
         self.max_sequence_len = sizes.max_length
+        self.block_size = sizes.block_size
         self._media = MediaReader(backend, sizes, self._runtime, self._counters, self._running_tower)
         self._built = core
         self._make_maker()

@@ -66,7 +66,7 @@ class Service:
     ) -> None:
         """`adapters` names the LoRAs that the engine has loaded. `front` may be running already."""
         self._front = front
-        front.metrics.describe_model(name, engine._core.sizes.block_size, adapters)
+        front.metrics.describe_model(name, engine.block_size, adapters)
         self._engine_loop = EngineLoop(engine, front.metrics, vocab_size, stall or StallWatch(math.inf))
         self._intake = Intake(tokenizer, vocab_size, engine.max_sequence_len, defaults, adapters, chat)
         self.tool_format = self._intake.chats.formats.summary
