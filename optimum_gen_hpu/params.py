@@ -1,10 +1,13 @@
 """One request's settings, and the limits on settings. Each range is declared once, here."""
 
+import functools
 import json
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from optimum_gen_hpu import checks
 
@@ -99,6 +102,28 @@ class CompiledGrammar:
     """`structured_outputs` may be one of these, so that a server can compile on a thread of its own."""
 
 
+class TokenSet(frozenset[int]):
+    """Checked `allowed_token_ids`. Requests can share one, and with it the work on a long list."""
+
+    @classmethod
+    def of(cls, ids: object) -> "TokenSet":
+        checked = ids if isinstance(ids, cls) else cls(checks.token_ids("allowed_token_ids", ids))
+        if not checked:
+            raise ValueError("`allowed_token_ids` must have at least one id.")
+        return checked
+
+    @functools.cached_property
+    def largest(self) -> int:
+        return max(self)
+
+    @functools.cached_property
+    def mask(self) -> np.ndarray:
+        """int32, with a bit set for each id. It ends with the word of the largest."""
+        bits = np.zeros((self.largest // 32 + 1) * 32, bool)
+        bits[list(self)] = True
+        return np.packbits(bits, bitorder="little").view("<i4")
+
+
 _FLAGS = ("include_stop_str_in_output", "ignore_eos", "skip_special_tokens", "enable_latency_breakdown")
 _MAY_BE_NONE = ("seed", "logprobs", "prompt_logprobs", "max_tokens")
 
@@ -134,6 +159,8 @@ class SamplingParams:
     adapter: str | None = None  # a name given to `Engine.load_adapter`
     structured_outputs: Mapping[str, Any] | CompiledGrammar | None = None
     cache_salt: str | None = None  # only requests with the same one share prefixes
+    allowed_token_ids: Collection[int] | None = None
+    priority: int = 0  # the lower goes first
 
     def __post_init__(self) -> None:
         self._check_numbers()
@@ -143,6 +170,8 @@ class SamplingParams:
             raise ValueError(f"`adapter` must be a loaded adapter's name, but is {repr(self.adapter)[:40]}.")
         self._check_salt()
         self._check_structure()
+        if self.allowed_token_ids is not None:
+            object.__setattr__(self, "allowed_token_ids", TokenSet.of(self.allowed_token_ids))
         # Keep copies, so that a caller who reuses a list cannot change a running request.
         for name, value in self._collections().items():
             object.__setattr__(self, name, value or None)
@@ -160,6 +189,8 @@ class SamplingParams:
             return
         if self.ignore_eos:
             raise ValueError("`ignore_eos` cannot go with structured output, whose text ends with EOS.")
+        if self.allowed_token_ids is not None:
+            raise ValueError("`allowed_token_ids` cannot go with structured output or enforced tool calls.")
         if not isinstance(self.structured_outputs, CompiledGrammar):
             object.__setattr__(self, "structured_outputs", checked_constraint(self.structured_outputs))
 
@@ -173,6 +204,7 @@ class SamplingParams:
                 allowed.check(name, value)
         most = 2**30 if self.max_tokens is None else self.max_tokens
         checks.integer("min_tokens", self.min_tokens, 0, most)
+        checks.integer("priority", self.priority, -(2**63), 2**63 - 1)
         if self.prompt_logprobs_start and self.prompt_logprobs is None:
             raise ValueError("`prompt_logprobs_start` needs `prompt_logprobs`.")
 

@@ -11,6 +11,7 @@ from optimum_gen_hpu.params import (
     MAX_RULES,
     MAX_STOP_IDS,
     SamplingParams,
+    TokenSet,
 )
 from optimum_gen_hpu.sampling.draw import fresh_seed
 from optimum_gen_hpu.sampling.rows import Controls, Row, RowBuilder, Variant
@@ -31,13 +32,13 @@ FULL = dataclasses.replace(
 VARIANTS = (GREEDY, SAMPLING, TRUNCATING, FULL)
 
 
-def sampler_level(row: Row, has_grammar: bool) -> int:
+def sampler_level(row: Row, is_masked: bool) -> int:
     """The first of `VARIANTS` that can run this row. The later ones can too."""
     if row.needs_history:
         return VARIANTS.index(FULL)
     if row.truncated:
         return VARIANTS.index(TRUNCATING)
-    return VARIANTS.index(SAMPLING if row.temperature or has_grammar else GREEDY)
+    return VARIANTS.index(SAMPLING if row.temperature or is_masked else GREEDY)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,6 +52,10 @@ class ParamsReader:
 
     def rows(self, prompt: list[int], params: SamplingParams) -> list[Row]:
         """A row for each sequence. Raises ValueError for what does not fit the model or the engine."""
+        if params.allowed_token_ids is not None:
+            checks.token_ids(
+                "allowed_token_ids", TokenSet.of(params.allowed_token_ids).largest, self.vocab_size
+            )
         # A chat model's turn ends with the tokenizer's EOS, which its generation config may leave out.
         # It gives way to a request that fills the tables of stop ids or of rules without it.
         if not set(self.tokenizer_eos_ids) <= set(self.eos_ids):

@@ -10,6 +10,7 @@ from torch import Tensor
 from transformers import LogitsProcessor
 
 from optimum_gen_hpu.execution.results import Scored, Token
+from optimum_gen_hpu.params import TokenSet
 from optimum_gen_hpu.runtime.device import Runtime
 from optimum_gen_hpu.sampling.finish import Finish
 from optimum_gen_hpu.sampling.hooks import Breakdown, Processor, ProcessorGroup, name_of
@@ -23,6 +24,7 @@ from .requests import Request
 from .sequence import Sequence
 
 INVALID_SCORES = "The scores hold NaN, or every token is banned."
+NO_ALLOWED_TOKEN = "Other settings ban all of `allowed_token_ids`, such as `min_tokens` or `bad_words`."
 
 
 class OpenRequest:
@@ -30,7 +32,8 @@ class OpenRequest:
         params, grammar = request.params, request.grammar
         self.request = request
         self.group = group
-        self.sampler_level = sampler_level(request.rows[0], grammar is not None)
+        allowed = None if params.allowed_token_ids is None else TokenSet.of(params.allowed_token_ids)
+        self.sampler_level = sampler_level(request.rows[0], is_masked=bool(grammar or allowed))
         self.unfinished: dict[Sequence, CompletionBuilder] = {}
         self._completions: dict[int, Completion] = {}
         self._prompt_logprobs: list[Logprob | None] | None = None
@@ -45,6 +48,8 @@ class OpenRequest:
                 request_id=request.id,
                 keys=request.keys,
                 lora=request.lora,
+                allowed=allowed,
+                priority=params.priority,
             )
             if params.prompt_logprobs is not None and index == 0:  # it scores the prompt for all of them
                 sequence.unscored = min(max(int(params.prompt_logprobs_start), 1), len(request.prompt))
@@ -117,8 +122,12 @@ class CompletionBuilder:
 
     def push(self, token: Token, stage_seconds: dict[str, float]) -> Delta:
         matcher = self._sequence.matcher
+        allowed = self._sequence.allowed
         if self.error is not None or token.finish == Finish.INVALID:
-            return self.close("error", self.error or INVALID_SCORES)
+            may_be_banned = allowed and self._sequence.row.needs_history
+            return self.close("error", self.error or (NO_ALLOWED_TOKEN if may_be_banned else INVALID_SCORES))
+        if allowed and token.id not in allowed:  # a greedy row takes token 0 when all are banned
+            return self.close("error", NO_ALLOWED_TOKEN)
         if matcher is not None:
             try:
                 matcher.advance(token.id)

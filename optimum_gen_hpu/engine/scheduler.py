@@ -3,6 +3,9 @@
 A group's sequences are admitted in order of arrival, and groups take turns. When the pool runs dry, or a
 group has more than its share of the slots, the newest sequence of the largest group gives way, and is
 recomputed later. The oldest always advances, and fits the pool alone, so nobody starves.
+
+All of that holds within one priority. A more urgent sequence is admitted and prefilled first, and takes its
+slot and its blocks from less urgent ones.
 """
 
 import itertools
@@ -20,7 +23,7 @@ from optimum_gen_hpu.execution.plans import Chunk, Prefill, Shape, Step, StepRow
 from optimum_gen_hpu.execution.step_shapes import InPlaceShapes, tier_ends
 
 from . import resume_points
-from .sequence import Sequence
+from .sequence import Line, Sequence
 from .sizes import EngineSizes
 from .waiting import WaitingQueue
 
@@ -57,7 +60,7 @@ class Scheduler(Planner[Sequence]):
         sequence.ended = True
         self.waiting.discard(sequence)
         if sequence.is_running:
-            self.waiting.end_turn(sequence.group)
+            self.waiting.end_turn(sequence)
             self._leave(sequence)
 
     def retire(self) -> None:
@@ -111,13 +114,13 @@ class Scheduler(Planner[Sequence]):
 
     def _by_claim(self) -> list[tuple[int, Sequence]]:
         """The sequences that stay, each after its number in its group. The last is the first to give way."""
-        counts: Counter[Hashable] = Counter()
+        counts: Counter[Line] = Counter()
         numbered = []
         for sequence in sorted(self.running.values(), key=_seniority):
             if not sequence.is_leaving:
-                counts[sequence.group] += 1
-                numbered.append((counts[sequence.group], sequence))
-        return sorted(numbered, key=lambda pair: pair[0])
+                counts[sequence.line] += 1
+                numbered.append((counts[sequence.line], sequence))
+        return sorted(numbered, key=lambda pair: (pair[1].priority, pair[0]))
 
     def _reserve(self, sequence: Sequence) -> bool:
         return self._extend(sequence, sequence.step_row(self.sizes.drafts, self.sizes.drafts).last + 1)
@@ -167,7 +170,12 @@ class Scheduler(Planner[Sequence]):
         has_loaded = self._load_prefixes()
         oldest = min(self._prefilling, key=_seniority)
         sequences = sorted(
-            self._prefilling, key=lambda sequence: (not self._is_owed(sequence, oldest), _urgency(sequence))
+            self._prefilling,
+            key=lambda sequence: (
+                sequence.priority,
+                not self._is_owed(sequence, oldest),
+                _tokens_to_go(sequence),
+            ),
         )
         places = {sequence.slot: place for place, sequence in enumerate(sequences)}
         prefills = self._prefill_shapes.group(self._choose_chunks(sequences))
@@ -257,16 +265,18 @@ class Scheduler(Planner[Sequence]):
         """A sequence that waits for a prefix keeps its claim to a slot, but lets later ones go ahead."""
         if not self.waiting:
             return
-        held = Counter(sequence.group for sequence in self.running.values() if not sequence.is_leaving)
+        held = Counter(sequence.line for sequence in self.running.values() if not sequence.is_leaving)
         free = len(self._free_slots)
         coming = len(self._leaving)
-        # No more can get a slot, since no group gives up its only one.
-        in_turns = list(itertools.islice(self.waiting.in_turns(held), self.sizes.slots - len(held)))
+        # No more can get a slot, since a group gives up its only one just to a more urgent sequence.
+        first = self.waiting.first_priority
+        kept = sum(priority <= first for priority, _ in held)
+        in_turns = list(itertools.islice(self.waiting.in_turns(held), self.sizes.slots - kept))
         promised = None  # the pages that the prefills under way have yet to take
         for place, sequence in enumerate(in_turns):
             if place >= free + coming and not self._make_way(sequence, held):
                 return
-            held[sequence.group] += 1
+            held[sequence.line] += 1
             if place >= free:
                 continue
             sequence.seniority = sequence.seniority or next(self._seniorities)
@@ -285,7 +295,7 @@ class Scheduler(Planner[Sequence]):
                 self.pool.pages_to_start(prefix, tokens, self.sizes.most_fed) + promised
                 > self.pool.pages.available
             ):
-                held[sequence.group] -= 1
+                held[sequence.line] -= 1
                 if not self._leaving:
                     self._make_way(sequence, held)
                 return
@@ -313,24 +323,30 @@ class Scheduler(Planner[Sequence]):
                 return True
         return False
 
-    def _make_way(self, sequence: Sequence, held: Counter[Hashable]) -> bool:
-        """The largest group gives up a slot for this sequence, unless it would then be the smaller one."""
+    def _make_way(self, sequence: Sequence, held: Counter[Line]) -> bool:
+        """A less urgent sequence gives up its slot. Or the largest group does, if it stays no smaller."""
         if self.sizes.exact_prompts:
             return False
-        too_many = held[sequence.group] + 2
+        too_many = held[sequence.line] + 2
+
+        def gives_way(priority: int, slots: int) -> bool:
+            return slots > 0 and (priority, slots) >= (sequence.priority, too_many)
+
         # `held` is quick to ask, but also counts sequences that only have a claim to a slot.
-        if max(held.values()) < too_many or not (staying := self._by_claim()):
+        if not any(gives_way(priority, slots) for (priority, _), slots in held.items()):
+            return False
+        if not (staying := self._by_claim()):
             return False
         number, weakest = staying[-1]
-        if number < too_many:
+        if not gives_way(weakest.priority, number):
             return False
-        held[weakest.group] -= 1
+        held[weakest.line] -= 1
         self._leave(weakest)
         return True
 
     def _start(self, sequence: Sequence, key: bytes, prefix: CachedPrefix) -> None:
         self.waiting.discard(sequence)
-        self.waiting.end_turn(sequence.group)
+        self.waiting.end_turn(sequence)
         sequence.awaits = None
         sequence.slot = self._free_slots.pop()
         sequence.prefill_key = key
@@ -444,11 +460,11 @@ class Scheduler(Planner[Sequence]):
             sequence.read_table()
 
 
-def _seniority(sequence: Sequence) -> int:
-    return sequence.seniority
+def _seniority(sequence: Sequence) -> tuple[int, int]:
+    return sequence.priority, sequence.seniority
 
 
-def _urgency(sequence: Sequence) -> int:
+def _tokens_to_go(sequence: Sequence) -> int:
     """Tokens until it, or a sequence that waits for its prefix, can go on."""
     goal = sequence.awaited if sequence.prefilled < sequence.awaited else sequence.prefill_end
     return goal - sequence.prefilled

@@ -13,8 +13,11 @@ from optimum_gen_hpu.execution.planner import SequenceState
 
 if TYPE_CHECKING:  # these need torch, and the scheduler does not
     from optimum_gen_hpu.models.media import Media
+    from optimum_gen_hpu.params import TokenSet
     from optimum_gen_hpu.sampling.rows import Row
     from optimum_gen_hpu.text.grammars.matcher import Matcher
+
+Line = tuple[int, abc.Hashable]
 
 
 class Sequence(SequenceState):
@@ -28,10 +31,14 @@ class Sequence(SequenceState):
         request_id: str = "",
         keys: abc.Sequence[int] | None = None,
         lora: abc.Hashable = None,
+        allowed: TokenSet | None = None,
+        priority: int = 0,
     ) -> None:
         super().__init__(row, media, matcher, runs_ahead)
         self.request_id = request_id
         self.lora = lora
+        self.allowed = allowed
+        self.priority = priority  # the lower goes first
         self._prompt_keys = keys
         self.group: abc.Hashable = None  # the sequences that share one turn
         self.seniority = 0  # its place in the order in which sequences were first offered a slot
@@ -61,6 +68,11 @@ class Sequence(SequenceState):
     def keys(self) -> list[int]:
         """What the prefix cache knows the tokens by. An image's placeholders have a number of their own."""
         return self.tokens if self._prompt_keys is None else list(self._prompt_keys[: len(self.tokens)])
+
+    @property
+    def line(self) -> Line:
+        """A group takes its turns among those of the same priority."""
+        return self.priority, self.group
 
     def extend(self, tokens: abc.Sequence[int]) -> None:
         if self.keys is not self.tokens:

@@ -246,7 +246,8 @@ def _sampling(
     draws = [Draw(each.slot, each.generated + each.draws_in_flight) for each in sequences]
     readers = (each for each in sequences if variant.drafts or each.row.needs_history)
     longest = max((each.history_bound(drafts, variant.drafts) for each in readers), default=0)
-    return Sampling(draws, rows, width, variant, longest, settings.logprobs, settings.kept)
+    allowed = [(row, each.allowed) for row, each in enumerate(sequences) if each.allowed]
+    return Sampling(draws, rows, width, variant, longest, settings.logprobs, settings.kept, allowed)
 
 
 def _masked_rows(sequences: Sequence[SequenceState], width: int, drafts: Readback | None) -> list[MaskedRow]:

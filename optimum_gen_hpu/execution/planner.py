@@ -18,6 +18,7 @@ from .plans import Prefill, Step, StepRow
 
 if TYPE_CHECKING:  # these need torch, and planning does not
     from optimum_gen_hpu.models.media import Media
+    from optimum_gen_hpu.params import TokenSet
     from optimum_gen_hpu.sampling.rows import Row
     from optimum_gen_hpu.text.grammars.matcher import Matcher
 
@@ -31,6 +32,7 @@ class SequenceState:
         self.row = row
         self.media = media
         self.matcher = matcher  # of its grammar
+        self.allowed: TokenSet | None = None  # the only tokens that it may draw
         # False if Python code must see each token before the next step, as a logits processor must.
         self.runs_ahead = runs_ahead
         self.prompt = row.history

@@ -14,6 +14,7 @@ if TYPE_CHECKING:  # these need torch, and planning does not
     from torch import Tensor
 
     from optimum_gen_hpu.models.lora.bank import LoraRows
+    from optimum_gen_hpu.params import TokenSet
     from optimum_gen_hpu.sampling.rows import Variant
 
 
@@ -153,6 +154,7 @@ class Sampling(NamedTuple):
     longest: int  # the most columns that it may touch, among the histories that it needs
     logprobs: bool = False
     kept: Kept = Kept()
+    allowed: Sequence[tuple[int, TokenSet]] = ()  # the rows that may draw only some tokens, each with those
 
 
 class CacheSize(NamedTuple):

@@ -30,7 +30,7 @@ from optimum_gen_hpu.sampling.beams import advance_beams
 from optimum_gen_hpu.sampling.draw import UniformStream, top_logprobs
 from optimum_gen_hpu.sampling.finish import SamplerKind, finish_pass
 from optimum_gen_hpu.sampling.hooks import GRAMMAR, TOTAL, Hooks, StageTimer
-from optimum_gen_hpu.sampling.masks import MaskBuffers
+from optimum_gen_hpu.sampling.masks import MaskBuffers, allow_only
 from optimum_gen_hpu.sampling.rows import Row, Variant
 from optimum_gen_hpu.sampling.state import State
 from optimum_gen_hpu.sampling.stop_strings import StopAutomaton
@@ -290,7 +290,10 @@ class ModelRunner:
         kind = self.sampler_kind(plan)
         timer = StageTimer(self.runtime, launch.counters)
         started = time.perf_counter()
-        masks = fill_masks(masked, plan.rows, plan.width, self.backend.logits_size) if masked else None
+        masks = None
+        if masked or plan.allowed:
+            masks = fill_masks(masked, plan.rows, plan.width, self.backend.logits_size)
+            allow_only(masks, plan.allowed, plan.width)
         if masked and hooks and hooks.timed:
             timer.seconds |= dict.fromkeys((GRAMMAR, TOTAL), time.perf_counter() - started)
         with self.runtime.launch():

@@ -1,9 +1,12 @@
-"""Bans the tokens that a grammar does not allow."""
+"""Bans the tokens that a grammar or `allowed_token_ids` does not allow."""
+
+from collections.abc import Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from optimum_gen_hpu.params import TokenSet
 from optimum_gen_hpu.runtime.device import Runtime
 from optimum_gen_hpu.text.grammars.matcher import fill_masks
 
@@ -17,6 +20,14 @@ def apply_masks(scores: Tensor, masks: Tensor, bits: Tensor) -> Tensor:
     """`scores` is [B, V], and `masks` [B, V / 32] int32 with a bit set for each allowed token."""
     banned = ((masks[:, :, None] & bits) == 0).flatten(1)
     return scores.masked_fill(banned[:, : scores.shape[1]], -torch.inf)
+
+
+def allow_only(masks: np.ndarray, allowed: Sequence[tuple[int, TokenSet]], width: int) -> None:
+    """Writes each row's set at all `width` of its positions, into masks from `fill_masks`."""
+    for row, tokens in allowed:
+        positions = masks[row * width : (row + 1) * width]
+        positions[:] = 0
+        positions[:, : len(tokens.mask)] = tokens.mask
 
 
 class MaskBuffers:
