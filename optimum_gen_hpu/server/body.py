@@ -1,109 +1,141 @@
-"""What request bodies share. Each field is honoured, has no bearing on the answer, or is refused by name."""
+"""What request bodies share. Each field is honoured, has no bearing on the answer, or is named to the client.
+
+A field that we do not know is named as ignored. One that would change the answer is named in a refusal.
+"""
 
 import functools
 import re
+import urllib.parse
+from collections.abc import Iterator
 from typing import Any, ClassVar, Literal, TypeVar
 
 from pydantic import (
     BaseModel,
     ConfigDict,
     Field,
+    PrivateAttr,
     SkipValidation,
     ValidationError,
+    ValidationInfo,
     field_validator,
     model_validator,
 )
+from pydantic_core import PydanticCustomError
 
-from optimum_gen_hpu.params import MAX_RULES, MAX_STOP_IDS, SamplingParams, checked_constraint
+from optimum_gen_hpu.params import MAX_RULES, MAX_STOP_IDS, SamplingParams, TokenSet, checked_constraint
 from optimum_gen_hpu.text.formats.parts import Json
 
 from .errors import ApiError, invalid, needs, unsupported
-from .limits import MAX_BAD_WORD_LENGTH, MAX_PROMPTS
+from .fields import CHANGES_THE_ANSWER, LONGEST_NAME, NO_BEARING, KnownNames, Refused
+from .limits import MAX_BAD_WORD_LENGTH, MAX_IGNORED_NAMED, MAX_PROMPTS
 
-_NO_BEARING = {
-    "include_obfuscation",
-    "metadata",
-    "parallel_tool_calls",
-    "prediction",
-    "prompt_cache_key",
-    "prompt_cache_options",
-    "prompt_cache_retention",
-    "safety_identifier",
-    "service_tier",
-    "store",
-    "user",
-}
-# These are refused unless an object declares them. Clients often send one with a value that asks for nothing,
-# so the values listed here pass.
-_UNSUPPORTED: dict[str, list[object]] = {
-    "audio": [],
-    "best_of": [1],
-    "echo": [False],
-    "function_call": ["none", "auto"],
-    "functions": [[]],
-    "modalities": [["text"]],
-    "moderation": [],
-    "reasoning_effort": ["none"],
-    "response_format": [{"type": "text"}],
-    "suffix": [""],
-    "tool_calls": [[]],
-    "tools": [[]],
-    "tool_choice": ["none", "auto"],
-    "verbosity": ["medium"],
-    "web_search_options": [],
-    # Routers add these to each request that they pass on.
-    "continue_final_message": [False],
-    "include_reasoning": [True],
-    "no_stop_trim": [False],
-    "return_hidden_states": [False],
-    "separate_reasoning": [True],
-    "skip_special_tokens": [True],
-    "stream_reasoning": [True],
-}
+REQUEST_ID = "[!-~]{1,256}"  # ASCII without blanks
+_MOST_COMPARED = 1024  # unknown names of one request, since the event loop looks for their near misses
 
 
 class RequestObject(BaseModel):
-    """A JSON object in a request. `ignored` and `refused` name the fields that it does not declare."""
+    """A JSON object in a request."""
 
-    model_config = ConfigDict(strict=True, extra="forbid")
-    ignored: ClassVar[set[str]] = _NO_BEARING
-    refused: ClassVar[dict[str, list[object]]] = _UNSUPPORTED
+    model_config = ConfigDict(strict=True, extra="allow")
+    # Fields that it does not declare: those that cannot matter, and those that must not be ignored.
+    harmless: ClassVar[set[str]] = set()
+    refused: ClassVar[Refused] = {}
+    withdrawn: ClassVar[Refused] = {}  # inherited fields that it has no place for
 
     @model_validator(mode="before")
     @classmethod
-    def _drop_idle_fields(cls, fields: object) -> object:
-        """A field that is null takes its default."""
+    def _screen_fields(cls, fields: object, info: ValidationInfo) -> object:
+        """A field that is null takes its default. The context is the set of the unknown names so far."""
         if not isinstance(fields, dict):
             return fields
-        dropped = (cls.ignored | cls.refused.keys()) - cls.model_fields.keys()
-        for name, idle in cls.refused.items():
-            if name in dropped and fields.get(name) not in (None, *idle):
-                raise unsupported(name)
-        return {name: value for name, value in fields.items() if value is not None and name not in dropped}
+        declared, known = _names_of(cls)
+        kept = {}
+        for name, value in fields.items():
+            if value is None:
+                continue
+            if name in declared:
+                kept[name] = value
+            elif name in cls.refused or name in cls.withdrawn:
+                if value not in cls.withdrawn.get(name, cls.refused.get(name, [])):
+                    raise unsupported(name, known.meant_by(name) if name in cls.withdrawn else None)
+            elif name not in cls.harmless:
+                unknown: set[tuple[type, str]] = info.context if info.context is not None else set()
+                if (cls, name) not in unknown and len(unknown) < _MOST_COMPARED:
+                    unknown.add((cls, name))
+                    if meant := known.meant_by(name):
+                        raise PydanticCustomError("near_miss", "", {"name": name, "meant": meant})
+                kept[name] = value
+        return kept
+
+    def take_unknown_fields(self, path: str = "") -> Iterator[str]:
+        """Removes them at every depth, and yields their paths."""
+        if extra := self.model_extra:
+            yield from (path + name for name in extra)
+            extra.clear()
+        for name, value in vars(self).items():
+            if isinstance(value, RequestObject):
+                yield from value.take_unknown_fields(f"{path}{name}.")
+            elif isinstance(value, list) and value and isinstance(value[0], RequestObject):
+                for item in value:
+                    yield from item.take_unknown_fields(f"{path}{name}[].")
+
+
+@functools.cache
+def _names_of(kind: type[RequestObject]) -> tuple[set[str], KnownNames]:
+    declared = {field.alias or name for name, field in kind.model_fields.items()} - kind.withdrawn.keys()
+    return declared, KnownNames(declared)
+
+
+class RequestBody(RequestObject):
+    """The whole of a request's JSON."""
+
+    harmless: ClassVar[set[str]] = NO_BEARING
+
+    model: str = ""  # empty means the served model
+    _ignored_fields: list[str] = PrivateAttr(default_factory=list)
+
+    @property
+    def ignored_fields(self) -> list[str]:
+        """Safe for a header and a log. If there are too many to name, the last is "..."."""
+        return self._ignored_fields
+
+    def ignore(self, field: str) -> None:
+        """Tells the client that this field has no effect."""
+        named = self._ignored_fields
+        shown = urllib.parse.quote(field[:LONGEST_NAME], safe="[]")[:LONGEST_NAME]
+        if shown not in named and len(named) <= MAX_IGNORED_NAMED:
+            named.append(shown if len(named) < MAX_IGNORED_NAMED else "...")
 
     def check_ranges(self) -> None:
         """Runs after validation, when every field has the right type."""
 
 
-T = TypeVar("T", bound=RequestObject)
+T = TypeVar("T", bound=RequestBody)
 
 
 def parse(kind: type[T], fields: Json) -> T:
+    """Raises ApiError."""
+    unknown: set[tuple[type, str]] = set()
     try:
-        body = kind.model_validate(fields)
+        body = kind.model_validate(fields, context=unknown)
     except ValidationError as error:
         raise _refusal(error) from None
+    if unknown:
+        for path in list(dict.fromkeys(body.take_unknown_fields()))[: MAX_IGNORED_NAMED + 1]:
+            body.ignore(path)
     body.check_ranges()
     return body
 
 
 def _refusal(error: ValidationError) -> ApiError:
     first = error.errors(include_input=False, include_url=False)[0]
-    path = "".join(f"[{step}]" if isinstance(step, int) else f".{step[:64]}" for step in first["loc"])[1:]
+    steps = (*first["loc"], first["ctx"]["name"]) if first["type"] == "near_miss" else first["loc"]
+    path = "".join(f"[{step}]" if isinstance(step, int) else f".{step[:LONGEST_NAME]}" for step in steps)[1:]
     if first["type"] == "missing":
         return ApiError(400, f"`{path}` is required.", path, "missing_required_parameter")
-    if first["type"] == "extra_forbidden":
-        return ApiError(400, f"`{path}` is not a field that this server knows.", path, "unknown_parameter")
+    if first["type"] == "near_miss":
+        message = f"`{path}` is not a field that this server knows. Did you mean `{first['ctx']['meant']}`?"
+        return ApiError(400, message, path, "unknown_parameter")
     reason = "it must be an object" if first["type"] == "model_type" else first["msg"]
     return ApiError(
         400, f"`{path}` is invalid: {reason.removeprefix('Value error, ')}.", path, "invalid_value"
@@ -115,13 +147,13 @@ _SAME_NAME = {
     *("n", "temperature", "top_p", "top_k", "min_p", "seed", "stop", "min_tokens", "ignore_eos"),
     *("frequency_penalty", "presence_penalty", "repetition_penalty", "no_repeat_ngram_size"),
     *("stop_token_ids", "skip_special_tokens", "include_stop_str_in_output", "bad_words"),
-    *("cache_salt", "prompt_logprobs"),
+    *("cache_salt", "prompt_logprobs", "priority"),
 }
 _GUIDED_KINDS = ("json", "regex", "choice", "grammar")
 
 
 class JsonSchema(RequestObject):
-    ignored: ClassVar[set[str]] = {"strict"}  # a schema is always enforced
+    harmless: ClassVar[set[str]] = {"strict"}  # a schema is always enforced
 
     name: str | None = None
     description: str | None = None
@@ -150,22 +182,31 @@ class ResponseFormat(RequestObject):
 
 
 class StreamOptions(RequestObject):
+    harmless: ClassVar[set[str]] = {"include_obfuscation"}
+
     include_usage: bool = False
+    continuous_usage_stats: bool = False
 
 
 class WebLlmOptions(RequestObject):
     enable_latency_breakdown: bool = False
 
 
-class Body(RequestObject):
+class Body(RequestBody):
     """A request for new text. Its types are checked here, and its ranges by `SamplingParams`."""
 
+    refused: ClassVar[Refused] = CHANGES_THE_ANSWER
     # The protocol's names for the prompt and for the count of top log-probabilities, which errors cite.
     prompt_field: ClassVar[str]
     top_logprobs_field: ClassVar[str] = "top_logprobs"
     default_max_tokens: ClassVar[int | None] = None  # None fills the context
+    shortens_to_fit: ClassVar[bool] = False  # the client's `max_tokens` may exceed the room that is left
 
-    model: str = ""  # empty means the served model
+    request_id: str | None = Field(None, pattern=f"^{REQUEST_ID}$")
+    priority: int = 0
+    return_token_ids: bool = False
+    truncate_prompt_tokens: int | None = None  # -1 keeps as many as fit
+    allowed_token_ids: list[int] | None = Field(None, fail_fast=True)
     stream: bool = False
     stream_options: StreamOptions | None = None
     n: int = 1
@@ -205,6 +246,10 @@ class Body(RequestObject):
         return self.stream_options is not None and self.stream_options.include_usage
 
     @property
+    def continuous_usage(self) -> bool:
+        return self.stream_options is not None and self.stream_options.continuous_usage_stats
+
+    @property
     def wants_breakdown(self) -> bool:
         return self.enable_latency_breakdown or self.extra_body.enable_latency_breakdown
 
@@ -225,6 +270,11 @@ class Body(RequestObject):
             except ValueError as error:
                 raise invalid(error, {"structured_outputs": field}) from None
         return None
+
+    @functools.cached_property
+    def _allowed(self) -> TokenSet | None:
+        """The request's prompts all share it, since it may be as large as the vocabulary."""
+        return None if self.allowed_token_ids is None else TokenSet.of(self.allowed_token_ids)
 
     def _constraints(self) -> dict[str, Json | None]:
         guided = {kind: getattr(self, f"guided_{kind}") for kind in _GUIDED_KINDS}
@@ -247,11 +297,12 @@ class Body(RequestObject):
 
     def check_ranges(self) -> None:
         """Refuses bad settings before the request takes places in the queue or the tokenizer's time."""
-        settings: dict[str, Any] = {"max_tokens": None, **self._given()}
         try:
+            settings: dict[str, Any] = {"max_tokens": None, **self._given()}
             SamplingParams(**settings)
         except ValueError as error:
-            names = {"max_tokens": self._length_field, "logprobs": self.top_logprobs_field}
+            names = {name: field.alias or name for name, field in type(self).model_fields.items()}
+            names |= {"max_tokens": self._length_field, "logprobs": self.top_logprobs_field}
             raise invalid(error, names) from None
 
     @property
@@ -262,6 +313,7 @@ class Body(RequestObject):
         given = self.model_dump(include=_SAME_NAME, exclude_none=True) | {
             "max_tokens": getattr(self, self._length_field),
             "logit_bias": self.logit_bias,
+            "allowed_token_ids": self._allowed,
             "logprobs": self.top_logprobs_count(),
             "enable_latency_breakdown": self.wants_breakdown or None,
         }
@@ -273,6 +325,13 @@ class Body(RequestObject):
         """Forms send an empty string for a box left blank."""
         stops = [stop] if isinstance(stop, str) else stop
         return [text for text in stops if text != ""] if isinstance(stops, list) else stops
+
+    @field_validator("truncate_prompt_tokens")
+    @classmethod
+    def _check_kept(cls, kept: int) -> int:
+        if kept < 1 and kept != -1:
+            raise ValueError("it must be at least 1, or -1 for as many as fit")
+        return kept
 
     @field_validator("bad_words")
     @classmethod
@@ -302,6 +361,8 @@ class Body(RequestObject):
             raise needs("prompt_logprobs", "`stream` to be false")
         if len({self.max_tokens, self.max_completion_tokens} - {None}) > 1:
             raise needs("max_tokens", "to equal `max_completion_tokens`, or to be left out")
+        if misplaced := sorted(type(self).model_fields.keys() & (self.extra_body.model_extra or {})):
+            raise needs(f"extra_body.{misplaced[0]}", "to be at the top of the body")
         return self
 
 

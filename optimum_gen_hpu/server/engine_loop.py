@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from optimum_gen_hpu.engine.engine import Engine
+from optimum_gen_hpu.engine.open_request import NO_ALLOWED_TOKEN
 from optimum_gen_hpu.engine.outputs import Completion, Delta, RequestOutput
 from optimum_gen_hpu.errors import logger
 from optimum_gen_hpu.params import MAX_STOP_IDS, SamplingParams
@@ -321,7 +322,7 @@ class EngineLoop:
     def _failure(self, prompt: EncodedPrompt, completion: Completion) -> ApiError:
         """Blames the client if its settings can have banned every token. Otherwise the scores were NaN."""
         params = prompt.params
-        if str(completion.error).startswith(FAILURE):
+        if str(completion.error).startswith((FAILURE, NO_ALLOWED_TOKEN)):
             return ApiError(400, str(completion.error))
         is_early = completion.completion_tokens < params.min_tokens
         if params.structured_outputs and (is_early or params.bad_words or params.no_repeat_ngram_size):

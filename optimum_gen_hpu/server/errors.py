@@ -27,6 +27,19 @@ class ApiError(Exception):
         return {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}.get(self.status, {})
 
 
+class ContextOverflow(ApiError):
+    """Agents shorten their conversation when they see its code, or the words that its message begins with."""
+
+    def __init__(self, param: str, cause: str, needed: int, limit: int) -> None:
+        message = (
+            f"This model's maximum context length is {limit} tokens, but {cause}. Shorten the request, or "
+            "use a larger --max_model_len and a KV cache that holds it."
+        )
+        super().__init__(400, message, param, "context_length_exceeded")
+        self.needed = needed
+        self.limit = limit
+
+
 def invalid(error: ValueError, fields: Mapping[str, str] | None = None) -> ApiError:
     """Blames the setting that the library's message begins with. `fields` maps it to the request's name."""
     named = re.match(r"`([\w.\[\]]+)`", str(error))
@@ -36,8 +49,9 @@ def invalid(error: ValueError, fields: Mapping[str, str] | None = None) -> ApiEr
     return ApiError(400, f"`{field}`{str(error)[named.end() :]}", field, "invalid_value")
 
 
-def unsupported(param: str) -> ApiError:
-    return ApiError(400, f"`{param}` is not supported.", param, "unsupported_parameter")
+def unsupported(param: str, instead: str | None = None) -> ApiError:
+    advice = f" Use `{instead}`." if instead else ""
+    return ApiError(400, f"`{param}` is not supported.{advice}", param, "unsupported_parameter")
 
 
 def unsupported_type(param: str, what: str, kind: object, known: str) -> ApiError:

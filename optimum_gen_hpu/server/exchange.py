@@ -6,21 +6,24 @@ import time
 from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
+from typing import TypeVar
 
 import pydantic_core
 from fastapi import Request, Response
 from starlette.types import Receive, Scope, Send
 
+from optimum_gen_hpu.text.formats.parts import Json
 from optimum_gen_hpu.text.reader import TextReader
 
 from . import limits
-from .body import TextBody, parse
+from .body import RequestBody, TextBody, parse
 from .conversation import Conversation
 from .engine_loop import EncodedPrompt, EngineLoop, Submission
 from .errors import ApiError
 from .intake import Intake
 from .metrics import Metrics
 from .replies import Reply
+from .request_log import RECORD, RequestRecord
 
 # What clients send when their user names no model. The last two are huggingface_hub's, now and earlier.
 _NO_MODEL = ("", "dummy", "tgi")
@@ -29,6 +32,8 @@ _STREAM_HEADERS = [
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),  # or nginx holds the events back
 ]
+
+T = TypeVar("T", bound=RequestBody)
 
 
 @dataclass(frozen=True)
@@ -48,24 +53,33 @@ class ServedModel:
     # A small file can become a hundred megabytes of pixel tensors, so most requests wait here as files.
     images_in_processor: asyncio.Semaphore
     images_in_engine: asyncio.Semaphore
+    aliases: Sequence[str] = ()  # other names for `name`
 
     @property
     def names(self) -> list[str]:
         """What a request's `model` may be."""
-        return [self.name, *self.adapters]
+        return [self.name, *self.aliases, *self.adapters]
 
     def resolve(self, name: str) -> str:
         if name not in (*self.names, *_NO_MODEL):
             names = ", ".join(f"`{known}`" for known in self.names)
             message = f"The model `{name[:200]}` does not exist here. This server has {names}."
             raise ApiError(404, message, "model", "model_not_found")
-        return name if name in self.names else self.name
+        return name if name in self.adapters else self.name
 
 
 async def served_model(request: Request) -> ServedModel:
     """An early request waits, since its client may take an open port for a server that is ready."""
     served: Future[ServedModel] = request.app.state.served
     return served.result() if served.done() else await asyncio.wrap_future(served)
+
+
+def checked_body(request: Request, served: ServedModel, kind: type[T], fields: Json) -> T:
+    body = parse(kind, fields)
+    record: RequestRecord = request.scope[RECORD]
+    record.note_body(body)
+    record.note(model=served.resolve(body.model))
+    return body
 
 
 async def complete(
@@ -75,8 +89,7 @@ async def complete(
     served = await served_model(request)
     arrived = time.perf_counter()
     takes_images = served.takes_images and issubclass(body_type, Conversation)
-    body = parse(body_type, await limits.read_object(request, takes_images))
-    served.resolve(body.model)
+    body = checked_body(request, served, body_type, await limits.read_object(request, takes_images))
     served.engine_loop.check()
     return Exchange(served, body, reply_type, arrived)
 
@@ -97,6 +110,7 @@ class Exchange(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._places.enter_context(self._served.admission.holding(self._sequences))
+        record: RequestRecord = scope[RECORD]
         answer = asyncio.ensure_future(self._answer(scope, receive, send))
         gone = asyncio.ensure_future(_disconnect(receive))
         try:
@@ -104,11 +118,14 @@ class Exchange(Response):
             if answer.done():
                 with contextlib.suppress(asyncio.TimeoutError):  # the client has stopped reading
                     answer.result()
+            else:
+                record.note(finish_reason="abort")
         finally:
             answer.cancel()
             gone.cancel()
             # End it with an error, because before Python 3.12 wait_for can swallow the cancellation.
             self._submission.end(ApiError(499, "The client has gone."))
+            record.note_answer(self._submission)
             self._submission.prompts = []  # free them now, since the engine's thread may be busy for long
 
     def _release(self, submission: Submission) -> None:
@@ -126,7 +143,7 @@ class Exchange(Response):
         model = served.resolve(body.model)
         reply = self._reply_type(body, submission, served.reader, model, served.fingerprint)
         if submission.stream:
-            await self._stream(reply, send)
+            await self._stream(reply, send, scope[RECORD])
             return
         await submission.finished()
         # With log-probabilities, a long answer takes long enough to write that streams would stutter.
@@ -150,7 +167,7 @@ class Exchange(Response):
         finally:
             served.metrics.held_back -= self._sequences
 
-    async def _stream(self, reply: Reply, send: Send) -> None:
+    async def _stream(self, reply: Reply, send: Send, record: RequestRecord) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         await _write(send, reply.events(reply.opening()))
         try:
@@ -161,6 +178,7 @@ class Exchange(Response):
                 await _write(send, events)
             last = reply.closing()
         except ApiError as error:
+            record.note(finish_reason="error", error=error.code or error.status)
             last = reply.failure(error)
         await _write(send, reply.events(last, is_last=True), more=False)
 

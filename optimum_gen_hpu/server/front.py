@@ -12,6 +12,7 @@ from concurrent.futures import Future
 
 import uvicorn
 from fastapi import FastAPI, Request, Response
+from starlette.datastructures import Headers, MutableHeaders
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
@@ -34,12 +35,15 @@ from .errors import ApiError
 from .exchange import ServedModel, served_model
 from .limits import CHARGE, MemoryBudget
 from .metrics import CONTENT_TYPE, Metrics
-from .protocols import ROUTERS
+from .protocols import ROUTERS, messages
+from .request_log import ID_HEADER, IGNORED_HEADER, RECORD, IgnoredFieldLog, RequestRecord
 
 GRACE_S = 2  # for error responses to go out
 # Longer than clients and load balancers keep an idle connection, so that they are the ones to close it.
 _KEEP_ALIVE_S = 75
 _PROBES = ("/health", "/ready", "/live")
+_UNLOGGED = (*_PROBES, "/metrics")
+_PATHS = {getattr(route, "path", None) for router in ROUTERS for route in router.routes} | {"/v1/models"}
 
 
 class Front:
@@ -65,7 +69,7 @@ class Front:
                 allow_origins=allowed_origins,
                 allow_methods=["GET", "POST"],
                 allow_headers=["*"],
-                expose_headers=["Retry-After"],
+                expose_headers=["Retry-After", ID_HEADER, IGNORED_HEADER],
             )
         config = uvicorn.Config(
             app,
@@ -126,7 +130,7 @@ class Front:
 
     async def _model(self, request: Request, name: str) -> Json:
         served = await served_model(request)
-        name = served.resolve(name)
+        name = name if name in served.names else served.resolve(name)
         card = {"id": name, "object": "model", "created": self._created, "owned_by": "optimum-gen-hpu"}
         if name in served.adapters:
             card["parent"] = served.name
@@ -163,7 +167,7 @@ def listen(
 
 
 class Guard:
-    """Every request passes through this. It checks the key, keeps the counts and answers for errors."""
+    """Every request passes through this. It checks the key, counts and logs, and answers for errors."""
 
     def __init__(
         self,
@@ -178,15 +182,23 @@ class Guard:
         self._connections = connections
         self._memory = memory
         self._requests = 0
+        self._ignored_fields = IgnoredFieldLog()
         self._digest = None if api_key is None else _digest(api_key.encode())
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         started = False
+        record = RequestRecord(Headers(scope=scope).get(ID_HEADER, ""))
+        scope = {**scope, RECORD: record}
 
         async def counting(message: Message) -> None:
             nonlocal started
             if message["type"] == "http.response.start":
                 started = True
+                record.status = message["status"]
+                headers = MutableHeaders(scope=message)
+                headers.update(record.headers())
+                if scope["path"].startswith(messages.PATH):
+                    headers["request-id"] = record.id  # where Anthropic's clients look
                 if scope["path"] not in _PROBES:  # a 503 is an answer to a probe, and no failure
                     self._metrics.responses.labels(message["status"]).inc()
             await send(message)
@@ -194,13 +206,19 @@ class Guard:
         try:
             self._check_key(scope)
             with self._counted(scope), self._memory.account() as charge:
-                await self._app({**scope, CHARGE: charge}, receive, counting)
+                scope[CHARGE] = charge
+                await self._app(scope, receive, counting)
         except ClientDisconnect:
             pass
         except Exception as error:
             failure = error if isinstance(error, ApiError) else _unexpected(error)
+            record.note(error=failure.code)
             if not started:
-                await _error_response(failure)(scope, receive, counting)
+                await _error_response(failure, scope)(scope, receive, counting)
+        finally:
+            if scope["path"] not in _UNLOGGED:
+                self._ignored_fields.note(record.ignored_fields)
+                record.log(scope["method"], _route(scope))
 
     @contextlib.contextmanager
     def _counted(self, scope: Scope) -> Iterator[None]:
@@ -218,21 +236,32 @@ class Guard:
     def _check_key(self, scope: Scope) -> None:
         if self._digest is None or scope["path"] in _PROBES:
             return
-        scheme, _, key = dict(scope["headers"]).get(b"authorization", b"").partition(b" ")
-        if not hmac.compare_digest(_digest(key.strip()), self._digest) or scheme.lower() != b"bearer":
-            message = "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`."
+        headers = dict(scope["headers"])
+        scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
+        keys = [token] if scheme.lower() == b"bearer" else []
+        keys += [headers[b"x-api-key"]] if b"x-api-key" in headers else []
+        if not any(hmac.compare_digest(_digest(key.strip()), self._digest) for key in keys):
+            message = (
+                "The API key is missing or wrong. Send it as `Authorization: Bearer KEY` or `x-api-key: KEY`."
+            )
             raise ApiError(401, message, code="invalid_api_key")
+
+
+def _route(scope: Scope) -> str:
+    """A path that is not one of ours is the client's text, and may hold anything."""
+    return scope["path"] if scope["path"] in _PATHS else getattr(scope.get("route"), "path", "unknown")
 
 
 async def _no_route(request: Request, error: HTTPException) -> Response:
     message = f"{error.detail}: {request.method} {request.scope['path'][:200]}"
-    response = _error_response(ApiError(error.status_code, message))
+    response = _error_response(ApiError(error.status_code, message), request.scope)
     response.headers.update(error.headers or {})
     return response
 
 
-def _error_response(error: ApiError) -> JSONResponse:
-    return JSONResponse(error.body(), error.status, error.headers())
+def _error_response(error: ApiError, scope: Scope) -> JSONResponse:
+    body = messages.error_body(error) if scope["path"].startswith(messages.PATH) else error.body()
+    return JSONResponse(body, error.status, error.headers())
 
 
 def _digest(key: bytes) -> bytes:

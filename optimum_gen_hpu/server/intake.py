@@ -25,7 +25,7 @@ from .body import Body, TextBody
 from .chats import Chats, ChatSetup, image_urls
 from .conversation import Conversation
 from .engine_loop import EncodedPrompt
-from .errors import ApiError, invalid
+from .errors import ApiError, ContextOverflow, invalid, needs
 from .images import ImageTokens, ProcessorCall, read_images
 from .limits import MAX_BODY_BYTES, Charge, check_prompt_size, prompt_bytes
 
@@ -180,7 +180,7 @@ class Intake:
 
     def _image_thread(self, body: Conversation) -> _ProcessorThread:
         if self._images is None:
-            message = f"An `image_url` is not supported here, since {self._why_no_images}."
+            message = f"An `{body.image_part}` is not supported here, since {self._why_no_images}."
             raise ApiError(400, message, body.prompt_field, "unsupported_value")
         return self._images
 
@@ -191,23 +191,40 @@ class Intake:
         if isinstance(body, Conversation):
             turns = body.turns()
             size = body.size(turns)
-            check_prompt_size(body.prompt_field, size, self._max_sequence_len)
+            self._check_size(body, size)
+            if body.truncate_prompt_tokens and image_urls(turns):
+                raise needs("truncate_prompt_tokens", "a chat without images, since it could cut one in two")
             thread = self._image_thread(body) if image_urls(turns) else self._thread_for(size)
             return [(thread, functools.partial(self._encode_chat, body, turns))]
         for prompt in body.prompt:
             if isinstance(prompt, str):
-                check_prompt_size(body.prompt_field, len(prompt), self._max_sequence_len)
-            else:
+                self._check_size(body, len(prompt))
+            elif not body.truncate_prompt_tokens:
                 self._check_room(body.prompt_field, len(prompt), new=0 if body.max_tokens == 0 else 1)
         return [
             (self._thread_for(len(prompt)), functools.partial(self._encode_text, body, prompt))
             for prompt in body.prompt
         ]
 
+    def _check_size(self, body: Body, characters: int) -> None:
+        if body.truncate_prompt_tokens:
+            _check_length(characters)
+        else:
+            check_prompt_size(body.prompt_field, characters, self._max_sequence_len)
+
+    def _truncated(self, body: Body, ids: list[int]) -> list[int]:
+        """The end of the prompt, as `truncate_prompt_tokens` asks."""
+        kept = body.truncate_prompt_tokens
+        if kept == -1:
+            given = body.settings()
+            new = given.get("max_tokens", max(body.default_max_tokens or 1, given.get("min_tokens", 0)))
+            kept = max(self._max_sequence_len - new, 1)
+        return type(ids)(ids[-kept:]) if kept else ids
+
     def _encode_text(
         self, body: TextBody, prompt: str | list[int], thread: _TokenizerThread
     ) -> EncodedPrompt:
-        ids = thread.encoder.encode(prompt, body.add_special_tokens)
+        ids = self._truncated(body, thread.encoder.encode(prompt, body.add_special_tokens))
         origin, answer = body.constraint or ("", None)
         wanted = Wanted(answer=answer, answer_origin=f"`{origin}`")
         encoded = EncodedPrompt(ids, self._params(body, body.settings(), len(ids), wanted), wanted)
@@ -220,9 +237,10 @@ class Intake:
         encoder = thread.encoder
         if not isinstance(thread, _ProcessorThread):
             ids = self.chats.encode(body, turns, wanted, encoder.chats)
-            return self._chat_prompt(body, wanted, encoder.encode(ids))
+            return self._chat_prompt(body, wanted, self._truncated(body, encoder.encode(ids)))
         ids = self.chats.encode(body, turns, wanted, encoder.chats, lambda text: encoder.text(text, False))
-        self._check_images(thread, body.prompt_field, turns, len(ids), body.settings().get("max_tokens", 1))
+        new = 1 if body.shortens_to_fit else body.settings().get("max_tokens", 1)
+        self._check_images(thread, body.prompt_field, turns, len(ids), new)
         return self._chat_prompt(body, wanted, ids)._replace(lacks_images=True)
 
     def _encode_with_images(
@@ -270,7 +288,7 @@ class Intake:
         settings: dict[str, Any] = {**self._defaults, **given}
         if body.model in self._adapters:
             settings["adapter"] = body.model
-        if "max_tokens" not in given:
+        if "max_tokens" not in given or body.shortens_to_fit:
             # A default yields to the context's size and to the client's own minimum.
             room = self._max_sequence_len - prompt_tokens
             usual = settings.get("max_tokens") or body.default_max_tokens or room
@@ -297,11 +315,10 @@ class Intake:
         if prompt + new > self._max_sequence_len:
             # Python refuses to print an integer of thousands of digits, which JSON can hold.
             new = min(new, sys.maxsize)
-            message = (
-                f"This model's maximum context length is {self._max_sequence_len} tokens, but the request "
-                f"needs {bound}{prompt + new}: {prompt} in `{field}` and {new} for the completion."
+            cause = (
+                f"the request needs {bound}{prompt + new}: {prompt} in `{field}` and {new} for the completion"
             )
-            raise ApiError(400, message, field, "context_length_exceeded")
+            raise ContextOverflow(field, cause, prompt + new, self._max_sequence_len)
 
 
 def _check_length(characters: int) -> None:

@@ -12,7 +12,7 @@ from fastapi import Request
 from optimum_gen_hpu import checks
 from optimum_gen_hpu.text.formats.parts import Json
 
-from .errors import ApiError
+from .errors import ApiError, ContextOverflow
 
 Charge = Callable[[int], None]  # counts bytes towards a request, or raises ApiError
 CHARGE = "optimum_gen_hpu.charge"  # the key of a request's `Charge` in its ASGI scope
@@ -24,6 +24,7 @@ MAX_MESSAGES = 4096
 MAX_PROMPTS = 256
 MAX_TOOLS = 512
 MAX_BAD_WORD_LENGTH = 1024
+MAX_IGNORED_NAMED = 32  # fields in one response's header, which proxies limit to 4 KiB in all
 MAX_IMAGES = 32
 MAX_IMAGE_BYTES = 32 * 2**20
 MAX_IMAGE_PIXELS = 2**26  # a phone's camera has 50 million
@@ -43,6 +44,8 @@ _BYTES_PER_PROMPT = 64 * 2**10  # with its connection and its coroutines
 _BYTES_PER_TOKEN = 96  # with an echo's offsets
 _BYTES_PER_RULE = 384
 _BYTES_PER_SEQUENCE = 16 * 2**10
+
+_IMAGE_DATA = re.compile(rb';base64,|"data" ?: ?"')  # in a data URL, or in the source of Anthropic's image
 
 
 class MemoryBudget:
@@ -100,8 +103,8 @@ class AdmissionLimit:
 def check_prompt_size(param: str, size: int, max_sequence_len: int) -> None:
     """Tokenizing takes time in proportion to the text, so its size is bounded first."""
     if size > (limit := max_sequence_len * CHARACTERS_PER_TOKEN):
-        message = f"`{param}` has {size} characters; a context of {max_sequence_len} tokens allows {limit}."
-        raise ApiError(400, message, param, "context_length_exceeded")
+        cause = f"`{param}` has {size} characters, and may have {limit}"
+        raise ContextOverflow(param, cause, -(-size // CHARACTERS_PER_TOKEN), max_sequence_len)
 
 
 async def read_object(request: Request, takes_images: bool = False) -> Json:
@@ -110,10 +113,14 @@ async def read_object(request: Request, takes_images: bool = False) -> Json:
         body = await asyncio.wait_for(_read_body(request, limit), CLIENT_TIMEOUT_S)
     except asyncio.TimeoutError:
         raise ApiError(408, f"The request body did not arrive within {CLIENT_TIMEOUT_S} seconds.") from None
+    return parse_object(body, request.scope[CHARGE])
+
+
+def parse_object(body: bytes, charge: Charge = lambda size: None) -> Json:
     if len(body) > MAX_BODY_BYTES and _size_without_images(body) > MAX_BODY_BYTES:
         raise ApiError(413, f"The request body is larger than {MAX_BODY_BYTES} bytes, apart from its images.")
     values = sum(map(body.count, (b",", b"[", b"{")))
-    request.scope[CHARGE]((_BYTES_PER_CHARACTER - 1) * len(body) + _BYTES_PER_VALUE * values)
+    charge((_BYTES_PER_CHARACTER - 1) * len(body) + _BYTES_PER_VALUE * values)
     try:
         # Unlike json.loads, this refuses half a surrogate pair, which no tokenizer can take.
         value = pydantic_core.from_json(body, allow_inf_nan=False)
@@ -144,7 +151,7 @@ async def _read_body(request: Request, limit: int) -> bytes:
 def _size_without_images(body: bytes) -> int:
     """Images may exceed the limit, because parsing takes time for each value and an image is one value."""
     size = len(body)
-    for found in itertools.islice(re.finditer(b";base64,", body), 4 * MAX_IMAGES):
+    for found in itertools.islice(_IMAGE_DATA.finditer(body), 4 * MAX_IMAGES):
         end = body.find(b'"', found.end())
         if body.find(b",", found.end(), end) < 0:  # or the same bytes could count twice
             size -= max(end - found.end(), 0)

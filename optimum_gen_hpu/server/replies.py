@@ -4,6 +4,7 @@ import itertools
 import json
 import time
 import uuid
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
@@ -66,8 +67,9 @@ class ChoicesReply(Reply):
 
     def __post_init__(self) -> None:
         self._labels: dict[int, TokenLabels] = {}  # by choice
+        self._streamed_tokens: Counter[int] = Counter()  # by choice
         self._head = {
-            "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
+            "id": f"{self.id_prefix}-{self.body.request_id or uuid.uuid4().hex}",
             "created": int(time.time()),
             "model": self.model,
             "system_fingerprint": self.fingerprint,
@@ -94,6 +96,26 @@ class ChoicesReply(Reply):
     def _chunk(self, *choices: Json) -> Json:
         chunk = {**self._head, "object": self.chunk_object, "choices": choices}
         return chunk | {"usage": None} if self.body.include_usage else chunk
+
+    def _chunk_of(self, position: int, choice: Json, new_tokens: int) -> Json:
+        """As in vLLM, a running usage counts only the chunk's own choice."""
+        if not self.body.continuous_usage:
+            return self._chunk(choice)
+        self._streamed_tokens[choice["index"]] += new_tokens
+        prompt, new = len(self.submission.prompts[position].token_ids), self._streamed_tokens[choice["index"]]
+        so_far = {"prompt_tokens": prompt, "completion_tokens": new, "total_tokens": prompt + new}
+        return self._chunk(choice) | {"usage": so_far}
+
+    def _shows_without_text(self, delta: Delta) -> bool:
+        shows_tokens = self.body.return_token_ids or self.body.continuous_usage
+        return bool(shows_tokens or delta.logprobs or delta.finish_reason)
+
+    def _token_ids(self, part: Completion | Delta) -> Json:
+        return {"token_ids": part.token_ids} if self.body.return_token_ids else {}
+
+    def _prompt_ids(self, position: int) -> Json:
+        ids = self.submission.prompts[position].token_ids
+        return {"prompt_token_ids": ids} if self.body.return_token_ids else {}
 
     def _labels_of(self, position: int, index: int) -> TokenLabels:
         choice = position * self.body.n + index
@@ -127,6 +149,10 @@ class ChoicesReply(Reply):
 def data_line(chunk: Json) -> bytes:
     # In ASCII, because some clients also end a line at U+2028 or U+0085.
     return b"data: %s\n\n" % json.dumps(chunk, separators=(",", ":")).encode()
+
+
+def named_event(chunk: Json) -> bytes:
+    return b"event: %s\n" % chunk["type"].encode() + data_line(chunk)
 
 
 def finite(logprob: float) -> float:

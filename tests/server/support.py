@@ -1,6 +1,7 @@
 """A tiny checkpoint that speaks bytes, and the ways that tests talk to a server."""
 
 import contextlib
+import functools
 import http.client
 import json
 import os
@@ -11,6 +12,7 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import anthropic
 import openai
 import pydantic
 import pytest
@@ -24,7 +26,7 @@ from optimum_gen_hpu.server.service import Service
 from tests.support.models import save_tiny
 
 NAME, KEY, LENGTH = "tiny", "key-for-tests", 64
-CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
+CHAT, TEXT, MESSAGES = "/v1/chat/completions", "/v1/completions", "/v1/messages"
 HELLO = [{"role": "user", "content": "Hello"}]
 CHECKPOINT_DEFAULTS = {"temperature": 0.7, "top_k": 50}
 PATIENCE_S = 120  # only so that a broken server fails a test instead of hanging it
@@ -68,7 +70,7 @@ def wait_for(condition):
 
 
 class Client:
-    """The official client, and plain HTTP for what that would not send."""
+    """The official clients, and plain HTTP for what those would not send."""
 
     def __init__(self, port):
         self.port = port
@@ -76,17 +78,24 @@ class Client:
         direct = openai.DefaultHttpxClient(trust_env=False)
         self.openai = openai.OpenAI(api_key=KEY, http_client=direct, **self.options)
 
+    @functools.cached_property
+    def anthropic(self):
+        options = self.options | {"base_url": f"http://127.0.0.1:{self.port}"}
+        return anthropic.Anthropic(
+            api_key=KEY, http_client=anthropic.DefaultHttpxClient(trust_env=False), **options
+        )
+
     def chat(self, messages=HELLO, **options):
         return self.openai.chat.completions.create(model=NAME, messages=messages, **options)
 
     def text(self, prompt="Hello", **options):
         return self.openai.completions.create(model=NAME, prompt=prompt, **options)
 
-    def send(self, path, body=None, key=KEY):
+    def send(self, path, body=None, key=KEY, headers=None):
         """Returns the connection, with the response unread."""
         connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=PATIENCE_S)
         data = json.dumps({"model": NAME, **body}) if isinstance(body, dict) else body
-        headers = {"Authorization": f"Bearer {key}"} if key else {}
+        headers = ({"Authorization": f"Bearer {key}"} if key else {}) | (headers or {})
         connection.request("GET" if body is None else "POST", path, data, headers)
         return connection
 
@@ -95,6 +104,15 @@ class Client:
 
     def call(self, path, body=None, key=KEY):
         return outcome(self.send(path, body, key))
+
+    def header(self, name, *request, **options):
+        """The status of the response, and that header of it."""
+        with (
+            contextlib.closing(self.send(*request, **options)) as connection,
+            connection.getresponse() as response,
+        ):
+            response.read()
+            return response.status, response.getheader(name)
 
     def metric(self, name, **labels):
         families = text_string_to_metric_families(self.call("/metrics")[1])

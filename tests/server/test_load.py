@@ -1,10 +1,11 @@
 """Many clients at once, some of which leave or send rubbish."""
 
 import random
+import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
-from tests.server.support import MARKS, TEXT, favour, wait_for
+from tests.server.support import HELLO, MARKS, MESSAGES, NAME, TEXT, favour, wait_for
 
 pytestmark = MARKS
 
@@ -16,6 +17,7 @@ SETTINGS = [
     {"logit_bias": favour("aé日", 6), "stop": "aa"},
     {"extra_body": {"top_k": 5, "repetition_penalty": 1.3, "no_repeat_ngram_size": 2}},
     {"extra_body": {"enable_latency_breakdown": True}},
+    {"extra_body": {"allowed_token_ids": list(range(40, 200)), "priority": -1}},
 ]
 
 
@@ -29,7 +31,26 @@ def request(number):
     }
 
 
+def message(server, number, stream):
+    options = {
+        "model": NAME,
+        "messages": [{"role": "user", "content": request(number)["prompt"]}],
+        "max_tokens": 6 + number % 5,
+        "stop_sequences": ["aa"],
+        "extra_body": {"seed": number, "priority": number % 2},
+    }
+    if stream:
+        with server.anthropic.messages.stream(**options) as events:
+            reply = events.get_final_message()
+    else:
+        reply = server.anthropic.messages.create(**options)
+    usage = reply.usage
+    return reply.content[0].text, usage.input_tokens + usage.cache_read_input_tokens + usage.output_tokens
+
+
 def answer(server, number, stream):
+    if number % 3 == 0:
+        return message(server, number, stream)
     options = {"stream": True, "stream_options": {"include_usage": True}} if stream else {}
     reply, texts = server.text(**request(number), **options), {}
     for part in reply if stream else [reply]:
@@ -40,14 +61,15 @@ def answer(server, number, stream):
 
 def misbehave(server, chance):
     kind = chance.choice(["rubbish", "leave at once", "leave midway"])
+    path, prompt = chance.choice([(TEXT, {"prompt": "a"}), (MESSAGES, {"messages": HELLO})])
     if kind == "rubbish":
-        assert server.call(TEXT, chance.randbytes(chance.randrange(200)))[0] == 400
+        assert server.call(path, chance.randbytes(chance.randrange(200)))[0] == 400
         return
     stream = kind == "leave midway" or chance.random() < 0.5
-    connection = server.send(TEXT, {"prompt": "a", "max_tokens": 60, "ignore_eos": True, "stream": stream})
+    connection = server.send(path, {**prompt, "max_tokens": 60, "ignore_eos": True, "stream": stream})
     if kind == "leave midway":
         with connection.getresponse() as response:
-            assert response.readline().startswith(b"data: ")
+            assert response.readline().startswith((b"data: ", b"event: "))
     connection.close()
 
 
@@ -56,6 +78,7 @@ def test_no_request_is_lost_or_crossed_and_no_graph_is_captured(server):
         server.metric("graph_captures_total"),
         server.metric("finished_samples_total", reason="abort"),
     )
+    logged_before = len(server.log.read_text())
     alone = [answer(server, number, stream=False) for number in range(CLIENTS)]
     assert len(set(map(str, alone))) == CLIENTS  # or a crossed answer could pass
     start = threading.Barrier(CLIENTS)
@@ -76,4 +99,5 @@ def test_no_request_is_lost_or_crossed_and_no_graph_is_captured(server):
         server.metric("kv_blocks") >= server.metric("kv_blocks_cached") > server.metric("kv_blocks_used") == 0
     )
     assert server.call("/health")[0] == 200
-    assert server.log.read_text().splitlines()[-1].startswith("Serving")
+    logged = server.log.read_text()[logged_before:].splitlines()
+    assert len(logged) >= 2 * CLIENTS and all(re.search(" status=(200|400|499) ", line) for line in logged)

@@ -4,6 +4,6 @@ To add an endpoint that generates, subclass `Conversation` or `TextBody` and `Re
 `exchange.complete` in a route, and list the module's router here.
 """
 
-from . import chat_completions, completions, responses, tokenize
+from . import chat_completions, completions, messages, responses, tokenize
 
-ROUTERS = (chat_completions.router, completions.router, responses.router, tokenize.router)
+ROUTERS = (chat_completions.router, completions.router, messages.router, responses.router, tokenize.router)

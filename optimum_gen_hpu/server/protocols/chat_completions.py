@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal
+from typing import ClassVar, Literal
 
 from fastapi import APIRouter, Request, Response
-from pydantic import Field, SkipValidation, field_validator, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from optimum_gen_hpu.engine.outputs import Completion, Delta, Logprob
 from optimum_gen_hpu.server.body import RequestObject
@@ -14,15 +14,16 @@ from optimum_gen_hpu.server.conversation import (
     Effort,
     Function,
     Image,
-    Parts,
+    Kinds,
     Role,
-    ToolType,
+    Typed,
     call_for_template,
-    read_parts,
+    listed_parts,
     turn,
 )
-from optimum_gen_hpu.server.errors import needs, unsupported_type
+from optimum_gen_hpu.server.errors import needs
 from optimum_gen_hpu.server.exchange import complete
+from optimum_gen_hpu.server.fields import Refused
 from optimum_gen_hpu.server.limits import MAX_MESSAGES, MAX_TOOLS
 from optimum_gen_hpu.server.replies import ChoiceReader, ChoicesReply, finite
 from optimum_gen_hpu.text.formats.parts import Json, Kind
@@ -37,26 +38,49 @@ async def create_chat_completion(request: Request) -> Response:
 
 
 class CalledFunction(RequestObject):
-    ignored: ClassVar[set[str]] = {"parsed_arguments"}
+    harmless: ClassVar[set[str]] = {"parsed_arguments"}
 
     name: str
     arguments: str = ""
 
 
 class ToolCall(RequestObject):
-    ignored: ClassVar[set[str]] = {"index"}
+    harmless: ClassVar[set[str]] = {"index"}
 
     id: str = ""
     type: Literal["function"] = "function"
     function: CalledFunction
 
 
+class ImageUrl(RequestObject):
+    harmless: ClassVar[set[str]] = {"detail"}  # the model's processor sets the size
+
+    url: str
+
+
+class Part(Typed):
+    kinds: ClassVar[Kinds] = {"text": ("text",), "image_url": ("image_url",)}
+    place = ("messages", "a content part")
+
+    text: str = ""
+    image_url: ImageUrl | None = None
+
+    @field_validator("image_url", mode="before")
+    @classmethod
+    def _allow_a_bare_url(cls, image: object) -> object:
+        return {"url": image} if isinstance(image, str) else image
+
+    def for_template(self) -> str | Image:
+        return Image(self.image_url.url) if self.image_url and self.type == "image_url" else self.text
+
+
 class Message(RequestObject):
     # Clients send an earlier answer back whole.
-    ignored: ClassVar[set[str]] = {"annotations", "refusal", "parsed", "provider_specific_fields"}
+    harmless: ClassVar[set[str]] = {"annotations", "refusal", "parsed", "provider_specific_fields", "context"}
+    refused: ClassVar[Refused] = {"audio": [], "function_call": [], "images": [[]], "tools": [[]]}
 
     role: Role
-    content: SkipValidation[Parts]
+    content: list[Part] = Field(fail_fast=True)
     name: str | None = Field(None, pattern=r"^[\w .:/@'-]{0,128}$")
     tool_calls: list[ToolCall] = Field([], max_length=MAX_TOOLS, fail_fast=True)
     tool_call_id: str | None = None
@@ -70,17 +94,14 @@ class Message(RequestObject):
             return fields
         return fields | {"content": ""} if fields.get("role") in ("assistant", "tool") else fields
 
-    @field_validator("content", mode="before")
-    @classmethod
-    def _read_parts(cls, content: object) -> Parts:
-        return read_parts(content, _read_part)
+    _list_parts = field_validator("content", mode="before")(listed_parts)
 
     @model_validator(mode="after")
     def _check_role(self) -> "Message":
         if self.tool_calls and self.role != "assistant":
             raise ValueError("only an assistant's message may have `tool_calls`")
-        if self.role != "user" and any(isinstance(part, Image) for part in self.content):
-            raise ValueError("only a user's message may have an image")
+        if self.role not in ("user", "tool") and any(part.type == "image_url" for part in self.content):
+            raise ValueError("only a user's message or a tool's result may have an image")
         return self
 
     def for_template(self) -> Json:
@@ -92,15 +113,20 @@ class Message(RequestObject):
             "reasoning_content": self.reasoning or self.reasoning_content or None,
         }
         given = {key: value for key, value in optional.items() if value is not None}
-        return turn(self.role, self.content) | given
+        return turn(self.role, [part.for_template() for part in self.content]) | given
 
 
-class Tool(ToolType):
+class Tool(Typed):
+    kinds: ClassVar[Kinds] = {"function": ()}
+    place = ("tools", "a tool")
+
+    type: str = "function"
     function: Function
 
 
 class ChatBody(Conversation):
     prompt_field: ClassVar[str] = "messages"
+    image_part: ClassVar[str] = "image_url"
 
     messages: list[Message] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
     tools: list[Tool] = Field([], max_length=MAX_TOOLS, fail_fast=True)
@@ -127,21 +153,6 @@ class ChatBody(Conversation):
         return self
 
 
-def _read_part(part: Any) -> str | Image:
-    kind = part.get("type") if isinstance(part, dict) else None
-    if kind == "image_url":
-        image = part.get(kind)
-        url = image.get("url") if isinstance(image, dict) else image
-        if not isinstance(url, str):
-            raise ValueError('an image must be {"type": "image_url", "image_url": {"url": "data:..."}}')
-        return Image(url)
-    if isinstance(kind, str) and kind != "text":
-        raise unsupported_type("messages", "a content part", kind, "`text` and `image_url`")
-    if kind != "text" or not isinstance(part.get("text"), str):
-        raise ValueError('each part must be {"type": "text", "text": "..."}')
-    return part["text"]
-
-
 @dataclass
 class ChatReply(ChoicesReply):
     """A whole message is what a stream would send if all came in one chunk."""
@@ -159,17 +170,19 @@ class ChatReply(ChoicesReply):
         self._no_content = None if self.body.offered() else ""
 
     def whole(self) -> Json:
-        return super().whole() | self._prompt_logprobs(self.submission.outputs[0].prompt_logprobs)
+        scores = self._prompt_logprobs(self.submission.outputs[0].prompt_logprobs)
+        return super().whole() | scores | self._prompt_ids(0)
 
     def opening(self) -> Iterator[Json]:
         delta = {"role": "assistant", "content": self._no_content}
         for index in range(self.body.n):
-            yield self._chunk({"index": index, "delta": delta, "logprobs": None, "finish_reason": None})
+            choice = {"index": index, "delta": delta, "logprobs": None, "finish_reason": None}
+            yield self._chunk_of(0, choice, new_tokens=0) | ({} if index else self._prompt_ids(0))
 
     def chunks(self, position: int, delta: Delta) -> Iterator[Json]:
         gained = self._gained(delta)
-        if gained or delta.logprobs or delta.finish_reason:
-            yield self._chunk(self._choice(delta, delta=gained))
+        if gained or self._shows_without_text(delta):
+            yield self._chunk_of(0, self._choice(delta, delta=gained), len(delta.token_ids))
 
     def _usage(self) -> Json:
         reasoning = sum(reader.reasoning_tokens for reader in self._readers.values())
@@ -210,7 +223,8 @@ class ChatReply(ChoicesReply):
             logprobs = self._logprobs(self._labels_of(0, part.index), part.logprobs)
         has_called = part.finish_reason == "stop" and self._readers[part.index].has_called
         reason = "tool_calls" if has_called else part.finish_reason
-        return {"index": part.index, **fields, "logprobs": logprobs, "finish_reason": reason}
+        choice = {"index": part.index, **fields, "logprobs": logprobs, "finish_reason": reason}
+        return choice | self._token_ids(part)
 
     def _logprobs(self, labels: TokenLabels, entries: list[Logprob]) -> Json:
         content = []

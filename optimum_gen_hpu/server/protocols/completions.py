@@ -35,7 +35,7 @@ class CompletionBody(TextBody):
 
     @property
     def wants_offsets(self) -> bool:
-        return self.echo and self.logprobs is not None
+        return self.echo and self.logprobs is not None and not self.truncate_prompt_tokens
 
     def top_logprobs_count(self) -> int | None:
         return self.logprobs
@@ -66,7 +66,7 @@ class CompletionReply(ChoicesReply):
     def __post_init__(self) -> None:
         super().__post_init__()
         self._echoes: dict[int, _Echo] = {}  # by prompt
-        self._echoed: set[int] = set()  # the choices whose text has begun with the echo
+        self._begun: set[int] = set()  # the choices that have had their first part
         self._early: defaultdict[int, list[Delta]] = defaultdict(list)  # by prompt, until it is scored
 
     def chunks(self, position: int, delta: Delta) -> Iterator[Json]:
@@ -78,8 +78,8 @@ class CompletionReply(ChoicesReply):
             self._echoes[position] = self._echo(position, delta.prompt_logprobs)
         for part in (*self._early.pop(position, ()), delta):
             choice = self._choice(position, part)
-            if choice["text"] or part.logprobs or part.finish_reason:
-                yield self._chunk(choice)
+            if choice["text"] or self._shows_without_text(part):
+                yield self._chunk_of(position, choice, len(part.token_ids))
 
     def _whole_choice(self, position: int, completion: Completion) -> Json:
         scores = self.submission.outputs[position].prompt_logprobs
@@ -98,18 +98,20 @@ class CompletionReply(ChoicesReply):
             labels = self._labels_of(position, part.index)
             ids = [entry.token_id for entry in part.logprobs]
             logprobs = self._logprobs(labels, ids, part.logprobs, start)
-        if echo and index not in self._echoed:
-            self._echoed.add(index)
+        is_first = index not in self._begun
+        self._begun.add(index)
+        if echo and is_first:
             text = echo.text + text
             if echo.logprobs and logprobs:
                 logprobs = {name: echo.logprobs[name] + logprobs[name] for name in _LISTS}
-        return {"index": index, "text": text, "logprobs": logprobs, "finish_reason": part.finish_reason}
+        choice = {"index": index, "text": text, "logprobs": logprobs, "finish_reason": part.finish_reason}
+        return choice | self._token_ids(part) | (self._prompt_ids(position) if is_first else {})
 
     def _echo(self, position: int, scores: Sequence[Logprob | None] | None) -> _Echo:
         prompt = self.submission.prompts[position]
         skips = self.body.skip_special_tokens
         text = self.body.prompt[position]
-        if not isinstance(text, str):
+        if not isinstance(text, str) or self.body.truncate_prompt_tokens:
             stream = TextStream(self.reader, ChatIds(), skip_special_tokens=skips)
             text = "".join(map(stream.push, prompt.token_ids)) + stream.close()
         if self.body.logprobs is None or scores is None:

@@ -1,45 +1,46 @@
 """OpenAI's `/v1/responses`. Nothing is stored, so each request brings its whole conversation."""
 
+import functools
 import itertools
+import json
+import re
 import time
 import uuid
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal
+from typing import ClassVar, Literal, NamedTuple
 
+import pydantic_core
 from fastapi import APIRouter, Request, Response
-from pydantic import Field, SkipValidation, field_validator, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from optimum_gen_hpu.engine.outputs import Completion, Delta
 from optimum_gen_hpu.server.body import RequestObject
 from optimum_gen_hpu.server.conversation import (
+    ONLY_WITH_CHOICES,
     Conversation,
     Effort,
     Function,
     Image,
-    Parts,
-    ToolType,
+    Kinds,
+    Typed,
     call_for_template,
-    read_parts,
+    listed_parts,
+    qualified_name,
     turn,
 )
-from optimum_gen_hpu.server.errors import ApiError, unsupported, unsupported_type
+from optimum_gen_hpu.server.errors import ApiError, needs
 from optimum_gen_hpu.server.exchange import complete
+from optimum_gen_hpu.server.fields import Refused
 from optimum_gen_hpu.server.limits import MAX_MESSAGES, MAX_TOOLS
-from optimum_gen_hpu.server.replies import ChoiceReader, Reply, data_line, usage
-from optimum_gen_hpu.text.formats.parts import Json, Kind, Piece
+from optimum_gen_hpu.server.replies import ChoiceReader, Reply, named_event, usage
+from optimum_gen_hpu.text.formats.parts import TOOL_NAME, Json, Kind, Piece
 
 _NOTHING_IS_STORED = "This server stores no responses or conversations. Send the earlier items in `input`."
 _NEED_STORAGE = ("previous_response_id", "conversation", "background", "store", "prompt")
-_REQUIRED = {
-    "message": ("role", "content"),
-    "function_call": ("call_id", "name", "arguments"),
-    "function_call_output": ("call_id", "output"),
-    "reasoning": (),
-}
-_OUTPUT_ONLY = {"id", "status", "phase", "summary", "encrypted_content", "parsed_arguments"}
-_ECHOED = {"instructions", "max_output_tokens", "metadata", "parallel_tool_calls", "reasoning", "tools"}
-_TEXT_KEYS = {"input_text": "text", "output_text": "text", "reasoning_text": "text", "refusal": "refusal"}
+_ECHOED = {"instructions", "max_output_tokens", "metadata", "parallel_tool_calls", "reasoning"}
+# Models call only functions, so a custom tool is shown as a function of one string.
+_CUSTOM_PARAMETERS = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
 
 router = APIRouter()
 
@@ -55,49 +56,114 @@ async def refuse_storage(request: Request) -> Response:
     raise ApiError(404, f"`{request.scope['path'][:200]}` is not supported. {_NOTHING_IS_STORED}")
 
 
-class Item(RequestObject):
+class Part(Typed):
+    kinds: ClassVar[Kinds] = {
+        **dict.fromkeys(("input_text", "output_text", "reasoning_text", "text"), ("text",)),
+        "refusal": ("refusal",),
+        "input_image": ("image_url",),
+    }
+    place = ("input", "a content part")
+    harmless: ClassVar[set[str]] = {"annotations", "logprobs", "parsed", "detail"}
+
+    text: str = ""
+    refusal: str = ""
+    image_url: str = ""
+
+    def for_template(self) -> str | Image:
+        return Image(self.image_url) if self.type == "input_image" else self.text or self.refusal
+
+
+class Item(Typed):
+    kinds: ClassVar[Kinds] = {
+        "message": ("role", "content"),
+        "function_call": ("call_id", "name", "arguments"),
+        "function_call_output": ("call_id", "output"),
+        "custom_tool_call": ("call_id", "name", "input"),
+        "custom_tool_call_output": ("call_id", "output"),
+        "reasoning": (),
+    }
+    place = ("input", "an item")
     # Clients send an earlier response's items back whole.
-    ignored: ClassVar[set[str]] = _OUTPUT_ONLY
+    harmless: ClassVar[set[str]] = {
+        "id",
+        "status",
+        "phase",
+        "summary",
+        "encrypted_content",
+        "parsed_arguments",
+    }
 
     type: str = "message"
     role: Literal["system", "developer", "user", "assistant"] = "user"
-    content: SkipValidation[Parts] = Field(default_factory=list)
+    content: list[Part] = Field([], fail_fast=True)
     call_id: str = ""
+    namespace: str = ""
     name: str = ""
     arguments: str = ""
-    output: SkipValidation[Parts] = Field(default_factory=list)
+    input: str = ""
+    output: list[Part] = Field([], fail_fast=True)
+
+    def call(self) -> Json:
+        arguments = self.arguments if self.type == "function_call" else json.dumps({"input": self.input})
+        return call_for_template(self.call_id, qualified_name(self.namespace, self.name), arguments)
 
     @model_validator(mode="before")
     @classmethod
-    def _check_type(cls, fields: object) -> object:
-        if not isinstance(fields, dict):
-            return fields
-        kind = fields.get("type") or ("item_reference" if set(fields) <= {"id", "type"} else "message")
-        if kind == "item_reference":
+    def _refuse_references(cls, fields: object) -> object:
+        if isinstance(fields, dict) and (fields.get("type") == "item_reference" or set(fields) == {"id"}):
             raise _not_stored("input", "item_reference")
-        if not isinstance(kind, str) or kind not in _REQUIRED:
-            raise unsupported_type("input", "an item", kind, ", ".join(f"`{known}`" for known in _REQUIRED))
-        for name in _REQUIRED[kind]:
-            if fields.get(name) is None:
-                raise ValueError(f"an item of type `{kind}` needs `{name}`")
         return fields
 
-    @field_validator("content", "output", mode="before")
-    @classmethod
-    def _read_parts(cls, content: object) -> Parts:
-        return read_parts(content, _read_part)
+    _list_parts = field_validator("content", "output", mode="before")(listed_parts)
 
     @model_validator(mode="after")
     def _check_images(self) -> "Item":
         is_from_user = (self.type, self.role) == ("message", "user")
-        text_only = self.output if is_from_user else self.content + self.output
-        if any(isinstance(part, Image) for part in text_only):
-            raise ValueError("only a user's message may have an image")
+        if not is_from_user and any(part.type == "input_image" for part in self.content):
+            raise ValueError("only a user's message or a tool's result may have an image")
         return self
 
 
-class FunctionTool(ToolType, Function):
+class CustomFormat(RequestObject):
+    type: Literal["text", "grammar"]
+    syntax: str | None = None
+    definition: str | None = None
+
+
+class Tool(Typed, Function):
     """Unlike a tool in a chat, this has its function's fields beside its type."""
+
+    kinds: ClassVar[Kinds] = {"function": (), "custom": (), "namespace": ("tools",)}
+    place = ("tools", "a tool")
+
+    type: str = "function"
+    format: CustomFormat | None = None  # of a custom tool's input
+    tools: "list[Tool] | None" = Field(None, max_length=MAX_TOOLS, fail_fast=True)  # of a namespace
+
+    @model_validator(mode="after")
+    def _check_members(self) -> "Tool":
+        for member in self.tools or ():
+            if member.type == "namespace":
+                raise ValueError("a namespace cannot hold another")
+            if not re.fullmatch(TOOL_NAME, qualified_name(self.name, member.name)):
+                raise ValueError(f"its name is too long to be joined with `{member.name}`")
+        return self
+
+
+class Callee(NamedTuple):
+    """A tool that can be called, and the namespace that it is in."""
+
+    tool: Tool
+    namespace: Tool | None = None
+
+    def function(self, name: str, with_namespace: bool) -> Function:
+        tool, grammar = self.tool, self.tool.format
+        notes = [self.namespace.description if self.namespace and with_namespace else None, tool.description]
+        if grammar and grammar.definition:
+            notes.append(f"The input must follow this {grammar.syntax} grammar:\n{grammar.definition}")
+        parameters = _CUSTOM_PARAMETERS if tool.type == "custom" else tool.parameters
+        description = "\n\n".join(filter(None, notes)) or tool.description
+        return Function(name=name, description=description, parameters=parameters, strict=tool.strict)
 
 
 class TextFormat(RequestObject):
@@ -120,29 +186,32 @@ class TextFormat(RequestObject):
 
 
 class Text(RequestObject):
+    refused: ClassVar[Refused] = {"verbosity": ["medium"]}
+
     format: TextFormat = TextFormat.model_validate({})
 
 
 class Reasoning(RequestObject):
-    ignored: ClassVar[set[str]] = {"summary", "generate_summary"}  # the reasoning itself comes back
+    harmless: ClassVar[set[str]] = {"summary", "generate_summary"}  # the reasoning itself comes back
 
     effort: Effort | None = None
 
 
 class ResponsesBody(Conversation):
     prompt_field: ClassVar[str] = "input"
+    image_part: ClassVar[str] = "input_image"
     # `max_tool_calls` counts only the calls of built-in tools.
-    ignored: ClassVar[set[str]] = Conversation.ignored | {*_NEED_STORAGE, "max_tool_calls"}
-    refused: ClassVar[dict[str, list[object]]] = Conversation.refused | {
+    harmless: ClassVar[set[str]] = Conversation.harmless | {*_NEED_STORAGE, "max_tool_calls"}
+    withdrawn: ClassVar[Refused] = ONLY_WITH_CHOICES | {"max_tokens": [], "max_completion_tokens": []}
+    refused: ClassVar[Refused] = Conversation.refused | {
         "context_management": [[]],
         "include": [[], ["reasoning.encrypted_content"]],  # reasoning comes back unencrypted
-        "top_logprobs": [0],
         "truncation": ["disabled"],
     }
 
     input: list[Item] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
     instructions: str | None = None
-    tools: list[FunctionTool] = Field([], max_length=MAX_TOOLS, fail_fast=True)
+    tools: list[Tool] = Field([], max_length=MAX_TOOLS, fail_fast=True)
     text: Text = Text()
     reasoning: Reasoning = Reasoning()
     max_output_tokens: int | None = None
@@ -157,24 +226,56 @@ class ResponsesBody(Conversation):
         turns = [turn("system", [self.instructions])] if self.instructions else []
         for item in self.input:
             last = turns[-1] if turns and turns[-1]["role"] == "assistant" else None
-            if item.type == "function_call_output":
-                turns.append(turn("tool", item.output) | {"tool_call_id": item.call_id})
+            content = [part.for_template() for part in item.content]
+            if item.type.endswith("_call_output"):
+                output = [part.for_template() for part in item.output]
+                turns.append(turn("tool", output) | {"tool_call_id": item.call_id})
             elif item.type == "reasoning":
-                reasoning = turn("assistant", item.content)["content"]
+                reasoning = turn("assistant", content)["content"]
                 turns.append(turn("assistant", []) | {"reasoning_content": reasoning})
-            elif item.type == "function_call":
+            elif item.type.endswith("_call"):
                 if last is None:
                     turns.append(turn("assistant", []))
-                call = call_for_template(item.call_id, item.name, item.arguments)
-                turns[-1].setdefault("tool_calls", []).append(call)
-            elif item.role == "assistant" and last is not None and not last["content"]:
-                last |= turn("assistant", item.content)
+                turns[-1].setdefault("tool_calls", []).append(item.call())
+            elif (
+                item.role == "assistant"
+                and last is not None
+                and (not last["content"] or "tool_calls" in last)
+            ):
+                last["content"] += turn("assistant", content)["content"]
             else:
-                turns.append(turn(item.role, item.content))
+                turns.append(turn(item.role, content))
         return turns
 
+    @functools.cached_property
+    def callees(self) -> list[tuple[str, Callee]]:
+        """Each after the name that the model knows it by."""
+        listed = []
+        for tool in self.tools:
+            if tool.type == "namespace":
+                listed += [
+                    (qualified_name(tool.name, one.name), Callee(one, tool)) for one in tool.tools or ()
+                ]
+            else:
+                listed.append((tool.name, Callee(tool)))
+        return listed
+
     def functions(self) -> list[Function]:
-        return list(self.tools)
+        """Only the first function of a namespace has its description, which may be pages long."""
+        namespaces = [None, *(callee.namespace for _, callee in self.callees)]
+        return [
+            callee.function(name, with_namespace=callee.namespace is not earlier)
+            for (name, callee), earlier in zip(self.callees, namespaces, strict=False)
+        ]
+
+    def check_ranges(self) -> None:
+        if len(self.callees) > MAX_TOOLS:
+            raise needs("tools", f"at most {MAX_TOOLS} tools, with those of its namespaces")
+        super().check_ranges()
+        if any(callee.tool.format and callee.tool.format.definition for _, callee in self.callees):
+            self.ignore("tools[].format")  # the model is shown the grammar, but is not held to it
+        if self.continuous_usage:
+            self.ignore("stream_options.continuous_usage_stats")
 
     def effort(self) -> tuple[str, Effort] | None:
         return ("reasoning.effort", self.reasoning.effort) if self.reasoning.effort else None
@@ -191,10 +292,6 @@ class ResponsesBody(Conversation):
     def _refuse_by_name(cls, fields: Json) -> Json:
         for name in filter(fields.get, _NEED_STORAGE):
             raise _not_stored(name, name)
-        # A response has no place for what these would give, or has a name of its own for them.
-        for name in ("n", "prompt_logprobs", "max_tokens", "max_completion_tokens"):
-            if fields.get(name) is not None and (name, fields[name]) != ("n", 1):
-                raise unsupported(name)
         return fields
 
     @field_validator("input", mode="before")
@@ -207,17 +304,14 @@ def _not_stored(param: str, name: str) -> ApiError:
     return ApiError(400, f"`{name}` is not supported. {_NOTHING_IS_STORED}", param, "unsupported_parameter")
 
 
-def _read_part(part: Any) -> str | Image:
-    kind = part.get("type") if isinstance(part, dict) else None
-    if not isinstance(kind, str):
-        raise ValueError("each part must be an object with a `type`")
-    if kind != "input_image" and kind not in _TEXT_KEYS:
-        known = "`input_text`, `output_text` and `input_image`"
-        raise unsupported_type("input", "a content part", kind, known)
-    key = _TEXT_KEYS.get(kind, "image_url")
-    if not isinstance(part.get(key), str):
-        raise ValueError(f"a part of type `{kind}` needs a string as `{key}`")
-    return Image(part[key]) if kind == "input_image" else part[key]
+def _custom_input(arguments: str) -> str:
+    """What the model wrote for a custom tool, as far as it came."""
+    try:
+        parsed = pydantic_core.from_json(arguments, allow_partial="trailing-strings")
+    except ValueError:
+        return arguments
+    text = parsed.get("input") if isinstance(parsed, dict) else None
+    return text if isinstance(text, str) else arguments
 
 
 class _OutputItem:
@@ -275,6 +369,26 @@ class _OutputItem:
         return event | {"logprobs": []} if self.kind is Kind.CONTENT else event
 
 
+class _CustomCall(_OutputItem):
+    """Its input is sent when it ends, since only then is it known whether the arguments are JSON."""
+
+    def as_json(self, has_part: bool = True) -> Json:
+        item = super().as_json()
+        return {"input": _custom_input(item.pop("arguments")), **item, "type": "custom_tool_call"}
+
+    def grow(self, text: str) -> list[Json]:
+        self._text += text
+        return [self._text_event("delta", delta="")]  # so that the client does not take the stream for dead
+
+    def end(self, status: str) -> list[Json]:
+        done = super().end(status)[-1]
+        text = done["item"]["input"]
+        return [self._text_event("delta", delta=text), self._text_event("done", input=text), done]
+
+    def _text_event(self, stage: str, **fields: str) -> Json:
+        return {"type": f"response.custom_tool_call_input.{stage}", **self._place, **fields}
+
+
 @dataclass
 class ResponsesReply(Reply):
     """The output is a list of items, which begin, grow and end one after another."""
@@ -283,7 +397,7 @@ class ResponsesReply(Reply):
 
     def __post_init__(self) -> None:
         prompt = self.submission.prompts[0]
-        self._id = f"resp_{uuid.uuid4().hex}"
+        self._id = f"resp_{self.body.request_id or uuid.uuid4().hex}"
         self._created = int(time.time())
         self._items: list[_OutputItem] = []
         self._choice = ChoiceReader(prompt, self.body.include_reasoning)
@@ -293,6 +407,7 @@ class ResponsesReply(Reply):
             "temperature": prompt.params.temperature,
             "top_p": prompt.params.top_p,
             "text": self.body.text.model_dump(by_alias=True, exclude_none=True),
+            "tools": [tool.model_dump(exclude_none=True) for tool in self.body.tools],
             "tool_choice": self.body.tool_choice,
             "store": False,
             "truncation": "disabled",
@@ -321,11 +436,7 @@ class ResponsesReply(Reply):
         yield {"type": "error", **cause, "param": error.param, **error.body()}
 
     def events(self, chunks: Iterable[Json], is_last: bool = False) -> bytes:
-        return b"".join(
-            b"event: %s\n" % chunk["type"].encode()
-            + data_line(chunk | {"sequence_number": next(self._numbers)})
-            for chunk in chunks
-        )
+        return b"".join(named_event(chunk | {"sequence_number": next(self._numbers)}) for chunk in chunks)
 
     def _take(self, part: Completion | Delta) -> list[Json]:
         events = []
@@ -339,16 +450,24 @@ class ResponsesReply(Reply):
 
     def _add(self, piece: Piece) -> list[Json]:
         if piece.kind is Kind.CALL:
-            return self._next_item(
-                Kind.ARGUMENTS, {"call_id": self._choice.new_call_id(), "name": piece.text}
-            )
+            return self._next_call(piece.text)
         is_open = self._items and self._items[-1].kind is piece.kind
         events = [] if is_open else self._next_item(piece.kind)
         return events + self._items[-1].grow(piece.text)
 
-    def _next_item(self, kind: Kind, call: Json | None = None) -> list[Json]:
+    def _next_call(self, name: str) -> list[Json]:
+        call = {"call_id": self._choice.new_call_id(), "name": name}
+        callee = dict(self.body.callees).get(name)
+        if callee and callee.namespace:
+            call |= {"name": callee.tool.name, "namespace": callee.namespace.name}
+        is_custom = callee and callee.tool.type == "custom"
+        return self._next_item(Kind.ARGUMENTS, call, _CustomCall if is_custom else _OutputItem)
+
+    def _next_item(
+        self, kind: Kind, call: Json | None = None, item_type: type[_OutputItem] = _OutputItem
+    ) -> list[Json]:
         events = self._items[-1].end("completed") if self._items else []
-        self._items.append(_OutputItem(kind, len(self._items), call))
+        self._items.append(item_type(kind, len(self._items), call))
         return events + self._items[-1].begin()
 
     def _response(self) -> Json:

@@ -4,8 +4,8 @@ import pydantic_core
 from fastapi import APIRouter, Request, Response
 from pydantic import Field
 
-from optimum_gen_hpu.server.body import RequestObject, parse
-from optimum_gen_hpu.server.exchange import served_model
+from optimum_gen_hpu.server.body import RequestBody
+from optimum_gen_hpu.server.exchange import checked_body, served_model
 from optimum_gen_hpu.server.limits import read_object
 
 from .chat_completions import ChatBody
@@ -13,8 +13,7 @@ from .chat_completions import ChatBody
 router = APIRouter()
 
 
-class TokenizeText(RequestObject):
-    model: str = ""
+class TokenizeText(RequestBody):
     prompt: str
     add_special_tokens: bool = True
     return_token_strs: bool = False
@@ -24,8 +23,7 @@ class TokenizeChat(ChatBody):
     return_token_strs: bool = False
 
 
-class Detokenize(RequestObject):
-    model: str = ""
+class Detokenize(RequestBody):
     tokens: list[int] = Field(fail_fast=True)
 
 
@@ -33,8 +31,11 @@ class Detokenize(RequestObject):
 async def tokenize(request: Request) -> Response:
     served = await served_model(request)
     fields = await read_object(request, served.takes_images)
-    body = parse(TokenizeChat, fields) if "messages" in fields else parse(TokenizeText, fields)
-    served.resolve(body.model)
+    body: TokenizeChat | TokenizeText
+    if "messages" in fields:
+        body = checked_body(request, served, TokenizeChat, fields)
+    else:
+        body = checked_body(request, served, TokenizeText, fields)
     with served.admission.holding(1):
         if isinstance(body, TokenizeChat):
             ids = await served.intake.tokenize_chat(body)
@@ -48,7 +49,6 @@ async def tokenize(request: Request) -> Response:
 @router.post("/detokenize")
 async def detokenize(request: Request) -> dict[str, str]:
     served = await served_model(request)
-    body = parse(Detokenize, await read_object(request))
-    served.resolve(body.model)
+    body = checked_body(request, served, Detokenize, await read_object(request))
     with served.admission.holding(1):
         return {"prompt": await served.intake.detokenize(body.tokens)}
