@@ -96,7 +96,7 @@ def test_the_manual_lists_every_metric(server):
         prefix + name
         for row in rows
         for prefix, cell in (("optimum_gen_hpu_", row[1]), ("vllm:", row[2]))
-        for name in re.findall(r"`(\w+)", cell)
+        for name in re.findall(r"`(\w+)[`{]", cell)
     }
     families = (family for family in scrape(server) if not family.name.endswith("_created"))
     reported = {family.name + "_total" * (family.type == "counter") for family in families}
