@@ -56,8 +56,10 @@ def test_random_traffic_keeps_every_row_on_its_own_tokens_and_loses_no_block(see
             if rng.random() < 0.05:
                 prompt[rng.randrange(len(prompt))] = POISON
             group = rng.choice([None, None, 1, object()]) if seed % 3 else None
+            priority = rng.randint(-1, 1) if seed % 4 == 1 else 0
             sequences += [
-                simulation.add(prompt, rng.randint(1, 40), group) for _ in range(rng.choice([1, 1, 3]))
+                simulation.add(prompt, rng.randint(1, 40), group, priority)
+                for _ in range(rng.choice([1, 1, 3]))
             ]
         if sequences and rng.random() < 0.1 and not (sequence := rng.choice(sequences[-5:])).ended:
             simulation.scheduler.end(sequence)
@@ -99,6 +101,37 @@ def test_a_group_of_256_long_sequences_does_not_hold_up_another(same_prompt, blo
     assert any(sequence.preemptions for sequence in many)
     for sequence in (other, *many[:9]):
         assert sequence.tokens[len(sequence.prompt) :] == alone(sequence.prompt, sequence.max_tokens)
+
+
+@pytest.mark.parametrize("sizes", [{"slots": 2}, {"blocks": 40}], ids=["full slots", "a full pool"])
+def test_an_urgent_sequence_takes_the_room_of_the_least_urgent(sizes):
+    simulation = Simulation(make_sizes(**sizes))
+    least, middle = (simulation.add([number] * 120, 30, number, priority=number) for number in (2, 1))
+    ticks_until(simulation, lambda: least.generated and middle.generated)
+    late = simulation.add([3] * 120, 5, "late", priority=2)
+    urgent = simulation.add([4] * 120, 5, "urgent", priority=-1)
+    assert ticks_until(simulation, lambda: urgent.ended) <= 12
+    assert (least.preemptions, middle.preemptions, urgent.preemptions, late.generated) == (1, 0, 0, 0)
+    simulation.run()
+    for sequence in (least, middle, late, urgent):
+        assert sequence.tokens[len(sequence.prompt) :] == alone(sequence.prompt, sequence.max_tokens)
+
+
+def test_when_the_pool_runs_dry_the_less_urgent_gives_way_though_it_is_older():
+    simulation = Simulation(make_sizes(blocks=30))
+    older = simulation.add([1] * 20, 170, "older", priority=1)
+    simulation.tick()
+    newer = simulation.add([2] * 20, 170, "newer")
+    simulation.run()
+    assert older.preemptions > newer.preemptions == 0
+
+
+def test_groups_take_turns_within_a_priority():
+    simulation = Simulation(make_sizes(slots=1))
+    asked = [("a", 1), ("a", 1), ("b", 1), ("b", 0), ("b", 0), ("c", 0)]
+    sequences = [simulation.add([number] * 9, 3, *each) for number, each in enumerate(asked)]
+    simulation.run()
+    assert sorted(range(6), key=lambda number: sequences[number].started) == [3, 5, 4, 0, 2, 1]
 
 
 def test_groups_settle_on_equal_shares_and_then_preempt_no_more():

@@ -314,3 +314,22 @@ def test_real_models_answer_within_their_grammars(real):
     assert json.loads(words.decode(ids[0, inputs.input_ids.shape[1] :], skip_special_tokens=True)) == {
         "capital": "Paris"
     }
+
+
+@ENGINE_ONLY
+@pytest.mark.usefixtures("restless_drafts")
+def test_allowed_tokens_are_stocks_beside_other_rows_and_need_no_new_graph(tiny, stock):
+    size = 3000
+    model = tiny("llama", vocab_size=size)
+    engine = Engine(model, max_batch_size=2, max_model_len=32, prompt_lookup_num_tokens=2)
+    engine.warmup(progress=False)
+    captures = engine.stats.graph_captures
+    sets = [[31, 32, size - 1], range(1, size, 2), None]
+    settings = [SamplingParams(temperature=0, max_tokens=10, allowed_token_ids=ids) for ids in sets]
+    outputs = engine.generate(PROMPTS[:3], settings)
+    for prompt, ids, output in zip(PROMPTS, sets, outputs, strict=False):
+        banned = sorted(set(range(size)) - set(ids)) if ids else None
+        assert [output.token_ids] == stock.solo(model, [prompt], max_new_tokens=10, suppress_tokens=banned)
+    (drawn,) = engine.generate([PROMPTS[0]], SamplingParams(temperature=9, seed=0, allowed_token_ids=sets[0]))
+    assert set(drawn.token_ids) == set(sets[0])
+    assert engine.stats.graph_captures == captures and engine.stats.accepted_draft_tokens > 0

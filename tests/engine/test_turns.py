@@ -33,6 +33,21 @@ def test_samples_that_fill_every_slot_give_way_and_keep_their_tokens(tiny, stock
     assert [sample.token_ids for sample in samples] == [sample.token_ids for sample in undisturbed.outputs]
 
 
+def test_an_urgent_request_takes_the_only_slot_and_no_token_changes(tiny, stock):
+    model = tiny()
+    engine = Engine(model, max_batch_size=1, max_model_len=64)
+    prompts = random_prompts(20, 9)
+    usual = engine.add_request(prompts[0], greedy(8))
+    for _ in range(3):
+        engine.step()
+    urgent = engine.add_request(prompts[1], greedy(8, priority=-1))
+    outputs = drain(engine)
+    assert list(outputs) == [urgent, usual] and engine.stats.preemptions == 1
+    assert [outputs[name].token_ids for name in (usual, urgent)] == stock.solo(
+        model, prompts, max_new_tokens=8
+    )
+
+
 def test_the_prompts_of_one_call_or_one_group_never_preempt_each_other(tiny):
     engine = Engine(tiny(), max_batch_size=2, max_model_len=64)
     prompts = random_prompts(5, 6, 7)

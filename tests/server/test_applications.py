@@ -15,7 +15,7 @@ from PIL import Image
 
 from optimum_gen_hpu.server import images, limits
 from tests.server import vision
-from tests.server.support import CHAT, HELLO, MARKS, NAME, TEXT, outcome, serve, wait_for
+from tests.server.support import CHAT, HELLO, MARKS, MESSAGES, NAME, TEXT, outcome, serve, wait_for
 from tests.server.test_load import misbehave
 from tests.server.vision import data_url, picture, showing
 from tests.support import oracle
@@ -129,6 +129,27 @@ def test_text_beside_an_image_stays_text(server):
     assert server.chat(showing(data_url(picture(1)), text="<image>"), max_tokens=1).choices
 
 
+def as_block(url):
+    return {
+        "type": "image",
+        "source": {"type": "base64", "media_type": "image/png", "data": url.partition(",")[2]},
+    }
+
+
+def test_a_message_about_an_image_is_answered_as_a_chat_is(server):
+    url = data_url(picture(1))
+    chat = server.chat(showing(url), max_tokens=6, temperature=0)
+    options = {
+        "model": NAME,
+        "messages": [{"role": "user", "content": [as_block(url), showing()[0]["content"][0]]}],
+    }
+    message = server.anthropic.messages.create(max_tokens=6, extra_body={"temperature": 0}, **options)
+    assert message.content[0].text == chat.choices[0].message.content
+    assert server.anthropic.messages.count_tokens(**options).input_tokens == chat.usage.prompt_tokens
+    assert server.call(MESSAGES, options | {"max_tokens": 32_000, "allowed_token_ids": [2]})[0] == 200
+    assert server.call(CHAT, {"messages": showing(url), "truncate_prompt_tokens": 5})[0] == 400
+
+
 def test_only_a_data_url_with_a_whole_image_is_read(server, folder):
     picture(1).save(folder / "local.png")
     whole = data_url(picture(1))
@@ -151,6 +172,9 @@ def test_only_images_may_make_a_body_large(server):
     noise = Image.frombytes("RGB", (1200, 1200), random.Random(0).randbytes(1200 * 1200 * 3))
     chat = showing(data_url(noise))
     assert len(str(chat)) > limits.MAX_BODY_BYTES and server.chat(chat, max_tokens=1).choices
+    large = [{"role": "user", "content": [as_block(data_url(noise))]}]
+    assert server.call(MESSAGES, {"messages": large, "max_tokens": 1})[0] == 200
+    assert server.call(MESSAGES, {"messages": large, "system": "a" * limits.MAX_BODY_BYTES})[0] == 413
     padding = [0] * (limits.MAX_BODY_BYTES // 2)
     assert server.call(CHAT, {"messages": chat, "metadata": padding})[0] == 413
     assert server.call("/tokenize", {"prompt": chat[0]["content"][0]["image_url"]["url"]})[0] == 413

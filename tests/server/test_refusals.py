@@ -41,6 +41,13 @@ BAD_CHATS = [
     ({"bad_words": ["a" * 18]}, "bad_words"),
     ({"bad_words": ["a" * 2000]}, "bad_words"),
     ({"echo": True}, "echo"),
+    ({"priority": 2**63}, "priority"),
+    ({"request_id": "two words"}, "request_id"),
+    ({"truncate_prompt_tokens": 0}, "truncate_prompt_tokens"),
+    ({"allowed_token_ids": []}, "allowed_token_ids"),
+    ({"allowed_token_ids": [2**70]}, "allowed_token_ids"),
+    ({"allowed_token_ids": [5], "guided_regex": "a"}, "allowed_token_ids"),
+    ({"extra_body": {"top_k": 1}}, "extra_body.top_k"),
     ({"messages": [{"role": "user", "content": [IMAGE]}]}, "image_url"),
     ({"messages": [{"role": "function", "content": "1"}]}, "messages[0].role"),
     ({"messages": [{"role": "user", "content": [1]}]}, "messages[0].content"),
@@ -148,6 +155,15 @@ def test_a_malformed_body_is_explained(server, body, cause):
 def test_a_request_must_fit_the_context(server, body, cause):
     error = refusal(server, TEXT, body)
     assert error.code == "context_length_exceeded" and cause in error.message
+    assert (
+        f"maximum context length is {LENGTH} tokens" in error.message and "--max_model_len" in error.message
+    )
+
+
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_settings_that_ban_every_allowed_token_are_blamed(server, temperature):
+    body = {"prompt": "a", "allowed_token_ids": [2], "min_tokens": 2, "temperature": temperature}
+    assert "ban all of `allowed_token_ids`" in refusal(server, TEXT, body).message
 
 
 def test_a_large_body_is_refused_with_or_without_a_stated_length(server):

@@ -85,8 +85,8 @@ class Simulation:
     def computed(self):
         return sum(len(chunk.tokens) for prefill in self.prefills for chunk in prefill.chunks)
 
-    def add(self, prompt, max_tokens=3, group=None):
-        sequence = Sequence(Row(prompt, len(prompt), max_tokens, repetition_penalty=2))
+    def add(self, prompt, max_tokens=3, group=None, priority=0):
+        sequence = Sequence(Row(prompt, len(prompt), max_tokens, repetition_penalty=2), priority=priority)
         self.scheduler.add(sequence, group)
         return sequence
 
