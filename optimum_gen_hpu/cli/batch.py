@@ -1,14 +1,16 @@
 """`optimum-gen-hpu batch`: run a file of prompts through the engine."""
 
 import argparse
+import dataclasses
 import json
 import logging
 import os
 from typing import Any
 
 from optimum_gen_hpu.errors import UsageError
-from optimum_gen_hpu.params import REQUEST_RANGES, SamplingParams
-from optimum_gen_hpu.tools.batch.job import run_job, sampling_defaults
+from optimum_gen_hpu.params import DEFAULT_IMAGE_TOKENS, REQUEST_RANGES, SamplingParams
+from optimum_gen_hpu.tools.batch.job import run_job
+from optimum_gen_hpu.tools.batch.settings import sampling_flags
 from optimum_gen_hpu.tools.loading import follow
 
 from . import values
@@ -42,7 +44,7 @@ def _check_arguments(args: argparse.Namespace) -> None:
     if "adapter" in args and args.adapter not in dict(args.lora):
         raise UsageError(f"--adapter: no --lora has the name {args.adapter}")
     try:
-        SamplingParams(**sampling_defaults(args))
+        dataclasses.replace(SamplingParams(max_tokens=None), **sampling_flags(args))
     except ValueError as error:
         raise UsageError(str(error)) from None
     if args.max_model_len and getattr(args, "max_tokens", None) and args.max_tokens >= args.max_model_len:
@@ -65,10 +67,26 @@ def _is_input(output: str, source: str) -> bool:
 def _add_files(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("files")
     add = group.add_argument
-    add("input", metavar="INPUT", type=values.non_empty, help="text, JSON Lines, JSON or CSV; - is stdin")
+    add("input", metavar="INPUT", type=values.non_empty, help="text, JSON, CSV or OpenAI's; - is stdin")
     add("--output", "-o", required=True, type=values.non_empty, help="JSON Lines file to write (required)")
     add_file_arguments(add)
     add("--use_chat_template", action="store_true", help="send each text prompt as a user's chat message")
+    add(
+        "--served_model_name",
+        type=values.words,
+        nargs="+",
+        default=[],
+        metavar="NAME",
+        help="other names for the model, which the lines of OpenAI's files may use",
+    )
+    add(
+        "--max_image_tokens",
+        dest="image_tokens",  # the engine gets it only if the input turns out to have images
+        type=values.option("max_image_tokens"),
+        default=DEFAULT_IMAGE_TOKENS,
+        metavar="N",
+        help=f"of one image, if a request has any (default: {DEFAULT_IMAGE_TOKENS})",
+    )
     existing = group.add_mutually_exclusive_group().add_argument
     existing("--resume", action="store_true", help="keep the output's results; run missing and failed lines")
     existing("--overwrite", action="store_true", help="replace an existing output")
@@ -86,7 +104,11 @@ def _add_sampling(parser: argparse.ArgumentParser) -> None:
     def add_number(name: str, help: str) -> None:
         add(f"--{name}", type=values.option(name, REQUEST_RANGES), help=help)
 
-    add("--max_tokens", type=_max_tokens, help="new tokens, or none for as many as fit (default: 16)")
+    add(
+        "--max_tokens",
+        type=_max_tokens,
+        help="new tokens, or none for as many as fit (default: none for a chat, and otherwise 16)",
+    )
     add_number("min_tokens", help="new tokens before anything may stop a sequence")
     add_number("n", help="sequences for each prompt (default: 1)")
     add_number("temperature", help="0 is greedy (default: 1)")
@@ -103,6 +125,7 @@ def _add_sampling(parser: argparse.ArgumentParser) -> None:
     add("--bad_words", type=values.words, metavar="WORD", help="never generate these", **several)
     add("--stop", type=values.words, metavar="TEXT", help="end a sequence at any of these", **several)
     add("--stop_token_ids", type=values.count, metavar="ID", help="end a sequence at any of these", **several)
+    add("--allowed_token_ids", type=values.count, metavar="ID", help="generate only these", **several)
     add("--include_stop_str_in_output", action="store_true", help="keep the stop string in the text")
     add("--ignore_eos", action="store_true", help="go on past the end-of-sequence token")
     add_number("logprobs", help="record log-probabilities, with this many alternatives")

@@ -312,26 +312,12 @@ class EngineLoop:
             del self._in_flight[delta.request_id]
             failed = [completion for completion in delta.output.outputs if completion.error]
             if failed:
-                self._fail(request.submission, self._failure(request.prompt, failed[0]))
+                self._fail(request.submission, failure(request.prompt, failed[0], self._vocab_size))
                 return
         if delta.finish_reason in _CUT_OFF:
             self._engine.abort(delta.request_id)  # the cause comes with the request's last delta
         elif request.submission.stream or delta.output is not None:
             self._callbacks.append(functools.partial(request.submission.push, request.position, delta))
-
-    def _failure(self, prompt: EncodedPrompt, completion: Completion) -> ApiError:
-        """Blames the client if its settings can have banned every token. Otherwise the scores were NaN."""
-        params = prompt.params
-        if str(completion.error).startswith((FAILURE, NO_ALLOWED_TOKEN)):
-            return ApiError(400, str(completion.error))
-        is_early = completion.completion_tokens < params.min_tokens
-        if params.structured_outputs and (is_early or params.bad_words or params.no_repeat_ngram_size):
-            return ApiError(400, DEAD_END)
-        unused = self._vocab_size - len({*prompt.token_ids, *completion.token_ids})
-        banned_early = MAX_STOP_IDS if is_early else 0
-        if params.no_repeat_ngram_size and unused <= banned_early:
-            return invalid(ValueError("`no_repeat_ngram_size` has banned every token."))
-        return ApiError(500, f"Generation failed: {completion.error}")
 
     def _fail(self, submission: Submission, error: ApiError) -> None:
         self._callbacks.append(functools.partial(submission.end, error))
@@ -346,6 +332,21 @@ class EngineLoop:
         if callbacks and self._call_on_event_loop is not None:
             with contextlib.suppress(RuntimeError):  # the loop has closed, so nobody waits
                 self._call_on_event_loop(_run_callbacks, callbacks)
+
+
+def failure(prompt: EncodedPrompt, completion: Completion, vocab_size: int) -> ApiError:
+    """Blames the client if its settings can have banned every token. Otherwise the scores were NaN."""
+    params = prompt.params
+    if str(completion.error).startswith((FAILURE, NO_ALLOWED_TOKEN)):
+        return ApiError(400, str(completion.error))
+    is_early = completion.completion_tokens < params.min_tokens
+    if params.structured_outputs and (is_early or params.bad_words or params.no_repeat_ngram_size):
+        return ApiError(400, DEAD_END)
+    unused = vocab_size - len({*prompt.token_ids, *completion.token_ids})
+    banned_early = MAX_STOP_IDS if is_early else 0
+    if params.no_repeat_ngram_size and unused <= banned_early:
+        return invalid(ValueError("`no_repeat_ngram_size` has banned every token."))
+    return ApiError(500, f"Generation failed: {completion.error}")
 
 
 def _run_callbacks(callbacks: list[Callable[[], None]]) -> None:

@@ -60,11 +60,16 @@ class Service:
         vocab_size: int,
         defaults: Mapping[str, object],
         max_queue_size: int,
+        aliases: Sequence[str] = (),
         adapters: Sequence[str] = (),
         chat: ChatSetup = _TEXT_ONLY,
         stall: StallWatch | None = None,
     ) -> None:
-        """`adapters` names the LoRAs that the engine has loaded. `front` may be running already."""
+        """`front` may be running already.
+
+        Requests may call the model by any of its `aliases`, but answers and metrics show `name`. `adapters`
+        names the LoRAs that the engine has loaded.
+        """
         self._front = front
         front.metrics.describe_model(name, engine.block_size, adapters)
         self._engine_loop = EngineLoop(engine, front.metrics, vocab_size, stall or StallWatch(math.inf))
@@ -73,8 +78,9 @@ class Service:
         self._deadline = math.inf
         served = ServedModel(
             name=name,
+            aliases=aliases,
             adapters=adapters,
-            fingerprint="optimum-gen-hpu-emulated" if front.emulated else "optimum-gen-hpu",
+            fingerprint=fingerprint(front.emulated),
             max_sequence_len=engine.max_sequence_len,
             takes_images=chat.processor is not None,
             reader=TextReader(tokenizer),
@@ -113,6 +119,10 @@ class Service:
         self._front.stop()
 
 
+def fingerprint(emulated: bool) -> str:
+    return "optimum-gen-hpu-emulated" if emulated else "optimum-gen-hpu"
+
+
 def stated_settings(name: str, revision: str | None, config: GenerationConfig) -> dict[str, Any]:
     """Reads the checkpoint's file, since transformers 4 cannot tell a stated `top_k: 50` from its default."""
     file = "generation_config.json"
@@ -135,5 +145,5 @@ def checkpoint_defaults(stated: Mapping[str, Any]) -> dict[str, Any]:
         raise ValueError(f"the checkpoint's generation config cannot be used: {error}") from None
     left_out = [name for name, idle in _NOT_APPLIED.items() if stated.get(name) not in (None, idle, [])]
     if left_out:
-        logger.warning("The server does not apply the checkpoint's %s.", ", ".join(left_out))
+        logger.warning("Requests do not get the checkpoint's %s.", ", ".join(left_out))
     return defaults

@@ -5,6 +5,7 @@ import fcntl
 import io
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -17,8 +18,11 @@ import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from optimum_gen_hpu import Engine, SamplingParams
+from optimum_gen_hpu.runtime.device import CARD_OFFER
 from optimum_gen_hpu.tools import loading
 from optimum_gen_hpu.tools.batch import output_file
+from optimum_gen_hpu.tools.batch.lines import input_hash
+from optimum_gen_hpu.tools.prompt_file.rows import Row
 from tests.support import loras
 from tests.support.models import GPT2, VOCAB, load, save_tiny, tokenizer
 from tests.support.schemas import PANICS
@@ -130,7 +134,14 @@ def test_the_stored_format(batch, checkpoint):
             "outputs": [{"text": " w9", "token_ids": [9], "finish_reason": "length", "stop_reason": None}],
             "prompt_tokens": 1,
             "input_hash": "5b26f77f03faf125",
-            "settings": {"model": str(checkpoint), "temperature": 0, "max_tokens": 3, "ignore_eos": True},
+            "settings": {
+                "model": str(checkpoint),
+                "dtype": "float32",
+                "temperature": 0,
+                "max_tokens": 3,
+                "ignore_eos": True,
+            },
+            "max_model_len": 400,
             "version": 1,
         }
     ]
@@ -175,7 +186,7 @@ def test_bad_lines_fail_alone_and_run_again_once_mended(batch):
     assert batch().status == 3
     before = batch.records()
     assert ["error" in record for record in before] == [True, False, True, True]
-    assert "outside the vocabulary" in before[2]["error"] and "max_model_len" in before[3]["error"]
+    assert "outside the vocabulary" in before[2]["error"] and "--max_model_len=400" in before[3]["error"]
     batch.output.chmod(0o640)
     batch.write(*[{"prompt": "w7"}] * 5)
     assert batch("--resume").status == 0
@@ -247,7 +258,7 @@ def edit(name, change):
     [
         (None, [], "pass --resume"),
         (None, ["--resume", "--temperature", "0.5"], "--temperature was 0.0 and is now 0.5"),
-        (None, ["--resume", "--bf16"], "--bf16 was its default"),
+        (None, ["--resume", "--bf16"], '--dtype was "float32" and is now "bfloat16"'),
         (None, ["--resume", "--input_format", "text"], "line 1 of"),
         (edit("input", lambda text: text.replace("w7", "w9")), ["--resume"], "line 2 of"),
         (edit("input", lambda text: "\n" + text), ["--resume"], "changed or moved"),
@@ -365,12 +376,13 @@ def test_a_full_disk_leaves_whole_records(batch, monkeypatch):
 
 
 def test_every_setting_has_a_flag(command):
-    """Except the library's own, and the salt: one for all lines would keep none of them apart."""
+    """Except the library's own, and those for which one value would keep no lines apart."""
     text = command("batch", "--help").out
     assert [name for name in vars(SamplingParams()) if f"--{name}" not in text] == [
         "logits_processors",
         "enable_latency_breakdown",
         "cache_salt",
+        "priority",
     ]
 
 
@@ -384,13 +396,15 @@ def test_a_small_pool_is_the_room_for_a_line(batch):
     assert batch(*pool, "--max_tokens", "none").status == 3
     fits, too_long = batch.records()
     assert 24 < 2 + len(fits["outputs"][0]["token_ids"]) <= 41
-    assert "error" in too_long
+    assert "--kv_cache_bytes" in too_long["error"]
 
 
-def test_an_output_of_format_version_1_is_completed(command, tmp_path, stock):
-    """The fixture was written by the first release."""
+@pytest.mark.slow_except("batch_output_v1.jsonl")
+@pytest.mark.parametrize("name", ["batch_output_v1.jsonl", "batch_output_v1_with_dtype.jsonl"])
+def test_an_output_of_format_version_1_is_completed(command, tmp_path, stock, name):
+    """The first fixture was written by the first release."""
     released, output = Path(__file__).parent / "released", tmp_path / "out.jsonl"
-    earlier = (released / "batch_output_v1.jsonl").read_text()
+    earlier = (released / name).read_text()
     output.write_text(earlier)
     settings = ["--model", GPT2, "--temperature", "0", "--max_tokens", "3", "--max_model_len", "32"]
     outcome = command("batch", released / "prompts.jsonl", "-o", output, *settings, "--resume")
@@ -398,6 +412,57 @@ def test_an_output_of_format_version_1_is_completed(command, tmp_path, stock):
     added = json.loads(output.read_text().removeprefix(earlier))
     expected = stock.solo(GPT2, [tokenizer(GPT2)("She is looking for")["input_ids"]], max_new_tokens=3)
     assert (added["line"], [added["outputs"][0]["token_ids"]]) == (3, expected)
+
+
+def chats(count):
+    return [{"messages": [{"role": "user", "content": f"w{7 + n}"}]} for n in range(count)]
+
+
+def lengths(batch):
+    return [(len(r["outputs"][0]["token_ids"]), r["settings"].get("dtype")) for r in batch.records()]
+
+
+@pytest.fixture
+def defaulting(batch, runtime, monkeypatch):
+    """Leaves the lengths to default, on a device that would choose bfloat16 and 24 tokens."""
+    at = batch.words.index("--max_tokens")
+    del batch.words[at : at + 2]
+    offer = CARD_OFFER._replace(dtypes=("bfloat16",), context=24)
+    monkeypatch.setattr(runtime, "offer", offer)
+    return batch
+
+
+def test_a_chat_runs_to_its_end_and_resumes_with_what_was_chosen(defaulting, runtime, monkeypatch):
+    batch = defaulting
+    batch.write(*chats(1), {"prompt": "w7"})
+    assert batch().status == 0
+    assert lengths(batch) == [(21, "bfloat16"), (16, "bfloat16")]
+    monkeypatch.setattr(runtime, "offer", CARD_OFFER._replace(dtypes=("float32",), context=40))
+    batch.write(*chats(1), {"prompt": "w7"}, *chats(1))
+    assert "--max_tokens was its default and is now 16" in batch("--resume", "--max_tokens", 16).err
+    outcome = batch("--resume")
+    assert outcome.status == 0 and "Resuming with --dtype bfloat16 --max_model_len 24." in outcome.err
+    assert lengths(batch)[2] == (21, "bfloat16")
+
+
+@pytest.mark.slow_except("float32")
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_an_output_begun_under_the_earlier_defaults_resumes_under_them(defaulting, checkpoint, dtype):
+    batch = defaulting
+    longer = shutil.copytree(checkpoint, batch.output.parent / "model")
+    config = json.loads((longer / "config.json").read_text())
+    (longer / "config.json").write_text(json.dumps(config | {"max_position_embeddings": 4096}))
+    settings = {"model": str(longer), "temperature": 0.0, "ignore_eos": True}
+    settings |= {"bf16": True} if dtype == "bfloat16" else {}
+    begun = {"line": 1, "id": None, "outputs": [{"token_ids": [9] * 16}], "prompt_tokens": 3}
+    begun |= {"input_hash": input_hash("jsonl", Row(1, json.dumps(chats(1)[0])))}
+    batch.output.write_text(json.dumps(begun | {"settings": settings, "version": 1}) + "\n")
+    for count in (2, 3):  # the second time, the output has records of both releases
+        batch.write(*chats(count))
+        assert batch("--resume", "--model", longer).status == 0
+    assert lengths(batch)[1:] == [(16, dtype)] * 2
+    assert batch.records()[-1]["max_model_len"] == 2048
+    assert batch("--resume", "--model", longer, "--max_tokens", 16, "--dtype", dtype).status == 0
 
 
 def test_each_line_picks_its_adapter(batch, checkpoint, stock, tmp_path):

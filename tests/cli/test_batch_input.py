@@ -9,9 +9,8 @@ from contextlib import closing
 
 import pytest
 
-from optimum_gen_hpu.tools.batch import records
 from optimum_gen_hpu.tools.batch.job import parser_for
-from optimum_gen_hpu.tools.batch.lines import MAX_LINE_LENGTH, LineParser
+from optimum_gen_hpu.tools.batch.lines import MAX_LINE_LENGTH, LineParser, input_hash
 from optimum_gen_hpu.tools.batch.output_file import OutputFile
 from optimum_gen_hpu.tools.batch.worklist import Worklist
 from optimum_gen_hpu.tools.prompt_file.json_rows import parse_line
@@ -29,7 +28,7 @@ def requests(tmp_path):
         (tmp_path / name).write_bytes(data)
         with open_prompts(str(tmp_path / name), None, encoding, column, MAX_LINE_LENGTH) as source:
             parser = parser_for(
-                source, argparse.Namespace(column_name=column, use_chat_template=False, lora=[])
+                source, argparse.Namespace(column_name=column, use_chat_template=False, lora=[]), {}
             )
             return list(map(parser.parse, source.rows()))
 
@@ -40,7 +39,7 @@ def requests(tmp_path):
 def read(requests):
     """Each line's prompt, or its error, by line number."""
     return lambda *args, **options: {
-        line.line: getattr(line, "prompt", None) or line.error for line in requests(*args, **options)
+        line.line: getattr(line, "prompt", None) or line.error.message for line in requests(*args, **options)
     }
 
 
@@ -103,7 +102,7 @@ def test_an_arrays_items_are_numbered_by_position_and_may_be_indented_anew(reque
     items = [{"id": "a", "prompt": "x"}, 7, "y"]
     lines = requests(json.dumps(items).encode(), "in.json")
     assert [(line.line, getattr(line, "prompt", None)) for line in lines] == [(1, "x"), (2, None), (3, "y")]
-    assert requests(json.dumps(items, indent=2).encode(), "in.json") == lines
+    assert repr(requests(json.dumps(items, indent=2).encode(), "in.json")) == repr(lines)
 
 
 def test_an_array_on_one_line_may_be_longer_than_a_line(read):
@@ -158,18 +157,32 @@ def test_a_doubtful_number_fails_its_row(read, cell):
         ('{"prompt": ["a", "b"]}', "`prompt`"),
         ('{"messages": "a"}', "`messages`"),
         ('{"messages": [{"role": "User", "content": "a"}]}', "lower-case"),
+        ('{"prompt": "a", "tools": []}', "`tools` needs `messages`"),
+        ('{"messages": [{"role": "user"}], "tool": []}', "Did you mean `tools`"),
         ("7", "JSON object"),
         ('{"question": "a"}', "--column_name"),
         pytest.param("[" * 100_000, "nested", id="deep"),
     ],
 )
 def test_a_bad_line_names_its_cause(text, cause):
-    assert cause in parse(text).error
+    assert cause in parse(text).error.message
 
 
 def test_a_line_overrides_the_flags_except_with_null():
     params = parse('{"prompt": "a", "max_tokens": 8.0, "seed": null}', max_tokens=2, seed=5).params
     assert (params.max_tokens, params.seed) == (8, 5)
+
+
+@pytest.mark.parametrize(
+    ("text", "defaults", "max_tokens"),
+    [
+        ('{"prompt": "a"}', {}, 16),
+        ('{"messages": [{"role": "user", "content": "a"}]}', {}, None),
+        ('{"messages": [{"role": "user", "content": "a"}]}', {"max_tokens": 16}, 16),
+    ],
+)
+def test_only_a_chat_has_no_default_length(text, defaults, max_tokens):
+    assert parse(text, **defaults).params.max_tokens == max_tokens
 
 
 def peak_bytes(action):
@@ -190,21 +203,24 @@ def test_an_enormous_line_is_skipped_in_bounded_memory(read):
 def test_resuming_holds_nothing_per_line(tmp_path):
     parser, source_path, output_path = LineParser("jsonl", {}, False), tmp_path / "in.jsonl", tmp_path / "out"
 
+    settings = {"dtype": "float32"}
+
     def resume():
         with (
             open_prompts(str(source_path), None, None, None) as source,
             OutputFile(str(output_path), may_exist=True) as output,
-            closing(Worklist(source, parser)) as worklist,
+            closing(Worklist(source, parser, lambda line: line)) as worklist,
         ):
-            worklist.take_over(output, {})
+            worklist.take_over(output, settings)
             worklist.survey()
             return worklist.done
 
     def peak(count):
         lines = [Row(n, json.dumps({"id": n, "prompt": "a" * 700})) for n in range(1, count + 1)]
-        done = [{"line": line.number, "input_hash": parser.hash(line), "outputs": []} for line in lines]
+        shared = {"outputs": [], "settings": settings, "version": 1}
+        done = [{"line": line.number, "input_hash": input_hash("jsonl", line), **shared} for line in lines]
         source_path.write_text("\n".join(line.text for line in lines))
-        output_path.write_bytes(b"".join(records.encode(record, {}) for record in done))
+        output_path.write_text("".join(f"{json.dumps(record)}\n" for record in done))
         kept, size = peak_bytes(resume)
         assert kept == count
         return size

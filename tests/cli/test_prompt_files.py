@@ -24,7 +24,7 @@ def by_run(path, flags):
 def by_batch(path, flags):
     args = PARSERS["batch"].parse_args([path, "-o", "out", "--model", "m", *flags])
     with open_prompts(path, args.input_format, args.encoding, args.column_name) as source:
-        lines = list(map(parser_for(source, args).parse, source.rows()))
+        lines = list(map(parser_for(source, args, {}).parse, source.rows()))
     for line in lines:
         if isinstance(line, BadLine):
             raise UsageError(f"line {line.line}: {line.error}")

@@ -3,24 +3,28 @@
 import json
 import logging
 import sqlite3
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
 
 from optimum_gen_hpu.errors import UsageError
 from optimum_gen_hpu.tools.prompt_file.reader import PromptFile
 from optimum_gen_hpu.tools.prompt_file.rows import Row, plain_name
 
 from . import records
-from .lines import BadLine, LineParser, ValidLine, suggestion
+from .lines import BadLine, Json, Line, LineParser, OpenAiParser, input_hash, suggestion
 from .output_file import OutputFile
+from .settings import check_unchanged
 
 logger = logging.getLogger(__name__)
 
 
 class Worklist:
-    def __init__(self, source: PromptFile, parser: LineParser) -> None:
+    def __init__(
+        self, source: PromptFile, parser: LineParser | OpenAiParser, check: Callable[[Line], Line]
+    ) -> None:
+        """`check` gets the lines that are still to run, and may find a further fault in one."""
         self._source = source
         self._parser = parser
+        self._check = check
         self.total = 0
         self.done = 0
         self.runnable = 0
@@ -35,7 +39,7 @@ class Worklist:
     def close(self) -> None:
         self._index.close()
 
-    def take_over(self, output: OutputFile, settings: dict[str, Any] | None) -> None:
+    def take_over(self, output: OutputFile, settings: Json | None) -> None:
         """Note the results in `output`, which must have been made with `settings`, if given."""
         wanted = json.loads(json.dumps(settings))  # as a record has them, with strings for keys
         for position, row in enumerate(output.rows(), 1):
@@ -45,13 +49,13 @@ class Worklist:
                     f"cannot resume {output.path}: its line {position} is not a version {records.VERSION} "
                     "record of this command. If it is damaged, delete that line"
                 )
-            if record is None or "error" in record:
+            if record is None or record.has_failed:
                 # Only a torn last record can be dropped by truncating the file.
                 if row.endswith(b"\n") or record is not None:
                     self._needs_copy = True
                 continue
             if wanted is not None:
-                _check_settings(output.path, record["settings"], wanted)
+                check_unchanged(output.path, record.settings, wanted)
             self._note_done(output.path, record)
             self._kept_bytes += len(row)
             if not row.endswith(b"\n"):
@@ -65,7 +69,8 @@ class Worklist:
             if parsed.id is not None:
                 self._index.execute("INSERT INTO ids VALUES (?, ?)", (json.dumps(parsed.id), parsed.line))
             if not self._is_done(line):
-                if isinstance(parsed, ValidLine):
+                parsed = self._check(parsed)
+                if not isinstance(parsed, BadLine):
                     self.runnable += 1
                 elif self.first_bad is None:
                     self.first_bad = parsed
@@ -93,24 +98,23 @@ class Worklist:
     def prune(self, output: OutputFile) -> None:
         """Keep only what `take_over` noted, since failed lines run again and must not appear twice."""
         if self._needs_copy and self.done:
-            kept = (row for row in output.rows() if "outputs" in (records.decode(row) or ()))
-            output.replace(row.rstrip() + b"\n" for row in kept)
+            output.replace(row.rstrip() + b"\n" for row in output.rows() if records.is_result(row))
         else:
             output.truncate(self._kept_bytes)
 
-    def remaining(self) -> Iterator[ValidLine | BadLine]:
-        return (self._parser.parse(line) for line in self._source.rows() if not self._is_done(line))
+    def remaining(self) -> Iterator[Line]:
+        return (self._check(self._parser.parse(row)) for row in self._source.rows() if not self._is_done(row))
 
-    def _note_done(self, path: str, record: records.Record) -> None:
+    def _note_done(self, path: str, record: records.Stored) -> None:
         try:
-            self._index.execute("INSERT INTO done VALUES (?, ?)", (record["line"], record["input_hash"]))
+            self._index.execute("INSERT INTO done VALUES (?, ?)", (record.line, record.input_hash))
         except sqlite3.IntegrityError:
-            raise UsageError(f"cannot resume {path}: it has two results for line {record['line']}") from None
+            raise UsageError(f"cannot resume {path}: it has two results for line {record.line}") from None
         self.done += 1
 
     def _is_done(self, line: Row) -> bool:
         found = self._index.execute("SELECT hash FROM done WHERE line = ?", (line.number,)).fetchone()
-        if found and found[0] != self._parser.hash(line):
+        if found and found[0] != input_hash(self._source.format, line):
             raise self._changed(line.number)
         return found is not None
 
@@ -126,21 +130,3 @@ class Worklist:
             f"cannot resume: line {number} of {self._source.name} has changed or moved since its result was "
             "written. Restore the input, or choose another output"
         )
-
-
-def _check_settings(path: str, stored: dict[str, Any], wanted: dict[str, Any]) -> None:
-    # A --lora that was added later had no effect on this record, so it is not a change.
-    had = stored.get("lora", {})
-    if "lora" in wanted and isinstance(had, dict) and had.items() <= wanted["lora"].items():
-        stored = stored | {"lora": wanted["lora"]}
-    if stored == wanted:
-        return
-    name = next(key for key in (*wanted, *stored) if _shown(stored, key) != _shown(wanted, key))
-    raise UsageError(
-        f"cannot resume {path}: --{name} was {_shown(stored, name)} and is now {_shown(wanted, name)}. "
-        "Use the same flags, or pass --allow_changed_settings"
-    )
-
-
-def _shown(settings: dict[str, Any], name: str) -> str:
-    return json.dumps(settings[name]) if name in settings else "its default"

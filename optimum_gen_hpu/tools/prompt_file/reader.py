@@ -22,7 +22,7 @@ SUFFIXES = (".txt", ".jsonl", ".ndjson", ".json", ".csv", ".tsv")
 _NOT_TEXT = (".gz", ".bz2", ".xz", ".zst", ".zip", ".xls", ".xlsx", ".ods", ".parquet", ".docx", ".pdf")
 _JSON_START = re.compile(r'(\[\s*)?\{\s*"|\[\n|\[".*"\]$')
 _JSON_LINE_END = re.compile(r"[][{},]$", re.MULTILINE)
-_REQUEST_KEY = re.compile(r'"(prompt|messages)"\s*:')
+_REQUEST_KEY = re.compile(r'"(prompt|messages|custom_id)"\s*:')
 logger = logging.getLogger(__name__)
 
 
@@ -61,6 +61,9 @@ class PromptFile:
         if self.format == "text":
             return (line._replace(fields={"prompt": line.text}) for line in self._lines.filled())
         return self._by_line() if self.format == "jsonl" else iter(self._rows)
+
+    def allow_lines_of(self, characters: int) -> None:
+        self._lines.longest = characters
 
     def column(self) -> str:
         """The field that holds the prompts."""

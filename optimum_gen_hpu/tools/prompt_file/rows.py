@@ -39,13 +39,13 @@ class Lines:
 
     def __init__(self, name: str, file: IO[bytes], encoding: str | None, longest: int | None) -> None:
         self.name = name
-        self._longest = longest
+        self.longest = longest
         self.encoding = encoding or json.detect_encoding(file.read(4))
         # Unlike str.splitlines, this ends a line at CR and LF only, and leaves U+2028 in its prompt.
         self._text = io.TextIOWrapper(file, self.encoding, errors=__name__)
 
     def filled(self) -> Iterator[Row]:
-        return (line for line in self._read(self._longest) if not _BLANK.fullmatch(line.text))
+        return (line for line in self._read(self.longest) if not _BLANK.fullmatch(line.text))
 
     def whole(self) -> str:
         if bad := next((line for line in self._read() if line.fault), None):
