@@ -1,12 +1,20 @@
-"""Writes docs/flags.md from the commands' own help. Run it after changing a flag."""
+"""Writes docs/flags.md, and the tables that end docs/from-vllm.md. Run it after changing a flag."""
 
 import argparse
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
 from optimum_gen_hpu.cli.main import make_parser
+from optimum_gen_hpu.cli.vllm_flags import FLAGS
 
 PAGE = Path(__file__).parents[1] / "docs" / "flags.md"
+VLLM_PAGE = PAGE.with_name("from-vllm.md")
+VLLM_TABLES = {
+    "translated": "### Translated\n\n| vLLM's flag | Here |",
+    "accepted": "### Accepted, with nothing to change\n\n| vLLM's flag | Why |",
+    "refused": "### Refused\n\n| vLLM's flag | Instead |",
+}
 # A flag is described under the first of these that has it.
 GUIDES = {
     "serve": "server.md",
@@ -22,6 +30,9 @@ INTRODUCTION = """\
 
 `scripts/write_flag_reference.py` writes this page from each command's `--help`. A flag that several
 commands share is described under the first of them. [`eval`](evaluation.md) takes lm-eval's own flags.
+
+Hyphens and underscores in a flag's name are alike. `serve` and `batch` also take
+[vLLM's flags](from-vllm.md#flags). Only `run` takes abbreviations.
 
 A command's exit status is 2 for bad flags, 1 for other failures and 130 after Ctrl-C. In a size, `KB` to `TB`
 are powers of 1,000, and `KiB` to `TiB` are powers of 1,024. Under an ASCII locale, arguments and output are
@@ -73,6 +84,7 @@ def section(command: str, described: dict[str, str]) -> Iterator[str]:
 def refused_flags(parser: argparse.ArgumentParser) -> list[str]:
     """The help hides them. It also hides abbreviations, which set what a listed flag sets."""
     listed = {action.dest for action in parser._actions if action.help != argparse.SUPPRESS}
+    listed.add("vllm_notes")
     return [action.option_strings[0] for action in parser._actions if action.dest not in listed]
 
 
@@ -82,5 +94,20 @@ def reference() -> str:
     return INTRODUCTION + "\n" + "\n\n".join(paragraphs) + "\n"
 
 
+def vllm_page() -> str:
+    """What comes before the first table is written by hand."""
+    parts = [VLLM_PAGE.read_text("utf-8").partition("### Translated")[0].rstrip()]
+    for kind, head in VLLM_TABLES.items():
+        rows = [head, "|---|---|"]
+        for flag in (flag for flag in FLAGS if flag.kind == kind):
+            names = ", ".join(f"`{name}`" for name in flag.names.replace("_", "-").split())
+            meaning = re.sub(r"\(docs/(\S+)\)", r"([how](\1))", flag.meaning)
+            meaning = re.sub(r"(?<![`\w-])(--[a-z_]+)(?=[ ,]|$)", r"`\1`", meaning)
+            rows.append(f"| {names} | {meaning} |")
+        parts.append("\n".join(rows))
+    return "\n\n".join(parts) + "\n"
+
+
 if __name__ == "__main__":
+    VLLM_PAGE.write_text(vllm_page(), "utf-8")
     PAGE.write_text(reference(), "utf-8")

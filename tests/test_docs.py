@@ -54,7 +54,7 @@ NOT_RUN = {
 CONTRIBUTORS_PAGES = {"architecture.md", "benchmark.md", "contributing.md"}
 # Their examples patch torch or transformers, or choose a mode, which lasts as long as the process.
 OWN_PROCESS = {"doctor.md", "emulator.md", "evaluation.md", "migrating.md", "run-generation.md"}
-SLOW_PAGES = OWN_PROCESS | {"estimate.md", "several-cards.md", "server.md", "tools.md"}
+SLOW_PAGES = OWN_PROCESS | {"from-vllm.md", "estimate.md", "several-cards.md", "server.md", "tools.md"}
 # A block with one of these loads a real model, so only the slow run of its page has it.
 REAL_MODELS = (models.WHISPER, models.SMOL_VLM)
 NEEDS = {"evaluation.md": "lm_eval", "migrating.md": "optimum"}
@@ -250,9 +250,8 @@ def test_troubleshooting_quotes_real_messages():
 
 def test_the_flag_reference_is_current():
     script = runpy.run_path(str(ROOT / "scripts/write_flag_reference.py"))
-    assert PAGES["flags.md"].read_text("utf-8") == script["reference"](), (
-        "Run scripts/write_flag_reference.py."
-    )
+    for name, write in (("flags.md", "reference"), ("from-vllm.md", "vllm_page")):
+        assert PAGES[name].read_text("utf-8") == script[write](), "Run scripts/write_flag_reference.py."
 
 
 def test_the_changelog_has_this_version():

@@ -16,10 +16,6 @@ from optimum_gen_hpu.tools.bench.spec import PEERS
 from optimum_gen_hpu.tools.loading import check_folder
 
 from . import values
-from .flags import keep_abbreviations
-
-# The flags that the first release did not have.
-_NEWER_FLAGS = ("--beam_model",)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -66,7 +62,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=Path("reports/bench"),
         help="for the results; earlier rows are kept",
     )
-    keep_abbreviations(parser, _NEWER_FLAGS)
 
 
 def execute(args: argparse.Namespace) -> None:

@@ -19,7 +19,6 @@ from optimum_gen_hpu.tools.estimate.cards import CARDS, MOST_CARDS, start_emulat
 from optimum_gen_hpu.tools.loading import ModelSettings, installed_version, load_config
 
 from . import values
-from .flags import keep_abbreviations
 
 if TYPE_CHECKING:
     from optimum_gen_hpu.tools.estimate.report import Estimate
@@ -28,10 +27,6 @@ _MOST_REQUESTS = 100_000
 _REQUESTS_PER_CLIENT = 6  # with uneven lengths, so that the batch's ragged end is not most of the run
 _SHARES_SHOWN = 8
 _MOST_TURNS = 1000
-_NEWER_FLAGS = (
-    ("--sessions", "--turns", "--message_tokens", "--kv_cache_bytes", "--kv_offload_bytes"),
-    ("--execution_mode",),
-)
 _ENGINE_ONLY = {
     "cards": 1,
     "block_size": DEFAULT_BLOCK_SIZE,
@@ -100,7 +95,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--token", help="Hub access token; HF_TOKEN keeps it out of the process list")
     add("--trust_remote_code", action="store_true", help="run the checkpoint's own model code")
     add("--json", action="store_true", help="print JSON")
-    keep_abbreviations(parser, *_NEWER_FLAGS)
 
 
 def execute(args: argparse.Namespace) -> None:

@@ -6,11 +6,13 @@ import re
 from optimum_gen_hpu.errors import UsageError
 from optimum_gen_hpu.tools.loading import installed_version
 
+from .parser import underscored
+
 _LEAST_VERSION = (0, 4, 13)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    # With no flags of our own, every word reaches lm-eval as typed, --help too.
+    # With no flags of our own, every word reaches lm-eval, --help too.
     parser.prefix_chars = ""
     parser.add_argument("words", nargs=argparse.REMAINDER, help="lm-eval's flags")
 
@@ -24,4 +26,4 @@ def execute(args: argparse.Namespace) -> None:
         raise UsageError(f"lm-eval {version} is too old: pip install 'optimum-gen-hpu[eval]'")
     from optimum_gen_hpu.tools.eval.harness import run_harness
 
-    run_harness(args.words)
+    run_harness([underscored(word) for word in args.words])

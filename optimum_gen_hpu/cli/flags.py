@@ -6,8 +6,7 @@ import dataclasses
 import functools
 import logging
 import os
-from collections.abc import Callable, Collection
-from typing import Any
+from collections.abc import Callable
 
 from optimum_gen_hpu.cache.groups import DEFAULT_BLOCK_SIZE
 from optimum_gen_hpu.errors import UsageError
@@ -22,54 +21,10 @@ from optimum_gen_hpu.runtime import process
 from optimum_gen_hpu.tools.loading import TENSOR_PARALLEL, EngineSettings, ModelSettings, check_folder
 from optimum_gen_hpu.tools.prompt_file.reader import FORMATS
 
-from . import values
+from . import values, vllm_flags
 
 logger = logging.getLogger(__name__)
 PAIR = argparse.BooleanOptionalAction  # --name and --no-name
-# The flags of `serve` and `batch` that the first release did not have, in the groups that they came in.
-_NEWER_FLAGS = (
-    (
-        "--attn_softmax_bf16",
-        "--block_size",
-        "--column_name",
-        "--kv_cache_bytes",
-        "--lookup_tokens",
-        "--no-sample_in_graph",
-        "--no-torch_compile",
-        "--no-use_fused_rms_norm",
-        "--no-use_fused_rope",
-        "--prompt_lookup_num_tokens",
-        "--recipe_cache",
-        "--sample_in_graph",
-        "--torch_compile",
-        "--use_fused_rms_norm",
-        "--use_fused_rope",
-    ),
-    (
-        "--adapter",
-        "--draft_model",
-        "--lora",
-        "--lora_capacity",
-        "--num_assistant_tokens",
-        "--prompt_logprobs",
-        "--prompt_logprobs_start",
-    ),
-    ("--kv_cache_dtype", "--parallel_strategy", "--quantization"),
-    (
-        "--allowed_origins",
-        "--chat-template",
-        "--chat_template",
-        "--no-separate_reasoning",
-        "--separate_reasoning",
-        "--structured_outputs",
-    ),
-    ("--stall_timeout",),
-    ("--kv_offload_bytes",),
-    ("--max_image_tokens",),
-    ("--use_mtp",),
-    ("--dtype", "--gpu_memory_utilization"),
-)
-_DTYPE_SYNONYMS = {"half": "float16", "float": "float32"}
 # The keywords of `Engine` that a flag of the same name sets.
 _ENGINE_OPTIONS = (
     "max_batch_size",
@@ -90,26 +45,6 @@ _ENGINE_OPTIONS = (
     "lora_capacity",
     "num_assistant_tokens",
 )
-
-
-def keep_abbreviations(parser: argparse.ArgumentParser, *additions: Collection[str]) -> None:
-    """Let a prefix keep the meaning that it had before newer flags began with it too.
-
-    argparse takes any unique prefix of a flag, so a new flag could break a command line that works today.
-    `additions` are the groups of flags that came after the first release, oldest first.
-    """
-    find_all = parser._get_option_tuples
-
-    def find(prefix: str) -> list[Any]:
-        matches = older = find_all(prefix)
-        for added in reversed(additions):
-            older = [match for match in older if match[1] not in added]
-            if len(older) == 1:
-                return older
-        return matches
-
-    # argparse has no public hook for this, and `setup_parser` is handed a parser that we cannot subclass.
-    parser._get_option_tuples = find  # type: ignore[method-assign, assignment]
 
 
 def add_runtime_arguments(add: Callable[..., object]) -> None:
@@ -140,11 +75,19 @@ def add_model_arguments(parser: argparse.ArgumentParser, *, for_engine: bool = F
     if for_engine:
         add(
             "--dtype",
-            type=lambda name: _DTYPE_SYNONYMS.get(name, name),
             choices=["auto", "bfloat16", "float16", "float32"],
             default="auto",
             help="auto (default): the checkpoint's, but bfloat16 for float16; float32 on the emulator",
         )
+        add(
+            "--hf_overrides",
+            type=values.json_object,
+            action="append",
+            default=[],
+            metavar="JSON",
+            help="settings that replace those of config.json, such as rope_scaling",
+        )
+        add("--download_dir", type=values.non_empty, metavar="DIR", help="the Hub's cache, as HF_HUB_CACHE")
     add("--bf16", action="store_true", help="load the weights as bfloat16")
     add("--quantization", choices=QUANTIZATIONS, help="round the layers' weights as they load")
     add(
@@ -195,10 +138,11 @@ def add_engine_arguments(parser: argparse.ArgumentParser) -> None:
         add(f"--{name}", *aliases, type=values.option(name), default=default, metavar="N", help=help + suffix)
 
     add_size("max_batch_size", None, "sequences run at once (default: by memory; 8 on the emulator)")
-    add_size(
-        "max_model_len",
-        None,
-        "prompt plus new tokens (default: the model's, as far as it fits; at most 2048 on the emulator)",
+    add(
+        "--max_model_len",
+        type=lambda text: None if text == "auto" else values.option("max_model_len")(text),
+        metavar="N",
+        help="prompt plus new tokens (default: the model's, as far as it fits; at most 2048 on the emulator)",
     )
     add_size("prefill_chunk_size", DEFAULT_CHUNK_SIZE, "prompt tokens in each pass")
     add(
@@ -220,6 +164,7 @@ def add_engine_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="SIZE",
         help="the host's memory, for each card, that keeps prefixes which leave the KV cache (default: none)",
     )
+    add("--enable_prefix_caching", action=PAIR, default=True, help="reuse prompts' starts (default: on)")
     add_size("block_size", DEFAULT_BLOCK_SIZE, "tokens in each block of the KV cache")
     add_size(
         "prompt_lookup_num_tokens", 0, "drafts from the prompt to verify in each step", "--lookup_tokens"
@@ -249,7 +194,12 @@ def add_engine_arguments(parser: argparse.ArgumentParser) -> None:
         default="none",
         help="tp shards the model over torchrun's processes",
     )
-    keep_abbreviations(parser, *_NEWER_FLAGS)
+    add(
+        "--tensor_parallel_size",
+        type=values.positive_int,
+        metavar="N",
+        help="shard the model over N cards, and start their ranks unless torchrun has",
+    )
 
 
 def settle_mode(args: argparse.Namespace, regional_compile: bool = False) -> None:
@@ -299,11 +249,26 @@ def model_settings(args: argparse.Namespace) -> ModelSettings:
 
 def engine_settings(args: argparse.Namespace) -> EngineSettings:
     """Check the flags of `add_model_arguments` and `add_engine_arguments`, and return what they say."""
+    if "model" in args:  # `serve` takes it either way
+        if (args.model is None) == (args.model_name_or_path is None):
+            raise UsageError("name the model once: serve MODEL")
+        args.model_name_or_path = args.model or args.model_name_or_path
     if args.bf16 and args.dtype not in ("auto", "bfloat16"):
         raise UsageError(f"--bf16 contradicts --dtype {args.dtype}")
-    model = dataclasses.replace(model_settings(args), dtype="bfloat16" if args.bf16 else args.dtype)
+    size = args.tensor_parallel_size
+    model = dataclasses.replace(
+        model_settings(args),
+        dtype="bfloat16" if args.bf16 else args.dtype,
+        tensor_parallel=args.parallel_strategy == "tp" or (size or 1) > 1,
+        config_overrides={name: value for each in args.hf_overrides for name, value in each.items()},
+    )
+    if args.download_dir:  # huggingface_hub reads it when it is imported
+        os.environ["HF_HUB_CACHE"] = os.path.expanduser(args.download_dir)
+    if size and process.is_launched() and str(size) != os.environ["WORLD_SIZE"]:
+        raise UsageError(f"--tensor_parallel_size is {size}, but WORLD_SIZE is {os.environ['WORLD_SIZE']}")
     if model.tensor_parallel:
-        process.check_launched(TENSOR_PARALLEL)
+        if (size or 1) == 1:
+            process.check_launched(TENSOR_PARALLEL)
         process.rank_timeout()  # raises if its variable is malformed
     elif process.has_several_processes():
         raise UsageError(
@@ -325,4 +290,13 @@ def engine_settings(args: argparse.Namespace) -> EngineSettings:
         raise UsageError("--num_assistant_tokens needs --draft_model")
     options = {name: getattr(args, name) for name in _ENGINE_OPTIONS} | {"hpu_graphs": args.use_hpu_graphs}
     options["max_image_tokens"] = getattr(args, "max_image_tokens", 0)  # only `serve` takes images
-    return EngineSettings(model, options, dict(args.lora), args.draft_model, args.gpu_memory_utilization)
+    if process.is_first_rank() and (process.is_launched() or not model.tensor_parallel):
+        vllm_flags.log_what_has_no_effect(args)
+    return EngineSettings(
+        model,
+        options,
+        dict(args.lora),
+        args.draft_model,
+        memory_share=args.gpu_memory_utilization,
+        reuses_prefixes=args.enable_prefix_caching,
+    )

@@ -1,5 +1,6 @@
 """The dispatcher. A command is a module of this package with `add_arguments(parser)` and `execute(args)`."""
 
+import argparse
 import codecs
 import importlib
 import io
@@ -8,20 +9,24 @@ import logging
 import os
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from types import ModuleType
 
 from optimum_gen_hpu.runtime.process import block_sigpipe, note_failure
 from optimum_gen_hpu.tools.loading import installed_version
 
-from .errors import OneLineParser, exit_status
+from . import launcher, vllm_flags
+from .errors import exit_status
+from .flags import engine_settings
+from .parser import CommandParser
 
 PROGRAM = "optimum-gen-hpu"
+_REQUEST_LOG = "optimum_gen_hpu.server.requests"
 
 COMMANDS = {
     "run": "Generate text from prompts and time it, with the flags of optimum-habana's run_generation.py.",
     "batch": "Run a file of prompts through the engine, and write the results as JSON Lines.",
-    "serve": "Serve a model over HTTP, with OpenAI's chat and completions API.",
+    "serve": "Serve a model over HTTP, with OpenAI's and Anthropic's APIs.",
     "eval": "Score a model with lm-evaluation-harness, on the engine. The flags are lm-eval's own.",
     "bench": "Measure this package against transformers and optimum-habana, side by side.",
     "estimate": "Model whether a model fits a card, and about how fast it runs, from its config.json alone.",
@@ -32,7 +37,7 @@ COMMANDS = {
 
 def main(argv: Sequence[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else argv
-    parser = OneLineParser(prog=PROGRAM, description="Text generation on Intel Gaudi, or on its emulator.")
+    parser = CommandParser(prog=PROGRAM, description="Text generation on Intel Gaudi, or on its emulator.")
     parser.add_argument("--version", action="version", version=installed_version(PROGRAM) or "not installed")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, summary in COMMANDS.items():
@@ -51,16 +56,32 @@ def run_command(name: str, argv: Sequence[str], prog: str) -> int:
         _let_streams_take_any_text()
         _let_files_default_to_utf8()
     args = make_parser(name, prog).parse_args(argv)
-    with _log_to_stderr() if is_ours else nullcontext():
-        status = exit_status(lambda: _command(name).execute(args), prog, token=getattr(args, "token", None))
+
+    def execute() -> None:
+        if launcher.is_needed(args):
+            engine_settings(args)  # so that a mistake is reported once, not by every rank
+            launcher.run_ranks(args.tensor_parallel_size, [name, *argv])
+        else:
+            launcher.exit_with_launcher()
+            _command(name).execute(args)
+
+    with _log_to_stderr(args) if is_ours else nullcontext():
+        status = exit_status(execute, prog, token=getattr(args, "token", None))
     if status:
-        note_failure()
+        note_failure(status)
     return status
 
 
-def make_parser(name: str, prog: str = PROGRAM) -> OneLineParser:
-    parser = OneLineParser(prog=prog, description=COMMANDS[name], usage="%(prog)s [options]")
+def make_parser(name: str, prog: str = PROGRAM) -> CommandParser:
+    parser = CommandParser(
+        prog=prog,
+        description=COMMANDS[name],
+        usage="%(prog)s [options]",
+        allow_abbrev=name == "run",  # optimum-habana's own examples rely on that
+    )
     _command(name).add_arguments(parser)
+    if name in ("serve", "batch"):
+        vllm_flags.accept(parser, is_server=name == "serve")
     return parser
 
 
@@ -88,18 +109,23 @@ def _let_files_default_to_utf8() -> None:
 
 
 @contextmanager
-def _log_to_stderr() -> Iterator[None]:
-    logger = logging.getLogger("optimum_gen_hpu")
+def _log_to_stderr(args: argparse.Namespace) -> Iterator[None]:
+    """A server's lines, and uvicorn's among them, have a time and a level."""
     handler = logging.StreamHandler()
-    level = logger.level
-    propagate = logger.propagate
-    logger.addHandler(handler)
-    logger.setLevel(logging.INFO)
-    # A dependency may give the root logger a handler, which would print each line again.
-    logger.propagate = False
-    try:
+    levels = {"optimum_gen_hpu": logging.INFO}
+    if "log_level" in args:
+        handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%d %H:%M:%S"))
+        warnings = max(args.log_level, logging.WARNING)
+        requests = args.log_level if args.log_requests else warnings
+        levels = {"optimum_gen_hpu": args.log_level, _REQUEST_LOG: requests, "uvicorn": warnings}
+    with ExitStack() as undo:
+        for name, level in levels.items():
+            logger = logging.getLogger(name)
+            undo.callback(logger.setLevel, logger.level)
+            undo.callback(setattr, logger, "propagate", logger.propagate)
+            undo.callback(logger.removeHandler, handler)
+            logger.setLevel(level)
+            logger.addHandler(handler)
+            # A dependency may give the root logger a handler, which would print each line again.
+            logger.propagate = False
         yield
-    finally:
-        logger.removeHandler(handler)
-        logger.setLevel(level)
-        logger.propagate = propagate

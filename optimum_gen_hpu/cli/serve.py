@@ -1,4 +1,4 @@
-"""`optimum-gen-hpu serve`: put the engine behind OpenAI's API."""
+"""`optimum-gen-hpu serve`: put the engine behind an HTTP API."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ import logging
 import os
 import re
 import signal
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from optimum_gen_hpu.errors import UsageError
@@ -25,7 +26,7 @@ from optimum_gen_hpu.tools.loading import (
 )
 
 from . import values
-from .flags import add_engine_arguments, add_model_arguments, engine_settings
+from .flags import PAIR, add_engine_arguments, add_model_arguments, engine_settings
 
 if TYPE_CHECKING:
     from optimum_gen_hpu.runtime.ranks import Ranks
@@ -33,6 +34,7 @@ if TYPE_CHECKING:
     from optimum_gen_hpu.server.service import Service
 
 KEY_VARIABLE = "OPTIMUM_GEN_HPU_API_KEY"
+_KEY_VARIABLES = (KEY_VARIABLE, "VLLM_API_KEY")
 _PACKAGES = ("fastapi", "uvicorn", "pydantic", "prometheus_client", "PIL")
 _STALL_S = 180
 _STALL_WHILE_COMPILING_S = 600  # without warm-up any step may compile, so wait as long as the driver does
@@ -44,10 +46,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s MODEL [options]"
     parser.add_argument("model", nargs="?", metavar="MODEL", type=values.non_empty, help="Hub id or folder")
     add = parser.add_argument_group("server").add_argument
+    add("--config", metavar="FILE", help="a YAML file of flags, which the command line overrides")
     add("--host", type=values.non_empty, default="127.0.0.1", help="address to bind (default: 127.0.0.1)")
     add("--port", type=_port, default=8000, help="0 picks a free one (default: 8000)")
-    add("--api_key", "--api-key", help=f"require this key; {KEY_VARIABLE} keeps it out of the process list")
-    add("--served_model_name", type=values.words, help="the model's name in the API (default: MODEL)")
+    add("--api_key", help=f"require this key; {KEY_VARIABLE} keeps it out of the process list")
+    add(
+        "--served_model_name",
+        type=values.words,
+        nargs="+",
+        metavar="NAME",
+        help="the model's names in the API; replies carry the first (default: MODEL)",
+    )
     add("--max_queue_size", type=values.count, default=256, help="sequences that may wait (default: 256)")
     add(
         "--drain_timeout",
@@ -61,17 +70,39 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="seconds of work without a finished step after which /health fails "
         f"(default: {_STALL_S}, or {_STALL_WHILE_COMPILING_S} with --no-warmup)",
     )
-    add("--warmup", action=argparse.BooleanOptionalAction, default=True, help="capture every graph first")
+    skips_warmup = os.environ.get("VLLM_SKIP_WARMUP", "").lower() in ("1", "true")
+    add("--warmup", action=PAIR, default=not skips_warmup, help="capture every graph first")
+    add(
+        "--log_level",
+        type=_log_level,
+        default=os.environ.get("VLLM_LOGGING_LEVEL") or "info",
+        metavar="LEVEL",
+        help="debug, info (default), warning or error",
+    )
+    add("--log_requests", action=PAIR, default=True, help="log a line for each request (default: on)")
+    add(
+        "--generation_config",
+        type=values.non_empty,
+        default="auto",
+        metavar="{auto,vllm,DIR}",
+        help="whose sampling defaults to use: the checkpoint's (default), none, or those of a folder's file",
+    )
+    add(
+        "--override_generation_config",
+        type=values.json_object,
+        default={},
+        metavar="JSON",
+        help="""sampling defaults that replace those, such as '{"temperature": 0.6}'""",
+    )
     add(
         "--chat_template",
-        "--chat-template",
         type=values.chat_template,
         metavar="FILE",
         help="a Jinja template, or a file with one, in place of the checkpoint's",
     )
     add(
         "--separate_reasoning",
-        action=argparse.BooleanOptionalAction,
+        action=PAIR,
         default=True,
         help="return a model's reasoning in a field of its own (default: on; always with tools or a format)",
     )
@@ -98,13 +129,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_engine_arguments(parser)
 
 
+def _log_level(name: str) -> int:
+    level = logging.getLevelName(name.upper())
+    if not isinstance(level, int):
+        raise argparse.ArgumentTypeError(
+            f"it, or VLLM_LOGGING_LEVEL, must be a level such as info, not {name!r}"
+        )
+    return level
+
+
 def execute(args: argparse.Namespace) -> None:
-    if (args.model is None) == (args.model_name_or_path is None):
-        raise UsageError("name the model once: serve MODEL")
-    args.model_name_or_path = args.model or args.model_name_or_path
     settings = engine_settings(args)
-    if _served_name(args) in settings.adapters:
-        raise UsageError(f"--lora: {_served_name(args)} is the model's own name")
+    if taken := settings.adapters.keys() & _served_names(args):
+        raise UsageError(f"--lora: {min(taken)} is the model's own name")
     if missing := [name for name in _PACKAGES if importlib.util.find_spec(name) is None]:
         raise UsageError(f"{missing[0]} is not installed: pip install 'optimum-gen-hpu[serve]'")
     if settings.model.is_follower:
@@ -132,7 +169,7 @@ def execute(args: argparse.Namespace) -> None:
         host = listener.getsockname()[0]
         if api_key is None and not ipaddress.ip_address(host).is_loopback:
             logger.warning("Anyone who can reach %s can use this server. Set %s.", host, KEY_VARIABLE)
-        name = args.served_model_name or args.model_name_or_path
+        name = args.served_model_name[0] if args.served_model_name else args.model_name_or_path
         logger.info("Serving %s at %s/v1", name, url_of(listener))
         service.run(listener)
     logger.info("Stopped.")
@@ -140,8 +177,8 @@ def execute(args: argparse.Namespace) -> None:
 
 def _api_key(args: argparse.Namespace) -> str | None:
     """An empty key, as from an unset shell variable, must not leave the server open."""
-    source = KEY_VARIABLE if args.api_key is None else "--api_key"
-    key = os.environ.get(KEY_VARIABLE) if args.api_key is None else args.api_key
+    sources = {"--api_key": args.api_key} | {name: os.environ.get(name) for name in _KEY_VARIABLES}
+    source, key = next(((name, key) for name, key in sources.items() if key is not None), (None, None))
     if key is None:
         return None
     key = key.strip()
@@ -155,6 +192,7 @@ def _start(args: argparse.Namespace, settings: EngineSettings, front: Front) -> 
     from optimum_gen_hpu.server.engine_loop import StallWatch
     from optimum_gen_hpu.server.service import Service, checkpoint_defaults, stated_settings
 
+    chosen = _chosen_defaults(args)
     logger.info("Loading %s", args.model_name_or_path)
     checkpoint = read_for_engine(settings)
     model = settings.model
@@ -165,19 +203,23 @@ def _start(args: argparse.Namespace, settings: EngineSettings, front: Front) -> 
         chat = ChatSetup(why_no_images="the server was started with --max_image_tokens 0")
     options = {**settings.options, "max_image_tokens": args.max_image_tokens if chat.processor else 0}
     loaded, engine = load_engine(checkpoint, dataclasses.replace(settings, options=options))
-    stated = stated_settings(args.model_name_or_path, args.model_revision, loaded.model.generation_config)
-    defaults = checkpoint_defaults(stated)
+    stated = {}
+    if args.generation_config == "auto":
+        stated = stated_settings(args.model_name_or_path, args.model_revision, loaded.model.generation_config)
+    defaults = checkpoint_defaults(stated) | chosen
     if defaults:
-        logger.info("Defaults from the checkpoint: %s", json.dumps(defaults))
+        logger.info("Defaults from the %s: %s", "flags" if chosen else "checkpoint", json.dumps(defaults))
     if args.warmup:
         front.stage = "warming up"
         logger.info("Warming up")  # a log file gets no progress bar
         engine.warmup()
+    name, *aliases = _served_names(args)
     service = Service(
         engine,
         loaded.tokenizer,
         front,
-        name=_served_name(args),
+        name=name,
+        aliases=aliases,
         vocab_size=loaded.model.config.get_text_config().vocab_size,
         defaults=defaults,
         max_queue_size=args.max_queue_size,
@@ -191,10 +233,27 @@ def _start(args: argparse.Namespace, settings: EngineSettings, front: Front) -> 
     return service
 
 
-def _served_name(args: argparse.Namespace) -> str:
+def _chosen_defaults(args: argparse.Namespace) -> dict[str, object]:
+    """The fields of `SamplingParams` that the flags give a default."""
+    from optimum_gen_hpu.server.service import checkpoint_defaults
+
+    overrides, stated = args.override_generation_config, {}
+    try:
+        if args.generation_config not in ("auto", "vllm"):
+            file = Path(args.generation_config, "generation_config.json")
+            stated = values.json_object(file.read_text("utf-8-sig"))
+        for name in overrides.keys() - {"do_sample"}:
+            if not checkpoint_defaults({name: overrides[name]}):
+                raise ValueError(f"the server has no default for {name}")
+        return checkpoint_defaults(stated) | checkpoint_defaults(overrides)
+    except (OSError, ValueError, argparse.ArgumentTypeError) as error:
+        raise UsageError(f"--generation_config or --override_generation_config: {error}") from None
+
+
+def _served_names(args: argparse.Namespace) -> list[str]:
     # JSON cannot hold the surrogates that stand for a path's bytes under an ASCII locale.
     path = args.model_name_or_path.encode(errors="surrogateescape").decode(errors="replace")
-    return args.served_model_name or path
+    return list(dict.fromkeys(args.served_model_name or [path]))
 
 
 def _stop_on_signals(service: Service, drain_s: float) -> None:

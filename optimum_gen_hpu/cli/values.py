@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from fractions import Fraction
 from pathlib import Path
-from typing import TypeVar, cast
+from typing import Any, TypeVar, cast
 
 from optimum_gen_hpu import checks
 from optimum_gen_hpu.params import RANGES, Range
@@ -98,6 +98,16 @@ def chat_template(text: str) -> str:
     if not template.strip():
         raise argparse.ArgumentTypeError(f"{text} is empty")
     return template
+
+
+def json_object(text: str) -> dict[str, Any]:
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise argparse.ArgumentTypeError(f"it is not valid JSON: {error}") from None
+    if not isinstance(value, dict):
+        raise argparse.ArgumentTypeError("expected a JSON object")
+    return value
 
 
 def origin(text: str) -> str:

@@ -22,6 +22,7 @@ class Sizing:
     picks_rows: bool = False
     picks_context: bool = False
     memory_share: float = USABLE_SHARE  # of what the weights leave free
+    reuses_prefixes: bool = True
 
     @property
     def row_tokens(self) -> int | None:

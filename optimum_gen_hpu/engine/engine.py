@@ -109,6 +109,7 @@ class Engine:
             drafts=1 if use_mtp else int(drafts),
             has_draft_model=draft_model is not None,
             has_head=bool(use_mtp),
+            reuses_prefixes=self._sizing.reuses_prefixes,
             host_bytes=int(kv_offload_bytes),
             image_tokens=min(int(max_image_tokens), self.max_model_len),
         )

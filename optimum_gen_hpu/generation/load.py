@@ -44,10 +44,36 @@ def load_model(
     """
     check_choice("quantization", quantization, (None, *QUANTIZATIONS))
     check_choice("parallel_strategy", parallel_strategy, (None, *PARALLEL_STRATEGIES))
-    runtime = runtimes.current()
+    runtimes.current()  # it must start before a config imports a model's code
     name = os.fspath(name_or_path)
+    return load_configured(
+        name,
+        AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code, revision=revision, token=token),
+        dtype=dtype,
+        quantization=quantization,
+        parallel_strategy=parallel_strategy,
+        revision=revision,
+        token=token,
+        trust_remote_code=trust_remote_code,
+        attn_implementation=attn_implementation,
+    )
+
+
+def load_configured(
+    name: str,
+    config: PretrainedConfig,
+    *,
+    dtype: torch.dtype | str,
+    quantization: str | None,
+    parallel_strategy: str | None,
+    revision: str,
+    token: str | None,
+    trust_remote_code: bool,
+    attn_implementation: str | None,
+) -> PreTrainedModel:
+    """`load_model` for a config that has been read, and perhaps changed."""
+    runtime = runtimes.current()
     hub_options = {"revision": revision, "token": token}
-    config = AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code, **hub_options)
     dtype = _chosen_dtype(dtype, config)
     scheme = take_scheme(config)
     if quantization and scheme and scheme.has_4_bits:

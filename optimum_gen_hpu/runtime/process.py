@@ -18,7 +18,7 @@ LAZY_COLLECTIVES = "PT_HPU_ENABLE_LAZY_COLLECTIVES"
 TIMEOUT_VARIABLE = "OPTIMUM_GEN_HPU_RANK_TIMEOUT"
 _DEFAULT_TIMEOUT_S = 60
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS")
-_has_failed = False
+_failure_status = 0
 
 
 def has_several_processes() -> bool:
@@ -29,19 +29,23 @@ def is_first_rank() -> bool:
     return os.environ.get("RANK", "0") == "0"
 
 
-def note_failure() -> None:
+def note_failure(status: int) -> None:
     """Record a failure that a command has caught, and will exit with."""
-    global _has_failed
-    _has_failed = True
+    global _failure_status
+    _failure_status = status
 
 
-def has_failed() -> bool:
-    """Whether this process is exiting because of an error. Python keeps an uncaught one."""
-    return _has_failed or hasattr(sys, "last_value")
+def failure_status() -> int:
+    """The status of the error that this process is exiting with, or 0. Python keeps an uncaught one."""
+    return _failure_status or int(hasattr(sys, "last_value"))
+
+
+def is_launched() -> bool:
+    return {"RANK", "LOCAL_RANK", "WORLD_SIZE"} <= os.environ.keys()
 
 
 def check_launched(setting: str = "Tensor parallelism") -> None:
-    if not {"RANK", "LOCAL_RANK", "WORLD_SIZE"} <= os.environ.keys():
+    if not is_launched():
         raise UsageError(f"{setting} needs a launcher: start the script with torchrun --nproc_per_node N")
 
 

@@ -22,7 +22,7 @@ import torch.distributed as dist
 from optimum_gen_hpu.errors import first_line, logger
 
 from .device import Runtime
-from .process import LAZY_COLLECTIVES, check_launched, has_failed, rank_timeout
+from .process import LAZY_COLLECTIVES, check_launched, failure_status, rank_timeout
 
 _INTERVAL_S = 0.5
 
@@ -178,7 +178,7 @@ class Ranks:
             self.on_failure(reason)
 
     def _exit(self) -> None:
-        if has_failed():  # leaving without a word makes the others give up too
+        if failure_status():  # leaving without a word makes the others give up too
             self._fail(f"Rank {self.rank} has failed.")
         with contextlib.suppress(RankLost):
             self.dismiss()
@@ -188,7 +188,7 @@ class Ranks:
             # Python's own exit would wait for, or abort in, a thread that is inside a collective.
             sys.stdout.flush()
             sys.stderr.flush()
-            os._exit(1)
+            os._exit(failure_status() or 1)
         if dist.is_initialized():
             dist.destroy_process_group()
         # Only this ends gloo's threads. One that frees a tensor while Python exits aborts the process.

@@ -11,6 +11,7 @@ imported, so this module imports torch and transformers only inside its function
 
 from __future__ import annotations
 
+import copy
 import importlib.metadata
 import importlib.util
 import logging
@@ -56,6 +57,7 @@ class ModelSettings:
     device: str = "auto"
     execution_mode: str = "auto"
     recipe_cache: str | None = None
+    config_overrides: Mapping[str, Any] = field(default_factory=dict)
 
     @property
     def hub_options(self) -> dict[str, Any]:
@@ -75,7 +77,8 @@ class EngineSettings:
     options: Mapping[str, Any]
     adapters: Mapping[str, str]  # each LoRA's path, by its name
     draft_model: str | None
-    memory_share: float | None = None  # as in `Sizing`
+    memory_share: float | None = None  # these two as in `Sizing`
+    reuses_prefixes: bool = True
 
 
 @dataclass(frozen=True)
@@ -179,7 +182,13 @@ def load_config(settings: ModelSettings) -> PretrainedConfig:
     from transformers import AutoConfig
 
     with naming(settings.name):
-        return AutoConfig.from_pretrained(settings.name, **settings.hub_options)
+        config = AutoConfig.from_pretrained(settings.name, **settings.hub_options)
+    if not settings.config_overrides:
+        return config
+    from optimum_gen_hpu.checkpoint.overrides import overridden
+
+    with naming(f"{settings.name} with --hf_overrides"):
+        return overridden(config, settings.config_overrides)
 
 
 def load_tokenizer(settings: ModelSettings, **options: bool) -> PreTrainedTokenizerBase:
@@ -238,8 +247,14 @@ def load(checkpoint: Checkpoint) -> LoadedModel:
 
 def load_draft_model(main: Checkpoint, name: str) -> PreTrainedModel:
     """Load a second model on the device, in the main model's dtype, but neither quantized nor sharded."""
-    settings = replace(main.settings, name=name, revision="main", quantization=None, tensor_parallel=False)
+    settings = _for_draft_model(main.settings, name)
     return main.runtime.place(load_weights(settings, load_config(settings)))
+
+
+def _for_draft_model(main: ModelSettings, name: str) -> ModelSettings:
+    return replace(
+        main, name=name, revision="main", quantization=None, tensor_parallel=False, config_overrides={}
+    )
 
 
 def load_weights(settings: ModelSettings, config: PretrainedConfig) -> PreTrainedModel:
@@ -249,7 +264,7 @@ def load_weights(settings: ModelSettings, config: PretrainedConfig) -> PreTraine
     from optimum_gen_hpu.checkpoint.load import FOLDER, find_folder, load_named_class, quantization_settings
     from optimum_gen_hpu.checkpoint.schemes import UnknownScheme
     from optimum_gen_hpu.compat.versions import DTYPE_NAME
-    from optimum_gen_hpu.generation.load import load_model
+    from optimum_gen_hpu.generation.load import load_configured
 
     name, dtype = settings.name, settings.dtype
     # optimum-habana's classes are written for eager attention, which is also its script's default.
@@ -260,8 +275,9 @@ def load_weights(settings: ModelSettings, config: PretrainedConfig) -> PreTraine
         if needs_our_loader or quantization_settings(config) or _lists_many_experts(settings, config):
             strategy = "tp" if settings.tensor_parallel else None
             try:
-                return load_model(
+                return load_configured(
                     name,
+                    copy.deepcopy(config),  # loading takes its quantization settings out
                     dtype=dtype,
                     quantization=settings.quantization,
                     parallel_strategy=strategy,
@@ -272,6 +288,8 @@ def load_weights(settings: ModelSettings, config: PretrainedConfig) -> PreTraine
                     raise
                 logger.warning("transformers' own loader takes %s, since %s.", name, error)
         options[DTYPE_NAME] = dtype if dtype == "auto" else getattr(torch, dtype)
+        if settings.config_overrides:
+            options["config"] = config
         folder = find_folder(name, settings.revision, settings.token)
         model, _ = load_named_class(
             config, lambda auto: auto.from_pretrained(name, output_loading_info=True, **options)
@@ -357,7 +375,7 @@ def load_engine(checkpoint: Checkpoint, settings: EngineSettings) -> tuple[Loade
     from optimum_gen_hpu.models.families import static_limit
 
     draft = settings.draft_model
-    if draft and load_config(replace(settings.model, name=draft, revision="main")).is_encoder_decoder:
+    if draft and load_config(_for_draft_model(settings.model, draft)).is_encoder_decoder:
         raise UsageError(f"--draft_model: {draft} is an encoder-decoder model")
     with _naming_lora_flag():
         needed = sum(Lora.read(name, path).rank for name, path in settings.adapters.items())
@@ -367,7 +385,11 @@ def load_engine(checkpoint: Checkpoint, settings: EngineSettings) -> tuple[Loade
     loaded = load(checkpoint)
     options = {**settings.options, "lora_capacity": capacity}
     options["draft_model"] = load_draft_model(loaded, draft) if draft else None
-    sizing = Sizing(options["max_batch_size"] is None, options["max_model_len"] is None)
+    sizing = Sizing(
+        picks_rows=options["max_batch_size"] is None,
+        picks_context=options["max_model_len"] is None,
+        reuses_prefixes=settings.reuses_prefixes,
+    )
     if settings.memory_share is not None:
         sizing = replace(sizing, memory_share=settings.memory_share)
     offer, limit = checkpoint.runtime.offer, static_limit(checkpoint.config)

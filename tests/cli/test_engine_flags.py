@@ -20,7 +20,7 @@ from optimum_gen_hpu.tools.doctor.checkup import Examination
 pytestmark = pytest.mark.classes("transformers")
 
 OPTIONS = {name: option.default for name, option in list(inspect.signature(Engine).parameters.items())[2:]}
-REQUIRED = {"serve": ["m"], "batch": ["in", "-o", "out", "--model", "m"]}
+REQUIRED = {"serve": [], "batch": ["in", "-o", "out", "--model", "m"]}
 
 
 @pytest.mark.parametrize(

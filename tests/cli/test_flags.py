@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from optimum_gen_hpu.cli.errors import OneLineParser
+from optimum_gen_hpu.cli.parser import CommandParser
 from optimum_gen_hpu.cli.run import add_arguments, checks, setup_parser
 from optimum_gen_hpu.cli.run.flags import UNSUPPORTED, fill_defaults
 from optimum_gen_hpu.tools import loading
@@ -26,7 +26,7 @@ REFUSED = [flag for flags in UNSUPPORTED.values() for flag in flags]
 
 @pytest.fixture(scope="module")
 def parse():
-    parser = OneLineParser()
+    parser = CommandParser()
     add_arguments(parser)
     return lambda *words: parser.parse_args([*MODEL, *words])
 

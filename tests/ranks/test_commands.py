@@ -5,13 +5,15 @@ import json
 import os
 import signal
 import subprocess
+import sys
 from pathlib import Path
+from unittest import mock
 
 import openai
 import pytest
 import transformers
 
-from tests.server.support import KEY, MARKS, NAME, PATIENCE_S, Process, save_checkpoint, wait_for
+from tests.server.support import KEY, MARKS, NAME, PATIENCE_S, Process, save_checkpoint, serve, wait_for
 from tests.support.launching import environment, free_port, launch, torchrun
 
 pytestmark = [*MARKS, pytest.mark.emulator]
@@ -171,3 +173,62 @@ def test_every_rank_calls_its_card_hpu(checkpoint, tmp_path, stock):
     assert done.returncode == 0, done.stderr
     (expected,) = stock.solo(checkpoint, [[5, 6]], max_new_tokens=4, do_sample=False)
     assert done.stdout.count(str(expected)) == 2
+
+
+def children(pid):
+    return [
+        int(child)
+        for task in Path(f"/proc/{pid}/task").glob("*/children")
+        for child in task.read_text().split()
+    ]
+
+
+@contextlib.contextmanager
+def own_ranks(checkpoint, folder):
+    """torchrun's own patience after a signal is cut to nothing, so that a drain under it would fail."""
+    with (
+        mock.patch.dict(os.environ, TORCH_ELASTIC_SHUTDOWN_TIMEOUT="0"),
+        serve(checkpoint, folder / "log", "-tp", 2, "--no-warmup", "--max-num-seqs", 2) as server,
+    ):
+        yield server, children(server.process.pid)
+
+
+def test_a_server_starts_its_own_ranks_and_a_sigterm_drains_them(checkpoint, tmp_path, stock):
+    with own_ranks(checkpoint, tmp_path) as (server, ranks):
+        text = server.text(temperature=0, max_tokens=9).choices[0].text
+        assert len(ranks) == 2 and text.rstrip("\ufffd") == greedy_text(stock, checkpoint, "Hello", 9)
+        stream = server.text(n=6, max_tokens=50, stream=True, extra_body={"ignore_eos": True})
+        server.process.terminate()
+        assert [reason for chunk in stream if (reason := chunk.choices[0].finish_reason)] == ["length"] * 6
+        assert server.process.wait(PATIENCE_S) == 0
+        assert server.log.read_text().endswith("Stopped.\n")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("victim", ["launcher", "rank"])
+def test_own_ranks_and_their_launcher_end_together(victim, checkpoint, tmp_path):
+    with own_ranks(checkpoint, tmp_path) as (server, ranks):
+        os.kill(server.process.pid if victim == "launcher" else ranks[1], signal.SIGKILL)
+        assert server.process.wait(PATIENCE_S) == (-9 if victim == "launcher" else 137)
+        wait_for(lambda: not any(map(is_running, ranks)))
+
+
+def is_running(pid):
+    with contextlib.suppress(OSError):
+        return "zombie" not in Path(f"/proc/{pid}/status").read_text()
+    return False
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("flags", "status", "said"),
+    [([], 3, "1 completed, 1 failed"), (["--max-model-len", "1M"], 2, "is more than")],
+)
+def test_own_ranks_keep_batchs_status(flags, status, said, checkpoint, tmp_path):
+    words = [sys.executable, *COMMAND, "batch", "-", "-o", tmp_path / "out.jsonl", "--model", checkpoint]
+    words += ["--device", "cpu", "--tensor-parallel-size", "2", "--n", "1", *flags]
+    lines = '{"prompt": "Hello"}\n{"prompt": "Hello", "top_p": 7}\n'
+    options = {"env": environment(), "timeout": PATIENCE_S}
+    done = subprocess.run(words, input=lines, capture_output=True, text=True, **options)
+    assert (done.returncode, done.stderr.count(said)) == (status, 1), done.stderr
+    assert "Traceback" not in done.stderr

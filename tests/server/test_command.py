@@ -1,7 +1,9 @@
 """Starting `optimum-gen-hpu serve`."""
 
+import re
 import shutil
 import socket
+import threading
 
 import openai
 import pytest
@@ -11,7 +13,7 @@ from optimum_gen_hpu import Engine
 from optimum_gen_hpu.cli import serve, values
 from optimum_gen_hpu.cli.main import main
 from optimum_gen_hpu.server.connections import bind
-from optimum_gen_hpu.server.service import checkpoint_defaults
+from optimum_gen_hpu.server.service import Service, checkpoint_defaults
 from tests.server import support
 from tests.support.signals import sigpipe_masks
 
@@ -160,3 +162,48 @@ def test_a_bad_template_is_refused_before_the_weights_load(content, cause, check
         status = stop.code
     line = capsys.readouterr().err.splitlines()[-1]
     assert status == 2 and "--chat_template" in line and cause in line
+
+
+def test_a_deployment_of_vllms_runs_with_its_flags_and_its_key(checkpoint, tmp_path, monkeypatch, capsys):
+    replies = {}
+
+    def run(service, listener):
+        client = support.Client(listener.getsockname()[1])
+
+        def call():
+            try:
+                replies["open"] = client.call("/v1/models", key=None)[0]
+                replies["models"] = client.call("/v1/models")[1]["data"]
+                body = {"model": "other", "prompt": "a" * 40}
+                replies["texts"] = [client.call(support.TEXT, body)[1] for _ in range(2)]
+            finally:
+                service.stop(5)
+
+        threading.Thread(target=call).start()
+        serve_until_stopped(service, listener)
+
+    serve_until_stopped = Service.run
+    monkeypatch.setattr(Service, "run", run)
+    monkeypatch.setattr(serve, "_stop_on_signals", lambda *_: None)
+    monkeypatch.delenv(serve.KEY_VARIABLE, raising=False)
+    for name, value in {"API_KEY": support.KEY, "SKIP_WARMUP": "true", "GRAPH_RESERVED_MEM": "0.1"}.items():
+        monkeypatch.setenv(f"VLLM_{name}", value)
+    (tmp_path / "flags.yaml").write_text(
+        "max-model-len: 96\nblock-size: 16\nserved-model-name: [tiny, other]\n"
+    )
+    words = ["serve", str(checkpoint), "--port", "0", "--config", str(tmp_path / "flags.yaml")]
+    words += ["--no-enable-prefix-caching", "--generation-config", "vllm", "--tool-call-parser", "hermes"]
+    assert main([*words, "--override-generation-config", '{"max_new_tokens": 3, "min_new_tokens": 3}']) == 0
+
+    assert replies["open"] == 401
+    assert [(model["id"], model["max_model_len"]) for model in replies["models"]] == [
+        ("tiny", 96),
+        ("other", 96),
+    ]
+    usage = replies["texts"][1]["usage"]
+    assert (usage["completion_tokens"], usage["prompt_tokens_details"]["cached_tokens"]) == (3, 0)
+    log = capsys.readouterr().err
+    assert all(re.match(r"\d{4}-\d\d-\d\d \d\d:\d\d:\d\d (INFO|WARNING) ", line) for line in log.splitlines())
+    assert "--tool-call-parser changes nothing" in log and "not read: VLLM_GRAPH_RESERVED_MEM." in log
+    assert log.count(support.TEXT) == 2
+    assert "Warming up" not in log and "temperature" not in log and support.KEY not in log

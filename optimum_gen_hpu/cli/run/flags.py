@@ -5,17 +5,13 @@ import functools
 from typing import Any
 
 from optimum_gen_hpu.cli import values
-from optimum_gen_hpu.cli.flags import PAIR, add_file_arguments, add_model_arguments, keep_abbreviations
+from optimum_gen_hpu.cli.flags import PAIR, add_file_arguments, add_model_arguments
 from optimum_gen_hpu.params import RUN_RANGES
 from optimum_gen_hpu.tools.run.dataset import is_local_file
 
 _option = functools.partial(values.option, ranges=RUN_RANGES)
-# The flags that the first release did not have, in the groups that they came in.
-_NEWER_FLAGS = (
-    ("--encoding", "--input_format", "--recipe_cache"),
-    ("--kv_cache_dtype", "--quantization"),
-    ("--use_mtp",),
-)
+# optimum-habana lacks these, so they must not make one of its abbreviations ambiguous.
+_OWN_FLAGS = ("--input_format", "--kv_cache_dtype", "--quantization", "--recipe_cache", "--use_mtp")
 
 _SWITCH: dict[str, Any] = {"action": "store_true", "default": False}
 _TEXT: dict[str, Any] = {"default": None}
@@ -55,7 +51,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     _add_profiling(parser)
     _add_without_effect(parser)
     _add_unsupported(parser)
-    keep_abbreviations(parser, *_NEWER_FLAGS)
+    find_all = parser._get_option_tuples
+
+    def find(prefix: str) -> list[Any]:
+        matches = find_all(prefix)
+        return [match for match in matches if match[1] not in _OWN_FLAGS] or matches
+
+    # argparse has no public hook for this, and `setup_parser` is handed a parser that we cannot subclass.
+    parser._get_option_tuples = find  # type: ignore[method-assign, assignment]
 
 
 def fill_defaults(args: argparse.Namespace) -> None:
