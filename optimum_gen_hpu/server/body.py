@@ -161,6 +161,8 @@ class JsonSchema(RequestObject):
 
 
 class ResponseFormat(RequestObject):
+    refused: ClassVar[Refused] = {"schema": []}  # where some servers take it
+
     type: Literal["text", "json_object", "json_schema", "json", "regex"]
     json_schema: JsonSchema | None = None
     value: object = None  # huggingface_hub's client puts a schema or a pattern here

@@ -118,7 +118,7 @@ class Exchange(Response):
             if answer.done():
                 with contextlib.suppress(asyncio.TimeoutError):  # the client has stopped reading
                     answer.result()
-            else:
+            elif not self._submission.ended:
                 record.note(finish_reason="abort")
         finally:
             answer.cancel()

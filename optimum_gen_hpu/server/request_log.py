@@ -79,4 +79,4 @@ class IgnoredFieldLog:
         new = [field for field in fields if field not in self._named]
         if new and len(self._named) < _MOST_LOGGED_FIELDS:
             self._named.update(new)
-            logger.warning("Ignoring these fields of requests, now and from now on: %s", ", ".join(new))
+            logger.warning("Ignoring these fields of a request (each is logged once): %s", ", ".join(new))

@@ -11,7 +11,7 @@ from openai.types.responses import Response, ResponseStreamEvent
 from optimum_gen_hpu.server.body import parse
 from optimum_gen_hpu.server.conversation import Image
 from optimum_gen_hpu.server.protocols.chat_completions import ChatBody
-from optimum_gen_hpu.server.protocols.messages import MessagesBody
+from optimum_gen_hpu.server.protocols.messages import MessagesBody, _tool_input
 from optimum_gen_hpu.server.protocols.responses import ResponsesBody
 from tests.server.support import HELLO, KEY, MARKS, MESSAGES, NAME, strictly
 from tests.server.test_tools import scripted
@@ -111,6 +111,21 @@ def test_a_whole_tool_loop(speaking):
     assert usage.input_tokens + usage.cache_read_input_tokens == counted.input_tokens
 
 
+def test_the_clients_tool_runner_sends_the_whole_conversation_since_no_thread_is_stored(speaking):
+    @anthropic.beta_tool
+    def clock() -> str:
+        """The time"""
+        speaking(content="Nine")
+        return "9:00"
+
+    server = speaking(calls=[("clock", "{}")])
+    runner = server.anthropic.beta.messages.tool_runner(
+        model=NAME, messages=HELLO, tools=[clock], max_tokens=99
+    )
+    assert runner.until_done().content[0].text == "Nine"
+    assert "user:Hello" in server.prompt and "tool:9:00" in server.prompt
+
+
 def test_each_tool_choice_holds_the_model_to_it(speaking):
     def called(choice, **reply):
         options = {"tools": [TOOL, CLOCK], "tool_choice": choice, "thinking": {"type": "disabled"}}
@@ -149,6 +164,13 @@ def test_a_call_that_is_cut_short_is_an_object_and_can_be_sent_back(speaking):
     assert server.anthropic.messages.create(
         model=NAME, messages=HELLO + back, tools=[TOOL], max_tokens=1
     ).content
+
+
+@pytest.mark.parametrize(
+    "arguments", ['{"a": b}', "[1]", '{"a": 1e999}', '{"a": %s}' % ("[" * 59 + "]" * 59)]
+)
+def test_arguments_that_no_request_could_bring_back_are_kept_as_text(arguments):
+    assert _tool_input(arguments, is_cut=False) == {"INVALID_JSON": arguments}
 
 
 def test_a_last_assistant_message_is_continued_unless_it_is_empty(speaking):

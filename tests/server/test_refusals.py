@@ -41,6 +41,7 @@ BAD_CHATS = [
     ({"bad_words": ["a" * 18]}, "bad_words"),
     ({"bad_words": ["a" * 2000]}, "bad_words"),
     ({"echo": True}, "echo"),
+    ({"response_format": {"type": "json_object", "schema": {"type": "object"}}}, "schema"),
     ({"priority": 2**63}, "priority"),
     ({"request_id": "two words"}, "request_id"),
     ({"truncate_prompt_tokens": 0}, "truncate_prompt_tokens"),

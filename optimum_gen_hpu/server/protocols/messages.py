@@ -13,6 +13,7 @@ import pydantic_core
 from fastapi import APIRouter, Request, Response
 from pydantic import Field, field_validator, model_validator
 
+from optimum_gen_hpu import checks
 from optimum_gen_hpu.engine.outputs import Completion, Delta
 from optimum_gen_hpu.server.body import RequestObject
 from optimum_gen_hpu.server.conversation import (
@@ -31,7 +32,7 @@ from optimum_gen_hpu.server.conversation import (
 from optimum_gen_hpu.server.errors import ApiError, ContextOverflow
 from optimum_gen_hpu.server.exchange import checked_body, complete, served_model
 from optimum_gen_hpu.server.fields import Refused
-from optimum_gen_hpu.server.limits import MAX_MESSAGES, MAX_TOOLS, read_object
+from optimum_gen_hpu.server.limits import MAX_MESSAGES, MAX_NESTING, MAX_TOOLS, read_object
 from optimum_gen_hpu.server.replies import ChoiceReader, Reply, named_event
 from optimum_gen_hpu.text.formats.parts import Json, Kind
 
@@ -51,6 +52,7 @@ _BLOCKS_OF = {
 }
 # Claude Code's first system block. It differs in each request, so no prefix could be reused after it.
 _BILLING_HEADER = re.compile("x-anthropic-billing-header:.*\n?")
+_MAX_INPUT_NESTING = MAX_NESTING - 5  # so that a call can be sent back, five levels down in a body
 
 router = APIRouter()
 
@@ -73,7 +75,9 @@ def error_body(error: ApiError) -> Json:
     message = error.message
     if isinstance(error, ContextOverflow):  # these words make Anthropic's clients shorten the conversation
         message = f"prompt is too long: {error.needed} tokens > {error.limit} maximum. {message}"
-    return {"type": "error", "error": {"type": kind, "message": message}}
+    # A thread is a conversation that the server stores. At this code, a client sends the whole of it instead.
+    details = {"details": {"error_code": "thread_unsupported_request"}} if error.param == "thread" else {}
+    return {"type": "error", "error": {"type": kind, "message": message, **details}}
 
 
 class Source(Typed):
@@ -129,6 +133,8 @@ class Block(Part):
 
 
 class Message(RequestObject):
+    refused: ClassVar[Refused] = {"tool_calls": [[]]}
+
     role: Literal["system", "user", "assistant"]
     content: list[Block] = Field(fail_fast=True)
 
@@ -185,7 +191,12 @@ class MessagesBody(Conversation):
     image_part: ClassVar[str] = "image"
     shortens_to_fit: ClassVar[bool] = True
     harmless: ClassVar[set[str]] = Conversation.harmless | {"cache_control", "inference_geo"}
-    refused: ClassVar[Refused] = Conversation.refused | {"container": [], "mcp_servers": [[]]}
+    refused: ClassVar[Refused] = Conversation.refused | {
+        "compaction": [],
+        "container": [],
+        "mcp_servers": [[]],
+        "thread": [],
+    }
     withdrawn: ClassVar[Refused] = ONLY_WITH_CHOICES | {
         "stream_options": [],
         "enable_latency_breakdown": [False],
@@ -276,7 +287,8 @@ def _tool_input(arguments: str, is_cut: bool) -> Json:
         json.dumps(parsed, allow_nan=False)  # 1e999 parses as infinity
     except ValueError:
         parsed = None
-    return parsed if isinstance(parsed, dict) else {"INVALID_JSON": arguments}
+    is_usable = isinstance(parsed, dict) and not checks.is_nested_beyond(parsed, _MAX_INPUT_NESTING)
+    return parsed if is_usable else {"INVALID_JSON": arguments}
 
 
 class _ContentBlock:

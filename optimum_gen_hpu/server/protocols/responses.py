@@ -92,6 +92,7 @@ class Item(Typed):
         "encrypted_content",
         "parsed_arguments",
     }
+    refused: ClassVar[Refused] = {"tool_calls": [[]]}
 
     type: str = "message"
     role: Literal["system", "developer", "user", "assistant"] = "user"
