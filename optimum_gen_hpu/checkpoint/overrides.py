@@ -34,6 +34,8 @@ def _merged(stated: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, 
 def _with_rope(stated: Mapping[str, Any], changes: object) -> dict[str, Any]:
     if not isinstance(changes, Mapping):
         raise ValueError('the rope\'s settings must be an object, such as {"rope_type": "yarn", "factor": 4}')
+    if not isinstance(changes.get(_THETA, 1), int | float):
+        raise ValueError(f"{_THETA} must be a number")
     name = _ROPE if _ROPE in stated else _SCALING
     rope = dict(stated[name] or {})
     layers = [kind for kind, each in rope.items() if isinstance(each, Mapping)]

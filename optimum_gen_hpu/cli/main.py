@@ -15,9 +15,8 @@ from types import ModuleType
 from optimum_gen_hpu.runtime.process import block_sigpipe, note_failure
 from optimum_gen_hpu.tools.loading import installed_version
 
-from . import launcher, vllm_flags
+from . import launcher
 from .errors import exit_status
-from .flags import engine_settings
 from .parser import CommandParser
 
 PROGRAM = "optimum-gen-hpu"
@@ -59,6 +58,8 @@ def run_command(name: str, argv: Sequence[str], prog: str) -> int:
 
     def execute() -> None:
         if launcher.is_needed(args):
+            from .flags import engine_settings  # it loads numpy, so not before SIGPIPE is blocked
+
             engine_settings(args)  # so that a mistake is reported once, not by every rank
             launcher.run_ranks(args.tensor_parallel_size, [name, *argv])
         else:
@@ -81,6 +82,8 @@ def make_parser(name: str, prog: str = PROGRAM) -> CommandParser:
     )
     _command(name).add_arguments(parser)
     if name in ("serve", "batch"):
+        from . import vllm_flags
+
         vllm_flags.accept(parser, is_server=name == "serve")
     return parser
 
