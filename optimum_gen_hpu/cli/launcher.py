@@ -42,19 +42,34 @@ def run_ranks(count: int, words: Sequence[str]) -> None:
         "OMP_NUM_THREADS", str(max(process.cpu_share() // count, 1))
     )  # torchrun would set 1
     logging.disable(logging.ERROR)  # a rank says why it fails, and torchrun would bury that
+    passed_on: set[int] = set()
+
+    def pass_on(number: int, _: object) -> None:
+        passed_on.add(number)
+        _signal_ranks(number)
+
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         if signal.getsignal(number) is not signal.SIG_IGN:  # as under nohup
-            signal.signal(number, _pass_on)
+            signal.signal(number, pass_on)
     with ThreadPoolExecutor(1) as pool:
         running = pool.submit(_torchrun, count, words)
         while not running.done():  # a wait without an end would miss a signal that another thread took
             time.sleep(0.1)
     if failures := running.result():
-        # torchrun ends the other ranks of one that fails, with SIGTERM.
-        rank = min(failures, key=lambda rank: (failures[rank] == -signal.SIGTERM, failures[rank] == 1, rank))
-        if failures[rank] < 0:
-            print(f"Rank {rank} was ended by {signal.Signals(-failures[rank]).name}.", file=sys.stderr)
-        raise SystemExit(failures[rank] if failures[rank] > 0 else 128 - failures[rank])
+        raise SystemExit(_status(failures, passed_on))
+
+
+def _status(failures: Mapping[int, int], passed_on: set[int]) -> int:
+    """That of the rank which caused the failure. The others exit with 1, or torchrun terminates them."""
+    if ended_by := passed_on & {
+        -status for status in failures.values()
+    }:  # before there was anything to drain
+        return 128 + min(ended_by)
+    rank = min(failures, key=lambda rank: (failures[rank] == -signal.SIGTERM, failures[rank] == 1, rank))
+    if failures[rank] > 0:
+        return failures[rank]
+    print(f"Rank {rank} was ended by {signal.Signals(-failures[rank]).name}.", file=sys.stderr)
+    return 128 - failures[rank]
 
 
 def exit_with_launcher() -> None:
@@ -89,7 +104,7 @@ def _torchrun(count: int, words: Sequence[str]) -> Mapping[int, int]:
     return {}
 
 
-def _pass_on(number: int, _: object) -> None:
+def _signal_ranks(number: int) -> None:
     ranks = _children()
     if not ranks:
         os._exit(128 + number)

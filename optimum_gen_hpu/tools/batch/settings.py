@@ -61,6 +61,7 @@ class JobSettings:
         settings: Json = {"model": _absolute_if_folder(model.name), "dtype": model.dtype}
         optional = {
             "model_revision": model.revision != "main" and model.revision,
+            "hf_overrides": model.config_overrides,
             "column_name": args.column_name,
             "lora": {name: _absolute_if_folder(path) for name, path in self.engine.adapters.items()},
             "quantization": args.quantization,
