@@ -145,5 +145,5 @@ def checkpoint_defaults(stated: Mapping[str, Any]) -> dict[str, Any]:
         raise ValueError(f"the checkpoint's generation config cannot be used: {error}") from None
     left_out = [name for name, idle in _NOT_APPLIED.items() if stated.get(name) not in (None, idle, [])]
     if left_out:
-        logger.warning("Requests do not get the checkpoint's %s.", ", ".join(left_out))
+        logger.warning("The server does not apply the checkpoint's %s.", ", ".join(left_out))
     return defaults

@@ -259,6 +259,7 @@ def edit(name, change):
         (None, [], "pass --resume"),
         (None, ["--resume", "--temperature", "0.5"], "--temperature was 0.0 and is now 0.5"),
         (None, ["--resume", "--bf16"], '--dtype was "float32" and is now "bfloat16"'),
+        (None, ["--resume", "--hf_overrides", '{"rope_theta": 5}'], "--hf_overrides was its default"),
         (None, ["--resume", "--input_format", "text"], "line 1 of"),
         (edit("input", lambda text: text.replace("w7", "w9")), ["--resume"], "line 2 of"),
         (edit("input", lambda text: "\n" + text), ["--resume"], "changed or moved"),
