@@ -1,10 +1,9 @@
 """Everything that differs between transformers 4.55 and 5."""
 
-import importlib.util
 from typing import Any
 
 import transformers
-from transformers import GenerationConfig, PretrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import GenerationConfig, PretrainedConfig, PreTrainedModel
 from transformers.generation import GenerateDecoderOnlyOutput, StopStringCriteria
 
 IS_V5 = int(transformers.__version__.split(".")[0]) >= 5
@@ -110,9 +109,3 @@ def repair_tied_head(model: PreTrainedModel) -> None:
     if not IS_V5 and head.weight is embeddings.weight and not getattr(embeddings, "_hf_tp_plan", None):
         head._forward_pre_hooks.clear()
         head._forward_hooks.clear()
-
-
-def parses_responses(tokenizer: PreTrainedTokenizerBase) -> bool:
-    """Whether this version can parse the tokenizer's ids by a response template."""
-    modules = ("transformers.utils.chat_parsing", "transformers.utils.chat_parsing.token_ids")
-    return tokenizer.is_fast and all(importlib.util.find_spec(name) for name in modules)

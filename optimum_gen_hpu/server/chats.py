@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
@@ -11,12 +10,16 @@ from jinja2 import TemplateSyntaxError
 
 from optimum_gen_hpu.errors import UsageError, first_line, logger
 from optimum_gen_hpu.models.backends.media_encoder import placeholder_ids
-from optimum_gen_hpu.text.chat import IMAGE_PART, ChatEncoder, ChatOptions
-from optimum_gen_hpu.text.formats.detection import detect_formats
-from optimum_gen_hpu.text.formats.format import Format
-from optimum_gen_hpu.text.formats.parser import DeclaredParser, FormatParser, ReplyParser, TokenParser
+from optimum_gen_hpu.text.chat import ChatEncoder, ChatOptions
+from optimum_gen_hpu.text.formats.grammar import grammar_of
+from optimum_gen_hpu.text.formats.model import ModelFormats
+from optimum_gen_hpu.text.formats.parser import FormatParser, ReplyParser
 from optimum_gen_hpu.text.formats.parts import Json, Thinking, Tool, Wanted
+from optimum_gen_hpu.text.grammars.compiler import Grammar, GrammarCompiler
+from optimum_gen_hpu.text.grammars.schema import loosened
+from optimum_gen_hpu.text.omissions import IMAGE_PART
 from optimum_gen_hpu.text.reader import TextReader
+from optimum_gen_hpu.text.repairs import Chat
 
 from .conversation import Conversation, Function, Image
 from .errors import ApiError
@@ -24,12 +27,10 @@ from .images import load_processor
 
 if TYPE_CHECKING:
     from transformers import PretrainedConfig, PreTrainedTokenizerBase, ProcessorMixin
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
 
 
-_CUE_TOKENS = 16  # enough for the marker that a prompt may end with, spelt byte by byte
-_ANY_ARGUMENTS = {"type": "object"}
+_CUE_TOKENS = 64  # enough for the mark that a prompt may end with, spelt byte by byte
+_MOST_TOOLS_FREED = 3  # one by one, since each takes another compilation
 # If a schema has only these keywords, its properties are all the parameters that its function has.
 _ANNOTATIONS = ("title", "description", "$schema")
 _PLAIN_KEYWORDS = {"type", "properties", "required", "$defs", "definitions", *_ANNOTATIONS}
@@ -61,7 +62,9 @@ def set_up_chats(
         setup.processor.chat_template = template or setup.processor.chat_template
         tokenizer.chat_template = tokenizer.chat_template or setup.processor.chat_template
     if not tokenizer.chat_template:
-        logger.warning("The tokenizer has no chat template, so chats are refused. --chat_template gives one.")
+        logger.warning(
+            "The tokenizer has no chat template, so chats are refused. `serve --chat_template` gives one."
+        )
     return setup
 
 
@@ -100,24 +103,24 @@ class Chats:
     """This keeps nothing of a request, so any thread may use it with that thread's own encoder."""
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase, separates_reasoning: bool) -> None:
-        self._tokenizer = tokenizer
         self._separates_reasoning = separates_reasoning
         self._reader = TextReader(tokenizer)
-        self.formats = detect_formats(tokenizer)
+        self.formats = ModelFormats(tokenizer)
 
-    def wanted(self, body: Conversation) -> Wanted:
+    def wanted(self, body: Conversation, turns: list[Json]) -> Wanted:
         choice = body.choice()
         must_call = choice.mode == "required"
         tools = [
-            Tool(function.name, _arguments_schema(function, must_call), f"`tools[{number}]`")
+            _tool(function, f"`tools[{number}]`", must_call)
             for number, function in enumerate(body.offered())
             if choice.names is None or function.name in choice.names
         ]
         parallel = body.parallel_tool_calls and not choice.is_single
         is_strict = any(function.strict for function in body.offered())
-        checks_calls = must_call or is_strict or not parallel or choice.names is not None
+        checks_calls = bool(tools) and (must_call or is_strict or not parallel or choice.names is not None)
         origin, answer = body.constraint or ("", None)
-        return Wanted(tools, must_call, parallel, bool(tools) and checks_calls, answer, f"`{origin}`")
+        boundary = self.formats.boundary(_chat(body, turns))
+        return Wanted(tools, must_call, parallel, checks_calls, answer, f"`{origin}`", boundary=boundary)
 
     def encode(
         self,
@@ -128,13 +131,10 @@ class Chats:
         expand: Callable[[str], list[int]] | None = None,
     ) -> list[int]:
         """`expand` is for images, as in `ChatEncoder.encode`. Raises ValueError."""
-        messages = _with_names(list(map(_with_placeholders, turns)))
-        tools = _tools_for_template(body)
-        if not (self.formats.leaves_to_transformers(wanted) and self.formats.shows_tools):
-            messages, tools = self.formats.native.for_template(messages, tools)
+        messages, tools = self.formats.for_template(_chat(body, turns), wanted.boundary, encoder)
         adds_prompt = body.add_generation_prompt
         options = ChatOptions(
-            _effort_variables(body, encoder, self.formats.native) | body.chat_template_kwargs,
+            self._variables(body, encoder),
             not body.continue_final_message if adds_prompt is None else adds_prompt,
             body.continue_final_message,
             body.add_special_tokens,
@@ -143,44 +143,83 @@ class Chats:
 
     def after_prompt(self, body: Conversation, wanted: Wanted, ids: Sequence[int]) -> Wanted:
         """Adds whether the model may still reason, which depends on how the prompt ends."""
-        if body.continue_final_message or not self.formats.native.reasons:
+        if body.continue_final_message:
             return replace(wanted, thinking=Thinking.OVER)
         cue = b"".join(map(self._reader.token_bytes.bytes_of, ids[-_CUE_TOKENS:]))
-        return replace(wanted, thinking=self.formats.native.thinking_after(cue.decode(errors="replace")))
+        return replace(wanted, thinking=self.formats.format().thinking_after(cue.decode(errors="replace")))
+
+    def stops(self, wanted: Wanted, given: Json) -> Json:
+        """The request's `stop` and `stop_token_ids`, with what follows a call."""
+        format = self.formats.format(wanted.boundary)
+        # Under a grammar, a string of the answer or of an argument may have any text in it.
+        is_free = wanted.answer is None and not wanted.must_call
+        return {
+            "stop_token_ids": [*given.get("stop_token_ids", ()), *format.stop_ids],
+            "stop": [*given.get("stop", ()), *(format.stop_strings if is_free else ())],
+        }
+
+    def compile(self, wanted: Wanted, compiler: GrammarCompiler) -> Grammar:
+        """A tool that is not strict may have any arguments if even its loosened schema fails."""
+        format = self.formats.format(wanted.boundary)
+        failures = 0
+        while True:
+            try:
+                return compiler.compile(grammar_of(format, wanted))
+            except ValueError as error:
+                loose = [tool for tool in wanted.tools if tool.is_held and not tool.is_strict]
+                if not loose:
+                    raise
+                named = [tool for tool in loose if str(error).startswith(tool.origin)]
+                freed = named if named and failures < _MOST_TOOLS_FREED else loose
+                tools = [tool._replace(is_held=False) if tool in freed else tool for tool in wanted.tools]
+                wanted = replace(wanted, tools=tools)
+                failures += 1
 
     def parser_factory(
         self, body: Conversation, wanted: Wanted, ids: list[int]
     ) -> Callable[[], ReplyParser] | None:
         """A function that makes a parser for each choice, or None if the reply is plain text."""
-        native = self.formats.native
-        if not (self._separates_reasoning or wanted.tools or wanted.needs_grammar) and body.include_reasoning:
+        format = self.formats.format(wanted.boundary)
+        separates = self._separates_reasoning or wanted.needs_grammar or not body.include_reasoning
+        if not (wanted.tools or (separates and format.has_frames)):
             return None
-        make: Callable[[], TokenParser]
-        if (template := self.formats.response_template) and self.formats.leaves_to_transformers(wanted):
-            make = functools.partial(
-                DeclaredParser, self._tokenizer, template, ids, _tools_for_template(body)
-            )
-        elif wanted.tools or native.reasons:
-            make = functools.partial(FormatParser, native, wanted)
-        else:
-            return None
-        return lambda: ReplyParser(make(), self._reader, ids, body.skip_special_tokens, native.new_call_id)
+        skips = body.skip_special_tokens
+        return lambda: ReplyParser(
+            FormatParser(format, wanted), self._reader, ids, skips, self.formats.new_call_id
+        )
+
+    def _variables(self, body: Conversation, encoder: ChatEncoder) -> Json:
+        variables: Json = {}
+        if given := body.effort():
+            field, effort = given
+            variables = self.formats.effort_variables(effort)
+            if effort != "none" and not self.formats.has_effort_switch:
+                body.ignore(field)
+        if body.documents:
+            if not encoder.reads("documents"):
+                message = (
+                    "`documents` is not supported for this model, whose chat template does not show them."
+                )
+                raise ApiError(400, message, "documents", "unsupported_parameter")
+            variables["documents"] = body.documents
+        return variables | body.chat_template_kwargs
 
 
-def _tools_for_template(body: Conversation) -> list[Json] | None:
-    return [function.for_template() for function in body.offered()] or None
+def _chat(body: Conversation, turns: list[Json]) -> Chat:
+    tools = [function.for_template() for function in body.offered()]
+    return Chat(_with_names(list(map(_with_placeholders, turns))), tools or None)
 
 
-def _arguments_schema(function: Function, must_call: bool) -> Json:
-    """What the grammar holds a call's arguments to. Only a strict or a forced call must fit its schema."""
-    if not (function.strict or must_call):
-        return _ANY_ARGUMENTS
+def _tool(function: Function, origin: str, must_call: bool) -> Tool:
+    """Only a strict or a forced call must fit its schema."""
     schema = {"type": "object", **(function.parameters or {"properties": {}})}
     properties = schema.get("properties")
     required = schema.get("required", [])
     if schema.keys() <= _PLAIN_KEYWORDS and isinstance(properties, dict) and isinstance(required, list):
         schema["additionalProperties"] = not all(str(name) in properties for name in required)
-    return schema
+    if must_call and not function.strict:
+        schema = loosened(schema)
+    return Tool(function.name, schema, origin, function.strict or must_call, function.strict)
 
 
 def _with_placeholders(turn: Json) -> Json:
@@ -201,18 +240,3 @@ def _with_names(turns: list[Json]) -> list[Json]:
         name = names.get(turn["tool_call_id"]) if "tool_call_id" in turn else None
         named.append(turn if name is None else {"name": name} | turn)
     return named
-
-
-def _effort_variables(body: Conversation, encoder: ChatEncoder, native: Format) -> Json:
-    given = body.effort()
-    if given is None:
-        return {}
-    field, effort = given
-    variables: Json = {"enable_thinking": effort != "none"}
-    if effort == "none":
-        return variables | native.least_effort
-    variables["reasoning_effort"] = effort
-    if not any(map(encoder.reads, variables)):
-        message = f"`{field}` is not supported for this model, whose chat template has no switch for it."
-        raise ApiError(400, message, field, "unsupported_parameter")
-    return variables

@@ -14,7 +14,7 @@ import torch
 from PIL import ExifTags, Image, ImageOps
 
 from optimum_gen_hpu.errors import first_line
-from optimum_gen_hpu.text.chat import IMAGE_PART
+from optimum_gen_hpu.text.omissions import IMAGE_PART
 
 from . import limits
 

@@ -121,8 +121,9 @@ class Intake:
         thread = self._image_thread(body)
 
         def work() -> EncodedPrompt:
-            wanted = self.chats.wanted(body)
-            ids, media = self._encode_with_images(body, body.turns(), wanted, thread)
+            turns = body.turns()
+            wanted = self.chats.wanted(body, turns)
+            ids, media = self._encode_with_images(body, turns, wanted, thread)
             prompt = self._chat_prompt(body, wanted, thread.encoder.encode(ids))
             # The default lengths depend on the length of the prompt, which has grown.
             lengths = prompt.params
@@ -147,7 +148,7 @@ class Intake:
         _check_length(size)
 
         def work() -> list[int]:
-            wanted = self.chats.wanted(body)
+            wanted = self.chats.wanted(body, turns)
             if not isinstance(thread, _ProcessorThread):
                 return self.chats.encode(body, turns, wanted, thread.encoder.chats)
             self._check_images(thread, body.prompt_field, turns, text_tokens=0, new=0)
@@ -233,7 +234,7 @@ class Intake:
         return encoded
 
     def _encode_chat(self, body: Conversation, turns: list[Json], thread: _TokenizerThread) -> EncodedPrompt:
-        wanted = self.chats.wanted(body)
+        wanted = self.chats.wanted(body, turns)
         encoder = thread.encoder
         if not isinstance(thread, _ProcessorThread):
             ids = self.chats.encode(body, turns, wanted, encoder.chats)
@@ -256,7 +257,7 @@ class Intake:
         wanted = self.chats.after_prompt(body, wanted, ids)
         given = body.settings()
         if wanted.tools and not body.ignore_eos:
-            given["stop_token_ids"] = [*given.get("stop_token_ids", ()), *self.chats.formats.native.stop_ids]
+            given |= self.chats.stops(wanted, given)
         params = self._params(body, given, len(ids), wanted)
         return EncodedPrompt(ids, params, wanted, make_parser=self.chats.parser_factory(body, wanted, ids))
 
@@ -268,7 +269,7 @@ class Intake:
             spell = thread.encoder.spellings
             shared["bad_words"] = await thread.run(lambda: [SpeltWord(word, spell(word)) for word in words])
         if wanted.needs_grammar:
-            schemas = json.dumps([tool.schema for tool in wanted.tools], ensure_ascii=False)
+            schemas = json.dumps([tool.held_schema for tool in wanted.tools], ensure_ascii=False)
             check_grammar_size("tools", schemas)
             is_long = len(schemas) + len(json.dumps(wanted.answer)) > _LONG_GRAMMAR
             executor = self._long_grammars if is_long else self._short_grammars
@@ -278,7 +279,7 @@ class Intake:
 
     def _compile(self, wanted: Wanted, is_chat: bool) -> Grammar:
         if is_chat:
-            return self._compiler.compile(self.chats.formats.native.grammar(wanted))
+            return self.chats.compile(wanted, self._compiler)
         assert wanted.answer is not None
         return self._compiler.compile(GrammarSource.of(wanted.answer, wanted.answer_origin))
 

@@ -74,7 +74,7 @@ class Service:
         front.metrics.describe_model(name, engine.block_size, adapters)
         self._engine_loop = EngineLoop(engine, front.metrics, vocab_size, stall or StallWatch(math.inf))
         self._intake = Intake(tokenizer, vocab_size, engine.max_sequence_len, defaults, adapters, chat)
-        self.tool_format = self._intake.chats.formats.summary
+        self.tool_format = self._intake.chats.formats.format().name
         self._deadline = math.inf
         served = ServedModel(
             name=name,

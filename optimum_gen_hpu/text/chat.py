@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 import itertools
 import re
@@ -12,16 +13,15 @@ from typing import TYPE_CHECKING, NamedTuple, cast
 
 from optimum_gen_hpu import checks
 
-from .control_tokens import ControlTokens, Mask
+from .control_tokens import ControlTokens, Mask, with_vouched_texts
+from .omissions import IMAGE_PART, Message, first_omission
 from .tokens import tokenize
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
-Message = Mapping[str, object]
 # Some templates build a control token from the role, as in `'<|' + role + '|>'`.
 _ROLES = {"system", "developer", "user", "assistant", "model", "tool", "function", "ipython", "observation"}
-IMAGE_PART = {"type": "image"}
 
 
 class ChatIds(list[int]):
@@ -37,6 +37,10 @@ class ChatOptions:
 
 
 _USUAL = ChatOptions()
+
+
+class _Refused(ValueError):
+    """The template has raised."""
 
 
 class _Template(NamedTuple):
@@ -82,6 +86,9 @@ class ChatEncoder:
 
         text = self._render(source, chat, tools, options)
         checks.strings("text", text or None)
+        with contextlib.suppress(_Refused):  # this template needs the real words, and has taken those
+            if part := self.left_out(chat, tools, options):
+                raise ValueError(f"The model's chat template would leave {part} out of the prompt.")
         masked = self._render(source, masked_chat, masked_tools, masked_options)
 
         ids = tokenize(self._tokenizer, text)
@@ -96,11 +103,21 @@ class ChatEncoder:
         texts, written = controls.split(masked)
         return self._finished(controls.join([mask.reveal(part) for part in texts], written), options)
 
-    def render(self, messages: Sequence[Message], tools: Sequence[Message] | None) -> str:
+    def render(
+        self, messages: Sequence[Message], tools: Sequence[Message] | None, options: ChatOptions = _USUAL
+    ) -> str:
         """Use this only for our own messages, since a user's words could pass for control tokens in it."""
         source = self._source(tools)
         takes_parts = self._template(source).takes_parts
-        return self._render(source, list(map(_with_parts, messages)) if takes_parts else messages, tools)
+        return self._render(
+            source, list(map(_with_parts, messages)) if takes_parts else messages, tools, options
+        )
+
+    def left_out(
+        self, messages: Sequence[Message], tools: Sequence[Message] | None, options: ChatOptions = _USUAL
+    ) -> str | None:
+        """Names the first part of the chat that the template does not show. Raises ValueError as `render`."""
+        return first_omission(messages, lambda labelled: self.render(labelled, tools, options))
 
     def reads(self, variable: str) -> bool:
         """Whether the template has this name in it."""
@@ -159,7 +176,7 @@ class ChatEncoder:
         self, source: str, chat: Sequence[object], tools: object, options: ChatOptions = _USUAL
     ) -> str:
         try:
-            return self._tokenizer.apply_chat_template(
+            text = self._tokenizer.apply_chat_template(
                 chat,
                 tools=tools,
                 chat_template=source,
@@ -169,7 +186,9 @@ class ChatEncoder:
                 **options.variables,
             )
         except Exception as error:  # a template is a program, and can fail in any way
-            raise ValueError(f"The chat template refuses these messages: {error}") from error
+            cause = with_vouched_texts(str(error))
+            raise _Refused(f"The chat template refuses these messages: {cause}") from error
+        return with_vouched_texts(text)
 
 
 def _has_stray_control(ids: list[int], written: list[int], strings: str, controls: ControlTokens) -> bool:

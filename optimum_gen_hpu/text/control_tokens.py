@@ -36,6 +36,7 @@ _SEARCHED_LITERAL = re.compile(
     r"""|(?:'[^'\n]*'|"[^"\n]*")\s+(?:not\s+)?in\b"""
 )
 _QUOTED = re.compile(r"""'[^']*'|"[^"]*\"""")
+_stand_ins: dict[str, str] = {}
 
 
 class ControlTokens:
@@ -122,6 +123,22 @@ class ControlTokens:
         return f"<{self._secret}{token}>"
 
 
+def vouched(text: str) -> str:
+    """A stand-in for text of our own, which may go into a message and still have control tokens."""
+    return _stand_ins.setdefault(text, _secret_number())
+
+
+def with_vouched_texts(rendered: str) -> str:
+    for text, stand_in in list(_stand_ins.items()):
+        rendered = rendered.replace(stand_in, text)
+    return rendered
+
+
+def _secret_number() -> str:
+    """Only the first digit is a 9, so that digits next to it cannot make it match at another place."""
+    return "9" + "".join(secrets.choice("012345678") for _ in range(15))
+
+
 def all_templates(tokenizer: PreTrainedTokenizerBase) -> str:
     """The text of all the tokenizer's templates. It may have none, one, or several by name."""
     templates = getattr(tokenizer, "chat_template", None) or ""
@@ -145,8 +162,7 @@ class Mask:
     """
 
     def __init__(self, spellings: Collection[str], template_words: Collection[str]) -> None:
-        # Only the first digit is a 9, so that digits next to it cannot make it match at another place.
-        secret = "9" + "".join(secrets.choice("012345678") for _ in range(15))
+        secret = _secret_number()
         openers = sorted({spelling[0] for spelling in spellings})
         self._codes = {opener: f"{secret}{number:03d}" for number, opener in enumerate(["", *openers])}
         self._table = {ord(opener): self._codes[opener] for opener in openers}

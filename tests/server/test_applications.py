@@ -82,7 +82,7 @@ def test_probes_are_answered_during_the_start_and_an_early_request_waits(started
     assert early["/live"] == (200, {"status": "starting", "stage": "loading the model", "emulated": True})
     assert (early["ready"], early["later"]["stage"], early["request"]) == (0, "warming up", 200)
     assert server.call("/ready", key=None)[0] == server.call("/live", key=None)[0] == 200
-    assert server.metric("ready") == 1 and "Tool calls: Hermes" in server.log.read_text()
+    assert server.metric("ready") == 1 and "Tool calls: the template's own" in server.log.read_text()
     assert (
         server.metric("responses_total", status="503") == 0 < server.metric("responses_total", status="200")
     )
@@ -105,7 +105,7 @@ def test_only_the_allowed_origin_may_call_from_a_browser(server):
 def test_a_reply_about_images_is_stocks(server, stock, folder):
     processor = transformers.AutoProcessor.from_pretrained(folder)
     inputs = processor(
-        text="user:<image><image>What?<eos>>", images=[picture(1), picture(2)], return_tensors="pt"
+        text="user:<image><image>What?<eos>assistant:", images=[picture(1), picture(2)], return_tensors="pt"
     )
     inputs.pop("token_type_ids", None)
     (ids,) = stock.generate(str(folder), **inputs, max_new_tokens=6, do_sample=False)
@@ -124,7 +124,7 @@ def test_text_beside_an_image_stays_text(server):
         body = {"messages": showing(data_url(picture(1)), text=text), "return_token_strs": True}
         return server.call("/tokenize", body)[1]["token_strs"]
 
-    assert "".join(pieces("a<image><eos>b")) == "user:" + "<image>" * 4 + "a<image><eos>b<eos>>"
+    assert "".join(pieces("a<image><eos>b")) == "user:" + "<image>" * 4 + "a<image><eos>b<eos>assistant:"
     assert [piece for piece in pieces("a<image><eos>b") if len(piece) > 2] == ["<image>"] * 4 + ["<eos>"]
     assert server.chat(showing(data_url(picture(1)), text="<image>"), max_tokens=1).choices
 

@@ -31,7 +31,7 @@ BAD_CHATS = [
     ({"structured_outputs": {"regex": "("}, "stream": True}, "structured_outputs"),
     ({"guided_json": {"const": "a" * MAX_GRAMMAR_CHARACTERS}}, "guided_json"),
     ({"guided_choice": []}, "guided_choice"),
-    ({"reasoning_effort": "high"}, "reasoning_effort"),
+    ({"reasoning_effort": "most"}, "reasoning_effort"),
     ({"chat_template_kwargs": {"chat_template": "{{ 1 }}"}}, "chat_template_kwargs"),
     ({"chat_template_kwargs": {"eos_token": "a"}}, "chat_template_kwargs"),
     ({"continue_final_message": True, "add_generation_prompt": True}, "continue_final_message"),

@@ -12,6 +12,7 @@ GPT2 = "openai-community/gpt2"
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 FLAN = "google/flan-t5-small"
 WHISPER = "openai/whisper-tiny"
+GRANITE = "ibm-granite/granite-4.0-350m"
 SMOL_VLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
 VOCAB, EOS, PAD = 96, 2, 0

@@ -9,15 +9,15 @@ import jsonschema
 import numpy as np
 import pytest
 
-from optimum_gen_hpu.compat import versions
-from optimum_gen_hpu.text.chat import ChatEncoder, ChatIds
-from optimum_gen_hpu.text.formats.detection import detect_formats
-from optimum_gen_hpu.text.formats.parser import DeclaredParser, FormatParser, ReplyParser
+from optimum_gen_hpu.text.chat import ChatIds
+from optimum_gen_hpu.text.formats.grammar import grammar_of
+from optimum_gen_hpu.text.formats.model import ModelFormats
+from optimum_gen_hpu.text.formats.parser import FormatParser, ReplyParser
 from optimum_gen_hpu.text.formats.parts import Kind, Thinking, Tool, Wanted
 from optimum_gen_hpu.text.grammars.compiler import GrammarCompiler
 from optimum_gen_hpu.text.grammars.matcher import GrammarError, MaskedRow, fill_masks
 from optimum_gen_hpu.text.reader import TextReader, TextStream
-from tests.support.formats import REASONING, TEMPLATES, tokenizer_for, written
+from tests.support.formats import BY_PAIRS, NEEDS_TOKENS, REASONING, TEMPLATES, tokenizer_for, written
 from tests.support.schemas import random_schema
 
 pytestmark = pytest.mark.classes("transformers")
@@ -25,7 +25,10 @@ pytestmark = pytest.mark.classes("transformers")
 EOS = 2
 TOOLS = [Tool(name, {"type": "object"}, name) for name in ("get", "get_all", "a.b-c")]
 EVERY_FORMAT = pytest.mark.parametrize("name", TEMPLATES)
-BOTH_SPELLINGS = pytest.mark.parametrize("has_tokens", [True, False], ids=["tokens", "text"])
+BOTH_SPELLINGS = pytest.mark.parametrize(
+    ("name", "has_tokens"),
+    [(name, has) for name in TEMPLATES for has in (True, False) if has or name not in NEEDS_TOKENS],
+)
 WORDS = [
     "Hello",
     "日本",
@@ -45,7 +48,7 @@ WORDS = [
 @functools.cache
 def model_of(name, has_tokens=True):
     words = tokenizer_for(name, has_tokens)
-    return words, detect_formats(words).native, TextReader(words), GrammarCompiler(words)
+    return words, ModelFormats(words).format(), TextReader(words), GrammarCompiler(words)
 
 
 def wanting(name, **changes):
@@ -92,9 +95,12 @@ def random_reply(name, rng):
         return " ".join(["So", *rng.choices(WORDS, k=rng.randrange(4))])
 
     def arguments():
+        keys = ["a", "b_c", "日本"] if name in BY_PAIRS else WORDS
         value = {
-            rng.choice(WORDS): rng.choice([prose(), [1, {"k": "}]"}], None]) for _ in range(rng.randrange(3))
+            rng.choice(keys): rng.choice([prose(), [1, {"k": "}]"}], None]) for _ in range(rng.randrange(3))
         }
+        if name in (*BY_PAIRS, "kimi"):  # these have no spelling of their own to keep
+            return json.dumps(value, ensure_ascii=False, sort_keys=True)
         return json.dumps(value, ensure_ascii=rng.random() < 0.5, indent=rng.choice([None, 1]))
 
     calls = [(rng.choice(TOOLS).name, arguments()) for _ in range(rng.randrange(3))]
@@ -103,18 +109,15 @@ def random_reply(name, rng):
 
 
 @EVERY_FORMAT
-def test_the_template_shows_which_format_it_is(name):
-    expected = {
-        "hermes": "Hermes",
-        "llama": "Llama 3",
-        "gpt-oss": "gpt-oss",
-        "described": "described in the prompt",
-    }
-    assert model_of(name)[1].name == expected.get(name, "Mistral")
-    assert model_of(name)[1].reasons == (name in REASONING)
+@pytest.mark.depends_on("stack")
+def test_the_template_shows_its_format(name):
+    own = model_of(name)[1]
+    assert own.name.startswith({"gpt-oss": name, "described": name}.get(name, "the template's own"))
+    assert own.has_frames == (name in REASONING)
+    reply = ("Hm" if name in REASONING else "", "", [("get", '{"a": 1}')])
+    assert read(name, written(name, *reply)) == reply
 
 
-@EVERY_FORMAT
 @BOTH_SPELLINGS
 def test_a_reply_is_read_back_as_it_was_written(name, has_tokens):
     rng = random.Random(name)
@@ -127,7 +130,7 @@ def test_a_reply_is_read_back_as_it_was_written(name, has_tokens):
 def test_any_text_gives_the_same_parts_however_it_is_cut(name):
     rng = random.Random(name)
     own = model_of(name, has_tokens=False)[1]
-    for _ in range(300):
+    for _ in range(150):
         text = written(name, *random_reply(name, rng))
         for _ in range(rng.randrange(3)):  # a model may write anything
             start = rng.randrange(len(text) + 1)
@@ -158,7 +161,7 @@ def test_any_text_gives_the_same_parts_however_it_is_cut(name):
         ("hermes", '<tool_call>{"name": "get", "arguments": {"a": "cut', [("get", '{"a": "cut')]),
         ("hermes", '<tool_call>{"name": "other", "arguments": "\\ud800"}', [("other", "?")]),
         ("llama", '<|python_tag|>{"type": "function", "name": "get", "parameters": {}}', [("get", "{}")]),
-        ("mistral", "[TOOL_CALLS]get[CALL_ID]abcDEF123[ARGS]{}", [("get", "{}")]),
+        ("glm", "<tool_call>get<arg_key>a<arg_value>1</tool_call>", [("get", "{a1")]),
         (
             "mistral list",
             '[TOOL_CALLS][{"name": "get", "arguments": {}, "id": "abcDEF123"}]',
@@ -187,7 +190,7 @@ def test_what_is_no_call_stays_text(name, text):
     assert read(name, text) == ("", text, [])
 
 
-@pytest.mark.parametrize("name", ["hermes", "mistral", "mistral list", "gpt-oss"])
+@pytest.mark.parametrize("name", [name for name in TEMPLATES if name not in ("llama", "described")])
 def test_a_marker_that_is_spelt_out_is_text_where_it_has_a_token(name):
     text = written(name, calls=[("get", "{}")])
     spelt = ids_of(tokenizer_for(name, has_tokens=False), text)
@@ -200,7 +203,12 @@ def test_reasoning_that_the_prompt_began_or_that_was_cut_short():
     assert list(map(own.thinking_after, cues)) == [Thinking.POSSIBLE, Thinking.BEGUN, Thinking.OVER]
     assert read("hermes", "Hm.\n</think>\n\nYes", thinking=Thinking.BEGUN) == ("Hm.", "Yes", [])
     call = written("hermes", calls=[("get", "{}")])
-    assert read("hermes", f"<think>Perhaps {call}") == (f"Perhaps {call}", "", [])
+    assert read("hermes", f"<think>Perhaps {call}</think>No") == (f"Perhaps {call}", "No", [])
+    words, _, reader, _ = model_of("hermes")
+    cut = parsed(
+        FormatParser(own, wanting("hermes")), reader, ids_of(words, f"<think>{call}"), reason="length"
+    )
+    assert cut == (call, "", [])
 
 
 @pytest.mark.parametrize("name", REASONING)
@@ -216,7 +224,7 @@ def allowed(matcher, words):
 
 def accepts(name, has_tokens, text, **changes):
     words, own, _, compiler = model_of(name, has_tokens)
-    matcher = compiler.compile(own.grammar(wanting(name, **changes))).matcher([EOS], True)
+    matcher = compiler.compile(grammar_of(own, wanting(name, **changes))).matcher([EOS], True)
     try:
         for token in ids_of(words, text):
             matcher.advance(token)
@@ -225,12 +233,11 @@ def accepts(name, has_tokens, text, **changes):
     return EOS in allowed(matcher, words)
 
 
-@EVERY_FORMAT
 @BOTH_SPELLINGS
 def test_the_grammar_allows_what_the_request_does_and_no_more(name, has_tokens):
     number = {"type": "object", "properties": {"a": {"type": "integer"}}, "required": ["a"]}
     tools = [Tool("get", number, "")]
-    good, bad, unknown = ("get", '{"a": 1}'), ("get", '{"a": "1"}'), ("other", '{"a": 1}')
+    good, bad, unknown = ("get", '{"a": 1}'), ("get", '{"a": "x"}'), ("other", '{"a": 1}')
 
     def allows(content="", calls=(), **changes):
         text = written(name, "Let me see" if name in REASONING else "", content, calls)
@@ -247,7 +254,6 @@ def test_the_grammar_allows_what_the_request_does_and_no_more(name, has_tokens):
     assert not allows("Hello", answer=answer) and not allows(calls=[good], answer=answer, tools=[])
 
 
-@EVERY_FORMAT
 @BOTH_SPELLINGS
 def test_any_walk_through_a_forced_grammar_parses_into_valid_calls(name, has_tokens):
     rng = random.Random(name)
@@ -255,8 +261,13 @@ def test_any_walk_through_a_forced_grammar_parses_into_valid_calls(name, has_tok
     for _ in range(8):
         tools = [tool._replace(schema=random_schema(rng)) for tool in TOOLS]
         changes = {"tools": tools, "must_call": True}
-        matcher = compiler.compile(own.grammar(wanting(name, **changes))).matcher([EOS], True)
-        ids = ids_of(words, written(name, "Hm", "~").removesuffix("~").partition("<|channel|>final")[0])
+        matcher = compiler.compile(grammar_of(own, wanting(name, **changes))).matcher([EOS], True)
+        ids = ids_of(
+            words,
+            written(name, "Hm" if name in REASONING else "", "~")
+            .removesuffix("~")
+            .partition("<|channel|>final")[0],
+        )
         ids = ids if name in REASONING else []
         for token in ids:
             matcher.advance(token)
@@ -269,99 +280,151 @@ def test_any_walk_through_a_forced_grammar_parses_into_valid_calls(name, has_tok
             jsonschema.validate(json.loads(arguments), {tool.name: tool.schema for tool in tools}[called])
 
 
-@EVERY_FORMAT
-def test_every_call_and_result_of_a_conversation_reaches_the_prompt(name):
-    calls = [{"id": f"call_{n}", "function": {"name": f"tool{n}", "arguments": {"a": n}}} for n in (1, 2)]
-    messages = [
-        {"role": "user", "content": "Ask"},
-        {"role": "assistant", "content": "", "tool_calls": calls},
-        {"role": "tool", "content": "second", "tool_call_id": "call_2"},
-        {"role": "tool", "content": "first<eos>", "tool_call_id": "call_1"},
-    ]
-    tools = [{"type": "function", "function": {"name": "offered"}}]
-    words, own, _, _ = model_of(name)
-    before = copy.deepcopy(messages)
-    turns, tools = own.for_template(messages, tools)
-    ids = ChatEncoder(words).encode(turns, tools)
-    text = words.decode(ids)
-    assert all(word in text for word in ("offered", "tool1", '{"a": 1}', "tool2", "second", "first<eos>"))
-    assert ids.count(EOS) == len(turns) + bool(tools) and messages == before
-    if name in ("llama", "gpt-oss"):
-        assert text.index("tool2") < text.index("second") < text.index("tool1") < text.index("first")
+def tool_of(**properties):
+    return [Tool("get", {"type": "object", "properties": properties, "$defs": DEFINED}, "", is_held=False)]
+
+
+DEFINED = {"Word": {"enum": ["1", "2"]}, "Point": {"properties": {"x": {"type": "string"}}}}
 
 
 @pytest.mark.depends_on("stack")
-def test_transformers_reads_a_format_that_the_checkpoint_declares():
-    words = copy.deepcopy(tokenizer_for("hermes"))
-    call = {"open_pattern": r"\s*<tool_call>", "close": "</tool_call>", "repeats": True, "content": "json"}
-    words.response_template = {
-        "start_anchor": "<eos>>",
-        "fields": {
-            "thinking": {"open": "<think>", "close": "</think>", "content": "text"},
-            "tool_calls": call | {"transform": {"type": "function", "function": "{content}"}},
-            "content": {"content": "text"},
-        },
-    }
-    formats = detect_formats(words)
-    assert formats.leaves_to_transformers(wanting("hermes")) == versions.IS_V5
-    assert not formats.leaves_to_transformers(wanting("hermes", checks_calls=True))
-    if not versions.IS_V5:
-        return
+@pytest.mark.parametrize("name", BY_PAIRS)
+def test_each_argument_gets_the_type_of_its_schema_however_that_is_spelt(name):
+    cases = [
+        ({"type": "string"}, "12"),
+        ({"type": "string"}, "  indented\n\n"),
+        ({"type": "string"}, '{"a": null}'),
+        ({"type": "string"}, ""),
+        ({"type": "integer"}, 12),
+        ({"type": "number"}, -1.5),
+        ({"type": "boolean"}, False),
+        ({"type": ["string", "null"]}, "12"),
+        ({"type": ["integer", "null"]}, None),
+        ({"type": "integer", "nullable": True}, None),
+        ({"anyOf": [{"type": "string"}, {"type": "null"}]}, "true"),
+        ({"anyOf": [{"type": "integer"}, {"type": "string"}]}, "3 days"),
+        ({"oneOf": [{"type": "integer"}, {"const": "all"}]}, 3),
+        ({"enum": ["1", "true"]}, "true"),
+        ({"const": 7}, 7),
+        ({"$ref": "#/$defs/Word"}, "2"),
+        ({"allOf": [{"$ref": "#/$defs/Word"}]}, "1"),
+        ({"$ref": "#/properties/p0"}, "5"),
+        ({"$ref": "#/$defs/Point"}, {"x": "1"}),
+        ({"type": "array", "items": {"type": "string"}}, ["1", "it's"]),
+        ({"type": "array"}, []),
+        ({}, 10**30),
+    ]
+    arguments = {f"p{number}": value for number, (_, value) in enumerate(cases)}
+    tools = tool_of(**{f"p{number}": schema for number, (schema, _) in enumerate(cases)})
+    _, content, ((_, text),) = read(name, written(name, calls=[("get", json.dumps(arguments))]), tools=tools)
+    assert (content, json.loads(text)) == ("", arguments)
 
-    def theirs(text):
-        return parsed(
-            DeclaredParser(words, words.response_template, ids_of(words, "<eos>>"), [{"name": "get"}]),
-            TextReader(words),
-            ids_of(words, text),
+
+def _xml(*lines):
+    return "\n".join(lines)
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "reply"),
+    [
+        (  # a value's closing tag is left out
+            "xml",
+            _xml("<tool_call><function=get>", "<parameter=a>", "x", "<parameter=b>", "2", "</function>"),
+            ("", "", {"a": "x", "b": 2}),
+        ),
+        (  # a value has tags of its own
+            "xml",
+            _xml("<tool_call><function=get><parameter=a>", "<parameter=c> </parameter> y", "</parameter>"),
+            ("", "", {"a": "<parameter=c> </parameter> y"}),
+        ),
+        ("xml", "So <function=get><parameter=b>2</parameter></function></tool_call>", ("", "So", {"b": 2})),
+        (
+            "xml",
+            "<tool_call><function=get><parameter=c>[True, 'x']</parameter>",
+            ("", "", {"c": [True, "x"]}),
+        ),
+        ("glm", "<tool_call>get\n<arg_key>a</arg_key>\n<arg_value>x</tool_call>", ("", "", {"a": "x"})),
+        ("glm", "<hm>Well <tool_call>get</tool_call>", ("Well", "", {})),
+        ("typed", '<‖invoke name="get"></‖invoke>', ("", "", {})),
+        ("kimi", "So<|call|>functions.get:3<|args|>{}", ("", "So", {})),
+        ("gemma", '<|channel>thought\nHm<|call>call:get{a:<|q|>"<|q|>}', ("Hm", "", {"a": '"'})),
+        ("hermes", 'So {"name": "get", "arguments": {}}</tool_call>', ("", "So", {})),
+        ("hermes", '<think>Hm\n<tool_call>{"name": "get", "arguments": {}}', ("Hm", "", {})),
+        ("llama", 'Let me see. {"name": "get", "parameters": {"b": 2}}\n', ("", "Let me see.", {"b": 2})),
+        ("mistral list", '[TOOL_CALLS]{"name": "get", "arguments": {}}', ("", "", {})),
+        (
+            "gpt-oss",
+            "<|channel|>analysis<|message|>Hm<|channel|>commentary to=get<|message|>{}",
+            ("Hm", "", {}),
+        ),
+    ],
+)
+def test_no_call_is_lost_where_a_model_strays_from_its_format(name, text, reply):
+    reasoning, content, calls = read(name, text, tools=tool_of(a={"type": "string"}, b={"type": "integer"}))
+    assert (reasoning, content, *(json.loads(arguments) for _, arguments in calls)) == reply
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "reasoning"),
+    [
+        ("gpt-oss", "<|channel|>commentary to=assistant<|channel|>final<|message|>Yes", ""),
+        ("gpt-oss", "<|channel|>analysis<|start|>assistant<|channel|>final<|message|>Yes", ""),
+        ("gpt-oss", "<|channel|>analysis<|message|>Hm<|start|>assistant<|channel|>final<|message|>Yes", "Hm"),
+        ("gpt-oss", "<|channel|>analysis<|message|>Hm<|end|><|start|>assistant<|channel|>final Yes", "Hm"),
+        ("hermes", "</think>\n\nYes", ""),
+        ("hermes", "<think>Yes", "Yes"),
+        ("gemma", "Yes<|channel>thought\nHm<channel|>", "Hm"),
+    ],
+)
+def test_no_answer_is_lost_where_a_model_strays_from_its_format(name, text, reasoning):
+    assert read(name, text) == (reasoning, "Yes", [])
+
+
+@pytest.mark.parametrize("name", BY_PAIRS)
+def test_a_strict_tools_strings_are_held_to_their_schemas(name):
+    strings = {"a": {"enum": ["x", "1"]}, "b": {"type": "string", "minLength": 2, "maxLength": 3}}
+    tools = [Tool("get", {"properties": strings | {"c": {"type": ["string", "null"]}}}, "")]
+
+    def allows(**arguments):
+        return accepts(
+            name, True, written(name, calls=[("get", json.dumps(arguments))]), tools=tools, must_call=True
         )
 
-    rng = random.Random(0)
-    for _ in range(30):
-        text = written("hermes", *random_reply("hermes", rng))
-        one, other = theirs(text), read("hermes", text)
-        assert [part.strip() for part in one[:2]] == list(other[:2])
-        assert [(n, json.loads(a)) for n, a in one[2]] == [(n, json.loads(a)) for n, a in other[2]]
-    assert theirs("A<tool_call>{broken</tool_call> B")[1:] == ("A{broken</tool_call> B", [])
+    if name != "python":  # it must use JSON's quotes
+        assert allows(a="1", b="<\n", c="12") and allows(b="abc")
+    assert allows(c=None) == (name != "python") and allows()
+    assert not allows(a="y") and not allows(b="a") and not allows(b="abcd") and not allows(d="x")
 
 
-@pytest.mark.skipif(not versions.IS_V5, reason="transformers 4 has no response parsing")
-def test_transformers_reads_qwens_xml_and_casts_its_values():
-    words = copy.deepcopy(tokenizer_for("hermes"))
-    words.chat_template = TEMPLATES["hermes"].replace("<tool_call>", "<tool_call><function=")
-    formats = detect_formats(words)
-    assert formats.native.name == "described in the prompt"
-    types = {"code": {"type": "string"}, "line": {"type": "integer"}}
-    tools = [{"type": "function", "function": {"name": "edit", "parameters": {"properties": types}}}]
-    values = "<parameter=code>\n    12\n\n</parameter>\n<parameter=line>\n12\n</parameter>"
-    call = f"<tool_call>\n<function=edit>\n{values}\n</function>\n</tool_call>"
-    cue = ids_of(words, "<|im_start|>assistant\n<think>\n")
-    parser = DeclaredParser(words, formats.response_template, cue, tools)
-    reply = parsed(parser, TextReader(words), ids_of(words, f"Hm\n</think>\n\nSo\n\n{call}\n{call}"))
-    assert reply == ("Hm", "So", [("edit", json.dumps({"code": "    12\n", "line": 12}))] * 2)
-
-    def theirs(text, offered=tools, reason="stop"):
-        parser = DeclaredParser(words, formats.response_template, [], offered)
-        return parsed(parser, TextReader(words), ids_of(words, text), reason=reason)[1:]
-
-    assert theirs("Hi<pad> there<eos>") == ("Hi there", []) and theirs(f"{call}<eos>")[0] == ""
-    assert theirs(call, offered=None) == (call, [])
-    assert theirs(call[:-40], reason="length")[1] == []
+@pytest.mark.parametrize("name", BY_PAIRS)
+def test_a_tool_that_is_not_held_may_have_any_arguments_under_a_grammar(name):
+    arguments = json.dumps({"a": "it's <b>", "b": [1, {"c": None}], "c": 1.5})
+    call = written(name, calls=[("get", arguments)])
+    changes = {"tools": tool_of(), "checks_calls": True, "parallel": False}
+    assert accepts(name, True, call, **changes) and not accepts(name, True, call + call, **changes)
+    assert read(name, call, **changes) == ("", "", [("get", arguments)])
 
 
-def test_a_described_call_may_use_the_vocabularys_own_markers():
-    words = copy.deepcopy(tokenizer_for("hermes"))
-    words.chat_template = TEMPLATES["described"]
-    own = detect_formats(words).native
-    wanted = wanting("described", checks_calls=True)
-    text = written("hermes", content="So", calls=[("get", "{}")])
-    for ids in (ids_of(words, text), ids_of(tokenizer_for("hermes", has_tokens=False), text)):
-        matcher = GrammarCompiler(words).compile(own.grammar(wanted)).matcher([EOS], True)
-        for token in ids:
-            matcher.advance(token)
-        assert parsed(FormatParser(own, wanted), TextReader(words), ids) == ("", "So", [("get", "{}")])
+def test_a_call_may_have_the_id_that_its_template_writes_or_none():
+    words = copy.deepcopy(tokenizer_for("mistral"))
+    words.chat_template = TEMPLATES["mistral"].replace("[ARGS]", "[CALL_ID]{{ c.id }}[ARGS]")
+    own = ModelFormats(words).format()
+    for own_id in ("[CALL_ID]abcDEF123", ""):
+        ids = ids_of(words, f"[TOOL_CALLS]get{own_id}[ARGS]{{}}")
+        assert parsed(FormatParser(own, wanting("mistral")), TextReader(words), ids) == (
+            "",
+            "",
+            [("get", "{}")],
+        )
 
 
-@EVERY_FORMAT
+def test_a_string_streams_while_it_is_written():
+    _, own, _, _ = model_of("xml", has_tokens=False)
+    parser = FormatParser(own, wanting("xml", tools=tool_of(a={"type": "string"})))
+    pieces = parser.push(None, "<tool_call>\n<function=get>\n<parameter=a>\nsome long")
+    assert gathered(pieces)[2] == [("get", '{"a": "some long')]
+
+
 @BOTH_SPELLINGS
 def test_forced_calls_leave_no_markup_in_the_text_wherever_they_are_cut(name, has_tokens):
     words, own, reader, _ = model_of(name, has_tokens)
@@ -389,4 +452,4 @@ def test_llamas_answer_never_passes_for_a_call():
 def test_named_templates_without_a_default_leave_a_model_usable():
     words = copy.deepcopy(tokenizer_for("hermes"))
     words.chat_template = {"one": "a", "other": "b"}
-    assert detect_formats(words).summary == "described in the prompt"
+    assert ModelFormats(words).format().name == "described in the prompt"

@@ -12,7 +12,8 @@ from optimum_gen_hpu.params import (
     MAX_PROPERTIES,
     checked_constraint,
 )
-from optimum_gen_hpu.text.formats.format import call_rule
+from optimum_gen_hpu.text.formats.grammar import grammar_of
+from optimum_gen_hpu.text.formats.model import ModelFormats
 from optimum_gen_hpu.text.formats.parts import Tool, Wanted
 from optimum_gen_hpu.text.grammars import trial
 from optimum_gen_hpu.text.grammars.compiler import GrammarCompiler
@@ -108,11 +109,10 @@ def test_a_grammars_own_text_is_not_taken_for_a_schema(compiled):
 @pytest.mark.parametrize("own_id", [{}, {"$id": "#"}, {"$id": "urn:own"}])
 def test_a_tools_arguments_are_held_to_their_schema_alike(compiler, own_id):
     properties = {"n": {"type": "number", "exclusiveMinimum": 0, "maximum": 0.5}, "next": {"$ref": "#"}}
-    source = GrammarSource("`tools`")
     tool = Tool("f", {**own_id, "type": "object", "properties": properties}, "`tools[0]`")
-    source.rule("text", call_rule(source, Wanted([tool]), "arguments"))
+    source = grammar_of(ModelFormats(WORDS).format(), Wanted([tool], must_call=True))
     arguments = ['{"next":{"n":0.5}}', '{"n":0}', '{"\\u006e":0}', '{"next":{"n":1}}']
-    calls = [f'{{"name":"f","arguments":{text}}}' for text in arguments]
+    calls = [f'<tool_call>{{"name":"f","arguments":{text}}}</tool_call>' for text in arguments]
     assert admitted(compiler.compile(source), calls) == calls[:1]
 
 

@@ -411,7 +411,7 @@ class MessagesReply(Reply):
         elif self._choice.has_called:
             reason = "tool_use"
         else:
-            reason = "stop_sequence" if isinstance(completion.stop_reason, str) else "end_turn"
+            reason = "stop_sequence" if completion.stop_reason in (self.body.stop or ()) else "end_turn"
         stop = completion.stop_reason if reason == "stop_sequence" else None
         return {"stop_reason": reason, "stop_sequence": stop}
 

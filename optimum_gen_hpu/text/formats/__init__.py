@@ -1,1 +1,5 @@
-"""How models write reasoning and tool calls: each format's prompt, grammar and parser."""
+"""How a model writes reasoning and tool calls.
+
+`derivation` renders the model's chat template to get a `Format`. `grammar` and `reading` both follow from
+that one description, so they cannot disagree.
+"""

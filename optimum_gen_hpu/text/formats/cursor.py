@@ -4,19 +4,25 @@ A parser is a generator, written as if it had the whole text. It yields when it 
 next, and decides nothing on the end of what has arrived. So its result is the same however the text is cut.
 """
 
+import functools
 import re
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from typing import TypeVar
+
+import regex
 
 from .parts import Kind, Piece
 
 T = TypeVar("T")
 Reading = Generator[None, None, T]
+Sink = Callable[[str], None] | None  # takes a text piece by piece; None drops it
 
 _BLANKS = " \t\r\n"
 _IN_STRING = re.compile(r'["\\]')
-# A marker's first character, or a sign, ends a value that the model has left open.
+# A mark's first character ends a value that the model has left open.
 _IN_JSON = re.compile('["{}\\[\\],<\ud800-\udfff]')
+# Unlike `re`, this module can tell that a text's end may be the beginning of a match.
+_compiled = functools.lru_cache(1024)(regex.compile)
 
 
 class Cursor:
@@ -26,86 +32,112 @@ class Cursor:
         self.is_closed = False
         self.is_cut = False  # the model did not end the text itself
         self.has_run_out = False  # a reading wanted more than the whole text has
-        self.pieces: list[Piece] = []
+        self.pieces: list[Piece] = []  # that are certain
+        self.shown: dict[int, str] = {}  # by sign: how its token reads where it is out of place
+        self._held: list[Piece] | None = None
 
     def emit(self, kind: Kind, text: str) -> None:
-        if text:
-            self.pieces.append(Piece(kind, text))
+        if text := text.translate(self.shown):
+            (self.pieces if self._held is None else self._held).append(Piece(kind, text))
 
-    def skip(self, characters: str = _BLANKS) -> Reading[None]:
-        while (yield from self._has(1)) and self.text[self.at] in characters:
-            self.at += 1
+    def sink(self, kind: Kind | None) -> Sink:
+        return None if kind is None else functools.partial(self.emit, kind)
 
-    def take(self, sign: str) -> Reading[bool]:
-        """Moves past blanks and the sign, if that is what comes next."""
+    def attempt(self, reading: Reading[bool]) -> Reading[bool]:
+        """Holds back what the reading emits. If it fails, that is dropped and the cursor goes back."""
         start = self.at
-        yield from self.skip()
-        for character in sign:
-            if not (yield from self._has(1)) or self.text[self.at] != character:
-                self.at = start
-                return False
-            self.at += 1
-        return True
+        held: list[Piece] = []
+        self._held = held
+        succeeded = yield from reading
+        self._held = None
+        if succeeded:
+            self.pieces += held
+        else:
+            self.at = start
+        return succeeded
 
-    def sees(self, sign: str) -> Reading[bool]:
+    def take(self, pattern: str) -> Reading[str | None]:
+        """Moves past the pattern and returns its text, if that is what comes next."""
+        compiled = _compiled(pattern)
+        while may_go_on := compiled.fullmatch(self.text, self.at, partial=True):
+            if self.is_closed:
+                self.has_run_out |= may_go_on.partial
+                break
+            yield
+        found = compiled.match(self.text, self.at)
+        self.at = found.end() if found else self.at
+        return found[0] if found else None
+
+    def takes(self, pattern: str) -> Reading[bool]:
+        """Moves past blanks and the pattern, if that is what comes next."""
+        return (yield from self.take(rf"\s*(?:{pattern})")) is not None
+
+    def sees(self, pattern: str) -> Reading[bool]:
         start = self.at
-        found = yield from self.take(sign)
+        found = yield from self.takes(pattern)
         self.at = start
         return found
 
     def is_spent(self) -> Reading[bool]:
         """Whether only blanks are left."""
-        start = self.at
-        yield from self.skip()
-        spent = self.at == len(self.text)
-        self.at = start
-        return spent
+        return not (yield from self.sees(r"\S"))
 
-    def until(self, signs: Sequence[str], kind: Kind | None, trims: bool = True) -> Reading[str | None]:
-        """Emits the text up to the first of the signs, and returns which that is. None at the end.
+    def until(self, patterns: Sequence[str], sink: Sink, trims: bool = True) -> Reading[str | None]:
+        """Passes on the text up to the first of the patterns, and returns which that is. None at the end.
 
-        The cursor stops before the sign and, with `trims`, before the blanks that precede it.
+        The cursor stops before the match and, with `trims`, before the blanks that precede it.
         """
         while True:
-            places = {sign: place for sign in signs if (place := self.text.find(sign, self.at)) >= 0}
-            found = min(places, key=places.__getitem__, default=None)
+            # Nothing is certain from where a match may still begin or grow.
+            sure = len(self.text)
+            for pattern in () if self.is_closed else patterns:
+                begun = _compiled(rf"(?:{pattern})\Z").search(self.text, self.at, partial=True)
+                sure = min(sure, begun.start()) if begun else sure
+            found, end = None, sure
+            for pattern in patterns:
+                if (match := _compiled(pattern).search(self.text, self.at)) and match.start() < end:
+                    found, end = pattern, match.start()
             is_last = found is None and self.is_closed
-            end = places[found] if found else len(self.text) if is_last else self._start_of_any(signs)
-            if trims and signs and not is_last:
+            if trims and patterns and not is_last:
                 end = self.at + len(self.text[self.at : end].rstrip(_BLANKS))
-            self._move_to(end, kind)
+            self.move_to(end, sink)
             if found or is_last:
                 return found
             yield
 
-    def json_value(self, kind: Kind | None) -> Reading[str]:
-        """Emits and returns one value, going by quotes and brackets alone. It may be cut short or invalid."""
-        yield from self.skip()
+    def json_value(self, sink: Sink) -> Reading[str]:
+        """Reads one value, going by quotes and brackets alone. It may be cut short or invalid."""
+        yield from self.take(r"\s*")
         start = self.at
         depth = 0
-        while character := (yield from self._next_of(_IN_JSON, kind)):
+        while character := (yield from self._next_of(_IN_JSON, sink)):
             if character not in '"{[' and (not depth or character not in ",}]"):
                 break
-            self._move_to(self.at + 1, kind)
+            self.move_to(self.at + 1, sink)
             if character == '"':
-                yield from self._rest_of_string(kind)
+                yield from self._rest_of_string(sink)
             depth += (character in "{[") - (character in "}]")
             if not depth:
                 break
         return self.text[start : self.at]
 
-    def _rest_of_string(self, kind: Kind | None) -> Reading[None]:
-        while character := (yield from self._next_of(_IN_STRING, kind)):
+    def move_to(self, end: int, sink: Sink) -> None:
+        if sink is not None and end > self.at:
+            sink(self.text[self.at : end])
+        self.at = end
+
+    def _rest_of_string(self, sink: Sink) -> Reading[None]:
+        while character := (yield from self._next_of(_IN_STRING, sink)):
             escapes = character == "\\" and (yield from self._has(2))
-            self._move_to(self.at + 1 + escapes, kind)
+            self.move_to(self.at + 1 + escapes, sink)
             if character == '"':
                 return
 
-    def _next_of(self, pattern: re.Pattern[str], kind: Kind | None) -> Reading[str]:
-        """Emits the text up to one of these characters, and returns that. Empty at the end."""
+    def _next_of(self, pattern: re.Pattern[str], sink: Sink) -> Reading[str]:
+        """Passes on the text up to one of these characters, and returns that. Empty at the end."""
         while (yield from self._has(1)):
             found = pattern.search(self.text, self.at)
-            self._move_to(found.start() if found else len(self.text), kind)
+            self.move_to(found.start() if found else len(self.text), sink)
             if found:
                 return found[0]
         return ""
@@ -116,14 +148,3 @@ class Cursor:
         has_enough = len(self.text) - self.at >= count
         self.has_run_out |= not has_enough
         return has_enough
-
-    def _start_of_any(self, signs: Sequence[str]) -> int:
-        """Where the text's end may be the beginning of a sign."""
-        earliest = max(self.at, len(self.text) - max(map(len, signs), default=0))
-        places = range(earliest, len(self.text))
-        return next((i for i in places if any(s.startswith(self.text[i:]) for s in signs)), len(self.text))
-
-    def _move_to(self, end: int, kind: Kind | None) -> None:
-        if kind is not None:
-            self.emit(kind, self.text[self.at : end])
-        self.at = end

@@ -1,276 +1,95 @@
-"""What the formats share: reasoning between two markers, then text, then calls that a marker opens."""
+"""The description of a format. Unless it says otherwise, each string in it is a mark, which may be empty."""
 
-import json
-import re
-import secrets
-from collections.abc import Collection, Mapping, Sequence
-from typing import ClassVar, NamedTuple
+import functools
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from optimum_gen_hpu.text.grammars.schema import OPTIONS_KEY
-from optimum_gen_hpu.text.grammars.source import GrammarSource, literal, regex
-
-from .cursor import Cursor, Reading
-from .parts import TOOL_NAME, Json, Kind, Thinking, Wanted
-
-# No decoded text holds half of a surrogate pair, so one can stand for a token among the text.
-_FIRST_SIGN = 0xD800
-ANY_TEXT = "/(?s:.+)/"
-BLANKS = r"/[ \n]{1,2}/?"
-_THINK_MARKS = (("<think>", "</think>"), ("[THINK]", "[/THINK]"))
-_ARGUMENT_KEYS = ("arguments", "parameters")
-CALL_KEYS = ("name", "type", *_ARGUMENT_KEYS)
+from .marks import SIGN, Signs, tags
+from .parts import Thinking
 
 
-class Marker(NamedTuple):
-    """A mark that gives a reply its structure, such as `<tool_call>`."""
-
-    spelling: str
-    sign: str  # what the parser looks for: the spelling, or one character that stands for the token
-    token: int | None = None
-
-    @property
-    def may_be_spelt(self) -> bool:
-        return self.sign == self.spelling
-
-    @property
-    def lark(self) -> str:
-        forms = [literal(self.spelling)] if self.may_be_spelt else []
-        forms += [] if self.token is None else [f"<[{self.token}]>"]
-        return f"({' | '.join(forms)})"
+class Frame(NamedTuple):
+    opener: str = ""
+    closer: str = ""
 
 
-class Markers:
-    """Where the vocabulary has a control token for a mark, only that token counts.
+@dataclass(frozen=True)
+class CallObject:
+    """A call is one JSON object, such as `{"name": ..., "arguments": ...}`."""
 
-    So a model that quotes a user's `<tool_call>` calls nothing.
-    """
-
-    def __init__(self, controls: Mapping[int, str]) -> None:
-        self._ids = {spelling: token for token, spelling in controls.items()}
-        self.by_token: dict[int, Marker] = {}  # the markers that the format has asked for
-
-    def __contains__(self, spelling: str) -> bool:
-        return spelling in self._ids
-
-    def marker(self, spelling: str, may_be_spelt: bool = False) -> Marker:
-        token = self._ids.get(spelling)
-        if token is None:
-            return Marker(spelling, spelling)
-        sign = spelling if may_be_spelt else chr(_FIRST_SIGN + len(self.by_token))
-        return self.by_token.setdefault(token, Marker(spelling, sign, token))
-
-    def ids(self, *spellings: str) -> list[int]:
-        return [self._ids[spelling] for spelling in spellings if spelling in self._ids]
+    keys: Sequence[str]  # in their order, with any for an id
+    name_key: str
+    arguments_key: str
 
 
+@dataclass(frozen=True)
+class Pairs:
+    """Arguments are written one by one, as `<parameter=city>Rome</parameter>` or as `city='Rome',`."""
+
+    before_key: str
+    before_value: str  # blanks at its end and at the start of `after_value` are no part of a value
+    after_value: str
+    separator: str
+    quote: str  # around a string. Without one, only the schema tells the number 1 from the string "1".
+    type_words: Mapping[str, str]  # by JSON type: the word in the slot of `before_value`
+    wrapper: Frame  # around a string that has markup in it
+    nests: bool  # the members of a value are written as pairs too
+    sorts_keys: bool
+
+
+@dataclass(frozen=True)
+class Calls:
+    """`opener`, a call, then `between` and a call for each further one, and `closer`."""
+
+    opener: str
+    between: str | None  # None if a reply has one call at most
+    closer: str
+    body: CallObject | Pairs | None  # None is a name, `after_name`, and the arguments in JSON
+    after_name: str = ""
+    after_text: str = ""  # between a text and the opener
+    is_bare: bool = False  # calls that begin a reply need no opener
+
+
+@dataclass(frozen=True)
 class Format:
-    """How one family of models writes its replies.
+    """A reply is a thought, a text and calls, in that order. Each may be missing."""
 
-    A subclass supplies `_calls_rule` and `_take_calls`, or else a whole `grammar` and `parse` of its own.
-    """
+    name: str
+    signs: Signs
+    calls: Calls | None  # None for gpt-oss, whose replies `harmony` describes
+    thought: Frame | None = None
+    text: Frame = field(default_factory=Frame)
+    stop_ids: Sequence[int] = ()  # these follow a call, and a generation config may leave them out
+    stop_strings: Sequence[str] = ()
+    header_marks: Sequence[str] = ()  # gpt-oss's
 
-    name: ClassVar[str]
-    # Matches the template's own rendering of a call of the tool `probe`.
-    signature: ClassVar[re.Pattern[str]]
-    least_effort: ClassVar[Json] = {}  # the template's variables, where it cannot turn reasoning off
-    _opener: Marker
-
-    def __init__(self, markers: Markers, template: str, rendered: str) -> None:
-        self.markers = markers
-        self.stop_ids: Sequence[int] = ()  # these end a call, and a generation config may leave them out
-        known = (pair for pair in _THINK_MARKS if any(mark in template or mark in markers for mark in pair))
-        self._think = [markers.marker(spelling) for spelling in next(known, ())]
+    @functools.cached_property
+    def sign_of(self) -> dict[int, str]:
+        """By token, for the tokens that the marks have. Any other is text to the parser."""
+        marks: list[Iterable[object]] = [self.thought or (), self.text, self.header_marks]
+        if self.calls is not None:
+            marks += [vars(self.calls).values(), vars(self.calls.body or self.calls).values()]
+        text = "".join(mark for group in marks for mark in group if isinstance(mark, str))
+        return {self.signs.tokens[sign]: sign for sign in SIGN.findall(text)}
 
     @property
-    def reasons(self) -> bool:
-        return bool(self._think)
-
-    # The prompt
-
-    def for_template(
-        self, messages: list[Json], tools: list[Json] | None
-    ) -> tuple[list[Json], list[Json] | None]:
-        return messages, tools
+    def has_frames(self) -> bool:
+        """Whether a reply without calls has anything to be parsed."""
+        return self.calls is None or self.thought is not None or any(self.text)
 
     def thinking_after(self, cue: str) -> Thinking:
         """`cue` is the end of the prompt."""
-        if not self._think or cue.rstrip().endswith(self._think[1].spelling):
+        if self.calls is None:
+            return Thinking.POSSIBLE
+        if self.thought is None:
             return Thinking.OVER
-        return Thinking.BEGUN if cue.rstrip().endswith(self._think[0].spelling) else Thinking.POSSIBLE
-
-    def new_call_id(self) -> str:
-        return f"call_{secrets.token_hex(12)}"
-
-    # The grammar
-
-    def grammar(self, wanted: Wanted) -> GrammarSource:
-        source = GrammarSource("`tools`" if wanted.tools else wanted.answer_origin)
-        source.rule("text", f"{self._thought_rule(source, wanted)} {self._reply_rule(source, wanted)}")
-        return source
-
-    def _thought_rule(self, source: GrammarSource, wanted: Wanted) -> str:
-        if wanted.thinking is Thinking.OVER:
-            return ""
-        opener, closer = self._think
-        rest = rf"{text_through(source, 'thought', closer)} /\n{{1,2}}/?"
-        return rest if wanted.thinking is Thinking.BEGUN else f"({BLANKS} {opener.lark} {rest})?"
-
-    def _reply_rule(self, source: GrammarSource, wanted: Wanted) -> str:
-        if wanted.must_call:
-            return self._calls_rule(source, wanted, self._opener.lark)
-        if wanted.answer is None:
-            calls = self._calls_rule(source, wanted, text_through(source, "preamble", self._opener))
-            return f"({ANY_TEXT} | {calls})"
-        answer = source.constraint(wanted.answer, wanted.answer_origin)
-        if not wanted.tools:
-            return answer
-        return f"({answer} | {self._calls_rule(source, wanted, self._opener.lark)})"
-
-    def _calls_rule(self, source: GrammarSource, wanted: Wanted, opening: str) -> str:
-        """An expression for one call or more. `opening` matches everything through the first opener."""
-        raise NotImplementedError
-
-    # The parser
-
-    def parse(self, cursor: Cursor, wanted: Wanted) -> Reading[None]:
-        yield from self._take_thought(cursor, wanted)
-        if wanted.tools:
-            yield from self._take_reply(cursor, wanted)
-        yield from cursor.until((), _text_kind(wanted))
-
-    def _take_thought(self, cursor: Cursor, wanted: Wanted) -> Reading[None]:
-        if wanted.thinking is Thinking.OVER:
-            return
-        opener, closer = self._think
-        # Some models write the opener again, though their template has.
-        if (yield from cursor.take(opener.sign)) or wanted.thinking is Thinking.BEGUN:
-            yield from cursor.skip()
-            yield from cursor.until([closer.sign], Kind.REASONING)
-            yield from cursor.take(closer.sign)
-            yield from cursor.skip("\n")
-
-    def _take_reply(self, cursor: Cursor, wanted: Wanted) -> Reading[None]:
-        sign = self._opener.sign
-        if wanted.answer is not None and not (yield from cursor.sees(sign)):
-            return  # the opener's spelling may be part of a JSON string
-        while (yield from cursor.until([sign], _text_kind(wanted))):
-            start = cursor.at
-            yield from cursor.take(sign)
-            opened = cursor.at
-            cursor.has_run_out = False
-            if (yield from self._take_calls(cursor, wanted)):
-                if (yield from cursor.is_spent()):
-                    yield from cursor.skip()
-            elif cursor.is_cut and cursor.has_run_out:
-                cursor.at = len(cursor.text)  # a call that ends before its name is neither call nor text
-            else:
-                # What is no call after all stays in the text.
-                cursor.at = opened
-                cursor.emit(Kind.CONTENT, cursor.text[start:opened])
-
-    def _take_calls(self, cursor: Cursor, wanted: Wanted) -> Reading[bool]:
-        """Reads the calls that follow an opener. It emits nothing unless it returns True."""
-        raise NotImplementedError
-
-
-def _text_kind(wanted: Wanted) -> Kind | None:
-    """Where calls are forced, anything else is the start of one that was cut short."""
-    return None if wanted.must_call else Kind.CONTENT
-
-
-def text_through(source: GrammarSource, name: str, marker: Marker) -> str:
-    """An expression for any text that ends with its first such marker."""
-    forms = [] if marker.token is None else [f"{ANY_TEXT}? <[{marker.token}]>"]
-    if marker.may_be_spelt:
-        spelling = re.sub(r"[\[\]|]", r"\\\g<0>", marker.spelling)
-        forms.append(source.rule(name, regex(f"(?s:.*){spelling}"), lazy=True))
-    return f"({' | '.join(forms)})"
-
-
-def one_call_a_turn(messages: list[Json]) -> list[Json]:
-    """For a template that refuses or drops a turn's second call. Each call is followed by its result."""
-    turns: list[Json] = []
-    waiting: dict[str, Json] = {}  # the latest turn's calls that have not been shown, by id
-    for message in messages:
-        if message["role"] != "tool":
-            turns += waiting.values()
-            waiting = {}
-        if len(calls := message.get("tool_calls", ())) > 1:
-            # The turn's text and reasoning go with its first call.
-            heads = [message, *[{"role": "assistant", "content": ""}] * (len(calls) - 1)]
-            for number, (head, call) in enumerate(zip(heads, calls, strict=True)):
-                waiting[f"{number}" if call["id"] in waiting else call["id"]] = head | {"tool_calls": [call]}
-            continue
-        if waiting:
-            answered = message.get("tool_call_id")
-            turns.append(waiting.pop(answered if answered in waiting else next(iter(waiting))))
-        turns.append(message)
-    return [*turns, *waiting.values()]
-
-
-# Hermes, Llama 3 and older Mistrals write a call as one JSON object with a name and arguments.
-
-
-def call_rule(source: GrammarSource, wanted: Wanted, arguments_key: str) -> str:
-    calls = []
-    for tool in wanted.tools:
-        # With an id of its own, the schema's references still start from its own root.
-        arguments = dict(tool.schema)
-        if not str(arguments.get("$id") or "").partition("#")[0]:
-            arguments["$id"] = "urn:arguments"
-        arguments.pop("$schema", None)
-        properties = {"name": {"const": tool.name}, arguments_key: arguments}
-        call: Json = {"type": "object", "properties": properties, "required": list(properties)}
-        call |= {"additionalProperties": False, OPTIONS_KEY: arguments.pop(OPTIONS_KEY, None)}
-        calls.append(source.json(call, tool.origin))
-    return source.rule("call", " | ".join(calls))
-
-
-def take_call(cursor: Cursor, only: Collection[str] | None = None) -> Reading[bool]:
-    """Emits a call. If there is none, it emits nothing and leaves the cursor where it was.
-
-    Where no marker has announced a call, `only` has the names that tell one from any other JSON.
-    """
-    start = cursor.at
-    found = (yield from cursor.take("{")) and (yield from _take_members(cursor, only))
-    if not found:
-        cursor.at = start
-    return found
-
-
-def _take_members(cursor: Cursor, only: Collection[str] | None) -> Reading[bool]:
-    name = None
-    held = "{}"  # arguments that came before the name, or in a string
-    has_begun = False
-    while (yield from cursor.sees('"')):
-        key = _as_string((yield from cursor.json_value(None)))
-        is_foreign = only is not None and key not in CALL_KEYS and not has_begun
-        if is_foreign or not (yield from cursor.take(":")):
-            break
-        if key in _ARGUMENT_KEYS and name and not has_begun and (yield from cursor.sees("{")):
-            has_begun = True
-            cursor.emit(Kind.CALL, name)
-            yield from cursor.json_value(Kind.ARGUMENTS)
-        else:
-            value = yield from cursor.json_value(None)
-            if key == "name" and not has_begun:
-                name = _as_string(value)
-                if not re.fullmatch(TOOL_NAME, name or "") or (only is not None and name not in only):
-                    return False
-            elif key in _ARGUMENT_KEYS and value.strip() != "null":
-                held = _as_string(value) or value
-        yield from cursor.take(",")
-    is_closed = yield from cursor.take("}")
-    if has_begun or not (name and is_closed):
-        return has_begun
-    cursor.emit(Kind.CALL, name)
-    cursor.emit(Kind.ARGUMENTS, held)
-    return True
-
-
-def _as_string(value: str) -> str | None:
-    """An escape may spell half of a surrogate pair, which no response can carry."""
-    try:
-        return json.loads(value).encode(errors="replace").decode() if value.startswith('"') else None
-    except ValueError:
-        return None
+        cue = "".join(cue.split())
+        opener, closer, text_opener = (
+            "".join(self.signs.spelt(mark).split()) for mark in (*self.thought, self.text.opener)
+        )
+        # A closer of several tags may also be what begins any turn.
+        has_closed = cue.endswith(closer) and (opener in cue or len(tags(self.thought.closer)) == 1)
+        if has_closed or (text_opener and cue.endswith(text_opener)):
+            return Thinking.OVER
+        return Thinking.BEGUN if cue.endswith(opener) else Thinking.POSSIBLE

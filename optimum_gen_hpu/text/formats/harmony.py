@@ -1,107 +1,99 @@
 """gpt-oss: a reply is several messages, each with a header that names a channel and perhaps a recipient.
 
-OpenAI's own library for it fetches a vocabulary from the network when it starts, so it is not used.
+A header's parts come in several orders, which no rendering of the template shows. OpenAI's own library for it
+fetches a vocabulary from the network when it starts, so it is not used.
 """
 
 import re
-from typing import ClassVar
 
 from optimum_gen_hpu.text.grammars.source import GrammarSource, literal
 
 from .cursor import Cursor, Reading
-from .format import ANY_TEXT, Format, Markers, one_call_a_turn, text_through
-from .parts import Json, Kind, Thinking, Wanted
+from .format import Format
+from .marks import ANY_TEXT, Signs, escaped
+from .parts import Kind, Thinking, Wanted
 
+_NAMES = ("start", "channel", "constrain", "message", "end", "call", "return")
 _RECIPIENT = re.compile(r"to=([\w.:/-]+)")
 _FUNCTIONS = "functions."
 
 
-class Harmony(Format):
-    name = "gpt-oss"
-    signature = re.compile(r"<\|channel\|>")
-    least_effort: ClassVar[Json] = {"reasoning_effort": "low"}
+def describe(signs: Signs, call: str) -> Format | None:
+    """The format, if the template's rendering of a call is in it."""
+    if "<|channel|>" not in call or "<|message|>" not in call:
+        return None
+    marks = _marks(signs)
+    stops = [signs.tokens[marks[name]] for name in ("call", "return") if marks[name] in signs.tokens]
+    return Format("gpt-oss", signs, calls=None, stop_ids=stops, header_marks=list(marks.values()))
 
-    def __init__(self, markers: Markers, template: str, rendered: str) -> None:
-        super().__init__(markers, template, rendered)
-        self._start = markers.marker("<|start|>")
-        self._channel = markers.marker("<|channel|>")
-        self._constrain = markers.marker("<|constrain|>")
-        self._message = markers.marker("<|message|>")
-        self._end = markers.marker("<|end|>")
-        # The last two end the reply, and are in its text only if a request keeps its stop token.
-        self._ends = [markers.marker(mark).sign for mark in ("<|end|>", "<|call|>", "<|return|>")]
-        self.stop_ids = markers.ids("<|call|>", "<|return|>")
 
-    @property
-    def reasons(self) -> bool:
-        return True
+def reply_rule(signs: Signs, source: GrammarSource, wanted: Wanted) -> str:
+    answer = ANY_TEXT if wanted.answer is None else source.constraint(wanted.answer, wanted.answer_origin)
+    if wanted.thinking is Thinking.OVER:  # the prompt ends inside the final message
+        return answer
+    marks = _marks(signs)
+    start, channel, constrain, message = (signs.lark(marks[name]) for name in _NAMES[:4])
+    # The model may name the type of a message's content.
+    body = source.rule("body", f'(" "? {constrain} / ?json/ | " json")? {message}')
+    calls = []
+    for tool in wanted.tools:
+        to = literal(f" to={_FUNCTIONS}{tool.name}")
+        header = f'({channel} "commentary" {to} | {to} {channel} "commentary")'
+        calls.append(f"{header} {body} {source.json(tool.held_schema, tool.origin)}")
+    rest = f'{message} {signs.text_through(source, marks["end"])} {start} "assistant"'
+    endings = [] if wanted.must_call else [f'{channel} "final" {body} {answer}']
+    if calls:
+        # The model may say what it is about to do. It stops after a call, so a reply has one at most.
+        preamble = "" if wanted.must_call or wanted.answer else f'({channel} "commentary" {rest})?'
+        endings.append(f"{preamble} ({' | '.join(calls)})")
+    return f'({channel} "analysis" {rest})? ({" | ".join(endings)})'
 
-    def for_template(
-        self, messages: list[Json], tools: list[Json] | None
-    ) -> tuple[list[Json], list[Json] | None]:
-        turns = [dict(message) for message in one_call_a_turn(messages)]
-        for turn in turns:
-            # The template shows the text of a turn that calls as its reasoning, and refuses to have both.
-            if "reasoning_content" in turn and not (turn.get("tool_calls") and turn["content"]):
-                turn["thinking"] = turn["reasoning_content"]
-        if tools is None:
-            return turns, None
-        return turns, [tool | {"function": {"description": ""} | tool["function"]} for tool in tools]
 
-    def thinking_after(self, cue: str) -> Thinking:
-        return Thinking.POSSIBLE
-
-    def grammar(self, wanted: Wanted) -> GrammarSource:
-        source = GrammarSource("`tools`" if wanted.tools else wanted.answer_origin)
-        answer = ANY_TEXT if wanted.answer is None else source.constraint(wanted.answer, wanted.answer_origin)
-        if wanted.thinking is Thinking.OVER:  # the prompt ends inside the final message
-            source.rule("text", answer)
-            return source
-        channel = self._channel.lark
-        # The model may name the type of a message's content.
-        body = source.rule("body", f'(" "? {self._constrain.lark} "json" | " json")? {self._message.lark}')
-        calls = []
-        for tool in wanted.tools:
-            to = f" to={_FUNCTIONS}{tool.name}"
-            header = f'({channel} "commentary" {literal(to)} | {literal(to)} {channel} "commentary")'
-            calls.append(f"{header} {body} {source.json(tool.schema, tool.origin)}")
-        rest = (
-            f'{self._message.lark} {text_through(source, "free", self._end)} {self._start.lark} "assistant"'
-        )
-        endings = [] if wanted.must_call else [f'{channel} "final" {body} {answer}']
-        if calls:
-            # The model may say what it is about to do. It stops after a call, so a reply has one at most.
-            preamble = "" if wanted.must_call or wanted.answer else f'({channel} "commentary" {rest})?'
-            endings.append(f"{preamble} ({' | '.join(calls)})")
-        source.rule("text", f'({channel} "analysis" {rest})? ({" | ".join(endings)})')
-        return source
-
-    def parse(self, cursor: Cursor, wanted: Wanted) -> Reading[None]:
-        if wanted.thinking is Thinking.OVER:
-            yield from self._take_body(cursor, Kind.CONTENT)
-        while not (yield from cursor.is_spent()):
+def read_reply(signs: Signs, cursor: Cursor, wanted: Wanted) -> Reading[None]:
+    marks = _marks(signs)
+    message = escaped(marks["message"])
+    # The last two end the reply, and are in its text only if a request keeps its stop token.
+    end = "|".join(escaped(marks[name]) for name in ("end", "call", "return"))
+    # The model may begin a header without having ended its message.
+    ends = [end, *(() if wanted.needs_grammar else (escaped(marks["start"]), escaped(marks["channel"])))]
+    kind = Kind.CONTENT if wanted.thinking is Thinking.OVER else None
+    while kind or not (yield from cursor.is_spent()):
+        if kind is None:
             start = cursor.at
-            has_body = yield from cursor.until([self._message.sign], None, trims=False)
+            has_body = yield from cursor.until([message], None, trims=False)
             header = cursor.text[start : cursor.at]
             if not has_body:
-                if self._channel.sign not in header and self._start.sign not in header:
-                    # The model has ignored the format, unless a grammar held it to it.
-                    cursor.emit(Kind.CONTENT, "" if wanted.needs_grammar else header)
+                cursor.emit(Kind.CONTENT, "" if wanted.needs_grammar else _answer_in(header, marks, cursor))
                 return
-            yield from cursor.take(self._message.sign)
-            yield from self._take_body(cursor, self._begin_message(cursor, header, wanted))
+            yield from cursor.takes(message)
+            kind = _begin_message(cursor, header.rpartition(marks["start"])[2], marks["channel"], wanted)
+        yield from cursor.until(ends, cursor.sink(kind), trims=False)
+        yield from cursor.take(end)
+        kind = None
 
-    def _take_body(self, cursor: Cursor, kind: Kind) -> Reading[None]:
-        if end := (yield from cursor.until(self._ends, kind, trims=False)):
-            yield from cursor.take(end)
 
-    def _begin_message(self, cursor: Cursor, header: str, wanted: Wanted) -> Kind:
-        recipient = _RECIPIENT.search(header)
-        if recipient is None:
-            is_analysis = header.partition(self._channel.sign)[2].startswith("analysis")
-            return Kind.REASONING if is_analysis else Kind.CONTENT
-        name = recipient[1].removeprefix(_FUNCTIONS)
-        if not wanted.tools or not name or name == recipient[1]:
-            return Kind.REASONING  # one of OpenAI's own tools, which no client has offered
+def _marks(signs: Signs) -> dict[str, str]:
+    return {name: signs.mark(f"<|{name}|>") for name in _NAMES}
+
+
+def _answer_in(header: str, marks: dict[str, str], cursor: Cursor) -> str:
+    """What follows the last message, where the model has left out a part of its header or all of it."""
+    if marks["channel"] not in header and marks["start"] not in header:
+        return header
+    channel, start = escaped(marks["channel"]), escaped(marks["start"])
+    found = re.match(rf"(?s).*(?:{channel}final|{start}assistant(?!\s*(?:to=|{channel})))", header)
+    return header[found.end() :].lstrip() if found and not cursor.is_cut else ""
+
+
+def _begin_message(cursor: Cursor, header: str, channel: str, wanted: Wanted) -> Kind:
+    # A stray header may stand before the real one, which is the last.
+    recipients = [name for name in _RECIPIENT.findall(header) if name != "assistant"]
+    name = recipients[-1].removeprefix(_FUNCTIONS) if recipients else ""
+    is_offered = any(tool.name == name for tool in wanted.tools)
+    if is_offered or (wanted.tools and name and name != recipients[-1]):
         cursor.emit(Kind.CALL, name)
         return Kind.ARGUMENTS
+    named = header.rpartition(channel)[2].lstrip()
+    # A recipient that is left is one of OpenAI's own tools, which no client has offered.
+    is_thought = named.startswith("analysis") or (recipients and not named.startswith("final"))
+    return Kind.REASONING if is_thought else Kind.CONTENT

@@ -11,8 +11,14 @@ TOOL_NAME = "[A-Za-z0-9_.:/-]{1,128}"  # OpenAI's names, and MCP's
 
 class Tool(NamedTuple):
     name: str
-    schema: Mapping[str, object]  # a grammar holds the call's arguments to this
+    schema: Json  # of its arguments
     origin: str  # its place in the request
+    is_held: bool = True  # a grammar holds the arguments to the schema
+    is_strict: bool = True  # it must do so whole, or the request is refused
+
+    @property
+    def held_schema(self) -> Json:
+        return self.schema if self.is_held else {"type": "object"}
 
 
 class Thinking(enum.Enum):
@@ -34,6 +40,7 @@ class Wanted:
     answer: Mapping[str, Any] | None = None  # from `checked_constraint`, for a reply without calls
     answer_origin: str = ""
     thinking: Thinking = Thinking.POSSIBLE
+    boundary: str = ""  # from `ModelFormats.boundary`
 
     @property
     def needs_grammar(self) -> bool:

@@ -4,6 +4,7 @@ A rewritten schema may admit fewer texts, never more. What is malformed is left 
 Patterns, in schemas and in Lark grammars, are checked for their size here too.
 """
 
+import contextlib
 import json
 import math
 import re
@@ -22,6 +23,9 @@ _EXAMPLES = ("default", "examples", "example")  # they are no schemas, and const
 _IN_PLACE = ("const", "enum", "allOf", "anyOf", "oneOf", "$ref")
 _INNER = ("properties", "additionalProperties", "items", "prefixItems", "additionalItems")
 _BOUNDS = (("minimum", "exclusiveMinimum", 1), ("maximum", "exclusiveMaximum", -1))
+# The keywords that `loosened` tries one by one. llguidance itself passes over those that it does not know.
+_CHECKED_ALONE = ("const", "enum", "pattern", "multipleOf", "minProperties", *_BOUNDS[0][:2], *_BOUNDS[1][:2])
+_IRREGULAR = re.compile(r"\(\?<?[=!]|\\[1-9bBk]")
 _SHORT_ESCAPES = 'nrbtf\\"'
 _NEEDS_LONG_ESCAPE = re.compile(r"[\x00-\x07\x0b\x0e-\x1f\x7f]")
 
@@ -53,6 +57,38 @@ def enforceable(schema: Mapping[str, object], options: Mapping[str, object]) -> 
     options = {**options, **(own if isinstance(own, dict) else {})}
     check_patterns([*rewriter.patterns, *map(str, options.values())])  # the separators are patterns too
     return {**rewritten, OPTIONS_KEY: options}
+
+
+def loosened(schema: Schema) -> Schema:
+    """The schema without the keywords that cannot be enforced, for a tool that is not strict."""
+    own = schema.get(OPTIONS_KEY)
+    options = {"lenient": True, "coerce_one_of": True, **(own if isinstance(own, dict) else {})}
+    return {**_loosened(schema), OPTIONS_KEY: options}
+
+
+def _loosened(node: Schema) -> Schema:
+    def inner(value: object) -> object:
+        if isinstance(value, list):
+            return list(map(inner, value))
+        return _loosened(value) if isinstance(value, dict) else value
+
+    kept: Schema = {}
+    for key, value in node.items():
+        if key in _MAPS and isinstance(value, dict):
+            names = (name for name in value if key != "patternProperties" or _is_regular(name))
+            kept[key] = {name: inner(value[name]) for name in names}
+        elif key not in _CHECKED_ALONE:
+            kept[key] = value if key in _EXAMPLES else inner(value)
+        elif key != "pattern" or _is_regular(value):
+            with contextlib.suppress(ValueError, ArithmeticError):
+                enforceable({key: value}, {})
+                kept[key] = value
+    return kept
+
+
+def _is_regular(pattern: object) -> bool:
+    """Whether it is free of look-arounds, back-references and word boundaries, which llguidance lacks."""
+    return isinstance(pattern, str) and not _IRREGULAR.search(pattern.replace("\\\\", ""))
 
 
 class _Rewriter:

@@ -51,6 +51,10 @@ class GrammarSource:
         self._rules[f"{name}[lazy]" if lazy else name] = expression
         return name
 
+    def new_name(self, stem: str) -> str:
+        """For the next rule. A stem in capitals makes it a lexeme."""
+        return f"{stem}{len(self._rules)}"
+
     def constraint(self, constraint: Mapping[str, Any], origin: str) -> str:
         """An expression for what `checked_constraint` has returned."""
         if "regex" in constraint:

@@ -1,0 +1,130 @@
+"""Values that a model does not write as JSON: the types that a schema allows, and literals as JSON text."""
+
+import json
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+from urllib.parse import unquote
+
+from .parts import Json
+
+_TYPES = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
+_IMPLIED = {"properties": "object", "items": "array", "prefixItems": "array", "pattern": "string"}
+_CONSTANTS = {"True": "true", "False": "false", "None": "null"}
+_MOST_BRANCHES = 256  # references may form a circle
+_STRINGS = r""""(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'"""
+_BARE = r"""(?P<key>[^\s"'{}\[\](),:\ud800-\udfff][^"'{}\[\](),:\ud800-\udfff]*(?=:))|True|False|None"""
+_IN_STRING = re.compile(r'\\(u[0-9a-fA-F]{4}|.)|"', re.DOTALL)
+
+
+def type_of(value: object) -> str:
+    return _TYPES.get(type(value), "null")
+
+
+def branches(schema: object, root: Mapping[str, Any]) -> Iterator[Json]:
+    """The schema, and those that it refers to or combines."""
+    pending = [schema]
+    for _ in range(_MOST_BRANCHES):
+        if not pending:
+            return
+        if not isinstance(node := pending.pop(), dict):
+            continue
+        yield node
+        for key in ("anyOf", "oneOf", "allOf"):
+            pending += node[key][:_MOST_BRANCHES] if isinstance(node.get(key), list) else ()
+        if isinstance(node.get("$ref"), str):
+            pending.append(_resolved(node["$ref"], root))
+
+
+def allowed_types(schema: object, root: Mapping[str, Any]) -> set[str]:
+    """Empty if the schema does not say."""
+    types: set[str] = set()
+    for node in branches(schema, root):
+        constants = [node["const"]] if "const" in node else node.get("enum")
+        if isinstance(constants, list):
+            types.update(map(type_of, constants))
+        elif "type" in node:
+            types.update(map(str, node["type"] if isinstance(node["type"], list) else [node["type"]]))
+        else:
+            types.update(kind for key, kind in _IMPLIED.items() if key in node)
+        if node.get("nullable") is True:  # OpenAPI's spelling
+            types.add("null")
+    return types | {"integer", "number"} if types & {"integer", "number"} else types
+
+
+def members(schema: object, root: Mapping[str, Any]) -> Json:
+    """The schemas of an object's properties, by name."""
+    listed = (node.get("properties") for node in branches(schema, root))
+    return {key: value for found in listed if isinstance(found, dict) for key, value in found.items()}
+
+
+def inner(schema: object, root: Mapping[str, Any], keyword: str) -> object:
+    """The schema under a keyword such as `items`."""
+    return {"anyOf": [node[keyword] for node in branches(schema, root) if keyword in node]}
+
+
+def raw_strings(schema: object, root: Mapping[str, Any]) -> list[Json] | None:
+    """The branches of a schema for strings that a grammar can enforce without JSON's quotes, if all are.
+
+    Any other value is written as JSON under a grammar, so that the parser cannot mistake its type.
+    """
+    types = allowed_types(schema, root)
+    if "string" not in types or not types <= {"string", "null"}:
+        return None
+    nodes = list(branches(schema, root))
+    strings = []
+    for node in nodes:
+        own = node.keys() & {"type", "enum", "const", "minLength", "maxLength"}
+        combines = len(node.keys() & {"anyOf", "oneOf", "$ref"})
+        has_lengths_and_constants = own & {"enum", "const"} and own & {"minLength", "maxLength"}
+        if node.keys() & {"pattern", "format", "allOf", "oneOf", "not", "if"} or has_lengths_and_constants:
+            return None
+        if combines + bool(own) > 1:
+            return None
+        if own and "string" in allowed_types(node, root):
+            strings.append(node)
+    return strings
+
+
+def as_json(literal: str, quote: str = "") -> tuple[str, str] | None:
+    """The JSON text and the type of a literal in JSON, in Python, or with bare keys and its own quotes."""
+    own = f"{re.escape(quote)}(?P<own>.*?){re.escape(quote)}|" if quote not in "\"'" else ""
+
+    def translated(found: re.Match[str]) -> str:
+        if found.lastgroup is not None:
+            return quoted(found[found.lastgroup].strip() if found["key"] else found["own"])
+        return _CONSTANTS.get(found[0]) or f'"{_IN_STRING.sub(_json_escape, found[0][1:-1])}"'
+
+    text = literal.strip()
+    try:
+        return text, type_of(_loaded(text))
+    except (ValueError, RecursionError):
+        pass
+    try:
+        value = _loaded(re.sub(f"{own}{_STRINGS}|{_BARE}", translated, text, flags=re.DOTALL), strict=False)
+        return json.dumps(value, ensure_ascii=False, allow_nan=False), type_of(value)
+    except (ValueError, RecursionError):
+        return None
+
+
+def quoted(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)
+
+
+def _loaded(text: str, strict: bool = True) -> object:
+    return json.loads(text, strict=strict, parse_constant=int)  # `int` refuses NaN and Infinity
+
+
+def _json_escape(found: re.Match[str]) -> str:
+    if found[1] is None or found[1] == "'":
+        return '\\"' if found[1] is None else "'"
+    return found[0] if len(found[1]) > 1 or found[1] in '"\\/bfnrt' else f"\\{found[0]}"
+
+
+def _resolved(reference: str, root: Mapping[str, Any]) -> object:
+    node: object = root
+    for step in unquote(reference.partition("#")[2]).split("/")[1:]:
+        options = dict(enumerate(node)) if isinstance(node, list) else node if isinstance(node, dict) else {}
+        key = step.replace("~1", "/").replace("~0", "~")
+        node = options.get(int(key) if isinstance(node, list) and key.isdecimal() else key)
+    return node
