@@ -34,7 +34,7 @@ _CALLS = {
     "{% endfor %}</tool_call>",
     "typed": f'{_FIRST}<‖calls>{_IF_END}<‖invoke name="{_NAME}">{_PAIRS}<‖value name="{{{{ k }}}}" '
     f'string="{{{{ (v is string) | tojson }}}}">{_RAW}</‖value>{{% endfor %}}</‖invoke>'
-    f'{_LAST}</‖calls>{_IF_END}',
+    f"{_LAST}</‖calls>{_IF_END}",
     "nested": f'‖<invoke name="{_NAME}">{{{{ nested(c.function.arguments) }}}}‖</invoke>',
     "gemma": f"<|call>call:{_NAME}{{{{ literal(c.function.arguments) }}}}<call|>",
     "python": f"{_FIRST}<|calls|>[{_IF_END}{_NAME}({_PAIRS}{{{{ k }}}}="
