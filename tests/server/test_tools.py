@@ -295,7 +295,6 @@ def test_a_stream_of_responses_that_fails_raises_in_the_client(speaking):
     [
         ({"previous_response_id": "resp_1"}, "previous_response_id"),
         ({"conversation": {"id": "conv_1"}}, "conversation"),
-        ({"store": True}, "store"),
         ({"background": True}, "background"),
         ({"input": [{"type": "item_reference", "id": "msg_1"}]}, "item_reference"),
         ({"input": [{"type": "function_call", "name": "f"}]}, "call_id"),
@@ -313,6 +312,9 @@ def test_what_responses_cannot_do_is_refused_by_name(speaking, change, name):
 
 
 def test_no_response_can_be_fetched_later(speaking):
+    stored = {"input": "Hi", "store": True, "max_output_tokens": 1}
+    assert speaking("hermes").header(IGNORED, RESPONSES, stored) == (200, "store")
+    assert speaking("hermes").call(RESPONSES, stored)[1]["store"] is False
     with pytest.raises(openai.NotFoundError, match="stores no responses"):
         speaking("hermes").openai.responses.retrieve("resp_1")
 

@@ -37,7 +37,7 @@ from optimum_gen_hpu.server.replies import ChoiceReader, Reply, named_event, usa
 from optimum_gen_hpu.text.formats.parts import TOOL_NAME, Json, Kind, Piece
 
 _NOTHING_IS_STORED = "This server stores no responses or conversations. Send the earlier items in `input`."
-_NEED_STORAGE = ("previous_response_id", "conversation", "background", "store", "prompt")
+_NEED_STORAGE = ("previous_response_id", "conversation", "background", "prompt")
 _ECHOED = {"instructions", "max_output_tokens", "metadata", "parallel_tool_calls", "reasoning"}
 # Models call only functions, so a custom tool is shown as a function of one string.
 _CUSTOM_PARAMETERS = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
@@ -216,6 +216,7 @@ class ResponsesBody(Conversation):
     text: Text = Text()
     reasoning: Reasoning = Reasoning()
     max_output_tokens: int | None = None
+    store: bool = False
     metadata: dict[str, str] = Field(default_factory=dict)
 
     @property
@@ -275,6 +276,8 @@ class ResponsesBody(Conversation):
         super().check_ranges()
         if any(callee.tool.format and callee.tool.format.definition for _, callee in self.callees):
             self.ignore("tools[].format")  # the model is shown the grammar, but is not held to it
+        if self.store:  # routers add it, and the answer says that it was not stored
+            self.ignore("store")
         if self.continuous_usage:
             self.ignore("stream_options.continuous_usage_stats")
 
