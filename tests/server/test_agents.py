@@ -149,7 +149,7 @@ def test_each_way_to_stop_is_named(speaking):
     assert ending(stop_sequences=["!", ". "]) == ("One", "stop_sequence", ". ")
     assert ending(max_tokens=2) == ("On", "max_tokens", None)
     assert ending(max_tokens=64_000) == ("One. Two", "end_turn", None)
-    nearly_full = [{"role": "user", "content": "a" * (CONTEXT - len("user:") - 2 - 3)}]
+    nearly_full = [{"role": "user", "content": "a" * (CONTEXT - len("user:assistant:") - 1 - 3)}]
     assert ending(messages=nearly_full) == ("One", "model_context_window_exceeded", None)
 
 
@@ -179,7 +179,7 @@ def test_a_last_assistant_message_is_continued_unless_it_is_empty(speaking):
     assert message.content[0].text == " is blue" and server.prompt.endswith("assistant:The sky")
     (nothing,) = both_ways(speaking()).content
     both_ways(server, messages=[*HELLO, {"role": "assistant", "content": [nothing.to_dict()]}])
-    assert server.prompt == "user:Hello<eos>>"
+    assert server.prompt == "user:Hello<eos>assistant:"
 
 
 def test_a_format_applies_after_the_thinking_which_can_be_turned_off(speaking):
@@ -270,7 +270,7 @@ PICTURE = {"type": "image", "source": {"type": "base64", "media_type": "image/pn
         ({"messages": [{"role": "assistant", "content": [PICTURE]}]}, "cannot have a block of type `image`"),
         ({"messages": [{"role": "user", "content": [{"type": "tool_result"}]}]}, "needs `tool_use_id`"),
         ({"messages": HELLO * 4097}, "at most 4096"),
-        ({"system": "a" * CONTEXT}, f"prompt is too long: {CONTEXT + 21} tokens > {CONTEXT} maximum"),
+        ({"system": "a" * CONTEXT}, f"prompt is too long: {CONTEXT + 30} tokens > {CONTEXT} maximum"),
         ({"system": "a" * 100_000}, "prompt is too long"),
         ({"tools": [{"type": "web_search_20250305", "name": "web_search"}]}, "`web_search_20250305`"),
         ({"tools": [TOOL], "tool_choice": {"type": "tool", "name": "clock"}}, "`clock`"),

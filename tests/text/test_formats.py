@@ -453,3 +453,14 @@ def test_named_templates_without_a_default_leave_a_model_usable():
     words = copy.deepcopy(tokenizer_for("hermes"))
     words.chat_template = {"one": "a", "other": "b"}
     assert ModelFormats(words).format().name == "described in the prompt"
+
+
+def test_a_text_has_an_opener_only_if_the_prompt_leaves_that_to_the_model():
+    words = copy.deepcopy(tokenizer_for("hermes"))
+    framed = "{{ m.role }}:{{ '<say>%s</say>' % m.content if m.content and loop.index > 1 else m.content }}"
+    words.chat_template = TEMPLATES["xml"].replace("{{ m.role }}:{{ m.content }}", framed)
+    own = ModelFormats(words).format()
+    reply = parsed(FormatParser(own, wanting("xml")), TextReader(words), ids_of(words, "<say>Hi</say>"))
+    assert reply == ("", "Hi", [])
+    words.chat_template = TEMPLATES["xml"].replace("%}assistant:{%", "%}>{%")
+    assert not ModelFormats(words).format().has_frames

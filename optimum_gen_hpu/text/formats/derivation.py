@@ -91,14 +91,12 @@ class _Derivation:
         if self._thought and without_end(self._thought.closer, opener).strip():
             self._thought = self._thought._replace(closer=without_end(self._thought.closer, opener))
         closer = self._closer(after, after).strip()
-        # Decoding hides a special token by itself, so a text that has no other marks needs no parser.
-        is_hidden = len(closer) == 1 and self._signs.is_special(closer)
-        text = Frame(opener, closer if opener or (SIGN.search(closer) and not is_hidden) else "")
+        text = self._text_frame(before, opener, closer)
         span = self._span(call) if self._repairs.shows_calls else None
         if span is None:
             return Derived(Format("", self._signs, None, self._thought, text), False, "", key)
         closer = self._closer(call[span.end :], after)
-        calls = self._calls(call, span, text, closer)
+        calls = self._calls(call, span, text._replace(opener=opener), closer)
         result = {"role": "tool", "content": _RESULT, "tool_call_id": _IDS[0], "name": _NAMES[0]}
         answered = self._render([_assistant({}, [_call()]), result])
         follows = without_start(answered[(self._span(answered) or span).end :], closer).lstrip()[:1]
@@ -160,6 +158,14 @@ class _Derivation:
             # The prompt has begun the thought. Take the fewest of its last tags that differ from the closer.
             opener = marks.tags(without_end(before, closer))[-1][0] + common_end(before, closer)
         return Frame(opener.strip(), closer.strip())
+
+    def _text_frame(self, start: str, opener: str, closer: str) -> Frame:
+        cue = without_start(self._prompt, start)
+        if cue.strip() and not any(marks.head(mark) in cue for mark in self._thought or ()):
+            opener = ""  # it is an earlier turn's header, for which the prompt has another
+        # Decoding hides a special token by itself, so a text that has no other marks needs no parser.
+        is_hidden = len(closer) == 1 and self._signs.is_special(closer)
+        return Frame(opener, closer if opener or (SIGN.search(closer) and not is_hidden) else "")
 
     def _after_thought(self, start: str) -> str:
         """A reply's start, without the turn's header and without an empty thought."""
