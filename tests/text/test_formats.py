@@ -463,4 +463,4 @@ def test_a_text_has_an_opener_only_if_the_prompt_leaves_that_to_the_model():
     reply = parsed(FormatParser(own, wanting("xml")), TextReader(words), ids_of(words, "<say>Hi</say>"))
     assert reply == ("", "Hi", [])
     words.chat_template = TEMPLATES["xml"].replace("%}assistant:{%", "%}>{%")
-    assert not ModelFormats(words).format().has_frames
+    assert not any(ModelFormats(words).format().text)
