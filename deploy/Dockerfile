@@ -17,7 +17,7 @@ ENV PATH=/opt/optimum-gen-hpu/venv/bin:$PATH \
 
 COPY LICENSE README.md pyproject.toml setup.cfg source/
 COPY optimum_gen_hpu source/optimum_gen_hpu
-RUN pip install --no-cache-dir "./source[serve]" "transformers>=5"
+RUN python -m pip install --no-cache-dir "./source[serve]" "transformers>=5"
 
 # Mount volumes here, so that checkpoints and the bridge's logs outlive the container.
 ENV HF_HOME=/models \

@@ -16,7 +16,8 @@ from pathlib import Path
 def inherit_torch(folder: Path) -> str:
     """Create an environment that sees this interpreter's torch; return the requirement that pins it."""
     torch = importlib.metadata.distribution("torch")
-    venv.create(folder, system_site_packages=True, symlinks=True, with_pip=True)
+    # pip is inherited too, since Intel's images lack the package that puts one into an environment.
+    venv.create(folder, system_site_packages=True, symlinks=True)
     # System packages are the base interpreter's, but Intel's installer may have used a venv of its own.
     packages = Path(sysconfig.get_path("purelib", "posix_prefix", {"base": str(folder)}))
     (packages / "gaudi.pth").write_text(f"import site; site.addsitedir({str(torch.locate_file(''))!r})\n")

@@ -74,7 +74,7 @@ def test_the_images_command_lines_parse():
     (program,) = json.loads(re.search("^ENTRYPOINT (.+)", DOCKERFILE, re.MULTILINE)[1])
     assert importlib.metadata.entry_points(group="console_scripts", name=program)
     page = (ROOT / "docs/operations.md").read_text("utf-8")
-    example = re.search(rf"{SERVER['image']} (serve .+)", page)[1]
+    example = re.search(rf"{SERVER['image']} (serve .+)", page.replace("\\\n", ""))[1]
     assert parsed(shlex.split(example)).host == "0.0.0.0"
 
 

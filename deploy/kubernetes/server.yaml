@@ -37,8 +37,10 @@ spec:
             - --device=hpu
             - --max_model_len=32768
             - --max_batch_size=32
+            # By default the cache's shape follows the free memory, which may differ from start to start.
+            - --kv_cache_bytes=40GB
             # Recipes made for other shapes can crash an engine, so each configuration has its own folder.
-            - --recipe_cache=/recipes/qwen3-8b-32768-32
+            - --recipe_cache=/recipes/qwen3-8b-32768-32-40GB
             - --drain_timeout=120
           # HABANA_VISIBLE_DEVICES is left to the device plugin, which sets it to this pod's cards.
           env:

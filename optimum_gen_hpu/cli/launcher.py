@@ -16,6 +16,7 @@ import time
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 from optimum_gen_hpu.errors import UsageError
 from optimum_gen_hpu.runtime import process
@@ -87,8 +88,10 @@ def exit_with_launcher() -> None:
 
 def _torchrun(count: int, words: Sequence[str]) -> Mapping[int, int]:
     """Returns the status of each rank that has failed, which is negative for a signal."""
-    from torch.distributed import run
-    from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+    # torch would load Intel's bridge here, and some releases of that replace our handlers of signals.
+    with mock.patch.dict(os.environ, TORCH_DEVICE_BACKEND_AUTOLOAD="0"):
+        from torch.distributed import run
+        from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
     with socket.create_server((_LOOPBACK, 0)) as free:
         port = free.getsockname()[1]

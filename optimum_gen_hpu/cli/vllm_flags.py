@@ -167,7 +167,7 @@ _ENGINE = (
     _accepted_switch("--enable_chunked_prefill", "prompts are fed in chunks"),
     _accepted_switch("--no_enforce_eager", "steps are captured or compiled by default"),
     _accepted_switch(
-        "--enable_expert_parallel -ep", "ranks hold whole experts wherever that is the faster layout"
+        "--enable_expert_parallel -ep", "ranks hold whole experts where that is modelled to be faster"
     ),
     _accepted_switch("--disable_custom_all_reduce", "the collectives are HCCL's own"),
     _accepted_switch("--disable_log_stats", "no periodic statistics are logged"),
@@ -203,6 +203,7 @@ _ENGINE = (
     _refused("--*.*", "give the whole value as JSON, to the flag before the dot"),
 )
 _SERVER = (
+    _renamed("--shutdown_timeout", "--drain_timeout"),
     _switch(
         "--disable_log_requests --no_enable_log_requests --disable_uvicorn_access_log", "--no-log_requests"
     ),

@@ -9,7 +9,6 @@ from collections import deque
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, TypeVar
 
-from tqdm.auto import tqdm
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from optimum_gen_hpu import checks
@@ -253,10 +252,7 @@ class Engine:
                 raise RuntimeError("warmup() needs an idle engine, but requests are running.")
             self._notice_model_changes()
             self._core.forget_prefixes()
-            passes = list(warmup.all_passes(self._core, self._media))
-            # With None, tqdm draws only on a terminal or in a notebook.
-            for launch in tqdm(passes, "Warming up", disable=None if progress else True):
-                launch()
+            warmup.run(list(warmup.all_passes(self._core, self._media)), progress)
             self._runtime.synchronize()
             self._is_warm = True
 

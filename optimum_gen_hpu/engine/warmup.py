@@ -3,9 +3,13 @@
 import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Iterator
+import time
+from collections.abc import Callable, Iterator, Sequence
+
+from tqdm.auto import tqdm
 
 from optimum_gen_hpu.cache.copies import Copy, Discard, Offload, PageCopy, PageMoves, Reload, StateCopy
+from optimum_gen_hpu.errors import logger
 from optimum_gen_hpu.execution.buckets import all_buckets
 from optimum_gen_hpu.execution.plans import Prefill, Sampling, Step
 from optimum_gen_hpu.execution.step_shapes import InPlaceShapes
@@ -19,7 +23,21 @@ from .media import MediaReader
 from .sizes import EngineSizes
 
 _UNUSED_KEY = -1
+_LOG_EVERY_S = 60
 _Launches = Iterator[Callable[[], object]]
+
+
+def run(
+    passes: Sequence[Callable[[], object]], progress: bool, clock: Callable[[], float] = time.monotonic
+) -> None:
+    """A log gets a line now and then in place of a bar, since a long silence would look like a hung card."""
+    bar = tqdm(passes, "Warming up", disable=None if progress else True)  # None: only on a terminal
+    logged = clock()
+    for done, launch in enumerate(bar, 1):
+        launch()
+        if progress and bar.disable and clock() - logged >= _LOG_EVERY_S:
+            logger.info("Warm-up has run %d of %d passes", done, len(passes))
+            logged = clock()
 
 
 def all_passes(core: Core, media: MediaReader | None = None) -> _Launches:

@@ -401,6 +401,7 @@ def load_engine(checkpoint: Checkpoint, settings: EngineSettings) -> tuple[Loade
     logger.info("Dtype (--dtype): %s", dtype)
     logger.info("Context (--max_model_len): %s", _context_and_why(engine, sizing, offer, limit))
     logger.info("Rows (--max_batch_size): %s", _rows_and_why(engine, sizing, offer))
+    logger.info("KV cache (--kv_cache_bytes): %.3g GB", engine.stats.cache_bytes / 1e9)
     with _naming_lora_flag():
         for name, path in settings.adapters.items():
             engine.load_adapter(name, path)

@@ -54,6 +54,7 @@ def options_from(request, monkeypatch, runtime):
     monkeypatch.delenv("PT_HPU_LAZY_MODE")
     engine_class = mock.create_autospec(PrivateEngine)
     engine_class.return_value = mock.Mock(max_batch_size=1, max_model_len=2, max_sequence_len=2)
+    engine_class.return_value.stats.cache_bytes = 0
     monkeypatch.setattr("optimum_gen_hpu.engine.engine.PrivateEngine", engine_class)
     monkeypatch.setattr(loading, "load", lambda checkpoint: loaded)
     monkeypatch.setattr(loading, "load_config", lambda settings: transformers.LlamaConfig())
