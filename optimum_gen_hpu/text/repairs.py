@@ -4,9 +4,10 @@ Each repair has a small chat that needs it. A template gets only the repairs tha
 """
 
 import hashlib
+import itertools
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 from .chat import ChatEncoder
@@ -27,23 +28,33 @@ Repair = Callable[[Chat], Chat]
 
 class Repairs:
     def __init__(self, encoder: ChatEncoder) -> None:
-        self._encoder = encoder
         self.needed: list[Repair] = []
         # One repair may work only together with a later one, so the list is tried twice.
         for repair, chat in [*_REPAIRS.items()] * 2:
-            with_it = [known for known in _REPAIRS if known is repair or known in self.needed]
-            if not self._shows(chat, self.needed) and self._shows(chat, with_it):
+            with_it = _in_order([repair, *self.needed])
+            if not _shows(encoder, chat, self.needed) and _shows(encoder, chat, with_it):
                 self.needed = with_it
-        self.shows_calls = self._shows(_LOOP, self.needed)
+        self.shows_calls = _shows(encoder, _LOOP, self.needed)
 
     def apply(self, chat: Chat) -> Chat:
         return _applied(self.needed, chat)
 
-    def _shows(self, chat: Chat, repairs: list[Repair]) -> bool:
-        try:
-            return self._encoder.left_out(*_applied(repairs, chat)) is None
-        except ValueError:
-            return False
+    def fit(self, chat: Chat, encoder: ChatEncoder) -> Chat:
+        """A template may fail only on some order of turns. That chat gets one more repair, if one helps."""
+        further = ({repair, taking_turns} for repair in _REPAIRS if repair not in self.needed)
+        choices = itertools.chain([self.needed], (_in_order(more.union(self.needed)) for more in further))
+        return _applied(next((each for each in choices if _shows(encoder, chat, each)), self.needed), chat)
+
+
+def _in_order(repairs: Collection[Repair]) -> list[Repair]:
+    return [repair for repair in _REPAIRS if repair in repairs]
+
+
+def _shows(encoder: ChatEncoder, chat: Chat, repairs: list[Repair]) -> bool:
+    try:
+        return encoder.left_out(*_applied(repairs, chat)) is None
+    except ValueError:
+        return False
 
 
 def _applied(repairs: list[Repair], chat: Chat) -> Chat:
@@ -88,6 +99,12 @@ def _each_schema(chat: Chat, change: Callable[[Json], Json]) -> Chat:
 
 def with_descriptions(chat: Chat) -> Chat:
     return _each_schema(chat, lambda node: node | {"description": node.get("description") or ""})
+
+
+def with_a_list_of_tools(chat: Chat) -> Chat:
+    """Some templates show calls only beside a list of tools, though it be empty."""
+    has_calls = any(message.get("tool_calls") for message in chat.messages)
+    return chat._replace(tools=[]) if has_calls and chat.tools is None else chat
 
 
 def defaults_as_text(chat: Chat) -> Chat:
@@ -256,6 +273,18 @@ def taking_turns(chat: Chat) -> Chat:
     return chat._replace(messages=turns)
 
 
+def without_gaps(chat: Chat) -> Chat:
+    """No assistant's turn is empty, and no turn's calls are left without any result."""
+    turns = []
+    for message, following in zip(chat.messages, [*chat.messages[1:], None], strict=True):
+        calls = message.get("tool_calls", ())
+        is_empty = message["role"] == "assistant" and following and not (calls or message["content"])
+        turns.append(message | {"content": _FILLER} if is_empty else message)
+        if following and following["role"] != "tool":
+            turns += [{"role": "tool", "content": _FILLER, "tool_call_id": call["id"]} for call in calls]
+    return chat._replace(messages=turns)
+
+
 def assistant_after_results(chat: Chat) -> Chat:
     turns: list[Json] = []
     for message in chat.messages:
@@ -287,6 +316,8 @@ _REPAIRS: dict[Repair, Chat] = {
     defaults_as_text: Chat(
         [_USER], _tool({"type": "integer", "enum": [1, 2], "default": 1}, description="A")
     ),
+    with_a_list_of_tools: Chat(_calling()),
+    without_gaps: Chat([*_calling()[:2], _USER, _ASSISTANT | {"content": ""}, _USER], TOOLS),
     arguments_as_text: _LOOP,
     arguments_as_objects: Chat(_calling(arguments='{"a'), TOOLS),
     ids_with_names: _LOOP,

@@ -181,6 +181,7 @@ def test_the_looser_forms_of_a_call(name, text, calls):
         ("hermes", "Write <tool_call> and then JSON </tool_call>, after </think>."),
         ("hermes", '<tool_call>\n{"na'),
         ("hermes", '<tool_call>{"name": "two words", "arguments": {}}</tool_call>'),
+        ("hermes", 'Your package.json: {"name": "get"}'),
         ("llama", '{"name": "Bob", "parameters": {}}'),
         ("llama", ' {"age": 3, "name": "get"}'),
         ("gpt-oss", "No header at all"),
@@ -295,6 +296,7 @@ def test_each_argument_gets_the_type_of_its_schema_however_that_is_spelt(name):
         ({"type": "string"}, "  indented\n\n"),
         ({"type": "string"}, '{"a": null}'),
         ({"type": "string"}, ""),
+        ({"type": "string"}, "<p>\n  <parameter>x\n</parameter>\n</p>\n</function>\n<a></invoke>"),
         ({"type": "integer"}, 12),
         ({"type": "number"}, -1.5),
         ({"type": "boolean"}, False),
@@ -345,6 +347,11 @@ def _xml(*lines):
         ),
         ("glm", "<tool_call>get\n<arg_key>a</arg_key>\n<arg_value>x</tool_call>", ("", "", {"a": "x"})),
         ("glm", "<hm>Well <tool_call>get</tool_call>", ("Well", "", {})),
+        ("xml", _xml("<tool_call><function=get><parameter=-n>", "1", "</parameter>"), ("", "", {"-n": 1})),
+        ("gemma", "call:get{-n:1}<call|>", ("", "", {"-n": 1})),
+        ("glm", "get<arg_key>b</arg_key><arg_value>2</arg_value></tool_call>", ("", "", {"b": 2})),
+        ("mistral", "So get[ARGS]{}", ("", "So", {})),
+        ("hermes", '<tool_call>{"name": "get", "args": {"b": 2}}</tool_call>', ("", "", {"b": 2})),
         ("typed", '<‖invoke name="get"></‖invoke>', ("", "", {})),
         ("kimi", "So<|call|>functions.get:3<|args|>{}", ("", "So", {})),
         ("gemma", '<|channel>thought\nHm<|call>call:get{a:<|q|>"<|q|>}', ("Hm", "", {"a": '"'})),
@@ -373,6 +380,7 @@ def test_no_call_is_lost_where_a_model_strays_from_its_format(name, text, reply)
         ("gpt-oss", "<|channel|>analysis<|message|>Hm<|end|><|start|>assistant<|channel|>final Yes", "Hm"),
         ("hermes", "</think>\n\nYes", ""),
         ("hermes", "<think>Yes", "Yes"),
+        ("gpt-oss", "<|channel|>analysis<|message|>Yes", "Yes"),
         ("gemma", "Yes<|channel>thought\nHm<channel|>", "Hm"),
     ],
 )
@@ -382,7 +390,7 @@ def test_no_answer_is_lost_where_a_model_strays_from_its_format(name, text, reas
 
 @pytest.mark.parametrize("name", BY_PAIRS)
 def test_a_strict_tools_strings_are_held_to_their_schemas(name):
-    strings = {"a": {"enum": ["x", "1"]}, "b": {"type": "string", "minLength": 2, "maxLength": 3}}
+    strings = {"a": {"enum": ["x", "1"]}, "b": {"type": "string", "minLength": 2}}
     tools = [Tool("get", {"properties": strings | {"c": {"type": ["string", "null"]}}}, "")]
 
     def allows(**arguments):
@@ -393,7 +401,7 @@ def test_a_strict_tools_strings_are_held_to_their_schemas(name):
     if name != "python":  # it must use JSON's quotes
         assert allows(a="1", b="<\n", c="12") and allows(b="abc")
     assert allows(c=None) == (name != "python") and allows()
-    assert not allows(a="y") and not allows(b="a") and not allows(b="abcd") and not allows(d="x")
+    assert not allows(a="y") and not allows(b="a") and not allows(d="x")
 
 
 @pytest.mark.parametrize("name", BY_PAIRS)
@@ -416,6 +424,28 @@ def test_a_call_may_have_the_id_that_its_template_writes_or_none():
             "",
             [("get", "{}")],
         )
+
+
+@pytest.mark.parametrize("schema", [{"minLength": None}, {"maxLength": [1]}, {"enum": 5}])
+def test_a_malformed_string_is_refused(schema):
+    tools = [Tool("get", {"properties": {"a": {"type": "string"} | schema}}, "`tools[0]`")]
+    with pytest.raises(ValueError, match="cannot be enforced"):
+        accepts("xml", True, "", tools=tools, must_call=True)
+
+
+def test_a_string_with_a_greatest_length_is_written_as_json_under_a_grammar():
+    changes = {"tools": [Tool("get", {"properties": {"a": {"type": "string", "maxLength": 200}}}, "")]}
+    calls = [written("xml", calls=[("get", json.dumps({"a": f'"{"x" * size}"'}))]) for size in (200, 201)]
+    assert [accepts("xml", True, call, must_call=True, **changes) for call in calls] == [True, False]
+    assert read("xml", calls[0], must_call=True, **changes)[2] == [("get", json.dumps({"a": "x" * 200}))]
+    # If the tool's schema fails, its grammar lets the model write a raw string.
+    raw = written("xml", calls=[("get", '{"a": "a/b"}')])
+    assert read("xml", raw, must_call=True, **changes)[2] == [("get", '{"a": "a/b"}')]
+
+
+def test_the_formats_own_stop_string_does_not_cut_a_call_short():
+    text = '{"name": "get", "arguments": {}}\n<tool_response>'
+    assert read("described", text, stops=["<tool_response>"]) == ("", "", [("get", "{}")])
 
 
 def test_a_string_streams_while_it_is_written():

@@ -39,6 +39,12 @@ HABITS = {
     "shows no text beside or before calls": refusing(
         "not loop.first and m.role == loop.previtem.role == 'assistant'"
     ).replace("m.content", "m.content if not m.tool_calls"),
+    "shows the system turn only before a user's last": "{% if m.role != 'system' or "
+    "messages[-1].role == 'user' %}" + TURN + "{% endif %}",
+    "refuses gaps": refusing(
+        "(m.role == 'assistant' and not (m.content or m.tool_calls)) "
+        "or (not loop.first and loop.previtem.tool_calls and m.role != 'tool')"
+    ),
     "needs a thought": refusing("m.role == 'assistant' and m.reasoning_content is not defined"),
     "adds defaults to a string": "{% for t in tools or [] %}"
     "{% for p in t.function.parameters.properties.values() %}"
@@ -66,9 +72,13 @@ def random_chat(rng):
         return said[-1]
 
     messages = []
-    for role in [*rng.choices(["system", "user", "assistant", "calls"], k=rng.randrange(8)), "user"]:
+    for role in [
+        *rng.choices(["system", "user", "assistant", "calls"], k=rng.randrange(8)),
+        rng.choice(["user", "calls"]),
+    ]:
         if role != "calls":
-            messages.append({"role": role, "content": word()})
+            is_empty = role == "assistant" and rng.random() < 0.2
+            messages.append({"role": role, "content": "" if is_empty else word()})
             continue
         ids = [f"call_{len(said)}_{number}" for number in range(rng.randint(1, 3))]
         # A call that a length limit has cut short keeps its arguments as text.

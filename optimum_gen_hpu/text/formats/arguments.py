@@ -7,9 +7,10 @@ from . import marks, values
 from .cursor import Cursor, Reading
 from .format import Calls, Pairs
 from .marks import SLOT
-from .parts import Kind, Tool
+from .parts import TOOL_NAME, Kind, Tool
 
-KEY = r"""[^\s<>"'=:,(){}\[\]\ud800-\udfff]{1,128}"""
+# Of a key that the schema does not have. It must not be the name of a closing tag.
+_ANY_KEY = r"""[^\s<>"'=:,(){}\[\]/!\ud800-\udfff][^\s<>"'=:,(){}\[\]\ud800-\udfff]{0,127}"""
 _MOST_DEPTH = 32
 
 Write = Callable[[str], None]
@@ -20,13 +21,14 @@ class PairsReader:
 
     def __init__(self, cursor: Cursor, calls: Calls, pairs: Pairs, tool: Tool | None, mends: bool) -> None:
         self._cursor = cursor
+        self._calls = calls
         self._pairs = pairs
         self._root = dict(tool.schema) if tool else {}
         self._is_held = tool is not None and tool.is_held
         self._mends = mends
         self._call_end = marks.exact(marks.head(calls.closer))
         # A closing tag may repeat its key, which can have any character.
-        self._value_end = marks.exact(pairs.after_value).replace(marks.WORD, "[^<>]{1,128}")
+        self._value_end = marks.exact(pairs.after_value).replace(TOOL_NAME, "[^<>]{1,128}")
         self._separator = marks.lenient(pairs.separator)
 
     def read(self) -> Reading[None]:
@@ -62,9 +64,7 @@ class PairsReader:
     def _take_key(self, declared: dict[str, object]) -> Reading[tuple[str, str | None] | None]:
         """The next key, and the word for its value's type if the format has one."""
         pairs = self._pairs
-        # A key of the schema may have any character. Any other must not be the name of a closing tag.
-        odd = [re.escape(key) for key in declared if not re.fullmatch(KEY, key)]
-        key = "|".join([*odd, f"(?:[A-Za-z0-9_$@#]|[^\\x00-\\x7f\ud800-\udfff])(?:{KEY})?"])
+        key = "|".join([*(re.escape(key) for key in declared if not re.fullmatch(_ANY_KEY, key)), _ANY_KEY])
         before, _, after = map(marks.exact, pairs.before_value.partition(SLOT))
         lead = rf"{self._separator}\s*{marks.exact(pairs.before_key)}\s*"
         pattern = rf"{lead}({key})\s*{before}" + (rf"(\w+){after}" if pairs.type_words else "()")
@@ -83,8 +83,7 @@ class PairsReader:
         types = values.allowed_types(schema, self._root)
         if not types and type_word == pairs.type_words.get("string", ""):
             types = {"string"}
-        padding = pairs.before_value[len(pairs.before_value.rstrip()) :]
-        yield from cursor.take(f"(?:{re.escape(padding)})?")
+        yield from cursor.take(f"(?:{re.escape(pairs.padding.opener)})?")
         is_string = types == {"string"} and not is_json
         if pairs.nests and depth < _MOST_DEPTH and not is_string and (yield from self._sees_key()):
             yield from self._take_nested(schema, types, write, depth + 1)
@@ -96,7 +95,7 @@ class PairsReader:
                 write('"')
         else:
             parts: list[str] = []
-            if is_json:  # a string in it may hold the closing tag
+            if is_json and (yield from cursor.sees(r'["{\[]')):  # a string in it may hold the closing tag
                 yield from cursor.json_value(parts.append)
             if (yield from self._take_raw(unseen, parts.append)):
                 says_string = type_word == pairs.type_words.get("string", "")
@@ -115,37 +114,47 @@ class PairsReader:
     def _take_raw(self, unseen: set[str], sink: Write) -> Reading[bool]:
         """Passes on a value's text, and moves past its closing tag. False if the reply was cut in it."""
         cursor, pairs = self._cursor, self._pairs
-        padding = pairs.after_value[: -len(pairs.after_value.lstrip())]
-        before = f"(?:{re.escape(padding)})?"
+        padding = f"(?:{re.escape(pairs.padding.closer)})?"
+        closer = padding + self._value_end
+        mends = self._mends
         if pairs.wrapper.opener and (yield from cursor.take(re.escape(pairs.wrapper.opener))):
-            before += f"(?:{re.escape(pairs.wrapper.closer)})?"
-        closer = before + self._value_end
-        # The model may have left the closing tag out.
-        ends = [closer]
-        if self._mends and self._call_end:
-            ends.append(before + self._call_end)
-        if self._mends and unseen and not pairs.nests:
+            closer, mends = re.escape(pairs.wrapper.closer) + closer, False
+        # The model may have left the closing tag out, and a file that it writes may have such tags in it.
+        call_end = [padding + self._call_end] if mends and self._call_end else []
+        next_key = []
+        if mends and unseen and not pairs.nests:
             keys = "|".join(map(re.escape, sorted(unseen)))
-            next_key = rf"{marks.exact(pairs.before_key)}(?:{keys})\s*{marks.exact(pairs.before_value)}"
-            ends.append(rf"\n?{next_key}")
-        while end := (yield from cursor.until(ends, sink, trims=False)):
+            next_key = [rf"\n?{marks.exact(pairs.before_key)}(?:{keys})\s*{marks.exact(pairs.before_value)}"]
+        while end := (yield from cursor.until([closer, *call_end, *next_key], sink, trims=False)):
             start = cursor.at
-            yield from cursor.take(end)
-            if end == closer:
-                if not self._mends or (yield from self._sees_markup()):
-                    return True
-            elif end != before + self._call_end or (yield from self._sees_markup(closes_value=True)):
-                cursor.at = start
+            if end in next_key or (end in call_end and (yield from self._sees_call_end())):
                 return True
-            sink(cursor.text[start : cursor.at])  # the value's own text has the tag in it
+            text = str((yield from cursor.take(end)))
+            if end == closer and (not mends or marks.SIGN.search(text) or (yield from self._sees_sequel())):
+                return True
+            sink(cursor.text[start : cursor.at])
         return not cursor.is_cut
 
-    def _sees_markup(self, closes_value: bool = False) -> Reading[bool]:
-        """Whether a tag or the end comes next. With `closes_value`, not the tag that ends a value."""
+    def _sees_sequel(self) -> Reading[bool]:
+        """Whether what comes next can follow a value."""
+        lead = rf"{self._separator}\s*{marks.exact(self._pairs.before_key)}"
         cursor = self._cursor
-        if (yield from cursor.sees(self._value_end)):
-            return self._pairs.nests and not closes_value
-        return (yield from cursor.sees(f"<|{marks.SIGN.pattern}")) or (yield from cursor.is_spent())
+        cursor.has_run_out = False
+        is_next = (yield from cursor.sees(lead)) or (yield from self._sees_call_end())
+        return is_next or (cursor.is_cut and cursor.has_run_out)
+
+    def _sees_call_end(self) -> Reading[bool]:
+        """Whether the closer comes next, or a part of it with a token, another call or the reply's end."""
+        cursor, calls = self._cursor, self._calls
+        start = cursor.at
+        is_whole = yield from cursor.sees(
+            f"{marks.exact(calls.closer)}|{marks.exact(calls.between or calls.closer)}"
+        )
+        part = str((yield from cursor.take(marks.lenient(calls.closer))))
+        is_end = is_whole or marks.SIGN.search(part) or (yield from cursor.sees(marks.exact(calls.opener)))
+        is_end = is_end or (yield from cursor.is_spent())
+        cursor.at = start
+        return bool(is_end)
 
     def _sees_key(self) -> Reading[bool]:
         start = self._cursor.at

@@ -32,6 +32,7 @@ class Cursor:
         self.is_closed = False
         self.is_cut = False  # the model did not end the text itself
         self.has_run_out = False  # a reading wanted more than the whole text has
+        self.json_end = 0  # of the latest JSON value that was read
         self.pieces: list[Piece] = []  # that are certain
         self.shown: dict[int, str] = {}  # by sign: how its token reads where it is out of place
         self._held: list[Piece] | None = None
@@ -119,6 +120,7 @@ class Cursor:
             depth += (character in "{[") - (character in "}]")
             if not depth:
                 break
+        self.json_end = self.at
         return self.text[start : self.at]
 
     def move_to(self, end: int, sink: Sink) -> None:

@@ -45,8 +45,8 @@ _TOOLS = [
 
 
 class Derived(NamedTuple):
-    format: Format  # without calls of its own, it has the marks of `described.calls`
-    has_calls: bool
+    format: Format
+    has_calls: bool  # if not, `ModelFormats` gives the format the calls that it describes
     example: str  # of a call, as the model writes it
     reasoning_key: str  # of a message, where the template looks for its thought
 

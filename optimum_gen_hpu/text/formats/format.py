@@ -28,7 +28,7 @@ class Pairs:
     """Arguments are written one by one, as `<parameter=city>Rome</parameter>` or as `city='Rome',`."""
 
     before_key: str
-    before_value: str  # blanks at its end and at the start of `after_value` are no part of a value
+    before_value: str
     after_value: str
     separator: str
     quote: str  # around a string. Without one, only the schema tells the number 1 from the string "1".
@@ -36,6 +36,12 @@ class Pairs:
     wrapper: Frame  # around a string that has markup in it
     nests: bool  # the members of a value are written as pairs too
     sorts_keys: bool
+
+    @property
+    def padding(self) -> Frame:
+        """The blanks around a value, which are no part of it."""
+        before, after = self.before_value, self.after_value
+        return Frame(before.removeprefix(before.rstrip()), after.removesuffix(after.lstrip()))
 
 
 @dataclass(frozen=True)

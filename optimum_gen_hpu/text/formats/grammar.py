@@ -8,14 +8,15 @@ from optimum_gen_hpu.text.grammars.source import GrammarSource, literal, regex
 
 from . import harmony, marks, values
 from .format import CallObject, Calls, Format, Pairs
-from .marks import ANY_TEXT, BLANKS, SIGN, SLOT, WORD
-from .parts import Json, Thinking, Tool, Wanted
+from .marks import ANY_TEXT, BLANKS, SIGN, SLOT
+from .parts import TOOL_NAME, Json, Thinking, Tool, Wanted
 from .reading import needs_opener
 
 _SPACE = regex(BLANKS)
-_ANY_KEY = "[A-Za-z0-9_][A-Za-z0-9_.-]{0,63}"
+_ANY_KEY = "[A-Za-z0-9_.$@#-]{1,64}"
 # An object with other keywords than these cannot be enforced one argument at a time.
 _OBJECT_KEYWORDS = {"type", "properties", "required", "additionalProperties", "$defs", "definitions"}
+_REFERENCE = re.compile(r'"\$ref": ("#(?:\\.|[^"\\])*")')
 _ANNOTATION = re.compile(r"title|description|default|examples?|deprecated|\$(schema|id|comment)|x-.*")
 
 
@@ -140,7 +141,7 @@ class _Rules:
             forms = [(min(types, default="object"), f"{self._source.json(alone, tool.origin)} {closer}")]
         elif "null" in types:
             forms.append(("null", f'"null" {closer}'))
-        padding = marks.escaped(pairs.before_value[len(pairs.before_value.rstrip()) :])
+        padding = marks.escaped(pairs.padding.opener)
         alternatives = []
         for kind, value in forms:
             word = pairs.type_words.get(kind, SLOT)
@@ -153,13 +154,12 @@ class _Rules:
         """A string without escapes, and the mark that ends it."""
         opener = self._lark(pairs.quote)
         closer = pairs.quote + pairs.after_value.replace(SLOT, key)
-        padding = marks.escaped(closer[: -len(closer.lstrip())])
+        padding = "" if pairs.quote else marks.escaped(pairs.padding.closer)
         constants = [schema["const"]] if "const" in schema else schema.get("enum")
         if constants is not None:
             text = "|".join(marks.escaped(each) for each in constants if isinstance(each, str))
             return f"{opener} {self._lark(closer, f'(?:{text}){padding}')}"
-        fewest, most = int(schema.get("minLength", 0)), schema.get("maxLength")
-        text = regex(f"(?s:.{{{fewest},{'' if most is None else int(most)}}})")
+        text = regex(f"(?s:.{{{schema.get('minLength', 0)},}})")
         # The text and the closer's start are one lexeme, or the text would swallow that start.
         ending = marks.exact(pairs.quote or pairs.after_value)
         start, *rest = SIGN.split(closer.strip(), maxsplit=1)
@@ -171,7 +171,7 @@ class _Rules:
 
     def _any_pairs(self, pairs: Pairs) -> str:
         source = self._source
-        padding = marks.escaped(pairs.before_value[len(pairs.before_value.rstrip()) :])
+        padding = marks.escaped(pairs.padding.opener)
         lead = self._lark(pairs.before_key, BLANKS, _ANY_KEY)
         lead += " " + self._lark(pairs.before_value, _blank_before(pairs), padding)
         if pairs.quote:
@@ -201,13 +201,21 @@ def _blank_before(pairs: Pairs) -> str:
 
 def _alone(schema: object, root: Json) -> Json:
     """The schema of one property, with what it refers to."""
-    alone: Json = {"allOf": [schema]}
-    if '"$ref"' in json.dumps(schema):
-        alone["$defs"] = {
-            "root": {key: root[key] for key in root if key not in ("$id", "$schema", OPTIONS_KEY)}
-        }
-        alone = json.loads(re.sub(r'("\$ref": "#)(?=[/"])', r"\1/$defs/root", json.dumps(alone)))
-    return alone | {OPTIONS_KEY: root.get(OPTIONS_KEY)}
+    references: list[str] = []
+
+    def moved(node: object) -> object:
+        def renamed(found: re.Match[str]) -> str:
+            reference = json.loads(found[1])
+            references.extend(() if reference in references else [reference])
+            return f'"$ref": "#/$defs/{references.index(reference)}"'
+
+        if node is root:
+            node = {key: root[key] for key in root if key not in ("$id", "$schema", OPTIONS_KEY)}
+        return json.loads(_REFERENCE.sub(renamed, json.dumps(node)))
+
+    alone = {"allOf": [moved(schema)], OPTIONS_KEY: root.get(OPTIONS_KEY)}
+    # The list grows while it is read.
+    return alone | {"$defs": {str(n): moved(values.resolved(ref, root)) for n, ref in enumerate(references)}}
 
 
 def _object_schema(form: CallObject, tool: Tool) -> Json:
@@ -217,6 +225,6 @@ def _object_schema(form: CallObject, tool: Tool) -> Json:
     if not str(arguments.get("$id") or "").partition("#")[0]:
         arguments["$id"] = "urn:arguments"
     needed = {form.name_key: {"const": tool.name}, form.arguments_key: arguments}
-    properties = {key: needed.get(key, {"type": "string", "pattern": f"^{WORD}$"}) for key in form.keys}
+    properties = {key: needed.get(key, {"type": "string", "pattern": f"^{TOOL_NAME}$"}) for key in form.keys}
     call = {"type": "object", "properties": properties, "required": list(needed)}
     return call | {"additionalProperties": False, OPTIONS_KEY: options}

@@ -57,6 +57,7 @@ def read_reply(signs: Signs, cursor: Cursor, wanted: Wanted) -> Reading[None]:
     # The model may begin a header without having ended its message.
     ends = [end, *(() if wanted.needs_grammar else (escaped(marks["start"]), escaped(marks["channel"])))]
     kind = Kind.CONTENT if wanted.thinking is Thinking.OVER else None
+    header = ""
     while kind or not (yield from cursor.is_spent()):
         if kind is None:
             start = cursor.at
@@ -67,8 +68,14 @@ def read_reply(signs: Signs, cursor: Cursor, wanted: Wanted) -> Reading[None]:
                 return
             yield from cursor.takes(message)
             kind = _begin_message(cursor, header.rpartition(marks["start"])[2], marks["channel"], wanted)
+        start = cursor.at
         yield from cursor.until(ends, cursor.sink(kind), trims=False)
-        yield from cursor.take(end)
+        text = cursor.text[start : cursor.at]
+        is_closed = (yield from cursor.take(end)) in (marks["end"], marks["call"])
+        is_last = kind is Kind.REASONING and "to=" not in header and (yield from cursor.is_spent())
+        if is_last and not (is_closed or cursor.is_cut or wanted.needs_grammar):
+            # The model has ended without closing its thought, so that may have been its answer.
+            cursor.emit(Kind.CONTENT, text)
         kind = None
 
 

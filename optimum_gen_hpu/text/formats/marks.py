@@ -11,13 +11,14 @@ from collections.abc import Iterable
 from optimum_gen_hpu.text.control_tokens import ControlTokens
 from optimum_gen_hpu.text.grammars.source import GrammarSource, regex
 
+from .parts import TOOL_NAME
+
 # No decoded text holds half of a surrogate pair. High halves stand for tokens that are whole tags, and low
 # halves for the others, such as the namespace within a tag.
 _TAG_SIGNS, _PART_SIGNS = "\ud800-\udbff", "\udc00-\udfff"
 SIGN = re.compile(f"([{_TAG_SIGNS}{_PART_SIGNS}])")
 SLOT = "\ue000"  # within a mark: a word that varies, such as a call's id
 INDEX = "\ue001"  # within a mark: the call's number
-WORD = "[A-Za-z0-9_.:/-]{1,128}"
 BLANKS = r"[ \n]{0,4}"  # for grammars: without a bound, a model that is held back writes blanks for ever
 ANY_TEXT = "/(?s:.+)/"
 
@@ -137,4 +138,4 @@ def _joined(mark: str, blanks: str) -> str:
 
 
 def _escaped(tag: str) -> str:
-    return escaped(tag).replace(SLOT, WORD).replace(INDEX, "[0-9]{1,4}")
+    return escaped(tag).replace(SLOT, TOOL_NAME).replace(INDEX, "[0-9]{1,4}")

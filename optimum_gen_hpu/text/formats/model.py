@@ -71,10 +71,11 @@ class ModelFormats:
     def for_template(self, chat: Chat, boundary: str, encoder: ChatEncoder) -> Chat:
         chat = chat._replace(messages=list(map(self._with_reasoning, chat.messages)))
         if not self._derived.has_calls:
-            return self._repairs.apply(self._described(chat, boundary))
+            return self._repairs.fit(self._described(chat, boundary), encoder)
         if chat.tools and self._derived.example and not self._shows(chat.tools, encoder):
             chat = _with_tools_listed(chat, vouched(self._derived.example))
-        return self._repairs.apply(chat)
+            chat = chat._replace(tools=[] if self._lists_tools else None)
+        return self._repairs.fit(chat, encoder)
 
     def effort_variables(self, effort: str) -> Json:
         """Templates have different names for the switch, and each reads only its own."""

@@ -28,6 +28,10 @@ class FormatParser:
         self._cursor.text += text
         return self._advance()
 
+    def ends_at(self, text: str) -> bool:
+        """Whether the format itself ends a reply where this text begins."""
+        return text.startswith(tuple(self._format.stop_strings))
+
     def close(self, is_cut: bool = False) -> list[Piece]:
         """`is_cut` says that the model did not end the reply itself."""
         self._cursor.is_closed = True
@@ -57,7 +61,7 @@ class ReplyParser:
         self._special = reader.special
         self._hidden = reader.special if skip_special_tokens else {}
         self._detokenizer = reader.detokenizer(prompt)
-        self._tokens: deque[tuple[int, int]] = deque()  # each with the length of its text
+        self._tokens: deque[tuple[int, str]] = deque()  # each with its text
         self._text = ""  # that no token has claimed yet
         self._count = 0
         self.reasoning_tokens = 0  # up to the last that added to the reasoning
@@ -66,19 +70,21 @@ class ReplyParser:
         self._text += text
         for token in token_ids:
             is_shown = token in self._known and token not in self._hidden
-            self._tokens.append((token, len(self._detokenizer.push(token)) if is_shown else 0))
+            self._tokens.append((token, self._detokenizer.push(token) if is_shown else ""))
         pieces = []
         claimed = 0
-        while self._tokens and claimed + self._tokens[0][1] <= len(self._text):
-            token, length = self._tokens.popleft()
+        while self._tokens and claimed + len(self._tokens[0][1]) <= len(self._text):
+            token, own = self._tokens.popleft()
             self._count += 1
-            share = self._text[claimed : claimed + length]
+            share = self._text[claimed : claimed + len(own)]
             pieces += self._counted(self._parser.push(token if token in self._known else None, share))
-            claimed += length
+            claimed += len(own)
         self._text = self._text[claimed:]
         if finish_reason is not None:
             # An ordinary token is left only where a stop string has cut it off.
-            is_cut = finish_reason == "length" or any(token not in self._special for token, _ in self._tokens)
+            is_stopped = any(token not in self._special for token, _ in self._tokens)
+            stop = "".join(own for _, own in self._tokens)[len(self._text) :]
+            is_cut = finish_reason == "length" or (is_stopped and not self._parser.ends_at(stop))
             pieces += self._counted(self._parser.push(None, self._text) + self._parser.close(is_cut))
         return pieces
 

@@ -137,10 +137,19 @@ class _ReplyReader:
 
     def _stray_openers(self) -> dict[str, str]:
         """By its pattern, each end of the opener with which a call may begin if the rest was left out."""
-        opener = self._calls.opener
-        ends = (opener[tag.start() :] for tag in marks.tags(opener)[1:])
-        strays = {_head(end): end for end in ends if end[0] in ("<", marks.SLOT) or marks.SIGN.match(end)}
-        return strays | {r'\{\s*"': ""} if isinstance(self._calls.body, CallObject) else strays
+        calls = self._calls
+        whole_tags = (
+            tag for tag in marks.tags(calls.opener) if tag[0][-1] in ">]" or marks.SIGN.match(tag[0])
+        )
+        ends = [calls.opener[tag.end() :].lstrip() for tag in whole_tags]
+        strays = {_head(end): end for end in ends if end}
+        if isinstance(calls.body, CallObject):
+            return strays | {r'\{\s*"': ""}
+        # With no tag before the name, a token after it shows that this is a call.
+        after_name = calls.after_name.strip() or (calls.body.before_key if calls.body else "")
+        if marks.SIGN.match(after_name):
+            strays[rf"(?:{'|'.join(map(re.escape, self._tools))})\s*{after_name[0]}"] = ""
+        return strays
 
     def _take_announced_calls(self) -> Reading[bool]:
         opener = self._calls.opener
@@ -154,6 +163,8 @@ class _ReplyReader:
     def _take_last_calls(self, opener: str) -> Reading[bool]:
         """Out of their place, calls count only if they name offered tools and end the reply."""
         cursor = self._cursor
+        if cursor.at < cursor.json_end:  # it is within what has already proved to be no call
+            return False
         is_call = (yield from cursor.takes(marks.exact(opener))) and (
             yield from self._take_calls(self._tools)
         )
@@ -228,7 +239,7 @@ def _head(mark: str) -> str:
 
 def _take_members(cursor: Cursor, form: CallObject, only: Collection[str] | None) -> Reading[bool]:
     name = None
-    held = "{}"  # arguments that came before the name, or in a string
+    held = ""  # arguments that came before the name, or in a string
     has_begun = False
     argument_keys = (form.arguments_key, *_ARGUMENT_KEYS)
     while (yield from cursor.sees('"')):
@@ -236,7 +247,8 @@ def _take_members(cursor: Cursor, form: CallObject, only: Collection[str] | None
         is_foreign = only is not None and key not in (*form.keys, *CALL_KEYS) and not has_begun
         if is_foreign or not (yield from cursor.takes(":")):
             break
-        if key in argument_keys and name and not has_begun and (yield from cursor.sees(r"\{")):
+        # After the name, an object under any key is the arguments.
+        if name and not has_begun and (yield from cursor.sees(r"\{")):
             has_begun = True
             cursor.emit(Kind.CALL, name)
             yield from cursor.json_value(cursor.sink(Kind.ARGUMENTS))
@@ -250,10 +262,10 @@ def _take_members(cursor: Cursor, form: CallObject, only: Collection[str] | None
                 held = _as_string(value) or value
         yield from cursor.takes(",")
     is_closed = yield from cursor.takes(r"\}")
-    if has_begun or not (name and is_closed):
+    if has_begun or not (name and is_closed and (held or only is None)):
         return has_begun
     cursor.emit(Kind.CALL, name)
-    cursor.emit(Kind.ARGUMENTS, held)
+    cursor.emit(Kind.ARGUMENTS, held or "{}")
     return True
 
 

@@ -10,10 +10,13 @@ from .parts import Json
 
 _TYPES = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
 _IMPLIED = {"properties": "object", "items": "array", "prefixItems": "array", "pattern": "string"}
+_NEED_JSON = {"maxLength", "pattern", "format", "allOf", "oneOf", "not", "if"}
 _CONSTANTS = {"True": "true", "False": "false", "None": "null"}
 _MOST_BRANCHES = 256  # references may form a circle
-_STRINGS = r""""(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'"""
-_BARE = r"""(?P<key>[^\s"'{}\[\](),:\ud800-\udfff][^"'{}\[\](),:\ud800-\udfff]*(?=:))|True|False|None"""
+_LONGEST_MINIMUM = 16  # counting characters while looking for a closing tag is too much for llguidance
+_WORDS = r"""[^\s"'{}\[\](),:\ud800-\udfff][^"'{}\[\](),:\ud800-\udfff]*"""
+# Each alternative that can fail late has another that takes its text, so that no text is scanned twice.
+_PARTS = rf"""(?P<string>"(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*')|["'].*|(?P<key>{_WORDS}(?=:))|{_WORDS}"""
 _IN_STRING = re.compile(r'\\(u[0-9a-fA-F]{4}|.)|"', re.DOTALL)
 
 
@@ -33,7 +36,7 @@ def branches(schema: object, root: Mapping[str, Any]) -> Iterator[Json]:
         for key in ("anyOf", "oneOf", "allOf"):
             pending += node[key][:_MOST_BRANCHES] if isinstance(node.get(key), list) else ()
         if isinstance(node.get("$ref"), str):
-            pending.append(_resolved(node["$ref"], root))
+            pending.append(resolved(node["$ref"], root))
 
 
 def allowed_types(schema: object, root: Mapping[str, Any]) -> set[str]:
@@ -74,12 +77,14 @@ def raw_strings(schema: object, root: Mapping[str, Any]) -> list[Json] | None:
     nodes = list(branches(schema, root))
     strings = []
     for node in nodes:
-        own = node.keys() & {"type", "enum", "const", "minLength", "maxLength"}
-        combines = len(node.keys() & {"anyOf", "oneOf", "$ref"})
-        has_lengths_and_constants = own & {"enum", "const"} and own & {"minLength", "maxLength"}
-        if node.keys() & {"pattern", "format", "allOf", "oneOf", "not", "if"} or has_lengths_and_constants:
-            return None
-        if combines + bool(own) > 1:
+        own = node.keys() & {"type", "enum", "const", "minLength"}
+        combines = len(node.keys() & {"anyOf", "$ref"})
+        most_minimum = 0 if own & {"enum", "const"} else _LONGEST_MINIMUM
+        minimum = node.get("minLength", 0)
+        is_plain = (
+            type(minimum) is int and 0 <= minimum <= most_minimum and isinstance(node.get("enum", []), list)
+        )
+        if not is_plain or combines + bool(own) > 1 or node.keys() & _NEED_JSON:
             return None
         if own and "string" in allowed_types(node, root):
             strings.append(node)
@@ -91,9 +96,11 @@ def as_json(literal: str, quote: str = "") -> tuple[str, str] | None:
     own = f"{re.escape(quote)}(?P<own>.*?){re.escape(quote)}|" if quote not in "\"'" else ""
 
     def translated(found: re.Match[str]) -> str:
+        if found.lastgroup == "string":
+            return f'"{_IN_STRING.sub(_json_escape, found[0][1:-1])}"'
         if found.lastgroup is not None:
-            return quoted(found[found.lastgroup].strip() if found["key"] else found["own"])
-        return _CONSTANTS.get(found[0]) or f'"{_IN_STRING.sub(_json_escape, found[0][1:-1])}"'
+            return quoted(found["key"].strip() if found["key"] else found["own"])
+        return _CONSTANTS.get(found[0].strip(), found[0])
 
     text = literal.strip()
     try:
@@ -101,7 +108,7 @@ def as_json(literal: str, quote: str = "") -> tuple[str, str] | None:
     except (ValueError, RecursionError):
         pass
     try:
-        value = _loaded(re.sub(f"{own}{_STRINGS}|{_BARE}", translated, text, flags=re.DOTALL), strict=False)
+        value = _loaded(re.sub(own + _PARTS, translated, text, flags=re.DOTALL), strict=False)
         return json.dumps(value, ensure_ascii=False, allow_nan=False), type_of(value)
     except (ValueError, RecursionError):
         return None
@@ -121,7 +128,7 @@ def _json_escape(found: re.Match[str]) -> str:
     return found[0] if len(found[1]) > 1 or found[1] in '"\\/bfnrt' else f"\\{found[0]}"
 
 
-def _resolved(reference: str, root: Mapping[str, Any]) -> object:
+def resolved(reference: str, root: Mapping[str, Any]) -> object:
     node: object = root
     for step in unquote(reference.partition("#")[2]).split("/")[1:]:
         options = dict(enumerate(node)) if isinstance(node, list) else node if isinstance(node, dict) else {}
