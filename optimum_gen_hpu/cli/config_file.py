@@ -12,7 +12,7 @@ FLAG = "--config"
 
 
 def with_config_file(words: Sequence[str], is_flag: Callable[[str], bool]) -> list[str]:
-    """The file's flags go first, so that those of the command line win."""
+    """The file's flags go first, so that those of the command line win under any of their names."""
     places = [place for place, word in enumerate(words) if word.partition("=")[0] == FLAG]
     if not places:
         return list(words)
@@ -23,7 +23,12 @@ def with_config_file(words: Sequence[str], is_flag: Callable[[str], bool]) -> li
     settings = _read(path)
     if not words[0].startswith("-"):  # MODEL
         settings.pop("model", None)
-    stated = [word for name, value in settings.items() for word in _as_words(name, value, is_flag)]
+    # A switch or a list on the command line would otherwise be added to the file's.
+    given = {
+        word.partition("=")[0][2:].replace("-", "_").removeprefix("no_") for word in words if word[:2] == "--"
+    }
+    kept = {name: value for name, value in settings.items() if name.removeprefix("no_") not in given}
+    stated = [word for name, value in kept.items() for word in _as_words(name, value, is_flag)]
     # The flag in between keeps a list at the file's end from taking MODEL too.
     return [*stated, f"{FLAG}={path}", *words]
 

@@ -8,9 +8,11 @@ import importlib.util
 import ipaddress
 import json
 import logging
+import math
 import os
 import re
 import signal
+import time
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -36,6 +38,7 @@ if TYPE_CHECKING:
 KEY_VARIABLE = "OPTIMUM_GEN_HPU_API_KEY"
 _KEY_VARIABLES = (KEY_VARIABLE, "VLLM_API_KEY")
 _PACKAGES = ("fastapi", "uvicorn", "pydantic", "prometheus_client", "PIL")
+_SAME_SIGNAL_S = 1
 _STALL_S = 180
 _STALL_WHILE_COMPILING_S = 600  # without warm-up any step may compile, so wait as long as the driver does
 _port = values.ranged(int, "a port from 0 to 65535", lambda value: 0 <= value < 2**16)
@@ -257,10 +260,17 @@ def _served_names(args: argparse.Namespace) -> list[str]:
 
 
 def _stop_on_signals(service: Service, drain_s: float) -> None:
-    """The first signal drains, and a second one ends the drain."""
-    allowances = iter([drain_s])
+    """The first signal drains, and a later one ends the drain."""
+    first = math.inf
+
+    def stop(*_: object) -> None:
+        nonlocal first
+        first = min(first, time.monotonic())
+        # One signal may arrive twice: from a service manager, and passed on by the ranks' launcher.
+        service.stop(drain_s if time.monotonic() - first < _SAME_SIGNAL_S else 0)
+
     for number in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, lambda *_: service.stop(next(allowances, 0)))
+        signal.signal(number, stop)
 
 
 def _pass_signals_on(ranks: Ranks) -> None:

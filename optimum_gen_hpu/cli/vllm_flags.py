@@ -130,7 +130,9 @@ def _override(name: str) -> Callable[[str], list[str]]:
 
 
 def _request_log(level: str) -> list[str]:
-    return ["--log_requests" if level in ("trace", "debug", "info") else "--no-log_requests"]
+    if level.lower() not in ("trace", "debug", "info", "warning", "error", "critical"):
+        raise ValueError("it is no level of a log")
+    return [] if level.lower() in ("trace", "debug", "info") else ["--no-log_requests"]
 
 
 def _most_logprobs(value: str) -> list[str]:
@@ -184,6 +186,10 @@ _ENGINE = (
     _accepted("--load_format", "checkpoints are read in Hugging Face's format", "auto", "hf", "safetensors"),
     _accepted("--tokenizer_mode --config_format", "transformers reads the checkpoint's files", "auto", "hf"),
     _accepted("--model_impl", "the model's code is transformers' own", "auto", "transformers"),
+    _accepted_switch("--no_trust_remote_code", "a checkpoint's code runs only with --trust_remote_code"),
+    _accepted("--num_scheduler_steps", "the next step is planned while the card runs this one"),
+    _accepted("--max_seq_len_to_capture", "steps of every length are captured"),
+    _accepted_switch("--use_padding_aware_scheduling", "prefills are packed by their padded size"),
     _accepted("--guided_decoding_backend", "llguidance enforces every grammar"),
     _refused("--speculative_model --num_speculative_tokens", "use --speculative_config"),
     _refused("--tokenizer --tokenizer_revision --hf_config_path", "put those files in the model's folder"),
@@ -193,12 +199,14 @@ _ENGINE = (
         "--kv_offloading_* --kv_transfer_config", "--kv_offload_bytes keeps prefixes in the host's memory"
     ),
     _refused(
-        "--no_enable_chunked_prefill --max_*_partial_prefills --long_prefill_*", "set --prefill_chunk_size"
+        "--no_enable_chunked_prefill --max_*_partial_prefills --max_num_prefill_seqs --long_prefill_*",
+        "set --prefill_chunk_size",
     ),
     _refused("--compilation_config -O* -cc* --*cuda*graph*", "use --execution_mode and --recipe_cache"),
     _refused("--data_parallel_* --api_server_count", _REPLICAS),
     _refused("--nnodes --node_rank --master_* --headless", "give those to torchrun (docs/several-cards.md)"),
     _refused("--convert --*pooler_config", "only generation is served, not embeddings or scores"),
+    _refused("--structured_outputs_config", "give each request its options in `structured_outputs`"),
     _refused("--logits_processor*", "use `SamplingParams(logits_processors=...)` in Python"),
     _refused("--*.*", "give the whole value as JSON, to the flag before the dot"),
 )

@@ -27,6 +27,7 @@ from .request_log import RECORD, RequestRecord
 
 # What clients send when their user names no model. The last two are huggingface_hub's, now and earlier.
 _NO_MODEL = ("", "dummy", "tgi")
+_SMALL_BODY_BYTES = 2**16
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -74,8 +75,10 @@ async def served_model(request: Request) -> ServedModel:
     return served.result() if served.done() else await asyncio.wrap_future(served)
 
 
-def checked_body(request: Request, served: ServedModel, kind: type[T], fields: Json) -> T:
-    body = parse(kind, fields)
+async def checked_body(request: Request, served: ServedModel, kind: type[T], fields: Json) -> T:
+    # Megabytes of small objects take a second to check, and streams would stutter meanwhile.
+    is_small = int(request.headers.get("content-length", _SMALL_BODY_BYTES)) < _SMALL_BODY_BYTES
+    body = parse(kind, fields) if is_small else await asyncio.to_thread(parse, kind, fields)
     record: RequestRecord = request.scope[RECORD]
     record.note_body(body)
     record.note(model=served.resolve(body.model))
@@ -89,7 +92,7 @@ async def complete(
     served = await served_model(request)
     arrived = time.perf_counter()
     takes_images = served.takes_images and issubclass(body_type, Conversation)
-    body = checked_body(request, served, body_type, await limits.read_object(request, takes_images))
+    body = await checked_body(request, served, body_type, await limits.read_object(request, takes_images))
     served.engine_loop.check()
     return Exchange(served, body, reply_type, arrived)
 

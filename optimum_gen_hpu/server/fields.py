@@ -36,6 +36,7 @@ CHANGES_THE_ANSWER: Refused = {
     "include_reasoning": [True],
     # vLLM's
     "chat_template": [],
+    "guided_json_object": [False],
     "guided_whitespace_pattern": [],
     "kv_transfer_params": [{}],
     "length_penalty": [1],
@@ -52,12 +53,13 @@ CHANGES_THE_ANSWER: Refused = {
     "use_beam_search": [False],
     "vllm_xargs": [{}],
     # SGLang's, some of which its router adds to each request
-    **{name: [] for name in ("ebnf", "json_schema", "regex", "lora_path")},
+    **{name: [] for name in ("ebnf", "json_schema", "regex", "stop_regex", "lora_path")},
     "no_stop_trim": [False],
     "return_hidden_states": [False],
     "separate_reasoning": [True],
     "stream_reasoning": [True],
     # Other servers'
+    "do_sample": [True],
     "enable_thinking": [],
     "grammar": [""],
     "mirostat": [0],

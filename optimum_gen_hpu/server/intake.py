@@ -142,6 +142,8 @@ class Intake:
 
     async def tokenize_chat(self, body: Conversation) -> list[int]:
         """Only the chat's images must fit the context."""
+        if body.truncate_prompt_tokens:
+            body.ignore("truncate_prompt_tokens")
         turns = body.turns()
         size = body.size(turns)
         thread = self._image_thread(body) if image_urls(turns) else self._thread_for(size)
@@ -219,6 +221,8 @@ class Intake:
         if kept == -1:
             given = body.settings()
             new = given.get("max_tokens", max(body.default_max_tokens or 1, given.get("min_tokens", 0)))
+            if body.shortens_to_fit and new >= self._max_sequence_len:
+                new = 1  # such a limit asks for no room, and would leave the prompt none
             kept = max(self._max_sequence_len - new, 1)
         return type(ids)(ids[-kept:]) if kept else ids
 

@@ -305,7 +305,9 @@ def _check_plan(config: PretrainedConfig) -> None:
         plan_of(config)
         check_heads(config, int(os.environ["WORLD_SIZE"]))
     except ValueError as error:
-        raise UsageError(f"{TENSOR_PARALLEL}: {error}") from None
+        raise UsageError(
+            f"the model cannot be sharded over {os.environ['WORLD_SIZE']} ranks: {error}"
+        ) from None
 
 
 # The engine

@@ -134,7 +134,13 @@ def test_the_download_folder_is_the_hubs_cache(monkeypatch):
 
 @pytest.mark.parametrize(
     ("flags", "variable", "shown"),
-    [([], "", ["server", "request"]), (["--disable-log-requests"], "", ["server"]), ([], "WARNING", [])],
+    [
+        ([], "", ["server", "request"]),
+        (["--disable-log-requests"], "", ["server"]),
+        ([], "WARNING", []),
+        (["--disable-log-requests", "--uvicorn-log-level", "info"], "", ["server"]),
+        (["--uvicorn-log-level", "INFO"], "", ["server", "request"]),
+    ],
 )
 def test_what_the_log_shows(flags, variable, shown, monkeypatch, capsys):
     def execute(args):
@@ -170,6 +176,9 @@ def test_a_config_file_gives_way_to_the_command_line(encoding, tmp_path):
     file.write_text(CONFIG, encoding, newline="\r\n")
     assert parsed(f"--config={file}") == parsed(f"--model from-file --port 9 {AS_FLAGS}")
     assert parsed(f"m --port 1 --config {file}") == parsed(f"m --port 1 {AS_FLAGS}")
+    file.write_text("enforce-eager: true\nallowed-origins: ['*']\nlora-modules: [a=b]", encoding)
+    others = "--no-enforce-eager --allowed-origins '[]' --lora-modules c=d"
+    assert parsed(f"m --config {file} {others}") == parsed("m --lora c=d")
 
 
 @pytest.mark.parametrize(

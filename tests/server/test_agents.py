@@ -372,3 +372,12 @@ def test_a_custom_call_can_be_forced_and_keeps_its_input_when_cut_short(speaking
     reply = strictly(Response, server.call(RESPONSES, CODEX | forced)[1])
     (call,) = reply.output
     assert reply.status == "incomplete" and call.input.startswith("*** B") and "go on" not in call.input
+
+
+def test_a_length_beyond_the_context_truncates_no_prompt(speaking):
+    body = {"messages": HELLO, "max_tokens": 32_000}
+    usages = [
+        speaking().call(MESSAGES, body | more)[1]["usage"] for more in ({}, {"truncate_prompt_tokens": -1})
+    ]
+    first, second = (usage["input_tokens"] + usage["cache_read_input_tokens"] for usage in usages)
+    assert first == second > 1

@@ -194,7 +194,8 @@ def test_a_format_applies_only_after_the_reasoning(speaking, name):
 def test_the_switches_for_reasoning(speaking, model):
     server = speaking("hermes", reasoning="Hm", content="Yes")
     assert not hasattr(both_ways(server, include_reasoning=False).message, "reasoning")
-    for off in ({"chat_template_kwargs": {"enable_thinking": False}}, {"reasoning_effort": "none"}):
+    others = {"enable_thinking": False}, {"thinking": {"type": "disabled"}}, {"reasoning": {"effort": "none"}}
+    for off in ({"chat_template_kwargs": {"enable_thinking": False}}, {"reasoning_effort": "none"}, *others):
         assert both_ways(server, guided_choice=["No"], **off).message.content == "No"
         assert server.prompt.endswith("</think>\n")
     server.script = "Hm</think>Yes"

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import ClassVar, Literal
+from typing import ClassVar, Literal, get_args
 
 from fastapi import APIRouter, Request, Response
 from pydantic import Field, field_validator, model_validator
@@ -28,6 +28,14 @@ from optimum_gen_hpu.server.limits import MAX_MESSAGES, MAX_TOOLS
 from optimum_gen_hpu.server.replies import ChoiceReader, ChoicesReply, finite
 from optimum_gen_hpu.text.formats.parts import Json, Kind
 from optimum_gen_hpu.text.reader import TokenLabels
+
+_OTHER_SWITCHES: list[tuple[str, object, str]] = [
+    *(("reasoning", {"effort": effort}, effort) for effort in get_args(Effort)),
+    *(("reasoning", {"enabled": is_on}, effort) for is_on, effort in ((True, "medium"), (False, "none"))),
+    *(("enable_thinking", is_on, effort) for is_on, effort in ((True, "medium"), (False, "none"))),
+    ("thinking", {"type": "enabled"}, "medium"),
+    ("thinking", {"type": "disabled"}, "none"),
+]
 
 router = APIRouter()
 
@@ -77,7 +85,13 @@ class Part(Typed):
 class Message(RequestObject):
     # Clients send an earlier answer back whole.
     harmless: ClassVar[set[str]] = {"annotations", "refusal", "parsed", "provider_specific_fields", "context"}
-    refused: ClassVar[Refused] = {"audio": [], "function_call": [], "images": [[]], "tools": [[]]}
+    refused: ClassVar[Refused] = {
+        "audio": [],
+        "function_call": [],
+        "images": [[]],
+        "tools": [[]],
+        "prefix": [False],
+    }
 
     role: Role
     content: list[Part] = Field(fail_fast=True)
@@ -119,6 +133,7 @@ class Message(RequestObject):
 class Tool(Typed):
     kinds: ClassVar[Kinds] = {"function": ()}
     place = ("tools", "a tool")
+    refused: ClassVar[Refused] = {"strict": [False], "parameters": []}  # these belong in `function`
 
     type: str = "function"
     function: Function
@@ -145,6 +160,15 @@ class ChatBody(Conversation):
 
     def top_logprobs_count(self) -> int | None:
         return self.top_logprobs if self.logprobs else None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _read_other_servers_switches(cls, fields: Json) -> Json:
+        """A form that says more than an effort can is left, to be refused."""
+        for name, value, effort in _OTHER_SWITCHES:
+            if fields.get(name) == value and fields.get("reasoning_effort") in (None, effort):
+                return fields | {name: None, "reasoning_effort": effort}
+        return fields
 
     @model_validator(mode="after")
     def _check_logprobs(self) -> "ChatBody":

@@ -65,7 +65,7 @@ async def create_message(request: Request) -> Response:
 @router.post(f"{PATH}/count_tokens")
 async def count_tokens(request: Request) -> dict[str, int]:
     served = await served_model(request)
-    body = checked_body(request, served, MessagesBody, await read_object(request, served.takes_images))
+    body = await checked_body(request, served, MessagesBody, await read_object(request, served.takes_images))
     with served.admission.holding(1):
         return {"input_tokens": len(await served.intake.tokenize_chat(body))}
 

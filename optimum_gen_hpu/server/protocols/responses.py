@@ -37,6 +37,8 @@ from optimum_gen_hpu.server.replies import ChoiceReader, Reply, named_event, usa
 from optimum_gen_hpu.text.formats.parts import TOOL_NAME, Json, Kind, Piece
 
 _NOTHING_IS_STORED = "This server stores no responses or conversations. Send the earlier items in `input`."
+# Reasoning comes back unencrypted, and no search is made.
+_IDLE_INCLUDES = ("reasoning.encrypted_content", "web_search_call.action.sources")
 _NEED_STORAGE = ("previous_response_id", "conversation", "background", "prompt")
 _ECHOED = {"instructions", "max_output_tokens", "metadata", "parallel_tool_calls", "reasoning"}
 # Models call only functions, so a custom tool is shown as a function of one string.
@@ -206,7 +208,9 @@ class ResponsesBody(Conversation):
     withdrawn: ClassVar[Refused] = ONLY_WITH_CHOICES | {"max_tokens": [], "max_completion_tokens": []}
     refused: ClassVar[Refused] = Conversation.refused | {
         "context_management": [[]],
-        "include": [[], ["reasoning.encrypted_content"]],  # reasoning comes back unencrypted
+        "include": [
+            list(each) for count in range(3) for each in itertools.permutations(_IDLE_INCLUDES, count)
+        ],
         "truncation": ["disabled"],
     }
 

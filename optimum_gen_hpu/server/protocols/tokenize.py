@@ -33,9 +33,9 @@ async def tokenize(request: Request) -> Response:
     fields = await read_object(request, served.takes_images)
     body: TokenizeChat | TokenizeText
     if "messages" in fields:
-        body = checked_body(request, served, TokenizeChat, fields)
+        body = await checked_body(request, served, TokenizeChat, fields)
     else:
-        body = checked_body(request, served, TokenizeText, fields)
+        body = await checked_body(request, served, TokenizeText, fields)
     with served.admission.holding(1):
         if isinstance(body, TokenizeChat):
             ids = await served.intake.tokenize_chat(body)
@@ -49,6 +49,6 @@ async def tokenize(request: Request) -> Response:
 @router.post("/detokenize")
 async def detokenize(request: Request) -> dict[str, str]:
     served = await served_model(request)
-    body = checked_body(request, served, Detokenize, await read_object(request))
+    body = await checked_body(request, served, Detokenize, await read_object(request))
     with served.admission.holding(1):
         return {"prompt": await served.intake.detokenize(body.tokens)}
