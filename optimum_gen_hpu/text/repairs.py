@@ -4,7 +4,6 @@ Each repair has a small chat that needs it. A template gets only the repairs tha
 """
 
 import hashlib
-import itertools
 import json
 import re
 from collections.abc import Callable, Collection
@@ -42,8 +41,13 @@ class Repairs:
     def fit(self, chat: Chat, encoder: ChatEncoder) -> Chat:
         """A template may fail only on some order of turns. That chat gets one more repair, if one helps."""
         further = ({repair, taking_turns} for repair in _REPAIRS if repair not in self.needed)
-        choices = itertools.chain([self.needed], (_in_order(more.union(self.needed)) for more in further))
-        return _applied(next((each for each in choices if _shows(encoder, chat, each)), self.needed), chat)
+        tried: list[Chat] = []
+        for more in [set(), *further]:
+            repaired = _applied(_in_order(more.union(self.needed)), chat)
+            if repaired not in tried and _shows(encoder, repaired, []):
+                return repaired
+            tried.append(repaired)
+        return tried[0]
 
 
 def _in_order(repairs: Collection[Repair]) -> list[Repair]:

@@ -40,7 +40,8 @@ def test_deltas_outputs_and_records_hold_the_tokenizers_text(kind, engine_of):
                 engine_of(kind).stream(prompt, SamplingParams(n=2, seed=0, max_tokens=8, **options))
             )
             output = deltas[-1].output
-            record = json.loads(records.encode(records.result(Origin(1, "", None), output), {}))
+            outcome = records.Outcome(Origin(1, "", None), [output])
+            record = json.loads(records.encode(outcome, {}, None, as_openai=False))
             context = [] if prompt is CHAT else output.prompt_token_ids
             for sample, stored in zip(output.outputs, record["outputs"], strict=True):
                 assert_is_the_text(sample.text, decoded(words, context, sample.token_ids, skip))

@@ -198,6 +198,7 @@ def test_the_switches_for_reasoning(speaking, model):
     for off in ({"chat_template_kwargs": {"enable_thinking": False}}, {"reasoning_effort": "none"}, *others):
         assert both_ways(server, guided_choice=["No"], **off).message.content == "No"
         assert server.prompt.endswith("</think>\n")
+    assert both_ways(server, enable_thinking=True, reasoning_effort="high").message.reasoning == "Hm"
     server.script = "Hm</think>Yes"
     message = both_ways(server, chat_template_kwargs={"begins": True}, guided_regex="Y.s").message
     assert (message.reasoning_content, message.content) == ("Hm", "Yes")

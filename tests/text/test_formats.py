@@ -182,6 +182,7 @@ def test_the_looser_forms_of_a_call(name, text, calls):
         ("hermes", '<tool_call>\n{"na'),
         ("hermes", '<tool_call>{"name": "two words", "arguments": {}}</tool_call>'),
         ("hermes", 'Your package.json: {"name": "get"}'),
+        ("gemma", "You may recall:get"),
         ("llama", '{"name": "Bob", "parameters": {}}'),
         ("llama", ' {"age": 3, "name": "get"}'),
         ("gpt-oss", "No header at all"),
@@ -351,6 +352,18 @@ def _xml(*lines):
         ("gemma", "call:get{-n:1}<call|>", ("", "", {"-n": 1})),
         ("glm", "get<arg_key>b</arg_key><arg_value>2</arg_value></tool_call>", ("", "", {"b": 2})),
         ("mistral", "So get[ARGS]{}", ("", "So", {})),
+        (
+            "xml",
+            "<tool_call><function=get><parameter=a>x</parameter></function>Done",
+            ("", "Done", {"a": "x"}),
+        ),
+        (
+            "xml",
+            "<tool_call><function=get><parameter=a>x</function><function=get></function></tool_call>",
+            ("", "", {"a": "x"}, {}),
+        ),
+        ("llama", '<|python_tag|>{"name": "get", "parameters": null}', ("", "", {})),
+        ("hermes", '<tool_call>{"name": "get", "meta": {"a": 1}, "arguments": {}}', ("", "", {})),
         ("hermes", '<tool_call>{"name": "get", "args": {"b": 2}}</tool_call>', ("", "", {"b": 2})),
         ("typed", '<‖invoke name="get"></‖invoke>', ("", "", {})),
         ("kimi", "So<|call|>functions.get:3<|args|>{}", ("", "So", {})),
@@ -426,7 +439,9 @@ def test_a_call_may_have_the_id_that_its_template_writes_or_none():
         )
 
 
-@pytest.mark.parametrize("schema", [{"minLength": None}, {"maxLength": [1]}, {"enum": 5}])
+@pytest.mark.parametrize(
+    "schema", [{"minLength": None}, {"maxLength": [1]}, {"enum": 5}, {"$ref": "#nowhere"}]
+)
 def test_a_malformed_string_is_refused(schema):
     tools = [Tool("get", {"properties": {"a": {"type": "string"} | schema}}, "`tools[0]`")]
     with pytest.raises(ValueError, match="cannot be enforced"):

@@ -166,8 +166,9 @@ class ChatBody(Conversation):
     def _read_other_servers_switches(cls, fields: Json) -> Json:
         """A form that says more than an effort can is left, to be refused."""
         for name, value, effort in _OTHER_SWITCHES:
-            if fields.get(name) == value and fields.get("reasoning_effort") in (None, effort):
-                return fields | {name: None, "reasoning_effort": effort}
+            own = fields.get("reasoning_effort") or effort
+            if fields.get(name) == value and (own == "none") == (effort == "none"):
+                return fields | {name: None, "reasoning_effort": own}
         return fields
 
     @model_validator(mode="after")

@@ -118,7 +118,7 @@ class PairsReader:
         closer = padding + self._value_end
         mends = self._mends
         if pairs.wrapper.opener and (yield from cursor.take(re.escape(pairs.wrapper.opener))):
-            closer, mends = re.escape(pairs.wrapper.closer) + closer, False
+            closer, mends = rf"{re.escape(pairs.wrapper.closer)}\s*{self._value_end}", False
         # The model may have left the closing tag out, and a file that it writes may have such tags in it.
         call_end = [padding + self._call_end] if mends and self._call_end else []
         next_key = []
@@ -140,7 +140,9 @@ class PairsReader:
         lead = rf"{self._separator}\s*{marks.exact(self._pairs.before_key)}"
         cursor = self._cursor
         cursor.has_run_out = False
-        is_next = (yield from cursor.sees(lead)) or (yield from self._sees_call_end())
+        # The model may also close the call with a wrong tag, just before a token.
+        follows = "|".join(filter(None, [lead, self._call_end, rf"</[\w:]+>\s*{marks.SIGN.pattern}"]))
+        is_next = (yield from cursor.sees(follows)) or (yield from self._sees_call_end())
         return is_next or (cursor.is_cut and cursor.has_run_out)
 
     def _sees_call_end(self) -> Reading[bool]:
@@ -150,8 +152,10 @@ class PairsReader:
         is_whole = yield from cursor.sees(
             f"{marks.exact(calls.closer)}|{marks.exact(calls.between or calls.closer)}"
         )
+        inner = calls.opener.removeprefix(marks.head(calls.opener)).strip() or calls.opener
+        next_call = f"{marks.exact(calls.opener)}|{marks.exact(inner)}"
         part = str((yield from cursor.take(marks.lenient(calls.closer))))
-        is_end = is_whole or marks.SIGN.search(part) or (yield from cursor.sees(marks.exact(calls.opener)))
+        is_end = is_whole or marks.SIGN.search(part) or (yield from cursor.sees(next_call))
         is_end = is_end or (yield from cursor.is_spent())
         cursor.at = start
         return bool(is_end)

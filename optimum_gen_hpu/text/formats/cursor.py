@@ -37,6 +37,10 @@ class Cursor:
         self.shown: dict[int, str] = {}  # by sign: how its token reads where it is out of place
         self._held: list[Piece] | None = None
 
+    @property
+    def is_attempting(self) -> bool:
+        return self._held is not None
+
     def emit(self, kind: Kind, text: str) -> None:
         if text := text.translate(self.shown):
             (self.pieces if self._held is None else self._held).append(Piece(kind, text))

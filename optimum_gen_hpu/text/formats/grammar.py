@@ -16,7 +16,7 @@ _SPACE = regex(BLANKS)
 _ANY_KEY = "[A-Za-z0-9_.$@#-]{1,64}"
 # An object with other keywords than these cannot be enforced one argument at a time.
 _OBJECT_KEYWORDS = {"type", "properties", "required", "additionalProperties", "$defs", "definitions"}
-_REFERENCE = re.compile(r'"\$ref": ("#(?:\\.|[^"\\])*")')
+_REFERENCE = re.compile(r'"\$ref": ("#(?:/(?:\\.|[^"\\])*)?")')
 _ANNOTATION = re.compile(r"title|description|default|examples?|deprecated|\$(schema|id|comment)|x-.*")
 
 

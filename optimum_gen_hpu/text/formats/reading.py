@@ -224,7 +224,9 @@ class _ReplyReader:
             yield from cursor.json_value(cursor.sink(Kind.ARGUMENTS))
             return True
         follows = filter(str.strip, [after, pairs.before_key, calls.closer][: 1 if after.strip() else 3])
-        is_whole = (yield from cursor.sees("|".join(map(_head, follows)))) or (yield from cursor.is_spent())
+        is_whole = yield from cursor.sees("|".join(map(_head, follows)))
+        # Out of its place, a name at the reply's end may be its last word.
+        is_whole = is_whole or (not cursor.is_attempting and (yield from cursor.is_spent()))
         if not is_whole or (cursor.is_cut and cursor.has_run_out):
             return False
         yield from cursor.take(marks.lenient(after))
@@ -241,14 +243,13 @@ def _take_members(cursor: Cursor, form: CallObject, only: Collection[str] | None
     name = None
     held = ""  # arguments that came before the name, or in a string
     has_begun = False
-    argument_keys = (form.arguments_key, *_ARGUMENT_KEYS)
+    argument_keys = (form.arguments_key, *_ARGUMENT_KEYS, "args", "input")
     while (yield from cursor.sees('"')):
         key = _as_string((yield from cursor.json_value(None)))
         is_foreign = only is not None and key not in (*form.keys, *CALL_KEYS) and not has_begun
         if is_foreign or not (yield from cursor.takes(":")):
             break
-        # After the name, an object under any key is the arguments.
-        if name and not has_begun and (yield from cursor.sees(r"\{")):
+        if key in argument_keys and name and not has_begun and (yield from cursor.sees(r"\{")):
             has_begun = True
             cursor.emit(Kind.CALL, name)
             yield from cursor.json_value(cursor.sink(Kind.ARGUMENTS))
@@ -262,7 +263,7 @@ def _take_members(cursor: Cursor, form: CallObject, only: Collection[str] | None
                 held = _as_string(value) or value
         yield from cursor.takes(",")
     is_closed = yield from cursor.takes(r"\}")
-    if has_begun or not (name and is_closed and (held or only is None)):
+    if has_begun or not (name and is_closed and (held or not cursor.is_attempting)):
         return has_begun
     cursor.emit(Kind.CALL, name)
     cursor.emit(Kind.ARGUMENTS, held or "{}")

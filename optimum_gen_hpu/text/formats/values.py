@@ -129,9 +129,10 @@ def _json_escape(found: re.Match[str]) -> str:
 
 
 def resolved(reference: str, root: Mapping[str, Any]) -> object:
-    node: object = root
-    for step in unquote(reference.partition("#")[2]).split("/")[1:]:
-        options = dict(enumerate(node)) if isinstance(node, list) else node if isinstance(node, dict) else {}
-        key = step.replace("~1", "/").replace("~0", "~")
-        node = options.get(int(key) if isinstance(node, list) and key.isdecimal() else key)
+    first, *steps = unquote(reference.partition("#")[2]).split("/")
+    node: object = None if first else root  # an anchor's name is not looked up
+    for step in steps:
+        if isinstance(node, list):
+            node = {str(index): item for index, item in enumerate(node)}
+        node = node.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(node, dict) else None
     return node
