@@ -30,7 +30,7 @@ from .fields import CHANGES_THE_ANSWER, LONGEST_NAME, NO_BEARING, KnownNames, Re
 from .limits import MAX_BAD_WORD_LENGTH, MAX_IGNORED_NAMED, MAX_PROMPTS
 
 REQUEST_ID = "[!-~]{1,256}"  # ASCII without blanks
-_MOST_COMPARED = 1024  # unknown names of one request, since the event loop looks for their near misses
+_MOST_COMPARED = 1024  # unknown names of one request, since looking for near misses takes time
 
 
 class RequestObject(BaseModel):

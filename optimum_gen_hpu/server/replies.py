@@ -7,7 +7,7 @@ import uuid
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import ClassVar, Generic, Protocol, TypeVar
 
 import pydantic_core
 
@@ -16,6 +16,7 @@ from optimum_gen_hpu.text.formats.parts import Json, Kind, Piece
 from optimum_gen_hpu.text.reader import TextReader, TokenLabels
 
 from .body import Body
+from .conversation import Conversation
 from .engine_loop import EncodedPrompt, Submission
 from .errors import ApiError
 
@@ -204,6 +205,63 @@ class ChoiceReader:
             elif kind is not Kind.REASONING or self._includes_reasoning:
                 pieces.append(Piece(kind, "".join(piece.text for piece in run)))
         return pieces
+
+
+class StreamedItem(Protocol):
+    """A thought, a text or a call in a reply. Each method returns the events for a stream."""
+
+    kind: Kind
+
+    def begin(self) -> list[Json]: ...
+
+    def grow(self, text: str) -> list[Json]: ...
+
+    def end(self) -> list[Json]: ...
+
+
+ItemType = TypeVar("ItemType", bound=StreamedItem)
+
+
+@dataclass
+class ItemsReply(Reply, Generic[ItemType]):
+    """An answer of one choice, as a list of items that begin, grow and end one after another."""
+
+    body: Conversation
+
+    def __post_init__(self) -> None:
+        self._choice = ChoiceReader(self.submission.prompts[0], self.body.include_reasoning)
+        self._items: list[ItemType] = []
+
+    def chunks(self, position: int, delta: Delta) -> Iterator[Json]:
+        return iter(self._take(delta))
+
+    def _new_text(self, kind: Kind) -> ItemType:
+        raise NotImplementedError
+
+    def _new_call(self, name: str) -> ItemType:
+        raise NotImplementedError
+
+    def _end_last(self, finish_reason: str) -> list[Json]:
+        raise NotImplementedError
+
+    def _take(self, part: Completion | Delta) -> list[Json]:
+        events = []
+        for kind, text in self._choice.pieces(part):
+            if kind is Kind.CALL:
+                events += self._begin(self._new_call(text))
+                continue
+            if not self._items or self._items[-1].kind is not kind:
+                events += self._begin(self._new_text(kind))
+            events += self._items[-1].grow(text)
+        if part.finish_reason is not None:
+            events += [] if self._items else self._begin(self._new_text(Kind.CONTENT))
+            events += self._end_last(part.finish_reason)
+        return events
+
+    def _begin(self, item: ItemType) -> list[Json]:
+        events = self._items[-1].end() if self._items else []
+        self._items.append(item)
+        return events + item.begin()
 
 
 def usage(submission: Submission) -> Json:

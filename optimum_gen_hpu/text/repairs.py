@@ -31,9 +31,9 @@ class Repairs:
         # One repair may work only together with a later one, so the list is tried twice.
         for repair, chat in [*_REPAIRS.items()] * 2:
             with_it = _in_order([repair, *self.needed])
-            if not _shows(encoder, chat, self.needed) and _shows(encoder, chat, with_it):
+            if not _shows(encoder, self.apply(chat)) and _shows(encoder, _applied(with_it, chat)):
                 self.needed = with_it
-        self.shows_calls = _shows(encoder, _LOOP, self.needed)
+        self.shows_calls = _shows(encoder, self.apply(_LOOP))
 
     def apply(self, chat: Chat) -> Chat:
         return _applied(self.needed, chat)
@@ -44,7 +44,7 @@ class Repairs:
         tried: list[Chat] = []
         for more in [set(), *further]:
             repaired = _applied(_in_order(more.union(self.needed)), chat)
-            if repaired not in tried and _shows(encoder, repaired, []):
+            if repaired not in tried and _shows(encoder, repaired):
                 return repaired
             tried.append(repaired)
         return tried[0]
@@ -54,9 +54,9 @@ def _in_order(repairs: Collection[Repair]) -> list[Repair]:
     return [repair for repair in _REPAIRS if repair in repairs]
 
 
-def _shows(encoder: ChatEncoder, chat: Chat, repairs: list[Repair]) -> bool:
+def _shows(encoder: ChatEncoder, chat: Chat) -> bool:
     try:
-        return encoder.left_out(*_applied(repairs, chat)) is None
+        return encoder.left_out(*chat) is None
     except ValueError:
         return False
 

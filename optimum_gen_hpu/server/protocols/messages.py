@@ -14,7 +14,7 @@ from fastapi import APIRouter, Request, Response
 from pydantic import Field, field_validator, model_validator
 
 from optimum_gen_hpu import checks
-from optimum_gen_hpu.engine.outputs import Completion, Delta
+from optimum_gen_hpu.engine.outputs import Completion
 from optimum_gen_hpu.server.body import RequestObject
 from optimum_gen_hpu.server.conversation import (
     ONLY_WITH_CHOICES,
@@ -33,7 +33,7 @@ from optimum_gen_hpu.server.errors import ApiError, ContextOverflow
 from optimum_gen_hpu.server.exchange import checked_body, complete, served_model
 from optimum_gen_hpu.server.fields import Refused
 from optimum_gen_hpu.server.limits import MAX_MESSAGES, MAX_NESTING, MAX_TOOLS, read_object
-from optimum_gen_hpu.server.replies import ChoiceReader, Reply, named_event
+from optimum_gen_hpu.server.replies import ItemsReply, named_event
 from optimum_gen_hpu.text.formats.parts import Json, Kind
 
 PATH = "/v1/messages"
@@ -333,15 +333,12 @@ class _ContentBlock:
 
 
 @dataclass
-class MessagesReply(Reply):
-    """The content is a list of blocks, which begin, grow and end one after another."""
-
+class MessagesReply(ItemsReply[_ContentBlock]):
     body: MessagesBody
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         self._prompt = self.submission.prompts[0]
-        self._choice = ChoiceReader(self._prompt, self.body.include_reasoning)
-        self._blocks: list[_ContentBlock] = []
         # Clients join messages that have one id, so this is not the request's, which may be used again.
         self._head = {
             "id": f"msg_{uuid.uuid4().hex}",
@@ -352,16 +349,13 @@ class MessagesReply(Reply):
 
     def whole(self) -> Json:
         self._take(self._completion)
-        content = [block.fields for block in self._blocks]
+        content = [block.fields for block in self._items]
         return {**self._head, "content": content, **self._ending(), "usage": self._usage()}
 
     def opening(self) -> Iterator[Json]:
         usage = {"input_tokens": len(self._prompt.token_ids), "output_tokens": 0}
         empty: Json = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
         yield {"type": "message_start", "message": self._head | empty}
-
-    def chunks(self, position: int, delta: Delta) -> Iterator[Json]:
-        return iter(self._take(delta))
 
     def closing(self) -> Iterator[Json]:
         yield {"type": "message_delta", "delta": self._ending(), "usage": self._usage()}
@@ -377,29 +371,17 @@ class MessagesReply(Reply):
     def _completion(self) -> Completion:
         return self.submission.outputs[0].outputs[0]
 
-    def _take(self, part: Completion | Delta) -> list[Json]:
-        events = []
-        for kind, text in self._choice.pieces(part):
-            if kind is Kind.CALL:
-                call = {"type": "tool_use", "id": self._choice.new_call_id(), "name": text, "input": {}}
-                events += self._next_block(Kind.ARGUMENTS, call)
-                continue
-            if not self._blocks or self._blocks[-1].kind is not kind:
-                events += self._next_block(kind)
-            events += self._blocks[-1].grow(text)
-        if part.finish_reason is not None:
-            events += [] if self._blocks else self._next_block(Kind.CONTENT)
-            events += self._blocks[-1].end(
-                is_cut=part.finish_reason == "length" or not self._choice.has_called
-            )
-        return events
-
-    def _next_block(self, kind: Kind, call: Json | None = None) -> list[Json]:
+    def _new_text(self, kind: Kind) -> _ContentBlock:
         thinking = {"type": "thinking", "thinking": "", "signature": ""}
-        fields = call or (thinking if kind is Kind.REASONING else {"type": "text", "text": ""})
-        events = self._blocks[-1].end() if self._blocks else []
-        self._blocks.append(_ContentBlock(kind, len(self._blocks), fields))
-        return events + self._blocks[-1].begin()
+        fields = thinking if kind is Kind.REASONING else {"type": "text", "text": ""}
+        return _ContentBlock(kind, len(self._items), fields)
+
+    def _new_call(self, name: str) -> _ContentBlock:
+        call = {"type": "tool_use", "id": self._choice.new_call_id(), "name": name, "input": {}}
+        return _ContentBlock(Kind.ARGUMENTS, len(self._items), call)
+
+    def _end_last(self, finish_reason: str) -> list[Json]:
+        return self._items[-1].end(is_cut=finish_reason == "length" or not self._choice.has_called)
 
     def _ending(self) -> Json:
         completion = self._completion

@@ -14,7 +14,6 @@ import pydantic_core
 from fastapi import APIRouter, Request, Response
 from pydantic import Field, field_validator, model_validator
 
-from optimum_gen_hpu.engine.outputs import Completion, Delta
 from optimum_gen_hpu.server.body import RequestObject
 from optimum_gen_hpu.server.conversation import (
     ONLY_WITH_CHOICES,
@@ -33,8 +32,8 @@ from optimum_gen_hpu.server.errors import ApiError, needs
 from optimum_gen_hpu.server.exchange import complete
 from optimum_gen_hpu.server.fields import Refused
 from optimum_gen_hpu.server.limits import MAX_MESSAGES, MAX_TOOLS
-from optimum_gen_hpu.server.replies import ChoiceReader, Reply, named_event, usage
-from optimum_gen_hpu.text.formats.parts import TOOL_NAME, Json, Kind, Piece
+from optimum_gen_hpu.server.replies import ItemsReply, named_event, usage
+from optimum_gen_hpu.text.formats.parts import TOOL_NAME, Json, Kind
 
 _NOTHING_IS_STORED = "This server stores no responses or conversations. Send the earlier items in `input`."
 # Reasoning comes back unencrypted, and no search is made.
@@ -355,7 +354,7 @@ class _OutputItem:
         self._text += text
         return [self._text_event("delta", delta=text)]
 
-    def end(self, status: str) -> list[Json]:
+    def end(self, status: str = "completed") -> list[Json]:
         self._status = status
         whole = {"name": self._call["name"], "arguments": self._text} if self._call else {"text": self._text}
         done = {"type": "response.output_item.done", "output_index": self._index, "item": self.as_json()}
@@ -388,7 +387,7 @@ class _CustomCall(_OutputItem):
         self._text += text
         return [self._text_event("delta", delta="")]  # so that the client does not take the stream for dead
 
-    def end(self, status: str) -> list[Json]:
+    def end(self, status: str = "completed") -> list[Json]:
         done = super().end(status)[-1]
         text = done["item"]["input"]
         return [self._text_event("delta", delta=text), self._text_event("done", input=text), done]
@@ -398,17 +397,14 @@ class _CustomCall(_OutputItem):
 
 
 @dataclass
-class ResponsesReply(Reply):
-    """The output is a list of items, which begin, grow and end one after another."""
-
+class ResponsesReply(ItemsReply[_OutputItem]):
     body: ResponsesBody
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         prompt = self.submission.prompts[0]
         self._id = f"resp_{self.body.request_id or uuid.uuid4().hex}"
         self._created = int(time.time())
-        self._items: list[_OutputItem] = []
-        self._choice = ChoiceReader(prompt, self.body.include_reasoning)
         self._status = "in_progress"
         self._numbers = itertools.count()
         self._settings = self.body.model_dump(include=_ECHOED) | {
@@ -429,9 +425,6 @@ class ResponsesReply(Reply):
         for name in ("created", "in_progress"):
             yield {"type": f"response.{name}", "response": self._response()}
 
-    def chunks(self, position: int, delta: Delta) -> Iterator[Json]:
-        return iter(self._take(delta))
-
     def closing(self) -> Iterator[Json]:
         yield {"type": f"response.{self._status}", "response": self._final()}
 
@@ -446,37 +439,20 @@ class ResponsesReply(Reply):
     def events(self, chunks: Iterable[Json], is_last: bool = False) -> bytes:
         return b"".join(named_event(chunk | {"sequence_number": next(self._numbers)}) for chunk in chunks)
 
-    def _take(self, part: Completion | Delta) -> list[Json]:
-        events = []
-        for piece in self._choice.pieces(part):
-            events += self._add(piece)
-        if part.finish_reason is not None:
-            self._status = "incomplete" if part.finish_reason == "length" else "completed"
-            events += [] if self._items else self._next_item(Kind.CONTENT)
-            events += self._items[-1].end(self._status)
-        return events
+    def _new_text(self, kind: Kind) -> _OutputItem:
+        return _OutputItem(kind, len(self._items))
 
-    def _add(self, piece: Piece) -> list[Json]:
-        if piece.kind is Kind.CALL:
-            return self._next_call(piece.text)
-        is_open = self._items and self._items[-1].kind is piece.kind
-        events = [] if is_open else self._next_item(piece.kind)
-        return events + self._items[-1].grow(piece.text)
-
-    def _next_call(self, name: str) -> list[Json]:
+    def _new_call(self, name: str) -> _OutputItem:
         call = {"call_id": self._choice.new_call_id(), "name": name}
         callee = dict(self.body.callees).get(name)
         if callee and callee.namespace:
             call |= {"name": callee.tool.name, "namespace": callee.namespace.name}
-        is_custom = callee and callee.tool.type == "custom"
-        return self._next_item(Kind.ARGUMENTS, call, _CustomCall if is_custom else _OutputItem)
+        item_type = _CustomCall if callee and callee.tool.type == "custom" else _OutputItem
+        return item_type(Kind.ARGUMENTS, len(self._items), call)
 
-    def _next_item(
-        self, kind: Kind, call: Json | None = None, item_type: type[_OutputItem] = _OutputItem
-    ) -> list[Json]:
-        events = self._items[-1].end("completed") if self._items else []
-        self._items.append(item_type(kind, len(self._items), call))
-        return events + self._items[-1].begin()
+    def _end_last(self, finish_reason: str) -> list[Json]:
+        self._status = "incomplete" if finish_reason == "length" else "completed"
+        return self._items[-1].end(self._status)
 
     def _response(self) -> Json:
         return {

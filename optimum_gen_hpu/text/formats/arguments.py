@@ -26,7 +26,7 @@ class PairsReader:
         self._root = dict(tool.schema) if tool else {}
         self._is_held = tool is not None and tool.is_held
         self._mends = mends
-        self._call_end = marks.exact(marks.head(calls.closer))
+        self._call_end = marks.exact_head(calls.closer)
         # A closing tag may repeat its key, which can have any character.
         self._value_end = marks.exact(pairs.after_value).replace(TOOL_NAME, "[^<>]{1,128}")
         self._separator = marks.lenient(pairs.separator)
@@ -76,12 +76,13 @@ class PairsReader:
         self, schema: object, type_word: str | None, unseen: set[str], write: Write, depth: int
     ) -> Reading[None]:
         cursor, pairs = self._cursor, self._pairs
-        is_json = self._is_held and schema != {"anyOf": []} and not values.raw_strings(schema, self._root)
         if pairs.quote:
             yield from self._take_literal(write)
             return
         types = values.allowed_types(schema, self._root)
-        if not types and type_word == pairs.type_words.get("string", ""):
+        is_json = self._is_held and schema != {"anyOf": []} and not values.raw_strings(schema, self._root)
+        says_string = type_word == pairs.type_words.get("string", "")
+        if not types and says_string:
             types = {"string"}
         yield from cursor.take(f"(?:{re.escape(pairs.padding.opener)})?")
         is_string = types == {"string"} and not is_json
@@ -98,7 +99,6 @@ class PairsReader:
             if is_json and (yield from cursor.sees(r'["{\[]')):  # a string in it may hold the closing tag
                 yield from cursor.json_value(parts.append)
             if (yield from self._take_raw(unseen, parts.append)):
-                says_string = type_word == pairs.type_words.get("string", "")
                 write(self._cast("".join(parts).translate(cursor.shown), types, is_json, says_string))
 
     def _cast(self, text: str, types: set[str], is_json: bool, says_string: bool) -> str:
@@ -205,7 +205,8 @@ class PairsReader:
 
     def _is_cut_here(self) -> Reading[bool]:
         """Whether the reply was cut before the model could end the call."""
-        is_ended = self._call_end and (yield from self._cursor.sees(self._call_end))
-        while not is_ended and (yield from self._cursor.is_spent()) and not self._cursor.is_closed:
-            yield
-        return not is_ended and self._cursor.is_cut and self._cursor.has_run_out
+        cursor = self._cursor
+        if self._call_end and (yield from cursor.sees(self._call_end)):
+            return False
+        yield from cursor.is_spent()  # this waits for more text or for the end, and notes running out
+        return cursor.is_cut and cursor.has_run_out

@@ -75,7 +75,7 @@ class _Rules:
         if not self._calls.is_bare:
             return ANY_TEXT
         # Only its first character tells text from a call.
-        opener = marks.exact(marks.head(self._calls.opener))
+        opener = marks.exact_head(self._calls.opener)
         unopened = f" & ~{regex(f'(?s:.*){opener}(?s:.*)')}" if opener and not SIGN.search(opener) else ""
         return self._source.rule("PROSE", r"/[^\s{](?s:.*)/" + unopened)
 

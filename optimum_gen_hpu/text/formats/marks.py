@@ -123,6 +123,10 @@ def exact(mark: str) -> str:
     return _joined(mark, r"\s*")
 
 
+def exact_head(mark: str) -> str:
+    return exact(head(mark))
+
+
 def lenient(mark: str) -> str:
     """A pattern for what a model has written of a mark, which may be nothing."""
     return "".join(rf"(?:\s*{_escaped(tag[0])})?" for tag in tags(mark))

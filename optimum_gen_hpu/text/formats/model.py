@@ -72,7 +72,7 @@ class ModelFormats:
         chat = chat._replace(messages=list(map(self._with_reasoning, chat.messages)))
         if not self._derived.has_calls:
             return self._repairs.fit(self._described(chat, boundary), encoder)
-        if chat.tools and self._derived.example and not self._shows(chat.tools, encoder):
+        if chat.tools and self._derived.example and not self._shows_tools(chat.tools, encoder):
             chat = _with_tools_listed(chat, vouched(self._derived.example))
             chat = chat._replace(tools=[] if self._lists_tools else None)
         return self._repairs.fit(chat, encoder)
@@ -90,7 +90,7 @@ class ModelFormats:
             return f"call_{secrets.token_hex(12)}"
         return "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(SHORT_ID_LENGTH))
 
-    def _shows(self, tools: list[Json], encoder: ChatEncoder) -> bool:
+    def _shows_tools(self, tools: list[Json], encoder: ChatEncoder) -> bool:
         """A template that lists tools may still fail on one schema, since it is a program that reads them."""
         return self._lists_tools and bool(_prompt(encoder, self._repairs.apply(Chat(_QUESTION, tools)), {}))
 

@@ -46,7 +46,7 @@ class _ReplyReader:
         self._mends = not wanted.needs_grammar
         # Where calls are forced, anything else is the start of one that was cut short.
         self._content = cursor.sink(None if wanted.must_call else Kind.CONTENT)
-        self._opener = marks.exact(marks.head(calls.opener)) if self._tools else ""
+        self._opener = marks.exact_head(calls.opener) if self._tools else ""
 
     def read(self) -> Reading[None]:
         cursor, wanted, thought = self._cursor, self._wanted, self._format.thought
@@ -56,7 +56,7 @@ class _ReplyReader:
             if (
                 is_open
                 or wanted.thinking is Thinking.BEGUN
-                or (yield from cursor.sees(_head(thought.closer)))
+                or (yield from cursor.sees(marks.exact_head(thought.closer)))
             ):
                 yield from self._take_thought(thought)
         if self._format.text.opener:
@@ -75,10 +75,10 @@ class _ReplyReader:
         cursor = self._cursor
         yield from cursor.take(r"\s*")
         start = cursor.at
-        closer = _head(thought.closer)
+        closer = marks.exact_head(thought.closer)
         # Where the closer goes on to begin the text, that part alone ends a thought too.
         rest = thought.closer[len(marks.head(thought.closer)) :]
-        closer += f"|{_head(rest)}" if self._mends and marks.SIGN.match(rest) else ""
+        closer += f"|{marks.exact_head(rest)}" if self._mends and marks.SIGN.match(rest) else ""
         ends = [closer, self._opener] if self._mends and self._opener else [closer]
         while (found := (yield from cursor.until(ends, cursor.sink(Kind.REASONING)))) not in (closer, None):
             if (yield from cursor.attempt(self._take_calls_in_thought(closer))):
@@ -88,7 +88,7 @@ class _ReplyReader:
             # The model has ended without closing its thought, so that may have been its answer.
             cursor.emit(Kind.CONTENT, cursor.text[start:])
         rest = rf"(?:\s*{marks.exact(rest)})?" if rest.strip() else ""
-        yield from cursor.take(rf"(?:\s*{_head(thought.closer)})?{rest}\n*")
+        yield from cursor.take(rf"(?:\s*{marks.exact_head(thought.closer)})?{rest}\n*")
 
     def _take_calls_in_thought(self, closer: str) -> Reading[bool]:
         """They are only thought of, unless the model ends its reply without closing the thought."""
@@ -142,7 +142,7 @@ class _ReplyReader:
             tag for tag in marks.tags(calls.opener) if tag[0][-1] in ">]" or marks.SIGN.match(tag[0])
         )
         ends = [calls.opener[tag.end() :].lstrip() for tag in whole_tags]
-        strays = {_head(end): end for end in ends if end}
+        strays = {marks.exact_head(end): end for end in ends if end}
         if isinstance(calls.body, CallObject):
             return strays | {r'\{\s*"': ""}
         # With no tag before the name, a token after it shows that this is a call.
@@ -154,7 +154,7 @@ class _ReplyReader:
     def _take_announced_calls(self) -> Reading[bool]:
         opener = self._calls.opener
         if isinstance(self._calls.body, CallObject):  # a lone call may come without the list around it
-            pattern = _head(opener) + marks.lenient(opener.lstrip()[len(marks.head(opener)) :])
+            pattern = marks.exact_head(opener) + marks.lenient(opener.lstrip()[len(marks.head(opener)) :])
         else:
             pattern = marks.exact(opener)
         only = self._tools if self._calls.is_bare else None
@@ -224,7 +224,7 @@ class _ReplyReader:
             yield from cursor.json_value(cursor.sink(Kind.ARGUMENTS))
             return True
         follows = filter(str.strip, [after, pairs.before_key, calls.closer][: 1 if after.strip() else 3])
-        is_whole = yield from cursor.sees("|".join(map(_head, follows)))
+        is_whole = yield from cursor.sees("|".join(map(marks.exact_head, follows)))
         # Out of its place, a name at the reply's end may be its last word.
         is_whole = is_whole or (not cursor.is_attempting and (yield from cursor.is_spent()))
         if not is_whole or (cursor.is_cut and cursor.has_run_out):
@@ -233,10 +233,6 @@ class _ReplyReader:
         cursor.emit(Kind.CALL, name)
         yield from PairsReader(cursor, calls, pairs, self._tools.get(name), self._mends).read()
         return True
-
-
-def _head(mark: str) -> str:
-    return marks.exact(marks.head(mark))
 
 
 def _take_members(cursor: Cursor, form: CallObject, only: Collection[str] | None) -> Reading[bool]:
